@@ -1,0 +1,5 @@
+import sys
+
+from jitloom.cli import main
+
+sys.exit(main())

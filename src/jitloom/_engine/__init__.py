@@ -1,0 +1,1 @@
+"""The private engine under both front ends. See docs/architecture.md."""

@@ -1,0 +1,219 @@
+"""Recognise a sum of products by its structure, whatever wrote it: matmuls and convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jitloom._engine.compiler.axes import split_axes
+from jitloom._engine.ir.algebra import bounds_mask, coordinates, indices, mask_of, substitute
+from jitloom._engine.ir.elementwise import MUL
+from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, product
+from jitloom._engine.ir.index_map import IndexMap, index_map
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import Reindex, reindex
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`node[index]`. The mask holds only bounds of `node`: outside it, the factor is zero."""
+
+    node: Node
+    index: tuple[Index, ...]
+    mask: Mask = ()
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return axes_of(*self.index)
+
+    @property
+    def slides(self) -> bool:
+        """Whether it is read through padding or an overlapping window."""
+        return bool(self.mask) or extent_hint(self.axes) > hint(self.node.type.size)
+
+    def substituted(self, values: dict[Axis, Index]) -> Factor:
+        index = tuple([substitute(i, values) for i in self.index])
+        return Factor(self.node, index, mask_of(substitute(c, values) for c in self.mask))
+
+    def over(self, axes: Sequence[Axis]) -> Factor:
+        """The same values, from a view that has exactly `axes`."""
+        view = reindex(self.node, axes, self.index, where=self.mask, in_bounds=True)
+        return Factor(view, coordinates(axes))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Products are added at `axis = position * stride + tap * dilation + offset`.
+
+    This is how a convolution's data gradient, or a transposed convolution, arrives.
+    """
+
+    axis: Axis
+    position: Axis
+    tap: Axis
+    stride: int
+    dilation: int
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, rows, columns] = the sum over `depth` of left * right.
+
+    Only `left` has the rows, and only `right` the columns. In a convolution, groups are batch
+    axes and `left` is the image: its index adds a row and a depth axis. Each of the `windows`
+    gives the result one of its rows, from a position in `left` and a tap in `right`.
+    """
+
+    left: Factor
+    right: Factor
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+    windows: tuple[Window, ...] = ()
+
+    @property
+    def result_axes(self) -> tuple[Axis, ...]:
+        return self.batch + self.rows + self.columns
+
+
+def extent_hint(axes: Iterable[Axis]) -> int:
+    return hint(product(axis.extent for axis in axes))
+
+
+def _views(node: Node) -> Iterator[Factor]:
+    """`node` as a factor, then the same through each reindex beneath it that stays affine."""
+    axes = indices(*node.extents)
+    factor = Factor(node, coordinates(axes))
+    while True:
+        yield factor
+        primitive = factor.node.primitive
+        if not isinstance(primitive, Reindex) or len(factor.node.args) > 1:
+            return
+        source = factor.node.args[0]
+        index, mask = primitive.map.at(factor.index)
+        mask = mask_of(mask + factor.mask)
+        values = split_axes(axes, index)[1]
+        if not set(mask) <= set(bounds_mask(index, source.extents)) or not all(
+            affine(substitute(i, values)) for i in index
+        ):
+            return
+        factor = Factor(source, index, mask)
+
+
+def find_factors(node: Node) -> tuple[Factor, Factor] | None:
+    """The arrays that a product multiplies, seen through their reindexes."""
+    if node.primitive is not MUL or not node.dtype.is_float:
+        return None
+    *_, left = _views(node.args[0])
+    *_, right = _views(node.args[1])
+    return left, right
+
+
+def recognise(node: Node, map: IndexMap) -> tuple[Contraction, IndexMap] | None:
+    """The sum of `node` along `map` as a contraction, and the map that takes its result on."""
+    if node.primitive is not MUL or not node.dtype.is_float:
+        return None
+    for left, right in _factor_choices(node, axes_of(*map.index)):
+        axes, values = split_axes(map.axes, [*left.index, *right.index, *map.index])
+        left, right = left.substituted(values), right.substituted(values)
+        index = [substitute(i, values) for i in map.index]
+        mask = mask_of(substitute(condition, values) for condition in map.mask)
+        if all(affine(i) for i in (*left.index, *right.index, *index)):
+            found = _classify(axes, left, right, index, mask, map.target)
+            if found:
+                return found
+    return None
+
+
+def _factor_choices(node: Node, kept: frozenset[Axis]) -> Iterator[tuple[Factor, Factor]]:
+    """Deepest views first. A shallower one restores the axes of a factor that is a broadcast,
+    such as the gradient of a sum, or leaves an awkward reshape to be copied."""
+    live = {axis for axis in indices(*node.extents) if axis.extent != 1}
+    size = hint(node.type.size)
+    lefts, rights = (
+        [view for view in _views(arg) if 2 * hint(view.node.type.size) <= size][::-1]
+        for arg in node.args
+    )
+    for left, right in ((left, right) for left in lefts for right in rights):
+        if all((a in left.axes) + (a in right.axes) + (a in kept) >= 2 for a in live):
+            yield left, right
+
+
+def _classify(
+    axes: Sequence[Axis],
+    left: Factor,
+    right: Factor,
+    index: list[Index],
+    mask: Mask,
+    target: tuple[Index, ...],
+) -> tuple[Contraction, IndexMap] | None:
+    kept = [axis for i in index for axis in axes if axis in axes_of(i)]
+    shared = left.axes & right.axes
+    depth = tuple(axis for axis in axes if axis.extent != 1 and axis not in kept)
+    if not (set(depth) <= shared and set(kept) <= left.axes | right.axes):
+        return None
+    if _belongs_on_the_left(right, left, index, kept):
+        left, right = right, left
+
+    windows = [_window(n, index, target, left, right) for n in range(len(index))]
+    placed = [i if w is None else w.axis for i, w in zip(index, windows, strict=True)]
+    sliding = axes_of(*(i for i, w in zip(index, windows, strict=True) if w))
+    implied = {c for n, w in enumerate(windows) if w for c in bounds_mask([index[n]], [target[n]])}
+    remaining = [condition for condition in mask if condition not in implied]
+    if axes_of(*remaining, *placed) & (sliding | set(depth)):
+        return None
+
+    free = [axis for axis in dict.fromkeys(kept) if axis not in sliding]
+    contraction = Contraction(
+        left,
+        right,
+        batch=tuple(axis for axis in free if axis in shared),
+        rows=tuple(axis for axis in free if axis not in right.axes),
+        columns=tuple(axis for axis in free if axis not in left.axes),
+        depth=depth,
+        windows=tuple(window for window in windows if window),
+    )
+    rows = contraction.rows + tuple(window.axis for window in contraction.windows)
+    contraction = replace(contraction, rows=rows)
+    onward = index_map(contraction.result_axes, target, placed, where=remaining, in_bounds=True)
+    return contraction, onward
+
+
+def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index], kept: list[Axis]) -> bool:
+    """The image goes left, so that channels, or else the result's last axis, are the columns."""
+    if a.slides != b.slides:
+        return a.slides
+    mixed = axes_of(*(i for i in index if axes_of(i) - a.axes and axes_of(i) - b.axes))
+    span_a, span_b = extent_hint(mixed - b.axes), extent_hint(mixed - a.axes)
+    if max(span_a, span_b) > 4 * min(span_a, span_b):
+        return span_a > span_b
+    own_a, own_b = (
+        [n for n, axis in enumerate(kept) if axis not in other.axes and axis not in mixed]
+        for other in (b, a)
+    )
+    if mixed and not (own_a and own_b):
+        return not own_a
+    if len(own_a) != len(own_b):
+        return len(own_a) > len(own_b)
+    return own_a[-1:] < own_b[-1:]
+
+
+def _window(
+    number: int, index: list[Index], target: tuple[Index, ...], left: Factor, right: Factor
+) -> Window | None:
+    """The window that result axis `number` slides by, if its steps overlap."""
+    strides, offset = affine(index[number]) or ({}, 0)
+    positions = [axis for axis in strides if axis not in right.axes]
+    taps = [axis for axis in strides if axis not in left.axes]
+    if (len(strides), len(positions), len(taps)) != (2, 1, 1) or target[number] == 1:
+        return None
+    (position,), (tap,) = positions, taps
+    stride, dilation = strides[position], strides[tap]
+    if not (isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0):
+        return None
+    if hint(tap.extent - 1) * dilation < stride or hint(position.extent - 1) * stride < dilation:
+        return None
+    return Window(Axis(f"w{number}", target[number]), position, tap, stride, dilation, offset)

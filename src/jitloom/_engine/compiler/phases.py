@@ -1,0 +1,88 @@
+"""Turn a contraction that scatters through windows into gathers, one for each phase of stride."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from jitloom._engine.compiler.contraction import Contraction, Factor, Window
+from jitloom._engine.ir.algebra import bounds_mask, ceildiv, coordinates, floordiv, mod, nonnegative
+from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.ir.elementwise import constant, where
+from jitloom._engine.ir.expr import Axis, Index, product
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import broadcast_to, index, reindex
+from jitloom._engine.ir.sizes import as_size, settle_extent
+
+
+def by_phase(contraction: Contraction, contract: Callable[[Contraction], Node]) -> Node:
+    """The result, interleaved from `contract` of contractions that have no windows.
+
+    Result positions that are equal modulo the stride receive the same subset of the taps.
+    """
+    windows, space = contraction.windows, contraction.result_axes
+    left = contraction.left
+    positions = tuple(window.position for window in windows)
+    plain = [axis for axis in space + contraction.depth if axis in left.axes]
+    left = left.over([*(a for a in plain if a not in contraction.depth), *positions,
+                      *contraction.depth])  # fmt: skip
+    contraction = replace(contraction, left=left)
+
+    dtype = left.node.dtype
+    result = broadcast_to(constant(0, dtype), [axis.extent for axis in space])
+    for phases in itertools.product(*(range(window.stride) for window in windows)):
+        gather = _gather_form(contraction, phases)
+        if gather is None:
+            continue
+        within = {window.axis: floordiv(window.axis, window.stride) for window in windows}
+        rests = [mod(w.axis, w.stride) - phase for w, phase in zip(windows, phases, strict=True)]
+        mask = [condition for rest in rests for condition in (rest, -rest) if condition != 0]
+        at = [within.get(axis, axis) for axis in space]
+        part = reindex(contract(gather), space, at, where=mask, in_bounds=True)
+        chosen = index(space, product(nonnegative(condition) for condition in mask), BOOL)
+        result = where(chosen, part, result) if mask else part
+    return result
+
+
+def _gather_form(contraction: Contraction, phases: Sequence[int]) -> Contraction | None:
+    values: dict[Axis, Index] = {}
+    rows = {axis: axis for axis in contraction.rows}
+    taps = []
+    for window, phase in zip(contraction.windows, phases, strict=True):
+        solution = _solve(window, phase)
+        if solution is None:
+            return None
+        rows[window.axis], tap, solved = solution
+        taps.append(tap)
+        values |= solved
+    left = contraction.left.substituted(values)
+    return replace(
+        contraction,
+        left=Factor(left.node, left.index, bounds_mask(left.index, left.node.extents)),
+        right=contraction.right.substituted(values),
+        rows=tuple(rows.values()),
+        depth=(*taps, *contraction.depth),
+        windows=(),
+    )
+
+
+def _solve(window: Window, phase: int) -> tuple[Axis, Axis, dict[Axis, Index]] | None:
+    """New row and tap axes for one phase, and the window's position and tap in terms of them."""
+    stride, dilation = window.stride, window.dilation
+    common = math.gcd(stride, dilation)
+    step = stride // common
+    reach = phase - window.offset
+    first = next((k for k in range(step) if as_size(reach - k * dilation) % stride == 0), None)
+    if first is None:
+        return None
+    row = Axis(f"{window.axis.name}q", settle_extent(ceildiv(window.axis.extent - phase, stride)))
+    tap = Axis(f"{window.axis.name}t", settle_extent(ceildiv(window.tap.extent - first, step)))
+    if as_size(row.extent) <= 0 or as_size(tap.extent) <= 0:
+        return None
+    # Taps are counted backward, so that the image is read forward.
+    row_at, tap_at = coordinates((row, tap))
+    turn = tap.extent - 1 - tap_at
+    position = row_at + floordiv(reach - first * dilation, stride) - turn * (dilation // common)
+    return row, tap, {window.position: position, window.tap: turn * step + first}

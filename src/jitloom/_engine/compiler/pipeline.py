@@ -1,0 +1,37 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitloom._engine.compiler.fuse import fuse
+from jitloom._engine.compiler.memory import MemoryPlan, plan_memory
+from jitloom._engine.compiler.nest import Kernel
+from jitloom._engine.compiler.schedule import schedule
+from jitloom._engine.compiler.selection import select_routines
+from jitloom._engine.compiler.simplify import drop_empty_work, merge_sums
+from jitloom._engine.compiler.stages import lower_to_stages
+from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.terms import Buffer
+from jitloom._engine.ir.graph import Graph, Order
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: list[Kernel]
+    memory: MemoryPlan
+    outputs: list[Buffer]
+    orders: list[Order]
+
+
+def compile_graph(graph: Graph, target: Target) -> Program:
+    graph = drop_empty_work(graph)
+    graph = merge_sums(graph)
+    graph = select_routines(graph, target)
+    graph = drop_empty_work(graph)  # inverting a map can show that it hits nothing
+    staged = lower_to_stages(graph, target)
+    donated = {b for b, input in zip(staged.inputs, graph.inputs, strict=True) if input.donated}
+    groups = fuse(staged, donated)
+    kernels = schedule(groups, staged.outputs, target)
+    kernels, memory = plan_memory(kernels, staged.inputs, staged.outputs, donated)
+    return Program(kernels, memory, staged.outputs, staged.orders)

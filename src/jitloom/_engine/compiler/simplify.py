@@ -1,0 +1,65 @@
+"""Rewrites that change no value and make the later passes simpler."""
+
+from __future__ import annotations
+
+from jitloom._engine.compiler.contraction import find_factors
+from jitloom._engine.ir.algebra import NEVER, mask_of
+from jitloom._engine.ir.expr import Axis, axes_of
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.index_map import IndexMap
+from jitloom._engine.ir.node import Constant, Node, Parameter
+from jitloom._engine.ir.reindex import Reindex, ReindexReduce, identity_of
+
+
+def drop_empty_work(graph: Graph) -> Graph:
+    """Make constants of the nodes that read nothing, so that no later loop has zero steps."""
+
+    def rule(node: Node, _: Node) -> Node:
+        primitive = node.primitive
+        if isinstance(primitive, Parameter | Constant):
+            return node
+        if node.type.size == 0 or (isinstance(primitive, Reindex) and primitive.map.mask == NEVER):
+            return Node(Constant(node.dtype.convert(0)), (), node.type)
+        if isinstance(primitive, ReindexReduce) and primitive.map.mask == NEVER:
+            if primitive.onto:
+                return node.args[-1]
+            return Node(Constant(identity_of(primitive.op, node.dtype)), (), node.type)
+        return node
+
+    return graph.rewritten(rule)
+
+
+def merge_sums(graph: Graph) -> Graph:
+    """Join `product.sum(a).sum(b)` into one sum, so that it can be seen as one contraction.
+
+    Only sums over axes that both factors share are joined; others would multiply the work.
+    """
+    readers: dict[Node, int] = dict.fromkeys(graph.outputs, 1)
+    for node in graph.nodes:
+        for arg in node.args:
+            readers[arg] = readers.get(arg, 0) + 1
+
+    def rule(node: Node, old: Node) -> Node:
+        outer = _plain_sum(node)
+        inner = outer and readers[old.args[0]] == 1 and _plain_sum(node.args[0])
+        if not outer or not inner:
+            return node
+        product = node.args[0].args[0]
+        factors = find_factors(product)
+        if factors is None:
+            return node
+        index, mask = outer.at(inner.index)
+        summed: frozenset[Axis] = axes_of(*inner.index) - axes_of(*index)
+        if not all(summed <= factor.axes for factor in factors):
+            return node
+        map = IndexMap(inner.space, outer.target, index, mask_of(inner.mask + mask))
+        return Node(ReindexReduce("add", map), (product,), node.type)
+
+    return graph.rewritten(rule)
+
+
+def _plain_sum(node: Node) -> IndexMap | None:
+    primitive = node.primitive
+    if isinstance(primitive, ReindexReduce) and primitive.op == "add" and len(node.args) == 1:
+        return primitive.map
+    return None

@@ -1,0 +1,250 @@
+"""Lower the graph to stages: for each stored node, the term that gives one of its elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from jitloom._engine.compiler import terms
+from jitloom._engine.compiler.invert import Reduce
+from jitloom._engine.compiler.layout import Layouts, offset_in
+from jitloom._engine.compiler.materialise import choose_stages
+from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Data, Load, Term, make
+from jitloom._engine.ir.algebra import NEVER, coordinates, indices, mask_of, rewrite
+from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.ir.elementwise import AND, CAST, INVERT, CheckIndex, Elementwise
+from jitloom._engine.ir.expr import Atom, Axis, Index, Lookup, Mask, axes_of, product, stride_along
+from jitloom._engine.ir.graph import Graph, Order
+from jitloom._engine.ir.node import Constant, Node, Parameter, Primitive, Stored
+from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, identity_of
+
+Point = tuple[Index, ...]
+
+
+@dataclass(eq=False)
+class Stage:
+    """buffer[offset] = value at each point of `axes`, or its `op` over the points of `reduced`."""
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    offset: Index
+    value: Term
+    origins: set[int]
+    op: str | None = None
+    reduced: tuple[Axis, ...] = ()
+    part: Axis | None = None
+    """Counts the parts that the reduction is cut into; each has its own place in the buffer."""
+    start: Buffer | None = None
+    """Makes this a scatter: it updates this buffer, which then becomes `buffer`."""
+    mask: Mask = ()
+    colliding: tuple[Axis, ...] = ()
+    """The axes of a scatter that must run in turn, since two of their points may hit one place."""
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return terms.walk([self.value, *terms.data_in((self.offset, *self.mask))])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [term for term in self.terms if isinstance(term, Load)]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in self.loads] + ([self.start] if self.start else [])
+
+
+@dataclass(eq=False)
+class RoutineStage:
+    """A node that the device computes by its own means, from whole buffers."""
+
+    buffer: Buffer
+    node: Node
+    reads: list[Buffer]
+
+    @property
+    def primitive(self) -> Primitive:
+        return self.node.primitive
+
+
+@dataclass
+class Staged:
+    stages: list[Stage | RoutineStage] = field(default_factory=list)
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    orders: list[Order] = field(default_factory=list)
+
+
+def lower_to_stages(graph: Graph, target: Target) -> Staged:
+    return _Lowering(graph, target).run()
+
+
+def _follows(index: Index, axis: Axis) -> bool:
+    """Whether `index` tells the points of `axis` apart, whatever the other axes do."""
+    stride = stride_along(index, axis)
+    return axes_of(index) == {axis} and isinstance(stride, int) and stride != 0
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph = graph
+        self.target = target
+        self.layouts = Layouts(graph.inputs)
+        self.buffers = {i.node: Buffer(i.node.dtype, i.node.type.size) for i in graph.inputs}
+        self.result = Staged(inputs=list(self.buffers.values()))
+        self.memo: dict[tuple[Node, Point, Mask], Term] = {}
+        self.origins: set[int] = set()
+
+    def run(self) -> Staged:
+        graph, order = self.graph, self.layouts.order
+        forced = set(graph.outputs)
+        for node in graph.nodes:
+            order(node)
+            if isinstance(node.primitive, Stored) and order(node) == order(node.args[0]):
+                forced.add(node.args[0])
+        chosen = choose_stages(graph, forced)
+        for node in graph.nodes:
+            if node in chosen and not isinstance(node.primitive, Parameter):
+                self.memo, self.origins = {}, {node.origin}
+                self.buffers[node] = self.stage(node)
+
+        taken = set(self.result.inputs)
+        for node in graph.outputs:  # each needs a buffer of its own
+            self.origins = {node.origin}
+            buffer = self.buffers[node]
+            buffer = self.pointwise(node, node, copy=True) if buffer in taken else buffer
+            taken.add(buffer)
+            self.result.outputs.append(buffer)
+            self.result.orders.append(order(node))
+        return self.result
+
+    def stage(self, node: Node) -> Buffer:
+        match node.primitive:
+            case Stored():
+                return self.pointwise(node.args[0], node)
+            case Reduce(op=op):
+                return self.reduction(node, op)
+            case ReindexReduce() as scatter:
+                return self.scatter(node, scatter)
+            case Elementwise() | CheckIndex() | Reindex() | IndexValue() | Constant():
+                return self.pointwise(node, node)
+        buffer = Buffer(node.dtype, node.type.size)
+        self.result.stages.append(RoutineStage(buffer, node, [self.buffers[a] for a in node.args]))
+        return buffer
+
+    def add(self, like: Node, axes: tuple[Axis, ...], value: Term, **rest: object) -> Buffer:
+        """A stage that fills a buffer in the layout of `like`."""
+        buffer = Buffer(like.dtype, like.type.size)
+        offset = self.layouts.offset(like, axes)
+        loops = tuple([axes[number] for number in self.layouts.order(like)])
+        if like.type.size != 0:
+            self.result.stages.append(Stage(buffer, loops, offset, value, self.origins, **rest))  # type: ignore[arg-type]
+        return buffer
+
+    def pointwise(self, node: Node, like: Node, *, copy: bool = False) -> Buffer:
+        axes = indices(*node.extents)
+        value = self.term(node, coordinates(axes), ())
+        if (
+            not copy
+            and isinstance(value, Load)
+            and (value.offset, value.mask) == (self.layouts.offset(like, axes), ())
+            and value.buffer.size == node.type.size
+        ):
+            return value.buffer  # a view that leaves every element where it is
+        return self.add(like, axes, value)
+
+    def reduction(self, node: Node, op: str) -> Buffer:
+        (source,) = node.args
+        axes, inner = indices(*node.extents), indices(*source.extents[node.ndim :], prefix="r")
+        value = self.term(source, coordinates(axes + inner), ())
+        order = self.layouts.order(source)
+        reduced = tuple([inner[number - node.ndim] for number in order if number >= node.ndim])
+        length = product(axis.extent for axis in reduced)
+        along_memory = bool(order) and order[-1] >= node.ndim
+        parts = self.target.reduction_parts(node.type.size, length, along_memory)
+        if parts == 1 or not reduced:
+            return self.add(node, axes, value, op=op if reduced else None, reduced=reduced)
+
+        partial = Buffer(node.dtype, node.type.size * parts)
+        offset = self.layouts.offset(node, axes)
+        loops = tuple([axes[number] for number in self.layouts.order(node)])
+        part, each = Axis("part", parts), Axis("r0", parts)
+        place = offset + part * node.type.size
+        self.result.stages.append(
+            Stage(partial, loops, place, value, self.origins, op, reduced, part)
+        )
+        value = terms.load(partial, offset + each * node.type.size)
+        return self.add(node, axes, value, op=op, reduced=(each,))
+
+    def scatter(self, node: Node, scatter: ReindexReduce) -> Buffer:
+        if scatter.onto:
+            start = self.pointwise(node.args[-1], node, copy=True)
+        else:
+            identity = terms.literal(identity_of(scatter.op, node.dtype), node.dtype)
+            start = self.add(node, indices(*node.extents), identity)
+        source, map = node.args[0], scatter.map
+        point = coordinates(map.axes)
+        index, mask = self.resolve(node, map.index, map.mask, point, ())
+        value = self.term(source, point, ())
+        axes = tuple([axis for axis in map.axes if axis.extent != 1])
+        buffer = Buffer(node.dtype, node.type.size)
+        offset = offset_in(self.layouts.order(node), node.extents, index)
+        stage = Stage(buffer, axes, offset, value, self.origins, scatter.op, start=start, mask=mask)
+        stage.colliding = tuple([a for a in axes if not any(_follows(i, a) for i in index)])
+        self.result.stages.append(stage)
+        return buffer
+
+    def term(self, node: Node, point: Point, mask: Mask) -> Term:
+        """The element of `node` at `point`. Where `mask` fails, its value must go unused."""
+        key = node, point, mask
+        if key not in self.memo:
+            self.memo[key] = self.build(node, point, mask)
+        return self.memo[key]
+
+    def build(self, node: Node, point: Point, mask: Mask) -> Term:
+        if node.type.size == 1:
+            point, mask = (0,) * node.ndim, ()
+        if node in self.buffers:
+            return terms.load(self.buffers[node], self.layouts.offset(node, point), mask)
+        self.origins.add(node.origin)
+        match node.primitive:
+            case Constant(value=value):
+                return terms.literal(value, node.dtype)
+            case Elementwise() as op:
+                args = tuple([self.term(arg, point, mask) for arg in node.args])
+                if op is CAST and args[0].dtype is node.dtype:
+                    return args[0]
+                return make(Apply, node.dtype, args, op)
+            case Reindex(map=map):
+                index, inside = self.resolve(node, map.index, map.mask, point, mask)
+                both = mask_of(mask + inside) if inside else mask
+                if both == NEVER:
+                    return terms.literal(0, node.dtype)
+                return terms.masked(self.term(node.args[0], index, both), inside)
+            case IndexValue(expr=expr):
+                (expr,), _ = self.resolve(node, (expr,), (), point, mask)
+                return terms.position(expr, node.dtype)
+            case CheckIndex(what=what):
+                checked, valid, size = (self.term(arg, point, mask) for arg in node.args)
+                failed = make(Apply, BOOL, (valid,), INVERT)
+                failed = make(Apply, BOOL, (failed, terms.holds(mask)), AND) if mask else failed
+                return make(Check, node.dtype, (checked, failed, size), what, node.origin)
+        raise AssertionError(f"{node} should have been stored")
+
+    def resolve(
+        self, node: Node, index: Point, conditions: Mask, point: Point, mask: Mask
+    ) -> tuple[Point, Mask]:
+        """One of `node`'s maps at `point`, with its lookups turned into terms."""
+        is_scatter = isinstance(node.primitive, ReindexReduce)
+        space = node.args[0].extents if is_scatter else node.extents
+        values: dict[Atom, Index] = dict(zip(indices(*space), point, strict=True))
+        operands = node.args if isinstance(node.primitive, IndexValue) else node.args[1:]
+
+        def leaf(atom: Atom) -> Index:
+            if isinstance(atom, Lookup):
+                at = tuple([rewrite(arg, leaf) for arg in atom.args])
+                return Data.of(self.term(operands[atom.operand], at, mask))
+            return values.get(atom, atom)
+
+        inside = mask_of([rewrite(c, leaf) for c in conditions]) if conditions else ()
+        return tuple([rewrite(i, leaf) for i in index]), inside

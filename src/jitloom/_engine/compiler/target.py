@@ -1,0 +1,34 @@
+"""How a device describes itself to the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.node import Node, Primitive
+
+if TYPE_CHECKING:
+    from jitloom._engine.compiler.contraction import Contraction
+    from jitloom._engine.compiler.layout import Layouts
+
+
+class Routine(Primitive):
+    """Work that a device does by its own means. It reads stored operands and writes row-major."""
+
+    @property
+    def tile_space(self) -> tuple[Index, ...] | None:
+        """The loops of an epilogue over the result, if this routine can run one."""
+        return None
+
+
+@dataclass(frozen=True)
+class Target:
+    lanes: int
+    """How many neighbouring elements are best processed together."""
+    claim: Callable[[Contraction, Layouts], Node | None]
+    """The contraction's result in terms of routines, or None to leave it to a loop nest."""
+    reduction_parts: Callable[[Index, Index, bool], int]
+    """Into how many parts to cut a reduction, from its rows, length, and whether it runs along
+    memory. It must not depend on the number of threads, or the result would."""

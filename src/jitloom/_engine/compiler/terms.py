@@ -1,0 +1,248 @@
+"""Scalar terms: what a kernel computes at one point of its loops.
+
+Terms are interned by `make`, so a common subexpression is one object.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
+
+from jitloom._engine.ir.algebra import NEVER, mask_of, recombine, rewrite
+from jitloom._engine.ir.dtypes import BOOL, DType, Scalar
+from jitloom._engine.ir.elementwise import WHERE, Elementwise
+from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, atoms_in, axes_of
+from jitloom._engine.ir.node import Constant
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat run of memory that one kernel writes."""
+
+    dtype: DType
+    size: Index
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
+
+def is_inner(axis: Axis) -> bool:
+    """Inner axes are the ones that a kernel's reductions run over."""
+    return axis.name[0] == "r"
+
+
+@dataclass(eq=False)
+class Term:
+    dtype: DType
+    args: tuple[Term, ...]
+    axes: frozenset[Axis] = field(init=False, repr=False)
+    """The loop axes that its value depends on."""
+    inputs: tuple[Term, ...] = field(init=False, repr=False)
+    """Its arguments, and the terms that its index expressions read."""
+
+    def __post_init__(self) -> None:
+        self.axes = axes_of(*self.indices).union(*[arg.axes for arg in self.args])
+        self.inputs = (*self.args, *data_in(self.indices))
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+
+@dataclass(eq=False)
+class Literal(Term):
+    constant: Constant
+
+
+@dataclass(eq=False)
+class Position(Term):
+    """An index expression as a value."""
+
+    expr: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.expr,)
+
+
+@dataclass(eq=False)
+class Holds(Term):
+    mask: Mask
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.mask
+
+
+@dataclass(eq=False)
+class Load(Term):
+    """Zero, and no access, where the mask fails."""
+
+    buffer: Buffer
+    offset: Index
+    mask: Mask
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.offset, *self.mask)
+
+
+@dataclass(eq=False)
+class Apply(Term):
+    op: Elementwise
+
+
+@dataclass(eq=False)
+class Check(Term):
+    """Of the arguments value, failed and size: the value, and a fault wherever it failed."""
+
+    what: str
+    origin: int
+
+
+@dataclass(eq=False)
+class Total(Term):
+    """Its argument, reduced over the kernel's inner loops."""
+
+    op: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes = frozenset(axis for axis in self.axes if not is_inner(axis))
+
+
+class Data(Atom):
+    """An integer term, inside an index expression."""
+
+    __slots__ = ("__weakref__", "term")
+    _names: ClassVar[WeakValueDictionary[int, Data]] = WeakValueDictionary()
+    _serials = count()
+
+    def __init__(self, term: Term) -> None:
+        super().__init__(f"data{next(self._serials):012}")
+        self.term = term
+        self.axes = term.axes
+
+    @classmethod
+    def of(cls, term: Term) -> Data:
+        return cls._names.get(id(term)) or cls._names.setdefault(id(term), cls(term))
+
+
+def data_in(indices: Iterable[Index]) -> Iterator[Term]:
+    for index in indices:
+        if not isinstance(index, int) and "data" in index.key:
+            yield from (atom.term for atom in atoms_in(index) if isinstance(atom, Data))
+
+
+T = TypeVar("T", bound=Term)
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+def make(kind: type[T], *fields: Any) -> T:
+    key = (kind, *fields)
+    term: T | None = _interned.get(key)
+    if term is None:
+        term = _interned[key] = kind(*fields)
+    return term
+
+
+def literal(value: Scalar, dtype: DType) -> Term:
+    return make(Literal, dtype, (), Constant(dtype.convert(value)))
+
+
+def load(buffer: Buffer, offset: Index, mask: Mask = ()) -> Term:
+    if mask == NEVER:
+        return literal(0, buffer.dtype)
+    return make(Load, buffer.dtype, (), buffer, offset, mask)
+
+
+def holds(mask: Mask) -> Term:
+    return literal(not mask, BOOL) if mask in ((), NEVER) else make(Holds, BOOL, (), mask)
+
+
+def position(expr: Index, dtype: DType) -> Term:
+    if isinstance(expr, int):
+        return literal(expr, dtype)
+    (atoms, _), *rest = expr.terms
+    tests = [a.args[0] for a in atoms if isinstance(a, Function) and a.name == "nonnegative"]
+    if dtype is BOOL and not rest and len(tests) == len(atoms):
+        return holds(mask_of(tests))
+    return make(Position, dtype, (), expr)
+
+
+def masked(value: Term, mask: Mask) -> Term:
+    """`value` where `mask` holds, else zero."""
+    if not mask or (isinstance(value, Load) and set(mask) <= set(value.mask)):
+        return value
+    return make(Apply, value.dtype, (holds(mask), value, literal(0, value.dtype)), WHERE)
+
+
+def walk(roots: Iterable[Term]) -> list[Term]:
+    """Every term under `roots`, each after its inputs. A kernel's size limit bounds the depth."""
+    order: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in order:
+            for each in term.inputs:
+                visit(each)
+            order[term] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
+
+
+class Substitution:
+    """Replaces axes by expressions, and loads by the value that `forward` gives, if any."""
+
+    def __init__(
+        self,
+        values: Mapping[Axis, Index],
+        forward: Callable[[Buffer], Term | None] = lambda _: None,
+    ) -> None:
+        self._values = values
+        self._forward = forward
+        self._terms: dict[Term, Term] = {}
+        self._indices: dict[Index, Index] = {}
+
+    def _leaf(self, atom: Atom) -> Index:
+        if isinstance(atom, Data):
+            return Data.of(self.term(atom.term))
+        return self._values.get(atom, atom) if isinstance(atom, Axis) else atom
+
+    def index(self, index: Index) -> Index:
+        if index not in self._indices:
+            self._indices[index] = recombine(rewrite(index, self._leaf))
+        return self._indices[index]
+
+    def mask(self, mask: Mask) -> Mask:
+        return mask_of(map(self.index, mask)) if mask else ()
+
+    def term(self, term: Term) -> Term:
+        if term not in self._terms:
+            self._terms[term] = self._rebuild(term)
+        return self._terms[term]
+
+    def _rebuild(self, term: Term) -> Term:
+        args = tuple([self.term(arg) for arg in term.args])
+        match term:
+            case Apply():
+                return make(Apply, term.dtype, args, term.op)
+            case Load():
+                value = self._forward(term.buffer)
+                if value is not None:
+                    return masked(value, self.mask(term.mask))
+                return load(term.buffer, self.index(term.offset), self.mask(term.mask))
+            case Position():
+                return position(self.index(term.expr), term.dtype)
+            case Holds():
+                return holds(self.mask(term.mask))
+            case Check():
+                return make(Check, term.dtype, args, term.what, term.origin)
+            case Total():
+                return make(Total, term.dtype, args, term.op)
+        return term

@@ -1,0 +1,23 @@
+"""The places where a graph can run, behind the interface in `base`."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+
+from jitloom._engine.devices.base import Device
+from jitloom._engine.errors import DeviceError
+
+_CLASSES = {
+    "cpu": ("cpu.device", "CpuDevice"),
+    "reference": ("reference", "ReferenceDevice"),
+}
+
+
+@cache
+def device_named(name: str) -> Device:
+    if name not in _CLASSES:
+        raise DeviceError(f"There is no device {name!r}.", hint=f"Use {' or '.join(_CLASSES)}.")
+    module, kind = _CLASSES[name]
+    device: Device = getattr(importlib.import_module(f"{__name__}.{module}"), kind)()
+    return device

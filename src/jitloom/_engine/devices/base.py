@@ -1,0 +1,76 @@
+"""What the runtime asks of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from jitloom._engine.devices.pool import Memory, Pool
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.graph import Graph, Order
+
+Commit: TypeAlias = Callable[[list[Memory]], None]
+Run: TypeAlias = Callable[[list[Any], Commit], None]
+"""Takes a `Memory` for each input, or the number itself for a weak one.
+
+It calls `commit` with the outputs as soon as an input may have been overwritten, even if an
+interrupt arrives just then.
+"""
+
+
+class Fault(Exception):  # noqa: N818 - the runtime turns it into the error that users see
+    """A kernel met an index that is out of range."""
+
+    def __init__(self, origin: int, what: str, value: int, size: int) -> None:
+        super().__init__(f"{what} {value} is out of range for size {size}")
+        self.origin = origin
+
+
+@dataclass(frozen=True)
+class KernelText:
+    source: str
+    origins: frozenset[int]
+
+
+class Plan(ABC):
+    """A graph made ready to run, for any sizes that its symbols may take."""
+
+    orders: list[Order]
+    """The layout of each output."""
+
+    @property
+    @abstractmethod
+    def kernels(self) -> list[KernelText]: ...
+
+    @abstractmethod
+    def temporary_bytes(self, sizes: Sequence[int]) -> int: ...
+
+    @abstractmethod
+    def bind(self, sizes: Sequence[int]) -> Run:
+        """Compile if need be, and work out all that depends on the sizes."""
+
+
+class Device(ABC):
+    name: str
+    pool: Pool
+
+    @abstractmethod
+    def plan(self, graph: Graph) -> Plan: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
+        """A row-major copy of `array`, cast to `dtype`."""
+
+    @abstractmethod
+    def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
+        """The elements as a flat array, which may be a view that lasts only as long as `memory`."""
+
+    def synchronize(self) -> None:  # noqa: B027 - most devices finish before they return
+        """Wait for the work that has been started."""
+
+    def release_cache(self) -> None:
+        self.pool.release()

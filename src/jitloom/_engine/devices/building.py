@@ -1,0 +1,114 @@
+"""Get kernels from memory, from disk, or by compiling the missing ones in parallel batches."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.devices.disk_cache import digest, kernel_cache
+
+Handle = TypeVar("Handle")
+
+BATCH_CHARACTERS = 60_000
+NAME = "KERNEL"
+"""Stands in a kernel's text for its name, which is a hash of that text."""
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kernel. Those with the same `prelude` can be compiled together."""
+
+    text: str
+    prelude: str
+
+    @cached_property
+    def name(self) -> str:
+        return f"kernel_{digest(self.prelude, self.text)[:16]}"
+
+    @property
+    def named_text(self) -> str:
+        return self.text.replace(NAME, self.name)
+
+
+class Builder(ABC, Generic[Handle]):
+    """The caching and batching; a device supplies the compiler and the loader."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[Source, Handle] = {}
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """All that, beside the source, decides what the binary is."""
+
+    @abstractmethod
+    def compile(self, unit: str) -> bytes: ...
+
+    @abstractmethod
+    def load(self, binary: Path, name: str) -> Handle: ...
+
+    def build(self, sources: Iterable[Source]) -> dict[Source, Handle]:
+        """A mapping that holds at least `sources`."""
+        missing: dict[Source, str] = {}
+        for source in dict.fromkeys(sources):
+            if source not in self._loaded:
+                key = digest(self.identity, source.prelude, source.text)
+                if binary := kernel_cache().find(key):
+                    self._loaded[source] = self.load(binary, source.name)
+                else:
+                    missing[source] = key
+        if missing:
+            self._compile_all(missing)
+        return self._loaded
+
+    def _compile_all(self, keys: dict[Source, str]) -> None:
+        # Imported here because they take longer than the rest of a warm start.
+        from concurrent.futures import ThreadPoolExecutor, wait  # noqa: PLC0415
+
+        from tqdm import tqdm  # noqa: PLC0415
+
+        pool = ThreadPoolExecutor(usable_cpus())
+        progress = tqdm(
+            desc="jitloom: compiling", total=len(keys), unit=" kernels",
+            delay=1, leave=False, disable=None,
+        )  # fmt: skip
+        try:
+            jobs = {pool.submit(self.compile, _unit(b)): b for b in _batches(keys, usable_cpus())}
+            while jobs:
+                done, _ = wait(jobs, timeout=0.25, return_when="FIRST_COMPLETED")
+                progress.update(sum(len(jobs[job]) for job in done))
+                for job in done:
+                    batch = jobs.pop(job)
+                    binary = kernel_cache().store([keys[s] for s in batch], job.result())
+                    self._loaded |= {source: self.load(binary, source.name) for source in batch}
+                    COUNTERS.compiles += len(batch)
+        finally:
+            progress.close()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _unit(batch: list[Source]) -> str:
+    return "\n".join([batch[0].prelude, *(source.named_text for source in batch)])
+
+
+def _batches(sources: Iterable[Source], workers: int) -> list[list[Source]]:
+    """Few enough that starting the compiler does not dominate; enough to keep the workers busy."""
+    by_prelude: dict[str, list[Source]] = {}
+    for source in sorted(sources, key=lambda source: -len(source.text)):
+        by_prelude.setdefault(source.prelude, []).append(source)
+    batches = []
+    for alike in by_prelude.values():
+        size = sum(len(source.text) for source in alike)
+        count = max(min(workers, size // 2000), -(-size // BATCH_CHARACTERS), 1)
+        batches += [alike[start::count] for start in range(min(count, len(alike)))]
+    return batches

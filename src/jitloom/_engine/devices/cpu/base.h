@@ -1,0 +1,39 @@
+/* What every CPU kernel starts from. No system header is included: they cost more than a kernel. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define LIBM(name) __builtin_##name
+#define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
+
+typedef __INT8_TYPE__ i8_t;
+typedef __INT16_TYPE__ i16_t;
+typedef __INT32_TYPE__ i32_t;
+typedef __INT64_TYPE__ i64_t, index_t;
+typedef __UINT8_TYPE__ u8_t, b8_t;
+typedef __UINT16_TYPE__ u16_t, f16_t, bf16_t;
+typedef __UINT32_TYPE__ u32_t;
+typedef __UINT64_TYPE__ u64_t, uindex_t;
+typedef float f32_t;
+typedef double f64_t;
+
+typedef f32_t native_f32 __attribute__((vector_size(LANES * 4)));
+typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
+
+/* a * b + c. Contraction is switched off, so this is the only place where one rounding is saved. */
+#if !defined(__FMA__) && !defined(__aarch64__)
+#define FMA_f32(a, b, c) ((a) * (b) + (c))
+#define FMA_f64(a, b, c) ((a) * (b) + (c))
+#elif defined(__clang__)
+#define CONTRACTED(T, a, b, c) ({ _Pragma("clang fp contract(on)") T fused = (a) * (b) + (c); fused; })
+#define FMA_f32(a, b, c) CONTRACTED(native_f32, a, b, c)
+#define FMA_f64(a, b, c) CONTRACTED(native_f64, a, b, c)
+#elif defined(__aarch64__)
+#define FMA_f32 __builtin_aarch64_fmav4sf
+#define FMA_f64 __builtin_aarch64_fmav2df
+#elif LANES == 16
+#define FMA_f32(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)
+#define FMA_f64(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
+#else
+#define FMA_f32 __builtin_ia32_vfmaddps256
+#define FMA_f64 __builtin_ia32_vfmaddpd256
+#endif

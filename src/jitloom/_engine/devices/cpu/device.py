@@ -1,0 +1,61 @@
+"""The CPU device: what it tells the compiler, and which code runs each kernel."""
+
+from __future__ import annotations
+
+from jitloom._engine.compiler.nest import Kernel
+from jitloom._engine.compiler.pipeline import compile_graph
+from jitloom._engine.compiler.target import Target
+from jitloom._engine.devices.base import Plan
+from jitloom._engine.devices.cpu import gemm
+from jitloom._engine.devices.cpu.host import instruction_set
+from jitloom._engine.devices.cpu.launch import Launch
+from jitloom._engine.devices.cpu.loops import epilogue_launch, nest_launch
+from jitloom._engine.devices.cpu.ordered import ordered_launch
+from jitloom._engine.devices.cpu.plan import CpuPlan, Runner
+from jitloom._engine.devices.host_memory import HostDevice
+from jitloom._engine.ir.expr import Index, hint
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.ordered import ArgSort, Scan
+
+
+class CpuDevice(HostDevice):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.target = Target(instruction_set().lanes, gemm.claim, _reduction_parts)
+        self.runner = Runner(self.pool)
+
+    def plan(self, graph: Graph) -> Plan:
+        program = compile_graph(graph, self.target)
+        return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
+
+    def release_cache(self) -> None:
+        self.runner.drop_arena()
+        super().release_cache()
+
+
+def _reduction_parts(rows: Index, length: Index, along_memory: bool) -> int:
+    """Cut a reduction to give threads work, or so that a part's strided rows stay in cache."""
+    if along_memory:
+        if hint(rows) >= 8:
+            return 1
+        return min(max(hint(length) >> 14, 1), 64) if isinstance(length, int) else 16
+    if hint(length) < 512 or hint(rows) > 1 << 14:
+        return 1
+    return min(hint(length) // 128, 256)
+
+
+def _launch(kernel: Kernel) -> Launch:
+    stage = kernel.routine
+    if stage is None:
+        assert kernel.nest is not None
+        return nest_launch(kernel.nest)
+    match stage.primitive:
+        case gemm.Pack() as pack:
+            return pack.launch(stage.reads[0], stage.buffer)
+        case gemm.Multiply() as multiply:
+            result = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else stage.buffer
+            return multiply.launch(stage.reads[0], stage.reads[1], result)
+        case Scan() | ArgSort() as primitive:
+            return ordered_launch(stage, primitive)
+    raise NotImplementedError(f"The cpu device cannot run {stage.node}.")

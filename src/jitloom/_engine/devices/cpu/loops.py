@@ -1,0 +1,261 @@
+"""Write a nest's loops as a C function over a range of tasks, or as a contraction's epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from jitloom._engine.compiler.nest import Nest, Store, Sweep
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Substitution, Total, is_inner
+from jitloom._engine.devices.building import NAME, Source
+from jitloom._engine.devices.c_writer import c_literal, short_name
+from jitloom._engine.devices.cpu.host import instruction_set
+from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
+from jitloom._engine.devices.cpu.launch import FaultRecord, Launch, LaunchArgument
+from jitloom._engine.devices.cpu.toolchain import header
+from jitloom._engine.ir.algebra import ceildiv, divide_exactly
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32
+from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
+from jitloom._engine.ir.reindex import identity_of
+
+TASK_ELEMENTS = 2048
+LONGEST_NARROW_SUM = 512
+"""A float32 accumulator that might take more terms than this is kept in float64."""
+
+
+def nest_launch(nest: Nest) -> Launch:
+    lanes = instruction_set().lanes
+    copies = _copies(nest, lanes)
+    writer = _LoopWriter(_unrolled(nest, copies, lanes), step=copies * lanes)
+    tasks = writer.write_tasks()
+    work = nest.points * (
+        len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
+    )
+    return writer.finish("index_t begin, index_t end, void *scratch", tasks, work)
+
+
+def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
+    writer = _EpilogueWriter(replace(nest, vector=nest.outer[-1]), tile)
+    writer.write_block()
+    parameters = f"const {short_name(tile.dtype)}_t *block, index_t pitch, index_t i0, "
+    return writer.finish(
+        parameters + "index_t row, index_t rows, index_t column, index_t columns", 1, 0
+    )
+
+
+def _copies(nest: Nest, lanes: int) -> int:
+    """How many vectors to reduce side by side: they hide latency and use whole cache lines."""
+    if not nest.inner or nest.vector is None or is_inner(nest.vector):
+        return 1
+    most = 4 if len(nest.terms) <= 24 else 2 if len(nest.terms) <= 64 else 1
+    return next(
+        n
+        for n in (4, 2, 1)
+        if n == 1 or (n <= most and divide_exactly(nest.vector.extent, n * lanes))
+    )
+
+
+def _unrolled(nest: Nest, copies: int, lanes: int) -> Nest:
+    if copies == 1:
+        return nest
+    assert nest.vector is not None
+    shifts = [Substitution({nest.vector: nest.vector + n * lanes}) for n in range(copies)]
+    return replace(nest, stores=tuple(s.substituted(by) for by in shifts for s in nest.stores))
+
+
+class _LoopWriter(LaneWriter):
+    def __init__(self, nest: Nest, step: int) -> None:
+        super().__init__(nest)
+        self.step = step
+
+    def finish(self, parameters: str, tasks: Index, work: Index) -> Launch:
+        written = {store.buffer for store in self.nest.stores}
+        arguments: list[LaunchArgument] = list(self.arguments)
+        head = []
+        for number, (what, name) in enumerate(self.arguments.items()):
+            if isinstance(what, Buffer):
+                kind = "const " * (what not in written) + f"{short_name(what.dtype)}_t *"
+                head.append(f"    {kind}{name} = ({kind})args[{number}];")
+            else:
+                head.append(f"    const index_t {name} = args[{number}];")
+        if any(isinstance(what, Check) for what in arguments):
+            head.append(f"    fault_t *fault = (fault_t *)args[{len(arguments)}];")
+            arguments.append(FaultRecord)
+        text = "\n".join(
+            [f"void {NAME}(const index_t *args, {parameters}) {{", *head, *self.lines, "}\n"]
+        )
+        prelude = header("base.h", "index.h", "scalar.h", "vector.h", "maths.h")
+        return Launch(Source(text, prelude), arguments, tasks, work)
+
+    def write_tasks(self) -> Index:
+        """A task is one point of the outer loops, or a run of them along the vector axis."""
+        nest = self.nest
+        wide = nest.vector if nest.vector and not is_inner(nest.vector) else None
+        counters = [axis for axis in nest.outer if axis != wide]
+        length = hint(product(axis.extent for axis in nest.inner)) // hint(
+            nest.part.extent if nest.part else 1
+        )
+        run = max(TASK_ELEMENTS // max(length, 1) // self.step, 1) * self.step
+        is_cut = wide and not (counters and isinstance(wide.extent, int) and wide.extent <= run)
+        if wide and is_cut:
+            counters.append(Axis("run", ceildiv(wide.extent, run)))
+
+        self.hoist_from_stores(nest.outer + nest.inner)
+        self.start_counters(counters)
+        with self.block("for (index_t task = begin; task < end; task++)"):
+            if wide is None:
+                self.write_row()
+            else:
+                self.hoist_from_stores((wide, *nest.inner))
+                # Passing the extent lets arrays of any length share a kernel.
+                extent = self.argument(wide.extent) if is_cut else self.size(wide.extent)
+                first = f"run * {run}" if is_cut else "0"
+                stop = f"index_minimum({first} + {run}, {extent})" if is_cut else extent
+                self.write_vector_loop(wide, first, stop, self.write_row)
+            self.advance_counters(counters)
+        return product(axis.extent for axis in counters)
+
+    def hoist_from_stores(self, unbound: Sequence[Axis]) -> None:
+        self.hoist((term for store in self.nest.stores for term in store.inputs), unbound)
+
+    def start_counters(self, counters: Sequence[Axis]) -> None:
+        position = "begin"
+        for axis in reversed(counters[1:]):
+            extent = self.size(axis.extent)
+            self.line(f"index_t {axis.name} = {position} % {extent};")
+            position += f" / {extent}"
+        if counters:
+            self.line(f"index_t {counters[0].name} = {position};")
+
+    def advance_counters(self, counters: Sequence[Axis]) -> None:
+        for axis in reversed(counters[1:]):
+            self.line(f"if (++{axis.name} < {self.size(axis.extent)}) continue;")
+            self.line(f"{axis.name} = 0;")
+        if counters:
+            self.line(f"{counters[0].name}++;")
+
+    def write_vector_loop(
+        self, axis: Axis, first: str, stop: str, body: Callable[[], None]
+    ) -> None:
+        """Whole vectors, then a tail, leaving out either where the extent shows it cannot occur."""
+        name, step = axis.name, instruction_set().lanes if is_inner(axis) else self.step
+        with self.block(""):
+            self.line(f"index_t {name} = {first};")
+            if not stop.isidentifier() and not stop.isdigit():
+                self.line(f"const index_t {name}_stop = {stop};")
+                stop = f"{name}_stop"
+            if not isinstance(axis.extent, int) or axis.extent >= step:
+                with self.block(f"for (; {name} + {step} <= {stop}; {name} += {step})"):
+                    body()
+            if divide_exactly(axis.extent, step) is None:
+                with self.block(f"if ({name} < {stop})"):
+                    self.lanes = "lanes"
+                    self.line(f"const int lanes = {stop} - {name};")
+                    body()
+                    self.lanes = ALL_LANES
+
+    def write_row(self) -> None:
+        for sweep in self.nest.sweeps:
+            self.write_sweep(sweep)
+        self.write_stores([store for store in self.nest.stores if not store.is_per_element])
+
+    def write_stores(self, stores: Sequence[Store]) -> None:
+        # Every load comes before the first store, which may overwrite its buffer.
+        for term in (term for store in stores for term in store.inputs):
+            self.value(term)
+        for store in stores:
+            self.store(store)
+
+    def write_sweep(self, sweep: Sweep) -> None:
+        nest = self.nest
+        across_lanes = nest.vector is not None and is_inner(nest.vector)
+        roots = [t.args[0] for t in sweep.totals] + [x for s in sweep.stores for x in s.inputs]
+        sums = {total: self.fresh("sum") for total in sweep.totals}
+        for total, name in sums.items():
+            start = "wide_sum", "{0}"
+            if not self.is_wide(total):
+                start = short_name(total.dtype), self.identity(total)
+            self.line(f"{start[0]} {name} = {start[1]};")
+
+        def body() -> None:
+            for total, name in sums.items():
+                value = self.value(total.args[0])
+                if across_lanes and self.lanes != ALL_LANES:
+                    choice = [f"first_lanes({self.lanes})", value, self.identity(total)]
+                    value = operation("where", total.dtype, choice)
+                combined = operation(total.op, total.dtype, [name, value])
+                self.line(
+                    f"{name} = {f'wide_add({name}, {value})' if self.is_wide(total) else combined};"
+                )
+            self.write_stores(sweep.stores)
+
+        def loops(axes: Sequence[Axis]) -> None:
+            if not axes:
+                return body()
+            self.hoist(roots, axes)
+            axis, (first, stop) = axes[0], self.inner_range(axes[0])
+            if axis == nest.vector:
+                return self.write_vector_loop(axis, first, stop, body)
+            with self.block(
+                f"for (index_t {axis.name} = {first}; {axis.name} < {stop}; {axis.name}++)"
+            ):
+                return loops(axes[1:])
+
+        loops(nest.inner)
+        for total, name in sums.items():
+            self.define(total, self.finish_total(total, name, across_lanes))
+
+    def inner_range(self, axis: Axis) -> tuple[str, str]:
+        part = self.nest.part
+        if part is None or axis != self.nest.inner[0]:
+            return "0", self.size(axis.extent)
+        unit = instruction_set().lanes if axis == self.nest.vector else 1
+        share = self.argument(ceildiv(axis.extent, part.extent * unit) * unit)
+        return (
+            f"part * {share}",
+            f"index_minimum((part + 1) * {share}, {self.argument(axis.extent)})",
+        )
+
+    def identity(self, total: Total) -> str:
+        return splat(c_literal(identity_of(total.op, total.dtype), total.dtype), total.dtype)
+
+    def is_wide(self, total: Total) -> bool:
+        nest = self.nest
+        length = product(axis.extent for axis in nest.inner)
+        sharers = hint(nest.part.extent) if nest.part else 1
+        sharers *= instruction_set().lanes if nest.vector and is_inner(nest.vector) else 1
+        is_short = isinstance(length, int) and length <= LONGEST_NARROW_SUM * sharers
+        return total.op == "add" and total.dtype is FLOAT32 and not is_short
+
+    def finish_total(self, total: Total, name: str, across_lanes: bool) -> str:
+        if self.is_wide(total):
+            return self.declare(total.dtype, f"wide_{'total' if across_lanes else 'lanes'}({name})")
+        distance = instruction_set().lanes // 2 if across_lanes else 0
+        bits = 32 if total.dtype is BOOL else 8 * total.dtype.itemsize
+        while distance:
+            swapped = f"SWAP_LANES(i{bits}, {name}, {distance})"
+            self.line(f"{name} = {operation(total.op, total.dtype, [name, swapped])};")
+            distance //= 2
+        return name
+
+
+class _EpilogueWriter(_LoopWriter):
+    """Its loops are batch, row and column, and it finds the contraction's result in `block`."""
+
+    def __init__(self, nest: Nest, tile: Buffer) -> None:
+        super().__init__(nest, instruction_set().lanes)
+        self.tile = tile
+
+    def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
+        if buffer is not self.tile:
+            return super().load(buffer, offset, mask)
+        address = "block + (i1 - row) * pitch + (i2 - column)"
+        return self.declare(buffer.dtype, f"load_{short_name(buffer.dtype)}({address})")
+
+    def write_block(self) -> None:
+        _, row, column = self.nest.outer
+        tile = [load for load in self.nest.loads if load.buffer is self.tile]
+        invariant = [t for t in self.nest.terms if not t.axes and not t.inputs and t not in tile]
+        self.hoist(invariant, ())
+        with self.block(f"for (index_t {row.name} = row; {row.name} < row + rows; {row.name}++)"):
+            self.write_vector_loop(column, "column", "column + columns", self.write_row)

@@ -1,0 +1,149 @@
+/* Walks a plan's kernel list, and shares each large kernel's tasks among a pool of threads. */
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define SCRATCH_BYTES (1 << 20)
+#define MAX_ARGUMENTS 1024
+#define CHUNKS_PER_THREAD 8
+#define SPIN_NANOSECONDS 200000
+
+typedef void kernel_t(const int64_t *args, int64_t begin, int64_t end, void *scratch);
+
+/* Sources of an argument other than a slot of the frame; cpu/plan.py writes these. */
+enum { LITERAL = -1, IN_FRAME = -2, FAULT = -3 };
+
+/* Chunks are claimed from both ends: the caller's from the front and the workers' from the back,
+ * so a thread tends to meet the data that it touched in the previous kernel. */
+static struct {
+    kernel_t *kernel;
+    const int64_t *args;
+    int64_t tasks, chunks;
+    _Alignas(64) atomic_llong unclaimed;
+    atomic_llong front, back;
+    _Alignas(64) atomic_llong unfinished;
+} job;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static atomic_int sleepers;
+static int workers, forks_watched;
+static void *caller_scratch;
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* The job cannot change between a successful claim and the end of that chunk. */
+static int run_one_chunk(void *scratch, int from_front) {
+    long long left = atomic_load(&job.unclaimed);
+    do {
+        if (left <= 0) return 0;
+    } while (!atomic_compare_exchange_weak(&job.unclaimed, &left, left - 1));
+    const int64_t chunk = from_front ? job.front++ : --job.back;
+    job.kernel(job.args, chunk * job.tasks / job.chunks, (chunk + 1) * job.tasks / job.chunks, scratch);
+    job.unfinished--;
+    return 1;
+}
+
+static void *work(void *scratch) {
+    for (;;) {
+        while (run_one_chunk(scratch, 0)) {}
+        const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+        for (int spins = 1; job.unclaimed <= 0 && (spins % 64 || nanoseconds() < deadline); spins++)
+            relax();
+        if (job.unclaimed > 0) continue;
+        pthread_mutex_lock(&lock);
+        sleepers++;
+        while (job.unclaimed <= 0) pthread_cond_wait(&wake, &lock);
+        sleepers--;
+        pthread_mutex_unlock(&lock);
+    }
+    return 0;
+}
+
+static void forget_workers(void) {
+    workers = sleepers = 0;
+    job.unclaimed = job.unfinished = 0;
+    pthread_mutex_init(&lock, 0);
+    pthread_cond_init(&wake, 0);
+}
+
+/* With fewer workers than asked for, the caller simply does more. */
+static void start_workers(int wanted) {
+    if (!forks_watched) forks_watched = !pthread_atfork(0, 0, forget_workers);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; workers < wanted; workers++) {
+        pthread_t thread;
+        void *scratch = aligned_alloc(4096, SCRATCH_BYTES);
+        if (scratch && !pthread_create(&thread, 0, work, scratch)) pthread_detach(thread);
+        else free(scratch);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+static void share(kernel_t *kernel, const int64_t *args, int64_t tasks, int64_t chunks, int threads) {
+    if (workers < threads - 1) start_workers(threads - 1);
+    job.kernel = kernel, job.args = args, job.tasks = tasks, job.chunks = chunks;
+    job.front = 0, job.back = chunks, job.unfinished = chunks;
+    job.unclaimed = chunks;
+    if (sleepers) {
+        pthread_mutex_lock(&lock);
+        pthread_cond_broadcast(&wake);
+        pthread_mutex_unlock(&lock);
+    }
+    while (run_one_chunk(caller_scratch, 1)) {}
+    for (int spins = 0; job.unfinished; spins++) {
+        if (spins < 4096) relax();
+        else sched_yield();
+    }
+}
+
+/* A program is the thread count and the step count, and then for each step: the kernel, its tasks,
+ * how many chunks its work is worth, its argument count, and a (source, offset) for each argument.
+ * status[0..2] receive a fault; status[3] becomes 1 when every step has run, and -1 without memory.
+ * Where `times` is given, each step's nanoseconds are added to it. */
+void KERNEL(const int64_t *program, const int64_t *frame, int64_t *status, int64_t *times) {
+    const int threads = *program++;
+    const int64_t steps = *program++;
+    int64_t args[MAX_ARGUMENTS];
+    if (!caller_scratch && !(caller_scratch = aligned_alloc(4096, SCRATCH_BYTES))) {
+        status[3] = -1;
+        return;
+    }
+    for (int64_t step = 0; step < steps; step++) {
+        kernel_t *kernel = (kernel_t *)program[0];
+        const int64_t tasks = program[1], worth = program[2], count = program[3];
+        program += 4;
+        for (int64_t n = 0; n < count; n++, program += 2) {
+            const int64_t source = program[0];
+            args[n] = program[1] + (source >= 0 ? frame[source] : source == LITERAL ? 0
+                                    : source == IN_FRAME ? (int64_t)frame : (int64_t)status);
+        }
+        int64_t chunks = worth < tasks ? worth : tasks;
+        if (chunks > threads * CHUNKS_PER_THREAD) chunks = threads * CHUNKS_PER_THREAD;
+        const int64_t start = times ? nanoseconds() : 0;
+        if (threads > 1 && chunks > 1) share(kernel, args, tasks, chunks, threads);
+        else if (tasks > 0) kernel(args, 0, tasks, caller_scratch);
+        if (times) times[step] += nanoseconds() - start;
+        if (status[0]) return;
+    }
+    status[3] = 1;
+}

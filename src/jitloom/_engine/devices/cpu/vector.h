@@ -1,0 +1,172 @@
+/* Vectors of LANES elements for every dtype, and the ops on them.
+ *
+ * `f32_t` is an element in memory and `f32` a vector of them. In registers a boolean is a 32-bit
+ * mask of all zeros or all ones, and a 16-bit float is the float32 of the same value. */
+
+#define EACH_LANE(count) for (int l = 0; l < (count); l++)
+#define CONVERT __builtin_convertvector
+#define VECTOR(T) typedef T##_t T __attribute__((vector_size(LANES * sizeof(T##_t))));
+
+VECTOR(i8) VECTOR(i16) VECTOR(i32) VECTOR(i64) VECTOR(u8) VECTOR(u16) VECTOR(u32) VECTOR(u64)
+VECTOR(f32) VECTOR(f64)
+typedef i32 b8;
+typedef f32 f16, bf16;
+
+#if LANES == 4
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
+#elif LANES == 8
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
+#else
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
+    f(8, x), f(9, x), f(10, x), f(11, x), f(12, x), f(13, x), f(14, x), f(15, x)
+#endif
+#define SAME(lane, x) x
+#define XOR_LANE(lane, x) lane ^ (x)
+#define AT_LANE(lane, x) ({ const int l = lane; x; })
+#define IOTA OVER_LANES(XOR_LANE, 0)
+#define GATHER(T, element) ((T){OVER_LANES(AT_LANE, element)})
+
+INLINE b8 first_lanes(int count) { return (i32){IOTA} < count; }
+
+/* The lanes l in which base + l * step >= 0, for a step below 2**20. */
+INLINE b8 ramp_holds(index_t base, int step) {
+    const int near = index_minimum(index_maximum(base, -(1 << 30)), 1 << 30);
+    return (i32){IOTA} * step + near >= 0;
+}
+
+#if LANES == 8 && defined(__AVX2__)
+INLINE int any_lane(b8 m) { return __builtin_ia32_movmskps256((f32)m); }
+#define MASKED_LOAD(T, p, m) if (sizeof *p == 4) \
+    return (union { f32 raw; T typed; }){__builtin_ia32_maskloadps256((const f32 *)p, m)}.typed;
+#define MASKED_STORE(T, p, v, m) if (sizeof *p == 4) \
+    return __builtin_ia32_maskstoreps256((f32 *)p, m, (union { T typed; f32 raw; }){v}.raw);
+#else
+INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return any; }
+#define MASKED_LOAD(T, p, m)
+#define MASKED_STORE(T, p, v, m)
+#endif
+
+/* BITS is the signed integer vector of the same width. */
+#define COMMON_OPS(T, BITS)                                                          \
+    INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                           \
+    INLINE T select_##T(b8 m, T a, T b) {                                            \
+        const BITS wide = CONVERT(m, BITS);                                          \
+        return (T)(((BITS)a & wide) | ((BITS)b & ~wide));                            \
+    }                                                                                \
+    INLINE T load_where_##T(const T##_t *p, b8 m) {                                  \
+        MASKED_LOAD(T, p, m)                                                         \
+        T v = {0};                                                                   \
+        if (!any_lane(~m)) __builtin_memcpy(&v, p, sizeof v);                        \
+        else EACH_LANE(LANES) if (m[l]) v[l] = p[l];                                 \
+        return v;                                                                    \
+    }                                                                                \
+    INLINE T load_##T(const T##_t *p) { T v; __builtin_memcpy(&v, p, sizeof v); return v; } \
+    INLINE void store_##T(T##_t *p, T v) { __builtin_memcpy(p, &v, sizeof v); }      \
+    INLINE void store_first_##T(T##_t *p, T v, int count) {                          \
+        MASKED_STORE(T, p, v, first_lanes(count))                                    \
+        EACH_LANE(count) p[l] = v[l];                                                \
+    }                                                                                \
+    INLINE T maximum_##T(T a, T b) { return select_##T(CONVERT((a > b) | (a != a), b8), a, b); } \
+    INLINE T minimum_##T(T a, T b) { return select_##T(CONVERT((a < b) | (a != a), b8), a, b); } \
+    LANEWISE2(floordiv_##T, T, one_floordiv_##T)                                     \
+    LANEWISE2(mod_##T, T, one_mod_##T)                                               \
+    LANEWISE2(pow_##T, T, one_pow_##T)
+
+#define LANEWISE1(name, T, f) static inline T name(T a) { EACH_LANE(LANES) a[l] = f(a[l]); return a; }
+#define LANEWISE2(name, T, f) \
+    static inline T name(T a, T b) { EACH_LANE(LANES) a[l] = f(a[l], b[l]); return a; }
+
+/* A shift by the width or more moves every bit out. */
+#define INTEGER_VECTOR_OPS(T, BITS, UNSIGNED)                                        \
+    COMMON_OPS(T, BITS)                                                              \
+    INLINE T abs_##T(T a) { return select_##T(CONVERT(a < 0, b8), -a, a); }          \
+    INLINE T shl_##T(T a, T b) {                                                     \
+        const T##_t last = 8 * sizeof(T##_t) - 1;                                    \
+        return (T)((UNSIGNED)a << (UNSIGNED)(b & last)) & (T)((b & (T##_t)~last) == 0); \
+    }                                                                                \
+    INLINE T shr_##T(T a, T b) {                                                     \
+        const T##_t last = 8 * sizeof(T##_t) - 1;                                    \
+        const T fits = (T)((b & (T##_t)~last) == 0);                                 \
+        return ((a >> (b & last)) & fits) | ((T)(a < 0) & ~fits);                    \
+    }
+
+INTEGER_VECTOR_OPS(i8, i8, u8)
+INTEGER_VECTOR_OPS(i16, i16, u16)
+INTEGER_VECTOR_OPS(i32, i32, u32)
+INTEGER_VECTOR_OPS(i64, i64, u64)
+INTEGER_VECTOR_OPS(u8, i8, u8)
+INTEGER_VECTOR_OPS(u16, i16, u16)
+INTEGER_VECTOR_OPS(u32, i32, u32)
+INTEGER_VECTOR_OPS(u64, i64, u64)
+COMMON_OPS(f32, i32)
+COMMON_OPS(f64, i64)
+#define select_b8 select_i32
+#define select_f16 select_f32
+#define select_bf16 select_f32
+
+/* From the form in memory to the form in registers, and back. */
+INLINE b8 decode_b8(u8 bits) { return CONVERT(CONVERT(bits, u16), i32) != 0; }
+INLINE u8 encode_b8(b8 m) { return CONVERT(CONVERT(m & 1, u16), u8); }
+
+INLINE f32 decode_bf16(u16 bits) { return (f32)(CONVERT(bits, u32) << 16); }
+INLINE u16 encode_bf16(f32 x) {
+    const u32 rounded = ((u32)x + 0x7fff + ((u32)x >> 16 & 1)) >> 16;
+    return CONVERT(select_u32(x != x, splat_u32(0x7fc0), rounded), u16);
+}
+
+INLINE f32 decode_f16(u16 bits) {
+    const i32 wide = CONVERT(bits, i32), size = wide & 0x7fff;
+    const i32 normal = (size << 13) + select_i32(size >= 0x7c00, splat_i32(224 << 23), splat_i32(112 << 23));
+    const i32 subnormal = (i32)(CONVERT(size, f32) * 0x1p-24f);
+    return (f32)(select_i32(size < 0x400, subnormal, normal) | (i32)((u32)(wide ^ size) << 16));
+}
+INLINE u16 encode_f16(f32 x) {
+    const i32 size = (i32)x & 0x7fffffff;
+    /* Adding one half leaves a small number's bits rounded at the subnormals' spacing. */
+    const i32 subnormal = (i32)((f32)size + 0.5f) - 0x3f000000;
+    const i32 normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    i32 bits = select_i32(size < 113 << 23, subnormal, normal);
+    bits = select_i32(size >= 143 << 23, 0x7c00 | ((x != x) & 0x200), bits);
+    return CONVERT(bits | ((i32)x >> 16 & 0x8000), u16);
+}
+
+/* A long sum of floats is kept in doubles, as two halves that each fit a register. */
+typedef f32_t half_f32 __attribute__((vector_size(LANES * 2)));
+typedef f64_t half_f64 __attribute__((vector_size(LANES * 4)));
+typedef union { f32 whole; half_f32 half[2]; } split_f32;
+typedef struct { half_f64 low, high; } wide_sum;
+
+INLINE wide_sum wide_add(wide_sum sum, f32 x) {
+    const split_f32 parts = {x};
+#if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
+    return (wide_sum){sum.low + __builtin_ia32_cvtps2pd256(parts.half[0]),
+                      sum.high + __builtin_ia32_cvtps2pd256(parts.half[1])};
+#else
+    return (wide_sum){sum.low + CONVERT(parts.half[0], half_f64),
+                      sum.high + CONVERT(parts.half[1], half_f64)};
+#endif
+}
+INLINE f32 wide_lanes(wide_sum sum) {
+    return (split_f32){.half = {CONVERT(sum.low, half_f32), CONVERT(sum.high, half_f32)}}.whole;
+}
+INLINE f32 wide_total(wide_sum sum) {
+    const half_f64 pairs = sum.low + sum.high;
+    f64_t total = 0;
+    EACH_LANE(LANES / 2) total += pairs[l];
+    return splat_f32(total);
+}
+
+/* Lane l gets lane l ^ distance: combining at each distance leaves the total in every lane. */
+#if defined(__clang__)
+#define SWAP_LANES(BITS, v, distance) __builtin_shufflevector(v, v, OVER_LANES(XOR_LANE, distance))
+#else
+#define SWAP_LANES(BITS, v, distance) __builtin_shuffle(v, (BITS){OVER_LANES(XOR_LANE, distance)})
+#endif
+
+/* Records the first index that was out of range. */
+typedef struct { i64_t check, value, size; } fault_t;
+static void report_fault(fault_t *fault, i64_t check, i64_t value, i64_t size) {
+    i64_t none = 0;
+    if (__atomic_compare_exchange_n(&fault->check, &none, check, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        fault->value = value, fault->size = size;
+}

@@ -1,0 +1,1 @@
+"""What a user holds: mutable cells, the gradient tape, and grad mode."""

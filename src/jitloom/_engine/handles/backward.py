@@ -1,0 +1,154 @@
+"""The backward walk over gradient records."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom._engine.errors import DTypeError, GradientError
+from jitloom._engine.handles.handle import H, Handle
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.records import (
+    STOPPED,
+    Record,
+    Rule,
+    Tracked,
+    ancestry,
+    output_records,
+)
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.call import Call, call_for
+from jitloom._engine.maths.creation import ones_like
+from jitloom._engine.maths.elementwise import BINARY
+from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.value import record
+
+_ADD = BINARY["add"]
+
+_recently_freed: deque[list[Record]] = deque()
+REMEMBERED_PASSES = 8
+"""Freed records keep their links for this long, so that crossing one again can be refused."""
+
+
+def gradients(
+    loss: Handle,
+    targets: Sequence[Handle],
+    seed: Handle | None = None,
+    *,
+    differentiable: bool,
+    retain: bool,
+) -> list[Tracked | None]:
+    """The gradient of the sum of `loss * seed` for each target; None where there is no path."""
+    value, root = loss._tracked()
+    if not value.type.dtype.is_float:
+        raise DTypeError(f"Only floats can be differentiated, but the loss is {value.type}.")
+    if root.inputs is None:
+        raise _freed()
+    wanted = {target._record for target in targets if not target._record.stopped}
+    if root.stopped or not wanted:
+        return [None] * len(targets)
+
+    active, path = set(wanted), []
+    for each in ancestry([root], oldest=min(target.serial for target in wanted)):
+        if not active.isdisjoint(each.parents):
+            if each.inputs is None:
+                raise _freed()
+            active.add(each)
+            path.append(each)
+
+    walk = _Walk(active, differentiable)
+    if seed is None:
+        call = call_for(ones_like, (value.type,), ())
+        walk.grads[root] = record(call, [value], PLACEMENT.device, value.site)[0], STOPPED
+    else:
+        walk.grads[root] = seed._tracked()
+    for each in reversed(path):
+        walk.cross(each)
+    if not retain:
+        _free(path)
+    UPKEEP.postpone()  # the update should be in the same flush
+    return [walk.grads.get(target._record) for target in targets]
+
+
+def attach_rule(
+    kind: type[H], inputs: Sequence[Handle], outputs: Sequence[H], rule: Rule
+) -> list[H]:
+    """New handles for `outputs`, whose gradients reach `inputs` through Python's `rule`."""
+    values = [output._cell.value for output in outputs]
+    step = Record(rule, [each._record for each in inputs], (), values)
+    return [kind._of(v, history) for v, history in zip(values, output_records(step), strict=True)]
+
+
+def _freed() -> GradientError:
+    return GradientError(
+        "An earlier backward pass has freed part of the graph that this gradient needs.",
+        hint="Pass retain_graph=True to the earlier one.",
+    )
+
+
+def _free(path: list[Record]) -> None:
+    for each in path:
+        each.step, each.inputs, each.outputs = None, None, ()
+    _recently_freed.append(path)
+    if len(_recently_freed) > REMEMBERED_PASSES:
+        for each in _recently_freed.popleft():
+            each.parents = ()
+
+
+class _Walk:
+    def __init__(self, active: set[Record], differentiable: bool) -> None:
+        self.active = active
+        self.differentiable = differentiable
+        self.device = PLACEMENT.device
+        self.grads: dict[Record, Tracked] = {}
+        self.shares: dict[Record, list[Tracked | None]] = {}
+        """For a step with several outputs, the gradient of each."""
+
+    def cross(self, each: Record) -> None:
+        """Pass the gradient that has gathered at a record on to its parents."""
+        step, grad = each.step, self.grads.get(each)
+        if isinstance(step, int):
+            if grad is not None:
+                (joint,) = each.parents
+                shares = self.shares.setdefault(joint, [None] * len(joint.outputs))
+                shares[step] = self.summed(shares[step], grad)
+            return
+        seeds = self.shares.pop(each, [grad])
+        if not any(seeds) or step is None:
+            return
+        parents = each.parents
+        if isinstance(step, Call):
+            wanted = tuple([parent in self.active for parent in parents])
+            results = self.derive(each, step.derivative(wanted, tuple(map(bool, seeds))), seeds)
+            parents = [parent for parent in parents if parent in self.active]
+        else:
+            results = step(seeds)
+        for parent, result in zip(parents, results, strict=True):
+            if result is not None and parent in self.active:
+                self.grads[parent] = self.summed(self.grads.get(parent), result)
+
+    def derive(self, each: Record, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
+        given = [seed for seed in seeds if seed is not None]
+        values = [*(each.inputs or ()), *each.outputs, *[value for value, _ in given]]
+        site = next(output for output in each.outputs if output is not None).site
+        if not self.differentiable:
+            return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
+        histories = [*each.parents, *output_records(each), *[history for _, history in given]]
+        return self.applied(call, values, histories, site)
+
+    def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
+        if a is None:
+            return b
+        call = call_for(_ADD, (a[0].type, b[0].type), ())
+        result: Tracked = self.applied(call, [a[0], b[0]], [a[1], b[1]], b[0].site)[0]
+        return result
+
+    def applied(
+        self, call: Call, values: list[Any], histories: list[Record], site: Site | None
+    ) -> list[Any]:
+        outputs = record(call, values, self.device, site)
+        if not self.differentiable or not any(outputs):
+            return [out and (out, STOPPED) for out in outputs]
+        records = output_records(Record(call, histories, values, outputs))
+        return [out and (out, history) for out, history in zip(outputs, records, strict=True)]

@@ -1,0 +1,27 @@
+"""Random state: a key, and how many numbers of its stream have been handed out."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+
+
+class Generator:
+    def __init__(self, seed: int | None = None) -> None:
+        self._lock = threading.Lock()
+        self.reseed(int.from_bytes(os.urandom(4)) if seed is None else seed)
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        self.key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], signed=True)
+        self.offset = 0
+
+    def take(self, count: int) -> tuple[int, int]:
+        """Reserve `count` numbers, and return the key and the position of the first."""
+        with self._lock:
+            self.offset += count
+            return self.key, self.offset - count
+
+
+GENERATOR = Generator()

@@ -1,0 +1,92 @@
+"""Gradient records: how each differentiable result came about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+from jitloom._engine.ir.call import Call
+from jitloom._engine.runtime.value import Value, next_serial
+
+Tracked: TypeAlias = "tuple[Value, Record]"
+Rule: TypeAlias = "Callable[[list[Tracked | None]], Sequence[Tracked | None]]"
+"""Python that takes the gradient of each output, and gives the gradient of each parent."""
+
+
+def _nobody() -> None:
+    return None
+
+
+class Record:
+    """A leaf has no `step`. For one output of a step with several, `step` is its position."""
+
+    __slots__ = ("inputs", "outputs", "owner", "parents", "serial", "step", "stopped")
+
+    def __init__(
+        self,
+        step: Call | Rule | int | None = None,
+        parents: Sequence[Record] = (),
+        inputs: Sequence[Any] | None = (),
+        outputs: Sequence[Any] = (),
+    ) -> None:
+        self.step = step
+        self.parents = parents
+        self.inputs = inputs
+        """None once a backward pass has freed them."""
+        self.outputs = outputs
+        self.serial = next_serial()
+        self.stopped = False
+        self.owner: Callable[[], Any] = _nobody
+        """A weak reference to the only handle that can name this record as a target."""
+
+    def cut(self) -> None:
+        """Become a leaf."""
+        self.step, self.parents, self.inputs, self.outputs = None, (), (), ()
+
+
+STOPPED = Record()
+STOPPED.stopped = True
+
+
+def output_records(step: Record) -> list[Record]:
+    """A record for each output of `step`: the step itself if it has only one."""
+    if len(step.outputs) == 1:
+        return [step if step.outputs[0].type.dtype.is_float else STOPPED]
+    return [
+        Record(position, (step,)) if value is not None and value.type.dtype.is_float else STOPPED
+        for position, value in enumerate(step.outputs)
+    ]
+
+
+def ancestry(roots: Iterable[Record], oldest: int = 0) -> list[Record]:
+    """`roots` and the unstopped records behind them back to serial `oldest`, oldest first."""
+    seen = set(roots)
+    found = list(seen)
+    for record in found:
+        for parent in record.parents:
+            if parent not in seen and not parent.stopped and parent.serial >= oldest:
+                seen.add(parent)
+                found.append(parent)
+    found.sort(key=attrgetter("serial"))
+    return found
+
+
+def prune(roots: Iterable[Record]) -> int:
+    """Cut the history that leads to no living handle, since no gradient can be asked of it.
+
+    This keeps `total += loss` from growing without end. Returns how many records remain.
+    """
+    useful: set[Record] = set()
+    for record in ancestry(roots):
+        owner = record.owner()
+        if not useful.isdisjoint(record.parents):
+            useful.add(record)
+            continue
+        if record.inputs is None:
+            record.parents = ()
+        else:
+            record.cut()
+        if owner is not None and owner._record is record:
+            useful.add(record)
+    return len(useful)

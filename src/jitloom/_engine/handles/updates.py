@@ -1,0 +1,54 @@
+"""An optimiser's step as a transaction: every handle moves on, or none does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.call import call_for
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.runtime.sites import user_site
+from jitloom._engine.runtime.value import Value, number, record
+
+
+class Updates:
+    def __init__(self) -> None:
+        self._undo: list[tuple[Handle, Record, Value, int]] = []
+
+    def add(
+        self,
+        op: Composite[..., Any],
+        state: Sequence[Handle],
+        others: Sequence[Handle | float | None],
+        attributes: Attributes = (),
+    ) -> None:
+        """Point `state`, as leaves, at `op(*state, *others)`, which must read all of it."""
+        device = PLACEMENT.device
+        values: list[Any] = [handle._cell.value for handle in state]
+        for other in others:
+            if isinstance(other, Handle):
+                values.append(other._cell.value)
+            else:
+                values.append(None if other is None else number(other, device))
+        call = call_for(op, tuple([value and value.type for value in values]), attributes)
+        outputs = record(call, values, device, user_site())
+        for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
+            # The old value is found through the new one, since a reference would forbid its reuse.
+            self._undo.append((handle, handle._record, output, position))
+            handle._rebind(output, STOPPED if handle._record.stopped else Record())
+
+    def commit(self) -> None:
+        """Compute the new state, and whatever else the program holds."""
+        try:
+            UPKEEP.settle()
+        except BaseException:
+            for handle, history, output, position in reversed(self._undo):
+                if output.call is not None:
+                    handle._rebind(output.args[0].args[position], history)
+            raise
+        finally:
+            self._undo.clear()

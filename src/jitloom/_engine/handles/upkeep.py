@@ -1,0 +1,70 @@
+"""Keeps the pending graph and the tape bounded in programs that never stop to read anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jitloom._engine.handles.records import prune
+from jitloom._engine.runtime.flush import FAILED, LOCK, flush
+from jitloom._engine.runtime.pending import reachable
+from jitloom._engine.runtime.value import Value, is_virtual, next_serial
+
+BUDGET = 4096
+"""How many handles may be made before the pending graph is looked at."""
+
+
+class Upkeep:
+    def __init__(self) -> None:
+        self.recent: list[Callable[[], Any]] = []
+        """Weak references to the handles made or rebound since everything was last computed."""
+        self.deadline = BUDGET
+        self._prune_after = BUDGET
+
+    def postpone(self) -> None:
+        self.deadline = len(self.recent) + BUDGET
+
+    def after_read(self) -> None:
+        """Count from the read, so that a loop is cut, if at all, at the same place each round."""
+        if len(self.recent) > BUDGET:
+            self.run()
+        self.postpone()
+
+    def run(self) -> None:
+        with LOCK:
+            held = self._held()
+            if len(reachable(held)) > BUDGET // 2:
+                self._flush(held)
+            self.postpone()
+
+    def settle(self, also: Iterable[Value] = ()) -> None:
+        """Compute `also` and every value that a handle holds, apart from views and failures."""
+        with LOCK:
+            self._flush([*self._held(), *also])
+            self.postpone()
+
+    def _flush(self, values: list[Value]) -> None:
+        flush(values)
+        self._held()
+
+    def _held(self) -> list[Value]:
+        """The values worth computing; forgets the handles that hold none."""
+        count = len(self.recent)
+        alive = {id(h): (r, h) for r in self.recent[:count] if (h := r()) is not None}
+        if next_serial() > self._prune_after:
+            remaining = prune(handle._record for _, handle in alive.values())
+            self._prune_after = next_serial() + max(4 * BUDGET, 4 * remaining)
+        waiting = [
+            (reference, value)
+            for reference, handle in alive.values()
+            if (value := handle._stored).call is not None
+            and value.history is not FAILED
+            and not is_virtual(value)
+        ]
+        self.recent[:count] = [reference for reference, _ in waiting]
+        for reference, value in waiting:
+            value.holder = reference
+        return [value for _, value in waiting]
+
+
+UPKEEP = Upkeep()

@@ -1,0 +1,270 @@
+"""Simplifying constructors for index expressions: division, conditions and substitution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from jitloom._engine.ir.expr import (
+    FUNCTIONS,
+    Atom,
+    Axis,
+    Expr,
+    Function,
+    Index,
+    Lookup,
+    Mask,
+    Monomial,
+    as_index,
+    atoms_in,
+    axes_of,
+    coefficients,
+    hint,
+    polynomial,
+    product,
+    terms_of,
+    total,
+)
+from jitloom._engine.ir.ranges import is_nonnegative, is_within
+
+
+def indices(*extents: Index, prefix: str = "i") -> tuple[Axis, ...]:
+    """One axis for each extent: the coordinates of an array of that shape."""
+    return _indices(tuple(map(as_index, extents)), prefix)
+
+
+@lru_cache(maxsize=4096)
+def _indices(extents: tuple[Index, ...], prefix: str) -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{number}", extent) for number, extent in enumerate(extents))
+
+
+def coordinates(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    """The axes themselves, but 0 for each one that has a single position."""
+    return tuple([0 if axis.extent == 1 else axis for axis in axes])
+
+
+def divide_exactly(size: Index, divisor: Index) -> Index | None:
+    """The quotient if polynomial long division leaves nothing over."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor if divisor and size % divisor == 0 else None
+    lead_atoms, lead_factor = _leading_term(divisor)
+    quotient: Index = 0
+    while size != 0:
+        atoms, factor = _leading_term(size)
+        remaining = list(atoms)
+        for atom in lead_atoms:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        if not lead_factor or factor % lead_factor:
+            return None
+        step = polynomial({tuple(remaining): factor // lead_factor})
+        quotient, size = quotient + step, size - step * divisor
+    return quotient
+
+
+def _leading_term(size: Index) -> tuple[Monomial, int]:
+    return max(terms_of(size), key=lambda term: (len(term[0]), [a.key for a in term[0][::-1]]))
+
+
+def _split_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
+    """`q` and `r` with `index == q * divisor + r`, where `q` takes whatever divides exactly."""
+    quotient: list[Index] = []
+    for atoms, scale in coefficients(index).items():
+        multiple = divide_exactly(scale, divisor)
+        if multiple is not None:
+            quotient.append(multiple * product(atoms))
+        elif not atoms and isinstance(scale, int) and isinstance(divisor, int):
+            quotient.append(scale // divisor)
+        elif not atoms:
+            parts = (divide_exactly(polynomial(dict([term])), divisor) for term in terms_of(scale))
+            quotient.extend(part for part in parts if part is not None)
+    whole = total(quotient)
+    return whole, index - whole * divisor
+
+
+def _split_digit(index: Index, divisor: Index) -> tuple[Index, Index, Index, Index] | None:
+    """Write `index` as `high * base + low`, with `0 <= low < base` and `base` dividing `divisor`.
+
+    Returns high, low, base and divisor / base.
+    """
+    for base in sorted(coefficients(index).values(), key=hint, reverse=True):
+        rest = divide_exactly(divisor, base) if hint(base) > 1 else None
+        if rest is not None:
+            high, low = _split_multiples(index, base)
+            if is_within(low, base):
+                return high, low, base, rest
+    return None
+
+
+def floordiv(index: Index, divisor: Index) -> Index:
+    """`index // divisor`, for a positive divisor."""
+    return _floordiv(as_index(index), as_index(divisor))
+
+
+@lru_cache(maxsize=8192)
+def _floordiv(index: Index, divisor: Index) -> Index:
+    if isinstance(index, int) and isinstance(divisor, int):
+        return index // divisor
+    whole, rest = _split_multiples(index, divisor)
+    if is_within(rest, divisor):
+        return whole
+    if is_within(rest + divisor, divisor):
+        return whole - 1
+    if isinstance(rest, Function) and rest.name == "floordiv":
+        return whole + _floordiv(rest.args[0], rest.args[1] * divisor)
+    if digits := _split_digit(rest, divisor):
+        return whole + _floordiv(digits[0], digits[3])
+    return whole + Function("floordiv", rest, divisor)
+
+
+def ceildiv(index: Index, divisor: Index) -> Index:
+    return floordiv(as_index(index) + divisor - 1, divisor)
+
+
+def mod(index: Index, divisor: Index) -> Index:
+    """`index % divisor`, for a positive divisor."""
+    return _mod(as_index(index), as_index(divisor))
+
+
+@lru_cache(maxsize=8192)
+def _mod(index: Index, divisor: Index) -> Index:
+    if isinstance(index, int) and isinstance(divisor, int):
+        return index % divisor
+    _, rest = _split_multiples(index, divisor)
+    if is_within(rest, divisor):
+        return rest
+    if digits := _split_digit(rest, divisor):
+        high, low, base, radix = digits
+        return _mod(high, radix) * base + low
+    return Function("mod", rest, divisor)
+
+
+def quotient(a: Index, b: Index) -> Index:
+    """C's `a / b`, which rounds toward zero; 0 when `b` is."""
+    if not axes_of(b) and is_nonnegative(b - 1) and is_nonnegative(a):
+        return floordiv(a, b)
+    return _folded("quotient", a, b)
+
+
+def remainder(a: Index, b: Index) -> Index:
+    """C's `a % b`, which has the sign of `a`."""
+    if not axes_of(b) and is_nonnegative(b - 1) and is_nonnegative(a):
+        return mod(a, b)
+    return a - quotient(a, b) * b
+
+
+def nonnegative(index: Index) -> Index:
+    """1 where `index >= 0`, else 0. Every comparison is spelled with this."""
+    index = as_index(index)
+    if is_nonnegative(index):
+        return 1
+    return 0 if is_nonnegative(-index - 1) else Function("nonnegative", index)
+
+
+def minimum(a: Index, b: Index) -> Index:
+    a, b = as_index(a), as_index(b)
+    if is_nonnegative(b - a):
+        return a
+    return b if is_nonnegative(a - b) else Function("minimum", a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    a, b = as_index(a), as_index(b)
+    if is_nonnegative(a - b):
+        return a
+    return b if is_nonnegative(b - a) else Function("maximum", a, b)
+
+
+def _folded(name: str, *args: Index) -> Index:
+    if all(isinstance(arg, int) for arg in args):
+        return int(FUNCTIONS[name](*args))
+    return Function(name, *args)
+
+
+_CONSTRUCTORS: dict[str, Callable[..., Index]] = {
+    build.__name__: build for build in (floordiv, mod, quotient, nonnegative, minimum, maximum)
+}
+
+
+def function(name: str, *args: Index) -> Index:
+    return _CONSTRUCTORS[name](*args) if name in _CONSTRUCTORS else _folded(name, *args)
+
+
+NEVER: Mask = (-1,)
+
+
+def mask_of(conditions: Iterable[Index]) -> Mask:
+    """Drop the conditions that always hold; `NEVER` if one of them cannot."""
+    open_ones = {condition for condition in conditions if not is_nonnegative(condition)}
+    if any(is_nonnegative(-condition - 1) for condition in open_ones):
+        return NEVER
+    return tuple(sorted(open_ones, key=str))
+
+
+def bounds_mask(index: Sequence[Index], extents: Sequence[Index]) -> Mask:
+    pairs = zip(index, extents, strict=True)
+    return mask_of(condition for i, extent in pairs for condition in (i, extent - 1 - i))
+
+
+def rewrite(index: Index, leaf: Callable[[Atom], Index]) -> Index:
+    """Rebuild `index`, simplified, with `leaf(atom)` for each atom that is no function."""
+    if not isinstance(index, Expr):
+        return index
+    if isinstance(index, Function):
+        return function(index.name, *[rewrite(arg, leaf) for arg in index.args])
+    if isinstance(index, Atom):
+        return leaf(index)
+    terms: dict[Monomial, int] = {}
+    for atoms, factor in index.terms:
+        for monomial, scale in terms_of(product([rewrite(atom, leaf) for atom in atoms])):
+            terms[monomial] = terms.get(monomial, 0) + scale * factor
+    return polynomial(terms)
+
+
+def substitute(index: Index, values: Mapping[Axis, Index] | Mapping[Atom, Index]) -> Index:
+    def leaf(atom: Atom) -> Index:
+        if isinstance(atom, Lookup):
+            return Lookup(atom.operand, *[rewrite(arg, leaf) for arg in atom.args])
+        return values.get(atom, atom)  # type: ignore[call-overload]
+
+    return rewrite(index, leaf)
+
+
+def recombine(index: Index) -> Index:
+    """Turn `a // d * d + a % d` back into `a`, wherever it stands in the sum."""
+    if not isinstance(index, Expr) or "mod" not in index.key:
+        return index
+    grouped = coefficients(index)
+    for atoms, scale in grouped.items():
+        if len(atoms) == 1 and isinstance(atoms[0], Function) and atoms[0].name == "mod":
+            a, d = atoms[0].args
+            trial = index + (a - floordiv(a, d) * d - atoms[0]) * scale
+            if _count_functions(trial) < _count_functions(index) - _count_functions(a) - 1:
+                return recombine(trial)
+    return index
+
+
+def _count_functions(index: Index) -> int:
+    return sum(isinstance(atom, Function) and not atom.is_size for atom in atoms_in(index))
+
+
+def ravel(index: Sequence[Index], extents: Sequence[Index]) -> Index:
+    """The position of `index` in row-major order."""
+    parts, stride = [], as_index(1)
+    for i, extent in zip(reversed(index), reversed(extents), strict=True):
+        parts.append(as_index(i) * stride)
+        stride = stride * as_index(extent)
+    return recombine(total(parts))
+
+
+def unravel(position: Index, extents: Sequence[Index]) -> tuple[Index, ...]:
+    """The inverse of `ravel`, for a position that is in range."""
+    index, stride = [], as_index(1)
+    outermost = next((n for n, extent in enumerate(extents) if as_index(extent) != 1), 0)
+    for number in reversed(range(len(extents))):
+        extent = as_index(extents[number])
+        digit = floordiv(position, stride) if extent != 1 else 0
+        index.append(mod(digit, extent) if number > outermost else digit)
+        stride = stride * extent
+    return tuple(reversed(index))

@@ -1,0 +1,145 @@
+"""A composite applied to operands of known types: all that recording needs to know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, TypeAlias
+
+from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import CAST, Elementwise
+from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter
+from jitloom._engine.ir.reindex import Reindex
+from jitloom._engine.ir.sizes import compile_sizes
+from jitloom._engine.ir.specialize import SizeCache
+
+Outline: TypeAlias = "tuple[int, DType, bool] | None"
+"""A type without its extents: rank, dtype and weakness."""
+
+
+def outline(type: ArrayType | None) -> Outline:
+    return None if type is None else (len(type.extents), type.dtype, type.weak)
+
+
+def filled(outline: Outline, extents: Iterator[int]) -> ArrayType | None:
+    if outline is None:
+        return None
+    return ArrayType(islice(extents, outline[0]), outline[1], outline[2])
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """What a trace tells about every call that it covers."""
+
+    outputs: list[Outline]
+    extents: Callable[[Sequence[int]], list[int]]
+    returns_tuple: bool
+    used: tuple[int, ...]
+    forwarded: tuple[int | None, ...] | None
+    kind: Literal["view", "pointwise", "other"]
+
+
+class Call:
+    """Calls are interned, so a plan's key can hold them by identity."""
+
+    __slots__ = (
+        "attributes", "backward", "forwarded", "has_0d_output", "kind", "op", "operands",
+        "outputs", "returns_tuple", "sizes", "structure", "used", "uses_all",
+    )  # fmt: skip
+
+    def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
+        hollowed, sizes = op.sizes_in(attributes)
+        outlines = tuple(map(outline, operands))
+
+        def trace(vector: list[int]) -> Body:
+            COUNTERS.traces += 1
+            remaining = iter(vector)
+            symbolic = op.with_sizes(hollowed, remaining)
+            return op.trace(tuple([filled(each, remaining) for each in outlines]), symbolic)
+
+        vector = sizes + [n for type in operands if type for n in type.shape]
+        signature, symbols = _SIGNATURES.lookup((op, hollowed, outlines), vector, trace, _summarise)
+        extents = iter(signature.extents(symbols))
+
+        self.op = op
+        self.operands = operands
+        self.attributes = attributes
+        self.outputs = tuple([filled(each, extents) for each in signature.outputs])
+        self.has_0d_output = any(type and not type.extents for type in self.outputs)
+        self.returns_tuple = signature.returns_tuple
+        self.used = signature.used
+        """The operands whose elements are read. Of the others only the type matters."""
+        self.uses_all = len(self.used) == len(operands)
+        self.forwarded = signature.forwarded
+        """If each output is just an operand or None, which one; then nothing needs recording."""
+        self.kind = signature.kind
+        self.structure: CallStructure = op, hollowed, outlines, self.used
+        unread = [type for n, type in enumerate(operands) if type and n not in self.used]
+        self.sizes = sizes + [n for type in unread for n in type.shape]
+        """This call's share of a plan's side vector."""
+        self.backward: dict[tuple[tuple[bool, ...], tuple[bool, ...]], Call] = {}
+
+    def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Call:
+        """The call of `Composite.derivative` that goes with this one."""
+        call = self.backward.get((wanted, seeded))
+        if call is None:
+            seeds = [
+                type for type, is_seeded in zip(self.outputs, seeded, strict=True) if is_seeded
+            ]
+            operands = (*self.operands, *self.outputs, *seeds)
+            call = call_for(self.op.derivative(wanted, seeded), operands, self.attributes)
+            self.backward[wanted, seeded] = call
+        return call
+
+
+CallStructure: TypeAlias = tuple[
+    Composite[..., Any], Attributes, tuple[Outline, ...], tuple[int, ...]
+]
+
+_SIGNATURES: SizeCache[_Signature] = SizeCache(capacity=8192)
+CALLS: BoundedCache[tuple[Any, ...], Call] = BoundedCache(capacity=32768)
+"""By `(op, attributes, *operand types)`."""
+
+
+def call_for(op: Composite[..., Any], operands: OperandTypes, attributes: Attributes) -> Call:
+    """Raises if the operands do not suit `op`."""
+    key = (op, attributes, *operands)
+    return CALLS.get(key) or CALLS.put(key, Call(op, operands, attributes))
+
+
+def _summarise(body: Body) -> _Signature:
+    types = [None if output is None else output.type for output in body.outputs]
+    positions = {
+        node: node.primitive.position
+        for node in body.nodes
+        if isinstance(node.primitive, Parameter)
+    }
+    forwards = all(output is None or output in positions for output in body.outputs)
+    return _Signature(
+        outputs=[outline(type) for type in types],
+        extents=compile_sizes([extent for type in types if type for extent in type.extents]),
+        returns_tuple=body.returns_tuple,
+        used=tuple(sorted(positions.values())),
+        forwarded=tuple(None if o is None else positions[o] for o in body.outputs)
+        if forwards
+        else None,
+        kind=_kind(body.nodes),
+    )
+
+
+def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:
+    def only_moves(node: Node) -> bool:
+        if isinstance(node.primitive, Reindex):
+            return len(node.args) == 1
+        is_scalar_cast = node.primitive is CAST and not node.extents
+        return is_scalar_cast or isinstance(node.primitive, Parameter | Constant | WithGradient)
+
+    computing = [node for node in nodes if not only_moves(node)]
+    if not computing:
+        return "view"
+    return "pointwise" if all(isinstance(n.primitive, Elementwise) for n in computing) else "other"

@@ -1,0 +1,156 @@
+"""Composites: functions of nodes that are recorded as one call, and expanded when planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
+
+from jitloom._engine.ir.autodiff import WithGradient, backpropagate, value_inputs
+from jitloom._engine.ir.elementwise import as_node
+from jitloom._engine.ir.node import ArrayType, Gradients, Node, Parameter, topological
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Attributes: TypeAlias = tuple[tuple[str, Any], ...]
+OperandTypes: TypeAlias = tuple["ArrayType | None", ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A composite traced for certain operand types."""
+
+    nodes: list[Node]
+    """What the outputs' values depend on, each after its inputs."""
+    outputs: tuple[Node | None, ...]
+    returns_tuple: bool
+
+
+class Composite(Generic[P, R]):
+    """A pure function from nodes to a node or a tuple of them.
+
+    Operands are positional: nodes, or None for an absent one. A Python number arrives as a weak
+    0-d node, so changing it costs nothing. Attributes are keywords and must be hashable, and
+    never floats. Each new value of an attribute means a new trace, except for those named in
+    `sizes`, whose ints may become symbols.
+    """
+
+    def __init__(
+        self, function: Callable[P, R], sizes: Sequence[str] = (), name: str | None = None
+    ) -> None:
+        self.function = function
+        self.sizes = frozenset(sizes)
+        self.name = name or function.__name__
+        self.__doc__ = function.__doc__
+        self.is_gradient = False
+        self._rule: Callable[..., Gradients] | None = None
+        self._derivatives: dict[object, Composite[..., Any]] = {}
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: P.args, **attributes: P.kwargs) -> R:
+        """Use this composite inside another's body."""
+        operands: Any = [arg if arg is None else as_node(arg) for arg in args]  # type: ignore[arg-type]
+        result: Any = self.function(*operands, **attributes)
+        if self._rule is not None:
+            first, *residuals = result if isinstance(result, tuple) else (result,)
+            rule = partial(self._declared, [x is not None for x in operands], attributes)
+            present = [x for x in operands if x is not None]
+            first = Node(WithGradient(rule), (first, *present, *residuals), first.type)
+            result = (first, *residuals) if isinstance(result, tuple) else first
+        return result  # type: ignore[no-any-return]
+
+    def gradient(self, rule: Callable[..., Gradients]) -> Callable[..., Gradients]:
+        """Declare the first output's gradient, in place of the one that the body implies.
+
+        `rule(grad, out, *operands, *other_outputs, **attributes)` returns one for each operand.
+        """
+        self._rule = rule
+        return rule
+
+    def _declared(
+        self, present: list[bool], attributes: Mapping[str, Any], grad: Node, out: Node, *args: Node
+    ) -> Gradients:
+        assert self._rule is not None
+        remaining = iter(args)
+        operands = [next(remaining) if is_present else None for is_present in present]
+        grads = self._rule(grad, out, *operands, *remaining, **attributes)
+        return [grad for grad, is_present in zip(grads, present, strict=False) if is_present]
+
+    def trace(self, types: OperandTypes, attributes: Attributes) -> Body:
+        operands: Any = [
+            None if type is None else Node(Parameter(position), (), type)
+            for position, type in enumerate(types)
+        ]
+        result: Any = self(*operands, **dict(attributes))
+        outputs = result if isinstance(result, tuple) else (result,)
+        nodes = topological((output for output in outputs if output is not None), value_inputs)
+        return Body(nodes, outputs, isinstance(result, tuple))
+
+    def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Composite[..., Any]:
+        """The composite that computes the gradients of the `wanted` operands.
+
+        It takes this one's operands, its outputs, and a gradient for each `seeded` output. It
+        returns a tuple, or the only gradient alone; one that nothing reaches is None.
+        """
+        if (wanted, seeded) not in self._derivatives:
+            body = partial(self._differentiate, wanted, seeded)
+            derived = Composite(body, tuple(self.sizes), f"{self.name}.grad")
+            derived.is_gradient = True
+            self._derivatives[wanted, seeded] = derived
+        return self._derivatives[wanted, seeded]
+
+    def _differentiate(
+        self, wanted: tuple[bool, ...], seeded: tuple[bool, ...], *args: Any, **attributes: Any
+    ) -> Any:
+        operands, rest = args[: len(wanted)], args[len(wanted) :]
+        given, seeds = rest[: len(seeded)], rest[len(seeded) :]
+        result: Any = self(*operands, **attributes)
+        outputs = result if isinstance(result, tuple) else (result,)
+        grads = backpropagate(
+            list(zip(_chosen(outputs, seeded), seeds, strict=True)),
+            list(_chosen(operands, wanted)),
+            {out: saved for out, saved in zip(outputs, given, strict=True) if out is not None},
+        )
+        return grads[0] if len(grads) == 1 else tuple(grads)
+
+    def sizes_in(self, attributes: Attributes) -> tuple[Attributes, list[int]]:
+        """Take the ints out of the size attributes, and leave `int` itself in their place."""
+        found: list[int] = []
+
+        def hollow(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple([hollow(item) for item in value])
+            if type(value) is int:
+                found.append(value)
+                return int
+            return value
+
+        hollowed = [(k, hollow(v) if k in self.sizes else v) for k, v in attributes]
+        return tuple(hollowed), found
+
+    def with_sizes(self, hollowed: Attributes, sizes: Iterator[int]) -> Attributes:
+        """The inverse of `sizes_in`."""
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple([fill(item) for item in value])
+            return next(sizes) if value is int else value
+
+        return tuple([(k, fill(v) if k in self.sizes else v) for k, v in hollowed])
+
+
+def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> Iterator[Any]:
+    return (item for item, flag in zip(items, flags, strict=True) if flag)
+
+
+@overload
+def composite(function: Callable[P, R], /) -> Composite[P, R]: ...
+@overload
+def composite(*, sizes: Sequence[str]) -> Callable[[Callable[P, R]], Composite[P, R]]: ...
+def composite(function: Any = None, /, *, sizes: Sequence[str] = ()) -> Any:
+    """Make a function a `Composite`."""
+    return Composite(function) if function else partial(Composite, sizes=sizes)

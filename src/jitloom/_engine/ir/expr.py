@@ -1,0 +1,278 @@
+"""Index expressions: integer polynomials over loop axes, size symbols and a few functions.
+
+A polynomial has one spelling, so equal sums cancel and compare equal without any search.
+Constants are plain ints. `algebra` adds division and substitution; `ranges` adds proofs.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Index: TypeAlias = "int | Expr"
+Monomial: TypeAlias = tuple["Atom", ...]
+Mask: TypeAlias = tuple[Index, ...]
+"""Conditions that hold where every one of these expressions is at least zero."""
+
+
+class Expr:
+    """A sum of products of atoms. `key` spells it out, and is what makes two of them equal."""
+
+    __slots__ = ("axes", "is_size", "key", "terms")
+
+    terms: tuple[tuple[Monomial, int], ...]
+    key: str
+    axes: frozenset[Axis]
+    is_size: bool
+    """Whether it is known before any loop starts."""
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Expr) and self.key == other.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+    def __add__(self, other: Index) -> Index:
+        return total((self, as_index(other)))
+
+    def __mul__(self, other: Index) -> Index:
+        other = as_index(other)
+        if other == 1:
+            return self
+        product: dict[Monomial, int] = {}
+        for left, a in self.terms:
+            for right, b in terms_of(other):
+                atoms = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
+                product[atoms] = product.get(atoms, 0) + a * b
+        return polynomial(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -as_index(other)
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+
+class Atom(Expr):
+    """A factor that polynomial arithmetic cannot look into."""
+
+    __slots__ = ("args",)
+
+    def __init__(self, key: str, args: tuple[Index, ...] = (), *, is_size: bool = False) -> None:
+        self.key = key
+        self.args = args
+        self.terms = (((self,), 1),)
+        self.axes = axes_of(*args)
+        self.is_size = is_size
+
+
+class Axis(Atom):
+    """A loop variable, from 0 up to `extent`."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: Index) -> None:
+        super().__init__(f"{name}[{extent}]")
+        self.name = name
+        self.extent = extent
+        self.axes = frozenset((self,))
+
+
+class Symbol(Atom):
+    """A size of at least 2, read from a side vector. `hint` is its value when first seen."""
+
+    __slots__ = ("hint", "slot")
+
+    def __init__(self, slot: int, hint: int) -> None:
+        super().__init__(f"s{slot}~{hint}", is_size=True)
+        self.slot = slot
+        self.hint = hint
+
+
+class Function(Atom):
+    """One of `FUNCTIONS`, applied. The constructors in `algebra` simplify first."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, *args: Index) -> None:
+        super().__init__(f"{name}{args}", args, is_size=all(map(is_size, args)))
+        self.name = name
+
+
+class Lookup(Atom):
+    """The element at `args` of an op's index operand number `operand`."""
+
+    __slots__ = ("operand",)
+
+    def __init__(self, operand: int, *args: Index) -> None:
+        super().__init__(f"e{operand}{args}", args)
+        self.operand = operand
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return np.sign(a) * np.sign(b) * (abs(a) // np.maximum(abs(b), 1))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floordiv": operator.floordiv,  # the divisor of these two is positive
+    "mod": operator.mod,
+    "quotient": _truncated_quotient,  # as in C, and 0 for a divisor of 0
+    "nonnegative": lambda a: (a >= 0) * 1,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+}
+
+_KEY = operator.attrgetter("key")
+
+
+def as_index(value: Any) -> Index:
+    """Unwrap a `SymbolicSize`; ints and expressions pass through."""
+    index: Index = getattr(value, "expr", value)
+    return index
+
+
+def terms_of(index: Index) -> tuple[tuple[Monomial, int], ...]:
+    return index.terms if isinstance(index, Expr) else (((), index),)
+
+
+def axes_of(*indices: Index) -> frozenset[Axis]:
+    return frozenset().union(*[index.axes for index in indices if isinstance(index, Expr)])
+
+
+def is_size(index: Index) -> bool:
+    return not isinstance(index, Expr) or index.is_size
+
+
+def polynomial(terms: dict[Monomial, int]) -> Index:
+    spelled = sorted(
+        ("*".join(map(_KEY, atoms)), atoms, factor) for atoms, factor in terms.items() if factor
+    )
+    if not spelled:
+        return 0
+    if len(spelled) == 1:
+        _, atoms, factor = spelled[0]
+        if not atoms:
+            return factor
+        if len(atoms) == 1 and factor == 1:
+            return atoms[0]
+    expr = Expr()
+    expr.terms = tuple([(atoms, factor) for _, atoms, factor in spelled])
+    expr.key = "".join([f"{factor:+}{text}" for text, _, factor in spelled])
+    factors = [atom for _, atoms, _ in spelled for atom in atoms]
+    expr.axes = axes_of(*factors)
+    expr.is_size = all(atom.is_size for atom in factors)
+    return expr
+
+
+def total(indices: Iterable[Index]) -> Index:
+    terms: dict[Monomial, int] = {}
+    for index in indices:
+        for atoms, factor in terms_of(index):
+            terms[atoms] = terms.get(atoms, 0) + factor
+    return polynomial(terms)
+
+
+def product(indices: Iterable[Index]) -> Index:
+    result: Index = 1
+    for index in indices:
+        result = result * index
+    return result
+
+
+def coefficients(index: Index) -> dict[Monomial, Index]:
+    """Group the terms by their varying factors. The key `()` holds the part that is a size."""
+    grouped: dict[Monomial, Index] = {}
+    for atoms, factor in terms_of(index):
+        varying = tuple([atom for atom in atoms if not atom.is_size])
+        scale: Index = factor
+        if len(varying) < len(atoms):
+            scale = polynomial({tuple(atom for atom in atoms if atom.is_size): factor})
+        grouped[varying] = grouped[varying] + scale if varying in grouped else scale
+    return grouped
+
+
+def affine(index: Index) -> tuple[dict[Axis, Index], Index] | None:
+    """The stride of each axis and the constant part, if that is all there is to `index`."""
+    strides: dict[Axis, Index] = {}
+    grouped = coefficients(index)
+    constant = grouped.pop((), 0)
+    for atoms, scale in grouped.items():
+        if len(atoms) > 1 or not isinstance(atoms[0], Axis):
+            return None
+        strides[atoms[0]] = scale
+    return strides, constant
+
+
+def stride_along(index: Index, axis: Axis) -> Index | None:
+    """What one step along `axis` adds to `index`; None if that varies."""
+    if axis not in axes_of(index):
+        return 0
+    grouped = coefficients(index)
+    stride = grouped.pop((axis,), None)
+    return None if any(axis in atom.axes for atoms in grouped for atom in atoms) else stride
+
+
+def atoms_in(index: Index) -> Iterator[Atom]:
+    """Every atom of `index`, those inside other atoms included."""
+    for atoms, _ in terms_of(index):
+        for atom in atoms:
+            yield atom
+            for arg in atom.args:
+                yield from atoms_in(arg)
+
+
+def evaluate(index: Index, leaf: Callable[[Atom], Any]) -> Any:
+    """Compute `index` on ints or NumPy arrays; `leaf` gives each atom that is no function."""
+    result: Any = 0
+    for atoms, factor in terms_of(index):
+        term: Any = factor
+        for atom in atoms:
+            if isinstance(atom, Function):
+                term = term * FUNCTIONS[atom.name](*[evaluate(arg, leaf) for arg in atom.args])
+            else:
+                term = term * leaf(atom)
+        result = result + term
+    return result
+
+
+def _hint_of(atom: Atom) -> int:
+    return atom.hint if isinstance(atom, Symbol) else 0
+
+
+def hint(index: Index) -> int:
+    """The value at the sizes first seen and the origin of the loops. For heuristics only."""
+    return int(evaluate(index, _hint_of)) if isinstance(index, Expr) else index
+
+
+def step_hint(index: Index, axis: Axis) -> int:
+    """How far the first step along `axis` moves `index`, at the sizes first seen."""
+    if axis not in axes_of(index):
+        return 0
+    return abs(int(evaluate(index, lambda a: 1 if a == axis else _hint_of(a))) - hint(index))
+
+
+def spell(index: Index, atom_text: Callable[[Atom], str]) -> str:
+    """Infix text that Python and C both read. Sums come without outer parentheses."""
+    text = ""
+    for atoms, factor in sorted(terms_of(index), key=lambda term: not term[0]):
+        factors = [atom_text(atom) for atom in atoms]
+        if abs(factor) != 1 or not atoms:
+            factors.append(str(abs(factor)))
+        sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
+        text += sign + " * ".join(factors)
+    return text

@@ -1,0 +1,192 @@
+"""The graph that composite bodies build and the compiler reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
+
+from jitloom._engine.ir.dtypes import DType, Scalar
+from jitloom._engine.ir.expr import Index, as_index, product
+from jitloom._engine.ir.sizes import as_size, settle_extent
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Node | Scalar"
+Gradients: TypeAlias = Sequence["Node | None"]
+
+
+class ArrayType:
+    """Extents and dtype. Equal types are one object, so they hash and compare by identity.
+
+    A `weak` type is that of a Python number, which yields to the arrays it is combined with.
+    `shape` is for bodies, where comparisons leave guards; `extents` is for the compiler.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "extents", "shape", "size", "weak")
+    _interned: ClassVar[WeakValueDictionary[object, ArrayType]] = WeakValueDictionary()
+
+    extents: tuple[Index, ...]
+    shape: Shape
+    size: Index
+    dtype: DType
+    weak: bool
+
+    def __new__(cls, shape: Iterable[Index], dtype: DType, weak: bool = False) -> ArrayType:
+        extents = tuple(map(as_index, shape))
+        self = cls._interned.get((extents, dtype, weak))
+        if self is None:
+            self = super().__new__(cls)
+            self.extents, self.dtype, self.weak = extents, dtype, weak
+            self.shape = tuple(map(as_size, extents))
+            self.size = product(extents)
+            self = cls._interned.setdefault((extents, dtype, weak), self)
+        return self
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def settled(shape: Iterable[Index]) -> tuple[Index, ...]:
+    return tuple([settle_extent(as_index(extent)) for extent in shape])
+
+
+class Primitive:
+    """One of the few operations that everything else is written in."""
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        """The gradient for each argument, as ordinary ops. Trailing Nones may be left out."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Parameter(Primitive):
+    """An input of the graph."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Constant(Primitive):
+    """One value at every position."""
+
+    value: Scalar = field(compare=False)
+    text: str = field(init=False)
+    """Compared in place of the value, which would confuse 0.0 with -0.0."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", repr(self.value))
+
+
+@dataclass(frozen=True)
+class Stored(Primitive):
+    """Its argument, written to memory: nothing is fused across it.
+
+    `order` lists the axes from outermost to innermost; None leaves that to the compiler.
+    """
+
+    order: tuple[int, ...] | None = None
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        return (grad,)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand], Node]:
+    def method(self: Node, other: Operand) -> Node:
+        op = elementwise.OPS[name]
+        return op(other, self) if reflected else op(self, other)
+
+    return method
+
+
+class Node:
+    """A primitive applied to other nodes. `==` is identity; `eq` and `ne` compare elements."""
+
+    __slots__ = ("args", "origin", "primitive", "type")
+
+    def __init__(
+        self, primitive: Primitive, args: tuple[Node, ...], type: ArrayType, origin: int = -1
+    ) -> None:
+        self.primitive = primitive
+        self.args = args
+        self.type = type
+        self.origin = origin
+        """In a plan, the position of the recorded call that this node came from."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def extents(self) -> tuple[Index, ...]:
+        return self.type.extents
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.extents)
+
+    @property
+    def size(self) -> int:
+        return as_size(self.type.size)
+
+    def __repr__(self) -> str:
+        return f"<{self.primitive} {self.type}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("A traced array has no truth value; use `where` to choose by its elements.")
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __neg__(self) -> Node:
+        return elementwise.NEG(self)
+
+    def __abs__(self) -> Node:
+        return elementwise.ABS(self)
+
+    def __invert__(self) -> Node:
+        return elementwise.INVERT(self)
+
+    def cast(self, dtype: DType) -> Node:
+        return elementwise.cast(self, dtype)
+
+
+def stored(x: Node, order: Sequence[int] | None = None) -> Node:
+    return Node(Stored(None if order is None else tuple(order)), (x,), x.type)
+
+
+def topological(
+    roots: Iterable[Node], inputs: Callable[[Node], Sequence[Node]] = lambda node: node.args
+) -> list[Node]:
+    """Every node that `roots` depend on, each after its inputs."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Any, Any]] = [(None, iter(roots))]
+    while stack:
+        node, remaining = stack[-1]
+        for child in remaining:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(inputs(child))))
+                break
+        else:
+            stack.pop()
+            order.append(node)
+    return order[:-1]
+
+
+# A node's operators are element-wise ops, which are themselves built of nodes.
+from jitloom._engine.ir import elementwise  # noqa: E402

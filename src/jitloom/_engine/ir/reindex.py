@@ -1,0 +1,225 @@
+"""The meta-operators that move data: `reindex`, its adjoint `reindex_reduce`, and `index`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir import elementwise
+from jitloom._engine.ir.algebra import (
+    coordinates,
+    indices,
+    nonnegative,
+    ravel,
+    substitute,
+    unravel,
+)
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
+from jitloom._engine.ir.expr import Axis, Index, as_index, product
+from jitloom._engine.ir.index_map import IndexMap, index_map
+from jitloom._engine.ir.node import ArrayType, Gradients, Node, Operand, Primitive, settled
+from jitloom._engine.ir.sizes import as_size
+
+REDUCTIONS = ("add", "mul", "maximum", "minimum", "and", "or", "xor")
+"""The element-wise ops that can reduce. `reindex_reduce` also takes "set": the last write wins."""
+
+
+def identity_of(op: str, dtype: DType) -> Scalar:
+    least, greatest = dtype.limits
+    all_bits = dtype.convert(-1)
+    identities = {"mul": 1, "maximum": least, "minimum": greatest, "and": all_bits}
+    return dtype.convert(identities.get(op, 0))
+
+
+@dataclass(frozen=True)
+class Reindex(Primitive):
+    """out[i] = x[map(i)], or zero where the map's mask fails. Further args are index operands."""
+
+    map: IndexMap
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        # An element that is read several times collects the gradient of every reader.
+        return (_reduce("add", grad, self.map, args[1:]),)
+
+
+@dataclass(frozen=True)
+class Reshape(Reindex):
+    """A reindex that keeps row-major order, so its adjoint is a reshape too."""
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        return (reshape(grad, args[0].extents),)
+
+
+@dataclass(frozen=True)
+class ReindexReduce(Primitive):
+    """out[map(i)] = op(out[map(i)], x[i]). Further args are index operands.
+
+    The output starts as the identity of `op` or, with `onto`, as the last argument.
+    """
+
+    op: str
+    map: IndexMap
+    onto: bool = False
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        x, *lookups = args[:-1] if self.onto else args
+        where, blank = elementwise.where, [None] * len(lookups)
+
+        def gathered(y: Node) -> Node:
+            return _gather(y, self.map, lookups)
+
+        def scattered(op: str, y: Node, base: Node | None = None) -> Node:
+            return _reduce(op, y, self.map, lookups, base)
+
+        base = args[-1] if self.onto else elementwise.full_like(out, 1)
+        if self.op == "add":
+            return gathered(grad), *blank, grad
+        if self.op == "set":
+            return gathered(grad), *blank, scattered("set", elementwise.full_like(x, 0), grad)
+        if self.op == "mul":
+            # The product of the others, without dividing by a factor that is zero.
+            is_zero = x.eq(0)
+            zeros, factors = scattered("add", is_zero.cast(INT32)), where(is_zero, 1, x)
+            rest = grad * scattered("mul", factors)
+            alone = gathered(zeros).eq(is_zero.cast(INT32))
+            others = where(alone, gathered(rest * base) / factors, 0)
+            return others, *blank, where(zeros.eq(0), rest, 0)
+        # Every element that ties for the extreme gets the whole gradient.
+        return where(x.eq(gathered(out)), gathered(grad), 0), *blank, where(base.eq(out), grad, 0)
+
+
+@dataclass(frozen=True)
+class IndexValue(Primitive):
+    """out[i] = expr(i). The args are index operands."""
+
+    expr: Index
+
+
+def axes_over(*shape: Index) -> tuple[Axis, ...]:
+    """The coordinates of an array of this shape, for a body to write its indices in."""
+    return indices(*settled(shape))
+
+
+def _gather(x: Node, map: IndexMap, lookups: Sequence[Node] = ()) -> Node:
+    if map.is_identity:
+        return x
+    return Node(Reindex(map), (x, *lookups), ArrayType(map.space, x.dtype, x.type.weak))
+
+
+def _reduce(
+    op: str, x: Node, map: IndexMap, lookups: Sequence[Node] = (), onto: Node | None = None
+) -> Node:
+    if op in ("and", "or", "xor") and x.dtype.is_float:
+        raise DTypeError(f"A reduction by {op!r} needs integers or booleans, but got {x.type}.")
+    if x.dtype is BOOL:
+        op = elementwise.OPS[op].on_booleans if op != "set" else op
+    if map.is_identity and onto is None:
+        return x
+    working = x.dtype if op == "set" else x.dtype.working
+    base = () if onto is None else (onto.cast(working),)
+    args = (x.cast(working), *lookups, *base)
+    result = Node(ReindexReduce(op, map, onto is not None), args, ArrayType(map.target, working))
+    return result.cast(x.dtype)
+
+
+def _as_indices(lookups: Iterable[Node]) -> list[Node]:
+    return [node if node.dtype.is_integer else node.cast(INT64) for node in lookups]
+
+
+def _settled_axes(axes: Sequence[Axis], *exprs: Index) -> tuple[tuple[Axis, ...], list[Index]]:
+    fresh = axes_over(*(axis.extent for axis in axes))
+    renamed = dict(zip(axes, coordinates(fresh), strict=True))
+    return fresh, [substitute(as_index(expr), renamed) for expr in exprs]
+
+
+def reindex(
+    x: Node,
+    space: Sequence[Axis],
+    at: Sequence[Index],
+    *,
+    fill: Operand | None = None,
+    where: Sequence[Index] = (),
+    lookups: Sequence[Node] = (),
+    in_bounds: bool = False,
+) -> Node:
+    """out[space] = x[at]. Outside `x`, or where one of `where` is negative, it is `fill` or 0.
+
+    `Lookup(n, ...)` in an index reads `lookups[n]`, and must stay inside it.
+    """
+    space, exprs = _settled_axes(space, *at, *where)
+    at, where = exprs[: len(at)], exprs[len(at) :]
+    map = index_map(space, x.extents, at, where=where, in_bounds=in_bounds)
+    lookups = _as_indices(lookups)
+    gathered = _gather(x, map, lookups)
+    if fill is None or not map.mask:
+        return gathered
+    inside = index(map.axes, product(nonnegative(c) for c in map.mask), BOOL, lookups=lookups)
+    return elementwise.where(inside, gathered, elementwise.as_node(fill).cast(x.dtype))
+
+
+def reindex_reduce(
+    op: str,
+    x: Node,
+    shape: Sequence[Index],
+    at: Sequence[Index],
+    *,
+    onto: Node | None = None,
+    where: Sequence[Index] = (),
+    lookups: Sequence[Node] = (),
+    in_bounds: bool = False,
+) -> Node:
+    """Combine each element of `x` into out[at], where `at` is written in `axes_over(*x.shape)`."""
+    map = index_map(indices(*x.extents), settled(shape), at, where=where, in_bounds=in_bounds)
+    return _reduce(op, x, map, _as_indices(lookups), onto)
+
+
+def index(
+    space: Sequence[Axis], expr: Index, dtype: DType = INT64, *, lookups: Sequence[Node] = ()
+) -> Node:
+    """out[space] = expr."""
+    space, (expr,) = _settled_axes(space, expr)
+    type = ArrayType([axis.extent for axis in space], dtype)
+    return Node(IndexValue(expr), tuple(_as_indices(lookups)), type)
+
+
+def reshape(x: Node, shape: Sequence[Index]) -> Node:
+    extents = settled(shape)
+    if x.size != as_size(product(extents)):
+        raise ShapeError(
+            f"reshape cannot turn shape {list(x.shape)} into {[as_size(n) for n in extents]}: "
+            "they hold different numbers of elements."
+        )
+    if extents == x.extents:
+        return x
+    axes = indices(*extents)
+    at = () if x.type.size == 0 else unravel(ravel(coordinates(axes), extents), x.extents)
+    map = index_map(axes, x.extents, at, in_bounds=True)
+    return Node(Reshape(map), (x,), ArrayType(extents, x.dtype, x.type.weak))
+
+
+def broadcast_to(x: Node, shape: Sequence[Index]) -> Node:
+    """Repeat `x` along new leading axes and along those of extent 1."""
+    if x.extents == shape:
+        return x
+    axes = axes_over(*shape)
+    matched = axes[len(axes) - x.ndim :]
+    if x.ndim > len(axes) or any(
+        extent != 1 and extent != as_size(axis.extent)
+        for extent, axis in zip(x.shape, matched, strict=True)
+    ):
+        wanted = [as_size(axis.extent) for axis in axes]
+        raise ShapeError(f"Shape {list(x.shape)} cannot be broadcast to {wanted}.")
+    return _gather(x, index_map(axes, x.extents, matched, in_bounds=True))
+
+
+def reduce(op: str, x: Node, axes: Iterable[int], *, keepdims: bool = False) -> Node:
+    """Reduce over `axes`, which are distinct and not negative."""
+    reduced = set(axes)
+    kept = [
+        Axis("unit", 1) if number in reduced else axis
+        for number, axis in enumerate(indices(*x.extents))
+        if keepdims or number not in reduced
+    ]
+    shape = [axis.extent for axis in kept]
+    return reindex_reduce(op, x, shape, coordinates(kept), in_bounds=True)

@@ -1,0 +1,111 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.elementwise import ERF, EXP, EXPM1, LOG, LOG1P, TANH, where
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.maths.checks import axes_of
+from jitloom._engine.maths.reductions import Axes, as_float, like
+
+
+@composite
+def relu(x: Node) -> Node:
+    return where(x <= 0, 0, x)
+
+
+@relu.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [where(out <= 0, 0, grad)]
+
+
+@composite
+def relu6(x: Node) -> Node:
+    return where(x <= 0, 0, where(x >= 6, 6, x))
+
+
+@composite
+def leaky_relu(x: Node, slope: Node) -> Node:
+    return where(x > 0, x, x * slope)
+
+
+@composite
+def elu(x: Node, alpha: Node) -> Node:
+    return where(x > 0, x, EXPM1(where(x > 0, 0, x)) * alpha)
+
+
+@composite
+def sigmoid(x: Node) -> Node:
+    return like(1 / (1 + EXP(-as_float(x))), x)
+
+
+@sigmoid.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    out = as_float(out)
+    return [grad * out * (1 - out)]
+
+
+@composite
+def silu(x: Node) -> Node:
+    working = as_float(x)
+    return like(working * sigmoid(working), x)
+
+
+@composite
+def gelu(x: Node, *, approximate: bool) -> Node:
+    y = as_float(x)
+    if approximate:
+        odd = TANH((y + y * y * y * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        odd = ERF(y * math.sqrt(0.5))
+    return like(y * 0.5 * (1 + odd), x)
+
+
+@composite
+def softplus(x: Node, beta: Node, threshold: Node) -> Node:
+    working = as_float(x)
+    is_linear = working * beta > threshold
+    return like(
+        where(is_linear, working, LOG1P(EXP(where(is_linear, 0, working * beta))) / beta), x
+    )
+
+
+@composite
+def mish(x: Node) -> Node:
+    working = as_float(x)
+    return like(working * TANH(softplus(working, 1.0, 20.0)), x)  # type: ignore[arg-type]
+
+
+def _shifted(who: str, x: Node, axes: Axes) -> tuple[Node, tuple[int, ...]]:
+    """`x` less its maximum, so that no exponential overflows."""
+    chosen, working = axes_of(who, x, axes), as_float(x)
+    return working - detach(reduce("maximum", working, chosen, keepdims=True)), chosen
+
+
+@composite
+def softmax(x: Node, *, axes: Axes) -> Node:
+    shifted, chosen = _shifted("softmax", x, axes)
+    weights = EXP(shifted)
+    return like(weights * (1 / reduce("add", weights, chosen, keepdims=True)), x)
+
+
+@softmax.gradient
+def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
+    grad, out = as_float(grad), as_float(out)
+    return [out * (grad - reduce("add", grad * out, axes_of("softmax", x, axes), keepdims=True))]
+
+
+@composite
+def log_softmax(x: Node, *, axes: Axes) -> Node:
+    shifted, chosen = _shifted("log_softmax", x, axes)
+    return like(shifted - LOG(reduce("add", EXP(shifted), chosen, keepdims=True)), x)
+
+
+@log_softmax.gradient
+def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
+    grad, chosen = as_float(grad), axes_of("log_softmax", x, axes)
+    return [grad - EXP(as_float(out)) * reduce("add", grad, chosen, keepdims=True)]

@@ -1,0 +1,75 @@
+"""Arrays that are made from nothing but a shape."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.ir.algebra import ravel
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from jitloom._engine.ir.elementwise import COS, LOG, MINIMUM, SQRT, constant, full_like
+from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
+from jitloom._engine.maths.checks import check_shape
+
+_GOLDEN_STEP = 0x9E3779B97F4A7C15
+_MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+@composite(sizes=("shape",))
+def full(value: Node, *, shape: Shape, dtype: DType) -> Node:
+    check_shape("full", shape)
+    return broadcast_to(value.cast(dtype), shape)
+
+
+@composite
+def ones_like(x: Node) -> Node:
+    return full_like(x, 1)
+
+
+@composite
+def zeros_like(x: Node) -> Node:
+    return full_like(x, 0)
+
+
+@composite(sizes=("shape",))
+def coordinate(*, shape: Shape, axis: int, dtype: DType) -> Node:
+    """Each element's own position along `axis`."""
+    check_shape("index", shape)
+    space = axes_over(*shape)
+    return index(space, space[axis], dtype)
+
+
+def random_bits(key: Node, offset: Node, shape: Shape) -> Node:
+    """64 bits for each element: SplitMix64, entered at the element's position in the stream."""
+    check_shape("random", shape)
+    space = axes_over(*shape)
+    position = index(space, ravel(space, shape), UINT64) + offset.cast(UINT64)
+    bits = key.cast(UINT64) + position * constant(_GOLDEN_STEP, UINT64)
+    for shift, factor in _MIXERS:
+        bits = (bits ^ (bits >> shift)) * constant(factor, UINT64)
+    return bits ^ (bits >> 31)
+
+
+def _fraction(bits: Node, digits: int, dtype: DType) -> Node:
+    """The top `digits` bits as a number in [0, 1)."""
+    return (bits >> 64 - digits).cast(INT32 if digits < 32 else INT64).cast(dtype) * 2.0**-digits
+
+
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+
+
+@composite(sizes=("shape",))
+def uniform(key: Node, offset: Node, low: Node, high: Node, *, shape: Shape, dtype: DType) -> Node:
+    unit = _fraction(random_bits(key, offset, shape), _DIGITS[dtype.name], dtype.working)
+    return MINIMUM(unit * (high - low) + low, high).cast(dtype)
+
+
+@composite(sizes=("shape",))
+def normal(key: Node, offset: Node, mean: Node, std: Node, *, shape: Shape, dtype: DType) -> Node:
+    """By the Box-Muller transform of the two halves of each draw."""
+    bits = random_bits(key, offset, shape)
+    working, digits = (FLOAT64, 32) if dtype is FLOAT64 else (FLOAT32, 24)
+    radius = SQRT(-2 * LOG(1 - _fraction(bits, digits, working)))
+    angle = _fraction(bits << 32, digits, working) * math.tau
+    return (radius * COS(angle) * std + mean).cast(dtype)

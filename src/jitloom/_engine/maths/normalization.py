@@ -1,0 +1,106 @@
+"""Standardising over axes, which every normalisation layer is a case of."""
+
+from __future__ import annotations
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.elementwise import SQRT
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import reduce, reshape
+from jitloom._engine.maths.checks import check_channels, check_parameter
+from jitloom._engine.maths.reductions import as_float, count_of, like, mean, variance
+from jitloom._engine.maths.shapes import along, sum_to
+
+
+def _is_uniform(weight: Node, x: Node, axes: tuple[int, ...]) -> bool:
+    """Whether `weight` is the same all along `axes`, as it is in a batch norm."""
+    padded = (1,) * (x.ndim - weight.ndim) + weight.shape
+    return all(padded[axis] == 1 for axis in axes)
+
+
+def _affine(centred: Node, scale: Node, weight: Node | None, bias: Node | None, fold: bool) -> Node:
+    if weight is None:
+        y = centred * scale
+    else:
+        y = centred * (scale * weight) if fold else centred * scale * weight
+    return y if bias is None else y + bias
+
+
+@composite
+def standardise(
+    x: Node, weight: Node | None, bias: Node | None, eps: Node, *, axes: tuple[int, ...]
+) -> tuple[Node, Node, Node]:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, then the mean and the biased variance."""
+    working = as_float(x)
+    centre = mean(working, axes=axes, keepdims=True)
+    spread = variance(working, axes=axes, keepdims=True, correction=0)
+    fold = weight is not None and _is_uniform(weight, x, axes)
+    return (
+        like(_affine(working - centre, 1 / SQRT(spread + eps), weight, bias, fold), x),
+        centre,
+        spread,
+    )
+
+
+@standardise.gradient
+def _(
+    grad: Node, out: Node, x: Node, weight: Node | None, bias: Node | None, eps: Node,
+    centre: Node, spread: Node, *, axes: tuple[int, ...],
+) -> list[Node | None]:  # fmt: skip
+    grad, centred, scale = as_float(grad), as_float(x) - centre, 1 / SQRT(spread + eps)
+    # A weight that is uniform along the axes moves outside the sums, and shares them.
+    inside = weight is not None and not _is_uniform(weight, x, axes)
+    weighted = grad * weight if inside and weight is not None else grad
+    total = reduce("add", weighted, axes, keepdims=True)
+    moment = reduce("add", weighted * centred, axes, keepdims=True)
+    count = count_of(x, axes)
+    factor = scale if inside or weight is None else scale * weight
+    by_x = (weighted - total / count - centred * (moment * scale * scale / count)) * factor
+    by_weight = grad * centred * scale if inside else moment * scale
+    is_shared = bias is not None and not inside and _is_uniform(bias, x, axes)
+    return [
+        by_x,
+        None if weight is None else sum_to(by_weight, weight.shape),
+        None if bias is None else sum_to(total if is_shared else grad, bias.shape),
+    ]
+
+
+def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> list[Node | None]:
+    check_channels(who, x, channels)
+    for name, vector in vectors.items():
+        check_parameter(who, name, vector, [channels])
+    return [None if v is None else along(v, 1, x.ndim) for v in vectors.values()]
+
+
+@composite
+def batch_norm_training(
+    x: Node, weight: Node | None, bias: Node | None, running_mean: Node, running_variance: Node,
+    eps: Node, momentum: Node, *, unbiased: bool,
+) -> tuple[Node, Node, Node]:  # fmt: skip
+    """The output, and the running mean and variance moved toward this batch's."""
+    (channels,) = running_mean.shape
+    weight, bias = _per_channel("batch_norm", x, channels, weight=weight, bias=bias)
+    axes = (0, *range(2, x.ndim))
+    count = count_of(x, axes)
+    if count == 0:
+        raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
+    y, centre, spread = standardise(x, weight, bias, eps, axes=axes)
+    spread = spread * count / (count - 1) if unbiased else spread
+
+    def moved(running: Node, batch: Node) -> Node:
+        return (running + (reshape(batch, [channels]) - running) * momentum).cast(running.dtype)
+
+    return y, moved(running_mean, centre), moved(running_variance, spread)
+
+
+@composite
+def batch_norm_inference(
+    x: Node, weight: Node | None, bias: Node | None, centre: Node, spread: Node, eps: Node
+) -> Node:
+    weight, bias, means, variances = _per_channel(
+        "batch_norm", x, centre.size, weight=weight, bias=bias, mean=centre, variance=spread
+    )
+    assert means is not None
+    assert variances is not None
+    scale = 1 / SQRT(as_float(variances) + eps)
+    return like(_affine(as_float(x) - means, scale, weight, bias, fold=True), x)

@@ -1,0 +1,67 @@
+"""Optimiser updates, each written for one parameter and recorded once for a whole group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.elementwise import SQRT
+from jitloom._engine.ir.node import Node
+from jitloom._engine.maths.reductions import as_float
+
+
+def for_a_group(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[Node, ...]]:
+    """Lift `rule(state, grad, *settings)`, where `state` starts with the parameter.
+
+    The composite takes `count` states of `width` arrays each, `count` gradients, and the settings.
+    """
+
+    def update(*operands: Any, count: int, width: int, **attributes: Any) -> tuple[Node, ...]:
+        grads, settings = operands[count * width :][:count], operands[count * (width + 1) :]
+        results: list[Node] = []
+        for number, grad in enumerate(grads):
+            state = operands[number * width : (number + 1) * width]
+            new = rule([as_float(x) for x in state], as_float(grad), *settings, **attributes)
+            results += [x.cast(old.dtype) for x, old in zip(new, state, strict=True)]
+        return tuple(results)
+
+    return Composite(update, name=rule.__name__)
+
+
+def _decayed(grad: Node, parameter: Node, weight_decay: Node | None) -> Node:
+    return grad if weight_decay is None else grad + parameter * weight_decay
+
+
+@for_a_group
+def sgd(
+    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, momentum: Node,
+    dampening: Node | None, *, nesterov: bool,
+) -> tuple[Node, ...]:  # fmt: skip
+    """The state has a velocity only where there is momentum."""
+    parameter, *velocities = state
+    grad = _decayed(grad, parameter, weight_decay)
+    step = grad if dampening is None else grad * (1 - dampening)
+    if not velocities:
+        return (parameter - (grad if nesterov else step) * rate,)
+    velocity = velocities[0] * momentum + step
+    return parameter - (grad + velocity * momentum if nesterov else velocity) * rate, velocity
+
+
+@for_a_group
+def adam(
+    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, beta1: Node, beta2: Node,
+    eps: Node, steps: Node, *, decoupled: bool, corrects_eps: bool,
+) -> tuple[Node, ...]:  # fmt: skip
+    """With `corrects_eps`, `eps` is added before the bias correction, and so is scaled by it."""
+    parameter, first, second = state
+    if not decoupled:
+        grad = _decayed(grad, parameter, weight_decay)
+    elif weight_decay is not None:
+        parameter = parameter * (1 - rate * weight_decay)
+    first = first * beta1 + grad * (1 - beta1)
+    second = second * beta2 + grad * grad * (1 - beta2)
+    correction = SQRT(1 - beta2**steps)
+    floor = eps if corrects_eps else eps * correction
+    step = first * (rate * correction / (1 - beta1**steps)) / (SQRT(second) + floor)
+    return parameter - step, first, second

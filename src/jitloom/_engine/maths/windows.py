@@ -1,0 +1,49 @@
+"""The geometry of a window that slides over the trailing axes of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.expr import Axis, Index
+from jitloom._engine.ir.node import Node
+
+
+class Sliding(NamedTuple):
+    """One entry for each spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def steps(
+        self, who: str, x: Node, kernel: Sequence[int], *, ceil_mode: bool = False
+    ) -> list[int]:
+        """How many places the window takes along each axis."""
+        if min(*self.stride, *self.dilation, *kernel) < 1 or min(self.padding) < 0:
+            raise ShapeError(
+                f"{who} needs a positive kernel, stride and dilation and no negative padding, "
+                f"but got kernel {list(kernel)} and {self}."
+            )
+        counts = []
+        for extent, taps, stride, padding, dilation in zip(
+            x.shape[-len(kernel) :], kernel, *self, strict=True
+        ):
+            room = extent + 2 * padding - dilation * (taps - 1) - 1
+            if room + (stride - 1 if ceil_mode else 0) < 0:
+                raise ShapeError(
+                    f"{who} cannot fit a kernel of {list(kernel)} with {self} "
+                    f"into an input of shape {list(x.shape)}."
+                )
+            count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
+            if ceil_mode and (count - 1) * stride >= extent + padding:
+                count -= 1  # the last window must start inside the input
+            counts.append(count)
+        return counts
+
+    def at(self, positions: Sequence[Axis], taps: Sequence[Axis]) -> list[Index]:
+        return [
+            position * stride + tap * dilation - padding
+            for position, tap, stride, padding, dilation in zip(positions, taps, *self, strict=True)
+        ]

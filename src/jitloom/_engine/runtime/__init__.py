@@ -1,0 +1,1 @@
+"""Recorded values, and the flush that turns them into a cached plan and runs it."""

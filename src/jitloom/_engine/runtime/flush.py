@@ -1,0 +1,132 @@
+"""Compute pending values."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from operator import sub
+from sys import getrefcount
+
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.devices.base import Device, Fault
+from jitloom._engine.devices.pool import Memory
+from jitloom._engine.runtime.pending import Pending, gather
+from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
+from jitloom._engine.runtime.sites import describe
+from jitloom._engine.runtime.transfer import move
+from jitloom._engine.runtime.value import JOINT, Value, is_virtual
+
+MAX_CALLS = 16384
+"""A longer graph is flushed in pieces, which keeps planning linear and lets the pieces repeat."""
+
+FAILED = "failed"
+"""The history of a value that raises when it is read."""
+
+LOCK = threading.RLock()
+os.register_at_fork(
+    before=LOCK.acquire,
+    after_in_parent=LOCK.release,
+    after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+_IN_TWO_LISTS = max(map(getrefcount, [object()])) + 1
+
+
+def flush(roots: Sequence[Value]) -> None:
+    """Compute `roots`, and keep whichever values a handle holds that are computed on the way."""
+    with LOCK:
+        roots = [root for root in roots if root.call is not None]
+        if not roots:
+            return None
+        pending = gather(roots)
+        if len(pending.calls) > MAX_CALLS:
+            _flush_in_pieces(pending.calls)
+            del pending
+            return flush(roots)
+        device = pending.calls[-1].device
+        wiring = WIRINGS.get(pending.key) or WIRINGS.put(pending.key, Wiring(pending))
+        wanted, reached = _outside_interest(pending, wiring, roots)
+        choice = device, wanted, reached, len(wiring.saved)
+        found = wiring.runs.get(choice)
+        if found is None:
+            binding = wiring.bind(pending, device, wanted, reached)
+            found = wiring.runs.put(choice, (binding, binding.plan.bind(binding.sizes)))
+        binding, run = found
+        calls = pending.calls
+
+        def commit(results: list[Memory]) -> None:
+            for n, memory, order in zip(binding.outputs, results, binding.plan.orders, strict=True):
+                value = calls[n]
+                value.memory, value.order, value.device = memory, order, device
+                value.call, value.args = None, ()
+
+        COUNTERS.flushes += 1
+        try:
+            run(
+                [x.memory if x.device is device else move(x, device) for x in pending.leaves],
+                commit,
+            )
+        except Fault as fault:
+            raise _failed(calls, fault) from None
+        for n, history in binding.survivors:
+            calls[n].history = history
+        return None
+
+
+def preview(roots: Sequence[Value], device: Device | None) -> tuple[Binding, list[Value]] | None:
+    """The plan that flushing `roots` would run, and the calls that its origins count."""
+    with LOCK:
+        roots = [root for root in roots if root.call is not None]
+        if not roots:
+            return None
+        pending = gather(roots)
+        wiring = Wiring(pending)
+        wanted, reached = _outside_interest(pending, wiring, roots)
+        device = device or pending.calls[-1].device
+        return wiring.bind(pending, device, wanted, reached), pending.calls
+
+
+def _outside_interest(
+    pending: Pending, wiring: Wiring, roots: Sequence[Value]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The calls to store, and the calls and leaves that anything outside this graph refers to.
+
+    Reference counts answer the second for every kind of owner at once. They can only err toward
+    "referred to", which costs a buffer and never a result.
+    """
+    values = pending.calls + pending.leaves[::-1]
+    spare = map(sub, map(getrefcount, values), wiring.inner_references)
+    outside = [n for n, count in enumerate(spare) if count > _IN_TWO_LISTS]
+    asked, calls = set(roots), len(pending.calls)
+    wanted = []
+    for n in outside:
+        if n >= calls:
+            break
+        value = values[n]
+        holder = value.holder()
+        if value in asked or (
+            holder is not None and holder._holds(value) and not is_virtual(value)
+        ):
+            wanted.append(n)
+    return tuple(wanted), tuple([n if n < calls else n - len(values) for n in outside])
+
+
+def _flush_in_pieces(calls: list[Value]) -> None:
+    step = MAX_CALLS // 4
+    last_reader = {arg: n for n, value in enumerate(calls) for arg in value.args}
+    for end in range(step, len(calls), step):
+        needed = [value for value in calls[end - step : end] if last_reader.pop(value, 0) >= end]
+        calls[end - step : end] = [calls[-1]] * step  # let go of what has been computed
+        flush([value for value in needed if value.type is not JOINT and not is_virtual(value)])
+
+
+def _failed(calls: list[Value], fault: Fault) -> IndexError:
+    """Mark what depends on the fault, so that only reading it raises again."""
+    culprit = calls[fault.origin]
+    culprit.history = FAILED
+    for value in calls[fault.origin :]:
+        if any(arg.history is FAILED for arg in value.args):
+            value.history = FAILED
+    name = getattr(culprit.call, "op", "an op")
+    return IndexError(f"{name}: {fault}, at {describe(culprit.site)}.")

@@ -1,0 +1,28 @@
+"""Where in the user's program an op was called."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType
+from typing import TypeAlias
+
+Site: TypeAlias = tuple[CodeType, int]
+"""A code object and an offset in it; the line is worked out only if someone asks."""
+
+_PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
+
+
+def user_site() -> Site:
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def describe(site: Site | None) -> str:
+    if site is None:
+        return "an unknown line"
+    code, offset = site
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line}"

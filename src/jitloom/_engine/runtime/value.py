@@ -1,0 +1,139 @@
+"""Immutable arrays that are either computed or still a recorded call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import Any, Protocol
+
+from jitloom._engine.devices.base import Device
+from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
+from jitloom._engine.ir.graph import Order
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.sites import Site
+
+next_serial = count().__next__
+
+
+class Holder(Protocol):
+    def _holds(self, value: Value) -> bool: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """In place of a call: one output of the call with several that is this value's argument."""
+
+    position: int
+
+
+pick = cache(Pick)
+
+
+def _nobody() -> None:
+    return None
+
+
+class Value:
+    """A computed value has `memory`, and has dropped its `call` and `args`.
+
+    A Python number is a computed value of a weak type, whose `memory` is the number itself.
+    """
+
+    __slots__ = (
+        "args", "call", "device", "history", "holder", "memory", "order", "serial", "site", "type",
+    )  # fmt: skip
+
+    memory: Any
+    order: Order
+
+    def __init__(
+        self,
+        call: Call | Pick | None,
+        args: Sequence[Value],
+        type: ArrayType,
+        device: Device,
+        site: Site | None,
+    ) -> None:
+        self.call = call
+        self.args = args
+        self.type = type
+        self.device = device
+        self.site = site
+        self.serial = next_serial()
+        self.holder: Callable[[], Holder | None] = _nobody
+        """A weak reference to the last handle that was bound to it."""
+        self.history: Any = None
+        """What an earlier flush left on it when it stayed pending; see `flush`."""
+
+
+JOINT = ArrayType((0,), BOOL, weak=True)
+"""Stands for the type of a call with several outputs, which has no elements of its own."""
+
+_WEAK_TYPES = {
+    kind: ArrayType((), dtype, weak=True)
+    for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64))
+}
+
+
+def computed(memory: Any, type: ArrayType, order: Order, device: Device) -> Value:
+    value = Value(None, (), type, device, None)
+    value.memory, value.order = memory, order
+    return value
+
+
+def number(scalar: Scalar, device: Device) -> Value:
+    kind = type(scalar)
+    if kind is int and not -(1 << 63) <= scalar < 1 << 63:
+        raise OverflowError(f"The integer {scalar} does not fit in 64 bits.")
+    value = Value(None, (), _WEAK_TYPES[kind], device, None)
+    value.memory, value.order = scalar, ()
+    return value
+
+
+def record(call: Call, operands: Sequence[Any], device: Device, site: Site | None) -> list[Any]:
+    """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
+    if call.forwarded is not None:
+        return [None if position is None else operands[position] for position in call.forwarded]
+    args = operands if call.uses_all else [operands[position] for position in call.used]
+    if not call.returns_tuple:
+        return [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
+    joint = (Value(call, args, JOINT, device, site),)
+    return [
+        type and Value(pick(position), joint, type, device, site)
+        for position, type in enumerate(call.outputs)
+    ]
+
+
+MAX_VIRTUAL_DEPTH = 8
+EXPANSION = 4
+
+
+def is_virtual(value: Value) -> bool:
+    """Whether a pending value is a view or a product of broadcasts: never stored unasked."""
+    call = value.call
+    if not isinstance(call, Call) or call.kind == "other":
+        return False
+    footprint = _footprint(value, MAX_VIRTUAL_DEPTH)
+    if call.kind == "view":
+        return footprint < math.inf
+    return 0 < footprint * EXPANSION < value.type.size  # type: ignore[operator]
+
+
+def _footprint(value: Value, depth: int) -> float:
+    """The elements of the largest array that it is computed from; endless if that is far away."""
+    call = value.call
+    size: int = value.type.size  # type: ignore[assignment]
+    if not isinstance(call, Call) or call.kind == "other":
+        return 0 if size == 1 else size
+    if depth == 0:
+        return math.inf if call.kind == "view" else size
+    largest = 0.0
+    for arg in value.args:
+        largest = max(largest, _footprint(arg, depth - 1))
+        if call.kind == "pointwise" and largest >= size:
+            return size
+    return largest

@@ -1,0 +1,151 @@
+"""Making Vars from data, constants, coordinates and random numbers."""
+
+from __future__ import annotations
+
+import math
+import random as python_random
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from jitloom._engine.maths import creation, elementwise
+from jitloom._engine.maths.checks import check_shape
+from jitloom._var import tensor
+from jitloom._var.dtypes import DTypeLike, engine_dtype
+from jitloom._var.flags import flags
+from jitloom._var.recording import as_var, ints, record, spread_ints
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+_NARROWED = {FLOAT64: FLOAT32, INT64: INT32}
+
+
+def check_fits(who: str, least: int, greatest: int, dtype: DType) -> None:
+    low, high = dtype.limits
+    if dtype.is_integer and not low <= least <= greatest <= high:
+        raise OverflowError(
+            f"{who} got the integer {least if least < low else greatest}, "
+            f"which does not fit in {dtype}. Ask for a wider dtype."
+        )
+
+
+def host_array(data: Any, dtype: DTypeLike | None) -> tuple[NDArray[Any], DType]:
+    """`data` as an array of at least one axis, and the dtype that its Var gets."""
+    values = np.asarray(data)
+    if values.dtype.kind not in "biuf" and values.dtype.name != "bfloat16":
+        raise DTypeError(f"array takes real numbers, but got elements of type {values.dtype}.")
+    if dtype is not None:
+        target = engine_dtype(dtype)
+    else:
+        target = engine_dtype(values.dtype)
+        target = _NARROWED.get(target, target) if flags.auto_convert_64_to_32 else target
+    if values.size and values.dtype.kind in "iu" and not np.can_cast(values.dtype, target.numpy):
+        check_fits("array", int(values.min()), int(values.max()), target)
+    return values.reshape(1) if values.ndim == 0 else values, target
+
+
+def array(data: Any, dtype: DTypeLike | None = None) -> Var:
+    """A Var with a copy of `data`. Without `dtype`, 64-bit numbers become 32-bit."""
+    if isinstance(data, Handle):
+        own = data._stored.type.dtype
+        return record(elementwise.cast, data, dtype=own if dtype is None else engine_dtype(dtype))
+    return tensor.Var._from_numpy(*host_array(data, dtype))
+
+
+def _shape_and_dtype(who: str, args: Sequence[Any], dtype: DTypeLike) -> tuple[Any, DTypeLike]:
+    if args and isinstance(args[-1], str | type | np.dtype):
+        args, dtype = args[:-1], args[-1]
+    return spread_ints(who, args), dtype
+
+
+def full(shape: Any, val: Any, dtype: DTypeLike = "float32") -> Var:
+    """A Var with `val` everywhere."""
+    target = engine_dtype(dtype)
+    if type(val) is int:
+        check_fits("full", val, val, target)
+    return record(creation.full, val, shape=ints("full", shape) or (1,), dtype=target)
+
+
+def zeros(*shape: Any, dtype: DTypeLike = "float32") -> Var:
+    """Takes `zeros(2, 3)`, `zeros((2, 3))` or `zeros((2, 3), dtype)`."""
+    extents, dtype = _shape_and_dtype("zeros", shape, dtype)
+    return full(extents, 0, dtype)
+
+
+def ones(*shape: Any, dtype: DTypeLike = "float32") -> Var:
+    """Takes `ones(2, 3)`, `ones((2, 3))` or `ones((2, 3), dtype)`."""
+    extents, dtype = _shape_and_dtype("ones", shape, dtype)
+    return full(extents, 1, dtype)
+
+
+def full_like(x: Var, val: Any, dtype: DTypeLike | None = None) -> Var:
+    x = as_var(x)
+    return full(x.shape, val, dtype or x.dtype)
+
+
+def zeros_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    return full_like(x, 1, dtype)
+
+
+def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "int32") -> Any:
+    """Each element's coordinate along `dim`; without `dim`, a list with a Var for each axis.
+
+    `shape` may be a Var, which stands for its shape.
+    """
+    extents = shape._stored.type.shape if isinstance(shape, Handle) else ints("index", shape)
+    if dim is None or isinstance(dim, str | type | np.dtype):
+        return [index(extents, axis, dim or dtype) for axis in range(len(extents))]
+    return record(creation.coordinate, shape=extents, axis=int(dim), dtype=engine_dtype(dtype))
+
+
+def draw(op: Composite[..., Any], shape: Any, dtype: DTypeLike, *settings: Any) -> Var:
+    """Record a random op on the next unused stretch of the global stream."""
+    extents, target = ints("random", shape) or (1,), engine_dtype(dtype)
+    check_shape("random", extents)
+    if not target.is_float:
+        raise DTypeError(f"random makes floats, but was asked for {target}.", hint="Use randint.")
+    key, offset = GENERATOR.take(math.prod(extents))
+    return record(op, key, offset, *settings, shape=extents, dtype=target)
+
+
+def random(shape: Any, dtype: DTypeLike = "float32", type: str = "uniform") -> Var:
+    """Numbers that are "uniform" in [0, 1), or standard "normal"."""
+    if type not in ("uniform", "normal"):
+        raise ValueError(f"random got type={type!r}; use 'uniform' or 'normal'.")
+    return draw(creation.uniform if type == "uniform" else creation.normal, shape, dtype, 0.0, 1.0)
+
+
+def rand(*size: Any, dtype: DTypeLike = "float32", requires_grad: bool = True) -> Var:
+    """Numbers that are uniform in [0, 1)."""
+    result = random(*_shape_and_dtype("rand", size, dtype))
+    return result if requires_grad else result.stop_grad()
+
+
+def randn(*size: Any, dtype: DTypeLike = "float32", requires_grad: bool = True) -> Var:
+    """Standard normal numbers."""
+    result = random(*_shape_and_dtype("randn", size, dtype), type="normal")
+    return result if requires_grad else result.stop_grad()
+
+
+def seed(seed: int) -> None:
+    """Restart jitloom's random stream. Draws that are already recorded keep their values."""
+    GENERATOR.reseed(ints("seed", seed)[0])
+
+
+def set_global_seed(seed: int) -> None:
+    """Seed jitloom, NumPy's global generator and Python's."""
+    GENERATOR.reseed(ints("set_global_seed", seed)[0])
+    python_random.seed(int(seed))
+    np.random.seed(seed % (1 << 32))  # noqa: NPY002 - programs expect this very generator seeded

@@ -1,0 +1,42 @@
+"""Making pending work happen, and reading results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.handle import Handle, compute
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.upkeep import UPKEEP
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+
+def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False) -> None:
+    """Compute these Vars now. With `device_sync`, also wait until the device has finished."""
+    compute([each._stored for each in ([vh] if isinstance(vh, Handle) else vh)])
+    if device_sync:
+        PLACEMENT.device.synchronize()
+
+
+def sync_all(device_sync: bool = False) -> None:
+    """Compute every Var that is held, apart from views and products of broadcasts."""
+    UPKEEP.settle()
+    if device_sync:
+        PLACEMENT.device.synchronize()
+
+
+def numpy(x: Var) -> NDArray[Any]:
+    """A copy of the elements."""
+    return x._read()
+
+
+def item(x: Var) -> Any:
+    """The only element, as a Python number."""
+    if x.numel() != 1:
+        raise ShapeError(f"item needs exactly one element, but the Var has shape {x.shape}.")
+    return x._read().item()

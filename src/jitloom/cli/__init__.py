@@ -1,0 +1,3 @@
+"""The `jitloom` command."""
+
+from jitloom.cli._main import main

@@ -1,0 +1,1 @@
+"""Reading data sets, for both front ends."""

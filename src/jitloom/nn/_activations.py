@@ -1,0 +1,157 @@
+"""Activations, as functions and as layers."""
+
+from __future__ import annotations
+
+from jitloom._engine.maths import activations
+from jitloom._var.arithmetic import sigmoid, tanh
+from jitloom._var.recording import Dims, record
+from jitloom._var.reductions import chosen_axes
+from jitloom._var.tensor import Var
+from jitloom.nn._module import Module
+
+
+def relu(x: Var) -> Var:
+    """max(x, 0)."""
+    return record(activations.relu, x)
+
+
+def relu6(x: Var) -> Var:
+    """min(max(x, 0), 6)."""
+    return record(activations.relu6, x)
+
+
+def leaky_relu(x: Var, scale: float = 0.01) -> Var:
+    """x where it is positive, else x * scale."""
+    return record(activations.leaky_relu, x, scale)
+
+
+def elu(x: Var, alpha: float = 1.0) -> Var:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    return record(activations.elu, x, alpha)
+
+
+def gelu(x: Var, approximate: str = "none") -> Var:
+    """x times the normal distribution function of x, exact or by its "tanh" approximation."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu got approximate={approximate!r}; use 'none' or 'tanh'.")
+    return record(activations.gelu, x, approximate=approximate == "tanh")
+
+
+def silu(x: Var) -> Var:
+    """x * sigmoid(x)."""
+    return record(activations.silu, x)
+
+
+def softplus(x: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x passes `threshold`."""
+    return record(activations.softplus, x, beta, threshold)
+
+
+def mish(x: Var) -> Var:
+    """x * tanh(softplus(x))."""
+    return record(activations.mish, x)
+
+
+def softmax(x: Var, dim: Dims = None, log: bool = False) -> Var:
+    """exp(x), scaled to sum to 1 over `dim`, or over all elements."""
+    op = activations.log_softmax if log else activations.softmax
+    return record(op, x, axes=chosen_axes("softmax", dim))
+
+
+def log_softmax(x: Var, dim: Dims = None) -> Var:
+    """The logarithm of `softmax`, computed stably."""
+    return softmax(x, dim, log=True)
+
+
+class ReLU(Module):
+    """`relu` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return relu(x)
+
+
+class ReLU6(Module):
+    """`relu6` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return relu6(x)
+
+
+class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return sigmoid(x)
+
+
+class Tanh(Module):
+    """`tanh` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return tanh(x)
+
+
+class SiLU(Module):
+    """`silu` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return silu(x)
+
+
+class Mish(Module):
+    """`mish` as a layer."""
+
+    def execute(self, x: Var) -> Var:
+        return mish(x)
+
+
+class LeakyReLU(Module):
+    """`leaky_relu` as a layer."""
+
+    def __init__(self, scale: float = 0.01) -> None:
+        self.scale = scale
+
+    def execute(self, x: Var) -> Var:
+        return leaky_relu(x, self.scale)
+
+
+class ELU(Module):
+    """`elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def execute(self, x: Var) -> Var:
+        return elu(x, self.alpha)
+
+
+class GELU(Module):
+    """`gelu` as a layer."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def execute(self, x: Var) -> Var:
+        return gelu(x, self.approximate)
+
+
+class Softplus(Module):
+    """`softplus` as a layer."""
+
+    def __init__(self, beta: float = 1, threshold: float = 20) -> None:
+        self.beta = beta
+        self.threshold = threshold
+
+    def execute(self, x: Var) -> Var:
+        return softplus(x, self.beta, self.threshold)
+
+
+class Softmax(Module):
+    """`softmax` as a layer."""
+
+    def __init__(self, dim: Dims = None, log: bool = False) -> None:
+        self.dim = dim
+        self.log = log
+
+    def execute(self, x: Var) -> Var:
+        return softmax(x, self.dim, self.log)

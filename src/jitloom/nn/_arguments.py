@@ -1,0 +1,29 @@
+"""Arguments that several layers take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths.windows import Sliding
+from jitloom._var.recording import ints
+
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+def per_axis(who: str, name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value,) * rank
+    values = ints(f"{who}'s {name}", value)
+    if len(values) not in (1, rank):
+        raise ShapeError(f"{who} needs one {name} or {rank}, but got {list(values)}.")
+    return values * (rank // len(values))
+
+
+def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Sliding:
+    return Sliding(
+        per_axis(who, "stride", stride, rank),
+        per_axis(who, "padding", padding, rank),
+        per_axis(who, "dilation", dilation, rank),
+    )
