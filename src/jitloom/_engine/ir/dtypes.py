@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -49,8 +49,8 @@ class DType:
         if self is BFLOAT16:
             import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
 
-            return np.empty(0, ml_dtypes.bfloat16).dtype
-        return np.empty(0, self.name).dtype
+            return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+        return np.dtype(self.name)
 
     @cached_property
     def limits(self) -> tuple[Scalar, Scalar]:
