@@ -22,6 +22,11 @@ class Routine(Primitive):
         """The loops of an epilogue over the result, if this routine can run one."""
         return None
 
+    @property
+    def operations(self) -> Index:
+        """The arithmetic that it does, for reports."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Target:

@@ -21,3 +21,13 @@ def device_named(name: str) -> Device:
     module, kind = _CLASSES[name]
     device: Device = getattr(importlib.import_module(f"{__name__}.{module}"), kind)()
     return device
+
+
+def gpu_count() -> int:
+    """How many GPUs can be used: none without the driver and NVIDIA's wheels."""
+    try:
+        device = device_named("cuda")
+        device.check_available()
+    except DeviceError:
+        return 0
+    return device.count

@@ -54,9 +54,28 @@ class Plan(ABC):
         """Compile if need be, and work out all that depends on the sizes."""
 
 
+class Reading:
+    """Elements on their way to the host."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> NDArray[Any]:
+        """A flat array of the caller's own. Waits if it has not arrived."""
+        return self._array
+
+
 class Device(ABC):
     name: str
     pool: Pool
+    count = 1
+    """How many of its kind the machine has."""
+
+    def check_available(self) -> None:  # noqa: B027 - most devices are always there
+        """Raise `DeviceError`, with the remedy, if plans can be made but not run."""
 
     @abstractmethod
     def plan(self, graph: Graph) -> Plan: ...
@@ -68,6 +87,10 @@ class Device(ABC):
     @abstractmethod
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
         """The elements as a flat array, which may be a view that lasts only as long as `memory`."""
+
+    def read_later(self, memory: Memory, dtype: DType, count: int) -> Reading:
+        """`read`, without waiting for the device."""
+        return Reading(self.read(memory, dtype, count).copy())
 
     def synchronize(self) -> None:  # noqa: B027 - most devices finish before they return
         """Wait for the work that has been started."""

@@ -11,6 +11,7 @@ from sys import getrefcount
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Device, Fault
 from jitloom._engine.devices.pool import Memory
+from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.runtime.pending import Pending, gather
 from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
 from jitloom._engine.runtime.sites import describe
@@ -47,7 +48,7 @@ def flush(roots: Sequence[Value]) -> None:
         device = pending.calls[-1].device
         wiring = WIRINGS.get(pending.key) or WIRINGS.put(pending.key, Wiring(pending))
         wanted, reached = _outside_interest(pending, wiring, roots)
-        choice = device, wanted, reached, len(wiring.saved)
+        choice = device, SETTINGS.allow_tf32, wanted, reached, len(wiring.saved)
         found = wiring.runs.get(choice)
         if found is None:
             binding = wiring.bind(pending, device, wanted, reached)

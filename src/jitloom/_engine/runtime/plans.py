@@ -9,6 +9,7 @@ from typing import Any
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Device, Plan, Run
+from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.specialize import SizeCache
@@ -59,7 +60,7 @@ class Wiring:
             return device.plan(graph)
 
         found, sizes = _PLANS.lookup(
-            (device, self.structure, tuple(outputs), tuple(donated)),
+            (device, SETTINGS.allow_tf32, self.structure, tuple(outputs), tuple(donated)),
             self.vector,
             lambda vector: expand(pending, self.slots, vector, outputs, donated),
             plan,

@@ -99,6 +99,10 @@ class Multiply(Routine):
     def tile_space(self) -> tuple[Index, ...]:
         return _size(self.batch), _size(self.rows), self.columns
 
+    @property
+    def operations(self) -> Index:
+        return product(self.tile_space) * _size(self.depth) * 2
+
     def launch(self, left: Buffer, packed: Buffer, result: Buffer | Launch) -> Launch:
         """`result` is where the product goes, or the epilogue that takes it."""
         batch, rows, columns = self.tile_space

@@ -17,6 +17,8 @@ from jitloom._engine.devices.cpu.host import thread_count
 from jitloom._engine.devices.cpu.launch import FaultRecord, Launch, LaunchArgument, Shifted
 from jitloom._engine.devices.cpu.toolchain import CBuilder, header
 from jitloom._engine.devices.pool import Memory, Pool, capacity_for
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.devices.timing import report_timings
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.algebra import floordiv
 from jitloom._engine.ir.expr import Index
@@ -127,14 +129,17 @@ class CpuPlan(Plan):
             results = [inputs[n] if n >= 0 else take(capacity) for n, capacity in wanted]
             slots = [x.address if type(x) is Memory else x for x in inputs + results]
             frame, status = pack_frame(arena(arena_bytes), *slots), _Status()
+            times = SETTINGS.observer and (ctypes.c_int64 * launches)()
             try:
-                walk(program, frame, status, None)
+                walk(program, frame, status, times)
             finally:
                 if status[3] == 1:
                     commit(results)
             COUNTERS.launches += launches
             if status[3] != 1:
                 raise self._failure(status)
+            if times is not None:
+                report_timings(self.program.kernels, self.kernels, sizes, list(times))
 
         return run
 

@@ -1,0 +1,27 @@
+"""Process-wide switches that devices read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KernelTiming:
+    name: str
+    source: str
+    nanoseconds: int
+    bytes_read: int
+    bytes_written: int
+    operations: int
+
+
+@dataclass(slots=True)
+class Settings:
+    allow_tf32: bool = False
+    """Whether a GPU may round the factors of a float32 contraction to 10 bits of fraction."""
+    observer: Callable[[list[KernelTiming]], None] | None = None
+    """If set, each run is timed kernel by kernel and reported to it."""
+
+
+SETTINGS = Settings()
