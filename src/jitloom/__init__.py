@@ -16,6 +16,7 @@ from jitloom._exports_custom import *  # noqa: F403
 from jitloom._exports_data import *  # noqa: F403
 from jitloom._exports_files import *  # noqa: F403
 from jitloom._exports_nn import *  # noqa: F403
+from jitloom._submodules import submodule as __getattr__
 from jitloom._var.arithmetic import (
     abs,
     acos,
@@ -72,6 +73,7 @@ from jitloom._var.arithmetic import (
     ternary,
 )
 from jitloom._var.creation import (
+    arange,
     array,
     full,
     full_like,
@@ -109,6 +111,8 @@ from jitloom._var.dtypes import int32 as int
 from jitloom._var.execution import sync, sync_all
 from jitloom._var.flags import enable_grad, flag_scope, flags, no_grad
 from jitloom._var.gradients import detach, grad
+from jitloom._var.indexing import gather, getitem, index_select, masked_fill, scatter, setitem
+from jitloom._var.joining import cat, chunk, concat, split, stack, unbind
 from jitloom._var.meta import reindex, reindex_reduce, reindex_var
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.reductions import (
@@ -124,6 +128,7 @@ from jitloom._var.reductions import (
     sum,
     var,
 )
+from jitloom._var.searching import nonzero, where
 from jitloom._var.shaping import broadcast, flatten, reshape, squeeze, transpose, unsqueeze
 from jitloom._var.shaping import broadcast as broadcast_var
 from jitloom._var.shaping import reshape as view

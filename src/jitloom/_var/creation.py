@@ -110,6 +110,28 @@ def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "in
     return record(creation.coordinate, shape=extents, axis=int(dim), dtype=engine_dtype(dtype))
 
 
+def _number(who: str, value: Any) -> Any:
+    number = value.item() if isinstance(value, tensor.Var | np.generic | np.ndarray) else value
+    if not isinstance(number, int | float):
+        raise TypeError(f"{who} expects numbers, but got {value!r}.")
+    return number
+
+
+def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Var:
+    """Numbers from `start` up to, but without, `end`: int32, or float32 if any is a float."""
+    bounds = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (_number("arange", each) for each in bounds)
+    if step == 0 or not all(map(math.isfinite, (start, end, step))):
+        raise ValueError(f"arange cannot count from {start} to {end} in steps of {step}.")
+    is_whole = all(isinstance(each, int) for each in (start, end, step))
+    count = len(range(start, end, step)) if is_whole else max(math.ceil((end - start) / step), 0)
+    target = engine_dtype(dtype or ("int32" if is_whole else "float32"))
+    if count:
+        ends = int(start), int(start + (count - 1) * step)
+        check_fits("arange", min(ends), max(ends), target)
+    return record(creation.progression, start, step, count=count, dtype=target)
+
+
 def draw(op: Composite[..., Any], shape: Any, dtype: DTypeLike, *settings: Any) -> Var:
     """Record a random op on the next unused stretch of the global stream."""
     extents, target = ints("random", shape) or (1,), engine_dtype(dtype)

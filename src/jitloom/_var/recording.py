@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from numpy.typing import ArrayLike
 
+from jitloom._engine.errors import AxisError
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._var import tensor
@@ -48,3 +49,11 @@ def ints(who: str, values: Any) -> tuple[int, ...]:
 def spread_ints(who: str, values: Sequence[Any]) -> tuple[int, ...]:
     """The ints of `f(2, 3)` or of `f([2, 3])`."""
     return ints(who, values[0] if len(values) == 1 else values)
+
+
+def axis_in(who: str, x: Var, dim: SupportsIndex) -> int:
+    """`dim` counted from the front."""
+    axis, shape = operator.index(dim), x._stored.type.shape
+    if not -len(shape) <= axis < len(shape):
+        raise AxisError(f"{who} got axis {axis}, but the input has shape {list(shape)}.")
+    return axis % len(shape)

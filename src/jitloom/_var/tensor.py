@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,18 @@ from jitloom._engine.handles.handle import Cell, Handle, fresh_leaf
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.maths.shapes import identity
 from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._var import arithmetic, creation, execution, gradients, meta, reductions, shaping
+from jitloom._var import (
+    arithmetic,
+    creation,
+    execution,
+    gradients,
+    indexing,
+    joining,
+    meta,
+    reductions,
+    searching,
+    shaping,
+)
 from jitloom._var.arithmetic import caster, in_place, reflected
 from jitloom._var.dtypes import PUBLIC, DTypeLike, NanoString
 from jitloom._var.nano_vector import NanoVector
@@ -30,6 +42,8 @@ class Var(Handle):
     _has_no_0d = True
     _name = ""
     _unfused_version = -1
+    _element_writes = 0
+    _row_of: indexing.RowOf | None = None
     __array_priority__ = 100  # so that `ndarray + Var` is a Var
 
     def __init__(self, data: Any, dtype: DTypeLike | None = None) -> None:
@@ -139,6 +153,9 @@ class Var(Handle):
     def __len__(self) -> builtins.int:
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Var]:
+        return map(self.__getitem__, range(len(self)))
+
     def __bool__(self) -> builtins.bool:
         return builtins.bool(self.item())
 
@@ -238,3 +255,10 @@ class Var(Handle):
     stop_grad, start_grad = gradients.stop_grad, gradients.start_grad
 
     numpy, item = execution.numpy, execution.item
+
+    __getitem__, __setitem__ = indexing.getitem, indexing.write
+    getitem, setitem = indexing.getitem, indexing.setitem
+    gather, scatter, index_select = indexing.gather, indexing.scatter, indexing.index_select
+    masked_fill = indexing.masked_fill
+    split, chunk, unbind = joining.split, joining.chunk, joining.unbind
+    where, nonzero = searching.where, searching.nonzero

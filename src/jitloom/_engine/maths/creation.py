@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
@@ -36,8 +37,17 @@ def zeros_like(x: Node) -> Node:
 def coordinate(*, shape: Shape, axis: int, dtype: DType) -> Node:
     """Each element's own position along `axis`."""
     check_shape("index", shape)
+    if not -len(shape) <= axis < len(shape):
+        raise AxisError(f"index got axis {axis}, but the shape is {list(shape)}.")
     space = axes_over(*shape)
     return index(space, space[axis], dtype)
+
+
+@composite(sizes=("count",))
+def progression(start: Node, step: Node, *, count: int, dtype: DType) -> Node:
+    """start, start + step, and so on, worked out in 64 bits so that no error builds up."""
+    wide = FLOAT64 if start.dtype.is_float or step.dtype.is_float else INT64
+    return (coordinate(shape=(count,), axis=0, dtype=wide) * step + start).cast(dtype)
 
 
 def random_bits(key: Node, offset: Node, shape: Shape) -> Node:
