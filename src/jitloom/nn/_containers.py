@@ -1,57 +1,138 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or Vars."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
+from jitloom._var.gradients import detach
+from jitloom._var.recording import VarLike, as_var
+from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
 
-Layer = Callable[..., Any]
+
+def Parameter(data: VarLike, requires_grad: bool = True) -> Var:  # noqa: N802 - Jittor's name
+    """A new handle to `data`, without history. Any Var attribute is a parameter already."""
+    parameter = detach(as_var(data))
+    parameter.requires_grad = requires_grad
+    return parameter
 
 
-class Sequential(Module):
-    """Runs its layers in turn. It takes callables, lists of them, and mappings from names."""
+class _Container(Module):
+    """Items in order. Each has a name, which is its position unless one was given."""
+
+    _items: OrderedDict[str, Any]
 
     def __init__(self, *args: Any) -> None:
-        self.layers: OrderedDict[str, Layer] = OrderedDict()
+        self._items = OrderedDict()
         for arg in args:
             if isinstance(arg, Mapping):
-                for name, layer in arg.items():
-                    self.add_module(name, layer)
+                self.update(arg)
             else:
-                for layer in [arg] if callable(arg) else arg:
-                    self.append(layer)
+                self.extend([arg] if self._is_item(arg) or not isinstance(arg, Iterable) else arg)
 
-    def execute(self, x: Any) -> Any:
-        for layer in self.layers.values():
-            x = layer(x)
-        return x
+    def _is_item(self, item: Any) -> bool:
+        raise NotImplementedError
 
-    def add_module(self, name: str, mod: Layer) -> None:
-        if isinstance(mod, type) or not callable(mod):
-            raise TypeError(f"Sequential takes layers, but got {mod!r}. Did you mean to call it?")
-        self.layers[str(name)] = mod
+    def add_module(self, name: str, mod: Any) -> None:
+        if not self._is_item(mod):
+            advice = " Did you mean to call it?" if isinstance(mod, type) else ""
+            raise TypeError(f"{type(self).__name__} cannot hold {mod!r}.{advice}")
+        self._items[str(name)] = mod
 
-    def append(self, mod: Layer) -> None:
-        self.add_module(str(len(self.layers)), mod)
+    def append(self, mod: Any) -> Self:
+        position = len(self._items)
+        while str(position) in self._items:
+            position += 1
+        self.add_module(str(position), mod)
+        return self
+
+    def extend(self, items: Iterable[Any]) -> Self:
+        for item in list(items):
+            self.append(item)
+        return self
+
+    def update(self, items: Mapping[str, Any]) -> None:
+        for name, item in items.items():
+            self.add_module(name, item)
+
+    def keys(self) -> Iterable[str]:
+        return self._items.keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._items.values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._items.items()
 
     def _members(self) -> Iterator[tuple[str, Any]]:
-        return chain(self.layers.items(), super()._members())
+        return chain(self._items.items(), super()._members())
 
     def __getitem__(self, key: int | str | slice) -> Any:
-        return self.layers[key] if isinstance(key, str) else list(self.layers.values())[key]
+        return self._items[key] if isinstance(key, str) else list(self._items.values())[key]
+
+    def __setitem__(self, key: int | str, item: Any) -> None:
+        self.add_module(key if isinstance(key, str) else list(self._items)[key], item)
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return vars(self)["layers"][name]
+            return vars(self)["_items"][name]
         except KeyError:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
 
-    def __iter__(self) -> Iterator[Layer]:
-        return iter(self.layers.values())
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_items", ()):
+            self.add_module(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items if isinstance(key, str) else any(key is item for item in self)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items.values())
 
     def __len__(self) -> int:
-        return len(self.layers)
+        return len(self._items)
+
+
+class Sequential(_Container):
+    """Runs its layers in turn. It takes callables, lists of them, and mappings from names."""
+
+    @property
+    def layers(self) -> OrderedDict[str, Callable[..., Any]]:
+        return self._items
+
+    @layers.setter
+    def layers(self, layers: Any) -> None:
+        _Container.__init__(self, layers)
+
+    def _is_item(self, item: Any) -> bool:
+        return callable(item) and not isinstance(item, type)
+
+    def _shown(self) -> list[tuple[str, Any]]:
+        return list({**self._items, **dict(self.named_children())}.items())
+
+    def execute(self, x: Any) -> Any:
+        for layer in self._items.values():
+            x = layer(x)
+        return x
+
+
+class ParameterList(_Container):
+    """Holds Vars, by position or by name, so that they count as parameters."""
+
+    def _is_item(self, item: Any) -> bool:
+        return isinstance(item, Var)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}: {v.dtype}{list(v.shape)}" for name, v in self.items())
+
+
+class Identity(Module):
+    """Returns its input. It takes any arguments, so that it can stand in for any layer."""
+
+    def execute(self, input: Any) -> Any:
+        return input

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
+
+from jitloom._engine.state_keys import KeyReport, Slot
+from jitloom._var import files
+from jitloom._var.dtypes import DTypeLike
 from jitloom._var.tensor import Var
+from jitloom.nn._hooks import Hook, HookHandle, Hooks
+from jitloom.nn._loading import load_into
+
+Visitor = Callable[[list["Module"], Any, "Module", int], Any]
 
 
 class Module:
@@ -16,15 +26,45 @@ class Module:
     """
 
     is_train = True
+    # Programs use underscored names of their own, so these are mangled.
+    __hooks: Hooks | None = None
+    __buffers: frozenset[str] = frozenset()
+    __unsaved: frozenset[str] = frozenset()
+    __stopped_by_eval: frozenset[str] = frozenset()
+
+    def __init__(self, *args: Any, **kw: Any) -> None:
+        pass
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self.execute(*args, **keywords)
+        if self.__hooks is None:
+            return self.execute(*args, **keywords)
+        return self.__hooks.run(self, args, keywords)
 
     def execute(self, *args: Any, **keywords: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} does not define execute.")
+        advice = " Rename its forward to execute." if hasattr(self, "forward") else ""
+        raise NotImplementedError(f"{type(self).__name__} does not define execute.{advice}")
+
+    # The tree
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         return iter(vars(self).items())
+
+    def __own_vars(self) -> list[tuple[str, Var]]:
+        return [(name, v) for name, v in self._members() if isinstance(v, Var) and name[:1] != "_"]
+
+    def add_module(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"add_module takes a module, but got {module!r}.")
+        setattr(self, name, module)
+
+    def register_buffer(self, key: str, value: Var | None, persistent: bool = True) -> Var | None:
+        """Hold a Var that is not trained. Unless `persistent`, state dicts leave it out."""
+        if value is not None and not isinstance(value, Var):
+            raise TypeError(f"register_buffer takes a Var, but got a {type(value).__name__}.")
+        setattr(self, key, None if value is None else value.stop_grad())
+        self.__buffers |= {key}
+        self.__unsaved = self.__unsaved - {key} if persistent else self.__unsaved | {key}
+        return value
 
     def named_children(self) -> list[tuple[str, Module]]:
         return [(name, each) for name, each in self._members() if isinstance(each, Module)]
@@ -32,67 +72,273 @@ class Module:
     def children(self) -> list[Module]:
         return [child for _, child in self.named_children()]
 
+    def __walk(self, *, every_path: bool) -> Iterator[tuple[str, Module]]:
+        """Parents first. A shared module comes once, or once for each path that has no cycle."""
+        seen: set[int] = set()
+        stack: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
+        while stack:
+            path, module, above = stack.pop()
+            if id(module) not in (above if every_path else seen):
+                seen.add(id(module))
+                yield path, module
+                below, above = reversed(module.named_children()), (*above, id(module))
+                stack += [(_joined(path, name), child, above) for name, child in below]
+
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, named "", and all below it; each once, parents first."""
-        found: dict[int, tuple[str, Module]] = {}
-        stack: list[tuple[str, Module]] = [("", self)]
-        while stack:
-            path, module = stack.pop()
-            if id(module) not in found:
-                found[id(module)] = path, module
-                below = module.named_children()
-                stack += [(_joined(path, name), child) for name, child in reversed(below)]
-        return list(found.values())
+        return list(self.__walk(every_path=False))
 
     def modules(self) -> list[Module]:
         return [module for _, module in self.named_modules()]
 
-    def named_parameters(self, recurse: bool = True) -> list[tuple[str, Var]]:
+    def apply(self, func: Callable[[Module], Any]) -> Self:
+        """Call `func` on each of `modules()`."""
+        for module in self.modules():
+            func(module)
+        return self
+
+    def dfs(
+        self,
+        parents: list[Module],
+        k: Any,
+        callback: Visitor,
+        callback_leave: Visitor | None = None,
+        recurse: bool = True,
+    ) -> None:
+        """Visit the tree, passing `(parents, name, module, number of children)`.
+
+        A `callback` that returns False skips what is below that module.
+        """
+        children = self.named_children()
+        if callback(parents, k, self, len(children)) is False:
+            return
+        for name, child in children if recurse else ():
+            if not any(child is above for above in (*parents, self)):
+                child.dfs([*parents, self], name, callback, callback_leave)
+        if callback_leave is not None:
+            callback_leave(parents, k, self, len(children))
+
+    def __named_vars(
+        self, recurse: bool, wanted: Callable[[Module, str], bool]
+    ) -> list[tuple[str, Var]]:
         found: dict[int, tuple[str, Var]] = {}
         for path, module in self.named_modules() if recurse else [("", self)]:
-            for name, member in module._members():
-                if isinstance(member, Var) and not name.startswith("_"):
+            for name, member in module.__own_vars():
+                if wanted(module, name):
                     found.setdefault(id(member), (_joined(path, name), member))
         return list(found.values())
+
+    def named_parameters(self, recurse: bool = True) -> list[tuple[str, Var]]:
+        return self.__named_vars(recurse, lambda module, name: True)
 
     def parameters(self, recurse: bool = True) -> list[Var]:
         """Each parameter once. Its dotted path becomes its `name()`."""
         return [parameter.name(path) for path, parameter in self.named_parameters(recurse)]
 
+    def named_buffers(self, recurse: bool = False) -> list[tuple[str, Var]]:
+        return self.__named_vars(recurse, lambda module, name: name in module.__buffers)
+
+    # Modes and dtypes
+
     def is_training(self) -> bool:
         return self.is_train
 
-    def train(self) -> Self:
+    @property
+    def training(self) -> bool:
+        return self.is_train
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.is_train = mode
+
+    def train(self, mode: bool = True) -> Self:
         """Enter training mode, and restart the gradients that `eval` stopped."""
+        if not mode:
+            return self.eval()
         for module in self.modules():
             module.is_train = True
-        for _, parameter in self.named_parameters():
-            if vars(parameter).pop("_stopped_by_eval", False):
-                parameter.start_grad()
+            for name, parameter in module.__own_vars():
+                if name in module.__stopped_by_eval and parameter.is_stop_grad():
+                    parameter.start_grad()
+            module.__stopped_by_eval = frozenset()
         return self
 
     def eval(self) -> Self:
         """Leave training mode, and stop the gradient of every parameter."""
+        live: list[Var] = []
         for module in self.modules():
             module.is_train = False
-        for _, parameter in self.named_parameters():
-            if not parameter.is_stop_grad():
-                vars(parameter.stop_grad())["_stopped_by_eval"] = True
+            own = {name: v for name, v in module.__own_vars() if not v.is_stop_grad()}
+            module.__stopped_by_eval |= frozenset(own)
+            live += own.values()
+        for parameter in live:  # last, so that each owner of a tied Var has noted it
+            parameter.stop_grad()
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw the parameters, whatever the mode. Buffers stay stopped."""
+        for module in self.modules():
+            module.__stopped_by_eval = frozenset()
+            for name, parameter in module.__own_vars():
+                parameter.requires_grad = requires_grad and name not in module.__buffers
+        return self
+
+    def __cast(self, dtype: DTypeLike) -> Self:
+        for _, parameter in self.named_parameters():
+            if parameter.dtype.is_float() and parameter.dtype != dtype:
+                parameter._assign(parameter.cast(dtype), keep_history=False)
+        return self
+
+    def float16(self) -> Self:
+        """Cast the float parameters in place, as `bfloat16`, `float32` and `float64` do."""
+        return self.__cast("float16")
+
+    def bfloat16(self) -> Self:
+        return self.__cast("bfloat16")
+
+    def float32(self) -> Self:
+        return self.__cast("float32")
+
+    def float64(self) -> Self:
+        return self.__cast("float64")
+
+    half, float, double = float16, float32, float64
+
+    def mpi_param_broadcast(self, root: int = 0) -> None:
+        """Give every process the parameters of `root`. A lone process already has them."""
+        if root != 0:
+            raise ValueError(f"mpi_param_broadcast got root={root}, but the only rank is 0.")
+
+    # Hooks
+
+    def __own_hooks(self) -> Hooks:
+        if self.__hooks is None:
+            self.__hooks = Hooks()
+        return self.__hooks
+
+    def register_pre_forward_hook(self, func: Hook) -> HookHandle:
+        """Call `func(module, args)` first; a result other than None replaces the arguments.
+
+        Both kinds of hook get the keywords as a last argument, in calls that have any.
+        """
+        return HookHandle(self.__own_hooks().before, func)
+
+    def register_forward_hook(self, func: Hook) -> HookHandle:
+        """Call `func(module, args, output)` last; a result other than None replaces the output."""
+        return HookHandle(self.__own_hooks().after, func)
+
+    def remove_pre_forward_hook(self) -> None:
+        self.__own_hooks().before.clear()
+
+    def remove_forward_hook(self) -> None:
+        self.__own_hooks().after.clear()
+
+    # State
+
+    def state_dict(self, to: str | None = None, recurse: bool = True) -> dict[str, Any]:
+        """The Vars by dotted name, a tied one once. `to` "numpy" or "torch" gives copies."""
+        if to not in (None, "numpy", "torch"):
+            raise ValueError(f"state_dict got to={to!r}; use None, 'numpy' or 'torch'.")
+        state = dict(self.__named_vars(recurse, lambda module, name: name not in module.__unsaved))
+        if to is None:
+            return state
+        return {name: v.numpy() if to == "numpy" else _as_torch(v) for name, v in state.items()}
+
+    def __targets(self) -> list[tuple[Slot, Var]]:
+        """Each Var with all of its names. Those that `state_dict` leaves out are optional."""
+        saved = {id(v) for v in Module.state_dict(self).values()}
+        found: dict[int, tuple[list[str], Var]] = {}
+        for path, module in self.__walk(every_path=True):
+            for name, member in module._members():
+                if isinstance(member, Var):
+                    found.setdefault(id(member), ([], member))[0].append(_joined(path, name))
+        return [(Slot(names, tuple(v.shape), id(v) in saved), v) for names, v in found.values()]
+
+    def load_parameters(self, params: Mapping[str, Any], strict: bool | None = None) -> KeyReport:
+        """Copy in Vars, arrays or torch tensors by name. The parameters keep their dtypes.
+
+        Missing and unexpected keys give one warning, or an error if no key matches at all.
+        `strict=True` makes any of them an error, and `strict=False` accepts them. A wrong shape
+        is always an error. After an error the module is unchanged.
+        """
+        return load_into(type(self).__name__, self.__targets(), params, strict)
+
+    load_state_dict = load_parameters
+
+    def save(self, path: Any) -> None:
+        """Write `state_dict()`, in the format that the extension names."""
+        files.save(self.state_dict(), path)
+
+    def load(self, path: Any, strict: bool | None = None, **options: Any) -> KeyReport:
+        """`load_parameters` of what `jt.load(path, **options)` reads."""
+        state = files.load(path, **options)
+        return load_into(type(self).__name__, self.__targets(), state, strict)
+
+    # Printing
+
     def extra_repr(self) -> str:
-        """The settings that are shown when the module is printed."""
-        plain = bool, int, float, str, tuple
-        shown = {k: v for k, v in vars(self).items() if isinstance(v, plain) and k[0] != "_"}
-        return ", ".join(f"{name}={value!r}" for name, value in shown.items() if name != "is_train")
+        """What printing shows: the constructor's arguments that are kept as plain attributes."""
+        code = getattr(type(self).__init__, "__code__", None)
+        names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
+        kept = {name: vars(self).get(name) for name in names if name != "is_train"}
+        return ", ".join(f"{name}={v!r}" for name, v in kept.items() if _is_plain(v))
+
+    def _printed(self, above: tuple[Module, ...]) -> str:
+        name = type(self).__name__
+        if any(self is module for module in above):
+            return f"{name}(...)"
+        lines = [f"{key}: {_printed(child, (*above, self))}" for key, child in self._shown()]
+        if not lines:
+            return f"{name}({self.extra_repr()})"
+        body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n    ")
+        return f"{name}(\n    {body}\n)"
+
+    def _shown(self) -> list[tuple[str, Any]]:
+        return list(self.named_children())
 
     def __repr__(self) -> str:
-        lines = [f"{name}: {child!r}" for name, child in self.named_children()]
-        if not lines:
-            return f"{type(self).__name__}({self.extra_repr()})"
-        body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n    ")
-        return f"{type(self).__name__}(\n    {body}\n)"
+        return self._printed(())
+
+
+def make_module(func: Callable[..., Any], exec_n_args: int = 1) -> type[Module]:
+    """A module class that passes its constructor's arguments on to `func`, after the inputs.
+
+    As in Jittor, it takes any number of inputs, whatever `exec_n_args` says.
+    """
+
+    class Made(Module):
+        def __init__(self, *args: Any, **kw: Any) -> None:
+            self.args, self.kw = args, kw
+
+        def execute(self, *inputs: Any, **keywords: Any) -> Any:
+            return func(*inputs, *self.args, **{**self.kw, **keywords})
+
+        def extra_repr(self) -> str:
+            return ", ".join([*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kw.items())])
+
+    Made.__name__ = Made.__qualname__ = getattr(func, "__name__", type(func).__name__)
+    Made.__doc__ = func.__doc__
+    return Made
 
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(item is None or _is_plain(item) for item in value)
+    return isinstance(value, int | float | str)
+
+
+def _printed(member: Any, above: tuple[Module, ...]) -> str:
+    if type(member).__repr__ is Module.__repr__:  # type: ignore[comparison-overlap]
+        return Module._printed(member, above)
+    return str(getattr(member, "__name__", member))
+
+
+def _as_torch(x: Var) -> Any:
+    torch = importlib.import_module("torch")
+    if x.dtype == "bfloat16":
+        return torch.from_numpy(x.numpy().view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x.numpy())

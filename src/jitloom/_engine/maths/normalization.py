@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import SQRT
@@ -65,10 +67,15 @@ def _(
     ]
 
 
+def _check_unless_scalar(who: str, shape: Sequence[int], **parameters: Node | None) -> None:
+    for name, parameter in parameters.items():
+        if parameter is not None and parameter.ndim:
+            check_parameter(who, name, parameter, shape)
+
+
 def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> list[Node | None]:
     check_channels(who, x, channels)
-    for name, vector in vectors.items():
-        check_parameter(who, name, vector, [channels])
+    _check_unless_scalar(who, [channels], **vectors)
     return [None if v is None else along(v, 1, x.ndim) for v in vectors.values()]
 
 
@@ -78,8 +85,11 @@ def batch_norm_training(
     eps: Node, momentum: Node, *, unbiased: bool,
 ) -> tuple[Node, Node, Node]:  # fmt: skip
     """The output, and the running mean and variance moved toward this batch's."""
-    (channels,) = running_mean.shape
-    weight, bias = _per_channel("batch_norm", x, channels, weight=weight, bias=bias)
+    channels = running_mean.size
+    weight, bias, *_ = _per_channel(
+        "batch_norm", x, channels, weight=weight, bias=bias, mean=running_mean,
+        variance=running_variance,
+    )  # fmt: skip
     axes = (0, *range(2, x.ndim))
     count = count_of(x, axes)
     if count == 0:
@@ -104,3 +114,41 @@ def batch_norm_inference(
     assert variances is not None
     scale = 1 / SQRT(as_float(variances) + eps)
     return like(_affine(as_float(x) - means, scale, weight, bias, fold=True), x)
+
+
+@composite(sizes=("shape",))
+def layer_norm(
+    x: Node, weight: Node | None, bias: Node | None, eps: Node, *, shape: tuple[int, ...]
+) -> Node:
+    """Standardise over the last axes, whose extents are `shape`."""
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(
+            f"layer_norm expects a shape that ends in {list(shape)}, but got {list(x.shape)}."
+        )
+    _check_unless_scalar("layer_norm", shape, weight=weight, bias=bias)
+    return standardise(x, weight, bias, eps, axes=tuple(range(x.ndim - len(shape), x.ndim)))[0]
+
+
+@composite
+def instance_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node) -> Node:
+    """Standardise each channel of each sample."""
+    if x.ndim < 3:
+        raise ShapeError(f"instance_norm expects [batch, channels, *space], not {list(x.shape)}.")
+    weight, bias = _per_channel("instance_norm", x, x.shape[1], weight=weight, bias=bias)
+    return standardise(x, weight, bias, eps, axes=tuple(range(2, x.ndim)))[0]
+
+
+@composite
+def group_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node, *, groups: int) -> Node:
+    """Standardise each of `groups` runs of channels of each sample."""
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
+        raise ShapeError(f"group_norm cannot split axis 1 of {list(x.shape)} into {groups} groups.")
+    _check_unless_scalar("group_norm", x.shape[1:2], weight=weight, bias=bias)
+    split = groups, x.shape[1] // groups
+    grouped = reshape(x, (x.shape[0], *split, *x.shape[2:]))
+    weight, bias = (
+        v if v is None or not v.ndim else along(reshape(v, split), 1, grouped.ndim)
+        for v in (weight, bias)
+    )
+    y = standardise(grouped, weight, bias, eps, axes=tuple(range(2, grouped.ndim)))[0]
+    return reshape(y, x.shape)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import ceildiv, floordiv, ravel
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32, UINT8
-from jitloom._engine.ir.elementwise import constant, where
-from jitloom._engine.ir.expr import Axis, Index
+from jitloom._engine.ir.dtypes import INT32, UINT8, DType
+from jitloom._engine.ir.elementwise import check_index, constant, where
+from jitloom._engine.ir.expr import Axis, Index, Lookup
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import (
     axes_over,
@@ -69,6 +69,37 @@ def _(
 
 
 @composite
+def extreme_pool_with_positions(
+    x: Node, *, op: str, kernel: Shape, sliding: Sliding, ceil_mode: bool, dtype: DType
+) -> tuple[Node, Node]:
+    """The extremes, and where each lies, counted row-major over the pooled axes of `x`."""
+    y, winner = extreme_pool(x, op=op, kernel=kernel, sliding=sliding, ceil_mode=ceil_mode)
+    space, rank, flat = axes_over(*y.shape), len(kernel), constant(0, dtype)
+    for n, (stride, padding, dilation) in enumerate(zip(*sliding, strict=True)):
+        tap = winner.cast(dtype) // math.prod(kernel[n + 1 :]) % kernel[n]
+        at = index(space, space[n - rank] * stride - padding, dtype) + tap * dilation
+        # Padding wins only in a tie with every element, and then the first of those stands in.
+        flat = flat * x.shape[n - rank] + where(at < 0, at % dilation, at)
+    return y, flat
+
+
+@composite(sizes=("shape",))
+def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
+    """Zeros whose last axes are `shape`, with each element of `x` at its row-major position."""
+    rank, count = len(shape), math.prod(shape)
+    if x.ndim <= rank or positions.shape != x.shape:
+        raise ShapeError(
+            f"unpool needs channels, {rank} more axes and one index for each element, "
+            f"but got shapes {list(x.shape)} and {list(positions.shape)}."
+        )
+    positions = check_index(positions, (positions >= 0) & (positions < count), count, "index")
+    space, leading = axes_over(*x.shape), x.shape[:-rank]
+    at = (*space[:-rank], Lookup(0, *space))
+    flat = reindex_reduce("set", x, (*leading, count), at, lookups=[positions])
+    return reshape(flat, (*leading, *shape))
+
+
+@composite
 def average_pool(
     x: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool, count_padding: bool
 ) -> Node:
@@ -84,27 +115,59 @@ def average_pool(
     return like(total / reduce("add", ones, range(rank, 2 * rank)), x)
 
 
-@composite
-def adaptive_average_pool(x: Node, *, shape: Sequence[int | None]) -> Node:
-    """Output `i` of `n` averages from floor(i * extent / n) up to ceil((i + 1) * extent / n)."""
+def _adaptive_windows(
+    x: Node, shape: Sequence[int | None], fixed: bool
+) -> tuple[tuple[Axis, ...], list[Index], list[Index], Index]:
+    """The space of outputs and taps, where it reads `x`, which taps count, and how many do.
+
+    Output `i` of `n` covers floor(i * extent / n) up to ceil((i + 1) * extent / n). If `fixed`,
+    the windows are instead of one size, and extent // n apart.
+    """
     rank = len(shape)
-    if x.ndim <= rank or any(n is not None and n < 1 for n in shape):
+    if x.ndim <= rank or 0 in x.shape[-rank:] or any(n is not None and n < 1 for n in shape):
         raise ShapeError(f"adaptive pooling cannot turn shape {list(x.shape)} into {list(shape)}.")
-    extents = x.shape[-rank:]
-    counts = [extent if n is None else n for n, extent in zip(shape, extents, strict=True)]
-    if all(n == 1 for n in counts):
+    pairs = [(extent, n or extent) for n, extent in zip(shape, x.shape[-rank:], strict=True)]
+    if fixed:
+        kernel = [extent - (n - 1) * (extent // n) for extent, n in pairs]
+    else:
+        kernel = [extent // n + (0 if extent % n == 0 else 2) for extent, n in pairs]
+    space = axes_over(*x.shape[:-rank], *(n for _, n in pairs), *kernel)
+    at: list[Index] = list(space[: x.ndim - rank])
+    inside: list[Index] = []
+    area: Index = 1
+    for (extent, n), i, tap in zip(pairs, space[x.ndim - rank :], space[x.ndim :], strict=False):
+        start = i * (extent // n) if fixed else floordiv(i * extent, n)
+        stop = start + tap.extent if fixed else ceildiv((i + 1) * extent, n)
+        at.append(start + tap)
+        inside.append(stop - 1 - start - tap)
+        area = area * (stop - start)
+    return space, at, inside, area
+
+
+@composite
+def adaptive_average_pool(x: Node, *, shape: Sequence[int | None], fixed: bool = False) -> Node:
+    """Average the last axes down to `shape`, where None keeps an extent."""
+    space, at, inside, area = _adaptive_windows(x, shape, fixed)
+    rank = len(shape)
+    if all(n == 1 for n in shape):
         return mean(x, axes=tuple(range(-rank, 0)), keepdims=True)
-    pairs = list(zip(extents, counts, strict=True))
-    kernel = [extent // n + (0 if extent % n == 0 else 2) for extent, n in pairs]
-    space = axes_over(*x.shape[:-rank], *counts, *kernel)
-    positions, taps = space[x.ndim - rank : x.ndim], space[x.ndim :]
-    starts = [floordiv(i * extent, n) for i, (extent, n) in zip(positions, pairs, strict=True)]
-    stops = [ceildiv((i + 1) * extent, n) for i, (extent, n) in zip(positions, pairs, strict=True)]
-    at = [start + tap for start, tap in zip(starts, taps, strict=True)]
-    inside = [stop - 1 - i for stop, i in zip(stops, at, strict=True)]
-    windows = reindex(
-        as_float(x), space, [*space[: x.ndim - rank], *at], where=inside, in_bounds=True
-    )
+    windows = reindex(as_float(x), space, at, where=inside, in_bounds=True)
     total = reduce("add", windows, range(x.ndim, len(space)))
-    area = math.prod(stop - start for start, stop in zip(starts, stops, strict=True))
-    return like(total / index(positions, area, total.dtype), x)
+    return like(total / index(space[x.ndim - rank : x.ndim], area, total.dtype), x)
+
+
+@composite
+def adaptive_max_pool(
+    x: Node, *, shape: Sequence[int | None], fixed: bool, dtype: DType
+) -> tuple[Node, Node]:
+    """The maxima, and where each first lies, counted row-major over the pooled axes of `x`."""
+    space, at, inside, _ = _adaptive_windows(x, shape, fixed)
+    rank, taps = len(shape), range(x.ndim, len(space))
+    least, count = constant(identity_of("maximum", x.dtype), x.dtype), math.prod(x.shape[-rank:])
+    windows = reindex(x, space, at, fill=least, where=inside, in_bounds=True)
+    wins = windows.eq(reduce("maximum", windows, taps, keepdims=True)) | windows.ne(windows)
+    places = index(space, ravel(at[-rank:], x.shape[-rank:]), dtype)
+    positions = reduce("minimum", where(wins, places, count - 1), taps)
+    out = axes_over(*positions.shape)
+    flat = reshape(x, (*x.shape[:-rank], count))
+    return reindex(flat, out, (*out[:-rank], Lookup(0, *out)), lookups=[positions]), positions

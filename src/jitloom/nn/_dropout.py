@@ -1,0 +1,70 @@
+"""Dropout of elements, channels and samples. It does nothing until `is_train` is set."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.maths import dropout as maths
+from jitloom._var.recording import record
+from jitloom._var.tensor import Var
+from jitloom.nn._module import Module
+
+
+def check_probability(who: str, p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{who} needs a probability from 0 to 1, but got {p}.")
+
+
+def _dropped(who: str, x: Var, p: float, is_train: bool, independent: int) -> Var:
+    check_probability(who, p)
+    if not is_train or p == 0:
+        return x.clone()
+    key, offset = GENERATOR.take(math.prod(x.shape[:independent]))
+    return record(maths.dropout, x, key, offset, float(p), independent=independent)
+
+
+def dropout(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """Zero each element with probability `p`, and divide the others by 1 - p."""
+    return _dropped("dropout", x, p, is_train, x.ndim)
+
+
+def dropout2d(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """`dropout` of whole channels of [batch, channels, height, width]; the batch is optional."""
+    if x.ndim not in (3, 4):
+        raise ShapeError(f"dropout2d expects 3 or 4 axes, but the input has shape {x.shape}.")
+    return _dropped("dropout2d", x, p, is_train, x.ndim - 2)
+
+
+def droppath(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """`dropout` of whole samples: stochastic depth."""
+    return _dropped("droppath", x, p, is_train, 1)
+
+
+class _Dropping(Module):
+    def __init__(self, p: float = 0.5, is_train: bool = False) -> None:
+        check_probability(type(self).__name__, p)
+        self.p = p
+        self.is_train = is_train
+
+
+class Dropout(_Dropping):
+    """`dropout` as a layer. It starts outside training mode."""
+
+    def execute(self, input: Var) -> Var:
+        return dropout(input, self.p, self.is_train)
+
+
+class Dropout2d(_Dropping):
+    """`dropout2d` as a layer. It starts outside training mode."""
+
+    def execute(self, input: Var) -> Var:
+        return dropout2d(input, self.p, self.is_train)
+
+
+class DropPath(_Dropping):
+    """`droppath` as a layer. It starts outside training mode."""
+
+    def execute(self, x: Var) -> Var:
+        return droppath(x, self.p, self.is_train)

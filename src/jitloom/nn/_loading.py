@@ -1,0 +1,95 @@
+"""Filling a module's Vars from a state dict: all of them or, on an error, none."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.state_keys import KeyReport, Slot, compare_keys
+from jitloom._var.creation import array
+from jitloom._var.tensor import Var
+
+_BATCH_COUNTER = "num_batches_tracked"
+"""PyTorch's norms save this, and Jittor's have no use for it."""
+
+
+class StateDictError(JitloomError, ValueError):
+    """The keys of a state dict do not fit the module."""
+
+
+def load_into(
+    who: str, targets: Sequence[tuple[Slot, Var]], state: Any, strict: bool | None
+) -> KeyReport:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{who} loads a dict of names and arrays, but got {type(state).__name__}.")
+    known = {name for slot, _ in targets for name in slot.names}
+    given = {
+        str(key): _readable(value)
+        for key, value in state.items()
+        if key in known or str(key).rpartition(".")[2] != _BATCH_COUNTER
+    }
+    shapes = {key: None if v is None else tuple(v.shape) or (1,) for key, v in given.items()}
+    report = compare_keys([slot for slot, _ in targets], shapes)
+    nested = [key for key, value in state.items() if isinstance(value, Mapping)]
+    _judge(who, report, len(given), nested, strict)
+
+    updates = []
+    for slot, target in targets:
+        keys = [name for name in slot.names if given.get(name) is not None]
+        if keys:
+            _check_ties_agree(who, {key: given[key] for key in keys})
+            updates.append((target, _converted(given[keys[0]], target)))
+    for target, source in updates:
+        target._assign(source, keep_history=False)
+    return report
+
+
+def _judge(who: str, report: KeyReport, count: int, nested: list[Any], strict: bool | None) -> None:
+    if not any(report):
+        return
+    details = report.describe()
+    if nested:
+        details += f"\n  The weights may be one level down, under {' or '.join(map(repr, nested))}."
+    refusal = f"{who} cannot load this state dict, and is unchanged:\n{details}"
+    if report.misshapen_keys:
+        raise ShapeError(refusal)
+    nothing_fits = 0 < count == len(report.unexpected_keys)
+    if strict or (strict is None and nothing_fits):
+        raise StateDictError(refusal)
+    if strict is None or nothing_fits:
+        warnings.warn(f"{who} loads only the keys that match:\n{details}", stacklevel=4)
+
+
+def _readable(value: Any) -> Any:
+    """`value` as a Var or an array of numbers, or None if it is neither."""
+    if isinstance(value, Var):
+        return value
+    if type(value).__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
+        value = value.detach().cpu()
+        is_exotic = value.is_floating_point() and value.element_size() <= 2  # to NumPy
+        return (value.float() if is_exotic else value).numpy()
+    try:
+        values = np.asarray(value)
+    except ValueError:  # a ragged list
+        return None
+    return values if np.can_cast(values.dtype, np.float64, "same_kind") else None
+
+
+def _converted(source: Any, target: Var) -> Var:
+    if not isinstance(source, Var) and source.dtype.kind not in "biuf":
+        source = source.astype(np.float32)
+    return array(source, target.dtype)
+
+
+def _check_ties_agree(who: str, sources: Mapping[str, Any]) -> None:
+    (first_key, first), *others = sources.items()
+    for key, other in others:
+        if other is not first and not np.array_equal(first, other, equal_nan=True):
+            raise StateDictError(
+                f"{who} cannot load this state dict, and is unchanged: {first_key} and {key} "
+                "are one tied Var, but their values differ."
+            )
