@@ -1,4 +1,5 @@
-"""Optimisers."""
+"""Optimisers, and the base of learning-rate schedules."""
 
-from jitloom.optim._optimizer import Optimizer
-from jitloom.optim._rules import SGD, Adam, AdamW
+from jitloom.optim._optimizer import Optimizer, opt_grad
+from jitloom.optim._rules import SGD, Adam, AdamW, RMSprop
+from jitloom.optim._schedule import LambdaLR, LRScheduler

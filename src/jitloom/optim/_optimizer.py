@@ -1,56 +1,90 @@
-"""The base of the optimisers: parameter groups, and the gradients gathered for them."""
+"""The base of the optimisers: the gradients gathered for parameter groups, and the step."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.backward import gradients
-from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.records import STOPPED, Tracked
 from jitloom._engine.handles.updates import Updates
 from jitloom._engine.handles.upkeep import UPKEEP
-from jitloom._var.creation import zeros_like
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.maths import optimizers
+from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
+from jitloom.optim import _groups, _state
+from jitloom.optim._groups import Group, Parameters, accepting_parameters
 
-Parameters: TypeAlias = Iterable[Var] | Iterable[Mapping[str, Any]]
-Group: TypeAlias = dict[str, Any]
+
+class Rule(NamedTuple):
+    """How one group is updated."""
+
+    op: Composite[..., Any]
+    keys: tuple[str, ...]
+    """The group's lists that `op` updates beside "params"."""
+    settings: tuple[Any, ...]
+    attributes: Attributes = ()
 
 
 class Optimizer:
     """`params` is a list of Vars, or of groups: dicts with "params" and settings of their own.
 
-    Gradients belong to the optimiser, so two optimisers never disturb each other.
+    Gradients belong to the optimiser, so two optimisers never disturb each other. A subclass's
+    `step` calls `pre_step`, updates each group's "params" from its "grads", and calls `post_step`.
+    `param_sync_iter` is how often a parallel job realigns its parameters; one process never does.
     """
 
-    def __init__(self, params: Parameters, lr: float) -> None:
+    _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
+    _state_keys: ClassVar[tuple[str, ...]] = ()
+
+    @accepting_parameters
+    def __init__(self, params: Parameters, lr: float, param_sync_iter: int = 10000) -> None:
+        if not hasattr(lr, "__float__"):
+            raise TypeError(f"{type(self).__name__} needs a number as lr, but got {lr!r}.")
         self.lr = lr
+        self.param_sync_iter = param_sync_iter
         self.n_step = 0
+        """The number of backward passes so far."""
         self.param_groups: list[Group] = []
-        self._has_gradients = False
-        given: list[Any] = [params] if isinstance(params, Var) else list(params)
-        if not given:
+        self._gathered = 0
+        """How many of those passes the gradients hold."""
+        self._inputs: list[Var] = []
+        self._updates: Updates | None = None
+        given: Any = params if isinstance(params, Var | set | frozenset) else list(params)
+        if isinstance(given, list) and not given:
             raise ValueError(f"{type(self).__name__} got no parameters.")
-        for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
-            self.add_param_group(group)
+        is_grouped = isinstance(given, list) and isinstance(given[0], Mapping)
+        for group in given if is_grouped else [{"params": given}]:
+            # A subclass's own method may need attributes that it has yet to set.
+            Optimizer.add_param_group(self, group)
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        params = [group["params"]] if isinstance(group["params"], Var) else list(group["params"])
-        for parameter in params:
-            if not isinstance(parameter, Var):
-                raise TypeError(f"An optimiser takes Vars, but got a {type(parameter).__name__}.")
-        known = {id(each) for other in self.param_groups for each in other["params"]}
-        if any(id(parameter) in known for parameter in params):
-            raise ValueError("A parameter appears in more than one of the optimiser's groups.")
-        distinct = list({id(parameter): parameter for parameter in params}.values())
-        self.param_groups.append({**group, "params": distinct})
+        self.param_groups.append(_groups.new_group(group, self.param_groups, self._state_keys))
 
-    def _setting(self, group: Group, name: str) -> Any:
-        return group[name] if name in group else getattr(self, name)
+    def set_input_into_param_group(self, inputs: Var | Iterable[Any]) -> None:
+        """Also differentiate as far as `inputs`, so that the backward hooks on the way run."""
+        listed = [inputs] if isinstance(inputs, Var) else inputs
+        self._inputs = [each for each in listed if isinstance(each, Var)]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The public attributes, which hold the settings of the groups that lack their own."""
+        return {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of all but the parameters, as dicts, lists, numbers and Vars."""
+        return _state.state_of(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`. One that does not fit raises, and changes nothing."""
+        _state.restore(self, state)
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has gathered."""
-        self._has_gradients = False
+        self._gathered = 0
         for group in self.param_groups:
             group.pop("grads", None)
 
@@ -63,49 +97,148 @@ class Optimizer:
                 "The loss is stopped, so it has no gradient.",
                 hint="Was it computed under no_grad, or from stopped Vars only?",
             )
-        is_accumulating = self._has_gradients
         self._gather(loss, retain_graph)
-        self._has_gradients = True
-        if is_accumulating:
-            UPKEEP.settle()
+        self.n_step += 1
+        self._gathered += 1
+        if self._gathered > 1:
+            try:
+                UPKEEP.settle()
+            except BaseException:
+                self.n_step -= self._gathered
+                self.zero_grad()
+                raise
 
     def _gather(self, loss: Var, retain_graph: bool) -> None:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
-        found = iter(gradients(loss, params, differentiable=False, retain=retain_graph))
+        targets = params + self._inputs
+        found = iter(gradients(loss, targets, differentiable=False, retain=retain_graph))
         for group in self.param_groups:
-            earlier = group.get("grads") or [None] * len(group["params"])
+            earlier = (self._gathered and group.get("grads")) or [None] * len(group["params"])
             group["grads"] = [
                 _accumulated(parameter, before, next(found))
                 for parameter, before in zip(group["params"], earlier, strict=True)
             ]
+
+    def find_grad(self, v: Var) -> Var:
+        """The gradient gathered for `v`. What is assigned to it is what `step` uses."""
+        for group in self.param_groups:
+            for number, parameter in enumerate(group["params"]):
+                if parameter is not v:
+                    continue
+                if "grads" not in group:
+                    raise GradientError(
+                        "The optimiser holds no gradients: step and zero_grad clear them.",
+                        hint="Read them between optimizer.backward(loss) and optimizer.step().",
+                    )
+                grad: Var = group["grads"][number]
+                return grad
+        raise GradientError("This Var is not among the optimiser's parameters.")
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Var | None:
+        """Scale the gathered gradients so that their joint norm is at most `max_norm`.
+
+        Returns the norm that they had, or None if there are none.
+        """
+        limit, power = float(max_norm), float(norm_type)
+        if not (limit >= 0 and power > 0):
+            raise ValueError(
+                f"clip_grad_norm needs max_norm >= 0 and norm_type > 0, not {limit} and {power}."
+            )
+        grads = [
+            grad
+            for group in self.param_groups
+            for parameter, grad in zip(group["params"], group.get("grads", ()), strict=False)
+            if not parameter._record.stopped
+        ]
+        if not grads:
+            return None
+        norm = {2.0: "euclidean", math.inf: "maximum"}.get(power, "power")
+        total, *clipped = record_all(optimizers.clip_by_norm, limit, power, *grads, norm=norm)
+        for grad, new in zip(grads, clipped, strict=True):
+            grad._rebind(new._stored, STOPPED)
+        return total
+
+    def pre_step(self, loss: Var | None, retain_graph: bool = False) -> None:
+        """Take the gradients of `loss`, if given, and see that each group has its "grads"."""
+        if loss is not None:
+            self.backward(loss, retain_graph)
+        elif not self._gathered:
+            if not any("grads" in group for group in self.param_groups):
+                raise GradientError(
+                    "step has no gradients.", hint="Give it a loss, or call backward."
+                )
+            self.n_step += 1  # the program has written the gradients itself
+            self._gathered = 1
+        for group in self.param_groups:
+            if "grads" not in group:
+                group["grads"] = [*map(_groups.zero_gradient, group["params"])]
+
+    def post_step(self) -> None:
+        """Clear the gradients, make the parameters leaves again, and compute their new values."""
+        updates, self._updates = self._updates, None
+        passes = self._gathered
+        self.zero_grad()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter._record.step is not None:
+                    parameter._start_gradient()
+        try:
+            (updates or Updates()).commit()
+        except BaseException:
+            self.n_step -= passes
+            raise
 
     def step(self, loss: Var | None = None, retain_graph: bool = False) -> None:
         """Take the gradients of `loss`, if given; update the parameters; clear the gradients.
 
         If the computation raises, as it does for a bad label, no parameter changes.
         """
-        if loss is not None:
-            self.backward(loss, retain_graph)
-        elif not self._has_gradients:
-            raise GradientError("step has no gradients.", hint="Give it a loss, or call backward.")
+        self.pre_step(loss, retain_graph)
+        self._updates = self._recorded()
+        self.post_step()
+
+    def _recorded(self) -> Updates:
+        """Every group is checked before the first is changed."""
+        planned = [_arguments(group, self._rule(group)) for group in self.param_groups]
         updates = Updates()
-        for group in self.param_groups:
-            chosen = [n for n, each in enumerate(group["params"]) if not each._record.stopped]
-            if chosen:
-                self._update(updates, group, chosen)
-        self.zero_grad()
-        updates.commit()
-        self.n_step += 1
+        for arguments in filter(None, planned):
+            updates.add(*arguments)
+        return updates
 
-    def _update(self, updates: Updates, group: Group, chosen: list[int]) -> None:
-        """Record the update of the `chosen` parameters of a group."""
-        raise NotImplementedError(f"{type(self).__name__} does not define step.")
+    def _settings(self, group: Group) -> list[Any]:
+        return [group.get(name, getattr(self, name)) for name in self._setting_names]
+
+    def _rule(self, group: Group) -> Rule:
+        settings = group.get("lr", self.lr), None, 0.0, None
+        return Rule(optimizers.sgd, (), settings, (("nesterov", False),))
 
 
-def _accumulated(parameter: Var, before: Var | None, found: Any) -> Var | None:
-    """A parameter that the loss does not reach gets zeros; a stopped one gets None."""
-    if found is None:
-        is_new = before is None and not parameter.is_stop_grad()
-        return zeros_like(parameter).stop_grad() if is_new else before
-    grad = Var._of(found[0], STOPPED)
-    return grad if before is None else before + grad
+def opt_grad(v: Var, opt: Optimizer) -> Var:
+    """The gradient that `opt.backward` has gathered for `v`."""
+    return opt.find_grad(v)
+
+
+def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> Var:
+    """A parameter that the loss does not reach gets zeros."""
+    if found is not None:
+        grad = Var._of(found[0], STOPPED)
+        return grad if before is None else before.assign(before + grad)
+    if before is not None:
+        return before
+    is_stopped = parameter._record.stopped
+    return _groups.unused_gradient(parameter) if is_stopped else _groups.zero_gradient(parameter)
+
+
+def _arguments(group: Group, rule: Rule) -> tuple[Any, ...] | None:
+    """What `Updates.add` takes for the group's parameters that are not stopped, if any."""
+    params = group["params"]
+    chosen = [n for n, each in enumerate(params) if not each._record.stopped]
+    if not chosen:
+        return None
+    for key in ("grads", *rule.keys):
+        _groups.check_beside(params, key, group.get(key))
+    lists = [params, *[group[key] for key in rule.keys]]
+    state = [each[n] for n in chosen for each in lists]
+    numbers = [x if x is None or isinstance(x, Var) else float(x) for x in rule.settings]
+    layout = ("count", len(chosen)), ("width", len(lists))
+    return rule.op, state, [group["grads"][n] for n in chosen] + numbers, layout + rule.attributes

@@ -2,46 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from jitloom._engine.handles.updates import Updates
-from jitloom._engine.ir.composite import Composite
 from jitloom._engine.maths import optimizers
-from jitloom._var.creation import zeros
-from jitloom._var.tensor import Var
-from jitloom.optim._optimizer import Group, Optimizer, Parameters
-
-
-def _zeros_for(group: Group) -> list[Var]:
-    """State is never kept in 16 bits, where small averages would vanish."""
-    return [
-        zeros(each.shape, each._stored.type.dtype.working.name).stop_grad()
-        for each in group["params"]
-    ]
-
-
-def _record(
-    updates: Updates,
-    op: Composite[..., Any],
-    group: Group,
-    chosen: list[int],
-    keys: Sequence[str],
-    settings: Sequence[Any],
-    **attributes: bool,
-) -> None:
-    """`keys` name the group's lists that the rule updates, starting with "params"."""
-    state = [group[key][n] for n in chosen for key in keys]
-    grads = group.get("grads") or [None] * len(group["params"])
-    given = [zeros(group["params"][n].shape) if grads[n] is None else grads[n] for n in chosen]
-    numbers = [each if each is None or isinstance(each, Var) else float(each) for each in settings]
-    layout = ("count", len(chosen)), ("width", len(keys))
-    updates.add(op, state, given + numbers, (*layout, *attributes.items()))
+from jitloom.optim._groups import Group, Parameters, accepting_parameters
+from jitloom.optim._optimizer import Optimizer, Rule
 
 
 class SGD(Optimizer):
     """Gradient descent, with optional momentum. Dampening applies from the first step."""
 
+    _setting_names = ("lr", "weight_decay", "momentum", "dampening", "nesterov")
+    _state_keys = ("values",)
+
+    @accepting_parameters
     def __init__(
         self,
         params: Parameters,
@@ -51,31 +25,47 @@ class SGD(Optimizer):
         dampening: float = 0,
         nesterov: bool = False,
     ) -> None:
+        super().__init__(params, lr)
         self.momentum = momentum
         self.weight_decay = weight_decay
         self.dampening = dampening
         self.nesterov = nesterov
-        super().__init__(params, lr)
 
-    def add_param_group(self, group: Mapping[str, Any]) -> None:
-        super().add_param_group(group)
-        self.param_groups[-1]["values"] = _zeros_for(self.param_groups[-1])
-
-    def _update(self, updates: Updates, group: Group, chosen: list[int]) -> None:
-        rate, decay, momentum, dampening, nesterov = (
-            self._setting(group, name)
-            for name in ("lr", "weight_decay", "momentum", "dampening", "nesterov")
-        )
-        keys = ("params", "values") if momentum else ("params",)
+    def _rule(self, group: Group) -> Rule:
+        rate, decay, momentum, dampening, nesterov = self._settings(group)
+        keys = self._state_keys if momentum else ()
         settings = rate, decay or None, momentum, dampening or None
-        _record(updates, optimizers.sgd, group, chosen, keys, settings, nesterov=bool(nesterov))
+        return Rule(optimizers.sgd, keys, settings, (("nesterov", bool(nesterov)),))
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of its running mean square."""
+
+    _setting_names = ("lr", "alpha", "eps")
+    _state_keys = ("values",)
+
+    @accepting_parameters
+    def __init__(
+        self, params: Parameters, lr: float = 0.01, eps: float = 1e-8, alpha: float = 0.99
+    ) -> None:
+        if not 0 <= alpha <= 1:
+            raise ValueError(f"RMSprop needs alpha from 0 to 1, but got {alpha}.")
+        super().__init__(params, lr)
+        self.eps = eps
+        self.alpha = alpha
+
+    def _rule(self, group: Group) -> Rule:
+        return Rule(optimizers.rmsprop, self._state_keys, tuple(self._settings(group)))
 
 
 class Adam(Optimizer):
-    """Adam as Jittor has it: `eps` is added before the bias correction."""
+    """Adam as Jittor has it: `eps` is added before the bias correction, which counts `n_step`."""
 
+    _setting_names = ("lr", "weight_decay", "betas", "eps")
+    _state_keys = ("m", "values")
     _decoupled = False
 
+    @accepting_parameters
     def __init__(
         self,
         params: Parameters,
@@ -86,25 +76,20 @@ class Adam(Optimizer):
     ) -> None:
         if isinstance(eps, Sequence):
             raise TypeError(f"{type(self).__name__} takes eps before betas, but got eps={eps}.")
+        super().__init__(params, lr)
         self.eps = eps
         self.betas = betas
         self.weight_decay = weight_decay
-        super().__init__(params, lr)
+        for group in self.param_groups:
+            self._rule(group)
 
-    def add_param_group(self, group: Mapping[str, Any]) -> None:
-        super().add_param_group(group)
-        added = self.param_groups[-1]
-        added["m"], added["values"] = _zeros_for(added), _zeros_for(added)
-
-    def _update(self, updates: Updates, group: Group, chosen: list[int]) -> None:
-        rate, decay, betas, eps = (
-            self._setting(group, name) for name in ("lr", "weight_decay", "betas", "eps")
-        )
-        _record(
-            updates, optimizers.adam, group, chosen, ("params", "m", "values"),
-            (rate, decay or None, *betas, eps, self.n_step + 1),
-            decoupled=self._decoupled, corrects_eps=not self._decoupled,
-        )  # fmt: skip
+    def _rule(self, group: Group) -> Rule:
+        rate, decay, betas, eps = self._settings(group)
+        if len(betas) != 2 or not (0 <= betas[0] < 1 and 0 <= betas[1] < 1):
+            raise ValueError(f"{type(self).__name__} needs two betas in [0, 1), but got {betas}.")
+        settings = rate, decay or None, *betas, eps, max(self.n_step, 1)
+        attributes = ("decoupled", self._decoupled), ("corrects_eps", not self._decoupled)
+        return Rule(optimizers.adam, self._state_keys, settings, attributes)
 
 
 class AdamW(Adam):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ir.elementwise import SQRT
+from jitloom._engine.ir.composite import Composite, composite
+from jitloom._engine.ir.elementwise import ADD, MAXIMUM, MINIMUM, SQRT
 from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.reductions import as_float
 
 
@@ -65,3 +66,35 @@ def adam(
     floor = eps if corrects_eps else eps * correction
     step = first * (rate * correction / (1 - beta1**steps)) / (SQRT(second) + floor)
     return parameter - step, first, second
+
+
+@for_a_group
+def rmsprop(state: list[Node], grad: Node, rate: Node, alpha: Node, eps: Node) -> tuple[Node, ...]:
+    parameter, square = state
+    square = square * alpha + grad * grad * (1 - alpha)
+    return parameter - grad * rate / (SQRT(square) + eps), square
+
+
+@composite
+def clip_by_norm(limit: Node, power: Node, *grads: Node, norm: str) -> tuple[Node, ...]:
+    """The joint norm of `grads`, then each of them scaled so that it is at most `limit`.
+
+    `norm` is "euclidean", "maximum", or "power" for the p-norm with p = `power`.
+    """
+    sizes = [abs(as_float(grad)) for grad in grads if grad.size != 0] or [as_float(limit) * 0]
+    if norm == "maximum":
+        total = _over_all("maximum", MAXIMUM, sizes)
+    elif norm == "euclidean":
+        total = SQRT(_over_all("add", ADD, [size * size for size in sizes]))
+    else:
+        total = _over_all("add", ADD, [size**power for size in sizes]) ** (1 / power)
+    scale = MINIMUM(limit / (total + 1e-6), 1)
+    return total, *[(as_float(grad) * scale).cast(grad.dtype) for grad in grads]
+
+
+def _over_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -> Node:
+    """Joined in pairs, so that the expression stays shallow for a thousand arrays."""
+    parts = [reduce(op, x, range(x.ndim)) for x in arrays]
+    while len(parts) > 1:
+        parts = [*map(join, parts[::2], parts[1::2]), *parts[len(parts) // 2 * 2 :]]
+    return parts[0]
