@@ -8,7 +8,8 @@ from functools import cached_property
 
 from jitloom._engine.compiler.axes import split_axes
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, indices, mask_of, substitute
-from jitloom._engine.ir.elementwise import MUL
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import CAST, MUL
 from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, product
 from jitloom._engine.ir.index_map import IndexMap, index_map
 from jitloom._engine.ir.node import Node
@@ -35,6 +36,9 @@ class Factor:
     def substituted(self, values: dict[Axis, Index]) -> Factor:
         index = tuple([substitute(i, values) for i in self.index])
         return Factor(self.node, index, mask_of(substitute(c, values) for c in self.mask))
+
+    def cast(self, dtype: DType) -> Factor:
+        return replace(self, node=self.node.cast(dtype))
 
     def over(self, axes: Sequence[Axis]) -> Factor:
         """The same values, from a view that has exactly `axes`."""
@@ -73,10 +77,21 @@ class Contraction:
     columns: tuple[Axis, ...]
     depth: tuple[Axis, ...]
     windows: tuple[Window, ...] = ()
+    rounded_to: DType | None = None
+    """A 16-bit type that every reader casts the result to, so that it may be rounded at once."""
+
+    @property
+    def dtype(self) -> DType:
+        """Of the products, the sum and the result. A factor may be stored in fewer bits."""
+        return self.left.node.dtype.working
 
     @property
     def result_axes(self) -> tuple[Axis, ...]:
         return self.batch + self.rows + self.columns
+
+
+def is_widening(source: DType, target: DType) -> bool:
+    return source is not target and source.working is target
 
 
 def extent_hint(axes: Iterable[Axis]) -> int:
@@ -84,12 +99,15 @@ def extent_hint(axes: Iterable[Axis]) -> int:
 
 
 def _views(node: Node) -> Iterator[Factor]:
-    """`node` as a factor, then the same through each reindex beneath it that stays affine."""
+    """`node` as a factor, then the same through each widening and affine reindex beneath it."""
     axes = indices(*node.extents)
     factor = Factor(node, coordinates(axes))
     while True:
         yield factor
         primitive = factor.node.primitive
+        if primitive is CAST and is_widening(factor.node.args[0].dtype, factor.node.dtype):
+            factor = replace(factor, node=factor.node.args[0])  # a device may multiply 16 bits
+            continue
         if not isinstance(primitive, Reindex) or len(factor.node.args) > 1:
             return
         source = factor.node.args[0]

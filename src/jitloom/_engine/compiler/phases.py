@@ -30,7 +30,7 @@ def by_phase(contraction: Contraction, contract: Callable[[Contraction], Node]) 
                       *contraction.depth])  # fmt: skip
     contraction = replace(contraction, left=left)
 
-    dtype = left.node.dtype
+    dtype = contraction.dtype
     result = broadcast_to(constant(0, dtype), [axis.extent for axis in space])
     for phases in itertools.product(*(range(window.stride) for window in windows)):
         gather = _gather_form(contraction, phases)

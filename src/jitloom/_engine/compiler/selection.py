@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from jitloom._engine.compiler.contraction import recognise
 from jitloom._engine.compiler.invert import as_gather
 from jitloom._engine.compiler.layout import Layouts
 from jitloom._engine.compiler.target import Target
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import CAST
+from jitloom._engine.ir.expr import product
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.ordered import ArgSort, Scan
@@ -16,17 +21,30 @@ def select_routines(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
 
-    def rule(node: Node, _: Node) -> Node:
+    readers: dict[Node, list[Node]] = {output: [output] for output in graph.outputs}
+    for node in graph.nodes:
+        for arg in node.args:
+            readers.setdefault(arg, []).append(node)
+
+    def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive
         if isinstance(primitive, Scan | ArgSort):
             return Node(primitive, (stored(node.args[0], row_major(node.type)),), node.type)
         if not isinstance(primitive, ReindexReduce):
             return node
         is_sum = primitive.op == "add" and len(node.args) == 1
-        found = recognise(node.args[0], primitive.map) if is_sum else None
-        result = target.claim(found[0], layouts) if found else None
-        if found and result is not None:
-            node = Node(ReindexReduce("add", found[1]), (result,), node.type)
+        if is_sum and (found := recognise(node.args[0], primitive.map)):
+            contraction, onward = found
+            if product(onward.space) == node.type.size:
+                contraction = replace(contraction, rounded_to=_common_rounding(readers[old]))
+            if (result := target.claim(contraction, layouts)) is not None:
+                node = Node(ReindexReduce("add", onward), (result,), node.type)
         return as_gather(node)
 
     return graph.rewritten(rule)
+
+
+def _common_rounding(readers: list[Node]) -> DType | None:
+    dtype = readers[0].dtype
+    alike = all(reader.primitive is CAST and reader.dtype is dtype for reader in readers)
+    return dtype if alike and dtype is not dtype.working else None

@@ -212,8 +212,8 @@ class _Lowering:
                 return terms.literal(value, node.dtype)
             case Elementwise() as op:
                 args = tuple([self.term(arg, point, mask) for arg in node.args])
-                if op is CAST and args[0].dtype is node.dtype:
-                    return args[0]
+                if op is CAST:
+                    return terms.cast(args[0], node.dtype)
                 return make(Apply, node.dtype, args, op)
             case Reindex(map=map):
                 index, inside = self.resolve(node, map.index, map.mask, point, mask)

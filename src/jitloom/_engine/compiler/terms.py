@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.algebra import NEVER, mask_of, recombine, rewrite
 from jitloom._engine.ir.dtypes import BOOL, DType, Scalar
-from jitloom._engine.ir.elementwise import WHERE, Elementwise
+from jitloom._engine.ir.elementwise import CAST, WHERE, Elementwise
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, atoms_in, axes_of
 from jitloom._engine.ir.node import Constant
 
@@ -172,6 +172,13 @@ def position(expr: Index, dtype: DType) -> Term:
     if dtype is BOOL and not rest and len(tests) == len(atoms):
         return holds(mask_of(tests))
     return make(Position, dtype, (), expr)
+
+
+def cast(value: Term, dtype: DType) -> Term:
+    """Widening a 16-bit float and narrowing it again changes nothing."""
+    if isinstance(value, Apply) and value.op is CAST and value.dtype is dtype.working:
+        value = value.args[0] if value.args[0].dtype is dtype else value
+    return value if value.dtype is dtype else make(Apply, dtype, (value,), CAST)
 
 
 def masked(value: Term, mask: Mask) -> Term:

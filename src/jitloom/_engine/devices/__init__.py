@@ -10,6 +10,7 @@ from jitloom._engine.errors import DeviceError
 
 _CLASSES = {
     "cpu": ("cpu.device", "CpuDevice"),
+    "cuda": ("cuda.device", "CudaDevice"),
     "reference": ("reference", "ReferenceDevice"),
 }
 
@@ -17,7 +18,9 @@ _CLASSES = {
 @cache
 def device_named(name: str) -> Device:
     if name not in _CLASSES:
-        raise DeviceError(f"There is no device {name!r}.", hint=f"Use {' or '.join(_CLASSES)}.")
+        raise DeviceError(
+            f"There is no device {name!r}.", hint=f"Use one of {', '.join(_CLASSES)}."
+        )
     module, kind = _CLASSES[name]
     device: Device = getattr(importlib.import_module(f"{__name__}.{module}"), kind)()
     return device

@@ -6,21 +6,31 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import TypeAlias
 
 from jitloom._engine.compiler.nest import Nest
 from jitloom._engine.compiler.terms import Buffer, Check, Data, Term, Total
-from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT64, DType, Scalar
+from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, UINT8, UINT16, DType, Scalar
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, spell
 from jitloom._engine.ir.ranges import is_nonnegative
 
-Argument: TypeAlias = "Buffer | Check | Index"
+Named: TypeAlias = "Buffer | Check | Index"
 
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
+STORAGE = {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}
+"""The dtypes that have another form in memory than in registers."""
 _BITWISE = {"bitand": "&", "bitor": "|", "bitxor": "^"}
+
+
+@cache
+def header(*names: str) -> str:
+    """Files of this package, joined into one text."""
+    return "\n".join((Path(__file__).parent / name).read_text("utf-8") for name in names)
 
 
 def short_name(dtype: DType) -> str:
@@ -50,7 +60,7 @@ class NestWriter(ABC):
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
         self.lines: list[str] = []
-        self.arguments: dict[Argument, str] = {}
+        self.arguments: dict[Named, str] = {}
         self._scopes: list[dict[Term, str]] = [{}]
         self._count = 0
         self._totals_under: dict[Term, frozenset[Term]] = {}
@@ -80,9 +90,13 @@ class NestWriter(ABC):
         self._count += 1
         return f"{prefix}{self._count - 1}"
 
-    def argument(self, what: Argument) -> str:
+    def argument(self, what: Named) -> str:
         prefix = "p" if isinstance(what, Buffer) else "check" if isinstance(what, Check) else "n"
         return self.arguments.setdefault(what, f"{prefix}{len(self.arguments)}")
+
+    def pointer_type(self, buffer: Buffer) -> str:
+        is_written = any(store.buffer is buffer for store in self.nest.stores)
+        return f"{'' if is_written else 'const '}{short_name(buffer.dtype)}_t *"
 
     def known(self, term: Term) -> str | None:
         return next((scope[term] for scope in self._scopes if term in scope), None)

@@ -85,6 +85,28 @@ class Pool:
             self.idle_bytes += capacity
             self._idle.setdefault(capacity, []).append(block)
 
-    def release(self) -> None:
-        self._idle = {}
-        self.idle_bytes = 0
+    def release(self, capacity: int | None = None) -> None:
+        """Free the idle blocks, or those of one capacity."""
+        if capacity is None:
+            self._idle, self.idle_bytes = {}, 0
+        else:
+            self.idle_bytes -= capacity * len(self._idle.pop(capacity, ()))
+
+
+class Arena:
+    """The memory between a plan's kernels. Plans run in turn, so the largest one serves all."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._memory: Memory | None = None
+
+    def address(self, nbytes: int) -> int:
+        if self._memory is None or nbytes > self._memory.block.capacity:
+            self.drop()
+            self._memory = self._pool.allocate(nbytes)
+        return self._memory.address
+
+    def drop(self) -> None:
+        if self._memory is not None:
+            capacity, self._memory = self._memory.block.capacity, None
+            self._pool.release(capacity)

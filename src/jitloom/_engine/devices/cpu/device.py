@@ -30,7 +30,7 @@ class CpuDevice(HostDevice):
         return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
 
     def release_cache(self) -> None:
-        self.runner.drop_arena()
+        self.runner.arena.drop()
         super().release_cache()
 
 

@@ -12,10 +12,10 @@ from jitloom._engine.compiler.phases import by_phase
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.devices.building import NAME, Source
-from jitloom._engine.devices.c_writer import short_name
+from jitloom._engine.devices.c_writer import header, short_name
+from jitloom._engine.devices.compiled import Shifted
 from jitloom._engine.devices.cpu.host import instruction_set, thread_count
-from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument, Shifted
-from jitloom._engine.devices.cpu.toolchain import header
+from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, coordinates, indices
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
@@ -54,7 +54,7 @@ def _source(dtype: DType, call: str) -> Source:
     }  # fmt: skip
     defines = "".join(f"#define {key} {value}\n" for key, value in constants.items())
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
-    prelude = header("base.h", "index.h") + defines + header("gemm.h")
+    prelude = header("cpu/base.h", "index.h") + defines + header("cpu/gemm.h")
     return Source(f"{signature} {{\n    {call};\n}}\n", prelude)
 
 
@@ -153,8 +153,9 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
 
 
 def _contract(contraction: Contraction, layouts: Layouts) -> Node:
-    left, left_strides, left_start = _in_memory(contraction.left, layouts)
-    right, right_strides, right_start = _in_memory(contraction.right, layouts)
+    dtype = contraction.dtype
+    left, left_strides, left_start = _in_memory(contraction.left.cast(dtype), layouts)
+    right, right_strides, right_start = _in_memory(contraction.right.cast(dtype), layouts)
 
     def by_stride(axes: Sequence[Axis], strides: dict[Axis, Index]) -> list[Axis]:
         return sorted(

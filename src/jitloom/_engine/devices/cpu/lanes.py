@@ -21,14 +21,12 @@ from jitloom._engine.compiler.terms import (
     Term,
     holds,
 )
-from jitloom._engine.devices.c_writer import INFIX, NestWriter, c_literal, short_name
-from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT16, INT32, INT64, UINT8, UINT16, DType
+from jitloom._engine.devices.c_writer import INFIX, STORAGE, NestWriter, c_literal, short_name
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import CAST, OPS
 from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, stride_along
 
 ALL_LANES = "LANES"
-_STORAGE = {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}
-"""The dtypes that have another form in memory than in registers."""
 
 
 def splat(text: str, dtype: DType) -> str:
@@ -152,7 +150,7 @@ class LaneWriter(NestWriter):
         return " & ".join(parts)
 
     def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
-        storage = _STORAGE.get(buffer.dtype, buffer.dtype)
+        storage = STORAGE.get(buffer.dtype, buffer.dtype)
         kind, pointer, stride = short_name(storage), self.argument(buffer), self.stride(offset)
         if stride == 1 or not self.varies(offset, *mask):
             address = f"{pointer} + ({self.index(offset)})"
@@ -182,7 +180,7 @@ class LaneWriter(NestWriter):
         if store.combine not in (None, "set"):
             old = self.load(store.buffer, store.offset, store.mask)
             value = self.declare(dtype, operation(store.combine, dtype, [old, value]))
-        storage, pointer = _STORAGE.get(dtype, dtype), self.argument(store.buffer)
+        storage, pointer = STORAGE.get(dtype, dtype), self.argument(store.buffer)
         if storage is not dtype:
             value = self.declare(storage, f"encode_{short_name(dtype)}({value})")
 

@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.devices.building import Source
-from jitloom._engine.devices.c_writer import Argument
+from jitloom._engine.devices.compiled import Argument
 from jitloom._engine.ir.expr import Index
 
-
-class FaultRecord:
-    """As an argument: where a kernel reports a failed check."""
-
-
-class Shifted(NamedTuple):
-    """As an argument: the address of an element other than the first."""
-
-    buffer: Buffer
-    elements: Index
-
-
-LaunchArgument: TypeAlias = "Argument | Shifted | Source | type[FaultRecord]"
+LaunchArgument: TypeAlias = "Argument | Source"
 
 
 @dataclass(frozen=True)

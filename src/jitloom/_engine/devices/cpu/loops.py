@@ -8,11 +8,11 @@ from dataclasses import replace
 from jitloom._engine.compiler.nest import Nest, Store, Sweep
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Substitution, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
-from jitloom._engine.devices.c_writer import c_literal, short_name
+from jitloom._engine.devices.c_writer import c_literal, header, short_name
+from jitloom._engine.devices.compiled import FaultRecord
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
-from jitloom._engine.devices.cpu.launch import FaultRecord, Launch, LaunchArgument
-from jitloom._engine.devices.cpu.toolchain import header
+from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32
 from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
@@ -69,12 +69,11 @@ class _LoopWriter(LaneWriter):
         self.step = step
 
     def finish(self, parameters: str, tasks: Index, work: Index) -> Launch:
-        written = {store.buffer for store in self.nest.stores}
         arguments: list[LaunchArgument] = list(self.arguments)
         head = []
         for number, (what, name) in enumerate(self.arguments.items()):
             if isinstance(what, Buffer):
-                kind = "const " * (what not in written) + f"{short_name(what.dtype)}_t *"
+                kind = self.pointer_type(what)
                 head.append(f"    {kind}{name} = ({kind})args[{number}];")
             else:
                 head.append(f"    const index_t {name} = args[{number}];")
@@ -84,7 +83,7 @@ class _LoopWriter(LaneWriter):
         text = "\n".join(
             [f"void {NAME}(const index_t *args, {parameters}) {{", *head, *self.lines, "}\n"]
         )
-        prelude = header("base.h", "index.h", "scalar.h", "vector.h", "maths.h")
+        prelude = header("cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/maths.h")
         return Launch(Source(text, prelude), arguments, tasks, work)
 
     def write_tasks(self) -> Index:

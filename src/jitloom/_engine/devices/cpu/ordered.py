@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.devices.building import NAME, Source
-from jitloom._engine.devices.c_writer import INFIX, short_name
+from jitloom._engine.devices.c_writer import INFIX, header, short_name
 from jitloom._engine.devices.cpu.launch import Launch
-from jitloom._engine.devices.cpu.toolchain import header
 from jitloom._engine.ir.expr import product
 from jitloom._engine.ir.ordered import ArgSort, Scan
 
@@ -22,6 +21,6 @@ def ordered_launch(stage: RoutineStage, primitive: Scan | ArgSort) -> Launch:
         defines += f"#define BEFORE(a, b) less({'b, a' if primitive.descending else 'a, b'})\n"
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
     text = f"{signature} {{\n    run_rows(args, begin, end);\n}}\n"
-    prelude = header("base.h") + defines + header("ordered.h")
+    prelude = header("cpu/base.h") + defines + header("cpu/ordered.h")
     work = source.size * (16 if isinstance(primitive, Scan) else 512)
     return Launch(Source(text, prelude), [source, stage.buffer, length], product(rows), work)

@@ -15,7 +15,7 @@
 
 typedef void kernel_t(const int64_t *args, int64_t begin, int64_t end, void *scratch);
 
-/* Sources of an argument other than a slot of the frame; cpu/plan.py writes these. */
+/* Sources of an argument other than a slot of the frame; see compiled.py. */
 enum { LITERAL = -1, IN_FRAME = -2, FAULT = -3 };
 
 /* Chunks are claimed from both ends: the caller's from the front and the workers' from the back,

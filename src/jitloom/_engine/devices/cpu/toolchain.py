@@ -9,7 +9,7 @@ import platform
 import shlex
 import shutil
 import sys
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from jitloom._engine.devices.building import Builder
@@ -43,14 +43,6 @@ def find_compiler() -> list[str]:
         "jitloom needs a C compiler, and found none in CC or on the PATH.",
         hint='Install gcc or clang, or run `pip install ziglang`, which is the "cc" extra.',
     )
-
-
-@cache
-def header(*names: str) -> str:
-    """Files beside this one, or shared by all devices, joined into one text."""
-    here = Path(__file__).parent
-    paths = (here / name if (here / name).exists() else here.parent / name for name in names)
-    return "\n".join(path.read_text("utf-8") for path in paths)
 
 
 class CBuilder(Builder[int]):

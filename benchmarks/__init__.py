@@ -1,0 +1,1 @@
+"""Speed beside PyTorch. Run `python -m benchmarks`."""

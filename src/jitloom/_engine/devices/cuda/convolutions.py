@@ -1,0 +1,195 @@
+"""See a contraction with windows as one of cuDNN's three passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.devices.cuda.cudnn import Convolution, Pass
+from jitloom._engine.devices.cuda.steps import fits_int32
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.ir.algebra import bounds_mask, coordinates, floordiv, ravel
+from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product
+from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.reindex import reindex, reshape
+from jitloom._engine.ir.sizes import as_size, settle_extent
+
+UNIT = Axis("unit", 1)
+Dimensions = list[Sequence[Axis]]
+"""For each axis of one of cuDNN's tensors, the contraction's axes that make it up."""
+
+
+class _Slide(NamedTuple):
+    """The image is read, or written, at `position * stride + tap * dilation + offset`."""
+
+    position: Axis
+    tap: Axis
+    stride: int
+    dilation: int
+    offset: Index
+    extent: Index
+    """The image's."""
+
+    def framed(self, name: str) -> tuple[Axis, Index, Index]:
+        """An axis of the image as cuDNN will see it, its start in the real one, and its padding.
+
+        cuDNN pads both ends alike and derives the number of positions. Where that does not give
+        ours, it sees exactly the stretch that the windows cover.
+        """
+        span = (self.tap.extent - 1) * self.dilation + 1
+        room = self.extent - self.offset * 2 - span
+        if as_size(self.offset) <= 0 <= as_size(room) and as_size(
+            floordiv(room, self.stride) + 1
+        ) == as_size(self.position.extent):
+            return Axis(name, self.extent), 0, -self.offset
+        covered = settle_extent((self.position.extent - 1) * self.stride + span)
+        return Axis(name, covered), self.offset, 0
+
+
+def as_convolution(contraction: Contraction) -> Node | None:
+    if contraction.left.node.dtype is not (contraction.rounded_to or contraction.dtype):
+        left, right = (
+            each.cast(contraction.dtype) for each in (contraction.left, contraction.right)
+        )
+    else:
+        left, right = contraction.left, contraction.right
+    if contraction.windows:
+        return _scattering(contraction, left, right)
+    return _gathering(contraction, left, right)
+
+
+def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node | None:
+    """The forward pass sums over the taps, and the weight gradient over the positions."""
+    found: dict[int, _Slide] = {}
+    for number, (index, extent) in enumerate(zip(image.index, image.node.extents, strict=True)):
+        strides, offset = affine(index) or ({}, 0)
+        kept = [axis for axis in strides if axis in contraction.rows]
+        summed = [axis for axis in strides if axis in contraction.depth]
+        is_padded = not set(bounds_mask([index], [extent])).isdisjoint(image.mask)
+        if not (is_padded or (kept and summed)):
+            continue
+        (row,), (depth,) = kept[:1] or [UNIT], summed[:1] or [UNIT]
+        steps = strides.get(row, 1), strides.get(depth, 1)
+        elsewhere = axes_of(*image.index[:number], *image.index[number + 1 :])
+        if set(strides) - {row, depth} or elsewhere & set(strides):
+            return None
+        if not (isinstance(steps[0], int) and isinstance(steps[1], int) and min(steps) > 0):  # type: ignore[type-var]
+            return None
+        found[number] = _Slide(row, depth, steps[0], steps[1], offset, extent)
+    if not 1 <= len(found) <= 3:
+        return None
+
+    slid = {axis for slide in found.values() for axis in slide[:2]}
+    rows, depth = (
+        [a for a in axes if a not in slid] for axes in (contraction.rows, contraction.depth)
+    )
+    is_forward = extent_hint(s.position for s in found.values()) >= extent_hint(
+        s.tap for s in found.values()
+    )
+    if not is_forward:
+        rows, depth = depth, rows
+        found = {
+            n: _Slide(s.tap, s.position, s.dilation, s.stride, *s[4:]) for n, s in found.items()
+        }
+
+    index = list(image.index)
+    slides = list(found.values())
+    frames = [slide.framed(f"x{n}") for n, slide in found.items()]
+    for number, (axis, start, _) in zip(found, frames, strict=True):
+        index[number] = coordinates([axis])[0] + start
+    edges = bounds_mask([index[n] for n in found], [slide.extent for slide in slides])
+    image = Factor(image.node, tuple(index), edges)
+    x, w, y = _dimensions(contraction.batch, rows, depth, contraction.columns, slides, frames)
+    kind: Pass = "Forward" if is_forward else "BackwardFilter"
+    operands = (image, x), (other, w if is_forward else y)
+    result = _call(kind, operands, (x, w, y), slides, frames)
+    return None if result is None else _unpacked(result, y if is_forward else w, contraction, {})
+
+
+def _scattering(contraction: Contraction, grad: Factor, weight: Factor) -> Node | None:
+    if len(contraction.windows) > 3:
+        return None
+    slides = [
+        _Slide(w.position, w.tap, w.stride, w.dilation, w.offset, w.axis.extent)
+        for w in contraction.windows
+    ]
+    frames = [slide.framed(f"x{n}") for n, slide in enumerate(slides)]
+    shifted: dict[Axis, Index] = {
+        axis: window.axis - start
+        for window, (axis, start, _) in zip(contraction.windows, frames, strict=True)
+    }
+    samples = [a for a in contraction.rows if all(a != w.axis for w in contraction.windows)]
+    x, w, y = _dimensions(
+        contraction.batch, samples, contraction.columns, contraction.depth, slides, frames
+    )
+    result = _call("BackwardData", ((weight, w), (grad, y)), (x, w, y), slides, frames)
+    return None if result is None else _unpacked(result, x, contraction, shifted)
+
+
+def _dimensions(
+    groups: Sequence[Axis],
+    samples: Sequence[Axis],
+    channels: Sequence[Axis],
+    filters: Sequence[Axis],
+    slides: Sequence[_Slide],
+    frames: Sequence[tuple[Axis, Index, Index]],
+) -> tuple[Dimensions, Dimensions, Dimensions]:
+    """cuDNN wants at least two spatial axes."""
+    filler: Dimensions = [[]] * (len(slides) == 1)
+    return (
+        [samples, [*groups, *channels], *filler, *([frame[0]] for frame in frames)],
+        [[*groups, *filters], channels, *filler, *([slide.tap] for slide in slides)],
+        [samples, [*groups, *filters], *filler, *([slide.position] for slide in slides)],
+    )
+
+
+def _extents(dimensions: Dimensions) -> tuple[Index, ...]:
+    return tuple(product(axis.extent for axis in axes) for axes in dimensions)
+
+
+def _call(
+    kind: Pass,
+    operands: Sequence[tuple[Factor, Dimensions]],
+    tensors: tuple[Dimensions, Dimensions, Dimensions],
+    slides: Sequence[_Slide],
+    frames: Sequence[tuple[Axis, Index, Index]],
+) -> Node | None:
+    """The result, with its axes in cuDNN's logical order."""
+    x, w, y = map(_extents, tensors)
+    if not fits_int32(*map(product, (x, w, y))):
+        return None
+    dtype, filler = operands[0][0].node.dtype, len(slides) == 1
+    tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.allow_tf32)
+    order = [0, *range(2, len(x)), 1] if tensor_cores else list(range(len(x)))
+    routine = Convolution(
+        kind, x, w, y,
+        padding=(0,) * filler + tuple(frame[2] for frame in frames),
+        stride=(1,) * filler + tuple(slide.stride for slide in slides),
+        dilation=(1,) * filler + tuple(slide.dilation for slide in slides),
+        dtype=dtype, tensor_cores=tensor_cores,
+    )  # fmt: skip
+
+    def packed(factor: Factor, dimensions: Dimensions) -> Node:
+        axes = [axis for group in dimensions for axis in group if axis.extent != 1]
+        return stored(reshape(factor.over(axes).node, _extents(dimensions)), order)
+
+    extents = {"Forward": y, "BackwardData": x, "BackwardFilter": w}[kind]
+    args = tuple(packed(*operand) for operand in operands)
+    result = Node(routine, args, ArrayType([extents[n] for n in order], dtype))
+    logical = [Axis(f"d{n}", extent) for n, extent in enumerate(extents)]
+    return reindex(result, logical, [logical[n] for n in order], in_bounds=True)
+
+
+def _unpacked(
+    result: Node, dimensions: Dimensions, contraction: Contraction, shifted: dict[Axis, Index]
+) -> Node:
+    at = [
+        ravel(
+            [shifted.get(a, i) for a, i in zip(axes, coordinates(axes), strict=True)],
+            [axis.extent for axis in axes],
+        )
+        for axes in dimensions
+    ]
+    return reindex(result, contraction.result_axes, at).cast(contraction.dtype)
