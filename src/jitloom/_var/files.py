@@ -2,32 +2,139 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import pickle
-from pathlib import Path
-from typing import Any
+import warnings
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.handles.handle import fresh_leaf
+from jitloom._engine.ir.dtypes import DTYPES
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.mapped import mapped
+from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
+from jitloom._var.execution import sync
+from jitloom._var.nano_vector import NanoVector
 from jitloom._var.tensor import Var
+from jitloom.checkpoint._tensor import Tensor
+
+if TYPE_CHECKING:
+    from jitloom._engine.ir.dtypes import DType
+
+File: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """What a safetensors file or a trusted pickle holds, with a Var for each tensor."""
-    data = Path(path).read_bytes()
-    if data[8:9] != b"{":
-        return pickle.loads(data)
-    import safetensors.numpy  # noqa: PLC0415
+class StoredTensor:
+    """A tensor of a dtype that no Var has, complex or float8. It can be read, cast and saved."""
 
-    return {name: Var(x, x.dtype) for name, x in safetensors.numpy.load(data).items()}
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.shape = NanoVector(tensor.shape)
+        self.dtype = tensor.dtype.name
+
+    def __repr__(self) -> str:
+        return f"StoredTensor(shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.numpy().__reduce__()  # type: ignore[return-value]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("A StoredTensor cannot be read without a copy.")
+        return np.array(self._tensor.read(), dtype, order="C")
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the elements; float8 has the dtype that ml_dtypes gives it."""
+        return self.__array__()
+
+    def cast(self, dtype: DTypeLike) -> Var:
+        if self._tensor.dtype.kind == "c":
+            raise DTypeError(
+                f"Casting {self.dtype} to {dtype} would lose the imaginary part.",
+                hint="Use `real` and `imag`.",
+            )
+        target, read = engine_dtype(dtype), self._tensor.read
+        return _lazy(lambda: read().astype(np.float32).astype(target.numpy), self.shape, target)
+
+    astype = cast
+
+    def float32(self) -> Var:
+        return self.cast("float32")
+
+    float = float32
+
+    @property
+    def real(self) -> Var:
+        return self._part(np.real)
+
+    @property
+    def imag(self) -> Var:
+        return self._part(np.imag)
+
+    def _part(self, take: Any) -> Var:
+        if self._tensor.dtype.kind != "c":
+            raise DTypeError(f"A tensor of {self.dtype} is not complex.", hint="Use `cast`.")
+        read, dtype = self._tensor.read, DTYPES[np.finfo(self._tensor.dtype).dtype.name]
+        return _lazy(lambda: take(read()), self.shape, dtype)
 
 
-def save(params_dict: Any, path: str | os.PathLike[str]) -> None:
-    """Write a safetensors file or a pickle, as the extension says."""
-    if Path(path).suffix == ".safetensors":
-        import safetensors.numpy  # noqa: PLC0415
+def _lazy(read: Any, shape: tuple[int, ...], dtype: DType) -> Var:
+    return Var._of(mapped(read, ArrayType(tuple(shape) or (1,), dtype)), fresh_leaf(dtype))
 
-        data = safetensors.numpy.save({name: x.numpy() for name, x in params_dict.items()})
-    else:
-        data = pickle.dumps(params_dict, 4)
-        data += hashlib.sha1(data).digest() + b"HCAJSLHD"
-    Path(path).write_bytes(data)
+
+def _construct(tensor: Tensor) -> Var | StoredTensor:
+    dtype = DTYPES.get(tensor.dtype.name)
+    return StoredTensor(tensor) if dtype is None else _lazy(tensor.read, tensor.shape, dtype)
+
+
+def _export(node: Any) -> Any:
+    if isinstance(node, Var):
+        return Tensor(engine_dtype(node.dtype).numpy, tuple(node.shape), node.numpy)
+    if isinstance(node, StoredTensor):
+        return node._tensor
+    if isinstance(node, NanoVector):
+        return tuple(node)
+    return str.__str__(node) if isinstance(node, NanoString) else node
+
+
+def load(path: File, *, weights_only: bool = True, mmap: bool = True) -> Any:
+    """What a checkpoint holds, with a Var of the stored dtype for each tensor.
+
+    `path` is a path, a binary file or "hf://owner/name/file", in one of PyTorch's formats,
+    safetensors, an index of shards, Jittor's .pkl or NumPy's .npz. None of the file's code runs
+    unless `weights_only` is False. A large file is mapped, and each tensor is read when it is
+    first used; with `mmap=False` the whole file is read now.
+    """
+    from jitloom.checkpoint._reading import read  # noqa: PLC0415 - keeps `import jitloom` quick
+
+    if not isinstance(weights_only, bool):  # or None, meant as "the default", would trust the file
+        raise TypeError(f"load expects True or False for weights_only, but got {weights_only!r}.")
+    content, warning = read(path, _construct, trusted=not weights_only, mmap=mmap)
+    if warning:
+        warnings.warn(warning, stacklevel=2)
+    return content
+
+
+def save(params_dict: Any, path: File, *, format: str | None = None) -> None:
+    """Write Vars, and the containers and numbers around them, all or nothing.
+
+    The extension picks the format unless `format` does: "safetensors" (the one to prefer), "pth"
+    for PyTorch, or Jittor's "pkl", which a path with an unknown extension also gets.
+    """
+    from jitloom.checkpoint._limits import Survey  # noqa: PLC0415 - keeps `import jitloom` quick
+    from jitloom.checkpoint._writing import write  # noqa: PLC0415
+
+    sync([leaf for leaf in Survey(params_dict).leaves if isinstance(leaf, Var)])
+    write(params_dict, path, _export, format)
+
+
+def safepickle(obj: Any, path: File) -> None:
+    """`save` in Jittor's format, whatever the extension."""
+    save(obj, path, format="pkl")
+
+
+def safeunpickle(path: File) -> Any:
+    """Jittor's other name for `load`."""
+    return load(path)

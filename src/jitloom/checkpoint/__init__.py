@@ -1,0 +1,6 @@
+"""Checkpoint files, read and written as NumPy arrays for any front end."""
+
+from jitloom.checkpoint._errors import CheckpointError
+from jitloom.checkpoint._placeholder import ModulePlaceholder, Placeholder
+
+__all__ = ["CheckpointError", "ModulePlaceholder", "Placeholder"]

@@ -1,0 +1,74 @@
+"""NumPy's .npy and .npz."""
+
+from __future__ import annotations
+
+import io
+import math
+import tokenize
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
+from jitloom.checkpoint._limits import ITEM_BYTES
+from jitloom.checkpoint._numpy_objects import from_bytes
+from jitloom.checkpoint._pickles import Pickles
+from jitloom.checkpoint._source import Source
+from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, native, numpy_dtype
+from jitloom.checkpoint._zip import Archive
+
+MAGIC = npy.MAGIC_PREFIX
+_LONGEST_HEADER = 10_100
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_HEADER_FAULTS = (
+    *(ArithmeticError, LookupError, MemoryError, RecursionError, SyntaxError),
+    *(TypeError, ValueError, tokenize.TokenError),
+)
+
+
+def _header(stream: io.BytesIO) -> tuple[Any, bool, np.dtype[Any]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            version = npy.read_magic(stream)
+            if version in _HEADER_READERS:
+                return _HEADER_READERS[version](stream)
+    except _HEADER_FAULTS as error:
+        raise truncated(f"the header of an array cannot be read ({brief(error)})") from None
+    raise CheckpointError(f"Version {version[0]}.{version[1]} of .npy is not supported.")
+
+
+def read_npy(source: Source, start: int, length: int, pickles: Pickles) -> Any:
+    """A tensor, or an array where the elements are not numbers."""
+    stream = io.BytesIO(source.data[start : start + min(length, _LONGEST_HEADER)])
+    shape, is_fortran, dtype = _header(stream)
+    shape, order = checked_shape(shape), "F" if is_fortran else "C"
+    start, length = start + stream.tell(), length - stream.tell()
+    if dtype.hasobject:
+        pickles.context.budget.spend(ITEM_BYTES * length, "an array of objects")
+        return pickles.read(io.BytesIO(source.data[start : start + length]))
+    if dtype.subdtype:
+        raise damaged("an array has no usable dtype")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > length:
+        raise truncated(f"an array of shape {list(shape)} has {length} of its {nbytes} bytes")
+
+    def read() -> Any:
+        return native(from_bytes(source.window(start, nbytes), dtype, shape, order))
+
+    if dtype.name not in DTYPES:
+        pickles.context.budget.spend(nbytes, f"an array of shape {list(shape)}")
+        return read().copy()
+    return pickles.context.make(Tensor(numpy_dtype(dtype.name), shape, read))
+
+
+def is_npz(archive: Archive) -> bool:
+    return all(name.endswith(".npy") for name in archive.entries)
+
+
+def read_npz(archive: Archive, pickles: Pickles) -> dict[str, Any]:
+    return {
+        name.removesuffix(".npy"): read_npy(*archive.locate(name), pickles)
+        for name in archive.entries
+    }

@@ -1,0 +1,111 @@
+"""Reading the pickles of one file, which are trusted or not."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jitloom.checkpoint._builder import Builder, Unfinished, full_name
+from jitloom.checkpoint._context import Context
+from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
+from jitloom.checkpoint._limits import ITEM_BYTES, Survey
+from jitloom.checkpoint._numpy_objects import numpy_functions
+from jitloom.checkpoint._placeholder import Placeholder
+from jitloom.checkpoint._python_objects import python_functions
+from jitloom.checkpoint._tensor import Tensor
+from jitloom.checkpoint._torch_objects import CONSTANTS, Storage, TorchObjects
+from jitloom.checkpoint._unpickler import unpickle
+
+_VARS = ("jittor.Var", "jittor_core.Var", "jittor.jittor_core.Var")
+_OWN_VAR = "jitloom._var.tensor.Var"
+_SUBCLASSED = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
+_TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Buffer")
+MAX_NAMES_SHOWN = 8
+
+
+def _no_storages(_: Any) -> Any:
+    raise CheckpointError(
+        "It refers to storages that it does not hold, as a data.pkl does that was taken out of "
+        "its zip.",
+        hint="Load the whole checkpoint, without unzipping it.",
+    )
+
+
+class Pickles:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._torch = TorchObjects(context)
+        self._builder = builder = Builder(context, CONSTANTS)
+        self._foreign = self._torch.functions() | dict.fromkeys(_VARS, self._var)
+        """What stands in for PyTorch and Jittor, which are not imported even for trusted files."""
+        builder.functions = python_functions(builder) | numpy_functions(builder) | self._foreign
+        builder.functions[_OWN_VAR] = self._var
+        for name in _SUBCLASSED:
+            builder.functions[name] = lambda build, kind, args, state: builder.call(build, args)
+            self._foreign[name] = lambda build, kind, args, state: build(*args)
+
+    def allow(self, name: str, function: Callable[..., Any]) -> None:
+        self._builder.functions[name] = self._foreign[name] = function
+
+    def read(self, stream: BinaryIO, persistent: Callable[[Any], Any] = _no_storages) -> Any:
+        if not self.context.trusted:
+            return unpickle(stream, self._builder, persistent)
+        try:
+            return _TrustingUnpickler(stream, self._foreign, persistent).load()
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise truncated(f"its pickle cannot be read ({error})") from error
+
+    def finish(self, content: Any) -> Any:
+        """Check the content as a whole, once all of the file has been read."""
+        for check in self._torch.checks:
+            check()
+        self._torch.checks.clear()
+        if self.context.trusted:
+            return content
+        survey = Survey(content)
+        self.context.budget.spend(ITEM_BYTES * survey.items, "containers that it repeats")
+        if any(isinstance(leaf, Unfinished) for leaf in survey.leaves):
+            raise damaged("a NumPy object in its pickle has no state")
+        if any(isinstance(leaf, Storage) for leaf in survey.leaves):
+            raise CheckpointError("It holds a bare storage, which is part of no tensor.")
+        if names := sorted({x.name for x in survey.leaves if isinstance(x, Placeholder)}):
+            shown = ", ".join(map(brief, names[:MAX_NAMES_SHOWN]))
+            self.context.notes.append(
+                f"Inert placeholders stand for {shown}"
+                f"{' and more' * (len(names) > MAX_NAMES_SHOWN)}, since no code is imported "
+                "unless weights_only=False."
+            )
+        return content
+
+    def close(self) -> None:
+        """Break the cycles through these tables, so that a dropped tensor is freed at once."""
+        self._builder.functions.clear()
+        self._foreign.clear()
+
+    def _var(self, data: Any, *_: Any) -> Any:
+        if not isinstance(data, np.ndarray | np.generic):
+            raise damaged("a Var in its pickle has no array")
+        return self.context.make(Tensor.of(np.asarray(data)))
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    def __init__(
+        self, stream: BinaryIO, foreign: dict[str, Any], persistent: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(stream, encoding="latin1")
+        self._known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, Tensor)
+        self._persistent = persistent
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._persistent(pid)
+
+    def find_class(self, module: str, name: str) -> Any:
+        whole = full_name(module, name)
+        if whole in self._known:
+            return self._known[whole]
+        if whole.startswith("pathlib."):  # a path of another system or of a later Python
+            return super().find_class("pathlib", f"Pure{name}" if name == "WindowsPath" else name)
+        return super().find_class(module, name)

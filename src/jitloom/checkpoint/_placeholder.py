@@ -1,0 +1,63 @@
+"""What stands in for an object whose class is not imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from jitloom.checkpoint._errors import brief, damaged
+
+MAX_MODULES = 100_000
+MAX_PREFIX = 1000
+
+
+class Placeholder:
+    """The data from which an object would have been built. None of its code has run."""
+
+    def __init__(self, name: str, args: tuple[Any, ...] = ()) -> None:
+        self.name = name
+        """The module and name of its class."""
+        self.args = args
+        """What its constructor would have got."""
+        self.state: Any = None
+        """Usually a dict of its attributes."""
+        self.entries: dict[Any, Any] = {}
+        """Its items, if it is a kind of dict."""
+        self.elements: list[Any] = []
+        """Its items, if it is a kind of list."""
+
+    def __repr__(self) -> str:
+        return f"<placeholder for {brief(self.name)}>"
+
+
+class Global(Placeholder):
+    """A class or a function itself, of which a pickle holds only the name."""
+
+    def __call__(self, *args: Any) -> Any:
+        raise TypeError(f"{self!r} cannot be called, since its code was never imported.")
+
+
+class ModulePlaceholder(Placeholder):
+    """A whole `torch.nn.Module`."""
+
+    PARTS = ("_parameters", "_buffers", "_modules")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its parameters and buffers, under PyTorch's names."""
+        return dict(self._named_tensors("", count()))
+
+    def _named_tensors(self, prefix: str, visits: Iterator[int]) -> Iterator[tuple[str, Any]]:
+        if next(visits) > MAX_MODULES or len(prefix) > MAX_PREFIX or prefix.count(".") > 100:
+            raise damaged("its modules nest without end")
+        parameters, buffers, children = (
+            {name: x for name, x in self.state[part].items() if isinstance(name, str)}
+            for part in self.PARTS
+        )
+        unsaved = self.state.get("_non_persistent_buffers_set")
+        for name, tensor in (parameters | buffers).items():
+            if tensor is not None and not (isinstance(unsaved, set) and name in unsaved):
+                yield prefix + name, tensor
+        for name, child in children.items():
+            if isinstance(child, ModulePlaceholder):
+                yield from child._named_tensors(f"{prefix}{name}.", visits)

@@ -1,0 +1,77 @@
+"""Content reduced to what safetensors and PyTorch's safe loader can both hold."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from jitloom.checkpoint._errors import CheckpointError
+from jitloom.checkpoint._limits import MAX_DEPTH, NAMESPACES, SCALARS
+from jitloom.checkpoint._pickler import unwritable
+from jitloom.checkpoint._placeholder import Placeholder
+from jitloom.checkpoint._tensor import DTYPES, Tensor
+
+_BASES: tuple[tuple[type, Any], ...] = (
+    *((str, str.__str__), (int, int.__int__), (float, float.__float__)),
+    *((complex, complex), (bytes, bytes), (bytearray, bytes), (PurePath, str)),
+)
+
+
+def describe(path: tuple[Any, ...]) -> str:
+    return "content" + "".join(f"[{key!r}]" for key in path)
+
+
+def plain(content: Any, export: Callable[[Any], Any]) -> Any:
+    """Only tensors, scalars, complex numbers, dicts, lists, tuples and sets."""
+    tensors: dict[int, tuple[Any, Tensor]] = {}
+
+    def convert(given: Any, path: tuple[Any, ...]) -> Any:
+        if type(given) in SCALARS:
+            return given
+        if id(given) in tensors:
+            return tensors[id(given)][1]
+        node = export(given)
+        if isinstance(node, np.ndarray) and not np.ma.is_masked(node):
+            node = Tensor.of(np.asarray(node)) if node.dtype.name in DTYPES else node
+        if isinstance(node, Tensor):
+            tensors[id(given)] = given, node
+            return node
+        if len(path) >= MAX_DEPTH:
+            raise CheckpointError(f"It holds itself, or nests deeper than {MAX_DEPTH} levels.")
+        node = vars(node) if isinstance(node, NAMESPACES) else node
+        if isinstance(node, Mapping):
+            items = {convert(k, (*path, k)): convert(x, (*path, k)) for k, x in node.items()}
+            kind: Any = type(node)
+            return kind(items) if kind in (OrderedDict, Counter) else items
+        if isinstance(node, list | tuple | set | frozenset | deque | range):
+            elements = [convert(x, (*path, n)) for n, x in enumerate(node)]
+            if isinstance(node, set | frozenset):
+                return set(elements)
+            return tuple(elements) if isinstance(node, tuple) else elements
+        return _scalar(node, path)
+
+    try:
+        return convert(content, ())
+    except TypeError as error:
+        raise CheckpointError(f"It has a key that only a .pkl can hold ({error}).") from error
+
+
+def _scalar(node: Any, path: tuple[Any, ...]) -> Any:
+    if isinstance(node, np.generic) and node.dtype.name in DTYPES:
+        return node.item()
+    for kind, convert in _BASES:
+        if isinstance(node, kind):
+            return convert(node)
+    if isinstance(node, Placeholder):
+        raise unwritable(node, describe(path))
+    what = f"array of {node.dtype}" if isinstance(node, np.ndarray) else type(node).__name__
+    raise CheckpointError(
+        f"{describe(path)} is of type {what}, which this format cannot hold.",
+        hint="Save its state_dict()."
+        if hasattr(node, "state_dict")
+        else "Turn it into plain data, or save to a .pkl file.",
+    )

@@ -1,0 +1,105 @@
+"""A tensor as files and front ends exchange it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom.checkpoint._errors import CheckpointError, damaged
+
+MAX_RANK = 32
+
+
+class Spelling(NamedTuple):
+    safetensors: str | None
+    storage: str | None
+    """PyTorch's storage class. The newer dtypes have none, and use untyped storage."""
+
+
+DTYPES = {
+    "bool": Spelling("BOOL", "BoolStorage"),
+    "uint8": Spelling("U8", "ByteStorage"),
+    "uint16": Spelling("U16", None),
+    "uint32": Spelling("U32", None),
+    "uint64": Spelling("U64", None),
+    "int8": Spelling("I8", "CharStorage"),
+    "int16": Spelling("I16", "ShortStorage"),
+    "int32": Spelling("I32", "IntStorage"),
+    "int64": Spelling("I64", "LongStorage"),
+    "float16": Spelling("F16", "HalfStorage"),
+    "bfloat16": Spelling("BF16", "BFloat16Storage"),
+    "float32": Spelling("F32", "FloatStorage"),
+    "float64": Spelling("F64", "DoubleStorage"),
+    "complex64": Spelling("C64", "ComplexFloatStorage"),
+    "complex128": Spelling(None, "ComplexDoubleStorage"),
+    "float8_e4m3fn": Spelling("F8_E4M3", None),
+    "float8_e5m2": Spelling("F8_E5M2", None),
+    "float8_e4m3fnuz": Spelling("F8_E4M3FNUZ", None),
+    "float8_e5m2fnuz": Spelling("F8_E5M2FNUZ", None),
+    "float8_e8m0fnu": Spelling("F8_E8M0", None),
+}
+
+EXTENSION_DTYPES = frozenset(name for name in DTYPES if name.startswith(("bfloat", "float8")))
+"""Those that NumPy gets from ml_dtypes."""
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in DTYPES:
+        raise CheckpointError(f"Tensors of dtype {name:.40} are not supported.")
+    if name in EXTENSION_DTYPES:
+        import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
+
+        extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extension
+    return np.dtype(name)
+
+
+def counts(what: str, values: Any) -> tuple[int, ...]:
+    """A shape or strides that a file claims, once they are seen to be usable."""
+    if (
+        not isinstance(values, tuple | list)
+        or len(values) > MAX_RANK
+        or not all(type(value) is int and 0 <= value < 1 << 62 for value in values)
+    ):
+        raise damaged(f"{what} must be at most {MAX_RANK} whole numbers, none of them negative")
+    return tuple(values)
+
+
+def checked_shape(values: Any) -> tuple[int, ...]:
+    shape = counts("a shape", values)
+    if math.prod(filter(None, shape)) >= 1 << 58:
+        raise damaged(f"no array can have the shape {list(shape)}")
+    return shape
+
+
+def native(stored: NDArray[Any], *, swapped: bool = False) -> NDArray[Any]:
+    """The elements as kernels need them: in this machine's byte order, a bool being 0 or 1."""
+    if stored.dtype == np.bool_:
+        return np.asarray(stored.view(np.uint8) != 0)
+    if not stored.dtype.isnative:
+        return stored.astype(stored.dtype.newbyteorder("="))
+    return stored.byteswap() if swapped else stored
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+    """The elements, which may be a read-only and unaligned view of a file."""
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Tensor:
+        return cls(numpy_dtype(array.dtype.name), array.shape, lambda: native(array))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def row_major_bytes(self) -> memoryview:
+        return np.ascontiguousarray(self.read()).reshape(-1).view(np.uint8).data

@@ -1,0 +1,222 @@
+"""PyTorch's storages and tensors, as its pickles ask for them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom.checkpoint._context import Context
+from jitloom.checkpoint._errors import CheckpointError, damaged
+from jitloom.checkpoint._placeholder import Placeholder
+from jitloom.checkpoint._source import Source
+from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, counts, native, numpy_dtype
+from jitloom.checkpoint._torch_encodings import densified, dequantised
+
+
+class StorageType(str):
+    """A storage class, which is the name of its elements' dtype."""
+
+    __slots__ = ()
+
+
+_QUANTISED = {"QInt8Storage": "int8", "QUInt8Storage": "uint8", "QInt32Storage": "int32"}
+_STORAGES = {spelling.storage: name for name, spelling in DTYPES.items() if spelling.storage}
+_OTHER_NAMES = (
+    *("complex32", "float4_e2m1fn_x2", "qint8", "quint8", "qint32", "quint4x2", "quint2x4"),
+    *("per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams"),
+)
+
+CONSTANTS: dict[str, Any] = {
+    **{f"torch.{name}": name for name in (*DTYPES, *_OTHER_NAMES)},
+    **{
+        f"{module}.{kind}": StorageType(name)
+        for kind, name in (_STORAGES | _QUANTISED).items()
+        for module in ("torch", "torch.cuda")
+    },
+    "torch.storage.UntypedStorage": StorageType("uint8"),
+    "torch.UntypedStorage": StorageType("uint8"),
+}
+
+
+@dataclass(eq=False)
+class Record:
+    """A run of bytes. The legacy format tells where it is only after the pickle."""
+
+    nbytes: int
+    source: Source | None = None
+    start: int = 0
+    byte_order: str = "little"
+
+
+@dataclass(frozen=True)
+class Storage:
+    record: Record
+    dtype: np.dtype[Any]
+    start: int
+    nbytes: int
+
+    def window(self) -> memoryview:
+        if self.record.source is None:
+            raise CheckpointError("A tensor is used before the file has said where its data is.")
+        return self.record.source.window(self.record.start + self.start, self.nbytes)
+
+
+def storage_fields(saved: Any) -> tuple[str, np.dtype[Any], int]:
+    """The key, the dtype and the size in bytes that a persistent id gives."""
+    if not (type(saved) is tuple and len(saved) >= 5 and type(saved[0]) is str):
+        raise damaged("its pickle refers to something outside it that is not a storage")
+    _, kind, key, _, length = saved[:5]
+    if type(kind) is not StorageType:
+        name = kind.name if isinstance(kind, Placeholder) else type(kind).__name__
+        raise CheckpointError(f"It has a storage of the unsupported type {name!a}.")
+    if type(key) not in (str, int):
+        raise damaged("a storage has no usable key")
+    dtype = numpy_dtype(kind)
+    return str(key), dtype, counts("the length of a storage", [length])[0] * dtype.itemsize
+
+
+def _view(storage: Any, dtype: np.dtype[Any], offset: Any, shape: Any, strides: Any) -> Tensor:
+    shape, strides = checked_shape(shape), counts("strides", strides)
+    (offset,) = counts("an offset", [offset])
+    if len(shape) != len(strides):
+        raise damaged(f"a tensor has the shape {list(shape)} but the strides {list(strides)}")
+    if not math.prod(shape):
+        return Tensor.of(np.empty(shape, dtype))
+    axes = list(zip(shape, strides, strict=True))
+    last, length = (
+        offset + sum((n - 1) * step for n, step in axes),
+        storage.nbytes // dtype.itemsize,
+    )
+    if last >= length:
+        raise damaged(
+            f"a tensor of shape {list(shape)} reaches element {last}, "
+            f"past the end of its storage of {length}"
+        )
+    steps = [step * dtype.itemsize if n > 1 else 0 for n, step in axes]
+
+    def read() -> NDArray[Any]:
+        stored = np.ndarray(shape, dtype, storage.window(), offset * dtype.itemsize, steps)
+        return native(stored, swapped=storage.record.byte_order != sys.byteorder)
+
+    return Tensor(dtype, shape, read)
+
+
+def _with_flags(tensor: Tensor, flags: Any) -> Tensor:
+    """PyTorch conjugates and negates lazily, and saves such a tensor as it is."""
+    if not flags:
+        return tensor
+    if type(flags) is not dict or not set(flags) <= {"conj", "neg"}:
+        raise CheckpointError("A tensor has metadata of an unknown meaning.")
+    conjugated = bool(flags.get("conj")) and tensor.dtype.kind == "c"
+    negated = bool(flags.get("neg")) and tensor.dtype.kind != "b"
+
+    def read() -> NDArray[Any]:
+        elements = np.conj(tensor.read()) if conjugated else tensor.read()
+        return np.asarray(-elements if negated else elements)
+
+    return Tensor(tensor.dtype, tensor.shape, read)
+
+
+class TorchObjects:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.checks: list[Callable[[], object]] = []
+        """To be run once every storage has been found."""
+        self._views: dict[Any, Any] = {}
+
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        utilities: dict[str, Callable[..., Any]] = {
+            "tensor": self._typed,
+            "tensor_v2": self._typed,
+            "tensor_v3": self._untyped,
+            "parameter": self._parameter,
+            "parameter_with_state": self._parameter,
+            "qtensor": self._quantised,
+            "sparse_tensor": self._sparse,
+            "device_tensor_from_numpy": lambda x, dtype, *_: self._cast(Tensor.of(x), dtype),
+            "device_tensor_from_cpu_tensor": self._from_cpu,
+            "meta_tensor_no_storage": lambda *args: Placeholder("torch.Tensor (meta)", args),
+        }
+        return {
+            **{f"torch._utils._rebuild_{name}": build for name, build in utilities.items()},
+            "torch.nn.parameter.Parameter": self._parameter,
+            "torch.Size": _size,
+            "torch.device": _device,
+            "torch.serialization._get_layout": lambda name: name.removeprefix("torch."),
+            "torch.nn.backends.thnn._get_thnn_function_backend": lambda: None,
+        }
+
+    def _typed(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
+        flags = rest[2] if len(rest) > 2 else None
+        return self._tensor(storage, _storage(storage).dtype, (offset, shape, strides), flags)
+
+    def _untyped(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
+        flags = rest[3] if len(rest) > 3 else None
+        return self._tensor(storage, _dtype(rest[2]), (offset, shape, strides), flags)
+
+    def _tensor(self, storage: Any, dtype: Any, place: tuple[Any, Any, Any], flags: Any) -> Any:
+        """Tied weights become one object, which is read once."""
+        tensor = _view(_storage(storage), dtype, *place)
+        if flags or not tensor.nbytes:
+            return self.context.make(_with_flags(tensor, flags))
+        key = storage, dtype, place[0], tensor.shape, tuple(place[2])
+        if key not in self._views:
+            self._views[key] = self.context.make(tensor)
+        return self._views[key]
+
+    def _parameter(self, data: Any, *_: Any) -> Any:
+        return data
+
+    def _from_cpu(self, data: Any, dtype: Any, *_: Any) -> Any:
+        return self._cast(self.context.tensor_behind(data), dtype)
+
+    def _cast(self, tensor: Tensor, name: Any) -> Any:
+        dtype = _dtype(name)
+        if tensor.dtype.kind == "c" and dtype.kind != "c":
+            raise damaged("a real tensor is stored as complex numbers")
+
+        def read() -> NDArray[Any]:
+            with np.errstate(all="ignore"):
+                return tensor.read().astype(dtype, copy=False)
+
+        return self.context.make(Tensor(dtype, tensor.shape, read))
+
+    def _quantised(
+        self, storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any
+    ) -> Any:
+        codes = _view(_storage(storage), storage.dtype, offset, shape, strides)
+        return self.context.make(dequantised(codes, scheme, self.context.tensor_behind))
+
+    def _sparse(self, layout: Any, parts: Any) -> Any:
+        tensor, check = densified(layout, parts, self.context.tensor_behind)
+        self.context.budget.spend(self.context.tensor_behind(parts[1]).nbytes, "a sparse tensor")
+        self.checks.append(check)
+        return self.context.make(tensor)
+
+
+def _storage(storage: Any) -> Storage:
+    if type(storage) is not Storage:
+        raise damaged("a tensor has no storage")
+    return storage
+
+
+def _dtype(name: Any) -> np.dtype[Any]:
+    if type(name) is not str:
+        raise CheckpointError("It has a tensor of an unknown dtype.")
+    return numpy_dtype(name)
+
+
+def _size(extents: Any) -> tuple[Any, ...]:
+    if not isinstance(extents, tuple | list):
+        raise damaged("a torch.Size has no extents")
+    return tuple(extents)
+
+
+def _device(kind: Any, index: Any = None) -> str:
+    return f"{kind:s}" if index is None else f"{kind:s}:{index:d}"
