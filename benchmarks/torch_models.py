@@ -52,3 +52,36 @@ class ResNet(nn.Module):
         x = functional.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.fc(torch.mean(x, (2, 3)))
+
+
+class GPTBlock(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.out, self.norm2 = nn.Linear(width, width), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x, future):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = (q @ k.mT) * q.shape[-1] ** -0.5
+        mixed = scores.masked_fill(future, float("-inf")).softmax(-1) @ v
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.norm2(x))))
+
+
+class GPT(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.tokens = nn.Embedding(size.vocabulary, size.width)
+        self.positions = nn.Embedding(size.length, size.width)
+        self.blocks = nn.ModuleList(GPTBlock(size.width, size.heads) for _ in range(size.layers))
+        self.norm = nn.LayerNorm(size.width)
+        self.head = nn.Linear(size.width, size.vocabulary)
+
+    def forward(self, tokens):
+        steps = torch.arange(tokens.shape[1], device=tokens.device)
+        x, future = self.tokens(tokens) + self.positions(steps), steps > steps[:, None]
+        for block in self.blocks:
+            x = block(x, future)
+        return self.head(self.norm(x)).flatten(0, 1)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import jitloom as jt
-from benchmarks import torch_models
+from benchmarks import gpt, torch_models
 from benchmarks.harness import Match
 from jitloom import models, nn
 
@@ -68,9 +68,10 @@ def hand_written_convolution(device):
     )
 
 
-def training_match(ours, peer, inputs, targets, tolerance=2e-3):
+def training_match(ours, peer, inputs, targets, *, tolerance=2e-3, compiled=False):
     """One step of SGD with momentum on a fixed batch."""
     copy_weights(ours, peer)
+    forward = torch.compile(peer) if compiled else peer
     optimizer = nn.SGD(ours.parameters(), 0.01, momentum=0.9)
     peer_optimizer = torch.optim.SGD(peer.parameters(), 0.01, momentum=0.9)
 
@@ -81,7 +82,7 @@ def training_match(ours, peer, inputs, targets, tolerance=2e-3):
 
     def peer_step():
         peer_optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(peer(inputs[1]), targets[1])
+        loss = torch.nn.functional.cross_entropy(forward(inputs[1]), targets[1])
         loss.backward()
         peer_optimizer.step()
         return loss
@@ -93,3 +94,52 @@ def resnet18_training(device, batch=16, side=224):
     peer = torch_models.ResNet((2, 2, 2, 2), bottleneck=False).to(device)
     images = normal(device, batch, 3, side, side)
     return training_match(models.resnet18(), peer, images, labels(device, 1000, batch))
+
+
+def resnet50_training(device, batch=64, compiled=False):
+    """PyTorch gets channels-last where that is its faster layout, which is with TF32."""
+    peer = torch_models.ResNet((3, 4, 6, 3), bottleneck=True).to(device)
+    images, peer_images = normal(device, batch, 3, 224, 224)
+    if torch.backends.cudnn.allow_tf32:
+        peer = peer.to(memory_format=torch.channels_last)
+        peer_images = peer_images.contiguous(memory_format=torch.channels_last)
+    inputs, targets = (images, peer_images), labels(device, 1000, batch)
+    # At its initial weights this network is chaotic, so rounding shows in the second loss.
+    return training_match(
+        models.resnet50(), peer, inputs, targets, tolerance=3e-2, compiled=compiled
+    )
+
+
+def gpt_training(device, batch=16, compiled=False):
+    size = gpt.Size(vocabulary=8192, length=512, width=768, heads=12, layers=6)
+    tokens = labels(device, size.vocabulary, batch, size.length)
+    targets = labels(device, size.vocabulary, batch * size.length)
+    peer = torch_models.GPT(size).to(device)
+    return training_match(gpt.GPT(size), peer, tokens, targets, compiled=compiled)
+
+
+def _memory_bound(device, shape, ours, peer, passes):
+    x, peer_x = normal(device, *shape)
+    return Match(lambda: ours(x).sync(), lambda: peer(peer_x), bytes=4 * passes * x.numel())
+
+
+def softmax_rows(device):
+    return _memory_bound(
+        device, (1 << 15, 4096), lambda x: nn.softmax(x, 1), lambda x: x.softmax(1), 2
+    )
+
+
+def layer_norm_gelu(device):
+    def peer(x):
+        return torch.nn.functional.gelu(torch.nn.functional.layer_norm(x, (1024,)))
+
+    return _memory_bound(
+        device, (1 << 17, 1024), lambda x: nn.gelu(nn.layer_norm(x, (1024,))), peer, 2
+    )
+
+
+def sum_of_squares(device, axis):
+    def work(x):
+        return (x * x).sum(axis)
+
+    return _memory_bound(device, (1 << 15, 4096), work, work, 1)

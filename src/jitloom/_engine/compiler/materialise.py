@@ -27,7 +27,7 @@ class _Price:
     depth: int = 1
 
 
-def choose_stages(graph: Graph, forced: set[Node]) -> set[Node]:
+def choose_stages(graph: Graph, forced: set[Node], recompute_limit: int) -> set[Node]:
     """`forced`, the nodes that cannot be inlined, and those that are cheaper stored."""
     readers, repeats = _demand(graph)
     stages = set(forced)
@@ -39,7 +39,8 @@ def choose_stages(graph: Graph, forced: set[Node]) -> set[Node]:
         nbytes = hint(node.type.size) * node.dtype.itemsize
         if inlinable and node not in stages:
             prices[node] = price = _price(node, [prices[arg] for arg in node.args], nbytes)
-            if not _is_worth_storing(node, price, nbytes, readers[node], repeats.get(node, 1)):
+            demand = readers[node], repeats.get(node, 1)
+            if not _is_worth_storing(node, price, nbytes, *demand, recompute_limit):
                 continue
         stages.add(node)
         prices[node] = _Price({node: nbytes} if node.type.size != 1 else {})
@@ -79,7 +80,9 @@ def _price(node: Node, args: list[_Price], nbytes: int) -> _Price:
     )
 
 
-def _is_worth_storing(node: Node, price: _Price, nbytes: int, readers: int, repeats: float) -> bool:
+def _is_worth_storing(
+    node: Node, price: _Price, nbytes: int, readers: int, repeats: float, recompute_limit: int
+) -> bool:
     traffic = sum(price.reads.values())
     is_expanded = 0 < traffic * EXPANSION < nbytes
     slack = 4 if is_expanded or isinstance(node.primitive, Reindex) else 1
@@ -89,5 +92,5 @@ def _is_worth_storing(node: Node, price: _Price, nbytes: int, readers: int, repe
         return False
     if repeats >= 2 and price.cost >= (DEAR if node.type.size == 1 else 1):
         return True
-    is_dear = price.cost >= 2 * DEAR
+    is_dear = price.cost >= recompute_limit
     return readers > 1 and (is_dear or readers * traffic >= traffic + (1 + readers) * nbytes)

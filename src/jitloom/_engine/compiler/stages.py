@@ -102,7 +102,7 @@ class _Lowering:
             order(node)
             if isinstance(node.primitive, Stored) and order(node) == order(node.args[0]):
                 forced.add(node.args[0])
-        chosen = choose_stages(graph, forced)
+        chosen = choose_stages(graph, forced, self.target.recompute_limit)
         for node in graph.nodes:
             if node in chosen and not isinstance(node.primitive, Parameter):
                 self.memo, self.origins = {}, {node.origin}

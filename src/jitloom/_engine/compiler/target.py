@@ -32,6 +32,8 @@ class Routine(Primitive):
 class Target:
     lanes: int
     """How many neighbouring elements are best processed together."""
+    recompute_limit: int
+    """The cost, in additions, from which a value with several readers is stored."""
     claim: Callable[[Contraction, Layouts], Node | None]
     """The contraction's result in terms of routines, or None to leave it to a loop nest."""
     reduction_parts: Callable[[Index, Index, bool], int]

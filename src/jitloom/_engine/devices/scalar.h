@@ -30,13 +30,13 @@ INTEGER_OPS(u64, 64, 0)
 #define FLOAT_OPS(T, F)                                                                \
     INLINE T##_t one_mod_##T(T##_t a, T##_t b) {                                       \
         const T##_t rest = LIBM(fmod##F)(a, b);                                        \
-        return rest == 0 ? LIBM(copysign##F)(0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
+        return rest == 0 ? LIBM(copysign##F)((T##_t)0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
     }                                                                                  \
     INLINE T##_t one_floordiv_##T(T##_t a, T##_t b) {                                  \
         if (b == 0) return a / b;                                                      \
         const T##_t rest = LIBM(fmod##F)(a, b);                                        \
         const T##_t whole = LIBM(rint##F)((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)); \
-        return whole == 0 ? LIBM(copysign##F)(0, a / b) : whole;                       \
+        return whole == 0 ? LIBM(copysign##F)((T##_t)0, a / b) : whole;                       \
     }                                                                                  \
     INLINE T##_t one_pow_##T(T##_t a, T##_t b) { return LIBM(pow##F)(a, b); }
 

@@ -18,7 +18,7 @@ from jitloom._engine.ir.sizes import SymbolicSize
 OPS: dict[str, Elementwise] = {}
 
 DEAR = 8
-"""The cost, in additions, from which a result is worth storing rather than computing twice."""
+"""The cost, in additions, of a square root; `Elementwise.cost` is measured against it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -22,7 +22,12 @@ class CpuDevice(HostDevice):
     name = "cpu"
 
     def __init__(self) -> None:
-        self.target = Target(instruction_set().lanes, gemm.claim, _reduction_parts)
+        self.target = Target(
+            lanes=instruction_set().lanes,
+            recompute_limit=16,
+            claim=gemm.claim,
+            reduction_parts=_reduction_parts,
+        )
         self.runner = Runner(self.pool)
 
     def plan(self, graph: Graph) -> Plan:

@@ -21,8 +21,12 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.ordered import ArgSort, Scan
 
-TARGET = Target(lanes=8, claim=contractions.claim, reduction_parts=geometry.reduction_parts)
-"""Eight floats are one sector of memory, the least that a warp's access fetches."""
+TARGET = Target(
+    lanes=8,  # one sector of memory, the least that an access fetches
+    recompute_limit=48,
+    claim=contractions.claim,
+    reduction_parts=geometry.reduction_parts,
+)
 
 
 class CudaDevice(Device):

@@ -34,6 +34,12 @@ def operation(name: str, dtype: DType, args: list[str]) -> str:
     return f"{name}_{short_name(dtype)}({', '.join(args)})"
 
 
+def combiner(name: str, dtype: DType) -> str:
+    """The op as a lambda of two arguments."""
+    kind = short_name(dtype)
+    return f"[]({kind} a, {kind} b) -> {kind} {{ return {operation(name, dtype, ['a', 'b'])}; }}"
+
+
 def conversion(value: str, source: DType, target: DType) -> str:
     name = short_name(target)
     if target is not target.working:
@@ -168,4 +174,5 @@ class LaneWriter(NestWriter):
         if op == "add" and (dtype.is_float or dtype is INT32):
             return f"atomicAdd(&{element}, {value});"
         kind = f"{short_name(dtype)}_t"
-        return f"update_atomically(&{element}, [&]({kind} old) -> {kind} {{ return {combined('old')}; }});"
+        change = f"[&]({kind} old) -> {kind} {{ return {combined('old')}; }}"
+        return f"update_atomically(&{element}, {change});"

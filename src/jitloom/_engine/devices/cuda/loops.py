@@ -11,7 +11,7 @@ from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, short_name
 from jitloom._engine.devices.compiled import Argument, FaultRecord
 from jitloom._engine.devices.cuda.geometry import Geometry, choose_geometry
-from jitloom._engine.devices.cuda.lanes import LaneWriter, operation
+from jitloom._engine.devices.cuda.lanes import LaneWriter, combiner, operation
 from jitloom._engine.devices.cuda.steps import KernelStep, fits_int32, prelude
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -210,9 +210,11 @@ class _KernelWriter(LaneWriter):
 
     def finish_sum(self, total: Total, name: str) -> str:
         shape, dtype = self.geometry, self.sum_type(total)
-        kind, text = short_name(dtype), name + "[l]" * self.varies(total.axes)
-        if shape.team > 1:
-            op = f"[]({kind} a, {kind} b) -> {kind} {{ return {operation(total.op, dtype, ['a', 'b'])}; }}"
-            across = f"column<{shape.team}, {shape.rows}>"
-            text = f"total_of_{f'neighbours<{shape.team}>' if shape.team_is_adjacent else across}({text}, {op})"
+        text = name + "[l]" * self.varies(total.axes)
+        if shape.team_is_adjacent and shape.team > 1:
+            text = f"total_of_neighbours<{shape.team}>({text}, {combiner(total.op, dtype)})"
+        elif shape.team > 1:
+            text = (
+                f"total_of_column<{shape.team}, {shape.rows}>({text}, {combiner(total.op, dtype)})"
+            )
         return self.declare(total.dtype, total.axes, lambda: text)

@@ -75,7 +75,7 @@ template <int TEAM, int ROWS, class T, class Op> INLINE T total_of_column(T x, O
     of_thread[threadIdx.x] = x;
     __syncthreads();
     x = of_thread[threadIdx.x % ROWS];
-    _Pragma("unroll") for (int m = 1; m < TEAM; m++) x = op(x, of_thread[m * ROWS + threadIdx.x % ROWS]);
+    _Pragma("unroll 4") for (int m = 1; m < TEAM; m++) x = op(x, of_thread[m * ROWS + threadIdx.x % ROWS]);
     return x;
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import short_name
-from jitloom._engine.devices.cuda.lanes import operation
+from jitloom._engine.devices.cuda.lanes import combiner
 from jitloom._engine.devices.cuda.steps import KernelStep, prelude
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.expr import hint, product
@@ -19,8 +19,7 @@ def ordered_step(stage: RoutineStage, primitive: Scan | ArgSort) -> KernelStep:
     row = "from + blockIdx.x * length, to + blockIdx.x * length, length"
     if isinstance(primitive, Scan):
         dtype = FLOAT64 if source.dtype.is_float else source.dtype
-        kind, combined = short_name(dtype), operation(primitive.op, dtype, ["a", "b"])
-        op = f"[]({kind} a, {kind} b) -> {kind} {{ return {combined}; }}"
+        kind, op = short_name(dtype), combiner(primitive.op, dtype)
         call = f"scan_row<{threads}, {kind}>({row}, {int(primitive.op == 'mul')}, {op})"
     else:
         call = f"sort_row<{threads}, {str(primitive.descending).lower()}>({row})"
