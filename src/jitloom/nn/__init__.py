@@ -7,7 +7,9 @@ from jitloom.nn._activations import (
     ELU,
     GELU,
     LeakyReLU,
+    LogSoftmax,
     Mish,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
@@ -17,8 +19,11 @@ from jitloom.nn._activations import (
     Tanh,
     elu,
     gelu,
+    hardtanh,
     leaky_relu,
+    log_sigmoid,
     log_softmax,
+    logsumexp,
     mish,
     relu,
     relu6,
@@ -27,12 +32,42 @@ from jitloom.nn._activations import (
     softplus,
 )
 from jitloom.nn._arguments import pair as _pair
-from jitloom.nn._containers import Identity, Parameter, ParameterList, Sequential
-from jitloom.nn._convolution import Conv, conv2d
+from jitloom.nn._attention import MultiheadAttention, scaled_dot_product_attention
+from jitloom.nn._containers import Identity, Parameter, ParameterList, Sequential, identity
+from jitloom.nn._convolution import (
+    Conv,
+    Conv1d,
+    Conv3d,
+    ConvTranspose,
+    ConvTranspose1d,
+    ConvTranspose3d,
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    get_init_var_rand,
+)
 from jitloom.nn._dropout import Dropout, Dropout2d, DropPath, dropout, dropout2d, droppath
 from jitloom.nn._embedding import Embedding, embedding, one_hot
-from jitloom.nn._linear import Flatten, Linear, linear
-from jitloom.nn._losses import CrossEntropyLoss, MSELoss, cross_entropy_loss, mse_loss
+from jitloom.nn._linear import Flatten, Linear, linear, matmul_transpose
+from jitloom.nn._losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    bce_loss,
+    binary_cross_entropy_with_logits,
+    cross_entropy_loss,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+    smooth_l1_loss,
+)
 from jitloom.nn._module import Module
 from jitloom.nn._normalization import (
     BatchNorm,
@@ -44,6 +79,8 @@ from jitloom.nn._normalization import (
     instance_norm,
     layer_norm,
 )
+from jitloom.nn._padding import ConstantPad2d, ReflectionPad2d, ReplicationPad2d, ZeroPad2d, pad
+from jitloom.nn._patches import PixelShuffle, fold, unfold
 from jitloom.nn._pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -66,6 +103,8 @@ from jitloom.nn._pooling import (
     pool,
     pool3d,
 )
+from jitloom.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
+from jitloom.nn._resampling import Resize, Upsample, affine_grid, grid_sample, interpolate, resize
 from jitloom.optim import SGD, Adam, AdamW, Optimizer
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
@@ -77,3 +116,8 @@ ModuleList = Sequential
 ParameterDict = ParameterList
 Relu = ReLU
 pool2d = pool
+ConvTranspose2d = ConvTranspose
+conv_transpose = conv_transpose2d
+upsample = resize
+grid_sampler = grid_sample
+bmm_transpose = matmul_transpose

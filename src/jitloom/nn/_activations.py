@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.maths import activations
 from jitloom._var.arithmetic import sigmoid, tanh
+from jitloom._var.creation import full
 from jitloom._var.recording import Dims, record
 from jitloom._var.reductions import chosen_axes
 from jitloom._var.tensor import Var
@@ -23,6 +24,18 @@ def relu6(x: Var) -> Var:
 def leaky_relu(x: Var, scale: float = 0.01) -> Var:
     """x where it is positive, else x * scale."""
     return record(activations.leaky_relu, x, scale)
+
+
+def hardtanh(x: Var, min_val: float = -1, max_val: float = 1) -> Var:
+    """x, held between the two bounds."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh got min_val={min_val}, which is above max_val={max_val}.")
+    return record(activations.hardtanh, x, min_val, max_val)
+
+
+def log_sigmoid(x: Var) -> Var:
+    """The logarithm of `sigmoid`, computed stably."""
+    return record(activations.log_sigmoid, x)
 
 
 def elu(x: Var, alpha: float = 1.0) -> Var:
@@ -47,8 +60,8 @@ def softplus(x: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
     return record(activations.softplus, x, beta, threshold)
 
 
-def mish(x: Var) -> Var:
-    """x * tanh(softplus(x))."""
+def mish(x: Var, inplace: bool = False) -> Var:
+    """x * tanh(softplus(x)). The compiler decides what is written in place, not `inplace`."""
     return record(activations.mish, x)
 
 
@@ -61,6 +74,12 @@ def softmax(x: Var, dim: Dims = None, log: bool = False) -> Var:
 def log_softmax(x: Var, dim: Dims = None) -> Var:
     """The logarithm of `softmax`, computed stably."""
     return softmax(x, dim, log=True)
+
+
+def logsumexp(x: Var, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:
+    """log(sum(exp(x))) over `dim`, computed stably."""
+    axes = chosen_axes("logsumexp", dim)
+    return record(activations.log_sum_exp, x, axes=axes, keepdims=bool(keepdims or keepdim))
 
 
 class ReLU(Module):
@@ -101,6 +120,9 @@ class SiLU(Module):
 class Mish(Module):
     """`mish` as a layer."""
 
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
     def execute(self, x: Var) -> Var:
         return mish(x)
 
@@ -113,6 +135,17 @@ class LeakyReLU(Module):
 
     def execute(self, x: Var) -> Var:
         return leaky_relu(x, self.scale)
+
+
+class PReLU(Module):
+    """`leaky_relu` with a learnt slope: one in all, or one for each channel on axis 1."""
+
+    def __init__(self, num_parameters: int = 1, init_: float = 0.25) -> None:
+        self.num_parameters = num_parameters
+        self.weight = full((num_parameters,), init_)
+
+    def execute(self, x: Var) -> Var:
+        return record(activations.prelu, x, self.weight)
 
 
 class ELU(Module):
@@ -155,3 +188,13 @@ class Softmax(Module):
 
     def execute(self, x: Var) -> Var:
         return softmax(x, self.dim, self.log)
+
+
+class LogSoftmax(Module):
+    """`log_softmax` as a layer."""
+
+    def __init__(self, dim: Dims = None) -> None:
+        self.dim = dim
+
+    def execute(self, x: Var) -> Var:
+        return log_softmax(x, self.dim)

@@ -131,6 +131,11 @@ class ParameterList(_Container):
         return ", ".join(f"{name}: {v.dtype}{list(v.shape)}" for name, v in self.items())
 
 
+def identity(input: Any) -> Any:
+    """Returns its input."""
+    return input
+
+
 class Identity(Module):
     """Returns its input. It takes any arguments, so that it can stand in for any layer."""
 

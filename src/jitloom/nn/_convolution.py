@@ -3,34 +3,129 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar
 
 from jitloom import init
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths.convolution import convolution
+from jitloom._engine.maths.convolution import convolution, transposed_convolution
 from jitloom._var.recording import record
+from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.tensor import Var
 from jitloom.nn._arguments import PerAxis, per_axis, sliding
 from jitloom.nn._linear import initial_bias
 from jitloom.nn._module import Module
 
 
-def conv2d(
+def _convolution_over(rank: int) -> Callable[..., Var]:
+    who = f"conv{rank}d"
+
+    def convolve(
+        x: Var,
+        weight: Var,
+        bias: Var | None = None,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> Var:
+        """x is [batch, channels, *space]; weight is [filters, channels / groups, *kernel]."""
+        window = sliding(who, rank, stride, padding, dilation)
+        return record(convolution, x, weight, bias, sliding=window, groups=int(groups))
+
+    convolve.__name__ = convolve.__qualname__ = who
+    return convolve
+
+
+def _transposed_over(rank: int) -> Callable[..., Var]:
+    who = f"conv_transpose{rank}d"
+
+    def spread(
+        input: Var,
+        weight: Var,
+        bias: Var | None = None,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        dilation: PerAxis = 1,
+    ) -> Var:
+        """input is [batch, channels, *space]; weight is [channels, filters / groups, *kernel]."""
+        window = sliding(who, rank, stride, padding, dilation)
+        extra = per_axis(who, "output_padding", output_padding, rank)
+        op, operands = transposed_convolution, (input, weight, bias)
+        return record(op, *operands, sliding=window, groups=int(groups), output_padding=extra)
+
+    spread.__name__ = spread.__qualname__ = who
+    return spread
+
+
+conv1d, conv2d, conv3d = map(_convolution_over, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_over, (1, 2, 3))
+
+
+def conv(x: Var, *args: Any, **keywords: Any) -> Var:
+    """`conv2d`, or Jittor 1.1's form, which takes sizes and gets its weight from `make_var`:
+
+    conv(x, in_planes, out_planes, kernel_size, padding, stride=1, init_method=None)
+    """
+    takes_sizes = isinstance(args[0], Integral) if args else "in_planes" in keywords
+    return (_conv_of_sizes if takes_sizes else conv2d)(x, *args, **keywords)
+
+
+def _conv_of_sizes(
     x: Var,
-    weight: Var,
-    bias: Var | None = None,
+    in_planes: int,
+    out_planes: int,
+    kernel_size: PerAxis,
+    padding: PerAxis,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
+    init_method: Any = None,
 ) -> Var:
-    """x is [batch, channels, height, width]; weight is [filters, channels / groups, *kernel]."""
-    window = sliding("conv2d", 2, stride, padding, dilation)
-    return record(convolution, x, weight, bias, sliding=window, groups=int(groups))
+    shape = [out_planes, in_planes, *per_axis("conv", "kernel_size", kernel_size, 2)]
+    if init_method is None:
+        init_method = partial(init.relu_invariant_gauss, mode="fan_out")
+    with var_scope("conv"):
+        weight = make_var(shape, init=init_method)
+    return conv2d(x, weight, None, stride, padding)
 
 
-class Conv(Module):
-    """A convolution over [batch, in_channels, height, width]."""
+def get_init_var_rand(shape: Any, dtype: Any) -> Var:
+    """Standard normal values, as an `init` for `make_var`."""
+    return init.gauss(shape, dtype)
 
+
+class _Windowed(Module):
+    _rank: ClassVar[int] = 2
+
+    def _set_window(
+        self,
+        channels: tuple[int, int],
+        groups: int,
+        kernel_size: PerAxis,
+        *window: PerAxis,
+    ) -> None:
+        who = type(self).__name__
+        if groups < 1 or any(count < 0 or count % groups for count in channels):
+            raise ShapeError(
+                f"{who} cannot split {channels[0]} input and {channels[1]} output channels "
+                f"into {groups} groups."
+            )
+        self.in_channels, self.out_channels = channels
+        self.kernel_size = per_axis(who, "kernel_size", kernel_size, self._rank)
+        self.stride, self.padding, self.dilation = checked = sliding(who, self._rank, *window)
+        checked.check(who, self.kernel_size)
+        self.groups = groups
+
+    def _make_parameters(self, first: int, second: int, bias: bool) -> None:
+        self.weight = init.invariant_uniform((first, second // self.groups, *self.kernel_size))
+        fan_in = math.prod(self.weight.shape[1:])
+        self.bias = initial_bias(self.out_channels, fan_in) if bias else None
+
+
+class _Forward(_Windowed):
     def __init__(
         self,
         in_channels: int,
@@ -42,22 +137,67 @@ class Conv(Module):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ShapeError(
-                f"Conv cannot split {in_channels} input and {out_channels} output channels "
-                f"into {groups} groups."
-            )
-        self.in_channels = in_channels
-        self.out_channels = out_channels
-        self.kernel_size = per_axis("Conv", "kernel_size", kernel_size, 2)
-        self.stride, self.padding, self.dilation = sliding("Conv", 2, stride, padding, dilation)
-        self.groups = groups
-        self.weight = init.invariant_uniform(
-            (out_channels, in_channels // groups, *self.kernel_size)
-        )
-        self.bias = initial_bias(out_channels, math.prod(self.weight.shape[1:])) if bias else None
+        channels = in_channels, out_channels
+        self._set_window(channels, groups, kernel_size, stride, padding, dilation)
+        self._make_parameters(out_channels, in_channels, bias)
 
     def execute(self, x: Var) -> Var:
-        return conv2d(
+        return (conv1d, conv2d, conv3d)[self._rank - 1](
             x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
         )
+
+
+class Conv1d(_Forward):
+    """A convolution over [batch, in_channels, length]."""
+
+    _rank = 1
+
+
+class Conv(_Forward):
+    """A convolution over [batch, in_channels, height, width]."""
+
+
+class Conv3d(_Forward):
+    """A convolution over [batch, in_channels, depth, height, width]."""
+
+    _rank = 3
+
+
+class _Transposed(_Windowed):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+    ) -> None:
+        who, channels = type(self).__name__, (in_channels, out_channels)
+        self._set_window(channels, groups, kernel_size, stride, padding, dilation)
+        self.output_padding = per_axis(who, "output_padding", output_padding, self._rank)
+        self._make_parameters(in_channels, out_channels, bias)
+
+    def execute(self, x: Var) -> Var:
+        window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        spread = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self._rank - 1]
+        return spread(x, self.weight, self.bias, *window)
+
+
+class ConvTranspose1d(_Transposed):
+    """The adjoint of `Conv1d`."""
+
+    _rank = 1
+
+
+class ConvTranspose(_Transposed):
+    """The adjoint of `Conv`."""
+
+
+class ConvTranspose3d(_Transposed):
+    """The adjoint of `Conv3d`."""
+
+    _rank = 3

@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 
 from jitloom import init
-from jitloom._engine.maths import products
-from jitloom._var.recording import record
+from jitloom._engine.maths import products, shapes
+from jitloom._var.arithmetic import matmul
+from jitloom._var.recording import ints, record
+from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.shaping import flatten
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
 
 
-def linear(x: Var, weight: Var, bias: Var | None = None) -> Var:
-    """x @ weight.T + bias."""
+def linear(
+    x: Var, weight: Var | int | None = None, bias: Var | None = None, *, n: int | None = None
+) -> Var:
+    """x @ weight.T + bias.
+
+    Jittor 1.1's `linear(x, n)` takes the number of outputs, and gets its Vars from `make_var`.
+    """
+    if isinstance(weight, Var) and n is None:
+        return record(products.linear, x, weight, bias)
+    if (weight is None) == (n is None):
+        raise TypeError("linear needs either a weight or a number of outputs.")
+    if n is None and not isinstance(weight, Integral):
+        return record(products.linear, x, weight, bias)
+    if bias is not None:
+        raise TypeError("linear makes its own bias when it is given a number of outputs.")
+    (outputs,), inputs = ints("linear", weight if n is None else n), x.shape[-1]
+    with var_scope("linear"):
+        weight = make_var([outputs, inputs], init=init.invariant_uniform)
+        bias = make_var([outputs], init=lambda *_: initial_bias(outputs, inputs))
     return record(products.linear, x, weight, bias)
+
+
+def matmul_transpose(a: Var, b: Var) -> Var:
+    """a @ b with the last two axes of `b` swapped."""
+    return matmul(a, record(shapes.swap_axes, b, first=-1, second=-2))
 
 
 def initial_bias(count: int, fan_in: int) -> Var:
@@ -32,7 +57,7 @@ class Linear(Module):
         self.bias = initial_bias(out_features, in_features) if bias else None
 
     def execute(self, x: Var) -> Var:
-        return linear(x, self.weight, self.bias)
+        return record(products.linear, x, self.weight, self.bias)
 
 
 class Flatten(Module):

@@ -29,15 +29,66 @@ def mse_loss(output: Var, target: Var, reduction: str = "mean") -> Var:
     return record(losses.squared_error, output, target, reduction=reduction)
 
 
+def nll_loss(
+    output: Var,
+    target: Var,
+    weight: Var | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> Var:
+    """`cross_entropy_loss` of log-probabilities."""
+    op = losses.negative_log_likelihood
+    return record(op, output, target, weight, ignore_index, reduction=reduction)
+
+
+def l1_loss(output: Var, target: Var, reduction: str = "mean") -> Var:
+    """The absolute difference."""
+    return record(losses.absolute_error, output, target, reduction=reduction)
+
+
+def smooth_l1_loss(y_true: Var, y_pred: Var, reduction: str = "mean") -> Var:
+    """Half the squared difference up to a difference of 1, and linear beyond."""
+    return record(losses.smooth_absolute_error, y_true, y_pred, 1.0, reduction=reduction)
+
+
+def _reduction(size_average: bool) -> str:
+    if isinstance(size_average, str):
+        raise TypeError(
+            f"size_average is True for a mean or False for a sum, not {size_average!r}."
+        )
+    return "mean" if size_average else "sum"
+
+
+def bce_loss(output: Var, target: Var, weight: Var | None = None, size_average: bool = True) -> Var:
+    """The binary cross-entropy of probabilities, which count as no less than 1e-20."""
+    op = losses.binary_cross_entropy
+    return record(op, output, target, weight, 1e-20, reduction=_reduction(size_average))
+
+
+def binary_cross_entropy_with_logits(
+    output: Var,
+    target: Var,
+    weight: Var | None = None,
+    pos_weight: Var | None = None,
+    size_average: bool = True,
+) -> Var:
+    """`bce_loss` of `sigmoid(output)`, computed stably. `pos_weight` scales the positive term."""
+    op = losses.binary_cross_entropy_with_logits
+    return record(op, output, target, weight, pos_weight, reduction=_reduction(size_average))
+
+
 class CrossEntropyLoss(Module):
     """`cross_entropy_loss` as a layer."""
 
-    def __init__(self, weight: Var | None = None, ignore_index: int | None = None) -> None:
+    def __init__(
+        self, weight: Var | None = None, ignore_index: int | None = None, reduction: str = "mean"
+    ) -> None:
         self.weight = weight
         self.ignore_index = ignore_index
+        self.reduction = reduction
 
     def execute(self, output: Var, target: Var) -> Var:
-        return cross_entropy_loss(output, target, self.weight, self.ignore_index)
+        return cross_entropy_loss(output, target, self.weight, self.ignore_index, self.reduction)
 
 
 class MSELoss(Module):
@@ -48,3 +99,52 @@ class MSELoss(Module):
 
     def execute(self, output: Var, target: Var) -> Var:
         return mse_loss(output, target, self.reduction)
+
+
+class L1Loss(Module):
+    """`l1_loss` as a layer."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        self.reduction = reduction
+
+    def execute(self, output: Var, target: Var) -> Var:
+        return l1_loss(output, target, self.reduction)
+
+
+class BCELoss(Module):
+    """`bce_loss` as a layer."""
+
+    def __init__(self, weight: Var | None = None, size_average: bool = True) -> None:
+        self.weight = weight
+        self.size_average = size_average
+
+    def execute(self, output: Var, target: Var) -> Var:
+        return bce_loss(output, target, self.weight, self.size_average)
+
+
+class BCEWithLogitsLoss(Module):
+    """`binary_cross_entropy_with_logits` as a layer."""
+
+    def __init__(
+        self, weight: Var | None = None, pos_weight: Var | None = None, size_average: bool = True
+    ) -> None:
+        self.weight = weight
+        self.pos_weight = pos_weight
+        self.size_average = size_average
+
+    def execute(self, output: Var, target: Var) -> Var:
+        return binary_cross_entropy_with_logits(
+            output, target, self.weight, self.pos_weight, self.size_average
+        )
+
+
+class KLDivLoss(Module):
+    """target * (log(target) - input), for log-probabilities `input`. It also takes "batchmean"."""
+
+    def __init__(self, reduction: str = "mean", log_target: bool = False) -> None:
+        self.reduction = reduction
+        self.log_target = log_target
+
+    def execute(self, input: Var, target: Var) -> Var:
+        op = losses.kl_divergence
+        return record(op, input, target, log_target=bool(self.log_target), reduction=self.reduction)

@@ -8,9 +8,10 @@ from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import ERF, EXP, EXPM1, LOG, LOG1P, TANH, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import reduce
-from jitloom._engine.maths.checks import axes_of
+from jitloom._engine.ir.reindex import reduce, reshape
+from jitloom._engine.maths.checks import axes_of, check_channels
 from jitloom._engine.maths.reductions import Axes, as_float, like
+from jitloom._engine.maths.shapes import along
 
 
 @composite
@@ -34,6 +35,20 @@ def leaky_relu(x: Node, slope: Node) -> Node:
 
 
 @composite
+def prelu(x: Node, slopes: Node) -> Node:
+    """`leaky_relu` with one slope, or with one for each channel on axis 1."""
+    if slopes.size == 1:
+        return leaky_relu(x, reshape(slopes, ()))
+    check_channels("prelu", x, slopes.size)
+    return leaky_relu(x, along(reshape(slopes, [slopes.size]), 1, x.ndim))
+
+
+@composite
+def hardtanh(x: Node, low: Node, high: Node) -> Node:
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+@composite
 def elu(x: Node, alpha: Node) -> Node:
     return where(x > 0, x, EXPM1(where(x > 0, 0, x)) * alpha)
 
@@ -47,6 +62,17 @@ def sigmoid(x: Node) -> Node:
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     out = as_float(out)
     return [grad * out * (1 - out)]
+
+
+@composite
+def log_sigmoid(x: Node) -> Node:
+    working = as_float(x)
+    return like(where(working > 0, 0, working) - LOG1P(EXP(-abs(working))), x)
+
+
+@log_sigmoid.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad * sigmoid(-as_float(x))]
 
 
 @composite
@@ -109,3 +135,12 @@ def log_softmax(x: Node, *, axes: Axes) -> Node:
 def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
     grad, chosen = as_float(grad), axes_of("log_softmax", x, axes)
     return [grad - EXP(as_float(out)) * reduce("add", grad, chosen, keepdims=True)]
+
+
+@composite
+def log_sum_exp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
+    chosen, working = axes_of("logsumexp", x, axes), as_float(x)
+    greatest = detach(reduce("maximum", working, chosen, keepdims=True))
+    shift = where(abs(greatest) < math.inf, greatest, 0)
+    total = reduce("add", EXP(working - shift), chosen, keepdims=keepdims)
+    return like(LOG(total) + reshape(shift, total.shape), x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce
 from jitloom._engine.maths.checks import check_parameter, in_working_precision
 from jitloom._engine.maths.shapes import along
@@ -29,7 +29,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
         )
     filters, channels, *kernel = weight.shape
     check_parameter(who, "bias", bias, [filters])
-    steps = sliding.steps(who, x, kernel)
+    steps = sliding.steps(who, x.shape, kernel)
     x, weight, dtype = in_working_precision(x, weight)
 
     space = axes_over(x.shape[0], groups, filters // groups, channels, *steps, *kernel)
@@ -40,3 +40,56 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     shape = (x.shape[0], filters, *steps)
     y = reindex_reduce("add", windows * weights, shape, (n, filter_, *positions), in_bounds=True)
     return (y if bias is None else y + along(bias, 1, y.ndim)).cast(dtype)
+
+
+@composite
+def transposed_convolution(
+    x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int,
+    output_padding: tuple[int, ...],
+) -> Node:  # fmt: skip
+    """The adjoint of `convolution`. Here weight is [channels, filters / groups, *kernel]."""
+    rank = len(sliding.stride)
+    who = f"conv_transpose{rank}d"
+    if (
+        not x.ndim == weight.ndim == rank + 2
+        or groups < 1
+        or x.shape[1] != weight.shape[0]
+        or weight.shape[0] % groups != 0
+    ):
+        raise ShapeError(
+            f"{who} with groups={groups} cannot apply a weight of shape {list(weight.shape)} "
+            f"to an input of shape {list(x.shape)}.",
+            hint="They are [channels, filters / groups, *kernel] and [batch, channels, *space].",
+        )
+    channels, filters, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
+    check_parameter(who, "bias", bias, [filters * groups])
+    extents = _spread_extents(who, x, kernel, sliding, output_padding)
+    x, weight, dtype = in_working_precision(x, weight)
+
+    space = axes_over(x.shape[0], groups, channels, filters, *x.shape[2:], *kernel)
+    (n, g, c, f), positions, taps = space[:4], space[4 : 4 + rank], space[4 + rank :]
+    channel = g * channels + c
+    inputs = reindex(x, space, (n, channel, *positions), in_bounds=True)
+    weights = reindex(weight, space, (channel, f, *taps), in_bounds=True)
+    at = (n, g * filters + f, *sliding.at(positions, taps))
+    y = reindex_reduce("add", inputs * weights, (x.shape[0], filters * groups, *extents), at)
+    return (y if bias is None else y + along(bias, 1, y.ndim)).cast(dtype)
+
+
+def _spread_extents(
+    who: str, x: Node, kernel: Shape, sliding: Sliding, output_padding: tuple[int, ...]
+) -> list[int]:
+    sliding.check(who, kernel)
+    extents = []
+    for extent, taps, extra, stride, padding, dilation in zip(
+        x.shape[2:], kernel, output_padding, *sliding, strict=True
+    ):
+        if not 0 <= extra < max(stride, dilation):
+            raise ShapeError(
+                f"{who} needs an output_padding below the stride or the dilation, "
+                f"but got {list(output_padding)} and {sliding}."
+            )
+        extents.append((extent - 1) * stride + (taps - 1) * dilation + 1 + extra - 2 * padding)
+        if extent < 1 or extents[-1] < 1:
+            raise ShapeError(f"{who} with {sliding} leaves nothing of shape {list(x.shape)}.")
+    return extents

@@ -5,10 +5,10 @@ from __future__ import annotations
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import check_index, where
-from jitloom._engine.ir.expr import Lookup
+from jitloom._engine.ir.elementwise import check_index
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.maths.indexing import take
 
 
 def as_codes(x: Node) -> Node:
@@ -24,12 +24,7 @@ def embedding(codes: Node, table: Node, *, wrap: bool) -> Node:
         raise ShapeError(f"embedding expects a weight of [rows, width], not {list(table.shape)}.")
     if codes.dtype is BOOL:
         raise DTypeError(f"embedding takes integer indices, but got {codes.type}.")
-    (rows, width), codes = table.shape, as_codes(codes)
-    valid = (codes >= (-rows if wrap else 0)) & (codes < rows)
-    codes = check_index(codes, valid, rows, "embedding index")
-    codes = where(codes < 0, codes + rows, codes) if wrap else codes
-    *places, column = space = axes_over(*codes.shape, width)
-    return reindex(table, space, (Lookup(0, *places), column), lookups=[codes])
+    return take(table, as_codes(codes), axis=0, wrap=wrap)
 
 
 @composite(sizes=("classes",))

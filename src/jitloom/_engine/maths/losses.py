@@ -6,13 +6,14 @@ import math
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32, INT64
-from jitloom._engine.ir.elementwise import check_index, where
+from jitloom._engine.ir.dtypes import INT32
+from jitloom._engine.ir.elementwise import EXP, LOG, MAXIMUM, check_index, where
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
-from jitloom._engine.maths.activations import log_softmax
+from jitloom._engine.maths.activations import log_sigmoid, log_softmax
 from jitloom._engine.maths.checks import check_float, check_parameter
+from jitloom._engine.maths.embedding import as_codes
 from jitloom._engine.maths.reductions import as_float, like
 
 
@@ -45,7 +46,7 @@ def negative_log_likelihood(
     _check_classes("nll_loss", scores, labels)
     classes, samples = scores.shape[1], scores.shape[:1] + scores.shape[2:]
     check_parameter("nll_loss", "weight", weight, [classes])
-    labels = reshape(labels, samples).cast(INT64 if labels.dtype.itemsize == 8 else INT32)
+    given, labels = labels.shape, as_codes(reshape(labels, samples))
     valid = (labels >= 0) & (labels < classes)
     counts = None if ignored is None else labels.ne(ignored)
     labels = check_index(labels, valid if counts is None else valid | ~counts, classes, "label")
@@ -60,6 +61,7 @@ def negative_log_likelihood(
         losses = losses * of_class
         weights = of_class if weights is None else of_class * weights
     losses = losses if counts is None else where(counts, losses, 0)
+    losses = reshape(losses, given) if reduction == "none" else losses
     return like(reduced("nll_loss", losses, reduction, weights), scores)
 
 
@@ -79,3 +81,58 @@ def squared_error(output: Node, target: Node, *, reduction: str) -> Node:
     difference = output - target
     working = as_float(difference)
     return like(reduced("mse_loss", working * working, reduction), difference)
+
+
+@composite
+def absolute_error(output: Node, target: Node, *, reduction: str) -> Node:
+    difference = output - target
+    return like(reduced("l1_loss", abs(as_float(difference)), reduction), difference)
+
+
+@composite
+def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
+    """Quadratic within `beta` of zero, and linear beyond."""
+    difference = output - target
+    working = as_float(difference)
+    is_near = abs(working) < beta
+    near = where(is_near, working, 0)
+    losses = where(is_near, near * near * (0.5 / where(beta > 0, beta, 1)), abs(working) - beta / 2)
+    return like(reduced("smooth_l1_loss", losses, reduction), difference)
+
+
+@composite
+def binary_cross_entropy(
+    probabilities: Node, target: Node, weight: Node | None, least: Node, *, reduction: str
+) -> Node:
+    """A probability counts as no less than `least`, which keeps the loss finite."""
+    check_float("bce_loss", probabilities)
+    p, target = as_float(probabilities), as_float(target)
+    losses = -(target * LOG(MAXIMUM(least, p)) + (1 - target) * LOG(MAXIMUM(least, 1 - p)))
+    losses = losses if weight is None else losses * weight
+    return like(reduced("bce_loss", losses, reduction), probabilities)
+
+
+@composite
+def binary_cross_entropy_with_logits(
+    logits: Node, target: Node, weight: Node | None, positive_weight: Node | None, *, reduction: str
+) -> Node:
+    check_float("binary_cross_entropy_with_logits", logits)
+    x, target = as_float(logits), as_float(target)
+    positive = target if positive_weight is None else target * positive_weight
+    losses = -(positive * log_sigmoid(x) + (1 - target) * log_sigmoid(-x))
+    losses = losses if weight is None else losses * weight
+    return like(reduced("binary_cross_entropy_with_logits", losses, reduction), logits)
+
+
+@composite
+def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
+    """`scores` are log-probabilities. "batchmean" divides the sum by the extent of axis 0."""
+    check_float("kl_div", scores)
+    x, target = as_float(scores), as_float(target)
+    if log_target:
+        losses = EXP(target) * (target - x)
+    else:
+        losses = target * (LOG(where(target.eq(0), 1, target)) - x)
+    if reduction == "batchmean":
+        return like(reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1]), scores)
+    return like(reduced("kl_div", losses, reduction), scores)

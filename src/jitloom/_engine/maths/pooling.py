@@ -36,7 +36,7 @@ def _windows(
     sides = zip(kernel, sliding.padding, sliding.dilation, strict=True)
     if any(2 * padding > (taps - 1) * dilation + 1 for taps, padding, dilation in sides):
         raise ShapeError(f"pool cannot pad by more than half its kernel {list(kernel)}: {sliding}.")
-    steps = sliding.steps("pool", x, kernel, ceil_mode=ceil_mode)
+    steps = sliding.steps("pool", x.shape, kernel, ceil_mode=ceil_mode)
     space = axes_over(*x.shape[:-rank], *steps, *kernel)
     at = [*space[: x.ndim - rank], *sliding.at(space[x.ndim - rank : x.ndim], space[x.ndim :])]
     return space, at, range(x.ndim, len(space))

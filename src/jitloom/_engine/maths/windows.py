@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.expr import Axis, Index
-from jitloom._engine.ir.node import Node
 
 
 class Sliding(NamedTuple):
@@ -17,24 +16,31 @@ class Sliding(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
 
-    def steps(
-        self, who: str, x: Node, kernel: Sequence[int], *, ceil_mode: bool = False
-    ) -> list[int]:
-        """How many places the window takes along each axis."""
-        if min(*self.stride, *self.dilation, *kernel) < 1 or min(self.padding) < 0:
+    def check(self, who: str, kernel: Sequence[int]) -> None:
+        if (
+            min(*self.stride, *self.dilation) < 1
+            or min(self.padding) < 0
+            or any(taps < 1 for taps in kernel)
+        ):
             raise ShapeError(
                 f"{who} needs a positive kernel, stride and dilation and no negative padding, "
                 f"but got kernel {list(kernel)} and {self}."
             )
+
+    def steps(
+        self, who: str, shape: Sequence[int], kernel: Sequence[int], *, ceil_mode: bool = False
+    ) -> list[int]:
+        """How many places the window takes along each axis."""
+        self.check(who, kernel)
         counts = []
         for extent, taps, stride, padding, dilation in zip(
-            x.shape[-len(kernel) :], kernel, *self, strict=True
+            shape[-len(kernel) :], kernel, *self, strict=True
         ):
             room = extent + 2 * padding - dilation * (taps - 1) - 1
             if room + (stride - 1 if ceil_mode else 0) < 0:
                 raise ShapeError(
                     f"{who} cannot fit a kernel of {list(kernel)} with {self} "
-                    f"into an input of shape {list(x.shape)}."
+                    f"into an input of shape {list(shape)}."
                 )
             count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
             if ceil_mode and (count - 1) * stride >= extent + padding:

@@ -1,0 +1,178 @@
+"""Attention, as a function and as a layer with several heads."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom import init
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.maths import attention
+from jitloom._var.creation import index, zeros
+from jitloom._var.dtypes import DTypeLike
+from jitloom._var.joining import chunk, concat
+from jitloom._var.recording import record
+from jitloom._var.tensor import Var
+from jitloom.nn._dropout import check_probability, dropout
+from jitloom.nn._linear import Linear, linear
+from jitloom.nn._module import Module
+from jitloom.nn._padding import pad
+
+
+def _weights(
+    query: Var, key: Var, mask: Var | None, p: float, causal: bool, scale: float | None = None
+) -> Var:
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    weights = record(attention.attention_weights, query, key, mask, scale, causal=bool(causal))
+    return dropout(weights, p, is_train=True) if p else weights
+
+
+def scaled_dot_product_attention(
+    query: Var,
+    key: Var,
+    value: Var,
+    attn_mask: Var | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Var:
+    """softmax(query @ key.T * scale + mask) @ value, over the last two axes.
+
+    A boolean mask is true where a key may be seen, and a query that sees none gets zeros.
+    `scale` is 1 / sqrt(width) by default. Dropout applies in every mode.
+    """
+    weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
+    return record(attention.attend, weights, value)
+
+
+def _additive(name: str, mask: Var, shapes: list[tuple[int, ...]]) -> Var:
+    """A mask that is true where a key is hidden, as a term for the scores."""
+    if tuple(mask.shape) not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ShapeError(f"MultiheadAttention expects a {name} of {wanted}, but got {mask.shape}.")
+    if mask.dtype.is_int():
+        raise DTypeError(f"MultiheadAttention takes a {name} of booleans or floats.")
+    return mask.ternary(-math.inf, 0.0).stop_grad() if mask.dtype.is_bool() else mask
+
+
+class MultiheadAttention(Module):
+    """Attention with `num_heads` heads, whose parameters have PyTorch's names.
+
+    Inputs are [length, batch, width], [batch, length, width] with `batch_first`, or
+    [length, width].
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
+            raise ShapeError(f"MultiheadAttention cannot split {embed_dim} into {num_heads} heads.")
+        check_probability("MultiheadAttention", dropout)
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.head_dim = embed_dim // num_heads
+        self.dropout = dropout
+        self.add_zero_attn = add_zero_attn
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+        self.batch_first = batch_first
+
+        is_packed = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = (
+            init.xavier_uniform((3 * embed_dim, embed_dim), dtype) if is_packed else None
+        )
+        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
+            None if is_packed else init.xavier_uniform((embed_dim, width), dtype)
+            for width in (embed_dim, self.kdim, self.vdim)
+        )
+        self.in_proj_bias = init.zero((3 * embed_dim,), dtype) if bias else None
+        self.bias_k, self.bias_v = (
+            init.xavier_gauss((1, 1, embed_dim), dtype) if add_bias_kv else None for _ in "kv"
+        )
+        self.out_proj = Linear(embed_dim, embed_dim, bias=False)
+        self.out_proj.weight = init.invariant_uniform((embed_dim, embed_dim), dtype)
+        self.out_proj.bias = init.zero((embed_dim,), dtype) if bias else None
+
+    def execute(
+        self,
+        query: Var,
+        key: Var,
+        value: Var,
+        key_padding_mask: Var | None = None,
+        need_weights: bool = True,
+        attn_mask: Var | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Var, Var | None]:
+        """The output and the weights. Here a boolean mask is true where a key is hidden."""
+        if not 2 <= query.ndim == key.ndim == value.ndim <= 3:
+            raise self._misfit(query, key, value)
+        is_batched = query.ndim == 3
+        inputs = [query, key, value]
+        if not is_batched:
+            inputs = [x.unsqueeze(0) for x in inputs]
+            key_padding_mask = None if key_padding_mask is None else key_padding_mask.unsqueeze(0)
+        elif not self.batch_first:
+            inputs = [x.transpose(0, 1) for x in inputs]
+        (batch, queries, _), keys = inputs[0].shape, inputs[1].shape[1]
+        if any(x.shape[:2] != (batch, keys) for x in inputs[1:]):
+            raise self._misfit(query, key, value)
+
+        q, k, v = self._projected(inputs)
+        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        mask = self._mask((batch, queries, keys), attn_mask, key_padding_mask, is_causal)
+        if mask is not None and k.shape[1] > keys:
+            mask = pad(mask, (0, k.shape[1] - keys))
+        q, k, v = (
+            x.reshape(*x.shape[:2], self.num_heads, self.head_dim).transpose(1, 2)
+            for x in (q, k, v)
+        )
+        weights = _weights(q, k, mask, self.dropout if self.is_train else 0, causal=False)
+        heads = record(attention.attend, weights, v).transpose(1, 2)
+        output = self.out_proj(heads.reshape(batch, queries, self.embed_dim))
+        weights = (weights.mean(1) if average_attn_weights else weights).cast(output.dtype)
+        if not is_batched:
+            output, weights = output.squeeze(0), weights.squeeze(0)
+        elif not self.batch_first:
+            output = output.transpose(0, 1)
+        return output, weights if need_weights else None
+
+    def _misfit(self, *inputs: Var) -> ShapeError:
+        shapes = ", ".join(str(x.shape) for x in inputs)
+        return ShapeError(f"MultiheadAttention cannot match a query, key and value of {shapes}.")
+
+    def _projected(self, inputs: list[Var]) -> list[Var]:
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights = separate if self.in_proj_weight is None else chunk(self.in_proj_weight, 3)
+        biases = [None] * 3 if self.in_proj_bias is None else chunk(self.in_proj_bias, 3)
+        return [linear(*each) for each in zip(inputs, weights, biases, strict=True)]
+
+    def _extended(self, x: Var, learnt: Var | None) -> Var:
+        """Keys or values, with those that every query also sees."""
+        shape = x.shape[0], 1, self.embed_dim
+        extra = [] if learnt is None else [learnt.broadcast(shape)]
+        extra += [zeros(shape, x.dtype)] if self.add_zero_attn else []
+        return concat([x, *extra], 1) if extra else x
+
+    def _mask(
+        self, sizes: tuple[int, int, int], mask: Var | None, padding: Var | None, causal: bool
+    ) -> Var | None:
+        batch, queries, keys = sizes
+        if mask is None and causal:  # beside a mask, `is_causal` only describes it
+            mask = index((queries, keys), 0) < index((queries, keys), 1)
+        if mask is not None:
+            shapes = [(queries, keys), (batch * self.num_heads, queries, keys)]
+            mask = _additive("attn_mask", mask, shapes)
+            mask = mask if mask.ndim == 2 else mask.reshape(batch, self.num_heads, queries, keys)
+        if padding is None:
+            return mask
+        padding = _additive("key_padding_mask", padding, [(batch, keys)]).reshape(batch, 1, 1, keys)
+        return padding if mask is None else mask + padding

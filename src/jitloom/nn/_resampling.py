@@ -1,0 +1,135 @@
+"""Resizing images, and sampling them at given points."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import pooling, resampling
+from jitloom._var.recording import ints, record
+from jitloom._var.tensor import Var
+from jitloom.nn._arguments import PerAxis, check_choice, per_axis
+from jitloom.nn._module import Module
+
+Factors: TypeAlias = float | Sequence[float]
+
+_KERNELS = {
+    "nearest": "nearest",
+    **dict.fromkeys(("linear", "bilinear", "trilinear"), "linear"),
+    "bicubic": "cubic",
+}
+_RESIZE_MODES = (*_KERNELS, "area")
+
+
+def _spatial_rank(x: Var) -> int:
+    if x.ndim < 3:
+        raise ShapeError(f"resize expects [batch, channels, *space], but got shape {x.shape}.")
+    return x.ndim - 2
+
+
+def resize(
+    img: Var | None = None,
+    size: PerAxis = (),
+    mode: str = "nearest",
+    align_corners: bool | None = False,
+    tf_mode: bool = False,
+    *,
+    x: Var | None = None,
+) -> Var:
+    """[batch, channels, *space] resized to `size`. `x` is Jittor 1.1's name for `img`.
+
+    The modes are "nearest", "bilinear" (also "linear" and "trilinear"), "bicubic" and "area".
+    `align_corners` lines up the centres of the corner pixels, and `tf_mode` the first pixels.
+    """
+    image = img if x is None else x
+    if image is None or (img is not None and x is not None):
+        raise TypeError("resize needs exactly one image.")
+    check_choice("resize", "mode", mode, _RESIZE_MODES)
+    shape = per_axis("resize", "size", size, _spatial_rank(image))
+    if mode == "area":
+        if align_corners or tf_mode:
+            raise ValueError("resize in mode 'area' takes neither align_corners nor tf_mode.")
+        return record(pooling.adaptive_average_pool, image, shape=shape)
+    align = "corners" if align_corners else "starts" if tf_mode or mode == "nearest" else "edges"
+    return record(resampling.resize, image, shape=shape, mode=_KERNELS[mode], align=align)
+
+
+def interpolate(
+    X: Var,  # noqa: N803 - Jittor's name
+    size: PerAxis | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "bilinear",
+    align_corners: bool | None = False,
+    tf_mode: bool = False,
+) -> Var:
+    """`resize` to `size`, or by `scale_factor`, rounding down. It is bilinear by default."""
+    if scale_factor is not None and size is None:
+        rank = _spatial_rank(X)
+        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * rank
+        if len(factors) != rank:
+            raise ShapeError(f"interpolate got scale_factor={scale_factor} for shape {X.shape}.")
+        size = [int(n * factor) for n, factor in zip(X.shape[2:], factors, strict=True)]
+    elif scale_factor is not None or size is None:
+        raise ValueError("interpolate needs either size or scale_factor, and not both.")
+    return resize(X, size, mode, align_corners, tf_mode)
+
+
+def grid_sample(
+    input: Var,
+    grid: Var,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool = False,
+) -> Var:
+    """`input` at the points of `grid`, [batch, rows, columns, 2], whose (x, y) are in [-1, 1].
+
+    Volumes take [batch, depth, rows, columns, 3]. Outside it reads "zeros", the "border" or a
+    "reflection".
+    """
+    check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
+    check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    how = {"mode": _KERNELS[mode], "padding": padding_mode, "align_corners": bool(align_corners)}
+    return record(resampling.grid_sample, input, grid, **how)
+
+
+def affine_grid(theta: Var, size: Sequence[int], align_corners: bool = False) -> Var:
+    """The grid for `grid_sample` that applies the matrices `theta` to an image of shape `size`."""
+    shape = ints("affine_grid", size)
+    return record(resampling.affine_grid, theta, shape=shape, align_corners=bool(align_corners))
+
+
+class Resize(Module):
+    """`resize` as a layer."""
+
+    def __init__(self, size: PerAxis, mode: str = "nearest", align_corners: bool = False) -> None:
+        check_choice("Resize", "mode", mode, _RESIZE_MODES)
+        self.size = size
+        self.mode = mode
+        self.align_corners = align_corners
+
+    def execute(self, x: Var) -> Var:
+        return resize(x, self.size, self.mode, self.align_corners)
+
+
+class Upsample(Module):
+    """`interpolate` as a layer. It takes the nearest pixel by default."""
+
+    def __init__(
+        self,
+        scale_factor: Factors | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = False,
+        *,
+        size: PerAxis | None = None,
+    ) -> None:
+        check_choice("Upsample", "mode", mode, _RESIZE_MODES)
+        if (scale_factor is None) == (size is None):
+            raise ValueError("Upsample needs either scale_factor or size, and not both.")
+        self.scale_factor = scale_factor
+        self.mode = mode
+        self.align_corners = align_corners
+        self.size = size
+
+    def execute(self, x: Var) -> Var:
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)

@@ -1,0 +1,113 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from layer_table import check_sizes_generalise, layer_case
+from op_table import OpCase, booleans, check_case, given, normal
+
+import jitloom as jt
+from jitloom import nn
+
+
+def row(
+    name,
+    *extra,
+    shapes=((2, 3, 4, 5), (2, 3, 6, 5), (2, 3, 6, 2)),
+    dtype="float32",
+    order=1,
+    **settings,
+):
+    def theirs(*args):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*args, **settings)
+
+    ours = partial(jt.attention.scaled_dot_product_attention, **settings)
+    inputs = [normal(*shape, dtype=dtype) for shape in shapes]
+    return OpCase(name, ours, theirs, [*inputs, *extra], order, dtype)
+
+
+def heads(name, inputs, call=None, **settings):
+    ours, theirs = (partial(s.MultiheadAttention, 6, 2, **settings) for s in (nn, torch.nn))
+    return layer_case(name, ours, theirs(), inputs, call=call)
+
+
+def masked(layer, q, k, v, padding, mask):
+    return layer(q, k, v, key_padding_mask=padding, attn_mask=mask, average_attn_weights=False)
+
+
+CASES = [
+    row("plain", order=2),
+    row("causal and scaled", is_causal=True, scale=0.3),
+    row("added mask", normal(3, 1, 6)),
+    row("a query that sees nothing", given(np.tril(np.ones((4, 6)), -1), "bool")),
+    row("shared keys", shapes=((2, 3, 1, 4), (2, 1, 5, 4), (2, 1, 5, 4)), dtype="float64"),
+    row("float16", dtype="float16", is_causal=True),
+    row("empty", shapes=((0, 2, 3),) * 3),
+    heads("heads", [normal(4, 2, 6), normal(5, 2, 6), normal(5, 2, 6)]),
+    heads(
+        "unbatched", [normal(3, 6)], lambda layer, x: layer(x, x, x, need_weights=False), bias=False
+    ),
+    heads(
+        "masks and extra keys",
+        [normal(2, 3, 6), normal(2, 4, 5), normal(2, 4, 7), booleans(2, 4), booleans(4, 3, 4)],
+        masked,
+        batch_first=True,
+        kdim=5,
+        vdim=7,
+        add_bias_kv=True,
+        add_zero_attn=True,
+    ),
+]
+
+X = partial(jt.ones, 3, 2, 4)
+attend = nn.scaled_dot_product_attention
+BAD_CALLS = [
+    (lambda: attend(X(), jt.ones(3, 2, 5), X()), jt.ShapeError, "width"),
+    (lambda: attend(X(), X(), jt.ones(3, 5, 4)), jt.ShapeError, "2 keys"),
+    (lambda: attend(X(), X(), X(), jt.ones(2, 3)), jt.ShapeError, "mask"),
+    (lambda: attend(X(), X(), X(), jt.ones(2, 2).int32()), jt.DTypeError, "Booleans"),
+    (lambda: attend(X(), X(), X(), dropout_p=2), ValueError, "probability"),
+    (lambda: nn.MultiheadAttention(5, 2), jt.ShapeError, "2 heads"),
+    (
+        lambda: nn.MultiheadAttention(4, 2)(X(), X(), jt.ones(4, 2, 4)),
+        jt.ShapeError,
+        "cannot match",
+    ),
+    (
+        lambda: nn.MultiheadAttention(4, 2)(X(), X(), X(), jt.ones(3, 2)),
+        jt.ShapeError,
+        "key_padding_mask",
+    ),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_values_and_gradients(case, device, rng):
+    check_case(case, rng)
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS)
+def test_bad_arguments_are_refused_at_the_call(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_heads_hide_later_keys_when_causal_and_drop_only_in_training(device):
+    layer, x = nn.MultiheadAttention(4, 1, dropout=0.5), jt.randn(16, 4)
+    dropped = layer(x, x, x, is_causal=True)[1]
+    whole = layer.eval()(x, x, x, is_causal=True)[1]
+    jt.sync([dropped, whole])
+    dropped, whole = dropped.numpy(), whole.numpy()
+    np.testing.assert_array_equal(whole > 0, np.tri(16))
+    np.testing.assert_allclose(dropped[dropped > 0], 2 * whole[dropped > 0], rtol=1e-5)
+    assert 40 < (dropped > 0).sum() < 96
+
+
+def test_attention_shares_a_trace_between_lengths(device, rng):
+    ours, theirs = (
+        partial(lambda f, x: f(x, x, x, is_causal=True), s.scaled_dot_product_attention)
+        for s in (nn, F)
+    )
+    check_sizes_generalise(ours, theirs, [(2, 3, 4), (2, 5, 4), (2, 7, 4)], rng)
