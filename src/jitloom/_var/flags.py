@@ -2,22 +2,64 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import threading
-from contextlib import ContextDecorator
+import warnings
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
-from jitloom._engine.devices import device_named
+from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._var.dtypes import DTypeLike, engine_dtype
+from jitloom._var.placement import SELECTOR, is_gpu
+from jitloom.insight._log import LOG
+from jitloom.insight._profiler import profiler
+
+WITHOUT_EFFECT: dict[str, Any] = {
+    **dict.fromkeys(("cc_flags", "cc_path", "cc_type", "nvcc_flags", "nvcc_path"), ""),
+    **dict.fromkeys(("cpu_mem_limit", "device_mem_limit"), -1),
+    **dict.fromkeys(("enable_tuner", "lazy_execution", "log_sync", "use_sfrl_allocator"), 1),
+    **dict.fromkeys(("check_graph", "gopt_disable", "no_fuse", "node_order", "th_mode"), 0),
+    **dict.fromkeys(("profile_memory_enable", "profiler_record_shape"), 0),
+    **dict.fromkeys(("profiler_rerun", "profiler_warmup", "reuse_array", "trace_py_var"), 0),
+    **dict.fromkeys(("use_cuda_host_allocator", "use_cuda_managed_allocator"), 0),
+    **dict.fromkeys(("use_parallel_op_compiler", "use_stat_allocator", "use_threading"), 0),
+    "cuda_archs": [],
+    "para_opt_level": 3,
+}
+"""Flags that steer Jittor's internals, with their defaults. They keep what they are set to."""
+
+_AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
+_PREFER_16_BITS = 2
+
+
+def _forwarded(owner: object, name: str, doc: str) -> Any:
+    return property(
+        lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value), doc=doc
+    )
 
 
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
-    __slots__ = ("auto_convert_64_to_32",)
+    __slots__ = (
+        "_amp_dtype", "_amp_level", "_amp_reg", "_device_id", "auto_convert_64_to_32",
+        "compile_options", *WITHOUT_EFFECT,
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.auto_convert_64_to_32 = 1
         """Whether `array` narrows 64-bit data when no dtype is given."""
+        self.compile_options: dict[str, Any] = {}
+        """Each key of the form "FLAGS: -O2" gives the compiler of `code` those arguments."""
+        self._amp_level = self._amp_reg = 0
+        self._amp_dtype = engine_dtype("float16")
+        self._device_id = -1
+        for name, default in WITHOUT_EFFECT.items():
+            setattr(self, name, copy.copy(default))
 
     @property
     def no_grad(self) -> int:
@@ -30,12 +72,101 @@ class Flags:
 
     @property
     def device(self) -> str:
-        """Where ops recorded from now on run: "cpu", or NumPy as the unfused "reference"."""
+        """Where ops recorded from now on run: "cpu", "cuda", or the unfused NumPy "reference"."""
         return PLACEMENT.device.name
 
     @device.setter
     def device(self, name: str) -> None:
-        PLACEMENT.device = device_named(name)
+        SELECTOR.select(name)
+
+    @property
+    def use_cuda(self) -> int:
+        """Whether the device is the GPU. Without one, setting it warns once and it stays 0."""
+        return int(is_gpu(PLACEMENT.device))
+
+    @use_cuda.setter
+    def use_cuda(self, value: int) -> None:
+        SELECTOR.use_gpu(bool(value))
+
+    use_device = use_cuda
+
+    @property
+    def device_id(self) -> int:
+        """Only the first visible GPU is used, so choosing another warns."""
+        return self._device_id
+
+    @device_id.setter
+    def device_id(self, number: int) -> None:
+        if number > 0 and os.environ.get("CUDA_VISIBLE_DEVICES") != str(number):
+            warnings.warn(
+                f"device_id has no effect; start Python with CUDA_VISIBLE_DEVICES={number}.",
+                stacklevel=2,
+            )
+        self._device_id = number
+
+    @property
+    def cuda_allow_tf32(self) -> int:
+        """Whether a GPU may round the factors of float32 contractions to 10 bits of fraction."""
+        return int(SETTINGS.allow_tf32)
+
+    @cuda_allow_tf32.setter
+    def cuda_allow_tf32(self, value: int) -> None:
+        SETTINGS.allow_tf32 = bool(value)
+
+    use_tensorcore = cuda_allow_tf32
+
+    @property
+    def amp_level(self) -> int:
+        """Levels 4 to 6 turn mixed precision on, and 0 to 3 off."""
+        return self._amp_level
+
+    @amp_level.setter
+    def amp_level(self, level: int) -> None:
+        if level not in range(len(_AMP_REG_OF_LEVEL)):
+            raise ValueError(f"amp_level is a whole number from 0 to 6, but got {level!r}.")
+        self._amp_level = int(level)
+        self.amp_reg = _AMP_REG_OF_LEVEL[int(level)]
+
+    auto_mixed_precision_level = amp_level
+
+    @property
+    def amp_reg(self) -> int:
+        """Jittor's bit field behind `amp_level`. The bit of value 2 turns mixed precision on."""
+        return self._amp_reg
+
+    @amp_reg.setter
+    def amp_reg(self, bits: int) -> None:
+        from jitloom._engine.handles.autocast import set_autocast  # noqa: PLC0415 - rarely needed
+
+        set_autocast(self._amp_dtype if bits & _PREFER_16_BITS else None)
+        self._amp_reg = bits
+
+    @property
+    def amp_dtype(self) -> str:
+        """The narrow dtype of mixed precision: "float16" or "bfloat16"."""
+        return self._amp_dtype.name
+
+    @amp_dtype.setter
+    def amp_dtype(self, dtype: DTypeLike) -> None:
+        chosen = engine_dtype(dtype)
+        if chosen.working is chosen:
+            raise ValueError(f"amp_dtype is float16 or bfloat16, but got {chosen}.")
+        self._amp_dtype = chosen
+        self.amp_reg = self._amp_reg
+
+    @property
+    def profiler_enable(self) -> int:
+        """Whether `profiler` is timing kernels."""
+        return int(profiler.enabled)
+
+    @profiler_enable.setter
+    def profiler_enable(self, value: int) -> None:
+        profiler.enabled = bool(value)
+
+    log_v = _forwarded(LOG, "verbosity", "The greatest verbosity that is logged.")
+    log_vprefix = _forwarded(LOG, "verbosity_by_file", 'The same by file: "train=1,model=10".')
+    log_silent = _forwarded(LOG, "silent", "Whether only errors are written.")
+    log_file = _forwarded(LOG, "file", "A file that messages are added to, in place of stderr.")
 
 
 flags = Flags()
@@ -81,3 +212,29 @@ class enable_grad(flag_scope):  # noqa: N801
 
     def __init__(self, **jt_flags: Any) -> None:
         super().__init__(**jt_flags, no_grad=0)
+
+
+@contextmanager
+def profile_scope(warmup: int = 0, rerun: int = 0, **jt_flags: Any) -> Iterator[list[list[str]]]:
+    """Time the kernels of a block. The list that it yields gets `profiler.report()` on exit."""
+    if profiler.enabled:
+        raise RuntimeError("profile_scope cannot start while the profiler is already running.")
+    report: list[list[str]] = []
+    with flag_scope(**jt_flags):
+        UPKEEP.settle()
+        profiler.start(warmup, rerun)
+        try:
+            yield report
+            UPKEEP.settle()
+        finally:
+            profiler.stop()
+        report += profiler.report()
+
+
+@contextmanager
+def log_capture_scope(**jt_flags: Any) -> Iterator[list[dict[str, str]]]:
+    """Yields a list that gets a dict for each message that is logged inside the block."""
+    UPKEEP.settle()
+    with flag_scope(**jt_flags), LOG.capturing() as messages:
+        yield messages
+        UPKEEP.settle()

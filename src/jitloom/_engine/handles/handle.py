@@ -9,7 +9,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
 from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_records
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS, call_for
@@ -175,6 +175,8 @@ def apply(
     """
     if len(_recent) > UPKEEP.deadline:
         UPKEEP.run()
+    if PRECISION.substitute is not None:
+        op = PRECISION.substitute(op)
     device = PLACEMENT.device
     key: list[Any] = [op, attributes]
     values: list[Any] = []

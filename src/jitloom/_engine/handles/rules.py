@@ -1,0 +1,67 @@
+"""Gradient rules that are written in Python, on handles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.backward import attach_rule
+from jitloom._engine.handles.handle import H, Handle, apply, fresh_leaf
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import STOPPED, Record, Tracked
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.maths.elementwise import cast
+from jitloom._engine.maths.shapes import identity
+
+Backward: TypeAlias = Callable[[list[H | None]], Sequence[H | None]]
+"""From the gradient of each output to that of each input. None stands for no gradient."""
+
+
+def handle_for(kind: type[H], tracked: Tracked) -> H:
+    """A handle that passes its gradient on to the record, which keeps its owner."""
+    value, history = tracked
+    handle = kind._of(value, STOPPED)
+    if not history.stopped:
+        handle._record = history
+        handle = apply(kind, identity, [handle])
+    return handle
+
+
+def with_backward(
+    who: str,
+    kind: type[H],
+    inputs: Sequence[Handle],
+    outputs: Sequence[H],
+    backward: Backward[H] | None,
+) -> list[H]:
+    """New handles for `outputs`, as if one op with the gradient `backward` had made them.
+
+    Without `backward`, they start a history of their own.
+    """
+    floats = [each for each in inputs if each._stored.type.dtype.is_float]
+    is_tracked = any(not each._record.stopped for each in floats)
+    if not outputs or not GRAD.enabled or backward is None or not is_tracked:
+        values = [each._cell.value for each in outputs]
+        is_stopped = bool(floats) and not is_tracked
+        return [kind._of(v, STOPPED if is_stopped else fresh_leaf(v.type.dtype)) for v in values]
+    expected = [(each._stored.type, each._record) for each in inputs]
+
+    def rule(seeds: list[Tracked | None]) -> list[Tracked | None]:
+        grads = backward([seed and handle_for(kind, seed) for seed in seeds])
+        return [
+            _fitted(f"The gradient that {who} gave for input {number}", grad, *expected[number])
+            for number, grad in enumerate(grads)
+        ]
+
+    return attach_rule(kind, inputs, outputs, rule)
+
+
+def _fitted(what: str, grad: Handle | None, wanted: ArrayType, parent: Record) -> Tracked | None:
+    if grad is None or parent.stopped:
+        return None
+    shape = grad._stored.type.shape
+    if shape != wanted.shape:
+        raise ShapeError(f"{what} has shape {list(shape)}, but must have {list(wanted.shape)}.")
+    fitted: Handle = apply(type(grad), cast, [grad], (("dtype", wanted.dtype),))
+    return fitted._tracked()

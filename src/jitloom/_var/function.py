@@ -1,0 +1,190 @@
+"""Gradients that the user writes: `Function`, `tape_together` and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.rules import handle_for, with_backward
+from jitloom._var import tensor
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+_ABSENT = object()
+
+
+class Function:
+    """An op with a gradient of its own: define `execute` and `grad`, and call an instance.
+
+    What `execute` leaves on `self` is what `grad` finds there for that call, however often the
+    instance has been called in between.
+    """
+
+    def execute(self, *args: Any, **kw: Any) -> Any:
+        """Return a Var, or a tuple or list of results."""
+        raise NotImplementedError(f"{type(self).__name__} does not define execute.")
+
+    def grad(self, *grads: Any) -> Any:
+        """Take a gradient for each result, and return one for each argument.
+
+        A result that the loss does not depend on gets None. None may be returned too, and
+        trailing Nones left out.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define grad.")
+
+    @classmethod
+    def apply(cls, *args: Any, **kw: Any) -> Any:
+        """Call a new instance."""
+        return cls()(*args, **kw)
+
+    def __call__(self, *args: Any, **kw: Any) -> Any:
+        if not GRAD.enabled:
+            return self.execute(*args, **kw)
+        for name, value in kw.items():
+            if isinstance(value, Handle) and not value._record.stopped:
+                raise TypeError(
+                    f"{type(self).__name__} got a Var as the keyword {name!r}, which grad cannot "
+                    "give a gradient. Pass it by position, or stop its gradient."
+                )
+        return _Invocation(self).forward(args, kw)
+
+
+class _Invocation:
+    """One call of a `Function`, with its own copy of the instance's attributes."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.name = type(function).__name__
+        self.state = object.__new__(type(function))
+        vars(self.state).update(vars(function))
+
+    def run(self, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """Run a method of the copy, and show on the instance what it changed."""
+        before = dict(vars(self.state))
+        result = method(*args, **kw)
+        changed = {k: v for k, v in vars(self.state).items() if before.get(k, _ABSENT) is not v}
+        vars(self.function).update(changed)
+        return result
+
+    def forward(self, args: Sequence[Any], kw: dict[str, Any]) -> Any:
+        self.is_var = [isinstance(arg, Handle) for arg in args]
+        given = [arg for arg in args if isinstance(arg, Handle)]
+        self.inputs = [arg._tracked() for arg in given]
+        # Handles of its own, so that later assignments to the arguments do not reach `grad`.
+        own = [handle_for(tensor.Var, each) for each in self.inputs]
+        result = self.run(self.state.execute, *_merged(args, self.is_var, own), **kw)
+        for arg, handle, (value, history) in zip(given, own, self.inputs, strict=True):
+            if history.stopped and handle._cell.value is not value:  # such as running statistics
+                arg._assign(handle)
+
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        self.is_var_result = [isinstance(each, Handle) for each in results]
+        self.outputs = [each for each in results if isinstance(each, Handle)]
+        self.values = [each._cell.value for each in self.outputs]
+        self.private = [each for each in self.outputs if _is_newer(each, own)]
+        results = _merged(results, self.is_var_result, self.attached())
+        if not isinstance(result, list | tuple):
+            return results[0]
+        return getattr(result, "_make", type(result))(results)
+
+    def attached(self) -> list[Var]:
+        inputs = [handle_for(tensor.Var, each) for each in self.inputs]
+        outputs = [tensor.Var._of(value, STOPPED) for value in self.values]
+        return with_backward(f"{self.name}.grad", tensor.Var, inputs, outputs, self.backward)
+
+    def backward(self, seeds: list[Var | None]) -> list[Var | None]:
+        # A saved result must be differentiated by `grad` too. It gets that history only for
+        # now, since a lasting one would be a reference cycle around every activation.
+        histories = [each._record for each in self.outputs]
+        try:
+            for saved, outer, value in zip(self.outputs, self.attached(), self.values, strict=True):
+                if saved._holds(value) and any(saved is each for each in self.private):
+                    saved._record = outer._record
+            absent = [None] * len(self.is_var_result)
+            result = self.run(self.state.grad, *_merged(absent, self.is_var_result, seeds))
+        finally:
+            for saved, history in zip(self.outputs, histories, strict=True):
+                saved._record = history
+        grads = _gradients(f"{self.name}.grad", result, len(self.is_var))
+        for number, (grad, is_var) in enumerate(zip(grads, self.is_var, strict=True)):
+            if grad is not None and not is_var:
+                raise GradientError(
+                    f"{self.name}.grad gave a gradient for argument {number}, which is not a Var.",
+                    hint="Return None in its place.",
+                )
+        return [grad for grad, is_var in zip(grads, self.is_var, strict=True) if is_var]
+
+
+def _is_newer(output: Handle, inputs: Sequence[Handle]) -> bool:
+    """Whether `execute` computed this result, rather than passing on what it was given."""
+    return all(output._stored.serial > each._stored.serial for each in inputs)
+
+
+def _merged(items: Sequence[Any], replaced: Sequence[bool], others: Sequence[Any]) -> list[Any]:
+    remaining = iter(others)
+    return [next(remaining) if flag else item for item, flag in zip(items, replaced, strict=True)]
+
+
+def _gradients(who: str, result: Any, count: int) -> list[Var | None]:
+    """What a user's rule returned, as exactly `count` gradients."""
+    grads = list(result) if isinstance(result, list | tuple) else [result]
+    for grad in grads:
+        if grad is not None and not isinstance(grad, Handle):
+            raise TypeError(f"{who} must return Vars or None, but gave a {type(grad).__name__}.")
+    if any(grad is not None for grad in grads[count:]):
+        raise GradientError(f"{who} gave {len(grads)} gradients for {count} arguments.")
+    return (grads + [None] * count)[:count]
+
+
+def tape(x: Var) -> Var:
+    """Another handle to `x`, to pass to `tape_together`."""
+    return x.clone()
+
+
+def tape_together(
+    taped_inputs: Sequence[Var], taped_outputs: Sequence[Var], grad_callback: Callable[..., Any]
+) -> None:
+    """From now on, `grad_callback(*output_grads)` gives the inputs their gradients."""
+    _reroute("The callback of tape_together", taped_inputs, taped_outputs, grad_callback)
+
+
+def register_hook(v: Var, hook: Callable[[Var], Var | None]) -> Var:
+    """Call `hook` on the gradient that flows back through later uses of `v`, and return `v`.
+
+    If the hook returns a Var, that flows on instead.
+    """
+    if not callable(hook):
+        raise TypeError(f"register_hook takes a function, but got a {type(hook).__name__}.")
+    if v.is_stop_grad():
+        raise GradientError("register_hook got a stopped Var, which no gradient reaches.")
+    enabled, GRAD.enabled = GRAD.enabled, True
+    try:
+        _reroute("A gradient hook", [v], [v], partial(_hooked, hook))
+    finally:
+        GRAD.enabled = enabled
+    return v
+
+
+def _hooked(hook: Callable[[Var], Var | None], grad: Var) -> Var:
+    replacement = hook(grad)
+    return grad if replacement is None else replacement
+
+
+def _reroute(
+    who: str, inputs: Sequence[Var], outputs: Sequence[Var], rule: Callable[..., Any]
+) -> None:
+    for each in (*inputs, *outputs):
+        if not isinstance(each, Handle):
+            raise TypeError(f"{who} is for Vars, but got a {type(each).__name__}.")
+    count = len(inputs)
+    results = with_backward(
+        who, tensor.Var, inputs, outputs, lambda seeds: _gradients(who, rule(*seeds), count)
+    )
+    for output, result in zip(outputs, results, strict=True):
+        output._rebind(*result._tracked())

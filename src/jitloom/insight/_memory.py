@@ -1,0 +1,83 @@
+"""What is alive and how much memory it takes, counted on demand, and ways to give memory back."""
+
+from __future__ import annotations
+
+import gc as collector
+from typing import Any
+
+from jitloom._engine.devices import device_named
+from jitloom._engine.devices.base import Device
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.records import Record, prune
+from jitloom._engine.ir.call import Call
+from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.value import Value
+from jitloom.insight._log import LOG
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    direct: list[type] = kind.__subclasses__()
+    return [kind, *(each for sub in direct for each in _with_subclasses(sub))]
+
+
+def _living(*kinds: type) -> list[Any]:
+    """Every instance, found through its reference to its class: recording keeps no count."""
+    classes = [each for kind in kinds for each in _with_subclasses(kind)]
+    return [each for each in collector.get_referrers(*classes) if type(each) in classes]
+
+
+def liveness_info() -> dict[str, int]:
+    """Counts of the Vars held, the arrays alive, and the ops pending or kept for a gradient."""
+    living = _living(Handle, Value, Record)
+    values = [each for each in living if isinstance(each, Value)]
+    taped = [each for each in living if isinstance(each, Record) and each.outputs]
+    pending = {value for value in values if isinstance(value.call, Call)}
+    for record in taped:  # an op that is both is counted once
+        for output in filter(None, record.outputs):
+            pending.discard(output if isinstance(output.call, Call | None) else output.args[0])
+    return {
+        "hold_vars": sum(isinstance(each, Handle) for each in living),
+        "lived_vars": sum(not value.type.weak for value in values),
+        "lived_ops": len(pending) + len(taped),
+    }
+
+
+def number_of_hold_vars() -> int:
+    return liveness_info()["hold_vars"]
+
+
+def number_of_lived_vars() -> int:
+    return liveness_info()["lived_vars"]
+
+
+def number_of_lived_ops() -> int:
+    return liveness_info()["lived_ops"]
+
+
+def _devices() -> list[Device]:
+    return list(dict.fromkeys([device_named("cpu"), PLACEMENT.device]))
+
+
+def display_memory_info() -> None:
+    """Log the counts of `liveness_info`, and the bytes used and cached on each device."""
+    lines = [", ".join(f"{name}: {count}" for name, count in liveness_info().items())]
+    for pool in dict.fromkeys(device.pool for device in _devices()):
+        lines.append(
+            f"{pool.name}: {pool.used_bytes:,} bytes used, {pool.idle_bytes:,} cached, "
+            f"{pool.peak_bytes:,} at the peak"
+        )
+    LOG.i("\n".join(["Memory", *lines]))
+
+
+def gc() -> None:
+    """Give the cached memory of the host and the current device back to the system."""
+    with LOCK:
+        for device in _devices():
+            device.release_cache()
+
+
+def clean_graph() -> None:
+    """Drop the gradient history that leads to no living Var. Every gradient stays as it is."""
+    with LOCK:
+        prune(handle._record for handle in _living(Handle) if hasattr(handle, "_record"))

@@ -1,0 +1,91 @@
+import re
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+
+import jitloom as jt
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom._var.placement import SELECTOR
+
+
+@pytest.mark.skipif(jt.get_device_count() > 0, reason="this machine has a GPU")
+def test_use_cuda_without_a_gpu_warns_once_and_stays_put(monkeypatch):
+    monkeypatch.setattr(SELECTOR, "has_warned", False)
+    with jt.flag_scope(device="reference"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            jt.flags.use_cuda = 1
+            with jt.flag_scope(use_cuda=1):
+                assert (jt.flags.use_cuda, (jt.ones(2) * 2).tolist()) == (0, [2, 2])
+        assert [("stays on the CPU" in str(w.message), w.filename) for w in caught] == [
+            (True, __file__)
+        ]
+        assert jt.flags.device == "reference"
+        with pytest.raises(jt.DeviceError):
+            jt.flags.device = "cuda"
+
+
+def test_a_scope_restores_flags_after_an_error_and_in_recursion():
+    @jt.flag_scope(amp_level=4, node_order=1)
+    def descend(depth):
+        assert (jt.flags.auto_mixed_precision_level, jt.flags.node_order) == (4, 1)
+        return descend(depth - 1) if depth else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        descend(2)
+    assert (jt.flags.amp_level, jt.flags.amp_reg, jt.flags.node_order) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "error"),
+    [
+        ("use_cdua", 1, AttributeError),
+        ("amp_level", 7, ValueError),
+        ("amp_dtype", "float32", ValueError),
+        ("log_vprefix", "loud", ValueError),
+        ("device", "abacus", jt.DeviceError),
+    ],
+)
+def test_a_bad_flag_changes_nothing(flag, value, error):
+    with pytest.raises(error, match=flag), jt.flag_scope(no_grad=1, **{flag: value}):
+        pass
+    assert jt.flags.no_grad == 0
+
+
+def test_grad_mode_is_per_thread():
+    seen = []
+    with jt.no_grad():
+        thread = threading.Thread(target=lambda: seen.append(jt.flags.no_grad))
+        thread.start()
+        thread.join()
+    assert seen == [0]
+
+
+@pytest.mark.parametrize("flag", ["cuda_allow_tf32", "use_tensorcore"])
+def test_tf32_reaches_the_devices(flag):
+    with jt.flag_scope(**{flag: 1}):
+        assert SETTINGS.allow_tf32
+    assert not SETTINGS.allow_tf32
+
+
+def test_choosing_another_gpu_says_how(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.warns(UserWarning, match="CUDA_VISIBLE_DEVICES=1"), jt.flag_scope(device_id=1):
+        pass
+
+
+def test_every_flag_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
+    names = {name for name in dir(jt.flags) if not name.startswith("_")}
+    assert names - set(re.findall(r"`(\w+)`", page)) == set()
+
+
+def test_the_world_is_one_process():
+    assert (jt.mpi, jt.in_mpi, jt.rank, jt.world_size) == (None, False, 0, 1)
+    assert jt.single_process_scope()(lambda x: x + 1)(1) == 2
+    with jt.single_process_scope(rank=0) as is_mine:
+        assert is_mine
+    with pytest.raises(ValueError, match="rank 1"):
+        jt.single_process_scope(1)

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import jitloom as jt
+from jitloom import nn
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_layer_matches_pytorch_and_gets_float32_gradients(narrow, rng):
+    arrays = [rng.standard_normal(shape).astype(np.float32) for shape in ((4, 8), (3, 8), (3,))]
+    labels, dtype = np.array([0, 2, 1, 2]), getattr(torch, narrow)
+    tensors = [torch.tensor(each, requires_grad=True) for each in arrays]
+    logits = torch.nn.functional.linear(*(each.to(dtype).float() for each in tensors)).to(dtype)
+    want = torch.nn.functional.cross_entropy(logits.float(), torch.tensor(labels))
+    want.backward()
+
+    operands = [jt.array(each) for each in arrays]
+    with jt.flag_scope(amp_level=4, amp_dtype=narrow):
+        scores = nn.linear(*operands)
+        loss = nn.cross_entropy_loss(scores, jt.array(labels))
+    grads = jt.grad(loss, operands)
+    jt.sync([loss, *grads])
+    assert [each.dtype for each in (scores, loss, *grads)] == [narrow, *["float32"] * 4]
+    assert_allclose(loss.item(), want.item(), rtol=1e-5)
+    for got, tensor in zip(grads, tensors, strict=True):
+        assert_allclose(got.numpy(), tensor.grad.numpy(), rtol=1e-2, atol=1e-4)
+
+
+def test_which_ops_change_dtype():
+    x, image = jt.ones(2, 2), jt.ones(1, 1, 2, 2)
+    half = x.float16()
+    with jt.flag_scope(amp_level=5):
+        narrow = [x @ x, nn.conv2d(image, image), nn.relu(half), half * 2]
+        wide = [x + x, half.sum(), half.mean(), half.exp(), half**2, nn.softmax(half, 1)]
+        others = [x.float64() @ x.float64(), x.int32() @ x.int32(), x.int32().sum()]
+    assert {str(each.dtype) for each in narrow} == {"float16"}
+    assert {str(each.dtype) for each in wide} == {"float32"}
+    assert [each.dtype for each in others] == ["float64", "int32", "int32"]
+    with jt.flag_scope(amp_level=3):
+        assert ((x @ x).dtype, half.sum().dtype) == ("float32", "float16")
+
+
+def test_sums_do_not_overflow():
+    with jt.flag_scope(amp_level=6):
+        assert jt.full([100], 1000, "float16").sum().item() == 100_000
+
+
+def test_training_keeps_float32_parameters(rng):
+    model, x = nn.Linear(4, 1), jt.array(rng.standard_normal((16, 4)))
+    optimizer, losses = jt.optim.SGD(model.parameters(), lr=0.1), []
+    with jt.flag_scope(auto_mixed_precision_level=4):
+        for _ in range(40):
+            loss = nn.mse_loss(model(x), x.sum(1, keepdims=True))
+            optimizer.step(loss)
+            losses.append(loss.item())
+    assert model.weight.dtype == "float32"
+    assert losses[-1] < losses[0] / 50
