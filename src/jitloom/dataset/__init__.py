@@ -1,0 +1,22 @@
+"""Data sets, each of which is its own loader."""
+
+from jitloom.dataset import cifar, dataset, mnist, sampler, utils
+from jitloom.dataset.cifar import CIFAR10, CIFAR100
+from jitloom.dataset.dataset import (
+    DataLoader,
+    Dataset,
+    ImageFolder,
+    TensorDataset,
+    VarDataset,
+    dataset_root,
+)
+from jitloom.dataset.mnist import MNIST
+from jitloom.dataset.sampler import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SkipFirstBatchesSampler,
+    SubsetRandomSampler,
+)
+from jitloom.loading._failures import WorkerError

@@ -1,0 +1,214 @@
+"""`Dataset`: which samples make each batch, who loads them, and how they become Vars."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from jitloom._var.creation import array
+from jitloom._var.gradients import detach
+from jitloom._var.tensor import Var
+from jitloom.dataset._shuffling import Shuffler
+from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
+from jitloom.dataset.utils import collate_batch
+from jitloom.loading._workers import Workers, bring_to_host, can_have_workers
+
+dataset_root = str(Path.home() / ".cache" / "jitloom" / "dataset")
+
+_LEAST = {"batch_size": 1, "num_workers": 0, "buffer_size": 1, "total_len": 0}
+_PASSES: WeakKeyDictionary[Workers, int] = WeakKeyDictionary()
+"""The workers of each pass that is under way, and the id of its data set, which stays copyable."""
+
+
+class Dataset:
+    """Define `__getitem__`, and set `total_len` or define `__len__`. Iterating yields batches.
+
+    With `num_workers`, that many processes load them, each with `buffer_size` bytes of shared
+    memory. An `endless` data set starts over by itself.
+    """
+
+    # For the subclasses that never call `__init__`.
+    total_len: int | None = None
+    batch_size, shuffle, drop_last, num_workers = 16, False, False, 0
+    buffer_size, stop_grad, keep_numpy_array, endless = 512 << 20, True, False, False
+    sampler: Any = None
+    _counted: int | None = None
+
+    def __init__(
+        self,
+        batch_size: int = 16,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        num_workers: int = 0,
+        buffer_size: int = 512 << 20,
+        stop_grad: bool = True,
+        keep_numpy_array: bool = False,
+        endless: bool = False,
+    ) -> None:
+        self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
+        self.num_workers, self.buffer_size = num_workers, buffer_size
+        self.stop_grad, self.keep_numpy_array, self.endless = stop_grad, keep_numpy_array, endless
+        super().__init__()
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define __getitem__.")
+
+    def set_attrs(self, **kw: Any) -> Self:
+        """Set attributes that exist, such as `total_len` or `batch_size`. Returns the data set."""
+        for name, value in kw.items():
+            if not hasattr(self, name):
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r} to set.")
+            _check_setting(name, value)
+        for name, value in kw.items():
+            setattr(self, name, value)
+        if "total_len" in kw:
+            self._counted = None
+        return self
+
+    def __real_len__(self) -> int:
+        """The number of samples."""
+        if self.total_len is None or self.total_len == self._counted:
+            if type(self).__len__ is Dataset.__len__:
+                raise TypeError(
+                    f"{type(self).__name__} has no length. "
+                    "Call set_attrs(total_len=...), or define __len__."
+                )
+            self.total_len = self._counted = len(self)
+        _check_setting("total_len", self.total_len)
+        return self.total_len
+
+    def __batch_len__(self) -> int:
+        """The number of batches in a pass."""
+        return len(self._batched(self._own_order(False) if self.sampler is None else self.sampler))
+
+    def __len__(self) -> int:
+        return self.__batch_len__()
+
+    def collate_batch(self, batch: Sequence[Any]) -> Any:
+        """Join a list of samples. This runs in the workers."""
+        return collate_batch(batch)
+
+    def to_jittor(self, batch: Any) -> Any:
+        """Make Vars of a collated batch's arrays and numbers, and lists of its tuples."""
+        if self.keep_numpy_array:
+            return batch.numpy() if isinstance(batch, Var) else _mapped(self.to_jittor, batch)
+        if isinstance(batch, Var):
+            return detach(batch).stop_grad() if self.stop_grad else batch
+        is_array = isinstance(batch, np.ndarray | np.generic) and batch.dtype.kind not in "OSU"
+        if is_array or isinstance(batch, int | float):
+            return array(batch).stop_grad() if self.stop_grad else array(batch)
+        return _mapped(self.to_jittor, batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            _check_setting("num_workers", self.num_workers)
+            order = self._own_order(self.shuffle) if self.sampler is None else self.sampler
+            batches = list(iter(self._batched(order)))
+            self.batch_len = len(batches)
+            if self.num_workers and can_have_workers():
+                yield from self._from_workers(batches)
+            else:
+                for indices in batches:
+                    yield self.to_jittor(self._load(indices))
+            if not (self.endless and batches):
+                return
+
+    def _own_order(self, shuffled: bool) -> Sequence[int]:
+        count = self.__real_len__()
+        return self._shufflers()[0].permutation(count) if shuffled else range(count)
+
+    def _batched(self, order: Any) -> Any:
+        inner = order.sampler if isinstance(order, SkipFirstBatchesSampler) else order
+        if isinstance(inner, BatchSampler):
+            return order
+        _check_setting("batch_size", self.batch_size)
+        return BatchSampler(order, self.batch_size, self.drop_last)
+
+    def _load(self, indices: list[Any]) -> Any:
+        return self.collate_batch([self[index] for index in indices])
+
+    def _from_workers(self, batches: list[list[Any]]) -> Iterator[Any]:
+        _check_setting("buffer_size", self.buffer_size)
+        bring_to_host(_contents(self))
+        workers = Workers(self._load, batches, self.num_workers, self.buffer_size)
+        try:
+            _PASSES[workers] = id(self)
+            for batch in workers:
+                yield self.to_jittor(batch)
+        finally:
+            _PASSES.pop(workers, None)
+            workers.close()
+
+    def _passes(self) -> list[Workers]:
+        return [workers for workers, owner in list(_PASSES.items()) if owner == id(self)]
+
+    def terminate(self) -> None:
+        """End the workers now. They also end with their pass, or when its iterator is dropped."""
+        for workers in self._passes():
+            workers.close()
+
+    reset = terminate
+
+    def display_worker_status(self) -> None:
+        for workers in self._passes():
+            print(f"{workers.delivered} of {workers.total} batches, from processes {workers.pids}")
+
+    def _shufflers(self) -> list[Shuffler]:
+        found, sampler = [vars(self).setdefault("_shuffler", Shuffler())], self.sampler
+        while sampler is not None:
+            found += [sampler._shuffler] if hasattr(sampler, "_shuffler") else []
+            sampler = getattr(sampler, "sampler", None)
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the shuffling has got. Resuming from it begins with the next pass."""
+        return {"shuffles": [shuffler.passes for shuffler in self._shufflers()]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        shufflers = self._shufflers()
+        if len(state.get("shuffles", ())) != len(shufflers):
+            raise ValueError("The state is not from a data set with the same kind of sampler.")
+        for shuffler, passes in zip(shufflers, state["shuffles"], strict=True):
+            shuffler.passes = int(passes)
+
+
+def DataLoader(dataset: Dataset, *args: Any, **kargs: Any) -> Dataset:  # noqa: N802
+    """Set the data set's attributes, given as to `Dataset`, and return it."""
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"DataLoader takes a Dataset, but got a {type(dataset).__name__}.")
+    names = ("batch_size", "shuffle", "drop_last", "num_workers")
+    if len(args) > len(names):
+        raise TypeError(f"DataLoader takes only {', '.join(names)} by position.")
+    return dataset.set_attrs(**dict(zip(names, args, strict=False)), **kargs)
+
+
+def _check_setting(name: str, value: Any) -> None:
+    if name not in _LEAST or (name == "total_len" and value is None):
+        return
+    if not isinstance(value, Integral) or value < _LEAST[name]:
+        raise ValueError(f"{name} must be a whole number from {_LEAST[name]} up, but is {value!r}.")
+
+
+def _mapped(function: Any, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: function(value) for key, value in batch.items()}
+    return [function(each) for each in batch] if isinstance(batch, list | tuple) else batch
+
+
+def _contents(dataset: Dataset) -> Iterator[Any]:
+    """The attributes, and the items of the containers and data sets among them that hold Vars."""
+    waiting, seen = [dataset], {id(dataset)}
+    for holder in waiting:
+        for member in vars(holder).values():
+            items = list(member.values()) if isinstance(member, dict) else member
+            items = items if isinstance(items, list | tuple) else [items]
+            for item in items if items and isinstance(items[0], Var | Dataset) else ():
+                if isinstance(item, Dataset) and id(item) not in seen:
+                    seen.add(id(item))
+                    waiting.append(item)
+                yield item

@@ -1,0 +1,65 @@
+"""One worker's line to its parent: a pipe for messages, and shared memory for their arrays."""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from jitloom.loading._failures import Failure
+
+SLOTS = 2
+"""How many messages a worker may be ahead of its parent."""
+
+
+class Channel:
+    """Made before the fork. The memory has no name, so nothing is left behind by a crash.
+
+    Its pages cost nothing until they are written. An array that finds no room takes the pipe.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._slot_size = max(size // SLOTS, 1)
+        self._memory = mmap.mmap(-1, SLOTS * self._slot_size)
+        self._count = 0
+
+    def send(self, pipe: Connection, message: Any) -> None:
+        if self._count >= SLOTS:
+            pipe.recv_bytes()  # the parent has emptied the slot
+        try:
+            packed = self._pack(message)
+        except Exception as error:  # it cannot be pickled, or holds an array that fails to compute
+            packed = self._pack(Failure(error))
+        pipe.send(packed)
+        self._count += 1
+
+    def _pack(self, message: Any) -> tuple[bytes, list[tuple[int, int]]]:
+        free = self._count % SLOTS * self._slot_size
+        end = free + self._slot_size
+        spans: list[tuple[int, int]] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            nonlocal free
+            raw = buffer.raw()
+            if free + raw.nbytes > end:
+                return True
+            spans.append((free, free + raw.nbytes))
+            self._memory[free : free + raw.nbytes] = raw
+            free += raw.nbytes
+            return False
+
+        return pickle.dumps(message, protocol=5, buffer_callback=stays_in_band), spans
+
+    def receive(self, pipe: Connection) -> tuple[bytes, list[bytearray]]:
+        """A pickle and its buffers. Raises `EOFError` or `OSError` if the worker has gone."""
+        payload, spans = pipe.recv()
+        with memoryview(self._memory) as memory:
+            buffers = [bytearray(memory[start:end]) for start, end in spans]
+        with suppress(OSError):  # what a worker sent before it died is still good
+            pipe.send_bytes(b"")
+        return payload, buffers
+
+    def close(self) -> None:
+        self._memory.close()

@@ -1,0 +1,45 @@
+"""Fetching a published file, which is kept only if it is whole and as published."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import urllib.request
+import uuid
+from pathlib import Path
+
+from tqdm import tqdm
+
+TIMEOUT_SECONDS = 60
+_CHUNK = 1 << 20
+
+
+def download(url: str, target: Path, md5: str) -> None:
+    """`md5` is the digest that the data set's authors publish. Any failure is an `OSError`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
+    try:
+        digest = _fetch(url, partial, target.name)
+        if digest != md5:
+            raise OSError(f"its MD5 checksum is {digest}, where {md5} was due")
+        partial.replace(target)
+    except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.request.HTTPError):
+            error.close()
+        raise OSError(
+            f"{url} could not be downloaded: {error}. You can put the file at {target} yourself."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _fetch(url: str, path: Path, title: str) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        with tqdm(total=response.length, desc=title, unit="B", unit_scale=True) as progress:
+            while chunk := response.read(_CHUNK):
+                digest.update(chunk)
+                progress.update(file.write(chunk))
+        if response.length:
+            raise OSError(f"the connection closed {response.length:,} bytes early")
+    return digest.hexdigest()
