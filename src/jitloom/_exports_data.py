@@ -1,5 +1,5 @@
 """Top-level names: data."""
 
-from jitloom import lr_scheduler
+from jitloom._alias import alias
 
-__all__ = ["lr_scheduler"]
+__all__ = ["alias"]

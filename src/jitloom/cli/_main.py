@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from jitloom._engine.errors import JitloomError
 from jitloom._version import __version__
-from jitloom.cli import _demo
 from jitloom.cli._usage import UsageError
 
-COMMANDS = {"demo": _demo}
-"""Each module has `add_arguments(parser)` and `run(arguments)`, and a docstring for its help."""
+COMMANDS = {
+    "demo": "train a small net on handwritten digits",
+    "run": "run a script that was written for another framework",
+    "convert": "convert a checkpoint, or list its tensors",
+}
+"""The module `_<name>` has `add_arguments(parser)`, `run(arguments)` and a docstring for its help.
+
+Only the one that is asked for is imported.
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jitloom")
     parser.add_argument("--version", action="version", version=f"jitloom {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(
-            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    arguments = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"jitloom.cli._{name}")
+            subparser.description = module.__doc__
+            subparser.set_defaults(run=module.run)
+            module.add_arguments(subparser)
+    arguments = parser.parse_args(words)
     try:
-        COMMANDS[arguments.command].run(arguments)
+        arguments.run(arguments)
     except (UsageError, JitloomError) as error:
         print(f"jitloom {arguments.command}: {error}", file=sys.stderr)
         return 1

@@ -66,9 +66,9 @@ class RandomSampler(Sampler):
         count, wanted = _sample_count(self.dataset), len(self)
         if wanted and not count:
             raise ValueError(f"RandomSampler cannot draw {wanted} samples from an empty data set.")
-        if self.replacement and wanted:
-            return iter(self._shuffler.next_generator().integers(count, size=wanted).tolist())
         order: list[int] = []
+        if self.replacement and wanted:
+            order += self._shuffler.next_generator().integers(count, size=wanted).tolist()
         while len(order) < wanted:
             order += self._shuffler.permutation(count)
         return iter(order[:wanted])

@@ -20,8 +20,8 @@ ATTEMPTS = 10
 
 
 def _pair(size: Any) -> tuple[int, int]:
-    given = [size] if isinstance(size, Real) else list(size)
-    if len(given) not in (1, 2) or not all(isinstance(n, Real) and int(n) > 0 for n in given):
+    given: list[Any] = [size] if isinstance(size, Real) else list(size)
+    if len(given) not in (1, 2) or not all(hasattr(n, "__int__") and n >= 1 for n in given):
         raise ValueError(f"A size is a positive number or (height, width), but got {size!r}.")
     return int(given[0]), int(given[-1])
 

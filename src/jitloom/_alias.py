@@ -1,0 +1,52 @@
+"""Letting programs import jitloom under the name of the framework that they were written for."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+PACKAGES = {"jittor": "jitloom"}
+"""The package that stands in for each name."""
+
+
+def alias(name: str) -> None:
+    """Make `import jittor` and its submodules give jitloom's, for the rest of this process."""
+    if name not in PACKAGES:
+        known = " or ".join(map(repr, PACKAGES))
+        raise ValueError(f"jitloom cannot stand in for {name!r}; use {known}.")
+    if any(isinstance(finder, _Alias) and finder.name == name for finder in sys.meta_path):
+        return
+    if sys.modules.get(name) is not None:
+        raise RuntimeError(f"{name} is already imported. Call alias({name!r}) before importing it.")
+    sys.modules.pop(name, None)
+    sys.meta_path.insert(0, _Alias(name))
+
+
+class _Alias:
+    """A finder and loader. Both names lead to one module, so there is one `Var` and one `flags`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _real_name(self, name: str) -> str:
+        return PACKAGES[self.name] + name.removeprefix(self.name)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != self.name:
+            return None
+        real = importlib.util.find_spec(self._real_name(name))
+        if real is None:
+            return None
+        spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
+        spec.submodule_search_locations = real.submodule_search_locations
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Swapping out the placeholder leaves the real module's name and spec as they are.
+        sys.modules[module.__name__] = importlib.import_module(self._real_name(module.__name__))
