@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from array_cases import REFUSED, assert_all_equal, both, ramp
 from numpy.testing import assert_array_equal
 from op_table import OpCase, booleans, check_case, given, integers, normal
 
@@ -21,10 +22,6 @@ SUBSCRIPTS = {
     "mixed": [S[ROWS, :, COLUMNS], S[::-1, COLUMNS, ROWS], S[None, ROWS, None, ROWS, 1:]],
     "masks": [MASK, S[MASK, 2:], S[:, MASK[0]], S[MASK[:, 0], ..., [0, 4]], [True, False, True]],
 }
-
-
-def ramp(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 def with_vars(subscript):
@@ -45,9 +42,7 @@ def test_reads_and_writes_equal_numpy(family, device):
             pairs += [(x[ours], data[subscript]), (x.setitem(ours, value, "add"), added)]
             x[ours] = value
             pairs.append((x, written))
-    jt.sync([got for got, _ in pairs])
-    for got, want in pairs:
-        assert_array_equal(got.numpy(), np.atleast_1d(want), strict=True)
+    assert_all_equal(pairs)
 
 
 def write(subscript):
@@ -57,10 +52,6 @@ def write(subscript):
         return x
 
     return op
-
-
-def both(name, op, inputs, **options):
-    return OpCase(name, op, op, inputs, **options)
 
 
 def write_at(x, positions, value):
@@ -97,6 +88,10 @@ CASES = [
            lambda *x: [torch.stack(x, d) for d in (0, -1)], [normal(2, 3)] * 11),
     both("split", lambda x: [*x.split(2), *x.split([1, 0, 2], 1), *x.chunk(4), *x.unbind(-1)],
          [normal(5, 3)]),
+    both("index_add_", lambda x, i, v: x.clone().index_add_(1, i, v),
+         [normal(2, 3), integers(0, 3, 5), normal(2, 5)]),
+    both("index_fill_", lambda x, i: x.clone().index_fill_(-1, i, 4),
+         [normal(2, 5), integers(0, 5, 2)]),
     OpCase("where", jt.where, torch.where, [booleans(2, 1), normal(3), normal(2, 3)]),
     OpCase("nonzero", lambda x: [x.nonzero(), *jt.where(x), (x * 0).nonzero()],
            lambda x: [x.nonzero(), *torch.where(x), (x * 0).nonzero()], [integers(-1, 2, 3, 4, 5)],
@@ -230,7 +225,7 @@ def test_an_index_var_out_of_range_names_its_line_and_harms_nothing(use, positio
     ],
 )
 def test_bad_arguments(call, message):
-    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+    with pytest.raises(REFUSED, match=message):
         call(jt.zeros(3, 4))
 
 

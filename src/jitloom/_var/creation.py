@@ -25,6 +25,12 @@ from jitloom._var.recording import as_var, ints, record, spread_ints
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
+__all__ = [
+    "arange", "array", "array64", "empty", "full", "full_like", "get_seed", "index", "linspace",
+    "new_empty", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "rand", "randn",
+    "random", "seed", "set_global_seed", "set_seed", "zeros", "zeros_like",
+]  # fmt: skip
+
 _NARROWED = {FLOAT64: FLOAT32, INT64: INT32}
 
 
@@ -60,6 +66,11 @@ def array(data: Any, dtype: DTypeLike | None = None) -> Var:
     return tensor.Var._from_numpy(*host_array(data, dtype))
 
 
+def array64(data: Any, dtype: DTypeLike | None = None) -> Var:
+    """`array` without the narrowing."""
+    return array(data, dtype or (data if isinstance(data, tensor.Var) else np.asarray(data)).dtype)
+
+
 def _shape_and_dtype(who: str, args: Sequence[Any], dtype: DTypeLike) -> tuple[Any, DTypeLike]:
     if args and isinstance(args[-1], str | type | np.dtype):
         args, dtype = args[:-1], args[-1]
@@ -69,8 +80,8 @@ def _shape_and_dtype(who: str, args: Sequence[Any], dtype: DTypeLike) -> tuple[A
 def full(shape: Any, val: Any, dtype: DTypeLike = "float32") -> Var:
     """A Var with `val` everywhere."""
     target = engine_dtype(dtype)
-    if type(val) is int:
-        check_fits("full", val, val, target)
+    if isinstance(val, int | np.integer):
+        check_fits("full", int(val), int(val), target)
     return record(creation.full, val, shape=ints("full", shape) or (1,), dtype=target)
 
 
@@ -84,6 +95,29 @@ def ones(*shape: Any, dtype: DTypeLike = "float32") -> Var:
     """Takes `ones(2, 3)`, `ones((2, 3))` or `ones((2, 3), dtype)`."""
     extents, dtype = _shape_and_dtype("ones", shape, dtype)
     return full(extents, 1, dtype)
+
+
+def empty(*shape: Any, dtype: DTypeLike = "float32") -> Var:
+    """A Var to be written later. It holds zeros, which cost nothing until they are stored."""
+    return zeros(*shape, dtype=dtype)
+
+
+def new_full(x: Var, size: Any, val: Any) -> Var:
+    """`full` in the dtype of `x`."""
+    return full(size, val, x.dtype)
+
+
+def new_zeros(x: Var, *size: Any) -> Var:
+    """`zeros` in the dtype of `x`."""
+    return zeros(*size, dtype=x.dtype)
+
+
+def new_ones(x: Var, *size: Any) -> Var:
+    """`ones` in the dtype of `x`."""
+    return ones(*size, dtype=x.dtype)
+
+
+new_empty = new_zeros
 
 
 def full_like(x: Var, val: Any, dtype: DTypeLike | None = None) -> Var:
@@ -132,6 +166,14 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | No
     return record(creation.progression, start, step, count=count, dtype=target)
 
 
+def linspace(start: Any, end: Any, steps: int, dtype: DTypeLike = "float32") -> Var:
+    """`steps` evenly spaced numbers, from `start` to `end`."""
+    first, last = (float(_number("linspace", each)) for each in (start, end))
+    (count,) = ints("linspace", steps)
+    check_shape("linspace", [count])
+    return record(creation.evenly_spaced, first, last, count=count, dtype=engine_dtype(dtype))
+
+
 def draw(op: Composite[..., Any], shape: Any, dtype: DTypeLike, *settings: Any) -> Var:
     """Record a random op on the next unused stretch of the global stream."""
     extents, target = ints("random", shape) or (1,), engine_dtype(dtype)
@@ -166,8 +208,20 @@ def seed(seed: int) -> None:
     GENERATOR.reseed(ints("seed", seed)[0])
 
 
-def set_global_seed(seed: int) -> None:
-    """Seed jitloom, NumPy's global generator and Python's."""
-    GENERATOR.reseed(ints("set_global_seed", seed)[0])
-    python_random.seed(int(seed))
+set_seed = seed
+
+
+def get_seed() -> int:
+    """The seed that the random stream last started from."""
+    return GENERATOR.seed
+
+
+def set_global_seed(seed: int, different_seed_for_mpi: bool = True) -> None:
+    """Seed jitloom, NumPy's global generator and Python's.
+
+    `different_seed_for_mpi` offsets the seed by rank, so it changes nothing in a single process.
+    """
+    (seed,) = ints("set_global_seed", seed)
+    GENERATOR.reseed(seed)
+    python_random.seed(seed)
     np.random.seed(seed % (1 << 32))  # noqa: NPY002 - programs expect this very generator seeded

@@ -56,6 +56,10 @@ class NanoString(str):
 PUBLIC = {dtype: NanoString(name) for name, dtype in DTYPES.items()}
 
 
+def is_dtype_name(name: str) -> bool:
+    return name in DTYPES or name in _ALIASES
+
+
 def engine_dtype(dtype: DTypeLike | DType) -> DType:
     if isinstance(dtype, DType):
         return dtype
@@ -73,3 +77,11 @@ def engine_dtype(dtype: DTypeLike | DType) -> DType:
 bool_, int8, int16, int32, int64 = map(NanoString, ("bool", "int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(NanoString, ("uint8", "uint16", "uint32", "uint64"))
 float16, bfloat16, float32, float64 = map(NanoString, ("float16", "bfloat16", "float32", "float64"))
+
+
+def index_dtype(who: str, dtype: DTypeLike, extent: int) -> DType:
+    """A dtype that was asked for, if it holds every position of an axis of `extent`."""
+    target = engine_dtype(dtype)
+    if target.kind == "bool" or extent - 1 > target.limits[1]:
+        raise DTypeError(f"{who} cannot give positions below {extent} as {target}.")
+    return target

@@ -15,9 +15,14 @@ from jitloom._engine.handles.upkeep import UPKEEP
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
+__all__ = ["sync", "sync_all", "tolist"]
 
-def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False) -> None:
-    """Compute these Vars now. With `device_sync`, also wait until the device has finished."""
+
+def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: bool = True) -> None:
+    """Compute these Vars now. With `device_sync`, also wait until the device has finished.
+
+    `weak_sync` would let other pending work run too. It has no effect: only what they need runs.
+    """
     compute([each._stored for each in ([vh] if isinstance(vh, Handle) else vh)])
     if device_sync:
         PLACEMENT.device.synchronize()
@@ -33,6 +38,11 @@ def sync_all(device_sync: bool = False) -> None:
 def numpy(x: Var) -> NDArray[Any]:
     """A copy of the elements."""
     return x._read()
+
+
+def tolist(x: Var) -> Any:
+    """The elements as nested lists."""
+    return x._read().tolist()
 
 
 def item(x: Var) -> Any:

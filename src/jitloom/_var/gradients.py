@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.backward import gradients
@@ -16,6 +16,8 @@ from jitloom._var.creation import zeros_like
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
+
+__all__ = ["detach", "detach_inplace", "grad"]
 
 
 @overload
@@ -72,3 +74,15 @@ def start_grad(x: Var) -> Var:
 
 def is_stop_grad(x: Var) -> bool:
     return x._record.stopped
+
+
+def detach_inplace(x: Var) -> Var:
+    """Cut the history of `x`, as `detach` does for its result. Returns `x`."""
+    x._rebind(*detach(x)._tracked())
+    return x
+
+
+def opt_grad(x: Var, opt: Any) -> Var:
+    """The gradient that the optimiser has gathered for this parameter."""
+    found: Var = opt.find_grad(x)
+    return found

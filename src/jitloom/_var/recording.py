@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from numpy.typing import ArrayLike
@@ -57,3 +57,8 @@ def axis_in(who: str, x: Var, dim: SupportsIndex) -> int:
     if not -len(shape) <= axis < len(shape):
         raise AxisError(f"{who} got axis {axis}, but the input has shape {list(shape)}.")
     return axis % len(shape)
+
+
+def ntuple(count: int) -> Callable[[Any], Any]:
+    """A function that repeats a single setting `count` times, and passes a sequence on."""
+    return lambda x: x if isinstance(x, Iterable) else (x,) * count

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT32
-from jitloom._engine.maths import reductions
+from jitloom._engine.maths import activations, reductions
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
+
+__all__ = [
+    "all", "all_", "all_equal", "any", "any_", "arg_reduce", "argmax", "argmin", "max", "mean",
+    "min", "norm", "normalize", "prod", "product", "reduce", "std", "sum", "var",
+]  # fmt: skip
 
 _OPS = {
     **dict.fromkeys(("add", "sum"), "add"),
@@ -18,6 +26,7 @@ _OPS = {
     **dict.fromkeys(("minimum", "min"), "minimum"),
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
 }
+_ORDERS = {0: "0", 1: "1", 2: "2", math.inf: "inf", -math.inf: "-inf"}
 
 
 def reduction_named(who: str, op: str) -> str:
@@ -50,64 +59,27 @@ def reduce(
     return record(reductions.reduce, x, op=name, axes=axes, keepdims=keep, dtype=dtype)
 
 
-def sum(
-    x: VarLike,
-    dim: Dims = None,
-    keepdims: bool = False,
-    *,
-    dims: Dims = None,
-    keepdim: bool = False,
-) -> Var:
-    """The sum over `dim`, or over all axes."""
-    return reduce(x, "add", dim, keepdims, dims=dims, keepdim=keepdim)
+def _reducer(name: str, op: str, doc: str) -> Callable[..., Var]:
+    def function(
+        x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+        keepdim: bool = False,
+    ) -> Var:  # fmt: skip
+        return reduce(x, op, dim, keepdims, dims=dims, keepdim=keepdim)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
 
 
-def mean(
-    x: VarLike,
-    dim: Dims = None,
-    keepdims: bool = False,
-    *,
-    dims: Dims = None,
-    keepdim: bool = False,
-) -> Var:
-    """The mean over `dim`, or over all axes."""
-    return reduce(x, "mean", dim, keepdims, dims=dims, keepdim=keepdim)
-
-
-def prod(
-    x: VarLike,
-    dim: Dims = None,
-    keepdims: bool = False,
-    *,
-    dims: Dims = None,
-    keepdim: bool = False,
-) -> Var:
-    """The product over `dim`, or over all axes."""
-    return reduce(x, "multiply", dim, keepdims, dims=dims, keepdim=keepdim)
-
-
-def max(
-    x: VarLike,
-    dim: Dims = None,
-    keepdims: bool = False,
-    *,
-    dims: Dims = None,
-    keepdim: bool = False,
-) -> Var:
-    """The greatest values, without their positions. Each tied element gets the whole gradient."""
-    return reduce(x, "maximum", dim, keepdims, dims=dims, keepdim=keepdim)
-
-
-def min(
-    x: VarLike,
-    dim: Dims = None,
-    keepdims: bool = False,
-    *,
-    dims: Dims = None,
-    keepdim: bool = False,
-) -> Var:
-    """The least values, without their positions. Each tied element gets the whole gradient."""
-    return reduce(x, "minimum", dim, keepdims, dims=dims, keepdim=keepdim)
+sum = _reducer("sum", "add", "The sum over `dim`, or over all axes.")
+mean = _reducer("mean", "mean", "The mean over `dim`, or over all axes.")
+prod = product = _reducer("prod", "multiply", "The product over `dim`, or over all axes.")
+max = _reducer("max", "maximum", "The greatest values. Each tied element gets the whole gradient.")
+min = _reducer("min", "minimum", "The least values. Each tied element gets the whole gradient.")
+all = all_ = _reducer("all", "logical_and", "Whether no element is zero, over `dim` or all axes.")
+any = any_ = _reducer(
+    "any", "logical_or", "Whether some element is not zero, over `dim` or all axes."
+)
 
 
 def var(
@@ -151,3 +123,56 @@ def argmin(
 ) -> tuple[Var, Var]:
     """The positions of the least values along `dim`, and then those values."""
     return arg_reduce(x, "min", dim, keepdims or keepdim)
+
+
+def all_equal(a: VarLike, b: VarLike) -> bool:
+    """Whether all elements are equal, after broadcasting."""
+    return bool(all(as_var(a) == b))
+
+
+def _norm(
+    op: Composite[..., Any], x: VarLike, p: float, dim: Dims, eps: float, **attributes: Any
+) -> Var:
+    if not isinstance(p, int | float):
+        raise TypeError(f"{op} takes a number as p, but got {p!r}.")
+    order, axes = _ORDERS.get(p, "any"), chosen_axes(op.name, dim)
+    power = float(p) if order == "any" else None
+    return record(op, as_var(x), power, eps or None, order=order, axes=axes, **attributes)
+
+
+def norm(
+    x: VarLike, p: float = 2, dim: Dims = -1, keepdims: bool = False, eps: float = 0,
+    keepdim: bool = False, *, k: float | None = None,
+) -> Var:  # fmt: skip
+    """The `p`-norm over the last axis, or `dim`; None means all. `k` is the older name of `p`.
+
+    `eps` is a floor for the sum of powers. At zero, the gradient is zero.
+    """
+    keep = bool(keepdims or keepdim)
+    return _norm(reductions.norm, x, p if k is None else k, dim, eps, keepdims=keep)
+
+
+def normalize(input: VarLike, p: float = 2, dim: Dims = 1, eps: float = 1e-30) -> Var:
+    """`input` divided by its `norm` over `dim`."""
+    return _norm(reductions.normalize, input, p, dim, eps)
+
+
+def logsumexp(x: VarLike, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:
+    """`log(exp(x).sum(dim))`, without overflow."""
+    axes, keep = chosen_axes("logsumexp", dim), bool(keepdims or keepdim)
+    return record(reductions.logsumexp, as_var(x), axes=axes, keepdims=keep)
+
+
+def softmax(x: VarLike, dim: Dims = None, log: bool = False) -> Var:
+    """Normalised exponentials over `dim`, or over all elements; with `log`, their logarithms."""
+    op = activations.log_softmax if log else activations.softmax
+    return record(op, as_var(x), axes=chosen_axes("softmax", dim))
+
+
+def log_softmax(x: VarLike, dim: Dims = None) -> Var:
+    return softmax(x, dim, log=True)
+
+
+def log_sigmoid(x: VarLike) -> Var:
+    """`log(sigmoid(x))`, without overflow."""
+    return -record(activations.softplus, -as_var(x), 1.0, 40.0)

@@ -12,6 +12,11 @@ from jitloom._var.recording import VarLike, as_var, ints, record, spread_ints
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
+__all__ = [
+    "broadcast", "broadcast_var", "clone", "contiguous", "copy", "expand", "flatten", "permute",
+    "reshape", "squeeze", "t", "transpose", "unsqueeze", "view", "view_as",
+]  # fmt: skip
+
 
 def reshape(x: VarLike, *shape: Any) -> Var:
     """The same elements in another shape. One extent may be -1."""
@@ -46,3 +51,35 @@ def broadcast(x: VarLike, shape: Any, dims: Any = ()) -> Var:
     """Insert new axes at `dims`, then broadcast with `shape`, which may be given as a Var."""
     extents = shape._stored.type.shape if isinstance(shape, Handle) else ints("broadcast", shape)
     return record(shapes.broadcast, as_var(x), shape=extents, new_axes=ints("broadcast", dims))
+
+
+def expand(x: VarLike, *shape: Any) -> Var:
+    """Broadcast with `shape`, in which -1 keeps the extent of `x`."""
+    x, extents = as_var(x), spread_ints("expand", shape)
+    first_own = len(extents) - x.ndim
+    return broadcast(x, [1 if n == -1 and at >= first_own else n for at, n in enumerate(extents)])
+
+
+def expand_as(x: VarLike, y: Var, dims: Any = ()) -> Var:
+    """Broadcast with the shape of `y`, after inserting new axes at `dims`."""
+    return broadcast(x, y, dims)
+
+
+def view_as(x: VarLike, y: Var) -> Var:
+    """Reshape to the shape of `y`."""
+    return reshape(x, y.shape)
+
+
+def t(x: VarLike) -> Var:
+    """Swap the last two axes. A vector stays as it is."""
+    x = as_var(x)
+    return transpose(x, -2, -1) if x.ndim > 1 else clone(x)
+
+
+def clone(x: VarLike) -> Var:
+    """Another handle to the same value, through which gradients flow."""
+    return record(shapes.identity, as_var(x))
+
+
+view, permute, broadcast_var = reshape, transpose, broadcast
+copy = contiguous = clone

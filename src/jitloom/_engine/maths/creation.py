@@ -8,8 +8,9 @@ from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from jitloom._engine.ir.elementwise import COS, LOG, MINIMUM, SQRT, constant, full_like
+from jitloom._engine.ir.elementwise import COS, LOG, MINIMUM, SQRT, constant, full_like, where
 from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.ordered import argsort
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
 from jitloom._engine.maths.checks import check_shape
 
@@ -50,6 +51,13 @@ def progression(start: Node, step: Node, *, count: int, dtype: DType) -> Node:
     return (coordinate(shape=(count,), axis=0, dtype=wide) * step + start).cast(dtype)
 
 
+@composite(sizes=("count",))
+def evenly_spaced(first: Node, last: Node, *, count: int, dtype: DType) -> Node:
+    """`count` numbers, whose ends are exactly `first` and `last`."""
+    steps, gaps = coordinate(shape=(count,), axis=0, dtype=FLOAT64), max(count - 1, 1)
+    return where(steps.eq(gaps), last, steps * (last - first) / gaps + first).cast(dtype)
+
+
 def random_bits(key: Node, offset: Node, shape: Shape) -> Node:
     """64 bits for each element: SplitMix64, entered at the element's position in the stream."""
     check_shape("random", shape)
@@ -83,3 +91,28 @@ def normal(key: Node, offset: Node, mean: Node, std: Node, *, shape: Shape, dtyp
     radius = SQRT(-2 * LOG(1 - _fraction(bits, digits, working)))
     angle = _fraction(bits << 32, digits, working) * math.tau
     return (radius * COS(angle) * std + mean).cast(dtype)
+
+
+@composite(sizes=("shape",))
+def integers(key: Node, offset: Node, low: Node, last: Node, *, shape: Shape, dtype: DType) -> Node:
+    """Uniform from `low` to `last`, both included."""
+    low, bits = low.cast(UINT64), random_bits(key, offset, shape)
+    count = last.cast(UINT64) - low + 1
+    return (where(count.eq(0), bits, bits % count) + low).cast(dtype)
+
+
+@composite(sizes=("count",))
+def permutation(key: Node, offset: Node, *, count: int, dtype: DType) -> Node:
+    return argsort(random_bits(key, offset, (count,)).cast(INT64)).cast(dtype)
+
+
+def open_unit(key: Node, offset: Node, shape: Shape) -> Node:
+    """Uniform float64 numbers that are neither 0 nor 1."""
+    return _fraction(random_bits(key, offset, shape), 52, FLOAT64) + 2.0**-53
+
+
+@composite
+def bernoulli(key: Node, offset: Node, chance: Node) -> Node:
+    working = FLOAT64 if chance.dtype is FLOAT64 else FLOAT32
+    unit = _fraction(random_bits(key, offset, chance.shape), _DIGITS[working.name], working)
+    return (unit < chance).cast(chance.dtype)

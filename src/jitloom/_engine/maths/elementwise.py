@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import BOOL, DType
 from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.maths.shapes import sum_to
 
 
 def _rounding(op: ops.Elementwise) -> Composite[[Node], Node]:
@@ -63,3 +65,35 @@ def clamp(x: Node, low: Node | None, high: Node | None) -> Node:
 @composite
 def stop_fuse(x: Node) -> Node:
     return stored(x)
+
+
+@composite
+def clamp_value_only(x: Node, low: Node | None, high: Node | None) -> Node:
+    """`clamp`, but the whole gradient passes as if nothing had been limited."""
+    return clamp(x, low, high)
+
+
+@clamp_value_only.gradient
+def _(grad: Node, out: Node, x: Node, *bounds: Node | None) -> list[Node]:
+    return [sum_to(grad, x.shape)]
+
+
+@composite
+def round_half_away(x: Node) -> Node:
+    """Adding a half and truncating would round 0.49999997 up."""
+    if not x.dtype.is_float:
+        return x
+    whole = ops.TRUNC(x)
+    return ops.where(abs(x - whole) >= 0.5, whole + ops.sign(x), whole)
+
+
+@composite
+def classify(x: Node, *, kind: str) -> Node:
+    """Whether each element is "nan", "inf", "posinf", "neginf" or "finite"."""
+    if not x.dtype.is_float:
+        return ops.full_like(x.cast(BOOL), kind == "finite")
+    if kind in ("posinf", "neginf"):
+        return x.eq(math.inf if kind == "posinf" else -math.inf)
+    if kind == "nan":
+        return x.ne(x)
+    return abs(x) < math.inf if kind == "finite" else abs(x).eq(math.inf)

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import SQRT, where
+from jitloom._engine.ir.elementwise import EXP, LOG, MAXIMUM, SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import axes_of
 
 Axes = tuple[int, ...] | None
+
+_NORM_OPS = {"inf": "maximum", "-inf": "minimum"}
 
 
 def as_float(x: Node) -> Node:
@@ -100,3 +103,46 @@ def _(grad: Node, out: Node, x: Node, position: Node, *, axes: Axes, **_: object
     flat = ravel([space[axis] for axis in chosen], [x.shape[axis] for axis in chosen])
     is_winner = meta.index(space, flat, position.dtype).eq(meta.reshape(position, kept))
     return [where(is_winner, meta.reshape(grad, kept), 0)]
+
+
+@composite
+def norm(
+    x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes, keepdims: bool
+) -> Node:
+    """`order` is "0", "1", "2", "inf", "-inf", or "any" for `power`.
+
+    `floor` is the least that the sum of powers may be. At zero, the gradient is zero.
+    """
+    chosen, working = axes_of("norm", x, axes), as_float(x)
+    op, terms = _NORM_OPS.get(order, "add"), working * working if order == "2" else abs(working)
+    if op != "add":
+        _check_not_empty("norm", x, chosen)
+    if power is not None:
+        terms = _safe_power(terms, power)
+    elif order == "0":
+        terms = working.ne(0).cast(working.dtype)
+    total = meta.reduce(op, terms, chosen, keepdims=keepdims)
+    total = total if floor is None else MAXIMUM(floor, total)
+    if power is not None:
+        return like(_safe_power(total, 1 / power), x)
+    return like(safe_sqrt(total) if order == "2" else total, x)
+
+
+def _safe_power(x: Node, power: Node) -> Node:
+    is_zero = x.eq(0)
+    return where(is_zero, where(power > 0, 0.0, math.inf), where(is_zero, 1, x) ** power)
+
+
+@composite
+def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
+    working = as_float(x)
+    return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
+
+
+@composite
+def logsumexp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
+    chosen, working = axes_of("logsumexp", x, axes), as_float(x)
+    top = detach(meta.reduce("maximum", working, chosen, keepdims=True))
+    top = where(abs(top).eq(math.inf), 0, top)
+    total = meta.reduce("add", EXP(working - top), chosen, keepdims=keepdims)
+    return like(LOG(total) + meta.reshape(top, total.shape), x)

@@ -1,0 +1,109 @@
+"""Sorting and running totals along any axis."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import INT32, DType
+from jitloom._engine.ir.elementwise import full_like, where
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.ordered import argsort, scan
+from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.maths.checks import axis_of
+from jitloom._engine.maths.indexing import narrow, scatter, take_along
+from jitloom._engine.maths.rearranging import flip
+from jitloom._engine.maths.reductions import as_float
+from jitloom._engine.maths.shapes import squeeze, swap_axes
+
+
+def _swapped(x: Node, axis: int) -> Node:
+    return swap_axes(x, first=axis, second=-1)
+
+
+def _order(x: Node, axis: int, *, descending: bool) -> Node:
+    return _swapped(argsort(_swapped(x, axis), descending=descending), axis)
+
+
+@composite
+def sort(x: Node, *, axis: int, descending: bool, dtype: DType) -> tuple[Node, Node]:
+    """The values and their positions. Ties keep their order, and NaN is the greatest."""
+    axis = axis_of("sort", x, axis)
+    positions = _order(x, axis, descending=descending)
+    return take_along(x, positions, axis), positions.cast(dtype)
+
+
+@composite(sizes=("count",))
+def topk(x: Node, *, count: int, axis: int, largest: bool, dtype: DType) -> tuple[Node, Node]:
+    axis = axis_of("topk", x, axis)
+    if not 0 <= count <= x.shape[axis]:
+        raise ShapeError(f"topk cannot take {count} from axis {axis} of shape {list(x.shape)}.")
+    positions = narrow(_order(x, axis, descending=largest), axis, 0, count)
+    return take_along(x, positions, axis), positions.cast(dtype)
+
+
+@sort.gradient
+@topk.gradient
+def _(grad: Node, out: Node, x: Node, positions: Node, *, axis: int, **_: object) -> list[Node]:
+    """By the positions that were returned, so that the backward pass need not sort again."""
+    return [scatter(full_like(x, 0), positions, grad, axis=axis, op="set")]
+
+
+@composite(sizes=("rank",))
+def kth_smallest(
+    x: Node, *, rank: int, axis: int, keepdims: bool, dtype: DType
+) -> tuple[Node, Node]:
+    """`rank` counts from 1."""
+    axis = axis_of("kthvalue", x, axis)
+    if not 1 <= rank <= x.shape[axis]:
+        raise ShapeError(f"Axis {axis} of shape {list(x.shape)} has no element of rank {rank}.")
+    position = narrow(_order(x, axis, descending=False), axis, rank - 1, 1)
+    value, position = take_along(x, position, axis), position.cast(dtype)
+    return (
+        (value, position) if keepdims else (squeeze(value, axis=axis), squeeze(position, axis=axis))
+    )
+
+
+@composite
+def median(x: Node, *, axis: int, keepdims: bool) -> Node:
+    """The lower of the middle two, or NaN if there is one."""
+    axis = axis_of("median", x, axis)
+    rank = (x.shape[axis] + 1) // 2
+    middle, _ = kth_smallest(x, rank=rank, axis=axis, keepdims=keepdims, dtype=INT32)
+    if not x.dtype.is_float:
+        return middle
+    return where(reduce("or", x.ne(x), [axis], keepdims=keepdims), math.nan, middle)
+
+
+@composite
+def cumsum(x: Node, *, axis: int) -> Node:
+    axis = axis_of("cumsum", x, axis)
+    return _swapped(scan("add", _swapped(x, axis)), axis)
+
+
+@composite
+def cumprod(x: Node, *, axis: int) -> Node:
+    axis = axis_of("cumprod", x, axis)
+    return _swapped(detach(scan("mul", _swapped(x, axis))), axis)
+
+
+@cumprod.gradient
+def _(grad: Node, out: Node, x: Node, *, axis: int) -> list[Node]:
+    """Dividing by a factor removes it, unless it is zero: then the product is taken without it.
+
+    Past the first zero all is zero, but the second one still counts in a second derivative.
+    """
+    axis, grad, x = axis_of("cumprod", x, axis), as_float(grad), as_float(x)
+
+    def from_here_on(products: Node) -> Node:
+        return flip(cumsum(flip(grad * products, axes=(axis,)), axis=axis), axes=(axis,))
+
+    is_zero = x.eq(0)
+    zeros = where(is_zero, cumsum(is_zero.cast(INT32), axis=axis), 0)
+    first_zero = reduce("add", where(zeros.eq(1), x, 0), [axis], keepdims=True)
+    at_first = from_here_on(cumprod(where(zeros.eq(1), 1, x), axis=axis))
+    at_second = from_here_on(cumprod(where(is_zero & (zeros <= 2), 1, x), axis=axis)) * first_zero
+    at_zero = where(zeros.eq(1), at_first, where(zeros.eq(2), at_second, 0))
+    return [where(is_zero, at_zero, from_here_on(out) / where(is_zero, 1, x))]

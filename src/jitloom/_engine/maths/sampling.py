@@ -1,0 +1,42 @@
+"""Drawing categories by weight."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import FLOAT64, INT32, DType
+from jitloom._engine.ir.elementwise import LOG, where
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.ordered import argsort, scan
+from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.maths.creation import open_unit
+from jitloom._engine.maths.indexing import narrow
+from jitloom._engine.maths.searching import insertion_points
+
+
+@composite
+def fewest_choices(weights: Node) -> Node:
+    """The least number of positive weights in a row; -1 if any is negative or not finite."""
+    weights, last = weights.cast(FLOAT64), weights.ndim - 1
+    is_valid = reduce("and", (weights >= 0) & (weights < math.inf), [last])
+    choices = where(is_valid, reduce("add", (weights > 0).cast(INT32), [last]), -1)
+    return reduce("minimum", choices, range(last))
+
+
+@composite(sizes=("count",))
+def with_replacement(key: Node, offset: Node, weights: Node, *, count: int, dtype: DType) -> Node:
+    """`count` positions on the last axis. Uses one number of the stream for each result."""
+    totals, last = scan("add", weights.cast(FLOAT64)), weights.ndim - 1
+    whole = narrow(totals, last, weights.shape[-1] - 1, 1)
+    targets = open_unit(key, offset, (*weights.shape[:-1], count)) * whole
+    return insertion_points(totals, targets, right=False).cast(dtype)
+
+
+@composite(sizes=("count",))
+def without_replacement(
+    key: Node, offset: Node, weights: Node, *, count: int, dtype: DType
+) -> Node:
+    """The first to finish a race of exponential times. Uses one number for each weight."""
+    times = LOG(-LOG(open_unit(key, offset, weights.shape))) - LOG(weights.cast(FLOAT64))
+    return narrow(argsort(times), weights.ndim - 1, 0, count).cast(dtype)

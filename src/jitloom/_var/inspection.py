@@ -1,0 +1,70 @@
+"""What a Var or a dtype is like."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError
+from jitloom._var import tensor
+from jitloom._var.dtypes import DTypeLike, engine_dtype
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+__all__ = ["attrs", "finfo", "iinfo", "is_var", "peek", "size"]
+
+
+def is_var(v: object) -> bool:
+    return isinstance(v, tensor.Var)
+
+
+def size(v: Var, dim: int | None = None) -> Any:
+    """The shape, or the extent of one axis."""
+    return v.shape if dim is None else v.shape[dim]
+
+
+def attrs(var: Var) -> dict[str, Any]:
+    """The shape, the dtype, and whether fusion and gradients stop here."""
+    return {
+        "is_stop_fuse": var.is_stop_fuse(),
+        "is_stop_grad": var.is_stop_grad(),
+        "shape": var.shape,
+        "dtype": var.dtype,
+    }
+
+
+def summary(x: Any) -> str:
+    """The dtype and shape of a Var, or of each one in nested containers. Computes nothing."""
+    if isinstance(x, tensor.Var | np.ndarray):
+        return f"{x.dtype}{list(x.shape)}"
+    if isinstance(x, dict):
+        return "{" + ", ".join(f"{key}: {summary(value)}" for key, value in x.items()) + "}"
+    return f"[{', '.join(map(summary, x))}]" if isinstance(x, list | tuple) else repr(x)
+
+
+def peek(x: Any) -> None:
+    """Print the dtype and shape of a Var, or of each one in nested containers."""
+    print(summary(x))
+
+
+def finfo(dtype: DTypeLike) -> Any:
+    """`min`, `max`, `eps`, `tiny` and `bits` of a float dtype."""
+    import ml_dtypes  # noqa: PLC0415 - slow to import
+
+    target = engine_dtype(dtype)
+    if not target.is_float:
+        raise DTypeError(f"finfo describes floats, but got {target}.", hint="Use iinfo.")
+    info = ml_dtypes.finfo(target.numpy)  # type: ignore[no-untyped-call]
+    limits = {name: float(getattr(info, name)) for name in ("min", "max", "eps", "tiny")}
+    return SimpleNamespace(**limits, bits=8 * target.itemsize)
+
+
+def iinfo(dtype: DTypeLike) -> Any:
+    """`min`, `max` and `bits` of an integer dtype."""
+    target = engine_dtype(dtype)
+    if not target.is_integer:
+        raise DTypeError(f"iinfo describes integers, but got {target}.", hint="Use finfo.")
+    return np.iinfo(target.numpy)

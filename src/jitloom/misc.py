@@ -1,0 +1,6 @@
+"""An older home of the functions on Vars, which are all in `jitloom` too."""
+
+from jitloom._var.functions import *  # noqa: F403
+from jitloom._var.recording import ntuple as _ntuple
+
+_single, _pair, _triple, _quadruple = _ntuple(1), _ntuple(2), _ntuple(3), _ntuple(4)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+from array_cases import REFUSED, assert_all_equal, both
+from op_table import OpCase, booleans, check_case, given, integers, normal
+
+import jitloom as jt
+
+NAN, INF = np.nan, np.inf
+WITH_ZEROS = given([[2, 0, 3, 4, 5], [2, 0, 3, 0, 5], [0, 0, 0, 2, 3], [1, 2, -3, 4, 0]])
+
+CASES = [
+    both("sort", lambda x: [*x.sort(), *x.sort(0, descending=True)], [normal(4, 37)]),
+    OpCase("sort ties and NaN", lambda x: [*x.sort(), *x.sort(descending=True)],
+           lambda x: [*x.sort(stable=True), *x.sort(stable=True, descending=True)],
+           [given([1, NAN, -INF, 1, 0, NAN, INF, -0.0, 1])]),
+    OpCase("argsort", lambda x: x.argsort(1, dtype="int64"), lambda x: x.sort(1)[::-1],
+           [normal(2, 5, 3)], dtype="int64"),
+    both("sort little", lambda x: [*x.sort(0), *x.sort(1), *x[:0].sort()], [normal(1, 3)]),
+    both("topk", lambda x: [*x.topk(3), *x.topk(1, 0, largest=False), *x.topk(0)], [normal(4, 9)]),
+    both("topk twice", lambda x: x.topk(2)[0] ** 3, [normal(5)], order=2),
+    both("kthvalue", lambda x: [*x.kthvalue(2), *x.kthvalue(4, 0, keepdim=True)], [normal(4, 5)]),
+    OpCase("median", lambda x: [x.median(), x.median(1), x.median(2, keepdims=True)],
+           lambda x: [x.median(), x.median(1)[0], x.median(2, keepdim=True)[0]], [normal(2, 4, 5)]),
+    both("median of NaN", lambda x: x.median(), [given([1, NAN, 2])], order=0),
+    OpCase("cumsum", lambda x: [x.cumsum(), x.cumsum(0) ** 2, x[:0].cumsum()],
+           lambda x: [x.cumsum(-1), x.cumsum(0) ** 2, x[:0]], [normal(3, 20)], order=2),
+    both("cumsum of a mask", lambda x: x.cumsum(0), [booleans(300)], dtype="int32"),
+    both("cumprod", lambda x: [x.cumprod(0), x.cumprod(-1)], [normal(3, 6)], order=2),
+    OpCase("cumprod at zeros", jt.cumprod,
+           lambda x: torch.stack([x[:, 0], x[:, 0] * x[:, 1], x[:, 0] * x[:, 1] * x[:, 2],
+                                  x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3],
+                                  x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3] * x[:, 4]], 1),
+           [WITH_ZEROS], order=2),
+    both("cumprod of integers", lambda x: x.cumprod(0), [integers(-3, 4, 9)], dtype="int32"),
+    OpCase("searchsorted",
+           lambda s, v: [jt.searchsorted(k.sort()[0], v, r) for r in (0, 1) for k in (s, s[0])],
+           lambda s, v: [torch.searchsorted(k.sort()[0], v, right=r)
+                         for r in (False, True) for k in (s, s[0])],
+           [integers(0, 9, 2, 8), integers(-1, 11, 2, 13)], dtype="int32"),
+    OpCase("isin", lambda x, y: [jt.isin(x, y), jt.isin(x, y, invert=True), jt.isin(x, y[:0])],
+           lambda x, y: [torch.isin(x, y), torch.isin(x, y, invert=True), torch.isin(x, y[:0])],
+           [given([[1, NAN, 3], [7, 0, 9]]), given([[NAN, 9], [1, 1]])], order=0),
+    both("unique", lambda x: x.unique(return_inverse=True, return_counts=True),
+         [integers(-4, 5, 5, 6)]),
+    both("unique floats", lambda x: x.unique(return_counts=True), [given([2, -0.0, 0, 2, -INF])],
+         order=0),
+    both("unique rows", lambda x: x.unique(return_inverse=True, return_counts=True, dim=0),
+         [integers(0, 2, 20, 3)]),
+    both("unique columns", lambda x: x.unique(dim=1), [integers(0, 2, 2, 9, 1)]),
+    both("unique of little", lambda x: [x.unique(), x[:0].unique()], [integers(0, 9, 1)]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_values_and_gradients(case, device, rng):
+    check_case(case, rng)
+
+
+def test_every_kind_of_dtype_sorts(device):
+    pairs = []
+    for dtype, values in {
+        "bool": [1, 0, 1, 0], "int8": [5, -128, 127, 0], "uint8": [200, 3, 255, 0],
+        "uint32": [1 << 31, 1, 7], "int64": [(1 << 60) + 1, 1 << 60, -1], "uint64": [1 << 63, 1],
+        "float16": [0.5, -2, 9], "float64": [1 + 1e-15, 1, -1],
+    }.items():  # fmt: skip
+        data = np.array(values, dtype)
+        pairs.append((jt.array(data, dtype).sort()[0], np.sort(data)))
+    assert_all_equal(pairs)
+
+
+def test_searching_follows_changing_lengths(device, rng):
+    values = np.array([-9, 0.1, 9, NAN], np.float32)
+    for length in (0, 1, 4, 5, 7, 8):
+        table = np.sort(rng.standard_normal(length).astype(np.float32))
+        assert_all_equal([(jt.searchsorted(table, values), np.searchsorted(table, values))])
+
+
+def test_nms_keeps_the_best_of_overlapping_boxes():
+    boxes = [
+        [0, 0, 9, 9, 0.8],
+        [0, 0, 9, 4, 0.9],  # half of the first, when corners count as pixels
+        [0, 5, 9, 9, 0.7],  # overlaps only the first
+        [50, 50, 60, 60, 0.95],
+    ]
+    assert jt.nms(boxes, 0.49).tolist() == [3, 1, 2]
+    assert jt.nms(boxes, 0.5).tolist() == [3, 1, 0, 2]
+    assert jt.nms(np.zeros((0, 5)), 0.5).shape == [0]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: x.sort(2), "axis 2"),
+        (lambda x: x.argsort(dtype="bool"), "positions"),
+        (lambda x: jt.zeros(300).argsort(dtype="uint8"), "positions below 300"),
+        (lambda x: x.topk(5), "cannot take 5"),
+        (lambda x: x.kthvalue(0), "rank 0"),
+        (lambda x: x[:0].median(), "no element"),
+        (lambda x: x.cumsum(-3), "axis -3"),
+        (lambda x: x.unique(dim=2), "axis 2"),
+        (lambda x: jt.searchsorted(x, x[:2]), "each row"),
+        (lambda x: jt.nms(x, 0.5), "score"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(REFUSED, match=message):
+        call(jt.zeros(3, 4))
