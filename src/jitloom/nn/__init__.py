@@ -105,7 +105,7 @@ from jitloom.nn._pooling import (
 )
 from jitloom.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
 from jitloom.nn._resampling import Resize, Upsample, affine_grid, grid_sample, interpolate, resize
-from jitloom.optim import SGD, Adam, AdamW, Optimizer
+from jitloom.optim import SGD, Adam, AdamW, LambdaLR, LRScheduler, Optimizer, RMSprop, opt_grad
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
 Conv2d = Conv

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self
 
-from jitloom._var.gradients import detach
 from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
 
 
 def Parameter(data: VarLike, requires_grad: bool = True) -> Var:  # noqa: N802 - Jittor's name
-    """A new handle to `data`, without history. Any Var attribute is a parameter already."""
-    parameter = detach(as_var(data))
+    """A clone of `data`. Any Var attribute is a parameter already."""
+    parameter = as_var(data).clone()
     parameter.requires_grad = requires_grad
     return parameter
 

@@ -68,7 +68,7 @@ def _readable(value: Any) -> Any:
     """`value` as a Var or an array of numbers, or None if it is neither."""
     if isinstance(value, Var):
         return value
-    if type(value).__module__.partition(".")[0] == "torch" and hasattr(value, "detach"):
+    if hasattr(value, "detach") and hasattr(value, "element_size"):  # a torch tensor
         value = value.detach().cpu()
         is_exotic = value.is_floating_point() and value.element_size() <= 2  # to NumPy
         return (value.float() if is_exotic else value).numpy()
@@ -80,7 +80,10 @@ def _readable(value: Any) -> Any:
 
 
 def _converted(source: Any, target: Var) -> Var:
-    if not isinstance(source, Var) and source.dtype.kind not in "biuf":
+    if isinstance(source, Var):
+        if target.dtype.is_int() and source.dtype.is_int() and source.dtype != target.dtype:
+            source = source.numpy()  # so that a value which does not fit is noticed
+    elif source.dtype.kind not in "biuf":
         source = source.astype(np.float32)
     return array(source, target.dtype)
 

@@ -52,8 +52,8 @@ class Module:
     def __own_vars(self) -> list[tuple[str, Var]]:
         return [(name, v) for name, v in self._members() if isinstance(v, Var) and name[:1] != "_"]
 
-    def add_module(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
+    def add_module(self, name: str, module: Callable[..., Any] | None) -> None:
+        if isinstance(module, type) or not (module is None or callable(module)):
             raise TypeError(f"add_module takes a module, but got {module!r}.")
         setattr(self, name, module)
 
