@@ -2,6 +2,7 @@
 
 from jitloom import init
 from jitloom._var.arithmetic import matmul, sigmoid, sign, tanh
+from jitloom._var.matrices import baddbmm, bmm, bmm_transpose
 from jitloom._var.shaping import flatten
 from jitloom.nn._activations import (
     ELU,
@@ -120,4 +121,3 @@ ConvTranspose2d = ConvTranspose
 conv_transpose = conv_transpose2d
 upsample = resize
 grid_sampler = grid_sample
-bmm_transpose = matmul_transpose

@@ -11,6 +11,7 @@ import numpy as np
 from jitloom._engine.state_keys import KeyReport, Slot
 from jitloom._var import files
 from jitloom._var.dtypes import DTypeLike
+from jitloom._var.flags import flags
 from jitloom._var.tensor import Var
 from jitloom.nn._hooks import Hook, HookHandle, Hooks
 from jitloom.nn._loading import load_into
@@ -203,6 +204,11 @@ class Module:
         return self.__cast("float64")
 
     half, float, double = float16, float32, float64
+
+    def cuda(self) -> Self:
+        """Set `flags.use_cuda`, which holds for all modules: a Var has no device of its own."""
+        flags.use_cuda = 1
+        return self
 
     def mpi_param_broadcast(self, root: int = 0) -> None:
         """Give every process the parameters of `root`. A lone process already has them."""

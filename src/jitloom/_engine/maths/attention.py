@@ -13,7 +13,7 @@ from jitloom._engine.ir.reindex import axes_over, index, reduce
 from jitloom._engine.maths.activations import softmax
 from jitloom._engine.maths.checks import check_float
 from jitloom._engine.maths.products import matmul
-from jitloom._engine.maths.reductions import as_float
+from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import swap_axes
 
 
@@ -65,4 +65,4 @@ def attend(weights: Node, value: Node) -> Node:
         raise ShapeError(
             f"attention has {weights.shape[-1]} keys, but values of shape {list(value.shape)}."
         )
-    return matmul(weights, value).cast(value.dtype if value.dtype.is_float else weights.dtype)
+    return matmul(like(weights, value), value)
