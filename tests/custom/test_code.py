@@ -34,6 +34,13 @@ def test_inputs_arrive_row_major_and_results_fuse_on():
     assert_array_equal((y * 2).numpy(), ((x.T + 1) * 2 + np.arange(3)) * 2)
 
 
+def test_the_profiler_sees_it():
+    x = jt.array(np.ones((2, 3), np.float32))
+    with jt.profile_scope(log_silent=1) as report:
+        scaled(x, 1)
+    assert [(row[0], row[2]) for row in report[1:]] == [("cpu_src", "1")]
+
+
 def test_data_is_read_when_asked_for():
     source = '@out(0) = data.count("a") + data["b"];'
     assert jt.code([1], "float64", cpu_src=source, data={"b": 1 / 3}).item() == 1 / 3

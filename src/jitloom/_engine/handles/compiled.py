@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jitloom._engine.devices.base import Device
+from jitloom._engine.devices.cuda.custom import gpu_runner
 from jitloom._engine.devices.custom.code import Code, HostRunner
 from jitloom._engine.devices.custom.frame import Array
 from jitloom._engine.devices.custom.op_class import OpClass
@@ -33,7 +34,7 @@ def run_code(
     *,
     on_gpu: bool,
 ) -> list[Value]:
-    runner = HostRunner()
+    runner = gpu_runner() if on_gpu else HostRunner()
     with LOCK:
         device = runner.device
         arrays = _arrays([*inputs, *(each.start for each in outputs if each.start)], device)

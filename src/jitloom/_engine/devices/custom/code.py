@@ -144,5 +144,6 @@ class HostRunner:
         """Returns the shapes that the outputs end with."""
         address = _compiled(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
-        frame.launch(code.label, address, table, data)
+        with frame.accounted(code.label, code.body, inputs, outputs):
+            frame.enter(code.label, address, table, data)
         return [each.final_shape(code.label) for each in table[len(inputs) :]]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.pool import Memory
+from jitloom._engine.devices.settings import SETTINGS, KernelTiming
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
@@ -23,6 +26,10 @@ class Array(NamedTuple):
     memory: Memory
     shape: Shape
     dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return capacity_of(self.shape) * self.dtype.itemsize
 
 
 def capacity_of(shape: Shape) -> int:
@@ -47,7 +54,7 @@ class Descriptor(ctypes.Structure):
             raise ShapeError(f"Custom code takes up to {MAX_RANK} axes, not {len(array.shape)}.")
         self.address, self.dtype = array.memory.address, array.dtype.name.encode()
         self.num = self.capacity = capacity_of(array.shape)
-        self.size = self.num * array.dtype.itemsize
+        self.size = array.nbytes
         self.is_shaped, self.rank = min(array.shape, default=0) >= 0, len(array.shape)
         self.extents[: self.rank] = [abs(extent) for extent in array.shape]
 
@@ -105,7 +112,24 @@ def enter(
         raise JitloomError(f"{who} failed: {frame.error.decode(errors='replace')}")
 
 
-def launch(who: str, address: int, *arguments: Any) -> None:
-    """`enter`, for the call that does an op's work."""
+@contextmanager
+def accounted(
+    name: str,
+    source: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    wait: Callable[[], None] = lambda: None,
+) -> Iterator[None]:
+    """Count the block as one kernel, and time it if anything observes."""
     COUNTERS.launches += 1
-    enter(who, address, *arguments)
+    observer = SETTINGS.observer
+    if observer is None:
+        yield
+        return
+    wait()
+    start = time.perf_counter_ns()
+    yield
+    wait()
+    elapsed = time.perf_counter_ns() - start
+    read, written = (sum(each.nbytes for each in arrays) for arrays in (inputs, outputs))
+    observer([KernelTiming(name, source, elapsed, read, written, operations=0)])

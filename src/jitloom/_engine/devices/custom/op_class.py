@@ -145,12 +145,12 @@ class OpClass:
             frame.enter(self.name, self._manager, context=instance)
             described = [each.contents for each in instance.outputs[: instance.output_count]]
             outputs = [self._allocate(each) for each in described]
+            address = self._manager
             if self._is_jit:
                 index = frame.index_type([each.shape for each in (*arrays, *outputs)])
                 address = self._jit_entry(instance.definitions.decode(), index)
-                frame.launch(self.name, address, None, None, instance)
-            else:
-                frame.launch(self.name, self._manager, None, {"run": 1}, instance)
+            with frame.accounted(self.name, "\n".join(self.texts.values()), arrays, outputs):
+                frame.enter(self.name, address, data={"run": 1}, context=instance)
             shapes = [each.final_shape(self.name) for each in described]
             return [a._replace(shape=shape) for a, shape in zip(outputs, shapes, strict=True)]
         finally:
