@@ -131,3 +131,14 @@ def test_saving_and_loading_round_trip(name, model, tmp_path):
     other.save(tmp_path / name)
     model.load(tmp_path / name)
     assert count_sevens(model) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*placeholder")
+def test_a_file_of_a_whole_pytorch_module_or_of_float8_loads(device, tmp_path):
+    ours, theirs = nn.Linear(2, 1, bias=False), torch.nn.Linear(2, 1, bias=False)
+    torch.save(theirs, tmp_path / "whole.pt")
+    ours.load(tmp_path / "whole.pt")
+    assert ours.weight.tolist() == theirs.weight.tolist()
+    torch.save({"weight": torch.tensor([[0.5, -2]]).to(torch.float8_e4m3fn)}, tmp_path / "tiny.pt")
+    ours.load(tmp_path / "tiny.pt")
+    assert ours.weight.tolist() == [[0.5, -2]]

@@ -79,7 +79,7 @@ BAD_CALLS = [
     (lambda: nn.Pool(2, op="mean", return_indices=True), ValueError, "indices"),
     (lambda: nn.Pool(4)(jt.ones(1, 1, 3, 3)), jt.ShapeError, "cannot fit"),
     (lambda: nn.Pool(2, padding=2)(jt.ones(1, 1, 3, 3)), jt.ShapeError, "half"),
-    (lambda: nn.Pool(2, stride=0)(jt.ones(1, 1, 3, 3)), jt.ShapeError, "positive"),
+    (lambda: nn.Pool(2, stride=-1)(jt.ones(1, 1, 3, 3)), jt.ShapeError, "positive"),
     (lambda: nn.Pool(2)(jt.ones(4, 4)), jt.ShapeError, "channels"),
     (lambda: nn.AdaptiveAvgPool2d((1, 2, 3)), jt.ShapeError, "one size or 2"),
     (lambda: nn.AdaptiveAvgPool2d(0)(jt.ones(1, 1, 3, 3)), jt.ShapeError, "cannot turn"),

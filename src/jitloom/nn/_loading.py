@@ -24,6 +24,8 @@ class StateDictError(JitloomError, ValueError):
 def load_into(
     who: str, targets: Sequence[tuple[Slot, Var]], state: Any, strict: bool | None
 ) -> KeyReport:
+    if callable(getattr(type(state), "state_dict", None)):  # a whole module, live or from a file
+        state = state.state_dict()
     if not isinstance(state, Mapping):
         raise TypeError(f"{who} loads a dict of names and arrays, but got {type(state).__name__}.")
     known = {name for slot, _ in targets for name in slot.names}

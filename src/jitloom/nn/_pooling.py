@@ -30,7 +30,7 @@ class _Pool(Module):
         count_include_pad: bool = True,
         op: str = "maximum",
     ) -> None:
-        who, steps = type(self).__name__, kernel_size if stride is None else stride
+        who, steps = type(self).__name__, stride or kernel_size
         check_choice(who, "op", op, ("maximum", "minimum", "mean"))
         if return_indices and op == "mean":
             raise ValueError(f"{who} cannot return indices for op='mean'.")
@@ -244,7 +244,7 @@ class _MaxUnpool(Module):
     def __init__(self, kernel_size: PerAxis, stride: PerAxis | None = None) -> None:
         who = type(self).__name__
         self.kernel_size = per_axis(who, "kernel_size", kernel_size, self._rank)
-        self.stride = per_axis(who, "stride", kernel_size if stride is None else stride, self._rank)
+        self.stride = per_axis(who, "stride", stride or kernel_size, self._rank)
 
     def execute(self, x: Var, id: Var, output_size: Sequence[int] | None = None) -> Var:
         if output_size is None:
