@@ -81,7 +81,7 @@ def test_accumulation_sums_and_two_optimisers_keep_apart(device):
     for scale in (1, 2, 3):
         first.backward(p * scale)
     second.backward(p * 100)
-    assert_array_equal(optim.opt_grad(p, first).numpy(), [6, 6])
+    assert_array_equal(p.opt_grad(first).numpy(), [6, 6])
     first.step()
     assert_array_equal(p.numpy(), [-2, -1])
     second.step()
@@ -166,6 +166,15 @@ def test_a_steady_step_is_one_flush_and_plans_nothing(device):
         optimizer.step()
     after = jt.stats()
     assert (after["flushes"], after["traces"]) == (before["flushes"] + 3, before["traces"])
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop, optim.SGD])
+def test_a_step_writes_over_the_old_parameters(kind, device):
+    p = jt.array(START[0])
+    optimizer, address = kind([p], 0.1), p._stored.memory.address
+    for _ in range(3):
+        optimizer.step(p * p)
+        assert p._stored.memory.address == address
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, SignMomentum])

@@ -32,12 +32,12 @@ class Dataset:
     memory. An `endless` data set starts over by itself.
     """
 
-    # For the subclasses that never call `__init__`.
+    # For the subclasses that never call `__init__`. Private names are mangled, to spare theirs.
     total_len: int | None = None
     batch_size, shuffle, drop_last, num_workers = 16, False, False, 0
     buffer_size, stop_grad, keep_numpy_array, endless = 512 << 20, True, False, False
     sampler: Any = None
-    _counted: int | None = None
+    __counted: int | None = None
 
     def __init__(
         self,
@@ -67,24 +67,26 @@ class Dataset:
         for name, value in kw.items():
             setattr(self, name, value)
         if "total_len" in kw:
-            self._counted = None
+            self.__counted = None
         return self
 
     def __real_len__(self) -> int:
         """The number of samples."""
-        if self.total_len is None or self.total_len == self._counted:
+        if self.total_len is None or self.total_len == self.__counted:
             if type(self).__len__ is Dataset.__len__:
                 raise TypeError(
                     f"{type(self).__name__} has no length. "
                     "Call set_attrs(total_len=...), or define __len__."
                 )
-            self.total_len = self._counted = len(self)
+            self.total_len = self.__counted = len(self)
         _check_setting("total_len", self.total_len)
         return self.total_len
 
     def __batch_len__(self) -> int:
         """The number of batches in a pass."""
-        return len(self._batched(self._own_order(False) if self.sampler is None else self.sampler))
+        return len(
+            self.__batched(self.__own_order(False) if self.sampler is None else self.sampler)
+        )
 
     def __len__(self) -> int:
         return self.__batch_len__()
@@ -94,48 +96,47 @@ class Dataset:
         return collate_batch(batch)
 
     def to_jittor(self, batch: Any) -> Any:
-        """Make Vars of a collated batch's arrays and numbers, and lists of its tuples."""
+        """Make Vars of a collated batch's arrays, and lists of its tuples."""
         if self.keep_numpy_array:
             return batch.numpy() if isinstance(batch, Var) else _mapped(self.to_jittor, batch)
         if isinstance(batch, Var):
             return detach(batch).stop_grad() if self.stop_grad else batch
-        is_array = isinstance(batch, np.ndarray | np.generic) and batch.dtype.kind not in "OSU"
-        if is_array or isinstance(batch, int | float):
+        if isinstance(batch, np.ndarray) and batch.dtype.kind not in "OSU":
             return array(batch).stop_grad() if self.stop_grad else array(batch)
         return _mapped(self.to_jittor, batch)
 
     def __iter__(self) -> Iterator[Any]:
         while True:
             _check_setting("num_workers", self.num_workers)
-            order = self._own_order(self.shuffle) if self.sampler is None else self.sampler
-            batches = list(iter(self._batched(order)))
+            order = self.__own_order(self.shuffle) if self.sampler is None else self.sampler
+            batches = list(iter(self.__batched(order)))
             self.batch_len = len(batches)
             if self.num_workers and can_have_workers():
-                yield from self._from_workers(batches)
+                yield from self.__from_workers(batches)
             else:
                 for indices in batches:
-                    yield self.to_jittor(self._load(indices))
+                    yield self.to_jittor(self.__load_batch__(indices))
             if not (self.endless and batches):
                 return
 
-    def _own_order(self, shuffled: bool) -> Sequence[int]:
+    def __own_order(self, shuffled: bool) -> Sequence[int]:
         count = self.__real_len__()
-        return self._shufflers()[0].permutation(count) if shuffled else range(count)
+        return self.__shufflers()[0].permutation(count) if shuffled else range(count)
 
-    def _batched(self, order: Any) -> Any:
+    def __batched(self, order: Any) -> Any:
         inner = order.sampler if isinstance(order, SkipFirstBatchesSampler) else order
         if isinstance(inner, BatchSampler):
             return order
         _check_setting("batch_size", self.batch_size)
         return BatchSampler(order, self.batch_size, self.drop_last)
 
-    def _load(self, indices: list[Any]) -> Any:
+    def __load_batch__(self, indices: list[Any]) -> Any:
         return self.collate_batch([self[index] for index in indices])
 
-    def _from_workers(self, batches: list[list[Any]]) -> Iterator[Any]:
+    def __from_workers(self, batches: list[list[Any]]) -> Iterator[Any]:
         _check_setting("buffer_size", self.buffer_size)
         bring_to_host(_contents(self))
-        workers = Workers(self._load, batches, self.num_workers, self.buffer_size)
+        workers = Workers(self.__load_batch__, batches, self.num_workers, self.buffer_size)
         try:
             _PASSES[workers] = id(self)
             for batch in workers:
@@ -144,22 +145,22 @@ class Dataset:
             _PASSES.pop(workers, None)
             workers.close()
 
-    def _passes(self) -> list[Workers]:
+    def __passes(self) -> list[Workers]:
         return [workers for workers, owner in list(_PASSES.items()) if owner == id(self)]
 
     def terminate(self) -> None:
         """End the workers now. They also end with their pass, or when its iterator is dropped."""
-        for workers in self._passes():
+        for workers in self.__passes():
             workers.close()
 
     reset = terminate
 
     def display_worker_status(self) -> None:
-        for workers in self._passes():
+        for workers in self.__passes():
             print(f"{workers.delivered} of {workers.total} batches, from processes {workers.pids}")
 
-    def _shufflers(self) -> list[Shuffler]:
-        found, sampler = [vars(self).setdefault("_shuffler", Shuffler())], self.sampler
+    def __shufflers(self) -> list[Shuffler]:
+        found, sampler = [vars(self).setdefault("_jitloom_shuffler", Shuffler())], self.sampler
         while sampler is not None:
             found += [sampler._shuffler] if hasattr(sampler, "_shuffler") else []
             sampler = getattr(sampler, "sampler", None)
@@ -167,10 +168,10 @@ class Dataset:
 
     def state_dict(self) -> dict[str, Any]:
         """How far the shuffling has got. Resuming from it begins with the next pass."""
-        return {"shuffles": [shuffler.passes for shuffler in self._shufflers()]}
+        return {"shuffles": [shuffler.passes for shuffler in self.__shufflers()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        shufflers = self._shufflers()
+        shufflers = self.__shufflers()
         if len(state.get("shuffles", ())) != len(shufflers):
             raise ValueError("The state is not from a data set with the same kind of sampler.")
         for shuffler, passes in zip(shufflers, state["shuffles"], strict=True):

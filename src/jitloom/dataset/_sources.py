@@ -30,13 +30,13 @@ class VarDataset(Dataset):
     def __getitem__(self, index: Any) -> list[Var]:
         return [Var(each[index], each.dtype.name) for each in self._arrays]
 
-    def _load(self, indices: list[Any]) -> Any:
+    def __load_batch__(self, indices: list[Any]) -> Any:
         kind = type(self)
         if (kind.__getitem__, kind.collate_batch) != (
             VarDataset.__getitem__,
             Dataset.collate_batch,
         ):
-            return super()._load(indices)
+            return super().__load_batch__(indices)
         return self[np.array(indices)]
 
 

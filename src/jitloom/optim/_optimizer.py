@@ -49,10 +49,10 @@ class Optimizer:
         self.n_step = 0
         """The number of backward passes so far."""
         self.param_groups: list[Group] = []
-        self._gathered = 0
+        self._passes_gathered = 0
         """How many of those passes the gradients hold."""
-        self._inputs: list[Var] = []
-        self._updates: Updates | None = None
+        self.__inputs: list[Var] = []
+        self.__updates: Updates | None = None
         given: Any = params if isinstance(params, Var | set | frozenset) else list(params)
         if isinstance(given, list) and not given:
             raise ValueError(f"{type(self).__name__} got no parameters.")
@@ -67,7 +67,7 @@ class Optimizer:
     def set_input_into_param_group(self, inputs: Var | Iterable[Any]) -> None:
         """Also differentiate as far as `inputs`, so that the backward hooks on the way run."""
         listed = [inputs] if isinstance(inputs, Var) else inputs
-        self._inputs = [each for each in listed if isinstance(each, Var)]
+        self.__inputs = [each for each in listed if isinstance(each, Var)]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has gathered."""
-        self._gathered = 0
+        self._passes_gathered = 0
         for group in self.param_groups:
             group.pop("grads", None)
 
@@ -97,23 +97,25 @@ class Optimizer:
                 "The loss is stopped, so it has no gradient.",
                 hint="Was it computed under no_grad, or from stopped Vars only?",
             )
-        self._gather(loss, retain_graph)
+        self.__gather(loss, retain_graph)
         self.n_step += 1
-        self._gathered += 1
-        if self._gathered > 1:
+        self._passes_gathered += 1
+        if self._passes_gathered > 1:
             try:
                 UPKEEP.settle()
             except BaseException:
-                self.n_step -= self._gathered
+                self.n_step -= self._passes_gathered
                 self.zero_grad()
                 raise
 
-    def _gather(self, loss: Var, retain_graph: bool) -> None:
+    def __gather(self, loss: Var, retain_graph: bool) -> None:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
-        targets = params + self._inputs
+        targets = params + self.__inputs
         found = iter(gradients(loss, targets, differentiable=False, retain=retain_graph))
         for group in self.param_groups:
-            earlier = (self._gathered and group.get("grads")) or [None] * len(group["params"])
+            earlier = (self._passes_gathered and group.get("grads")) or [None] * len(
+                group["params"]
+            )
             group["grads"] = [
                 _accumulated(parameter, before, next(found))
                 for parameter, before in zip(group["params"], earlier, strict=True)
@@ -162,21 +164,21 @@ class Optimizer:
         """Take the gradients of `loss`, if given, and see that each group has its "grads"."""
         if loss is not None:
             self.backward(loss, retain_graph)
-        elif not self._gathered:
+        elif not self._passes_gathered:
             if not any("grads" in group for group in self.param_groups):
                 raise GradientError(
                     "step has no gradients.", hint="Give it a loss, or call backward."
                 )
             self.n_step += 1  # the program has written the gradients itself
-            self._gathered = 1
+            self._passes_gathered = 1
         for group in self.param_groups:
             if "grads" not in group:
                 group["grads"] = [*map(_groups.zero_gradient, group["params"])]
 
     def post_step(self) -> None:
         """Clear the gradients, make the parameters leaves again, and compute their new values."""
-        updates, self._updates = self._updates, None
-        passes = self._gathered
+        updates, self.__updates = self.__updates, None
+        passes = self._passes_gathered
         self.zero_grad()
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -194,21 +196,21 @@ class Optimizer:
         If the computation raises, as it does for a bad label, no parameter changes.
         """
         self.pre_step(loss, retain_graph)
-        self._updates = self._recorded()
+        self.__updates = self.__recorded()
         self.post_step()
 
-    def _recorded(self) -> Updates:
+    def __recorded(self) -> Updates:
         """Every group is checked before the first is changed."""
-        planned = [_arguments(group, self._rule(group)) for group in self.param_groups]
+        planned = [_arguments(group, self._fused_rule(group)) for group in self.param_groups]
         updates = Updates()
         for arguments in filter(None, planned):
             updates.add(*arguments)
         return updates
 
-    def _settings(self, group: Group) -> list[Any]:
+    def _settings_in_order(self, group: Group) -> list[Any]:
         return [group.get(name, getattr(self, name)) for name in self._setting_names]
 
-    def _rule(self, group: Group) -> Rule:
+    def _fused_rule(self, group: Group) -> Rule:
         settings = group.get("lr", self.lr), None, 0.0, None
         return Rule(optimizers.sgd, (), settings, (("nesterov", False),))
 

@@ -31,8 +31,8 @@ class SGD(Optimizer):
         self.dampening = dampening
         self.nesterov = nesterov
 
-    def _rule(self, group: Group) -> Rule:
-        rate, decay, momentum, dampening, nesterov = self._settings(group)
+    def _fused_rule(self, group: Group) -> Rule:
+        rate, decay, momentum, dampening, nesterov = self._settings_in_order(group)
         keys = self._state_keys if momentum else ()
         settings = rate, decay or None, momentum, dampening or None
         return Rule(optimizers.sgd, keys, settings, (("nesterov", bool(nesterov)),))
@@ -54,8 +54,8 @@ class RMSprop(Optimizer):
         self.eps = eps
         self.alpha = alpha
 
-    def _rule(self, group: Group) -> Rule:
-        return Rule(optimizers.rmsprop, self._state_keys, tuple(self._settings(group)))
+    def _fused_rule(self, group: Group) -> Rule:
+        return Rule(optimizers.rmsprop, self._state_keys, tuple(self._settings_in_order(group)))
 
 
 class Adam(Optimizer):
@@ -81,10 +81,10 @@ class Adam(Optimizer):
         self.betas = betas
         self.weight_decay = weight_decay
         for group in self.param_groups:
-            self._rule(group)
+            self._fused_rule(group)
 
-    def _rule(self, group: Group) -> Rule:
-        rate, decay, betas, eps = self._settings(group)
+    def _fused_rule(self, group: Group) -> Rule:
+        rate, decay, betas, eps = self._settings_in_order(group)
         if len(betas) != 2 or not (0 <= betas[0] < 1 and 0 <= betas[1] < 1):
             raise ValueError(f"{type(self).__name__} needs two betas in [0, 1), but got {betas}.")
         settings = rate, decay or None, *betas, eps, max(self.n_step, 1)

@@ -19,7 +19,7 @@ def state_of(optimizer: Optimizer) -> dict[str, Any]:
     groups = optimizer.param_groups
     state = {"defaults": {**optimizer.defaults, "param_groups": [*map(_own_entries, groups)]}}
     # Jittor leaves spent gradients in its groups, so ours that are still due are kept apart.
-    due = {"gradients": [g.get("grads") for g in groups]} if optimizer._gathered else {}
+    due = {"gradients": [g.get("grads") for g in groups]} if optimizer._passes_gathered else {}
     copied: dict[str, Any] = _copied(state | due)
     return copied
 
@@ -52,7 +52,7 @@ def restore(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         new["params"] = group["params"]
         group.clear()
         group.update(new)
-    optimizer._gathered = int(any("grads" in group for group in groups))
+    optimizer._passes_gathered = int(any("grads" in group for group in groups))
 
 
 def _own_entries(group: Mapping[str, Any]) -> Group:

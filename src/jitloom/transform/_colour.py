@@ -45,7 +45,7 @@ def adjust_hue(img: Any, hue_factor: float) -> Image.Image:
     image = _in_colours(img)
     if Image.getmodebase(image.mode) == "L":
         return image
-    turned = [(level + int(hue_factor * 255)) % 256 for level in range(256)]
+    turned = [(level + round(hue_factor * 255)) % 255 for level in range(256)]  # 255 is 0 again
     return _through_table(image, "HSV", [*turned, *range(256), *range(256)])
 
 

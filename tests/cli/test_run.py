@@ -1,0 +1,81 @@
+import subprocess
+import sys
+import types
+
+import pytest
+
+import jitloom as jt
+from jitloom.cli import main
+
+
+def python(*words):
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+
+
+def run_as_jittor(folder, source, *words):
+    (folder / "script.py").write_text(source)
+    return python("-m", "jitloom", "run", "--as", "jittor", folder / "script.py", *words)
+
+
+def test_importing_touches_nothing_global():
+    done = python("-c", """
+import importlib.util, signal, sys, threading
+def state():
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    return sys.exit, sys.excepthook, threading.excepthook, handlers, threading.active_count()
+before = state()
+import jitloom
+print(sorted({"PIL", "multiprocessing", "tqdm"} & set(sys.modules)))
+import jitloom.dataset, jitloom.models, jitloom.transform
+print(state() == before, importlib.util.find_spec("jittor"))
+""")  # fmt: skip
+    assert (done.stdout, done.stderr) == ("[]\nTrue None\n", "")
+
+
+def test_the_alias_leads_to_the_very_same_modules():
+    done = python("-c", """
+import importlib.util, jitloom
+jitloom.alias("jittor")
+jitloom.alias("jittor")
+import jittor, jittor.transform as transform, jittor.models.resnet
+from jittor import nn, lr_scheduler
+from jittor.dataset.dataset import Dataset
+from jittor.dataset.mnist import MNIST
+from jittor.nn import Module
+assert jittor is jitloom and nn is jitloom.nn and transform is jitloom.transform
+assert Module is jitloom.Module and issubclass(MNIST, Dataset) and MNIST is jitloom.dataset.MNIST
+assert jittor.models.resnet.Resnet18 is jitloom.models.resnet18
+assert (nn.__name__, nn.__spec__.name) == ("jitloom.nn", "jitloom.nn")
+assert importlib.util.find_spec("jittor.optim") and not importlib.util.find_spec("jittor_utils")
+import jittor.absent
+""")  # fmt: skip
+    assert done.stderr.endswith("ModuleNotFoundError: No module named 'jittor.absent'\n")
+
+
+def test_an_alias_that_cannot_work_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="use 'jittor'"):
+        jt.alias("numpy")
+    monkeypatch.setitem(sys.modules, "jittor", types.ModuleType("jittor"))
+    with pytest.raises(RuntimeError, match="already imported"):
+        jt.alias("jittor")
+
+
+def test_a_script_gets_its_arguments_neighbours_and_exit_code(tmp_path):
+    (tmp_path / "neighbour.py").write_text("import jittor as jt\nvalue = jt.array([1, 2]).tolist()")
+    source = "import sys, neighbour\nprint(__name__, neighbour.value, sys.argv[1:])\nsys.exit(3)"
+    words = ["--", "--as", "x", "-h", "--version", "two words"]
+    done = run_as_jittor(tmp_path, source, *words)
+    assert (done.stdout, done.stderr, done.returncode) == (f"__main__ [1, 2] {words}\n", "", 3)
+
+
+def test_a_scripts_error_keeps_its_traceback(tmp_path):
+    done = run_as_jittor(tmp_path, "import jittor as jt\njt.ones(2) + jt.ones(3)")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[1].endswith('script.py", line 2, in <module>')
+    assert "ShapeError" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("words", "message"), [([], "Name the script"), (["no.py"], "not a file")])
+def test_a_missing_script_is_one_line(words, message, capsys):
+    assert main(["run", "--as", "jittor", *words]) == 1
+    assert message in capsys.readouterr().err
