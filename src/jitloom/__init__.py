@@ -16,7 +16,7 @@ from jitloom._exports_custom import *  # noqa: F403
 from jitloom._exports_data import *  # noqa: F403
 from jitloom._exports_files import *  # noqa: F403
 from jitloom._exports_nn import *  # noqa: F403
-from jitloom._submodules import submodule as __getattr__
+from jitloom._on_demand import attribute as __getattr__
 from jitloom._var.dtypes import NanoString
 from jitloom._var.dtypes import NanoString as dtype  # noqa: N813
 from jitloom._var.flags import enable_grad, flag_scope, flags, no_grad

@@ -17,4 +17,5 @@ def setitem(x: Var, slices: object, value: Var | float) -> Var:
 
 def argmax_pool(x: Var, size: int, stride: int, padding: int = 0) -> Var:
     """The greatest value of each window: despite the name, not its position."""
-    return pool(x, size, "maximum", padding, stride)
+    pooled: Var = pool(x, size, "maximum", padding, stride)
+    return pooled

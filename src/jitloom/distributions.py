@@ -27,7 +27,7 @@ def _floats(x: VarLike) -> Var:
 
 def _weighted(weights: Var, logs: Var) -> Var:
     """`weights * logs`, where a weight of zero wins over an infinite logarithm."""
-    return weights * ternary(weights == 0, 0, logs)
+    return weights * ternary((weights == 0) & ~logs.isfinite(), 0, logs)
 
 
 def _log(probs: Var) -> Var:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.maths import creation as maths
-from jitloom._var import arithmetic, creation, indexing, matrices, sampling
+from jitloom._var import arithmetic, indexing, matrices
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -34,32 +33,6 @@ erf_, erfinv_, sigmoid_ = map(in_place, (arithmetic.erf, arithmetic.erfinv, arit
 add_, multiply_, triu_ = map(in_place, (arithmetic.add, arithmetic.multiply, matrices.triu))
 index_add_, index_fill_ = map(in_place, (indexing.index_add, indexing.index_fill))
 scatter_ = in_place(indexing.scatter)
-
-
-def fill_(x: Var, value: Any = 0.0) -> Var:
-    return x.assign(creation.full_like(x, value))
-
-
-def zero_(x: Var) -> Var:
-    return fill_(x, 0)
-
-
-def one_(x: Var) -> Var:
-    return fill_(x, 1)
-
-
-def gauss_(x: Var, mean: float = 0.0, std: float = 1.0) -> Var:
-    return x.assign(sampling.normal(mean, std, x.shape, x.dtype))
-
-
-def uniform_(x: Var, low: float = 0, high: float = 1) -> Var:
-    if low > high:
-        raise ValueError(f"uniform_ needs low <= high, but got {low} and {high}.")
-    return x.assign(creation.draw(maths.uniform, x.shape, x.dtype, low, high))
-
-
-def random_(x: Var) -> Var:
-    return uniform_(x)
 
 
 def initialiser(name: str) -> Callable[..., Var]:

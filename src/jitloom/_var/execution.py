@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.fetches import FETCHES
 from jitloom._engine.handles.handle import Handle, compute
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.upkeep import UPKEEP
@@ -26,6 +27,7 @@ def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: boo
     compute([each._stored for each in ([vh] if isinstance(vh, Handle) else vh)])
     if device_sync:
         PLACEMENT.device.synchronize()
+        FETCHES.deliver(wait=True)
 
 
 def sync_all(device_sync: bool = False) -> None:
@@ -33,6 +35,7 @@ def sync_all(device_sync: bool = False) -> None:
     UPKEEP.settle()
     if device_sync:
         PLACEMENT.device.synchronize()
+    FETCHES.deliver(wait=device_sync)
 
 
 def numpy(x: Var) -> NDArray[Any]:

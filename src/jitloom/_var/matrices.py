@@ -6,8 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import products, rearranging
-from jitloom._engine.maths.einsum import einsum as einstein_sum
+from jitloom._engine.maths import products, rearranging, vectors
 from jitloom._var.recording import VarLike, as_var, ints, record
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def outer(x: VarLike, y: VarLike) -> Var:
 
 def cross(input: VarLike, other: VarLike, dim: int = -1) -> Var:
     """The cross product of the 3-vectors along `dim`."""
-    return record(products.cross, as_var(input), as_var(other), axis=operator.index(dim))
+    return record(vectors.cross, as_var(input), as_var(other), axis=operator.index(dim))
 
 
 def einsum(equation: str, *operands: Any) -> Var:
@@ -59,7 +58,7 @@ def einsum(equation: str, *operands: Any) -> Var:
         raise TypeError(f"einsum takes an equation first, but got a {type(equation).__name__}.")
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
-    return record(einstein_sum, *map(as_var, operands), equation=equation)
+    return record(products.einsum, *map(as_var, operands), equation=equation)
 
 
 def tril(input: VarLike, diagonal: int = 0) -> Var:

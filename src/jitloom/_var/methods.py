@@ -6,8 +6,11 @@ from jitloom._var import (
     arithmetic,
     assigning,
     creation,
+    custom_code,
     exchange,
     execution,
+    fetching,
+    function,
     gradients,
     indexing,
     inspection,
@@ -19,6 +22,7 @@ from jitloom._var import (
     reductions,
     searching,
     shaping,
+    single_process,
 )
 from jitloom._var.arithmetic import caster, reflected
 from jitloom._var.assigning import in_place, initialiser
@@ -128,6 +132,11 @@ class Methods:
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
     new_empty = creation.new_empty
 
+    tape, register_hook = function.tape, function.register_hook
+    fetch, fetch_sync = fetching.fetch, fetching.fetch_sync
+    mpi_all_reduce, mpi_broadcast = single_process.mpi_all_reduce, single_process.mpi_broadcast
+    compile_options = custom_code.compile_options
+
     __getitem__, __setitem__ = indexing.getitem, indexing.write
     getitem, setitem = indexing.getitem, indexing.setitem
     gather, scatter, index_select = indexing.gather, indexing.scatter, indexing.index_select
@@ -147,10 +156,10 @@ class Methods:
     cumsum_, cumprod_, tril_ = in_place(cumsum), in_place(cumprod), in_place(tril)
     squeeze_, unsqueeze_, transpose_ = in_place(squeeze), in_place(unsqueeze), in_place(transpose)
     t_ = in_place(t)
-    fill_ = constant_ = assigning.fill_
-    gauss_ = normal_ = assigning.gauss_
-    zero_, one_, uniform_ = assigning.zero_, assigning.one_, assigning.uniform_
-    random_ = assigning.random_
+    fill_ = constant_ = initialiser("constant_")
+    gauss_ = normal_ = initialiser("gauss_")
+    zero_, one_ = initialiser("zero_"), initialiser("one_")
+    uniform_, random_ = initialiser("uniform_"), initialiser("random_")
     eye_ = initialiser("eye_")
     trunc_normal_ = initialiser("trunc_normal_")
     invariant_uniform_ = initialiser("invariant_uniform_")

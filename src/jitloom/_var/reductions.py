@@ -160,7 +160,7 @@ def normalize(input: VarLike, p: float = 2, dim: Dims = 1, eps: float = 1e-30) -
 def logsumexp(x: VarLike, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:
     """`log(exp(x).sum(dim))`, without overflow."""
     axes, keep = chosen_axes("logsumexp", dim), bool(keepdims or keepdim)
-    return record(reductions.logsumexp, as_var(x), axes=axes, keepdims=keep)
+    return record(activations.log_sum_exp, as_var(x), axes=axes, keepdims=keep)
 
 
 def softmax(x: VarLike, dim: Dims = None, log: bool = False) -> Var:
@@ -175,4 +175,4 @@ def log_softmax(x: VarLike, dim: Dims = None) -> Var:
 
 def log_sigmoid(x: VarLike) -> Var:
     """`log(sigmoid(x))`, without overflow."""
-    return -record(activations.softplus, -as_var(x), 1.0, 40.0)
+    return record(activations.log_sigmoid, as_var(x))

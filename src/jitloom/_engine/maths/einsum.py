@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
-from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ir.node import Node
 
@@ -88,8 +87,7 @@ def _needed(factors: Sequence[_Factor], chosen: Collection[int], output: Labels)
     return tuple(label for label in dict.fromkeys([*output, *others]) if label in own)
 
 
-@composite
-def einsum(*operands: Node, equation: str) -> Node:
+def einstein_sum(equation: str, operands: Sequence[Node]) -> Node:
     inputs, output = _parse(equation, operands)
     dtype = reduce(promote, [x.dtype for x in operands])
     factors = [

@@ -7,8 +7,8 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import broadcast_shapes
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, reduce, reindex
-from jitloom._engine.maths.checks import axis_of, check_parameter, in_working_precision
-from jitloom._engine.maths.rearranging import roll
+from jitloom._engine.maths.checks import check_parameter, in_working_precision
+from jitloom._engine.maths.einsum import einstein_sum
 
 
 @composite
@@ -52,14 +52,5 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
 
 
 @composite
-def cross(a: Node, b: Node, *, axis: int) -> Node:
-    axis = axis_of("cross", a, axis)
-    if a.ndim != b.ndim or a.shape[axis] != 3 or b.shape[axis] != 3:
-        raise ShapeError(
-            f"cross needs extent 3 on axis {axis}, but got {list(a.shape)} and {list(b.shape)}."
-        )
-
-    def turned(x: Node, shift: int) -> Node:
-        return roll(x, shift=shift, axis=axis)
-
-    return turned(a, 2) * turned(b, 1) - turned(a, 1) * turned(b, 2)
+def einsum(*operands: Node, equation: str) -> Node:
+    return einstein_sum(equation, operands)

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
-from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import EXP, LOG, MAXIMUM, SQRT, where
+from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import axes_of
 
@@ -137,12 +136,3 @@ def _safe_power(x: Node, power: Node) -> Node:
 def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
     working = as_float(x)
     return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
-
-
-@composite
-def logsumexp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
-    chosen, working = axes_of("logsumexp", x, axes), as_float(x)
-    top = detach(meta.reduce("maximum", working, chosen, keepdims=True))
-    top = where(abs(top).eq(math.inf), 0, top)
-    total = meta.reduce("add", EXP(working - top), chosen, keepdims=keepdims)
-    return like(LOG(total) + meta.reshape(top, total.shape), x)

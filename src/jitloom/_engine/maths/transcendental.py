@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.ir.elementwise import ERF, EXP, LOG, MAXIMUM, MINIMUM, RINT, SQRT, sign, where
+from jitloom._engine.ir.elementwise import ERF, EXP, LOG, RINT, SQRT, sign, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.reductions import as_float, like
 
@@ -73,7 +73,8 @@ def rsqrt(x: Node) -> Node:
 @composite
 def hypot(a: Node, b: Node) -> Node:
     """Scaled by the longer side, so that no square overflows."""
-    longer, shorter = MAXIMUM(abs(a), abs(b)), as_float(MINIMUM(abs(a), abs(b)))
+    x, y = abs(a), abs(b)
+    longer, shorter = where(x > y, x, y), as_float(where(x > y, y, x))
     ratio = shorter / where(longer.eq(0), 1, as_float(longer))
     length = as_float(longer) * SQRT(1 + ratio * ratio)
-    return like(where(shorter.eq(math.inf), math.inf, length), longer)
+    return like(where(x.eq(math.inf) | y.eq(math.inf), math.inf, length), longer)
