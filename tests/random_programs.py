@@ -80,6 +80,11 @@ class Program:
             lambda a, b: jt.ternary(self.fresh(*a.shape).stop_grad() > 0, a, b),
         ])(x, y)  # fmt: skip
 
+    def step_unheld(self, x):
+        """Only the tape reaches this constant, so a flush is tempted to write over it."""
+        y = (jt.array(self.data.standard_normal(x.shape), self.dtype).stop_grad() + 1) * x
+        return y.sync() if self.choose.random() < 0.7 else y
+
     def step_kink(self, x):
         """On fresh data, where rounding cannot move an element across the kink."""
         kink = self.choose.choice([nn.relu, jt.abs, nn.leaky_relu, lambda y: y.maximum(0.25)])

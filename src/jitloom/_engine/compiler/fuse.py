@@ -160,7 +160,10 @@ def _fits(stage: Stage, group: Group, placement: Placement) -> bool:
         return False
     placed = Substitution(placement)
     written = (load for load in stage.loads if load.buffer in group.writes)
-    return all(placed.index(load.offset) == group.writes[load.buffer] for load in written)
+    return all(
+        not load.buffer.is_barrier and placed.index(load.offset) == group.writes[load.buffer]
+        for load in written
+    )
 
 
 def _depend(group: Group, needs: Iterable[Group], groups: list[Group]) -> None:

@@ -12,6 +12,8 @@ from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer, Substitution, Term, Total, is_inner, make
 from jitloom._engine.ir.algebra import (
     coordinates,
+    divide_exactly,
+    floordiv,
     indices,
     ravel,
     substitute,
@@ -43,7 +45,8 @@ def schedule(groups: list[Group], outputs: list[Buffer], target: Target) -> list
         if group.routine:
             origins.add(group.routine.node.origin)
         elif nest:
-            nest = _renamed(_chosen_vector(_merged(_sorted(_split(nest))), target.lanes))
+            nest = _merged(_sorted(_split(nest)))
+            nest = _renamed(_tiled(_chosen_vector(nest, target.lanes)))
         kernels.append(Kernel(nest, group.routine, frozenset(origins)))
     return kernels
 
@@ -159,6 +162,31 @@ def _chosen_vector(nest: Nest, lanes: int) -> Nest:
         tuple(sorted(axes, key=lambda a: a == vector)) for axes in (nest.outer, nest.inner)
     )
     return replace(nest, outer=outer, inner=inner, vector=vector)
+
+
+def _tiled(nest: Nest) -> Nest:
+    """Walk a transpose in tiles, so that a line that is fetched across the grain is used up."""
+    vector = nest.vector
+    if nest.inner or vector is None:
+        return nest
+    across = [a.offset for a in nest.accesses if stride_along(a.offset, vector) not in {0, 1}]
+    grain = next((a for i in across for a in nest.outer if stride_along(i, a) == 1), None)
+    if grain is None:
+        return nest
+    values: dict[Axis, Index] = {}
+
+    def cut(axis: Axis, sizes: tuple[int, ...]) -> tuple[tuple[Axis, ...], Axis]:
+        size = next((n for n in sizes if divide_exactly(axis.extent, n) not in {None, 1}), None)
+        if size is None or hint(axis.extent) <= sizes[0]:
+            return (), axis
+        high, low = Axis(f"{axis.name}t", floordiv(axis.extent, size)), Axis(f"{axis.name}u", size)
+        values[axis] = high * size + low
+        return (high,), low
+
+    (vector_tiles, wide), (grain_tiles, short) = cut(vector, (32,)), cut(grain, (16, 8))
+    others = tuple(axis for axis in nest.outer if axis not in (vector, grain))
+    outer = (*vector_tiles, *others, *grain_tiles, short, wide)
+    return replace(nest.reindexed(outer, (), values), vector=wide)
 
 
 def _renamed(nest: Nest) -> Nest:

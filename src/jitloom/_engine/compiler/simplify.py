@@ -14,19 +14,21 @@ from jitloom._engine.ir.reindex import Reindex, ReindexReduce, identity_of
 def drop_empty_work(graph: Graph) -> Graph:
     """Make constants of the nodes that read nothing, so that no later loop has zero steps."""
 
-    def rule(node: Node, _: Node) -> Node:
-        primitive = node.primitive
-        if isinstance(primitive, Parameter | Constant):
-            return node
-        if node.type.size == 0 or (isinstance(primitive, Reindex) and primitive.map.mask == NEVER):
-            return Node(Constant(node.dtype.convert(0)), (), node.type)
-        if isinstance(primitive, ReindexReduce) and primitive.map.mask == NEVER:
-            if primitive.onto:
-                return node.args[-1]
-            return Node(Constant(identity_of(primitive.op, node.dtype)), (), node.type)
-        return node
+    if all(_without_work(node) is node for node in graph.nodes):
+        return graph
+    return graph.rewritten(lambda node, _: _without_work(node))
 
-    return graph.rewritten(rule)
+
+def _without_work(node: Node) -> Node:
+    primitive = node.primitive
+    is_void = isinstance(primitive, Reindex | ReindexReduce) and primitive.map.mask == NEVER
+    if not (is_void or node.type.size == 0) or isinstance(primitive, Parameter | Constant):
+        return node
+    if not isinstance(primitive, ReindexReduce):
+        return Node(Constant(node.dtype.convert(0)), (), node.type)
+    if primitive.onto:
+        return node.args[-1]
+    return Node(Constant(identity_of(primitive.op, node.dtype)), (), node.type)
 
 
 def merge_sums(graph: Graph) -> Graph:
@@ -34,6 +36,8 @@ def merge_sums(graph: Graph) -> Graph:
 
     Only sums over axes that both factors share are joined; others would multiply the work.
     """
+    if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
+        return graph
     readers: dict[Node, int] = dict.fromkeys(graph.outputs, 1)
     for node in graph.nodes:
         for arg in node.args:

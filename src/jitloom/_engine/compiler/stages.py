@@ -120,8 +120,10 @@ class _Lowering:
 
     def stage(self, node: Node) -> Buffer:
         match node.primitive:
-            case Stored():
-                return self.pointwise(node.args[0], node)
+            case Stored(order=order):
+                buffer = self.pointwise(node.args[0], node)
+                buffer.is_barrier |= order is None
+                return buffer
             case Reduce(op=op):
                 return self.reduction(node, op)
             case ReindexReduce() as scatter:

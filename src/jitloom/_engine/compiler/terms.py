@@ -24,6 +24,8 @@ class Buffer:
 
     dtype: DType
     size: Index
+    is_barrier: bool = False
+    """Its readers may not share a kernel with its writer."""
 
     @property
     def nbytes(self) -> Index:

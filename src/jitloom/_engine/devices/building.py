@@ -80,7 +80,7 @@ class Builder(ABC, Generic[Handle]):
         pool = ThreadPoolExecutor(usable_cpus())
         progress = tqdm(
             desc="jitloom: compiling", total=len(keys), unit=" kernels",
-            delay=1, leave=False, disable=None,
+            delay=1, miniters=0, leave=False, disable=None,
         )  # fmt: skip
         try:
             jobs = {pool.submit(self.compile, _unit(b)): b for b in _batches(keys, usable_cpus())}

@@ -12,8 +12,9 @@ from typing import TypeAlias
 
 from jitloom._engine.compiler.nest import Nest
 from jitloom._engine.compiler.terms import Buffer, Check, Data, Term, Total
+from jitloom._engine.devices.compiled import Argument, Shifted
 from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, UINT8, UINT16, DType, Scalar
-from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, spell
+from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, coefficients, spell
 from jitloom._engine.ir.ranges import is_nonnegative
 
 Named: TypeAlias = "Buffer | Check | Index"
@@ -63,6 +64,10 @@ class NestWriter(ABC):
         self.arguments: dict[Named, str] = {}
         self._scopes: list[dict[Term, str]] = [{}]
         self._count = 0
+        # A constant offset goes into the pointer, so that the slices of a loop share a kernel.
+        self._starts = {
+            a.buffer: coefficients(a.offset).get((), 0) for a in reversed(nest.accesses)
+        }
         self._totals_under: dict[Term, frozenset[Term]] = {}
         for term in nest.terms:
             own = frozenset([term] if isinstance(term, Total) else [])
@@ -93,6 +98,17 @@ class NestWriter(ABC):
     def argument(self, what: Named) -> str:
         prefix = "p" if isinstance(what, Buffer) else "check" if isinstance(what, Check) else "n"
         return self.arguments.setdefault(what, f"{prefix}{len(self.arguments)}")
+
+    def offset(self, buffer: Buffer, offset: Index) -> str:
+        """Counted from the pointer that the kernel is given for `buffer`."""
+        return self.index(offset - self._starts[buffer])
+
+    def passed(self) -> list[Argument]:
+        """What to pass for each of `arguments`."""
+        return [
+            Shifted(what, self._starts[what]) if isinstance(what, Buffer) else what
+            for what in self.arguments
+        ]
 
     def pointer_type(self, buffer: Buffer) -> str:
         is_written = any(store.buffer is buffer for store in self.nest.stores)

@@ -240,7 +240,7 @@ def recombine(index: Index) -> Index:
         if len(atoms) == 1 and isinstance(atoms[0], Function) and atoms[0].name == "mod":
             a, d = atoms[0].args
             trial = index + (a - floordiv(a, d) * d - atoms[0]) * scale
-            if _count_functions(trial) < _count_functions(index) - _count_functions(a) - 1:
+            if _count_functions(trial) <= _count_functions(index) - 2:
                 return recombine(trial)
     return index
 

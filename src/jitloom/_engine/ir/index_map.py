@@ -29,6 +29,13 @@ class IndexMap:
     index: tuple[Index, ...]
     mask: Mask = ()
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.space, self.target, self.index, self.mask))
+
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         return indices(*self.space)

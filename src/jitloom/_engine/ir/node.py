@@ -80,9 +80,9 @@ class Constant(Primitive):
 
 @dataclass(frozen=True)
 class Stored(Primitive):
-    """Its argument, written to memory: nothing is fused across it.
+    """Its argument, in memory with the axes in `order` from outermost to innermost.
 
-    `order` lists the axes from outermost to innermost; None leaves that to the compiler.
+    Without an order it is a barrier: the layout is the compiler's, and nothing is fused across.
     """
 
     order: tuple[int, ...] | None = None

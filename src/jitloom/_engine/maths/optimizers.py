@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.elementwise import ADD, MAXIMUM, MINIMUM, SQRT
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.reductions import as_float
 
@@ -23,7 +23,9 @@ def for_a_group(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[N
         results: list[Node] = []
         for number, grad in enumerate(grads):
             state = operands[number * width : (number + 1) * width]
-            new = rule([as_float(x) for x in state], as_float(grad), *settings, **attributes)
+            # The state takes the gradient's layout, and a loaded checkpoint must resume alike.
+            row_major = stored(as_float(grad), range(grad.ndim))
+            new = rule([as_float(x) for x in state], row_major, *settings, **attributes)
             results += [x.cast(old.dtype) for x, old in zip(new, state, strict=True)]
         return tuple(results)
 

@@ -41,7 +41,7 @@ def _check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
 @composite
 def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None = None) -> Node:
     """`x` is cast to `dtype` first."""
-    chosen = axes_of(f"reduce by {op}", x, axes)
+    chosen = axes_of({"add": "sum", "mul": "prod"}.get(op, op), x, axes)
     if op in ("maximum", "minimum"):
         _check_not_empty(op, x, chosen)
     return meta.reduce(op, x if dtype is None else x.cast(dtype), chosen, keepdims=keepdims)

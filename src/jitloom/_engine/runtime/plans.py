@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +61,13 @@ class Wiring:
             COUNTERS.plans += 1
             return device.plan(graph)
 
-        found, sizes = _PLANS.lookup(
-            (device, SETTINGS.allow_tf32, self.structure, tuple(outputs), tuple(donated)),
-            self.vector,
-            lambda vector: expand(pending, self.slots, vector, outputs, donated),
-            plan,
-        )
+        with _collector_paused():
+            found, sizes = _PLANS.lookup(
+                (device, SETTINGS.allow_tf32, self.structure, tuple(outputs), tuple(donated)),
+                self.vector,
+                lambda vector: expand(pending, self.slots, vector, outputs, donated),
+                plan,
+            )
         survivors = [(n, (self.saved, n)) for n in alive - stored if n >= 0]
         return Binding(found, sizes, outputs, survivors)
 
@@ -81,6 +84,18 @@ _PLANS: SizeCache[Plan] = SizeCache(capacity=512)
 _SAVED: BoundedCache[object, _Saved] = BoundedCache(512)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and frees few, so collecting meanwhile only slows it down."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _note_recomputation(calls: Sequence[Value]) -> None:
     """Have the flush that dropped these activations keep them from now on."""
     backward = (v for v in calls if isinstance(v.call, Call) and v.call.op.is_gradient)
@@ -95,8 +110,3 @@ def _note_recomputation(calls: Sequence[Value]) -> None:
             else:
                 saved, position = value.history
                 saved.add(position)
-
-
-def clear_plans() -> None:
-    for cache in (WIRINGS, _PLANS, _SAVED):
-        cache.clear()

@@ -53,7 +53,7 @@ class Value:
     def __init__(
         self,
         call: Call | Pick | None,
-        args: Sequence[Value],
+        args: tuple[Value, ...],
         type: ArrayType,
         device: Device,
         site: Site | None,
@@ -98,12 +98,13 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
     """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
     if call.forwarded is not None:
         return [None if position is None else operands[position] for position in call.forwarded]
-    args = operands if call.uses_all else [operands[position] for position in call.used]
+    # Each value gets a tuple of its own, since a flush counts references to see who else has one.
+    args = tuple(operands if call.uses_all else [operands[position] for position in call.used])
     if not call.returns_tuple:
         return [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
-    joint = (Value(call, args, JOINT, device, site),)
+    joint = Value(call, args, JOINT, device, site)
     return [
-        type and Value(pick(position), joint, type, device, site)
+        type and Value(pick(position), (joint,), type, device, site)
         for position, type in enumerate(call.outputs)
     ]
 

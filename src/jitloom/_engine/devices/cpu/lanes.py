@@ -153,9 +153,9 @@ class LaneWriter(NestWriter):
         storage = STORAGE.get(buffer.dtype, buffer.dtype)
         kind, pointer, stride = short_name(storage), self.argument(buffer), self.stride(offset)
         if stride == 1 or not self.varies(offset, *mask):
-            address = f"{pointer} + ({self.index(offset)})"
+            address = f"{pointer} + ({self.offset(buffer, offset)})"
             if stride == 0:
-                text = f"splat_{kind}({pointer}[{self.index(offset)}])"
+                text = f"splat_{kind}({pointer}[{self.offset(buffer, offset)}])"
             elif self.varies(*mask) or self.lanes != ALL_LANES:
                 wanted = [self.value(holds(mask))] if self.varies(*mask) else []
                 wanted += [f"first_lanes({self.lanes})"] * (self.lanes != ALL_LANES)
@@ -166,11 +166,11 @@ class LaneWriter(NestWriter):
                 text = f"{self.condition(mask)} ? {text} : splat_{kind}(0)"
         elif not mask and self.lanes == ALL_LANES:
             with self.each_lane():
-                text = f"GATHER({kind}, {pointer}[{self.index(offset)}])"
+                text = f"GATHER({kind}, {pointer}[{self.offset(buffer, offset)}])"
         else:
             with self.each_lane() as loop:
                 guarded = f"{loop} if ({self.condition(mask)})" if mask else loop
-                text = self.by_lane(storage, f"{pointer}[{self.index(offset)}]", guarded)
+                text = self.by_lane(storage, f"{pointer}[{self.offset(buffer, offset)}]", guarded)
         if storage is not buffer.dtype:
             text = f"decode_{short_name(buffer.dtype)}({text})"
         return self.declare(buffer.dtype, text)
@@ -184,17 +184,20 @@ class LaneWriter(NestWriter):
         if storage is not dtype:
             value = self.declare(storage, f"encode_{short_name(dtype)}({value})")
 
+        def offset() -> str:
+            return self.offset(store.buffer, store.offset)
+
         def guard() -> str:
             return f"if ({self.condition(store.mask)}) " if store.mask else ""
 
         if not self.varies(*store.indices):
-            self.line(f"{guard()}{pointer}[{self.index(store.offset)}] = {value}[0];")
+            self.line(f"{guard()}{pointer}[{offset()}] = {value}[0];")
         elif self.stride(store.offset) == 1 and not self.varies(*store.mask):
-            address, kind = f"{pointer} + ({self.index(store.offset)})", short_name(storage)
+            address, kind = f"{pointer} + ({offset()})", short_name(storage)
             if self.lanes == ALL_LANES:
                 self.line(f"{guard()}store_{kind}({address}, {value});")
             else:
                 self.line(f"{guard()}store_first_{kind}({address}, {value}, {self.lanes});")
         else:
             with self.each_lane() as loop:
-                self.line(f"{loop} {guard()}{pointer}[{self.index(store.offset)}] = {value}[l];")
+                self.line(f"{loop} {guard()}{pointer}[{offset()}] = {value}[l];")

@@ -19,7 +19,7 @@ from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
 from jitloom._engine.ir.reindex import identity_of
 
 TASK_ELEMENTS = 2048
-LONGEST_NARROW_SUM = 512
+LONGEST_NARROW_SUM = 128
 """A float32 accumulator that might take more terms than this is kept in float64."""
 
 
@@ -69,7 +69,7 @@ class _LoopWriter(LaneWriter):
         self.step = step
 
     def finish(self, parameters: str, tasks: Index, work: Index) -> Launch:
-        arguments: list[LaunchArgument] = list(self.arguments)
+        arguments: list[LaunchArgument] = [*self.passed()]
         head = []
         for number, (what, name) in enumerate(self.arguments.items()):
             if isinstance(what, Buffer):

@@ -73,9 +73,9 @@ INLINE f32 erf_f32(f32 x) {
     f32 p = horner(horner(splat_f32(8.38707419e-05f), t, -0.000814708124f), t, 0.00520145614f);
     p = horner(horner(p, t, -0.0268595889f), t, 0.112836994f);
     p = horner(horner(p, t, -0.376126349f), t, 0.128379166f);
-    const f32 u = select_f32(size > 4.0f, splat_f32(4.0f), size) - 2.4f;
-    f32 q = horner(horner(splat_f32(1.6435697e-06f), u, -1.46213752e-05f), u, 8.70294534e-05f);
-    q = horner(horner(horner(q, u, -0.000469390012f), u, 0.00238750805f), u, -0.0117682712f);
-    q = horner(horner(horner(q, u, -0.940501928f), u, -5.16423655f), u, -7.28097486f);
+    const f32 u = select_f32(size > 4.0f, splat_f32(4.0f), size) - 1.0f;
+    f32 q = horner(horner(splat_f32(1.6435697e-06f), u, -3.30293551e-05f), u, 0.00032051804f);
+    q = horner(horner(horner(q, u, -0.00205481076f), u, 0.0100781163f), u, -0.0415754803f);
+    q = horner(horner(horner(q, u, -0.843105197f), u, -2.63896751f), u, -1.84960556f);
     return with_sign_of(select_f32(size < 0.92f, fused(p, size, size), 1.0f - exp_f32(q)), x);
 }

@@ -113,7 +113,8 @@ class LaneWriter(NestWriter):
                 return operation(term.op.name, term.args[-1].dtype, args)
             case Load():
                 text = decoded(
-                    f"{self.argument(term.buffer)}[{self.index(term.offset)}]", term.dtype
+                    f"{self.argument(term.buffer)}[{self.offset(term.buffer, term.offset)}]",
+                    term.dtype,
                 )
                 return f"{self.condition(term.mask)} ? {text} : 0" if term.mask else text
             case Holds():
@@ -137,9 +138,7 @@ class LaneWriter(NestWriter):
 
     def load_pack(self, term: Load) -> str:
         pack = self.fresh("pack")
-        text = (
-            f"load_pack<{self.width}>({self.argument(term.buffer)} + ({self.index(term.offset)}))"
-        )
+        text = f"load_pack<{self.width}>({self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)}))"
         if term.mask:
             text = f"{self.condition(term.mask)} ? {text} : {self.pack_type(term.dtype)}()"
         self.line(f"const auto {pack} = {text};")
@@ -152,12 +151,16 @@ class LaneWriter(NestWriter):
             pack = self.fresh("pack")
             self.line(f"{self.pack_type(dtype)} {pack};")
             self.statement(axes, lambda: f"{pack}.lane[l] = {encoded(value, dtype)};")
-            self.line(f"store_pack({pointer} + ({self.index(store.offset)}), {pack});")
+            self.line(
+                f"store_pack({pointer} + ({self.offset(store.buffer, store.offset)}), {pack});"
+            )
             return
 
         def text() -> str:
             guard = f"if ({self.condition(store.mask)}) " if store.mask else ""
-            return guard + self.update(f"{pointer}[{self.index(store.offset)}]", value, store)
+            return guard + self.update(
+                f"{pointer}[{self.offset(store.buffer, store.offset)}]", value, store
+            )
 
         self.statement(axes, text)
 

@@ -9,7 +9,7 @@ from jitloom._engine.compiler.nest import Nest, Store, Sweep
 from jitloom._engine.compiler.terms import Buffer, Check, Total
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, short_name
-from jitloom._engine.devices.compiled import Argument, FaultRecord
+from jitloom._engine.devices.compiled import FaultRecord
 from jitloom._engine.devices.cuda.geometry import Geometry, choose_geometry
 from jitloom._engine.devices.cuda.lanes import LaneWriter, combiner, operation
 from jitloom._engine.devices.cuda.steps import KernelStep, fits_int32, prelude
@@ -34,7 +34,7 @@ def nest_step(nest: Nest, *, in_place: bool, after_checks: bool) -> KernelStep:
         writer.line("if (fault->check) return;")
     rows = writer.write_rows()
 
-    arguments: list[Argument] = list(writer.arguments)
+    arguments = writer.passed()
     parameters, head = [], [f"    using namespace {'narrow' if _is_narrow(nest) else 'wide'};"]
     for what, name in writer.arguments.items():
         if isinstance(what, Buffer):

@@ -1,0 +1,113 @@
+"""Memory stays flat, and a buffer is overwritten only when nothing can reach it."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import jitloom as jt
+from jitloom import nn
+from jitloom._engine.devices import device_named
+
+
+def footprint(device):
+    gc.collect()
+    pool = device_named(device).pool
+    return len(gc.get_objects()), pool.used_bytes + pool.idle_bytes
+
+
+@pytest.mark.parametrize("adds_before_step", [False, True])
+def test_memory_is_flat_over_2000_steps(adds_before_step, rng, device):
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm(16), nn.ReLU(), nn.Linear(16, 3))
+    optimizer = nn.Adam(model.parameters(), 1e-3)
+    x, labels = jt.array(rng.standard_normal((8, 8))), jt.array(rng.integers(0, 3, 8))
+    total, marks = jt.zeros(1), []
+    for step in range(2001):
+        loss = nn.cross_entropy_loss(model(x), labels)
+        if adds_before_step:
+            total += loss
+        optimizer.step(loss)
+        if not adds_before_step:
+            total += loss
+        if step % 200 == 0:
+            marks.append(footprint(device))
+    objects, nbytes = np.array(marks).T
+    # History is pruned now and then, so compare the peaks of two stretches.
+    assert objects[6:].max() <= objects[1:6].max() + 1000
+    assert nbytes[6:].max() <= nbytes[1:6].max() + 32 * 1024
+    assert 0 < total.item() < 2000
+
+
+def test_a_loop_that_never_reads_keeps_a_bounded_graph(device):
+    with jt.no_grad():
+        x = jt.array([0.0, 1.0])
+        for _ in range(20_000):
+            x = x + 1
+        assert sum(len(kernel.ops) for kernel in jt.explain(x).kernels) <= 4096
+    assert x.tolist() == [20_000, 20_001]
+
+
+def test_a_long_chain_and_its_gradient(device):
+    x = y = jt.array([1.0, 2.0])
+    for _ in range(10_000):
+        y = y * 1.0 + 1
+    assert (y.tolist(), jt.grad(y, x).tolist()) == ([10_001, 10_002], [1, 1])
+
+
+def test_an_optimiser_updates_in_place(rng, device):
+    layer = nn.Linear(64, 64, bias=False)
+    optimizer = nn.Adam(layer.parameters(), 1e-3)
+    x = jt.array(rng.standard_normal((32, 64)))
+
+    def addresses():
+        group = optimizer.param_groups[0]
+        return {group[key][0]._stored.memory.address for key in ("params", "m", "values")}
+
+    optimizer.step(layer(x).sqr().sum())
+    before = addresses()
+    optimizer.step(layer(x).sqr().sum())
+    assert addresses() == before
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda p: p.clone(), lambda p: p.detach(), lambda p: p.reshape(-1), lambda p: p + 0]
+)
+def test_an_old_value_that_is_still_reachable_survives_the_update(keep, device):
+    weight = jt.array(np.arange(64, dtype=np.float32).reshape(8, 8))
+    kept = keep(weight)
+    nn.SGD([weight], 1.0).step(weight.sum())
+    np.testing.assert_array_equal(kept.numpy().ravel(), np.arange(64))
+    np.testing.assert_array_equal(weight.numpy().ravel(), np.arange(64) - 1)
+
+
+def test_an_input_that_only_the_tape_reaches_survives_a_flush(device):
+    scale = jt.array([2.0] * 4)
+    y = (jt.array([1.0, 2.0, 3.0, 4.0]).stop_grad() + 1) * scale
+    y.sync()
+    assert jt.grad(y, scale).tolist() == [2, 3, 4, 5]
+
+
+def test_an_input_that_only_an_unread_output_needs_survives_a_flush(device):
+    values, positions = jt.array([[3.0], [1.0]]).stop_grad().argmax(1)[::-1]
+    doubled = values * 2
+    del values
+    assert (doubled.tolist(), positions.tolist()) == ([6, 2], [0, 0])
+
+
+def test_activations_that_were_recomputed_once_are_saved_from_then_on(rng):
+    x, a, b = (jt.array(rng.standard_normal((24, 24))) for _ in range(3))
+
+    def matmuls_in_backward():
+        loss = ((x @ a).tanh() @ b).sum().sync()
+        grad = jt.grad(loss, b)
+        count = sum("multiply(" in kernel.source for kernel in jt.explain(grad).kernels)
+        grad.sync()
+        return count
+
+    assert [matmuls_in_backward() for _ in range(3)] == [2, 1, 1]
+
+
+def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
+    with pytest.raises(jt.OutOfMemoryError, match="cannot allocate"):
+        jt.ones(1 << 30, 1 << 25).sync()
+    assert jt.ones(3).sum().item() == 3
