@@ -1,6 +1,7 @@
 import os
 import tempfile
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,11 @@ os.environ.setdefault(
     "JITLOOM_CACHE", str(Path(tempfile.gettempdir(), f"jitloom-tests-{os.getuid()}"))
 )
 
+from emulated_gpu import new_gpu
+
 import jitloom as jt
+from jitloom._engine.devices import device_named
+from jitloom._engine.errors import DeviceError
 
 DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")
 
@@ -27,8 +32,34 @@ def _seeded():
     jt.seed(0)
 
 
+@pytest.fixture(scope="session")
+def _lasting_emulated_gpu():
+    """One for all tests, as a real one would be, so that Vars may outlive a test."""
+    return new_gpu()
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
-    """Runs the test on each compiled device that JITLOOM_TEST_DEVICES names."""
-    with jt.flag_scope(device=request.param):
-        yield request.param
+    """Runs the test on each device that JITLOOM_TEST_DEVICES names, and gives that device's name.
+
+    "emulated" is the "cuda" device on the GPU of tests/emulated_gpu.
+    """
+    name = request.param
+    with ExitStack() as scopes:
+        if name == "emulated":
+            scopes.enter_context(request.getfixturevalue("_lasting_emulated_gpu").installed())
+            name = "cuda"
+        elif name == "cuda":
+            try:
+                device_named(name).check_available()
+            except DeviceError as error:
+                pytest.skip(f"No GPU can be used: {error}")
+        scopes.enter_context(jt.flag_scope(device=name))
+        yield name
+
+
+@pytest.fixture
+def emulated_gpu():
+    """Runs the test on a fresh emulated GPU, whatever JITLOOM_TEST_DEVICES says, and gives that."""
+    with new_gpu().installed() as gpu, jt.flag_scope(device="cuda"):
+        yield gpu
