@@ -113,6 +113,12 @@ def test_vgg_has_torchvisions_layers_in_order():
     assert model(jt.ones(2, 3, 64, 96)).shape == [2, 3]
 
 
+def test_vgg_pools_other_sizes_as_torchvision_does(rng, device):
+    x = rng.standard_normal((1, 2, 3, 10), np.float32)
+    wanted = functional.adaptive_avg_pool2d(torch.tensor(x), 7)
+    assert_allclose(models.vgg11().avgpool(jt.array(x)).numpy(), wanted, atol=1e-6)
+
+
 def test_a_zero_residual_and_another_norm():
     model = models.resnet26(zero_init_residual=True, norm_layer=lambda n: nn.GroupNorm(2, n))
     assert isinstance(model.layer2[0].downsample[1], nn.GroupNorm)

@@ -169,12 +169,16 @@ def test_a_steady_step_is_one_flush_and_plans_nothing(device):
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop, optim.SGD])
-def test_a_step_writes_over_the_old_parameters(kind, device):
+def test_a_step_gives_up_the_old_parameters_buffer(kind, device):
     p = jt.array(START[0])
-    optimizer, address = kind([p], 0.1), p._stored.memory.address
+    optimizer = kind([p], 0.1)
     for _ in range(3):
-        optimizer.step(p * p)
-        assert p._stored.memory.address == address
+        loss, address = p * p, p._stored.memory.address
+        optimizer.step(loss)
+        # A stray reference would keep the buffer. Which result takes it is the planner's choice.
+        group = optimizer.param_groups[0]
+        results = [p, loss, *group["values"], *group.get("m", ())]
+        assert address in [x._stored.memory.address for x in results if x._stored.call is None]
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, SignMomentum])

@@ -29,7 +29,7 @@ class VGG(nn.Module):
     ) -> None:
         linear = narrow_linear if init_weights else nn.Linear
         self.features = features
-        self.avgpool = nn.AdaptiveAvgPool2d((7, 7))
+        self.avgpool = nn.Resize((7, 7), "area")  # torchvision's windows, at any size
         self.classifier = nn.Sequential(
             [linear(512 * 7 * 7, 4096), nn.ReLU(), nn.Dropout()],
             [linear(4096, 4096), nn.ReLU(), nn.Dropout()],
