@@ -9,7 +9,9 @@ _CODES = {"uint8": 0x08, "int32": 0x0C, "float32": 0x0D}
 
 
 def idx(array):
-    header = struct.pack(f">HBB{array.ndim}I", 0, _CODES[array.dtype.name], array.ndim, *array.shape)
+    header = struct.pack(
+        f">HBB{array.ndim}I", 0, _CODES[array.dtype.name], array.ndim, *array.shape
+    )
     return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
 
 

@@ -16,7 +16,8 @@ TRAINING = """
 import hashlib, numpy as np, jitloom as jt
 from jitloom import nn
 jt.seed(0)
-model = nn.Sequential(nn.Conv(3, 24, 3), nn.BatchNorm(24), nn.GELU(), nn.Flatten(), nn.Linear(24 * 30 * 30, 7))
+features = [nn.Conv(3, 24, 3), nn.BatchNorm(24), nn.GELU(), nn.Flatten()]
+model = nn.Sequential(features, nn.Linear(24 * 30 * 30, 7))
 x, labels = jt.randn(16, 3, 32, 32), jt.array(np.arange(16) % 7)
 loss = nn.cross_entropy_loss(model(x), labels)
 grads = jt.grad(loss, [p for p in model.parameters() if p.requires_grad])

@@ -7,6 +7,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce
 from jitloom._engine.maths.checks import check_parameter, in_working_precision
+from jitloom._engine.maths.products import biased
 from jitloom._engine.maths.shapes import along
 from jitloom._engine.maths.windows import Sliding
 
@@ -39,7 +40,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     weights = reindex(weight, space, (filter_, c, *taps), in_bounds=True)
     shape = (x.shape[0], filters, *steps)
     y = reindex_reduce("add", windows * weights, shape, (n, filter_, *positions), in_bounds=True)
-    return (y if bias is None else y + along(bias, 1, y.ndim)).cast(dtype)
+    return biased(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
 @composite
@@ -73,7 +74,7 @@ def transposed_convolution(
     weights = reindex(weight, space, (channel, f, *taps), in_bounds=True)
     at = (n, g * filters + f, *sliding.at(positions, taps))
     y = reindex_reduce("add", inputs * weights, (x.shape[0], filters * groups, *extents), at)
-    return (y if bias is None else y + along(bias, 1, y.ndim)).cast(dtype)
+    return biased(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
 def _spread_extents(

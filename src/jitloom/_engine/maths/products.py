@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import broadcast_shapes
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, reduce, reindex
@@ -35,6 +36,11 @@ def matmul(a: Node, b: Node) -> Node:
     return reduce("add", left * right, [len(space) - 1]).cast(dtype)
 
 
+def biased(total: Node, bias: Node | None, dtype: DType) -> Node:
+    """The sum is rounded before the bias is added, so that a GPU can write it in 16 bits."""
+    return (total.cast(dtype) if bias is None else total.cast(dtype) + bias).cast(dtype)
+
+
 @composite
 def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
@@ -48,7 +54,7 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     inputs = reindex(x, space, (*batch, k), in_bounds=True)
     weights = reindex(weight, space, (feature, k), in_bounds=True)
     y = reduce("add", inputs * weights, [len(space) - 1])
-    return (y if bias is None else y + bias).cast(dtype)
+    return biased(y, bias, dtype)
 
 
 @composite

@@ -21,6 +21,14 @@ Dimensions = list[Sequence[Axis]]
 """For each axis of one of cuDNN's tensors, the contraction's axes that make it up."""
 
 
+class _Frame(NamedTuple):
+    """An axis of the image as cuDNN will see it, its start in the real one, and its padding."""
+
+    axis: Axis
+    start: Index
+    padding: Index
+
+
 class _Slide(NamedTuple):
     """The image is read, or written, at `position * stride + tap * dilation + offset`."""
 
@@ -32,76 +40,76 @@ class _Slide(NamedTuple):
     extent: Index
     """The image's."""
 
-    def framed(self, name: str) -> tuple[Axis, Index, Index]:
-        """An axis of the image as cuDNN will see it, its start in the real one, and its padding.
+    def framed(self, name: str) -> _Frame:
+        """cuDNN pads both ends alike and derives the number of positions.
 
-        cuDNN pads both ends alike and derives the number of positions. Where that does not give
-        ours, it sees exactly the stretch that the windows cover.
+        Where that does not give ours, it sees exactly the stretch that the windows cover.
         """
         span = (self.tap.extent - 1) * self.dilation + 1
         room = self.extent - self.offset * 2 - span
         if as_size(self.offset) <= 0 <= as_size(room) and as_size(
             floordiv(room, self.stride) + 1
         ) == as_size(self.position.extent):
-            return Axis(name, self.extent), 0, -self.offset
+            return _Frame(Axis(name, self.extent), 0, -self.offset)
         covered = settle_extent((self.position.extent - 1) * self.stride + span)
-        return Axis(name, covered), self.offset, 0
+        return _Frame(Axis(name, covered), self.offset, 0)
 
 
 def as_convolution(contraction: Contraction) -> Node | None:
-    if contraction.left.node.dtype is not (contraction.rounded_to or contraction.dtype):
-        left, right = (
-            each.cast(contraction.dtype) for each in (contraction.left, contraction.right)
-        )
-    else:
-        left, right = contraction.left, contraction.right
+    """cuDNN gives its result in its operands' type, so 16 bits serve only where that is wanted."""
+    left, right = contraction.left, contraction.right
+    if left.node.dtype is not contraction.rounded_to:
+        left, right = left.cast(contraction.dtype), right.cast(contraction.dtype)
     if contraction.windows:
         return _scattering(contraction, left, right)
     return _gathering(contraction, left, right)
 
 
-def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node | None:
-    """The forward pass sums over the taps, and the weight gradient over the positions."""
+def _slides(contraction: Contraction, image: Factor) -> dict[int, _Slide] | None:
+    """By axis of the image, each window that it is read through, with a row as its position."""
     found: dict[int, _Slide] = {}
     for number, (index, extent) in enumerate(zip(image.index, image.node.extents, strict=True)):
         strides, offset = affine(index) or ({}, 0)
-        kept = [axis for axis in strides if axis in contraction.rows]
-        summed = [axis for axis in strides if axis in contraction.depth]
+        position = next((axis for axis in strides if axis in contraction.rows), UNIT)
+        tap = next((axis for axis in strides if axis in contraction.depth), UNIT)
         is_padded = not set(bounds_mask([index], [extent])).isdisjoint(image.mask)
-        if not (is_padded or (kept and summed)):
+        if not is_padded and UNIT in (position, tap):
             continue
-        (row,), (depth,) = kept[:1] or [UNIT], summed[:1] or [UNIT]
-        steps = strides.get(row, 1), strides.get(depth, 1)
+        stride, dilation = strides.get(position, 1), strides.get(tap, 1)
         elsewhere = axes_of(*image.index[:number], *image.index[number + 1 :])
-        if set(strides) - {row, depth} or elsewhere & set(strides):
+        if set(strides) - {position, tap} or not elsewhere.isdisjoint(strides):
             return None
-        if not (isinstance(steps[0], int) and isinstance(steps[1], int) and min(steps) > 0):  # type: ignore[type-var]
+        if not (
+            isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0
+        ):
             return None
-        found[number] = _Slide(row, depth, steps[0], steps[1], offset, extent)
-    if not 1 <= len(found) <= 3:
-        return None
+        found[number] = _Slide(position, tap, stride, dilation, offset, extent)
+    return found if 1 <= len(found) <= 3 else None
 
-    slid = {axis for slide in found.values() for axis in slide[:2]}
-    rows, depth = (
-        [a for a in axes if a not in slid] for axes in (contraction.rows, contraction.depth)
-    )
-    is_forward = extent_hint(s.position for s in found.values()) >= extent_hint(
-        s.tap for s in found.values()
-    )
+
+def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node | None:
+    """The forward pass sums over the taps, and the weight gradient over the positions."""
+    found = _slides(contraction, image)
+    if found is None:
+        return None
+    slides = list(found.values())
+    positions, taps = [s.position for s in slides], [s.tap for s in slides]
+    samples = [axis for axis in contraction.rows if axis not in positions]
+    channels = [axis for axis in contraction.depth if axis not in taps]
+    is_forward = extent_hint(positions) >= extent_hint(taps)
     if not is_forward:
-        rows, depth = depth, rows
-        found = {
-            n: _Slide(s.tap, s.position, s.dilation, s.stride, *s[4:]) for n, s in found.items()
-        }
+        samples, channels = channels, samples
+        slides = [
+            _Slide(s.tap, s.position, s.dilation, s.stride, s.offset, s.extent) for s in slides
+        ]
 
     index = list(image.index)
-    slides = list(found.values())
-    frames = [slide.framed(f"x{n}") for n, slide in found.items()]
-    for number, (axis, start, _) in zip(found, frames, strict=True):
-        index[number] = coordinates([axis])[0] + start
-    edges = bounds_mask([index[n] for n in found], [slide.extent for slide in slides])
+    frames = [slide.framed(f"x{n}") for n, slide in enumerate(slides)]
+    for number, frame in zip(found, frames, strict=True):
+        index[number] = coordinates([frame.axis])[0] + frame.start
+    edges = bounds_mask([index[number] for number in found], [slide.extent for slide in slides])
     image = Factor(image.node, tuple(index), edges)
-    x, w, y = _dimensions(contraction.batch, rows, depth, contraction.columns, slides, frames)
+    x, w, y = _dimensions(contraction.batch, samples, channels, contraction.columns, slides, frames)
     kind: Pass = "Forward" if is_forward else "BackwardFilter"
     operands = (image, x), (other, w if is_forward else y)
     result = _call(kind, operands, (x, w, y), slides, frames)
@@ -134,12 +142,12 @@ def _dimensions(
     channels: Sequence[Axis],
     filters: Sequence[Axis],
     slides: Sequence[_Slide],
-    frames: Sequence[tuple[Axis, Index, Index]],
+    frames: Sequence[_Frame],
 ) -> tuple[Dimensions, Dimensions, Dimensions]:
     """cuDNN wants at least two spatial axes."""
     filler: Dimensions = [[]] * (len(slides) == 1)
     return (
-        [samples, [*groups, *channels], *filler, *([frame[0]] for frame in frames)],
+        [samples, [*groups, *channels], *filler, *([frame.axis] for frame in frames)],
         [[*groups, *filters], channels, *filler, *([slide.tap] for slide in slides)],
         [samples, [*groups, *filters], *filler, *([slide.position] for slide in slides)],
     )
@@ -154,7 +162,7 @@ def _call(
     operands: Sequence[tuple[Factor, Dimensions]],
     tensors: tuple[Dimensions, Dimensions, Dimensions],
     slides: Sequence[_Slide],
-    frames: Sequence[tuple[Axis, Index, Index]],
+    frames: Sequence[_Frame],
 ) -> Node | None:
     """The result, with its axes in cuDNN's logical order."""
     x, w, y = map(_extents, tensors)
@@ -165,7 +173,7 @@ def _call(
     order = [0, *range(2, len(x)), 1] if tensor_cores else list(range(len(x)))
     routine = Convolution(
         kind, x, w, y,
-        padding=(0,) * filler + tuple(frame[2] for frame in frames),
+        padding=(0,) * filler + tuple(frame.padding for frame in frames),
         stride=(1,) * filler + tuple(slide.stride for slide in slides),
         dilation=(1,) * filler + tuple(slide.dilation for slide in slides),
         dtype=dtype, tensor_cores=tensor_cores,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.devices.compiled import Argument, Shifted
@@ -39,7 +39,7 @@ _SIGNATURES = {
     ],
 }
 
-_FACTORS = {
+_FACTORS: dict[bool, ctypes.Array[Any]] = {
     False: (ctypes.c_float * 2)(1, 0),
     True: (ctypes.c_double * 2)(1, 0),
 }

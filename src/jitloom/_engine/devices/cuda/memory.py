@@ -39,7 +39,7 @@ def device_pool() -> Pool:
 
 def host_view(pinned: Memory, shape: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     raw = (ctypes.c_char * pinned.block.capacity).from_address(pinned.address)
-    return np.ndarray(shape, dtype, raw)
+    return np.ndarray(shape, dtype, memoryview(raw))
 
 
 class Transfers:

@@ -25,7 +25,7 @@ def _call(name: str, *args: Any) -> list[Any]:
         raise libraries.missing_wheel("NVRTC", "nvidia-cuda-nvrtc") from error
     if status:
         raise CompileError(f"{name} failed with {status.name}.")
-    return results
+    return list(results)
 
 
 def version() -> tuple[int, ...]:
