@@ -138,6 +138,16 @@ def test_options_reach_the_compiler_and_a_changed_header_is_noticed(tmp_path):
     assert (run(10).item(), run(20).item()) == (12, 22)
 
 
+def test_options_come_from_inputs_and_are_too_late_on_a_result():
+    x = jt.array([1])
+    x.compile_options = {"FLAGS: -DEXTRA=5": 1}
+    y = jt.code([1], "int32", [x, np.array([2])], "@out(0) = @in0(0) + @in1(0) + EXTRA;")
+    assert y.item() == 8
+    y.compile_options = x.compile_options
+    with pytest.warns(UserWarning, match="already been compiled"):
+        y.compile_options = {"FLAGS: -DEXTRA=6": 1}
+
+
 def test_a_failed_check_raises_with_its_line():
     with pytest.raises(jt.JitloomError, match=r"cpu_src:2: check failed.* with 3 and 2 too long"):
         jt.code([1], "int32", [jt.array([1, 2, 3])], '\nCHECKop(in0->num,<,2) << "too long";')

@@ -82,10 +82,16 @@ def test_every_flag_is_documented():
     assert names - set(re.findall(r"`(\w+)`", page)) == set()
 
 
+def test_has_cuda_is_a_bool():
+    assert jt.has_cuda is (jt.get_device_count() > 0)
+
+
 def test_the_world_is_one_process():
     assert (jt.mpi, jt.in_mpi, jt.rank, jt.world_size) == (None, False, 0, 1)
     assert jt.single_process_scope()(lambda x: x + 1)(1) == 2
     with jt.single_process_scope(rank=0) as is_mine:
         assert is_mine
+    x = jt.array([2.0])
+    assert x.mpi_all_reduce("mean").item() == x.mpi_broadcast().item() == 2
     with pytest.raises(ValueError, match="rank 1"):
-        jt.single_process_scope(1)
+        x.mpi_broadcast(1)

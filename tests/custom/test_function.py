@@ -191,6 +191,11 @@ def test_hooks_see_and_replace_the_summed_gradient():
     assert seen == [[6, 6]]
 
 
+def test_a_hook_that_cannot_run_warns():
+    with pytest.warns(UserWarning, match="never run"):
+        jt.array([1.0]).register_hook(print)
+
+
 def test_a_stopped_var_takes_no_hook():
     with pytest.raises(jt.GradientError, match="stopped"):
         jt.register_hook(jt.array([1]), print)

@@ -96,6 +96,13 @@ def test_clean_graph_drops_only_unreachable_history(device):
     assert jt.grad(y, weight).item() == pytest.approx(1)
 
 
+def test_clean_forgets_the_vars_of_make_var():
+    jt.make_var([2], init=jt.zeros)
+    assert jt.find_vars()
+    jt.clean()
+    assert jt.find_vars() == []
+
+
 def test_gc_returns_cached_memory_and_the_display_shows_it(device):
     pool = device_named(device).pool
     jt.array(np.zeros(1 << 16, np.float32))
@@ -124,6 +131,7 @@ def test_fetch_does_not_wait_and_keeps_its_order(monkeypatch):
     with jt.flag_scope(device="cpu"):
         for number in range(3):
             jt.fetch(jt.array([number]), lambda array: seen.append(array[0]))
+        jt.sync_all()
         assert seen == [0]
-        jt.cleanup()
+        jt.sync_all(True)
     assert seen == [0, 1, 2]

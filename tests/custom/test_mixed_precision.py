@@ -44,6 +44,13 @@ def test_which_ops_change_dtype():
         assert ((x @ x).dtype, half.sum().dtype) == ("float32", "float16")
 
 
+def test_attention_keeps_a_large_finite_mask_finite():
+    x, mask = jt.ones(1, 2, 4), jt.full([2, 2], -1e9)
+    with jt.flag_scope(amp_level=4):
+        y = jt.attention.scaled_dot_product_attention(x, x, x, mask)
+    assert (y.dtype, y.tolist()) == ("float16", x.tolist())
+
+
 def test_sums_do_not_overflow():
     with jt.flag_scope(amp_level=6):
         assert jt.full([100], 1000, "float16").sum().item() == 100_000

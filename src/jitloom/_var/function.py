@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -163,6 +164,12 @@ def register_hook(v: Var, hook: Callable[[Var], Var | None]) -> Var:
         raise TypeError(f"register_hook takes a function, but got a {type(hook).__name__}.")
     if v.is_stop_grad():
         raise GradientError("register_hook got a stopped Var, which no gradient reaches.")
+    if v._record.step is None:
+        warnings.warn(
+            "This hook will never run: no gradient flows on from a Var without a history, such as "
+            "a parameter. Hook `v.clone()` and use that, or change the optimiser's gradients.",
+            stacklevel=2,
+        )
     enabled, GRAD.enabled = GRAD.enabled, True
     try:
         _reroute("A gradient hook", [v], [v], partial(_hooked, hook))

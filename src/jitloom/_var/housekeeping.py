@@ -6,11 +6,13 @@ import gc as collector
 
 from jitloom._engine.handles.fetches import FETCHES
 from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._var.scopes import forget_all
 from jitloom.insight._memory import clean_graph, gc
 
 
 def clean() -> None:
     """Forget the Vars of `make_var`, and run Python's collector, `clean_graph` and `gc`."""
+    forget_all()
     collector.collect()
     clean_graph()
     gc()

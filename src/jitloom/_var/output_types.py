@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._var.dtypes import engine_dtype
-from jitloom._var.recording import ints
+from jitloom._var.recording import as_var, ints
 
 
 def output_types(who: str, shapes: Any, dtypes: Any) -> tuple[list[tuple[Shape, DType]], bool]:
@@ -30,9 +32,9 @@ def var_list(who: str, name: str, given: Any) -> list[Any]:
     if not isinstance(given, Sequence):
         raise TypeError(f"{who} takes {name} as a list of Vars, not a {type(given).__name__}.")
     for each in given:
-        if not isinstance(each, Handle):
+        if not isinstance(each, Handle) and (name == "outputs" or not isinstance(each, np.ndarray)):
             raise TypeError(f"{who} takes Vars as {name}, but got a {type(each).__name__}.")
-    return list(given)
+    return [as_var(each) for each in given]
 
 
 def check_gradient_count(who: str, name: str, rules: Any, inputs: int) -> None:

@@ -8,16 +8,32 @@ from __future__ import annotations
 
 from functools import cache, partial
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.handles.mode import PRECISION
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.node import Node
-from jitloom._engine.maths import activations, convolution, losses, products, reductions
+from jitloom._engine.maths import (
+    activations,
+    attention,
+    convolution,
+    einsum,
+    losses,
+    ordering,
+    products,
+    reductions,
+)
 from jitloom._engine.maths.elementwise import BINARY, UNARY, small_power
 
 Op: TypeAlias = Composite[..., Any]
+
+
+class Policy(NamedTuple):
+    narrows: bool
+    """Whether the operands become 16-bit, or else float32."""
+    operands: int | None = None
+    """How many of them, from the first. None is all."""
 
 
 def _defined_in(*modules: ModuleType) -> list[Op]:
@@ -29,16 +45,23 @@ def _defined_in(*modules: ModuleType) -> list[Op]:
     ]
 
 
-_CONTRACTIONS = _defined_in(products, convolution)
-_OVERFLOWING = [
-    *_defined_in(losses, reductions),
-    *(activations.softmax, activations.log_softmax, activations.softplus),
-    *(UNARY[name] for name in ("exp", "expm1", "log", "log1p", "sinh", "cosh")),
-    *(BINARY["pow"], small_power),
+_CONTRACTIONS: list[Op] = [
+    products.matmul,
+    products.linear,
+    attention.attend,
+    *_defined_in(convolution, einsum),
 ]
-POLICIES: dict[Op, Literal["narrow", "wide"]] = {
-    **dict.fromkeys(_CONTRACTIONS, "narrow"),
-    **dict.fromkeys(_OVERFLOWING, "wide"),
+_OVERFLOWING: list[Op] = [
+    *_defined_in(losses, reductions),
+    *(activations.softmax, activations.log_softmax, activations.log_sum_exp, activations.softplus),
+    *(UNARY[name] for name in ("exp", "expm1", "log", "log1p", "sinh", "cosh")),
+    *(BINARY["pow"], small_power, ordering.cumsum, ordering.cumprod),
+]
+POLICIES: dict[Op, Policy] = {
+    **dict.fromkeys(_CONTRACTIONS, Policy(narrows=True)),
+    **dict.fromkeys(_OVERFLOWING, Policy(narrows=False)),
+    # Not the mask, whose large finite numbers would become infinities.
+    attention.attention_weights: Policy(narrows=True, operands=2),
 }
 
 
@@ -49,11 +72,13 @@ def set_autocast(narrow: DType | None) -> None:
 
 def _substitute(narrow: DType, op: Op) -> Op:
     policy = POLICIES.get(op)
-    return op if policy is None else _casting(op, narrow if policy == "narrow" else FLOAT32)
+    if policy is None:
+        return op
+    return _casting(op, narrow if policy.narrows else FLOAT32, policy.operands)
 
 
 @cache
-def _casting(op: Op, dtype: DType) -> Op:
+def _casting(op: Op, dtype: DType, count: int | None) -> Op:
     def cast(x: Node | None) -> Node | None:
         """Integers, float64 and Python numbers stay as they are."""
         if x is None or x.type.weak or x.dtype.working is not FLOAT32:
@@ -61,6 +86,7 @@ def _casting(op: Op, dtype: DType) -> Op:
         return x.cast(dtype)
 
     def body(*operands: Node | None, **attributes: Any) -> Any:
-        return op(*map(cast, operands), **attributes)
+        chosen = operands[:count]
+        return op(*map(cast, chosen), *operands[len(chosen) :], **attributes)
 
     return Composite(body, tuple(op.sizes), op.name)
