@@ -69,6 +69,21 @@ def test_every_kind_of_dtype_sorts(device):
     assert_all_equal(pairs)
 
 
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_of_a_long_axis_is_the_start_of_a_stable_sort(largest, device, rng):
+    pairs = []
+    for length, k in ((700, 5), (1030, 7), (1300, 3)):
+        rows = np.stack([
+            rng.standard_normal(length), rng.integers(0, 200, length), np.full(length, -INF),
+            np.where(rng.random(length) < 0.01, NAN, 1), np.arange(length),
+            np.r_[np.full(length - 2, NAN), INF, 0], np.r_[np.zeros(length - 1), -1],
+        ]).astype(np.float32)  # fmt: skip
+        for data in (rows, rng.integers(0, 256, (2, length), np.uint8)):
+            want = torch.tensor(data).sort(stable=True, descending=largest)[1][:, :k]
+            pairs.append((jt.array(data.T).topk(k, 0, largest)[1], want.numpy().T))
+    assert_all_equal(pairs)
+
+
 def test_searching_follows_changing_lengths(device, rng):
     values = np.array([-9, 0.1, 9, NAN], np.float32)
     for length in (0, 1, 4, 5, 7, 8):

@@ -103,7 +103,7 @@ def multinomial(weights: VarLike, num_samples: int, replacement: bool = False) -
         raise ValueError(
             f"multinomial cannot draw {count} from a row of {choices} positive weights."
         )
-    if replacement:
+    if replacement or count == 1:
         op, stream = sampling.with_replacement, GENERATOR.take(x.shape[:-1].numel() * count)
     else:
         op, stream = sampling.without_replacement, GENERATOR.take(x.numel())

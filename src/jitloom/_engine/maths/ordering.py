@@ -8,15 +8,18 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import INT32, DType
-from jitloom._engine.ir.elementwise import full_like, where
+from jitloom._engine.ir.elementwise import constant, full_like, where
+from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.ordered import argsort, scan
-from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.maths.checks import axis_of
 from jitloom._engine.maths.indexing import narrow, scatter, take_along
 from jitloom._engine.maths.rearranging import flip
 from jitloom._engine.maths.reductions import as_float
 from jitloom._engine.maths.shapes import squeeze, swap_axes
+
+BLOCK = 32
 
 
 def _swapped(x: Node, axis: int) -> Node:
@@ -35,12 +38,46 @@ def sort(x: Node, *, axis: int, descending: bool, dtype: DType) -> tuple[Node, N
     return take_along(x, positions, axis), positions.cast(dtype)
 
 
+def leading_positions(x: Node, count: int, *, descending: bool) -> Node:
+    """The first `count` of `argsort(x)`, without sorting all of a long last axis.
+
+    They lie in the `count` blocks whose own best elements come first, so only those are sorted.
+    """
+    *rows, length = x.shape
+    last = x.ndim - 1
+    if count == 0 or length < 4 * BLOCK * count:
+        return narrow(argsort(x, descending=descending), last, 0, count)
+    worst = x.dtype.limits[not descending] if descending or not x.dtype.is_float else math.nan
+    fill = constant(worst, x.dtype)
+    *row, block, i = space = axes_over(*rows, (length + BLOCK - 1) // BLOCK, BLOCK)
+    blocks = reindex(x, space, (*row, block * BLOCK + i), fill=fill)
+    ranking = argsort(_best(blocks, descending=descending), descending=descending)
+    chosen = narrow(ranking, last, 0, count)
+    chosen = take_along(chosen, argsort(chosen), last)  # in their own order, for the sake of ties
+
+    *row, block, i = space = axes_over(*rows, count, BLOCK)
+    position, flat = Lookup(0, *row, block) * BLOCK + i, (*rows, count * BLOCK)
+    candidates = reshape(reindex(x, space, (*row, position), fill=fill, lookups=[chosen]), flat)
+    winners = narrow(argsort(candidates, descending=descending), last, 0, count)
+    return take_along(reshape(index(space, position, lookups=[chosen]), flat), winners, last)
+
+
+def _best(blocks: Node, *, descending: bool) -> Node:
+    """The element of the last axis that would be sorted first."""
+    axes = [blocks.ndim - 1]
+    if descending or not blocks.dtype.is_float:
+        return reduce("maximum" if descending else "minimum", blocks, axes)
+    is_nan = blocks.ne(blocks)
+    least = reduce("minimum", where(is_nan, math.inf, blocks), axes)
+    return where(reduce("and", is_nan, axes), math.nan, least)
+
+
 @composite(sizes=("count",))
 def topk(x: Node, *, count: int, axis: int, largest: bool, dtype: DType) -> tuple[Node, Node]:
     axis = axis_of("topk", x, axis)
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"topk cannot take {count} from axis {axis} of shape {list(x.shape)}.")
-    positions = narrow(_order(x, axis, descending=largest), axis, 0, count)
+    positions = _swapped(leading_positions(_swapped(x, axis), count, descending=largest), axis)
     return take_along(x, positions, axis), positions.cast(dtype)
 
 

@@ -8,10 +8,11 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64, INT32, DType
 from jitloom._engine.ir.elementwise import LOG, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.ordered import argsort, scan
+from jitloom._engine.ir.ordered import scan
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.creation import open_unit
 from jitloom._engine.maths.indexing import narrow
+from jitloom._engine.maths.ordering import leading_positions
 from jitloom._engine.maths.searching import insertion_points
 
 
@@ -38,5 +39,5 @@ def without_replacement(
     key: Node, offset: Node, weights: Node, *, count: int, dtype: DType
 ) -> Node:
     """The first to finish a race of exponential times. Uses one number for each weight."""
-    times = LOG(-LOG(open_unit(key, offset, weights.shape))) - LOG(weights.cast(FLOAT64))
-    return narrow(argsort(times), weights.ndim - 1, 0, count).cast(dtype)
+    speeds = weights.cast(FLOAT64) / -LOG(open_unit(key, offset, weights.shape))
+    return leading_positions(speeds, count, descending=True).cast(dtype)
