@@ -38,7 +38,7 @@ def _lasting_emulated_gpu():
     return new_gpu()
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=[pytest.param(d, marks=[pytest.mark.gpu] * (d == "cuda")) for d in DEVICES])
 def device(request):
     """Runs the test on each device that JITLOOM_TEST_DEVICES names, and gives that device's name.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -11,37 +12,67 @@ from jitloom._var import tensor
 from jitloom._var.flags import flags
 
 if TYPE_CHECKING:
+    from jitloom._engine.devices.cuda.exchange import Strided
     from jitloom._var.tensor import Var
 
 __all__ = ["cpu", "cuda", "from_dlpack", "from_torch", "to"]
 
-_HOST = (1, 0)
-"""DLPack's device type and number for ordinary memory."""
+_HOST, _GPU = (1, 0), (2, 0)
+"""DLPack's device type and number for ordinary memory, and for the first GPU."""
 
 _DEVICE = re.compile(r"(cpu|cuda)(:0)?")
 
 
+def _is_on_gpu(x: Var) -> bool:
+    return x._stored.device.name == "cuda"
+
+
+def _gpu() -> Any:
+    """Imported on first use, as is all that concerns the GPU."""
+    return importlib.import_module("jitloom._engine.handles.gpu_exchange")
+
+
+def _exported(x: Var) -> Strided:
+    shared: Strided = _gpu().exported(x, vars(x).get("_export"))
+    vars(x)["_export"] = shared.owner  # the CUDA array interface has no other way to keep it alive
+    return shared
+
+
 def dlpack_device(x: Var) -> tuple[int, int]:
-    return _HOST
+    return _GPU if _is_on_gpu(x) else _HOST
 
 
 def to_dlpack(x: Var, **options: Any) -> Any:
-    """A capsule of host memory. As with `.data`, the Var sees writes to it until it is assigned."""
+    """A capsule of the Var's memory, whose writes the Var sees until it is assigned."""
+    must_copy = options.pop("copy", None)
+    if _is_on_gpu(x) and options.get("dl_device") != _HOST:
+        return _exported(x.detach() if must_copy else x).capsule()  # it is ready for any stream
     if x.dtype == "bfloat16":
         raise BufferError("A Var of bfloat16 cannot be exported. Cast it to float32 first.")
-    must_copy = options.pop("copy", None)
     given = {name: value for name, value in options.items() if value is not None}
     return (x.numpy() if must_copy else x.data).__dlpack__(**given)
 
 
+def cuda_array_interface(x: Var) -> dict[str, Any]:
+    """Describes the Var's GPU memory, whose writes the Var sees until it is assigned."""
+    if not _is_on_gpu(x) or x.dtype == "bfloat16":
+        raise AttributeError("Only a Var on the GPU, not of bfloat16, has a CUDA array interface.")
+    shared = _exported(x)
+    return shared.interface(shared.dtype.numpy.str)
+
+
 def from_dlpack(x: Any) -> Var:
-    """A copy, in its own dtype, of an array in host memory that has `__dlpack__`."""
+    """A copy, in its own dtype, of an array with `__dlpack__` or `__cuda_array_interface__`."""
     if isinstance(x, tensor.Var):
         return x.detach()
-    if not hasattr(x, "__dlpack__"):
+    has_dlpack = hasattr(x, "__dlpack__")
+    if has_dlpack and x.__dlpack_device__()[0] != _GPU[0]:
+        array = np.from_dlpack(x)
+        return tensor.Var(array, array.dtype)
+    if not has_dlpack and not hasattr(x, "__cuda_array_interface__"):
         raise TypeError(f"from_dlpack takes an array with __dlpack__, but got {type(x).__name__}.")
-    array = np.from_dlpack(x)
-    return tensor.Var(array, array.dtype)
+    result: Var = _gpu().imported(tensor.Var, x)
+    return result
 
 
 def from_torch(x: Any) -> Var:

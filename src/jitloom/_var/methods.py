@@ -129,6 +129,7 @@ class Methods:
     size, attrs, peek = inspection.size, inspection.attrs, inspection.summary
     to, cpu, cuda = exchange.to, exchange.cpu, exchange.cuda
     __dlpack__, __dlpack_device__ = exchange.to_dlpack, exchange.dlpack_device
+    __cuda_array_interface__ = property(exchange.cuda_array_interface)
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
     new_empty = creation.new_empty
 

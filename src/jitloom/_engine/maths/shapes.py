@@ -11,13 +11,27 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.elementwise import broadcast_shapes
-from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.expr import total
+from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.maths.checks import axes_of, axis_of, check_shape
 
 
 @composite
 def identity(x: Node) -> Node:
     return x
+
+
+@composite
+def contiguous(x: Node) -> Node:
+    return stored(x, range(x.ndim))
+
+
+@composite(sizes=("shape", "strides", "offset"))
+def strided(flat: Node, *, shape: Shape, strides: Shape, offset: int) -> Node:
+    """out[i] = flat[offset + the sum of i * strides]."""
+    space = meta.axes_over(*shape)
+    steps = (axis * stride for axis, stride in zip(space, strides, strict=True))
+    return meta.reindex(flat, space, [total(steps) + offset])
 
 
 @composite(sizes=("shape",))

@@ -138,7 +138,8 @@ class LaneWriter(NestWriter):
 
     def load_pack(self, term: Load) -> str:
         pack = self.fresh("pack")
-        text = f"load_pack<{self.width}>({self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)}))"
+        address = f"{self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)})"
+        text = f"load_pack<{self.width}>({address})"
         if term.mask:
             text = f"{self.condition(term.mask)} ? {text} : {self.pack_type(term.dtype)}()"
         self.line(f"const auto {pack} = {text};")
