@@ -53,6 +53,9 @@ class SizeCache(Generic[Result]):
     def __init__(self, capacity: int) -> None:
         self._families: BoundedCache[Hashable, _Family[Result]] = BoundedCache(capacity)
 
+    def clear(self) -> None:
+        self._families.clear()
+
     def lookup(
         self,
         structure: Hashable,

@@ -110,3 +110,8 @@ def _note_recomputation(calls: Sequence[Value]) -> None:
             else:
                 saved, position = value.history
                 saved.add(position)
+
+
+def clear_plans() -> None:
+    for cache in (WIRINGS, _PLANS, _SAVED):
+        cache.clear()
