@@ -13,11 +13,10 @@ from emulated_gpu.cudnn import Cudnn
 from emulated_gpu.driver import Driver, driver_bindings
 from emulated_gpu.machine import Machine
 from emulated_gpu.nvrtc import nvrtc_bindings
+from emulated_gpu.runtime_state import isolated_runtime
 from jitloom._engine.devices import cuda, device_named
 from jitloom._engine.devices.cuda import libraries
 from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.upkeep import UPKEEP
-from jitloom._engine.runtime.plans import clear_plans
 
 
 @cache
@@ -50,20 +49,16 @@ class EmulatedGpu(Machine):
 
         The back end's own state is set aside meanwhile, so none is shared with a real GPU.
         """
-        with pytest.MonkeyPatch.context() as patch:
+        with isolated_runtime(), pytest.MonkeyPatch.context() as patch:
             for module, name, cached in _back_end_caches():
                 patch.setattr(module, name, self._own_caches[cached])
             patch.setattr(libraries, "bindings", self.bindings.__getitem__)
             patch.setattr(libraries, "shared_library", lambda name, _wheel: self.libraries[name])
             patch.setattr(device_named("cuda"), "__dict__", self._device_state)
-            clear_plans()
             try:
                 yield self
                 FETCHES.deliver(wait=True)
             finally:
-                UPKEEP.recent.clear()  # or a later `sync_all` would ask for this GPU
-                UPKEEP.postpone()
-                clear_plans()
                 self.finish()
                 broken, self.violations, self.kernel_fault = self.violations, [], None
                 assert not broken, "\n".join(dict.fromkeys(broken))
