@@ -19,6 +19,7 @@ MAX_BRITTLE_LINKS = 2000
 
 _OLD_MODULES = {
     "__builtin__": "builtins",
+    "commands": "subprocess",
     "copy_reg": "copyreg",
     "pathlib._local": "pathlib",
     "numpy.core.multiarray": "numpy._core.multiarray",
