@@ -172,6 +172,16 @@ def test_a_sparse_index_out_of_range_is_refused():
         load_bytes(zipped(records))
 
 
+def test_a_tensor_is_not_derived_from_a_derived_one():
+    def copied(tensor):
+        rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+        return Call(rebuild, tensor, torch.float16, "xla:0", False)
+
+    assert exactly(load_bytes(torch_bytes(copied(torch.ones(1))))) == exactly(torch.ones(1).half())
+    with pytest.raises(jt.CheckpointError, match="not a stored tensor"):
+        load_bytes(torch_bytes(copied(copied(torch.ones(1)))))
+
+
 @both_formats
 def test_a_whole_module_gives_its_state_dict(write):
     module = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False), torch.nn.BatchNorm1d(3))

@@ -188,6 +188,12 @@ def test_bytes_are_never_taken_for_object_pointers():
             load_bytes(pickle.dumps(forged))
 
 
+def test_a_field_outside_its_record_is_refused():
+    data = pickle.dumps(np.zeros(1, {"names": ["a"], "formats": ["f8"], "offsets": [77]}), 2)
+    with pytest.raises(jt.CheckpointError, match="damaged"):
+        load_bytes(data.replace(b"KM", b"J\xff\xff\xff\x7f"))
+
+
 def nested(depth):
     return b"\x80\x02" + b"]" * depth + b"a" * (depth - 1) + b"."
 

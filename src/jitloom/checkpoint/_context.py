@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jitloom.checkpoint._errors import damaged
 from jitloom.checkpoint._limits import Budget
 from jitloom.checkpoint._tensor import Tensor
 
@@ -17,19 +16,15 @@ class Context:
         self.notes: list[str] = []
         """For the one warning that a load may give."""
         self._construct = construct
-        self._made: dict[int, tuple[Any, Tensor]] = {}
+        self._made: dict[int, Any] = {}
+        """Kept alive, so that no other object gets one of their ids."""
 
     def make(self, tensor: Tensor) -> Any:
         """The front end's object for a tensor."""
         self.budget.spend(tensor.nbytes, f"a tensor of shape {list(tensor.shape)}")
         made = self._construct(tensor)
-        self._made[id(made)] = made, tensor
+        self._made[id(made)] = made
         return made
 
     def has_made(self, made: Any) -> bool:
         return id(made) in self._made
-
-    def tensor_behind(self, made: Any) -> Tensor:
-        if not self.has_made(made):
-            raise damaged(f"it has a {type(made).__name__} where a tensor belongs")
-        return self._made[id(made)][1]

@@ -64,10 +64,25 @@ def _dtype(code: Any, state: Any) -> np.dtype[Any]:
     return dtype.newbyteorder(byte_order)
 
 
+def _is_sound(dtype: np.dtype[Any]) -> bool:
+    """NumPy's own checks of these numbers can overflow, and it then reads outside the array."""
+    if dtype.subdtype:
+        base, shape = dtype.subdtype
+        return dtype.itemsize == math.prod(shape) * base.itemsize > 0 and _is_sound(base)
+    if dtype.kind in "Mm":
+        return np.datetime_data(dtype)[1] > 0
+    end = 0
+    for kind, offset, *_ in sorted((dtype.fields or {}).values(), key=lambda field: field[1]):
+        if offset < end or not _is_sound(kind):
+            return False
+        end = offset + kind.itemsize
+    return end <= dtype.itemsize
+
+
 def from_bytes(data: Any, dtype: Any, shape: Any, order: Any) -> NDArray[Any]:
     """A view of `data`."""
     shape = checked_shape(shape)
-    if not isinstance(dtype, np.dtype) or dtype.hasobject or dtype.subdtype:
+    if not isinstance(dtype, np.dtype) or dtype.hasobject or dtype.subdtype or not _is_sound(dtype):
         raise damaged("an array has no usable dtype")
     if not isinstance(data, bytes | bytearray | memoryview):
         data = as_bytes(data)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
+from jitloom.checkpoint._errors import CheckpointError, brief, truncated
 from jitloom.checkpoint._limits import ITEM_BYTES
 from jitloom.checkpoint._numpy_objects import from_bytes
 from jitloom.checkpoint._pickles import Pickles
@@ -48,8 +48,6 @@ def read_npy(source: Source, start: int, length: int, pickles: Pickles) -> Any:
     if dtype.hasobject:
         pickles.context.budget.spend(ITEM_BYTES * length, "an array of objects")
         return pickles.read(io.BytesIO(source.data[start : start + length]))
-    if dtype.subdtype:
-        raise damaged("an array has no usable dtype")
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > length:
         raise truncated(f"an array of shape {list(shape)} has {length} of its {nbytes} bytes")

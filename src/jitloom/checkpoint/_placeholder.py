@@ -34,9 +34,6 @@ class Placeholder:
 class Global(Placeholder):
     """A class or a function itself, of which a pickle holds only the name."""
 
-    def __call__(self, *args: Any) -> Any:
-        raise TypeError(f"{self!r} cannot be called, since its code was never imported.")
-
 
 class ModulePlaceholder(Placeholder):
     """A whole `torch.nn.Module`."""

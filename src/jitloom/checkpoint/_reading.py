@@ -106,7 +106,7 @@ class _Reader:
 def _with_pickles(source: Source, pickles: Pickles) -> Any:
     head = source.data[:HEAD_BYTES]
     if head.startswith((_zip.SIGNATURE, _EMPTY_ZIP)):
-        return _from_zip(_zip.Archive(source, pickles.context.budget), pickles)
+        return _from_zip(_zip.Archive(source, trusted=pickles.context.trusted), pickles)
     if head.startswith(_numpy_reader.MAGIC):
         return _numpy_reader.read_npy(source, 0, source.size, pickles)
     if not head.startswith(_PICKLE_STARTS):

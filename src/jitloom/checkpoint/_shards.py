@@ -26,7 +26,7 @@ def weight_map(text: bytes) -> dict[str, str]:
             raise damaged(f"its weight_map gives no file name for {brief(name)}")
         if file.startswith("/") or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"The shard {file} lies outside the folder of its index.")
-    return files
+    return {name: str(PurePosixPath(file)) for name, file in files.items()}
 
 
 def merge(files: dict[str, str], read_shard: Callable[[str], Any]) -> dict[str, Any]:

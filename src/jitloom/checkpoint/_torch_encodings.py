@@ -12,13 +12,13 @@ from jitloom.checkpoint._errors import CheckpointError, damaged
 from jitloom.checkpoint._tensor import Tensor, checked_shape
 
 
-def dequantised(codes: Tensor, scheme: Any, tensor_behind: Callable[[Any], Tensor]) -> Tensor:
+def dequantised(codes: Tensor, scheme: Any, part: Callable[[Any], Tensor]) -> Tensor:
     kind, scale, zero, *axis = scheme
     along = [1] * len(codes.shape)
     if kind == "per_tensor_affine":
         scale, zero = (Tensor.of(np.array([float(x)])) for x in (scale, zero))
     elif kind in ("per_channel_affine", "per_channel_affine_float_qparams"):
-        scale, zero = tensor_behind(scale), tensor_behind(zero)
+        scale, zero = part(scale), part(zero)
         along[axis[0]] = codes.shape[axis[0]]
         if not scale.shape == zero.shape == (codes.shape[axis[0]],):
             raise damaged("a quantised tensor does not have one scale for each channel")
@@ -37,13 +37,13 @@ def dequantised(codes: Tensor, scheme: Any, tensor_behind: Callable[[Any], Tenso
 
 
 def densified(
-    layout: Any, parts: Any, tensor_behind: Callable[[Any], Tensor]
+    layout: Any, parts: Any, part: Callable[[Any], Tensor]
 ) -> tuple[Tensor, Callable[[], object]]:
     """The tensor, and a function that checks its indices."""
     if type(layout) is not str or layout not in ("sparse_coo", "sparse_csr", "sparse_csc"):
         raise CheckpointError("It has a sparse tensor in a layout other than COO, CSR or CSC.")
     count = 1 if layout == "sparse_coo" else 2
-    *indices, values = map(tensor_behind, parts[: count + 1])
+    *indices, values = map(part, parts[: count + 1])
     shape = checked_shape(parts[count + 1])
     if any(index.dtype.kind != "i" or len(index.shape) != 3 - count for index in indices):
         raise CheckpointError("It has a sparse tensor whose indices are batched or damaged.")

@@ -129,6 +129,8 @@ class TorchObjects:
         self.checks: list[Callable[[], object]] = []
         """To be run once every storage has been found."""
         self._views: dict[Any, Any] = {}
+        self._stored: dict[int, Tensor] = {}
+        """By the id of the front end's object."""
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         utilities: dict[str, Callable[..., Any]] = {
@@ -163,18 +165,26 @@ class TorchObjects:
     def _tensor(self, storage: Any, dtype: Any, place: tuple[Any, Any, Any], flags: Any) -> Any:
         """Tied weights become one object, which is read once."""
         tensor = _view(_storage(storage), dtype, *place)
-        if flags or not tensor.nbytes:
-            return self.context.make(_with_flags(tensor, flags))
-        key = storage, dtype, place[0], tensor.shape, tuple(place[2])
+        is_own = flags or not tensor.nbytes
+        key = object() if is_own else (storage, dtype, place[0], tensor.shape, tuple(place[2]))
         if key not in self._views:
-            self._views[key] = self.context.make(tensor)
+            tensor = _with_flags(tensor, flags)
+            self._views[key] = made = self.context.make(tensor)
+            self._stored[id(made)] = tensor
         return self._views[key]
+
+    def _part(self, made: Any) -> Tensor:
+        """A tensor that another is derived from. It is not derived itself, so chains end."""
+        if id(made) not in self._stored:
+            raise damaged("a part of a tensor is not a stored tensor")
+        self.context.budget.spend(self._stored[id(made)].nbytes, "the parts of a tensor")
+        return self._stored[id(made)]
 
     def _parameter(self, data: Any, *_: Any) -> Any:
         return data
 
     def _from_cpu(self, data: Any, dtype: Any, *_: Any) -> Any:
-        return self._cast(self.context.tensor_behind(data), dtype)
+        return self._cast(self._part(data), dtype)
 
     def _cast(self, tensor: Tensor, name: Any) -> Any:
         dtype = _dtype(name)
@@ -191,11 +201,10 @@ class TorchObjects:
         self, storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any
     ) -> Any:
         codes = _view(_storage(storage), storage.dtype, offset, shape, strides)
-        return self.context.make(dequantised(codes, scheme, self.context.tensor_behind))
+        return self.context.make(dequantised(codes, scheme, self._part))
 
     def _sparse(self, layout: Any, parts: Any) -> Any:
-        tensor, check = densified(layout, parts, self.context.tensor_behind)
-        self.context.budget.spend(self.context.tensor_behind(parts[1]).nbytes, "a sparse tensor")
+        tensor, check = densified(layout, parts, self._part)
         self.checks.append(check)
         return self.context.make(tensor)
 

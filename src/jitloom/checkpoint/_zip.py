@@ -21,9 +21,9 @@ _ZIP_FAULTS = (
 
 
 class Archive:
-    def __init__(self, source: Source, budget: Budget) -> None:
+    def __init__(self, source: Source, *, trusted: bool) -> None:
         self._source = source
-        self._budget = budget
+        self._budget = Budget(source.size, trusted=trusted)
         try:
             self._zip = zipfile.ZipFile(source.stream())
         except _ZIP_FAULTS as error:
@@ -33,6 +33,9 @@ class Archive:
             for entry in self._zip.infolist()
             if not entry.filename.startswith("__MACOSX/") and not entry.filename.endswith("/")
         }
+        packed = [x for x in self.entries.values() if x.compress_type == zipfile.ZIP_DEFLATED]
+        sizes = (max(entry.file_size, entry.compress_size) for entry in packed)
+        self._budget.spend(sum(sizes), "its compressed records")
 
     def locate(self, name: str, *, weight: int = 1) -> tuple[Source, int, int]:
         """Where a record starts and how long it is. An inflated byte counts `weight` times."""
@@ -40,7 +43,7 @@ class Archive:
         if entry.flag_bits & _ENCRYPTED:
             raise CheckpointError(f"It is a zip file in which {what} is encrypted.")
         if entry.compress_type == zipfile.ZIP_DEFLATED:
-            self._budget.spend(weight * entry.file_size, f"{what}, which is compressed")
+            self._budget.spend((weight - 1) * entry.file_size, f"{what}, which is compressed")
             return Source(self._inflate(entry, what)), 0, entry.file_size
         if entry.compress_type != zipfile.ZIP_STORED:
             raise CheckpointError(f"It is a zip file in which {what} is packed, not by deflate.")
