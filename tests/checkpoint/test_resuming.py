@@ -35,20 +35,20 @@ def test_resumed_training_gives_the_bits_of_training_that_ran_through(
     assert exactly(resumed) == exactly(through)
 
 
-@pytest.mark.xfail(reason="an update changes the weight's layout, and with it the order of a sum")
-def test_a_weight_that_is_summed_over_resumes_with_the_same_bits():
+def test_a_weight_that_is_summed_over_resumes_with_the_same_bits(device):
+    """A sum follows the layout, so an update must not leave one that a file cannot record."""
+
     def step(weight):
         normalised = weight / (weight * weight).sum((1, 2, 3), keepdims=True).sqrt()
         optim.SGD([weight], 0.01).step(nn.conv2d(images, normalised).sqr().mean())
         return weight.numpy()
 
-    with jt.flag_scope(device="cpu"):
-        images, weight = jt.randn(4, 32, 8, 8), jt.randn(48, 32, 3, 3) * 0.05
-        step(weight)
-        step(weight)
-        jt.save(weight, file := io.BytesIO())
-        resumed = jt.load(io.BytesIO(file.getvalue()))
-        np.testing.assert_array_equal(step(resumed), step(weight))
+    images, weight = jt.randn(4, 32, 8, 8), jt.randn(48, 32, 3, 3) * 0.05
+    step(weight)
+    step(weight)
+    jt.save(weight, file := io.BytesIO())
+    resumed = jt.load(io.BytesIO(file.getvalue()))
+    np.testing.assert_array_equal(step(resumed), step(weight))
 
 
 def draws():
