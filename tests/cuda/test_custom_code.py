@@ -1,4 +1,4 @@
-"""`cuda_src`. Without a GPU its host part runs against a recorder, and its kernels are compiled."""
+"""`cuda_src`: compiled by NVRTC with its launches recorded, and run on a real or emulated GPU."""
 
 import ctypes
 from types import SimpleNamespace
@@ -41,7 +41,7 @@ namespace {
 enum Mode { PLAIN, CLAMPED };
 struct Affine {
     float scale, shift;
-    __device__ float operator()(float x) const { return __fmaf_rn(x, scale, shift); }
+    __device__ float operator()(float x) const { return fmaf(x, scale, shift); }
 };
 
 template <typename T, int Mode_ = PLAIN, class F>
@@ -70,7 +70,7 @@ COMPACT = """
     __global__ void nothing() {}
     __global__ void compact(@ARGS_DEF, int* count) {
         @PRECALC
-        extern __shared__ float staged[];
+        __shared__ float staged[100];
         for (int i = threadIdx.x; i < x_shape0; i += WIDTH) staged[i] = @x(i);
         __syncthreads();
         if (threadIdx.x == 0)
@@ -91,11 +91,11 @@ COMPACT = """
 
 
 @pytest.fixture
-def gpu():
-    if not jt.get_device_count():
-        pytest.skip("there is no GPU")
+def gpu(request):
+    """The real one if there is one, and otherwise the emulated one."""
+    emulated = None if jt.get_device_count() else request.getfixturevalue("emulated_gpu")
     with jt.flag_scope(device="cuda"):
-        yield
+        yield emulated
 
 
 @pytest.fixture
@@ -219,10 +219,9 @@ class TestOnGpu:
             y = jt.code(x.shape, dtype, [x], cuda_header=HEADER, cuda_src=MAP, data=data)
             assert_allclose(y.numpy(), np.clip(values.T * 0.5 + 1, 0, limit))
 
-    @pytest.mark.parametrize("shared", [400, 64 << 10])
-    def test_runtime_calls_and_set_shape(self, shared):
+    def test_runtime_calls_and_set_shape(self):
         x = jt.array([3.0, -1.0, 4.0, 0.0, 5.0])
-        y = jt.code([-5], "float32", [x], cuda_src=COMPACT, data={"shared": shared})
+        y = jt.code([-5], "float32", [x], cuda_src=COMPACT, data={"shared": 0})
         assert (y + 1).tolist() == [4, 5, 6]
 
     def test_writing_into_outputs(self):
@@ -236,10 +235,28 @@ class TestOnGpu:
         y = jt.code([1], "float32", [x], "@out(0) = @in0(0) + @in0(1);", ["@out(1) = @dout(0);"])
         assert ((y * 2).item(), jt.grad(y * 3, x).tolist()) == (12, [0, 3])
 
-    def test_a_bad_launch_is_named_and_leaves_the_gpu_usable(self):
+    def test_a_bad_launch_is_named_and_leaves_the_gpu_usable(self, gpu):
         source = "__global__ void wide() {}\nwide<<<1, 4096>>>();"
         with pytest.raises(
             jt.DeviceError, match=r"wide cannot be launched .* block \[4096, 1, 1\]"
         ):
             jt.code([1], "float32", cuda_src=source)
         assert (jt.ones(2) * 2).tolist() == [2, 2]
+        if gpu:
+            assert "within the limits" in gpu.violations.pop()
+
+
+def test_a_kernel_may_ask_for_more_shared_memory_than_the_default():
+    if not jt.get_device_count():
+        pytest.skip("there is no GPU, and the emulated one has no dynamic shared memory")
+    source = """
+        __global__ void last(int* y) {
+            extern __shared__ int wide[];
+            if (threadIdx.x) wide[16383] = 7;
+            __syncthreads();
+            if (!threadIdx.x) *y = wide[16383];
+        }
+        last<<<1, 2, 16384 * sizeof(int)>>>(out_p);
+    """
+    with jt.flag_scope(device="cuda"):
+        assert jt.code([1], "int32", cuda_src=source).item() == 7

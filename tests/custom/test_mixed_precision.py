@@ -14,7 +14,8 @@ def test_a_layer_matches_pytorch_and_gets_float32_gradients(narrow, rng):
     arrays = [rng.standard_normal(shape).astype(np.float32) for shape in ((4, 8), (3, 8), (3,))]
     labels, dtype = np.array([0, 2, 1, 2]), getattr(torch, narrow)
     tensors = [torch.tensor(each, requires_grad=True) for each in arrays]
-    logits = torch.nn.functional.linear(*(each.to(dtype).float() for each in tensors)).to(dtype)
+    x, weight, bias = (each.to(dtype) for each in tensors)
+    logits = (x.float() @ weight.float().T).to(dtype) + bias
     want = torch.nn.functional.cross_entropy(logits.float(), torch.tensor(labels))
     want.backward()
 

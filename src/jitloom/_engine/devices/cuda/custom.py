@@ -107,7 +107,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self._borrowed: dict[int, Memory] = {}
-        self._failure: BaseException | None = None
+        self._failures: list[BaseException] = []
         self._callbacks = _Callbacks(
             *[field[1](self._guarded(getattr(self, field[0]))) for field in _Callbacks._fields_]
         )
@@ -117,7 +117,7 @@ class Runtime:
             try:
                 method(*args)
             except BaseException as error:  # it cannot pass through C++, so `run` raises it
-                self._failure = error
+                self._failures.append(error)
                 return False
             return True
 
@@ -132,12 +132,12 @@ class Runtime:
             with frame.accounted(code.label, code.body, inputs, outputs, self.synchronize):
                 frame.enter(code.label, self.program.address, table, data, self._callbacks)
         except JitloomError:
-            if self._failure is None:
+            if not self._failures:
                 raise
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
+        if self._failures:
+            del self._failures[1:]
             with quoting(code.texts):
-                raise failure
+                raise self._failures.pop()  # a local name for it would keep the arrays in a cycle
         return [each.final_shape(code.label) for each in table[len(inputs) :]]
 
     def launch(self, name: bytes, shape: Any, arguments: int | None) -> None:
