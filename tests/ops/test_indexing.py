@@ -74,6 +74,9 @@ CASES = [
     both("gather", lambda x, i: x.gather(1, i), [normal(3, 4), POSITIONS]),
     both("index_select", lambda x, i: x.index_select(-1, i), [normal(3, 4), integers(0, 4, 7)]),
     both("scatter", lambda x, i, s: x.scatter(1, i, s), [normal(3, 4), POSITIONS, normal(2, 3)]),
+    OpCase("scatter a column", lambda x, i, s: x.scatter(1, i, s),
+           lambda x, i, s: x.scatter(1, i, s[:2].expand(2, 3)),
+           [normal(3, 4), POSITIONS, normal(5, 1)]),
     both("scatter a number", lambda x, i: x.scatter(-1, i, 1.5), [normal(2, 4), POSITIONS]),
     OpCase("scatter and reduce",
            lambda x, i, s: [x.scatter(0, i, s, op) for op in ("add", "multiply", "max", "min")],
@@ -141,6 +144,10 @@ def test_a_write_leaves_earlier_results_alone(device):
     earlier = x[:]
     x[0] = x[1]
     assert (earlier.tolist(), x.tolist()) == ([[0, 1], [2, 3]], [[2, 3], [2, 3]])
+
+
+def test_an_integer_does_not_part_index_arrays_from_their_place():
+    assert jt.zeros(2, 3, 4)[0, :, [1, 2]].shape == torch.zeros(2, 3, 4)[0, :, [1, 2]].shape
 
 
 def test_iteration_follows_axis_0(device):
@@ -212,7 +219,7 @@ def test_an_index_var_out_of_range_names_its_line_and_harms_nothing(use, positio
         (lambda x: x[:0][jt.array([0])], "size 0"),
         (lambda x: x.gather(0, jt.zeros(1, 5).int()), "no larger"),
         (lambda x: x.gather(0, x), "integers"),
-        (lambda x: x.scatter(0, x.int(), x[:2]), "no larger"),
+        (lambda x: x.scatter(0, x.int(), x[:2]), "cannot be written"),
         (lambda x: jt.concat([x, x[0]]), "differ only"),
         (lambda x: jt.concat([x, x[:2]], 1), "differ only"),
         (lambda x: jt.concat([]), "at least one"),

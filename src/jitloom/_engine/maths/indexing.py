@@ -125,13 +125,12 @@ def _along(space: Sequence[Axis], axis: int) -> list[Index]:
     return [Lookup(0, *space) if n == axis else own for n, own in enumerate(space)]
 
 
-def _check_covers(who: str, x: Node, positions: Node, axis: int | None) -> None:
+def _check_covers(who: str, x: Node, positions: Node, axis: int) -> None:
     pairs = enumerate(zip(positions.shape, x.shape, strict=False))
     if positions.ndim != x.ndim or any(n != axis and used > extent for n, (used, extent) in pairs):
-        apart = "" if axis is None else f" apart from axis {axis}"
         raise ShapeError(
-            f"{who} needs an index with as many axes as shape {list(x.shape)} and no larger"
-            f"{apart}, but got shape {list(positions.shape)}."
+            f"{who} needs an index with as many axes as shape {list(x.shape)} and no larger "
+            f"apart from axis {axis}, but got shape {list(positions.shape)}."
         )
 
 
@@ -153,14 +152,16 @@ def gather(x: Node, positions: Node, *, axis: int) -> Node:
 
 @composite
 def scatter(x: Node, positions: Node, source: Node, *, axis: int, op: str) -> Node:
-    """out[i, positions[i, j]] = source[i, j], for axis 1; elsewhere `x`."""
+    """out[i, positions[i, j]] = source[i, j], for axis 1; elsewhere `x`.
+
+    `source` is cut or broadcast to the shape of `positions`.
+    """
     axis = axis_of("scatter", x, axis)
     _check_covers("scatter", x, positions, axis)
     space, source = axes_over(*positions.shape), source.cast(x.dtype)
-    if source.size == 1:
-        source = broadcast_to(reshape(source, ()), positions.shape)
-    else:
-        _check_covers("scatter", source, positions, None)
-        source = reindex(source, space, space, in_bounds=True)
+    if source.ndim == positions.ndim:
+        corner = axes_over(*map(min, source.shape, positions.shape))
+        source = reindex(source, corner, corner, in_bounds=True)
+    source = _fitted(source, positions.shape)
     lookups = [checked_positions(positions, x.shape[axis])]
     return reindex_reduce(op, source, x.shape, _along(space, axis), onto=x, lookups=lookups)
