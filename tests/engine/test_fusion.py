@@ -90,6 +90,13 @@ def test_a_product_of_broadcasts_is_not_stored_whatever_its_op(rng, device):
     assert report.temporary_bytes < 300 * 400 * 3 * 4
 
 
+def test_the_gradients_of_many_slices_gather_in_one_buffer(rng, device):
+    x = normal(rng, 4, 30, 64)
+    grad = jt.grad(sum(step.sqr().sum() for step in x.unbind(1)), x)
+    assert jt.explain(grad).temporary_bytes < x.nbytes
+    np.testing.assert_allclose(grad.numpy(), 2 * x.numpy())
+
+
 def test_temporaries_share_memory(rng, device):
     x, w = normal(rng, 256, 64), normal(rng, 64, 64)
     for _ in range(20):

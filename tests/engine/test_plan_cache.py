@@ -1,6 +1,7 @@
 """After the first few, new sizes and numbers cost no trace, plan or compile."""
 
 import numpy as np
+import pytest
 
 import jitloom as jt
 from jitloom import nn
@@ -81,8 +82,9 @@ def test_decoding_with_a_concatenated_cache(rng, device):
     assert_settles(work, range(1, 7), range(7, 40))
 
 
-def test_a_slice_is_written_into_a_cache_in_place(device):
-    with jt.no_grad():
+@pytest.mark.parametrize("no_grad", [0, 1])
+def test_a_slice_is_written_into_a_cache_in_place(no_grad, device):
+    with jt.flag_scope(no_grad=no_grad):
         cache = jt.zeros(4, 256, 16).sync()
         address = cache._stored.memory.address
 

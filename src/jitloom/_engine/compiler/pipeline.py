@@ -9,7 +9,7 @@ from jitloom._engine.compiler.memory import MemoryPlan, plan_memory
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.schedule import schedule
 from jitloom._engine.compiler.selection import select_routines
-from jitloom._engine.compiler.simplify import drop_empty_work, merge_sums
+from jitloom._engine.compiler.simplify import accumulate_sparsely, drop_empty_work, merge_sums
 from jitloom._engine.compiler.stages import lower_to_stages
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer
@@ -27,6 +27,7 @@ class Program:
 def compile_graph(graph: Graph, target: Target) -> Program:
     graph = drop_empty_work(graph)
     graph = merge_sums(graph)
+    graph = accumulate_sparsely(graph)
     graph = select_routines(graph, target)
     graph = drop_empty_work(graph)  # inverting a map can show that it hits nothing
     staged = lower_to_stages(graph, target)

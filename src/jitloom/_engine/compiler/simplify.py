@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from jitloom._engine.compiler.contraction import find_factors
+from jitloom._engine.compiler.invert import SPARSE
 from jitloom._engine.ir.algebra import NEVER, mask_of
-from jitloom._engine.ir.expr import Axis, axes_of
+from jitloom._engine.ir.elementwise import ADD
+from jitloom._engine.ir.expr import Axis, axes_of, hint, product
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import Constant, Node, Parameter
@@ -38,18 +42,15 @@ def merge_sums(graph: Graph) -> Graph:
     """
     if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
         return graph
-    readers: dict[Node, int] = dict.fromkeys(graph.outputs, 1)
-    for node in graph.nodes:
-        for arg in node.args:
-            readers[arg] = readers.get(arg, 0) + 1
+    readers = _reader_counts(graph)
 
     def rule(node: Node, old: Node) -> Node:
         outer = _plain_sum(node)
         inner = outer and readers[old.args[0]] == 1 and _plain_sum(node.args[0])
         if not outer or not inner:
             return node
-        product = node.args[0].args[0]
-        factors = find_factors(product)
+        terms = node.args[0].args[0]
+        factors = find_factors(terms)
         if factors is None:
             return node
         index, mask = outer.at(inner.index)
@@ -57,9 +58,35 @@ def merge_sums(graph: Graph) -> Graph:
         if not all(summed <= factor.axes for factor in factors):
             return node
         map = IndexMap(inner.space, outer.target, index, mask_of(inner.mask + mask))
-        return Node(ReindexReduce("add", map), (product,), node.type)
+        return Node(ReindexReduce("add", map), (terms,), node.type)
 
     return graph.rewritten(rule)
+
+
+def accumulate_sparsely(graph: Graph) -> Graph:
+    """Add a small scatter, such as a slice's gradient, onto its partner rather than onto zeros."""
+    sparse = {
+        node
+        for node in graph.nodes
+        if (map := _plain_sum(node)) and SPARSE * hint(product(map.space)) <= hint(node.type.size)
+    }
+    if not sparse:
+        return graph
+    readers = _reader_counts(graph)
+
+    def rule(node: Node, old: Node) -> Node:
+        for side in (1, 0) if node.primitive is ADD else ():
+            scatter, map = node.args[side], _plain_sum(node.args[side])
+            if map and old.args[side] in sparse and readers[old.args[side]] == 1:
+                args = scatter.args[0], node.args[1 - side]
+                return Node(ReindexReduce("add", map, onto=True), args, node.type)
+        return node
+
+    return graph.rewritten(rule)
+
+
+def _reader_counts(graph: Graph) -> Counter[Node]:
+    return Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
 
 
 def _plain_sum(node: Node) -> IndexMap | None:

@@ -43,6 +43,8 @@ class Pool:
         self._acquire = acquire
         self._limit = limit
         self._idle: dict[int, list[Block]] = {}
+        self._owners: dict[int, Any] = {}
+        """Of every block, or the cycle collector would free one along with its `Memory`."""
         self.idle_bytes = 0
         self.used_bytes = 0
         self.peak_bytes = 0
@@ -75,6 +77,7 @@ class Pool:
                     f"with {self.used_bytes:,} in use and its cache emptied.",
                     hint="Use a smaller batch, or drop Vars that are no longer needed.",
                 ) from None
+        self._owners[block.address] = block.owner
         self.peak_bytes = max(self.peak_bytes, self.used_bytes + capacity)
         return block
 
@@ -84,13 +87,15 @@ class Pool:
         if self.idle_bytes + capacity <= self._limit:
             self.idle_bytes += capacity
             self._idle.setdefault(capacity, []).append(block)
+        else:
+            self._owners.pop(block.address, None)
 
     def release(self, capacity: int | None = None) -> None:
         """Free the idle blocks, or those of one capacity."""
-        if capacity is None:
-            self._idle, self.idle_bytes = {}, 0
-        else:
-            self.idle_bytes -= capacity * len(self._idle.pop(capacity, ()))
+        for each in list(self._idle) if capacity is None else [capacity]:
+            for block in self._idle.pop(each, ()):
+                self.idle_bytes -= each
+                self._owners.pop(block.address, None)
 
 
 class Arena:

@@ -16,6 +16,7 @@ from jitloom._engine.handles.records import (
     Tracked,
     ancestry,
     output_records,
+    taped,
 )
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import Call, call_for
@@ -150,5 +151,5 @@ class _Walk:
         outputs = record(call, values, self.device, site)
         if not self.differentiable or not any(outputs):
             return [out and (out, STOPPED) for out in outputs]
-        records = output_records(Record(call, histories, values, outputs))
+        records = taped(call, histories, values, outputs)
         return [out and (out, history) for out, history in zip(outputs, records, strict=True)]

@@ -10,7 +10,7 @@ from weakref import ref
 from numpy.typing import NDArray
 
 from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
-from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_records
+from jitloom._engine.handles.records import STOPPED, Record, Tracked, taped
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.composite import Attributes, Composite
@@ -120,7 +120,7 @@ class Handle:
         elif history.stopped or not keep_history or not GRAD.enabled:
             history = Record()
         else:
-            history = Record(call_for(identity, (value.type,), ()), (history,), (value,), (value,))
+            (history,) = taped(call_for(identity, (value.type,), ()), [history], [value], [value])
         self._rebind(value, history)
 
     def _stop_gradient(self) -> None:
@@ -205,7 +205,7 @@ def apply(
     if not GRAD.enabled:
         histories = [STOPPED] * len(outputs)
     elif is_tracked:
-        histories = output_records(Record(call, parents, values, outputs))
+        histories = taped(call, parents, values, outputs)
     elif any(isinstance(x, Handle) and x._stored.type.dtype.is_float for x in operands):
         histories = [STOPPED] * len(outputs)
     else:  # made from no float array at all, so it starts a history

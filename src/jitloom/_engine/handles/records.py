@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.runtime.value import Value, next_serial, type_only
 
 Tracked: TypeAlias = "tuple[Value, Record]"
 Rule: TypeAlias = "Callable[[list[Tracked | None]], Sequence[Tracked | None]]"
@@ -47,6 +47,16 @@ class Record:
 
 STOPPED = Record()
 STOPPED.stopped = True
+
+
+def taped(
+    call: Call, parents: Sequence[Record], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> list[Record]:
+    """A record for each output of `call`."""
+    if call.is_linear:
+        inputs = [value and type_only(value) for value in inputs]
+        outputs = [value and type_only(value) for value in outputs]
+    return output_records(Record(call, parents, inputs, outputs))
 
 
 def output_records(step: Record) -> list[Record]:

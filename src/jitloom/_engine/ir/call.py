@@ -12,9 +12,9 @@ from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import CAST, Elementwise
-from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter
-from jitloom._engine.ir.reindex import Reindex
+from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE, Elementwise
+from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
+from jitloom._engine.ir.reindex import Reindex, ReindexReduce
 from jitloom._engine.ir.sizes import compile_sizes
 from jitloom._engine.ir.specialize import SizeCache
 
@@ -42,14 +42,15 @@ class _Signature:
     used: tuple[int, ...]
     forwarded: tuple[int | None, ...] | None
     kind: Literal["view", "pointwise", "other"]
+    is_linear: bool
 
 
 class Call:
     """Calls are interned, so a plan's key can hold them by identity."""
 
     __slots__ = (
-        "attributes", "backward", "forwarded", "has_0d_output", "kind", "op", "operands",
-        "outputs", "returns_tuple", "sizes", "structure", "used", "uses_all",
+        "attributes", "backward", "forwarded", "has_0d_output", "is_linear", "kind", "op",
+        "operands", "outputs", "returns_tuple", "sizes", "structure", "used", "uses_all",
     )  # fmt: skip
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
@@ -78,6 +79,8 @@ class Call:
         self.forwarded = signature.forwarded
         """If each output is just an operand or None, which one; then nothing needs recording."""
         self.kind = signature.kind
+        self.is_linear = signature.is_linear
+        """Whether its gradient reads none of its float arrays, nor its outputs."""
         self.structure: CallStructure = op, hollowed, outlines, self.used
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
@@ -129,6 +132,7 @@ def _summarise(body: Body) -> _Signature:
         if forwards
         else None,
         kind=_kind(body.nodes),
+        is_linear=_is_linear(body.nodes),
     )
 
 
@@ -143,3 +147,25 @@ def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:
     if not computing:
         return "view"
     return "pointwise" if all(isinstance(n.primitive, Elementwise) for n in computing) else "other"
+
+
+def _is_linear(nodes: list[Node]) -> bool:
+    varying: set[Node] = set()
+    for node in nodes:
+        primitive, moved = node.primitive, [arg in varying for arg in node.args]
+        if isinstance(primitive, Parameter) and node.dtype.is_float and not node.type.weak:
+            varying.add(node)
+        elif any(moved):
+            if isinstance(primitive, ReindexReduce):
+                keeps = primitive.op in ("add", "set")
+            elif primitive is MUL or primitive is DIV:
+                keeps = not all(moved) and (primitive is MUL or moved[0])
+            else:
+                keeps = isinstance(primitive, Reindex | Stored) or primitive in _LINEAR
+            if not (keeps and node.dtype.is_float):
+                return False
+            varying.add(node)
+    return True
+
+
+_LINEAR = ADD, SUB, NEG, CAST, WHERE

@@ -85,6 +85,13 @@ def computed(memory: Any, type: ArrayType, order: Order, device: Device) -> Valu
     return value
 
 
+def type_only(value: Value) -> Value:
+    """Stands in for a float array whose elements will not be read, so that they can be freed."""
+    if value.type.weak or not value.type.dtype.is_float:
+        return value
+    return Value(None, (), value.type, value.device, value.site)
+
+
 def number(scalar: Scalar, device: Device) -> Value:
     kind = type(scalar)
     if kind is int and not -(1 << 63) <= scalar < 1 << 63:

@@ -95,7 +95,7 @@ class Owned:
 
     def __del__(self) -> None:
         # A destructor cannot raise. A failure here is sticky, and the next checked call reports it.
-        if self._getpid() == self._driver.pid:
+        if hasattr(self, "_getpid") and self._getpid() == self._driver.pid:
             self._driver.api.cuCtxSetCurrent(self._driver.context)
             self._destroy(self.handle)
 

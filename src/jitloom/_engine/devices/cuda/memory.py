@@ -61,10 +61,10 @@ class Transfers:
             gpu.cuMemcpyHtoDAsync(target.address, plain.ctypes.data, nbytes, gpu.stream)
             gpu.synchronize()
         elif nbytes:
-            staging = self._staging(nbytes)
+            staging, done = self._staging(nbytes), Event(gpu)
             host_view(staging, array.shape, dtype.numpy)[...] = array
             gpu.cuMemcpyHtoDAsync(target.address, staging.address, nbytes, gpu.stream)
-            self._in_flight.append((Event(gpu).record(), staging))
+            self._in_flight.append((done.record(), staging))
 
     def download(self, address: int, dtype: DType, count: int) -> Reading:
         gpu, nbytes = driver(), count * dtype.itemsize
@@ -74,9 +74,9 @@ class Transfers:
                 gpu.cuMemcpyDtoHAsync(array.ctypes.data, address, nbytes, gpu.stream)
                 gpu.synchronize()
             return Reading(array)
-        staging = self._staging(nbytes)
+        staging, done = self._staging(nbytes), Event(gpu)
         gpu.cuMemcpyDtoHAsync(staging.address, address, nbytes, gpu.stream)
-        self._in_flight.append((Event(gpu).record(), staging))
+        self._in_flight.append((done.record(), staging))
         return _PinnedReading(*self._in_flight[-1], host_view(staging, count, dtype.numpy))
 
 

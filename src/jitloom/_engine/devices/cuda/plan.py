@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from itertools import islice, pairwise
 from typing import Any
@@ -25,6 +25,7 @@ from jitloom._engine.devices.cuda.steps import KernelStep, LibraryStep
 from jitloom._engine.devices.pool import Arena, Memory
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.devices.timing import report_timings
+from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.graph import Graph
@@ -86,7 +87,11 @@ class CudaPlan(CompiledPlan):
 
     def bind(self, sizes: Sequence[int]) -> Run:
         driver()
-        return _Bound(self, sizes).run
+        try:
+            return _Bound(self, sizes).run
+        except OutOfMemoryError:  # loading kernels and starting a library allocate too
+            self.runner.pool.release()
+            return _Bound(self, sizes).run
 
 
 class _Numbers:
@@ -201,7 +206,8 @@ class _Bound:
         is_worthwhile = len(queues) >= LEAST_STEPS_FOR_A_GRAPH and len(self.graphs) < MAX_GRAPHS
         if queues is self.queues and is_worthwhile:
             if frame in self.seen:
-                stretches = self.graphs[frame] = [_captured(gpu, each) for each in stretches]
+                with suppress(OutOfMemoryError):  # a graph only saves time
+                    stretches = self.graphs[frame] = [_captured(gpu, each) for each in stretches]
             self.seen.put(frame, True)
         return stretches
 
