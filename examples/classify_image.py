@@ -1,6 +1,6 @@
 """Say what a photograph shows, with a pretrained ResNet-18.
 
-Needs `pip install 'jitloom[hub]'`. The first run downloads 47 MB from the Hugging Face Hub.
+Needs `pip install huggingface_hub`. The first run downloads 47 MB from the Hugging Face Hub.
 """
 
 import argparse

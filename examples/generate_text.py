@@ -1,6 +1,6 @@
 """Continue a text with DistilGPT2, through a GPT-2 with a key-value cache.
 
-Needs `pip install 'jitloom[hub]' 'tokenizers>=1'`. The first run downloads 353 MB from the
+Needs `pip install huggingface_hub 'tokenizers>=1'`. The first run downloads 353 MB from the
 Hugging Face Hub.
 """
 

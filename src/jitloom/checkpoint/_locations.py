@@ -35,7 +35,7 @@ class OnHub:
             import huggingface_hub  # noqa: PLC0415 - an extra
         except ImportError as error:
             raise CheckpointError(
-                "hf:// needs the package huggingface_hub.", hint="Run: pip install 'jitloom[hub]'"
+                "hf:// needs the package huggingface_hub.", hint="Run: pip install huggingface_hub"
             ) from error
         try:
             return Path(

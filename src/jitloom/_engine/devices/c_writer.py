@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from jitloom._engine.compiler.nest import Nest
+from jitloom._engine.compiler.nest import Nest, Store
 from jitloom._engine.compiler.terms import Buffer, Check, Data, Term, Total
 from jitloom._engine.devices.compiled import Argument, Shifted
 from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, UINT8, UINT16, DType, Scalar
@@ -76,6 +76,9 @@ class NestWriter(ABC):
     @abstractmethod
     def compute(self, term: Term) -> str:
         """Write the statements that compute `term`, and return its name."""
+
+    @abstractmethod
+    def store(self, store: Store) -> None: ...
 
     @abstractmethod
     def varying_atom(self, atom: Axis | Data) -> str: ...
@@ -145,6 +148,13 @@ class NestWriter(ABC):
 
         for root in roots:
             visit(root)
+
+    def write_stores(self, stores: Sequence[Store]) -> None:
+        # Every load comes before the first store, which may overwrite its buffer.
+        for term in (term for store in stores for term in store.inputs):
+            self.value(term)
+        for store in stores:
+            self.store(store)
 
     def index(self, index: Index) -> str:
         return spell(index, self._atom)

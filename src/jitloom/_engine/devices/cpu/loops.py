@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitloom._engine.compiler.nest import Nest, Store, Sweep
+from jitloom._engine.compiler.nest import Nest, Sweep
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Substitution, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
@@ -157,13 +157,6 @@ class _LoopWriter(LaneWriter):
         for sweep in self.nest.sweeps:
             self.write_sweep(sweep)
         self.write_stores([store for store in self.nest.stores if not store.is_per_element])
-
-    def write_stores(self, stores: Sequence[Store]) -> None:
-        # Every load comes before the first store, which may overwrite its buffer.
-        for term in (term for store in stores for term in store.inputs):
-            self.value(term)
-        for store in stores:
-            self.store(store)
 
     def write_sweep(self, sweep: Sweep) -> None:
         nest = self.nest

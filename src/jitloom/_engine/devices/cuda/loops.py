@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitloom._engine.compiler.nest import Nest, Store, Sweep
+from jitloom._engine.compiler.nest import Nest, Sweep
 from jitloom._engine.compiler.terms import Buffer, Check, Total
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, short_name
@@ -123,13 +123,6 @@ class _KernelWriter(LaneWriter):
         elif stores:
             with self.block("if (member == 0)"):
                 self.write_stores(stores)
-
-    def write_stores(self, stores: Sequence[Store]) -> None:
-        # Every load comes before the first store, which may overwrite its buffer.
-        for term in (term for store in stores for term in store.inputs):
-            self.value(term)
-        for store in stores:
-            self.store(store)
 
     def write_sweep(self, sweep: Sweep) -> None:
         roots = [t.args[0] for t in sweep.totals] + [x for s in sweep.stores for x in s.inputs]
