@@ -119,7 +119,7 @@ def test_dlpack_both_ways(dtype):
     assert_array_equal(jt.from_dlpack(torch.tensor(data).t()).numpy(), data.T, strict=True)
 
 
-def test_an_export_shares_until_the_var_is_assigned(device):
+def test_a_host_export_shares_until_the_var_is_assigned():
     x = jt.zeros(2)
     tensor, copied = torch.from_dlpack(x), np.from_dlpack(x).copy()
     tensor[0] = 3
