@@ -1,6 +1,7 @@
 """A just-in-time deep-learning framework: array code, differentiated, fused and compiled."""
 
-from jitloom import init, nn, optim
+import typing as _typing
+
 from jitloom._alias import alias
 from jitloom._engine.errors import (
     AxisError,
@@ -14,6 +15,7 @@ from jitloom._engine.errors import (
     ShapeError,
 )
 from jitloom._on_demand import attribute as __getattr__
+from jitloom._on_demand import names as __dir__
 from jitloom._var.custom_code import code
 from jitloom._var.custom_ops import compile_custom_op, compile_custom_ops
 from jitloom._var.dtypes import NanoString
@@ -52,5 +54,8 @@ from jitloom.insight._memory import (
     number_of_lived_vars,
 )
 from jitloom.insight._profiler import profiler
-from jitloom.nn import Module
-from jitloom.nn._module import make_module
+
+if _typing.TYPE_CHECKING:  # at run time these are imported when first asked for
+    from jitloom import init, nn, optim
+    from jitloom.nn import Module
+    from jitloom.nn._module import make_module

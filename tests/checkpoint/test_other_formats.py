@@ -161,7 +161,7 @@ def test_the_hub_serves_an_index_and_its_shards(tmp_path, monkeypatch):
 
 def test_addresses_that_cannot_be_served(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(jt.CheckpointError, match=r"jitloom\[hub\]"):
+    with pytest.raises(jt.CheckpointError, match="pip install huggingface_hub"):
         jt.load("hf://owner/name/file")
     for address in ("hf://owner/name", "jittorhub://resnet18.pkl"):
         with pytest.raises(jt.CheckpointError, match="hf://owner/name/file"):
