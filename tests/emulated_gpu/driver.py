@@ -9,7 +9,7 @@ from dataclasses import replace
 from cuda.bindings import driver as real
 
 from emulated_gpu.bindings import Bindings, gives
-from emulated_gpu.host_compiler import MAGIC
+from emulated_gpu.host_compiler import MAGIC, MAX_SHARED_BYTES
 from emulated_gpu.memory import Span
 from emulated_gpu.modules import MAX_WORDS, Function, Module, load_module
 from emulated_gpu.rules import Refusal, Violation, require
@@ -17,7 +17,6 @@ from emulated_gpu.streams import Event, Graph, GraphExec, Stream, Work
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
-MAX_SHARED_BYTES = 48 << 10
 POLLS_UNTIL_DONE = 8
 """Work that is only ever polled must finish too."""
 ATTRIBUTES = {
@@ -194,6 +193,14 @@ class Driver:
         require(not target.overlaps(source), "INVALID_VALUE", "the two sides do not overlap")
         self._copy(self._stream(stream), target, source.bytes, [target, source])
 
+    def cuMemcpyAsync(self, to, start, nbytes, stream):
+        heap = self.machine.memory
+        sides = ["D" if heap.holds_address(int(each)) else "H" for each in (start, to)]
+        if "D" in sides:
+            getattr(self, "cuMemcpy{}to{}Async".format(*sides))(to, start, nbytes, stream)
+        else:
+            self._copy(self._stream(stream), Span(to, nbytes), Span(start, nbytes).bytes, [])
+
     def cuMemsetD8Async(self, to, byte, count, stream):
         target = Span(int(to), count)
         self._copy(self._stream(stream), target, lambda: byte, [target])
@@ -266,6 +273,11 @@ class Driver:
         require(name.decode() in found.table, "NOT_FOUND", "the module has the kernel")
         return real.CUfunction(self.machine.register(Function(found, name.decode())))
 
+    def cuFuncSetAttribute(self, kernel, attribute, value):
+        assert attribute.name == "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"
+        require(value <= MAX_SHARED_BYTES, "INVALID_VALUE", "the GPU has so much shared memory")
+        self.machine.find(kernel, Function, "INVALID_HANDLE").most_shared_bytes = value
+
     def cuLaunchKernel(self, kernel, gx, gy, gz, bx, by, bz, shared_bytes, stream, given, extra):
         machine, grid, block = self.machine, (gx, gy, gz), (bx, by, bz)
         function = machine.find(kernel, Function, "INVALID_HANDLE")
@@ -273,7 +285,7 @@ class Driver:
         for holds, rule in (
             (all(1 <= n <= most for n, most in limits), f"{grid} x {block} is within the limits"),
             (math.prod(block) <= function.most_threads, "the block is within the launch bounds"),
-            (shared_bytes <= MAX_SHARED_BYTES, "a block has at most 48 KiB of shared memory"),
+            (shared_bytes <= function.most_shared_bytes, "shared memory over 48 KiB is asked for"),
             (sum(function.sizes) <= 8 * MAX_WORDS, "the parameters take at most 4 KiB"),
             (not extra, "the parameters are given once"),
         ):

@@ -12,6 +12,7 @@ from jitloom._engine.devices.disk_cache import digest, kernel_cache
 
 HERE = Path(__file__).parent
 MAGIC = b"emulated cubin\n"
+MAX_SHARED_BYTES = 227 << 10
 _KERNEL_OPTIONS = (
     "-O0", "-ffp-contract=off", "-fno-exceptions", "-fno-gnu-unique", "-fno-plt",
     "-fno-asynchronous-unwind-tables", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error",
@@ -20,6 +21,7 @@ _KERNEL_OPTIONS = (
 _KERNEL = re.compile(
     r'extern "C"\s+__global__\s+void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s*)?(\w+)\s*\(([^)]*)\)'
 )
+_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+([^;\[]+?)\s+(\w+)\s*\[\s*\]")
 _WORD = re.compile(r"\*|^\s*[iu]64\s")
 
 
@@ -69,6 +71,9 @@ def compile_module(text, expressions=()):
     gets an adapter, which takes longer to compile.
     """
     table, adapted = {}, {lowered_name(n): each for n, each in enumerate(expressions)}
+    text, count = _DYNAMIC_SHARED.subn(r"\1 *const \2 = (\1 *)emulated_dynamic_shared", text)
+    if count:
+        text = f"alignas(16) static char emulated_dynamic_shared[{MAX_SHARED_BYTES}];\n{text}"
     for bound, name, listed in _KERNEL.findall(text):
         parameters = [each for each in listed.split(",") if each.strip()]
         table[name] = {"most_threads": int(bound or 1024)}

@@ -40,6 +40,7 @@ class Function:
     def __init__(self, module, name):
         entry = module.table[name]
         self.name, self.module, self.most_threads = name, module, entry["most_threads"]
+        self.most_shared_bytes = 48 << 10
         self.takes_words = "words" in entry
         if self.takes_words:
             self.address = ctypes.cast(module.library[name], ctypes.c_void_p).value

@@ -2,21 +2,18 @@
 
 from contextlib import contextmanager
 
+from jitloom._engine.handles.fetches import FETCHES
 from jitloom._engine.handles.upkeep import UPKEEP
-from jitloom._engine.runtime import plans
-
-
-def _forget_plans():
-    for cache in (plans.WIRINGS, plans._PLANS, plans._SAVED):
-        cache.clear()
+from jitloom._engine.runtime.plans import clear_plans
 
 
 @contextmanager
 def isolated_runtime():
-    _forget_plans()
+    clear_plans()
     try:
         yield
     finally:
         UPKEEP.recent.clear()  # or a later `sync_all` would ask for the device that has gone
         UPKEEP.postpone()
-        _forget_plans()
+        FETCHES._waiting.clear()
+        clear_plans()

@@ -1,0 +1,231 @@
+"""Generated kernels against the reference device, at sizes that the op tables do not reach."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+from cuda_kernels import assert_nvrtc_compiles, planning_only, run_emulated
+from op_table import TOLERANCES
+from random_programs import compare_with_reference
+
+import jitloom as jt
+from jitloom import nn
+from jitloom._engine.devices.cuda import loops
+from jitloom._engine.runtime.plans import clear_plans
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
+
+
+class Data:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def normal(self, *shape, dtype="float32"):
+        return jt.array(self.rng.standard_normal(shape), dtype)
+
+    def whole(self, low, high, *shape, dtype="int32"):
+        return jt.array(self.rng.integers(low, high, shape), dtype)
+
+
+def elementwise(data, length, dtype):
+    x, y = (data.normal(length, dtype=dtype) for _ in range(2))
+    return [(x * y + 1).tanh(), x > y, (x * 0 + 7).cast("int8"), x[1:] + y[:-1]]
+
+
+def broadcasts(data, rows, columns, dtype):
+    x, bias = data.normal(rows, columns, dtype=dtype), data.normal(columns, dtype=dtype)
+    return [x + bias, x.transpose() * 2, nn.pad(x, (4, 4, 1, 0)) + 1, x[:, ::-1] - x[:, :1]]
+
+
+def reductions(data, shape, axes, dtype="float32"):
+    x = data.normal(*shape, dtype=dtype)
+    return [x.mean(axes), x.max(axes), (x > 0).sum(axes), (x > 3).any(axes)]
+
+
+def rows(data, count, length, dtype="float32"):
+    x = data.normal(count, length, dtype=dtype)
+    y, z = nn.softmax(x, 1), nn.layer_norm(x, (length,))
+    return [y * length, z, jt.grad(z * x.detach().sin(), x), *x.argmax(1)]
+
+
+def batch_norm(data, shape):
+    x = data.normal(*shape)
+    y = nn.BatchNorm(shape[1])(x)
+    return [y, jt.grad(y * x.detach().sin(), x)]
+
+
+def scatters(data, dtype):
+    """Small whole numbers, whose sums are exact in any order."""
+    positions = data.whole(0, 37, 3000)
+    x = data.whole(-1 if dtype != "uint8" else 0, 2, 3000, 3, dtype=dtype)
+    scatter = partial(
+        x.reindex_reduce, shape=[37, 3], indexes=["@e0(i0)", "i1"], extras=[positions]
+    )
+    return [scatter("add"), scatter("maximum"), scatter("minimum"), (x + 1)[positions]]
+
+
+def embedding(data, dtype):
+    table = data.normal(50, 64, dtype=dtype)
+    y = nn.embedding(data.whole(0, 50, 8, 40), table)
+    return [y, jt.grad(y * y, table)]
+
+
+def sorts(data, count, length, dtype):
+    x = data.whole(-40, 40, count, length, dtype=dtype)
+    if dtype in FLOATS:
+        x = x / (x % 7).abs().minimum(1)  # infinities and NaN
+    return [*x.argsort(1), *x.argsort(1, descending=True)]
+
+
+def scans(data, count, length, dtype):
+    x = data.whole(-1, 2, count, length, dtype=dtype)
+    return [x.cumsum(1), x.cumsum(0), (x.abs() * 2 - 1).cumprod(1), x.nonzero()]
+
+
+def products(data, dtype):
+    a, b = data.normal(3, 20, 24, dtype=dtype), data.normal(3, 24, 16, dtype=dtype)
+    results = [a @ b, a @ a.transpose(1, 2), a.transpose(1, 2) @ a, a[:, 1:, 3:] @ b[0, 3:, 1:]]
+    return [*results, *jt.grad(results[0], [a, b])]
+
+
+def convolutions(data, dtype):
+    x, w = data.normal(2, 8, 11, 10, dtype=dtype), data.normal(12, 4, 3, 2, dtype=dtype)
+    y = nn.conv2d(x, w, None, (2, 1), (1, 2), (1, 2), groups=2)
+    return [y, *jt.grad(y * y, [x, w])]
+
+
+def random_numbers(data):
+    jt.seed(3)
+    return [jt.rand(5000), jt.randn(70, 90), jt.randint(0, 1000, (4099,))]
+
+
+def each_of(program, *arguments):
+    return [(program, *each) for each in arguments]
+
+
+GROUPS = {
+    "elementwise": [
+        *each_of(elementwise, *[(8203, dtype) for dtype in FLOATS]),
+        *each_of(broadcasts, (130, 64, "float32"), (67, 126, "float16"), (100, 88, "bfloat16")),
+        (random_numbers,),
+    ],
+    "sizes that change": [
+        *each_of(elementwise, *[(n, "float32") for n in (5000, 6001, 7002, 3)]),
+        *each_of(reductions, *[((n,), [0]) for n in (10, 70_001, 33, 5000)]),
+        *each_of(rows, (5, 64), (7, 132), (3, 4100), (2, 7)),
+    ],
+    "reductions along rows": each_of(
+        reductions,
+        ((301, 3), [1]), ((35, 64), [1]), ((19, 100), [1]), ((5, 1000), [1]), ((3, 9001), [1]),
+        ((140_000,), [0]), ((2, 50_003), [1]), ((9, 2048), [1], "float16"),
+        ((4, 40_000), [1], "bfloat16"), ((6, 700), [1], "float64"),
+    ),
+    "reductions down columns": each_of(
+        reductions,
+        ((12, 300), [0]), ((200, 33), [0]), ((3001, 20), [0]), ((40, 4096), [0]),
+        ((16, 5, 30, 30), [0, 2, 3]), ((1030, 24), [0], "float16"), ((90, 50), [0], "float64"),
+    ),
+    "dependent reductions": [
+        *each_of(rows, (33, 10), (9, 768), (2, 5001), (6, 512, "float16"), (6, 96, "bfloat16")),
+        *each_of(batch_norm, ((8, 6, 20, 20),), ((700, 12),)),
+    ],
+    "scatters": [
+        *each_of(scatters, *[(dtype,) for dtype in FLOATS + INTEGERS]),
+        *each_of(embedding, ("float32",), ("float16",), ("bfloat16",)),
+    ],
+    "sorts and scans": [
+        *each_of(sorts, (5, 100, "float32"), (2, 1000, "int64"), (1, 4500, "float16")),
+        *each_of(scans, (5, 100, "float32"), (2, 3000, "int32"), (2, 9000, "float64")),
+        (scans, 3, 60, "bfloat16"),
+    ],
+    "libraries": [(program, dtype) for program in (products, convolutions) for dtype in FLOATS],
+}  # fmt: skip
+
+
+def compare(program, *arguments):
+    results = program(Data(), *arguments)
+    jt.sync(results)
+    with jt.flag_scope(device="reference"):
+        expected = [each.numpy() for each in program(Data(), *arguments)]
+    for number, (result, want) in enumerate(zip(results, expected, strict=True)):
+        got = result.numpy()
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if result.dtype.is_float():
+            got, want = got.astype(np.float64), want.astype(np.float64)
+            tolerance = TOLERANCES[str(result.dtype)]
+            least = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, tolerance, least, err_msg=f"result {number}")
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=f"result {number}")
+
+
+def compare_at_fixed_sizes(program, *arguments):
+    clear_plans()  # or an earlier case of the same structure would make the sizes symbolic
+    compare(program, *arguments)
+
+
+@pytest.fixture(scope="module", params=GROUPS)
+def outcome(request):
+    cases = GROUPS[request.param]
+    check = compare if request.param == "sizes that change" else compare_at_fixed_sizes
+    return run_emulated({f"{c[0].__name__}{c[1:]}": partial(check, *c) for c in cases})
+
+
+def test_kernels_match_the_reference(outcome):
+    outcome.raise_failures()
+
+
+def test_kernels_compile(outcome):
+    assert_nvrtc_compiles(outcome.sources, optimised=False)
+
+
+@pytest.mark.parametrize(
+    ("group", "signs"),
+    [
+        ("elementwise", ["load_pack<4>", "load_pack<8>", "store_pack", "index_t rest"]),
+        ("reductions along rows", ["neighbours<(2|4|8|16)>", "<32>", "<1024>", "part"]),
+        ("reductions down columns", ["total_of_column", "part"]),
+        ("scatters", ["atomicAdd", "update_atomically"]),
+    ],
+)
+def test_the_sizes_reach_each_kind_of_kernel(group, signs):
+    with planning_only() as sources:
+        for program, *arguments in GROUPS[group]:
+            clear_plans()
+            jt.sync(program(Data(), *arguments))
+    text = "".join(source.text for source in sources)
+    assert [sign for sign in signs if not re.search(sign, text)] == []
+
+
+def random_programs(seeds, size_seeds=1):
+    return {
+        f"program {seed}, sizes {sizes}": partial(compare_with_reference, "cuda", seed, sizes)
+        for seed in seeds
+        for sizes in range(size_seeds)
+    }
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_random_programs(first):
+    run_emulated(random_programs(range(first, first + 20))).raise_failures()
+
+
+def test_random_programs_as_sizes_change():
+    run_emulated(random_programs(range(1000, 1008), size_seeds=4)).raise_failures()
+
+
+def test_random_programs_with_64_bit_indices(monkeypatch):
+    monkeypatch.setattr(loops, "_is_narrow", lambda nest: False)
+    outcome = run_emulated(random_programs(range(60, 70)))
+    outcome.raise_failures()
+    assert any("namespace wide" in source.text for source in outcome.sources)
+
+
+def test_arrays_of_billions_of_elements_get_64_bit_indices():
+    with planning_only() as sources:
+        x = jt.ones(1 << 16, 3 << 14).sync()
+        jt.sync([x.transpose() + 1, x.sum(1), nn.softmax(x, 1)])
+    assert all("namespace wide" in source.text for source in sources)
+    assert_nvrtc_compiles(sources)

@@ -1,0 +1,247 @@
+"""Transfers, memory and failures, on the emulated GPU."""
+
+import importlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cuda_kernels import require_nvrtc
+from emulated_gpu import new_gpu
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitloom as jt
+from jitloom import nn
+from jitloom._engine.devices import device_named
+from jitloom._engine.devices.cuda import libraries, memory, nvrtc
+from jitloom._engine.errors import CompileError, DeviceError, OutOfMemoryError
+
+MB = 1 << 20
+REMEDY = r'pip install "\.\[cuda\]"'
+load_bindings, load_library = libraries.bindings.__wrapped__, libraries.shared_library.__wrapped__
+
+
+def ramp(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape) % 7
+
+
+def test_uploads_do_not_wait_and_keep_what_they_were_given(emulated_gpu):
+    host, uploaded = np.zeros(1000, np.float32), []
+    for n in range(40):
+        host[:] = n
+        uploaded.append(jt.array(host))
+    assert not emulated_gpu.calls["cuStreamSynchronize"]
+    assert any(stream.waiting for stream in emulated_gpu.streams)
+    assert [each.numpy().mean() for each in uploaded] == list(range(40))
+
+
+def test_staging_memory_is_bounded_and_large_arrays_go_without(emulated_gpu, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_PINNED_BYTES", 8192)
+    arrays = [ramp(n) + k for k in range(30) for n in (2000, 3000)]
+    uploaded = [jt.array(each) for each in arrays]
+    assert emulated_gpu.pinned.used <= 4 * 8192
+    for result, array in zip(uploaded, arrays, strict=True):
+        assert_array_equal(result.numpy(), array)
+
+
+def test_empty_arrays_reach_no_copy_and_no_launch(emulated_gpu):
+    x = jt.array(np.zeros((0, 3), np.float32))
+    assert (x + 1).numpy().shape == (0, 3)
+    assert_array_equal((x.transpose() @ x).numpy(), np.zeros((3, 3)))
+
+
+def test_fetch_does_not_wait_and_gives_the_value_of_its_moment(emulated_gpu):
+    x, seen = jt.array(ramp(8)), []
+    for _ in range(3):
+        x += 1
+        jt.fetch(x, seen.append)
+    assert seen == []
+    jt.sync_all(True)
+    assert_array_equal(seen, [ramp(8) + n for n in (1, 2, 3)])
+
+
+def test_vars_move_between_the_host_and_the_gpu(emulated_gpu):
+    with jt.flag_scope(device="reference"):
+        x = (jt.array(ramp(3, 4)).transpose() + 1).sync()
+    y = (x * 2).sync()
+    with jt.flag_scope(device="reference"):
+        assert_array_equal((y + x).numpy(), 3 * (ramp(3, 4).T + 1))
+
+
+def test_threads_use_the_gpu_at_once(emulated_gpu):
+    def work(n):
+        a = jt.array(ramp(6, 6) + n)
+        return [((a @ a).maximum(k) @ a).numpy() for k in range(8)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for n, results in enumerate(pool.map(work, range(8))):
+            a = ramp(6, 6) + n
+            assert_array_equal(results, [np.maximum(a @ a, k) @ a for k in range(8)])
+
+
+def test_cached_memory_is_freed_before_an_allocation_fails(emulated_gpu):
+    emulated_gpu.memory.limit = 10 * MB
+    for megabytes in (6, 7, 8):
+        assert jt.array(np.ones(megabytes * MB, np.uint8)).numpy().all()
+    assert emulated_gpu.calls["cuMemFree"] == 2
+
+
+def test_out_of_memory_gives_the_sizes_and_leaves_the_process_usable(emulated_gpu):
+    emulated_gpu.memory.limit = 10 * MB
+    kept = jt.array(ramp(MB))
+    with pytest.raises(OutOfMemoryError, match=r"allocate 8,388,608 bytes, with 4,19\d,\d+ in use"):
+        jt.array(ramp(2 * MB))
+    too_large = jt.concat([kept, kept]) + 1
+    with pytest.raises(OutOfMemoryError, match="8,388,608"):
+        too_large.sync()
+    assert (kept + 1).max().item() == 7
+    emulated_gpu.memory.limit = 20 * MB
+    assert_array_equal(too_large.numpy(), np.tile(ramp(MB), 2) + 1)
+
+
+def test_cached_memory_is_freed_for_a_librarys_workspace(emulated_gpu):
+    a = jt.array(ramp(4, 4))
+    jt.array(np.zeros(40 * MB, np.uint8))
+    emulated_gpu.memory.limit = 50 * MB
+    assert_array_equal((a @ a).numpy(), ramp(4, 4) @ ramp(4, 4))
+
+
+def every_kind_of_work():
+    """Enough rounds for a graph to be captured and replayed."""
+    x, w = jt.array(ramp(2, 3, 6, 6)), jt.array(ramp(4, 3, 3, 3))
+    rows = jt.array([1, 0, 1])
+    for _ in range(6):
+        y = nn.conv2d(x, w)[rows].reshape(3, -1) / 64
+        result = (y @ y.transpose() + 1).log().numpy()
+    return result
+
+
+DRIVER_CALLS = [
+    "cuModuleLoadData", "cuModuleGetFunction", "cuMemAlloc", "cuMemHostAlloc", "cuMemcpyHtoDAsync",
+    "cuMemcpyDtoHAsync", "cuMemsetD8Async", "cuLaunchKernel", "cuEventCreate", "cuEventRecord",
+    "cuEventQuery", "cuEventSynchronize", "cuStreamBeginCapture", "cuGraphInstantiate",
+    "cuGraphLaunch",
+]  # fmt: skip
+CUBLAS_CALLS = [
+    "cublasCreate_v2", "cublasSetStream_v2", "cublasSetWorkspace_v2", "cublasSetMathMode",
+    "cublasGemmStridedBatchedEx",
+]  # fmt: skip
+CUDNN_CALLS = [
+    "cudnnCreate", "cudnnSetStream", "cudnnCreateTensorDescriptor", "cudnnSetTensorNdDescriptor",
+    "cudnnSetFilterNdDescriptor", "cudnnSetConvolutionNdDescriptor",
+    "cudnnGetConvolutionForwardAlgorithm_v7", "cudnnConvolutionForward",
+]  # fmt: skip
+
+
+def assert_reported_and_survived(message):
+    with pytest.raises(DeviceError, match=message):
+        every_kind_of_work()
+    with jt.flag_scope(device="reference"):
+        expected = every_kind_of_work()
+    assert_allclose(every_kind_of_work(), expected, 1e-5)
+
+
+@pytest.mark.parametrize("function", DRIVER_CALLS + CUBLAS_CALLS + CUDNN_CALLS)
+def test_a_failing_call_is_named_with_its_status(function, emulated_gpu):
+    status = "UNKNOWN" if function in DRIVER_CALLS else "INTERNAL_ERROR"
+    emulated_gpu.fail(function, status)
+    assert_reported_and_survived(f"{function} failed.*_{status}")
+
+
+def test_a_failure_during_a_capture_ends_the_capture(emulated_gpu, monkeypatch):
+    begin = emulated_gpu.driver.cuStreamBeginCapture
+
+    def begin_and_plant(stream, mode):
+        if emulated_gpu.calls["cuStreamBeginCapture"] == 1:
+            emulated_gpu.fail("cuLaunchKernel", "UNKNOWN")
+        begin(stream, mode)
+
+    monkeypatch.setattr(emulated_gpu.driver, "cuStreamBeginCapture", begin_and_plant)
+    assert_reported_and_survived("cuLaunchKernel failed")
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        ("cublasGemmStridedBatchedEx", "ALLOC_FAILED"),
+        ("cudnnConvolutionForward", "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ],
+)
+def test_a_librarys_failed_allocation_is_out_of_memory(function, status, emulated_gpu):
+    emulated_gpu.fail(function, status)
+    with pytest.raises(OutOfMemoryError, match=function):
+        every_kind_of_work()
+
+
+def test_cudnn_falls_back_to_its_next_algorithm(emulated_gpu):
+    emulated_gpu.fail("cudnnGetConvolutionForwardWorkspaceSize", "NOT_SUPPORTED")
+    assert np.isfinite(every_kind_of_work()).all()
+    assert emulated_gpu.calls["cudnnGetConvolutionForwardWorkspaceSize"] == 2
+
+
+def test_a_compile_error_carries_nvrtcs_log():
+    require_nvrtc()
+    with pytest.raises(CompileError, match='identifier "absent" is undefined'):
+        nvrtc.compile_cubin('extern "C" __global__ void k() { absent(); }', "sm_80")
+
+
+def raise_not_found(*_):
+    """As the bindings do when they cannot open their library."""
+    raise RuntimeError("Failed to dlopen")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "message"),
+    [
+        ("cuInit", raise_not_found, "No NVIDIA driver.*Install one"),
+        ("device_count", 0, "No NVIDIA GPU.*CUDA_VISIBLE_DEVICES"),
+        ("version", 12040, r"supports CUDA 12\.4.*Update it"),
+    ],
+)
+def test_an_unusable_driver_is_named_with_its_remedy(attribute, value, message):
+    with new_gpu().installed() as gpu:
+        setattr(gpu.driver, attribute, value)
+        before = jt.flags.device
+        with pytest.raises(DeviceError, match=message):
+            jt.flags.device = "cuda"
+        assert (jt.flags.device, jt.get_device_count()) == (before, 0)
+
+
+def test_missing_bindings_are_named_with_their_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    with pytest.raises(DeviceError, match=f"cuda-bindings.*{REMEDY}"):
+        load_bindings("driver")
+
+
+def test_missing_nvrtc_is_named_with_its_remedy(emulated_gpu):
+    emulated_gpu.bindings["nvrtc"].nvrtcVersion = raise_not_found
+    with pytest.raises(DeviceError, match=f"nvidia-cuda-nvrtc.*{REMEDY}"):
+        (jt.array([1.0]) + 1).sync()
+
+
+@pytest.mark.parametrize(("op", "wheel"), [(jt.matmul, "cublas"), (nn.conv2d, "cudnn-cu13")])
+def test_a_missing_library_is_named_with_its_remedy(op, wheel, emulated_gpu):
+    finder = importlib.import_module("cuda.pathfinder")
+
+    def not_found(name):
+        raise finder.DynamicLibNotFoundError(name)
+
+    x = jt.array(ramp(4, 4, 4, 4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(libraries, "shared_library", load_library)
+        patch.setattr(finder, "load_nvidia_dynamic_lib", not_found)
+        with pytest.raises(DeviceError, match=f"nvidia-{wheel} package.*{REMEDY}"):
+            op(x, x if op is jt.matmul else x[:, :, :2, :2]).sync()
+    assert (x + 1).max().item() == 7
+
+
+def test_nothing_of_the_emulation_outlasts_it():
+    device = device_named("cuda")
+    before = jt.get_device_count(), device.pool, libraries.bindings
+    with new_gpu().installed(), jt.flag_scope(device="cuda"):
+        pending = jt.array([1.0]) + 1
+        assert device.pool is not before[1]
+        assert "emulated" in device.runner.builder.identity
+    jt.sync_all()
+    assert pending.shape == (1,)
+    assert (jt.get_device_count(), device.pool, libraries.bindings) == before
