@@ -192,6 +192,7 @@ class TestWithoutGpu:
             Recorder().record(body, shape=(2, 2))
 
 
+@pytest.mark.gpu
 @pytest.mark.usefixtures("gpu")
 class TestOnGpu:
     def test_values_and_gradients_for_several_sizes(self, rng):
