@@ -110,3 +110,10 @@ def test_a_layout_is_kept_from_one_flush_to_the_next(rng):
     assert y._stored.order == (0, 2, 3, 1)
     assert nn.relu(y).sync()._stored.order == (0, 2, 3, 1)
     assert y.numpy().flags.c_contiguous
+
+
+def test_a_scatter_that_two_masks_hide_is_dropped(device):
+    scattered = jt.ones(3).reindex_reduce("add", [4], ["@e0(i0)"], extras=[jt.array([0, 0, 2])])
+    hidden = scattered.reindex([8], ["i0"]).reindex([2], ["i0+5"])
+    assert len(jt.explain(hidden).kernels) == 1
+    assert hidden.tolist() == [0, 0]

@@ -85,6 +85,17 @@ def _follows(index: Index, axis: Axis) -> bool:
     return axes_of(index) == {axis} and isinstance(stride, int) and stride != 0
 
 
+def _needed(
+    stages: list[Stage | RoutineStage], outputs: list[Buffer]
+) -> list[Stage | RoutineStage]:
+    """Composing two masks can show that a node which the graph needs is never read."""
+    live = set(outputs)
+    for stage in reversed(stages):
+        if stage.buffer in live:
+            live.update(stage.reads)
+    return [stage for stage in stages if stage.buffer in live]
+
+
 class _Lowering:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph = graph
@@ -116,6 +127,7 @@ class _Lowering:
             taken.add(buffer)
             self.result.outputs.append(buffer)
             self.result.orders.append(order(node))
+        self.result.stages = _needed(self.result.stages, self.result.outputs)
         return self.result
 
     def stage(self, node: Node) -> Buffer:
