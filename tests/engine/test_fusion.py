@@ -115,5 +115,6 @@ def test_a_layout_is_kept_from_one_flush_to_the_next(rng):
 def test_a_scatter_that_two_masks_hide_is_dropped(device):
     scattered = jt.ones(3).reindex_reduce("add", [4], ["@e0(i0)"], extras=[jt.array([0, 0, 2])])
     hidden = scattered.reindex([8], ["i0"]).reindex([2], ["i0+5"])
+    del scattered
     assert len(jt.explain(hidden).kernels) == 1
     assert hidden.tolist() == [0, 0]
