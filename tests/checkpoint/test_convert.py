@@ -52,6 +52,14 @@ def test_a_whole_module_becomes_its_state_dict(checkpoint):
     assert exactly(torch.load("out.pth", weights_only=True)) == exactly(layer.state_dict())
 
 
+def test_the_tensors_of_an_unknown_object_are_kept(checkpoint):
+    average = Settings()
+    average.shadow = [torch.ones(2)]
+    torch.save({"average": average}, checkpoint)
+    assert main(["convert", checkpoint, "out.pth"]) == 0
+    assert jt.load("out.pth")["average"]["shadow"][0].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

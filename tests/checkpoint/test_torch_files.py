@@ -79,6 +79,19 @@ def test_writing_to_one_view_leaves_the_others(device):
     assert (whole.tolist(), (part + 0).tolist()) == ((base + 100).tolist(), [-1, 3, 4, 5])
 
 
+def test_a_loaded_var_is_like_any_other(device):
+    def loaded():
+        return load_bytes(torch_bytes(torch.arange(6.0).reshape(2, 3).t()))
+
+    expected, fetched, x = [[0, 3], [1, 4], [2, 5]], [], loaded()
+    jt.fetch(loaded(), fetched.append)
+    jt.sync_all(True)
+    copy = "for (int i = 0; i < in0->num; i++) out0_p[i] = in0_p[i];"
+    copies = [jt.code(x.shape, x.dtype, [loaded()], cpu_src=copy), jt.grad(x * x / 2, x)]
+    copies += [*fetched, np.from_dlpack(loaded()), pickle.loads(pickle.dumps(loaded()))]
+    assert [each.tolist() for each in copies] == [expected] * 5
+
+
 def test_tied_weights_are_one_var():
     weight = torch.ones(2, 3)
     loaded = load_bytes(torch_bytes([weight.detach(), weight.detach(), weight.t()]))

@@ -5,6 +5,7 @@ import io
 import os
 import pathlib
 import pickle
+import re
 import sys
 import tracemalloc
 import types
@@ -176,6 +177,24 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_file_that_may_not_be_written_is_left_alone(path, monkeypatch):
+    jt.save(1, path)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write to anything
+    with pytest.raises(PermissionError, match=path.name):
+        jt.save(2, path)
+    assert jt.load(path) == 1
+
+
+def test_the_deepest_content_that_can_be_saved_can_be_loaded(path):
+    content = 0
+    for _ in range(100):
+        content = {"a": content}
+    jt.save(content, path)
+    assert jt.load(path) == content
+    with pytest.raises(jt.CheckpointError, match="limit of 100 levels"):
+        jt.save([content], path)
+
+
 def test_a_link_and_the_permissions_survive(tmp_path):
     jt.save(1, tmp_path / "real.pkl")
     (tmp_path / "real.pkl").chmod(0o640)
@@ -195,6 +214,13 @@ def test_a_description_that_does_not_fit(tmp_path):
         ]
     with pytest.raises(jt.CheckpointError, match="later release"):
         load_bytes(data.replace(b'version\\":1', b'version\\":2'))
+
+
+def test_the_examples_of_the_manual(device, tmp_path, monkeypatch):
+    page = (FIXTURES.parents[2] / "docs" / "checkpoints.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names := {})
+    assert names["saved"]["epoch"] == 3
 
 
 LARGE = np.arange(5 << 20, dtype=np.int32).reshape(2, -1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import TRUST, CheckpointError, brief, damaged
-from jitloom.checkpoint._limits import ITEM_BYTES, NAMESPACES, children, too_deep
+from jitloom.checkpoint._limits import ITEM_BYTES, NAMESPACES, children
 from jitloom.checkpoint._placeholder import Global, ModulePlaceholder, Placeholder
 
 MAX_KEY_ITEMS = 100
@@ -125,7 +125,11 @@ class Builder:
         ):
             self._brittle_links += 1
             if self._brittle_links > MAX_BRITTLE_LINKS:
-                raise too_deep()
+                raise CheckpointError(
+                    f"More than the limit of {MAX_BRITTLE_LINKS:,} deques, defaultdicts or "
+                    "object arrays directly hold another.",
+                    hint=TRUST,
+                )
 
     def _hashable(self, key: Any) -> Any:
         """`key`, once it is certain that hashing and comparing it are quick."""

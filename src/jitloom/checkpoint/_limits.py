@@ -25,7 +25,7 @@ SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
 def too_deep() -> CheckpointError:
-    return CheckpointError(f"Its containers nest deeper than the limit of {MAX_DEPTH} levels.")
+    return CheckpointError(f"The containers nest deeper than the limit of {MAX_DEPTH} levels.")
 
 
 class Budget:

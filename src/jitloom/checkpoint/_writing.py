@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -68,6 +69,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as special:  # a pipe or a device must not be renamed over
             yield special
         return
+    if target.exists() and not os.access(target, os.W_OK):  # a rename would not mind
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     temporary = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:12]}.tmp")
     try:
         with temporary.open("xb") as file:

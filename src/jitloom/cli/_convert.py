@@ -57,8 +57,12 @@ def _entry(content: Any, key: str) -> Any:
     return entries[key]
 
 
+def _has_tensors(data: Any) -> bool:
+    return any(isinstance(x, Tensor | np.ndarray | ModulePlaceholder) for x in Survey(data).leaves)
+
+
 def _without_placeholders(content: Any) -> Any:
-    """A module becomes its state dict, a kind of dict or list its items, and any other its name."""
+    """Each gives way to its state dict, its items, its data if that has tensors, or its name."""
     done: dict[int, Any] = {}
 
     def replace(node: Any, depth: int) -> Any:
@@ -72,7 +76,8 @@ def _without_placeholders(content: Any) -> Any:
         if isinstance(node, ModulePlaceholder):
             return replace(node.state_dict(), depth)
         if isinstance(node, Placeholder):
-            return replace(node.entries or node.elements or repr(node), depth)
+            data: list[Any] = [*filter(_has_tensors, (node.state, node.args)), repr(node)]
+            return replace(node.entries or node.elements or data[0], depth)
         if isinstance(node, (dict, list, *NAMESPACES)):
             items: Any = vars(node) if isinstance(node, NAMESPACES) else node
             for key in range(len(items)) if isinstance(items, list) else items:
