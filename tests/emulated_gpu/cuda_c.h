@@ -66,8 +66,11 @@ EMULATED_ATOMIC(atomicExch, float, x)
 #define isfinite __builtin_isfinite
 #define signbit __builtin_signbit
 
-#define LIBM_1(name) extern "C" { float name##f(float); double name(double); }
-#define LIBM_2(name) extern "C" { float name##f(float, float); double name(double, double); }
+/* The float forms go through double, since some of the host's are less exact than CUDA promises. */
+#define LIBM_1(name) \
+    extern "C" double name(double); inline float name##f(float x) { return name(x); }
+#define LIBM_2(name) \
+    extern "C" double name(double, double); inline float name##f(float x, float y) { return name(x, y); }
 LIBM_1(exp) LIBM_1(exp2) LIBM_1(expm1) LIBM_1(log) LIBM_1(log2) LIBM_1(log10) LIBM_1(log1p)
 LIBM_1(sin) LIBM_1(cos) LIBM_1(tan) LIBM_1(asin) LIBM_1(acos) LIBM_1(atan)
 LIBM_1(sinh) LIBM_1(cosh) LIBM_1(tanh) LIBM_1(asinh) LIBM_1(acosh) LIBM_1(atanh)
