@@ -118,3 +118,19 @@ def test_a_scatter_that_two_masks_hide_is_dropped(device):
     del scattered
     assert len(jt.explain(hidden).kernels) == 1
     assert hidden.tolist() == [0, 0]
+
+
+def test_a_short_sum_is_written_out_inside_its_reader(rng, device):
+    a, b = normal(rng, 300, 1, 3), normal(rng, 1, 400, 3)
+    nearest = (a - b).sqr().sum(2).min(1)
+    assert (len(jt.explain(nearest).kernels), jt.explain(nearest).temporary_bytes) == (1, 0)
+    want = ((a.numpy() - b.numpy()) ** 2).sum(2).min(1)
+    np.testing.assert_allclose(nearest.numpy(), want, rtol=1e-5)
+
+
+def test_a_few_rows_times_a_large_weight_do_not_copy_the_weight(rng):
+    x, weight, bias = normal(rng, 5, 70), normal(rng, 300, 70), normal(rng, 300)
+    y = nn.linear(x, weight, bias)
+    assert jt.explain(y).temporary_bytes < weight.nbytes // 8
+    want = x.numpy() @ weight.numpy().T + bias.numpy()
+    np.testing.assert_allclose(y.numpy(), want, rtol=1e-4, atol=1e-4)

@@ -26,6 +26,7 @@ from jitloom._engine.ir.node import ArrayType, Node, Primitive
 from jitloom._engine.ir.ranges import is_nonnegative, is_within
 from jitloom._engine.ir.reindex import ReindexReduce, identity_of, index, reindex
 
+LONGEST_UNROLLED = 4
 SPARSE = 8
 """A scatter stays one when the gather would visit this many times as many points."""
 
@@ -36,6 +37,14 @@ class Reduce(Primitive):
 
     op: str
     count: int
+
+
+def unrolled_length(node: Node) -> int | None:
+    """The length of a reduction that is short enough to be written out, as an element-wise op."""
+    if not isinstance(node.primitive, Reduce):
+        return None
+    length = product(node.args[0].extents[node.ndim :])
+    return length if isinstance(length, int) and length <= LONGEST_UNROLLED else None
 
 
 def as_gather(node: Node) -> Node:

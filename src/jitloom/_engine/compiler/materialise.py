@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from jitloom._engine.compiler.invert import unrolled_length
 from jitloom._engine.ir.elementwise import CAST, DEAR, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
@@ -33,7 +34,7 @@ def choose_stages(graph: Graph, forced: set[Node], recompute_limit: int) -> set[
     stages = set(forced)
     prices: dict[Node, _Price] = {}
     for node in graph.nodes:
-        inlinable = isinstance(
+        inlinable = unrolled_length(node) or isinstance(
             node.primitive, Elementwise | CheckIndex | Reindex | IndexValue | Constant
         )
         nbytes = hint(node.type.size) * node.dtype.itemsize
@@ -71,6 +72,11 @@ def _price(node: Node, args: list[_Price], nbytes: int) -> _Price:
     if node.args and node.args[0].type.size == 1 and isinstance(primitive, Reindex):
         # What is the same for every element is computed once, outside the loops.
         return _Price(reads, 0, args[0].terms, args[0].depth + 1)
+    if length := unrolled_length(node):
+        (each,) = args
+        return _Price(
+            reads, (each.cost + 1) * length, (each.terms + 1) * length, each.depth + length
+        )
     distinct = list({id(arg): arg for arg in args}.values())
     return _Price(
         reads,

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.invert import Reduce
+from jitloom._engine.compiler.invert import Reduce, unrolled_length
 from jitloom._engine.compiler.layout import Layouts, offset_in
 from jitloom._engine.compiler.materialise import choose_stages
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Data, Load, Term, make
 from jitloom._engine.ir.algebra import NEVER, coordinates, indices, mask_of, rewrite
 from jitloom._engine.ir.dtypes import BOOL
-from jitloom._engine.ir.elementwise import AND, CAST, INVERT, CheckIndex, Elementwise
+from jitloom._engine.ir.elementwise import AND, CAST, INVERT, OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Axis, Index, Lookup, Mask, axes_of, product, stride_along
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import Constant, Node, Parameter, Primitive, Stored
@@ -41,11 +42,11 @@ class Stage:
     colliding: tuple[Axis, ...] = ()
     """The axes of a scatter that must run in turn, since two of their points may hit one place."""
 
-    @cached_property
+    @functools.cached_property
     def terms(self) -> list[Term]:
         return terms.walk([self.value, *terms.data_in((self.offset, *self.mask))])
 
-    @cached_property
+    @functools.cached_property
     def loads(self) -> list[Load]:
         return [term for term in self.terms if isinstance(term, Load)]
 
@@ -136,11 +137,11 @@ class _Lowering:
                 buffer = self.pointwise(node.args[0], node)
                 buffer.is_barrier |= order is None
                 return buffer
-            case Reduce(op=op):
+            case Reduce(op=op) if not unrolled_length(node):
                 return self.reduction(node, op)
             case ReindexReduce() as scatter:
                 return self.scatter(node, scatter)
-            case Elementwise() | CheckIndex() | Reindex() | IndexValue() | Constant():
+            case Elementwise() | CheckIndex() | Reindex() | IndexValue() | Constant() | Reduce():
                 return self.pointwise(node, node)
         buffer = Buffer(node.dtype, node.type.size)
         self.result.stages.append(RoutineStage(buffer, node, [self.buffers[a] for a in node.args]))
@@ -235,6 +236,13 @@ class _Lowering:
                 if both == NEVER:
                     return terms.literal(0, node.dtype)
                 return terms.masked(self.term(node.args[0], index, both), inside)
+            case Reduce(op=name):
+                (source,) = node.args
+                taps = itertools.product(*(range(n) for n in source.shape[node.ndim :]))
+                parts = [self.term(source, point + tap, mask) for tap in taps]
+                return functools.reduce(
+                    lambda a, b: make(Apply, node.dtype, (a, b), OPS[name]), parts
+                )
             case IndexValue(expr=expr):
                 (expr,), _ = self.resolve(node, (expr,), (), point, mask)
                 return terms.position(expr, node.dtype)

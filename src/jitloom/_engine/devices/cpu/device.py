@@ -47,7 +47,7 @@ def _reduction_parts(rows: Index, length: Index, along_memory: bool) -> int:
         return min(max(hint(length) >> 14, 1), 64) if isinstance(length, int) else 16
     if hint(length) < 512 or hint(rows) > 1 << 14:
         return 1
-    return min(hint(length) // 128, 256)
+    return min(hint(length) // (16 if hint(rows) >= 1024 else 128), 256)
 
 
 def _launch(kernel: Kernel) -> Launch:

@@ -48,6 +48,19 @@ static int list_offsets(axes_t axes, index_t first, index_t count, index_t *offs
     return consecutive;
 }
 
+typedef real four __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
+
+/* Four runs of four elements become four rows of a panel. */
+INLINE void transpose_four(const real *c0, const real *c1, const real *c2, const real *c3, real *to) {
+    const four a = *(const four *)c0, b = *(const four *)c1, c = *(const four *)c2, d = *(const four *)c3;
+    const four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+    const four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    *(four *)to = (four){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    *(four *)(to + TILE_COLUMNS) = (four){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    *(four *)(to + 2 * TILE_COLUMNS) = (four){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    *(four *)(to + 3 * TILE_COLUMNS) = (four){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
 /* Arguments: right, packed, then the batch, column and depth axes of right.
  * A task packs PACK_DEPTH steps of PACK_COLUMNS columns into packed[b][panel][k][column]. */
 INLINE void pack_right(const index_t *args, index_t begin, index_t end) {
@@ -63,7 +76,7 @@ INLINE void pack_right(const index_t *args, index_t begin, index_t end) {
         const index_t width = index_minimum(PACK_COLUMNS, columns.size - n0);
         const index_t steps = index_minimum(PACK_DEPTH, depth.size - k0);
         const int consecutive = list_offsets(columns, n0, width, column_at);
-        list_offsets(depth, k0, steps, depth_at);
+        const int along_depth = list_offsets(depth, k0, steps, depth_at);
         const real *from = right + offset_at(batch, b);
         for (index_t n = 0; n < width; n += TILE_COLUMNS) {
             const index_t panel = b * ceil_div(columns.size, TILE_COLUMNS) + (n0 + n) / TILE_COLUMNS;
@@ -80,8 +93,12 @@ INLINE void pack_right(const index_t *args, index_t begin, index_t end) {
             for (; c + 4 <= filled; c += 4) {
                 const real *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
                 const real *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
-                for (index_t k = 0; k < steps; k++) {
-                    typedef real four __attribute__((vector_size(4 * sizeof(real)), may_alias));
+                index_t k = 0;
+                for (; along_depth && k + 4 <= steps; k += 4) {
+                    const index_t at = depth_at[k];
+                    transpose_four(c0 + at, c1 + at, c2 + at, c3 + at, to + k * TILE_COLUMNS + c);
+                }
+                for (; k < steps; k++) {
                     const index_t at = depth_at[k];
                     *(four *)(to + k * TILE_COLUMNS + c) = (four){c0[at], c1[at], c2[at], c3[at]};
                 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
@@ -18,7 +18,7 @@ from jitloom._engine.devices.cpu.host import instruction_set, thread_count
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, coordinates, indices
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product, stride_along
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.reindex import reindex
@@ -27,8 +27,9 @@ TILE_ROWS = 6
 BLOCK_ROWS = 192
 BLOCK_COLUMNS = 128
 BLOCK_DEPTH = 256
-PACK_COLUMNS = 128
-PACK_DEPTH = 128
+PACK_COLUMNS = 64
+PACK_DEPTH = 256
+FEW_ROWS = 16
 LEAST_EXTENT = 3
 """With fewer rows, columns or steps of depth there is too little reuse to pay for packing."""
 
@@ -152,7 +153,24 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     return _contract(contraction, layouts)
 
 
+def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
+    """With few rows, packing the right factor costs more than the product does."""
+    left, right = contraction.left, contraction.right
+    rows = product(axis.extent for axis in contraction.rows)
+    if left.slides or not isinstance(rows, int) or rows > FEW_ROWS:
+        return False
+    offset = layouts.offset(right.node, right.index)
+    reads_along_depth = any(stride_along(offset, axis) == 1 for axis in contraction.depth)
+    return reads_along_depth and extent_hint(contraction.columns) >= 16 * FEW_ROWS
+
+
 def _contract(contraction: Contraction, layouts: Layouts) -> Node:
+    if _is_better_transposed(contraction, layouts):
+        rows, columns = contraction.columns, contraction.rows
+        swapped = replace(contraction, left=contraction.right, right=contraction.left)
+        result = _contract(replace(swapped, rows=rows, columns=columns), layouts)
+        at = coordinates(contraction.batch + rows + columns)
+        return reindex(result, contraction.result_axes, at, in_bounds=True)
     dtype = contraction.dtype
     left, left_strides, left_start = _in_memory(contraction.left.cast(dtype), layouts)
     right, right_strides, right_start = _in_memory(contraction.right.cast(dtype), layouts)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jitloom._engine.compiler.nest import Nest, Sweep
-from jitloom._engine.compiler.terms import Apply, Buffer, Check, Substitution, Total, is_inner
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
 from jitloom._engine.devices.compiled import FaultRecord
+from jitloom._engine.devices.cpu.blocking import register_blocked
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
@@ -24,9 +25,7 @@ LONGEST_NARROW_SUM = 128
 
 
 def nest_launch(nest: Nest) -> Launch:
-    lanes = instruction_set().lanes
-    copies = _copies(nest, lanes)
-    writer = _LoopWriter(_unrolled(nest, copies, lanes), step=copies * lanes)
+    writer = _LoopWriter(*register_blocked(nest, instruction_set().lanes))
     tasks = writer.write_tasks()
     work = nest.points * (
         len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
@@ -41,26 +40,6 @@ def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
     return writer.finish(
         parameters + "index_t row, index_t rows, index_t column, index_t columns", 1, 0
     )
-
-
-def _copies(nest: Nest, lanes: int) -> int:
-    """How many vectors to reduce side by side: they hide latency and use whole cache lines."""
-    if not nest.inner or nest.vector is None or is_inner(nest.vector):
-        return 1
-    most = 4 if len(nest.terms) <= 24 else 2 if len(nest.terms) <= 64 else 1
-    return next(
-        n
-        for n in (4, 2, 1)
-        if n == 1 or (n <= most and divide_exactly(nest.vector.extent, n * lanes))
-    )
-
-
-def _unrolled(nest: Nest, copies: int, lanes: int) -> Nest:
-    if copies == 1:
-        return nest
-    assert nest.vector is not None
-    shifts = [Substitution({nest.vector: nest.vector + n * lanes}) for n in range(copies)]
-    return replace(nest, stores=tuple(s.substituted(by) for by in shifts for s in nest.stores))
 
 
 class _LoopWriter(LaneWriter):
@@ -188,6 +167,8 @@ class _LoopWriter(LaneWriter):
             axis, (first, stop) = axes[0], self.inner_range(axes[0])
             if axis == nest.vector:
                 return self.write_vector_loop(axis, first, stop, body)
+            if isinstance(axis.extent, int) and axis.extent <= 3 and len(axes) == 1:
+                self.line("#pragma GCC unroll 3")
             with self.block(
                 f"for (index_t {axis.name} = {first}; {axis.name} < {stop}; {axis.name}++)"
             ):
@@ -216,6 +197,10 @@ class _LoopWriter(LaneWriter):
         length = product(axis.extent for axis in nest.inner)
         sharers = hint(nest.part.extent) if nest.part else 1
         sharers *= instruction_set().lanes if nest.vector and is_inner(nest.vector) else 1
+        # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
+        sharers *= (
+            8 if hint(nest.points) >= 8 * max(hint(a.buffer.size) for a in nest.accesses) else 1
+        )
         is_short = isinstance(length, int) and length <= LONGEST_NARROW_SUM * sharers
         return total.op == "add" and total.dtype is FLOAT32 and not is_short
 
