@@ -79,7 +79,6 @@ def test_training_matches_the_reference(make, emulated_gpu):
     assert emulated_gpu.calls["cublasGemmStridedBatchedEx"]
 
 
-@pytest.mark.xfail(reason="The pool permutes the addresses of what is not updated in place.")
 @pytest.mark.parametrize("make", [cnn, gpt])
 def test_a_steady_step_is_replayed_as_graphs(make, emulated_gpu):
     training, calls = Training(make).run(2 * STEPS), emulated_gpu.calls

@@ -8,9 +8,11 @@ import pytest
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.devices import device_named
+from jitloom._engine.handles.records import ancestry
 
 
 def footprint(device):
+    jt.clean_graph()  # or the count would depend on how long ago the history was pruned
     gc.collect()
     pool = device_named(device).pool
     return len(gc.get_objects()), pool.used_bytes + pool.idle_bytes
@@ -21,7 +23,7 @@ def test_memory_is_flat_over_2000_steps(adds_before_step, rng, device):
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm(16), nn.ReLU(), nn.Linear(16, 3))
     optimizer = nn.Adam(model.parameters(), 1e-3)
     x, labels = jt.array(rng.standard_normal((8, 8))), jt.array(rng.integers(0, 3, 8))
-    total, marks = jt.zeros(1), []
+    total, marks, history = jt.zeros(1), [], []
     for step in range(2001):
         loss = nn.cross_entropy_loss(model(x), labels)
         if adds_before_step:
@@ -29,12 +31,14 @@ def test_memory_is_flat_over_2000_steps(adds_before_step, rng, device):
         optimizer.step(loss)
         if not adds_before_step:
             total += loss
-        if step % 200 == 0:
+        if step % 20 == 0:
+            history.append(len(ancestry([total._record])))
+        if step in (100, 2000):
             marks.append(footprint(device))
-    objects, nbytes = np.array(marks).T
-    # History is pruned now and then, so compare the peaks of two stretches.
-    assert objects[6:].max() <= objects[1:6].max() + 1000
-    assert nbytes[6:].max() <= nbytes[1:6].max() + 32 * 1024
+    objects, nbytes = np.diff(marks, axis=0)[0]
+    assert objects < 500
+    assert nbytes < 32 * 1024
+    assert max(history[50:]) < 1.25 * max(history[:50])
     assert 0 < total.item() < 2000
 
 

@@ -30,16 +30,15 @@ def _living(*kinds: type) -> list[Any]:
 def liveness_info() -> dict[str, int]:
     """Counts of the Vars held, the arrays alive, and the ops pending or kept for a gradient."""
     living = _living(Handle, Value, Record)
-    values = [each for each in living if isinstance(each, Value)]
-    taped = [each for each in living if isinstance(each, Record) and each.outputs]
-    pending = {value for value in values if isinstance(value.call, Call)}
-    for record in taped:  # an op that is both is counted once
-        for output in filter(None, record.outputs):
-            pending.discard(output if isinstance(output.call, Call | None) else output.args[0])
+    values = [x for x in living if isinstance(x, Value) and (x.call or hasattr(x, "memory"))]
+    taped = [each for each in living if isinstance(each, Record) and any(each.outputs)]
+    # An op that is both pending and taped is counted once, by the site that the two share.
+    ops: set[object] = {(id(x.site), x.call) for x in values if isinstance(x.call, Call)}
+    ops |= {(id(next(filter(None, each.outputs)).site), each.step) for each in taped}
     return {
         "hold_vars": sum(isinstance(each, Handle) for each in living),
         "lived_vars": sum(not value.type.weak for value in values),
-        "lived_ops": len(pending) + len(taped),
+        "lived_ops": len(ops),
     }
 
 

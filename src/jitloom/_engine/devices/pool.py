@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from jitloom._engine.errors import OutOfMemoryError
@@ -43,6 +44,7 @@ class Pool:
         self._acquire = acquire
         self._limit = limit
         self._idle: dict[int, list[Block]] = {}
+        """Heaps: taking the lowest address makes a loop's addresses repeat, as graphs need."""
         self._owners: dict[int, Any] = {}
         """Of every block, or the cycle collector would free one along with its `Memory`."""
         self.idle_bytes = 0
@@ -54,7 +56,7 @@ class Pool:
 
     def take(self, capacity: int) -> Memory:
         try:
-            block = self._idle[capacity].pop()
+            block = heappop(self._idle[capacity])
             self.idle_bytes -= capacity
         except (KeyError, IndexError):
             block = self._fresh(capacity)
@@ -86,7 +88,7 @@ class Pool:
         self.used_bytes -= capacity
         if self.idle_bytes + capacity <= self._limit:
             self.idle_bytes += capacity
-            self._idle.setdefault(capacity, []).append(block)
+            heappush(self._idle.setdefault(capacity, []), block)
         else:
             self._owners.pop(block.address, None)
 

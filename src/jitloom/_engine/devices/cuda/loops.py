@@ -19,7 +19,7 @@ from jitloom._engine.ir.expr import Axis, Index, atoms_in, product
 from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.reindex import identity_of
 
-LONGEST_NARROW_SUM = 1024
+LONGEST_NARROW_SUM = 128
 """A thread's float32 sum that might take more terms than this is kept in float64."""
 MOST_UNROLLED = 9
 
