@@ -23,8 +23,10 @@ $(BIN)/pip:
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	@$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.installed

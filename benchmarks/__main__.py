@@ -1,10 +1,12 @@
 """Time jitloom and PyTorch in turn, check that their results agree, and print the ratios."""
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -38,10 +40,11 @@ AGAINST_COMPILE = {
 }
 
 
-def import_seconds(module):
-    """In a fresh interpreter, with NumPy's share included."""
-    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(3))
+def import_seconds(statement):
+    """In a fresh interpreter, NumPy's share included, from bytecode as in an installed package."""
+    compileall.compile_dir(Path(jt.__file__).parent, quiet=1)
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
     return statistics.median(map(float, runs))
 
 
@@ -87,8 +90,8 @@ def main(argv=None):
             rate = f"{match.bytes / score.ours / bandwidth:.0%} of copy bandwidth"
         show(name, score.ours, score.peer, score.ratio, rate)
     if device == "cpu" and arguments.only in "import":
-        ours, peer = import_seconds("jitloom"), import_seconds("torch")
-        show("import", ours, peer, ours / peer)
+        ours, peer = map(import_seconds, ("from jitloom import Var", "import torch"))
+        show("import, with the array API", ours, peer, ours / peer)
 
 
 if __name__ == "__main__":

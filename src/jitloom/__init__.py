@@ -1,61 +1,43 @@
 """A just-in-time deep-learning framework: array code, differentiated, fused and compiled."""
 
+import importlib.util as _util
 import typing as _typing
+from importlib import import_module as _import
 
-from jitloom._alias import alias
-from jitloom._engine.errors import (
-    AxisError,
-    CompileError,
-    DeviceError,
-    DTypeError,
-    GradientError,
-    IndexSyntaxError,
-    JitloomError,
-    OutOfMemoryError,
-    ShapeError,
-)
-from jitloom._on_demand import attribute as __getattr__
-from jitloom._on_demand import names as __dir__
-from jitloom._var.custom_code import code
-from jitloom._var.custom_ops import compile_custom_op, compile_custom_ops
-from jitloom._var.dtypes import NanoString
-from jitloom._var.dtypes import NanoString as dtype  # noqa: N813
-from jitloom._var.fetching import fetch, fetch_sync
-from jitloom._var.files import load, safepickle, safeunpickle, save
-from jitloom._var.flags import (
-    enable_grad,
-    flag_scope,
-    flags,
-    log_capture_scope,
-    no_grad,
-    profile_scope,
-)
-from jitloom._var.function import Function, register_hook, tape, tape_together
-from jitloom._var.functions import *  # noqa: F403
-from jitloom._var.housekeeping import clean, cleanup, dirty_fix_pytorch_runtime_error
-from jitloom._var.nano_vector import NanoVector
-from jitloom._var.numpy_code import numpy_code
-from jitloom._var.placement import get_device_count
-from jitloom._var.random_state import get_rng_state, set_rng_state
-from jitloom._var.scopes import find_vars, make_var, var_scope
-from jitloom._var.single_process import in_mpi, mpi, rank, single_process_scope, world_size
-from jitloom._var.tensor import Var
 from jitloom._version import __version__
-from jitloom.checkpoint import CheckpointError
-from jitloom.insight import explain, stats
-from jitloom.insight._log import LOG
-from jitloom.insight._memory import (
-    clean_graph,
-    display_memory_info,
-    gc,
-    liveness_info,
-    number_of_hold_vars,
-    number_of_lived_ops,
-    number_of_lived_vars,
-)
-from jitloom.insight._profiler import profiler
 
-if _typing.TYPE_CHECKING:  # at run time these are imported when first asked for
+# Names are imported when first asked for, so a program pays only for the parts that it uses.
+if _typing.TYPE_CHECKING:
     from jitloom import init, nn, optim
-    from jitloom.nn import Module
-    from jitloom.nn._module import make_module
+    from jitloom._names import *  # noqa: F403
+    from jitloom.nn._module import Module, make_module
+
+_FROM_NN = ("Module", "make_module")
+_namespace = globals()
+
+
+def _api() -> dict[str, _typing.Any]:
+    return {k: v for k, v in vars(_import("jitloom._names")).items() if not k.startswith("_")}
+
+
+def _keep(name: str, value: _typing.Any) -> _typing.Any:
+    return _namespace.setdefault(name, value)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "__all__":
+        return [*_api(), *_FROM_NN, "init", "nn", "optim"]
+    if name == "has_cuda":
+        return _import("jitloom._var.placement").has_cuda()
+    if name in _FROM_NN:
+        return _keep(name, getattr(_import("jitloom.nn._module"), name))
+    if name.isidentifier() and not name.startswith("_"):
+        if _util.find_spec(f"jitloom.{name}"):
+            return _import(f"jitloom.{name}")
+        if name in _api():
+            return _keep(name, _api()[name])
+    raise AttributeError(f"module 'jitloom' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), "has_cuda"]

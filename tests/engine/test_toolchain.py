@@ -71,7 +71,8 @@ def test_a_cache_that_cannot_be_written_warns_and_works(tmp_path):
 
 
 def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):
-    code = "import sys, jitloom; print({'torch', 'tqdm', 'PIL', 'ml_dtypes'} & set(sys.modules))"
+    heavy = {"torch", "tqdm", "PIL", "ml_dtypes", "safetensors", "cuda"}
+    code = f"import sys; from jitloom import *; Var, nn; print({heavy} & set(sys.modules))"
     assert run(code, JITLOOM_CACHE=tmp_path, CC="/no/such/compiler") == "set()"
     assert not list(tmp_path.iterdir())
 

@@ -89,6 +89,10 @@ class Contraction:
     def result_axes(self) -> tuple[Axis, ...]:
         return self.batch + self.rows + self.columns
 
+    def transposed(self) -> Contraction:
+        """With the factors exchanged; for one that has no windows."""
+        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
+
 
 def is_widening(source: DType, target: DType) -> bool:
     return source is not target and source.working is target

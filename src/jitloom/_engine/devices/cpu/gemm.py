@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
@@ -150,6 +150,10 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
             return None
     if contraction.windows:
         return by_phase(contraction, partial(_contract, layouts=layouts))
+    if _is_better_transposed(contraction, layouts):
+        swapped = contraction.transposed()
+        at = coordinates(swapped.result_axes)
+        return reindex(_contract(swapped, layouts), contraction.result_axes, at, in_bounds=True)
     return _contract(contraction, layouts)
 
 
@@ -165,12 +169,6 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
 
 
 def _contract(contraction: Contraction, layouts: Layouts) -> Node:
-    if _is_better_transposed(contraction, layouts):
-        rows, columns = contraction.columns, contraction.rows
-        swapped = replace(contraction, left=contraction.right, right=contraction.left)
-        result = _contract(replace(swapped, rows=rows, columns=columns), layouts)
-        at = coordinates(contraction.batch + rows + columns)
-        return reindex(result, contraction.result_axes, at, in_bounds=True)
     dtype = contraction.dtype
     left, left_strides, left_start = _in_memory(contraction.left.cast(dtype), layouts)
     right, right_strides, right_start = _in_memory(contraction.right.cast(dtype), layouts)
