@@ -134,3 +134,12 @@ def test_a_few_rows_times_a_large_weight_do_not_copy_the_weight(rng):
     assert jt.explain(y).temporary_bytes < weight.nbytes // 8
     want = x.numpy() @ weight.numpy().T + bias.numpy()
     np.testing.assert_allclose(y.numpy(), want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_long_chain_of_transposes_and_reshapes_stays_small(device):
+    array = np.arange(360, dtype=np.float32).reshape(3, 4, 5, 6)
+    x = jt.array(array)
+    for shape in [(6, 5, 4, 3), (8, 9, 5), (10, 36), (3, 4, 5, 6)] * 4:
+        x, array = x.transpose().reshape(shape), array.T.reshape(shape)
+    assert max(len(kernel.source) for kernel in jt.explain(x).kernels) < 100_000
+    np.testing.assert_array_equal(x.numpy(), array)

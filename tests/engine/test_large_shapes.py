@@ -33,6 +33,13 @@ CASES = [
     same("sums over all but one axis", lambda x: x.tanh().sum((0, 2, 3)), (9, 24, 31, 17)),
     same("one long sum", lambda x: (x * x).sum(), (100_003,)),
     same("distances", lambda a, b: (a[:, None] - b[None]).abs().sum(2), (48, 19), (64, 19)),
+    OpCase(
+        "distances of many points",
+        lambda a, b: (a[:, None] - b[:, :, None]).abs().sum(0),
+        lambda a, b: (a[:, None] - b[:, :, None]).abs().sum(0),
+        [normal(5, 1024), normal(5, 1024)],
+        order=0,
+    ),
     OpCase("float64 matmul", jt.matmul, torch.matmul, [normal(300, 300, dtype="float64")] * 2),
     OpCase("wide softmax", lambda x: nn.softmax(x, 1), lambda x: x.softmax(1), [normal(9, 5003)]),
     convolution("3x3", (3, 70, 19, 21), (150, 70, 3, 3), padding=1),

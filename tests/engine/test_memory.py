@@ -9,6 +9,7 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.devices import device_named
 from jitloom._engine.handles.records import ancestry
+from jitloom._engine.runtime import flush
 
 
 def footprint(device):
@@ -56,6 +57,12 @@ def test_a_long_chain_and_its_gradient(device):
     for _ in range(10_000):
         y = y * 1.0 + 1
     assert (y.tolist(), jt.grad(y, x).tolist()) == ([10_001, 10_002], [1, 1])
+
+
+def test_a_long_graph_that_cannot_be_divided_is_flushed_whole(monkeypatch, device):
+    monkeypatch.setattr(flush, "MAX_CALLS", 8)
+    x = jt.array(np.arange(20))
+    assert jt.concat([x[n] for n in reversed(range(20))]).tolist() == list(range(20))[::-1]
 
 
 def test_an_optimiser_updates_in_place(rng, device):

@@ -13,6 +13,7 @@ from jitloom._engine.ir.reindex import IndexValue, Reindex
 
 MAX_DEPTH = 48
 MAX_TERMS = 128
+MAX_TANGLES = 3
 EXPANSION = 4
 """A node this many times larger than all it reads is a product of broadcasts: never stored."""
 
@@ -26,6 +27,8 @@ class _Price:
     cost: int = 0
     terms: int = 1
     depth: int = 1
+    tangles: int = 0
+    """The most tangled maps that one of its indices passes through."""
 
 
 def choose_stages(graph: Graph, forced: set[Node], recompute_limit: int) -> set[Node]:
@@ -74,15 +77,16 @@ def _price(node: Node, args: list[_Price], nbytes: int) -> _Price:
         return _Price(reads, 0, args[0].terms, args[0].depth + 1)
     if length := unrolled_length(node):
         (each,) = args
-        return _Price(
-            reads, (each.cost + 1) * length, (each.terms + 1) * length, each.depth + length
-        )
+        cost, terms = (each.cost + 1) * length, (each.terms + 1) * length
+        return _Price(reads, cost, terms, each.depth + length, each.tangles)
     distinct = list({id(arg): arg for arg in args}.values())
     return _Price(
         reads,
         own + sum(arg.cost for arg in distinct),
         1 + sum(arg.terms for arg in distinct),
         1 + max((arg.depth for arg in args), default=0),
+        max((arg.tangles for arg in args), default=0)
+        + (isinstance(primitive, Reindex) and primitive.map.is_tangled),
     )
 
 
@@ -93,6 +97,8 @@ def _is_worth_storing(
     is_expanded = 0 < traffic * EXPANSION < nbytes
     slack = 4 if is_expanded or isinstance(node.primitive, Reindex) else 1
     if price.depth > MAX_DEPTH * min(slack, 2) or price.terms > MAX_TERMS * slack:
+        return True
+    if price.tangles >= MAX_TANGLES + is_expanded:
         return True
     if is_expanded or isinstance(node.primitive, Reindex):
         return False

@@ -14,7 +14,7 @@ from jitloom._engine.ir.algebra import (
     mask_of,
     substitute,
 )
-from jitloom._engine.ir.expr import Axis, Index, Mask, as_index
+from jitloom._engine.ir.expr import Axis, Function, Index, Mask, as_index, atoms_in
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class IndexMap:
     @cached_property
     def is_identity(self) -> bool:
         return self.space == self.target and not self.mask and self.index == coordinates(self.axes)
+
+    @cached_property
+    def is_tangled(self) -> bool:
+        """Whether it divides or clamps coordinates, so that composing it multiplies their size."""
+        atoms = (atom for index in self.index for atom in atoms_in(index))
+        return any(isinstance(atom, Function) and atom.axes for atom in atoms)
 
     def at(self, point: Sequence[Index]) -> tuple[tuple[Index, ...], Mask]:
         """The index and the mask at `point`."""

@@ -34,17 +34,17 @@ os.register_at_fork(
 _IN_TWO_LISTS = max(map(getrefcount, [object()])) + 1
 
 
-def flush(roots: Sequence[Value]) -> None:
+def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
     """Compute `roots`, and keep whichever values a handle holds that are computed on the way."""
     with LOCK:
         roots = [root for root in roots if root.call is not None]
         if not roots:
             return None
         pending = gather(roots)
-        if len(pending.calls) > MAX_CALLS:
+        if len(pending.calls) > MAX_CALLS and may_divide:
             _flush_in_pieces(pending.calls)
             del pending
-            return flush(roots)
+            return flush(roots, may_divide=False)
         device = pending.calls[-1].device
         wiring = WIRINGS.get(pending.key) or WIRINGS.put(pending.key, Wiring(pending))
         wanted, reached = _outside_interest(pending, wiring, roots)
@@ -119,7 +119,8 @@ def _flush_in_pieces(calls: list[Value]) -> None:
     for end in range(step, len(calls), step):
         needed = [value for value in calls[end - step : end] if last_reader.pop(value, 0) >= end]
         calls[end - step : end] = [calls[-1]] * step  # let go of what has been computed
-        flush([value for value in needed if value.type is not JOINT and not is_virtual(value)])
+        stored = [value for value in needed if value.type is not JOINT and not is_virtual(value)]
+        flush(stored, may_divide=False)
 
 
 def _failed(calls: list[Value], fault: Fault) -> IndexError:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, block_rows, block_vectors
 from jitloom._engine.compiler.nest import Nest, Sweep
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
 from jitloom._engine.devices.compiled import FaultRecord
-from jitloom._engine.devices.cpu.blocking import register_blocked
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
@@ -25,7 +25,9 @@ LONGEST_NARROW_SUM = 128
 
 
 def nest_launch(nest: Nest) -> Launch:
-    writer = _LoopWriter(*register_blocked(nest, instruction_set().lanes))
+    lanes = instruction_set().lanes
+    widened, step = block_vectors(nest, lanes)
+    writer = _LoopWriter(block_rows(widened, MAX_ACCUMULATORS * lanes // step), step)
     tasks = writer.write_tasks()
     work = nest.points * (
         len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2

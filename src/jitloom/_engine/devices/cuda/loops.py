@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from jitloom._engine.compiler.blocking import block_rows
 from jitloom._engine.compiler.nest import Nest, Sweep
 from jitloom._engine.compiler.terms import Buffer, Check, Total
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, short_name
 from jitloom._engine.devices.compiled import FaultRecord
-from jitloom._engine.devices.cuda.geometry import Geometry, choose_geometry
+from jitloom._engine.devices.cuda.geometry import FULL_GPU, Geometry, choose_geometry
 from jitloom._engine.devices.cuda.lanes import LaneWriter, combiner, operation
 from jitloom._engine.devices.cuda.steps import KernelStep, fits_int32, prelude
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, DType
-from jitloom._engine.ir.expr import Axis, Index, atoms_in, product
+from jitloom._engine.ir.expr import Axis, Index, atoms_in, hint, product
 from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.reindex import identity_of
 
@@ -29,6 +30,8 @@ def nest_step(nest: Nest, *, in_place: bool, after_checks: bool) -> KernelStep:
     collides = nest.start is not None and bool(nest.inner)
     if nest.start:  # every point of a scatter gets a thread
         nest = replace(nest, outer=nest.inner + nest.outer, inner=())
+    elif nest.inner and not nest.part:  # a tile in registers, if that leaves enough threads
+        nest = block_rows(nest, min(hint(product(a.extent for a in nest.outer)) // FULL_GPU, 4))
     writer = _KernelWriter(nest, choose_geometry(nest), collides=collides)
     if after_checks:
         writer.line("if (fault->check) return;")

@@ -6,31 +6,35 @@ from dataclasses import replace
 
 from jitloom._engine.compiler.nest import Nest
 from jitloom._engine.compiler.terms import Substitution, is_inner
-from jitloom._engine.ir.algebra import divide_exactly
+from jitloom._engine.ir.algebra import divide_exactly, floordiv
 from jitloom._engine.ir.expr import Axis, Index
 
 MAX_ACCUMULATORS = 8
 MAX_TERMS = 96
-"""In the blocked nest. It bounds both the pressure on registers and the time to compile."""
+"""In a blocked nest. It bounds both the pressure on registers and the time to compile."""
 
 
-def register_blocked(nest: Nest, lanes: int) -> tuple[Nest, int]:
-    """The nest with its stores repeated, and how far one round then moves an outer vector axis."""
+def block_vectors(nest: Nest, lanes: int) -> tuple[Nest, int]:
+    """Take several vectors of an outer vector axis at once. Also gives the step along that axis."""
     vector = nest.vector
-    if not nest.inner or vector is None:
+    if not nest.inner or vector is None or is_inner(vector):
         return nest, lanes
-    room = min(MAX_TERMS // len(nest.terms), MAX_ACCUMULATORS)
+    most = min(MAX_TERMS // len(nest.terms), 2 if _axis_with_reuse(nest) else 4)
+    count = _divisor(vector.extent, lanes, most)
+    return _repeated(nest, vector, [vector + n * lanes for n in range(count)]), count * lanes
+
+
+def block_rows(nest: Nest, most: int) -> Nest:
+    """Take up to `most` rows at once, along an axis whose rows load the same vectors."""
     shared = _axis_with_reuse(nest)
-    vectors = (
-        1 if is_inner(vector) else _divisor(vector.extent, lanes, min(room, 2 if shared else 4))
-    )
-    nest = _repeated(nest, vector, [vector + n * lanes for n in range(vectors)])
-    if shared and (rows := _divisor(shared.extent, 1, room // vectors)) > 1:
-        assert isinstance(shared.extent, int)
-        block = Axis(shared.name, shared.extent // rows)
-        nest = _repeated(nest, shared, [block * rows + n for n in range(rows)])
-        nest = replace(nest, outer=tuple(block if a == shared else a for a in nest.outer))
-    return nest, vectors * lanes
+    if shared is None:
+        return nest
+    count = _divisor(shared.extent, 1, min(MAX_TERMS // len(nest.terms), most))
+    if count == 1:
+        return nest
+    block = Axis(shared.name, floordiv(shared.extent, count))
+    nest = _repeated(nest, shared, [block * count + n for n in range(count)])
+    return replace(nest, outer=tuple(block if axis == shared else axis for axis in nest.outer))
 
 
 def _axis_with_reuse(nest: Nest) -> Axis | None:
