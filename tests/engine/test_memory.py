@@ -43,6 +43,18 @@ def test_memory_is_flat_over_2000_steps(adds_before_step, rng, device):
     assert 0 < total.item() < 2000
 
 
+def test_an_update_by_hand_does_not_keep_earlier_steps_alive(rng, device):
+    weight, alive = jt.array(rng.standard_normal((4, 4))), []
+    for step in range(40):
+        loss = (jt.array(rng.standard_normal((8, 4))) @ weight).tanh().sum()
+        grad = jt.grad(loss, weight)
+        weight -= grad * 0.01
+        loss.sync()
+        if step in (10, 39):
+            alive.append(jt.liveness_info())
+    assert alive[0] == alive[1]
+
+
 def test_a_loop_that_never_reads_keeps_a_bounded_graph(device):
     with jt.no_grad():
         x = jt.array([0.0, 1.0])

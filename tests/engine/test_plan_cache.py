@@ -103,3 +103,19 @@ def test_a_failed_guard_is_not_mistaken_for_a_hit(device):
     assert (jt.ones(6) + jt.ones(1)).sum().item() == 12
     with np.testing.assert_raises(jt.ShapeError):
         jt.ones(6) + jt.ones(7)
+
+
+def test_a_hand_written_update_that_is_read_a_step_late(rng, device):
+    """By the time that the loss is read, no Var holds the parameters that it was computed from."""
+    model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1))
+    x, losses = jt.array(rng.standard_normal((16, 3))).stop_grad(), []
+
+    def work(_):
+        loss = model(x).sqr().mean()
+        parameters = model.parameters()
+        for parameter, grad in zip(parameters, jt.grad(loss, parameters), strict=True):
+            parameter -= grad * 0.05
+        losses.append(loss.item())
+
+    assert_settles(work, range(10), range(30))
+    assert (np.diff(losses) < 0).all()

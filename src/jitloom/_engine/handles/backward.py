@@ -50,6 +50,8 @@ def gradients(
     if root.stopped or not wanted:
         return [None] * len(targets)
 
+    if differentiable:  # an update by hand makes each step's tape part of the next one's history
+        UPKEEP.prune([root])
     active, path = set(wanted), []
     for each in ancestry([root], oldest=min(target.serial for target in wanted)):
         if not active.isdisjoint(each.parents):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jitloom._engine.handles.records import prune
+from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.runtime.flush import FAILED, LOCK, flush
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.value import Value, is_virtual, next_serial
@@ -19,7 +19,7 @@ class Upkeep:
         self.recent: list[Callable[[], Any]] = []
         """Weak references to the handles made or rebound since everything was last computed."""
         self.deadline = BUDGET
-        self._prune_after = BUDGET
+        self._prune_after = 0
 
     def postpone(self) -> None:
         self.deadline = len(self.recent) + BUDGET
@@ -43,6 +43,12 @@ class Upkeep:
             self._flush([*self._held(), *also])
             self.postpone()
 
+    def prune(self, roots: Iterable[Record]) -> None:
+        """Unless so little has been recorded since the last time that it would not pay."""
+        if next_serial() > self._prune_after:
+            remaining = prune(roots)
+            self._prune_after = next_serial() + 2 * remaining
+
     def _flush(self, values: list[Value]) -> None:
         flush(values)
         self._held()
@@ -51,9 +57,8 @@ class Upkeep:
         """The values worth computing; forgets the handles that hold none."""
         count = len(self.recent)
         alive = {id(h): (r, h) for r in self.recent[:count] if (h := r()) is not None}
-        if next_serial() > self._prune_after:
-            remaining = prune(handle._record for _, handle in alive.values())
-            self._prune_after = next_serial() + max(4 * BUDGET, 4 * remaining)
+        if next_serial() > self._prune_after + 4 * BUDGET:
+            self.prune([handle._record for _, handle in alive.values()])
         waiting = [
             (reference, value)
             for reference, handle in alive.values()

@@ -44,7 +44,6 @@ class Composite(Generic[P, R]):
         self.sizes = frozenset(sizes)
         self.name = name or function.__name__
         self.__doc__ = function.__doc__
-        self.is_gradient = False
         self._rule: Callable[..., Gradients] | None = None
         self._derivatives: dict[object, Composite[..., Any]] = {}
 
@@ -99,7 +98,6 @@ class Composite(Generic[P, R]):
         if (wanted, seeded) not in self._derivatives:
             body = partial(self._differentiate, wanted, seeded)
             derived = Composite(body, tuple(self.sizes), f"{self.name}.grad")
-            derived.is_gradient = True
             self._derivatives[wanted, seeded] = derived
         return self._derivatives[wanted, seeded]
 

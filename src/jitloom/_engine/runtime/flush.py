@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
-from operator import sub
+from operator import attrgetter, sub
 from sys import getrefcount
 
 from jitloom._engine.counters import COUNTERS
@@ -31,6 +31,7 @@ os.register_at_fork(
     after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
 )
 
+_HISTORY = attrgetter("history")
 _IN_TWO_LISTS = max(map(getrefcount, [object()])) + 1
 
 
@@ -100,15 +101,16 @@ def _outside_interest(
     spare = map(sub, map(getrefcount, values), wiring.inner_references)
     outside = [n for n, count in enumerate(spare) if count > _IN_TWO_LISTS]
     asked, calls = set(roots), len(pending.calls)
+    # A flush that repeats earlier work keeps all that is reached, or the next might repeat more.
+    repeats = any(map(_HISTORY, pending.calls))
     wanted = []
     for n in outside:
         if n >= calls:
             break
         value = values[n]
         holder = value.holder()
-        if value in asked or (
-            holder is not None and holder._holds(value) and not is_virtual(value)
-        ):
+        is_due = repeats or (holder is not None and holder._holds(value))
+        if value in asked or (is_due and value.type is not JOINT and not is_virtual(value)):
             wanted.append(n)
     return tuple(wanted), tuple([n if n < calls else n - len(values) for n in outside])
 

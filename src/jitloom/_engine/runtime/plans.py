@@ -12,11 +12,10 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Device, Plan, Run
 from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.specialize import SizeCache
 from jitloom._engine.runtime.pending import Pending, expand, structure_of
-from jitloom._engine.runtime.value import Value, is_virtual
+from jitloom._engine.runtime.value import JOINT, Value, is_virtual
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Binding:
     sizes: list[int]
     outputs: list[int]
     survivors: list[tuple[int, tuple[_Saved, int]]]
-    """Each call that stays pending and reachable, with the history to leave on it."""
+    """Each call that is computed but stays pending and reachable, and the history it gets."""
 
 
 class Wiring:
@@ -68,12 +67,13 @@ class Wiring:
                 lambda vector: expand(pending, self.slots, vector, outputs, donated),
                 plan,
             )
-        survivors = [(n, (self.saved, n)) for n in alive - stored if n >= 0]
+        left = [n for n in alive - stored if n >= 0 and pending.calls[n].type is not JOINT]
+        survivors = [(n, (self.saved, n)) for n in left if not is_virtual(pending.calls[n])]
         return Binding(found, sizes, outputs, survivors)
 
 
 class _Saved(set[int]):
-    """The calls of one structure that a backward pass once had to compute again."""
+    """The calls of one structure that a later flush once had to compute again."""
 
     def __bool__(self) -> bool:
         return True
@@ -97,18 +97,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:
-    """Have the flush that dropped these activations keep them from now on."""
-    backward = (v for v in calls if isinstance(v.call, Call) and v.call.op.is_gradient)
-    stack = [arg for value in backward for arg in value.args]
-    seen = set(stack)
-    while stack:
-        value = stack.pop()
-        if value.call is not None and isinstance(value.history, tuple):
-            if is_virtual(value):
-                stack += [arg for arg in value.args if arg not in seen]
-                seen.update(value.args)
-            else:
-                saved, position = value.history
+    """Where newer calls read what a flush once dropped, have that flush keep it from now on."""
+    for value in calls:
+        for arg in value.args if value.history is None else ():
+            if arg.call is not None and isinstance(arg.history, tuple):
+                saved, position = arg.history
                 saved.add(position)
 
 
