@@ -8,6 +8,7 @@ import pytest
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.devices import device_named
+from jitloom._engine.handles import upkeep
 from jitloom._engine.handles.records import ancestry
 from jitloom._engine.runtime import flush
 
@@ -62,6 +63,18 @@ def test_a_loop_that_never_reads_keeps_a_bounded_graph(device):
             x = x + 1
         assert sum(len(kernel.ops) for kernel in jt.explain(x).kernels) <= 4096
     assert x.tolist() == [20_000, 20_001]
+
+
+def test_the_pieces_of_a_loop_that_never_reads_share_a_plan(monkeypatch):
+    monkeypatch.setattr(upkeep, "BUDGET", 100)
+    jt.sync_all()
+    x, counts = jt.array([0.0, 1.0]), []
+    for step in range(400):
+        x = ((x + 1).abs() * 0.5).tanh().sin().exp() - 1
+        if step in (100, 399):
+            counts.append(jt.stats())
+    spent = counts[1] - counts[0]
+    assert (spent.plans, spent.flushes > 10) == (0, True)
 
 
 def test_a_long_chain_and_its_gradient(device):

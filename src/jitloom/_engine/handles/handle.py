@@ -174,7 +174,7 @@ def apply(
     Every op of every program passes through here, so it is written for speed.
     """
     if len(_recent) > UPKEEP.deadline:
-        UPKEEP.run()
+        UPKEEP.run_if_in_step((op, attributes, user_site()))
     if PRECISION.substitute is not None:
         op = PRECISION.substitute(op)
     device = PLACEMENT.device

@@ -20,6 +20,7 @@ class Upkeep:
         """Weak references to the handles made or rebound since everything was last computed."""
         self.deadline = BUDGET
         self._prune_after = 0
+        self._last_cut: object = None
 
     def postpone(self) -> None:
         self.deadline = len(self.recent) + BUDGET
@@ -29,6 +30,13 @@ class Upkeep:
         if len(self.recent) > BUDGET:
             self.run()
         self.postpone()
+
+    def run_if_in_step(self, place: object) -> None:
+        """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
+        is_overdue = len(self.recent) > self.deadline + BUDGET // 4
+        if is_overdue or self._last_cut in (None, place):
+            self._last_cut = place
+            self.run()
 
     def run(self) -> None:
         with LOCK:
