@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
-import os
 import platform
-import shlex
-import shutil
 import sys
 from functools import cached_property
 from pathlib import Path
 
 from jitloom._engine.devices.building import Builder
 from jitloom._engine.devices.cpu.host import instruction_set
+from jitloom._engine.devices.host_compilers import find_compiler
 from jitloom._engine.errors import CompileError
 
 FLAGS = (
@@ -21,28 +18,6 @@ FLAGS = (
     # Results must not depend on what was fused: no contraction, and none of fast-math.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
-
-
-def find_compiler() -> list[str]:
-    """The command from `CC`, else from the PATH, else from the ziglang package."""
-    if words := shlex.split(os.environ.get("CC", "")):
-        program = shutil.which(words[0])
-        if program is None:
-            raise CompileError(
-                f"CC names the compiler {words[0]!r}, which was not found.",
-                hint="Correct CC, or unset it to let jitloom look for one.",
-            )
-        return [program, *words[1:]]
-    for name in ("cc", "gcc", "clang"):
-        if program := shutil.which(name):
-            return [program]
-    zig = importlib.util.find_spec("ziglang")
-    if zig and zig.origin:
-        return [str(Path(zig.origin).with_name("zig")), "cc"]
-    raise CompileError(
-        "jitloom needs a C compiler, and found none in CC or on the PATH.",
-        hint='Install gcc or clang, or run `pip install ziglang`, which is the "cc" extra.',
-    )
 
 
 class CBuilder(Builder[int]):

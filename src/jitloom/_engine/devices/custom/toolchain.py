@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
-import os
 import re
-import shlex
-import shutil
 import sys
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -16,6 +12,7 @@ from jitloom._engine.devices.building import Source
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.disk_cache import digest
+from jitloom._engine.devices.host_compilers import find_compiler
 from jitloom._engine.errors import CompileError
 
 FLAGS = (
@@ -25,27 +22,6 @@ FLAGS = (
 )
 JITTOR_HEADERS = ("common.h", "executor.h", "op.h", "var.h", "helper_cuda.h", "utils/log.h")
 """These may be included, and are empty: what there is of them is always declared."""
-
-
-def find_compiler() -> list[str]:
-    """The command from `CXX`, else from the PATH, else from the ziglang package."""
-    if words := shlex.split(os.environ.get("CXX", "")):
-        if program := shutil.which(words[0]):
-            return [program, *words[1:]]
-        raise CompileError(
-            f"CXX names the compiler {words[0]!r}, which was not found.",
-            hint="Correct CXX, or unset it to let jitloom look for one.",
-        )
-    for name in ("c++", "g++", "clang++"):
-        if program := shutil.which(name):
-            return [program]
-    zig = importlib.util.find_spec("ziglang")
-    if zig and zig.origin:
-        return [str(Path(zig.origin).with_name("zig")), "c++"]
-    raise CompileError(
-        "Custom code needs a C++ compiler, and none was found in CXX or on the PATH.",
-        hint='Install g++ or clang++, or run `pip install ziglang`, which is the "cc" extra.',
-    )
 
 
 @cache
@@ -83,7 +59,7 @@ class CxxBuilder(CBuilder):
 
     @cached_property
     def command(self) -> list[str]:
-        return [*find_compiler(), *FLAGS, *instruction_set().flags]
+        return [*find_compiler("C++"), *FLAGS, *instruction_set().flags]
 
     @cached_property
     def identity(self) -> str:
