@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -87,8 +88,8 @@ class _Descriptor(c_void_p):
         self._destroy = getattr(cudnn(), f"cudnnDestroy{kind}Descriptor")
         getattr(cudnn(), f"cudnnCreate{kind}Descriptor")(ctypes.cast(ctypes.pointer(self), _OUT))
 
-    def __del__(self) -> None:
-        if self.value:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.value and not is_exiting():
             self._destroy(self)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -93,7 +94,9 @@ class Owned:
         self.handle = handle
         self._driver, self._destroy, self._getpid = driver, getattr(driver.api, destroy), os.getpid
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():  # the bindings may be gone, and the driver frees everything anyway
+            return
         # A destructor cannot raise. A failure here is sticky, and the next checked call reports it.
         if hasattr(self, "_getpid") and self._getpid() == self._driver.pid:
             self._driver.api.cuCtxSetCurrent(self._driver.context)
