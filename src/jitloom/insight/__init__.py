@@ -1,4 +1,5 @@
-"""Ways to look inside: what a flush would run, and how much work the caches have had to do."""
+"""Ways to look inside: what a flush would run, and what running it has cost."""
 
 from jitloom.insight._explain import Explanation, KernelReport, explain
+from jitloom.insight._profile import KernelProfile, Profile, profile
 from jitloom.insight._stats import Stats, stats

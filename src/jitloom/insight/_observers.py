@@ -1,11 +1,13 @@
-"""Lets the profiler and the log share the one observer that devices report to."""
+"""Switch the reports of devices and of the runtime on and off, for several tools at once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from jitloom._engine.devices.settings import SETTINGS, KernelTiming
+from jitloom._engine.runtime.watching import WATCHERS, PlanRun
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
 
@@ -18,8 +20,8 @@ def observe(observer: Observer, wanted: bool) -> None:
     SETTINGS.observer = _report if _observers else None
 
 
-def is_observing(observer: Observer) -> bool:
-    return observer in _observers
+def watch_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wanted: bool) -> None:
+    WATCHERS.of_runs = [each for each in WATCHERS.of_runs if each != watcher] + [watcher] * wanted
 
 
 def _report(timings: list[KernelTiming]) -> None:

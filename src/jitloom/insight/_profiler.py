@@ -1,13 +1,12 @@
-"""`jt.profiler`: the time and throughput of each kernel."""
+"""`jt.profiler`: a profile with Jittor's switches and columns."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
 
 from jitloom._engine.devices.disk_cache import kernel_cache
-from jitloom._engine.devices.settings import KernelTiming
 from jitloom.insight._log import LOG
-from jitloom.insight._observers import is_observing, observe
+from jitloom.insight._profile import KernelProfile, Profile
 
 COLUMNS = (
     *("Name", "FileName", "Count", "TotalTime", "AvgTime", "MinTime", "MaxTime"),
@@ -15,44 +14,19 @@ COLUMNS = (
 )
 
 
-@dataclass
-class _Tally:
-    fastest: int
-    slowest: int = 0
-    count: int = 0
-    nanoseconds: int = 0
-    bytes_read: int = 0
-    bytes_written: int = 0
-    operations: int = 0
-
-    def add(self, timing: KernelTiming) -> None:
-        self.fastest = min(self.fastest, timing.nanoseconds)
-        self.slowest = max(self.slowest, timing.nanoseconds)
-        self.count += 1
-        self.nanoseconds += timing.nanoseconds
-        self.bytes_read += timing.bytes_read
-        self.bytes_written += timing.bytes_written
-        self.operations += timing.operations
-
-    def figures(self) -> list[int]:
-        """The columns from Count on."""
-        moved = self.bytes_read + self.bytes_written
-        amounts = self.bytes_read, self.bytes_written, moved, self.operations
-        times = self.nanoseconds, self.nanoseconds // self.count, self.fastest, self.slowest
-        return [self.count, *times, *(n * 10**9 // max(self.nanoseconds, 1) for n in amounts)]
-
-
 class Profiler:
+    """Times kernels between `start` and `stop`."""
+
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str], _Tally] = {}
+        self._profile = Profile()
 
     @property
     def enabled(self) -> bool:
-        return is_observing(self._add)
+        return self._profile._enabled
 
     @enabled.setter
     def enabled(self, wanted: bool) -> None:
-        observe(self._add, wanted)
+        self._profile._enable(wanted)
 
     def start(self, warmup: int = 0, rerun: int = 0) -> None:
         """Forget earlier timings, and time each kernel that runs from now on.
@@ -62,7 +36,8 @@ class Profiler:
         """
         if warmup or rerun:
             LOG.w("The profiler runs each kernel once; for warmup and rerun, repeat the work.")
-        self._tallies = {}
+        self.stop()
+        self._profile = Profile()
         self.enabled = True
 
     def stop(self) -> None:
@@ -76,27 +51,27 @@ class Profiler:
         """
         if sort_key not in COLUMNS[2:]:
             raise ValueError(f"report got sort_key={sort_key!r}; use one of {COLUMNS[2:]}.")
-        kernels = [(*key, tally.figures()) for key, tally in self._tallies.items()]
-        kernels.sort(key=lambda kernel: -kernel[2][COLUMNS.index(sort_key) - 2])
-        LOG.i(_table([(name, figures) for name, _, figures in kernels]))
-        rows = [
-            [name, str(kernel_cache().store([], source.encode())), *map(str, figures)]
-            for name, source, figures in kernels
+        LOG.i(self._profile.table(limit=None))
+        column = COLUMNS.index(sort_key) - 2
+        kernels = sorted(self._profile.kernels, key=lambda kernel: -_figures(kernel)[column])
+        sources = {kernel.source for kernel in kernels}
+        files = {source: str(kernel_cache().store([], source.encode())) for source in sources}
+        return [
+            list(COLUMNS),
+            *([k.name, files[k.source], *map(str, _figures(k))] for k in kernels),
         ]
-        return [list(COLUMNS), *rows]
 
-    def _add(self, timings: list[KernelTiming]) -> None:
-        for timing in timings:
-            key = timing.name, timing.source
-            self._tallies.setdefault(key, _Tally(timing.nanoseconds)).add(timing)
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write each launch in Chrome's trace format, which Perfetto opens."""
+        self._profile.save_trace(path)
 
 
-def _table(kernels: list[tuple[str, list[int]]]) -> str:
-    lines = ["Profile", f"{'count':>7} {'total ms':>10} {'mean us':>10} {'GB/s':>8} {'Gop/s':>8}"]
-    for name, (count, total, mean, *_, moved, computed) in kernels:
-        times = f"{total / 1e6:10.3f} {mean / 1e3:10.1f}"
-        lines.append(f"{count:7} {times} {moved / 1e9:8.1f} {computed / 1e9:8.1f}  {name}")
-    return "\n".join(lines)
+def _figures(kernel: KernelProfile) -> list[int]:
+    """The columns from Count on."""
+    elapsed, read, written = kernel.nanoseconds, kernel.bytes_read, kernel.bytes_written
+    times = elapsed, elapsed // kernel.count, kernel.fastest, kernel.slowest
+    amounts = read, written, read + written, kernel.operations
+    return [kernel.count, *times, *(n * 10**9 // max(elapsed, 1) for n in amounts)]
 
 
 profiler = Profiler()

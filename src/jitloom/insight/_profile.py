@@ -1,0 +1,208 @@
+"""The time and throughput of each kernel, by the line that recorded it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.devices.settings import KernelTiming
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.runtime.sites import user_site
+from jitloom._engine.runtime.watching import PlanRun
+from jitloom.insight import _origins
+from jitloom.insight._observers import observe, watch_runs
+from jitloom.insight._tables import MAX_ROWS, check_limit, counted, table
+from jitloom.insight._trace import Launch, write_trace
+
+MAX_LAUNCHES = 500_000
+"""A trace keeps the latest so many. The table counts all."""
+
+
+@dataclass(eq=False)
+class KernelProfile:
+    """All the launches of one kernel, on arrays of the same sizes, for the same line."""
+
+    name: str
+    """The routine and the primitives in it."""
+    op: str
+    """The recorded op that it is mainly for."""
+    signature: str
+    """That op with the shapes of its first operands."""
+    line: str
+    """Where the program called that op, as "file:line"."""
+    ops: list[str]
+    """Every recorded op that has a part in it."""
+    source: str
+    count: int = 0
+    nanoseconds: int = 0
+    fastest: int = 0
+    slowest: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    operations: int = 0
+
+    def _add(self, timing: KernelTiming) -> None:
+        self.fastest = min(self.fastest, timing.nanoseconds) if self.count else timing.nanoseconds
+        self.slowest = max(self.slowest, timing.nanoseconds)
+        self.count += 1
+        self.nanoseconds += timing.nanoseconds
+        self.bytes_read += timing.bytes_read
+        self.bytes_written += timing.bytes_written
+        self.operations += timing.operations
+
+
+_GROUPINGS: dict[str, tuple[tuple[str, ...], Callable[[KernelProfile], tuple[Any, ...]]]] = {
+    "kernel": (("line", "op", "kernel"), lambda k: (k.line, k.signature, k.name, id(k))),
+    "line": (("line", "source"), lambda k: (k.line, _origins.source_at(k.line))),
+    "op": (("op",), lambda k: (k.op,)),
+}
+"""The columns that name a row, and a kernel's key, which begins with them."""
+_FIGURES = ("ms", "%", "calls", "mean us", "GFLOP/s", "GB/s")
+
+
+class Profile:
+    """What `profile` has measured. Printing it gives the table by kernel."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[Any, ...], KernelProfile] = {}
+        self._launches: deque[Launch] = deque(maxlen=MAX_LAUNCHES)
+        self._running: tuple[PlanRun, int] | None = None
+        self._earlier = self._since = (0, 0, 0)
+        self._enabled = False
+
+    @property
+    def kernels(self) -> list[KernelProfile]:
+        """Those that took longest come first."""
+        return sorted(self._kernels.values(), key=lambda kernel: -kernel.nanoseconds)
+
+    def table(
+        self, by: Literal["kernel", "line", "op"] = "kernel", limit: int | None = MAX_ROWS
+    ) -> str:
+        """A row for each kernel, line or op, the slowest `limit` of them."""
+        if by not in _GROUPINGS:
+            raise ValueError(f"A profile is tabled by {', '.join(_GROUPINGS)}, not by {by!r}.")
+        check_limit(limit)
+        names, key = _GROUPINGS[by]
+        groups: dict[tuple[Any, ...], list[KernelProfile]] = {}
+        for kernel in self._kernels.values():
+            groups.setdefault(key(kernel), []).append(kernel)
+        ranked = sorted(groups.items(), key=lambda item: -_nanoseconds(item[1]))
+        shown, rest = ranked[:limit], ranked[len(ranked[:limit]) :]
+        total = _nanoseconds(self.kernels)
+        rows = [
+            [*_figures(group, total), _origins.short_line(first), *others[: len(names) - 1]]
+            for (first, *others), group in shown
+        ]
+        if rest:
+            remaining = [kernel for _, group in rest for kernel in group]
+            padding = [""] * (len(names) - 1)
+            rows.append([*_figures(remaining, total), f"({len(rest):,} more)", *padding])
+        return f"{self._summary()}\n{table(_FIGURES + names, rows, figures=len(_FIGURES))}"
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write each launch in Chrome's trace format, which Perfetto opens."""
+        write_trace(path, self._launches)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _summary(self) -> str:
+        elapsed, plans, compiles = self._totals()
+        launches = sum(kernel.count for kernel in self._kernels.values())
+        busy = _nanoseconds(self.kernels)
+        text = f"{counted(launches, 'kernel call')} took {busy / 1e6:.3f} of {elapsed / 1e6:.3f} ms"
+        if plans or compiles:
+            made = f"{counted(plans, 'plan')} and {counted(compiles, 'compile')}"
+            return f"{text}, which include {made}; warm up first to leave them out."
+        return f"{text}."
+
+    def _totals(self) -> tuple[int, int, int]:
+        """The nanoseconds, plans and compiles for which it has been enabled."""
+        now = _clocks() if self._enabled else self._since
+        a, b, c = (e + n - s for e, n, s in zip(self._earlier, now, self._since, strict=True))
+        return a, b, c
+
+    def _enable(self, wanted: bool) -> None:
+        self._earlier, self._since, self._enabled = self._totals(), _clocks(), wanted
+        observe(self._add, wanted)
+        watch_runs(self._around, wanted)
+
+    @contextmanager
+    def _around(self, run: PlanRun) -> Iterator[None]:
+        self._running = run, time.perf_counter_ns()
+        try:
+            yield
+        finally:
+            self._running = None
+
+    def _add(self, timings: list[KernelTiming]) -> None:
+        if self._running is None:  # custom code, which runs at its call and has just ended
+            start = time.perf_counter_ns() - sum(timing.nanoseconds for timing in timings)
+            fused = [_origins.Fused([], [], None, user_site())] * len(timings)
+        else:
+            run, start = self._running
+            fused = _origins.fused_in(run)
+        thread = threading.current_thread().name
+        for timing, calls in zip(timings, fused, strict=True):
+            kernel = self._kernel(timing, calls)
+            kernel._add(timing)
+            self._launches.append(Launch(kernel, thread, start, timing.nanoseconds))
+            start += timing.nanoseconds
+
+    def _kernel(self, timing: KernelTiming, fused: _origins.Fused) -> KernelProfile:
+        call, site = fused.leading, fused.site
+        work = timing.bytes_read, timing.bytes_written, timing.operations
+        key = timing.name, timing.source, work, call, site
+        if key not in self._kernels:
+            self._kernels[key] = KernelProfile(
+                name=timing.name,
+                op=call.op.name if call else timing.name,
+                signature=_origins.signature(call) if call else timing.name,
+                line=_origins.line_of(site),
+                ops=[each.op.name for each in fused.calls],
+                source=timing.source,
+            )
+        return self._kernels[key]
+
+
+def _clocks() -> tuple[int, int, int]:
+    return time.perf_counter_ns(), COUNTERS.plans, COUNTERS.compiles
+
+
+def _nanoseconds(kernels: list[KernelProfile]) -> int:
+    return sum(kernel.nanoseconds for kernel in kernels)
+
+
+def _figures(kernels: list[KernelProfile], total: int) -> list[str]:
+    elapsed, count = _nanoseconds(kernels), sum(kernel.count for kernel in kernels)
+    operations = sum(kernel.operations for kernel in kernels)
+    moved = sum(kernel.bytes_read + kernel.bytes_written for kernel in kernels)
+    return [
+        *(f"{elapsed / 1e6:.3f}", f"{100 * elapsed / max(total, 1):.1f}"),
+        *(str(count), f"{elapsed / count / 1e3:.1f}"),
+        *(f"{amount / max(elapsed, 1):.1f}" for amount in (operations, moved)),
+    ]
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Time the kernels of a block.
+
+    What is pending is computed before the block and again at its end, so the block is charged with
+    the work that it records.
+    """
+    measured = Profile()
+    UPKEEP.settle()
+    measured._enable(True)
+    try:
+        yield measured
+        UPKEEP.settle()
+    finally:
+        measured._enable(False)
