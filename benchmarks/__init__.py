@@ -1,1 +1,9 @@
-"""Speed beside PyTorch. Run `python -m benchmarks`."""
+"""Speed, start-up and memory beside PyTorch and ONNX Runtime. Run `python -m benchmarks --help`.
+
+`workloads` says what is measured, and `in_jitloom` and `in_torch` write each model. To profile one:
+
+    from benchmarks.contenders import make_step
+    from benchmarks.workloads import WORKLOADS
+
+    step = make_step(WORKLOADS["ResNet-18 training"])  # imports no PyTorch
+"""

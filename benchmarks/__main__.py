@@ -1,98 +1,114 @@
-"""Time jitloom and PyTorch in turn, check that their results agree, and print the ratios."""
+"""Measure jitloom beside its peers, check that their results agree, and judge the targets."""
 
 import argparse
 import compileall
+import os
 import statistics
 import subprocess
 import sys
-from functools import partial
+import time
 from pathlib import Path
 
-import torch
-
 import jitloom as jt
-from benchmarks import workloads
-from benchmarks.harness import burst, play
-from jitloom._engine.devices.settings import SETTINGS
+from benchmarks import machine, tables
+from benchmarks.contenders import CHOICES
+from benchmarks.match import Match, Rules
+from benchmarks.results import Results
+from benchmarks.workloads import CPU, CUDA, SCALING, SUITE
 
-CPU = {
-    "matmul 1024": workloads.matmul,
-    "ten-op chain, 4M elements": workloads.elementwise_chain,
-    "ResNet-18 training, 16x224x224": workloads.resnet18_training,
-    "ResNet-18 training, 32x64x64": partial(workloads.resnet18_training, batch=32, side=64),
-    "hand-written conv (peer: nn.Conv)": workloads.hand_written_convolution,
-}
-CUDA = {
-    "ten-op chain, 128M elements": partial(workloads.elementwise_chain, size=1 << 27),
-    "softmax 32768x4096": workloads.softmax_rows,
-    "layer norm + GELU 131072x1024": workloads.layer_norm_gelu,
-    "sum of squares, rows": partial(workloads.sum_of_squares, axis=1),
-    "sum of squares, columns": partial(workloads.sum_of_squares, axis=0),
-    "matmul 4096": partial(workloads.matmul, size=4096),
-    "ResNet-50 training": workloads.resnet50_training,
-    "ResNet-50 training, TF32": workloads.resnet50_training,
-    "GPT training": workloads.gpt_training,
-    "GPT training, TF32": workloads.gpt_training,
-}
-AGAINST_COMPILE = {
-    "ResNet-50, TF32 (peer: torch.compile)": partial(workloads.resnet50_training, compiled=True),
-    "GPT, TF32 (peer: torch.compile)": partial(workloads.gpt_training, compiled=True),
-}
+PARTS = ("speed", "start", "memory", "scaling")
+FOLDER = Path(__file__).parents[1] / "build" / "benchmark"
+IMPORTS = ("from jitloom import Var", "import torch")
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("only", nargs="*", help="run the rows whose name has one of these, in any case")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--parts", nargs="+", choices=PARTS, help="by default all, or on a GPU only speed")
+    add("--contenders", nargs="+", choices=CHOICES, help="by default all, or on a GPU the first 3")
+    add("--compile", action="store_true", help="add torch.compile to the contenders")
+    add("--rounds", type=int, default=5, help="bursts for each contender")
+    add("--results", type=Path, help=f"the JSON file to merge into; by default one in {FOLDER}")
+    add("--caches", type=Path, default=FOLDER / "caches", help="where compiled code is kept")
+    arguments = parser.parse_args(argv)
+
+    on_gpu = arguments.device == "cuda"
+    arguments.parts = frozenset(arguments.parts or (["speed"] if on_gpu else PARTS))
+    arguments.contenders = arguments.contenders or (CHOICES[:3] if on_gpu else CHOICES)
+    arguments.contenders = (*arguments.contenders, *["compile"] * arguments.compile)
+    arguments.results = arguments.results or FOLDER / f"{arguments.device}.json"
+    if on_gpu and (arguments.parts != {"speed"} or "onnx" in arguments.contenders):
+        parser.error("on a GPU only speed is measured, and not ONNX Runtime's")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def is_wanted(name, arguments):
+    return not arguments.only or any(word.lower() in name.lower() for word in arguments.only)
+
+
+def schedule(arguments):
+    """The rules for each row. Only the suite's starts and memory are of interest."""
+
+    def rules(parts, contenders=arguments.contenders):
+        caches = arguments.caches.absolute()
+        return Rules(contenders, frozenset(parts), arguments.device, arguments.rounds, caches)
+
+    rows = {
+        name: rules(arguments.parts & ({*PARTS[:3]} if name in SUITE else {"speed"}))
+        for name in (CUDA if arguments.device == "cuda" else CPU)
+    }
+    if "scaling" in arguments.parts:
+        pair = tuple(each for each in arguments.contenders if each in ("jitloom", "eager"))
+        rows |= dict.fromkeys(SCALING, rules(PARTS[:3], pair))
+    return {name: each for name, each in rows.items() if each.parts and is_wanted(name, arguments)}
+
+
+def results_to_extend(path, device):
+    here = machine.describe(device)
+    results = Results.load(path) if path.exists() else Results(here)
+    if (there := results.machine["hardware"]) != here["hardware"]:
+        sys.exit(f"{path} is from {there}, but this is {here['hardware']}. Choose other --results.")
+    results.machine = here
+    return results
 
 
 def import_seconds(statement):
-    """In a fresh interpreter, NumPy's share included, from bytecode as in an installed package."""
-    compileall.compile_dir(Path(jt.__file__).parent, quiet=1)
+    """In a fresh interpreter, NumPy's share included."""
     code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
+    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(3))
     return statistics.median(map(float, runs))
 
 
-def copy_bandwidth(device, wait):
-    """Bytes read and written in a second, by PyTorch's copy of an array far larger than cache."""
-    source = torch.randn(1 << (27 if device == "cuda" else 25), device=device)
-    target = source.clone()
-    return 2 * source.nbytes / min(burst(lambda: target.copy_(source), wait) for _ in range(3))
-
-
-def show(name, ours, peer, ratio, rate=""):
-    print(f"{name:<40}{ours * 1e3:>11.3f}{peer * 1e3:>11.3f}{ratio:>8.2f}  {rate}", flush=True)
-
-
 def main(argv=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run the rows whose name has this")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--compile", action="store_true", help="add rows against torch.compile")
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args(argv)
-    device = jt.flags.device = arguments.device
-    rows = CPU if device == "cpu" else CUDA | (AGAINST_COMPILE if arguments.compile else {})
+    arguments = parse(argv)
+    rows = schedule(arguments)
+    times_imports = "start" in arguments.parts and is_wanted("import", arguments)
+    if not rows and not times_imports:
+        sys.exit(f"No row of those parts has {' or '.join(map(repr, arguments.only))} in its name.")
+    os.environ["OMP_NUM_THREADS"] = str(machine.thread_count())  # every contender follows it
+    if arguments.parts & {"start", "scaling"}:
+        compileall.compile_dir(Path(jt.__file__).parent, quiet=1)  # as in an installed package
 
-    def wait():
-        jt.sync_all(True)
-        getattr(torch, device).synchronize()
-
-    hardware = (
-        torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
-    )
-    bandwidth = copy_bandwidth(device, wait)
-    print(f"PyTorch {torch.__version__}, {hardware}, copy bandwidth {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'workload':<40}{'jitloom ms':>11}{'peer ms':>11}{'ratio':>8}")
-    for name in (name for name in rows if arguments.only in name):
-        torch.manual_seed(0)
-        SETTINGS.allow_tf32 = tf32 = "TF32" in name
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        match = rows[name](device)
-        score = play(match, arguments.rounds, wait)
-        rate = f"{match.flops / score.ours / 1e9:,.0f} GFLOP/s" if match.flops else ""
-        if match.bytes:
-            rate = f"{match.bytes / score.ours / bandwidth:.0%} of copy bandwidth"
-        show(name, score.ours, score.peer, score.ratio, rate)
-    if device == "cpu" and arguments.only in "import":
-        ours, peer = map(import_seconds, ("from jitloom import Var", "import torch"))
-        show("import, with the array API", ours, peer, ours / peer)
+    results, failed = results_to_extend(arguments.results, arguments.device), False
+    if times_imports:
+        results.imports = {statement: import_seconds(statement) for statement in IMPORTS}
+        results.save(arguments.results)
+    for name, rules in rows.items():
+        began, row = time.perf_counter(), Match(name, rules).play()
+        failed |= any("error" in figures for figures in row.values())
+        results.merge(name, row)
+        results.save(arguments.results)
+        cells = (
+            f"{title}: {cell}" for title, cell in tables.speed_row(results, name).items() if cell
+        )
+        print(f"[{time.perf_counter() - began:3.0f} s]", "; ".join(cells), file=sys.stderr)
+    print(tables.everything(results))
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,12 +1,12 @@
-"""The benchmark's networks in PyTorch, with the same parameter names as ours."""
+"""ResNets and MobileNetV2, with the parameter names of `jitloom.models`."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 
-def _conv(inputs, outputs, kernel, stride=1):
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def _conv(inputs, outputs, kernel, stride=1, groups=1):
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
 class ResidualBlock(nn.Module):
@@ -54,34 +54,50 @@ class ResNet(nn.Module):
         return self.fc(torch.mean(x, (2, 3)))
 
 
-class GPTBlock(nn.Module):
-    def __init__(self, width, heads):
+def resnet18():
+    return ResNet((2, 2, 2, 2), bottleneck=False)
+
+
+def resnet50():
+    return ResNet((3, 4, 6, 3), bottleneck=True)
+
+
+def _unit(inputs, outputs, kernel, stride=1, groups=1):
+    conv = _conv(inputs, outputs, kernel, stride, groups)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU6(inplace=True))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs, outputs, stride, expansion):
         super().__init__()
-        self.heads = heads
-        self.norm1, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
-        self.out, self.norm2 = nn.Linear(width, width), nn.LayerNorm(width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        hidden, self.is_residual = inputs * expansion, stride == 1 and inputs == outputs
+        layers = [] if expansion == 1 else [_unit(inputs, hidden, 1)]
+        layers.append(_unit(hidden, hidden, 3, stride, groups=hidden))
+        self.conv = nn.Sequential(*layers, _conv(hidden, outputs, 1), nn.BatchNorm2d(outputs))
 
-    def forward(self, x, future):
-        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        scores = (q @ k.mT) * q.shape[-1] ** -0.5
-        mixed = scores.masked_fill(future, float("-inf")).softmax(-1) @ v
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.norm2(x))))
+    def forward(self, x):
+        return x + self.conv(x) if self.is_residual else self.conv(x)
 
 
-class GPT(nn.Module):
-    def __init__(self, size):
+class MobileNetV2(nn.Module):
+    """A stage is its expansion, channels, blocks and stride."""
+
+    def __init__(self, stages):
         super().__init__()
-        self.tokens = nn.Embedding(size.vocabulary, size.width)
-        self.positions = nn.Embedding(size.length, size.width)
-        self.blocks = nn.ModuleList(GPTBlock(size.width, size.heads) for _ in range(size.layers))
-        self.norm = nn.LayerNorm(size.width)
-        self.head = nn.Linear(size.width, size.vocabulary)
+        inputs, layers = 32, [_unit(3, 32, 3, stride=2)]
+        for expansion, outputs, count, stride in stages:
+            for step in [stride] + [1] * (count - 1):
+                layers.append(InvertedResidual(inputs, outputs, step, expansion))
+                inputs = outputs
+        self.features = nn.Sequential(*layers, _unit(inputs, 1280, 1))
+        self.classifier = nn.Sequential(nn.Dropout(0.2), nn.Linear(1280, 1000))
 
-    def forward(self, tokens):
-        steps = torch.arange(tokens.shape[1], device=tokens.device)
-        x, future = self.tokens(tokens) + self.positions(steps), steps > steps[:, None]
-        for block in self.blocks:
-            x = block(x, future)
-        return self.head(self.norm(x)).flatten(0, 1)
+    def forward(self, x):
+        return self.classifier(self.features(x).mean((2, 3)))
+
+
+def mobilenet_v2():
+    return MobileNetV2([
+        (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    ])  # fmt: skip
