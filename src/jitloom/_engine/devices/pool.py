@@ -19,12 +19,14 @@ class Block(NamedTuple):
 class Memory:
     """Bytes on a device, which go back to their pool when nothing refers to them."""
 
-    __slots__ = ("address", "block", "pool")
+    __slots__ = ("__weakref__", "address", "block", "forms", "pool")
 
     def __init__(self, block: Block, pool: Pool) -> None:
         self.block = block
         self.address = block.address
         self.pool = pool
+        self.forms: dict[Any, Memory | None] | None = None
+        """What has been derived from these bytes. Whoever overwrites them resets it."""
 
     def __del__(self) -> None:
         self.pool.give_back(self.block)

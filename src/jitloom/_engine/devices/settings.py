@@ -20,8 +20,15 @@ class KernelTiming:
 class Settings:
     allow_tf32: bool = False
     """Whether a GPU may round the factors of a float32 contraction to 10 bits of fraction."""
+    allow_winograd: bool = True
+    """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
     observer: Callable[[list[KernelTiming]], None] | None = None
     """If set, each run is timed kernel by kernel and reported to it."""
+
+    @property
+    def plan_key(self) -> tuple[bool, ...]:
+        """The settings that a plan depends on."""
+        return self.allow_tf32, self.allow_winograd
 
 
 SETTINGS = Settings()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitloom._engine.compiler.nest import Kernel
+from jitloom._engine.compiler.nest import Kernel, Nest
 from jitloom._engine.compiler.target import Routine
-from jitloom._engine.compiler.terms import Apply, Total
+from jitloom._engine.compiler.terms import Apply, Term, Total
 from jitloom._engine.devices.base import KernelText
 from jitloom._engine.devices.settings import SETTINGS, KernelTiming
-from jitloom._engine.ir.expr import Index, total
+from jitloom._engine.ir.expr import Index, product, total
 from jitloom._engine.ir.sizes import compile_sizes
 
 
@@ -42,5 +42,14 @@ def _operations(kernel: Kernel) -> Index:
     if kernel.routine and isinstance(kernel.routine.primitive, Routine):
         count += kernel.routine.primitive.operations
     if kernel.nest:
-        count += kernel.nest.points * sum(isinstance(t, Apply | Total) for t in kernel.nest.terms)
+        count += total(_repeats(term, kernel.nest) for term in kernel.nest.terms)
     return count
+
+
+def _repeats(term: Term, nest: Nest) -> Index:
+    """How often arithmetic is done: once for each point of the loops that it depends on."""
+    if isinstance(term, Total):
+        return nest.points
+    if not isinstance(term, Apply):
+        return 0
+    return product(axis.extent for axis in term.axes if axis != nest.part)

@@ -6,12 +6,14 @@ from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.devices.base import Plan
-from jitloom._engine.devices.cpu import gemm
+from jitloom._engine.devices.cpu import contractions
 from jitloom._engine.devices.cpu.host import instruction_set
+from jitloom._engine.devices.cpu.kept import forget_forms
 from jitloom._engine.devices.cpu.launch import Launch
 from jitloom._engine.devices.cpu.loops import epilogue_launch, nest_launch
 from jitloom._engine.devices.cpu.ordered import ordered_launch
 from jitloom._engine.devices.cpu.plan import CpuPlan, Runner
+from jitloom._engine.devices.cpu.routines import CpuRoutine
 from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.ir.expr import Index, hint
 from jitloom._engine.ir.graph import Graph
@@ -25,7 +27,7 @@ class CpuDevice(HostDevice):
         self.target = Target(
             lanes=instruction_set().lanes,
             recompute_limit=16,
-            claim=gemm.claim,
+            claim=contractions.claim,
             reduction_parts=_reduction_parts,
         )
         self.runner = Runner(self.pool)
@@ -35,6 +37,7 @@ class CpuDevice(HostDevice):
         return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
 
     def release_cache(self) -> None:
+        forget_forms()
         self.runner.arena.drop()
         super().release_cache()
 
@@ -56,11 +59,9 @@ def _launch(kernel: Kernel) -> Launch:
         assert kernel.nest is not None
         return nest_launch(kernel.nest)
     match stage.primitive:
-        case gemm.Pack() as pack:
-            return pack.launch(stage.reads[0], stage.buffer)
-        case gemm.Multiply() as multiply:
-            result = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else stage.buffer
-            return multiply.launch(stage.reads[0], stage.reads[1], result)
+        case CpuRoutine() as routine:
+            epilogue = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else None
+            return routine.launch(stage.reads, stage.buffer, epilogue)
         case Scan() | ArgSort() as primitive:
             return ordered_launch(stage, primitive)
     raise NotImplementedError(f"The cpu device cannot run {stage.node}.")

@@ -22,3 +22,5 @@ class Launch:
     tasks: Index
     work: Index
     """Roughly, in additions of one element. It decides how many threads are worth waking."""
+    rearranges: bool = False
+    """Whether it only rearranges one array, so that its result holds while that array does."""

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define SCRATCH_BYTES (1 << 20)
+#define SCRATCH_BYTES (16 << 20) /* only the pages that a kernel touches are ever mapped */
 #define MAX_ARGUMENTS 1024
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
@@ -116,8 +116,14 @@ static void share(kernel_t *kernel, const int64_t *args, int64_t tasks, int64_t 
     }
 }
 
-/* A program is the thread count and the step count, and then for each step: the kernel, its tasks,
- * how many chunks its work is worth, its argument count, and a (source, offset) for each argument.
+static inline int64_t resolve(const int64_t *pair, const int64_t *frame, int64_t *status) {
+    const int64_t source = pair[0];
+    return pair[1] + (source >= 0 ? frame[source] : source == LITERAL ? 0
+                      : source == IN_FRAME ? (int64_t)frame : (int64_t)status);
+}
+
+/* A program is the thread count and the step count, and then for each step: the kernel, how many
+ * chunks its work is worth, its argument count, and a (source, offset) for its tasks and each argument.
  * status[0..2] receive a fault; status[3] becomes 1 when every step has run, and -1 without memory.
  * Where `times` is given, each step's nanoseconds are added to it. */
 void KERNEL(const int64_t *program, const int64_t *frame, int64_t *status, int64_t *times) {
@@ -130,13 +136,9 @@ void KERNEL(const int64_t *program, const int64_t *frame, int64_t *status, int64
     }
     for (int64_t step = 0; step < steps; step++) {
         kernel_t *kernel = (kernel_t *)program[0];
-        const int64_t tasks = program[1], worth = program[2], count = program[3];
-        program += 4;
-        for (int64_t n = 0; n < count; n++, program += 2) {
-            const int64_t source = program[0];
-            args[n] = program[1] + (source >= 0 ? frame[source] : source == LITERAL ? 0
-                                    : source == IN_FRAME ? (int64_t)frame : (int64_t)status);
-        }
+        const int64_t worth = program[1], count = program[2], tasks = resolve(program + 3, frame, status);
+        program += 5;
+        for (int64_t n = 0; n < count; n++, program += 2) args[n] = resolve(program, frame, status);
         int64_t chunks = worth < tasks ? worth : tasks;
         if (chunks > threads * CHUNKS_PER_THREAD) chunks = threads * CHUNKS_PER_THREAD;
         const int64_t start = times ? nanoseconds() : 0;

@@ -1,0 +1,93 @@
+"""The CPU's routines: Winograd's method, sums in parts, and weights that stay packed."""
+
+import numpy as np
+import pytest
+import torch
+
+import jitloom as jt
+from jitloom import nn
+from jitloom._engine.devices.host_memory import HOST_POOL
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.runtime.plans import clear_plans
+
+
+def sources(*results):
+    return "".join(kernel.source for kernel in jt.explain(*results).kernels)
+
+
+def convolved_both_ways(x, weight, seed, padding):
+    x, weight = jt.array(x), jt.array(weight)
+    y = nn.conv2d(x, weight, padding=padding)
+    return [y, *jt.grad(y * jt.array(seed), [x, weight])]
+
+
+def exactly(x, weight, seed, padding):
+    x, weight = (torch.tensor(each, dtype=torch.float64).requires_grad_() for each in (x, weight))
+    y = torch.conv2d(x, weight, padding=padding)
+    return [each.detach().numpy() for each in (y, *torch.autograd.grad(y, (x, weight), seed))]
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [(3, 64, 72, 22, 19, 1), (2, 41, 67, 30, 33, 1), (4, 130, 90, 12, 15, 1)],
+        [(2, 64, 64, 26, 26, 0), (2, 64, 64, 22, 22, 3)],
+        [(2, 256, 200, 6, 6, 1)],
+    ],
+    ids=["sizes that become symbols", "other padding", "small patches"],
+)
+def test_winograd_gives_a_convolution_and_both_gradients(sizes, rng):
+    clear_plans()
+    for batch, channels, filters, height, width, padding in sizes:
+        x = rng.standard_normal((batch, channels, height, width), np.float32)
+        weight = rng.standard_normal((filters, channels, 3, 3), np.float32)
+        grown = 2 * padding - 2
+        seed = rng.standard_normal((batch, filters, height + grown, width + grown), np.float32)
+        ours = convolved_both_ways(x, weight, seed, padding)
+        text = sources(*ours)
+        assert (text.count("convolve("), text.count("correlate(")) == (2, 1)
+        jt.sync(ours)
+        for got, want in zip(ours, exactly(x, weight, torch.tensor(seed), padding), strict=True):
+            assert np.abs(got.numpy() - want).max() < 2e-5 * want.std()
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
+def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
+    x = rng.standard_normal((2, 64, 24, 24), np.float32)
+    x[1, 5, 9, 10] = special
+    weight = rng.uniform(-1, 1, (64, 64, 3, 3)).astype(np.float32)
+    y = nn.conv2d(jt.array(x), jt.array(weight), padding=1)
+    assert "convolve(" in sources(y)
+    want = torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), padding=1).numpy()
+    np.testing.assert_allclose(y.numpy(), want, rtol=1e-5, atol=3e-4)
+
+
+def test_winograd_can_be_switched_off(monkeypatch):
+    x, weight = jt.rand(2, 64, 23, 24).sync(), jt.rand(64, 64, 3, 3).sync()
+    monkeypatch.setattr(SETTINGS, "allow_winograd", False)
+    assert "convolve(" not in sources(nn.conv2d(x, weight, padding=1))
+
+
+def test_a_small_result_of_a_long_sum_is_made_in_parts(rng):
+    for length in (4096, 6000, 4099):
+        a, b = (rng.standard_normal((length, n), np.float32) for n in (7, 20))
+        clear_plans()
+        y = jt.array(a).transpose() @ jt.array(b)
+        assert len(jt.explain(y).kernels) == (2 if length == 4099 else 3)
+        np.testing.assert_allclose(y.numpy(), a.T.astype(float) @ b, atol=2e-4)
+
+
+def test_a_weight_stays_packed_until_it_changes(rng):
+    x, layer = jt.array(rng.standard_normal((40, 200), np.float32)), nn.Linear(200, 96, bias=False)
+    optimizer = nn.SGD([layer.weight.sync()], 0.1)
+
+    def bytes_kept():
+        before = HOST_POOL.used_bytes
+        np.testing.assert_allclose(layer(x).numpy(), x.numpy() @ layer.weight.numpy().T, atol=1e-4)
+        return HOST_POOL.used_bytes - before
+
+    for _ in range(3):
+        bytes_kept()
+        assert bytes_kept() >= layer.weight.nbytes
+        assert bytes_kept() == 0
+        optimizer.step(layer(x).sqr().mean())
