@@ -6,6 +6,7 @@ Norms are not listed: they take their statistics in float32 whatever their input
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -67,7 +68,13 @@ POLICIES: dict[Op, Policy] = {
 
 def set_autocast(narrow: DType | None) -> None:
     """Record contractions in the 16-bit dtype `narrow` from now on; None turns that off."""
-    PRECISION.substitute = None if narrow is None else partial(_substitute, narrow)
+    PRECISION.substitute = None if narrow is None else _narrowing_to(narrow)
+
+
+@cache
+def _narrowing_to(narrow: DType) -> Callable[[Op], Op]:
+    """Always the same object, since a replay compares the setting by identity."""
+    return partial(_substitute, narrow)
 
 
 def _substitute(narrow: DType, op: Op) -> Op:

@@ -6,6 +6,8 @@ import hashlib
 import os
 import threading
 
+from jitloom._engine.ir.capture import capturing, refuse_capture
+
 
 class Generator:
     def __init__(self, seed: int | None = None) -> None:
@@ -13,12 +15,15 @@ class Generator:
         self.reseed(int.from_bytes(os.urandom(4)) if seed is None else seed)
 
     def reseed(self, seed: int) -> None:
+        refuse_capture("it seeds a random stream")
         self.seed = seed
         self.key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], signed=True)
         self.offset = 0
 
     def take(self, count: int) -> tuple[int, int]:
         """Reserve `count` numbers, and return the key and the position of the first."""
+        if recorder := capturing():
+            return recorder.draw(self, count)  # type: ignore[no-any-return]
         with self._lock:
             self.offset += count
             return self.key, self.offset - count

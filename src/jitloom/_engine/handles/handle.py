@@ -13,6 +13,7 @@ from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
 from jitloom._engine.handles.records import STOPPED, Record, Tracked, taped
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS, call_for
+from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.maths.shapes import at_least_1d, identity
@@ -135,6 +136,7 @@ class Handle:
             self._record.owner = ref(self)
 
     def _read(self) -> NDArray[Any]:
+        refuse_capture("it reads the elements of an array")
         with LOCK:
             value = self._cell.value
             if value.call is not None:
@@ -162,6 +164,7 @@ def fresh_leaf(dtype: DType) -> Record:
 
 
 def compute(values: Sequence[Value]) -> None:
+    refuse_capture("it has an op that runs outside the compiler")
     flush(values)
     UPKEEP.after_read()
 
@@ -185,7 +188,7 @@ def apply(
     for operand in operands:
         if not isinstance(operand, Handle):
             if operand is not None and type(operand) not in _NUMBERS:
-                operand = kind._operand(operand)
+                operand = operand if isinstance(operand, SymbolicNumber) else kind._operand(operand)
             if not isinstance(operand, Handle):
                 value = None if operand is None else number(operand, device)
                 key.append(value and value.type)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jitloom._engine.handles.records import Record, prune
+from jitloom._engine.ir.capture import capturing
 from jitloom._engine.runtime.flush import FAILED, LOCK, flush
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.value import Value, is_virtual, next_serial
@@ -39,6 +40,8 @@ class Upkeep:
             self.run()
 
     def run(self) -> None:
+        if capturing():
+            return
         with LOCK:
             held = self._held()
             if len(reachable(held)) > BUDGET // 2:
@@ -47,13 +50,15 @@ class Upkeep:
 
     def settle(self, also: Iterable[Value] = ()) -> None:
         """Compute `also` and every value that a handle holds, apart from views and failures."""
+        if capturing():
+            return
         with LOCK:
             self._flush([*self._held(), *also])
             self.postpone()
 
     def prune(self, roots: Iterable[Record]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""
-        if next_serial() > self._prune_after:
+        if next_serial() > self._prune_after and not capturing():
             remaining = prune(roots)
             self._prune_after = next_serial() + 2 * remaining
 

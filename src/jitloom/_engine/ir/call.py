@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE, Elementwise
@@ -112,7 +113,10 @@ CALLS: BoundedCache[tuple[Any, ...], Call] = BoundedCache(capacity=32768)
 def call_for(op: Composite[..., Any], operands: OperandTypes, attributes: Attributes) -> Call:
     """Raises if the operands do not suit `op`."""
     key = (op, attributes, *operands)
-    return CALLS.get(key) or CALLS.put(key, Call(op, operands, attributes))
+    call = CALLS.get(key)
+    if call is None and CAPTURES and (recorder := capturing()):
+        call = recorder.symbolic_call(op, operands, attributes)
+    return call or CALLS.put(key, Call(op, operands, attributes))
 
 
 def _summarise(body: Body) -> _Signature:

@@ -17,6 +17,7 @@ from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
 from jitloom._engine.runtime.sites import describe
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.value import JOINT, Value, is_virtual
+from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 
 MAX_CALLS = 16384
 """A longer graph is flushed in pieces, which keeps planning linear and lets the pieces repeat."""
@@ -64,6 +65,9 @@ def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
                 value.call, value.args = None, ()
 
         COUNTERS.flushes += 1
+        if WATCHERS.of_runs:
+            origins = [(value.call, value.site) for value in calls]
+            run = watched(run, PlanRun(device, binding.plan, binding.sizes, origins))
         try:
             run(
                 [x.memory if x.device is device else move(x, device) for x in pending.leaves],

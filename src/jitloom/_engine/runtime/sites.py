@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from types import CodeType
@@ -11,11 +12,12 @@ Site: TypeAlias = tuple[CodeType, int]
 """A code object and an offset in it; the line is worked out only if someone asks."""
 
 _PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
+_NOT_THE_USERS = _PACKAGE, contextlib.__file__
 
 
 def user_site() -> Site:
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
 

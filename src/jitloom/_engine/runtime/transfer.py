@@ -10,13 +10,16 @@ from jitloom._engine.devices.base import Device
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import logical_view, row_major
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.value import Value, computed
 
 
 def from_numpy(array: NDArray[Any], dtype: DType, device: Device) -> Value:
     """A snapshot: later writes to `array` do not reach it."""
     type = ArrayType(array.shape, dtype)
-    return computed(device.upload(array, dtype), type, row_major(type), device)
+    value = computed(device.upload(array, dtype), type, row_major(type), device)
+    value.site = user_site()
+    return value
 
 
 def _elements(value: Value) -> NDArray[Any]:

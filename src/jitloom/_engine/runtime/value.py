@@ -11,10 +11,12 @@ from typing import Any, Protocol
 
 from jitloom._engine.devices.base import Device
 from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.watching import WATCHERS
 
 next_serial = count().__next__
 
@@ -73,7 +75,7 @@ class Value:
 JOINT = ArrayType((0,), BOOL, weak=True)
 """Stands for the type of a call with several outputs, which has no elements of its own."""
 
-_WEAK_TYPES = {
+WEAK_TYPES = {
     kind: ArrayType((), dtype, weak=True)
     for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64))
 }
@@ -96,7 +98,9 @@ def number(scalar: Scalar, device: Device) -> Value:
     kind = type(scalar)
     if kind is int and not -(1 << 63) <= scalar < 1 << 63:
         raise OverflowError(f"The integer {scalar} does not fit in 64 bits.")
-    value = Value(None, (), _WEAK_TYPES[kind], device, None)
+    if CAPTURES and isinstance(scalar, SymbolicNumber):
+        kind = scalar.__class__
+    value = Value(None, (), WEAK_TYPES[kind], device, None)
     value.memory, value.order = scalar, ()
     return value
 
@@ -107,13 +111,19 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
         return [None if position is None else operands[position] for position in call.forwarded]
     # Each value gets a tuple of its own, since a flush counts references to see who else has one.
     args = tuple(operands if call.uses_all else [operands[position] for position in call.used])
-    if not call.returns_tuple:
-        return [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
-    joint = Value(call, args, JOINT, device, site)
-    return [
-        type and Value(pick(position), (joint,), type, device, site)
-        for position, type in enumerate(call.outputs)
-    ]
+    if call.returns_tuple:
+        joint = Value(call, args, JOINT, device, site)
+        outputs = [
+            type and Value(pick(position), (joint,), type, device, site)
+            for position, type in enumerate(call.outputs)
+        ]
+    else:
+        outputs = [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
+    if CAPTURES and (recorder := capturing()):
+        recorder.recorded(call, operands, outputs)
+    elif WATCHERS.of_ops is not None:
+        WATCHERS.of_ops(call, args, outputs)
+    return outputs
 
 
 MAX_VIRTUAL_DEPTH = 8

@@ -1,0 +1,35 @@
+"""Where the engine meets a capture: a run of a function that records ops but computes none."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from typing import Any
+
+CAPTURES: dict[int, Any] = {}
+"""The recorder of each thread that is capturing. Hot paths test only whether there is any."""
+
+
+class Uncapturable(BaseException):
+    """Ends a capture before something happens that a replay would not repeat.
+
+    It is no `Exception`, so that code which handles errors lets it pass.
+    """
+
+    where = ""
+
+
+class SymbolicNumber:
+    """Stands for a Python number that may differ in each replay."""
+
+    __slots__ = ()
+
+
+def capturing() -> Any:
+    """This thread's recorder, if it has one."""
+    return CAPTURES.get(get_ident()) if CAPTURES else None
+
+
+def refuse_capture(reason: str) -> None:
+    """`reason` completes "It cannot be captured, because ..."."""
+    if CAPTURES and capturing():
+        raise Uncapturable(reason)
