@@ -102,10 +102,8 @@ def main(argv=None):
         failed |= any("error" in figures for figures in row.values())
         results.merge(name, row)
         results.save(arguments.results)
-        cells = (
-            f"{title}: {cell}" for title, cell in tables.speed_row(results, name).items() if cell
-        )
-        print(f"[{time.perf_counter() - began:3.0f} s]", "; ".join(cells), file=sys.stderr)
+        times = (f"{each} {tables.duration(results.seconds(name, each))}".strip() for each in row)
+        print(f"[{time.perf_counter() - began:3.0f} s] {name}:", ", ".join(times), file=sys.stderr)
     print(tables.everything(results))
     return int(failed)
 

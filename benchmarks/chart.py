@@ -5,8 +5,7 @@ import math
 import matplotlib.pyplot as plt
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.results import EAGER
+from benchmarks.contenders import CONTENDERS, EAGER
 from benchmarks.tables import TIMES
 from benchmarks.workloads import CUDA, SUITE
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -86,9 +85,8 @@ class Match:
         cache = self.rules.caches / re.sub(r"\W+", "-", f"{self.name} {contender}")
         environment = dict.fromkeys(("JITLOOM_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(cache))
         if is_cold := "start" in self.rules.parts:
+            # torch.compile's precompiled headers lie elsewhere and stay, which is in its favour.
             shutil.rmtree(cache, ignore_errors=True)
-            # torch.compile keeps its precompiled headers there.
-            environment["TMPDIR"] = self._cleanup.enter_context(tempfile.TemporaryDirectory())
         with self._may_fail(contender):
             process, results, seconds = self._launch(
                 contender, environment, self.workload.first_steps

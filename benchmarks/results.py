@@ -7,9 +7,6 @@ from dataclasses import asdict, dataclass, field
 
 from benchmarks.workloads import WORKLOADS
 
-EAGER = ("eager", "channels-last")
-PYTORCH = (*EAGER, "compile")
-
 
 @dataclass
 class Results:

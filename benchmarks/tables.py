@@ -3,8 +3,7 @@
 import math
 import statistics
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.results import EAGER, PYTORCH
+from benchmarks.contenders import CONTENDERS, EAGER, PYTORCH
 from benchmarks.targets import targets
 from benchmarks.workloads import CPU, CUDA, GROWTH, SUITE, WORKLOADS
 
@@ -47,7 +46,7 @@ def _rate(results, name):
     return f"{flops / 1e9:,.0f} GFLOP/s" if flops > 0 else ""
 
 
-def speed_row(results, name):
+def _speed_row(results, name):
     return {
         "Workload": name + " †" * results.is_patchwork(name),
         "Size": WORKLOADS[name].size,
@@ -73,7 +72,7 @@ def _speed(results):
             notes.append(f"{name} gives {1 / ours:.1f} tokens a second, and eager {1 / eager:.1f}.")
     if any(map(results.is_patchwork, names)):
         notes.append("† Its times come from more than one run.")
-    table = markdown([speed_row(results, name) for name in names])
+    table = markdown([_speed_row(results, name) for name in names])
     return "\n".join([table, "", *notes]).strip()
 
 

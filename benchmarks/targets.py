@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-from benchmarks.results import EAGER, PYTORCH
+from benchmarks.contenders import EAGER, PYTORCH
 from benchmarks.workloads import CORE, GROWTH, NEAR_PEAK, SUITE
 
 NOISE = 1.25

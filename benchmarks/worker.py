@@ -3,10 +3,9 @@
 import resource
 import sys
 import time
-from importlib import import_module
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS, make_step, make_tasks
+from benchmarks.contenders import make_tasks, step_of
 from benchmarks.workloads import WORKLOADS
 
 BURST_SECONDS = 0.15
@@ -25,10 +24,9 @@ class Worker:
     def __init__(self, name, contender, device):
         self.workload = WORKLOADS[name]
         self.began = time.perf_counter()
-        import_module(f"benchmarks.{CONTENDERS[contender].side}.tasks")
-        self.bytes_at_import = peak_bytes()
         self.tasks = make_tasks(self.workload, contender, device)
-        self.step = make_step(self.workload, contender, device)
+        self.bytes_at_import = peak_bytes()
+        self.step = step_of(self.tasks)
         self.early_compiles = 0
 
     def first_steps(self, count):

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-SGD = {"lr": 0.01, "momentum": 0.9}
-ADAMW = {"lr": 3e-4, "weight_decay": 0.01}
-OPTIMIZERS = {"SGD": SGD, "AdamW": ADAMW}
+OPTIMIZERS = {"SGD": {"lr": 0.01, "momentum": 0.9}, "AdamW": {"lr": 3e-4, "weight_decay": 0.01}}
 
 
 class Size(NamedTuple):
@@ -38,6 +36,8 @@ class Workload:
     """The least that a step must read and write, where that is what limits it."""
     baseline: Callable | None = None
     """A built-in counterpart of `model`, which jitloom also runs."""
+    shortcut: Callable | None = None
+    """The same result from a library function, which PyTorch eager also runs."""
     optimizer: Literal["SGD", "AdamW"] = "SGD"
     tolerance: float = 1e-4
     tf32: bool = False

@@ -112,7 +112,8 @@ def matmul(rows, inner, columns):
 
 def chamfer(batch, points):
     cloud = batch, points, 3
-    return function("chamfer", cloud, cloud, multiply_adds=3 * batch * points**2)
+    written_out = function("chamfer", cloud, cloud, multiply_adds=3 * batch * points**2)
+    return replace(written_out, shortcut=lambda models: models.chamfer_by_cdist)
 
 
 def convolution(batch, channels, side, filters, name="convolution"):
@@ -123,7 +124,11 @@ def convolution(batch, channels, side, filters, name="convolution"):
 
 def distance_convolution(*extents):
     invented = convolution(*extents, name="distance_convolution")
-    return replace(invented, baseline=lambda models: models.convolution)
+    return replace(
+        invented,
+        baseline=lambda models: models.convolution,
+        shortcut=lambda models: models.distance_convolution_by_cdist,
+    )
 
 
 def hand_written_convolution(batch, channels, side):

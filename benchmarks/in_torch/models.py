@@ -43,6 +43,11 @@ def chamfer(a, b):
     return distances.amin(2).mean(1) + distances.amin(1).mean(1)
 
 
+def chamfer_by_cdist(a, b):
+    distances = torch.cdist(a, b)
+    return distances.amin(2).square().mean(1) + distances.amin(1).square().mean(1)
+
+
 def convolution(x, weight):
     return functional.conv2d(x, weight, padding=1)
 
@@ -55,6 +60,11 @@ def distance_convolution(x, weight):
     windows = functional.unfold(x, 3, padding=1)
     distances = (windows[:, None] - weight.flatten(1)[:, :, None]).abs_().sum(2)
     return distances.unflatten(2, x.shape[2:])
+
+
+def distance_convolution_by_cdist(x, weight):
+    windows = functional.unfold(x, 3, padding=1).mT
+    return torch.cdist(weight.flatten(1), windows, p=1).unflatten(2, x.shape[2:])
 
 
 def matmul(a, b):

@@ -1,5 +1,7 @@
 """Make a step out of a PyTorch model, in the fastest form that is still ordinary."""
 
+from importlib import import_module
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -14,6 +16,8 @@ from benchmarks.workload import OPTIMIZERS
 class Tasks:
     def __init__(self, workload, device, channels_last=False, engine="eager"):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = workload.tf32
+        if workload.task == "training" or engine == "compile":
+            import_module("torch._dynamo")  # now, or its 80 MB would count as the step's memory
         self.workload, self.device, self.engine = workload, device, engine
         self.compiled = torch.compile if engine == "compile" else lambda function: function
         channels_last &= workload.has_images
