@@ -1,5 +1,7 @@
-"""Ways to look inside: what a flush would run, and what running it has cost."""
+"""Ways to look inside: what a flush would run, what running it cost, and where a NaN came from."""
 
 from jitloom.insight._explain import Explanation, KernelReport, explain
+from jitloom.insight._nan import NanError, detect_nan
+from jitloom.insight._peak_memory import LineMemory, MemoryProfile, profile_memory
 from jitloom.insight._profile import KernelProfile, Profile, profile
 from jitloom.insight._stats import Stats, stats

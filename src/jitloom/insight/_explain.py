@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jitloom._engine.devices import device_named
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.runtime.flush import preview
-from jitloom._engine.runtime.sites import describe
+from jitloom._engine.runtime.flush import LOCK, preview
+from jitloom._engine.runtime.pending import gather
+from jitloom._engine.runtime.watching import PlanRun
+from jitloom.insight._tables import counted
+
+# The drawing is imported on first use, so that every other program starts sooner.
+# ruff: noqa: PLC0415
+if TYPE_CHECKING:
+    from jitloom.insight._diagram import Box
 
 
 @dataclass(frozen=True)
 class KernelReport:
+    """One kernel of an `Explanation`."""
+
     source: str
     ops: list[str]
     """The recorded ops that have a part in this kernel, in the order of recording."""
@@ -26,14 +38,34 @@ class KernelReport:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """Printing it gives the kernels as text. A notebook shows it as the page of `html`."""
+
     kernels: list[KernelReport]
     temporary_bytes: int
     """The memory needed between the kernels, apart from inputs and results."""
+    _boxes: list[Box] = field(default_factory=list, compare=False)
+
+    def html(self) -> str:
+        """One self-contained page that draws the fused graph beside the kernels' source."""
+        from jitloom.insight._page import page
+
+        return page(self._summary(), self._boxes, [kernel.source for kernel in self.kernels])
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the page of `html` to a file."""
+        Path(path).write_text(self.html(), "utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        count = len(self.kernels)
-        head = f"{count} kernel{'s' * (count != 1)}, {self.temporary_bytes:,} temporary bytes"
-        return "\n\n".join([head, *(f"kernel {n}: {k}" for n, k in enumerate(self.kernels))])
+        kernels = (f"kernel {n}: {kernel}" for n, kernel in enumerate(self.kernels))
+        return "\n\n".join([self._summary(), *kernels])
+
+    def _repr_html_(self) -> str:
+        from jitloom.insight._page import inline
+
+        return inline(self.html(), self._boxes)
+
+    def _summary(self) -> str:
+        return f"{counted(len(self.kernels), 'kernel')}, {self.temporary_bytes:,} temporary bytes"
 
 
 def explain(*vars: Handle, device: str | None = None) -> Explanation:
@@ -41,17 +73,23 @@ def explain(*vars: Handle, device: str | None = None) -> Explanation:
 
     Nothing is compiled or run. What has already been computed needs no kernel.
     """
+    from jitloom.insight._diagram import diagram
+
     for each in vars:
         if not isinstance(each, Handle):
             raise TypeError(f"explain takes Vars, but got a {type(each).__name__}.")
-    found = preview([each._stored for each in vars], device_named(device) if device else None)
-    if found is None:
-        return Explanation([], 0)
-    binding, calls = found
+    roots = [each._stored for each in vars]
+    with LOCK:
+        found = preview(roots, device_named(device) if device else None)
+        if found is None:
+            return Explanation([], 0)
+        binding, calls = found
+        origins = [(value.call, value.site) for value in calls]
+        run = PlanRun(calls[-1].device, binding.plan, binding.sizes, origins)
+        boxes = diagram(run, gather(root for root in roots if root.call is not None))
     kernels = []
-    for kernel in binding.plan.kernels:
-        fused = [calls[origin] for origin in sorted(kernel.origins) if origin >= 0]
-        ops = [str(getattr(value.call, "op", "")) for value in fused]
-        lines = dict.fromkeys(describe(value.site) for value in fused)
-        kernels.append(KernelReport(kernel.source, ops, list(lines)))
-    return Explanation(kernels, binding.plan.temporary_bytes(binding.sizes))
+    for kernel, box in zip(binding.plan.kernels, boxes, strict=True):
+        ops = [vertex for vertex in box.vertices if not vertex.is_input]
+        lines = dict.fromkeys(op.line for op in ops)
+        kernels.append(KernelReport(kernel.source, [op.name for op in ops], list(lines)))
+    return Explanation(kernels, binding.plan.temporary_bytes(binding.sizes), boxes)

@@ -21,7 +21,7 @@ def _with_subclasses(kind: type) -> list[type]:
     return [kind, *(each for sub in direct for each in _with_subclasses(sub))]
 
 
-def _living(*kinds: type) -> list[Any]:
+def living(*kinds: type) -> list[Any]:
     """Every instance, found through its reference to its class: recording keeps no count."""
     classes = [each for kind in kinds for each in _with_subclasses(kind)]
     return [each for each in collector.get_referrers(*classes) if type(each) in classes]
@@ -29,14 +29,14 @@ def _living(*kinds: type) -> list[Any]:
 
 def liveness_info() -> dict[str, int]:
     """Counts of the Vars held, the arrays alive, and the ops pending or kept for a gradient."""
-    living = _living(Handle, Value, Record)
-    values = [x for x in living if isinstance(x, Value) and (x.call or hasattr(x, "memory"))]
-    taped = [each for each in living if isinstance(each, Record) and any(each.outputs)]
+    found = living(Handle, Value, Record)
+    values = [x for x in found if isinstance(x, Value) and (x.call or hasattr(x, "memory"))]
+    taped = [each for each in found if isinstance(each, Record) and any(each.outputs)]
     # An op that is both pending and taped is counted once, by the site that the two share.
     ops: set[object] = {(id(x.site), x.call) for x in values if isinstance(x.call, Call)}
     ops |= {(id(next(filter(None, each.outputs)).site), each.step) for each in taped}
     return {
-        "hold_vars": sum(isinstance(each, Handle) for each in living),
+        "hold_vars": sum(isinstance(each, Handle) for each in found),
         "lived_vars": sum(not value.type.weak for value in values),
         "lived_ops": len(ops),
     }
@@ -79,4 +79,4 @@ def gc() -> None:
 def clean_graph() -> None:
     """Drop the gradient history that leads to no living Var. Every gradient stays as it is."""
     with LOCK:
-        prune(handle._record for handle in _living(Handle) if hasattr(handle, "_record"))
+        prune(handle._record for handle in living(Handle) if hasattr(handle, "_record"))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import linecache
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitloom._engine.devices.compiled import CompiledPlan
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.sites import Site, describe
 from jitloom._engine.runtime.watching import PlanRun
+
+if TYPE_CHECKING:
+    from jitloom._engine.compiler.pipeline import Program
+    from jitloom._engine.compiler.stages import RoutineStage
 
 MAX_OPERANDS = 3
 
@@ -24,24 +27,33 @@ class Fused(NamedTuple):
     leading: Call | None
     """The one that the kernel is mainly for."""
     site: Site | None
+    routine: str = ""
+    """The device's routine that it runs, if it is no plain loop nest."""
+
+
+def program_of(run: PlanRun) -> Program | None:
+    """The compiler's kernels and buffers, which only a device that compiles has."""
+    return getattr(run.plan, "program", None)
 
 
 def fused_in(run: PlanRun) -> list[Fused]:
     """For each kernel of a plan."""
-    if isinstance(run.plan, CompiledPlan):
-        kernels = run.plan.program.kernels
-        return [_fused(run, k.origins, k.routine.node.origin if k.routine else -1) for k in kernels]
-    return [_fused(run, kernel.origins, -1) for kernel in run.plan.kernels]
+    if program := program_of(run):
+        return [_fused(run, kernel.origins, kernel.routine) for kernel in program.kernels]
+    return [_fused(run, kernel.origins, None) for kernel in run.plan.kernels]
 
 
-def _fused(run: PlanRun, origins: Collection[int], of_routine: int) -> Fused:
+def _fused(run: PlanRun, origins: Collection[int], routine: RoutineStage | None) -> Fused:
     """A kernel is mainly for its routine, else for its last reduction or layer, else its result."""
     recorded = {n: run.origins[n][0] for n in sorted(origins) if n >= 0}
     calls = {n: call for n, call in recorded.items() if isinstance(call, Call)}
     if not calls:
         return Fused([], [], None, None)
+    of_routine, name = (
+        (routine.node.origin, type(routine.primitive).__name__) if routine else (-1, "")
+    )
     leading = max(calls, key=lambda n: (n == of_routine, calls[n].kind == "other", n))
-    return Fused(list(calls), list(calls.values()), calls[leading], run.origins[leading][1])
+    return Fused(list(calls), list(calls.values()), calls[leading], run.origins[leading][1], name)
 
 
 def signature(call: Call) -> str:

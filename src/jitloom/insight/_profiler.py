@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from jitloom._engine.devices.disk_cache import kernel_cache
+from jitloom._engine.devices.settings import KernelTiming
 from jitloom.insight._log import LOG
-from jitloom.insight._profile import KernelProfile, Profile
+from jitloom.insight._profile import KernelProfile, Profile, profile
 
 COLUMNS = (
     *("Name", "FileName", "Count", "TotalTime", "AvgTime", "MinTime", "MaxTime"),
@@ -19,6 +22,7 @@ class Profiler:
 
     def __init__(self) -> None:
         self._profile = Profile()
+        self._marks: dict[str, KernelProfile] = {}
 
     @property
     def enabled(self) -> bool:
@@ -37,7 +41,7 @@ class Profiler:
         if warmup or rerun:
             LOG.w("The profiler runs each kernel once; for warmup and rerun, repeat the work.")
         self.stop()
-        self._profile = Profile()
+        self._profile, self._marks = Profile(), {}
         self.enabled = True
 
     def stop(self) -> None:
@@ -51,9 +55,11 @@ class Profiler:
         """
         if sort_key not in COLUMNS[2:]:
             raise ValueError(f"report got sort_key={sort_key!r}; use one of {COLUMNS[2:]}.")
-        LOG.i(self._profile.table(limit=None))
+        marks = (f"{mark.name} {mark.nanoseconds / 1e6:.3f} ms" for mark in self._marks.values())
+        LOG.i("\n".join([self._profile.table(limit=None), *marks]))
         column = COLUMNS.index(sort_key) - 2
-        kernels = sorted(self._profile.kernels, key=lambda kernel: -_figures(kernel)[column])
+        kernels = [*self._profile.kernels, *self._marks.values()]
+        kernels.sort(key=lambda kernel: -_figures(kernel)[column])
         sources = {kernel.source for kernel in kernels}
         files = {source: str(kernel_cache().store([], source.encode())) for source in sources}
         return [
@@ -75,3 +81,18 @@ def _figures(kernel: KernelProfile) -> list[int]:
 
 
 profiler = Profiler()
+
+
+@contextmanager
+def profile_mark(mark_name: str) -> Iterator[None]:
+    """While the profiler runs, give its report a row that sums the kernels of this block."""
+    if not profiler.enabled:
+        yield
+        return
+    with profile() as marked:
+        yield
+    name = f"Marks: {mark_name}"
+    figures = [(k.nanoseconds, k.bytes_read, k.bytes_written, k.operations) for k in marked.kernels]
+    sums = map(sum, zip((0, 0, 0, 0), *figures, strict=True))
+    mark = profiler._marks.setdefault(name, KernelProfile(name, "", "", "", [], ""))
+    mark._add(KernelTiming(name, "", *sums))

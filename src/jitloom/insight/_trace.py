@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -20,6 +19,8 @@ class Launch(NamedTuple):
 
 
 def write_trace(path: str | os.PathLike[str], launches: Collection[Launch]) -> None:
+    import json  # noqa: PLC0415 - every program imports this module
+
     with Path(path).open("w", encoding="utf-8") as file:
         json.dump({"displayTimeUnit": "ns", "traceEvents": list(_events(launches))}, file)
 

@@ -1,0 +1,142 @@
+"""The most memory that a block had in use, by the lines that made the arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+
+from jitloom._engine.devices.base import Device
+from jitloom._engine.devices.pool import Memory
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.watching import PlanRun
+from jitloom.insight import _origins
+from jitloom.insight._memory import living
+from jitloom.insight._observers import watch_runs
+from jitloom.insight._tables import MAX_ROWS, check_limit, in_units, table
+
+
+@dataclass
+class LineMemory:
+    """What one line of the program accounted for at the peak."""
+
+    line: str
+    """As "file:line", or empty for the arrays that no line is known for."""
+    held_bytes: int = 0
+    """In arrays that outlive a flush: inputs, parameters, results, saved activations."""
+    temporary_bytes: int = 0
+    """In arrays that pass from kernel to kernel within a flush."""
+    arrays: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.held_bytes + self.temporary_bytes
+
+
+class MemoryProfile:
+    """What `profile_memory` has measured. Printing it gives the table by line."""
+
+    def __init__(self, device: Device) -> None:
+        self.peak_bytes = 0
+        self.lines: list[LineMemory] = []
+        """The largest come first. They leave out gaps, and what a device keeps for itself."""
+        self._device = device
+        self._widest: PlanRun | None = None
+        """The run with the most temporary bytes, which has sized the arena that all runs share."""
+        self._arena_bytes = 0
+
+    def table(self, limit: int | None = MAX_ROWS) -> str:
+        """A row for each of the largest `limit` lines."""
+        check_limit(limit)
+        shown, rest = self.lines[:limit], self.lines[len(self.lines[:limit]) :]
+        rows = [
+            [
+                *self._share(each.nbytes),
+                *(in_units(each.held_bytes), in_units(each.temporary_bytes), str(each.arrays)),
+                *(_origins.short_line(each.line) or "(unknown)", _origins.source_at(each.line)),
+            ]
+            for each in shown
+        ]
+        others = {
+            f"({len(rest):,} more)": sum(each.nbytes for each in rest),
+            "(other)": self.peak_bytes - sum(each.nbytes for each in self.lines),
+        }
+        rows += [[*self._share(n), "", "", "", name, ""] for name, n in others.items() if n]
+        header = "total", "%", "held", "temporary", "arrays", "line", "source"
+        summary = f"The peak on {self._device.name} was {in_units(self.peak_bytes)}."
+        return f"{summary}\n{table(header, rows, figures=5)}"
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _share(self, nbytes: int) -> tuple[str, str]:
+        return in_units(nbytes), f"{100 * nbytes / max(self.peak_bytes, 1):.1f}"
+
+    def _enable(self, wanted: bool) -> None:
+        with LOCK:
+            if wanted:
+                self._device.release_cache()  # the arena of an earlier plan is not the block's
+            watch_runs(self._around, wanted)
+            self._measure()
+
+    @contextmanager
+    def _around(self, run: PlanRun) -> Iterator[None]:
+        yield
+        if run.device.pool is self._device.pool:
+            if (nbytes := run.plan.temporary_bytes(run.sizes)) > self._arena_bytes:
+                self._widest, self._arena_bytes = run, nbytes
+            self._measure()
+
+    def _measure(self) -> None:
+        """Only a new peak is taken apart, since that scans Python's heap."""
+        from jitloom.insight._buffers import temporaries_at_their_peak  # noqa: PLC0415 - start-up
+
+        pool = self._device.pool
+        if pool.used_bytes <= self.peak_bytes:
+            return
+        self.peak_bytes = pool.used_bytes
+        lines: dict[str, LineMemory] = {}
+
+        def counted_for(line: str) -> LineMemory:
+            entry = lines.setdefault(line, LineMemory(line))
+            entry.arrays += 1
+            return entry
+
+        for value in self._held():
+            nbytes = value.type.size * value.type.dtype.itemsize
+            counted_for(_origins.line_of(value.site)).held_bytes += nbytes  # type: ignore[assignment]
+        if self._widest is not None:
+            fused = _origins.fused_in(self._widest)
+            for each in temporaries_at_their_peak(self._widest):
+                line = _origins.line_of(fused[each.writer].site)
+                counted_for(line).temporary_bytes += each.nbytes
+        self.lines = sorted(lines.values(), key=lambda each: -each.nbytes)
+
+    def _held(self) -> list[Value]:
+        """A value for each block in use: the newest, where one was written over another."""
+        newest = {}
+        for value in sorted(living(Value), key=attrgetter("serial")):
+            memory = getattr(value, "memory", None)
+            if isinstance(memory, Memory) and memory.pool is self._device.pool:
+                newest[memory.address] = value
+        return list(newest.values())
+
+
+@contextmanager
+def profile_memory() -> Iterator[MemoryProfile]:
+    """Find the most memory that is in use on the current device during a block, and what for.
+
+    What is pending is computed before the block and again at its end.
+    """
+    measured = MemoryProfile(PLACEMENT.device)
+    UPKEEP.settle()
+    measured._enable(True)
+    try:
+        yield measured
+        UPKEEP.settle()
+    finally:
+        measured._enable(False)
