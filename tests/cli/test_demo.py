@@ -5,8 +5,10 @@ import struct
 import numpy as np
 import pytest
 from data_files import bars, idx, write_mnist
+from PIL import Image, ImageColor
 
-from jitloom.cli import main
+from jitloom.cli import _demo_plot, main
+from jitloom.cli._demo_data import Images
 
 IMAGES, LABELS = bars(192)
 
@@ -16,8 +18,24 @@ def accuracy(capsys, *words):
     return float(re.search(r"\ntest accuracy: (\d+\.\d)%\n\Z", capsys.readouterr().out)[1])
 
 
-def test_the_default_run_learns_the_digits(capsys, device):
-    assert accuracy(capsys, "--device", device) >= 97
+def test_the_default_run_learns_the_digits_and_plots_them(capsys, device, tmp_path):
+    assert accuracy(capsys, "--device", device, "--plot", tmp_path / "run.png") >= 97
+    rows, columns = pixels_of(tmp_path / "run.png", _demo_plot.CURVE)
+    assert rows[columns.argmax()] > rows[columns.argmin()] + 100  # the curve falls
+
+
+def pixels_of(path, colour):
+    with Image.open(path) as picture:
+        distance = abs(np.asarray(picture).astype(int) - ImageColor.getrgb(colour)).max(2)
+    return np.nonzero(distance < 40)
+
+
+@pytest.mark.parametrize("losses", [[1.0], [0.0, 0.0], [np.nan], [2.0, np.inf, 1.0]])
+def test_any_run_is_plotted_and_only_wrong_guesses_are_red(losses, tmp_path):
+    test = Images(IMAGES[:3, :2], LABELS[:3], 255)
+    for error in (0, 1):
+        _demo_plot.plot(tmp_path / "run.png", losses, test, LABELS[:3] + error)
+        assert bool(len(pixels_of(tmp_path / "run.png", _demo_plot.WRONG)[0])) == bool(error)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +85,8 @@ def test_bad_options_are_refused(tmp_path, capsys):
     for words, message in [
         (["--data", str(tmp_path)], "several sets"),
         (["--data", str(tmp_path / "absent")], "not a folder"),
+        (["--plot", str(tmp_path / "run.txt")], "try .png"),
+        (["--plot", str(tmp_path / "absent" / "run.png")], "cannot be written"),
         (["--device", "abacus"], "no device 'abacus'"),
     ]:
         assert main(["demo", *words]) == 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 import jitloom as jt
@@ -29,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=_positive, help="default: 15 on the digits, 2 with --data")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
     parser.add_argument("--device", default="cpu", help="default: cpu")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the loss and some predictions, as a .png, say",
+    )
 
 
 def network(height: int, width: int, classes: int) -> nn.Module:
@@ -41,11 +49,13 @@ def network(height: int, width: int, classes: int) -> nn.Module:
     return nn.Sequential(block(1, 16), block(16, 32), head)
 
 
-def train(model: nn.Module, data: Images, epochs: int, rng: np.random.Generator) -> None:
+def train(model: nn.Module, data: Images, epochs: int, rng: np.random.Generator) -> list[float]:
+    """Returns the loss of each step."""
     optimizer = nn.Adam(model.parameters(), PEAK_RATE)
     size = min(BATCH, len(data.labels))
     batches = len(data.labels) // size
     steps = epochs * batches
+    losses = []
     with tqdm(total=steps, desc="training", unit=" steps") as progress:
         for step in range(steps):
             if step % batches == 0:
@@ -54,21 +64,24 @@ def train(model: nn.Module, data: Images, epochs: int, rng: np.random.Generator)
             optimizer.lr = PEAK_RATE * min(10 * (step + 1) / steps, 1 - step / steps)
             loss = nn.cross_entropy_loss(model(data.batch(chosen)), jt.array(data.labels[chosen]))
             optimizer.step(loss)
-            progress.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
+            losses.append(loss.item())
+            progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             progress.update()
+    return losses
 
 
-def accuracy(model: nn.Module, data: Images) -> float:
+def predict(model: nn.Module, data: Images) -> NDArray[Any]:
     model.eval()
-    right = 0
-    for start in range(0, len(data.labels), EVALUATION_BATCH):
-        chosen = slice(start, start + EVALUATION_BATCH)
-        guesses, _ = model(data.batch(chosen)).argmax(1)
-        right += int((guesses.numpy() == data.labels[chosen]).sum())
-    return right / len(data.labels)
+    starts = range(0, len(data.labels), EVALUATION_BATCH)
+    batches = (data.batch(slice(start, start + EVALUATION_BATCH)) for start in starts)
+    return np.concatenate([model(batch).argmax(1)[0].numpy() for batch in batches])
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        from jitloom.cli import _demo_plot  # noqa: PLC0415 - Pillow is slow to import
+
+        _demo_plot.check_target(arguments.plot)
     training, test = idx_folder(arguments.data) if arguments.data else digits()
     count, height, width = training.pixels.shape
     print(
@@ -78,5 +91,8 @@ def run(arguments: argparse.Namespace) -> None:
         jt.seed(arguments.seed)
         model = network(height, width, int(max(training.labels.max(), test.labels.max())) + 1)
         epochs = arguments.epochs or (2 if arguments.data else 15)
-        train(model, training, epochs, np.random.default_rng(abs(arguments.seed)))
-        print(f"test accuracy: {accuracy(model, test):.1%}")
+        losses = train(model, training, epochs, np.random.default_rng(abs(arguments.seed)))
+        guesses = predict(model, test)
+    print(f"test accuracy: {np.mean(guesses == test.labels):.1%}")
+    if arguments.plot:
+        _demo_plot.plot(arguments.plot, losses, test, guesses)

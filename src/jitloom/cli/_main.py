@@ -15,6 +15,8 @@ COMMANDS = {
     "demo": "train a small net on handwritten digits",
     "run": "run a script that was written for another framework",
     "convert": "convert a checkpoint, or list its tensors",
+    "doctor": "check the compiler, the processor, the GPU, MPI and the cache",
+    "cache": "show or clear the compiled kernels",
 }
 """The module `_<name>` has `add_arguments(parser)`, `run(arguments)` and a docstring for its help.
 
