@@ -1,12 +1,15 @@
-"""What the networks share: their kind of convolution, and published weights."""
+"""What the networks share: their kinds of convolution, and published weights."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 from jitloom import init, nn
 from jitloom._var import files
+from jitloom._var.tensor import Var
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def convolution(
@@ -25,6 +28,37 @@ def narrow_linear(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     layer.weight, layer.bias = init.gauss(layer.weight.shape, std=0.01), init.constant([outputs])
     return layer
+
+
+def normalised(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1, **norm: float
+) -> list[nn.Module]:
+    """A convolution and its batch norm."""
+    settings: Any = norm
+    return [convolution(inputs, outputs, kernel, stride, groups), nn.BatchNorm(outputs, **settings)]
+
+
+class BasicConv2d(nn.Module):
+    """The unit of the Inception networks. The keywords are `nn.Conv`'s."""
+
+    def __init__(self, in_channels: int, out_channels: int, **kwargs: Any) -> None:
+        self.conv = nn.Conv(in_channels, out_channels, bias=False, **kwargs)
+        self.bn = nn.BatchNorm(out_channels, eps=1e-3)
+
+    def execute(self, x: Var) -> Any:
+        return nn.relu(self.bn(self.conv(x)))
+
+
+def initialise_for_relu(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv):
+            init.relu_invariant_gauss_(layer.weight, mode="fan_out")
+
+
+def rounded_channels(channels: float, step: int) -> int:
+    """The nearest multiple of `step` that loses no more than a tenth."""
+    nearest = max(int(channels / step + 0.5), 1) * step
+    return nearest + step if nearest < 0.9 * channels else nearest
 
 
 def load_pretrained(
@@ -51,3 +85,21 @@ def refuse_pretrained(name: str) -> NoReturn:
         f"jitloom knows no published weights for {name}. Build it without pretrained=True, "
         "and call its load(path) on a checkpoint that has torchvision's names."
     )
+
+
+def variant(
+    name: str, network: Callable[..., M], *fixed: Any, weights: str | None = None, head: str = "fc"
+) -> Callable[..., M]:
+    """The function that builds one size of a network. `weights` is its repository, if any."""
+
+    def build(pretrained: bool = False, **kwargs: Any) -> M:
+        """With `pretrained`, it has ImageNet weights. The other arguments are the network's."""
+        if pretrained and weights is None:
+            refuse_pretrained(name)
+        model = network(*fixed, **kwargs)
+        if pretrained and weights is not None:
+            load_pretrained(model, weights, head)
+        return model
+
+    build.__name__ = build.__qualname__ = name
+    return build

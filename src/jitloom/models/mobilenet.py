@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom import nn
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, narrow_linear, refuse_pretrained
+from jitloom.models._parts import convolution, narrow_linear, refuse_pretrained, rounded_channels
 
 __all__ = ["InvertedResidual", "MobileNetV2", "mobilenet_v2"]
 
@@ -20,12 +20,6 @@ _STAGES = (
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
     conv = convolution(inputs, outputs, kernel, stride, groups)
     return nn.Sequential(conv, nn.BatchNorm(outputs), nn.ReLU6())
-
-
-def _rounded(channels: float, step: int) -> int:
-    """The nearest multiple of `step` that loses no more than a tenth."""
-    nearest = max(int(channels / step + 0.5), 1) * step
-    return nearest + step if nearest < 0.9 * channels else nearest
 
 
 class InvertedResidual(nn.Module):
@@ -54,14 +48,14 @@ class MobileNetV2(nn.Module):
         stages = _STAGES if inverted_residual_setting is None else inverted_residual_setting
         if not stages or any(len(stage) != 4 for stage in stages):
             raise ValueError(f"inverted_residual_setting needs rows of four, but is {stages}.")
-        inputs = _rounded(32 * width_mult, round_nearest)
+        inputs = rounded_channels(32 * width_mult, round_nearest)
         layers = [_unit(3, inputs, 3, stride=2)]
         for expansion, channels, count, stride in stages:
-            outputs = _rounded(channels * width_mult, round_nearest)
+            outputs = rounded_channels(channels * width_mult, round_nearest)
             for step in [stride] + [1] * (count - 1):
                 layers.append((block or InvertedResidual)(inputs, outputs, step, expansion))
                 inputs = outputs
-        self.last_channel = _rounded(1280 * max(width_mult, 1), round_nearest)
+        self.last_channel = rounded_channels(1280 * max(width_mult, 1), round_nearest)
         self.features = nn.Sequential(layers, _unit(inputs, self.last_channel, 1))
         head = narrow_linear(self.last_channel, num_classes)
         self.classifier = nn.Sequential(nn.Dropout(0.2), head)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from jitloom import init, nn
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, load_pretrained, refuse_pretrained
+from jitloom.models._parts import convolution, variant
 
 __all__ = [
     "BasicBlock",
@@ -177,17 +178,9 @@ class ResNet(nn.Module):
 def _variant(
     name: str, block: Block, layers: Sequence[int], weights: str | None, **fixed: Any
 ) -> Callable[..., ResNet]:
-    def build(pretrained: bool = False, **kwargs: Any) -> ResNet:
-        """With `pretrained`, it has ImageNet weights. The other arguments are `ResNet`'s."""
-        if pretrained and weights is None:
-            refuse_pretrained(name)
-        model = ResNet(block, layers, **(fixed | kwargs))
-        if pretrained:
-            load_pretrained(model, f"{name}.{weights}", head="fc")
-        return model
-
-    build.__name__ = build.__qualname__ = name
-    return build
+    return variant(
+        name, partial(ResNet, **fixed), block, layers, weights=weights and f"{name}.{weights}"
+    )
 
 
 resnet18 = Resnet18 = _variant("resnet18", BasicBlock, (2, 2, 2, 2), "a1_in1k")
