@@ -1,6 +1,7 @@
 """Every function on Vars, for the modules that offer them all."""
 # ruff: noqa: F401, F403
 
+from jitloom._var.adopting import *
 from jitloom._var.arithmetic import *
 from jitloom._var.assigning import *
 from jitloom._var.creation import *
@@ -33,8 +34,14 @@ from jitloom._var.joining import *
 from jitloom._var.matrices import *
 from jitloom._var.meta import *
 from jitloom._var.ordering import *
+from jitloom._var.points import *
 from jitloom._var.rearranging import *
 from jitloom._var.reductions import *
 from jitloom._var.sampling import *
 from jitloom._var.searching import *
 from jitloom._var.shaping import *
+
+# Older names.
+from jitloom._var.creation import index as index_var  # isort: skip
+from jitloom._var.ordering import cumprod as numpy_cumprod  # isort: skip
+from jitloom._var.ordering import cumsum as numpy_cumsum  # isort: skip

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jitloom._var.dtypes import DTypeLike, engine_dtype
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["attrs", "finfo", "iinfo", "is_var", "peek", "size"]
+__all__ = ["Finfo", "attrs", "finfo", "iinfo", "is_var", "peek", "size"]
 
 
 def is_var(v: object) -> bool:
@@ -50,7 +50,25 @@ def peek(x: Any) -> None:
     print(summary(x))
 
 
-def finfo(dtype: DTypeLike) -> Any:
+def location(x: Var) -> str:
+    """Where the elements are: "cpu", "device" for the GPU, or "none" before they are computed."""
+    if x._stored.call is not None:
+        return "none"
+    return "device" if x._stored.device.name == "cuda" else "cpu"
+
+
+@dataclass
+class Finfo:
+    """The limits of a float dtype. `tiny` is its least positive normal number."""
+
+    min: float
+    max: float
+    eps: float
+    tiny: float
+    bits: int
+
+
+def finfo(dtype: DTypeLike) -> Finfo:
     """`min`, `max`, `eps`, `tiny` and `bits` of a float dtype."""
     import ml_dtypes  # noqa: PLC0415 - slow to import
 
@@ -59,7 +77,7 @@ def finfo(dtype: DTypeLike) -> Any:
         raise DTypeError(f"finfo describes floats, but got {target}.", hint="Use iinfo.")
     info = ml_dtypes.finfo(target.numpy)  # type: ignore[no-untyped-call]
     limits = {name: float(getattr(info, name)) for name in ("min", "max", "eps", "tiny")}
-    return SimpleNamespace(**limits, bits=8 * target.itemsize)
+    return Finfo(**limits, bits=8 * target.itemsize)
 
 
 def iinfo(dtype: DTypeLike) -> Any:

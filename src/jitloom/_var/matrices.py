@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import products, rearranging, vectors
+from jitloom._engine.maths import products, rearranging, tensor_products, vectors
 from jitloom._var.recording import VarLike, as_var, ints, record
 
 if TYPE_CHECKING:
@@ -45,6 +45,18 @@ def outer(x: VarLike, y: VarLike) -> Var:
     if x.ndim != 1 or y.ndim != 1:
         raise ShapeError(f"outer needs vectors, but got shapes {x.shape} and {y.shape}.")
     return x.unsqueeze(1) * y
+
+
+def kron(a: VarLike, b: VarLike) -> Var:
+    """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
+    return record(tensor_products.kron, as_var(a), as_var(b))
+
+
+def tensordot(a: VarLike, b: VarLike, dims: Any = 2) -> Var:
+    """Sum the products over the last `dims` axes of `a` and the first of `b`, or over two lists."""
+    is_listed = isinstance(dims, list | tuple) and len(dims) == 2
+    axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
+    return record(tensor_products.tensordot, as_var(a), as_var(b), axes=axes)
 
 
 def cross(input: VarLike, other: VarLike, dim: int = -1) -> Var:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jitloom._var import (
+    adopting,
     arithmetic,
     assigning,
     creation,
@@ -18,6 +19,7 @@ from jitloom._var import (
     matrices,
     meta,
     ordering,
+    points,
     rearranging,
     reductions,
     searching,
@@ -103,6 +105,12 @@ class Methods:
     product, norm, normalize = reductions.product, reductions.norm, reductions.normalize
     logsumexp, softmax = reductions.logsumexp, reductions.softmax
     log_softmax, log_sigmoid = reductions.log_softmax, reductions.log_sigmoid
+    reduce_add, reduce_multiply, reduce_maximum, reduce_minimum = sum, prod, max, min
+    reduce_logical_and, reduce_logical_or = all, any
+    reduce_logical_xor = reductions.reduce_logical_xor
+    reduce_bitwise_and = reductions.reduce_bitwise_and
+    reduce_bitwise_or = reductions.reduce_bitwise_or
+    reduce_bitwise_xor = reductions.reduce_bitwise_xor
     sort, argsort, topk = ordering.sort, ordering.argsort, ordering.topk
     kthvalue, median, cumsum = ordering.kthvalue, ordering.median, ordering.cumsum
     cumprod = ordering.cumprod
@@ -131,7 +139,8 @@ class Methods:
     __dlpack__, __dlpack_device__ = exchange.to_dlpack, exchange.dlpack_device
     __cuda_array_interface__ = property(exchange.cuda_array_interface)
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
-    new_empty = creation.new_empty
+    new_empty, new, index_var = creation.new_empty, adopting.new, creation.index
+    float_auto, location = adopting.float_auto, inspection.location
 
     tape, register_hook = function.tape, function.register_hook
     fetch, fetch_sync = fetching.fetch, fetching.fetch_sync
@@ -142,7 +151,8 @@ class Methods:
     getitem, setitem = indexing.getitem, indexing.setitem
     gather, scatter, index_select = indexing.gather, indexing.scatter, indexing.index_select
     masked_fill, index_add = indexing.masked_fill, indexing.index_add
-    index_fill = indexing.index_fill
+    index_fill, slice_var = indexing.index_fill, indexing.getitem
+    stack, candidate = joining.stack, points.candidate
     split, chunk, unbind = joining.split, joining.chunk, joining.unbind
     where, nonzero, unique = searching.where, searching.nonzero, searching.unique
 

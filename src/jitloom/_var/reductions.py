@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "all", "all_", "all_equal", "any", "any_", "arg_reduce", "argmax", "argmin", "max", "mean",
-    "min", "norm", "normalize", "prod", "product", "reduce", "std", "sum", "var",
+    "min", "norm", "normalize", "prod", "product", "reduce", "reduce_add", "reduce_bitwise_and",
+    "reduce_bitwise_or", "reduce_bitwise_xor", "reduce_logical_and", "reduce_logical_or",
+    "reduce_logical_xor", "reduce_maximum", "reduce_minimum", "reduce_multiply", "std", "sum",
+    "var",
 ]  # fmt: skip
 
 _OPS = {
@@ -80,6 +83,12 @@ all = all_ = _reducer("all", "logical_and", "Whether no element is zero, over `d
 any = any_ = _reducer(
     "any", "logical_or", "Whether some element is not zero, over `dim` or all axes."
 )
+reduce_add, reduce_multiply, reduce_maximum, reduce_minimum = sum, prod, max, min
+reduce_logical_and, reduce_logical_or = all, any
+reduce_logical_xor = _reducer("reduce_logical_xor", "logical_xor", "Whether an odd number is true.")
+reduce_bitwise_and = _reducer("reduce_bitwise_and", "bitwise_and", "The bits that are set in all.")
+reduce_bitwise_or = _reducer("reduce_bitwise_or", "bitwise_or", "The bits that are set in any.")
+reduce_bitwise_xor = _reducer("reduce_bitwise_xor", "bitwise_xor", "The parity of each bit.")
 
 
 def var(

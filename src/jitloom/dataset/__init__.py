@@ -1,6 +1,6 @@
 """Data sets, each of which is its own loader."""
 
-from jitloom.dataset import cifar, dataset, mnist, sampler, utils
+from jitloom.dataset import cifar, dataset, mnist, sampler, utils, voc
 from jitloom.dataset.cifar import CIFAR10, CIFAR100
 from jitloom.dataset.dataset import (
     DataLoader,
@@ -19,4 +19,5 @@ from jitloom.dataset.sampler import (
     SkipFirstBatchesSampler,
     SubsetRandomSampler,
 )
+from jitloom.dataset.voc import VOC
 from jitloom.loading._failures import WorkerError

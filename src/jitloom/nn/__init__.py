@@ -2,7 +2,7 @@
 
 from jitloom import init
 from jitloom._var.arithmetic import matmul, sigmoid, sign, tanh
-from jitloom._var.matrices import baddbmm, bmm, bmm_transpose
+from jitloom._var.matrices import baddbmm, bmm, bmm_transpose, kron, tensordot
 from jitloom._var.shaping import flatten
 from jitloom.nn._activations import (
     ELU,
@@ -33,7 +33,11 @@ from jitloom.nn._activations import (
     softplus,
 )
 from jitloom.nn._arguments import pair as _pair
-from jitloom.nn._attention import MultiheadAttention, scaled_dot_product_attention
+from jitloom.nn._attention import (
+    MultiheadAttention,
+    multi_head_attention_forward,
+    scaled_dot_product_attention,
+)
 from jitloom.nn._containers import Identity, Parameter, ParameterList, Sequential, identity
 from jitloom.nn._convolution import (
     Conv,
@@ -42,6 +46,7 @@ from jitloom.nn._convolution import (
     ConvTranspose,
     ConvTranspose1d,
     ConvTranspose3d,
+    DepthwiseConv,
     conv,
     conv1d,
     conv2d,
@@ -53,7 +58,7 @@ from jitloom.nn._convolution import (
 )
 from jitloom.nn._dropout import Dropout, Dropout2d, DropPath, dropout, dropout2d, droppath
 from jitloom.nn._embedding import Embedding, embedding, one_hot
-from jitloom.nn._linear import Flatten, Linear, linear, matmul_transpose
+from jitloom.nn._linear import Bilinear, Flatten, Linear, bilinear, linear, matmul_transpose
 from jitloom.nn._losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -105,8 +110,28 @@ from jitloom.nn._pooling import (
     pool3d,
 )
 from jitloom.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
-from jitloom.nn._resampling import Resize, Upsample, affine_grid, grid_sample, interpolate, resize
-from jitloom.optim import SGD, Adam, AdamW, LambdaLR, LRScheduler, Optimizer, RMSprop, opt_grad
+from jitloom.nn._resampling import (
+    Resize,
+    Upsample,
+    UpsamplingBilinear2d,
+    UpsamplingNearest2d,
+    affine_grid,
+    grid_sample,
+    interpolate,
+    resize,
+)
+from jitloom.nn._skip_init import skip_init
+from jitloom.optim import (
+    SGD,
+    Adam,
+    AdamW,
+    Adan,
+    LambdaLR,
+    LRScheduler,
+    Optimizer,
+    RMSprop,
+    opt_grad,
+)
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
 Conv2d = Conv

@@ -127,6 +127,7 @@ class MultiheadAttention(Module):
             raise self._misfit(query, key, value)
 
         q, k, v = self._projected(inputs)
+        keys = k.shape[1]
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         mask = self._mask((batch, queries, keys), attn_mask, key_padding_mask, is_causal)
         if mask is not None and k.shape[1] > keys:
@@ -176,3 +177,68 @@ class MultiheadAttention(Module):
             return mask
         padding = _additive("key_padding_mask", padding, [(batch, keys)]).reshape(batch, 1, 1, keys)
         return padding if mask is None else mask + padding
+
+
+class _Borrowing(MultiheadAttention):
+    """The layer's work on the caller's weights, perhaps with keys and values already in heads."""
+
+    def __init__(self, static: tuple[Var | None, Var | None], **attributes: object) -> None:
+        self._static = static
+        vars(self).update(attributes)
+
+    def _projected(self, inputs: list[Var]) -> list[Var]:
+        query, *others = super()._projected(inputs)
+        return [query, *map(self._joined, self._static, others)]
+
+    def _joined(self, heads: Var | None, projected: Var) -> Var:
+        if heads is None:
+            return projected
+        if self.bias_k is not None:
+            raise ValueError("bias_k and bias_v cannot be added to static_k or static_v.")
+        batch = projected.shape[0]
+        if heads.ndim != 3 or heads.shape[::2] != (batch * self.num_heads, self.head_dim):
+            raise ShapeError(
+                f"static_k and static_v must be [{batch * self.num_heads}, length, "
+                f"{self.head_dim}], but got shape {heads.shape}."
+            )
+        return heads.reshape(batch, self.num_heads, *heads.shape[1:]).transpose(1, 2).flatten(2)
+
+
+def multi_head_attention_forward(
+    query: Var, key: Var, value: Var, embed_dim_to_check: int, num_heads: int,
+    in_proj_weight: Var | None, in_proj_bias: Var | None, bias_k: Var | None, bias_v: Var | None,
+    add_zero_attn: bool, dropout_p: float, out_proj_weight: Var, out_proj_bias: Var | None,
+    training: bool = True, key_padding_mask: Var | None = None, need_weights: bool = True,
+    attn_mask: Var | None = None, use_separate_proj_weight: bool = False,
+    q_proj_weight: Var | None = None, k_proj_weight: Var | None = None,
+    v_proj_weight: Var | None = None, static_k: Var | None = None, static_v: Var | None = None,
+    average_attn_weights: bool = True, is_causal: bool = False,
+) -> tuple[Var, Var | None]:  # fmt: skip
+    """`MultiheadAttention` as a function, of inputs that are [length, batch, width].
+
+    `static_k` and `static_v`, [batch * heads, length, head width], replace the projected ones.
+    """
+    who, width = "multi_head_attention_forward", query.shape[-1]
+    if width != embed_dim_to_check or num_heads < 1 or width % num_heads:
+        raise ShapeError(
+            f"{who} expects a width of {embed_dim_to_check} that splits into {num_heads} heads, "
+            f"but the query has shape {query.shape}."
+        )
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    if any(each is None for each in (separate if use_separate_proj_weight else [in_proj_weight])):
+        raise TypeError(f"{who} needs in_proj_weight, or use_separate_proj_weight and all three.")
+    if (bias_k is None) != (bias_v is None):
+        raise TypeError(f"{who} needs both of bias_k and bias_v, or neither.")
+    check_probability(who, dropout_p)
+    layer = _Borrowing(
+        (static_k, static_v), embed_dim=width, num_heads=num_heads, head_dim=width // num_heads,
+        in_proj_weight=None if use_separate_proj_weight else in_proj_weight,
+        q_proj_weight=q_proj_weight, k_proj_weight=k_proj_weight, v_proj_weight=v_proj_weight,
+        in_proj_bias=in_proj_bias, bias_k=bias_k, bias_v=bias_v, add_zero_attn=add_zero_attn,
+        out_proj=lambda heads: linear(heads, out_proj_weight, out_proj_bias),
+        dropout=dropout_p, is_train=training, batch_first=False,
+    )  # fmt: skip
+    return layer.execute(
+        query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights,
+        is_causal,
+    )  # fmt: skip

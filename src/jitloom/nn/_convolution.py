@@ -201,3 +201,14 @@ class ConvTranspose3d(_Transposed):
     """The adjoint of `Conv3d`."""
 
     _rank = 3
+
+
+class DepthwiseConv(Module):
+    """Convolves each channel by itself, with the [filters, 1, *kernel] weight of the call."""
+
+    def __init__(self, stride: PerAxis = 1, padding: PerAxis = 0, dilation: PerAxis = 1) -> None:
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+
+    def execute(self, x: Var, weight: Var) -> Var:
+        channels = x.shape[1] if x.ndim > 1 else 1
+        return conv2d(x, weight, None, self.stride, self.padding, self.dilation, channels)

@@ -6,8 +6,9 @@ import math
 from numbers import Integral
 
 from jitloom import init
-from jitloom._engine.maths import products, shapes
+from jitloom._engine.maths import products, shapes, tensor_products
 from jitloom._var.arithmetic import matmul
+from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import ints, record
 from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.shaping import flatten
@@ -58,6 +59,28 @@ class Linear(Module):
 
     def execute(self, x: Var) -> Var:
         return record(products.linear, x, self.weight, self.bias)
+
+
+def bilinear(in1: Var, in2: Var, weight: Var, bias: Var | None = None) -> Var:
+    """out[..., o] = in1[...] @ weight[o] @ in2[...] + bias[o]."""
+    return record(tensor_products.bilinear, in1, in2, weight, bias)
+
+
+class Bilinear(Module):
+    """Maps [..., in1_features] and [..., in2_features] to [..., out_features], linearly in each."""
+
+    def __init__(
+        self, in1_features: int, in2_features: int, out_features: int, bias: bool = True,
+        dtype: DTypeLike = "float32",
+    ) -> None:  # fmt: skip
+        self.in1_features, self.in2_features = in1_features, in2_features
+        self.out_features = out_features
+        bound = 1 / math.sqrt(max(in1_features, 1))
+        self.weight = init.uniform((out_features, in1_features, in2_features), dtype, -bound, bound)
+        self.bias = init.uniform((out_features,), dtype, -bound, bound) if bias else None
+
+    def execute(self, in1: Var, in2: Var) -> Var:
+        return bilinear(in1, in2, self.weight, self.bias)
 
 
 class Flatten(Module):

@@ -133,3 +133,17 @@ class Upsample(Module):
 
     def execute(self, x: Var) -> Var:
         return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
+class UpsamplingNearest2d(Upsample):
+    """`Upsample` that takes the nearest pixel."""
+
+    def __init__(self, scale_factor: Factors | None = None, *, size: PerAxis | None = None) -> None:
+        super().__init__(scale_factor, "nearest", size=size)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """Bilinear `Upsample`. As in Jittor, and unlike in PyTorch, it does not align the corners."""
+
+    def __init__(self, scale_factor: Factors | None = None, *, size: PerAxis | None = None) -> None:
+        super().__init__(scale_factor, "bilinear", size=size)

@@ -1,5 +1,5 @@
 """Optimisers, and the base of learning-rate schedules."""
 
 from jitloom.optim._optimizer import Optimizer, opt_grad
-from jitloom.optim._rules import SGD, Adam, AdamW, RMSprop
+from jitloom.optim._rules import SGD, Adam, AdamW, Adan, RMSprop
 from jitloom.optim._schedule import LambdaLR, LRScheduler

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitloom._engine.maths import optimizers
+from jitloom._engine.maths.adan import adan
+from jitloom._var.tensor import Var
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
 from jitloom.optim._optimizer import Optimizer, Rule
 
@@ -96,3 +98,44 @@ class AdamW(Adam):
     """Adam whose weight decay shrinks the parameter directly, and whose `eps` is added last."""
 
     _decoupled = True
+
+
+class Adan(Optimizer):
+    """Adaptive Nesterov momentum. A positive `max_grad_norm` clips the joint gradient first.
+
+    As in Jittor, the gradient before the first step counts as zero.
+    """
+
+    _setting_names = ("lr", "weight_decay", "betas", "eps", "max_grad_norm")
+    _state_keys = ("m", "v", "d", "pre_grad")
+
+    @accepting_parameters
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr)
+        self.betas = betas
+        self.eps = eps
+        self.weight_decay = weight_decay
+        self.max_grad_norm = max_grad_norm
+        for group in self.param_groups:
+            self._fused_rule(group)
+
+    def step(self, loss: Var | None = None, retain_graph: bool = False) -> None:
+        self.pre_step(loss, retain_graph)
+        limits = [group.get("max_grad_norm", self.max_grad_norm) for group in self.param_groups]
+        if max(limits) > 0:
+            self.clip_grad_norm(min(limit for limit in limits if limit > 0))
+        super().step()
+
+    def _fused_rule(self, group: Group) -> Rule:
+        rate, decay, betas, eps, _ = self._settings_in_order(group)
+        if len(betas) != 3 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Adan needs three betas in [0, 1), but got {betas}.")
+        return Rule(adan, self._state_keys, (rate, decay, *betas, eps, max(self.n_step, 1)))

@@ -39,5 +39,6 @@ from jitloom.transform._geometry import (
     resize,
     vflip,
 )
+from jitloom.transform._warping import RandomAffine, RandomPerspective
 
 RandomResizedCrop = RandomSizedCrop = RandomCropAndResize

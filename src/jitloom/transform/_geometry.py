@@ -26,6 +26,20 @@ def _pair(size: Any) -> tuple[int, int]:
     return int(given[0]), int(given[-1])
 
 
+def number_range(who: object, name: str, given: float | Sequence[float]) -> tuple[float, float]:
+    """(least, greatest), given as such or as a distance from zero."""
+    limits = tuple(given) if isinstance(given, Sequence) else (-given, given)
+    if len(limits) != 2 or limits[0] > limits[1]:
+        raise ValueError(f"{type(who).__name__} got {name}={given}, which is no range.")
+    return limits[0], limits[1]
+
+
+def fill_for(image: Image.Image, fill: Any) -> Any:
+    """One number is a grey; Pillow would take it for a red."""
+    bands = len(image.getbands())
+    return (fill,) * bands if isinstance(fill, Real) and bands > 1 else fill
+
+
 def crop(img: Any, top: float, left: float, height: int, width: int) -> Image.Image:
     """What lies outside the image is black."""
     top, left = round(top), round(left)
@@ -179,15 +193,11 @@ class RandomRotation(Transform):
         center: tuple[float, float] | None = None,
         fill: Any = None,
     ) -> None:
-        self.degrees = tuple(degrees) if isinstance(degrees, Sequence) else (-degrees, degrees)
-        if len(self.degrees) != 2 or self.degrees[0] > self.degrees[1]:
-            raise ValueError(f"RandomRotation got degrees={degrees}, which is no range.")
+        self.degrees = number_range(self, "degrees", degrees)
         self.resample, self.expand = Image.Resampling(int(resample)), expand
         self.center, self.fill = center, fill
 
     def __call__(self, img: Any) -> Image.Image:
-        image, fill = as_image(img), self.fill
-        if isinstance(fill, Real) and len(image.getbands()) > 1:
-            fill = (fill,) * len(image.getbands())
-        angle = random.uniform(*self.degrees)
+        image = as_image(img)
+        angle, fill = random.uniform(*self.degrees), fill_for(image, self.fill)
         return image.rotate(angle, self.resample, self.expand, self.center, fillcolor=fill)

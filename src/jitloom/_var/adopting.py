@@ -1,0 +1,38 @@
+"""Vars whose dtype is taken from elsewhere: another Var, an array, or the flags."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from jitloom._var.creation import array, array64, empty
+from jitloom._var.flags import _PREFER_16_BITS, flags
+from jitloom._var.recording import VarLike, as_var
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+__all__ = ["float_auto", "new", "reuse_np_array"]
+
+
+def new(x: Var, *args: Any) -> Var:
+    """A Var in the dtype of `x`: `empty` for extents, and otherwise an `array` of the data."""
+    if len(args) == 1 and not isinstance(args[0], Integral):
+        return array(args[0], x.dtype)
+    return empty(args or (0,), x.dtype)
+
+
+def automatic_float() -> str:
+    return flags.amp_dtype if flags.amp_reg & _PREFER_16_BITS else "float32"
+
+
+def float_auto(x: VarLike) -> Var:
+    """Cast to `flags.amp_dtype` if mixed precision is on, and otherwise to float32."""
+    return as_var(x).cast(automatic_float())
+
+
+def reuse_np_array(obj: NDArray[Any]) -> Var:
+    """A Var with the elements and the dtype of `obj`. Unlike Jittor's, it has a copy of them."""
+    return array64(obj)
