@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom._engine.maths import creation
-from jitloom._engine.maths.truncated_normal import truncated_normal
+from jitloom._engine.maths.gains import calculate_gain, fan, xavier_std
+from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
 from jitloom._var.arithmetic import cast
 from jitloom._var.creation import draw, full, index
 from jitloom._var.dtypes import DTypeLike
@@ -84,19 +85,11 @@ def gauss(
     return draw(creation.normal, shape, dtype, float(mean), float(std))
 
 
-def _fan(shape: Sequence[int], mode: str) -> int:
-    if mode not in ("fan_in", "fan_out"):
-        raise ValueError(f"An initialiser got mode={mode!r}; use 'fan_in' or 'fan_out'.")
-    if len(shape) < 2:
-        raise ValueError(f"A fan needs at least two axes, but the shape is {list(shape)}.")
-    return max(shape[mode == "fan_in"] * math.prod(shape[2:]), 1)
-
-
 def invariant_uniform(
     shape: Sequence[int], dtype: DTypeLike = "float32", mode: str = "fan_in"
 ) -> Var:
     """Uniform within 1 / sqrt(fan) of zero."""
-    bound = math.sqrt(1 / _fan(shape, mode))
+    bound = math.sqrt(1 / fan(shape, mode))
     return uniform(shape, dtype, -bound, bound)
 
 
@@ -104,41 +97,23 @@ def relu_invariant_gauss(
     shape: Sequence[int], dtype: DTypeLike = "float32", mode: str = "fan_in"
 ) -> Var:
     """Normal with variance 2 / fan."""
-    return gauss(shape, dtype, 0, math.sqrt(2 / _fan(shape, mode)))
-
-
-def _xavier_std(shape: Sequence[int], gain: float) -> float:
-    return gain * math.sqrt(2 / (_fan(shape, "fan_in") + _fan(shape, "fan_out")))
+    return gauss(shape, dtype, 0, math.sqrt(2 / fan(shape, mode)))
 
 
 def xavier_uniform(shape: Sequence[int], dtype: DTypeLike = "float32", gain: float = 1.0) -> Var:
     """Uniform with variance gain ** 2 * 2 / (fan_in + fan_out)."""
-    bound = math.sqrt(3) * _xavier_std(shape, gain)
+    bound = math.sqrt(3) * xavier_std(shape, gain)
     return uniform(shape, dtype, -bound, bound)
 
 
 def xavier_gauss(shape: Sequence[int], dtype: DTypeLike = "float32", gain: float = 1.0) -> Var:
     """Normal with variance gain ** 2 * 2 / (fan_in + fan_out)."""
-    return gauss(shape, dtype, 0, _xavier_std(shape, gain))
-
-
-_LINEAR = ("linear", *(f"{op}{rank}d" for op in ("conv", "conv_transpose") for rank in (1, 2, 3)))
-_GAINS = {**dict.fromkeys(_LINEAR, 1), "sigmoid": 1, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
-
-
-def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor on the standard deviation that makes up for `nonlinearity`."""
-    if nonlinearity == "leaky_relu":
-        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
-    if nonlinearity not in _GAINS:
-        known = ", ".join([*_GAINS, "leaky_relu"])
-        raise ValueError(f"There is no gain for {nonlinearity!r}; use one of {known}.")
-    return _GAINS[nonlinearity]
+    return gauss(shape, dtype, 0, xavier_std(shape, gain))
 
 
 def calculate_std(var: Var, mode: str, nonlinearity: str, param: float = 0.01) -> float:
     """gain / sqrt(fan)."""
-    return calculate_gain(nonlinearity, param) / math.sqrt(_fan(var.shape, mode))
+    return calculate_gain(nonlinearity, param) / math.sqrt(fan(var.shape, mode))
 
 
 def _refill(var: Var, make: Callable[..., Var], *settings: Any) -> Var:
@@ -216,14 +191,10 @@ def trunc_normal_(
     var: Var, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> Var:
     """Normal, given that it lies from `a` to `b`: these are values, not multiples of `std`."""
-    if std <= 0 or a >= b:
-        raise ValueError(f"trunc_normal_ needs std > 0 and a < b, but got {std}, {a} and {b}.")
-    mass = (math.erf((b - mean) / std / 2**0.5) - math.erf((a - mean) / std / 2**0.5)) / 2
-    if mass < 1e-11:
-        raise ValueError(f"trunc_normal_ got [{a}, {b}], too far from mean {mean} for std {std}.")
+    is_tail = is_in_a_tail(mean, std, a, b)
 
     def make(shape: Sequence[int], dtype: DTypeLike) -> Var:
-        working = "float64" if mass < 0.01 else dtype  # a tail needs the digits
+        working = "float64" if is_tail else dtype
         return cast(draw(truncated_normal, shape, working, *map(float, (mean, std, a, b))), dtype)
 
     return _refill(var, make)

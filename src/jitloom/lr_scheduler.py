@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
+from jitloom._engine.maths.schedules import lowered, next_on_cosine
+from jitloom._engine.maths.settings import check_choice
 from jitloom.optim._optimizer import Optimizer
 from jitloom.optim._schedule import LambdaLR, LRScheduler, Schedule
 
@@ -68,13 +70,7 @@ class CosineAnnealingLR(_ByEpoch):
     def _next(self, rate: float, base: float) -> float:
         if self.last_epoch == 0:
             return base
-        before, now = (
-            (1 + math.cos(math.pi * epoch / self.T_max)) / 2
-            for epoch in (self.last_epoch - 1, self.last_epoch)
-        )
-        if before == 0:
-            return rate + (base - self.eta_min) * now
-        return self.eta_min + (rate - self.eta_min) * now / before
+        return next_on_cosine(rate, base, self.eta_min, self.last_epoch, self.T_max)
 
 
 class ExponentialLR(_ByEpoch):
@@ -138,11 +134,8 @@ class ReduceLROnPlateau(Schedule):
         min_lr: float | Sequence[float] = 0,
         eps: float = 1e-8,
     ) -> None:
-        if mode not in ("min", "max") or threshold_mode not in ("rel", "abs"):
-            raise ValueError(
-                "ReduceLROnPlateau needs mode 'min' or 'max' and threshold_mode 'rel' or 'abs', "
-                f"but got {mode!r} and {threshold_mode!r}."
-            )
+        check_choice("ReduceLROnPlateau", "mode", mode, ("min", "max"))
+        check_choice("ReduceLROnPlateau", "threshold_mode", threshold_mode, ("rel", "abs"))
         if not 0 <= factor < 1:
             raise ValueError(f"ReduceLROnPlateau needs a factor in [0, 1), but got {factor}.")
         super().__init__(optimizer, 0)
@@ -176,8 +169,7 @@ class ReduceLROnPlateau(Schedule):
         floors = self.min_lrs + self.min_lrs[-1:] * (len(groups) - len(self.min_lrs))
         shared = None
         for number, (group, rate, floor) in enumerate(zip(groups, rates, floors, strict=True)):
-            lower = max(rate * self.factor, floor)
-            new = lower if rate - lower > self.eps else rate
+            new = lowered(rate, self.factor, floor, self.eps)
             if "lr" not in group and shared in (None, new):
                 self.optimizer.lr = shared = new
             else:

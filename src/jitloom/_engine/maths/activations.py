@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import ERF, EXP, EXPM1, LOG, LOG1P, TANH, where
+from jitloom._engine.ir.elementwise import ERF, EXP, EXPM1, LOG, LOG1P, TANH, sign, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
-from jitloom._engine.maths.checks import axes_of, check_channels
+from jitloom._engine.maths.checks import axes_of, axis_of, check_channels
+from jitloom._engine.maths.indexing import narrow
 from jitloom._engine.maths.reductions import Axes, as_float, like
 from jitloom._engine.maths.shapes import along
 
@@ -54,6 +56,47 @@ def elu(x: Node, alpha: Node) -> Node:
 
 
 @composite
+def scaled_elu(x: Node, alpha: Node, scale: Node, steepness: Node) -> Node:
+    """SELU and CELU: `steepness` multiplies the negative inputs only."""
+    y = as_float(x)
+    return like(elu(where(y > 0, y, y * steepness), alpha) * scale, x)
+
+
+@composite
+def threshold(x: Node, limit: Node, value: Node) -> Node:
+    return where(x <= limit, value.cast(x.dtype), x)
+
+
+@composite
+def hard_sigmoid(x: Node) -> Node:
+    return like(relu6(as_float(x) + 3) / 6, x)
+
+
+@composite
+def hard_swish(x: Node) -> Node:
+    working = as_float(x)
+    return like(working * hard_sigmoid(working), x)
+
+
+@composite
+def shrink(x: Node, radius: Node, *, soft: bool) -> Node:
+    """Zero within `radius` of zero. Beyond it `x`, moved that much closer if `soft`."""
+    return where(abs(x) <= radius, 0, x - sign(x) * radius if soft else x)
+
+
+@composite
+def tanh_shrink(x: Node) -> Node:
+    working = as_float(x)
+    return like(working - TANH(working), x)
+
+
+@composite
+def softsign(x: Node) -> Node:
+    working = as_float(x)
+    return like(working / (abs(working) + 1), x)
+
+
+@composite
 def sigmoid(x: Node) -> Node:
     return like(1 / (1 + EXP(-as_float(x))), x)
 
@@ -79,6 +122,16 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
 def silu(x: Node) -> Node:
     working = as_float(x)
     return like(working * sigmoid(working), x)
+
+
+@composite
+def gated_linear(x: Node, *, axis: int) -> Node:
+    """The first half of an axis, times the sigmoid of the second."""
+    axis = axis_of("glu", x, axis)
+    if x.shape[axis] % 2 != 0:
+        raise ShapeError(f"glu cannot halve axis {axis} of shape {list(x.shape)}.")
+    half, working = x.shape[axis] // 2, as_float(x)
+    return like(narrow(working, axis, 0, half) * sigmoid(narrow(working, axis, half, half)), x)
 
 
 @composite

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.elementwise import where
+from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import check_float
 from jitloom._engine.maths.creation import uniform
 from jitloom._engine.maths.reductions import as_float, like
+
+
+def _survives(x: Node, key: Node, offset: Node, p: Node, independent: int) -> Node:
+    shape = x.shape[:independent] + (1,) * (x.ndim - independent)
+    return uniform(key, offset, 0.0, 1.0, shape=shape, dtype=FLOAT32) >= p  # type: ignore[arg-type]
 
 
 @composite
@@ -19,7 +24,17 @@ def dropout(x: Node, key: Node, offset: Node, p: Node, *, independent: int) -> N
     same numbers again, so no mask is stored.
     """
     check_float("dropout", x)
-    shape = x.shape[:independent] + (1,) * (x.ndim - independent)
-    draws = uniform(key, offset, 0.0, 1.0, shape=shape, dtype=FLOAT32)  # type: ignore[arg-type]
     scale = 1 / where(p < 1, 1 - p, 1)
-    return like(where(draws >= p, as_float(x) * scale, 0), x)
+    return like(where(_survives(x, key, offset, p, independent), as_float(x) * scale, 0), x)
+
+
+_SELU_FLOOR = -1.7580993408473766
+
+
+@composite
+def alpha_dropout(x: Node, key: Node, offset: Node, p: Node, *, independent: int) -> Node:
+    """Drop to SELU's floor, then restore the mean 0 and variance 1 that SELU gives."""
+    check_float("alpha_dropout", x)
+    scale = where(p < 1, 1 / SQRT((1 - p) * (1 + p * _SELU_FLOOR**2)), 0.0)
+    kept = where(_survives(x, key, offset, p, independent), as_float(x), _SELU_FLOOR)
+    return like((kept - p * _SELU_FLOOR) * scale, x)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import check_index
+from jitloom._engine.ir.elementwise import MAXIMUM, check_index, full_like, where
+from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
 from jitloom._engine.maths.indexing import take
+from jitloom._engine.maths.reductions import as_float, like, norm
+from jitloom._engine.maths.searching import insertion_points
+from jitloom._engine.maths.shapes import unsqueeze
 
 
 def as_codes(x: Node) -> Node:
@@ -25,6 +30,64 @@ def embedding(codes: Node, table: Node, *, wrap: bool) -> Node:
     if codes.dtype is BOOL:
         raise DTypeError(f"embedding takes integer indices, but got {codes.type}.")
     return take(table, as_codes(codes), axis=0, wrap=wrap)
+
+
+def _occurrences(codes: Node, rows: int, dtype: DType) -> Node:
+    """How often each row is named."""
+    space = axes_over(*codes.shape)
+    ones = full_like(codes.cast(dtype), 1)
+    return reindex_reduce("add", ones, [rows], [Lookup(0, *space)], lookups=[codes])
+
+
+@composite
+def embedding_with_gradient_rules(
+    codes: Node, table: Node, frozen: Node | None, *, by_frequency: bool
+) -> Node:
+    """Row `frozen` gets no gradient. `by_frequency` divides a row's by how often it is named."""
+    rows = embedding(codes, table, wrap=False)
+    if by_frequency:
+        counts = _occurrences(as_codes(codes), table.shape[0], table.dtype.working)
+        shared = rows / unsqueeze(take(counts, as_codes(codes), axis=0), axis=-1)
+        rows = detach(rows) + (shared - detach(shared)).cast(rows.dtype)
+    if frozen is None:
+        return rows
+    return where(unsqueeze(codes, axis=-1).eq(frozen), detach(rows), rows)
+
+
+@composite
+def limit_rows(table: Node, codes: Node, limit: Node, power: Node) -> Node:
+    """`table`, in which each named row is scaled to a `power`-norm of at most `limit`."""
+    working = as_float(table)
+    lengths = norm(working, power, None, order="any", axes=(1,), keepdims=True)
+    is_named = unsqueeze(_occurrences(as_codes(codes), table.shape[0], INT32), axis=-1) > 0
+    return like(
+        where(is_named & (lengths > limit), working * limit / (lengths + 1e-7), working), table
+    )
+
+
+@composite
+def pool_bags(rows: Node, starts: Node, counted: Node | None, *, op: str, closed: bool) -> Node:
+    """The "sum", "mean" or "max" of the `counted` rows from each start to the next; 0 for none.
+
+    With `closed`, the last of `starts` only ends the last bag.
+    """
+    working, bags = as_float(rows), starts.shape[0] - closed
+    places = index(space := axes_over(rows.shape[0]), space[0], starts.dtype)
+    bag_of = insertion_points(starts, places, right=True) - 1
+    bag_of = bag_of if counted is None else where(counted, bag_of, -1)
+    row, column = axes_over(*rows.shape)
+    at, shape = [Lookup(0, row), column], [bags, rows.shape[1]]
+    counts = unsqueeze(_occurrences(bag_of, bags, working.dtype), axis=-1)
+    if op != "max":
+        total = reindex_reduce("add", working, shape, at, lookups=[bag_of])
+        return like(total if op == "sum" else total / MAXIMUM(counts, 1), rows)
+    # Only the first of the rows that tie gets the gradient, and a repeated code always ties.
+    greatest = reindex_reduce("maximum", detach(working), shape, at, lookups=[bag_of])
+    wins = working.eq(reindex(greatest, (row, column), at, lookups=[bag_of])) | working.ne(working)
+    candidates = where(wins, unsqueeze(places, axis=-1), rows.shape[0])
+    winner = reindex_reduce("minimum", candidates, shape, at, lookups=[bag_of])
+    bag, column = space = axes_over(*shape)
+    return like(reindex(working, space, [Lookup(0, bag, column), column], lookups=[winner]), rows)
 
 
 @composite(sizes=("classes",))

@@ -6,15 +6,27 @@ import math
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32
-from jitloom._engine.ir.elementwise import EXP, LOG, MAXIMUM, check_index, where
+from jitloom._engine.ir.dtypes import BOOL, INT32
+from jitloom._engine.ir.elementwise import (
+    EXP,
+    LOG,
+    LOG1P,
+    MAXIMUM,
+    SQRT,
+    check_index,
+    full_like,
+    where,
+)
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
-from jitloom._engine.maths.activations import log_sigmoid, log_softmax
+from jitloom._engine.maths.activations import log_sigmoid, log_softmax, relu
 from jitloom._engine.maths.checks import check_float, check_parameter
-from jitloom._engine.maths.embedding import as_codes
+from jitloom._engine.maths.elementwise import clamp_value_only
+from jitloom._engine.maths.embedding import as_codes, one_hot
+from jitloom._engine.maths.indexing import take
 from jitloom._engine.maths.reductions import as_float, like
+from jitloom._engine.maths.shapes import along
 
 
 def reduced(who: str, losses: Node, reduction: str, weights: Node | None = None) -> Node:
@@ -76,6 +88,39 @@ def cross_entropy(
     )
 
 
+def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
+    check_parameter(who, "weight", weight, scores.shape[1:2])
+    return scores if weight is None else scores * along(as_float(weight), 1, scores.ndim)
+
+
+@composite
+def smoothed_cross_entropy(
+    logits: Node, labels: Node, weight: Node | None, ignored: Node, smoothing: Node, *,
+    reduction: str,
+) -> Node:  # fmt: skip
+    """The share `smoothing` of each label is spread evenly over all classes."""
+    _check_classes("cross_entropy", logits, labels)
+    scores = log_softmax(as_float(logits), axes=(1,))
+    sharp = negative_log_likelihood(scores, labels, weight, ignored, reduction="none")
+    even = -reduce("add", _by_class("cross_entropy", scores, weight), [1]) / logits.shape[1]
+    losses = sharp * (1 - smoothing) + where(labels.ne(ignored), even, 0) * smoothing
+    shares = negative_log_likelihood(
+        full_like(scores, -1), labels, weight, ignored, reduction="none"
+    )
+    return like(reduced("cross_entropy", losses, reduction, shares), logits)
+
+
+@composite
+def soft_cross_entropy(
+    logits: Node, target: Node, weight: Node | None, smoothing: Node, *, reduction: str
+) -> Node:
+    """`target` has a probability for each class."""
+    check_float("cross_entropy", logits)
+    scores = _by_class("cross_entropy", log_softmax(as_float(logits), axes=(1,)), weight)
+    target = as_float(target) * (1 - smoothing) + smoothing / logits.shape[1]
+    return like(reduced("cross_entropy", -reduce("add", scores * target, [1]), reduction), logits)
+
+
 @composite
 def squared_error(output: Node, target: Node, *, reduction: str) -> Node:
     difference = output - target
@@ -113,6 +158,28 @@ def binary_cross_entropy(
 
 
 @composite
+def _bounded_log_loss(p: Node, target: Node) -> Node:
+    return -(target * MAXIMUM(LOG(p), -100) + (1 - target) * MAXIMUM(LOG1P(-p), -100))
+
+
+@_bounded_log_loss.gradient
+def _(grad: Node, out: Node, p: Node, target: Node) -> list[Node]:
+    by_p = (p - target) / MAXIMUM(p * (1 - p), 1e-12)
+    return [grad * by_p, grad * (LOG1P(-p) - LOG(p))]
+
+
+@composite
+def saturating_binary_cross_entropy(
+    probabilities: Node, target: Node, weight: Node | None, *, reduction: str
+) -> Node:
+    """A logarithm counts as no less than -100, and a saturated output still gets a gradient."""
+    check_float("binary_cross_entropy", probabilities)
+    losses = _bounded_log_loss(as_float(probabilities), as_float(target))
+    losses = losses if weight is None else losses * weight
+    return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
+
+
+@composite
 def binary_cross_entropy_with_logits(
     logits: Node, target: Node, weight: Node | None, positive_weight: Node | None, *, reduction: str
 ) -> Node:
@@ -136,3 +203,67 @@ def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: st
     if reduction == "batchmean":
         return like(reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1]), scores)
     return like(reduced("kl_div", losses, reduction), scores)
+
+
+@composite
+def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, reduction: str) -> Node:
+    """Without `eps`, `rate` is a logarithm. `full` adds Stirling's estimate of log(target!)."""
+    x, k = as_float(rate), as_float(target)
+    losses = EXP(x) - k * x if eps is None else x - k * LOG(x + eps)
+    if full:
+        large = where(k > 1, k, 1)
+        losses = losses + where(k > 1, large * LOG(large) - large + LOG(large * math.tau) / 2, 0)
+    return like(reduced("poisson_nll_loss", losses, reduction), rate)
+
+
+@composite
+def gaussian_loss(
+    mean: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
+) -> Node:
+    """The variance counts as no less than `least`. `full` adds the constant term."""
+    error, spread = as_float(mean) - target, clamp_value_only(as_float(variance), least, None)
+    losses = (LOG(spread) + error * error / spread + math.log(math.tau) * full) / 2
+    return like(reduced("gaussian_nll_loss", losses, reduction), mean)
+
+
+@composite
+def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reduction: str) -> Node:
+    """The distance where the target is 1, and how far it falls short of `margin` where it is -1."""
+    x = as_float(distance)
+    losses = where(target.ne(1), MAXIMUM(0, margin - x), 0) + where(target.ne(-1), x, 0)
+    return like(reduced("hinge_embedding_loss", losses, reduction), distance)
+
+
+@composite
+def hinge_loss(lead: Node, margin: Node, *, reduction: str) -> Node:
+    """How far `lead` falls short of `margin`."""
+    return like(reduced("a margin loss", MAXIMUM(0, margin - as_float(lead)), reduction), lead)
+
+
+@composite
+def soft_margin_loss(scores: Node, target: Node, *, reduction: str) -> Node:
+    losses = -log_sigmoid(as_float(scores) * target)
+    return like(reduced("soft_margin_loss", losses, reduction), scores)
+
+
+@composite
+def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduction: str) -> Node:
+    x, y, last = as_float(a), as_float(b), [a.ndim - 1]
+    squares = (reduce("add", x * x, last) + 1e-12) * (reduce("add", y * y, last) + 1e-12)
+    cosine = reduce("add", x * y, last) / SQRT(squares)
+    losses = where(target.eq(1), 1 - cosine, where(target.eq(-1), MAXIMUM(0, cosine - margin), 0))
+    return like(reduced("cosine_embedding_loss", losses, reduction), a)
+
+
+@composite
+def multi_margin_loss(
+    scores: Node, labels: Node, weight: Node | None, margin: Node, *, squared: bool, reduction: str
+) -> Node:
+    """The mean shortfall of the labelled class's lead over each other, for [batch, classes]."""
+    x, classes = as_float(scores), scores.shape[1]
+    is_label = one_hot(labels, classes=classes, dtype=BOOL)
+    own = reduce("add", where(is_label, x, 0), [1], keepdims=True)
+    shortfall = where(is_label, 0, relu(margin - own + x))
+    losses = reduce("add", shortfall * shortfall if squared else shortfall, [1]) / classes
+    losses = losses if weight is None else losses * take(weight, labels, axis=0)
+    return like(reduced("multi_margin_loss", losses, reduction), scores)

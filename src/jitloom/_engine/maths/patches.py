@@ -52,3 +52,18 @@ def pixel_shuffle(x: Node, *, factor: int) -> Node:
     *n, c, i, di, j, dj = space = axes_over(*batch, channels, height, factor, width, factor)
     spread = reindex(x, space, (*n, (c * factor + di) * factor + dj, i, j), in_bounds=True)
     return reshape(spread, (*batch, channels, height * factor, width * factor))
+
+
+@composite
+def pixel_unshuffle(x: Node, *, factor: int) -> Node:
+    """The inverse of `pixel_shuffle`."""
+    if factor < 1 or x.ndim < 3 or x.shape[-2] % factor != 0 or x.shape[-1] % factor != 0:
+        raise ShapeError(
+            f"PixelUnshuffle({factor}) needs a positive factor that divides height and width, "
+            f"but the input has shape {list(x.shape)}."
+        )
+    *batch, channels = x.shape[:-2]
+    size = x.shape[-2] // factor, x.shape[-1] // factor
+    *n, c, di, dj, i, j = space = axes_over(*batch, channels, factor, factor, *size)
+    spread = reindex(x, space, (*n, c, i * factor + di, j * factor + dj), in_bounds=True)
+    return reshape(spread, (*batch, channels * factor**2, *size))

@@ -101,12 +101,13 @@ def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
 
 @composite
 def average_pool(
-    x: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool, count_padding: bool
-) -> Node:
+    x: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool, count_padding: bool,
+    divisor: int | None = None,
+) -> Node:  # fmt: skip
     space, at, taps = _windows(x, kernel, sliding, ceil_mode)
     total = reduce("add", reindex(as_float(x), space, at), taps)
-    if not ceil_mode and (count_padding or not any(sliding.padding)):
-        return like(total / math.prod(kernel), x)
+    if divisor or (not ceil_mode and (count_padding or not any(sliding.padding))):
+        return like(total / (divisor or math.prod(kernel)), x)
     margins = sliding.padding if count_padding else (0,) * len(kernel)
     rank = len(kernel)
     counted = [extent + 2 * margin for extent, margin in zip(x.shape[-rank:], margins, strict=True)]

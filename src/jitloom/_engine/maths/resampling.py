@@ -15,12 +15,17 @@ from jitloom._engine.ir.dtypes import INT32, promote
 from jitloom._engine.ir.elementwise import FLOOR, RINT, where
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex
 from jitloom._engine.maths.checks import check_float
+from jitloom._engine.maths.products import linear
 from jitloom._engine.maths.reductions import as_float, like
-from jitloom._engine.maths.shapes import along
+from jitloom._engine.maths.shapes import along, swap_axes
 
-_CUBIC_SLOPE = -0.75
+Ratio = tuple[int, int] | None
+"""So many input pixels are as wide as so many output pixels."""
+
+_CUBIC_SLOPE, _FILTER_SLOPE = -0.75, -0.5
+_COPYING = "nearest", "closest"
 
 
 def _sum(terms: Iterable[Node]) -> Node:
@@ -28,18 +33,23 @@ def _sum(terms: Iterable[Node]) -> Node:
     return total
 
 
+def _near(distance: Node, slope: float = _CUBIC_SLOPE) -> Node:
+    """The cubic kernel up to a distance of 1."""
+    return (distance * (slope + 2) - (slope + 3)) * distance * distance + 1
+
+
+def _far(distance: Node, slope: float = _CUBIC_SLOPE) -> Node:
+    """The cubic kernel from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
 def _weights(mode: str, fraction: Node) -> dict[int, Node]:
     """By offset from the pixel before the point, which lies `fraction` past it."""
     if mode == "linear":
         return {0: 1 - fraction, 1: fraction}
-
-    def near(d: Node) -> Node:
-        return (d * (_CUBIC_SLOPE + 2) - (_CUBIC_SLOPE + 3)) * d * d + 1
-
-    def far(d: Node) -> Node:
-        return (((d - 5) * d + 8) * d - 4) * _CUBIC_SLOPE
-
-    return {-1: far(fraction + 1), 0: near(fraction), 1: near(1 - fraction), 2: far(2 - fraction)}
+    return {
+        -1: _far(fraction + 1), 0: _near(fraction), 1: _near(1 - fraction), 2: _far(2 - fraction),
+    }  # fmt: skip
 
 
 def _source(i: Axis, old: int, new: int, align: str) -> tuple[Index, Index]:
@@ -53,18 +63,20 @@ def _source(i: Axis, old: int, new: int, align: str) -> tuple[Index, Index]:
     return (2 * i + 1) * old - new, as_index(2 * new)
 
 
-def _resize_axis(x: Node, axis: int, new: int, mode: str, align: str) -> Node:
+def _resize_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
     old = x.shape[axis]
-    if new == old:
+    if new == old and (ratio is None or mode != "cubic"):
         return x
     space = axes_over(*x.shape[:axis], new, *x.shape[axis + 1 :])
-    numerator, denominator = _source(space[axis], old, new, align)
+    numerator, denominator = _source(space[axis], *(ratio or (old, new)), align)
+    if mode == "closest":
+        numerator, denominator = 2 * numerator + denominator, 2 * denominator
     before = floordiv(numerator, denominator)
 
     def read(at: Index) -> Node:
         return reindex(x, space, (*space[:axis], at, *space[axis + 1 :]), in_bounds=True)
 
-    if mode == "nearest":
+    if mode in _COPYING:
         return read(before)
     line = space[axis : axis + 1]
     fraction = index(line, mod(numerator, denominator), x.dtype) / index(line, denominator, x.dtype)
@@ -74,19 +86,46 @@ def _resize_axis(x: Node, axis: int, new: int, mode: str, align: str) -> Node:
     )
 
 
+def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    """As Pillow resizes: when shrinking, the kernel widens to cover every pixel."""
+    old = x.shape[axis]
+    if new == old:
+        return x
+    span, count = (old - 1, max(new - 1, 1)) if align == "corners" else ratio or (old, new)
+    span = 0 if align == "corners" and new == 1 else span
+    i, j = pairs = axes_over(new, old)
+    offset = index(pairs, (2 * j + 1) * count - (2 * i + 1) * span, x.dtype)
+    distance = abs(offset) / (2 * max(span, count))
+    if mode == "linear":
+        weights = where(distance < 1, 1 - distance, 0)
+    else:
+        beyond = where(distance < 2, _far(distance, _FILTER_SLOPE), 0)
+        weights = where(distance < 1, _near(distance, _FILTER_SLOPE), beyond)
+    weights = weights / reduce("add", weights, [1], keepdims=True)
+    last = swap_axes(x, first=axis, second=-1)
+    return swap_axes(linear(last, weights, None), first=axis, second=-1)
+
+
 @composite(sizes=("shape",))
-def resize(x: Node, *, shape: Shape, mode: str, align: str) -> Node:
-    """The last axes resized to `shape`, by "nearest", "linear" or "cubic" interpolation.
+def resize(
+    x: Node, *, shape: Shape, mode: str, align: str, ratios: tuple[Ratio, ...] | None = None,
+    antialias: bool = False,
+) -> Node:  # fmt: skip
+    """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
 
     `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer
-    "edges", or the "starts". "nearest" takes the pixel at or before the point.
+    "edges", or the "starts". "nearest" takes the pixel at or before the point. `ratios` give the
+    grids' spacing where that is not the ratio of the extents.
     """
     first = x.ndim - len(shape)
     if first < 0 or any(extent < 1 for extent in (*shape, *x.shape[first:])):
         raise ShapeError(f"resize cannot turn shape {list(x.shape)} into size {list(shape)}.")
-    y = x if mode == "nearest" else as_float(x)
+    y, one_axis = (
+        x if mode in _COPYING else as_float(x),
+        _filter_axis if antialias else _resize_axis,
+    )
     for axis, extent in reversed(list(enumerate(shape, first))):
-        y = _resize_axis(y, axis, extent, mode, align)
+        y = one_axis(y, axis, extent, ratios[axis - first] if ratios else None, mode, align)
     return like(y, x)
 
 

@@ -21,3 +21,15 @@ def truncated_normal(
     least, greatest = (MINIMUM(MAXIMUM(ERF((x - mean) / scale), -edge), edge) for x in (low, high))
     draws = uniform(key, offset, least, greatest, shape=shape, dtype=dtype.working)
     return MINIMUM(MAXIMUM(erfinv(draws) * scale + mean, low), high).cast(dtype)
+
+
+def is_in_a_tail(mean: float, std: float, low: float, high: float) -> bool:
+    """Whether the draws need float64's digits. Raises if even those would not do."""
+    if std <= 0 or low >= high:
+        raise ValueError(f"trunc_normal_ needs std > 0 and a < b, but got {std}, {low} and {high}.")
+    mass = (math.erf((high - mean) / std / 2**0.5) - math.erf((low - mean) / std / 2**0.5)) / 2
+    if mass < 1e-11:
+        raise ValueError(
+            f"trunc_normal_ got [{low}, {high}], too far from mean {mean} for std {std}."
+        )
+    return mass < 0.01

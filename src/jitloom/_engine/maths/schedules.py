@@ -1,0 +1,23 @@
+"""The formulas of learning-rate schedules, on Python numbers."""
+
+from __future__ import annotations
+
+import math
+
+
+def cosine_fall(fraction: float) -> float:
+    """From 1 at the start to 0 at the end, along half a wave."""
+    return (1 + math.cos(math.pi * fraction)) / 2
+
+
+def next_on_cosine(rate: float, base: float, floor: float, epoch: int, length: int) -> float:
+    """The rate at `epoch` from the one before, so that other changes to the rate carry over."""
+    before, now = cosine_fall((epoch - 1) / length), cosine_fall(epoch / length)
+    if before == 0:
+        return rate + (base - floor) * now
+    return floor + (rate - floor) * now / before
+
+
+def lowered(rate: float, factor: float, floor: float, least_change: float) -> float:
+    lower = max(rate * factor, floor)
+    return lower if rate - lower > least_change else rate
