@@ -8,12 +8,12 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-PACKAGES = {"jittor": "jitloom"}
+PACKAGES = {"jittor": "jitloom", "torch": "jitloom.torch"}
 """The package that stands in for each name."""
 
 
 def alias(name: str) -> None:
-    """Make `import jittor` and its submodules give jitloom's, for the rest of this process."""
+    """Make `import jittor` or `import torch`, submodules too, give jitloom's from now on."""
     if name not in PACKAGES:
         known = " or ".join(map(repr, PACKAGES))
         raise ValueError(f"jitloom cannot stand in for {name!r}; use {known}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, GradientError
@@ -11,6 +11,7 @@ from jitloom._engine.handles.handle import H, Handle
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.records import (
     STOPPED,
+    Leaf,
     Record,
     Rule,
     Tracked,
@@ -20,10 +21,11 @@ from jitloom._engine.handles.records import (
 )
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import Call, call_for
+from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.maths.creation import ones_like
 from jitloom._engine.maths.elementwise import BINARY
 from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.value import record
+from jitloom._engine.runtime.value import Value, record
 
 _ADD = BINARY["add"]
 
@@ -52,26 +54,60 @@ def gradients(
 
     if differentiable:  # an update by hand makes each step's tape part of the next one's history
         UPKEEP.prune([root])
-    active, path = set(wanted), []
-    for each in ancestry([root], oldest=min(target.serial for target in wanted)):
-        if not active.isdisjoint(each.parents):
-            if each.inputs is None:
-                raise _freed()
+    start = ones_for(value) if seed is None else seed._tracked()
+    grads, path = propagate([(root, start)], wanted, differentiable=differentiable)
+    if not retain:
+        free(path)
+    return [grads.get(target._record) for target in targets]
+
+
+def ones_for(value: Value) -> Tracked:
+    call = call_for(ones_like, (value.type,), ())
+    return record(call, [value], PLACEMENT.device, value.site)[0], STOPPED
+
+
+def propagate(
+    seeds: Sequence[tuple[Record, Tracked]],
+    wanted: Collection[Record] | None,
+    *,
+    differentiable: bool,
+    boundary: int = 0,
+    inspect: Callable[[Record, Collection[Record]], None] | None = None,
+) -> tuple[dict[Record, Tracked], list[Record]]:
+    """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
+
+    Records older than `boundary` only gather gradient. `inspect` sees each record that is to be
+    crossed, with those that need a gradient, and may refuse it before anything has happened.
+    """
+    if CAPTURES and (recorder := capturing()):
+        found = recorder.propagate(seeds, wanted, differentiable=differentiable)
+        if found is not None:
+            return found  # type: ignore[no-any-return,unused-ignore]
+    oldest = max(min([each.serial for each in wanted or ()], default=0), boundary)
+    order = [each for each in ancestry([r for r, _ in seeds], oldest) if each.serial >= boundary]
+    targets = [each for each in order if type(each) is Leaf] if wanted is None else wanted
+    active, path = set(targets), []
+    for each in order:
+        is_needed = not active.isdisjoint(each.parents)
+        if each.inputs is None and (is_needed or wanted is None):
+            raise _freed()
+        if is_needed:
+            if inspect is not None:
+                inspect(each, active)
             active.add(each)
             path.append(each)
 
-    walk = _Walk(active, differentiable)
-    if seed is None:
-        call = call_for(ones_like, (value.type,), ())
-        walk.grads[root] = record(call, [value], PLACEMENT.device, value.site)[0], STOPPED
-    else:
-        walk.grads[root] = seed._tracked()
-    for each in reversed(path):
-        walk.cross(each)
-    if not retain:
-        _free(path)
+    walk, crossed = _Walk(active, differentiable), set(path)
+    grads = walk.grads
+    for root, seed in seeds:
+        grads[root] = walk.summed(grads.get(root), seed)
+    for each in reversed(order):
+        if each.hook is not None and each in grads:
+            grads[each] = each.hook(grads[each])
+        if each in crossed:
+            walk.cross(each)
     UPKEEP.postpone()  # the update should be in the same flush
-    return [walk.grads.get(target._record) for target in targets]
+    return {each: grads[each] for each in targets if each in grads}, path
 
 
 def attach_rule(
@@ -90,7 +126,8 @@ def _freed() -> GradientError:
     )
 
 
-def _free(path: list[Record]) -> None:
+def free(path: list[Record]) -> None:
+    """Let go of what these records have saved."""
     for each in path:
         each.step, each.inputs, each.outputs = None, None, ()
     _recently_freed.append(path)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.value import Value, next_serial, type_only
 
 Tracked: TypeAlias = "tuple[Value, Record]"
@@ -21,7 +22,9 @@ def _nobody() -> None:
 class Record:
     """A leaf has no `step`. For one output of a step with several, `step` is its position."""
 
-    __slots__ = ("inputs", "outputs", "owner", "parents", "serial", "step", "stopped")
+    __slots__ = (
+        "hook", "inputs", "outputs", "overwritten", "owner", "parents", "serial", "step", "stopped",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -39,10 +42,20 @@ class Record:
         self.stopped = False
         self.owner: Callable[[], Any] = _nobody
         """A weak reference to the only handle that can name this record as a target."""
+        self.hook: Callable[[Tracked], Tracked] | None = None
+        """Sees, and may replace, the whole gradient that has gathered here."""
+        self.overwritten = 0
+        """The serial at which the array that this record describes was last changed in place."""
 
     def cut(self) -> None:
         """Become a leaf."""
         self.step, self.parents, self.inputs, self.outputs = None, (), (), ()
+
+
+class Leaf(Record):
+    """A leaf that the program asked for, rather than one that is left where history was cut."""
+
+    __slots__ = ()
 
 
 STOPPED = Record()
@@ -53,10 +66,14 @@ def taped(
     call: Call, parents: Sequence[Record], inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> list[Record]:
     """A record for each output of `call`."""
+    saved = inputs
     if call.is_linear:
-        inputs = [value and type_only(value) for value in inputs]
+        saved = [value and type_only(value) for value in inputs]
         outputs = [value and type_only(value) for value in outputs]
-    return output_records(Record(call, parents, inputs, outputs))
+    records = output_records(Record(call, parents, saved, outputs))
+    if CAPTURES and (recorder := capturing()):
+        recorder.taped(call, parents, inputs, records)
+    return records
 
 
 def output_records(step: Record) -> list[Record]:

@@ -111,6 +111,11 @@ def open_unit(key: Node, offset: Node, shape: Shape) -> Node:
     return _fraction(random_bits(key, offset, shape), 52, FLOAT64) + 2.0**-53
 
 
+@composite(sizes=("shape",))
+def open_uniform(key: Node, offset: Node, *, shape: Shape) -> Node:
+    return open_unit(key, offset, shape)
+
+
 @composite
 def bernoulli(key: Node, offset: Node, chance: Node) -> Node:
     working = FLOAT64 if chance.dtype is FLOAT64 else FLOAT32

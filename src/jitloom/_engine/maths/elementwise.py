@@ -20,6 +20,16 @@ def _logical(op: ops.Elementwise, name: str) -> Composite[..., Node]:
     return Composite(lambda *args: op(*(arg.cast(BOOL) for arg in args)), name=name)
 
 
+@composite
+def sign(x: Node) -> Node:
+    return ops.sign(x)
+
+
+@sign.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [ops.full_like(x, 0)]
+
+
 _NAMES = (
     "neg abs invert sqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh "
     "acosh atanh erf"
@@ -27,7 +37,7 @@ _NAMES = (
 UNARY: dict[str, Composite[..., Any]] = {
     **{name: Composite(ops.OPS[name], name=name) for name in _NAMES.split()},
     **{op.name: _rounding(op) for op in (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT)},
-    "sign": Composite(ops.sign),
+    "sign": sign,
     "logical_not": _logical(ops.INVERT, "logical_not"),
 }
 

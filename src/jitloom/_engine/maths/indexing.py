@@ -6,12 +6,20 @@ from collections.abc import Sequence
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.algebra import coordinates
+from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import INT32, INT64
-from jitloom._engine.ir.elementwise import broadcast_shapes, check_index, where
+from jitloom._engine.ir.elementwise import MAXIMUM, broadcast_shapes, check_index, constant, where
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex, reindex_reduce, reshape
+from jitloom._engine.ir.reindex import (
+    axes_over,
+    broadcast_to,
+    identity_of,
+    reindex,
+    reindex_reduce,
+    reshape,
+)
 from jitloom._engine.ir.sizes import as_size
 from jitloom._engine.maths.checks import axis_of
 from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key, index_error
@@ -141,17 +149,19 @@ def take_along(x: Node, positions: Node, axis: int) -> Node:
 
 
 @composite
-def gather(x: Node, positions: Node, *, axis: int) -> Node:
+def gather(x: Node, positions: Node, *, axis: int, wrap: bool = True) -> Node:
     """out[i, j] = x[i, positions[i, j]], for axis 1."""
     axis = axis_of("gather", x, axis)
     _check_covers("gather", x, positions, axis)
     space = axes_over(*positions.shape)
-    lookups = [checked_positions(positions, x.shape[axis])]
+    lookups = [checked_positions(positions, x.shape[axis], wrap=wrap)]
     return reindex(x, space, _along(space, axis), lookups=lookups)
 
 
 @composite
-def scatter(x: Node, positions: Node, source: Node, *, axis: int, op: str) -> Node:
+def scatter(
+    x: Node, positions: Node, source: Node, *, axis: int, op: str, wrap: bool = True
+) -> Node:
     """out[i, positions[i, j]] = source[i, j], for axis 1; elsewhere `x`.
 
     `source` is cut or broadcast to the shape of `positions`.
@@ -163,5 +173,35 @@ def scatter(x: Node, positions: Node, source: Node, *, axis: int, op: str) -> No
         corner = axes_over(*map(min, source.shape, positions.shape))
         source = reindex(source, corner, corner, in_bounds=True)
     source = _fitted(source, positions.shape)
-    lookups = [checked_positions(positions, x.shape[axis])]
+    lookups = [checked_positions(positions, x.shape[axis], wrap=wrap)]
     return reindex_reduce(op, source, x.shape, _along(space, axis), onto=x, lookups=lookups)
+
+
+@composite
+def scatter_reduce(
+    x: Node,
+    positions: Node,
+    source: Node,
+    *,
+    axis: int,
+    op: str,
+    averages: bool,
+    include_self: bool,
+) -> Node:
+    """`scatter`, where ties for an extreme share its gradient, and `x` may be left out."""
+
+    def onto(base: Node, values: Node, op: str) -> Node:
+        return scatter(base, positions, values, axis=axis, op=op, wrap=False)
+
+    corner = axes_over(*positions.shape)
+    source, one = reindex(source, corner, corner, in_bounds=True), constant(1, INT32)
+    counts = onto(broadcast_to(constant(int(include_self), INT32), x.shape), one, "add")
+    base = x if include_self else where(counts > 0, constant(identity_of(op, x.dtype), x.dtype), x)
+    result = onto(base, source, op)
+    if averages:
+        return result / MAXIMUM(counts, 1) if x.dtype.is_float else result // MAXIMUM(counts, 1)
+    if op not in ("maximum", "minimum") or not x.dtype.is_float:
+        return result
+    wins = source.eq(gather(result, positions, axis=axis))
+    share = result / MAXIMUM(onto(base.eq(result).cast(INT32), wins, "add"), 1)
+    return Node(WithGradient(lambda grad, *_: [grad]), (result, share), result.type)

@@ -10,7 +10,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import INT32, DType
 from jitloom._engine.ir.elementwise import constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.ordered import argsort, scan
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.maths.checks import axis_of
@@ -118,6 +118,22 @@ def median(x: Node, *, axis: int, keepdims: bool) -> Node:
 def cumsum(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumsum", x, axis)
     return _swapped(scan("add", _swapped(x, axis)), axis)
+
+
+@composite
+def running_extreme(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
+    """The extreme so far and its last position, by doubling the span that each one covers."""
+    axis = axis_of("cummax", x, axis)
+    space, best, span = axes_over(*x.shape), detach(x), 1
+    positions = index(space, space[axis])
+    while span < x.shape[axis]:
+        at = [own - span if n == axis else own for n, own in enumerate(space)]
+        earlier = reindex(best, space, at)
+        beats = (earlier > best if largest else earlier < best) | earlier.ne(earlier)
+        wins = beats & best.eq(best) & (index(space, space[axis]) >= span)
+        positions = stored(where(wins, reindex(positions, space, at), positions))
+        best, span = stored(where(wins, earlier, best)), 2 * span
+    return take_along(x, positions, axis), positions
 
 
 @composite

@@ -48,6 +48,21 @@ def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None 
 
 
 @composite
+def shared_extreme(x: Node, *, op: str, axes: Axes, keepdims: bool) -> Node:
+    """ "maximum" or "minimum", whose gradient is divided among the elements that tie."""
+    return reduce(x, op=op, axes=axes, keepdims=keepdims)
+
+
+@shared_extreme.gradient
+def _(grad: Node, out: Node, x: Node, *, axes: Axes, **_: object) -> list[Node]:
+    chosen = axes_of("max", x, axes)
+    kept = [1 if axis in chosen else extent for axis, extent in enumerate(x.shape)]
+    wins = x.eq(meta.reshape(out, kept)) | x.ne(x)
+    winners = meta.reduce("add", wins.cast(INT32), chosen, keepdims=True)
+    return [where(wins, meta.reshape(grad, kept) / winners, 0)]
+
+
+@composite
 def mean(x: Node, *, axes: Axes, keepdims: bool) -> Node:
     chosen = axes_of("mean", x, axes)
     total = meta.reduce("add", as_float(x), chosen, keepdims=keepdims)

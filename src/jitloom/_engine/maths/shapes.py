@@ -10,7 +10,8 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.elementwise import broadcast_shapes
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import broadcast_shapes, full_like
 from jitloom._engine.ir.expr import total
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.maths.checks import axes_of, axis_of, check_shape
@@ -113,6 +114,11 @@ def sum_to(x: Node, shape: Sequence[int]) -> Node:
     return meta.reshape(meta.reduce("add", x, spread, keepdims=True), shape)
 
 
+@composite(sizes=("shape",))
+def summed_to(x: Node, *, shape: Shape, dtype: DType) -> Node:
+    return x.cast(dtype) if x.shape == shape else sum_to(x, shape).cast(dtype)
+
+
 @cache
 def at_least_1d(op: Composite[..., Any]) -> Composite[..., Any]:
     """`op`, with shape [1] for each output that would be 0-d."""
@@ -125,3 +131,28 @@ def at_least_1d(op: Composite[..., Any]) -> Composite[..., Any]:
         return tuple(map(lifted, result)) if isinstance(result, tuple) else lifted(result)
 
     return Composite(body, tuple(op.sizes), op.name)
+
+
+@composite
+def overwrite(old: Node, new: Node) -> Node:
+    """`new`, in the shape and dtype of `old`, whose gradient is zero rather than absent."""
+    return meta.broadcast_to(new.cast(old.dtype), old.shape)
+
+
+@overwrite.gradient
+def _(grad: Node, out: Node, old: Node, new: Node) -> list[Node]:
+    return [full_like(old, 0), sum_to(grad, new.shape)]
+
+
+@composite(sizes=("shape",))
+def expand(x: Node, *, shape: Shape) -> Node:
+    return meta.broadcast_to(x, shape)
+
+
+@composite(sizes=("size", "step"))
+def sliding_windows(x: Node, *, axis: int, size: int, step: int) -> Node:
+    """`axis` counts the windows, and a new last axis runs through each."""
+    count = (x.shape[axis] - size) // step + 1
+    *own, i = space = meta.axes_over(*x.shape[:axis], count, *x.shape[axis + 1 :], size)
+    at = [each * step + i if n == axis else each for n, each in enumerate(own)]
+    return meta.reindex(x, space, at, in_bounds=True)

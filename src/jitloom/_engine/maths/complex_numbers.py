@@ -1,0 +1,49 @@
+"""Complex arithmetic. A complex array is two real ones: a + bi, and c + di."""
+
+from __future__ import annotations
+
+from jitloom._engine.ir import elementwise as ops
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.node import Node
+from jitloom._engine.maths.transcendental import hypot
+
+Parts = tuple[Node, Node]
+
+
+@composite
+def multiply(a: Node, b: Node, c: Node, d: Node) -> Parts:
+    return a * c - b * d, a * d + b * c
+
+
+@composite
+def divide(a: Node, b: Node, c: Node, d: Node) -> Parts:
+    """The divisor is scaled first, so that its squares neither overflow nor vanish."""
+    scale = ops.MAXIMUM(abs(c), abs(d))
+    c, d = c / scale, d / scale
+    divisor = (c * c + d * d) * scale
+    return (a * c + b * d) / divisor, (b * c - a * d) / divisor
+
+
+@composite
+def polar(radius: Node, angle: Node) -> Parts:
+    return radius * ops.COS(angle), radius * ops.SIN(angle)
+
+
+@composite
+def exp(a: Node, b: Node) -> Parts:
+    return polar(ops.EXP(a), b)
+
+
+@composite
+def log(a: Node, b: Node) -> Parts:
+    return ops.LOG(hypot(a, b)), ops.ATAN2(b, a)
+
+
+@composite
+def sqrt(a: Node, b: Node) -> Parts:
+    """The larger part has no cancellation, and the smaller follows from it."""
+    larger = ops.SQRT((hypot(a, b) + abs(a)) / 2)
+    smaller = b / ops.where(larger.eq(0), 1, 2 * larger)
+    is_below = (b < 0) | (1 / b < 0)  # -0.0 lies below the cut
+    imaginary = ops.where(a >= 0, smaller, ops.where(is_below, -larger, larger))
+    return ops.where(a >= 0, larger, abs(smaller)), imaginary

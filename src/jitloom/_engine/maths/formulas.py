@@ -1,0 +1,148 @@
+"""Element-wise ops that are a short formula of the primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from jitloom._engine.ir import elementwise as ops
+from jitloom._engine.ir.composite import Composite, composite
+from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.elementwise import where
+from jitloom._engine.ir.node import Node
+from jitloom._engine.maths.reductions import as_float, like
+from jitloom._engine.maths.shapes import sum_to
+
+
+def _of_a_float(name: str, formula: Callable[[Node], Node]) -> Composite[[Node], Node]:
+    return Composite(lambda x: like(formula(as_float(x)), x), name=name)
+
+
+def _of_two_floats(name: str, formula: Callable[[Node, Node], Node]) -> Composite[..., Node]:
+    def body(a: Node, b: Node) -> Node:
+        dtype = ops.common_dtype([a, b])
+        dtype = dtype if dtype.is_float else FLOAT32
+        return formula(a.cast(dtype.working), b.cast(dtype.working)).cast(dtype)
+
+    return Composite(body, name=name)
+
+
+def _sinc(x: Node) -> Node:
+    angle = where(x.eq(0), 1, x * math.pi)
+    return where(x.eq(0), 1, ops.SIN(angle) / angle)
+
+
+def _log_add_exp(a: Node, b: Node) -> Node:
+    greater, lesser = where(a > b, a, b), where(a > b, b, a)
+    is_endless = abs(greater).eq(math.inf) & lesser.eq(lesser)
+    return greater + ops.LOG1P(ops.EXP(where(is_endless, -math.inf, lesser - greater)))
+
+
+def _x_log_y(x: Node, y: Node) -> Node:
+    return x * ops.LOG(where(x.eq(0) & ((y <= 0) | y.eq(math.inf)), 1, y))
+
+
+def _is_negative(x: Node) -> Node:
+    """True for -0.0 too."""
+    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
+
+
+reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
+log10 = _of_a_float("log10", lambda x: ops.LOG(x) / math.log(10))
+exp2 = _of_a_float("exp2", lambda x: 2.0**x)
+erfc = _of_a_float("erfc", lambda x: 1 - ops.ERF(x))
+sinc = _of_a_float("sinc", _sinc)
+logit = _of_a_float("logit", lambda x: ops.LOG(x / (1 - x)))
+fraction = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
+radians = _of_a_float("deg2rad", lambda x: x * (math.pi / 180))
+degrees = _of_a_float("rad2deg", lambda x: x * (180 / math.pi))
+log_add_exp = _of_two_floats("logaddexp", _log_add_exp)
+x_log_y = _of_two_floats("xlogy", _x_log_y)
+copy_sign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
+sign_bit = Composite(_is_negative, name="signbit")
+
+
+@copy_sign.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    return [sum_to(grad * ops.sign(a) * ops.sign(out), a.shape), ops.full_like(b, 0)]
+
+
+@composite
+def truncated_quotient(a: Node, b: Node) -> Node:
+    if ops.common_dtype([a, b]).is_float:
+        return ops.TRUNC(a / b)
+    floored = a // b
+    return floored + ((a % b).ne(0) & (a < 0).ne(b < 0)).cast(floored.dtype)
+
+
+@composite
+def truncated_remainder(a: Node, b: Node) -> Node:
+    """It has the sign of `a`."""
+    magnitude = abs(a) % abs(b)
+    return where(a < 0, -magnitude, magnitude)
+
+
+@truncated_remainder.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    return [sum_to(grad, a.shape), sum_to(-grad * truncated_quotient(a, b), b.shape)]
+
+
+@composite
+def extreme_of_two(a: Node, b: Node, *, op: str) -> Node:
+    """ "maximum" or "minimum", where a tie gives each half of the gradient."""
+    return ops.OPS[op](a, b)
+
+
+@extreme_of_two.gradient
+def _(grad: Node, out: Node, a: Node, b: Node, *, op: str) -> list[Node]:
+    share = where(a.eq(b), grad / 2, grad)
+    a_loses, b_loses = (a < b, b < a) if op == "maximum" else (a > b, b > a)
+    return [sum_to(where(a_loses, 0, share), a.shape), sum_to(where(b_loses, 0, share), b.shape)]
+
+
+@composite
+def extreme_number(a: Node, b: Node, *, op: str) -> Node:
+    """ "maximum" or "minimum", where NaN loses."""
+    return where((a >= b if op == "maximum" else a <= b) | b.ne(b), a, b)
+
+
+@composite
+def add_scaled(a: Node, b: Node, scale: Node) -> Node:
+    return a + b.cast(ops.common_dtype([a, b])) * scale
+
+
+@composite
+def add_product(x: Node, a: Node, b: Node, scale: Node, *, op: str) -> Node:
+    """`op` is "mul" or "div"."""
+    return x + ops.OPS[op](a * scale, b)
+
+
+@composite
+def interpolate(start: Node, end: Node, weight: Node) -> Node:
+    """From the nearer end, so that both ends are exact."""
+    gap = end - start
+    return where(abs(weight) < 0.5, start + gap * weight, end - gap * (1 - weight))
+
+
+@composite
+def round_to(x: Node, scale: Node) -> Node:
+    return like(ops.RINT(as_float(x) * scale) / scale, x)
+
+
+@composite
+def step_function(x: Node, at_zero: Node) -> Node:
+    return where(x.eq(0), at_zero, (x > 0).cast(x.dtype))
+
+
+@composite
+def replace_non_finite(x: Node, nan: Node, greatest: Node, least: Node) -> Node:
+    finite = where(x.eq(math.inf), greatest, where(x.eq(-math.inf), least, x))
+    return where(x.ne(x), nan, finite)
+
+
+@composite
+def is_close(a: Node, b: Node, relative: Node, absolute: Node, *, equal_nan: bool) -> Node:
+    x, y = as_float(a), as_float(b)
+    gap = abs(x - y)
+    close = a.eq(b) | ((gap < math.inf) & (gap <= abs(y) * relative + absolute))
+    return close | (a.ne(a) & b.ne(b)) if equal_nan else close

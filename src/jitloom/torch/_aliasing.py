@@ -1,0 +1,295 @@
+"""Mutable storage with views, made of immutable values.
+
+A *root* owns a cell; `detach` makes further roots of the same cell. A *view* is a root and some
+steps. Writing to any of them points the cell at a new value, and leaves the views stale: each takes
+its steps again when it is next used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.handles.handle import Cell, apply
+from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.records import STOPPED, Leaf, Record
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.transfer import from_numpy
+from jitloom._engine.runtime.value import Value, next_serial
+from jitloom.torch import _tensor
+from jitloom.torch._host import SLOT, HostCell, share, stand_in, write_into
+from jitloom.torch._layout import Layout
+from jitloom.torch._steps import Step, follow, follow_on_host, put_back
+
+if TYPE_CHECKING:
+    from jitloom.torch._tensor import Tensor
+
+
+class View(NamedTuple):
+    root: Tensor
+    steps: tuple[Step, ...]
+    history: int
+    """The serial of the root's record that the view's own record stems from."""
+
+
+class Family:
+    """The tensors of one cell, held weakly."""
+
+    __slots__ = ("limit", "members")
+
+    def __init__(self, first: Tensor) -> None:
+        self.members: list[Callable[[], Tensor | None]] = [ref(first)]
+        self.limit = 32
+
+    def living(self) -> list[Tensor]:
+        """Oldest first. Those that have since been given other storage are left out."""
+        found = [x for member in self.members if (x := member()) is not None]
+        found = [x for x in found if root_of(x)._family is self]
+        self.members, self.limit = [ref(x) for x in found], 2 * len(found) + 32
+        return found
+
+
+def root_of(x: Tensor) -> Tensor:
+    return x if x._view is None else x._view.root
+
+
+def _join(root: Tensor, newcomer: Tensor) -> Family:
+    family = root._family
+    if family is None:
+        family = root._family = Family(root)
+    elif len(family.members) > family.limit:
+        family.living()
+    family.members.append(ref(newcomer))
+    return family
+
+
+class _StaleCell(Cell):
+    """The cell of a view whose root has changed, or lies in NumPy's memory and so may have."""
+
+    __slots__ = ()
+
+    @property
+    def value(self) -> Value:
+        x: Tensor = self.shared()  # type: ignore[operator]
+        assert x._view is not None
+        root, steps, history = x._view
+        has_new_history = root._record.serial != history
+        array = None if has_new_history else host_array(x)
+        if array is not None:
+            return from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
+        enabled, GRAD.enabled = GRAD.enabled, has_new_history
+        try:
+            value, record = follow(_tensor.Tensor, root, steps)._tracked()
+        finally:
+            GRAD.enabled = enabled
+        if has_new_history:
+            x._view = View(root, steps, root._record.serial)
+            _take_record(x, record)
+        if type(root._cell) is Cell:
+            self.__class__ = Cell  # type: ignore[assignment]
+            self.value = value
+        return value
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.shared()._rebind(value, STOPPED)  # type: ignore[operator]
+
+
+def _make_stale(x: Tensor) -> None:
+    cell = x._cell
+    if type(cell) is Cell:
+        cell.value = stand_in(cell.value.type)  # the old value's memory can now be reused
+        cell.shared = ref(x)  # type: ignore[assignment]
+        cell.__class__ = _StaleCell
+
+
+def _take_record(x: Tensor, record: Record) -> None:
+    x._record = record
+    if record is not STOPPED:
+        record.owner = ref(x)
+        if x._retains_grad:
+            x.retain_grad()
+
+
+def _placeholder(type: ArrayType, kind: type[Tensor]) -> Tensor:
+    x = object.__new__(kind)
+    x._cell = cell = Cell()
+    cell.value, cell.version, x._record = stand_in(type), 0, STOPPED
+    return x
+
+
+def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
+    """The view of `x` that one more step leads to, whose strides would be `layout`."""
+    root, steps = (x, ()) if x._view is None else x._view[:2]
+    if type(root._cell) is HostCell and x._record.stopped and root._record.stopped:
+        result = _placeholder(ArrayType(layout.shape, x._stored.type.dtype), _tensor.Tensor)
+    else:
+        result = apply(_tensor.Tensor, step[0], (x,), step[1])
+    result._view = View(root, (*steps, step), root._record.serial)
+    result._layout = layout
+    _join(root, result)
+    if type(root._cell) is not Cell:
+        _make_stale(result)
+    return result
+
+
+def point_at(x: Tensor, source: Tensor) -> None:
+    """Make `x` another name for the elements of `source`, but not for their history."""
+    if x._family is not None:  # its views stay with the old elements
+        heir = detached(x, _tensor.Tensor)
+        for member in x._family.living():
+            if member._view is not None and member._view.root is x:
+                member._view = View(heir, member._view.steps, STOPPED.serial)
+    x._layout = source._layout
+    if source._view is None:
+        x._cell, x._view, x._family = source._cell, None, None
+        x._family = _join(source, x)
+        if SLOT.__get__(x._cell).call is not None:
+            UPKEEP.recent.append(ref(x))
+        return
+    root = detached(source._view.root, _tensor.Tensor)
+    x._cell, x._family = Cell(), None
+    x._cell.value, x._cell.version = source._stored, 0
+    x._view = View(root, source._view.steps, STOPPED.serial)
+    _join(root, x)
+    if type(source._cell) is not Cell:
+        _make_stale(x)
+
+
+def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
+    """Turn `x` into a view of its former self, as `unsqueeze_` does."""
+    _, record = x._tracked()
+    former = x
+    if x._view is None:
+        former = detached(x, _tensor.Tensor)
+        former._record = STOPPED if type(record) is Leaf else record
+        for member in former._family.living() if former._family else ():
+            if member._view is not None and member._view.root is x:
+                member._view = View(former, member._view.steps, former._record.serial)
+    result = make_view(former)
+    x._cell, x._family = Cell(), None
+    x._cell.value, x._cell.version = result._stored, 0
+    x._view, x._layout = result._view, result._layout
+    if GRAD.enabled:
+        _take_record(x, result._record)
+    if former is not x:
+        _join(former, x)
+    if type(result._cell) is not Cell:
+        _make_stale(x)
+
+
+def detached(x: Tensor, kind: type[Tensor]) -> Tensor:
+    result = object.__new__(kind)
+    result._record = STOPPED
+    point_at(result, x)
+    return result
+
+
+def with_history(x: Tensor, record: Record) -> Tensor:
+    """A tensor with the elements of `x` and a history that is not that of `x` or its root."""
+    if x._view is not None:
+        return _tensor.Tensor._of(x._cell.value, record)
+    result = detached(x, _tensor.Tensor)
+    _take_record(result, record)
+    return result
+
+
+def give_history(x: Tensor, source: Tensor) -> None:
+    """`x` has been given the elements of `source` already."""
+    if x._view is None:
+        _take_record(x, source._record)
+    else:
+        store(x, source, 0)
+
+
+def check_writable(x: Tensor) -> None:
+    if GRAD.enabled and Leaf in (type(x._record), type(root_of(x)._record)):
+        what = "a leaf Variable" if type(x._record) is Leaf else "a view of a leaf Variable"
+        raise GradientError(
+            f"An in-place operation cannot change {what} that requires grad.",
+            hint="Do it under torch.no_grad(), or on a clone().",
+        )
+
+
+def check_no_overlap(x: Tensor) -> None:
+    layout = x._layout
+    if layout is not None and 0 in layout.strides and 0 not in layout.shape:
+        pairs = zip(layout.shape, layout.strides, strict=True)
+        if any(extent > 1 and stride == 0 for extent, stride in pairs):
+            raise ShapeError(
+                "An in-place operation cannot write to a tensor whose elements share memory.",
+                hint="Use a clone() of the expanded tensor.",
+            )
+
+
+def store(x: Tensor, new: Tensor, since: int) -> None:
+    """Write `new`, which has the type of `x`. Ops recorded before `since` saw the old elements."""
+    root = root_of(x)
+    is_tracked = GRAD.enabled and not (new._record.stopped and root._record.stopped)
+    array = None if is_tracked or root is x else host_array(x)
+    if array is not None:
+        write_into(array, new._cell.value)
+        _changed(root, since)
+        return
+    if x._view is not None:
+        new = put_back(_tensor.Tensor, root, x._view.steps, new)
+    rebind(root, new._cell.value, since)
+    if is_tracked:
+        _take_record(root, new._record)
+
+
+def rebind(root: Tensor, value: Value, since: int) -> None:
+    root._cell.value = value
+    # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
+    value.holder = holder = ref(_changed(root, since))
+    UPKEEP.recent.append(holder)
+
+
+def _changed(root: Tensor, since: int) -> Tensor:
+    """Tell everyone who shares the root's cell, and return the oldest of its roots."""
+    root._cell.version += 1
+    members = [root] if root._family is None else root._family.living()
+    for member in members:
+        if root._counts_writes and member._record is not STOPPED:
+            member._record.overwritten = since or next_serial()
+        if member._view is not None:
+            _make_stale(member)
+    return root_of(members[0])
+
+
+def host_array(x: Tensor) -> NDArray[Any] | None:
+    """The elements of `x` within the NumPy array that its root shares, if it does."""
+    cell = root_of(x)._cell
+    if type(cell) is not HostCell:
+        return None
+    return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.steps)
+
+
+def shared_with_numpy(x: Tensor) -> NDArray[Any]:
+    root = root_of(x)
+    if type(root._cell) is Cell:
+        array = root._read()
+        if root._layout is not None:
+            order = np.argsort([-stride for stride in root._layout.strides], kind="stable")
+            array = np.asarray(array.transpose(order), order="C").transpose(np.argsort(order))
+        share(root._cell, array)
+        for member in root._family.living() if root._family else ():
+            if member._view is not None:
+                _make_stale(member)
+    found = host_array(x)
+    return x._read() if found is None else found
+
+
+def on_host(array: NDArray[Any], type: ArrayType) -> Tensor:
+    """A tensor whose elements are those of `array`."""
+    x = _placeholder(type, _tensor.Tensor)
+    share(x._cell, array)
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    x._layout = Layout(type.shape, strides, 0, True)
+    return x

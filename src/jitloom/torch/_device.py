@@ -1,0 +1,83 @@
+"""Devices. A process computes in one place: the first request for the GPU moves it there."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from jitloom._engine.devices import device_named
+from jitloom._engine.errors import DeviceError
+from jitloom._engine.handles.mode import PLACEMENT
+from jitloom.torch._absent import lacks
+
+_SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")
+
+
+class device:  # noqa: N801
+    __slots__ = ("index", "type")
+    __module__ = "jitloom.torch"
+
+    type: str
+    index: int | None
+
+    def __init__(self, type: Any, index: int | None = None) -> None:
+        if not isinstance(type, str | int | device):
+            raise TypeError(f"A device is named by a string or a number, but got {type!r}.")
+        match = _SPELLING.fullmatch(f"cuda:{type}" if isinstance(type, int) else str(type))
+        if match is None or (index is not None and (match[2] or index < 0)):
+            raise DeviceError(f"{type!r} does not name a device.", hint="Use 'cpu' or 'cuda'.")
+        self.type, self.index = match[1], int(match[2]) if match[2] else index
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        index = "" if self.index is None else f", index={self.index}"
+        return f"device(type={self.type!r}{index})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.index))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (str(self),)
+
+    def __enter__(self) -> device:
+        use(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+CPU, GPU = device("cpu"), device("cuda:0")
+
+
+def current() -> device:
+    return GPU if PLACEMENT.device.name == "cuda" else CPU
+
+
+def use(given: Any) -> device:
+    """Make ready to compute on a device, or say why that cannot be."""
+    wanted = given if type(given) is device else device(given)
+    if wanted.type == "cpu":
+        return CPU
+    if wanted.type != "cuda":
+        raise lacks(f"the device {wanted.type!r}")
+    if wanted.index:
+        raise DeviceError(
+            f"A process uses one GPU, 'cuda:0', but {str(wanted)!r} was asked for.",
+            hint="Choose it with CUDA_VISIBLE_DEVICES.",
+        )
+    if current() is CPU:
+        gpu = device_named("cuda")
+        gpu.check_available()
+        PLACEMENT.device = gpu
+    return GPU
+
+
+def set_default_device(device: Any) -> None:
+    if device is not None:
+        use(device)

@@ -1,0 +1,158 @@
+"""PyTorch's names for element types and layouts, and the default dtype."""
+
+from __future__ import annotations
+
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, promote
+
+
+class _Constant:
+    """One of a fixed set of objects, each of which is a name in `torch`."""
+
+    __module__ = "jitloom.torch"
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"torch.{self._name}"
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+class layout(_Constant):  # noqa: N801
+    __module__ = "jitloom.torch"
+
+
+class memory_format(_Constant):  # noqa: N801
+    __module__ = "jitloom.torch"
+
+
+class dtype(_Constant):  # noqa: N801
+    __module__ = "jitloom.torch"
+
+    def __init__(self, name: str, engine: DType, *, is_complex: bool = False) -> None:
+        super().__init__(name)
+        self._engine = engine
+        """For a complex dtype, that of each part."""
+        self._category = engine.category + is_complex
+        self.is_complex = is_complex
+        self.is_floating_point = engine.is_float and not is_complex
+        self.is_signed = engine.kind in ("int", "float")
+        self.itemsize = engine.itemsize * (1 + is_complex)
+
+    @property
+    def _numpy(self) -> np.dtype[Any]:
+        return np.dtype(self._name) if self.is_complex else self._engine.numpy
+
+    def to_real(self) -> dtype:
+        return REAL[self._engine]
+
+    def to_complex(self) -> dtype:
+        return COMPLEX[FLOAT64 if self._engine is FLOAT64 else FLOAT32]
+
+
+REAL = {engine: dtype(name, engine) for name, engine in DTYPES.items()}
+COMPLEX = {
+    part: dtype(f"complex{16 * part.itemsize}", part, is_complex=True)
+    for part in (FLOAT32, FLOAT64)
+}
+NAMED = {each._name: each for each in (*REAL.values(), *COMPLEX.values())}
+
+strided = layout("strided")
+contiguous_format = memory_format("contiguous_format")
+preserve_format = memory_format("preserve_format")
+channels_last = memory_format("channels_last")
+channels_last_3d = memory_format("channels_last_3d")
+
+_PYTHON_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+class _Default:
+    __slots__ = ("dtype",)
+
+    def __init__(self) -> None:
+        self.dtype = REAL[FLOAT32]
+
+
+DEFAULT = _Default()
+
+
+def as_dtype(given: Any) -> dtype:
+    if type(given) is dtype:
+        return given
+    if isinstance(given, type) and given in _PYTHON_TYPES:
+        return NAMED[_PYTHON_TYPES[given]]
+    raise TypeError(f"A dtype must be one such as torch.float32, but got {given!r}.")
+
+
+@cache
+def from_numpy_dtype(given: np.dtype[Any]) -> dtype:
+    if given.name not in NAMED:
+        raise TypeError(f"A tensor cannot hold NumPy's dtype {given}. Use one of {list(NAMED)}.")
+    return NAMED[given.name]
+
+
+def dtype_of_number(number: Any) -> dtype:
+    if isinstance(number, bool | np.bool_):
+        return NAMED["bool"]
+    if isinstance(number, int | np.integer):
+        return NAMED["int64"]
+    is_complex = isinstance(number, complex | np.complexfloating)
+    return DEFAULT.dtype.to_complex() if is_complex else DEFAULT.dtype
+
+
+def get_default_dtype() -> dtype:
+    return DEFAULT.dtype
+
+
+def set_default_dtype(d: dtype) -> None:
+    if not as_dtype(d).is_floating_point:
+        raise DTypeError(f"The default dtype must be a floating-point one, but got {d}.")
+    DEFAULT.dtype = as_dtype(d)
+
+
+def promote_types(type1: dtype, type2: dtype) -> dtype:
+    part = REAL[promote(type1._engine, type2._engine)]
+    return part.to_complex() if type1.is_complex or type2.is_complex else part
+
+
+def common_dtype(*tiers: list[dtype]) -> dtype:
+    """Of tiers in falling order of say: a later one counts only if its kind is a higher one."""
+    result, *others = [reduce(promote_types, tier) for tier in tiers if tier]
+    for other in others:
+        if other._category > result._category:
+            result = result.to_complex() if result.is_floating_point else other
+    return result
+
+
+def can_cast(from_: dtype, to: dtype) -> bool:
+    return from_._category <= to._category
+
+
+class finfo:  # noqa: N801
+    def __init__(self, type: dtype | None = None) -> None:
+        import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
+
+        part = as_dtype(type or DEFAULT.dtype)._engine
+        if not part.is_float:
+            raise DTypeError(f"finfo takes a floating-point dtype, but got {type}.")
+        facts: Any = ml_dtypes.finfo(part.numpy)  # type: ignore[no-untyped-call]
+        self.bits, self.dtype, self.resolution = facts.bits, part.name, 10.0**-facts.precision
+        self.eps, self.max, self.min = float(facts.eps), float(facts.max), float(facts.min)
+        self.tiny = self.smallest_normal = float(facts.tiny)
+
+
+class iinfo:  # noqa: N801
+    def __init__(self, type: dtype) -> None:
+        engine = as_dtype(type)._engine
+        if not engine.is_integer:
+            raise DTypeError(f"iinfo takes an integer dtype, but got {type}.")
+        self.bits, self.dtype = 8 * engine.itemsize, engine.name
+        self.min, self.max = engine.limits

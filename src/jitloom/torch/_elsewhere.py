@@ -1,0 +1,35 @@
+"""Top-level functions and methods that live in a subpackage, which is imported when needed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from jitloom.torch._tensor import Tensor
+
+_ELSEWHERE = {
+    "nn.functional": (
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
+        "group_norm rms_norm dropout max_pool1d max_pool2d avg_pool1d cosine_similarity "
+        "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu"
+    ),
+    "amp": "autocast GradScaler",
+}
+"""The names that each module has on the top level's behalf."""
+_METHODS: str = ""
+"""Those of them that are also methods."""
+
+HOMES = {name: module for module, names in _ELSEWHERE.items() for name in names.split()}
+
+
+def find(name: str) -> Any:
+    return getattr(importlib.import_module(f"jitloom.torch.{HOMES[name]}"), name)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **keywords: find(name)(*args, **keywords)
+
+
+for _name in _METHODS.split():
+    setattr(Tensor, _name, _method(_name))

@@ -1,0 +1,117 @@
+"""The strides that PyTorch would give a tensor.
+
+They decide what aliases what, and nothing else: where the elements lie is the compiler's choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.maths.subscripts import WHOLE, Key
+from jitloom.torch import _dtypes
+
+_remembered = lru_cache(maxsize=4096)
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    offset: int
+    is_known: bool
+    """Otherwise it assumes that some op's result is row-major, where PyTorch's may not be."""
+
+
+@_remembered
+def dense(shape: Shape, is_known: bool = True, order: Shape | None = None) -> Layout:
+    """Without gaps, and with the axes in `order` from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return Layout(shape, tuple(strides), 0, is_known)
+
+
+def axis_order(strides: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+@_remembered
+def is_dense(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
+    steps = zip(shape, strides, dense(shape, True, order).strides, strict=True)
+    return 0 in shape or all(extent == 1 or own == wanted for extent, own, wanted in steps)
+
+
+@_remembered
+def packed(shape: Shape, strides: Shape) -> Layout | None:
+    """The layout of an element-wise result, which keeps its operand's order of axes."""
+    if is_dense(shape, strides):
+        return dense(shape)
+    return None if 0 in strides else dense(shape, True, axis_order(strides))
+
+
+def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
+    if format is _dtypes.contiguous_format:
+        return None
+    ranks = {_dtypes.channels_last: 4, _dtypes.channels_last_3d: 5}
+    if format not in ranks:
+        raise TypeError(f"Expected a memory format such as torch.contiguous_format, not {format}.")
+    if rank != ranks[format]:
+        raise ShapeError(f"{format} is for tensors of {ranks[format]} axes, but got {rank}.")
+    return (0, *range(2, rank), 1)
+
+
+@_remembered
+def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    """None if no strides can say it: an axis of `new` would cross a gap."""
+    if is_dense(old, strides):
+        return dense(new).strides
+    runs: list[tuple[int, int]] = []  # the length and step of each evenly spaced run
+    for extent, stride in zip(old, strides, strict=True):
+        if extent != 1:
+            joins = runs and runs[-1][1] == extent * stride
+            runs.append((extent * runs.pop()[0] if joins else extent, stride))
+    found, left, step = [], 1, runs[-1][1]
+    for extent in reversed(new):
+        if left == 1 and extent != 1:
+            left, step = runs.pop()
+        if left % extent:
+            return None
+        found.append(step)
+        left, step = left // extent, step * extent
+    return tuple(reversed(found))
+
+
+def permuted(layout: Layout, axes: Shape) -> Layout:
+    shape, strides, offset, is_known = layout
+    return Layout(
+        tuple([shape[axis] for axis in axes]),
+        tuple([strides[axis] for axis in axes]),
+        offset,
+        is_known,
+    )
+
+
+def selected(layout: Layout, key: Key) -> Layout:
+    """For a key without index operands."""
+    old, steps, offset, is_known = layout
+    shape, strides, axis = [], [], 0
+    for entry in key:
+        if entry is None:
+            shape.append(1)
+            strides.append(old[axis] * steps[axis] if axis < len(old) else 1)
+            continue
+        if entry is WHOLE:
+            shape.append(old[axis])
+            strides.append(steps[axis])
+        elif type(entry) is tuple:
+            shape.append(entry[1])
+            strides.append(steps[axis] * entry[2])
+            offset += steps[axis] * entry[0]
+        else:
+            offset += steps[axis] * entry
+        axis += 1
+    return Layout(tuple(shape), tuple(strides), offset, is_known)

@@ -1,0 +1,341 @@
+"""Element-wise functions, and Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError, JitloomError
+from jitloom._engine.handles.handle import Handle, apply
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32
+from jitloom._engine.maths import activations, elementwise, formulas, transcendental
+from jitloom._engine.maths.elementwise import BINARY, UNARY
+from jitloom.torch._dtypes import DEFAULT, finfo
+from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
+from jitloom.torch._recording import Number, Operand, axes_in, laid_out_like, record
+from jitloom.torch._tensor import ComplexOperandError, Tensor
+
+Op = Composite[..., Any]
+
+_OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
+
+
+def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
+    result: Tensor = apply(Tensor, op, operands, attributes)
+    if DEFAULT.dtype._engine is not FLOAT32 and result._stored.type.dtype is FLOAT32:
+        tensors = [
+            x for x in operands if isinstance(x, Tensor) and x._stored.type.dtype is not BOOL
+        ]
+        if not any(x.dtype.is_floating_point for x in tensors):  # the engine chose the float
+            floats = [x.to(DEFAULT.dtype) if isinstance(x, Tensor) else x for x in operands]
+            result = apply(Tensor, op, floats, attributes)
+    for x in operands:
+        if isinstance(x, Tensor):
+            return result if x._layout is None else laid_out_like(result, x)
+    return result
+
+
+def _unary(op: Op, name: str, *aliases: str, **attributes: Any) -> None:
+    settings = tuple(attributes.items())
+
+    def unary(input: Tensor) -> Tensor:
+        return pointwise(op, input, attributes=settings)
+
+    operation(*aliases, in_place=not name.startswith(("is", "signbit")))(named(name, unary))
+
+
+for _name in (
+    "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf",
+    "floor", "ceil",
+):  # fmt: skip
+    _unary(UNARY[_name], _name)
+for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]:
+    _unary(UNARY[f"a{_name}"], f"a{_name}", f"arc{_name}")
+for _kind in ("nan", "inf", "posinf", "neginf", "finite"):
+    _unary(elementwise.classify, f"is{_kind}", kind=_kind)
+for _op in (
+    *(formulas.reciprocal, formulas.log10, formulas.exp2, formulas.erfc, formulas.sinc),
+    *(formulas.fraction, formulas.radians, formulas.degrees, formulas.sign_bit),
+    *(transcendental.erfinv, transcendental.log2, transcendental.rsqrt),
+    *(activations.relu, activations.sigmoid, UNARY["logical_not"]),
+):
+    _unary(_op, _op.name)
+_unary(UNARY["abs"], "abs", "absolute")
+_unary(UNARY["neg"], "neg", "negative")
+_unary(UNARY["sign"], "sign", "sgn")
+_unary(UNARY["trunc"], "trunc", "fix")
+_unary(UNARY["invert"], "bitwise_not")
+
+
+def _binary(op: Op, name: str, /, *aliases: str, swapped: bool = False, **attributes: Any) -> None:
+    settings = tuple(attributes.items())
+
+    def binary(input: Tensor, other: Operand) -> Tensor:
+        if swapped:
+            return pointwise(op, other, input, attributes=settings)
+        return pointwise(op, input, other, attributes=settings)
+
+    operation(*aliases, in_place=True)(named(name, binary))
+
+
+def _is_float(x: Any) -> bool:
+    return x._stored.type.dtype.is_float if isinstance(x, Handle) else isinstance(x, float)
+
+
+def _bitwise(name: str) -> None:
+    def bitwise(input: Tensor, other: Operand) -> Tensor:
+        if _is_float(input) or _is_float(other):
+            raise NotImplementedError(f"bitwise_{name} takes integers or booleans, not floats.")
+        return pointwise(BINARY[name], input, other)
+
+    operation(in_place=True)(named(f"bitwise_{name}", bitwise))
+
+
+_binary(BINARY["mul"], "mul", "multiply")
+_binary(BINARY["div"], "true_divide")
+_binary(BINARY["atan2"], "atan2", "arctan2")
+_binary(BINARY["eq"], "eq")
+_binary(BINARY["ne"], "ne", "not_equal")
+_binary(BINARY["lt"], "lt", "less")
+_binary(BINARY["le"], "le", "less_equal")
+_binary(BINARY["lt"], "gt", "greater", swapped=True)
+_binary(BINARY["le"], "ge", "greater_equal", swapped=True)
+_binary(BINARY["shl"], "bitwise_left_shift")
+_binary(BINARY["shr"], "bitwise_right_shift")
+_binary(formulas.step_function, "heaviside")
+for _name in ("and", "or", "xor"):
+    _bitwise(_name)
+    _binary(BINARY[f"logical_{_name}"], f"logical_{_name}")
+for _name in ("maximum", "minimum"):
+    _binary(formulas.extreme_of_two, _name, op=_name)
+    _binary(formulas.extreme_number, f"f{_name[:3]}", op=_name)
+for _op in (formulas.log_add_exp, formulas.x_log_y, formulas.copy_sign, transcendental.hypot):
+    _binary(_op, _op.name)
+
+
+def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
+    if isinstance(alpha, float) and not (_is_float(input) or _is_float(other)):
+        raise DTypeError(f"For integers, alpha must be an integer too, but got {alpha}.")
+    return pointwise(formulas.add_scaled, input, other, alpha)
+
+
+@operation(in_place=True)
+def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    return (
+        pointwise(BINARY["add"], input, other) if alpha == 1 else _scaled_sum(input, other, alpha)
+    )
+
+
+@operation("subtract", in_place=True)
+def sub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    if alpha == 1:
+        return pointwise(BINARY["sub"], input, other)
+    return _scaled_sum(input, other, -alpha)
+
+
+@function()
+def rsub(input: Tensor, other: Any, *, alpha: Number = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
+
+
+def _dividing(op: Op, input: Any, other: Any) -> Tensor:
+    if type(other) is int and other == 0 and not _is_float(input):
+        raise JitloomError("ZeroDivisionError: integers cannot be divided by 0.")
+    return pointwise(op, input, other)
+
+
+@operation(in_place=True)
+def floor_divide(input: Tensor, other: Operand) -> Tensor:
+    return _dividing(BINARY["floordiv"], input, other)
+
+
+@operation(in_place=True)
+def remainder(input: Tensor, other: Operand) -> Tensor:
+    return _dividing(BINARY["mod"], input, other)
+
+
+@operation(in_place=True)
+def fmod(input: Tensor, other: Operand) -> Tensor:
+    return _dividing(formulas.truncated_remainder, input, other)
+
+
+@operation("divide", in_place=True)
+def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return pointwise(BINARY["div"], input, other)
+    rounded: dict[str, Op] = {"floor": BINARY["floordiv"], "trunc": formulas.truncated_quotient}
+    if rounding_mode not in rounded:
+        raise JitloomError(f"rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}.")
+    return _dividing(rounded[rounding_mode], input, other)
+
+
+@operation(in_place=True)
+def pow(input: Tensor, exponent: Operand) -> Tensor:
+    if type(exponent) in (int, float) and isinstance(input, Tensor):
+        if not _is_float(input):
+            if type(exponent) is int and exponent < 0:
+                raise DTypeError("Integers cannot be raised to a negative integer power.")
+        elif exponent in (2, 3, 4, -1, -2):
+            whole = (("exponent", int(exponent)),)
+            return pointwise(elementwise.small_power, input, attributes=whole)
+        elif exponent in (0.5, -0.5):
+            return pointwise(UNARY["sqrt"] if exponent > 0 else transcendental.rsqrt, input)
+    return pointwise(BINARY["pow"], input, exponent)
+
+
+@operation(in_place=True)
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+@operation()
+def positive(input: Tensor) -> Tensor:
+    return input
+
+
+@operation(in_place=True)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    if decimals == 0:
+        return pointwise(UNARY["rint"], input)
+    if not _is_float(input):
+        raise DTypeError(f"round takes decimals only for floats, but got {input.dtype}.")
+    return pointwise(formulas.round_to, input, 10.0**decimals)
+
+
+@operation("clip", in_place=True)
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise JitloomError("clamp needs at least one of min and max.")
+    return laid_out_like(pointwise(elementwise.clamp, input, min, max), input)
+
+
+@operation(in_place=True)
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return clamp(input, min=min)
+
+
+@operation(in_place=True)
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return clamp(input, max=max)
+
+
+@operation(in_place=True)
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    return pointwise(formulas.logit, input if eps is None else clamp(input, eps, 1 - eps))
+
+
+@operation(in_place=True)
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return pointwise(formulas.interpolate, input, end, weight)
+
+
+@operation(in_place=True)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    operands = input, tensor1, tensor2, value
+    return pointwise(formulas.add_product, *operands, attributes=(("op", "mul"),))
+
+
+@operation(in_place=True)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    operands = input, tensor1, tensor2, value
+    return pointwise(formulas.add_product, *operands, attributes=(("op", "div"),))
+
+
+@operation(in_place=True)
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if not _is_float(input):
+        copy: Tensor = input.clone()
+        return copy
+    limit = finfo(input.dtype).max
+    greatest, least = limit if posinf is None else posinf, -limit if neginf is None else neginf
+    return pointwise(formulas.replace_non_finite, input, nan or 0.0, greatest, least)
+
+
+@operation()
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    if input.dtype is not other.dtype:
+        raise DTypeError(f"isclose needs one dtype, but got {input.dtype} and {other.dtype}.")
+    return record(formulas.is_close, input, other, rtol, atol, equal_nan=bool(equal_nan))
+
+
+@operation()
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(input.isclose(other, rtol, atol, equal_nan).all())
+
+
+@operation()
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(input.eq(other).all())
+
+
+@function()
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    if condition._stored.type.dtype.name not in ("bool", "uint8"):
+        raise DTypeError(f"where takes a condition of booleans, but got {condition.dtype}.")
+    return pointwise(elementwise.where, condition, input, other)
+
+
+def _where(input: Tensor, condition: Tensor, other: Operand) -> Any:
+    return FUNCTIONS["where"](condition, input, other)
+
+
+method()(named("where", _where))
+
+
+def _normalising(op: Op) -> None:
+    def normalise(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        x = input if dtype is None else input.to(dtype)
+        if not _is_float(x):
+            raise NotImplementedError(f"{op.name} takes floats, but got {x.dtype}.")
+        return record(op, x, axes=axes_in(op.name, x, (dim,)))
+
+    operation()(named(op.name, normalise))
+
+
+_normalising(activations.softmax)
+_normalising(activations.log_softmax)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    public = FUNCTIONS[name]
+    plain = getattr(public, "__wrapped__", public)
+
+    def operator(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        try:
+            return plain(other, self) if reflected else plain(self, other)
+        except ComplexOperandError:
+            return public(other, self) if reflected else public(self, other)
+
+    return operator
+
+
+for _symbol, _name in {
+    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
+    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
+    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
+}.items():  # fmt: skip
+    setattr(Tensor, f"__{_symbol}__", _operator(_name))
+    setattr(Tensor, f"__r{_symbol}__", _operator(_name, reflected=True))
+    setattr(Tensor, f"__i{_symbol}__", _operator(f"{_name}_"))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Tensor, f"__{_name}__", _operator(_name))
+for _symbol, _name in {
+    "neg": "neg",
+    "pos": "positive",
+    "abs": "abs",
+    "invert": "bitwise_not",
+}.items():
+    setattr(Tensor, f"__{_symbol}__", FUNCTIONS[_name])

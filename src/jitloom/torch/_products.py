@@ -1,0 +1,134 @@
+"""Matrix products and their relatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.handles.handle import apply
+from jitloom._engine.handles.mode import PRECISION
+from jitloom._engine.maths import products, vectors
+from jitloom.torch._publishing import FUNCTIONS, function, named, operation
+from jitloom.torch._recording import Number, record, shape_of, tensors_in
+from jitloom.torch._tensor import Tensor
+
+
+@operation()
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    if not isinstance(other, Tensor):
+        raise TypeError(f"matmul takes Tensors, but got a {type(other).__name__}.")
+    if input.dtype is not other.dtype and PRECISION.substitute is None:
+        raise DTypeError(f"matmul needs one dtype, but got {input.dtype} and {other.dtype}.")
+    result: Tensor = apply(Tensor, products.matmul, (input, other))
+    return result
+
+
+def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
+    first, second = map(shape_of, tensors_in(who, (a, b)))
+    if (len(first), len(second)) != ranks or first[:-2] != second[:-2]:
+        raise ShapeError(
+            f"{who} takes {ranks[0]} and {ranks[1]} axes and does not broadcast, but got shapes "
+            f"{list(first)} and {list(second)}."
+        )
+    product: Tensor = a.matmul(b)
+    return product
+
+
+@operation()
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _ranked("mm", input, mat2, (2, 2))
+
+
+@operation()
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _ranked("bmm", input, mat2, (3, 3))
+
+
+@operation()
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return _ranked("mv", input, vec, (2, 1))
+
+
+@operation()
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _ranked("dot", input, tensor, (1, 1))
+
+
+@operation()
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    return _ranked("vdot", input.conj(), other, (1, 1))
+
+
+@operation("ger")
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    if (input.ndim, vec2.ndim) != (1, 1):
+        raise ShapeError(f"outer takes vectors, not {list(input.shape)} and {list(vec2.shape)}.")
+    return input[:, None] * vec2
+
+
+@operation()
+def inner(input: Tensor, other: Tensor) -> Any:
+    if not (input.ndim and other.ndim):
+        return input * other
+    rows = other.reshape(other.shape[:-1].numel(), other.shape[-1])
+    return input.matmul(rows.T).reshape(input.shape[:-1] + other.shape[:-1])
+
+
+def _adding(name: str, multiply: Callable[..., Tensor], *keywords: str) -> None:
+    def add_product(
+        input: Tensor, *factors: Tensor, beta: Number = 1, alpha: Number = 1, **others: Tensor
+    ) -> Any:
+        if unknown := others.keys() - keywords[len(factors) :]:
+            raise TypeError(f"{name} got the unexpected keyword {min(unknown)!r}.")
+        product = multiply(*factors, *[others[key] for key in keywords if key in others])
+        scaled = product if alpha == 1 else product * alpha
+        if beta == 0:  # even a NaN in the input is ignored
+            return scaled
+        return scaled.add(input.expand(product.shape), alpha=beta)
+
+    operation(in_place=True)(named(name, add_product))
+
+
+_adding("addmm", mm, "mat1", "mat2")
+_adding("addmv", mv, "mat", "vec")
+_adding("addr", outer, "vec1", "vec2")
+_adding("baddbmm", bmm, "batch1", "batch2")
+_adding("addbmm", lambda a, b: bmm(a, b).sum(0), "batch1", "batch2")
+
+
+@function()
+def einsum(equation: str, *operands: Any) -> Tensor:
+    if not isinstance(equation, str):
+        raise TypeError(f"einsum takes its equation as a string, not a {type(equation).__name__}.")
+    given = operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
+    return record(products.einsum, *tensors_in("einsum", given), equation=equation)
+
+
+@operation()
+def trace(input: Tensor) -> Any:
+    if input.ndim != 2:
+        raise ShapeError(f"trace takes a matrix, but got shape {list(input.shape)}.")
+    return input.diagonal().sum()
+
+
+@operation()
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        dim = input.shape.index(3) if 3 in input.shape else -1
+    return record(vectors.cross, input, other, axis=dim)
+
+
+@function()
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
+    """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
+        raise ShapeError(f"cdist cannot take {list(x1.shape)}, {list(x2.shape)} and p={p}.")
+    return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
+
+
+def _operator(self: Tensor, other: Any) -> Any:
+    return FUNCTIONS["matmul"](self, other) if isinstance(other, Tensor) else NotImplemented
+
+
+Tensor.__matmul__ = _operator

@@ -1,0 +1,116 @@
+"""From plain functions to PyTorch's public ones, with the conventions that all of those share.
+
+Each takes NumPy's spelling of its keywords, and complex operands where there is a rule for them.
+Each is also a method if it starts with a tensor, and the top-level form takes `out=`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, TypeVar
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.handles.mode import GRAD
+from jitloom.torch._absent import lacks
+from jitloom.torch._tensor import ComplexOperandError, Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""The top level of `torch`."""
+COMPLEX_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""What to call instead of a function that has met a complex operand."""
+
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_SHARED_KEYWORDS = frozenset((*_SPELLINGS, "out"))
+
+
+def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
+            out = keywords.pop("out", None)
+            result = call(*args, **{_SPELLINGS.get(k, k): v for k, v in keywords.items()})
+            return result if out is None else _into(name, out, result)
+        if starts_with_tensor and args and not isinstance(args[0], Tensor):
+            args = _number_first(name, *args)
+        try:
+            return plain(*args, **keywords)
+        except ComplexOperandError:
+            if plain not in COMPLEX_RULES:
+                raise lacks(f"{name} for complex tensors") from None
+        return COMPLEX_RULES[plain](*args, **keywords)
+
+    update_wrapper(call, plain)
+    call.__name__, call.__qualname__, call.__module__ = name, name, "jitloom.torch"
+    return call
+
+
+_TAKE_NUMBERS = frozenset((
+    "add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "floor_divide",
+    "pow", "remainder", "xlogy",
+))  # fmt: skip
+
+
+def _number_first(name: str, first: Any, *others: Any) -> tuple[Any, ...]:
+    if name not in _TAKE_NUMBERS:
+        raise TypeError(f"{name} takes a Tensor, but got a {type(first).__name__}.")
+    if not others or isinstance(others[0], Tensor):
+        return first, *others
+    return FUNCTIONS["tensor"](first), *others
+
+
+def _into(name: str, out: Any, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return type(result)([_into(name, *pair) for pair in zip(out, result, strict=True)])
+    if GRAD.enabled and (result.requires_grad or out.requires_grad):
+        raise GradientError(f"{name} cannot be differentiated when it is given out=.")
+    if out.shape != result.shape:
+        out.data = out.new_empty(result.shape)
+    return out._write(result)
+
+
+def _in_place(public: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    def call(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        return input._write(public(input, *args, **keywords))
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def _publisher(*, is_function: bool, is_method: bool) -> Callable[..., Callable[[F], F]]:
+    def publish(*aliases: str, in_place: bool = False) -> Callable[[F], F]:
+        """Publish under the function's name and `aliases`; `in_place` adds each with a `_`."""
+
+        def register(plain: F) -> F:
+            for name in (plain.__name__, *aliases):
+                forms = {name: _public(plain, name)}
+                if in_place:
+                    forms[f"{name}_"] = _in_place(forms[name], f"{name}_")
+                for spelling, form in forms.items():
+                    if is_function:
+                        FUNCTIONS[spelling] = form
+                    if is_method:
+                        setattr(Tensor, spelling, form)
+            return plain
+
+        return register
+
+    return publish
+
+
+operation = _publisher(is_function=True, is_method=True)
+function = _publisher(is_function=True, is_method=False)
+method = _publisher(is_function=False, is_method=True)
+
+
+def named(name: str, plain: F) -> F:
+    """For a function that was made by another."""
+    plain.__name__ = plain.__qualname__ = name
+    return plain
+
+
+def attribute(name: str, getter: Callable[[Tensor], Any]) -> None:
+    setattr(Tensor, name, property(_public(getter, name)))

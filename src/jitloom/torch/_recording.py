@@ -1,0 +1,84 @@
+"""The one way in which the functions of this front end reach the engine."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from jitloom._engine.errors import AxisError
+from jitloom._engine.handles.handle import apply
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.node import Shape
+from jitloom.torch._layout import packed
+from jitloom.torch._tensor import Tensor
+
+Dims: TypeAlias = int | Sequence[int] | None
+Number: TypeAlias = bool | int | float
+Operand: TypeAlias = "Tensor | Number"
+
+
+def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Tensor:
+    result: Tensor = apply(Tensor, op, operands, tuple(attributes.items()))
+    return result
+
+
+def record_all(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> tuple[Tensor, ...]:
+    """`record` for an op that has several outputs."""
+    results: tuple[Tensor, ...] = apply(Tensor, op, operands, tuple(attributes.items()))
+    return results
+
+
+def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
+    """Give an element-wise result the order of axes that its operand is known to have."""
+    layout = x._layout
+    if layout is not None and layout.is_known and layout.shape == result._stored.type.shape:
+        result._layout = packed(layout.shape, layout.strides)
+    return result
+
+
+def shape_of(x: Tensor) -> Shape:
+    return x._stored.type.shape
+
+
+def ints(who: str, values: Any) -> tuple[int, ...]:
+    """A shape or a list of axes, given as one int or as a sequence."""
+    try:
+        if isinstance(values, tuple | list | range) or getattr(values, "ndim", None):
+            return tuple(map(operator.index, values))
+        return (operator.index(values),)
+    except TypeError:
+        raise TypeError(f"{who} expects integers, but got {values!r}.") from None
+
+
+def spread_ints(who: str, values: Sequence[Any], by_keyword: Any = None) -> tuple[int, ...]:
+    """The ints of `f(2, 3)`, `f([2, 3])` or `f(size=[2, 3])`."""
+    if (by_keyword is None) == (not values):
+        raise TypeError(f"{who} expects its integers once: by position or by keyword.")
+    return ints(who, by_keyword if not values else values[0] if len(values) == 1 else values)
+
+
+def axis_in(who: str, x: Tensor, dim: Any, extra: int = 0) -> int:
+    """`dim` counted from the front, in `x` with `extra` more axes. A 0-d tensor has an axis 0."""
+    axis, shape = operator.index(dim), x._stored.type.shape
+    rank = len(shape) + extra or 1
+    if not -rank <= axis < rank:
+        raise AxisError(f"{who} got dim {axis}, but the input has shape {list(shape)}.")
+    return axis % rank
+
+
+def axes_in(who: str, x: Tensor, dim: Dims) -> tuple[int, ...] | None:
+    """The axes to reduce; None for all of them."""
+    if dim is None:
+        return None
+    axes = tuple([axis_in(who, x, each) for each in ints(who, dim)])
+    return axes if axes and x._stored.type.shape else None
+
+
+def tensors_in(who: str, tensors: Any) -> Sequence[Tensor]:
+    if not isinstance(tensors, tuple | list):
+        raise TypeError(f"{who} takes a tuple or list of Tensors, not a {type(tensors).__name__}.")
+    for each in tensors:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"{who} takes Tensors, but got a {type(each).__name__}.")
+    return tensors

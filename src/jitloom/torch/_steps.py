@@ -1,0 +1,87 @@
+"""The steps that lead from a tensor to a view of it: how to take each, and how to undo it.
+
+A step is one of the engine's ordinary composites, so a view that is only read costs nothing extra.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.handles.handle import H, apply
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.maths import creation, indexing, shapes
+from jitloom._engine.maths.subscripts import LOOKUP, WHOLE
+
+Step: TypeAlias = tuple[Composite[..., Any], Attributes]
+
+_INVERTIBLE = indexing.select, shapes.reshape, shapes.permute
+
+
+def _reshaped(kind: type[H], x: H, shape: Sequence[int]) -> Any:
+    return apply(kind, shapes.reshape, (x,), (("shape", shape),))
+
+
+def follow(kind: type[H], x: H, steps: Sequence[Step]) -> H:
+    for op, attributes in steps:
+        x = apply(kind, op, (x,), attributes)
+    return x
+
+
+def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
+    """`root`, with `new` in the place of the view that `steps` lead to."""
+    if not all(op in _INVERTIBLE for op, _ in steps):
+        return _scattered(kind, root, steps, new)
+    stages = [root]
+    for step in steps[:-1]:
+        stages.append(follow(kind, stages[-1], [step]))
+    for old, (op, ((_, setting),)) in zip(reversed(stages), reversed(steps), strict=True):
+        if op is indexing.select:
+            new = apply(kind, indexing.update, (old, new), (("key", setting), ("op", "set")))
+        elif op is shapes.reshape:
+            new = _reshaped(kind, new, old._stored.type.shape)
+        else:
+            inverse = tuple(sorted(range(len(setting)), key=setting.__getitem__))
+            new = apply(kind, op, (new,), (("axes", inverse),))
+    return new
+
+
+def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
+    """For any steps at all: taking them on the elements' numbers tells where each one lies."""
+    shape = root._stored.type.shape
+    flat = (math.prod(shape),)
+    numbers = apply(kind, creation.coordinate, (), (("shape", flat), ("axis", 0), ("dtype", INT64)))
+    places = follow(kind, _reshaped(kind, numbers, shape), steps)
+    operands = _reshaped(kind, root, flat), new, places
+    written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
+    result: H = _reshaped(kind, written, shape)
+    return result
+
+
+def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] | None:
+    """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
+    for op, attributes in steps:
+        setting = attributes[0][1]
+        if op is indexing.select:
+            array = array[(*map(_subscript, setting), ...)]
+        elif op is shapes.permute:
+            array = array.transpose(setting)
+        elif op is shapes.reshape:
+            before, array = array, array.reshape(setting)
+            if array.size and not np.may_share_memory(before, array):
+                return None
+        else:
+            return None
+    return array
+
+
+def _subscript(entry: Any) -> Any:
+    if type(entry) is tuple:
+        start, count, step = entry
+        return slice(start, start + count * step, step)
+    return slice(None) if entry is WHOLE else entry

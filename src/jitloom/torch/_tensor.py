@@ -1,0 +1,333 @@
+"""The `Tensor` class: its state. Its operations are added by `_publishing`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from weakref import ref
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError, GradientError, ShapeError
+from jitloom._engine.handles.handle import Cell, Handle, apply
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import STOPPED, Leaf, Record
+from jitloom._engine.maths.shapes import identity, overwrite
+from jitloom._engine.runtime.value import Value, next_serial
+from jitloom.torch import _aliasing, _device, _dtypes
+from jitloom.torch._absent import no_such_name
+from jitloom.torch._host import SLOT, stand_in
+from jitloom.torch._layout import Layout, dense
+from jitloom.torch._size import Size
+
+_Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
+_stored_in = SLOT.__get__
+_plain_of = Handle._of.__func__  # type: ignore[attr-defined]
+
+
+class ComplexOperandError(NotImplementedError):
+    """Raised by reading a complex tensor as a real one. Ops that take both catch it."""
+
+
+class _ComplexCell(Cell):
+    __slots__ = ()
+
+    @property
+    def value(self) -> Value:
+        raise ComplexOperandError("jitloom does not have this operation for complex tensors yet.")
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        _ = self.value
+
+
+class Tensor(Handle):
+    """An array that is computed when something needs its elements, and behaves as PyTorch's."""
+
+    __module__ = "jitloom.torch"
+    __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
+    __hash__ = object.__hash__
+
+    # Most tensors never differ from these, and so never pay for setting them.
+    _view: _aliasing.View | None = None
+    _family: _aliasing.Family | None = None
+    _layout: Layout | None = None
+    _parts: tuple[Tensor, Tensor] | None = None
+    """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
+    _grad: Tensor | None = None
+    _retains_grad = False
+    _counts_writes = True
+    """False for `.data`, whose writes autograd overlooks."""
+    _is_on_host = False
+    """Whether it was asked to be on the CPU, in a process that computes on the GPU."""
+
+    layout = _dtypes.strided
+    is_sparse = is_quantized = is_meta = is_nested = is_mkldnn = is_mps = is_xpu = False
+
+    if TYPE_CHECKING:
+        __add__: ClassVar[_Operator]
+        __radd__: ClassVar[_Operator]
+        __sub__: ClassVar[_Operator]
+        __rsub__: ClassVar[_Operator]
+        __mul__: ClassVar[_Operator]
+        __rmul__: ClassVar[_Operator]
+        __truediv__: ClassVar[_Operator]
+        __rtruediv__: ClassVar[_Operator]
+        __floordiv__: ClassVar[_Operator]
+        __mod__: ClassVar[_Operator]
+        __pow__: ClassVar[_Operator]
+        __rpow__: ClassVar[_Operator]
+        __matmul__: ClassVar[_Operator]
+        __and__: ClassVar[_Operator]
+        __or__: ClassVar[_Operator]
+        __xor__: ClassVar[_Operator]
+        __lt__: ClassVar[_Operator]
+        __le__: ClassVar[_Operator]
+        __gt__: ClassVar[_Operator]
+        __ge__: ClassVar[_Operator]
+        __getitem__: ClassVar[_Operator]
+        __setitem__: ClassVar[Callable[[Any, Any, Any], None]]
+        __neg__: ClassVar[Callable[[Any], Tensor]]
+        __abs__: ClassVar[Callable[[Any], Tensor]]
+        __invert__: ClassVar[Callable[[Any], Tensor]]
+        __iter__: ClassVar[Callable[[Any], Any]]
+        __int__: ClassVar[Callable[[Any], int]]
+        __float__: ClassVar[Callable[[Any], float]]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        """`Tensor(2, 3)` or `Tensor(data)`, in the default dtype."""
+        made = cls._legacy(_dtypes.DEFAULT.dtype, *args, **keywords)
+        return made if cls is Tensor else made.as_subclass(cls)  # type: ignore[no-any-return]
+
+    _legacy: ClassVar[Any]
+    _unpickled: ClassVar[Any]
+
+    def __getattr__(self, name: str) -> Any:
+        raise no_such_name(f"Tensor.{name}")
+
+    @classmethod
+    def _of(cls, value: Value, history: Record) -> Self:
+        """Unlike a Var, a new tensor never starts a history unasked."""
+        made: Self = _plain_of(cls, value, STOPPED if history.step is None else history)
+        return made
+
+    @classmethod
+    def _operand(cls, operand: Any) -> Any:
+        if isinstance(operand, np.generic):
+            operand = operand.item()
+        if isinstance(operand, complex):
+            raise ComplexOperandError("jitloom does not have this operation for complex numbers.")
+        for number in (bool, int, float):
+            if isinstance(operand, number):
+                return number(operand)
+        if isinstance(operand, np.ndarray):
+            return cls._legacy(_dtypes.from_numpy_dtype(operand.dtype), operand)
+        raise TypeError(f"Expected a Tensor or a number, but got {type(operand).__name__}.")
+
+    @classmethod
+    def _from_parts(cls, real: Tensor, imaginary: Tensor) -> Self:
+        self = object.__new__(cls)
+        self._cell, self._record, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
+        SLOT.__set__(self._cell, stand_in(real._stored.type))
+        self._layout = real._layout
+        return self
+
+    @staticmethod
+    def _make_subclass(cls: Any, data: Tensor, require_grad: bool = False) -> Any:
+        """A leaf of the class `cls` that shares the elements of `data`."""
+        if not isinstance(data, Tensor):
+            raise TypeError(f"{cls.__name__} takes a Tensor, but got {type(data).__name__}.")
+        if data._parts is None:
+            made = _aliasing.detached(data, cls)
+        else:
+            made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
+        if require_grad:
+            made.requires_grad = True
+        return made
+
+    def _write(self, result: Tensor) -> Self:
+        """Take the elements of `result` and, in grad mode, its history. Aliases see them."""
+        old, new = _stored_in(self._cell).type, _stored_in(result._cell).type
+        if old.shape != new.shape:
+            raise ShapeError(
+                f"A result of shape {list(new.shape)} cannot be written in place to a tensor of "
+                f"shape {list(old.shape)}."
+            )
+        if result.dtype._category > self.dtype._category:
+            raise DTypeError(
+                f"A result of {result.dtype} cannot be written in place to a tensor of "
+                f"{self.dtype}.",
+                hint="Use the operation that returns a new tensor.",
+            )
+        if self._parts is not None:
+            parts = result._parts or (result, result.new_zeros(new.shape))
+            for own, part in zip(self._parts, [part.clone() for part in parts], strict=True):
+                own._write(part)
+            return self
+        _aliasing.check_writable(self)
+        _aliasing.check_no_overlap(self)
+        history = result._history()
+        since = next_serial() if history.step is None else history.serial
+        if GRAD.enabled and history.stopped and self.requires_grad:
+            result = apply(Tensor, overwrite, (self, result))
+        elif old.dtype is not new.dtype:
+            result = result.to(self.dtype)
+        elif GRAD.enabled and type(history) is Leaf:
+            result = apply(Tensor, identity, (result,))
+        _aliasing.store(self, result, since)
+        return self
+
+    def _rebind(self, value: Value, history: Record) -> None:
+        """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
+        enabled, GRAD.enabled = GRAD.enabled, history.step is not None
+        try:
+            if self._view is None and not GRAD.enabled:
+                _aliasing.rebind(self, value, 0)
+            else:
+                _aliasing.store(self, Tensor._of(value, history), 0)
+        finally:
+            GRAD.enabled = enabled
+
+    def _history(self) -> Record:
+        """The record, which for a view follows what has been written to its root."""
+        view = self._view
+        if view is not None and view.root._record.serial != view.history:
+            return self._tracked()[1]
+        return self._record if self._parts is None else self._parts[0]._history()
+
+    def _strided(self) -> Layout:
+        return self._layout or dense(_stored_in(self._cell).type.shape, False)
+
+    @property
+    def shape(self) -> Size:
+        return Size(_stored_in(self._cell).type.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(_stored_in(self._cell).type.shape)
+
+    @property
+    def dtype(self) -> _dtypes.dtype:
+        names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
+        return names[_stored_in(self._cell).type.dtype]
+
+    @property
+    def device(self) -> _device.device:
+        return _device.CPU if self._is_on_host else _device.current()
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device is _device.GPU
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device is _device.CPU
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.itemsize
+
+    @property
+    def _base(self) -> Tensor | None:
+        return None if self._view is None else self._view.root
+
+    @property
+    def _version(self) -> int:
+        return _aliasing.root_of(self._parts[0] if self._parts else self)._cell.version
+
+    @property
+    def data(self) -> Tensor:
+        """The same elements, without the history; autograd does not notice writes to them."""
+        alias: Tensor = Tensor._make_subclass(Tensor, self)
+        for each in alias._parts or (alias,):
+            _aliasing.root_of(each)._counts_writes = False
+        return alias
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        if not isinstance(source, Tensor):
+            raise TypeError(f"data must be a Tensor, but got {type(source).__name__}.")
+        if self.requires_grad and not source._stored.type.dtype.is_float:
+            raise DTypeError(f"A tensor that requires grad cannot take data of {source.dtype}.")
+        if self._parts is not None and source._parts is not None:
+            for own, part in zip(self._parts, source._parts, strict=True):
+                own.data = part
+            SLOT.__set__(self._cell, source._stored)
+        elif self._parts is not None or source._parts is not None:
+            raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
+        elif source._cell is not self._cell:
+            _aliasing.point_at(self, source)
+            self._is_on_host = source._is_on_host
+
+    @property
+    def requires_grad(self) -> bool:
+        if self._parts is not None:
+            return self._parts[0].requires_grad or self._parts[1].requires_grad
+        return not self._history().stopped
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if not isinstance(wanted, bool):
+            raise DTypeError(f"requires_grad must be True or False, but got {wanted!r}.")
+        if wanted == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise GradientError(
+                "Only a leaf can be told not to require grad.", hint="Use detach() instead."
+            )
+        if not self._stored.type.dtype.is_float:
+            raise DTypeError(f"Only floats can require grad, but this tensor is {self.dtype}.")
+        for each in self._parts or (self,):
+            if wanted:
+                each._record = Leaf()
+                each._record.owner = ref(each)
+            else:
+                each._record.owner, each._record = STOPPED.owner, STOPPED
+
+    @property
+    def is_leaf(self) -> bool:
+        history = self._history()
+        return history.stopped or type(history) is Leaf
+
+    @property
+    def retains_grad(self) -> bool:
+        return self._retains_grad
+
+    @property
+    def grad(self) -> Tensor | None:
+        if self._parts is None:
+            return self._grad
+        if all(part._grad is None for part in self._parts):
+            return None
+        grads = [x.new_zeros(x.shape) if x._grad is None else x._grad for x in self._parts]
+        return Tensor._from_parts(*grads)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            if not isinstance(grad, Tensor):
+                raise TypeError(f"grad must be a Tensor or None, but got {type(grad).__name__}.")
+            if grad._stored.type is not self._stored.type or grad.dtype is not self.dtype:
+                raise ShapeError(
+                    f"grad must be {self.dtype} of shape {list(self.shape)}, but got "
+                    f"{grad.dtype} of shape {list(grad.shape)}."
+                )
+        if self._parts is None:
+            self._grad = grad
+        else:
+            for n, part in enumerate(self._parts):
+                part._grad = None if grad is None or grad._parts is None else grad._parts[n]
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def __len__(self) -> int:
+        shape = _stored_in(self._cell).type.shape
+        if not shape:
+            raise TypeError("A 0-d tensor has no len().")
+        return int(shape[0])

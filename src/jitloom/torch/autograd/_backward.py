@@ -1,0 +1,139 @@
+"""Backward passes: `backward`, which fills `.grad`, and `grad`, which returns gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.handles.backward import free, ones_for, propagate
+from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
+from jitloom._engine.handles.rules import handle_for
+from jitloom.torch._absent import lacks
+from jitloom.torch._grad_modes import Mode
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._saved import check_unchanged, saves_nothing
+
+
+def as_sequence(tensors: Any) -> Sequence[Any]:
+    return (tensors,) if tensors is None or isinstance(tensors, Tensor) else tuple(tensors)
+
+
+def _seeds(outputs: Any, gradients: Any) -> list[tuple[Record, Tracked]]:
+    outputs = as_sequence(outputs)
+    given = [None] * len(outputs) if gradients is None else as_sequence(gradients)
+    if len(given) != len(outputs):
+        raise GradientError(f"Got {len(given)} gradients for {len(outputs)} outputs.")
+    seeds = []
+    for number, (output, seed) in enumerate(zip(outputs, given, strict=True)):
+        if not output.requires_grad:
+            raise GradientError(f"Output {number} does not require grad and has no grad_fn.")
+        if seed is None:
+            if output.numel() != 1 or output.is_complex():
+                raise GradientError(
+                    f"A gradient is implied only for one real number, but output {number} is "
+                    f"{output.dtype} of shape {list(output.shape)}.",
+                    hint="Pass its gradient, or sum it first.",
+                )
+            seeds.append((output._history(), ones_for(output._stored)))
+            continue
+        if seed.shape != output.shape:
+            raise ShapeError(
+                f"Output {number} has shape {list(output.shape)}, but its gradient has "
+                f"{list(seed.shape)}."
+            )
+        seed = seed.to(output.dtype)
+        for part, share in zip(output._parts or (output,), seed._parts or (seed,), strict=True):
+            if part.requires_grad:
+                seeds.append((part._history(), share._tracked()))
+    return seeds
+
+
+def run(
+    seeds: Sequence[tuple[Record, Tracked]],
+    wanted: Collection[Record] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+    boundary: int = 0,
+) -> dict[Record, Tracked]:
+    with Mode(create_graph):  # for the Python that runs on the way
+        grads, path = propagate(
+            seeds, wanted, differentiable=create_graph, boundary=boundary, inspect=check_unchanged
+        )
+    if not (create_graph if retain_graph is None else retain_graph):
+        free([each for each in path if not saves_nothing(each)])
+    return grads
+
+
+def _targets(inputs: Any) -> list[Tensor]:
+    """The real tensors that `inputs` consist of."""
+    tensors = as_sequence(inputs)
+    if not tensors or not all(x.requires_grad for x in tensors):
+        raise GradientError("Gradients need one or more inputs, each of which requires grad.")
+    return [part for x in tensors for part in x._parts or (x,)]
+
+
+def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
+    with Mode(differentiable):
+        share = handle_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
+        if x._grad is None:
+            x._grad = share
+        elif differentiable:
+            x._grad = x._grad + share
+        else:
+            x._grad._write(x._grad + share)
+
+
+def backward(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
+    wanted = None if inputs is None else {x._history(): None for x in _targets(inputs)}
+    for record, grad in run(
+        _seeds(tensors, grad_tensors), wanted, retain_graph, create_graph
+    ).items():
+        x = record.owner()
+        if isinstance(x, Tensor) and not x._retains_grad:
+            accumulate(x, grad, differentiable=create_graph)
+            if type(record) is Leaf and record.hook is not None:
+                record.hook.accumulated(x)  # type: ignore[attr-defined]
+
+
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """The gradient of the outputs for each input. No `.grad` of a leaf changes."""
+    if is_grads_batched or not only_inputs:
+        raise lacks("autograd.grad with is_grads_batched=True or only_inputs=False")
+    inputs = as_sequence(inputs)
+    wanted = {x._history(): None for x in _targets(inputs)}
+    grads = run(_seeds(outputs, grad_outputs), wanted, retain_graph, create_graph)
+    results: list[Tensor | None] = []
+    for number, x in enumerate(inputs):
+        found = [grads.get(part._history()) for part in x._parts or (x,)]
+        if not any(found) and not materialize_grads:
+            if not allow_unused:
+                raise GradientError(
+                    f"The outputs do not depend on input {number}.",
+                    hint="Pass allow_unused=True to get None for it.",
+                )
+            results.append(None)
+            continue
+        with Mode(create_graph):
+            parts = [
+                handle_for(Tensor, each) if each else x.real.new_zeros(x.shape) for each in found
+            ]
+        results.append(Tensor._from_parts(*parts) if x._parts else parts[0])
+    return tuple(results)

@@ -1,0 +1,206 @@
+"""Ops whose gradient the user writes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.handles.handle import apply
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_records
+from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.maths.shapes import summed_to
+from jitloom.torch import _aliasing
+from jitloom.torch._creation import filled
+from jitloom.torch._dtypes import REAL
+from jitloom.torch._grad_modes import Mode
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._saved import modified_in_place
+
+
+class FunctionCtx:
+    """What one call's `forward` leaves for its `backward`."""
+
+    needs_input_grad: tuple[bool, ...] = ()
+    _name = ""
+    _to_save: Sequence[Any] = ()
+    _saved: Sequence[tuple[Any, int]] = ()
+    _dirty: Sequence[Tensor] = ()
+    _constant: Sequence[Tensor] = ()
+    _materializes = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        for each in tensors:
+            if each is not None and not isinstance(each, Tensor):
+                raise TypeError(f"save_for_backward takes Tensors, not a {type(each).__name__}.")
+        self._to_save = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materializes = value
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if any(x is not None and x._version != version for x, version in self._saved):
+            raise modified_in_place(self._name)
+        return tuple(x for x, _ in self._saved)
+
+
+class Function:
+    """Define static `forward(ctx, ...)` and `backward(ctx, ...)`, and call `apply`."""
+
+    @staticmethod
+    def forward(*args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError("An autograd.Function must define forward.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        """If this is defined, `forward` takes no `ctx`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError("An autograd.Function must define backward to be differentiated.")
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        raise GradientError(f"Call {type(self).__name__}.apply(...), not an instance.")
+
+    @classmethod
+    def apply(cls, *args: Any, **keywords: Any) -> Any:
+        ctx = FunctionCtx()
+        ctx._name = cls.__name__
+        parents = [x._history() if isinstance(x, Tensor) else STOPPED for x in args]
+        ctx.needs_input_grad = tuple(not parent.stopped for parent in parents)
+        with Mode(False):
+            if cls.setup_context is Function.setup_context:
+                result = cls.forward(ctx, *args, **keywords)
+            else:
+                result = cls.forward(*args, **keywords)
+                cls.setup_context(ctx, (*args, *keywords.values()), result)
+        if not GRAD.enabled or not any(ctx.needs_input_grad):
+            return result
+        outputs = result if isinstance(result, tuple) else (result,)
+        attached = _Step(cls, ctx, args, outputs).attach(parents, outputs)
+        return tuple(attached) if isinstance(result, tuple) else attached[0]
+
+
+def _is_among(x: Any, tensors: Sequence[Any]) -> bool:
+    return any(x is each for each in tensors)
+
+
+class _Step:
+    """The rule of one call. It holds no output's record, which would be a reference cycle."""
+
+    def __init__(
+        self,
+        function: type[Function],
+        ctx: FunctionCtx,
+        args: Sequence[Any],
+        outputs: Sequence[Any],
+    ) -> None:
+        self.function, self.ctx, self.name = function, ctx, function.__name__
+        self.input_types, self.output_types = (
+            [x._tracked()[0].type if isinstance(x, Tensor) else None for x in each]
+            for each in (args, outputs)
+        )
+        self.differentiable = [
+            n
+            for n, x in enumerate(outputs)
+            if isinstance(x, Tensor) and not _is_among(x, ctx._constant)
+        ]
+        self.saved_outputs: list[tuple[Tensor, int]] = []
+        ctx._saved = [
+            (self._kept(x, args, outputs), 0 if x is None else x._version) for x in ctx._to_save
+        ]
+        ctx._to_save = ()
+
+    def _kept(self, x: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        if _is_among(x, args) and not _is_among(x, self.ctx._dirty):
+            return x
+        for position, n in enumerate(self.differentiable):
+            if outputs[n] is x:
+                self.saved_outputs.append((x.detach(), position))
+                return self.saved_outputs[-1][0]
+        return x
+
+    def attach(self, parents: list[Record], outputs: Sequence[Any]) -> list[Any]:
+        self.parents = parents
+        self.values = [outputs[n]._cell.value for n in self.differentiable]
+        results = list(outputs)
+        for n, record in zip(self.differentiable, self._records(), strict=True):
+            x = outputs[n]
+            if _is_among(x, self.ctx._dirty):
+                _aliasing.check_writable(x)
+                _aliasing.give_history(x, Tensor._of(x._cell.value, record))
+            else:
+                results[n] = _aliasing.with_history(x, record)
+        for n, x in enumerate(outputs):
+            if _is_among(x, self.ctx._constant):
+                results[n] = x.detach()
+        self.ctx._dirty = self.ctx._constant = ()
+        return results
+
+    def _records(self) -> list[Record]:
+        return output_records(Record(self, self.parents, (), self.values)) if self.values else []
+
+    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+        given: list[Any] = [None] * len(self.output_types)
+        for n, seed in zip(self.differentiable, seeds, strict=True):
+            given[n] = seed and handle_for(Tensor, seed)
+        for n, type in enumerate(self.output_types if self.ctx._materializes else ()):
+            if given[n] is None and type is not None:
+                given[n] = filled(type.shape, 0, REAL[type.dtype])
+        records = self._records() if GRAD.enabled and self.saved_outputs else None
+        try:
+            for saved, position in self.saved_outputs if records else ():
+                saved._record = records[position]  # type: ignore[index]
+            result = self.function.backward(self.ctx, *given)
+        finally:
+            for saved, _ in self.saved_outputs:
+                saved._record = STOPPED
+        grads, count = result if isinstance(result, tuple | list) else (result,), len(self.parents)
+        if len(grads) < count or any(each is not None for each in grads[count:]):
+            raise GradientError(f"{self.name}.backward gave {len(grads)} gradients, not {count}.")
+        return [self._fitted(n, grads[n], self.input_types[n]) for n in range(count)]
+
+    def _fitted(self, number: int, grad: Any, wanted: ArrayType | None) -> Tracked | None:
+        what = f"The gradient that {self.name}.backward gave for argument {number}"
+        if grad is not None and wanted is None:
+            raise GradientError(f"{what} must be None, since that is not a Tensor.")
+        if grad is None or wanted is None or self.parents[number].stopped:
+            return None
+        if not isinstance(grad, Tensor):
+            raise TypeError(f"{what} must be a Tensor or None, not a {type(grad).__name__}.")
+        pairs = zip(reversed(wanted.shape), reversed(grad.shape), strict=False)
+        if grad.ndim < len(wanted.shape) or any(own not in (1, given) for own, given in pairs):
+            raise ShapeError(f"{what} has shape {list(grad.shape)}, not {list(wanted.shape)}.")
+        settings = ("shape", wanted.shape), ("dtype", wanted.dtype)
+        fitted: Tensor = apply(Tensor, summed_to, (grad,), settings)
+        return fitted._tracked()
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a `backward` that cannot itself be differentiated: trying raises an error."""
+
+    class Refusal(Function):
+        @staticmethod
+        def forward(ctx: Any, call: Callable[[], Any], *grads: Any) -> Any:
+            return call()
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            raise GradientError("A backward that is once_differentiable was differentiated.")
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        return Refusal.apply(lambda: backward(ctx, *grads), *grads)
+
+    return guarded

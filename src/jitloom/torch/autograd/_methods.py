@@ -1,0 +1,178 @@
+"""The methods of `Tensor` that concern its history: detaching, hooks and `grad_fn`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+from weakref import ref
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.handles.handle import apply
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
+from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.maths.shapes import identity
+from jitloom.torch._publishing import attribute, method, operation
+from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch.autograd import _backward
+
+
+class RemovableHandle:
+    """Takes a hook out of the dictionary that it was put in under `id`."""
+
+    _ids = count()
+
+    def __init__(self, hooks: dict[int, Any]) -> None:
+        self.id, self._hooks = next(self._ids), hooks
+
+    def remove(self) -> None:
+        self._hooks.pop(self.id, None)
+
+    def __enter__(self) -> RemovableHandle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+class _Watchers:
+    """What waits for the gradient of one record."""
+
+    def __init__(self) -> None:
+        self.before: dict[int, Callable[[Tensor], Tensor | None]] = {}
+        self.after: dict[int, Callable[[Tensor], None]] = {}
+        self.retainer: Callable[[], Tensor | None] = lambda: None
+
+    def __call__(self, grad: Tracked) -> Tracked:
+        for hook in list(self.before.values()):
+            replacement = hook(given := handle_for(Tensor, grad))
+            if replacement is not None and not isinstance(replacement, Tensor):
+                raise TypeError(f"A hook must return a Tensor or None, but gave {replacement!r}.")
+            wanted, grad = grad[0].type, (given if replacement is None else replacement)._tracked()
+            if grad[0].type is not wanted:
+                raise GradientError(f"A hook changed a gradient of {wanted} to {grad[0].type}.")
+        x = self.retainer()
+        if x is not None and x._record.hook is self:
+            _backward.accumulate(x, grad, differentiable=GRAD.enabled)
+        return grad
+
+    def accumulated(self, x: Tensor) -> None:
+        for hook in list(self.after.values()):
+            hook(x)
+
+
+def _watchers(who: str, x: Tensor) -> _Watchers:
+    if x._parts is not None:
+        raise ComplexOperandError
+    record = x._history()
+    if record.stopped:
+        raise GradientError(f"{who} needs a tensor that requires grad.")
+    if not isinstance(record.hook, _Watchers):
+        record.hook = _Watchers()
+    return record.hook
+
+
+def _registered(hooks: dict[int, Any], hook: Any) -> RemovableHandle:
+    if not callable(hook):
+        raise TypeError(f"A hook must be a function, but got a {type(hook).__name__}.")
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
+@method()
+def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Call `hook` on the tensor's gradient. If it returns a tensor, that flows on instead."""
+    return _registered(_watchers("register_hook", input).before, hook)
+
+
+@method()
+def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    if not input.is_leaf:
+        raise GradientError("Only a leaf accumulates its gradient.")
+    return _registered(_watchers("register_post_accumulate_grad_hook", input).after, hook)
+
+
+@method()
+def retain_grad(input: Tensor) -> None:
+    if type(input._history()) is not Leaf:
+        _watchers("retain_grad", input).retainer = ref(input)
+        input._retains_grad = True
+
+
+@method()
+def backward(
+    input: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    _backward.backward(input, gradient, retain_graph, create_graph, inputs)
+
+
+@method()
+def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
+    input.requires_grad = requires_grad
+    return input
+
+
+@operation()
+def detach(input: Tensor) -> Tensor:
+    alias: Tensor = Tensor._make_subclass(Tensor, input)
+    if input._is_on_host:
+        alias._is_on_host = True
+    return alias
+
+
+@method()
+def detach_(input: Tensor) -> Tensor:
+    for each in input._parts or (input,):
+        if each._view is not None and not each._view.root._record.stopped:
+            raise GradientError("A view cannot be detached in place.", hint="Use detach().")
+        each._record = STOPPED
+    return input
+
+
+@method()
+def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
+    alias = Tensor._make_subclass(cls, input)
+    for own, part in zip(alias._parts or (alias,), input._parts or (input,), strict=True):
+        if part.requires_grad:
+            own._record = apply(Tensor, identity, (part,))._record
+    return alias
+
+
+class Node:
+    """One step of a tensor's history, to look at."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record.parents[0] if isinstance(record.step, int) else record
+
+    def name(self) -> str:
+        step = self._record.step
+        if type(self._record) is Leaf:
+            return "AccumulateGrad"
+        if hasattr(step, "op"):
+            return f"{step.op.name.title().replace('_', '')}Backward0"  # type: ignore[union-attr]
+        return f"{getattr(step, 'name', '')}Backward"
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        return tuple(
+            (None if each.stopped else Node(each), each.step if isinstance(each.step, int) else 0)
+            for each in self._record.parents
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and other._record is self._record
+
+    def __hash__(self) -> int:
+        return id(self._record)
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+attribute("grad_fn", lambda input: None if input.is_leaf else Node(input._history()))

@@ -1,0 +1,203 @@
+# ruff: noqa: E501 - a row is one line
+"""Each row is an expression of the inputs below, whose values and gradients PyTorch decides."""
+
+import re
+
+import numpy as np
+import pytest
+from differential import agree, with_gradients
+
+import jitloom.torch
+
+_rng = np.random.default_rng(0)
+INPUTS = {
+    "x": _rng.normal(size=(3, 4)).astype("f4"),
+    "y": _rng.normal(size=(3, 4)).astype("f4"),
+    "c": _rng.normal(size=(2, 3, 4)).astype("f4"),
+    "v": _rng.normal(size=4).astype("f4"),
+    "w": _rng.normal(size=(4, 4)).astype("f4"),
+    "u": _rng.uniform(0.1, 0.9, size=(3, 4)).astype("f4"),
+    "d": _rng.normal(size=(3, 4)),
+    "h": _rng.normal(size=(3, 4)).astype("f2"),
+    "s": np.array(1.5, "f4"),
+    "e": np.zeros((0, 4), "f4"),
+    "ties": np.array([[1, 3, 3, 0], [2, 2, -1, -1], [0, 0, 0, 0]], "f4"),
+    "odd": np.array([np.nan, np.inf, -np.inf, -0.0, 2.5], "f4"),
+    "i": np.array([[0, 2, 1, 2], [1, 1, 0, 2], [2, 0, 0, 1]]),
+    "k": np.array([2, 0, 2]),
+    "n": np.array([-7, -1, 0, 5], "i4"),
+    "b": np.array([3, 200, 0, 9], "u1"),
+    "m": _rng.normal(size=(3, 4)) > 0,
+    "z": (_rng.normal(size=(3, 4)) + 1j * _rng.normal(size=(3, 4))).astype("c8"),
+    "q": (_rng.normal(size=4) + 1j * _rng.normal(size=4)).astype("c8"),
+}
+
+
+def rows(text):
+    return [row.strip() for row in re.split(r"[;\n]", text) if row.strip()]
+
+
+def snippet(expression):
+    names = [name for name in INPUTS if re.search(rf"(?<![\w.']){name}\b(?!=[^=])", expression)]
+    function = eval(f"lambda torch: lambda {', '.join(names)}: ({expression})", {"np": np})
+    return lambda torch: with_gradients(torch, function(torch), *(INPUTS[name] for name in names))
+
+
+UNARY = rows("""
+    abs; neg; sqrt; rsqrt; exp; exp2; expm1; log; log2; log10; log1p; sin; cos; tan; asin; acos
+    atan; arccos; arcsin; arctan; sinh; cosh; tanh; asinh; atanh; erf; erfc; erfinv; sigmoid; relu
+    logit; floor; ceil; round; trunc; frac; sign; reciprocal; square; sinc; deg2rad; rad2deg
+""")
+BINARY = rows("""
+    add; sub; mul; div; divide; true_divide; atan2; maximum; minimum; fmax; fmin; remainder; fmod
+    hypot; logaddexp; copysign; eq; ne; lt; le; gt; ge; logical_and; logical_or; logical_xor
+""")
+POINTWISE = [
+    *(
+        f"torch.{name}(u), (u.detach() * 1).{name}_(), (s / 2).{name}(), e.{name}()"
+        for name in UNARY
+    ),
+    *(f"torch.{name}(x, v), x.{name}(s), d.detach().{name}(y)" for name in BINARY),
+    *rows("""
+    x + 1, 2 - x, 3 * x, 1 / x, -x, +x, abs(x), x % 0.7, u ** x, 2 ** x
+    x ** 2, x ** 3, u ** 0.5, u ** -0.5, u ** -1, u ** 1.7, x ** 0, x ** 1, n ** 2, n ** 2.0
+    n + 1.5, n / 2, n // 2, n % 3, n + b, n + s, h + s.detach(), h * 2.5, h + x, m + m, m * 2, m + 0.5
+    s.double() + x, i + torch.tensor(1.0).double(), b + torch.tensor(1), n.sqrt(), m.sigmoid()
+    n & 3, n | 8, n ^ n, ~n, ~m, m & m, n << 2, n >> 1, torch.bitwise_and(i, 1), 1 & n
+    x.detach() // 0.3, n.div(2, rounding_mode='trunc'), n.div(-2, rounding_mode='floor'), n.fmod(3)
+    x.div(y, rounding_mode='trunc'); x.add(y, alpha=2), torch.sub(x, 2, alpha=3), torch.rsub(x, 2)
+    torch.maximum(ties, ties.flip(0)), torch.min(ties, ties.flip(1))
+    ties.clamp(0, 2), x.clamp(min=0), x.clip(max=y), x.clamp_min(0.1), n.clamp(0, 2), n.clamp(0.5)
+    x.lerp(y, 0.3), torch.lerp(x, y, u), x.addcmul(y, u, value=2), x.addcdiv(y, u)
+    odd.isnan(), odd.isinf(), odd.isfinite(), odd.signbit(), odd.nan_to_num(), odd.isposinf()
+    torch.where(m, x, y), torch.where(m, x, 0), torch.where(m, 1.0, 2), x.where(m, v)
+    torch.where(m); x.round(decimals=1), torch.xlogy(ties, u); torch.pow(2, x), torch.add(1, 2)
+    x.softmax(1), torch.softmax(c, dim=0), x.log_softmax(-1), s.softmax(0), n.softmax(0, torch.float)
+    torch.allclose(x, x + 1e-9), torch.equal(x, y), torch.isclose(odd, odd), x.equal(x)
+    x == None, x != 'text', 2 in n, 5 in n; x + np.float32(2), np.float64(2) * x.detach()
+    x.detach() + np.ones(4); torch.add(x.detach(), 1, out=torch.empty(0))
+    torch.result_type(n, 1.0), torch.result_type(h, s), torch.promote_types(torch.uint8, torch.int8)
+    """),
+]
+REDUCTIONS = rows("""
+    x.sum(), c.sum(1), c.sum((0, -1), keepdim=True), x.sum(axis=0, keepdims=True), s.sum(0), e.sum(0)
+    n.sum(), m.sum(0), b.sum(), x.sum(dtype=torch.double), h.sum(), ties.prod(1), n.prod(), x.sum([])
+    x.mean(), c.mean((1, 2)), n.mean(dtype=torch.float), e.mean(), odd[3:].nansum(), odd[::4].nanmean()
+    ties.max(), ties.min(), ties.amax(1), ties.amin((0, 1), keepdim=True), n.max(), s.max(0)
+    ties.max(1), ties.min(0, keepdim=True), x.max(dim=1).values, x.max(1).indices, x.max(y)
+    ties.argmax(), ties.argmin(1), x.argmax(0, keepdim=True), m.long().argmax(1), odd.detach().max()
+    m.all(), m.any(1), x.all(0, keepdim=True), b.any(), e.all(), ties.count_nonzero(1)
+    x.var(), x.std(1), x.var(0, False), x.std(1, unbiased=False, keepdim=True), x.var(False)
+    c.var((0, 1), correction=2), torch.var_mean(x, 1), torch.std_mean(x), x.detach().aminmax(dim=0)
+    x.norm(), x.norm(1, 1), x.norm(3, dim=0, keepdim=True), ties.norm(np.inf), ties.norm(dim=1)
+    x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
+    x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
+    x.diff(), x.diff(2, 1), torch.diff(n, prepend=n[:1]), m.diff(dim=0)
+    x.sort(), ties.sort(dim=1, descending=True, stable=True), x.argsort(0), s.sort(), x.msort()
+    x.topk(2), x.topk(1, 0, largest=False), x.kthvalue(2), x.median(), x.median(1), i.mode(1).values
+    x.quantile(0.3), x.quantile(torch.tensor([0.1, 0.5]), 1, True), x.quantile(0.4, interpolation='lower')
+    m.nonzero(), ties.nonzero(as_tuple=True), s.nonzero(), i.unique(), k.bincount(minlength=5)
+    i.unique(return_inverse=True, return_counts=True), i.unique(dim=1)
+    i.unique_consecutive(return_inverse=True, return_counts=True)
+    torch.searchsorted(n, i), torch.bucketize(x, n.float(), right=True), torch.isin(i, k)
+""")
+SHAPES = rows("""
+    c.view(6, 4), c.view(-1), c.reshape((4, -1)), c.transpose(0, 2).reshape(-1), s.view(1, 1), e.view(4, 0)
+    c.flatten(), c.flatten(1), s.flatten(), c.unflatten(2, (2, -1)), x.view_as(y), x.T.ravel()
+    x.unsqueeze(1), x.unsqueeze(-1), x[None, :, None].squeeze(), x[None].squeeze(0), x.squeeze(1)
+    c.permute(2, 0, 1), c.transpose(-1, 0), x.t(), x.T, c.mT, c.movedim(0, -1), torch.swapaxes(c, 0, 1)
+    v.expand(3, 4), x[:, :1].expand(2, -1, 5), v.expand_as(c), torch.broadcast_tensors(v, c)
+    c.select(1, -1), c.narrow(2, 1, 2), c.unbind(1), list(x), reversed(v), len(c)
+    c.split(3, 2), x.split([1, 3], 1), torch.split(x, 2), c.chunk(3, -1), e.chunk(2)
+    c.tensor_split(3, 2), torch.tensor_split(x, [1, 3], dim=1)
+    x.diagonal(), c.diagonal(1, 1, 2), x.unfold(1, 2, 1), x.as_strided((2, 2), (1, 3), 1)
+    torch.cat([x, y]), torch.cat((x, d), dim=-1), torch.cat([e, x]), torch.cat([torch.tensor([]), x])
+    torch.stack([x, y], 1), torch.hstack([v, v]), torch.vstack([v, x]), torch.dstack([x, y])
+    torch.column_stack([v, w]), torch.block_diag(x, v), torch.atleast_2d(v), torch.atleast_3d(v, s)
+    torch.meshgrid(v, u[:, 0], indexing='ij'), torch.meshgrid([n, n[:2]], indexing='xy')
+    x.repeat(2, 1, 2), x.tile((2,)), x.repeat_interleave(2), x.repeat_interleave(k, dim=0)
+    x.flip(0, 1), torch.flip(x, dims=[1]), x.roll(1), x.roll((1, -1), (0, 1)), x.rot90(), x.rot90(3)
+    x.tril(), c.triu(1), torch.diag(v), x.diag(1), x.diag_embed(), w.trace(), torch.cartesian_prod(k, k)
+    c.stride(), c.mT.stride(), c[:, 1].stride(), c[1, 1:].storage_offset(), v.expand(2, 4).stride()
+    c.mT.is_contiguous(), c[1].is_contiguous(), (c.mT * 2).stride(), c.mT.clone().stride()
+    c[None].contiguous(memory_format=torch.channels_last).is_contiguous(memory_format=torch.channels_last)
+    c.shape, c.shape[1:], c.size(-1), c.shape.numel(), c.dim(), c.numel(), s.shape, c.nbytes, c.device
+    (x * 1).unsqueeze_(0), (x * 1).t_(), (x[None] * 1).squeeze_(0).add_(1)
+""")
+INDEXING = rows("""
+    c[1], c[-1, 1:], c[..., ::2], c[:, None, 1], c[0, 1, 2], s[None], s[...], x[5:], x[np.int64(1)]
+    x[k], x[:, k], x[k, k], c[:, k, k], c[[0, 1], :, [1, 3]], x[i], x[[]], x[k[0]], x[k[1] : k[0]]
+    x[m], c[:, m], x[m[:, 0]], x[True], x[np.array([0, 2])], x[[True, False, True]], c[0, :, k]
+    x.index_select(1, k), x.gather(0, i), x.take(i), x.take_along_dim(i, 1), x.masked_select(m)
+    x.masked_fill(m, -1), x.masked_fill(m[0], s), n.masked_fill(n > 0, 2), x.masked_scatter(m, y)
+    x.scatter(1, x.argsort(1), y), x.scatter(0, i, 2.0), x.scatter_add(0, i, y)
+    (x * 1).scatter_(1, k[:, None], value=1), x.detach().scatter(0, i, 2.0, reduce='multiply')
+    [x.scatter_reduce(0, i, y, r) for r in ('sum', 'prod', 'mean', 'amax', 'amin')]
+    [x.scatter_reduce(0, i, y, r, include_self=False) for r in ('sum', 'prod', 'mean', 'amax')]
+    ties.scatter_reduce(0, i, ties, 'amax')
+    x.index_add(0, k, y, alpha=2), x.index_copy(0, k[:2], y[:2]), x.index_fill(1, k[:2], 3)
+    x.index_put((k, k), v[:3], accumulate=True), (w * 1).fill_diagonal_(2)
+    (x * 1).copy_(v), (x * 1).zero_(), (x * 1).fill_(s), torch.empty(3, 4).copy_(d)
+""")
+PRODUCTS = rows("""
+    x @ w, c @ w, x @ v, v @ v, x.mm(w), c.bmm(c.mT), x.mv(v), v.dot(v), torch.outer(v, v), i @ i.T
+    torch.addmm(v, x, w, beta=2, alpha=3), torch.baddbmm(c, c, w.expand(2, 4, 4)), torch.inner(x, c)
+    torch.einsum('bij,jk->bik', c, w), torch.einsum('ii', [w]), torch.cross(x, y, dim=0)
+""")
+CREATION = rows("""
+    torch.tensor(1), torch.tensor([1, 2.5]), torch.tensor([True]), torch.tensor([]), torch.tensor(1j)
+    torch.tensor([[1, 2]], dtype=torch.half), torch.tensor(np.ones(2)), torch.tensor([np.float64(1)])
+    torch.tensor([s, s]), torch.tensor(x), torch.tensor(range(3)), torch.as_tensor(np.arange(3))
+    torch.zeros(2, 3), torch.ones((2,), dtype=torch.int8), torch.zeros(()), torch.zeros(size=[0, 2])
+    torch.full((2,), 3), torch.full([2], 0.5), torch.full((1,), True), torch.scalar_tensor(2)
+    torch.zeros_like(n), torch.ones_like(x, dtype=torch.bool), torch.full_like(n, 2.7)
+    x.new_zeros(2), n.new_ones((1, 2)), d.new_full((2,), 3), n.new_tensor([1]), x.new([1, 2])
+    torch.arange(4), torch.arange(1, 2, 0.3), torch.arange(5, 0, -2), torch.arange(3, dtype=float)
+    torch.linspace(0, 1, 5), torch.linspace(2, 3, 1), torch.logspace(0, 2, 3), torch.eye(2, 3)
+    torch.hann_window(5), torch.hamming_window(4, False), torch.triu_indices(3, 3, 1)
+    torch.Tensor([1, 2]), torch.LongTensor([[1]]), torch.BoolTensor([0, 1]), torch.Tensor(2, 3).shape
+    torch.Tensor(), torch.FloatTensor(torch.Size([2])).shape, torch.HalfTensor(np.ones(2))
+    x.type(), n.type(torch.DoubleTensor), x.type('torch.IntTensor'), isinstance(x, torch.FloatTensor)
+    x.double(), x.half(), x.bfloat16(), x.long(), x.bool(), u.byte(), x.to(d), x.type_as(n)
+    x.to('cpu', torch.double), x.to(torch.float) is x, x.to(x, copy=True) is x, x.cpu() is x
+    s.item(), n[0].item(), m[0, 0].item(), float(s), int(s), bool(s), n.tolist(), range(5)[n[1]]
+    x.detach().numpy(), np.asarray(n), x.detach().view(torch.int32), n.view(torch.uint8)
+    torch.finfo(torch.half).eps, torch.finfo().min, torch.iinfo(torch.int8).max, torch.long
+    torch.device('cuda', 1), torch.device('cpu') == x.device, str(torch.device('cuda:0'))
+""")
+ERRORS = rows("""
+    x + c[0].T; x.view(5); x.T.view(-1); x.view(-1, -1); x.sum(2); x.permute(0, 0); x.transpose(0, 2)
+    x.expand(2, 4); x.unsqueeze(3); x.narrow(0, 2, 2); x.select(0, 3); x.split([1, 1]); c.t()
+    x[3]; x[0, 0, 0]; x[::-1]; x[v]; x[m.T]; x[k + 1]; s[0]; len(s); list(s); x[[5]]
+    x @ x; x @ d.T; c.mm(w); x.dot(x); torch.cat([x, v]); torch.stack([x, w]); torch.cat([])
+    torch.cat(x); x + 'text'; x + [1]; torch.exp(1.0); m - m; -m; n.mean(); n.std(); n.softmax(0)
+    x & x; n // 0; n ** -1; n.add(1, alpha=0.5); x.div(2, rounding_mode='up'); x.clamp()
+    n.add_(0.5); n.div_(2); (v * 1).add_(x); x.add_(1); x[0].zero_(); v.detach().expand(2, 4).add_(1)
+    x.item(); bool(x); x.numpy(); range(3)[s]; e.max(); e.max(0); x.topk(5); x.repeat(2)
+    x.masked_fill(x, 0); torch.where(x, x, y); x.scatter(0, i, d); x.index_select(0, i)
+    torch.tensor([[1], [1, 2]]); torch.tensor('text'); torch.tensor(None); torch.tensor(300, dtype=torch.int8)
+    torch.zeros(-1); torch.zeros(2.0); torch.zeros(2, dtype='float32'); torch.zeros(2, colour=1)
+    torch.arange(0, 1, 0); torch.arange(3, 1); torch.randint(3, 3, (1,)); torch.rand(2, dtype=torch.long)
+    torch.tensor([1], requires_grad=True); torch.device('gpu'); torch.from_numpy([1]); x.frobnicate
+    torch.from_numpy(np.arange(3)[::-1]); torch.multinomial(-u, 1); torch.add(x, 1, out=y)
+    torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20)
+""")
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("row", [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *PRODUCTS, *CREATION])
+def test_result_and_gradients(row):
+    agree(snippet(row))
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("row", ERRORS)
+def test_type_of_error(row):
+    agree(snippet(row), raises=True)
+
+
+def test_a_missing_name_says_that_it_is_missing():
+    with pytest.raises(AttributeError, match=r"jitloom does not have torch\.sparse_coo_tensor yet"):
+        _ = jitloom.torch.sparse_coo_tensor
+    with pytest.raises(AttributeError, match=r"jitloom does not have Tensor\.to_sparse yet"):
+        _ = jitloom.torch.ones(1).to_sparse
