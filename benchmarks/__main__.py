@@ -16,7 +16,8 @@ from benchmarks.match import Match, Rules
 from benchmarks.results import Results
 from benchmarks.workloads import CPU, CUDA, SCALING, SUITE
 
-PARTS = ("speed", "start", "memory", "scaling")
+FIGURES = ("speed", "start", "memory")
+PARTS = (*FIGURES, "scaling")
 FOLDER = Path(__file__).parents[1] / "build" / "benchmark"
 IMPORTS = ("from jitloom import Var", "import torch")
 
@@ -58,12 +59,12 @@ def schedule(arguments):
         return Rules(contenders, frozenset(parts), arguments.device, arguments.rounds, caches)
 
     rows = {
-        name: rules(arguments.parts & ({*PARTS[:3]} if name in SUITE else {"speed"}))
+        name: rules(arguments.parts & (set(FIGURES) if name in SUITE else {"speed"}))
         for name in (CUDA if arguments.device == "cuda" else CPU)
     }
     if "scaling" in arguments.parts:
         pair = tuple(each for each in arguments.contenders if each in ("jitloom", "eager"))
-        rows |= dict.fromkeys(SCALING, rules(PARTS[:3], pair))
+        rows |= dict.fromkeys(SCALING, rules(FIGURES, pair))
     return {name: each for name, each in rows.items() if each.parts and is_wanted(name, arguments)}
 
 
@@ -81,6 +82,12 @@ def import_seconds(statement):
     code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(3))
     return statistics.median(map(float, runs))
+
+
+def show_progress(results, name, row, seconds):
+    times = {each: tables.duration(results.seconds(name, each)) for each in row}
+    cells = (f"{each} {row[each].get('error', times[each])}".strip() for each in row)
+    print(f"[{seconds:3.0f} s] {name}: {', '.join(cells)}", file=sys.stderr)
 
 
 def main(argv=None):
@@ -102,8 +109,7 @@ def main(argv=None):
         failed |= any("error" in figures for figures in row.values())
         results.merge(name, row)
         results.save(arguments.results)
-        times = (f"{each} {tables.duration(results.seconds(name, each))}".strip() for each in row)
-        print(f"[{time.perf_counter() - began:3.0f} s] {name}:", ", ".join(times), file=sys.stderr)
+        show_progress(results, name, row, time.perf_counter() - began)
     print(tables.everything(results))
     return int(failed)
 

@@ -56,12 +56,18 @@ def read_bandwidth():
 
 def _gpu():
     """Its name, and the bytes that PyTorch's copy reads and writes in a second."""
-    import torch  # noqa: PLC0415
-    from torch.utils.benchmark import Timer  # noqa: PLC0415
+    import torch  # noqa: PLC0415 - it takes seconds
 
-    arrays = {name: torch.randn(1 << 27, device="cuda") for name in ("source", "target")}
-    seconds = Timer("target.copy_(source)", globals=arrays).blocked_autorange().median
-    return torch.cuda.get_device_name(), 2 * arrays["source"].nbytes / seconds
+    source, target = torch.randn(2, 1 << 27, device="cuda")
+
+    def seconds(copies):
+        start = time.perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / copies
+
+    return torch.cuda.get_device_name(), 2 * source.nbytes / min(seconds(200) for _ in range(3))
 
 
 def _processor():

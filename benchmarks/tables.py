@@ -27,10 +27,11 @@ def megabytes(count):
 
 
 def markdown(rows):
-    """Each row is a dict. A column with nothing in it is left out."""
-    columns = [title for title in (rows[0] if rows else ()) if any(row[title] for row in rows)]
-    if len(columns) < 2:
+    """Each row is a dict. Rows and columns with no figure are left out."""
+    rows = [row for row in rows if any(list(row.values())[1:])]
+    if not rows:
         return ""
+    columns = [title for title in rows[0] if any(row[title] for row in rows)]
     widths = [max(len(title), *(len(row[title]) for row in rows)) for title in columns]
     lines = [columns, ["-" * width for width in widths], *(map(row.get, columns) for row in rows)]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -70,6 +71,8 @@ def _speed(results):
         ours, eager = results.seconds(name, "jitloom"), results.seconds(name, *EAGER)
         if WORKLOADS[name].task == "decoding" and not math.isnan(ours + eager):
             notes.append(f"{name} gives {1 / ours:.1f} tokens a second, and eager {1 / eager:.1f}.")
+    if any(results.share(name, "jitloom", "static") > 1 for name in names):
+        notes.append("A share can pass 100% by Winograd's method, or with data in cache.")
     if any(map(results.is_patchwork, names)):
         notes.append("† Its times come from more than one run.")
     table = markdown([_speed_row(results, name) for name in names])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-OPTIMIZERS = {"SGD": {"lr": 0.01, "momentum": 0.9}, "AdamW": {"lr": 3e-4, "weight_decay": 0.01}}
+OPTIMIZERS = {"SGD": {"momentum": 0.9}, "AdamW": {"weight_decay": 0.01}}
 
 
 class Size(NamedTuple):
@@ -39,6 +39,7 @@ class Workload:
     shortcut: Callable | None = None
     """The same result from a library function, which PyTorch eager also runs."""
     optimizer: Literal["SGD", "AdamW"] = "SGD"
+    learning_rate: float = 1e-3
     tolerance: float = 1e-4
     tf32: bool = False
     has_images: bool = False

@@ -28,7 +28,7 @@ def convnet_inference(name, batch, side=224):
 
 
 def convnet_training(name, batch, side=224, tolerance=2e-3):
-    """Rounding flips ReLUs and grows from step to step, hence the tolerance."""
+    """One ReLU that rounding flips changes the gradients by 1%, hence the tolerance."""
     forward = convnet_inference(name, batch, side)
     return replace(
         forward,
@@ -48,6 +48,7 @@ def gpt_training(size, batch, optimizer="AdamW"):
         (labels(size.vocabulary, batch, size.length), labels(size.vocabulary, batch * size.length)),
         multiply_adds=3 * batch * (size.multiply_adds() + head),
         optimizer=optimizer,
+        learning_rate=0.01 if optimizer == "SGD" else 3e-4,
     )
 
 
@@ -69,6 +70,7 @@ def mlp_training(batch, width, classes=10):
         lambda models: models.mlp(width, classes),
         (normal(batch, width), labels(classes, batch)),
         multiply_adds=batch * width * (5 * width + 3 * classes),
+        learning_rate=0.01,
     )
 
 

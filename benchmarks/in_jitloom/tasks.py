@@ -47,8 +47,8 @@ class Tasks:
         return greedy_logits(forward, prompt, model.context, self.tensor, self.read).__next__
 
     def training(self, model, inputs, labels):
-        kind = self.workload.optimizer
-        optimizer = getattr(nn, kind)(model.parameters(), **OPTIMIZERS[kind])
+        kind, rate = self.workload.optimizer, self.workload.learning_rate
+        optimizer = getattr(nn, kind)(model.parameters(), rate, **OPTIMIZERS[kind])
 
         @self.compiled
         def step(inputs, labels):

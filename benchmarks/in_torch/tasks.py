@@ -62,8 +62,9 @@ class Tasks:
         return greedy_logits(forward, prompt, model.context, self.tensor, self.read).__next__
 
     def training(self, model, inputs, labels):
-        kind = self.workload.optimizer
-        optimizer = getattr(torch.optim, kind)(model.parameters(), **OPTIMIZERS[kind], fused=True)
+        kind, rate = self.workload.optimizer, self.workload.learning_rate
+        settings = {"lr": rate, "fused": True, **OPTIMIZERS[kind]}
+        optimizer = getattr(torch.optim, kind)(model.parameters(), **settings)
 
         @self.compiled
         def loss_of(inputs, labels):
