@@ -48,7 +48,7 @@ def test_stop_fuse_divides_a_kernel(rng, device):
 
 def test_bias_and_activation_run_in_the_matmul(rng):
     y = nn.gelu(nn.linear(normal(rng, 32, 48), normal(rng, 64, 48), normal(rng, 64)))
-    assert [kernel.ops for kernel in jt.explain(y).kernels] == [["linear"], ["linear", "gelu"]]
+    assert [kernel.ops for kernel in jt.explain(y).kernels] == [["linear", "gelu"]]
 
 
 def by_hand(x, w, stride, padding, dilation):

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from jitloom._engine.compiler.nest import Nest
 from jitloom._engine.compiler.terms import Substitution, is_inner
-from jitloom._engine.ir.algebra import divide_exactly, floordiv
-from jitloom._engine.ir.expr import Axis, Index
+from jitloom._engine.ir.algebra import ceildiv, divide_exactly, minimum
+from jitloom._engine.ir.expr import Axis, Index, hint
 
 MAX_ACCUMULATORS = 8
-MAX_TERMS = 96
+MAX_TERMS = 112
 """In a blocked nest. It bounds both the pressure on registers and the time to compile."""
 
 
@@ -19,7 +19,7 @@ def block_vectors(nest: Nest, lanes: int) -> tuple[Nest, int]:
     vector = nest.vector
     if not nest.inner or vector is None or is_inner(vector):
         return nest, lanes
-    most = min(MAX_TERMS // len(nest.terms), 2 if _axis_with_reuse(nest) else 4)
+    most = min(_room(nest), 2 if _axis_with_reuse(nest) else 4)
     count = _divisor(vector.extent, lanes, most)
     return _repeated(nest, vector, [vector + n * lanes for n in range(count)]), count * lanes
 
@@ -29,12 +29,22 @@ def block_rows(nest: Nest, most: int) -> Nest:
     shared = _axis_with_reuse(nest)
     if shared is None:
         return nest
-    count = _divisor(shared.extent, 1, min(MAX_TERMS // len(nest.terms), most))
+    extent, most = hint(shared.extent), min(_room(nest), most)
+    count = _divisor(extent, 1, most)
+    if 2 * count <= most < extent:
+        count = most
     if count == 1:
         return nest
-    block = Axis(shared.name, floordiv(shared.extent, count))
-    nest = _repeated(nest, shared, [block * count + n for n in range(count)])
+    # Where the count does not divide the rows, the last block repeats some of the one before.
+    block = Axis(shared.name, ceildiv(extent, count))
+    first = minimum(block * count, extent - count)
+    nest = _repeated(nest, shared, [first + n for n in range(count)])
     return replace(nest, outer=tuple(block if axis == shared else axis for axis in nest.outer))
+
+
+def _room(nest: Nest) -> int:
+    """How many times over the nest may be written. Constants are shared."""
+    return MAX_TERMS // max(sum(bool(term.axes) for term in nest.terms), 1)
 
 
 def _axis_with_reuse(nest: Nest) -> Axis | None:

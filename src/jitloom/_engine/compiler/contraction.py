@@ -89,6 +89,11 @@ class Contraction:
     def result_axes(self) -> tuple[Axis, ...]:
         return self.batch + self.rows + self.columns
 
+    @property
+    def hints(self) -> tuple[int, ...]:
+        """How long the batch, the rows, the columns and the depth were when first seen."""
+        return tuple(map(extent_hint, (self.batch, self.rows, self.columns, self.depth)))
+
     def transposed(self) -> Contraction:
         """With the factors exchanged; for one that has no windows."""
         return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)

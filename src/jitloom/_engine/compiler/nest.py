@@ -46,6 +46,11 @@ class Sweep:
     totals: tuple[Total, ...]
     stores: tuple[Store, ...]
 
+    @property
+    def roots(self) -> list[Term]:
+        """What it needs at each element."""
+        return [t.args[0] for t in self.totals] + [x for s in self.stores for x in s.inputs]
+
 
 @dataclass(frozen=True)
 class Nest:

@@ -28,7 +28,7 @@ def compile_graph(graph: Graph, target: Target) -> Program:
     graph = drop_empty_work(graph)
     graph = merge_sums(graph)
     graph = accumulate_sparsely(graph)
-    graph = select_routines(graph, target)
+    graph = target.regroup(select_routines(graph, target))
     graph = drop_empty_work(graph)  # inverting a map can show that it hits nothing
     staged = lower_to_stages(graph, target)
     donated = {b for b, input in zip(staged.inputs, graph.inputs, strict=True) if input.donated}

@@ -42,7 +42,7 @@ def merge_sums(graph: Graph) -> Graph:
     """
     if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
         return graph
-    readers = _reader_counts(graph)
+    readers = reader_counts(graph)
 
     def rule(node: Node, old: Node) -> Node:
         outer = _plain_sum(node)
@@ -72,7 +72,7 @@ def accumulate_sparsely(graph: Graph) -> Graph:
     }
     if not sparse:
         return graph
-    readers = _reader_counts(graph)
+    readers = reader_counts(graph)
 
     def rule(node: Node, old: Node) -> Node:
         for side in (1, 0) if node.primitive is ADD else ():
@@ -85,7 +85,7 @@ def accumulate_sparsely(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
-def _reader_counts(graph: Graph) -> Counter[Node]:
+def reader_counts(graph: Graph) -> Counter[Node]:
     return Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
 
 

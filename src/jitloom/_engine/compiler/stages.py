@@ -106,6 +106,9 @@ class _Lowering:
         self.result = Staged(inputs=list(self.buffers.values()))
         self.memo: dict[tuple[Node, Point, Mask], Term] = {}
         self.origins: set[int] = set()
+        self.from_inputs = set(self.buffers)
+        """Only these tell of an op: equal constants are one node, whichever op came first."""
+        self.from_inputs.update(n for n in graph.nodes if not self.from_inputs.isdisjoint(n.args))
 
     def run(self) -> Staged:
         graph, order = self.graph, self.layouts.order
@@ -221,7 +224,8 @@ class _Lowering:
             point, mask = (0,) * node.ndim, ()
         if node in self.buffers:
             return terms.load(self.buffers[node], self.layouts.offset(node, point), mask)
-        self.origins.add(node.origin)
+        if node in self.from_inputs:
+            self.origins.add(node.origin)
         match node.primitive:
             case Constant(value=value):
                 return terms.literal(value, node.dtype)

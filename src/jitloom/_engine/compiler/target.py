@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node, Primitive
 
 if TYPE_CHECKING:
@@ -39,3 +40,5 @@ class Target:
     reduction_parts: Callable[[Index, Index, bool], int]
     """Into how many parts to cut a reduction, from its rows, length, and whether it runs along
     memory. It must not depend on the number of threads, or the result would."""
+    regroup: Callable[[Graph], Graph] = lambda graph: graph
+    """The device's own pass over the routines that it has claimed."""

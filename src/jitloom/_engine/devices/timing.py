@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 from jitloom._engine.compiler.nest import Kernel, Nest
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.compiler.terms import Apply, Term, Total
-from jitloom._engine.devices.base import KernelText
+from jitloom._engine.devices.compiled import CompiledPlan
 from jitloom._engine.devices.settings import SETTINGS, KernelTiming
 from jitloom._engine.ir.expr import Index, product, total
 from jitloom._engine.ir.sizes import compile_sizes
 
+_DESCRIBED: WeakKeyDictionary[
+    CompiledPlan, tuple[list[tuple[str, str]], Callable[[Sequence[int]], list[int]]]
+] = WeakKeyDictionary()
+"""Each kernel's name and source, and a function that gives three counts for each."""
 
-def report_timings(
-    kernels: Sequence[Kernel],
-    texts: Sequence[KernelText],
-    sizes: Sequence[int],
-    nanoseconds: Sequence[int],
-) -> None:
-    timings = []
-    for kernel, text, elapsed in zip(kernels, texts, nanoseconds, strict=True):
-        traffic = [total(b.nbytes for b in set(each)) for each in (kernel.reads, kernel.writes)]
-        counts = compile_sizes([*traffic, _operations(kernel)])(sizes)
-        timings.append(KernelTiming(_name(kernel), text.source, elapsed, *counts))
+
+def report_timings(plan: CompiledPlan, sizes: Sequence[int], nanoseconds: Sequence[int]) -> None:
+    if plan not in _DESCRIBED:
+        kernels = plan.program.kernels
+        counts = compile_sizes([count for kernel in kernels for count in _counts(kernel)])
+        _DESCRIBED[plan] = list(zip(map(_name, kernels), plan.texts(), strict=True)), counts
+    labels, counts = _DESCRIBED[plan]
+    figures = counts(sizes)
+    timings = [
+        KernelTiming(name, source, elapsed, *figures[3 * n : 3 * n + 3])
+        for n, ((name, source), elapsed) in enumerate(zip(labels, nanoseconds, strict=True))
+    ]
     if SETTINGS.observer is not None:
         SETTINGS.observer(timings)
+
+
+def _counts(kernel: Kernel) -> list[Index]:
+    traffic = [total(b.nbytes for b in set(each)) for each in (kernel.reads, kernel.writes)]
+    return [*traffic, _operations(kernel)]
 
 
 def _name(kernel: Kernel) -> str:

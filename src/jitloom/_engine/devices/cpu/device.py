@@ -13,6 +13,7 @@ from jitloom._engine.devices.cpu.launch import Launch
 from jitloom._engine.devices.cpu.loops import epilogue_launch, nest_launch
 from jitloom._engine.devices.cpu.ordered import ordered_launch
 from jitloom._engine.devices.cpu.plan import CpuPlan, Runner
+from jitloom._engine.devices.cpu.regrouping import regroup
 from jitloom._engine.devices.cpu.routines import CpuRoutine
 from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.ir.expr import Index, hint
@@ -29,6 +30,7 @@ class CpuDevice(HostDevice):
             recompute_limit=16,
             claim=contractions.claim,
             reduction_parts=_reduction_parts,
+            regroup=regroup,
         )
         self.runner = Runner(self.pool)
 

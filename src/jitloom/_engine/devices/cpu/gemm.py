@@ -13,6 +13,7 @@ from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.devices.cpu.routines import (
     TILE_ROWS,
     CpuRoutine,
+    Packing,
     Strided,
     routine_source,
     sink,
@@ -40,7 +41,6 @@ def _source(function: str, dtype: DType) -> Source:
 class Matrices:
     """Where a factor's elements lie. `free` is the rows of the left, or the right's columns."""
 
-    start: Index
     batch: Strided
     free: Strided
     depth: Strided
@@ -56,6 +56,7 @@ class Pack(CpuRoutine):
     """The right factor, rearranged into the panels that `Multiply` streams through."""
 
     right: Matrices
+    start: Index
 
     def size(self, dtype: DType) -> Index:
         right, tile = self.right, tile_columns(dtype)
@@ -66,7 +67,7 @@ class Pack(CpuRoutine):
         across = ceildiv(size_of(right.free), PACK_COLUMNS)
         return Launch(
             _source("pack_right", result.dtype),
-            [Shifted(reads[0], right.start), result, *right.arguments],
+            [Shifted(reads[0], self.start), result, *right.arguments],
             tasks=size_of(right.batch) * across * ceildiv(size_of(right.depth), BLOCK_DEPTH),
             work=result.size * 4,
             rearranges=True,
@@ -74,11 +75,21 @@ class Pack(CpuRoutine):
 
 
 @dataclass(frozen=True)
-class Multiply(CpuRoutine):
+class Multiply(Packing):
+    """The sum of the products of pairs of operands, which are all laid out alike."""
+
     left: Matrices
     right: Matrices
-    is_packed: bool
-    """Whether the second operand is the `Pack` of the right factor, or the factor itself."""
+    starts: tuple[Index, ...]
+    """For each operand, where its factor starts."""
+
+    @property
+    def repeats(self) -> int:
+        return -(-hint(size_of(self.left.free)) // BLOCK_ROWS)
+
+    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
+        pack = Pack(self.right, self.starts[1])
+        return (pack, pack.size(dtype)) if len(self.starts) == 2 else None
 
     @property
     def tile_space(self) -> tuple[Index, ...]:
@@ -86,18 +97,20 @@ class Multiply(CpuRoutine):
 
     @property
     def operations(self) -> Index:
-        return product(self.tile_space) * size_of(self.left.depth) * 2
+        return product(self.tile_space) * size_of(self.left.depth) * len(self.starts)
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         batch, rows, columns = self.tile_space
         left, right = self.left, self.right
         block_rows, block_columns = self._block(tile_columns(result.dtype))
         gathers = hint(left.depth[-1][1]) > 4 if left.depth else False
+        factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
         arguments: list[LaunchArgument] = [
-            Shifted(reads[0], left.start),
-            Shifted(reads[1], 0 if self.is_packed else right.start),
             *sink(result, epilogue),
-            *(block_rows, block_columns, int(gathers), int(self.is_packed)),
+            *(block_rows, block_columns, int(gathers)),
+            reads[-1] if len(reads) % 2 else 0,
+            len(factors) // 2,
+            *(factors[::2] + factors[1::2]),
             *left.arguments,
             *right.arguments,
             *(epilogue.arguments if epilogue else ()),
@@ -106,7 +119,7 @@ class Multiply(CpuRoutine):
             _source("multiply", result.dtype),
             arguments,
             tasks=batch * ceildiv(rows, block_rows) * ceildiv(columns, block_columns),
-            work=batch * rows * columns * (size_of(left.depth) + 8),
+            work=batch * rows * columns * (size_of(left.depth) * (len(factors) // 2) + 8),
         )
 
     def _block(self, tile: int) -> tuple[int, int]:

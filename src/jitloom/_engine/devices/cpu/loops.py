@@ -6,22 +6,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, block_rows, block_vectors
+from jitloom._engine.compiler.carrying import carried_terms
 from jitloom._engine.compiler.nest import Nest, Sweep
-from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Load, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
 from jitloom._engine.devices.compiled import FaultRecord
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.devices.host_memory import CACHE_LINE
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32
-from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
+from jitloom._engine.ir.elementwise import MUL
+from jitloom._engine.ir.expr import Axis, Index, Mask, coefficients, hint, product, stride_along
 from jitloom._engine.ir.reindex import identity_of
+from jitloom._engine.ir.sizes import as_size
 
 TASK_ELEMENTS = 2048
 LONGEST_NARROW_SUM = 128
 """A float32 accumulator that might take more terms than this is kept in float64."""
+MOST_CARRIED_STEPS = 1 << 14
+"""Each carried term has scratch memory for so many of the widest vectors."""
+LEAST_PREFETCHED_BYTES = 1 << 19
+NEAR_BYTES = 1 << 16
 
 
 def nest_launch(nest: Nest) -> Launch:
@@ -48,6 +56,13 @@ class _LoopWriter(LaneWriter):
     def __init__(self, nest: Nest, step: int) -> None:
         super().__init__(nest)
         self.step = step
+        self.carried = carried_terms(nest)
+        steps = product(
+            ceildiv(axis.extent, instruction_set().lanes if axis == nest.vector else 1)
+            for axis in nest.inner
+        )
+        if self.carried and as_size(steps) > MOST_CARRIED_STEPS:
+            self.carried = {}
 
     def finish(self, parameters: str, tasks: Index, work: Index) -> Launch:
         arguments: list[LaunchArgument] = [*self.passed()]
@@ -80,6 +95,9 @@ class _LoopWriter(LaneWriter):
         if wide and is_cut:
             counters.append(Axis("run", ceildiv(wide.extent, run)))
 
+        for number, term in enumerate(self.carried):
+            kind, start = short_name(term.dtype), number * (MOST_CARRIED_STEPS + 1) * 128
+            self.line(f"{kind} *restrict carried{number} = ({kind} *)((char *)scratch + {start});")
         self.hoist_from_stores(nest.outer + nest.inner)
         self.start_counters(counters)
         with self.block("for (index_t task = begin; task < end; task++)"):
@@ -135,14 +153,13 @@ class _LoopWriter(LaneWriter):
                     self.lanes = ALL_LANES
 
     def write_row(self) -> None:
-        for sweep in self.nest.sweeps:
-            self.write_sweep(sweep)
+        for number, sweep in enumerate(self.nest.sweeps):
+            self.write_sweep(number, sweep)
         self.write_stores([store for store in self.nest.stores if not store.is_per_element])
 
-    def write_sweep(self, sweep: Sweep) -> None:
+    def write_sweep(self, number: int, sweep: Sweep) -> None:
         nest = self.nest
         across_lanes = nest.vector is not None and is_inner(nest.vector)
-        roots = [t.args[0] for t in sweep.totals] + [x for s in sweep.stores for x in s.inputs]
         sums = {total: self.fresh("sum") for total in sweep.totals}
         for total, name in sums.items():
             start = "wide_sum", "{0}"
@@ -150,22 +167,27 @@ class _LoopWriter(LaneWriter):
                 start = short_name(total.dtype), self.identity(total)
             self.line(f"{start[0]} {name} = {start[1]};")
 
+        if self.carried:
+            self.line(f"index_t step{number} = 0;")
+        slots = {term: f"carried{n}[step{number}]" for n, term in enumerate(self.carried)}
+
         def body() -> None:
+            self.write_prefetches(number)
+            for term, first in self.carried.items():
+                if first < number:
+                    self.define(term, self.declare(term.dtype, slots[term]))
+                elif first == number:
+                    self.line(f"{slots[term]} = {self.value(term)};")
             for total, name in sums.items():
-                value = self.value(total.args[0])
-                if across_lanes and self.lanes != ALL_LANES:
-                    choice = [f"first_lanes({self.lanes})", value, self.identity(total)]
-                    value = operation("where", total.dtype, choice)
-                combined = operation(total.op, total.dtype, [name, value])
-                self.line(
-                    f"{name} = {f'wide_add({name}, {value})' if self.is_wide(total) else combined};"
-                )
+                self.line(f"{name} = {self.accumulated(total, name, across_lanes)};")
             self.write_stores(sweep.stores)
+            if self.carried:
+                self.line(f"step{number}++;")
 
         def loops(axes: Sequence[Axis]) -> None:
             if not axes:
                 return body()
-            self.hoist(roots, axes)
+            self.hoist(sweep.roots, axes)
             axis, (first, stop) = axes[0], self.inner_range(axes[0])
             if axis == nest.vector:
                 return self.write_vector_loop(axis, first, stop, body)
@@ -179,6 +201,56 @@ class _LoopWriter(LaneWriter):
         loops(nest.inner)
         for total, name in sums.items():
             self.define(total, self.finish_total(total, name, across_lanes))
+
+    def accumulated(self, total: Total, name: str, across_lanes: bool) -> str:
+        (term,), is_tail = total.args, across_lanes and self.lanes != ALL_LANES
+        is_product = isinstance(term, Apply) and term.op is MUL and term not in self.carried
+        if total.op == "add" and total.dtype is FLOAT32 and is_product and not self.is_wide(total):
+            a, b = map(self.value, term.args)
+            updated = f"fused({a}, {b}, {name})"
+        elif self.is_wide(total):
+            value = self.value(term)
+            if is_tail:
+                value = f"select_f32(first_lanes({self.lanes}), {value}, splat_f32(0))"
+            return f"wide_add({name}, {value})"
+        else:
+            updated = operation(total.op, total.dtype, [name, self.value(term)])
+        choice = [f"first_lanes({self.lanes})", updated, name]
+        return operation("where", total.dtype, choice) if is_tail else updated
+
+    def write_prefetches(self, sweep: int) -> None:
+        """The processor foresees neither a walk across the grain, nor the next row while this one
+        is swept in its cache."""
+        nest = self.nest
+        if nest.vector is None or self.lanes != ALL_LANES:
+            return
+        fetched = set()
+        for load in nest.loads:
+            is_streamed = hint(load.buffer.nbytes) >= LEAST_PREFETCHED_BYTES and not load.mask
+            if not is_streamed or self.stride(load.offset) != 1 or not load.axes >= {*nest.inner}:
+                continue
+            ahead: Index | None = None
+            if not is_inner(nest.vector) and sweep == 0:
+                ahead = self.distance_across(load)
+            elif is_inner(nest.vector) and sweep == max(len(nest.sweeps) // 2, 1) and nest.outer:
+                ahead = stride_along(load.offset, nest.outer[-1])
+            constant = hint(coefficients(load.offset).get((), 0))
+            line = load.buffer, constant * load.dtype.itemsize // CACHE_LINE
+            if ahead and line not in fetched and not load.inputs:
+                fetched.add(line)
+                at = self.offset(load.buffer, load.offset + ahead)
+                self.line(f"__builtin_prefetch({self.argument(load.buffer)} + ({at}), 0, 2);")
+
+    def distance_across(self, load: Load) -> Index | None:
+        """To the next part, if that is near, and else to some later lanes."""
+        part, first = self.nest.part, self.nest.inner[0]
+        stride = stride_along(load.offset, first)
+        if part and stride:
+            share = ceildiv(first.extent, part.extent) * stride
+            if hint(share) * load.dtype.itemsize <= NEAR_BYTES:
+                return share
+        is_read_once = hint(self.nest.points) <= hint(load.buffer.size)
+        return 2 * max(self.step, CACHE_LINE // load.dtype.itemsize) if is_read_once else None
 
     def inner_range(self, axis: Axis) -> tuple[str, str]:
         part = self.nest.part

@@ -16,7 +16,7 @@ from jitloom._engine.devices.building import Source
 from jitloom._engine.devices.c_writer import header
 from jitloom._engine.devices.compiled import LITERAL, Argument, CompiledPlan, Shifted
 from jitloom._engine.devices.cpu.host import thread_count
-from jitloom._engine.devices.cpu.kept import Form, keep, place
+from jitloom._engine.devices.cpu.kept import LEAST_KEPT_SIZE, Form, keep, place
 from jitloom._engine.devices.cpu.launch import Launch
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.pool import Arena, Memory, Pool
@@ -30,8 +30,6 @@ from jitloom._engine.ir.sizes import compile_sizes
 
 CHUNK_WORK = 1 << 16
 """The least work that is worth handing to another thread."""
-LEAST_KEPT_WORK = 1 << 14
-"""Less is done sooner than it is looked up."""
 
 _WALK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 _Status = ctypes.c_int64 * 4
@@ -60,7 +58,7 @@ class CpuPlan(CompiledPlan):
         self.launches = launches
         self._keepable: dict[Buffer, tuple[int, Launch]] = {}
         for kernel, launch in zip(program.kernels, launches, strict=True):
-            if launch.rearranges and hint(launch.work) >= LEAST_KEPT_WORK:
+            if launch.rearranges and hint(kernel.writes[0].size) >= LEAST_KEPT_SIZE:
                 region, number, _ = program.memory.places[kernel.reads[0]]
                 if region == "input" and not graph.inputs[number].donated:
                     self._keepable[kernel.writes[0]] = number, launch
@@ -139,7 +137,7 @@ class CpuPlan(CompiledPlan):
             if any(fresh):
                 keep(forms, inputs, fresh)
             if times is not None:
-                report_timings(self.program.kernels, self.kernels, sizes, list(times))
+                report_timings(self, sizes, list(times))
 
         return run
 

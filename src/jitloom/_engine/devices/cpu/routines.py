@@ -27,6 +27,20 @@ class CpuRoutine(Routine, ABC):
         """With an `epilogue`, the result goes to it, and is not stored."""
 
 
+class Packing(CpuRoutine, ABC):
+    """A routine that rearranges its second operand as it goes, unless that is done beforehand."""
+
+    @property
+    @abstractmethod
+    def repeats(self) -> int:
+        """About how many times it would rearrange each element."""
+
+    @abstractmethod
+    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
+        """The routine that does it beforehand, and the size of its result. Given that as one more
+        operand, this routine gives the same bits."""
+
+
 def _tile_vectors() -> int:
     return 2 if instruction_set().registers == 16 else 4
 
@@ -37,7 +51,7 @@ def tile_columns(dtype: DType) -> int:
 
 @cache
 def routine_source(file: str, function: str, dtype: DType, **constants: int) -> Source:
-    """A kernel that is `function` of `file`, which builds on tile.h."""
+    """A kernel that is `function` of `file`, which builds on tile.h and pack.h."""
     name = short_name(dtype)
     macros = {
         "TILE_ROWS": TILE_ROWS, "TILE_VECTORS": _tile_vectors(),
@@ -45,7 +59,11 @@ def routine_source(file: str, function: str, dtype: DType, **constants: int) -> 
     }  # fmt: skip
     defines = "".join(f"#define {key} {value}\n" for key, value in macros.items())
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
-    prelude = header("cpu/base.h", "index.h") + defines + header("cpu/tile.h", f"cpu/{file}")
+    prelude = (
+        header("cpu/base.h", "index.h")
+        + defines
+        + header("cpu/tile.h", "cpu/pack.h", f"cpu/{file}")
+    )
     return Source(f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude)
 
 

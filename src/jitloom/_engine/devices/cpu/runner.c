@@ -144,7 +144,7 @@ void KERNEL(const int64_t *program, const int64_t *frame, int64_t *status, int64
         const int64_t start = times ? nanoseconds() : 0;
         if (threads > 1 && chunks > 1) share(kernel, args, tasks, chunks, threads);
         else if (tasks > 0) kernel(args, 0, tasks, caller_scratch);
-        if (times) times[step] += nanoseconds() - start;
+        if (times && tasks > 0) times[step] += nanoseconds() - start;
         if (status[0]) return;
     }
     status[3] = 1;

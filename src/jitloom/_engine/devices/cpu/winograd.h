@@ -47,6 +47,11 @@ INLINE void evaluate(const int count, const lane *x, lane *y) {
     }
 }
 
+INLINE void evaluate_scaled(const lane *x, lane *y) {
+    evaluate(3, x, y);
+    UNROLLED for (int n = 0; n < SIDE; n++) y[n] *= SCALE[n];
+}
+
 /* The transpose of `evaluate`. */
 INLINE void moments(const int count, const lane *x, lane *y) {
     UNROLLED for (int p = 0; p < PAIRS; p++) {
@@ -127,31 +132,33 @@ INLINE const real *weight_at(weights_t w, index_t filter, index_t channel, int i
     return w.origin + filter * w.filter_stride + channel * w.channel_stride + i * w.tap_strides[0] + j * w.tap_strides[1];
 }
 
-/* Arguments: packed, channels, filters, weights_t. A task fills one panel of
- * packed[panel][point][channel][filter], for FILTER_TASK_CHANNELS channels. */
+/* The filters' points lie as [panel][block of channels][point][channel][filter]. */
+INLINE index_t points_apart(index_t channels) { return (index_minimum(channels, BLOCK_CHANNELS) + 1) * TILE_COLUMNS; }
+
+/* One block of channels of the panel that starts at filter `first`. */
+static void spread_panel(weights_t weights, index_t channels, index_t filters, index_t first, index_t c0, real *points) {
+    const index_t by_filter[] = {filters, weights.filter_stride}, apart = points_apart(channels);
+    const index_t by_tap[] = {channels, weights.channel_stride, 3, weights.tap_strides[0], 3, weights.tap_strides[1]};
+    const index_t count = index_minimum(BLOCK_CHANNELS, channels - c0);
+    index_t tap_at[9 * BLOCK_CHANNELS];
+    lane taps[BLOCK_CHANNELS][3][3][TILE_VECTORS];
+    const int is_dense = list_offsets((axes_t){3, 9 * channels, by_tap}, 9 * c0, 9 * count, tap_at);
+    pack_block(weights.origin, (axes_t){1, filters, by_filter}, first, index_minimum(TILE_COLUMNS, filters - first),
+               tap_at, 9 * count, is_dense, (real *)taps, 0);
+    for (index_t c = 0; c < count; c++)
+        for (int v = 0; v < TILE_VECTORS; v++, points += WIDTH)
+            BOTH_AXES(3, SIDE, taps[c][i][j][v], evaluate_scaled(x, y), *(lane *)(points + (i * SIDE + j) * apart) = y[j]);
+}
+
+/* Arguments: the result, channels, filters, weights_t. A task is one `spread_panel`. */
 INLINE void spread_filters(const index_t *args, index_t begin, index_t end, void *scratch) {
-    real *packed = (real *)*args++;
-    const index_t channels = *args++, filters = *args++, down = ceil_div(channels, FILTER_TASK_CHANNELS);
+    real *spread = (real *)*args++;
+    const index_t channels = *args++, filters = *args++, down = ceil_div(channels, BLOCK_CHANNELS);
+    const index_t size = POINTS * points_apart(channels);
     const weights_t weights = TAKE(weights_t, args);
-    real (*taps)[3][3][TILE_COLUMNS] = scratch;
-    lane (*points)[FILTER_TASK_CHANNELS * TILE_VECTORS + 2] = (void *)(taps + FILTER_TASK_CHANNELS);
     for (index_t task = begin; task < end; task++) {
-        const index_t panel = task / down, c0 = task % down * FILTER_TASK_CHANNELS;
-        const index_t count = index_minimum(FILTER_TASK_CHANNELS, channels - c0);
-        for (index_t n = 0; n < TILE_COLUMNS; n++) {
-            const real *from = weight_at(weights, index_minimum(panel * TILE_COLUMNS + n, filters - 1), c0, 0, 0);
-            for (index_t c = 0; c < count; c++, from += weights.channel_stride)
-                UNROLLED for (int i = 0; i < 3; i++)
-                    UNROLLED for (int j = 0; j < 3; j++)
-                        taps[c][i][j][n] = from[i * weights.tap_strides[0] + j * weights.tap_strides[1]];
-        }
-        for (index_t c = 0; c < count; c++)
-            for (int v = 0; v < TILE_VECTORS; v++)
-                BOTH_AXES(3, SIDE, ((lane *)taps[c][i][j])[v], evaluate(3, x, y),
-                          points[i * SIDE + j][c * TILE_VECTORS + v] = y[j] * (SCALE[i] * SCALE[j]));
-        for (int point = 0; point < POINTS; point++)
-            __builtin_memcpy(packed + ((panel * POINTS + point) * channels + c0) * TILE_COLUMNS,
-                             points[point], count * TILE_COLUMNS * sizeof(real));
+        spread_panel(weights, channels, filters, task / down * TILE_COLUMNS, task % down * BLOCK_CHANNELS, scratch);
+        __builtin_memcpy(spread + task * size, scratch, size * sizeof(real));
     }
 }
 
@@ -173,10 +180,10 @@ static __attribute__((noinline, cold)) void convolve_plainly(const image_t *imag
         }
 }
 
-/* Arguments: packed filters, result, epilogue, patches in a block, shape_t, image_t, weights_t,
+/* Arguments: the spread filters or 0, result, epilogue, patches in a block, shape_t, image_t, weights_t,
  * and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
 INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scratch) {
-    const real *packed = (const real *)args[0];
+    const real *spread = (const real *)args[0];
     sink_t sink = {(real *)args[1], (epilogue_t *)args[2]};
     const index_t block = args[3];
     args += 4;
@@ -186,33 +193,38 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
     sink.args = args, sink.columns = shape.filters;
 
     const index_t patches = count_patches(shape), across = ceil_div(shape.filters, BLOCK_FILTERS);
-    const index_t pitch = ceil_div(shape.channels, LINE) * LINE + LINE * (shape.channels >= 256);
+    const index_t down = ceil_div(shape.channels, BLOCK_CHANNELS), panel_size = points_apart(shape.channels);
+    const index_t pitch = ceil_div(index_minimum(shape.channels, BLOCK_CHANNELS), LINE) * LINE;
     const index_t apart = block * pitch | LINE, sums_apart = block * TILE_COLUMNS | LINE;
-    const index_t panel_size = shape.channels * TILE_COLUMNS;
-    real *points = scratch, *sums = points + POINTS * apart;
-    real (*results)[PATCH][PATCH][BLOCK_FILTERS] = (void *)(sums + POINTS * sums_apart);
-    index_t row_at[TILE_ROWS], depth_at[MOST_CHANNELS];
+    real *points = scratch, *sums = points + down * POINTS * apart, *own_panels = sums + POINTS * sums_apart;
+    real (*results)[PATCH][PATCH][BLOCK_FILTERS] = (void *)(own_panels + POINTS * panel_size);
+    index_t row_at[TILE_ROWS], depth_at[BLOCK_CHANNELS];
     for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = r * pitch;
-    for (index_t c = 0; c < shape.channels; c++) depth_at[c] = c;
+    for (index_t c = 0; c < BLOCK_CHANNELS; c++) depth_at[c] = c;
 
     for (index_t task = begin; task < end; task++) {
         const index_t first = task / across * block, count = index_minimum(block, patches - first);
         const index_t n0 = task % across * BLOCK_FILTERS, width = index_minimum(BLOCK_FILTERS, shape.filters - n0);
-        if (n0 == 0 || task == begin) { /* else the task before left them there */
-            for (index_t t = 0; t < count + count % 2; t++)
-                spread_patch(&image, patch_at(shape, first + t - (t == count)), 0, shape.channels, points + t * pitch, apart);
-        }
+        const int has_points = n0 && task > begin; /* from the task before */
+        for (index_t t = 0; !has_points && t < count + count % 2; t++)
+            for (index_t c0 = 0; c0 < shape.channels; c0 += BLOCK_CHANNELS)
+                spread_patch(&image, patch_at(shape, first + t - (t == count)), c0, index_minimum(c0 + BLOCK_CHANNELS, shape.channels),
+                             points + c0 / BLOCK_CHANNELS * POINTS * apart + t * pitch, apart);
         lane spoilt[MOST_PATCHES];
         for (index_t t = 0; t < count; t++) spoilt[t] = (lane){0};
-        strip_t strip = {0, row_at, depth_at, shape.channels, TILE_COLUMNS, pace_for(count), 1};
         for (index_t n = 0; n < width; n += TILE_COLUMNS) {
-            const real *panel = packed + (n0 + n) * POINTS * shape.channels;
-            for (int point = 0; point < POINTS; point++, panel += panel_size)
-                for (index_t t = 0; t < count; t += TILE_ROWS) {
-                    strip.left = points + point * apart + t * pitch;
-                    multiply_tile(count - t, &strip, panel, sums + point * sums_apart + t * TILE_COLUMNS,
-                                  (const char *)(panel + panel_size) + t / TILE_ROWS * strip.steps * strip.pace);
-                }
+            for (index_t d = 0; d < down; d++) {
+                const real *panel = spread ? spread + ((n0 + n) / TILE_COLUMNS * down + d) * POINTS * panel_size : own_panels;
+                const index_t steps = index_minimum(BLOCK_CHANNELS, shape.channels - d * BLOCK_CHANNELS);
+                strip_t strip = {0, row_at, depth_at, steps, TILE_COLUMNS, pace_for(count), d == 0};
+                if (!spread) spread_panel(weights, shape.channels, shape.filters, n0 + n, d * BLOCK_CHANNELS, own_panels);
+                for (int point = 0; point < POINTS; point++, panel += panel_size)
+                    for (index_t t = 0; t < count; t += TILE_ROWS) {
+                        strip.left = points + (d * POINTS + point) * apart + t * pitch;
+                        multiply_tile(count - t, &strip, panel, sums + point * sums_apart + t * TILE_COLUMNS,
+                                      (const char *)(panel + panel_size) + t / TILE_ROWS * steps * strip.pace);
+                    }
+            }
             for (index_t at = 0; at < count * TILE_COLUMNS; at += WIDTH) {
                 real *to = results[at / TILE_COLUMNS][0][0] + n + at % TILE_COLUMNS;
                 lane total = {0};
@@ -233,7 +245,7 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
     }
 }
 
-/* The weights' gradient: result[part][tap][channel][filter], each part a share of the patches.
+/* The weights' gradient: result[part][filter][channel][tap], each part a share of the patches.
  * Arguments: result, parts, shape_t, the image_t of the input and that of the results' gradient.
  * A task is one part, for BLOCK_CHANNELS channels and BLOCK_FILTERS filters. */
 INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scratch) {
@@ -251,6 +263,7 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
     index_t row_at[TILE_ROWS], depth_at[DEPTH_PATCHES];
     for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = r;
     for (index_t t = 0; t < DEPTH_PATCHES; t++) depth_at[t] = t * pitch;
+    int has_points = 0; /* from the task before, if it had the same channels */
 
     for (index_t task = begin; task < end; task++) {
         const index_t part = task / across / down, c0 = task / across % down * BLOCK_CHANNELS, n0 = task % across * BLOCK_FILTERS;
@@ -260,11 +273,10 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
         const index_t step = ceil_div(stop - start, ceil_div(stop - start, DEPTH_PATCHES));
         for (index_t first = start; first < stop; first += step) {
             const index_t count = index_minimum(step, stop - first);
-            const int has_points = stop - start == step && n0 && task > begin;
             for (index_t t = 0; t < count; t++) {
                 const patch_t patch = patch_at(shape, first + t);
                 const real *pixels[SIDE][SIDE];
-                if (!has_points) spread_patch(&image, patch, c0, c0 + height, points + t * pitch, apart);
+                if (!has_points || !n0) spread_patch(&image, patch, c0, c0 + height, points + t * pitch, apart);
                 list_pixels(&grad, patch, PATCH, pixels);
                 for (index_t n = 0; n < ceil_div(width, TILE_COLUMNS) * TILE_COLUMNS; n += WIDTH) {
                     real *to = grads + n / TILE_COLUMNS * panel_size + t * TILE_COLUMNS + n % TILE_COLUMNS;
@@ -282,13 +294,13 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
                                       sums + point * sums_apart + c * BLOCK_FILTERS + n, strip.left);
                 }
         }
-        const sink_t sink = {result, 0, 0, shape.channels, shape.filters};
-        for (index_t c = 0; c < height; c++) {
-            lane taps[9][BLOCK_FILTERS / WIDTH];
+        lane (*taps)[BLOCK_FILTERS / WIDTH + 1] = (void *)grads;
+        for (index_t c = 0; c < height; c++)
             for (index_t n = 0; n < width; n += WIDTH)
                 BOTH_AXES(SIDE, 3, *(const lane *)(sums + (i * SIDE + j) * sums_apart + c * BLOCK_FILTERS + n) * (SCALE[i] * SCALE[j]),
-                          moments(3, x, y), taps[i * 3 + j][n / WIDTH] = y[j]);
-            for (int tap = 0; tap < 9; tap++) deliver(&sink, (real *)taps[tap], 0, part * 9 + tap, c0 + c, 1, n0, width);
-        }
+                          moments(3, x, y), taps[c * 9 + i * 3 + j][n / WIDTH] = y[j]);
+        transpose_block((const real *)taps, BLOCK_FILTERS + WIDTH, 9 * height, width,
+                        result + ((part * shape.filters + n0) * shape.channels + c0) * 9, 9 * shape.channels);
+        has_points = stop - start == step;
     }
 }

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.invert import Reduce
 from jitloom._engine.compiler.layout import Layouts
+from jitloom._engine.compiler.parts import summed
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.devices.building import Source
 from jitloom._engine.devices.compiled import Shifted
@@ -17,6 +17,7 @@ from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.devices.cpu.routines import (
     TILE_ROWS,
     CpuRoutine,
+    Packing,
     by_stride,
     routine_source,
     sink,
@@ -25,18 +26,17 @@ from jitloom._engine.devices.cpu.routines import (
 )
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
-from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reindex
 from jitloom._engine.ir.sizes import as_size
 
 MOST_CHANNELS = 1024
-MOST_PATCHES = 48
+MOST_PATCHES = 72
 BLOCK_FILTERS = 64
 BLOCK_CHANNELS = 64
 DEPTH_PATCHES = 64
-FILTER_TASK_CHANNELS = 16
 CACHED_BYTES = 1 << 18
 """What a block's points may take of a core's own cache."""
 LEAST_SAVING = 1 << 21
@@ -47,7 +47,7 @@ def _source(function: str, patch: int) -> Source:
     return routine_source(
         "winograd.h", function, FLOAT32, PATCH=patch, MOST_CHANNELS=MOST_CHANNELS,
         MOST_PATCHES=MOST_PATCHES, BLOCK_FILTERS=BLOCK_FILTERS, BLOCK_CHANNELS=BLOCK_CHANNELS,
-        DEPTH_PATCHES=DEPTH_PATCHES, FILTER_TASK_CHANNELS=FILTER_TASK_CHANNELS,
+        DEPTH_PATCHES=DEPTH_PATCHES,
     )  # fmt: skip
 
 
@@ -95,31 +95,40 @@ class SpreadFilters(CpuRoutine):
     weights: Place
 
     @property
-    def panels(self) -> Index:
-        return ceildiv(self.filters, tile_columns(FLOAT32))
+    def tasks(self) -> Index:
+        return ceildiv(self.filters, tile_columns(FLOAT32)) * ceildiv(self.channels, BLOCK_CHANNELS)
 
     @property
     def size(self) -> Index:
-        return self.panels * tile_columns(FLOAT32) * (self.patch + 2) ** 2 * self.channels
+        steps = minimum(self.channels, BLOCK_CHANNELS) + 1
+        return self.tasks * (self.patch + 2) ** 2 * steps * tile_columns(FLOAT32)
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         return Launch(
             _source("spread_filters", self.patch),
             [result, self.channels, self.filters, *self.weights.arguments(reads[0])],
-            tasks=self.panels * ceildiv(self.channels, FILTER_TASK_CHANNELS),
+            tasks=self.tasks,
             work=self.size * 8,
             rearranges=True,
         )
 
 
 @dataclass(frozen=True)
-class Winograd(CpuRoutine):
-    """[samples, height, width, filters], from the image, the spread filters and the weights."""
+class Winograd(Packing):
+    """[samples, height, width, filters], from the image and the weights."""
 
     patch: int
     shape: Shape
     image: Place
     weights: Place
+
+    @property
+    def repeats(self) -> int:
+        return -(-hint(self.shape.patches(self.patch)) // self._block())
+
+    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
+        spread = SpreadFilters(self.patch, self.shape.channels, self.shape.filters, self.weights)
+        return spread, spread.size
 
     @property
     def tile_space(self) -> tuple[Index, ...]:
@@ -130,7 +139,7 @@ class Winograd(CpuRoutine):
         return product(self.shape) * 18
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
-        image, spread, weights = reads
+        (image, weights), spread = reads[:2], reads[2] if reads[2:] else 0
         block, across = self._block(), ceildiv(self.shape.filters, BLOCK_FILTERS)
         return Launch(
             _source("convolve", self.patch),
@@ -161,7 +170,7 @@ class Winograd(CpuRoutine):
 
 @dataclass(frozen=True)
 class WinogradGradient(CpuRoutine):
-    """[parts, 3, 3, channels, filters], from the image and the gradient of the result."""
+    """[parts, filters, channels, 3, 3], from the image and the gradient of the result."""
 
     patch: int
     shape: Shape
@@ -241,10 +250,8 @@ def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
         if image is None or len(by_filter) != 1 or len(by_channel) != 1:
             return None
         weights = Place(start, (by_filter[0][1], by_channel[0][1], *(strides[t] for t in taps)))
-        spreading = SpreadFilters(patch, shape.channels, shape.filters, weights)
-        spread = Node(spreading, (other,), ArrayType([spreading.size], FLOAT32))
         routine, axes = Winograd(patch, shape, image, weights), samples + positions + filters
-        result = Node(routine, (node, spread, other), ArrayType([a.extent for a in axes], FLOAT32))
+        result = Node(routine, (node, other), ArrayType([a.extent for a in axes], FLOAT32))
         return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
     grad = _image(start, strides, samples, positions, filters, [(0, a.extent) for a in positions])
@@ -252,12 +259,10 @@ def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
         return None
     gradient = WinogradGradient(patch, shape, image, grad)
     part = [Axis("part", gradient.parts)] if gradient.parts != 1 else []
-    axes = part + taps + channels + filters
+    axes = part + filters + channels + taps
     result = Node(gradient, (node, other), ArrayType([a.extent for a in axes], FLOAT32))
     result = reindex(result, (*contraction.result_axes, *part), axes, in_bounds=True)
-    if not part:
-        return result
-    return Node(Reduce("add", 1), (result,), ArrayType(result.extents[:-1], FLOAT32))
+    return summed(result) if part else result
 
 
 def _slides(contraction: Contraction) -> list[_Slide] | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.layout import Layouts
+from jitloom._engine.compiler.parts import in_parts
 from jitloom._engine.compiler.phases import by_phase
 from jitloom._engine.devices.cuda.convolutions import as_convolution
 from jitloom._engine.devices.cuda.cublas import Matrix, MatrixProduct
@@ -19,6 +20,11 @@ from jitloom._engine.ir.ranges import is_nonnegative
 from jitloom._engine.ir.reindex import reindex
 
 Axes = Sequence[Axis]
+
+TILE = 128
+LEAST_TILES = 256
+"""cuBLAS does not always divide a long sum when a result has too few tiles to fill the GPU."""
+LEAST_PART_DEPTH = 1024
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -39,7 +45,10 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     if contraction.windows:
         whole = replace(contraction, rounded_to=None)
         return by_phase(whole, lambda phase: _as_product(phase, layouts))
-    return _as_product(contraction, layouts)
+    batch, rows, columns, depth = contraction.hints
+    tiles = batch * -(-rows // TILE) * -(-columns // TILE)
+    most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH) if not left.slides else 1
+    return in_parts(contraction, most, layouts, lambda part: _as_product(part, layouts))
 
 
 def _size(axes: Axes) -> Index:

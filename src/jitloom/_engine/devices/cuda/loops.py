@@ -128,8 +128,7 @@ class _KernelWriter(LaneWriter):
                 self.write_stores(stores)
 
     def write_sweep(self, sweep: Sweep) -> None:
-        roots = [t.args[0] for t in sweep.totals] + [x for s in sweep.stores for x in s.inputs]
-        self.hoist(roots, self.nest.inner)
+        self.hoist(sweep.roots, self.nest.inner)
         sums = {total: self.start_sum(total) for total in sweep.totals}
         across = frozenset(axis for axis in self.nest.inner if axis == self.nest.vector)
 

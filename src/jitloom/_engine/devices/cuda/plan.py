@@ -190,7 +190,7 @@ class _Bound:
                 end.nanoseconds_since(start)
                 for start, end in zip(marks[::2], marks[1::2], strict=True)
             ]
-            report_timings(plan.program.kernels, plan.kernels, self.sizes, times)
+            report_timings(plan, self.sizes, times)
 
     def _stretches(
         self, gpu: Driver, frame: tuple[int, ...], marks: list[Event]
