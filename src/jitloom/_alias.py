@@ -39,6 +39,8 @@ class _Alias:
             return None
         real = importlib.util.find_spec(self._real_name(name))
         if real is None:
+            if self.name == "torch":  # its users cannot be expected to know what is here
+                raise ModuleNotFoundError(f"jitloom does not have {name} yet.", name=name)
             return None
         spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
         spec.submodule_search_locations = real.submodule_search_locations

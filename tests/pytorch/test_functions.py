@@ -165,6 +165,27 @@ CREATION = rows("""
     torch.finfo(torch.half).eps, torch.finfo().min, torch.iinfo(torch.int8).max, torch.long
     torch.device('cuda', 1), torch.device('cpu') == x.device, str(torch.device('cuda:0'))
 """)
+COMPLEX = rows("""
+    z + q, z - 1, 2j - z, z * q, z * x, z * (1 + 2j), z / q, x / z, -z, x + 1j, z.add(q, alpha=2)
+    z.real, z.imag, z.conj(), z.abs(), z.angle(), x.angle(), x.real, z.sgn(), z.norm(), (z * 0).abs()
+    z.exp(), z.log(), z.sqrt(), z.sin(), z.cos(), z ** 2, z ** 0.5, z.reciprocal(), z.square()
+    z.sum(), z.mean(0), z.cumsum(1), z @ q, z.mH, torch.vdot(q, q), torch.einsum('ij,j->i', z, q)
+    z[1], z[:, None, 1:], z[k], z[m], z.T.reshape(-1), z.flip(0), q.repeat(2), q.expand(2, 4)
+    torch.cat([z, x]), torch.stack([q, q], 1), torch.where(m, z, 1), z.masked_fill(m, 1j)
+    torch.polar(u, x), torch.complex(x, v), torch.view_as_real(z), torch.view_as_complex(x.view(3, 2, 2))
+    torch.view_as_real(torch.view_as_complex(x.view(3, 2, 2)) * q[:2]).flatten(1)
+    z.to(torch.complex128), x.to(torch.cfloat), z.detach().clone().mul_(2j), (z * 1).zero_(), z.bool()
+    z == z, z != 1, torch.allclose(z, z + 1e-9), z.isfinite(), q[0].item(), z.detach().numpy(), z.dtype
+    torch.zeros(2, dtype=torch.cfloat), torch.full((1,), 1j), torch.ones_like(z), torch.eye(2, dtype=torch.cdouble)
+""")
+PRINTING = rows("""
+    repr(x.detach()), repr(c.detach()), repr(v), repr(s.detach()), repr(n), repr(m), repr(b), repr(odd.detach())
+    repr(d.detach()), repr(h.detach()), repr(e.detach()), repr(n[:0]), repr(ties.detach()), repr(z.detach())
+    repr(x.detach() * 1e-5), repr(ties.detach() * 1e9), repr(torch.tensor([0.5, 1e4])), repr(torch.zeros(2))
+    repr(torch.arange(2000)), repr(torch.arange(40.0)), repr(torch.arange(3000.0).view(10, 10, 30) / 7 + 1)
+    repr(torch.ones(18, dtype=torch.double, requires_grad=True)), repr(x * 2), repr(x.detach().max(0))
+    f'{s:.3f}', f'{s}', f'{n}', repr(x.shape), repr(x.device), repr(x.layout)
+""")
 ERRORS = rows("""
     x + c[0].T; x.view(5); x.T.view(-1); x.view(-1, -1); x.sum(2); x.permute(0, 0); x.transpose(0, 2)
     x.expand(2, 4); x.unsqueeze(3); x.narrow(0, 2, 2); x.select(0, 3); x.split([1, 1]); c.t()
@@ -180,12 +201,14 @@ ERRORS = rows("""
     torch.arange(0, 1, 0); torch.arange(3, 1); torch.randint(3, 3, (1,)); torch.rand(2, dtype=torch.long)
     torch.tensor([1], requires_grad=True); torch.device('gpu'); torch.from_numpy([1]); x.frobnicate
     torch.from_numpy(np.arange(3)[::-1]); torch.multinomial(-u, 1); torch.add(x, 1, out=y)
-    torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20)
+    torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20); z.max(); z < z; x.imag; z.sum().backward()
 """)
 
 
 @pytest.mark.usefixtures("on_reference")
-@pytest.mark.parametrize("row", [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *PRODUCTS, *CREATION])
+@pytest.mark.parametrize(
+    "row", [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *PRODUCTS, *CREATION, *COMPLEX, *PRINTING]
+)
 def test_result_and_gradients(row):
     agree(snippet(row))
 

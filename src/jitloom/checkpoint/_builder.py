@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitloom.checkpoint._context import Context
-from jitloom.checkpoint._errors import TRUST, CheckpointError, brief, damaged
+from jitloom.checkpoint._errors import TRUST, CheckpointError, UntrustedError, brief, damaged
 from jitloom.checkpoint._limits import ITEM_BYTES, NAMESPACES, children
 from jitloom.checkpoint._placeholder import Global, ModulePlaceholder, Placeholder
 
@@ -73,7 +73,7 @@ class Builder:
         package, last = function.name.partition(".")[0], function.name.rpartition(".")[2]
         if last.lstrip("_")[:1].isupper() and package not in _SYSTEM_MODULES:
             return Placeholder(function.name, args)
-        raise CheckpointError(
+        raise UntrustedError(
             f"It calls {brief(function.name)}, which is refused: a call can run any code.",
             hint=TRUST,
         )

@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from jitloom.checkpoint._limits import Budget
 from jitloom.checkpoint._tensor import Tensor
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """A front end's own objects for the globals that a pickle names, by their full names."""
+
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """They must be safe to call with whatever an untrusted file passes."""
+    package: str = "torch"
+    """Where a trusted file's other names in `torch` are found."""
+    allowed: Mapping[str, Any] = field(default_factory=dict)
+    """What the user trusts, in a file that is otherwise not trusted."""
+    refuses_unknown: bool = False
+    """Whether another name is an error, rather than a placeholder."""
+
+
+PLAIN = Dialect()
+
+
 class Context:
-    def __init__(self, construct: Callable[[Tensor], Any], size: int, *, trusted: bool) -> None:
+    def __init__(
+        self,
+        construct: Callable[[Tensor], Any],
+        size: int,
+        *,
+        trusted: bool,
+        dialect: Dialect = PLAIN,
+    ) -> None:
         self.trusted = trusted
+        self.dialect = dialect
         self.budget = Budget(size, trusted=trusted)
         self.notes: list[str] = []
         """For the one warning that a load may give."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+
 from jitloom._engine.errors import JitloomError
 
 TRUST = "If you trust the file, pass weights_only=False."
@@ -9,6 +11,10 @@ TRUST = "If you trust the file, pass weights_only=False."
 
 class CheckpointError(JitloomError, ValueError):
     """A file that cannot be read safely and exactly, or content that a format cannot hold."""
+
+
+class UntrustedError(CheckpointError, pickle.UnpicklingError):
+    """A file that could be read, if its code were allowed to run."""
 
 
 def damaged(detail: str) -> CheckpointError:

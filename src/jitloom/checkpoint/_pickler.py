@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitloom.checkpoint._errors import CheckpointError
 from jitloom.checkpoint._placeholder import Placeholder
@@ -17,6 +17,13 @@ class Foreign:
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError("Only the reader of the pickle can call this.")
+
+
+class Recipe(NamedTuple):
+    """An object that the reader of the pickle is to make."""
+
+    function: Foreign
+    arguments: tuple[Any, ...]
 
 
 class Pickler(pickle._Pickler):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitloom.checkpoint._builder import Builder, Unfinished, full_name
 from jitloom.checkpoint._context import Context
-from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
+from jitloom.checkpoint._errors import CheckpointError, UntrustedError, brief, damaged, truncated
 from jitloom.checkpoint._limits import ITEM_BYTES, Survey
 from jitloom.checkpoint._numpy_objects import numpy_functions
 from jitloom.checkpoint._placeholder import Placeholder
@@ -23,6 +23,10 @@ _VARS = ("jittor.Var", "jittor_core.Var", "jittor.jittor_core.Var")
 _OWN_VAR = "jitloom._var.tensor.Var"
 _SUBCLASSED = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Buffer")
+_HARMLESS = (
+    *("collections.OrderedDict", "collections.Counter", "_codecs.encode"),
+    *("builtins.set", "builtins.complex"),
+)
 MAX_NAMES_SHOWN = 8
 
 
@@ -34,12 +38,20 @@ def _no_storages(_: Any) -> Any:
     )
 
 
+def _untrusted(names: str) -> UntrustedError:
+    return UntrustedError(
+        f"It needs {names}, and no code is imported for a file that is not trusted.",
+        hint="If you trust it, use serialization.safe_globals, or pass weights_only=False.",
+    )
+
+
 class Pickles:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._torch = TorchObjects(context)
-        self._builder = builder = Builder(context, CONSTANTS)
+        self._builder = builder = Builder(context, {**CONSTANTS, **context.dialect.constants})
         self._foreign = self._torch.functions() | dict.fromkeys(_VARS, self._var)
+        self._foreign |= context.dialect.functions
         """What stands in for PyTorch and Jittor, which are not imported even for trusted files."""
         builder.functions = python_functions(builder) | numpy_functions(builder) | self._foreign
         builder.functions[_OWN_VAR] = self._var
@@ -51,10 +63,12 @@ class Pickles:
         self._builder.functions[name] = self._foreign[name] = function
 
     def read(self, stream: BinaryIO, persistent: Callable[[Any], Any] = _no_storages) -> Any:
-        if not self.context.trusted:
+        if not self.context.trusted and not self.context.dialect.allowed:
             return unpickle(stream, self._builder, persistent)
         try:
-            return _TrustingUnpickler(stream, self._foreign, persistent).load()
+            return _TrustingUnpickler(stream, self._foreign, persistent, self.context).load()
+        except UntrustedError:
+            raise
         except (EOFError, pickle.UnpicklingError) as error:
             raise truncated(f"its pickle cannot be read ({error})") from error
 
@@ -73,6 +87,8 @@ class Pickles:
             raise CheckpointError("It holds a bare storage, which is part of no tensor.")
         if names := sorted({x.name for x in survey.leaves if isinstance(x, Placeholder)}):
             shown = ", ".join(map(brief, names[:MAX_NAMES_SHOWN]))
+            if self.context.dialect.refuses_unknown:
+                raise _untrusted(shown)
             self.context.notes.append(
                 f"Inert placeholders stand for {shown}"
                 f"{' and more' * (len(names) > MAX_NAMES_SHOWN)}, since no code is imported "
@@ -92,12 +108,20 @@ class Pickles:
 
 
 class _TrustingUnpickler(pickle.Unpickler):
+    """Imports whatever a trusted file names; for another file, only what the user allows."""
+
     def __init__(
-        self, stream: BinaryIO, foreign: dict[str, Any], persistent: Callable[[Any], Any]
+        self,
+        stream: BinaryIO,
+        foreign: dict[str, Any],
+        persistent: Callable[[Any], Any],
+        context: Context,
     ) -> None:
         super().__init__(stream, encoding="latin1")
         self._known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, Tensor)
+        self._known |= {**context.dialect.constants, **context.dialect.allowed}
         self._persistent = persistent
+        self._context = context
 
     def persistent_load(self, pid: Any) -> Any:
         return self._persistent(pid)
@@ -106,6 +130,10 @@ class _TrustingUnpickler(pickle.Unpickler):
         whole = full_name(module, name)
         if whole in self._known:
             return self._known[whole]
+        if not self._context.trusted and whole not in _HARMLESS:
+            raise _untrusted(brief(whole))
+        if module.partition(".")[0] == "torch":
+            module = self._context.dialect.package + module.removeprefix("torch")
         if whole.startswith("pathlib."):  # a path of another system or of a later Python
             return super().find_class("pathlib", f"Pure{name}" if name == "WindowsPath" else name)
         return super().find_class(module, name)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jitloom.checkpoint import _jittor, _numpy_reader, _safetensors, _shards, _torch_reader, _zip
-from jitloom.checkpoint._context import Context
+from jitloom.checkpoint._context import PLAIN, Context, Dialect
 from jitloom.checkpoint._diagnosis import (
     HEAD_BYTES,
     refuse_known_strangers,
@@ -34,9 +34,10 @@ def read(
     *,
     trusted: bool = False,
     mmap: bool = True,
+    dialect: Dialect = PLAIN,
 ) -> tuple[Any, str]:
     """The content, with `construct(tensor)` for each tensor, and a warning or ""."""
-    reader = _Reader(construct, trusted, LARGEST_UNMAPPED if mmap else math.inf)
+    reader = _Reader(construct, trusted, LARGEST_UNMAPPED if mmap else math.inf, dialect)
     is_path = isinstance(file, str | bytes | os.PathLike)
     own_name = file if is_path else getattr(file, "name", None)
     has_name = isinstance(own_name, str | bytes | os.PathLike)
@@ -48,7 +49,7 @@ def read(
         else:
             content = reader.read(_drain(file), Local(Path(name)) if has_name else None)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {name}. {error}") from error.__cause__
+        raise type(error)(f"Cannot load {name}. {error}") from error.__cause__
     return content, " ".join([f"Loaded {name}.", *reader.notes]) if reader.notes else ""
 
 
@@ -65,6 +66,7 @@ class _Reader:
     construct: Callable[[Tensor], Any]
     trusted: bool
     map_above: float
+    dialect: Dialect
     notes: dict[str, None] = field(default_factory=dict)
 
     def open(self, location: Local | OnHub) -> Source:
@@ -91,7 +93,7 @@ class _Reader:
             raise CheckpointError(f"Its shard {name} cannot be read. {error}") from error.__cause__
 
     def _single(self, source: Source) -> Any:
-        context = Context(self.construct, source.size, trusted=self.trusted)
+        context = Context(self.construct, source.size, trusted=self.trusted, dialect=self.dialect)
         if _safetensors.is_safetensors(source.data[:HEAD_BYTES]):
             content = _safetensors.read(source, context)
         else:

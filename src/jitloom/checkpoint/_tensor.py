@@ -92,6 +92,7 @@ class Tensor:
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
     """The elements, which may be a read-only and unaligned view of a file."""
+    requires_grad: bool = False
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -156,19 +156,27 @@ class TorchObjects:
 
     def _typed(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
         flags = rest[2] if len(rest) > 2 else None
-        return self._tensor(storage, _storage(storage).dtype, (offset, shape, strides), flags)
+        return self._tensor(storage, _storage(storage).dtype, (offset, shape, strides), flags, rest)
 
     def _untyped(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
         flags = rest[3] if len(rest) > 3 else None
-        return self._tensor(storage, _dtype(rest[2]), (offset, shape, strides), flags)
+        return self._tensor(storage, self._dtype(rest[2]), (offset, shape, strides), flags, rest)
 
-    def _tensor(self, storage: Any, dtype: Any, place: tuple[Any, Any, Any], flags: Any) -> Any:
+    def _tensor(
+        self,
+        storage: Any,
+        dtype: Any,
+        place: tuple[Any, Any, Any],
+        flags: Any,
+        rest: tuple[Any, ...],
+    ) -> Any:
         """Tied weights become one object, which is read once."""
         tensor = _view(_storage(storage), dtype, *place)
+        requires_grad = bool(rest) and rest[0] is True
         is_own = flags or not tensor.nbytes
         key = object() if is_own else (storage, dtype, place[0], tensor.shape, tuple(place[2]))
         if key not in self._views:
-            tensor = _with_flags(tensor, flags)
+            tensor = replace(_with_flags(tensor, flags), requires_grad=requires_grad)
             self._views[key] = made = self.context.make(tensor)
             self._stored[id(made)] = tensor
         return self._views[key]
@@ -180,6 +188,13 @@ class TorchObjects:
         self.context.budget.spend(self._stored[id(made)].nbytes, "the parts of a tensor")
         return self._stored[id(made)]
 
+    def _dtype(self, name: Any) -> np.dtype[Any]:
+        own = self.context.dialect.constants.items()
+        name = next((whole.removeprefix("torch.") for whole, x in own if x is name), name)
+        if type(name) is not str:
+            raise CheckpointError("It has a tensor of an unknown dtype.")
+        return numpy_dtype(name)
+
     def _parameter(self, data: Any, *_: Any) -> Any:
         return data
 
@@ -187,7 +202,7 @@ class TorchObjects:
         return self._cast(self._part(data), dtype)
 
     def _cast(self, tensor: Tensor, name: Any) -> Any:
-        dtype = _dtype(name)
+        dtype = self._dtype(name)
         if tensor.dtype.kind == "c" and dtype.kind != "c":
             raise damaged("a real tensor is stored as complex numbers")
 
@@ -213,12 +228,6 @@ def _storage(storage: Any) -> Storage:
     if type(storage) is not Storage:
         raise damaged("a tensor has no storage")
     return storage
-
-
-def _dtype(name: Any) -> np.dtype[Any]:
-    if type(name) is not str:
-        raise CheckpointError("It has a tensor of an unknown dtype.")
-    return numpy_dtype(name)
 
 
 def _size(extents: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from jitloom.checkpoint._errors import CheckpointError
-from jitloom.checkpoint._pickler import Foreign, Pickler
+from jitloom.checkpoint._pickler import Foreign, Pickler, Recipe
 from jitloom.checkpoint._plain import plain
 from jitloom.checkpoint._tensor import DTYPES, Tensor
 from jitloom.checkpoint._zip import LOCAL_HEADER
@@ -53,12 +53,28 @@ class _TorchPickler(Pickler):
         key, shape, name = str(len(self.tensors)), tuple(tensor.shape), tensor.dtype.name
         self.tensors.append(tensor)
         strides = [math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))]
-        view: tuple[Any, ...] = 0, shape, tuple(strides), False, OrderedDict()
+        view: tuple[Any, ...] = 0, shape, tuple(strides), tensor.requires_grad, OrderedDict()
         if storage := DTYPES[name].storage:
             fields = "storage", Foreign("torch", storage), key, "cpu", math.prod(shape)
             return _TYPED, (_StorageId(fields), *view)
         fields = "storage", Foreign("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes
         return _UNTYPED, (_StorageId(fields), *view, Foreign("torch", name))
+
+
+class _ObjectPickler(_TorchPickler):
+    """Pickles any object, as PyTorch does. `export` speaks for those of the front end."""
+
+    def __init__(self, file: BinaryIO, export: Callable[[Any], Any]) -> None:
+        super().__init__(file)
+        self._export = export
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        exported = self._export(obj)
+        super().save(exported if isinstance(exported, Foreign) else obj, save_persistent_id)
+
+    def reducer_override(self, obj: Any) -> Any:
+        exported = self._export(obj)
+        return tuple(exported) if type(exported) is Recipe else super().reducer_override(exported)
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> None:
@@ -73,8 +89,17 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> None:
 
 def write(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
     buffer = io.BytesIO()
-    pickler = _TorchPickler(buffer)
-    pickler.dump(plain(content, export))
+    _archive(_TorchPickler(buffer), plain(content, export), buffer, file)
+
+
+def write_objects(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
+    """`export` may also give a `Foreign` or a `Recipe`."""
+    buffer = io.BytesIO()
+    _archive(_ObjectPickler(buffer, export), content, buffer, file)
+
+
+def _archive(pickler: _TorchPickler, content: Any, buffer: io.BytesIO, file: BinaryIO) -> None:
+    pickler.dump(content)
     with zipfile.ZipFile(file, "w") as archive:
         _add(archive, "data.pkl", buffer.getvalue())
         _add(archive, "byteorder", sys.byteorder.encode())

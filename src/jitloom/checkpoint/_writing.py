@@ -34,8 +34,13 @@ def write(
     file: str | os.PathLike[str] | IO[bytes],
     export: Callable[[Any], Any] = lambda node: node,
     format: str | None = None,
+    *,
+    keeps_objects: bool = False,
 ) -> None:
-    """`export` gives a `Tensor`, a str or a tuple for the front end's objects, and others as is."""
+    """`export` gives a `Tensor`, a str or a tuple for the front end's objects, and others as is.
+
+    With `keeps_objects`, a "pth" file pickles any object, rather than holding plain data only.
+    """
     if format is not None and format not in WRITERS:
         raise ValueError(f"save got format={format!r}; use one of {', '.join(WRITERS)}.")
     is_path = isinstance(file, str | bytes | os.PathLike)
@@ -52,6 +57,8 @@ def write(
             raise CheckpointError("Its extension names a format that is not written.", hint=CHOICES)
         # Jittor programs pickle to paths with any extension or none.
         writer = WRITERS[format or format_named_by(name) or ("pkl" if is_path else "safetensors")]
+        if keeps_objects and writer is _torch_writer.write:
+            writer = _torch_writer.write_objects
         if is_path:
             with _replacing(Path(name)) as temporary:
                 writer(content, temporary, export)

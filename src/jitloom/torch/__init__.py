@@ -7,8 +7,10 @@ from jitloom.torch._tensor import Tensor
 import math as _math
 import typing as _typing
 
+from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import (
     _absent,
+    _complex,
     _conversion,
     _creation,
     _dtypes,
@@ -17,10 +19,12 @@ from jitloom.torch import (
     _joining,
     _ordering,
     _pointwise,
+    _printing,
     _products,
     _publishing,
     _random,
     _reductions,
+    _settings,
     _typed,
     _views,
     autograd,
@@ -53,6 +57,7 @@ from jitloom.torch._grad_modes import (
 )
 from jitloom.torch._random import Generator, default_generator
 from jitloom.torch._size import Size
+from jitloom.torch.version import __version__
 
 e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None
 

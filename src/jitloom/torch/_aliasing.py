@@ -20,11 +20,13 @@ from jitloom._engine.handles.mode import GRAD, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.maths import indexing
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import SLOT, HostCell, share, stand_in, write_into
+from jitloom.torch._host import HostCell, share, stand_in, write_into
 from jitloom.torch._layout import Layout
+from jitloom.torch._small_integers import at_hand
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back
 
 if TYPE_CHECKING:
@@ -36,6 +38,9 @@ class View(NamedTuple):
     steps: tuple[Step, ...]
     history: int
     """The serial of the root's record that the view's own record stems from."""
+
+
+_new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
 
 
 class Family:
@@ -57,6 +62,12 @@ class Family:
 
 def root_of(x: Tensor) -> Tensor:
     return x if x._view is None else x._view.root
+
+
+def has_aliases(x: Tensor) -> bool:
+    if x._view is not None or type(x._cell) is not Cell:
+        return True
+    return x._family is not None and len(x._family.living()) > 1
 
 
 def _join(root: Tensor, newcomer: Tensor) -> Family:
@@ -117,8 +128,8 @@ def _take_record(x: Tensor, record: Record) -> None:
             x.retain_grad()
 
 
-def _placeholder(type: ArrayType, kind: type[Tensor]) -> Tensor:
-    x = object.__new__(kind)
+def _placeholder(type: ArrayType) -> Tensor:
+    x = object.__new__(_tensor.Tensor)
     x._cell = cell = Cell()
     cell.value, cell.version, x._record = stand_in(type), 0, STOPPED
     return x
@@ -126,15 +137,20 @@ def _placeholder(type: ArrayType, kind: type[Tensor]) -> Tensor:
 
 def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
     """The view of `x` that one more step leads to, whose strides would be `layout`."""
-    root, steps = (x, ()) if x._view is None else x._view[:2]
-    if type(root._cell) is HostCell and x._record.stopped and root._record.stopped:
-        result = _placeholder(ArrayType(layout.shape, x._stored.type.dtype), _tensor.Tensor)
+    root, steps, _ = x._view or (x, (), 0)
+    is_plain = type(root._cell) is Cell
+    if not is_plain and x._record.stopped and root._record.stopped:
+        result = _placeholder(ArrayType(layout.shape, x._stored.type.dtype))
+    elif step[0] is indexing.select and (elements := at_hand(x._stored)) is not None:
+        result = _placeholder(x._stored.type)
+        part: Any = follow_on_host(elements, [step])
+        result._cell.value = from_numpy(part, x._stored.type.dtype, PLACEMENT.device)
     else:
         result = apply(_tensor.Tensor, step[0], (x,), step[1])
-    result._view = View(root, (*steps, step), root._record.serial)
+    result._view = _new_tuple(View, (root, (*steps, step), root._record.serial))
     result._layout = layout
     _join(root, result)
-    if type(root._cell) is not Cell:
+    if not is_plain:
         _make_stale(result)
     return result
 
@@ -150,8 +166,10 @@ def point_at(x: Tensor, source: Tensor) -> None:
     if source._view is None:
         x._cell, x._view, x._family = source._cell, None, None
         x._family = _join(source, x)
-        if SLOT.__get__(x._cell).call is not None:
+        if x._stored.call is not None:
             UPKEEP.recent.append(ref(x))
+            if type(x) is not _tensor.Tensor:  # a Parameter outlives what it is made of
+                x._stored.holder = ref(x)
         return
     root = detached(source._view.root, _tensor.Tensor)
     x._cell, x._family = Cell(), None
@@ -288,7 +306,7 @@ def shared_with_numpy(x: Tensor) -> NDArray[Any]:
 
 def on_host(array: NDArray[Any], type: ArrayType) -> Tensor:
     """A tensor whose elements are those of `array`."""
-    x = _placeholder(type, _tensor.Tensor)
+    x = _placeholder(type)
     share(x._cell, array)
     strides = tuple([stride // array.itemsize for stride in array.strides])
     x._layout = Layout(type.shape, strides, 0, True)

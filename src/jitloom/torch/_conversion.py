@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import jitloom
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
+from jitloom._engine.handles.handle import apply
 from jitloom._engine.maths import elementwise, shapes
 from jitloom.torch import _aliasing, _creation, _device, _dtypes, _layout
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._publishing import function, method, named, operation
 from jitloom.torch._recording import axis_in, laid_out_like, record, shape_of
+from jitloom.torch._small_integers import worked_out
 from jitloom.torch._tensor import Tensor
 
 
@@ -271,6 +274,12 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 
 @method()
+def as_var(input: Tensor) -> Any:
+    """A Var with the same value and history. Nothing is copied or computed."""
+    return apply(jitloom.Var, shapes.identity, (input,))
+
+
+@method()
 def tolist(input: Tensor) -> Any:
     return elements(input).tolist()
 
@@ -279,7 +288,8 @@ def tolist(input: Tensor) -> Any:
 def item(input: Tensor) -> Any:
     if numel(input) != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
-    return elements(input).item()
+    number = worked_out(input._stored)
+    return elements(input).item() if number is None else number
 
 
 for _kind in (bool, int, float, complex):
@@ -299,7 +309,7 @@ def is_nonzero(input: Tensor) -> bool:
 
 
 _ENGINE_STATE = frozenset(
-    ("_view", "_family", "_layout", "_parts", "_grad", "_retains_grad", "_counts_writes")
+    ("_view", "_family", "_layout", "_parts", "_pairs", "_grad", "_retains_grad", "_counts_writes")
 )
 
 

@@ -12,9 +12,14 @@ _ELSEWHERE = {
     "nn.functional": (
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
         "group_norm rms_norm dropout max_pool1d max_pool2d avg_pool1d cosine_similarity "
-        "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu"
+        "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu bilinear hardshrink "
+        "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
-    "amp": "autocast GradScaler",
+    "serialization": "save load",
+    "amp": (
+        "autocast GradScaler is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
+        "get_autocast_gpu_dtype get_autocast_cpu_dtype"
+    ),
 }
 """The names that each module has on the top level's behalf."""
 _METHODS: str = ""

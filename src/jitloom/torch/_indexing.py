@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
+from jitloom._engine.handles.handle import compute
+from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.shapes import overwrite
@@ -58,7 +60,10 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     items = subscript if isinstance(subscript, tuple) else (subscript,)
     if type(subscript) is list and any(isinstance(each, slice | None) for each in subscript):
         items = tuple(subscript)
-    shape, marks, lookups = shape_of(x), [], []
+    shape = shape_of(x)
+    if all(type(item) in _BASIC and getattr(item, "step", None) is None for item in items):
+        return resolve(items, shape), ()
+    marks, lookups = [], []
     for given in items:
         item = given if type(given) in _BASIC else _subscript(given)
         if type(item) is slice and item.step is not None and operator.index(item.step) < 1:
@@ -134,6 +139,8 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
 
 @method()
 def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
+    if input.ndim == 1 and input._stored.type.dtype.is_integer and not CAPTURES:
+        compute([input._stored])  # so that each of the numbers is at hand
     return map(input.__getitem__, range(len(input)))
 
 

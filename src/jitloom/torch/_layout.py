@@ -64,7 +64,6 @@ def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
     return (0, *range(2, rank), 1)
 
 
-@_remembered
 def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     """None if no strides can say it: an axis of `new` would cross a gap."""
     if is_dense(old, strides):
@@ -85,6 +84,7 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     return tuple(reversed(found))
 
 
+@_remembered
 def permuted(layout: Layout, axes: Shape) -> Layout:
     shape, strides, offset, is_known = layout
     return Layout(
@@ -95,6 +95,7 @@ def permuted(layout: Layout, axes: Shape) -> Layout:
     )
 
 
+@_remembered
 def selected(layout: Layout, key: Key) -> Layout:
     """For a key without index operands."""
     old, steps, offset, is_known = layout

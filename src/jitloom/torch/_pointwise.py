@@ -10,9 +10,10 @@ import numpy as np
 from jitloom._engine.errors import DTypeError, JitloomError
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Attributes, Composite
-from jitloom._engine.ir.dtypes import BOOL, FLOAT32
+from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.maths import activations, elementwise, formulas, transcendental
 from jitloom._engine.maths.elementwise import BINARY, UNARY
+from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import Number, Operand, axes_in, laid_out_like, record
@@ -25,17 +26,23 @@ _OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
 
 def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
     result: Tensor = apply(Tensor, op, operands, attributes)
-    if DEFAULT.dtype._engine is not FLOAT32 and result._stored.type.dtype is FLOAT32:
-        tensors = [
-            x for x in operands if isinstance(x, Tensor) and x._stored.type.dtype is not BOOL
-        ]
-        if not any(x.dtype.is_floating_point for x in tensors):  # the engine chose the float
-            floats = [x.to(DEFAULT.dtype) if isinstance(x, Tensor) else x for x in operands]
-            result = apply(Tensor, op, floats, attributes)
+    if (
+        DEFAULT.dtype._engine is not FLOAT32
+        and result._stored.type.dtype is FLOAT32
+        and not any(isinstance(x, Tensor) and x.is_floating_point() for x in operands)
+    ):
+        result = apply(Tensor, op, [*map(_in_default_dtype, operands)], attributes)
     for x in operands:
         if isinstance(x, Tensor):
             return result if x._layout is None else laid_out_like(result, x)
     return result
+
+
+def _in_default_dtype(x: Any) -> Any:
+    """Where no operand is a tensor of floats, the engine would choose float32."""
+    if isinstance(x, Tensor):
+        return x.to(DEFAULT.dtype)
+    return filled((), x, DEFAULT.dtype) if isinstance(x, float) else x
 
 
 def _unary(op: Op, name: str, *aliases: str, **attributes: Any) -> None:

@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The top level of `torch`."""
-COMPLEX_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 """What to call instead of a function that has met a complex operand."""
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
@@ -39,9 +39,9 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
         try:
             return plain(*args, **keywords)
         except ComplexOperandError:
-            if plain not in COMPLEX_RULES:
+            if plain.__name__ not in COMPLEX_RULES:
                 raise lacks(f"{name} for complex tensors") from None
-        return COMPLEX_RULES[plain](*args, **keywords)
+        return COMPLEX_RULES[plain.__name__](*args, **keywords)
 
     update_wrapper(call, plain)
     call.__name__, call.__qualname__, call.__module__ = name, name, "jitloom.torch"

@@ -17,6 +17,8 @@ Dims: TypeAlias = int | Sequence[int] | None
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
 
+_SEQUENCES = tuple, list, range
+
 
 def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Tensor:
     result: Tensor = apply(Tensor, op, operands, tuple(attributes.items()))
@@ -44,7 +46,7 @@ def shape_of(x: Tensor) -> Shape:
 def ints(who: str, values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, given as one int or as a sequence."""
     try:
-        if isinstance(values, tuple | list | range) or getattr(values, "ndim", None):
+        if isinstance(values, _SEQUENCES) or getattr(values, "ndim", None):
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:

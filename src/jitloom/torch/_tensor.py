@@ -54,6 +54,8 @@ class Tensor(Handle):
     _layout: Layout | None = None
     _parts: tuple[Tensor, Tensor] | None = None
     """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
+    _pairs: Tensor | None = None
+    """The real tensor that `view_as_complex` made it of."""
     _grad: Tensor | None = None
     _retains_grad = False
     _counts_writes = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -41,21 +42,25 @@ def _permuted(x: Tensor, axes: Shape) -> Tensor:
 
 def reshaped(x: Tensor, shape: Shape, *, must_alias: bool = False) -> Tensor:
     """A view where strides allow one, and otherwise a copy."""
-    old, strides, offset, is_known = x._strided()
-    shape = _resolved(old, shape)
-    found = _layout.reshaped_strides(old, strides, shape)
-    step = shapes.reshape, (("shape", shape),)
-    if found is not None:
-        return _viewed(x, step, Layout(shape, found, offset, is_known))
-    if not must_alias:
+    old = x._strided()
+    shape, layout = _reshaping(old, shape)
+    if layout is None and not must_alias:
         copies = [record(shapes.reshape, part, shape=shape) for part in x._parts or (x,)]
         return Tensor._from_parts(*copies) if x._parts else copies[0]
-    if is_known:
+    if layout is None and old.is_known:
         raise ShapeError(
-            f"view cannot turn shape {list(old)} with strides {list(strides)} into {list(shape)}.",
+            f"view cannot turn shape {list(old.shape)} with strides {list(old.strides)} into "
+            f"{list(shape)}.",
             hint="Use reshape, or call contiguous first.",
         )
-    return _viewed(x, step, _layout.dense(shape, False))
+    return _viewed(x, (shapes.reshape, (("shape", shape),)), layout or _layout.dense(shape, False))
+
+
+@lru_cache(maxsize=4096)
+def _reshaping(old: Layout, wanted: Shape) -> tuple[Shape, Layout | None]:
+    shape = _resolved(old.shape, wanted)
+    strides = _layout.reshaped_strides(old.shape, old.strides, shape)
+    return shape, None if strides is None else Layout(shape, strides, old.offset, old.is_known)
 
 
 def _resolved(old: Shape, new: Shape) -> Shape:

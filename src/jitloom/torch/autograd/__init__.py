@@ -2,8 +2,10 @@
 
 from jitloom.torch._absent import absent as _absent
 from jitloom.torch._grad_modes import enable_grad, inference_mode, no_grad, set_grad_enabled
-from jitloom.torch.autograd import _methods
+from jitloom.torch.autograd import _methods, functional
 from jitloom.torch.autograd._backward import backward, grad
+from jitloom.torch.autograd._checking import gradcheck
 from jitloom.torch.autograd._function import Function
+from jitloom.torch.autograd._variable import Variable
 
 __getattr__ = _absent(__name__)

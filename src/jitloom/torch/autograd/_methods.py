@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 from weakref import ref
 
@@ -13,27 +12,10 @@ from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.maths.shapes import identity
+from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._publishing import attribute, method, operation
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 from jitloom.torch.autograd import _backward
-
-
-class RemovableHandle:
-    """Takes a hook out of the dictionary that it was put in under `id`."""
-
-    _ids = count()
-
-    def __init__(self, hooks: dict[int, Any]) -> None:
-        self.id, self._hooks = next(self._ids), hooks
-
-    def remove(self) -> None:
-        self._hooks.pop(self.id, None)
-
-    def __enter__(self) -> RemovableHandle:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
 
 
 class _Watchers:
@@ -73,25 +55,17 @@ def _watchers(who: str, x: Tensor) -> _Watchers:
     return record.hook
 
 
-def _registered(hooks: dict[int, Any], hook: Any) -> RemovableHandle:
-    if not callable(hook):
-        raise TypeError(f"A hook must be a function, but got a {type(hook).__name__}.")
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
-
-
 @method()
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` on the tensor's gradient. If it returns a tensor, that flows on instead."""
-    return _registered(_watchers("register_hook", input).before, hook)
+    return add_hook(_watchers("register_hook", input).before, hook)
 
 
 @method()
 def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], None]) -> Any:
     if not input.is_leaf:
         raise GradientError("Only a leaf accumulates its gradient.")
-    return _registered(_watchers("register_post_accumulate_grad_hook", input).after, hook)
+    return add_hook(_watchers("register_post_accumulate_grad_hook", input).after, hook)
 
 
 @method()

@@ -1,0 +1,62 @@
+"""PyTorch's process-wide switches."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from jitloom._engine.devices.cpu.host import thread_count
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom.torch._publishing import function
+
+
+class _Wishes:
+    """What the program has asked for that holds anyway, kept so that it can be read back."""
+
+    deterministic = False
+    matmul_precision = "high"
+
+
+@function()
+def set_float32_matmul_precision(precision: str) -> None:
+    if precision not in ("highest", "high", "medium"):
+        raise ValueError(f"precision is 'highest', 'high' or 'medium', but got {precision!r}.")
+    SETTINGS.allow_tf32 = precision != "highest"
+    if SETTINGS.allow_tf32:
+        _Wishes.matmul_precision = precision
+
+
+@function()
+def get_float32_matmul_precision() -> str:
+    return _Wishes.matmul_precision if SETTINGS.allow_tf32 else "highest"
+
+
+@function()
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """The CPU's kernels always are."""
+    _Wishes.deterministic = mode
+
+
+@function()
+def are_deterministic_algorithms_enabled() -> bool:
+    return _Wishes.deterministic
+
+
+@function()
+def set_num_threads(count: int) -> None:
+    """For the graphs that are planned from now on."""
+    if count < 1:
+        raise RuntimeError(f"set_num_threads needs at least one thread, but got {count}.")
+    os.environ["OMP_NUM_THREADS"] = f"{count:d}"
+    thread_count.cache_clear()
+
+
+@function()
+def get_num_threads() -> int:
+    return thread_count()
+
+
+@function()
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

@@ -1,0 +1,22 @@
+"""The GPU, by the names that do not say whose it is."""
+
+from __future__ import annotations
+
+from jitloom.torch import _device
+from jitloom.torch._absent import absent
+from jitloom.torch.cuda import current_device as current_device_index
+from jitloom.torch.cuda import device as device_index
+from jitloom.torch.cuda import device_count, is_available, synchronize
+from jitloom.torch.cuda import set_device as set_device_index
+
+__all__ = [
+    "current_accelerator", "current_device_index", "device_count", "device_index", "is_available",
+    "set_device_index", "synchronize",
+]  # fmt: skip
+
+
+def current_accelerator(check_available: bool = False) -> _device.device | None:
+    return _device.device("cuda") if is_available() else None
+
+
+__getattr__ = absent(__name__)

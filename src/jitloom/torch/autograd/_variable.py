@@ -1,0 +1,17 @@
+"""The wrapper that tensors once needed in order to have a history."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom.torch._tensor import Tensor
+
+
+class _EveryTensor(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, Tensor)
+
+
+class Variable(metaclass=_EveryTensor):
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        return Tensor._make_subclass(Tensor, data, requires_grad)

@@ -1,0 +1,5 @@
+"""Settings of the libraries behind the devices."""
+
+from jitloom.torch._absent import absent as _absent
+
+__getattr__ = _absent(__name__)

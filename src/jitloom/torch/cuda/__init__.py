@@ -1,0 +1,99 @@
+"""The GPU. Where there is none, `is_available` says so and asking for it raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom._engine.devices import device_named, gpu_count
+from jitloom._engine.errors import OutOfMemoryError
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom.torch import _device, _random, _typed
+from jitloom.torch._absent import absent
+
+__all__ = [
+    "OutOfMemoryError", "current_device", "device", "device_count", "empty_cache", "is_available",
+    "is_bf16_supported", "is_initialized", "manual_seed", "manual_seed_all", "max_memory_allocated",
+    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "synchronize",
+]  # fmt: skip
+
+globals().update(_typed.ON_GPU)
+
+
+def device_count() -> int:
+    """A process uses one GPU at most."""
+    return min(gpu_count(), 1)
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_initialized() -> bool:
+    return _device.current() is _device.GPU
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
+
+
+def current_device() -> int:
+    device_named("cuda").check_available()
+    return 0
+
+
+def set_device(device: Any) -> None:
+    if not isinstance(device, int) or device >= 0:
+        _device.use(device)
+
+
+class device:  # noqa: N801
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        if self._device is not None:
+            set_device(self._device)
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+def manual_seed(seed: int) -> None:
+    """The GPU draws from the default generator, which this seeds once the GPU is in use."""
+    if is_initialized():
+        _random.manual_seed(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def synchronize(device: Any = None) -> None:
+    """Compute every tensor that the program holds, and wait for it."""
+    current_device()
+    UPKEEP.settle()
+    device_named("cuda").synchronize()
+
+
+def empty_cache() -> None:
+    if is_initialized():
+        device_named("cuda").release_cache()
+
+
+def memory_allocated(device: Any = None) -> int:
+    return device_named("cuda").pool.used_bytes if is_initialized() else 0
+
+
+def memory_reserved(device: Any = None) -> int:
+    return memory_allocated() + device_named("cuda").pool.idle_bytes if is_initialized() else 0
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return max(device_named("cuda").pool.peak_bytes, memory_allocated()) if is_initialized() else 0
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    if is_initialized():
+        device_named("cuda").pool.peak_bytes = memory_allocated()
+
+
+__getattr__ = absent(__name__)

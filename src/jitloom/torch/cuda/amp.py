@@ -1,0 +1,22 @@
+"""The older spelling of `torch.amp`, which implies the GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom import torch
+from jitloom.torch._absent import absent
+
+__all__ = ["GradScaler", "autocast"]
+
+
+def autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> Any:
+    return torch.autocast("cuda", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
+
+
+class GradScaler(torch.GradScaler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__("cuda", *args, **keywords)
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,130 @@
+"""Activation checkpoints: less memory, for running part of the forward pass twice."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.handles.mode import GRAD, PRECISION
+from jitloom._engine.handles.records import Leaf, Record, Tracked, ancestry, output_records
+from jitloom._engine.maths.elementwise import stop_fuse
+from jitloom._engine.runtime.value import next_serial, type_only
+from jitloom.torch._absent import absent
+from jitloom.torch._grad_modes import Mode
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._backward import run
+
+__all__ = ["checkpoint", "checkpoint_sequential"]
+
+
+def _mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`tree` with each real tensor that requires grad changed."""
+    if isinstance(tree, Tensor):
+        if tree._parts is not None:
+            return Tensor._from_parts(*_mapped(change, tree._parts))
+        return change(tree) if tree.requires_grad else tree
+    if type(tree) is dict:
+        return {key: _mapped(change, each) for key, each in tree.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))([_mapped(change, each) for each in tree])
+    return tree
+
+
+def _tracked_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _mapped(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
+    return found
+
+
+def _random_state() -> tuple[int, int, int]:
+    return GENERATOR.seed, GENERATOR.key, GENERATOR.offset
+
+
+class _Recomputation:
+    """Stands in the history for all that one call of the function recorded."""
+
+    name = "Checkpoint"
+
+    def __init__(self, function: Callable[..., Any], args: Any, *, same_random: bool) -> None:
+        self.function, self.args = function, args
+        self.random_state = _random_state() if same_random else None
+        self.substitute = PRECISION.substitute
+        self.parents: list[Record] = []
+
+    def forward(self) -> Any:
+        start = next_serial()
+        result = self.function(*self.args)
+        outputs = _tracked_in(result)
+        histories = [x._history() for x in outputs]
+        inner = [each for each in ancestry(histories, start) if each.serial > start]
+        reached = [*histories, *[parent for each in inner for parent in each.parents]]
+        if not outputs or any(type(each) is Leaf for each in inner):
+            return result  # a second run would make other leaves
+        self.parents = list({r: None for r in reached if r.serial < start and not r.stopped})
+        self.types = [x._stored.type for x in outputs]
+        values = [x._cell.value for x in outputs]
+        records = output_records(Record(self, self.parents, (), [type_only(v) for v in values]))
+        replacements = map(Tensor._of, values, records)
+        return _mapped(lambda _: next(replacements), result)
+
+    @contextlib.contextmanager
+    def _as_at_first(self) -> Iterator[None]:
+        state, substitute = _random_state(), PRECISION.substitute
+        GENERATOR.seed, GENERATOR.key, GENERATOR.offset = self.random_state or state
+        PRECISION.substitute = self.substitute
+        try:
+            with Mode(True):
+                yield
+        finally:
+            PRECISION.substitute = substitute
+            if self.random_state is not None:
+                GENERATOR.seed, GENERATOR.key, GENERATOR.offset = state
+
+    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+        start = next_serial()
+        with self._as_at_first():
+            # Behind a barrier, or the compiler would notice that it has these results already.
+            outputs = _tracked_in(self.function(*_mapped(partial(record, stop_fuse), self.args)))
+        if [x._stored.type for x in outputs] != self.types:
+            raise GradientError("A checkpointed function gave other results when it was run again.")
+        pairs = [(x._history(), seed) for x, seed in zip(outputs, seeds, strict=True) if seed]
+        grads = run(pairs, dict.fromkeys(self.parents), None, GRAD.enabled, boundary=start)
+        return [grads.get(parent) for parent in self.parents]
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **keywords: Any,
+) -> Any:
+    """`function(*args, **keywords)`, whose activations are computed again for the backward pass.
+
+    One way serves both values of `use_reentrant`: it has the limits of neither.
+    """
+    if not GRAD.enabled:
+        return function(*args, **keywords)
+    call = partial(function, **keywords)
+    return _Recomputation(call, args, same_random=preserve_rng_state).forward()
+
+
+def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: Any) -> Any:
+    """Run `functions` in turn, with a checkpoint for each of the `segments` but the last."""
+
+    def in_turn(chosen: Sequence[Callable[[Any], Any]], x: Any) -> Any:
+        return reduce(lambda y, function: function(y), chosen, x)
+
+    functions = list(functions)
+    size = len(functions) // segments
+    for n in range(segments - 1):
+        input = checkpoint(partial(in_turn, functions[n * size :][:size]), input, **options)
+    return in_turn(functions[(segments - 1) * size :], input)
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,5 @@
+"""What registering a hook returns."""
+
+from jitloom.torch._hook_tables import RemovableHandle
+
+__all__ = ["RemovableHandle"]

@@ -1,0 +1,90 @@
+"""Standing in for PyTorch, living beside it, and the devices."""
+
+import subprocess
+import sys
+
+import pytest
+
+import jitloom.torch as torch
+from jitloom import flags
+from jitloom._engine.devices import gpu_count
+
+
+def python(*words):
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+    assert done.stderr == ""
+    return done.stdout
+
+
+def test_a_script_runs_under_the_alias(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import sys
+import torch, torch.backends.cudnn as cudnn
+from torch import Tensor
+from torch.autograd import Variable
+from torch.utils.checkpoint import checkpoint
+cudnn.benchmark = True
+x = Variable(torch.tensor([float(sys.argv[1])]), requires_grad=True)
+checkpoint(torch.square, x).backward()
+print(x.grad, Tensor.__module__, "torch._C" in sys.modules)
+try:
+    import torch.onnx
+except ModuleNotFoundError as error:
+    print(error)
+""")
+    assert python("-m", "jitloom", "run", "--as", "torch", script, 3) == (
+        "tensor([6.]) jitloom.torch False\njitloom does not have torch.onnx yet.\n"
+    )
+
+
+@pytest.mark.parametrize("order", ["torch, jitloom.torch", "jitloom.torch, torch"])
+def test_either_import_order_changes_neither_pytorch_nor_var(order):
+    pytest.importorskip("torch")
+    assert python("-c", f"""
+import jitloom
+before = dict(vars(jitloom.Var))
+import {order}
+assert dict(vars(jitloom.Var)) == before
+print(torch.ones(2).sum(), jitloom.torch.ones(2).sum(), jitloom.ones(2).sum().shape == [1])
+print(jitloom.torch.from_dlpack(torch.arange(2)), torch.from_dlpack(jitloom.torch.arange(2)))
+""") == "tensor(2.) tensor(2.) True\ntensor([0, 1]) tensor([0, 1])\n"  # fmt: skip
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="There is a GPU.")
+def test_without_a_gpu_none_is_reported():
+    assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)
+    assert (torch.accelerator.current_accelerator(), torch.cuda.memory_allocated()) == (None, 0)
+    with pytest.raises(RuntimeError):
+        torch.ones(1).cuda()
+    with pytest.raises(NotImplementedError, match="does not have the device 'mps'"):
+        torch.ones(1, device="mps")
+
+
+def test_asking_for_the_gpu_moves_the_process_there(emulated_gpu):
+    flags.use_cuda = 0
+    w = torch.ones(4, requires_grad=True)
+    assert w.device == torch.device("cpu")
+    y = w.to("cuda") * torch.arange(4, device="cuda:0")
+    y.sum().backward()
+    assert (y.is_cuda, y.type(), str(y.cpu().device)) == (True, "torch.cuda.FloatTensor", "cpu")
+    assert w.grad.cpu().numpy().tolist() == [0, 1, 2, 3]
+    assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() > 0
+    with pytest.raises(RuntimeError, match="one GPU"):
+        w.to("cuda:1")
+
+
+def test_the_switches_for_tf32_are_one():
+    torch.set_float32_matmul_precision("medium")
+    assert torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_assert_close():
+    x = torch.tensor([1.0, 2.0])
+    torch.testing.assert_close({"a": [x, 1]}, {"a": [x + 1e-6, 1.0]})
+    torch.testing.assert_allclose(x, [1.00001, 2])
+    for other, said in [(x + 1e-4, "2 of 2"), (x.double(), "dtype"), (x[:1], "shape")]:
+        with pytest.raises(AssertionError, match=said):
+            torch.testing.assert_close(x, other)
