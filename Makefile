@@ -15,7 +15,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/.installed-dev
+benchmark: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks
 
 $(BIN)/pip:

@@ -26,8 +26,9 @@ def cnn():
 def gpt():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2])
-        module = importlib.import_module("benchmarks.gpt")
-    model = module.GPT(module.Size(vocabulary=20, length=8, width=16, heads=2, layers=1))
+        module = importlib.import_module("benchmarks.in_jitloom.transformers")
+        size = importlib.import_module("benchmarks.workload").Size
+    model = module.GPT(size(vocabulary=20, length=8, width=16, heads=2, layers=1))
     return model, lambda rng: (rng.integers(0, 20, (3, 8)), rng.integers(0, 20, 24))
 
 
