@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from jitloom._engine.maths import point_clouds
+from jitloom._engine.maths.settings import check_choice
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn import Module
-from jitloom.nn._arguments import check_choice
 
 __all__ = ["ChamferLoss", "EarthMoverDistance", "chamfer_loss", "earth_mover_distance"]
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.capture import refuse_capture
 from jitloom._var.creation import array
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.flags import flag_scope
@@ -61,6 +62,7 @@ def make_var(
 
     The first time it is made from `init`: a Var, data, or a function of `(shape, dtype)`.
     """
+    refuse_capture("it finds a Var by its name in a scope")
     full_name = _SCOPE.full_name(name, unique)
     found = _VARS.get(full_name)
     if found is None:
@@ -82,6 +84,7 @@ def make_var(
 
 def find_vars(path: str | None = None) -> list[Var]:
     """The Vars of `make_var` at or below `path`, which starts at the current scope, or at "/"."""
+    refuse_capture("it finds Vars by their names in a scope")
     path = path or ""
     prefix = (path if path.startswith("/") else _SCOPE.path + path).strip("/")
     return [v for name, v in _VARS.items() if not prefix or f"{name}/".startswith(f"{prefix}/")]

@@ -2,40 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
-
-from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths.windows import Sliding
-from jitloom._var.recording import ints
-
-PerAxis: TypeAlias = int | Sequence[int]
-
-
-def per_axis(who: str, name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
-    if type(value) is int:
-        return (value,) * rank
-    if type(value) is tuple and len(value) == rank and all(type(n) is int for n in value):
-        return value  # as layers keep it, and pass it on each call
-    values = ints(f"{who}'s {name}", value)
-    if len(values) not in (1, rank):
-        raise ShapeError(f"{who} needs one {name} or {rank}, but got {list(values)}.")
-    return values * (rank // len(values))
-
-
-def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Sliding:
-    return Sliding(
-        per_axis(who, "stride", stride, rank),
-        per_axis(who, "padding", padding, rank),
-        per_axis(who, "dilation", dilation, rank),
-    )
+from collections.abc import Iterable
+from typing import Any
 
 
 def pair(x: Any) -> tuple[Any, ...]:
     """`(x, x)`, unless `x` is a sequence already."""
     return tuple(x) if isinstance(x, Iterable) else (x, x)
-
-
-def check_choice(who: str, name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{who} got {name}={value!r}; use one of {', '.join(map(repr, choices))}.")

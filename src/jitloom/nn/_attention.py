@@ -7,12 +7,13 @@ import math
 from jitloom import init
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.maths import attention
+from jitloom._engine.maths.settings import check_probability
 from jitloom._var.creation import index, zeros
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.joining import chunk, concat
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
-from jitloom.nn._dropout import check_probability, dropout
+from jitloom.nn._dropout import dropout
 from jitloom.nn._linear import Linear, linear
 from jitloom.nn._module import Module
 from jitloom.nn._padding import pad

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import padding as maths
+from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
-from jitloom.nn._arguments import PerAxis, check_choice, per_axis
 from jitloom.nn._module import Module
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from jitloom._engine.maths import patches
+from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
-from jitloom.nn._arguments import PerAxis, per_axis, sliding
 from jitloom.nn._module import Module
 
 

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import recurrent
+from jitloom._engine.maths.settings import check_choice, check_probability
 from jitloom._var.creation import zeros
 from jitloom._var.joining import concat, stack, unbind
 from jitloom._var.recording import record, record_all
 from jitloom._var.tensor import Var
-from jitloom.nn._arguments import check_choice
-from jitloom.nn._dropout import check_probability, dropout
+from jitloom.nn._dropout import dropout
 from jitloom.nn._linear import linear
 from jitloom.nn._module import Module
 
@@ -92,8 +92,7 @@ class _Recurrent(Module):
             return (record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity),)
         if self.mode == "GRU":
             return (record(recurrent.gru_step, *operands),)
-        h, c = record_all(recurrent.lstm_step, *operands)
-        return linear(h, getattr(self, f"weight_hr{suffix}")) if self.proj_size else h, c
+        return record_all(recurrent.lstm_step, *operands)
 
 
 class _Cell(_Recurrent):
@@ -171,12 +170,14 @@ class RNNBase(_Recurrent):
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
     def _run(self, x: Var, state: State, suffix: str) -> tuple[Var, State]:
-        direction = -1 if suffix.endswith("_reverse") else 1
-        outputs = []
-        for projected in unbind(linear(x, *self._weights("ih", suffix)))[::direction]:
-            state = self._step(projected, state, suffix)
-            outputs.append(state[0])
-        return stack(outputs[::direction]), state
+        projection = getattr(self, f"weight_hr{suffix}") if self.proj_size else None
+        outputs, h, c = record_all(
+            recurrent.run, linear(x, *self._weights("ih", suffix)), *(*state, None)[:2],
+            *self._weights("hh", suffix), projection, None, steps=x.shape[0],
+            cell=self.nonlinearity if self.mode == "RNN" else self.mode.lower(),
+            reverse=suffix.endswith("_reverse"),
+        )  # fmt: skip
+        return outputs, (h, c)[: len(state)]
 
     def execute(self, input: Var, hx: Any = None) -> tuple[Var, Any]:
         self._check_input(input, 2, 3)
