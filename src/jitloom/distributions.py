@@ -7,17 +7,24 @@ which put it in front of their batch axes.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.handles.routines import run_routine
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.maths import densities, incomplete_gamma
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import arange, rand
-from jitloom._var.recording import VarLike, as_var, ints
+from jitloom._var.inspection import finfo
+from jitloom._var.recording import VarLike, as_var, ints, record, record_all
 from jitloom._var.sampling import bernoulli, draw_shape, multinomial, normal
+from jitloom._var.special import igamma
 from jitloom._var.tensor import Var
 
-__all__ = ["Bernoulli", "Categorical", "Normal", "OneHotCategorical", "Uniform", "kl_divergence"]
-
-_LOG_ROOT_TAU = math.log(math.tau) / 2
+__all__ = [
+    "Bernoulli", "Categorical", "GammaDistribution", "Geometric", "Normal", "OneHotCategorical",
+    "Uniform", "kl_divergence",
+]  # fmt: skip
 
 
 def _floats(x: VarLike) -> Var:
@@ -25,56 +32,60 @@ def _floats(x: VarLike) -> Var:
     return x if x.dtype.is_float() else x.float32()
 
 
-def _weighted(weights: Var, logs: Var) -> Var:
-    """`weights * logs`, where a weight of zero wins over an infinite logarithm."""
-    return weights * ternary((weights == 0) & ~logs.isfinite(), 0, logs)
-
-
-def _log(probs: Var) -> Var:
-    """With a finite gradient at zero."""
-    return ternary(probs == 0, -math.inf, ternary(probs == 0, 1, probs).log())
-
-
-def _require(who: str, what: str, holds: Var) -> None:
+def _require(who: object, what: str, holds: Var) -> None:
     if not holds.all().item():
-        raise ValueError(f"{who} needs {what}.")
+        raise ValueError(f"{type(who).__name__} needs {what}.")
 
 
-def _one_of(who: str, probs: VarLike | None, logits: VarLike | None) -> Var:
+def _one_of(who: object, probs: VarLike | None, logits: VarLike | None) -> Var:
     given = [each for each in (probs, logits) if each is not None]
     if len(given) != 1:
-        raise TypeError(f"{who} takes either probs or logits.")
+        raise TypeError(f"{type(who).__name__} takes either probs or logits.")
     return _floats(given[0])
 
 
-class Normal:
+class _Distribution:
+    _parameter_names: ClassVar[tuple[str, ...]]
+    _log_prob: ClassVar[Composite[..., Any]]
+    _entropy: ClassVar[Composite[..., Any]]
+    _divergence: ClassVar[Composite[..., Any]]
+
+    def _parameters(self) -> list[Var]:
+        return [getattr(self, name) for name in self._parameter_names]
+
+    def log_prob(self, x: VarLike) -> Var:
+        """The logarithm of the density or the probability at `x`."""
+        return record(self._log_prob, _floats(x), *self._parameters())
+
+    def entropy(self) -> Var:
+        """The mean of `-log_prob`."""
+        return record(self._entropy, *self._parameters())
+
+
+class Normal(_Distribution):
     """The Gaussian with mean `mu` and standard deviation `sigma`."""
+
+    _parameter_names, _log_prob = ("mu", "sigma"), densities.normal_log_prob
+    _entropy, _divergence = densities.normal_entropy, densities.normal_divergence
 
     def __init__(self, mu: VarLike, sigma: VarLike) -> None:
         self.mu, self.sigma = _floats(mu), _floats(sigma)
-        _require("Normal", "a positive sigma", self.sigma > 0)
+        _require(self, "a positive sigma", self.sigma > 0)
 
     def sample(self, sample_shape: Any = None) -> Var:
         """Gradients reach `mu` and `sigma` through the result."""
         return normal(self.mu, self.sigma, sample_shape, self.mu.dtype)
 
-    def log_prob(self, x: VarLike) -> Var:
-        return -((as_var(x) - self.mu) / self.sigma).sqr() / 2 - self.sigma.log() - _LOG_ROOT_TAU
 
-    def entropy(self) -> Var:
-        return (self.sigma.log() + (0.5 + _LOG_ROOT_TAU)).broadcast(self.mu)
-
-    def _divergence(self, other: Normal) -> Var:
-        ratio, shift = self.sigma / other.sigma, (self.mu - other.mu) / other.sigma
-        return (ratio.sqr() + shift.sqr() - 1) / 2 - ratio.log()
-
-
-class Uniform:
+class Uniform(_Distribution):
     """Equally likely from `low` up to, but without, `high`."""
+
+    _parameter_names, _log_prob = ("low", "high"), densities.uniform_log_prob
+    _entropy, _divergence = densities.uniform_entropy, densities.uniform_divergence
 
     def __init__(self, low: VarLike, high: VarLike) -> None:
         self.low, self.high = _floats(low), _floats(high)
-        _require("Uniform", "low < high", self.low < self.high)
+        _require(self, "low < high", self.low < self.high)
 
     def sample(self, sample_shape: Any = None) -> Var:
         """Gradients reach `low` and `high` through the result."""
@@ -82,60 +93,101 @@ class Uniform:
         drawn = self.low + unit * (self.high - self.low)
         return ternary(drawn < self.high, drawn, self.low)  # rounding can reach `high`
 
-    def log_prob(self, x: VarLike) -> Var:
-        return ternary((self.low <= x) & (self.high > x), -self.entropy(), -math.inf)
 
-    def entropy(self) -> Var:
-        return (self.high - self.low).log()
+class GammaDistribution(_Distribution):
+    """With a density in proportion to `x ** (concentration - 1) * exp(-rate * x)`."""
 
-    def _divergence(self, other: Uniform) -> Var:
-        is_covered = (other.low <= self.low) & (other.high >= self.high)
-        return ternary(is_covered, other.entropy() - self.entropy(), math.inf)
+    _parameter_names, _log_prob = ("concentration", "rate"), densities.gamma_log_prob
+    _entropy, _divergence = densities.gamma_entropy, densities.gamma_divergence
+
+    def __init__(self, concentration: VarLike, rate: VarLike) -> None:
+        self.concentration, self.rate = _floats(concentration), _floats(rate)
+        _require(self, "positive parameters", self.concentration.minimum(self.rate) > 0)
+
+    def sample(self, shape: Any = None) -> Var:
+        """Gradients reach both parameters through the result. It is drawn at once, on the host."""
+        shapes = self.concentration.broadcast(draw_shape("sample", shape, *self._parameters()))
+        how = {"stream": GENERATOR.take(1), "least": finfo(shapes.dtype).tiny}
+        drawn: Var = run_routine(Var, incomplete_gamma.DRAW, shapes, **how)[0]
+        return drawn / self.rate
+
+    def cdf(self, value: VarLike) -> Var:
+        """The probability of at most `value`."""
+        return igamma(self.concentration, (self.rate * value).clamp(0))
+
+    def mean(self) -> Var:
+        """The expected value."""
+        return self.concentration / self.rate
+
+    def mode(self) -> Var:
+        """Where the density is greatest."""
+        return (self.concentration - 1).clamp(0) / self.rate
+
+    def variance(self) -> Var:
+        """The expected squared distance from the mean."""
+        return self.mean() / self.rate
 
 
-class Bernoulli:
-    """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
+class _OfTrials(_Distribution):
+    _parameter_names = "_log_failure", "_log_success"
 
     def __init__(self, probs: VarLike | None = None, logits: VarLike | None = None) -> None:
-        given = _one_of("Bernoulli", probs, logits)
-        if logits is None:
-            _require("Bernoulli", "probs from 0 to 1", (given >= 0) & (given <= 1))
-            self.probs, self._complement = given, 1 - given
-            self._logs = _log(self._complement), _log(given)
-            self.logits = self._logs[1] - self._logs[0]
-        else:
-            self.probs, self._complement, self.logits = given.sigmoid(), (-given).sigmoid(), given
-            self._logs = (-given).log_sigmoid(), given.log_sigmoid()
+        given, is_logits = _one_of(self, probs, logits), logits is not None
+        if not is_logits:
+            _require(self, "probs from 0 to 1", (given >= 0) & (given <= 1))
+        logs = record_all(densities.coin_logs, given, is_logits=is_logits)
+        self._log_failure, self._log_success = logs
+        self.probs = given.sigmoid() if is_logits else given
+        self.logits = given if is_logits else self._log_success - self._log_failure
+
+
+class Bernoulli(_OfTrials):
+    """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
+
+    _log_prob = densities.bernoulli_log_prob
+    _entropy, _divergence = densities.bernoulli_entropy, densities.bernoulli_divergence
 
     def sample(self, sample_shape: Any = None) -> Var:
+        """Zeros and ones, as floats."""
         shape = draw_shape("Bernoulli", sample_shape, self.probs)
         return bernoulli(self.probs.broadcast(shape)).stop_grad()
 
-    def log_prob(self, x: VarLike) -> Var:
-        x = _floats(x)
-        return _weighted(1 - x, self._logs[0]) + _weighted(x, self._logs[1])
 
-    def entropy(self) -> Var:
-        return -_weighted(self._complement, self._logs[0]) - _weighted(self.probs, self._logs[1])
+class Geometric(_OfTrials):
+    """The failures before the first success, whose probability is `p` or `sigmoid(logits)`."""
 
-    def _divergence(self, other: Bernoulli) -> Var:
-        zero, one = (own - its for own, its in zip(self._logs, other._logs, strict=True))
-        return _weighted(self._complement, zero) + _weighted(self.probs, one)
+    _log_prob = densities.geometric_log_prob
+    _entropy, _divergence = densities.geometric_entropy, densities.geometric_divergence
+
+    def __init__(self, p: VarLike | None = None, logits: VarLike | None = None) -> None:
+        super().__init__(p, logits)
+        _require(self, "a positive probability", self._log_success > -math.inf)
+        self.prob = self.probs
+
+    def sample(self, sample_shape: Any = None) -> Var:
+        """Counts, as int32."""
+        unit = rand(draw_shape("Geometric", sample_shape, self.probs), dtype="float64")
+        counts = record(densities.geometric_count, unit, self._log_failure)
+        return counts.clamp(max_v=2**31 - 1).int32()
 
 
-class Categorical:
+class Categorical(_Distribution):
     """A position on the last axis, in proportion to `probs` or to `exp(logits)`."""
 
+    _parameter_names = "probs", "logits"
+    _entropy, _divergence = densities.categorical_entropy, densities.categorical_divergence
+
     def __init__(self, probs: VarLike | None = None, logits: VarLike | None = None) -> None:
-        given = _one_of(type(self).__name__, probs, logits)
+        given = _one_of(self, probs, logits)
         if logits is None:
             self.probs = given / given.sum(-1, keepdims=True)
-            _require(type(self).__name__, "probs of at least 0", (given >= 0) & (self.probs >= 0))
-            self.logits = _log(self.probs)
+            _require(self, "probs of at least 0", (given >= 0) & (self.probs >= 0))
+            self.logits = record(densities.log_of, self.probs)
         else:
             self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
 
     def sample(self, sample_shape: Any = ()) -> Var:
+        """Positions, with `sample_shape` in front of the batch axes."""
         leading = ints("sample", sample_shape)
         drawn = multinomial(self.probs, math.prod(leading), replacement=True)
         draws_first = drawn.permute([drawn.ndim - 1, *range(drawn.ndim - 1)])
@@ -144,12 +196,6 @@ class Categorical:
     def log_prob(self, x: VarLike) -> Var:
         positions = as_var(x).int64().broadcast(self.logits.shape[:-1]).unsqueeze(-1)
         return self.logits.broadcast(positions).gather(-1, positions).squeeze(-1)
-
-    def entropy(self) -> Var:
-        return -_weighted(self.probs, self.logits).sum(-1)
-
-    def _divergence(self, other: Categorical) -> Var:
-        return _weighted(self.probs, self.logits - other.logits).sum(-1)
 
 
 class OneHotCategorical(Categorical):
@@ -161,13 +207,12 @@ class OneHotCategorical(Categorical):
         return (positions == arange(shape[-1])).cast(self.probs.dtype)
 
     def log_prob(self, x: VarLike) -> Var:
-        return _weighted(_floats(x), self.logits).sum(-1)
+        return record(densities.one_hot_log_prob, as_var(x), self.logits)
 
 
 def kl_divergence(cur_dist: Any, old_dist: Any) -> Var:
     """The Kullback-Leibler divergence KL(cur_dist || old_dist), for two of one kind."""
-    if type(cur_dist) is not type(old_dist) or not hasattr(cur_dist, "_divergence"):
+    if type(cur_dist) is not type(old_dist) or not isinstance(cur_dist, _Distribution):
         kinds = f"{type(cur_dist).__name__} and {type(old_dist).__name__}"
         raise TypeError(f"kl_divergence takes two distributions of one kind, but got {kinds}.")
-    divergence: Var = cur_dist._divergence(old_dist)
-    return divergence
+    return record(cur_dist._divergence, *cur_dist._parameters(), *old_dist._parameters())

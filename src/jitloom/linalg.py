@@ -1,50 +1,102 @@
-"""Linear algebra on the last two axes.
+"""Linear algebra on the last two axes, of Vars or of `nn.ComplexNumber`s.
 
-All but `einsum` compute their input at once and run LAPACK on the host, in float64.
+All but `einsum` compute their input at once and run LAPACK on the host, in 64 bits. All can be
+differentiated repeatedly.
 """
 
 from __future__ import annotations
 
-from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.lapack import run_routine
-from jitloom._engine.ir.elementwise import broadcast_shapes
-from jitloom._engine.maths import linear_algebra as routines
+from typing import Any
+
+from jitloom._engine.handles.routines import run_routine
+from jitloom._engine.maths import decompositions, linear_algebra
+from jitloom._engine.maths.routine import Routine
+from jitloom._var.complex_number import ComplexNumber, parts_of
+from jitloom._var.inspection import finfo
 from jitloom._var.matrices import einsum
 from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 
-__all__ = ["cholesky", "det", "einsum", "inv", "slogdet", "solve"]
+__all__ = [
+    "cholesky", "complex_eig", "complex_inv", "complex_qr", "complex_svd", "det", "eig", "eigh",
+    "einsum", "inv", "pinv", "qr", "slogdet", "solve", "svd",
+]  # fmt: skip
 
 
-def det(x: VarLike) -> Var:
+def _matrices(x: VarLike | ComplexNumber) -> Var | ComplexNumber:
+    if isinstance(x, Var | ComplexNumber):
+        return x
+    real, imag = parts_of(x)
+    return as_var(real) if imag is None else ComplexNumber(real, imag)
+
+
+def _run(routine: Routine, *operands: VarLike | ComplexNumber, **settings: Any) -> tuple[Any, ...]:
+    arrays = [x if isinstance(x, Var) else parts_of(x) for x in map(_matrices, operands)]
+    results = run_routine(Var, routine, *arrays, **settings)
+    return tuple(ComplexNumber(*x) if isinstance(x, tuple) else x for x in results)
+
+
+def det(x: VarLike | ComplexNumber) -> Any:
     """The determinant."""
-    return run_routine(Var, routines.DETERMINANT, as_var(x))
+    return _run(linear_algebra.DETERMINANT, x)[0]
 
 
-def slogdet(x: VarLike) -> tuple[Var, Var]:
+def slogdet(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
     """The determinant's sign, and the logarithm of its absolute value."""
-    x = as_var(x)
-    sign = run_routine(Var, routines.DETERMINANT_SIGN, x)
-    return sign, run_routine(Var, routines.LOG_DETERMINANT, x)
+    return _run(linear_algebra.LOG_DETERMINANT, x)
 
 
-def inv(x: VarLike) -> Var:
+def inv(x: VarLike | ComplexNumber) -> Any:
     """The inverse. A singular matrix raises `numpy.linalg.LinAlgError`."""
-    return run_routine(Var, routines.INVERSE, as_var(x))
+    return _run(linear_algebra.INVERSE, x)[0]
 
 
-def cholesky(x: VarLike) -> Var:
-    """The lower triangular `L` with `L @ L.t() == x`, for a symmetric positive definite `x`."""
-    return run_routine(Var, routines.CHOLESKY, as_var(x))
+def pinv(x: VarLike | ComplexNumber) -> Any:
+    """The pseudo-inverse. Singular values that are within rounding of zero count as zero."""
+    x = _matrices(x)
+    is_double = x.dtype in ("float64", "complex128")
+    noise = finfo("float64" if is_double else "float32").eps * max(x.shape[-2:])
+    return _run(linear_algebra.PSEUDO_INVERSE, x, relative=noise)[0]
 
 
-def solve(a: VarLike, b: VarLike) -> Var:
+def solve(a: VarLike | ComplexNumber, b: VarLike | ComplexNumber) -> Any:
     """The `x` with `a @ x == b`. `b` holds matrices, or one vector, or a vector for each `a`."""
-    a, b = as_var(a), as_var(b)
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    columns = b.unsqueeze(-1) if is_vector else b
-    if columns.shape[-2] != a.shape[-1]:
-        raise ShapeError(f"solve cannot match matrices of shape {a.shape} with {b.shape}.")
-    broadcast_shapes("solve", a.shape[:-2], columns.shape[:-2])
-    solution = run_routine(Var, routines.SOLVE, a, columns)
-    return solution.squeeze(-1) if is_vector else solution
+    a, b = _matrices(a), _matrices(b)
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        return _run(linear_algebra.SOLVE, a, b.unsqueeze(-1))[0].squeeze(-1)
+    return _run(linear_algebra.SOLVE, a, b)[0]
+
+
+def cholesky(x: VarLike | ComplexNumber) -> Any:
+    """The lower triangular `L` with `L @ L.t() == x`, for a symmetric positive definite `x`."""
+    return _run(decompositions.CHOLESKY, x)[0]
+
+
+def qr(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
+    """`q`, with orthonormal columns, and the upper triangular `r`, whose product is `x`."""
+    return _run(decompositions.QR, x)
+
+
+def svd(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
+    """`u`, `s` and `v`, with `x == u @ diag(s) @ v`. `s` descends, and has the lesser extent.
+
+    As in Jittor, `s` is a `ComplexNumber` if `x` is one.
+    """
+    u, values, v = _run(decompositions.SVD, x, full_matrices=False)
+    return u, values if isinstance(u, Var) else ComplexNumber(values), v
+
+
+def eigh(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
+    """The rising eigenvalues of a symmetric `x`, and the eigenvectors as columns.
+
+    Only the lower triangle is read.
+    """
+    return _run(decompositions.EIGH, x)
+
+
+def eig(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
+    """The eigenvalues, and the eigenvectors as columns of length 1; both `ComplexNumber`s."""
+    return _run(decompositions.EIG, x)
+
+
+complex_eig, complex_inv, complex_qr, complex_svd = eig, inv, qr, svd

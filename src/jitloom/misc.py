@@ -2,5 +2,6 @@
 
 from jitloom._var.functions import *  # noqa: F403
 from jitloom._var.recording import ntuple as _ntuple
+from jitloom.nn._ctc import CTCLoss, ctc_loss  # noqa: F401
 
 _single, _pair, _triple, _quadruple = _ntuple(1), _ntuple(2), _ntuple(3), _ntuple(4)

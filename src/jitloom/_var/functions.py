@@ -40,6 +40,7 @@ from jitloom._var.reductions import *
 from jitloom._var.sampling import *
 from jitloom._var.searching import *
 from jitloom._var.shaping import *
+from jitloom._var.special import *
 
 # Older names.
 from jitloom._var.creation import index as index_var  # isort: skip

@@ -2,6 +2,7 @@
 
 from jitloom import init
 from jitloom._var.arithmetic import matmul, sigmoid, sign, tanh
+from jitloom._var.complex_number import ComplexNumber, polar, view_as_complex, view_as_real
 from jitloom._var.matrices import baddbmm, bmm, bmm_transpose, kron, tensordot
 from jitloom._var.shaping import flatten
 from jitloom.nn._activations import (
@@ -56,6 +57,7 @@ from jitloom.nn._convolution import (
     conv_transpose3d,
     get_init_var_rand,
 )
+from jitloom.nn._ctc import CTCLoss, ctc_loss
 from jitloom.nn._dropout import Dropout, Dropout2d, DropPath, dropout, dropout2d, droppath
 from jitloom.nn._embedding import Embedding, embedding, one_hot
 from jitloom.nn._linear import Bilinear, Flatten, Linear, bilinear, linear, matmul_transpose

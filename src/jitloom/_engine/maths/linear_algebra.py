@@ -1,123 +1,123 @@
-"""Matrix routines that LAPACK computes on the host, and their gradients as composites."""
+"""Inverses, determinants and solutions, of real and of complex matrices. LAPACK computes them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.elementwise import full_like
-from jitloom._engine.ir.node import Node
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.elementwise import broadcast_shapes, full_like
 from jitloom._engine.ir.reindex import reduce, reshape
-from jitloom._engine.maths.products import matmul
-from jitloom._engine.maths.rearranging import triangle
-from jitloom._engine.maths.shapes import sum_to, swap_axes
+from jitloom._engine.maths.planar import Planar
+from jitloom._engine.maths.routine import Routine
+from jitloom._engine.maths.shapes import sum_to
 
 
-@dataclass(frozen=True)
-class Routine:
-    """A function of square matrices, and perhaps of more operands, with one result."""
+def matrix_routine(
+    name: str, compute: Callable[..., Any], *rules: Any, square: bool = True
+) -> Routine:
+    """A routine whose first operand must be matrices."""
 
-    name: str
-    compute: Callable[..., Any]
-    gradient: Composite[..., Any]
-    """Takes the result's gradient and then what `needs` returned."""
-    needs: Callable[..., tuple[Any, ...]]
-    """Takes a function that runs a routine differentiably, and the operands."""
+    def checked(a: NDArray[Any], *others: Any, **settings: Any) -> Any:
+        if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+            kind = "square matrices" if square else "matrices"
+            raise ShapeError(f"{name} needs {kind}, but got shape {list(a.shape)}.")
+        return compute(a, *others, **settings)
 
-
-def _transposed(x: Node) -> Node:
-    return swap_axes(x, first=-2, second=-1)
+    return Routine(name, checked, *rules)
 
 
-def _scaled(matrices: Node, factors: Node) -> Node:
-    return matrices * reshape(factors, (*matrices.shape[:-2], 1, 1))
+def _scaled(matrices: Planar, factors: Planar) -> Planar:
+    return matrices * factors.map(lambda x: reshape(x, (*matrices.real.shape[:-2], 1, 1)))
+
+
+def _inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
+    return -(inverse.adjoint @ grad @ inverse.adjoint)
+
+
+INVERSE = matrix_routine("inv", np.linalg.inv, _inverse_rule)
+
+
+def with_inverse(run: Callable[..., Any], a: Any, *others: Any) -> Any:
+    return run(INVERSE, a)
 
 
 def _cofactors(a: NDArray[Any]) -> Any:
-    """The gradient of the determinant, which a singular matrix has too."""
+    """The derivative of the determinant, which a singular matrix has too."""
     determinants = np.linalg.det(a)[..., None, None]
     is_singular = determinants == 0
-    unit = np.eye(a.shape[-1], dtype=a.dtype)
-    regular = determinants * np.linalg.inv(np.where(is_singular, unit, a)).swapaxes(-1, -2)
+    unit = np.eye(a.shape[-1])
+    regular = determinants * np.linalg.inv(np.where(is_singular, unit, a)).mT
     if not is_singular.any():
         return regular
-    u, values, vt = np.linalg.svd(np.where(is_singular, a, unit))
+    u, values, vh = np.linalg.svd(np.where(is_singular, a, unit))
     others = np.where(unit, 1, values[..., None, :]).prod(axis=-1)
-    signs = np.linalg.det(u @ vt)[..., None, None]
-    return np.where(is_singular, signs * (u * others[..., None, :]) @ vt, regular)
+    signs = np.linalg.det(u @ vh)[..., None, None]
+    return np.where(is_singular, signs * ((u * others[..., None, :]) @ vh).conj(), regular)
 
 
-@composite
-def _inverse_gradient(grad: Node, inverse: Node) -> Node:
-    return -matmul(matmul(_transposed(inverse), grad), _transposed(inverse))
+def _cofactors_rule(grad: Planar, a: Planar, cofactors: Planar, inverse: Planar) -> Planar:
+    cofactors, axes = cofactors.conjugate, [a.real.ndim - 2, a.real.ndim - 1]
+    trace = (grad * cofactors).map(lambda x: reduce("add", x, axes, keepdims=True))
+    return inverse.adjoint * trace - cofactors @ grad.transposed @ inverse.adjoint
 
 
-@composite
-def _determinant_gradient(grad: Node, cofactors: Node) -> Node:
-    return _scaled(cofactors, grad)
-
-
-@composite
-def _cofactors_gradient(grad: Node, cofactors: Node, inverse: Node) -> Node:
-    trace = reduce("add", grad * cofactors, [grad.ndim - 2, grad.ndim - 1], keepdims=True)
-    return trace * _transposed(inverse) - matmul(cofactors, _transposed(matmul(inverse, grad)))
-
-
-@composite
-def _log_determinant_gradient(grad: Node, inverse: Node) -> Node:
-    return _scaled(_transposed(inverse), grad)
-
-
-@composite
-def _sign_gradient(grad: Node, a: Node) -> Node:
-    return full_like(a, 0)
-
-
-@composite
-def _solve_gradient(grad: Node, inverse: Node, solution: Node, b: Node) -> tuple[Node, Node]:
-    by_b = matmul(_transposed(inverse), grad)
-    return sum_to(-matmul(by_b, _transposed(solution)), inverse.shape), sum_to(by_b, b.shape)
-
-
-@composite
-def _cholesky_gradient(grad: Node, factor: Node, inverse: Node) -> Node:
-    inner = matmul(_transposed(factor), grad)
-    lower, strict = (triangle(inner, offset=offset, upper=False) for offset in (0, -1))
-    return matmul(matmul(_transposed(inverse), (lower + _transposed(strict)) / 2), inverse)
-
-
-INVERSE: Routine = Routine(
-    "inv", np.linalg.inv, _inverse_gradient, lambda run, a: (run(INVERSE, a),)
+COFACTORS = matrix_routine("det", _cofactors, _cofactors_rule, with_inverse)
+DETERMINANT = matrix_routine(
+    "det",
+    np.linalg.det,
+    lambda grad, a, determinant, cofactors: _scaled(cofactors.conjugate, grad),
+    lambda run, a, determinant: run(COFACTORS, a),
 )
-COFACTORS: Routine = Routine(
-    "det", _cofactors, _cofactors_gradient, lambda run, a: (run(COFACTORS, a), run(INVERSE, a))
-)
-DETERMINANT = Routine(
-    "det", np.linalg.det, _determinant_gradient, lambda run, a: (run(COFACTORS, a),)
-)
-LOG_DETERMINANT = Routine(
-    "slogdet",
-    lambda a: np.linalg.slogdet(a).logabsdet,
-    _log_determinant_gradient,
-    lambda run, a: (run(INVERSE, a),),
-)
-DETERMINANT_SIGN = Routine(
-    "slogdet", lambda a: np.linalg.slogdet(a).sign, _sign_gradient, lambda run, a: (a,)
-)
-SOLVE: Routine = Routine(
-    "solve",
-    np.linalg.solve,
-    _solve_gradient,
-    lambda run, a, b: (run(INVERSE, a), run(SOLVE, a, b), b),
-)
-CHOLESKY: Routine = Routine(
-    "cholesky",
-    np.linalg.cholesky,
-    _cholesky_gradient,
-    lambda run, a: (factor := run(CHOLESKY, a), run(INVERSE, factor)),
-)
+
+
+def _log_determinant_rule(
+    by_sign: Planar | None, by_log: Planar | None, a: Planar, sign: Planar, log: Planar,
+    inverse: Planar,
+) -> Planar:  # fmt: skip
+    by_angle = None if by_sign is None else (by_sign * sign.conjugate).imag
+    grad = Planar(full_like(log.real, 0) if by_log is None else by_log.real, by_angle)
+    return _scaled(inverse.adjoint, grad)
+
+
+LOG_DETERMINANT = matrix_routine("slogdet", np.linalg.slogdet, _log_determinant_rule, with_inverse)
+"""The sign, and the logarithm of the absolute value."""
+
+
+def _solve(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    if b.shape[-2] != a.shape[-1]:
+        raise ShapeError(f"solve cannot match shape {list(a.shape)} with {list(b.shape)}.")
+    broadcast_shapes("solve", a.shape[:-2], b.shape[:-2])
+    return np.linalg.solve(a, b)
+
+
+def _solve_rule(
+    grad: Planar, a: Planar, b: Planar, solution: Planar, inverse: Planar
+) -> tuple[Planar, Planar]:
+    by_b = inverse.adjoint @ grad
+    by_a = -(by_b @ solution.adjoint)
+    return by_a.map(lambda x: sum_to(x, a.real.shape)), by_b.map(lambda x: sum_to(x, b.real.shape))
+
+
+SOLVE = matrix_routine("solve", _solve, _solve_rule, with_inverse)
+"""The second operand is matrices too."""
+
+
+def _pseudo_inverse(a: NDArray[Any], *, relative: float, absolute: float = 0) -> Any:
+    """Singular values count as zero up to `absolute`, or `relative` times the greatest."""
+    u, values, vh = np.linalg.svd(a, full_matrices=False)
+    counts = values > np.maximum(absolute, relative * values[..., :1])
+    return ((u * np.where(counts, 1 / values, 0)[..., None, :]) @ vh).conj().mT
+
+
+def _pseudo_inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
+    """Golub and Pereyra's (1973), for changes that keep the rank."""
+    left, right = grad.adjoint @ inverse @ inverse.adjoint, inverse.adjoint @ inverse @ grad.adjoint
+    outside = left - a @ (inverse @ left) + right - right @ inverse @ a
+    return _inverse_rule(grad, a, inverse) + outside
+
+
+PSEUDO_INVERSE = matrix_routine("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)

@@ -1,0 +1,113 @@
+"""The gamma distribution's cumulative probabilities and draws, whose loops depend on the data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.ir.dtypes import FLOAT64
+from jitloom._engine.ir.elementwise import EXP, LOG, broadcast_shapes, where
+from jitloom._engine.maths.gamma import lgamma
+from jitloom._engine.maths.planar import Planar
+from jitloom._engine.maths.routine import Routine
+from jitloom._engine.maths.shapes import sum_to
+
+_PRECISION = 1e-15
+_lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
+
+
+def _lower_series(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    term = total = 1 / a
+    while (term > total * _PRECISION).any():
+        a = a + 1
+        term = term * x / a
+        total = total + term
+    return total
+
+
+def _upper_fraction(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    """Legendre's continued fraction, by Lentz's method."""
+    b = x + 1 - a
+    value = down = 1 / b
+    up, step, is_open = np.full_like(b, math.inf), 0, np.ones(b.shape, bool)
+    while is_open.any():
+        step, b = step + 1, b + 2
+        down, up = 1 / (b + step * (a - step) * down), b + step * (a - step) / up
+        value = value * up * down
+        is_open &= abs(up * down - 1) > _PRECISION
+    return value
+
+
+def _log_front(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    """The logarithm of `x` times the density."""
+    return a * np.log(x) - x - _lgamma(a)
+
+
+def _smaller_tail(a: NDArray[Any], x: NDArray[Any], is_lower: NDArray[Any]) -> NDArray[Any]:
+    """The probability below `x` or above it, divided by `exp(_log_front(a, x))`."""
+    tail = np.empty(a.shape)
+    tail[is_lower] = _lower_series(a[is_lower], x[is_lower])
+    tail[~is_lower] = _upper_fraction(a[~is_lower], x[~is_lower])
+    return tail
+
+
+def _inside(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any, Any]:
+    """Where both are positive and finite; and both, with ones elsewhere."""
+    broadcast_shapes("igamma", a.shape, x.shape)
+    is_inside = (np.minimum(a, x) > 0) & (np.maximum(a, x) < math.inf)
+    return is_inside, np.where(is_inside, a, 1), np.where(is_inside, x, 1)
+
+
+def _tails(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any]:
+    is_inside, shape, point = _inside(a, x)
+    is_lower = np.asarray(point < shape + 1)
+    tail = _smaller_tail(shape, point, is_lower) * np.exp(_log_front(shape, point))
+    limit = np.where((np.minimum(a, x) >= 0) & (a != x), x > a, math.nan)
+    lower, upper = np.where(is_lower, tail, 1 - tail), np.where(is_lower, 1 - tail, tail)
+    return np.where(is_inside, lower, limit), np.where(is_inside, upper, 1 - limit)
+
+
+def _drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    """How fast `x` must grow with `a` to keep its probability, by a central difference."""
+    is_inside, a, x = _inside(a, x)
+    is_lower, step = np.asarray(x < a + 1), 1e-5 * np.minimum(a, np.sqrt(a))
+    before, after = (
+        _smaller_tail(near, x, is_lower) * np.exp(_log_front(near, x) - _log_front(a, x))
+        for near in (np.asarray(a - step), np.asarray(a + step))
+    )
+    return np.where(is_inside, np.where(is_lower, -x, x) * (after - before) / (2 * step), 0)
+
+
+_DRIFT = Routine("igamma for its first argument", _drift)
+
+
+def _tails_rule(
+    by_lower: Planar | None, by_upper: Planar | None, a: Planar, x: Planar, *known: Planar
+) -> tuple[Planar, Planar]:
+    grad = (0 if by_lower is None else by_lower.real) - (0 if by_upper is None else by_upper.real)
+    shape, point = a.real.cast(FLOAT64), x.real.cast(FLOAT64)
+    power = (shape - 1) * LOG(where(shape.eq(1) & point.eq(0), 1, point))
+    by_x = where(point.eq(math.inf), 0, EXP(power - point - lgamma(shape))) * grad
+    by_a = where(point.eq(0), 0, -by_x) * known[-1].real
+    return Planar(sum_to(by_a, a.real.shape)), Planar(sum_to(by_x, x.real.shape))
+
+
+TAILS = Routine("igamma", _tails, _tails_rule, lambda run, a, x, *tails: run(_DRIFT, a, x))
+"""Of a shape `a` and a point `x`: the regularised lower and upper incomplete gamma functions."""
+
+
+def _draw(a: NDArray[Any], *, stream: tuple[int, int], least: float) -> Any:
+    generator = np.random.default_rng([number % (1 << 64) for number in stream])
+    return np.maximum(generator.standard_gamma(a), least)
+
+
+DRAW = Routine(
+    "a gamma sample",
+    _draw,
+    lambda grad, a, drawn, drift: grad * drift,
+    lambda run, a, drawn, **settings: run(_DRIFT, a, drawn),
+)
+"""Differentiable in the shape by implicit reparameterisation (Figurnov et al., 2018)."""
