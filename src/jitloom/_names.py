@@ -37,7 +37,7 @@ from jitloom._var.scopes import find_vars, make_var, var_scope
 from jitloom._var.single_process import in_mpi, mpi, rank, single_process_scope, world_size
 from jitloom._var.tensor import Var
 from jitloom.checkpoint import CheckpointError
-from jitloom.insight import explain, stats
+from jitloom.insight import NanError, detect_nan, explain, profile, profile_memory, stats
 from jitloom.insight._log import LOG
 from jitloom.insight._memory import (
     clean_graph,
@@ -48,4 +48,5 @@ from jitloom.insight._memory import (
     number_of_lived_ops,
     number_of_lived_vars,
 )
-from jitloom.insight._profiler import profiler
+from jitloom.insight._memory_info import display_max_memory_info, get_max_memory_info, get_mem_info
+from jitloom.insight._profiler import profile_mark, profiler

@@ -16,6 +16,7 @@ from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.placement import SELECTOR, is_gpu
 from jitloom.insight._log import LOG
+from jitloom.insight._memory_info import PEAK_RECORDER
 from jitloom.insight._profiler import profiler
 
 WITHOUT_EFFECT: dict[str, Any] = {
@@ -23,8 +24,8 @@ WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(("cpu_mem_limit", "device_mem_limit"), -1),
     **dict.fromkeys(("enable_tuner", "lazy_execution", "log_sync", "use_sfrl_allocator"), 1),
     **dict.fromkeys(("check_graph", "gopt_disable", "no_fuse", "node_order", "th_mode"), 0),
-    **dict.fromkeys(("profile_memory_enable", "profiler_record_shape"), 0),
-    **dict.fromkeys(("profiler_rerun", "profiler_warmup", "reuse_array", "trace_py_var"), 0),
+    **dict.fromkeys(("profiler_record_shape", "profiler_rerun", "profiler_warmup"), 0),
+    **dict.fromkeys(("reuse_array", "trace_py_var"), 0),
     **dict.fromkeys(("use_cuda_host_allocator", "use_cuda_managed_allocator"), 0),
     **dict.fromkeys(("use_parallel_op_compiler", "use_stat_allocator", "use_threading"), 0),
     "cuda_archs": [],
@@ -163,6 +164,7 @@ class Flags:
     def profiler_enable(self, value: int) -> None:
         profiler.enabled = bool(value)
 
+    profile_memory_enable = _forwarded(PEAK_RECORDER, "enabled", "Whether the peak is recorded.")
     log_v = _forwarded(LOG, "verbosity", "The greatest verbosity that is logged.")
     log_vprefix = _forwarded(LOG, "verbosity_by_file", 'The same by file: "train=1,model=10".')
     log_silent = _forwarded(LOG, "silent", "Whether only errors are written.")

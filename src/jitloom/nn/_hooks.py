@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-Hook = Callable[..., Any]
+from jitloom.nn._backward_hooks import BackwardHooks, Hook
 
 
 class HookHandle:
@@ -33,6 +32,7 @@ class Hooks:
     def __init__(self) -> None:
         self.before: list[Hook] = []
         self.after: list[Hook] = []
+        self.backward = BackwardHooks()
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         extra = (keywords,) if keywords else ()
@@ -40,7 +40,7 @@ class Hooks:
             replaced = hook(module, args, *extra)
             if replaced is not None:
                 args = replaced if isinstance(replaced, tuple) else (replaced,)
-        result = module.execute(*args, **keywords)
+        result = self.backward.execute(module, args, keywords)
         for hook in tuple(self.after):
             replaced = hook(module, args, result, *extra)
             if replaced is not None:

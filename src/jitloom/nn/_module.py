@@ -10,6 +10,7 @@ import numpy as np
 
 from jitloom._engine.state_keys import KeyReport, Slot
 from jitloom._var import files
+from jitloom._var.adopting import automatic_float
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.flags import flags
 from jitloom._var.tensor import Var
@@ -203,6 +204,10 @@ class Module:
     def float64(self) -> Self:
         return self.__cast("float64")
 
+    def float_auto(self) -> Self:
+        """Cast the float parameters as `jitloom.float_auto` does."""
+        return self.__cast(automatic_float())
+
     half, float, double = float16, float32, float64
 
     def cuda(self) -> Self:
@@ -238,6 +243,32 @@ class Module:
 
     def remove_forward_hook(self) -> None:
         self.__own_hooks().after.clear()
+
+    def register_input_backward_hook(self, func: Hook) -> HookHandle:
+        """Call `func(grads)` on the gradients of the positional arguments; it may replace them."""
+        return HookHandle(self.__own_hooks().backward.on_inputs, func)
+
+    def register_output_backward_hook(self, func: Hook) -> HookHandle:
+        """Call `func(grads)` on the gradients of the results; it may replace them."""
+        return HookHandle(self.__own_hooks().backward.on_outputs, func)
+
+    def register_backward_hook(self, func: Hook) -> HookHandle:
+        """Call `func(module, input_grads, output_grads)`; it may replace the first."""
+        return HookHandle(self.__own_hooks().backward.on_both, func)
+
+    def remove_input_backward_hook(self) -> None:
+        """Remove all that `register_input_backward_hook` has added."""
+        self.__own_hooks().backward.on_inputs.clear()
+
+    def remove_output_backward_hook(self) -> None:
+        """Remove all that `register_output_backward_hook` has added."""
+        self.__own_hooks().backward.on_outputs.clear()
+
+    def remove_backward_hook(self) -> None:
+        """Remove the backward hooks of all three kinds."""
+        self.remove_input_backward_hook()
+        self.remove_output_backward_hook()
+        self.__own_hooks().backward.on_both.clear()
 
     # State
 

@@ -50,7 +50,7 @@ def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
         device = pending.calls[-1].device
         wiring = WIRINGS.get(pending.key) or WIRINGS.put(pending.key, Wiring(pending))
         wanted, reached = _outside_interest(pending, wiring, roots)
-        choice = device, SETTINGS.allow_tf32, wanted, reached, len(wiring.saved)
+        choice = device, SETTINGS.plan_key, wanted, reached, len(wiring.saved)
         found = wiring.runs.get(choice)
         if found is None:
             binding = wiring.bind(pending, device, wanted, reached)

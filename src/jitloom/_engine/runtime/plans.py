@@ -62,7 +62,7 @@ class Wiring:
 
         with _collector_paused():
             found, sizes = _PLANS.lookup(
-                (device, SETTINGS.allow_tf32, self.structure, tuple(outputs), tuple(donated)),
+                (device, SETTINGS.plan_key, self.structure, tuple(outputs), tuple(donated)),
                 self.vector,
                 lambda vector: expand(pending, self.slots, vector, outputs, donated),
                 plan,
