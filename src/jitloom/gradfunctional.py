@@ -1,0 +1,96 @@
+"""Products of a function's Jacobian with a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.handles.backward import gradients
+from jitloom._engine.handles.rules import handle_for
+from jitloom._var.creation import ones_like, zeros_like
+from jitloom._var.flags import enable_grad
+from jitloom._var.tensor import Var
+
+__all__ = ["jvp", "vjp"]
+
+
+def vjp(
+    func: Callable[..., Any], inputs: Var | Sequence[Var], v: Var | Sequence[Var] | None = None,
+    create_graph: bool = False, strict: bool = False,
+) -> tuple[Any, Any]:  # fmt: skip
+    """`func(*inputs)`, and `v` times its Jacobian, which is shaped like `inputs`.
+
+    With `create_graph` both can be differentiated. `strict` refuses an input that has no effect.
+    """
+    with enable_grad():
+        own = _own_handles("vjp", inputs, create_graph)
+        result = func(*own)
+        outputs = _listed("vjp", result)
+        products = _pulled_back(outputs, _vectors("vjp", v, outputs), own, strict and "an input")
+    return _shaped(outputs, result, create_graph), _shaped(products, inputs, create_graph)
+
+
+def jvp(
+    func: Callable[..., Any], inputs: Var | Sequence[Var], v: Var | Sequence[Var] | None = None,
+    create_graph: bool = False, strict: bool = False,
+) -> tuple[Any, Any]:  # fmt: skip
+    """`func(*inputs)`, and its Jacobian times `v`, which is shaped like the result.
+
+    With `create_graph` both can be differentiated. `strict` refuses an input that has no effect,
+    and a result that no input affects.
+    """
+    with enable_grad():
+        own = _own_handles("jvp", inputs, create_graph)
+        tangents, result = _vectors("jvp", v, own), func(*own)
+        outputs = _listed("jvp", result)
+        # The product from the left is linear in its vector, so its own gradient is the one wanted.
+        probes = [zeros_like(output).start_grad() for output in outputs]
+        pulled = _pulled_back(outputs, probes, own, strict and "an input")
+        products = _pulled_back(pulled, tangents, probes, strict and "a result")
+    return _shaped(outputs, result, create_graph), _shaped(products, result, create_graph)
+
+
+def _listed(who: str, given: Any) -> list[Var]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if not listed or not all(isinstance(x, Var) and x.dtype.is_float() for x in listed):
+        raise TypeError(f"{who} takes functions from float Vars to float Vars, but met {given!r}.")
+    return listed
+
+
+def _own_handles(who: str, inputs: Any, keep_history: bool) -> list[Var]:
+    """Separate, so that a Var that is given twice counts as two inputs."""
+    return [
+        x.clone() if keep_history and x.requires_grad else x.detach() for x in _listed(who, inputs)
+    ]
+
+
+def _vectors(who: str, v: Any, like: list[Var]) -> list[Var]:
+    shapes = [x.shape for x in like]
+    if v is None and [x.numel() for x in like] == [1]:
+        return [ones_like(like[0])]
+    vectors = [] if v is None else _listed(who, v)
+    if [x.shape for x in vectors] != shapes:
+        raise ShapeError(f"{who} needs a v of shapes {shapes}, not {[x.shape for x in vectors]}.")
+    return vectors
+
+
+def _pulled_back(
+    outputs: list[Var], vectors: list[Var], inputs: list[Var], required: str | bool
+) -> list[Var]:
+    first, *others = [(y * vector).sum() for y, vector in zip(outputs, vectors, strict=True)]
+    found = gradients(sum(others, first), inputs, differentiable=True, retain=True)
+    if required and None in found:
+        raise GradientError(
+            f"The Jacobian is zero for {required}, number {found.index(None)}.",
+            hint="Pass strict=False to get zeros.",
+        )
+    return [
+        handle_for(Var, grad) if grad else zeros_like(x)
+        for grad, x in zip(found, inputs, strict=True)
+    ]
+
+
+def _shaped(results: list[Var], like: Any, keep_history: bool) -> Any:
+    results = results if keep_history else [x.detach() for x in results]
+    return results[0] if isinstance(like, Var) else tuple(results)
