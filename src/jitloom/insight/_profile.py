@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from jitloom._engine.counters import COUNTERS
@@ -74,8 +74,8 @@ class Profile:
         self._kernels: dict[tuple[Any, ...], KernelProfile] = {}
         self._launches: deque[Launch] = deque(maxlen=MAX_LAUNCHES)
         self._running: tuple[PlanRun, int] | None = None
-        self._earlier = self._since = (0, 0, 0)
-        self._enabled = False
+        self._spent: Counter[str] = Counter()
+        self._enabled_at: Counter[str] | None = None
 
     @property
     def kernels(self) -> list[KernelProfile]:
@@ -114,7 +114,8 @@ class Profile:
         return self.table()
 
     def _summary(self) -> str:
-        elapsed, plans, compiles = self._totals()
+        spent = self._totals()
+        elapsed, plans, compiles = spent["nanoseconds"], spent["plans"], spent["compiles"]
         launches = sum(kernel.count for kernel in self._kernels.values())
         busy = _nanoseconds(self.kernels)
         text = f"{counted(launches, 'kernel call')} took {busy / 1e6:.3f} of {elapsed / 1e6:.3f} ms"
@@ -123,14 +124,14 @@ class Profile:
             return f"{text}, which include {made}; warm up first to leave them out."
         return f"{text}."
 
-    def _totals(self) -> tuple[int, int, int]:
-        """The nanoseconds, plans and compiles for which it has been enabled."""
-        now = _clocks() if self._enabled else self._since
-        a, b, c = (e + n - s for e, n, s in zip(self._earlier, now, self._since, strict=True))
-        return a, b, c
+    def _totals(self) -> Counter[str]:
+        """How far the clocks have moved while it was enabled."""
+        if self._enabled_at is None:
+            return self._spent
+        return self._spent + (_clocks() - self._enabled_at)
 
     def _enable(self, wanted: bool) -> None:
-        self._earlier, self._since, self._enabled = self._totals(), _clocks(), wanted
+        self._spent, self._enabled_at = self._totals(), _clocks() if wanted else None
         observe(self._add, wanted)
         watch_runs(self._around, wanted)
 
@@ -151,6 +152,8 @@ class Profile:
             fused = _origins.fused_in(run)
         thread = threading.current_thread().name
         for timing, calls in zip(timings, fused, strict=True):
+            if not timing.nanoseconds:  # it was skipped, as the packing of a kept weight is
+                continue
             kernel = self._kernel(timing, calls)
             kernel._add(timing)
             self._launches.append(Launch(kernel, thread, start, timing.nanoseconds))
@@ -172,8 +175,8 @@ class Profile:
         return self._kernels[key]
 
 
-def _clocks() -> tuple[int, int, int]:
-    return time.perf_counter_ns(), COUNTERS.plans, COUNTERS.compiles
+def _clocks() -> Counter[str]:
+    return Counter(nanoseconds=time.perf_counter_ns(), **asdict(COUNTERS))
 
 
 def _nanoseconds(kernels: list[KernelProfile]) -> int:

@@ -26,7 +26,7 @@ class Profiler:
 
     @property
     def enabled(self) -> bool:
-        return self._profile._enabled
+        return self._profile._enabled_at is not None
 
     @enabled.setter
     def enabled(self, wanted: bool) -> None:
