@@ -117,6 +117,15 @@ class Flags:
     use_tensorcore = cuda_allow_tf32
 
     @property
+    def allow_winograd(self) -> int:
+        """Whether a convolution may use Winograd's algorithm, which rounds differently."""
+        return int(SETTINGS.allow_winograd)
+
+    @allow_winograd.setter
+    def allow_winograd(self, value: int) -> None:
+        SETTINGS.allow_winograd = bool(value)
+
+    @property
     def amp_level(self) -> int:
         """Levels 4 to 6 turn mixed precision on, and 0 to 3 off."""
         return self._amp_level
