@@ -91,8 +91,12 @@ def writes_that_autograd_allows(torch):
     z = y.clone()
     product = z * z
     y = y.clone().mul_(x)
-    (product.sum() + y.sum()).backward()
-    return x.grad
+    head = y[:2].mul_(x[1:])
+    y.add_(1)
+    loss = product.sum() + y.sum()
+    x.requires_grad_(False).requires_grad_(True)
+    loss.backward()
+    return x.grad, head
 
 
 def functions_with_their_own_gradient(torch):
@@ -200,6 +204,7 @@ def test_program(program):
         "y = x * 1; z = y * y; y[0] = 1; z.sum().backward()",
         "y = x * 1; z = y.sin(); y.detach().zero_(); z.sum().backward()",
         "z = x @ x\nwith torch.no_grad(): x -= 1\nz.backward()",
+        "with torch.autograd.detect_anomaly(): (x.sqrt() * 2).sum().backward()",
         "x += 1",
         "x[0] = 1",
         "(x * 1).requires_grad = False",

@@ -1,7 +1,9 @@
 """Standing in for PyTorch, living beside it, and the devices."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -71,6 +73,12 @@ def test_asking_for_the_gpu_moves_the_process_there(emulated_gpu):
     assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() > 0
     with pytest.raises(RuntimeError, match="one GPU"):
         w.to("cuda:1")
+
+
+def test_the_manual(on_reference, capsys):
+    text = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), {})
+    assert f"# {capsys.readouterr().out}```" in text
 
 
 def test_the_switches_for_tf32_are_one():

@@ -68,6 +68,7 @@ POINTWISE = [
     x.div(y, rounding_mode='trunc'); x.add(y, alpha=2), torch.sub(x, 2, alpha=3), torch.rsub(x, 2)
     torch.maximum(ties, ties.flip(0)), torch.min(ties, ties.flip(1))
     ties.clamp(0, 2), x.clamp(min=0), x.clip(max=y), x.clamp_min(0.1), n.clamp(0, 2), n.clamp(0.5)
+    (x * 1).add_(2, y), torch.addcmul(x, 2, y, u), u.float_power(2).float(), x.ldexp(n.float())
     x.lerp(y, 0.3), torch.lerp(x, y, u), x.addcmul(y, u, value=2), x.addcdiv(y, u)
     odd.isnan(), odd.isinf(), odd.isfinite(), odd.signbit(), odd.nan_to_num(), odd.isposinf()
     torch.where(m, x, y), torch.where(m, x, 0), torch.where(m, 1.0, 2), x.where(m, v)
@@ -92,6 +93,7 @@ REDUCTIONS = rows("""
     x.norm(), x.norm(1, 1), x.norm(3, dim=0, keepdim=True), ties.norm(np.inf), ties.norm(dim=1)
     x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
     x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
+    x.cov(), v.cov(), x.corrcoef(), torch.trapezoid(x, v), torch.trapz(x, dx=2, dim=0), c.sum_to_size(3, 1)
     x.diff(), x.diff(2, 1), torch.diff(n, prepend=n[:1]), m.diff(dim=0)
     x.sort(), ties.sort(dim=1, descending=True, stable=True), x.argsort(0), s.sort(), x.msort()
     x.topk(2), x.topk(1, 0, largest=False), x.kthvalue(2), x.median(), x.median(1), i.mode(1).values
@@ -110,6 +112,8 @@ SHAPES = rows("""
     c.select(1, -1), c.narrow(2, 1, 2), c.unbind(1), list(x), reversed(v), len(c)
     c.split(3, 2), x.split([1, 3], 1), torch.split(x, 2), c.chunk(3, -1), e.chunk(2)
     c.tensor_split(3, 2), torch.tensor_split(x, [1, 3], dim=1)
+    x.hsplit(2), c.vsplit([1]), c.dsplit(2), torch.combinations(v), torch.unravel_index(k, (2, 2))
+    n.clone().resize_(2, 2), n.clone().resize_(3), n.clone().resize_(2, 3).shape
     x.diagonal(), c.diagonal(1, 1, 2), x.unfold(1, 2, 1), x.as_strided((2, 2), (1, 3), 1)
     torch.cat([x, y]), torch.cat((x, d), dim=-1), torch.cat([e, x]), torch.cat([torch.tensor([]), x])
     torch.stack([x, y], 1), torch.hstack([v, v]), torch.vstack([v, x]), torch.dstack([x, y])
@@ -210,6 +214,20 @@ ERRORS = rows("""
     "row", [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *PRODUCTS, *CREATION, *COMPLEX, *PRINTING]
 )
 def test_result_and_gradients(row):
+    agree(snippet(row))
+
+
+@pytest.mark.parametrize(
+    "row",
+    rows("""
+    torch.stack([u.log10(), u.exp2(), u.erfc(), u.sinc(), u.logit(), x.frac(), x.sign(), x.round(decimals=1)])
+    torch.stack([x.logaddexp(y), ties.xlogy(u), x.copysign(y), x.fmod(u), x.fmax(y), x.lerp(y, u), ties.maximum(-ties)])
+    torch.cat([ties.amax(1), ties.cummax(1).values.flatten(), x.unfold(1, 2, 1).flatten()])
+    torch.stack([ties.scatter_reduce(0, i, ties, 'amax'), x.scatter_reduce(0, i, y, 'mean', include_self=False)])
+    (z * q / z.exp()).sqrt().log()
+    """),
+)
+def test_compiled(row, device):
     agree(snippet(row))
 
 

@@ -101,7 +101,7 @@ class _StaleCell(Cell):
             GRAD.enabled = enabled
         if has_new_history:
             x._view = View(root, steps, root._record.serial)
-            _take_record(x, record)
+            take_record(x, record)
         if type(root._cell) is Cell:
             self.__class__ = Cell  # type: ignore[assignment]
             self.value = value
@@ -120,7 +120,7 @@ def _make_stale(x: Tensor) -> None:
         cell.__class__ = _StaleCell
 
 
-def _take_record(x: Tensor, record: Record) -> None:
+def take_record(x: Tensor, record: Record) -> None:
     x._record = record
     if record is not STOPPED:
         record.owner = ref(x)
@@ -195,7 +195,7 @@ def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
     x._cell.value, x._cell.version = result._stored, 0
     x._view, x._layout = result._view, result._layout
     if GRAD.enabled:
-        _take_record(x, result._record)
+        take_record(x, result._record)
     if former is not x:
         _join(former, x)
     if type(result._cell) is not Cell:
@@ -214,14 +214,14 @@ def with_history(x: Tensor, record: Record) -> Tensor:
     if x._view is not None:
         return _tensor.Tensor._of(x._cell.value, record)
     result = detached(x, _tensor.Tensor)
-    _take_record(result, record)
+    take_record(result, record)
     return result
 
 
 def give_history(x: Tensor, source: Tensor) -> None:
     """`x` has been given the elements of `source` already."""
     if x._view is None:
-        _take_record(x, source._record)
+        take_record(x, source._record)
     else:
         store(x, source, 0)
 
@@ -259,7 +259,7 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
         new = put_back(_tensor.Tensor, root, x._view.steps, new)
     rebind(root, new._cell.value, since)
     if is_tracked:
-        _take_record(root, new._record)
+        take_record(root, new._record)
 
 
 def rebind(root: Tensor, value: Value, since: int) -> None:
@@ -274,9 +274,11 @@ def _changed(root: Tensor, since: int) -> Tensor:
     root._cell.version += 1
     members = [root] if root._family is None else root._family.living()
     for member in members:
-        if root._counts_writes and member._record is not STOPPED:
+        view = member._view
+        is_current = view is None or view.history == view.root._record.serial
+        if root._counts_writes and is_current and member._record is not STOPPED:
             member._record.overwritten = since or next_serial()
-        if member._view is not None:
+        if view is not None:
             _make_stale(member)
     return root_of(members[0])
 

@@ -309,7 +309,17 @@ def is_nonzero(input: Tensor) -> bool:
 
 
 _ENGINE_STATE = frozenset(
-    ("_view", "_family", "_layout", "_parts", "_pairs", "_grad", "_retains_grad", "_counts_writes")
+    (
+        "_view",
+        "_family",
+        "_layout",
+        "_parts",
+        "_pairs",
+        "_leaf",
+        "_grad",
+        "_retains_grad",
+        "_counts_writes",
+    )
 )
 
 

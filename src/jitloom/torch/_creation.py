@@ -63,6 +63,8 @@ def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
         return Tensor._from_parts(*parts)
     if array.dtype.kind == "c":
         raise DTypeError(f"Complex numbers cannot be converted to {dtype}.")
+    if array.dtype == dtype._numpy:
+        return Tensor._from_numpy(array, dtype._engine)
     with np.errstate(all="ignore"):
         return Tensor._from_numpy(array, dtype._engine)
 
@@ -104,7 +106,8 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
     array = np.asarray(_numbers_for_tensors(data))
     if array.dtype.kind == "O":
         raise OverflowError("An integer in the data does not fit in 64 bits.")
-    if array.size and target._engine.is_integer and not isinstance(data, np.ndarray):
+    is_narrowed = target._engine.is_integer and array.dtype != target._numpy
+    if is_narrowed and array.size and not isinstance(data, np.ndarray):
         check_fits(array.min().item(), target)
         check_fits(array.max().item(), target)
     return from_array(array, target)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
@@ -113,6 +116,29 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
     if len(tensors) == 1:
         return tensors[0]
     return stack([grid.flatten() for grid in meshgrid(*tensors)], 1)
+
+
+@function()
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    return input[np.array(list(choose(range(len(input)), r)), np.int64).reshape(-1, r)]
+
+
+@method()
+def resize_(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    """The tensor gets storage of its own, unless the number of its elements stays."""
+    shape, flat = Size(spread_ints("resize_", sizes, size)), input.detach().flatten()
+    if input.requires_grad:
+        raise JitloomError("A tensor that requires grad cannot be resized.")
+    if shape.numel() != len(flat):
+        flat = cat([flat[: shape.numel()], flat.new_zeros(max(shape.numel() - len(flat), 0))])
+    input.data = flat.view(shape)
+    return input
+
+
+@method()
+def resize_as_(input: Tensor, the_template: Tensor) -> Tensor:
+    return resize_(input, the_template.shape)
 
 
 @operation()

@@ -12,7 +12,8 @@ from jitloom.torch import _creation
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._joining import cat, stack
 from jitloom.torch._publishing import function, operation
-from jitloom.torch._recording import axis_in, record, record_all
+from jitloom.torch._recording import axis_in, ints, record, record_all
+from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.return_types import named
 
@@ -123,6 +124,12 @@ def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     found = coordinates_of(input)
     return found if as_tuple else stack(found, 1)[:, : input.ndim].contiguous()
+
+
+@function()
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    extents = Size(ints("unravel_index", shape))
+    return tuple(indices // extents[n + 1 :].numel() % extent for n, extent in enumerate(extents))
 
 
 @function()

@@ -199,6 +199,16 @@ def square(input: Tensor) -> Tensor:
 
 
 @operation()
+def float_power(input: Tensor, exponent: Operand) -> Tensor:
+    return pow(input.double(), exponent)
+
+
+@operation()
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    return input * 2.0**other
+
+
+@operation()
 def positive(input: Tensor) -> Tensor:
     return input
 

@@ -24,10 +24,18 @@ COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _SHARED_KEYWORDS = frozenset((*_SPELLINGS, "out"))
+_SCALES = {
+    "add": (3, "alpha"),
+    "sub": (3, "alpha"),
+    "addcmul": (4, "value"),
+    "addcdiv": (4, "value"),
+}
+"""With this many arguments it is the old form, `x.add_(alpha, y)`, whose second is this keyword."""
 
 
 def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
+    scale_first = _SCALES[name][0] if name in _SCALES else -1
 
     def call(*args: Any, **keywords: Any) -> Any:
         if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
@@ -36,6 +44,8 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             return result if out is None else _into(name, out, result)
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
             args = _number_first(name, *args)
+        if len(args) == scale_first:
+            keywords[_SCALES[name][1]], args = args[1], (args[0], *args[2:])
         try:
             return plain(*args, **keywords)
         except ComplexOperandError:

@@ -8,11 +8,19 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
-from jitloom._engine.maths import activations, ordering, reductions
+from jitloom._engine.maths import activations, ordering, reductions, shapes
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype
-from jitloom.torch._publishing import FUNCTIONS, function, named, operation
-from jitloom.torch._recording import Dims, axes_in, axis_in, record, record_all, shape_of
+from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
+from jitloom.torch._recording import (
+    Dims,
+    axes_in,
+    axis_in,
+    record,
+    record_all,
+    shape_of,
+    spread_ints,
+)
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.return_types import named as named_tuple
 
@@ -50,6 +58,13 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 @operation()
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return _reduced("mean", reductions.mean, _floats("mean", input, dtype), dim, keepdim)
+
+
+@method()
+def sum_to_size(input: Tensor, *size: Any) -> Tensor:
+    shape = spread_ints("sum_to_size", size)
+    input.new_empty(shape).expand(input.shape)  # for its check
+    return record(shapes.summed_to, input, shape=shape, dtype=_total_dtype(input, None))
 
 
 @operation()
@@ -163,6 +178,30 @@ def _spread(name: str, op: Any) -> None:
 
 _spread("var", reductions.variance)
 _spread("std", reductions.standard_deviation)
+
+
+@operation()
+def cov(input: Tensor, *, correction: int = 1) -> Any:
+    """Of the rows."""
+    if input.ndim > 2:
+        raise ShapeError(f"cov takes at most 2 axes, but got shape {list(input.shape)}.")
+    rows = FUNCTIONS["atleast_2d"](input if input.is_floating_point() else input.to(DEFAULT.dtype))
+    centred = rows - mean(rows, 1, keepdim=True)
+    return (centred @ centred.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+
+@operation()
+def corrcoef(input: Tensor) -> Any:
+    covariance = cov(input)
+    spread = (covariance.diagonal() if covariance.ndim else covariance[None]).sqrt()
+    return (covariance / spread / spread[:, None]).clamp(-1, 1).squeeze()
+
+
+@function("trapz")
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1.0, dim: int = -1) -> Any:
+    heights = y.movedim(dim, -1)
+    widths = dx if x is None else diff(x.movedim(dim, -1) if x.ndim == y.ndim else x)
+    return sum((heights[..., 1:] + heights[..., :-1]) * widths, -1) / 2
 
 
 @operation()

@@ -48,7 +48,13 @@ def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
         else:
             inverse = tuple(sorted(range(len(setting)), key=setting.__getitem__))
             new = apply(kind, op, (new,), (("axes", inverse),))
-    return new
+    return new if steps[0][0] is indexing.select else _kept(kind, new)
+
+
+def _kept(kind: type[H], x: H) -> H:
+    """A flush stores no view unasked, so a root that stayed one would pile up all its writes."""
+    result: H = apply(kind, shapes.worth_storing, (x,))
+    return result
 
 
 def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
@@ -59,8 +65,7 @@ def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
     places = follow(kind, _reshaped(kind, numbers, shape), steps)
     operands = _reshaped(kind, root, flat), new, places
     written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
-    result: H = _reshaped(kind, written, shape)
-    return result
+    return _kept(kind, _reshaped(kind, written, shape))
 
 
 def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] | None:

@@ -56,6 +56,8 @@ class Tensor(Handle):
     """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
     _pairs: Tensor | None = None
     """The real tensor that `view_as_complex` made it of."""
+    _leaf: Leaf | None = None
+    """Kept while `requires_grad` is off, along with its hooks."""
     _grad: Tensor | None = None
     _retains_grad = False
     _counts_writes = True
@@ -284,11 +286,10 @@ class Tensor(Handle):
         if not self._stored.type.dtype.is_float:
             raise DTypeError(f"Only floats can require grad, but this tensor is {self.dtype}.")
         for each in self._parts or (self,):
-            if wanted:
-                each._record = Leaf()
-                each._record.owner = ref(each)
-            else:
-                each._record.owner, each._record = STOPPED.owner, STOPPED
+            if each._leaf is None:
+                each._leaf = Leaf()
+                each._leaf.owner = ref(each)
+            each._record = each._leaf if wanted else STOPPED
 
     @property
     def is_leaf(self) -> bool:

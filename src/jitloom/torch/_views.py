@@ -180,7 +180,7 @@ def _matrix_transpose(input: Tensor) -> Tensor:
 attribute("T", lambda input: _permuted(input, tuple(reversed(range(input.ndim)))))
 attribute("mT", _matrix_transpose)
 attribute("H", lambda input: t(input).conj())
-attribute("mH", lambda input: _matrix_transpose(input).conj())
+attribute("mH", operation()(named("adjoint", lambda input: _matrix_transpose(input).conj())))
 
 
 @operation("moveaxis")
@@ -308,6 +308,20 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
         raise ShapeError(f"tensor_split needs at least one section, but got {cuts}.")
     size, longer = divmod(extent, cuts)
     return _pieces(input, axis, [n * size + min(n, longer) for n in range(cuts + 1)])
+
+
+def _even_split(name: str, axis: int) -> None:
+    def cut(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+        dim = 0 if name == "hsplit" and input.ndim == 1 else axis
+        if isinstance(indices_or_sections, int) and input.size(dim) % (indices_or_sections or 1):
+            raise ShapeError(f"{name} cannot cut {input.size(dim)} into {indices_or_sections}.")
+        return tensor_split(input, indices_or_sections, dim)
+
+    operation()(named(name, cut))
+
+
+for _axis, _name in enumerate(("vsplit", "hsplit", "dsplit")):
+    _even_split(_name, _axis)
 
 
 @operation()

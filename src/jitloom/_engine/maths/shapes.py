@@ -10,8 +10,8 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import broadcast_shapes, full_like
+from jitloom._engine.ir.dtypes import BOOL, DType
+from jitloom._engine.ir.elementwise import broadcast_shapes, constant, full_like, where
 from jitloom._engine.ir.expr import total
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.maths.checks import axes_of, axis_of, check_shape
@@ -20,6 +20,12 @@ from jitloom._engine.maths.checks import axes_of, axis_of, check_shape
 @composite
 def identity(x: Node) -> Node:
     return x
+
+
+@composite
+def worth_storing(x: Node) -> Node:
+    """`x`, as an element-wise result rather than a view. Unlike a barrier, it fuses."""
+    return where(constant(True, BOOL), x, x)
 
 
 @composite

@@ -12,6 +12,7 @@ from jitloom._engine.handles.rules import handle_for
 from jitloom.torch._absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._anomaly import watching
 from jitloom.torch.autograd._saved import check_unchanged, saves_nothing
 
 
@@ -56,7 +57,7 @@ def run(
     create_graph: bool,
     boundary: int = 0,
 ) -> dict[Record, Tracked]:
-    with Mode(create_graph):  # for the Python that runs on the way
+    with Mode(create_graph), watching():  # the mode is for the Python that runs on the way
         grads, path = propagate(
             seeds, wanted, differentiable=create_graph, boundary=boundary, inspect=check_unchanged
         )
@@ -97,7 +98,7 @@ def backward(
         _seeds(tensors, grad_tensors), wanted, retain_graph, create_graph
     ).items():
         x = record.owner()
-        if isinstance(x, Tensor) and not x._retains_grad:
+        if isinstance(x, Tensor) and x._record is record and not x._retains_grad:
             accumulate(x, grad, differentiable=create_graph)
             if type(record) is Leaf and record.hook is not None:
                 record.hook.accumulated(x)  # type: ignore[attr-defined]

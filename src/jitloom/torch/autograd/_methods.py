@@ -12,6 +12,7 @@ from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.maths.shapes import identity
+from jitloom.torch import _aliasing
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._publishing import attribute, method, operation
 from jitloom.torch._tensor import ComplexOperandError, Tensor
@@ -114,7 +115,7 @@ def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
     alias = Tensor._make_subclass(cls, input)
     for own, part in zip(alias._parts or (alias,), input._parts or (input,), strict=True):
         if part.requires_grad:
-            own._record = apply(Tensor, identity, (part,))._record
+            _aliasing.take_record(own, apply(Tensor, identity, (part,))._record)
     return alias
 
 

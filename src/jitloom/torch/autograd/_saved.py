@@ -23,7 +23,7 @@ _SAVE_INPUT = frozenset((
 _SAVE_EACH_FOR_THE_OTHER = frozenset(("mul", "matmul", "linear"))
 _SAVE_NOTHING = frozenset((
     "identity", "cast", "add", "sub", "neg", "add_scaled", "mean", "concat", "stack",
-    "overwrite", "update", "reduce",
+    "overwrite", "worth_storing", "update", "reduce",
 ))  # fmt: skip
 
 
@@ -34,11 +34,18 @@ def _saved_by(record: Record, name: str, active: Collection[Record]) -> list[Rec
     return [record] if name in _SAVE_OUTPUT else [record.parents[0]] if name in _SAVE_INPUT else []
 
 
+def _casts(call: Call) -> bool:
+    """Under mixed precision, what is saved may be a copy."""
+    return (
+        len({type.dtype for type in (*call.operands, *call.outputs) if type and not type.weak}) > 1
+    )
+
+
 def check_unchanged(record: Record, active: Collection[Record]) -> None:
     step = record.step
     if type(step) is Call:
         for saved in _saved_by(record, step.op.name, active):
-            if saved.overwritten > record.serial:
+            if saved.overwritten > record.serial and not _casts(step):
                 raise modified_in_place(step.op.name)
 
 

@@ -1,0 +1,57 @@
+"""What views and writes cost, counted in kernels, plans and bytes."""
+
+import pytest
+
+import jitloom as jt
+import jitloom.torch as torch
+from jitloom._engine.runtime.pending import reachable
+
+
+def test_a_view_that_is_only_read_records_what_a_var_would():
+    def ops(x):
+        y = x.reshape(2, 4, 3, 2).permute(0, 2, 1, 3)[:, 1:]
+        return [value.call.op for value in reachable([y._stored])]
+
+    assert ops(torch.tensor([[1.0] * 24] * 2)) == ops(jt.array([[1.0] * 24] * 2))
+
+
+def directly(cache, step, row):
+    cache[:, step] = row
+
+
+def through_a_slice(cache, step, row):
+    cache.narrow(1, step, 1).copy_(row[:, None])
+
+
+def through_a_transpose(cache, step, row):
+    cache.transpose(0, 1)[step] = row
+
+
+@pytest.mark.parametrize("write", [directly, through_a_slice, through_a_transpose])
+def test_decoding_into_a_cache_settles_down(write, device):
+    cache, row, counts = torch.zeros(2, 512, 8), torch.ones(2, 8), []
+    for step in range(30):
+        write(cache, step, row * step)
+        assert cache[:, : step + 1].sum().item() == 8 * step * (step + 1)
+        stats, pending = jt.stats(), reachable([cache._stored])
+        counts.append(
+            (stats.traces, stats.plans, cache._stored.device.pool.used_bytes, len(pending))
+        )
+    assert counts[-1] == counts[12]
+
+
+def test_a_checkpoint_lowers_the_peak_of_memory(device):
+    def peak(call):
+        w, x = torch.full((128, 128), 0.01, requires_grad=True), torch.rand(512, 128)
+
+        def block(x):
+            for _ in range(4):
+                x = (x @ w).tanh()
+            return x
+
+        for _ in range(8):
+            x = call(block, x)
+        x.sum().backward()
+        return jt.explain(w.grad.as_var()).temporary_bytes
+
+    assert peak(torch.utils.checkpoint.checkpoint) < 0.6 * peak(lambda block, x: block(x))
