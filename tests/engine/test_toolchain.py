@@ -123,3 +123,35 @@ def test_a_slow_compile_shows_progress_on_a_terminal_only(tmp_path):
     on_terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {sized!r}])"
     shown = run(on_terminal, JITLOOM_CACHE=tmp_path / "b", CC=slow)
     assert "jitloom: compiling" in shown
+
+
+LONG_PROGRAM = """
+import jitloom as jt
+from jitloom._engine.devices.cpu import device
+
+planned = []
+compile_graph = device.compile_graph
+device.compile_graph = lambda *args: planned.append(1) or compile_graph(*args)
+x, weight = jt.array([[0.5] * 100] * 20), jt.array([[0.01] * 100] * 100)
+for last in (1, 1, 1, 99):
+    y = x
+    for _ in range(60):
+        y = (y @ weight).tanh()
+    try:
+        print(y[jt.array([last])].sum().item())
+    except IndexError as error:
+        print(error)
+print(len(planned))
+"""
+
+
+def test_a_second_process_takes_a_large_plan_from_disk(tmp_path):
+    def run(**settings):
+        environment = os.environ | {"JITLOOM_CACHE": str(tmp_path), "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-c", LONG_PROGRAM]
+        return subprocess.check_output(command, env=environment | settings, text=True).splitlines()
+
+    first, second, other_threads = run(), run(), run(OMP_NUM_THREADS="3")
+    assert "99 is out of range" in first[3]
+    assert first[:-1] == second[:-1] == other_threads[:-1]
+    assert [lines[-1] for lines in (first, second, other_threads)] == ["1", "0", "1"]

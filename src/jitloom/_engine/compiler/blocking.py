@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jitloom._engine.compiler.nest import Nest
-from jitloom._engine.compiler.terms import Substitution, is_inner
+from jitloom._engine.compiler.terms import Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly, minimum
 from jitloom._engine.ir.expr import Axis, Index, hint
 
 MAX_ACCUMULATORS = 8
 MAX_TERMS = 112
 """In a blocked nest. It bounds both the pressure on registers and the time to compile."""
+SHORT_BODY = 12
+LEAST_POINTS = 1 << 14
 
 
 def block_vectors(nest: Nest, lanes: int) -> tuple[Nest, int]:
@@ -19,7 +21,10 @@ def block_vectors(nest: Nest, lanes: int) -> tuple[Nest, int]:
     vector = nest.vector
     if not nest.inner or vector is None or is_inner(vector):
         return nest, lanes
-    most = min(_room(nest), 2 if _axis_with_reuse(nest) else 4)
+    if _axis_with_reuse(nest):
+        most = min(_room(nest), 2)
+    else:  # only a short body waits on its own sums
+        most = min(_room(nest), 4, SHORT_BODY // max(len(_per_element(nest)), 1))
     count = _divisor(vector.extent, lanes, most)
     return _repeated(nest, vector, [vector + n * lanes for n in range(count)]), count * lanes
 
@@ -42,8 +47,14 @@ def block_rows(nest: Nest, most: int) -> Nest:
     return replace(nest, outer=tuple(block if axis == shared else axis for axis in nest.outer))
 
 
+def _per_element(nest: Nest) -> list[Term]:
+    return [term for term in nest.terms if any(map(is_inner, term.axes))]
+
+
 def _room(nest: Nest) -> int:
     """How many times over the nest may be written. Constants are shared."""
+    if hint(nest.points) < LEAST_POINTS:
+        return 1
     return MAX_TERMS // max(sum(bool(term.axes) for term in nest.terms), 1)
 
 

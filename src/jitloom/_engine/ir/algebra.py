@@ -215,9 +215,16 @@ def rewrite(index: Index, leaf: Callable[[Atom], Index]) -> Index:
         return function(index.name, *[rewrite(arg, leaf) for arg in index.args])
     if isinstance(index, Atom):
         return leaf(index)
+    factors = [rewrite(atom, leaf) for atoms, _ in index.terms for atom in atoms]
+    return _with_factors(index, tuple(factors))
+
+
+@lru_cache(maxsize=1 << 14)
+def _with_factors(index: Expr, factors: tuple[Index, ...]) -> Index:
+    remaining = iter(factors)
     terms: dict[Monomial, int] = {}
     for atoms, factor in index.terms:
-        for monomial, scale in terms_of(product([rewrite(atom, leaf) for atom in atoms])):
+        for monomial, scale in terms_of(product([next(remaining) for _ in atoms])):
             terms[monomial] = terms.get(monomial, 0) + scale * factor
     return polynomial(terms)
 
@@ -251,10 +258,15 @@ def _count_functions(index: Index) -> int:
 
 def ravel(index: Sequence[Index], extents: Sequence[Index]) -> Index:
     """The position of `index` in row-major order."""
+    return _ravel(tuple(map(as_index, index)), tuple(map(as_index, extents)))
+
+
+@lru_cache(maxsize=1 << 13)
+def _ravel(index: tuple[Index, ...], extents: tuple[Index, ...]) -> Index:
     parts, stride = [], as_index(1)
     for i, extent in zip(reversed(index), reversed(extents), strict=True):
-        parts.append(as_index(i) * stride)
-        stride = stride * as_index(extent)
+        parts.append(i * stride)
+        stride = stride * extent
     return recombine(total(parts))
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = tuple["Atom", ...]
 Mask: TypeAlias = tuple[Index, ...]
 """Conditions that hold where every one of these expressions is at least zero."""
+SYMBOL_MARK = "~"
+"""It is in the text of every expression that has a symbol."""
 
 
 class Expr:
@@ -39,18 +42,10 @@ class Expr:
         return self.key
 
     def __add__(self, other: Index) -> Index:
-        return total((self, as_index(other)))
+        return _sum(self, as_index(other))
 
     def __mul__(self, other: Index) -> Index:
-        other = as_index(other)
-        if other == 1:
-            return self
-        product: dict[Monomial, int] = {}
-        for left, a in self.terms:
-            for right, b in terms_of(other):
-                atoms = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
-                product[atoms] = product.get(atoms, 0) + a * b
-        return polynomial(product)
+        return _product(self, as_index(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -96,7 +91,7 @@ class Symbol(Atom):
     __slots__ = ("hint", "slot")
 
     def __init__(self, slot: int, hint: int) -> None:
-        super().__init__(f"s{slot}~{hint}", is_size=True)
+        super().__init__(f"s{slot}{SYMBOL_MARK}{hint}", is_size=True)
         self.slot = slot
         self.hint = hint
 
@@ -179,6 +174,21 @@ def polynomial(terms: dict[Monomial, int]) -> Index:
     return expr
 
 
+@lru_cache(maxsize=1 << 14)
+def _sum(a: Expr, b: Index) -> Index:
+    return total((a, b))
+
+
+@lru_cache(maxsize=1 << 14)
+def _product(a: Expr, b: Index) -> Index:
+    terms: dict[Monomial, int] = {}
+    for left, x in a.terms:
+        for right, y in terms_of(b):
+            atoms = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
+            terms[atoms] = terms.get(atoms, 0) + x * y
+    return polynomial(terms)
+
+
 def total(indices: Iterable[Index]) -> Index:
     terms: dict[Monomial, int] = {}
     for index in indices:
@@ -196,6 +206,11 @@ def product(indices: Iterable[Index]) -> Index:
 
 def coefficients(index: Index) -> dict[Monomial, Index]:
     """Group the terms by their varying factors. The key `()` holds the part that is a size."""
+    return _coefficients(index).copy()
+
+
+@lru_cache(maxsize=1 << 13)
+def _coefficients(index: Index) -> dict[Monomial, Index]:
     grouped: dict[Monomial, Index] = {}
     for atoms, factor in terms_of(index):
         varying = tuple([atom for atom in atoms if not atom.is_size])
@@ -218,6 +233,7 @@ def affine(index: Index) -> tuple[dict[Axis, Index], Index] | None:
     return strides, constant
 
 
+@lru_cache(maxsize=1 << 13)
 def stride_along(index: Index, axis: Axis) -> Index | None:
     """What one step along `axis` adds to `index`; None if that varies."""
     if axis not in axes_of(index):
@@ -259,6 +275,7 @@ def hint(index: Index) -> int:
     return int(evaluate(index, _hint_of)) if isinstance(index, Expr) else index
 
 
+@lru_cache(maxsize=1 << 13)
 def step_hint(index: Index, axis: Axis) -> int:
     """How far the first step along `axis` moves `index`, at the sizes first seen."""
     if axis not in axes_of(index):

@@ -12,9 +12,11 @@ from jitloom._engine.devices.cpu.kept import forget_forms
 from jitloom._engine.devices.cpu.launch import Launch
 from jitloom._engine.devices.cpu.loops import epilogue_launch, nest_launch
 from jitloom._engine.devices.cpu.ordered import ordered_launch
-from jitloom._engine.devices.cpu.plan import CpuPlan, Runner
+from jitloom._engine.devices.cpu.plan import CpuPlan
 from jitloom._engine.devices.cpu.regrouping import regroup
 from jitloom._engine.devices.cpu.routines import CpuRoutine
+from jitloom._engine.devices.cpu.stored_plans import stored_or_planned
+from jitloom._engine.devices.cpu.walk import Runner
 from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.ir.expr import Index, hint
 from jitloom._engine.ir.graph import Graph
@@ -35,6 +37,9 @@ class CpuDevice(HostDevice):
         self.runner = Runner(self.pool)
 
     def plan(self, graph: Graph) -> Plan:
+        return stored_or_planned(graph, self.runner, self._planned)
+
+    def _planned(self, graph: Graph) -> CpuPlan:
         program = compile_graph(graph, self.target)
         return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
 

@@ -1,0 +1,93 @@
+"""A CPU plan at exact sizes, as plain data, and the one native call that walks it."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.devices.base import Commit, Fault, Run
+from jitloom._engine.devices.building import Source
+from jitloom._engine.devices.c_writer import header
+from jitloom._engine.devices.cpu.kept import Form, keep, place
+from jitloom._engine.devices.cpu.toolchain import CBuilder
+from jitloom._engine.devices.pool import Arena, Memory, Pool
+from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.errors import OutOfMemoryError
+
+_WALK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+_Status = ctypes.c_int64 * 4
+
+
+class Walk(NamedTuple):
+    words: list[int]
+    """The program that runner.c reads, but for the addresses of its kernels."""
+    kernels: list[tuple[int, Source]]
+    """Which kernel's address goes in which word."""
+    frame: str
+    """The `struct` format of the frame. It ends in an address and a task count for each form."""
+    arena_bytes: int
+    outputs: list[tuple[int, int]]
+    """For each, the input that it overwrites or else -1, and the capacity that it needs."""
+    forms: list[Form]
+    checks: list[tuple[int, str]]
+    """The origin of each, and what it checks."""
+
+
+class Runner:
+    """What all plans share."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.arena = Arena(pool)
+        self.builder = CBuilder()
+        self._source = Source(header("cpu/runner.c"), prelude="")
+
+    def linked(self, walk: Walk) -> tuple[Callable[..., None], bytes]:
+        """The native entry point and its program. Compiles what is missing."""
+        addresses = self.builder.build([*(source for _, source in walk.kernels), self._source])
+        words = walk.words.copy()
+        for position, source in walk.kernels:
+            words[position] = addresses[source]
+        return _WALK(addresses[self._source]), struct.pack(f"{len(words)}q", *words)
+
+    def prepare(self, walk: Walk, report: Callable[[list[int]], None]) -> Run:
+        """While runs are observed, `report` gets each step's nanoseconds."""
+        enter, program = self.linked(walk)
+        _, _, frame_format, arena_bytes, outputs, forms, checks = walk
+        overwritten, steps = [n for n, _ in outputs if n >= 0], walk.words[1]
+        pack_frame, take, arena_at = (
+            struct.Struct(frame_format).pack,
+            self.pool.take,
+            self.arena.address,
+        )
+
+        def run(inputs: list[Any], commit: Commit) -> None:
+            results = [inputs[n] if n >= 0 else take(capacity) for n, capacity in outputs]
+            slots = [x.address if type(x) is Memory else x for x in inputs + results]
+            arena = arena_at(arena_bytes)
+            fresh: list[Memory | None] = []
+            for form in forms:
+                slots += place(form, inputs[form.input], arena, fresh)
+            for n in overwritten:
+                inputs[n].forms = None
+            frame, status = pack_frame(arena, *slots), _Status()
+            times = SETTINGS.observer and (ctypes.c_int64 * steps)()
+            try:
+                enter(program, frame, status, times)
+            finally:
+                if status[3] == 1:
+                    commit(results)
+            COUNTERS.launches += steps
+            if status[3] < 0:
+                raise OutOfMemoryError("The cpu device cannot allocate its scratch memory.")
+            if status[0]:
+                raise Fault(*checks[status[0] - 1], status[1], status[2])
+            if any(fresh):
+                keep(forms, inputs, fresh)
+            if times is not None:
+                report(list(times))
+
+        return run
