@@ -13,6 +13,7 @@ RUNNABLE = [
     "README.md",
     "docs/architecture.md",
     "docs/custom-ops.md",
+    "docs/maths.md",
     "docs/flags.md",
     "docs/looking-inside.md",
     "docs/tutorial.md",
@@ -57,6 +58,15 @@ def test_the_files_that_the_contributors_page_names_exist():
     )
     assert len(named) > 10
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8"))
+    targets = re.findall(r"\]\(([^):#]+)[)#]", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_api_reference_has_every_name_and_no_broken_link(tmp_path, monkeypatch):

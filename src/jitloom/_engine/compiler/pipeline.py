@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jitloom._engine.compiler.fuse import fuse
 from jitloom._engine.compiler.memory import MemoryPlan, plan_memory
 from jitloom._engine.compiler.nest import Kernel
+from jitloom._engine.compiler.padding import pad_reused_windows
 from jitloom._engine.compiler.schedule import schedule
 from jitloom._engine.compiler.selection import select_routines
 from jitloom._engine.compiler.simplify import accumulate_sparsely, drop_empty_work, merge_sums
@@ -30,6 +31,7 @@ def compile_graph(graph: Graph, target: Target) -> Program:
     graph = accumulate_sparsely(graph)
     graph = target.regroup(select_routines(graph, target))
     graph = drop_empty_work(graph)  # inverting a map can show that it hits nothing
+    graph = pad_reused_windows(graph)
     staged = lower_to_stages(graph, target)
     donated = {b for b, input in zip(staged.inputs, graph.inputs, strict=True) if input.donated}
     groups = fuse(staged, donated)

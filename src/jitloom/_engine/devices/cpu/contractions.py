@@ -7,15 +7,14 @@ from functools import partial
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.layout import Layouts
+from jitloom._engine.compiler.padding import is_padded, padded
 from jitloom._engine.compiler.parts import in_parts
 from jitloom._engine.compiler.phases import by_phase
 from jitloom._engine.devices.cpu.gemm import BLOCK_COLUMNS, BLOCK_ROWS, Matrices, Multiply
 from jitloom._engine.devices.cpu.routines import by_stride, strided
 from jitloom._engine.devices.cpu.winograd import by_winograd
-from jitloom._engine.ir.algebra import bounds_mask, coordinates, indices
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product, stride_along
 from jitloom._engine.ir.node import ArrayType, Node, stored
-from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.reindex import reindex
 
 FEW_ROWS = 16
@@ -96,31 +95,13 @@ def _in_memory(factor: Factor, layouts: Layouts) -> tuple[Node, dict[Axis, Index
     node, index = factor.node, factor.index
     order = None
     if factor.mask:
-        node, index = _padded(factor)
+        copy = padded(factor)
+        node, index = copy.node, copy.index
         # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
         order = layouts.order(node)
-        channels = [n for n in order if len(axes_of(index[n])) == 1 and not _is_padded(factor, n)]
+        channels = [n for n in order if len(axes_of(index[n])) == 1 and not is_padded(factor, n)]
         order = tuple(sorted(order, key=lambda n: n in channels[-1:]))
     node = stored(node, layouts.order(node) if order is None else order)
     form = affine(layouts.offset(node, index))
     assert form is not None
     return node, *form
-
-
-def _is_padded(factor: Factor, number: int) -> bool:
-    edges = bounds_mask([factor.index[number]], [factor.node.extents[number]])
-    return not set(edges).isdisjoint(factor.mask)
-
-
-def _padded(factor: Factor) -> tuple[Node, tuple[Index, ...]]:
-    """A copy that reaches as far as the index does, and the index into it."""
-    ranges = []
-    for number, (index, extent) in enumerate(zip(factor.index, factor.node.extents, strict=True)):
-        low, high = bounds(index) if _is_padded(factor, number) else (0, extent - 1)
-        assert low is not None
-        assert high is not None
-        ranges.append((low, high - low + 1))
-    space = indices(*(extent for _, extent in ranges))
-    at = [axis + low for axis, (low, _) in zip(coordinates(space), ranges, strict=True)]
-    shifted = tuple([i - low for i, (low, _) in zip(factor.index, ranges, strict=True)])
-    return reindex(factor.node, space, at), shifted
