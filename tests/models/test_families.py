@@ -62,11 +62,7 @@ LOGITS = {
 }  # fmt: skip
 
 
-@pytest.fixture(autouse=True)
-def _uncompiled():
-    """The layers have tests of their own on every device."""
-    with jt.flag_scope(device="reference"):
-        yield
+DEAR_TO_COMPILE = "googlenet", "inception", "mnasnet", "shufflenet", "res2net"
 
 
 def named_values(key, shape):
@@ -83,13 +79,14 @@ def test_the_number_of_weights(name, size):
 
 
 @pytest.mark.parametrize("name", LOGITS)
-def test_logits(name):
+def test_logits(name, device):
     build, side, logits = LOGITS[name]
     model = build(num_classes=4).eval()
     state = {key: named_values(key, tuple(x.shape)) for key, x in model.state_dict().items()}
     model.load_parameters(state, strict=True)
     image = jt.array(named_values("image", (1, 3, side, side)) * side * 8)
-    assert_allclose(model(image).numpy()[0], logits, atol=1e-4 * np.abs(logits).max())
+    with jt.flag_scope(device="reference" if name in DEAR_TO_COMPILE else device):
+        assert_allclose(model(image).numpy()[0], logits, atol=1e-4 * np.abs(logits).max())
 
 
 def test_mnasnet_scales_its_stages_but_not_its_stem():

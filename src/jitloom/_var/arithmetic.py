@@ -181,22 +181,27 @@ def hypot(a: VarLike, b: VarLike) -> Var:
 
 
 def deg2rad(x: VarLike) -> Var:
+    """Degrees as radians."""
     return multiply(x, math.pi / 180)
 
 
 def rad2deg(x: VarLike) -> Var:
+    """Radians as degrees."""
     return multiply(x, 180 / math.pi)
 
 
 def floor_int(x: VarLike) -> Var:
+    """`floor`, as int32."""
     return cast(floor(x), "int32")
 
 
 def ceil_int(x: VarLike) -> Var:
+    """`ceil`, as int32."""
     return cast(ceil(x), "int32")
 
 
 def round_int(x: VarLike) -> Var:
+    """`round`, as int32."""
     return cast(round(x), "int32")
 
 

@@ -43,4 +43,5 @@ def initialiser(name: str) -> Callable[..., Var]:
         return result
 
     method.__name__ = method.__qualname__ = name
+    method.__doc__ = f"Refill this Var as `jitloom.init.{name}` does, and return it."
     return method

@@ -18,6 +18,7 @@ __all__ = ["Finfo", "attrs", "finfo", "iinfo", "is_var", "peek", "size"]
 
 
 def is_var(v: object) -> bool:
+    """Whether `v` is a Var."""
     return isinstance(v, tensor.Var)
 
 

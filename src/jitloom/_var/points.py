@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import TYPE_CHECKING
 
@@ -32,10 +31,7 @@ def histc(input: VarLike, bins: int, min: float = 0.0, max: float = 0.0) -> Var:
 
     If the two are equal, the limits are the least and the greatest element.
     """
-    low, high = float(min), float(max)
-    if not -math.inf < low <= high < math.inf:
-        raise ValueError(f"histc needs finite limits with min <= max, but got {min} and {max}.")
-    limits = (None, None) if low == high else (low, high)
+    limits = histograms.limits(min, max)
     return record(histograms.histogram, as_var(input), *limits, bins=operator.index(bins))
 
 

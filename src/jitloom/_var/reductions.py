@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
@@ -62,33 +61,99 @@ def reduce(
     return record(reductions.reduce, x, op=name, axes=axes, keepdims=keep, dtype=dtype)
 
 
-def _reducer(name: str, op: str, doc: str) -> Callable[..., Var]:
-    def function(
-        x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
-        keepdim: bool = False,
-    ) -> Var:  # fmt: skip
-        return reduce(x, op, dim, keepdims, dims=dims, keepdim=keepdim)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+# Spelt out, so that editors can show their signatures.
+def sum(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The sum over `dim`, or over all axes."""
+    return reduce(x, "add", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
-sum = _reducer("sum", "add", "The sum over `dim`, or over all axes.")
-mean = _reducer("mean", "mean", "The mean over `dim`, or over all axes.")
-prod = product = _reducer("prod", "multiply", "The product over `dim`, or over all axes.")
-max = _reducer("max", "maximum", "The greatest values. Each tied element gets the whole gradient.")
-min = _reducer("min", "minimum", "The least values. Each tied element gets the whole gradient.")
-all = all_ = _reducer("all", "logical_and", "Whether no element is zero, over `dim` or all axes.")
-any = any_ = _reducer(
-    "any", "logical_or", "Whether some element is not zero, over `dim` or all axes."
-)
-reduce_add, reduce_multiply, reduce_maximum, reduce_minimum = sum, prod, max, min
-reduce_logical_and, reduce_logical_or = all, any
-reduce_logical_xor = _reducer("reduce_logical_xor", "logical_xor", "Whether an odd number is true.")
-reduce_bitwise_and = _reducer("reduce_bitwise_and", "bitwise_and", "The bits that are set in all.")
-reduce_bitwise_or = _reducer("reduce_bitwise_or", "bitwise_or", "The bits that are set in any.")
-reduce_bitwise_xor = _reducer("reduce_bitwise_xor", "bitwise_xor", "The parity of each bit.")
+def mean(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The mean over `dim`, or over all axes."""
+    return reduce(x, "mean", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def prod(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The product over `dim`, or over all axes."""
+    return reduce(x, "multiply", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def max(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The greatest values. Each tied element gets the whole gradient."""
+    return reduce(x, "maximum", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def min(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The least values. Each tied element gets the whole gradient."""
+    return reduce(x, "minimum", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def all(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """Whether no element is zero, over `dim` or all axes."""
+    return reduce(x, "logical_and", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def any(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """Whether some element is not zero, over `dim` or all axes."""
+    return reduce(x, "logical_or", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def reduce_logical_xor(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """Whether an odd number of elements is not zero."""
+    return reduce(x, "logical_xor", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def reduce_bitwise_and(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The bits that are set in every element."""
+    return reduce(x, "bitwise_and", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def reduce_bitwise_or(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The bits that are set in some element."""
+    return reduce(x, "bitwise_or", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+def reduce_bitwise_xor(
+    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    keepdim: bool = False,
+) -> Var:  # fmt: skip
+    """The bits that are set in an odd number of elements."""
+    return reduce(x, "bitwise_xor", dim, keepdims, dims=dims, keepdim=keepdim)
+
+
+product = reduce_multiply = prod
+reduce_add, reduce_maximum, reduce_minimum = sum, max, min
+all_ = reduce_logical_and = all
+any_ = reduce_logical_or = any
 
 
 def var(
@@ -179,6 +244,7 @@ def softmax(x: VarLike, dim: Dims = None, log: bool = False) -> Var:
 
 
 def log_softmax(x: VarLike, dim: Dims = None) -> Var:
+    """`log(softmax(x, dim))`, without underflow."""
     return softmax(x, dim, log=True)
 
 

@@ -38,6 +38,8 @@ def _sample_count(dataset: Any) -> int:
 
 
 class SequentialSampler(Sampler):
+    """Every sample, in order."""
+
     def __iter__(self) -> Iterator[int]:
         return iter(range(len(self)))
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from jitloom import init, nn
 from jitloom._var import files
 from jitloom._var.tensor import Var
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M", bound=nn.Module, covariant=True)
 
 
 def convolution(
@@ -87,9 +87,14 @@ def refuse_pretrained(name: str) -> NoReturn:
     )
 
 
+class Variant(Protocol[M]):
+    def __call__(self, pretrained: bool = False, **kwargs: Any) -> M:
+        """With `pretrained`, it has ImageNet weights. The other arguments are the network's."""
+
+
 def variant(
     name: str, network: Callable[..., M], *fixed: Any, weights: str | None = None, head: str = "fc"
-) -> Callable[..., M]:
+) -> Variant[M]:
     """The function that builds one size of a network. `weights` is its repository, if any."""
 
     def build(pretrained: bool = False, **kwargs: Any) -> M:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jitloom import nn
 from jitloom._var.joining import concat
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, variant
+from jitloom.models._parts import Variant, convolution, variant
 
 __all__ = ["DenseNet", "densenet121", "densenet161", "densenet169", "densenet201"]
 
@@ -66,7 +66,7 @@ class DenseNet(nn.Module):
         return self.classifier(nn.relu(self.features(x)).mean((2, 3)))
 
 
-def _variant(name: str, *sizes: Any) -> Callable[..., DenseNet]:
+def _variant(name: str, *sizes: Any) -> Variant[DenseNet]:
     return variant(name, DenseNet, *sizes, weights=f"{name}.tv_in1k", head="classifier")
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jitloom import nn
 from jitloom._var.joining import concat
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, normalised, variant
+from jitloom.models._parts import Variant, convolution, normalised, variant
 from jitloom.models.resnet import ResNet
 
 __all__ = [
@@ -77,7 +77,7 @@ class Res2Net(ResNet):
         )
 
 
-def _variant(depth: int, width: int, scale: int) -> Callable[..., Res2Net]:
+def _variant(depth: int, width: int, scale: int) -> Variant[Res2Net]:
     name, layers = f"res2net{depth}_{width}w_{scale}s", (3, 4, {50: 6, 101: 23}[depth], 3)
     return variant(name, Res2Net, Bottle2neck, layers, width, scale, weights=f"{name}.in1k")
 

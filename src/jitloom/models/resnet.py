@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from jitloom import init, nn
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, variant
+from jitloom.models._parts import Variant, convolution, variant
 
 __all__ = [
     "BasicBlock",
@@ -46,14 +46,18 @@ Norm: TypeAlias = Callable[[int], nn.Module]
 def conv3x3(
     in_planes: int, out_planes: int, stride: int = 1, groups: int = 1, dilation: int = 1
 ) -> nn.Conv:
+    """A padded convolution with no bias."""
     return convolution(in_planes, out_planes, 3, stride, groups, dilation)
 
 
 def conv1x1(in_planes: int, out_planes: int, stride: int = 1) -> nn.Conv:
+    """A pointwise convolution with no bias."""
     return convolution(in_planes, out_planes, 1, stride)
 
 
 class BasicBlock(nn.Module):
+    """Two 3 by 3 convolutions beside a shortcut."""
+
     expansion = 1
 
     def __init__(
@@ -82,6 +86,8 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
+    """A narrow 3 by 3 convolution between two 1 by 1 ones, beside a shortcut."""
+
     expansion = 4
 
     def __init__(
@@ -177,7 +183,7 @@ class ResNet(nn.Module):
 
 def _variant(
     name: str, block: Block, layers: Sequence[int], weights: str | None, **fixed: Any
-) -> Callable[..., ResNet]:
+) -> Variant[ResNet]:
     return variant(
         name, partial(ResNet, **fixed), block, layers, weights=weights and f"{name}.{weights}"
     )

@@ -9,7 +9,7 @@ from typing import Any
 from jitloom import nn
 from jitloom._var.joining import concat
 from jitloom._var.tensor import Var
-from jitloom.models._parts import normalised, variant
+from jitloom.models._parts import Variant, normalised, variant
 
 __all__ = [
     "InvertedResidual", "ShuffleNetV2", "channel_shuffle", "shufflenet_v2_x0_5",
@@ -78,7 +78,7 @@ class ShuffleNetV2(nn.Module):
         return self.fc(self.conv5(x).mean((2, 3)))
 
 
-def _variant(name: str, *channels: int) -> Callable[..., ShuffleNetV2]:
+def _variant(name: str, *channels: int) -> Variant[ShuffleNetV2]:
     return variant(name, ShuffleNetV2, (4, 8, 4), (24, *channels))
 
 

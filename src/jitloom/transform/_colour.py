@@ -14,6 +14,7 @@ from jitloom.transform._conversion import as_image, to_tensor
 
 
 def gray(img: Any, num_output_channels: int = 1) -> Image.Image:
+    """The image in greys, with one channel or three."""
     if num_output_channels not in (1, 3):
         raise ValueError(f"num_output_channels must be 1 or 3, but is {num_output_channels}.")
     image = as_image(img).convert("L")
@@ -27,14 +28,17 @@ def _in_colours(img: Any) -> Image.Image:
 
 
 def adjust_brightness(img: Any, brightness_factor: float) -> Image.Image:
+    """A factor of 0 gives black, and 1 the image itself."""
     return ImageEnhance.Brightness(_in_colours(img)).enhance(brightness_factor)
 
 
 def adjust_contrast(img: Any, contrast_factor: float) -> Image.Image:
+    """A factor of 0 gives one even grey, and 1 the image itself."""
     return ImageEnhance.Contrast(_in_colours(img)).enhance(contrast_factor)
 
 
 def adjust_saturation(img: Any, saturation_factor: float) -> Image.Image:
+    """A factor of 0 gives greys, and 1 the image itself."""
     return ImageEnhance.Color(_in_colours(img)).enhance(saturation_factor)
 
 

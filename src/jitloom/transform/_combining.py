@@ -47,6 +47,8 @@ class Compose(Transform):
 
 
 class Lambda(Transform):
+    """Any function as a transform."""
+
     def __init__(self, lambd: Callable[[Any], Any]) -> None:
         (self.lambd,) = _checked(self, [lambd])
 

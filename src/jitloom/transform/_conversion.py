@@ -90,11 +90,15 @@ def image_normalize(img: Any, mean: float | Sequence[float], std: float | Sequen
 
 
 class ToTensor(Transform):
+    """`to_tensor` as a transform."""
+
     def __call__(self, pic: Any) -> Any:
         return to_tensor(pic)
 
 
 class ToPILImage(Transform):
+    """`to_pil_image` as a transform."""
+
     def __init__(self, mode: str | None = None) -> None:
         self.mode = mode
 
@@ -103,6 +107,8 @@ class ToPILImage(Transform):
 
 
 class ImageNormalize(Transform):
+    """`image_normalize` as a transform."""
+
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         self.mean, self.std = mean, std
 

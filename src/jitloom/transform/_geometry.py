@@ -47,6 +47,7 @@ def crop(img: Any, top: float, left: float, height: int, width: int) -> Image.Im
 
 
 def center_crop(img: Any, output_size: Size) -> Image.Image:
+    """The middle of the image, which is padded with black if it is too small."""
     image, (height, width) = as_image(img), _pair(output_size)
     top, left = round((image.height - height) / 2), round((image.width - width) / 2)
     return crop(image, top, left, height, width)
@@ -64,14 +65,17 @@ def crop_and_resize(
     img: Any, top: int, left: int, height: int, width: int, size: Size,
     interpolation: int = BILINEAR,
 ) -> Image.Image:  # fmt: skip
+    """`crop`, and then `resize`."""
     return resize(crop(img, top, left, height, width), size, interpolation)
 
 
 def hflip(img: Any) -> Image.Image:
+    """Left and right swapped."""
     return as_image(img).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
 
 def vflip(img: Any) -> Image.Image:
+    """Top and bottom swapped."""
     return as_image(img).transpose(Image.Transpose.FLIP_TOP_BOTTOM)
 
 
@@ -94,6 +98,8 @@ class Resize(Transform):
 
 
 class Crop(Transform):
+    """Cuts out a fixed rectangle."""
+
     def __init__(self, top: int, left: int, height: int, width: int) -> None:
         self.top, self.left, self.height, self.width = top, left, height, width
 
@@ -107,11 +113,15 @@ class _Sized(Transform):
 
 
 class CenterCrop(_Sized):
+    """Cuts `size` out of the middle."""
+
     def __call__(self, img: Any) -> Image.Image:
         return center_crop(img, self.size)
 
 
 class RandomCrop(_Sized):
+    """Cuts `size` out at a random place."""
+
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
         down, across = _slack(self, image, self.size)
@@ -173,11 +183,15 @@ class RandomCropAndResize(_Sized):
 
 
 class RandomHorizontalFlip(Sometimes):
+    """`hflip` with probability `p`."""
+
     def __call__(self, img: Any) -> Image.Image:
         return hflip(img) if self._acts() else as_image(img)
 
 
 class RandomVerticalFlip(Sometimes):
+    """`vflip` with probability `p`."""
+
     def __call__(self, img: Any) -> Image.Image:
         return vflip(img) if self._acts() else as_image(img)
 
