@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from jitloom._engine.ir.elementwise import COS, where
@@ -138,9 +138,9 @@ def fourier(
     up on the last of the axes; the other side is then real.
     """
     if norm not in (*_NORMS, None):
-        raise ValueError(f"fft got norm={norm!r}; use 'backward', 'forward' or 'ortho'.")
+        raise ShapeError(f"fft got norm={norm!r}; use 'backward', 'forward' or 'ortho'.")
     if half == "output" and imag is not None:
-        raise TypeError("A transform to half a spectrum takes a real signal.")
+        raise DTypeError("A transform to half a spectrum takes a real signal.")
     if axes is None and lengths is not None:
         axes = tuple(range(-len(lengths), 0))
     chosen = axes_of("fft", real, axes)

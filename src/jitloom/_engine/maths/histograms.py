@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32
 from jitloom._engine.ir.elementwise import MINIMUM, where
@@ -12,11 +15,19 @@ from jitloom._engine.maths.reductions import as_float
 from jitloom._engine.maths.searching import counter_for
 
 
+def limits(low: float, high: float) -> tuple[float | None, float | None]:
+    """The operands of `histogram`. Equal limits stand for the data's own."""
+    low, high = float(low), float(high)
+    if not -math.inf < low <= high < math.inf:
+        raise ShapeError(f"histc needs finite limits with min <= max, but got {low} and {high}.")
+    return (None, None) if low == high else (low, high)
+
+
 @composite(sizes=("bins",))
 def histogram(x: Node, low: Node | None, high: Node | None, *, bins: int) -> Node:
     """Counts in equal bins, of which the last includes `high`. Without limits, the data's own."""
     if bins < 1:
-        raise ValueError(f"histc needs at least one bin, but got {bins}.")
+        raise ShapeError(f"histc needs at least one bin, but got {bins}.")
     values = as_float(x)
     if low is None or high is None:
         low, high = (reduce(op, values, range(x.ndim)) for op in ("minimum", "maximum"))

@@ -1,0 +1,59 @@
+"""The top level's names for what `linalg`, `special` and `fft` do. It is imported when needed."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from jitloom._engine.maths import histograms, tensor_products
+from jitloom.torch import linalg, special
+from jitloom.torch._recording import ints, record, tensors_in
+from jitloom.torch._short_time import istft, stft
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.return_types import named
+
+__all__ = ["istft", "stft"]
+
+inverse, det, slogdet = linalg.inv, linalg.det, linalg.slogdet
+matrix_power, matrix_exp = linalg.matrix_power, linalg.matrix_exp
+lgamma, digamma, polygamma = special.gammaln, special.digamma, special.polygamma
+igamma, igammac, mvlgamma = special.gammainc, special.gammaincc, special.multigammaln
+
+
+def logdet(input: Tensor) -> Any:
+    sign, size = slogdet(input)
+    return size + sign.log() if sign.is_complex() else size.masked_fill(sign < 0, math.nan)
+
+
+def pinverse(input: Tensor, rcond: float = 1e-15) -> Any:
+    return linalg.pinv(input, rcond)
+
+
+def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
+    u, values, vh = linalg.svd(input, full_matrices=not (some and compute_uv))
+    u, v = (x if compute_uv else x.new_zeros(x.shape) for x in (u, vh.mH))
+    return named("svd", "U S V")(u, values, v)
+
+
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
+    lower = input2.mH if upper else input2
+    halfway = linalg.solve_triangular(lower, input, upper=False)
+    return linalg.solve_triangular(lower.mH, halfway, upper=True)
+
+
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    return record(tensor_products.kron, *tensors_in("kron", (input, other)))
+
+
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    is_listed = isinstance(dims, list | tuple) and len(dims) == 2
+    axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
+    return record(tensor_products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
+
+
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    limits = histograms.limits(min, max)
+    counts = record(histograms.histogram, input.detach(), *limits, bins=operator.index(bins))
+    return counts.to(input.dtype)

@@ -1,0 +1,153 @@
+"""Distributions of whole numbers. Each takes either `probs` or `logits`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import densities
+from jitloom.torch._recording import record, record_all
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.distributions._base import ByFormula, Shape, broadcast_all
+
+
+def _one_of(who: object, probs: Any, logits: Any) -> Any:
+    if (probs is None) == (logits is None):
+        raise ValueError(f"{type(who).__name__} takes either probs or logits.")
+    return broadcast_all(logits if probs is None else probs)[0]
+
+
+def _off_the_ends(probs: Any) -> Any:
+    """As in PyTorch, so that every logarithm is finite."""
+    margin = torch.finfo(probs.dtype).eps
+    return probs.clamp(margin, 1 - margin)
+
+
+def _is_count(value: Any, limit: float) -> Any:
+    return (value % 1 == 0) & (value >= 0) & (value < limit)
+
+
+class _OfTrials(ByFormula):
+    _parameter_names = "_log_failure", "_log_success"
+
+    def __init__(
+        self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        given, is_logits = _one_of(self, probs, logits), probs is None
+        super().__init__(given.shape, (), validate_args)
+        self.probs = given.sigmoid() if is_logits else given
+        self._require("probs from 0 to 1", lambda: (self.probs >= 0) & (self.probs <= 1))
+        self._log_failure, self._log_success = record_all(
+            densities.coin_logs, given if is_logits else _off_the_ends(given), is_logits=is_logits
+        )
+        self.logits = given if is_logits else self._log_success - self._log_failure
+
+
+class Bernoulli(_OfTrials):
+    """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
+
+    _formulas = (
+        densities.bernoulli_log_prob, densities.bernoulli_entropy, densities.bernoulli_divergence,
+    )  # fmt: skip
+    mean = property(lambda self: self.probs)
+    variance = property(lambda self: self.probs * (1 - self.probs))
+
+    def _supports(self, value: Any) -> Any:
+        return (value == 0) | (value == 1)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        return self.probs.detach().expand(self._extended_shape(sample_shape)).bernoulli()
+
+
+class Geometric(_OfTrials):
+    """The number of failures before the first success."""
+
+    _formulas = (
+        densities.geometric_log_prob, densities.geometric_entropy, densities.geometric_divergence,
+    )  # fmt: skip
+    mean = property(lambda self: 1 / self.probs - 1)
+    variance = property(lambda self: self.mean / self.probs)
+
+    def __init__(
+        self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(probs, logits, validate_args)
+        self._require("positive probs", lambda: (self.probs > 0) | (probs is None))
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, math.inf)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        unit = torch.rand(self._extended_shape(sample_shape), dtype=self.probs.dtype)
+        return record(densities.geometric_count, unit, self._log_failure.detach())
+
+
+class _OfCategories(ByFormula):
+    _parameter_names = "probs", "logits"
+    _is_one_hot = False
+
+    def __init__(
+        self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        given = _one_of(self, probs, logits)
+        if given.ndim < 1:
+            raise ShapeError(f"{type(self).__name__} needs an axis of categories.")
+        super().__init__(
+            given.shape[:-1], given.shape[-1:] if self._is_one_hot else (), validate_args
+        )
+        if probs is None:
+            self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
+        else:
+            self.probs = given / given.sum(-1, keepdim=True)
+            self.logits = _off_the_ends(self.probs).log()
+        self._require("probabilities of at least 0, and no NaN", lambda: self.probs >= 0)
+
+    def _positions(self, sample_shape: Shape) -> Any:
+        rows = self.probs.detach().reshape(-1, self.probs.shape[-1])
+        drawn = rows.multinomial(math.prod(sample_shape), replacement=True)
+        return drawn.T.reshape((*sample_shape, *self.batch_shape))
+
+
+_BY_CATEGORY = (
+    densities.one_hot_log_prob, densities.categorical_entropy, densities.categorical_divergence,
+)  # fmt: skip
+
+
+class Categorical(_OfCategories):
+    """A position on the last axis, in proportion to `probs` or to `exp(logits)`."""
+
+    _formulas = _BY_CATEGORY
+    mode = property(lambda self: self.probs.argmax(-1))
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, self.probs.shape[-1])
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        return self._positions(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Any:
+        positions, logits = broadcast_all(self._checked(value).long().unsqueeze(-1), self.logits)
+        return logits.gather(-1, positions[..., :1]).squeeze(-1)
+
+
+class OneHotCategorical(_OfCategories):
+    """`Categorical`, with each position written as a row of zeros and a single 1."""
+
+    _formulas, _is_one_hot = _BY_CATEGORY, True
+    mean = property(lambda self: self.probs)
+    mode = property(lambda self: self._rows(self.probs.argmax(-1)))
+    variance = property(lambda self: self.probs * (1 - self.probs))
+
+    def _rows(self, positions: Any) -> Any:
+        return (positions.unsqueeze(-1) == torch.arange(*self.event_shape)).to(self.probs.dtype)
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, 2).all(-1) & (value.sum(-1) == 1)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        return self._rows(self._positions(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Any:
+        return record(densities.one_hot_log_prob, self._checked(value), self.logits)

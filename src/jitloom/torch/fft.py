@@ -1,0 +1,94 @@
+"""Discrete Fourier transforms, of any length in n log n steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jitloom._engine.maths.fourier import fourier
+from jitloom.torch._absent import absent
+from jitloom.torch._creation import arange
+from jitloom.torch._dtypes import DEFAULT
+from jitloom.torch._publishing import named
+from jitloom.torch._recording import Dims, ints, record_all, tensors_in
+from jitloom.torch._tensor import Tensor
+
+__all__ = [
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2",
+    "ifftn", "ifftshift", "ihfft", "ihfft2", "ihfftn", "irfft", "irfft2", "irfftn", "rfft", "rfft2",
+    "rfftfreq", "rfftn",
+]  # fmt: skip
+
+
+def _family(
+    name: str, doc: str, inverse: bool, half: str | None = None
+) -> list[Callable[..., Any]]:
+    """The transform over one axis, over two, and over any number."""
+
+    def over_all(input: Tensor, s: Dims = None, dim: Dims = None, norm: str | None = None) -> Any:
+        (x,) = tensors_in(name, [input])
+        x = x if x._stored.type.dtype.is_float else x.to(DEFAULT.dtype)
+        lengths, axes = (None if each is None else ints(name, each) for each in (s, dim))
+        real, imag = record_all(
+            fourier, *(x._parts or (x, None)), axes=axes, lengths=lengths, inverse=inverse,
+            norm=norm, half=half,
+        )  # fmt: skip
+        return real if imag is None else Tensor._from_parts(real, imag)
+
+    def over_one(
+        input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None
+    ) -> Any:
+        return over_all(input, n, dim, norm)
+
+    def over_two(
+        input: Tensor, s: Dims = None, dim: Dims = (-2, -1), norm: str | None = None
+    ) -> Any:
+        return over_all(input, s, dim, norm)
+
+    over_one.__doc__ = over_two.__doc__ = over_all.__doc__ = doc
+    return [named(name, over_one), named(f"{name}2", over_two), named(f"{name}n", over_all)]
+
+
+fft, fft2, fftn = _family("fft", "The Fourier transform.", inverse=False)
+ifft, ifft2, ifftn = _family("ifft", "The inverse transform.", inverse=True)
+rfft, rfft2, rfftn = _family("rfft", "Half the spectrum of a real signal.", False, "output")
+irfft, irfft2, irfftn = _family("irfft", "The real signal of half a spectrum.", True, "input")
+hfft, hfft2, hfftn = _family("hfft", "The real spectrum of half a signal.", False, "input")
+ihfft, ihfft2, ihfftn = _family("ihfft", "Half the signal of a real spectrum.", True, "output")
+
+
+def _shifted(input: Tensor, dim: Dims, direction: int) -> Any:
+    axes = tuple(range(input.ndim)) if dim is None else ints("fftshift", dim)
+    return input.roll([direction * (input.shape[axis] // 2) for axis in axes], axes)
+
+
+def fftshift(input: Tensor, dim: Dims = None) -> Any:
+    """Move the frequency zero to the middle."""
+    return _shifted(input, dim, 1)
+
+
+def ifftshift(input: Tensor, dim: Dims = None) -> Any:
+    """The inverse of `fftshift`."""
+    return _shifted(input, dim, -1)
+
+
+def _frequencies(bins: Tensor, span: float, dtype: Any, requires_grad: bool) -> Any:
+    return (bins.to(dtype or DEFAULT.dtype) / span).requires_grad_(requires_grad)
+
+
+def fftfreq(
+    n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
+) -> Any:
+    """The frequencies of `fft`, for `n` samples that are `d` apart."""
+    bins = ifftshift(arange(-(n // 2), (n + 1) // 2, **options))
+    return _frequencies(bins, n * d, dtype, requires_grad)
+
+
+def rfftfreq(
+    n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
+) -> Any:
+    """The frequencies of `rfft`, for `n` samples that are `d` apart."""
+    return _frequencies(arange(n // 2 + 1, **options), n * d, dtype, requires_grad)
+
+
+__getattr__ = absent(__name__)

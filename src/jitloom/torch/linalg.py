@@ -1,0 +1,246 @@
+"""Linear algebra. What needs LAPACK computes its input at once, and runs on the host."""
+
+# ruff: noqa: N803 - PyTorch names its matrices in capitals
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.handles.routines import MatrixError as LinAlgError
+from jitloom._engine.maths import decompositions, linear_algebra
+from jitloom._engine.maths.settings import check_choice
+from jitloom.torch._absent import absent, lacks
+from jitloom.torch._norms import matrix_norm, norm, vector_norm
+from jitloom.torch._on_host import on_host
+from jitloom.torch._recording import tensors_in
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.return_types import named
+
+__all__ = [
+    "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
+    "eigvalsh", "inv", "lstsq", "matmul", "matrix_exp", "matrix_norm", "matrix_power",
+    "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd",
+    "svdvals", "vecdot", "vector_norm",
+]  # fmt: skip
+
+
+def inv(A: Tensor) -> Any:
+    """The inverse. A singular matrix raises `LinAlgError`."""
+    return on_host(linear_algebra.INVERSE, A)[0]
+
+
+def det(A: Tensor) -> Any:
+    """The determinant."""
+    return on_host(linear_algebra.DETERMINANT, A)[0]
+
+
+def slogdet(A: Tensor) -> Any:
+    """The determinant's sign, and the logarithm of its absolute value."""
+    return named("linalg_slogdet", "sign logabsdet")(on_host(linear_algebra.LOG_DETERMINANT, A))
+
+
+def _solved(A: Tensor, B: Tensor, left: bool) -> Any:
+    if A.dtype is not B.dtype:
+        raise DTypeError(f"solve needs one dtype, but got {A.dtype} and {B.dtype}.")
+    if min(A.ndim, B.ndim) < 2:
+        raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
+    return on_host(linear_algebra.SOLVE, A, B)[0] if left else _solved(A.mT, B.mT, True).mT
+
+
+def _are_vectors(A: Tensor, B: Tensor) -> bool:
+    return B.ndim == 1 or B.shape == A.shape[:-1]
+
+
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
+    """The `X` with `A @ X == B`, or unless `left`, with `X @ A == B`."""
+    if left and _are_vectors(A, B):
+        return _solved(A, B.unsqueeze(-1), left).squeeze(-1)
+    return _solved(A, B, left)
+
+
+def solve_triangular(
+    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    """`solve` with one triangle of `A`, whose diagonal counts as ones if it is `unitriangular`."""
+    used = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
+    return _solved(used + _identity(A) if unitriangular else used, B, left)
+
+
+def _identity(A: Tensor) -> Any:
+    return A.new_ones(A.shape[:-1]).diag_embed()
+
+
+def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, float]:
+    absolute = float(atol or 0)
+    noise = 0 if absolute else torch.finfo(A.real.dtype).eps * max(A.shape[-2:], default=0)
+    return {"absolute": absolute, "relative": noise if rtol is None else float(rtol)}
+
+
+def _from_lower(A: Tensor) -> Any:
+    return A.tril() + A.tril(-1).mH
+
+
+def pinv(
+    A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
+) -> Any:
+    """The pseudo-inverse. Singular values up to `atol`, or `rtol` of the greatest, count as 0."""
+    if rcond is not None and (atol, rtol) != (None, None):
+        raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
+    limits = _tolerances(A, atol, rtol if rcond is None else rcond)
+    return on_host(linear_algebra.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
+
+
+def matrix_rank(A: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+    """How many singular values `pinv` would keep."""
+    values, limits = (
+        svdvals((_from_lower(A) if hermitian else A).detach()),
+        _tolerances(A, atol, rtol),
+    )
+    return (values > (values[..., :1] * limits["relative"]).clamp(limits["absolute"])).sum(-1)
+
+
+def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
+    """The least-squares solution of least norm. `driver` only says which results are not empty."""
+    driver = driver or "gelsy"
+    check_choice("lstsq", "driver", driver, ("gels", "gelsy", "gelsd", "gelss"))
+    columns = B.unsqueeze(-1) if _are_vectors(A, B) else B
+    solution, rank = pinv(A, rcond) @ columns, matrix_rank(A, rtol=rcond)
+    residuals = values = A.real.new_empty(0)
+    if driver != "gelsy" and A.shape[-2] > A.shape[-1] and (rank == A.shape[-1]).all():
+        residuals = vector_norm(A @ solution - columns, dim=-2).square()
+    return named("linalg_lstsq", "solution residuals rank singular_values")(
+        solution if columns is B else solution.squeeze(-1),
+        residuals,
+        rank.new_empty(0) if driver == "gels" else rank,
+        svdvals(A.detach()) if driver in ("gelsd", "gelss") else values,
+    )
+
+
+def cholesky(A: Tensor, *, upper: bool = False) -> Any:
+    """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
+    return cholesky(A.mH).mH if upper else on_host(decompositions.CHOLESKY, A)[0]
+
+
+def qr(A: Tensor, mode: str = "reduced") -> Any:
+    """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
+    check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
+    q, r = on_host(decompositions.QR, A, mode="complete" if mode == "complete" else "reduced")
+    return named("linalg_qr", "Q R")(q.new_empty(0) if mode == "r" else q, r)
+
+
+def _check_no_driver(driver: str | None) -> None:
+    if driver is not None:
+        raise lacks("a choice of cuSOLVER's drivers")
+
+
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
+    """`U`, the descending singular values `S`, and `Vh`."""
+    _check_no_driver(driver)
+    factors = on_host(decompositions.SVD, A, full_matrices=bool(full_matrices))
+    return named("linalg_svd", "U S Vh")(factors)
+
+
+def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
+    """The singular values, descending."""
+    _check_no_driver(driver)
+    return on_host(decompositions.SINGULAR_VALUES, A)[0]
+
+
+def eigh(A: Tensor, UPLO: str = "L") -> Any:
+    """The rising eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
+    check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
+    results = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
+    return named("linalg_eigh", "eigenvalues eigenvectors")(results)
+
+
+def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
+    """The eigenvalues of `eigh`."""
+    return eigh(A, UPLO)[0]
+
+
+def eig(A: Tensor) -> Any:
+    """The complex eigenvalues, and the eigenvectors as columns of length 1."""
+    return named("linalg_eig", "eigenvalues eigenvectors")(on_host(decompositions.EIG, A))
+
+
+def eigvals(A: Tensor) -> Any:
+    """The eigenvalues of `eig`."""
+    return eig(A)[0]
+
+
+def cond(A: Tensor, p: Any = None) -> Any:
+    """The condition number in the matrix norm `p`, by default the spectral one."""
+    if p in (None, 2, -2):
+        values = svdvals(A)
+        return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
+    return matrix_norm(A, p) * matrix_norm(inv(A), p)
+
+
+def _check_square(who: str, A: Tensor) -> None:
+    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
+        raise ShapeError(f"{who} needs square matrices, but got shape {list(A.shape)}.")
+
+
+def matrix_power(A: Tensor, n: int) -> Any:
+    """By repeated squaring. A negative power is one of the inverse."""
+    _check_square("matrix_power", A)
+    if n < 0:
+        return matrix_power(inv(A), -n)
+    if n < 2:
+        return A.clone() if n else _identity(A)
+    half = matrix_power(A, n // 2)
+    return half @ half @ A if n % 2 else half @ half
+
+
+def matrix_exp(A: Tensor) -> Any:
+    """The exponential: a Taylor series of `A` scaled down, which is then squared."""
+    _check_square("matrix_exp", A)
+    wide = A.to(torch.promote_types(A.dtype, torch.float64))
+    size = vector_norm(A.detach(), 1, -2).nan_to_num(0, 0).amax().item() if A.numel() else 0
+    halvings = max(math.frexp(size)[1], 0)
+    small, result = wide * 0.5**halvings, _identity(wide)
+    for term in range(18, 0, -1):
+        result = _identity(wide) + small @ result / term
+    return matrix_power(result, 1 << halvings).to(A.dtype)
+
+
+def multi_dot(tensors: Sequence[Tensor]) -> Any:
+    """The product of a chain of matrices, the cheapest pair first. Its ends may be vectors."""
+    first, *middle, last = chain = tensors_in("multi_dot", tensors)
+    if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
+        raise ShapeError(f"multi_dot needs matrices, not {[list(x.shape) for x in chain]}.")
+    factors = list(chain)
+    while len(factors) > 1:
+        n = min(
+            range(len(factors) - 1),
+            key=lambda n: factors[n].numel() * math.prod(factors[n + 1].shape[1:]),
+        )
+        factors[n : n + 2] = [factors[n] @ factors[n + 1]]
+    return factors[0]
+
+
+def matmul(input: Tensor, other: Tensor) -> Any:
+    """`torch.matmul`."""
+    return input @ other
+
+
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
+    """The dot products along `dim`, with `x` conjugated."""
+    return (x.conj() * y).sum(dim)
+
+
+def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Any:
+    """The cross products of the 3-vectors along `dim`."""
+    return input.cross(other, dim)
+
+
+def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    """`torch.diagonal`, by default of the last two axes."""
+    return A.diagonal(offset, dim1, dim2)
+
+
+__getattr__ = absent(__name__)
