@@ -94,7 +94,7 @@ REDUCTIONS = rows("""
     x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
     x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
     x.cov(), v.cov(), x.corrcoef(), torch.trapezoid(x, v), torch.trapz(x, dx=2, dim=0), c.sum_to_size(3, 1)
-    x.diff(), x.diff(2, 1), torch.diff(n, prepend=n[:1]), m.diff(dim=0)
+    x.diff(), x.diff(2, 1), torch.diff(n, prepend=n[:1]), m.diff(dim=0), x.diff(0, append=y), s.mode(), s.quantile(0.5, 0)
     x.sort(), ties.sort(dim=1, descending=True, stable=True), x.argsort(0), s.sort(), x.msort()
     x.topk(2), x.topk(1, 0, largest=False), x.kthvalue(2), x.median(), x.median(1), i.mode(1).values
     x.quantile(0.3), x.quantile(torch.tensor([0.1, 0.5]), 1, True), x.quantile(0.4, interpolation='lower')
@@ -115,7 +115,7 @@ SHAPES = rows("""
     x.hsplit(2), c.vsplit([1]), c.dsplit(2), torch.combinations(v), torch.unravel_index(k, (2, 2))
     n.clone().resize_(2, 2), n.clone().resize_(3), n.clone().resize_(2, 3).shape
     x.diagonal(), c.diagonal(1, 1, 2), x.unfold(1, 2, 1), x.as_strided((2, 2), (1, 3), 1)
-    torch.cat([x, y]), torch.cat((x, d), dim=-1), torch.cat([e, x]), torch.cat([torch.tensor([]), x])
+    torch.cat([x, y]), torch.cat((x, d), dim=-1), torch.cat([e, x]), torch.cat([e[:, 0], x])
     torch.stack([x, y], 1), torch.hstack([v, v]), torch.vstack([v, x]), torch.dstack([x, y])
     torch.column_stack([v, w]), torch.block_diag(x, v), torch.atleast_2d(v), torch.atleast_3d(v, s)
     torch.meshgrid(v, u[:, 0], indexing='ij'), torch.meshgrid([n, n[:2]], indexing='xy')
@@ -140,6 +140,10 @@ INDEXING = rows("""
     [x.scatter_reduce(0, i, y, r, include_self=False) for r in ('sum', 'prod', 'mean', 'amax')]
     ties.scatter_reduce(0, i, ties, 'amax')
     x.index_add(0, k, y, alpha=2), x.index_copy(0, k[:2], y[:2]), x.index_fill(1, k[:2], 3)
+    torch.tensor(3)[None], torch.tensor(3)[...], n[None], n[1][None, None], n[1:][::2], n[2] * n[3] - 1
+    x.index_fill(0, k, s), s.index_add(0, k[1:2], s), s.scatter_add(0, k[1], s), v.masked_scatter(m, y)
+    x.select_scatter(v, 0, 1), x.slice_scatter(y[:, :2], 1, step=2), w.diagonal_scatter(v)
+    n.apply_(abs), np.exp(x.detach()), x.is_same_size(y)
     x.index_put((k, k), v[:3], accumulate=True), (w * 1).fill_diagonal_(2)
     (x * 1).copy_(v), (x * 1).zero_(), (x * 1).fill_(s), torch.empty(3, 4).copy_(d)
 """)

@@ -72,6 +72,17 @@ def is_complex(input: Tensor) -> bool:
     return input._parts is not None
 
 
+@operation("is_neg")
+def is_conj(input: Tensor) -> bool:
+    """Nothing is conjugated or negated lazily."""
+    return False
+
+
+@operation()
+def is_same_size(input: Tensor, other: Tensor) -> bool:
+    return shape_of(input) == shape_of(other)
+
+
 @operation()
 def is_signed(input: Tensor) -> bool:
     return input.dtype.is_signed
@@ -255,6 +266,12 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
 @method()
 def __array__(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:  # noqa: N807
     return np.array(numpy(input), dtype, copy=copy)
+
+
+@method()
+def __array_wrap__(input: Tensor, array: NDArray[Any], *context: Any) -> Tensor:  # noqa: N807
+    """So that NumPy's element-wise functions give tensors."""
+    return _creation.from_numpy(array.view(np.uint8) if array.dtype == bool else array)
 
 
 @method()

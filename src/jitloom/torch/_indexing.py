@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from jitloom._engine.maths.shapes import overwrite
 from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom.torch import _aliasing, _creation, _views
 from jitloom.torch._host import HostCell
+from jitloom.torch._joining import broadcast_tensors
 from jitloom.torch._ordering import coordinates_of
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Operand, axis_in, laid_out_like, record, shape_of
@@ -215,14 +216,17 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 @operation()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(input.shape, _checked_mask("masked_select", mask).shape)
-    selected: Tensor = input.expand(shape).flatten()[mask.expand(shape).flatten()]
+    input, mask = broadcast_tensors(input, _checked_mask("masked_select", mask))
+    selected: Tensor = input.flatten()[mask.flatten()]
     return selected
 
 
 @operation(in_place=True)
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    places = coordinates_of(_checked_mask("masked_scatter", mask).expand(input.shape))
+    input, mask = broadcast_tensors(input, _checked_mask("masked_scatter", mask))
+    if not input.ndim:
+        return masked_scatter(input[None], mask, source)[0]
+    places = coordinates_of(mask)
     if source.numel() < len(places[0]):
         raise ShapeError(f"masked_scatter needs {len(places[0])} values, not {source.numel()}.")
     return _with_written(input, places, source.flatten()[: len(places[0])], "set")
@@ -244,6 +248,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
 
 def _with_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Tensor:
     axis, positions = axis_in(who, x, dim), _vector(who, index)
+    if not x.ndim:
+        return _with_slices(who, x[None], 0, index, source, op)[0]
     if isinstance(source, Tensor) and source.ndim:
         expected = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
         if source.shape != expected:
@@ -264,7 +270,46 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 @operation(in_place=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    return _with_slices("index_fill", input, dim, index, _written(input, value), "set")
+    axis, x = axis_in("index_fill", input, dim), input if input.ndim else input[None]
+    none = x.new_zeros(x.shape[axis], dtype=bool)
+    chosen = _with_slices("index_fill", none, 0, index, True, "set")
+    filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
+    return filled if input.ndim else filled[0]
+
+
+def _replaced(x: Tensor, source: Tensor, find: Callable[[Tensor], Tensor]) -> Tensor:
+    result: Tensor = x.clone()
+    place = find(result)
+    if place.shape != source.shape:
+        raise ShapeError(f"A source of {list(source.shape)} does not fit {list(place.shape)}.")
+    place.copy_(source)
+    return result
+
+
+@operation()
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _replaced(input, src, lambda x: _views.select(x, dim, index))
+
+
+@operation()
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    before = [slice(None)] * axis_in("slice_scatter", input, dim)
+    return _replaced(input, src, lambda x: x[*before, start:end:step])
+
+
+@operation()
+def diagonal_scatter(
+    input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    return _replaced(input, src, lambda x: _views.diagonal(x, offset, dim1, dim2))
+
+
+@method()
+def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    results = [callable(each) for each in input.detach().flatten().tolist()]
+    return input._write(input.new_tensor(results).view(input.shape))
 
 
 @operation()
@@ -292,8 +337,14 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim)
 
 
-def _scattered(who: str, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Tensor:
+def _scattered(
+    who: str, op: Any, x: Tensor, dim: int, index: Tensor, source: Any, /, **attributes: Any
+) -> Tensor:
     axis = axis_in(who, x, dim)
+    if not (x.ndim and index.ndim):
+        lifted = [each if getattr(each, "ndim", 1) else each[None] for each in (x, index, source)]
+        result = _scattered(who, op, lifted[0], 0, lifted[1], lifted[2], **attributes)
+        return result if x.ndim else result[0]
     if isinstance(source, Tensor):
         if source.dtype is not x.dtype:
             raise DTypeError(f"{who} cannot put values of {source.dtype} into {x.dtype}.")
@@ -302,7 +353,7 @@ def _scattered(who: str, x: Tensor, dim: int, index: Tensor, source: Any, op: st
                 f"{who} needs a source no smaller than the index, {list(index.shape)}, but got "
                 f"{list(source.shape)}."
             )
-    return record(indexing.scatter, x, index, _written(x, source), axis=axis, op=op, wrap=False)
+    return record(op, x, index, _written(x, source), axis=axis, **attributes)
 
 
 def _reduction(who: str, name: Any, choices: dict[Any, str]) -> str:
@@ -322,12 +373,13 @@ def scatter(
     reduce: str | None = None,
 ) -> Tensor:
     op = _reduction("scatter", reduce, {None: "set", "add": "add", "multiply": "mul"})
-    return _scattered("scatter", input, dim, index, value if src is None else src, op)
+    source = value if src is None else src
+    return _scattered("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
 
 
 @operation(in_place=True)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return _scattered("scatter_add", input, dim, index, src, "add")
+    return _scattered("scatter_add", indexing.scatter, input, dim, index, src, op="add", wrap=False)
 
 
 @operation(in_place=True)
@@ -336,6 +388,5 @@ def scatter_reduce(
 ) -> Tensor:
     ops = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
     op = _reduction("scatter_reduce", reduce, ops)
-    _scattered("scatter_reduce", input, dim, index, src, op)  # for its checks
     settings = {"op": op, "averages": reduce == "mean", "include_self": bool(include_self)}
-    return record(indexing.scatter_reduce, input, index, src, axis=dim, **settings)
+    return _scattered("scatter_reduce", indexing.scatter_reduce, input, dim, index, src, **settings)

@@ -75,6 +75,8 @@ def _picked(kind: Any, x: Tensor, dim: int, position: Tensor, keepdim: bool) -> 
 @operation()
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     """The least of the most frequent values, and its last position."""
+    if not input.ndim:
+        return mode(input[None], dim)
     ordered, positions = sort(input.detach().movedim(dim, -1))
     ends = searchsorted(ordered, ordered, right=True)
     winner = (ends - searchsorted(ordered, ordered)).argmax(-1, keepdim=True)
@@ -101,7 +103,9 @@ def quantile(
     levels = _creation.as_tensor(q, dtype=input.dtype)
     if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
         raise JitloomError("quantile takes a number or a vector of them, from 0 to 1.")
-    ordered = sort(input.flatten() if dim is None else input.movedim(dim, -1)).values
+    ordered = sort(
+        input.movedim(dim, -1) if dim is not None and input.ndim else input.flatten()
+    ).values
     last = ordered.shape[-1] - 1
     ranks = (levels.reshape(-1) * last).where(~ordered[..., -1:].isnan(), last)
     if interpolation in _ROUNDINGS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -210,7 +211,8 @@ def norm(
 ) -> Tensor:
     x, power = _floats("norm", input, dtype), 2 if p in ("fro", None) else p
     if isinstance(power, str):
-        raise lacks(f"norm(p={p!r}) outside torch.linalg")
+        matrix_norm = importlib.import_module("jitloom.torch.linalg").matrix_norm
+        return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)  # type: ignore[no-any-return]
     if math.isinf(power):
         return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
     order, operand = (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
@@ -255,6 +257,8 @@ def diff(
 ) -> Tensor:
     if n < 0 or not input.ndim:
         raise ShapeError(f"diff cannot be taken {n} times of shape {list(input.shape)}.")
+    if n == 0:
+        prepend = append = None
     x: Tensor = FUNCTIONS["cat"](
         [each for each in (prepend, input, append) if each is not None], dim
     )

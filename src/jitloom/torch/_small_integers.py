@@ -7,6 +7,7 @@ rounding, so doing this much at once on the host changes nothing else.
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -32,7 +33,7 @@ def at_hand(value: Value) -> NDArray[Any] | None:
         return None
     if value.device.name not in ("cpu", "reference") or not hasattr(value, "memory"):
         return None
-    return value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
+    return value.device.read(value.memory, type.dtype, math.prod(type.shape)).reshape(type.shape)
 
 
 def worked_out(value: Value, depth: int = _MAX_DEPTH) -> int | None:
@@ -43,7 +44,7 @@ def worked_out(value: Value, depth: int = _MAX_DEPTH) -> int | None:
         return int(value.memory)
     if value.call is None:
         elements = at_hand(value)
-        return None if elements is None else int(elements[0])
+        return None if elements is None else int(elements)
     function = _ARITHMETIC.get(getattr(value.call, "op", None))
     if function is None or not depth:
         return None

@@ -8,7 +8,7 @@ from itertools import accumulate
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import promote
-from jitloom._engine.ir.elementwise import constant
+from jitloom._engine.ir.elementwise import constant, full_like
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex, reindex_reduce
 from jitloom._engine.maths.checks import axis_of
@@ -54,11 +54,11 @@ def concat(*parts: Node, axis: int) -> Node:
 
 
 @concat.gradient
-def _(grad: Node, out: Node, *parts: Node, axis: int) -> list[Node | None]:
+def _(grad: Node, out: Node, *parts: Node, axis: int) -> list[Node]:
     axis = axis_of("concat", out, axis)
     counts = [0 if _is_placeholder(part) else part.shape[axis] for part in parts]
     return [
-        narrow(grad, axis, start, count) if part.ndim == out.ndim else None
+        narrow(grad, axis, start, count) if part.ndim == out.ndim else full_like(part, 0)
         for part, start, count in zip(parts, accumulate(counts, initial=0), counts, strict=False)
     ]
 
