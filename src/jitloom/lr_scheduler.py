@@ -74,14 +74,15 @@ class CosineAnnealingLR(_ByEpoch):
 
 
 class ExponentialLR(_ByEpoch):
-    """Multiplies the rate by `gamma` each epoch."""
+    """Multiplies the rate by `gamma` each epoch. The first step also covers `last_epoch`."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, last_epoch)
         self.gamma = gamma
+        self._first_epoch = last_epoch + 1
 
     def _next(self, rate: float, base: float) -> float:
-        return rate * self.gamma if self.last_epoch else rate
+        return rate * self.gamma ** (self.last_epoch if self.last_epoch == self._first_epoch else 1)
 
 
 class MultiStepLR(_ByEpoch):
@@ -103,19 +104,20 @@ class MultiStepLR(_ByEpoch):
 
 
 class StepLR(_ByEpoch):
-    """Multiplies the rate by `gamma` at every `step_size`-th call."""
+    """Multiplies the rate by `gamma` at every `step_size`-th call, but never at the first."""
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
         if step_size < 1:
             raise ValueError(f"StepLR needs step_size >= 1, but got {step_size}.")
-        super().__init__(optimizer, max(last_epoch, 0))
+        super().__init__(optimizer, max(last_epoch, -1 if step_size == 1 else 0))
         self.step_size = step_size
         self.gamma = gamma
 
     def _next(self, rate: float, base: float) -> float:
-        return rate if self.last_epoch % self.step_size else rate * self.gamma
+        is_due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
+        return rate * self.gamma if is_due else rate
 
 
 class ReduceLROnPlateau(Schedule):

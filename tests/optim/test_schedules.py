@@ -15,6 +15,7 @@ SCHEDULES = [
     ("ExponentialLR", {"gamma": 0.8}, 1),
     ("MultiStepLR", {"milestones": [2, 5, 5], "gamma": 0.5}, 1),
     ("StepLR", {"step_size": 3}, 0),
+    ("StepLR", {"step_size": 1}, 1),
     ("LambdaLR", {"lr_lambda": [lambda n: 1 / (n + 2), lambda n: n, lambda n: 1]}, 0),
     ("ReduceLROnPlateau", {"patience": 1, "cooldown": 1, "factor": 0.5}, 0),
     ("ReduceLROnPlateau", {"patience": 0, "mode": "max", "min_lr": [0.02, 0, 1e-3]}, 0),
@@ -51,6 +52,11 @@ def test_resuming_gives_the_same_rates(name, settings, lag):
     second.load_state_dict(json.loads(json.dumps(state)))
     assert second.get_last_lr() == reached
     assert rates(second, METRICS[4:]) == rest
+
+
+def test_an_exponential_schedule_can_start_at_a_later_epoch():
+    seen = rates(lr_scheduler.ExponentialLR(sgd(), 0.5, last_epoch=2), METRICS[:2])
+    assert_allclose([each[0] for each in seen], [0.1 / 8, 0.1 / 16])
 
 
 def test_a_programs_own_schedule_sets_the_rate_of_the_step(device):

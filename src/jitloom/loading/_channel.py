@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import mmap
 import pickle
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from jitloom.loading._failures import Failure
-
-SLOTS = 2
-"""How many messages a worker may be ahead of its parent."""
 
 
 class Channel:
     """Made before the fork. The memory has no name, so nothing is left behind by a crash.
 
     Its pages cost nothing until they are written. An array that finds no room takes the pipe.
+    No more than `slots` messages may be waiting at a time.
     """
 
-    def __init__(self, size: int) -> None:
-        self._slot_size = max(size // SLOTS, 1)
-        self._memory = mmap.mmap(-1, SLOTS * self._slot_size)
+    def __init__(self, size: int, slots: int) -> None:
+        self._slots, self._slot_size = slots, max(size // slots, 1)
+        self._memory = mmap.mmap(-1, slots * self._slot_size)
         self._count = 0
 
     def send(self, pipe: Connection, message: Any) -> None:
-        if self._count >= SLOTS:
-            pipe.recv_bytes()  # the parent has emptied the slot
         try:
             packed = self._pack(message)
         except Exception as error:  # it cannot be pickled, or holds an array that fails to compute
@@ -36,7 +31,7 @@ class Channel:
         self._count += 1
 
     def _pack(self, message: Any) -> tuple[bytes, list[tuple[int, int]]]:
-        free = self._count % SLOTS * self._slot_size
+        free = self._count % self._slots * self._slot_size
         end = free + self._slot_size
         spans: list[tuple[int, int]] = []
 
@@ -57,8 +52,6 @@ class Channel:
         payload, spans = pipe.recv()
         with memoryview(self._memory) as memory:
             buffers = [bytearray(memory[start:end]) for start, end in spans]
-        with suppress(OSError):  # what a worker sent before it died is still good
-            pipe.send_bytes(b"")
         return payload, buffers
 
     def close(self) -> None:

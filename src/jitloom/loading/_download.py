@@ -14,14 +14,16 @@ TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20
 
 
-def download(url: str, target: Path, md5: str) -> None:
-    """`md5` is the digest that the data set's authors publish. Any failure is an `OSError`."""
+def download(
+    url: str, target: Path, checksum: str, algorithm: str = "md5", progress: bool = True
+) -> None:
+    """`checksum` is the published digest, or the start of it. Any failure is an `OSError`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
     try:
-        digest = _fetch(url, partial, target.name)
-        if digest != md5:
-            raise OSError(f"its MD5 checksum is {digest}, where {md5} was due")
+        digest = _fetch(url, partial, algorithm, target.name if progress else None)
+        if not digest.startswith(checksum):
+            raise OSError(f"its {algorithm.upper()} checksum is {digest}, where {checksum} was due")
         partial.replace(target)
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.request.HTTPError):
@@ -33,10 +35,12 @@ def download(url: str, target: Path, md5: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _fetch(url: str, path: Path, title: str) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
+def _fetch(url: str, path: Path, algorithm: str, title: str | None) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-        with tqdm(total=response.length, desc=title, unit="B", unit_scale=True) as progress:
+        with tqdm(
+            total=response.length, desc=title, unit="B", unit_scale=True, disable=not title
+        ) as progress:
             while chunk := response.read(_CHUNK):
                 digest.update(chunk)
                 progress.update(file.write(chunk))

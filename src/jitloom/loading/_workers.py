@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import faulthandler
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -11,10 +13,14 @@ import random
 import signal
 import tempfile
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
@@ -52,45 +58,100 @@ def bring_to_host(items: Iterable[Any]) -> None:
             move(value, device_named("cpu"))
 
 
-class Workers:
-    """Yields `load(task)` for each task. Worker n takes every `count`-th task from the n-th.
+def arrays_within(dataset: object, kind: type) -> Iterator[Any]:
+    """Those among its attributes, in their containers, and in the data sets of `kind` there."""
+    waiting, seen = [dataset], {id(dataset)}
+    for holder in waiting:
+        for member in getattr(holder, "__dict__", {}).values():
+            items = list(member.values()) if isinstance(member, dict) else member
+            items = items if isinstance(items, list | tuple) else [items]
+            for item in items if items and isinstance(items[0], Handle | kind) else ():
+                if isinstance(item, kind) and id(item) not in seen:
+                    seen.add(id(item))
+                    waiting.append(item)
+                elif isinstance(item, Handle):
+                    yield item
 
-    The workers are forks that last for one pass, so they see the program as it is now and need
-    nothing to be picklable but their results. Their seeds come from jitloom's random stream.
+
+class _Signal(enum.Enum):
+    EXHAUSTED = enum.auto()
+
+
+EXHAUSTED = _Signal.EXHAUSTED
+"""What `load` returns when its worker has no more to give in this pass."""
+
+
+class WorkerPool:
+    """Forks that call `load`, so they see the program as it is now. Tasks and results are pickled.
+
+    `entropy` is a place in a random stream, which gives their seeds. Each calls
+    `prepare(number, seed)` first, and then works at most `ahead` tasks in advance.
     """
 
     def __init__(
-        self, load: Callable[[Any], Any], tasks: Sequence[Any], count: int, buffer_size: int
-    ) -> None:
-        self.delivered = 0
-        self.total = len(tasks)
-        self._owner = os.getpid()
+        self, load: Callable[[Any], Any], count: int, buffer_size: int, entropy: tuple[int, int], *,
+        ahead: int = 2, prepare: Callable[[int, int], None] | None = None, timeout: float = 0,
+    ) -> None:  # fmt: skip
+        self._ahead, self._timeout, self._owner = ahead, timeout, os.getpid()
         self._workers: list[_Worker] = []
-        key, offset = GENERATOR.take(1)
-        seeds = np.random.SeedSequence([key % (1 << 64), offset]).generate_state(count, np.uint64)
+        self._busy: deque[_Worker] = deque()
+        """Who has each task that has been handed out, oldest first."""
+        seeds = np.random.SeedSequence([entropy[0] % (1 << 64), entropy[1]])
         try:
-            for number in range(min(count, len(tasks))):
-                self._workers.append(worker := _Worker(number, buffer_size))
-                worker.start(load, tasks[number::count], int(seeds[number]))
+            for number, seed in enumerate(seeds.generate_state(count, np.uint64).tolist()):
+                self._workers.append(worker := _Worker(number, buffer_size, ahead))
+                worker.start(load, seed, prepare)
         except BaseException:
             self.close()
             raise
 
-    def __iter__(self) -> Workers:
-        return self
-
-    def __next__(self) -> Any:
-        if self.delivered == self.total:
-            raise StopIteration
-        if not self._workers:
-            raise WorkerError("The loader's workers were terminated in the middle of this pass.")
-        result = self._workers[self.delivered % len(self._workers)].receive()
-        self.delivered += 1
-        return result
-
     @property
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers]
+
+    def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """`load(task)` for each task, in order. The workers take turns. Ends any earlier pass."""
+        while self._busy:
+            self._busy.popleft().receive(self._timeout)
+        self._busy = busy = deque[_Worker]()
+        waiting = iter(tasks)
+
+        def hand_out(worker: _Worker) -> None:
+            for task in islice(waiting, 1):
+                worker.ask(task)
+                busy.append(worker)
+
+        def results() -> Iterator[Any]:
+            while busy:
+                if not self._workers:
+                    raise WorkerError(
+                        "The loader's workers were terminated in the middle of this pass."
+                    )
+                result = (worker := busy.popleft()).receive(self._timeout)
+                if isinstance(result, Failure):
+                    raise result.as_error(worker.number)
+                if result is not EXHAUSTED:
+                    hand_out(worker)
+                    yield result
+
+        for worker in self._workers * self._ahead:
+            hand_out(worker)
+        return results()
+
+    def map_and_close(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """The workers end with the pass, or when its iterator is dropped."""
+
+        def results() -> Iterator[Any]:
+            try:
+                started = self.map(tasks)
+                yield
+                yield from started
+            finally:
+                self.close()
+
+        primed = results()
+        next(primed)
+        return primed
 
     def close(self) -> None:
         """End the workers. Those that have finished get a moment to flush what they printed."""
@@ -100,21 +161,37 @@ class Workers:
         for worker in workers:
             worker.pipe.close()
         for worker in workers:
-            worker.end(GRACE_SECONDS if self.delivered == self.total else 0)
+            worker.end(0 if self._busy else GRACE_SECONDS)
+
+
+class Workers(WorkerPool):
+    """One pass over tasks that are known before the fork, and so need not be picklable."""
+
+    def __init__(
+        self, load: Callable[[Any], Any], tasks: Sequence[Any], count: int, buffer_size: int
+    ) -> None:
+        self.delivered, self.total = 0, len(tasks)
+        count = min(count, len(tasks))
+        super().__init__(lambda number: load(tasks[number]), count, buffer_size, GENERATOR.take(1))
+
+    def __iter__(self) -> Iterator[Any]:
+        for result in self.map(range(self.total)):
+            self.delivered += 1
+            yield result
 
 
 class _Worker:
-    def __init__(self, number: int, buffer_size: int) -> None:
+    def __init__(self, number: int, buffer_size: int, slots: int) -> None:
         self.number = number
         self.process: Any = None
-        self._channel = Channel(buffer_size)
+        self._channel = Channel(buffer_size, slots)
         self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `end`
         self.pipe, self._far_end = multiprocessing.Pipe()
         _PARENT_ENDS.add(self.pipe)
 
-    def start(self, load: Callable[[Any], Any], tasks: Sequence[Any], seed: int) -> None:
+    def start(self, load: Callable[[Any], Any], seed: int, prepare: Any) -> None:
         process = multiprocessing.get_context("fork").Process(
-            target=self._serve, args=(load, tasks, seed), daemon=True
+            target=self._serve, args=(load, seed, prepare), daemon=True
         )
         with _STARTING, self._far_end, warnings.catch_warnings():
             # Python warns of any fork beside threads; the engine's own are made safe for it.
@@ -122,10 +199,17 @@ class _Worker:
             process.start()
             self.process = process
 
-    def receive(self) -> Any:
+    def ask(self, task: Any) -> None:
+        with suppress(ConnectionError):  # `receive` will say how it died
+            self.pipe.send(task)
+
+    def receive(self, timeout: float) -> Any:
+        deadline = time.monotonic() + (timeout or math.inf)
         try:
             # The pipe alone would stay open in any process that the worker has started.
-            while not self.pipe.poll(POLL_SECONDS):
+            while not self.pipe.poll(min(POLL_SECONDS, timeout or math.inf)):
+                if time.monotonic() >= deadline:
+                    raise WorkerError(f"Loader worker {self.number} timed out after {timeout} s.")
                 if not self.process.is_alive() and not self.pipe.poll():
                     raise EOFError
             payload, buffers = self._channel.receive(self.pipe)
@@ -136,10 +220,7 @@ class _Worker:
             self._last_words.seek(0)
             words = self._last_words.read().decode(errors="replace")
             raise death(self.number, self.process.exitcode, words) from None
-        result = pickle.loads(payload, buffers=buffers)
-        if isinstance(result, Failure):
-            raise result.as_error(self.number)
-        return result
+        return pickle.loads(payload, buffers=buffers)
 
     def end(self, patience: float) -> None:
         if self.process is not None:
@@ -150,22 +231,31 @@ class _Worker:
         self._channel.close()
         self._last_words.close()
 
-    def _serve(self, load: Callable[[Any], Any], tasks: Sequence[Any], seed: int) -> None:
+    def _serve(self, load: Callable[[Any], Any], seed: int, prepare: Any) -> None:
         _leave_parent_behind()
         faulthandler.enable(self._last_words, all_threads=False)
         GENERATOR.reseed(seed)
         random.seed(seed)
         np.random.seed([seed >> 32, seed % (1 << 32)])  # noqa: NPY002 - data sets draw from it
-        pipe = self._far_end
-        with suppress(EOFError, ConnectionError):  # the parent has left
-            for task in tasks:
+        # A thread reads the tasks, or both sides could be stuck writing long messages.
+        tasks: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=self._listen, args=(tasks,), daemon=True).start()
+        with suppress(ConnectionError):  # the parent has left
+            for task in iter(tasks.get, b""):
                 try:
-                    result = load(task)
+                    if prepare is not None:
+                        prepare(self.number, seed)
+                        prepare = None
+                    result = load(pickle.loads(task))
                 except BaseException as error:
                     result = Failure(error)
-                self._channel.send(pipe, result)
-            while True:  # leaving with unread bytes would reset the pipe under the parent
-                pipe.recv_bytes()
+                self._channel.send(self._far_end, result)
+
+    def _listen(self, tasks: SimpleQueue[bytes]) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                tasks.put(self._far_end.recv_bytes())
+        tasks.put(b"")
 
 
 def _leave_parent_behind() -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.ir.elementwise import ADD, MAXIMUM, MINIMUM, SQRT, sign, where
+from jitloom._engine.ir.elementwise import ADD, AND, MAXIMUM, MINIMUM, SQRT, sign, where
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.reductions import as_float
@@ -203,6 +204,18 @@ def rprop(
     size = where(agreement > 0, size * grow, where(agreement < 0, size * shrink, size))
     size, grad = MINIMUM(MAXIMUM(size, least), most), where(agreement < 0, 0, grad)
     return parameter - sign(grad) * size, grad, size
+
+
+@composite
+def count_step(steps: Node) -> tuple[Node]:
+    return (steps + 1,)
+
+
+@composite
+def unscale(scale: Node, *grads: Node) -> tuple[Node, ...]:
+    """Whether every gradient is finite, then each of them divided by `scale`."""
+    finite = _over_all("and", AND, [abs(grad) < math.inf for grad in grads])
+    return finite, *[(as_float(grad) * (1 / scale)).cast(grad.dtype) for grad in grads]
 
 
 @composite

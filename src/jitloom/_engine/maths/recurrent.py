@@ -99,12 +99,14 @@ def run(
     projected: Node, h: Node, c: Node | None, weight: Node, bias: Node | None,
     projection: Node | None, lengths: Node | None, *, cell: str, steps: int, reverse: bool,
 ) -> tuple[Node, Node, Node | None]:  # fmt: skip
-    """Each `h` over the `steps` times on the first axis of `projected`, then the last `h` and `c`.
+    """Each `h` over the times on the first axis of `projected`, then the last `h` and `c`.
 
     `cell` is "tanh", "relu", "gru" or "lstm". An LSTM's `h` may pass through a `projection`. A
-    sample's state stands still at the times past its entry of `lengths`.
+    sample's state stands still at the times past its entry of `lengths`. The graph has
+    `steps` steps; given `lengths`, those may be more than the times, which can then vary.
     """
-    inputs, h, c = as_float(projected), as_float(h), None if c is None else as_float(c)
+    inputs = _first_times(as_float(projected), steps)
+    h, c = as_float(h), None if c is None else as_float(c)
     addends = full_like(inputs, 0) if cell == "gru" else inputs
     product = _StateProduct(addends if bias is None else addends + bias, weight)
     outputs = {}
@@ -118,8 +120,14 @@ def run(
         else:
             new_h = _elman(product(t, h), cell)
         outputs[t] = h = _unless_over(t, lengths, new_h, h)
-    every_h = stack(*[outputs[t] for t in range(steps)], axis=0)
+    every_h = _first_times(stack(*[outputs[t] for t in range(steps)], axis=0), projected.shape[0])
     return like(every_h, projected), like(h, projected), None if c is None else like(c, projected)
+
+
+def _first_times(x: Node, count: int) -> Node:
+    """Zeros follow the last."""
+    space = axes_over(count, *x.shape[1:])
+    return reindex(x, space, space)
 
 
 def _unless_over(t: int, lengths: Node | None, new: Node, old: Node) -> Node:

@@ -1,0 +1,122 @@
+"""Regions in which matrix products and convolutions take 16-bit operands."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from typing import Any, Self
+
+from jitloom import torch
+from jitloom._engine.handles.autocast import set_autocast
+from jitloom.torch import _device
+from jitloom.torch._tensor import Tensor
+
+__all__ = [
+    "autocast", "custom_bwd", "custom_fwd", "get_autocast_cpu_dtype", "get_autocast_dtype",
+    "get_autocast_gpu_dtype", "is_autocast_available", "is_autocast_cpu_enabled",
+    "is_autocast_enabled",
+]  # fmt: skip
+
+_SETTINGS: dict[str, tuple[bool, Any]] = {
+    "cpu": (False, torch.bfloat16),
+    "cuda": (False, torch.float16),
+}
+"""Whether it is on for each kind of device, and the dtype."""
+
+
+def is_autocast_available(device_type: str) -> bool:
+    return device_type in _SETTINGS
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return _SETTINGS[device_type][0]
+
+
+def get_autocast_dtype(device_type: str) -> Any:
+    return _SETTINGS[device_type][1]
+
+
+is_autocast_cpu_enabled = functools.partial(is_autocast_enabled, "cpu")
+get_autocast_cpu_dtype = functools.partial(get_autocast_dtype, "cpu")
+get_autocast_gpu_dtype = functools.partial(get_autocast_dtype, "cuda")
+
+
+def is_usable(who: str, device_type: str) -> bool:
+    if device_type == "cuda" and not torch.cuda.is_available():
+        warnings.warn(f"{who} is turned off, since there is no CUDA device.", stacklevel=3)
+        return False
+    return True
+
+
+def _set(device_type: str, setting: tuple[bool, Any]) -> None:
+    _SETTINGS[device_type] = setting
+    enabled, dtype = _SETTINGS[_device.current().type]
+    set_autocast(dtype._engine if enabled else None)
+
+
+class autocast(ContextDecorator):  # noqa: N801
+    """A context or a decorator. Casts are fused, so `cache_enabled` has nothing to keep."""
+
+    def __init__(
+        self, device_type: str, dtype: Any = None, enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:  # fmt: skip
+        if not isinstance(device_type, str):
+            raise ValueError(f"autocast takes a device's type as a string, not {device_type!r}.")
+        self.device = _device.device(device_type).type
+        if not is_autocast_available(self.device):
+            raise RuntimeError(f"autocast works on 'cpu' and 'cuda', not on {device_type!r}.")
+        self.fast_dtype = get_autocast_dtype(self.device) if dtype is None else dtype
+        self._enabled = bool(enabled) and is_usable("autocast", self.device)
+        if self._enabled and self.fast_dtype not in (torch.float16, torch.bfloat16):
+            warnings.warn(f"autocast is turned off, since {dtype} is not 16-bit.", stacklevel=2)
+            self._enabled = False
+        self._outer: list[tuple[bool, Any]] = []
+
+    def __enter__(self) -> Self:
+        if self._enabled and self.device == "cuda":
+            _device.use("cuda")
+        self._outer.append(_SETTINGS[self.device])
+        _set(self.device, (self._enabled, self.fast_dtype))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _set(self.device, self._outer.pop())
+
+
+def custom_fwd(
+    fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: Any = None
+) -> Any:
+    """For a `Function.forward`. Given `cast_inputs`, it runs in that dtype and not in autocast."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    def cast(x: Any) -> Any:
+        is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        return x.to(cast_inputs) if is_eligible else x
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        enabled, ctx._dtype = _SETTINGS[device_type]
+        ctx._fwd_used_autocast = enabled and cast_inputs is None
+        if not enabled or cast_inputs is None:
+            return fwd(ctx, *args, **kwargs)
+        with autocast(device_type, enabled=False):
+            return fwd(ctx, *map(cast, args), **{name: cast(x) for name, x in kwargs.items()})
+
+    return forward
+
+
+def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Any:
+    """For a `Function.backward`, which then runs as its `forward` did."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *grads: Any) -> Any:
+        with autocast(device_type, ctx._dtype, ctx._fwd_used_autocast):
+            return bwd(ctx, *grads)
+
+    return backward

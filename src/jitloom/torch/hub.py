@@ -1,0 +1,53 @@
+"""Downloading weights, into the folder where PyTorch keeps them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from jitloom import torch
+from jitloom.loading._download import download
+from jitloom.torch._absent import absent
+
+__all__ = ["download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
+
+HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
+"""Finds the start of the SHA-256 digest in a name like "resnet18-f37072fd.pth"."""
+
+_CHOSEN: dict[str, str] = {}
+
+
+def get_dir() -> str:
+    home = os.environ.get("TORCH_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch"
+    )
+    return _CHOSEN.get("folder") or str(Path(home, "hub").expanduser())
+
+
+def set_dir(d: str | os.PathLike[str]) -> None:
+    _CHOSEN["folder"] = str(Path(d).expanduser())
+
+
+def download_url_to_file(
+    url: str, dst: str | os.PathLike[str], hash_prefix: str | None = None, progress: bool = True
+) -> None:
+    download(url, Path(dst).expanduser(), hash_prefix or "", "sha256", progress)
+
+
+def load_state_dict_from_url(
+    url: str, model_dir: str | None = None, map_location: Any = None, progress: bool = True,
+    check_hash: bool = False, file_name: str | None = None, weights_only: bool = False,
+) -> Any:  # fmt: skip
+    """Downloads once. The file is read for its weights only, whatever `weights_only` says."""
+    name = file_name or Path(urlparse(url).path).name
+    path = Path(model_dir or Path(get_dir(), "checkpoints"), name)
+    if not path.exists():
+        digest = HASH_REGEX.search(name) if check_hash else None
+        download_url_to_file(url, path, digest[1] if digest else None, progress)
+    return torch.load(path, map_location=map_location, weights_only=True)
+
+
+__getattr__ = absent(__name__)

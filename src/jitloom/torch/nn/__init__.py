@@ -1,0 +1,14 @@
+"""Layers, losses and the `Module` that holds their parameters."""
+
+from jitloom.torch._absent import absent as _absent
+from jitloom.torch.nn import functional, init, modules, parameter, utils
+from jitloom.torch.nn.modules import *  # noqa: F403
+from jitloom.torch.nn.parallel import DataParallel
+from jitloom.torch.nn.parameter import (
+    Buffer,
+    Parameter,
+    UninitializedBuffer,
+    UninitializedParameter,
+)
+
+__getattr__ = _absent(__name__)

@@ -1,0 +1,179 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.maths import activations
+from jitloom._engine.maths.settings import check_choice
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional._common import given_back, published
+
+__all__ = [
+    "celu", "celu_", "elu", "elu_", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid",
+    "hardswish", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "log_softmax", "logsigmoid",
+    "mish", "prelu", "relu", "relu6", "relu_", "rrelu", "rrelu_", "selu", "selu_", "sigmoid",
+    "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "tanh", "tanhshrink",
+    "threshold", "threshold_",
+]  # fmt: skip
+
+_SELU = 1.6732632423543772, 1.0507009873554805
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.relu, input), inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.relu6, input), inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.leaky_relu, input, negative_slope), inplace)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    return record(activations.prelu, input, weight)
+
+
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False,
+    inplace: bool = False,
+) -> Tensor:  # fmt: skip
+    """The slope is random in training, and otherwise the mean of its bounds."""
+    slope = torch.empty_like(input).uniform_(lower, upper) if training else (lower + upper) / 2
+    return leaky_relu(input, slope, inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.threshold, input, threshold, value), inplace)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh got min_val={min_val}, which is above max_val={max_val}.")
+    return given_back(input, record(activations.hardtanh, input, min_val, max_val), inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.elu, input, alpha), inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.scaled_elu, input, *_SELU, 1.0), inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.scaled_elu, input, alpha, 1.0, 1 / alpha), inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    check_choice("gelu", "approximate", approximate, ("none", "tanh"))
+    return record(activations.gelu, input, approximate=approximate == "tanh")
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.silu, input), inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.mish, input), inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.hard_sigmoid, input), inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return given_back(input, record(activations.hard_swish, input), inplace)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return record(activations.sigmoid, input)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return record(activations.log_sigmoid, input)
+
+
+def tanh(input: Tensor) -> Any:
+    return torch.tanh(input)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return record(activations.tanh_shrink, input)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return record(activations.softsign, input)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return record(activations.softplus, input, beta, threshold)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return record(activations.shrink, input, lambd, soft=False)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise RuntimeError(f"softshrink got lambd={lambd}, which cannot be negative.")
+    return record(activations.shrink, input, lambd, soft=True)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    return record(activations.gated_linear, input, axis=dim)
+
+
+def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:
+    axis = 0 if x.ndim in (0, 1, 3) else 1
+    warnings.warn(f"{who} got no dim, and guesses dim={axis}.", stacklevel=stacklevel)
+    return axis
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+    axis = _guessed_axis("softmax", input, _stacklevel) if dim is None else dim
+    return input.softmax(axis, dtype=dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+    return softmax(-input, dim, _stacklevel + 1, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Any:
+    axis = _guessed_axis("log_softmax", input, _stacklevel) if dim is None else dim
+    return input.log_softmax(axis, dtype=dtype)
+
+
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Any:
+    """A relaxed draw of a class. If `hard` it is one-hot, but has the relaxed draw's gradient."""
+    if eps != 1e-10:
+        warnings.warn("gumbel_softmax has no use for eps.", stacklevel=2)
+    noise = -torch.empty_like(logits).exponential_().log()
+    soft = ((logits + noise) / tau).softmax(dim)
+    if not hard:
+        return soft
+    chosen = torch.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0)
+    return chosen + (soft - soft.detach())
+
+
+def _in_place(function: Any) -> Callable[..., Any]:
+    def in_place(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return function(input, *args, **kwargs, inplace=True)
+
+    return published(in_place, f"{function.__name__}_", function.__doc__)
+
+
+relu_, leaky_relu_, rrelu_, threshold_ = map(_in_place, (relu, leaky_relu, rrelu, threshold))
+hardtanh_, elu_, selu_, celu_ = map(_in_place, (hardtanh, elu, selu, celu))

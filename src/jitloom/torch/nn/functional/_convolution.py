@@ -1,0 +1,126 @@
+"""Linear maps, convolutions, and the patches that they slide over."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import convolution, patches, products, tensor_products
+from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional._common import check_same_dtype, is_batched, with_rank
+from jitloom.torch.nn.functional._resampling import pad
+
+__all__ = [
+    "bilinear", "channel_shuffle", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "fold", "linear", "pixel_shuffle", "pixel_unshuffle",
+    "unfold",
+]  # fmt: skip
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    check_same_dtype("linear", input, weight)
+    shape = weight._stored.type.shape
+    if len(shape) == 2 and (bias is None or bias._stored.type.shape == shape[:1]):
+        return record(products.linear, input, weight, bias)
+    product: Tensor = input @ weight.t()
+    return product if bias is None else product + bias
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return record(tensor_products.bilinear, input1, input2, weight, bias)
+
+
+def margins(
+    who: str, padding: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
+    """The widths before and after each axis, last axis first, as `pad` takes them."""
+    if not isinstance(padding, str):
+        return [width for width in reversed(padding) for _ in range(2)]
+    check_choice(who, "padding", padding, ("valid", "same"))
+    if padding == "same" and max(stride) > 1:
+        raise ShapeError(f"{who} cannot have padding='same' with stride {list(stride)}.")
+    pairs = zip(reversed(kernel), reversed(dilation), strict=True)
+    spans = [(taps - 1) * gap * (padding == "same") for taps, gap in pairs]
+    return [width for span in spans for width in (span // 2, span - span // 2)]
+
+
+def convolve(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1,
+    padding: PerAxis | str = 0, dilation: PerAxis = 1, groups: int = 1,
+) -> Any:  # fmt: skip
+    """`weight` is [filters, channels / groups, *kernel]. `padding` may be "valid" or "same"."""
+    who = f"conv{rank}d"
+    check_same_dtype(who, input, weight)
+    if not is_batched(who, input, rank):
+        return convolve(rank, input[None], weight, bias, stride, padding, dilation, groups)[0]
+    if isinstance(padding, str):
+        window = sliding(who, rank, stride, 0, dilation)
+        sides = margins(who, padding, weight.shape[-rank:], window.stride, window.dilation)
+        uneven = [side - sides[n // 2 * 2] for n, side in enumerate(sides)]
+        input, padding = pad(input, uneven) if any(uneven) else input, sides[-2::-2]
+    window, groups = sliding(who, rank, stride, padding, dilation), operator.index(groups)
+    return record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
+
+
+def convolve_transposed(
+    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1,
+    padding: PerAxis = 0, output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+) -> Any:  # fmt: skip
+    """`weight` is [channels, filters / groups, *kernel]."""
+    who = f"conv_transpose{rank}d"
+    check_same_dtype(who, input, weight)
+    has_batch = is_batched(who, input, rank)
+    output = record(
+        convolution.transposed_convolution, input if has_batch else input[None], weight, bias,
+        sliding=sliding(who, rank, stride, padding, dilation), groups=operator.index(groups),
+        output_padding=per_axis(who, "output_padding", output_padding, rank),
+    )  # fmt: skip
+    return output if has_batch else output[0]
+
+
+conv1d, conv2d, conv3d = (with_rank(convolve, f"conv{n}d") for n in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    with_rank(convolve_transposed, f"conv_transpose{n}d") for n in (1, 2, 3)
+)
+
+
+def unfold(
+    input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> Any:  # fmt: skip
+    """[batch, channels, height, width] to [batch, channels * taps, windows]."""
+    if not is_batched("unfold", input, 2):
+        return unfold(input[None], kernel_size, dilation, padding, stride)[0]
+    kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
+    window = sliding("unfold", 2, stride, padding, dilation)
+    return record(patches.unfold, input, kernel=kernel, sliding=window)
+
+
+def fold(
+    input: Tensor, output_size: PerAxis, kernel_size: PerAxis, dilation: PerAxis = 1,
+    padding: PerAxis = 0, stride: PerAxis = 1,
+) -> Any:  # fmt: skip
+    """The adjoint of `unfold`: overlaps add up."""
+    if not is_batched("fold", input, 1):
+        return fold(input[None], output_size, kernel_size, dilation, padding, stride)[0]
+    return record(
+        patches.fold, input, shape=per_axis("fold", "output_size", output_size, 2),
+        kernel=per_axis("fold", "kernel_size", kernel_size, 2),
+        sliding=sliding("fold", 2, stride, padding, dilation),
+    )  # fmt: skip
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    return record(patches.pixel_shuffle, input, factor=operator.index(upscale_factor))
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    return record(patches.pixel_unshuffle, input, factor=operator.index(downscale_factor))
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Any:
+    return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)

@@ -1,0 +1,82 @@
+"""Turning integer codes into vectors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.maths import embedding as maths
+from jitloom._engine.maths.settings import check_choice
+from jitloom.torch._absent import lacks
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+
+__all__ = ["embedding", "embedding_bag", "one_hot"]
+
+
+def _check_codes(who: str, codes: Tensor) -> None:
+    if not isinstance(codes, Tensor):
+        raise TypeError(f"{who} takes a Tensor of integers, but got a {type(codes).__name__}.")
+    if not codes._stored.type.dtype.is_integer:
+        raise DTypeError(f"{who} takes integers, but got {codes.dtype}.", hint="Call .long().")
+
+
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise AssertionError(f"padding_idx={padding_idx} is not among the {rows} rows.")
+    return None if padding_idx is None else operator.index(padding_idx) % rows
+
+
+def embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
+    norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
+) -> Tensor:  # fmt: skip
+    """Row `padding_idx` gets no gradient. `max_norm` shrinks the named rows of `weight` itself."""
+    _check_codes("embedding", input)
+    if sparse:
+        raise lacks("sparse=True in an embedding")
+    if max_norm is not None:
+        table = weight.detach()
+        table._write(record(maths.limit_rows, table, input, float(max_norm), float(norm_type)))
+    if padding_idx is None and not scale_grad_by_freq:
+        return record(maths.embedding, input, weight, wrap=False)
+    return record(
+        maths.embedding_with_gradient_rules, input, weight, padding_row(padding_idx, len(weight)),
+        by_frequency=bool(scale_grad_by_freq),
+    )  # fmt: skip
+
+
+def embedding_bag(
+    input: Tensor, weight: Tensor, offsets: Any = None, max_norm: float | None = None,
+    norm_type: float = 2, scale_grad_by_freq: bool = False, mode: str = "mean",
+    sparse: bool = False, per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False, padding_idx: int | None = None,
+) -> Tensor:  # fmt: skip
+    """Pools the rows for each row of a matrix of codes, or for each run that `offsets` starts."""
+    check_choice("embedding_bag", "mode", mode, ("sum", "mean", "max"))
+    if input.ndim != (2 if offsets is None else 1):
+        raise ShapeError(
+            "embedding_bag takes a matrix of codes, or a vector and offsets, "
+            f"but the codes have shape {list(input.shape)}."
+        )
+    codes, closed = input.flatten(), bool(include_last_offset) and offsets is not None
+    starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
+    rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        if mode != "sum":
+            raise NotImplementedError("embedding_bag takes per_sample_weights in mode 'sum' only.")
+        if per_sample_weights.shape != input.shape:
+            raise ShapeError("embedding_bag needs one of per_sample_weights for each code.")
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    counted = None if padding_idx is None else codes != padding_row(padding_idx, len(weight))
+    return record(maths.pool_bags, rows, starts, counted, op=mode, closed=closed)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """By default there are as many classes as the greatest label needs."""
+    _check_codes("one_hot", tensor)
+    classes = int(tensor.max()) + 1 if num_classes == -1 else operator.index(num_classes)
+    return record(maths.one_hot, tensor, classes=classes, dtype=INT64)

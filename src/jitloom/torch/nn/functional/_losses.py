@@ -1,0 +1,299 @@
+"""Loss functions. `size_average` and `reduce` are the old way to spell `reduction`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from jitloom import torch
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.handles import ctc
+from jitloom._engine.maths import losses
+from jitloom._engine.maths.settings import check_choice
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional._normalization import pairwise_distance
+
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss",
+    "cross_entropy", "ctc_loss", "gaussian_nll_loss", "hinge_embedding_loss", "huber_loss",
+    "kl_div", "l1_loss", "margin_ranking_loss", "mse_loss", "multi_margin_loss",
+    "multilabel_soft_margin_loss", "nll_loss", "poisson_nll_loss", "smooth_l1_loss",
+    "soft_margin_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss",
+]  # fmt: skip
+
+Old: TypeAlias = bool | None
+Weight: TypeAlias = Tensor | None
+
+
+def chosen_reduction(size_average: Old, reduce: Old, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce in (False, 0) else "sum" if size_average in (False, 0) else "mean"
+
+
+def _reduced(each: Tensor, reduction: str) -> Any:
+    check_choice("A loss", "reduction", reduction, ("mean", "sum", "none"))
+    return each if reduction == "none" else each.sum() if reduction == "sum" else each.mean()
+
+
+def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = False) -> None:
+    shapes = input._stored.type.shape, target._stored.type.shape
+    if shapes[0] != shapes[1]:
+        message = (
+            f"{who} got an input of shape {list(shapes[0])} and a target of {list(shapes[1])}."
+        )
+        if not warns:
+            raise ShapeError(message)
+        warnings.warn(f"{message} They are broadcast, which is rarely meant.", stacklevel=3)
+
+
+def _by_class(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Any:
+    """Record a loss of [batch, classes, ...], or of [classes] alone."""
+    if scores.ndim != 1:
+        return record(op, scores, target, *operands, reduction=reduction)
+    loss = record(op, scores[None], target[None], *operands, reduction=reduction)
+    return loss.reshape(())
+
+
+def _check_labels(who: str, scores: Tensor, labels: Tensor) -> None:
+    shape, given = scores._stored.type.shape, labels._stored.type
+    if given.shape != (shape[:1] + shape[2:] if len(shape) > 1 else ()):
+        raise ShapeError(
+            f"{who} needs scores of shape [batch, classes, ...] and labels of [batch, ...], "
+            f"but got shapes {list(shape)} and {list(given.shape)}."
+        )
+    if not given.dtype.is_integer:
+        raise DTypeError(f"{who} takes integer labels, not {given.dtype}.", hint="Call .long().")
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
+    ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
+) -> Any:  # fmt: skip
+    """`input` holds log-probabilities, with the classes on axis 1."""
+    _check_labels("nll_loss", input, target)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    op = losses.negative_log_likelihood
+    return _by_class(op, input, target, weight, ignore_index, reduction=reduction)
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
+    ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:  # fmt: skip
+    """`target` holds a label for each sample, or a probability for each class."""
+    if not 0 <= label_smoothing <= 1:
+        raise RuntimeError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
+    reduction, smoothing = chosen_reduction(size_average, reduce, reduction), float(label_smoothing)
+    if input._stored.type.shape == target._stored.type.shape:
+        if not target.is_floating_point() or ignore_index >= 0:
+            raise DTypeError(
+                "cross_entropy takes a target of the scores' shape as probabilities, which are "
+                f"floats and have no ignore_index, but got {target.dtype} and {ignore_index}."
+            )
+        op = losses.soft_cross_entropy
+        return _by_class(op, input, target, weight, smoothing, reduction=reduction)
+    _check_labels("cross_entropy", input, target)
+    operands = input, target, weight, ignore_index
+    if smoothing:
+        return _by_class(losses.smoothed_cross_entropy, *operands, smoothing, reduction=reduction)
+    return _by_class(losses.cross_entropy, *operands, reduction=reduction)
+
+
+def _weighted(op: Any, input: Tensor, target: Tensor, weight: Weight, reduction: str) -> Any:
+    """A mean divides by the sum of the weights."""
+    if weight is None:
+        return record(op, input, target, reduction=reduction)
+    _check_same_shape("A weighted loss", input, weight)
+    each = record(op, input, target, reduction="none") * weight
+    return each.sum() / weight.sum() if reduction == "mean" else _reduced(each, reduction)
+
+
+def mse_loss(
+    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean", weight: Weight = None,
+) -> Any:  # fmt: skip
+    _check_same_shape("mse_loss", input, target, warns=True)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return _weighted(losses.squared_error, input, target, weight, reduction)
+
+
+def l1_loss(
+    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean", weight: Weight = None,
+) -> Any:  # fmt: skip
+    _check_same_shape("l1_loss", input, target, warns=True)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return _weighted(losses.absolute_error, input, target, weight, reduction)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean", beta: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """Quadratic within `beta` of the target, and of slope 1 beyond."""
+    _check_same_shape("smooth_l1_loss", input, target, warns=True)
+    if beta < 0:
+        raise RuntimeError(f"smooth_l1_loss got beta={beta}, which cannot be negative.")
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.smooth_absolute_error, input, target, float(beta), reduction=reduction)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0,
+    weight: Weight = None,
+) -> Any:  # fmt: skip
+    """Quadratic within `delta` of the target, and of slope `delta` beyond."""
+    if delta <= 0:
+        raise RuntimeError(f"huber_loss needs a positive delta, but got {delta}.")
+    each = smooth_l1_loss(input, target, reduction="none", beta=delta) * delta
+    return _reduced(each if weight is None else each * weight, reduction)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    _check_same_shape("binary_cross_entropy", input, target)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    op = losses.saturating_binary_cross_entropy
+    return record(op, input, target, weight, reduction=reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean", pos_weight: Weight = None,
+) -> Tensor:  # fmt: skip
+    _check_same_shape("binary_cross_entropy_with_logits", input, target)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    op = losses.binary_cross_entropy_with_logits
+    return record(op, input, target, weight, pos_weight, reduction=reduction)
+
+
+def kl_div(
+    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean", log_target: bool = False,
+) -> Tensor:  # fmt: skip
+    """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    op = losses.kl_divergence
+    return record(op, input, target, log_target=bool(log_target), reduction=reduction)
+
+
+def poisson_nll_loss(
+    input: Tensor, target: Tensor, log_input: bool = True, full: bool = False,
+    size_average: Old = None, eps: float = 1e-8, reduce: Old = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    operands = input, target, None if log_input else eps
+    return record(losses.poisson_loss, *operands, full=bool(full), reduction=reduction)
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """`var` has the shape of `input`, perhaps without its last axis, or is one number."""
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    var = var[..., None] if var.shape == input.shape[:-1] else var
+    if (var < 0).any():
+        raise ValueError("gaussian_nll_loss got a negative variance.")
+    operands = input, target, var, eps
+    return record(losses.gaussian_loss, *operands, full=bool(full), reduction=reduction)
+
+
+def hinge_embedding_loss(
+    input: Tensor, target: Tensor, margin: float = 1.0, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.hinge_embedding_loss, input, target, margin, reduction=reduction)
+
+
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.hinge_loss, target * (input1 - input2), margin, reduction=reduction)
+
+
+def soft_margin_loss(
+    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.soft_margin_loss, input, target, reduction=reduction)
+
+
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean",
+) -> Any:  # fmt: skip
+    each = binary_cross_entropy_with_logits(input, target, weight, reduction="none")
+    return _reduced(each.mean(-1), chosen_reduction(size_average, reduce, reduction))
+
+
+def multi_margin_loss(
+    input: Tensor, target: Tensor, p: int = 1, margin: float = 1.0, weight: Weight = None,
+    size_average: Old = None, reduce: Old = None, reduction: str = "mean",
+) -> Any:  # fmt: skip
+    if p not in (1, 2):
+        raise ValueError(f"multi_margin_loss takes p=1 or p=2, but got {p}.")
+    scores, labels = (input[None], target.reshape(1)) if input.ndim == 1 else (input, target)
+    _check_labels("multi_margin_loss", scores, labels)
+    operands = scores, labels, weight, margin
+    each = record(losses.multi_margin_loss, *operands, squared=p == 2, reduction="none")
+    return _reduced(each.reshape(target.shape), chosen_reduction(size_average, reduce, reduction))
+
+
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
+    reduce: Old = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    if not input1.ndim == input2.ndim == target.ndim + 1:
+        raise ShapeError("cosine_embedding_loss needs one target for each pair of vectors.")
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.cosine_embedding_loss, input1, input2, target, margin, reduction=reduction)
+
+
+def triplet_margin_with_distance_loss(
+    anchor: Tensor, positive: Tensor, negative: Tensor, *,
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None, margin: float = 1.0,
+    swap: bool = False, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """With `swap`, the negative counts as near as it is to either of the others."""
+    if margin <= 0:
+        raise ValueError(f"A triplet loss needs a positive margin, but got {margin}.")
+    distance = distance_function or pairwise_distance
+    far = distance(anchor, negative)
+    far = torch.minimum(far, distance(positive, negative)) if swap else far
+    return record(losses.hinge_loss, far - distance(anchor, positive), margin, reduction=reduction)
+
+
+def triplet_margin_loss(
+    anchor: Tensor, positive: Tensor, negative: Tensor, margin: float = 1.0, p: float = 2,
+    eps: float = 1e-6, swap: bool = False, size_average: Old = None, reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    return triplet_margin_with_distance_loss(
+        anchor, positive, negative, distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
+        margin=margin, swap=swap, reduction=chosen_reduction(size_average, reduce, reduction),
+    )  # fmt: skip
+
+
+def ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, blank: int = 0,
+    reduction: str = "mean", zero_infinity: bool = False,
+) -> Any:  # fmt: skip
+    """Of [time, batch, classes] or [time, classes]. A mean divides each by its target's length."""
+    options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity, "per_label": True}
+    if log_probs.ndim != 2:
+        operands = log_probs, targets, input_lengths, target_lengths
+        return ctc.ctc_loss(Tensor, *operands, reduction=reduction, **options)
+    lengths = [torch.as_tensor(each).reshape(1) for each in (input_lengths, target_lengths)]
+    operands = log_probs[:, None], targets, lengths[0], lengths[1]
+    return ctc_loss(*operands, blank, reduction, zero_infinity).reshape(())

@@ -1,0 +1,128 @@
+"""Normalising, and the distances between vectors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import normalization, rescaling
+from jitloom.torch._recording import ints, record, record_all
+from jitloom.torch._tensor import Tensor
+
+__all__ = [
+    "batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm",
+    "local_response_norm", "normalize", "pairwise_distance", "pdist", "rms_norm",
+]  # fmt: skip
+
+
+def _check_several(who: str, x: Tensor, count: int) -> None:
+    if count == 1:
+        raise ShapeError(f"{who} needs several values for each channel, not {list(x.shape)}.")
+
+
+def _keep(running: Tensor, moved: Tensor) -> None:
+    """No earlier step's gradient reads the running statistics, so autograd is not told."""
+    running.data._write(moved.detach())
+
+
+def batch_norm(
+    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
+    weight: Tensor | None = None, bias: Tensor | None = None, training: bool = False,
+    momentum: Any = 0.1, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    """In `training`, uses the batch's statistics and moves any running ones toward them."""
+    operands = input, weight, bias, running_mean, running_var, eps
+    if not training:
+        if running_mean is None or running_var is None:
+            raise RuntimeError("batch_norm needs running_mean and running_var outside training.")
+        return record(normalization.batch_norm_inference, *operands)
+    shape = input._stored.type.shape
+    _check_several("batch_norm", input, math.prod(shape[:1] + shape[2:]))
+    if 0 in shape:
+        return input.clone()  # type: ignore[no-any-return]
+    if running_mean is None or running_var is None:
+        unused = input.new_zeros(shape[1:2])
+        operands = input, weight, bias, unused, unused, eps
+    y, *moved = record_all(normalization.batch_norm_training, *operands, momentum, unbiased=True)
+    if running_mean is not None and running_var is not None:
+        _keep(running_mean, moved[0])
+        _keep(running_var, moved[1])
+    return y
+
+
+def instance_norm(
+    input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None,
+    weight: Tensor | None = None, bias: Tensor | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    _check_several("instance_norm", input, math.prod(input.shape[2:]))
+    y = record(normalization.instance_norm, input, weight, bias, eps)
+    if running_mean is not None and running_var is not None:
+        rows = input.detach().flatten(2).to(running_mean.dtype)
+        _keep(running_mean, running_mean.lerp(rows.mean(2).mean(0), momentum))
+        _keep(running_var, running_var.lerp(rows.var(2).mean(0), momentum))
+    return y
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None,
+    bias: Tensor | None = None, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    shape = ints("layer_norm", normalized_shape)
+    return record(normalization.layer_norm, input, weight, bias, eps, shape=shape)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:  # fmt: skip
+    """`eps` is by default the precision that the mean is taken in."""
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    return record(rescaling.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape))
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    groups = operator.index(num_groups)
+    return record(normalization.group_norm, input, weight, bias, eps, groups=groups)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    return record(rescaling.local_response_norm, input, alpha, beta, k, size=operator.index(size))
+
+
+def normalize(
+    input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Any:
+    """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
+    unit = input / input.norm(p, dim, keepdim=True).clamp(min=eps)
+    return unit if out is None else out.copy_(unit)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    a, b = torch.broadcast_tensors(x1, x2)
+    return (normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return (x1 - x2 + eps).norm(p, -1, keepdim)
+
+
+def pdist(input: Tensor, p: float = 2) -> Any:
+    """The distance between each row and each later one."""
+    if input.ndim != 2:
+        raise ShapeError(f"pdist takes a matrix, but the input has shape {list(input.shape)}.")
+    first, second = torch.triu_indices(len(input), len(input), 1)
+    return (input[first] - input[second]).norm(p, 1)

@@ -1,0 +1,116 @@
+"""Pooling. The batch axis may be absent."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.maths import pooling
+from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
+from jitloom.torch._recording import ints, record, record_all
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional._common import is_batched, with_rank
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+    "max_unpool1d", "max_unpool2d", "max_unpool3d",
+]  # fmt: skip
+
+
+def _window(
+    who: str, rank: int, x: Tensor, kernel: PerAxis, stride: Any, padding: PerAxis,
+    dilation: PerAxis,
+) -> dict[str, Any]:  # fmt: skip
+    is_batched(who, x, rank)
+    stride = kernel if stride is None or stride in ((), []) else stride
+    return {
+        "kernel": per_axis(who, "kernel_size", kernel, rank),
+        "sliding": sliding(who, rank, stride, padding, dilation),
+    }
+
+
+def max_pool(
+    rank: int, input: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
+    padding: PerAxis = 0, dilation: PerAxis = 1, ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:  # fmt: skip
+    window = _window("max_pool", rank, input, kernel_size, stride, padding, dilation)
+    window.update(op="maximum", ceil_mode=bool(ceil_mode))
+    if return_indices:
+        return record_all(pooling.extreme_pool_with_positions, input, dtype=INT64, **window)
+    return record_all(pooling.extreme_pool, input, **window)[0]
+
+
+def max_unpool(
+    rank: int, input: Tensor, indices: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
+    padding: PerAxis = 0, output_size: Sequence[int] | None = None,
+) -> Tensor:  # fmt: skip
+    """Zeros, with each element at the position that `max_pool` gave for it."""
+    window = _window("max_unpool", rank, input, kernel_size, stride, padding, 1)
+    if output_size is None:
+        sides = zip(input.shape[-rank:], window["kernel"], *window["sliding"], strict=True)
+        output_size = [(n - 1) * step + taps - 2 * margin for n, taps, step, margin, _ in sides]
+    return record(pooling.unpool, input, indices, shape=ints("max_unpool", output_size)[-rank:])
+
+
+def avg_pool(
+    rank: int, input: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
+    padding: PerAxis = 0, ceil_mode: bool = False, count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:  # fmt: skip
+    if divisor_override == 0:
+        raise RuntimeError("avg_pool cannot divide by divisor_override=0.")
+    return record(
+        pooling.average_pool, input, ceil_mode=bool(ceil_mode),
+        count_padding=bool(count_include_pad), divisor=divisor_override,
+        **_window("avg_pool", rank, input, kernel_size, stride, padding, 1),
+    )  # fmt: skip
+
+
+def lp_pool(
+    rank: int, input: Tensor, norm_type: float, kernel_size: PerAxis, stride: PerAxis | None = None,
+    ceil_mode: bool = False,
+) -> Any:  # fmt: skip
+    """The root of each window's sum of powers."""
+    total = avg_pool(rank, input**norm_type, kernel_size, stride, 0, ceil_mode)
+    for taps in per_axis("lp_pool", "kernel_size", kernel_size, rank):
+        total = total * taps
+    return (total.sign() * total.abs().relu()) ** (1 / norm_type)
+
+
+def _extents(who: str, rank: int, x: Tensor, size: Any) -> tuple[int | None, ...]:
+    is_batched(who, x, rank)
+    extents = list(size) if isinstance(size, Iterable) else [size] * rank
+    if len(extents) != rank:
+        raise ShapeError(f"{who} needs one output size or {rank}, but got {extents}.")
+    return tuple([None if n is None else operator.index(n) for n in extents])
+
+
+def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+    shape = _extents("adaptive_avg_pool", rank, input, output_size)
+    return record(pooling.adaptive_average_pool, input, shape=shape)
+
+
+def adaptive_max_pool(
+    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    shape = _extents("adaptive_max_pool", rank, input, output_size)
+    found = record_all(pooling.adaptive_max_pool, input, shape=shape, fixed=False, dtype=INT64)
+    return found if return_indices else found[0]
+
+
+def _family(function: Any) -> list[Any]:
+    return [with_rank(function, f"{function.__name__}{rank}d") for rank in (1, 2, 3)]
+
+
+max_pool1d, max_pool2d, max_pool3d = _family(max_pool)
+max_unpool1d, max_unpool2d, max_unpool3d = _family(max_unpool)
+avg_pool1d, avg_pool2d, avg_pool3d = _family(avg_pool)
+lp_pool1d, lp_pool2d, lp_pool3d = _family(lp_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(adaptive_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(adaptive_max_pool)

@@ -1,0 +1,108 @@
+"""Padding images, resizing them, and sampling them at given points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import padding, pooling, resampling
+from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
+from jitloom.torch._recording import ints, record
+from jitloom.torch._tensor import Tensor
+
+__all__ = [
+    "affine_grid", "grid_sample", "interpolate", "pad", "upsample", "upsample_bilinear",
+    "upsample_nearest",
+]  # fmt: skip
+
+_KERNELS = {
+    "nearest": "nearest", "nearest-exact": "closest", "area": "area", "linear": "linear",
+    "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic",
+}  # fmt: skip
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """`pad` has the widths before and after each axis, from the last backward. Negatives crop."""
+    sides = ints("pad", pad)
+    if len(sides) % 2:
+        raise ShapeError(f"pad needs two widths for each axis, but got {list(sides)}.")
+    if mode not in padding.MODES:
+        raise NotImplementedError(f"pad got mode={mode!r}; use one of {padding.MODES}.")
+    if value and mode != "constant":
+        raise RuntimeError(f"pad in mode {mode!r} takes no value, but got {value}.")
+    widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
+    return record(padding.pad, input, value or None, widths=widths, mode=mode)
+
+
+def _spacing(factor: float, old: int, new: int) -> resampling.Ratio:
+    ratio = 1 / Fraction(factor).limit_denominator(1 << 24)
+    return None if ratio * new == old else (ratio.numerator, ratio.denominator)
+
+
+def interpolate(
+    input: Tensor, size: PerAxis | None = None, scale_factor: Any = None, mode: str = "nearest",
+    align_corners: bool | None = None, recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:  # fmt: skip
+    """Resize [batch, channels, *space] to `size`, or by `scale_factor`, rounding down."""
+    old = input.shape[2:]
+    if mode not in _KERNELS or not old or len(old) != _RANKS.get(mode, len(old)):
+        raise NotImplementedError(f"interpolate has no mode {mode!r} for {list(input.shape)}.")
+    if align_corners is not None and mode not in _RANKS:
+        raise ValueError(f"interpolate in mode {mode!r} does not take align_corners.")
+    if antialias and _RANKS.get(mode) != 2:
+        raise ValueError(f"interpolate in mode {mode!r} does not take antialias.")
+    if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):
+        raise ValueError("interpolate needs either size or scale_factor, and not both.")
+    ratios = None
+    if size is None:
+        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(old)
+        if len(factors) != len(old):
+            raise ValueError(f"interpolate got scale_factor={factors} for {list(input.shape)}.")
+        factors = [*map(float, factors)]
+        size = [math.floor(extent * factor) for extent, factor in zip(old, factors, strict=True)]
+        if not recompute_scale_factor and not align_corners and min(size) > 0:
+            ratios = tuple(map(_spacing, factors, old, size))
+    shape = per_axis("interpolate", "size", size, len(old))
+    if mode == "area":
+        return record(pooling.adaptive_average_pool, input, shape=shape)
+    align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
+    return record(
+        resampling.resize, input, shape=shape, mode=_KERNELS[mode], align=align, ratios=ratios,
+        antialias=bool(antialias),
+    )  # fmt: skip
+
+
+upsample = interpolate
+
+
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """`input` at the points of `grid`, whose coordinates run from -1 to 1, last axis first."""
+    check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
+    check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    return record(
+        resampling.grid_sample, input, grid, mode=_KERNELS[mode], padding=padding_mode,
+        align_corners=bool(align_corners),
+    )  # fmt: skip
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    shape = ints("affine_grid", size)
+    return record(resampling.affine_grid, theta, shape=shape, align_corners=bool(align_corners))

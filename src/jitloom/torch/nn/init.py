@@ -1,0 +1,148 @@
+"""Initial values. Each function refills the tensor that it is given, unrecorded, and returns it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitloom import torch
+from jitloom._engine.ir.dtypes import FLOAT64
+from jitloom._engine.maths.gains import calculate_gain, fan, xavier_std
+from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
+from jitloom.torch._absent import absent
+from jitloom.torch._random import stream
+from jitloom.torch._recording import record
+from jitloom.torch._tensor import Tensor
+
+__all__ = [
+    "calculate_gain", "constant", "constant_", "dirac", "dirac_", "eye", "eye_", "kaiming_normal",
+    "kaiming_normal_", "kaiming_uniform", "kaiming_uniform_", "normal", "normal_", "ones_",
+    "orthogonal", "orthogonal_", "sparse", "sparse_", "trunc_normal_", "uniform", "uniform_",
+    "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_", "zeros_",
+]  # fmt: skip
+
+
+def _refill(tensor: Tensor, fill: Callable[..., Any], *settings: Any, **options: Any) -> Tensor:
+    with torch.no_grad():
+        fill(*settings, **options)
+    return tensor
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    return fan(tensor.shape, "fan_in"), fan(tensor.shape, "fan_out")
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    return fan(tensor.shape, mode.lower())
+
+
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    return _refill(tensor, tensor.fill_, val)
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 0.0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 1.0)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_ fills a matrix, but the shape is {list(tensor.shape)}.")
+    return _refill(tensor, tensor.copy_, torch.eye(*tensor.shape))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """A convolution's weight that passes on as many channels as it can."""
+    if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
+        raise ValueError(f"dirac_ cannot fill shape {list(tensor.shape)} in {groups} groups.")
+    filters, channels, *kernel = tensor.shape
+    centre = (slice(None), slice(None), *(taps // 2 for taps in kernel))
+    passing = torch.eye(filters // groups, channels).repeat(groups, 1)
+    return _refill(zeros_(tensor), tensor.__setitem__, centre, passing)
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
+    return _refill(tensor, tensor.uniform_, a, b, generator=generator)
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
+    return _refill(tensor, tensor.normal_, mean, std, generator=generator)
+
+
+def trunc_normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0,
+    generator: Any = None,
+) -> Tensor:  # fmt: skip
+    """Normal, given that it lies from `a` to `b`: these are values, not multiples of `std`."""
+    dtype = FLOAT64 if is_in_a_tail(mean, std, a, b) else tensor.dtype._engine
+    operands = *stream(tensor.numel(), generator), *map(float, (mean, std, a, b))
+    draws = record(truncated_normal, *operands, shape=tuple(tensor.shape), dtype=dtype)
+    return _refill(tensor, tensor.copy_, draws)
+
+
+def _uniform_with_std(tensor: Tensor, std: float, generator: Any) -> Tensor:
+    return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std, generator)
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    return _uniform_with_std(tensor, xavier_std(tensor.shape, gain), generator)
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    return normal_(tensor, 0.0, xavier_std(tensor.shape, gain), generator)
+
+
+def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+    return calculate_gain(nonlinearity, slope) / math.sqrt(_calculate_correct_fan(tensor, mode))
+
+
+def kaiming_uniform_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
+    generator: Any = None,
+) -> Tensor:  # fmt: skip
+    """`a` is the slope of a "leaky_relu"."""
+    return _uniform_with_std(tensor, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+
+
+def kaiming_normal_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
+    generator: Any = None,
+) -> Tensor:  # fmt: skip
+    """`a` is the slope of a "leaky_relu"."""
+    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
+    """Orthonormal rows or columns, whichever are fewer. The axes after the first count as one."""
+    if tensor.ndim < 2:
+        raise ValueError(f"orthogonal_ needs two axes, but the shape is {list(tensor.shape)}.")
+    if tensor.numel() == 0:
+        return tensor
+    sides = tensor.shape[0], tensor.numel() // tensor.shape[0]
+    tall = torch.randn(max(sides), min(sides), generator=generator, dtype=torch.float64)
+    q, r = np.linalg.qr(tall._read())
+    q *= np.sign(r.diagonal()) * gain  # the signs make every such matrix equally likely
+    matrix = q.T if sides[0] < sides[1] else q
+    return _refill(tensor, tensor.copy_, torch.tensor(matrix.reshape(tensor.shape)))
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
+    """Normal, with the share `sparsity` of each column set to zero."""
+    if tensor.ndim != 2:
+        raise ValueError(f"sparse_ fills a matrix, but the shape is {list(tensor.shape)}.")
+    ranks = torch.rand(tensor.shape, generator=generator).argsort(0)
+    dropped = ranks < math.ceil(sparsity * tensor.shape[0])
+    return _refill(normal_(tensor, 0.0, std, generator), tensor.masked_fill_, dropped, 0.0)
+
+
+constant, dirac, eye, normal, uniform = constant_, dirac_, eye_, normal_, uniform_
+kaiming_normal, kaiming_uniform, orthogonal = kaiming_normal_, kaiming_uniform_, orthogonal_
+xavier_normal, xavier_uniform, sparse = xavier_normal_, xavier_uniform_, sparse_
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,160 @@
+"""Calling a module that has hooks."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jitloom import torch
+from jitloom.torch._hook_tables import RemovableHandle, add_hook
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd import Function
+
+if TYPE_CHECKING:
+    from jitloom.torch.nn.modules.module import Module
+
+
+class Hooked:
+    """The tables of hooks, under PyTorch's names, which libraries read and clear."""
+
+    def __init__(self) -> None:
+        self._forward_pre_hooks: OrderedDict[int, Any] = OrderedDict()
+        self._forward_hooks: OrderedDict[int, Any] = OrderedDict()
+        self._backward_pre_hooks: OrderedDict[int, Any] = OrderedDict()
+        self._backward_hooks: OrderedDict[int, Any] = OrderedDict()
+        self._forward_pre_hooks_with_kwargs: dict[int, bool] = {}
+        self._forward_hooks_with_kwargs: dict[int, bool] = {}
+        self._forward_hooks_always_called: dict[int, bool] = {}
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, args)` may return other arguments."""
+        marks = [self._forward_pre_hooks_with_kwargs] * with_kwargs
+        return add_hook(self._forward_pre_hooks, hook, prepend, marks)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:  # fmt: skip
+        """`hook(module, args, output)` may return another output."""
+        marks = [self._forward_hooks_with_kwargs] * with_kwargs
+        marks += [self._forward_hooks_always_called] * always_call
+        return add_hook(self._forward_hooks, hook, prepend, marks)
+
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, grad_output)` may return other gradients."""
+        return add_hook(self._backward_pre_hooks, hook, prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(module, grad_input, grad_output)` may return another `grad_input`."""
+        return add_hook(self._backward_hooks, hook, prepend)
+
+    register_backward_hook = register_full_backward_hook
+
+
+EVERY_MODULE = Hooked()
+
+
+def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    owners = EVERY_MODULE, module
+    waiting = [(owner, *entry) for owner in owners for entry in owner._forward_hooks.items()]
+    output = None
+
+    def after(owner: Hooked, number: int, hook: Callable[..., Any]) -> Any:
+        inputs = (args, kwargs) if number in owner._forward_hooks_with_kwargs else (args,)
+        replacement = hook(module, *inputs, output)
+        return output if replacement is None else replacement
+
+    try:
+        for owner in owners:
+            for number, hook in list(owner._forward_pre_hooks.items()):
+                if number in owner._forward_pre_hooks_with_kwargs:
+                    args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+                elif (changed := hook(module, args)) is not None:
+                    args = changed if isinstance(changed, tuple) else (changed,)
+        backward = _BackwardHooks(module)
+        args = backward.watch_inputs(args)
+        output = module.forward(*args, **kwargs)
+        while waiting:
+            output = after(*waiting.pop(0))
+    except Exception:
+        for owner, number, hook in waiting:
+            if number in owner._forward_hooks_always_called:
+                after(owner, number, hook)
+        raise
+    return backward.watch_output(output)
+
+
+class _Tap(Function):
+    """Passes tensors on, and their gradients back through a callback."""
+
+    @staticmethod
+    def forward(ctx: Any, callback: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return None, *ctx.callback(grads)
+
+
+def _tapped(items: Sequence[Any], callback: Callable[[Any], Any]) -> tuple[Any, ...] | None:
+    """`callback` maps a gradient or None for each item to the same. None if no item needs one."""
+    places = [n for n, x in enumerate(items) if isinstance(x, Tensor) and x.requires_grad]
+    if not places:
+        return None
+    count = len(items)
+
+    def spread(grads: Sequence[Tensor]) -> list[Any]:
+        changed = callback(tuple(map(dict(zip(places, grads, strict=True)).get, range(count))))
+        if len(changed) != count:
+            raise RuntimeError(f"A backward hook returned {len(changed)} gradients, not {count}.")
+        return [changed[n] for n in places]
+
+    tapped = dict(zip(places, _Tap.apply(spread, *[items[n] for n in places]), strict=True))
+    return tuple(tapped.get(n, item) for n, item in enumerate(items))
+
+
+class _BackwardHooks:
+    """The backward hooks of one call."""
+
+    def __init__(self, module: Module) -> None:
+        owners = (EVERY_MODULE, module) if torch.is_grad_enabled() else ()
+        self._module = module
+        self._before = [hook for owner in owners for hook in owner._backward_pre_hooks.values()]
+        self._after = [hook for owner in owners for hook in owner._backward_hooks.values()]
+        self._grad_output: tuple[Any, ...] | None = None
+        self._untracked_inputs: int | None = None
+
+    def watch_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        tapped = _tapped(args, self._leave) if self._after else None
+        self._untracked_inputs = len(args) if tapped is None else None
+        return tapped or args
+
+    def watch_output(self, output: Any) -> Any:
+        if not self._before and not self._after:
+            return output
+        if not isinstance(output, tuple):
+            return (_tapped([output], self._enter) or [output])[0]
+        tapped = _tapped(output, self._enter) or output
+        return getattr(output, "_make", tuple)(tapped)
+
+    def _enter(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        for hook in self._before:
+            grads = hook(self._module, grads) or grads
+        self._grad_output = grads
+        if self._untracked_inputs is not None:
+            self._leave((None,) * self._untracked_inputs)
+        return grads
+
+    def _leave(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        grad_output, self._grad_output = self._grad_output, None
+        for hook in self._after if grad_output is not None else ():
+            grads = hook(self._module, grads, grad_output) or grads
+        return grads

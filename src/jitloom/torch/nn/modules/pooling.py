@@ -1,0 +1,201 @@
+"""Pooling layers."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from jitloom._engine.maths.settings import PerAxis
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional import _pooling
+from jitloom.torch.nn.modules._layer import Layer
+
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
+]
+
+
+class _MaxPoolNd(Layer):
+    _repr_format = (
+        "kernel_size={kernel_size}, stride={stride}, padding={padding}, "
+        "dilation={dilation}, ceil_mode={ceil_mode}"
+    )
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
+        dilation: PerAxis = 1, return_indices: bool = False, ceil_mode: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
+        self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return _pooling.max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
+
+
+class _MaxUnpoolNd(Layer):
+    _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Any:
+        window = self.kernel_size, self.stride, self.padding
+        return _pooling.max_unpool(self._rank, input, indices, *window, output_size)
+
+
+class _AvgPoolNd(Layer):
+    _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
+        ceil_mode: bool = False, count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
+        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+        self.divisor_override = divisor_override
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        divisor = self.count_include_pad, self.divisor_override
+        return _pooling.avg_pool(self._rank, input, *window, *divisor)
+
+
+class _LPPoolNd(Layer):
+    _repr_format = (
+        "norm_type={norm_type}, kernel_size={kernel_size}, stride={stride}, ceil_mode={ceil_mode}"
+    )
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, norm_type: float, kernel_size: PerAxis, stride: PerAxis | None = None,
+        ceil_mode: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.norm_type, self.kernel_size, self.stride = norm_type, kernel_size, stride
+        self.ceil_mode = ceil_mode
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.ceil_mode
+        return _pooling.lp_pool(self._rank, input, self.norm_type, *window)
+
+
+class _AdaptiveMaxPoolNd(Layer):
+    _repr_format = "output_size={output_size}"
+    _rank: ClassVar[int]
+
+    def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+        super().__init__()
+        self.output_size, self.return_indices = output_size, return_indices
+
+    def forward(self, input: Tensor) -> Any:
+        return _pooling.adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
+
+
+class _AdaptiveAvgPoolNd(Layer):
+    _repr_format = "output_size={output_size}"
+    _rank: ClassVar[int]
+
+    def __init__(self, output_size: Any) -> None:
+        super().__init__()
+        self.output_size = output_size
+
+    def forward(self, input: Tensor) -> Any:
+        return _pooling.adaptive_avg_pool(self._rank, input, self.output_size)
+
+
+class MaxPool1d(_MaxPoolNd):
+    _rank = 1
+
+
+class MaxPool2d(_MaxPoolNd):
+    _rank = 2
+
+
+class MaxPool3d(_MaxPoolNd):
+    _rank = 3
+
+
+class MaxUnpool1d(_MaxUnpoolNd):
+    _rank = 1
+
+
+class MaxUnpool2d(_MaxUnpoolNd):
+    _rank = 2
+
+
+class MaxUnpool3d(_MaxUnpoolNd):
+    _rank = 3
+
+
+class AvgPool1d(_AvgPoolNd):
+    _rank = 1
+
+
+class AvgPool2d(_AvgPoolNd):
+    _rank = 2
+
+
+class AvgPool3d(_AvgPoolNd):
+    _rank = 3
+
+
+class LPPool1d(_LPPoolNd):
+    _rank = 1
+
+
+class LPPool2d(_LPPoolNd):
+    _rank = 2
+
+
+class LPPool3d(_LPPoolNd):
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPoolNd):
+    _rank = 3
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPoolNd):
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
+    _rank = 3

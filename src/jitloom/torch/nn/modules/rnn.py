@@ -1,0 +1,257 @@
+"""Recurrent layers and cells."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import recurrent
+from jitloom._engine.maths.settings import check_choice, check_probability
+from jitloom.torch._recording import record, record_all
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn import functional, init
+from jitloom.torch.nn.modules._layer import changed, unset
+from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.utils.rnn import PackedSequence, packed_like, pad_packed_sequence
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
+
+_CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
+_GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
+
+EXACT_LENGTHS = 3
+"""A run is planned for each length. A layer that has met this many rounds new ones up."""
+
+
+def _rounded_up(steps: int) -> int:
+    """To 8, 12, 16, 24, 32, 48 and so on."""
+    unit = max(1 << max(steps.bit_length() - 2, 0), 4)
+    return max(math.ceil(steps / unit) * unit, 8)
+
+
+class _Recurrent(Module):
+    input_size: int
+    hidden_size: int
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size) if self.hidden_size else 0
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
+    def _check_input(self, x: Tensor, *ranks: int) -> None:
+        if x.ndim not in ranks or x.shape[-1] != self.input_size:
+            raise ShapeError(
+                f"{type(self).__name__} expects {ranks[0]} or {ranks[1]} axes, the last of extent "
+                f"{self.input_size}, but the input has shape {list(x.shape)}."
+            )
+
+    def _state(self, hx: Any, like: Tensor, *shapes: tuple[int, ...]) -> list[Any]:
+        """The hidden vector and, in an LSTM, the cell's."""
+        if hx is None:
+            return [like.new_zeros(shape) for shape in shapes]
+        state = [hx] if isinstance(hx, Tensor) else list(hx)
+        given = tuple(tuple(part.shape) for part in state)
+        if given != shapes:
+            raise ShapeError(f"{type(self).__name__} expects a state of {shapes}, but got {given}.")
+        return state
+
+
+class RNNBase(_Recurrent):
+    """Runs over [time, batch, input_size] or a `PackedSequence`. Gives the outputs and last state.
+
+    `batch_first` swaps the first two axes of input and output, and the batch axis may be absent.
+    A state is [layers * directions, batch, width]. `dropout` applies between layers, in training.
+    """
+
+    def __init__(
+        self, mode: str, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
+        batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False,
+        proj_size: int = 0, device: Any = None, dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        who = type(self).__name__
+        check_choice(who, "mode", mode, tuple(_CELLS))
+        check_probability(who, dropout)
+        if num_layers < 1 or not 0 <= proj_size < hidden_size or (proj_size and mode != "LSTM"):
+            raise ValueError(
+                f"{who} got num_layers={num_layers}, hidden_size={hidden_size} and "
+                f"proj_size={proj_size}. The first two must be positive, and only an LSTM "
+                "projects, to a smaller size."
+            )
+        self.mode, self.input_size, self.hidden_size = mode, input_size, hidden_size
+        self.num_layers, self.bias, self.batch_first = num_layers, bias, batch_first
+        self.dropout, self.bidirectional, self.proj_size = float(dropout), bidirectional, proj_size
+        self._all_weights: list[list[str]] = []
+        rows, width = _GATES[mode] * hidden_size, proj_size or hidden_size
+        for layer in range(num_layers):
+            inputs = width * (1 + bool(bidirectional)) if layer else input_size
+            shapes: dict[str, Any] = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            shapes |= {"weight_hr": (proj_size, hidden_size)} if proj_size else {}
+            for suffix in self._suffixes(layer):
+                self._all_weights.append([name + suffix for name in shapes])
+                for name, shape in shapes.items():
+                    setattr(self, name + suffix, unset(shape, device, dtype))
+        self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    def flatten_parameters(self) -> None:
+        """Nothing needs doing: the compiler lays the weights out."""
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + bool(self.bidirectional)]
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        if isinstance(input, PackedSequence):
+            x, lengths = pad_packed_sequence(input)
+            self._check_input(x, 2, 3)
+            output, state = self._run(x, hx, lengths)
+            return packed_like(output, input), state
+        self._check_input(input, 2, 3)
+        swaps = self.batch_first and input.ndim == 3
+        output, state = self._run(input.transpose(0, 1) if swaps else input, hx, None)
+        return output.transpose(0, 1) if swaps else output, state
+
+    def _is_planned_exactly(self, steps: int) -> bool:
+        if steps == 0:
+            raise ShapeError(f"{type(self).__name__} got a sequence of no steps.")
+        known = vars(self).get("_lengths_met", ())
+        if steps not in known and len(known) < EXACT_LENGTHS:
+            self._lengths_met = known = (*known, steps)
+        return steps in known or steps == 1
+
+    def _run(self, x: Tensor, hx: Any, lengths: Any) -> tuple[Any, Any]:
+        steps = len(x)
+        if not self._is_planned_exactly(steps):
+            steps, lengths = _rounded_up(steps), steps if lengths is None else lengths
+        leading = self.num_layers * (1 + bool(self.bidirectional)), *x.shape[1:-1]
+        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
+        first = self._state(hx, x, *[(*leading, width) for width in widths])
+        ends: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            x = functional.dropout(x, self.dropout, self.training) if layer else x
+            outputs = []
+            for suffix in self._suffixes(layer):
+                state = [part[len(ends)] for part in first]
+                output, *end = self._one_way(x, state, steps, lengths, suffix)
+                outputs.append(output)
+                ends.append(end[: len(first)])
+            x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+        last = tuple(torch.stack(parts) for parts in zip(*ends, strict=True))
+        return x, last if self.mode == "LSTM" else last[0]
+
+    def _one_way(
+        self, x: Tensor, state: list[Tensor], steps: int, lengths: Any, suffix: str
+    ) -> Any:
+        def own(name: str, exists: object = True) -> Any:
+            return getattr(self, name + suffix) if exists else None
+
+        return record_all(
+            recurrent.run, functional.linear(x, own("weight_ih"), own("bias_ih", self.bias)),
+            *[*state, None][:2], own("weight_hh"), own("bias_hh", self.bias),
+            own("weight_hr", self.proj_size), lengths, cell=_CELLS[self.mode], steps=steps,
+            reverse=suffix.endswith("_reverse"),
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}" + changed(
+            self, proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0,
+            bidirectional=False,
+        )  # fmt: skip
+
+
+class RNN(RNNBase):
+    """Elman's network, with "tanh" or "relu". See `RNNBase`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, nonlinearity: str = "tanh",
+        *args: Any, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        mode = f"RNN_{nonlinearity.upper()}"
+        super().__init__(mode, input_size, hidden_size, num_layers, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(RNNBase):
+    """Gated recurrent units. See `RNNBase`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("GRU", *args, **kwargs)
+
+
+class LSTM(RNNBase):
+    """Long short-term memory, whose state is `(h, c)`. See `RNNBase`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("LSTM", *args, **kwargs)
+
+
+class RNNCellBase(_Recurrent):
+    """One step, from [batch, input_size] and a state to the next state."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Any = None,
+        dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        rows = num_chunks * hidden_size
+        self.weight_ih = unset((rows, input_size), device, dtype)
+        self.weight_hh = unset((rows, hidden_size), device, dtype)
+        self.register_parameter("bias_ih", unset((rows,), device, dtype, bias))
+        self.register_parameter("bias_hh", unset((rows,), device, dtype, bias))
+        self.reset_parameters()
+
+    def _operands(self, x: Tensor, hx: Any, parts: int = 1) -> tuple[Any, ...]:
+        self._check_input(x, 1, 2)
+        state = self._state(hx, x, *[(*x.shape[:-1], self.hidden_size)] * parts)
+        projected = functional.linear(x, self.weight_ih, self.bias_ih)
+        return projected, *state, self.weight_hh, self.bias_hh
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}{changed(self, bias=True)}"
+
+
+class RNNCell(RNNCellBase):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh",
+        device: Any = None, dtype: Any = None,
+    ) -> None:  # fmt: skip
+        check_choice("RNNCell", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        super().__init__(input_size, hidden_size, bias, 1, device, dtype)
+        self.nonlinearity = nonlinearity
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        operands = self._operands(input, hx)
+        return record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + changed(self, nonlinearity="tanh")
+
+
+class GRUCell(RNNCellBase):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None,
+        dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(input_size, hidden_size, bias, 3, device, dtype)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        return record(recurrent.gru_step, *self._operands(input, hx))
+
+
+class LSTMCell(RNNCellBase):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None,
+        dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(input_size, hidden_size, bias, 4, device, dtype)
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, ...]:
+        return record_all(recurrent.lstm_step, *self._operands(input, hx, parts=2))

@@ -1,0 +1,6 @@
+"""Running a module on several devices."""
+
+from jitloom.torch._absent import absent as _absent
+from jitloom.torch.nn.parallel.data_parallel import DataParallel
+
+__getattr__ = _absent(__name__)

@@ -1,0 +1,48 @@
+"""Folding a batch norm's running statistics into the layer before it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.parameter import Parameter
+
+__all__ = [
+    "fuse_conv_bn_eval", "fuse_conv_bn_weights", "fuse_linear_bn_eval", "fuse_linear_bn_weights",
+]  # fmt: skip
+
+
+def fuse_conv_bn_weights(
+    conv_w: Tensor, conv_b: Tensor | None, bn_rm: Tensor, bn_rv: Tensor, bn_eps: float,
+    bn_w: Tensor | None, bn_b: Tensor | None, transpose: bool = False,
+) -> tuple[Parameter, Parameter]:  # fmt: skip
+    scale = (bn_rv + bn_eps).rsqrt() * (1 if bn_w is None else bn_w)
+    weight = conv_w * scale.reshape(-1, *(1,) * (conv_w.ndim - 1 - transpose))
+    bias = ((0 if conv_b is None else conv_b) - bn_rm) * scale + (0 if bn_b is None else bn_b)
+    is_trained = conv_w.requires_grad
+    return Parameter(weight.to(conv_w.dtype), is_trained), Parameter(
+        bias.to(conv_w.dtype), is_trained
+    )
+
+
+def fuse_conv_bn_eval(conv: Any, bn: Any, transpose: bool = False) -> Any:
+    """A copy of `conv` that gives what `bn(conv(x))` does."""
+    if conv.training or bn.training or bn.running_mean is None:
+        raise AssertionError("Fusing needs both layers in eval mode, and running statistics.")
+    fused, statistics = copy.deepcopy(conv), (bn.running_mean, bn.running_var, bn.eps)
+    fused.weight, fused.bias = fuse_conv_bn_weights(
+        conv.weight, conv.bias, *statistics, bn.weight, bn.bias, transpose
+    )
+    return fused
+
+
+def fuse_linear_bn_weights(
+    linear_w: Tensor, linear_b: Tensor | None, bn_rm: Tensor, bn_rv: Tensor, bn_eps: float,
+    bn_w: Tensor, bn_b: Tensor,
+) -> tuple[Parameter, Parameter]:  # fmt: skip
+    return fuse_conv_bn_weights(linear_w, linear_b, bn_rm, bn_rv, bn_eps, bn_w, bn_b)
+
+
+def fuse_linear_bn_eval(linear: Any, bn: Any) -> Any:
+    return fuse_conv_bn_eval(linear, bn)

@@ -1,0 +1,77 @@
+"""Weight and spectral normalisation as parametrizations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom.torch._absent import absent
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.functional import normalize
+from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.utils.parametrize import register_parametrization
+from jitloom.torch.nn.utils.spectral_norm import (
+    as_matrix,
+    check_iterations,
+    iterate,
+    output_axis,
+    random_directions,
+)
+from jitloom.torch.nn.utils.weight_norm import lengths, rescaled
+
+__all__ = ["spectral_norm", "weight_norm"]
+
+_FIRST_ITERATIONS = 15
+
+
+class _WeightNorm(Module):
+    def __init__(self, name: str, dim: int | None) -> None:
+        super().__init__()
+        self.name, self.dim = name, dim
+
+    def forward(self, weight_g: Tensor, weight_v: Tensor) -> Any:
+        return rescaled(weight_g, weight_v, self.dim)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return lengths(weight, self.dim), weight
+
+    def rename_old_keys(self, module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for number, part in enumerate("gv"):
+            if (old := f"{prefix}{self.name}_{part}") in state:
+                state[f"{prefix}parametrizations.{self.name}.original{number}"] = state.pop(old)
+
+
+def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Module:
+    """The module also loads the keys that `nn.utils.weight_norm` gives."""
+    step = _WeightNorm(name, dim)
+    module.register_load_state_dict_pre_hook(step.rename_old_keys)
+    return register_parametrization(module, name, step, unsafe=True)
+
+
+class _SpectralNorm(Module):
+    def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float) -> None:
+        super().__init__()
+        check_iterations(n_power_iterations)
+        self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
+        if weight.ndim > 1:
+            matrix = as_matrix(weight.detach(), dim)
+            for name, vector in zip(("_u", "_v"), random_directions(matrix, eps), strict=True):
+                self.register_buffer(name, vector)
+            iterate(matrix.T, self._v, self._u, _FIRST_ITERATIONS, eps)
+
+    def forward(self, weight: Tensor) -> Any:
+        if weight.ndim == 1:
+            return normalize(weight, dim=0, eps=self.eps)
+        matrix = as_matrix(weight, self.dim)
+        iterate(matrix.T, self._v, self._u, self.n_power_iterations * self.training, self.eps)
+        return weight / (self._u.clone() @ (matrix @ self._v.clone()))
+
+
+def spectral_norm(
+    module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12,
+    dim: int | None = None,
+) -> Module:  # fmt: skip
+    step = _SpectralNorm(getattr(module, name), n_power_iterations, output_axis(module, dim), eps)
+    return register_parametrization(module, name, step)
+
+
+__getattr__ = absent(__name__)

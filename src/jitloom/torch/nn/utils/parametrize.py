@@ -1,0 +1,144 @@
+"""A module's tensor as a function of others, computed at each read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jitloom import torch
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.modules.container import ModuleDict, ModuleList
+from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.parameter import Parameter
+
+__all__ = [
+    "ParametrizationList", "cached", "is_parametrized", "register_parametrization",
+    "remove_parametrizations", "type_before_parametrizations",
+]  # fmt: skip
+
+_CACHES: list[dict[Any, Tensor]] = []
+
+
+@contextmanager
+def cached() -> Iterator[None]:
+    """Compute each parametrised tensor once."""
+    _CACHES.append({})
+    try:
+        yield
+    finally:
+        _CACHES.pop()
+
+
+def _inverted(steps: Any, value: Any) -> list[Tensor]:
+    """The originals that give `value`. A step that cannot be inverted counts as the identity."""
+    with torch.no_grad():
+        for step in reversed(list(steps)):
+            value = step.right_inverse(value) if hasattr(step, "right_inverse") else value
+    return [value] if isinstance(value, Tensor) else list(value)
+
+
+class ParametrizationList(ModuleList):
+    """The steps, and what they start from: "original", or "original0", "original1" and so on."""
+
+    def __init__(self, modules: list[Module], original: Tensor) -> None:
+        super().__init__(modules)
+        parts = _inverted(modules, original)
+        self._names = (
+            ["original"] if len(parts) == 1 else [f"original{n}" for n in range(len(parts))]
+        )
+        if len(parts) == 1:  # an optimiser may hold it already
+            original.data, parts = parts[0].detach(), [original]
+        for name, part in zip(self._names, parts, strict=True):
+            if not isinstance(original, Parameter):
+                self.register_buffer(name, part)
+            else:
+                setattr(
+                    self,
+                    name,
+                    part if part is original else Parameter(part, original.requires_grad),
+                )
+
+    def right_inverse(self, value: Tensor) -> None:
+        for name, part in zip(self._names, _inverted(self, value), strict=True):
+            getattr(self, name).data = part.detach()
+
+    def forward(self) -> Any:
+        values = [getattr(self, name) for name in self._names]
+        for step in self:
+            values = [step(*values)]
+        return values[0]
+
+
+def _computed(name: str) -> property:
+    def read(module: Module) -> Any:
+        steps, cache = module.parametrizations[name], _CACHES[0] if _CACHES else {}
+        if steps not in cache:
+            cache[steps] = steps()
+        return cache[steps]
+
+    return property(read, lambda module, value: module.parametrizations[name].right_inverse(value))
+
+
+def _rebuild_class(module: Any, base: type) -> None:
+    """Properties live on a class, so the module gets one of its own."""
+    names = list(getattr(module, "parametrizations", ()))
+    members = {name: _computed(name) for name in names}
+    module.__class__ = type(f"Parametrized{base.__name__}", (base,), members) if names else base
+
+
+def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
+    names = module._modules.get("parametrizations") or ()
+    return bool(names) if tensor_name is None else tensor_name in names
+
+
+def type_before_parametrizations(module: Module) -> type:
+    return type(module).__bases__[0] if is_parametrized(module) else type(module)
+
+
+def register_parametrization(
+    module: Module, tensor_name: str, parametrization: Module, *, unsafe: bool = False
+) -> Module:
+    """Unless `unsafe`, the step must keep the tensor's shape and dtype."""
+    before, base = getattr(module, tensor_name, None), type_before_parametrizations(module)
+    if not isinstance(before, Tensor):
+        raise ValueError(f"{base.__name__} has no parameter or buffer {tensor_name!r}.")
+    parametrization.train(module.training)
+    if not unsafe:
+        after = parametrization(*_inverted([parametrization], before))
+        if (after.shape, after.dtype) != (before.shape, before.dtype):
+            raise ValueError(
+                f"The parametrization turns {before.dtype} of {list(before.shape)} into "
+                f"{after.dtype} of {list(after.shape)}. Pass unsafe=True if that is meant."
+            )
+    if is_parametrized(module, tensor_name):
+        module.parametrizations[tensor_name].append(parametrization)
+        return module
+    steps = ParametrizationList([parametrization], before)
+    delattr(module, tensor_name)
+    if not is_parametrized(module):
+        module.parametrizations = ModuleDict()
+    module.parametrizations[tensor_name] = steps
+    _rebuild_class(module, base)
+    return module
+
+
+def remove_parametrizations(
+    module: Module, tensor_name: str, leave_parametrized: bool = True
+) -> Module:
+    """The tensor keeps its present value, or else goes back to its original."""
+    if not is_parametrized(module, tensor_name):
+        raise ValueError(f"{type(module).__name__} has no parametrization on {tensor_name!r}.")
+    steps, base = module.parametrizations[tensor_name], type_before_parametrizations(module)
+    kept, *others = (getattr(steps, name) for name in steps._names)
+    if others and not leave_parametrized:
+        raise ValueError(f"{tensor_name!r} has several originals, so none to go back to.")
+    if leave_parametrized:
+        kept.data = steps().detach()
+    del module.parametrizations[tensor_name]
+    if not module.parametrizations:
+        del module.parametrizations
+    _rebuild_class(module, base)
+    register = module.register_parameter if isinstance(kept, Parameter) else module.register_buffer
+    register(tensor_name, kept)
+    return module

@@ -1,0 +1,71 @@
+"""A weight as a length and a direction, under the keys "weight_g" and "weight_v"."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.parameter import Parameter
+
+__all__ = ["WeightNorm", "remove_weight_norm", "weight_norm"]
+
+M = TypeVar("M")
+
+
+def lengths(weight: Tensor, dim: int | None) -> Any:
+    """The norm of each slice along `dim`. None and -1 both stand for the whole."""
+    if dim is None or dim == -1:
+        return weight.norm()
+    others = [axis for axis in range(weight.ndim) if axis != dim % weight.ndim]
+    return weight.norm(2, others, keepdim=True) if others else weight.abs()
+
+
+def rescaled(length: Tensor, direction: Tensor, dim: int | None) -> Any:
+    return direction * (length / lengths(direction, dim))
+
+
+class WeightNorm:
+    """The hook that makes the weight anew before each call."""
+
+    def __init__(self, name: str, dim: int | None) -> None:
+        self.name, self.dim = name, dim
+
+    def compute_weight(self, module: Any) -> Any:
+        length, direction = (getattr(module, f"{self.name}_{part}") for part in "gv")
+        return rescaled(length, direction, self.dim)
+
+    def __call__(self, module: Any, inputs: Any) -> None:
+        setattr(module, self.name, self.compute_weight(module))
+
+
+def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
+    layer: Any = module
+    weight, hook = take_parameter(layer, name).detach(), WeightNorm(name, dim)
+    layer.register_parameter(f"{name}_g", Parameter(lengths(weight, dim)))
+    layer.register_parameter(f"{name}_v", Parameter(weight))
+    layer.register_forward_pre_hook(hook)
+    hook(layer, ())
+    return module
+
+
+def remove_weight_norm(module: M, name: str = "weight") -> M:
+    restore_parameter(module, name, WeightNorm, ("g", "v"))
+    return module
+
+
+def take_parameter(module: Any, name: str) -> Any:
+    if module._parameters.get(name) is None:
+        raise RuntimeError(f"{type(module).__name__} has no plain parameter {name!r}.")
+    return module._parameters.pop(name)
+
+
+def restore_parameter(module: Any, name: str, kind: type[Any], parts: tuple[str, ...]) -> None:
+    """Put a parameter with the present weight in place of a hook of `kind` and its tensors."""
+    for number, hook in module._forward_pre_hooks.items():
+        if isinstance(hook, kind) and hook.name == name:
+            weight = Parameter(hook.compute_weight(module).detach())
+            del module._forward_pre_hooks[number]
+            for part in parts:
+                delattr(module, f"{name}_{part}")
+            return setattr(module, name, weight)
+    raise ValueError(f"{type(module).__name__} has no {kind.__name__} on {name!r}.")

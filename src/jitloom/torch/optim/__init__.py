@@ -1,0 +1,13 @@
+"""Optimisers and learning-rate schedules."""
+
+from jitloom.torch._absent import absent as _absent
+from jitloom.torch.optim import lr_scheduler
+from jitloom.torch.optim._rules import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
+from jitloom.torch.optim.adam import Adam
+from jitloom.torch.optim.adamw import AdamW
+from jitloom.torch.optim.lbfgs import LBFGS
+from jitloom.torch.optim.optimizer import Optimizer
+from jitloom.torch.optim.rmsprop import RMSprop
+from jitloom.torch.optim.sgd import SGD
+
+__getattr__ = _absent(__name__)

@@ -1,0 +1,174 @@
+"""The base of the optimisers: parameter groups, their state, and what surrounds a step."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, TypeAlias
+
+from jitloom._engine.handles.updates import Updates
+from jitloom.torch._absent import absent
+from jitloom.torch._hook_tables import RemovableHandle, add_hook
+from jitloom.torch._tensor import Tensor
+
+__all__ = ["Optimizer", "ParamsT", "StateDict", "required"]
+
+ParamsT: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+StateDict: TypeAlias = dict[str, Any]
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "<required parameter>"
+
+
+required = _Required()
+"""The default of a setting that every group must then give."""
+
+
+def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Run the hooks, and compute what the step has recorded: once, if it calls its base's."""
+
+    @functools.wraps(step)
+    def surrounded(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._updates is not None or type(self).step is not surrounded:
+            return step(self, *args, **kwargs)
+        for hook in vars(self).get("_optimizer_step_pre_hooks", {}).values():
+            (_, *rest), kwargs = hook(self, (self, *args), kwargs) or ((self, *args), kwargs)
+            args = tuple(rest)
+        self._updates = updates = Updates()
+        try:
+            result = step(self, *args, **kwargs)
+        finally:
+            self._updates = None
+        updates.commit()
+        for hook in vars(self).get("_optimizer_step_post_hooks", {}).values():
+            hook(self, (self, *args), kwargs)
+        return result
+
+    return surrounded
+
+
+class Optimizer:
+    """`params` holds tensors, or groups: dicts with "params" and settings of their own.
+
+    A subclass defines `step`. All that the step records is computed together when it returns.
+    """
+
+    defaults: dict[str, Any]
+    param_groups: list[dict[str, Any]]
+    state: defaultdict[Any, Any]
+    _updates: Updates | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = _surrounded(cls.step)  # type: ignore[method-assign]
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError(f"{type(self).__name__} takes a list of tensors, but got one tensor.")
+        self.defaults, self.param_groups, self.state = defaults, [], defaultdict(dict)
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError(f"{type(self).__name__} got an empty parameter list.")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict) or isinstance(param_group["params"], set):
+            raise TypeError('A group is a dict whose "params" has an order, as a list does.')
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if params and all(isinstance(each, tuple) for each in params):
+            param_group["param_names"], params = map(list, zip(*params, strict=True))
+        held = {id(each) for group in self.param_groups for each in group["params"]}
+        for each in params:
+            if not isinstance(each, Tensor):
+                raise TypeError(f"An optimiser updates Tensors, not a {type(each).__name__}.")
+            if not (each.is_leaf or each.retains_grad):
+                raise ValueError("An optimiser cannot update a tensor that is not a leaf.")
+            if id(each) in held:
+                raise ValueError("A parameter is in more than one group.")
+        param_group["params"] = params
+        for name, default in self.defaults.items():
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(f"A group of parameters needs a value for {name!r}.")
+        self.param_groups.append(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. A `closure` computes the loss and its gradients anew."""
+        raise NotImplementedError(f"{type(self).__name__} does not define step.")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter.grad = None
+                elif parameter.grad is not None:
+                    parameter.grad.detach_().zero_()
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` may return other arguments."""
+        return add_hook(vars(self).setdefault("_optimizer_step_pre_hooks", OrderedDict()), hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return add_hook(vars(self).setdefault("_optimizer_step_post_hooks", OrderedDict()), hook)
+
+    def state_dict(self) -> StateDict:
+        """The groups and the state, with each parameter's number in its place."""
+        numbers: dict[int, int] = {}
+        groups = [
+            {name: value for name, value in group.items() if name != "params"}
+            | {"params": [numbers.setdefault(id(each), len(numbers)) for each in group["params"]]}
+            for group in self.param_groups
+        ]
+        state = {numbers[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        groups = deepcopy(state_dict["param_groups"])
+        sizes = [[len(each["params"]) for each in side] for side in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"The state has groups of {sizes[0]} parameters, not of {sizes[1]}.")
+        by_number: dict[int, Tensor] = {}
+        for saved, own in zip(groups, self.param_groups, strict=True):
+            by_number |= dict(zip(saved["params"], own["params"], strict=True))
+            saved["params"] = own["params"]
+            if "param_names" in own:
+                saved.setdefault("param_names", own["param_names"])
+        state: defaultdict[Any, Any] = defaultdict(dict)
+        for key, entry in state_dict["state"].items():
+            state[by_number.get(key, key)] = _fitted(entry, by_number.get(key))
+        self.__setstate__({"state": state, "param_groups": groups})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        blocks = [
+            f"\nParameter Group {number}\n"
+            + "".join(f"    {name}: {group[name]}\n" for name in sorted(group) if name != "params")
+            for number, group in enumerate(self.param_groups)
+        ]
+        return f"{type(self).__name__} ({''.join(blocks)})"
+
+
+def _fitted(entry: Any, parameter: Tensor | None) -> Any:
+    """A copy of some state, in its parameter's dtype. A step count keeps its own."""
+    if isinstance(entry, Tensor):
+        follows = parameter is not None and entry.is_floating_point()
+        return (entry.to(parameter) if follows else entry).detach().clone()
+    if isinstance(entry, dict):
+        return {k: _fitted(v, None if k == "step" else parameter) for k, v in entry.items()}
+    if isinstance(entry, list | tuple):
+        return type(entry)(_fitted(each, parameter) for each in entry)
+    return entry
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,39 @@
+"""RMSprop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom._engine.maths import optimizers
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim.optimizer import ParamsT
+
+__all__ = ["RMSprop"]
+
+
+class RMSprop(Fused):
+    """Divides each gradient by the root of its running mean square."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 1e-2, alpha: float = 0.99, eps: float = 1e-8,
+        weight_decay: float = 0, momentum: float = 0, centered: bool = False,
+        capturable: bool = False, foreach: Switch = None, maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            params, lr=lr, momentum=momentum, alpha=alpha, eps=eps, centered=centered,
+            weight_decay=weight_decay, capturable=capturable, foreach=foreach, maximize=maximize,
+            differentiable=differentiable,
+        )  # fmt: skip
+
+    def _rule(self, group: Group, steps: Any) -> Rule:
+        momentum, centered = group["momentum"] or None, bool(group["centered"])
+        keys = ("square_avg",) + ("momentum_buffer",) * bool(momentum) + ("grad_avg",) * centered
+        settings = (
+            group["lr"],
+            group["alpha"],
+            group["eps"],
+            group["weight_decay"] or None,
+            momentum,
+        )
+        return Rule(optimizers.rmsprop, keys, settings, (("centered", centered),))

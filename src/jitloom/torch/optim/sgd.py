@@ -1,0 +1,36 @@
+"""Stochastic gradient descent."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom._engine.maths import optimizers
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim.optimizer import ParamsT
+
+__all__ = ["SGD"]
+
+
+class SGD(Fused):
+    """With optional momentum, whose first step is not dampened."""
+
+    _counts_steps = False
+
+    def __init__(
+        self, params: ParamsT, lr: float = 1e-3, momentum: float = 0, dampening: float = 0,
+        weight_decay: float = 0, nesterov: bool = False, *, maximize: bool = False,
+        foreach: Switch = None, differentiable: bool = False, fused: Switch = None,
+    ) -> None:  # fmt: skip
+        if nesterov and (momentum <= 0 or dampening):
+            raise ValueError("nesterov=True needs a momentum, and no dampening.")
+        super().__init__(
+            params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
+            nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable,
+            fused=fused,
+        )  # fmt: skip
+
+    def _rule(self, group: Group, steps: Any) -> Rule:
+        keys = ("momentum_buffer",) if group["momentum"] else ()
+        dampening = group["dampening"] if steps and keys else 0
+        settings = group["lr"], group["weight_decay"] or None, group["momentum"], dampening or None
+        return Rule(optimizers.sgd, keys, settings, (("nesterov", bool(group["nesterov"])),))

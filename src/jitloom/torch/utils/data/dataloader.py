@@ -1,0 +1,203 @@
+"""`DataLoader`: which samples make each batch, and who loads them."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from jitloom import torch
+from jitloom.loading._workers import (
+    EXHAUSTED,
+    WorkerPool,
+    arrays_within,
+    bring_to_host,
+    can_have_workers,
+)
+from jitloom.torch._absent import lacks
+from jitloom.torch._random import stream
+from jitloom.torch.utils.data._collating import default_collate, default_convert
+from jitloom.torch.utils.data.dataset import (
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    samples_at,
+)
+from jitloom.torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
+
+__all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
+
+T_co = TypeVar("T_co", covariant=True)
+
+_BYTES_FOR_A_BATCH = 256 << 20
+_FIXED = "batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_THIS_WORKER: list[WorkerInfo] = []
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """None outside a loader's worker."""
+    return _THIS_WORKER[-1] if _THIS_WORKER else None
+
+
+class DataLoader(Generic[T_co]):
+    """Iterating gives batches, in order. Workers are forks, so only batches need be picklable.
+
+    A batch is copied to the GPU when it is first used, so `pin_memory` changes nothing.
+    """
+
+    _is_made = False
+
+    def __init__(
+        self, dataset: Any, batch_size: int | None = 1, shuffle: bool | None = None,
+        sampler: Any = None, batch_sampler: Any = None, num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None, pin_memory: bool = False,
+        drop_last: bool = False, timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None, multiprocessing_context: Any = None,
+        generator: Any = None, *, prefetch_factor: int | None = None,
+        persistent_workers: bool = False, pin_memory_device: str = "", in_order: bool = True,
+    ) -> None:  # fmt: skip
+        if num_workers < 0 or timeout < 0 or (prefetch_factor is not None and prefetch_factor < 1):
+            raise ValueError("num_workers and timeout cannot be negative, nor prefetch_factor 0.")
+        if not num_workers and (prefetch_factor or persistent_workers or multiprocessing_context):
+            raise ValueError(
+                "prefetch_factor, persistent_workers and multiprocessing_context need workers."
+            )
+        context: Any = multiprocessing_context or "fork"
+        if (
+            method := context if isinstance(context, str) else context.get_start_method()
+        ) != "fork":
+            raise lacks(f"multiprocessing_context={method!r} in DataLoader")
+        is_iterable = isinstance(dataset, IterableDataset)
+        orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
+        if orders > 1 - is_iterable:
+            raise ValueError(
+                "DataLoader takes one of shuffle, sampler and batch_sampler, and none of them for "
+                "an IterableDataset."
+            )
+        if batch_sampler is not None and (batch_size != 1 or drop_last):
+            raise ValueError("A batch_sampler leaves no room for batch_size or drop_last.")
+        if batch_size is None and drop_last:
+            raise ValueError("drop_last needs a batch_size.")
+
+        if sampler is None and not is_iterable:
+            sampler = (
+                RandomSampler(dataset, generator=generator)
+                if shuffle
+                else SequentialSampler(dataset)
+            )
+        if batch_sampler is not None:
+            batch_size = None
+        elif batch_size is not None:
+            batch_sampler = BatchSampler(dataset if is_iterable else sampler, batch_size, drop_last)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size, self.drop_last, self.generator = batch_size, drop_last, generator
+        self.collate_fn = collate_fn or (
+            default_convert if batch_sampler is None else default_collate
+        )
+        self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
+        self.prefetch_factor = prefetch_factor or (2 if num_workers else None)
+        self.persistent_workers, self.in_order = persistent_workers, in_order
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.multiprocessing_context = multiprocessing_context
+        self._pool: WorkerPool | None = None
+        self._passes, self._is_made = 0, True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_made and name in _FIXED:
+            raise ValueError(f"A DataLoader's {name} cannot be changed. Make another loader.")
+        super().__setattr__(name, value)
+
+    def _tasks(self) -> Any:
+        """An index or a list of them for each batch; of an iterable data set, the samples."""
+        if self.batch_sampler is not None:
+            return self.batch_sampler
+        return self.dataset if self.sampler is None else self.sampler
+
+    def __len__(self) -> int:
+        return len(self._tasks())
+
+    def __iter__(self) -> Iterator[Any]:
+        is_parallel = self.num_workers and can_have_workers()
+        batches = self._from_workers() if is_parallel else map(self._load, self._tasks())
+        return _BaseDataLoaderIter(self, batches)
+
+    def _load(self, task: Any) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            return self.collate_fn(task)
+        if self.batch_sampler is None:
+            return self.collate_fn(self.dataset[task])
+        if self.collate_fn is default_collate and (rows := _gathered(self.dataset, task)):
+            return rows
+        return self.collate_fn(samples_at(self.dataset, task))
+
+    def _from_workers(self) -> Iterator[Any]:
+        self._passes += 1
+        is_iterable = isinstance(self.dataset, IterableDataset)
+        tasks = itertools.repeat(self._passes) if is_iterable else self._tasks()
+        pool = self._pool or self._new_pool(self._streamer() if is_iterable else self._load)
+        if self.persistent_workers:
+            if self._pool is None:
+                self._pool = pool
+                weakref.finalize(self, pool.close)
+            return pool.map(tasks)
+        return pool.map_and_close(tasks)
+
+    def _streamer(self) -> Callable[[int], Any]:
+        """Gives a worker's next batch in the pass of that number."""
+        passes: dict[int, Iterator[Any]] = {}
+
+        def load(number: int) -> Any:
+            if number not in passes:
+                passes.clear()
+                passes[number] = map(self._load, self._tasks())
+            return next(passes[number], EXHAUSTED)
+
+        return load
+
+    def _new_pool(self, load: Callable[[Any], Any]) -> WorkerPool:
+        def prepare(number: int, seed: int) -> None:
+            _THIS_WORKER.append(WorkerInfo(number, self.num_workers, seed, self.dataset))
+            if self.worker_init_fn is not None:
+                self.worker_init_fn(number)
+
+        tensors = arrays_within(self.dataset, Dataset)
+        bring_to_host([x if x._base is None else x._base for x in tensors if torch.is_tensor(x)])
+        ahead = self.prefetch_factor or 2
+        return WorkerPool(
+            load, self.num_workers, ahead * _BYTES_FOR_A_BATCH, stream(1, self.generator),
+            ahead=ahead, prepare=prepare, timeout=self.timeout,
+        )  # fmt: skip
+
+
+def _gathered(dataset: Any, indices: Any) -> list[Any] | None:
+    """A batch of a `TensorDataset`, or of a subset of one, by one gather from each tensor."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    if type(dataset) is not TensorDataset or not all(map(torch.is_tensor, dataset.tensors)):
+        return None
+    return list(dataset[torch.tensor([*map(operator.index, indices)])])
+
+
+class _BaseDataLoaderIter(Iterator[Any]):
+    def __init__(self, loader: DataLoader[Any], batches: Iterable[Any]) -> None:
+        self._loader, self._batches = loader, iter(batches)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
