@@ -49,6 +49,8 @@ UNCOMPILED = [
       for dims in (0, 2, ([-1, 1], [1, 0]), ([0], [2]))),
     OpCase("histc of equals", lambda x: jt.histc(x, 4), lambda x: torch.histc(x, 4),
            [given([2, 2])], order=0),
+    OpCase("histc of infinities", lambda x: jt.histc(x, 2), lambda x: torch.histc(x[:3], 2),
+           [given([0, 1, 4, np.inf, np.nan])], order=0),
     OpCase("histc at the edges", lambda x: jt.histc(x, 2, 0, 2), lambda x: torch.histc(x, 2, 0, 2),
            [given([0, 1, 2, 3, np.nan, -np.inf])], order=0),
     OpCase("chamfer_loss by channels", lambda a, b: loss3d.chamfer_loss(a, b, None, "BCN"),

@@ -92,6 +92,8 @@ def test_cumulative_probabilities_and_masked_categories():
         return (
             [(each.cdf(p), each.icdf(p)) for each in kinds], masked.entropy(), masked.mode,
             certain.logits, certain.sample(), d.Bernoulli(0.0).log_prob(torch.ones(1)),
+            d.kl_divergence(d.Categorical(torch.ones(2)), certain), certain.entropy(),
+            d.kl_divergence(d.Bernoulli(0.5), d.Bernoulli(0.0)),
         )  # fmt: skip
 
     agree(snippet)

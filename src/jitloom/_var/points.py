@@ -29,7 +29,7 @@ out->set_shape({kept});
 def histc(input: VarLike, bins: int, min: float = 0.0, max: float = 0.0) -> Var:
     """How many elements lie in each of `bins` equal bins from `min` to `max`, both included.
 
-    If the two are equal, the limits are the least and the greatest element.
+    If the two are equal, the limits are the least and the greatest finite element.
     """
     limits = histograms.limits(min, max)
     return record(histograms.histogram, as_var(input), *limits, bins=operator.index(bins))

@@ -199,6 +199,8 @@ def matrix_power(A: Tensor, n: int) -> Any:
 def matrix_exp(A: Tensor) -> Any:
     """The exponential: a Taylor series of `A` scaled down, which is then squared."""
     _check_square("matrix_exp", A)
+    if not (A.is_floating_point() or A.is_complex()):
+        raise DTypeError(f"matrix_exp takes floats or complex numbers, not {A.dtype}.")
     wide = A.to(torch.promote_types(A.dtype, torch.float64))
     size = vector_norm(A.detach(), 1, -2).nan_to_num(0, 0).amax().item() if A.numel() else 0
     halvings = max(math.frexp(size)[1], 0)

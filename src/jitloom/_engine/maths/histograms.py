@@ -30,7 +30,9 @@ def histogram(x: Node, low: Node | None, high: Node | None, *, bins: int) -> Nod
         raise ShapeError(f"histc needs at least one bin, but got {bins}.")
     values = as_float(x)
     if low is None or high is None:
-        low, high = (reduce(op, values, range(x.ndim)) for op in ("minimum", "maximum"))
+        is_finite = abs(values) < math.inf
+        low = reduce("minimum", where(is_finite, values, math.inf), range(x.ndim))
+        high = reduce("maximum", where(is_finite, values, -math.inf), range(x.ndim))
         margin = low.eq(high).cast(values.dtype)
         low, high = low - margin, high + margin
     is_inside = (values >= low) & (values <= high)

@@ -20,7 +20,7 @@ def _one_of(who: object, probs: Any, logits: Any) -> Any:
 
 
 def _off_the_ends(probs: Any) -> Any:
-    """As in PyTorch, so that every logarithm is finite."""
+    """As in PyTorch, so that `logits` and `log_prob` are finite."""
     margin = torch.finfo(probs.dtype).eps
     return probs.clamp(margin, 1 - margin)
 
@@ -39,10 +39,13 @@ class _OfTrials(ByFormula):
         super().__init__(given.shape, (), validate_args)
         self.probs = given.sigmoid() if is_logits else given
         self._require("probs from 0 to 1", lambda: (self.probs >= 0) & (self.probs <= 1))
-        self._log_failure, self._log_success = record_all(
-            densities.coin_logs, given if is_logits else _off_the_ends(given), is_logits=is_logits
-        )
-        self.logits = given if is_logits else self._log_success - self._log_failure
+        logs = record_all(densities.coin_logs, given, is_logits=is_logits)
+        self._log_failure, self._log_success = logs
+        self.logits = given if is_logits else _off_the_ends(given).logit()
+
+    def log_prob(self, value: Tensor) -> Any:
+        logs = record_all(densities.coin_logs, self.logits, is_logits=True)
+        return record(self._formulas[0], self._checked(value), *logs)
 
 
 class Bernoulli(_OfTrials):
@@ -85,7 +88,7 @@ class Geometric(_OfTrials):
 
 
 class _OfCategories(ByFormula):
-    _parameter_names = "probs", "logits"
+    _parameter_names = "probs", "_logs"
     _is_one_hot = False
 
     def __init__(
@@ -99,9 +102,11 @@ class _OfCategories(ByFormula):
         )
         if probs is None:
             self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
+            self._logs = self.logits
         else:
             self.probs = given / given.sum(-1, keepdim=True)
             self.logits = _off_the_ends(self.probs).log()
+            self._logs = record(densities.log_of, self.probs)
         self._require("probabilities of at least 0, and no NaN", lambda: self.probs >= 0)
 
     def _positions(self, sample_shape: Shape) -> Any:
