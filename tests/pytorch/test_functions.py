@@ -91,6 +91,7 @@ REDUCTIONS = rows("""
     x.var(), x.std(1), x.var(0, False), x.std(1, unbiased=False, keepdim=True), x.var(False)
     c.var((0, 1), correction=2), torch.var_mean(x, 1), torch.std_mean(x), x.detach().aminmax(dim=0)
     x.norm(), x.norm(1, 1), x.norm(3, dim=0, keepdim=True), ties.norm(np.inf), ties.norm(dim=1)
+    (x * 90).logcumsumexp(1), c.logcumsumexp(1), (x * 3).erfc().log(), odd.detach().erfc()
     x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
     x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
     x.cov(), v.cov(), x.corrcoef(), torch.trapezoid(x, v), torch.trapz(x, dx=2, dim=0), c.sum_to_size(3, 1)

@@ -8,7 +8,13 @@ from typing import Any
 
 from jitloom.torch._tensor import Tensor
 
+_METHODS = (
+    "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve kron histc "
+    "lgamma digamma igamma igammac mvlgamma stft istft"
+)
+"""The names below that are also methods."""
 _ELSEWHERE = {
+    "_scientific": f"{_METHODS} polygamma tensordot",
     "nn.functional": (
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
         "group_norm rms_norm dropout max_pool1d max_pool2d avg_pool1d cosine_similarity "
@@ -22,8 +28,6 @@ _ELSEWHERE = {
     ),
 }
 """The names that each module has on the top level's behalf."""
-_METHODS: str = ""
-"""Those of them that are also methods."""
 
 HOMES = {name: module for module, names in _ELSEWHERE.items() for name in names.split()}
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom.torch._conversion import elements
 from jitloom.torch._dtypes import DEFAULT, NAMED
+from jitloom.torch._exchange import elements
 from jitloom.torch._publishing import function, method
 from jitloom.torch._tensor import Tensor
 

@@ -248,6 +248,12 @@ _running(ordering.cumprod)
 
 
 @operation()
+def logcumsumexp(input: Tensor, dim: int) -> Any:
+    axis, x = axis_in("logcumsumexp", input, dim), _floats("logcumsumexp", input)
+    return record(ordering.running_log_sum_exp, x, axis=axis) if x.ndim else x.clone()
+
+
+@operation()
 def diff(
     input: Tensor,
     n: int = 1,

@@ -23,7 +23,7 @@ from jitloom.checkpoint._reading import read
 from jitloom.checkpoint._writing import format_named_by, write
 from jitloom.torch import _creation, _device, _dtypes
 from jitloom.torch._absent import absent, lacks
-from jitloom.torch._conversion import elements
+from jitloom.torch._exchange import elements
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64
 from jitloom._engine.ir.elementwise import where
 from jitloom._engine.ir.node import Node
+from jitloom._engine.maths.error_function import scaled_complement
 from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import sum_to
 
@@ -50,7 +51,6 @@ def _is_negative(x: Node) -> Node:
 reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
 log10 = _of_a_float("log10", lambda x: ops.LOG(x) / math.log(10))
 exp2 = _of_a_float("exp2", lambda x: 2.0**x)
-erfc = _of_a_float("erfc", lambda x: 1 - ops.ERF(x))
 sinc = _of_a_float("sinc", _sinc)
 logit = _of_a_float("logit", lambda x: ops.LOG(x / (1 - x)))
 fraction = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
@@ -60,6 +60,20 @@ log_add_exp = _of_two_floats("logaddexp", _log_add_exp)
 x_log_y = _of_two_floats("xlogy", _x_log_y)
 copy_sign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 sign_bit = Composite(_is_negative, name="signbit")
+
+
+@composite
+def erfc(x: Node) -> Node:
+    """`1 - erf` would have no digits left in the tail."""
+    wide = x.cast(FLOAT64)
+    tail = ops.EXP(-wide * wide) * scaled_complement(abs(wide))
+    return like(where(wide < 0, 2 - tail, tail).cast(as_float(x).dtype), x)
+
+
+@erfc.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    working = as_float(x)
+    return [grad * ops.EXP(-working * working) * (-2 / math.sqrt(math.pi))]
 
 
 @copy_sign.gradient

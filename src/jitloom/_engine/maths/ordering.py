@@ -14,9 +14,10 @@ from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.ordered import argsort, scan
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.maths.checks import axis_of
+from jitloom._engine.maths.formulas import log_add_exp
 from jitloom._engine.maths.indexing import narrow, scatter, take_along
 from jitloom._engine.maths.rearranging import flip
-from jitloom._engine.maths.reductions import as_float
+from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import squeeze, swap_axes
 
 BLOCK = 32
@@ -134,6 +135,20 @@ def running_extreme(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
         positions = stored(where(wins, reindex(positions, space, at), positions))
         best, span = stored(where(wins, earlier, best)), 2 * span
     return take_along(x, positions, axis), positions
+
+
+@composite
+def running_log_sum_exp(x: Node, *, axis: int) -> Node:
+    """By doubling the span that each result covers, so that no one shift has to suit them all."""
+    axis = axis_of("logcumsumexp", x, axis)
+    space, total, span = axes_over(*x.shape), as_float(x), 1
+    while span < x.shape[axis]:
+        at = [own - span if n == axis else own for n, own in enumerate(space)]
+        total, span = (
+            stored(log_add_exp(total, reindex(total, space, at, fill=-math.inf))),
+            2 * span,
+        )
+    return like(total, x)
 
 
 @composite

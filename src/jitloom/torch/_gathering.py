@@ -1,0 +1,221 @@
+"""Reading and writing by mask, and by a tensor of positions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
+from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.maths import indexing
+from jitloom.torch import _views
+from jitloom.torch._indexing import with_written, writable
+from jitloom.torch._joining import broadcast_tensors
+from jitloom.torch._ordering import coordinates_of
+from jitloom.torch._publishing import method, operation
+from jitloom.torch._recording import Operand, axis_in, laid_out_like, record
+from jitloom.torch._tensor import Tensor
+
+
+@operation(in_place=True)
+def index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    return with_written(input, tuple(indices), values, "add" if accumulate else "set")
+
+
+def _checked_mask(who: str, mask: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{who} takes a Tensor as its mask, but got a {type(mask).__name__}.")
+    if mask._stored.type.dtype is not BOOL:
+        raise DTypeError(f"{who} takes a mask of booleans, but got {mask.dtype}.")
+    return mask
+
+
+@operation(in_place=True)
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    if isinstance(value, Tensor) and value.ndim:
+        raise ShapeError(f"masked_fill takes one value, but got shape {list(value.shape)}.")
+    operands = input, _checked_mask("masked_fill", mask), writable(input, value)
+    return laid_out_like(record(indexing.masked_fill, *operands), input)
+
+
+@operation()
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = broadcast_tensors(input, _checked_mask("masked_select", mask))
+    selected: Tensor = input.flatten()[mask.flatten()]
+    return selected
+
+
+@operation(in_place=True)
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    input, mask = broadcast_tensors(input, _checked_mask("masked_scatter", mask))
+    if not input.ndim:
+        return masked_scatter(input[None], mask, source)[0]
+    places = coordinates_of(mask)
+    if source.numel() < len(places[0]):
+        raise ShapeError(f"masked_scatter needs {len(places[0])} values, not {source.numel()}.")
+    return with_written(input, places, source.flatten()[: len(places[0])], "set")
+
+
+def _vector(who: str, index: Tensor) -> Any:
+    if index.ndim > 1:
+        raise IndexError(f"{who} takes a vector of positions, but got shape {list(index.shape)}.")
+    return index.reshape(index.numel())
+
+
+@operation()
+def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+    axis, positions = axis_in("index_select", input, dim), _vector("index_select", index)
+    if not input.ndim:
+        return index_select(input[None], 0, index).reshape(())
+    return record(indexing.take, input, positions, axis=axis, wrap=False)
+
+
+def _with_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Tensor:
+    axis, positions = axis_in(who, x, dim), _vector(who, index)
+    if not x.ndim:
+        return _with_slices(who, x[None], 0, index, source, op)[0]
+    if isinstance(source, Tensor) and source.ndim:
+        expected = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+        if source.shape != expected:
+            raise ShapeError(f"{who} needs a source of {list(expected)}, not {list(source.shape)}.")
+    return with_written(x, (*[slice(None)] * axis, positions), source, op)
+
+
+@operation(in_place=True)
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    scaled = source if alpha == 1 else source * alpha
+    return _with_slices("index_add", input, dim, index, scaled, "add")
+
+
+@operation(in_place=True)
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _with_slices("index_copy", input, dim, index, source, "set")
+
+
+@operation(in_place=True)
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    axis, x = axis_in("index_fill", input, dim), input if input.ndim else input[None]
+    none = x.new_zeros(x.shape[axis], dtype=bool)
+    chosen = _with_slices("index_fill", none, 0, index, True, "set")
+    filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
+    return filled if input.ndim else filled[0]
+
+
+def _replaced(x: Tensor, source: Tensor, find: Callable[[Tensor], Tensor]) -> Tensor:
+    result: Tensor = x.clone()
+    place = find(result)
+    if place.shape != source.shape:
+        raise ShapeError(f"A source of {list(source.shape)} does not fit {list(place.shape)}.")
+    place.copy_(source)
+    return result
+
+
+@operation()
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _replaced(input, src, lambda x: _views.select(x, dim, index))
+
+
+@operation()
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    before = [slice(None)] * axis_in("slice_scatter", input, dim)
+    return _replaced(input, src, lambda x: x[*before, start:end:step])
+
+
+@operation()
+def diagonal_scatter(
+    input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    return _replaced(input, src, lambda x: _views.diagonal(x, offset, dim1, dim2))
+
+
+@method()
+def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    results = [callable(each) for each in input.detach().flatten().tolist()]
+    return input._write(input.new_tensor(results).view(input.shape))
+
+
+@operation()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    return record(indexing.take, input.flatten(), index, axis=0)
+
+
+@operation()
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    """The gradient is dense, whatever `sparse_grad` allows."""
+    axis = axis_in("gather", input, dim)
+    if not (input.ndim and index.ndim):
+        lifted = [each if each.ndim else each[None] for each in (input, index)]
+        return gather(lifted[0], axis, lifted[1]).reshape(index.shape)
+    return record(indexing.gather, input, index, axis=axis, wrap=False)
+
+
+@operation()
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return take(input, indices.flatten())
+    x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = np.broadcast_shapes(x.shape[:-1], positions.shape[:-1])
+    x, positions = x.expand(*rows, -1), positions.expand(*rows, -1)
+    return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim)
+
+
+def _scattered(
+    who: str, op: Any, x: Tensor, dim: int, index: Tensor, source: Any, /, **attributes: Any
+) -> Tensor:
+    axis = axis_in(who, x, dim)
+    if not (x.ndim and index.ndim):
+        lifted = [each if getattr(each, "ndim", 1) else each[None] for each in (x, index, source)]
+        result = _scattered(who, op, lifted[0], 0, lifted[1], lifted[2], **attributes)
+        return result if x.ndim else result[0]
+    if isinstance(source, Tensor):
+        if source.dtype is not x.dtype:
+            raise DTypeError(f"{who} cannot put values of {source.dtype} into {x.dtype}.")
+        if source.ndim != index.ndim or any(map(operator.lt, source.shape, index.shape)):
+            raise ShapeError(
+                f"{who} needs a source no smaller than the index, {list(index.shape)}, but got "
+                f"{list(source.shape)}."
+            )
+    return record(op, x, index, writable(x, source), axis=axis, **attributes)
+
+
+def _reduction(who: str, name: Any, choices: dict[Any, str]) -> str:
+    if name not in choices:
+        raise JitloomError(f"{who} takes a reduce among {list(choices)}, but got {name!r}.")
+    return choices[name]
+
+
+@operation(in_place=True)
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    op = _reduction("scatter", reduce, {None: "set", "add": "add", "multiply": "mul"})
+    source = value if src is None else src
+    return _scattered("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
+
+
+@operation(in_place=True)
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scattered("scatter_add", indexing.scatter, input, dim, index, src, op="add", wrap=False)
+
+
+@operation(in_place=True)
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    ops = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+    op = _reduction("scatter_reduce", reduce, ops)
+    settings = {"op": op, "averages": reduce == "mean", "include_self": bool(include_self)}
+    return _scattered("scatter_reduce", indexing.scatter_reduce, input, dim, index, src, **settings)

@@ -1,0 +1,109 @@
+"""Asking what a tensor is. None of this computes anything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom._engine.errors import ShapeError
+from jitloom.torch import _aliasing, _dtypes, _layout
+from jitloom.torch._dtypes import contiguous_format
+from jitloom.torch._publishing import function, method, operation
+from jitloom.torch._recording import axis_in, shape_of
+from jitloom.torch._tensor import Tensor
+
+
+@method()
+def size(input: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.shape
+    if not input.ndim:
+        raise IndexError(f"size got dim {dim}, but the tensor has no axes.")
+    return shape_of(input)[axis_in("size", input, dim)]
+
+
+@method("ndimension")
+def dim(input: Tensor) -> int:
+    return len(shape_of(input))
+
+
+@operation("nelement")
+def numel(input: Tensor) -> Any:
+    return input._stored.type.size
+
+
+@method()
+def element_size(input: Tensor) -> int:
+    return input.itemsize
+
+
+@method()
+def stride(input: Tensor, dim: int | None = None) -> Any:
+    strides = input._strided().strides
+    return strides if dim is None else strides[axis_in("stride", input, dim)]
+
+
+@method()
+def storage_offset(input: Tensor) -> int:
+    return input._strided().offset
+
+
+@method()
+def data_ptr(input: Tensor) -> int:
+    """Equal for tensors that start at the same element. It is not an address to read from."""
+    x = input._parts[0] if input._parts else input
+    return (id(_aliasing.root_of(x)._cell) << 32) + storage_offset(x) * x.itemsize
+
+
+@operation()
+def is_floating_point(input: Tensor) -> bool:
+    return input.dtype.is_floating_point
+
+
+@operation()
+def is_complex(input: Tensor) -> bool:
+    return input._parts is not None
+
+
+@operation("is_neg")
+def is_conj(input: Tensor) -> bool:
+    """Nothing is conjugated or negated lazily."""
+    return False
+
+
+@operation()
+def is_same_size(input: Tensor, other: Tensor) -> bool:
+    return shape_of(input) == shape_of(other)
+
+
+@operation()
+def is_signed(input: Tensor) -> bool:
+    return input.dtype.is_signed
+
+
+@function()
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, Tensor)
+
+
+@operation()
+def get_device(input: Tensor) -> int:
+    return 0 if input.is_cuda else -1
+
+
+@function()
+def result_type(tensor: Any, other: Any) -> _dtypes.dtype:
+    tensors = [x for x in (tensor, other) if isinstance(x, Tensor)]
+    numbers = [_dtypes.dtype_of_number(x) for x in (tensor, other) if not isinstance(x, Tensor)]
+    tiers = ([x.dtype for x in tensors if bool(x.ndim) == has_axes] for has_axes in (True, False))
+    return _dtypes.common_dtype(*tiers, numbers)
+
+
+@method()
+def is_contiguous(input: Tensor, memory_format: Any = contiguous_format) -> bool:
+    if memory_format is contiguous_format:
+        return input._layout is None or _layout.is_dense(*input._layout[:2])
+    try:
+        order = _layout.format_order(memory_format, input.ndim)
+    except ShapeError:
+        return False
+    return _layout.is_dense(*input._strided()[:2], order)
