@@ -47,6 +47,17 @@ static void gather_left(const real *left, const index_t *row_at, index_t rows,
     }
 }
 
+DEFINE_TILE(multiply_gathered, GATHERED_ROWS, TILE_ROWS)
+
+static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
+    *run = (run_t){offsets[0], 1};
+    for (index_t k = 1; k < count; k++) {
+        if (offsets[k] == offsets[k - 1] + 1) run->steps++;
+        else *++run = (run_t){offsets[k], 1};
+    }
+    return run + 1;
+}
+
 /* The depth runs through one array after another. Gives the offsets from the first of them. */
 static int list_depth(const real *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
     int consecutive = 1;
@@ -75,14 +86,14 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
 
     const index_t across = ceil_div(columns.size, block_columns), down = ceil_div(rows.size, block_rows);
     const index_t padded = ceil_div(columns.size, TILE_COLUMNS) * TILE_COLUMNS;
-    const index_t depth = products * left_depth.size, depth_step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH));
+    const index_t depth = products * left_depth.size, depth_step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH) * GROUP) * GROUP;
     /* Neither of these is a multiple of the cache's stride. */
     const index_t pitch = block_columns + TILE_COLUMNS, apart = (packed ? depth : depth_step | 1) * TILE_COLUMNS;
     real *block = scratch, *own_panels = block + block_rows * pitch;
     real *gathered = own_panels + (depth_step | 1) * block_columns;
-    index_t row_at[BLOCK_ROWS + TILE_ROWS], depth_at[BLOCK_DEPTH], in_strip[TILE_ROWS], in_gathered[BLOCK_DEPTH];
+    index_t row_at[BLOCK_ROWS + TILE_ROWS], depth_at[BLOCK_DEPTH], in_strip[TILE_ROWS];
+    run_t runs[BLOCK_DEPTH];
     for (index_t r = 0; r < TILE_ROWS; r++) in_strip[r] = r;
-    for (index_t k = 0; gathers && k < depth_step; k++) in_gathered[k] = k * GATHERED_ROWS;
 
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / down / across, n0 = task / down % across * block_columns;
@@ -107,15 +118,26 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
             }
             list_depth(lefts, left_depth, k0, steps, depth_at);
             if (gathers) gather_left(from, row_at, height, depth_at, steps, gathered);
-            strip_t strip = {from, in_strip, gathers ? in_gathered : depth_at, steps, pitch, packed ? pace_for(height) : 0, k0 == 0};
+            strip_t strip = {from, in_strip, runs, runs + 1, pitch, k0 == 0, {{0, packed ? pace_for(height) : 0}}};
+            runs[0] = (run_t){0, steps};
+            if (!gathers) strip.runs_end = list_runs(depth_at, steps, runs);
+            /* Each tile prefetches one row of the next strip or, if the rows run on, a share of a later one. */
+            const int rows_run_on = row_at[1] - row_at[0] == steps;
+            const index_t sharers = rows_run_on ? ceil_div(width, TILE_COLUMNS) : TILE_ROWS;
+            strip.ahead[1].pace = gathers ? 0 : ceil_div(TILE_ROWS * GROUP * sizeof(real), sharers);
             for (index_t m = 0; m < height; m += TILE_ROWS) {
                 const index_t count = index_minimum(TILE_ROWS, height - m);
                 real *sums = k0 == 0 && is_last ? block : block + m * pitch;
-                const char *ahead = (const char *)later + m / TILE_ROWS * steps * strip.pace;
                 if (gathers) strip.left = gathered + m / TILE_ROWS * steps * GATHERED_ROWS;
                 else strip.row_at = row_at + m;
-                for (index_t n = 0, at = 0; n < width; n += TILE_COLUMNS, at += apart)
-                    multiply_tile(count, &strip, panels + at, sums + n, ahead + at * sizeof(real));
+                for (index_t tile = 0; tile * TILE_COLUMNS < width; tile++) {
+                    const index_t next = row_at[index_minimum(m + TILE_ROWS + tile % TILE_ROWS, height - 1)];
+                    const real *start = from + depth_at[0];
+                    strip.ahead[1].at = !rows_run_on ? (const char *)(start + next)
+                        : (const char *)(start + row_at[m] + 2 * TILE_ROWS * steps) + tile * (steps / GROUP) * strip.ahead[1].pace;
+                    aim_at_panel(&strip, later + tile * apart, m, steps);
+                    (gathers ? multiply_gathered : multiply_tile)(count, &strip, panels + tile * apart, sums + tile * TILE_COLUMNS);
+                }
                 if (is_last) deliver(&sink, sums, pitch, b, m0 + m, count, n0, width);
             }
         }

@@ -32,7 +32,7 @@ PACK_COLUMNS = 64
 
 def _source(function: str, dtype: DType) -> Source:
     return routine_source(
-        "gemm.h", function, dtype, BLOCK_ROWS=BLOCK_ROWS, BLOCK_COLUMNS=BLOCK_COLUMNS,
+        "gemm.h", function, dtype, BLOCK_ROWS=BLOCK_ROWS,
         BLOCK_DEPTH=BLOCK_DEPTH, PACK_COLUMNS=PACK_COLUMNS,
     )  # fmt: skip
 
@@ -103,11 +103,10 @@ class Multiply(Packing):
         batch, rows, columns = self.tile_space
         left, right = self.left, self.right
         block_rows, block_columns = self._block(tile_columns(result.dtype))
-        gathers = hint(left.depth[-1][1]) > 4 if left.depth else False
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
         arguments: list[LaunchArgument] = [
             *sink(result, epilogue),
-            *(block_rows, block_columns, int(gathers)),
+            *(block_rows, block_columns, int(self._gathers)),
             reads[-1] if len(reads) % 2 else 0,
             len(factors) // 2,
             *(factors[::2] + factors[1::2]),
@@ -122,12 +121,22 @@ class Multiply(Packing):
             work=batch * rows * columns * (size_of(left.depth) * (len(factors) // 2) + 8),
         )
 
+    @property
+    def _gathers(self) -> bool:
+        return bool(self.left.depth) and self.left.depth[-1][1] != 1
+
     def _block(self, tile: int) -> tuple[int, int]:
         """Even blocks, as large as the caches allow while every thread still gets several."""
         batch, rows, columns = self.tile_space
         tall = hint(rows) if isinstance(rows, int) else max(hint(rows), BLOCK_ROWS)
         wide = hint(columns) if isinstance(columns, int) else max(hint(columns), BLOCK_COLUMNS)
-        down, across = -(-tall // BLOCK_ROWS), -(-wide // BLOCK_COLUMNS)
+        depth = size_of(self.left.depth) * (len(self.starts) // 2)
+        # A shallow block can be wider in the same cache, and a wider one shares its gathering.
+        widening = min(BLOCK_DEPTH // depth, 8) if isinstance(depth, int) else 1
+        down, across = (
+            -(-tall // BLOCK_ROWS),
+            -(-wide // (BLOCK_COLUMNS * max(widening, 1 + self._gathers))),
+        )
         threads = thread_count()
         while threads > 1 and (tasks := hint(batch) * down * across) < 8 * threads:
             if tasks >= 2 * threads and tasks % threads == 0:

@@ -4,6 +4,7 @@
 #define WIDTH ((index_t)(sizeof(lane) / sizeof(real)))
 #define TILE_COLUMNS (TILE_VECTORS * WIDTH)
 #define UNROLLED _Pragma("GCC unroll 8")
+#define ROLLED _Pragma("GCC unroll 1")
 #define SPLAT(x) ((x) - (lane){0})
 
 typedef lane loose_lane __attribute__((aligned(sizeof(real)), may_alias));
@@ -45,33 +46,53 @@ static int list_offsets(axes_t axes, index_t first, index_t count, index_t *offs
     return consecutive;
 }
 
-/* A strip of up to TILE_ROWS rows, times one panel of TILE_COLUMNS, over `steps` of the depth. */
+/* A stretch of the depth over which the left factor advances evenly. */
+typedef struct { index_t start, steps; } run_t;
+
+/* A strip of up to TILE_ROWS rows of the left factor. */
 typedef struct {
     const real *left;
-    const index_t *row_at, *depth_at;
-    index_t steps, pitch;
-    index_t pace; /* how many bytes of a later panel to prefetch in each step */
+    const index_t *row_at;
+    const run_t *runs, *runs_end;
+    index_t pitch; /* of the sums */
     int is_first;
+    struct { const char *at; index_t pace; } ahead[2]; /* prefetches; a pace is the bytes for each GROUP */
 } strip_t;
 
-INLINE void multiply_rows(const int rows, const strip_t *strip, const lane *panel, real *block, const char *ahead) {
+/* A core that shares its front end is held back by the count of instructions, so steps go in
+ * groups with constant displacements. */
+#define GROUP 8
+
+INLINE void multiply_step(const int rows, const real *const *row, index_t at, const lane *panel, lane sum[][TILE_VECTORS]) {
+    lane column[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) column[v] = panel[v];
+    UNROLLED for (int r = 0; r < rows; r++) {
+        const lane repeated = SPLAT(row[r][at]);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = FMA(repeated, column[v], sum[r][v]);
+    }
+}
+
+INLINE void multiply_rows(const int rows, const index_t stride, const strip_t *strip, const lane *panel, real *block) {
     const real *row[TILE_ROWS];
     lane sum[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++) {
         row[r] = strip->left + strip->row_at[r];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = (lane){0};
     }
-    const index_t pace = strip->pace, *depth_at = strip->depth_at, *last = depth_at + strip->steps;
-    _Pragma("GCC unroll 2")
-    for (; depth_at < last; depth_at++, panel += TILE_VECTORS, ahead += pace) {
-        const index_t at = *depth_at;
-        lane column[TILE_VECTORS];
-        __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) column[v] = panel[v];
-        UNROLLED for (int r = 0; r < rows; r++) {
-            const lane repeated = SPLAT(row[r][at]);
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = FMA(repeated, column[v], sum[r][v]);
+    const char *right = strip->ahead[0].at, *left = strip->ahead[1].at;
+    const index_t right_pace = strip->ahead[0].pace, left_pace = strip->ahead[1].pace;
+    for (const run_t *run = strip->runs; run < strip->runs_end; run++) {
+        index_t at = run->start;
+        for (const lane *last = panel + run->steps / GROUP * GROUP * TILE_VECTORS; panel < last;) {
+            __builtin_prefetch(right, 0, 2), __builtin_prefetch(left, 0, 2);
+            right += right_pace, left += left_pace;
+            const int unrolled = rows == TILE_ROWS ? GROUP : 2; /* the others are too rare to repay compiling */
+            ROLLED for (int done = 0; done < GROUP; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
+                UNROLLED for (int k = 0; k < unrolled; k++) multiply_step(rows, row, at + k * stride, panel + k * TILE_VECTORS, sum);
+            __asm__("" : "+r"(at)); /* or the compiler advances every row's pointer */
         }
+        ROLLED for (index_t k = run->steps % GROUP; k > 0; k--, at += stride, panel += TILE_VECTORS)
+            multiply_step(rows, row, at, panel, sum);
     }
     const index_t pitch = strip->pitch;
     if (!strip->is_first)
@@ -81,16 +102,26 @@ INLINE void multiply_rows(const int rows, const strip_t *strip, const lane *pane
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) ((lane *)(block + r * pitch))[v] = sum[r][v];
 }
 
-/* An odd count of rows is rounded up, so `row_at` and `block` need room for one more. */
-static __attribute__((noinline)) void multiply_tile(index_t rows, const strip_t *strip, const real *panel,
-                                                    real *block, const void *ahead) {
-    if (rows > 4) multiply_rows(TILE_ROWS, strip, (const lane *)panel, block, ahead);
-    else if (rows > 2) multiply_rows(4, strip, (const lane *)panel, block, ahead);
-    else multiply_rows(2, strip, (const lane *)panel, block, ahead);
-}
+/* Defines the product of a strip, whose steps lie `stride` apart, and one panel. The rows are
+ * rounded up to an even number of at least `fewest`, so `row_at` and `block` need room for that. */
+#define DEFINE_TILE(name, stride, fewest)                                                              \
+    static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panel,  \
+                                               real *block) {                                          \
+        if (rows > 4 || fewest > 4) multiply_rows(TILE_ROWS, stride, strip, (const lane *)panel, block); \
+        else if (rows > 2 || fewest > 2) multiply_rows(4, stride, strip, (const lane *)panel, block); \
+        else multiply_rows(2, stride, strip, (const lane *)panel, block);                       \
+    }
 
-/* The pace at which the strips of `rows`, one after another, prefetch one whole panel. */
-INLINE index_t pace_for(index_t rows) { return ceil_div(TILE_COLUMNS * sizeof(real), ceil_div(rows, TILE_ROWS)); }
+DEFINE_TILE(multiply_tile, 1, 2)
+
+/* The pace at which the strips of `rows`, one after another, prefetch one whole panel. The
+ * processor fills in the lines that a faster pace would skip. */
+INLINE index_t pace_for(index_t rows) { return ceil_div(GROUP * TILE_COLUMNS * sizeof(real), ceil_div(rows, TILE_ROWS)); }
+
+/* Have the strip that starts at `row` prefetch its share of `panel`. */
+INLINE void aim_at_panel(strip_t *strip, const real *panel, index_t row, index_t steps) {
+    strip->ahead[0].at = (const char *)panel + row / TILE_ROWS * (steps / GROUP) * strip->ahead[0].pace;
+}
 
 /* Where a block's rows go: to the epilogue if there is one, else into the row-major result. */
 typedef struct { real *result; epilogue_t *epilogue; const index_t *args; index_t rows, columns; } sink_t;

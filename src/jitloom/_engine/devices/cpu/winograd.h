@@ -8,7 +8,6 @@
 #define POINTS (SIDE * SIDE)
 #define PAIRS (PATCH / 2)
 #define LINE (64 / (index_t)sizeof(real)) /* padding that keeps the points in different cache sets */
-#define ROLLED _Pragma("GCC unroll 1")
 
 /* Lagrange's denominators go into the filter's side. */
 #if PATCH == 2
@@ -198,9 +197,8 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
     const index_t apart = block * pitch | LINE, sums_apart = block * TILE_COLUMNS | LINE;
     real *points = scratch, *sums = points + down * POINTS * apart, *own_panels = sums + POINTS * sums_apart;
     real (*results)[PATCH][PATCH][BLOCK_FILTERS] = (void *)(own_panels + POINTS * panel_size);
-    index_t row_at[TILE_ROWS], depth_at[BLOCK_CHANNELS];
+    index_t row_at[TILE_ROWS];
     for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = r * pitch;
-    for (index_t c = 0; c < BLOCK_CHANNELS; c++) depth_at[c] = c;
 
     for (index_t task = begin; task < end; task++) {
         const index_t first = task / across * block, count = index_minimum(block, patches - first);
@@ -216,13 +214,15 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
             for (index_t d = 0; d < down; d++) {
                 const real *panel = spread ? spread + ((n0 + n) / TILE_COLUMNS * down + d) * POINTS * panel_size : own_panels;
                 const index_t steps = index_minimum(BLOCK_CHANNELS, shape.channels - d * BLOCK_CHANNELS);
-                strip_t strip = {0, row_at, depth_at, steps, TILE_COLUMNS, pace_for(count), d == 0};
+                const run_t run = {0, steps};
+                strip_t strip = {0, row_at, &run, &run + 1, TILE_COLUMNS, d == 0, {{0, pace_for(count)}, {0, TILE_ROWS * GROUP * sizeof(real)}}};
                 if (!spread) spread_panel(weights, shape.channels, shape.filters, n0 + n, d * BLOCK_CHANNELS, own_panels);
                 for (int point = 0; point < POINTS; point++, panel += panel_size)
                     for (index_t t = 0; t < count; t += TILE_ROWS) {
                         strip.left = points + (d * POINTS + point) * apart + t * pitch;
-                        multiply_tile(count - t, &strip, panel, sums + point * sums_apart + t * TILE_COLUMNS,
-                                      (const char *)(panel + panel_size) + t / TILE_ROWS * steps * strip.pace);
+                        strip.ahead[1].at = (const char *)(strip.left + apart);
+                        aim_at_panel(&strip, panel + panel_size, t, steps);
+                        multiply_tile(count - t, &strip, panel, sums + point * sums_apart + t * TILE_COLUMNS);
                     }
             }
             for (index_t at = 0; at < count * TILE_COLUMNS; at += WIDTH) {
@@ -245,6 +245,8 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
     }
 }
 
+DEFINE_TILE(multiply_across, BLOCK_CHANNELS + LINE, 4)
+
 /* The weights' gradient: result[part][filter][channel][tap], each part a share of the patches.
  * Arguments: result, parts, shape_t, the image_t of the input and that of the results' gradient.
  * A task is one part, for BLOCK_CHANNELS channels and BLOCK_FILTERS filters. */
@@ -258,11 +260,10 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
     const index_t down = ceil_div(shape.channels, BLOCK_CHANNELS), across = ceil_div(shape.filters, BLOCK_FILTERS);
     const index_t panel_size = DEPTH_PATCHES * TILE_COLUMNS, pitch = BLOCK_CHANNELS + LINE;
     const index_t apart = DEPTH_PATCHES * pitch | LINE, grads_apart = DEPTH_PATCHES * BLOCK_FILTERS | LINE;
-    const index_t sums_apart = BLOCK_CHANNELS * BLOCK_FILTERS | LINE;
+    const index_t sums_apart = (BLOCK_CHANNELS + 2) * BLOCK_FILTERS | LINE;
     real *points = scratch, *grads = points + POINTS * apart, *sums = grads + POINTS * grads_apart;
-    index_t row_at[TILE_ROWS], depth_at[DEPTH_PATCHES];
+    index_t row_at[TILE_ROWS];
     for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = r;
-    for (index_t t = 0; t < DEPTH_PATCHES; t++) depth_at[t] = t * pitch;
     int has_points = 0; /* from the task before, if it had the same channels */
 
     for (index_t task = begin; task < end; task++) {
@@ -285,13 +286,14 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
                               evaluate(PATCH, x, y), *(lane *)(to + (i * SIDE + j) * grads_apart) = y[j]);
                 }
             }
-            strip_t strip = {0, row_at, depth_at, count, BLOCK_FILTERS, 0, first == start};
+            const run_t run = {0, count};
+            strip_t strip = {0, row_at, &run, &run + 1, BLOCK_FILTERS, first == start, {{(char *)sums}, {(char *)sums}}};
             for (int point = 0; point < POINTS; point++)
                 for (index_t c = 0; c < height; c += TILE_ROWS) {
                     strip.left = points + point * apart + c;
                     for (index_t n = 0; n < width; n += TILE_COLUMNS)
-                        multiply_tile(height - c, &strip, grads + point * grads_apart + n * DEPTH_PATCHES,
-                                      sums + point * sums_apart + c * BLOCK_FILTERS + n, strip.left);
+                        multiply_across(height - c, &strip, grads + point * grads_apart + n * DEPTH_PATCHES,
+                                        sums + point * sums_apart + c * BLOCK_FILTERS + n);
                 }
         }
         lane (*taps)[BLOCK_FILTERS / WIDTH + 1] = (void *)grads;
