@@ -51,4 +51,9 @@ class _Alias:
 
     def exec_module(self, module: ModuleType) -> None:
         # Swapping out the placeholder leaves the real module's name and spec as they are.
-        sys.modules[module.__name__] = importlib.import_module(self._real_name(module.__name__))
+        real = self._real_name(module.__name__)
+        sys.modules[module.__name__] = importlib.import_module(real)
+        # Importing a submodule again would bind it over a function of its name, as `alexnet` is.
+        for name, loaded in list(sys.modules.items()):
+            if name.rpartition(".")[0] == real:
+                sys.modules.setdefault(module.__name__ + name.removeprefix(real), loaded)

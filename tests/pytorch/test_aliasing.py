@@ -261,7 +261,7 @@ def test_random_views_and_writes_compiled(seed, device):
 
 def test_batches_are_cut_from_a_stream_without_a_flush_each(device):
     torch = jitloom.torch
-    data, flushes = torch.tensor(range(100)), jt.stats().flushes
+    data, flushes = torch.tensor(range(100_000))[:90_000], jt.stats().flushes
     starts = torch.randint(90, (16,))
     batch = torch.stack([data[i + 1 : 2 * i - i + 4] for i in starts]).tolist()
     assert jt.stats().flushes == flushes + 2

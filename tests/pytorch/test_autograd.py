@@ -131,6 +131,7 @@ def functions_with_their_own_gradient(torch):
     (first,) = torch.autograd.grad(results[0].sum(), x, create_graph=True)
     y = x * 1
     is_same = InPlace.apply(y) is y
+    results[0].data.add_(0)
     (first.sum() + y.sum()).backward()
     return results, first, x.grad, bias.grad, is_same, y
 

@@ -23,6 +23,7 @@ def content(torch):
     return {
         "weights": OrderedDict(a=x.t(), b=x.bfloat16(), c=torch.tensor(3), d=x * 1j),
         "leaf": x.clone().requires_grad_(),
+        "parameter": torch.nn.Parameter(x + 1),
         "facts": (torch.half, x.shape, x.device, "text", 2.5, None, [1]),
     }
 
@@ -34,6 +35,7 @@ def test_files_pass_between_the_two(writer, reader, tmp_path):
     writer.save(content(writer), tmp_path / "any.name")
     loaded = reader.load(tmp_path / "any.name", map_location="cpu")
     assert type(loaded["weights"]) is OrderedDict
+    assert type(loaded["parameter"]) is reader.nn.Parameter
     assert_same(seen(reader, loaded), seen(real_torch, content(real_torch)), None)
 
 
@@ -41,6 +43,14 @@ def test_safetensors_are_chosen_by_name(tmp_path):
     ours.save({"x": ours.tensor(2.0)}, path := tmp_path / "x.safetensors")
     assert path.read_bytes()[8:9] == b"{"
     assert ours.load(path)["x"].shape == ()
+
+
+def test_a_whole_module_is_saved_by_its_public_names(tmp_path):
+    model = ours.nn.Sequential(ours.nn.Linear(2, 3), ours.nn.ReLU())
+    ours.save(model, path := tmp_path / "model.pt")
+    assert b"jitloom" not in path.read_bytes()
+    x = ours.ones(1, 2)
+    assert ours.equal(ours.load(path, weights_only=False)(x), model(x))
 
 
 def test_objects_load_only_when_trusted():

@@ -20,13 +20,12 @@ from jitloom._engine.handles.mode import GRAD, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.maths import indexing
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _tensor
 from jitloom.torch._host import HostCell, share, stand_in, write_into
 from jitloom.torch._layout import Layout
-from jitloom.torch._small_integers import at_hand
+from jitloom.torch._small_integers import short_run
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back
 
 if TYPE_CHECKING:
@@ -135,15 +134,23 @@ def _placeholder(type: ArrayType) -> Tensor:
     return x
 
 
+def _cut_at_once(x: Tensor, step: Step) -> NDArray[Any] | None:
+    if not x._stored.type.dtype.is_integer:
+        return None
+    part = short_run(x._stored, [step])
+    if part is None and x._view is not None:
+        return short_run(x._view.root._stored, [*x._view.steps, step])
+    return part
+
+
 def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
     """The view of `x` that one more step leads to, whose strides would be `layout`."""
     root, steps, _ = x._view or (x, (), 0)
     is_plain = type(root._cell) is Cell
     if not is_plain and x._record.stopped and root._record.stopped:
         result = _placeholder(ArrayType(layout.shape, x._stored.type.dtype))
-    elif step[0] is indexing.select and (elements := at_hand(x._stored)) is not None:
+    elif (part := _cut_at_once(x, step)) is not None:
         result = _placeholder(x._stored.type)
-        part: Any = follow_on_host(elements, [step])
         result._cell.value = from_numpy(part, x._stored.type.dtype, PLACEMENT.device)
     else:
         result = apply(_tensor.Tensor, step[0], (x,), step[1])
@@ -271,7 +278,7 @@ def rebind(root: Tensor, value: Value, since: int) -> None:
 
 def _changed(root: Tensor, since: int) -> Tensor:
     """Tell everyone who shares the root's cell, and return the oldest of its roots."""
-    root._cell.version += 1
+    root._cell.version += root._counts_writes
     members = [root] if root._family is None else root._family.living()
     for member in members:
         view = member._view

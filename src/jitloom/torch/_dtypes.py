@@ -37,6 +37,11 @@ class memory_format(_Constant):  # noqa: N801
 class dtype(_Constant):  # noqa: N801
     __module__ = "jitloom.torch"
 
+    is_complex: bool
+    is_floating_point: bool
+    is_signed: bool
+    itemsize: int
+
     def __init__(self, name: str, engine: DType, *, is_complex: bool = False) -> None:
         super().__init__(name)
         self._engine = engine

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,7 +17,9 @@ from numpy.typing import NDArray
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths.elementwise import BINARY
+from jitloom._engine.maths.indexing import select
 from jitloom._engine.runtime.value import Value
+from jitloom.torch._steps import Step, follow_on_host
 
 _ARITHMETIC: dict[Any, Any] = {
     BINARY["add"]: operator.add,
@@ -24,9 +27,10 @@ _ARITHMETIC: dict[Any, Any] = {
     BINARY["mul"]: operator.mul,
 }
 _MAX_DEPTH = 4
+_LONGEST_RUN = 1 << 16
 
 
-def at_hand(value: Value) -> NDArray[Any] | None:
+def _at_hand(value: Value) -> NDArray[Any] | None:
     """The elements of a computed vector or number of integers in the host's memory, uncopied."""
     type = value.type
     if value.call is not None or len(type.shape) > 1 or not type.dtype.is_integer or CAPTURES:
@@ -36,6 +40,13 @@ def at_hand(value: Value) -> NDArray[Any] | None:
     return value.device.read(value.memory, type.dtype, math.prod(type.shape)).reshape(type.shape)
 
 
+def short_run(value: Value, steps: Sequence[Step]) -> NDArray[Any] | None:
+    """The elements that slicing a vector by `steps` leads to, if they are few and at hand."""
+    elements = _at_hand(value) if all(op is select for op, _ in steps) else None
+    run = None if elements is None else follow_on_host(elements, steps)
+    return run if run is not None and run.size <= _LONGEST_RUN else None
+
+
 def worked_out(value: Value, depth: int = _MAX_DEPTH) -> int | None:
     """The number that a 0-d value of int64 will be, if a little arithmetic tells."""
     if value.type.dtype is not INT64 or value.type.shape or CAPTURES:
@@ -43,7 +54,7 @@ def worked_out(value: Value, depth: int = _MAX_DEPTH) -> int | None:
     if value.type.weak:
         return int(value.memory)
     if value.call is None:
-        elements = at_hand(value)
+        elements = _at_hand(value)
         return None if elements is None else int(elements)
     function = _ARITHMETIC.get(getattr(value.call, "op", None))
     if function is None or not depth:

@@ -81,7 +81,7 @@ def _export(item: Any) -> Any:
     if isinstance(item, Tensor):
         if not any(kind.__name__ == "Parameter" for kind in type(item).__mro__):
             return _stored(item)
-        arguments = _stored(item.detach()), item.requires_grad, OrderedDict[str, Any]()
+        arguments: tuple[Any, ...] = _stored(item.detach()), item.requires_grad, OrderedDict()
         return Recipe(Foreign("torch._utils", "_rebuild_parameter"), arguments)
     if isinstance(item, _dtypes._Constant):
         return Foreign("torch", item._name)
