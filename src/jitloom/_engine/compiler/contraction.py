@@ -10,7 +10,7 @@ from jitloom._engine.compiler.axes import split_axes
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, indices, mask_of, substitute
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
-from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, product
+from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, product, step_hint
 from jitloom._engine.ir.index_map import IndexMap, index_map
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import Reindex, reindex
@@ -182,7 +182,7 @@ def _classify(
     depth = tuple(axis for axis in axes if axis.extent != 1 and axis not in kept)
     if not (set(depth) <= shared and set(kept) <= left.axes | right.axes):
         return None
-    if _belongs_on_the_left(right, left, index, kept):
+    if _belongs_on_the_left(right, left, index):
         left, right = right, left
 
     windows = [_window(n, index, target, left, right) for n in range(len(index))]
@@ -209,7 +209,7 @@ def _classify(
     return contraction, onward
 
 
-def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index], kept: list[Axis]) -> bool:
+def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
     """The image goes left, so that channels, or else the result's last axis, are the columns."""
     if a.slides != b.slides:
         return a.slides
@@ -218,13 +218,18 @@ def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index], kept: list[Ax
     if max(span_a, span_b) > 4 * min(span_a, span_b):
         return span_a > span_b
     own_a, own_b = (
-        [n for n, axis in enumerate(kept) if axis not in other.axes and axis not in mixed]
-        for other in (b, a)
+        [n for n, i in enumerate(index) if axes_of(i) - other.axes - mixed] for other in (b, a)
     )
     if mixed and not (own_a and own_b):
         return not own_a
     if len(own_a) != len(own_b):
         return len(own_a) > len(own_b)
+    if own_a[-1:] == own_b[-1:] != []:  # they share a result axis: the coarser steps go left
+        last = index[own_a[-1]]
+        finest_a, finest_b = (
+            min(step_hint(last, x) for x in axes_of(last) - o.axes) for o in (b, a)
+        )
+        return finest_a > finest_b
     return own_a[-1:] < own_b[-1:]
 
 

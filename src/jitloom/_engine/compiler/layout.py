@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from jitloom._engine.compiler.invert import Reduce
 from jitloom._engine.compiler.target import Routine
-from jitloom._engine.ir.algebra import ravel
+from jitloom._engine.ir.algebra import indices, ravel
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
-from jitloom._engine.ir.expr import Index, hint, step_hint
+from jitloom._engine.ir.expr import Axis, Index, axes_of, hint, step_hint
 from jitloom._engine.ir.graph import Input, Order, row_major
 from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import Node, Stored, topological
@@ -78,6 +78,16 @@ def offset_in(order: Order, extents: Sequence[Index], index: Sequence[Index]) ->
 def _through(map: IndexMap, source_order: Order) -> Order:
     """Sort the axes by how far they move in the source. Those that do not move stay in place."""
     offset = offset_in(source_order, map.target, map.index)
-    steps = {n: step_hint(offset, axis) for n, axis in enumerate(map.axes) if axis.extent != 1}
+    unit = indices(*map.target)
+    strides = [step_hint(offset_in(source_order, map.target, unit), axis) for axis in unit]
+
+    def step(axis: Axis) -> int:
+        """An axis that moves now and then, or as data says, counts as the one that it moves."""
+        pairs = zip(map.index, strides, strict=True)
+        return step_hint(offset, axis) or min(
+            (s for i, s in pairs if axis in axes_of(i)), default=0
+        )
+
+    steps = {n: step(axis) for n, axis in enumerate(map.axes) if axis.extent != 1}
     moving = iter(sorted((n for n in steps if steps[n]), key=lambda n: -steps[n]))
     return tuple([next(moving) if steps[n] else n for n in steps])

@@ -16,6 +16,8 @@ MAX_TERMS = 128
 MAX_TANGLES = 3
 EXPANSION = 4
 """A node this many times larger than all it reads is a product of broadcasts: never stored."""
+LARGEST_TABLE = 1 << 22
+"""Unless it is dear, read again and again, and of at most this many bytes."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ def _is_worth_storing(
         return True
     if price.tangles >= MAX_TANGLES + is_expanded:
         return True
-    if is_expanded or isinstance(node.primitive, Reindex):
+    is_table = repeats >= 2 and price.cost >= DEAR and nbytes <= LARGEST_TABLE
+    if (is_expanded and not is_table) or isinstance(node.primitive, Reindex):
         return False
     if repeats >= 2 and price.cost >= (DEAR if node.type.size == 1 else 1):
         return True

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.axes import split_axes
+from jitloom._engine.compiler.copies import can_align, with_aligned_copies, with_joinable_copies
 from jitloom._engine.compiler.fuse import Group
 from jitloom._engine.compiler.nest import Kernel, Nest, Store
 from jitloom._engine.compiler.target import Target
@@ -23,7 +23,6 @@ from jitloom._engine.ir.algebra import (
 from jitloom._engine.ir.expr import (
     Axis,
     Index,
-    affine,
     axes_of,
     coefficients,
     hint,
@@ -34,8 +33,6 @@ from jitloom._engine.ir.expr import (
 
 GATHER_COST = 8
 """Of an access whose lanes are not neighbours, in plain vector operations."""
-LEAST_REUSE = 8
-LEAST_POINTS_FOR_A_COPY = 1 << 14
 
 
 def schedule(groups: list[Group], outputs: list[Buffer], target: Target) -> list[Kernel]:
@@ -49,16 +46,14 @@ def schedule(groups: list[Group], outputs: list[Buffer], target: Target) -> list
         if group.routine:
             origins.add(group.routine.node.origin)
         elif nest:
-            nest, copies = _with_aligned_copies(_ordered(nest, target))
-            for copy in copies:
-                kernels.append(Kernel(_finished(_ordered(copy, target)), None, frozenset(origins)))
+            nest, joined = with_joinable_copies(_sorted(_split(nest)), target.lanes)
+            nest, aligned = with_aligned_copies(_chosen_vector(_merged(nest), target.lanes))
+            for copy in joined + aligned:
+                ready = _finished(_chosen_vector(_merged(copy), target.lanes))
+                kernels.append(Kernel(ready, None, frozenset(origins)))
             nest = _finished(nest)
         kernels.append(Kernel(nest, group.routine, frozenset(origins)))
     return kernels
-
-
-def _ordered(nest: Nest, target: Target) -> Nest:
-    return _chosen_vector(_merged(_sorted(_split(nest))), target.lanes)
 
 
 def _finished(nest: Nest) -> Nest:
@@ -155,14 +150,13 @@ def _chosen_vector(nest: Nest, lanes: int) -> Nest:
     """Make innermost the axis along which a step costs least for each element."""
     length = hint(product(axis.extent for axis in nest.inner))
     totals = sum(isinstance(term, Total) for term in nest.terms)
-    reused = _reused_loads(nest)
 
     def cost(axis: Axis) -> float:
         work = 0.5 * len(nest.terms)
         for access in nest.accesses:
             rate = 1 if not nest.inner or any(map(is_inner, axes_of(access.offset))) else 1 / length
             apart = stride_along(access.offset, axis) not in {0, 1}
-            if apart and access in reused:
+            if apart and isinstance(access, Load) and can_align(access, nest, axis):
                 rate /= hint(nest.points) / hint(access.buffer.size)
                 work += 1
             work += rate * (GATHER_COST * (1.25 if isinstance(access, Store) else 1) * apart + 1)
@@ -180,47 +174,6 @@ def _chosen_vector(nest: Nest, lanes: int) -> Nest:
         tuple(sorted(axes, key=lambda a: a == vector)) for axes in (nest.outer, nest.inner)
     )
     return replace(nest, outer=outer, inner=inner, vector=vector)
-
-
-def _reused_loads(nest: Nest) -> list[Load]:
-    """Those that read a small array so many times over that a copy of it costs nothing."""
-    points = hint(nest.points)
-    if points < LEAST_POINTS_FOR_A_COPY:
-        return []
-    counts = Counter(load.buffer for load in nest.loads)
-    return [
-        load
-        for load in nest.loads
-        if counts[load.buffer] == 1
-        and not load.mask
-        and affine(load.offset)
-        and LEAST_REUSE * (size := hint(product(axis.extent for axis in load.axes))) <= points
-        and size <= hint(load.buffer.size)
-    ]
-
-
-def _with_aligned_copies(nest: Nest) -> tuple[Nest, list[Nest]]:
-    """Read a reused array from a copy whose lanes are neighbours. Also gives what makes those."""
-    vector = nest.vector
-    if vector is None:
-        return nest, []
-    replaced: dict[Buffer, Term] = {}
-    copies = []
-    for load in _reused_loads(nest):
-        if stride_along(load.offset, vector) in {0, 1}:
-            continue
-        axes = sorted(
-            (a for a in nest.outer + nest.inner if a in load.axes), key=lambda a: a == vector
-        )
-        extents = [axis.extent for axis in axes]
-        copy, own = Buffer(load.dtype, product(extents)), indices(*extents)
-        replaced[load.buffer] = terms.load(copy, ravel(axes, extents))
-        value = Substitution(dict(zip(axes, own, strict=True))).term(load)
-        copies.append(Nest(own, (), (Store(copy, ravel(own, extents), value),)))
-    if not copies:
-        return nest, []
-    by = Substitution({}, replaced.get)
-    return replace(nest, stores=tuple([store.substituted(by) for store in nest.stores])), copies
 
 
 def _tiled(nest: Nest) -> Nest:

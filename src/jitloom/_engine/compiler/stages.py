@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from jitloom._engine.compiler import terms
@@ -12,13 +13,23 @@ from jitloom._engine.compiler.layout import Layouts, offset_in
 from jitloom._engine.compiler.materialise import choose_stages
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Data, Load, Term, make
-from jitloom._engine.ir.algebra import NEVER, coordinates, indices, mask_of, rewrite
+from jitloom._engine.ir.algebra import NEVER, bounds_mask, coordinates, indices, mask_of, rewrite
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import AND, CAST, INVERT, OPS, CheckIndex, Elementwise
-from jitloom._engine.ir.expr import Atom, Axis, Index, Lookup, Mask, axes_of, product, stride_along
+from jitloom._engine.ir.expr import (
+    Atom,
+    Axis,
+    Index,
+    Lookup,
+    Mask,
+    axes_of,
+    hint,
+    product,
+    stride_along,
+)
 from jitloom._engine.ir.graph import Graph, Order
-from jitloom._engine.ir.node import Constant, Node, Parameter, Primitive, Stored
-from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, identity_of
+from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Primitive, Stored
+from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, identity_of, reindex
 
 Point = tuple[Index, ...]
 
@@ -84,6 +95,13 @@ def _follows(index: Index, axis: Axis) -> bool:
     """Whether `index` tells the points of `axis` apart, whatever the other axes do."""
     stride = stride_along(index, axis)
     return axes_of(index) == {axis} and isinstance(stride, int) and stride != 0
+
+
+def _is_short(reduced: tuple[Axis, ...]) -> bool:
+    """Whether the innermost is too short for vectors, as a group norm's channels are, while the
+    others are long."""
+    *others, last = (hint(axis.extent) for axis in reduced)
+    return last <= 16 and math.prod(others) >= 64
 
 
 def _needed(
@@ -179,6 +197,8 @@ class _Lowering:
         reduced = tuple([inner[number - node.ndim] for number in order if number >= node.ndim])
         length = product(axis.extent for axis in reduced)
         along_memory = bool(order) and order[-1] >= node.ndim
+        if len(reduced) > 1 and along_memory and order[-2] < node.ndim and _is_short(reduced):
+            return self.reduction(self.without_last(node, op, order[-1]), op)
         parts = self.target.reduction_parts(node.type.size, length, along_memory)
         if parts == 1 or not reduced:
             return self.add(node, axes, value, op=op if reduced else None, reduced=reduced)
@@ -193,6 +213,17 @@ class _Lowering:
         )
         value = terms.load(partial, offset + each * node.type.size)
         return self.add(node, axes, value, op=op, reduced=(each,))
+
+    def without_last(self, node: Node, op: str, last: int) -> Node:
+        """`node` as the reduction of only axis `last`, over a stage that reduces the others."""
+        (source,) = node.args
+        axes = indices(*source.extents)
+        kept = (*axes[: node.ndim], axes[last])
+        moved = reindex(source, (*kept, *(a for a in axes if a not in kept)), coordinates(axes))
+        type = ArrayType(moved.extents[: len(kept)], node.dtype)
+        first = Node(Reduce(op, source.ndim - len(kept)), (moved,), type, node.origin)
+        self.buffers[first] = self.reduction(first, op)
+        return Node(Reduce(op, 1), (first,), node.type, node.origin)
 
     def scatter(self, node: Node, scatter: ReindexReduce) -> Buffer:
         if scatter.onto:
@@ -223,7 +254,8 @@ class _Lowering:
         if node.type.size == 1:
             point, mask = (0,) * node.ndim, ()
         if node in self.buffers:
-            return terms.load(self.buffers[node], self.layouts.offset(node, point), mask)
+            needed = mask if mask and bounds_mask(point, node.extents) else ()
+            return terms.load(self.buffers[node], self.layouts.offset(node, point), needed)
         if node in self.from_inputs:
             self.origins.add(node.origin)
         match node.primitive:

@@ -206,16 +206,17 @@ def walk(roots: Iterable[Term]) -> list[Term]:
 
 
 class Substitution:
-    """Replaces axes by expressions, and loads by the value that `forward` gives, if any."""
+    """Replaces axes by expressions, loads by what `forward` gives, if any, and `given` terms."""
 
     def __init__(
         self,
         values: Mapping[Axis, Index],
         forward: Callable[[Buffer], Term | None] = lambda _: None,
+        given: Mapping[Term, Term] | None = None,
     ) -> None:
         self._values = values
         self._forward = forward
-        self._terms: dict[Term, Term] = {}
+        self._terms = dict(given or {})
         self._indices: dict[Index, Index] = {}
 
     def _leaf(self, atom: Atom) -> Index:

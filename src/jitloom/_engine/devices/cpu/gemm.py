@@ -133,10 +133,8 @@ class Multiply(Packing):
         depth = size_of(self.left.depth) * (len(self.starts) // 2)
         # A shallow block can be wider in the same cache, and a wider one shares its gathering.
         widening = min(BLOCK_DEPTH // depth, 8) if isinstance(depth, int) else 1
-        down, across = (
-            -(-tall // BLOCK_ROWS),
-            -(-wide // (BLOCK_COLUMNS * max(widening, 1 + self._gathers))),
-        )
+        widest = BLOCK_COLUMNS * max(widening, 1 + self._gathers)
+        down, across = -(-tall // BLOCK_ROWS), -(-wide // widest)
         threads = thread_count()
         while threads > 1 and (tasks := hint(batch) * down * across) < 8 * threads:
             if tasks >= 2 * threads and tasks % threads == 0:

@@ -230,7 +230,7 @@ class _LoopWriter(LaneWriter):
             if not is_streamed or self.stride(load.offset) != 1 or not load.axes >= {*nest.inner}:
                 continue
             ahead: Index | None = None
-            if not is_inner(nest.vector) and sweep == 0:
+            if not is_inner(nest.vector) and sweep == 0 and nest.inner:
                 ahead = self.distance_across(load)
             elif is_inner(nest.vector) and sweep == max(len(nest.sweeps) // 2, 1) and nest.outer:
                 ahead = stride_along(load.offset, nest.outer[-1])

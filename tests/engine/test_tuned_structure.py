@@ -1,0 +1,122 @@
+"""What makes common layers fast, checked on the kernels, and their values beside the reference."""
+
+import re
+
+import numpy as np
+import pytest
+
+import jitloom as jt
+from jitloom import nn
+from jitloom._engine.runtime.plans import clear_plans
+
+
+@pytest.fixture
+def normal(rng):
+    clear_plans()
+    return lambda *shape: jt.array(rng.standard_normal(shape, np.float32))
+
+
+def channels_last(normal, batch, channels, side):
+    return normal(batch, side, side, channels).permute(0, 3, 1, 2)
+
+
+def sources(compute):
+    """Of the kernels for `compute()`, whose results must be the reference device's."""
+    with jt.flag_scope(device="reference"):
+        expected = [each.numpy() for each in compute()]
+    results = compute()
+    found = [kernel.source for kernel in jt.explain(*results).kernels]
+    jt.sync(results)
+    for got, want in zip(results, expected, strict=True):
+        np.testing.assert_allclose(got.numpy(), want, rtol=1e-4, atol=1e-5 * np.abs(want).max())
+    return found
+
+
+def gathers(source):
+    return "GATHER" in source or "EACH_LANE" in source
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_convolution_reads_whole_vectors_both_ways(stride, normal):
+    x, weight = normal(2, 26, 26, 32), normal(32, 1, 3, 3)
+    seed = channels_last(normal, 2, 32, 26 // stride)
+
+    def both_ways():
+        y = nn.conv2d(x.permute(0, 3, 1, 2), weight, stride=stride, padding=1, groups=32)
+        return y, jt.grad(y * seed, x)
+
+    multiplying = [s for s in sources(both_ways) if re.search(r"fused\(|v\d+ \* v\d+", s)]
+    assert len(multiplying) >= 2
+    assert not any(map(gathers, multiplying))
+
+
+def test_an_invented_convolution_has_no_mask_in_its_loops(normal):
+    x, weight, space = normal(1, 4, 16, 16), normal(16, 4, 3, 3), [1, 16, 4, 16, 16, 3, 3]
+
+    def distances():
+        windows = x.reindex(space, ["i0", "i2", "i3-1+i5", "i4-1+i6"])
+        return [(windows - weight.broadcast(space, [0, 3, 4])).abs().sum([2, 5, 6])]
+
+    (summing,) = [source for source in sources(distances) if "abs_f32" in source]
+    assert ">= 0" not in summing
+    assert "ramp_holds" not in summing
+
+
+def test_a_row_computes_each_exponential_once(normal):
+    x, gate = normal(5, 64), normal(5, 64)
+
+    def gated():
+        y = x * nn.silu(gate)
+        return [nn.softmax(y / (y * y).mean(-1, keepdims=True).sqrt(), -1)]
+
+    (source,) = sources(gated)
+    assert source.count("exp_f32(") == 2
+
+
+def test_a_group_norm_fills_its_vectors_with_the_channels_last(normal):
+    x, weight, bias = channels_last(normal, 2, 32, 24), normal(32), normal(32)
+    found = sources(lambda: [nn.group_norm(x, 8, weight, bias)])
+    long_loops = [source for source in found if re.search(r"\b(576|18432)\b", source)]
+    assert len(long_loops) == 3
+    assert not any("first_lanes" in source or gathers(source) for source in long_loops)
+
+
+def test_upsampling_keeps_the_channels_last(normal):
+    x = channels_last(normal, 2, 16, 8)
+    for mode in ("nearest", "bilinear"):
+        found = sources(lambda mode=mode: [nn.interpolate(x, scale_factor=2, mode=mode) * 2])
+        assert not gathers(found[-1])
+
+
+def test_a_table_of_sines_is_made_once_for_all_heads(normal):
+    x, positions, rates = normal(6, 32, 16), normal(32, 1), normal(16)
+    table, product = sources(lambda: [x * (positions * rates).sin()])
+    assert ("sin_f32" in table, "sin_f32" in product) == (True, False)
+
+
+def test_the_weight_gradients_of_an_unrolled_loop_are_one_product(normal):
+    start, weight = normal(4, 24), normal(24, 24) / 5
+
+    def through_time(steps):
+        h = start
+        for _ in range(steps):
+            h = (h @ weight).tanh()
+        return [jt.grad(h, weight)]
+
+    for steps in (6, 70):
+        products = sum("multiply(" in s for s in sources(lambda steps=steps: through_time(steps)))
+        assert products <= 2 * steps + 3
+
+
+def test_a_weights_update_after_flattening_needs_no_transposition(normal):
+    x, weight, seed = channels_last(normal, 8, 16, 4), normal(40, 256), normal(8, 40)
+    grad = jt.grad(nn.linear(x.flatten(1), weight) * seed, weight).sync()
+    assert grad._stored.order == (0, 1)
+    np.testing.assert_allclose(grad.numpy(), seed.numpy().T @ x.numpy().reshape(8, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [7, 13, 53])
+def test_rows_that_no_block_divides_still_share_their_loads(rows, normal):
+    matrix, vector = normal(rows, 4096), normal(4096)
+    (source,) = sources(lambda: [matrix @ vector])
+    assert len(set(re.findall(r"sum\d+", source))) >= 7
