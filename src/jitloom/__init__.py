@@ -10,9 +10,23 @@ from jitloom._version import __version__
 if _typing.TYPE_CHECKING:
     from jitloom import init, nn, optim
     from jitloom._names import *  # noqa: F403
+    from jitloom.jit import (
+        ConversionError,
+        InputSpec,
+        ignore_module,
+        mark_dynamic,
+        not_to_static,
+        to_static,
+    )
+    from jitloom.nn._ctc import CTCLoss, ctc_loss
     from jitloom.nn._module import Module, make_module
 
-_FROM_NN = ("Module", "make_module")
+_ELSEWHERE = {
+    **dict.fromkeys(("Module", "make_module"), "jitloom.nn._module"),
+    **dict.fromkeys(("CTCLoss", "ctc_loss"), "jitloom.nn._ctc"),
+    **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),
+    **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
+}
 _namespace = globals()
 
 
@@ -26,11 +40,11 @@ def _keep(name: str, value: _typing.Any) -> _typing.Any:
 
 def __getattr__(name: str) -> _typing.Any:
     if name == "__all__":
-        return [*_api(), *_FROM_NN, "init", "nn", "optim"]
+        return [*_api(), *_ELSEWHERE, "init", "nn", "optim"]
     if name == "has_cuda":
         return _import("jitloom._var.placement").has_cuda()
-    if name in _FROM_NN:
-        return _keep(name, getattr(_import("jitloom.nn._module"), name))
+    if name in _ELSEWHERE:
+        return _keep(name, getattr(_import(_ELSEWHERE[name]), name))
     if name.isidentifier() and not name.startswith("_"):
         if _util.find_spec(f"jitloom.{name}"):
             return _import(f"jitloom.{name}")

@@ -177,6 +177,15 @@ class Module:
             parameter.stop_grad()
         return self
 
+    def _trained(self) -> list[Var]:
+        """The parameters that have a gradient, or will have one again after `train`."""
+        return [
+            parameter
+            for module in self.modules()
+            for name, parameter in module.__own_vars()
+            if name in module.__stopped_by_eval or not parameter.is_stop_grad()
+        ]
+
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw the parameters, whatever the mode. Buffers stay stopped."""
         for module in self.modules():

@@ -89,6 +89,11 @@ class Composite(Generic[P, R]):
         nodes = topological((output for output in outputs if output is not None), value_inputs)
         return Body(nodes, outputs, isinstance(result, tuple))
 
+    @property
+    def is_differentiated(self) -> bool:
+        """Whether any backward pass has ever crossed it."""
+        return bool(self._derivatives)
+
     def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Composite[..., Any]:
         """The composite that computes the gradients of the `wanted` operands.
 

@@ -1,0 +1,16 @@
+"""Converting functions and modules into compiled graphs, and saving those. See docs/static.md."""
+
+from jitloom.jit._api import to_static
+from jitloom.static import ConversionError, InputSpec, RetraceWarning
+from jitloom.static._marks import (
+    enable_check,
+    enable_to_static,
+    ignore_module,
+    mark_dynamic,
+    not_to_static,
+)
+
+__all__ = [
+    "ConversionError", "InputSpec", "RetraceWarning", "enable_check", "enable_to_static",
+    "ignore_module", "mark_dynamic", "not_to_static", "to_static",
+]  # fmt: skip

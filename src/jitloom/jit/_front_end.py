@@ -1,0 +1,93 @@
+"""What the converter must know of Vars."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from jitloom._var import creation, execution, joining, shaping
+from jitloom._var.flags import flags
+from jitloom._var.tensor import Var
+from jitloom.nn._module import Module
+from jitloom.static._front_end import FrontEnd
+from jitloom.static._tracing.values import Growing
+
+
+def _nothing(*args: Any, **keywords: Any) -> None:
+    """A replay computes all that it gives out."""
+
+
+def _array(data: Any, dtype: Any = None) -> Any:
+    """Numbers that vary become operands, where NumPy would need their values."""
+    if isinstance(data, Growing):
+        return _narrowed(data.stacked if data.are_numbers else creation.array(data), dtype)
+    items = data if isinstance(data, list | tuple) else [data]
+    if not items or not all(isinstance(each, int | float) for each in items):
+        return NotImplemented
+    kind = "bool" if all(isinstance(each, bool) for each in items) else "int64"
+    kind = "float64" if any(isinstance(each, float) for each in items) else kind
+    return _narrowed(joining.concat([creation.full([1], each, kind) for each in items]), dtype)
+
+
+def _narrowed(x: Var, dtype: Any) -> Var:
+    narrow = {"int64": "int32", "float64": "float32"} if flags.auto_convert_64_to_32 else {}
+    return x.cast(dtype or narrow.get(x.dtype, x.dtype)).detach()
+
+
+def _stack(x: Any, dim: int = 0) -> Any:
+    if not isinstance(x, Growing) or x.are_numbers:
+        return NotImplemented
+    if not x:
+        raise ValueError("stack needs at least one Var.")
+    axes = list(range(1, x.stacked.ndim))
+    axes.insert(dim % x.stacked.ndim, 0)
+    return shaping.transpose(x.stacked, axes)
+
+
+def _concat(arr: Any, dim: int = 0) -> Any:
+    if not isinstance(arr, Growing) or arr.are_numbers:
+        return NotImplemented
+    axis = dim % (arr.stacked.ndim - 1)
+    return shaping.flatten(_stack(arr, axis), axis, axis + 1)
+
+
+class _Jittor(FrontEnd):
+    handle, module, forward = Var, Module, "execute"
+    pure = "jitloom._var.", "jitloom.nn.", "jitloom.init.", "jitloom.linalg."
+    impure = (
+        *[f"jitloom._var.{name}." for name in ("files", "flags", "housekeeping", "placement")],
+        *[f"jitloom._var.{name}." for name in ("random_state", "scopes", "function", "fetching")],
+        *[f"jitloom._var.{name}." for name in ("execution", "exchange", "numpy_code", "images")],
+        *("jitloom._var.creation.get_seed", "jitloom._var.inspection.peek"),
+        *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.single_process."),
+    )
+    substitutes = {  # noqa: RUF012
+        execution.sync: _nothing,
+        execution.sync_all: _nothing,
+        creation.array: _array,
+        joining.stack: _stack,
+        joining.concat: _concat,
+    }
+    settings = ((flags, "auto_convert_64_to_32"),)
+    structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
+
+    def related(self, handle: Var) -> Iterator[Var]:
+        origin = vars(handle).get("_row_of")
+        while origin is not None:
+            if (parent := origin[0]()) is not None:
+                yield parent
+            origin = origin[-1]
+
+    def can_write(self, proxy: Var, handle: str) -> str | None:
+        origin = f"{handle}._row_of"
+        return f"{origin} is None or {origin}[0]() is None" if proxy._element_writes else None
+
+    def weights(self, module: Module) -> dict[str, tuple[Any, bool]]:
+        trained = set(map(id, module._trained()))
+        return {name: (x, id(x) in trained) for name, x in module.named_parameters()}
+
+    def __reduce__(self) -> str:
+        return "JITTOR"
+
+
+JITTOR = _Jittor()

@@ -1,0 +1,57 @@
+"""What a front end tells the converter about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.records import Record
+from jitloom._engine.runtime.value import Value
+
+
+class FrontEnd:
+    handle: ClassVar[type[Handle]]
+    module: ClassVar[type]
+    forward: ClassVar[str]
+    """The method that a module defines."""
+
+    pure: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of the full names of functions that, given arrays and plain values, only record."""
+    impure: ClassVar[tuple[str, ...]] = ()
+    """The exceptions. Like all other Python they are interpreted, which guards what they read."""
+    substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}
+    """What is interpreted in place of a function."""
+    settings: ClassVar[tuple[tuple[object, str], ...]] = ()
+    """The global attributes that pure functions read."""
+    constants: ClassVar[tuple[type, ...]] = ()
+    """Classes whose instances never change."""
+    structure: ClassVar[frozenset[str]] = frozenset()
+    """The attributes of a handle that say which others share its elements."""
+    tracks_by_default: ClassVar[bool] = True
+    """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
+    nothing special, and a gradient that is not reached is zero."""
+
+    def related(self, handle: Any) -> Iterable[Handle]:
+        """The other handles that a write to `handle` may change."""
+        return ()
+
+    def is_view(self, handle: Any) -> bool:
+        """Whether its value follows from that of another handle."""
+        return False
+
+    def overwrite(self, handle: Any, value: Value, record: Record) -> None:
+        """Give a handle that is no view the state in which two paths join."""
+        handle._cell.value, handle._record = value, record
+
+    def storage(self, handle: str) -> str:
+        """Code for the object that the aliases of a handle have in common."""
+        return f"{handle}._cell"
+
+    def can_write(self, proxy: Any, handle: str) -> str | None:
+        """Code that tests whether rebinding a handle repeats what was done to its proxy."""
+        return None
+
+    def weights(self, module: Any) -> dict[str, tuple[Handle, bool]]:
+        """Its arrays by name, each with whether it is trained."""
+        raise NotImplementedError

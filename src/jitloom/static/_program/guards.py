@@ -1,0 +1,60 @@
+"""The flat Python that finds a call's inputs, and checks all else that the function has read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(eq=False)
+class Source:
+    """How a replay finds an object from outside."""
+
+    name: str
+    """Of the variable that holds it."""
+    path: tuple[Hashable, ...]
+    """The same in every capture that finds it the same way."""
+    description: str
+
+
+class Line(NamedTuple):
+    code: str
+    failure: str
+    """What has changed if it raises or, for a test, if it is false."""
+    is_test: bool
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self.namespace: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._tested: set[str] = set()
+
+    def constant(self, value: Any) -> str:
+        """Code for `value`."""
+        if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 63):
+            return repr(value)
+        if type(value) is str and value.isidentifier():
+            return repr(value)
+        if id(value) not in self._names:
+            self._names[id(value)] = name = f"k{len(self._names)}"
+            self.namespace[name] = value
+        return self._names[id(value)]
+
+    def root(self, value: Any, description: str) -> Source:
+        return Source(self.constant(value), (id(value),), description)
+
+    def fetch(self, owner: Source, key: Hashable, code: str, description: str) -> Source:
+        source = Source(f"o{len(self.lines)}", (*owner.path, key), description)
+        self.run(f"{source.name} = {code}", f"{description} is gone")
+        return source
+
+    def run(self, code: str, failure: str) -> None:
+        self.lines.append(Line(code, failure, False))
+
+    def require(self, code: str, failure: str) -> None:
+        if code not in self._tested:
+            self._tested.add(code)
+            self.lines.append(Line(code, failure, True))

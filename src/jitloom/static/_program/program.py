@@ -1,0 +1,36 @@
+"""All that one capture has found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitloom.static._program.guards import Guards, Source
+from jitloom.static._program.instructions import Block, Edge, Variable, variables_in
+from jitloom.static._program.numbers import Number
+from jitloom.static._program.results import NewHandle, Rebind, Recipe, Write, all_parts
+
+
+@dataclass
+class Program:
+    guards: Guards
+    arrays: dict[Source, Edge]
+    numbers: dict[Source, Number]
+    """With `arrays`, the variables that the guards set."""
+    block: Block
+    result: Recipe
+    effects: list[Write | Rebind]
+
+    def parts(self) -> list[Recipe]:
+        return list(all_parts([*self.effects, self.result]))
+
+    def escaping(self) -> list[Edge]:
+        """The arrays whose records the caller gets."""
+        return [
+            part.edge
+            for part in self.parts()
+            if type(part) is NewHandle or (type(part) is Rebind and part.has_new_record)
+        ]
+
+    def needed(self) -> set[Variable]:
+        """The variables that the result and the effects are made of."""
+        return set(variables_in(*[getattr(part, "edge", part) for part in self.parts()]))

@@ -1,0 +1,50 @@
+"""Drop the instructions that neither the result nor an effect nor an assumption depends on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom.static._program.instructions import (
+    Array,
+    Assume,
+    Block,
+    If,
+    Loop,
+    Moves,
+    Variable,
+    reads,
+    writes,
+)
+from jitloom.static._program.program import Program
+
+
+def pruned(program: Program) -> Program:
+    live, count = program.needed(), -1
+    while count != len(live):  # a loop's last instruction may feed its first
+        count, block = len(live), _kept(program.block, live)
+    for each in live:
+        if type(each) is Array and each.problem:
+            raise Uncapturable(each.problem)
+    return replace(program, block=block)
+
+
+def _kept(block: Block, live: set[Variable]) -> Block:
+    kept = []
+    for each in reversed(block):
+        if type(each) is If:
+            each = If(each.condition, _kept(each.then, live), _kept(each.otherwise, live))
+            is_needed = bool(each.then or each.otherwise)
+        elif type(each) is Loop:
+            carry = _kept(each.carry, live)
+            each = Loop(_kept(each.body, live), each.again, carry)
+            is_needed = bool(each.body or each.carry)
+        elif type(each) is Moves:
+            each = Moves([move for move in each.moves if move.target in live])
+            is_needed = bool(each.moves)
+        else:
+            is_needed = type(each) is Assume or not live.isdisjoint(writes(each))
+        if is_needed:
+            live.update(reads(each))
+            kept.append(each)
+    return kept[::-1]

@@ -1,0 +1,98 @@
+"""Recipes for what a function returns, and for what it writes to objects that outlive it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from jitloom._engine.handles.handle import Handle
+from jitloom.static._program.guards import Source
+from jitloom.static._program.instructions import Edge
+from jitloom.static._program.numbers import Number
+
+Recipe: TypeAlias = Any
+"""One of the classes here, a `Number`, or the `Source` of something that the caller already had."""
+
+
+@dataclass(eq=False)
+class Constant:
+    value: Any
+
+
+@dataclass(eq=False)
+class NewHandle:
+    kind: type[Handle]
+    edge: Edge
+    attributes: dict[str, Recipe]
+
+
+@dataclass(eq=False)
+class NewObject:
+    """Built without running any code of its class."""
+
+    kind: type
+    items: list[Recipe] | None
+    """Of a list, a tuple or a set; of a dict, the keys and values in turn."""
+    attributes: dict[str, Recipe]
+
+
+@dataclass(eq=False)
+class Rows:
+    """A list with the slices of an array along its first axis, or with its elements as numbers."""
+
+    stacked: NewHandle
+    are_numbers: bool
+
+
+@dataclass(eq=False)
+class Choice:
+    selector: Number
+    options: dict[int, Recipe]
+
+
+@dataclass(eq=False)
+class Write:
+    """Sets an item or a slot, or without a `value` deletes it."""
+
+    owner: Source
+    key: Recipe
+    value: Recipe | None
+    is_slot: bool = False
+
+
+@dataclass(eq=False)
+class Rebind:
+    """An array from outside was changed in place."""
+
+    handle: Source
+    edge: Edge
+    has_new_value: bool
+    has_new_record: bool
+    was_stopped: bool
+
+
+def parts_of(recipe: Recipe) -> list[Recipe]:
+    match recipe:
+        case NewHandle():
+            return list(recipe.attributes.values())
+        case NewObject():
+            return [*(recipe.items or ()), *recipe.attributes.values()]
+        case Rows():
+            return [recipe.stacked]
+        case Choice():
+            return [recipe.selector, *recipe.options.values()]
+        case Write():
+            return [recipe.key] if recipe.value is None else [recipe.key, recipe.value]
+    return []
+
+
+def all_parts(recipes: list[Recipe]) -> Iterator[Recipe]:
+    """Each as often as it is referred to."""
+    seen: set[int] = set()
+    stack = recipes[::-1]
+    while stack:
+        yield (recipe := stack.pop())
+        if id(recipe) not in seen:
+            seen.add(id(recipe))
+            stack += parts_of(recipe)[::-1]

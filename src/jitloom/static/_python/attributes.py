@@ -1,0 +1,278 @@
+"""Python's rules for attributes, with a guard on each step that depends on something outside."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import namedtuple
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.records import Record
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom.static._marks import Converted
+from jitloom.static._program.numbers import Number
+from jitloom.static._python import calls, natives
+from jitloom.static._tracing.control import split
+from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.values import (
+    MISSING,
+    Counted,
+    Growing,
+    Raised,
+    Union,
+    is_constant,
+    is_engine_object,
+    stacked_in,
+)
+
+if TYPE_CHECKING:
+    from jitloom.static._tracing.trace import Trace
+
+CACHED = type(functools.cache(len))
+_FIELD = type(vars(namedtuple("Pair", "first"))["first"])
+_METHODS: Any = FunctionType, MethodDescriptorType, WrapperDescriptorType, CACHED, Converted
+_IMMUTABLE_TYPE = 1 << 8
+
+
+@dataclass(eq=False)
+class Super:
+    kind: type
+    instance: Any
+
+
+def lookup(kind: type, name: str, after: type | None = None) -> Any:
+    """What a class or its bases define under this name."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
+
+
+def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> Any:
+    """`lookup`, guarded."""
+    key = kind, name, after
+    if key not in trace.class_attributes:
+        outside, found = trace.outside, lookup(kind, name, after)
+        guards, what = outside.guards, f"{kind.__name__}.{name}"
+        is_special = name.startswith("__") and kind.__module__.startswith("jitloom")
+        if kind.__flags__ & _IMMUTABLE_TYPE or is_special or (found is MISSING and "__" in name):
+            found = found if _is_descriptor(found) else outside.take_root(found, what)
+        else:
+            is_direct = after is None and getattr(kind, name, MISSING) is found is not MISSING
+            owner, start = guards.constant(kind), guards.constant(after)
+            code = f"{guards.constant(lookup)}({owner}, {name!r}, {start})"
+            code = f"{owner}.{name}" if is_direct and name.isidentifier() else code
+            source = guards.fetch(guards.root(kind, what), (name, after), code, what)
+            if _is_descriptor(found):
+                outside.require_identity(found, source)
+            else:
+                found = outside.take(found, source)
+        trace.class_attributes[key] = found
+    return trace.class_attributes[key]
+
+
+def _is_descriptor(value: Any) -> bool:
+    kinds = property, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType, _FIELD
+    return isinstance(value, (*kinds, MethodDescriptorType, WrapperDescriptorType))
+
+
+def special(trace: Trace, obj: Any, name: str) -> Any:
+    """The method of that name, bound, if it is written in Python."""
+    kind = type(obj)
+    if kind.__flags__ & _IMMUTABLE_TYPE or kind.__module__.startswith("jitloom.static._"):
+        return None
+    if not isinstance(lookup(kind, name), FunctionType | Converted):
+        return None
+    return MethodType(of_class(trace, kind, name), obj)
+
+
+def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any] | None:
+    """Its `__dict__`, if it has one."""
+    if lookup(type(obj), "__dict__") is MISSING and not hasattr(obj, "__dict__"):
+        return None
+    if trace.outside.source_of(obj) is None or (
+        isinstance(obj, Handle) and name in trace.front_end.structure
+    ):
+        return trace.check(object.__getattribute__(obj, "__dict__"))  # type: ignore[no-any-return]
+    return trace.outside.namespace(obj)
+
+
+def get(trace: Trace, obj: Any, name: str) -> Any:
+    kind = type(obj)
+    if kind is Union:
+        return split(trace, obj, lambda option: get(trace, option, name))
+    if kind is ModuleType:
+        return _of_module(trace, obj, name)
+    if kind is Super:
+        owner = obj.instance if isinstance(obj.instance, type) else type(obj.instance)
+        found = of_class(trace, owner, name, obj.kind)
+        return _bound(trace, found, None if obj.instance is owner else obj.instance, owner, name)
+    if name == "__class__":
+        return obj.__class__
+    if name in Growing.__annotations__ and (stacked := stacked_in(obj)) is not None:
+        return stacked.handle if name == "stacked" else stacked.are_numbers
+    if kind is OutsideDict:
+        return _bound(trace, lookup(dict, name), obj, kind, name)
+    if kind is Number:
+        return get(trace, trace.recorder.pin(obj), name)
+    if kind is Counted:
+        raise Uncapturable(f"it asks for .{name} of a sequence whose length depends on data")
+    if isinstance(obj, type):
+        found = of_class(trace, obj, name)
+        if found is not MISSING and name not in ("__dict__", "__doc__", "__module__"):
+            return _bound(trace, found, None, obj, name)
+    elif is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
+        return natives.attempt(getattr, obj, name)
+    hook = special(trace, obj, "__getattribute__")
+    try:
+        return get_plainly(trace, obj, name) if hook is None else calls.call(trace, hook, name)
+    except Raised as raised:
+        fallback = special(trace, obj, "__getattr__")
+        if fallback is None or not isinstance(raised.error, AttributeError):
+            raise
+    return calls.call(trace, fallback, name)
+
+
+def get_or(trace: Trace, obj: Any, name: str, default: Any) -> Any:
+    try:
+        return get(trace, obj, name)
+    except Raised as raised:
+        if not isinstance(raised.error, AttributeError):
+            raise
+        return default
+
+
+def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
+    """`object.__getattribute__`."""
+    kind = type(obj)
+    if name == "__dict__" and (own := namespace(trace, obj)) is not None:
+        return own
+    defined = lookup(kind, name)
+    is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")
+    is_method_of_array = isinstance(obj, Handle) and type(defined) is FunctionType
+    if isinstance(obj, enum.Enum) and name in vars(obj):
+        return trace.outside.take_root(vars(obj)[name], name)
+    if not (is_data or is_method_of_array or is_constant(obj)):
+        own = namespace(trace, obj, name)
+        if own is not None and (value := own.get(name, MISSING)) is not MISSING:
+            return value
+    return _bound(trace, of_class(trace, kind, name), obj, kind, name)
+
+
+def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
+    """What the class attribute `found` gives for an instance or, if that is None, the class."""
+    root = trace.outside.take_root
+    if found is MISSING:
+        raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
+    if isinstance(found, staticmethod):
+        return root(found.__func__, name)
+    if isinstance(found, classmethod):
+        return MethodType(root(found.__func__, name), kind)
+    if type(found).__name__ == "classmethod_descriptor":
+        return found.__get__(None, kind)
+    if obj is None and kind is not type(None) and (_is_descriptor(found) or callable(found)):
+        return found
+    if isinstance(found, _METHODS):
+        return MethodType(found, obj)
+    if isinstance(found, property):
+        return calls.call(trace, root(found.fget, name), obj)
+    if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
+        return _stored(trace, found, obj, name)
+    getter = special(trace, found, "__get__")
+    return found if getter is None else calls.call(trace, getter, obj, kind)
+
+
+def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
+    outside = trace.outside
+    if isinstance(obj, Handle) or (source := outside.source_of(obj)) is None:
+        return natives.attempt(descriptor.__get__, trace.check(obj))
+    if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
+        raise Uncapturable(f"it reads the NumPy array {source.description}")
+    value = outside.slots(obj).get(name, MISSING)
+    if value is MISSING:
+        raise Raised(AttributeError(name))
+    return value
+
+
+def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
+    if name not in vars(module):
+        if module.__name__.partition(".")[0] not in ("jitloom", "numpy", "torch"):
+            if "__getattr__" in vars(module):
+                raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
+        else:
+            with trace.active(False):  # these import what is asked for
+                value = natives.attempt(getattr, module, name)
+            if name not in vars(module):
+                return trace.outside.take_root(value, f"{module.__name__}.{name}")
+    trace.outside.take_root(module, module.__name__)
+    value = trace.outside.namespace(module).get(name, MISSING)
+    return natives.attempt(getattr, module, name) if value is MISSING else value
+
+
+def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
+    """`MISSING` deletes."""
+    if type(obj) is Union:
+        return split(trace, obj, lambda option: set(trace, option, name, value))  # type: ignore[no-any-return]
+    if obj is GRAD or isinstance(obj, Cell | Record):
+        trace.journal.touch(obj)
+        return setattr(obj, name, trace.recorder.pin(value))
+    if is_engine_object(obj) or isinstance(obj, type):
+        raise Uncapturable(f"it sets the global setting or class attribute {name}")
+    if type(obj) is calls.Closure:
+        return setattr(obj, name, value)
+    hook = special(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
+    if hook is None:
+        return set_plainly(trace, obj, name, value)
+    calls.call(trace, hook, name, *([] if value is MISSING else [value]))
+    return None
+
+
+def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None:
+    """`object.__setattr__` and `object.__delattr__`."""
+    kind, given = type(obj), [] if value is MISSING else [value]
+    defined = lookup(kind, name)
+    if isinstance(defined, property):
+        of_class(trace, kind, name)
+        setter = defined.fset if given else defined.fdel
+        if setter is None:
+            raise Raised(AttributeError(f"{name!r} of {kind.__name__!r} cannot be changed"))
+        calls.call(trace, trace.outside.take_root(setter, name), obj, *given)
+    elif type(defined) is MemberDescriptorType:
+        _set_slot(trace, obj, name, value)
+    elif hasattr(type(defined), "__set__"):
+        setter = special(trace, of_class(trace, kind, name), "__set__" if given else "__delete__")
+        if setter is None:
+            raise Uncapturable(f"it sets {kind.__name__}.{name}")
+        calls.call(trace, setter, obj, *given)
+    elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
+        raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
+    else:
+        trace.touch(obj if name in trace.front_end.structure else own)
+        own.__setitem__(name, value) if given else own.__delitem__(name)
+
+
+def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
+    if trace.outside.source_of(obj) is not None and not isinstance(obj, Handle):
+        trace.outside.slots(obj)[name] = value
+        return
+    trace.touch(obj)
+    if value is MISSING:
+        natives.attempt(object.__delattr__, obj, name)
+    else:
+        object.__setattr__(obj, name, value)

@@ -1,0 +1,176 @@
+"""The syntax tree of a function, if its file still says what the function does."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, TypeAlias
+
+from jitloom._engine.ir.capture import Uncapturable
+
+FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
+_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+
+
+@dataclass(frozen=True)
+class Definition:
+    node: FunctionNode
+    locals: frozenset[str]
+    globals: frozenset[str]
+    is_generator: bool
+
+
+def is_library_file(filename: str) -> bool:
+    return filename.startswith(__file__.rsplit("static", 1)[0])
+
+
+def definition_of(function: FunctionType) -> Definition:
+    code = function.__code__
+    is_frozen = code.co_filename.startswith("<frozen ")
+    filename = function.__globals__.get("__file__", "") if is_frozen else code.co_filename
+    linecache.lazycache(filename, function.__globals__)
+    found = _find(code, filename)
+    if isinstance(found, str):
+        raise Uncapturable(f"the source of {function.__qualname__} {found}")
+    return found
+
+
+@lru_cache(maxsize=2048)
+def _find(code: CodeType, filename: str) -> Definition | str:
+    linecache.checkcache(filename)
+    text = "".join(linecache.getlines(filename))
+    if not text:
+        return "is not available"
+    try:
+        candidates = _functions(text).get((code.co_name, code.co_firstlineno), [])
+        node = _narrowest(code, candidates)
+        if node is None or not (is_library_file(filename) or _agrees(code, node, text)):
+            return "has changed since it was run"
+    except (SyntaxError, ValueError):
+        return "has changed since it was run"
+    return analysed(node)
+
+
+@lru_cache(maxsize=128)
+def _functions(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
+    """By name and first line. Private names are mangled as the compiler does it."""
+    found: dict[tuple[str, int], list[FunctionNode]] = {}
+    with warnings.catch_warnings(action="ignore"):
+        stack: list[tuple[Any, str]] = [(ast.parse(text), "")]
+    while stack:
+        node, owner = stack.pop()
+        if isinstance(node, ast.FunctionDef):
+            first = min([node.lineno, *[each.lineno for each in node.decorator_list]])
+            found.setdefault((node.name, first), []).append(node)
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.ClassDef):
+            owner = node.name.lstrip("_")
+        elif owner and (field := _NAME_FIELDS.get(type(node))):
+            name = getattr(node, field)
+            if name.startswith("__") and not name.endswith("__"):
+                setattr(node, field, f"_{owner}{name}")
+        stack += [(child, owner) for child in ast.iter_child_nodes(node)]
+    return found
+
+
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
+
+
+def _narrowest(code: CodeType, candidates: list[FunctionNode]) -> FunctionNode | None:
+    """Of several lambdas on one line, the innermost that holds all of the code."""
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    spans = [
+        ((line, column), (end_line, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column
+    ]
+
+    def holds(node: Any) -> bool:
+        body = node.body
+        first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return all(first <= start and end <= last for start, end in spans)
+
+    holding = [node for node in candidates if spans and holds(node)]
+    return max(holding, key=lambda node: node.col_offset, default=None)
+
+
+def _agrees(code: CodeType, node: FunctionNode, text: str) -> bool:
+    # Test runners rewrite assertions.
+    checks = [each for each in ast.walk(node) if isinstance(each, ast.Assert)]
+    skipped = {n for each in checks for n in range(each.lineno, (each.end_lineno or 0) + 1)}
+    mine = list(_essence(code, skipped))
+    return any(
+        (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)
+        and list(_essence(each, skipped)) == mine
+        for each in _compiled(text)
+    )
+
+
+@lru_cache(maxsize=32)
+def _compiled(text: str) -> list[CodeType]:
+    with warnings.catch_warnings(action="ignore"):
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        found = [compile(text, "", "exec", flags, dont_inherit=True)]
+    for code in found:
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return found
+
+
+def _essence(code: CodeType, skipped: set[int]) -> Iterator[object]:
+    """What each line names and computes, without what depends on how a file was compiled."""
+    lines: dict[int, set[object]] = {}
+    for each in dis.get_instructions(code):
+        line = each.positions and each.positions.lineno
+        name, value = each.opname, each.argval
+        if line is None or line in skipped:
+            continue
+        if isinstance(value, CodeType):
+            yield from _essence(value, skipped)
+        elif each.opcode in _NAMING or name.startswith(("BINARY_", "UNARY_", "IS_", "CONTAINS_")):
+            shown = sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+            if value is not None or "CONST" not in name:
+                lines.setdefault(line, set()).add((each.positions, str(shown)))
+    yield lines
+
+
+_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hascompare}
+
+
+def own_nodes(roots: list[Any]) -> Iterator[Any]:
+    """Those that run in one function's frame, and not in that of a function inside it."""
+    stack = list(roots)
+    while stack:
+        yield (node := stack.pop())
+        if isinstance(node, ast.comprehension):
+            stack += [node.iter, *node.ifs]
+        elif not isinstance(node, _SCOPES):
+            stack += ast.iter_child_nodes(node)
+
+
+@lru_cache(maxsize=4096)
+def analysed(node: FunctionNode) -> Definition:
+    bound = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+    declared: dict[type, set[str]] = {ast.Global: set(), ast.Nonlocal: set()}
+    is_generator = False
+    for each in own_nodes(node.body if isinstance(node.body, list) else [node.body]):
+        match each:
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
+                bound.add(name)
+            case ast.alias():
+                bound.add(each.asname or each.name.partition(".")[0])
+            case ast.Global() | ast.Nonlocal():
+                declared[type(each)].update(each.names)
+            case ast.Yield() | ast.YieldFrom():
+                is_generator = True
+            case _ if isinstance(getattr(each, "name", None), str):
+                bound.add(each.name)
+    outer = declared[ast.Global] | declared[ast.Nonlocal]
+    return Definition(node, frozenset(bound - outer), frozenset(declared[ast.Global]), is_generator)

@@ -1,0 +1,147 @@
+"""Stages: the steps between two points at which the host must look, each as one composite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.elementwise import constant
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import broadcast_to
+from jitloom.static._program.instructions import (
+    Array,
+    Assume,
+    Block,
+    Calculate,
+    Edge,
+    If,
+    Loop,
+    Moves,
+    Step,
+    Unread,
+    Variable,
+    reads,
+    variables_in,
+    walk,
+    writes,
+)
+from jitloom.static._program.numbers import Number, replace_numbers
+from jitloom.static._tracing.shapes import DynamicType, with_sizes
+
+
+class ShapeSurpriseError(Exception):
+    """At these sizes an op gives another shape than the capture has taken it to."""
+
+
+@dataclass(eq=False)
+class Stage:
+    steps: list[Step]
+    outputs: list[Array] = field(default_factory=list)
+    spent: list[Array] = field(default_factory=list)
+    """The inputs that nothing later reads."""
+
+    def __post_init__(self) -> None:
+        made = {each for step in self.steps for each in step.outputs}
+        operands = dict.fromkeys(x for step in self.steps for x in variables_in(*step.operands))
+        self.arrays = [x for x in operands if type(x) is Array and x not in made]
+        self.numbers = [x for x in operands if type(x) is Number]
+        self.sizes = list(dict.fromkeys(size for step in self.steps for size in step.sizes()))
+        self.reads = [*self.arrays, *self.numbers, *self.sizes]
+
+    @cached_property
+    def op(self) -> Composite[..., Any]:
+        """It takes `arrays` and then `numbers`, with the values of `sizes` as an attribute."""
+        return Composite(self._body, ("sizes",), "to_static")
+
+    def _body(self, *operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
+        nodes: dict[Any, Any] = dict(zip([*self.arrays, *self.numbers], operands, strict=True))
+        size_of = dict(zip(self.sizes, sizes, strict=True)).__getitem__
+
+        def operand(given: Any) -> Any:
+            if type(given) is Edge:
+                node = nodes[given.array]
+                return detach(node) if node.dtype.is_float and not given.flows else node
+            if type(given) is Unread:
+                type_ = with_sizes(given.type, size_of)
+                return broadcast_to(constant(0, type_.dtype), type_.shape)
+            return nodes[given] if type(given) is Number else given
+
+        for step in self.steps:
+            attributes = dict(replace_numbers(step.attributes, size_of))
+            result = step.call.op(*map(operand, step.operands), **attributes)
+            results = result if step.call.returns_tuple else (result,)
+            for array, node in zip(step.outputs, results, strict=True):
+                if array is not None:
+                    nodes[array] = node
+                    if self.sizes and not _is_as_expected(node, array, size_of):
+                        raise ShapeSurpriseError(f"{step.call.op} gives a shape of another form")
+        return tuple([nodes[each] for each in self.outputs])
+
+
+def _is_as_expected(node: Node | None, array: Array, size_of: Any) -> bool:
+    shape = array.type.shape
+    shape = replace_numbers(shape, size_of) if isinstance(array.type, DynamicType) else shape
+    return node is not None and node.dtype is array.type.dtype and node.shape == shape
+
+
+def _is_on_host(instruction: Any) -> bool:
+    """Whether it reads no array, and so may go ahead of the steps that are waiting."""
+    return all(
+        type(each) in (Calculate, Assume, If, Loop, Moves)
+        and not any(type(variable) is Array for variable in reads(each))
+        for each in walk([instruction])
+    )
+
+
+def staged(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, list[Array]]]:
+    """The block with stages for steps; and for each `Moves`, the arrays that it reads last."""
+    block = _grouped(block)
+    spent: dict[Any, list[Array]] = {}
+    _live_before(block, set(needed), spent)
+    return block, spent
+
+
+def _grouped(block: Block) -> Block:
+    grouped: Block = []
+    waiting: list[Step] = []
+    for each in block:
+        if type(each) is Step:
+            waiting.append(each)
+            continue
+        if waiting and not _is_on_host(each):
+            grouped.append(Stage(waiting))
+            waiting = []
+        if type(each) is If:
+            each = If(each.condition, _grouped(each.then), _grouped(each.otherwise))
+        elif type(each) is Loop:
+            each = Loop(_grouped(each.body), each.again, _grouped(each.carry))
+        grouped.append(each)
+    return grouped + ([Stage(waiting)] if waiting else [])
+
+
+def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
+    live = set(live)
+    for each in reversed(block):
+        if type(each) is If:
+            live = _live_before(each.then, live, spent) | _live_before(each.otherwise, live, spent)
+        elif type(each) is Loop:
+            head: set[Variable] = set()
+            while True:
+                end = live | {each.again} | _live_before(each.carry, head, spent)
+                if (found := _live_before(each.body, end, spent)) <= head:
+                    break
+                head |= found
+            live = head
+            continue
+        elif type(each) is Stage:
+            made = [array for step in each.steps for array in step.outputs]
+            each.outputs = [array for array in made if array is not None and array in live]
+            each.spent = [array for array in each.arrays if array not in live]
+        elif type(each) is Moves:
+            spent[each] = [x for x in reads(each) if type(x) is Array and x not in live]
+        live.difference_update(writes(each))
+        live.update(reads(each))
+    return live

@@ -1,0 +1,139 @@
+"""Branches and loops whose conditions only a replay knows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.runtime.value import next_serial
+from jitloom.static._program.instructions import Assume, If, Loop
+from jitloom.static._program.numbers import Condition, Host, Number
+from jitloom.static._tracing.carrying import carry
+from jitloom.static._tracing.forms import Side
+from jitloom.static._tracing.joins import Carried, Join
+from jitloom.static._tracing.values import AlwaysRaises, Raised, Scope, Union
+
+if TYPE_CHECKING:
+    from jitloom.static._tracing.trace import Trace
+
+MAX_DEPTH = 40
+MAX_ROUNDS = 8
+SMALL_ROUNDS = 3
+"""For how many rounds a loop is followed in the hope that its sizes grow past 1."""
+
+
+def _explore(trace: Trace, path: Callable[[], Any], fact: tuple[Number, bool] | None) -> Side:
+    """Run `path`, and undo it. If it raises, the side's value is an `AlwaysRaises`."""
+    recorder, side = trace.recorder, Side(trace, [])
+    if len(recorder.open_branches) >= MAX_DEPTH:
+        raise Uncapturable("its recursion depends on data")
+    recorder.open_branches.append(next_serial())
+    try:
+        with trace.journal.region(is_path=True) as region, recorder.writing(side.block):
+            side.start = region.start
+            if fact is not None:
+                recorder.learn(*fact)
+            try:
+                side.value = path()
+            except (Raised, AlwaysRaises) as raised:
+                side.value = AlwaysRaises(raised.error)
+            side.changes = trace.journal.changes(region)
+    finally:
+        recorder.open_branches.pop()
+    return side
+
+
+def branch(trace: Trace, test: Host, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    recorder = trace.recorder
+    condition = recorder.decide(test)
+    if type(condition) is not Number:
+        return then() if condition else otherwise()
+    first = _explore(trace, then, (condition, True))
+    second = _explore(trace, otherwise, (condition, False))
+    raising = [side for side in (first, second) if type(side.value) is AlwaysRaises]
+    if len(raising) == 2:
+        raise first.value
+    if raising:
+        # Where it would raise, the replay gives up and the function itself does so.
+        survivor = second if raising[0] is first else first
+        error = None if recorder.handlers else raising[0].value.error
+        kind = type(raising[0].value.error).__name__
+        reason = f"it raises {kind} behind the condition at {recorder.where()}"
+        recorder.assume(Assume(condition, survivor is first, reason, error))
+        recorder.inline(survivor.block)
+        trace.journal.apply(survivor.changes)
+        return survivor.value
+    recorder.emit(If(condition, first.block, second.block))
+    return Join(first, second, condition).run()
+
+
+def is_option(trace: Trace, union: Union, wanted: Callable[[Any], bool]) -> Condition:
+    """Whether the option that it holds is a `wanted` one."""
+    calculate = trace.recorder.calculate
+    codes = [code for code, option in union.options.items() if wanted(option)]
+    others = [code for code in union.options if code not in codes]
+    if not codes or not others:
+        return bool(codes)
+    if type(union.selector.hint) is bool:
+        return union.selector if codes[0] else calculate("not", union.selector)
+    if len(others) < len(codes) or (len(others) == len(codes) and others[0] < codes[0]):
+        return calculate("not", is_option(trace, union, lambda x: not wanted(x)))  # type: ignore[no-any-return]
+    tests = [calculate("eq", union.selector, code) for code in codes]
+    while len(tests) > 1:
+        tests.append(calculate("or", tests.pop(), tests.pop()))
+    return tests[0]  # type: ignore[no-any-return]
+
+
+def narrowed(union: Union, wanted: Callable[[Any], bool]) -> Any:
+    options = {code: option for code, option in union.options.items() if wanted(option)}
+    first = next(iter(options.values()))
+    return first if all(x is first for x in options.values()) else Union(union.selector, options)
+
+
+def split(trace: Trace, value: Any, use: Callable[[Any], Any]) -> Any:
+    """`use(value)`, on each of its options if it is a union."""
+    if type(value) is not Union:
+        return use(value)
+    first = next(iter(value.options.values()))
+    if all(option is first for option in value.options.values()):
+        return split(trace, first, use)
+    return branch(
+        trace,
+        is_option(trace, value, lambda option: option is first),
+        lambda: split(trace, first, use),
+        lambda: split(trace, narrowed(value, lambda option: option is not first), use),
+    )
+
+
+def loop(trace: Trace, scope: Scope, run_round: Callable[[], Host]) -> None:
+    """Call `run_round` once, and again for as long as it returns true.
+
+    A round is captured on the state at the head. If it changes something that the head has no
+    variable for, the head is joined with the state at the end, and the round is captured again.
+    """
+    recorder, carried = trace.recorder, Carried(scope)
+    saw_small_size = recorder.saw_small_size
+    for attempt in range(MAX_ROUNDS):
+        recorder.saw_small_size = False
+        end = _explore(trace, run_round, None)
+        if type(end.value) is AlwaysRaises:
+            raise end.value
+        head, back = Side(trace, recorder.block), Side(trace, [], end.changes)
+        again = end.value
+        if type(again) is not Number:
+            if again:
+                raise Uncapturable("a loop never ends on one of its paths")
+            recorder.inline(end.block)
+            trace.journal.apply(end.changes)
+            break
+        end.value = None
+        wants_more = recorder.saw_small_size and attempt < SMALL_ROUNDS
+        if not wants_more and carry(head, back, carried):
+            recorder.emit(Loop(end.block, again, back.block))
+            trace.journal.apply(end.changes)
+            break
+        Join(head, end, None, carried).run()
+    else:
+        raise Uncapturable("what a loop carries from round to round has no fixed form")
+    recorder.saw_small_size |= saw_small_size

@@ -1,0 +1,126 @@
+"""Which values can be joined, and the parts that they are joined by."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.records import Tracked
+from jitloom.static._program.instructions import Block
+from jitloom.static._program.numbers import is_number
+from jitloom.static._tracing.journal import Changes, slots_of
+from jitloom.static._tracing.outside import Overlay
+from jitloom.static._tracing.values import MISSING, Stacked, Union, is_constant
+
+if TYPE_CHECKING:
+    from jitloom.static._tracing.trace import Trace
+
+_HEAP_TYPE = 1 << 9
+
+
+@dataclass
+class Side:
+    """One of two paths: its instructions, the state that it leaves, and its value."""
+
+    trace: Trace
+    block: Block
+    changes: Changes = field(default_factory=dict)
+    value: Any = None
+    start: int = 0
+    """When it began, by the journal's count."""
+
+    def state(self, place: Any) -> Any:
+        found = self.changes.get(id(place))
+        return self.trace.journal.state_of(place) if found is None else found[1]
+
+    def tracked(self, handle: Handle) -> Tracked:
+        if not self.trace.front_end.is_view(handle):
+            state = self.state(handle)
+            return state.value, state.record
+        with self.trace.journal.region(), self.trace.recorder.writing(self.block):
+            self.trace.journal.apply(self.changes)
+            self.trace.touch_handle(handle)
+            return handle._tracked()
+
+    def parts(self, value: Any) -> dict[Any, Any] | None:
+        """By position, key or name; None if `value` is not taken apart."""
+        kind = type(value)
+        if issubclass(kind, tuple):
+            return dict(enumerate(value))
+        if kind is slice:
+            return dict(enumerate((value.start, value.stop, value.step)))
+        if kind is Stacked:
+            return {0: value.handle}
+        if self.trace.outside.source_of(value) is not None:
+            return None
+        if kind in (list, dict, OrderedDict):
+            state = self.state(value)
+            return dict(enumerate(state)) if kind is list else state
+        if is_constant(value, self.trace.front_end.constants) or not is_record(kind):
+            return None
+        own = self.state(vars(value)) if hasattr(value, "__dict__") else {}
+        return {**own, **{(name,): v for name, v in self.state(value).items()}}
+
+    def form(self, value: Any) -> Any:
+        """Equal for values that can be joined."""
+        if isinstance(value, Handle):
+            type = self.state(value).value.type
+            return self.trace.front_end.handle, type.dtype, len(type.shape)
+        if is_number(value):
+            return value.__class__
+        if (parts := self.parts(value)) is not None:
+            return value.__class__, getattr(value, "are_numbers", None), *map(_key_form, parts)
+        return (str, value) if isinstance(value, str) else id(value)
+
+
+def _key_form(key: Any) -> Hashable:
+    return id(key) if isinstance(key, Handle) else key
+
+
+def is_record(kind: type) -> bool:
+    """Whether its instances are nothing but their attributes, and belong to the user."""
+    return (
+        not issubclass(kind, Handle)
+        and all(
+            each.__flags__ & _HEAP_TYPE and not each.__module__.startswith(_OWN)
+            for each in kind.__mro__[:-1]
+        )
+        and kind is not object
+    )
+
+
+_OWN = "jitloom.static.", "jitloom._engine.", "functools", "itertools", "collections", "_", "re"
+
+
+def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    """The inverse of `Side.parts`."""
+    kind = type(like)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts.values())
+    if kind is slice:
+        return slice(*parts.values())
+    if kind is Stacked:
+        return Stacked(parts[0], like.are_numbers)
+    if kind in (list, dict, OrderedDict):
+        return list(parts.values()) if kind is list else kind(parts)
+    made = object.__new__(kind)
+    for name, value in parts.items():
+        if type(name) is tuple:
+            object.__setattr__(made, name[0], value)
+        else:
+            vars(made)[name] = value
+    assert slots_of(made).keys() == slots_of(like).keys()
+    return made
+
+
+def options_of(value: Any) -> dict[int, Any]:
+    return value.options if type(value) is Union else {0: value}
+
+
+def entry(place: Any, state: dict[Any, Any], key: Any) -> Any:
+    if key in state:
+        return state[key]
+    return place.owner.original(key) if type(place) is Overlay else MISSING

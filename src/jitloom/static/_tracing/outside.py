@@ -1,0 +1,487 @@
+"""Everything that is older than the call: each read leaves a guard, and each write is held back.
+
+An array becomes a proxy, a list or a set a copy, and a dict an `OutsideDict`. Other objects stay
+themselves, and the interpreter reaches their attributes through an `OutsideDict`.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterator, MutableMapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.runtime.value import Value
+from jitloom.static._front_end import FrontEnd
+from jitloom.static._marks import dynamic_axes
+from jitloom.static._program.guards import Guards, Source
+from jitloom.static._program.instructions import Edge
+from jitloom.static._program.numbers import Nature, Number
+from jitloom.static._tracing.journal import Journal
+from jitloom.static._tracing.recorder import Recorder, opaque_history
+from jitloom.static._tracing.shapes import array_type
+from jitloom.static._tracing.values import BY_VALUE, MISSING, is_constant, is_engine_object
+
+ALWAYS_CHANGING = frozenset(("lr", "n_step", "step"))
+"""Keys and attributes whose numbers are inputs from the first capture on."""
+
+_DICTS = dict, OrderedDict, defaultdict
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_LONG = 64
+
+
+@dataclass
+class Experience:
+    """What the captures of one function have seen of its numbers and extents, by their paths."""
+
+    seen: dict[Hashable, Any] = field(default_factory=dict)
+    changing: set[Hashable] = field(default_factory=set)
+
+    def has_changed(self, path: Hashable, value: Any) -> bool:
+        if repr(self.seen.setdefault(path, value)) != repr(value):
+            self.changing.add(path)
+        return path in self.changing
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How general a capture tries to be."""
+
+    nature: Nature | None
+    """Of the numbers that have been seen to change. None makes them constants."""
+    declared: dict[int, frozenset[int]]
+    """By the identity of an array, the axes that the user has called dynamic."""
+    least_hint: int = 0
+    guess: int = 2
+    peels: bool = False
+    """Whether the first round of a loop is captured on its own."""
+    is_for_saving: bool = False
+
+
+class Proxied(NamedTuple):
+    proxy: Handle
+    real: Handle
+    source: Source
+    cell: Cell
+    value: Value
+    record: Record
+    was_stopped: bool
+
+
+class Outside:
+    def __init__(
+        self, recorder: Recorder, journal: Journal, experience: Experience, policy: Policy
+    ) -> None:
+        self.recorder, self.journal = recorder, journal
+        self.front_end: FrontEnd = journal.front_end
+        self.experience, self.policy = experience, policy
+        self.guards = Guards()
+        self.arrays: dict[Source, Edge] = {}
+        self.numbers: dict[Source, Number] = {}
+        self.proxies: dict[int, Proxied] = {}
+        self.copies: list[tuple[Any, Any]] = []
+        """Each list or set, with what it first held."""
+        self.dicts: list[OutsideDict] = []
+        self.compares_identities = False
+        self.write_count = 0
+        self._known: dict[int, tuple[Any, Any, Source]] = {}
+        """By the identity of a real object: itself, what stands for it, and its source."""
+        self._origins: dict[int, tuple[Any, Source]] = {}
+        """The inverse."""
+        self._views: dict[Hashable, OutsideDict] = {}
+
+    def source_of(self, value: Any) -> Source | None:
+        found = self._origins.get(id(value))
+        return found and found[1]
+
+    def real(self, value: Any) -> Any:
+        return self._origins.get(id(value), (value,))[0]
+
+    def mutables(self) -> list[tuple[Any, Source]]:
+        return [(real, source) for real, _, source in self._known.values()]
+
+    def take_root(self, value: Any, description: str) -> Any:
+        """`take` for an object that is the same in every call."""
+        if id(value) in self._known:
+            return self._known[id(value)][1]
+        if is_constant(value, self.front_end.constants) or is_engine_object(value):
+            return value
+        return self.take(value, self.guards.root(value, description))
+
+    def take(self, value: Any, source: Source, *, is_changing: bool = False) -> Any:
+        """What the interpreter gets for a real object."""
+        guards, kind, name = self.guards, type(value), source.name
+        changed = f"{source.description} has changed"
+        if kind in (int, float, np.float64):
+            is_changing |= self.experience.has_changed(source.path, value)
+            if is_changing and (self.policy.nature is not None or source.path[-1] in _STREAM):
+                guards.require(f"type({name}) is {guards.constant(kind)}", changed)
+                hint = value if kind is int else float(value)
+                nature = self.policy.nature or Nature.GUARDED
+                self.numbers[source] = self.recorder.number(hint, nature)
+                return self.numbers[source]
+        if kind is not bool and (issubclass(kind, BY_VALUE) or kind is slice):
+            self._require_equal(value, source)
+            return value
+        if is_constant(value, self.front_end.constants) or is_engine_object(value):
+            self.require_identity(value, source)
+            return value
+        if id(value) in self._known and not issubclass(kind, tuple):
+            _, known, first = self._known[id(value)]
+            if first.name != name:
+                reason = f"{source.description} is no longer {first.description}"
+                guards.require(f"{name} is {first.name}", reason)
+            return known
+        if kind is ModuleType or (kind is FunctionType and "<" not in value.__qualname__):
+            self.require_identity(value, source)
+            return self._register(value, value, guards.root(value, source.description))
+        if len(source.path) > 1:
+            guards.require(f"type({name}) is {guards.constant(kind)}", changed)
+        return self._take_parts(value, source)
+
+    def _take_parts(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        if issubclass(kind, Handle):
+            return self._proxy(value, source)
+        if issubclass(kind, tuple):
+            items = self._items(value, source)
+            is_same = all(a is b for a, b in zip(items, value, strict=True))
+            return value if is_same else tuple.__new__(kind, items)
+        if kind is list:
+            copy = self._register(value, [], source)
+            copy += self._items(value, source)
+            self.copies.append((copy, list(copy)))
+            return copy
+        if kind in (set, frozenset):
+            if not all(map(is_constant, value)):
+                members = self.take(tuple(value), self._derived(source, "tuple"))
+                return frozenset(members)
+            self._require_equal(kind(value), source)
+            if kind is frozenset:
+                return value
+            self.copies.append((self._register(value, set(value), source), set(value)))
+            return self.copies[-1][0]
+        if kind in _DICTS:
+            return self._register(value, OutsideDict(self, value, source), source)
+        if kind is MethodType:
+            parts = [self.attribute(value, source, name) for name in ("__func__", "__self__")]
+            return MethodType(*parts)
+        if kind is partial:
+            function, args, keywords = (
+                self.attribute(value, source, name) for name in ("func", "args", "keywords")
+            )
+            return partial(function, *args, **keywords)
+        return self._register(value, value, source)
+
+    def attribute(self, owner: Any, source: Source, name: str) -> Any:
+        """For attributes that no code in Python stands behind."""
+        part = source.description if name == "__self__" else f"{source.description}.{name}"
+        fetched = self.guards.fetch(source, name, f"{source.name}.{name}", part)
+        return self.take(getattr(owner, name), fetched)
+
+    def namespace(self, obj: Any) -> OutsideDict:
+        """Its `__dict__`."""
+        real, source = self._origins[id(obj)]
+        if ("dict", id(real)) not in self._views:
+            own = object.__getattribute__(real, "__dict__") if _is_plain(real) else real.__dict__
+            if id(own) not in self._known:
+                code = f"{source.name}.__dict__"
+                fetched = self.guards.fetch(source, "__dict__", code, source.description)
+                self._register(own, OutsideDict(self, own, fetched, separator="."), fetched)
+            self._views["dict", id(real)] = self._known[id(own)][1]
+        return self._views["dict", id(real)]
+
+    def globals(self, real: dict[str, Any]) -> OutsideDict:
+        if id(real) not in self._known:
+            source = self.guards.root(real, "")
+            self._register(real, OutsideDict(self, real, source, separator=""), source)
+        return self._known[id(real)][1]  # type: ignore[no-any-return]
+
+    def slots(self, obj: Any) -> OutsideDict:
+        real, source = self._origins[id(obj)]
+        if ("slots", id(real)) not in self._views:
+            self._views["slots", id(real)] = OutsideSlots(self, real, source, separator=".")
+        return self._views["slots", id(real)]
+
+    def dict_part(self, obj: Any) -> MutableMapping[Any, Any]:
+        """The items of an instance of a subclass of dict, whatever methods that overrides."""
+        real, source = self._origins[id(obj)]
+        if ("items", id(real)) not in self._views:
+            base = OrderedDict if isinstance(real, OrderedDict) else dict
+            code = f"dict({self.guards.constant(base)}.items({source.name}))"
+            fetched = self.guards.fetch(source, "items", code, source.description)
+            view = OutsideDict(self, dict(base.items(real)), fetched)
+            view.is_writable = False
+            self._views["items", id(real)] = view
+        return self._views["items", id(real)]
+
+    def require_identity(self, value: Any, source: Source) -> None:
+        constant = self.guards.constant(value)
+        if constant != source.name:
+            self.guards.require(f"{source.name} is {constant}", f"{source.description} has changed")
+
+    def _require_equal(self, value: Any, source: Source) -> None:
+        name, constant = source.name, self.guards.constant
+        test = f"{name} == {constant(value)}"
+        bounds = (value.start, value.stop, value.step) if type(value) is slice else ()
+        if not _SCALARS.issuperset(map(type, bounds)):
+            raise Uncapturable(f"{source.description} is a slice of arrays")
+        is_inexact = isinstance(value, float | complex | np.inexact)
+        if bounds or (is_inexact and (value == 0 or value != value)):  # -0.0 and NaN
+            test = f"repr({name}) == {constant(repr(value))}"
+        was = repr(value) if len(repr(value)) < 40 else "as it was"
+        self.guards.require(
+            f"type({name}) is {constant(type(value))} and {test}",
+            f"{source.description} is no longer {was}",
+        )
+
+    def _derived(self, source: Source, builtin: str) -> Source:
+        return self.guards.fetch(source, builtin, f"{builtin}({source.name})", source.description)
+
+    def _register(self, real: Any, stand_in: Any, source: Source) -> Any:
+        self._known[id(real)] = real, stand_in, source
+        self._origins[id(stand_in)] = real, source
+        return self.journal.born(stand_in, is_old=True)
+
+    def _items(self, value: Any, source: Source) -> list[Any]:
+        guards, name = self.guards, source.name
+        if len(value) > _LONG and _SCALARS.issuperset(map(type, value)):
+            items, kinds = guards.constant(list(value)), guards.constant(list(map(type, value)))
+            test = f"list({name}) == {items} and list(map(type, {name})) == {kinds}"
+            guards.require(test, f"{source.description} has changed")
+            return list(value)
+        guards.require(
+            f"len({name}) == {len(value)}", f"the length of {source.description} has changed"
+        )
+        return [
+            self.take(item, guards.fetch(source, n, f"{name}[{n}]", f"{source.description}[{n}]"))
+            for n, item in enumerate(value)
+        ]
+
+    def _proxy(self, real: Handle, source: Source) -> Handle:
+        guards, name, what = self.guards, source.name, source.description
+        try:
+            value, record = real._tracked()
+        except NotImplementedError as error:
+            raise Uncapturable(f"{what} is an array of a kind that is not supported") from error
+        shape = [self._extent(real, source, n, size) for n, size in enumerate(value.type.shape)]
+        type = array_type(shape, value.type.dtype, value.type.weak)
+        own, array = self.recorder.placeholder(type)
+        v, r = f"v{array.index}", f"r{array.index}"
+        guards.run(f"{v} = {name}._cell.value; {r} = {name}._record", f"{what} has changed")
+        if type is value.type:
+            guards.require(f"{v}.type is {guards.constant(type)}", f"{what} is no longer {type}")
+        else:
+            fixed = [f"len({v}.type.shape) == {len(shape)}"]
+            fixed += [f"{v}.type.dtype is {guards.constant(type.dtype)}"]
+            fixed += [f"{v}.type.shape[{n}] == {x}" for n, x in enumerate(shape) if is_constant(x)]
+            guards.require(" and ".join(fixed), f"{what} is no longer like {type}")
+            for n, size in enumerate(shape):
+                if not is_constant(size):
+                    extent = guards.fetch(source, ("extent", n), f"{v}.type.shape[{n}]", what)
+                    self.numbers[extent] = size
+        history = self._history(record, r, what, type.dtype.is_float)
+        self.recorder.name_history(history, own, array)
+        self.arrays[source] = Edge(array, history)
+
+        proxy = object.__new__(real.__class__)
+        proxy._cell, proxy._record = Cell(), history
+        proxy._cell.version = 0
+        Handle._rebind(proxy, own, history)
+        self.proxies[id(proxy)] = Proxied(
+            proxy, real, source, proxy._cell, own, history, history.stopped
+        )
+        return self._register(real, proxy, source)  # type: ignore[no-any-return]
+
+    def _history(self, record: Record, name: str, what: str, is_float: bool) -> Record:
+        if not is_float:
+            return STOPPED
+        if self.policy.is_for_saving:  # whoever loads it decides what is trained
+            return Record() if self.front_end.tracks_by_default else opaque_history()
+        changed = f"whether {what} has a gradient has changed"
+        self.guards.require(f"{name}.stopped is {record.stopped}", changed)
+        if record.stopped:
+            return STOPPED
+        if self.front_end.tracks_by_default:
+            return Record()
+        self.guards.require(f"type({name}) is {self.guards.constant(type(record))}", changed)
+        return opaque_history() if type(record) is Record else type(record)()
+
+    def _extent(self, real: Handle, source: Source, axis: int, size: int) -> Any:
+        policy = self.policy
+        has_changed = self.experience.has_changed((*source.path, ("extent", axis)), size)
+        if policy.nature is not None and axis in policy.declared.get(id(real), dynamic_axes(real)):
+            return self.recorder.number(max(size, policy.least_hint), Nature.BRANCHED)
+        if policy.nature is not None and has_changed and size > 1:
+            return self.recorder.number(size, policy.nature)
+        return size
+
+
+_STREAM = "key", "offset"
+
+
+def _is_plain(obj: Any) -> bool:
+    return type(type(obj).__getattribute__) is FunctionType
+
+
+class Overlay(dict[Any, Any]):
+    """What has been written to an `OutsideDict`. `MISSING` stands for what was deleted."""
+
+    owner: OutsideDict
+
+
+class OutsideDict(MutableMapping[Any, Any]):
+    """Guards only the items that are asked for. It passes for the real one in `isinstance`."""
+
+    is_slots = False
+    is_writable = True
+
+    def __init__(self, outside: Outside, real: Any, source: Source, separator: str = "[") -> None:
+        self.outside, self.real, self.source, self.separator = outside, real, source, separator
+        self.loaded: dict[Any, Any] = {}
+        self.paths: dict[Any, Hashable] = {}
+        self.writes = Overlay()
+        self.writes.owner = self
+        self._keys: tuple[Any, ...] | None = None
+        outside.dicts.append(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.real)
+
+    def original(self, key: Any, *, is_changing: bool = False) -> Any:
+        if key not in self.loaded:
+            self.loaded[key] = self._load(
+                key, is_changing or (type(key) is str and key in ALWAYS_CHANGING)
+            )
+        return self.loaded[key]
+
+    def _load(self, key: Any, is_changing: bool) -> Any:
+        outside, guards, name = self.outside, self.outside.guards, self.source.name
+        real_key, source = outside.real(key), outside.source_of(key)
+        if isinstance(key, tuple) and any(map(outside.source_of, key)):
+            raise Uncapturable("it looks up a tuple of objects in a dict from outside")
+        code = guards.constant(key) if source is None else source.name
+        shown = source.description if source else repr(key)
+        what = self.source.description + (
+            f"[{shown}]" if self.separator == "[" else f"{self.separator}{key}"
+        )
+        if real_key not in self.real:
+            guards.require(f"{code} not in {name}", f"{what} has been set")
+            return MISSING
+        if type(self.real) is defaultdict:
+            guards.require(f"{code} in {name}", f"{what} is gone")
+        fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
+        self.paths[key] = fetched.path
+        return outside.take(self.real[real_key], fetched, is_changing=is_changing)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        value = self.writes[key] if key in self.writes else self.original(key)
+        return default if value is MISSING else value
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key, MISSING) is not MISSING
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self and getattr(self.real, "default_factory", None) is not None:
+            if self.real.default_factory not in (dict, list, int, float):
+                raise Uncapturable("a defaultdict from outside would call its factory")
+            self[key] = self.outside.journal.born(self.real.default_factory())
+        if key not in self:
+            raise KeyError(key)
+        return self.get(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self.is_writable:
+            raise Uncapturable(f"it writes to {self.source.description}")
+        self.outside.journal.touch(self.writes)
+        self.outside.write_count += 1
+        if self.writes.get(key) is MISSING and self.original(key) is MISSING:
+            del self.writes[key]  # it comes last again
+        self.writes[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self[key] = MISSING
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key not in self and default:
+            return default[0]
+        value = self.get(key)
+        del self[key]
+        return value
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def _present(self) -> list[Any]:
+        if self._keys is None:
+            source = self.outside._derived(self.source, "tuple")
+            keys = tuple(self.real)
+            if all(type(key) is str for key in keys):
+                test = f"{source.name} == {self.outside.guards.constant(keys)}"
+                self.outside.guards.require(test, f"the keys of {source.description} have changed")
+                self._keys = keys
+            else:
+                self._keys = tuple(map(self.outside.recorder.pin, self.outside.take(keys, source)))
+        keys = tuple(dict.fromkeys((*self._keys, *self.writes)))
+        return [key for key in keys if self.writes.get(key) is not MISSING]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._present())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self._present()[::-1])
+
+    def __len__(self) -> int:
+        return len(self._present())
+
+    def keys(self) -> Any:
+        return dict.fromkeys(self._present()).keys()
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self._present()}.items()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
+
+    def copy(self) -> dict[Any, Any]:
+        if type(self.real) is defaultdict:
+            raise Uncapturable("it copies a defaultdict from outside")
+        return type(self.real)(self.items())  # type: ignore[no-any-return]
+
+    __hash__ = object.__hash__
+
+
+class OutsideSlots(OutsideDict):
+    """The slots of an object, or the content of a closure's cell."""
+
+    is_slots = True
+
+    def _load(self, key: Any, is_changing: bool) -> Any:
+        guards, source = self.outside.guards, self.source
+        what = source.description + ("" if key == "cell_contents" else f".{key}")
+        code = f"{guards.constant(read_slot)}({source.name}, {key!r})"
+        value = read_slot(self.real, key)
+        if value is not MISSING and key == "cell_contents":
+            code = f"{source.name}.cell_contents"
+        fetched = guards.fetch(source, key, code, what)
+        self.paths[key] = fetched.path
+        return self.outside.take(value, fetched, is_changing=is_changing)
+
+
+def read_slot(obj: object, name: str) -> Any:
+    try:
+        return object.__getattribute__(obj, name)
+    except (AttributeError, ValueError):
+        return MISSING

@@ -1,0 +1,119 @@
+"""What interpreted code may hold besides ordinary objects."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import (
+    BuiltinFunctionType,
+    EllipsisType,
+    GenericAlias,
+    MethodWrapperType,
+    NoneType,
+    NotImplementedType,
+    UnionType,
+)
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.handles.generator import Generator
+from jitloom._engine.handles.handle import Handle
+from jitloom.static._program.numbers import Host, Number
+
+
+class Marker(enum.Enum):
+    MISSING = "a name, an item or an attribute that is not set"
+    LOST = "a value from an earlier round of a loop that cannot be carried"
+
+
+MISSING, LOST = Marker
+
+
+class Status(enum.Enum):
+    """How a frame's current statement was left."""
+
+    NORMAL = enum.auto()
+    BREAK = enum.auto()
+    CONTINUE = enum.auto()
+    RETURN = enum.auto()
+
+
+STATUS, RESULT = "<status>", "<result>"
+
+
+class Scope(dict[str, Any]):
+    """A frame's variables, with its `STATUS` and `RESULT`."""
+
+    outlives_return = False
+    """Whether a closure or a `finally` may still read them after a `return`."""
+
+
+@dataclass(eq=False)
+class Union:
+    """One of several values that cannot be joined. Whatever looks at it branches on `selector`."""
+
+    selector: Number
+    options: dict[int, Any]
+
+
+@dataclass(eq=False)
+class Counted:
+    """A sequence, such as a `range`, whose length only a replay knows."""
+
+    length: Host
+    item: Callable[[Host], Any]
+
+
+@dataclass(eq=False)
+class Stacked:
+    """The only item of a list whose length depends on data: the real items, in one array."""
+
+    handle: Handle
+    are_numbers: bool
+
+
+class Growing:
+    """In interpreted code, a list whose length depends on data is an instance of this too."""
+
+    stacked: Any
+    are_numbers: bool
+
+
+def stacked_in(value: Any) -> Stacked | None:
+    is_marked = type(value) is list and len(value) == 1 and type(value[0]) is Stacked
+    return value[0] if is_marked else None
+
+
+class Raised(Exception):  # noqa: N818
+    """Carries what the interpreted code has raised, apart from the interpreter's own errors."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class AlwaysRaises(BaseException):
+    """Every path from here raises, though not all alike, so no handler can be interpreted."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        self.error = error
+
+
+BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
+_BY_IDENTITY = (
+    NoneType, EllipsisType, NotImplementedType, type, enum.Enum, np.dtype, np.ufunc, re.Pattern,
+    BuiltinFunctionType, MethodWrapperType, GenericAlias, UnionType,
+)  # fmt: skip
+
+
+def is_engine_object(value: object) -> bool:
+    kind = type(value)
+    return kind.__module__.startswith("jitloom._engine.") and kind is not Generator
+
+
+def is_constant(value: object, others: tuple[type, ...] = ()) -> bool:
+    """Whether it never changes, and has no parts that the capture must see."""
+    kind = type(value)
+    return issubclass(kind, BY_VALUE + _BY_IDENTITY + others) or kind is object
