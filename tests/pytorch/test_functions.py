@@ -94,6 +94,7 @@ REDUCTIONS = rows("""
     (x * 90).logcumsumexp(1), c.logcumsumexp(1), (x * 3).erfc().log(), odd.detach().erfc()
     x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
     x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
+    z.cov(), m.sum_to_size(1, 4), m.sign()
     x.cov(), v.cov(), x.corrcoef(), torch.trapezoid(x, v), torch.trapz(x, dx=2, dim=0), c.sum_to_size(3, 1)
     x.diff(), x.diff(2, 1), torch.diff(n, prepend=n[:1]), m.diff(dim=0), x.diff(0, append=y), s.mode(), s.quantile(0.5, 0)
     x.sort(), ties.sort(dim=1, descending=True, stable=True), x.argsort(0), s.sort(), x.msort()
@@ -210,7 +211,8 @@ ERRORS = rows("""
     torch.arange(0, 1, 0); torch.arange(3, 1); torch.randint(3, 3, (1,)); torch.rand(2, dtype=torch.long)
     torch.tensor([1], requires_grad=True); torch.device('gpu'); torch.from_numpy([1]); x.frobnicate
     torch.from_numpy(np.arange(3)[::-1]); torch.multinomial(-u, 1); torch.add(x, 1, out=y)
-    torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20); z.max(); z < z; x.imag; z.sum().backward()
+    torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20); z.max(); x.masked_fill(m, 1j); torch.polar(x, 1)
+    x.isclose(y, -1); x.rot90(1, (1, 1)); z < z; x.imag; z.sum().backward()
 """)
 
 

@@ -22,13 +22,14 @@ from jitloom.torch._publishing import (
     named,
     operation,
 )
-from jitloom.torch._recording import record_all
+from jitloom.torch._recording import record_all, tensors_in
 from jitloom.torch._tensor import Tensor
 
 _from_parts = Tensor._from_parts
 
 
 def _checked_parts(who: str, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    tensors_in(who, (a, b))
     if a.dtype is not b.dtype or a.is_complex() or a.dtype._engine not in COMPLEX:
         raise DTypeError(f"{who} takes two of float32 or float64, not {a.dtype} and {b.dtype}.")
     parts: tuple[Tensor, ...] = FUNCTIONS["broadcast_tensors"](a, b)
@@ -167,6 +168,8 @@ def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
 
 @_rule("masked_fill")
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
+    if input._parts is None:
+        raise DTypeError(f"A complex number cannot be written to a tensor of {input.dtype}.")
     return _where(mask, value, input)
 
 

@@ -198,7 +198,10 @@ def flipud(input: Tensor) -> Tensor:
 
 @operation()
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
-    first, second = dims
+    axes = [axis_in("rot90", input, each) for each in dims]
+    if not len(axes) == len(set(axes)) == 2:
+        raise ShapeError(f"rot90 needs two different dims, but got {dims}.")
+    first, second = axes
     flipped = flip(input, [(), (second,), (first, second), (first,)][k % 4])
     return flipped.transpose(first, second) if k % 2 else flipped
 

@@ -279,6 +279,8 @@ def isclose(
 ) -> Tensor:
     if input.dtype is not other.dtype:
         raise DTypeError(f"isclose needs one dtype, but got {input.dtype} and {other.dtype}.")
+    if rtol < 0 or atol < 0:
+        raise JitloomError(f"isclose takes no negative tolerance, but got {rtol} and {atol}.")
     return record(formulas.is_close, input, other, rtol, atol, equal_nan=bool(equal_nan))
 
 

@@ -44,6 +44,10 @@ def _floats(who: str, x: Tensor, dtype: Any = None) -> Tensor:
     return x
 
 
+def _inexact(x: Tensor) -> Any:
+    return x if x._stored.type.dtype.is_float else x.to(DEFAULT.dtype)
+
+
 @operation()
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = _total_dtype(input, dtype)
@@ -65,7 +69,8 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     shape = spread_ints("sum_to_size", size)
     input.new_empty(shape).expand(input.shape)  # for its check
-    return record(shapes.summed_to, input, shape=shape, dtype=_total_dtype(input, None))
+    x = input if shape == input.shape or input._stored.type.dtype.is_float else input.long()
+    return record(shapes.summed_to, x, shape=shape, dtype=x._stored.type.dtype)
 
 
 @operation()
@@ -98,8 +103,7 @@ _logical("any", "or")
 
 @operation()
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    x = input if input.is_floating_point() else input.to(DEFAULT.dtype)
-    return _reduced("logsumexp", activations.log_sum_exp, x, dim, keepdim)
+    return _reduced("logsumexp", activations.log_sum_exp, _inexact(input), dim, keepdim)
 
 
 def _extremes(name: str, op: str) -> Callable[..., Tensor]:
@@ -186,9 +190,9 @@ def cov(input: Tensor, *, correction: int = 1) -> Any:
     """Of the rows."""
     if input.ndim > 2:
         raise ShapeError(f"cov takes at most 2 axes, but got shape {list(input.shape)}.")
-    rows = FUNCTIONS["atleast_2d"](input if input.is_floating_point() else input.to(DEFAULT.dtype))
+    rows = FUNCTIONS["atleast_2d"](_inexact(input))
     centred = rows - mean(rows, 1, keepdim=True)
-    return (centred @ centred.T / max(rows.shape[1] - correction, 0)).squeeze()
+    return (centred @ centred.H / max(rows.shape[1] - correction, 0)).squeeze()
 
 
 @operation()

@@ -22,7 +22,7 @@ def _logical(op: ops.Elementwise, name: str) -> Composite[..., Node]:
 
 @composite
 def sign(x: Node) -> Node:
-    return ops.sign(x)
+    return x if x.dtype is BOOL else ops.sign(x)
 
 
 @sign.gradient
