@@ -191,7 +191,7 @@ def cov(input: Tensor, *, correction: int = 1) -> Any:
     if input.ndim > 2:
         raise ShapeError(f"cov takes at most 2 axes, but got shape {list(input.shape)}.")
     rows = FUNCTIONS["atleast_2d"](_inexact(input))
-    centred = rows - mean(rows, 1, keepdim=True)
+    centred = rows - rows.mean(1, keepdim=True)
     return (centred @ centred.H / max(rows.shape[1] - correction, 0)).squeeze()
 
 
