@@ -123,7 +123,9 @@ def test_a_scatter_that_two_masks_hide_is_dropped(device):
 def test_a_short_sum_is_written_out_inside_its_reader(rng, device):
     a, b = normal(rng, 300, 1, 3), normal(rng, 1, 400, 3)
     nearest = (a - b).sqr().sum(2).min(1)
-    assert (len(jt.explain(nearest).kernels), jt.explain(nearest).temporary_bytes) == (1, 0)
+    aligned_copy, _ = jt.explain(nearest).kernels
+    assert "sum" not in aligned_copy.source
+    assert jt.explain(nearest).temporary_bytes < b.nbytes + 256
     want = ((a.numpy() - b.numpy()) ** 2).sum(2).min(1)
     np.testing.assert_allclose(nearest.numpy(), want, rtol=1e-5)
 

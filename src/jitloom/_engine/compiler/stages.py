@@ -11,7 +11,7 @@ from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.invert import Reduce, unrolled_length
 from jitloom._engine.compiler.layout import Layouts, offset_in
 from jitloom._engine.compiler.materialise import choose_stages
-from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.target import Reduction, Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Data, Load, Term, make
 from jitloom._engine.ir.algebra import NEVER, bounds_mask, coordinates, indices, mask_of, rewrite
 from jitloom._engine.ir.dtypes import BOOL
@@ -199,7 +199,11 @@ class _Lowering:
         along_memory = bool(order) and order[-1] >= node.ndim
         if len(reduced) > 1 and along_memory and order[-2] < node.ndim and _is_short(reduced):
             return self.reduction(self.without_last(node, op, order[-1]), op)
-        parts = self.target.reduction_parts(node.type.size, length, along_memory)
+        sizes = [hint(x.buffer.size) for x in terms.walk([value]) if isinstance(x, Load)]
+        streams = 4 * max(sizes, default=0) >= hint(source.type.size)
+        parts = self.target.reduction_parts(
+            Reduction(node.type.size, length, along_memory, streams)
+        )
         if parts == 1 or not reduced:
             return self.add(node, axes, value, op=op if reduced else None, reduced=reduced)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.graph import Graph
@@ -29,6 +29,14 @@ class Routine(Primitive):
         return 0
 
 
+class Reduction(NamedTuple):
+    rows: Index
+    length: Index
+    along_memory: bool
+    streams: bool
+    """Whether it reads about as many elements as it combines, rather than reusing a few."""
+
+
 @dataclass(frozen=True)
 class Target:
     lanes: int
@@ -37,8 +45,8 @@ class Target:
     """The cost, in additions, from which a value with several readers is stored."""
     claim: Callable[[Contraction, Layouts], Node | None]
     """The contraction's result in terms of routines, or None to leave it to a loop nest."""
-    reduction_parts: Callable[[Index, Index, bool], int]
-    """Into how many parts to cut a reduction, from its rows, length, and whether it runs along
-    memory. It must not depend on the number of threads, or the result would."""
+    reduction_parts: Callable[[Reduction], int]
+    """Into how many parts to cut it. That must not depend on the number of threads, or the
+    result would."""
     regroup: Callable[[Graph], Graph] = lambda graph: graph
     """The device's own pass over the routines that it has claimed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
-from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.target import Reduction, Target
 from jitloom._engine.devices.base import Plan
 from jitloom._engine.devices.cpu import contractions
 from jitloom._engine.devices.cpu.host import instruction_set
@@ -18,7 +18,7 @@ from jitloom._engine.devices.cpu.routines import CpuRoutine
 from jitloom._engine.devices.cpu.stored_plans import stored_or_planned
 from jitloom._engine.devices.cpu.walk import Runner
 from jitloom._engine.devices.host_memory import HostDevice
-from jitloom._engine.ir.expr import Index, hint
+from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.ordered import ArgSort, Scan
 
@@ -49,15 +49,17 @@ class CpuDevice(HostDevice):
         super().release_cache()
 
 
-def _reduction_parts(rows: Index, length: Index, along_memory: bool) -> int:
+def _reduction_parts(reduction: Reduction) -> int:
     """Cut a reduction to give threads work, or so that a part's strided rows stay in cache."""
+    rows, length, along_memory, streams = reduction
     if along_memory:
         if hint(rows) >= 8:
             return 1
         return min(max(hint(length) >> 14, 1), 64) if isinstance(length, int) else 16
-    if hint(length) < 512 or hint(rows) > 1 << 14:
+    is_wide = hint(rows) >= 512
+    if hint(length) < (128 if hint(rows) >= 2048 else 512) or (is_wide and not streams):
         return 1
-    return min(hint(length) // (16 if hint(rows) >= 1024 else 128), 256)
+    return min(hint(length) // (16 if is_wide else 128), 256)
 
 
 def _launch(kernel: Kernel) -> Launch:

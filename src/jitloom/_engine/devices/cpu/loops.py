@@ -8,18 +8,18 @@ from dataclasses import replace
 from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, block_rows, block_vectors
 from jitloom._engine.compiler.carrying import carried_terms
 from jitloom._engine.compiler.nest import Nest, Sweep
-from jitloom._engine.compiler.terms import Apply, Buffer, Check, Load, Total, is_inner
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
 from jitloom._engine.devices.compiled import FaultRecord
+from jitloom._engine.devices.cpu import prefetching
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
-from jitloom._engine.devices.host_memory import CACHE_LINE
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32
 from jitloom._engine.ir.elementwise import MUL
-from jitloom._engine.ir.expr import Axis, Index, Mask, coefficients, hint, product, stride_along
+from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
 from jitloom._engine.ir.reindex import identity_of
 from jitloom._engine.ir.sizes import as_size
 
@@ -28,8 +28,6 @@ LONGEST_NARROW_SUM = 128
 """A float32 accumulator that might take more terms than this is kept in float64."""
 MOST_CARRIED_STEPS = 1 << 14
 """Each carried term has scratch memory for so many of the widest vectors."""
-LEAST_PREFETCHED_BYTES = 1 << 19
-NEAR_BYTES = 1 << 16
 
 
 def nest_launch(nest: Nest) -> Launch:
@@ -56,6 +54,7 @@ class _LoopWriter(LaneWriter):
     def __init__(self, nest: Nest, step: int) -> None:
         super().__init__(nest)
         self.step = step
+        self.row_prefetches = prefetching.in_row(nest)
         self.carried = carried_terms(nest)
         steps = product(
             ceildiv(axis.extent, instruction_set().lanes if axis == nest.vector else 1)
@@ -153,6 +152,7 @@ class _LoopWriter(LaneWriter):
                     self.lanes = ALL_LANES
 
     def write_row(self) -> None:
+        self.write_prefetches(self.row_prefetches)
         for number, sweep in enumerate(self.nest.sweeps):
             self.write_sweep(number, sweep)
         self.write_stores([store for store in self.nest.stores if not store.is_per_element])
@@ -172,7 +172,7 @@ class _LoopWriter(LaneWriter):
         slots = {term: f"carried{n}[step{number}]" for n, term in enumerate(self.carried)}
 
         def body() -> None:
-            self.write_prefetches(number)
+            self.write_prefetches(prefetching.in_sweep(nest, number, self.step))
             for term, first in self.carried.items():
                 if first < number:
                     self.define(term, self.declare(term.dtype, slots[term]))
@@ -218,39 +218,10 @@ class _LoopWriter(LaneWriter):
         choice = [f"first_lanes({self.lanes})", updated, name]
         return operation("where", total.dtype, choice) if is_tail else updated
 
-    def write_prefetches(self, sweep: int) -> None:
-        """The processor foresees neither a walk across the grain, nor the next row while this one
-        is swept in its cache."""
-        nest = self.nest
-        if nest.vector is None or self.lanes != ALL_LANES:
-            return
-        fetched = set()
-        for load in nest.loads:
-            is_streamed = hint(load.buffer.nbytes) >= LEAST_PREFETCHED_BYTES and not load.mask
-            if not is_streamed or self.stride(load.offset) != 1 or not load.axes >= {*nest.inner}:
-                continue
-            ahead: Index | None = None
-            if not is_inner(nest.vector) and sweep == 0 and nest.inner:
-                ahead = self.distance_across(load)
-            elif is_inner(nest.vector) and sweep == max(len(nest.sweeps) // 2, 1) and nest.outer:
-                ahead = stride_along(load.offset, nest.outer[-1])
-            constant = hint(coefficients(load.offset).get((), 0))
-            line = load.buffer, constant * load.dtype.itemsize // CACHE_LINE
-            if ahead and line not in fetched and not load.inputs:
-                fetched.add(line)
-                at = self.offset(load.buffer, load.offset + ahead)
-                self.line(f"__builtin_prefetch({self.argument(load.buffer)} + ({at}), 0, 2);")
-
-    def distance_across(self, load: Load) -> Index | None:
-        """To the next part, if that is near, and else to some later lanes."""
-        part, first = self.nest.part, self.nest.inner[0]
-        stride = stride_along(load.offset, first)
-        if part and stride:
-            share = ceildiv(first.extent, part.extent) * stride
-            if hint(share) * load.dtype.itemsize <= NEAR_BYTES:
-                return share
-        is_read_once = hint(self.nest.points) <= hint(load.buffer.size)
-        return 2 * max(self.step, CACHE_LINE // load.dtype.itemsize) if is_read_once else None
+    def write_prefetches(self, wanted: list[prefetching.Prefetch]) -> None:
+        for buffer, offset in wanted if self.lanes == ALL_LANES else ():
+            address = f"{self.argument(buffer)} + ({self.offset(buffer, offset)})"
+            self.line(f"__builtin_prefetch({address}, 0, 2);")
 
     def inner_range(self, axis: Axis) -> tuple[str, str]:
         part = self.nest.part
@@ -296,6 +267,7 @@ class _EpilogueWriter(_LoopWriter):
     def __init__(self, nest: Nest, tile: Buffer) -> None:
         super().__init__(nest, instruction_set().lanes)
         self.tile = tile
+        self.row_prefetches = prefetching.in_epilogue(nest, tile)
 
     def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
         if buffer is not self.tile:

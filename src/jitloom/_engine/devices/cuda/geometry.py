@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitloom._engine.compiler.nest import Nest
+from jitloom._engine.compiler.target import Reduction
 from jitloom._engine.compiler.terms import is_inner
 from jitloom._engine.ir.algebra import divide_exactly
-from jitloom._engine.ir.expr import Index, hint, product, stride_along
+from jitloom._engine.ir.expr import hint, product, stride_along
 
 WARP = 32
 BLOCK = 256
@@ -33,8 +34,9 @@ class Geometry:
         return self.team * self.rows
 
 
-def reduction_parts(rows: Index, length: Index, along_memory: bool) -> int:
+def reduction_parts(reduction: Reduction) -> int:
     """Cut a reduction whose rows are too few to fill the GPU."""
+    rows, length, along_memory, _ = reduction
     if along_memory:
         if not isinstance(length, int) and hint(rows) < 8:
             return 256
