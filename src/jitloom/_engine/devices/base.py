@@ -18,7 +18,7 @@ Run: TypeAlias = Callable[[list[Any], Commit], None]
 """Takes a `Memory` for each input, or the number itself for a weak one.
 
 It calls `commit` with the outputs as soon as an input may have been overwritten, even if an
-interrupt arrives just then.
+interrupt arrives just then. If one arrives during `commit`, it calls that once more.
 """
 
 

@@ -59,7 +59,14 @@ class CpuPlan(CompiledPlan):
             self.output_blocks(sizes),
             [Form(number, f"{name}{each[3:]}", *each[:3]) for number, name, each in numbers],
             [(check.origin, check.what) for check in self.checks],
+            self._harmless_steps,
         )
+
+    @cached_property
+    def _harmless_steps(self) -> int:
+        kernels, places = self.program.kernels, self.program.memory.places
+        overwrite = (any(places[b].region == "input" for b in each.writes) for each in kernels)
+        return next((n for n, does in enumerate(overwrite) if does), len(kernels))
 
     @cached_property
     def _encoded(self) -> tuple[Callable[[Sequence[int]], list[int]], list[tuple[int, Source]]]:

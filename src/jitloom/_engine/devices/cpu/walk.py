@@ -34,6 +34,8 @@ class Walk(NamedTuple):
     forms: list[Form]
     checks: list[tuple[int, str]]
     """The origin of each, and what it checks."""
+    harmless_steps: int
+    """How many come before the first that overwrites an input. They include every check."""
 
 
 class Runner:
@@ -56,7 +58,7 @@ class Runner:
     def prepare(self, walk: Walk, report: Callable[[list[int]], None]) -> Run:
         """While runs are observed, `report` gets each step's nanoseconds."""
         enter, program = self.linked(walk)
-        _, _, frame_format, arena_bytes, outputs, forms, checks = walk
+        _, _, frame_format, arena_bytes, outputs, forms, checks, _ = walk
         overwritten, steps = [n for n, _ in outputs if n >= 0], walk.words[1]
         pack_frame, take, arena_at = (
             struct.Struct(frame_format).pack,
