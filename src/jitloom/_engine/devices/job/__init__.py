@@ -1,0 +1,1 @@
+"""The processes that an MPI launcher has started together, and how they talk."""

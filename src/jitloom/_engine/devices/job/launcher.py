@@ -1,0 +1,38 @@
+"""What the environment says about the launcher, and starting MPI if there is one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from jitloom._engine.devices.job.errors import DistributedError
+
+SWITCH = "JITLOOM_MPI"
+"""With "0", a process stays alone whoever started it."""
+
+_RANKS = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
+_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+
+
+def start_mpi() -> Any:
+    """The module `mpi4py.MPI` if a launcher has started this process, else None."""
+    if os.environ.get(SWITCH) == "0" or not any(name in os.environ for name in _RANKS):
+        return None
+    launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
+    try:
+        mpi = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        if launched == 1:
+            return None
+        raise DistributedError(
+            f"An MPI launcher started this process, but mpi4py cannot be loaded: {error}.",
+            hint=f'Install the "mpi" extra, or set {SWITCH}=0 to run independent processes.',
+        ) from error
+    if launched not in (None, mpi.COMM_WORLD.size):
+        raise DistributedError(
+            f"The launcher started {launched} processes, but MPI sees {mpi.COMM_WORLD.size}.",
+            hint="Use the launcher that belongs to the MPI library that mpi4py loads.",
+        )
+    os.environ[SWITCH] = "0"  # a child inherits the launcher's variables, but is no rank
+    return mpi
