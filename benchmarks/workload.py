@@ -25,7 +25,7 @@ class Size(NamedTuple):
 class Workload:
     size: str
     """In words, for the tables."""
-    task: Literal["inference", "training", "gradients", "decoding"]
+    task: Literal["inference", "training", "gradients", "decoding", "program"]
     """The method of each side's `Tasks` that makes a step of it."""
     model: Callable
     """Given `in_jitloom.models` or `in_torch.models`, it makes a module or picks a function."""

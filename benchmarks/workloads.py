@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.data import labels, normal
+from benchmarks.programs import PROGRAMS
 from benchmarks.workload import Size, Workload
 
 MULTIPLY_ADDS_PER_PIXEL = {"resnet18": 36_144, "resnet50": 81_456, "mobilenet_v2": 5_969}
@@ -190,7 +191,7 @@ OTHERS = _against_eager(
         "ResNet-18 training, large images": convnet_training("resnet18", batch=16),
     }
 )
-CPU = SUITE | NEAR_PEAK | OTHERS
+CPU = SUITE | NEAR_PEAK | OTHERS | PROGRAMS
 
 _TIMES = {
     "Batch": lambda times: convnet_training("resnet18", batch=8 * times, side=64),

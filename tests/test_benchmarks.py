@@ -11,7 +11,7 @@ import jitloom as jt
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from benchmarks import report, tables, workloads
+from benchmarks import programs, report, tables, workloads
 from benchmarks.contenders import entrants, make_step, make_tasks, step_of
 from benchmarks.match import Match, Rules, check_agreement
 from benchmarks.results import Results
@@ -27,6 +27,8 @@ TINY = {
     "GPT-2": workloads.gpt2_decoding(TRANSFORMER, prompt=2),
     "ViT": workloads.vit_inference(TRANSFORMER, patch=2),
     "LSTM": workloads.lstm_training(2, 3, width=4, vocabulary=5),
+    "GPT program": programs.char_gpt(TRANSFORMER, 2),
+    "LSTM program": programs.lstm_language_model(5, 4, 2, steps=3, batch=2),
     "MLP": workloads.mlp_training(3, 4),
     "chamfer": workloads.chamfer(2, 5),
     "matmul": workloads.matmul(3, 5, 7),

@@ -1,5 +1,7 @@
 """Make a step out of a jitloom model."""
 
+from importlib import import_module
+
 import jitloom as jt
 from benchmarks import data
 from benchmarks.decoding import greedy_logits
@@ -70,3 +72,7 @@ class Tasks:
             return results[-1]
 
         return step
+
+    def program(self, make_step, *inputs):
+        torch = import_module("jitloom.torch")
+        return make_step(torch, *[torch.tensor(x.numpy(), dtype=torch.int64) for x in inputs])

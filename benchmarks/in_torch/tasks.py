@@ -82,3 +82,6 @@ class Tasks:
     def gradients(self, function, x, weight, seed):
         forward, leaves = self.compiled(function), (x.requires_grad_(), weight.requires_grad_())
         return lambda: torch.autograd.grad(forward(*leaves), leaves, seed)[-1]
+
+    def program(self, make_step, *inputs):
+        return make_step(torch, *inputs)

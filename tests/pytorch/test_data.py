@@ -10,6 +10,7 @@ import pytest
 from differential import agree
 from module_twins import labels, normal
 
+import jitloom as jt
 import jitloom.torch as ours
 from jitloom.torch.utils import data
 
@@ -157,3 +158,11 @@ def test_a_worker_that_hangs_times_out():
     with pytest.raises(RuntimeError, match="timed out"):
         list(loader)
     assert not multiprocessing.active_children()
+
+
+def test_rows_of_a_tensor_are_collated_without_a_flush_each():
+    table = ours.tensor(normal(40, 3, 2)).transpose(1, 2) * 1
+    before = jt.stats()
+    batch = data.default_collate([table[n, 1:] for n in range(0, 40, 2)])
+    assert (jt.stats() - before).flushes == 1
+    np.testing.assert_array_equal(batch.numpy(), normal(40, 3, 2).swapaxes(1, 2)[::2, 1:])

@@ -9,6 +9,7 @@ import pytest
 from differential import agree, real_torch
 from module_twins import filled, normal, observed
 
+import jitloom as jt
 import jitloom.torch as ours
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -316,3 +317,14 @@ def test_orthogonal_weights_are_orthogonal(shape):
 
 def test_data_parallel_has_pytorchs_keys():
     agree(lambda torch: observed(torch, torch.nn.DataParallel(torch.nn.Linear(3, 2)), X))
+
+
+def test_state_that_is_copied_into_a_buffer_leaves_no_past():
+    layer = ours.nn.utils.spectral_norm(ours.nn.utils.skip_init(ours.nn.Linear, 3, 2))
+    optimiser = ours.optim.SGD(filled(ours, layer).parameters())
+    for _ in range(4):
+        before = jt.stats()
+        optimiser.zero_grad()
+        layer(ours.tensor(X)).sum().backward()
+        optimiser.step()
+    assert (jt.stats() - before).plans == 0

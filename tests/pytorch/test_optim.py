@@ -142,6 +142,18 @@ def test_a_programs_own_optimiser_and_hooks(on_reference):
     agree(run)
 
 
+def test_operations_on_lists(on_reference):
+    def run(torch):
+        a, b = (list(torch.tensor(x).clone().split(5)) for x in (X, X * X))
+        torch._foreach_mul_(a, [2, 3])
+        torch._foreach_addcdiv_(a, a, torch._foreach_add(b, 1), value=0.5)
+        torch._foreach_lerp_(b, a, 0.25)
+        torch._foreach_maximum_(a, b)
+        return a, b, torch._foreach_norm(a), torch._foreach_sub(a, b, alpha=2)
+
+    agree(run)
+
+
 @pytest.mark.parametrize("search", [None, "strong_wolfe"])
 def test_lbfgs(search, on_reference):
     def run(torch):

@@ -13,6 +13,10 @@ _METHODS = (
     "lgamma digamma igamma igammac mvlgamma stft istft"
 )
 """The names below that are also methods."""
+FOREACH = (
+    "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp maximum minimum mul neg norm "
+    "pow reciprocal rsqrt sign sqrt sub zero"
+)
 _ELSEWHERE = {
     "_scientific": f"{_METHODS} polygamma tensordot",
     "nn.functional": (
@@ -22,6 +26,8 @@ _ELSEWHERE = {
         "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
     "serialization": "save load",
+    "_foreach": " ".join(f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()),
+    "storage": "UntypedStorage",
     "amp": (
         "autocast GradScaler is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
         "get_autocast_gpu_dtype get_autocast_cpu_dtype"

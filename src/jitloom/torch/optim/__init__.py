@@ -2,12 +2,18 @@
 
 from jitloom.torch._absent import absent as _absent
 from jitloom.torch.optim import lr_scheduler
-from jitloom.torch.optim._rules import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
+from jitloom.torch.optim.adadelta import Adadelta
+from jitloom.torch.optim.adagrad import Adagrad
 from jitloom.torch.optim.adam import Adam
+from jitloom.torch.optim.adamax import Adamax
 from jitloom.torch.optim.adamw import AdamW
+from jitloom.torch.optim.asgd import ASGD
 from jitloom.torch.optim.lbfgs import LBFGS
+from jitloom.torch.optim.nadam import NAdam
 from jitloom.torch.optim.optimizer import Optimizer
+from jitloom.torch.optim.radam import RAdam
 from jitloom.torch.optim.rmsprop import RMSprop
+from jitloom.torch.optim.rprop import Rprop
 from jitloom.torch.optim.sgd import SGD
 
 __getattr__ = _absent(__name__)

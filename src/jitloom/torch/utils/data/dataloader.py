@@ -19,7 +19,7 @@ from jitloom.loading._workers import (
 )
 from jitloom.torch._absent import lacks
 from jitloom.torch._random import stream
-from jitloom.torch.utils.data._collating import default_collate, default_convert
+from jitloom.torch.utils.data._utils.collate import default_collate, default_convert
 from jitloom.torch.utils.data.dataset import (
     Dataset,
     IterableDataset,

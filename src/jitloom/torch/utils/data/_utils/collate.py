@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitloom import torch
+from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.handle import compute
+from jitloom._engine.ir.graph import logical_view
+from jitloom.torch._aliasing import host_array
+from jitloom.torch._steps import follow_on_host
 from jitloom.torch._tensor import Tensor
 
 
@@ -29,6 +35,17 @@ def _is_numeric(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
 
 
+def elements_of(x: Tensor) -> Any:
+    """To read at once. A slice of a tensor in the host's memory needs no flush."""
+    found = host_array(x)
+    if found is None and x._view is not None:
+        root = x._view.root._stored
+        if root.call is None and isinstance(root.device, HostDevice) and hasattr(root, "memory"):
+            flat = root.device.read(root.memory, root.type.dtype, math.prod(root.type.shape))
+            found = follow_on_host(logical_view(flat, root.type.shape, root.order), x._view.steps)
+    return x._read() if found is None else found
+
+
 def _stacked(arrays: Sequence[Any]) -> Any:
     shapes = list(dict.fromkeys(np.shape(array) for array in arrays))
     if len(shapes) > 1:
@@ -45,8 +62,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, Tensor):
         if any(x.requires_grad or x.dtype != first.dtype or x.is_complex() for x in batch):
             return torch.stack(list(batch))
+        compute([x._base._stored for x in batch[:1] if x._base is not None])
         # On the host: a recorded stack would need a plan for each batch size.
-        return _stacked([x._read() for x in batch])
+        return _stacked([*map(elements_of, batch)])
     if _is_numeric(first):
         return _stacked(batch)
     if isinstance(first, int | float):

@@ -1,0 +1,29 @@
+"""`torch._foreach_add` and its kin, which optimisers use: an operation on each tensor of a list."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitloom.torch._elsewhere import FOREACH
+from jitloom.torch._tensor import Tensor
+
+_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+
+
+def _for_each(name: str) -> Callable[..., Any]:
+    def apply(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        """An argument that is a list has an item for each tensor."""
+        columns = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in args]
+        results = []
+        for tensor, *own in zip(tensors, *columns, strict=True):
+            options = {"value": own.pop()} if name.startswith("addc") and len(own) == 3 else {}
+            results.append(getattr(tensor, _METHODS.get(name, name))(*own, **options, **kwargs))
+        return tensors if name.endswith("_") else tuple(results)
+
+    return apply
+
+
+globals().update(
+    {f"_foreach_{name}": _for_each(name) for op in FOREACH.split() for name in (op, f"{op}_")}
+)

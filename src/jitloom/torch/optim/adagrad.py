@@ -1,0 +1,35 @@
+"""The Adagrad optimiser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.maths import optimizers
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim.optimizer import ParamsT
+
+__all__ = ["Adagrad"]
+
+
+class Adagrad(Fused):
+    """Divides each gradient by the root of the sum of its squares so far."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
+        initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: Switch = None, *,
+        maximize: bool = False, differentiable: bool = False, fused: Switch = None,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            params, lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value, foreach=foreach, maximize=maximize,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
+
+    def _rule(self, group: Group, steps: Any) -> Rule:
+        rates = group["lr"], group["weight_decay"] or None, group["lr_decay"]
+        return Rule(optimizers.adagrad, ("sum",), (*rates, group["eps"], steps))
+
+    def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
+        return torch.full_like(parameter, self.defaults["initial_accumulator_value"])

@@ -1,0 +1,29 @@
+"""The Adamax optimiser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom._engine.maths import optimizers
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim.optimizer import ParamsT
+
+__all__ = ["Adamax"]
+
+
+class Adamax(Fused):
+    """Adam, dividing by the greatest recent gradient."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 2e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, weight_decay: float = 0, foreach: Switch = None, *,
+        maximize: bool = False, differentiable: bool = False, capturable: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, foreach=foreach,
+            maximize=maximize, differentiable=differentiable, capturable=capturable,
+        )  # fmt: skip
+
+    def _rule(self, group: Group, steps: Any) -> Rule:
+        settings = group["lr"], group["weight_decay"] or None, *group["betas"], group["eps"], steps
+        return Rule(optimizers.adamax, ("exp_avg", "exp_inf"), settings)

@@ -1,0 +1,48 @@
+"""The one use of storages that jitloom has: the way in which `safetensors` reads a file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom.torch._absent import absent, lacks
+
+__all__ = ["UntypedStorage"]
+
+
+class UntypedStorage:
+    """The bytes of a file. A slice is a copy of some, for `torch.asarray`."""
+
+    _bytes: NDArray[np.uint8]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise lacks("storages, other than UntypedStorage.from_file,")
+
+    @classmethod
+    def from_file(
+        cls, filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0
+    ) -> Self:
+        if shared:
+            raise lacks("shared=True in UntypedStorage.from_file")
+        self = object.__new__(cls)
+        self._bytes = (
+            np.memmap(filename, mode="r", shape=nbytes) if nbytes else np.empty(0, np.uint8)
+        )
+        return self
+
+    def untyped(self) -> Self:
+        return self
+
+    def nbytes(self) -> int:
+        return len(self._bytes)
+
+    size = __len__ = nbytes
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return np.array(self._bytes[index]) if isinstance(index, slice) else int(self._bytes[index])
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,1 @@
+"""Private in PyTorch too, but programs import `default_collate` from here."""
