@@ -9,6 +9,7 @@ from op_table import OpCase, booleans, check_case, given, normal
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.maths import attention as maths
 
 
 def row(
@@ -111,3 +112,30 @@ def test_attention_shares_a_trace_between_lengths(device, rng):
         for s in (nn, F)
     )
     check_sizes_generalise(ours, theirs, [(2, 3, 4), (2, 5, 4), (2, 7, 4)], rng)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_long_attention_in_blocks_and_with_recomputed_weights(causal, device, rng, monkeypatch):
+    monkeypatch.setattr(maths, "LEAST_BLOCKED", 9)
+    monkeypatch.setattr(maths, "LEAST_RECOMPUTED", 15)
+    for length in (13, 19, 22):
+        arrays = [rng.standard_normal((2, 3, length, 7), np.float32) for _ in range(4)]
+        (*ours, seed), (*theirs, their_seed) = map(jt.array, arrays), map(torch.tensor, arrays)
+        got = nn.scaled_dot_product_attention(*ours, is_causal=causal)
+        theirs = [each.requires_grad_() for each in theirs]
+        want = torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=causal)
+        results = [got, *jt.grad(got * seed, ours)]
+        jt.sync(results)
+        expected = [want, *torch.autograd.grad(want, theirs, their_seed)]
+        for a, b in zip(results, expected, strict=True):
+            np.testing.assert_allclose(a.numpy(), b.detach().numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_long_attention_keeps_the_weights_of_one_layer_at_a_time():
+    def temporary_bytes(layers):
+        x = start = jt.rand(1, 2048, 8).sync()
+        for _ in range(layers):
+            x = nn.scaled_dot_product_attention(x, x, x)
+        return jt.explain(jt.grad(x.sqr(), start)).temporary_bytes
+
+    assert temporary_bytes(6) < temporary_bytes(2) + 4 * 2048**2 // 8

@@ -19,10 +19,14 @@ from jitloom.nn._module import Module
 from jitloom.nn._padding import pad
 
 
+def _scale(query: Var, scale: float | None) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+
+
 def _weights(
     query: Var, key: Var, mask: Var | None, p: float, causal: bool, scale: float | None = None
 ) -> Var:
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    scale = _scale(query, scale)
     weights = record(attention.attention_weights, query, key, mask, scale, causal=bool(causal))
     return dropout(weights, p, is_train=True) if p else weights
 
@@ -41,6 +45,9 @@ def scaled_dot_product_attention(
     A boolean mask is true where a key may be seen, and a query that sees none gets zeros.
     `scale` is 1 / sqrt(width) by default. Dropout applies in every mode.
     """
+    if attn_mask is None and not dropout_p:
+        operands = query, key, value, _scale(query, scale)
+        return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)
 

@@ -63,6 +63,7 @@ POLICIES: dict[Op, Policy] = {
     **dict.fromkeys(_OVERFLOWING, Policy(narrows=False)),
     # Not the mask, whose large finite numbers would become infinities.
     attention.attention_weights: Policy(narrows=True, operands=2),
+    attention.attention: Policy(narrows=True, operands=3),
 }
 
 

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.autodiff import backpropagate
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes, where
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Gradients, Node, stored
 from jitloom._engine.ir.reindex import axes_over, index, reduce
 from jitloom._engine.maths.activations import softmax
 from jitloom._engine.maths.checks import check_float
+from jitloom._engine.maths.indexing import narrow
+from jitloom._engine.maths.joining import concat
 from jitloom._engine.maths.products import matmul
 from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import swap_axes
+
+LEAST_BLOCKED = 512
+"""Causal attention of this many queries goes in blocks, each of which skips the keys after it."""
+LEAST_RECOMPUTED = 2048
+"""From this many queries and keys on, the weights outweigh all else that a layer keeps."""
 
 
 def _masked(scores: Node, mask: Node) -> Node:
@@ -41,6 +50,11 @@ def attention_weights(
 
     A boolean mask is true where a key may be seen. With `causal`, query i sees keys 0 to i.
     """
+    return _weights(query, key, mask, scale, 0 if causal else None)
+
+
+def _weights(query: Node, key: Node, mask: Node | None, scale: Node, first: int | None) -> Node:
+    """Given `first`, query i sees keys 0 to first + i."""
     check_float("attention", query)
     if query.ndim < 2 or key.ndim < 2 or query.shape[-1] != key.shape[-1]:
         raise ShapeError(
@@ -48,9 +62,9 @@ def attention_weights(
             f"but got shapes {list(query.shape)} and {list(key.shape)}."
         )
     scores = matmul(as_float(query), swap_axes(as_float(key), first=-1, second=-2)) * scale
-    if causal:
+    if first is not None:
         i, j = space = axes_over(*scores.shape[-2:])
-        scores = where(index(space, i - j, INT32) >= 0, scores, -math.inf)
+        scores = where(index(space, first + i - j, INT32) >= 0, scores, -math.inf)
     if mask is None:
         return softmax(scores, axes=(-1,))
     scores = _masked(scores, mask)
@@ -66,3 +80,40 @@ def attend(weights: Node, value: Node) -> Node:
             f"attention has {weights.shape[-1]} keys, but values of shape {list(value.shape)}."
         )
     return matmul(like(weights, value), value)
+
+
+@composite
+def attention(query: Node, key: Node, value: Node, scale: Node, *, causal: bool) -> Node:
+    """`attend` of `attention_weights` with no mask, in less time and memory where it is long."""
+    is_long = (
+        min(query.ndim, key.ndim) >= 2 and min(query.shape[-2], key.shape[-2]) >= LEAST_RECOMPUTED
+    )
+    return (_recomputing if is_long else _in_blocks)(query, key, value, scale, causal=causal)
+
+
+def _in_blocks(query: Node, key: Node, value: Node, scale: Node, *, causal: bool) -> Node:
+    length = query.shape[-2] if causal and query.ndim >= 2 else 0
+    if length < LEAST_BLOCKED or any(x.shape[-2:-1] != (length,) for x in (key, value)):
+        return attend(attention_weights(query, key, None, scale, causal=causal), value)
+    count = 4 if length < 4 * LEAST_BLOCKED else 8
+    edges = [n * (length // count) for n in range(count)] + [length]
+
+    def rows(x: Node, start: int, stop: int) -> Node:
+        return narrow(x, x.ndim - 2, start, stop - start)
+
+    blocks = [
+        attend(_weights(rows(query, a, b), rows(key, 0, b), None, scale, a), rows(value, 0, b))
+        for a, b in pairwise(edges)
+    ]
+    return concat(*blocks, axis=-2)
+
+
+_recomputing = composite(_in_blocks)
+
+
+@_recomputing.gradient
+def _(grad: Node, out: Node, *operands: Node, causal: bool) -> Gradients:
+    # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
+    query, key, value = fresh = [stored(each) for each in operands[:3]]
+    again = _in_blocks(query, key, value, operands[3], causal=causal)
+    return backpropagate([(again, grad)], fresh, {})
