@@ -16,6 +16,7 @@ from jitloom._engine.compiler.stages import RoutineStage, Stage, Staged
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.compiler.terms import Buffer, Check, Substitution
 from jitloom._engine.ir.algebra import coordinates, indices, ravel, unravel
+from jitloom._engine.ir.collective import Wait
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
 
 MAX_TERMS = 192
@@ -180,13 +181,16 @@ def _depend(group: Group, needs: Iterable[Group], groups: list[Group]) -> None:
 
 
 def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -> list[Group]:
-    """Keep the order of recording, but hold back a final update until its old value is read."""
+    """Keep the order of recording, but hold back a wait whose collective can run beside other
+    work, and even longer a final update, until its old value is read."""
 
-    def priority(group: Group) -> tuple[bool, int]:
+    def priority(group: Group) -> tuple[int, int]:
+        if group.routine and group.routine.primitive == Wait(can_wait=True):
+            return 1, group.number
         is_update = not group.has_followers and not group.routine and not group.inner
         checks = any(isinstance(t, Check) for stage, _ in group.members for t in stage.terms)
         overwrites = bool(group.reads & donated) and not outputs.isdisjoint(group.writes)
-        return is_update and overwrites and not checks, group.number
+        return 2 * (is_update and overwrites and not checks), group.number
 
     waiting = {group: len(group.needs) for group in groups}
     followers: dict[Group, list[Group]] = {}

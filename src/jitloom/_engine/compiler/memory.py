@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from jitloom._engine.compiler.nest import Kernel, Store
 from jitloom._engine.compiler.terms import Buffer, Load
 from jitloom._engine.ir.algebra import ceildiv, maximum
+from jitloom._engine.ir.collective import Wait
 from jitloom._engine.ir.expr import Index, hint
 
 ALIGNMENT = 256
@@ -64,6 +65,8 @@ def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     nest = kernel.nest
     if nest and nest.start:
         return {nest.stores[0].buffer: nest.start}
+    if kernel.routine and isinstance(kernel.routine.primitive, Wait):
+        return {kernel.routine.buffer: kernel.routine.reads[0]}
     if nest is None or nest.inner:
         return {}
     free = [b for b in dying if not kernel.routine or b not in kernel.routine.reads]

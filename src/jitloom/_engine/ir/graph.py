@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Body
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, Primitive, topological
 
@@ -56,6 +57,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self._known: dict[tuple[Primitive, tuple[Node, ...], ArrayType], Node] = {}
         self._members: set[Node] = set()
+        self._last_start: tuple[Node, ...] = ()
 
     def add(
         self, primitive: Primitive, args: tuple[Node, ...], type: ArrayType, like: Node | int
@@ -88,6 +90,10 @@ class GraphBuilder:
                 new[node] = operands[node.primitive.position]
             elif isinstance(node.primitive, WithGradient):
                 new[node] = new[node.args[0]]
+            elif isinstance(node.primitive, Start):  # a chain keeps collectives apart and in order
+                args = (*[new[arg] for arg in node.args], *self._last_start)
+                new[node] = self.add(node.primitive, args, node.type, origin)
+                self._last_start = (new[node],)
             else:
                 args = tuple([new[arg] for arg in node.args])
                 new[node] = self.add(node.primitive, args, node.type, origin)

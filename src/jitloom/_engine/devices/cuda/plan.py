@@ -64,6 +64,8 @@ class CudaPlan(CompiledPlan):
         self.runner = runner
         self.steps = steps
         self.overwrites = any(overwrites_input(kernel, program) for kernel in program.kernels)
+        routines = [step.routine for step in steps if isinstance(step, LibraryStep)]
+        self.can_be_captured = all(routine.can_be_captured for routine in routines)
 
     def texts(self) -> list[str]:
         return [
@@ -204,7 +206,7 @@ class _Bound:
             queues = [partial(_timed, gpu, queue, marks) for queue in queues]
         stretches = [queues[a:b] for a, b in pairwise((0, self.checked, len(queues)))]
         is_worthwhile = len(queues) >= LEAST_STEPS_FOR_A_GRAPH and len(self.graphs) < MAX_GRAPHS
-        if queues is self.queues and is_worthwhile:
+        if queues is self.queues and is_worthwhile and self.plan.can_be_captured:
             if frame in self.seen:
                 with suppress(OutOfMemoryError):  # a graph only saves time
                     stretches = self.graphs[frame] = [_captured(gpu, each) for each in stretches]

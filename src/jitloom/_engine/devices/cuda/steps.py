@@ -54,6 +54,9 @@ class Prepared(NamedTuple):
 
 
 class LibraryRoutine(Routine, ABC):
+    can_be_captured = True
+    """Whether a graph may replay the call."""
+
     @property
     @abstractmethod
     def sizes(self) -> list[Index]:
