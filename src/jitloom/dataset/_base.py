@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from jitloom._var.tensor import Var
 from jitloom.dataset._shuffling import Shuffler
 from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
 from jitloom.dataset.utils import collate_batch
+from jitloom.distributed._batches import BATCH, share_of
 from jitloom.loading._workers import Workers, bring_to_host, can_have_workers
 
 dataset_root = str(Path.home() / ".cache" / "jitloom" / "dataset")
@@ -29,7 +31,7 @@ class Dataset:
     """Define `__getitem__`, and set `total_len` or define `__len__`. Iterating yields batches.
 
     With `num_workers`, that many processes load them, each with `buffer_size` bytes of shared
-    memory. An `endless` data set starts over by itself.
+    memory. An `endless` data set starts over by itself. The ranks of a job divide each batch.
     """
 
     # For the subclasses that never call `__init__`. Private names are mangled, to spare theirs.
@@ -109,15 +111,21 @@ class Dataset:
         while True:
             _check_setting("num_workers", self.num_workers)
             order = self.__own_order(self.shuffle) if self.sampler is None else self.sampler
-            batches = list(iter(self.__batched(order)))
-            self.batch_len = len(batches)
-            if self.num_workers and can_have_workers():
-                yield from self.__from_workers(batches)
-            else:
-                for indices in batches:
-                    yield self.to_jittor(self.__load_batch__(indices))
-            if not (self.endless and batches):
+            shares = [share_of(batch) for batch in iter(self.__batched(order))]
+            self.batch_len = len(shares)
+            with closing(self.__loaded([share.samples for share in shares])) as batches:
+                for share, batch in zip(shares, batches, strict=True):
+                    with BATCH.being(share.weight):
+                        yield batch
+            if not (self.endless and shares):
                 return
+
+    def __loaded(self, batches: list[list[Any]]) -> Generator[Any]:
+        if self.num_workers and can_have_workers():
+            yield from self.__from_workers(batches)
+        else:
+            for indices in batches:
+                yield self.to_jittor(self.__load_batch__(indices))
 
     def __own_order(self, shuffled: bool) -> Sequence[int]:
         count = self.__real_len__()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 from jitloom._engine.errors import DTypeError, GradientError
 from jitloom._engine.handles.handle import H, Handle
@@ -34,6 +34,15 @@ REMEMBERED_PASSES = 8
 """Freed records keep their links for this long, so that crossing one again can be refused."""
 
 
+class Follower(Protocol):
+    """Acts on gradients as soon as they are complete, while the pass goes on."""
+
+    def begin(self, path: Sequence[Record]) -> None:
+        """Gets the records that will be crossed, oldest first."""
+
+    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None: ...
+
+
 def gradients(
     loss: Handle,
     targets: Sequence[Handle],
@@ -41,6 +50,7 @@ def gradients(
     *,
     differentiable: bool,
     retain: bool,
+    follower: Follower | None = None,
 ) -> list[Tracked | None]:
     """The gradient of the sum of `loss * seed` for each target; None where there is no path."""
     value, root = loss._tracked()
@@ -55,7 +65,9 @@ def gradients(
     if differentiable:  # an update by hand makes each step's tape part of the next one's history
         UPKEEP.prune([root])
     start = ones_for(value) if seed is None else seed._tracked()
-    grads, path = propagate([(root, start)], wanted, differentiable=differentiable)
+    grads, path = propagate(
+        [(root, start)], wanted, differentiable=differentiable, follower=follower
+    )
     if not retain:
         free(path)
     return [grads.get(target._record) for target in targets]
@@ -73,6 +85,7 @@ def propagate(
     differentiable: bool,
     boundary: int = 0,
     inspect: Callable[[Record, Collection[Record]], None] | None = None,
+    follower: Follower | None = None,
 ) -> tuple[dict[Record, Tracked], list[Record]]:
     """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
 
@@ -99,6 +112,8 @@ def propagate(
 
     walk, crossed = _Walk(active, differentiable), set(path)
     grads = walk.grads
+    if follower is not None:
+        follower.begin(path)
     for root, seed in seeds:
         grads[root] = walk.summed(grads.get(root), seed)
     for each in reversed(order):
@@ -106,6 +121,8 @@ def propagate(
             grads[each] = each.hook(grads[each])
         if each in crossed:
             walk.cross(each)
+            if follower is not None:
+                follower.crossed(each, grads)
     UPKEEP.postpone()  # the update should be in the same flush
     return {each: grads[each] for each in targets if each in grads}, path
 

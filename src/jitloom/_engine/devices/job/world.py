@@ -39,7 +39,7 @@ class World:
         self.is_active = False
         """Whether ops work with the other ranks. If not, they act as in a job of one."""
         self.turns = 0
-        """How many the program has asked for, which is alike at the same place on every rank."""
+        """How many this rank has begun."""
         self._pid = os.getpid()
         self._expected: deque[tuple[Turn, Start]] = deque()
         self._failure = ""

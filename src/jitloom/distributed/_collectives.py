@@ -1,0 +1,90 @@
+"""Collectives on handles. They are recorded like any op, and in a job of one they copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import index
+from typing import Any
+
+from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.handles.handle import H, Handle, apply
+from jitloom._engine.ir.collective import Collective
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.maths import collectives
+from jitloom._engine.maths.shapes import identity, unsqueeze
+
+BUCKET_BYTES = 8 << 20
+"""Large enough that latency does not count, and small enough that the last one ends soon."""
+BUCKET_ARRAYS = 256
+"""A step of a plan takes a limited number of arguments."""
+
+
+def recorded(kind: type[H], op: Composite[..., Any], *operands: Any, **attributes: Any) -> Any:
+    return apply(kind, op, operands, tuple(attributes.items()))
+
+
+def checked_rank(who: str, rank: int, name: str = "root") -> int:
+    if not 0 <= index(rank) < WORLD.size:
+        raise ValueError(f"{who} got {name}={rank}, but a job of {WORLD.size} has no rank {rank}.")
+    return index(rank)
+
+
+def exchanged(kind: type[H], arrays: Sequence[Handle], collective: Collective) -> H:
+    """The flat result for `arrays`, which have one dtype."""
+    place = collectives.Place(WORLD.rank, WORLD.size)
+    flat: H = recorded(kind, collectives.exchange, *arrays, collective=collective, place=place)
+    return flat
+
+
+def pieces(kind: type[H], flat: H, arrays: Sequence[Handle], divisor: int = 1) -> list[H]:
+    """Each array's part of what `exchanged` gave."""
+    offsets = accumulate([x._stored.type.size for x in arrays[:-1]], initial=0)
+    return [
+        recorded(kind, collectives.piece, flat, x, offset=offset, divisor=divisor)
+        for x, offset in zip(arrays, offsets, strict=True)
+    ]
+
+
+def combined(kind: type[H], x: Handle, collective: Collective, *, mean: bool = False) -> H:
+    """A reduction or a broadcast of one array."""
+    if not WORLD.is_active:
+        copy: H = recorded(kind, identity, x)
+        return copy
+    return pieces(kind, exchanged(kind, [x], collective), [x], WORLD.size if mean else 1)[0]
+
+
+def gathered(kind: type[H], x: Handle) -> H:
+    """Every rank's `x`, along a new first axis."""
+    if not WORLD.is_active:
+        result: H = recorded(kind, unsqueeze, x, axis=0)
+    else:
+        flat = exchanged(kind, [x], Collective("all_gather"))
+        result = recorded(kind, collectives.stacked, flat, x, ranks=WORLD.size)
+    return result
+
+
+def buckets(arrays: Iterable[H], full_at: int = BUCKET_BYTES) -> list[list[H]]:
+    """Runs of one dtype that are worth a collective, in the order of their last members."""
+    full: list[list[H]] = []
+    filling: dict[DType, tuple[list[H], int]] = {}
+    for x in arrays:
+        type = x._stored.type
+        members, nbytes = filling.pop(type.dtype, ([], 0))
+        members.append(x)
+        nbytes += type.size * type.dtype.itemsize  # type: ignore[assignment]
+        if nbytes >= full_at or len(members) == BUCKET_ARRAYS:
+            full.append(members)
+        else:
+            filling[type.dtype] = members, nbytes
+    return full + [members for members, _ in filling.values()]
+
+
+def broadcasts(kind: type[H], arrays: Iterable[H], root: int, subject: str) -> list[tuple[H, H]]:
+    """Each array, with what it holds at `root`."""
+    collective = Collective("broadcast", root=root, subject=subject)
+    pairs: list[tuple[H, H]] = []
+    for bucket in buckets(arrays) if WORLD.is_active else ():
+        pairs += zip(bucket, pieces(kind, exchanged(kind, bucket, collective), bucket), strict=True)
+    return pairs

@@ -1,0 +1,95 @@
+"""Averaging gradients over the ranks, in buckets that leave while the backward pass goes on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Generic
+
+from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.handles.backward import gradients
+from jitloom._engine.handles.handle import H
+from jitloom._engine.handles.records import STOPPED, Record, Tracked
+from jitloom._engine.ir.collective import Collective
+from jitloom._engine.maths.creation import ones_like, zeros_like
+from jitloom._engine.maths.elementwise import BINARY
+from jitloom.distributed._batches import BATCH
+from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchanged, pieces, recorded
+
+_SUM = Collective("all_reduce", subject="gradients", can_wait=True)
+
+
+class GradientAverage(Generic[H]):
+    """Follows one backward pass. A parameter that it does not reach contributes zeros.
+
+    The buckets depend on the parameters alone, so they are the same on every rank.
+    """
+
+    def __init__(
+        self,
+        kind: type[H],
+        parameters: Sequence[H],
+        earlier: Mapping[Record, H] | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        """`earlier` gradients are this rank's own, and are averaged with the new ones."""
+        self._kind = kind
+        self._earlier = earlier or {}
+        self._buckets = buckets(reversed(parameters), bucket_bytes)
+        self._complete_at: list[float] = []
+        """For each bucket, the serial of the last record that adds to it."""
+        self._sent: list[tuple[H, list[H]]] = []
+
+    def begin(self, path: Sequence[Record]) -> None:
+        last = {parent: each.serial for each in reversed(path) for parent in each.parents}
+        self._complete_at = [
+            # A hook may replace a gradient, and runs only when the pass is over.
+            min(-1 if x._record.hook else last.get(x._record, math.inf) for x in bucket)
+            for bucket in self._buckets
+        ]
+
+    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None:
+        for serial in self._complete_at[len(self._sent) :]:
+            if serial < record.serial:
+                break
+            self._send(grads)
+
+    def finish(self, grads: Mapping[Record, Tracked]) -> dict[Record, Tracked]:
+        """The mean gradient for each parameter's record."""
+        while len(self._sent) < len(self._buckets):
+            self._send(grads)
+        return {
+            x._record: (mean._stored, STOPPED)
+            for bucket, (flat, own) in zip(self._buckets, self._sent, strict=True)
+            for x, mean in zip(bucket, pieces(self._kind, flat, own, WORLD.size), strict=True)
+        }
+
+    def _send(self, grads: Mapping[Record, Tracked]) -> None:
+        own = [self._own(x, grads.get(x._record)) for x in self._buckets[len(self._sent)]]
+        self._sent.append((exchanged(self._kind, own, _SUM), own))
+
+    def _own(self, parameter: H, found: Tracked | None) -> H:
+        kind, earlier = self._kind, self._earlier.get(parameter._record)
+        if found is None:
+            total = recorded(kind, zeros_like, parameter) if earlier is None else earlier
+        else:
+            total = kind._of(found[0], STOPPED)
+            total = total if earlier is None else recorded(kind, BINARY["add"], earlier, total)
+        return kind._of(total._cell.value, STOPPED)
+
+
+def mean_gradients(
+    kind: type[H], loss: H, parameters: Sequence[H], others: Sequence[H], *, retain: bool
+) -> list[Tracked | None]:
+    """Those of `parameters`, for the ranks' losses weighted by their shares of the batch.
+
+    The pass also goes as far as `others`.
+    """
+    targets = [*parameters, *others]
+    if not WORLD.is_active:
+        return gradients(loss, targets, differentiable=False, retain=retain)
+    average = GradientAverage(kind, [each for each in parameters if not each._record.stopped])
+    seed = recorded(kind, BINARY["mul"], recorded(kind, ones_like, loss), BATCH.weight)
+    own = gradients(loss, targets, seed, differentiable=False, retain=retain, follower=average)
+    means = average.finish({x._record: g for x, g in zip(targets, own, strict=True) if g})
+    return [means.get(each._record) for each in parameters]
