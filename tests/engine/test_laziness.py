@@ -1,6 +1,7 @@
 """Deferring and fusing work must not change what it means."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
@@ -66,3 +67,16 @@ def test_accumulating_gradients_keeps_no_earlier_batch_alive(device):
     optimizer.step()
     assert alive[0] == alive[1]
     assert weight.tolist() == [-2, 3]
+
+
+@pytest.mark.parametrize("settles", [False, True])
+def test_a_state_that_is_held_as_a_view_does_not_grow_its_graph(settles, device):
+    weight, state = jt.randn(4, 4).stop_grad().sync(), jt.randn(4, 4).stop_grad().sync()
+    launches = []
+    for _ in range(6):
+        before = jt.stats()
+        state = (state @ weight).tanh().transpose()
+        jt.sync_all() if settles else state.sum().item()
+        launches.append((jt.stats() - before).launches)
+        assert state._stored.args[0].call is None
+    assert launches[-1] == launches[1]

@@ -36,19 +36,27 @@ class Updates:
                 values.append(None if other is None else number(other, device))
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
-        for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
-            # The old value is found through the new one, since a reference would forbid its reuse.
-            self._undo.append((handle, handle._record, output, position))
-            handle._rebind(output, STOPPED if handle._record.stopped else Record())
+        try:
+            for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
+                # The old value is found through the new one: a reference would forbid its reuse.
+                self._undo.append((handle, handle._record, output, position))
+                handle._rebind(output, STOPPED if handle._record.stopped else Record())
+        except BaseException:  # Ctrl-C
+            self._roll_back()
+            raise
 
     def commit(self) -> None:
         """Compute the new state, and whatever else the program holds."""
         try:
             UPKEEP.settle()
         except BaseException:
-            for handle, history, output, position in reversed(self._undo):
-                if output.call is not None:
-                    handle._rebind(output.args[0].args[position], history)
+            self._roll_back()
             raise
         finally:
             self._undo.clear()
+
+    def _roll_back(self) -> None:
+        for handle, history, output, position in reversed(self._undo):
+            if output.call is not None:
+                handle._rebind(output.args[0].args[position], history)
+        self._undo.clear()

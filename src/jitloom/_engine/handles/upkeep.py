@@ -9,7 +9,7 @@ from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.runtime.flush import FAILED, LOCK, flush
 from jitloom._engine.runtime.pending import reachable
-from jitloom._engine.runtime.value import Value, is_virtual, next_serial
+from jitloom._engine.runtime.value import Value, next_serial, worth_storing
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
@@ -49,7 +49,7 @@ class Upkeep:
             self.postpone()
 
     def settle(self, also: Iterable[Value] = ()) -> None:
-        """Compute `also` and every value that a handle holds, apart from views and failures."""
+        """Compute `also` and every value that a handle holds, or views, apart from failures."""
         if capturing():
             return
         with LOCK:
@@ -73,16 +73,16 @@ class Upkeep:
         if next_serial() > self._prune_after + 4 * BUDGET:
             self.prune([handle._record for _, handle in alive.values()])
         waiting = [
-            (reference, value)
+            (reference, value, stored)
             for reference, handle in alive.values()
             if (value := handle._stored).call is not None
             and value.history is not FAILED
-            and not is_virtual(value)
+            and (stored := worth_storing(value))
         ]
-        self.recent[:count] = [reference for reference, _ in waiting]
-        for reference, value in waiting:
+        self.recent[:count] = [reference for reference, _, _ in waiting]
+        for reference, value, _ in waiting:
             value.holder = reference
-        return [value for _, value in waiting]
+        return [each for _, _, stored in waiting for each in stored]
 
 
 UPKEEP = Upkeep()

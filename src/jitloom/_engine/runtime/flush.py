@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
+from itertools import compress, count
 from operator import attrgetter, sub
 from sys import getrefcount
 
@@ -16,7 +17,7 @@ from jitloom._engine.runtime.pending import Pending, gather
 from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
 from jitloom._engine.runtime.sites import describe
 from jitloom._engine.runtime.transfer import move
-from jitloom._engine.runtime.value import JOINT, Value, is_virtual
+from jitloom._engine.runtime.value import JOINT, Value, is_virtual, worth_storing
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 
 MAX_CALLS = 16384
@@ -103,20 +104,23 @@ def _outside_interest(
     """
     values = pending.calls + pending.leaves[::-1]
     spare = map(sub, map(getrefcount, values), wiring.inner_references)
-    outside = [n for n, count in enumerate(spare) if count > _IN_TWO_LISTS]
+    outside = [n for n, others in enumerate(spare) if others > _IN_TWO_LISTS]
     asked, calls = set(roots), len(pending.calls)
     # A flush that repeats earlier work keeps all that is reached, or the next might repeat more.
     repeats = any(map(_HISTORY, pending.calls))
-    wanted = []
+    wanted: set[Value] = set()
     for n in outside:
         if n >= calls:
             break
         value = values[n]
         holder = value.holder()
         is_due = repeats or (holder is not None and holder._holds(value))
-        if value in asked or (is_due and value.type is not JOINT and not is_virtual(value)):
-            wanted.append(n)
-    return tuple(wanted), tuple([n if n < calls else n - len(values) for n in outside])
+        if value in asked:
+            wanted.add(value)
+        elif is_due and value.type is not JOINT:
+            wanted.update(worth_storing(value))
+    stored = compress(count(), map(wanted.__contains__, pending.calls))
+    return tuple(stored), tuple([n if n < calls else n - len(values) for n in outside])
 
 
 def _flush_in_pieces(calls: list[Value]) -> None:

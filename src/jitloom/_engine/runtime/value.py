@@ -141,6 +141,20 @@ def is_virtual(value: Value) -> bool:
     return 0 < footprint * EXPANSION < value.type.size  # type: ignore[operator]
 
 
+def worth_storing(value: Value) -> list[Value]:
+    """For a pending value that is held: itself or, if it is virtual, what it is made from."""
+    stored, waiting, seen = [], [value], {value}
+    for each in waiting:
+        if not is_virtual(each):
+            stored.append(each)
+            continue
+        for arg in each.args:
+            if arg.call is not None and arg not in seen:
+                seen.add(arg)
+                waiting.append(arg)
+    return stored
+
+
 def _footprint(value: Value, depth: int) -> float:
     """The elements of the largest array that it is computed from; endless if that is far away."""
     call = value.call
