@@ -51,13 +51,14 @@ def test_a_depthwise_convolution_reads_whole_vectors_both_ways(stride, normal):
 
 
 def test_an_invented_convolution_has_no_mask_in_its_loops(normal):
-    x, weight, space = normal(1, 4, 16, 16), normal(16, 4, 3, 3), [1, 16, 4, 16, 16, 3, 3]
+    x, weight, space = normal(1, 24, 16, 16), normal(16, 24, 3, 3), [1, 16, 24, 16, 16, 3, 3]
 
     def distances():
         windows = x.reindex(space, ["i0", "i2", "i3-1+i5", "i4-1+i6"])
         return [(windows - weight.broadcast(space, [0, 3, 4])).abs().sum([2, 5, 6])]
 
-    (summing,) = [source for source in sources(distances) if "abs_f32" in source]
+    _padding, *_, summing = found = sources(distances)
+    assert ["sum" in source for source in found].count(True) == 1
     assert ">= 0" not in summing
     assert "ramp_holds" not in summing
 

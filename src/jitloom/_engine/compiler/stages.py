@@ -97,7 +97,7 @@ def _follows(index: Index, axis: Axis) -> bool:
     return axes_of(index) == {axis} and isinstance(stride, int) and stride != 0
 
 
-def _is_short(reduced: tuple[Axis, ...]) -> bool:
+def _ends_short(reduced: tuple[Axis, ...]) -> bool:
     """Whether the innermost is too short for vectors, as a group norm's channels are, while the
     others are long."""
     *others, last = (hint(axis.extent) for axis in reduced)
@@ -197,10 +197,10 @@ class _Lowering:
         reduced = tuple([inner[number - node.ndim] for number in order if number >= node.ndim])
         length = product(axis.extent for axis in reduced)
         along_memory = bool(order) and order[-1] >= node.ndim
-        if len(reduced) > 1 and along_memory and order[-2] < node.ndim and _is_short(reduced):
-            return self.reduction(self.without_last(node, op, order[-1]), op)
         sizes = [hint(x.buffer.size) for x in terms.walk([value]) if isinstance(x, Load)]
         streams = 4 * max(sizes, default=0) >= hint(source.type.size)
+        if streams and along_memory and _ends_short(reduced) and order[-2] < node.ndim:
+            return self.reduction(self.without_last(node, op, order[-1]), op)
         parts = self.target.reduction_parts(
             Reduction(node.type.size, length, along_memory, streams)
         )
