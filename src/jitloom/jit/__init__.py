@@ -1,6 +1,7 @@
 """Converting functions and modules into compiled graphs, and saving those. See docs/static.md."""
 
 from jitloom.jit._api import to_static
+from jitloom.jit._saving import SavedModule, load, save
 from jitloom.static import ConversionError, InputSpec, RetraceWarning
 from jitloom.static._marks import (
     enable_check,
@@ -11,6 +12,7 @@ from jitloom.static._marks import (
 )
 
 __all__ = [
-    "ConversionError", "InputSpec", "RetraceWarning", "enable_check", "enable_to_static",
-    "ignore_module", "mark_dynamic", "not_to_static", "to_static",
+    "ConversionError", "InputSpec", "RetraceWarning", "SavedModule", "enable_check",
+    "enable_to_static", "ignore_module", "load", "mark_dynamic", "not_to_static", "save",
+    "to_static",
 ]  # fmt: skip

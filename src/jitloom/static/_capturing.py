@@ -63,7 +63,7 @@ def capture(
             outcome.reason, outcome.where = str(error), error.where
         except (Raised, AlwaysRaises) as raised:
             outcome.reason, outcome.cause = f"its capture raised {raised.error!r}", raised.error
-            outcome.raises = True
+            outcome.raises, outcome.where = True, raised.where
         except Exception as error:  # a limit or a fault of the converter must not stop the program
             outcome.reason, outcome.cause = f"the converter failed with {error!r}", error
         outcome.reads, outcome.had_numbers = guards.lines[:count], trace.recorder.has_numbers

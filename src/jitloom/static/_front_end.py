@@ -20,6 +20,8 @@ class FrontEnd:
     """Prefixes of the full names of functions that, given arrays and plain values, only record."""
     impure: ClassVar[tuple[str, ...]] = ()
     """The exceptions. Like all other Python they are interpreted, which guards what they read."""
+    native: ClassVar[tuple[str, ...]] = ()
+    """Pure ones that are not interpreted even where sizes vary, since they only pass those on."""
     substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}
     """What is interpreted in place of a function."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()

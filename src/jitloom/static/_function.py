@@ -120,6 +120,10 @@ class StaticFunction(Converted):
         return f"to_static({self.__qualname__})"
 
     @property
+    def input_spec(self) -> Any:
+        return self._specs
+
+    @property
     def compile_seconds(self) -> float:
         """The time spent planning and compiling for replays."""
         return self._clock.seconds
@@ -227,6 +231,8 @@ class StaticFunction(Converted):
                 result = self._replayed([entry], args, keywords)
                 if type(result) is not Miss:
                     self._keep(entry, why)
+                    if refusal is not None:
+                        self._note(f"was less general, because {self._cause(refusal)}")
                     return result
                 outcome.reason = result.reason
             refusal = refusal or outcome
@@ -246,7 +252,7 @@ class StaticFunction(Converted):
         warnings.warn(message, RetraceWarning, stacklevel=4)
 
     def _refused(self, outcome: Outcome) -> Lazily:
-        reason = f"{outcome.reason}, at {outcome.where or self._location()}"
+        reason = self._cause(outcome)
         if self._options.full_graph:
             raise ConversionError(
                 f"{self.__qualname__} cannot be captured whole, because {reason}.",
@@ -274,6 +280,7 @@ class StaticFunction(Converted):
         if reason.startswith("traced") or reason not in self.reasons:
             self.reasons.append(reason)
 
-    def _location(self) -> str:
+    def _cause(self, outcome: Outcome) -> str:
         code = getattr(self._shown, "__code__", None)
-        return f"{code.co_filename}:{code.co_firstlineno}" if code else "the call"
+        start = f"{code.co_filename}:{code.co_firstlineno}" if code else "the call"
+        return f"{outcome.reason}, at {outcome.where or start}"

@@ -13,10 +13,11 @@ import numpy as np
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.dtypes import dtype_named
+from jitloom.static._tracing.values import Immutable
 
 
 @dataclass(frozen=True, init=False)
-class InputSpec:
+class InputSpec(Immutable):
     """The shape and dtype of an array. An extent of None or -1 may differ from call to call."""
 
     shape: tuple[int | None, ...]

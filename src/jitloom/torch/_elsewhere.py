@@ -26,6 +26,7 @@ _ELSEWHERE = {
         "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
     "serialization": "save load",
+    "_compiling": "compile",
     "_foreach": " ".join(f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()),
     "storage": "UntypedStorage",
     "amp": (

@@ -77,25 +77,33 @@ class SizeCache(Generic[Result]):
 
         leaders, slots = family.slots_for(sizes)
         fixed = [slot if isinstance(slot, int) else None for slot in slots]
-        for attempt in range(MAX_RETRACES):
-            with collect_guards() as guards:
-                signed = (-slot if n < 0 else slot for slot, n in zip(slots, vector, strict=True))
-                traced = trace([as_size(slot) for slot in signed])
-            solved = _solve_equalities(guards)
-            if not solved or attempt == MAX_RETRACES - 1:
-                break
-            slots = [substitute(slot, solved) for slot in slots]
+        traced, slots, guards = traced_with_symbols(trace, vector, slots)
         with collect_guards() as later_guards:
             result = finish(traced)
 
         family.fixed, family.leaders = fixed, leaders
-        family.variants.append((_matcher(slots, guards | later_guards), result))
+        family.variants.append((matcher(slots, guards | later_guards), result))
         del family.variants[:-MAX_VARIANTS]
         self._families.put(key, family)
         return result, sizes
 
 
-def _matcher(slots: list[Index], guards: Iterable[Guard]) -> Callable[[Sequence[int]], bool]:
+def traced_with_symbols(
+    trace: Callable[[list[int]], Traced], vector: Sequence[int], slots: list[Index]
+) -> tuple[Traced, list[Index], dict[Guard, None]]:
+    """Trace on `slots`, and again while that shows some of them to follow from others."""
+    for attempt in range(MAX_RETRACES):
+        with collect_guards() as guards:
+            signed = (-slot if n < 0 else slot for slot, n in zip(slots, vector, strict=True))
+            traced = trace([as_size(slot) for slot in signed])
+        solved = _solve_equalities(guards)
+        if not solved or attempt == MAX_RETRACES - 1:
+            break
+        slots = [substitute(slot, solved) for slot in slots]
+    return traced, slots, guards
+
+
+def matcher(slots: list[Index], guards: Iterable[Guard]) -> Callable[[Sequence[int]], bool]:
     if all(isinstance(slot, int) for slot in slots):
         return lambda sizes: sizes == slots
     # Guards go first and in order: an early one may keep a later one from dividing by zero.

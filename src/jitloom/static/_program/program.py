@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from jitloom.static._program.guards import Guards, Source
 from jitloom.static._program.instructions import Block, Edge, Variable, variables_in
@@ -16,6 +17,8 @@ class Program:
     arrays: dict[Source, Edge]
     numbers: dict[Source, Number]
     """With `arrays`, the variables that the guards set."""
+    examples: dict[Source, Any]
+    """The arrays of the captured call, if the program is to be saved."""
     block: Block
     result: Recipe
     effects: list[Write | Rebind]

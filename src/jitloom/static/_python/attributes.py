@@ -168,6 +168,8 @@ def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
     is_method_of_array = isinstance(obj, Handle) and type(defined) is FunctionType
     if isinstance(obj, enum.Enum) and name in vars(obj):
         return trace.outside.take_root(vars(obj)[name], name)
+    if is_constant(obj, trace.front_end.constants) and name in getattr(obj, "__dict__", ()):
+        return vars(obj)[name]
     if not (is_data or is_method_of_array or is_constant(obj)):
         own = namespace(trace, obj, name)
         if own is not None and (value := own.get(name, MISSING)) is not MISSING:

@@ -11,6 +11,7 @@ from functools import partial
 from types import (
     BuiltinFunctionType,
     FunctionType,
+    GenericAlias,
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -30,6 +31,7 @@ from jitloom.static._tracing.values import (
     MISSING,
     RESULT,
     STATUS,
+    AlwaysRaises,
     Raised,
     Status,
     Union,
@@ -71,6 +73,8 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     if kind is Closure:
         own = function.frame
         return _interpret(trace, own.function, function.definition, function, args, keywords)
+    if kind is GenericAlias:
+        return call(trace, function.__origin__, *args, **keywords)
     if kind is partial:
         return call(trace, function.func, *function.args, *args, **function.keywords | keywords)
     if isinstance(function, _marks.Converted):
@@ -107,7 +111,9 @@ def call_own(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any
 
 def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     front_end, name = trace.front_end, f"{function.__module__}.{function.__qualname__}"
-    if name.startswith("jitloom.static."):  # a method of one of the capture's own objects
+    if name.startswith(
+        ("jitloom.static._python.", "jitloom.static._tracing.")
+    ):  # a method of one of the capture's own objects
         return natives.attempt(function, *args, **keywords)
     if _marks.is_left_as_python(function):
         raise Uncapturable(f"it calls {function.__qualname__}, which is marked not_to_static")
@@ -118,7 +124,7 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
             *natives.concrete(trace, args, keeps_opaque=True),
             **natives.concrete(trace, keywords, keeps_opaque=True),
         )
-    if name.startswith(_TAKES_NUMBERS):
+    if name.startswith(_TAKES_NUMBERS + front_end.native):
         if name.endswith("set_autocast"):
             trace.journal.touch(PRECISION)
         return natives.call_recording(trace, function, *args, **keywords)
@@ -188,7 +194,7 @@ def _interpret(
     trace.frames.append(frame)
     try:
         return statements.exhaust(_running(frame, definition.node))
-    except Uncapturable as error:
+    except (Uncapturable, Raised, AlwaysRaises) as error:
         error.where = error.where or trace.where()
         raise
     finally:

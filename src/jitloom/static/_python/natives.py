@@ -14,6 +14,7 @@ from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number, numbers_in
 from jitloom.static._python import calls, containers
+from jitloom.static._tracing.control import split
 from jitloom.static._tracing.outside import OutsideDict
 from jitloom.static._tracing.values import (
     Counted,
@@ -140,16 +141,25 @@ def _is_ours(kind: type) -> bool:
 
 def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     """For a function that records ops, and may change the handles that it is given."""
+    if (union := _first_union((*args, *keywords.values()))) is not None:
+
+        def call_on(option: Any) -> Any:
+            named = {name: _replaced(each, union, option) for name, each in keywords.items()}
+            return call_recording(trace, function, *_replaced(args, union, option), **named)
+
+        return split(trace, union, call_on)
     handles, _ = survey(trace, (*args, *keywords.values()))
 
     def passed(value: Any) -> Any:
-        if type(value) is Union:
-            raise Uncapturable("an op gets a value whose kind depends on data")
         if isinstance(value, np.ndarray | OutsideDict):
             return concrete(trace, value)
         if type(value) in (tuple, list):
             items = [passed(each) for each in containers.settled(trace, value)]
-            return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+            return (
+                value
+                if all(a is b for a, b in zip(items, value, strict=True))
+                else type(value)(items)
+            )
         is_code = isinstance(value, FunctionType | MethodType | partial | calls.Closure)
         return partial(calls.call, trace, value) if is_code else value
 
@@ -158,6 +168,18 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
             function, *map(passed, args), **{k: passed(v) for k, v in keywords.items()}
         )
     return trace.born(result)
+
+
+def _first_union(value: Any) -> Union | None:
+    if type(value) in (tuple, list):
+        return next(filter(None, map(_first_union, value)), None)
+    return value if type(value) is Union else None
+
+
+def _replaced(value: Any, union: Union, option: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_replaced(each, union, option) for each in value])
+    return option if value is union else value
 
 
 def module_of(function: Any) -> str:

@@ -117,10 +117,11 @@ class Direct:
             inputs = [inputs[n] for n in call.used]
 
         def commit(results: list[Memory]) -> None:
+            made = []
             for memory, (type, order) in zip(results, layouts, strict=True):
-                value = Value(None, (), type, device, self.site)
+                made.append(value := Value(None, (), type, device, self.site))
                 value.memory, value.order = memory, order
-                done.append(value)
+            done[:] = made  # all or nothing, since an interrupt makes the device call again
 
         COUNTERS.flushes += 1
         if WATCHERS.of_runs:

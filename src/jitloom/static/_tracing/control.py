@@ -57,7 +57,9 @@ def branch(trace: Trace, test: Host, then: Callable[[], Any], otherwise: Callabl
     if raising:
         # Where it would raise, the replay gives up and the function itself does so.
         survivor = second if raising[0] is first else first
-        error = None if recorder.handlers else raising[0].value.error
+        if recorder.handlers and recorder.is_for_saving:
+            raise Uncapturable("it catches an error that depends on data")
+        error = raising[0].value.error
         kind = type(raising[0].value.error).__name__
         reason = f"it raises {kind} behind the condition at {recorder.where()}"
         recorder.assume(Assume(condition, survivor is first, reason, error))

@@ -48,10 +48,9 @@ def finish(trace: Trace, result: Any) -> Program:
     trace.recorder.check_late_stops()
     _guard_histories(trace)
     _guard_distinctness(trace, effects, bool(rebinds))
-    block = trace.recorder.block
-    return Program(
-        outside.guards, outside.arrays, outside.numbers, block, recipe, rebinds + effects
-    )
+    proxies = outside.proxies.values() if outside.policy.is_for_saving else ()
+    inputs = outside.arrays, outside.numbers, {each.source: each.real for each in proxies}
+    return Program(outside.guards, *inputs, trace.recorder.block, recipe, rebinds + effects)
 
 
 class _Recipes:
@@ -125,7 +124,7 @@ def _writes(trace: Trace, recipes: _Recipes) -> list[Write]:
                 if type(before) in (int, float) and value.__class__ is type(before):
                     counters.add((*source.path, n))
                 found.append(Write(source, Constant(n), recipes.of(value)))
-    if outside.policy.nature is not None and not counters <= outside.experience.changing:
+    if outside.policy.finds_counters and not counters <= outside.experience.changing:
         outside.experience.changing |= counters
         raise CounterFoundError
     return found

@@ -28,7 +28,9 @@ _OF_EQUAL_INTS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, 
 
 
 class HostWriter:
-    def __init__(self, where: Callable[[], str]) -> None:
+    def __init__(self, where: Callable[[], str], is_for_saving: bool) -> None:
+        self.is_for_saving = is_for_saving
+        """Then there will be no function to fall back on, and no other capture."""
         self.block: Block = []
         self.where = where
         self.next_index = count().__next__
@@ -140,6 +142,8 @@ class HostWriter:
             return value
         if value.nature is Nature.VARYING:
             raise Uncapturable("Python needs the value of a number that depends on data")
+        if self.is_for_saving:
+            raise Uncapturable("Python needs the value of an extent that may vary")
         test = "same" if type(value.hint) is float else "eq"
         self.assume_as_hinted(self.calculate(test, value, value.hint))
         return value.hint

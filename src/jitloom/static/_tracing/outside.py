@@ -64,6 +64,10 @@ class Policy:
     """Whether the first round of a loop is captured on its own."""
     is_for_saving: bool = False
 
+    @property
+    def finds_counters(self) -> bool:
+        return self.nature is not None and not self.is_for_saving
+
 
 class Proxied(NamedTuple):
     proxy: Handle
@@ -121,7 +125,7 @@ class Outside:
         changed = f"{source.description} has changed"
         if kind in (int, float, np.float64):
             is_changing |= self.experience.has_changed(source.path, value)
-            if is_changing and (self.policy.nature is not None or source.path[-1] in _STREAM):
+            if is_changing and (self.policy.finds_counters or source.path[-1] in _STREAM):
                 guards.require(f"type({name}) is {guards.constant(kind)}", changed)
                 hint = value if kind is int else float(value)
                 nature = self.policy.nature or Nature.GUARDED

@@ -44,8 +44,14 @@ class Recorder(HostWriter):
     draw: Callable[..., tuple[Any, Any]]
     touch: Callable[[Any], None]
 
-    def __init__(self, where: Callable[[], str], site: Callable[[], Site | None], guess: int):
-        super().__init__(where)
+    def __init__(
+        self,
+        where: Callable[[], str],
+        site: Callable[[], Site | None],
+        guess: int,
+        is_for_saving: bool,
+    ):
+        super().__init__(where, is_for_saving)
         self.site = site
         self.guess = guess
         """The hint for an int that is read from an array."""
@@ -86,6 +92,8 @@ class Recorder(HostWriter):
         try:
             return DynamicCall(op, operands, attributes, self.calculate)
         except Exception as error:
+            if self.is_for_saving:
+                raise Uncapturable(f"{op} fails: {error}".rstrip(".")) from error
             if self.handlers:
                 raise Uncapturable(f"{op} may fail at some sizes, inside `try`") from error
             raise

@@ -28,7 +28,7 @@ class Trace:
         self.front_end = front_end
         self.frames: list[Any] = []
         """The interpreter's, outermost first."""
-        self.recorder = Recorder(self.where, self._site, policy.guess)
+        self.recorder = Recorder(self.where, self._site, policy.guess, policy.is_for_saving)
         self.journal = Journal(front_end)
         self.recorder.draw, self.recorder.touch = self._draw, self.journal.touch
         self.outside = Outside(self.recorder, self.journal, experience, policy)

@@ -90,6 +90,8 @@ def stacked_in(value: Any) -> Stacked | None:
 class Raised(Exception):  # noqa: N818
     """Carries what the interpreted code has raised, apart from the interpreter's own errors."""
 
+    where = ""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
@@ -97,14 +99,20 @@ class Raised(Exception):  # noqa: N818
 class AlwaysRaises(BaseException):
     """Every path from here raises, though not all alike, so no handler can be interpreted."""
 
+    where = ""
+
     def __init__(self, error: BaseException | None) -> None:
         self.error = error
+
+
+class Immutable:
+    """Nothing in an instance ever changes, so one guard on its identity covers all of it."""
 
 
 BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
 _BY_IDENTITY = (
     NoneType, EllipsisType, NotImplementedType, type, enum.Enum, np.dtype, np.ufunc, re.Pattern,
-    BuiltinFunctionType, MethodWrapperType, GenericAlias, UnionType,
+    BuiltinFunctionType, MethodWrapperType, GenericAlias, UnionType, Immutable,
 )  # fmt: skip
 
 

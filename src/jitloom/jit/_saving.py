@@ -1,0 +1,59 @@
+"""Saving a function with its weights, and loading it as a module."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from jitloom._var.tensor import Var
+from jitloom.jit._front_end import JITTOR
+from jitloom.nn._module import Module
+from jitloom.static._saved import reading, running, writing
+from jitloom.static._saved.container import Arrays
+
+
+def save(fn: Any, path: str | os.PathLike[str], input_spec: Any = None) -> None:
+    """Write a function or a module, in its present mode, to one file that needs no source.
+
+    `input_spec` has an `InputSpec` for each array and the value of each other argument. Without
+    it, the one that `to_static` was given is used.
+    """
+    writing.save(fn, path, input_spec, JITTOR)
+
+
+def load(path: str | os.PathLike[str]) -> SavedModule:
+    """What `save` has written. A file that is damaged, or too new, raises `CheckpointError`."""
+    return SavedModule(*reading.read(path, Module))
+
+
+class SavedModule(Module):
+    """Calls a saved function. Its parameters have their old names, and can be trained."""
+
+    def __init__(self, program: reading.SavedProgram, arrays: Arrays) -> None:
+        self._program = program
+        self._constants: dict[str, Var] = {}
+        for name, kind, _ in program.weights:
+            weight = Var(arrays[name], arrays[name].dtype.name)
+            if kind == "constant":
+                self._constants[name] = weight
+                continue
+            *parents, last = name.split(".")
+            owner: Any = self
+            for each in parents:
+                owner = vars(owner).setdefault(each, Module())
+            if kind == "buffer":
+                owner.register_buffer(last, weight)
+            else:
+                setattr(owner, last, weight.start_grad())
+
+    def _weight(self, name: str, kind: str) -> Any:
+        if kind == "constant":
+            return self._constants[name]
+        found: Any = self
+        for each in name.split("."):
+            found = getattr(found, each)
+        return found
+
+    def execute(self, *args: Any, **keywords: Any) -> Any:
+        weights = [self._weight(name, kind) for name, kind, _ in self._program.weights]
+        return running.run(self._program, Var, weights, args, keywords)

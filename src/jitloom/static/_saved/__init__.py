@@ -1,0 +1,1 @@
+"""Programs in files: primitives, control flow and weights. docs/static.md gives the format."""

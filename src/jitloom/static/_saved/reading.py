@@ -1,0 +1,174 @@
+"""From a file's document to a checked program of plain tuples."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jitloom._engine.ir.dtypes import DTYPES
+from jitloom.checkpoint._errors import CheckpointError, brief
+from jitloom.static._program.numbers import FUNCTIONS
+from jitloom.static._saved import container, graphs
+from jitloom.static._saved.schema import (
+    blaming_the_file,
+    of_type,
+    one_of,
+    position,
+    scalar,
+    whole,
+)
+from jitloom.static._spec import InputSpec
+from jitloom.static._tracing.values import Immutable
+
+MAX_VARIABLES = 1 << 22
+_ERRORS = (
+    "ArithmeticError", "AssertionError", "AttributeError", "IndexError", "KeyError", "NameError",
+    "NotImplementedError", "OverflowError", "TypeError", "UnboundLocalError", "ValueError",
+    "ZeroDivisionError",
+)  # fmt: skip
+
+
+class Weight(NamedTuple):
+    name: str
+    kind: str
+    variable: int
+
+
+@dataclass(frozen=True, eq=False)
+class SavedProgram(Immutable):
+    """Each instruction, operand, argument and recipe is a tuple that starts with its kind."""
+
+    variables: int
+    arguments: tuple[tuple[str, Any], ...]
+    weights: tuple[Weight, ...]
+    random: tuple[int, ...] | None
+    block: tuple[Any, ...]
+    effects: tuple[Any, ...]
+    result: Any
+
+
+def read(path: str | os.PathLike[str], module: type) -> tuple[SavedProgram, container.Arrays]:
+    try:
+        document, arrays = container.read(path)
+        with blaming_the_file("its program"):
+            program = _Parser(position(document["variables"], MAX_VARIABLES)).program(document)
+            _check_weights(program.weights, arrays, module)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {os.fspath(path)}. {error}") from None
+    return program, arrays
+
+
+def _check_weights(weights: tuple[Weight, ...], arrays: container.Arrays, module: type) -> None:
+    names = [each.name for each in weights if each.kind != "constant"]
+    parents = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+    for name in names:
+        parts = name.split(".")
+        if any(not re.fullmatch(r"(?!_)\w+", each) or hasattr(module, each) for each in parts):
+            raise ValueError(f"{name!r} cannot name a weight")
+    if len(set(names)) < len(names) or not parents.isdisjoint(names):
+        raise ValueError("two weights have one name")
+    for each in weights:
+        one_of(DTYPES, arrays[each.name].dtype.name)
+
+
+class _Parser:
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def program(self, document: Any) -> SavedProgram:
+        kinds, random = ("parameter", "buffer", "constant"), document["random"]
+        weights = [
+            Weight(
+                of_type(str, each["name"]), one_of(kinds, each["kind"]), self._variable(each["to"])
+            )
+            for each in document["weights"]
+        ]
+        effects = [
+            (self._variable(target), self._operand(source), of_type(bool, keeps_history))
+            for target, source, keeps_history in document["effects"]
+        ]
+        if random is not None and len(random) != 3:
+            raise ValueError("the random stream needs three variables")
+        return SavedProgram(
+            self.count,
+            tuple([(brief(x["name"]), self._argument(x)) for x in document["arguments"]]),
+            tuple(weights),
+            None if random is None else self._variables(random),
+            self._block(document["block"]),
+            tuple(effects),
+            self._recipe(document["result"]),
+        )
+
+    def _variable(self, given: Any) -> int:
+        return position(given, self.count)
+
+    def _variables(self, given: Any) -> tuple[int, ...]:
+        return tuple(map(self._variable, of_type(list, given)))
+
+    def _operand(self, given: Any) -> tuple[str, Any]:
+        ((kind, content),) = given.items()
+        if kind == "value":
+            return "value", scalar(content)
+        return one_of(("variable", "stopped"), kind), self._variable(content)
+
+    def _argument(self, given: Any) -> Any:
+        if "value" in given:
+            return "value", scalar(given["value"])
+        if "list" in given:
+            return "list", tuple(map(self._argument, given["list"]))
+        if "dict" in given:
+            return "dict", tuple([(scalar(k), self._argument(v)) for k, v in given["dict"]])
+        spec = InputSpec(given["shape"], one_of(DTYPES, given["dtype"]))
+        targets = [n if n is None else self._variable(n) for n in (given["to"], *given["extents"])]
+        if len(targets) > 1 + len(spec.shape):
+            raise ValueError("an argument has too many extents")
+        return "array", spec, targets[0], tuple(targets[1:])
+
+    def _block(self, given: Any) -> tuple[Any, ...]:
+        return tuple(map(self._instruction, of_type(list, given)))
+
+    def _instruction(self, given: Any) -> tuple[Any, ...]:
+        match given["op"]:
+            case "stage":
+                for variant in of_type(list, given["variants"])[:1]:
+                    graphs.try_out(variant)
+                parts = [self._variables(given[key]) for key in ("inputs", "sizes", "outputs")]
+                return "stage", graphs.stage_op(given["variants"]), *parts
+            case "calculate":
+                operands = tuple(map(self._operand, given["args"]))
+                if any(type(content) is str for _, content in operands):
+                    raise TypeError("a calculation gets text")
+                name = one_of(FUNCTIONS, given["function"])
+                return "calculate", name, operands, self._variable(given["to"])
+            case "read":
+                return "read", self._variable(given["from"]), self._variable(given["to"])
+            case "require":
+                name = given["error"] if given["error"] in _ERRORS else "RuntimeError"
+                error = getattr(builtins, name), brief(given["message"], 1000)
+                return "require", self._variable(given["test"]), of_type(bool, given["is"]), *error
+            case "move":
+                moves = [(self._variable(a), self._operand(b)) for a, b in given["moves"]]
+                return "move", tuple(moves)
+            case "if":
+                paths = self._block(given["then"]), self._block(given["else"])
+                return "if", self._variable(given["test"]), *paths
+            case "loop":
+                blocks = self._block(given["body"]), self._block(given["carry"])
+                return "loop", self._variable(given["test"]), *blocks
+        raise ValueError(f"{given['op']!r} is no instruction")
+
+    def _recipe(self, given: Any) -> tuple[Any, ...]:
+        if "choice" in given:
+            options = [(whole(code), self._recipe(each)) for code, each in given["choice"]]
+            return "choice", self._variable(given["by"]), tuple(options[:-1]), options[-1][1]
+        ((kind, content),) = given.items()
+        if kind in ("array", "rows", "numbers"):
+            return kind, self._operand(content)
+        if kind in ("list", "tuple"):
+            return kind, tuple(map(self._recipe, content))
+        if kind == "dict":
+            return kind, tuple([(scalar(k), self._recipe(v)) for k, v in content])
+        return "operand", self._operand(given)

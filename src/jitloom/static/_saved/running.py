@@ -1,0 +1,154 @@
+"""Run a loaded program. This is ordinary lazy code, so `to_static` can capture it in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.handles.handle import Handle, apply
+from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.maths.shapes import identity
+from jitloom.static._program.numbers import FUNCTIONS
+from jitloom.static._saved.reading import SavedProgram
+
+WHO = "The saved function"
+MAX_BITS = 4096
+
+
+def run(
+    program: SavedProgram,
+    kind: type[Handle],
+    weights: Sequence[Handle],
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    variables: list[Any] = [None] * program.variables
+    for weight, handle in zip(program.weights, weights, strict=True):
+        variables[weight.variable] = handle
+    _take_arguments(program, args, dict(keywords), variables)
+    if program.random is not None:
+        variables[program.random[0]], variables[program.random[1]] = GENERATOR.take(0)
+    _run_block(program.block, kind, variables)
+    result = _built(program.result, kind, variables)
+    if program.random is not None:
+        GENERATOR.take(variables[program.random[2]] - variables[program.random[1]])
+    sources = [_built(("array", source), kind, variables) for _, source, _ in program.effects]
+    for (target, _, keeps_history), source in zip(program.effects, sources, strict=True):
+        variables[target]._assign(source, keep_history=keeps_history)
+    return result
+
+
+def _take_arguments(
+    program: SavedProgram, args: Sequence[Any], keywords: dict[str, Any], variables: list[Any]
+) -> None:
+    """The arguments that were saved as constants may be left out."""
+    expected = program.arguments
+    if len(args) > len(expected):
+        raise TypeError(f"{WHO} takes {len(expected)} arguments, but got {len(args)}.")
+    arrays = [each for each in expected if each[1][0] != "value"]
+    if not keywords and len(args) == len(arrays):
+        expected = tuple(arrays)
+    for n, (name, wanted) in enumerate(expected):
+        if n < len(args):
+            _take(name, wanted, args[n], variables)
+        elif name in keywords:
+            _take(name, wanted, keywords.pop(name), variables)
+        elif wanted[0] != "value":
+            raise TypeError(f"{WHO} needs the argument {name}.")
+    if keywords:
+        raise TypeError(f"{WHO} cannot take the keyword {min(keywords)!r}.")
+
+
+def _take(what: str, wanted: Any, given: Any, variables: list[Any]) -> None:
+    if wanted[0] == "array":
+        _, spec, target, extents = wanted
+        spec.check(WHO, what, given)
+        for n, value in zip((target, *extents), (given, *given._stored.type.shape), strict=False):
+            if n is not None:
+                variables[n] = value
+    elif wanted[0] == "value":
+        if type(given) is not type(wanted[1]) or given != wanted[1]:
+            raise ValueError(f"{WHO} was saved with {what}={wanted[1]!r}, but got {given!r}.")
+    elif wanted[0] == "list":
+        if not isinstance(given, list | tuple) or len(given) != len(wanted[1]):
+            raise TypeError(f"{WHO} expects {what} to be a list or tuple of {len(wanted[1])}.")
+        for n, each in enumerate(wanted[1]):
+            _take(f"{what}[{n}]", each, given[n], variables)
+    else:
+        for key, each in wanted[1]:
+            if not isinstance(given, dict) or key not in given:
+                raise TypeError(f"{WHO} expects {what} to be a dict with the key {key!r}.")
+            _take(f"{what}[{key!r}]", each, given[key], variables)
+
+
+def _value(operand: Any, kind: type[Handle], variables: list[Any]) -> Any:
+    if operand[0] == "value":
+        return operand[1]
+    value = variables[operand[1]]
+    if operand[0] == "stopped" and value is not None:
+        return kind._of(value._cell.value, STOPPED)
+    return value
+
+
+def _calculated(name: str, operands: list[Any]) -> Any:
+    is_power = name in ("pow", "lshift") and isinstance(operands[-1], int)
+    if is_power and isinstance(operands[0], int) and operands[-1] > MAX_BITS:
+        raise OverflowError(f"{WHO} works out an integer that is too large.")
+    return FUNCTIONS[name](*operands)
+
+
+def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
+    for instruction in block:
+        match instruction:
+            case "stage", op, inputs, sizes, outputs:
+                attributes = (("sizes", tuple([variables[n] for n in sizes])),)
+                results = apply(kind, op, [variables[n] for n in inputs], attributes)
+                for n, result in zip(outputs, results, strict=True):
+                    variables[n] = result
+                if len(outputs) > 1:  # together, or each later read would compute the stage again
+                    UPKEEP.settle()
+            case "calculate", name, operands, target:
+                values = [_value(each, kind, variables) for each in operands]
+                variables[target] = _calculated(name, values)
+            case "read", source, target:
+                variables[target] = variables[source]._read().item()
+            case "require", test, expected, error, message:
+                if bool(variables[test]) != expected:
+                    raise error(message)
+            case "move", moves:
+                values = [_value(source, kind, variables) for _, source in moves]
+                for (target, _), value in zip(moves, values, strict=True):
+                    variables[target] = value
+            case "if", test, then, otherwise:
+                if variables[test]:
+                    _run_block(then, kind, variables)
+                else:
+                    _run_block(otherwise, kind, variables)
+            case "loop", test, body, carry:
+                _run_block(body, kind, variables)
+                while variables[test]:
+                    _run_block(carry, kind, variables)
+                    _run_block(body, kind, variables)
+
+
+def _built(recipe: Any, kind: type[Handle], variables: list[Any]) -> Any:
+    match recipe:
+        case "array", operand:
+            return apply(kind, identity, [_value(operand, kind, variables)])
+        case "rows", operand:
+            return list(_value(operand, kind, variables))
+        case "numbers", operand:
+            return _value(operand, kind, variables)._read().tolist()
+        case "list" | "tuple", items:
+            built = [_built(each, kind, variables) for each in items]
+            return built if recipe[0] == "list" else tuple(built)
+        case "dict", pairs:
+            return {key: _built(each, kind, variables) for key, each in pairs}
+        case "choice", selector, options, last:
+            for code, option in options:
+                if variables[selector] == code:
+                    return _built(option, kind, variables)
+            return _built(last, kind, variables)
+    return _value(recipe[1], kind, variables)

@@ -1,0 +1,106 @@
+"""`torch.compile`, which is `to_static` for Tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jitloom._engine.handles.records import Record
+from jitloom._engine.runtime.value import Value
+from jitloom.static._front_end import FrontEnd
+from jitloom.static._function import Options
+from jitloom.static._modules import convert
+from jitloom.static._tracing.values import Growing
+from jitloom.torch import _aliasing, _device, _dtypes, _joining
+from jitloom.torch._absent import lacks
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.modules.module import Module
+
+_MODES = None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
+_BACKENDS = {"inductor": None, "cudagraphs": None, "eager": "unfused", "aot_eager": "unfused"}
+
+
+def _stack(tensors: Any, dim: int = 0) -> Any:
+    if not isinstance(tensors, Growing) or tensors.are_numbers:
+        return NotImplemented
+    if not tensors:
+        raise ValueError("stack needs at least one tensor.")
+    return tensors.stacked.movedim(0, dim).clone()
+
+
+def _cat(tensors: Any, dim: int = 0) -> Any:
+    if not isinstance(tensors, Growing) or tensors.are_numbers:
+        return NotImplemented
+    axis = dim % (tensors.stacked.ndim - 1)
+    return _stack(tensors, axis).flatten(axis, axis + 1)
+
+
+def _root_cell(x: Tensor) -> int:
+    return id(_aliasing.root_of(x)._cell)
+
+
+class _PyTorch(FrontEnd):
+    handle, module, forward = Tensor, Module, "forward"
+    pure = (
+        "jitloom.torch._",
+        "jitloom.torch.nn.functional.",
+        "jitloom.torch.linalg.",
+        "jitloom.torch.special.",
+    )
+    impure = (
+        *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
+        *[f"jitloom.torch._{name}." for name in ("hook_tables", "copying")],
+        *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
+        *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
+    )
+    native = ("jitloom.torch._aliasing.",)
+    substitutes = {_joining.stack: _stack, _joining.cat: _cat}  # noqa: RUF012
+    settings = ((_dtypes.DEFAULT, "dtype"),)
+    constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
+    structure = frozenset(
+        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host")
+    )
+    tracks_by_default = False
+
+    def related(self, handle: Tensor) -> list[Tensor]:
+        root = _aliasing.root_of(handle)
+        return [root] if root._family is None else root._family.living()
+
+    def is_view(self, handle: Tensor) -> bool:
+        return handle._view is not None
+
+    def overwrite(self, handle: Tensor, value: Value, record: Record) -> None:
+        _aliasing.rebind(handle, value, 0)
+        if record is not handle._record:
+            _aliasing.take_record(handle, record)
+
+    def storage(self, handle: str) -> str:
+        return f"({handle} if {handle}._view is None else {handle}._view.root)._cell"
+
+    def __reduce__(self) -> str:
+        return "PYTORCH"
+
+
+PYTORCH = _PyTorch()
+
+
+def compile(
+    model: Callable[..., Any] | None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "inductor",
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    disable: bool = False,
+) -> Any:
+    """`jitloom.to_static`. Every `mode` is the same, and sizes that vary become dynamic."""
+    if mode not in _MODES or dynamic not in (None, True, False):
+        raise ValueError(f"compile got mode={mode!r} and dynamic={dynamic!r}.")
+    if options:
+        raise lacks(f"the option {next(iter(options))!r} of compile")
+    if backend not in _BACKENDS:
+        raise lacks(f"backend={backend!r} in compile")
+    if disable:
+        return (lambda function: function) if model is None else model
+    return convert(model, PYTORCH, Options(None, fullgraph, _BACKENDS[backend]))

@@ -1,0 +1,278 @@
+"""A saved function runs and trains without its source, and a bad file is refused by cause."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from both_ways import DOWN, UP, assert_same, frozen, normal, samples
+
+import jitloom as jt
+from jitloom import InputSpec, nn
+from jitloom.static._saved import container
+
+pytestmark = pytest.mark.usefixtures("on_reference")
+
+FIXTURES = Path(__file__).with_name("fixtures")
+END = 3
+
+
+def reloaded(function, folder, *specs):
+    jt.jit.save(function, folder / "saved.jit", list(specs))
+    return jt.jit.load(folder / "saved.jit")
+
+
+def values(result):
+    """Without whether they are stopped, which a loaded function leaves to its caller."""
+    if isinstance(result, list | tuple):
+        return [values(each) for each in result]
+    if isinstance(result, dict):
+        return values(list(result.items()))
+    return result.numpy() if isinstance(result, jt.Var) else result
+
+
+class Decoder(nn.Module):
+    """A causal attention layer that looks at the last four tokens."""
+
+    def __init__(self):
+        self.tokens, self.positions = nn.Embedding(7, 8), nn.Embedding(4, 8)
+        self.project, self.norm, self.head = nn.Linear(8, 24), nn.LayerNorm(8), nn.Linear(8, 7)
+
+    def logits(self, tokens):
+        batch, length = tokens.shape
+        x = self.tokens(tokens) + self.positions(jt.arange(length))
+        q, k, v = self.project(self.norm(x)).split(8, dim=2)
+        scores = (q @ k.transpose(1, 2)).masked_fill(jt.ones(length, length).tril() == 0, -1e9)
+        return self.head(x + nn.softmax(scores, -1) @ v).reshape(batch, length, -1)
+
+    def execute(self, tokens, limit):
+        done = jt.zeros(tokens.shape[0], dtype="bool")
+        while tokens.shape[1] < limit:
+            chosen, _ = self.logits(tokens[:, -4:])[:, -1].argmax(-1)
+            tokens = jt.concat([tokens, chosen.unsqueeze(1)], 1)
+            done |= chosen == END
+            if done.all():
+                break
+        return tokens
+
+
+def prompts():
+    shapes = (2, 3), (1, 1), (5, 6), (1, 2), (3, 1), (2, 12)
+    return [np.random.default_rng(n).integers(7, size=each) for n, each in enumerate(shapes)]
+
+
+def test_decoding_runs_in_a_fresh_process_at_other_sizes(tmp_path):
+    model = Decoder().eval()
+    wanted = [model(jt.array(each), jt.array(11)).tolist() for each in prompts()]
+    assert len({len(each[0]) for each in wanted}) > 2
+    specs = [InputSpec([None, None], "int32"), InputSpec([1], "int32")]
+    converted = jt.to_static(model, specs, full_graph=True)
+    assert [converted(jt.array(each), jt.array(11)).tolist() for each in prompts()] == wanted
+    assert (converted.trace_count, converted.fallback_count) == (1, 0), converted.explain()
+
+    jt.jit.save(converted, tmp_path / "decoder.jit")
+    script = (
+        "import json, sys, jitloom as jt; jt.flags.device = 'reference';"
+        "model = jt.jit.load(sys.argv[1]);"
+        "print([model(jt.array(x), jt.array(11)).tolist() for x in json.loads(sys.argv[2])])"
+    )
+    given = json.dumps([each.tolist() for each in prompts()])
+    command = [sys.executable, "-c", script, tmp_path / "decoder.jit", given]
+    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == wanted
+
+
+def test_decoding_into_a_buffer_and_into_a_list(tmp_path):
+    model = Decoder().eval()
+
+    def generate(prompt):
+        batch, length = prompt.shape
+        buffer, chosen = jt.zeros(batch, length + 12, dtype="int32"), []
+        buffer[:, :length] = prompt
+        for step in range(12):
+            end = length + step
+            token, _ = model.logits(buffer[:, max(end - 4, 0) : end])[:, -1].argmax(-1)
+            buffer[:, end] = token
+            chosen.append(token)
+            if (token == END).any():
+                break
+        return {"all": buffer, "new": jt.stack(chosen, 1), "count": len(chosen)}
+
+    loaded = reloaded(generate, tmp_path, InputSpec([None, None], "int32"))
+    for prompt in map(jt.array, prompts()):
+        assert_same(values(loaded(prompt)), values(generate(prompt)))
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3, stride=2, padding=1),
+        nn.BatchNorm(4),
+        nn.Relu(),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.3),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(4, 3),
+    ).train()
+
+
+@pytest.mark.parametrize("convert", [lambda step: step, jt.to_static(full_graph=True)])
+def test_fine_tuning_follows_the_original(tmp_path, convert):
+    def trained(net, convert):
+        jt.seed(1)
+        optimiser = nn.SGD(net.parameters(), 0.1)
+        step = convert(lambda x, y: optimiser.step(nn.cross_entropy_loss(net(x), y)))
+        for rows in (2, 3, 1):
+            step(normal(rows, 2, 8, 8), jt.arange(rows))
+        return values(dict(sorted(net.state_dict().items())))
+
+    net = convolutional()
+    loaded = reloaded(net, tmp_path, InputSpec([None, 2, 8, 8]))
+    assert_same(trained(loaded, convert), trained(net, lambda step: step))
+
+
+def test_it_runs_on_the_compiled_devices(tmp_path, device):
+    net = convolutional().eval()
+    loaded, x = reloaded(net, tmp_path, InputSpec([None, 2, None, None])), normal(3, 2, 9, 12)
+    assert_same(values(loaded(x)), values(net(x)))
+    assert not loaded.state_dict()["0.weight"].is_stop_grad()
+
+
+def varied(x, options, scale=2):
+    assert x.min() > -2.75, "too small"
+    total, table = jt.zeros(1), jt.array([1.0, 2.0, 4.0])
+    for i, value in enumerate(x):
+        if value > 0:
+            total = total + value.sqrt() * table[i % 3]
+    with jt.no_grad():
+        peak = x.abs().max()
+    if total > 3:
+        return total / peak, nn.softmax(x, 0).cumsum(0) * scale, "large"
+    return [total * options["gain"], x.sort()[0], x.shape[0] * 0.5]
+
+
+VARIED = InputSpec([None]), {"gain": InputSpec([1])}, 3
+
+
+def test_control_flow_and_its_gradients(tmp_path):
+    loaded = reloaded(varied, tmp_path, *VARIED)
+    for x in [*map(jt.array, (UP, DOWN, [0.5], [0.1, -1, 0.2, 0.3, 9]))]:
+        options = {"gain": jt.array(1.5)}
+        results = [loaded(x, options), varied(x, options, 3)]
+        assert_same(*map(values, results))
+        slopes = [jt.grad(each[0].sum() + each[1].sqr().sum(), x) for each in results]
+        assert_same(*map(values, slopes))
+        assert_same(*[values(jt.grad(each.sqr().sum(), x)) for each in slopes])
+
+
+def test_the_arguments_are_checked(tmp_path):
+    loaded, options = reloaded(varied, tmp_path, *VARIED), {"gain": jt.array(1.0)}
+    assert loaded(options=options, x=jt.array(UP), scale=3)[2] == "large"
+    for args, error, text in [
+        ((jt.array([-3.0]), options), AssertionError, "too small"),
+        ((normal(2, 2), options), jt.ShapeError, r"x to have the shape \[None\]"),
+        ((jt.array([1]), options), jt.DTypeError, "float32"),
+        ((jt.array(UP), {}), TypeError, "gain"),
+        ((jt.array(UP), options, 4), ValueError, "scale=3"),
+        ((), TypeError, "needs the argument x"),
+    ]:
+        with pytest.raises(error, match=text):
+            loaded(*args)
+
+
+def test_sizes_that_do_not_fit_each_other(tmp_path):
+    loaded = reloaded(lambda a, b: a + b, tmp_path, InputSpec([None]), InputSpec([None]))
+    assert loaded(jt.array(UP), jt.array(1.0)).tolist() == [2, 3, 4]
+    with pytest.raises(jt.ShapeError, match="cannot work on"):
+        loaded(normal(3), normal(4))
+
+
+LOG = {}
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: print(x), "calls print, at .*test_saving.py"),
+        (lambda x: [x] * x.shape[0], "extent that may vary"),
+        (lambda x: LOG.update(last=x), "writes to LOG"),
+        (lambda x: {x}, "returns a set"),
+    ],
+)
+def test_what_cannot_be_saved_leaves_no_file(tmp_path, function, cause):
+    with pytest.raises(jt.ConversionError, match=cause):
+        reloaded(function, tmp_path, InputSpec([None]))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_first_version_still_opens():
+    loaded = jt.jit.load(FIXTURES / "version-1.jit")
+    for x in samples()[:2]:
+        options = {"gain": jt.array(1.5)}
+        got, wanted = loaded(x, options), varied(x, options, 3)
+        assert_same(values(got), values(wanted))
+        assert_same(*[frozen(jt.grad(each[1].sqr().sum(), x)) for each in (got, wanted)])
+    net = jt.jit.load(FIXTURES / "version-1-layers.jit")
+    wanted = convolutional().eval()
+    wanted.load_parameters(net.state_dict(), strict=True)
+    assert_same(values(net(normal(2, 2, 8, 8))), values(wanted(normal(2, 2, 8, 8))))
+
+
+def test_the_weights_are_plain_safetensors(tmp_path):
+    layer = nn.Linear(3, 2)
+    reloaded(layer, tmp_path, normal(1, 3))
+    found = safetensors.numpy.load_file(tmp_path / "saved.jit")
+    np.testing.assert_array_equal(found["weight"], layer.weight.numpy())
+
+
+def test_bad_files_are_refused_by_cause(tmp_path, monkeypatch):
+    whole, path = (FIXTURES / "version-1-layers.jit").read_bytes(), tmp_path / "bad.jit"
+
+    def refused(cause):
+        with pytest.raises(jt.CheckpointError, match=f"Cannot load .*bad.jit. .*{cause}"):
+            jt.jit.load(path)
+
+    path.write_bytes(whole[:-20])
+    refused("truncated")
+    start = 8 + int.from_bytes(whole[:8], "little")
+    path.write_bytes(whole[:start] + bytes([whole[start] ^ 1]) + whole[start + 1 :])
+    refused("checksum")
+    jt.save({"a": jt.ones(1)}, path)
+    refused("not a file that jit.save")
+    safetensors.numpy.save_file({"a": np.ones(1)}, path)
+    refused("no program")
+    with monkeypatch.context() as later:
+        later.setattr(container, "VERSION", 2)
+        jt.jit.save(nn.Relu(), path, [InputSpec([1])])
+    refused("version 2 .* Upgrade")
+
+
+def leaves(node, path=()):
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield from leaves(node[key], (*path, key))
+    else:
+        yield path
+
+
+def test_no_edit_of_a_program_reads_out_of_bounds(tmp_path, rng):
+    """The reference device asserts that each index is in range."""
+    document, arrays = container.read(FIXTURES / "version-1-layers.jit")
+    del document["version"], arrays[container.PROGRAM]
+    paths, refusals = list(leaves(document)), 0
+    edits = [-1, 0, 1, 2, 7, 1 << 62, "x); abort(", None, ["axis", 0], ["lookup", 0], 0.5, True]
+    for _ in range(150):
+        edited = node = copy.deepcopy(document)
+        *parents, last = paths[rng.integers(len(paths))]
+        for key in parents:
+            node = node[key]
+        node[last] = edits[rng.integers(len(edits))]
+        container.write(tmp_path / "edited.jit", edited, arrays)
+        try:
+            jt.jit.load(tmp_path / "edited.jit")(normal(2, 2, 8, 8)).numpy()
+        except (jt.CheckpointError, jt.ShapeError):
+            refusals += 1
+    assert refusals > 30

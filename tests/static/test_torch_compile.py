@@ -1,0 +1,204 @@
+"""`torch.compile` gives what the PyTorch front end gives without it."""
+
+import functools
+
+import numpy as np
+import pytest
+from both_ways import DOWN, MIXED, UP, outcome
+from both_ways import both_ways as both_ways_with
+
+import jitloom as jt
+from jitloom import torch
+from jitloom.torch import nn
+
+pytestmark = pytest.mark.usefixtures("on_reference")
+both_ways = functools.partial(both_ways_with, to_static=torch.compile)
+
+
+def normal(*shape, seed=0):
+    return torch.tensor(np.random.default_rng(seed).normal(size=shape), dtype=torch.float32)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.project = nn.LayerNorm(4), nn.Linear(4, 12)
+        self.head = nn.Sequential(
+            nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout(0.2), nn.Linear(4, 3)
+        )
+        self.register_buffer("mask", torch.ones(8, 8).tril())
+
+    def forward(self, x):
+        batch, length, width = x.size()
+        q, k, v = (
+            each.view(batch, length, 2, width // 2).transpose(1, 2)
+            for each in self.project(self.norm(x)).split(width, dim=2)
+        )
+        scores = (q @ k.transpose(-2, -1)) * (1.0 / k.size(-1) ** 0.5)
+        scores = scores.masked_fill(self.mask[:length, :length] == 0, float("-inf"))
+        mixed = (scores.softmax(-1) @ v).transpose(1, 2).contiguous().view(batch, length, width)
+        return self.head((x + mixed)[:, -1])
+
+
+OPTIMISERS = {
+    "sgd": lambda net: torch.optim.SGD(net.parameters(), 0.1, momentum=0.9),
+    "adamw": lambda net: torch.optim.AdamW(net.parameters(), 0.01, eps=1e-3),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMISERS)
+@both_ways(traces=2)
+def test_a_whole_step(compile, kind):
+    net = Block()
+    optimiser = OPTIMISERS[kind](net)
+    schedule = torch.optim.lr_scheduler.StepLR(optimiser, 1, 0.7)
+
+    @compile
+    def step(x, labels):
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(net(x), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimiser.step()
+        return loss.detach()
+
+    for n in range(4):
+        yield step(normal(4, 3, 4, seed=n), torch.tensor([0, 1, 2, n % 3]))
+        schedule.step()
+    yield dict(net.state_dict()), [each.grad for each in net.parameters()]
+
+
+@both_ways(traces=2)
+def test_a_module_is_trained_from_outside_at_several_sizes(compile):
+    net = Block()
+    compiled, optimiser = compile(net), OPTIMISERS["sgd"](net)
+    for batch, length in ((4, 3), (3, 5), (5, 2), (6, 7)):
+        optimiser.zero_grad()
+        (loss := compiled(normal(batch, length, 4)).square().mean()).backward()
+        optimiser.step()
+        yield loss
+    yield dict(compiled.state_dict())
+
+
+@both_ways(traces=2)
+def test_gradients_accumulate(compile):
+    weight = torch.tensor(UP, requires_grad=True)
+    gather = compile(lambda x: (weight * x).square().sum().backward())
+    for data in (UP, DOWN, MIXED):
+        gather(torch.tensor(data))
+        yield weight.grad.clone()
+
+
+@both_ways()
+def test_views_inside_and_outside(compile):
+    @compile
+    def write(row, x):
+        grid = x.repeat(2, 1)
+        column = grid[:, 1]
+        if x.sum() > 0:
+            grid.mul_(2)
+            row[1:] += column
+        while column.abs().sum() < 30:
+            column *= 2
+        return grid + column.sum()
+
+    whole = normal(3, 3)
+    for n, data in enumerate((UP, DOWN, MIXED)):
+        yield write(whole[n], torch.tensor(data)), whole.clone()
+
+
+@both_ways(traces=1, lazy=1, because="share their elements")
+def test_arguments_that_are_views_of_one_tensor(compile):
+    @compile
+    def write(a, b):
+        a += 1
+        return a * b
+
+    x = torch.tensor(UP)
+    yield write(x[:2], torch.tensor(DOWN[:2])), x.clone()
+    yield write(x[:2], x[1:]), x.clone()
+
+
+@both_ways()
+def test_a_tensor_that_numpy_shares(compile):
+    array = np.array(UP, "float32")
+    x, double = torch.from_numpy(array), compile(lambda x: x.mul_(2).sum())
+    for _ in range(3):
+        array[0] += 1
+        yield double(x), array.copy()
+
+
+@both_ways(traces=2)
+def test_a_step_through_a_loop(compile):
+    cell = nn.Linear(3, 3)
+    optimiser = OPTIMISERS["sgd"](cell)
+
+    @compile
+    def step(x):
+        optimiser.zero_grad()
+        states = [x + cell(x).tanh() * 0.1]
+        while states[-1].abs().sum() < 12:
+            states.append(states[-1] * 2 + cell(states[-1]).tanh() * 0.1)
+        (loss := torch.stack(states).mean()).backward()
+        optimiser.step()
+        return loss.item()
+
+    for data in (UP, DOWN, MIXED):
+        yield step(torch.tensor(data)), cell.weight.detach().clone()
+
+
+@both_ways(traces=3)
+def test_modes(compile):
+    layer = nn.Linear(3, 2)
+
+    @compile
+    def used(x):
+        with torch.no_grad():
+            scale = layer(x).abs().max()
+        with torch.autocast("cpu", dtype=torch.float16):
+            narrow = layer(x)
+        return layer(x) / scale, narrow, torch.zeros(1)
+
+    yield used(normal(2, 3))
+    with torch.inference_mode():
+        yield used(normal(2, 3))
+    torch.set_default_dtype(torch.float64)
+    try:
+        result = used(normal(2, 3))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    yield result
+
+
+@both_ways(traces=0, lazy=1)
+def test_an_error_is_the_same(compile):
+    yield outcome(compile(lambda x: x.add_(1)), torch.ones(2, requires_grad=True))
+
+
+@both_ways(traces=1, lazy=1, because="hook")
+def test_a_hook_on_a_parameter_runs(compile):
+    weight, seen = torch.tensor(UP, requires_grad=True), []
+
+    @compile
+    def gather(x):
+        weight.grad = None
+        (weight * x).sum().backward()
+
+    gather(torch.tensor(UP))
+    weight.register_hook(seen.append)
+    gather(torch.tensor(DOWN))
+    yield seen, weight.grad
+
+
+def test_options():
+    layer = nn.Linear(2, 2)
+    layer.compile(fullgraph=True, mode="reduce-overhead")
+    assert layer(normal(1, 2)).shape == (1, 2)
+    assert layer._compiled_call_impl.trace_count == 1
+    assert torch.compile(layer, disable=True) is layer
+    with pytest.raises(jt.ConversionError, match="print"):
+        torch.compile(fullgraph=True)(lambda x: print(x))(normal(1))
+    with pytest.raises(NotImplementedError, match="tvm"):
+        torch.compile(layer, backend="tvm")
+    with pytest.raises(ValueError, match="fastest"):
+        torch.compile(layer, mode="fastest")
