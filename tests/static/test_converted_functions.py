@@ -117,7 +117,7 @@ def test_marked_sizes_are_dynamic_at_once(to_static):
         yield converted(normal(rows, 2))
 
 
-@both_ways(traces=5)
+@both_ways(traces=4)
 def test_sizes_that_change_the_meaning(to_static):
     converted = to_static(lambda x: (x.squeeze() if x.shape[0] < 5 else x.t()) + 1)
     for rows in (2, 3, 1, 4, 7, 0, 8, 1):
