@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import re
 from contextlib import suppress
 from pathlib import Path
 
-from jitloom._engine.devices.disk_cache import LIMIT_BYTES, kernel_cache
+from jitloom._engine.devices.disk_cache import LIMIT_BYTES, OWN_FILE, kernel_cache
 from jitloom.cli._usage import UsageError
 from jitloom.insight._tables import counted, in_units
-
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(entry|bin)|tmp\w{8}\.partial")
-"""JITLOOM_CACHE may name a folder that holds other things too, and those are never touched."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +19,7 @@ def cached_files() -> dict[Path, int]:
     """Each file of the cache, and its size."""
     folder, sizes = kernel_cache().folder, {}
     try:
-        paths = [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
+        paths = [path for path in folder.iterdir() if OWN_FILE.fullmatch(path.name)]
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.disk_cache import digest, kernel_cache
+from jitloom._engine.errors import CompileError
 
 Handle = TypeVar("Handle")
 
 BATCH_CHARACTERS = 60_000
+MOST_LOADED = 4096
 NAME = "KERNEL"
 """Stands in a kernel's text for its name, which is a hash of that text."""
 
@@ -44,7 +48,7 @@ class Builder(ABC, Generic[Handle]):
     """The caching and batching; a device supplies the compiler and the loader."""
 
     def __init__(self) -> None:
-        self._loaded: dict[Source, Handle] = {}
+        self._loaded: BoundedCache[Source, Handle] = BoundedCache(MOST_LOADED)
 
     @property
     @abstractmethod
@@ -58,26 +62,29 @@ class Builder(ABC, Generic[Handle]):
     def load(self, binary: Path, name: str) -> Handle: ...
 
     def build(self, sources: Iterable[Source]) -> dict[Source, Handle]:
-        """A mapping that holds at least `sources`."""
+        """A kernel stays loaded for at least as long as its handle is held."""
+        handles: dict[Source, Handle] = {}
         missing: dict[Source, str] = {}
         for source in dict.fromkeys(sources):
-            if source not in self._loaded:
-                key = digest(self.identity, source.prelude, source.text)
-                if binary := kernel_cache().find(key):
-                    self._loaded[source] = self.load(binary, source.name)
-                else:
-                    missing[source] = key
-        if missing:
-            self._compile_all(missing)
-        return self._loaded
+            if (handle := self._loaded.get(source)) is not None:
+                handles[source] = handle
+                continue
+            key = digest(self.identity, source.prelude, source.text)
+            if binary := kernel_cache().find(key):
+                # It may have been pruned since, or have come from a compiler that was broken.
+                with suppress(CompileError, OSError):
+                    handles[source] = self._loaded.put(source, self.load(binary, source.name))
+                    continue
+            missing[source] = key
+        return handles | self._compile_all(missing) if missing else handles
 
-    def _compile_all(self, keys: dict[Source, str]) -> None:
+    def _compile_all(self, keys: dict[Source, str]) -> dict[Source, Handle]:
         # Imported here because they take longer than the rest of a warm start.
         from concurrent.futures import ThreadPoolExecutor, wait  # noqa: PLC0415
 
         from tqdm import tqdm  # noqa: PLC0415
 
-        pool = ThreadPoolExecutor(usable_cpus())
+        handles, pool = {}, ThreadPoolExecutor(usable_cpus())
         progress = tqdm(
             desc="jitloom: compiling", total=len(keys), unit=" kernels",
             delay=1, miniters=0, leave=False, disable=None,
@@ -90,11 +97,13 @@ class Builder(ABC, Generic[Handle]):
                 for job in done:
                     batch = jobs.pop(job)
                     binary = kernel_cache().store([keys[s] for s in batch], job.result())
-                    self._loaded |= {source: self.load(binary, source.name) for source in batch}
+                    for source in batch:
+                        handles[source] = self._loaded.put(source, self.load(binary, source.name))
                     COUNTERS.compiles += len(batch)
         finally:
             progress.close()
             pool.shutdown(wait=False, cancel_futures=True)
+        return handles
 
 
 def _unit(batch: list[Source]) -> str:

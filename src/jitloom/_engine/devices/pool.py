@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from jitloom._engine.errors import OutOfMemoryError
+
+SMALL_SHARE = 32
+"""A block is small if so many of it fit in its pool's limit."""
 
 
 class Block(NamedTuple):
@@ -19,7 +25,7 @@ class Block(NamedTuple):
 class Memory:
     """Bytes on a device, which go back to their pool when nothing refers to them."""
 
-    __slots__ = ("__weakref__", "address", "block", "forms", "pool")
+    __slots__ = ("__del__", "__weakref__", "address", "block", "forms", "pool")
 
     def __init__(self, block: Block, pool: Pool) -> None:
         self.block = block
@@ -27,9 +33,12 @@ class Memory:
         self.pool = pool
         self.forms: dict[Any, Memory | None] | None = None
         """What has been derived from these bytes. Whoever overwrites them resets it."""
-
-    def __del__(self) -> None:
-        self.pool.give_back(self.block)
+        # Ctrl-C is lost if it arrives in a finaliser written in Python, so the usual one is not.
+        self.__del__ = (
+            partial(heappush, pool.idle[block.capacity], block)
+            if block.capacity * SMALL_SHARE <= pool.limit
+            else partial(pool.give_back, block)
+        )
 
 
 def capacity_for(nbytes: int) -> int:
@@ -39,35 +48,45 @@ def capacity_for(nbytes: int) -> int:
 
 
 class Pool:
-    """`acquire` gives a fresh block or raises `MemoryError`. At most `limit` bytes lie idle."""
+    """`acquire` gives a fresh block or raises `MemoryError`.
+
+    Beyond `limit` idle bytes, a large block is freed at once, and small ones before the pool grows.
+    """
 
     def __init__(self, name: str, acquire: Callable[[int], Block], limit: int) -> None:
         self.name = name
-        self._acquire = acquire
-        self._limit = limit
-        self._idle: dict[int, list[Block]] = {}
+        self.limit = limit
+        self.idle: defaultdict[int, list[Block]] = defaultdict(list)
         """Heaps: taking the lowest address makes a loop's addresses repeat, as graphs need."""
-        self._owners: dict[int, Any] = {}
-        """Of every block, or the cycle collector would free one along with its `Memory`."""
-        self.idle_bytes = 0
-        self.used_bytes = 0
         self.peak_bytes = 0
+        self._acquire = acquire
+        self._blocks: dict[int, Block] = {}
+        """All of them, or the cycle collector would free one along with its `Memory`."""
+        self._held_bytes = 0
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(capacity * len(blocks) for capacity, blocks in self.idle.copy().items())
+
+    @property
+    def used_bytes(self) -> int:
+        return self._held_bytes - self.idle_bytes
 
     def allocate(self, nbytes: int) -> Memory:
         return self.take(capacity_for(nbytes))
 
     def take(self, capacity: int) -> Memory:
         try:
-            block = heappop(self._idle[capacity])
-            self.idle_bytes -= capacity
-        except (KeyError, IndexError):
+            block = heappop(self.idle[capacity])
+        except IndexError:
             block = self._fresh(capacity)
-        self.used_bytes += capacity
         return Memory(block, self)
 
     def _fresh(self, capacity: int) -> Block:
         # Idle blocks that outweigh the most ever in use are of sizes that nobody asks for.
-        if self.idle_bytes > max(self.peak_bytes, 1 << 24):
+        idle_bytes = self.idle_bytes
+        used_bytes = self._held_bytes - idle_bytes
+        if idle_bytes > min(max(self.peak_bytes, 1 << 24), self.limit):
             self.release()
         try:
             block = self._acquire(capacity)
@@ -81,25 +100,27 @@ class Pool:
                     f"with {self.used_bytes:,} in use and its cache emptied.",
                     hint="Use a smaller batch, or drop Vars that are no longer needed.",
                 ) from None
-        self._owners[block.address] = block.owner
-        self.peak_bytes = max(self.peak_bytes, self.used_bytes + capacity)
+        self._blocks[block.address] = block
+        self._held_bytes += capacity
+        self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
 
     def give_back(self, block: Block) -> None:
-        capacity = block.capacity
-        self.used_bytes -= capacity
-        if self.idle_bytes + capacity <= self._limit:
-            self.idle_bytes += capacity
-            heappush(self._idle.setdefault(capacity, []), block)
+        if self.idle_bytes + block.capacity <= self.limit:
+            heappush(self.idle[block.capacity], block)
         else:
-            self._owners.pop(block.address, None)
+            self._free(block)
 
     def release(self, capacity: int | None = None) -> None:
         """Free the idle blocks, or those of one capacity."""
-        for each in list(self._idle) if capacity is None else [capacity]:
-            for block in self._idle.pop(each, ()):
-                self.idle_bytes -= each
-                self._owners.pop(block.address, None)
+        for each in list(self.idle) if capacity is None else [capacity]:
+            with suppress(IndexError):  # another thread may be taking them too
+                while True:
+                    self._free(self.idle[each].pop())
+
+    def _free(self, block: Block) -> None:
+        self._held_bytes -= block.capacity
+        self._blocks.pop(block.address, None)
 
 
 class Arena:
@@ -107,15 +128,15 @@ class Arena:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._memory: Memory | None = None
+        self.memory: Memory | None = None
 
     def address(self, nbytes: int) -> int:
-        if self._memory is None or nbytes > self._memory.block.capacity:
+        if self.memory is None or nbytes > self.memory.block.capacity:
             self.drop()
-            self._memory = self._pool.allocate(nbytes)
-        return self._memory.address
+            self.memory = self._pool.allocate(nbytes)
+        return self.memory.address
 
     def drop(self) -> None:
-        if self._memory is not None:
-            capacity, self._memory = self._memory.block.capacity, None
+        if self.memory is not None:
+            capacity, self.memory = self.memory.block.capacity, None
             self._pool.release(capacity)

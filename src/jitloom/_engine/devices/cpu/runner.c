@@ -12,18 +12,30 @@
 #define MAX_ARGUMENTS 1024
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
+#define TURN_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
+#define MOST_WORTH 4096            /* of a chunk, so that a turn ends on time */
+#define NEVER INT64_MAX
 
 typedef void kernel_t(const int64_t *args, int64_t begin, int64_t end, void *scratch);
 
 /* Sources of an argument other than a slot of the frame; see compiled.py. */
 enum { LITERAL = -1, IN_FRAME = -2, FAULT = -3 };
 
+/* As in long_walks.py. */
+enum { UNFINISHED, FINISHED, FAULTED, CANCELLED, NO_SCRATCH };
+typedef struct {
+    int64_t check, value, size; /* a fault */
+    int64_t outcome, steps_begun;
+    int64_t is_resumed, stop; /* a resumed walk takes as long as it needs to reach step `stop` */
+    atomic_llong is_cancelled;
+} progress_t;
+
 /* Chunks are claimed from both ends: the caller's from the front and the workers' from the back,
  * so a thread tends to meet the data that it touched in the previous kernel. */
 static struct {
     kernel_t *kernel;
-    const int64_t *args;
     int64_t tasks, chunks;
+    int64_t args[MAX_ARGUMENTS];
     _Alignas(64) atomic_llong unclaimed;
     atomic_llong front, back;
     _Alignas(64) atomic_llong unfinished;
@@ -99,9 +111,9 @@ static void start_workers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void share(kernel_t *kernel, const int64_t *args, int64_t tasks, int64_t chunks, int threads) {
+static void share(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
     if (workers < threads - 1) start_workers(threads - 1);
-    job.kernel = kernel, job.args = args, job.tasks = tasks, job.chunks = chunks;
+    job.kernel = kernel, job.tasks = tasks, job.chunks = chunks;
     job.front = 0, job.back = chunks, job.unfinished = chunks;
     job.unclaimed = chunks;
     if (sleepers) {
@@ -109,43 +121,67 @@ static void share(kernel_t *kernel, const int64_t *args, int64_t tasks, int64_t 
         pthread_cond_broadcast(&wake);
         pthread_mutex_unlock(&lock);
     }
-    while (run_one_chunk(caller_scratch, 1)) {}
+}
+
+/* Whether the job has ended. If the deadline comes first, the workers go on with it. */
+static int join_in(const progress_t *progress, int64_t deadline) {
+    do {
+        if (progress->is_cancelled) job.unfinished -= atomic_exchange(&job.unclaimed, 0);
+        if (deadline != NEVER && nanoseconds() > deadline) return 0;
+    } while (run_one_chunk(caller_scratch, 1));
     for (int spins = 0; job.unfinished; spins++) {
         if (spins < 4096) relax();
         else sched_yield();
     }
+    return 1;
 }
 
-static inline int64_t resolve(const int64_t *pair, const int64_t *frame, int64_t *status) {
+static inline int64_t resolve(const int64_t *pair, const int64_t *frame, progress_t *progress) {
     const int64_t source = pair[0];
     return pair[1] + (source >= 0 ? frame[source] : source == LITERAL ? 0
-                      : source == IN_FRAME ? (int64_t)frame : (int64_t)status);
+                      : source == IN_FRAME ? (int64_t)frame : (int64_t)progress);
 }
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* A program is the thread count and the step count, and then for each step: the kernel, how many
  * chunks its work is worth, its argument count, and a (source, offset) for its tasks and each argument.
- * status[0..2] receive a fault; status[3] becomes 1 when every step has run, and -1 without memory.
+ * A walk that would outlast a turn returns UNFINISHED, and must be resumed before another starts.
  * Where `times` is given, each step's nanoseconds are added to it. */
-void KERNEL(const int64_t *program, const int64_t *frame, int64_t *status, int64_t *times) {
-    const int threads = *program++;
-    const int64_t steps = *program++;
-    int64_t args[MAX_ARGUMENTS];
+void KERNEL(const int64_t *program, const int64_t *frame, progress_t *progress, int64_t *times) {
+    static int64_t started;
+    const int threads = *program++, is_resumed = progress->is_resumed;
+    const int64_t steps = *program++, stop = is_resumed ? progress->stop : steps;
     if (!caller_scratch && !(caller_scratch = aligned_alloc(4096, SCRATCH_BYTES))) {
-        status[3] = -1;
+        progress->outcome = NO_SCRATCH;
         return;
     }
-    for (int64_t step = 0; step < steps; step++) {
-        kernel_t *kernel = (kernel_t *)program[0];
-        const int64_t worth = program[1], count = program[2], tasks = resolve(program + 3, frame, status);
-        program += 5;
-        for (int64_t n = 0; n < count; n++, program += 2) args[n] = resolve(program, frame, status);
-        int64_t chunks = worth < tasks ? worth : tasks;
-        if (chunks > threads * CHUNKS_PER_THREAD) chunks = threads * CHUNKS_PER_THREAD;
-        const int64_t start = times ? nanoseconds() : 0;
-        if (threads > 1 && chunks > 1) share(kernel, args, tasks, chunks, threads);
-        else if (tasks > 0) kernel(args, 0, tasks, caller_scratch);
-        if (times && tasks > 0) times[step] += nanoseconds() - start;
-        if (status[0]) return;
+    const int64_t deadline = is_resumed ? NEVER : nanoseconds() + TURN_NANOSECONDS;
+    if (is_resumed) {
+        for (int64_t step = 0; step < progress->steps_begun; step++) program += 5 + 2 * program[2];
+        join_in(progress, NEVER);
+        if (times && started) times[progress->steps_begun - 1] += nanoseconds() - started;
     }
-    status[3] = 1;
+    started = 0;
+    while (progress->steps_begun < stop && !progress->check && !progress->is_cancelled) {
+        kernel_t *kernel = (kernel_t *)program[0];
+        const int64_t worth = program[1], count = program[2], tasks = resolve(program + 3, frame, progress);
+        const int64_t even = threads > 1 ? least(worth, threads * CHUNKS_PER_THREAD) : 1;
+        const int64_t chunks = least(tasks, worth / MOST_WORTH > even ? worth / MOST_WORTH : even);
+        if (!is_resumed && worth && tasks > 0 && (worth > 2 * MOST_WORTH * chunks || nanoseconds() > deadline)) return;
+        program += 5;
+        for (int64_t n = 0; n < count; n++, program += 2) job.args[n] = resolve(program, frame, progress);
+        const int64_t step = progress->steps_begun++;
+        if (tasks <= 0) continue;
+        if (times) started = nanoseconds();
+        if (chunks > 1) {
+            share(kernel, tasks, chunks, threads);
+            if (!join_in(progress, deadline)) return;
+        } else {
+            kernel(job.args, 0, tasks, caller_scratch);
+        }
+        if (times) times[step] += nanoseconds() - started, started = 0;
+    }
+    progress->outcome = progress->check ? FAULTED : progress->is_cancelled ? CANCELLED
+                        : progress->steps_begun == steps ? FINISHED : UNFINISHED;
 }

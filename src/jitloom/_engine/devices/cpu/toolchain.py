@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import platform
 import sys
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakValueDictionary, finalize
 
 from jitloom._engine.devices.building import Builder
 from jitloom._engine.devices.cpu.host import instruction_set
-from jitloom._engine.devices.host_compilers import find_compiler
+from jitloom._engine.devices.host_compilers import find_compiler, run_compiler
 from jitloom._engine.errors import CompileError
 
 FLAGS = (
@@ -20,12 +22,18 @@ FLAGS = (
 )
 
 
+class _Address(int):
+    library: ctypes.CDLL
+
+
 class CBuilder(Builder[int]):
     """Gives the address of each kernel."""
 
+    unloads = True
+
     def __init__(self) -> None:
         super().__init__()
-        self._libraries: dict[Path, ctypes.CDLL] = {}
+        self._libraries: WeakValueDictionary[Path, ctypes.CDLL] = WeakValueDictionary()
 
     @cached_property
     def command(self) -> list[str]:
@@ -39,34 +47,24 @@ class CBuilder(Builder[int]):
         return f"{self.command} {version} {platform.machine()} {sys.platform}"
 
     def compile(self, unit: str) -> bytes:
-        import subprocess  # noqa: PLC0415 - a warm start needs neither
-        import tempfile  # noqa: PLC0415
-
-        with tempfile.TemporaryDirectory(prefix="jitloom-") as folder:
-            source, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
-            source.write_text(unit, "utf-8")
-            command = [*self.command, str(source), "-o", str(library), "-lm", "-pthread"]
-            try:
-                result = subprocess.run(
-                    command, capture_output=True, text=True, errors="replace", check=False
-                )
-            except OSError as error:
-                raise CompileError(f"The C compiler {command[0]} cannot run: {error}") from None
-            if result.returncode or not library.exists():
-                raise CompileError(
-                    f"The C compiler {command[0]} failed with status {result.returncode}:\n"
-                    f"{result.stderr[:4000]}",
-                    hint="Set CC to a working GCC or Clang.",
-                )
-            return library.read_bytes()
+        return run_compiler("C", self.command, {"kernels.c": unit}, ["-lm", "-pthread"])
 
     def load(self, binary: Path, name: str) -> int:
-        if binary not in self._libraries:
-            try:
-                self._libraries[binary] = ctypes.CDLL(str(binary))
-            except OSError as error:
-                raise CompileError(
-                    f"A compiled kernel cannot be loaded: {error}.",
-                    hint="Set JITLOOM_CACHE to a folder that allows running programs.",
-                ) from None
-        return ctypes.cast(self._libraries[binary][name], ctypes.c_void_p).value or 0
+        try:
+            library = self._libraries.get(binary) or self._open(binary)
+            address = _Address(ctypes.cast(library[name], ctypes.c_void_p).value or 0)
+        except (OSError, AttributeError) as error:
+            raise CompileError(
+                f"A kernel that {self.command[0]} compiled cannot be loaded: {error}.",
+                hint="Set JITLOOM_CACHE to a folder that allows running programs, "
+                "and CC to a compiler for this machine.",
+            ) from None
+        address.library = library
+        return address
+
+    def _open(self, binary: Path) -> ctypes.CDLL:
+        library = self._libraries[binary] = ctypes.CDLL(str(binary))
+        if self.unloads:
+            # Each library takes several of the 65,530 mappings that Linux gives a process.
+            finalize(library, _ctypes.dlclose, library._handle).atexit = False
+        return library

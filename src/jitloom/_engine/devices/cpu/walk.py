@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from jitloom._engine.counters import COUNTERS
@@ -12,13 +13,20 @@ from jitloom._engine.devices.base import Commit, Fault, Run
 from jitloom._engine.devices.building import Source
 from jitloom._engine.devices.c_writer import header
 from jitloom._engine.devices.cpu.kept import Form, keep, place
+from jitloom._engine.devices.cpu.long_walks import (
+    BACKGROUND,
+    FINISHED,
+    NO_SCRATCH,
+    UNFINISHED,
+    LongWalk,
+    Progress,
+)
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.pool import Arena, Memory, Pool
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.errors import OutOfMemoryError
 
 _WALK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
-_Status = ctypes.c_int64 * 4
 
 
 class Walk(NamedTuple):
@@ -46,19 +54,18 @@ class Runner:
         self.arena = Arena(pool)
         self.builder = CBuilder()
         self._source = Source(header("cpu/runner.c"), prelude="")
+        self._entry: int | None = None
+        """Held for good, since its library has threads running in it."""
 
-    def linked(self, walk: Walk) -> tuple[Callable[..., None], bytes]:
-        """The native entry point and its program. Compiles what is missing."""
+    def prepare(self, walk: Walk, report: Callable[[list[int]], None]) -> Run:
+        """Compiles what is missing. While runs are observed, `report` gets each step's time."""
         addresses = self.builder.build([*(source for _, source in walk.kernels), self._source])
+        self._entry = self._entry or addresses[self._source]
         words = walk.words.copy()
         for position, source in walk.kernels:
             words[position] = addresses[source]
-        return _WALK(addresses[self._source]), struct.pack(f"{len(words)}q", *words)
-
-    def prepare(self, walk: Walk, report: Callable[[list[int]], None]) -> Run:
-        """While runs are observed, `report` gets each step's nanoseconds."""
-        enter, program = self.linked(walk)
-        _, _, frame_format, arena_bytes, outputs, forms, checks, _ = walk
+        enter, program = _WALK(self._entry), struct.pack(f"{len(words)}q", *words)
+        _, _, frame_format, arena_bytes, outputs, forms, checks, harmless_steps = walk
         overwritten, steps = [n for n, _ in outputs if n >= 0], walk.words[1]
         pack_frame, take, arena_at = (
             struct.Struct(frame_format).pack,
@@ -67,6 +74,8 @@ class Runner:
         )
 
         def run(inputs: list[Any], commit: Commit) -> None:
+            if BACKGROUND.walk:
+                BACKGROUND.wait()
             results = [inputs[n] if n >= 0 else take(capacity) for n, capacity in outputs]
             slots = [x.address if type(x) is Memory else x for x in inputs + results]
             arena = arena_at(arena_bytes)
@@ -75,21 +84,37 @@ class Runner:
                 slots += place(form, inputs[form.input], arena, fresh)
             for n in overwritten:
                 inputs[n].forms = None
-            frame, status = pack_frame(arena, *slots), _Status()
             times = SETTINGS.observer and (ctypes.c_int64 * steps)()
+            progress, rest = Progress(), None
+            arguments = program, pack_frame(arena, *slots), ctypes.byref(progress), times
             try:
-                enter(program, frame, status, times)
-            finally:
-                if status[3] == 1:
+                enter(*arguments)
+                if (outcome := progress.outcome) == UNFINISHED:
+                    rest = long_walk(arguments, progress, inputs, results, fresh)
+                    outcome = rest.finish()
+                if outcome == FINISHED:
                     commit(results)
+            except BaseException:
+                rest = rest or long_walk(arguments, progress, inputs, results, fresh)
+                if rest.leave(results):
+                    commit(results)
+                raise
             COUNTERS.launches += steps
-            if status[3] < 0:
+            if progress.check:
+                origin, what = checks[progress.check - 1]
+                raise Fault(origin, what, progress.value, progress.size)
+            if outcome == NO_SCRATCH:
                 raise OutOfMemoryError("The cpu device cannot allocate its scratch memory.")
-            if status[0]:
-                raise Fault(*checks[status[0] - 1], status[1], status[2])
             if any(fresh):
                 keep(forms, inputs, fresh)
             if times is not None:
                 report(list(times))
+
+        def long_walk(
+            arguments: Any, progress: Progress, inputs: list[Any], *more: object
+        ) -> LongWalk:
+            kept = [inputs[form.input].forms for form in forms]
+            needs = inputs, more, kept, self.arena.memory, addresses
+            return LongWalk(partial(enter, *arguments), progress, harmless_steps, steps, needs)
 
         return run

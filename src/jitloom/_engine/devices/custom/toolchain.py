@@ -5,15 +5,14 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from jitloom._engine.devices.building import Source
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.disk_cache import digest
-from jitloom._engine.devices.host_compilers import find_compiler
-from jitloom._engine.errors import CompileError
+from jitloom._engine.devices.host_compilers import find_compiler, run_compiler
 
 FLAGS = (
     *("-O3", "-std=gnu++17", "-shared", "-fPIC", "-w", "-g0", "-pthread", "-fvisibility=hidden"),
@@ -53,6 +52,9 @@ def included_digest(text: str, options: Sequence[str]) -> str:
 
 
 class CxxBuilder(CBuilder):
+    unloads = False
+    """A user's code may have state and threads of its own."""
+
     def __init__(self, options: tuple[str, ...]) -> None:
         super().__init__()
         self.options = options
@@ -66,29 +68,11 @@ class CxxBuilder(CBuilder):
         return f"{super().identity} {self.options}"
 
     def compile(self, unit: str) -> bytes:
-        import subprocess  # noqa: PLC0415 - a warm start needs neither
-        import tempfile  # noqa: PLC0415
-
-        with tempfile.TemporaryDirectory(prefix="jitloom-") as folder:
-            source, library = Path(folder, "custom.cpp"), Path(folder, "custom.so")
-            source.write_text(unit, "utf-8")
-            for name in JITTOR_HEADERS:
-                Path(folder, "include", name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, "include", name).touch()
-            command = [*self.command, str(source), *self.options, f"-I{folder}/include"]
-            try:
-                result = subprocess.run(
-                    [*command, "-o", str(library)],
-                    capture_output=True, text=True, errors="replace", check=False,
-                )  # fmt: skip
-            except OSError as error:
-                raise CompileError(f"The C++ compiler {command[0]} cannot run: {error}") from None
-            if result.returncode or not library.exists():
-                raise CompileError(f"The C++ compiler failed:\n{result.stderr[:4000]}")
-            return library.read_bytes()
+        files = {"custom.cpp": unit} | dict.fromkeys(JITTOR_HEADERS, "")
+        return run_compiler("C++", self.command, files, self.options)
 
 
-_builder = cache(CxxBuilder)
+_builder = lru_cache(maxsize=64)(CxxBuilder)
 
 
 def entry_point(unit: str, statements: str, options: tuple[str, ...]) -> int:
