@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-slow fuzz lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest --slow -m slow
+	JITLOOM_FUZZ_ROUNDS=5000 $(BIN)/pytest -n auto -k "mutated or what_they_do_in_c"
+
+fuzz: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m fuzzing $(OPTIONS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -21,6 +21,19 @@ from jitloom._engine.errors import DeviceError
 DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes or gigabytes, and needs --slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("`make test-slow` runs it")
+
+
 @pytest.fixture
 def rng(request):
     """Seeded by the test's name, so that a failure repeats."""

@@ -20,6 +20,7 @@ def truncated(a, b):
         ("(i0<<1|1)^i1&2", lambda i, j: (i << 1 | 1) ^ j & 2),
         ("xshape0-1-i0*yshape1", lambda i, j: 19 - i * 3),
         ("min(i0,3)+max(i1,1)+abs(-i0>>1)", lambda i, j: min(i, 3) + max(j, 1) + abs(-i >> 1)),
+        ("010+i0", lambda i, j: 8 + i),
         (" - -i0 ", lambda i, j: i),
     ],
 )
@@ -57,6 +58,8 @@ def test_reindex_reduce_keeps_the_identity_where_nothing_lands(device):
         ("", "ends where"),
         ("(" * 300 + "i0" + ")" * 300, "more than 256 tokens"),
         ("9" * 30, "too large"),
+        ("09", "octal"),
+        pytest.param(f"@e{'9' * 5000}(0)", "only min, max", id="an endless extra"),
     ],
 )
 def test_a_bad_string_raises_at_the_call_and_names_the_op_and_shape(text, complaint):

@@ -97,13 +97,15 @@ class _Parser:
         if token.isdigit():
             if len(token) > 18:
                 self.fail(f"has the number {token}, which is too large")
-            return int(self.tokens.pop())
+            if token[0] == "0" and not set(token).isdisjoint("89"):
+                self.fail(f"has the number {token}, whose leading zero makes it octal")
+            return int(self.tokens.pop(), 8 if token[0] == "0" else 10)
         if not token.lstrip("@").isidentifier():
             self.unexpected("a number or a name")
         self.tokens.pop()
         if not self.accept("("):
             return token
-        if token not in _FUNCTIONS and not re.fullmatch(r"@e[0-9]+", token):
+        if token not in _FUNCTIONS and not re.fullmatch(r"@e[0-9]{1,4}", token):
             self.fail(f"calls {token}, but only min, max, abs and @e0, @e1, ... can be called")
         args = [self.conditional()]
         while self.accept(","):

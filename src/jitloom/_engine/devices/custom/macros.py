@@ -17,6 +17,8 @@ from jitloom._engine.errors import CompileError, IndexSyntaxError
 from jitloom._engine.ir.index_parser import Scope, parse
 
 MAX_REPEATS = 10_000
+MAX_NESTED_REPEATS = 100_000
+MAX_CHARACTERS = 1 << 24
 
 _MACRO = re.compile(rf"{LITERAL}|@(?P<name>@|\w*)")
 _MEMBER = re.compile(r"\b(\w+)(_p|_type|_dim|_shape\d+|_stride\d+)\b")
@@ -39,6 +41,8 @@ class Macros:
         self.aliases: dict[str, str] = {}
         self._declared: set[str] = set()
         self._label = ""
+        self._repeats = 1
+        """Of the loops that are being expanded, together."""
         self._directives: dict[str, Callable[[list[_Piece]], str]] = {
             "alias": self._alias,
             "define": self._define,
@@ -52,7 +56,10 @@ class Macros:
     def expand(self, text: str, label: str) -> str:
         """`label` is the file name that the compiler's messages give the text."""
         self._label = label
-        expanded = self._expanded(_Piece(without_comments(text), 1))
+        try:
+            expanded = self._expanded(_Piece(without_comments(text), 1))
+        except RecursionError:
+            self._fail(1, "the macros are nested too deeply")
         return line_marker(1, label) + _MEMBER.sub(lambda m: self._resolved(m[0]), expanded) + "\n"
 
     def _fail(self, line: int, problem: str) -> NoReturn:
@@ -73,6 +80,8 @@ class Macros:
                     text, match, piece.line + text.count("\n", 0, match.end())
                 )
                 parts.append(result)
+                if len(result) > MAX_CHARACTERS:
+                    self._fail(piece.line, f"a macro gives over {MAX_CHARACTERS:,} characters")
         return "".join([*parts, text[done:]])
 
     def _macro(self, text: str, match: re.Match[str], line: int) -> tuple[str, int]:
@@ -184,12 +193,16 @@ class Macros:
         if len(args) > 4 and re.fullmatch(r"\s*[-+]?\d+\s*", args[3].text):
             step, body = self._number(args[3]), args[4:]
         numbers = range(self._number(args[1]), self._number(args[2]), step or 1)
-        if step == 0 or len(numbers) > MAX_REPEATS:
+        if step == 0 or numbers[MAX_REPEATS:]:
             self._fail(args[0].line, f"@for would repeat more than {MAX_REPEATS} times")
+        outer, self._repeats = self._repeats, self._repeats * len(numbers)
+        if self._repeats > MAX_NESTED_REPEATS:
+            self._fail(args[0].line, f"nested @for would repeat over {MAX_NESTED_REPEATS} times")
         shadowed, parts = self.values.pop(name, None), []
         for number in numbers:
             self.values[name] = str(number)
             parts.append(self._body(body, args))
+        self._repeats = outer
         self.values.pop(name, None)
         if shadowed is not None:
             self.values[name] = shadowed

@@ -1,0 +1,1 @@
+"""The differential fuzzer. `python -m fuzzing --help` describes its long mode."""

@@ -1,0 +1,74 @@
+"""The fuzzer's long mode. It prints each failure, shrunk, and ends with a count of what ran."""
+
+import argparse
+import math
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from itertools import cycle
+
+from fuzzing.rounds import outcomes
+from fuzzing.setups import SETUPS
+
+SCHEDULE = (
+    ("sanitized", "tensors", 20, 20),
+    ("cpu-O0", "tensors", 100, 20),
+    ("cpu-O0", "static", 40, 10),
+    ("reference", "static", 100, 4),
+    ("cpu", "large", 15, 1),
+    ("sanitized", "large", 6, 1),
+    ("reference", "tensors", 400, 2),
+    ("cpu", "tensors", 30, 20),
+    ("cpu-O0", "meta", 20, 4),
+    ("16-lanes-O0", "tensors", 25, 20),
+    ("sanitized", "meta", 8, 4),
+    ("clang", "tensors", 15, 20),
+)
+"""Setup, family, programs, and cases of each. It repeats with further seeds."""
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzzing", description=__doc__)
+    parser.add_argument("--programs", type=int, default=20_000, help="stop after so many")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="or after so long")
+    parser.add_argument("--seed", type=int, default=10_000, help="of the first program")
+    parser.add_argument("--setup", choices=SETUPS, help="use only this one")
+    parser.add_argument("--family", choices={row[1] for row in SCHEDULE}, help="use only this one")
+    options = parser.parse_args()
+
+    rows = [
+        (options.setup or s, *rest) for s, *rest in SCHEDULE if options.family in (None, rest[0])
+    ]
+    for setup in {row[0] for row in rows if SETUPS[row[0]].environment() is None}:
+        print(f"This machine lacks what {setup} needs.")
+        rows = [row for row in rows if row[0] != setup]
+    programs, cases, failures = Counter(), Counter(), 0
+    deadline = time.monotonic() + 60 * options.minutes
+    for setup, family, size, count in cycle(rows):
+        done = programs.total()
+        if done >= options.programs or time.monotonic() > deadline:
+            break
+        seeds = range(options.seed + done, options.seed + min(done + size, options.programs))
+        for outcome in outcomes(setup, family, seeds, count):
+            programs[setup, family] += 1
+            cases[setup, family] += outcome.cases
+            if outcome.report:
+                failures += 1
+                again = f"--setup {setup} --family {family} --seed {outcome.seed} --programs 1"
+                print(f"\nFAILED {again}\n{outcome.report}\n", flush=True)
+            if time.monotonic() > deadline:
+                break
+        print(
+            f"{setup} {family}: {programs[setup, family]} programs, {cases[setup, family]} cases",
+            flush=True,
+        )
+    print(f"{programs.total()} programs, {cases.total()} cases, {failures} failures")
+    return failures > 0 or not programs
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="jitloom-fuzzing-") as cache:
+        os.environ.setdefault("JITLOOM_CACHE", cache)
+        sys.exit(main())

@@ -1,0 +1,103 @@
+"""Run a case on PyTorch and on jitloom, and say how they differ."""
+
+import linecache
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch as real_torch
+
+import jitloom as jt
+import jitloom.torch
+from fuzzing.generation import REFUSALS
+from fuzzing.program import MOST_ELEMENTS, Scope, to_numpy
+
+TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+
+
+class UnfitError(Exception):
+    """PyTorch refuses the case, so it has no right answer."""
+
+
+def on_pytorch(case):
+    scope = Scope(real_torch, case)
+    try:
+        for line in case.lines:
+            outputs = scope.execute([line])
+            if any(y.numel() > MOST_ELEMENTS for y in outputs):
+                raise UnfitError
+        return [*scope.peeked, *map(to_numpy, [*outputs, *scope.gradients(outputs)])]
+    except (*REFUSALS, NameError) as error:
+        raise UnfitError from error
+
+
+def lazily(case, inputs=None):
+    scope = Scope(jitloom.torch, case, inputs)
+    outputs = scope.execute(case.lines)
+    return [*scope.peeked, *read_together([*outputs, *scope.gradients(outputs)])]
+
+
+def statically(case):
+    """The second call of the program as a function, and its gradients from outside."""
+    trial = Scope(real_torch, case)
+    trial.execute(case.lines)
+    for _ in range(2):
+        scope = Scope(jitloom.torch, case)
+        inputs = {tag: scope.data(tag, *request) for tag, request in trial.requests.items()}
+        outputs = _converted(case.lines, case.real, tuple(trial.held()))(inputs, case.sizes)
+    return read_together([*outputs, *scope.gradients(outputs)])
+
+
+@lru_cache(maxsize=1)
+def _converted(lines, real, results):
+    body = ["data = lambda tag, *_: inputs[tag]", *lines, f"return [{', '.join(results)}]"]
+    source = "\n    ".join(["def program(inputs, n):", *body]) + "\n"
+    path, torch = f"<program {hash(source)}>", jitloom.torch
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    names = {"torch": torch, "F": torch.nn.functional, "real": getattr(torch, real)}
+    exec(compile(source, path, "exec"), names)
+    return torch.compile(names["program"], fullgraph=True)
+
+
+def read_together(tensors):
+    copies = [x.detach().clone() for x in tensors]
+    jt.sync([x.as_var() for x in copies])
+    return [np.array(x.numpy()) for x in copies]
+
+
+def difference(got, want, slack):
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"{got.dtype}{list(got.shape)} should be {want.dtype}{list(want.shape)}"
+    finite = np.isfinite(want)
+    scale = max(np.abs(want[finite]).max(initial=0), 1)
+    limit = TOLERANCES[want.dtype.name] * scale + slack
+    wrong = ~np.isclose(got, want, 0, limit, equal_nan=True)
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        return f"{wrong.sum()} of {want.size} differ: at {at}, {got[at]} should be {want[at]}"
+    return None
+
+
+def rounding_noise(case, expected):
+    """For each result, how far PyTorch's own is from the one that it gives in float64."""
+    exact = on_pytorch(replace(case, real="float64"))
+    with np.errstate(all="ignore"):
+        pairs = zip(expected, exact, strict=True)
+        return [np.nan_to_num(np.abs(a - b), posinf=0).max(initial=0) for a, b in pairs]
+
+
+def complaint(case, run):
+    """What is wrong with the results of `run(case)`, or None."""
+    expected = on_pytorch(case)
+    try:
+        actual = run(case)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    if len(actual) != len(expected):
+        return f"Count: {len(actual)} results should be {len(expected)}"
+    for number, pair in enumerate(zip(actual, expected, strict=True)):
+        if difference(*pair, 0) and (
+            found := difference(*pair, 8 * rounding_noise(case, expected)[number])
+        ):
+            return f"Value: of result {number}, {found}"
+    return None

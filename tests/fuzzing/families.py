@@ -1,0 +1,78 @@
+"""Kinds of program. Each takes a seed and a count, and yields None or a report for each case."""
+
+from contextlib import suppress
+
+import pytest
+from random_programs import compare_with_reference
+
+import jitloom as jt
+from fuzzing.checking import UnfitError, complaint, lazily, statically
+from fuzzing.generation import LargeWriter, UnreadWriter, cases
+from fuzzing.shrinking import shrink
+from jitloom._engine.devices.cpu.host import thread_count
+from jitloom._engine.runtime.plans import clear_plans
+
+
+def _reports(all_cases, run):
+    def complain_afresh(case):
+        clear_plans()
+        return complaint(case, run)
+
+    earlier = []
+    for case in all_cases:
+        with suppress(UnfitError):
+            if found := complaint(case, run):
+                small = shrink(case, complain_afresh)
+                alone = complain_afresh(small)
+                yield f"{alone}\n{small}" if alone else f"{found}\n{case}\nafter sizes {earlier}"
+                return
+            earlier.append(case.sizes)
+            yield None
+
+
+def tensors(seed, count):
+    """Views, writes, NumPy's memory, dtypes, special values and gradients, against PyTorch."""
+    return _reports(cases(seed, count), lazily)
+
+
+def static(seed, count):
+    """Such programs as functions that are captured once and replayed, against PyTorch."""
+    return _reports(cases(seed, count, UnreadWriter), statically)
+
+
+def large(seed, count):
+    """Large contractions and reductions against PyTorch, and against their own bits."""
+    return _reports(cases(seed, count, LargeWriter), _with_the_same_bits)
+
+
+def _with_the_same_bits(case):
+    """On three counts of threads, which also sees weights packed, kept and found kept."""
+    inputs, results = {}, []
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for threads in (1, 2, 5):
+                patch.setenv("OMP_NUM_THREADS", str(threads))
+                thread_count.cache_clear()
+                clear_plans()
+                results.append(lazily(case, inputs))
+    finally:
+        thread_count.cache_clear()
+        clear_plans()
+    for other in results[1:]:
+        same = [a.tobytes() == b.tobytes() for a, b in zip(results[0], other, strict=True)]
+        assert all(same), f"the bits of result {same.index(False)} depend on threads or packing"
+    return results[0]
+
+
+def meta(seed, count):
+    """Jittor's meta-operators with index strings, against the reference device."""
+    for size_seed in range(count):
+        try:
+            compare_with_reference(jt.flags.device, seed, size_seed)
+        except Exception as error:
+            yield f"{type(error).__name__}: {error}\nProgram({seed}, {size_seed})"
+            return
+        yield None
+
+
+FAMILIES = {family.__name__: family for family in (tensors, static, large, meta)}

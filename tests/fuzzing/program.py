@@ -1,0 +1,100 @@
+"""A program is Python source that runs on PyTorch and on `jitloom.torch` alike.
+
+It reads its sizes from `n` and its inputs from `data`, so one program has many cases.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0])
+MOST_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Case:
+    lines: tuple[str, ...]
+    sizes: tuple[int, ...]
+    seed: int = 0
+    real: str = "float32"
+    """The dtype that the program knows as `real`."""
+    order: int = 1
+    """Of the gradients that are taken."""
+
+    def __str__(self):
+        lines = "".join(f"        {line!r},\n" for line in self.lines)
+        settings = f"{self.sizes}, seed={self.seed}, real={self.real!r}, order={self.order}"
+        return f"Case(\n    (\n{lines}    ),\n    {settings},\n)"
+
+
+class Scope:
+    """The names that a program sees. Its own variables are `t0`, `t1` and so on."""
+
+    def __init__(self, torch, case, inputs=None):
+        self.torch, self.case = torch, case
+        self.inputs = {} if inputs is None else inputs
+        """By tag. A second run on the same tensors meets what the first one cached about them."""
+        self.requests = {}
+        """The arguments of `data`, by tag."""
+        self.peeked = []
+        self.names = {
+            "torch": torch, "F": torch.nn.functional, "n": case.sizes,
+            "real": getattr(torch, case.real), "data": self.data, "array": self.array,
+            "peek": self.peek,
+        }  # fmt: skip
+
+    def array(self, tag, shape, kind="normal"):
+        """`kind` may be a number, for indices below it. Sums and products of "grid" are exact."""
+        rng, shape = np.random.default_rng([self.case.seed, tag]), tuple(shape)
+        if np.prod(shape) > MOST_ELEMENTS:
+            raise ValueError("too large")
+        if isinstance(kind, int):
+            return rng.integers(0, kind, shape)
+        values = rng.standard_normal(shape, np.float32)
+        if kind != "normal":
+            values = np.round(values * 2) / 2 + 0.0
+        if kind == "special":
+            values = np.where(rng.random(shape) < 0.1, rng.choice(SPECIAL, shape), values)
+        return np.array(values, self.case.real)
+
+    def data(self, tag, shape, kind="normal"):
+        if tag not in self.inputs:
+            self.requests[tag] = tuple(shape), kind
+            array = self.array(tag, shape, kind)
+            is_float = array.dtype.kind == "f"
+            self.inputs[tag] = self.torch.tensor(array, requires_grad=is_float and tag % 4 > 0)
+        return self.inputs[tag]
+
+    def peek(self, x):
+        self.peeked.append(to_numpy(x))
+
+    def execute(self, lines):
+        """The tensors that are still held afterwards."""
+        with warnings.catch_warnings(action="ignore"):
+            exec("\n".join(lines), self.names)
+        return [self.names[name] for name in self.held()]
+
+    def held(self):
+        return [name for name in self.names if name[0] == "t" and name[1:].isdigit()]
+
+    def gradients(self, outputs):
+        leaves = [x for x in self.inputs.values() if x.requires_grad]
+        found = []
+        for remaining in reversed(range(self.case.order)):
+            terms = [(y * self.weights(y)).sum() for y in outputs if y.requires_grad]
+            if not terms:
+                break
+            # Each leaf takes part, since the libraries may differ in which gradients are None.
+            loss = sum(terms) + sum((x * x).sum() for x in leaves)
+            outputs = self.torch.autograd.grad(loss, leaves, create_graph=remaining > 0)
+            found += outputs
+        return found
+
+    def weights(self, y):
+        weights = np.cos(np.arange(y.numel(), dtype=np.float32)).reshape(tuple(y.shape))
+        return self.torch.tensor(weights, dtype=y.dtype)
+
+
+def to_numpy(x):
+    return np.array(x.detach().clone().numpy())

@@ -1,0 +1,89 @@
+"""Run the generated C under AddressSanitizer and UBSan, with every buffer's edges in their sight.
+
+Left alone they would see a few large blocks: the pool rounds sizes up and reuses memory, and a
+plan packs its temporaries into one arena.
+"""
+
+import ctypes
+import subprocess
+import weakref
+
+import numpy as np
+
+from jitloom._engine.compiler import memory
+from jitloom._engine.devices import compiled, device_named, pool
+from jitloom._engine.devices.cpu.plan import CpuPlan
+from jitloom._engine.devices.cpu.toolchain import CBuilder
+from jitloom._engine.devices.host_memory import CACHE_LINE, HOST_POOL
+from jitloom._engine.ir.algebra import ceildiv
+from jitloom._engine.ir.sizes import compile_sizes
+
+FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+READS_AHEAD = "static void gather_left"
+"""It reads two elements too many on purpose, for which the pool leaves room."""
+
+
+def environment():
+    """What a process needs to load sanitized kernels, or None if GCC lacks the libraries."""
+    asked = (["gcc", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
+    try:
+        paths = [subprocess.check_output(command, text=True).strip() for command in asked]
+    except OSError:
+        return None
+    settings = {"CC": "gcc", "LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}
+    return settings if all(path.startswith("/") for path in paths) else None
+
+
+def _libc(name, result, *parameters):
+    return ctypes.CFUNCTYPE(result, *parameters)((name, ctypes.CDLL(None)))
+
+
+def expose_buffers(patch):
+    """`patch` is like `setattr`. Fresh memory holds NaNs, so reading it too soon shows as well."""
+    address, size = ctypes.c_void_p, ctypes.c_size_t
+    allocate, free = _libc("memalign", address, size, size), _libc("free", None, address)
+    poison = _libc("__asan_poison_memory_region", None, address, size)
+    unpoison = _libc("__asan_unpoison_memory_region", None, address, size)
+
+    def acquire(capacity):
+        start = allocate(CACHE_LINE, capacity)
+        ctypes.memset(start, 0xFF, capacity)
+        raw = (ctypes.c_uint8 * capacity).from_address(start)
+        weakref.finalize(raw, free, start)
+        return pool.Block(start, capacity, np.frombuffer(raw, np.uint8))
+
+    def apart(spans):
+        offsets, end = {}, 0
+        for buffer in spans:
+            offsets[buffer] = end
+            end += (ceildiv(buffer.nbytes, memory.ALIGNMENT) + 1) * memory.ALIGNMENT
+        return offsets, end
+
+    def bind(plan, sizes, original=CpuPlan.bind):
+        run, arena = original(plan, sizes), plan.runner.arena
+        places = plan.program.memory.places.items()
+        inside = [(p.offset, b.nbytes) for b, p in places if p.region == "arena"]
+        edges = compile_sizes([edge for pair in inside for edge in pair])(sizes)
+
+        def guarded(inputs, commit):
+            arena.drop()
+            start = arena.address(total := plan.temporary_bytes(sizes))
+            poison(start, total)
+            for offset, nbytes in zip(edges[::2], edges[1::2], strict=True):
+                unpoison(start + offset, nbytes)
+            run(inputs, commit)
+
+        return guarded
+
+    def compile_unit(builder, unit, original=CBuilder.compile):
+        excused = f'__attribute__((no_sanitize("address"))) {READS_AHEAD}'
+        return original(builder, unit.replace(READS_AHEAD, excused))
+
+    device_named("cpu").release_cache()
+    for module in (pool, compiled):
+        patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
+    patch(HOST_POOL, "_acquire", acquire)
+    patch(HOST_POOL, "limit", 0)
+    patch(memory, "_pack", apart)
+    patch(CpuPlan, "bind", bind)
+    patch(CBuilder, "compile", compile_unit)
