@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Generic, TypeVar
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.disk_cache import digest, kernel_cache
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import CompileError
 
 Handle = TypeVar("Handle")
@@ -25,7 +27,9 @@ NAME = "KERNEL"
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The ranks of a job that may run on the same cores divide them."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cpus // WORLD.sharing_cores, 1)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Builder(ABC, Generic[Handle]):
 
     def __init__(self) -> None:
         self._loaded: BoundedCache[Source, Handle] = BoundedCache(MOST_LOADED)
+        self.provided: dict[Source, Handle] = {}
+        """Sources that stand for functions which this process already has."""
 
     @property
     @abstractmethod
@@ -66,7 +72,7 @@ class Builder(ABC, Generic[Handle]):
         handles: dict[Source, Handle] = {}
         missing: dict[Source, str] = {}
         for source in dict.fromkeys(sources):
-            if (handle := self._loaded.get(source)) is not None:
+            if (handle := self._loaded.get(source) or self.provided.get(source)) is not None:
                 handles[source] = handle
                 continue
             key = digest(self.identity, source.prelude, source.text)
@@ -76,7 +82,19 @@ class Builder(ABC, Generic[Handle]):
                     handles[source] = self._loaded.put(source, self.load(binary, source.name))
                     continue
             missing[source] = key
-        return handles | self._compile_all(missing) if missing else handles
+        if missing and not threading.main_thread().is_alive():  # exit handlers get no threads
+            for batch in _batches(missing, 1):
+                handles |= self._kept(batch, missing, self.compile(_unit(batch)))
+        elif missing:
+            handles |= self._compile_all(missing)
+        return handles
+
+    def _kept(
+        self, batch: list[Source], keys: dict[Source, str], compiled: bytes
+    ) -> dict[Source, Handle]:
+        binary = kernel_cache().store([keys[source] for source in batch], compiled)
+        COUNTERS.compiles += len(batch)
+        return {each: self._loaded.put(each, self.load(binary, each.name)) for each in batch}
 
     def _compile_all(self, keys: dict[Source, str]) -> dict[Source, Handle]:
         # Imported here because they take longer than the rest of a warm start.
@@ -84,7 +102,8 @@ class Builder(ABC, Generic[Handle]):
 
         from tqdm import tqdm  # noqa: PLC0415
 
-        handles, pool = {}, ThreadPoolExecutor(usable_cpus())
+        handles: dict[Source, Handle] = {}
+        pool = ThreadPoolExecutor(usable_cpus())
         progress = tqdm(
             desc="jitloom: compiling", total=len(keys), unit=" kernels",
             delay=1, miniters=0, leave=False, disable=None,
@@ -95,11 +114,7 @@ class Builder(ABC, Generic[Handle]):
                 done, _ = wait(jobs, timeout=0.25, return_when="FIRST_COMPLETED")
                 progress.update(sum(len(jobs[job]) for job in done))
                 for job in done:
-                    batch = jobs.pop(job)
-                    binary = kernel_cache().store([keys[s] for s in batch], job.result())
-                    for source in batch:
-                        handles[source] = self._loaded.put(source, self.load(binary, source.name))
-                    COUNTERS.compiles += len(batch)
+                    handles |= self._kept(jobs.pop(job), keys, job.result())
         finally:
             progress.close()
             pool.shutdown(wait=False, cancel_futures=True)

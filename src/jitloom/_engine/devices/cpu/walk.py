@@ -27,6 +27,8 @@ from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.errors import OutOfMemoryError
 
 _WALK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+HALTED = -1
+"""In place of a failed check's number: a step that runs in Python has not succeeded."""
 
 
 class Walk(NamedTuple):
@@ -54,6 +56,8 @@ class Runner:
         self.arena = Arena(pool)
         self.builder = CBuilder()
         self._source = Source(header("cpu/runner.c"), prelude="")
+        self.halted_by: list[BaseException] = []
+        """What a step that runs in Python has raised."""
         self._entry: int | None = None
         """Held for good, since its library has threads running in it."""
 
@@ -100,6 +104,8 @@ class Runner:
                     commit(results)
                 raise
             COUNTERS.launches += steps
+            if progress.check == HALTED:
+                raise self.halted_by.pop() if self.halted_by else KeyboardInterrupt
             if progress.check:
                 origin, what = checks[progress.check - 1]
                 raise Fault(origin, what, progress.value, progress.size)
