@@ -40,9 +40,11 @@ def _keep(name: str, value: _typing.Any) -> _typing.Any:
 
 def __getattr__(name: str) -> _typing.Any:
     if name == "__all__":
-        return [*_api(), *_ELSEWHERE, "init", "nn", "optim"]
+        return [*_api(), *_ELSEWHERE, "in_mpi", "init", "nn", "optim"]
     if name == "has_cuda":
         return _import("jitloom._var.placement").has_cuda()
+    if name == "in_mpi":
+        return _import("jitloom._var.mpi").is_in_mpi()
     if name in _ELSEWHERE:
         return _keep(name, getattr(_import(_ELSEWHERE[name]), name))
     if name.isidentifier() and not name.startswith("_"):

@@ -29,12 +29,12 @@ from jitloom._var.flags import (
 from jitloom._var.function import Function, register_hook, tape, tape_together
 from jitloom._var.functions import *  # noqa: F403
 from jitloom._var.housekeeping import clean, cleanup, dirty_fix_pytorch_runtime_error
+from jitloom._var.mpi import mpi, rank, single_process_scope, world_size
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.numpy_code import numpy_code
 from jitloom._var.placement import get_device_count
 from jitloom._var.random_state import get_rng_state, set_rng_state
 from jitloom._var.scopes import find_vars, make_var, var_scope
-from jitloom._var.single_process import in_mpi, mpi, rank, single_process_scope, world_size
 from jitloom._var.tensor import Var
 from jitloom.checkpoint import CheckpointError
 from jitloom.insight import NanError, detect_nan, explain, profile, profile_memory, stats

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.handles.handle import Handle
@@ -219,9 +220,10 @@ def get_seed() -> int:
 def set_global_seed(seed: int, different_seed_for_mpi: bool = True) -> None:
     """Seed jitloom, NumPy's global generator and Python's.
 
-    `different_seed_for_mpi` offsets the seed by rank, so it changes nothing in a single process.
+    `different_seed_for_mpi` adds the rank to the seed, so that each draws its own numbers.
     """
     (seed,) = ints("set_global_seed", seed)
+    seed += WORLD.rank if different_seed_for_mpi else 0
     GENERATOR.reseed(seed)
     python_random.seed(seed)
     np.random.seed(seed % (1 << 32))  # noqa: NPY002 - programs expect this very generator seeded

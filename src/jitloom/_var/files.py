@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.handle import fresh_leaf
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.mapped import mapped
+from jitloom._engine.runtime.turns import turns_so_far
 from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector
@@ -121,13 +124,18 @@ def save(params_dict: Any, path: File, *, format: str | None = None) -> None:
     """Write Vars, and the containers and numbers around them, all or nothing.
 
     The extension picks the format unless `format` does: "safetensors" (the one to prefer), "pth"
-    for PyTorch, or Jittor's "pkl", which a path with an unknown extension also gets.
+    for PyTorch, or Jittor's "pkl", which a path with an unknown extension also gets. If several
+    ranks on a host save to one path, one writes and the others wait for it.
     """
     from jitloom.checkpoint._limits import Survey  # noqa: PLC0415 - keeps `import jitloom` quick
     from jitloom.checkpoint._writing import write  # noqa: PLC0415
 
     sync([leaf for leaf in Survey(params_dict).leaves if isinstance(leaf, Var)])
-    write(params_dict, path, _export, format)
+    if WORLD.is_active and isinstance(path, str | bytes | os.PathLike):
+        writing = partial(write, params_dict, path, _export, format)
+        WORLD.ledger.once(os.path.realpath(path), turns_so_far(), writing)
+    else:
+        write(params_dict, path, _export, format)
 
 
 def safepickle(obj: Any, path: File) -> None:

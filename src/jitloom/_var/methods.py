@@ -18,13 +18,13 @@ from jitloom._var import (
     joining,
     matrices,
     meta,
+    mpi,
     ordering,
     points,
     rearranging,
     reductions,
     searching,
     shaping,
-    single_process,
 )
 from jitloom._var.arithmetic import caster, reflected
 from jitloom._var.assigning import in_place, initialiser
@@ -144,7 +144,8 @@ class Methods:
 
     tape, register_hook = function.tape, function.register_hook
     fetch, fetch_sync = fetching.fetch, fetching.fetch_sync
-    mpi_all_reduce, mpi_broadcast = single_process.mpi_all_reduce, single_process.mpi_broadcast
+    mpi_all_reduce, mpi_broadcast = mpi.mpi_all_reduce, mpi.mpi_broadcast
+    mpi_reduce, mpi_all_gather = mpi.mpi_reduce, mpi.mpi_all_gather
     compile_options = custom_code.compile_options
 
     __getitem__, __setitem__ = indexing.getitem, indexing.write

@@ -59,7 +59,8 @@ class _Jittor(FrontEnd):
         *[f"jitloom._var.{name}." for name in ("random_state", "scopes", "function", "fetching")],
         *[f"jitloom._var.{name}." for name in ("execution", "exchange", "numpy_code", "images")],
         *("jitloom._var.creation.get_seed", "jitloom._var.inspection.peek"),
-        *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.single_process."),
+        *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.mpi."),
+        "jitloom.nn._normalization.batch_norm",  # which reads the weight of a rank's batch
     )
     substitutes = {  # noqa: RUF012
         execution.sync: _nothing,

@@ -13,6 +13,7 @@ from jitloom._var import files
 from jitloom._var.adopting import automatic_float
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.flags import flags
+from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.tensor import Var
 from jitloom.nn._hooks import Hook, HookHandle, Hooks
 from jitloom.nn._loading import load_into
@@ -225,9 +226,8 @@ class Module:
         return self
 
     def mpi_param_broadcast(self, root: int = 0) -> None:
-        """Give every process the parameters of `root`. A lone process already has them."""
-        if root != 0:
-            raise ValueError(f"mpi_param_broadcast got root={root}, but the only rank is 0.")
+        """Give every rank the parameters and buffers of rank `root`."""
+        broadcast_parameters([each for _, each in self.named_parameters()], root)
 
     # Hooks
 

@@ -8,8 +8,9 @@ from typing import TypeAlias
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization
 from jitloom._var.creation import ones, zeros
-from jitloom._var.recording import ints, record, record_all
+from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
+from jitloom.distributed._batches import batch_norm_training
 from jitloom.nn._module import Module
 
 Factor: TypeAlias = Var | float | None
@@ -32,14 +33,14 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    sync: bool = False,
 ) -> Var:
     """`BatchNorm` as a function. In `training` it updates the two running Vars."""
     operands = x, *_affine(weight, bias), running_mean, running_var, eps
     if not training:
         return record(normalization.batch_norm_inference, *operands)
-    y, mean, variance = record_all(
-        normalization.batch_norm_training, *operands, momentum, unbiased=False
-    )
+    y, mean, variance = batch_norm_training(Var, *operands, momentum, unbiased=False, sync=sync)
     running_mean._assign(mean, keep_history=False)
     running_var._assign(variance, keep_history=False)
     return y
@@ -124,10 +125,8 @@ class BatchNorm(_Norm):
         self.register_buffer("running_var", ones(num_features))
 
     def execute(self, x: Var) -> Var:
-        tracked = self.running_mean, self.running_var
-        return batch_norm(
-            x, *tracked, self.weight, self.bias, self.is_train, self.momentum, self.eps
-        )
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return batch_norm(x, *state, self.is_train, self.momentum, self.eps, sync=self.sync)
 
 
 class InstanceNorm(_Norm):

@@ -6,15 +6,17 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.backward import gradients
 from jitloom._engine.handles.records import STOPPED, Tracked
 from jitloom._engine.handles.updates import Updates
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.maths import optimizers
+from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
+from jitloom.distributed._gradients import mean_gradients
 from jitloom.optim import _groups, _state
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
 
@@ -34,7 +36,9 @@ class Optimizer:
 
     Gradients belong to the optimiser, so two optimisers never disturb each other. A subclass's
     `step` calls `pre_step`, updates each group's "params" from its "grads", and calls `post_step`.
-    `param_sync_iter` is how often a parallel job realigns its parameters; one process never does.
+
+    In a job of several ranks, gradients are averaged. All take rank 0's parameters when they are
+    added, after the first step, and then every `param_sync_iter` backward passes.
     """
 
     _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
@@ -63,6 +67,7 @@ class Optimizer:
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         self.param_groups.append(_groups.new_group(group, self.param_groups, self._state_keys))
+        broadcast_parameters(self.param_groups[-1]["params"])
 
     def set_input_into_param_group(self, inputs: Var | Iterable[Any]) -> None:
         """Also differentiate as far as `inputs`, so that the backward hooks on the way run."""
@@ -110,8 +115,7 @@ class Optimizer:
 
     def __gather(self, loss: Var, retain_graph: bool) -> None:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
-        targets = params + self.__inputs
-        found = iter(gradients(loss, targets, differentiable=False, retain=retain_graph))
+        found = iter(mean_gradients(Var, loss, params, self.__inputs, retain=retain_graph))
         for group in self.param_groups:
             earlier = (self._passes_gathered and group.get("grads")) or [None] * len(
                 group["params"]
@@ -189,6 +193,9 @@ class Optimizer:
         except BaseException:
             self.n_step -= passes
             raise
+        # The first time is for a program that draws its weights after making the optimiser.
+        if WORLD.is_active and (self.n_step - 1) % max(self.param_sync_iter, 1) < passes:
+            broadcast_parameters([each for group in self.param_groups for each in group["params"]])
 
     def step(self, loss: Var | None = None, retain_graph: bool = False) -> None:
         """Take the gradients of `loss`, if given; update the parameters; clear the gradients.

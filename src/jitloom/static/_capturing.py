@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._front_end import FrontEnd
@@ -86,7 +87,12 @@ def _sandbox(trace: Trace) -> Iterator[None]:
 
 def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     outside, guards = trace.outside, trace.outside.guards
-    modes = (GRAD, "enabled"), (PLACEMENT, "device"), (PRECISION, "substitute")
+    modes = (
+        (GRAD, "enabled"),
+        (PLACEMENT, "device"),
+        (PRECISION, "substitute"),
+        (WORLD, "is_active"),
+    )
     for owner, name in (*modes, *trace.front_end.settings):
         value = getattr(owner, name)
         test = f"{guards.constant(owner)}.{name} {'==' if isinstance(value, int) else 'is'}"
@@ -117,7 +123,12 @@ def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str
     )
 
 
-_SETTINGS = {"enabled": "the grad mode", "device": "the device", "substitute": "mixed precision"}
+_SETTINGS = {
+    "enabled": "the grad mode",
+    "device": "the device",
+    "substitute": "mixed precision",
+    "is_active": "in_mpi",
+}
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:

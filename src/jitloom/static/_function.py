@@ -14,11 +14,14 @@ from types import MethodType
 from typing import Any
 
 from jitloom._engine.devices import device_named
+from jitloom._engine.devices.job.errors import DistributedError
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.turns import turns_so_far
 from jitloom._engine.runtime.watching import WATCHERS
 from jitloom.static._capturing import Outcome, capture
 from jitloom.static._checking import differences
@@ -168,13 +171,20 @@ class StaticFunction(Converted):
 
     def _replayed(self, entries: list[_Entry], args: Any, keywords: dict[str, Any]) -> Any:
         miss, rehearses = None, self._options.check or SWITCHES.checks
+        turns = WORLD.is_active and turns_so_far()
         for entry in entries:
             try:
                 result = (self._rehearsal(entry) if rehearses else entry.replay)(args, keywords)
-            except Mismatch as error:
-                result = Miss(str(error))
             except (Abandoned, *_GIVING_UP) as error:
-                return Lazily(str(error) if type(error) is Abandoned else f"it met {error!r}")
+                reason = str(error) if isinstance(error, Abandoned) else f"it met {error!r}"
+                if WORLD.is_active and turns_so_far() != turns:
+                    raise DistributedError(
+                        f"The replay of {self.__qualname__} cannot go on, because {reason}.",
+                        hint="Running it lazily instead would repeat its collectives.",
+                    ) from error
+                if type(error) is not Mismatch:
+                    return Lazily(reason)
+                result = Miss(reason)
             if type(result) is not Miss:
                 return result
             miss = miss or result

@@ -9,6 +9,7 @@ from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.runtime.flush import FAILED, LOCK, flush
 from jitloom._engine.runtime.pending import reachable
+from jitloom._engine.runtime.turns import waiting_values
 from jitloom._engine.runtime.value import Value, next_serial, worth_storing
 
 BUDGET = 4096
@@ -82,7 +83,7 @@ class Upkeep:
         self.recent[:count] = [reference for reference, _, _ in waiting]
         for reference, value, _ in waiting:
             value.holder = reference
-        return [each for _, _, stored in waiting for each in stored]
+        return [each for _, _, stored in waiting for each in stored] + waiting_values()
 
 
 UPKEEP = Upkeep()

@@ -11,6 +11,7 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE, Elementwise
@@ -44,6 +45,7 @@ class _Signature:
     forwarded: tuple[int | None, ...] | None
     kind: Literal["view", "pointwise", "other"]
     is_linear: bool
+    start: Start | None
 
 
 class Call:
@@ -51,7 +53,7 @@ class Call:
 
     __slots__ = (
         "attributes", "backward", "forwarded", "has_0d_output", "is_linear", "kind", "op",
-        "operands", "outputs", "returns_tuple", "sizes", "structure", "used", "uses_all",
+        "operands", "outputs", "returns_tuple", "sizes", "start", "structure", "used", "uses_all",
     )  # fmt: skip
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
@@ -82,6 +84,8 @@ class Call:
         self.kind = signature.kind
         self.is_linear = signature.is_linear
         """Whether its gradient reads none of its float arrays, nor its outputs."""
+        self.start = signature.start
+        """Of the collective that it is, if it is one."""
         self.structure: CallStructure = op, hollowed, outlines, self.used
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
@@ -137,7 +141,12 @@ def _summarise(body: Body) -> _Signature:
         else None,
         kind=_kind(body.nodes),
         is_linear=_is_linear(body.nodes),
+        start=start_in(body),
     )
+
+
+def start_in(body: Body) -> Start | None:
+    return next((n.primitive for n in body.nodes if isinstance(n.primitive, Start)), None)
 
 
 def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:

@@ -13,10 +13,11 @@ from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Device, Fault
 from jitloom._engine.devices.pool import Memory
 from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.runtime.pending import Pending, gather
+from jitloom._engine.runtime.pending import Pending, gather, reachable
 from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
 from jitloom._engine.runtime.sites import describe
 from jitloom._engine.runtime.transfer import move
+from jitloom._engine.runtime.turns import WAITING, due, taking
 from jitloom._engine.runtime.value import JOINT, Value, is_virtual, worth_storing
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 
@@ -43,6 +44,9 @@ def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
         roots = [root for root in roots if root.call is not None]
         if not roots:
             return None
+        turns = due(reachable(roots)) if WAITING else ()
+        for turn in turns:
+            roots += turn.outputs
         pending = gather(roots)
         if len(pending.calls) > MAX_CALLS and may_divide:
             _flush_in_pieces(pending.calls)
@@ -69,6 +73,8 @@ def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
         if WATCHERS.of_runs:
             origins = [(value.call, value.site) for value in calls]
             run = watched(run, PlanRun(device, binding.plan, binding.sizes, origins))
+        if turns:
+            run = taking(run, turns, device)
         try:
             run(
                 [x.memory if x.device is device else move(x, device) for x in pending.leaves],

@@ -16,6 +16,7 @@ from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.turns import enqueue
 from jitloom._engine.runtime.watching import WATCHERS
 
 next_serial = count().__next__
@@ -121,7 +122,10 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
         outputs = [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
     if CAPTURES and (recorder := capturing()):
         recorder.recorded(call, operands, outputs)
-    elif WATCHERS.of_ops is not None:
+        return outputs
+    if call.start is not None:
+        enqueue(call, outputs)  # type: ignore[arg-type]
+    if WATCHERS.of_ops is not None:
         WATCHERS.of_ops(call, args, outputs)
     return outputs
 

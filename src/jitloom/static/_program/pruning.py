@@ -12,6 +12,7 @@ from jitloom.static._program.instructions import (
     If,
     Loop,
     Moves,
+    Step,
     Variable,
     reads,
     writes,
@@ -42,6 +43,8 @@ def _kept(block: Block, live: set[Variable]) -> Block:
         elif type(each) is Moves:
             each = Moves([move for move in each.moves if move.target in live])
             is_needed = bool(each.moves)
+        elif type(each) is Step and each.call.start is not None:
+            is_needed = True  # by the other ranks
         else:
             is_needed = type(each) is Assume or not live.isdisjoint(writes(each))
         if is_needed:

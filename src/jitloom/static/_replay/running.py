@@ -26,6 +26,7 @@ from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.pending import gather
 from jitloom._engine.runtime.plans import Binding, Wiring
 from jitloom._engine.runtime.transfer import move
+from jitloom._engine.runtime.turns import in_turns, only_planning, waiting_values
 from jitloom._engine.runtime.value import WEAK_TYPES, Value, computed, is_virtual, number, record
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 from jitloom.static._program.instructions import Array, Edge, Step, Unread
@@ -57,6 +58,7 @@ class _Bound(NamedTuple):
     binding: Binding
     call: Call
     layouts: list[tuple[ArrayType, Any]]
+    collectives: list[tuple[Call, Any]]
 
 
 class Direct:
@@ -97,6 +99,8 @@ class Direct:
         self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], done: list[Value]
     ) -> list[Value]:
         """Add the outputs to `done`, as soon as an input may have been overwritten."""
+        if self.stage.collectives:
+            flush(waiting_values())
         try:
             orders = tuple(map(_ORDER, values))
         except AttributeError:  # only a computed value has one
@@ -110,8 +114,8 @@ class Direct:
             if call.forwarded is not None:
                 done += [values[n] for n in call.forwarded]  # type: ignore[index]
                 return done
-            bound = self._bound.put(key, self._bind(call, orders, free))
-        run, binding, call, layouts = bound
+            bound = self._bound.put(key, self._bind(call, orders, free, sizes))
+        run, binding, call, layouts, collectives = bound
         inputs = [x.memory if x.device is device else move(x, device) for x in values] + numbers
         if not call.uses_all:
             inputs = [inputs[n] for n in call.used]
@@ -127,17 +131,23 @@ class Direct:
         if WATCHERS.of_runs:
             origins = [(call, self.site)] * (1 + len(layouts))
             run = watched(run, PlanRun(device, binding.plan, binding.sizes, origins))
+        if collectives:
+            run = in_turns(run, collectives, device)
         try:
             run(inputs, commit)
         except Fault as fault:
             raise Abandoned(f"an {fault}") from None
         return done
 
-    def _bind(self, call: Call, orders: tuple[Any, ...], free: tuple[int, ...]) -> _Bound:
+    def _bind(
+        self, call: Call, orders: tuple[Any, ...], free: tuple[int, ...], sizes: tuple[int, ...]
+    ) -> _Bound:
         start, device = perf_counter(), self.device
         all_orders = [*orders, *[()] * len(self.stage.numbers)]
         pairs: Any = zip(call.operands, all_orders, strict=True)
-        outputs = record(call, [computed(None, a, b, device) for a, b in pairs], device, self.site)
+        with only_planning():
+            inputs = [computed(None, a, b, device) for a, b in pairs]
+            outputs = record(call, inputs, device, self.site)
         pending = gather(outputs)
         wanted = range(1, len(pending.calls))
         kept = [~n for n, position in enumerate(call.used) if position not in free]
@@ -145,7 +155,17 @@ class Direct:
         run = binding.plan.bind(binding.sizes)
         self.clock.seconds += perf_counter() - start
         layouts: Any = zip(call.outputs, binding.plan.orders, strict=True)
-        return _Bound(run, binding, call, list(layouts))
+        size_of = dict(zip(self.stage.sizes, sizes, strict=True)).__getitem__
+        collectives = [(_call_at(step, size_of), step.site) for step in self.stage.collectives]
+        return _Bound(run, binding, call, list(layouts), collectives)
+
+
+def _call_at(step: Step, size_of: Callable[[Number], int]) -> Call:
+    call = step.call
+    if not step.sizes():
+        return call
+    types = tuple([each and with_sizes(each, size_of) for each in call.operands])
+    return call_for(call.op, types, replace_numbers(call.attributes, size_of))
 
 
 def _bulk(array: Array) -> Any:
@@ -172,7 +192,8 @@ class Taped:
             for step in stage.steps
             for edge in self._flowing(step)
         )
-        self.trials = None if has_inner_target else trials
+        # A gradient of the whole stage would repeat its collectives.
+        self.trials = None if has_inner_target or stage.collectives else trials
         """How many more calls run op by op to see whether a backward pass comes. None is all."""
         self._sensor = Composite(lambda x: x, name="identity")
         self._scripts: BoundedCache[tuple[int, ...], list[Any]] = BoundedCache(MAX_BINDINGS)
@@ -268,10 +289,7 @@ class Taped:
                     constants.append(_constant(each, size_of, device))
         script, count = [], len(slots)
         for step in stage.steps:
-            call, flowing = step.call, self._flowing(step)
-            if step.sizes():
-                types = tuple([each and with_sizes(each, size_of) for each in call.operands])
-                call = call_for(call.op, types, replace_numbers(call.attributes, size_of))
+            call, flowing = _call_at(step, size_of), self._flowing(step)
             keys = [
                 x.array if type(x) is Edge else x if type(x) is Number else (step, n)
                 for n, x in enumerate(step.operands)

@@ -49,6 +49,7 @@ class Stage:
         self.arrays = [x for x in operands if type(x) is Array and x not in made]
         self.numbers = [x for x in operands if type(x) is Number]
         self.sizes = list(dict.fromkeys(size for step in self.steps for size in step.sizes()))
+        self.collectives = [step for step in self.steps if step.call.start is not None]
         self.reads = [*self.arrays, *self.numbers, *self.sizes]
 
     @cached_property
@@ -138,7 +139,9 @@ def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]
             continue
         elif type(each) is Stage:
             made = [array for step in each.steps for array in step.outputs]
-            each.outputs = [array for array in made if array is not None and array in live]
+            # Other ranks need each collective, and being outputs also keeps them in order.
+            wanted = live.union(*[step.outputs for step in each.collectives])
+            each.outputs = [array for array in made if array is not None and array in wanted]
             each.spent = [array for array in each.arrays if array not in live]
         elif type(each) is Moves:
             spent[each] = [x for x in reads(each) if type(x) is Array and x not in live]

@@ -1,0 +1,158 @@
+"""Jittor's MPI names. In a process that no launcher has started, they act as in a job of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.collective import Collective, Kind
+from jitloom._var import tensor
+from jitloom.distributed import _collectives, _meetings
+from jitloom.distributed._batches import BATCH
+from jitloom.distributed._collectives import checked_rank
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_REDUCTIONS = {
+    "add": "add", "sum": "add", "mean": "add", "multiply": "mul",
+    "maximum": "maximum", "minimum": "minimum",
+}  # fmt: skip
+
+
+def _checked(who: str, x: Var) -> Var:
+    if not isinstance(x, tensor.Var):
+        raise TypeError(f"{who} takes a Var, but got a {type(x).__name__}.")
+    return x
+
+
+def _reduced(kind: Kind, x: Var, op: str, root: int = 0) -> Var:
+    who = f"mpi_{kind}"
+    if op not in _REDUCTIONS:
+        raise ValueError(f"{who} got op={op!r}; use one of {', '.join(_REDUCTIONS)}.")
+    collective = Collective(kind, _REDUCTIONS[op], checked_rank(who, root))
+    return _collectives.combined(tensor.Var, _checked(who, x), collective, mean=op == "mean")
+
+
+def mpi_all_reduce(x: Var, op: str = "add") -> Var:
+    """The "add", "mean", "multiply", "maximum" or "minimum" of `x` over all ranks."""
+    return _reduced("all_reduce", x, op)
+
+
+def mpi_reduce(x: Var, op: str = "add", root: int = 0) -> Var:
+    """`mpi_all_reduce` on rank `root`, and zeros on the others."""
+    return _reduced("reduce", x, op, root)
+
+
+def mpi_broadcast(x: Var, root: int = 0) -> Var:
+    """The `x` of rank `root`."""
+    collective = Collective("broadcast", root=checked_rank("mpi_broadcast", root))
+    return _collectives.combined(tensor.Var, _checked("mpi_broadcast", x), collective)
+
+
+def mpi_all_gather(x: Var) -> Var:
+    """Every rank's `x`, joined along axis 0 in the order of the ranks."""
+    return _collectives.gathered(tensor.Var, _checked("mpi_all_gather", x)).flatten(0, 1)
+
+
+def broadcast_parameters(parameters: Iterable[Var], root: int = 0) -> None:
+    """Give each the value that it has on rank `root`. Who has a gradient stays as it was."""
+    root = checked_rank("mpi_param_broadcast", root)
+    for parameter, value in _collectives.broadcasts(tensor.Var, parameters, root, "parameters"):
+        parameter._rebind(value._stored, parameter._record)
+
+
+class Mpi:
+    """`jt.mpi`, in a process that a launcher has started."""
+
+    mpi_all_reduce = staticmethod(mpi_all_reduce)
+    mpi_reduce = staticmethod(mpi_reduce)
+    mpi_broadcast = staticmethod(mpi_broadcast)
+    mpi_all_gather = staticmethod(mpi_all_gather)
+    barrier = mpi_barrier = staticmethod(_meetings.barrier)
+
+    def world_size(self) -> int:
+        return WORLD.size
+
+    def world_rank(self) -> int:
+        return WORLD.rank
+
+    def local_rank(self) -> int:
+        """Among the ranks on this host."""
+        return WORLD.local_rank
+
+    def batch_weight(self) -> float:
+        """This rank's share of the `Dataset` batch at hand, as a multiple of an equal share."""
+        return BATCH.weight
+
+    def broadcast(self, array: NDArray[Any], root: int = 0) -> None:
+        """Fill a NumPy array with the elements that it has on rank `root`."""
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"broadcast takes a NumPy array, but got a {type(array).__name__}.")
+        sent = _meetings.broadcast_object(array, checked_rank("broadcast", root))
+        if (sent.shape, sent.dtype) != (array.shape, array.dtype):
+            raise ShapeError(
+                f"broadcast got {array.dtype}{list(array.shape)} on rank {WORLD.rank}, "
+                f"but {sent.dtype}{list(sent.shape)} on rank {root}."
+            )
+        array[...] = sent
+
+    def var_all_reduce(self, x: Var, op: str = "add") -> None:
+        """`mpi_all_reduce` in place, like the two below."""
+        x.assign(mpi_all_reduce(x, op))
+
+    def var_reduce(self, x: Var, op: str = "add", root: int = 0) -> None:
+        x.assign(mpi_reduce(x, op, root))
+
+    def var_broadcast(self, x: Var, root: int = 0) -> None:
+        x.assign(mpi_broadcast(x, root))
+
+
+mpi = Mpi() if WORLD.is_launched else None
+rank = WORLD.rank
+world_size = WORLD.size
+
+
+def is_in_mpi() -> bool:
+    """`jt.in_mpi`, which is false inside a `single_process_scope`."""
+    return WORLD.is_active
+
+
+class single_process_scope:  # noqa: N801 - Jittor's name
+    """Inside it, a rank works as if it were alone: nothing is sharded, averaged or exchanged.
+
+    As a decorator it runs the function on `rank` only, and gives None on the others. As a `with`
+    block it says whether this process is `rank`.
+    """
+
+    def __init__(self, rank: int = 0) -> None:
+        self._rank = checked_rank("single_process_scope", rank, "rank")
+        self._outer: list[bool] = []
+
+    def __enter__(self) -> bool:
+        was_active = WORLD.is_active
+        if was_active:
+            _meetings.catch_up()  # the others need not wait for what this rank does alone
+        self._outer.append(was_active)
+        WORLD.is_active = False
+        return WORLD.rank == self._rank
+
+    def __exit__(self, *exception: object) -> None:
+        WORLD.is_active = self._outer.pop()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]:
+        @wraps(function)
+        def on_one_rank(*args: P.args, **keywords: P.kwargs) -> R | None:
+            with self as is_mine:
+                return function(*args, **keywords) if is_mine else None
+
+        return on_one_rank

@@ -1,0 +1,63 @@
+"""What ranks do together at once, rather than record: barriers, and exchanging Python objects."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from jitloom._engine.devices.job.turns import Turn
+from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.handles.handle import compute
+from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.sites import describe, user_site
+from jitloom._engine.runtime.turns import waiting_values
+
+
+def catch_up() -> None:
+    """Run the collectives that this rank has recorded, since others may be waiting for them."""
+    compute(waiting_values())
+
+
+@contextmanager
+def _meeting(action: str) -> Iterator[Any]:
+    with LOCK:
+        catch_up()
+        WORLD.turns += 1
+        with WORLD.talking():
+            WORLD.channel.agree(Turn(action, (), partial(describe, user_site())))
+            yield WORLD.channel.data
+
+
+def barrier() -> None:
+    if WORLD.is_active:
+        with _meeting("a barrier"):
+            pass
+
+
+def broadcast_object(content: Any, root: int) -> Any:
+    if not WORLD.is_active:
+        return content
+    with _meeting(f"a broadcast of an object from rank {root}") as ranks:
+        return ranks.bcast(content, root)
+
+
+def gather_objects(content: Any) -> list[Any]:
+    if not WORLD.is_active:
+        return [content]
+    with _meeting("a gather of objects") as ranks:
+        return list(ranks.allgather(content))
+
+
+def _catch_up_at_exit() -> None:
+    try:
+        if WORLD.can_talk:
+            catch_up()
+    except BaseException as error:
+        WORLD.abort(type(error), error, error.__traceback__)
+
+
+if WORLD.is_launched:
+    atexit.register(_catch_up_at_exit)  # so it runs before the rank takes its leave
