@@ -219,7 +219,7 @@ def rewrite(index: Index, leaf: Callable[[Atom], Index]) -> Index:
     return _with_factors(index, tuple(factors))
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def _with_factors(index: Expr, factors: tuple[Index, ...]) -> Index:
     remaining = iter(factors)
     terms: dict[Monomial, int] = {}
@@ -261,7 +261,7 @@ def ravel(index: Sequence[Index], extents: Sequence[Index]) -> Index:
     return _ravel(tuple(map(as_index, index)), tuple(map(as_index, extents)))
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 11)
 def _ravel(index: tuple[Index, ...], extents: tuple[Index, ...]) -> Index:
     parts, stride = [], as_index(1)
     for i, extent in zip(reversed(index), reversed(extents), strict=True):

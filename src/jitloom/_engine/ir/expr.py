@@ -174,12 +174,12 @@ def polynomial(terms: dict[Monomial, int]) -> Index:
     return expr
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def _sum(a: Expr, b: Index) -> Index:
     return total((a, b))
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def _product(a: Expr, b: Index) -> Index:
     terms: dict[Monomial, int] = {}
     for left, x in a.terms:
@@ -209,7 +209,7 @@ def coefficients(index: Index) -> dict[Monomial, Index]:
     return _coefficients(index).copy()
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 11)
 def _coefficients(index: Index) -> dict[Monomial, Index]:
     grouped: dict[Monomial, Index] = {}
     for atoms, factor in terms_of(index):
@@ -233,7 +233,7 @@ def affine(index: Index) -> tuple[dict[Axis, Index], Index] | None:
     return strides, constant
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 11)
 def stride_along(index: Index, axis: Axis) -> Index | None:
     """What one step along `axis` adds to `index`; None if that varies."""
     if axis not in axes_of(index):
@@ -275,7 +275,7 @@ def hint(index: Index) -> int:
     return int(evaluate(index, _hint_of)) if isinstance(index, Expr) else index
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 11)
 def step_hint(index: Index, axis: Axis) -> int:
     """How far the first step along `axis` moves `index`, at the sizes first seen."""
     if axis not in axes_of(index):

@@ -34,8 +34,11 @@ def stored_or_planned(graph: Graph, runner: Runner, plan: Callable[[Graph], CpuP
         with suppress(OSError):  # another process may have pruned the cache
             return _StoredPlan(*_decoded(path.read_bytes()), runner, lambda: plan(graph))
     planned = plan(graph)
-    kernel_cache().store([key], _encoded(planned.walk(()), planned.orders))
-    return planned
+    walk = planned.walk(())
+    kernel_cache().store([key], _encoded(walk, planned.orders))
+    stored = _StoredPlan(walk, planned.orders, runner, lambda: plan(graph))
+    stored.planned = planned
+    return stored
 
 
 class _StoredPlan(Plan):
@@ -48,18 +51,19 @@ class _StoredPlan(Plan):
         self._walk, self._runner, self._plan = walk, runner, plan
 
     @cached_property
-    def _planned(self) -> CpuPlan:
+    def planned(self) -> CpuPlan:
         return self._plan()
 
     @property
     def kernels(self) -> list[KernelText]:
-        return self._planned.kernels
+        return self.planned.kernels
 
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
         return self._walk.arena_bytes
 
     def bind(self, sizes: Sequence[int]) -> Run:
-        return self._runner.prepare(self._walk, lambda t: report_timings(self._planned, sizes, t))
+        vars(self).pop("planned", None)  # its nests take megabytes, and seldom does anyone look
+        return self._runner.prepare(self._walk, lambda t: report_timings(self.planned, sizes, t))
 
 
 @cache
