@@ -5,6 +5,8 @@ import zlib
 import numpy as np
 from differential import with_gradients
 
+import jitloom as jt
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
@@ -34,6 +36,7 @@ def observed(torch, module, *arrays, call=None):
 
     results = with_gradients(torch, flat, *arrays)
     grads = {name: parameter.grad for name, parameter in module.named_parameters()}
+    jt.sync_all()  # one plan, and not one for each tensor that is compared
     return results, grads, module.state_dict()
 
 

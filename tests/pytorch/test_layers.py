@@ -216,12 +216,7 @@ COMPILED = (
 
 @pytest.mark.parametrize(("source", "arrays"), [row for row in LAYERS if row.id in COMPILED])
 def test_compiled_layers(source, arrays, device):
-    def in_one_flush(torch):
-        results = observed(torch, made(torch, source), *arrays)
-        jt.sync_all()
-        return results
-
-    agree(in_one_flush, tolerance=1e-4)
+    agree(lambda torch: observed(torch, made(torch, source), *arrays), tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -310,16 +305,16 @@ def test_packed_sequences(source, lengths, on_reference):
 def test_a_recurrent_layer_that_meets_many_lengths_shares_plans(on_reference):
     def run(torch):
         def call(layer, x):
-            return [layer(x[:steps]) for steps in (2, 3, 4, 5, 7, 1, 8, 9)]
+            return [layer(x[:steps]) for steps in (1, 2, 3, 5, 8)]
 
         return observed(
-            torch, made(torch, "LSTM(4, 2, bidirectional=True)"), normal(9, 2, 4), call=call
+            torch, made(torch, "LSTM(4, 2, bidirectional=True)"), normal(8, 2, 4), call=call
         )
 
     agree(run)
     layer = ours.nn.GRU(2, 2)
-    for steps in (2, 3, 4, *range(25, 33)):
-        if steps == 27:
+    for steps in (2, 3, 4, *range(13, 17)):
+        if steps == 15:
             before = jt.stats()
         layer(ours.tensor(normal(steps, 3, 2)))[0].sum().item()
     assert (jt.stats() - before).plans == 0

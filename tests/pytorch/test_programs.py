@@ -1,11 +1,13 @@
-"""Whole programs, each run in a process of its own on PyTorch and on jitloom."""
+"""Whole programs, run unchanged on PyTorch and on jitloom."""
 
 import importlib.util
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -40,15 +42,20 @@ def python(*arguments):
     ],
     ids=["gpt", "lstm"],
 )
-def test_an_example_follows_pytorchs_loss_curve(name, options, tmp_path):
+def test_an_example_follows_pytorchs_loss_curve(name, options, tmp_path, monkeypatch, capsys):
+    def on_pytorch(*arguments):
+        monkeypatch.setattr(sys, "argv", [*map(str, arguments)])
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        return capsys.readouterr().out
+
     text, weights = tmp_path / "text", tmp_path / "weights.pt"
     text.write_text(topics["assignment"][:3000])
     script = HERE.parents[1] / "examples" / f"pytorch_{name}.py"
     arguments = script, *options.split(), "--text", text, "--dropout", 0, "--every", 1
-    python(*arguments, "--rate", 0, "--save", weights)
+    on_pytorch(*arguments, "--rate", 0, "--save", weights)
     expected, found = (
-        np.float64(re.findall(r": \w+ (\d+\.\d+)", python(*runner, *arguments, "--load", weights)))
-        for runner in ((), ("-m", "jitloom", "run", "--as", "torch"))
+        np.float64(re.findall(r": \w+ (\d+\.\d+)", run(*arguments, "--load", weights)))
+        for run in (on_pytorch, partial(python, "-m", "jitloom", "run", "--as", "torch"))
     )
     assert len(expected) >= 25
     assert expected[-4:-1].mean() < 0.9 * expected[0]

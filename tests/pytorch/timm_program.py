@@ -52,7 +52,7 @@ def main(library, folder, models):
     if library == "jitloom":
         importlib.import_module("jitloom").alias("torch")
     sys.meta_path.insert(0, AbsentTorchvision())
-    torch, timm = map(importlib.import_module, ("torch", "timm"))
+    torch, timm, _ = map(importlib.import_module, ("torch", "timm", "timm.optim"))
     assert ("jitloom" in torch.Tensor.__module__) == (library == "jitloom")
     for name, (side, options) in json.loads(models).items():
         torch.manual_seed(0)

@@ -9,6 +9,7 @@ import typing as _typing
 
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import (
+    _C,
     _absent,
     _complex,
     _conversion,

@@ -37,14 +37,14 @@ class _Ordered(Module):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._modules.values())
 
-    def __name(self, index: Any) -> str:
+    def _name_at(self, index: Any) -> str:
         return list(self._modules)[_position(self, index)]
 
     def _at(self, index: Any) -> Any:
-        return self._modules[self.__name(index)]
+        return self._modules[self._name_at(index)]
 
     def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, self.__name(index), module)
+        setattr(self, self._name_at(index), module)
 
     def __delitem__(self, index: int | slice) -> None:
         modules = list(self)
@@ -118,6 +118,9 @@ class ModuleList(_Ordered):
 
     def __getitem__(self, index: int | slice) -> Any:
         return type(self)(list(self)[index]) if isinstance(index, slice) else self._at(index)
+
+    def _name_at(self, index: Any) -> str:
+        return str(_position(self, index))
 
     def __add__(self, other: Iterable[Module]) -> ModuleList:
         return ModuleList([*self, *other])
