@@ -1,6 +1,6 @@
 """An NVIDIA GPU emulated on the host, so that the CUDA back end is tested without one.
 
-The driver, cuBLAS and cuDNN are doubles that refuse whatever NVIDIA's documentation forbids.
+The driver, cuBLAS, cuDNN and NCCL are doubles that refuse whatever NVIDIA's documentation forbids.
 Kernels are compiled from their own text by g++, and run with real barriers and shuffles. Queued
 work runs only when something waits for it, and fresh memory holds garbage.
 

@@ -1,4 +1,4 @@
-"""What the doubles of cuBLAS and cuDNN have in common.
+"""What the doubles of cuBLAS, cuDNN and NCCL have in common.
 
 Their functions are real C function pointers, whose parameters are annotated as in NVIDIA's headers.
 So a call goes through ctypes and the caller's own `argtypes`, and a wrong one garbles it.

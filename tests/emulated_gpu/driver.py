@@ -49,6 +49,8 @@ class Driver:
         self.machine = machine
         self.version, self.device_count = 13000, 1
         self.is_initialised = False
+        self.retained = None
+        """The device whose context is in use."""
         self.context = machine.register(Context())
 
     def call(self, name, method, args):
@@ -124,6 +126,7 @@ class Driver:
     @gives(1)
     def cuDevicePrimaryCtxRetain(self, device):
         self._check_device(device)
+        self.retained = int(device)
         return real.CUcontext(self.context)
 
     def cuCtxSetCurrent(self, context):

@@ -12,6 +12,7 @@ from emulated_gpu.cublas import Cublas
 from emulated_gpu.cudnn import Cudnn
 from emulated_gpu.driver import Driver, driver_bindings
 from emulated_gpu.machine import Machine
+from emulated_gpu.nccl import Nccl
 from emulated_gpu.nvrtc import nvrtc_bindings
 from emulated_gpu.runtime_state import isolated_runtime
 from jitloom._engine.devices import cuda, device_named
@@ -36,7 +37,8 @@ class EmulatedGpu(Machine):
         super().__init__(**options)
         self.driver, self.cublas, self.cudnn = Driver(self), Cublas(self), Cudnn(self)
         self.bindings = {"driver": driver_bindings(self.driver), "nvrtc": nvrtc_bindings(self)}
-        self.libraries = {"cublas": CLibrary(self.cublas), "cudnn": CLibrary(self.cudnn)}
+        doubles = {"cublas": self.cublas, "cudnn": self.cudnn, "nccl": Nccl(self)}
+        self.libraries = {name: CLibrary(double) for name, double in doubles.items()}
         self._device_state = vars(type(device_named("cuda"))())
         self._own_caches = {
             cached: lru_cache(**cached.cache_parameters())(cached.__wrapped__)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from jitloom._engine.devices import device_named
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom.torch._absent import lacks
@@ -52,7 +53,7 @@ class device:  # noqa: N801
         return None
 
 
-CPU, GPU = device("cpu"), device("cuda:0")
+CPU, GPU = device("cpu"), device("cuda", WORLD.local_rank)
 
 
 def current() -> device:
@@ -66,9 +67,9 @@ def use(given: Any) -> device:
         return CPU
     if wanted.type != "cuda":
         raise lacks(f"the device {wanted.type!r}")
-    if wanted.index:
+    if wanted.index not in (None, 0, GPU.index):
         raise DeviceError(
-            f"A process uses one GPU, 'cuda:0', but {str(wanted)!r} was asked for.",
+            f"A process uses one GPU, {str(GPU)!r}, but {str(wanted)!r} was asked for.",
             hint="Choose it with CUDA_VISIBLE_DEVICES.",
         )
     if current() is CPU:

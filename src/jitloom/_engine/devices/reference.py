@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.devices.base import Commit, Fault, KernelText, Plan, Run
 from jitloom._engine.devices.host_memory import HostDevice
+from jitloom._engine.devices.job.host_arrays import start_on_host
 from jitloom._engine.ir.algebra import indices
+from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
 from jitloom._engine.ir.graph import Graph, logical_view, row_major
@@ -111,7 +113,7 @@ class _Interpreter:
         match node.primitive:
             case Constant(value=value):
                 return np.full(shape, value, dtype)
-            case Stored():
+            case Stored() | Wait():
                 return args[0]
             case Elementwise() as op:
                 return op.evaluate(*args)
@@ -144,4 +146,10 @@ class _Interpreter:
             case ArgSort(descending=True):
                 backward = np.argsort(args[0][..., ::-1], axis=-1, kind="stable")
                 return shape[-1] - 1 - backward[..., ::-1]
+            case Start(parts=parts):
+                result = np.empty(shape, dtype)
+                sent = [np.ravel(part).view(np.uint8) for part in args[:parts]]
+                wait = start_on_host(sent, result.view(np.uint8))
+                wait()
+                return result
         raise NotImplementedError(f"The reference device cannot run {node}.")

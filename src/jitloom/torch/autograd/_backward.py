@@ -6,13 +6,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.backward import free, ones_for, propagate
+from jitloom._engine.handles.backward import Follower, free, ones_for, propagate
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom.torch._absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._anomaly import watching
+from jitloom.torch.autograd._averaging import DUE, Averaging
 from jitloom.torch.autograd._saved import check_unchanged, saves_nothing
 
 
@@ -56,10 +57,16 @@ def run(
     retain_graph: bool | None,
     create_graph: bool,
     boundary: int = 0,
+    follower: Follower | None = None,
 ) -> dict[Record, Tracked]:
     with Mode(create_graph), watching():  # the mode is for the Python that runs on the way
         grads, path = propagate(
-            seeds, wanted, differentiable=create_graph, boundary=boundary, inspect=check_unchanged
+            seeds,
+            wanted,
+            differentiable=create_graph,
+            boundary=boundary,
+            inspect=check_unchanged,
+            follower=follower,
         )
     if not (create_graph if retain_graph is None else retain_graph):
         free([each for each in path if not saves_nothing(each)])
@@ -94,9 +101,12 @@ def backward(
 ) -> None:
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
     wanted = None if inputs is None else {x._history(): None for x in _targets(inputs)}
-    for record, grad in run(
-        _seeds(tensors, grad_tensors), wanted, retain_graph, create_graph
-    ).items():
+    seeds = _seeds(tensors, grad_tensors)
+    averaging = Averaging([root for root, _ in seeds], wanted) if DUE else None
+    grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
+    if averaging is not None:
+        averaging.finish(grads)
+    for record, grad in grads.items():
         x = record.owner()
         if isinstance(x, Tensor) and x._record is record and not x._retains_grad:
             accumulate(x, grad, differentiable=create_graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.devices import device_named, gpu_count
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom.torch import _device, _random, _typed
@@ -20,8 +21,8 @@ globals().update(_typed.ON_GPU)
 
 
 def device_count() -> int:
-    """A process uses one GPU at most."""
-    return min(gpu_count(), 1)
+    """A process uses one GPU at most, so in a job there is one for each rank on this host."""
+    return WORLD.local_size if gpu_count() else 0
 
 
 def is_available() -> bool:
@@ -38,7 +39,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def current_device() -> int:
     device_named("cuda").check_available()
-    return 0
+    return WORLD.local_rank
 
 
 def set_device(device: Any) -> None:

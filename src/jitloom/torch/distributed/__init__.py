@@ -1,16 +1,7 @@
-"""What a program asks in order to learn that it runs alone."""
+"""Collectives among the ranks that an MPI launcher has started. There is one group, the world."""
 
 from jitloom.torch._absent import absent as _absent
-
-__all__ = ["is_available", "is_initialized"]
-
-
-def is_available() -> bool:
-    return False
-
-
-def is_initialized() -> bool:
-    return False
-
+from jitloom.torch.distributed._collectives import *  # noqa: F403
+from jitloom.torch.distributed._group import *  # noqa: F403
 
 __getattr__ = _absent(__name__)

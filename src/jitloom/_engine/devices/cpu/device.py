@@ -7,6 +7,7 @@ from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import Reduction, Target
 from jitloom._engine.devices.base import Plan
 from jitloom._engine.devices.cpu import contractions
+from jitloom._engine.devices.cpu.collectives import CollectiveSteps, collective_launch
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.kept import forget_forms
 from jitloom._engine.devices.cpu.launch import Launch
@@ -18,6 +19,7 @@ from jitloom._engine.devices.cpu.routines import CpuRoutine
 from jitloom._engine.devices.cpu.stored_plans import stored_or_planned
 from jitloom._engine.devices.cpu.walk import Runner
 from jitloom._engine.devices.host_memory import HostDevice
+from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.ordered import ArgSort, Scan
@@ -35,6 +37,7 @@ class CpuDevice(HostDevice):
             regroup=regroup,
         )
         self.runner = Runner(self.pool)
+        self._collectives = CollectiveSteps(self.runner)
 
     def plan(self, graph: Graph) -> Plan:
         return stored_or_planned(graph, self.runner, self._planned)
@@ -73,4 +76,6 @@ def _launch(kernel: Kernel) -> Launch:
             return routine.launch(stage.reads, stage.buffer, epilogue)
         case Scan() | ArgSort() as primitive:
             return ordered_launch(stage, primitive)
+        case Start() | Wait() as primitive:
+            return collective_launch(stage, primitive)
     raise NotImplementedError(f"The cpu device cannot run {stage.node}.")

@@ -13,10 +13,12 @@ from jitloom._engine.devices.base import Device, Plan, Reading
 from jitloom._engine.devices.cuda import contractions, geometry
 from jitloom._engine.devices.cuda.driver import driver
 from jitloom._engine.devices.cuda.loops import nest_step
+from jitloom._engine.devices.cuda.nccl import collective_step
 from jitloom._engine.devices.cuda.ordered import ordered_step
 from jitloom._engine.devices.cuda.plan import CudaPlan, Runner, overwrites_input
 from jitloom._engine.devices.cuda.steps import KernelStep, LibraryRoutine, LibraryStep
 from jitloom._engine.devices.pool import Memory
+from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.ordered import ArgSort, Scan
@@ -80,4 +82,6 @@ def _step(kernel: Kernel, program: Program, has_checks: bool) -> KernelStep | Li
             return LibraryStep(routine, routine.addresses(stage.reads, stage.buffer))
         case Scan() | ArgSort() as primitive:
             return ordered_step(stage, primitive)
+        case Start() | Wait() as primitive:
+            return collective_step(stage, primitive)
     raise NotImplementedError(f"The cuda device cannot run {stage.node}.")

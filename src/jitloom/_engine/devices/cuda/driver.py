@@ -1,4 +1,4 @@
-"""The CUDA driver: one context and one stream, on which all work is queued in order."""
+"""The CUDA driver: one context, and one stream on which all kernels are queued in order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from jitloom._engine.devices.cuda import libraries
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
@@ -39,7 +40,9 @@ class Driver:
             )
         self.pid = os.getpid()
         self.count: int = self.cuDeviceGetCount()
-        self.device = self.cuDeviceGet(0)
+        self.ordinal = WORLD.local_rank % self.count
+        """The ranks on a host take its GPUs in turn, unless each is shown only its own."""
+        self.device = self.cuDeviceGet(self.ordinal)
         attribute = self.api.CUdevice_attribute
         major, minor = (
             self.cuDeviceGetAttribute(which, self.device)
@@ -51,7 +54,7 @@ class Driver:
         self.architecture = f"sm_{major}{minor}"
         self.context = self.cuDevicePrimaryCtxRetain(self.device)
         self.enter()
-        self.stream = self.cuStreamCreate(_STREAM_NON_BLOCKING)
+        self.stream = self.new_stream()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if not name.startswith("cu"):
@@ -81,6 +84,9 @@ class Driver:
             )
         self.cuCtxSetCurrent(self.context)
 
+    def new_stream(self) -> Any:
+        return self.cuStreamCreate(_STREAM_NON_BLOCKING)
+
     def synchronize(self) -> None:
         self.cuStreamSynchronize(self.stream)
 
@@ -104,7 +110,7 @@ class Owned:
 
 
 class Event(Owned):
-    """A place in the stream."""
+    """A place in a stream."""
 
     __slots__ = ()
 
@@ -112,9 +118,13 @@ class Event(Owned):
         handle = driver.cuEventCreate(0 if timed else _EVENT_DISABLE_TIMING)
         super().__init__(driver, handle, "cuEventDestroy")
 
-    def record(self) -> Event:
-        self._driver.cuEventRecord(self.handle, self._driver.stream)
+    def record(self, stream: Any = None) -> Event:
+        self._driver.cuEventRecord(self.handle, self._driver.stream if stream is None else stream)
         return self
+
+    def hold_back(self, stream: Any) -> None:
+        """What is queued on `stream` from now on waits for this place."""
+        self._driver.cuStreamWaitEvent(stream, self.handle, 0)
 
     def is_reached(self) -> bool:
         (status,) = self._driver.api.cuEventQuery(self.handle)

@@ -27,7 +27,7 @@ def missing_wheel(library: str, wheel: str) -> DeviceError:
 
 @cache
 def shared_library(name: str, wheel: str) -> Any:
-    """ "cublas" or "cudnn", from a wheel, a toolkit, or wherever this process already has it."""
+    """One such as "cublas", from a wheel, a toolkit, or wherever this process already has it."""
     try:
         finder = importlib.import_module("cuda.pathfinder")
         return ctypes.CDLL(finder.load_nvidia_dynamic_lib(name).abs_path)

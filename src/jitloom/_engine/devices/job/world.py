@@ -104,8 +104,14 @@ class World:
             self._report(kind, error, trace)
             return
         try:
-            sys.stderr.write(f"Rank {self.rank} of {self.size} has failed, which ends the job.\n")
-            self._report(kind, error, trace)
+            from traceback import format_exception  # noqa: PLC0415 - it is slow to import
+
+            heading = f"Rank {self.rank} of {self.size} has failed, which ends the job.\n"
+            if self._report is sys.__excepthook__:  # in one piece, since other ranks may write too
+                sys.stderr.write("".join([heading, *format_exception(kind, error, trace)]))
+            else:
+                sys.stderr.write(heading)
+                self._report(kind, error, trace)
         finally:
             self._end_job()
 

@@ -1,0 +1,75 @@
+"""The part of `DistributedDataParallel` that acts in a backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.handles.records import Record, Tracked, ancestry
+from jitloom.distributed._gradients import GradientAverage
+from jitloom.distributed._meetings import gather_objects
+from jitloom.torch._tensor import Tensor
+
+
+@dataclass
+class Replica:
+    """A module's parameters, of which each rank has a copy."""
+
+    parameters: Mapping[str, Tensor]
+    may_be_unused: bool
+    bucket_bytes: int
+    has_own_gradients: bool = False
+    """Whether `.grad` may hold what passes under `no_sync` have gathered."""
+
+
+DUE: WeakKeyDictionary[object, Replica] = WeakKeyDictionary()
+"""The modules that have run since their gradients were last averaged."""
+
+
+class Averaging:
+    """Follows one backward pass, for the replicas that are due and that it reaches."""
+
+    def __init__(self, roots: Sequence[Record], wanted: Collection[Record] | None) -> None:
+        behind = {each for each in ancestry(roots) if wanted is None or each in wanted}
+        reached = [
+            key
+            for key, replica in DUE.items()
+            if any(x._record in behind for x in replica.parameters.values())
+        ]
+        self._replicas = [DUE.pop(key) for key in reached]
+        self._earlier: dict[Record, Tensor] = {}
+        self._parameters: dict[Record, Tensor] = {}
+        for replica in self._replicas:
+            for name, x in replica.parameters.items():
+                self._parameters[x._record] = x
+                if replica.has_own_gradients and x._grad is not None:
+                    self._earlier[x._record] = x._grad
+                elif x._record not in behind and not replica.may_be_unused:
+                    raise GradientError(
+                        f"The loss does not depend on the parameter {name}.",
+                        hint="Pass find_unused_parameters=True to DistributedDataParallel.",
+                    )
+        size = min([replica.bucket_bytes for replica in self._replicas], default=0)
+        self._average = GradientAverage(Tensor, [*self._parameters.values()], self._earlier, size)
+
+    def begin(self, path: Sequence[Record]) -> None:
+        self._average.begin(path)
+
+    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None:
+        self._average.crossed(record, grads)
+
+    def finish(self, grads: dict[Record, Tracked]) -> None:
+        """Put the means in `grads`. What no rank has used keeps its `.grad`."""
+        means = self._average.finish(grads)
+        used = [each in grads or each in self._earlier for each in self._parameters]
+        if any(replica.may_be_unused for replica in self._replicas):
+            used = list(map(any, zip(*gather_objects(used), strict=True)))
+        for (record, x), is_used in zip(self._parameters.items(), used, strict=True):
+            if is_used:
+                grads[record] = means[record]
+            if record in self._earlier:
+                x._grad = None  # the mean includes it
+        for replica in self._replicas:
+            replica.has_own_gradients = False

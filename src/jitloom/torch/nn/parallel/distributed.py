@@ -1,0 +1,82 @@
+"""`DistributedDataParallel`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jitloom import torch
+from jitloom._engine.devices.job.world import WORLD
+from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
+from jitloom.torch._absent import lacks
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._averaging import DUE, Replica
+from jitloom.torch.distributed._group import joined
+from jitloom.torch.nn.modules.module import Module
+
+__all__ = ["DistributedDataParallel"]
+
+
+class DistributedDataParallel(Module):
+    """Starts from rank 0's `module`, and averages its gradients over the ranks in `backward`.
+
+    `bucket_cap_mb` sizes the buckets. `gradient_as_bucket_view` and `static_graph` change no
+    result, and ask for savings that are always made.
+    """
+
+    def __init__(
+        self, module: Module, device_ids: Sequence[Any] | None = None, output_device: Any = None,
+        dim: int = 0, broadcast_buffers: bool = True, init_sync: bool = True,
+        process_group: Any = None, bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False, check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False, static_graph: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.process_group = joined(process_group)
+        trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+        if not trained:
+            raise RuntimeError("DistributedDataParallel got a module with nothing to train.")
+        if any(x.is_complex() for x in trained.values()):
+            raise lacks("complex parameters in DistributedDataParallel")
+        if len(device_ids or ()) > 1:
+            raise ValueError(f"A rank has one device, but device_ids is {device_ids}.")
+        for each in device_ids or ():
+            torch.cuda.set_device(each)
+        self.module, self.device_ids, self.output_device = module, device_ids, output_device
+        self.dim, self.broadcast_buffers = dim, broadcast_buffers
+        self.find_unused_parameters = find_unused_parameters
+        self.require_backward_grad_sync = True
+        bucket_bytes = BUCKET_BYTES if bucket_cap_mb is None else int(bucket_cap_mb * (1 << 20))
+        self._replica = Replica(trained, find_unused_parameters or static_graph, bucket_bytes)
+        self._has_trained = True
+        """Whether the last call may have moved the buffers apart."""
+        if init_sync:
+            _align(module.parameters(), "parameters")
+            _align(module.buffers() if broadcast_buffers else (), "buffers")
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.broadcast_buffers and self._has_trained:
+            _align(self.module.buffers(), "buffers")
+        self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self._has_trained and WORLD.is_active:
+            DUE[self] = self._replica
+        elif torch.is_grad_enabled():
+            DUE.pop(self, None)
+            self._replica.has_own_gradients = True
+        return self.module(*inputs, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients of the calls inside stay on each rank, until the next one outside."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+
+def _align(tensors: Iterable[Tensor], subject: str) -> None:
+    parts = [part.detach() for x in tensors for part in x._parts or (x,)]
+    for part, value in broadcasts(Tensor, parts, 0, subject):
+        part._rebind(*value._tracked())
