@@ -28,8 +28,8 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 #define FMA_f32(a, b, c) CONTRACTED(native_f32, a, b, c)
 #define FMA_f64(a, b, c) CONTRACTED(native_f64, a, b, c)
 #elif defined(__aarch64__)
-#define FMA_f32 __builtin_aarch64_fmav4sf
-#define FMA_f64 __builtin_aarch64_fmav2df
+#define FMA_f32(a, b, c) (native_f32)__builtin_aarch64_fmav4sf(a, b, c)
+#define FMA_f64(a, b, c) (native_f64)__builtin_aarch64_fmav2df(a, b, c)
 #elif LANES == 16
 #define FMA_f32(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)
 #define FMA_f64(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
