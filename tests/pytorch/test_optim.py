@@ -304,3 +304,27 @@ def test_a_scaler_skips_overflows_and_grows_back(on_reference):
         return log, model.state_dict()
 
     agree(run)
+
+
+def test_a_whole_step_compiles_to_the_same_training(on_reference):
+    def losses(compiled):
+        nn = ours.nn
+        model = filled(ours, nn.ModuleList([nn.GRU(3, 2), nn.BatchNorm1d(2), nn.MSELoss()]))
+        optimiser = ours.optim.AdamW(model.parameters(), 0.1)
+        schedule, found = ours.optim.lr_scheduler.StepLR(optimiser, 1, 0.5), []
+
+        @compiled
+        def step(x):
+            optimiser.zero_grad()
+            loss = model[2](model[1](model[0](x)[0]), x[:, 1:])
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimiser.step()
+            return loss.detach()
+
+        for _ in range(4):
+            found.append(step(ours.tensor(X[:3])).item())
+            schedule.step()
+        return found
+
+    assert losses(ours.compile(fullgraph=True)) == pytest.approx(losses(lambda step: step), 1e-5)
