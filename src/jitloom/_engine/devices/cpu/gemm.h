@@ -118,26 +118,22 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
             }
             list_depth(lefts, left_depth, k0, steps, depth_at);
             if (gathers) gather_left(from, row_at, height, depth_at, steps, gathered);
-            strip_t strip = {from, in_strip, runs, runs + 1, pitch, k0 == 0, {{0, packed ? pace_for(height) : 0}}};
+            strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_COLUMNS), apart, pitch, k0 == 0};
             runs[0] = (run_t){0, steps};
             if (!gathers) strip.runs_end = list_runs(depth_at, steps, runs);
-            /* Each tile prefetches one row of the next strip or, if the rows run on, a share of a later one. */
+            /* Each panel prefetches one row of the next strip or, if the rows run on, a share of a later one. */
             const int rows_run_on = row_at[1] - row_at[0] == steps;
-            const index_t sharers = rows_run_on ? ceil_div(width, TILE_COLUMNS) : TILE_ROWS;
-            strip.ahead[1].pace = gathers ? 0 : ceil_div(TILE_ROWS * GROUP * sizeof(real), sharers);
+            strip.right_ahead.pace = packed ? pace_for(height) : 0;
+            strip.left_ahead.pace = gathers ? 0 : ceil_div(TILE_ROWS * GROUP * sizeof(real), rows_run_on ? strip.panels : TILE_ROWS);
             for (index_t m = 0; m < height; m += TILE_ROWS) {
                 const index_t count = index_minimum(TILE_ROWS, height - m);
                 real *sums = k0 == 0 && is_last ? block : block + m * pitch;
                 if (gathers) strip.left = gathered + m / TILE_ROWS * steps * GATHERED_ROWS;
                 else strip.row_at = row_at + m;
-                for (index_t tile = 0; tile * TILE_COLUMNS < width; tile++) {
-                    const index_t next = row_at[index_minimum(m + TILE_ROWS + tile % TILE_ROWS, height - 1)];
-                    const real *start = from + depth_at[0];
-                    strip.ahead[1].at = !rows_run_on ? (const char *)(start + next)
-                        : (const char *)(start + row_at[m] + 2 * TILE_ROWS * steps) + tile * (steps / GROUP) * strip.ahead[1].pace;
-                    aim_at_panel(&strip, later + tile * apart, m, steps);
-                    (gathers ? multiply_gathered : multiply_tile)(count, &strip, panels + tile * apart, sums + tile * TILE_COLUMNS);
-                }
+                strip.left_ahead.at = (const char *)(from + depth_at[0] + rows_run_on * (row_at[m] + 2 * TILE_ROWS * steps));
+                strip.rows_ahead = rows_run_on ? 0 : row_at + m + TILE_ROWS * (m + TILE_ROWS < height);
+                aim_at_panel(&strip, later, m, steps);
+                (gathers ? multiply_gathered : multiply_tile)(count, &strip, panels, sums);
                 if (is_last) deliver(&sink, sums, pitch, b, m0 + m, count, n0, width);
             }
         }

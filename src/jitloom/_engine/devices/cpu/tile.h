@@ -49,14 +49,19 @@ static int list_offsets(axes_t axes, index_t first, index_t count, index_t *offs
 /* A stretch of the depth over which the left factor advances evenly. */
 typedef struct { index_t start, steps; } run_t;
 
-/* A strip of up to TILE_ROWS rows of the left factor. */
+/* What to prefetch, and by how many bytes to advance for each GROUP of steps. */
+typedef struct { const char *at; index_t pace; } ahead_t;
+
+/* A strip of up to TILE_ROWS rows of the left factor, and the panels that it is multiplied by. */
 typedef struct {
     const real *left;
     const index_t *row_at;
     const run_t *runs, *runs_end;
-    index_t pitch; /* of the sums */
+    index_t panels, apart; /* of the right factor */
+    index_t pitch;         /* of the sums */
     int is_first;
-    struct { const char *at; index_t pace; } ahead[2]; /* prefetches; a pace is the bytes for each GROUP */
+    ahead_t right_ahead, left_ahead;
+    const index_t *rows_ahead; /* if given, the panels take turns to prefetch at these offsets */
 } strip_t;
 
 /* A core that shares its front end is held back by the count of instructions, so steps go in
@@ -72,44 +77,50 @@ INLINE void multiply_step(const int rows, const real *const *row, index_t at, co
     }
 }
 
-INLINE void multiply_rows(const int rows, const index_t stride, const strip_t *strip, const lane *panel, real *block) {
+INLINE void multiply_rows(const int rows, const index_t stride, const strip_t *strip, const real *panels, real *block) {
     const real *row[TILE_ROWS];
-    lane sum[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++) {
-        row[r] = strip->left + strip->row_at[r];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = (lane){0};
-    }
-    const char *right = strip->ahead[0].at, *left = strip->ahead[1].at;
-    const index_t right_pace = strip->ahead[0].pace, left_pace = strip->ahead[1].pace;
-    for (const run_t *run = strip->runs; run < strip->runs_end; run++) {
-        index_t at = run->start;
-        for (const lane *last = panel + run->steps / GROUP * GROUP * TILE_VECTORS; panel < last;) {
-            __builtin_prefetch(right, 0, 2), __builtin_prefetch(left, 0, 2);
-            right += right_pace, left += left_pace;
-            const int unrolled = rows == TILE_ROWS ? GROUP : 2; /* the others are too rare to repay compiling */
-            ROLLED for (int done = 0; done < GROUP; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
-                UNROLLED for (int k = 0; k < unrolled; k++) multiply_step(rows, row, at + k * stride, panel + k * TILE_VECTORS, sum);
-            __asm__("" : "+r"(at)); /* or the compiler advances every row's pointer */
-        }
-        ROLLED for (index_t k = run->steps % GROUP; k > 0; k--, at += stride, panel += TILE_VECTORS)
-            multiply_step(rows, row, at, panel, sum);
-    }
-    const index_t pitch = strip->pitch;
-    if (!strip->is_first)
+    UNROLLED for (int r = 0; r < rows; r++) row[r] = strip->left + strip->row_at[r];
+    const char *left = strip->left_ahead.at;
+    const index_t right_pace = strip->right_ahead.pace, left_pace = strip->left_ahead.pace;
+    ROLLED for (index_t p = 0; p < strip->panels; p++, block += TILE_COLUMNS) {
+        const lane *panel = (const lane *)(panels + p * strip->apart);
+        const char *right = strip->right_ahead.at + p * strip->apart * sizeof(real);
+        if (strip->rows_ahead && p < TILE_ROWS) left = strip->left_ahead.at + strip->rows_ahead[p] * sizeof(real);
+        lane sum[TILE_ROWS][TILE_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] += ((lane *)(block + r * pitch))[v];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) ((lane *)(block + r * pitch))[v] = sum[r][v];
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = (lane){0};
+        const run_t *run = strip->runs;
+        do {
+            index_t at = run->start;
+            for (const lane *last = panel + (run->steps & -GROUP) * TILE_VECTORS; panel < last;) {
+                __builtin_prefetch(right, 0, 2), __builtin_prefetch(left, 0, 2);
+                right += right_pace, left += left_pace;
+                const int unrolled = rows == TILE_ROWS ? GROUP : 2; /* the others are too rare to repay compiling */
+                ROLLED for (int done = 0; done < GROUP; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
+                    UNROLLED for (int k = 0; k < unrolled; k++) multiply_step(rows, row, at + k * stride, panel + k * TILE_VECTORS, sum);
+                __asm__("" : "+r"(at)); /* or the compiler advances every row's pointer */
+            }
+            ROLLED for (index_t k = run->steps & (GROUP - 1); k > 0; k--, at += stride, panel += TILE_VECTORS)
+                multiply_step(rows, row, at, panel, sum);
+        } while (++run < strip->runs_end);
+        index_t pitch = strip->pitch;
+        __asm__("" : "+r"(pitch)); /* or it keeps a pointer to every sum */
+        if (!strip->is_first)
+            UNROLLED for (int r = 0; r < rows; r++)
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] += ((lane *)(block + r * pitch))[v];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) ((lane *)(block + r * pitch))[v] = sum[r][v];
+    }
 }
 
-/* Defines the product of a strip, whose steps lie `stride` apart, and one panel. The rows are
+/* Defines the product of a strip, whose steps lie `stride` apart, and its panels. The rows are
  * rounded up to an even number of at least `fewest`, so `row_at` and `block` need room for that. */
 #define DEFINE_TILE(name, stride, fewest)                                                              \
     static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panel,  \
                                                real *block) {                                          \
-        if (rows > 4 || fewest > 4) multiply_rows(TILE_ROWS, stride, strip, (const lane *)panel, block); \
-        else if (rows > 2 || fewest > 2) multiply_rows(4, stride, strip, (const lane *)panel, block); \
-        else multiply_rows(2, stride, strip, (const lane *)panel, block);                       \
+        if (rows > 4 || fewest > 4) multiply_rows(TILE_ROWS, stride, strip, panel, block); \
+        else if (rows > 2 || fewest > 2) multiply_rows(4, stride, strip, panel, block); \
+        else multiply_rows(2, stride, strip, panel, block);                       \
     }
 
 DEFINE_TILE(multiply_tile, 1, 2)
@@ -120,7 +131,7 @@ INLINE index_t pace_for(index_t rows) { return ceil_div(GROUP * TILE_COLUMNS * s
 
 /* Have the strip that starts at `row` prefetch its share of `panel`. */
 INLINE void aim_at_panel(strip_t *strip, const real *panel, index_t row, index_t steps) {
-    strip->ahead[0].at = (const char *)panel + row / TILE_ROWS * (steps / GROUP) * strip->ahead[0].pace;
+    strip->right_ahead.at = (const char *)panel + row / TILE_ROWS * (steps / GROUP) * strip->right_ahead.pace;
 }
 
 /* Where a block's rows go: to the epilogue if there is one, else into the row-major result. */

@@ -215,12 +215,12 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
                 const real *panel = spread ? spread + ((n0 + n) / TILE_COLUMNS * down + d) * POINTS * panel_size : own_panels;
                 const index_t steps = index_minimum(BLOCK_CHANNELS, shape.channels - d * BLOCK_CHANNELS);
                 const run_t run = {0, steps};
-                strip_t strip = {0, row_at, &run, &run + 1, TILE_COLUMNS, d == 0, {{0, pace_for(count)}, {0, TILE_ROWS * GROUP * sizeof(real)}}};
+                strip_t strip = {0, row_at, &run, &run + 1, 1, 0, TILE_COLUMNS, d == 0, {0, pace_for(count)}, {0, TILE_ROWS * GROUP * sizeof(real)}};
                 if (!spread) spread_panel(weights, shape.channels, shape.filters, n0 + n, d * BLOCK_CHANNELS, own_panels);
                 for (int point = 0; point < POINTS; point++, panel += panel_size)
                     for (index_t t = 0; t < count; t += TILE_ROWS) {
                         strip.left = points + (d * POINTS + point) * apart + t * pitch;
-                        strip.ahead[1].at = (const char *)(strip.left + apart);
+                        strip.left_ahead.at = (const char *)(strip.left + apart);
                         aim_at_panel(&strip, panel + panel_size, t, steps);
                         multiply_tile(count - t, &strip, panel, sums + point * sums_apart + t * TILE_COLUMNS);
                     }
@@ -287,13 +287,12 @@ INLINE void correlate(const index_t *args, index_t begin, index_t end, void *scr
                 }
             }
             const run_t run = {0, count};
-            strip_t strip = {0, row_at, &run, &run + 1, BLOCK_FILTERS, first == start, {{(char *)sums}, {(char *)sums}}};
+            strip_t strip = {0, row_at, &run, &run + 1, ceil_div(width, TILE_COLUMNS), panel_size, BLOCK_FILTERS, first == start,
+                             {(char *)grads}, {(char *)points}};
             for (int point = 0; point < POINTS; point++)
                 for (index_t c = 0; c < height; c += TILE_ROWS) {
                     strip.left = points + point * apart + c;
-                    for (index_t n = 0; n < width; n += TILE_COLUMNS)
-                        multiply_across(height - c, &strip, grads + point * grads_apart + n * DEPTH_PATCHES,
-                                        sums + point * sums_apart + c * BLOCK_FILTERS + n);
+                    multiply_across(height - c, &strip, grads + point * grads_apart, sums + point * sums_apart + c * BLOCK_FILTERS);
                 }
         }
         lane (*taps)[BLOCK_FILTERS / WIDTH + 1] = (void *)grads;
