@@ -251,12 +251,9 @@ def test_bad_layers_and_inputs(source, arrays, on_reference):
     agree(lambda torch: made(torch, source)(*map(torch.tensor, arrays)), raises=True)
 
 
-@pytest.mark.parametrize(
-    "source", ["Embedding(3, 2, sparse=True)", "SyncBatchNorm(2, process_group=1)"]
-)
-def test_what_is_absent_is_refused_by_name(source):
-    with pytest.raises(NotImplementedError, match=r"does not have (sparse|process_group)"):
-        made(ours, source)
+def test_what_is_absent_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="does not have sparse"):
+        made(ours, "Embedding(3, 2, sparse=True)")
 
 
 def test_broadcasting_a_target_warns():

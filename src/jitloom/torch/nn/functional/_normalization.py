@@ -10,7 +10,8 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization, rescaling
-from jitloom.torch._recording import ints, record, record_all
+from jitloom.distributed._batches import batch_norm_training
+from jitloom.torch._recording import ints, record
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -32,7 +33,7 @@ def _keep(running: Tensor, moved: Tensor) -> None:
 def batch_norm(
     input: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
     weight: Tensor | None = None, bias: Tensor | None = None, training: bool = False,
-    momentum: Any = 0.1, eps: float = 1e-5,
+    momentum: Any = 0.1, eps: float = 1e-5, *, _sync: bool = False,
 ) -> Tensor:  # fmt: skip
     """In `training`, uses the batch's statistics and moves any running ones toward them."""
     operands = input, weight, bias, running_mean, running_var, eps
@@ -41,13 +42,14 @@ def batch_norm(
             raise RuntimeError("batch_norm needs running_mean and running_var outside training.")
         return record(normalization.batch_norm_inference, *operands)
     shape = input._stored.type.shape
-    _check_several("batch_norm", input, math.prod(shape[:1] + shape[2:]))
-    if 0 in shape:
-        return input.clone()  # type: ignore[no-any-return]
+    if not _sync:
+        _check_several("batch_norm", input, math.prod(shape[:1] + shape[2:]))
+        if 0 in shape:
+            return input.clone()  # type: ignore[no-any-return]
     if running_mean is None or running_var is None:
         unused = input.new_zeros(shape[1:2])
         operands = input, weight, bias, unused, unused, eps
-    y, *moved = record_all(normalization.batch_norm_training, *operands, momentum, unbiased=True)
+    y, *moved = batch_norm_training(Tensor, *operands, momentum, unbiased=True, sync=_sync)
     if running_mean is not None and running_var is not None:
         _keep(running_mean, moved[0])
         _keep(running_var, moved[1])

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom import torch
-from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.distributed._group import is_initialized, joined
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
@@ -75,6 +75,9 @@ class _NormBase(Module):
 class _BatchNorm(_NormBase):
     """With `momentum=None`, the running statistics weigh all batches alike."""
 
+    def _spans_ranks(self) -> bool:
+        return False
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         mean, variance, momentum = self.running_mean, self.running_var, self.momentum
@@ -85,7 +88,7 @@ class _BatchNorm(_NormBase):
             momentum = 1 / count.double() if momentum is None else momentum
         return functional.batch_norm(
             input, mean, variance, self.weight, self.bias, self.training or mean is None,
-            0.0 if momentum is None else momentum, self.eps,
+            0.0 if momentum is None else momentum, self.eps, _sync=self._spans_ranks(),
         )  # fmt: skip
 
 
@@ -102,7 +105,7 @@ class BatchNorm3d(_BatchNorm):
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Batch normalisation of any rank, in one process."""
+    """In training, its statistics are those of all ranks' batches together."""
 
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
@@ -110,10 +113,13 @@ class SyncBatchNorm(_BatchNorm):
         device: Any = None, dtype: Any = None, *, bias: bool = True,
     ) -> None:  # fmt: skip
         if process_group is not None:
-            raise lacks("process_group in SyncBatchNorm")
+            joined(process_group)  # which refuses any other than the world
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, device, dtype, bias=bias)
         self.process_group = process_group
+
+    def _spans_ranks(self) -> bool:
+        return self.training and is_initialized() and joined().size() > 1
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:

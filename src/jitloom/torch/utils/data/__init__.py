@@ -3,6 +3,7 @@
 from jitloom.torch._absent import absent as _absent
 from jitloom.torch.utils.data.dataloader import *  # noqa: F403
 from jitloom.torch.utils.data.dataset import *  # noqa: F403
+from jitloom.torch.utils.data.distributed import DistributedSampler
 from jitloom.torch.utils.data.sampler import *  # noqa: F403
 
 __getattr__ = _absent(__name__)
