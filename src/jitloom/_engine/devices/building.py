@@ -135,4 +135,5 @@ def _batches(sources: Iterable[Source], workers: int) -> list[list[Source]]:
         size = sum(len(source.text) for source in alike)
         count = max(min(workers, size // 2000), -(-size // BATCH_CHARACTERS), 1)
         batches += [alike[start::count] for start in range(min(count, len(alike)))]
-    return batches
+    # Little text calls a routine in its prelude. Those take longest, so they should start first.
+    return sorted(batches, key=lambda batch: sum(len(source.text) for source in batch) > 1000)
