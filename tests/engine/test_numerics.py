@@ -1,32 +1,79 @@
-import math
-
 import numpy as np
 import pytest
+import torch
 
 import jitloom as jt
+import jitloom.torch
 
-SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-45, 3.4e38, -3.4e38, 88.7, 88.8, -103.9]
+SPECIAL = np.array([
+    0.0, np.inf, np.nan, 1e-45, 1.1754944e-38, 3.4028235e38, 1, 2, 3, 0.5, 1.5, 2.5, 0.99999994,
+    88.7, 88.8, 103.9, 8388607.5, 16777216, 131072, 1e-20,
+], np.float32)  # fmt: skip
+SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
+
+INLINE = {
+    "exp": (np.exp, 2), "expm1": (np.expm1, 2), "log": (np.log, 1), "log1p": (np.log1p, 2),
+    "tanh": (np.tanh, 2), "erf": (lambda x: torch.tensor(x).erf().numpy(), 2),
+    "sin": (np.sin, 2), "cos": (np.cos, 2), "sqrt": (np.sqrt, 0.5),
+    "floor": (np.floor, 0), "ceil": (np.ceil, 0), "round": (np.rint, 0), "trunc": (np.trunc, 0),
+}  # fmt: skip
+"""The exact function, and the most ULP that ours may be from it. docs/promises.md has the same."""
 
 
-@pytest.mark.parametrize(
-    ("name", "exact", "ulps"),
-    [
-        ("exp", np.exp, 2),
-        ("log", np.log, 1),
-        ("tanh", np.tanh, 2),
-        ("erf", np.vectorize(math.erf), 2),
-    ],
-)
-def test_inline_functions_are_accurate(name, exact, ulps, rng, device):
-    every_magnitude = rng.integers(0, 1 << 32, 200_001, dtype=np.uint32).view(np.float32)
+def error_in_ulps(ours, exact, *operands):
+    """NaNs, infinities and the signs of zeros must be those of the exact result, rounded."""
+    got = ours(*map(jitloom.torch.tensor, operands)).numpy()
     with np.errstate(all="ignore"):
-        x = np.concatenate([every_magnitude, rng.uniform(-5, 5, 200_000), SPECIAL]).astype("f")
-        want = exact(x.astype(np.float64))
+        want = exact(*(x.astype(np.float64) for x in operands))
         rounded = want.astype(np.float32)
-    got = getattr(jt, name)(jt.array(x)).numpy()
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    assert (np.abs(got[finite] - want[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ulps
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(got[~finite], rounded[~finite])
+        np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
+        spacing = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(3e38)))
+    return (np.abs(got[finite] - want[finite]) / spacing).max(initial=0)
+
+
+def any_floats(rng, count):
+    return rng.integers(0, 1 << 32, count, dtype=np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("name", INLINE)
+def test_inline_functions_are_accurate(name, rng, device):
+    exact, most = INLINE[name]
+    near_zeros = (np.arange(1, 100_000) * (np.pi / 2)).astype("f")
+    ordinary = rng.uniform(-5, 5, 200_000).astype("f")
+    x = np.concatenate([any_floats(rng, 200_001), ordinary, near_zeros, SPECIAL])
+    assert error_in_ulps(getattr(jitloom.torch, name), exact, x) <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", INLINE)
+def test_inline_functions_over_every_61st_float(name):
+    exact, most = INLINE[name]
+    starts, ours = range(0, 1 << 32, 1 << 26), getattr(jitloom.torch, name)
+    blocks = (np.arange(start, start + (1 << 26), 61).astype(np.uint32) for start in starts)
+    worst = max(error_in_ulps(ours, exact, block.view(np.float32)) for block in blocks)
+    print(f"{name}: {worst:.2f} ULP")
+    assert worst <= most
+
+
+def test_powers_are_accurate_and_exact_where_they_can_be(rng, device):
+    count, ours = 100_000, jitloom.torch.pow
+    bases = any_floats(rng, count)
+    with np.errstate(all="ignore"):
+        in_range = rng.uniform(-160, 140, count) / np.log2(np.abs(bases))
+    pairs = [
+        [each.ravel() for each in np.meshgrid(SPECIAL, SPECIAL)],
+        (any_floats(rng, count), any_floats(rng, count)),
+        (np.abs(bases), in_range),
+        (rng.uniform(0.9, 1.1, count), rng.uniform(-2000, 2000, count)),
+        (rng.uniform(-9, 9, count), rng.integers(-30, 30, count)),
+    ]
+    with np.errstate(all="ignore"):
+        x, y = (np.concatenate(each).astype("f") for each in zip(*pairs, strict=True))
+    assert error_in_ulps(ours, np.power, x, y) <= (0.6 if device == "cpu" else 4)
+    x, y = (each.ravel().astype("f") for each in np.meshgrid(range(-15, 16), range(7)))
+    assert error_in_ulps(ours, np.power, x, y) <= (0 if device == "cpu" else 4)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

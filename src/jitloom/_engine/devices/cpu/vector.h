@@ -69,8 +69,7 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     INLINE T maximum_##T(T a, T b) { return select_##T(CONVERT((a > b) | (a != a), b8), a, b); } \
     INLINE T minimum_##T(T a, T b) { return select_##T(CONVERT((a < b) | (a != a), b8), a, b); } \
     LANEWISE2(floordiv_##T, T, one_floordiv_##T)                                     \
-    LANEWISE2(mod_##T, T, one_mod_##T)                                               \
-    LANEWISE2(pow_##T, T, one_pow_##T)
+    LANEWISE2(mod_##T, T, one_mod_##T)
 
 #define LANEWISE1(name, T, f) static inline T name(T a) { EACH_LANE(LANES) a[l] = f(a[l]); return a; }
 #define LANEWISE2(name, T, f) \
@@ -79,6 +78,7 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
 /* A shift by the width or more moves every bit out. */
 #define INTEGER_VECTOR_OPS(T, BITS, UNSIGNED)                                        \
     COMMON_OPS(T, BITS)                                                              \
+    LANEWISE2(pow_##T, T, one_pow_##T)                                               \
     INLINE T abs_##T(T a) { return select_##T(CONVERT(a < 0, b8), -a, a); }          \
     INLINE T shl_##T(T a, T b) {                                                     \
         const T##_t last = 8 * sizeof(T##_t) - 1;                                    \
@@ -136,15 +136,15 @@ typedef f64_t half_f64 __attribute__((vector_size(LANES * 4)));
 typedef union { f32 whole; half_f32 half[2]; } split_f32;
 typedef struct { half_f64 low, high; } wide_sum;
 
+#if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
+#define widened __builtin_ia32_cvtps2pd256
+#else
+#define widened(half) CONVERT(half, half_f64)
+#endif
+
 INLINE wide_sum wide_add(wide_sum sum, f32 x) {
     const split_f32 parts = {x};
-#if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
-    return (wide_sum){sum.low + __builtin_ia32_cvtps2pd256(parts.half[0]),
-                      sum.high + __builtin_ia32_cvtps2pd256(parts.half[1])};
-#else
-    return (wide_sum){sum.low + CONVERT(parts.half[0], half_f64),
-                      sum.high + CONVERT(parts.half[1], half_f64)};
-#endif
+    return (wide_sum){sum.low + widened(parts.half[0]), sum.high + widened(parts.half[1])};
 }
 INLINE f32 wide_lanes(wide_sum sum) {
     return (split_f32){.half = {CONVERT(sum.low, half_f32), CONVERT(sum.high, half_f32)}}.whole;
