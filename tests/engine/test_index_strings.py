@@ -38,6 +38,12 @@ def test_extras_and_overflow_conditions(device):
     np.testing.assert_array_equal(y.numpy(), [[30, 0.5], [0.5, 0.5], [0.5, 0.5]])
 
 
+@pytest.mark.parametrize("text", ["min(max(@e0(i0),0)*6,4)", "max(min(-@e0(i0),0)*6,-4)+4"])
+def test_an_index_that_wraps_around_is_still_checked(text, device):
+    table = jt.array([0, (1 << 61) + (1 << 40)], "int64")
+    assert jt.ones(5).reindex([2], [text], extras=[table]).tolist() == [1, 0]
+
+
 def test_reindex_reduce_keeps_the_identity_where_nothing_lands(device):
     y = jt.array([1.0, 5.0, 3.0, 9.0]).reindex_reduce("max", [3], ["i0/2*2"], ["i0==3"])
     np.testing.assert_array_equal(y.numpy(), [5, -np.inf, 3])
@@ -59,6 +65,7 @@ def test_reindex_reduce_keeps_the_identity_where_nothing_lands(device):
         ("(" * 300 + "i0" + ")" * 300, "more than 256 tokens"),
         ("9" * 30, "too large"),
         ("09", "octal"),
+        (f"min((i0+i1)*{'9' * 18}*5,4)", "do not fit"),
         pytest.param(f"@e{'9' * 5000}(0)", "only min, max", id="an endless extra"),
     ],
 )

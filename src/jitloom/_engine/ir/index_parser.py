@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeAlias
 from jitloom._engine.errors import IndexSyntaxError
 from jitloom._engine.ir import algebra
 from jitloom._engine.ir.algebra import nonnegative
-from jitloom._engine.ir.expr import Index, Lookup, as_index, is_size, terms_of
+from jitloom._engine.ir.expr import Index, Lookup, as_index, coefficients, is_size, terms_of
 from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.sizes import as_size
 
@@ -23,9 +23,11 @@ Tree: TypeAlias = Any
 
 MAX_TOKENS = 256
 MAX_TERMS = 256
+MAX_MAGNITUDE = 1 << 62
 
 _TOKEN = re.compile(r"\s*([0-9]+|@?[A-Za-z_]\w*|<<|>>|<=|>=|==|!=|&&|\|\||[-+*/%<>!~&|^?:(),])")
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
+_ARITHMETIC = frozenset(("+", "-", "*", "<<", "unary-", "unary~"))
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops.split()}
 
 
@@ -121,6 +123,22 @@ def truth(index: Index) -> Index:
     return index if bounds(index) == (0, 1) else nonnegative(index - 1) + nonnegative(-index - 1)
 
 
+def allowing_for_overflow(index: Index) -> Index:
+    """Range analysis reasons about true integers, and kernels wrap around.
+
+    An index that data can make as large as it likes is hidden from the analysis, or its other
+    bound would spare it a check that it needs.
+    """
+    low, high = bounds(index)
+    return index if (low is None) == (high is None) else algebra.function("bitor", index, 0)
+
+
+def _may_overflow(index: Index) -> bool:
+    numbers = [bound for bound in bounds(index) if bound is not None]
+    numbers += coefficients(index).values()
+    return not all(-MAX_MAGNITUDE < as_size(number) < MAX_MAGNITUDE for number in numbers)
+
+
 def _shift_scale(count: Index) -> int:
     if not is_size(count) or not 0 <= as_size(count) < 63:
         raise IndexSyntaxError("An index string can shift only by a constant from 0 to 62.")
@@ -189,7 +207,11 @@ class Scope:
         result = _OPERATORS[op](*args) if op in _OPERATORS else self._lookup(int(op[2:]), args)
         if len(terms_of(result)) > MAX_TERMS:
             self.fail(f"expands to more than {MAX_TERMS} terms")
-        return result
+        if op not in _ARITHMETIC:
+            return result
+        if _may_overflow(result):
+            self.fail("reaches numbers that do not fit in 63 bits")
+        return allowing_for_overflow(result)
 
     def _lookup(self, number: int, args: list[Index]) -> Index:
         if number >= len(self.operands):
