@@ -75,6 +75,11 @@ def assigning_data_leaves_the_old_elements(torch):
     return w, w.grad, other, old_row
 
 
+def a_number_has_windows(torch):
+    x = torch.tensor(2.0)
+    return x.unfold(0, 1, 3).mul_(2), x.unfold(-1, 0, 1), x
+
+
 def a_view_can_be_a_leaf(torch):
     base = torch.arange(6.0)
     leaf = base.view(2, 3).requires_grad_()
@@ -186,6 +191,7 @@ def copies_by_the_standard_library(torch):
         a_view_can_be_a_leaf, a_buffer_gains_a_history, shapes_change_in_place,
         from_numpy_shares_both_ways, numpy_shares_both_ways, a_buffer_is_shared,
         a_shared_leaf_is_trained, complex_views_alias, copies_by_the_standard_library,
+        a_number_has_windows,
     ],
 )  # fmt: skip
 def test_program(program):

@@ -341,6 +341,8 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 
 @method()
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not shape_of(input) and dimension in (0, -1):
+        return select(unfold(reshaped(input, (1,)), 0, size, step), 0, 0)
     axis = _existing_axis("unfold", input, dimension)
     old, steps, offset, is_known = input._strided()
     if not 0 <= size <= old[axis] or step < 1:
