@@ -5,6 +5,7 @@ plan packs its temporaries into one arena.
 """
 
 import ctypes
+import re
 import subprocess
 import weakref
 
@@ -19,8 +20,18 @@ from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.sizes import compile_sizes
 
 FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-READS_AHEAD = "static void gather_left"
-"""It reads two elements too many on purpose, for which the pool leaves room."""
+WHOLE_VECTOR = re.compile(r"(\*\(const (?:loose_lane|eight) \*\))\(")
+FROM_FIRST = """
+typedef char line_t __attribute__((vector_size(64), aligned(1), may_alias));
+__attribute__((no_sanitize("address"), noinline))
+static void *unseen(const void *from, char first) {
+    static __thread line_t copy;
+    copy = *(const line_t *)from;
+    return &copy;
+}
+#define FROM_FIRST(p) unseen(p, *(const volatile char *)(p))
+"""
+"""A routine may read a whole vector from a buffer's last element: the pool leaves room for it."""
 
 
 def environment():
@@ -46,7 +57,8 @@ def expose_buffers(patch):
     unpoison = _libc("__asan_unpoison_memory_region", None, address, size)
 
     def acquire(capacity):
-        start = allocate(CACHE_LINE, capacity)
+        start = allocate(CACHE_LINE, capacity + CACHE_LINE)
+        poison(start + capacity, CACHE_LINE)
         ctypes.memset(start, 0xFF, capacity)
         raw = (ctypes.c_uint8 * capacity).from_address(start)
         weakref.finalize(raw, free, start)
@@ -76,8 +88,7 @@ def expose_buffers(patch):
         return guarded
 
     def compile_unit(builder, unit, original=CBuilder.compile):
-        excused = f'__attribute__((no_sanitize("address"))) {READS_AHEAD}'
-        return original(builder, unit.replace(READS_AHEAD, excused))
+        return original(builder, FROM_FIRST + WHOLE_VECTOR.sub(r"\1FROM_FIRST(", unit))
 
     device_named("cpu").release_cache()
     for module in (pool, compiled):
