@@ -2,6 +2,7 @@
 
 from jitloom._var.functions import *  # noqa: F403
 from jitloom._var.recording import ntuple as _ntuple
-from jitloom.nn._ctc import CTCLoss, ctc_loss  # noqa: F401
+from jitloom.nn._ctc import CTCLoss as CTCLoss
+from jitloom.nn._ctc import ctc_loss as ctc_loss
 
 _single, _pair, _triple, _quadruple = _ntuple(1), _ntuple(2), _ntuple(3), _ntuple(4)

@@ -14,8 +14,6 @@ from jitloom._var.recording import VarLike, as_var
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["float_auto", "new", "reuse_np_array"]
-
 
 def new(x: Var, *args: Any) -> Var:
     """A Var in the dtype of `x`: `empty` for extents, and otherwise an `array` of the data."""

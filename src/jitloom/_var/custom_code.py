@@ -167,7 +167,7 @@ def compiler_options(*others: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple([word for text in chosen for word in shlex.split(text)])
 
 
-def _set_options(x: Var, options: Mapping[str, Any]) -> None:
+def set_options(x: Var, options: Mapping[str, Any]) -> None:
     used = vars(x).get("_compiled_with")
     if used is not None and not set(compiler_options(options)) <= set(used):
         warnings.warn(
@@ -178,8 +178,8 @@ def _set_options(x: Var, options: Mapping[str, Any]) -> None:
     vars(x)["_compile_options"] = dict(options)
 
 
-compile_options = property(
-    lambda x: vars(x).setdefault("_compile_options", {}),
-    _set_options,
-    doc='Keys of the form "FLAGS: -O2" reach the compiler of any `code` that is given this Var.',
-)
+def get_options(x: Var) -> Any:
+    return vars(x).setdefault("_compile_options", {})
+
+
+compile_options = property(get_options, set_options)

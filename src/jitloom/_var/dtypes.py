@@ -31,10 +31,10 @@ class NanoString(str):
         return str(self)
 
     def __eq__(self, other: object) -> bool:
+        if not isinstance(other, str | type | np.dtype):
+            return False
         try:
-            return isinstance(other, str | type | np.dtype) and engine_dtype(other).name == str(
-                self
-            )
+            return engine_dtype(other).name == str(self)
         except DTypeError:
             return False
 
@@ -44,12 +44,15 @@ class NanoString(str):
     __hash__ = str.__hash__
 
     def is_float(self) -> bool:
+        """Whether it is a float of any width."""
         return engine_dtype(self).is_float
 
     def is_int(self) -> bool:
+        """Whether it is an integer, with or without a sign. bool is not."""
         return engine_dtype(self).is_integer
 
     def is_bool(self) -> bool:
+        """Whether it is bool."""
         return engine_dtype(self).kind == "bool"
 
 
@@ -74,9 +77,32 @@ def engine_dtype(dtype: DTypeLike | DType) -> DType:
     return dtype_named(_ALIASES.get(name, name))
 
 
-bool_, int8, int16, int32, int64 = map(NanoString, ("bool", "int8", "int16", "int32", "int64"))
-uint8, uint16, uint32, uint64 = map(NanoString, ("uint8", "uint16", "uint32", "uint64"))
-float16, bfloat16, float32, float64 = map(NanoString, ("float16", "bfloat16", "float32", "float64"))
+bool_ = NanoString("bool")
+"""True or False."""
+int8 = NanoString("int8")
+"""8-bit integers."""
+int16 = NanoString("int16")
+"""16-bit integers."""
+int32 = NanoString("int32")
+"""32-bit integers."""
+int64 = NanoString("int64")
+"""64-bit integers."""
+uint8 = NanoString("uint8")
+"""8-bit integers without a sign."""
+uint16 = NanoString("uint16")
+"""16-bit integers without a sign."""
+uint32 = NanoString("uint32")
+"""32-bit integers without a sign."""
+uint64 = NanoString("uint64")
+"""64-bit integers without a sign."""
+float16 = NanoString("float16")
+"""16-bit floats, which end at 65504."""
+bfloat16 = NanoString("bfloat16")
+"""16-bit floats with the range of float32."""
+float32 = NanoString("float32")
+"""32-bit floats."""
+float64 = NanoString("float64")
+"""64-bit floats."""
 
 
 def index_dtype(who: str, dtype: DTypeLike, extent: int) -> DType:

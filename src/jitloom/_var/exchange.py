@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from jitloom._engine.devices.cuda.exchange import Strided
     from jitloom._var.tensor import Var
 
-__all__ = ["cpu", "cuda", "from_dlpack", "from_torch", "to"]
 
 _HOST, _GPU = (1, 0), (2, 0)
 """DLPack's device type and number for ordinary memory, and for the first GPU."""

@@ -16,8 +16,6 @@ from jitloom._engine.handles.upkeep import UPKEEP
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["sync", "sync_all", "tolist"]
-
 
 def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: bool = True) -> None:
     """Compute these Vars now. With `device_sync`, also wait until the device has finished.

@@ -13,8 +13,6 @@ from jitloom._var.recording import VarLike, as_var, ints, record
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["make_grid", "save_image"]
-
 
 def make_grid(
     x: VarLike | Sequence[Var], nrow: int = 8, padding: int = 2, normalize: bool = False,

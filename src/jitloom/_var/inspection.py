@@ -14,8 +14,6 @@ from jitloom._var.dtypes import DTypeLike, engine_dtype
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["Finfo", "attrs", "finfo", "iinfo", "is_var", "peek", "size"]
-
 
 def is_var(v: object) -> bool:
     """Whether `v` is a Var."""

@@ -15,8 +15,6 @@ from jitloom._var.recording import VarLike, as_var, axis_in, ints, record
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["cat", "chunk", "concat", "split", "stack", "unbind"]
-
 
 def _parts(who: str, parts: Iterable[VarLike]) -> list[Var]:
     found = [as_var(part) for part in parts]

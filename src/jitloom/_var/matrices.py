@@ -12,11 +12,6 @@ from jitloom._var.recording import VarLike, as_var, ints, record
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "baddbmm", "bmm", "bmm_transpose", "cross", "diag", "diagonal", "einsum", "outer", "tril",
-    "triu",
-]  # fmt: skip
-
 
 def bmm(a: VarLike, b: VarLike) -> Var:
     """The products of two batches of matrices."""

@@ -15,8 +15,6 @@ from jitloom._var.reductions import reduction_named
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["reindex", "reindex_reduce", "reindex_var"]
-
 
 def _parsed(who: str, x: Var, strings: Sequence[str]) -> tuple[Tree, ...]:
     if isinstance(strings, str) or not all(isinstance(text, str | int) for text in strings):

@@ -13,8 +13,6 @@ from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["argsort", "cumprod", "cumsum", "kthvalue", "median", "sort", "topk"]
-
 
 def _axis(dim: int | None) -> int:
     return -1 if dim is None else operator.index(dim)

@@ -13,7 +13,6 @@ from jitloom._var.recording import VarLike, as_var, record, record_all
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["candidate", "histc", "knn"]
 
 _FILTER = """@alias(x, in0)
 index_t kept = 0;

@@ -13,8 +13,6 @@ from jitloom._var.recording import Dims, VarLike, as_var, axis_in, ints, record,
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["flip", "meshgrid", "repeat", "repeat_interleave", "roll"]
-
 
 def flip(x: VarLike, dim: Dims = 0) -> Var:
     """Reverse one axis or several."""

@@ -13,13 +13,6 @@ from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_a
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "all", "all_", "all_equal", "any", "any_", "arg_reduce", "argmax", "argmin", "max", "mean",
-    "min", "norm", "normalize", "prod", "product", "reduce", "reduce_add", "reduce_bitwise_and",
-    "reduce_bitwise_or", "reduce_bitwise_xor", "reduce_logical_and", "reduce_logical_or",
-    "reduce_logical_xor", "reduce_maximum", "reduce_minimum", "reduce_multiply", "std", "sum",
-    "var",
-]  # fmt: skip
 
 _OPS = {
     **dict.fromkeys(("add", "sum"), "add"),

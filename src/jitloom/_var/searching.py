@@ -18,8 +18,6 @@ from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["isin", "nms", "nonzero", "searchsorted", "unique", "where"]
-
 
 def coordinates_of(x: Var, dtype: DTypeLike = "int32") -> tuple[Var, ...]:
     """For each axis, the coordinates of the elements that are not zero."""

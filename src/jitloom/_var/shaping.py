@@ -12,11 +12,6 @@ from jitloom._var.recording import VarLike, as_var, ints, record, spread_ints
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "broadcast", "broadcast_var", "clone", "contiguous", "copy", "expand", "flatten", "permute",
-    "reshape", "squeeze", "t", "transpose", "unsqueeze", "view", "view_as",
-]  # fmt: skip
-
 
 def reshape(x: VarLike, *shape: Any) -> Var:
     """The same elements in another shape. One extent may be -1."""

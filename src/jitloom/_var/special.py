@@ -13,8 +13,6 @@ from jitloom._var.recording import VarLike, as_var, record
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["digamma", "igamma", "lgamma", "polygamma"]
-
 
 class _AlsoAClass:
     """Jittor has `Function`s here, so `f.apply(x)` and `f()(x)` work beside `f(x)`."""

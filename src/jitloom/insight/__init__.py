@@ -5,3 +5,8 @@ from jitloom.insight._nan import NanError, detect_nan
 from jitloom.insight._peak_memory import LineMemory, MemoryProfile, profile_memory
 from jitloom.insight._profile import KernelProfile, Profile, profile
 from jitloom.insight._stats import Stats, stats
+
+__all__ = [
+    "Explanation", "KernelProfile", "KernelReport", "LineMemory", "MemoryProfile", "NanError",
+    "Profile", "Stats", "detect_nan", "explain", "profile", "profile_memory", "stats",
+]  # fmt: skip

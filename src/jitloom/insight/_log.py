@@ -124,3 +124,4 @@ class Log:
 
 
 LOG = Log()
+"""Writes messages to stderr, or to `flags.log_file`."""

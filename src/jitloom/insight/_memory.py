@@ -43,14 +43,17 @@ def liveness_info() -> dict[str, int]:
 
 
 def number_of_hold_vars() -> int:
+    """How many Vars the program holds."""
     return liveness_info()["hold_vars"]
 
 
 def number_of_lived_vars() -> int:
+    """How many arrays are alive, computed or pending."""
     return liveness_info()["lived_vars"]
 
 
 def number_of_lived_ops() -> int:
+    """How many ops are pending, or kept for a gradient."""
     return liveness_info()["lived_ops"]
 
 

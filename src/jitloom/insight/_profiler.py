@@ -81,6 +81,7 @@ def _figures(kernel: KernelProfile) -> list[int]:
 
 
 profiler = Profiler()
+"""Times kernels between `start` and `stop`, for a `report` in Jittor's columns."""
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from jitloom import init
 from jitloom._var.arithmetic import matmul, sigmoid, sign, tanh
 from jitloom._var.complex_number import ComplexNumber, polar, view_as_complex, view_as_real
 from jitloom._var.matrices import baddbmm, bmm, bmm_transpose, kron, tensordot
+from jitloom._var.recording import ntuple as _ntuple
 from jitloom._var.shaping import flatten
 from jitloom.nn._activations import (
     ELU,
@@ -33,7 +34,6 @@ from jitloom.nn._activations import (
     softmax,
     softplus,
 )
-from jitloom.nn._arguments import pair as _pair
 from jitloom.nn._attention import (
     MultiheadAttention,
     multi_head_attention_forward,
@@ -148,3 +148,33 @@ ConvTranspose2d = ConvTranspose
 conv_transpose = conv_transpose2d
 upsample = resize
 grid_sampler = grid_sample
+_pair = _ntuple(2)  # which Jittor programs import
+
+__all__ = [
+    "ELU", "GELU", "GRU", "LSTM", "RNN", "SGD", "Adam", "AdamW", "Adan", "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "AvgPool1d",
+    "AvgPool2d", "AvgPool3d", "BCELoss", "BCEWithLogitsLoss", "BatchNorm", "BatchNorm1d",
+    "BatchNorm2d", "BatchNorm3d", "Bilinear", "CTCLoss", "ComplexNumber", "ConstantPad2d", "Conv",
+    "Conv1d", "Conv2d", "Conv3d", "ConvTranspose", "ConvTranspose1d", "ConvTranspose2d",
+    "ConvTranspose3d", "CrossEntropyLoss", "DepthwiseConv", "DropPath", "Dropout", "Dropout2d",
+    "Embedding", "Flatten", "GRUCell", "GroupNorm", "Identity", "InstanceNorm", "InstanceNorm1d",
+    "InstanceNorm2d", "InstanceNorm3d", "KLDivLoss", "L1Loss", "LRScheduler", "LSTMCell",
+    "LambdaLR", "LayerNorm", "LayerNorm1d", "LayerNorm2d", "LayerNorm3d", "LeakyReLU", "Leaky_relu",
+    "Linear", "LogSoftmax", "MSELoss", "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool2d",
+    "MaxUnpool3d", "Mish", "Module", "ModuleList", "MultiheadAttention", "Optimizer", "PReLU",
+    "Parameter", "ParameterDict", "ParameterList", "PixelShuffle", "Pool", "Pool3d", "RMSprop",
+    "RNNBase", "RNNCell", "ReLU", "ReLU6", "ReflectionPad2d", "Relu", "ReplicationPad2d", "Resize",
+    "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "Upsample",
+    "UpsamplingBilinear2d", "UpsamplingNearest2d", "ZeroPad2d", "affine_grid", "avg_pool2d",
+    "baddbmm", "batch_norm", "bce_loss", "bilinear", "binary_cross_entropy_with_logits", "bmm",
+    "bmm_transpose", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "cross_entropy_loss", "ctc_loss", "dropout",
+    "dropout2d", "droppath", "elu", "embedding", "flatten", "fold", "gelu", "get_init_var_rand",
+    "grid_sample", "grid_sampler", "group_norm", "hardtanh", "identity", "init", "instance_norm",
+    "interpolate", "kron", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_sigmoid",
+    "log_softmax", "logsumexp", "matmul", "matmul_transpose", "max_pool2d", "max_pool3d", "mish",
+    "mse_loss", "multi_head_attention_forward", "nll_loss", "one_hot", "opt_grad", "pad", "polar",
+    "pool", "pool2d", "pool3d", "relu", "relu6", "resize", "scaled_dot_product_attention",
+    "sigmoid", "sign", "silu", "skip_init", "smooth_l1_loss", "softmax", "softplus", "tanh",
+    "tensordot", "unfold", "upsample", "view_as_complex", "view_as_real",
+]  # fmt: skip

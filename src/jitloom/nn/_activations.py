@@ -6,7 +6,7 @@ from jitloom._engine.maths import activations
 from jitloom._var.arithmetic import sigmoid, tanh
 from jitloom._var.creation import full
 from jitloom._var.recording import Dims, record
-from jitloom._var.reductions import chosen_axes
+from jitloom._var.reductions import log_sigmoid, log_softmax, logsumexp, softmax  # noqa: F401
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
 
@@ -31,11 +31,6 @@ def hardtanh(x: Var, min_val: float = -1, max_val: float = 1) -> Var:
     if min_val > max_val:
         raise ValueError(f"hardtanh got min_val={min_val}, which is above max_val={max_val}.")
     return record(activations.hardtanh, x, min_val, max_val)
-
-
-def log_sigmoid(x: Var) -> Var:
-    """The logarithm of `sigmoid`, computed stably."""
-    return record(activations.log_sigmoid, x)
 
 
 def elu(x: Var, alpha: float = 1.0) -> Var:
@@ -63,23 +58,6 @@ def softplus(x: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
 def mish(x: Var, inplace: bool = False) -> Var:
     """x * tanh(softplus(x)). The compiler decides what is written in place, not `inplace`."""
     return record(activations.mish, x)
-
-
-def softmax(x: Var, dim: Dims = None, log: bool = False) -> Var:
-    """exp(x), scaled to sum to 1 over `dim`, or over all elements."""
-    op = activations.log_softmax if log else activations.softmax
-    return record(op, x, axes=chosen_axes("softmax", dim))
-
-
-def log_softmax(x: Var, dim: Dims = None) -> Var:
-    """The logarithm of `softmax`, computed stably."""
-    return softmax(x, dim, log=True)
-
-
-def logsumexp(x: Var, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:
-    """log(sum(exp(x))) over `dim`, computed stably."""
-    axes = chosen_axes("logsumexp", dim)
-    return record(activations.log_sum_exp, x, axes=axes, keepdims=bool(keepdims or keepdim))
 
 
 class ReLU(Module):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar
@@ -19,51 +18,71 @@ from jitloom.nn._linear import initial_bias
 from jitloom.nn._module import Module
 
 
-def _convolution_over(rank: int) -> Callable[..., Var]:
-    who = f"conv{rank}d"
-
-    def convolve(
-        x: Var,
-        weight: Var,
-        bias: Var | None = None,
-        stride: PerAxis = 1,
-        padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-    ) -> Var:
-        """x is [batch, channels, *space]; weight is [filters, channels / groups, *kernel]."""
-        window = sliding(who, rank, stride, padding, dilation)
-        return record(convolution, x, weight, bias, sliding=window, groups=int(groups))
-
-    convolve.__name__ = convolve.__qualname__ = who
-    return convolve
+def _convolve(
+    rank: int, x: Var, weight: Var, bias: Var | None, stride: PerAxis, padding: PerAxis,
+    dilation: PerAxis, groups: int,
+) -> Var:  # fmt: skip
+    window = sliding(f"conv{rank}d", rank, stride, padding, dilation)
+    return record(convolution, x, weight, bias, sliding=window, groups=int(groups))
 
 
-def _transposed_over(rank: int) -> Callable[..., Var]:
+def _spread(
+    rank: int, x: Var, weight: Var, bias: Var | None, stride: PerAxis, padding: PerAxis,
+    output_padding: PerAxis, groups: int, dilation: PerAxis,
+) -> Var:  # fmt: skip
     who = f"conv_transpose{rank}d"
-
-    def spread(
-        input: Var,
-        weight: Var,
-        bias: Var | None = None,
-        stride: PerAxis = 1,
-        padding: PerAxis = 0,
-        output_padding: PerAxis = 0,
-        groups: int = 1,
-        dilation: PerAxis = 1,
-    ) -> Var:
-        """input is [batch, channels, *space]; weight is [channels, filters / groups, *kernel]."""
-        window = sliding(who, rank, stride, padding, dilation)
-        extra = per_axis(who, "output_padding", output_padding, rank)
-        op, operands = transposed_convolution, (input, weight, bias)
-        return record(op, *operands, sliding=window, groups=int(groups), output_padding=extra)
-
-    spread.__name__ = spread.__qualname__ = who
-    return spread
+    window = sliding(who, rank, stride, padding, dilation)
+    extra = per_axis(who, "output_padding", output_padding, rank)
+    op, operands = transposed_convolution, (x, weight, bias)
+    return record(op, *operands, sliding=window, groups=int(groups), output_padding=extra)
 
 
-conv1d, conv2d, conv3d = map(_convolution_over, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_over, (1, 2, 3))
+def conv1d(
+    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    dilation: PerAxis = 1, groups: int = 1,
+) -> Var:  # fmt: skip
+    """`x` is [batch, channels, length], and `weight` [filters, channels / groups, *kernel]."""
+    return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    dilation: PerAxis = 1, groups: int = 1,
+) -> Var:  # fmt: skip
+    """`x` is [batch, channels, h, w], and `weight` [filters, channels / groups, *kernel]."""
+    return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    dilation: PerAxis = 1, groups: int = 1,
+) -> Var:  # fmt: skip
+    """`x` is [batch, channels, d, h, w], and `weight` [filters, channels / groups, *kernel]."""
+    return _convolve(3, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+) -> Var:  # fmt: skip
+    """The adjoint of `conv1d`. `weight` is [channels, filters / groups, *kernel]."""
+    return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+) -> Var:  # fmt: skip
+    """The adjoint of `conv2d`. `weight` is [channels, filters / groups, *kernel]."""
+    return _spread(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
+    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+) -> Var:  # fmt: skip
+    """The adjoint of `conv3d`. `weight` is [channels, filters / groups, *kernel]."""
+    return _spread(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv(x: Var, *args: Any, **keywords: Any) -> Var:
@@ -142,9 +161,8 @@ class _Forward(_Windowed):
         self._make_parameters(out_channels, in_channels, bias)
 
     def execute(self, x: Var) -> Var:
-        return (conv1d, conv2d, conv3d)[self._rank - 1](
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        window = self.stride, self.padding, self.dilation, self.groups
+        return _convolve(self._rank, x, self.weight, self.bias, *window)
 
 
 class Conv1d(_Forward):
@@ -183,8 +201,7 @@ class _Transposed(_Windowed):
 
     def execute(self, x: Var) -> Var:
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        spread = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self._rank - 1]
-        return spread(x, self.weight, self.bias, *window)
+        return _spread(self._rank, x, self.weight, self.bias, *window)
 
 
 class ConvTranspose1d(_Transposed):

@@ -42,3 +42,13 @@ from jitloom.transform._geometry import (
 from jitloom.transform._warping import RandomAffine, RandomPerspective
 
 RandomResizedCrop = RandomSizedCrop = RandomCropAndResize
+
+__all__ = [
+    "CenterCrop", "ColorJitter", "Compose", "Crop", "FiveCrop", "Gray", "ImageNormalize", "Lambda",
+    "RandomAffine", "RandomApply", "RandomChoice", "RandomCrop", "RandomCropAndResize",
+    "RandomGray", "RandomHorizontalFlip", "RandomOrder", "RandomPerspective", "RandomResizedCrop",
+    "RandomRotation", "RandomSizedCrop", "RandomVerticalFlip", "Resize", "TenCrop", "ToPILImage",
+    "ToTensor", "adjust_brightness", "adjust_contrast", "adjust_gamma", "adjust_hue",
+    "adjust_saturation", "center_crop", "crop", "crop_and_resize", "gray", "hflip",
+    "image_normalize", "pil_to_tensor", "resize", "to_pil_image", "to_tensor", "vflip",
+]  # fmt: skip

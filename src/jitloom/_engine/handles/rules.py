@@ -9,7 +9,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.backward import attach_rule
 from jitloom._engine.handles.handle import H, Handle, apply, fresh_leaf
 from jitloom._engine.handles.mode import GRAD
-from jitloom._engine.handles.records import STOPPED, Record, Tracked
+from jitloom._engine.handles.records import STOPPED, Tracked
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.elementwise import cast
 from jitloom._engine.maths.shapes import identity
@@ -50,18 +50,19 @@ def with_backward(
     def rule(seeds: list[Tracked | None]) -> list[Tracked | None]:
         grads = backward([seed and handle_for(kind, seed) for seed in seeds])
         return [
-            _fitted(f"The gradient that {who} gave for input {number}", grad, *expected[number])
-            for number, grad in enumerate(grads)
+            None
+            if grad is None or parent.stopped
+            else fitted(f"The gradient that {who} gave for input {number}", grad, wanted)
+            for number, (grad, (wanted, parent)) in enumerate(zip(grads, expected, strict=False))
         ]
 
     return attach_rule(kind, inputs, outputs, rule)
 
 
-def _fitted(what: str, grad: Handle | None, wanted: ArrayType, parent: Record) -> Tracked | None:
-    if grad is None or parent.stopped:
-        return None
+def fitted(what: str, grad: Handle, wanted: ArrayType) -> Tracked:
+    """A gradient that a user gave, in the dtype that is due."""
     shape = grad._stored.type.shape
     if shape != wanted.shape:
         raise ShapeError(f"{what} has shape {list(shape)}, but must have {list(wanted.shape)}.")
-    fitted: Handle = apply(type(grad), cast, [grad], (("dtype", wanted.dtype),))
-    return fitted._tracked()
+    result: Handle = apply(type(grad), cast, [grad], (("dtype", wanted.dtype),))
+    return result._tracked()
