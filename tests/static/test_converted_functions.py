@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from both_ways import DOWN, UP, both_ways, normal
+from both_ways import DOWN, UP, both_ways, normal, outcome
 
 import jitloom as jt
 from jitloom import InputSpec, nn
@@ -148,6 +148,17 @@ def test_a_cache_that_grows(to_static):
     for n in range(8):
         mean, cache = step(normal(1, 3, seed=n), cache)
         yield mean
+
+
+@both_ways(traces=2, lazy=1)
+def test_a_path_that_the_first_sizes_could_not_take(to_static):
+    def used(x):
+        assert len(x) != 4
+        return x.reshape(5, -1) if len(x) > 4 else x
+
+    used = to_static(used, [InputSpec([None])])
+    for count in (3, 10, 4, 2, 15):
+        yield outcome(used, normal(count))
 
 
 def test_specs_are_checked_at_each_call():

@@ -315,8 +315,17 @@ def test_everyday_python(x):
     return first * jt.array(table) + sum(map(abs, middle)) / np.sqrt(size) + merged["z"]
 
 
+@both_ways(traces=2)
+def test_numpy_arrays_are_inputs(to_static):
+    table = np.ones(3)
+    used = to_static(lambda batch: (jt.array(batch) * table + jt.float32(table), jt.exp(table)))
+    for rows in (2, 2, 3, 4):
+        table += 1
+        yield used(np.full((rows, 3), rows))
+
+
 @both_ways(traces=0, lazy=3, because="NumPy array")
-def test_a_numpy_array_from_outside(to_static):
+def test_a_numpy_array_that_is_worked_on(to_static):
     table = np.ones(3, "float32")
     used = to_static(lambda x: x * table.T)
     for _ in range(3):

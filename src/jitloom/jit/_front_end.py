@@ -62,6 +62,7 @@ class _Jittor(FrontEnd):
         *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.mpi."),
         "jitloom.nn._normalization.batch_norm",  # which reads the weight of a rank's batch
     )
+    uploaders = (creation.array,)
     substitutes = {  # noqa: RUF012
         execution.sync: _nothing,
         execution.sync_all: _nothing,

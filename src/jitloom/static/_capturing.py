@@ -10,7 +10,7 @@ from typing import Any
 
 from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.guards import Guards, Line, Source
 from jitloom.static._program.program import Program
@@ -76,7 +76,7 @@ def _sandbox(trace: Trace) -> Iterator[None]:
     modes, limit = (GRAD.enabled, PRECISION.substitute), sys.getrecursionlimit()
     sys.setrecursionlimit(limit + EXTRA_FRAMES)
     try:
-        with trace.active():
+        with reporting_to(trace.recorder):
             yield
         if (GRAD.enabled, PRECISION.substitute) != modes:
             raise Uncapturable("it leaves a flag changed")

@@ -22,6 +22,8 @@ class FrontEnd:
     """The exceptions. Like all other Python they are interpreted, which guards what they read."""
     native: ClassVar[tuple[str, ...]] = ()
     """Pure ones that are not interpreted even where sizes vary, since they only pass those on."""
+    uploaders: ClassVar[tuple[Any, ...]] = ()
+    """The functions that make a copy of a NumPy array, which is then an input like any other."""
     substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}
     """What is interpreted in place of a function."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()

@@ -31,8 +31,9 @@ from jitloom.static._marks import SWITCHES, Converted
 from jitloom.static._program.listing import listing
 from jitloom.static._program.numbers import Nature
 from jitloom.static._program.program import Program
+from jitloom.static._replay.direct import Clock
 from jitloom.static._replay.emitting import Miss, Rehearsal, Replay, emit, guarded
-from jitloom.static._replay.running import Abandoned, Clock, Mismatch
+from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._spec import matched, normalised, parameter_names
 from jitloom.static._tracing.outside import Experience, Policy
 
@@ -55,6 +56,9 @@ class Lazily:
     """What a replay returns where the function must run itself."""
 
     reason: str
+
+
+_SIGNALS = frozenset((Lazily, Outcome, Rehearsal))
 
 
 @dataclass
@@ -159,12 +163,13 @@ class StaticFunction(Converted):
             result = self._replayed(self._entries, args, keywords)
             if type(result) is Miss:
                 result = self._captured(args, keywords, result.reason)
+        return result if type(result) not in _SIGNALS else self._otherwise(result, args, keywords)
+
+    def _otherwise(self, result: Any, args: Any, keywords: dict[str, Any]) -> Any:
         if type(result) is Rehearsal:
             return self._checked(result, args, keywords)
         if type(result) is Outcome:
             return self._after_error(result, args, keywords)
-        if type(result) is not Lazily:
-            return result
         self.fallback_count += 1
         self._note(f"ran lazily, because {result.reason}")
         return self.__wrapped__(*args, **keywords)
@@ -249,7 +254,7 @@ class StaticFunction(Converted):
             if not outcome.had_numbers:
                 break
         assert refusal is not None
-        return refusal if refusal.raises else self._refused(refusal)
+        return outcome if outcome.raises else self._refused(refusal)
 
     def _keep(self, entry: _Entry, why: str) -> None:
         self.trace_count += 1

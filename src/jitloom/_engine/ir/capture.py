@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -27,6 +29,20 @@ class SymbolicNumber:
 def capturing() -> Any:
     """This thread's recorder, if it has one."""
     return CAPTURES.get(get_ident()) if CAPTURES else None
+
+
+@contextmanager
+def reporting_to(recorder: Any) -> Iterator[None]:
+    """Make `recorder` this thread's for a while. None suspends a capture."""
+    outer = CAPTURES.pop(get_ident(), None)
+    if recorder is not None:
+        CAPTURES[get_ident()] = recorder
+    try:
+        yield
+    finally:
+        CAPTURES.pop(get_ident(), None)
+        if outer is not None:
+            CAPTURES[get_ident()] = outer
 
 
 def refuse_capture(reason: str) -> None:

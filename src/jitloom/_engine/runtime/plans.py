@@ -60,7 +60,7 @@ class Wiring:
             COUNTERS.plans += 1
             return device.plan(graph)
 
-        with _collector_paused():
+        with collecting_only_the_young():
             found, sizes = _PLANS.lookup(
                 (device, SETTINGS.plan_key, self.structure, tuple(outputs), tuple(donated)),
                 self.vector,
@@ -85,15 +85,14 @@ _SAVED: BoundedCache[object, _Saved] = BoundedCache(512)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and frees few, so collecting meanwhile only slows it down."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def collecting_only_the_young() -> Iterator[None]:
+    """What survives a moment of planning lasts to its end, so older objects need no look."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and 10_000, 1 << 30, 1 << 30)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*before)
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:

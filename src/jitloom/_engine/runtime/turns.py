@@ -7,8 +7,7 @@ divide their programs into flushes differently, and still take the same turns.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -73,16 +72,6 @@ def in_turns(run: Run, calls: Sequence[tuple[Call, Site | None]], device: Device
             run(inputs, commit)
 
     return run_in_turns
-
-
-@contextmanager
-def only_planning() -> Iterator[None]:
-    """What is recorded inside takes no turn."""
-    count = len(WAITING)
-    try:
-        yield
-    finally:
-        del WAITING[count:]
 
 
 def _described(call: Call, site: Site | None, device: Device) -> tuple[Turn, Start]:

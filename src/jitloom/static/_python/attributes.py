@@ -23,7 +23,7 @@ import numpy as np
 from jitloom._engine.handles.handle import Cell, Handle
 from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import Record
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._marks import Converted
 from jitloom.static._program.numbers import Number
 from jitloom.static._python import calls, natives
@@ -137,6 +137,8 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         found = of_class(trace, obj, name)
         if found is not MISSING and name not in ("__dict__", "__doc__", "__module__"):
             return _bound(trace, found, None, obj, name)
+    elif kind is calls.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
+        raise Uncapturable(f"it asks for the {name} of a function that it has defined")
     elif is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
         return natives.attempt(getattr, obj, name)
     hook = special(trace, obj, "__getattribute__")
@@ -218,7 +220,7 @@ def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
             if "__getattr__" in vars(module):
                 raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
         else:
-            with trace.active(False):  # these import what is asked for
+            with reporting_to(None):  # these import what is asked for
                 value = natives.attempt(getattr, module, name)
             if name not in vars(module):
                 return trace.outside.take_root(value, f"{module.__name__}.{name}")

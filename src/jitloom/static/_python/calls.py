@@ -35,6 +35,7 @@ from jitloom.static._tracing.values import (
     Raised,
     Status,
     Union,
+    is_constant,
 )
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ class Closure:
         self.__defaults__ = tuple(map(evaluate, own.defaults))
         pairs = zip(own.kwonlyargs, own.kw_defaults, strict=True)
         self.__kwdefaults__ = {name.arg: evaluate(given) for name, given in pairs if given}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return call(self.frame.trace, self, *args, **keywords)
@@ -94,6 +99,7 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return methods.call(trace, function, *args, **keywords)
     if kind in (BuiltinFunctionType, MethodWrapperType) or natives.is_builtin(kind):
         return builtins.call(trace, function, *args, **keywords)
+    _check_not_left_as_python(function)
     if (bound := attributes.special(trace, function, "__call__")) is None:
         return builtins.call(trace, function, *args, **keywords)
     return call(trace, bound, *args, **keywords)
@@ -115,8 +121,7 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
         ("jitloom.static._python.", "jitloom.static._tracing.")
     ):  # a method of one of the capture's own objects
         return natives.attempt(function, *args, **keywords)
-    if _marks.is_left_as_python(function):
-        raise Uncapturable(f"it calls {function.__qualname__}, which is marked not_to_static")
+    _check_not_left_as_python(function)
     if _marks.is_ignored(function):
         return natives.call_recording(
             trace,
@@ -139,6 +144,11 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
         if not name.startswith("jitloom."):
             raise Uncapturable(f"it calls {function.__qualname__}, which has a cache")
         return call(trace, trace.outside.take_root(function.__wrapped__, name), *args, **keywords)
+    if (
+        function in front_end.uploaders
+        and (made := _uploaded(trace, function, args, keywords)) is not None
+    ):
+        return made
     if function in front_end.substitutes:
         result = call_own(trace, front_end.substitutes[function], *args, **keywords)
         if result is not NotImplemented:
@@ -151,6 +161,20 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
     if not name.startswith("jitloom."):
         _guard_code(trace, function)
     return _interpret(trace, function, definition, None, args, keywords)
+
+
+def _check_not_left_as_python(function: Any) -> None:
+    if _marks.is_left_as_python(function):
+        name = getattr(function, "__qualname__", type(function).__name__)
+        raise Uncapturable(f"it calls {name}, which is marked not_to_static")
+
+
+def _uploaded(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """For a function that copies the NumPy array which is its first argument."""
+    others = (*args[1:], *keywords.values())
+    if not args or not all(is_constant(each, trace.front_end.constants) for each in others):
+        return None
+    return trace.outside.uploaded(partial(function, **keywords), *args)
 
 
 def _natively(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -283,6 +307,8 @@ def resumable(trace: Trace, running: Iterator[Any], frame: Frame | None = None) 
 def _construct(trace: Trace, kind: type, args: Any, keywords: dict[str, Any]) -> Any:
     if issubclass(kind, enum.Enum) or natives.is_builtin(kind):
         return builtins.call(trace, kind, *args, **keywords)
+    if issubclass(kind, Handle) and (made := _uploaded(trace, kind, args, keywords)) is not None:
+        return made
     if issubclass(kind, Handle) or kind.__module__.startswith("jitloom._engine."):
         if not issubclass(kind, tuple):
             args, keywords = natives.concrete(trace, (args, keywords), keeps_opaque=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number, numbers_in
 from jitloom.static._python import calls, containers
@@ -65,6 +65,8 @@ def concrete(
     kind, inner = type(value), partial(concrete, trace, keeps_opaque=keeps_opaque)
     if kind is Number:
         return trace.recorder.pin(value)
+    if kind is BuiltinFunctionType:
+        return partial(_call_back, trace, value)
     if is_constant(value, trace.front_end.constants) or is_engine_object(value):
         return value
     if kind is slice:
@@ -151,6 +153,11 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
     handles, _ = survey(trace, (*args, *keywords.values()))
 
     def passed(value: Any) -> Any:
+        if (
+            function is apply
+            and (operand := trace.outside.uploaded(args[0]._operand, value)) is not None
+        ):
+            return operand
         if isinstance(value, np.ndarray | OutsideDict):
             return concrete(trace, value)
         if type(value) in (tuple, list):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._program.numbers import Condition, Number
 from jitloom.static._python import (
     attributes,
@@ -305,7 +305,7 @@ def _import(frame: Frame, node: ast.Import | ast.ImportFrom) -> None:
     trace = frame.trace
 
     def load(name: str) -> Any:
-        with trace.active(False):
+        with reporting_to(None):
             package = frame.function.__globals__.get("__package__")
             module = natives.attempt(importlib.import_module, name, package)
         return trace.outside.take_root(module, name)

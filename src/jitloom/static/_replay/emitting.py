@@ -39,10 +39,12 @@ from jitloom.static._program.results import (
     Rows,
     Write,
 )
-from jitloom.static._replay import building, running
-from jitloom.static._replay.running import Abandoned, Clock, Direct, Mismatch, Taped
+from jitloom.static._replay import support
+from jitloom.static._replay.direct import Clock, Direct
+from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._replay.stages import Stage, staged
 from jitloom.static._replay.tape import Tape
+from jitloom.static._replay.taped import Taped
 
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -142,14 +144,18 @@ class _Emitter(_Writer):
         self._block(block[:-1])
         overwritten = {array for array, source in self.inputs.items() if source in rebound}
         arguments = self._arguments(last)
-        self.add("done = []")
+        self.add("done, interrupt = [], None")
         with self.indented("try:"):
             direct = Direct(last, self.device, self.clock, overwritten)
             self.add(self.call(direct.run, *arguments, "done"))
-        with self.indented("finally:"), self.indented("if done:"):
-            self.add(f"{_listed(map(self._value, last.outputs))} = done")
-            self._start_histories(last)
-            self._effects(returns=False)
+        with self.indented("finally:"), self.indented("while done:"):
+            with self.indented("try:"):
+                self.add(f"{_listed(map(self._value, last.outputs))} = done")
+                self._start_histories(last)
+                self._effects(returns=False)
+                self.add("done = None")
+            self.add("except KeyboardInterrupt as error: interrupt = error")
+        self.add("if interrupt: raise interrupt")
         self.add(f"return {self._recipe(program.result)}")
         return self.finish()
 
@@ -187,7 +193,7 @@ class _Emitter(_Writer):
             return self.constant(STOPPED)
         if edge.array in self.tape.arrays:
             return f"r{edge.array.index}"
-        return self.call(building.freed if edge.array in self.tape.freed else type(edge.record))
+        return self.call(support.freed if edge.array in self.tape.freed else type(edge.record))
 
     def _forget(self, arrays: list[Array]) -> None:
         names = [self._value(each) for each in dict.fromkeys(arrays) if each.constant is None]
@@ -204,10 +210,10 @@ class _Emitter(_Writer):
                 case Calculate():
                     self.add(f"{self._value(each.target)} = {self._calculation(each)}")
                 case Read():
-                    element = self.call(running.element, self._value(each.array))
+                    element = self.call(support.element, self._value(each.array))
                     self.add(f"{self._value(each.target)} = {element}")
                 case Assume():
-                    is_known = each.condition.nature is not Nature.VARYING and each.error is None
+                    is_known = each.condition.nature is not Nature.VARYING
                     error = self.call(
                         Mismatch if is_known else Abandoned, self.constant(each.reason)
                     )
@@ -269,9 +275,8 @@ class _Emitter(_Writer):
         return self.add(f"[{_listed(outputs)}] = {call}")
 
     def _start_histories(self, stage: Stage) -> None:
-        kinds = {s.outputs[0]: type(s.records[0]) for s in stage.steps if s.starts_history}
         for array in self.tape.arrays.intersection(stage.outputs):
-            self.add(f"r{array.index} = {self.call(kinds.get(array, Record))}")
+            self.add(f"r{array.index} = {self.call(stage.leaves.get(array, Record))}")
 
     def _trials(self) -> int | None:
         if self.tape.is_walked or not self.front_end.tracks_by_default:
@@ -287,7 +292,7 @@ class _Emitter(_Writer):
         outputs = list(map(self._value, gradient.results))
         outputs += [f"r{x.index}" if x in self.tape.arrays else "_" for x in gradient.results]
         call = self.call(
-            running.gradients,
+            support.gradients,
             f"[{_listed(seeds)}]",
             f"[{_listed(map(tracked, gradient.targets))}]",
             repr(gradient.differentiable),
@@ -325,7 +330,7 @@ class _Emitter(_Writer):
                 self.call(object.__setattr__ if value else object.__delattr__, owner, key, *value)
             )
         else:
-            self.add(f"{owner}[{key}] = {value[0]}" if value else f"del {owner}[{key}]")
+            self.add(f"{owner}[{key}] = {value[0]}" if value else f"{owner}.pop({key}, None)")
 
     def _rebind(self, rebind: Rebind) -> None:
         name = rebind.handle.name
@@ -335,7 +340,7 @@ class _Emitter(_Writer):
         if rebind.has_new_value:
             self.add(f"{name}._rebind({self._value(rebind.edge)}, {record})")
         elif rebind.has_new_record:
-            self.add(self.call(building.give_record, name, record))
+            self.add(self.call(support.give_record, name, record))
 
     def _recipe(self, recipe: Recipe) -> str:
         if type(recipe) is Number:
@@ -357,18 +362,18 @@ class _Emitter(_Writer):
             selector = self._value(recipe.selector)
             return f"({''.join(f'{x} if {selector} == {n} else ' for n, x in others)}{code})"
         if type(recipe) is Rows:
-            return self.call(building.rows, self._recipe(recipe.stacked), repr(recipe.are_numbers))
+            return self.call(support.rows, self._recipe(recipe.stacked), repr(recipe.are_numbers))
         pairs = [f"{self.constant(k)}: {self._recipe(v)}" for k, v in recipe.attributes.items()]
         kind, attributes = self.constant(recipe.kind), f"{{{_listed(pairs)}}}"
         if type(recipe) is NewHandle:
             edge, record = recipe.edge, self._record(recipe.edge)
             if edge.flows and edge.array in self.joined:
-                record = self.call(building.unowned, record)
-            code = self.call(building.plain_handle, kind, self._value(edge), record)
-            return self.call(building.with_attributes, code, attributes) if pairs else code
+                record = self.call(support.unowned, record)
+            code = self.call(support.plain_handle, kind, self._value(edge), record)
+            return self.call(support.with_attributes, code, attributes) if pairs else code
         assert type(recipe) is NewObject
         items = _listed(map(self._recipe, recipe.items or ()))
         if recipe.kind in (tuple, list):
             return f"({items})" if recipe.kind is tuple else f"[{items}]"
         listed = "None" if recipe.items is None else f"[{items}]"
-        return self.call(building.new_object, kind, listed, attributes)
+        return self.call(support.new_object, kind, listed, attributes)

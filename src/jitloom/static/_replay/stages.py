@@ -1,39 +1,31 @@
-"""Stages: the steps between two points at which the host must look, each as one composite."""
+"""Stages: the steps between two points at which the host must look, each run as one plan."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ir.elementwise import constant
-from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import broadcast_to
 from jitloom.static._program.instructions import (
     Array,
     Assume,
     Block,
     Calculate,
-    Edge,
     If,
     Loop,
     Moves,
     Step,
-    Unread,
     Variable,
     reads,
     variables_in,
     walk,
     writes,
 )
-from jitloom.static._program.numbers import Number, replace_numbers
-from jitloom.static._tracing.shapes import DynamicType, with_sizes
-
-
-class ShapeSurpriseError(Exception):
-    """At these sizes an op gives another shape than the capture has taken it to."""
+from jitloom.static._program.numbers import Number
+from jitloom.static._replay.expanding import SizeOf, differentiable
 
 
 @dataclass(eq=False)
@@ -50,42 +42,17 @@ class Stage:
         self.numbers = [x for x in operands if type(x) is Number]
         self.sizes = list(dict.fromkeys(size for step in self.steps for size in step.sizes()))
         self.collectives = [step for step in self.steps if step.call.start is not None]
-        self.reads = [*self.arrays, *self.numbers, *self.sizes]
+        self.inputs: list[Variable] = [*self.arrays, *self.numbers]
+        self.reads = [*self.inputs, *self.sizes]
+        self.leaves: dict[Array | None, type[Record]] = {
+            step.outputs[0]: type(step.records[0]) for step in self.steps if step.starts_history
+        }
+        """The kind of record that each array gets which starts a history."""
+        self.op = Composite(partial(differentiable, self), ("sizes",), "to_static")
+        """It takes the `inputs`, with the values of `sizes` as an attribute."""
 
-    @cached_property
-    def op(self) -> Composite[..., Any]:
-        """It takes `arrays` and then `numbers`, with the values of `sizes` as an attribute."""
-        return Composite(self._body, ("sizes",), "to_static")
-
-    def _body(self, *operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
-        nodes: dict[Any, Any] = dict(zip([*self.arrays, *self.numbers], operands, strict=True))
-        size_of = dict(zip(self.sizes, sizes, strict=True)).__getitem__
-
-        def operand(given: Any) -> Any:
-            if type(given) is Edge:
-                node = nodes[given.array]
-                return detach(node) if node.dtype.is_float and not given.flows else node
-            if type(given) is Unread:
-                type_ = with_sizes(given.type, size_of)
-                return broadcast_to(constant(0, type_.dtype), type_.shape)
-            return nodes[given] if type(given) is Number else given
-
-        for step in self.steps:
-            attributes = dict(replace_numbers(step.attributes, size_of))
-            result = step.call.op(*map(operand, step.operands), **attributes)
-            results = result if step.call.returns_tuple else (result,)
-            for array, node in zip(step.outputs, results, strict=True):
-                if array is not None:
-                    nodes[array] = node
-                    if self.sizes and not _is_as_expected(node, array, size_of):
-                        raise ShapeSurpriseError(f"{step.call.op} gives a shape of another form")
-        return tuple([nodes[each] for each in self.outputs])
-
-
-def _is_as_expected(node: Node | None, array: Array, size_of: Any) -> bool:
-    shape = array.type.shape
-    shape = replace_numbers(shape, size_of) if isinstance(array.type, DynamicType) else shape
-    return node is not None and node.dtype is array.type.dtype and node.shape == shape
+    def size_of(self, sizes: Sequence[int]) -> SizeOf:
+        return dict(zip(self.sizes, sizes, strict=True)).__getitem__
 
 
 def _is_on_host(instruction: Any) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jitloom._engine.ir.autodiff import WithGradient, value_inputs
-from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Lookup, Symbol, terms_of
@@ -16,11 +15,10 @@ from jitloom._engine.ir.ordered import ArgSort, Scan
 from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, Reshape
 from jitloom._engine.ir.sizes import collect_guards
 from jitloom._engine.ir.specialize import matcher, traced_with_symbols
-from jitloom._engine.runtime.value import WEAK_TYPES
 from jitloom.static._program.instructions import Step
-from jitloom.static._program.numbers import replace_numbers
+from jitloom.static._replay.expanding import input_types
 from jitloom.static._replay.stages import Stage
-from jitloom.static._tracing.shapes import with_sizes
+from jitloom.static._tracing.shapes import call_at, with_sizes
 
 MAX_VARIANTS = 24
 RULE_DEPTH = 2
@@ -126,18 +124,11 @@ def variants(stage: Stage, samples: Iterable[tuple[int, ...]]) -> list[Json]:
 
 
 def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
-    size_of = dict(zip(stage.sizes, sizes, strict=True)).__getitem__
-
-    def concrete(types: Any) -> Any:
-        return tuple([each and with_sizes(each, size_of) for each in types])
-
+    size_of = stage.size_of(sizes)
     for n, step in enumerate(steps):
-        call = step.call
         try:
-            made = call_for(
-                call.op, concrete(call.operands), replace_numbers(call.attributes, size_of)
-            )
-            fits = made.outputs == concrete(call.outputs)
+            wanted = tuple([each and with_sizes(each, size_of) for each in step.call.outputs])
+            fits = call_at(step.call, size_of).outputs == wanted
         except (ArithmeticError, IndexError, ValueError):
             fits = False
         if not fits:
@@ -148,9 +139,7 @@ def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
 
 def _variant(stage: Stage, sizes: tuple[int, ...]) -> tuple[Json, Callable[..., bool]]:
     def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
-        size_of = dict(zip(stage.sizes, symbolic, strict=True)).__getitem__
-        types = [with_sizes(array.type, size_of) for array in stage.arrays]
-        types += [WEAK_TYPES[type(number.hint)] for number in stage.numbers]
+        types = input_types(stage, stage.size_of(symbolic))
         inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
         return inputs, stage.op(*inputs, sizes=tuple(symbolic))
 

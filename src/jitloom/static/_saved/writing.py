@@ -251,7 +251,7 @@ class _Writer:
             case Stage():
                 return {
                     "op": "stage",
-                    "inputs": [*map(variable, each.arrays), *map(variable, each.numbers)],
+                    "inputs": list(map(variable, each.inputs)),
                     "sizes": list(map(variable, each.sizes)),
                     "outputs": list(map(variable, each.outputs)),
                     "variants": variants(each, self._samples.get(each, []) if each.sizes else [()]),

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.handle import Cell, Handle, fresh_leaf
 from jitloom._engine.handles.records import STOPPED, Record
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._marks import dynamic_axes
@@ -29,7 +29,7 @@ from jitloom.static._tracing.recorder import Recorder, opaque_history
 from jitloom.static._tracing.shapes import array_type
 from jitloom.static._tracing.values import BY_VALUE, MISSING, is_constant, is_engine_object
 
-ALWAYS_CHANGING = frozenset(("lr", "n_step", "step"))
+ALWAYS_CHANGING = frozenset(("lr", "n_step"))
 """Keys and attributes whose numbers are inputs from the first capture on."""
 
 _DICTS = dict, OrderedDict, defaultdict
@@ -189,6 +189,18 @@ class Outside:
         part = source.description if name == "__self__" else f"{source.description}.{name}"
         fetched = self.guards.fetch(source, name, f"{source.name}.{name}", part)
         return self.take(getattr(owner, name), fetched)
+
+    def uploaded(self, convert: Any, array: Any, *settings: Any) -> Handle | None:
+        """`convert(array, *settings)`, made in each call, if `array` is NumPy's and outside."""
+        if type(array) is not np.ndarray or (source := self.source_of(array)) is None:
+            return None
+        constants = ", ".join(map(self.guards.constant, settings))
+        code = f"{self.guards.constant(convert)}({source.name}, {constants})"
+        fetched = self.guards.fetch(source, ("uploaded", *settings), code, source.description)
+        with reporting_to(None):
+            real = convert(array, *settings)
+        value = self.take(real, fetched)._cell.value
+        return self.journal.born(type(real)._of(value, fresh_leaf(value.type.dtype)))  # type: ignore[no-any-return]
 
     def namespace(self, obj: Any) -> OutsideDict:
         """Its `__dict__`."""

@@ -45,6 +45,13 @@ def with_sizes(type: ArrayType, size_of: Callable[[Number], Any]) -> ArrayType:
     return ArrayType(replace_numbers(type.shape, size_of), type.dtype, type.weak)
 
 
+def call_at(call: Call, size_of: Callable[[Number], Any]) -> Call:
+    if not isinstance(call, DynamicCall):
+        return call
+    types = tuple([each and with_sizes(each, size_of) for each in call.operands])
+    return call_for(call.op, types, replace_numbers(call.attributes, size_of))
+
+
 class DynamicCall(Call):
     __slots__ = ()
 

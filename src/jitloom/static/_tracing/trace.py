@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from threading import get_ident
 from types import CodeType
 from typing import Any
 
 from jitloom._engine.handles.generator import Generator
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.ir.capture import CAPTURES, Uncapturable
+from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.sites import Site
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._tracing.aliases import Aliases
@@ -38,19 +37,6 @@ class Trace:
         self._spoiled: dict[int, tuple[Any, str]] = {}
         self._entangled: dict[int, list[Any]] = {}
         self._frozen: dict[int, Handle] = {}
-
-    @contextmanager
-    def active(self, is_active: bool = True) -> Iterator[None]:
-        """Have the engine report to this capture or, for a while, not."""
-        before = CAPTURES.pop(get_ident(), None)
-        if is_active:
-            CAPTURES[get_ident()] = self.recorder
-        try:
-            yield
-        finally:
-            CAPTURES.pop(get_ident(), None)
-            if before is not None:
-                CAPTURES[get_ident()] = before
 
     def _user_frame(self) -> Any:
         own = (frame for frame in reversed(self.frames) if not frame.is_library)

@@ -1,17 +1,56 @@
-"""What generated code calls to build results and to make effects."""
+"""What generated code calls, apart from stages."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
+from types import MemberDescriptorType
 from typing import Any
 from weakref import ref
 
+from jitloom._engine.devices.base import Device
+from jitloom._engine.handles.backward import free, propagate
 from jitloom._engine.handles.handle import Handle, apply
-from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.handles.records import STOPPED, Record, Tracked
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.subscripts import WHOLE
+from jitloom._engine.runtime.flush import flush
+from jitloom._engine.runtime.value import Value
+from jitloom.static._replay.errors import Abandoned
+from jitloom.static._replay.taped import zeros
 
 plain_handle = Handle._of.__func__  # type: ignore[attr-defined]
+_HEAP_TYPE = 1 << 9
+
+
+def element(value: Value) -> Any:
+    if value.call is not None:
+        flush([value])
+    return value.device.read(value.memory, value.type.dtype, 1).item()
+
+
+def gradients(
+    seeds: Sequence[tuple[Record, Tracked]],
+    targets: Sequence[Tracked],
+    differentiable: bool,
+    retain: bool,
+    device: Device | None,
+) -> list[Any]:
+    """Their values and then their records. Given a `device`, one without a path is zero."""
+    wanted = {history for _, history in targets if not history.stopped}
+    live = [(root, seed) for root, seed in seeds if not root.stopped]
+    found, path = propagate(live, wanted, differentiable=differentiable)
+    if not retain:
+        free(path)
+    results = []
+    for value, history in targets:
+        if history in found:
+            results.append(found[history])
+        elif device is None:
+            raise Abandoned("the loss does not reach a parameter on this path")
+        else:
+            results.append((zeros(value.type, device), STOPPED))
+    return [value for value, _ in results] + [history for _, history in results]
 
 
 def freed() -> Record:
@@ -40,12 +79,9 @@ def new_object(kind: Any, items: list[Any] | None, attributes: dict[str, Any]) -
     return with_attributes(made, attributes)
 
 
-_HEAP_TYPE = 1 << 9
-
-
 def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     for name, value in attributes.items():
-        if type(getattr(type(made), name, None)).__name__ == "member_descriptor":
+        if type(getattr(type(made), name, None)) is MemberDescriptorType:
             object.__setattr__(made, name, value)
         else:
             vars(made)[name] = value

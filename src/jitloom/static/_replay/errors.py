@@ -1,0 +1,9 @@
+"""How a replay gives up."""
+
+
+class Abandoned(Exception):  # noqa: N818
+    """A replay cannot go on. It has changed nothing, so the function can be run in its place."""
+
+
+class Mismatch(Abandoned):
+    """The cause was known at the call, so another capture would do."""
