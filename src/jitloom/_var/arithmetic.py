@@ -440,11 +440,3 @@ def unary(x: VarLike, op: Any) -> Var:
 def binary(x: VarLike, y: VarLike, p: str) -> Var:
     """Apply the element-wise function of that name."""
     return _op_named("binary", p, 2)(x, y)
-
-
-def reflected(function: Callable[[Any, Any], Var]) -> Callable[[Any, Any], Var]:
-    return lambda x, y: function(y, x)
-
-
-def caster(dtype: str) -> Callable[[Any], Var]:
-    return lambda x: cast(x, dtype)

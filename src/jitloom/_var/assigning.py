@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jitloom._var import arithmetic, indexing, initialisers, matrices, ordering, shaping
+from jitloom._var import arithmetic, indexing, matrices, ordering, shaping
 from jitloom._var.recording import VarLike
 
 if TYPE_CHECKING:
@@ -150,12 +149,3 @@ def transpose_(x: Var, *dim: Any) -> Var:
 def t_(x: Var) -> Var:
     """Point `x` at `t(x)`, and return `x`."""
     return x.assign(shaping.t(x))
-
-
-def in_place(function: Callable[..., Var]) -> Callable[..., Var]:
-    return lambda x, *args, **keywords: x.assign(function(x, *args, **keywords))
-
-
-def initialiser(name: str) -> Callable[..., Var]:
-    function: Callable[..., Var] = getattr(initialisers, name)
-    return function

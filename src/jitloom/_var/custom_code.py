@@ -180,6 +180,3 @@ def set_options(x: Var, options: Mapping[str, Any]) -> None:
 
 def get_options(x: Var) -> Any:
     return vars(x).setdefault("_compile_options", {})
-
-
-compile_options = property(get_options, set_options)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 from jitloom._var import (
     adopting,
     arithmetic,
     assigning,
+    casts,
     creation,
     custom_code,
     exchange,
@@ -14,6 +18,7 @@ from jitloom._var import (
     function,
     gradients,
     indexing,
+    initialisers,
     inspection,
     joining,
     matrices,
@@ -26,8 +31,17 @@ from jitloom._var import (
     searching,
     shaping,
 )
-from jitloom._var.arithmetic import caster, reflected
-from jitloom._var.assigning import in_place, initialiser
+from jitloom._var.arithmetic import cast as _cast  # by name, so that mypy reads it first
+
+if TYPE_CHECKING:
+    from jitloom._var.tensor import Var
+
+Operator = Callable[[Any, Any], "Var"]
+
+
+def _variants(operator: Operator) -> tuple[Operator, Operator]:
+    """The operator with the Var on its right, and the one that assigns."""
+    return lambda x, y: operator(y, x), lambda x, y: x.assign(operator(x, y))
 
 
 class Methods:
@@ -54,19 +68,19 @@ class Methods:
     equal = arithmetic.equal
     not_equal = ne = arithmetic.not_equal
 
-    __radd__, __iadd__ = reflected(add), in_place(add)
-    __rsub__, __isub__ = reflected(subtract), in_place(subtract)
-    __rmul__, __imul__ = reflected(multiply), in_place(multiply)
-    __rtruediv__, __itruediv__ = reflected(divide), in_place(divide)
-    __rfloordiv__, __ifloordiv__ = reflected(floor_divide), in_place(floor_divide)
-    __rmod__, __imod__ = reflected(mod), in_place(mod)
-    __rpow__, __ipow__ = reflected(pow), in_place(pow)
-    __rmatmul__, __imatmul__ = reflected(matmul), in_place(matmul)
-    __rand__, __iand__ = reflected(bitwise_and), in_place(bitwise_and)
-    __ror__, __ior__ = reflected(bitwise_or), in_place(bitwise_or)
-    __rxor__, __ixor__ = reflected(bitwise_xor), in_place(bitwise_xor)
-    __rlshift__, __ilshift__ = reflected(left_shift), in_place(left_shift)
-    __rrshift__, __irshift__ = reflected(right_shift), in_place(right_shift)
+    __radd__, __iadd__ = _variants(add)
+    __rsub__, __isub__ = _variants(subtract)
+    __rmul__, __imul__ = _variants(multiply)
+    __rtruediv__, __itruediv__ = _variants(divide)
+    __rfloordiv__, __ifloordiv__ = _variants(floor_divide)
+    __rmod__, __imod__ = _variants(mod)
+    __rpow__, __ipow__ = _variants(pow)
+    __rmatmul__, __imatmul__ = _variants(matmul)
+    __rand__, __iand__ = _variants(bitwise_and)
+    __ror__, __ior__ = _variants(bitwise_or)
+    __rxor__, __ixor__ = _variants(bitwise_xor)
+    __rlshift__, __ilshift__ = _variants(left_shift)
+    __rrshift__, __irshift__ = _variants(right_shift)
 
     sign, sqr, sqrt = arithmetic.sign, arithmetic.sqr, arithmetic.sqrt
     exp, log, erf, sigmoid = arithmetic.exp, arithmetic.log, arithmetic.erf, arithmetic.sigmoid
@@ -86,23 +100,23 @@ class Methods:
     logical_and, logical_or = arithmetic.logical_and, arithmetic.logical_or
     logical_xor, logical_not = arithmetic.logical_xor, arithmetic.logical_not
 
-    cast = astype = arithmetic.cast
+    cast = astype = _cast
     type_as, unary, binary = arithmetic.type_as, arithmetic.unary, arithmetic.binary
-    bool = caster("bool")
-    int8, int16, int64 = caster("int8"), caster("int16"), caster("int64")
-    uint8, uint16 = caster("uint8"), caster("uint16")
-    uint32, uint64 = caster("uint32"), caster("uint64")
-    int32 = int = long = caster("int32")
-    float16 = half = caster("float16")
-    bfloat16 = caster("bfloat16")
-    float32 = float = caster("float32")
-    float64 = double = caster("float64")
+    bool = casts.bool
+    int8, int16, int64 = casts.int8, casts.int16, casts.int64
+    uint8, uint16 = casts.uint8, casts.uint16
+    uint32, uint64 = casts.uint32, casts.uint64
+    int32 = int = long = casts.int32
+    float16 = half = casts.float16
+    bfloat16 = casts.bfloat16
+    float32 = float = casts.float32
+    float64 = double = casts.float64
 
     reduce, sum, mean, prod = reductions.reduce, reductions.sum, reductions.mean, reductions.prod
     max, min, var, std = reductions.max, reductions.min, reductions.var, reductions.std
     arg_reduce, argmax, argmin = reductions.arg_reduce, reductions.argmax, reductions.argmin
-    all, any, all_, any_ = reductions.all, reductions.any, reductions.all_, reductions.any_
-    product, norm, normalize = reductions.product, reductions.norm, reductions.normalize
+    all, any = all_, any_ = reductions.all, reductions.any
+    product, norm, normalize = prod, reductions.norm, reductions.normalize
     logsumexp, softmax = reductions.logsumexp, reductions.softmax
     log_softmax, log_sigmoid = reductions.log_softmax, reductions.log_sigmoid
     reduce_add, reduce_multiply, reduce_maximum, reduce_minimum = sum, prod, max, min
@@ -139,14 +153,15 @@ class Methods:
     __dlpack__, __dlpack_device__ = exchange.to_dlpack, exchange.dlpack_device
     __cuda_array_interface__ = property(exchange.cuda_array_interface)
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
-    new_empty, new, index_var = creation.new_empty, adopting.new, creation.index
+    new_empty, new, index_var = new_zeros, adopting.new, creation.index
     float_auto, location = adopting.float_auto, inspection.location
 
     tape, register_hook = function.tape, function.register_hook
     fetch, fetch_sync = fetching.fetch, fetching.fetch_sync
     mpi_all_reduce, mpi_broadcast = mpi.mpi_all_reduce, mpi.mpi_broadcast
     mpi_reduce, mpi_all_gather = mpi.mpi_reduce, mpi.mpi_all_gather
-    compile_options = custom_code.compile_options
+    compile_options = property(custom_code.get_options, custom_code.set_options)
+    """Keys of the form "FLAGS: -O2" reach the compiler of any `code` that is given this Var."""
 
     __getitem__, __setitem__ = indexing.getitem, indexing.write
     getitem, setitem = indexing.getitem, indexing.setitem
@@ -157,26 +172,27 @@ class Methods:
     split, chunk, unbind = joining.split, joining.chunk, joining.unbind
     where, nonzero, unique = searching.where, searching.nonzero, searching.unique
 
-    add_, sub_, pow_, div_ = __iadd__, __isub__, __ipow__, __itruediv__
-    mul_ = multiply_ = __imul__
+    add_, sub_, pow_ = assigning.add_, assigning.subtract_, assigning.pow_
+    mul_ = multiply_ = assigning.multiply_
+    div_, sqr_, rsqrt_ = assigning.divide_, assigning.sqr_, assigning.rsqrt_
     abs_, clamp_, erf_ = assigning.abs_, assigning.clamp_, assigning.erf_
     erfinv_, sigmoid_, sqrt_ = assigning.erfinv_, assigning.sigmoid_, assigning.sqrt_
     scatter_, index_add_ = assigning.scatter_, assigning.index_add_
     index_fill_, triu_ = assigning.index_fill_, assigning.triu_
-    sqr_, rsqrt_, log2_ = in_place(sqr), in_place(rsqrt), in_place(log2)
-    deg2rad_, rad2deg_, masked_fill_ = in_place(deg2rad), in_place(rad2deg), in_place(masked_fill)
-    cumsum_, cumprod_, tril_ = in_place(cumsum), in_place(cumprod), in_place(tril)
-    squeeze_, unsqueeze_, transpose_ = in_place(squeeze), in_place(unsqueeze), in_place(transpose)
-    t_ = in_place(t)
-    fill_ = constant_ = initialiser("constant_")
-    gauss_ = normal_ = initialiser("gauss_")
-    zero_, one_ = initialiser("zero_"), initialiser("one_")
-    uniform_, random_ = initialiser("uniform_"), initialiser("random_")
-    eye_ = initialiser("eye_")
-    trunc_normal_ = initialiser("trunc_normal_")
-    invariant_uniform_ = initialiser("invariant_uniform_")
-    relu_invariant_gauss_ = initialiser("relu_invariant_gauss_")
-    kaiming_normal_ = initialiser("kaiming_normal_")
-    kaiming_uniform_ = initialiser("kaiming_uniform_")
-    xavier_gauss_ = initialiser("xavier_gauss_")
-    xavier_uniform_ = initialiser("xavier_uniform_")
+    deg2rad_, rad2deg_, log2_ = assigning.deg2rad_, assigning.rad2deg_, assigning.log2_
+    cumsum_, cumprod_, tril_ = assigning.cumsum_, assigning.cumprod_, assigning.tril_
+    squeeze_, unsqueeze_, t_ = assigning.squeeze_, assigning.unsqueeze_, assigning.t_
+    transpose_, masked_fill_ = assigning.transpose_, assigning.masked_fill_
+
+    fill_ = constant_ = initialisers.constant_
+    gauss_ = normal_ = initialisers.gauss_
+    zero_, one_ = initialisers.zero_, initialisers.one_
+    uniform_, random_ = initialisers.uniform_, initialisers.random_
+    eye_ = initialisers.eye_
+    trunc_normal_ = initialisers.trunc_normal_
+    invariant_uniform_ = initialisers.invariant_uniform_
+    relu_invariant_gauss_ = initialisers.relu_invariant_gauss_
+    kaiming_normal_ = initialisers.kaiming_normal_
+    kaiming_uniform_ = initialisers.kaiming_uniform_
+    xavier_gauss_ = initialisers.xavier_gauss_
+    xavier_uniform_ = initialisers.xavier_uniform_

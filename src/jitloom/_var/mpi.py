@@ -118,8 +118,11 @@ class Mpi:
 
 
 mpi = Mpi() if WORLD.is_launched else None
+"""The job, or None if no launcher has started this process."""
 rank = WORLD.rank
+"""This process's number in the job, from 0."""
 world_size = WORLD.size
+"""How many processes the job has."""
 
 
 def is_in_mpi() -> bool:

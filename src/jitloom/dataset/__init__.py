@@ -21,3 +21,10 @@ from jitloom.dataset.sampler import (
 )
 from jitloom.dataset.voc import VOC
 from jitloom.loading._failures import WorkerError
+
+__all__ = [
+    "CIFAR10", "CIFAR100", "MNIST", "VOC", "BatchSampler", "DataLoader", "Dataset", "ImageFolder",
+    "RandomSampler", "Sampler", "SequentialSampler", "SkipFirstBatchesSampler",
+    "SubsetRandomSampler", "TensorDataset", "VarDataset", "WorkerError", "cifar", "dataset",
+    "dataset_root", "mnist", "sampler", "utils", "voc",
+]  # fmt: skip

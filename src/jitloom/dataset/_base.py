@@ -18,7 +18,7 @@ from jitloom.dataset._shuffling import Shuffler
 from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
 from jitloom.dataset.utils import collate_batch
 from jitloom.distributed._batches import BATCH, share_of
-from jitloom.loading._workers import Workers, bring_to_host, can_have_workers
+from jitloom.loading._workers import Workers, arrays_within, bring_to_host, can_have_workers
 
 dataset_root = str(Path.home() / ".cache" / "jitloom" / "dataset")
 
@@ -143,7 +143,7 @@ class Dataset:
 
     def __from_workers(self, batches: list[list[Any]]) -> Iterator[Any]:
         _check_setting("buffer_size", self.buffer_size)
-        bring_to_host(_contents(self))
+        bring_to_host(arrays_within(self, Dataset))
         workers = Workers(self.__load_batch__, batches, self.num_workers, self.buffer_size)
         try:
             _PASSES[workers] = id(self)
@@ -207,17 +207,3 @@ def _mapped(function: Any, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: function(value) for key, value in batch.items()}
     return [function(each) for each in batch] if isinstance(batch, list | tuple) else batch
-
-
-def _contents(dataset: Dataset) -> Iterator[Any]:
-    """The attributes, and the items of the containers and data sets among them that hold Vars."""
-    waiting, seen = [dataset], {id(dataset)}
-    for holder in waiting:
-        for member in vars(holder).values():
-            items = list(member.values()) if isinstance(member, dict) else member
-            items = items if isinstance(items, list | tuple) else [items]
-            for item in items if items and isinstance(items[0], Var | Dataset) else ():
-                if isinstance(item, Dataset) and id(item) not in seen:
-                    seen.add(id(item))
-                    waiting.append(item)
-                yield item
