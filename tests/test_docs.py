@@ -14,6 +14,7 @@ RUNNABLE = [
     "docs/architecture.md",
     "docs/custom-ops.md",
     "docs/maths.md",
+    "docs/distributed.md",
     "docs/flags.md",
     "docs/looking-inside.md",
     "docs/tutorial.md",

@@ -40,7 +40,12 @@ def lone_weights(launch, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("ranks", "device", "mode"),
-    [(2, "cpu", "peeking"), (3, "reference", "peeking"), (3, "cpu", "static")],
+    [
+        (2, "cpu", "peeking"),
+        pytest.param(2, "cpu", "peeking", id="from stored plans"),
+        (3, "cpu", "static"),
+        (3, "reference", "peeking"),
+    ],
 )
 def test_a_cnn_ends_as_in_one_process(launch, lone_weights, tmp_path, ranks, device, mode):
     launch(ranks, "train.py", tmp_path, device, mode)
@@ -49,6 +54,10 @@ def test_a_cnn_ends_as_in_one_process(launch, lone_weights, tmp_path, ranks, dev
     assert weights.keys() == lone_weights.keys()
     for name, expected in lone_weights.items():
         assert_allclose(weights[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_ranks_share_cores_files_and_batches_and_overlap_their_buckets(launch, tmp_path):
+    assert launch(2, "sharing.py", tmp_path).count("finished") == 2
 
 
 FAILURES = {

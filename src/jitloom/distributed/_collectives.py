@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import index
@@ -66,14 +67,21 @@ def gathered(kind: type[H], x: Handle) -> H:
 
 
 def buckets(arrays: Iterable[H], full_at: int = BUCKET_BYTES) -> list[list[H]]:
-    """Runs of one dtype that are worth a collective, in the order of their last members."""
+    """Runs of one dtype that are worth a collective, in the order of their last members.
+
+    An array that fills an eighth of a bucket goes alone, which spares copying it.
+    """
     full: list[list[H]] = []
     filling: dict[DType, tuple[list[H], int]] = {}
     for x in arrays:
         type = x._stored.type
+        own = math.prod(type.shape) * type.dtype.itemsize
+        if 8 * own >= full_at:
+            full.append([x])
+            continue
         members, nbytes = filling.pop(type.dtype, ([], 0))
         members.append(x)
-        nbytes += type.size * type.dtype.itemsize  # type: ignore[assignment]
+        nbytes += own
         if nbytes >= full_at or len(members) == BUCKET_ARRAYS:
             full.append(members)
         else:

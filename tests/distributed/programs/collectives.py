@@ -43,13 +43,13 @@ def dtypes_and_empty_arrays():
         cases += (x.mpi_all_reduce(), dtype, every.sum(0)), (x.mpi_broadcast(), dtype, every[0])
     cases += [
         (jt.array([RANK == LAST, False]).mpi_all_reduce("maximum"), "bool", [1, 0]),
-        (jt.array([RANK]).mpi_all_reduce("mean"), "float32", [LAST / 2]),
+        (jt.array([RANK]).mpi_all_reduce("mean"), "float32" if LAST else "int32", [LAST / 2]),
         (jt.zeros((0, 3)).mpi_all_reduce(), "float32", np.zeros((0, 3))),
         (jt.zeros((2, 0)).mpi_all_gather(), "float32", np.zeros((2 * SIZE, 0))),
     ]
     jt.sync_all()
     for found, dtype, expected in cases:
-        assert found.dtype == dtype or SIZE == 1
+        assert found.dtype == dtype
         assert_array_equal(found.numpy().astype(np.float64), expected)
 
 

@@ -75,21 +75,22 @@ def unused_parameters():
 
 
 def training(task):
-    """Each step gathers two batches of 2 samples a rank."""
+    """Each step gathers two batches of 2 samples a rank. Only rank 0 runs lazily."""
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)
     )
     if RANK == 0:
         model.load_state_dict({k: torch.tensor(task[f"start.{k}"]) for k in model.state_dict()})
     model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model), bucket_cap_mb=0)
+    compiled = torch.compile(model, fullgraph=True) if RANK else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     data = TensorDataset(torch.tensor(task["images"]), torch.tensor(task["labels"]))
     batches = iter(DataLoader(data, 2, sampler=DistributedSampler(data, shuffle=False)))
     for first, second in zip(batches, batches, strict=True):
         optimizer.zero_grad()
         with model.no_sync():
-            nn.functional.cross_entropy(model(first[0]), first[1]).backward()
-        loss = nn.functional.cross_entropy(model(second[0]), second[1])
+            nn.functional.cross_entropy(compiled(first[0]), first[1]).backward()
+        loss = nn.functional.cross_entropy(compiled(second[0]), second[1])
         loss.backward()
         if RANK == LAST:
             loss.item()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.records import Record, Tracked, ancestry
@@ -13,7 +12,7 @@ from jitloom.distributed._meetings import gather_objects
 from jitloom.torch._tensor import Tensor
 
 
-@dataclass
+@dataclass(eq=False)
 class Replica:
     """A module's parameters, of which each rank has a copy."""
 
@@ -24,8 +23,19 @@ class Replica:
     """Whether `.grad` may hold what passes under `no_sync` have gathered."""
 
 
-DUE: WeakKeyDictionary[object, Replica] = WeakKeyDictionary()
-"""The modules that have run since their gradients were last averaged."""
+class Due:
+    """Plain state, so that `torch.compile` can replay the changes to it."""
+
+    def __init__(self) -> None:
+        self.replicas: tuple[Replica, ...] = ()
+        """Those that have run since their gradients were last averaged."""
+
+    def mark(self, replica: Replica, *, is_due: bool) -> None:
+        others = tuple([each for each in self.replicas if each is not replica])
+        self.replicas = (*others, replica) if is_due else others
+
+
+DUE = Due()
 
 
 class Averaging:
@@ -33,15 +43,15 @@ class Averaging:
 
     def __init__(self, roots: Sequence[Record], wanted: Collection[Record] | None) -> None:
         behind = {each for each in ancestry(roots) if wanted is None or each in wanted}
-        reached = [
-            key
-            for key, replica in DUE.items()
+        self._replicas = [
+            replica
+            for replica in DUE.replicas
             if any(x._record in behind for x in replica.parameters.values())
         ]
-        self._replicas = [DUE.pop(key) for key in reached]
         self._earlier: dict[Record, Tensor] = {}
         self._parameters: dict[Record, Tensor] = {}
         for replica in self._replicas:
+            DUE.mark(replica, is_due=False)
             for name, x in replica.parameters.items():
                 self._parameters[x._record] = x
                 if replica.has_own_gradients and x._grad is not None:

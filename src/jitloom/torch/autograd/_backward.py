@@ -102,7 +102,7 @@ def backward(
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
     wanted = None if inputs is None else {x._history(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
-    averaging = Averaging([root for root, _ in seeds], wanted) if DUE else None
+    averaging = Averaging([root for root, _ in seeds], wanted) if DUE.replicas else None
     grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
     if averaging is not None:
         averaging.finish(grads)

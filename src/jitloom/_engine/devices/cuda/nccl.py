@@ -102,7 +102,8 @@ class _Starting(LibraryRoutine):
             nbytes = sizes[0] // WORLD.size if is_gather else sizes[0]
             own = end = result + is_gather * WORLD.rank * nbytes
             for address, size in zip(parts[:-1], sizes[1:], strict=True):
-                gpu.cuMemcpyDtoDAsync(end, address, size, gpu.stream)
+                if address != end:  # a lone part may lie there already
+                    gpu.cuMemcpyDtoDAsync(end, address, size, gpu.stream)
                 end += size
             Event(gpu).record().hold_back(library.stream)
             library.queue(start, own, result, nbytes)

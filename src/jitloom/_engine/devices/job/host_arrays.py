@@ -18,10 +18,10 @@ def start_on_host(parts: Sequence[Bytes], result: Bytes) -> Callable[[], None]:
     turn, start = WORLD.next_turn()
     collective = start.collective
     own = result.reshape(WORLD.size, -1)[WORLD.rank] if collective.kind == "all_gather" else result
-    if parts:
-        np.concatenate(parts, out=own)
-    else:
+    if not parts:
         own.fill(0)
+    elif not np.may_share_memory(parts[0], own):  # a lone part may lie there already
+        np.concatenate(parts, out=own)
     elements: NDArray[Any] = result.view(start.dtype.numpy)
     exchange = WORLD.channel.start(turn, collective, elements)
 

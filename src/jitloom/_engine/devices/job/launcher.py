@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import importlib
 import os
 from typing import Any
@@ -10,6 +11,7 @@ from jitloom._engine.devices.job.errors import DistributedError
 
 SWITCH = "JITLOOM_MPI"
 """With "0", a process stays alone whoever started it."""
+PATIENCE = "JITLOOM_MPI_START_SECONDS"
 
 _RANKS = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
 _SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
@@ -21,7 +23,7 @@ def start_mpi() -> Any:
         return None
     launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
     try:
-        mpi = importlib.import_module("mpi4py.MPI")
+        mpi = _wait_for_every_rank_to_start(float(os.environ.get(PATIENCE, 300)))
     except (ImportError, RuntimeError) as error:
         if launched == 1:
             return None
@@ -36,3 +38,16 @@ def start_mpi() -> Any:
         )
     os.environ[SWITCH] = "0"  # a child inherits the launcher's variables, but is no rank
     return mpi
+
+
+def _wait_for_every_rank_to_start(seconds: float) -> Any:
+    """A launcher may not notice a process that has ended before it started MPI.
+
+    MPI holds the GIL meanwhile, so only the fault handler's thread can give up. It shows this
+    function's name.
+    """
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -59,11 +59,9 @@ class DistributedDataParallel(Module):
         if self.broadcast_buffers and self._has_trained:
             _align(self.module.buffers(), "buffers")
         self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
-        if self._has_trained and WORLD.is_active:
-            DUE[self] = self._replica
-        elif torch.is_grad_enabled():
-            DUE.pop(self, None)
-            self._replica.has_own_gradients = True
+        if torch.is_grad_enabled() and WORLD.is_active:
+            DUE.mark(self._replica, is_due=self._has_trained)
+            self._replica.has_own_gradients |= not self._has_trained
         return self.module(*inputs, **kwargs)
 
     @contextmanager
