@@ -26,8 +26,9 @@ from jitloom._var.flags import (
     no_grad,
     profile_scope,
 )
-from jitloom._var.function import Function, register_hook, tape, tape_together
+from jitloom._var.function import Function, tape, tape_together
 from jitloom._var.functions import *  # noqa: F403
+from jitloom._var.hooks import register_hook
 from jitloom._var.housekeeping import clean, cleanup, dirty_fix_pytorch_runtime_error
 from jitloom._var.mpi import mpi, rank, single_process_scope, world_size
 from jitloom._var.nano_vector import NanoVector

@@ -1,4 +1,5 @@
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -191,9 +192,63 @@ def test_hooks_see_and_replace_the_summed_gradient():
     assert seen == [[6, 6]]
 
 
-def test_a_hook_that_cannot_run_warns():
-    with pytest.warns(UserWarning, match="never run"):
-        jt.array([1.0]).register_hook(print)
+def test_a_hook_on_a_leaf_runs_once_for_all_its_uses():
+    x, seen = jt.array([1.0, 2.0]), []
+    x.register_hook(lambda grad: seen.append(grad.tolist()))
+    x.register_hook(lambda grad: grad.float64() * 2)
+    grad = jt.grad(x * x + x, x)
+    assert (grad.tolist(), grad.dtype, seen) == ([6, 10], "float32", [[6, 10]])
+
+
+def by_hand(w):
+    return lambda loss: w.update(w - jt.grad(loss, w))
+
+
+@pytest.mark.parametrize(
+    ("make", "stepper"),
+    [
+        (jt.ones, lambda w: jt.nn.SGD([w], 1).step),
+        (lambda n: jt.nn.Parameter(jt.ones(n)), lambda w: jt.nn.SGD([w], 1).step),
+        (jt.ones, by_hand),
+    ],
+    ids=["a leaf", "with a history", "by hand"],
+)
+def test_a_parameter_keeps_its_hook_through_updates(make, stepper):
+    w = make(2).register_hook(lambda grad: grad * jt.array([0.0, 1.0]))
+    step = stepper(w)
+    for _ in range(3):
+        step(w * 2)
+    assert w.tolist() == [1, -5]
+
+
+def test_a_converted_step_runs_a_hook_that_came_later():
+    w, seen = jt.ones(2), []
+    optimizer = jt.nn.SGD([w], 1)
+    step = jt.to_static(lambda x: optimizer.step(w * x))
+    for number in range(5):
+        if number == 2:
+            w.register_hook(lambda grad: seen.append(grad.tolist()) or grad * 0)
+        with warnings.catch_warnings(action="ignore"):  # that it has gone back to running lazily
+            step(jt.ones(2))
+    assert (w.tolist(), seen) == ([-1, -1], [[1, 1]] * 3)
+
+
+def test_an_activations_hook_stays_with_the_value_that_it_was_put_on():
+    x, seen = jt.array([1.0]), []
+    y = x * 2
+    earlier = y * 10
+    y.register_hook(lambda grad: seen.append(grad.item()))
+    y *= 3
+    assert (jt.grad(y + earlier, x).item(), seen) == (26, [3])
+
+
+def test_a_hook_must_return_a_gradient_that_fits():
+    x = jt.ones(2).register_hook(lambda grad: grad.sum())
+    with pytest.raises(jt.ShapeError, match=r"has shape \[1\], but must have \[2\]"):
+        jt.grad(x * 2, x)
+    y = jt.ones(2).register_hook(lambda grad: grad.numpy())
+    with pytest.raises(TypeError, match="Var or None"):
+        jt.grad(y * 2, y)
 
 
 def test_a_stopped_var_takes_no_hook():

@@ -36,6 +36,7 @@ def test_which_ops_change_dtype():
     half = x.float16()
     with jt.flag_scope(amp_level=5):
         narrow = [x @ x, nn.conv2d(image, image), nn.relu(half), half * 2]
+        narrow += [jt.einsum("ij,jk", x, x), nn.tensordot(x, x, 1), nn.bilinear(x, x, x[None])]
         wide = [x + x, half.sum(), half.mean(), half.exp(), half**2, nn.softmax(half, 1)]
         others = [x.float64() @ x.float64(), x.int32() @ x.int32(), x.int32().sum()]
     assert {str(each.dtype) for each in narrow} == {"float16"}

@@ -26,11 +26,6 @@ from jitloom._var.recording import as_var, ints, record, spread_ints
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "arange", "array", "array64", "empty", "full", "full_like", "get_seed", "index", "linspace",
-    "new_empty", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "rand", "randn",
-    "random", "seed", "set_global_seed", "set_seed", "zeros", "zeros_like",
-]  # fmt: skip
 
 _NARROWED = {FLOAT64: FLOAT32, INT64: INT32}
 
@@ -122,15 +117,18 @@ new_empty = new_zeros
 
 
 def full_like(x: Var, val: Any, dtype: DTypeLike | None = None) -> Var:
+    """`full` in the shape of `x` and, by default, its dtype."""
     x = as_var(x)
     return full(x.shape, val, dtype or x.dtype)
 
 
 def zeros_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    """Zeros in the shape of `x` and, by default, its dtype."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    """Ones in the shape of `x` and, by default, its dtype."""
     return full_like(x, 1, dtype)
 
 

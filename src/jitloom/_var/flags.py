@@ -37,10 +37,8 @@ _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
 _PREFER_16_BITS = 2
 
 
-def _forwarded(owner: object, name: str, doc: str) -> Any:
-    return property(
-        lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value), doc=doc
-    )
+def _forwarded(owner: object, name: str) -> Any:
+    return property(lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value))
 
 
 class Flags:
@@ -173,14 +171,20 @@ class Flags:
     def profiler_enable(self, value: int) -> None:
         profiler.enabled = bool(value)
 
-    profile_memory_enable = _forwarded(PEAK_RECORDER, "enabled", "Whether the peak is recorded.")
-    log_v = _forwarded(LOG, "verbosity", "The greatest verbosity that is logged.")
-    log_vprefix = _forwarded(LOG, "verbosity_by_file", 'The same by file: "train=1,model=10".')
-    log_silent = _forwarded(LOG, "silent", "Whether only errors are written.")
-    log_file = _forwarded(LOG, "file", "A file that messages are added to, in place of stderr.")
+    profile_memory_enable = _forwarded(PEAK_RECORDER, "enabled")
+    """Whether the peak is recorded."""
+    log_v = _forwarded(LOG, "verbosity")
+    """The greatest verbosity that is logged."""
+    log_vprefix = _forwarded(LOG, "verbosity_by_file")
+    """The same by file: "train=1,model=10"."""
+    log_silent = _forwarded(LOG, "silent")
+    """Whether only errors are written."""
+    log_file = _forwarded(LOG, "file")
+    """A file that messages are added to, in place of stderr."""
 
 
 flags = Flags()
+"""Settings, such as `use_cuda`. `flag_scope` sets them for a while."""
 
 
 class flag_scope(ContextDecorator):  # noqa: N801 - Jittor's name

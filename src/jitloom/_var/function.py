@@ -1,10 +1,8 @@
-"""Gradients that the user writes: `Function`, `tape_together` and hooks."""
+"""Gradients that the user writes: `Function` and `tape_together`."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import GradientError
@@ -13,6 +11,7 @@ from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.rules import handle_for, with_backward
 from jitloom._var import tensor
+from jitloom._var.hooks import register_hook as register_hook
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -152,46 +151,14 @@ def tape_together(
     taped_inputs: Sequence[Var], taped_outputs: Sequence[Var], grad_callback: Callable[..., Any]
 ) -> None:
     """From now on, `grad_callback(*output_grads)` gives the inputs their gradients."""
-    _reroute("The callback of tape_together", taped_inputs, taped_outputs, grad_callback)
-
-
-def register_hook(v: Var, hook: Callable[[Var], Var | None]) -> Var:
-    """Call `hook` on the gradient that flows back through later uses of `v`, and return `v`.
-
-    If the hook returns a Var, that flows on instead.
-    """
-    if not callable(hook):
-        raise TypeError(f"register_hook takes a function, but got a {type(hook).__name__}.")
-    if v.is_stop_grad():
-        raise GradientError("register_hook got a stopped Var, which no gradient reaches.")
-    if v._record.step is None:
-        warnings.warn(
-            "This hook will never run: no gradient flows on from a Var without a history, such as "
-            "a parameter. Hook `v.clone()` and use that, or change the optimiser's gradients.",
-            stacklevel=2,
-        )
-    enabled, GRAD.enabled = GRAD.enabled, True
-    try:
-        _reroute("A gradient hook", [v], [v], partial(_hooked, hook))
-    finally:
-        GRAD.enabled = enabled
-    return v
-
-
-def _hooked(hook: Callable[[Var], Var | None], grad: Var) -> Var:
-    replacement = hook(grad)
-    return grad if replacement is None else replacement
-
-
-def _reroute(
-    who: str, inputs: Sequence[Var], outputs: Sequence[Var], rule: Callable[..., Any]
-) -> None:
-    for each in (*inputs, *outputs):
+    who, count = "The callback of tape_together", len(taped_inputs)
+    for each in (*taped_inputs, *taped_outputs):
         if not isinstance(each, Handle):
-            raise TypeError(f"{who} is for Vars, but got a {type(each).__name__}.")
-    count = len(inputs)
-    results = with_backward(
-        who, tensor.Var, inputs, outputs, lambda seeds: _gradients(who, rule(*seeds), count)
-    )
-    for output, result in zip(outputs, results, strict=True):
+            raise TypeError(f"tape_together takes Vars, but got a {type(each).__name__}.")
+
+    def backward(seeds: list[Var | None]) -> list[Var | None]:
+        return _gradients(who, grad_callback(*seeds), count)
+
+    results = with_backward(who, tensor.Var, taped_inputs, taped_outputs, backward)
+    for output, result in zip(taped_outputs, results, strict=True):
         output._rebind(*result._tracked())

@@ -17,8 +17,6 @@ from jitloom._var.creation import zeros_like
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = ["detach", "detach_inplace", "grad"]
-
 
 @overload
 def grad(loss: Var, targets: Var, retain_graph: bool = True) -> Var: ...
@@ -73,6 +71,7 @@ def start_grad(x: Var) -> Var:
 
 
 def is_stop_grad(x: Var) -> bool:
+    """Whether no gradient reaches `x`."""
     return x._record.stopped
 
 

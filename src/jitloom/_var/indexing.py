@@ -30,10 +30,6 @@ from jitloom._var.searching import coordinates_of
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "gather", "getitem", "index_add", "index_fill", "index_select", "masked_fill", "scatter",
-    "setitem",
-]  # fmt: skip
 
 RowOf: TypeAlias = "tuple[Callable[[], Var | None], int, int, int, RowOf | None]"
 """Where `x[i]` came from: `x` (weakly), its count of assignments, `i`, its rank, its own origin."""

@@ -19,22 +19,19 @@ from jitloom._var.recording import VarLike, as_var, ints, record
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
-__all__ = [
-    "bernoulli", "multinomial", "normal", "rand_like", "randint", "randint_like", "randn_like",
-    "randperm",
-]  # fmt: skip
-
 
 def _float_dtype(x: Var, dtype: DTypeLike | None) -> DTypeLike:
     return dtype or (x.dtype if x.dtype.is_float() else "float32")
 
 
 def rand_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    """`rand` in the shape of `x` and, if that is a float, its dtype."""
     x = as_var(x)
     return rand(x.shape, dtype=_float_dtype(x, dtype))
 
 
 def randn_like(x: Var, dtype: DTypeLike | None = None) -> Var:
+    """`randn` in the shape of `x` and, if that is a float, its dtype."""
     x = as_var(x)
     return randn(x.shape, dtype=_float_dtype(x, dtype))
 
@@ -54,6 +51,7 @@ def randint(
 
 
 def randint_like(x: Var, low: int, high: int | None = None) -> Var:
+    """`randint` in the shape and dtype of `x`."""
     x = as_var(x)
     return randint(low, high, x.shape, x.dtype)
 

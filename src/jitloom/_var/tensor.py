@@ -62,14 +62,17 @@ class Var(Handle, Methods):
 
     @property
     def shape(self) -> NanoVector:
+        """The extent of each axis. A scalar has [1]."""
         return NanoVector(self._stored.type.shape)
 
     @property
     def ndim(self) -> builtins.int:
+        """The number of axes."""
         return len(self._stored.type.shape)
 
     @property
     def dtype(self) -> NanoString:
+        """The type of the elements. It equals its name, as in `x.dtype == "float32"`."""
         return PUBLIC[self._stored.type.dtype]
 
     @property
@@ -88,6 +91,7 @@ class Var(Handle, Methods):
 
     @property
     def requires_grad(self) -> builtins.bool:
+        """Whether gradients reach it. Setting this calls `start_grad` or `stop_grad`."""
         return not self._record.stopped
 
     @requires_grad.setter
@@ -96,20 +100,25 @@ class Var(Handle, Methods):
             (self.start_grad if wanted else self.stop_grad)()
 
     def numel(self) -> builtins.int:
+        """The number of elements."""
         return self._stored.type.size  # type: ignore[return-value]
 
     def dim(self) -> builtins.int:
+        """The number of axes."""
         return self.ndim
 
     @property
     def nbytes(self) -> builtins.int:
+        """The bytes that its elements take."""
         return self.numel() * self._stored.type.dtype.itemsize
 
     @property
     def grad(self) -> NoReturn:
+        """Raises: use `jitloom.grad`, or `opt_grad`."""
         raise _NotKept("A Var keeps no gradient.", hint=_HOW_TO_DIFFERENTIATE)
 
     def backward(self, *args: Any, **keywords: Any) -> NoReturn:
+        """Raises: use `jitloom.grad`, or `optimizer.backward`."""
         raise GradientError("A Var keeps no gradient.", hint=_HOW_TO_DIFFERENTIATE)
 
     def name(self, s: str | None = None) -> Any:
@@ -139,6 +148,7 @@ class Var(Handle, Methods):
         return self
 
     def is_stop_fuse(self) -> builtins.bool:
+        """Whether `stop_fuse` was called since it was last assigned."""
         return self._unfused_version == self._cell.version
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:

@@ -58,7 +58,7 @@ class _Jittor(FrontEnd):
         *[f"jitloom._var.{name}." for name in ("files", "flags", "housekeeping", "placement")],
         *[f"jitloom._var.{name}." for name in ("random_state", "scopes", "function", "fetching")],
         *[f"jitloom._var.{name}." for name in ("execution", "exchange", "numpy_code", "images")],
-        *("jitloom._var.creation.get_seed", "jitloom._var.inspection.peek"),
+        *("jitloom._var.creation.get_seed", "jitloom._var.inspection.peek", "jitloom._var.hooks."),
         *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.mpi."),
         "jitloom.nn._normalization.batch_norm",  # which reads the weight of a rank's batch
     )

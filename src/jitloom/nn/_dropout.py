@@ -7,14 +7,10 @@ import math
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.maths import dropout as maths
+from jitloom._engine.maths.settings import check_probability
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
-
-
-def check_probability(who: str, p: float) -> None:
-    if not 0 <= p <= 1:
-        raise ValueError(f"{who} needs a probability from 0 to 1, but got {p}.")
 
 
 def _dropped(who: str, x: Var, p: float, is_train: bool, independent: int) -> Var:

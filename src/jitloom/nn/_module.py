@@ -44,6 +44,7 @@ class Module:
         return self.__hooks.run(self, args, keywords)
 
     def execute(self, *args: Any, **keywords: Any) -> Any:
+        """What calling the module computes. Subclasses define it."""
         advice = " Rename its forward to execute." if hasattr(self, "forward") else ""
         raise NotImplementedError(f"{type(self).__name__} does not define execute.{advice}")
 
@@ -56,6 +57,7 @@ class Module:
         return [(name, v) for name, v in self._members() if isinstance(v, Var) and name[:1] != "_"]
 
     def add_module(self, name: str, module: Callable[..., Any] | None) -> None:
+        """Make `module` a child of this name."""
         if isinstance(module, type) or not (module is None or callable(module)):
             raise TypeError(f"add_module takes a module, but got {module!r}.")
         setattr(self, name, module)
@@ -70,9 +72,11 @@ class Module:
         return value
 
     def named_children(self) -> list[tuple[str, Module]]:
+        """The attributes that are modules, with their names."""
         return [(name, each) for name, each in self._members() if isinstance(each, Module)]
 
     def children(self) -> list[Module]:
+        """The attributes that are modules."""
         return [child for _, child in self.named_children()]
 
     def __walk(self, *, every_path: bool) -> Iterator[tuple[str, Module]]:
@@ -92,6 +96,7 @@ class Module:
         return list(self.__walk(every_path=False))
 
     def modules(self) -> list[Module]:
+        """This module and all below it; each once, parents first."""
         return [module for _, module in self.named_modules()]
 
     def apply(self, func: Callable[[Module], Any]) -> Self:
@@ -132,6 +137,7 @@ class Module:
         return list(found.values())
 
     def named_parameters(self, recurse: bool = True) -> list[tuple[str, Var]]:
+        """Each parameter once, with its dotted path."""
         return self.__named_vars(recurse, lambda module, name: True)
 
     def parameters(self, recurse: bool = True) -> list[Var]:
@@ -139,15 +145,18 @@ class Module:
         return [parameter.name(path) for path, parameter in self.named_parameters(recurse)]
 
     def named_buffers(self, recurse: bool = False) -> list[tuple[str, Var]]:
+        """The Vars of `register_buffer`, with their dotted paths."""
         return self.__named_vars(recurse, lambda module, name: name in module.__buffers)
 
     # Modes and dtypes
 
     def is_training(self) -> bool:
+        """Whether it is in training mode."""
         return self.is_train
 
     @property
     def training(self) -> bool:
+        """Whether it is in training mode. Setting this changes no child."""
         return self.is_train
 
     @training.setter
@@ -202,16 +211,19 @@ class Module:
         return self
 
     def float16(self) -> Self:
-        """Cast the float parameters in place, as `bfloat16`, `float32` and `float64` do."""
+        """Cast the float parameters to float16, in place."""
         return self.__cast("float16")
 
     def bfloat16(self) -> Self:
+        """Cast the float parameters to bfloat16, in place."""
         return self.__cast("bfloat16")
 
     def float32(self) -> Self:
+        """Cast the float parameters to float32, in place."""
         return self.__cast("float32")
 
     def float64(self) -> Self:
+        """Cast the float parameters to float64, in place."""
         return self.__cast("float64")
 
     def float_auto(self) -> Self:
@@ -248,9 +260,11 @@ class Module:
         return HookHandle(self.__own_hooks().after, func)
 
     def remove_pre_forward_hook(self) -> None:
+        """Remove all that `register_pre_forward_hook` has added."""
         self.__own_hooks().before.clear()
 
     def remove_forward_hook(self) -> None:
+        """Remove all that `register_forward_hook` has added."""
         self.__own_hooks().after.clear()
 
     def register_input_backward_hook(self, func: Hook) -> HookHandle:

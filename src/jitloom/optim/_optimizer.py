@@ -117,9 +117,8 @@ class Optimizer:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
         found = iter(mean_gradients(Var, loss, params, self.__inputs, retain=retain_graph))
         for group in self.param_groups:
-            earlier = (self._passes_gathered and group.get("grads")) or [None] * len(
-                group["params"]
-            )
+            absent = [None] * len(group["params"])
+            earlier = (self._passes_gathered and group.get("grads")) or absent
             group["grads"] = [
                 _accumulated(parameter, before, next(found))
                 for parameter, before in zip(group["params"], earlier, strict=True)

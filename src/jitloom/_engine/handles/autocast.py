@@ -19,11 +19,11 @@ from jitloom._engine.maths import (
     activations,
     attention,
     convolution,
-    einsum,
     losses,
     ordering,
     products,
     reductions,
+    tensor_products,
 )
 from jitloom._engine.maths.elementwise import BINARY, UNARY, small_power
 
@@ -49,8 +49,11 @@ def _defined_in(*modules: ModuleType) -> list[Op]:
 _CONTRACTIONS: list[Op] = [
     products.matmul,
     products.linear,
+    products.einsum,
+    tensor_products.tensordot,
+    tensor_products.bilinear,
     attention.attend,
-    *_defined_in(convolution, einsum),
+    *_defined_in(convolution),
 ]
 _OVERFLOWING: list[Op] = [
     *_defined_in(losses, reductions),

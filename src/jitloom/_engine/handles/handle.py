@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
@@ -66,6 +66,8 @@ class Handle:
     _record: Record
     _has_no_0d: ClassVar[bool] = False
     """Whether a 0-d result is given shape [1]."""
+    _on_new_record: Callable[[Record], None] | None = None
+    """Sees each record that the handle takes from now on."""
 
     @classmethod
     def _of(cls, value: Value, history: Record) -> Self:
@@ -110,6 +112,8 @@ class Handle:
         value.holder = reference
         if history is not STOPPED:
             history.owner = reference
+            if self._on_new_record is not None:
+                self._on_new_record(history)
         _recent.append(reference)
 
     def _assign(self, source: Handle, *, keep_history: bool = True) -> None:
@@ -134,6 +138,8 @@ class Handle:
         self._record = Record() if self._stored.type.dtype.is_float else STOPPED
         if self._record is not STOPPED:
             self._record.owner = ref(self)
+            if self._on_new_record is not None:
+                self._on_new_record(self._record)
 
     def _read(self) -> NDArray[Any]:
         refuse_capture("it reads the elements of an array")

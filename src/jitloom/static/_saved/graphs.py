@@ -28,6 +28,7 @@ from jitloom._engine.ir.expr import (
     terms_of,
     total,
 )
+from jitloom._engine.ir.index_parser import allowing_for_overflow
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, stored
 from jitloom._engine.ir.sizes import as_size
 from jitloom.static._saved.schema import (
@@ -121,11 +122,11 @@ class _Builder:
                 rest[0], *[algebra.maximum(algebra.minimum(i, n - 1), 0) for i, n in limits]
             )
         if name == "+":
-            return _checked(total(args))
+            return allowing_for_overflow(_checked(total(args)))
         if name == "*":
             result: Index = 1
             for each in args:
-                result = _checked(result * each)
+                result = allowing_for_overflow(_checked(result * each))
             return result
         name = one_of(FUNCTIONS, name)
         if len(args) != (1 if name == "nonnegative" else 2):
