@@ -83,6 +83,20 @@ def test_a_value_that_may_be_none(x):
 
 
 @over_samples()
+def test_a_branch_chooses_a_text(x):
+    name = "up" if x.sum() > 0 else "down"
+    return {"up": x, "down": -x}[name] * 2, f"went {name!r:>8}"
+
+
+@over_samples()
+def test_gradients_are_taken_in_a_loop(x):
+    y = x * 1
+    while y.abs().max() > 0.5:
+        y = y - 0.2 * jt.grad((y * y).sum(), y)
+    return y
+
+
+@over_samples()
 def test_a_branch_chooses_the_function(x):
     activation = jt.tanh if x.sum() > 0 else (lambda v: v * 3)
     return activation(x)

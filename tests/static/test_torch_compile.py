@@ -190,6 +190,20 @@ def test_a_hook_on_a_parameter_runs(compile):
     yield seen, weight.grad
 
 
+@both_ways(traces=0, lazy=2)
+def test_a_hook_that_is_added_inside_stays(compile):
+    weight = torch.tensor(UP, requires_grad=True)
+
+    @compile
+    def hooked(x):
+        weight.register_hook(torch.neg)
+        return (weight * x).sum()
+
+    for data in (UP, DOWN):
+        hooked(torch.tensor(data)).backward()
+        yield weight.grad.clone()
+
+
 def test_options():
     layer = nn.Linear(2, 2)
     layer.compile(fullgraph=True, mode="reduce-overhead")

@@ -18,7 +18,7 @@ from jitloom.static._program.pruning import pruned
 from jitloom.static._python import calls
 from jitloom.static._replay.tape import Tape
 from jitloom.static._tracing.finishing import CounterFoundError, finish
-from jitloom.static._tracing.outside import Experience, Policy
+from jitloom.static._tracing.policy import Experience, Policy
 from jitloom.static._tracing.trace import Trace
 from jitloom.static._tracing.values import AlwaysRaises, Raised
 

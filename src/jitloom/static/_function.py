@@ -35,7 +35,7 @@ from jitloom.static._replay.direct import Clock
 from jitloom.static._replay.emitting import Miss, Rehearsal, Replay, emit, guarded
 from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._spec import matched, normalised, parameter_names
-from jitloom.static._tracing.outside import Experience, Policy
+from jitloom.static._tracing.policy import Experience, Policy
 
 MAX_CAPTURES = 32
 """After so many, a call that fits none runs lazily; with `full_graph` the oldest makes room."""

@@ -28,7 +28,7 @@ from jitloom.static._marks import Converted
 from jitloom.static._program.numbers import Number
 from jitloom.static._python import calls, natives
 from jitloom.static._tracing.control import split
-from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
     MISSING,
     Counted,

@@ -18,7 +18,7 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Condition, Host, Nature, Number, numbers_in
 from jitloom.static._python import attributes, calls, natives, operators, prelude
 from jitloom.static._tracing.control import branch, split
-from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
     MISSING,
     Counted,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Condition, Number
 from jitloom.static._python import attributes, calls, containers, natives, operators, statements
 from jitloom.static._python.frames import Frame
-from jitloom.static._tracing.control import branch
+from jitloom.static._tracing.control import branch, split
 from jitloom.static._tracing.values import Raised
 
 BINARY = {
@@ -68,7 +68,8 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.Lambda():
             return calls.Closure(frame, node)
         case ast.JoinedStr():
-            return "".join([_formatted(frame, each) for each in node.values])
+            parts = [_formatted(frame, each) for each in node.values]
+            return reduce(partial(operators.binary, trace, "add"), parts, "")
         case ast.GeneratorExp():
             return calls.resumable(trace, _comprehension(frame, node))
         case ast.ListComp():
@@ -165,14 +166,19 @@ def _call(frame: Frame, node: ast.Call) -> Any:
     return calls.call(trace, function, *args, **keywords)
 
 
-def _formatted(frame: Frame, node: Any) -> str:
+def _formatted(frame: Frame, node: Any) -> Any:
     if isinstance(node, ast.Constant):
         return str(node.value)
-    value = natives.concrete(frame.trace, evaluate(frame, node.value))
-    if node.conversion in _CONVERSIONS:
-        value = _CONVERSIONS[node.conversion](value)
+    given = evaluate(frame, node.value)
     spec = evaluate(frame, node.format_spec) if node.format_spec else ""
-    return natives.attempt(format, value, spec)  # type: ignore[no-any-return]
+
+    def text(option: Any) -> Any:
+        value = natives.concrete(frame.trace, option)
+        if node.conversion in _CONVERSIONS:
+            value = _CONVERSIONS[node.conversion](value)
+        return natives.attempt(format, value, natives.concrete(frame.trace, spec))
+
+    return split(frame.trace, given, text)
 
 
 def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:

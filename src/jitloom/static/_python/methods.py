@@ -12,7 +12,7 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number
 from jitloom.static._python import attributes, containers, natives, operators
 from jitloom.static._tracing import growing
-from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import MISSING, is_constant, stacked_in
 
 if TYPE_CHECKING:

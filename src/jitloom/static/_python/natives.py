@@ -15,7 +15,7 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number, numbers_in
 from jitloom.static._python import calls, containers
 from jitloom.static._tracing.control import split
-from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
     Counted,
     Raised,

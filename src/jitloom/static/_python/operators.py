@@ -10,7 +10,7 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Condition, Number, is_number
 from jitloom.static._python import attributes, calls, containers, natives, prelude
 from jitloom.static._tracing.control import is_option, split
-from jitloom.static._tracing.outside import OutsideDict
+from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import Counted, Raised, Union, is_constant, stacked_in
 
 if TYPE_CHECKING:

@@ -66,5 +66,5 @@ class Tape:
         self.arrays |= inputs
         self.freed = _closure(freed, links) - self.results
         """A backward pass has freed their history, so another must be refused."""
-        if not in_python.isdisjoint(self.results):
+        if not in_python.isdisjoint(self.results | ends):
             raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")

@@ -51,7 +51,7 @@ from jitloom.static._saved import container
 from jitloom.static._saved.lowering import Json, scalar, variants
 from jitloom.static._saved.sampling import sizes_met
 from jitloom.static._spec import InputSpec, matched, normalised, parameter_names
-from jitloom.static._tracing.outside import Experience, Policy
+from jitloom.static._tracing.policy import Experience, Policy
 
 EXAMPLE_SIZES = 224, 64, 32, 12, 4, 2
 """Tried in turn for the extents that may vary, until the function's ops accept one. The largest

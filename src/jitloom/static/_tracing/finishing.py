@@ -134,6 +134,8 @@ def _rebind(trace: Trace, proxied: Proxied) -> Rebind | None:
     proxy, _, source, cell, value, record, was_stopped = proxied
     if proxy._cell is not cell:
         raise Uncapturable(f"it gives {source.description} other storage")
+    if record.hook is not None:
+        raise Uncapturable(f"it gives {source.description} a hook")
     new_value, new_record = proxy._tracked()
     has_new_value, has_new_record = new_value is not value, new_record is not record
     is_now_stopped = record.stopped and not was_stopped

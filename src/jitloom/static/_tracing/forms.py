@@ -12,7 +12,7 @@ from jitloom._engine.handles.records import Tracked
 from jitloom.static._program.instructions import Block
 from jitloom.static._program.numbers import is_number
 from jitloom.static._tracing.journal import Changes, slots_of
-from jitloom.static._tracing.outside import Overlay
+from jitloom.static._tracing.overlays import Overlay
 from jitloom.static._tracing.values import MISSING, Stacked, Union, is_constant
 
 if TYPE_CHECKING:

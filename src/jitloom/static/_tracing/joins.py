@@ -17,7 +17,7 @@ from jitloom.static._program.numbers import Host, Nature, Number, hint_of, is_nu
 from jitloom.static._tracing import growing
 from jitloom.static._tracing.forms import Side, entry, options_of, rebuilt
 from jitloom.static._tracing.journal import HandleState
-from jitloom.static._tracing.outside import Overlay
+from jitloom.static._tracing.overlays import Overlay
 from jitloom.static._tracing.recorder import opaque_history
 from jitloom.static._tracing.shapes import array_type
 from jitloom.static._tracing.values import (

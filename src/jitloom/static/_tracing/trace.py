@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,9 +18,13 @@ from jitloom.static._front_end import FrontEnd
 from jitloom.static._tracing.aliases import Aliases
 from jitloom.static._tracing.control import branch
 from jitloom.static._tracing.journal import Journal
-from jitloom.static._tracing.outside import Experience, Outside, OutsideDict, Policy
+from jitloom.static._tracing.outside import Outside
+from jitloom.static._tracing.overlays import OutsideDict
+from jitloom.static._tracing.policy import Experience, Policy
 from jitloom.static._tracing.recorder import Recorder
 from jitloom.static._tracing.values import is_constant, is_engine_object
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Trace:
@@ -39,7 +44,11 @@ class Trace:
         self._frozen: dict[int, Handle] = {}
 
     def _user_frame(self) -> Any:
-        own = (frame for frame in reversed(self.frames) if not frame.is_library)
+        own = (
+            frame
+            for frame in reversed(self.frames)
+            if not frame.is_library and not _is_standard(frame.code)
+        )
         return next(own, self.frames[0] if self.frames else None)
 
     def where(self) -> str:
@@ -167,6 +176,11 @@ class Trace:
         if id(value) in self._spoiled:
             raise Uncapturable(f"it uses {self._spoiled[id(value)][1]}")
         return value
+
+
+def _is_standard(code: CodeType) -> bool:
+    name = code.co_filename
+    return name.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" not in name
 
 
 @lru_cache(maxsize=4096)
