@@ -18,18 +18,24 @@ def failures(family, seeds, cases):
     return "\n\n".join(filter(None, reports))
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 def test_programs_on_the_reference_device(first):
     with jt.flag_scope(device="reference"):
         assert not failures(families.tensors, range(first, first + 20), cases=2)
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
-def test_compiled_programs_as_sizes_change(seed, device):
-    assert not failures(families.tensors, [seed], cases=6)
+def test_static_programs_on_the_reference_device():
+    with jt.flag_scope(device="reference"):
+        assert not failures(families.static, range(60, 75), cases=3)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("family", [families.tensors, families.static])
+def test_compiled_programs_as_sizes_change(family, seed, device):
+    assert not failures(family, [seed + 4 * (family is families.static)], cases=4)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_large_programs_give_the_same_bits_on_any_threads_packed_or_not(seed):
     assert not failures(families.large, [seed], cases=1)
 

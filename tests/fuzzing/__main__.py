@@ -13,18 +13,18 @@ from fuzzing.rounds import outcomes
 from fuzzing.setups import SETUPS
 
 SCHEDULE = (
-    ("sanitized", "tensors", 20, 20),
-    ("cpu-O0", "tensors", 100, 20),
-    ("cpu-O0", "static", 40, 10),
+    ("cpu", "large", 25, 2),
+    ("cpu-O0", "static", 40, 20),
+    ("sanitized", "large", 10, 1),
+    ("cpu-O0", "tensors", 150, 40),
     ("reference", "static", 100, 4),
-    ("cpu", "large", 15, 1),
-    ("sanitized", "large", 6, 1),
+    ("sanitized", "tensors", 20, 40),
     ("reference", "tensors", 400, 2),
-    ("cpu", "tensors", 30, 20),
+    ("cpu", "tensors", 30, 40),
     ("cpu-O0", "meta", 20, 4),
-    ("16-lanes-O0", "tensors", 25, 20),
+    ("16-lanes-O0", "tensors", 25, 40),
     ("sanitized", "meta", 8, 4),
-    ("clang", "tensors", 15, 20),
+    ("clang", "tensors", 15, 40),
 )
 """Setup, family, programs, and cases of each. It repeats with further seeds."""
 

@@ -1,0 +1,81 @@
+"""The generated C, with every routine, compiles for processors that this machine may lack."""
+
+import importlib.util
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from processes import run
+
+from jitloom._engine.devices.cpu import host
+from jitloom._engine.devices.cpu.toolchain import FLAGS
+
+UNITS = """
+import contextlib, json, jitloom as jt, numpy as np
+from jitloom import nn
+from jitloom._engine.devices import building
+from jitloom._engine.devices.cpu import host
+
+host.BASELINE = host.AVX2 = host.AVX512 = host.NEON = host.{instructions}
+sources = []
+
+def collect(_, wanted):
+    sources.extend(wanted)
+    raise StopIteration
+
+building.Builder.build = collect
+new = lambda *shape, dtype="float32": jt.array(np.ones(shape), dtype)
+image, weight, x = new(2, 64, 24, 24), new(64, 64, 3, 3), new(37, 21)
+convolved = nn.relu(nn.conv2d(image, weight, padding=1))
+whole = new(19, dtype="int8") // new(19, dtype="int64")
+results = [
+    *jt.grad(convolved, [image, weight]), convolved, nn.softmax(x @ new(21, 900), 1),
+    new(30, 30, dtype="float64") @ new(30, 30, dtype="float64"), x.argsort(1)[0], x.cumsum(1),
+    (x.sin() + x.cos()).log1p().expm1().floor().erf().sqrt() ** x, x[whole].max(1),
+    (x.float16() + jt.rand(37, 21).bfloat16()) > 0, new(100_000).tanh().sum(),
+]
+with contextlib.suppress(StopIteration):
+    jt.sync(results)
+print(json.dumps([building._unit(each) for each in building._batches(set(sources), 1)]))
+"""
+
+
+@cache
+def units(instructions):
+    return json.loads(run(UNITS.format(instructions=instructions)))
+
+
+ZIG = [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
+IS_X86 = platform.machine() == "x86_64"
+
+
+def found(name):
+    return [name] if shutil.which(name) else None
+
+
+@pytest.mark.parametrize(
+    ("instructions", "compiler"),
+    [
+        pytest.param("AVX512", IS_X86 and found("gcc"), id="AVX-512 by GCC"),
+        pytest.param("AVX512", IS_X86 and ZIG, id="AVX-512 by Clang"),
+        pytest.param("NEON", found("aarch64-linux-gnu-gcc"), id="aarch64 by GCC"),
+        pytest.param("NEON", ZIG and [*ZIG, "-target", "aarch64-linux-gnu"], id="aarch64 by Clang"),
+    ],
+)
+def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
+    if not compiler:
+        pytest.skip("that compiler is not installed")
+    text = "".join(units(instructions))
+    assert all(f"    {name}(args" in text for name in ("multiply", "convolve", "correlate"))
+    chosen, source = getattr(host, instructions), tmp_path / "kernels.c"
+    # Unless it is an error, a builtin that the target lacks becomes a call of nothing.
+    flags = [*(flag for flag in FLAGS if flag != "-w"), "-Werror=implicit-function-declaration"]
+    flags += [*chosen.flags, f"-DLANES={chosen.lanes}", "-c", "-o", tmp_path / "kernels.o"]
+    for unit in units(instructions):
+        source.write_text(unit)
+        result = subprocess.run([*compiler, *flags, source], capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[:3000]
