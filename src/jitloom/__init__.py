@@ -1,6 +1,7 @@
 """A just-in-time deep-learning framework: array code, differentiated, fused and compiled."""
 
 import importlib.util as _util
+import os as _os
 import typing as _typing
 from importlib import import_module as _import
 
@@ -43,6 +44,10 @@ _ELSEWHERE = {
     **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
 }
 _namespace = globals()
+
+# Under an MPI launcher, join the job at once, so that an error from here on ends every rank.
+if [name for name in _os.environ if name.startswith(("PMI", "OMPI_"))]:
+    _import("jitloom._engine.devices.job.world")
 
 
 def _api() -> dict[str, _typing.Any]:

@@ -144,7 +144,8 @@ class Var(Handle, Methods):
 
     def sync(self, device_sync: builtins.bool = False, weak_sync: builtins.bool = True) -> Self:
         """Compute this Var now; see `jitloom.sync`."""
-        execution.sync(self, device_sync, weak_sync)
+        if device_sync or self._stored.call is not None:
+            execution.sync(self, device_sync, weak_sync)
         return self
 
     def is_stop_fuse(self) -> builtins.bool:

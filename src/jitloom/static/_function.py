@@ -97,7 +97,8 @@ class StaticFunction(Converted):
         self.conversion_seconds = 0.0
         self.reasons: deque[str] = deque(maxlen=MAX_CAPTURES)
         self._front_end, self._options = front_end, options
-        self._specs = options.input_spec and normalised("to_static", options.input_spec)
+        specs = options.input_spec
+        self._specs = None if specs is None else normalised("to_static", specs)
         self._clock, self._experience = Clock(), Experience()
         self._entries: list[_Entry] = []
         self._latest: Program | None = None

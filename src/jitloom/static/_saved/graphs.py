@@ -82,11 +82,8 @@ class _Builder:
         self.sizes = sizes
 
     def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
-        for size, wanted in zip(signed, variant["classes"], strict=True):
-            if (
-                size >= 2 if wanted == 2 else size <= -2 if wanted == -2 else size == wanted
-            ) is False:
-                return False
+        if [max(min(size, 2), -2) for size in signed] != variant["classes"]:
+            return False
         # In order, since an early guard may keep a later one from dividing by zero.
         for expression, relation in variant["guards"]:
             if not _RELATIONS[relation](as_size(self.index(expression)), 0):
@@ -167,12 +164,9 @@ class _Builder:
                 together = [x, valid.cast(BOOL), size.cast(INT64)]
                 checked = elementwise.broadcast_together(what, together)
                 return Node(elementwise.CheckIndex(what), checked, checked[0].type)
-            case "stored", [x] if given["order"] is None:
-                return stored(x)
-            case "stored", [x] if sorted(map(whole, given["order"])) == list(range(x.ndim)):
-                return stored(x, given["order"])
             case "stored", [x]:
-                return stored(x)
+                order = list(map(whole, given["order"] or ()))
+                return stored(x, order if order and sorted(order) == [*range(x.ndim)] else None)
             case "scan", [x] if x.ndim and x.dtype is not BOOL:
                 return ordered.scan(one_of(("add", "mul"), given["by"]), x)
             case "argsort", [x] if x.ndim:

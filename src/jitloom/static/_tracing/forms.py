@@ -11,7 +11,7 @@ from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import Tracked
 from jitloom.static._program.instructions import Block
 from jitloom.static._program.numbers import is_number
-from jitloom.static._tracing.journal import Changes, slots_of
+from jitloom.static._tracing.journal import Changes
 from jitloom.static._tracing.overlays import Overlay
 from jitloom.static._tracing.values import MISSING, Stacked, Union, is_constant
 
@@ -112,7 +112,6 @@ def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
             object.__setattr__(made, name[0], value)
         else:
             vars(made)[name] = value
-    assert slots_of(made).keys() == slots_of(like).keys()
     return made
 
 
