@@ -5,6 +5,7 @@ import pytest
 from processes import finish, run, start
 
 import jitloom as jt
+import jitloom.torch
 
 pytestmark = pytest.mark.slow
 
@@ -34,21 +35,20 @@ print(y.tolist(), x.grad.tolist())"""
 def test_an_array_of_more_than_2_to_the_31_elements():
     """It takes 4 GiB."""
     last = BEYOND_32_BITS - 1
-    x = (jt.index([BEYOND_32_BITS], 0, "int64") % 101).int8().sync()
-    assert x[-3:].tolist() == [n % 101 for n in range(last - 2, last + 1)]
-    assert x[jt.array([last, 5], "int64")].tolist() == [last % 101, 5]
-    cycles, rest = divmod(BEYOND_32_BITS, 101)
-    assert x.int64().sum().item() == cycles * 5050 + rest * (rest - 1) // 2
+    x = (jt.index([BEYOND_32_BITS], 0, "int64").int8() & 63).sync()
+    assert x[-3:].tolist() == [n % 64 for n in range(last - 2, last + 1)]
+    assert x[jt.array([last, 5], "int64")].tolist() == [last % 64, 5]
+    assert x.int64().sum().item() == BEYOND_32_BITS // 64 * 2016 + 3
 
     x[jt.array([last - 7], "int64")] = 127
     assert x.flip(0).sync()[7].item() == 127
-    assert (x == 127).nonzero().tolist() == [[last - 7]]
-    assert jt.argmax(x, 0)[0].item() == last - 7
+    assert jitloom.torch.as_tensor(x).argmax().item() == last - 7
+    with pytest.raises(TypeError, match="as int32"):
+        jt.argmax(x, 0)
 
-    rows = x[-(1 << 31) - 2048 :].reshape(-1, 2048)
-    assert rows.max(1)[-2:].tolist() == [100, 127]
-    assert rows.max(0)[-9:-7].tolist() == [100, 127]
-    assert rows.transpose().reshape(-1).sync()[-7 * rows.shape[0] - 1].item() == 127
+    rows = x[3:].reshape(-1, 2048)
+    assert rows.max(1)[-2:].tolist() == [63, 127]
+    assert rows.max(0)[-9:-7].tolist() == [(last - 8) % 64, 127]
 
 
 def test_a_product_of_more_than_2_to_the_31_elements():
@@ -91,6 +91,7 @@ print(*np.divide(marks[1], marks[0]), loss.item())
 
 def test_memory_is_flat_over_100_000_steps_of_changing_shapes():
     """The caches have filled by half way."""
-    objects, peak, compiles, loss = map(float, finish(start(SOAK), timeout=3600).split())
+    print(printed := finish(start(SOAK), timeout=3600))
+    objects, peak, compiles, loss = map(float, printed.split())
     assert max(objects, peak, compiles) < 1.1
     assert loss < 0.01

@@ -1,6 +1,8 @@
 """Run a case on PyTorch and on jitloom, and say how they differ."""
 
+import ast
 import linecache
+import warnings
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,6 +13,7 @@ import jitloom as jt
 import jitloom.torch
 from fuzzing.generation import REFUSALS
 from fuzzing.program import MOST_ELEMENTS, Scope, to_numpy
+from jitloom.jit import RetraceWarning
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 
@@ -44,13 +47,25 @@ def statically(case):
     for _ in range(2):
         scope = Scope(jitloom.torch, case)
         inputs = {tag: scope.data(tag, *request) for tag, request in trial.requests.items()}
-        outputs = _converted(case.lines, case.real, tuple(trial.held()))(inputs, case.sizes)
+        function = _converted(case.lines, case.real, tuple(trial.held()))
+        with warnings.catch_warnings(action="ignore", category=RetraceWarning):
+            outputs = function(inputs, case.sizes)
     return read_together([*outputs, *scope.gradients(outputs)])
+
+
+class _InputsAsArguments(ast.NodeTransformer):
+    """So that sizes reach the function as shapes, which become symbols."""
+
+    def visit_Call(self, node):
+        if getattr(node.func, "id", None) != "data":
+            return self.generic_visit(node)
+        return ast.Subscript(ast.Name("inputs"), node.args[0])
 
 
 @lru_cache(maxsize=1)
 def _converted(lines, real, results):
-    body = ["data = lambda tag, *_: inputs[tag]", *lines, f"return [{', '.join(results)}]"]
+    body = [ast.unparse(_InputsAsArguments().visit(ast.parse(line))) for line in lines]
+    body.append(f"return [{', '.join(results)}]")
     source = "\n    ".join(["def program(inputs, n):", *body]) + "\n"
     path, torch = f"<program {hash(source)}>", jitloom.torch
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
