@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 PACKAGES = {"jittor": "jitloom", "torch": "jitloom.torch"}
 """The package that stands in for each name."""
@@ -45,6 +46,12 @@ class _Alias:
         spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
         spec.submodule_search_locations = real.submodule_search_locations
         return spec
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """Libraries ask `importlib.metadata` whether PyTorch is installed, and which release."""
+        if self.name != "torch" or context.name != self.name:
+            return []
+        return [importlib.import_module("jitloom.torch._metadata").Distribution()]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

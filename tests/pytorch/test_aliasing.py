@@ -270,7 +270,7 @@ def test_batches_are_cut_from_a_stream_without_a_flush_each(device):
     data, flushes = torch.tensor(range(100_000))[:90_000], jt.stats().flushes
     starts = torch.randint(90, (16,))
     batch = torch.stack([data[i + 1 : 2 * i - i + 4] for i in starts]).tolist()
-    assert jt.stats().flushes == flushes + 2
+    assert jt.stats().flushes == flushes + 1
     assert batch == [[i + 1, i + 2, i + 3] for i in starts.tolist()]
     assert (data[2] * 2**62).item() == -(2**63)
 

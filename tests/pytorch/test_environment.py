@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jitloom.torch as torch
-from jitloom import flags
+from jitloom import flags, stats
 from jitloom._engine.devices import gpu_count
 
 
@@ -21,6 +21,7 @@ def python(*words):
 def test_a_script_runs_under_the_alias(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import sys
+from importlib.metadata import version
 import torch, torch.backends.cudnn as cudnn
 from torch import Tensor
 from torch.autograd import Variable
@@ -28,14 +29,14 @@ from torch.utils.checkpoint import checkpoint
 cudnn.benchmark = True
 x = Variable(torch.tensor([float(sys.argv[1])]), requires_grad=True)
 checkpoint(torch.square, x).backward()
-print(x.grad, Tensor.__module__, "torch._C" in sys.modules)
+print(x.grad, Tensor.__module__, "torch._C" in sys.modules, version("torch"))
 try:
     import torch.onnx
 except ModuleNotFoundError as error:
     print(error)
 """)
     assert python("-m", "jitloom", "run", "--as", "torch", script, 3) == (
-        "tensor([6.]) jitloom.torch False\njitloom does not have torch.onnx yet.\n"
+        "tensor([6.]) jitloom.torch False 2.13.0+jitloom\njitloom does not have torch.onnx yet.\n"
     )
 
 
@@ -73,6 +74,29 @@ def test_asking_for_the_gpu_moves_the_process_there(emulated_gpu):
     assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() > 0
     with pytest.raises(RuntimeError, match="one GPU"):
         w.to("cuda:1")
+
+
+def test_streams_events_and_the_name_of_the_gpu(emulated_gpu):
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        start.record()
+        y = torch.arange(3, device="cuda") * 2
+        end.record()
+    torch.cuda.current_stream().wait_stream(side)
+    assert y._stored.call is None
+    assert start.elapsed_time(end) >= 0
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        side.record_event().elapsed_time(end)
+    facts = torch.cuda.get_device_properties(0)
+    assert (facts.name, facts.major > 0, facts.total_memory > 0) == ("Emulated GPU", True, True)
+
+
+def test_a_model_that_is_made_on_meta_never_computes_its_first_weights(on_reference):
+    before = stats().flushes
+    with torch.device("meta"):
+        layer = torch.nn.Linear(2, 1, bias=False)
+    layer.load_state_dict({"weight": torch.tensor([[1.0, 2.0]])}, assign=True)
+    assert (layer.weight.tolist(), stats().flushes) == ([[1, 2]], before)
 
 
 def test_the_manual(on_reference, capsys):

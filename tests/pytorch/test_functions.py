@@ -245,7 +245,7 @@ def test_type_of_error(row):
 
 
 def test_a_missing_name_says_that_it_is_missing():
-    with pytest.raises(AttributeError, match=r"jitloom does not have torch\.sparse_coo_tensor yet"):
-        _ = jitloom.torch.sparse_coo_tensor
-    with pytest.raises(AttributeError, match=r"jitloom does not have Tensor\.to_sparse yet"):
-        _ = jitloom.torch.ones(1).to_sparse
+    with pytest.raises(AttributeError, match=r"jitloom does not have torch\.sparse_csr_tensor yet"):
+        _ = jitloom.torch.sparse_csr_tensor
+    with pytest.raises(AttributeError, match=r"jitloom does not have Tensor\.to_sparse_csr yet"):
+        _ = jitloom.torch.ones(1).to_sparse_csr

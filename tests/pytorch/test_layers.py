@@ -252,8 +252,8 @@ def test_bad_layers_and_inputs(source, arrays, on_reference):
 
 
 def test_what_is_absent_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match="does not have sparse"):
-        made(ours, "Embedding(3, 2, sparse=True)")
+    with pytest.raises(NotImplementedError, match=r"does not have Module\.share_memory"):
+        made(ours, "Embedding(3, 2)").share_memory()
 
 
 def test_broadcasting_a_target_warns():

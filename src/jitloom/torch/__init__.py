@@ -9,7 +9,6 @@ import typing as _typing
 
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import (
-    _C,
     _absent,
     _complex,
     _conversion,
@@ -21,6 +20,7 @@ from jitloom.torch import (
     _gathering,
     _indexing,
     _joining,
+    _operators,
     _ordering,
     _pointwise,
     _printing,
@@ -50,6 +50,7 @@ from jitloom.torch._dtypes import (
     preserve_format,
     promote_types,
     set_default_dtype,
+    sparse_coo,
     strided,
 )
 from jitloom.torch._grad_modes import (
@@ -69,6 +70,7 @@ e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None
 globals().update(
     {short: _dtypes.NAMED[name] for short, name in _conversion.SHORT_NAMES.items()}
     | _dtypes.NAMED
+    | _dtypes.FLOAT8
     | _typed.ON_CPU
     | _publishing.FUNCTIONS
 )

@@ -21,9 +21,33 @@ def absent(module: str) -> Callable[[str], Any]:
 
     def look_up(name: str) -> Any:
         is_package = "__path__" in vars(importlib.import_module(module))
-        is_public = name.isidentifier() and not name.startswith("_")
-        if is_package and is_public and importlib.util.find_spec(f"{module}.{name}"):
+        is_name = name.isidentifier() and not name.startswith("__")
+        if is_package and is_name and importlib.util.find_spec(f"{module}.{name}"):
             return importlib.import_module(f"{module}.{name}")
         raise no_such_name(f"{module.removeprefix('jitloom.')}.{name}")
 
     return look_up
+
+
+class _AbsentMember:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        raise no_such_name(self._name)
+
+
+def explain_members(owner: type, names: str) -> None:
+    """Have `owner` say that it lacks these members of PyTorch's class."""
+    for name in names.split():
+        setattr(owner, name, _AbsentMember(f"{owner.__name__}.{name}"))
+
+
+def name_only(name: str) -> type[Any]:
+    """A class for libraries to annotate with, test for and extend. It has no instances."""
+
+    def refuse(*args: Any, **keywords: Any) -> None:
+        raise lacks(f"torch.{name}")
+
+    module, _, title = f"jitloom.torch.{name}".rpartition(".")
+    return type(title, (), {"__init__": refuse, "__module__": module})

@@ -8,6 +8,8 @@ its steps again when it is next used.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
+from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -19,13 +21,14 @@ from jitloom._engine.handles.handle import Cell, apply
 from jitloom._engine.handles.mode import GRAD, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.capture import CAPTURES
+from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import HostCell, share, stand_in, write_into
+from jitloom.torch._host import HostCell, lies_on_host, share, stand_in, uncopied, write_into
 from jitloom.torch._layout import Layout
-from jitloom.torch._small_integers import short_run
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ class View(NamedTuple):
 
 
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
+_array_type = lru_cache(maxsize=1024)(ArrayType)
+_LONGEST_RUN = 1 << 16
 
 
 class Family:
@@ -80,7 +85,7 @@ def _join(root: Tensor, newcomer: Tensor) -> Family:
 
 
 class _StaleCell(Cell):
-    """The cell of a view whose root has changed, or lies in NumPy's memory and so may have."""
+    """The cell of a view that has not been read since its root changed, as NumPy's always may."""
 
     __slots__ = ()
 
@@ -90,14 +95,16 @@ class _StaleCell(Cell):
         assert x._view is not None
         root, steps, history = x._view
         has_new_history = root._record.serial != history
-        array = None if has_new_history else host_array(x)
-        if array is not None:
-            return from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
-        enabled, GRAD.enabled = GRAD.enabled, has_new_history
-        try:
-            value, record = follow(_tensor.Tensor, root, steps)._tracked()
-        finally:
-            GRAD.enabled = enabled
+        array = at_hand(x) if _is_short_run(root, x._strided()) else host_array(x)
+        if array is not None and not has_new_history:
+            value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
+        else:
+            del array  # or the root would seem to share its elements still
+            enabled, GRAD.enabled = GRAD.enabled, has_new_history
+            try:
+                value, record = follow(_tensor.Tensor, root, steps)._tracked()
+            finally:
+                GRAD.enabled = enabled
         if has_new_history:
             x._view = View(root, steps, root._record.serial)
             take_record(x, record)
@@ -115,8 +122,11 @@ def _make_stale(x: Tensor) -> None:
     cell = x._cell
     if type(cell) is Cell:
         cell.value = stand_in(cell.value.type)  # the old value's memory can now be reused
-        cell.shared = ref(x)  # type: ignore[assignment]
-        cell.__class__ = _StaleCell
+        _await_read(x)
+
+
+def _await_read(x: Tensor) -> None:
+    x._cell.shared, x._cell.__class__ = ref(x), _StaleCell  # type: ignore[assignment]
 
 
 def take_record(x: Tensor, record: Record) -> None:
@@ -134,30 +144,29 @@ def _placeholder(type: ArrayType) -> Tensor:
     return x
 
 
-def _cut_at_once(x: Tensor, step: Step) -> NDArray[Any] | None:
-    if not x._stored.type.dtype.is_integer:
-        return None
-    part = short_run(x._stored, [step])
-    if part is None and x._view is not None:
-        return short_run(x._view.root._stored, [*x._view.steps, step])
-    return part
+def _is_short_run(root: Tensor, layout: Layout) -> bool:
+    """Whether a view is of a few positions or tokens that are cheaper to copy than to record."""
+    value = root._stored
+    is_vector = value.type.dtype.is_integer and len(value.type.shape) == 1
+    return is_vector and lies_on_host(value) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
 def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
     """The view of `x` that one more step leads to, whose strides would be `layout`."""
     root, steps, _ = x._view or (x, (), 0)
-    is_plain = type(root._cell) is Cell
-    if not is_plain and x._record.stopped and root._record.stopped:
-        result = _placeholder(ArrayType(layout.shape, x._stored.type.dtype))
-    elif (part := _cut_at_once(x, step)) is not None:
-        result = _placeholder(x._stored.type)
-        result._cell.value = from_numpy(part, x._stored.type.dtype, PLACEMENT.device)
+    is_shared = type(root._cell) is not Cell
+    is_untracked = x._record.stopped and root._record.stopped
+    waits = is_untracked and (is_shared or _is_short_run(root, layout))
+    if waits:
+        result = _placeholder(_array_type(layout.shape, x._stored.type.dtype))
     else:
         result = apply(_tensor.Tensor, step[0], (x,), step[1])
     result._view = _new_tuple(View, (root, (*steps, step), root._record.serial))
     result._layout = layout
     _join(root, result)
-    if not is_plain:
+    if waits:
+        _await_read(result)
+    elif is_shared:
         _make_stale(result)
     return result
 
@@ -298,6 +307,17 @@ def host_array(x: Tensor) -> NDArray[Any] | None:
     return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.steps)
 
 
+def at_hand(x: Tensor) -> NDArray[Any] | None:
+    """The elements of a real tensor, to read at once, if that takes no flush and no transfer."""
+    if CAPTURES:
+        return None
+    root, steps, _ = x._view or (x, (), 0)
+    if type(root._cell) is HostCell:
+        return follow_on_host(root._cell.shared, steps)
+    value = root._stored
+    return follow_on_host(uncopied(value), steps) if lies_on_host(value) else None
+
+
 def shared_with_numpy(x: Tensor) -> NDArray[Any]:
     root = root_of(x)
     if type(root._cell) is Cell:
@@ -313,10 +333,10 @@ def shared_with_numpy(x: Tensor) -> NDArray[Any]:
     return x._read() if found is None else found
 
 
-def on_host(array: NDArray[Any], type: ArrayType) -> Tensor:
+def on_host(array: NDArray[Any], dtype: DType) -> Tensor:
     """A tensor whose elements are those of `array`."""
-    x = _placeholder(type)
-    share(x._cell, array)
+    x = _placeholder(_array_type(array.shape, dtype))
+    x._cell.shared, x._cell.__class__ = array, HostCell
     strides = tuple([stride // array.itemsize for stride in array.strides])
-    x._layout = Layout(type.shape, strides, 0, True)
+    x._layout = _new_tuple(Layout, (array.shape, strides, 0, True))
     return x

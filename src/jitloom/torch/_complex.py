@@ -99,6 +99,11 @@ def resolve_conj(input: Tensor) -> Tensor:
 
 
 @operation()
+def isreal(input: Tensor) -> Any:
+    return input.new_ones(input.shape, dtype=bool) if input._parts is None else input.imag.eq(0)
+
+
+@operation()
 def angle(input: Tensor) -> Any:
     a, b = input._parts or (input, _creation.full_like(input, 0))
     return b.atan2(a if input._parts else a + 0)  # -0.0 + 0 is not negative

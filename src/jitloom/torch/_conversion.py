@@ -63,9 +63,8 @@ def parse_to(
 @method()
 def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     device, dtype, format = parse_to(*args, **keywords)
-    must_copy = keywords.get("copy") or [each for each in args if isinstance(each, bool)][1:] == [
-        True
-    ]
+    flags = [each for each in args if isinstance(each, bool)]  # non_blocking, then copy
+    must_copy = keywords.get("copy") or any(flags[1:])
     place = input.device if device is None else _device.use(device)
     keeps_layout = format in (None, preserve_format) or is_contiguous(input, format)
     if dtype in (None, input.dtype) and place is input.device and keeps_layout and not must_copy:
@@ -109,6 +108,11 @@ def cuda(
     input: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
 ) -> Tensor:
     return to(input, _device.GPU if device is None else device, memory_format=memory_format)
+
+
+@method()
+def to_dense(input: Tensor) -> Tensor:
+    return input
 
 
 @method()

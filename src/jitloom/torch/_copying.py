@@ -15,19 +15,10 @@ from jitloom.torch._exchange import elements
 from jitloom.torch._publishing import method
 from jitloom.torch._tensor import Tensor
 
-_ENGINE_STATE = frozenset(
-    (
-        "_view",
-        "_family",
-        "_layout",
-        "_parts",
-        "_pairs",
-        "_leaf",
-        "_grad",
-        "_retains_grad",
-        "_counts_writes",
-    )
-)
+_ENGINE_STATE = frozenset((
+    "_view", "_family", "_layout", "_parts", "_pairs", "_leaf", "_grad", "_retains_grad",
+    "_counts_writes",
+))  # fmt: skip
 
 
 def _own_attributes(x: Tensor) -> dict[str, Any]:

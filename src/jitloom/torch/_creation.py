@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.dtypes import FLOAT64, INT64
-from jitloom._engine.ir.node import ArrayType, Shape
+from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import creation, shapes
 from jitloom._engine.maths.checks import check_shape
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
+from jitloom.torch._host import HostCell
 from jitloom.torch._publishing import function, method, named
 from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
 from jitloom.torch._size import Size
@@ -123,7 +124,7 @@ def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     return full((), s, dtype=dtype or DEFAULT.dtype, **options)
 
 
-@function("asarray")
+@function()
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Without a copy where possible. A Var's value and history are taken over as they are."""
     if isinstance(data, np.ndarray) and min(data.strides, default=0) >= 0:
@@ -137,6 +138,20 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 
 @function()
+def asarray(
+    obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:  # fmt: skip
+    x = as_tensor(obj, dtype, device)
+    if copy is False and not (x is obj or type(x._cell) is HostCell):
+        raise ValueError(f"asarray needs a copy to make {x.dtype} of this {type(obj).__name__}.")
+    x = x.clone() if copy else x
+    if requires_grad not in (None, x.requires_grad):
+        x = x.detach().requires_grad_(requires_grad)
+    return x
+
+
+@function()
 def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     """A tensor that shares the array's memory."""
     if not isinstance(ndarray, np.ndarray):
@@ -146,7 +161,7 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
         raise ValueError("from_numpy cannot share negative strides or swapped bytes; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
-    return _aliasing.on_host(np.asarray(ndarray), ArrayType(ndarray.shape, dtype._engine))
+    return _aliasing.on_host(np.asarray(ndarray), dtype._engine)
 
 
 @function()
@@ -266,6 +281,15 @@ def arange(
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     steps = record(creation.progression, start, step, count=count, dtype=target._engine)
     return finished(steps.to(target), **options)
+
+
+def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    """The old form, which includes `end` and gives floats."""
+    steps = arange(math.floor((end - start) / step) + 1, dtype=NAMED["float64"])
+    return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
+
+
+function()(named("range", _range))
 
 
 def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:

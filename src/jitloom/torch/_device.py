@@ -63,6 +63,8 @@ def current() -> device:
 def use(given: Any) -> device:
     """Make ready to compute on a device, or say why that cannot be."""
     wanted = given if type(given) is device else device(given)
+    if wanted.type == "meta":  # a tensor has no elements anyway until something reads them
+        return current()
     if wanted.type == "cpu":
         return CPU
     if wanted.type != "cuda":

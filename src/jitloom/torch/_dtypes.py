@@ -9,6 +9,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, promote
+from jitloom.torch._absent import lacks
 
 
 class _Constant:
@@ -70,7 +71,26 @@ COMPLEX = {
 }
 NAMED = {each._name: each for each in (*REAL.values(), *COMPLEX.values())}
 
-strided = layout("strided")
+
+class _Unheld(dtype):
+    """A float that libraries list and ask the limits of. No tensor has it."""
+
+    is_floating_point, is_complex, is_signed, itemsize = True, False, True, 1
+
+    def __init__(self, name: str) -> None:
+        _Constant.__init__(self, name)
+
+    @property
+    def _engine(self) -> DType:  # type: ignore[override]
+        raise lacks(f"tensors of {self}")
+
+
+FLOAT8 = {
+    f"float8_{bits}": _Unheld(f"float8_{bits}")
+    for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+}
+
+strided, sparse_coo = layout("strided"), layout("sparse_coo")
 contiguous_format = memory_format("contiguous_format")
 preserve_format = memory_format("preserve_format")
 channels_last = memory_format("channels_last")
@@ -90,7 +110,7 @@ DEFAULT = _Default()
 
 
 def as_dtype(given: Any) -> dtype:
-    if type(given) is dtype:
+    if isinstance(given, dtype):
         return given
     if isinstance(given, type) and given in _PYTHON_TYPES:
         return NAMED[_PYTHON_TYPES[given]]
@@ -145,11 +165,12 @@ class finfo:  # noqa: N801
     def __init__(self, type: dtype | None = None) -> None:
         import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
 
-        part = as_dtype(type or DEFAULT.dtype)._engine
-        if not part.is_float:
+        given = as_dtype(type or DEFAULT.dtype)
+        if not (given.is_floating_point or given.is_complex):
             raise DTypeError(f"finfo takes a floating-point dtype, but got {type}.")
-        facts: Any = ml_dtypes.finfo(part.numpy)  # type: ignore[no-untyped-call]
-        self.bits, self.dtype, self.resolution = facts.bits, part.name, 10.0**-facts.precision
+        name = (given.to_real() if given.is_complex else given)._name
+        facts: Any = ml_dtypes.finfo(np.dtype(name))  # type: ignore[no-untyped-call]
+        self.bits, self.dtype, self.resolution = facts.bits, name, 10.0**-facts.precision
         self.eps, self.max, self.min = float(facts.eps), float(facts.max), float(facts.min)
         self.tiny = self.smallest_normal = float(facts.tiny)
 

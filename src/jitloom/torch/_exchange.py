@@ -14,7 +14,6 @@ from jitloom._engine.maths import shapes
 from jitloom.torch import _aliasing, _creation, _dtypes
 from jitloom.torch._publishing import function, method, named, operation
 from jitloom.torch._queries import numel
-from jitloom.torch._small_integers import worked_out
 from jitloom.torch._tensor import Tensor
 
 
@@ -93,12 +92,16 @@ def tolist(input: Tensor) -> Any:
     return elements(input).tolist()
 
 
+def _only_element(x: Tensor) -> Any:
+    found = _aliasing.at_hand(x)
+    return (elements(x) if found is None else found).item()
+
+
 @method()
 def item(input: Tensor) -> Any:
     if numel(input) != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
-    number = worked_out(input._stored)
-    return elements(input).item() if number is None else number
+    return _only_element(input)
 
 
 for _kind in (bool, int, float, complex):
@@ -107,9 +110,10 @@ for _kind in (bool, int, float, complex):
 
 @method()
 def __index__(input: Tensor) -> int:  # noqa: N807
-    if input._stored.type.dtype.is_float or numel(input) != 1:
-        raise DTypeError(f"Only one integer can be used as an index, but got {input._stored.type}.")
-    return int(item(input))
+    type = input._stored.type
+    if type.dtype.is_float or type.size != 1:
+        raise DTypeError(f"Only one integer can be used as an index, but got {type}.")
+    return int(_only_element(input))
 
 
 @operation()

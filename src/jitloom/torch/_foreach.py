@@ -8,12 +8,19 @@ from typing import Any
 from jitloom.torch._elsewhere import FOREACH
 from jitloom.torch._tensor import Tensor
 
-_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+_METHODS = {
+    "maximum_": "clamp_min_",
+    "minimum_": "clamp_max_",
+    "maximum": "clamp_min",
+    "minimum": "clamp_max",
+}
 
 
 def _for_each(name: str) -> Callable[..., Any]:
     def apply(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         """An argument that is a list has an item for each tensor."""
+        if name == "norm" and "ord" in kwargs:
+            kwargs["p"] = kwargs.pop("ord")
         columns = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in args]
         results = []
         for tensor, *own in zip(tensors, *columns, strict=True):

@@ -93,6 +93,22 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 
 @operation(in_place=True)
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *,
+    include_self: bool = True,
+) -> Tensor:  # fmt: skip
+    trailing = source.ndim - 1 - axis_in("index_reduce", source, dim)
+    places = _vector("index_reduce", index).view(-1, *[1] * trailing).expand_as(source)
+    return scatter_reduce(input, dim, places, source, reduce, include_self=include_self)
+
+
+@operation(in_place=True)
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    flat = index_put(input.flatten(), [index.flatten()], source.flatten(), accumulate)
+    return flat.view(input.shape)
+
+
+@operation(in_place=True)
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _with_slices("index_copy", input, dim, index, source, "set")
 

@@ -24,10 +24,16 @@ from jitloom.torch._recording import Operand, record, shape_of
 from jitloom.torch._tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
+_MORE_THAN_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
 
 
 def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item._stored.type.dtype in (BOOL, UINT8)
+
+
+def _is_false(item: Any) -> bool:
+    """A lone False selects nothing, along a new axis."""
+    return item is False or (_is_mask(item) and not item.ndim and not item)
 
 
 def _subscript(item: Any) -> Any:
@@ -56,13 +62,27 @@ def _positions(given: Any, axis: int, extent: int) -> Tensor:
     return _creation.tensor(given.astype(np.int64))
 
 
+def _items(subscript: Any) -> tuple[Any, ...]:
+    """A short list that holds more than numbers counts as a tuple, as it once did in NumPy."""
+    if isinstance(subscript, tuple):
+        return subscript
+    is_short_list = type(subscript) is list and len(subscript) < 32
+    if is_short_list and any(isinstance(each, _MORE_THAN_NUMBERS) for each in subscript):
+        return tuple(subscript)
+    return (subscript,)
+
+
+def _is_basic(items: tuple[Any, ...]) -> bool:
+    for item in items:
+        if type(item) not in _BASIC or (type(item) is slice and item.step is not None):
+            return False
+    return True
+
+
 def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     """The key, and the index operands that it refers to."""
-    items = subscript if isinstance(subscript, tuple) else (subscript,)
-    if type(subscript) is list and any(isinstance(each, slice | None) for each in subscript):
-        items = tuple(subscript)
-    shape = shape_of(x)
-    if all(type(item) in _BASIC and getattr(item, "step", None) is None for item in items):
+    items, shape = _items(subscript), shape_of(x)
+    if _is_basic(items):
         return resolve(items, shape), ()
     marks, lookups = [], []
     for given in items:
@@ -80,7 +100,7 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
         elif item:
             marks.append(None)
         else:
-            raise index_error("jitloom does not have a lone False as a subscript yet")
+            raise index_error("jitloom does not have False beside other subscripts yet")
     key = resolve(marks, shape)
     if not lookups:
         return key, ()
@@ -91,6 +111,8 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
 
 @method()
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
+    if _is_false(subscript):
+        return input[None][:0]
     key, lookups = _parse(input, subscript)
     if not lookups:
         return _views.selected(input, key)
@@ -122,11 +144,12 @@ def with_written(x: Tensor, subscript: Any, value: Any, op: str) -> Tensor:
 
 @method()
 def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N807
-    items = subscript if isinstance(subscript, tuple) else (subscript,)
+    if subscript is False:
+        return
     # Through a view, only the selection is touched: that matters in NumPy's memory, and in an
     # expanded tensor.
     is_indirect = input._view is not None or type(input._cell) is HostCell
-    if is_indirect and _BASIC.issuperset(map(type, items)):
+    if is_indirect and _BASIC.issuperset(map(type, _items(subscript))):
         target = input[subscript]
         if not isinstance(value, Tensor) or not value.ndim:
             fill_(target, writable(input, value))
@@ -141,8 +164,8 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
 @method()
 def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
     if input.ndim == 1 and input._stored.type.dtype.is_integer and not CAPTURES:
-        compute([input._stored])  # so that each of the numbers is at hand
-    return map(input.__getitem__, range(len(input)))
+        compute([_aliasing.root_of(input)._stored])  # so that each of the numbers is at hand
+    return (_views.sliced(input, 0, position) for position in range(len(input)))
 
 
 @method()

@@ -12,24 +12,30 @@ import numpy as np
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.maths import joining, rearranging, searching
+from jitloom.torch import _aliasing, _at_hand
 from jitloom.torch._publishing import function, method, named, operation
 from jitloom.torch._recording import Dims, axis_in, ints, record, shape_of, spread_ints, tensors_in
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
 
+def _joined(op: Any, on_host: Any, parts: Sequence[Tensor], axis: int) -> Tensor:
+    done = _at_hand.joined(on_host, parts, axis)
+    return record(op, *parts, axis=axis) if done is None else done
+
+
 @function("concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
-    return record(joining.concat, *tensors, axis=operator.index(dim))
+    return _joined(joining.concat, np.concatenate, tensors, operator.index(dim))
 
 
 @function()
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
         raise ShapeError("stack needs at least one tensor.")
-    return record(joining.stack, *tensors, axis=operator.index(dim))
+    return _joined(joining.stack, np.stack, tensors, operator.index(dim))
 
 
 def _at_least(rank: int, x: Tensor) -> Tensor:
@@ -133,6 +139,14 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
     if shape.numel() != len(flat):
         flat = cat([flat[: shape.numel()], flat.new_zeros(max(shape.numel() - len(flat), 0))])
     input.data = flat.view(shape)
+    return input
+
+
+@method()
+def set_(input: Tensor, source: Tensor | None = None) -> Tensor:
+    """Share the elements of `source`."""
+    _aliasing.check_writable(input)
+    input.data = input.new_empty(0) if source is None else source
     return input
 
 

@@ -96,6 +96,14 @@ def permuted(layout: Layout, axes: Shape) -> Layout:
 
 
 @_remembered
+def unsqueezed(layout: Layout, axis: int) -> Layout:
+    shape, strides, offset, is_known = layout
+    stride = shape[axis] * strides[axis] if shape[axis:] else 1
+    strides = (*strides[:axis], stride, *strides[axis:])
+    return Layout((*shape[:axis], 1, *shape[axis:]), strides, offset, is_known)
+
+
+@_remembered
 def selected(layout: Layout, key: Key) -> Layout:
     """For a key without index operands."""
     old, steps, offset, is_known = layout

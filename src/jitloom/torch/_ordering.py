@@ -18,6 +18,7 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.return_types import named
 
 _SORT, _TOPK, _KTHVALUE, _MEDIAN, _MODE = map(named, ["sort", "topk", "kthvalue", "median", "mode"])
+_NANMEDIAN = named("nanmedian")
 
 
 def _along(op: Any, x: Tensor, dim: int, **attributes: Any) -> list[Tensor]:
@@ -64,6 +65,14 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     middle = kthvalue(input, (extent + 1) // 2, dim, keepdim=True).indices
     position = is_nan.argmax(dim, keepdim=True).where(is_nan.any(dim, keepdim=True), middle)
     return _picked(_MEDIAN, input, dim, position, keepdim)
+
+
+@operation()
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return nanmedian(input.flatten(), 0).values
+    rank = ((~input.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2  # NaNs sort last
+    return _picked(_NANMEDIAN, input, dim, argsort(input, dim).gather(dim, rank), keepdim)
 
 
 def _picked(kind: Any, x: Tensor, dim: int, position: Tensor, keepdim: bool) -> Any:

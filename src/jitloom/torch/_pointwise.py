@@ -1,11 +1,9 @@
-"""Element-wise functions, and Python's operators."""
+"""Element-wise functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
-
-import numpy as np
 
 from jitloom._engine.errors import DTypeError, JitloomError
 from jitloom._engine.handles.handle import Handle, apply
@@ -17,11 +15,9 @@ from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import Number, Operand, axes_in, laid_out_like, record
-from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch._tensor import Tensor
 
 Op = Composite[..., Any]
-
-_OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
 
 
 def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
@@ -209,6 +205,11 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
 
 
 @operation()
+def logaddexp2(input: Tensor, other: Tensor) -> Any:
+    return (input * math.log(2)).logaddexp(other * math.log(2)) / math.log(2)
+
+
+@operation()
 def positive(input: Tensor) -> Tensor:
     return input
 
@@ -324,37 +325,3 @@ def _normalising(op: Op) -> None:
 
 _normalising(activations.softmax)
 _normalising(activations.log_softmax)
-
-
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
-    public = FUNCTIONS[name]
-    plain = getattr(public, "__wrapped__", public)
-
-    def operator(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
-            return NotImplemented
-        try:
-            return plain(other, self) if reflected else plain(self, other)
-        except ComplexOperandError:
-            return public(other, self) if reflected else public(self, other)
-
-    return operator
-
-
-for _symbol, _name in {
-    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
-    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
-    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
-}.items():  # fmt: skip
-    setattr(Tensor, f"__{_symbol}__", _operator(_name))
-    setattr(Tensor, f"__r{_symbol}__", _operator(_name, reflected=True))
-    setattr(Tensor, f"__i{_symbol}__", _operator(f"{_name}_"))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Tensor, f"__{_name}__", _operator(_name))
-for _symbol, _name in {
-    "neg": "neg",
-    "pos": "positive",
-    "abs": "abs",
-    "invert": "bitwise_not",
-}.items():
-    setattr(Tensor, f"__{_symbol}__", FUNCTIONS[_name])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.handles.mode import PRECISION
 from jitloom._engine.maths import products, vectors
-from jitloom.torch._publishing import FUNCTIONS, function, named, operation
+from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import Number, record, shape_of, tensors_in
 from jitloom.torch._tensor import Tensor
+
+_LETTERS = ascii_uppercase + ascii_lowercase
 
 
 @operation()
@@ -97,8 +100,20 @@ _adding("baddbmm", bmm, "batch1", "batch2")
 _adding("addbmm", lambda a, b: bmm(a, b).sum(0), "batch1", "batch2")
 
 
+def _spelled_out(*args: Any) -> list[Any]:
+    """The equation and operands of `einsum(x, [0, 1], y, [1, 2], [0, 2])`."""
+
+    def letters(axes: Any) -> str:
+        return "".join("..." if axis is ... else _LETTERS[axis] for axis in axes)
+
+    result = f"->{letters(args[-1])}" if len(args) % 2 else ""
+    return [",".join(map(letters, args[1::2])) + result, *args[:-1:2]]
+
+
 @function()
-def einsum(equation: str, *operands: Any) -> Tensor:
+def einsum(equation: Any, *operands: Any) -> Tensor:
+    if isinstance(equation, Tensor) and operands:
+        return einsum(*_spelled_out(equation, *operands))
     if not isinstance(equation, str):
         raise TypeError(f"einsum takes its equation as a string, not a {type(equation).__name__}.")
     given = operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
@@ -125,10 +140,3 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
         raise ShapeError(f"cdist cannot take {list(x1.shape)}, {list(x2.shape)} and p={p}.")
     return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
-
-
-def _operator(self: Tensor, other: Any) -> Any:
-    return FUNCTIONS["matmul"](self, other) if isinstance(other, Tensor) else NotImplemented
-
-
-Tensor.__matmul__ = _operator

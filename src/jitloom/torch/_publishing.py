@@ -24,18 +24,19 @@ COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _SHARED_KEYWORDS = frozenset((*_SPELLINGS, "out"))
-_SCALES = {
+_SCALES: dict[str, tuple[Any, ...]] = {
     "add": (3, "alpha"),
     "sub": (3, "alpha"),
     "addcmul": (4, "value"),
     "addcdiv": (4, "value"),
+    "addmm": (5, "beta", "alpha"),
 }
-"""With this many arguments it is the old form, `x.add_(alpha, y)`, whose second is this keyword."""
+"""With this many arguments it is the old form, `x.add_(alpha, y)`, with these keywords second."""
 
 
 def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
-    scale_first = _SCALES[name][0] if name in _SCALES else -1
+    old_count, *scales = _SCALES.get(name, (-1,))
 
     def call(*args: Any, **keywords: Any) -> Any:
         if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
@@ -43,9 +44,12 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             result = call(*args, **{_SPELLINGS.get(k, k): v for k, v in keywords.items()})
             return result if out is None else _into(name, out, result)
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
+            if getattr(args[0], "is_sparse", False):
+                return getattr(args[0], name)(*args[1:], **keywords)
             args = _number_first(name, *args)
-        if len(args) == scale_first:
-            keywords[_SCALES[name][1]], args = args[1], (args[0], *args[2:])
+        if len(args) == old_count:
+            keywords.update(zip(scales, args[1:], strict=False))
+            args = args[0], *args[1 + len(scales) :]
         try:
             return plain(*args, **keywords)
         except ComplexOperandError:
@@ -114,6 +118,13 @@ def _publisher(*, is_function: bool, is_method: bool) -> Callable[..., Callable[
 operation = _publisher(is_function=True, is_method=True)
 function = _publisher(is_function=True, is_method=False)
 method = _publisher(is_function=False, is_method=True)
+
+
+def with_conventions(plain: F) -> F:
+    """For a function of a subpackage, which takes NumPy's keywords and `out=` as well."""
+    public: Any = _public(plain, plain.__name__)
+    public.__module__ = plain.__module__
+    return public  # type: ignore[no-any-return]
 
 
 def named(name: str, plain: F) -> F:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.errors import AxisError, ShapeError
 from jitloom.torch import _aliasing, _dtypes, _layout
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._publishing import function, method, operation
@@ -16,9 +17,10 @@ from jitloom.torch._tensor import Tensor
 def size(input: Tensor, dim: int | None = None) -> Any:
     if dim is None:
         return input.shape
-    if not input.ndim:
-        raise IndexError(f"size got dim {dim}, but the tensor has no axes.")
-    return shape_of(input)[axis_in("size", input, dim)]
+    try:
+        return shape_of(input)[operator.index(dim)]
+    except IndexError:
+        raise AxisError(f"size got dim {dim}, but the shape is {list(input.shape)}.") from None
 
 
 @method("ndimension")
@@ -64,9 +66,9 @@ def is_complex(input: Tensor) -> bool:
     return input._parts is not None
 
 
-@operation("is_neg")
+@operation("is_neg", "is_inference", "is_shared")
 def is_conj(input: Tensor) -> bool:
-    """Nothing is conjugated or negated lazily."""
+    """Nothing is conjugated or negated lazily, barred from autograd, or shared by processes."""
     return False
 
 

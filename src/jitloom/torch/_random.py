@@ -235,6 +235,26 @@ def multinomial(
     return record(op, *stream(used, generator), weights, count=count, dtype=INT64)
 
 
+def host_generator(generator: Generator | None) -> np.random.Generator:
+    """NumPy's generator, which needs no kernel, seeded by the next number of ours."""
+    key, offset = stream(1, generator)
+    return np.random.default_rng([key % (1 << 64), offset])
+
+
+@function()
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Drawn at once, on the host."""
+    counts = host_generator(generator).poisson(input.double()._read())
+    return _creation.tensor(counts, dtype=input.dtype)
+
+
+@function()
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    """Drawn at once, on the host."""
+    counts = host_generator(generator).binomial(count.long()._read(), prob.double()._read())
+    return _creation.tensor(counts, dtype=count.dtype)
+
+
 @method()
 def uniform_(
     input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Any = None, **ends: Any

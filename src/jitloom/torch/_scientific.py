@@ -42,6 +42,23 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
     return linalg.solve_triangular(lower.mH, halfway, upper=True)
 
 
+def cholesky(input: Tensor, upper: bool = False) -> Any:
+    return linalg.cholesky(input, upper=upper)
+
+
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Any:
+    return cholesky_solve(input.new_ones(input.shape[:-1]).diag_embed(), input, upper)
+
+
+def qr(input: Tensor, some: bool = True) -> Any:
+    return linalg.qr(input, "reduced" if some else "complete")
+
+
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Any:  # noqa: N803
+    powers = linalg.vander(x, N)
+    return powers if increasing else powers.flip(-1)
+
+
 def kron(input: Tensor, other: Tensor) -> Tensor:
     return record(tensor_products.kron, *tensors_in("kron", (input, other)))
 

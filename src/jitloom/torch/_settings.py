@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.devices.cpu.host import thread_count
@@ -54,6 +55,30 @@ def set_num_threads(count: int) -> None:
 @function()
 def get_num_threads() -> int:
     return thread_count()
+
+
+@function()
+def set_num_interop_threads(count: int) -> None:
+    """Graphs run one after another, so any count is enough."""
+    if count < 1:
+        raise RuntimeError(f"set_num_interop_threads needs at least one thread, but got {count}.")
+
+
+@function()
+def get_num_interop_threads() -> int:
+    return 1
+
+
+@function()
+def set_flush_denormal(mode: bool) -> bool:
+    """False, which is how PyTorch says that denormal numbers cannot be flushed."""
+    return False
+
+
+@function()
+def _check(cond: Any, message: Callable[[], str] | None = None) -> None:
+    if not cond:
+        raise RuntimeError(message() if message else "The condition of torch._check is false.")
 
 
 @function()

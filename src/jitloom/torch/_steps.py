@@ -73,7 +73,7 @@ def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] |
     for op, attributes in steps:
         setting = attributes[0][1]
         if op is indexing.select:
-            array = array[(*map(_subscript, setting), ...)]
+            array = array[*map(_subscript, setting), ...]
         elif op is shapes.permute:
             array = array.transpose(setting)
         elif op is shapes.reshape:

@@ -15,7 +15,7 @@ from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.maths.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _aliasing, _device, _dtypes
-from jitloom.torch._absent import no_such_name
+from jitloom.torch._absent import explain_members
 from jitloom.torch._host import SLOT, stand_in
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
@@ -98,6 +98,9 @@ class Tensor(Handle):
         __int__: ClassVar[Callable[[Any], int]]
         __float__: ClassVar[Callable[[Any], float]]
 
+        # Only for the type checker: a real one would slow the reading of every attribute.
+        def __getattr__(self, name: str) -> Any: ...
+
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         """`Tensor(2, 3)` or `Tensor(data)`, in the default dtype."""
         made = cls._legacy(_dtypes.DEFAULT.dtype, *args, **keywords)
@@ -105,9 +108,6 @@ class Tensor(Handle):
 
     _legacy: ClassVar[Any]
     _unpickled: ClassVar[Any]
-
-    def __getattr__(self, name: str) -> Any:
-        raise no_such_name(f"Tensor.{name}")
 
     @classmethod
     def _of(cls, value: Value, history: Record) -> Self:
@@ -334,3 +334,13 @@ class Tensor(Handle):
         if not shape:
             raise TypeError("A 0-d tensor has no len().")
         return int(shape[0])
+
+
+explain_members(
+    Tensor,
+    "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "
+    "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced is_set_to lcm lu "
+    "lu_solve map_ module_load nanquantile new_empty_strided nextafter nonzero_static orgqr ormqr "
+    "qscheme record_stream share_memory_ sparse_dim sparse_mask storage to_mkldnn "
+    "to_sparse_coo to_sparse_csr triangular_solve values xpu",
+)

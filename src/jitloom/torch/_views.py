@@ -123,11 +123,8 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @operation()
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    axis = axis_in("unsqueeze", input, dim, 1)
-    old, strides, offset, is_known = input._strided()
-    shape, stride = (*old[:axis], 1, *old[axis:]), old[axis] * strides[axis] if old[axis:] else 1
-    layout = Layout(shape, (*strides[:axis], stride, *strides[axis:]), offset, is_known)
-    return _viewed(input, (shapes.reshape, (("shape", shape),)), layout)
+    layout = _layout.unsqueezed(input._strided(), axis_in("unsqueeze", input, dim, 1))
+    return _viewed(input, (shapes.reshape, (("shape", layout.shape),)), layout)
 
 
 @operation()
@@ -144,6 +141,8 @@ def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
 @operation()
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
     given = spread_ints("permute", order, dims)
+    if sorted(given) == list(range(len(shape_of(input)))):
+        return _permuted(input, given)
     axes = tuple([axis_in("permute", input, each) for each in given])
     if not len(axes) == len(set(axes)) == len(shape_of(input)):
         raise ShapeError(f"permute got dims {list(given)} for shape {list(shape_of(input))}.")

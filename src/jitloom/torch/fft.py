@@ -9,7 +9,7 @@ from jitloom._engine.maths.fourier import fourier
 from jitloom.torch._absent import absent
 from jitloom.torch._creation import arange
 from jitloom.torch._dtypes import DEFAULT
-from jitloom.torch._publishing import named
+from jitloom.torch._publishing import named, with_conventions
 from jitloom.torch._recording import Dims, ints, record_all, tensors_in
 from jitloom.torch._tensor import Tensor
 
@@ -91,4 +91,5 @@ def rfftfreq(
     return _frequencies(arange(n // 2 + 1, **options), n * d, dtype, requires_grad)
 
 
+globals().update({name: with_conventions(globals()[name]) for name in __all__})
 __getattr__ = absent(__name__)

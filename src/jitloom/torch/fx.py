@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from jitloom.torch._absent import absent, lacks
+from jitloom.torch._absent import absent, name_only
 
-__all__ = ["Proxy", "Tracer", "wrap"]
+__all__ = ["GraphModule", "Proxy", "Tracer", "wrap"]
 
 T = TypeVar("T")
 
 
-class Proxy:
-    """For `isinstance`, which is always false."""
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        raise lacks("tracing by torch.fx")
-
-
-class Tracer:
-    """A base that libraries extend when they are imported."""
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        raise lacks("tracing by torch.fx")
+Proxy, Tracer, GraphModule = map(name_only, ("fx.Proxy", "fx.Tracer", "fx.GraphModule"))
 
 
 def wrap(fn_or_name: T) -> T:

@@ -16,15 +16,16 @@ from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._norms import matrix_norm, norm, vector_norm
 from jitloom.torch._on_host import on_host
+from jitloom.torch._publishing import with_conventions
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.return_types import named
 
 __all__ = [
-    "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
-    "eigvalsh", "inv", "lstsq", "matmul", "matrix_exp", "matrix_norm", "matrix_power",
+    "LinAlgError", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eig", "eigh",
+    "eigvals", "eigvalsh", "inv", "lstsq", "matmul", "matrix_exp", "matrix_norm", "matrix_power",
     "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd",
-    "svdvals", "vecdot", "vector_norm",
+    "svdvals", "vander", "vecdot", "vector_norm",
 ]  # fmt: skip
 
 
@@ -123,6 +124,20 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 def cholesky(A: Tensor, *, upper: bool = False) -> Any:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
     return cholesky(A.mH).mH if upper else on_host(decompositions.CHOLESKY, A)[0]
+
+
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    """`cholesky`, and for each matrix 0, or else the order of its first minor that fails."""
+    pair, info = named("linalg_cholesky_ex", "L info"), A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    try:
+        return pair(cholesky(A, upper=upper), info)
+    except LinAlgError:
+        if check_errors:
+            raise
+    for order in range(A.shape[-1], 0, -1):
+        least = eigvalsh(A.detach()[..., :order, :order], "U" if upper else "L")[..., 0]
+        info = info.where(least > 0, order)
+    return pair(cholesky(A.where(info[..., None, None] == 0, _identity(A)), upper=upper), info)
 
 
 def qr(A: Tensor, mode: str = "reduced") -> Any:
@@ -245,4 +260,10 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> A
     return A.diagonal(offset, dim1, dim2)
 
 
+def vander(x: Tensor, N: int | None = None) -> Any:
+    """The powers of the last axis, from 0 to `N - 1`, as columns."""
+    return x.unsqueeze(-1) ** torch.arange(x.shape[-1] if N is None else N)
+
+
+globals().update({name: with_conventions(globals()[name]) for name in __all__ if name.islower()})
 __getattr__ = absent(__name__)

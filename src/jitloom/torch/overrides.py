@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from jitloom.torch._absent import absent, lacks
+from jitloom.torch._absent import absent, lacks, name_only
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "handle_torch_function", "has_torch_function", "has_torch_function_unary",
+    "TorchFunctionMode", "handle_torch_function", "has_torch_function", "has_torch_function_unary",
     "has_torch_function_variadic", "is_tensor_like",
 ]  # fmt: skip
+
+TorchFunctionMode = name_only("overrides.TorchFunctionMode")
 
 
 def has_torch_function_variadic(*args: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The one use of storages that jitloom has: the way in which `safetensors` reads a file."""
+"""What `safetensors` needs of storages: reading a file, and telling which tensors share one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom.torch._absent import absent, lacks
+from jitloom.torch._tensor import Tensor
 
 __all__ = ["UntypedStorage"]
 
@@ -43,6 +44,28 @@ class UntypedStorage:
 
     def __getitem__(self, index: int | slice) -> Any:
         return np.array(self._bytes[index]) if isinstance(index, slice) else int(self._bytes[index])
+
+
+class _OfTensor(UntypedStorage):
+    """Libraries compare these to find the tensors that share elements."""
+
+    def __init__(self, root: Tensor) -> None:
+        self._root, self.device = root, root.device
+
+    def data_ptr(self) -> int:
+        return self._root.data_ptr()  # type: ignore[no-any-return]
+
+    def nbytes(self) -> int:
+        return self._root.nbytes
+
+    size = __len__ = nbytes
+
+    def __getitem__(self, index: int | slice) -> Any:
+        raise lacks("reading the storage of a tensor")
+
+
+def untyped_storage(input: Tensor) -> UntypedStorage:
+    return _OfTensor(input if input._base is None else input._base)
 
 
 __getattr__ = absent(__name__)

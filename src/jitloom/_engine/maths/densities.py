@@ -177,3 +177,52 @@ def dirichlet_divergence(counts: Node, others: Node) -> Node:
     return (
         _log_beta(others) - _log_beta(counts) + _over_last((counts - others) * _mean_logs(counts))
     )
+
+
+def _log_choose(total: Node, count: Node) -> Node:
+    return lgamma(total + 1) - lgamma(count + 1) - lgamma(total - count + 1)
+
+
+@composite
+def binomial_log_prob(x: Node, total: Node, failure: Node, success: Node) -> Node:
+    x, total = x.cast(success.dtype), total.cast(success.dtype)
+    return _log_choose(total, x) + _weighted(total - x, failure) + _weighted(x, success)
+
+
+@composite
+def poisson_log_prob(x: Node, rate: Node) -> Node:
+    x = x.cast(rate.dtype)
+    return _weighted(x, log_of(rate)) - rate - lgamma(x + 1)
+
+
+@composite
+def poisson_divergence(rate: Node, other_rate: Node) -> Node:
+    return rate * LOG(rate / other_rate) - rate + other_rate
+
+
+@composite
+def laplace_divergence(loc: Node, scale: Node, other_loc: Node, other_scale: Node) -> Node:
+    ratio, gap = scale / other_scale, abs(loc - other_loc)
+    return ratio * EXP(-gap / scale) + gap / other_scale - LOG(ratio) - 1
+
+
+@composite
+def standard_laplace_log_prob(x: Node) -> Node:
+    return -abs(x) - math.log(2)
+
+
+@composite
+def standard_cauchy_log_prob(x: Node) -> Node:
+    return -LOG1P(x * x) - math.log(math.pi)
+
+
+@composite
+def standard_gumbel_log_prob(x: Node) -> Node:
+    return -x - EXP(-x)
+
+
+@composite
+def standard_student_log_prob(x: Node, freedom: Node) -> Node:
+    half = (freedom + 1) / 2
+    peak = lgamma(half) - lgamma(freedom / 2) - LOG(freedom * math.pi) / 2
+    return peak - half * LOG1P(x * x / freedom)

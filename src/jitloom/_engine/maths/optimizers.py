@@ -85,8 +85,15 @@ def adam(
 
     A fourth array in the state is AMSGrad's greatest second moment so far.
     """
+    parameter, grad = _decayed_either(state[0], grad, rate, weight_decay, decoupled)
+    return _adam([parameter, *state[1:]], grad, rate, beta1, beta2, eps, steps, corrects_eps)
+
+
+def _adam(
+    state: list[Node], grad: Node, rate: Node, beta1: Node, beta2: Node, eps: Node, steps: Node,
+    corrects_eps: bool,
+) -> tuple[Node, ...]:  # fmt: skip
     parameter, first, second, *peaks = state
-    parameter, grad = _decayed_either(parameter, grad, rate, weight_decay, decoupled)
     first, second = _moved(first, grad, beta1), _moved(second, grad * grad, beta2)
     peaks = [MAXIMUM(peak, second) for peak in peaks]
     correction = SQRT(_warmth(beta2, steps))
@@ -94,6 +101,16 @@ def adam(
     root = SQRT(peaks[0] if peaks else second)
     step = first * (rate * correction / _warmth(beta1, steps)) / (root + floor)
     return parameter - step, first, second, *peaks
+
+
+@for_a_group
+def lazy_adam(
+    state: list[Node], grad: Node, rate: Node, beta1: Node, beta2: Node, eps: Node, steps: Node
+) -> tuple[Node, ...]:
+    """Adam for the rows that have any gradient. The others, and their moments, stand still."""
+    is_used = reduce("add", abs(grad), range(1, grad.ndim), keepdims=True).ne(0)
+    moved = _adam(state, grad, rate, beta1, beta2, eps, steps, corrects_eps=True)
+    return tuple(where(is_used, new, old) for new, old in zip(moved, state, strict=True))
 
 
 @for_a_group

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.errors import GradientError
-from jitloom.torch._creation import eye
 from jitloom.torch._joining import cat, stack
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence
-from jitloom.torch.autograd.functional import jacobian
+from jitloom.torch.autograd.functional import jacobian, unit_seeds
 
 
 def gradcheck(
@@ -33,7 +32,7 @@ def gradcheck(
             return cat([y.flatten() for y in outputs if y.is_floating_point()])
 
         x = args[n].detach()
-        nudges = eye(x.numel(), dtype=x.dtype).view(x.numel(), *x.shape) * eps
+        nudges = unit_seeds(x) * eps
         numerical = stack([flat(x + nudge) - flat(x - nudge) for nudge in nudges], 1) / (2 * eps)
         analytical = jacobian(flat, x).reshape(numerical.shape).to(numerical.dtype)
         if not analytical.allclose(numerical, rtol, atol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from jitloom.torch._tensor import Tensor
@@ -13,5 +14,7 @@ class _EveryTensor(type):
 
 
 class Variable(metaclass=_EveryTensor):
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+    def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Any:
+        if volatile:
+            warnings.warn("volatile has no effect. Use torch.no_grad().", stacklevel=2)
         return Tensor._make_subclass(Tensor, data, requires_grad)

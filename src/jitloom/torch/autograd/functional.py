@@ -12,7 +12,7 @@ from jitloom.torch._joining import stack
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence, grad
 
-__all__ = ["hessian", "jacobian", "jvp", "vjp"]
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
 
 def _variables(inputs: Any, create_graph: bool) -> list[Tensor]:
@@ -22,18 +22,37 @@ def _variables(inputs: Any, create_graph: bool) -> list[Tensor]:
     ]
 
 
-def _pulled_back(
+def pulled_back(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
     seeds: Any,
     create_graph: bool,
-    strict: bool,
+    strict: bool = False,
 ) -> tuple[Any, ...]:
     pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad or strict]
     if not pairs:
         return tuple(full_like(x, 0) for x in inputs)
     chosen, given = zip(*pairs, strict=True)
     return grad(chosen, inputs, given, True, create_graph, materialize_grads=not strict)
+
+
+@enable_grad()
+def pushed_forward(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    tangents: Any,
+    create_graph: bool,
+    strict: bool = False,
+) -> tuple[Any, ...]:
+    """A pull-back is linear in its seed, so its own pull-back is the push-forward."""
+    seeds = [full_like(y, 0, requires_grad=True) for y in outputs]
+    grads = pulled_back(outputs, inputs, seeds, True, strict)
+    return pulled_back(grads, seeds, tangents, create_graph, strict)
+
+
+def unit_seeds(y: Tensor) -> Any:
+    """A seed for each element of `y`."""
+    return eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
 
 
 def _like(model: Any, items: Sequence[Any]) -> Any:
@@ -54,7 +73,7 @@ def vjp(
 ) -> tuple[Any, Any]:
     variables = _variables(inputs, create_graph)
     outputs = as_sequence(result := func(*variables))
-    grads = _pulled_back(outputs, variables, as_sequence(v), create_graph, strict)
+    grads = pulled_back(outputs, variables, as_sequence(v), create_graph, strict)
     return _returned(result, outputs, create_graph), _like(inputs, grads)
 
 
@@ -66,36 +85,49 @@ def jvp(
     create_graph: bool = False,
     strict: bool = False,
 ) -> tuple[Any, Any]:
-    """A pull-back is linear in its seed, so its own pull-back is the push-forward."""
     variables = _variables(inputs, create_graph)
     outputs = as_sequence(result := func(*variables))
-    seeds = [full_like(y, 0, requires_grad=True) for y in outputs]
-    grads = _pulled_back(outputs, variables, seeds, True, strict)
-    pushed = _pulled_back(grads, seeds, as_sequence(v), create_graph, strict)
+    pushed = pushed_forward(outputs, variables, as_sequence(v), create_graph, strict)
     return _returned(result, outputs, create_graph), _like(result, pushed)
 
 
 @enable_grad()
 def jacobian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False
-) -> Any:
+    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False,
+    vectorize: bool = False,
+) -> Any:  # fmt: skip
+    """The rows are computed in one flush, whatever `vectorize` says."""
     variables = _variables(inputs, create_graph)
     blocks = []
     for y in as_sequence(result := func(*variables)):
-        units = eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
-        rows = [_pulled_back([y], variables, [unit], create_graph, strict) for unit in units]
+        rows = [pulled_back([y], variables, [unit], create_graph, strict) for unit in unit_seeds(y)]
         columns = zip(variables, zip(*rows, strict=True), strict=True)
         blocks.append(_like(inputs, [stack(each).view(y.shape + x.shape) for x, each in columns]))
     return _like(result, blocks)
 
 
-def hessian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False
-) -> Any:
-    def gradient(*variables: Tensor) -> Any:
-        return _like(inputs, _pulled_back([func(*variables)], variables, [None], True, strict))
+def _gradient_of(func: Callable[..., Any], inputs: Any, strict: bool) -> Callable[..., Any]:
+    return lambda *xs: _like(inputs, pulled_back([func(*xs)], xs, [None], True, strict))
 
-    return jacobian(gradient, inputs, create_graph, strict)
+
+def hessian(
+    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False,
+    vectorize: bool = False,
+) -> Any:  # fmt: skip
+    return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize)
+
+
+def hvp(
+    func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False,
+    strict: bool = False,
+) -> tuple[Any, Any]:  # fmt: skip
+    """The function's value, and its Hessian times `v`."""
+    _, product = vjp(_gradient_of(func, inputs, strict), inputs, v, create_graph, strict)
+    value = func(*as_sequence(inputs))
+    return value if create_graph else value.detach(), product
+
+
+vhp = hvp
 
 
 __getattr__ = absent(__name__)

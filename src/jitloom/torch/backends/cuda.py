@@ -1,15 +1,37 @@
-"""Settings of matrix products on the GPU."""
+"""Settings of matrix products and attention on the GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from jitloom.torch._absent import absent
 from jitloom.torch.backends._tf32 import WithTf32
 
-__all__ = ["is_built", "matmul"]
+__all__ = [
+    "enable_cudnn_sdp", "enable_flash_sdp", "enable_math_sdp", "enable_mem_efficient_sdp",
+    "is_built", "matmul", "sdp_kernel",
+]  # fmt: skip
 
 matmul = WithTf32(f"{__name__}.matmul")
 
 
 def is_built() -> bool:
     return True
+
+
+def enable_flash_sdp(enabled: bool) -> None:
+    """The kernels differ in speed only, and jitloom compiles its own."""
+
+
+enable_math_sdp = enable_mem_efficient_sdp = enable_cudnn_sdp = enable_flash_sdp
+
+
+@contextmanager
+def sdp_kernel(
+    enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True,
+    enable_cudnn: bool = True,
+) -> Iterator[None]:  # fmt: skip
+    """The same choice, for a block."""
+    yield
 
 
 __getattr__ = absent(__name__)

@@ -1,12 +1,9 @@
 """Apple's GPUs, which jitloom does not use."""
 
 from jitloom.torch._absent import absent
+from jitloom.torch.mps import is_available
 
 __all__ = ["is_available", "is_built"]
-
-
-def is_available() -> bool:
-    return False
 
 
 is_built = is_available

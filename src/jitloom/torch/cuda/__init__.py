@@ -9,15 +9,30 @@ from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom.torch import _device, _random, _typed
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, name_only
+from jitloom.torch.cuda._properties import (
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    mem_get_info,
+)
+from jitloom.torch.cuda._streams import Event, Stream, StreamContext
 
 __all__ = [
-    "OutOfMemoryError", "current_device", "device", "device_count", "empty_cache", "is_available",
-    "is_bf16_supported", "is_initialized", "manual_seed", "manual_seed_all", "max_memory_allocated",
-    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "synchronize",
+    "CUDAGraph", "Event", "OutOfMemoryError", "Stream", "StreamContext", "current_device",
+    "current_stream", "default_stream", "device", "device_count", "empty_cache",
+    "get_device_capability", "get_device_name", "get_device_properties", "get_rng_state",
+    "get_rng_state_all", "graph", "is_available", "is_bf16_supported",
+    "is_current_stream_capturing", "is_initialized", "manual_seed", "manual_seed_all",
+    "max_memory_allocated", "mem_get_info", "memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "stream",
+    "synchronize",
 ]  # fmt: skip
 
 globals().update(_typed.ON_GPU)
+CUDAGraph, graph = name_only("cuda.CUDAGraph"), name_only("cuda.graph")
+current_stream = default_stream = Stream
+stream = StreamContext
 
 
 def device_count() -> int:
@@ -66,6 +81,27 @@ def manual_seed(seed: int) -> None:
 
 
 manual_seed_all = manual_seed
+
+
+def get_rng_state(device: Any = None) -> Any:
+    return _random.get_rng_state()
+
+
+def set_rng_state(new_state: Any, device: Any = None) -> None:
+    _random.set_rng_state(new_state)
+
+
+def get_rng_state_all() -> list[Any]:
+    return [get_rng_state()] * device_count()
+
+
+def set_rng_state_all(new_states: Any) -> None:
+    for state in new_states:
+        set_rng_state(state)
+
+
+def is_current_stream_capturing() -> bool:
+    return False
 
 
 def synchronize(device: Any = None) -> None:

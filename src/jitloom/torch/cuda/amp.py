@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from jitloom import torch
 from jitloom.torch._absent import absent
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 def autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> Any:
@@ -18,5 +19,8 @@ class GradScaler(torch.GradScaler):  # type: ignore[misc]
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__("cuda", *args, **keywords)
 
+
+custom_fwd = partial(torch.amp.custom_fwd, device_type="cuda")
+custom_bwd = partial(torch.amp.custom_bwd, device_type="cuda")
 
 __getattr__ = absent(__name__)

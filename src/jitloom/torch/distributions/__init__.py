@@ -11,18 +11,32 @@ from jitloom.torch.distributions._continuous import (
     Normal,
     Uniform,
 )
+from jitloom.torch.distributions._derived import MixtureSameFamily, Pareto, TransformedDistribution
 from jitloom.torch.distributions._discrete import (
     Bernoulli,
+    Binomial,
     Categorical,
     Geometric,
     OneHotCategorical,
+    Poisson,
 )
+from jitloom.torch.distributions._located import Cauchy, Gumbel, Laplace, StudentT
 from jitloom.torch.distributions._multivariate import MultivariateNormal
+from jitloom.torch.distributions.transforms import (
+    AffineTransform,
+    ComposeTransform,
+    ExpTransform,
+    SigmoidTransform,
+    TanhTransform,
+    Transform,
+)
 
 __all__ = [
-    "Bernoulli", "Beta", "Categorical", "Dirichlet", "Distribution", "Exponential", "Gamma",
-    "Geometric", "Independent", "LogNormal", "MultivariateNormal", "Normal", "OneHotCategorical",
-    "Uniform", "kl_divergence", "register_kl",
+    "AffineTransform", "Bernoulli", "Beta", "Binomial", "Categorical", "Cauchy", "ComposeTransform",
+    "Dirichlet", "Distribution", "ExpTransform", "Exponential", "Gamma", "Geometric", "Gumbel",
+    "Independent", "Laplace", "LogNormal", "MixtureSameFamily", "MultivariateNormal", "Normal",
+    "OneHotCategorical", "Pareto", "Poisson", "SigmoidTransform", "StudentT", "TanhTransform",
+    "Transform", "TransformedDistribution", "Uniform", "kl_divergence", "register_kl",
 ]  # fmt: skip
 
 __getattr__ = _absent(__name__)

@@ -27,6 +27,10 @@ def as_tensor(x: Any, dtype: Any) -> Any:
     return x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype)
 
 
+def summed_over_last(x: Any, count: int) -> Any:
+    return x.sum(list(range(-count, 0))) if count else x
+
+
 class Distribution:
     """The base class. Parameters and values are checked at once, unless `validate_args=False`."""
 
@@ -152,8 +156,7 @@ class Independent(Distribution):
         self.has_rsample = base.has_rsample
 
     def _summed(self, x: Any) -> Any:
-        count = self.reinterpreted_batch_ndims
-        return x.sum(list(range(-count, 0))) if count else x
+        return summed_over_last(x, self.reinterpreted_batch_ndims)
 
     mean = property(lambda self: self.base_dist.mean)
     mode = property(lambda self: self.base_dist.mode)

@@ -11,6 +11,7 @@ from jitloom.torch import special
 from jitloom.torch._on_host import on_host
 from jitloom.torch._random import stream
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import (
     ByFormula,
     Distribution,
@@ -171,7 +172,7 @@ class Dirichlet(ByFormula):
         self._require("a positive concentration", lambda: concentration > 0)
 
     def _supports(self, value: Any) -> Any:
-        return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 1e-6)
+        return constraints.simplex.check(value)
 
     def rsample(self, sample_shape: Shape = ()) -> Any:
         """Drawn in float64, since small concentrations give parts that vanish in float32."""

@@ -25,7 +25,7 @@ def _off_the_ends(probs: Any) -> Any:
     return probs.clamp(margin, 1 - margin)
 
 
-def _is_count(value: Any, limit: float) -> Any:
+def _is_count(value: Any, limit: Any) -> Any:
     return (value % 1 == 0) & (value >= 0) & (value < limit)
 
 
@@ -90,6 +90,7 @@ class Geometric(_OfTrials):
 class _OfCategories(ByFormula):
     _parameter_names = "probs", "_logs"
     _is_one_hot = False
+    param_shape = property(lambda self: self.probs.shape)
 
     def __init__(
         self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
@@ -156,3 +157,63 @@ class OneHotCategorical(_OfCategories):
 
     def log_prob(self, value: Tensor) -> Any:
         return record(densities.one_hot_log_prob, self._checked(value), self.logits)
+
+
+class Poisson(ByFormula):
+    """The number of events where `rate` are expected."""
+
+    _parameter_names = ("rate",)
+    mean = variance = property(lambda self: self.rate)
+
+    def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
+        (self.rate,) = broadcast_all(rate)
+        super().__init__(self.rate.shape, (), validate_args)
+        self._require("a rate of at least 0", lambda: self.rate >= 0)
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, math.inf)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        return torch.poisson(self.rate.expand(self._extended_shape(sample_shape)))
+
+    def log_prob(self, value: Tensor) -> Any:
+        return record(densities.poisson_log_prob, self._checked(value), self.rate)
+
+    def entropy(self) -> Any:
+        raise self._lacks("entropy")
+
+    def _divergence_from(self, other: Any) -> Any:
+        return record(densities.poisson_divergence, self.rate, other.rate)
+
+
+class Binomial(_OfTrials):
+    """The number of successes in `total_count` trials."""
+
+    mean = property(lambda self: self.total_count * self.probs)
+    variance = property(lambda self: self.mean * (1 - self.probs))
+
+    def __init__(
+        self, total_count: Any = 1, probs: Any = None, logits: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:  # fmt: skip
+        given, total_count = broadcast_all(_one_of(self, probs, logits), total_count)
+        probs, logits = (None, given) if probs is None else (given, None)
+        super().__init__(probs, logits, validate_args)
+        self.total_count = total_count.to(given.dtype)
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, self.total_count + 1)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        shape = self._extended_shape(sample_shape)
+        return torch.binomial(self.total_count.expand(shape), self.probs.expand(shape))
+
+    def log_prob(self, value: Tensor) -> Any:
+        operands = self._checked(value), self.total_count, *self._parameters()
+        return record(densities.binomial_log_prob, *operands)
+
+    def entropy(self) -> Any:
+        raise self._lacks("entropy")
+
+    def _divergence_from(self, other: Any) -> Any:
+        raise self._lacks("kl_divergence")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
+import importlib
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from types import UnionType
+from typing import Any, Final, TypeVar, Union, get_args, get_origin
 
 from jitloom.torch._absent import absent
 
 __all__ = [
-    "Final", "annotate", "export", "ignore", "interface", "is_scripting", "is_tracing", "script",
-    "script_if_tracing", "unused",
+    "Final", "annotate", "export", "ignore", "interface", "is_scripting", "is_tracing",
+    "isinstance", "script", "script_if_tracing", "script_method", "trace", "unused",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -20,11 +23,32 @@ def script(obj: T) -> T:
 
 
 _overload = _overload_method = export = unused = interface = script_if_tracing = script
+script_method = script
+
+
+def trace(
+    func: T, example_inputs: Any = None, *, strict: bool = True, check_trace: bool = True
+) -> T:
+    """Its argument, which unlike a trace follows its own branches on other inputs."""
+    return func
+
+
+def isinstance(obj: Any, target_type: Any) -> bool:
+    """Also of `List[...]`, `Tuple[...]`, `Dict[...]` and `Optional[...]`."""
+    origin, arguments = get_origin(target_type), get_args(target_type)
+    if origin in (Union, UnionType):
+        return any(isinstance(obj, each) for each in arguments)
+    if origin is None or not builtins.isinstance(obj, origin):
+        return builtins.isinstance(obj, origin or target_type)
+    if origin is dict:
+        return all(all(map(isinstance, pair, arguments)) for pair in obj.items())
+    kinds = arguments if origin is tuple else arguments * len(obj)
+    return len(kinds) == len(obj) and all(map(isinstance, obj, kinds))
 
 
 def ignore(drop: Any = False) -> Callable[..., Any]:
     """A decorator, with or without parentheses."""
-    return script if isinstance(drop, bool) else drop
+    return script if builtins.isinstance(drop, bool) else drop
 
 
 def annotate(the_type: Any, the_value: T) -> T:
@@ -39,4 +63,7 @@ def is_tracing() -> bool:
     return False
 
 
-__getattr__ = absent(__name__)
+def __getattr__(name: str) -> Any:
+    if name == "ScriptModule":
+        return importlib.import_module("jitloom.torch.jit._script").ScriptModule
+    return absent(__name__)(name)

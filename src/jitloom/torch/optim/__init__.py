@@ -9,11 +9,13 @@ from jitloom.torch.optim.adamax import Adamax
 from jitloom.torch.optim.adamw import AdamW
 from jitloom.torch.optim.asgd import ASGD
 from jitloom.torch.optim.lbfgs import LBFGS
+from jitloom.torch.optim.muon import Muon
 from jitloom.torch.optim.nadam import NAdam
 from jitloom.torch.optim.optimizer import Optimizer
 from jitloom.torch.optim.radam import RAdam
 from jitloom.torch.optim.rmsprop import RMSprop
 from jitloom.torch.optim.rprop import Rprop
 from jitloom.torch.optim.sgd import SGD
+from jitloom.torch.optim.sparse_adam import SparseAdam
 
 __getattr__ = _absent(__name__)

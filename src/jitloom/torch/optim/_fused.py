@@ -37,7 +37,7 @@ class Fused(Optimizer):
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         who = type(self).__name__
-        if defaults["differentiable"]:
+        if defaults.get("differentiable"):
             raise lacks(f"differentiable=True in {who}")
         for name in _NEVER_NEGATIVE:
             if not defaults.get(name, 0) >= 0:

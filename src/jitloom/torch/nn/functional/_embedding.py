@@ -10,7 +10,6 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import embedding as maths
 from jitloom._engine.maths.settings import check_choice
-from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 
@@ -34,10 +33,11 @@ def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Row `padding_idx` gets no gradient. `max_norm` shrinks the named rows of `weight` itself."""
+    """Row `padding_idx` gets no gradient. `max_norm` shrinks the named rows of `weight` itself.
+
+    The gradient is dense, whatever `sparse` allows.
+    """
     _check_codes("embedding", input)
-    if sparse:
-        raise lacks("sparse=True in an embedding")
     if max_norm is not None:
         table = weight.detach()
         table._write(record(maths.limit_rows, table, input, float(max_norm), float(norm_type)))

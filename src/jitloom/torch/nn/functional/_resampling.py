@@ -36,6 +36,13 @@ def pad(
         raise NotImplementedError(f"pad got mode={mode!r}; use one of {padding.MODES}.")
     if value and mode != "constant":
         raise RuntimeError(f"pad in mode {mode!r} takes no value, but got {value}.")
+    if input._parts is not None:
+        fills = complex(value or 0).real, complex(value or 0).imag
+        return Tensor._from_parts(*map(_pad, input._parts, [sides] * 2, [mode] * 2, fills))
+    return _pad(input, sides, mode, value)
+
+
+def _pad(input: Tensor, sides: Sequence[int], mode: str, value: float | None) -> Tensor:
     widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
     return record(padding.pad, input, value or None, widths=widths, mode=mode)
 

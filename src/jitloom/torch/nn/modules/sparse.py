@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._embedding import padding_row
@@ -24,8 +23,6 @@ class _Table(Module):
         device: Any = None, dtype: Any = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        if sparse:
-            raise lacks(f"sparse=True in {type(self).__name__}")
         self.num_embeddings, self.embedding_dim = shape = num_embeddings, embedding_dim
         self.padding_idx = padding_row(padding_idx, num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
+from jitloom.torch._random import host_generator
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.utils.data.sampler import shuffler
 
 __all__ = [
     "ChainDataset", "ConcatDataset", "Dataset", "IterableDataset", "StackDataset", "Subset",
@@ -137,6 +137,6 @@ def random_split(dataset: Any, lengths: Sequence[Any], generator: Any = None) ->
             counts[number % len(counts)] += 1
     if sum(counts) != len(dataset) or min(counts) < 0:
         raise ValueError(f"random_split cannot split {len(dataset)} samples into {list(lengths)}.")
-    order = shuffler(generator).permutation(len(dataset)).tolist()
+    order = host_generator(generator).permutation(len(dataset)).tolist()
     ends = accumulate(counts)
     return [Subset(dataset, order[end - n : end]) for n, end in zip(counts, ends, strict=True)]

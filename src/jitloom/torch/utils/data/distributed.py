@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sized
 import numpy as np
 
 from jitloom import torch
-from jitloom.torch.utils.data.sampler import Sampler, shuffler
+from jitloom.torch._random import host_generator
+from jitloom.torch.utils.data.sampler import Sampler
 
 __all__ = ["DistributedSampler"]
 
@@ -37,7 +38,7 @@ class DistributedSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         order = np.arange(len(self.dataset))
         if self.shuffle:
-            shuffler(torch.Generator().manual_seed(self.seed + self.epoch)).shuffle(order)
+            host_generator(torch.Generator().manual_seed(self.seed + self.epoch)).shuffle(order)
         own: list[int] = np.resize(order, self.total_size)[self.rank :: self.num_replicas].tolist()
         return iter(own)
 

@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from jitloom import torch
-from jitloom.torch._random import stream
+from jitloom.torch._random import host_generator
 
 __all__ = [
     "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
@@ -19,12 +17,6 @@ __all__ = [
 T_co = TypeVar("T_co", covariant=True)
 
 _DRAWN_AT_ONCE = 1 << 14
-
-
-def shuffler(generator: Any) -> np.random.Generator:
-    """NumPy's generator, which needs no kernel, seeded by the next number of ours."""
-    key, offset = stream(1, generator)
-    return np.random.default_rng([key % (1 << 64), offset])
 
 
 def _check_count(name: str, count: Any) -> None:
@@ -68,7 +60,11 @@ class RandomSampler(Sampler[int]):
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
-        rng, count, remaining = shuffler(self.generator), len(self.data_source), self.num_samples
+        rng, count, remaining = (
+            host_generator(self.generator),
+            len(self.data_source),
+            self.num_samples,
+        )
         while remaining > 0 and count:
             drawn = (
                 rng.integers(count, size=_DRAWN_AT_ONCE)
@@ -87,7 +83,8 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        return (self.indices[n] for n in shuffler(self.generator).permutation(len(self)).tolist())
+        order = host_generator(self.generator).permutation(len(self))
+        return (self.indices[n] for n in order.tolist())
 
     def __len__(self) -> int:
         return len(self.indices)

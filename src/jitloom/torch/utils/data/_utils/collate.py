@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitloom import torch
-from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.handle import compute
-from jitloom._engine.ir.graph import logical_view
-from jitloom.torch._aliasing import host_array
-from jitloom.torch._steps import follow_on_host
+from jitloom.torch._aliasing import at_hand
 from jitloom.torch._tensor import Tensor
 
 
@@ -37,12 +33,7 @@ def _is_numeric(x: Any) -> bool:
 
 def elements_of(x: Tensor) -> Any:
     """To read at once. A slice of a tensor in the host's memory needs no flush."""
-    found = host_array(x)
-    if found is None and x._view is not None:
-        root = x._view.root._stored
-        if root.call is None and isinstance(root.device, HostDevice) and hasattr(root, "memory"):
-            flat = root.device.read(root.memory, root.type.dtype, math.prod(root.type.shape))
-            found = follow_on_host(logical_view(flat, root.type.shape, root.order), x._view.steps)
+    found = at_hand(x)
     return x._read() if found is None else found
 
 

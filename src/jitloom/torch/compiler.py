@@ -1,0 +1,59 @@
+"""What code tells `torch.compile` about itself, and asks of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jitloom import torch
+from jitloom._engine.ir.capture import capturing
+from jitloom.torch._absent import absent
+
+__all__ = [
+    "allow_in_graph", "assume_constant_result", "compile", "cudagraph_mark_step_begin", "disable",
+    "is_compiling", "is_dynamo_compiling", "is_exporting", "reset",
+]  # fmt: skip
+
+T = TypeVar("T")
+
+
+def compile(*args: Any, **keywords: Any) -> Any:
+    """`torch.compile`."""
+    return torch.compile(*args, **keywords)
+
+
+def is_compiling() -> bool:
+    return bool(capturing())
+
+
+is_dynamo_compiling = is_compiling
+
+
+def is_exporting() -> bool:
+    return False
+
+
+def allow_in_graph(fn: T) -> T:
+    """A hint that changes no result. The converter finds for itself what it can capture."""
+    return fn
+
+
+assume_constant_result = allow_in_graph
+
+
+def disable(
+    fn: Callable[..., Any] | None = None, recursive: bool = True, *, reason: str | None = None
+) -> Any:
+    """The opposite hint: what the converter cannot capture runs as Python anyway."""
+    return allow_in_graph if fn is None else fn
+
+
+def reset() -> None:
+    """Each compiled function owns its traces, and checks them at every call, so none is stale."""
+
+
+def cudagraph_mark_step_begin() -> None:
+    """No step overwrites a result that the program still holds."""
+
+
+__getattr__ = absent(__name__)

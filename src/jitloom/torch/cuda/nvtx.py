@@ -1,0 +1,13 @@
+"""The labels that code carries for NVIDIA's profilers. They are not passed on."""
+
+from jitloom.torch.profiler import record_function as range
+
+__all__ = ["range", "range_pop", "range_push"]
+
+
+def range_push(msg: str) -> None:
+    return None
+
+
+def range_pop() -> None:
+    return None

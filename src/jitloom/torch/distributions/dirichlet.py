@@ -1,0 +1,5 @@
+"""PyTorch's longer path to the same."""
+
+from jitloom.torch.distributions import Dirichlet
+
+__all__ = ["Dirichlet"]

@@ -1,0 +1,8 @@
+"""What programs import to write distributions of their own."""
+
+from jitloom.torch._absent import absent
+from jitloom.torch.distributions._base import broadcast_all
+
+__all__ = ["broadcast_all"]
+
+__getattr__ = absent(__name__)

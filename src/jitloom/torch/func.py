@@ -1,0 +1,212 @@
+"""Transforms of functions, which compose. They take and give nests of tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jitloom import torch
+from jitloom.torch._absent import absent, lacks
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd.functional import pulled_back, pushed_forward, unit_seeds
+from jitloom.torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = [
+    "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp",
+    "stack_module_state", "vjp", "vmap",
+]  # fmt: skip
+
+Function = Callable[..., Any]
+ArgNums = int | tuple[int, ...]
+
+
+class _Point:
+    """A function's result at some arguments, and the history that leads from them to it."""
+
+    def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
+        given, self.input_spec = tree_flatten(tuple(primals))
+        self.is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            self.inputs = [
+                x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given
+            ]
+            result = func(*tree_unflatten(self.inputs, self.input_spec))
+        self.aux: tuple[Any, ...] = (result[1],) if has_aux else ()
+        self.outputs, self.output_spec = tree_flatten(result[0] if has_aux else result)
+
+    def result(self) -> Any:
+        return tree_unflatten(self.outputs, self.output_spec)
+
+    def pull(self, cotangents: Sequence[Any], outputs: Sequence[Tensor] = ()) -> tuple[Any, ...]:
+        with torch.set_grad_enabled(self.is_recorded):
+            return pulled_back(outputs or self.outputs, self.inputs, cotangents, self.is_recorded)
+
+
+def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool) -> _Point:
+    places = [argnums] if isinstance(argnums, int) else argnums
+
+    def of_chosen(*chosen: Any) -> Any:
+        everything = list(args)
+        for place, each in zip(places, chosen, strict=True):
+            everything[place] = each
+        return func(*everything, **keywords)
+
+    return _Point(of_chosen, [args[place] for place in places], has_aux)
+
+
+def _as_arguments(point: _Point, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
+    nests = tree_unflatten(tensors, point.input_spec)
+    return nests[0] if isinstance(argnums, int) else nests
+
+
+def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """The result, and a function from its cotangents to those of `primals`."""
+    point = _Point(func, primals, has_aux)
+
+    def pull(cotangents: Any) -> Any:
+        grads = point.pull(point.output_spec.flatten_up_to(cotangents))
+        return tree_unflatten(grads, point.input_spec)
+
+    return point.result(), pull, *point.aux
+
+
+def jvp(func: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
+    """The result, and its derivative along `tangents`."""
+    point = _Point(func, primals, has_aux)
+    directions = point.input_spec.flatten_up_to(tuple(tangents))
+    pushed = pushed_forward(point.outputs, point.inputs, directions, point.is_recorded)
+    return point.result(), tree_unflatten(pushed, point.output_spec), *point.aux
+
+
+def grad_and_value(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+    @functools.wraps(func)
+    def transformed(*args: Any, **keywords: Any) -> Any:
+        point = _at(func, args, keywords, argnums, has_aux)
+        value = point.result()
+        if not isinstance(value, Tensor) or value.ndim:
+            raise RuntimeError(
+                "grad needs a function that returns a 0-d tensor. Use jacrev or vjp."
+            )
+        grads = _as_arguments(point, point.pull([None]), argnums)
+        return grads, (value, *point.aux) if has_aux else value
+
+    return transformed
+
+
+def grad(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+    @functools.wraps(func)
+    def transformed(*args: Any, **keywords: Any) -> Any:
+        grads, value = grad_and_value(func, argnums, has_aux)(*args, **keywords)
+        return (grads, value[1]) if has_aux else grads
+
+    return transformed
+
+
+def jacrev(func: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
+    """The Jacobian, by a backward pass for each element of the result."""
+
+    @functools.wraps(func)
+    def transformed(*args: Any, **keywords: Any) -> Any:
+        point, blocks = _at(func, args, keywords, argnums, has_aux), []
+        for y in point.outputs:
+            rows = zip(*[point.pull([unit], [y]) for unit in unit_seeds(y)], strict=True)
+            stacked = [torch.stack(each).view(y.shape + each[0].shape) for each in rows]
+            blocks.append(_as_arguments(point, stacked, argnums))
+        jacobian = tree_unflatten(blocks, point.output_spec)
+        return (jacobian, *point.aux) if has_aux else jacobian
+
+    return transformed
+
+
+jacfwd = jacrev
+
+
+def hessian(func: Function, argnums: ArgNums = 0) -> Function:
+    return jacrev(jacrev(func, argnums), argnums)
+
+
+def _dims_for(dims: Any, tree: Any) -> list[int | None]:
+    """One for each leaf of `tree`, of which `dims` may be any outer part."""
+    given, spec = tree_flatten(dims)
+    pairs = zip(given, spec.flatten_up_to(tree), strict=True)
+    return [dim for dim, part in pairs for _ in tree_leaves(part)]
+
+
+def vmap(
+    func: Function, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *,
+    chunk_size: int | None = None,
+) -> Function:  # fmt: skip
+    """Calls `func` for each slice, which meets any `chunk_size`. Each draws its own numbers."""
+    if randomness not in ("error", "different"):
+        raise lacks(f"randomness={randomness!r} in vmap")
+
+    @functools.wraps(func)
+    def transformed(*args: Any, **keywords: Any) -> Any:
+        leaves, spec = tree_flatten(args)
+        mapped = list(zip(leaves, _dims_for(in_dims, args), strict=True))
+        counts = {x.shape[dim] for x, dim in mapped if dim is not None}
+        if len(counts) != 1 or 0 in counts:
+            raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
+        results = []
+        for n in range(counts.pop()):
+            slices = [x if dim is None else x.select(dim, n) for x, dim in mapped]
+            results.append(func(*tree_unflatten(slices, spec), **keywords))
+        dims = iter(_dims_for(out_dims, results[0]))
+        return tree_map(lambda *parts: _stacked(parts, next(dims)), *results)
+
+    return transformed
+
+
+def _stacked(parts: Sequence[Tensor], dim: int | None) -> Any:
+    return parts[0] if dim is None else torch.stack(parts, dim)
+
+
+@contextmanager
+def _swapped_in(module: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    replaced = []
+    try:
+        for key, tensor in tensors.items():
+            path, _, name = key.rpartition(".")
+            owner = module.get_submodule(path)
+            table = owner._parameters if name in owner._parameters else owner._buffers
+            replaced.append((table, name, table[name]))
+            table[name] = tensor
+        yield
+    finally:
+        for table, name, own in reversed(replaced):
+            table[name] = own
+
+
+def functional_call(
+    module: Any, parameter_and_buffer_dicts: Any, args: Any = None, kwargs: Any = None, *,
+    tie_weights: bool = True, strict: bool = False,
+) -> Any:  # fmt: skip
+    """Call `module` with these tensors in the place of its own."""
+    tables = parameter_and_buffer_dicts
+    given = dict(tables) if isinstance(tables, Mapping) else {k: t[k] for t in tables for k in t}
+    own = dict(module.named_parameters(remove_duplicate=False))
+    own |= module.named_buffers(remove_duplicate=False)
+    chosen = {key: given[key] for key in own if key in given}
+    if tie_weights:
+        for_own = {id(own[key]): tensor for key, tensor in chosen.items()}
+        chosen = {key: for_own[id(x)] for key, x in own.items() if id(x) in for_own} | chosen
+    if strict and (odd := (given.keys() - own.keys()) | (own.keys() - chosen.keys())):
+        raise RuntimeError(f"These keys are missing or unexpected: {sorted(odd)}.")
+    arguments = () if args is None else args if isinstance(args, tuple) else (args,)
+    with _swapped_in(module, chosen):
+        return module(*arguments, **(kwargs or {}))
+
+
+def stack_module_state(models: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The parameters and the buffers of like models, stacked for `vmap`."""
+
+    def stacked(*parts: Tensor) -> Any:
+        return torch.stack(parts).detach().requires_grad_(parts[0].requires_grad)
+
+    parameters = tree_map(stacked, *[dict(each.named_parameters()) for each in models])
+    return parameters, tree_map(stacked, *[dict(each.named_buffers()) for each in models])
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,27 @@
+"""The ops of `torch.library`, as `torch.ops.namespace.name`. There is no `aten`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitloom.torch._absent import no_such_name
+
+__all__: list[str] = []
+
+DEFINED: dict[str, Any] = {}
+
+
+class _Namespace:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if f"{self._name}::{name}" not in DEFINED:
+            raise no_such_name(f"torch.ops.{self._name}.{name}")
+        return DEFINED[f"{self._name}::{name}"]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Namespace(name)

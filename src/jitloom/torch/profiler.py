@@ -1,0 +1,21 @@
+"""The labels that code carries for PyTorch's profiler. jitloom's own is `jitloom.profile`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitloom.torch._absent import absent, name_only
+
+__all__ = ["profile", "record_function"]
+
+profile = name_only("profiler.profile")
+
+
+@contextmanager
+def record_function(name: str, args: str | None = None) -> Iterator[None]:
+    """A block or a decorator that only labels, so that kernels still fuse across its ends."""
+    yield
+
+
+__getattr__ = absent(__name__)

@@ -1,0 +1,15 @@
+"""Names for annotations."""
+
+from typing import TypeAlias
+
+from jitloom.torch._device import device as _device
+from jitloom.torch._dtypes import dtype as _dtype  # noqa: F401
+from jitloom.torch._size import Size
+from jitloom.torch._tensor import Tensor
+
+__all__ = ["Device", "Number", "Tensor"]
+
+Number: TypeAlias = int | float | bool
+Device: TypeAlias = _device | str | int | None
+_size: TypeAlias = Size | list[int] | tuple[int, ...]
+_int, _float, _bool = int, float, bool
