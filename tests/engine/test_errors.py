@@ -57,3 +57,18 @@ def test_a_bad_label_names_its_line_and_changes_no_parameter(rng, device):
 
     optimizer.step(nn.cross_entropy_loss(layer(x), jt.array([0, 2])))
     assert not np.array_equal(layer.weight.numpy(), weight)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x + None,
+        lambda x: x.less(None),
+        lambda x: jt.ternary(x, None, 1),
+        lambda x: jt.nn.mse_loss(x, None),
+        lambda x: jt.nn.BatchNorm(2, momentum=None)(x),
+    ],
+)
+def test_none_is_no_number(call):
+    with pytest.raises(TypeError, match="got None"):
+        call(jt.ones(2, 2))

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jitloom._engine.compiler.nest import Kernel, Store
+from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.compiler.terms import Buffer, Load
 from jitloom._engine.ir.algebra import ceildiv, maximum
-from jitloom._engine.ir.collective import Wait
+from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index, hint
+from jitloom._engine.ir.node import Node
 
 ALIGNMENT = 256
 
@@ -65,8 +67,11 @@ def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     nest = kernel.nest
     if nest and nest.start:
         return {nest.stores[0].buffer: nest.start}
-    if kernel.routine and isinstance(kernel.routine.primitive, Wait):
-        return {kernel.routine.buffer: kernel.routine.reads[0]}
+    match kernel.routine:
+        case RoutineStage(result, Node(primitive=Wait()), [started]):
+            return {result: started}
+        case RoutineStage(result, Node(primitive=Start(parts=1)), [sent, *_]):
+            return {result: sent} if sent in dying and sent.size == result.size else {}
     if nest is None or nest.inner:
         return {}
     free = [b for b in dying if not kernel.routine or b not in kernel.routine.reads]

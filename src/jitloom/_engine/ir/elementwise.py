@@ -83,6 +83,8 @@ def as_node(operand: Operand) -> Node:
         return operand
     if isinstance(operand, SymbolicSize):
         return Node(reindex.IndexValue(operand.expr), (), ArrayType((), INT64, weak=True))
+    if operand is None:  # which NumPy would take for a NaN
+        raise TypeError("An op got None where it needs an array or a number.")
     dtype = BOOL if isinstance(operand, bool) else INT64 if isinstance(operand, int) else FLOAT64
     return Node(Constant(operand), (), ArrayType((), dtype, weak=True))
 
