@@ -69,3 +69,23 @@ def test_dropout_applies_between_layers_and_only_in_training(device):
     np.testing.assert_allclose(trained[0], evaluated[0], atol=1e-6)
     np.testing.assert_allclose(trained[1], [from_zeros] * 2, atol=1e-6)
     assert not np.allclose(trained[1], evaluated[1])
+
+
+def test_many_lengths_share_plans_and_keep_their_values(rng):
+    theirs, ours = torch.nn.LSTM(3, 4, bidirectional=True), nn.LSTM(3, 4, bidirectional=True)
+    ours.load_parameters(theirs.state_dict())
+    plans = []
+    for length in (2, 8, 3, 4, 5, 6, 7):  # 8 is met exactly, and is also what the last four become
+        array = rng.standard_normal((length, 2, 3)).astype(np.float32)
+        tensor = torch.tensor(array, requires_grad=True)
+        want, (_, cell) = theirs(tensor)
+        (want.sum() + cell.sum()).backward()
+        with jt.flag_scope(device="reference"):
+            x, before = jt.array(array), jt.stats()
+            got, (_, cell) = ours(x)
+            grad = jt.grad(got.sum() + cell.sum(), x)
+            jt.sync([got, grad])
+        plans.append((jt.stats() - before).plans)
+        np.testing.assert_allclose(got.numpy(), want.detach(), atol=1e-5)
+        np.testing.assert_allclose(grad.numpy(), tensor.grad, atol=1e-5)
+    assert plans[-2:] == [0, 0]

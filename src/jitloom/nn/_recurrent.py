@@ -140,6 +140,8 @@ class RNNBase(_Recurrent):
     A state is [layers * directions, batch, width]. `dropout` applies between layers, in training.
     """
 
+    _lengths_met: tuple[int, ...] = ()
+
     def __init__(
         self,
         mode: str,
@@ -169,11 +171,12 @@ class RNNBase(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _run(self, x: Var, state: State, suffix: str) -> tuple[Var, State]:
+    def _run(self, x: Var, state: State, rounded: int | None, suffix: str) -> tuple[Var, State]:
         projection = getattr(self, f"weight_hr{suffix}") if self.proj_size else None
+        length, steps = (None, x.shape[0]) if rounded is None else (x.shape[0], rounded)
         outputs, h, c = record_all(
             recurrent.run, linear(x, *self._weights("ih", suffix)), *(*state, None)[:2],
-            *self._weights("hh", suffix), projection, None, steps=x.shape[0],
+            *self._weights("hh", suffix), projection, length, steps=steps,
             cell=self.nonlinearity if self.mode == "RNN" else self.mode.lower(),
             reverse=suffix.endswith("_reverse"),
         )  # fmt: skip
@@ -185,13 +188,17 @@ class RNNBase(_Recurrent):
         x = input.transpose(0, 1) if swaps else input
         if x.shape[0] == 0:
             raise ShapeError(f"{type(self).__name__} got no time steps in shape {input.shape}.")
+        rounded, met = recurrent.rounded_steps(x.shape[0], self._lengths_met)
+        if met is not self._lengths_met:
+            self._lengths_met = met
         runs = self.num_layers * (1 + self.bidirectional)
         first = self._initial_state(hx, (runs, *x.shape[1:-1]), self._weights("hh", "_l0")[0])
         starts = zip(*map(unbind, first), strict=True)
         ends: list[State] = []
         for layer in range(self.num_layers):
             x = dropout(x, self.dropout, self.is_train) if layer else x
-            results = [self._run(x, next(starts), suffix) for suffix in self._suffixes(layer)]
+            suffixes = self._suffixes(layer)
+            results = [self._run(x, next(starts), rounded, suffix) for suffix in suffixes]
             x = concat([outputs for outputs, _ in results], -1)
             ends += [state for _, state in results]
         last = tuple(stack(parts) for parts in zip(*ends, strict=True))
