@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.handles.routines import run_routine
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.maths import densities, incomplete_gamma
+from jitloom._engine.maths import densities, incomplete_gamma, indexing
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import arange, rand
 from jitloom._var.inspection import finfo
@@ -195,7 +195,8 @@ class Categorical(_Distribution):
 
     def log_prob(self, x: VarLike) -> Var:
         positions = as_var(x).int64().broadcast(self.logits.shape[:-1]).unsqueeze(-1)
-        return self.logits.broadcast(positions).gather(-1, positions).squeeze(-1)
+        logits = self.logits.broadcast(positions)
+        return record(indexing.gather, logits, positions, axis=-1, wrap=False).squeeze(-1)
 
 
 class OneHotCategorical(Categorical):

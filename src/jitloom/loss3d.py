@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from jitloom._engine.maths import point_clouds
 from jitloom._engine.maths.settings import check_choice
 from jitloom._var.recording import record
@@ -54,6 +56,11 @@ class ChamferLoss(Module):
 
 
 class EarthMoverDistance(Module):
-    """`earth_mover_distance` as a layer. As in Jittor, its settings go with each call."""
+    """`earth_mover_distance` as a layer. As in Jittor, a call may give the settings too."""
 
-    execute = staticmethod(earth_mover_distance)
+    def __init__(self, reduction: str | None = "mean", dims: str = "BNC") -> None:
+        self.reduction, self.dims = reduction, dims
+
+    def execute(self, pc1: Var, pc2: Var, *args: Any, **keywords: Any) -> Var:
+        own = [("reduction", self.reduction), ("dims", self.dims)][len(args) :]
+        return earth_mover_distance(pc1, pc2, *args, **{**dict(own), **keywords})

@@ -33,8 +33,8 @@ class WeightNorm:
             raise ValueError(f"weight_norm has already split {name!r}.")
         if not isinstance(weight, Var):
             raise ValueError(f"weight_norm found no Var {name!r} in {type(module).__name__}.")
-        setattr(module, f"{name}_g", weight.norm(2, hook.dim, keepdims=True).detach())
-        setattr(module, f"{name}_v", weight.detach())
+        for part, start in (("g", weight.norm(2, hook.dim, keepdims=True)), ("v", weight)):
+            setattr(module, f"{name}_{part}", _parameter(start, module, like=weight))
         setattr(module, _slot(name), hook)
         hook._handle = module.register_pre_forward_hook(hook)
         hook(module)
@@ -42,13 +42,20 @@ class WeightNorm:
 
     def remove(self, module: Module) -> None:
         """Join the weight again."""
-        setattr(module, self.name, self.compute_weight(module).detach())
+        direction = getattr(module, f"{self.name}_v")
+        setattr(module, self.name, _parameter(self.compute_weight(module), module, like=direction))
         for name in (f"{self.name}_g", f"{self.name}_v", _slot(self.name)):
             delattr(module, name)
         self._handle.remove()
 
     def __call__(self, module: Module, *inputs: Any) -> None:
         setattr(module, self.name, self.compute_weight(module))
+
+
+def _parameter(value: Var, module: Module, like: Var) -> Var:
+    """A leaf that is frozen if the module's parameter `like` is."""
+    leaf = value.detach()
+    return leaf.start_grad() if any(like is x for x in module._trained()) else leaf.stop_grad()
 
 
 def _slot(name: str) -> str:

@@ -208,3 +208,8 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(data):
     for length in range(1, len(data)):
         with pytest.raises(jt.CheckpointError, match="truncated"):
             load_bytes(data[:length])
+
+
+def test_an_address_is_not_taken_for_a_path():
+    with pytest.raises(jt.CheckpointError, match="Download the file"):
+        jt.load("s3://bucket/model.pth")

@@ -83,6 +83,15 @@ def test_weight_norm_trains_and_comes_off_again():
     assert layer(x).sqr().mean().item() < np.square(before).mean()
 
 
+def test_weight_norm_keeps_a_frozen_weight_frozen_and_no_other():
+    frozen = weight_norm(nn.Linear(3, 2).requires_grad_(False))
+    assert not any(each.requires_grad for each in frozen.parameters())
+    assert not remove_weight_norm(frozen).weight.requires_grad
+    evaluated = weight_norm(nn.Linear(3, 2).eval()).train()
+    assert evaluated.weight_g.requires_grad
+    assert evaluated.weight_v.requires_grad
+
+
 def test_jacobian_products_of_unused_and_repeated_inputs():
     x = jt.array([3.0]).stop_grad()
     with jt.no_grad():

@@ -86,3 +86,8 @@ def test_impossible_outcomes_give_infinities_and_no_nan(device):
 def test_bad_arguments(call, message, device):
     with pytest.raises(REFUSED, match=message):
         call()
+
+
+def test_a_negative_category_does_not_count_from_the_end(device):
+    with pytest.raises(IndexError, match="-1"):
+        jt.distributions.Categorical(jt.array([0.2, 0.8])).log_prob(jt.array([-1])).item()

@@ -106,6 +106,14 @@ def test_the_earth_movers_distance_finds_a_shuffled_cloud(device, rng):
     np.testing.assert_allclose(cost.item(), np.square(shifts).sum(), 1e-2)
 
 
+def test_the_earth_movers_layer_takes_settings_at_either_end(uncompiled):
+    points, others = jt.zeros(2, 1, 3), jt.ones(2, 1, 3)
+    layer = loss3d.EarthMoverDistance("none", dims="BCN")
+    assert layer(points, others).tolist() == pytest.approx([3, 3], 1e-3)
+    assert layer(points, others, "sum").item() == pytest.approx(6, 1e-3)
+    assert layer(points, others, reduction="mean").item() == pytest.approx(3, 1e-3)
+
+
 def test_the_earth_movers_distance_lets_no_point_take_more_than_its_share(uncompiled):
     points, others = jt.array([[[0.0], [0.1]]]), jt.array([[[0.0], [1.0]]])
     assert loss3d.earth_mover_distance(points, others).item() == pytest.approx(0.9**2, 1e-3)

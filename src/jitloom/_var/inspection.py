@@ -10,6 +10,7 @@ import numpy as np
 from jitloom._engine.errors import DTypeError
 from jitloom._var import tensor
 from jitloom._var.dtypes import DTypeLike, engine_dtype
+from jitloom._var.recording import axis_in
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -22,7 +23,7 @@ def is_var(v: object) -> bool:
 
 def size(v: Var, dim: int | None = None) -> Any:
     """The shape, or the extent of one axis."""
-    return v.shape if dim is None else v.shape[dim]
+    return v.shape if dim is None else v.shape[axis_in("size", v, dim)]
 
 
 def attrs(var: Var) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
@@ -200,7 +201,7 @@ def all_equal(a: VarLike, b: VarLike) -> bool:
 def _norm(
     op: Composite[..., Any], x: VarLike, p: float, dim: Dims, eps: float, **attributes: Any
 ) -> Var:
-    if not isinstance(p, int | float):
+    if not isinstance(p, Real):
         raise TypeError(f"{op} takes a number as p, but got {p!r}.")
     order, axes = _ORDERS.get(p, "any"), chosen_axes(op.name, dim)
     power = float(p) if order == "any" else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from jitloom.checkpoint._errors import CheckpointError
 
 _HUB = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
-_SCHEME = re.compile(r"[a-z]+://")
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://")
 
 
 @dataclass(frozen=True)
