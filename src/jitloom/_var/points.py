@@ -48,9 +48,6 @@ def candidate(x: VarLike, fail_cond: str, dtype: DTypeLike = "int32") -> Var:
     `fail_cond` is C++ that reads elements as `@x(j, 0)`. It runs at once, as `code` does.
     """
     x = as_var(x)
-    name, source = (
-        index_dtype("candidate", dtype, len(x)).name,
-        _FILTER.replace("CONDITION", fail_cond),
-    )
-    kept: Var = code([-len(x)], name, [x], cpu_src=source)
+    name = index_dtype("candidate", dtype, len(x)).name
+    kept: Var = code([-len(x)], name, [x], cpu_src=_FILTER.replace("CONDITION", fail_cond))
     return kept

@@ -31,9 +31,8 @@ def digits() -> tuple[Images, Images]:
         archive = np.load(file)
         pixels, labels = archive["pixels"], archive["labels"].astype(np.int32)
     held_out = np.arange(len(labels)) % 5 == 0
-    return Images(pixels[~held_out], labels[~held_out], 16), Images(
-        pixels[held_out], labels[held_out], 16
-    )
+    training, test = (Images(pixels[part], labels[part], 16) for part in (~held_out, held_out))
+    return training, test
 
 
 def idx_folder(folder: Path) -> tuple[Images, Images]:

@@ -67,10 +67,8 @@ class Res2Net(ResNet):
         self, block: Any, planes: int, blocks: int, stride: int = 1, dilate: bool = False
     ) -> nn.Sequential:
         inputs, self.inplanes = self.inplanes, planes * block.expansion
-        shortcut, groups = (
-            normalised(inputs, self.inplanes, 1, stride),
-            (self.baseWidth, self.scale),
-        )
+        shortcut = normalised(inputs, self.inplanes, 1, stride)
+        groups = self.baseWidth, self.scale
         return nn.Sequential(
             block(inputs, planes, stride, nn.Sequential(shortcut), *groups, "stage"),
             [block(self.inplanes, planes, 1, None, *groups) for _ in range(1, blocks)],

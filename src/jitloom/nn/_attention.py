@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from jitloom import init
-from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import attention
+from jitloom._engine.maths.attention_masks import joint_mask
 from jitloom._engine.maths.settings import check_probability
 from jitloom._var.creation import index, zeros
 from jitloom._var.dtypes import DTypeLike
@@ -50,16 +51,6 @@ def scaled_dot_product_attention(
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)
-
-
-def _additive(name: str, mask: Var, shapes: list[tuple[int, ...]]) -> Var:
-    """A mask that is true where a key is hidden, as a term for the scores."""
-    if tuple(mask.shape) not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in shapes)
-        raise ShapeError(f"MultiheadAttention expects a {name} of {wanted}, but got {mask.shape}.")
-    if mask.dtype.is_int():
-        raise DTypeError(f"MultiheadAttention takes a {name} of booleans or floats.")
-    return mask.ternary(-math.inf, 0.0).stop_grad() if mask.dtype.is_bool() else mask
 
 
 class MultiheadAttention(Module):
@@ -177,14 +168,11 @@ class MultiheadAttention(Module):
         batch, queries, keys = sizes
         if mask is None and causal:  # beside a mask, `is_causal` only describes it
             mask = index((queries, keys), 0) < index((queries, keys), 1)
-        if mask is not None:
-            shapes = [(queries, keys), (batch * self.num_heads, queries, keys)]
-            mask = _additive("attn_mask", mask, shapes)
-            mask = mask if mask.ndim == 2 else mask.reshape(batch, self.num_heads, queries, keys)
-        if padding is None:
-            return mask
-        padding = _additive("key_padding_mask", padding, [(batch, keys)]).reshape(batch, 1, 1, keys)
-        return padding if mask is None else mask + padding
+        given = [each for each in (mask, padding) if each is not None]
+        if not given:
+            return None
+        term = record(joint_mask, mask, padding, scores=(batch, self.num_heads, queries, keys))
+        return term if any(each.dtype.is_float() for each in given) else term.stop_grad()
 
 
 class _Borrowing(MultiheadAttention):

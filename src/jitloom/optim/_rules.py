@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitloom._engine.maths import optimizers
-from jitloom._engine.maths.adan import adan
 from jitloom._var.tensor import Var
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
 from jitloom.optim._optimizer import Optimizer, Rule
@@ -138,4 +137,5 @@ class Adan(Optimizer):
         rate, decay, betas, eps, _ = self._settings_in_order(group)
         if len(betas) != 3 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"Adan needs three betas in [0, 1), but got {betas}.")
-        return Rule(adan, self._state_keys, (rate, decay, *betas, eps, max(self.n_step, 1)))
+        settings = rate, decay, *betas, eps, max(self.n_step, 1)
+        return Rule(optimizers.adan, self._state_keys, settings)

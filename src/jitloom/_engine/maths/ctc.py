@@ -84,11 +84,8 @@ def emissions(log_probs: Node, classes: Node) -> Node:
 def _advance(scores: NDArray[Any], skips: NDArray[Any]) -> Any:
     """Each state is reached from itself, the one before, and perhaps the one before that."""
     sources = np.full((3, *scores.shape), -math.inf)
-    sources[0], sources[1, :, 1:], sources[2, :, 2:] = (
-        scores,
-        scores[:, :-1],
-        scores[:, :-2] + skips,
-    )
+    sources[0], sources[1, :, 1:] = scores, scores[:, :-1]
+    sources[2, :, 2:] = scores[:, :-2] + skips
     peak = np.maximum(sources.max(0), -1e300)
     return np.log(np.exp(sources - peak).sum(0)) + peak
 
@@ -137,6 +134,5 @@ def total(
     losses: Node, divisors: Node | None, *, reduction: str, zero_infinity: bool, dtype: DType
 ) -> Node:
     losses = where(losses.eq(math.inf), 0, losses) if zero_infinity else losses
-    return reduced("ctc_loss", losses if divisors is None else losses / divisors, reduction).cast(
-        dtype
-    )
+    losses = losses if divisors is None else losses / divisors
+    return reduced("ctc_loss", losses, reduction).cast(dtype)

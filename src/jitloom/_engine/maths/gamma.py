@@ -15,18 +15,11 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64
 from jitloom._engine.ir.elementwise import COS, FLOOR, LOG, RINT, SIN, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.elementwise import small_power
+from jitloom._engine.maths.transcendental import polynomial
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 """The numbers B(2), B(4) and so on."""
 _FAR = 10
-
-
-def _series(coefficients: list[float], x: Node) -> Node:
-    """The lowest power comes first."""
-    result = x * coefficients[-1]
-    for coefficient in reversed(coefficients[1:-1]):
-        result = (result + coefficient) * x
-    return result + coefficients[0]
 
 
 def _rounded(result: Node, x: Node) -> Node:
@@ -47,7 +40,7 @@ def lgamma(x: Node) -> Node:
         rising = rising * (size + step)
     far = where(size < _FAR, size + _FAR, size)
     terms = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
-    stirling = (far - 0.5) * LOG(far) - far + _series(terms, 1 / (far * far)) / far
+    stirling = (far - 0.5) * LOG(far) - far + polynomial(terms[::-1], 1 / (far * far)) / far
     positive = stirling + math.log(math.tau) / 2 - LOG(where(size < _FAR, rising, 1))
     negative = math.log(math.pi) - LOG(size) - LOG(abs(SIN(_half_turns(wide)))) - positive
     result = where(wide < 0, negative, where(wide.eq(1) | wide.eq(2), 0, positive))
@@ -68,12 +61,21 @@ def _positive_polygamma(x: Node, order: int) -> Node:
     terms = [
         b * factorial(2 * k + order - 1) / factorial(2 * k) for k, b in enumerate(_BERNOULLI, 1)
     ]
-    tail = (_series(terms, 1 / (far * far)) / far + factorial(order) / 2) / far
+    tail = (polynomial(terms[::-1], 1 / (far * far)) / far + factorial(order) / 2) / far
     if order == 0:
         return LOG(far) - tail - near
     leading = (tail + float(factorial(order - 1))) * small_power(far, exponent=-order)
     size = leading + near * float(factorial(order))
     return size if order % 2 else -size
+
+
+def _cotangent_derivative(x: Node, order: int) -> Node:
+    """Of pi * cot(pi * x). Each is a polynomial in the cotangent."""
+    powers = np.polynomial.Polynomial([0, math.pi])
+    for _ in range(order):
+        powers = powers.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
+    angle = _half_turns(x)
+    return polynomial(powers.coef[::-1].astype(float).tolist(), COS(angle) / SIN(angle))
 
 
 @composite
@@ -83,15 +85,7 @@ def polygamma(x: Node, *, order: int) -> Node:
         raise ValueError(f"polygamma needs an order of at least 0, but got {order}.")
     wide = x.cast(FLOAT64)
     positive = _positive_polygamma(where(wide < 0, 1 - wide, wide), order)
-    slope = np.polynomial.Polynomial(
-        [0, math.pi]
-    )  # of pi * cot(pi * x), in powers of the cotangent
-    for _ in range(order):
-        slope = slope.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
-    angle = _half_turns(wide)
-    negative = positive * (-1) ** order - _series(
-        slope.coef.astype(float).tolist(), COS(angle) / SIN(angle)
-    )
+    negative = positive * (-1) ** order - _cotangent_derivative(wide, order)
     at_pole = math.nan if order == 0 else math.inf * (-1) ** (order + 1)
     return _rounded(where(wide < 0, where(wide.eq(FLOOR(wide)), at_pole, negative), positive), x)
 

@@ -28,16 +28,13 @@ def _listed(parts: tuple[Node, ...]) -> str:
 @composite
 def concat(*parts: Node, axis: int) -> Node:
     dtype = reduce(promote, [part.dtype for part in parts])
-    first, *others = [part.cast(dtype) for part in parts if not _is_placeholder(part)] or [
-        parts[0].cast(dtype)
-    ]
+    filled = [part for part in parts if not _is_placeholder(part)] or parts[:1]
+    first, *others = (part.cast(dtype) for part in filled)
     axis = axis_of("concat", first, axis)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in others:
-        if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (
-            before,
-            after,
-        ):
+        around = part.shape[:axis], part.shape[axis + 1 :]
+        if part.ndim != first.ndim or around != (before, after):
             raise ShapeError(
                 f"concat needs shapes that differ only on axis {axis}, but got {_listed(parts)}."
             )

@@ -157,6 +157,22 @@ def radam(
 
 
 @for_a_group
+def adan(
+    state: list[Node], grad: Node, rate: Node, weight_decay: Node, beta1: Node, beta2: Node,
+    beta3: Node, eps: Node, steps: Node,
+) -> tuple[Node, ...]:  # fmt: skip
+    """Adaptive Nesterov momentum (Xie et al., 2022)."""
+    parameter, mean, square, trend, previous = state
+    change = grad - previous
+    ahead = grad + change * beta2
+    mean, trend = _moved(mean, grad, beta1), _moved(trend, change, beta2)
+    square = _moved(square, ahead * ahead, beta3)
+    step = mean * (rate / _warmth(beta1, steps)) + trend * (rate * beta2 / _warmth(beta2, steps))
+    step = step / (SQRT(square / _warmth(beta3, steps)) + eps)
+    return (parameter - step) / (1 + rate * weight_decay), mean, square, trend, grad
+
+
+@for_a_group
 def rmsprop(
     state: list[Node], grad: Node, rate: Node, alpha: Node, eps: Node,
     weight_decay: Node | None = None, momentum: Node | None = None, *, centered: bool = False,

@@ -144,10 +144,8 @@ def running_log_sum_exp(x: Node, *, axis: int) -> Node:
     space, total, span = axes_over(*x.shape), as_float(x), 1
     while span < x.shape[axis]:
         at = [own - span if n == axis else own for n, own in enumerate(space)]
-        total, span = (
-            stored(log_add_exp(total, reindex(total, space, at, fill=-math.inf))),
-            2 * span,
-        )
+        earlier = reindex(total, space, at, fill=-math.inf)
+        total, span = stored(log_add_exp(total, earlier)), 2 * span
     return like(total, x)
 
 

@@ -120,10 +120,8 @@ def resize(
     first = x.ndim - len(shape)
     if first < 0 or any(extent < 1 for extent in (*shape, *x.shape[first:])):
         raise ShapeError(f"resize cannot turn shape {list(x.shape)} into size {list(shape)}.")
-    y, one_axis = (
-        x if mode in _COPYING else as_float(x),
-        _filter_axis if antialias else _resize_axis,
-    )
+    y = x if mode in _COPYING else as_float(x)
+    one_axis = _filter_axis if antialias else _resize_axis
     for axis, extent in reversed(list(enumerate(shape, first))):
         y = one_axis(y, axis, extent, ratios[axis - first] if ratios else None, mode, align)
     return like(y, x)

@@ -23,7 +23,8 @@ _ERFINV_TAIL = (
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
 
 
-def _polynomial(coefficients: Sequence[float], x: Node) -> Node:
+def polynomial(coefficients: Sequence[float], x: Node) -> Node:
+    """The highest power comes first."""
     result = x * coefficients[0] + coefficients[1]
     for coefficient in coefficients[2:]:
         result = result * x + coefficient
@@ -34,7 +35,7 @@ def _polynomial(coefficients: Sequence[float], x: Node) -> Node:
 def erfinv(x: Node) -> Node:
     working = as_float(x)
     w = -LOG((1 - working) * (1 + working))
-    centre, tail = _polynomial(_ERFINV_CENTRE, w - 2.5), _polynomial(_ERFINV_TAIL, SQRT(w) - 3)
+    centre, tail = polynomial(_ERFINV_CENTRE, w - 2.5), polynomial(_ERFINV_TAIL, SQRT(w) - 3)
     y = where(w < 5, centre, tail) * working
     if working.dtype is FLOAT64:
         # The polynomials end where float32 does; beyond, start from the asymptote.
