@@ -12,7 +12,9 @@ ROOT = Path(__file__).parents[1]
 RUNNABLE = [
     "README.md",
     "docs/architecture.md",
+    "docs/checkpoints.md",
     "docs/custom-ops.md",
+    "docs/jittor.md",
     "docs/maths.md",
     "docs/distributed.md",
     "docs/flags.md",
