@@ -7,11 +7,10 @@ from processes import finish, run, start
 import jitloom as jt
 import jitloom.torch
 
-pytestmark = pytest.mark.slow
-
 BEYOND_32_BITS = (1 << 31) + 4099
 
 
+@pytest.mark.slow
 def test_a_chain_of_200_000_ops_and_its_gradient():
     x = y = jt.array([1.0, 2.0])
     for _ in range(50_000):
@@ -21,6 +20,7 @@ def test_a_chain_of_200_000_ops_and_its_gradient():
     del y  # and freeing it does not recurse
 
 
+@pytest.mark.slow
 def test_a_chain_of_200_000_ops_in_the_pytorch_front_end():
     code = """
 import jitloom.torch as torch
@@ -32,6 +32,7 @@ print(y.tolist(), x.grad.tolist())"""
     assert run(code) == "[1.0, -49998.0] [-49999.0, -49999.0]"
 
 
+@pytest.mark.slow
 def test_an_array_of_more_than_2_to_the_31_elements():
     """It takes 4 GiB."""
     last = BEYOND_32_BITS - 1
@@ -43,20 +44,35 @@ def test_an_array_of_more_than_2_to_the_31_elements():
     x[jt.array([last - 7], "int64")] = 127
     assert x.flip(0).sync()[7].item() == 127
     assert jitloom.torch.as_tensor(x).argmax().item() == last - 7
-    with pytest.raises(TypeError, match="as int32"):
-        jt.argmax(x, 0)
 
     rows = x[3:].reshape(-1, 2048)
     assert rows.max(1)[-2:].tolist() == [63, 127]
     assert rows.max(0)[-9:-7].tolist() == [(last - 8) % 64, 127]
 
 
+@pytest.mark.parametrize(
+    "positions",
+    [
+        lambda x: x.argmax(1),
+        lambda x: x.argsort(1),
+        lambda x: x.topk(1),
+        lambda x: x.kthvalue(1),
+        lambda x: jt.index(x, 1),
+    ],
+)
+def test_positions_that_int32_cannot_hold_are_refused(positions):
+    with pytest.raises(TypeError, match=f"below {BEYOND_32_BITS} as int32"):
+        positions(jt.ones(1, 1).broadcast([2, BEYOND_32_BITS]))
+
+
+@pytest.mark.slow
 def test_a_product_of_more_than_2_to_the_31_elements():
     a, b = (np.arange(4 * n, dtype="f").reshape(n, 4) % 7 for n in (66_000, 33_000))
     signs = (jt.array(a) @ jt.array(b).transpose()).int8().sync()
     np.testing.assert_array_equal(signs[-2:].numpy(), (a[-2:] @ b.T).astype(np.int8))
 
 
+@pytest.mark.slow
 def test_a_sum_of_1e8_float32_values(rng):
     values = rng.random(100_000_000, np.float32)
     x, exact = jt.array(values), values.sum(dtype=np.float64)
@@ -89,6 +105,7 @@ print(*np.divide(marks[1], marks[0]), loss.item())
 """
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_steps_of_changing_shapes():
     """The caches have filled by half way."""
     print(printed := finish(start(SOAK), timeout=3600))

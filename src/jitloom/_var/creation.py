@@ -19,7 +19,7 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.maths import creation, elementwise
 from jitloom._engine.maths.checks import check_shape
 from jitloom._var import tensor
-from jitloom._var.dtypes import DTypeLike, engine_dtype
+from jitloom._var.dtypes import DTypeLike, engine_dtype, index_dtype
 from jitloom._var.flags import flags
 from jitloom._var.recording import as_var, ints, record, spread_ints
 
@@ -140,7 +140,10 @@ def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "in
     extents = shape._stored.type.shape if isinstance(shape, Handle) else ints("index", shape)
     if dim is None or isinstance(dim, str | type | np.dtype):
         return [index(extents, axis, dim or dtype) for axis in range(len(extents))]
-    return record(creation.coordinate, shape=extents, axis=int(dim), dtype=engine_dtype(dtype))
+    target, axis = engine_dtype(dtype), int(dim)
+    if target.name == "int32" and -len(extents) <= axis < len(extents):  # the default
+        index_dtype("index", dtype, extents[axis])
+    return record(creation.coordinate, shape=extents, axis=axis, dtype=target)
 
 
 def _number(who: str, value: Any) -> Any:

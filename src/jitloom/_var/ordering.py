@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.maths import ordering
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
+from jitloom._var.reductions import position_dtype
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -45,9 +45,10 @@ def topk(
 
     They come in order whatever `sorted` says.
     """
+    x = as_var(input)
     values, positions = record_all(
-        ordering.topk, as_var(input), count=operator.index(k), axis=_axis(dim),
-        largest=bool(largest), dtype=INT32,
+        ordering.topk, x, count=operator.index(k), axis=_axis(dim),
+        largest=bool(largest), dtype=position_dtype("topk", x, _axis(dim)),
     )  # fmt: skip
     return values, positions
 
@@ -56,9 +57,10 @@ def kthvalue(
     input: VarLike, k: int, dim: int | None = None, keepdim: bool = False, keepdims: bool = False
 ) -> tuple[Var, Var]:
     """The `k`th smallest value along `dim`, or the last axis, and then its position."""
+    x = as_var(input)
     value, position = record_all(
-        ordering.kth_smallest, as_var(input), rank=operator.index(k), axis=_axis(dim),
-        keepdims=bool(keepdim or keepdims), dtype=INT32,
+        ordering.kth_smallest, x, rank=operator.index(k), axis=_axis(dim),
+        keepdims=bool(keepdim or keepdims), dtype=position_dtype("kthvalue", x, _axis(dim)),
     )  # fmt: skip
     return value, position
 

@@ -7,8 +7,9 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ir.dtypes import BOOL, INT32
+from jitloom._engine.ir.dtypes import BOOL, INT32, DType
 from jitloom._engine.maths import activations, reductions
+from jitloom._var.dtypes import index_dtype
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
 
 if TYPE_CHECKING:
@@ -167,14 +168,22 @@ def std(x: VarLike, dim: Dims = None, keepdim: bool = False, *, keepdims: bool =
     return record(reductions.standard_deviation, as_var(x), axes=axes, keepdims=keep, correction=1)
 
 
+def position_dtype(who: str, x: Var, *dims: int) -> DType:
+    """int32, if that holds every position over `dims`, or over all axes if there are none."""
+    shape = x._stored.type.shape
+    extents = [shape[dim] for dim in dims if -len(shape) <= dim < len(shape)] if dims else shape
+    return index_dtype(who, "int32", math.prod(extents))
+
+
 def arg_reduce(x: VarLike, op: str, dim: int, keepdims: bool = False) -> tuple[Var, Var]:
     """The first position of the "max" or "min" along `dim`, and then its value."""
     name = reduction_named("arg_reduce", op)
     if name not in ("maximum", "minimum"):
         raise ValueError(f"arg_reduce takes 'max' or 'min', but got {op!r}.")
-    axes, keep = ints(f"arg{op}", dim), bool(keepdims)
+    x, axes, keep = as_var(x), ints(f"arg{op}", dim), bool(keepdims)
+    dtype = position_dtype(f"arg{op}", x, *axes)
     values, positions = record_all(
-        reductions.arg_reduce, as_var(x), op=name, axes=axes, keepdims=keep, dtype=INT32
+        reductions.arg_reduce, x, op=name, axes=axes, keepdims=keep, dtype=dtype
     )
     return positions, values
 
