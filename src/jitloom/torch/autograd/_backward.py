@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles.backward import Follower, free, ones_for, propagate
+from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom.torch._absent import lacks
@@ -59,15 +60,20 @@ def run(
     boundary: int = 0,
     follower: Follower | None = None,
 ) -> dict[Record, Tracked]:
-    with Mode(create_graph), watching():  # the mode is for the Python that runs on the way
-        grads, path = propagate(
-            seeds,
-            wanted,
-            differentiable=create_graph,
-            boundary=boundary,
-            inspect=check_unchanged,
-            follower=follower,
-        )
+    outer = GRAD.enabled  # restored here, since Ctrl-C can cut a context manager's exit short
+    try:
+        GRAD.enabled = create_graph  # for the Python that runs on the way
+        with watching():
+            grads, path = propagate(
+                seeds,
+                wanted,
+                differentiable=create_graph,
+                boundary=boundary,
+                inspect=check_unchanged,
+                follower=follower,
+            )
+    finally:
+        GRAD.enabled = outer
     if not (create_graph if retain_graph is None else retain_graph):
         free([each for each in path if not saves_nothing(each)])
     return grads
@@ -82,7 +88,9 @@ def _targets(inputs: Any) -> list[Tensor]:
 
 
 def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
-    with Mode(differentiable):
+    outer = GRAD.enabled
+    try:
+        GRAD.enabled = differentiable
         share = handle_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
         if x._grad is None:
             x._grad = share
@@ -90,6 +98,8 @@ def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
             x._grad = x._grad + share
         else:
             x._grad._write(x._grad + share)
+    finally:
+        GRAD.enabled = outer
 
 
 def backward(
