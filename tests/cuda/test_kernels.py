@@ -96,6 +96,22 @@ def convolutions(data, dtype):
     return [y, *jt.grad(y * y, [x, w])]
 
 
+def read_from_copies(data):
+    x = data.normal(2, 24, 24, 32).permute(0, 3, 1, 2)
+    depthwise = nn.conv2d(x, data.normal(32, 1, 3, 3), stride=2, padding=1, groups=32)
+    space = [1, 8, 4, 16, 16, 3, 3]
+    windows = data.normal(1, 4, 16, 16).reindex(space, ["i0", "i2", "i3-1+i5", "i4-1+i6"])
+    distances = (windows - data.normal(8, 4, 3, 3).broadcast(space, [0, 3, 4])).abs()
+    normed = nn.group_norm(x, 8, data.normal(32), data.normal(32))
+    return [depthwise, jt.grad(depthwise.sin(), x), distances.mean([2, 5, 6]), normed]
+
+
+def product_in_parts(data):
+    product = data.normal(1 << 15, 3).transpose() @ data.normal(1 << 15, 5)
+    assert any("batch=32" in kernel.source for kernel in jt.explain(product, device="cuda").kernels)
+    return [product / 256]
+
+
 def random_numbers(data):
     jt.seed(3)
     return [jt.rand(5000), jt.randn(70, 90), jt.randint(0, 1000, (4099,))]
@@ -106,6 +122,7 @@ def each_of(program, *arguments):
 
 
 GROUPS = {
+    "copies and parts": [(read_from_copies,), (product_in_parts,)],
     "elementwise": [
         *each_of(elementwise, *[(8203, dtype) for dtype in FLOATS]),
         *each_of(broadcasts, (130, 64, "float32"), (67, 126, "float16"), (100, 88, "bfloat16")),

@@ -23,8 +23,9 @@ Axes = Sequence[Axis]
 
 TILE = 128
 LEAST_TILES = 256
-"""cuBLAS does not always divide a long sum when a result has too few tiles to fill the GPU."""
 LEAST_PART_DEPTH = 1024
+LEAST_PARTS = 32
+"""A very long sum into a few tiles is cut into parts, which fill the GPU as a batch."""
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -47,7 +48,9 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
         return by_phase(whole, lambda phase: _as_product(phase, layouts))
     batch, rows, columns, depth = contraction.hints
     tiles = batch * -(-rows // TILE) * -(-columns // TILE)
-    most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH) if not left.slides else 1
+    most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH)
+    if left.slides or most < LEAST_PARTS:
+        return _as_product(contraction, layouts)
     return in_parts(contraction, most, layouts, lambda part: _as_product(part, layouts))
 
 
