@@ -16,11 +16,12 @@ if _typing.TYPE_CHECKING:
 
     from jitloom import (
         attention as attention, checkpoint as checkpoint, contrib as contrib, core as core,
-        dataset as dataset, distributions as distributions, einops as einops, fft as fft,
-        gradfunctional as gradfunctional, init as init, insight as insight, jit as jit,
-        linalg as linalg, loss3d as loss3d, lr_scheduler as lr_scheduler, misc as misc,
-        models as models, nn as nn, ops as ops, optim as optim, pool as pool, sparse as sparse,
-        transform as transform, weightnorm as weightnorm,
+        dataset as dataset, distributed as distributed, distributions as distributions,
+        einops as einops, fft as fft, gradfunctional as gradfunctional, init as init,
+        insight as insight, jit as jit, linalg as linalg, loss3d as loss3d,
+        lr_scheduler as lr_scheduler, misc as misc, models as models, nn as nn, ops as ops,
+        optim as optim, pool as pool, sparse as sparse, transform as transform,
+        weightnorm as weightnorm,
     )
     from jitloom._names import *  # noqa: F403
     from jitloom.jit import (

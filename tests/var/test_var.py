@@ -153,3 +153,10 @@ def test_submodules_are_imported_when_named():
         "assert jt.linalg.det and not hasattr(jt, 'nothing') and not hasattr(jt, '__main__')"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_size_and_swap_say_what_is_wrong():
+    with pytest.raises(jt.AxisError, match=r"axis 3.*\[2\]"):
+        jt.ones(2).size(3)
+    with pytest.raises(TypeError, match="swap takes a Var"):
+        jt.ones(2).swap(3)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import DeviceError, ShapeError
 from jitloom._engine.handles.external import Output, with_partials
@@ -62,6 +62,22 @@ class _Sources:
         return self.run([*inputs, seed, *outputs], [Output(wanted.shape, wanted.dtype)], aliases)[0]
 
 
+@overload
+def code(
+    shape: Any, dtype: Any, inputs: Sequence[Var] = (), cpu_src: str = "",
+    cpu_grad_src: Sequence[str] = (), cpu_header: str = "", cuda_src: str = "",
+    cuda_grad_src: Sequence[str] = (), cuda_header: str = "",
+    data: Mapping[str, float] | None = None,
+) -> Any: ...  # fmt: skip
+@overload
+def code(
+    inputs: Sequence[Var] = (), outputs: Sequence[Var] = (), cpu_src: str = "",
+    cpu_grad_src: Sequence[str] = (), cpu_header: str = "", cuda_src: str = "",
+    cuda_grad_src: Sequence[str] = (), cuda_header: str = "",
+    data: Mapping[str, float] | None = None,
+) -> list[Var]: ...  # fmt: skip
+@overload
+def code(*, shapes: Sequence[Any], dtypes: Sequence[Any], **kwargs: Any) -> list[Var]: ...
 def code(*args: Any, **kwargs: Any) -> Any:
     """An op whose body is C++, or CUDA. It runs at the call.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import IndexSyntaxError, ShapeError
 from jitloom._engine.handles.handle import Handle
@@ -29,7 +29,19 @@ def _fill(overflow_value: float) -> float | None:
     return None if overflow_value == 0 else overflow_value
 
 
-def reindex(x: VarLike, shape: Any = None, *args: Any, **keywords: Any) -> Var:
+@overload
+def reindex(
+    x: VarLike, shape: Any, indexes: Sequence[str], overflow_value: float = 0,
+    overflow_conditions: Sequence[str] = (), extras: Sequence[VarLike] = (),
+) -> Var: ...  # fmt: skip
+@overload
+def reindex(
+    x: VarLike, indexes: Sequence[Var], overflow_value: float = 0,
+    overflow_conditions: Sequence[str] = (),
+) -> Var: ...  # fmt: skip
+def reindex(  # type: ignore[misc]
+    x: VarLike, shape: Any = None, *args: Any, **keywords: Any
+) -> Var:
     """out[i0, i1, ...] = x[indexes], or `overflow_value` where that falls outside `x`.
 
     Called as `reindex(x, shape, indexes, overflow_value=0, overflow_conditions=[], extras=[])`.

@@ -137,6 +137,8 @@ class Var(Handle, Methods):
 
     def swap(self, v: Var) -> Self:
         """Exchange values and histories with `v`."""
+        if not isinstance(v, Var):
+            raise TypeError(f"swap takes a Var, but got a {type(v).__name__}.")
         mine, theirs = self._tracked(), v._tracked()
         self._rebind(*theirs)
         v._rebind(*mine)
