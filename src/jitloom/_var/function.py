@@ -11,7 +11,6 @@ from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.rules import handle_for, with_backward
 from jitloom._var import tensor
-from jitloom._var.hooks import register_hook as register_hook
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var

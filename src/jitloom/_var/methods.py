@@ -17,6 +17,7 @@ from jitloom._var import (
     fetching,
     function,
     gradients,
+    hooks,
     indexing,
     initialisers,
     inspection,
@@ -156,7 +157,7 @@ class Methods:
     new_empty, new, index_var = new_zeros, adopting.new, creation.index
     float_auto, location = adopting.float_auto, inspection.location
 
-    tape, register_hook = function.tape, function.register_hook
+    tape, register_hook = function.tape, hooks.register_hook
     fetch, fetch_sync = fetching.fetch, fetching.fetch_sync
     mpi_all_reduce, mpi_broadcast = mpi.mpi_all_reduce, mpi.mpi_broadcast
     mpi_reduce, mpi_all_gather = mpi.mpi_reduce, mpi.mpi_all_gather
