@@ -95,8 +95,12 @@ def test_a_model_that_is_made_on_meta_never_computes_its_first_weights(on_refere
     before = stats().flushes
     with torch.device("meta"):
         layer = torch.nn.Linear(2, 1, bias=False)
+        assert torch.tensor([]).device == torch.get_default_device() == layer.weight.device
+    assert (layer.weight.is_meta, torch.ones(1).is_meta) == (True, False)
+    assert not torch.nn.Linear(2, 1, device="meta").to_empty(device="cpu").weight.is_meta
     layer.load_state_dict({"weight": torch.tensor([[1.0, 2.0]])}, assign=True)
     assert (layer.weight.tolist(), stats().flushes) == ([[1, 2]], before)
+    assert not layer.weight.is_meta
 
 
 def test_the_manual(on_reference, capsys):

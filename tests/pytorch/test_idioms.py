@@ -2,6 +2,7 @@
 """Turns of phrase from published programs, whose values and gradients PyTorch decides."""
 
 import collections
+import ctypes
 import importlib
 import typing
 
@@ -87,6 +88,19 @@ def test_a_run_of_integers_stays_a_view(device):
     run[1] = -1
     assert (first.item(), moved.item(), kept.tolist()) == (10, 1, [0, 1, 2])
     assert data[:3].tolist() == run.tolist() == [10, -1, 12]
+
+
+def test_data_ptr_can_be_read_and_stays_where_it_is():
+    def snippet(torch):
+        x = torch.tensor(X).t() * 1
+        start, pair = x.data_ptr(), ctypes.c_double * 2
+        first = list(pair.from_address(x[1:].data_ptr()))
+        x.data.mul_(2)
+        second = list(pair.from_address(x.detach().data_ptr()))
+        tensors = x, x.T, x[1], x.clone()
+        return first, second, [each.data_ptr() == start for each in tensors]
+
+    agree(snippet)
 
 
 def test_a_library_s_op_has_the_gradient_that_it_registers():

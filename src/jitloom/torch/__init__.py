@@ -10,6 +10,7 @@ import typing as _typing
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import (
     _absent,
+    _addresses,
     _complex,
     _conversion,
     _copying,
@@ -34,8 +35,7 @@ from jitloom.torch import (
     _views,
     autograd,
 )
-from jitloom.torch._device import current as get_default_device
-from jitloom.torch._device import device, set_default_device
+from jitloom.torch._device import device, get_default_device, set_default_device
 from jitloom.torch._dtypes import (
     can_cast,
     channels_last,

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.handle import Cell, apply
+from jitloom._engine.handles.handle import Cell
 from jitloom._engine.handles.mode import GRAD, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
@@ -27,9 +27,9 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import HostCell, lies_on_host, share, stand_in, uncopied, write_into
+from jitloom.torch._host import SLOT, HostCell, lies_on_host, share, stand_in, uncopied, write_into
 from jitloom.torch._layout import Layout
-from jitloom.torch._steps import Step, follow, follow_on_host, put_back
+from jitloom.torch._steps import Step, follow, follow_on_host, put_back, take
 
 if TYPE_CHECKING:
     from jitloom.torch._tensor import Tensor
@@ -50,11 +50,14 @@ _LONGEST_RUN = 1 << 16
 class Family:
     """The tensors of one cell, held weakly."""
 
-    __slots__ = ("limit", "members")
+    __slots__ = ("limit", "members", "mirror", "mirrored")
 
     def __init__(self, first: Tensor) -> None:
         self.members: list[Callable[[], Tensor | None]] = [ref(first)]
         self.limit = 32
+        self.mirror: NDArray[np.uint8] | None = None
+        self.mirrored = -1
+        """The serial of the value that `mirror` holds; see `_addresses`."""
 
     def living(self) -> list[Tensor]:
         """Oldest first. Those that have since been given other storage are left out."""
@@ -146,8 +149,8 @@ def _placeholder(type: ArrayType) -> Tensor:
 
 def _is_short_run(root: Tensor, layout: Layout) -> bool:
     """Whether a view is of a few positions or tokens that are cheaper to copy than to record."""
-    value = root._stored
-    is_vector = value.type.dtype.is_integer and len(value.type.shape) == 1
+    value = SLOT.__get__(root._cell)
+    is_vector = len(value.type.shape) == 1 and value.type.dtype.is_integer
     return is_vector and lies_on_host(value) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
@@ -160,7 +163,7 @@ def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
     if waits:
         result = _placeholder(_array_type(layout.shape, x._stored.type.dtype))
     else:
-        result = apply(_tensor.Tensor, step[0], (x,), step[1])
+        result = take(_tensor.Tensor, x, step)
     result._view = _new_tuple(View, (root, (*steps, step), root._record.serial))
     result._layout = layout
     _join(root, result)

@@ -49,7 +49,7 @@ class _PyTorch(FrontEnd):
     )
     impure = (
         *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
-        *[f"jitloom.torch._{name}." for name in ("hook_tables", "copying")],
+        *[f"jitloom.torch._{name}." for name in ("hook_tables", "copying", "addresses")],
         *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
     )
@@ -58,7 +58,7 @@ class _PyTorch(FrontEnd):
     settings = ((_dtypes.DEFAULT, "dtype"),)
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(
-        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host")
+        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
     )
     tracks_by_default = False
 

@@ -70,8 +70,7 @@ def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     if dtype in (None, input.dtype) and place is input.device and keeps_layout and not must_copy:
         return input
     result = _copied(input, dtype or input.dtype, format)
-    if place is not _device.current():
-        result._is_on_host = True
+    result._label(place)
     return result
 
 

@@ -38,8 +38,7 @@ def finished(
     """A new tensor, with the options that all factories take. Pinning is the engine's affair."""
     if layout is not None and layout is not _dtypes.strided:
         raise lacks(f"the layout {layout}")
-    if device is not None and _device.use(device) is not _device.current():
-        x._is_on_host = True
+    x._label(_device.get_default_device() if device is None else _device.use(device))
     shape = shape_of(x)
     order = None if memory_format is None else _layout.format_order(memory_format, len(shape))
     for each in (x, *(x._parts or ())):

@@ -46,14 +46,17 @@ class device:  # noqa: N801
         return device, (str(self),)
 
     def __enter__(self) -> device:
-        use(self)
+        _DEFAULTS.append(use(self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        return None
+        _DEFAULTS.pop()
 
 
 CPU, GPU = device("cpu"), device("cuda", WORLD.local_rank)
+META = device("meta")
+"""Only a label, since a tensor has no elements anyway until something reads them."""
+_DEFAULTS = [CPU]
 
 
 def current() -> device:
@@ -63,8 +66,8 @@ def current() -> device:
 def use(given: Any) -> device:
     """Make ready to compute on a device, or say why that cannot be."""
     wanted = given if type(given) is device else device(given)
-    if wanted.type == "meta":  # a tensor has no elements anyway until something reads them
-        return current()
+    if wanted.type == "meta":
+        return META
     if wanted.type == "cpu":
         return CPU
     if wanted.type != "cuda":
@@ -81,6 +84,9 @@ def use(given: Any) -> device:
     return GPU
 
 
+def get_default_device() -> device:
+    return META if _DEFAULTS[-1] is META else current()
+
+
 def set_default_device(device: Any) -> None:
-    if device is not None:
-        use(device)
+    _DEFAULTS[0] = CPU if device is None else use(device)

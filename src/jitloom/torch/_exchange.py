@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import jitloom
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.maths import shapes
@@ -84,7 +83,9 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 @method()
 def as_var(input: Tensor) -> Any:
     """A Var with the same value and history. Nothing is copied or computed."""
-    return apply(jitloom.Var, shapes.identity, (input,))
+    from jitloom._var.tensor import Var  # noqa: PLC0415 - most programs never need it
+
+    return apply(Var, shapes.identity, (input,))
 
 
 @method()

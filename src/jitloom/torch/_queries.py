@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from jitloom._engine.errors import AxisError, ShapeError
-from jitloom.torch import _aliasing, _dtypes, _layout
+from jitloom.torch import _dtypes, _layout
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._publishing import function, method, operation
 from jitloom.torch._recording import axis_in, shape_of
@@ -47,13 +47,6 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
 @method()
 def storage_offset(input: Tensor) -> int:
     return input._strided().offset
-
-
-@method()
-def data_ptr(input: Tensor) -> int:
-    """Equal for tensors that start at the same element. It is not an address to read from."""
-    x = input._parts[0] if input._parts else input
-    return (id(_aliasing.root_of(x)._cell) << 32) + storage_offset(x) * x.itemsize
 
 
 @operation()

@@ -10,6 +10,7 @@ from jitloom._engine.errors import AxisError
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
+from jitloom.torch._host import SLOT
 from jitloom.torch._layout import packed
 from jitloom.torch._tensor import Tensor
 
@@ -18,6 +19,7 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
 
 _SEQUENCES = tuple, list, range
+_stored_in = SLOT.__get__
 
 
 def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Tensor:
@@ -40,7 +42,8 @@ def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
 
 
 def shape_of(x: Tensor) -> Shape:
-    return x._stored.type.shape
+    shape: Shape = _stored_in(x._cell).type.shape
+    return shape
 
 
 def ints(who: str, values: Any) -> tuple[int, ...]:
@@ -62,7 +65,7 @@ def spread_ints(who: str, values: Sequence[Any], by_keyword: Any = None) -> tupl
 
 def axis_in(who: str, x: Tensor, dim: Any, extra: int = 0) -> int:
     """`dim` counted from the front, in `x` with `extra` more axes. A 0-d tensor has an axis 0."""
-    axis, shape = operator.index(dim), x._stored.type.shape
+    axis, shape = operator.index(dim), _stored_in(x._cell).type.shape
     rank = len(shape) + extra or 1
     if not -rank <= axis < rank:
         raise AxisError(f"{who} got dim {axis}, but the input has shape {list(shape)}.")

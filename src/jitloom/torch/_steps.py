@@ -7,16 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.handles.handle import H, apply
+from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.records import STOPPED, taped
+from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.call import CALLS
+from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import creation, indexing, shapes
-from jitloom._engine.maths.subscripts import LOOKUP, WHOLE
+from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.runtime.value import record
 
 Step: TypeAlias = tuple[Composite[..., Any], Attributes]
 
@@ -27,9 +34,22 @@ def _reshaped(kind: type[H], x: H, shape: Sequence[int]) -> Any:
     return apply(kind, shapes.reshape, (x,), (("shape", shape),))
 
 
+def take(kind: type[H], x: H, step: Step) -> H:
+    """`apply`, less what no step needs. It cannot fail in a kernel, so its line is not sought."""
+    value, (op, attributes) = x._cell.value, step
+    call = CALLS.get((op, attributes, value.type))
+    if call is None or CAPTURES or len(UPKEEP.recent) > UPKEEP.deadline:
+        result: H = apply(kind, op, (x,), attributes)
+        return result
+    outputs = record(call, [value], PLACEMENT.device, value.site)
+    if x._record.stopped or not GRAD.enabled:
+        return kind._of(outputs[0], STOPPED)
+    return kind._of(outputs[0], taped(call, [x._record], [value], outputs)[0])
+
+
 def follow(kind: type[H], x: H, steps: Sequence[Step]) -> H:
-    for op, attributes in steps:
-        x = apply(kind, op, (x,), attributes)
+    for step in steps:
+        x = take(kind, x, step)
     return x
 
 
@@ -73,7 +93,7 @@ def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] |
     for op, attributes in steps:
         setting = attributes[0][1]
         if op is indexing.select:
-            array = array[*map(_subscript, setting), ...]
+            array = array[_subscripts(setting)]
         elif op is shapes.permute:
             array = array.transpose(setting)
         elif op is shapes.reshape:
@@ -83,6 +103,11 @@ def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] |
         else:
             return None
     return array
+
+
+@lru_cache(maxsize=1024)
+def _subscripts(key: Key) -> tuple[Any, ...]:
+    return *map(_subscript, key), ...
 
 
 def _subscript(entry: Any) -> Any:

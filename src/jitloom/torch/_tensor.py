@@ -66,7 +66,8 @@ class Tensor(Handle):
     """Whether it was asked to be on the CPU, in a process that computes on the GPU."""
 
     layout = _dtypes.strided
-    is_sparse = is_quantized = is_meta = is_nested = is_mkldnn = is_mps = is_xpu = False
+    is_meta = False
+    is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
 
     if TYPE_CHECKING:
         __add__: ClassVar[_Operator]
@@ -145,6 +146,8 @@ class Tensor(Handle):
             made = _aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
+        if data.is_meta:
+            made.is_meta = True
         if require_grad:
             made.requires_grad = True
         return made
@@ -217,7 +220,16 @@ class Tensor(Handle):
 
     @property
     def device(self) -> _device.device:
+        if self.is_meta:
+            return _device.META
         return _device.CPU if self._is_on_host else _device.current()
+
+    def _label(self, place: _device.device) -> None:
+        """Report `place` as the device, wherever the process computes."""
+        if place is _device.META:
+            self.is_meta = True
+        elif place is not _device.current():
+            self._is_on_host = True
 
     @property
     def is_cuda(self) -> bool:
@@ -265,7 +277,7 @@ class Tensor(Handle):
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._cell is not self._cell:
             _aliasing.point_at(self, source)
-            self._is_on_host = source._is_on_host
+            self._is_on_host, self.is_meta = source._is_on_host, source.is_meta
 
     @property
     def requires_grad(self) -> bool:

@@ -151,10 +151,12 @@ def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
 
 @operation("swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    first, second = axis_in("transpose", input, dim0), axis_in("transpose", input, dim1)
     axes = list(range(len(shape_of(input))))
-    if axes:
-        axes[first], axes[second] = second, first
+    try:
+        axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
+    except IndexError:  # right only for a 0-d tensor
+        for dim in dim0, dim1:
+            axis_in("transpose", input, dim)
     return _permuted(input, tuple(axes))
 
 

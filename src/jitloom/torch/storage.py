@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom.torch._absent import absent, lacks
+from jitloom.torch._addresses import storage_address
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["UntypedStorage"]
@@ -53,7 +54,7 @@ class _OfTensor(UntypedStorage):
         self._root, self.device = root, root.device
 
     def data_ptr(self) -> int:
-        return self._root.data_ptr()  # type: ignore[no-any-return]
+        return storage_address(self._root)
 
     def nbytes(self) -> int:
         return self._root.nbytes

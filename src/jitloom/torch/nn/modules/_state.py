@@ -14,7 +14,7 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules._members import Members
 from jitloom.torch.nn.parameter import Parameter, is_lazy
 
-_EXTRA = "_extra_state"
+_EXTRA_STATE_KEY_SUFFIX = "_extra_state"
 
 
 class _IncompatibleKeys(NamedTuple):
@@ -75,7 +75,7 @@ class Stateful(Members):
         for name, tensor in self.__saved().items():
             destination[prefix + name] = tensor if keep_vars or is_lazy(tensor) else tensor.detach()
         if type(self).get_extra_state is not Stateful.get_extra_state:
-            destination[prefix + _EXTRA] = self.get_extra_state()
+            destination[prefix + _EXTRA_STATE_KEY_SUFFIX] = self.get_extra_state()
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The parameters and persistent buffers by their paths. They share the module's memory."""
@@ -107,7 +107,7 @@ class Stateful(Members):
             hook(self, state_dict, prefix, local_metadata, strict, *reports)
         own: dict[str, Any] = self.__saved()
         if type(self).set_extra_state is not Stateful.set_extra_state:
-            own[_EXTRA] = None
+            own[_EXTRA_STATE_KEY_SUFFIX] = None
         for name, tensor in own.items():
             key = prefix + name
             if key not in state_dict:

@@ -11,7 +11,11 @@ from jitloom.torch._absent import absent, lacks
 from jitloom.torch._conversion import parse_to
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules._hooks import EVERY_MODULE, Hooked, call_with_hooks
-from jitloom.torch.nn.modules._state import Stateful, _IncompatibleKeys  # noqa: F401
+from jitloom.torch.nn.modules._state import (  # noqa: F401 - libraries look for them here
+    _EXTRA_STATE_KEY_SUFFIX,
+    Stateful,
+    _IncompatibleKeys,
+)
 
 __all__ = [
     "Module",
