@@ -118,12 +118,16 @@ def test_a_library_s_op_has_the_gradient_that_it_registers():
 
 
 def test_flex_attention():
-    def snippet(torch):
-        flex, x = part_of(torch, "nn.attention.flex_attention"), torch.tensor(X).float()[None, None]
+    def attended(torch, x):
+        if torch is not jitloom.torch:  # PyTorch's own compiles, which turns off other checks
+            gaps = torch.arange(3)[:, None] - torch.arange(3.0).double()
+            bias = gaps.masked_fill(gaps <= 0, -np.inf)
+            return torch.nn.functional.scaled_dot_product_attention(x, x * 2, x, bias)
+        flex = part_of(torch, "nn.attention.flex_attention")
         mask = flex.create_block_mask(lambda b, h, q, k: q > k, None, None, 3, 3, "cpu")
         return flex.flex_attention(x, x * 2, x, lambda s, b, h, q, k: s + (q - k), mask)
 
-    agree(snippet)
+    agree(lambda torch: with_gradients(torch, lambda x: attended(torch, x), X[None, None]))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
