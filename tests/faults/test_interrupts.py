@@ -71,34 +71,55 @@ print(np.array_equal(y.numpy(), expected), (y * 0 + 1).max().item())"""
     assert run(code, OMP_NUM_THREADS=threads).split() == ["True", "True", "True", "1.0"]
 
 
-def test_a_step_that_is_interrupted_anywhere_is_whole_or_undone():
+JITTOR_STEP = """
+parameters = [jt.array(np.zeros(3 + n, "f")) for n in range(12)]
+optimizer = jt.nn.SGD(parameters, 1.0)
+def step():
+    optimizer.step(sum(p.sum() for p in parameters))
+"""
+PYTORCH_STEP = """
+import jitloom.torch as torch
+parameters = [torch.zeros(3 + n, requires_grad=True) for n in range(12)]
+optimizer = torch.optim.SGD(parameters, 1.0)
+def step():
+    sum(p.sum() for p in parameters).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    "training",
+    [JITTOR_STEP, f"{JITTOR_STEP}step = jt.to_static(step, full_graph=True)", PYTORCH_STEP],
+    ids=["lazy", "static", "PyTorch's"],
+)
+def test_a_step_that_is_interrupted_anywhere_is_whole_or_undone(training, tmp_path):
     """SGD on the sum of the parameters lowers each by one, so they must always agree."""
-    code = """
+    code = f"""
 import random, signal, sys, numpy as np, jitloom as jt
-from jitloom import nn
 
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 sys.unraisablehook = lambda _: None
-parameters = [jt.array(np.zeros(3 + n, "f")) for n in range(12)]
-optimizer = nn.SGD(parameters, 1.0)
-step = lambda: optimizer.step(sum(p.sum() for p in parameters))
+{training}
 for _ in range(3):
     step()
 random.seed(0)
-for attempt in range(600):
+for attempt in range(400):
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
-        for _ in range(200):
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
             step()
+        step()
         print("lost")
     except KeyboardInterrupt:
         optimizer.zero_grad()
-    seen = {each for p in parameters for each in p.tolist()}
+    seen = set().union(*(p.tolist() for p in parameters))
     assert len(seen) == 1, (attempt, seen)
 print(seen.pop() < -3)"""
-    *lost, has_moved = run(code).split()
+    (program := tmp_path / "train.py").write_text(code)  # to_static reads its source
+    *lost, has_moved = run(f"import runpy; runpy.run_path({str(program)!r})").split()
     assert has_moved == "True"
-    assert len(lost) < 12  # Python drops an interrupt that arrives in a weak reference's callback
+    assert len(lost) < 8  # Python drops an interrupt that arrives in a weak reference's callback
 
 
 def test_a_compile_is_interrupted_and_done_later(tmp_path):
