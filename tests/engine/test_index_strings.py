@@ -44,6 +44,10 @@ def test_an_index_that_wraps_around_is_still_checked(text, device):
     assert jt.ones(5).reindex([2], [text], extras=[table]).tolist() == [1, 0]
 
 
+def test_a_position_that_wraps_around_is_still_checked(device):
+    assert jt.ones(5).reindex([4], [f"min(i0*{'9' * 18}*4,4)"]).tolist() == [1, 1, 1, 0]
+
+
 def test_reindex_reduce_keeps_the_identity_where_nothing_lands(device):
     y = jt.array([1.0, 5.0, 3.0, 9.0]).reindex_reduce("max", [3], ["i0/2*2"], ["i0==3"])
     np.testing.assert_array_equal(y.numpy(), [5, -np.inf, 3])

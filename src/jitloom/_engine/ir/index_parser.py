@@ -126,17 +126,16 @@ def truth(index: Index) -> Index:
 def allowing_for_overflow(index: Index) -> Index:
     """Range analysis reasons about true integers, and kernels wrap around.
 
-    An index that data can make as large as it likes is hidden from the analysis, or its other
-    bound would spare it a check that it needs.
+    An index that may overflow is hidden from the analysis, or one of its bounds would spare it a
+    check that it needs.
     """
-    low, high = bounds(index)
-    return index if (low is None) == (high is None) else algebra.function("bitor", index, 0)
+    known = [bound for bound in bounds(index) if bound is not None]
+    is_safe = len(known) != 1 and all(map(_fits, known))
+    return index if is_safe else algebra.function("bitor", index, 0)
 
 
-def _may_overflow(index: Index) -> bool:
-    numbers = [bound for bound in bounds(index) if bound is not None]
-    numbers += coefficients(index).values()
-    return not all(-MAX_MAGNITUDE < as_size(number) < MAX_MAGNITUDE for number in numbers)
+def _fits(size: Index) -> bool:
+    return -MAX_MAGNITUDE < as_size(size) < MAX_MAGNITUDE
 
 
 def _shift_scale(count: Index) -> int:
@@ -209,8 +208,8 @@ class Scope:
             self.fail(f"expands to more than {MAX_TERMS} terms")
         if op not in _ARITHMETIC:
             return result
-        if _may_overflow(result):
-            self.fail("reaches numbers that do not fit in 63 bits")
+        if not all(map(_fits, coefficients(result).values())):
+            self.fail("has constants that do not fit in 63 bits")
         return allowing_for_overflow(result)
 
     def _lookup(self, number: int, args: list[Index]) -> Index:
