@@ -6,8 +6,9 @@ import math
 from typing import Any, TypeAlias
 
 from jitloom import torch
-from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import attention
+from jitloom._engine.maths.attention_masks import joint_mask
 from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -49,29 +50,6 @@ def scaled_dot_product_attention(
     return record(attention.attend, weights, value)
 
 
-def _additive(name: str, mask: Tensor, *shapes: tuple[int, ...]) -> Any:
-    """A mask that is true where a key is hidden, as a term for the scores."""
-    if mask.shape not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in shapes)
-        raise ShapeError(f"Attention expects a {name} of {wanted}, but got {list(mask.shape)}.")
-    if mask.dtype == torch.bool:
-        return torch.where(mask, -math.inf, 0.0)
-    if not mask.is_floating_point():
-        raise DTypeError(f"Attention takes a {name} of booleans or floats, not {mask.dtype}.")
-    return mask
-
-
-def _joint_mask(mask: Optional, padding: Optional, shape: tuple[int, int, int, int]) -> Any:
-    batch, heads, queries, keys = shape
-    if mask is not None:
-        term = _additive("attn_mask", mask, (queries, keys), (batch * heads, queries, keys))
-        mask = term if term.ndim == 2 else term.reshape(shape)
-    if padding is None:
-        return mask
-    term = _additive("key_padding_mask", padding, (batch, keys)).reshape(batch, 1, 1, keys)
-    return term if mask is None else mask + term
-
-
 def _projected(inputs: list[Tensor], packed: Optional, weights: Any, bias: Optional) -> Any:
     if packed is not None and inputs[0] is inputs[1] is inputs[2]:
         return linear(inputs[0], packed, bias).chunk(3, -1)
@@ -97,7 +75,8 @@ def attend_with_heads(
         padding = None if padding is None else padding[None]
     order = (1, 2, 0, 3) if batch_axis else (0, 2, 1, 3)
     q, k, v = (x.unflatten(-1, (heads, width // heads)).permute(order) for x in parts)
-    mask = _joint_mask(mask, padding, (*q.shape[:3], k.shape[2]))
+    if mask is not None or padding is not None:
+        mask = record(joint_mask, mask, padding, scores=(*q.shape[:3], k.shape[2]))
 
     extras = [learnt] * (learnt[0] is not None) + [[q.new_zeros(width)] * 2] * add_zero
     for pair in extras:

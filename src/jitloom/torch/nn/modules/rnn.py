@@ -21,15 +21,6 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "R
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
 _GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
-EXACT_LENGTHS = 3
-"""A run is planned for each length. A layer that has met this many rounds new ones up."""
-
-
-def _rounded_up(steps: int) -> int:
-    """To 8, 12, 16, 24, 32, 48 and so on."""
-    unit = max(1 << max(steps.bit_length() - 2, 0), 4)
-    return max(math.ceil(steps / unit) * unit, 8)
-
 
 class _Recurrent(Module):
     input_size: int
@@ -64,6 +55,8 @@ class RNNBase(_Recurrent):
     `batch_first` swaps the first two axes of input and output, and the batch axis may be absent.
     A state is [layers * directions, batch, width]. `dropout` applies between layers, in training.
     """
+
+    _lengths_met: tuple[int, ...] = ()
 
     def __init__(
         self, mode: str, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
@@ -117,18 +110,15 @@ class RNNBase(_Recurrent):
         output, state = self._run(input.transpose(0, 1) if swaps else input, hx, None)
         return output.transpose(0, 1) if swaps else output, state
 
-    def _is_planned_exactly(self, steps: int) -> bool:
-        if steps == 0:
-            raise ShapeError(f"{type(self).__name__} got a sequence of no steps.")
-        known = vars(self).get("_lengths_met", ())
-        if steps not in known and len(known) < EXACT_LENGTHS:
-            self._lengths_met = known = (*known, steps)
-        return steps in known or steps == 1
-
     def _run(self, x: Tensor, hx: Any, lengths: Any) -> tuple[Any, Any]:
         steps = len(x)
-        if not self._is_planned_exactly(steps):
-            steps, lengths = _rounded_up(steps), steps if lengths is None else lengths
+        if steps == 0:
+            raise ShapeError(f"{type(self).__name__} got a sequence of no steps.")
+        rounded, met = recurrent.rounded_steps(steps, self._lengths_met)
+        if met is not self._lengths_met:
+            self._lengths_met = met
+        if rounded is not None:
+            steps, lengths = rounded, steps if lengths is None else lengths
         leading = self.num_layers * (1 + bool(self.bidirectional)), *x.shape[1:-1]
         widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
         first = self._state(hx, x, *[(*leading, width) for width in widths])
