@@ -98,7 +98,7 @@ class Frame:
 
     def _global(self, name: str) -> Any:
         outside, own = self.trace.outside, self.function.__globals__
-        builtins: dict[str, Any] = self.function.__builtins__  # type: ignore[attr-defined]
+        builtins: dict[str, Any] = getattr(self.function, "__builtins__", {})
         if self.is_library and name not in outside.globals(own).writes:
             value = own.get(name, builtins.get(name, MISSING))
             if not isinstance(value, int | float | str) and value is not None:  # never rebound
