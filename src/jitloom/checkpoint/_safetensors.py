@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors
 
 from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
@@ -34,6 +33,8 @@ def is_safetensors(head: bytes) -> bool:
 
 def _header(source: Source) -> tuple[dict[str, Any], int]:
     """The entries, and where the data starts."""
+    import safetensors  # noqa: PLC0415 - `from jitloom import *` reaches this module
+
     start = 8 + int.from_bytes(source.data[:8], "little")
     source.require(0, start, "its header")
     if start - 8 > MAX_HEADER_BYTES:
