@@ -121,3 +121,12 @@ def test_rows_that_no_block_divides_still_share_their_loads(rows, normal):
     matrix, vector = normal(rows, 4096), normal(4096)
     (source,) = sources(lambda: [matrix @ vector])
     assert len(set(re.findall(r"sum\d+", source))) >= 7
+
+
+def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
+    inputs, weight = normal(40, 4, 16), normal(16, 16)
+
+    def through_slices():
+        return [jt.grad(sum((row @ weight).tanh() for row in inputs.unbind(0)), inputs)]
+
+    assert max(source.count("select_f32") for source in sources(through_slices)) <= 1

@@ -39,6 +39,7 @@ def merge_sums(graph: Graph) -> Graph:
     """Join `product.sum(a).sum(b)` into one sum, so that it can be seen as one contraction.
 
     Only sums over axes that both factors share are joined; others would multiply the work.
+    A small scatter stays apart, for `accumulate_sparsely` to find.
     """
     if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
         return graph
@@ -47,7 +48,7 @@ def merge_sums(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node:
         outer = _plain_sum(node)
         inner = outer and readers[old.args[0]] == 1 and _plain_sum(node.args[0])
-        if not outer or not inner:
+        if not outer or not inner or _is_sparse(node):
             return node
         terms = node.args[0].args[0]
         factors = find_factors(terms)
@@ -65,11 +66,7 @@ def merge_sums(graph: Graph) -> Graph:
 
 def accumulate_sparsely(graph: Graph) -> Graph:
     """Add a small scatter, such as a slice's gradient, onto its partner rather than onto zeros."""
-    sparse = {
-        node
-        for node in graph.nodes
-        if (map := _plain_sum(node)) and SPARSE * hint(product(map.space)) <= hint(node.type.size)
-    }
+    sparse = set(filter(_is_sparse, graph.nodes))
     if not sparse:
         return graph
     readers = reader_counts(graph)
@@ -83,6 +80,11 @@ def accumulate_sparsely(graph: Graph) -> Graph:
         return node
 
     return graph.rewritten(rule)
+
+
+def _is_sparse(node: Node) -> bool:
+    map = _plain_sum(node)
+    return map is not None and SPARSE * hint(product(map.space)) <= hint(node.type.size)
 
 
 def reader_counts(graph: Graph) -> Counter[Node]:
