@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import attention
@@ -20,14 +18,10 @@ from jitloom.nn._module import Module
 from jitloom.nn._padding import pad
 
 
-def _scale(query: Var, scale: float | None) -> float:
-    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-
-
 def _weights(
     query: Var, key: Var, mask: Var | None, p: float, causal: bool, scale: float | None = None
 ) -> Var:
-    scale = _scale(query, scale)
+    scale = attention.scale_for(query.shape[-1], scale)
     weights = record(attention.attention_weights, query, key, mask, scale, causal=bool(causal))
     return dropout(weights, p, is_train=True) if p else weights
 
@@ -47,7 +41,7 @@ def scaled_dot_product_attention(
     `scale` is 1 / sqrt(width) by default. Dropout applies in every mode.
     """
     if attn_mask is None and not dropout_p:
-        operands = query, key, value, _scale(query, scale)
+        operands = query, key, value, attention.scale_for(query.shape[-1], scale)
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)

@@ -26,6 +26,11 @@ LEAST_RECOMPUTED = 2048
 """From this many queries and keys on, the weights outweigh all else that a layer keeps."""
 
 
+def scale_for(width: int, given: float | None) -> float:
+    """By default, the one that keeps the variance of the scores the same at any width."""
+    return 1 / math.sqrt(max(width, 1)) if given is None else given
+
+
 def _masked(scores: Node, mask: Node) -> Node:
     if broadcast_shapes("attention's mask", scores.shape, mask.shape) != scores.shape:
         raise ShapeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, TypeAlias
 
 from jitloom import torch
@@ -21,14 +20,10 @@ __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 Optional: TypeAlias = Tensor | None
 
 
-def _scale(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-
-
 def _weights(
     query: Tensor, key: Tensor, mask: Optional, p: float, causal: bool, scale: float | None
 ) -> Tensor:
-    scale = _scale(query, scale)
+    scale = attention.scale_for(query.shape[-1], scale)
     weights = record(attention.attention_weights, query, key, mask, scale, causal=bool(causal))
     return dropout(weights, p) if p else weights
 
@@ -44,7 +39,7 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     if attn_mask is None and not dropout_p:
-        operands = query, key, value, _scale(query, scale)
+        operands = query, key, value, attention.scale_for(query.shape[-1], scale)
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)
