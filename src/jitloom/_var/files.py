@@ -5,26 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.handle import fresh_leaf
-from jitloom._engine.ir.dtypes import DTYPES
+from jitloom._engine.ir.dtypes import DTYPES, DType
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.mapped import mapped
-from jitloom._engine.runtime.turns import turns_so_far
+from jitloom._engine.runtime.mapped import Reader, mapped
 from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.tensor import Var
 from jitloom.checkpoint._tensor import Tensor
-
-if TYPE_CHECKING:
-    from jitloom._engine.ir.dtypes import DType
+from jitloom.distributed._meetings import once_on_this_host
 
 File: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
@@ -83,7 +79,7 @@ class StoredTensor:
         return _lazy(lambda: take(read()), self.shape, dtype)
 
 
-def _lazy(read: Any, shape: tuple[int, ...], dtype: DType) -> Var:
+def _lazy(read: Reader, shape: tuple[int, ...], dtype: DType) -> Var:
     return Var._of(mapped(read, ArrayType(tuple(shape) or (1,), dtype)), fresh_leaf(dtype))
 
 
@@ -131,11 +127,11 @@ def save(params_dict: Any, path: File, *, format: str | None = None) -> None:
     from jitloom.checkpoint._writing import write  # noqa: PLC0415
 
     sync([leaf for leaf in Survey(params_dict).leaves if isinstance(leaf, Var)])
-    if WORLD.is_active and isinstance(path, str | bytes | os.PathLike):
-        writing = partial(write, params_dict, path, _export, format)
-        WORLD.ledger.once(os.path.realpath(path), turns_so_far(), writing)
+    writing = partial(write, params_dict, path, _export, format)
+    if isinstance(path, str | bytes | os.PathLike):
+        once_on_this_host(os.path.realpath(path), writing)
     else:
-        write(params_dict, path, _export, format)
+        writing()
 
 
 def safepickle(obj: Any, path: File) -> None:

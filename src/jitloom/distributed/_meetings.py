@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.handles.handle import compute
 from jitloom._engine.runtime.flush import LOCK
 from jitloom._engine.runtime.sites import describe, user_site
-from jitloom._engine.runtime.turns import waiting_values
+from jitloom._engine.runtime.turns import turns_so_far, waiting_values
 
 
 def catch_up() -> None:
@@ -49,6 +49,15 @@ def gather_objects(content: Any) -> list[Any]:
         return [content]
     with _meeting("a gather of objects") as ranks:
         return list(ranks.allgather(content))
+
+
+def once_on_this_host(name: str, work: Callable[[], None]) -> None:
+    """Do `work`, or wait for another rank that has asked for `name` at the same place."""
+    if not WORLD.is_active:
+        work()
+        return
+    catch_up()  # `work` may need a collective, which a rank that waits for it could not join
+    WORLD.ledger.once(name, turns_so_far(), work)
 
 
 def _catch_up_at_exit() -> None:

@@ -33,6 +33,7 @@ from jitloom._engine.handles.handle import Handle, compute
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.runtime.transfer import move
+from jitloom._engine.runtime.turns import waiting_values
 from jitloom.loading._channel import Channel
 from jitloom.loading._failures import Failure, WorkerError, death
 
@@ -50,9 +51,12 @@ def can_have_workers() -> bool:
 
 
 def bring_to_host(items: Iterable[Any]) -> None:
-    """Compute the arrays among `items` into host memory, the only kind that a fork can read."""
+    """Compute the arrays among `items` into host memory, the only kind that a fork can read.
+
+    Nor can a fork run a collective, so those that are pending run too.
+    """
     values = [item._stored for item in items if isinstance(item, Handle)]
-    compute(values)
+    compute([*values, *waiting_values()])
     for value in values:
         if not isinstance(value.device, HostDevice):
             move(value, device_named("cpu"))

@@ -38,6 +38,21 @@ def files():
     assert jt.load(folder / "common.pkl") == {"rank": 1}
 
 
+def pending_collectives():
+    """Neither a rank that writes for the others nor a loader's worker can run one."""
+    model = nn.Linear(2, 2)
+    model.mpi_param_broadcast()
+    jt.save(model, folder / "module.pkl")
+
+    class Outputs(Dataset):
+        def __getitem__(self, n):
+            return model(jt.ones((1, 2)))[0].numpy()
+
+    model.mpi_param_broadcast()
+    (batch,) = Outputs(batch_size=SIZE, num_workers=1).set_attrs(total_len=SIZE)
+    assert batch.tolist() == model(jt.ones((1, 2))).tolist()
+
+
 def shards():
     class Numbers(Dataset):
         def __getitem__(self, n):
@@ -79,7 +94,7 @@ def one_flush_with_overlap():
 
 
 with jt.flag_scope(device="reference"):
-    for check in (cores_and_children, files, shards, late_weights):
+    for check in (cores_and_children, files, pending_collectives, shards, late_weights):
         check()
 one_flush_with_overlap()
 print("finished")
