@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.devices.job.errors import DistributedError
 from jitloom._engine.devices.job.turns import Turn, disagreement
 from jitloom._engine.ir.collective import Collective
 
@@ -46,6 +47,7 @@ class Channel:
         self._moving: list[Exchange] = []
         self._lock = threading.Lock()
         self._is_busy = threading.Event()
+        self._is_abandoned = False
         # Within a host the cores do the copying, so there is nothing to gain from a thread.
         if spans_hosts and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             threading.Thread(target=self._drive, name="jitloom-mpi", daemon=True).start()
@@ -66,21 +68,29 @@ class Channel:
                 raise disagreement(self.data.allgather((action, operands, where())))
             if exchange.is_done:
                 return
+            self._check_wanted()
             if self._moving or time.monotonic() < patience:
                 os.sched_yield()
             else:
                 time.sleep(NAP_SECONDS)
 
     def abandon(self) -> None:
-        """Let nothing more be written to the arrays that are in flight."""
+        """Stop for good: move no more elements, and release any other thread that is waiting."""
         with self._lock:
+            self._is_abandoned = True
             self._proposed.clear()
             self._moving.clear()
+
+    def _check_wanted(self) -> None:
+        """A long flush goes on in a thread of its own, which may outlive an interrupt."""
+        if self._is_abandoned:
+            raise DistributedError("The ranks are out of step since a collective was given up.")
 
     def _propose(self, turn: Turn, begin: Callable[[], Any] | None) -> Exchange:
         digest = hashlib.blake2b(repr(turn[:2]).encode(), digest_size=7).digest()
         hashes = np.array([1, -1], np.int64) * int.from_bytes(digest)
         with self._lock:
+            self._check_wanted()
             request = self.control.Iallreduce(self.mpi.IN_PLACE, hashes, self.mpi.MAX)
             self._proposed.append(exchange := Exchange(turn, hashes, request, begin))
         if begin is not None:

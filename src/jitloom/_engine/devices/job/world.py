@@ -82,7 +82,7 @@ class World:
         try:
             yield
         except BaseException as error:
-            self._failure = f"{type(error).__name__}: {error}"
+            self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
             self._expected.clear()
             self.channel.abandon()
             raise
