@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.devices import device_named
-from jitloom._engine.devices.cuda import libraries, memory, nvrtc
+from jitloom._engine.devices.cuda import exchange, libraries, memory, nvrtc
+from jitloom._engine.devices.cuda.driver import driver
 from jitloom._engine.errors import CompileError, DeviceError, OutOfMemoryError
 
 MB = 1 << 20
@@ -245,3 +246,13 @@ def test_nothing_of_the_emulation_outlasts_it():
     jt.sync_all()
     assert pending.shape == (1,)
     assert (jt.get_device_count(), device.pool, libraries.bindings) == before
+
+
+def test_dlpack_names_the_gpu_that_this_rank_uses(emulated_gpu, monkeypatch):
+    monkeypatch.setattr(driver(), "ordinal", 3)
+    x = jt.array([1.0, 2.0])
+    capsule = x.__dlpack__(dl_device=(2, 3))
+    tensor = exchange._Tensor.from_address(exchange._capsule_pointer(capsule, b"dltensor"))
+    assert x.__dlpack_device__() == (tensor.device_type, tensor.device_id) == (2, 3)
+    with pytest.raises(BufferError, match=r"\(2, 3\) cannot be exported to \(2, 0\)"):
+        x.__dlpack__(dl_device=(2, 0))

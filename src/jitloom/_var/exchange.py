@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +10,16 @@ import numpy as np
 from jitloom._var import tensor
 from jitloom._var.flags import flags
 
+# All that concerns the GPU is imported on first use.
+# ruff: noqa: PLC0415
 if TYPE_CHECKING:
     from jitloom._engine.devices.cuda.exchange import Strided
     from jitloom._var.tensor import Var
 
 
-_HOST, _GPU = (1, 0), (2, 0)
-"""DLPack's device type and number for ordinary memory, and for the first GPU."""
+_HOST = 1, 0
+"""DLPack's device type and number for ordinary memory."""
+_GPU_TYPE = 2
 
 _DEVICE = re.compile(r"(cpu|cuda)(:0)?")
 
@@ -26,25 +28,28 @@ def _is_on_gpu(x: Var) -> bool:
     return x._stored.device.name == "cuda"
 
 
-def _gpu() -> Any:
-    """Imported on first use, as is all that concerns the GPU."""
-    return importlib.import_module("jitloom._engine.handles.gpu_exchange")
-
-
 def _exported(x: Var) -> Strided:
-    shared: Strided = _gpu().exported(x, vars(x).get("_export"))
+    from jitloom._engine.handles.gpu_exchange import exported
+
+    shared = exported(x, vars(x).get("_export"))
     vars(x)["_export"] = shared.owner  # the CUDA array interface has no other way to keep it alive
     return shared
 
 
 def dlpack_device(x: Var) -> tuple[int, int]:
-    return _GPU if _is_on_gpu(x) else _HOST
+    if not _is_on_gpu(x):
+        return _HOST
+    from jitloom._engine.devices.cuda import exchange
+
+    return exchange.dlpack_device()
 
 
 def to_dlpack(x: Var, **options: Any) -> Any:
     """A capsule of the Var's memory, whose writes the Var sees until it is assigned."""
-    must_copy = options.pop("copy", None)
-    if _is_on_gpu(x) and options.get("dl_device") != _HOST:
+    must_copy, wanted = options.pop("copy", None), options.get("dl_device")
+    if wanted not in (None, _HOST, own := dlpack_device(x)):
+        raise BufferError(f"A Var on the DLPack device {own} cannot be exported to {wanted}.")
+    if _is_on_gpu(x) and wanted != _HOST:
         return _exported(x.detach() if must_copy else x).capsule()  # it is ready for any stream
     if x.dtype == "bfloat16":
         raise BufferError("A Var of bfloat16 cannot be exported. Cast it to float32 first.")
@@ -65,13 +70,14 @@ def from_dlpack(x: Any) -> Var:
     if isinstance(x, tensor.Var):
         return x.detach()
     has_dlpack = hasattr(x, "__dlpack__")
-    if has_dlpack and x.__dlpack_device__()[0] != _GPU[0]:
+    if has_dlpack and x.__dlpack_device__()[0] != _GPU_TYPE:
         array = np.from_dlpack(x)
         return tensor.Var(array, array.dtype)
     if not has_dlpack and not hasattr(x, "__cuda_array_interface__"):
         raise TypeError(f"from_dlpack takes an array with __dlpack__, but got {type(x).__name__}.")
-    result: Var = _gpu().imported(tensor.Var, x)
-    return result
+    from jitloom._engine.handles.gpu_exchange import imported
+
+    return imported(tensor.Var, x)
 
 
 def from_torch(x: Any) -> Var:

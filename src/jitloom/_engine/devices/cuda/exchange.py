@@ -13,7 +13,7 @@ from jitloom._engine.devices.cuda.driver import driver
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import BFLOAT16, DTYPES, DType, dtype_named
 
-DLPACK_DEVICE = (2, 0)
+_DLPACK_CUDA = 2
 _CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 
 
@@ -30,6 +30,11 @@ class _Tensor(ctypes.Structure):
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def dlpack_device() -> tuple[int, int]:
+    """DLPack's type and number for this process's GPU."""
+    return _DLPACK_CUDA, driver().ordinal
 
 
 def _code(dtype: DType) -> int:
@@ -59,7 +64,8 @@ class Strided(NamedTuple):
         interface = self.interface(f"<u{self.dtype.itemsize}")
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, of=self)).__dlpack__()
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        (tensor.device_type, tensor.device_id), tensor.code = DLPACK_DEVICE, _code(self.dtype)
+        tensor.device_type, tensor.device_id = dlpack_device()
+        tensor.code = _code(self.dtype)
         return capsule
 
 
