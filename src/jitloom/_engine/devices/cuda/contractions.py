@@ -32,9 +32,8 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     """A product in which one factor is read only once is left to a nest, which can fuse."""
     taps = tuple(window.tap for window in contraction.windows)
     groups = contraction.rows, contraction.columns, contraction.depth + taps
-    if min(map(extent_hint, groups)) < 2 or not fits_int32(
-        *map(_size, (contraction.batch, *groups))
-    ):
+    sizes = map(_size, (contraction.batch, *groups))
+    if min(map(extent_hint, groups)) < 2 or not fits_int32(*sizes):
         return None
     left, right, dtype = contraction.left, contraction.right, contraction.dtype
     if left.node.dtype is not right.node.dtype:

@@ -47,9 +47,9 @@ class _Slide(NamedTuple):
         """
         span = (self.tap.extent - 1) * self.dilation + 1
         room = self.extent - self.offset * 2 - span
-        if as_size(self.offset) <= 0 <= as_size(room) and as_size(
-            floordiv(room, self.stride) + 1
-        ) == as_size(self.position.extent):
+        positions = floordiv(room, self.stride) + 1
+        is_padding = as_size(self.offset) <= 0 <= as_size(room)
+        if is_padding and as_size(positions) == as_size(self.position.extent):
             return _Frame(Axis(name, self.extent), 0, -self.offset)
         covered = settle_extent((self.position.extent - 1) * self.stride + span)
         return _Frame(Axis(name, covered), self.offset, 0)
@@ -170,7 +170,6 @@ def _call(
         return None
     dtype, filler = operands[0][0].node.dtype, len(slides) == 1
     tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.allow_tf32)
-    order = [0, *range(2, len(x)), 1] if tensor_cores else list(range(len(x)))
     routine = Convolution(
         kind, x, w, y,
         padding=(0,) * filler + tuple(frame.padding for frame in frames),
@@ -178,6 +177,7 @@ def _call(
         dilation=(1,) * filler + tuple(slide.dilation for slide in slides),
         dtype=dtype, tensor_cores=tensor_cores,
     )  # fmt: skip
+    order = routine.order
 
     def packed(factor: Factor, dimensions: Dimensions) -> Node:
         axes = [axis for group in dimensions for axis in group if axis.extent != 1]

@@ -27,7 +27,7 @@ WORKSPACE_BYTES = 32 << 20
 """What NVIDIA recommends for Hopper. With one of our own, a graph captures no allocation."""
 
 _MATRIX = [c_void_p, c_int, c_int, c_longlong]  # address, data type, leading dimension, stride
-_SIGNATURES = {
+_SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [ctypes.POINTER(c_void_p)],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
@@ -53,7 +53,7 @@ def one_and_zero(dtype: DType) -> tuple[int, int]:
 
 class Cublas(libraries.Functions):
     def __init__(self) -> None:
-        super().__init__(libraries.shared_library("cublas", "nvidia-cublas"), _SIGNATURES)  # type: ignore[arg-type]
+        super().__init__(libraries.shared_library("cublas", "nvidia-cublas"), _SIGNATURES)
         gpu, self.handle = driver(), c_void_p()
         self._workspace = Owned(gpu, gpu.cuMemAlloc(WORKSPACE_BYTES), "cuMemFree")
         self.cublasCreate_v2(ctypes.pointer(self.handle))

@@ -22,6 +22,7 @@ Pass: TypeAlias = Literal["Forward", "BackwardData", "BackwardFilter"]
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 9}
 _TENSOR_OP_MATH, _FMA_MATH = 1, 3
+_NCHW, _NHWC = 0, 1
 _CROSS_CORRELATION = 1
 _DETERMINISTIC = 1
 _ALLOCATION_FAILURES = (4003, 4004)
@@ -53,8 +54,8 @@ for _kind in ("Tensor", "Filter", "Convolution"):
     _SIGNATURES[f"cudnnCreate{_kind}Descriptor"] = [_OUT]
     _SIGNATURES[f"cudnnDestroy{_kind}Descriptor"] = [c_void_p]
 # The three passes take their two operands, the convolution and the result in the same places.
+_PROBLEM = [c_void_p] * 5
 for _kind in _DIRECT_ALGORITHMS:
-    _PROBLEM = [c_void_p] * 5
     _SIGNATURES |= {
         f"cudnnGetConvolution{_kind}Algorithm_v7": [
             *_PROBLEM,
@@ -117,6 +118,12 @@ class Convolution(LibraryRoutine):
     """They want the channels last; without them cuDNN is quicker with the channels first."""
 
     @property
+    def order(self) -> list[int]:
+        """Of the axes of x, w and y in memory, outermost first."""
+        batch, channels, *space = range(len(self.x))
+        return [batch, *space, channels] if self.tensor_cores else [batch, channels, *space]
+
+    @property
     def operations(self) -> Index:
         return product(self.y) * product(self.w[1:]) * 2
 
@@ -150,11 +157,10 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
     """The two operands, the convolution and the result."""
     library, rank, data_type = cudnn(), len(convolution.x), _DATA_TYPES[convolution.dtype]
     x_shape, w_shape, y_shape, padding = (sizes[n * rank : (n + 1) * rank] for n in range(4))
-    order = [0, *range(2, rank), 1] if convolution.tensor_cores else list(range(rank))
 
     def tensor(shape: tuple[int, ...]) -> _Descriptor:
         strides, stride = [0] * rank, 1
-        for axis in reversed(order):
+        for axis in reversed(convolution.order):
             strides[axis], stride = stride, stride * shape[axis]
         descriptor = _Descriptor("Tensor")
         library.cudnnSetTensorNdDescriptor(
@@ -162,13 +168,9 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
         )
         return descriptor
 
-    x, y, w, settings = (
-        tensor(x_shape),
-        tensor(y_shape),
-        _Descriptor("Filter"),
-        _Descriptor("Convolution"),
-    )
-    layout = int(convolution.tensor_cores)
+    x, y = tensor(x_shape), tensor(y_shape)
+    w, settings = _Descriptor("Filter"), _Descriptor("Convolution")
+    layout = _NHWC if convolution.tensor_cores else _NCHW
     library.cudnnSetFilterNdDescriptor(w, data_type, layout, rank, _ints(w_shape))
     library.cudnnSetConvolutionNdDescriptor(
         settings, rank - 2, _ints(padding), _ints(convolution.stride), _ints(convolution.dilation),

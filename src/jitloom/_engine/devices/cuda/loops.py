@@ -132,13 +132,14 @@ class _KernelWriter(LaneWriter):
         sums = {total: self.start_sum(total) for total in sweep.totals}
         across = frozenset(axis for axis in self.nest.inner if axis == self.nest.vector)
 
+        def accumulate(total: Total, name: str) -> None:
+            running = name + "[l]" * self.varies(total.axes)
+            step = operation(total.op, self.sum_type(total), [running, self.lane(total.args[0])])
+            self.statement(total.axes | across, lambda: f"{running} = {step};")
+
         def body() -> None:
             for total, name in sums.items():
-                running = name + "[l]" * self.varies(total.axes)
-                step = operation(
-                    total.op, self.sum_type(total), [running, self.lane(total.args[0])]
-                )
-                self.statement(total.axes | across, f"{running} = {step};".__str__)
+                accumulate(total, name)
             self.write_stores(sweep.stores)
 
         if self.geometry.team == 1 and not self.nest.part:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.devices.cuda import libraries
@@ -31,7 +32,7 @@ class UniqueId(ctypes.Structure):
 
 _ARRAYS = [c_void_p, c_void_p, c_size_t, c_int]  # sent, received, count, data type
 _QUEUE = [c_void_p, c_void_p]  # communicator, stream
-_SIGNATURES = {
+_SIGNATURES: dict[str, list[Any]] = {
     "ncclGetUniqueId": [ctypes.POINTER(UniqueId)],
     "ncclCommInitRank": [ctypes.POINTER(c_void_p), c_int, UniqueId, c_int],
     "ncclAllReduce": [*_ARRAYS, c_int, *_QUEUE],
@@ -45,7 +46,7 @@ class Nccl(libraries.Functions):
     """Every rank makes it at the same turn."""
 
     def __init__(self) -> None:
-        super().__init__(libraries.shared_library("nccl", "nvidia-nccl-cu13"), _SIGNATURES)  # type: ignore[arg-type]
+        super().__init__(libraries.shared_library("nccl", "nvidia-nccl-cu13"), _SIGNATURES)
         self.stream = driver().new_stream()
         self.communicator, name = c_void_p(), UniqueId()
         if WORLD.rank == 0:

@@ -139,7 +139,6 @@ class _Bound:
         self.queues = list(self._queues(functions, words))
         self.arena_bytes = plan.temporary_bytes(sizes)
         self.wanted = plan.output_blocks(sizes)
-        self.overwrites = plan.overwrites
         checking = [n for n, k in enumerate(plan.program.kernels) if k.nest and k.nest.checks]
         self.checked = checking[-1] + 1 if checking else 0
         self.seen: BoundedCache[tuple[int, ...], bool] = BoundedCache(4 * MAX_GRAPHS)
@@ -177,7 +176,7 @@ class _Bound:
             for queue in first:
                 queue()
             report = runner.transfers.download(runner.fault_record.address, INT64, 3)
-        with interrupts_deferred() if self.overwrites else nullcontext():
+        with interrupts_deferred() if plan.overwrites else nullcontext():
             for queue in second:
                 queue()
             fault = report.result().tolist() if self.checked else [0]
