@@ -95,3 +95,11 @@ def test_the_world_is_one_process():
     assert x.mpi_all_reduce("mean").item() == x.mpi_broadcast().item() == 2
     with pytest.raises(ValueError, match="rank 1"):
         x.mpi_broadcast(1)
+
+
+def test_a_scope_restores_what_its_flags_change_beside_themselves(emulated_gpu):
+    with jt.flag_scope(amp_reg=2):
+        with jt.flag_scope(device="reference", amp_level=0):
+            assert jt.flags.amp_reg == 0
+        with jt.flag_scope(use_cuda=0):
+            assert (jt.flags.device, jt.flags.amp_reg) == ("cpu", 2)

@@ -36,6 +36,11 @@ WITHOUT_EFFECT: dict[str, Any] = {
 _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
 _PREFER_16_BITS = 2
 
+_ALSO_CHANGED = {
+    "device": "_host_device", "amp_level": "amp_reg", "auto_mixed_precision_level": "amp_reg",
+}  # fmt: skip
+"""What setting a flag changes beside it, and a scope must restore after it."""
+
 
 def _forwarded(owner: object, name: str) -> Any:
     return property(lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value))
@@ -88,6 +93,7 @@ class Flags:
         SELECTOR.use_gpu(bool(value))
 
     use_device = use_cuda
+    _host_device = _forwarded(SELECTOR, "host")
 
     @property
     def device_id(self) -> int:
@@ -195,7 +201,12 @@ class flag_scope(ContextDecorator):  # noqa: N801 - Jittor's name
         self._saved: dict[int, list[dict[str, Any]]] = {}
 
     def __enter__(self) -> None:
-        before = {name: getattr(flags, name) for name in self._wanted}
+        before = {}
+        for name in self._wanted:
+            before[name] = getattr(flags, name)
+            if other := _ALSO_CHANGED.get(name):
+                before.pop(other, None)
+                before[other] = getattr(flags, other)
         try:
             _set(self._wanted)
         except BaseException:
