@@ -140,6 +140,17 @@ def test_var_dataset_keeps_shapes_and_dtypes(device):
     assert_array_equal(x.numpy(), rows[:3])
 
 
+def test_a_subclass_of_var_dataset_gives_the_same_shapes():
+    class Doubled(dataset.VarDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x * 2, y
+
+    with jt.flag_scope(device="reference"):
+        ((x, y),) = Doubled(jt.array([[1], [2]]), jt.array([3, 4]))
+        assert (x.tolist(), y.tolist()) == ([[2], [4]], [3, 4])
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

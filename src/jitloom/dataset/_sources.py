@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,20 @@ class VarDataset(Dataset):
     def __getitem__(self, index: Any) -> list[Var]:
         return [Var(each[index], each.dtype.name) for each in self._arrays]
 
+    def collate_batch(self, batch: Sequence[Any]) -> Any:
+        """The rows of a vector, each of shape [1], make a vector again."""
+        fields = super().collate_batch(batch)
+        if not isinstance(fields, list | tuple):
+            return fields
+        vectors = {n for n, each in enumerate(self._arrays) if each.ndim == 1}
+        return [
+            x.squeeze(1) if n in vectors and isinstance(x, Var) and x.shape[1:] == [1] else x
+            for n, x in enumerate(fields)
+        ]
+
     def __load_batch__(self, indices: list[Any]) -> Any:
-        kind = type(self)
-        if (kind.__getitem__, kind.collate_batch) != (
-            VarDataset.__getitem__,
-            Dataset.collate_batch,
-        ):
+        own = type(self).__getitem__, type(self).collate_batch
+        if own != (VarDataset.__getitem__, VarDataset.collate_batch):
             return super().__load_batch__(indices)
         return self[np.array(indices)]
 
