@@ -33,3 +33,9 @@ def test_weights_are_checked_and_downloaded_once(site, tmp_path):
         assert state["w"].tolist() == [1, 2]
         right.unlink(missing_ok=True)
     assert [path.name for path in (tmp_path / "home/hub/checkpoints").iterdir()] == [right.name]
+
+
+def test_a_file_url_is_fetched_too(tmp_path):
+    (source := tmp_path / "source").write_bytes(b"weights")
+    torch.hub.download_url_to_file(source.as_uri(), tmp_path / "copy", progress=False)
+    assert (tmp_path / "copy").read_bytes() == b"weights"

@@ -38,12 +38,11 @@ def download(
 def _fetch(url: str, path: Path, algorithm: str, title: str | None) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-        with tqdm(
-            total=response.length, desc=title, unit="B", unit_scale=True, disable=not title
-        ) as progress:
+        total = getattr(response, "length", None)  # only HTTP announces one
+        with tqdm(total=total, desc=title, unit="B", unit_scale=True, disable=not title) as bar:
             while chunk := response.read(_CHUNK):
                 digest.update(chunk)
-                progress.update(file.write(chunk))
-        if response.length:
+                bar.update(file.write(chunk))
+        if total and response.length:
             raise OSError(f"the connection closed {response.length:,} bytes early")
     return digest.hexdigest()
