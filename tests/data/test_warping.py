@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from jitloom.transform import RandomAffine, RandomPerspective
+from jitloom.transform import ColorJitter, RandomAffine, RandomPerspective
 
 
 @pytest.fixture
@@ -65,3 +65,13 @@ def test_perspective_takes_the_corners_where_it_says(pixels):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_ranges_may_be_arrays(pixels):
+    def drawn(form):
+        random.seed(2)
+        ranges = map(form, [(0, 90), (0.1, 0.2), (0.5, 2), (0, 10, 5, 20)])
+        jittered = warped(ColorJitter(form((0.5, 1.5))), pixels)
+        return warped(RandomAffine(*ranges), jittered)
+
+    assert_array_equal(drawn(np.array), drawn(tuple))

@@ -111,3 +111,9 @@ def test_numpy_both_ways(uncompiled):
 def test_bad_arguments(call, message):
     with pytest.raises(REFUSED, match=message):
         call()
+
+
+@pytest.mark.parametrize("given", [[1 + 2j], np.complex64(1 + 2j), 1 + 2j, np.array([1 + 2j])])
+def test_any_complex_data_makes_a_complex_number(given):
+    with jt.flag_scope(device="reference"):
+        assert nn.ComplexNumber(given).numpy().tolist() == [1 + 2j]

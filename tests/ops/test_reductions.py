@@ -112,6 +112,7 @@ def test_reducing_by_name_and_with_either_keyword(device):
         (lambda x: x.reduce("median"), "cannot reduce"),
         (lambda x: x.reduce("bitwise_or"), "integers or booleans"),
         (lambda x: x.norm("fro"), "a number as p"),
+        (lambda x: x.norm(1, k=3), "p or k"),
     ],
 )
 def test_bad_arguments(call, message):

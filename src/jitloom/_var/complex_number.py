@@ -31,8 +31,8 @@ class ComplexNumber:
     def __init__(
         self, real: VarLike, imag: VarLike | None = None, is_concat_value: bool = False
     ) -> None:
-        if imag is None and isinstance(real, np.ndarray | complex) and np.iscomplexobj(real):
-            real, imag = real.real, real.imag
+        if imag is None:
+            real, imag = parts_of(real)
         real = as_var(real)
         if not is_concat_value:
             real = stack([real, zeros_like(real) if imag is None else imag], -1)

@@ -141,7 +141,7 @@ def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "in
     if dim is None or isinstance(dim, str | type | np.dtype):
         return [index(extents, axis, dim or dtype) for axis in range(len(extents))]
     target, axis = engine_dtype(dtype), int(dim)
-    if target.name == "int32" and -len(extents) <= axis < len(extents):  # the default
+    if target.is_integer and -len(extents) <= axis < len(extents):
         index_dtype("index", dtype, extents[axis])
     return record(creation.coordinate, shape=extents, axis=axis, dtype=target)
 

@@ -22,7 +22,11 @@ def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: boo
 
     `weak_sync` would let other pending work run too. It has no effect: only what they need runs.
     """
-    compute([each._stored for each in ([vh] if isinstance(vh, Handle) else vh)])
+    wanted = [vh] if isinstance(vh, Handle) else list(vh)
+    for each in wanted:
+        if not isinstance(each, Handle):
+            raise TypeError(f"sync takes Vars, but got a {type(each).__name__}.")
+    compute([each._stored for each in wanted])
     if device_sync:
         PLACEMENT.device.synchronize()
         FETCHES.deliver(wait=True)

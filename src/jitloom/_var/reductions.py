@@ -225,6 +225,8 @@ def norm(
 
     `eps` is a floor for the sum of powers. At zero, the gradient is zero.
     """
+    if k is not None and p not in (2, k):
+        raise TypeError(f"norm takes p or k, but got p={p} and k={k}.")
     keep = bool(keepdims or keepdim)
     return _norm(reductions.norm, x, p if k is None else k, dim, eps, keepdims=keep)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
@@ -76,7 +77,7 @@ def draw_shape(who: str, size: Any, *parameters: Any) -> tuple[int, ...]:
 
 def normal(mean: VarLike, std: VarLike, size: Any = None, dtype: DTypeLike = "float32") -> Var:
     """Normal numbers. Gradients reach a `mean` or `std` that is a Var."""
-    if isinstance(std, int | float) and std < 0:
+    if isinstance(std, Real) and std < 0:
         raise ValueError(f"normal needs a std of at least 0, but got {std}.")
     mean, std = (each if isinstance(each, int | float) else as_var(each) for each in (mean, std))
     return draw(creation.normal, draw_shape("normal", size, mean, std), dtype, mean, std)

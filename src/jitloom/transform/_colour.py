@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageEnhance
 
 from jitloom.transform._combining import Sometimes, Transform
@@ -118,9 +119,9 @@ class ColorJitter(Transform):
 
 
 def _factors(
-    name: str, given: float | Sequence[float], neutral: float, low: float, high: float
+    name: str, given: Any, neutral: float, low: float, high: float
 ) -> tuple[float, ...] | None:
-    pair = given if isinstance(given, Sequence) else (max(neutral - given, low), neutral + given)
+    pair = given if np.ndim(given) else (max(neutral - given, low), neutral + given)
     if len(pair) != 2 or not low <= pair[0] <= pair[1] <= high:
         raise ValueError(f"ColorJitter got {name}={given}, which is no range in [{low}, {high}].")
     return None if pair[0] == pair[1] == neutral else tuple(pair)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
 from PIL import Image
 
 from jitloom._engine.errors import ShapeError
@@ -26,9 +27,9 @@ def _pair(size: Any) -> tuple[int, int]:
     return int(given[0]), int(given[-1])
 
 
-def number_range(who: object, name: str, given: float | Sequence[float]) -> tuple[float, float]:
+def number_range(who: object, name: str, given: Any) -> tuple[float, float]:
     """(least, greatest), given as such or as a distance from zero."""
-    limits = tuple(given) if isinstance(given, Sequence) else (-given, given)
+    limits = tuple(given) if np.ndim(given) else (-given, given)
     if len(limits) != 2 or limits[0] > limits[1]:
         raise ValueError(f"{type(who).__name__} got {name}={given}, which is no range.")
     return limits[0], limits[1]

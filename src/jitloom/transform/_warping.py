@@ -34,20 +34,16 @@ class RandomAffine(Transform):
         fillcolor: Any = 0,
     ) -> None:
         self.degrees = number_range(self, "degrees", degrees)
-        if translate is not None and not (
-            len(translate) == 2 and 0 <= min(translate) <= max(translate) <= 1
-        ):
+        self.translate = None if translate is None else tuple(translate)
+        shares = (0, 0) if self.translate is None else self.translate
+        if len(shares) != 2 or not 0 <= min(shares) <= max(shares) <= 1:
             raise ValueError(f"translate must be two shares from 0 to 1, but is {translate}.")
-        if scale is not None and number_range(self, "scale", scale)[0] <= 0:
+        self.scale = None if scale is None else number_range(self, "scale", scale)
+        if self.scale is not None and self.scale[0] <= 0:
             raise ValueError(f"scale must be a positive (least, greatest), but is {scale}.")
-        self.translate, self.scale = translate, scale
-        if isinstance(shear, Sequence) and len(shear) == 4:
-            self.shear = (
-                *number_range(self, "shear", shear[:2]),
-                *number_range(self, "shear", shear[2:]),
-            )
-        else:
-            self.shear = (*number_range(self, "shear", shear or 0), 0, 0)
+        given = np.asarray(0 if shear is None else shear)
+        across, down = given.reshape(2, 2).tolist() if given.size == 4 else (given.tolist(), 0)
+        self.shear = (*number_range(self, "shear", across), *number_range(self, "shear", down))
         self.resample, self.fillcolor = Image.Resampling(int(resample)), fillcolor
 
     def __call__(self, img: Any) -> Image.Image:

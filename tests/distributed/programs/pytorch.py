@@ -50,7 +50,7 @@ def collectives():
 
     names, boxed = [None] * SIZE, [f"from {RANK}"]
     dist.all_gather_object(names, {"rank": RANK})
-    dist.broadcast_object_list(boxed, LAST)
+    dist.broadcast_object_list(boxed, LAST, device=torch.device("cpu"))
     assert (names, boxed) == ([{"rank": n} for n in range(SIZE)], [f"from {LAST}"])
     dist.barrier()
 

@@ -160,7 +160,10 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> No
     object_list[:] = _meetings.gather_objects(obj)
 
 
-def broadcast_object_list(object_list: list[Any], src: int = 0, group: Any = None) -> None:
+def broadcast_object_list(
+    object_list: list[Any], src: int = 0, group: Any = None, device: Any = None
+) -> None:
+    """`device` is where PyTorch puts the pickle on its way. Here that is always the host."""
     joined(group)
     root = checked_rank("broadcast_object_list", src, "src")
     object_list[:] = _meetings.broadcast_object(object_list, root)
