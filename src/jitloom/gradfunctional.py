@@ -27,7 +27,7 @@ def vjp(
         own = _own_handles("vjp", inputs, create_graph)
         result = func(*own)
         outputs = _listed("vjp", result)
-        products = _pulled_back(outputs, _vectors("vjp", v, outputs), own, strict and "an input")
+        products = _pulled_back(outputs, _vectors("vjp", v, outputs), own, "an input", strict)
     return _shaped(outputs, result, create_graph), _shaped(products, inputs, create_graph)
 
 
@@ -46,8 +46,8 @@ def jvp(
         outputs = _listed("jvp", result)
         # The product from the left is linear in its vector, so its own gradient is the one wanted.
         probes = [zeros_like(output).start_grad() for output in outputs]
-        pulled = _pulled_back(outputs, probes, own, strict and "an input")
-        products = _pulled_back(pulled, tangents, probes, strict and "a result")
+        pulled = _pulled_back(outputs, probes, own, "an input", strict)
+        products = _pulled_back(pulled, tangents, probes, "a result", strict)
     return _shaped(outputs, result, create_graph), _shaped(products, result, create_graph)
 
 
@@ -76,13 +76,13 @@ def _vectors(who: str, v: Any, like: list[Var]) -> list[Var]:
 
 
 def _pulled_back(
-    outputs: list[Var], vectors: list[Var], inputs: list[Var], required: str | bool
+    outputs: list[Var], vectors: list[Var], inputs: list[Var], role: str, strict: bool
 ) -> list[Var]:
     first, *others = [(y * vector).sum() for y, vector in zip(outputs, vectors, strict=True)]
     found = gradients(sum(others, first), inputs, differentiable=True, retain=True)
-    if required and None in found:
+    if strict and None in found:
         raise GradientError(
-            f"The Jacobian is zero for {required}, number {found.index(None)}.",
+            f"The Jacobian is zero for {role}, number {found.index(None)}.",
             hint="Pass strict=False to get zeros.",
         )
     return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from dataclasses import dataclass, replace
@@ -48,6 +49,16 @@ class OnHub:
 
     def beside(self, name: str) -> OnHub:
         return replace(self, file=posixpath.join(posixpath.dirname(self.file), name))
+
+
+def is_path(file: object) -> bool:
+    return isinstance(file, str | bytes | os.PathLike)
+
+
+def name_of(file: object) -> str:
+    """Of a path, or of a file object that knows its own; else empty."""
+    name = file if is_path(file) else getattr(file, "name", None)
+    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
 
 
 def is_url(name: str) -> bool:

@@ -19,7 +19,7 @@ from jitloom.checkpoint._diagnosis import (
     unrecognised,
 )
 from jitloom.checkpoint._errors import CheckpointError, brief
-from jitloom.checkpoint._locations import Local, OnHub, locate
+from jitloom.checkpoint._locations import Local, OnHub, is_path, locate, name_of
 from jitloom.checkpoint._pickles import Pickles
 from jitloom.checkpoint._source import LARGEST_UNMAPPED, Source, open_source
 from jitloom.checkpoint._tensor import Tensor
@@ -38,19 +38,17 @@ def read(
 ) -> tuple[Any, str]:
     """The content, with `construct(tensor)` for each tensor, and a warning or ""."""
     reader = _Reader(construct, trusted, LARGEST_UNMAPPED if mmap else math.inf, dialect)
-    is_path = isinstance(file, str | bytes | os.PathLike)
-    own_name = file if is_path else getattr(file, "name", None)
-    has_name = isinstance(own_name, str | bytes | os.PathLike)
-    name = os.fsdecode(own_name) if has_name else "the file object"  # type: ignore[arg-type]
+    name = name_of(file)
+    shown = name or "the file object"
     try:
-        if is_path:
+        if is_path(file):
             location = locate(name)
             content = reader.read(reader.open(location), location)
         else:
-            content = reader.read(_drain(file), Local(Path(name)) if has_name else None)
+            content = reader.read(_drain(file), Local(Path(name)) if name else None)
     except CheckpointError as error:
-        raise type(error)(f"Cannot load {name}. {error}") from error.__cause__
-    return content, " ".join([f"Loaded {name}.", *reader.notes]) if reader.notes else ""
+        raise type(error)(f"Cannot load {shown}. {error}") from error.__cause__
+    return content, " ".join([f"Loaded {shown}.", *reader.notes]) if reader.notes else ""
 
 
 def _drain(file: Any) -> Source:
@@ -90,7 +88,7 @@ class _Reader:
         try:
             return self._single(self.open(location))
         except CheckpointError as error:
-            raise CheckpointError(f"Its shard {name} cannot be read. {error}") from error.__cause__
+            raise type(error)(f"Its shard {name} cannot be read. {error}") from error.__cause__
 
     def _single(self, source: Source) -> Any:
         context = Context(self.construct, source.size, trusted=self.trusted, dialect=self.dialect)

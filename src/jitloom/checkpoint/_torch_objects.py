@@ -89,10 +89,8 @@ def _view(storage: Any, dtype: np.dtype[Any], offset: Any, shape: Any, strides: 
     if not math.prod(shape):
         return Tensor.of(np.empty(shape, dtype))
     axes = list(zip(shape, strides, strict=True))
-    last, length = (
-        offset + sum((n - 1) * step for n, step in axes),
-        storage.nbytes // dtype.itemsize,
-    )
+    last = offset + sum((n - 1) * step for n, step in axes)
+    length = storage.nbytes // dtype.itemsize
     if last >= length:
         raise damaged(
             f"a tensor of shape {list(shape)} reaches element {last}, "

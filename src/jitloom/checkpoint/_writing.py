@@ -13,7 +13,7 @@ from typing import IO, Any, BinaryIO, cast
 
 from jitloom.checkpoint import _jittor, _safetensors, _torch_writer
 from jitloom.checkpoint._errors import CheckpointError
-from jitloom.checkpoint._locations import is_url
+from jitloom.checkpoint._locations import is_path, is_url, name_of
 
 WRITERS = {"safetensors": _safetensors.write, "pth": _torch_writer.write, "pkl": _jittor.write}
 _EXTENSIONS = {
@@ -43,23 +43,22 @@ def write(
     """
     if format is not None and format not in WRITERS:
         raise ValueError(f"save got format={format!r}; use one of {', '.join(WRITERS)}.")
-    is_path = isinstance(file, str | bytes | os.PathLike)
-    if not is_path and not hasattr(file, "write"):
+    if not is_path(file) and not hasattr(file, "write"):
         raise TypeError(
             f"save takes the content and then a path or a file, but got a {type(file).__name__}."
         )
-    own_name = file if is_path else getattr(file, "name", None)
-    name = os.fsdecode(own_name) if isinstance(own_name, str | bytes | os.PathLike) else ""
+    name = name_of(file)
     try:
         if is_url(name):
             raise CheckpointError("Only local files can be written.")
         if format is None and name.lower().endswith(_OF_OTHER_FORMATS):
             raise CheckpointError("Its extension names a format that is not written.", hint=CHOICES)
         # Jittor programs pickle to paths with any extension or none.
-        writer = WRITERS[format or format_named_by(name) or ("pkl" if is_path else "safetensors")]
+        default = "pkl" if is_path(file) else "safetensors"
+        writer = WRITERS[format or format_named_by(name) or default]
         if keeps_objects and writer is _torch_writer.write:
             writer = _torch_writer.write_objects
-        if is_path:
+        if is_path(file):
             with _replacing(Path(name)) as temporary:
                 writer(content, temporary, export)
         else:

@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     except BrokenPipeError:  # the listing went to `head`
         sys.stdout = None
     except OSError as error:
-        raise UsageError(f"{error.filename}: {error.strerror}.") from error
+        where = error.filename or arguments.input
+        raise UsageError(f"{where}: {error.strerror or error}.") from error
 
 
 def _entry(content: Any, key: str) -> Any:

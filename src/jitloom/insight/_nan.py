@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from jitloom.insight._origins import source_at
 MAX_OPERANDS = 8
 
 _scopes: list[None] = []
+"""One for each open `detect_nan`. Threads can append and pop, where a count would need a lock."""
 
 
 class NanError(JitloomError, FloatingPointError):
@@ -70,7 +72,7 @@ def _check(call: Call, operands: Sequence[Value], outputs: Sequence[Value | None
 
 def _report(call: Call, operands: Sequence[Value], line: str) -> str:
     spans = [_span(operand) for operand in operands]
-    tainted = [n for n, span in enumerate(spans) if span is not None and span[0] != span[0]]
+    tainted = [n for n, span in enumerate(spans) if span is not None and math.isnan(span[0])]
     op, *gradients = call.op.name.split(".grad")
     who = "the gradient of " * len(gradients) + op
     verb = "passed on a NaN that it was given" if tainted else "made a NaN"
@@ -100,5 +102,5 @@ def _described(value: Value, span: tuple[float, float] | None) -> str:
     if span is None:
         return f"{value.type}{made}"
     least, greatest = span
-    elements = "with a NaN" if least != least else f"between {least:.4g} and {greatest:.4g}"
+    elements = "with a NaN" if math.isnan(least) else f"between {least:.4g} and {greatest:.4g}"
     return f"{value.type} {elements}{made}"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from jitloom._engine.devices.settings import SETTINGS, KernelTiming
+from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
@@ -22,6 +23,18 @@ def observe(observer: Observer, wanted: bool) -> None:
 
 def watch_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wanted: bool) -> None:
     WATCHERS.of_runs = [each for each in WATCHERS.of_runs if each != watcher] + [watcher] * wanted
+
+
+@contextmanager
+def measuring(enable: Callable[[bool], None]) -> Iterator[None]:
+    """Have a tool on for just the work that a block records."""
+    UPKEEP.settle()
+    enable(True)
+    try:
+        yield
+        UPKEEP.settle()
+    finally:
+        enable(False)
 
 
 def _report(timings: list[KernelTiming]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,13 +11,12 @@ from operator import attrgetter
 from jitloom._engine.devices.base import Device
 from jitloom._engine.devices.pool import Memory
 from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.runtime.flush import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins
 from jitloom.insight._memory import living
-from jitloom.insight._observers import watch_runs
+from jitloom.insight._observers import measuring, watch_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, in_units, table
 
 
@@ -107,8 +107,8 @@ class MemoryProfile:
             return entry
 
         for value in self._held():
-            nbytes = value.type.size * value.type.dtype.itemsize
-            counted_for(_origins.line_of(value.site)).held_bytes += nbytes  # type: ignore[assignment]
+            nbytes = math.prod(value.type.shape) * value.type.dtype.itemsize
+            counted_for(_origins.line_of(value.site)).held_bytes += nbytes
         if self._widest is not None:
             fused = _origins.fused_in(self._widest)
             for each in temporaries_at_their_peak(self._widest):
@@ -133,10 +133,5 @@ def profile_memory() -> Iterator[MemoryProfile]:
     What is pending is computed before the block and again at its end.
     """
     measured = MemoryProfile(PLACEMENT.device)
-    UPKEEP.settle()
-    measured._enable(True)
-    try:
+    with measuring(measured._enable):
         yield measured
-        UPKEEP.settle()
-    finally:
-        measured._enable(False)

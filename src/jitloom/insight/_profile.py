@@ -13,11 +13,10 @@ from typing import Any, Literal
 
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.settings import KernelTiming
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins
-from jitloom.insight._observers import observe, watch_runs
+from jitloom.insight._observers import measuring, observe, watch_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, counted, table
 from jitloom.insight._trace import Launch, write_trace
 
@@ -202,10 +201,5 @@ def profile() -> Iterator[Profile]:
     the work that it records.
     """
     measured = Profile()
-    UPKEEP.settle()
-    measured._enable(True)
-    try:
+    with measuring(measured._enable):
         yield measured
-        UPKEEP.settle()
-    finally:
-        measured._enable(False)

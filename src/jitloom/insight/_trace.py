@@ -34,14 +34,14 @@ def _events(launches: Collection[Launch]) -> Iterator[dict[str, Any]]:
     for thread, track in tracks.items():
         yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"Kernels of {thread}"}}
     for kernel, thread, start, nanoseconds in launches:
-        all_as_slow = max(nanoseconds, 1) * kernel.count
+        per_nanosecond = 1 / (kernel.count * max(nanoseconds, 1))  # its figures sum its launches
         details = {
             "line": kernel.line,
             "op": kernel.signature,
             "fused ops": ", ".join(kernel.ops),
             "kernel": kernel.name,
-            "GFLOP/s": round(kernel.operations / all_as_slow, 2),
-            "GB/s": round((kernel.bytes_read + kernel.bytes_written) / all_as_slow, 2),
+            "GFLOP/s": round(kernel.operations * per_nanosecond, 2),
+            "GB/s": round((kernel.bytes_read + kernel.bytes_written) * per_nanosecond, 2),
         }
         span = {"ts": (start - zero) / 1e3, "dur": nanoseconds / 1e3, **tracks[thread]}
         yield {"ph": "X", "cat": "kernel", "name": kernel.op, **span, "args": details}
