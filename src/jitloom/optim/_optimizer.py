@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,6 +12,7 @@ from jitloom._engine.handles.updates import Updates
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.maths import optimizers
+from jitloom._engine.maths.gradient_scaling import clip_by_norm, norm_for
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
@@ -157,8 +157,7 @@ class Optimizer:
         ]
         if not grads:
             return None
-        norm = {2.0: "euclidean", math.inf: "maximum"}.get(power, "power")
-        total, *clipped = record_all(optimizers.clip_by_norm, limit, power, *grads, norm=norm)
+        total, *clipped = record_all(clip_by_norm, limit, power, *grads, norm=norm_for(power))
         for grad, new in zip(grads, clipped, strict=True):
             grad._rebind(new._stored, STOPPED)
         return total

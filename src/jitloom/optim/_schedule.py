@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
+from jitloom._engine.maths.settings import per_group
 from jitloom.optim._optimizer import Optimizer
 
 
@@ -46,12 +47,7 @@ class Schedule:
                 group["lr"] = rate
 
     def _for_each_group(self, name: str, given: Any) -> list[Any]:
-        count = len(self.optimizer.param_groups)
-        if not isinstance(given, Sequence):
-            return [given] * count
-        if len(given) != count:
-            raise ValueError(f"{name} has {len(given)} entries, but there are {count} groups.")
-        return list(given)
+        return per_group(name, given, len(self.optimizer.param_groups))
 
 
 class LRScheduler(Schedule):

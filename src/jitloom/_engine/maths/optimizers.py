@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.ir.elementwise import ADD, AND, MAXIMUM, MINIMUM, SQRT, sign, where
+from jitloom._engine.ir.elementwise import MAXIMUM, MINIMUM, SQRT, as_node, sign, where
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.maths.gradient_scaling import unscale  # noqa: F401
+from jitloom._engine.maths.orthogonalising import orthogonalised
 from jitloom._engine.maths.reductions import as_float
 
 
@@ -239,38 +240,21 @@ def rprop(
     return parameter - sign(grad) * size, grad, size
 
 
+@for_a_group
+def muon(
+    state: list[Node], grad: Node, rate: Node, weight_decay: Node, momentum: Node, a: Node, b: Node,
+    c: Node, eps: Node, *, nesterov: bool, iterations: int, matches_adam: bool,
+) -> tuple[Node, ...]:  # fmt: skip
+    """A matrix's momentum, made nearly orthogonal. `matches_adam` gives it the size of Adam's."""
+    parameter, average = state
+    average = _moved(average, grad, momentum)
+    direction = _moved(average, grad, momentum) if nesterov else average
+    rows, columns = map(as_node, grad.shape)
+    gain = SQRT(MAXIMUM(rows, columns)) / 5 if matches_adam else SQRT(MAXIMUM(rows / columns, 1))
+    step = orthogonalised(direction, a, b, c, eps, steps=iterations) * (rate * gain)
+    return parameter * (1 - rate * weight_decay) - step, average
+
+
 @composite
 def count_step(steps: Node) -> tuple[Node]:
     return (steps + 1,)
-
-
-@composite
-def unscale(scale: Node, *grads: Node) -> tuple[Node, ...]:
-    """Whether every gradient is finite, then each of them divided by `scale`."""
-    finite = _over_all("and", AND, [abs(grad) < math.inf for grad in grads])
-    return finite, *[(as_float(grad) * (1 / scale)).cast(grad.dtype) for grad in grads]
-
-
-@composite
-def clip_by_norm(limit: Node, power: Node, *grads: Node, norm: str) -> tuple[Node, ...]:
-    """The joint norm of `grads`, then each of them scaled so that it is at most `limit`.
-
-    `norm` is "euclidean", "maximum", or "power" for the p-norm with p = `power`.
-    """
-    sizes = [abs(as_float(grad)) for grad in grads if grad.size != 0] or [as_float(limit) * 0]
-    if norm == "maximum":
-        total = _over_all("maximum", MAXIMUM, sizes)
-    elif norm == "euclidean":
-        total = SQRT(_over_all("add", ADD, [size * size for size in sizes]))
-    else:
-        total = _over_all("add", ADD, [size**power for size in sizes]) ** (1 / power)
-    scale = MINIMUM(limit / (total + 1e-6), 1)
-    return total, *[(as_float(grad) * scale).cast(grad.dtype) for grad in grads]
-
-
-def _over_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -> Node:
-    """Joined in pairs, so that the expression stays shallow for a thousand arrays."""
-    parts = [reduce(op, x, range(x.ndim)) for x in arrays]
-    while len(parts) > 1:
-        parts = [*map(join, parts[::2], parts[1::2]), *parts[len(parts) // 2 * 2 :]]
-    return parts[0]

@@ -10,6 +10,15 @@ def cosine_fall(fraction: float) -> float:
     return (1 + math.cos(math.pi * fraction)) / 2
 
 
+def on_cosine(base: float, floor: float, fraction: float) -> float:
+    return floor + (base - floor) * cosine_fall(fraction)
+
+
+def remaining(fraction: float, strategy: str) -> float:
+    """From 1 at the start to 0 at the end, by the strategy "cos" or "linear"."""
+    return cosine_fall(fraction) if strategy == "cos" else 1 - fraction
+
+
 def next_on_cosine(rate: float, base: float, floor: float, epoch: int, length: int) -> float:
     """The rate at `epoch` from the one before, so that other changes to the rate carry over."""
     before, now = cosine_fall((epoch - 1) / length), cosine_fall(epoch / length)

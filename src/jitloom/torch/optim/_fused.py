@@ -16,7 +16,10 @@ from jitloom.torch.optim.optimizer import Optimizer, ParamsT, StateDict
 Group: TypeAlias = dict[str, Any]
 Switch: TypeAlias = bool | None
 
-_NEVER_NEGATIVE = "lr", "eps", "weight_decay", "momentum", "momentum_decay", "lr_decay", "alpha"
+_NEVER_NEGATIVE = (
+    "lr", "eps", "weight_decay", "momentum", "momentum_decay", "lr_decay", "alpha",
+    "initial_accumulator_value",
+)  # fmt: skip
 
 
 class Rule(NamedTuple):
@@ -25,6 +28,11 @@ class Rule(NamedTuple):
     """The entries of a parameter's state that `op` updates beside it."""
     settings: tuple[Any, ...]
     attributes: Attributes = ()
+
+
+def filled_like(parameter: Tensor, value: float) -> Any:
+    """State that starts at `value`, in both parts of a complex parameter."""
+    return torch.full_like(parameter, complex(value, value) if parameter.is_complex() else value)
 
 
 class Fused(Optimizer):
@@ -48,7 +56,7 @@ class Fused(Optimizer):
         super().__init__(params, defaults)
 
     def _rule(self, group: Group, steps: Any) -> Rule:
-        """`steps` counts this step too. Without `_counts_steps`, it is true after the first."""
+        """`steps` counts this step too. Without `_counts_steps`: whether there is a momentum."""
         raise NotImplementedError
 
     def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
@@ -69,7 +77,7 @@ class Fused(Optimizer):
         resting = []
         for parameter in group["params"]:
             own = self.state.get(parameter) or {}
-            steps = own.get("step") if self._counts_steps else bool(own)
+            steps = own.get("step") if self._counts_steps else _has_moved(own)
             if parameter.grad is None:
                 resting.append(steps)
                 continue
@@ -84,6 +92,7 @@ class Fused(Optimizer):
         return [(self._own_count(steps, params, resting), params) for steps, params in cohorts]
 
     def _own_count(self, steps: Any, params: list[Tensor], resting: list[Any]) -> Any:
+        """A count that can move on without taking the parameters that have no gradient along."""
         if isinstance(steps, Tensor) and not any(steps is other for other in resting):
             return steps
         steps = torch.as_tensor(0 if steps is None else steps, dtype=torch.float32).clone()
@@ -108,7 +117,7 @@ class Fused(Optimizer):
                 state += parts
         settings = [x if x is None or isinstance(x, Tensor) else float(x) for x in rule.settings]
         layout = ("count", len(grads)), ("width", 1 + len(rule.keys))
-        attributes = (*layout, ("maximize", bool(group["maximize"])), *rule.attributes)
+        attributes = (*layout, ("maximize", bool(group.get("maximize"))), *rule.attributes)
         updates.add(rule.op, state, grads + settings, attributes)
 
     def _in_parts(self, arrays: list[Any]) -> list[Any]:
@@ -142,3 +151,8 @@ class Fused(Optimizer):
                 if "step" in own:
                     count = float(own["step"])
                     own["step"] = counts.setdefault(count, torch.tensor(count, dtype=torch.float32))
+
+
+def _has_moved(state: dict[str, Any]) -> bool:
+    """An older PyTorch saved None for the momentum of a parameter that had none yet."""
+    return state.get("momentum_buffer") is not None

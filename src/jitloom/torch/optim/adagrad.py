@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom import torch
 from jitloom._engine.maths import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adagrad"]
@@ -32,4 +31,4 @@ class Adagrad(Fused):
         return Rule(optimizers.adagrad, ("sum",), (*rates, group["eps"], steps))
 
     def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
-        return torch.full_like(parameter, self.defaults["initial_accumulator_value"])
+        return filled_like(parameter, self.defaults["initial_accumulator_value"])

@@ -9,7 +9,9 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.handles.updates import Updates
-from jitloom.torch.optim._line_search import Point, Vector, strong_wolfe
+from jitloom._engine.maths.line_search import Point, Vector, strong_wolfe
+from jitloom._engine.maths.quasi_newton import descent
+from jitloom.torch._absent import lacks
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT
 
 __all__ = ["LBFGS"]
@@ -43,6 +45,8 @@ class LBFGS(Optimizer):
         super().__init__(params, defaults)
         if len(self.param_groups) != 1:
             raise ValueError("LBFGS takes one group of parameters.")
+        if any(each.is_complex() for each in self.param_groups[0]["params"]):
+            raise lacks("complex parameters in LBFGS")
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Returns the loss from before the step."""
@@ -60,6 +64,8 @@ class LBFGS(Optimizer):
 
 
 class _Descent:
+    """One `step`. The state has PyTorch's keys: "d" is the direction, and "t" the length."""
+
     def __init__(self, group: dict[str, Any], state: dict[str, Any], closure: Any) -> None:
         self.group, self.state, self.closure = group, state, closure
         self.params = group["params"]
@@ -72,7 +78,7 @@ class _Descent:
         self.evaluations += 1
         self.state["func_evals"] += 1
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
-        Updates().commit()
+        Updates().commit()  # the loss and all the gradients, in one flush
         return loss, float(loss.detach() if torch.is_tensor(loss) else loss), _flat(grads)
 
     def move(self, position: Vector) -> None:
@@ -95,16 +101,15 @@ class _Descent:
             state["n_iter"] += 1
             direction = self.direction(grad)
             caution = min(1.0, 1 / float(abs(grad).sum())) if state["n_iter"] == 1 else 1
-            state.update(d=direction, t=group["lr"] * caution, prev_flat_grad=grad, prev_loss=loss)
+            length = float(group["lr"]) * caution
+            state.update(d=direction, t=length, prev_flat_grad=grad, prev_loss=loss)
             start = Point(0.0, loss, float(grad @ direction), grad)
             if start.slope > -least:
                 break
             reach = float(abs(direction).max())
             if group["line_search_fn"]:
                 budget = group["max_eval"] - self.evaluations
-                state["t"], loss, _, grad = strong_wolfe(
-                    self.probe, start, state["t"], reach, budget
-                )
+                state["t"], loss, _, grad = strong_wolfe(self.probe, start, length, reach, budget)
             self.position = self.position + state["t"] * direction
             self.move(self.position)
             if remaining and not group["line_search_fn"]:
@@ -115,7 +120,7 @@ class _Descent:
         return first
 
     def direction(self, grad: Vector) -> Vector:
-        """Minus the gradient, times the inverse Hessian that the history implies."""
+        """Add the last step to the history, and descend by it."""
         state = self.state
         if state["n_iter"] == 1:
             state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1.0)
@@ -126,14 +131,7 @@ class _Descent:
                     state[key] = [*state[key], entry][-self.group["history_size"] :]
                 state["H_diag"] = curvature / float(change @ change)
         history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))
-        direction, shares = -grad, []
-        for change, stride, weight in reversed(history):
-            shares.append(stride @ direction * weight)
-            direction -= shares[-1] * change
-        direction *= state["H_diag"]
-        for change, stride, weight in history:
-            direction += (shares.pop() - change @ direction * weight) * stride
-        return direction
+        return descent(grad, history, state["H_diag"])
 
 
 def _flat(tensors: list[Any]) -> Vector:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, TypeAlias
 
 from jitloom._engine.handles.updates import Updates
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 
@@ -36,8 +37,8 @@ def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
         if self._updates is not None or type(self).step is not surrounded:
             return step(self, *args, **kwargs)
         for hook in vars(self).get("_optimizer_step_pre_hooks", {}).values():
-            (_, *rest), kwargs = hook(self, (self, *args), kwargs) or ((self, *args), kwargs)
-            args = tuple(rest)
+            if (replaced := hook(self, (self, *args), kwargs)) is not None:
+                args, kwargs = tuple(replaced[0][1:]), replaced[1]
         self._updates = updates = Updates()
         try:
             result = step(self, *args, **kwargs)
@@ -64,7 +65,8 @@ class Optimizer:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "step" in vars(cls):
+        owner = next(base for base in cls.__mro__ if "step" in vars(base))
+        if owner is cls or not issubclass(owner, Optimizer):  # its own step, or a mixin's
             cls.step = _surrounded(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
@@ -92,6 +94,8 @@ class Optimizer:
                 raise ValueError("An optimiser cannot update a tensor that is not a leaf.")
             if id(each) in held:
                 raise ValueError("A parameter is in more than one group.")
+        if len({id(each) for each in params}) < len(params):
+            warnings.warn("A parameter is in a group more than once.", stacklevel=2)
         param_group["params"] = params
         for name, default in self.defaults.items():
             if param_group.setdefault(name, default) is required:
@@ -157,6 +161,13 @@ class Optimizer:
             for number, group in enumerate(self.param_groups)
         ]
         return f"{type(self).__name__} ({''.join(blocks)})"
+
+
+explain_members(
+    Optimizer,
+    "register_state_dict_pre_hook register_state_dict_post_hook "
+    "register_load_state_dict_pre_hook register_load_state_dict_post_hook",
+)
 
 
 def _fitted(entry: Any, parameter: Tensor | None) -> Any:

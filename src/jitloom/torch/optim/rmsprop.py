@@ -28,12 +28,11 @@ class RMSprop(Fused):
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         momentum, centered = group["momentum"] or None, bool(group["centered"])
-        keys = ("square_avg",) + ("momentum_buffer",) * bool(momentum) + ("grad_avg",) * centered
-        settings = (
-            group["lr"],
-            group["alpha"],
-            group["eps"],
-            group["weight_decay"] or None,
-            momentum,
-        )
-        return Rule(optimizers.rmsprop, keys, settings, (("centered", centered),))
+        keys = ["square_avg"]
+        if momentum is not None:
+            keys.append("momentum_buffer")
+        if centered:
+            keys.append("grad_avg")
+        decay = group["weight_decay"] or None
+        settings = group["lr"], group["alpha"], group["eps"], decay, momentum
+        return Rule(optimizers.rmsprop, tuple(keys), settings, (("centered", centered),))

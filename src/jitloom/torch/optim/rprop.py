@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom import torch
 from jitloom._engine.maths import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Rprop"]
@@ -32,4 +31,4 @@ class Rprop(Fused):
         return Rule(optimizers.rprop, ("prev", "step_size"), (*group["etas"], *group["step_sizes"]))
 
     def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
-        return torch.full_like(parameter, group["lr"] if key == "step_size" else 0)
+        return filled_like(parameter, float(group["lr"]) if key == "step_size" else 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.maths.schedules import cosine_fall
+from jitloom._engine.maths.schedules import remaining
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
@@ -31,11 +31,16 @@ def get_ema_avg_fn(decay: float = 0.999) -> Callable[..., Any]:
     return lambda average, new, count: average * decay + new * (1 - decay)
 
 
+def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    with torch.no_grad():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
 def _for_lists(combine: Callable[..., Any]) -> Callable[..., None]:
     def update(averages: list[Tensor], news: list[Tensor], count: Any) -> None:
         with torch.no_grad():
-            for average, new in zip(averages, news, strict=True):
-                average.copy_(combine(average, new, count))
+            _copy(averages, [combine(a, new, count) for a, new in zip(averages, news, strict=True)])
 
     return update
 
@@ -67,33 +72,40 @@ class AveragedModel(Module):
 
     def update_parameters(self, model: Module) -> None:
         """Buffers are copied, unless `use_buffers` has them averaged too."""
-        averaged, copied = [], []
-        for each in self.module, model:
-            weights, buffers = [x.detach() for x in each.parameters()], list(each.buffers())
-            averaged.append(weights + buffers * self.use_buffers)
-            copied.append(buffers * (not self.use_buffers))
-        overwrite = _for_lists(lambda average, new, count: new)
-        average = self.multi_avg_fn or _for_lists(self.avg_fn or get_swa_avg_fn())
-        (average if self.n_averaged else overwrite)(*averaged, self.n_averaged)
-        overwrite(*copied, None)
+        ours, theirs = self._averaged_in(self.module), self._averaged_in(model)
+        if self.n_averaged:
+            average = self.multi_avg_fn or _for_lists(self.avg_fn or get_swa_avg_fn())
+            average(ours, theirs, self.n_averaged)
+        else:
+            _copy(ours, theirs)
+        if not self.use_buffers:
+            _copy(self.module.buffers(), model.buffers())
         self.n_averaged += 1
+
+    def _averaged_in(self, model: Module) -> list[Tensor]:
+        weights = [parameter.detach() for parameter in model.parameters()]
+        return [*weights, *model.buffers()] if self.use_buffers else weights
 
 
 def update_bn(loader: Iterable[Any], model: Module, device: Any = None) -> None:
     """Make each batch norm's running statistics those of one pass over `loader`."""
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, _BatchNorm)}
+    if not momenta:
+        return
     for norm in momenta:
         norm.reset_running_stats()
         norm.momentum = None
     was_training = model.training
-    with torch.no_grad():
-        for batch in loader if momenta else ():
-            model.train()(
-                (batch[0] if isinstance(batch, list | tuple) else batch).to(device=device)
-            )
-    for norm, momentum in momenta.items():
-        norm.momentum = momentum
-    model.train(was_training)
+    model.train()
+    try:
+        with torch.no_grad():
+            for batch in loader:
+                input = batch[0] if isinstance(batch, list | tuple) else batch
+                model(input if device is None else input.to(device))
+    finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+        model.train(was_training)
 
 
 class SWALR(LRScheduler):
@@ -104,6 +116,8 @@ class SWALR(LRScheduler):
         anneal_strategy: str = "cos", last_epoch: int = -1,
     ) -> None:  # fmt: skip
         check_choice("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
+        if anneal_epochs < 0:
+            raise ValueError(f"SWALR got anneal_epochs={anneal_epochs}, which cannot be negative.")
         targets = for_each_group(optimizer, "swa_lr", swa_lr)
         for group, target in zip(optimizer.param_groups, targets, strict=True):
             group["swa_lr"] = target
@@ -112,9 +126,10 @@ class SWALR(LRScheduler):
 
     def _remaining(self, steps: int) -> float:
         done = min(max(steps, 0) / self.anneal_epochs, 1) if self.anneal_epochs else 1
-        return cosine_fall(done) if self._anneal_strategy == "cos" else 1 - done
+        return remaining(done, self._anneal_strategy)
 
     def get_lr(self) -> list[Any]:
-        before, now = (self._remaining(self._step_count - back) for back in (2, 1))
-        share, groups = now / before if before else 0, self.optimizer.param_groups
+        before, now = self._remaining(self._step_count - 2), self._remaining(self._step_count - 1)
+        share = now / before if before else 0
+        groups = self.optimizer.param_groups
         return [each["swa_lr"] + (each["lr"] - each["swa_lr"]) * share for each in groups]

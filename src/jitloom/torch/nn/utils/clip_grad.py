@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jitloom import torch
 from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.maths.optimizers import clip_by_norm
+from jitloom._engine.maths.gradient_scaling import clip_by_norm, clip_given_norm, norm_for
+from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 
@@ -28,24 +29,38 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
     return [grad for each in _listed(parameters) if (grad := each.grad) is not None]
 
 
-def _clipped(tensors: list[Tensor], limit: Any, power: Any, must_be_finite: bool) -> list[Any]:
-    """The joint norm, and then each tensor scaled so that the norm is at most `limit`."""
-    if not float(power) > 0:
-        raise ValueError(f"A norm of gradients needs norm_type > 0, but got {power}.")
+def _real_parts(tensors: list[Tensor]) -> list[Tensor]:
+    return [part for each in tensors for part in each._parts or (each,)]
+
+
+def _clipped(
+    tensors: list[Tensor], limit: float, norm_type: float, must_be_finite: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The joint norm, and each of the `_real_parts` scaled so that the norm is at most `limit`."""
+    power = float(norm_type)
+    if not power > 0:
+        raise ValueError(f"A norm of gradients needs norm_type > 0, but got {norm_type}.")
     if not tensors:
-        return [torch.tensor(0.0)]
-    norm = {2.0: "euclidean", math.inf: "maximum"}.get(float(power), "power")
+        return torch.tensor(0.0), []
+    parts = _real_parts(tensors)
+    if power != 2 and len(parts) > len(tensors):  # only the 2-norm is also that of the parts
+        raise lacks(f"norm_type={norm_type} for complex gradients")
     with torch.no_grad():
-        total, *scaled = record_all(clip_by_norm, float(limit), float(power), *tensors, norm=norm)
+        total, *scaled = record_all(clip_by_norm, float(limit), power, *parts, norm=norm_for(power))
     if must_be_finite and not math.isfinite(total):
         raise RuntimeError(f"The gradients have a norm of {float(total)}, which is non-finite.")
-    return [total, *scaled]
+    return total, scaled
+
+
+def _replace(grads: list[Tensor], scaled: Iterable[Tensor]) -> None:
+    for part, new in zip(_real_parts(grads), scaled, strict=True):
+        part._rebind(new._stored, STOPPED)
 
 
 def get_total_norm(
     tensors: Tensors, norm_type: float = 2.0, error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """The norm of all the tensors' elements together."""
     return _clipped(_listed(tensors), math.inf, norm_type, error_if_nonfinite)[0]
 
@@ -53,12 +68,11 @@ def get_total_norm(
 def clip_grad_norm_(
     parameters: Tensors, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns what it was."""
     grads = _gradients(parameters)
-    total, *scaled = _clipped(grads, max_norm, norm_type, error_if_nonfinite)
-    for grad, new in zip(grads, scaled, strict=True):
-        grad._rebind(new._stored, STOPPED)
+    total, scaled = _clipped(grads, max_norm, norm_type, error_if_nonfinite)
+    _replace(grads, scaled)
     return total
 
 
@@ -68,10 +82,11 @@ clip_grad_norm = clip_grad_norm_
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    with torch.no_grad():
-        scale = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
-        for grad in _gradients(parameters):
-            grad.mul_(scale)
+    """As `clip_grad_norm_`, given the norm that `get_total_norm` has found."""
+    if grads := _gradients(parameters):
+        with torch.no_grad():
+            scaled = record_all(clip_given_norm, float(max_norm), total_norm, *_real_parts(grads))
+        _replace(grads, scaled)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:

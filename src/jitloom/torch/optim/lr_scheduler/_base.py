@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jitloom._engine.maths.settings import per_group
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer
 
@@ -18,12 +19,7 @@ def checked(optimizer: Optimizer) -> Optimizer:
 
 
 def for_each_group(optimizer: Optimizer, name: str, given: Any) -> list[Any]:
-    count = len(checked(optimizer).param_groups)
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise ValueError(f"{name} has {len(given)} entries, but there are {count} groups.")
-    return list(given)
+    return per_group(name, given, len(checked(optimizer).param_groups))
 
 
 def state_of_function(function: Any) -> dict[str, Any] | None:
@@ -148,6 +144,14 @@ class _Combined(LRScheduler):
             raise ValueError(f"A {who} has no metric to give to a ReduceLROnPlateau.")
         self._last_lr = self._rates()
 
+    def _undo_first_steps(self) -> None:
+        """Each schedule took one when it was made."""
+        for each in self._schedulers:
+            if isinstance(each, _Combined):
+                each._undo_first_steps()
+            else:
+                each.last_epoch -= 1
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [s.state_dict() for s in self._schedulers]}
 
@@ -183,14 +187,10 @@ class SequentialLR(_Combined):
             raise ValueError(f"{len(schedulers)} schedules do not fit the milestones {milestones}.")
         self._milestones, self.last_epoch = list(milestones), last_epoch + 1
         self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
-        waiting = list(schedulers)
-        for each in waiting:  # each took its first step when it was made
-            if isinstance(each, _Combined):
-                waiting += each._schedulers
-            else:
-                each.last_epoch -= 1
-        schedulers[0]._initial_step()
-        self._last_lr = schedulers[0].get_last_lr()
+        self._undo_first_steps()
+        first = schedulers[bisect_right(self._milestones, 0)]
+        first._initial_step()
+        self._last_lr = first.get_last_lr()
 
     def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1

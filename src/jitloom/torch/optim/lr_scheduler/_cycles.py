@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from jitloom._engine.maths.schedules import cosine_fall
+from jitloom._engine.maths.schedules import on_cosine, remaining
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch.optim.lr_scheduler._base import (
     LRScheduler,
@@ -36,8 +36,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[Any]:
-        share = cosine_fall(self.T_cur / self.T_i)
-        return [self.eta_min + (base - self.eta_min) * share for base in self.base_lrs]
+        return [on_cosine(base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
 
     def step(self, epoch: Any = None) -> None:
         """`epoch` may be a fraction."""
@@ -48,7 +47,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         elif epoch < 0:
             raise ValueError(f"An epoch cannot be negative, but got {epoch}.")
         else:
-            self.T_cur, self.T_i = epoch % self.T_0 if self.T_mult == 1 else epoch, self.T_0
+            self.T_cur = epoch % self.T_0 if self.T_mult == 1 else epoch
+            self.T_i = self.T_0
             while self.T_cur >= self.T_i:
                 self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
         self.last_epoch = math.floor(epoch)
@@ -135,6 +135,22 @@ class CyclicLR(_CyclingMomentum):
         restore_function(self._scale_fn_custom, state_dict.get("_scale_fn_custom"))
 
 
+def _phases(total: int, pct_start: float, three_phase: bool) -> list[dict[str, Any]]:
+    """As PyTorch saves them: each one's last step, and the groups' keys that it moves between."""
+    peak = float(pct_start * total) - 1
+    corners = [(0.0, "initial_lr", "max_momentum"), (peak, "max_lr", "base_momentum")]
+    if three_phase:
+        corners.append((2 * peak, "initial_lr", "max_momentum"))
+    corners.append((total - 1, "min_lr", "max_momentum"))
+    return [
+        {
+            "end_step": end_step, "start_lr": start_lr, "end_lr": end_lr,
+            "start_momentum": start_momentum, "end_momentum": end_momentum,
+        }
+        for (_, start_lr, start_momentum), (end_step, end_lr, end_momentum) in pairwise(corners)
+    ]  # fmt: skip
+
+
 class OneCycleLR(_CyclingMomentum):
     """Rises to `max_lr` over the share `pct_start` of the steps, then falls far below its start."""
 
@@ -153,18 +169,7 @@ class OneCycleLR(_CyclingMomentum):
             )
         check_choice("OneCycleLR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
         self.total_steps, self._anneal_func_type = total, anneal_strategy
-        peak = float(pct_start * total) - 1
-        corners: list[tuple[Any, str, str]] = [
-            (0, "initial_lr", "max_momentum"),
-            (peak, "max_lr", "base_momentum"),
-            *[(2 * peak, "initial_lr", "max_momentum")] * three_phase,
-            (total - 1, "min_lr", "max_momentum"),
-        ]
-        self._schedule_phases = [
-            {"end_step": b[0], "start_lr": a[1], "end_lr": b[1], "start_momentum": a[2],
-             "end_momentum": b[2]}
-            for a, b in pairwise(corners)
-        ]  # fmt: skip
+        self._schedule_phases = _phases(total, pct_start, three_phase)
         starts = [rate / div_factor for rate in for_each_group(optimizer, "max_lr", max_lr)]
         self._prepare(optimizer, cycle_momentum)
         if last_epoch == -1:
@@ -177,16 +182,19 @@ class OneCycleLR(_CyclingMomentum):
     def get_lr(self) -> list[Any]:
         if self.last_epoch > self.total_steps:
             raise ValueError(f"OneCycleLR has made all of its {self.total_steps} steps.")
-        start, (phase, *later) = 0, self._schedule_phases
-        while later and self.last_epoch > phase["end_step"]:
-            start, (phase, *later) = phase["end_step"], later
+        start, phase = 0, self._schedule_phases[0]
+        for following in self._schedule_phases[1:]:
+            if self.last_epoch <= phase["end_step"]:
+                break
+            start, phase = phase["end_step"], following
         done = (self.last_epoch - start) / (phase["end_step"] - start)
-        left = cosine_fall(done) if self._anneal_func_type == "cos" else 1 - done
+        left = remaining(done, self._anneal_func_type)
 
         def annealed(group: dict[str, Any], name: str) -> Any:
             end = group[phase[f"end_{name}"]]
             return end + (group[phase[f"start_{name}"]] - end) * left
 
-        for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            self._set_momentum(group, annealed(group, "momentum"))
+        if self.cycle_momentum:
+            for group in self.optimizer.param_groups:
+                self._set_momentum(group, annealed(group, "momentum"))
         return [annealed(group, "lr") for group in self.optimizer.param_groups]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from jitloom._engine.maths.schedules import cosine_fall, next_on_cosine
+from jitloom._engine.maths.schedules import next_on_cosine, on_cosine
 from jitloom.torch.optim.lr_scheduler._base import LRScheduler
 from jitloom.torch.optim.optimizer import Optimizer
 
@@ -90,6 +90,11 @@ class ConstantLR(_Scaling):
     def _share(self, epoch: Any) -> Any:
         return self.factor if epoch < self.total_iters else 1
 
+    def get_lr(self) -> list[Any]:
+        if self.factor == 0 and self.last_epoch == self.total_iters:  # no factor leads up from 0
+            return self._get_closed_form_lr()
+        return super().get_lr()
+
 
 class LinearLR(_Scaling):
     """The rate times a factor that moves evenly from start to end over `total_iters` epochs."""
@@ -152,5 +157,5 @@ class CosineAnnealingLR(LRScheduler):
         ]
 
     def _get_closed_form_lr(self) -> list[Any]:
-        share = cosine_fall(self.last_epoch / self.T_max)
-        return [self.eta_min + (base - self.eta_min) * share for base in self.base_lrs]
+        done = self.last_epoch / self.T_max
+        return [on_cosine(base, self.eta_min, done) for base in self.base_lrs]
