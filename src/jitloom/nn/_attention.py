@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jitloom import init
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import attention
-from jitloom._engine.maths.attention_masks import joint_mask
+from jitloom._engine.maths import attention, heads
 from jitloom._engine.maths.settings import check_probability
-from jitloom._var.creation import index, zeros
 from jitloom._var.dtypes import DTypeLike
-from jitloom._var.joining import chunk, concat
-from jitloom._var.recording import record
+from jitloom._var.joining import chunk
+from jitloom._var.recording import record, record_all
 from jitloom._var.tensor import Var
 from jitloom.nn._dropout import dropout
 from jitloom.nn._linear import Linear, linear
 from jitloom.nn._module import Module
-from jitloom.nn._padding import pad
 
 
 def _weights(
@@ -45,6 +44,40 @@ def scaled_dot_product_attention(
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)
+
+
+def _projected(
+    query: Var, key: Var, value: Var, packed: Var | None, separate: Sequence[Var | None],
+    bias: Var | None,
+) -> list[Var]:  # fmt: skip
+    """By the thirds of `packed` or, without that, by the three `separate` weights."""
+    if packed is not None and query is key is value:
+        return list(chunk(linear(query, packed, bias), 3, -1))
+    weights = separate if packed is None else chunk(packed, 3)
+    biases = [None] * 3 if bias is None else chunk(bias, 3)
+    return [linear(*each) for each in zip((query, key, value), weights, biases, strict=True)]
+
+
+def _attend_with_heads(
+    inputs: Sequence[Var], *, count: int, batch_first: bool, biases: Sequence[Var | None],
+    static: Sequence[Var | None] = (None, None), add_zero: bool, p: float, mask: Var | None,
+    padding: Var | None, is_causal: bool, need_weights: bool, averaged: bool,
+) -> tuple[Var, Var | None]:  # fmt: skip
+    """Between the projections. `is_causal` makes a mask, or else only describes the given one."""
+    axis = heads.batch_axis_of(inputs[0].ndim, batch_first)
+    q, k, v, term = record_all(
+        heads.split, *inputs, *biases, *static, mask, padding, heads=count, batch_axis=axis,
+        add_zero=bool(add_zero), causal=bool(is_causal),
+    )  # fmt: skip
+    if need_weights:
+        weights = _weights(q, k, term, p, causal=False)
+        mixed = record(attention.attend, weights, v)
+        shown = record(
+            heads.shown_weights, weights, mixed, averaged=bool(averaged), batch_axis=axis
+        )
+    else:
+        mixed, shown = scaled_dot_product_attention(q, k, v, term, p), None
+    return record(heads.join, mixed, batch_axis=axis), shown
 
 
 class MultiheadAttention(Module):
@@ -106,92 +139,15 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Var, Var | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        if not 2 <= query.ndim == key.ndim == value.ndim <= 3:
-            raise self._misfit(query, key, value)
-        is_batched = query.ndim == 3
-        inputs = [query, key, value]
-        if not is_batched:
-            inputs = [x.unsqueeze(0) for x in inputs]
-            key_padding_mask = None if key_padding_mask is None else key_padding_mask.unsqueeze(0)
-        elif not self.batch_first:
-            inputs = [x.transpose(0, 1) for x in inputs]
-        (batch, queries, _), keys = inputs[0].shape, inputs[1].shape[1]
-        if any(x.shape[:2] != (batch, keys) for x in inputs[1:]):
-            raise self._misfit(query, key, value)
-
-        q, k, v = self._projected(inputs)
-        keys = k.shape[1]
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        mask = self._mask((batch, queries, keys), attn_mask, key_padding_mask, is_causal)
-        if mask is not None and k.shape[1] > keys:
-            mask = pad(mask, (0, k.shape[1] - keys))
-        q, k, v = (
-            x.reshape(*x.shape[:2], self.num_heads, self.head_dim).transpose(1, 2)
-            for x in (q, k, v)
-        )
-        weights = _weights(q, k, mask, self.dropout if self.is_train else 0, causal=False)
-        heads = record(attention.attend, weights, v).transpose(1, 2)
-        output = self.out_proj(heads.reshape(batch, queries, self.embed_dim))
-        weights = (weights.mean(1) if average_attn_weights else weights).cast(output.dtype)
-        if not is_batched:
-            output, weights = output.squeeze(0), weights.squeeze(0)
-        elif not self.batch_first:
-            output = output.transpose(0, 1)
-        return output, weights if need_weights else None
-
-    def _misfit(self, *inputs: Var) -> ShapeError:
-        shapes = ", ".join(str(x.shape) for x in inputs)
-        return ShapeError(f"MultiheadAttention cannot match a query, key and value of {shapes}.")
-
-    def _projected(self, inputs: list[Var]) -> list[Var]:
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = separate if self.in_proj_weight is None else chunk(self.in_proj_weight, 3)
-        biases = [None] * 3 if self.in_proj_bias is None else chunk(self.in_proj_bias, 3)
-        return [linear(*each) for each in zip(inputs, weights, biases, strict=True)]
-
-    def _extended(self, x: Var, learnt: Var | None) -> Var:
-        """Keys or values, with those that every query also sees."""
-        shape = x.shape[0], 1, self.embed_dim
-        extra = [] if learnt is None else [learnt.broadcast(shape)]
-        extra += [zeros(shape, x.dtype)] if self.add_zero_attn else []
-        return concat([x, *extra], 1) if extra else x
-
-    def _mask(
-        self, sizes: tuple[int, int, int], mask: Var | None, padding: Var | None, causal: bool
-    ) -> Var | None:
-        batch, queries, keys = sizes
-        if mask is None and causal:  # beside a mask, `is_causal` only describes it
-            mask = index((queries, keys), 0) < index((queries, keys), 1)
-        given = [each for each in (mask, padding) if each is not None]
-        if not given:
-            return None
-        term = record(joint_mask, mask, padding, scores=(batch, self.num_heads, queries, keys))
-        return term if any(each.dtype.is_float() for each in given) else term.stop_grad()
-
-
-class _Borrowing(MultiheadAttention):
-    """The layer's work on the caller's weights, perhaps with keys and values already in heads."""
-
-    def __init__(self, static: tuple[Var | None, Var | None], **attributes: object) -> None:
-        self._static = static
-        vars(self).update(attributes)
-
-    def _projected(self, inputs: list[Var]) -> list[Var]:
-        query, *others = super()._projected(inputs)
-        return [query, *map(self._joined, self._static, others)]
-
-    def _joined(self, heads: Var | None, projected: Var) -> Var:
-        if heads is None:
-            return projected
-        if self.bias_k is not None:
-            raise ValueError("bias_k and bias_v cannot be added to static_k or static_v.")
-        batch = projected.shape[0]
-        if heads.ndim != 3 or heads.shape[::2] != (batch * self.num_heads, self.head_dim):
-            raise ShapeError(
-                f"static_k and static_v must be [{batch * self.num_heads}, length, "
-                f"{self.head_dim}], but got shape {heads.shape}."
-            )
-        return heads.reshape(batch, self.num_heads, *heads.shape[1:]).transpose(1, 2).flatten(2)
+        mixed, weights = _attend_with_heads(
+            _projected(query, key, value, self.in_proj_weight, separate, self.in_proj_bias),
+            count=self.num_heads, batch_first=self.batch_first, biases=(self.bias_k, self.bias_v),
+            add_zero=self.add_zero_attn, p=self.dropout if self.is_train else 0, mask=attn_mask,
+            padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+            averaged=average_attn_weights,
+        )  # fmt: skip
+        return self.out_proj(mixed), weights
 
 
 def multi_head_attention_forward(
@@ -217,18 +173,13 @@ def multi_head_attention_forward(
     separate = q_proj_weight, k_proj_weight, v_proj_weight
     if any(each is None for each in (separate if use_separate_proj_weight else [in_proj_weight])):
         raise TypeError(f"{who} needs in_proj_weight, or use_separate_proj_weight and all three.")
-    if (bias_k is None) != (bias_v is None):
-        raise TypeError(f"{who} needs both of bias_k and bias_v, or neither.")
     check_probability(who, dropout_p)
-    layer = _Borrowing(
-        (static_k, static_v), embed_dim=width, num_heads=num_heads, head_dim=width // num_heads,
-        in_proj_weight=None if use_separate_proj_weight else in_proj_weight,
-        q_proj_weight=q_proj_weight, k_proj_weight=k_proj_weight, v_proj_weight=v_proj_weight,
-        in_proj_bias=in_proj_bias, bias_k=bias_k, bias_v=bias_v, add_zero_attn=add_zero_attn,
-        out_proj=lambda heads: linear(heads, out_proj_weight, out_proj_bias),
-        dropout=dropout_p, is_train=training, batch_first=False,
+    packed = None if use_separate_proj_weight else in_proj_weight
+    mixed, weights = _attend_with_heads(
+        _projected(query, key, value, packed, separate, in_proj_bias), count=num_heads,
+        batch_first=False, biases=(bias_k, bias_v), static=(static_k, static_v),
+        add_zero=add_zero_attn, p=dropout_p if training else 0, mask=attn_mask,
+        padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+        averaged=average_attn_weights,
     )  # fmt: skip
-    return layer.execute(
-        query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights,
-        is_causal,
-    )  # fmt: skip
+    return linear(mixed, out_proj_weight, out_proj_bias), weights

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from jitloom import init
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import recurrent
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.maths import recurrent, recurrent_shapes
 from jitloom._engine.maths.settings import check_choice, check_probability
 from jitloom._var.creation import zeros
 from jitloom._var.joining import concat, stack, unbind
@@ -20,11 +21,9 @@ from jitloom.nn._module import Module
 State: TypeAlias = tuple[Var, ...]
 """The hidden vector and, in an LSTM, the cell's."""
 
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-
 
 class _Recurrent(Module):
-    """Owns sets of weights, each named by a suffix, and takes a step with one of them."""
+    """Owns sets of weights, each named by a suffix."""
 
     def __init__(
         self,
@@ -34,65 +33,43 @@ class _Recurrent(Module):
         bias: bool,
         nonlinearity: str | None = None,
         proj_size: int = 0,
+        num_layers: int = 1,
     ) -> None:
         who = type(self).__name__
-        check_choice(who, "mode", mode, tuple(_GATES))
+        check_choice(who, "mode", mode, ("RNN", "GRU", "LSTM"))
         if mode == "RNN":
             check_choice(who, "nonlinearity", nonlinearity, ("tanh", "relu"))
-        if not 0 <= proj_size < hidden_size or (proj_size and mode != "LSTM"):
-            raise ShapeError(
-                f"{who} got hidden_size={hidden_size} and proj_size={proj_size}. The first must "
-                "be positive, and only an LSTM projects, to a smaller size."
-            )
         self.mode = mode
         self.input_size = input_size
         self.hidden_size = hidden_size
         self.bias = bool(bias)
         self.nonlinearity = nonlinearity
         self.proj_size = proj_size
+        recurrent_shapes.check_sizes(who, self._cell_name(), hidden_size, proj_size, num_layers)
 
-    def _make_weights(self, suffix: str, inputs: int) -> None:
-        rows, bound = _GATES[self.mode] * self.hidden_size, 1 / math.sqrt(self.hidden_size)
-        shapes = {
-            "weight_ih": [rows, inputs],
-            "weight_hh": [rows, self.proj_size or self.hidden_size],
-            **({"bias_ih": [rows], "bias_hh": [rows]} if self.bias else {}),
-            **({"weight_hr": [self.proj_size, self.hidden_size]} if self.proj_size else {}),
-        }
+    def _cell_name(self) -> str:
+        return str(self.nonlinearity) if self.mode == "RNN" else self.mode.lower()
+
+    def _make_weights(self, shapes: dict[str, Shape]) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
         for name, shape in shapes.items():
-            setattr(self, name + suffix, init.uniform(shape, "float32", -bound, bound))
+            setattr(self, name, init.uniform(shape, "float32", -bound, bound))
 
     def _weights(self, kind: str, suffix: str) -> tuple[Var, Var | None]:
         bias = getattr(self, f"bias_{kind}{suffix}") if self.bias else None
         return getattr(self, f"weight_{kind}{suffix}"), bias
 
-    def _initial_state(self, hx: Any, leading: tuple[int, ...], like: Var) -> State:
-        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
-        shapes = [[*leading, width] for width in widths]
+    def _initial_state(self, hx: Any, leading: Shape, like: Var) -> State:
+        sizes = self.hidden_size, self.proj_size
+        shapes = recurrent_shapes.state_shapes(self._cell_name(), leading, *sizes)
         if hx is None:
             return tuple(zeros(shape, like.dtype).stop_grad() for shape in shapes)
         state = (hx,) if isinstance(hx, Var) else tuple(hx)
-        given = [list(part.shape) for part in state]
-        if given != shapes:
-            raise ShapeError(
-                f"{type(self).__name__} expects a state of shapes {shapes}, but got {given}."
-            )
+        recurrent_shapes.check_state(type(self).__name__, [tuple(x.shape) for x in state], shapes)
         return state
 
-    def _check_input(self, x: Var, *ranks: int) -> None:
-        if x.ndim not in ranks or x.shape[-1] != self.input_size:
-            raise ShapeError(
-                f"{type(self).__name__} expects {ranks[0]} or {ranks[1]} axes, the last of extent "
-                f"{self.input_size}, but the input has shape {x.shape}."
-            )
-
-    def _step(self, projected: Var, state: State, suffix: str) -> State:
-        operands = projected, *state, *self._weights("hh", suffix)
-        if self.mode == "RNN":
-            return (record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity),)
-        if self.mode == "GRU":
-            return (record(recurrent.gru_step, *operands),)
-        return record_all(recurrent.lstm_step, *operands)
+    def _check_input(self, x: Var, ranks: tuple[int, int]) -> None:
+        recurrent_shapes.check_input(type(self).__name__, tuple(x.shape), self.input_size, ranks)
 
 
 class _Cell(_Recurrent):
@@ -100,14 +77,18 @@ class _Cell(_Recurrent):
         self, mode: str, inputs: int, hidden: int, bias: bool, nonlinearity: str | None = None
     ) -> None:
         super().__init__(mode, inputs, hidden, bias, nonlinearity)
-        self._make_weights("", inputs)
+        self._make_weights(recurrent_shapes.weight_shapes(self._cell_name(), inputs, hidden, bias))
 
     def execute(self, input: Var, hx: Any = None) -> Any:
-        self._check_input(input, 1, 2)
+        self._check_input(input, (1, 2))
         projected = linear(input, *self._weights("ih", ""))
         state = self._initial_state(hx, tuple(input.shape[:-1]), projected)
-        state = self._step(projected, state, "")
-        return state if self.mode == "LSTM" else state[0]
+        operands = projected, *state, *self._weights("hh", "")
+        if self.mode == "LSTM":
+            return record_all(recurrent.lstm_step, *operands)
+        if self.mode == "GRU":
+            return record(recurrent.gru_step, *operands)
+        return record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity)
 
 
 class RNNCell(_Cell):
@@ -155,35 +136,30 @@ class RNNBase(_Recurrent):
         proj_size: int = 0,
         nonlinearity: str | None = None,
     ) -> None:
-        super().__init__(mode, input_size, hidden_size, bias, nonlinearity, proj_size)
+        super().__init__(mode, input_size, hidden_size, bias, nonlinearity, proj_size, num_layers)
         check_probability(type(self).__name__, dropout)
-        if num_layers < 1:
-            raise ValueError(f"{type(self).__name__} needs a layer, but got {num_layers}.")
         self.num_layers = num_layers
         self.batch_first = batch_first
         self.dropout = dropout
         self.bidirectional = bool(bidirectional)
-        outputs = (proj_size or hidden_size) * (1 + self.bidirectional)
-        for layer in range(num_layers):
-            for suffix in self._suffixes(layer):
-                self._make_weights(suffix, outputs if layer else input_size)
-
-    def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        for shapes in recurrent_shapes.stacked_weight_shapes(
+            self._cell_name(), input_size, hidden_size, bias, proj_size, num_layers, bidirectional
+        ):
+            self._make_weights(shapes)
 
     def _run(self, x: Var, state: State, rounded: int | None, suffix: str) -> tuple[Var, State]:
         projection = getattr(self, f"weight_hr{suffix}") if self.proj_size else None
         length, steps = (None, x.shape[0]) if rounded is None else (x.shape[0], rounded)
-        outputs, h, c = record_all(
-            recurrent.run, linear(x, *self._weights("ih", suffix)), *(*state, None)[:2],
-            *self._weights("hh", suffix), projection, length, steps=steps,
-            cell=self.nonlinearity if self.mode == "RNN" else self.mode.lower(),
+        h, c = state if self.mode == "LSTM" else (state[0], None)
+        outputs, *end = record_all(
+            recurrent.run, linear(x, *self._weights("ih", suffix)), h, c,
+            *self._weights("hh", suffix), projection, length, cell=self._cell_name(), steps=steps,
             reverse=suffix.endswith("_reverse"),
         )  # fmt: skip
-        return outputs, (h, c)[: len(state)]
+        return outputs, tuple(end[: len(state)])
 
     def execute(self, input: Var, hx: Any = None) -> tuple[Var, Any]:
-        self._check_input(input, 2, 3)
+        self._check_input(input, (2, 3))
         swaps = self.batch_first and input.ndim == 3
         x = input.transpose(0, 1) if swaps else input
         if x.shape[0] == 0:
@@ -197,7 +173,7 @@ class RNNBase(_Recurrent):
         ends: list[State] = []
         for layer in range(self.num_layers):
             x = dropout(x, self.dropout, self.is_train) if layer else x
-            suffixes = self._suffixes(layer)
+            suffixes = recurrent_shapes.suffixes(layer, self.bidirectional)
             results = [self._run(x, next(starts), rounded, suffix) for suffix in suffixes]
             x = concat([outputs for outputs, _ in results], -1)
             ends += [state for _, state in results]

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import attention
-from jitloom._engine.maths.attention_masks import joint_mask
-from jitloom.torch._absent import lacks
-from jitloom.torch._recording import record
+from jitloom._engine.maths import attention, heads
+from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._convolution import linear
 from jitloom.torch.nn.functional._dropout import dropout
-from jitloom.torch.nn.functional._resampling import pad
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
@@ -45,47 +42,42 @@ def scaled_dot_product_attention(
     return record(attention.attend, weights, value)
 
 
-def _projected(inputs: list[Tensor], packed: Optional, weights: Any, bias: Optional) -> Any:
-    if packed is not None and inputs[0] is inputs[1] is inputs[2]:
-        return linear(inputs[0], packed, bias).chunk(3, -1)
+def projected(
+    query: Tensor, key: Tensor, value: Tensor, packed: Optional, separate: Sequence[Any],
+    bias: Optional,
+) -> list[Tensor]:  # fmt: skip
+    """By the thirds of `packed` or, without that, by the three `separate` weights."""
+    if packed is not None and query is key is value:
+        return list(linear(query, packed, bias).chunk(3, -1))
+    weights = separate if packed is None else packed.chunk(3)
     biases = [None] * 3 if bias is None else bias.chunk(3)
-    return list(map(linear, inputs, weights if packed is None else packed.chunk(3), biases))
+    return list(map(linear, (query, key, value), weights, biases))
 
 
 def attend_with_heads(
-    inputs: list[Tensor], batch_axis: int, heads: int, packed: Optional, separate: Any,
-    bias: Optional, learnt: Any, add_zero: bool, p: float, out: Any, padding: Optional,
-    mask: Optional, need_weights: bool, averaged: bool, is_causal: bool,
+    inputs: Sequence[Tensor], *, count: int, batch_first: bool, biases: Sequence[Optional],
+    static: Sequence[Optional] = (None, None), add_zero: bool, p: float, mask: Optional,
+    padding: Optional, is_causal: bool, need_weights: bool, averaged: bool,
 ) -> tuple[Tensor, Optional]:  # fmt: skip
-    """The work of `multi_head_attention_forward`, with the batch on either of the first axes."""
-    ranks, width = {x.ndim for x in inputs}, inputs[0].shape[-1]
-    if ranks not in ({2}, {3}) or inputs[1].shape[:-1] != inputs[2].shape[:-1] or width % heads:
-        shapes = ", ".join(str(list(x.shape)) for x in inputs)
-        raise ShapeError(f"{heads} heads cannot match a query, key and value of {shapes}.")
+    """All that lies between the projection of the `inputs` and that of the output."""
     if is_causal and mask is None:
         raise RuntimeError("is_causal only describes attn_mask, so that must be given too.")
-    parts = _projected(inputs, packed, separate, bias)
-    if ranks == {2}:
-        parts, batch_axis = [x[None] for x in parts], 0
-        padding = None if padding is None else padding[None]
-    order = (1, 2, 0, 3) if batch_axis else (0, 2, 1, 3)
-    q, k, v = (x.unflatten(-1, (heads, width // heads)).permute(order) for x in parts)
-    if mask is not None or padding is not None:
-        mask = record(joint_mask, mask, padding, scores=(*q.shape[:3], k.shape[2]))
-
-    extras = [learnt] * (learnt[0] is not None) + [[q.new_zeros(width)] * 2] * add_zero
-    for pair in extras:
-        more = [x.reshape(1, heads, 1, -1).expand(len(q), -1, -1, -1) for x in pair]
-        k, v = torch.cat([k, more[0]], 2), torch.cat([v, more[1]], 2)
-        mask = None if mask is None else pad(mask, (0, 1))
-
-    weights = _weights(q, k, mask, p, False, None)
-    mixed = record(attention.attend, weights, v).permute((2, 0, 1, 3) if batch_axis else order)
-    output = linear(mixed.flatten(2), *out)
-    if not need_weights:
-        return output[0] if ranks == {2} else output, None
-    weights = (weights.mean(1) if averaged else weights).to(output.dtype)
-    return (output[0], weights[0]) if ranks == {2} else (output, weights)
+    has_more_keys = add_zero or biases[0] is not None
+    only_causal = is_causal and padding is None and not (need_weights or has_more_keys)
+    axis = heads.batch_axis_of(inputs[0].ndim, batch_first)
+    q, k, v, term = record_all(
+        heads.split, *inputs, *biases, *static, None if only_causal else mask, padding,
+        heads=count, batch_axis=axis, add_zero=bool(add_zero),
+    )  # fmt: skip
+    if need_weights:
+        weights = _weights(q, k, term, p, causal=False, scale=None)
+        mixed = record(attention.attend, weights, v)
+        shown = record(
+            heads.shown_weights, weights, mixed, averaged=bool(averaged), batch_axis=axis
+        )
+    else:
+        mixed, shown = scaled_dot_product_attention(q, k, v, term, p, only_causal), None
+    return record(heads.join, mixed, batch_axis=axis), shown
 
 
 def multi_head_attention_forward(
@@ -99,13 +91,15 @@ def multi_head_attention_forward(
     is_causal: bool = False,
 ) -> tuple[Tensor, Optional]:  # fmt: skip
     """`nn.MultiheadAttention` as a function of [length, batch, width]."""
-    if static_k is not None or static_v is not None:
-        raise lacks("static_k and static_v in multi_head_attention_forward")
     if query.shape[-1] != embed_dim_to_check:
         raise ShapeError(f"Expected a width of {embed_dim_to_check}, not {list(query.shape)}.")
-    return attend_with_heads(
-        [query, key, value], 1, num_heads, None if use_separate_proj_weight else in_proj_weight,
-        (q_proj_weight, k_proj_weight, v_proj_weight), in_proj_bias, (bias_k, bias_v),
-        add_zero_attn, dropout_p if training else 0.0, (out_proj_weight, out_proj_bias),
-        key_padding_mask, attn_mask, need_weights, average_attn_weights, is_causal,
+    packed = None if use_separate_proj_weight else in_proj_weight
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    mixed, weights = attend_with_heads(
+        projected(query, key, value, packed, separate, in_proj_bias), count=num_heads,
+        batch_first=False, biases=(bias_k, bias_v), static=(static_k, static_v),
+        add_zero=add_zero_attn, p=dropout_p if training else 0.0, mask=attn_mask,
+        padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+        averaged=average_attn_weights,
     )  # fmt: skip
+    return linear(mixed, out_proj_weight, out_proj_bias), weights

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn import init
-from jitloom.torch.nn.functional._attention import attend_with_heads
+from jitloom.torch.nn import functional, init
+from jitloom.torch.nn.functional._attention import attend_with_heads, projected
 from jitloom.torch.nn.modules._layer import unset
 from jitloom.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jitloom.torch.nn.modules.module import Module
@@ -45,10 +45,20 @@ class MultiheadAttention(Module):
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
-        fills: dict[int, Any] = {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}
-        for parameter in *self._parameters.values(), self.out_proj.bias:
-            if parameter is not None:
-                fills[parameter.ndim](parameter)
+        projections = (
+            self.in_proj_weight,
+            self.q_proj_weight,
+            self.k_proj_weight,
+            self.v_proj_weight,
+        )
+        for fill, parameters in (
+            (init.xavier_uniform_, projections),
+            (init.zeros_, (self.in_proj_bias, self.out_proj.bias)),
+            (init.xavier_normal_, (self.bias_k, self.bias_v)),
+        ):
+            for parameter in parameters:
+                if parameter is not None:
+                    fill(parameter)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Tensor | None = None,
@@ -56,10 +66,12 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True, is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        return attend_with_heads(
-            [query, key, value], 0 if self.batch_first else 1, self.num_heads, self.in_proj_weight,
-            (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight), self.in_proj_bias,
-            (self.bias_k, self.bias_v), self.add_zero_attn, self.dropout if self.training else 0.0,
-            (self.out_proj.weight, self.out_proj.bias), key_padding_mask, attn_mask, need_weights,
-            average_attn_weights, is_causal,
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        mixed, weights = attend_with_heads(
+            projected(query, key, value, self.in_proj_weight, separate, self.in_proj_bias),
+            count=self.num_heads, batch_first=self.batch_first, biases=(self.bias_k, self.bias_v),
+            add_zero=self.add_zero_attn, p=self.dropout if self.training else 0.0, mask=attn_mask,
+            padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+            averaged=average_attn_weights,
         )  # fmt: skip
+        return functional.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights

@@ -7,7 +7,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import recurrent
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.maths import recurrent, recurrent_shapes
 from jitloom._engine.maths.settings import check_choice, check_probability
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
@@ -19,7 +20,6 @@ from jitloom.torch.nn.utils.rnn import PackedSequence, packed_like, pad_packed_s
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
-_GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
 
 class _Recurrent(Module):
@@ -31,21 +31,15 @@ class _Recurrent(Module):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
-    def _check_input(self, x: Tensor, *ranks: int) -> None:
-        if x.ndim not in ranks or x.shape[-1] != self.input_size:
-            raise ShapeError(
-                f"{type(self).__name__} expects {ranks[0]} or {ranks[1]} axes, the last of extent "
-                f"{self.input_size}, but the input has shape {list(x.shape)}."
-            )
+    def _check_input(self, x: Tensor, ranks: tuple[int, int]) -> None:
+        recurrent_shapes.check_input(type(self).__name__, tuple(x.shape), self.input_size, ranks)
 
-    def _state(self, hx: Any, like: Tensor, *shapes: tuple[int, ...]) -> list[Any]:
+    def _state(self, hx: Any, like: Tensor, shapes: list[Shape]) -> list[Tensor]:
         """The hidden vector and, in an LSTM, the cell's."""
         if hx is None:
             return [like.new_zeros(shape) for shape in shapes]
         state = [hx] if isinstance(hx, Tensor) else list(hx)
-        given = tuple(tuple(part.shape) for part in state)
-        if given != shapes:
-            raise ShapeError(f"{type(self).__name__} expects a state of {shapes}, but got {given}.")
+        recurrent_shapes.check_state(type(self).__name__, [tuple(x.shape) for x in state], shapes)
         return state
 
 
@@ -67,26 +61,17 @@ class RNNBase(_Recurrent):
         who = type(self).__name__
         check_choice(who, "mode", mode, tuple(_CELLS))
         check_probability(who, dropout)
-        if num_layers < 1 or not 0 <= proj_size < hidden_size or (proj_size and mode != "LSTM"):
-            raise ValueError(
-                f"{who} got num_layers={num_layers}, hidden_size={hidden_size} and "
-                f"proj_size={proj_size}. The first two must be positive, and only an LSTM "
-                "projects, to a smaller size."
-            )
+        recurrent_shapes.check_sizes(who, _CELLS[mode], hidden_size, proj_size, num_layers)
         self.mode, self.input_size, self.hidden_size = mode, input_size, hidden_size
         self.num_layers, self.bias, self.batch_first = num_layers, bias, batch_first
         self.dropout, self.bidirectional, self.proj_size = float(dropout), bidirectional, proj_size
-        self._all_weights: list[list[str]] = []
-        rows, width = _GATES[mode] * hidden_size, proj_size or hidden_size
-        for layer in range(num_layers):
-            inputs = width * (1 + bool(bidirectional)) if layer else input_size
-            shapes: dict[str, Any] = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
-            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
-            shapes |= {"weight_hr": (proj_size, hidden_size)} if proj_size else {}
-            for suffix in self._suffixes(layer):
-                self._all_weights.append([name + suffix for name in shapes])
-                for name, shape in shapes.items():
-                    setattr(self, name + suffix, unset(shape, device, dtype))
+        stacked = recurrent_shapes.stacked_weight_shapes(
+            _CELLS[mode], input_size, hidden_size, bias, proj_size, num_layers, bidirectional
+        )
+        self._all_weights = [list(shapes) for shapes in stacked]
+        for shapes in stacked:
+            for name, shape in shapes.items():
+                setattr(self, name, unset(shape, device, dtype))
         self.reset_parameters()
 
     @property
@@ -96,16 +81,13 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """Nothing needs doing: the compiler lays the weights out."""
 
-    def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + bool(self.bidirectional)]
-
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if isinstance(input, PackedSequence):
             x, lengths = pad_packed_sequence(input)
-            self._check_input(x, 2, 3)
+            self._check_input(x, (2, 3))
             output, state = self._run(x, hx, lengths)
             return packed_like(output, input), state
-        self._check_input(input, 2, 3)
+        self._check_input(input, (2, 3))
         swaps = self.batch_first and input.ndim == 3
         output, state = self._run(input.transpose(0, 1) if swaps else input, hx, None)
         return output.transpose(0, 1) if swaps else output, state
@@ -119,14 +101,16 @@ class RNNBase(_Recurrent):
             self._lengths_met = met
         if rounded is not None:
             steps, lengths = rounded, steps if lengths is None else lengths
-        leading = self.num_layers * (1 + bool(self.bidirectional)), *x.shape[1:-1]
-        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
-        first = self._state(hx, x, *[(*leading, width) for width in widths])
+        leading = (self.num_layers * (2 if self.bidirectional else 1), *x.shape[1:-1])
+        sizes = self.hidden_size, self.proj_size
+        first = self._state(
+            hx, x, recurrent_shapes.state_shapes(_CELLS[self.mode], leading, *sizes)
+        )
         ends: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x = functional.dropout(x, self.dropout, self.training) if layer else x
             outputs = []
-            for suffix in self._suffixes(layer):
+            for suffix in recurrent_shapes.suffixes(layer, self.bidirectional):
                 state = [part[len(ends)] for part in first]
                 output, *end = self._one_way(x, state, steps, lengths, suffix)
                 outputs.append(output)
@@ -138,14 +122,15 @@ class RNNBase(_Recurrent):
     def _one_way(
         self, x: Tensor, state: list[Tensor], steps: int, lengths: Any, suffix: str
     ) -> Any:
-        def own(name: str, exists: object = True) -> Any:
-            return getattr(self, name + suffix) if exists else None
+        def own(name: str) -> Any:
+            return getattr(self, name + suffix)
 
+        bias_ih, bias_hh = (own("bias_ih"), own("bias_hh")) if self.bias else (None, None)
+        h, c = state if self.mode == "LSTM" else (state[0], None)
         return record_all(
-            recurrent.run, functional.linear(x, own("weight_ih"), own("bias_ih", self.bias)),
-            *[*state, None][:2], own("weight_hh"), own("bias_hh", self.bias),
-            own("weight_hr", self.proj_size), lengths, cell=_CELLS[self.mode], steps=steps,
-            reverse=suffix.endswith("_reverse"),
+            recurrent.run, functional.linear(x, own("weight_ih"), bias_ih), h, c, own("weight_hh"),
+            bias_hh, own("weight_hr") if self.proj_size else None, lengths, cell=_CELLS[self.mode],
+            steps=steps, reverse=suffix.endswith("_reverse"),
         )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -198,9 +183,10 @@ class RNNCellBase(_Recurrent):
         self.register_parameter("bias_hh", unset((rows,), device, dtype, bias))
         self.reset_parameters()
 
-    def _operands(self, x: Tensor, hx: Any, parts: int = 1) -> tuple[Any, ...]:
-        self._check_input(x, 1, 2)
-        state = self._state(hx, x, *[(*x.shape[:-1], self.hidden_size)] * parts)
+    def _operands(self, x: Tensor, hx: Any, cell: str) -> tuple[Any, ...]:
+        self._check_input(x, (1, 2))
+        shapes = recurrent_shapes.state_shapes(cell, tuple(x.shape[:-1]), self.hidden_size)
+        state = self._state(hx, x, shapes)
         projected = functional.linear(x, self.weight_ih, self.bias_ih)
         return projected, *state, self.weight_hh, self.bias_hh
 
@@ -218,7 +204,7 @@ class RNNCell(RNNCellBase):
         self.nonlinearity = nonlinearity
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        operands = self._operands(input, hx)
+        operands = self._operands(input, hx, self.nonlinearity)
         return record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity)
 
     def extra_repr(self) -> str:
@@ -233,7 +219,7 @@ class GRUCell(RNNCellBase):
         super().__init__(input_size, hidden_size, bias, 3, device, dtype)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        return record(recurrent.gru_step, *self._operands(input, hx))
+        return record(recurrent.gru_step, *self._operands(input, hx, "gru"))
 
 
 class LSTMCell(RNNCellBase):
@@ -244,4 +230,4 @@ class LSTMCell(RNNCellBase):
         super().__init__(input_size, hidden_size, bias, 4, device, dtype)
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, ...]:
-        return record_all(recurrent.lstm_step, *self._operands(input, hx, parts=2))
+        return record_all(recurrent.lstm_step, *self._operands(input, hx, "lstm"))
