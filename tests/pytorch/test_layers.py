@@ -1,5 +1,8 @@
 """Each layer beside PyTorch's: outputs, gradients, keys, running statistics and printing."""
 
+from inspect import ismodule
+from operator import attrgetter
+
 import numpy as np
 import pytest
 from differential import agree, real_torch, with_gradients
@@ -63,6 +66,8 @@ LAYERS = [
         Upsample(scale_factor=1.7, mode='bilinear'); Upsample((4, 9), mode='bicubic');
         Upsample(scale_factor=(0.6, 1.3), mode='nearest-exact'); Upsample(scale_factor=1.4);
         Upsample(scale_factor=1.7, mode='bicubic', recompute_scale_factor=True);
+        LPPool2d(float('inf'), 2); LPPool2d(-float('inf'), 3, 2); LPPool2d(1, 2, ceil_mode=True);
+        Upsample(scale_factor=1.1, mode='nearest-exact'); ZeroPad2d(np.int64(1));
         Upsample(3, mode='area'); utils.weight_norm(Conv2d(4, 2, 3));
         utils.weight_norm(Linear(6, 2), dim=None); utils.spectral_norm(ConvTranspose2d(4, 2, 3));
         utils.parametrizations.weight_norm(Conv2d(4, 2, 3), dim=1);
@@ -74,7 +79,7 @@ LAYERS = [
         """Embedding(5, 3); Embedding(5, 3, -2); Embedding(5, 3, max_norm=0.6);
         Embedding(5, 3, 1, scale_grad_by_freq=True); EmbeddingBag(5, 3);
         EmbeddingBag(5, 3, mode='max'); EmbeddingBag(5, 3, mode='sum', padding_idx=2);
-        EmbeddingBag(5, 3, padding_idx=3)""",
+        EmbeddingBag(5, 3, padding_idx=3); Embedding(5, 3, max_norm=0.6, norm_type=float('inf'))""",
         CODES,
     ),
     *rows("EmbeddingBag(5, 3); EmbeddingBag(5, 3, mode='max')", CODES.ravel(), [0, 3, 3, 7]),
@@ -107,7 +112,7 @@ LAYERS = [
     *rows(
         """L1Loss(); MSELoss(reduction='sum'); MSELoss(reduce=False); L1Loss(size_average=False);
         SmoothL1Loss(beta=2); HuberLoss('none', 2); CosineSimilarity(); PairwiseDistance(1);
-        Bilinear(6, 6, 2)""",
+        HuberLoss(delta=float('inf')); Bilinear(6, 6, 2)""",
         ROWS, OTHER,
     ),
     *rows(
@@ -130,6 +135,10 @@ LAYERS = [
         IMAGES, labels(4, 2, 7, 6),
     ),
     *rows("CrossEntropyLoss(); NLLLoss(reduction='none'); MultiMarginLoss()", ROWS[0], 3),
+    *rows("MultiMarginLoss(reduction='none')", ROWS[0], [3]),
+    *rows("MultiLabelSoftMarginLoss(reduction='none')", ROWS, CHANCES[0]),
+    *rows("KLDivLoss(); PoissonNLLLoss(); BCEWithLogitsLoss()", ROWS, np.float64(CHANCES)),
+    *rows("Hardtanh(); ReLU6()", CODES * 2 - 3),
     *rows("HingeEmbeddingLoss(2); SoftMarginLoss()", ROWS, SIGNS),
     *rows("MarginRankingLoss(0.5)", ROWS, OTHER, SIGNS),
     *rows("CosineEmbeddingLoss(-0.2)", ROWS, OTHER, SIGNS[:, 0]),
@@ -139,11 +148,12 @@ LAYERS = [
     *rows("GaussianNLLLoss(full=True, eps=0.3)", ROWS, OTHER, CHANCES),
 ]  # fmt: skip
 
-PRINTED_OTHERWISE = "AvgPool1d", "Hardswish", "Hardsigmoid", "WithDistanceLoss"
+PRINTED_OTHERWISE = "AvgPool1d", "Hardswish", "Hardsigmoid", "WithDistanceLoss", "np.int64"
 
 
 def made(torch, source):
-    return eval(source, vars(torch.nn) | {"tensor": torch.tensor, "utils": torch.nn.utils})
+    names = {"tensor": torch.tensor, "utils": torch.nn.utils, "np": np}
+    return eval(source, vars(torch.nn) | names)
 
 
 @pytest.mark.parametrize(("source", "arrays"), LAYERS)
@@ -181,6 +191,8 @@ FUNCTIONS = [
         ctc_loss(x[:, 0].log_softmax(1), y[0], [4], [2], reduction='none')""",
         STEPS, labels(3, 3, 2) + 1,
     ),
+    *rows("cross_entropy(x.detach(), y, reduction='none')", ROWS[0], [3]),
+    *rows("linear(x, x, x[:, 0])", ROWS + 1j * OTHER),
     *rows("one_hot(x); one_hot(x, 7)", CODES),
     *rows(
         "binary_cross_entropy(x, y.detach())", np.float32([0, 1, 0, 1]), np.float32([0, 1, 1, 0]),
@@ -210,7 +222,8 @@ COMPILED = (
     "LSTM(4, 3, 2, bidirectional=True)", "GRU(4, 2, 2)", "EmbeddingBag(5, 3, mode='max')",
     "BCELoss()", "Embedding(5, 3, 1, scale_grad_by_freq=True)",
     "CrossEntropyLoss(label_smoothing=0.1)", "Upsample(scale_factor=1.7, mode='bilinear')",
-    "LocalResponseNorm(3, 0.5)", "RMSNorm(6)",
+    "LocalResponseNorm(3, 0.5)", "RMSNorm(6)", "HuberLoss('none', 2)", "LPPool1d(2, 2)",
+    "InstanceNorm1d(4, affine=True, track_running_stats=True)",
 )  # fmt: skip
 
 
@@ -226,7 +239,7 @@ def test_compiled_layers(source, arrays, device):
             """Linear(5, 2); Linear(6, 2).double(); BatchNorm2d(6); BatchNorm1d(5); LayerNorm(4);
             Conv2d(4, 2, 3); Conv1d(3, 2, 3); Conv1d(4, 2, 7); Conv1d(4, 3, 1, groups=2);
             Conv1d(4, 2, 3, 2, 'same'); Conv1d(4, 2, 3, padding_mode='mirror'); Embedding(5, 2);
-            LSTM(5, 2); Softshrink(-1);
+            LSTM(5, 2); Softshrink(-1); CELU(0); RReLU(0.5, 0.1).eval();
             Dropout(1.5); GroupNorm(4, 6); MaxPool2d(2); MultiheadAttention(6, 4); Module();
             Embedding(5, 2, 5); LSTM(6, 2, proj_size=2); RNN(6, 2, 1, 'gelu'); Upsample(2); GLU(3);
             TransformerEncoderLayer(6, 2, activation='swish'); ReflectionPad1d(6)""",
@@ -245,10 +258,53 @@ def test_compiled_layers(source, arrays, device):
             "CrossEntropyLoss(reduction='all'); CrossEntropyLoss(label_smoothing=2)", ROWS, LABELS,
         ),
         *rows("GRU(4, 2, 2)", STEPS, normal(1, 3, 2)),
+        *rows("MultiMarginLoss(weight=tensor([1.0] * 7))", ROWS, LABELS),
+        *rows("MultiheadAttention(4, 2)", STEPS, MEMORY[:, :1], MEMORY[:, :1]),
+        *rows("EmbeddingBag(5, 3)", CODES[0], [0.0, 2.0]),
     ],
 )  # fmt: skip
 def test_bad_layers_and_inputs(source, arrays, on_reference):
     agree(lambda torch: made(torch, source)(*map(torch.tensor, arrays)), raises=True)
+
+
+@pytest.mark.parametrize("offsets", [[1, 2], [0, 3, 2], [0, 5]], ids=str)
+def test_offsets_that_would_lose_codes_are_refused(offsets, device):
+    with pytest.raises(IndexError, match="offsets start at 0"):
+        made(ours, "EmbeddingBag(5, 3)")(ours.tensor(CODES[0]), ours.tensor(offsets)).tolist()
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_half_of_the_running_statistics_is_refused(name):
+    def run(torch):
+        norm = getattr(torch.nn.functional, name)
+        norm(torch.tensor(LINES), torch.zeros(4), None, None, None, True)
+
+    agree(run, raises=True)
+
+
+def test_a_byte_label_is_not_taken_for_the_ignored_one(on_reference):
+    scores, codes = ours.tensor(normal(2, 200)), ours.tensor([256 - 100, 3])
+    loss = ours.nn.CrossEntropyLoss(label_smoothing=0.5)
+    assert loss(scores, codes.byte()).item() == loss(scores, codes).item()
+
+
+def test_an_image_of_bytes_is_resized_to_bytes(on_reference):
+    image = labels(256, 1, 3, 7, 6).astype(np.uint8)
+    got, want = (
+        torch.nn.functional.interpolate(torch.tensor(image), 9, mode="bilinear").numpy()
+        for torch in (ours, real_torch)
+    )
+    assert got.dtype == np.uint8
+    np.testing.assert_allclose(got.astype(int), want, atol=1)  # PyTorch rounds after each axis
+
+
+@pytest.mark.parametrize(
+    "name", ["nn", "nn.modules", "nn.functional", "nn.utils", "optim", "optim.lr_scheduler"]
+)
+def test_a_package_exports_all_that_it_gathers(name):
+    package = attrgetter(name)(ours)
+    gathered = {key for key, x in vars(package).items() if key[0] != "_" and not ismodule(x)}
+    assert gathered == {key for key in package.__all__ if not ismodule(getattr(package, key))}
 
 
 def test_what_is_absent_is_refused_by_name():
@@ -270,12 +326,36 @@ def test_attention_masks(on_reference):
             return (
                 layer(x, x, x, attn_mask=causal, is_causal=True, need_weights=False),
                 layer(x, x, x, attn_mask=hidden, average_attn_weights=False),
+                layer(x, x, x, attn_mask=causal + x[:, 0, :1] * x[:, 1, 0], need_weights=False),
                 layer(x[:, 0], x[:, 1], x[:, 2], key_padding_mask=hidden[0, 0]),
             )
 
         return observed(torch, torch.nn.MultiheadAttention(4, 2), STEPS, call=call)
 
     agree(run)
+
+
+def test_attention_takes_keys_and_values_that_are_already_in_heads(on_reference):
+    def run(torch):
+        def call(layer, x, static):
+            projections = layer.in_proj_weight, layer.in_proj_bias, None, None, True, 0.0
+            return torch.nn.functional.multi_head_attention_forward(
+                x, x, x, 4, 2, *projections, *layer.out_proj.parameters(), static_k=static,
+                static_v=static * 2,
+            )  # fmt: skip
+
+        return observed(torch, torch.nn.MultiheadAttention(4, 2), STEPS, normal(6, 7, 2), call=call)
+
+    agree(run)
+
+
+def test_attention_shares_a_trace_between_sizes(on_reference):
+    layer = ours.nn.MultiheadAttention(4, 2, add_bias_kv=True)
+    for length, batch in (3, 5), (6, 7), (9, 8):
+        before, x = jt.stats(), ours.tensor(normal(length, batch, 4))
+        output, weights = layer(x, x, x, ours.zeros(batch, length).bool())
+        assert (output.shape, weights.shape) == (x.shape, (batch, length, length + 1))
+    assert (jt.stats() - before).traces == 0
 
 
 @pytest.mark.parametrize("source", ["LSTM(4, 3, 2, bidirectional=True)", "GRU(4, 3)"])

@@ -328,3 +328,35 @@ def test_state_that_is_copied_into_a_buffer_leaves_no_past():
         layer(ours.tensor(X)).sum().backward()
         optimiser.step()
     assert (jt.stats() - before).plans == 0
+
+
+def test_casting_the_floats_leaves_complex_tensors_alone(on_reference):
+    def run(torch):
+        layer = filled(torch, torch.nn.Linear(3, 2))
+        layer.spectrum = torch.nn.Parameter(torch.tensor(X + 1j))
+        layer.load_state_dict(layer.state_dict(), strict=None)
+        return layer.half().double().state_dict()
+
+    agree(run)
+
+
+def test_containers_repeat_in_place_copy_and_pop():
+    def run(torch):
+        held = row = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())
+        row *= 3
+        table = torch.nn.ParameterDict([("b", torch.ones(1)), ("a", torch.zeros(2))])
+        copied = table.copy()
+        return repr(held), table.popitem(), list(table), list(copied), copied["b"] is table["b"]
+
+    agree(run)
+
+
+def test_flex_attention_takes_any_kind_of_mask_of_the_right_size(on_reference):
+    flex = ours.nn.attention.flex_attention
+    earlier = flex.create_mask(lambda s, b, h, q, k: s.masked_fill(k > q, -np.inf), 1, 1, 2, 2)
+    assert earlier.tolist() == [[[[True, False], [True, True]]]]
+    assert flex.create_mask(flex.and_masks(), 1, 1, 2, 2).all()
+    assert not flex.create_mask(flex.or_masks(), 1, 1, 2, 2).any()
+    x, mask = ours.ones(1, 1, 3, 2), flex.create_block_mask(flex.and_masks(), 1, 1, 2, 2)
+    with pytest.raises(ValueError, match=r"made for \[2, 2\] queries"):
+        flex.flex_attention(x, x, x, block_mask=mask)

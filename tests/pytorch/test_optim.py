@@ -62,6 +62,54 @@ def test_compiled_optimisers(source, device):
     )
 
 
+def descended(optimiser, parameter, before_step=lambda: None):
+    for _ in range(3):
+        optimiser.zero_grad()
+        (parameter.abs() ** 3).sum().backward()
+        before_step()
+        optimiser.step()
+    return parameter
+
+
+@pytest.mark.parametrize("source", ["Adam(p, 0.1)", "Adagrad(p, 0.1, 0, 0, 0.5)", "Rprop(p)"])
+def test_complex_parameters_are_clipped_and_updated_in_both_parts(source, on_reference):
+    def run(torch):
+        z = torch.tensor(X[:4] + 1j * X[4:], requires_grad=True)
+        return descended(
+            made(torch, source, p=[z]), z, lambda: torch.nn.utils.clip_grad_norm_(z, 2)
+        )
+
+    agree(run)
+
+
+def test_a_momentum_of_none_is_one_that_has_not_started(on_reference):
+    def run(torch):
+        x = torch.tensor(X, requires_grad=True)
+        optimiser = torch.optim.SGD([x], 0.1, 0.9, dampening=0.5)
+        optimiser.state[x]["momentum_buffer"] = None
+        return descended(optimiser, x)
+
+    agree(run)
+
+
+def test_the_step_of_a_mixin_runs_the_hooks_once(on_reference):
+    class Mixin:
+        def step(self):
+            calls.append("step")
+            super().step()
+
+    x, calls = ours.tensor(X, requires_grad=True), []
+    optimiser = type("Mixed", (Mixin, ours.optim.SGD), {})([x])
+    optimiser.register_step_pre_hook(lambda *_: calls.append("hook"))
+    descended(optimiser, x)
+    assert calls == ["hook", "step"] * 3
+
+
+def test_a_repeated_parameter_warns():
+    with pytest.warns(UserWarning, match="more than once"):
+        ours.optim.SGD([ours.ones(1)] * 2)
+
+
 def carried(state, source, target):
     if isinstance(state, source.Tensor):
         return target.tensor(state.numpy())
@@ -159,7 +207,7 @@ def test_lbfgs(search, on_reference):
     def run(torch):
         x, losses = torch.tensor([-1.2, 1.0, 0.3], dtype=torch.float64, requires_grad=True), []
         optimiser = torch.optim.LBFGS(
-            [x], 1 if search else 0.3, 8, history_size=4, line_search_fn=search
+            [x], 1 if search else torch.tensor(0.25), 8, history_size=4, line_search_fn=search
         )
 
         def closure():
@@ -186,6 +234,7 @@ SCHEDULES = [
     "CyclicLR(o, 0.01, 0.1, 3, mode='exp_range', gamma=0.9)", "OneCycleLR(o, 0.5, 14)",
     "OneCycleLR(o, [0.5, 1], None, 2, 7, 0.25, 'linear', three_phase=True)", "SWALR(o, 0.05, 6)",
     "SequentialLR(o, [LinearLR(o, 0.1), CosineAnnealingLR(o, 6), StepLR(o, 2)], [3, 8])",
+    "SequentialLR(o, [LinearLR(o), ExponentialLR(o, 0.5), StepLR(o, 2)], [0, 5])",
     "ChainedScheduler([ConstantLR(o), ExponentialLR(o, 0.9)])",
     "ReduceLROnPlateau(o, patience=1, cooldown=1, min_lr=[0, 0.001])",
     "ReduceLROnPlateau(o, 'max', 0.5, 0, 0.5, 'abs')",
@@ -240,7 +289,8 @@ def test_schedules_jump_to_an_epoch_and_start_at_one(source, on_reference):
         "SGD([{'params': {w}}])", "StepLR(SGD([w]), 1, last_epoch=2)", "OneCycleLR(SGD([w]), 1)",
         "SGD([w]).load_state_dict(o.state_dict())", "LambdaLR(o, [abs])",
         "ReduceLROnPlateau(o, 'up')", "SequentialLR(o, [StepLR(o, 1)], [2])",
-        "OneCycleLR(Adagrad([w]), 1, 5)",
+        "OneCycleLR(Adagrad([w]), 1, 5)", "Adagrad([w], initial_accumulator_value=-1)",
+        "SWALR(o, 0.1, -1)", "Muon([w])",
     ],
 )  # fmt: skip
 def test_bad_settings(source, on_reference):
@@ -249,6 +299,11 @@ def test_bad_settings(source, on_reference):
         made(torch, source, w=torch.ones(1, requires_grad=True), o=optimiser)
 
     agree(run, raises=True)
+
+
+def test_a_rate_rises_again_from_a_factor_of_zero():
+    found = rates(*scheduled(ours, "ConstantLR(o, 0, 2)"), range(3))
+    assert [last for _, last in found] == [[0, 0], [0.1, 0.02], [0.1, 0.02]]
 
 
 def test_a_differentiable_step_is_refused():
@@ -269,6 +324,16 @@ def test_averaged_models(is_exponential, on_reference):
             average.update_parameters(model)
         swa.update_bn(torch.tensor(X).split(4), average)
         return average.state_dict()
+
+    agree(run)
+
+
+def test_update_bn_passes_on_a_batch_of_any_kind(on_reference):
+    def run(torch):
+        norm = torch.nn.BatchNorm1d(3)
+        norm.register_forward_pre_hook(lambda _, args: args[0]["x"])
+        torch.optim.swa_utils.update_bn([{"x": torch.tensor(X)}], norm)
+        return norm.state_dict(), norm.momentum
 
     agree(run)
 
@@ -326,5 +391,23 @@ def test_a_whole_step_compiles_to_the_same_training(on_reference):
             found.append(step(ours.tensor(X[:3])).item())
             schedule.step()
         return found
+
+    assert losses(ours.compile(fullgraph=True)) == pytest.approx(losses(lambda step: step), 1e-5)
+
+
+def test_a_compiled_step_of_attention_and_muon_takes_any_length(on_reference):
+    def losses(compiled):
+        layer = filled(ours, ours.nn.MultiheadAttention(4, 2, bias=False, add_zero_attn=True))
+        optimiser = ours.optim.Muon(layer.parameters(), 0.1)
+
+        @compiled
+        def step(x):
+            optimiser.zero_grad()
+            loss = layer(x, x, x, x[..., 0].T > 1)[0].square().mean()
+            loss.backward()
+            optimiser.step()
+            return loss.detach()
+
+        return [step(ours.tensor(normal(length, 3, 4))).item() for length in (5, 5, 6, 7)]
 
     assert losses(ours.compile(fullgraph=True)) == pytest.approx(losses(lambda step: step), 1e-5)

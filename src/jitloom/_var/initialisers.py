@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.maths import creation
-from jitloom._engine.maths.gains import calculate_gain, fan, xavier_std
+from jitloom._engine.maths.gains import fan, kaiming_std, xavier_std
 from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
 from jitloom._var import tensor
 from jitloom._var.arithmetic import cast
@@ -87,7 +87,7 @@ def xavier_gauss(shape: Sequence[int], dtype: DTypeLike = "float32", gain: float
 
 def calculate_std(var: Var, mode: str, nonlinearity: str, param: float = 0.01) -> float:
     """gain / sqrt(fan)."""
-    return calculate_gain(nonlinearity, param) / math.sqrt(fan(var.shape, mode))
+    return kaiming_std(var.shape, mode, nonlinearity, param)
 
 
 def _refill(var: Var, make: Callable[..., Var], *settings: Any) -> Var:

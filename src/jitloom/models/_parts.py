@@ -31,11 +31,11 @@ def narrow_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def normalised(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1, **norm: float
+    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1, momentum: float = 0.1
 ) -> list[nn.Module]:
     """A convolution and its batch norm."""
-    settings: Any = norm
-    return [convolution(inputs, outputs, kernel, stride, groups), nn.BatchNorm(outputs, **settings)]
+    conv = convolution(inputs, outputs, kernel, stride, groups)
+    return [conv, nn.BatchNorm(outputs, momentum=momentum)]
 
 
 class BasicConv2d(nn.Module):
@@ -93,9 +93,10 @@ class Variant(Protocol[M]):
 
 
 def variant(
-    name: str, network: Callable[..., M], *fixed: Any, weights: str | None = None, head: str = "fc"
-) -> Variant[M]:
-    """The function that builds one size of a network. `weights` is its repository, if any."""
+    name: str, network: Callable[..., M], *fixed: Any, weights: str | None = None,
+    head: str = "fc", dense: Mapping[str, str] | None = None,
+) -> Variant[M]:  # fmt: skip
+    """The function that builds one size of a network. The keywords are for `load_pretrained`."""
 
     def build(pretrained: bool = False, **kwargs: Any) -> M:
         """With `pretrained`, it has ImageNet weights. The other arguments are the network's."""
@@ -103,7 +104,7 @@ def variant(
             refuse_pretrained(name)
         model = network(*fixed, **kwargs)
         if pretrained and weights is not None:
-            load_pretrained(model, weights, head)
+            load_pretrained(model, weights, head, dense)
         return model
 
     build.__name__ = build.__qualname__ = name

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom import nn
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, narrow_linear, refuse_pretrained, rounded_channels
+from jitloom.models._parts import narrow_linear, normalised, rounded_channels, variant
 
 __all__ = ["InvertedResidual", "MobileNetV2", "mobilenet_v2"]
 
@@ -18,17 +18,18 @@ _STAGES = (
 
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    conv = convolution(inputs, outputs, kernel, stride, groups)
-    return nn.Sequential(conv, nn.BatchNorm(outputs), nn.ReLU6())
+    return nn.Sequential(normalised(inputs, outputs, kernel, stride, groups), nn.ReLU6())
 
 
 class InvertedResidual(nn.Module):
+    """Widens by `expand_ratio`, convolves each channel by itself, and narrows again."""
+
     def __init__(self, inp: int, oup: int, stride: int, expand_ratio: float) -> None:
         hidden = round(inp * expand_ratio)
         self.stride, self.use_res_connect = stride, stride == 1 and inp == oup
         layers = [] if expand_ratio == 1 else [_unit(inp, hidden, 1)]
         layers.append(_unit(hidden, hidden, 3, stride, groups=hidden))
-        self.conv = nn.Sequential(layers, convolution(hidden, oup, 1), nn.BatchNorm(oup))
+        self.conv = nn.Sequential(layers, normalised(hidden, oup, 1))
 
     def execute(self, x: Var) -> Any:
         return x + self.conv(x) if self.use_res_connect else self.conv(x)
@@ -64,8 +65,4 @@ class MobileNetV2(nn.Module):
         return self.classifier(self.features(x).mean((2, 3)))
 
 
-def mobilenet_v2(pretrained: bool = False, **kwargs: Any) -> MobileNetV2:
-    """The other arguments are `MobileNetV2`'s."""
-    if pretrained:
-        refuse_pretrained("mobilenet_v2")
-    return MobileNetV2(**kwargs)
+mobilenet_v2 = variant("mobilenet_v2", MobileNetV2)

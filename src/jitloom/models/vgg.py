@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jitloom import nn
 from jitloom._var.tensor import Var
-from jitloom.models._parts import convolution, load_pretrained, narrow_linear
+from jitloom.models._parts import Variant, convolution, narrow_linear, variant
 
 __all__ = [
     "VGG", "vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn",
@@ -52,16 +52,11 @@ def _features(depths: Sequence[int], normalised: bool) -> nn.Sequential:
     return nn.Sequential(layers)
 
 
-def _variant(name: str, depths: Sequence[int]) -> Callable[..., VGG]:
-    def build(pretrained: bool = False, **kwargs: Any) -> VGG:
-        """With `pretrained`, it has ImageNet weights. The other arguments are `VGG`'s."""
-        model = VGG(_features(depths, normalised=name.endswith("_bn")), **kwargs)
-        if pretrained:
-            load_pretrained(model, f"{name}.tv_in1k", head="classifier.6", dense=_TIMM_NAMES)
-        return model
+def _variant(name: str, depths: Sequence[int]) -> Variant[VGG]:
+    def network(**kwargs: Any) -> VGG:
+        return VGG(_features(depths, normalised=name.endswith("_bn")), **kwargs)
 
-    build.__name__ = build.__qualname__ = name
-    return build
+    return variant(name, network, weights=f"{name}.tv_in1k", head="classifier.6", dense=_TIMM_NAMES)
 
 
 vgg11, vgg11_bn = (_variant(name, (1, 1, 2, 2, 2)) for name in ("vgg11", "vgg11_bn"))

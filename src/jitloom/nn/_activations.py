@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jitloom._engine.maths import activations
+from jitloom._engine.maths.settings import check_choice
 from jitloom._var.arithmetic import sigmoid, tanh
 from jitloom._var.creation import full
 from jitloom._var.recording import Dims, record
@@ -40,8 +41,7 @@ def elu(x: Var, alpha: float = 1.0) -> Var:
 
 def gelu(x: Var, approximate: str = "none") -> Var:
     """x times the normal distribution function of x, exact or by its "tanh" approximation."""
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"gelu got approximate={approximate!r}; use 'none' or 'tanh'.")
+    check_choice("gelu", "approximate", approximate, ("none", "tanh"))
     return record(activations.gelu, x, approximate=approximate == "tanh")
 
 

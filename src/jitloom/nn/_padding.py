@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import padding as maths
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
@@ -18,13 +17,10 @@ def pad(x: Var, padding: Sequence[int], mode: str = "constant", value: float = 0
     The modes are "constant", which fills with `value`, "replicate", "reflect" and "circular".
     """
     check_choice("pad", "mode", mode, maths.MODES)
-    sides = ints("pad", padding)
-    if len(sides) % 2:
-        raise ShapeError(f"pad needs two widths for each axis, but got {list(sides)}.")
+    widths = maths.widths_of(ints("pad", padding))
     fill = None if value is None or (not isinstance(value, Var) and value == 0) else value
     if fill is not None and mode != "constant":
         raise ValueError(f"pad got value={value}, which mode {mode!r} has no use for.")
-    widths = tuple(zip(sides[::2], sides[1::2], strict=True))[::-1]
     return record(maths.pad, x, fill, widths=widths, mode=mode)
 
 

@@ -248,8 +248,8 @@ class _MaxUnpool(Module):
 
     def execute(self, x: Var, id: Var, output_size: Sequence[int] | None = None) -> Var:
         if output_size is None:
-            sides = zip(x.shape[-self._rank :], self.stride, self.kernel_size, strict=False)
-            output_size = [(extent - 1) * stride + taps for extent, stride, taps in sides]
+            window = self.kernel_size, self.stride, (0,) * self._rank
+            output_size = pooling.unpooled_shape(tuple(x.shape), *window)
         shape = ints(type(self).__name__, output_size)[-self._rank :]
         return record(pooling.unpool, x, id, shape=shape)
 

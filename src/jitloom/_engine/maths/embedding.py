@@ -55,14 +55,26 @@ def embedding_with_gradient_rules(
 
 
 @composite
-def limit_rows(table: Node, codes: Node, limit: Node, power: Node) -> Node:
-    """`table`, in which each named row is scaled to a `power`-norm of at most `limit`."""
-    working = as_float(table)
-    lengths = norm(working, power, None, order="any", axes=(1,), keepdims=True)
+def limit_rows(table: Node, codes: Node, limit: Node, power: Node | None) -> Node:
+    """`table`, in which each named row is scaled to a `power`-norm of at most `limit`.
+
+    Without `power`, the norm is the greatest magnitude.
+    """
+    working, order = as_float(table), "inf" if power is None else "any"
+    lengths = norm(working, power, None, order=order, axes=(1,), keepdims=True)
     is_named = unsqueeze(_occurrences(as_codes(codes), table.shape[0], INT32), axis=-1) > 0
     return like(
         where(is_named & (lengths > limit), working * limit / (lengths + 1e-7), working), table
     )
+
+
+def _checked_starts(starts: Node, count: int) -> Node:
+    """Other starts would silently leave rows out, or count them in the wrong bag."""
+    (i,) = space = axes_over(*starts.shape)
+    is_first = index(space, i, INT32).eq(0)
+    is_in_order = where(is_first, starts.eq(0), starts >= reindex(starts, space, [i - 1]))
+    what = "offsets start at 0 and never fall, so offset"
+    return check_index(starts, is_in_order & (starts <= count), count, what)
 
 
 @composite
@@ -71,6 +83,7 @@ def pool_bags(rows: Node, starts: Node, counted: Node | None, *, op: str, closed
 
     With `closed`, the last of `starts` only ends the last bag.
     """
+    starts = _checked_starts(starts, rows.shape[0])
     working, bags = as_float(rows), starts.shape[0] - closed
     places = index(space := axes_over(rows.shape[0]), space[0], starts.dtype)
     bag_of = insertion_points(starts, places, right=True) - 1

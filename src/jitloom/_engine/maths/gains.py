@@ -30,3 +30,7 @@ def fan(shape: Sequence[int], mode: str) -> int:
 
 def xavier_std(shape: Sequence[int], gain: float) -> float:
     return gain * math.sqrt(2 / (fan(shape, "fan_in") + fan(shape, "fan_out")))
+
+
+def kaiming_std(shape: Sequence[int], mode: str, nonlinearity: str, slope: float) -> float:
+    return calculate_gain(nonlinearity, slope) / math.sqrt(fan(shape, mode))

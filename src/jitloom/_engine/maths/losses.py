@@ -12,8 +12,10 @@ from jitloom._engine.ir.elementwise import (
     LOG,
     LOG1P,
     MAXIMUM,
+    MINIMUM,
     SQRT,
     check_index,
+    common_dtype,
     full_like,
     where,
 )
@@ -25,7 +27,7 @@ from jitloom._engine.maths.checks import check_float, check_parameter
 from jitloom._engine.maths.elementwise import clamp_value_only
 from jitloom._engine.maths.embedding import as_codes, one_hot
 from jitloom._engine.maths.indexing import take
-from jitloom._engine.maths.reductions import as_float, like
+from jitloom._engine.maths.reductions import as_float, like, mean
 from jitloom._engine.maths.shapes import along
 
 
@@ -39,6 +41,16 @@ def reduced(who: str, losses: Node, reduction: str, weights: Node | None = None)
     if reduction == "sum":
         return total
     return total / (losses.size if weights is None else reduce("add", weights, range(weights.ndim)))
+
+
+def _promoted(loss: Node, *operands: Node) -> Node:
+    """Undo `as_float`, to the dtype that the operands have together."""
+    dtype = common_dtype(operands)
+    return loss.cast(dtype) if dtype.is_float else loss
+
+
+def _weighted(losses: Node, weight: Node | None) -> Node:
+    return losses if weight is None else losses * weight
 
 
 def _check_classes(who: str, scores: Node, labels: Node) -> None:
@@ -100,7 +112,7 @@ def smoothed_cross_entropy(
 ) -> Node:  # fmt: skip
     """The share `smoothing` of each label is spread evenly over all classes."""
     _check_classes("cross_entropy", logits, labels)
-    scores = log_softmax(as_float(logits), axes=(1,))
+    scores, labels = log_softmax(as_float(logits), axes=(1,)), as_codes(labels)
     sharp = negative_log_likelihood(scores, labels, weight, ignored, reduction="none")
     even = -reduce("add", _by_class("cross_entropy", scores, weight), [1]) / logits.shape[1]
     losses = sharp * (1 - smoothing) + where(labels.ne(ignored), even, 0) * smoothing
@@ -117,26 +129,39 @@ def soft_cross_entropy(
     """`target` has a probability for each class."""
     check_float("cross_entropy", logits)
     scores = _by_class("cross_entropy", log_softmax(as_float(logits), axes=(1,)), weight)
-    target = as_float(target) * (1 - smoothing) + smoothing / logits.shape[1]
-    return like(reduced("cross_entropy", -reduce("add", scores * target, [1]), reduction), logits)
+    smoothed = as_float(target) * (1 - smoothing) + smoothing / logits.shape[1]
+    losses = -reduce("add", scores * smoothed, [1])
+    return _promoted(reduced("cross_entropy", losses, reduction), logits, target)
 
 
 @composite
-def squared_error(output: Node, target: Node, *, reduction: str) -> Node:
+def squared_error(
+    output: Node, target: Node, weight: Node | None = None, *, reduction: str
+) -> Node:
+    """A "mean" divides by the sum of any `weight`, which has one entry for each loss."""
     difference = output - target
     working = as_float(difference)
-    return like(reduced("mse_loss", working * working, reduction), difference)
+    return like(_weighted_mean("mse_loss", working * working, weight, reduction), difference)
 
 
 @composite
-def absolute_error(output: Node, target: Node, *, reduction: str) -> Node:
+def absolute_error(
+    output: Node, target: Node, weight: Node | None = None, *, reduction: str
+) -> Node:
+    """Weighted as `squared_error` is."""
     difference = output - target
-    return like(reduced("l1_loss", abs(as_float(difference)), reduction), difference)
+    return like(_weighted_mean("l1_loss", abs(as_float(difference)), weight, reduction), difference)
+
+
+def _weighted_mean(who: str, losses: Node, weight: Node | None, reduction: str) -> Node:
+    check_parameter(who, "weight", weight, losses.shape)
+    weight = None if weight is None else as_float(weight)
+    return reduced(who, _weighted(losses, weight), reduction, weight)
 
 
 @composite
 def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
-    """Quadratic within `beta` of zero, and linear beyond."""
+    """Quadratic within `beta` of zero, and of slope 1 beyond."""
     difference = output - target
     working = as_float(difference)
     is_near = abs(working) < beta
@@ -146,15 +171,27 @@ def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: 
 
 
 @composite
+def huber_loss(
+    output: Node, target: Node, weight: Node | None, delta: Node, *, reduction: str
+) -> Node:
+    """Quadratic within `delta` of zero, and of slope `delta` beyond."""
+    difference = output - target
+    working = as_float(difference)
+    slope = MINIMUM(MAXIMUM(working, -delta), delta)
+    losses = _weighted(slope * (working - slope / 2), weight)
+    return like(reduced("huber_loss", losses, reduction), difference)
+
+
+@composite
 def binary_cross_entropy(
     probabilities: Node, target: Node, weight: Node | None, least: Node, *, reduction: str
 ) -> Node:
     """A probability counts as no less than `least`, which keeps the loss finite."""
     check_float("bce_loss", probabilities)
-    p, target = as_float(probabilities), as_float(target)
-    losses = -(target * LOG(MAXIMUM(least, p)) + (1 - target) * LOG(MAXIMUM(least, 1 - p)))
-    losses = losses if weight is None else losses * weight
-    return like(reduced("bce_loss", losses, reduction), probabilities)
+    p, y = as_float(probabilities), as_float(target)
+    losses = -(y * LOG(MAXIMUM(least, p)) + (1 - y) * LOG(MAXIMUM(least, 1 - p)))
+    losses = _weighted(losses, weight)
+    return _promoted(reduced("bce_loss", losses, reduction), probabilities, target)
 
 
 @composite
@@ -175,7 +212,7 @@ def saturating_binary_cross_entropy(
     """A logarithm counts as no less than -100, and a saturated output still gets a gradient."""
     check_float("binary_cross_entropy", probabilities)
     losses = _bounded_log_loss(as_float(probabilities), as_float(target))
-    losses = losses if weight is None else losses * weight
+    losses = _weighted(losses, weight)
     return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
 
 
@@ -183,26 +220,39 @@ def saturating_binary_cross_entropy(
 def binary_cross_entropy_with_logits(
     logits: Node, target: Node, weight: Node | None, positive_weight: Node | None, *, reduction: str
 ) -> Node:
-    check_float("binary_cross_entropy_with_logits", logits)
-    x, target = as_float(logits), as_float(target)
-    positive = target if positive_weight is None else target * positive_weight
-    losses = -(positive * log_sigmoid(x) + (1 - target) * log_sigmoid(-x))
-    losses = losses if weight is None else losses * weight
-    return like(reduced("binary_cross_entropy_with_logits", losses, reduction), logits)
+    who = "binary_cross_entropy_with_logits"
+    check_float(who, logits)
+    losses = _weighted(_logistic_losses(logits, target, positive_weight), weight)
+    return _promoted(reduced(who, losses, reduction), logits, target)
+
+
+def _logistic_losses(logits: Node, target: Node, positive_weight: Node | None = None) -> Node:
+    x, y = as_float(logits), as_float(target)
+    positive = y if positive_weight is None else y * positive_weight
+    return -(positive * log_sigmoid(x) + (1 - y) * log_sigmoid(-x))
+
+
+@composite
+def multilabel_soft_margin_loss(
+    logits: Node, target: Node, weight: Node | None, *, reduction: str
+) -> Node:
+    """A sample's loss is the mean of the binary ones along the last axis."""
+    who = "multilabel_soft_margin_loss"
+    losses = mean(_weighted(_logistic_losses(logits, target), weight), axes=(-1,), keepdims=False)
+    return _promoted(reduced(who, losses, reduction), logits, target)
 
 
 @composite
 def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
     """`scores` are log-probabilities. "batchmean" divides the sum by the extent of axis 0."""
     check_float("kl_div", scores)
-    x, target = as_float(scores), as_float(target)
-    if log_target:
-        losses = EXP(target) * (target - x)
-    else:
-        losses = target * (LOG(where(target.eq(0), 1, target)) - x)
+    x, y = as_float(scores), as_float(target)
+    losses = EXP(y) * (y - x) if log_target else y * (LOG(where(y.eq(0), 1, y)) - x)
     if reduction == "batchmean":
-        return like(reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1]), scores)
-    return like(reduced("kl_div", losses, reduction), scores)
+        loss = reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1])
+    else:
+        loss = reduced("kl_div", losses, reduction)
+    return _promoted(loss, scores, target)
 
 
 @composite
@@ -213,17 +263,17 @@ def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, redu
     if full:
         large = where(k > 1, k, 1)
         losses = losses + where(k > 1, large * LOG(large) - large + LOG(large * math.tau) / 2, 0)
-    return like(reduced("poisson_nll_loss", losses, reduction), rate)
+    return _promoted(reduced("poisson_nll_loss", losses, reduction), rate, target)
 
 
 @composite
 def gaussian_loss(
-    mean: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
+    centre: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
 ) -> Node:
     """The variance counts as no less than `least`. `full` adds the constant term."""
-    error, spread = as_float(mean) - target, clamp_value_only(as_float(variance), least, None)
-    losses = (LOG(spread) + error * error / spread + math.log(math.tau) * full) / 2
-    return like(reduced("gaussian_nll_loss", losses, reduction), mean)
+    error, spread = as_float(centre) - target, clamp_value_only(as_float(variance), least, None)
+    losses = (LOG(spread) + error * error / spread + (math.log(math.tau) if full else 0)) / 2
+    return _promoted(reduced("gaussian_nll_loss", losses, reduction), centre, target, variance)
 
 
 @composite
@@ -235,9 +285,13 @@ def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reductio
 
 
 @composite
-def hinge_loss(lead: Node, margin: Node, *, reduction: str) -> Node:
-    """How far `lead` falls short of `margin`."""
-    return like(reduced("a margin loss", MAXIMUM(0, margin - as_float(lead)), reduction), lead)
+def hinge_loss(
+    ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
+) -> Node:
+    """How far the lead of `ahead` falls short of `margin`. A `target` of -1 swaps the two."""
+    lead = as_float(ahead) - as_float(behind)
+    shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
+    return _promoted(reduced("A margin loss", shortfall, reduction), ahead, behind)
 
 
 @composite
@@ -252,18 +306,19 @@ def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduc
     squares = (reduce("add", x * x, last) + 1e-12) * (reduce("add", y * y, last) + 1e-12)
     cosine = reduce("add", x * y, last) / SQRT(squares)
     losses = where(target.eq(1), 1 - cosine, where(target.eq(-1), MAXIMUM(0, cosine - margin), 0))
-    return like(reduced("cosine_embedding_loss", losses, reduction), a)
+    return _promoted(reduced("cosine_embedding_loss", losses, reduction), a, b)
 
 
 @composite
 def multi_margin_loss(
     scores: Node, labels: Node, weight: Node | None, margin: Node, *, squared: bool, reduction: str
 ) -> Node:
-    """The mean shortfall of the labelled class's lead over each other, for [batch, classes]."""
-    x, classes = as_float(scores), scores.shape[1]
+    """The mean shortfall of the labelled class's lead over each other, on the last axis."""
+    x, classes = as_float(scores), scores.shape[-1]
+    check_parameter("multi_margin_loss", "weight", weight, [classes])
     is_label = one_hot(labels, classes=classes, dtype=BOOL)
-    own = reduce("add", where(is_label, x, 0), [1], keepdims=True)
+    own = reduce("add", where(is_label, x, 0), [labels.ndim], keepdims=True)
     shortfall = where(is_label, 0, relu(margin - own + x))
-    losses = reduce("add", shortfall * shortfall if squared else shortfall, [1]) / classes
+    losses = mean(shortfall * shortfall if squared else shortfall, axes=(-1,), keepdims=False)
     losses = losses if weight is None else losses * take(weight, labels, axis=0)
     return like(reduced("multi_margin_loss", losses, reduction), scores)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import maximum, minimum, mod
 from jitloom._engine.ir.composite import composite
@@ -30,6 +32,13 @@ def _can_pad(mode: str, extent: int, before: int, after: int) -> bool:
     if mode == "constant" or (before <= 0 and after <= 0):
         return kept >= 0
     return kept > 0 and (mode != "reflect" or (before < extent and after < extent))
+
+
+def widths_of(sides: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """What `pad` takes, from the users' (left, right, top, bottom, ...), which runs backward."""
+    if len(sides) % 2:
+        raise ShapeError(f"pad needs two widths for each axis, but got {list(sides)}.")
+    return tuple(zip(sides[-2::-2], sides[::-2], strict=True))
 
 
 @composite(sizes=("widths",))

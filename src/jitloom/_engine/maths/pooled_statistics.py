@@ -10,6 +10,7 @@ from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.maths.checks import check_channels
 from jitloom._engine.maths.indexing import narrow
 from jitloom._engine.maths.reductions import as_float, count_of, mean
+from jitloom._engine.maths.running_statistics import moved
 
 
 @composite
@@ -44,8 +45,6 @@ def pooled_statistics(
     apart = centres - centre
     spread = reduce("add", (spreads + apart * apart) * shares, [0])
 
-    def moved(running: Node, batch: Node) -> Node:
-        return detach((running + (batch - running) * momentum).cast(running.dtype))
-
     tracked = spread * count / (count - 1) if unbiased else spread
-    return centre, spread, moved(running_mean, centre), moved(running_variance, tracked)
+    running = moved(running_mean, centre, momentum), moved(running_variance, tracked, momentum)
+    return centre, spread, detach(running[0]), detach(running[1])

@@ -83,6 +83,12 @@ def extreme_pool_with_positions(
     return y, flat
 
 
+def unpooled_shape(pooled: Shape, kernel: Shape, stride: Shape, padding: Shape) -> Shape:
+    """The least extents that pool to the last ones of `pooled`."""
+    sides = zip(pooled[-len(kernel) :], kernel, stride, padding, strict=False)
+    return tuple([(extent - 1) * step + taps - 2 * margin for extent, taps, step, margin in sides])
+
+
 @composite(sizes=("shape",))
 def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
     """Zeros whose last axes are `shape`, with each element of `x` at its row-major position."""
@@ -114,6 +120,18 @@ def average_pool(
     shifted = [i + margin for i, margin in zip(at[-rank:], margins, strict=True)]
     ones = reindex(broadcast_to(constant(1, total.dtype), counted), space[-2 * rank :], shifted)
     return like(total / reduce("add", ones, range(rank, 2 * rank)), x)
+
+
+@composite
+def power_pool(x: Node, power: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Node:
+    """The root of each window's sum of powers. A window that is cut short is scaled up to whole."""
+    powers = as_float(x) ** power
+    average = average_pool(
+        powers, kernel=kernel, sliding=sliding, ceil_mode=ceil_mode, count_padding=True
+    )
+    total = average * math.prod(kernel)
+    is_zero = total.eq(0)  # where the root's slope is infinite
+    return like(where(is_zero, 0, where(is_zero, 1, total) ** (1 / power)), x)
 
 
 def _adaptive_windows(

@@ -65,7 +65,7 @@ def _source(i: Axis, old: int, new: int, align: str) -> tuple[Index, Index]:
 
 def _resize_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
     old = x.shape[axis]
-    if new == old and (ratio is None or mode != "cubic"):
+    if new == old and (ratio is None or mode in ("nearest", "linear")):  # PyTorch copies these too
         return x
     space = axes_over(*x.shape[:axis], new, *x.shape[axis + 1 :])
     numerator, denominator = _source(space[axis], *(ratio or (old, new)), align)

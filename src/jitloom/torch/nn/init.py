@@ -10,9 +10,9 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.maths.gains import calculate_gain, fan, xavier_std
+from jitloom._engine.maths.gains import calculate_gain, fan, kaiming_std, xavier_std
 from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, lacks
 from jitloom.torch._random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -98,16 +98,13 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> 
     return normal_(tensor, 0.0, xavier_std(tensor.shape, gain), generator)
 
 
-def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
-    return calculate_gain(nonlinearity, slope) / math.sqrt(_calculate_correct_fan(tensor, mode))
-
-
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
     generator: Any = None,
 ) -> Tensor:  # fmt: skip
     """`a` is the slope of a "leaky_relu"."""
-    return _uniform_with_std(tensor, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+    std = kaiming_std(tensor.shape, mode.lower(), nonlinearity, a)
+    return _uniform_with_std(tensor, std, generator)
 
 
 def kaiming_normal_(
@@ -115,13 +112,15 @@ def kaiming_normal_(
     generator: Any = None,
 ) -> Tensor:  # fmt: skip
     """`a` is the slope of a "leaky_relu"."""
-    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+    return normal_(tensor, 0.0, kaiming_std(tensor.shape, mode.lower(), nonlinearity, a), generator)
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer. The axes after the first count as one."""
     if tensor.ndim < 2:
         raise ValueError(f"orthogonal_ needs two axes, but the shape is {list(tensor.shape)}.")
+    if tensor.is_complex():
+        raise lacks("orthogonal_ for complex tensors")
     if tensor.numel() == 0:
         return tensor
     sides = tensor.shape[0], tensor.numel() // tensor.shape[0]

@@ -18,4 +18,23 @@ from jitloom.torch.optim.rprop import Rprop
 from jitloom.torch.optim.sgd import SGD
 from jitloom.torch.optim.sparse_adam import SparseAdam
 
+__all__ = [
+    "ASGD",
+    "LBFGS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "lr_scheduler",
+]  # fmt: skip
+
 __getattr__ = _absent(__name__)

@@ -5,13 +5,16 @@ They are called once, on broadcast grids of positions, and fuse like any other e
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths.attention import scale_for
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch._tensor import Tensor
 
@@ -44,18 +47,31 @@ def create_block_mask(
     return BlockMask(mask_mod, (B or 1, H or 1, Q_LEN, KV_LEN))
 
 
-def create_mask(mod_fn: MaskMod, *extents: Any, **options: Any) -> Any:
-    """The booleans that `create_block_mask` stands for."""
-    shape = create_block_mask(mod_fn, *extents, **options).shape
-    return mod_fn(*_grids(*shape)).expand(shape)
+def create_mask(
+    mod_fn: Callable[..., Tensor], B: int | None, H: int | None, Q_LEN: int,  # noqa: N803
+    KV_LEN: int, device: Any = None,  # noqa: N803
+) -> Any:  # fmt: skip
+    """True where a mask function lets a key be seen, or a score function leaves it above -inf."""
+    shape = B or 1, H or 1, Q_LEN, KV_LEN
+    required = [p for p in inspect.signature(mod_fn).parameters.values() if p.default is p.empty]
+    if len(required) == 5:
+        return ~mod_fn(torch.zeros(shape), *_grids(*shape)).isneginf().to(device=device)
+    return mod_fn(*_grids(*shape)).expand(shape).to(device=device)
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:
-    return lambda *places: reduce(torch.logical_and, [each(*places) for each in mask_mods])
+    return _combined(torch.logical_and, mask_mods, start=True)
 
 
 def or_masks(*mask_mods: MaskMod) -> MaskMod:
-    return lambda *places: reduce(torch.logical_or, [each(*places) for each in mask_mods])
+    return _combined(torch.logical_or, mask_mods, start=False)
+
+
+def _combined(join: Callable[..., Tensor], mask_mods: Sequence[MaskMod], start: bool) -> MaskMod:
+    def combined(*places: Tensor) -> Any:
+        return reduce(join, [each(*places) for each in mask_mods], torch.full((), start))
+
+    return combined
 
 
 def flex_attention(
@@ -65,11 +81,16 @@ def flex_attention(
     """Of [batch, heads, length, width]. Both functions get the batch, head, query and key."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    scores = query @ key.mT * scale_for(query.size(-1), scale)
     grids = _grids(*scores.shape)
     if score_mod is not None:
         scores = score_mod(scores, *grids)
     if block_mask is not None:
+        if block_mask.shape[2:] != tuple(scores.shape[2:]):
+            raise ShapeError(
+                f"The block mask was made for {list(block_mask.shape[2:])} queries and keys, "
+                f"but there are {list(scores.shape[2:])}."
+            )
         scores = scores.masked_fill(~block_mask.mask_mod(*grids), -math.inf)
     sees_nothing = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0) @ value

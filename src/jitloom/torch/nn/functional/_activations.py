@@ -45,6 +45,8 @@ def rrelu(
     inplace: bool = False,
 ) -> Tensor:  # fmt: skip
     """The slope is random in training, and otherwise the mean of its bounds."""
+    if lower > upper:
+        raise RuntimeError(f"rrelu got lower={lower}, which is above upper={upper}.")
     slope = torch.empty_like(input).uniform_(lower, upper) if training else (lower + upper) / 2
     return leaky_relu(input, slope, inplace)
 
@@ -58,6 +60,8 @@ def hardtanh(
 ) -> Tensor:
     if min_val > max_val:
         raise ValueError(f"hardtanh got min_val={min_val}, which is above max_val={max_val}.")
+    if input._stored.type.dtype.is_integer:  # float bounds would promote it
+        min_val, max_val = int(min_val), int(max_val)
     return given_back(input, record(activations.hardtanh, input, min_val, max_val), inplace)
 
 
@@ -70,6 +74,8 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise RuntimeError("celu divides by alpha, so that cannot be 0.")
     return given_back(input, record(activations.scaled_elu, input, alpha, 1.0, 1 / alpha), inplace)
 
 

@@ -24,7 +24,8 @@ __all__ = [
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     check_same_dtype("linear", input, weight)
     shape = weight._stored.type.shape
-    if len(shape) == 2 and (bias is None or bias._stored.type.shape == shape[:1]):
+    is_plain = len(shape) == 2 and (bias is None or bias._stored.type.shape == shape[:1])
+    if is_plain and weight._parts is None:
         return record(products.linear, input, weight, bias)
     product: Tensor = input @ weight.t()
     return product if bias is None else product + bias
@@ -35,17 +36,23 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def margins(
-    who: str, padding: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> list[int]:
-    """The widths before and after each axis, last axis first, as `pad` takes them."""
+    who: str, padding: str | Sequence[int], kernel: Sequence[int], stride: Sequence[int],
+    dilation: Sequence[int],
+) -> list[tuple[int, int]]:  # fmt: skip
+    """The widths before and after each axis."""
     if not isinstance(padding, str):
-        return [width for width in reversed(padding) for _ in range(2)]
+        return [(width, width) for width in padding]
     check_choice(who, "padding", padding, ("valid", "same"))
-    if padding == "same" and max(stride) > 1:
+    if padding == "valid":
+        return [(0, 0)] * len(kernel)
+    if max(stride) > 1:
         raise ShapeError(f"{who} cannot have padding='same' with stride {list(stride)}.")
-    pairs = zip(reversed(kernel), reversed(dilation), strict=True)
-    spans = [(taps - 1) * gap * (padding == "same") for taps, gap in pairs]
-    return [width for span in spans for width in (span // 2, span - span // 2)]
+    spans = [(taps - 1) * gap for taps, gap in zip(kernel, dilation, strict=True)]
+    return [(span // 2, span - span // 2) for span in spans]
+
+
+def padded(x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant") -> Tensor:
+    return pad(x, [width for sides in reversed(widths) for width in sides], mode)
 
 
 def convolve(
@@ -59,9 +66,10 @@ def convolve(
         return convolve(rank, input[None], weight, bias, stride, padding, dilation, groups)[0]
     if isinstance(padding, str):
         window = sliding(who, rank, stride, 0, dilation)
-        sides = margins(who, padding, weight.shape[-rank:], window.stride, window.dilation)
-        uneven = [side - sides[n // 2 * 2] for n, side in enumerate(sides)]
-        input, padding = pad(input, uneven) if any(uneven) else input, sides[-2::-2]
+        widths = margins(who, padding, weight.shape[-rank:], window.stride, window.dilation)
+        padding = [before for before, _ in widths]
+        if any(before != after for before, after in widths):  # a window pads both sides alike
+            input = padded(input, [(0, after - before) for before, after in widths])
     window, groups = sliding(who, rank, stride, padding, dilation), operator.index(groups)
     return record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
 

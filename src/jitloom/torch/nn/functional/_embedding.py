@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
@@ -39,8 +39,8 @@ def embedding(
     """
     _check_codes("embedding", input)
     if max_norm is not None:
-        table = weight.detach()
-        table._write(record(maths.limit_rows, table, input, float(max_norm), float(norm_type)))
+        table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
+        table._write(record(maths.limit_rows, table, input, float(max_norm), power))
     if padding_idx is None and not scale_grad_by_freq:
         return record(maths.embedding, input, weight, wrap=False)
     return record(
@@ -50,7 +50,7 @@ def embedding(
 
 
 def embedding_bag(
-    input: Tensor, weight: Tensor, offsets: Any = None, max_norm: float | None = None,
+    input: Tensor, weight: Tensor, offsets: Tensor | None = None, max_norm: float | None = None,
     norm_type: float = 2, scale_grad_by_freq: bool = False, mode: str = "mean",
     sparse: bool = False, per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False, padding_idx: int | None = None,
@@ -62,6 +62,10 @@ def embedding_bag(
             "embedding_bag takes a matrix of codes, or a vector and offsets, "
             f"but the codes have shape {list(input.shape)}."
         )
+    if offsets is not None:
+        _check_codes("embedding_bag", offsets)
+        if offsets.ndim != 1:
+            raise ShapeError(f"embedding_bag takes a vector of offsets, not {list(offsets.shape)}.")
     codes, closed = input.flatten(), bool(include_last_offset) and offsets is not None
     starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
     rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse)
@@ -78,5 +82,7 @@ def embedding_bag(
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """By default there are as many classes as the greatest label needs."""
     _check_codes("one_hot", tensor)
+    if num_classes < -1:
+        raise ShapeError(f"one_hot got num_classes={num_classes}; give a count, or -1.")
     classes = int(tensor.max()) + 1 if num_classes == -1 else operator.index(num_classes)
     return record(maths.one_hot, tensor, classes=classes, dtype=INT64)

@@ -10,7 +10,6 @@ from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles import ctc
 from jitloom._engine.maths import losses
-from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._normalization import pairwise_distance
@@ -30,12 +29,9 @@ Weight: TypeAlias = Tensor | None
 def chosen_reduction(size_average: Old, reduce: Old, reduction: str) -> str:
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce in (False, 0) else "sum" if size_average in (False, 0) else "mean"
-
-
-def _reduced(each: Tensor, reduction: str) -> Any:
-    check_choice("A loss", "reduction", reduction, ("mean", "sum", "none"))
-    return each if reduction == "none" else each.sum() if reduction == "sum" else each.mean()
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
 def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = False) -> None:
@@ -49,17 +45,18 @@ def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = 
         warnings.warn(f"{message} They are broadcast, which is rarely meant.", stacklevel=3)
 
 
-def _by_class(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Any:
+def _by_class(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Tensor:
     """Record a loss of [batch, classes, ...], or of [classes] alone."""
     if scores.ndim != 1:
         return record(op, scores, target, *operands, reduction=reduction)
-    loss = record(op, scores[None], target[None], *operands, reduction=reduction)
-    return loss.reshape(())
+    targets = target[None] if target.is_floating_point() else target.reshape(1)
+    loss: Tensor = record(op, scores[None], targets, *operands, reduction=reduction).reshape(())
+    return loss
 
 
 def _check_labels(who: str, scores: Tensor, labels: Tensor) -> None:
     shape, given = scores._stored.type.shape, labels._stored.type
-    if given.shape != (shape[:1] + shape[2:] if len(shape) > 1 else ()):
+    if given.shape not in ([shape[:1] + shape[2:]] if len(shape) > 1 else [(), (1,)]):
         raise ShapeError(
             f"{who} needs scores of shape [batch, classes, ...] and labels of [batch, ...], "
             f"but got shapes {list(shape)} and {list(given.shape)}."
@@ -71,7 +68,7 @@ def _check_labels(who: str, scores: Tensor, labels: Tensor) -> None:
 def nll_loss(
     input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
     ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`input` holds log-probabilities, with the classes on axis 1."""
     _check_labels("nll_loss", input, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
@@ -83,7 +80,7 @@ def cross_entropy(
     input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
     ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`target` holds a label for each sample, or a probability for each class."""
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
@@ -103,31 +100,22 @@ def cross_entropy(
     return _by_class(losses.cross_entropy, *operands, reduction=reduction)
 
 
-def _weighted(op: Any, input: Tensor, target: Tensor, weight: Weight, reduction: str) -> Any:
-    """A mean divides by the sum of the weights."""
-    if weight is None:
-        return record(op, input, target, reduction=reduction)
-    _check_same_shape("A weighted loss", input, weight)
-    each = record(op, input, target, reduction="none") * weight
-    return each.sum() / weight.sum() if reduction == "mean" else _reduced(each, reduction)
-
-
 def mse_loss(
     input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
     reduction: str = "mean", weight: Weight = None,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     _check_same_shape("mse_loss", input, target, warns=True)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return _weighted(losses.squared_error, input, target, weight, reduction)
+    return record(losses.squared_error, input, target, weight, reduction=reduction)
 
 
 def l1_loss(
     input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
     reduction: str = "mean", weight: Weight = None,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     _check_same_shape("l1_loss", input, target, warns=True)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return _weighted(losses.absolute_error, input, target, weight, reduction)
+    return record(losses.absolute_error, input, target, weight, reduction=reduction)
 
 
 def smooth_l1_loss(
@@ -145,12 +133,12 @@ def smooth_l1_loss(
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0,
     weight: Weight = None,
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """Quadratic within `delta` of the target, and of slope `delta` beyond."""
     if delta <= 0:
         raise RuntimeError(f"huber_loss needs a positive delta, but got {delta}.")
-    each = smooth_l1_loss(input, target, reduction="none", beta=delta) * delta
-    return _reduced(each if weight is None else each * weight, reduction)
+    _check_same_shape("huber_loss", input, target, warns=True)
+    return record(losses.huber_loss, input, target, weight, float(delta), reduction=reduction)
 
 
 def binary_cross_entropy(
@@ -218,7 +206,7 @@ def margin_ranking_loss(
     reduce: Old = None, reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return record(losses.hinge_loss, target * (input1 - input2), margin, reduction=reduction)
+    return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
 
 
 def soft_margin_loss(
@@ -232,22 +220,23 @@ def soft_margin_loss(
 def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
     reduce: Old = None, reduction: str = "mean",
-) -> Any:  # fmt: skip
-    each = binary_cross_entropy_with_logits(input, target, weight, reduction="none")
-    return _reduced(each.mean(-1), chosen_reduction(size_average, reduce, reduction))
+) -> Tensor:  # fmt: skip
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return record(losses.multilabel_soft_margin_loss, input, target, weight, reduction=reduction)
 
 
 def multi_margin_loss(
     input: Tensor, target: Tensor, p: int = 1, margin: float = 1.0, weight: Weight = None,
     size_average: Old = None, reduce: Old = None, reduction: str = "mean",
-) -> Any:  # fmt: skip
+) -> Tensor:  # fmt: skip
     if p not in (1, 2):
         raise ValueError(f"multi_margin_loss takes p=1 or p=2, but got {p}.")
-    scores, labels = (input[None], target.reshape(1)) if input.ndim == 1 else (input, target)
-    _check_labels("multi_margin_loss", scores, labels)
-    operands = scores, labels, weight, margin
-    each = record(losses.multi_margin_loss, *operands, squared=p == 2, reduction="none")
-    return _reduced(each.reshape(target.shape), chosen_reduction(size_average, reduce, reduction))
+    if input.ndim > 2:
+        raise ShapeError(f"multi_margin_loss takes [batch, classes], not {list(input.shape)}.")
+    _check_labels("multi_margin_loss", input, target)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    operands = input, target, weight, margin
+    return record(losses.multi_margin_loss, *operands, squared=p == 2, reduction=reduction)
 
 
 def cosine_embedding_loss(
@@ -271,7 +260,8 @@ def triplet_margin_with_distance_loss(
     distance = distance_function or pairwise_distance
     far = distance(anchor, negative)
     far = torch.minimum(far, distance(positive, negative)) if swap else far
-    return record(losses.hinge_loss, far - distance(anchor, positive), margin, reduction=reduction)
+    near = distance(anchor, positive)
+    return record(losses.hinge_loss, far, near, None, margin, reduction=reduction)
 
 
 def triplet_margin_loss(
@@ -290,10 +280,13 @@ def ctc_loss(
     reduction: str = "mean", zero_infinity: bool = False,
 ) -> Any:  # fmt: skip
     """Of [time, batch, classes] or [time, classes]. A mean divides each by its target's length."""
-    options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity, "per_label": True}
-    if log_probs.ndim != 2:
-        operands = log_probs, targets, input_lengths, target_lengths
-        return ctc.ctc_loss(Tensor, *operands, reduction=reduction, **options)
-    lengths = [torch.as_tensor(each).reshape(1) for each in (input_lengths, target_lengths)]
-    operands = log_probs[:, None], targets, lengths[0], lengths[1]
-    return ctc_loss(*operands, blank, reduction, zero_infinity).reshape(())
+    is_alone = log_probs.ndim == 2
+    if is_alone:
+        log_probs = log_probs[:, None]
+        input_lengths = torch.as_tensor(input_lengths).reshape(1)
+        target_lengths = torch.as_tensor(target_lengths).reshape(1)
+    loss = ctc.ctc_loss(
+        Tensor, log_probs, targets, input_lengths, target_lengths, blank=blank, reduction=reduction,
+        zero_infinity=zero_infinity, per_label=True,
+    )  # fmt: skip
+    return loss.reshape(()) if is_alone else loss

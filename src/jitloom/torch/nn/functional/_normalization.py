@@ -10,8 +10,9 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization, rescaling
+from jitloom._engine.maths.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
-from jitloom.torch._recording import ints, record
+from jitloom.torch._recording import ints, record, record_all
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -23,6 +24,11 @@ __all__ = [
 def _check_several(who: str, x: Tensor, count: int) -> None:
     if count == 1:
         raise ShapeError(f"{who} needs several values for each channel, not {list(x.shape)}.")
+
+
+def _check_paired(who: str, running_mean: Tensor | None, running_var: Tensor | None) -> None:
+    if (running_mean is None) != (running_var is None):
+        raise ValueError(f"{who} needs both of running_mean and running_var, or neither.")
 
 
 def _keep(running: Tensor, moved: Tensor) -> None:
@@ -41,6 +47,7 @@ def batch_norm(
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm needs running_mean and running_var outside training.")
         return record(normalization.batch_norm_inference, *operands)
+    _check_paired("batch_norm", running_mean, running_var)
     shape = input._stored.type.shape
     if not _sync:
         _check_several("batch_norm", input, math.prod(shape[:1] + shape[2:]))
@@ -63,12 +70,13 @@ def instance_norm(
 ) -> Tensor:  # fmt: skip
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    _check_paired("instance_norm", running_mean, running_var)
     _check_several("instance_norm", input, math.prod(input.shape[2:]))
     y = record(normalization.instance_norm, input, weight, bias, eps)
     if running_mean is not None and running_var is not None:
-        rows = input.detach().flatten(2).to(running_mean.dtype)
-        _keep(running_mean, running_mean.lerp(rows.mean(2).mean(0), momentum))
-        _keep(running_var, running_var.lerp(rows.var(2).mean(0), momentum))
+        moved = record_all(track_instances, input.detach(), running_mean, running_var, momentum)
+        _keep(running_mean, moved[0])
+        _keep(running_var, moved[1])
     return y
 
 

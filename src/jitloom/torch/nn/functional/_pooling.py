@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -53,8 +54,10 @@ def max_unpool(
     """Zeros, with each element at the position that `max_pool` gave for it."""
     window = _window("max_unpool", rank, input, kernel_size, stride, padding, 1)
     if output_size is None:
-        sides = zip(input.shape[-rank:], window["kernel"], *window["sliding"], strict=True)
-        output_size = [(n - 1) * step + taps - 2 * margin for n, taps, step, margin, _ in sides]
+        steps = window["sliding"]
+        output_size = pooling.unpooled_shape(
+            tuple(input.shape), window["kernel"], steps.stride, steps.padding
+        )
     return record(pooling.unpool, input, indices, shape=ints("max_unpool", output_size)[-rank:])
 
 
@@ -77,10 +80,13 @@ def lp_pool(
     ceil_mode: bool = False,
 ) -> Any:  # fmt: skip
     """The root of each window's sum of powers."""
-    total = avg_pool(rank, input**norm_type, kernel_size, stride, 0, ceil_mode)
-    for taps in per_axis("lp_pool", "kernel_size", kernel_size, rank):
-        total = total * taps
-    return (total.sign() * total.abs().relu()) ** (1 / norm_type)
+    if norm_type == 0:
+        raise ValueError("lp_pool cannot take norm_type=0.")
+    if norm_type in (math.inf, -math.inf):
+        sign = 1 if norm_type > 0 else -1
+        return sign * max_pool(rank, sign * input.abs(), kernel_size, stride, 0, 1, ceil_mode)
+    window = _window("lp_pool", rank, input, kernel_size, stride, 0, 1)
+    return record(pooling.power_pool, input, norm_type, ceil_mode=bool(ceil_mode), **window)
 
 
 def _extents(who: str, rank: int, x: Tensor, size: Any) -> tuple[int | None, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.maths import padding, pooling, resampling
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._recording import ints, record
@@ -29,22 +29,19 @@ def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     """`pad` has the widths before and after each axis, from the last backward. Negatives crop."""
-    sides = ints("pad", pad)
-    if len(sides) % 2:
-        raise ShapeError(f"pad needs two widths for each axis, but got {list(sides)}.")
+    widths = padding.widths_of(ints("pad", pad))
     if mode not in padding.MODES:
         raise NotImplementedError(f"pad got mode={mode!r}; use one of {padding.MODES}.")
     if value and mode != "constant":
         raise RuntimeError(f"pad in mode {mode!r} takes no value, but got {value}.")
-    if input._parts is not None:
-        fills = complex(value or 0).real, complex(value or 0).imag
-        return Tensor._from_parts(*map(_pad, input._parts, [sides] * 2, [mode] * 2, fills))
-    return _pad(input, sides, mode, value)
 
+    def padded(x: Tensor, fill: float | None) -> Tensor:
+        return record(padding.pad, x, fill or None, widths=widths, mode=mode)
 
-def _pad(input: Tensor, sides: Sequence[int], mode: str, value: float | None) -> Tensor:
-    widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
-    return record(padding.pad, input, value or None, widths=widths, mode=mode)
+    if input._parts is None:
+        return padded(input, value)
+    (real, imaginary), fill = input._parts, complex(value or 0)
+    return Tensor._from_parts(padded(real, fill.real), padded(imaginary, fill.imag))
 
 
 def _spacing(factor: float, old: int, new: int) -> resampling.Ratio:
@@ -80,10 +77,13 @@ def interpolate(
     if mode == "area":
         return record(pooling.adaptive_average_pool, input, shape=shape)
     align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
-    return record(
+    resized = record(
         resampling.resize, input, shape=shape, mode=_KERNELS[mode], align=align, ratios=ratios,
         antialias=bool(antialias),
     )  # fmt: skip
+    if mode in _RANKS and input._stored.type.dtype is UINT8:  # an image stays bytes
+        resized = resized.round().clamp(0, 255).byte()
+    return resized
 
 
 upsample = interpolate

@@ -31,7 +31,7 @@ class Hooked:
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """`hook(module, args)` may return other arguments."""
-        marks = [self._forward_pre_hooks_with_kwargs] * with_kwargs
+        marks = [self._forward_pre_hooks_with_kwargs] if with_kwargs else []
         return add_hook(self._forward_pre_hooks, hook, prepend, marks)
 
     def register_forward_hook(
@@ -39,8 +39,8 @@ class Hooked:
         always_call: bool = False,
     ) -> RemovableHandle:  # fmt: skip
         """`hook(module, args, output)` may return another output."""
-        marks = [self._forward_hooks_with_kwargs] * with_kwargs
-        marks += [self._forward_hooks_always_called] * always_call
+        marks = [self._forward_hooks_with_kwargs] if with_kwargs else []
+        marks += [self._forward_hooks_always_called] if always_call else []
         return add_hook(self._forward_hooks, hook, prepend, marks)
 
     def register_full_backward_pre_hook(
@@ -112,7 +112,8 @@ def _tapped(items: Sequence[Any], callback: Callable[[Any], Any]) -> tuple[Any, 
     count = len(items)
 
     def spread(grads: Sequence[Tensor]) -> list[Any]:
-        changed = callback(tuple(map(dict(zip(places, grads, strict=True)).get, range(count))))
+        by_place = dict(zip(places, grads, strict=True))
+        changed = callback(tuple([by_place.get(n) for n in range(count)]))
         if len(changed) != count:
             raise RuntimeError(f"A backward hook returned {len(changed)} gradients, not {count}.")
         return [changed[n] for n in places]

@@ -111,7 +111,8 @@ class Stateful(Members):
         for name, tensor in own.items():
             key = prefix + name
             if key not in state_dict:
-                missing_keys += [key] if strict else []
+                if strict:
+                    missing_keys.append(key)
             elif tensor is None:
                 self.set_extra_state(state_dict[key])
             elif problem := _misfit(tensor, state_dict[key]):
@@ -148,7 +149,7 @@ class Stateful(Members):
                 hook(module, keys)
 
         load(self, dict(state_dict), "")
-        mismatch = KeyReport(keys.missing_keys, keys.unexpected_keys, {}).describe() * strict
+        mismatch = KeyReport(*keys, {}).describe() if strict else ""
         if mismatch or errors:
             lines = "\n".join(filter(None, [mismatch, *(f"  {error}" for error in errors)]))
             raise RuntimeError(f"The state dict does not fit {type(self).__name__}:\n{lines}")

@@ -24,7 +24,8 @@ class _InPlace(Layer):
         self.inplace = inplace
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), "inplace=True" * bool(self.inplace)]))
+        settings = [super().extra_repr(), "inplace=True" if self.inplace else ""]
+        return ", ".join(filter(None, settings))
 
 
 class _WithAlpha(_InPlace):

@@ -110,6 +110,9 @@ class Sequential(_Ordered):
 
     __rmul__ = __mul__
 
+    def __imul__(self, times: int) -> Self:
+        return self.extend(list(self * times)[len(self) :])
+
 
 class ModuleList(_Ordered):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
@@ -273,6 +276,15 @@ class ParameterDict(_Keyed):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self._keys else default
+
+    def copy(self) -> ParameterDict:
+        return ParameterDict(OrderedDict(self.items()))
+
+    def popitem(self) -> tuple[str, Any]:
+        if not self._keys:
+            raise KeyError("The ParameterDict is empty.")
+        key = next(reversed(self._keys))
+        return key, self.pop(key)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         if key not in self:

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn import functional
-from jitloom.torch.nn.functional._convolution import convolve, convolve_transposed, margins
+from jitloom.torch.nn.functional._convolution import convolve, convolve_transposed, margins, padded
 from jitloom.torch.nn.modules._layer import changed, unset
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.linear import reset_by_fan_in
@@ -34,7 +33,7 @@ class _ConvNd(Module):
         modes = ("zeros",) if transposed else ("zeros", "reflect", "replicate", "circular")
         check_choice(who, "padding_mode", padding_mode, modes)
         if isinstance(padding, str):
-            margins(who, padding, kernel_size, stride, dilation)
+            margins(who, padding, kernel_size, stride, dilation)  # for its checks
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = kernel_size, stride, dilation
         self.padding, self.padding_mode = padding, padding_mode
@@ -44,7 +43,9 @@ class _ConvNd(Module):
         self.reset_parameters()
 
     def _weight_shape(self) -> tuple[int, ...]:
-        whole, split = (self.out_channels, self.in_channels)[:: -1 if self.transposed else 1]
+        whole, split = self.out_channels, self.in_channels
+        if self.transposed:
+            whole, split = split, whole
         if self.groups < 1 or whole % self.groups or split % self.groups:
             raise ValueError(
                 f"{type(self).__name__} cannot split {self.in_channels} and {self.out_channels} "
@@ -61,7 +62,7 @@ class _ConvNd(Module):
             f"{self.in_channels}, {self.out_channels}, "
             f"kernel_size={self.kernel_size}, stride={self.stride}"
             + changed(self, padding=zeros, dilation=ones, output_padding=zeros, groups=1)
-            + ", bias=False" * (self.bias is None)
+            + (", bias=False" if self.bias is None else "")
             + changed(self, padding_mode="zeros")
         )
 
@@ -93,8 +94,8 @@ class _Conv(_ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         padding = self.padding
         if self.padding_mode != "zeros":
-            sides = margins("A convolution", padding, self.kernel_size, self.stride, self.dilation)
-            input, padding = functional.pad(input, sides, self.padding_mode), 0
+            widths = margins("A convolution", padding, self.kernel_size, self.stride, self.dilation)
+            input, padding = padded(input, widths, self.padding_mode), 0
         settings = self.stride, padding, self.dilation, self.groups
         return convolve(self._rank, input, weight, bias, *settings)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from jitloom.torch._tensor import Tensor
@@ -42,10 +40,6 @@ class _Loss(Module):
         super().__init__()
         self.reduction = chosen_reduction(size_average, reduce, reduction)
 
-    def _with(self, function: Callable[..., Any], *names: str) -> Callable[..., Any]:
-        """`function`, given the reduction and the named attributes."""
-        return partial(function, **{name: getattr(self, name) for name in (*names, "reduction")})
-
 
 class _WeightedLoss(_Loss):
     def __init__(
@@ -57,13 +51,13 @@ class _WeightedLoss(_Loss):
 
 
 class L1Loss(_Loss):
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.l1_loss)(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.l1_loss(input, target, reduction=self.reduction)
 
 
 class MSELoss(_Loss):
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.mse_loss)(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.mse_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
@@ -74,8 +68,8 @@ class SmoothL1Loss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.beta = beta
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.smooth_l1_loss, "beta")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.smooth_l1_loss(input, target, beta=self.beta, reduction=self.reduction)
 
 
 class HuberLoss(_Loss):
@@ -83,8 +77,8 @@ class HuberLoss(_Loss):
         super().__init__(reduction=reduction)
         self.delta = delta
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.huber_loss, "delta")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.huber_loss(input, target, delta=self.delta, reduction=self.reduction)
 
 
 class NLLLoss(_WeightedLoss):
@@ -95,8 +89,14 @@ class NLLLoss(_WeightedLoss):
         super().__init__(weight, size_average, reduce, reduction)
         self.ignore_index = ignore_index
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.nll_loss, "weight", "ignore_index")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.nll_loss(
+            input,
+            target,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+        )
 
 
 class CrossEntropyLoss(_WeightedLoss):
@@ -107,15 +107,18 @@ class CrossEntropyLoss(_WeightedLoss):
         super().__init__(weight, size_average, reduce, reduction)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.cross_entropy, "weight", "ignore_index", "label_smoothing")(
-            input, target
-        )
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )  # fmt: skip
 
 
 class BCELoss(_WeightedLoss):
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.binary_cross_entropy, "weight")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.binary_cross_entropy(
+            input, target, weight=self.weight, reduction=self.reduction
+        )
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
@@ -126,9 +129,9 @@ class BCEWithLogitsLoss(_WeightedLoss):
         super().__init__(weight, size_average, reduce, reduction)
         self.register_buffer("pos_weight", pos_weight)
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.binary_cross_entropy_with_logits, "weight", "pos_weight")(
-            input, target
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(
+            input, target, weight=self.weight, pos_weight=self.pos_weight, reduction=self.reduction
         )
 
 
@@ -140,8 +143,10 @@ class KLDivLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.log_target = log_target
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.kl_div, "log_target")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.kl_div(
+            input, target, log_target=self.log_target, reduction=self.reduction
+        )
 
 
 class PoissonNLLLoss(_Loss):
@@ -152,9 +157,9 @@ class PoissonNLLLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.log_input, self.full, self.eps = log_input, full, eps
 
-    def forward(self, log_input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.poisson_nll_loss, "log_input", "full", "eps")(
-            log_input, target
+    def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
+        return functional.poisson_nll_loss(
+            log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction
         )
 
 
@@ -163,8 +168,10 @@ class GaussianNLLLoss(_Loss):
         super().__init__(reduction=reduction)
         self.full, self.eps = full, eps
 
-    def forward(self, input: Tensor, target: Tensor, var: Any) -> Any:
-        return self._with(functional.gaussian_nll_loss, "full", "eps")(input, target, var)
+    def forward(self, input: Tensor, target: Tensor, var: Any) -> Tensor:
+        return functional.gaussian_nll_loss(
+            input, target, var, full=self.full, eps=self.eps, reduction=self.reduction
+        )
 
 
 class HingeEmbeddingLoss(_Loss):
@@ -175,8 +182,10 @@ class HingeEmbeddingLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.hinge_embedding_loss, "margin")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.hinge_embedding_loss(
+            input, target, margin=self.margin, reduction=self.reduction
+        )
 
 
 class MarginRankingLoss(_Loss):
@@ -187,8 +196,10 @@ class MarginRankingLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
-    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Any:
-        return self._with(functional.margin_ranking_loss, "margin")(input1, input2, target)
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
+        return functional.margin_ranking_loss(
+            input1, input2, target, margin=self.margin, reduction=self.reduction
+        )
 
 
 class CosineEmbeddingLoss(_Loss):
@@ -199,18 +210,22 @@ class CosineEmbeddingLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
-    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Any:
-        return self._with(functional.cosine_embedding_loss, "margin")(input1, input2, target)
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
+        return functional.cosine_embedding_loss(
+            input1, input2, target, margin=self.margin, reduction=self.reduction
+        )
 
 
 class SoftMarginLoss(_Loss):
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.soft_margin_loss)(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.soft_margin_loss(input, target, reduction=self.reduction)
 
 
 class MultiLabelSoftMarginLoss(_WeightedLoss):
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.multilabel_soft_margin_loss, "weight")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.multilabel_soft_margin_loss(
+            input, target, weight=self.weight, reduction=self.reduction
+        )
 
 
 class MultiMarginLoss(_WeightedLoss):
@@ -221,8 +236,10 @@ class MultiMarginLoss(_WeightedLoss):
         super().__init__(weight, size_average, reduce, reduction)
         self.p, self.margin = p, margin
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return self._with(functional.multi_margin_loss, "weight", "p", "margin")(input, target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.multi_margin_loss(
+            input, target, self.p, self.margin, self.weight, reduction=self.reduction
+        )
 
 
 class TripletMarginLoss(_Loss):
@@ -231,13 +248,13 @@ class TripletMarginLoss(_Loss):
         size_average: Old = None, reduce: Old = None, reduction: str = "mean",
     ) -> None:  # fmt: skip
         super().__init__(size_average, reduce, reduction)
-        self.margin, self.p, self.eps = margin, p, eps
-        self.swap = swap
+        self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
 
-    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Any:
-        return self._with(functional.triplet_margin_loss, "margin", "p", "eps", "swap")(
-            anchor, positive, negative
-        )
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        return functional.triplet_margin_loss(
+            anchor, positive, negative, self.margin, self.p, self.eps, self.swap,
+            reduction=self.reduction,
+        )  # fmt: skip
 
 
 class TripletMarginWithDistanceLoss(_Loss):
@@ -248,10 +265,11 @@ class TripletMarginWithDistanceLoss(_Loss):
         super().__init__(reduction=reduction)
         self.distance_function, self.margin, self.swap = distance_function, margin, swap
 
-    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Any:
-        return self._with(
-            functional.triplet_margin_with_distance_loss, "distance_function", "margin", "swap"
-        )(anchor, positive, negative)
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        return functional.triplet_margin_with_distance_loss(
+            anchor, positive, negative, distance_function=self.distance_function,
+            margin=self.margin, swap=self.swap, reduction=self.reduction,
+        )  # fmt: skip
 
 
 class CTCLoss(_Loss):
@@ -264,6 +282,5 @@ class CTCLoss(_Loss):
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Any:
-        return self._with(functional.ctc_loss, "blank", "zero_infinity")(
-            log_probs, targets, input_lengths, target_lengths
-        )
+        settings = self.blank, self.reduction, self.zero_infinity
+        return functional.ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)

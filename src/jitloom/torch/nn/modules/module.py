@@ -177,17 +177,21 @@ class Module(Stateful, Hooked):
     def type(self, dst_type: Any) -> Self:
         return self._apply(lambda x: x.type(dst_type))
 
+    def __cast_floats(self, dtype: Any) -> Self:
+        """Unlike `to`, this leaves complex tensors alone."""
+        return self._apply(lambda x: x.to(dtype) if x.is_floating_point() else x)
+
     def half(self) -> Self:
-        return self.to(torch.float16)
+        return self.__cast_floats(torch.float16)
 
     def bfloat16(self) -> Self:
-        return self.to(torch.bfloat16)
+        return self.__cast_floats(torch.bfloat16)
 
     def double(self) -> Self:
-        return self.to(torch.float64)
+        return self.__cast_floats(torch.float64)
 
     def float(self) -> Self:
-        return self.to(torch.float32)
+        return self.__cast_floats(torch.float32)
 
 
 __getattr__ = absent(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 from jitloom._engine.maths.settings import PerAxis
@@ -32,13 +33,16 @@ class _PadNd(Layer):
     _repr_format = "{padding}"
     _rank: ClassVar[int]
     _mode: ClassVar[str]
+    value: float = 0.0
 
     def __init__(self, padding: PerAxis) -> None:
         super().__init__()
-        self.padding = (padding,) * 2 * self._rank if isinstance(padding, int) else tuple(padding)
+        self.padding = tuple(
+            padding if isinstance(padding, Iterable) else [padding] * 2 * self._rank
+        )
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.pad(input, self.padding, self._mode, vars(self).get("value"))
+        return functional.pad(input, self.padding, self._mode, self.value)
 
 
 class _ConstantPadNd(_PadNd):

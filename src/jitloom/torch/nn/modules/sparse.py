@@ -54,7 +54,14 @@ class Embedding(_Table):
         return functional.embedding(input, self.weight, self.padding_idx, *limits)
 
     def extra_repr(self) -> str:
-        settings = changed(self, padding_idx=None, max_norm=None, norm_type=2, scale_grad_by_freq=0)
+        settings = changed(
+            self,
+            padding_idx=None,
+            max_norm=None,
+            norm_type=2,
+            scale_grad_by_freq=False,
+            sparse=False,
+        )
         return f"{self.num_embeddings}, {self.embedding_dim}{settings}"
 
     @classmethod

@@ -188,11 +188,11 @@ class Transformer(Module):
             norm = LayerNorm(d_model, layer_norm_eps, True, *options)
             return kind(layer(*settings, batch_first, norm_first, *options), count, norm)
 
-        encoder = TransformerEncoder, TransformerEncoderLayer, num_encoder_layers
-        decoder = TransformerDecoder, TransformerDecoderLayer, num_decoder_layers
-        self.encoder, self.decoder = (
-            stack(custom_encoder, *encoder),
-            stack(custom_decoder, *decoder),
+        self.encoder = stack(
+            custom_encoder, TransformerEncoder, TransformerEncoderLayer, num_encoder_layers
+        )
+        self.decoder = stack(
+            custom_decoder, TransformerDecoder, TransformerDecoderLayer, num_decoder_layers
         )
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         self._reset_parameters()

@@ -4,4 +4,6 @@ from jitloom.torch._absent import absent as _absent
 from jitloom.torch.nn.parallel.data_parallel import DataParallel
 from jitloom.torch.nn.parallel.distributed import DistributedDataParallel
 
+__all__ = ["DataParallel", "DistributedDataParallel"]
+
 __getattr__ = _absent(__name__)

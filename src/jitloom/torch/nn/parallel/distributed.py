@@ -22,7 +22,8 @@ class DistributedDataParallel(Module):
     """Starts from rank 0's `module`, and averages its gradients over the ranks in `backward`.
 
     `bucket_cap_mb` sizes the buckets. `gradient_as_bucket_view` and `static_graph` change no
-    result, and ask for savings that are always made.
+    result, and ask for savings that are always made. A rank has one device, so `output_device` and
+    `dim` have nothing to choose, and PyTorch itself ignores `check_reduction`.
     """
 
     def __init__(
@@ -58,10 +59,10 @@ class DistributedDataParallel(Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:
             _align(self.module.buffers(), "buffers")
-        self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
+        is_due = self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled() and WORLD.is_active:
-            DUE.mark(self._replica, is_due=self._has_trained)
-            self._replica.has_own_gradients |= not self._has_trained
+            DUE.mark(self._replica, is_due=is_due)
+            self._replica.has_own_gradients |= not is_due
         return self.module(*inputs, **kwargs)
 
     @contextmanager
@@ -75,6 +76,7 @@ class DistributedDataParallel(Module):
 
 
 def _align(tensors: Iterable[Tensor], subject: str) -> None:
+    """Give every rank the values of rank 0."""
     parts = [part.detach() for x in tensors for part in x._parts or (x,)]
     for part, value in broadcasts(Tensor, parts, 0, subject):
         part._rebind(*value._tracked())

@@ -16,6 +16,7 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Any:
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Each takes a copy: as a view of `vec`, its every update would be a write into the whole."""
     targets = list(parameters)
     parts = vec.detach().split([parameter.numel() for parameter in targets])
     for parameter, part in zip(targets, parts, strict=True):

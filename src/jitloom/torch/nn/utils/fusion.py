@@ -20,9 +20,10 @@ def fuse_conv_bn_weights(
     scale = (bn_rv + bn_eps).rsqrt() * (1 if bn_w is None else bn_w)
     weight = conv_w * scale.reshape(-1, *(1,) * (conv_w.ndim - 1 - transpose))
     bias = ((0 if conv_b is None else conv_b) - bn_rm) * scale + (0 if bn_b is None else bn_b)
-    is_trained = conv_w.requires_grad
-    return Parameter(weight.to(conv_w.dtype), is_trained), Parameter(
-        bias.to(conv_w.dtype), is_trained
+    own_bias = conv_w if conv_b is None else conv_b
+    return (
+        Parameter(weight.to(conv_w.dtype), conv_w.requires_grad),
+        Parameter(bias.to(own_bias.dtype), own_bias.requires_grad),
     )
 
 

@@ -15,6 +15,7 @@ from jitloom.torch.nn.utils.spectral_norm import (
     iterate,
     output_axis,
     random_directions,
+    singular_value,
 )
 from jitloom.torch.nn.utils.weight_norm import lengths, rescaled
 
@@ -62,8 +63,12 @@ class _SpectralNorm(Module):
         if weight.ndim == 1:
             return normalize(weight, dim=0, eps=self.eps)
         matrix = as_matrix(weight, self.dim)
-        iterate(matrix.T, self._v, self._u, self.n_power_iterations * self.training, self.eps)
-        return weight / (self._u.clone() @ (matrix @ self._v.clone()))
+        if self.training:
+            iterate(matrix.T, self._v, self._u, self.n_power_iterations, self.eps)
+        return weight / singular_value(matrix, self._u, self._v)
+
+    def right_inverse(self, value: Tensor) -> Tensor:
+        return value
 
 
 def spectral_norm(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from jitloom import torch
@@ -34,8 +34,25 @@ def _inverted(steps: Any, value: Any) -> list[Tensor]:
     """The originals that give `value`. A step that cannot be inverted counts as the identity."""
     with torch.no_grad():
         for step in reversed(list(steps)):
-            value = step.right_inverse(value) if hasattr(step, "right_inverse") else value
-    return [value] if isinstance(value, Tensor) else list(value)
+            if hasattr(step, "right_inverse"):
+                with suppress(NotImplementedError):
+                    value = step.right_inverse(value)
+    return _listed(value)
+
+
+def _listed(originals: Any) -> list[Tensor]:
+    return [originals] if isinstance(originals, Tensor) else list(originals)
+
+
+def _of_same_kind(value: Tensor, like: Tensor) -> Tensor:
+    return Parameter(value, like.requires_grad) if isinstance(like, Parameter) else value
+
+
+def _register(module: Module, name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, Parameter):
+        module.register_parameter(name, tensor)
+    else:
+        module.register_buffer(name, tensor)
 
 
 class ParametrizationList(ModuleList):
@@ -44,24 +61,31 @@ class ParametrizationList(ModuleList):
     def __init__(self, modules: list[Module], original: Tensor) -> None:
         super().__init__(modules)
         parts = _inverted(modules, original)
-        self._names = (
-            ["original"] if len(parts) == 1 else [f"original{n}" for n in range(len(parts))]
-        )
         if len(parts) == 1:  # an optimiser may hold it already
-            original.data, parts = parts[0].detach(), [original]
-        for name, part in zip(self._names, parts, strict=True):
-            if not isinstance(original, Parameter):
-                self.register_buffer(name, part)
-            else:
-                setattr(
-                    self,
-                    name,
-                    part if part is original else Parameter(part, original.requires_grad),
-                )
+            self._names, original.data = ["original"], parts[0].detach()
+            _register(self, "original", original)
+        else:
+            self._names = [f"original{n}" for n in range(len(parts))]
+            for name, part in zip(self._names, parts, strict=True):
+                _register(self, name, _of_same_kind(part, original))
 
     def right_inverse(self, value: Tensor) -> None:
-        for name, part in zip(self._names, _inverted(self, value), strict=True):
-            getattr(self, name).data = part.detach()
+        """Set the originals so that they give `value`."""
+        with torch.no_grad():
+            for step in reversed(list(self)):
+                if not hasattr(step, "right_inverse"):
+                    raise RuntimeError(
+                        f"{type(step).__name__} has no right_inverse, so its tensor cannot be set."
+                    )
+                value = step.right_inverse(value)
+        pairs = list(
+            zip([getattr(self, name) for name in self._names], _listed(value), strict=True)
+        )
+        for original, part in pairs:
+            if part.dtype != original.dtype:
+                raise ValueError(f"An original of {original.dtype} cannot become {part.dtype}.")
+        for original, part in pairs:
+            original.data = part.detach()
 
     def forward(self) -> Any:
         values = [getattr(self, name) for name in self._names]
@@ -133,12 +157,13 @@ def remove_parametrizations(
     kept, *others = (getattr(steps, name) for name in steps._names)
     if others and not leave_parametrized:
         raise ValueError(f"{tensor_name!r} has several originals, so none to go back to.")
-    if leave_parametrized:
+    if others:
+        kept = _of_same_kind(steps().detach(), kept)
+    elif leave_parametrized:
         kept.data = steps().detach()
     del module.parametrizations[tensor_name]
     if not module.parametrizations:
         del module.parametrizations
     _rebuild_class(module, base)
-    register = module.register_parameter if isinstance(kept, Parameter) else module.register_buffer
-    register(tensor_name, kept)
+    _register(module, tensor_name, kept)
     return module

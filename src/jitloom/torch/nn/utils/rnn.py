@@ -57,6 +57,10 @@ class PackedSequence(_Packed):
         return self.to(torch.float32)
 
 
+def _counts(lengths: Any) -> list[int]:
+    return [int(n) for n in (lengths.tolist() if isinstance(lengths, Tensor) else lengths)]
+
+
 def _places(packed: PackedSequence) -> tuple[Any, Any]:
     """For each row of the data, its time and its sequence's place in the batch."""
     sizes = np.array(packed.batch_sizes.tolist())
@@ -76,7 +80,7 @@ def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     padded = input.transpose(0, 1) if batch_first else input
-    counts = np.array(lengths.tolist() if isinstance(lengths, Tensor) else [*map(int, lengths)])
+    counts = np.array(_counts(lengths))
     if counts.shape != padded.shape[1:2] or counts.min() < 1 or counts.max() > len(padded):
         raise ShapeError(
             f"An input of shape {list(input.shape)} needs a length from 1 to {len(padded)} for "
@@ -136,7 +140,7 @@ def pad_sequence(
 
 def unpad_sequence(padded_sequences: Tensor, lengths: Any, batch_first: bool = False) -> list[Any]:
     rows = padded_sequences.unbind(0 if batch_first else 1)
-    return [row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)]
+    return [row[:length] for row, length in zip(rows, _counts(lengths), strict=True)]
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:

@@ -34,6 +34,11 @@ def iterate(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> Non
             u.copy_(normalize(matrix @ v, dim=0, eps=eps))
 
 
+def singular_value(matrix: Tensor, u: Tensor, v: Tensor) -> Any:
+    """Of copies of the vectors, which a second call may turn before this one's backward pass."""
+    return u.clone() @ (matrix @ v.clone())
+
+
 def check_iterations(count: int) -> None:
     if count < 1:
         raise ValueError(f"spectral_norm needs n_power_iterations >= 1, but got {count}.")
@@ -49,8 +54,9 @@ class SpectralNorm:
     def compute_weight(self, module: Any, do_power_iteration: bool = False) -> Any:
         weight, u, v = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
         matrix = as_matrix(weight, self.dim)
-        iterate(matrix, u, v, self.n_power_iterations * do_power_iteration, self.eps)
-        return weight / (u.clone() @ (matrix @ v.clone()))
+        if do_power_iteration:
+            iterate(matrix, u, v, self.n_power_iterations, self.eps)
+        return weight / singular_value(matrix, u, v)
 
     def __call__(self, module: Any, inputs: Any) -> None:
         setattr(module, self.name, self.compute_weight(module, module.training))
@@ -78,5 +84,9 @@ def spectral_norm(
 
 
 def remove_spectral_norm(module: M, name: str = "weight") -> M:
-    restore_parameter(module, name, SpectralNorm, ("orig", "u", "v"))
+    layer: Any = module
+    hook = restore_parameter(layer, name, SpectralNorm, ("orig", "u", "v"))
+    for number, each in list(layer._state_dict_hooks.items()):
+        if each == hook.note_version:
+            del layer._state_dict_hooks[number]
     return module

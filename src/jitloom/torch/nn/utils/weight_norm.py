@@ -59,13 +59,14 @@ def take_parameter(module: Any, name: str) -> Any:
     return module._parameters.pop(name)
 
 
-def restore_parameter(module: Any, name: str, kind: type[Any], parts: tuple[str, ...]) -> None:
-    """Put a parameter with the present weight in place of a hook of `kind` and its tensors."""
+def restore_parameter(module: Any, name: str, kind: type[Any], parts: tuple[str, ...]) -> Any:
+    """Put the present weight in place of a hook of `kind` and its tensors, and return the hook."""
     for number, hook in module._forward_pre_hooks.items():
         if isinstance(hook, kind) and hook.name == name:
             weight = Parameter(hook.compute_weight(module).detach())
             del module._forward_pre_hooks[number]
             for part in parts:
                 delattr(module, f"{name}_{part}")
-            return setattr(module, name, weight)
+            setattr(module, name, weight)
+            return hook
     raise ValueError(f"{type(module).__name__} has no {kind.__name__} on {name!r}.")
