@@ -170,3 +170,8 @@ def test_timms_names_for_vggs_classifier_are_translated(hub):
 def test_bad_arguments(call, message, hub):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_residual_cannot_start_at_zero_without_a_weight():
+    with pytest.raises(ValueError, match="zero_init_residual"):
+        models.resnet18(zero_init_residual=True, norm_layer=lambda n: nn.BatchNorm(n, affine=False))

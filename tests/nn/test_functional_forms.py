@@ -128,3 +128,25 @@ def attend(width=4, weight=(12, 4), bias_k=None, **options):
 def test_bad_arguments(call, message):
     with pytest.raises(REFUSED, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, count: nn.conv1d(x, jt.ones(2, 1, 1), groups=count),
+        lambda x, count: nn.conv_transpose1d(x, jt.ones(2, 1, 1), groups=count),
+        lambda x, count: nn.group_norm(x, count),
+        lambda x, count: nn.one_hot(x[..., 0].int32(), count),
+    ],
+)
+def test_a_count_may_be_a_float_but_not_a_fraction(call):
+    assert call(jt.ones(1, 2, 2), 2.0).shape == [1, 2, 2]
+    with pytest.raises(ValueError, match="whole number"):
+        call(jt.ones(1, 2, 2), 2.5)
+
+
+def test_batch_norm_names_what_it_cannot_do_without():
+    with pytest.raises(TypeError, match="running_mean"):
+        nn.batch_norm(jt.ones(2, 3), None, None, training=True)
+    with pytest.raises(TypeError, match="momentum"):
+        nn.BatchNorm(3, momentum=None)(jt.ones(2, 3))

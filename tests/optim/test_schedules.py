@@ -99,3 +99,10 @@ def test_a_plateau_reads_vars_and_arrays_and_reports(capsys):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_negative_metric_that_stands_still_is_on_a_plateau():
+    schedule = lr_scheduler.ReduceLROnPlateau(optim.SGD([jt.ones(1)], 1), factor=0.5, patience=0)
+    for _ in range(3):
+        schedule.step(-1.0)
+    assert schedule.get_last_lr() == [0.25]

@@ -133,6 +133,8 @@ class ResNet(nn.Module):
         for module in self.modules() if zero_init_residual else ():
             if isinstance(module, BasicBlock | Bottleneck):
                 last: Any = module.bn3 if isinstance(module, Bottleneck) else module.bn2
+                if last.weight is None:
+                    raise ValueError("zero_init_residual needs a norm_layer that has a weight.")
                 last.weight = init.constant(last.weight.shape)
 
     def _make_layer(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths.convolution import convolution, transposed_convolution
-from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
+from jitloom._engine.maths.settings import PerAxis, per_axis, sliding, whole
 from jitloom._var.recording import record
 from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.tensor import Var
@@ -22,8 +22,9 @@ def _convolve(
     rank: int, x: Var, weight: Var, bias: Var | None, stride: PerAxis, padding: PerAxis,
     dilation: PerAxis, groups: int,
 ) -> Var:  # fmt: skip
-    window = sliding(f"conv{rank}d", rank, stride, padding, dilation)
-    return record(convolution, x, weight, bias, sliding=window, groups=int(groups))
+    who = f"conv{rank}d"
+    window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
+    return record(convolution, x, weight, bias, sliding=window, groups=groups)
 
 
 def _spread(
@@ -31,10 +32,10 @@ def _spread(
     output_padding: PerAxis, groups: int, dilation: PerAxis,
 ) -> Var:  # fmt: skip
     who = f"conv_transpose{rank}d"
-    window = sliding(who, rank, stride, padding, dilation)
+    window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
     extra = per_axis(who, "output_padding", output_padding, rank)
     op, operands = transposed_convolution, (x, weight, bias)
-    return record(op, *operands, sliding=window, groups=int(groups), output_padding=extra)
+    return record(op, *operands, sliding=window, groups=groups, output_padding=extra)
 
 
 def conv1d(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from jitloom import init
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.maths import embedding as maths
+from jitloom._engine.maths.settings import whole
 from jitloom._var.creation import index
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import record
@@ -21,7 +22,9 @@ def one_hot(x: Var, num_classes: int = -1) -> Var:
     """A new last axis that is 1 at each label. By default the greatest label is the last class."""
     if num_classes < -1:
         raise ValueError(f"one_hot got num_classes={num_classes}; give a count, or -1.")
-    classes = int(x.max().item()) + 1 if num_classes == -1 else int(num_classes)
+    classes = whole("one_hot", "num_classes", num_classes)
+    if classes == -1:
+        classes = int(x.max().item()) + 1
     return record(maths.one_hot, x, classes=classes, dtype=INT32)
 
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization
+from jitloom._engine.maths.settings import whole
 from jitloom._var.creation import ones, zeros
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
@@ -37,6 +38,8 @@ def batch_norm(
     sync: bool = False,
 ) -> Var:
     """`BatchNorm` as a function. In `training` it updates the two running Vars."""
+    if running_mean is None or running_var is None or (training and momentum is None):
+        raise TypeError("batch_norm needs running_mean, running_var and momentum, but got None.")
     operands = x, *_affine(weight, bias), running_mean, running_var, eps
     if not training:
         return record(normalization.batch_norm_inference, *operands)
@@ -79,7 +82,8 @@ def group_norm(
     x: Var, num_groups: int, weight: Factor = 1, bias: Factor = 0, eps: float = 1e-5
 ) -> Var:
     """Standardise each of `num_groups` runs of channels of each sample."""
-    return record(normalization.group_norm, x, *_affine(weight, bias), eps, groups=int(num_groups))
+    groups = whole("group_norm", "num_groups", num_groups)
+    return record(normalization.group_norm, x, *_affine(weight, bias), eps, groups=groups)
 
 
 class _Norm(Module):

@@ -27,6 +27,14 @@ def per_axis(who: str, name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
     return values * (rank // len(values))
 
 
+def whole(who: str, name: str, value: Any) -> int:
+    """A count, which Jittor programs often compute as a float."""
+    count = int(value)
+    if count != value:
+        raise ValueError(f"{who} needs a whole number as {name}, but got {value!r}.")
+    return count
+
+
 def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Sliding:
     return Sliding(
         per_axis(who, "stride", stride, rank),
