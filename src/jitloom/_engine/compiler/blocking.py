@@ -3,38 +3,74 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from jitloom._engine.compiler.nest import Nest
-from jitloom._engine.compiler.terms import Substitution, Term, is_inner
+from jitloom._engine.compiler.terms import Apply, Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly, minimum
+from jitloom._engine.ir.elementwise import MUL
 from jitloom._engine.ir.expr import Axis, Index, hint
 
 MAX_ACCUMULATORS = 8
+MAX_TILE = 12
+"""A plain product has no temporaries, so its sums can have more of the registers."""
 MAX_TERMS = 112
 """In a blocked nest. It bounds both the pressure on registers and the time to compile."""
 SHORT_BODY = 12
 LEAST_POINTS = 1 << 14
 
 
-def block_vectors(nest: Nest, lanes: int) -> tuple[Nest, int]:
-    """Take several vectors of an outer vector axis at once. Also gives the step along that axis."""
+class Blocked(NamedTuple):
+    nest: Nest
+    step: int
+    """Along an outer vector axis."""
+    is_tile: bool = False
+    """Whether its sums are the outer product of a few vectors and a few numbers."""
+
+
+def blocked(nest: Nest, lanes: int) -> Blocked:
+    if nest.vector and _is_outer_product(nest):
+        count = _divisor(nest.vector.extent, lanes, 3)
+        rows = min(MAX_TILE // count, MAX_ACCUMULATORS, 2 * _room(nest) // count)
+        return Blocked(_with_rows(_widened(nest, count, lanes), rows), count * lanes, is_tile=True)
+    count = _vector_count(nest, lanes)
+    nest = _widened(nest, count, lanes)
+    return Blocked(_with_rows(nest, min(_room(nest), MAX_ACCUMULATORS // count)), count * lanes)
+
+
+def _is_outer_product(nest: Nest) -> bool:
+    body, rows = _per_element(nest), _axis_with_reuse(nest)
+    if rows is None or _room(nest) < 2 or len(body) != 3 or nest.vector not in nest.outer:
+        return False
+    *factors, product = body
+    walks = {(nest.vector in factor.axes, rows in factor.axes) for factor in factors}
+    is_product = isinstance(product, Apply) and product.op is MUL
+    return is_product and walks == {(True, False), (False, True)}
+
+
+def _vector_count(nest: Nest, lanes: int) -> int:
+    """How many vectors of an outer vector axis to take at once."""
     vector = nest.vector
     if not nest.inner or vector is None or is_inner(vector):
-        return nest, lanes
+        return 1
     if _axis_with_reuse(nest):
         most = min(_room(nest), 2)
     else:  # only a short body waits on its own sums
         most = min(_room(nest), 4, SHORT_BODY // max(len(_per_element(nest)), 1))
-    count = _divisor(vector.extent, lanes, most)
-    return _repeated(nest, vector, [vector + n * lanes for n in range(count)]), count * lanes
+    return _divisor(vector.extent, lanes, most)
 
 
-def block_rows(nest: Nest, most: int) -> Nest:
+def _widened(nest: Nest, count: int, lanes: int) -> Nest:
+    vector = nest.vector
+    return _repeated(nest, vector, [vector + n * lanes for n in range(count)]) if vector else nest
+
+
+def _with_rows(nest: Nest, most: int) -> Nest:
     """Take up to `most` rows at once, along an axis whose rows load the same vectors."""
     shared = _axis_with_reuse(nest)
     if shared is None:
         return nest
-    extent, most = hint(shared.extent), min(_room(nest), most)
+    extent = hint(shared.extent)
     count = _divisor(extent, 1, most)
     if 2 * count <= most < extent:
         count = most

@@ -12,7 +12,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
 from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, product, step_hint
 from jitloom._engine.ir.index_map import IndexMap, index_map
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import Reindex, reindex
 
 
@@ -39,6 +39,12 @@ class Factor:
 
     def cast(self, dtype: DType) -> Factor:
         return replace(self, node=self.node.cast(dtype))
+
+    def stored_with_last(self, axes: Iterable[Axis], order: Sequence[int]) -> Factor:
+        """The same values, stored in `order` but with those that `axes` walk moved to its end."""
+        walked = set(axes)
+        order = sorted(order, key=lambda number: not walked.isdisjoint(axes_of(self.index[number])))
+        return replace(self, node=stored(self.node, order))
 
     def over(self, axes: Sequence[Axis]) -> Factor:
         """The same values, from a view that has exactly `axes`."""

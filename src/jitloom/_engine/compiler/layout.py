@@ -14,7 +14,7 @@ from jitloom._engine.compiler.invert import Reduce
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.ir.algebra import indices, ravel
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
-from jitloom._engine.ir.expr import Axis, Index, axes_of, hint, step_hint
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, step_hint
 from jitloom._engine.ir.graph import Input, Order, row_major
 from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import Node, Stored, topological
@@ -42,6 +42,12 @@ class Layouts:
     def offset(self, node: Node, index: Sequence[Index]) -> Index:
         """Where `node[index]` lies once `node` is stored."""
         return offset_in(self.order(node), node.extents, index)
+
+    def strides(self, node: Node, index: Sequence[Index]) -> tuple[dict[Axis, Index], Index]:
+        """The stride of each axis of an affine `index`, and where it starts."""
+        form = affine(self.offset(node, index))
+        assert form is not None
+        return form
 
     def _derive(self, node: Node) -> _Layout:
         size = hint(node.type.size)

@@ -7,18 +7,30 @@ import math
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import ERF, EXP, EXPM1, LOG, LOG1P, TANH, sign, where
+from jitloom._engine.ir.elementwise import (
+    ERF,
+    EXP,
+    EXPM1,
+    LOG,
+    LOG1P,
+    MAXIMUM,
+    TANH,
+    as_node,
+    sign,
+    where,
+)
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.maths.checks import axes_of, axis_of, check_channels
+from jitloom._engine.maths.elementwise import clamp
 from jitloom._engine.maths.indexing import narrow
 from jitloom._engine.maths.reductions import Axes, as_float, like
-from jitloom._engine.maths.shapes import along
+from jitloom._engine.maths.shapes import along, sum_to
 
 
 @composite
 def relu(x: Node) -> Node:
-    return where(x <= 0, 0, x)
+    return MAXIMUM(0, x)
 
 
 @relu.gradient
@@ -28,7 +40,7 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
 
 @composite
 def relu6(x: Node) -> Node:
-    return where(x <= 0, 0, where(x >= 6, 6, x))
+    return hardtanh(x, as_node(0), as_node(6))
 
 
 @composite
@@ -47,7 +59,19 @@ def prelu(x: Node, slopes: Node) -> Node:
 
 @composite
 def hardtanh(x: Node, low: Node, high: Node) -> Node:
-    return where(x <= low, low, where(x >= high, high, x))
+    return clamp(x, low, high)
+
+
+@hardtanh.gradient
+def _(grad: Node, out: Node, x: Node, low: Node, high: Node) -> list[Node]:
+    """Unlike `clamp`, it gives `x` no gradient on a bound."""
+    is_low, is_high = out <= low, out >= high
+    by_low, by_high = where(is_low, grad, 0), where(is_high & ~is_low, grad, 0)
+    return [
+        where(is_low | is_high, 0, grad),
+        sum_to(by_low, low.shape),
+        sum_to(by_high, high.shape),
+    ]
 
 
 @composite

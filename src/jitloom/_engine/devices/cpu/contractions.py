@@ -6,14 +6,23 @@ from dataclasses import replace
 from functools import partial
 
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.invert import LONGEST_UNROLLED, Reduce
 from jitloom._engine.compiler.layout import Layouts
 from jitloom._engine.compiler.padding import is_padded, padded
 from jitloom._engine.compiler.parts import in_parts
 from jitloom._engine.compiler.phases import by_phase
-from jitloom._engine.devices.cpu.gemm import BLOCK_COLUMNS, BLOCK_ROWS, Matrices, Multiply
+from jitloom._engine.devices.cpu.gemm import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    Matrices,
+    Multiply,
+)
+from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.routines import by_stride, strided
 from jitloom._engine.devices.cpu.winograd import by_winograd
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product, stride_along
+from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.expr import Axis, axes_of, product, stride_along
+from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reindex
 
@@ -24,6 +33,9 @@ LEAST_BLOCKS = 16
 """A result of fewer blocks may leave threads idle. It is no function of their number, or the
 sums would be."""
 LEAST_PART_DEPTH = 1024
+MANY_ROWS = 1024
+SMALL_FACTOR = 6144
+"""In elements: what stays in the first-level cache."""
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -75,33 +87,55 @@ def _in_enough_blocks(contraction: Contraction, layouts: Layouts) -> Node:
 
 
 def _multiplied(contraction: Contraction, layouts: Layouts) -> Node:
-    left, left_strides, left_start = _in_memory(contraction.left, layouts)
-    right, right_strides, right_start = _in_memory(contraction.right, layouts)
+    left, right = _in_memory(contraction.left, layouts), _in_memory(contraction.right, layouts)
+    left_strides, left_start = layouts.strides(left.node, left.index)
+    right_strides, right_start = layouts.strides(right.node, right.index)
     batch, rows, depth = (
         by_stride(axes, left_strides)
         for axes in (contraction.batch, contraction.rows, contraction.depth)
     )
     columns = by_stride(contraction.columns, right_strides)
-    lefts = Matrices(*(strided(each, left_strides) for each in (batch, rows, depth)))
-    rights = Matrices(*(strided(each, right_strides) for each in (batch, columns, depth)))
     axes = batch + rows + columns
-    type = ArrayType([axis.extent for axis in axes], left.dtype)
-    result = Node(Multiply(lefts, rights, (left_start, right_start)), (left, right), type)
+    if _suits_a_nest(contraction) and depth and left_strides[depth[-1]] == 1:
+        result = _as_nest(left, right, axes, depth, batch + depth + columns)
+    else:
+        lefts = Matrices(*(strided(each, left_strides) for each in (batch, rows, depth)))
+        rights = Matrices(*(strided(each, right_strides) for each in (batch, columns, depth)))
+        routine = Multiply(lefts, rights, (left_start, right_start))
+        type = ArrayType([axis.extent for axis in axes], left.node.dtype)
+        result = Node(routine, (left.node, right.node), type)
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
 
-def _in_memory(factor: Factor, layouts: Layouts) -> tuple[Node, dict[Axis, Index], Index]:
-    """A stored node that `factor` can be read from with no mask, its strides, and its start."""
-    node, index = factor.node, factor.index
-    order = None
-    if factor.mask:
-        copy = padded(factor)
-        node, index = copy.node, copy.index
-        # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
-        order = layouts.order(node)
-        channels = [n for n in order if len(axes_of(index[n])) == 1 and not is_padded(factor, n)]
-        order = tuple(sorted(order, key=lambda n: n in channels[-1:]))
-    node = stored(node, layouts.order(node) if order is None else order)
-    form = affine(layouts.offset(node, index))
-    assert form is not None
-    return node, *form
+def _suits_a_nest(contraction: Contraction) -> bool:
+    """Whether many rows meet a right factor so small that `Multiply` would spend its time between
+    tiles. A nest has its sizes compiled in, and its epilogue in registers."""
+    groups = contraction.rows, contraction.columns, contraction.depth
+    rows, columns, depth = (product(axis.extent for axis in axes) for axes in groups)
+    if not (isinstance(rows, int) and isinstance(columns, int) and isinstance(depth, int)):
+        return False
+    fills_vectors = contraction.dtype is FLOAT32 and columns % instruction_set().lanes == 0
+    is_small = LONGEST_UNROLLED < depth <= SMALL_FACTOR // max(columns, 16)
+    return fills_vectors and is_small and rows >= MANY_ROWS
+
+
+def _as_nest(
+    left: Factor, right: Factor, axes: list[Axis], depth: list[Axis], packing: list[Axis]
+) -> Node:
+    """The result over `axes`, from a copy of the right factor that is laid out by `packing`."""
+    right = right.over(packing)
+    right = replace(right, node=stored(right.node, row_major(right.node.type)))
+    products = left.over(axes + depth).node * right.over(axes + depth).node
+    type = ArrayType([axis.extent for axis in axes], products.dtype)
+    return stored(Node(Reduce("add", len(depth)), (products,), type), row_major(type))
+
+
+def _in_memory(factor: Factor, layouts: Layouts) -> Factor:
+    """The same values, from a stored node and with no mask."""
+    if not factor.mask:
+        return factor.stored_with_last((), layouts.order(factor.node))
+    # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
+    copy = padded(factor)
+    order = layouts.order(copy.node)
+    plain = [n for n in order if len(axes_of(copy.index[n])) == 1 and not is_padded(factor, n)]
+    return copy.stored_with_last(axes_of(*(copy.index[n] for n in plain[-1:])), order)

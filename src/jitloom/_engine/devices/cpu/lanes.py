@@ -69,10 +69,15 @@ class LaneWriter(NestWriter):
         super().__init__(nest)
         self.lanes = ALL_LANES
         """How many lanes are in use: fewer than all in a loop's tail."""
+        self.assumed: frozenset[Index] = frozenset()
+        """The conditions that an enclosing test has shown to hold."""
         self._in_lane_loop = False
 
     def varies(self, *indices: Index) -> bool:
         return self.nest.vector in axes_of(*indices)
+
+    def in_doubt(self, mask: Mask) -> Mask:
+        return tuple([condition for condition in mask if condition not in self.assumed])
 
     def stride(self, index: Index) -> Index | None:
         return stride_along(index, self.nest.vector) if self.nest.vector else 0
@@ -112,9 +117,9 @@ class LaneWriter(NestWriter):
             case Apply():
                 return self.declare(term.dtype, operation(term.op.name, term.args[-1].dtype, args))
             case Load():
-                return self.load(term.buffer, term.offset, term.mask)
+                return self.load(term.buffer, term.offset, self.in_doubt(term.mask))
             case Holds():
-                return self.declare(BOOL, self.lanes_where(term.mask))
+                return self.declare(BOOL, self.lanes_where(self.in_doubt(term.mask)))
             case Position():
                 return self.position(term)
             case Check():
@@ -147,7 +152,7 @@ class LaneWriter(NestWriter):
             else:
                 with self.each_lane() as loop:
                     parts.append(self.by_lane(BOOL, f"-({self.condition((condition,))})", loop))
-        return " & ".join(parts)
+        return " & ".join(parts) or "splat_i32(-1)"
 
     def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
         storage = STORAGE.get(buffer.dtype, buffer.dtype)

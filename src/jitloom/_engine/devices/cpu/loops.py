@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, block_rows, block_vectors
+from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, Blocked, blocked
 from jitloom._engine.compiler.carrying import carried_terms
+from jitloom._engine.compiler.interior import interior_of
 from jitloom._engine.compiler.nest import Nest, Sweep
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
@@ -31,9 +32,7 @@ MOST_CARRIED_STEPS = 1 << 14
 
 
 def nest_launch(nest: Nest) -> Launch:
-    lanes = instruction_set().lanes
-    widened, step = block_vectors(nest, lanes)
-    writer = _LoopWriter(block_rows(widened, MAX_ACCUMULATORS * lanes // step), step)
+    writer = _LoopWriter(nest, blocked(nest, instruction_set().lanes))
     tasks = writer.write_tasks()
     work = nest.points * (
         len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
@@ -50,11 +49,25 @@ def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
     )
 
 
+def _has_long_sums(nest: Nest) -> bool:
+    length = product(axis.extent for axis in nest.inner)
+    sharers = hint(nest.part.extent) if nest.part else 1
+    sharers *= instruction_set().lanes if nest.vector and is_inner(nest.vector) else 1
+    # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
+    if hint(nest.points) >= 8 * max(hint(access.buffer.size) for access in nest.accesses):
+        sharers *= 8
+    return not isinstance(length, int) or length > LONGEST_NARROW_SUM * sharers
+
+
 class _LoopWriter(LaneWriter):
-    def __init__(self, nest: Nest, step: int) -> None:
+    def __init__(self, unblocked: Nest, blocked: Blocked) -> None:
+        nest = blocked.nest
         super().__init__(nest)
-        self.step = step
-        self.row_prefetches = prefetching.in_row(nest)
+        self.blocked = blocked
+        self.step = blocked.step
+        self.sums_are_long = _has_long_sums(unblocked)
+        self.interior = interior_of(nest)
+        self.row_prefetches = prefetching.in_row(blocked)
         self.carried = carried_terms(nest)
         steps = product(
             ceildiv(axis.extent, instruction_set().lanes if axis == nest.vector else 1)
@@ -172,7 +185,7 @@ class _LoopWriter(LaneWriter):
         slots = {term: f"carried{n}[step{number}]" for n, term in enumerate(self.carried)}
 
         def body() -> None:
-            self.write_prefetches(prefetching.in_sweep(nest, number, self.step))
+            self.write_prefetches(prefetching.in_sweep(self.blocked, number))
             for term, first in self.carried.items():
                 if first < number:
                     self.define(term, self.declare(term.dtype, slots[term]))
@@ -191,23 +204,38 @@ class _LoopWriter(LaneWriter):
             axis, (first, stop) = axes[0], self.inner_range(axes[0])
             if axis == nest.vector:
                 return self.write_vector_loop(axis, first, stop, body)
-            if isinstance(axis.extent, int) and axis.extent <= 3 and len(axes) == 1:
+            is_few = isinstance(axis.extent, int) and axis.extent <= 3
+            if is_few and (len(axes) == 1 or (self.assumed and len(axes) == 2)):
                 self.line("#pragma GCC unroll 3")
             with self.block(
                 f"for (index_t {axis.name} = {first}; {axis.name} < {stop}; {axis.name}++)"
             ):
                 return loops(axes[1:])
 
-        loops(nest.inner)
+        self.write_inside_and_at_edges(lambda: loops(nest.inner))
         for total, name in sums.items():
             self.define(total, self.finish_total(total, name, across_lanes))
+
+    def write_inside_and_at_edges(self, loops: Callable[[], None]) -> None:
+        if self.interior is None:
+            return loops()
+        with self.block(f"if ({self.condition(self.interior.where)})"):
+            self.assumed = self.interior.implied
+            loops()
+            self.assumed = frozenset()
+        with self.block("else"):
+            return loops()
 
     def accumulated(self, total: Total, name: str, across_lanes: bool) -> str:
         (term,), is_tail = total.args, across_lanes and self.lanes != ALL_LANES
         is_product = isinstance(term, Apply) and term.op is MUL and term not in self.carried
-        if total.op == "add" and total.dtype is FLOAT32 and is_product and not self.is_wide(total):
+        is_narrow_sum = total.op == "add" and total.dtype is FLOAT32 and not self.is_wide(total)
+        if is_narrow_sum and is_product:
             a, b = map(self.value, term.args)
             updated = f"fused({a}, {b}, {name})"
+        elif is_narrow_sum and len(self.nest.sweeps[0].totals) >= MAX_ACCUMULATORS:
+            # The same bits as an addition, from the multipliers, which would otherwise stand idle.
+            updated = f"fused({self.value(term)}, splat_f32(1), {name})"
         elif self.is_wide(total):
             value = self.value(term)
             if is_tail:
@@ -238,16 +266,7 @@ class _LoopWriter(LaneWriter):
         return splat(c_literal(identity_of(total.op, total.dtype), total.dtype), total.dtype)
 
     def is_wide(self, total: Total) -> bool:
-        nest = self.nest
-        length = product(axis.extent for axis in nest.inner)
-        sharers = hint(nest.part.extent) if nest.part else 1
-        sharers *= instruction_set().lanes if nest.vector and is_inner(nest.vector) else 1
-        # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
-        sharers *= (
-            8 if hint(nest.points) >= 8 * max(hint(a.buffer.size) for a in nest.accesses) else 1
-        )
-        is_short = isinstance(length, int) and length <= LONGEST_NARROW_SUM * sharers
-        return total.op == "add" and total.dtype is FLOAT32 and not is_short
+        return self.sums_are_long and total.op == "add" and total.dtype is FLOAT32
 
     def finish_total(self, total: Total, name: str, across_lanes: bool) -> str:
         if self.is_wide(total):
@@ -265,7 +284,7 @@ class _EpilogueWriter(_LoopWriter):
     """Its loops are batch, row and column, and it finds the contraction's result in `block`."""
 
     def __init__(self, nest: Nest, tile: Buffer) -> None:
-        super().__init__(nest, instruction_set().lanes)
+        super().__init__(nest, Blocked(nest, instruction_set().lanes))
         self.tile = tile
         self.row_prefetches = prefetching.in_epilogue(nest, tile)
 

@@ -6,16 +6,20 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from jitloom._engine.compiler.blocking import Blocked
 from jitloom._engine.compiler.nest import Nest, Store
 from jitloom._engine.compiler.terms import Buffer, Load, data_in, is_inner
+from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.routines import TILE_ROWS
 from jitloom._engine.devices.host_memory import CACHE_LINE
 from jitloom._engine.ir.algebra import ceildiv, substitute
 from jitloom._engine.ir.expr import (
     Axis,
     Index,
+    axes_of,
     coefficients,
     hint,
+    is_size,
     product,
     step_hint,
     stride_along,
@@ -24,15 +28,20 @@ from jitloom._engine.ir.expr import (
 LEAST_BYTES = 1 << 19
 NEAR_BYTES = 1 << 16
 LONGEST_WINDOW = 64
-WINDOW_LEAD_BYTES = 4096
+LEAD_BYTES = 4096
+SHORT_ROW = 32
+"""Rows of at most so many elements are read so nearly in order that the processor sees it."""
 
 Access = TypeVar("Access", bound=Load | Store)
 Prefetch = tuple[Buffer, Index]
 
 
-def in_sweep(nest: Nest, sweep: int, step: int) -> list[Prefetch]:
+def in_sweep(blocked: Blocked, sweep: int) -> list[Prefetch]:
     """At each element: further along a walk across the grain, or in the next row while this one
     is swept in the cache."""
+    nest, step, is_tile = blocked
+    if is_tile:
+        return _later_rows(nest)
     if nest.vector is None or not nest.inner or _is_window(nest):
         return []
     loads = [x for x in _streams(nest, nest.loads) if x.axes >= {*nest.inner} and not x.mask]
@@ -43,17 +52,53 @@ def in_sweep(nest: Nest, sweep: int, step: int) -> list[Prefetch]:
     return _by_line((x, stride_along(x.offset, nest.outer[-1])) for x in loads)
 
 
-def in_row(nest: Nest) -> list[Prefetch]:
-    """Before the sweeps of a sliding window: ahead of its new taps, and ahead of its result."""
-    if nest.vector is None or is_inner(nest.vector) or not _is_window(nest):
+def in_row(blocked: Blocked) -> list[Prefetch]:
+    """Before the sweeps of a tile or a sliding window: ahead of its result, and of its new taps."""
+    nest = blocked.nest
+    if nest.vector is None or is_inner(nest.vector) or not (blocked.is_tile or _is_window(nest)):
         return []
-    found: list[tuple[Load | Store, Index | None]] = []
+    vectors: dict[Prefetch, None] = {}
     for access in _streams(nest, nest.accesses):
-        lead = WINDOW_LEAD_BYTES // access.buffer.dtype.itemsize
-        for taps in itertools.product(*(_new_taps(nest, access.offset, a) for a in nest.inner)):
-            at = substitute(access.offset, dict(zip(nest.inner, taps, strict=True)))
-            found.append((access, at - access.offset + lead))
-    return _by_line(found)
+        taps = [tap for tap in nest.inner if tap in axes_of(access.offset)]
+        if not (taps and blocked.is_tile):
+            for new in itertools.product(*(_new_taps(nest, access.offset, tap) for tap in taps)):
+                offset = substitute(access.offset, dict(zip(taps, new, strict=True)))
+                vectors[access.buffer, offset] = None
+    return [each for run in _runs(vectors, nest.vector) for each in _ahead_of(run, blocked)]
+
+
+def _runs(vectors: Iterable[Prefetch], axis: Axis) -> list[list[Prefetch]]:
+    """Those that together fill a stretch of memory as `axis` goes from end to end."""
+    runs: list[list[Prefetch]] = []
+    for buffer, offset in sorted(vectors, key=lambda each: hint(each[1])):
+        for run in runs:
+            gap = offset - run[-1][1]
+            if run[-1][0] is buffer and is_size(gap) and hint(gap) <= hint(axis.extent):
+                run.append((buffer, offset))
+                break
+        else:
+            runs.append([(buffer, offset)])
+    return runs
+
+
+def _ahead_of(run: list[Prefetch], blocked: Blocked) -> list[Prefetch]:
+    """The loops hop through such a stretch. In order, the processor's own prefetcher joins in."""
+    (buffer, first), vector = run[0], blocked.nest.vector
+    assert vector is not None
+    elements, size = len(run) * instruction_set().lanes, buffer.dtype.itemsize
+    start = first + vector * (max(elements // blocked.step, 1) - 1) + LEAD_BYTES // size
+    return [(buffer, start + n) for n in range(0, elements, CACHE_LINE // size)]
+
+
+def _later_rows(nest: Nest) -> list[Prefetch]:
+    """Where a tile's rows of numbers run on in memory, each step fetches a share of later ones."""
+    depth = nest.inner[-1]
+    loads = [x for x in nest.loads if nest.vector not in x.axes and depth in x.axes]
+    first, rows = loads[0], len(loads)
+    run_on = all(x.offset == first.offset + n * depth.extent for n, x in enumerate(loads))
+    if not (run_on and _is_stream(first, depth)) or hint(depth.extent) <= SHORT_ROW:
+        return []
+    return [(first.buffer, first.offset + depth * (rows - 1) + 2 * rows * depth.extent)]
 
 
 def _new_taps(nest: Nest, offset: Index, tap: Axis) -> range:
@@ -81,11 +126,13 @@ def _is_window(nest: Nest) -> bool:
 
 def _streams(nest: Nest, accesses: Iterable[Access]) -> Iterator[Access]:
     assert nest.vector is not None
-    for access in accesses:
-        is_large = hint(access.buffer.nbytes) >= LEAST_BYTES
-        is_foreseeable = not any(data_in([access.offset]))
-        if is_large and is_foreseeable and stride_along(access.offset, nest.vector) == 1:
-            yield access
+    return (access for access in accesses if _is_stream(access, nest.vector))
+
+
+def _is_stream(access: Load | Store, along: Axis) -> bool:
+    is_large = hint(access.buffer.nbytes) >= LEAST_BYTES
+    is_foreseeable = not any(data_in([access.offset]))
+    return is_large and is_foreseeable and stride_along(access.offset, along) == 1
 
 
 def _across(nest: Nest, load: Load, step: int) -> Index | None:

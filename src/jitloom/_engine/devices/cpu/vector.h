@@ -46,7 +46,23 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
 #define MASKED_STORE(T, p, v, m)
 #endif
 
-/* BITS is the signed integer vector of the same width. */
+/* `a` where it wins, and else `b`, which x86 does for floats in one instruction. */
+#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)
+#elif LANES == 16 && defined(__AVX512F__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512_mask(a, b, a, -1, 4)
+#elif LANES == 8 && defined(__AVX2__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#endif
+#define CHOSEN(T, wins, a, b) select_##T(CONVERT(a wins b, b8), a, b)
+#ifdef X86_EXTREME
+#define AS_F32(x) _Generic(x, f32: x, default: (f32){0})
+#define EXTREME(T, name, wins, a, b) _Generic(a, f32: X86_EXTREME(name, AS_F32(a), AS_F32(b)), default: CHOSEN(T, wins, a, b))
+#else
+#define EXTREME(T, name, wins, a, b) CHOSEN(T, wins, a, b)
+#endif
+
+/* BITS is the signed integer vector of the same width. A float of all ones is a NaN. */
 #define COMMON_OPS(T, BITS)                                                          \
     INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                           \
     INLINE T select_##T(b8 m, T a, T b) {                                            \
@@ -66,8 +82,8 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
         MASKED_STORE(T, p, v, first_lanes(count))                                    \
         EACH_LANE(count) p[l] = v[l];                                                \
     }                                                                                \
-    INLINE T maximum_##T(T a, T b) { return select_##T(CONVERT((a > b) | (a != a), b8), a, b); } \
-    INLINE T minimum_##T(T a, T b) { return select_##T(CONVERT((a < b) | (a != a), b8), a, b); } \
+    INLINE T maximum_##T(T a, T b) { return (T)((BITS)EXTREME(T, max, >, a, b) | (a != a)); } \
+    INLINE T minimum_##T(T a, T b) { return (T)((BITS)EXTREME(T, min, <, a, b) | (a != a)); } \
     LANEWISE2(floordiv_##T, T, one_floordiv_##T)                                     \
     LANEWISE2(mod_##T, T, one_mod_##T)
 

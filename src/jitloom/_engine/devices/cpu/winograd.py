@@ -28,7 +28,7 @@ from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
 from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
-from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.reindex import reindex
 from jitloom._engine.ir.sizes import as_size
 
@@ -288,13 +288,8 @@ def _channels_last(
     factor: Factor, channels: Sequence[Axis], layouts: Layouts
 ) -> tuple[Node, dict[Axis, Index], Index]:
     """The factor's node in memory, and the strides and the start of its index there."""
-    order = sorted(
-        layouts.order(factor.node), key=lambda n: not axes_of(factor.index[n]).isdisjoint(channels)
-    )
-    node = stored(factor.node, order)
-    form = affine(layouts.offset(node, factor.index))
-    assert form is not None
-    return node, *form
+    node = factor.stored_with_last(channels, layouts.order(factor.node)).node
+    return node, *layouts.strides(node, factor.index)
 
 
 def _image(
