@@ -18,6 +18,8 @@ EXPANSION = 4
 """A node this many times larger than all it reads is a product of broadcasts: never stored."""
 LARGEST_TABLE = 1 << 22
 """Unless it is dear, read again and again, and of at most this many bytes."""
+LOOKUP_REPEATS = 4
+"""A gather goes element by element, so one that is read so many times over is stored."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def _is_worth_storing(
     if price.tangles >= MAX_TANGLES + is_expanded:
         return True
     is_table = repeats >= 2 and price.cost >= DEAR and nbytes <= LARGEST_TABLE
+    if isinstance(node.primitive, Reindex) and len(node.args) > 1:
+        return repeats >= LOOKUP_REPEATS and nbytes <= LARGEST_TABLE
     if (is_expanded and not is_table) or isinstance(node.primitive, Reindex):
         return False
     if repeats >= 2 and price.cost >= (DEAR if node.type.size == 1 else 1):

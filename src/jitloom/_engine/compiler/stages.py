@@ -198,12 +198,10 @@ class _Lowering:
         length = product(axis.extent for axis in reduced)
         along_memory = bool(order) and order[-1] >= node.ndim
         sizes = [hint(x.buffer.size) for x in terms.walk([value]) if isinstance(x, Load)]
-        streams = 4 * max(sizes, default=0) >= hint(source.type.size)
-        if streams and along_memory and _ends_short(reduced) and order[-2] < node.ndim:
+        outline = Reduction(node.type.size, length, along_memory, max(sizes, default=0))
+        if outline.streams and along_memory and _ends_short(reduced) and order[-2] < node.ndim:
             return self.reduction(self.without_last(node, op, order[-1]), op)
-        parts = self.target.reduction_parts(
-            Reduction(node.type.size, length, along_memory, streams)
-        )
+        parts = self.target.reduction_parts(outline)
         if parts == 1 or not reduced:
             return self.add(node, axes, value, op=op if reduced else None, reduced=reduced)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.expr import Index, hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node, Primitive
 
@@ -33,8 +33,13 @@ class Reduction(NamedTuple):
     rows: Index
     length: Index
     along_memory: bool
-    streams: bool
-    """Whether it reads about as many elements as it combines, rather than reusing a few."""
+    footprint: int
+    """The elements of the largest array that it reads."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether it reads about as many elements as it combines, rather than reusing a few."""
+        return 4 * self.footprint >= hint(self.rows * self.length)
 
 
 @dataclass(frozen=True)

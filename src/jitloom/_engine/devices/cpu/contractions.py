@@ -21,7 +21,7 @@ from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.routines import by_stride, strided
 from jitloom._engine.devices.cpu.winograd import by_winograd
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, axes_of, product, stride_along
+from jitloom._engine.ir.expr import Axis, axes_of, hint, product, stride_along
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reindex
@@ -137,5 +137,8 @@ def _in_memory(factor: Factor, layouts: Layouts) -> Factor:
     # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
     copy = padded(factor)
     order = layouts.order(copy.node)
-    plain = [n for n in order if len(axes_of(copy.index[n])) == 1 and not is_padded(factor, n)]
+    walked = [extent_hint(axes_of(index)) for index in copy.index]
+    plain = [
+        n for n in order if walked[n] <= hint(copy.node.extents[n]) and not is_padded(factor, n)
+    ]
     return copy.stored_with_last(axes_of(*(copy.index[n] for n in plain[-1:])), order)

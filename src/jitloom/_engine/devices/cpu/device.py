@@ -24,6 +24,9 @@ from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.ordered import ArgSort, Scan
 
+CACHED_ELEMENTS = 1 << 15
+"""Of each of two or three arrays, in a core's own cache."""
+
 
 class CpuDevice(HostDevice):
     name = "cpu"
@@ -54,14 +57,18 @@ class CpuDevice(HostDevice):
 
 def _reduction_parts(reduction: Reduction) -> int:
     """Cut a reduction to give threads work, or so that a part's strided rows stay in cache."""
-    rows, length, along_memory, streams = reduction
+    rows, length, along_memory, footprint = reduction
     if along_memory:
         if hint(rows) >= 8:
             return 1
         return min(max(hint(length) >> 14, 1), 64) if isinstance(length, int) else 16
     is_wide = hint(rows) >= 512
-    if hint(length) < (128 if hint(rows) >= 2048 else 512) or (is_wide and not streams):
+    if hint(length) < (128 if hint(rows) >= 2048 else 512):
         return 1
+    if is_wide and not reduction.streams:
+        # Rows that read one large array again and again, as a depthwise filter's gradient does.
+        wanted = max(footprint // CACHED_ELEMENTS, -(-hint(length) // 512))
+        return max(min(wanted, footprint // (4 * hint(rows)), 256), 1)
     return min(hint(length) // (16 if is_wide else 128), 256)
 
 

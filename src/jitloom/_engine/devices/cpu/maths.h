@@ -39,15 +39,14 @@ INLINE f32 trunc_f32(f32 x) { return with_sign_of(floor_f32(abs_f32(x)), x); }
 #define LN2_HIGH 0x1.62e4p-1f
 #define LN2_LOW 0x1.7f7d1cp-20f
 
-/* 2**n * exp(r), with |r| <= ln 2 / 2 and a Taylor series for exp(r). */
+/* 2**n * exp(r), with |r| <= ln 2 / 2 and a minimax polynomial for exp(r). */
 INLINE f32 exp_f32(f32 x) {
     const b8 vanishes = x < -104.0f;
-    x = select_f32(x > 89.0f, splat_f32(89.0f), (f32)((i32)x & ~vanishes));
+    x = minimum_f32(splat_f32(89.0f), (f32)((i32)x & ~vanishes));
     const f32 shifted = horner(x, splat_f32(1.44269504f), 0x1.8p23f), n = shifted - 0x1.8p23f;
     const f32 r = fused(n, splat_f32(-LN2_LOW), fused(n, splat_f32(-LN2_HIGH), x));
-    f32 p = horner(splat_f32(1.0f / 5040), r, 1.0f / 720);
-    p = horner(horner(horner(p, r, 1.0f / 120), r, 1.0f / 24), r, 1.0f / 6);
-    p = horner(horner(horner(p, r, 0.5f), r, 1.0f), r, 1.0f);
+    f32 p = horner(horner(splat_f32(0.00138145598f), r, 0.0083687357f), r, 0.0416683899f);
+    p = horner(horner(horner(horner(p, r, 0.166665205f), r, 0.499999934f), r, 1.0f), r, 1.0f);
     /* Scaling in two steps reaches both the subnormals and infinity. */
     const i32 exponent = (i32)shifted - 0x4b400000, half = exponent >> 1;
     const u32 first = (u32)(half + 127) << 23, second = (u32)((exponent - half + 127) & ~vanishes) << 23;
@@ -57,7 +56,7 @@ INLINE f32 exp_f32(f32 x) {
 /* 2**n * expm1(r) + (2**n - 1), with n = 0 for as long as the two terms would cancel. */
 INLINE f32 expm1_f32(f32 x) {
     const b8 is_near = abs_f32(x) < 0.7f;
-    const f32 y = select_f32(x > 89.0f, splat_f32(89.0f), select_f32(x < -20.0f, splat_f32(-20.0f), x));
+    const f32 y = minimum_f32(splat_f32(89.0f), maximum_f32(splat_f32(-20.0f), x));
     const f32 shifted = horner((f32)((i32)y & ~is_near), splat_f32(1.44269504f), 0x1.8p23f), n = shifted - 0x1.8p23f;
     const f32 r = fused(n, splat_f32(-LN2_LOW), fused(n, splat_f32(-LN2_HIGH), y));
     f32 p = horner(horner(splat_f32(1.0f / 362880), r, 1.0f / 40320), r, 1.0f / 5040);
@@ -158,7 +157,15 @@ INLINE f32 pow_f32(f32 x, f32 y) {
     return any_lane(is_far) ? far_power(near, x, y, is_far) : near;
 }
 
-/* The polynomials below interpolate their functions at Chebyshev points. */
+/* 2**x, to about three ULP, for an x whose result is a normal float. */
+INLINE f32 rough_exp2(f32 x) {
+    const f32 shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
+    f32 p = horner(horner(splat_f32(0.00132764717f), r, 0.00967554154f), r, 0.0555071328f);
+    p = horner(horner(horner(p, r, 0.240221197f), r, 0.693146967f), r, 1.00000007f);
+    return (f32)((u32)p + ((u32)shifted << 23));
+}
+
+/* Near zero a polynomial in x**2, which interpolates at Chebyshev points. */
 INLINE f32 tanh_f32(f32 x) {
     const f32 size = abs_f32(x), t = x * x;
     f32 p = horner(splat_f32(-0.00610017078f), t, 0.0209995527f);
@@ -167,15 +174,15 @@ INLINE f32 tanh_f32(f32 x) {
     return with_sign_of(select_f32(size < 0.62f, fused(p * t, size, size), far), x);
 }
 
-/* Near zero a series in x**2; further out 1 - exp(q), where q follows log(erfc(x)). */
+/* Near zero a series in x**2; further out 1 - 2**q, where q follows log2(erfc(x)) the more
+ * closely the larger erfc is. */
 INLINE f32 erf_f32(f32 x) {
     const f32 size = abs_f32(x), t = x * x;
     f32 p = horner(horner(splat_f32(8.38707419e-05f), t, -0.000814708124f), t, 0.00520145614f);
     p = horner(horner(p, t, -0.0268595889f), t, 0.112836994f);
     p = horner(horner(p, t, -0.376126349f), t, 0.128379166f);
-    const f32 u = select_f32(size > 4.0f, splat_f32(4.0f), size) - 1.0f;
-    f32 q = horner(horner(splat_f32(1.6435697e-06f), u, -3.30293551e-05f), u, 0.00032051804f);
-    q = horner(horner(horner(q, u, -0.00205481076f), u, 0.0100781163f), u, -0.0415754803f);
-    q = horner(horner(horner(q, u, -0.843105197f), u, -2.63896751f), u, -1.84960556f);
-    return with_sign_of(select_f32(size < 0.92f, fused(p, size, size), 1.0f - exp_f32(q)), x);
+    const f32 u = minimum_f32(splat_f32(4.0f), size) - 1.0f;
+    f32 q = horner(horner(splat_f32(0.000281247575f), u, -0.00268919714f), u, 0.0143483432f);
+    q = horner(horner(horner(horner(q, u, -0.059922707f), u, -1.21634908f), u, -3.80722562f), u, -2.66841669f);
+    return with_sign_of(select_f32(size >= 0.92f, 1.0f - rough_exp2(q), fused(p, size, size)), x);
 }
