@@ -11,6 +11,7 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.maths.checks import check_channels, check_parameter
 from jitloom._engine.maths.reductions import as_float, count_of, like, mean, variance
+from jitloom._engine.maths.running_statistics import moved
 from jitloom._engine.maths.shapes import along, sum_to
 
 
@@ -97,10 +98,11 @@ def batch_norm_training(
     y, centre, spread = standardise(x, weight, bias, eps, axes=axes)
     spread = spread * count / (count - 1) if unbiased else spread
 
-    def moved(running: Node, batch: Node) -> Node:
-        return (running + (reshape(batch, [channels]) - running) * momentum).cast(running.dtype)
-
-    return y, moved(running_mean, centre), moved(running_variance, spread)
+    return (
+        y,
+        moved(running_mean, reshape(centre, [channels]), momentum),
+        moved(running_variance, reshape(spread, [channels]), momentum),
+    )
 
 
 @composite
