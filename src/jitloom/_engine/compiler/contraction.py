@@ -227,8 +227,9 @@ def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
         [n for n, i in enumerate(index) if axes_of(i) - other.axes - mixed] for other in (b, a)
     )
     if mixed and not (own_a and own_b):
-        is_depthwise = a.axes & b.axes <= axes_of(*index)
-        return span_a >= span_b if is_depthwise else not own_a
+        if a.axes & b.axes <= axes_of(*index):  # depthwise: the image has the samples, if any
+            return (len(own_a), span_a) > (len(own_b), span_b)
+        return not own_a
     if len(own_a) != len(own_b):
         return len(own_a) > len(own_b)
     if own_a[-1:] == own_b[-1:] != []:  # they share a result axis: the coarser steps go left

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -40,12 +41,31 @@ SMALL_FACTOR = 6144
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     taps = tuple(window.tap for window in contraction.windows)
-    for axes in (contraction.rows, contraction.columns, contraction.depth + taps):
-        if all(isinstance(axis.extent, int) for axis in axes) and extent_hint(axes) < LEAST_EXTENT:
-            return None
+    if _is_few(contraction.rows) or _is_few(contraction.depth + taps):
+        return None
+    if _is_few(contraction.columns):
+        return by_phase(contraction, _summed_plainly) if contraction.windows else None
     if contraction.windows:
         return by_phase(contraction, partial(_contract, layouts=layouts))
     return _contract(contraction, layouts)
+
+
+def _is_few(axes: Sequence[Axis]) -> bool:
+    return all(isinstance(axis.extent, int) for axis in axes) and extent_hint(axes) < LEAST_EXTENT
+
+
+def _summed_plainly(contraction: Contraction) -> Node:
+    """As a loop nest, whose only masks are those of its loads."""
+    left, right = (each.cast(contraction.dtype) for each in (contraction.left, contraction.right))
+    return _sum_of_products(left, right, contraction.result_axes, contraction.depth)
+
+
+def _sum_of_products(
+    left: Factor, right: Factor, axes: Sequence[Axis], depth: Sequence[Axis]
+) -> Node:
+    products = left.over([*axes, *depth]).node * right.over([*axes, *depth]).node
+    type = ArrayType([axis.extent for axis in axes], products.dtype)
+    return Node(Reduce("add", len(depth)), (products,), type)
 
 
 def _contract(contraction: Contraction, layouts: Layouts) -> Node:
@@ -125,9 +145,8 @@ def _as_nest(
     """The result over `axes`, from a copy of the right factor that is laid out by `packing`."""
     right = right.over(packing)
     right = replace(right, node=stored(right.node, row_major(right.node.type)))
-    products = left.over(axes + depth).node * right.over(axes + depth).node
-    type = ArrayType([axis.extent for axis in axes], products.dtype)
-    return stored(Node(Reduce("add", len(depth)), (products,), type), row_major(type))
+    result = _sum_of_products(left, right, axes, depth)
+    return stored(result, row_major(result.type))
 
 
 def _in_memory(factor: Factor, layouts: Layouts) -> Factor:
