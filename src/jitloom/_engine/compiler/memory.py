@@ -34,8 +34,8 @@ def plan_memory(
     """Also drops the copies that would land on their own source."""
     last_read = {buffer: n for n, kernel in enumerate(kernels) for buffer in kernel.reads}
     last_read |= dict.fromkeys([*outputs, *(set(inputs) - donated)], len(kernels))
-    # A failed check must leave the inputs whole, so none is overwritten before the last check.
-    last_check = max((n for n, k in enumerate(kernels) if k.nest and k.nest.checks), default=-1)
+    # A failure must leave the inputs whole, so none is overwritten while one can still come.
+    last_check = max((n for n, kernel in enumerate(kernels) if _can_fail(kernel)), default=-1)
 
     home = {buffer: buffer for buffer in inputs}
     spans: dict[Buffer, list[int]] = {}
@@ -60,6 +60,12 @@ def plan_memory(
     places |= {buffer: Place("arena", offset=offset) for buffer, offset in offsets.items()}
     everything = {buffer: places[first] for buffer, first in home.items()}
     return kept, MemoryPlan(everything, arena_bytes)
+
+
+def _can_fail(kernel: Kernel) -> bool:
+    """By a bad index, or by ranks that disagree or never answer."""
+    waits = kernel.routine is not None and isinstance(kernel.routine.primitive, Wait)
+    return waits or bool(kernel.nest and kernel.nest.checks)
 
 
 def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
