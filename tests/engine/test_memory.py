@@ -147,3 +147,33 @@ def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
     with pytest.raises(jt.OutOfMemoryError, match="cannot allocate"):
         jt.ones(1 << 30, 1 << 25).sync()
     assert jt.ones(3).sum().item() == 3
+
+
+def test_the_cycle_collector_waits_for_the_end_of_a_long_graph():
+    usual, started = gc.get_threshold(), []
+
+    def note(phase, _):
+        started.append(phase)
+
+    with jt.flag_scope(device="reference"):
+        y = x = jt.ones(3).sync()
+        for count in range(1500):
+            y = y * 0.5 + x
+            if count == 500:
+                gc.callbacks.append(note)
+        gc.callbacks.remove(note)
+        np.testing.assert_allclose(y.numpy(), 2)
+    assert started == []
+    assert gc.get_threshold() == usual
+
+
+def test_a_threshold_that_the_program_sets_meanwhile_stands():
+    usual = gc.get_threshold()
+    try:
+        with jt.flag_scope(device="reference"):
+            y = sum(jt.ones(3) for _ in range(300))
+            gc.set_threshold(1234)
+            y.sync()
+        assert gc.get_threshold() == (1234, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing
+from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.flush import FAILED, LOCK, flush
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.turns import waiting_values
@@ -14,28 +15,40 @@ from jitloom._engine.runtime.value import Value, next_serial, worth_storing
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
+LONG = 256
+"""From so many handles on, a graph is long enough for the cycle collector to wait for its end."""
 
 
 class Upkeep:
     def __init__(self) -> None:
         self.recent: list[Callable[[], Any]] = []
         """Weak references to the handles made or rebound since everything was last computed."""
-        self.deadline = BUDGET
+        self.deadline = LONG
+        """Once `recent` is longer than this, whoever records must call one of the `run`s."""
+        self._budget_end = BUDGET
         self._prune_after = 0
         self._last_cut: object = None
 
     def postpone(self) -> None:
-        self.deadline = len(self.recent) + BUDGET
+        self._budget_end = len(self.recent) + BUDGET
+        self.deadline = len(self.recent) + min(LONG, BUDGET)
 
     def after_read(self) -> None:
         """Count from the read, so that a loop is cut, if at all, at the same place each round."""
         if len(self.recent) > BUDGET:
             self.run()
         self.postpone()
+        COLLECTOR.resume()
 
     def run_if_in_step(self, place: object) -> None:
         """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
-        is_overdue = len(self.recent) > self.deadline + BUDGET // 4
+        if len(self.recent) <= self._budget_end:
+            self.deadline = self._budget_end
+            if not capturing():
+                with LOCK:  # or a plan in another thread would restore the collector behind us
+                    COLLECTOR.wait()
+            return
+        is_overdue = len(self.recent) > self._budget_end + BUDGET // 4
         if is_overdue or self._last_cut in (None, place):
             self._last_cut = place
             self.run()
@@ -48,6 +61,7 @@ class Upkeep:
             if len(reachable(held)) > BUDGET // 2:
                 self._flush(held)
             self.postpone()
+            COLLECTOR.resume()
 
     def settle(self, also: Iterable[Value] = ()) -> None:
         """Compute `also` and every value that a handle holds, or views, apart from failures."""
@@ -56,6 +70,7 @@ class Upkeep:
         with LOCK:
             self._flush([*self._held(), *also])
             self.postpone()
+            COLLECTOR.resume()
 
     def prune(self, roots: Iterable[Record]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,7 @@ from jitloom._engine.devices.base import Device, Plan, Run
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.specialize import SizeCache
+from jitloom._engine.runtime.collector import collecting_only_the_young
 from jitloom._engine.runtime.pending import Pending, expand, structure_of
 from jitloom._engine.runtime.value import JOINT, Value, is_virtual
 
@@ -82,17 +81,6 @@ class _Saved(set[int]):
 WIRINGS: BoundedCache[tuple[Any, ...], Wiring] = BoundedCache(128)
 _PLANS: SizeCache[Plan] = SizeCache(capacity=512)
 _SAVED: BoundedCache[object, _Saved] = BoundedCache(512)
-
-
-@contextmanager
-def collecting_only_the_young() -> Iterator[None]:
-    """What survives a moment of planning lasts to its end, so older objects need no look."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and 10_000, 1 << 30, 1 << 30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:

@@ -19,8 +19,8 @@ from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ir.specialize import SizeCache
+from jitloom._engine.runtime.collector import collecting_only_the_young
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.plans import collecting_only_the_young
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import in_turns, waiting_values
 from jitloom._engine.runtime.value import Value
