@@ -5,6 +5,9 @@ import pytest
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.elementwise import full_like
+from jitloom._var.recording import record
 
 
 def test_any_order(device):
@@ -83,3 +86,13 @@ def test_state_carried_across_steps_acts_as_a_constant():
 def test_integers_have_no_gradient():
     with pytest.raises(jt.DTypeError, match="int32"):
         jt.grad(jt.ones(2), jt.array([1, 2]))
+
+
+def test_a_declared_gradient_may_read_what_the_body_does_not():
+    @composite
+    def nothing(x):
+        return full_like(x, 0)
+
+    nothing.gradient(lambda grad, out, x: [grad * x])
+    x = jt.array([1.0, 2.0])
+    np.testing.assert_array_equal(jt.grad(record(nothing, x), x).numpy(), [1, 2])

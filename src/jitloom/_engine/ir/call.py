@@ -166,6 +166,8 @@ def _is_linear(nodes: list[Node]) -> bool:
     varying: set[Node] = set()
     for node in nodes:
         primitive, moved = node.primitive, [arg in varying for arg in node.args]
+        if isinstance(primitive, WithGradient) and primitive.rule:
+            return False
         if isinstance(primitive, Parameter) and node.dtype.is_float and not node.type.weak:
             varying.add(node)
         elif any(moved):
