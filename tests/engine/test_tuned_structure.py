@@ -130,3 +130,67 @@ def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
         return [jt.grad(sum((row @ weight).tanh() for row in inputs.unbind(0)), inputs)]
 
     assert max(source.count("select_f32") for source in sources(through_slices)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "taps", "groups"),
+    [(16, 96, 1, 1), (144, 24, 1, 1), (3, 32, 3, 1), (32, 32, 3, 2)],
+)
+def test_a_small_weight_meets_many_rows_in_one_nest(channels, filters, taps, groups, normal):
+    x, bias = channels_last(normal, 1, channels, 37), normal(filters)
+    weight = normal(filters, channels // groups, taps, taps)
+    found = sources(lambda: [nn.relu6(nn.conv2d(x, weight, bias, 1, taps // 2, groups=groups))])
+    assert "multiply(" not in "".join(found)
+    assert "minimum_f32" in found[-1]
+    assert "wide_add" not in found[-1]
+    assert len(set(re.findall(r"sum\d+", found[-1]))) >= 8
+    assert not gathers(found[-1])
+
+
+def test_a_window_has_no_masks_away_from_the_edges(normal):
+    x, weight = channels_last(normal, 8, 32, 29), normal(32, 1, 3, 3)
+    *_, source = sources(lambda: [nn.conv2d(x, weight, padding=1, groups=32)])
+    inside, at_edges = (part.count(" ? load_f32") for part in source.split("else {")[:2])
+    assert inside == 0 < at_edges
+
+
+@pytest.mark.parametrize(("side", "stride"), [(4, 1), (8, 2), (48, 1)])
+def test_the_gradients_of_a_wide_depthwise_filter_stay_in_vectors(side, stride, normal):
+    x, weight = normal(4, side, side, 32), normal(32, 1, 5, 5)
+    seed = channels_last(normal, 4, 32, side // stride)
+
+    def backward():
+        y = nn.conv2d(x.permute(0, 3, 1, 2), weight, stride=stride, padding=2, groups=32)
+        return jt.grad(y * seed, [x, weight])
+
+    found = "".join(sources(backward))
+    assert "multiply(" not in found
+    assert "wide_add" not in found
+    assert not any("GATHER" in kernel for kernel in found.split("void ") if "fused(" in kernel)
+
+
+def test_a_gathered_table_is_looked_up_once_for_all_windows(normal, rng):
+    scores, table, at = normal(8, 16, 16), normal(31), jt.array(rng.integers(0, 31, (16, 16)))
+    assert not gathers(sources(lambda: [nn.softmax(scores + table[at], -1)])[-1])
+
+
+def test_the_gradient_of_upsampling_keeps_the_channels_last(normal):
+    x, seed = normal(2, 8, 8, 16), channels_last(normal, 2, 16, 16)
+
+    def backward():
+        y = nn.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
+        return [jt.grad(y * seed, x)]
+
+    assert "GATHER" not in "".join(sources(backward))
+
+
+@pytest.mark.parametrize(("filters", "groups"), [(3, 1), (64, 16)])
+def test_a_convolution_of_few_filters_wastes_no_tile(filters, groups, normal):
+    x, weight = channels_last(normal, 2, 64, 24), normal(filters, 64 // groups, 3, 3)
+    seed = channels_last(normal, 2, filters, 24)
+
+    def with_gradient():
+        y = nn.conv2d(x, weight, padding=1, groups=groups)
+        return y, jt.grad(y * seed, weight)
+
+    assert "multiply(" not in "".join(sources(with_gradient))

@@ -271,8 +271,10 @@ class LargeWriter(Writer):
 
     def write(self):
         self.is_special = False
+        narrow = f"[n[0], {self.pick([3, 8, 16, 24, 32, 48])}, 2 * n[2] + 5, 2 * n[3]]"
         start, steps = self.pick([
             ("n[:4]", [self.wide_convolution, self.wide_convolution, self.over_rows]),
+            (narrow, [self.narrow_convolution, self.narrow_convolution, self.padded_pooling]),
             ("[n[4], n[6]]", [self.matrix_product, self.recurrence, self.over_rows]),
             ("[n[6], n[5]]", [self.matrix_product, self.recurrence, self.over_rows]),
         ])  # fmt: skip
@@ -291,6 +293,22 @@ class LargeWriter(Writer):
         weight = f"data(#, [{filters}, $.shape[1], {taps}, {taps}])"
         settings = f"stride={self.pick([1, 1, 1, 2])}, padding={self.pick([0, 1, 1, 1, 2])}"
         return f"F.conv2d($, {weight}, data(#, [{filters}]), {settings}) / {8 * taps}"
+
+    def narrow_convolution(self):
+        """Pointwise, depthwise or in groups, and at times transposed: the work of loop nests."""
+        taps, filters = self.pick([1, 1, 2, 3, 3, 5]), self.pick([1, 8, 16, 24, 40, 96])
+        groups = self.pick(["1", "1", "$.shape[1]", "$.shape[1]", "max($.shape[1] // 8, 1)"])
+        filters = filters if groups == "1" else self.pick([1, 1, 2, 8])
+        settings = f"stride={self.pick([1, 1, 2])}, padding={self.pick([0, taps // 2])}"
+        name, outer = self.pick([
+            *[("conv2d", f"{filters} * {groups}, $.shape[1] // {groups}")] * 3,
+            ("conv_transpose2d", f"$.shape[1], {filters}"),
+        ])  # fmt: skip
+        weight = f"data(#, [{outer}, {taps}, {taps}])"
+        return f"F.{name}($, {weight}, {settings}, groups={groups}) / {3 * taps}"
+
+    def padded_pooling(self):
+        return f"F.avg_pool2d($, 3, {self.pick([1, 2])}, 1)"
 
     def matrix_product(self):
         extent = f"n[{self.draw.randint(4, 5)}]"

@@ -35,7 +35,12 @@ def blocked(nest: Nest, lanes: int) -> Blocked:
         return Blocked(_with_rows(_widened(nest, count, lanes), rows), count * lanes, is_tile=True)
     count = _vector_count(nest, lanes)
     nest = _widened(nest, count, lanes)
-    return Blocked(_with_rows(nest, min(_room(nest), MAX_ACCUMULATORS // count)), count * lanes)
+    return Blocked(block_rows(nest, MAX_ACCUMULATORS // count), count * lanes)
+
+
+def block_rows(nest: Nest, most: int) -> Nest:
+    """Take up to `most` rows at once, along an axis whose rows load the same vectors."""
+    return _with_rows(nest, min(_room(nest), most))
 
 
 def _is_outer_product(nest: Nest) -> bool:
@@ -66,7 +71,6 @@ def _widened(nest: Nest, count: int, lanes: int) -> Nest:
 
 
 def _with_rows(nest: Nest, most: int) -> Nest:
-    """Take up to `most` rows at once, along an axis whose rows load the same vectors."""
     shared = _axis_with_reuse(nest)
     if shared is None:
         return nest

@@ -71,6 +71,8 @@ class Layouts:
                 return _Layout(size, layouts[0].from_routine, order)
             case ReindexReduce(onto=True):
                 return layouts[-1]._replace(footprint=size)
+            case ReindexReduce(map=map) if _keeps_axes(map) and {*layouts[0].order} == {*natural}:
+                return layouts[0]._replace(footprint=size)
             case Routine():
                 return _Layout(size, True, natural)
         return _Layout(size if node.args else 0, False, natural)
@@ -78,6 +80,12 @@ class Layouts:
 
 def offset_in(order: Order, extents: Sequence[Index], index: Sequence[Index]) -> Index:
     return ravel([index[axis] for axis in order], [extents[axis] for axis in order])
+
+
+def _keeps_axes(map: IndexMap) -> bool:
+    """Whether it only moves elements along their own axes, as resizing and padding do."""
+    pairs = zip(map.index, map.axes, strict=False)
+    return len(map.index) == len(map.axes) and all(axes_of(i) <= {axis} for i, axis in pairs)
 
 
 @lru_cache(maxsize=4096)

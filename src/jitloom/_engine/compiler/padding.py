@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from jitloom._engine.compiler.contraction import Factor
+from dataclasses import replace
+
+from jitloom._engine.compiler.contraction import Factor, extent_hint
+from jitloom._engine.compiler.layout import Layouts
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, indices
-from jitloom._engine.ir.expr import affine, hint
+from jitloom._engine.ir.expr import affine, axes_of, hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.ranges import bounds
@@ -31,6 +34,22 @@ def padded(factor: Factor) -> Factor:
     at = [axis + low for axis, (low, _) in zip(coordinates(space), ranges, strict=True)]
     shifted = tuple([i - low for i, (low, _) in zip(factor.index, ranges, strict=True)])
     return Factor(reindex(factor.node, space, at), shifted)
+
+
+def in_memory(factor: Factor, layouts: Layouts) -> Factor:
+    """The same values, from a stored node and with no mask."""
+    if not factor.mask:
+        return replace(factor, node=stored(factor.node, layouts.order(factor.node)))
+    # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
+    copy = padded(factor)
+    order = layouts.order(copy.node)
+
+    def is_plain(number: int) -> bool:
+        overlaps = extent_hint(axes_of(copy.index[number])) > hint(copy.node.extents[number])
+        return not (overlaps or is_padded(factor, number))
+
+    channels = [copy.index[number] for number in order if is_plain(number)][-1:]
+    return copy.stored_with_last(axes_of(*channels), order)
 
 
 def pad_reused_windows(graph: Graph) -> Graph:

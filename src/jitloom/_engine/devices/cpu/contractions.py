@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.invert import LONGEST_UNROLLED, Reduce
+from jitloom._engine.compiler.contraction import Contraction, extent_hint
 from jitloom._engine.compiler.layout import Layouts
-from jitloom._engine.compiler.padding import is_padded, padded
+from jitloom._engine.compiler.padding import in_memory
 from jitloom._engine.compiler.parts import in_parts
 from jitloom._engine.compiler.phases import by_phase
 from jitloom._engine.devices.cpu.gemm import (
@@ -18,13 +17,11 @@ from jitloom._engine.devices.cpu.gemm import (
     Matrices,
     Multiply,
 )
-from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.routines import by_stride, strided
+from jitloom._engine.devices.cpu.small_products import as_depthwise, as_narrow, as_tiles
 from jitloom._engine.devices.cpu.winograd import by_winograd
-from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, axes_of, hint, product, stride_along
-from jitloom._engine.ir.graph import row_major
-from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.expr import Axis, axes_of, product, stride_along
+from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.reindex import reindex
 
 FEW_ROWS = 16
@@ -34,9 +31,6 @@ LEAST_BLOCKS = 16
 """A result of fewer blocks may leave threads idle. It is no function of their number, or the
 sums would be."""
 LEAST_PART_DEPTH = 1024
-MANY_ROWS = 1024
-SMALL_FACTOR = 6144
-"""In elements: what stays in the first-level cache."""
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -44,7 +38,7 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     if _is_few(contraction.rows) or _is_few(contraction.depth + taps):
         return None
     if _is_few(contraction.columns):
-        return by_phase(contraction, _summed_plainly) if contraction.windows else None
+        return by_phase(contraction, as_depthwise) if contraction.windows else None
     if contraction.windows:
         return by_phase(contraction, partial(_contract, layouts=layouts))
     return _contract(contraction, layouts)
@@ -54,27 +48,13 @@ def _is_few(axes: Sequence[Axis]) -> bool:
     return all(isinstance(axis.extent, int) for axis in axes) and extent_hint(axes) < LEAST_EXTENT
 
 
-def _summed_plainly(contraction: Contraction) -> Node:
-    """As a loop nest, whose only masks are those of its loads."""
-    left, right = (each.cast(contraction.dtype) for each in (contraction.left, contraction.right))
-    return _sum_of_products(left, right, contraction.result_axes, contraction.depth)
-
-
-def _sum_of_products(
-    left: Factor, right: Factor, axes: Sequence[Axis], depth: Sequence[Axis]
-) -> Node:
-    products = left.over([*axes, *depth]).node * right.over([*axes, *depth]).node
-    type = ArrayType([axis.extent for axis in axes], products.dtype)
-    return Node(Reduce("add", len(depth)), (products,), type)
-
-
 def _contract(contraction: Contraction, layouts: Layouts) -> Node:
     dtype = contraction.dtype
     left, right = contraction.left.cast(dtype), contraction.right.cast(dtype)
     contraction = replace(contraction, left=left, right=right)
-    result = by_winograd(contraction, layouts)
-    if result is not None:
-        return result
+    for special in (by_winograd, as_narrow):
+        if (result := special(contraction, layouts)) is not None:
+            return result
     if not _is_better_transposed(contraction, layouts):
         return _in_enough_blocks(contraction, layouts)
     swapped = contraction.transposed()
@@ -107,7 +87,9 @@ def _in_enough_blocks(contraction: Contraction, layouts: Layouts) -> Node:
 
 
 def _multiplied(contraction: Contraction, layouts: Layouts) -> Node:
-    left, right = _in_memory(contraction.left, layouts), _in_memory(contraction.right, layouts)
+    if (result := as_tiles(contraction, layouts)) is not None:
+        return result
+    left, right = in_memory(contraction.left, layouts), in_memory(contraction.right, layouts)
     left_strides, left_start = layouts.strides(left.node, left.index)
     right_strides, right_start = layouts.strides(right.node, right.index)
     batch, rows, depth = (
@@ -115,49 +97,9 @@ def _multiplied(contraction: Contraction, layouts: Layouts) -> Node:
         for axes in (contraction.batch, contraction.rows, contraction.depth)
     )
     columns = by_stride(contraction.columns, right_strides)
+    lefts = Matrices(*(strided(each, left_strides) for each in (batch, rows, depth)))
+    rights = Matrices(*(strided(each, right_strides) for each in (batch, columns, depth)))
     axes = batch + rows + columns
-    if _suits_a_nest(contraction) and depth and left_strides[depth[-1]] == 1:
-        result = _as_nest(left, right, axes, depth, batch + depth + columns)
-    else:
-        lefts = Matrices(*(strided(each, left_strides) for each in (batch, rows, depth)))
-        rights = Matrices(*(strided(each, right_strides) for each in (batch, columns, depth)))
-        routine = Multiply(lefts, rights, (left_start, right_start))
-        type = ArrayType([axis.extent for axis in axes], left.node.dtype)
-        result = Node(routine, (left.node, right.node), type)
+    type = ArrayType([axis.extent for axis in axes], left.node.dtype)
+    result = Node(Multiply(lefts, rights, (left_start, right_start)), (left.node, right.node), type)
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
-
-
-def _suits_a_nest(contraction: Contraction) -> bool:
-    """Whether many rows meet a right factor so small that `Multiply` would spend its time between
-    tiles. A nest has its sizes compiled in, and its epilogue in registers."""
-    groups = contraction.rows, contraction.columns, contraction.depth
-    rows, columns, depth = (product(axis.extent for axis in axes) for axes in groups)
-    if not (isinstance(rows, int) and isinstance(columns, int) and isinstance(depth, int)):
-        return False
-    fills_vectors = contraction.dtype is FLOAT32 and columns % instruction_set().lanes == 0
-    is_small = LONGEST_UNROLLED < depth <= SMALL_FACTOR // max(columns, 16)
-    return fills_vectors and is_small and rows >= MANY_ROWS
-
-
-def _as_nest(
-    left: Factor, right: Factor, axes: list[Axis], depth: list[Axis], packing: list[Axis]
-) -> Node:
-    """The result over `axes`, from a copy of the right factor that is laid out by `packing`."""
-    right = right.over(packing)
-    right = replace(right, node=stored(right.node, row_major(right.node.type)))
-    result = _sum_of_products(left, right, axes, depth)
-    return stored(result, row_major(result.type))
-
-
-def _in_memory(factor: Factor, layouts: Layouts) -> Factor:
-    """The same values, from a stored node and with no mask."""
-    if not factor.mask:
-        return factor.stored_with_last((), layouts.order(factor.node))
-    # A copy is made anyway, so put the channels last: a run of taps is then a run of memory.
-    copy = padded(factor)
-    order = layouts.order(copy.node)
-    walked = [extent_hint(axes_of(index)) for index in copy.index]
-    plain = [
-        n for n in order if walked[n] <= hint(copy.node.extents[n]) and not is_padded(factor, n)
-    ]
-    return copy.stored_with_last(axes_of(*(copy.index[n] for n in plain[-1:])), order)
