@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from jitloom._var.creation import array, array64, empty
-from jitloom._var.flags import _PREFER_16_BITS, flags
+from jitloom._var.flags import PREFER_16_BITS, flags
 from jitloom._var.recording import VarLike, as_var
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def new(x: Var, *args: Any) -> Var:
 
 
 def automatic_float() -> str:
-    return flags.amp_dtype if flags.amp_reg & _PREFER_16_BITS else "float32"
+    return flags.amp_dtype if flags.amp_reg & PREFER_16_BITS else "float32"
 
 
 def float_auto(x: VarLike) -> Var:

@@ -34,7 +34,7 @@ WITHOUT_EFFECT: dict[str, Any] = {
 """Flags that steer Jittor's internals, with their defaults. They keep what they are set to."""
 
 _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
-_PREFER_16_BITS = 2
+PREFER_16_BITS = 2
 
 _ALSO_CHANGED = {
     "device": "_host_device", "amp_level": "amp_reg", "auto_mixed_precision_level": "amp_reg",
@@ -152,7 +152,7 @@ class Flags:
     def amp_reg(self, bits: int) -> None:
         from jitloom._engine.handles.autocast import set_autocast  # noqa: PLC0415 - rarely needed
 
-        set_autocast(self._amp_dtype if bits & _PREFER_16_BITS else None)
+        set_autocast(self._amp_dtype if bits & PREFER_16_BITS else None)
         self._amp_reg = bits
 
     @property
