@@ -60,6 +60,12 @@ def test_ranks_share_cores_files_and_batches_and_overlap_their_buckets(launch, t
     assert launch(2, "sharing.py", tmp_path).count("finished") == 2
 
 
+def test_a_long_flush_takes_its_turns_and_can_be_interrupted(launch):
+    output = launch(2, "long_flush.py", fails=True)
+    assert "rank 0 can go on alone" in output, output
+    assert "out of step since this error: KeyboardInterrupt" in output
+
+
 FAILURES = {
     "raise": ["Rank 1 of 2 has failed", "LookupError: rank 1 has lost its data"],
     "kill": ["Killed|signal 9"],
