@@ -9,7 +9,7 @@ import numpy as np
 
 from jitloom._engine.handles.handle import Handle
 from jitloom.static._program.results import Rebind
-from jitloom.static._replay.emitting import Rehearsal
+from jitloom.static._replay.ending import Rehearsal
 from jitloom.static._tracing.journal import slots_of
 from jitloom.static._tracing.values import is_constant
 

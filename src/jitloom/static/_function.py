@@ -32,8 +32,10 @@ from jitloom.static._program.listing import listing
 from jitloom.static._program.numbers import Nature
 from jitloom.static._program.program import Program
 from jitloom.static._replay.direct import Clock
-from jitloom.static._replay.emitting import Miss, Rehearsal, Replay, emit, guarded
+from jitloom.static._replay.emitting import emit
+from jitloom.static._replay.ending import Rehearsal
 from jitloom.static._replay.errors import Abandoned, Mismatch
+from jitloom.static._replay.source import Miss, Replay, guarded
 from jitloom.static._spec import matched, normalised, parameter_names
 from jitloom.static._tracing.policy import Experience, Policy
 

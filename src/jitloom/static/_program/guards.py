@@ -16,6 +16,8 @@ class Source:
     path: tuple[Hashable, ...]
     """The same in every capture that finds it the same way."""
     description: str
+    axis: int | None = None
+    """If it is an extent of the array that is described."""
 
 
 class Line(NamedTuple):
@@ -44,9 +46,11 @@ class Guards:
         return self._names[id(value)]
 
     def root(self, value: Any, description: str) -> Source:
+        """For an object that is the same in every call."""
         return Source(self.constant(value), (id(value),), description)
 
     def fetch(self, owner: Source, key: Hashable, code: str, description: str) -> Source:
+        """For the part of `owner` that `code` gives, and that `key` tells from its other parts."""
         source = Source(f"o{len(self.lines)}", (*owner.path, key), description)
         self.run(f"{source.name} = {code}", f"{description} is gone")
         return source

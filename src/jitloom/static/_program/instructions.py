@@ -27,6 +27,15 @@ class Array:
     problem: str = ""
     """Why its elements are not known, if they are not. It must then turn out to be unused."""
 
+    @property
+    def name(self) -> str:
+        """In a listing, and in the source of a replay."""
+        return f"v{self.index}"
+
+    @property
+    def record_name(self) -> str:
+        return f"r{self.index}"
+
 
 class Edge(NamedTuple):
     """A use of an array, with the record that it had in the capture."""
@@ -83,6 +92,8 @@ class Calculate:
     target: Number
     function: str
     operands: tuple[Host | None, ...]
+    may_raise: bool = False
+    """Then it is made even if nothing uses its result."""
 
 
 @dataclass(eq=False)
@@ -141,6 +152,7 @@ class Gradient:
 
 
 Instruction: TypeAlias = Any
+"""One of the classes above or, once steps are grouped, a stage, which has `reads` and `outputs`."""
 Block: TypeAlias = list[Instruction]
 
 

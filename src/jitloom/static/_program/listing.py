@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jitloom._engine.ir.node import ArrayType
 from jitloom.static._program.guards import Source
 from jitloom.static._program.instructions import (
     Array,
@@ -12,8 +13,8 @@ from jitloom.static._program.instructions import (
     Block,
     Calculate,
     Edge,
-    Gradient,
     If,
+    Instruction,
     Loop,
     Moves,
     Read,
@@ -39,10 +40,9 @@ def listing(name: str, program: Program) -> str:
         for source, edge in program.arrays.items()
     ]
     for source, number in program.numbers.items():
-        last = source.path[-1]
-        axis = f".shape[{last[1]}]" if isinstance(last, tuple) and last[0] == "extent" else ""
-        lines.append(f"{_text(number)} = {source.description}{axis}")
-    lines += [*_lines(program.block), *map(_text, program.effects)]
+        axis = "" if source.axis is None else f".shape[{source.axis}]"
+        lines.append(f"{number.name} = {source.description}{axis}")
+    lines += [*_lines(program.block), *map(_effect, program.effects)]
     lines.append(f"return {_text(program.result)}")
     return "\n    ".join([f"def {name}(...):", *lines]) + "\n"
 
@@ -62,60 +62,67 @@ def _lines(block: Block) -> Iterator[str]:
                 yield from ["while True:", *_indented(each.body)]
                 yield from [f"    if not {_text(each.again)}: break", *_indented(each.carry)]
             case _:
-                yield _text(each)
+                yield _statement(each)
 
 
 def _joined(items: Any) -> str:
     return ", ".join(map(_text, items))
 
 
+def _statement(instruction: Instruction) -> str:
+    match instruction:
+        case Step(operands=operands, outputs=outputs):
+            op = "leaf" if instruction.starts_history else instruction.call.op
+            return f"{_joined(outputs)} = {op}({_arguments(operands, instruction.attributes)})"
+        case Calculate(target, function, operands) if function in OPERATORS:
+            return f"{target.name} = " + f" {OPERATORS[function]} ".join(map(_text, operands))
+        case Calculate(target, function, operands):
+            return f"{target.name} = {function}({_joined(operands)})"
+        case Read(target, array):
+            return f"{target.name} = {array.name}.item()"
+        case Assume(condition, expected):
+            return f"assert {'' if expected else 'not '}{condition.name}"
+        case Moves(moves):
+            return " = ".join(map(_joined, zip(*moves, strict=True)))
+    roots, targets = _joined(root for root, _ in instruction.seeds), _joined(instruction.targets)
+    return f"{_joined(instruction.results)} = grad([{roots}], [{targets}])"
+
+
+def _effect(effect: Write | Rebind) -> str:
+    if isinstance(effect, Rebind):
+        return f"{_text(effect.handle)}.assign({_text(effect.edge)})"
+    target = f"{_text(effect.owner) or 'globals()'}[{_text(effect.key)}]"
+    return f"del {target}" if effect.value is None else f"{target} = {_text(effect.value)}"
+
+
+def _arguments(positional: Iterable[Any], named: Iterable[tuple[str, Any]]) -> str:
+    return ", ".join([*map(_text, positional), *[f"{name}={_text(x)}" for name, x in named]])
+
+
 def _text(item: Any) -> str:
-    if type(item) is Number:
-        return f"n{item.index}"
+    """Of an operand, an attribute or a recipe."""
+    if type(item) in (Array, Number):
+        return str(item.name)
     match item:
-        case Array():
-            return f"v{item.index}"
-        case Edge() | NewHandle():
-            return _text(item.array if type(item) is Edge else item.edge)  # type: ignore[union-attr]
+        case Edge(array=array) | NewHandle(edge=Edge(array=array)):
+            return array.name
+        case ArrayType():
+            return f"{item.dtype}[{_joined(item.shape)}]"
         case Unread():
             return "_"
-        case Step():
-            settings = [f"{name}={_text(value)}" for name, value in item.attributes]
-            arguments = ", ".join([*map(_text, item.operands), *settings])
-            op = "leaf" if item.starts_history else item.call.op
-            return f"{_joined(item.outputs)} = {op}({arguments})"
-        case Calculate(function=name) if name in OPERATORS:
-            return (
-                f"{_text(item.target)} = {f' {OPERATORS[name]} '.join(map(_text, item.operands))}"
-            )
-        case Calculate():
-            return f"{_text(item.target)} = {item.function}({_joined(item.operands)})"
-        case Read():
-            return f"{_text(item.target)} = {_text(item.array)}.item()"
-        case Assume():
-            return f"assert {'' if item.expected else 'not '}{_text(item.condition)}"
-        case Moves():
-            return " = ".join(map(_joined, zip(*item.moves, strict=True)))
-        case Gradient():
-            roots = _joined(root for root, _ in item.seeds)
-            return f"{_joined(item.results)} = grad([{roots}], [{_joined(item.targets)}])"
         case Source():
             return item.description
         case Constant():
             return repr(item.value)
         case NewObject():
-            named = [f"{name}={_text(value)}" for name, value in item.attributes.items()]
-            return f"{item.kind.__name__}({', '.join([*map(_text, item.items or ()), *named])})"
+            return f"{item.kind.__name__}({_arguments(item.items or (), item.attributes.items())})"
         case Rows():
             return f"list({_text(item.stacked)})"
         case Choice():
             options = ", ".join(f"{code}: {_text(each)}" for code, each in item.options.items())
-            return f"{{{options}}}[{_text(item.selector)}]"
-        case Rebind():
-            return f"{_text(item.handle)}.assign({_text(item.edge)})"
-        case Write():
-            target = f"{_text(item.owner) or 'globals()'}[{_text(item.key)}]"
-            return f"del {target}" if item.value is None else f"{target} = {_text(item.value)}"
+            return f"{{{options}}}[{item.selector.name}]"
+        case (only,) if isinstance(item, tuple):
+            return f"({_text(only)},)"
         case tuple():
-            return f"({_joined(item)}{',' * (len(item) == 1)})"
-    return f"{item.dtype}[{_joined(item.shape)}]" if hasattr(item, "extents") else repr(item)
+            return f"({_joined(item)})"
+    return repr(item)

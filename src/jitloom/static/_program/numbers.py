@@ -81,11 +81,16 @@ class Number(SymbolicNumber):
     def __class__(self) -> type:
         return type(self.hint)
 
+    @property
+    def name(self) -> str:
+        """In a listing, and in the source of a replay."""
+        return f"n{self.index}"
+
     def __repr__(self) -> str:
         return str(self.hint)
 
     def __bool__(self) -> bool:
-        return capturing().assume_as_hinted(self)  # type: ignore[no-any-return]
+        return bool(capturing().assume_as_hinted(self))
 
     def __index__(self) -> int:
         return operator.index(capturing().pin(self))

@@ -9,7 +9,9 @@ from jitloom.static._program.instructions import (
     Array,
     Assume,
     Block,
+    Calculate,
     If,
+    Instruction,
     Loop,
     Moves,
     Step,
@@ -31,6 +33,7 @@ def pruned(program: Program) -> Program:
 
 
 def _kept(block: Block, live: set[Variable]) -> Block:
+    """Adds to `live` what the kept instructions read."""
     kept = []
     for each in reversed(block):
         if type(each) is If:
@@ -43,11 +46,15 @@ def _kept(block: Block, live: set[Variable]) -> Block:
         elif type(each) is Moves:
             each = Moves([move for move in each.moves if move.target in live])
             is_needed = bool(each.moves)
-        elif type(each) is Step and each.call.start is not None:
-            is_needed = True  # by the other ranks
         else:
-            is_needed = type(each) is Assume or not live.isdisjoint(writes(each))
+            is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
         if is_needed:
             live.update(reads(each))
             kept.append(each)
     return kept[::-1]
+
+
+def _matters_unused(instruction: Instruction) -> bool:
+    if type(instruction) is Step:
+        return instruction.call.start is not None  # the other ranks wait for a collective
+    return type(instruction) is Assume or (type(instruction) is Calculate and instruction.may_raise)

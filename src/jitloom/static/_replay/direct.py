@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from sys import getrefcount
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Device, Fault, Plan, Run
-from jitloom._engine.devices.pool import Memory
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType
@@ -27,15 +25,14 @@ from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 from jitloom.static._program.instructions import Array
 from jitloom.static._program.numbers import Nature
+from jitloom.static._program.shapes import DynamicType, call_at, with_sizes
 from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._replay.expanding import graph_of
 from jitloom.static._replay.stages import Stage
-from jitloom.static._tracing.shapes import DynamicType, call_at, with_sizes
 
 MAX_BINDINGS = 256
 MAX_PLANS = 16
 
-_ORDER = attrgetter("order")
 _IN_THE_LIST = (lambda values: getrefcount(values[0]))([object()])
 
 
@@ -44,15 +41,23 @@ class Clock:
     seconds: float = 0.0
 
 
-class _Bound(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """A stage's plan for certain sizes and layouts."""
+
     run: Run
-    layouts: list[tuple[ArrayType, Order]]
+    layouts: list[tuple[int, ArrayType, Order]]
+    """Of each output, with its position."""
     described: PlanRun
 
 
+Receipt: TypeAlias = list[Any]
+"""Gets the `Bound` that is run, and then the outputs' memory as soon as that is filled."""
+
+
 class Direct:
-    """`overwritten` inputs are held by a cell that is about to be given another value. If it is
-    None, no input may be written over.
+    """An output may take the memory of an input that nothing else holds, or only a cell which is
+    about to be `overwritten`. If that is None, no input is written over.
     """
 
     def __init__(
@@ -69,43 +74,44 @@ class Direct:
         ]
         """The inputs that an output might be written over, and their counts if they are free."""
         self._plans: SizeCache[Plan] = SizeCache(MAX_PLANS)
-        self._bound: BoundedCache[Any, _Bound] = BoundedCache(MAX_BINDINGS)
+        self._bound: BoundedCache[Any, Bound] = BoundedCache(MAX_BINDINGS)
         self._unsuited: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
 
     def run(
-        self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], done: list[Value]
+        self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], receipt: Receipt
     ) -> list[Value]:
-        """Fill `done` with the outputs, as soon as an input may have been overwritten."""
+        """The outputs. Every replay passes through here, so it is written for speed."""
         if self.stage.collectives:
             flush(waiting_values())
-        try:
-            orders = tuple(map(_ORDER, values))
-        except AttributeError:  # only a computed value has one
-            flush(values)
-            orders = tuple(map(_ORDER, values))
-        spare, device, site = self._spare, self.device, self._site
-        free = tuple([n for n, count in spare if getrefcount(values[n]) == count]) if spare else ()
-        key = orders, free, SETTINGS.plan_key, sizes
-        run, layouts, described = self._bound.get(key) or self._bound.put(key, self._bind(*key))
-
-        def commit(results: list[Memory]) -> None:
-            made = []
-            for n, (type, order) in enumerate(layouts):
-                made.append(value := Value(None, (), type, device, site))
-                value.memory, value.order = results[n], order
-            done[:] = made  # all or nothing, since an interrupt makes the device call again
-
+        device, inputs = self.device, []
+        key: list[Any] = [sizes, SETTINGS.plan_key, ()]
+        for value in values:
+            if value.call is not None:
+                flush(values)
+            key.append(value.order)
+            inputs.append(value.memory if value.device is device else move(value, device))
+        inputs += numbers
+        if self._spare:
+            del value  # which would count as a holder
+            key[2] = _free_among(values, self._spare)
+        bound = self._bound.get(tuple(key)) or self._bound.put(tuple(key), self._bind(*key))
         COUNTERS.flushes += 1
-        if WATCHERS.of_runs:
-            run = watched(run, described)
+        run = watched(bound.run, bound.described) if WATCHERS.of_runs else bound.run
+        receipt.append(bound)
         try:
-            run(
-                [x.memory if x.device is device else move(x, device) for x in values] + numbers,
-                commit,
-            )
+            run(inputs, receipt.append)
         except Fault as fault:
             raise Abandoned(f"an {fault}") from None
-        return done
+        return self.outputs(receipt)
+
+    def outputs(self, receipt: Receipt) -> list[Value]:
+        """Also those of a run that was interrupted after it had overwritten an input."""
+        memories, outputs = receipt[1], []
+        for position, type, order in receipt[0].layouts:
+            value = Value(None, (), type, self.device, self._site)
+            value.memory, value.order = memories[position], order
+            outputs.append(value)
+        return outputs
 
     @contextmanager
     def tracing_at(self, sizes: tuple[int, ...]) -> Iterator[None]:
@@ -123,12 +129,8 @@ class Direct:
         raise (Mismatch if is_known else Abandoned)(self._unsuited[sizes])
 
     def _bind(
-        self,
-        orders: tuple[Order, ...],
-        free: tuple[int, ...],
-        settings: Any,
-        sizes: tuple[int, ...],
-    ) -> _Bound:
+        self, sizes: tuple[int, ...], settings: object, free: tuple[int, ...], *orders: Order
+    ) -> Bound:
         start, stage, size_of = perf_counter(), self.stage, self.stage.size_of(sizes)
         expand = partial(graph_of, stage, orders, free)
         with self.tracing_at(sizes), collecting_only_the_young():
@@ -138,13 +140,18 @@ class Direct:
             turns = [(call_at(step.call, size_of), step.site) for step in stage.collectives]
             run = in_turns(run, turns, self.device)
         types = [with_sizes(array.type, size_of) for array in stage.outputs]
-        layouts = list(zip(types, plan.orders, strict=True))
+        layouts = list(zip(range(len(types)), types, plan.orders, strict=True))
         self.clock.seconds += perf_counter() - start
-        return _Bound(run, layouts, PlanRun(self.device, plan, symbols, self._origins))
+        return Bound(run, layouts, PlanRun(self.device, plan, symbols, self._origins))
 
     def _plan(self, graph: Graph) -> Plan:
         COUNTERS.plans += 1
         return self.device.plan(graph)
+
+
+def _free_among(values: list[Value], spare: list[tuple[int, int]]) -> tuple[int, ...]:
+    """The positions of the `spare` inputs that have no other holder in this call."""
+    return tuple([n for n, count in spare if getrefcount(values[n]) == count])
 
 
 def _bulk(array: Array) -> tuple[int, object]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import detach, value_inputs
+from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Body
 from jitloom._engine.ir.elementwise import constant
 from jitloom._engine.ir.expr import as_index
@@ -15,9 +16,9 @@ from jitloom._engine.ir.graph import Graph, GraphBuilder, Input, Order
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, topological
 from jitloom._engine.ir.reindex import broadcast_to
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom.static._program.instructions import Edge, Step, Unread, variables_in
+from jitloom.static._program.instructions import Edge, Step, Unread, Variable, variables_in
 from jitloom.static._program.numbers import Number, replace_numbers
-from jitloom.static._tracing.shapes import with_sizes
+from jitloom.static._program.shapes import call_at, with_sizes
 
 if TYPE_CHECKING:
     from jitloom.static._replay.stages import Stage
@@ -28,9 +29,20 @@ SizeOf: TypeAlias = Callable[[Number], int]
 class ShapeSurpriseError(ValueError):
     """At these sizes an op gives another shape than the capture has taken it to."""
 
+    def __init__(self, step: Step) -> None:
+        super().__init__(f"{step.call.op} gives a shape of another form")
+
 
 def zeros(*, type: ArrayType) -> Node:
     return broadcast_to(constant(0, type.dtype), type.shape)
+
+
+def call_like_captured(step: Step, size_of: SizeOf) -> Call:
+    """The step's call at these sizes, where it must give the shapes that the capture expects."""
+    call = call_at(step.call, size_of)
+    if call.outputs != tuple([each and with_sizes(each, size_of) for each in step.call.outputs]):
+        raise ShapeSurpriseError(step)
+    return call
 
 
 def input_types(stage: Stage, size_of: SizeOf) -> list[ArrayType]:
@@ -41,9 +53,10 @@ def input_types(stage: Stage, size_of: SizeOf) -> list[ArrayType]:
 def differentiable(stage: Stage, *operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
     """The body of the stage as a composite, with the gradients that the capture had."""
     nodes: dict[Any, Any] = dict(zip(stage.inputs, operands, strict=True))
+    size_of = stage.size_of(sizes)
     for step in stage.steps:
-        results = _applied(step, nodes.__getitem__, stage.size_of(sizes))
-        _check(step, results, stage.size_of(sizes))
+        results = _applied(step, nodes.__getitem__, size_of)
+        _check(step, results, size_of)
         nodes.update(zip(step.outputs, results, strict=True))
     return tuple([nodes[each] for each in stage.outputs])
 
@@ -60,11 +73,7 @@ def graph_of(stage: Stage, orders: Sequence[Order], free: Sequence[int], sizes: 
         operands = [nodes[each] for each in variables]
         signature = _signature(step, variables, size_of), *[each.type for each in operands]
         if signature not in bodies:
-            COUNTERS.traces += 1
-            own = {x: Node(Parameter(n), (), nodes[x].type) for n, x in enumerate(variables)}
-            outputs = _applied(step, own.__getitem__, size_of)
-            present = [each for each in outputs if each is not None]
-            bodies[signature] = Body(topological(present, value_inputs), outputs, True)
+            bodies[signature] = _traced(step, dict(zip(variables, operands, strict=True)), size_of)
         results = builder.inline(bodies[signature], dict(enumerate(operands)), origin)
         _check(step, results, size_of)
         nodes.update(zip(step.outputs, results, strict=True))
@@ -75,7 +84,19 @@ def graph_of(stage: Stage, orders: Sequence[Order], free: Sequence[int], sizes: 
     return builder.finish(tuple(inputs), tuple([nodes[each] for each in stage.outputs]))
 
 
-def _signature(step: Step, variables: list[Any], size_of: SizeOf) -> Hashable:
+def _traced(step: Step, operands: dict[Variable, Node], size_of: SizeOf) -> Body:
+    COUNTERS.traces += 1
+    parameters = {
+        variable: Node(Parameter(position), (), node.type)
+        for position, (variable, node) in enumerate(operands.items())
+    }
+    outputs = _applied(step, parameters.__getitem__, size_of)
+    present = [each for each in outputs if each is not None]
+    return Body(topological(present, value_inputs), outputs, returns_tuple=True)
+
+
+def _signature(step: Step, variables: list[Variable], size_of: SizeOf) -> Hashable:
+    """With the types of `variables`, equal for steps that have the same body."""
     positions = {variable: n for n, variable in enumerate(variables)}
 
     def described(operand: Any) -> Hashable:
@@ -108,4 +129,4 @@ def _check(step: Step, results: Sequence[Node | None], size_of: SizeOf) -> None:
         if array is not None:
             wanted = array.type.dtype, replace_numbers(array.type.shape, size_of)
             if node is None or (node.dtype, node.shape) != wanted:
-                raise ShapeSurpriseError(f"{step.call.op} gives a shape of another form")
+                raise ShapeSurpriseError(step)

@@ -51,6 +51,13 @@ class Stage:
         self.op = Composite(partial(differentiable, self), ("sizes",), "to_static")
         """It takes the `inputs`, with the values of `sizes` as an attribute."""
 
+    def learn_what_outlives_it(self, live: set[Variable]) -> None:
+        made = [array for step in self.steps for array in step.outputs]
+        # Other ranks need each collective, and being outputs also keeps them in order.
+        wanted = live.union(*[step.outputs for step in self.collectives])
+        self.outputs = [array for array in made if array is not None and array in wanted]
+        self.spent = [array for array in self.arrays if array not in live]
+
     def size_of(self, sizes: Sequence[int]) -> SizeOf:
         return dict(zip(self.sizes, sizes, strict=True)).__getitem__
 
@@ -91,27 +98,27 @@ def _grouped(block: Block) -> Block:
 
 
 def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
+    """The variables that are read from here on. On the way it fills in `spent`, and the stages."""
     live = set(live)
     for each in reversed(block):
         if type(each) is If:
             live = _live_before(each.then, live, spent) | _live_before(each.otherwise, live, spent)
         elif type(each) is Loop:
-            head: set[Variable] = set()
-            while True:
-                end = live | {each.again} | _live_before(each.carry, head, spent)
-                if (found := _live_before(each.body, end, spent)) <= head:
-                    break
-                head |= found
-            live = head
+            live = _live_at_head(each, live, spent)
             continue
         elif type(each) is Stage:
-            made = [array for step in each.steps for array in step.outputs]
-            # Other ranks need each collective, and being outputs also keeps them in order.
-            wanted = live.union(*[step.outputs for step in each.collectives])
-            each.outputs = [array for array in made if array is not None and array in wanted]
-            each.spent = [array for array in each.arrays if array not in live]
+            each.learn_what_outlives_it(live)
         elif type(each) is Moves:
             spent[each] = [x for x in reads(each) if type(x) is Array and x not in live]
         live.difference_update(writes(each))
         live.update(reads(each))
     return live
+
+
+def _live_at_head(loop: Loop, after: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
+    head: set[Variable] = set()
+    while True:
+        end = after | {loop.again} | _live_before(loop.carry, head, spent)
+        if (found := _live_before(loop.body, end, spent)) <= head:
+            return head
+        head |= found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from types import MemberDescriptorType
 from typing import Any
@@ -12,15 +11,24 @@ from jitloom._engine.devices.base import Device
 from jitloom._engine.handles.backward import free, propagate
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.handles.records import STOPPED, Record, Tracked
+from jitloom._engine.ir.call import call_for
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.subscripts import WHOLE
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import Value, record
+from jitloom.static._replay import expanding
 from jitloom.static._replay.errors import Abandoned
-from jitloom.static._replay.taped import zeros
+from jitloom.static._tracing.values import is_written_in_python
 
 plain_handle = Handle._of.__func__  # type: ignore[attr-defined]
-_HEAP_TYPE = 1 << 9
+_ZEROS = Composite(expanding.zeros)
+
+
+def zeros(type: ArrayType, device: Device) -> Value:
+    value: Value = record(call_for(_ZEROS, (), (("type", type),)), [], device, None)[0]
+    return value
 
 
 def element(value: Value) -> Any:
@@ -32,11 +40,12 @@ def element(value: Value) -> Any:
 def gradients(
     seeds: Sequence[tuple[Record, Tracked]],
     targets: Sequence[Tracked],
+    *,
     differentiable: bool,
     retain: bool,
-    device: Device | None,
+    zeros_on: Device | None,
 ) -> list[Any]:
-    """Their values and then their records. Given a `device`, one without a path is zero."""
+    """Their values and then their records. Given a device, one without a path is zero."""
     wanted = {history for _, history in targets if not history.stopped}
     live = [(root, seed) for root, seed in seeds if not root.stopped]
     found, path = propagate(live, wanted, differentiable=differentiable)
@@ -46,14 +55,15 @@ def gradients(
     for value, history in targets:
         if history in found:
             results.append(found[history])
-        elif device is None:
+        elif zeros_on is None:
             raise Abandoned("the loss does not reach a parameter on this path")
         else:
-            results.append((zeros(value.type, device), STOPPED))
+            results.append((zeros(value.type, zeros_on), STOPPED))
     return [value for value, _ in results] + [history for _, history in results]
 
 
 def freed() -> Record:
+    """A record that no backward pass may cross."""
     return Record(None, (), None)
 
 
@@ -64,18 +74,17 @@ def unowned(history: Record) -> Record:
     return Record(lambda grads: grads, (history,), (), (None,))
 
 
-def new_object(kind: Any, items: list[Any] | None, attributes: dict[str, Any]) -> Any:
-    if issubclass(kind, tuple | frozenset):
-        made: Any = (tuple if issubclass(kind, tuple) else frozenset).__new__(kind, items or ())
-    else:
-        base: Any = next(each for each in kind.__mro__ if not each.__flags__ & _HEAP_TYPE)
-        made = base.__new__(kind)
-        if issubclass(kind, dict):
-            store: Any = (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__
-            for key, value in zip((items or ())[::2], (items or ())[1::2], strict=True):
-                store(made, key, value)
-        elif items is not None:
-            base.__init__(made, items)
+def new_object(kind: type, items: list[Any] | None, attributes: dict[str, Any]) -> Any:
+    """An instance, made by its built-in base alone so that no code of the class runs."""
+    base: Any = next(each for each in kind.__mro__ if not is_written_in_python(each))
+    if issubclass(base, tuple | frozenset):
+        return with_attributes(base.__new__(kind, items), attributes)
+    made = base.__new__(kind)
+    if items and issubclass(base, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(made, key, value)
+    elif items:
+        base.__init__(made, items)
     return with_attributes(made, attributes)
 
 
@@ -90,7 +99,7 @@ def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
 
 def rows(stacked: Handle, are_numbers: bool) -> list[Any]:
     if are_numbers:
-        return stacked._read().tolist()  # type: ignore[no-any-return]
+        return list(stacked._read().tolist())
     count, *others = stacked._stored.type.shape
     keys = [(("key", (n, *[WHOLE] * len(others))),) for n in range(count)]
     return [apply(type(stacked), indexing.select, (stacked,), key) for key in keys]

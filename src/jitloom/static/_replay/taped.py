@@ -2,178 +2,111 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from jitloom._engine.bounded import BoundedCache
-from jitloom._engine.devices.base import Device
 from jitloom._engine.handles.records import STOPPED, Record, taped
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.maths.shapes import identity
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.value import Value, is_virtual, number, record
-from jitloom.static._program.instructions import Edge, Step, Unread
-from jitloom.static._program.numbers import Number
-from jitloom.static._replay import expanding
+from jitloom._engine.runtime.value import Value, is_virtual, number
 from jitloom.static._replay.direct import MAX_BINDINGS, Direct
+from jitloom.static._replay.expanding import input_types
+from jitloom.static._replay.scripts import Script, flowing_operands
 from jitloom.static._replay.tape import Tape
-from jitloom.static._tracing.shapes import call_at, with_sizes
-
-_ZEROS = Composite(expanding.zeros)
 
 
-def zeros(type: ArrayType, device: Device) -> Value:
-    value: Value = record(call_for(_ZEROS, (), (("type", type),)), [], device, None)[0]
-    return value
+@dataclass(slots=True)
+class _Trials:
+    left: int | None
+    """How many more calls run op by op to see whether a backward pass comes. None is all."""
 
 
-class _Line(NamedTuple):
-    """Operands and parents are positions in one list of values, which each line adds to."""
+class _Sensor(Composite[..., Any]):
+    """The same as `op`, but it makes the trials endless once a backward pass crosses it."""
 
-    call: Call
-    site: Site | None
-    operands: list[int]
-    parents: list[int | None] | None
-    """None if the outputs are not taped."""
-    leaf: type[Record] | None
+    def __init__(self, op: Composite[..., Any], trials: _Trials) -> None:
+        super().__init__(op.function, tuple(op.sizes), op.name)
+        self._trials = trials
 
-
-class _Script(NamedTuple):
-    lines: list[_Line]
-    constants: list[Value | None]
-    outputs: list[int]
+    def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Composite[..., Any]:
+        self._trials.left = None
+        return super().derivative(wanted, seeded)
 
 
 class Taped:
-    """Op by op, the tape is the very one that lazy execution makes, so a backward pass shares its
-    flush and its activations with the forward pass. As long as no backward pass comes, the stage
-    runs at once instead, and leaves a record from which a gradient would compute it again.
+    """Op by op, a backward pass shares its flush and its activations with the forward pass. As
+    long as no backward pass comes, the stage runs at once instead, and leaves a record from which
+    a gradient would compute it again.
     """
 
     def __init__(self, direct: Direct, tape: Tape, trials: int | None, is_read: bool) -> None:
         self.direct, self.tape, self.is_read = direct, tape, is_read
         self.stage = stage = direct.stage
         made = {array for step in stage.steps for array in step.outputs}
-        flowing = {edge.array for step in stage.steps for edge in self._flowing(step)}
+        flowing = {edge.array for step in stage.steps for edge in flowing_operands(step, tape)}
         # One record for the stage would hide an inner target, and repeat collectives.
         needs_every_op = stage.collectives or flowing & made & tape.visible
-        self.trials = None if needs_every_op else trials
-        """How many more calls run op by op to see whether a backward pass comes. None is all."""
-        self._sensor = Composite(lambda x: x, name="identity")
+        self._trials = _Trials(None if needs_every_op else trials)
+        self._identity = _Sensor(identity, self._trials)
+        self._whole = _Sensor(stage.op, self._trials)
         self._calls: BoundedCache[tuple[int, ...], Call] = BoundedCache(MAX_BINDINGS)
-        self._scripts: BoundedCache[tuple[int, ...], _Script] = BoundedCache(MAX_BINDINGS)
+        self._scripts: BoundedCache[tuple[int, ...], Script] = BoundedCache(MAX_BINDINGS)
         self._leaves = [
             None if array in tape.results else stage.leaves.get(array, Record)
             for array in stage.outputs
         ]
+        """For each output that starts a history of its own, the kind of its record."""
 
     def run(
         self,
-        values: list[Value],
         histories: list[Record],
+        values: list[Value],
         numbers: list[Any],
         sizes: tuple[int, ...],
     ) -> list[Any]:
         """The outputs' values, and then their records."""
-        if self.trials is not None and (
-            self._sensor.is_differentiated or self.stage.op.is_differentiated
-        ):
-            self.trials = None
-        if self.trials is None:
-            return self._op_by_op(values, histories, numbers, sizes)
-        if self.trials:
-            self.trials -= 1
-            return self._sensed(self._op_by_op(values, histories, numbers, sizes))
+        if self._trials.left != 0:
+            return self._op_by_op(histories, values, numbers, sizes)
         outputs = self.direct.run(values, numbers, sizes, [])
-        if numbers:
-            values += [number(each, self.direct.device) for each in numbers]
-            histories += [STOPPED] * len(numbers)
+        for each in numbers:
+            values.append(number(each, self.direct.device))
+            histories.append(STOPPED)
         call = self._calls.get(sizes) or self._whole_call(sizes)
+        if len(outputs) == 1:
+            return [outputs[0], Record(call, histories, values, outputs)]
         found: list[Any] = outputs.copy()
         for position, leaf in enumerate(self._leaves):
             # Each output has a step of its own, so that freeing one leaves the others whole.
             step = leaf() if leaf else Record(call, histories, values, outputs)
-            found.append(step if leaf or len(outputs) == 1 else Record(position, (step,)))
+            found.append(step if leaf else Record(position, (step,)))
         return found
 
     def _whole_call(self, sizes: tuple[int, ...]) -> Call:
-        types = tuple(expanding.input_types(self.stage, self.stage.size_of(sizes)))
-        return self._calls.put(sizes, call_for(self.stage.op, types, (("sizes", sizes),)))
-
-    def _sensed(self, found: list[Any]) -> list[Any]:
-        count = len(self._leaves)
-        for n, leaf in enumerate(self._leaves):
-            if leaf is None:
-                call, value = call_for(self._sensor, (found[n].type,), ()), found[n : n + 1]
-                (found[count + n],) = taped(call, [found[count + n]], value, value)
-        return found
+        types = tuple(input_types(self.stage, self.stage.size_of(sizes)))
+        return self._calls.put(sizes, call_for(self._whole, types, (("sizes", sizes),)))
 
     def _op_by_op(
-        self, values: list[Any], histories: list[Record], numbers: list[Any], sizes: tuple[int, ...]
+        self,
+        histories: list[Record],
+        values: list[Value],
+        numbers: list[Any],
+        sizes: tuple[int, ...],
     ) -> list[Any]:
-        device = self.direct.device
         if (script := self._scripts.get(sizes)) is None:
             with self.direct.tracing_at(sizes):
-                script = self._scripts.put(sizes, self._script(sizes))
-        values += [*[number(each, device) for each in numbers], *script.constants]
-        histories += [STOPPED] * (len(values) - len(histories))
-        for call, site, operands, parents, leaf in script.lines:
-            inputs = [values[n] for n in operands]
-            values += (made := record(call, inputs, device, site))
-            if parents is None:
-                histories += [leaf()] if leaf else [STOPPED] * len(made)
-            else:
-                behind = [STOPPED if n is None else histories[n] for n in parents]
-                histories += taped(call, behind, inputs, made)
-        outputs = [values[n] for n in script.outputs]
-        found = outputs + [histories[n] for n in script.outputs]
-        values.clear()
+                script = Script(self.stage, self.tape, self.direct.device, sizes)
+            self._scripts.put(sizes, script)
+        outputs, records = script.run(histories, values, numbers)
         if self.is_read:  # all at once, or each later read would compute the stage again
             flush([value for value in outputs if not is_virtual(value)])
-        return found
+        if self._trials.left is not None:
+            self._trials.left -= 1
+            for n, leaf in enumerate(self._leaves):
+                records[n] = records[n] if leaf else self._sensed(outputs[n], records[n])
+        return [*outputs, *records]
 
-    def _flowing(self, step: Step) -> list[Edge]:
-        if self.tape.results.isdisjoint(step.outputs):
-            return []
-        edges = [each for each in step.operands if type(each) is Edge]
-        return [edge for edge in edges if edge.flows and edge.array in self.tape.arrays]
-
-    def _script(self, sizes: tuple[int, ...]) -> _Script:
-        stage, device, size_of = self.stage, self.direct.device, self.stage.size_of(sizes)
-        slots: dict[Any, int] = {each: n for n, each in enumerate(stage.inputs)}
-        constants: list[Value | None] = []
-        for step in stage.steps:
-            for n, each in enumerate(step.operands):
-                if type(each) is Unread:
-                    constants.append(zeros(with_sizes(each.type, size_of), device))
-                elif type(each) not in (Edge, Number):
-                    constants.append(None if each is None else number(each, device))
-                else:
-                    continue
-                slots[step, n] = len(slots)
-        lines, count = [], len(slots)
-        for step in stage.steps:
-            lines.append(line := self._line(step, call_at(step.call, size_of), slots))
-            if line.call.outputs != tuple(
-                [x and with_sizes(x, size_of) for x in step.call.outputs]
-            ):
-                raise expanding.ShapeSurpriseError(f"{line.call.op} gives a shape of another form")
-            slots |= {array: count + n for n, array in enumerate(step.outputs)}
-            count += len(step.outputs)
-        return _Script(lines, constants, [slots[array] for array in stage.outputs])
-
-    def _line(self, step: Step, call: Call, slots: dict[Any, int]) -> _Line:
-        flowing = self._flowing(step)
-        operands = [
-            slots[x.array if type(x) is Edge else x if type(x) is Number else (step, n)]
-            for n, x in enumerate(step.operands)
-        ]
-        if not flowing and self.tape.arrays.isdisjoint(step.outputs):
-            return _Line(call, step.site, operands, None, None)
-        if not flowing and len(step.outputs) == 1:
-            leaf = self.stage.leaves.get(step.outputs[0], Record)
-            return _Line(call, step.site, operands, None, leaf)
-        pairs = zip(operands, step.operands, strict=True)
-        parents = [slot if type(x) is Edge and x in flowing else None for slot, x in pairs]
-        return _Line(call, step.site, operands, parents, None)
+    def _sensed(self, value: Value, history: Record) -> Record:
+        return taped(call_for(self._identity, (value.type,), ()), [history], [value], [value])[0]

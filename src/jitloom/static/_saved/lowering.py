@@ -16,9 +16,8 @@ from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, Resha
 from jitloom._engine.ir.sizes import collect_guards
 from jitloom._engine.ir.specialize import matcher, traced_with_symbols
 from jitloom.static._program.instructions import Step
-from jitloom.static._replay.expanding import input_types
+from jitloom.static._replay.expanding import call_like_captured, input_types
 from jitloom.static._replay.stages import Stage
-from jitloom.static._tracing.shapes import call_at, with_sizes
 
 MAX_VARIANTS = 24
 RULE_DEPTH = 2
@@ -127,11 +126,8 @@ def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
     size_of = stage.size_of(sizes)
     for n, step in enumerate(steps):
         try:
-            wanted = tuple([each and with_sizes(each, size_of) for each in step.call.outputs])
-            fits = call_at(step.call, size_of).outputs == wanted
+            call_like_captured(step, size_of)
         except (ArithmeticError, IndexError, ValueError):
-            fits = False
-        if not fits:
             steps.insert(0, steps.pop(n))  # it will probably refuse the next sample too
             return False
     return True

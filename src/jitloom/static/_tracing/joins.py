@@ -14,12 +14,12 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
 from jitloom.static._program.instructions import Array, Move, Moves
 from jitloom.static._program.numbers import Host, Nature, Number, hint_of, is_number, is_same
+from jitloom.static._program.shapes import array_type
 from jitloom.static._tracing import growing
 from jitloom.static._tracing.forms import Side, entry, options_of, rebuilt
 from jitloom.static._tracing.journal import HandleState
 from jitloom.static._tracing.overlays import Overlay
 from jitloom.static._tracing.recorder import opaque_history
-from jitloom.static._tracing.shapes import array_type
 from jitloom.static._tracing.values import (
     LOST,
     MISSING,

@@ -23,11 +23,11 @@ from jitloom.static._marks import dynamic_axes
 from jitloom.static._program.guards import Guards, Source
 from jitloom.static._program.instructions import Edge
 from jitloom.static._program.numbers import Nature, Number
+from jitloom.static._program.shapes import array_type
 from jitloom.static._tracing.journal import Journal
 from jitloom.static._tracing.overlays import OutsideDict, OutsideSlots
 from jitloom.static._tracing.policy import Experience, Policy
 from jitloom.static._tracing.recorder import Recorder, opaque_history
-from jitloom.static._tracing.shapes import array_type
 from jitloom.static._tracing.values import BY_VALUE, is_constant, is_engine_object
 
 _DICTS = dict, OrderedDict, defaultdict
@@ -270,6 +270,7 @@ class Outside:
             for n, size in enumerate(shape):
                 if not is_constant(size):
                     extent = guards.fetch(source, ("extent", n), f"{v}.type.shape[{n}]", what)
+                    extent.axis = n
                     self.numbers[extent] = size
         history = self._history(record, r, what, type.dtype.is_float)
         self.recorder.name_history(history, own, array)

@@ -17,8 +17,8 @@ from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.static._program.instructions import Array, Edge, Gradient, Read, Step, Unread
 from jitloom.static._program.numbers import Nature, Number, numbers_in, replace_numbers
+from jitloom.static._program.shapes import DynamicCall
 from jitloom.static._tracing.host import HostWriter
-from jitloom.static._tracing.shapes import DynamicCall
 
 
 @composite

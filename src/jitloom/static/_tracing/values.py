@@ -116,6 +116,14 @@ _BY_IDENTITY = (
 )  # fmt: skip
 
 
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Whether a `class` statement could have made it, and so its attributes can be changed."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def is_engine_object(value: object) -> bool:
     kind = type(value)
     return kind.__module__.startswith("jitloom._engine.") and kind is not Generator

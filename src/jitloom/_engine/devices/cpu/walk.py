@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable
+from ctypes import byref
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from jitloom._engine.devices.pool import Arena, Memory, Pool
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.errors import OutOfMemoryError
 
-_WALK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+_ENTRY = ctypes.CFUNCTYPE(None)
+"""It takes four pointers. Declaring them would make ctypes convert each one twice."""
 HALTED = -1
 """In place of a failed check's number: a step that runs in Python has not succeeded."""
 
@@ -68,59 +70,83 @@ class Runner:
         words = walk.words.copy()
         for position, source in walk.kernels:
             words[position] = addresses[source]
-        enter, program = _WALK(self._entry), struct.pack(f"{len(words)}q", *words)
-        _, _, frame_format, arena_bytes, outputs, forms, checks, harmless_steps = walk
-        overwritten, steps = [n for n, _ in outputs if n >= 0], walk.words[1]
-        pack_frame, take, arena_at = (
-            struct.Struct(frame_format).pack,
-            self.pool.take,
-            self.arena.address,
-        )
+        program = struct.pack(f"{len(words)}q", *words)
+        return _Prepared(self, walk, _ENTRY(self._entry), program, addresses, report).run
 
-        def run(inputs: list[Any], commit: Commit) -> None:
-            if BACKGROUND.walk:
-                BACKGROUND.wait()
-            results = [inputs[n] if n >= 0 else take(capacity) for n, capacity in outputs]
-            slots = [x.address if type(x) is Memory else x for x in inputs + results]
-            arena = arena_at(arena_bytes)
-            fresh: list[Memory | None] = []
-            for form in forms:
-                slots += place(form, inputs[form.input], arena, fresh)
-            for n in overwritten:
-                inputs[n].forms = None
-            times = SETTINGS.observer and (ctypes.c_int64 * steps)()
-            progress, rest = Progress(), None
-            arguments = program, pack_frame(arena, *slots), ctypes.byref(progress), times
-            try:
-                enter(*arguments)
-                if (outcome := progress.outcome) == UNFINISHED:
-                    rest = long_walk(arguments, progress, inputs, results, fresh)
-                    outcome = rest.finish()
-                if outcome == FINISHED:
-                    commit(results)
-            except BaseException:
-                rest = rest or long_walk(arguments, progress, inputs, results, fresh)
-                if rest.leave(results):
-                    commit(results)
-                raise
-            COUNTERS.launches += steps
-            if progress.check == HALTED:
-                raise self.halted_by.pop() if self.halted_by else KeyboardInterrupt
-            if progress.check:
-                origin, what = checks[progress.check - 1]
-                raise Fault(origin, what, progress.value, progress.size)
-            if outcome == NO_SCRATCH:
-                raise OutOfMemoryError("The cpu device cannot allocate its scratch memory.")
-            if any(fresh):
-                keep(forms, inputs, fresh)
-            if times is not None:
-                report(list(times))
 
-        def long_walk(
-            arguments: Any, progress: Progress, inputs: list[Any], *more: object
-        ) -> LongWalk:
-            kept = [inputs[form.input].forms for form in forms]
-            needs = inputs, more, kept, self.arena.memory, addresses
-            return LongWalk(partial(enter, *arguments), progress, harmless_steps, steps, needs)
+class _Prepared:
+    """A walk whose kernels are loaded, and stay so for as long as `libraries` is alive."""
 
-        return run
+    def __init__(
+        self,
+        runner: Runner,
+        walk: Walk,
+        enter: Callable[..., None],
+        program: bytes,
+        libraries: object,
+        report: Callable[[list[int]], None],
+    ) -> None:
+        self.runner, self.walk, self.libraries, self.report = runner, walk, libraries, report
+        self.enter, self.program = enter, program
+        self.pool, self.arena = runner.pool, runner.arena
+        self.pack_frame = struct.Struct(walk.frame).pack
+        self.arena_bytes, self.outputs, self.forms = walk.arena_bytes, walk.outputs, walk.forms
+        self.steps = walk.words[1]
+
+    def run(self, inputs: list[Any], commit: Commit) -> None:
+        """Small plans spend most of their time here. Each comprehension would cost a call."""
+        if BACKGROUND.walk:
+            BACKGROUND.wait()
+        frame = [self.arena.address(self.arena_bytes)]
+        for each in inputs:
+            frame.append(each.address if type(each) is Memory else each)
+        results = []
+        for position, capacity in self.outputs:
+            memory = self.pool.take(capacity) if position < 0 else inputs[position]
+            results.append(memory)
+            frame.append(memory.address)
+        fresh: list[Memory | None] = []
+        if self.forms:
+            for form in self.forms:
+                frame += place(form, inputs[form.input], frame[0], fresh)
+        for memory in results:
+            memory.forms = None
+        times = SETTINGS.observer and (ctypes.c_int64 * self.steps)()
+        progress, rest = Progress(), None
+        arguments = self.program, self.pack_frame(*frame), byref(progress), times
+        try:
+            self.enter(*arguments)
+            if (outcome := progress.outcome) == UNFINISHED:
+                rest = self._long_walk(arguments, progress, inputs, results, fresh)
+                outcome = rest.finish()
+            if outcome == FINISHED:
+                commit(results)
+        except BaseException:
+            rest = rest or self._long_walk(arguments, progress, inputs, results, fresh)
+            if rest.leave(results):
+                commit(results)
+            raise
+        COUNTERS.launches += self.steps
+        if outcome != FINISHED:
+            raise self._failure(progress)
+        if fresh and any(fresh):
+            keep(self.forms, inputs, fresh)
+        if times is not None:
+            self.report(list(times))
+
+    def _long_walk(
+        self, arguments: tuple[Any, ...], progress: Progress, inputs: list[Any], *written: object
+    ) -> LongWalk:
+        kept = [inputs[form.input].forms for form in self.forms]
+        needs = inputs, written, kept, self.arena.memory, self.libraries
+        resume = partial(self.enter, *arguments)
+        return LongWalk(resume, progress, self.walk.harmless_steps, self.steps, needs)
+
+    def _failure(self, progress: Progress) -> BaseException:
+        if progress.check == HALTED:
+            return self.runner.halted_by.pop() if self.runner.halted_by else KeyboardInterrupt()
+        if progress.check:
+            origin, what = self.walk.checks[progress.check - 1]
+            return Fault(origin, what, progress.value, progress.size)
+        assert progress.outcome == NO_SCRATCH
+        return OutOfMemoryError("The cpu device cannot allocate its scratch memory.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from jitloom._engine.ir.call import Call, call_for, start_in
@@ -52,7 +52,42 @@ def call_at(call: Call, size_of: Callable[[Number], Any]) -> Call:
     return call_for(call.op, types, replace_numbers(call.attributes, size_of))
 
 
+class _Symbols:
+    """Between `Number`s and the symbols that the engine traces with."""
+
+    def __init__(self, numbers: list[Number], calculate: Callable[..., Any]) -> None:
+        self._numbers = list(dict.fromkeys(numbers))
+        self._slots = {number: slot for slot, number in enumerate(self._numbers)}
+        self._calculate = calculate
+
+    def size_of(self, number: Number) -> int:
+        hint = int(number.hint)
+        if abs(hint) < 2:  # the engine has no symbols for these
+            return hint
+        symbol = Symbol(self._slots[number], abs(hint))
+        return as_size(symbol if hint > 0 else -symbol)
+
+    def on_host(self, type: ArrayType) -> ArrayType:
+        return array_type(list(map(self._polynomial, type.extents)), type.dtype, type.weak)
+
+    def _polynomial(self, size: Index) -> Any:
+        add, multiply = partial(self._calculate, "add"), partial(self._calculate, "mul")
+        terms = [
+            reduce(multiply, map(self._atom, atoms), factor) for atoms, factor in terms_of(size)
+        ]
+        return reduce(add, terms)
+
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Function):
+            return self._calculate(_HOST_NAMES[atom.name], *map(self._polynomial, atom.args))
+        assert isinstance(atom, Symbol)
+        number = self._numbers[atom.slot]
+        return number if number.hint > 0 else self._calculate("neg", number)
+
+
 class DynamicCall(Call):
+    """It is not interned, since its numbers belong to one capture."""
+
     __slots__ = ()
 
     def __init__(
@@ -62,40 +97,13 @@ class DynamicCall(Call):
         attributes: Attributes,
         calculate: Callable[..., Any],
     ) -> None:
-        numbers = list(dict.fromkeys(numbers_in((attributes, *[t.shape for t in operands if t]))))
-        slots = {number: slot for slot, number in enumerate(numbers)}
-
-        def size_of(number: Number) -> int:
-            hint = int(number.hint)
-            if abs(hint) < 2:  # the engine has no symbols for these
-                return hint
-            symbol = Symbol(slots[number], abs(hint))
-            return as_size(symbol if hint > 0 else -symbol)
-
-        def atom_on_host(atom: Atom) -> Any:
-            if isinstance(atom, Function):
-                return calculate(_HOST_NAMES[atom.name], *map(on_host, atom.args))
-            assert isinstance(atom, Symbol)
-            number = numbers[atom.slot]
-            return number if number.hint > 0 else calculate("neg", number)
-
-        def on_host(size: Index) -> Any:
-            terms = [
-                reduce(lambda a, b: calculate("mul", a, b), map(atom_on_host, atoms), factor)
-                for atoms, factor in terms_of(size)
-            ]
-            return reduce(lambda a, b: calculate("add", a, b), terms)
-
+        shapes = [each.shape for each in operands if each]
+        symbols = _Symbols(numbers_in((attributes, *shapes)), calculate)
         with collect_guards():
-            types = tuple([each and with_sizes(each, size_of) for each in operands])
-            body = op.trace(types, replace_numbers(attributes, size_of))
+            types = tuple([each and with_sizes(each, symbols.size_of) for each in operands])
+            body = op.trace(types, replace_numbers(attributes, symbols.size_of))
         self.op, self.operands, self.attributes = op, operands, attributes
-        self.outputs = tuple(
-            [
-                None if x is None else array_type([*map(on_host, x.extents)], x.dtype, x.type.weak)
-                for x in body.outputs
-            ]
-        )
+        self.outputs = tuple([None if x is None else symbols.on_host(x.type) for x in body.outputs])
         self.has_0d_output = any(each and not each.shape for each in self.outputs)
         self.returns_tuple = body.returns_tuple
         # What is skipped or passed on at these sizes need not be at others.

@@ -1,0 +1,135 @@
+"""The end of a replay's source: the effects, and the building of the result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.records import STOPPED
+from jitloom.static._program.guards import Source
+from jitloom.static._program.instructions import Edge, Moves, walk, writes
+from jitloom.static._program.numbers import Number
+from jitloom.static._program.program import Program
+from jitloom.static._program.results import (
+    Choice,
+    Constant,
+    NewHandle,
+    NewObject,
+    Rebind,
+    Recipe,
+    Rows,
+    Write,
+)
+from jitloom.static._replay import support
+from jitloom.static._replay.naming import Names
+from jitloom.static._replay.source import ReplaySource, listed
+
+
+class Rehearsal(NamedTuple):
+    """What a replay returns that leaves its effects unmade."""
+
+    result: Any
+    effects: list[tuple[Write | Rebind, Any, Any, Any]]
+    """Each with its object, its key, and the value that it would set."""
+
+
+class Ending:
+    def __init__(self, program: Program, source: ReplaySource, names: Names) -> None:
+        self.program, self.source, self.names = program, source, names
+        moves = [each for each in walk(program.block) if type(each) is Moves]
+        self._joined = {variable for each in moves for variable in writes(each)}
+        uses = Counter(map(id, program.parts()))
+        self.shared = {key: f"t{n}" for n, (key, count) in enumerate(uses.items()) if count > 1}
+        """By the identity of a recipe that is used twice, the variable that keeps its object."""
+
+    def make_effects(self) -> None:
+        for effect in self.program.effects:
+            if isinstance(effect, Write):
+                self._write(effect)
+            else:
+                self._rebind(effect)
+
+    def result(self) -> str:
+        return self._built(self.program.result)
+
+    def rehearsal(self, kind: type[Handle]) -> str:
+        effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
+        return self.source.call(Rehearsal, self.result(), f"[{effects}]")
+
+    def _rehearsed(self, effect: Write | Rebind, kind: type[Handle]) -> str:
+        if isinstance(effect, Rebind):
+            owner, key = effect.handle.name, "None"
+            value = self._handle(NewHandle(kind, Edge(effect.edge.array, STOPPED), {}))
+        else:
+            owner, key = effect.owner.name, self._built(effect.key)
+            value = "None" if effect.value is None else self._built(effect.value)
+        return f"({self.source.constant(effect)}, {owner}, {key}, {value})"
+
+    def _write(self, write: Write) -> None:
+        call, owner, key = self.source.call, write.owner.name, self._built(write.key)
+        if write.value is None:
+            in_slot, in_dict = call(object.__delattr__, owner, key), f"{owner}.pop({key}, None)"
+        else:
+            value = self._built(write.value)
+            in_slot, in_dict = (
+                call(object.__setattr__, owner, key, value),
+                f"{owner}[{key}] = {value}",
+            )
+        self.source.add(in_slot if write.is_slot else in_dict)
+
+    def _rebind(self, rebind: Rebind) -> None:
+        source, handle = self.source, rebind.handle.name
+        if rebind.was_stopped:
+            source.add(f"{handle}._stop_gradient()")
+        record = self.names.record(rebind.edge) if rebind.has_new_record else f"{handle}._record"
+        if rebind.has_new_value:
+            source.add(f"{handle}._rebind({self.names.value(rebind.edge)}, {record})")
+        elif rebind.has_new_record:
+            source.add(source.call(support.give_record, handle, record))
+
+    def _built(self, recipe: Recipe) -> str:
+        if type(recipe) is Number or type(recipe) is Source:
+            return recipe.name
+        if type(recipe) is Constant:
+            return self.source.constant(recipe.value)
+        code, name = self._new(recipe), self.shared.get(id(recipe))
+        return code if name is None else f"({name} if {name} is not None else ({name} := {code}))"
+
+    def _new(self, recipe: Recipe) -> str:
+        match recipe:
+            case Choice(selector=selector):
+                *others, (_, last) = recipe.options.items()
+                tests = [f"{self._built(x)} if {selector.name} == {n} else " for n, x in others]
+                return f"({''.join(tests)}{self._built(last)})"
+            case Rows():
+                stacked = self._built(recipe.stacked)
+                return self.source.call(support.rows, stacked, repr(recipe.are_numbers))
+            case NewHandle():
+                return self._handle(recipe)
+        return self._object(recipe)
+
+    def _handle(self, recipe: NewHandle) -> str:
+        source, edge = self.source, recipe.edge
+        record = self.names.record(edge)
+        if edge.flows and edge.array in self._joined:
+            record = source.call(support.unowned, record)
+        kind = source.constant(recipe.kind)
+        code = source.call(support.plain_handle, kind, self.names.value(edge), record)
+        if recipe.attributes:
+            return source.call(support.with_attributes, code, self._attributes(recipe))
+        return code
+
+    def _object(self, recipe: NewObject) -> str:
+        items = listed(map(self._built, recipe.items or ()))
+        if recipe.kind is tuple:
+            return f"({items})"
+        if recipe.kind is list:
+            return f"[{items}]"
+        kind = self.source.constant(recipe.kind)
+        items = "None" if recipe.items is None else f"[{items}]"
+        return self.source.call(support.new_object, kind, items, self._attributes(recipe))
+
+    def _attributes(self, recipe: NewHandle | NewObject) -> str:
+        constant, pairs = self.source.constant, recipe.attributes.items()
+        return "{" + listed(f"{constant(name)}: {self._built(x)}" for name, x in pairs) + "}"

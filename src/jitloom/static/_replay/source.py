@@ -1,0 +1,77 @@
+"""The source of a function `replay(args, keywords)`, which begins by checking the guards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from jitloom.static._program.guards import Guards, Line
+
+Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_NAMES_IN_A_LINE = 100
+
+
+@dataclass(frozen=True)
+class Miss:
+    """What a replay returns if a guard fails."""
+
+    reason: str
+
+
+def listed(items: Iterable[str]) -> str:
+    """With a comma after each, so that a single item makes a tuple too."""
+    return "".join(f"{each}, " for each in items)
+
+
+class ReplaySource:
+    def __init__(self, guards: Guards, checks: list[Line]) -> None:
+        self.constant = guards.constant
+        self._namespace = guards.namespace
+        self._lines = ["def replay(args, keywords):"]
+        self._depth = 1
+        misses_by_line: dict[int, Miss] = {}
+        with self.indented("try:"):
+            for code, failure, is_test in checks:
+                miss = misses_by_line[len(self._lines) + 1] = Miss(failure)
+                self.add(f"if not ({code}): return {self.constant(miss)}" if is_test else code)
+        with self.indented("except Exception as error:"):
+            self.add(f"return {self.constant(misses_by_line)}[error.__traceback__.tb_lineno]")
+
+    def add(self, line: str) -> None:
+        self._lines.append(" " * self._depth + line)
+
+    @contextmanager
+    def indented(self, header: str) -> Iterator[None]:
+        self.add(header)
+        self._depth += 1
+        count = len(self._lines)
+        yield
+        if len(self._lines) == count:
+            self.add("pass")
+        self._depth -= 1
+
+    def assign(self, targets: Iterable[str], values: str) -> None:
+        self.add(f"[{listed(targets)}] = {values}")
+
+    def clear(self, names: Sequence[str]) -> None:
+        for start in range(0, len(names), _NAMES_IN_A_LINE):
+            self.add(" = ".join([*names[start : start + _NAMES_IN_A_LINE], "None"]))
+
+    def call(self, function: Callable[..., Any], *args: str) -> str:
+        return f"{self.constant(function)}({', '.join(args)})"
+
+    def finish(self) -> Replay:
+        namespace = dict(self._namespace)
+        exec(compile("\n".join(self._lines), "<to_static>", "exec"), namespace)
+        replay: Replay = namespace["replay"]
+        return replay
+
+
+def guarded(guards: Guards, checks: list[Line], result: object) -> Replay:
+    """A replay that only makes the `checks`, and then returns `result`."""
+    source = ReplaySource(guards, checks)
+    source.add(f"return {guards.constant(result)}")
+    return source.finish()
