@@ -276,3 +276,33 @@ def test_no_edit_of_a_program_reads_out_of_bounds(tmp_path, rng):
         except (jt.CheckpointError, jt.ShapeError):
             refusals += 1
     assert refusals > 30
+
+
+def test_other_keys_are_refused_only_if_the_function_would_have_seen_them(tmp_path):
+    spec, x = {"x": InputSpec([3]), "y": InputSpec([3])}, jt.array(UP)
+    blind = reloaded(lambda batch: batch["x"] * 2, tmp_path, spec)
+    assert blind({"y": x, "x": x, "gain": 5}).tolist() == [2, 4, 6]
+    asking = reloaded(lambda batch: batch["x"] * batch.get("gain", 2), tmp_path, spec)
+    assert asking({"y": x, "x": x}).tolist() == [2, 4, 6]
+    with pytest.raises(TypeError, match="looks at the keys of batch"):
+        asking({"x": x, "y": x, "gain": 5})
+    looping = reloaded(lambda batch: jt.concat(list(batch.values())), tmp_path, spec)
+    assert looping({"x": x, "y": -x}).tolist() == [1, 2, 3, -1, -2, -3]
+    with pytest.raises(TypeError, match="looks at the keys of batch"):
+        looping({"y": -x, "x": x})
+
+
+def test_an_argument_that_is_written_cannot_be_given_twice(tmp_path):
+    def shifted(a, b):
+        a += 1
+        return b * 2
+
+    loaded, x = reloaded(shifted, tmp_path, InputSpec([3]), InputSpec([3])), jt.array(UP)
+    with pytest.raises(ValueError, match="given twice"):
+        loaded(x, x)
+    assert x.tolist() == UP
+
+
+def test_a_shape_that_is_all_it_uses_of_an_op(tmp_path):
+    loaded = reloaded(lambda x: x[2:].shape[0], tmp_path, InputSpec([None]))
+    assert [loaded(jt.ones(size)) for size in (5, 3, 2, 1)] == [3, 1, 0, 0]

@@ -216,3 +216,47 @@ def test_options():
         torch.compile(layer, backend="tvm")
     with pytest.raises(ValueError, match="fastest"):
         torch.compile(layer, mode="fastest")
+
+
+@both_ways()
+def test_an_argument_may_be_a_view_that_is_not_recorded_yet(compile):
+    data, converted = normal(70, 3), compile(lambda row: row.mul_(2).sum())
+    for n in range(60, 64):
+        yield converted(data[n]), data.clone()
+
+
+@both_ways()
+def test_views_of_one_batch_are_only_read(compile):
+    total = torch.zeros(2, 3)
+    step = compile(lambda inputs, targets: total.add_(inputs * targets).sum())
+    for seed in range(3):
+        batch = normal(2, 4, seed=seed)
+        yield step(batch[:, :-1], batch[:, 1:])
+
+
+@both_ways(traces=2)
+def test_writes_in_place_at_sizes_that_vary(compile):
+    def clipped(x):
+        y = x * 2
+        y += 1
+        y[0] = 3
+        return y.clamp_(0)
+
+    converted = compile(clipped)
+    for rows in (2, 3, 4, 5):
+        yield converted(normal(rows, 2))
+
+
+@both_ways()
+def test_a_branch_chooses_between_views(compile):
+    def doubled_in_part(x):
+        part = x[:2] if x.sum() > 0 else x[1:]
+        whole = x if x[0] > 0 else -x
+        part *= 2
+        x += 1
+        return part.clone(), whole.clone()
+
+    converted = compile(doubled_in_part)
+    for each in (UP, DOWN, [1.0, -5.0, 0.0], [-1.0, 5.0, 0.0]):
+        x = torch.tensor(each)
+        yield converted(x), x

@@ -12,6 +12,12 @@ from jitloom.nn._module import Module
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._tracing.values import Growing
 
+_IMPURE = (
+    "creation.get_seed", "custom", "exchange.", "execution.", "fetching.", "files.", "flags.",
+    "function.", "hooks.", "housekeeping.", "images.", "inspection.peek", "mpi.", "numpy_code.",
+    "placement.", "random_state.", "scopes.", "tensor.Var.name",
+)  # fmt: skip
+
 
 def _nothing(*args: Any, **keywords: Any) -> None:
     """A replay computes all that it gives out."""
@@ -24,8 +30,10 @@ def _array(data: Any, dtype: Any = None) -> Any:
     items = data if isinstance(data, list | tuple) else [data]
     if not items or not all(isinstance(each, int | float) for each in items):
         return NotImplemented
-    kind = "bool" if all(isinstance(each, bool) for each in items) else "int64"
-    kind = "float64" if any(isinstance(each, float) for each in items) else kind
+    if any(isinstance(each, float) for each in items):
+        kind = "float64"
+    else:
+        kind = "bool" if all(isinstance(each, bool) for each in items) else "int64"
     return _narrowed(joining.concat([creation.full([1], each, kind) for each in items]), dtype)
 
 
@@ -55,11 +63,7 @@ class _Jittor(FrontEnd):
     handle, module, forward = Var, Module, "execute"
     pure = "jitloom._var.", "jitloom.nn.", "jitloom.init.", "jitloom.linalg."
     impure = (
-        *[f"jitloom._var.{name}." for name in ("files", "flags", "housekeeping", "placement")],
-        *[f"jitloom._var.{name}." for name in ("random_state", "scopes", "function", "fetching")],
-        *[f"jitloom._var.{name}." for name in ("execution", "exchange", "numpy_code", "images")],
-        *("jitloom._var.creation.get_seed", "jitloom._var.inspection.peek", "jitloom._var.hooks."),
-        *("jitloom._var.tensor.Var.name", "jitloom._var.custom", "jitloom._var.mpi."),
+        *[f"jitloom._var.{name}" for name in _IMPURE],
         "jitloom.nn._normalization.batch_norm",  # which reads the weight of a rank's batch
     )
     uploaders = (creation.array,)
@@ -80,9 +84,11 @@ class _Jittor(FrontEnd):
                 yield parent
             origin = origin[-1]
 
-    def can_write(self, proxy: Var, handle: str) -> str | None:
-        origin = f"{handle}._row_of"
-        return f"{origin} is None or {origin}[0]() is None" if proxy._element_writes else None
+    def has_written_through(self, handle: Var) -> bool:
+        return bool(handle._element_writes)
+
+    def has_no_parent(self, handle: str) -> str:
+        return f"{handle}._row_of is None or {handle}._row_of[0]() is None"
 
     def weights(self, module: Module) -> dict[str, tuple[Any, bool]]:
         trained = set(map(id, module._trained()))

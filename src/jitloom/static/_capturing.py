@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from jitloom._engine.devices.job.world import WORLD
@@ -18,6 +18,7 @@ from jitloom.static._program.pruning import pruned
 from jitloom.static._python import calls
 from jitloom.static._replay.tape import Tape
 from jitloom.static._tracing.finishing import CounterFoundError, finish
+from jitloom.static._tracing.outside import Outside
 from jitloom.static._tracing.policy import Experience, Policy
 from jitloom.static._tracing.trace import Trace
 from jitloom.static._tracing.values import AlwaysRaises, Raised
@@ -25,18 +26,28 @@ from jitloom.static._tracing.values import AlwaysRaises, Raised
 EXTRA_FRAMES = 8000
 """Each interpreted call takes a few dozen of Python's own."""
 
+_MODES = (
+    (GRAD, "enabled", "the grad mode"),
+    (PLACEMENT, "device", "the device"),
+    (PRECISION, "substitute", "mixed precision"),
+    (WORLD, "is_active", "in_mpi"),
+)
+
 
 @dataclass
 class Outcome:
-    program: Program | None
     guards: Guards
-    reads: list[Line]
+    reads: list[Line] = field(default_factory=list)
     """The guards on what the function has read, under which another capture would end alike."""
-    had_numbers: bool
+    had_numbers: bool = False
+    """Otherwise another policy would make no difference."""
+    program: Program | None = None
     reason: str = ""
+    """Why there is no program."""
     where: str = ""
     cause: BaseException | None = None
-    raises: bool = False
+    has_raised: bool = False
+    """Whether the interpreted code has, as the function itself then should."""
 
 
 def capture(
@@ -48,27 +59,31 @@ def capture(
     policy: Policy,
 ) -> Outcome:
     while True:
-        trace = Trace(front_end, experience, policy)
-        guards, count = trace.outside.guards, None
-        outcome = Outcome(None, guards, [], False)
-        try:
-            with _sandbox(trace):
-                result = _call(trace, function, args, keywords)
-                count = len(guards.lines)
-                program = pruned(finish(trace, result))
-                Tape(program)  # which may refuse
-            outcome.program = program
-        except CounterFoundError:
-            continue
-        except Uncapturable as error:
-            outcome.reason, outcome.where = str(error), error.where
-        except (Raised, AlwaysRaises) as raised:
-            outcome.reason, outcome.cause = f"its capture raised {raised.error!r}", raised.error
-            outcome.raises, outcome.where = True, raised.where
-        except Exception as error:  # a limit or a fault of the converter must not stop the program
-            outcome.reason, outcome.cause = f"the converter failed with {error!r}", error
-        outcome.reads, outcome.had_numbers = guards.lines[:count], trace.recorder.has_numbers
-        return outcome
+        with suppress(CounterFoundError):
+            return _attempt(Trace(front_end, experience, policy), function, args, keywords)
+
+
+def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Outcome:
+    guards, read_count = trace.outside.guards, None
+    outcome = Outcome(guards)
+    try:
+        with _sandbox(trace):
+            result = _call(trace, function, args, keywords)
+            read_count = len(guards.lines)
+            program = pruned(finish(trace, result))
+            Tape(program)  # which may refuse
+        outcome.program = program
+    except CounterFoundError:
+        raise
+    except Uncapturable as error:
+        outcome.reason, outcome.where = str(error), error.where
+    except (Raised, AlwaysRaises) as raised:
+        outcome.reason, outcome.where = f"its capture raised {raised.error!r}", raised.where
+        outcome.cause, outcome.has_raised = raised.error, True
+    except Exception as error:  # a limit or a fault of the converter must not stop the program
+        outcome.reason, outcome.cause = f"the converter failed with {error!r}", error
+    outcome.reads, outcome.had_numbers = guards.lines[:read_count], trace.recorder.has_numbers
+    return outcome
 
 
 @contextmanager
@@ -87,50 +102,33 @@ def _sandbox(trace: Trace) -> Iterator[None]:
 
 def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     outside, guards = trace.outside, trace.outside.guards
-    modes = (
-        (GRAD, "enabled"),
-        (PLACEMENT, "device"),
-        (PRECISION, "substitute"),
-        (WORLD, "is_active"),
-    )
-    for owner, name in (*modes, *trace.front_end.settings):
-        value = getattr(owner, name)
-        test = f"{guards.constant(owner)}.{name} {'==' if isinstance(value, int) else 'is'}"
-        guards.require(
-            f"{test} {guards.constant(value)}", f"{_SETTINGS.get(name, name)} has changed"
-        )
-    names = f"tuple(keywords) == {guards.constant(tuple(keywords))}" if keywords else "not keywords"
-    guards.require(f"len(args) == {len(args)} and {names}", "it is called with other arguments")
+    _guard_settings(guards, trace.front_end)
+    test = f"tuple(keywords) == {guards.constant(tuple(keywords))}" if keywords else "not keywords"
+    guards.require(f"len(args) == {len(args)} and {test}", "it is called with other arguments")
 
-    def argument(owner: str, key: Any, value: Any, description: str) -> Any:
-        code = f"{owner}[{guards.constant(key)}]"
-        return outside.take(
-            value, guards.fetch(Source(owner, (owner,), ""), key, code, description)
-        )
-
-    described = _parameter_names(function)
+    is_bound, code = hasattr(function, "__self__"), getattr(function, "__code__", None)
+    names = dict(enumerate(code.co_varnames[is_bound : code.co_argcount] if code else ()))
     positional = [
-        argument("args", n, each, described[n] if n < len(described) else f"args[{n}]")
+        _argument(outside, "args", n, each, names.get(n, f"args[{n}]"))
         for n, each in enumerate(args)
     ]
-    named = {name: argument("keywords", name, each, name) for name, each in keywords.items()}
-    name = getattr(function, "__name__", "self")
-    return calls.call(
-        trace,
-        outside.take_root(function, "self" if hasattr(function, "__self__") else name),
-        *positional,
-        **named,
+    named = {key: _argument(outside, "keywords", key, each, key) for key, each in keywords.items()}
+    root = outside.take_root(
+        function, "self" if is_bound else getattr(function, "__name__", "self")
     )
+    return calls.call(trace, root, *positional, **named)
 
 
-_SETTINGS = {
-    "enabled": "the grad mode",
-    "device": "the device",
-    "substitute": "mixed precision",
-    "is_active": "in_mpi",
-}
+def _guard_settings(guards: Guards, front_end: FrontEnd) -> None:
+    """What recording reads, though no interpreted code need do so."""
+    for owner, name, what in (*_MODES, *[(x, name, name) for x, name in front_end.settings]):
+        value = getattr(owner, name)
+        operator = "==" if isinstance(value, int) else "is"
+        test = f"{guards.constant(owner)}.{name} {operator} {guards.constant(value)}"
+        guards.require(test, f"{what} has changed")
 
 
-def _parameter_names(function: Any) -> tuple[str, ...]:
-    code = getattr(function, "__code__", None)
-    return code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+def _argument(outside: Outside, holder: str, key: int | str, value: Any, what: str) -> Any:
+    """`holder` is a parameter of the replay."""
+    code = f"{holder}[{outside.guards.constant(key)}]"
+    return outside.take(value, outside.guards.fetch(Source(holder, (holder,), ""), key, code, what))

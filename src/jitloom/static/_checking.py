@@ -39,10 +39,10 @@ def _between(what: str, wanted: Any, got: Any) -> Iterator[str]:
     elif isinstance(wanted, float) and isinstance(got, float):
         if not _are_close(np.float32(wanted), np.float32(got)):
             yield f"{what} is {wanted}, but {got} in the replay"
-    elif (
-        type(wanted) is not type(got) or is_constant(wanted) or isinstance(wanted, set | frozenset)
-    ):
-        if type(wanted) is not type(got) or wanted != got:
+    elif type(wanted) is not type(got):
+        yield f"{what} is {wanted!r}, but {got!r} in the replay"
+    elif is_constant(wanted) or isinstance(wanted, set | frozenset):
+        if wanted != got:
             yield f"{what} is {wanted!r}, but {got!r} in the replay"
     elif (parts := _parts(wanted)).keys() != (others := _parts(got)).keys():
         yield f"{what} has the parts {list(parts)}, but {list(others)} in the replay"

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import Record
 from jitloom._engine.runtime.value import Value
+
+
+class Strides(NamedTuple):
+    get: Callable[[Any], Any]
+    """A handle's strides as plain data, or None if it is row-major."""
+    set: Callable[[Any, Any], None]
 
 
 class FrontEnd:
@@ -32,6 +38,8 @@ class FrontEnd:
     """Classes whose instances never change."""
     structure: ClassVar[frozenset[str]] = frozenset()
     """The attributes of a handle that say which others share its elements."""
+    strides: ClassVar[Strides | None] = None
+    """If its handles have any."""
     tracks_by_default: ClassVar[bool] = True
     """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
     nothing special, and a gradient that is not reached is zero."""
@@ -52,9 +60,13 @@ class FrontEnd:
         """Code for the object that the aliases of a handle have in common."""
         return f"{handle}._cell"
 
-    def can_write(self, proxy: Any, handle: str) -> str | None:
-        """Code that tests whether rebinding a handle repeats what was done to its proxy."""
-        return None
+    def has_written_through(self, handle: Any) -> bool:
+        """Whether what was done to a handle would reach its parent, as rebinding it does not."""
+        return False
+
+    def has_no_parent(self, handle: str) -> str:
+        """Code that tests it."""
+        raise NotImplementedError
 
     def weights(self, module: Any) -> dict[str, tuple[Handle, bool]]:
         """Its arrays by name, each with whether it is trained."""

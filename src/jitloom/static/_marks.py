@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, TypeVar
@@ -19,6 +19,10 @@ class Converted:
 
     __wrapped__: Any
     __name__: str
+
+    def _check_arguments(self, args: Sequence[Any], keywords: dict[str, Any]) -> object:
+        """Raises if they do not fit the specs that it was given."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -80,4 +84,4 @@ def mark_dynamic(x: H, dims: int | Iterable[int]) -> H:
 
 
 def dynamic_axes(x: Handle) -> frozenset[int]:
-    return vars(x).get("_dynamic_axes", frozenset())  # type: ignore[no-any-return]
+    return frozenset(vars(x).get("_dynamic_axes", ()))

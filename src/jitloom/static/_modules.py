@@ -5,13 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from jitloom.static import _insight
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._function import Options, StaticFunction
-
-_INSIGHT = (
-    "trace_count", "fallback_count", "reasons", "code", "explain", "conversion_seconds",
-    "compile_seconds",
-)  # fmt: skip
 
 
 class _Forwarded:
@@ -53,7 +49,7 @@ def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
     function = StaticFunction(kind.__call__, front_end, options)
     function.describe_as(module)
     members = {
-        **{name: _Forwarded(name) for name in _INSIGHT if not hasattr(kind, name)},
+        **{name: _Forwarded(name) for name in _insight.ATTRIBUTES if not hasattr(kind, name)},
         "__call__": function,
         "__module__": kind.__module__,
         "__reduce_ex__": lambda self, _: (_twin, (unconverted(self), front_end, options)),

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from jitloom.static._program.guards import Guards, Source
 from jitloom.static._program.instructions import Block, Edge, Variable, variables_in
 from jitloom.static._program.numbers import Number
 from jitloom.static._program.results import NewHandle, Rebind, Recipe, Write, all_parts
+
+SeenKeys: TypeAlias = Literal["absence", "order"]
 
 
 @dataclass
@@ -19,6 +22,8 @@ class Program:
     """With `arrays`, the variables that the guards set."""
     examples: dict[Source, Any]
     """The arrays of the captured call, if the program is to be saved."""
+    seen_keys: dict[tuple[Hashable, ...], SeenKeys | None]
+    """By the path of a dict: whether the function missed a key in it, or went through them all."""
     block: Block
     result: Recipe
     effects: list[Write | Rebind]

@@ -10,16 +10,20 @@ from jitloom.static._program.instructions import (
     Assume,
     Block,
     Calculate,
+    Edge,
     If,
     Instruction,
     Loop,
     Moves,
     Step,
+    Unread,
     Variable,
     reads,
     writes,
 )
+from jitloom.static._program.numbers import hint_of
 from jitloom.static._program.program import Program
+from jitloom.static._program.shapes import DynamicCall
 
 
 def pruned(program: Program) -> Program:
@@ -48,6 +52,8 @@ def _kept(block: Block, live: set[Variable]) -> Block:
             is_needed = bool(each.moves)
         else:
             is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
+        if not is_needed and type(each) is Step and isinstance(each.call, DynamicCall):
+            each, is_needed = _for_its_shapes(each), True
         if is_needed:
             live.update(reads(each))
             kept.append(each)
@@ -58,3 +64,9 @@ def _matters_unused(instruction: Instruction) -> bool:
     if type(instruction) is Step:
         return instruction.call.start is not None  # the other ranks wait for a collective
     return type(instruction) is Assume or (type(instruction) is Calculate and instruction.may_raise)
+
+
+def _for_its_shapes(step: Step) -> Step:
+    """The function may have used them, and only a replay's trace of the step checks them."""
+    operands = [Unread(x.array.type) if type(x) is Edge else hint_of(x) for x in step.operands]
+    return Step(step.call, operands, step.outputs, step.site)

@@ -26,10 +26,11 @@ from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._marks import Converted
 from jitloom.static._program.numbers import Number
-from jitloom.static._python import calls, natives
+from jitloom.static._python import calls, functions, natives
 from jitloom.static._tracing.control import split
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
+    BY_VALUE,
     MISSING,
     Counted,
     Growing,
@@ -37,6 +38,7 @@ from jitloom.static._tracing.values import (
     Union,
     is_constant,
     is_engine_object,
+    is_written_in_python,
     stacked_in,
 )
 
@@ -46,7 +48,6 @@ if TYPE_CHECKING:
 CACHED = type(functools.cache(len))
 _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _METHODS: Any = FunctionType, MethodDescriptorType, WrapperDescriptorType, CACHED, Converted
-_IMMUTABLE_TYPE = 1 << 8
 
 
 @dataclass(eq=False)
@@ -68,23 +69,28 @@ def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> 
     """`lookup`, guarded."""
     key = kind, name, after
     if key not in trace.class_attributes:
-        outside, found = trace.outside, lookup(kind, name, after)
-        guards, what = outside.guards, f"{kind.__name__}.{name}"
-        is_special = name.startswith("__") and kind.__module__.startswith("jitloom")
-        if kind.__flags__ & _IMMUTABLE_TYPE or is_special or (found is MISSING and "__" in name):
-            found = found if _is_descriptor(found) else outside.take_root(found, what)
-        else:
-            is_direct = after is None and getattr(kind, name, MISSING) is found is not MISSING
-            owner, start = guards.constant(kind), guards.constant(after)
-            code = f"{guards.constant(lookup)}({owner}, {name!r}, {start})"
-            code = f"{owner}.{name}" if is_direct and name.isidentifier() else code
-            source = guards.fetch(guards.root(kind, what), (name, after), code, what)
-            if _is_descriptor(found):
-                outside.require_identity(found, source)
-            else:
-                found = outside.take(found, source)
-        trace.class_attributes[key] = found
+        trace.class_attributes[key] = _guarded_lookup(trace, kind, name, after)
     return trace.class_attributes[key]
+
+
+def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> Any:
+    outside, guards = trace.outside, trace.outside.guards
+    found, what = lookup(kind, name, after), f"{kind.__name__}.{name}"
+    # Nobody gives a class a new special method, or replaces one of ours.
+    is_ours = kind.__module__.startswith("jitloom.")
+    is_settled = name.startswith("__") and (is_ours or found is MISSING)
+    if is_settled or not is_written_in_python(kind):
+        return found if _is_descriptor(found) else outside.take_root(found, what)
+    is_direct = after is None and found is not MISSING and getattr(kind, name, MISSING) is found
+    if is_direct and name.isidentifier():
+        code = f"{guards.constant(kind)}.{name}"
+    else:
+        code = "{}({}, {}, {})".format(*map(guards.constant, (lookup, kind, name, after)))
+    source = guards.fetch(guards.root(kind, what), (name, after), code, what)
+    if not _is_descriptor(found):
+        return outside.take(found, source)
+    outside.require_identity(found, source)
+    return found
 
 
 def _is_descriptor(value: Any) -> bool:
@@ -95,7 +101,7 @@ def _is_descriptor(value: Any) -> bool:
 def special(trace: Trace, obj: Any, name: str) -> Any:
     """The method of that name, bound, if it is written in Python."""
     kind = type(obj)
-    if kind.__flags__ & _IMMUTABLE_TYPE or kind.__module__.startswith("jitloom.static._"):
+    if not is_written_in_python(kind) or kind.__module__.startswith("jitloom.static._"):
         return None
     if not isinstance(lookup(kind, name), FunctionType | Converted):
         return None
@@ -106,11 +112,11 @@ def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any
     """Its `__dict__`, if it has one."""
     if lookup(type(obj), "__dict__") is MISSING and not hasattr(obj, "__dict__"):
         return None
-    if trace.outside.source_of(obj) is None or (
-        isinstance(obj, Handle) and name in trace.front_end.structure
-    ):
-        return trace.check(object.__getattribute__(obj, "__dict__"))  # type: ignore[no-any-return]
-    return trace.outside.namespace(obj)
+    is_structure = isinstance(obj, Handle) and name in trace.front_end.structure
+    if trace.outside.source_of(obj) is not None and not is_structure:
+        return trace.outside.namespace(obj)
+    own: dict[str, Any] = object.__getattribute__(obj, "__dict__")
+    return trace.doubts.check(own)
 
 
 def get(trace: Trace, obj: Any, name: str) -> Any:
@@ -120,12 +126,11 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
     if kind is ModuleType:
         return _of_module(trace, obj, name)
     if kind is Super:
-        owner = obj.instance if isinstance(obj.instance, type) else type(obj.instance)
-        found = of_class(trace, owner, name, obj.kind)
-        return _bound(trace, found, None if obj.instance is owner else obj.instance, owner, name)
+        return _of_super(trace, obj, name)
     if name == "__class__":
         return obj.__class__
     if name in Growing.__annotations__ and (stacked := stacked_in(obj)) is not None:
+        trace.doubts.check(obj)
         return stacked.handle if name == "stacked" else stacked.are_numbers
     if kind is OutsideDict:
         return _bound(trace, lookup(dict, name), obj, kind, name)
@@ -134,13 +139,32 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
     if kind is Counted:
         raise Uncapturable(f"it asks for .{name} of a sequence whose length depends on data")
     if isinstance(obj, type):
-        found = of_class(trace, obj, name)
-        if found is not MISSING and name not in ("__dict__", "__doc__", "__module__"):
-            return _bound(trace, found, None, obj, name)
-    elif kind is calls.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
+        return _of_type(trace, obj, name)
+    if kind is functions.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
         raise Uncapturable(f"it asks for the {name} of a function that it has defined")
-    elif is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
+    if is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
+        trace.doubts.check(getattr(obj, "__dict__", None))
         return natives.attempt(getattr, obj, name)
+    return _of_instance(trace, obj, name)
+
+
+def _of_super(trace: Trace, proxy: Super, name: str) -> Any:
+    is_class = isinstance(proxy.instance, type)
+    owner = proxy.instance if is_class else type(proxy.instance)
+    found = of_class(trace, owner, name, proxy.kind)
+    return _bound(trace, found, None if is_class else proxy.instance, owner, name)
+
+
+def _of_type(trace: Trace, kind: type, name: str) -> Any:
+    if name == "__dict__" and is_written_in_python(kind) and not trace.is_in_library:
+        raise Uncapturable(f"it reads the __dict__ of the class {kind.__name__}")
+    found = of_class(trace, kind, name)
+    if found is MISSING or name in ("__dict__", "__doc__", "__module__"):
+        return _of_instance(trace, kind, name)  # of its metaclass
+    return _bound(trace, found, None, kind, name)
+
+
+def _of_instance(trace: Trace, obj: Any, name: str) -> Any:
     hook = special(trace, obj, "__getattribute__")
     try:
         return get_plainly(trace, obj, name) if hook is None else calls.call(trace, hook, name)
@@ -168,15 +192,20 @@ def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
     defined = lookup(kind, name)
     is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")
     is_method_of_array = isinstance(obj, Handle) and type(defined) is FunctionType
-    if isinstance(obj, enum.Enum) and name in vars(obj):
-        return trace.outside.take_root(vars(obj)[name], name)
-    if is_constant(obj, trace.front_end.constants) and name in getattr(obj, "__dict__", ()):
-        return vars(obj)[name]
+    if trace.is_constant(obj) and name in getattr(obj, "__dict__", ()):
+        return _of_constant(trace, obj, name)
     if not (is_data or is_method_of_array or is_constant(obj)):
         own = namespace(trace, obj, name)
         if own is not None and (value := own.get(name, MISSING)) is not MISSING:
             return value
     return _bound(trace, of_class(trace, kind, name), obj, kind, name)
+
+
+def _of_constant(trace: Trace, obj: Any, name: str) -> Any:
+    """Enums, and the subclasses of strings and numbers, may have attributes that do change."""
+    if not isinstance(obj, (enum.Enum, *BY_VALUE)):
+        return vars(obj)[name]
+    return trace.outside.attribute(obj, trace.outside.guards.root(obj, repr(obj)), name)
 
 
 def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
@@ -205,7 +234,7 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
     outside = trace.outside
     if isinstance(obj, Handle) or (source := outside.source_of(obj)) is None:
-        return natives.attempt(descriptor.__get__, trace.check(obj))
+        return natives.attempt(descriptor.__get__, trace.doubts.check(obj))
     if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
         raise Uncapturable(f"it reads the NumPy array {source.description}")
     value = outside.slots(obj).get(name, MISSING)
@@ -215,15 +244,14 @@ def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
 
 
 def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
-    if name not in vars(module):
-        if module.__name__.partition(".")[0] not in ("jitloom", "numpy", "torch"):
-            if "__getattr__" in vars(module):
-                raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
-        else:
-            with reporting_to(None):  # these import what is asked for
-                value = natives.attempt(getattr, module, name)
-            if name not in vars(module):
-                return trace.outside.take_root(value, f"{module.__name__}.{name}")
+    is_lazy = module.__name__.partition(".")[0] in ("jitloom", "numpy", "torch")
+    if name not in vars(module) and is_lazy:
+        with reporting_to(None):  # these import what is asked for
+            value = natives.attempt(getattr, module, name)
+        if name not in vars(module):
+            return trace.outside.take_root(value, f"{module.__name__}.{name}")
+    elif name not in vars(module) and "__getattr__" in vars(module):
+        raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
     trace.outside.take_root(module, module.__name__)
     value = trace.outside.namespace(module).get(name, MISSING)
     return natives.attempt(getattr, module, name) if value is MISSING else value
@@ -232,13 +260,14 @@ def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
 def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     """`MISSING` deletes."""
     if type(obj) is Union:
-        return split(trace, obj, lambda option: set(trace, option, name, value))  # type: ignore[no-any-return]
+        return split(trace, obj, lambda option: set(trace, option, name, value))
     if obj is GRAD or isinstance(obj, Cell | Record):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
     if is_engine_object(obj) or isinstance(obj, type):
         raise Uncapturable(f"it sets the global setting or class attribute {name}")
-    if type(obj) is calls.Closure:
+    if type(obj) is functions.Closure:
+        trace.touch(vars(obj))
         return setattr(obj, name, value)
     hook = special(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
     if hook is None:
@@ -267,8 +296,14 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
     elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
         raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
     else:
-        trace.touch(obj if name in trace.front_end.structure else own)
-        own.__setitem__(name, value) if given else own.__delitem__(name)
+        is_structure = name in trace.front_end.structure and isinstance(obj, Handle)
+        trace.touch(obj if is_structure else own)
+        if given:
+            own[name] = value
+        else:
+            del own[name]
+        if is_structure:
+            trace.in_place.check_written_through(obj)
 
 
 def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:

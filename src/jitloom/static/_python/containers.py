@@ -1,12 +1,9 @@
-"""Items, keys, lengths and iteration."""
+"""Items, keys and lengths."""
 
 from __future__ import annotations
 
-import itertools
 import operator
-import sys
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -15,8 +12,16 @@ import numpy as np
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom.static._program.numbers import Condition, Host, Nature, Number, numbers_in
-from jitloom.static._python import attributes, calls, natives, operators, prelude
+from jitloom.static._program.numbers import Condition, Nature, Number, numbers_in
+from jitloom.static._python import (
+    attributes,
+    calls,
+    functions,
+    iteration,
+    natives,
+    operators,
+    prelude,
+)
 from jitloom.static._tracing.control import branch, split
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
@@ -33,16 +38,15 @@ if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
 MAX_CHOICES = 64
-_OF_UNKNOWN_LENGTH = "it needs every item of a sequence whose length depends on data"
 
 
 def settled(trace: Trace, value: Any) -> Any:
     """`value`, in a form whose items native code may move about."""
     if stacked_in(value) is not None:
-        raise Uncapturable(_OF_UNKNOWN_LENGTH)
+        raise Uncapturable(iteration.OF_UNKNOWN_LENGTH)
     source = trace.outside.source_of(value)
     if source is None or type(value) in (list, set, OutsideDict):
-        return trace.check(value)
+        return trace.doubts.check(value)
     if isinstance(value, dict):
         return trace.outside.dict_part(value)
     if hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__"):
@@ -57,12 +61,17 @@ def key(trace: Trace, value: Any) -> Any:
     if isinstance(value, tuple):
         parts = [key(trace, each) for each in value]
         return tuple(parts) if numbers_in(value) else value
-    if is_constant(value, trace.front_end.constants) or is_engine_object(value):
+    if trace.is_constant(value) or is_engine_object(value):
         return value
     if type(value) is Union or attributes.special(trace, value, "__hash__"):
         raise Uncapturable("it uses a key that depends on data, or whose hash is written in Python")
+    operators.check_identity(trace, value)
     trace.outside.compares_identities |= trace.outside.source_of(value) is not None
     return value
+
+
+def keys(trace: Trace, iterable: Any) -> list[Any]:
+    return [key(trace, each) for each in iteration.iterate(trace, iterable)]
 
 
 def length(trace: Trace, value: Any) -> Any:
@@ -71,6 +80,7 @@ def length(trace: Trace, value: Any) -> Any:
     if type(value) is Counted:
         return value.length
     if (stacked := stacked_in(value)) is not None:
+        trace.doubts.check(value)
         return stacked.handle._stored.type.shape[0]
     if (bound := attributes.special(trace, value, "__len__")) is not None:
         return calls.call(trace, bound)
@@ -79,77 +89,10 @@ def length(trace: Trace, value: Any) -> Any:
     return natives.attempt(len, settled(trace, value))
 
 
-def counted(trace: Trace, value: Any) -> Counted | None:
-    """`value` as a length and a way to each item, if any position will do for that."""
-    calculate = trace.recorder.calculate
-    if type(value) is Counted:
-        return value
-    if type(value) is range:
-        return progression(trace, value.start, value.step, len(value))
-    if type(value) is itertools.count and trace.outside.source_of(value) is None:
-        start, step = [*map(float, repr(value)[6:-1].split(",")), 1.0][:2]
-        if "." not in repr(value):
-            return Counted(
-                sys.maxsize, lambda n: calculate("add", calculate("mul", n, int(step)), int(start))
-            )
-    if isinstance(value, Handle) or stacked_in(value) is not None:
-        return Counted(length(trace, value), partial(get_item, trace, value))
-    return None
-
-
-def progression(trace: Trace, start: Host, step: Host, count: Host) -> Counted:
-    calculate = trace.recorder.calculate
-    return Counted(count, lambda n: calculate("add", calculate("mul", n, step), start))
-
-
-def iterate(trace: Trace, value: Any) -> Iterator[Any]:
-    if type(value) is Union:
-        value = split(trace, value, lambda option: tuple(iterate(trace, option)))
-        if type(value) is Union:
-            raise Uncapturable(_OF_UNKNOWN_LENGTH)
-    if type(value) is Counted or isinstance(value, Handle):
-        sequence = counted(trace, value)
-        assert sequence is not None
-        if type(sequence.length) is Number and sequence.length.nature is Nature.VARYING:
-            raise Uncapturable(_OF_UNKNOWN_LENGTH)
-        if type(value) is Counted or type(sequence.length) is Number:
-            return map(sequence.item, range(trace.recorder.pin(sequence.length)))
-    if (bound := attributes.special(trace, value, "__iter__")) is not None:
-        value = calls.call(trace, bound)
-    if (following := attributes.special(trace, value, "__next__")) is not None:
-        return _stepping(trace, following)
-    if attributes.special(trace, value, "__getitem__") and not hasattr(value, "__iter__"):
-        return calls.call_own(trace, prelude.by_position, value)  # type: ignore[no-any-return]
-    iterator: Iterator[Any] = natives.attempt(iter, settled(trace, value))
-    if iterator is value:
-        trace.check_resumable(iterator)
-    return trace.journal.born(iterator) if iterator is not value else iterator  # type: ignore[no-any-return]
-
-
-def _stepping(trace: Trace, following: Any) -> Iterator[Any]:
-    while True:
-        try:
-            yield calls.call(trace, following)
-        except Raised as raised:
-            if isinstance(raised.error, StopIteration):
-                return
-            raise
-
-
-def advance(items: Iterator[Any], default: Any) -> Any:
-    return natives.attempt(next, items, default)
-
-
-def items_of(trace: Trace, value: Any) -> list[Any]:
-    if type(value) is tuple:
-        return list(value)
-    return natives.attempt(list, iterate(trace, value))  # type: ignore[no-any-return]
-
-
 def entries_of(trace: Trace, mapping: Any) -> list[tuple[Any, Any]]:
     if type(mapping) in (dict, OrderedDict, OutsideDict):
-        return list(trace.check(mapping).items())
-    keys = items_of(trace, calls.call(trace, attributes.get(trace, mapping, "keys")))
+        return list(trace.doubts.check(mapping).items())
+    keys = iteration.items_of(trace, calls.call(trace, attributes.get(trace, mapping, "keys")))
     return [(each, get_item(trace, mapping, each)) for each in keys]
 
 
@@ -174,9 +117,14 @@ def get_item(trace: Trace, owner: Any, where: Any) -> Any:
 
 def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
     if (stacked := stacked_in(owner)) is not None and type(where) is not slice:
-        return calls.call_own(trace, prelude.row, stacked.handle, where, stacked.are_numbers)
+        trace.doubts.check(owner)
+        row = functions.call_own(trace, prelude.row, stacked.handle, where, stacked.are_numbers)
+        if isinstance(row, Handle):
+            trace.in_place.freeze(row)
+        return row
     if type(owner) is Counted:
         raise Uncapturable("it takes an item of a range whose length depends on data")
+    missing = attributes.special(trace, owner, "__missing__")
     owner = settled(trace, owner)
     if isinstance(owner, list | tuple):
         where = _position(trace, where)
@@ -185,12 +133,19 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
         base: Any = list if isinstance(owner, list) else tuple
         return trace.born(natives.attempt(base.__getitem__, owner, trace.recorder.pin(where)))
     if isinstance(owner, dict | MappingProxyType):
-        if hasattr(type(owner), "__missing__"):
+        base, where = _dict_base(owner), key(trace, where)
+        if missing is not None and not natives.attempt(base.__contains__, owner, where):
+            return calls.call(trace, missing, where)
+        if isinstance(owner, defaultdict) and where not in owner:
             trace.touch(owner)
-        base = dict if issubclass(type(owner), dict) else type(owner)
-        return trace.born(natives.attempt(base.__getitem__, owner, key(trace, where)))
+        return trace.born(natives.attempt(base.__getitem__, owner, where))
     found = natives.attempt(operator.getitem, *natives.concrete(trace, (owner, where)))
     return trace.born(found)
+
+
+def _dict_base(owner: Any) -> Any:
+    """Whose methods reach its items, whatever a subclass overrides."""
+    return dict if issubclass(type(owner), dict) else type(owner)
 
 
 def _one_of(trace: Trace, items: Any, position: Number) -> Any:
@@ -212,10 +167,9 @@ def _one_of(trace: Trace, items: Any, position: Number) -> Any:
 def set_item(trace: Trace, owner: Any, where: Any, value: Any) -> None:
     """`MISSING` deletes."""
     if type(owner) is Union:
-        return split(trace, owner, lambda option: set_item(trace, option, where, value))  # type: ignore[no-any-return]
-    given = [] if value is MISSING else [value]
-    bound = attributes.special(trace, owner, "__setitem__" if given else "__delitem__")
-    if bound is None:
+        return split(trace, owner, lambda option: set_item(trace, option, where, value))
+    name, given = ("__delitem__", []) if value is MISSING else ("__setitem__", [value])
+    if (bound := attributes.special(trace, owner, name)) is None:
         return set_builtin_item(trace, owner, where, value)
     calls.call(trace, bound, where, *given)
     return None
@@ -225,7 +179,11 @@ def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING)
     owner = settled(trace, owner)
     if isinstance(owner, list):
         where = trace.recorder.pin(_position(trace, where))
-        value = items_of(trace, value) if type(where) is slice and value is not MISSING else value
+        value = (
+            iteration.items_of(trace, value)
+            if type(where) is slice and value is not MISSING
+            else value
+        )
     elif isinstance(owner, dict):
         where = key(trace, where)
     else:
@@ -240,17 +198,18 @@ def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING)
 
 def contains(trace: Trace, owner: Any, item: Any) -> Condition:
     if type(owner) is Union:
-        return split(trace, owner, lambda option: contains(trace, option, item))  # type: ignore[no-any-return]
+        return split(trace, owner, lambda option: contains(trace, option, item))
     if type(item) is Union:
-        return split(trace, item, partial(contains, trace, owner))  # type: ignore[no-any-return]
+        return split(trace, item, partial(contains, trace, owner))
     if (bound := attributes.special(trace, owner, "__contains__")) is not None:
         return operators.truth(trace, calls.call(trace, bound, item))
     is_varying = type(item) is Number and item.nature is not Nature.GUARDED
     if isinstance(owner, dict | set | frozenset) and not is_varying:
         owner = settled(trace, owner)
-        base: Any = dict if issubclass(type(owner), dict) else type(owner)
-        return natives.attempt(base.__contains__, owner, key(trace, item))  # type: ignore[no-any-return]
-    is_plain = isinstance(owner, list | tuple) and all(map(is_constant, (item, *owner)))
+        return bool(natives.attempt(_dict_base(owner).__contains__, owner, key(trace, item)))
+    trace.doubts.check(owner)
+    is_plain = type(owner) in (list, tuple) and all(map(is_constant, (item, *owner)))
     if is_plain or (isinstance(owner, str | bytes | range) and not is_varying):
-        return natives.attempt(operator.contains, owner, natives.concrete(trace, item))  # type: ignore[no-any-return]
-    return calls.call_own(trace, prelude.contains, owner, item)  # type: ignore[no-any-return]
+        return bool(natives.attempt(operator.contains, owner, natives.concrete(trace, item)))
+    found: Condition = functions.call_own(trace, prelude.contains, owner, item)
+    return found

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Condition, Number
-from jitloom.static._python import attributes, calls, containers, natives, operators, statements
+from jitloom.static._python import (
+    assignments,
+    attributes,
+    calls,
+    containers,
+    functions,
+    iteration,
+    natives,
+    operators,
+)
 from jitloom.static._python.frames import Frame
 from jitloom.static._tracing.control import branch, split
 from jitloom.static._tracing.values import Raised
@@ -57,7 +66,7 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.List():
             return trace.journal.born(_spread(frame, node.elts))
         case ast.Set():
-            return trace.journal.born({containers.key(trace, x) for x in _spread(frame, node.elts)})
+            return _set(frame, _spread(frame, node.elts))
         case ast.Dict():
             return trace.journal.born(dict(_pairs(frame, node)))
         case ast.Slice():
@@ -66,18 +75,16 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
             frame.store(node.target.id, value := evaluate(frame, node.value))
             return value
         case ast.Lambda():
-            return calls.Closure(frame, node)
+            return functions.Closure(frame, node)
         case ast.JoinedStr():
             parts = [_formatted(frame, each) for each in node.values]
             return reduce(partial(operators.binary, trace, "add"), parts, "")
         case ast.GeneratorExp():
-            return calls.resumable(trace, _comprehension(frame, node))
+            return functions.resumable(trace, _comprehension(frame, node))
         case ast.ListComp():
             return trace.journal.born(list(_comprehension(frame, node)))
         case ast.SetComp():
-            return trace.journal.born(
-                {containers.key(trace, x) for x in _comprehension(frame, node)}
-            )
+            return _set(frame, _comprehension(frame, node))
         case ast.DictComp():
             pairs = _comprehension(frame, node)
             return trace.journal.born({containers.key(trace, key): value for key, value in pairs})
@@ -86,11 +93,14 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
 
 def condition(frame: Frame, node: ast.expr) -> Condition:
     """The truth of an expression, for which `and` and `or` need not join their operands."""
+    truth: Condition
     if isinstance(node, ast.BoolOp):
-        return _short_circuit(frame, node, node.values, condition)  # type: ignore[no-any-return]
-    if isinstance(node, ast.Compare) and len(node.ops) > 1:
-        return _chain(frame, evaluate(frame, node.left), node, 0, is_test=True)  # type: ignore[no-any-return]
-    return operators.truth(frame.trace, evaluate(frame, node))
+        truth = _short_circuit(frame, node, node.values, condition)
+    elif isinstance(node, ast.Compare) and len(node.ops) > 1:
+        truth = _chain(frame, evaluate(frame, node.left), node, 0, is_test=True)
+    else:
+        truth = operators.truth(frame.trace, evaluate(frame, node))
+    return truth
 
 
 def _short_circuit(
@@ -99,15 +109,17 @@ def _short_circuit(
     first = of(frame, operands[0])
     if len(operands) == 1:
         return first
-    is_or = isinstance(node.op, ast.Or)
-    paths: list[Callable[[], Any]] = [
-        lambda: is_or if first.__class__ is bool else first,
-        partial(_short_circuit, frame, node, operands[1:], of),
-    ]
-    return branch(frame.trace, operators.truth(frame.trace, first), *paths[:: 1 if is_or else -1])
+    is_or, test = isinstance(node.op, ast.Or), operators.truth(frame.trace, first)
+
+    def stop() -> Any:
+        return is_or if first.__class__ is bool else first  # a bool is known on this path
+
+    go_on = partial(_short_circuit, frame, node, operands[1:], of)
+    return branch(frame.trace, test, *((stop, go_on) if is_or else (go_on, stop)))
 
 
 def _chain(frame: Frame, left: Any, node: ast.Compare, n: int, *, is_test: bool = False) -> Any:
+    """A chain of comparisons from its `n`th operator on."""
     trace, op, right = frame.trace, node.ops[n], evaluate(frame, node.comparators[n])
     if isinstance(op, ast.Is | ast.IsNot):
         result = operators.identical(trace, left, right)
@@ -131,10 +143,14 @@ def _spread(frame: Frame, nodes: list[ast.expr]) -> list[Any]:
     items: list[Any] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            items += containers.items_of(frame.trace, evaluate(frame, node.value))
+            items += iteration.items_of(frame.trace, evaluate(frame, node.value))
         else:
             items.append(evaluate(frame, node))
     return items
+
+
+def _set(frame: Frame, items: Iterable[Any]) -> set[Any]:
+    return frame.trace.journal.born({containers.key(frame.trace, each) for each in items})
 
 
 def _pairs(frame: Frame, node: ast.Dict) -> Iterator[tuple[Any, Any]]:
@@ -156,14 +172,19 @@ def _call(frame: Frame, node: ast.Call) -> Any:
                 raise Raised(TypeError(f"got multiple values for the argument {name!r}"))
             keywords[name] = item
     if function is super and not args:
-        method = frame
-        while method.definition is None:
-            assert method.parent is not None
-            method = method.parent
-        own = method.definition.node.args
-        args = [frame.load("__class__"), method.load([*own.posonlyargs, *own.args][0].arg)]
+        args = _arguments_of_super(frame)
     frame.line = node.lineno
     return calls.call(trace, function, *args, **keywords)
+
+
+def _arguments_of_super(frame: Frame) -> list[Any]:
+    method = frame
+    while method.definition is None:  # a comprehension
+        assert method.parent is not None
+        method = method.parent
+    own = method.definition.node.args
+    first, *_ = *own.posonlyargs, *own.args
+    return [frame.load("__class__"), method.load(first.arg)]
 
 
 def _formatted(frame: Frame, node: Any) -> Any:
@@ -185,7 +206,8 @@ def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:
     trace, clauses = outer.trace, node.generators
     names = [x.id for each in clauses for x in ast.walk(each.target) if isinstance(x, ast.Name)]
     frame = Frame(trace, outer.function, names, None, outer)
-    outer.scope.outlives_return |= isinstance(node, ast.GeneratorExp)
+    if isinstance(node, ast.GeneratorExp):
+        outer.scope.outlives_return = frame.scope.is_of_generator = True
 
     def passes(test: ast.expr) -> bool:
         outcome = trace.recorder.decide(condition(frame, test))
@@ -195,15 +217,15 @@ def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:
 
     def run(depth: int, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:
-            statements.assign(frame, clauses[depth].target, item)
+            assignments.assign(frame, clauses[depth].target, item)
             if not all(map(passes, clauses[depth].ifs)):
                 continue
             if depth + 1 < len(clauses):
-                inner = containers.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
+                inner = iteration.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
                 yield from run(depth + 1, inner)
             elif isinstance(node, ast.DictComp):
                 yield evaluate(frame, node.key), evaluate(frame, node.value)
             else:
                 yield evaluate(frame, node.elt)
 
-    return run(0, containers.iterate(trace, evaluate(outer, clauses[0].iter)))
+    return run(0, iteration.iterate(trace, evaluate(outer, clauses[0].iter)))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom.static._python.source import Definition, is_library_file
+from jitloom.static._python.source import Definition, is_library_file, is_the_users
 from jitloom.static._tracing.control import split
 from jitloom.static._tracing.values import (
     LOST,
@@ -37,24 +37,22 @@ class Frame:
         definition: Definition | None,
         parent: Frame | None,
     ) -> None:
-        self.trace, self.function, self.definition, self.parent = (
-            trace,
-            function,
-            definition,
-            parent,
-        )
+        self.trace, self.function = trace, function
+        self.definition, self.parent = definition, parent
         self.names = frozenset(names)
         self.code = function.__code__
         self.line: int = parent.line if parent else self.code.co_firstlineno
         self.is_library = is_library_file(self.code.co_filename)
+        self.is_the_users = is_the_users(self.code)
         self.scope: Scope = trace.journal.born(Scope({STATUS: Status.NORMAL, RESULT: MISSING}))
         self.handling: list[BaseException] = []
+        """The errors whose handlers are running."""
 
     def set(self, key: str, value: Any) -> None:
         self.trace.journal.touch(self.scope)
         self.scope[key] = value
 
-    def _owner(self, name: str) -> Frame | str:
+    def _owner(self, name: str) -> Frame | Literal["closure", "global"]:
         frame: Frame | None = self
         while frame is not None:
             if name in frame.names:

@@ -8,21 +8,33 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom.static._program.instructions import Block
 from jitloom.static._program.numbers import Condition, Nature, Number
-from jitloom.static._python import containers, expressions, statements
+from jitloom.static._python import (
+    assignments,
+    expressions,
+    iteration,
+    natives,
+    statements,
+)
+from jitloom.static._python.flow import Running, exhaust, giving, unless_left
 from jitloom.static._python.frames import Frame
 from jitloom.static._tracing.control import branch, loop, narrowed, split
-from jitloom.static._tracing.values import MISSING, STATUS, Counted, Status, Union
+from jitloom.static._tracing.journal import Journal
+from jitloom.static._tracing.values import MISSING, STATUS, Counted, Raised, Scope, Status, Union
 
 MAX_UNROLLED = 100_000
 FEW = 8
 """So many remaining rounds of a `for` that may break are unrolled, rather than made a loop."""
 
 _END = object()
+_TOO_LONG = f"a loop has more than {MAX_UNROLLED:,} rounds"
 
 
 def _consume(frame: Frame, handled: Status) -> None:
+    """Make the status normal on the paths where it is `handled`."""
     status = frame.scope[STATUS]
     if status is handled:
         frame.set(STATUS, Status.NORMAL)
@@ -31,57 +43,39 @@ def _consume(frame: Frame, handled: Status) -> None:
         frame.set(STATUS, narrowed(Union(status.selector, options), lambda _: True))
 
 
-def _body(frame: Frame, node: ast.For | ast.While) -> statements.Running:
+def _body(frame: Frame, node: ast.For | ast.While) -> Running:
     yield from statements.run_block(frame, node.body)
     frame.line = node.lineno
     _consume(frame, Status.CONTINUE)
 
 
-def _finish(frame: Frame, node: ast.For | ast.While) -> statements.Running:
-    def otherwise() -> statements.Running:
-        return statements.run_block(frame, node.orelse)
+def _finish(frame: Frame, node: ast.For | ast.While) -> Running:
+    def on(option: Status) -> None:
+        frame.set(STATUS, option)
+        exhaust(_finish(frame, node))
 
     status = frame.scope[STATUS]
-    if not node.orelse:
-        return _consume(frame, Status.BREAK)
-    if type(status) is not Union:
-        return (
-            (yield from otherwise()) if status is Status.NORMAL else _consume(frame, Status.BREAK)
-        )
-
-    def on(option: Status) -> Any:
-        frame.set(STATUS, option)
-        statements.exhaust(_finish(frame, node))
-
-    split(frame.trace, status, on)
+    if node.orelse and type(status) is Union:
+        split(frame.trace, status, on)
+    elif status is Status.NORMAL:
+        yield from statements.run_block(frame, node.orelse)
+    else:
+        _consume(frame, Status.BREAK)
 
 
 def _if_normal(frame: Frame, test: Callable[[], Condition]) -> Condition:
-    running = statements.unless_left(frame, lambda: statements.giving(test()), False)
-    return frame.trace.recorder.decide(statements.exhaust(running))
-
-
-def _repeat(
-    frame: Frame, test: Callable[[], Condition], run_round: Callable[[], statements.Running]
-) -> statements.Running:
-    for _ in range(MAX_UNROLLED):
-        goes_on = _if_normal(frame, test)
-        if type(goes_on) is Number:
-            return _capture(frame, goes_on, test, run_round)
-        if not goes_on:
-            return None
-        yield from run_round()
-    raise Uncapturable(f"a loop has more than {MAX_UNROLLED:,} rounds")
+    running = unless_left(frame, lambda: giving(test()), False)
+    return frame.trace.recorder.decide(exhaust(running))
 
 
 def _capture(
     frame: Frame,
     enters: Condition,
     test: Callable[[], Condition],
-    run_round: Callable[[], statements.Running],
+    run_round: Callable[[], Running],
 ) -> None:
     def one_round() -> Condition:
-        statements.exhaust(run_round())
+        exhaust(run_round())
         return _if_normal(frame, test)
 
     def all_rounds(peels: bool) -> None:
@@ -94,65 +88,90 @@ def _capture(
     branch(frame.trace, enters, partial(all_rounds, frame.trace.outside.policy.peels), lambda: None)
 
 
-def run_while(frame: Frame, node: ast.While) -> statements.Running:
-    test = partial(expressions.condition, frame, node.test)
-    yield from _repeat(frame, test, partial(_body, frame, node))
-    yield from _finish(frame, node)
+def run_while(frame: Frame, node: ast.While) -> Running:
+    test, run_round = partial(expressions.condition, frame, node.test), partial(_body, frame, node)
+    for _ in range(MAX_UNROLLED):
+        goes_on = _if_normal(frame, test)
+        if type(goes_on) is Number:
+            _capture(frame, goes_on, test, run_round)
+        if goes_on is not True:
+            return (yield from _finish(frame, node))
+        yield from run_round()
+    raise Uncapturable(_TOO_LONG)
 
 
-def run_for(frame: Frame, node: ast.For) -> statements.Running:
-    trace, iterable = frame.trace, expressions.evaluate(frame, node.iter)
+def run_for(frame: Frame, node: ast.For) -> Running:
+    iterable = expressions.evaluate(frame, node.iter)
     if type(iterable) is Union:
-
-        def on(option: Any) -> None:
-            statements.exhaust(_run_over(frame, node, option))
-
-        split(trace, iterable, on)
+        split(frame.trace, iterable, lambda option: exhaust(_run_over(frame, node, option)))
     else:
         yield from _run_over(frame, node, iterable)
     yield from _finish(frame, node)
 
 
-def _run_over(frame: Frame, node: ast.For, iterable: Any) -> statements.Running:
+def _run_over(frame: Frame, node: ast.For, iterable: Any) -> Running:
     trace = frame.trace
-    counted = containers.counted(trace, iterable)
-    length = counted and counted.length
-    if type(length) is Number and length.nature is not Nature.GUARDED:
-        assert counted is not None
-        if _try_loop(frame, node, counted, 0, must=length.nature is Nature.VARYING):
+    counted = iteration.counted(trace, iterable)
+    if counted is not None and type(length := counted.length) is Number:
+        must = length.nature is Nature.VARYING
+        if length.nature is not Nature.GUARDED and _try_loop(frame, node, counted, 0, must=must):
+            iteration.use_up(trace, iterable)
             return
-    items = containers.iterate(trace, iterable)
-    may_loop = counted is not None
+    overdrawn: list[Iterator[Any]] = []
+    yield from _unrolled(frame, node, iterable, counted, overdrawn)
+    for iterator in overdrawn:
+        trace.doubts.spoil(iterator, iteration.LEFT_MIDWAY)
+
+
+def _unrolled(
+    frame: Frame, node: ast.For, iterable: Any, counted: Counted | None, overdrawn: list[Any]
+) -> Running:
+    """`overdrawn` gets the iterators that have moved on further than they do on some paths."""
+    items, is_endless = iteration.iterate(frame.trace, iterable), type(iterable) is itertools.count
     for done in range(MAX_UNROLLED):
         status = frame.scope[STATUS]
-        if type(status) is Union and Status.NORMAL in status.options.values():
-            if may_loop and counted is not None and trace.recorder.pin(length) - done > FEW:
-                if _try_loop(frame, node, counted, done, must=type(iterable) is itertools.count):
+        if status is Status.NORMAL:
+            item = natives.attempt(next, items, _END)
+        elif type(status) is Union and Status.NORMAL in status.options.values():
+            if counted is not None and frame.trace.recorder.pin(counted.length) - done > FEW:
+                if _try_loop(frame, node, counted, done, must=is_endless):
+                    iteration.use_up(frame.trace, iterable)
                     return
-                may_loop = False
-            item = _speculated(frame, items)
-        elif status is Status.NORMAL:
-            item = containers.advance(items, _END)
+                counted = None
+            item = _speculated(frame, items, overdrawn)
         else:
             return
         if item is _END:
             return
-        yield from statements.unless_left(frame, partial(_round, frame, node, item))
-    raise Uncapturable(f"a loop has more than {MAX_UNROLLED:,} rounds")
+        yield from unless_left(frame, partial(_round, frame, node, item))
+    raise Uncapturable(_TOO_LONG)
 
 
-def _round(frame: Frame, node: ast.For, item: Any) -> statements.Running:
-    statements.assign(frame, node.target, item)
+def _round(frame: Frame, node: ast.For, item: Any) -> Running:
+    assignments.assign(frame, node.target, item)
     yield from _body(frame, node)
 
 
-def _speculated(frame: Frame, items: Iterator[Any]) -> Any:
+def _speculated(frame: Frame, items: Iterator[Any], overdrawn: list[Any]) -> Any:
     """The next item, which on some paths would never have been asked for."""
-    writes = frame.trace.outside.write_count
-    item = containers.advance(items, _END)
-    if frame.trace.outside.write_count != writes:
-        raise Uncapturable("a generator with effects feeds a loop whose end depends on data")
+    trace, journal = frame.trace, frame.trace.journal
+    count = len(trace.advanced)
+    with journal.region() as region:
+        try:
+            item = natives.attempt(next, items, _END)
+        except Raised as raised:
+            raise Uncapturable("a generator raises in a loop whose end depends on data") from raised
+        if any(_is_an_effect(journal, *each) for each in region.before.values()):
+            raise Uncapturable("a generator with effects feeds a loop whose end depends on data")
+        journal.commit(region)
+    overdrawn += trace.advanced[count:]
     return item
+
+
+def _is_an_effect(journal: Journal, place: Any, before: Any) -> bool:
+    if isinstance(place, Handle):  # which each op touches, in case it works in place
+        return bool(journal.state_of(place).differs_from(before))
+    return not (type(place) is Scope and place.is_of_generator)
 
 
 def _try_loop(frame: Frame, node: ast.For, counted: Counted, done: int, *, must: bool) -> bool:
@@ -161,16 +180,17 @@ def _try_loop(frame: Frame, node: ast.For, counted: Counted, done: int, *, must:
     recorder, depth = trace.recorder, len(trace.frames)
 
     def test() -> Condition:
-        return recorder.calculate("lt", frame.scope[name], counted.length)  # type: ignore[no-any-return]
+        goes_on: Condition = recorder.calculate("lt", frame.scope[name], counted.length)
+        return goes_on
 
-    def run_round() -> statements.Running:
+    def run_round() -> Running:
         position = frame.scope[name]
         frame.set(name, recorder.calculate("add", position, 1))
         yield from _round(frame, node, counted.item(position))
 
-    block: list[Any] = []
+    block: Block = []
     try:
-        with trace.journal.region() as region, recorder.writing(block), trace.tentatively():
+        with trace.journal.region() as region, recorder.writing(block), trace.doubts.tentatively():
             frame.set(name, done)
             _capture(frame, _if_normal(frame, test), test, run_round)
             frame.set(name, MISSING)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom.static._program.numbers import Number
-from jitloom.static._python import attributes, containers, natives, operators
+from jitloom.static._program.numbers import Number, is_same
+from jitloom.static._python import attributes, containers, iteration, natives, operators
 from jitloom.static._tracing import growing
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import MISSING, is_constant, stacked_in
@@ -56,7 +57,8 @@ def call(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: Any) ->
         return _of_mapping(trace, owner, name, containers.settled(trace, own), args, keywords)
     if owner in (list, tuple):
         return _of_sequence(trace, owner, name, own, args, keywords)
-    is_pure = is_constant(own) or isinstance(own, re.Match | BaseException)
+    is_new = trace.outside.source_of(own) is None
+    is_pure = is_constant(own) or (is_new and isinstance(own, re.Match | BaseException))
     if is_pure or (owner is np.ndarray and name in _OF_NUMPY):
         own = natives.concrete(trace, own) if owner is np.ndarray else own
         return natives.call_pure(trace, method.__get__(own), *args, **keywords)
@@ -67,19 +69,14 @@ def _indices(trace: Trace, bounds: slice, extent: Any) -> tuple[Any, ...]:
     parts = bounds.start, bounds.stop, bounds.step
     start, stop, step = [each if each is None else operators.index(trace, each) for each in parts]
     step = 1 if step is None else trace.recorder.pin(step)
+    end = partial(natives.attempt, trace.recorder.calculate)
     if type(extent) is Number and step == 1:  # the usual cases, with no new numbers
-        if start is None or (type(start) is int and start == 0):
-            return 0, extent if stop is None else _bound(trace, "slice_stop", extent, 0, stop, 1), 1
+        if start is None or is_same(start, 0):
+            return 0, extent if stop is None else end("slice_stop", extent, 0, stop, 1), 1
         if stop is None:
-            return _bound(trace, "slice_start", extent, start, None, 1), extent, 1
-    ends = [
-        _bound(trace, name, extent, start, stop, step) for name in ("slice_start", "slice_stop")
-    ]
-    return *ends, step
-
-
-def _bound(trace: Trace, *operands: Any) -> Any:
-    return natives.attempt(trace.recorder.calculate, *operands)
+            return end("slice_start", extent, start, None, 1), extent, 1
+    operands = extent, start, stop, step
+    return end("slice_start", *operands), end("slice_stop", *operands), step
 
 
 def _of_mapping(
@@ -92,9 +89,7 @@ def _of_mapping(
     elif issubclass(owner, dict):
         args = [entries(trace, each) for each in args]
     else:
-        args = [
-            [containers.key(trace, x) for x in containers.iterate(trace, each)] for each in args
-        ]
+        args = [containers.keys(trace, each) for each in args]
     method: Any = getattr(OutsideDict if type(own) is OutsideDict else owner, name, MISSING)
     if method is MISSING or (type(own) is OutsideDict and name == "popitem"):
         raise Uncapturable(f"it calls {name} of a dict from outside")
@@ -109,7 +104,7 @@ def entries(trace: Trace, given: Any) -> list[tuple[Any, Any]]:
     """What `dict(given)` would hold."""
     if hasattr(given.__class__, "keys"):
         return containers.entries_of(trace, given)
-    pairs = [containers.items_of(trace, each) for each in containers.iterate(trace, given)]
+    pairs = [iteration.items_of(trace, each) for each in iteration.iterate(trace, given)]
     return [(containers.key(trace, pair[0]), *pair[1:]) for pair in pairs]
 
 
@@ -119,7 +114,7 @@ def _of_sequence(
     if name not in _READING:
         natives.about_to_change(trace, own)
     if name == "extend":
-        args = [containers.items_of(trace, *args)]
+        args = [iteration.items_of(trace, *args)]
     if (stacked := stacked_in(own)) is not None and name in ("append", "extend"):
         for item in args if name == "append" else args[0]:
             own[0] = stacked = growing.appended(trace, stacked, item)

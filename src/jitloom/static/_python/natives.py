@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number, numbers_in
-from jitloom.static._python import calls, containers
+from jitloom.static._python import calls, containers, iteration
 from jitloom.static._tracing.control import split
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
@@ -28,11 +29,12 @@ from jitloom.static._tracing.values import (
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
+T = TypeVar("T")
+
 _DICT_VIEWS = KeysView, ValuesView, ItemsView
-_COLLECTIONS = tuple, list, set, frozenset, dict, slice, np.ndarray
 
 
-def attempt(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def attempt(function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
     """Call it. What it raises is the interpreted code's to handle."""
     try:
         return function(*args, **keywords)
@@ -46,9 +48,10 @@ def is_builtin(kind: type) -> bool:
     return kind.__module__ in ("builtins", "numpy") or kind is OrderedDict
 
 
-def is_opaque(value: Any) -> bool:
-    """Whether it equals only itself, unless its class has methods in Python."""
-    return not (is_constant(value) or isinstance(value, (*_COLLECTIONS, *_DICT_VIEWS, Number)))
+def _is_code(value: Any) -> bool:
+    return isinstance(
+        value, FunctionType | MethodType | partial
+    )  # a `Closure` passes for the first
 
 
 def about_to_change(trace: Trace, value: Any) -> None:
@@ -61,33 +64,37 @@ def about_to_change(trace: Trace, value: Any) -> None:
 def concrete(
     trace: Trace, value: Any, *, keeps_opaque: bool = False, is_changed: bool = False
 ) -> Any:
-    """`value` with its numbers pinned, as plain data. It is itself if it has no such numbers."""
+    """`value` with its numbers pinned, as plain data. It is itself if it has no such numbers.
+
+    `keeps_opaque` lets other objects through, for code that only passes them on. `is_changed`
+    refuses to make a copy, for code that writes to it.
+    """
     kind, inner = type(value), partial(concrete, trace, keeps_opaque=keeps_opaque)
     if kind is Number:
         return trace.recorder.pin(value)
     if kind is BuiltinFunctionType:
         return partial(_call_back, trace, value)
-    if is_constant(value, trace.front_end.constants) or is_engine_object(value):
+    if trace.is_constant(value) or is_engine_object(value):
         return value
     if kind is slice:
         return slice(inner(value.start), inner(value.stop), inner(value.step))
     if kind in (Union, Stacked):
         raise Uncapturable("Python needs a value whose kind depends on data")
     if isinstance(value, tuple) or kind in (list, set, frozenset):
-        items = [inner(each) for each in trace.check(value)]
-        if all(a is b for a, b in zip(items, value, strict=True)):
+        items = [inner(each) for each in trace.doubts.check(value)]
+        if all(map(operator.is_, items, value)):
             return value
         if is_changed:
             raise Uncapturable("a built-in changes a list of numbers that vary")
         return tuple.__new__(kind, items) if isinstance(value, tuple) else kind(items)
     if kind in (dict, OrderedDict, OutsideDict):
-        return {inner(key): inner(item) for key, item in trace.check(value).items()}
+        return {inner(key): inner(item) for key, item in trace.doubts.check(value).items()}
     source = trace.outside.source_of(value)
     if source is None and isinstance(value, np.ndarray | BaseException):
         return value
     if source is None and (kind is Counted or isinstance(value, (Iterator, *_DICT_VIEWS))):
-        return map(inner, containers.iterate(trace, value))
-    if isinstance(value, FunctionType | MethodType | partial | calls.Closure):
+        return map(inner, iteration.iterate(trace, value))
+    if _is_code(value):
         return partial(_call_back, trace, value)
     if keeps_opaque and not isinstance(value, np.ndarray):
         return value
@@ -109,36 +116,54 @@ def call_pure(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> An
     return trace.born(attempt(function, *concrete(trace, args), **concrete(trace, keywords)))
 
 
-def survey(trace: Trace, values: Any) -> tuple[list[Handle], bool]:
-    """The handles among nested arguments, and whether all else is plain data of known sizes."""
-    handles: list[Handle] = []
-    is_plain, stack, seen = True, list(values), set()
-    while stack:
-        each = stack.pop()
-        kind = type(each)
-        if is_constant(each, trace.front_end.constants) or id(each) in seen:
-            is_plain &= not isinstance(each, type) or is_builtin(each) or _is_ours(each)
+def uploaded(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """For a function that copies its first argument. None unless that is NumPy's and outside."""
+    if not args or not all(map(trace.is_constant, (*args[1:], *keywords.values()))):
+        return None
+    return trace.outside.uploaded(partial(function, **keywords), *args)
+
+
+class Survey(NamedTuple):
+    handles: list[Handle]
+    is_plain: bool
+    """Whether all else is plain data, and all sizes are known."""
+
+
+def survey(trace: Trace, values: Sequence[Any]) -> Survey:
+    """Of nested arguments."""
+    leaves = list(_leaves(trace, values))
+    handles = [each for each in leaves if isinstance(each, Handle)]
+    return Survey(handles, all(_is_plain(trace, each) for each in leaves))
+
+
+def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
+    waiting, seen = list(values), set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) in seen:
             continue
         seen.add(id(each))
-        if issubclass(kind, Handle):
-            handles.append(each)
-            is_plain &= not numbers_in(each._stored.type.shape)
-            is_plain &= not numbers_in(
-                tuple([vars(each).get(n) for n in trace.front_end.structure])
-            )
-        elif issubclass(kind, tuple) or kind is list:
-            stack.extend(trace.check(each))
-        elif kind is dict:
-            stack += trace.check(each).values()
-        elif kind is slice:
-            stack += each.start, each.stop, each.step
-        elif not is_engine_object(each):
-            is_plain &= kind is np.ndarray and trace.outside.source_of(each) is None
-    return handles, is_plain
+        if isinstance(each, tuple) or type(each) is list:
+            waiting.extend(trace.doubts.check(each))
+        elif type(each) is dict:
+            waiting += trace.doubts.check(each).values()
+        elif type(each) is slice:
+            waiting += each.start, each.stop, each.step
+        else:
+            yield each
 
 
-def _is_ours(kind: type) -> bool:
-    return issubclass(kind, Handle) or kind.__module__.startswith("jitloom")
+def _is_plain(trace: Trace, value: Any) -> bool:
+    if isinstance(value, Handle):
+        structure = [vars(value).get(name) for name in trace.front_end.structure]
+        return not numbers_in((value._stored.type.shape, *structure))
+    if isinstance(value, type):
+        return (
+            is_builtin(value) or issubclass(value, Handle) or value.__module__.startswith("jitloom")
+        )
+    if type(value) is np.ndarray:
+        return trace.outside.source_of(value) is None
+    return trace.is_constant(value) or is_engine_object(value)
 
 
 def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -150,31 +175,23 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
             return call_recording(trace, function, *_replaced(args, union, option), **named)
 
         return split(trace, union, call_on)
-    handles, _ = survey(trace, (*args, *keywords.values()))
-
-    def passed(value: Any) -> Any:
-        if (
-            function is apply
-            and (operand := trace.outside.uploaded(args[0]._operand, value)) is not None
-        ):
-            return operand
-        if isinstance(value, np.ndarray | OutsideDict):
-            return concrete(trace, value)
-        if type(value) in (tuple, list):
-            items = [passed(each) for each in containers.settled(trace, value)]
-            return (
-                value
-                if all(a is b for a, b in zip(items, value, strict=True))
-                else type(value)(items)
-            )
-        is_code = isinstance(value, FunctionType | MethodType | partial | calls.Closure)
-        return partial(calls.call, trace, value) if is_code else value
-
-    with trace.changing(handles):
-        result = attempt(
-            function, *map(passed, args), **{k: passed(v) for k, v in keywords.items()}
-        )
+    passed = partial(_passed, trace, args[0] if function is apply else None)
+    with trace.in_place.changing(survey(trace, (*args, *keywords.values())).handles):
+        named = {name: passed(each) for name, each in keywords.items()}
+        result = attempt(function, *map(passed, args), **named)
     return trace.born(result)
+
+
+def _passed(trace: Trace, operand_of: type[Handle] | None, value: Any) -> Any:
+    """What native code gets for an argument. As an op's operand, NumPy's array is an input."""
+    if operand_of and (operand := trace.outside.uploaded(operand_of._operand, value)) is not None:
+        return operand
+    if isinstance(value, np.ndarray | OutsideDict):
+        return concrete(trace, value)
+    if type(value) in (tuple, list):
+        items = [_passed(trace, operand_of, each) for each in containers.settled(trace, value)]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return partial(calls.call, trace, value) if _is_code(value) else value
 
 
 def _first_union(value: Any) -> Union | None:
@@ -187,10 +204,3 @@ def _replaced(value: Any, union: Union, option: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)([_replaced(each, union, option) for each in value])
     return option if value is union else value
-
-
-def module_of(function: Any) -> str:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, ModuleType):
-        return owner.__name__
-    return getattr(function, "__module__", None) or type(function).__module__

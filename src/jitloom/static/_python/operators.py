@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import ItemsView, KeysView, Set
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Condition, Number, is_number
-from jitloom.static._python import attributes, calls, containers, natives, prelude
+from jitloom.static._python import attributes, calls, containers, functions, natives, prelude
 from jitloom.static._tracing.control import is_option, split
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import Counted, Raised, Union, is_constant, stacked_in
@@ -25,39 +29,47 @@ def binary(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = False) -
     if type(b) is Union:
         return split(trace, b, lambda option: binary(trace, name, a, option, in_place=in_place))
     if is_number(a) and is_number(b):
-        return natives.attempt(trace.recorder.calculate, name, a, b)
-    attempts = [(a, f"__{name}__", b), (b, f"__{_MIRRORED.get(name, 'r' + name)}__", a)]
-    if type(a) is not type(b) and issubclass(type(b), type(a)):
-        attempts.reverse()
-    for own, method, other in [(a, f"__i{name}__", b)] * in_place + attempts:
+        return calculated(trace, name, a, b)
+    for own, method, other in _methods_to_try(name, a, b, in_place):
         if (bound := attributes.special(trace, own, method)) is not None:
             result = calls.call(trace, bound, other)
             if result is not NotImplemented:
                 return result
-        elif own is a and method.startswith("__i") and type(a) in (list, dict, set):
-            break
     if name == "ne" and any(attributes.special(trace, each, "__eq__") for each in (a, b)):
         return trace.recorder.calculate("not", truth(trace, binary(trace, "eq", a, b)))
     return of_builtins(trace, name, a, b, in_place=in_place)
 
 
+def calculated(trace: Trace, name: str, *numbers: Any) -> Any:
+    result = natives.attempt(trace.recorder.calculate, name, *numbers)
+    if not trace.is_in_library:
+        trace.recorder.keep_for_its_error(result)
+    return result
+
+
+def _methods_to_try(name: str, a: Any, b: Any, in_place: bool) -> list[tuple[Any, str, Any]]:
+    """In Python's order, each with its object and its argument."""
+    if in_place and type(a) in (list, dict, set):  # whose own methods come first
+        return []
+    found = [(a, f"__{name}__", b), (b, f"__{_MIRRORED.get(name, 'r' + name)}__", a)]
+    if type(a) is not type(b) and issubclass(type(b), type(a)):
+        found.reverse()
+    return [(a, f"__i{name}__", b), *found] if in_place else found
+
+
 def of_builtins(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
     """The operator as it is for operands without methods in Python."""
-    is_sequence = [isinstance(each, list | tuple) for each in (a, b)]
-    if name in ("eq", "ne") and not all(is_constant(each) for each in (a, b)):
-        if all(is_sequence) and isinstance(a, list) == isinstance(b, list):
-            equal = calls.call_own(trace, prelude.are_equal, a, b)
-        elif any(natives.is_opaque(each) for each in (a, b)) or any(is_sequence):
-            equal = identical(trace, a, b)
-        else:
-            equal = natives.concrete(trace, a) == natives.concrete(trace, b)
+    a, b = trace.doubts.check(a), trace.doubts.check(b)
+    if any(isinstance(each, KeysView | ItemsView) for each in (a, b)):
+        a, b = [_as_set(trace, each, is_compared=name in _MIRRORED) for each in (a, b)]
+    if name in ("eq", "ne") and (equal := _are_equal(trace, a, b)) is not None:
         return equal if name == "eq" else trace.recorder.calculate("not", equal)
     if in_place and isinstance(a, list | dict) and name in ("add", "or"):
         calls.call(trace, attributes.get(trace, a, "extend" if name == "add" else "update"), b)
         return a
     if name == "add" and stacked_in(a) is not None:
         return binary(trace, name, trace.journal.born(list(a)), b, in_place=True)
-    if name in ("add", "mul") and any(is_sequence):
+    if name in ("add", "mul") and any(isinstance(each, list | tuple) for each in (a, b)):
         a, b = [containers.settled(trace, trace.recorder.pin(each)) for each in (a, b)]
         a, b = [tuple(each) if isinstance(each, tuple) else each for each in (a, b)]
     elif name == "or" and isinstance(a, dict) and isinstance(b, dict):
@@ -66,7 +78,39 @@ def of_builtins(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = Fal
         a, b = natives.concrete(trace, a, is_changed=in_place), natives.concrete(trace, b)
     if in_place:
         natives.about_to_change(trace, a)
-    return trace.born(natives.attempt(getattr(operator, f"__{'i' * in_place}{name}__"), a, b))
+    function = getattr(operator, f"__i{name}__" if in_place else f"__{name}__")
+    return trace.born(natives.attempt(function, a, b))
+
+
+def _as_set(trace: Trace, operand: Any, *, is_compared: bool) -> Any:
+    """A dict's view is compared with sets only, but is combined with any iterable."""
+    is_set = isinstance(operand, Set) or not is_compared
+    return set(containers.keys(trace, operand)) if is_set else operand
+
+
+def _are_equal(trace: Trace, a: Any, b: Any) -> Any:
+    """None if that takes their plain data."""
+    pair = a, b
+    if all(map(is_constant, pair)) or any(isinstance(each, np.ndarray) for each in pair):
+        return None
+    if any(type(each) is Counted for each in pair):
+        raise Uncapturable("it compares a sequence whose length depends on data")
+    if any(all(isinstance(each, kind) for each in pair) for kind in (list, tuple)):
+        return functions.call_own(trace, prelude.are_equal, a, b)
+    if type(a) is MethodType and type(b) is MethodType:
+        same = identical(trace, a.__func__, b.__func__), identical(trace, a.__self__, b.__self__)
+        return trace.recorder.calculate("both", *same)
+    if any(
+        each is None or isinstance(each, list | tuple) or _equals_only_itself(each) for each in pair
+    ):
+        return identical(trace, a, b)
+    return None
+
+
+def _equals_only_itself(value: Any) -> bool:
+    """Once the methods that its class has in Python have declined."""
+    methods = [vars(base).get("__eq__") for base in value.__class__.__mro__[:-1]]
+    return all(each is None or type(each) is FunctionType for each in methods)
 
 
 def unary(trace: Trace, name: str, value: Any) -> Any:
@@ -74,7 +118,8 @@ def unary(trace: Trace, name: str, value: Any) -> Any:
     if type(value) is Union:
         return split(trace, value, lambda option: unary(trace, name, option))
     if type(value) is Number:
-        return value if name == "pos" else trace.recorder.calculate(name, value)
+        calculate = trace.recorder.calculate
+        return calculate("mul", value, 1) if name == "pos" else calculate(name, value)
     if (bound := attributes.special(trace, value, f"__{name}__")) is not None:
         return calls.call(trace, bound)
     return natives.attempt(getattr(operator, name), natives.concrete(trace, value))
@@ -84,9 +129,10 @@ def truth(trace: Trace, value: Any) -> Condition:
     if type(value) is bool:
         return value
     if type(value) is Union:
-        return split(trace, value, lambda option: truth(trace, option))  # type: ignore[no-any-return]
+        return split(trace, value, lambda option: truth(trace, option))
     if type(value) is Number:
-        return trace.recorder.calculate("bool", value)  # type: ignore[no-any-return]
+        condition: Condition = trace.recorder.calculate("bool", value)
+        return condition
     for name in ("__bool__", "__len__"):
         if (bound := attributes.special(trace, value, name)) is not None:
             return truth(trace, calls.call(trace, bound))
@@ -94,7 +140,7 @@ def truth(trace: Trace, value: Any) -> Condition:
         return truth(trace, containers.length(trace, value))
     if trace.outside.source_of(value) and any(hasattr(value, n) for n in ("__bool__", "__len__")):
         value = natives.concrete(trace, value)
-    return natives.attempt(bool, trace.check(value))  # type: ignore[no-any-return]
+    return natives.attempt(bool, trace.doubts.check(value))
 
 
 def identical(trace: Trace, a: Any, b: Any) -> Condition:
@@ -105,15 +151,24 @@ def identical(trace: Trace, a: Any, b: Any) -> Condition:
     if type(a) is Union:
         if is_constant(b) and all(type(each) not in (Number, Union) for each in a.options.values()):
             return is_option(trace, a, lambda option: option is b)
-        return split(trace, a, lambda option: identical(trace, option, b))  # type: ignore[no-any-return]
+        return split(trace, a, lambda option: identical(trace, option, b))
     if Number in (type(a), type(b)):
         return a.__class__ is b.__class__ and trace.recorder.calculate("eq", a, b)
-    if isinstance(a, Handle) and any(other is b for other, _ in trace.aliases.others(a)):
-        raise Uncapturable("it asks whether two arrays are one, which depends on data")
+    others = (
+        [x for x, _ in trace.aliases.others(a)] if isinstance(a, Handle) else trace.doubts.others(a)
+    )
+    if any(each is b for each in others):
+        raise Uncapturable("it asks whether two objects are one, which depends on data")
     sources = [trace.outside.source_of(each) for each in (a, b)]
     if sources[0] and sources[1] and type(a) is type(b):
         trace.outside.compares_identities = True
     return False
+
+
+def check_identity(trace: Trace, value: Any) -> None:
+    """Before the user's code takes its `id`, or hashes it by that."""
+    if trace.may_be_another(value) and not trace.is_in_library:
+        raise Uncapturable("it needs the identity of an object, which depends on data")
 
 
 def index(trace: Trace, value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jitloom.static._program.numbers import Condition
-from jitloom.static._python import attributes, containers, expressions, operators
+from jitloom.static._python import assignments, attributes, containers, expressions, operators
 from jitloom.static._python.frames import Frame
 from jitloom.static._tracing.control import branch, split
 from jitloom.static._tracing.values import MISSING
@@ -16,10 +16,10 @@ _MATCH_THEMSELVES = bool, bytearray, bytes, dict, float, frozenset, int, list, s
 
 
 def matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Condition:
-    return split(frame.trace, subject, lambda option: _matches(frame, pattern, option))  # type: ignore[no-any-return]
+    return split(frame.trace, subject, lambda option: _matches(frame, pattern, option))
 
 
-def _matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Any:
+def _matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Condition:
     trace = frame.trace
     match pattern:
         case ast.MatchValue():
@@ -47,10 +47,10 @@ def _matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Any:
     return _instance(frame, pattern, subject)
 
 
-def _all(frame: Frame, patterns: Iterable[ast.pattern], parts: Sequence[Any]) -> Any:
+def _all(frame: Frame, patterns: Iterable[ast.pattern], parts: Sequence[Any]) -> Condition:
     pairs = list(zip(patterns, parts, strict=True))
 
-    def following(n: int) -> Any:
+    def following(n: int) -> Condition:
         if n == len(pairs):
             return True
         return branch(
@@ -60,18 +60,14 @@ def _all(frame: Frame, patterns: Iterable[ast.pattern], parts: Sequence[Any]) ->
     return all(part is not MISSING for part in parts) and following(0)
 
 
-def _sequence(frame: Frame, patterns: list[ast.pattern], subject: Any) -> Any:
+def _sequence(frame: Frame, patterns: list[ast.pattern], subject: Any) -> Condition:
     if not isinstance(subject, Sequence) or isinstance(subject, str | bytes | bytearray):
         return False
-    items = containers.items_of(frame.trace, subject)
-    star = next((n for n, each in enumerate(patterns) if isinstance(each, ast.MatchStar)), None)
-    if star is not None and len(items) >= len(patterns) - 1:
-        end = len(items) - (len(patterns) - star - 1)
-        items[star:end] = [frame.trace.journal.born(items[star:end])]
+    items = assignments.unpacked(frame, patterns, subject)
     return len(items) == len(patterns) and _all(frame, patterns, items)
 
 
-def _mapping(frame: Frame, pattern: ast.MatchMapping, subject: Any) -> Any:
+def _mapping(frame: Frame, pattern: ast.MatchMapping, subject: Any) -> Condition:
     if not isinstance(subject, Mapping):
         return False
     entries = dict(containers.entries_of(frame.trace, subject))
@@ -81,7 +77,7 @@ def _mapping(frame: Frame, pattern: ast.MatchMapping, subject: Any) -> Any:
     return _all(frame, pattern.patterns, parts)
 
 
-def _instance(frame: Frame, pattern: ast.MatchClass, subject: Any) -> Any:
+def _instance(frame: Frame, pattern: ast.MatchClass, subject: Any) -> Condition:
     kind = expressions.evaluate(frame, pattern.cls)
     if not isinstance(subject, kind):
         return False

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
+import os
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +17,10 @@ from typing import Any, TypeAlias
 from jitloom._engine.ir.capture import Uncapturable
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
+_PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
+_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hascompare}
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
 
@@ -26,8 +32,28 @@ class Definition:
     is_generator: bool
 
 
+def is_the_users(code: CodeType) -> bool:
+    """Whether it is neither jitloom's nor the standard library's."""
+    name = code.co_filename
+    is_standard = name.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" not in name
+    return not is_standard and not is_library_file(name)
+
+
 def is_library_file(filename: str) -> bool:
-    return filename.startswith(__file__.rsplit("static", 1)[0])
+    return filename.startswith(_PACKAGE)
+
+
+def full_name(function: Any) -> str:
+    """With its module. That of a user's wrapper is its own, whatever `wraps` has copied."""
+    module = function.__module__
+    is_wrapper = type(function) is FunctionType and "__wrapped__" in vars(function)
+    if is_wrapper and is_the_users(function.__code__):
+        module = function.__globals__.get("__name__")
+    return f"{module}.{function.__qualname__}"
+
+
+def is_ours(function: Any) -> bool:
+    return full_name(function).startswith("jitloom.")
 
 
 def definition_of(function: FunctionType) -> Definition:
@@ -43,6 +69,7 @@ def definition_of(function: FunctionType) -> Definition:
 
 @lru_cache(maxsize=2048)
 def _find(code: CodeType, filename: str) -> Definition | str:
+    """The definition, or what is wrong with the source."""
     linecache.checkcache(filename)
     text = "".join(linecache.getlines(filename))
     if not text:
@@ -78,9 +105,6 @@ def _functions(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
                 setattr(node, field, f"_{owner}{name}")
         stack += [(child, owner) for child in ast.iter_child_nodes(node)]
     return found
-
-
-_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
 
 
 def _narrowest(code: CodeType, candidates: list[FunctionNode]) -> FunctionNode | None:
@@ -141,10 +165,7 @@ def _essence(code: CodeType, skipped: set[int]) -> Iterator[object]:
     yield lines
 
 
-_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hascompare}
-
-
-def own_nodes(roots: list[Any]) -> Iterator[Any]:
+def _own_nodes(roots: list[Any]) -> Iterator[Any]:
     """Those that run in one function's frame, and not in that of a function inside it."""
     stack = list(roots)
     while stack:
@@ -160,7 +181,7 @@ def analysed(node: FunctionNode) -> Definition:
     bound = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
     declared: dict[type, set[str]] = {ast.Global: set(), ast.Nonlocal: set()}
     is_generator = False
-    for each in own_nodes(node.body if isinstance(node.body, list) else [node.body]):
+    for each in _own_nodes(node.body if isinstance(node.body, list) else [node.body]):
         match each:
             case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
                 bound.add(name)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.devices.base import Device, Fault, Plan, Run
+from jitloom._engine.devices.base import Commit, Device, Fault, Plan, Run
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType
@@ -135,7 +135,7 @@ class Direct:
         expand = partial(graph_of, stage, orders, free)
         with self.tracing_at(sizes), collecting_only_the_young():
             plan, symbols = self._plans.lookup((orders, free, settings), sizes, expand, self._plan)
-        run = plan.bind(symbols)
+        run = plan.bind(symbols) if stage.outputs else _run_nothing
         if stage.collectives:
             turns = [(call_at(step.call, size_of), step.site) for step in stage.collectives]
             run = in_turns(run, turns, self.device)
@@ -147,6 +147,11 @@ class Direct:
     def _plan(self, graph: Graph) -> Plan:
         COUNTERS.plans += 1
         return self.device.plan(graph)
+
+
+def _run_nothing(inputs: list[Any], commit: Commit) -> None:
+    """For a stage that is there only to have its shapes checked."""
+    commit([])
 
 
 def _free_among(values: list[Value], spare: list[tuple[int, int]]) -> tuple[int, ...]:

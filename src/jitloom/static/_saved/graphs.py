@@ -17,20 +17,12 @@ from jitloom._engine.ir.autodiff import WithGradient, detach
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, dtype_named
 from jitloom._engine.ir.expr import (
-    FUNCTIONS,
     Axis,
     Index,
-    Lookup,
-    as_index,
-    hint,
-    is_size,
-    product,
-    terms_of,
-    total,
 )
-from jitloom._engine.ir.index_parser import allowing_for_overflow
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, stored
 from jitloom._engine.ir.sizes import as_size
+from jitloom.static._saved.indices import IndexReader
 from jitloom.static._saved.schema import (
     blaming_the_file,
     number,
@@ -40,15 +32,16 @@ from jitloom.static._saved.schema import (
     whole,
 )
 
-MAX_TERMS = 1024
-MAX_MAGNITUDE = 1 << 62
-"""Range analysis reasons about true integers, so no part of an index may overflow."""
-
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 _OF_TWO = frozenset(
     ("add", "sub", "mul", "div", "floordiv", "mod", "pow", "atan2", "maximum", "minimum", "and",
      "or", "xor", "shl", "shr", "lt", "le", "eq", "ne")
 )  # fmt: skip
+
+
+def classes_of(sizes: Sequence[int]) -> list[int]:
+    """The engine has no symbols for -1, 0 and 1, and one symbol is of one sign."""
+    return [max(min(size, 2), -2) for size in sizes]
 
 
 def stage_op(variants: list[Any]) -> Composite[..., Any]:
@@ -80,9 +73,11 @@ def try_out(variant: Any) -> None:
 class _Builder:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
+        reader = IndexReader(sizes)
+        self.index, self.shape = reader.index, reader.shape
 
     def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
-        if [max(min(size, 2), -2) for size in signed] != variant["classes"]:
+        if classes_of(signed) != variant["classes"]:
             return False
         # In order, since an early guard may keep a later one from dividing by zero.
         for expression, relation in variant["guards"]:
@@ -93,44 +88,6 @@ class _Builder:
             node.dtype.name == wanted["dtype"] and node.shape == self.shape(wanted["shape"])
             for node, wanted in zip(operands, variant["inputs"], strict=True)
         )
-
-    def shape(self, given: Any) -> tuple[int, ...]:
-        shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])
-        if len(shape) > 64 or any(extent < 0 for extent in shape):
-            raise ValueError("a shape is impossible")
-        _checked(product(as_index(extent) + 1 for extent in shape) * 8)
-        return shape
-
-    def index(self, given: Any, axes: Sequence[Axis] = (), lookups: Sequence[Node] = ()) -> Index:
-        if type(given) is not list:
-            return _checked(whole(given))
-        name, *rest = given
-        if name == "size":
-            return as_index(self.sizes[position(rest[0], len(self.sizes))])
-        if name == "axis":
-            return algebra.coordinates(axes)[position(rest[0], len(axes))]
-        args = [self.index(each, axes, lookups) for each in rest[name == "lookup" :]]
-        if name == "lookup":
-            table = lookups[position(rest[0], len(lookups))]
-            if 0 in table.extents:
-                return 0
-            limits = zip(args, table.extents, strict=True)
-            return Lookup(
-                rest[0], *[algebra.maximum(algebra.minimum(i, n - 1), 0) for i, n in limits]
-            )
-        if name == "+":
-            return allowing_for_overflow(_checked(total(args)))
-        if name == "*":
-            result: Index = 1
-            for each in args:
-                result = allowing_for_overflow(_checked(result * each))
-            return result
-        name = one_of(FUNCTIONS, name)
-        if len(args) != (1 if name == "nonnegative" else 2):
-            raise TypeError(f"{name} has {len(args)} arguments")
-        if name in ("floordiv", "mod") and not (is_size(args[1]) and as_size(args[1]) > 0):
-            raise ValueError("a divisor is not positive")
-        return algebra.function(name, *args)
 
     def graph(self, graph: Any, inputs: Sequence[Node]) -> list[Node | None]:
         nodes = list(inputs)
@@ -157,8 +114,8 @@ class _Builder:
                 return self._reduction(given, x, lookups)
             case "index", lookups:
                 axes = reindex.axes_over(*self.shape(given["shape"]))
-                value = self.index(given["value"], axes, lookups)  # type: ignore[assignment]
-                return reindex.index(axes, value, dtype_named(given["dtype"]), lookups=lookups)  # type: ignore[arg-type]
+                expression = self.index(given["value"], axes, lookups)
+                return reindex.index(axes, expression, dtype_named(given["dtype"]), lookups=lookups)
             case "check", [x, valid, size] if x.dtype.is_integer:
                 what = "label" if given["what"] == "label" else "index"
                 together = [x, valid.cast(BOOL), size.cast(INT64)]
@@ -174,13 +131,11 @@ class _Builder:
             case "detach", [x]:
                 return detach(x)
             case "with_gradient", [x, *_]:
-                return Node(
-                    WithGradient(partial(self._gradient, given["rule"])), tuple(args), x.type
-                )
-            case name, _ if len(args) == (2 if name in _OF_TWO else 1) and name not in (
-                "cast",
-                "where",
-            ):
+                rule = partial(self._gradient, given["rule"])
+                return Node(WithGradient(rule), tuple(args), x.type)
+            case (("cast" | "where"), _):
+                pass
+            case name, _ if len(args) == (2 if name in _OF_TWO else 1):
                 return elementwise.OPS[one_of(elementwise.OPS, name)](*args)
         raise ValueError(f"{given['op']!r} cannot take these {len(args)} arguments")
 
@@ -203,28 +158,7 @@ class _Builder:
     def _gradient(self, rule: Any, *inputs: Node) -> list[Node | None]:
         with blaming_the_file("a gradient"):
             grads = self.graph(rule, inputs)
-            if any(
-                g is not None and g.shape != x.shape
-                for g, x in zip(grads, inputs[2:], strict=False)
-            ):
-                raise ValueError("its shape is not that of its operand")
+            for grad, operand in zip(grads, inputs[2:], strict=False):
+                if grad is not None and grad.shape != operand.shape:
+                    raise ValueError("its shape is not that of its operand")
             return grads
-
-
-def _checked(index: Index) -> Index:
-    terms = terms_of(index)
-    if len(terms) > MAX_TERMS or _magnitude(index) >= MAX_MAGNITUDE:
-        raise ValueError("an index is too large")
-    return index
-
-
-def _magnitude(index: Index) -> int:
-    found = 0
-    for atoms, factor in terms_of(index):
-        for atom in atoms:
-            if isinstance(atom, Axis):
-                factor *= max(hint(atom.extent), 1)
-            elif not isinstance(atom, Lookup):  # which is never taken to be in range
-                factor *= max([1, *map(_magnitude, atom.args)]) if atom.args else hint(atom)
-        found += abs(factor)
-    return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitloom._engine.ir.autodiff import WithGradient, value_inputs
 from jitloom._engine.ir.capture import Uncapturable
@@ -18,6 +18,7 @@ from jitloom._engine.ir.specialize import matcher, traced_with_symbols
 from jitloom.static._program.instructions import Step
 from jitloom.static._replay.expanding import call_like_captured, input_types
 from jitloom.static._replay.stages import Stage
+from jitloom.static._saved.graphs import classes_of
 
 MAX_VARIANTS = 24
 RULE_DEPTH = 2
@@ -33,7 +34,7 @@ def scalar(value: Any) -> Json:
 def _expression(index: Index) -> Json:
     terms = []
     for atoms, factor in terms_of(index):
-        factors = [factor] * (factor != 1 or not atoms) + list(map(_atom, atoms))
+        factors = [*map(_atom, atoms)] if factor == 1 and atoms else [factor, *map(_atom, atoms)]
         terms.append(factors[0] if len(factors) == 1 else ["*", *factors])
     return terms[0] if len(terms) == 1 else ["+", *terms]
 
@@ -65,11 +66,11 @@ def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -
     numbers = {node: n for n, node in enumerate(inputs)}
     nodes: list[Json] = []
     for node in topological([each for each in outputs if each is not None], needed):
-        if node not in numbers:
-            is_dropped = depth == RULE_DEPTH and getattr(node.primitive, "rule", None)
-            if is_dropped:
-                numbers[node] = numbers[node.args[0]]
-                continue
+        if node in numbers:
+            continue
+        if depth == RULE_DEPTH and getattr(node.primitive, "rule", None):
+            numbers[node] = numbers[node.args[0]]
+        else:
             numbers[node] = len(inputs) + len(nodes)
             nodes.append(_node(node, depth) | {"args": [numbers[arg] for arg in node.args]})
     return {"nodes": nodes, "outputs": [None if x is None else numbers[x] for x in outputs]}
@@ -107,19 +108,26 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
     raise Uncapturable(f"the format has no primitive for {node.primitive}")
 
 
+class _Variant(NamedTuple):
+    document: Json
+    matches: Callable[[list[int]], bool]
+    """Whether its guards hold for these magnitudes."""
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        is_of_class = classes_of(sizes) == self.document["classes"]
+        return is_of_class and self.matches(list(map(abs, sizes)))
+
+
 def variants(stage: Stage, samples: Iterable[tuple[int, ...]]) -> list[Json]:
     """Enough to cover each of the `samples` of its sizes at which the stage can run at all."""
-    found: list[Json] = []
-    covers: list[Callable[[Sequence[int]], bool]] = []
+    found: list[_Variant] = []
     steps = [step for step in stage.steps if step.sizes()]
     for sizes in samples:
         if len(found) == MAX_VARIANTS:
             break
-        if not any(each(sizes) for each in covers) and _can_run(stage, steps, sizes):
-            variant, test = _variant(stage, sizes)
-            found.append(variant)
-            covers.append(test)
-    return found
+        if not any(each.covers(sizes) for each in found) and _can_run(stage, steps, sizes):
+            found.append(_variant(stage, sizes))
+    return [each.document for each in found]
 
 
 def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
@@ -133,7 +141,7 @@ def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
     return True
 
 
-def _variant(stage: Stage, sizes: tuple[int, ...]) -> tuple[Json, Callable[..., bool]]:
+def _variant(stage: Stage, sizes: tuple[int, ...]) -> _Variant:
     def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
         types = input_types(stage, stage.size_of(symbolic))
         inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
@@ -143,19 +151,13 @@ def _variant(stage: Stage, sizes: tuple[int, ...]) -> tuple[Json, Callable[..., 
     (inputs, outputs), slots, guards = traced_with_symbols(trace, sizes, slots)
     with collect_guards() as of_gradients:
         graph = _graph(inputs, outputs, 0)
-    classes = [max(min(size, 2), -2) for size in sizes]
-    matches = matcher(slots, guards | of_gradients)
-    variant = {
-        "classes": classes,
+    guards = guards | of_gradients
+    document = {
+        "classes": classes_of(sizes),
         "sizes": _expressions(slots),
-        "guards": [[_expression(each.expr), each.relation] for each in guards | of_gradients],
+        "guards": [[_expression(each.expr), each.relation] for each in guards],
         "inputs": [{"dtype": x.dtype.name, "shape": _expressions(x.extents)} for x in inputs],
         "example": sizes,
         **graph,
     }
-    return (
-        variant,
-        lambda other: (
-            [max(min(size, 2), -2) for size in other] == classes and matches(list(map(abs, other)))
-        ),
-    )
+    return _Variant(document, matcher(slots, guards))

@@ -39,7 +39,10 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SavedProgram(Immutable):
-    """Each instruction, operand, argument and recipe is a tuple that starts with its kind."""
+    """Each instruction, operand, argument and recipe is a tuple that starts with its kind.
+
+    Being plain data, a program is a constant to a capture that interprets its run.
+    """
 
     variables: int
     arguments: tuple[tuple[str, Any], ...]
@@ -79,13 +82,7 @@ class _Parser:
         self.count = count
 
     def program(self, document: Any) -> SavedProgram:
-        kinds, random = ("parameter", "buffer", "constant"), document["random"]
-        weights = [
-            Weight(
-                of_type(str, each["name"]), one_of(kinds, each["kind"]), self._variable(each["to"])
-            )
-            for each in document["weights"]
-        ]
+        random = document["random"]
         effects = [
             (self._variable(target), self._operand(source), of_type(bool, keeps_history))
             for target, source, keeps_history in document["effects"]
@@ -95,12 +92,16 @@ class _Parser:
         return SavedProgram(
             self.count,
             tuple([(brief(x["name"]), self._argument(x)) for x in document["arguments"]]),
-            tuple(weights),
+            tuple(map(self._weight, document["weights"])),
             None if random is None else self._variables(random),
             self._block(document["block"]),
             tuple(effects),
             self._recipe(document["result"]),
         )
+
+    def _weight(self, given: Any) -> Weight:
+        kind = one_of(("parameter", "buffer", "constant"), given["kind"])
+        return Weight(of_type(str, given["name"]), kind, self._variable(given["to"]))
 
     def _variable(self, given: Any) -> int:
         return position(given, self.count)
@@ -120,7 +121,9 @@ class _Parser:
         if "list" in given:
             return "list", tuple(map(self._argument, given["list"]))
         if "dict" in given:
-            return "dict", tuple([(scalar(k), self._argument(v)) for k, v in given["dict"]])
+            pairs = [(scalar(key), self._argument(each)) for key, each in given["dict"]]
+            seen = given.get("seen")
+            return "dict", tuple(pairs), seen and one_of(("absence", "order"), seen)
         spec = InputSpec(given["shape"], one_of(DTYPES, given["dtype"]))
         targets = [n if n is None else self._variable(n) for n in (given["to"], *given["extents"])]
         if len(targets) > 1 + len(spec.shape):

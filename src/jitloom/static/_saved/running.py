@@ -28,12 +28,14 @@ def run(
     for weight, handle in zip(program.weights, weights, strict=True):
         variables[weight.variable] = handle
     _take_arguments(program, args, dict(keywords), variables)
+    _check_written_apart(program, variables)
     if program.random is not None:
-        variables[program.random[0]], variables[program.random[1]] = GENERATOR.take(0)
+        key, start, end = program.random
+        variables[key], variables[start] = GENERATOR.take(0)
     _run_block(program.block, kind, variables)
     result = _built(program.result, kind, variables)
     if program.random is not None:
-        GENERATOR.take(variables[program.random[2]] - variables[program.random[1]])
+        GENERATOR.take(variables[end] - variables[start])
     sources = [_built(("array", source), kind, variables) for _, source, _ in program.effects]
     for (target, _, keeps_history), source in zip(program.effects, sources, strict=True):
         variables[target]._assign(source, keep_history=keeps_history)
@@ -62,34 +64,51 @@ def _take_arguments(
 
 
 def _take(what: str, wanted: Any, given: Any, variables: list[Any]) -> None:
-    if wanted[0] == "array":
-        _, spec, target, extents = wanted
-        spec.check(WHO, what, given)
-        for n, value in zip((target, *extents), (given, *given._stored.type.shape), strict=False):
-            if n is not None:
-                variables[n] = value
-    elif wanted[0] == "value":
-        if type(given) is not type(wanted[1]) or given != wanted[1]:
-            raise ValueError(f"{WHO} was saved with {what}={wanted[1]!r}, but got {given!r}.")
-    elif wanted[0] == "list":
-        if not isinstance(given, list | tuple) or len(given) != len(wanted[1]):
-            raise TypeError(f"{WHO} expects {what} to be a list or tuple of {len(wanted[1])}.")
-        for n, each in enumerate(wanted[1]):
-            _take(f"{what}[{n}]", each, given[n], variables)
-    else:
-        for key, each in wanted[1]:
-            if not isinstance(given, dict) or key not in given:
-                raise TypeError(f"{WHO} expects {what} to be a dict with the key {key!r}.")
-            _take(f"{what}[{key!r}]", each, given[key], variables)
+    match wanted:
+        case "array", spec, target, extents:
+            spec.check(WHO, what, given)
+            values = given, *given._stored.type.shape
+            for n, value in zip((target, *extents), values, strict=False):
+                if n is not None:
+                    variables[n] = value
+        case "value", value:
+            if type(given) is not type(value) or given != value:
+                raise ValueError(f"{WHO} was saved with {what}={value!r}, but got {given!r}.")
+        case "list", items:
+            if not isinstance(given, list | tuple) or len(given) != len(items):
+                raise TypeError(f"{WHO} expects {what} to be a list or tuple of {len(items)}.")
+            for n, each in enumerate(items):
+                _take(f"{what}[{n}]", each, given[n], variables)
+        case "dict", pairs, seen:
+            _check_keys(what, [key for key, _ in pairs], seen, given)
+            for key, each in pairs:
+                _take(f"{what}[{key!r}]", each, given[key], variables)
+
+
+def _check_keys(what: str, keys: list[Any], seen: str | None, given: Any) -> None:
+    for key in keys:
+        if not isinstance(given, dict) or key not in given:
+            raise TypeError(f"{WHO} expects {what} to be a dict with the key {key!r}.")
+    if (seen == "absence" and len(given) > len(keys)) or (seen == "order" and list(given) != keys):
+        raise TypeError(
+            f"{WHO} looks at the keys of {what}, and was saved for {keys}, but got {list(given)}."
+        )
+
+
+def _check_written_apart(program: SavedProgram, variables: list[Any]) -> None:
+    """The function was saved for inputs that are distinct, so a write to one reaches no other."""
+    inputs = [each for each in variables if isinstance(each, Handle)] if program.effects else []
+    for target, _, _ in program.effects:
+        if sum(each is variables[target] for each in inputs) > 1:
+            raise ValueError(f"{WHO} changes an array in place, which it must not be given twice.")
 
 
 def _value(operand: Any, kind: type[Handle], variables: list[Any]) -> Any:
-    if operand[0] == "value":
-        return operand[1]
-    value = variables[operand[1]]
-    if operand[0] == "stopped" and value is not None:
-        return kind._of(value._cell.value, STOPPED)
-    return value
+    how, content = operand
+    if how == "value":
+        return content
+    value = variables[content]
+    return kind._of(value._cell.value, STOPPED) if how == "stopped" and value is not None else value
 
 
 def _calculated(name: str, operands: list[Any]) -> Any:

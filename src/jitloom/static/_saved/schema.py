@@ -34,13 +34,13 @@ def of_type(kind: type[T], value: Any) -> T:
 def whole(value: Any) -> int:
     if not -(1 << 63) <= of_type(int, value) < 1 << 64:
         raise ValueError("an integer has more than 64 bits")
-    return value  # type: ignore[no-any-return]
+    return int(value)
 
 
 def position(value: Any, count: int) -> int:
     if not 0 <= of_type(int, value) < count:
         raise IndexError(f"it refers to number {value} of {count}")
-    return value  # type: ignore[no-any-return]
+    return int(value)
 
 
 def one_of(names: Collection[str], value: Any) -> str:

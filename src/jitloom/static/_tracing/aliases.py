@@ -22,20 +22,34 @@ def _both(a: Terms, b: Terms) -> Terms:
 class Aliases:
     def __init__(self) -> None:
         self._sources: dict[int, list[_Link]] = {}
+        """By the identity of a handle that a join has made, those that it may be."""
         self._joins: dict[int, list[_Link]] = {}
+        """The inverse."""
         self._unreal: dict[int, Handle] = {}
+        self._kept: list[Handle] = []
         self._owners: dict[int, Callable[[], Handle | None]] = {}
+        """Handles are held weakly, so these tell whether an identity is still the same one's."""
 
     def link(self, joined: Handle, source: Handle, terms: Terms, *, is_real: bool) -> None:
         """A source that is not real, from a round that was only tried, is never written."""
         if not is_real:
             self._unreal[id(source)] = source
         for each, more in [(source, ()), *self._living(self._sources, source)]:
-            for table, own, other in ((self._sources, joined, each), (self._joins, each, joined)):
-                if not self.has_links(own):
-                    self._owners[id(own)] = ref(own)
-                    self._sources[id(own)], self._joins[id(own)] = [], []
-                table[id(own)].append((ref(other), _both(terms, more)))
+            self._add(self._sources, joined, each, _both(terms, more))
+            self._add(self._joins, each, joined, _both(terms, more))
+
+    def keep(self, source: Handle) -> None:
+        """For one that shares its elements, where a write shows though no name is left for it."""
+        self._kept.append(source)
+
+    def _add(self, table: dict[int, list[_Link]], own: Handle, other: Handle, terms: Terms) -> None:
+        if not self.has_links(own):
+            self._owners[id(own)] = ref(own)
+            self._sources[id(own)], self._joins[id(own)] = [], []
+        table[id(own)].append((ref(other), terms))
+
+    def is_joined(self, handle: Handle) -> bool:
+        return any(self._living(self._sources, handle))
 
     def has_links(self, handle: Handle) -> bool:
         owner = self._owners.get(id(handle))

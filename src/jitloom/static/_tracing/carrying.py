@@ -10,12 +10,15 @@ from jitloom._engine.handles.mode import GRAD, PRECISION
 from jitloom._engine.handles.records import STOPPED, Record
 from jitloom.static._program.instructions import Move, Moves
 from jitloom.static._program.numbers import is_number, is_same
-from jitloom.static._tracing.forms import Side, entry, options_of
-from jitloom.static._tracing.joins import (
+from jitloom.static._tracing.forms import Side
+from jitloom.static._tracing.sides import (
     Carried,
     Path,
+    changed_handles,
+    entry,
     form_in_union,
-    owners_among,
+    is_reordered,
+    options_of,
     relevant,
     translated,
 )
@@ -46,17 +49,19 @@ class _BackEdge:
         self.trace = head.trace
         self.moves: list[Move] = []
         self.parents: list[tuple[Record, Record]] = []
+        """Each carried record, with the parent that it gains if the way back is found."""
         self.replaced: dict[int, Any] = {}
+        """By the identity of an object that a join has made, what the round leaves in its place."""
         self.visited: dict[int, set[Path]] = defaultdict(set)
 
     def run(self) -> None:
         places = [place for place, _ in self.end.changes.values()]
         self._places([p for p in places if type(p) is Scope])
         self._places([p for p in places if not isinstance(p, Handle | Record | Scope)])
-        for handle in owners_among(self.trace, places, (self.head, self.end)):
+        for handle in changed_handles(places, (self.head, self.end)):
             if id(handle) not in self.replaced:
                 self._array(handle, handle)
-        for key in self.replaced:
+        for key in self.replaced:  # everywhere, or the head would keep aliases that have parted
             _require(self.visited[key] == self.carried.paths[key][1])
         self.end.block.append(Moves(self.moves))
         for record, parent in self.parents:
@@ -64,7 +69,7 @@ class _BackEdge:
 
     def _places(self, places: list[Any]) -> None:
         for place in places:
-            if id(place) in self.replaced or self.trace.is_spoiled(place):
+            if id(place) in self.replaced or self.trace.doubts.is_spoiled(place):
                 continue
             a, b = self.head.state(place), self.end.state(place)
             if place is GRAD or place is PRECISION or isinstance(a, set):
@@ -75,29 +80,38 @@ class _BackEdge:
                 a, b = dict(enumerate(a)), dict(enumerate(b))
             elif type(place) is Scope:
                 a, b = relevant(place, a, b, self.carried)
+            _require(not is_reordered(place, a, b))
             for key in {**a, **b}:
                 self._value(entry(place, a, key), entry(place, b, key), (id(place), key))
 
     def _value(self, a: Any, b: Any, path: Path) -> None:
+        """`a` is what the head has at `path`, and `b` what the round leaves there."""
         if is_same(a, b) or a is LOST:
-            return None
+            return
         if type(a) is Union:
-            return self._union(a, b, path)
+            self._union(a, b, path)
+            return
         _require(self.head.form(a) == self.end.form(b))
         if is_number(a):
             _require(self.carried.numbers.get(path) is a)
-            return self.moves.append(Move(a, b))
+            self.moves.append(Move(a, b))
+        else:
+            self._object(a, b, path)
+
+    def _object(self, a: Any, b: Any, path: Path) -> None:
         _require(id(a) in self.carried.paths)
         self.visited[id(a)].add(path)
         if id(a) in self.replaced:
-            return _require(self.replaced[id(a)] is b)
+            _require(self.replaced[id(a)] is b)
+            return
         self.replaced[id(a)] = b
         if isinstance(a, Handle):
-            return self._array(a, b)
+            self._array(a, b)
+            return
+        _require(self.trace.doubts.is_spoiled(a) or not self.trace.doubts.is_spoiled(b))
         old, new = self.head.parts(a) or {}, self.end.parts(b) or {}
         for key in old:
             self._value(old[key], new[key], (*path, key))
-        return None
 
     def _union(self, a: Union, b: Any, path: Path) -> None:
         _require(self.carried.numbers.get((*path, "selector")) is a.selector)
@@ -125,7 +139,8 @@ class _BackEdge:
             new_record = STOPPED
         else:
             _require(old_record is record and (new_record.stopped or not record.stopped))
-            self.parents += [] if new_record.stopped else [(record, new_record)]
+            if not new_record.stopped:
+                self.parents.append((record, new_record))
         for extent, before, after in zip(extents, old.type.shape, new.type.shape, strict=True):
             if extent is None:
                 _require(is_same(before, after))

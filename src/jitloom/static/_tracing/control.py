@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import next_serial
@@ -11,11 +12,14 @@ from jitloom.static._program.instructions import Assume, If, Loop
 from jitloom.static._program.numbers import Condition, Host, Number
 from jitloom.static._tracing.carrying import carry
 from jitloom.static._tracing.forms import Side
-from jitloom.static._tracing.joins import Carried, Join
+from jitloom.static._tracing.joins import Join
+from jitloom.static._tracing.sides import Carried
 from jitloom.static._tracing.values import AlwaysRaises, Raised, Scope, Union
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
+
+T = TypeVar("T")
 
 MAX_DEPTH = 40
 MAX_ROUNDS = 8
@@ -30,7 +34,11 @@ def _explore(trace: Trace, path: Callable[[], Any], fact: tuple[Number, bool] | 
         raise Uncapturable("its recursion depends on data")
     recorder.open_branches.append(next_serial())
     try:
-        with trace.journal.region(is_path=True) as region, recorder.writing(side.block):
+        with (
+            trace.journal.region(is_path=True) as region,
+            recorder.writing(side.block),
+            trace.doubts.on_a_path() as side.spoiled,
+        ):
             side.start = region.start
             if fact is not None:
                 recorder.learn(*fact)
@@ -44,30 +52,44 @@ def _explore(trace: Trace, path: Callable[[], Any], fact: tuple[Number, bool] | 
     return side
 
 
-def branch(trace: Trace, test: Host, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    recorder = trace.recorder
-    condition = recorder.decide(test)
+def branch(trace: Trace, test: Host, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`then() if test else otherwise()`. If only a replay knows which, both are run and joined."""
+    condition = trace.recorder.decide(test)
     if type(condition) is not Number:
         return then() if condition else otherwise()
+    joined: T = _both_paths(trace, condition, then, otherwise)
+    return joined
+
+
+def _both_paths(
+    trace: Trace, condition: Number, then: Callable[[], Any], otherwise: Callable[[], Any]
+) -> Any:
     first = _explore(trace, then, (condition, True))
     second = _explore(trace, otherwise, (condition, False))
-    raising = [side for side in (first, second) if type(side.value) is AlwaysRaises]
-    if len(raising) == 2:
-        raise first.value
-    if raising:
-        # Where it would raise, the replay gives up and the function itself does so.
-        survivor = second if raising[0] is first else first
-        if recorder.handlers and recorder.is_for_saving:
-            raise Uncapturable("it catches an error that depends on data")
-        error = raising[0].value.error
-        kind = type(raising[0].value.error).__name__
-        reason = f"it raises {kind} behind the condition at {recorder.where()}"
-        recorder.assume(Assume(condition, survivor is first, reason, error))
-        recorder.inline(survivor.block)
-        trace.journal.apply(survivor.changes)
-        return survivor.value
-    recorder.emit(If(condition, first.block, second.block))
-    return Join(first, second, condition).run()
+    match type(first.value) is AlwaysRaises, type(second.value) is AlwaysRaises:
+        case True, True:
+            raise first.value
+        case True, False:
+            return _go_on_alone(second, first.value.error, condition, False)
+        case False, True:
+            return _go_on_alone(first, second.value.error, condition, True)
+    trace.recorder.emit(If(condition, first.block, second.block))
+    value = Join(first, second, condition).run()
+    trace.doubts.adopt(first.spoiled | second.spoiled)
+    return value
+
+
+def _go_on_alone(side: Side, error: BaseException | None, condition: Number, outcome: bool) -> Any:
+    """On the other path, which raises `error`, the replay gives up and the function itself runs."""
+    recorder = side.trace.recorder
+    if recorder.handlers and recorder.is_for_saving:
+        raise Uncapturable("it catches an error that depends on data")
+    reason = f"it raises {type(error).__name__} behind the condition at {recorder.where()}"
+    recorder.assume(Assume(condition, outcome, reason, error))
+    recorder.inline(side.block)
+    side.trace.journal.apply(side.changes)
+    side.trace.doubts.adopt(side.spoiled)
+    return side.value
 
 
 def is_option(trace: Trace, union: Union, wanted: Callable[[Any], bool]) -> Condition:
@@ -77,23 +99,25 @@ def is_option(trace: Trace, union: Union, wanted: Callable[[Any], bool]) -> Cond
     others = [code for code in union.options if code not in codes]
     if not codes or not others:
         return bool(codes)
+    test: Condition
     if type(union.selector.hint) is bool:
-        return union.selector if codes[0] else calculate("not", union.selector)
-    if len(others) < len(codes) or (len(others) == len(codes) and others[0] < codes[0]):
-        return calculate("not", is_option(trace, union, lambda x: not wanted(x)))  # type: ignore[no-any-return]
-    tests = [calculate("eq", union.selector, code) for code in codes]
-    while len(tests) > 1:
-        tests.append(calculate("or", tests.pop(), tests.pop()))
-    return tests[0]  # type: ignore[no-any-return]
+        test = union.selector if codes[0] else calculate("not", union.selector)
+    elif (len(others), others[0]) < (len(codes), codes[0]):
+        # A test and its opposite are spelled alike, so that to know one is to know the other.
+        test = calculate("not", is_option(trace, union, lambda option: not wanted(option)))
+    else:
+        test = reduce(partial(calculate, "or"), [calculate("eq", union.selector, n) for n in codes])
+    return test
 
 
 def narrowed(union: Union, wanted: Callable[[Any], bool]) -> Any:
+    """The union on a path that holds a `wanted` option, or that option if there is only one."""
     options = {code: option for code, option in union.options.items() if wanted(option)}
     first = next(iter(options.values()))
     return first if all(x is first for x in options.values()) else Union(union.selector, options)
 
 
-def split(trace: Trace, value: Any, use: Callable[[Any], Any]) -> Any:
+def split(trace: Trace, value: Any, use: Callable[[Any], T]) -> T:
     """`use(value)`, on each of its options if it is a union."""
     if type(value) is not Union:
         return use(value)
@@ -121,6 +145,7 @@ def loop(trace: Trace, scope: Scope, run_round: Callable[[], Host]) -> None:
         end = _explore(trace, run_round, None)
         if type(end.value) is AlwaysRaises:
             raise end.value
+        trace.doubts.adopt(end.spoiled)
         head, back = Side(trace, recorder.block), Side(trace, [], end.changes)
         again = end.value
         if type(again) is not Number:

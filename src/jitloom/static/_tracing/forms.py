@@ -5,20 +5,28 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import Tracked
 from jitloom.static._program.instructions import Block
 from jitloom.static._program.numbers import is_number
+from jitloom.static._tracing.doubts import Spoiled
 from jitloom.static._tracing.journal import Changes
-from jitloom.static._tracing.overlays import Overlay
-from jitloom.static._tracing.values import MISSING, Stacked, Union, is_constant
+from jitloom.static._tracing.values import (
+    Stacked,
+    is_written_in_python,
+)
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
-_HEAP_TYPE = 1 << 9
+_NOT_RECORDS = "jitloom.static.", "jitloom._engine.", "collections.", "functools.", "_thread."
+"""The modules whose classes keep state that a copy of their attributes would not carry on."""
+
+
+class _Slot(NamedTuple):
+    name: str
 
 
 @dataclass
@@ -31,6 +39,7 @@ class Side:
     value: Any = None
     start: int = 0
     """When it began, by the journal's count."""
+    spoiled: Spoiled = field(default_factory=dict)
 
     def state(self, place: Any) -> Any:
         found = self.changes.get(id(place))
@@ -59,10 +68,11 @@ class Side:
         if kind in (list, dict, OrderedDict):
             state = self.state(value)
             return dict(enumerate(state)) if kind is list else state
-        if is_constant(value, self.trace.front_end.constants) or not is_record(kind):
+        if self.trace.is_constant(value) or not is_record(kind):
             return None
-        own = self.state(vars(value)) if hasattr(value, "__dict__") else {}
-        return {**own, **{(name,): v for name, v in self.state(value).items()}}
+        attributes = self.state(vars(value)) if hasattr(value, "__dict__") else {}
+        slots = {_Slot(name): part for name, part in self.state(value).items()}
+        return attributes | slots
 
     def form(self, value: Any) -> Any:
         """Equal for values that can be joined."""
@@ -82,17 +92,12 @@ def _key_form(key: Any) -> Hashable:
 
 def is_record(kind: type) -> bool:
     """Whether its instances are nothing but their attributes, and belong to the user."""
-    return (
-        not issubclass(kind, Handle)
-        and all(
-            each.__flags__ & _HEAP_TYPE and not each.__module__.startswith(_OWN)
-            for each in kind.__mro__[:-1]
-        )
-        and kind is not object
+    if kind is object or issubclass(kind, Handle):
+        return False
+    return all(
+        is_written_in_python(base) and not f"{base.__module__}.".startswith(_NOT_RECORDS)
+        for base in kind.__mro__[:-1]
     )
-
-
-_OWN = "jitloom.static.", "jitloom._engine.", "functools", "itertools", "collections", "_", "re"
 
 
 def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
@@ -107,19 +112,9 @@ def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
     if kind in (list, dict, OrderedDict):
         return list(parts.values()) if kind is list else kind(parts)
     made = object.__new__(kind)
-    for name, value in parts.items():
-        if type(name) is tuple:
-            object.__setattr__(made, name[0], value)
+    for key, value in parts.items():
+        if type(key) is _Slot:
+            object.__setattr__(made, key.name, value)
         else:
-            vars(made)[name] = value
+            vars(made)[key] = value
     return made
-
-
-def options_of(value: Any) -> dict[int, Any]:
-    return value.options if type(value) is Union else {0: value}
-
-
-def entry(place: Any, state: dict[Any, Any], key: Any) -> Any:
-    if key in state:
-        return state[key]
-    return place.owner.original(key) if type(place) is Overlay else MISSING

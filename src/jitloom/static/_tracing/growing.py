@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.handles.records import STOPPED
@@ -10,12 +10,27 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.maths import creation, joining
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom.static._program.numbers import is_number, is_same
+from jitloom.static._program.numbers import is_number
 from jitloom.static._tracing.forms import Side
 from jitloom.static._tracing.values import Stacked, stacked_in
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
+
+
+class _Kind(NamedTuple):
+    """Of an item."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+    is_number: bool
+
+    def may_equal(self, other: _Kind) -> bool:
+        """Extents that vary are compared when the items are joined."""
+        if (len(self.shape), self.dtype, self.is_number) != (len(other.shape), *other[1:]):
+            return False
+        pairs = zip(self.shape, other.shape, strict=True)
+        return all(a == b for a, b in pairs if type(a) is int and type(b) is int)
 
 
 def is_half_stacked(a: list[Any], b: list[Any]) -> bool:
@@ -34,11 +49,12 @@ def as_stacks(sides: tuple[Side, Side], a: Any, b: Any) -> tuple[list[Any], list
 def contents_as_stacks(
     sides: tuple[Side, Side], place: Any, a: list[Any], b: list[Any]
 ) -> tuple[list[Any], list[Any]] | None:
+    """The same, for the two states `a` and `b` of the list `place`."""
     trace = sides[0].trace
     kinds = [_kind(side, item) for side, items in zip(sides, (a, b), strict=True) for item in items]
     if trace.outside.source_of(place) or not kinds or kinds[0] is None:
         return None
-    if not all(kind is not None and _is_alike(kind, kinds[0]) for kind in kinds):
+    if not all(kind is not None and kind.may_equal(kinds[0]) for kind in kinds):
         return None
     shape, dtype, are_numbers = kinds[0]
     stacks = []
@@ -57,28 +73,22 @@ def appended(trace: Trace, stacked: Stacked, item: Any) -> Stacked:
     side = Side(trace, trace.recorder.block)
     own, kind = _kind(side, stacked), _kind(side, item)
     assert own is not None
-    if kind is None or own[1:] != kind[1:] or len(own[0]) != len(kind[0]):
+    if kind is None or not kind.may_equal(own):
         raise Uncapturable("a list whose length depends on data gets items of several kinds")
-    whole = _joined(trace, [stacked.handle, _row(trace, item, own[1])])
+    whole = _joined(trace, [stacked.handle, _row(trace, item, own.dtype)])
     return Stacked(trace.born(whole), stacked.are_numbers)
 
 
-def _kind(side: Side, item: Any) -> tuple[tuple[Any, ...], DType, bool] | None:
+def _kind(side: Side, item: Any) -> _Kind | None:
     if is_number(item):
-        return (), WEAK_TYPES[item.__class__].dtype, True
+        return _Kind((), WEAK_TYPES[item.__class__].dtype, is_number=True)
     if type(item) is Stacked:
-        type_ = side.state(item.handle).value.type
-        return type_.shape[1:], type_.dtype, item.are_numbers
+        whole = side.state(item.handle).value.type
+        return _Kind(whole.shape[1:], whole.dtype, item.are_numbers)
     if isinstance(item, Handle):
-        type_ = side.state(item).value.type
-        return type_.shape, type_.dtype, False
+        own = side.state(item).value.type
+        return _Kind(own.shape, own.dtype, is_number=False)
     return None
-
-
-def _is_alike(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    sizes = zip(a[0], b[0], strict=False)
-    differ = any(type(x) is int and type(y) is int and not is_same(x, y) for x, y in sizes)
-    return a[1:] == b[1:] and len(a[0]) == len(b[0]) and not differ
 
 
 def _full(trace: Trace, number: Any, shape: tuple[Any, ...], dtype: DType) -> Handle:
@@ -93,7 +103,7 @@ def _row(trace: Trace, item: Any, dtype: DType) -> Handle:
         return _full(trace, item, (1,), dtype)
     trace.touch_handle(item)
     row: Handle = apply(trace.front_end.handle, joining.stack, (item,), (("axis", 0),))
-    trace.freeze(item)
+    trace.in_place.freeze(item)
     return row
 
 

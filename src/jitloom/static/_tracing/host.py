@@ -22,15 +22,19 @@ from jitloom.static._program.numbers import (
     hint_of,
     is_same,
 )
+from jitloom.static._tracing.policy import Policy
 
 _NEUTRAL = {"add": 0, "mul": 1}
+_FALLIBLE = frozenset(
+    ("truediv", "floordiv", "mod", "pow", "int", "round", "floor", "ceil", "trunc", "sqrt", "exp",
+     "log", "log2", "log10", "log1p")
+)  # fmt: skip
 _OF_EQUAL_INTS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
 
 
 class HostWriter:
-    def __init__(self, where: Callable[[], str], is_for_saving: bool) -> None:
-        self.is_for_saving = is_for_saving
-        """Then there will be no function to fall back on, and no other capture."""
+    def __init__(self, where: Callable[[], str], policy: Policy) -> None:
+        self.is_for_saving, self.guess = policy.is_for_saving, policy.guess
         self.block: Block = []
         self.where = where
         self.next_index = count().__next__
@@ -39,6 +43,7 @@ class HostWriter:
         """Calculations by their operands, and the outcomes of conditions, in the open blocks."""
         self._definitions: dict[Number, Calculate] = {}
         self._switches: list[tuple[int, Block]] = [(-1, self.block)]
+        """Each block that writing has gone on in, with the serial at which it did."""
 
     def emit(self, instruction: Instruction) -> None:
         self.block.append(instruction)
@@ -71,6 +76,7 @@ class HostWriter:
         return Number(self.next_index(), hint, nature)
 
     def calculate(self, name: str, *operands: Any) -> Any:
+        """One of `FUNCTIONS`: its result, or a `Number` if only a replay will know that."""
         function = FUNCTIONS[name]
         numbers = [each for each in operands if type(each) is Number]
         if not numbers:
@@ -84,15 +90,15 @@ class HostWriter:
         try:
             hint = function(*map(hint_of, operands))
         except (ArithmeticError, ValueError):
-            if nature is Nature.GUARDED:
+            if nature is Nature.GUARDED:  # the hints are true, and so is the error
                 return function(*map(self.pin, operands))
             hint = function(*[x.__class__(1) if type(x) is Number else x for x in operands])
-        if name == "pow" and isinstance(operands[0], int) and isinstance(operands[1], int):
-            self.assume_as_hinted(self.calculate("ge", operands[1], 0))  # or it gives a float
-        if name in ("min", "max") and any(isinstance(each, float) for each in operands):
-            hint = float(hint)
         if type(hint) not in (bool, int, float):
             raise Uncapturable(f"a calculation gives a {type(hint).__name__}")
+        if name == "pow" and all(isinstance(each, int) for each in operands):
+            self.assume_as_hinted(self.calculate("ge", operands[1], 0))  # or it gives a float
+        if nature is Nature.VARYING and type(hint) is int and isinstance(operands[0], float):
+            hint = max(hint, self.guess)  # it may well be a size, which 1 would fix
         result = self.number(hint, nature)
         self._definitions[result] = Calculate(result, name, operands)
         self.emit(self._definitions[result])
@@ -100,18 +106,30 @@ class HostWriter:
             self._known[key] = result
         return result
 
+    def keep_for_its_error(self, result: Any) -> None:
+        """A calculation that raises must do so even if its result is not used."""
+        definition = self._definitions.get(result) if type(result) is Number else None
+        if definition is not None and definition.function in _FALLIBLE:
+            definition.may_raise = True
+
+    def _negated(self, condition: Number) -> Number | None:
+        """`x`, if the condition is `not x`."""
+        definition = self._definitions.get(condition)
+        if definition is None or definition.function != "not":
+            return None
+        (operand,) = definition.operands
+        return operand if type(operand) is Number else None
+
     def learn(self, condition: Number, outcome: bool) -> None:
         self._known[id(condition)] = outcome
-        definition = self._definitions.get(condition)
-        if definition is not None and definition.function == "not":
-            self.learn(definition.operands[0], not outcome)  # type: ignore[arg-type]
+        if (opposite := self._negated(condition)) is not None:
+            self.learn(opposite, not outcome)
 
     def known(self, condition: Number) -> bool | None:
         outcome: bool | None = self._known.get(id(condition))
-        definition = self._definitions.get(condition)
-        if outcome is None and definition is not None and definition.function == "not":
-            opposite = self.known(definition.operands[0])  # type: ignore[arg-type]
-            return None if opposite is None else not opposite
+        if outcome is None and (opposite := self._negated(condition)) is not None:
+            found = self.known(opposite)
+            return None if found is None else not found
         return outcome
 
     def decide(self, value: Host) -> Condition:
@@ -124,6 +142,7 @@ class HostWriter:
         return self.assume_as_hinted(condition) if condition.nature is Nature.GUARDED else condition
 
     def assume_as_hinted(self, value: Host) -> bool:
+        """The truth of `value` in this call, which a replay is then held to."""
         condition = self.calculate("bool", value)
         if type(condition) is not Number:
             return bool(condition)
@@ -149,10 +168,11 @@ class HostWriter:
         return value.hint
 
 
-def _simplified(name: str, operands: tuple[Any, ...]) -> Host | None:
+def _simplified(name: str, operands: tuple[Any, ...]) -> Any:
+    """The result, if it takes no calculation. Otherwise None."""
     first, last = operands[0], operands[-1]
     if len(operands) == 1 and name == first.__class__.__name__:
-        return first  # type: ignore[no-any-return]
+        return first
     if len(operands) == 2 and first.__class__ is int and last.__class__ is int:
         if first is last and name in _OF_EQUAL_INTS:
             return _OF_EQUAL_INTS[name]

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import GRAD, PRECISION
 from jitloom._engine.handles.records import STOPPED, Record, Tracked
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.runtime.value import Value
 from jitloom.static._program.instructions import Array, Move, Moves
-from jitloom.static._program.numbers import Host, Nature, Number, hint_of, is_number, is_same
+from jitloom.static._program.numbers import Nature, Number, hint_of, is_number, is_same
 from jitloom.static._program.shapes import array_type
 from jitloom.static._tracing import growing
-from jitloom.static._tracing.forms import Side, entry, options_of, rebuilt
-from jitloom.static._tracing.journal import HandleState
+from jitloom.static._tracing.forms import Side, rebuilt
 from jitloom.static._tracing.overlays import Overlay
 from jitloom.static._tracing.recorder import opaque_history
+from jitloom.static._tracing.sides import (
+    Carried,
+    JoinedArray,
+    Path,
+    State,
+    changed_handles,
+    entry,
+    form_in_union,
+    is_reordered,
+    options_of,
+    relevant,
+    translated,
+)
 from jitloom.static._tracing.values import (
     LOST,
     MISSING,
-    RESULT,
-    STATUS,
     Scope,
-    Status,
     Union,
     is_constant,
 )
@@ -34,26 +40,8 @@ from jitloom.static._tracing.values import (
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
-Path: TypeAlias = tuple[Hashable, ...]
-"""Leads to a value from the place that holds it."""
-
 _IRRELEVANT = object()
 """In place of a value, on a path on which nobody will look at it."""
-
-
-@dataclass
-class Carried:
-    """The variables that the joins at the head of a loop have made, and where each was put."""
-
-    scope: Scope
-    """Of the frame that the loop is in."""
-    numbers: dict[Path, Number] = field(default_factory=dict)
-    arrays: dict[int, tuple[Value, Array, Record | None, list[Number | None]]] = field(
-        default_factory=dict
-    )
-    """By the identity of a cell. The record is None if the history is not carried."""
-    paths: dict[int, tuple[Any, set[Path]]] = field(default_factory=dict)
-    """By the identity of a new handle or container."""
 
 
 class Join:
@@ -69,7 +57,8 @@ class Join:
         self.sides = first, second
         self.condition, self.carried = condition, carried
         self.moves: tuple[list[Move], list[Move]] = [], []
-        self._made: dict[tuple[int, int], tuple[Any, ...]] = {}
+        self._made: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+        """By the identities of two objects: what joins them, and they themselves."""
 
     def run(self) -> Any:
         """Set the joined state, and return the joined value."""
@@ -77,9 +66,10 @@ class Join:
         places = [place for place, _ in (first.changes | second.changes).values()]
         value = self.value(first.value, second.value, ())
         others = [(p, self._place(p)) for p in places if not isinstance(p, Handle | Record)]
-        handles = [(h, self._in_place(h)) for h in owners_among(self.trace, places, self.sides)]
+        handles = [(h, self._in_place(h)) for h in changed_handles(places, self.sides)]
         for side, moves in zip(self.sides, self.moves, strict=True):
-            side.block += [Moves(moves)] if moves else []
+            if moves:
+                side.block.append(Moves(moves))
         for place, state in others:
             self.trace.journal.set(place, state)
         for handle, tracked in handles:
@@ -92,10 +82,12 @@ class Join:
             return a
         if a is _IRRELEVANT and self.carried is None:
             return b
-        forms = [s.form(x) for s, x in zip(self.sides, (a, b), strict=True) if x is not _IRRELEVANT]
-        if len(set(forms)) > 1 and (lists := growing.as_stacks(self.sides, a, b)):
-            return self.value(*lists, path)
-        if Union in (type(a), type(b)) or len(set(forms)) > 1:
+        is_alike = len({side.form(each) for side, each in self._relevant(a, b)}) == 1
+        if not is_alike and (lists := growing.as_stacks(self.sides, a, b)):
+            made = self.value(*lists, path)
+            self._entangle(made, a, b)
+            return made
+        if not is_alike or Union in (type(a), type(b)):
             return self._union(a, b, path)
         like = b if a is _IRRELEVANT else a
         if is_number(like):
@@ -108,57 +100,71 @@ class Join:
             self.carried.paths.setdefault(id(made), (made, set()))[1].add(path)
         return made
 
+    def _relevant(self, a: Any, b: Any) -> list[tuple[Side, Any]]:
+        pairs = zip(self.sides, (a, b), strict=True)
+        return [(side, each) for side, each in pairs if each is not _IRRELEVANT]
+
+    def _entangle(self, made: Any, a: Any, b: Any) -> None:
+        for side, original in self._relevant(a, b):
+            self.trace.doubts.entangle(made, original, side.spoiled)
+
     def _number(self, a: Any, b: Any, path: Path | None) -> Any:
         if self.condition is not None and type(a) is bool and type(b) is bool:
             return self.condition if a else self.recorder.calculate("not", self.condition)
-        hints = [hint_of(each) for each in (a, b) if each is not _IRRELEVANT]
         natures = [x.nature for x in (a, b, self.condition) if type(x) is Number]
         nature = Nature.VARYING if self.condition is None else max(natures)
-        if self.condition is not None and nature is not Nature.VARYING:
-            hint = hints[0 if self.condition.hint else -1]  # the true one, so it can be pinned
-        else:  # sizes of 0 and 1 fix shapes, and a loop's later hints agree with each other
-            hint = hints[-1] if self.carried is not None and abs(hints[-1]) > 1 else max(hints)
-        number = self.recorder.number(hint, nature)
+        hints = [hint_of(each) for _, each in self._relevant(a, b)]
+        number = self.recorder.number(self._hint(hints, nature), nature)
         self._move(number, a, b)
         if self.carried is not None and path is not None:
             self.carried.numbers[path] = number
         return number
 
-    def _move(self, target: Array | Number, *sources: Any) -> None:
-        for moves, source in zip(self.moves, sources[: 1 if self.carried else 2], strict=False):
-            if source is not _IRRELEVANT:
-                moves.append(Move(target, source))
+    def _hint(self, hints: list[Any], nature: Nature) -> Any:
+        if self.condition is not None and nature is not Nature.VARYING:
+            return hints[0 if self.condition.hint else -1]  # the true one, so it can be pinned
+        if self.carried is not None and abs(hints[-1]) > 1:
+            return hints[-1]  # a loop's later hints agree with each other
+        return max(hints)  # sizes of 0 and 1 fix shapes
+
+    def _move(self, target: Array | Number, a: Any, b: Any) -> None:
+        if a is not _IRRELEVANT:
+            self.moves[0].append(Move(target, a))
+        if b is not _IRRELEVANT and self.carried is None:
+            self.moves[1].append(Move(target, b))
 
     def _parts(self, a: Any, b: Any, path: Path) -> Any:
-        like, side = (b, self.sides[1]) if a is _IRRELEVANT else (a, self.sides[0])
+        side, like = self._relevant(a, b)[0]
         keys = side.parts(like)
         if keys is None:
             is_old = self.trace.outside.source_of(like) or is_constant(like)
             return like if is_old or b is _IRRELEVANT else LOST
-        found: list[Any] = [
-            defaultdict(lambda: _IRRELEVANT) if x is _IRRELEVANT else s.parts(x)
-            for s, x in zip(self.sides, (a, b), strict=True)
-        ]
-        first, second = found
+        absent = dict.fromkeys(keys, _IRRELEVANT)
+        first = absent if a is _IRRELEVANT else keys
+        second = absent if b is _IRRELEVANT else self.sides[1].parts(b) or {}
         parts = {key: self.value(first[key], second[key], (*path, key)) for key in keys}
         made = self.trace.born(rebuilt(like, parts))
         if not isinstance(like, tuple | slice):
-            self.trace.entangle(made, [each for each in (a, b) if each is not _IRRELEVANT])
+            self._entangle(made, a, b)
         return made
 
-    def _union(self, a: Any, b: Any, path: Path) -> Any:
+    def _paired(self, a: Any, b: Any) -> tuple[list[list[Any]], list[dict[int, int]]]:
+        """The options of both sides in pairs of one form, and each side's codes for the pairs."""
         pairs: dict[Hashable, list[Any]] = {}
         tables: list[dict[int, int]] = [{}, {}]
-        for n, (side, given) in enumerate(zip(self.sides, (a, b), strict=True)):
-            for code, option in options_of(given).items() if given is not _IRRELEVANT else ():
+        for side, given in self._relevant(a, b):
+            n = 0 if side is self.sides[0] else 1
+            for code, option in options_of(given).items():
                 form = form_in_union(side, option, is_carried=self.carried is not None)
-                while pairs.setdefault(form, [_IRRELEVANT] * 2)[n] is not _IRRELEVANT:
-                    if is_same(pairs[form][n], option):
-                        break
+                while form in pairs and not _has_room(pairs[form][n], option):
                     form = form, "again"
-                pairs[form][n] = LOST if form is LOST else option
+                pairs.setdefault(form, [_IRRELEVANT] * 2)[n] = LOST if form is LOST else option
                 tables[n][code] = list(pairs).index(form)
-        options = {n: self.value(x, y, (*path, n)) for n, (x, y) in enumerate(pairs.values())}
+        return list(pairs.values()), tables
+
+    def _union(self, a: Any, b: Any, path: Path) -> Any:
+        pairs, tables = self._paired(a, b)
+        options = {n: self.value(x, y, (*path, n)) for n, (x, y) in enumerate(pairs)}
         if len(options) == 1:
             return options[0]
         codes = [self._code(*each) for each in zip(self.sides, (a, b), tables, strict=True)]
@@ -172,145 +178,115 @@ class Join:
         return _IRRELEVANT if value is _IRRELEVANT else translated(side, value, table)
 
     def _handle(self, a: Any, b: Any) -> Handle:
-        given = [(s, x) for s, x in zip(self.sides, (a, b), strict=True) if x is not _IRRELEVANT]
-        tracked = [s.tracked(x) for s, x in given]
-        value, record, carried = self._array(
-            _IRRELEVANT if a is _IRRELEVANT else tracked[0],
-            _IRRELEVANT if b is _IRRELEVANT else tracked[-1],
-        )
-        made = self.trace.born(self.trace.front_end.handle._of(value, record))
+        first = None if a is _IRRELEVANT else self.sides[0].tracked(a)
+        second = None if b is _IRRELEVANT else self.sides[1].tracked(b)
+        joined = self._array(first, second)
+        assert joined.record is not None
+        made: Handle = self.trace.born(self.trace.front_end.handle._of(joined.value, joined.record))
         if self.carried is not None:
-            self.carried.arrays[id(made._cell)] = carried
-        for side, source in given:
+            self.carried.arrays[id(made._cell)] = joined
+        for side, source in self._relevant(a, b):
             terms = None if self.condition is None else ((self.condition, side is self.sides[0]),)
             self.trace.aliases.link(made, source, terms, is_real=self._is_real(side, source))
-        return made  # type: ignore[no-any-return]
+            if any(each is not source for each in self.trace.front_end.related(source)):
+                self.trace.aliases.keep(source)
+        return made
 
     def _is_real(self, side: Side, handle: Handle) -> bool:
+        """A loop's handles are not, if they stem from a round that was only tried."""
         if self.carried is None:
             return True
         is_from_the_round = (self.trace.journal.birth(handle) or 0) > self.sides[1].start
-        return not is_from_the_round and not (side is self.sides[0] and self._is_made_here(handle))
-
-    def _is_made_here(self, handle: Handle) -> bool:
-        return self.carried is not None and id(handle) in self.carried.paths
+        is_from_an_earlier_join = side is self.sides[0] and id(handle) in self.carried.paths
+        return not (is_from_the_round or is_from_an_earlier_join)
 
     def _in_place(self, handle: Handle) -> Tracked:
         a, b = [side.tracked(handle) for side in self.sides]
         if self.sides[0].form(handle) != self.sides[1].form(handle):
             raise Uncapturable("an array is given another dtype or rank in place, on one path")
-        value, record, carried = self._array(a, b, keeps_record=a[1] is b[1])
+        joined = self._array(a, b, keeps_record=a[1] is b[1])
         if self.carried is not None:
-            self.carried.arrays[id(handle._cell)] = carried
-        return value, record
+            self.carried.arrays[id(handle._cell)] = joined
+        return joined.value, joined.record or a[1]
 
-    def _array(self, a: Any, b: Any, *, keeps_record: bool = False) -> tuple[Value, Record, Any]:
-        given = [each for each in (a, b) if each is not _IRRELEVANT]
-        shape, extents = [], []
-        for axis in range(len(given[0][0].type.shape)):
-            sizes = [x if x is _IRRELEVANT else x[0].type.shape[axis] for x in (a, b)]
-            known = [size for size in sizes if size is not _IRRELEVANT]
-            is_fixed = is_same(known[0], known[-1]) and (len(known) == 2 or is_constant(known[0]))
-            extents.append(None if is_fixed else self._number(sizes[0], sizes[1], None))
-            shape.append(known[0] if is_fixed else extents[-1])
-        value, array = self.recorder.placeholder(array_type(shape, given[0][0].type.dtype))
-        sources = []
-        for side, each in zip(self.sides, (a, b), strict=True):
-            if each is not _IRRELEVANT:
-                with self.recorder.writing(side.block):
-                    each = self.recorder.edge(each[0], STOPPED if keeps_record else each[1])
-            sources.append(each)
-        self._move(array, *sources)
+    def _array(
+        self, a: Tracked | None, b: Tracked | None, *, keeps_record: bool = False
+    ) -> JoinedArray:
+        """None stands for an array that is irrelevant."""
+        given = [each for each in (a, b) if each is not None]
+        like = given[0][0].type
+        extents = [self._extent(a, b, axis) for axis in range(len(like.shape))]
+        shape = [
+            size if new is None else new for size, new in zip(like.shape, extents, strict=True)
+        ]
+        value, array = self.recorder.placeholder(array_type(shape, like.dtype))
+        first, second = self.sides
+        self._move(array, _edge(first, a, keeps_record), _edge(second, b, keeps_record))
         if keeps_record:
-            return value, a[1], (value, array, None, extents)
+            return JoinedArray(value, array, None, extents)
         history = opaque_history(*[record for _, record in given])
         record = history if history.parents else STOPPED
         self.recorder.joined(record, value, array, is_carried=self.carried is not None)
-        return value, record, (value, array, record, extents)
+        return JoinedArray(value, array, record, extents)
+
+    def _extent(self, a: Tracked | None, b: Tracked | None, axis: int) -> Any:
+        """A new number, or None if the extent needs none."""
+        first, second = [_IRRELEVANT if x is None else x[0].type.shape[axis] for x in (a, b)]
+        if a is None or b is None:
+            is_fixed = Number not in (type(first), type(second))
+        else:
+            is_fixed = is_same(first, second)
+        return None if is_fixed else self._number(first, second, None)
 
     def _place(self, place: Any) -> Any:
+        """The joined state of a container, a scope, an object or a flag."""
         a, b = [side.state(place) for side in self.sides]
+        if isinstance(a, list):
+            return self._list(place, a, b)
+        if isinstance(a, set):
+            if a != b:
+                self.trace.doubts.spoil(place, "a set that depends on data")
+            return a
         if place is GRAD or place is PRECISION:
             if a != b:
                 raise Uncapturable("it changes a flag on one path only")
             return a
-        if isinstance(a, list):
-            if len(a) != len(b) or growing.is_half_stacked(a, b):
-                a, b = growing.contents_as_stacks(self.sides, place, a, b) or (a, b)
-            if len(a) != len(b):
-                return self.trace.spoil(place, "a list whose length depends on data", a)
-            pairs = enumerate(zip(a, b, strict=True))
-            return [self.value(x, y, (id(place), n)) for n, (x, y) in pairs]
-        if isinstance(a, set):
-            return a if a == b else self.trace.spoil(place, "a set that depends on data", a)
         if type(place) is Scope:
-            a, b = relevant(place, a, b, self.carried)
-        state = {
-            key: self.value(entry(place, a, key), entry(place, b, key), (id(place), key))
-            for key in {**a, **b}
-        }
-        may_lack = any(
-            x is MISSING for v in state.values() if type(v) is Union for x in v.options.values()
-        )
-        if may_lack and type(place) is Overlay:
+            return self._entries(place, *relevant(place, a, b, self.carried))
+        state = self._entries(place, a, b)
+        may_lack_keys = any(map(_may_be_missing, state.values()))
+        if may_lack_keys and type(place) is Overlay:
             raise Uncapturable(f"it sets something in {place.owner.source.description} on one path")
-        if may_lack and type(place) is not Scope:
-            self.trace.spoil(place, "a dict or an object whose keys depend on data", a)
+        if may_lack_keys or is_reordered(place, a, b):
+            self.trace.doubts.spoil(place, "a dict or an object whose keys depend on data")
         return state
 
+    def _list(self, place: Any, a: list[Any], b: list[Any]) -> list[Any]:
+        if len(a) != len(b) or growing.is_half_stacked(a, b):
+            a, b = growing.contents_as_stacks(self.sides, place, a, b) or (a, b)
+        if len(a) != len(b):
+            self.trace.doubts.spoil(place, "a list whose length depends on data")
+            return a
+        return [self.value(a[n], b[n], (id(place), n)) for n in range(len(a))]
 
-def relevant(
-    scope: Scope, a: dict[str, Any], b: dict[str, Any], carried: Carried | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Two states of a scope, made alike in whatever one of the paths has no more use for."""
-    if carried is not None:  # only a round that ends normally leads to another
-        return (a, b | {k: a[k] for k in (STATUS, RESULT)}) if scope is carried.scope else (a, b)
-
-    def borrowing(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-        if own[STATUS] is Status.RETURN and not scope.outlives_return:
-            return other | {key: own[key] for key in (STATUS, RESULT)}
-        return own
-
-    a = borrowing(a, b)
-    b = borrowing(b, a)
-    if a[RESULT] is MISSING or b[RESULT] is MISSING:
-        result = {RESULT: b[RESULT] if a[RESULT] is MISSING else a[RESULT]}
-        return a | result, b | result
-    return a, b
+    def _entries(self, place: Any, a: State, b: State) -> State:
+        return {
+            key: self.value(entry(place, a, key), entry(place, b, key), (id(place), key))
+            for key in a | b
+        }
 
 
-def form_in_union(side: Side, option: Any, *, is_carried: bool) -> Hashable:
-    """A loop cannot carry an object that each round makes anew and that has no parts to join."""
-    form = side.form(option)
-    is_opaque = form == id(option) and not is_constant(option, side.trace.front_end.constants)
-    is_new = is_opaque and side.trace.outside.source_of(option) is None
-    return LOST if option is LOST or (is_carried and is_new) else form
+def _has_room(present: Any, option: Any) -> bool:
+    return present is _IRRELEVANT or is_same(present, option)
 
 
-def translated(side: Side, value: Any, table: dict[int, int]) -> Host:
-    """The code of the option that `value` holds, by another union's numbering."""
-    if type(value) is not Union:
-        return table[0]
+def _may_be_missing(value: Any) -> bool:
+    return type(value) is Union and any(each is MISSING for each in value.options.values())
+
+
+def _edge(side: Side, tracked: Tracked | None, without_history: bool) -> Any:
+    if tracked is None:
+        return _IRRELEVANT
+    value, record = tracked
     with side.trace.recorder.writing(side.block):
-        codes = [table.get(code, 0) for code in range(max(table) + 1)]
-        code: Host = side.trace.recorder.calculate("choose", value.selector, *codes)
-    return code
-
-
-def owners_among(trace: Trace, places: list[Any], sides: tuple[Side, Side]) -> list[Handle]:
-    """One handle for each cell whose value or history is not the same on both sides."""
-    found: dict[int, Handle] = {}
-    for handle in places:
-        if not isinstance(handle, Handle):
-            continue
-        own: HandleState = trace.journal.state_of(handle)
-        a, b = [side.state(handle) for side in sides]
-        if a.cell is not own.cell or b.cell is not own.cell:
-            raise Uncapturable("an array is given other storage on one path")
-        if any(x.record is own.record and x.is_stopped != own.is_stopped for x in (a, b)):
-            raise Uncapturable("it stops the gradient of an older array on one path")
-        is_changed = any(x.value is not own.value or x.record is not own.record for x in (a, b))
-        is_best = id(own.cell) not in found or not (a.is_stopped and b.is_stopped)
-        if is_changed and is_best and not trace.front_end.is_view(handle):
-            found[id(own.cell)] = handle
-    return list(found.values())
+        return side.trace.recorder.edge(value, STOPPED if without_history else record)

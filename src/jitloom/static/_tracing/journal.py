@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from types import MemberDescriptorType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import ref
 
 from jitloom._engine.handles.handle import Cell, Handle
@@ -15,6 +15,8 @@ from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import Record
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd
+
+T = TypeVar("T")
 
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
 """By the identity of a place: the place, and a state of it."""
@@ -31,6 +33,9 @@ class HandleState(NamedTuple):
     is_stopped: bool
     structure: dict[str, Any]
 
+    def differs_from(self, other: HandleState) -> bool:
+        return self.value is not other.value or self.record is not other.record
+
 
 def slots_of(obj: object) -> dict[str, Any]:
     found = {}
@@ -43,6 +48,8 @@ def slots_of(obj: object) -> dict[str, Any]:
 
 
 class Region:
+    """A stretch of code, with the state that each older place had before the stretch changed it."""
+
     def __init__(self, start: int, is_path: bool) -> None:
         self.start = start
         self.is_path = is_path
@@ -59,14 +66,16 @@ class Journal:
         self._births: dict[int, tuple[Any, int]] = {}
         """Whatever is not listed is older than every region. Handles are held weakly."""
 
-    def born(self, obj: Any, *, is_old: bool = False) -> Any:
+    def born(self, obj: T, *, is_old: bool = False) -> T:
         held = ref(obj) if isinstance(obj, Handle) else obj
         self._births[id(obj)] = held, 0 if is_old else self._tick()
         return obj
 
     def birth(self, obj: Any) -> int | None:
         held, tick = self._births.get(id(obj), (None, None))
-        return tick if held is obj or (isinstance(obj, Handle) and held and held() is obj) else None
+        if isinstance(obj, Handle) and isinstance(held, ref):  # an identity may be used again
+            held = held()
+        return tick if held is obj else None
 
     def is_younger(self, obj: Any, region: Region) -> bool:
         return (self.birth(obj) or 0) > region.start
@@ -135,7 +144,7 @@ class Journal:
             state.cell.__class__, state.cell.version = state.cell_kind, state.version
             _VALUE.__set__(state.cell, state.value)
             state.record.stopped = state.is_stopped
-            for name in self.front_end.structure - {"_family"}:
+            for name in self.front_end.structure - {"_family"}:  # a path's views outlive it
                 vars(place).pop(name, None)
             vars(place).update(state.structure)
         elif isinstance(place, list):

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.guards import Source
+from jitloom.static._program.program import SeenKeys
 from jitloom.static._tracing.values import MISSING
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.outside import Outside
 
-ALWAYS_CHANGING = frozenset(("lr", "n_step"))
+_CHANGING_NAMES = frozenset(("lr", "n_step"))
 """Keys and attributes whose numbers are inputs from the first capture on."""
 
 
@@ -31,25 +32,42 @@ class OutsideDict(MutableMapping[Any, Any]):
 
     def __init__(self, outside: Outside, real: Any, source: Source, separator: str = "[") -> None:
         self.outside, self.real, self.source, self.separator = outside, real, source, separator
+        """The separator is "[" for items, and otherwise what stands before an attribute's name."""
         self.loaded: dict[Any, Any] = {}
         self.paths: dict[Any, Hashable] = {}
         self.writes = Overlay()
         self.writes.owner = self
         self._keys: tuple[Any, ...] | None = None
+        self._key_views: list[object] = []
+        self._value_views: list[object] = []
         outside.dicts.append(self)
+
+    @property
+    def seen_keys(self) -> SeenKeys | None:
+        """What the function knows of its keys, beyond that it has those whose items were read."""
+        if self._keys is not None:
+            return "order"
+        return "absence" if any(each is MISSING for each in self.loaded.values()) else None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.real)
 
-    def original(self, key: Any, *, is_changing: bool = False) -> Any:
+    def original(self, key: Any, *, is_always_input: bool = False) -> Any:
+        """The item as it was at the call, or `MISSING`."""
         if key not in self.loaded:
-            self.loaded[key] = self._load(
-                key, is_changing or (type(key) is str and key in ALWAYS_CHANGING)
-            )
+            self.loaded[key] = self._load(key, is_always_input)
         return self.loaded[key]
 
-    def _load(self, key: Any, is_changing: bool) -> Any:
+    def _take(self, key: Any, value: Any, source: Source, is_always_input: bool) -> Any:
+        self.paths[key] = source.path
+        if is_always_input:
+            return self.outside.take_number(value, source)
+        if type(key) is str and key in _CHANGING_NAMES:
+            self.outside.experience.changing.add(source.path)
+        return self.outside.take(value, source)
+
+    def _load(self, key: Any, is_always_input: bool) -> Any:
         outside, guards, name = self.outside, self.outside.guards, self.source.name
         real_key, source = outside.real(key), outside.source_of(key)
         if isinstance(key, tuple) and any(map(outside.source_of, key)):
@@ -65,8 +83,7 @@ class OutsideDict(MutableMapping[Any, Any]):
         if type(self.real) is defaultdict:
             guards.require(f"{code} in {name}", f"{what} is gone")
         fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
-        self.paths[key] = fetched.path
-        return outside.take(self.real[real_key], fetched, is_changing=is_changing)
+        return self._take(key, self.real[real_key], fetched, is_always_input)
 
     def get(self, key: Any, default: Any = None) -> Any:
         value = self.writes[key] if key in self.writes else self.original(key)
@@ -88,10 +105,20 @@ class OutsideDict(MutableMapping[Any, Any]):
         if not self.is_writable:
             raise Uncapturable(f"it writes to {self.source.description}")
         self.outside.journal.touch(self.writes)
-        self.outside.write_count += 1
-        if self.writes.get(key) is MISSING and self.original(key) is MISSING:
+        was_deleted = self.writes.get(key) is MISSING
+        if was_deleted and self.original(key) is MISSING:
             del self.writes[key]  # it comes last again
+        elif was_deleted and self.separator == "[":
+            raise Uncapturable(f"it changes the order of {self.source.description}")
+        self._outdate(self._value_views)
+        if self._key_views and (value is MISSING or key not in self):
+            self._outdate(self._key_views)
         self.writes[key] = value
+
+    def _outdate(self, views: list[object]) -> None:
+        """They are copies, where a real dict's views would follow it."""
+        while views:
+            self.outside.doubts.spoil(views.pop(), "a view of a dict that has since changed")
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -133,18 +160,24 @@ class OutsideDict(MutableMapping[Any, Any]):
         return len(self._present())
 
     def keys(self) -> Any:
-        return dict.fromkeys(self._present()).keys()
+        self._key_views.append(view := dict.fromkeys(self._present()).keys())
+        return view
 
     def items(self) -> Any:
-        return {key: self[key] for key in self._present()}.items()
+        self._value_views.append(view := self._snapshot().items())
+        return view
 
     def values(self) -> Any:
-        return dict(self.items()).values()
+        self._value_views.append(view := self._snapshot().values())
+        return view
 
-    def copy(self) -> dict[Any, Any]:
+    def _snapshot(self) -> dict[Any, Any]:
+        return {key: self[key] for key in self._present()}
+
+    def copy(self) -> Any:
         if type(self.real) is defaultdict:
             raise Uncapturable("it copies a defaultdict from outside")
-        return type(self.real)(self.items())  # type: ignore[no-any-return]
+        return type(self.real)(self._snapshot())
 
     __hash__ = object.__hash__
 
@@ -154,19 +187,18 @@ class OutsideSlots(OutsideDict):
 
     is_slots = True
 
-    def _load(self, key: Any, is_changing: bool) -> Any:
+    def _load(self, key: Any, is_always_input: bool) -> Any:
         guards, source = self.outside.guards, self.source
         what = source.description + ("" if key == "cell_contents" else f".{key}")
-        code = f"{guards.constant(read_slot)}({source.name}, {key!r})"
-        value = read_slot(self.real, key)
+        code = f"{guards.constant(_read_slot)}({source.name}, {key!r})"
+        value = _read_slot(self.real, key)
         if value is not MISSING and key == "cell_contents":
             code = f"{source.name}.cell_contents"
         fetched = guards.fetch(source, key, code, what)
-        self.paths[key] = fetched.path
-        return self.outside.take(value, fetched, is_changing=is_changing)
+        return self._take(key, value, fetched, is_always_input)
 
 
-def read_slot(obj: object, name: str) -> Any:
+def _read_slot(obj: object, name: str) -> Any:
     try:
         return object.__getattribute__(obj, name)
     except (AttributeError, ValueError):

@@ -31,11 +31,15 @@ class Policy:
     declared: dict[int, frozenset[int]]
     """By the identity of an array, the axes that the user has called dynamic."""
     least_hint: int = 0
+    """For a declared extent. At 0 or 1, ops would take it for a constant."""
     guess: int = 2
+    """The hint for an int that is read from an array."""
     peels: bool = False
     """Whether the first round of a loop is captured on its own."""
     is_for_saving: bool = False
+    """Then there will be no function to fall back on, and no other capture."""
 
     @property
     def finds_counters(self) -> bool:
+        """Whether numbers from outside that change become inputs."""
         return self.nature is not None and not self.is_for_saving

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked, ancestry
@@ -19,6 +19,7 @@ from jitloom.static._program.instructions import Array, Edge, Gradient, Read, St
 from jitloom.static._program.numbers import Nature, Number, numbers_in, replace_numbers
 from jitloom.static._program.shapes import DynamicCall
 from jitloom.static._tracing.host import HostWriter
+from jitloom.static._tracing.policy import Policy
 
 
 @composite
@@ -40,21 +41,25 @@ def opaque_history(*parents: Record) -> Record:
     return Record(rule, [parent for parent in parents if not parent.stopped])
 
 
+class Pass(NamedTuple):
+    """A backward pass inside the function."""
+
+    behind: set[Record]
+    """The records behind its roots."""
+    targets: list[Record] | None
+    """None if it is for every leaf."""
+
+
 class Recorder(HostWriter):
     draw: Callable[..., tuple[Any, Any]]
+    """Stands in for `Generator.take`. The trace sets it, and the journal's `touch`."""
     touch: Callable[[Any], None]
 
     def __init__(
-        self,
-        where: Callable[[], str],
-        site: Callable[[], Site | None],
-        guess: int,
-        is_for_saving: bool,
-    ):
-        super().__init__(where, is_for_saving)
+        self, where: Callable[[], str], site: Callable[[], Site | None], policy: Policy
+    ) -> None:
+        super().__init__(where, policy)
         self.site = site
-        self.guess = guess
-        """The hint for an int that is read from an array."""
         self.device = PLACEMENT.device
         self.open_branches: list[int] = []
         """The serial at which each began."""
@@ -64,12 +69,12 @@ class Recorder(HostWriter):
         """Whether a size that varies was taken for 0 or 1, which may have fixed a shape."""
         self.joins: dict[Record, bool] = {}
         """The records at which paths join, each with whether a loop carries it."""
-        self.passes: list[tuple[set[Record], list[Record] | None]] = []
-        """For each backward pass, the records behind its roots, and its targets if it names any."""
+        self.passes: list[Pass] = []
         self._start = next_serial()
         self._arrays: dict[Value, Array] = {}
         self._histories: dict[Record, tuple[Value, Array]] = {}
         self._latest: tuple[Call, Step, Sequence[Any]] | None = None
+        """The op that was last recorded, which the engine may be about to tape."""
 
     # The engine's side
 
@@ -136,18 +141,27 @@ class Recorder(HostWriter):
     ) -> tuple[dict[Record, Tracked], list[Record]] | None:
         """None lets the engine walk the records, and so record the backward pass op by op."""
         behind = ancestry([root for root, _ in seeds])
-        asked = (lambda r: type(r) is Leaf) if wanted is None else set(wanted).__contains__
-        targets = [record for record in behind if asked(record)]
-        self.passes.append((set(behind), None if wanted is None else list(wanted)))
+        asked = {each for each in behind if type(each) is Leaf} if wanted is None else set(wanted)
+        targets = [record for record in behind if record in asked]
+        self.passes.append(Pass(set(behind), None if wanted is None else list(wanted)))
+        if self._crosses_a_join(behind, targets):
+            return self._gradient_in_replay(seeds, targets, differentiable)
+        for record in behind:
+            if self.open_branches and record.serial < self.open_branches[-1]:
+                self.touch(record)  # the other path must find it whole, even if it is freed
+        return None
+
+    def _crosses_a_join(self, behind: list[Record], targets: list[Record]) -> bool:
         active = set(targets)
         for record in behind:
             if not active.isdisjoint(record.parents):
                 active.add(record)
-        if not any(self.joins[each] or each in active for each in behind if each in self.joins):
-            for record in behind if self.open_branches else ():
-                if record.serial < self.open_branches[-1]:
-                    self.touch(record)  # the other path must find it whole, even if it is freed
-            return None
+        # What a loop carries may gain parents once its round has ended.
+        return any(self.joins[each] or each in active for each in behind if each in self.joins)
+
+    def _gradient_in_replay(
+        self, seeds: Sequence[tuple[Record, Tracked]], targets: list[Record], differentiable: bool
+    ) -> tuple[dict[Record, Tracked], list[Record]]:
         roots = [(self._history_edge(root), self.edge(*seed)) for root, seed in seeds]
         edges = [self._history_edge(target) for target in targets]
         found = [self.placeholder(edge.array.type) for edge in edges]
@@ -189,6 +203,7 @@ class Recorder(HostWriter):
         return number
 
     def edge(self, value: Value, record: Record) -> Edge:
+        """A use of the array that has the elements of `value` and the history of `record`."""
         array = self._array_of(value)
         if array is None:
             raise Uncapturable("it reaches an array in a way that cannot be guarded")
@@ -200,13 +215,15 @@ class Recorder(HostWriter):
         if own_value is value:
             return Edge(own, record)
         call = call_for(with_history_of, (array.type, own.type), ())
-        step = self._step(call, [Edge(array, STOPPED), Edge(own, record)])
-        step.records = [record]
-        return Edge(step.outputs[0], record)  # type: ignore[arg-type]
+        both = Array(self.next_index(), array.type)
+        self.emit(
+            Step(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
+        )
+        return Edge(both, record)
 
     def check_late_stops(self) -> None:
         """Stopping a record acts on its earlier uses, but must not reach a finished pass."""
-        if self.joins and any(each.stopped for behind, _ in self.passes for each in behind):
+        if self.joins and any(each.stopped for one in self.passes for each in one.behind):
             raise Uncapturable("it stops a gradient that has already been taken through a branch")
 
     def _name_new_history(self, value: Value, array: Array, record: Record) -> None:
@@ -233,20 +250,21 @@ class Recorder(HostWriter):
         return array
 
     def _operands(self, call: Call, values: Sequence[Any], parents: Sequence[Record]) -> list[Any]:
-        operands: list[Any] = []
-        for position, value in enumerate(values):
-            record = parents[position] if parents else STOPPED
-            if value is None or (value.type.weak and value not in self._arrays):
-                operands.append(value and value.memory)
-            elif position not in call.used and record.stopped:
-                operands.append(Unread(value.type))
-            elif value in self._arrays or value.call is not None or hasattr(value, "memory"):
-                operands.append(self.edge(value, record))
-            else:  # the tape has kept only its type
-                operands.append(
-                    Unread(value.type) if record.stopped else self._history_edge(record)
-                )
-        return operands
+        return [
+            self._operand(value, parents[n] if parents else STOPPED, is_read=n in call.used)
+            for n, value in enumerate(values)
+        ]
+
+    def _operand(self, value: Value | None, record: Record, *, is_read: bool) -> Any:
+        if value is None:
+            return None
+        if value.type.weak and value not in self._arrays:
+            return value.memory
+        # Of some operands the tape has kept only the type.
+        has_elements = value in self._arrays or value.call is not None or hasattr(value, "memory")
+        if record.stopped and not (is_read and has_elements):
+            return Unread(value.type)
+        return self.edge(value, record) if has_elements else self._history_edge(record)
 
     def _step(self, call: Call, operands: list[Any]) -> Step:
         outputs = [Array(self.next_index(), each) if each else None for each in call.outputs]

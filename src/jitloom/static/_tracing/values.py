@@ -29,7 +29,7 @@ class Marker(enum.Enum):
     LOST = "a value from an earlier round of a loop that cannot be carried"
 
 
-MISSING, LOST = Marker
+MISSING, LOST = Marker.MISSING, Marker.LOST
 
 
 class Status(enum.Enum):
@@ -49,6 +49,7 @@ class Scope(dict[str, Any]):
 
     outlives_return = False
     """Whether a closure or a `finally` may still read them after a `return`."""
+    is_of_generator = False
 
 
 @dataclass(eq=False)
@@ -65,6 +66,8 @@ class Counted:
 
     length: Host
     item: Callable[[Host], Any]
+    is_iterator: bool = False
+    """Then it can be gone through only once."""
 
 
 @dataclass(eq=False)
@@ -109,14 +112,13 @@ class Immutable:
     """Nothing in an instance ever changes, so one guard on its identity covers all of it."""
 
 
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
 BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
 _BY_IDENTITY = (
     NoneType, EllipsisType, NotImplementedType, type, enum.Enum, np.dtype, np.ufunc, re.Pattern,
     BuiltinFunctionType, MethodWrapperType, GenericAlias, UnionType, Immutable,
 )  # fmt: skip
-
-
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_written_in_python(kind: type) -> bool:

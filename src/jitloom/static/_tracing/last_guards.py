@@ -1,0 +1,77 @@
+"""The guards that are known to be needed only once the function has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import FunctionType, MethodType, ModuleType
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.records import STOPPED, Record, ancestry
+from jitloom.static._program.guards import Guards
+from jitloom.static._program.results import Rebind, Write
+from jitloom.static._tracing.trace import Trace
+
+
+def guard_histories(trace: Trace) -> None:
+    """A backward pass inside the function ends at its inputs, and so must have no more to do."""
+    guards, inputs = trace.outside.guards, trace.outside.arrays
+    names = {edge.record: edge.array.record_name for edge in inputs.values()}
+    for behind, wanted in trace.recorder.passes:
+        named = "".join(f"{names[each]}, " for each in wanted or () if each in names)
+        targets = "None" if wanted is None else f"({named})"
+        for source, (array, record) in inputs.items():
+            if record in behind and record is not STOPPED:
+                name = array.record_name
+                is_leaf = f"{name}.step is None and {name}.hook is None and not {name}.parents"
+                guards.require(
+                    f"{is_leaf} or {guards.constant(_ends_a_pass)}({name}, {targets})",
+                    f"a gradient would go on through the history or a hook of {source.description}",
+                )
+
+
+def _ends_a_pass(record: Record, targets: tuple[Record, ...] | None) -> bool:
+    """Whether a backward pass that reaches `record` has nothing to do behind it."""
+    if record.hook is not None:
+        return False
+    if targets is None:
+        return record.step is None and record.inputs is not None
+    oldest = min([target.serial for target in targets], default=record.serial)
+    return set(targets).isdisjoint(ancestry(record.parents, oldest))
+
+
+def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write]) -> None:
+    """Objects that were two in the capture must not be one in a replay, where that could show."""
+    outside, guards = trace.outside, trace.outside.guards
+    arrays = [each.source for each in outside.proxies]
+    if outside.compares_identities or trace.recorder.passes:
+        _require_distinct(guards, "arrays", [f"id({each.name})" for each in arrays])
+    changed, storage = {each.handle for each in rebinds}, trace.front_end.storage
+    _require_distinct(
+        guards,
+        "arrays",
+        [storage(each.name) for each in arrays if each in changed],
+        [storage(each.name) for each in arrays if each not in changed],
+    )
+
+    kinds = {
+        source: type(real)
+        for real, source in outside.objects()
+        if not isinstance(real, Handle | FunctionType | ModuleType | MethodType)
+    }
+    written = {kinds[write.owner] for write in writes if write.owner in kinds}
+    chosen = [
+        each for each, kind in kinds.items() if outside.compares_identities or kind in written
+    ]
+    _require_distinct(guards, "objects", [f"id({source.name})" for source in chosen])
+
+
+def _require_distinct(
+    guards: Guards, what: str, items: list[str], others: Sequence[str] = ()
+) -> None:
+    """No two of `items` may be one, nor one of them and one of the `others`."""
+    if items and len(items) + len(others) > 1:
+        distinct = "{" + ", ".join(items) + "}"
+        apart = f"{distinct}.difference([{', '.join(others)}])" if others else distinct
+        guards.require(
+            f"len({apart}) == {len(items)}", f"two of the {what} that it uses share their elements"
+        )

@@ -1,0 +1,78 @@
+"""From the objects that a capture gives out to the recipes by which a replay makes them anew."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from types import SimpleNamespace
+from typing import Any
+
+from jitloom._engine.handles.handle import Handle
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom.static._program.numbers import Number
+from jitloom.static._program.results import Choice, Constant, NewHandle, NewObject, Recipe, Rows
+from jitloom.static._tracing.forms import is_record
+from jitloom.static._tracing.journal import slots_of
+from jitloom.static._tracing.trace import Trace
+from jitloom.static._tracing.values import LOST, Union, stacked_in
+
+_CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
+
+
+class Recipes:
+    """Gives one recipe for one object, so that a replay's results share what the function's do."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._made: dict[int, tuple[Any, Recipe]] = {}
+
+    def of(self, value: Any) -> Recipe:
+        trace = self.trace
+        if value is LOST:
+            raise Uncapturable(f"it gives out {LOST.value}")
+        if type(value) is Number:
+            return value
+        if (source := trace.outside.source_of(value)) is not None:
+            return source
+        if trace.is_constant(value):
+            return Constant(value)
+        if id(value) not in self._made:
+            self._made[id(value)] = value, None  # while its parts are looked at
+            self._made[id(value)] = value, self._new(trace.doubts.check(value))
+        if (recipe := self._made[id(value)][1]) is None:
+            raise Uncapturable("it gives out an object that contains itself")
+        return recipe
+
+    def _each(self, parts: dict[Any, Any]) -> dict[Any, Recipe]:
+        return {key: self.of(part) for key, part in parts.items()}
+
+    def _new(self, value: Any) -> Recipe:
+        if type(value) is Union:
+            return Choice(value.selector, self._each(value.options))
+        if (stacked := stacked_in(value)) is not None:
+            return Rows(self.of(stacked.handle), stacked.are_numbers)
+        attributes = self.trace.doubts.check(getattr(value, "__dict__", {}))
+        if isinstance(value, Handle):
+            return self._handle(value, attributes)
+        kind = type(value)
+        if issubclass(kind, _CONTAINERS) and not issubclass(kind, defaultdict):
+            return NewObject(kind, list(map(self.of, _items_of(value))), self._each(attributes))
+        if is_record(kind) or kind is SimpleNamespace:
+            return NewObject(kind, None, self._each(attributes | slots_of(value)))
+        raise Uncapturable(f"it gives out a new {kind.__name__}")
+
+    def _handle(self, handle: Handle, attributes: dict[str, Any]) -> NewHandle:
+        try:
+            edge = self.trace.recorder.edge(*handle._tracked())
+        except NotImplementedError as error:
+            raise Uncapturable("it gives out an array of a kind that is not supported") from error
+        structure = self.trace.front_end.structure
+        kept = {name: value for name, value in attributes.items() if name not in structure}
+        return NewHandle(type(handle), edge, self._each(kept))
+
+
+def _items_of(container: Any) -> list[Any]:
+    """Whatever methods its class overrides. Of a dict, the keys and values in turn."""
+    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
+    if issubclass(base, dict):
+        return [each for pair in base.items(container) for each in pair]
+    return list(base.__iter__(container))
