@@ -89,6 +89,8 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
     const index_t depth = products * left_depth.size, depth_step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH) * GROUP) * GROUP;
     /* Neither of these is a multiple of the cache's stride. */
     const index_t pitch = block_columns + TILE_COLUMNS, apart = (packed ? depth : depth_step | 1) * TILE_COLUMNS;
+    /* Threads that divide the rows meet the data that they had in the kernels before and after. */
+    const int by_rows = packed && 4 * rows.size >= columns.size;
     real *block = scratch, *own_panels = block + block_rows * pitch;
     real *gathered = own_panels + (depth_step | 1) * block_columns;
     index_t row_at[BLOCK_ROWS + TILE_ROWS], depth_at[BLOCK_DEPTH], in_strip[TILE_ROWS];
@@ -96,8 +98,9 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
     for (index_t r = 0; r < TILE_ROWS; r++) in_strip[r] = r;
 
     for (index_t task = begin; task < end; task++) {
-        const index_t b = task / down / across, n0 = task / down % across * block_columns;
-        const index_t m0 = task % down * block_rows;
+        const index_t b = task / down / across;
+        const index_t m0 = (by_rows ? task / across : task) % down * block_rows;
+        const index_t n0 = (by_rows ? task : task / down) % across * block_columns;
         const index_t height = index_minimum(block_rows, rows.size - m0);
         const index_t width = index_minimum(block_columns, columns.size - n0);
         const real *from = lefts[0] + offset_at(batch, b);
@@ -111,7 +114,8 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
             if (packed) {
                 const real *first = packed + (b * padded + n0) * depth;
                 panels = first + k0 * TILE_COLUMNS;
-                later = !is_last ? panels + steps * TILE_COLUMNS : first + (m0 + height == rows.size) * width * depth;
+                later = !is_last ? panels + steps * TILE_COLUMNS : first + (by_rows || m0 + height == rows.size) * width * depth;
+                if (is_last && by_rows && n0 + width == columns.size) later = first - n0 * depth;
             } else if (k0 || !is_last || !m0 || task == begin) { /* else the task before left them there */
                 const int along_depth = list_depth(rights, right_depth, k0, steps, depth_at);
                 pack_block(rights[0] + offset_at(right_batch, b), columns, n0, width, depth_at, steps, along_depth, own_panels, apart);
