@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 from jitloom._engine.ir.autodiff import WithGradient, backpropagate, value_inputs
@@ -23,7 +24,7 @@ class Body:
     """A composite traced for certain operand types."""
 
     nodes: list[Node]
-    """What the outputs' values depend on, each after its inputs."""
+    """What the outputs' values depend on, in the order in which the body made them."""
     outputs: tuple[Node | None, ...]
     returns_tuple: bool
 
@@ -87,6 +88,7 @@ class Composite(Generic[P, R]):
         result: Any = self(*operands, **dict(attributes))
         outputs = result if isinstance(result, tuple) else (result,)
         nodes = topological((output for output in outputs if output is not None), value_inputs)
+        nodes.sort(key=attrgetter("serial"))
         return Body(nodes, outputs, isinstance(result, tuple))
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -99,10 +100,13 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand]
     return method
 
 
+_next_serial = count().__next__
+
+
 class Node:
     """A primitive applied to other nodes. `==` is identity; `eq` and `ne` compare elements."""
 
-    __slots__ = ("args", "origin", "primitive", "type")
+    __slots__ = ("args", "origin", "primitive", "serial", "type")
 
     def __init__(
         self, primitive: Primitive, args: tuple[Node, ...], type: ArrayType, origin: int = -1
@@ -110,6 +114,7 @@ class Node:
         self.primitive = primitive
         self.args = args
         self.type = type
+        self.serial = _next_serial()
         self.origin = origin
         """In a plan, the position of the recorded call that this node came from."""
 

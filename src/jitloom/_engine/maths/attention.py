@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any, TypeAlias
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.autodiff import backpropagate
@@ -20,8 +21,13 @@ from jitloom._engine.maths.products import matmul
 from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import swap_axes
 
+Span: TypeAlias = tuple[int, int]
+"""The first query of a block, and the first after it."""
+
 LEAST_BLOCKED = 512
-"""Causal attention of this many queries goes in blocks, each of which skips the keys after it."""
+"""Causal attention of this many queries goes in blocks, each of which skips the keys after it.
+Other attention does from twice as many."""
+MOST_BLOCKS = 32
 LEAST_RECOMPUTED = 2048
 """From this many queries and keys on, the weights outweigh all else that a layer keeps."""
 
@@ -96,21 +102,40 @@ def attention(query: Node, key: Node, value: Node, scale: Node, *, causal: bool)
     return (_recomputing if is_long else _in_blocks)(query, key, value, scale, causal=causal)
 
 
+def _block_count(query: Node, key: Node, value: Node, *, causal: bool) -> int:
+    """It doubles with the length, so that a block's weights grow no faster than the length does."""
+    if min(query.ndim, key.ndim, value.ndim) < 2 or key.shape[-2] != value.shape[-2]:
+        return 1
+    length = query.shape[-2]
+    if length < LEAST_BLOCKED * (1 if causal else 2) or (causal and key.shape[-2] != length):
+        return 1
+    count = 4
+    while count < MOST_BLOCKS and length >= count * LEAST_BLOCKED:
+        count *= 2
+    return count
+
+
 def _in_blocks(query: Node, key: Node, value: Node, scale: Node, *, causal: bool) -> Node:
-    length = query.shape[-2] if causal and query.ndim >= 2 else 0
-    if length < LEAST_BLOCKED or any(x.shape[-2:-1] != (length,) for x in (key, value)):
+    count = _block_count(query, key, value, causal=causal)
+    if count == 1:
         return attend(attention_weights(query, key, None, scale, causal=causal), value)
-    count = 4 if length < 4 * LEAST_BLOCKED else 8
-    edges = [n * (length // count) for n in range(count)] + [length]
+    spans = _spans(query.shape[-2], count)
+    return concat(*[_block(query, key, value, scale, span, causal) for span in spans], axis=-2)
 
-    def rows(x: Node, start: int, stop: int) -> Node:
-        return narrow(x, x.ndim - 2, start, stop - start)
 
-    blocks = [
-        attend(_weights(rows(query, a, b), rows(key, 0, b), None, scale, a), rows(value, 0, b))
-        for a, b in pairwise(edges)
-    ]
-    return concat(*blocks, axis=-2)
+def _spans(length: int, count: int) -> list[Span]:
+    return list(pairwise([n * (length // count) for n in range(count)] + [length]))
+
+
+def _rows(x: Node, start: int, stop: int) -> Node:
+    return narrow(x, x.ndim - 2, start, stop - start)
+
+
+def _block(query: Node, key: Node, value: Node, scale: Node, span: Span, causal: bool) -> Node:
+    start, stop = span
+    keys, values = (_rows(x, 0, stop) if causal else x for x in (key, value))
+    weights = _weights(_rows(query, start, stop), keys, None, scale, start if causal else None)
+    return attend(weights, values)
 
 
 _recomputing = composite(_in_blocks)
@@ -120,5 +145,12 @@ _recomputing = composite(_in_blocks)
 def _(grad: Node, out: Node, *operands: Node, causal: bool) -> Gradients:
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
     query, key, value = fresh = [stored(each) for each in operands[:3]]
-    again = _in_blocks(query, key, value, operands[3], causal=causal)
-    return backpropagate([(again, grad)], fresh, {})
+    scale, count = operands[3], _block_count(query, key, value, causal=causal)
+    if count == 1:
+        return backpropagate([(_in_blocks(*fresh, scale, causal=causal), grad)], fresh, {})
+    totals: list[Any] = []
+    for span in _spans(query.shape[-2], count):  # each is done with before the next begins
+        again = _block(query, key, value, scale, span, causal)
+        shares: list[Any] = backpropagate([(again, _rows(grad, *span))], fresh, {})
+        totals = [stored(a + b) for a, b in zip(totals, shares, strict=True)] if totals else shares
+    return totals
