@@ -10,6 +10,7 @@ from op_table import OpCase, booleans, check_case, given, normal
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.maths import attention as maths
+from jitloom._engine.runtime.plans import clear_plans
 
 
 def row(
@@ -114,21 +115,42 @@ def test_attention_shares_a_trace_between_lengths(device, rng):
     check_sizes_generalise(ours, theirs, [(2, 3, 4), (2, 5, 4), (2, 7, 4)], rng)
 
 
-@pytest.mark.parametrize("causal", [True, False])
-def test_long_attention_in_blocks_and_with_recomputed_weights(causal, device, rng, monkeypatch):
+@pytest.mark.parametrize(
+    ("causal", "mask"), [(True, None), (False, None), (False, "padding"), (True, "bias")]
+)
+def test_long_attention_in_blocks_and_with_recomputed_weights(
+    causal, mask, device, rng, monkeypatch
+):
     monkeypatch.setattr(maths, "LEAST_BLOCKED", 9)
     monkeypatch.setattr(maths, "LEAST_RECOMPUTED", 15)
-    for length in (13, 19, 22):
+    for length in (19,) if mask else (13, 19, 22):
         arrays = [rng.standard_normal((2, 3, length, 7), np.float32) for _ in range(4)]
-        (*ours, seed), (*theirs, their_seed) = map(jt.array, arrays), map(torch.tensor, arrays)
-        got = nn.scaled_dot_product_attention(*ours, is_causal=causal)
+        arrays += [rng.standard_normal((3, length, length), np.float32)] * (mask == "bias")
+        (seed, *ours), (their_seed, *theirs) = map(jt.array, arrays), map(torch.tensor, arrays)
         theirs = [each.requires_grad_() for each in theirs]
-        want = torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=causal)
+        seen = torch.ones(length, length, dtype=torch.bool).tril(0 if causal else length)
+        masks = ours[3:]
+        if mask == "padding":
+            padding = rng.random((2, 1, 1, length)) < 0.7
+            seen, masks = seen & torch.tensor(padding), [jt.array(padding)]
+        added = torch.where(seen, theirs[3] if mask == "bias" else 0.0, -torch.inf)
+        got = nn.scaled_dot_product_attention(*ours[:3], *masks, is_causal=causal)
+        want = torch.nn.functional.scaled_dot_product_attention(*theirs[:3], added)
         results = [got, *jt.grad(got * seed, ours)]
         jt.sync(results)
         expected = [want, *torch.autograd.grad(want, theirs, their_seed)]
         for a, b in zip(results, expected, strict=True):
             np.testing.assert_allclose(a.numpy(), b.detach().numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_the_memory_of_long_attention_grows_as_its_length_does():
+    def temporary_bytes(length):
+        clear_plans()
+        x, seen = jt.rand(1, length, 8).sync(), (jt.rand(1, length) < 0.9).sync()
+        y = nn.scaled_dot_product_attention(x, x, x, seen)
+        return jt.explain(jt.grad(y.sqr(), x)).temporary_bytes
+
+    assert temporary_bytes(4096) < 2.2 * temporary_bytes(2048)
 
 
 def test_long_attention_keeps_the_weights_of_one_layer_at_a_time():

@@ -39,8 +39,8 @@ def scaled_dot_product_attention(
     A boolean mask is true where a key may be seen, and a query that sees none gets zeros.
     `scale` is 1 / sqrt(width) by default. Dropout applies in every mode.
     """
-    if attn_mask is None and not dropout_p:
-        operands = query, key, value, attention.scale_for(query.shape[-1], scale)
+    if not dropout_p:
+        operands = query, key, value, attn_mask, attention.scale_for(query.shape[-1], scale)
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)

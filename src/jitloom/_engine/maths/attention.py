@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.autodiff import backpropagate
@@ -21,8 +21,8 @@ from jitloom._engine.maths.products import matmul
 from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import swap_axes
 
-Span: TypeAlias = tuple[int, int]
-"""The first query of a block, and the first after it."""
+Span: TypeAlias = tuple[int, int] | None
+"""The first query of a block and the first after it, or None for all."""
 
 LEAST_BLOCKED = 512
 """Causal attention of this many queries goes in blocks, each of which skips the keys after it.
@@ -94,63 +94,85 @@ def attend(weights: Node, value: Node) -> Node:
 
 
 @composite
-def attention(query: Node, key: Node, value: Node, scale: Node, *, causal: bool) -> Node:
-    """`attend` of `attention_weights` with no mask, in less time and memory where it is long."""
+def attention(
+    query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *, causal: bool
+) -> Node:
+    """`attend` of `attention_weights`, in less time and memory where it is long."""
     is_long = (
         min(query.ndim, key.ndim) >= 2 and min(query.shape[-2], key.shape[-2]) >= LEAST_RECOMPUTED
     )
-    return (_recomputing if is_long else _in_blocks)(query, key, value, scale, causal=causal)
+    return (_recomputing if is_long else _in_blocks)(query, key, value, mask, scale, causal=causal)
 
 
-def _block_count(query: Node, key: Node, value: Node, *, causal: bool) -> int:
-    """It doubles with the length, so that a block's weights grow no faster than the length does."""
-    if min(query.ndim, key.ndim, value.ndim) < 2 or key.shape[-2] != value.shape[-2]:
-        return 1
-    length = query.shape[-2]
-    if length < LEAST_BLOCKED * (1 if causal else 2) or (causal and key.shape[-2] != length):
-        return 1
-    count = 4
-    while count < MOST_BLOCKS and length >= count * LEAST_BLOCKED:
-        count *= 2
-    return count
-
-
-def _in_blocks(query: Node, key: Node, value: Node, scale: Node, *, causal: bool) -> Node:
-    count = _block_count(query, key, value, causal=causal)
-    if count == 1:
-        return attend(attention_weights(query, key, None, scale, causal=causal), value)
-    spans = _spans(query.shape[-2], count)
-    return concat(*[_block(query, key, value, scale, span, causal) for span in spans], axis=-2)
-
-
-def _spans(length: int, count: int) -> list[Span]:
-    return list(pairwise([n * (length // count) for n in range(count)] + [length]))
-
-
-def _rows(x: Node, start: int, stop: int) -> Node:
-    return narrow(x, x.ndim - 2, start, stop - start)
-
-
-def _block(query: Node, key: Node, value: Node, scale: Node, span: Span, causal: bool) -> Node:
-    start, stop = span
-    keys, values = (_rows(x, 0, stop) if causal else x for x in (key, value))
-    weights = _weights(_rows(query, start, stop), keys, None, scale, start if causal else None)
-    return attend(weights, values)
+def _in_blocks(
+    query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *, causal: bool
+) -> Node:
+    whole = _Attention(query, key, value, mask, scale, causal)
+    blocks = [whole.block(span) for span in whole.spans()]
+    return concat(*blocks, axis=-2) if len(blocks) > 1 else blocks[0]
 
 
 _recomputing = composite(_in_blocks)
 
 
 @_recomputing.gradient
-def _(grad: Node, out: Node, *operands: Node, causal: bool) -> Gradients:
+def _(
+    grad: Node, out: Node, query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *,
+    causal: bool,
+) -> Gradients:  # fmt: skip
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
-    query, key, value = fresh = [stored(each) for each in operands[:3]]
-    scale, count = operands[3], _block_count(query, key, value, causal=causal)
-    if count == 1:
-        return backpropagate([(_in_blocks(*fresh, scale, causal=causal), grad)], fresh, {})
+    again = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
+    targets = [x for x in again[:4] if isinstance(x, Node) and x.dtype.is_float]
     totals: list[Any] = []
-    for span in _spans(query.shape[-2], count):  # each is done with before the next begins
-        again = _block(query, key, value, scale, span, causal)
-        shares: list[Any] = backpropagate([(again, _rows(grad, *span))], fresh, {})
+    for span in again.spans():  # each is done with before the next begins
+        seed = grad if span is None else _rows(grad, *span)
+        shares: list[Any] = backpropagate([(again.block(span), seed)], targets, {})
         totals = [stored(a + b) for a, b in zip(totals, shares, strict=True)] if totals else shares
     return totals
+
+
+class _Attention(NamedTuple):
+    query: Node
+    key: Node
+    value: Node
+    mask: Node | None
+    scale: Node
+    causal: bool
+
+    def spans(self) -> list[Span]:
+        """Their count doubles with the length, so a block's weights grow no faster than that."""
+        if not self._can_be_cut():
+            return [None]
+        length, count = self.query.shape[-2], 4
+        while count < MOST_BLOCKS and length >= count * LEAST_BLOCKED:
+            count *= 2
+        return list(pairwise([n * (length // count) for n in range(count)] + [length]))
+
+    def block(self, span: Span) -> Node:
+        query, key, value, mask, scale, causal = self
+        start = 0
+        if span is not None:
+            start, stop = span
+            query = _rows(query, start, stop)
+            if mask is not None and mask.shape[-2] != 1:
+                mask = _rows(mask, start, stop)
+            if causal:
+                key, value = _rows(key, 0, stop), _rows(value, 0, stop)
+            if causal and mask is not None and mask.shape[-1] != 1:
+                mask = narrow(mask, mask.ndim - 1, 0, stop)
+        return attend(_weights(query, key, mask, scale, start if causal else None), value)
+
+    def _can_be_cut(self) -> bool:
+        """Shapes that do not fit stay whole, so that the error names them."""
+        if any(isinstance(x, Node) and x.ndim < 2 for x in self[:4]):
+            return False
+        queries, keys = self.query.shape[-2], self.key.shape[-2]
+        if queries < LEAST_BLOCKED * (1 if self.causal else 2):
+            return False
+        rows, columns = (1, 1) if self.mask is None else self.mask.shape[-2:]
+        fits = rows in (1, queries) and columns in (1, keys) and self.value.shape[-2] == keys
+        return fits and (keys == queries or not self.causal)
+
+
+def _rows(x: Node, start: int, stop: int) -> Node:
+    return narrow(x, x.ndim - 2, start, stop - start)

@@ -35,8 +35,8 @@ def scaled_dot_product_attention(
     """
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    if attn_mask is None and not dropout_p:
-        operands = query, key, value, attention.scale_for(query.shape[-1], scale)
+    if not dropout_p:
+        operands = query, key, value, attn_mask, attention.scale_for(query.shape[-1], scale)
         return record(attention.attention, *operands, causal=bool(is_causal))
     weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
     return record(attention.attend, weights, value)
