@@ -1,16 +1,18 @@
 """What views and writes cost, counted in kernels, plans and bytes."""
 
+import numpy as np
 import pytest
 
 import jitloom as jt
 import jitloom.torch as torch
+from jitloom._engine.ir.call import CALLS
 from jitloom._engine.runtime.pending import reachable
 
 
 def test_a_view_that_is_only_read_records_what_a_var_would():
     def ops(x):
         y = x.reshape(2, 4, 3, 2).permute(0, 2, 1, 3)[:, 1:]
-        return [value.call.op for value in reachable([y._stored])]
+        return [value.call.op for value in reachable([y._tracked()[0]])]
 
     assert ops(torch.tensor([[1.0] * 24] * 2)) == ops(jt.array([[1.0] * 24] * 2))
 
@@ -55,3 +57,12 @@ def test_a_checkpoint_lowers_the_peak_of_memory(device):
         return jt.explain(w.grad.as_var()).temporary_bytes
 
     assert peak(torch.utils.checkpoint.checkpoint) < 0.6 * peak(lambda block, x: block(x))
+
+
+def test_rows_that_are_only_batched_are_never_recorded():
+    data = torch.tensor(np.arange(400.0).reshape(100, 4))
+    calls, flushes = len(CALLS), jt.stats().flushes
+    rows = [data[n].view(2, 2).T for n in range(50, 90)]
+    batch = torch.utils.data.default_collate(rows)
+    assert batch[-1].tolist() == rows[-1].tolist() == [[356, 358], [357, 359]]
+    assert (len(CALLS), jt.stats().flushes) == (calls, flushes)

@@ -21,18 +21,21 @@ from jitloom._engine.handles.handle import Cell
 from jitloom._engine.handles.mode import GRAD, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.maths.indexing import select
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import SLOT, HostCell, lies_on_host, share, stand_in, uncopied, write_into
+from jitloom.torch._host import HostCell, lies_on_host, share, stand_in, uncopied, write_into
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back, take
 
 if TYPE_CHECKING:
     from jitloom.torch._tensor import Tensor
+    from jitloom.torch._view_plans import Plan
 
 
 class View(NamedTuple):
@@ -98,7 +101,7 @@ class _StaleCell(Cell):
         assert x._view is not None
         root, steps, history = x._view
         has_new_history = root._record.serial != history
-        array = at_hand(x) if _is_short_run(root, x._strided()) else host_array(x)
+        array = at_hand(x) if _is_short_run(root._stored, x._strided()) else host_array(x)
         if array is not None and not has_new_history:
             value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
         else:
@@ -147,24 +150,43 @@ def _placeholder(type: ArrayType) -> Tensor:
     return x
 
 
-def _is_short_run(root: Tensor, layout: Layout) -> bool:
+def _is_short_run(whole: Value, layout: Layout) -> bool:
     """Whether a view is of a few positions or tokens that are cheaper to copy than to record."""
-    value = SLOT.__get__(root._cell)
-    is_vector = len(value.type.shape) == 1 and value.type.dtype.is_integer
-    return is_vector and lies_on_host(value) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
+    is_vector = len(whole.type.shape) == 1 and whole.type.dtype.is_integer
+    return is_vector and lies_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
-def view(x: Tensor, step: Step, layout: Layout) -> Tensor:
-    """The view of `x` that one more step leads to, whose strides would be `layout`."""
-    root, steps, _ = x._view or (x, (), 0)
+def _can_wait(x: Tensor, whole: Value, plan: Plan) -> bool:
+    """Whether to put off recording a view of `x`, which may then be read on the host instead.
+
+    The engine takes ten times as long over a position that it has not seen, and a data set's
+    rows are all at such positions.
+    """
+    (op, attributes), layout = plan
+    is_waiting = type(x._cell) is not Cell
+    if is_waiting or (op is select and (op, attributes, x._cell.value.type) not in CALLS):
+        return lies_on_host(whole) and not CAPTURES
+    return _is_short_run(whole, layout)
+
+
+def viewed(x: Tensor, plan: Plan) -> Tensor:
+    """The view of `x` that one more step leads to."""
+    if x._parts is not None:
+        return _tensor.Tensor._from_parts(*[viewed(part, plan) for part in x._parts])
+    step, layout = plan
+    if x._view is None:
+        root = x
+        steps: tuple[Step, ...] = (step,)
+    else:
+        root, steps = x._view.root, (*x._view.steps, step)
     is_shared = type(root._cell) is not Cell
     is_untracked = x._record.stopped and root._record.stopped
-    waits = is_untracked and (is_shared or _is_short_run(root, layout))
+    waits = is_untracked and (is_shared or _can_wait(x, root._cell.value, plan))
     if waits:
         result = _placeholder(_array_type(layout.shape, x._stored.type.dtype))
     else:
         result = take(_tensor.Tensor, x, step)
-    result._view = _new_tuple(View, (root, (*steps, step), root._record.serial))
+    result._view = _new_tuple(View, (root, steps, root._record.serial))
     result._layout = layout
     _join(root, result)
     if waits:

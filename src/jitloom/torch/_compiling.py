@@ -35,10 +35,6 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
     return _stack(tensors, axis).flatten(axis, axis + 1)
 
 
-def _root_cell(x: Tensor) -> int:
-    return id(_aliasing.root_of(x)._cell)
-
-
 class _PyTorch(FrontEnd):
     handle, module, forward = Tensor, Module, "forward"
     pure = (

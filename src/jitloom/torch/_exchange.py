@@ -30,13 +30,19 @@ def _reinterpreted(input: Tensor, dtype: _dtypes.dtype) -> Tensor:
 
 
 def elements(x: Tensor) -> NDArray[Any]:
-    """The elements, for reading at once."""
+    """The elements, for reading only."""
     if x._parts is not None:
         joined = elements(x._parts[0]).astype(x.dtype._numpy)
         joined.imag = elements(x._parts[1])
         return joined
     array = _aliasing.host_array(x)
     return x._read() if array is None else array
+
+
+def glimpse(x: Tensor) -> NDArray[Any]:
+    """`elements`, with no flush or copy if they are at hand. A write to `x` may change them."""
+    found = _aliasing.at_hand(x)
+    return elements(x) if found is None else found
 
 
 def _shared(x: Tensor) -> NDArray[Any]:
@@ -90,19 +96,14 @@ def as_var(input: Tensor) -> Any:
 
 @method()
 def tolist(input: Tensor) -> Any:
-    return elements(input).tolist()
-
-
-def _only_element(x: Tensor) -> Any:
-    found = _aliasing.at_hand(x)
-    return (elements(x) if found is None else found).item()
+    return glimpse(input).tolist()
 
 
 @method()
 def item(input: Tensor) -> Any:
     if numel(input) != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
-    return _only_element(input)
+    return glimpse(input).item()
 
 
 for _kind in (bool, int, float, complex):
@@ -114,7 +115,7 @@ def __index__(input: Tensor) -> int:  # noqa: N807
     type = input._stored.type
     if type.dtype.is_float or type.size != 1:
         raise DTypeError(f"Only one integer can be used as an index, but got {type}.")
-    return int(_only_element(input))
+    return int(glimpse(input).item())
 
 
 @operation()

@@ -16,7 +16,7 @@ from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.shapes import overwrite
 from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
-from jitloom.torch import _aliasing, _creation, _views
+from jitloom.torch import _aliasing, _creation, _view_plans, _views
 from jitloom.torch._host import HostCell
 from jitloom.torch._ordering import coordinates_of
 from jitloom.torch._publishing import method
@@ -73,6 +73,7 @@ def _items(subscript: Any) -> tuple[Any, ...]:
 
 
 def _is_basic(items: tuple[Any, ...]) -> bool:
+    """Whether there is nothing to convert, and no step to check."""
     for item in items:
         if type(item) not in _BASIC or (type(item) is slice and item.step is not None):
             return False
@@ -111,12 +112,16 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
 
 @method()
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
+    layout = input._strided()
+    items = subscript if type(subscript) is tuple else (subscript,)
+    if _is_basic(items):
+        return _aliasing.viewed(input, _view_plans.select(layout, resolve(items, layout.shape)))
     if _is_false(subscript):
         return input[None][:0]
     key, lookups = _parse(input, subscript)
-    if not lookups:
-        return _views.selected(input, key)
-    return record(indexing.select, input, *lookups, key=key)
+    if lookups:
+        return record(indexing.select, input, *lookups, key=key)
+    return _aliasing.viewed(input, _view_plans.select(layout, key))
 
 
 def writable(x: Tensor, value: Any) -> Any:

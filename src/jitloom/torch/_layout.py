@@ -5,11 +5,12 @@ They decide what aliases what, and nothing else: where the elements lie is the c
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths.subscripts import WHOLE, Key
 from jitloom.torch import _dtypes
@@ -23,6 +24,14 @@ class Layout(NamedTuple):
     offset: int
     is_known: bool
     """Otherwise it assumes that some op's result is row-major, where PyTorch's may not be."""
+
+
+def axis_among(who: str, shape: Shape, dim: Any, extra: int = 0) -> int:
+    """`dim` counted from the front, with `extra` more axes. A 0-d tensor has an axis 0."""
+    axis, rank = operator.index(dim), len(shape) + extra or 1
+    if not -rank <= axis < rank:
+        raise AxisError(f"{who} got dim {axis}, but the input has shape {list(shape)}.")
+    return axis % rank
 
 
 @_remembered
@@ -84,7 +93,6 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     return tuple(reversed(found))
 
 
-@_remembered
 def permuted(layout: Layout, axes: Shape) -> Layout:
     shape, strides, offset, is_known = layout
     return Layout(
@@ -95,7 +103,6 @@ def permuted(layout: Layout, axes: Shape) -> Layout:
     )
 
 
-@_remembered
 def unsqueezed(layout: Layout, axis: int) -> Layout:
     shape, strides, offset, is_known = layout
     stride = shape[axis] * strides[axis] if shape[axis:] else 1
@@ -103,7 +110,6 @@ def unsqueezed(layout: Layout, axis: int) -> Layout:
     return Layout((*shape[:axis], 1, *shape[axis:]), strides, offset, is_known)
 
 
-@_remembered
 def selected(layout: Layout, key: Key) -> Layout:
     """For a key without index operands."""
     old, steps, offset, is_known = layout

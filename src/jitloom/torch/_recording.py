@@ -6,12 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jitloom._engine.errors import AxisError
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
 from jitloom.torch._host import SLOT
-from jitloom.torch._layout import packed
+from jitloom.torch._layout import axis_among, packed
 from jitloom.torch._tensor import Tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -58,18 +57,15 @@ def ints(who: str, values: Any) -> tuple[int, ...]:
 
 def spread_ints(who: str, values: Sequence[Any], by_keyword: Any = None) -> tuple[int, ...]:
     """The ints of `f(2, 3)`, `f([2, 3])` or `f(size=[2, 3])`."""
+    if by_keyword is None and len(values) > 1:
+        return ints(who, values)
     if (by_keyword is None) == (not values):
         raise TypeError(f"{who} expects its integers once: by position or by keyword.")
-    return ints(who, by_keyword if not values else values[0] if len(values) == 1 else values)
+    return ints(who, values[0] if values else by_keyword)
 
 
-def axis_in(who: str, x: Tensor, dim: Any, extra: int = 0) -> int:
-    """`dim` counted from the front, in `x` with `extra` more axes. A 0-d tensor has an axis 0."""
-    axis, shape = operator.index(dim), _stored_in(x._cell).type.shape
-    rank = len(shape) + extra or 1
-    if not -rank <= axis < rank:
-        raise AxisError(f"{who} got dim {axis}, but the input has shape {list(shape)}.")
-    return axis % rank
+def axis_in(who: str, x: Tensor, dim: Any) -> int:
+    return axis_among(who, _stored_in(x._cell).type.shape, dim)
 
 
 def axes_in(who: str, x: Tensor, dim: Dims) -> tuple[int, ...] | None:

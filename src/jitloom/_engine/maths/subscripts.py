@@ -39,8 +39,19 @@ def span(bounds: slice, extent: int) -> Any:
     return (start, count, step) if count else (0, 0, 1)
 
 
-def _axes_taken(item: Any) -> int:
-    return len(item.shape) if type(item) is MaskOf else int(item is not None and item is not ...)
+def _axes_taken(items: Sequence[Any]) -> int:
+    taken = 0
+    for item in items:
+        if item is not None and item is not ...:
+            taken += len(item.shape) if type(item) is MaskOf else 1
+    return taken
+
+
+def _axes_skipped(items: Sequence[Any], rank: int) -> int:
+    """How many axes the ellipsis among `items` stands for."""
+    if len([item for item in items if item is ...]) > 1:
+        raise index_error("a subscript can hold only one ellipsis")
+    return max(rank - _axes_taken(items), 0)
 
 
 def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
@@ -48,19 +59,15 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
     key: list[Any] = []
     axis, rank = 0, len(shape)
     for item in items:
-        kind = type(item)
         if item is None:
             key.append(None)
         elif item is ...:
-            if sum(each is ... for each in items) > 1:
-                raise index_error("a subscript can hold only one ellipsis")
-            skipped = max(rank - sum(map(_axes_taken, items)), 0)
+            skipped = _axes_skipped(items, rank)
             key += [WHOLE] * skipped
             axis += skipped
         elif axis >= rank:
-            taken = sum(map(_axes_taken, items))
-            raise index_error(f"{taken} indices are too many for shape {list(shape)}")
-        elif kind is MaskOf:
+            raise index_error(f"{_axes_taken(items)} indices are too many for shape {list(shape)}")
+        elif type(item) is MaskOf:
             if item.shape != tuple(shape[axis : axis + len(item.shape)]):
                 raise index_error(
                     f"a mask of shape {list(item.shape)} does not fit shape {list(shape)} "
@@ -70,7 +77,7 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
             axis += len(item.shape)
         else:
             extent = shape[axis]
-            if kind is slice:
+            if type(item) is slice:
                 key.append(span(item, extent))
             elif item is LOOKUP:
                 key.append(LOOKUP)
@@ -79,4 +86,4 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
             else:
                 raise out_of_range(item, axis, extent)
             axis += 1
-    return (*key, *[WHOLE] * (rank - axis))
+    return tuple(key) + (WHOLE,) * (rank - axis)

@@ -11,7 +11,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.handle import compute
-from jitloom.torch._aliasing import at_hand
+from jitloom.torch._exchange import glimpse
 from jitloom.torch._tensor import Tensor
 
 
@@ -29,12 +29,6 @@ def _like_sequence(model: Sequence[Any], items: list[Any]) -> Any:
 
 def _is_numeric(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
-
-
-def elements_of(x: Tensor) -> Any:
-    """To read at once. A slice of a tensor in the host's memory needs no flush."""
-    found = at_hand(x)
-    return x._read() if found is None else found
 
 
 def _stacked(arrays: Sequence[Any]) -> Any:
@@ -55,7 +49,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
             return torch.stack(list(batch))
         compute([x._base._stored for x in batch[:1] if x._base is not None])
         # On the host: a recorded stack would need a plan for each batch size.
-        return _stacked([*map(elements_of, batch)])
+        return _stacked([*map(glimpse, batch)])
     if _is_numeric(first):
         return _stacked(batch)
     if isinstance(first, int | float):

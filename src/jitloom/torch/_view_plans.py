@@ -1,0 +1,191 @@
+"""From a tensor's layout and a view's arguments to the step that takes the view, and its layout.
+
+A program takes the same few views over and over, so each is checked and worked out only once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+from jitloom._engine.errors import AxisError, ShapeError
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.maths import indexing, rearranging, shapes
+from jitloom._engine.maths.subscripts import WHOLE, Key
+from jitloom.torch import _layout
+from jitloom.torch._layout import Layout, axis_among
+from jitloom.torch._steps import Step
+
+Plan: TypeAlias = tuple[Step, Layout]
+
+_remembered = lru_cache(maxsize=4096)
+
+
+@_remembered
+def select(old: Layout, key: Key) -> Plan:
+    """For a key without index operands."""
+    return (indexing.select, (("key", key),)), _layout.selected(old, key)
+
+
+def select_along(old: Layout, axis: int, entry: Any) -> Plan:
+    return select(old, (WHOLE,) * axis + (entry,) + (WHOLE,) * (len(old.shape) - axis - 1))
+
+
+def existing_axis(who: str, shape: Shape, dim: int) -> int:
+    if not shape:
+        raise AxisError(f"{who} cannot be applied to a 0-d tensor.")
+    return axis_among(who, shape, dim)
+
+
+def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> list[Plan]:
+    return [select_along(old, axis, (a, max(b - a, 0), 1)) for a, b in pairwise(bounds)]
+
+
+@lru_cache(maxsize=256)  # fewer, since each may hold many plans
+def split(old: Layout, sizes: int | Shape, dim: int) -> list[Plan]:
+    """Into pieces of one size, of which the last may be shorter, or of the sizes listed."""
+    axis = existing_axis("split", old.shape, dim)
+    extent = old.shape[axis]
+    if not isinstance(sizes, tuple):
+        if sizes < 0 or (sizes == 0 and extent > 0):
+            raise ShapeError(f"split cannot cut dim {dim} of {list(old.shape)} into {sizes}s.")
+        return pieces(old, axis, [*range(0, extent or 1, sizes or 1), extent])
+    if sum(sizes) != extent or min(sizes, default=0) < 0:
+        raise ShapeError(f"split cannot cut dim {dim} of {list(old.shape)} into {list(sizes)}.")
+    return pieces(old, axis, list(accumulate(sizes, initial=0)))
+
+
+def _reshape_to(new: Layout) -> Plan:
+    return (shapes.reshape, (("shape", new.shape),)), new
+
+
+def _resolved(old: Shape, new: Shape) -> Shape:
+    """`new`, with its -1 worked out."""
+    count, known = math.prod(old), math.prod(new)
+    shape = new
+    if known < 0 and -1 in new:
+        gap = new.index(-1)
+        shape = (*new[:gap], count // -known, *new[gap + 1 :])
+    if math.prod(shape) != count or (shape and min(shape) < 0):
+        raise ShapeError(f"The shape {list(new)} is invalid for a tensor of shape {list(old)}.")
+    return shape
+
+
+@_remembered
+def reshape(old: Layout, wanted: Shape) -> tuple[Plan, bool]:
+    """Also whether strides can say it. If they cannot, the layout is that of a copy."""
+    shape = _resolved(old.shape, wanted)
+    strides = _layout.reshaped_strides(old.shape, old.strides, shape)
+    if strides is None:
+        return _reshape_to(_layout.dense(shape, False)), False
+    return _reshape_to(Layout(shape, strides, old.offset, old.is_known)), True
+
+
+@_remembered
+def flattened(shape: Shape, start_dim: int, end_dim: int) -> Shape:
+    first, last = axis_among("flatten", shape, start_dim), axis_among("flatten", shape, end_dim)
+    if first > last:
+        raise ShapeError(f"flatten got start_dim {start_dim} after end_dim {end_dim}.")
+    return (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+
+
+def unflattened(shape: Shape, dim: int, sizes: Shape) -> Shape:
+    axis = axis_among("unflatten", shape, dim)
+    return (*shape[:axis], *_resolved(shape[axis : axis + 1], sizes), *shape[axis + 1 :])
+
+
+@_remembered
+def unsqueeze(old: Layout, dim: int) -> Plan:
+    return _reshape_to(_layout.unsqueezed(old, axis_among("unsqueeze", old.shape, dim, 1)))
+
+
+@_remembered
+def squeeze(old: Layout, dims: Shape | None) -> Plan:
+    axes = range(len(old.shape))
+    chosen = axes if dims is None else [axis_among("squeeze", old.shape, dim) for dim in dims]
+    kept = tuple([axis for axis in axes if old.shape[axis] != 1 or axis not in chosen])
+    return _reshape_to(_layout.permuted(old, kept))
+
+
+@_remembered
+def permute(old: Layout, dims: Shape) -> Plan:
+    axes = tuple([axis_among("permute", old.shape, dim) for dim in dims])
+    if not len(axes) == len(set(axes)) == len(old.shape):
+        raise ShapeError(f"permute got dims {list(dims)} for shape {list(old.shape)}.")
+    return (shapes.permute, (("axes", axes),)), _layout.permuted(old, axes)
+
+
+@_remembered
+def transpose(old: Layout, dim0: int, dim1: int) -> Plan:
+    a, b = axis_among("transpose", old.shape, dim0), axis_among("transpose", old.shape, dim1)
+    swapped = {a: b, b: a}
+    return permute(old, tuple([swapped.get(axis, axis) for axis in range(len(old.shape))]))
+
+
+@_remembered
+def movedim(old: Layout, source: Shape, destination: Shape) -> Plan:
+    moved = [axis_among("movedim", old.shape, dim) for dim in source]
+    places = [axis_among("movedim", old.shape, dim) for dim in destination]
+    if not len(moved) == len(set(moved)) == len(places) == len(set(places)):
+        raise ShapeError(f"movedim cannot move dims {list(source)} to {list(destination)}.")
+    axes = [axis for axis in range(len(old.shape)) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)) if old.shape else ():
+        axes.insert(place, axis)
+    return permute(old, tuple(axes))
+
+
+@_remembered
+def expand(old: Layout, wanted: Shape) -> Plan:
+    spare = len(wanted) - len(old.shape)
+    own = [*[(None, 0)] * spare, *zip(old.shape, old.strides, strict=True)]
+    shape, strides = [], []
+    for asked, (extent, step) in zip(wanted, own, strict=False):
+        new = extent if asked == -1 else asked
+        if spare < 0 or new is None or new < 0 or extent not in (None, 1, new):
+            break
+        shape.append(new)
+        strides.append(step if new == extent else 0)
+    if len(shape) != len(own):
+        raise ShapeError(f"expand cannot turn shape {list(old.shape)} into {list(wanted)}.")
+    layout = Layout(tuple(shape), tuple(strides), old.offset, old.is_known)
+    return (shapes.expand, (("shape", layout.shape),)), layout
+
+
+def diagonal(old: Layout, offset: int, dim1: int, dim2: int) -> Plan:
+    axes = axis_among("diagonal", old.shape, dim1), axis_among("diagonal", old.shape, dim2)
+    if axes[0] == axes[1]:
+        raise ShapeError(f"diagonal needs two different dims, but got {dim1} and {dim2}.")
+    (rows, columns), (down, across), start, _ = _layout.permuted(old, axes)
+    rest = _layout.permuted(old, tuple([n for n in range(len(old.shape)) if n not in axes]))
+    row, column = max(-offset, 0), max(offset, 0)
+    shape = (*rest.shape, max(min(rows - row, columns - column), 0))
+    start += row * down + column * across
+    layout = Layout(shape, (*rest.strides, down + across), start, old.is_known)
+    return (rearranging.diagonal, (("offset", offset), ("axes", axes))), layout
+
+
+def unfold(old: Layout, dimension: int, size: int, step: int) -> Plan:
+    axis = existing_axis("unfold", old.shape, dimension)
+    extents, steps, offset, is_known = old
+    if not 0 <= size <= extents[axis] or step < 1:
+        raise ShapeError(f"unfold cannot take windows of {size} every {step} from {extents[axis]}.")
+    shape = (*extents[:axis], (extents[axis] - size) // step + 1, *extents[axis + 1 :], size)
+    strides = (*steps[:axis], steps[axis] * step, *steps[axis + 1 :], steps[axis])
+    windows = shapes.sliding_windows, (("axis", axis), ("size", size), ("step", step))
+    return windows, Layout(shape, strides, offset, is_known)
+
+
+def as_strided(count: int, shape: Shape, strides: Shape, offset: int) -> Plan:
+    """Of a vector of `count` elements."""
+    reach = sum((n - 1) * step for n, step in zip(shape, strides, strict=False))
+    is_inside = 0 in shape or offset + reach < count
+    if len(shape) != len(strides) or min((*shape, *strides, offset)) < 0 or not is_inside:
+        raise ShapeError(
+            f"as_strided cannot find shape {list(shape)} with strides {list(strides)} from "
+            f"{offset} on, in {count} elements."
+        )
+    step = shapes.strided, (("shape", shape), ("strides", strides), ("offset", offset))
+    return step, Layout(shape, strides, offset, True)
