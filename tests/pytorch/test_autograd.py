@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 
 import numpy as np
@@ -165,6 +166,55 @@ def checkpoints(torch):
     return result, x.grad, w.grad, len(calls)
 
 
+def a_checkpoint_returns_to_autocast_and_its_own_context(torch):
+    module = importlib.import_module(f"{torch.__name__}.utils.checkpoint")
+    w, seen = torch.eye(3, requires_grad=True), []
+
+    @contextlib.contextmanager
+    def noting(run):
+        seen.append(run)
+        yield
+
+    def block(a):
+        with torch.autocast("cpu", enabled=False):
+            a = a @ w
+        seen.append(torch.is_autocast_enabled("cpu"))
+        return a @ w
+
+    with torch.autocast("cpu"):
+        y = module.checkpoint(
+            block, leaf(torch), use_reentrant=False, context_fn=lambda: (noting(1), noting(2))
+        )
+    y.sum().backward()
+    return y, w.grad, seen
+
+
+def functions_take_keywords_and_defaults(torch):
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b=None: a * b)
+        backward = staticmethod(lambda ctx, grad: (grad, 2 * grad))
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda a, factor=3: a * factor)
+        setup_context = staticmethod(lambda ctx, inputs, output: setattr(ctx, "factor", inputs[1]))
+        backward = staticmethod(lambda ctx, grad: (grad * ctx.factor, None))
+
+    a, b = leaf(torch), leaf(torch)
+    Scaled.apply(Product.apply(a, b=b)).sum().backward()
+    return a.grad, b.grad
+
+
+def gradcheck_sees_imaginary_parts(torch):
+    class Wrong(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a: a * 1)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    x = leaf(torch).detach().double().requires_grad_()
+    return torch.autograd.gradcheck(
+        lambda a: (a * 1, torch.complex(a, Wrong.apply(a))), x, raise_exception=False
+    )
+
+
 def the_default_dtype(torch):
     torch.set_default_dtype(torch.double)
     try:
@@ -187,6 +237,8 @@ def the_default_dtype(torch):
         gradients_accumulate_in_place, chosen_inputs_and_several_outputs, higher_orders,
         hooks_and_retained_gradients, grad_modes, writes_that_autograd_allows,
         functions_with_their_own_gradient, derivatives_of_functions, checkpoints, the_default_dtype,
+        a_checkpoint_returns_to_autocast_and_its_own_context, functions_take_keywords_and_defaults,
+        gradcheck_sees_imaginary_parts,
     ],
 )  # fmt: skip
 def test_program(program):

@@ -66,3 +66,21 @@ def test_rows_that_are_only_batched_are_never_recorded():
     batch = torch.utils.data.default_collate(rows)
     assert batch[-1].tolist() == rows[-1].tolist() == [[356, 358], [357, 359]]
     assert (len(CALLS), jt.stats().flushes) == (calls, flushes)
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_statistics_are_traced_for_no_further_size():
+    counts = []
+    for rows in range(20, 26):
+        array = np.random.default_rng(rows).normal(size=(rows, rows - 3))
+        x = torch.tensor(array)
+        np.testing.assert_allclose(x.quantile(0.3, 1).numpy(), np.quantile(array, 0.3, 1))
+        np.testing.assert_allclose(x.median().item(), np.quantile(array, 0.5, method="lower"))
+        np.testing.assert_allclose(x.cov().numpy(), np.cov(array))
+        np.testing.assert_allclose(x.corrcoef().numpy(), np.corrcoef(array))
+        np.testing.assert_allclose(torch.trapezoid(x).numpy(), np.trapezoid(array))
+        np.testing.assert_allclose(
+            torch.hann_window(rows, False).numpy(), np.hanning(rows), 0, 1e-7
+        )
+        counts.append(jt.stats().traces)
+    assert counts[-1] == counts[2]

@@ -120,11 +120,12 @@ def test_random_splits_and_samplers():
 
 
 def test_workers_take_an_endless_sampler_and_end_with_their_iterator():
+    earlier = set(multiprocessing.active_children())  # PyTorch's own may not have ended yet
     batches = iter(data.DataLoader(range(3), 2, sampler=itertools.cycle(range(3)), num_workers=2))
     assert [next(batches).tolist() for _ in range(3)] == [[0, 1], [2, 0], [1, 2]]
-    assert len(multiprocessing.active_children()) == 2
+    assert len(set(multiprocessing.active_children()) - earlier) == 2
     del batches
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= earlier
 
 
 class Marked(data.Dataset):

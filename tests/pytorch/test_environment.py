@@ -1,5 +1,6 @@
 """Standing in for PyTorch, living beside it, and the devices."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -107,6 +108,17 @@ def test_the_manual(on_reference, capsys):
     text = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
     exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), {})
     assert f"# {capsys.readouterr().out}```" in text
+
+
+def test_each_public_module_says_what_it_exports():
+    root = Path(torch.__file__).parent
+    paths = [path.relative_to(root).with_suffix("").parts for path in root.rglob("*.py")]
+    names = [".".join(parts).removesuffix("__init__").strip(".") for parts in paths]
+    for name in names:
+        if not re.match(r"nn|optim|distributed|(.*\.)?_", name):
+            module = importlib.import_module(f"jitloom.torch.{name}".strip("."))
+            assert all(hasattr(module, each) for each in module.__all__), name
+    assert {"Tensor", "float32", "stft", "sum"} <= set(torch.__all__) <= set(dir(torch))
 
 
 def test_the_switches_for_tf32_are_one():

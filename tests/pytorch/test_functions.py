@@ -77,6 +77,9 @@ POINTWISE = [
     torch.allclose(x, x + 1e-9), torch.equal(x, y), torch.isclose(odd, odd), x.equal(x)
     x == None, x != 'text', 2 in n, 5 in n; x + np.float32(2), np.float64(2) * x.detach()
     x.detach() + np.ones(4); torch.add(x.detach(), 1, out=torch.empty(0))
+    [torch.tensor([10.0**j for j in range(-9, 22)], dtype=t).log10().floor() for t in (torch.float, torch.double)], d.abs().log10()
+    torch.tensor([1250.0, 1350, 77777777, 3e38]).round(decimals=-2).tolist() == torch.tensor([1200.0, 1400, 77777800, 3e38]).tolist()
+    d.detach().ldexp(torch.tensor([200])), h.detach().ldexp(n), torch.float_power(2, d), (i + 2**40).isclose(i + 2**40 + 1, 0, 0)
     torch.result_type(n, 1.0), torch.result_type(h, s), torch.promote_types(torch.uint8, torch.int8)
     """),
 ]
@@ -100,6 +103,14 @@ REDUCTIONS = rows("""
     x.sort(), ties.sort(dim=1, descending=True, stable=True), x.argsort(0), s.sort(), x.msort()
     x.topk(2), x.topk(1, 0, largest=False), x.kthvalue(2), x.median(), x.median(1), i.mode(1).values
     x.quantile(0.3), x.quantile(torch.tensor([0.1, 0.5]), 1, True), x.quantile(0.4, interpolation='lower')
+    x.quantile(u[0], keepdim=True), [x.quantile(0.5, 0, interpolation=how) for how in ('nearest', 'midpoint', 'higher')]
+    odd.detach().quantile(0.5), x.masked_fill(m, np.nan).nanquantile(0.3, 1), x.masked_fill(x > -9, np.nan).detach().nanquantile(0.3)
+    ties.median(), ties.nanmedian(), e.median(), odd.median(0), odd.nanmedian(0), c.median(1, True), s.median(0), i.mode(0, True).values
+    x.cov(fweights=i[0] + 1), x.cov(aweights=u[0].detach(), fweights=i[1], correction=0), i.cov(), v.corrcoef(), z.corrcoef()
+    torch.trapezoid(c, x, dim=-2), torch.trapezoid(i), torch.trapezoid(x, v[:3], dim=0), x.renorm(1, 1, 0.5), z.diff()
+    m.any(dim=()), m.all(dim=[]), x.detach().sum(dtype=torch.cfloat), z.detach().sum(dtype=torch.float)
+    torch.searchsorted(torch.arange(3).double() / 10, 0.1), torch.bucketize(0.5, n), torch.isin(d.detach() * 0 + 0.1, 0.1)
+    i.unique_consecutive(True, True, 1), i[:0].unique_consecutive(True, True), k[0].unique_consecutive()
     m.nonzero(), ties.nonzero(as_tuple=True), s.nonzero(), i.unique(), k.bincount(minlength=5)
     i.unique(return_inverse=True, return_counts=True), i.unique(dim=1)
     i.unique_consecutive(return_inverse=True, return_counts=True)
@@ -165,6 +176,8 @@ CREATION = rows("""
     torch.arange(4), torch.arange(1, 2, 0.3), torch.arange(5, 0, -2), torch.arange(3, dtype=float)
     torch.linspace(0, 1, 5), torch.linspace(2, 3, 1), torch.logspace(0, 2, 3), torch.eye(2, 3)
     torch.hann_window(5), torch.hamming_window(4, False), torch.triu_indices(3, 3, 1)
+    torch.hamming_window(5, True, 0.6, 0.4), torch.blackman_window(5, False), torch.hann_window(1), torch.hann_window(0)
+    torch.zeros_like(torch.empty(2, device='meta')).device, torch.empty(2, device='meta').new_ones(1).device, torch.empty(2).random_(**{'from': 2, 'to': 3})
     torch.Tensor([1, 2]), torch.LongTensor([[1]]), torch.BoolTensor([0, 1]), torch.Tensor(2, 3).shape
     torch.Tensor(), torch.FloatTensor(torch.Size([2])).shape, torch.HalfTensor(np.ones(2))
     x.type(), n.type(torch.DoubleTensor), x.type('torch.IntTensor'), isinstance(x, torch.FloatTensor)
@@ -179,6 +192,8 @@ COMPLEX = rows("""
     z + q, z - 1, 2j - z, z * q, z * x, z * (1 + 2j), z / q, x / z, -z, x + 1j, z.add(q, alpha=2)
     z.real, z.imag, z.conj(), z.abs(), z.angle(), x.angle(), x.real, z.sgn(), z.norm(), (z * 0).abs()
     z.exp(), z.log(), z.sqrt(), z.sin(), z.cos(), z ** 2, z ** 0.5, z.reciprocal(), z.square()
+    torch.tensor([1e-10j]).sin() * 1e10, z ** -2, z ** q, 2 ** z, z.mul(other=q), z.norm(2, dtype=torch.cdouble).float()
+    [torch.tensor([0j]) ** power for power in (1.5, 0j)], (torch.tensor([0j]) ** -1).isinf(), (z.detach() / 0).real
     z.sum(), z.mean(0), z.cumsum(1), z @ q, z.mH, torch.vdot(q, q), torch.einsum('ij,j->i', z, q)
     z[1], z[:, None, 1:], z[k], z[m], z.T.reshape(-1), z.flip(0), q.repeat(2), q.expand(2, 4)
     torch.cat([z, x]), torch.stack([q, q], 1), torch.where(m, z, 1), z.masked_fill(m, 1j)
@@ -194,6 +209,7 @@ PRINTING = rows("""
     repr(x.detach() * 1e-5), repr(ties.detach() * 1e9), repr(torch.tensor([0.5, 1e4])), repr(torch.zeros(2))
     repr(torch.arange(2000)), repr(torch.arange(40.0)), repr(torch.arange(3000.0).view(10, 10, 30) / 7 + 1)
     repr(torch.ones(18, dtype=torch.double, requires_grad=True)), repr(x * 2), repr(x.detach().max(0))
+    repr(torch.finfo(torch.float)), repr(torch.iinfo(torch.int8)), repr(torch.zeros(2, device='meta'))
     f'{s:.3f}', f'{s}', f'{n}', repr(x.shape), repr(x.device), repr(x.layout)
 """)
 ERRORS = rows("""
@@ -212,6 +228,10 @@ ERRORS = rows("""
     torch.tensor([1], requires_grad=True); torch.device('gpu'); torch.from_numpy([1]); x.frobnicate
     torch.from_numpy(np.arange(3)[::-1]); torch.multinomial(-u, 1); torch.add(x, 1, out=y)
     torch.no_such_thing; torch.set_default_dtype(torch.long); n.fill_(1e20); z.max(); x.masked_fill(m, 1j); torch.polar(x, 1)
+    x.quantile(1.5); e.quantile(0.5); n.quantile(0.5); x.cov(aweights=-u[0]); x.cov(fweights=k); x.renorm(2, 0, -1)
+    torch.trapezoid(x, v, dx=2); torch.trapezoid(x, v[:2]); x.index_add(0, m[:, 0], y); x.scatter(0, i, y, value=2)
+    x.detach().random_(0); x.detach().exponential_(-1); x.detach().cauchy_(0, 0); n.exponential_(); torch.addmm(c, x, w, beta=0)
+    torch.combinations(x); torch.cartesian_prod(x); torch.hann_window(4, dtype=torch.long); torch.repeat_interleave(i)
     x.isclose(y, -1); x.rot90(1, (1, 1)); z < z; x.imag; z.sum().backward()
 """)
 
@@ -231,6 +251,7 @@ def test_result_and_gradients(row):
     torch.stack([x.logaddexp(y), ties.xlogy(u), x.copysign(y), x.fmod(u), x.fmax(y), x.lerp(y, u), ties.maximum(-ties)])
     torch.cat([ties.amax(1), ties.cummax(1).values.flatten(), x.unfold(1, 2, 1).flatten()])
     torch.stack([ties.scatter_reduce(0, i, ties, 'amax'), x.scatter_reduce(0, i, y, 'mean', include_self=False)])
+    torch.cat([x.quantile(0.3, 1), x.median(1).values, x.cov().flatten(), torch.trapezoid(x, v), x.renorm(2, 0, 1)[0]])
     (z * q / z.exp()).sqrt().log()
     """),
 )

@@ -40,6 +40,8 @@ linalg.lstsq(b.detach(), a[0].detach(), driver="gelsd")
 linalg.cond(a), linalg.cond(a, -2), linalg.cond(a.detach(), 1)
 *[linalg.matrix_power(a, n) for n in (-2, 1, 5)], linalg.matrix_power(a.detach(), 0)
 linalg.matrix_exp(a), linalg.matrix_exp(z.detach())
+linalg.matrix_exp(z * 3), linalg.matrix_exp(torch.stack([a[0] / 9, torch.eye(3) * -1e12])).detach()
+linalg.matrix_power(z, -3), linalg.matrix_rank(a, 2.0), linalg.cond(a.detach().triu(1), 1)
 linalg.multi_dot([v, b, tall.T, tall]), linalg.multi_dot([v, a[0], v])
 linalg.vecdot(z, z * 2), linalg.cross(a, a.mT), linalg.diagonal(a), linalg.matmul(a, b)
 *[linalg.vector_norm(a, order, (0, 2), True) for order in (1, 2, 3, -inf)]
@@ -118,6 +120,7 @@ def test_refusals(snippet):
     [
         "special.log_ndtr(wide), special.ndtri(p)",
         "torch.istft(f.stft(4, 2, return_complex=True), 4, 2)",
+        "linalg.matrix_exp(a.detach() / 4)",
     ],
 )
 def test_the_maths_compiles(snippet, device):

@@ -12,6 +12,7 @@ from jitloom.torch import (
     _absent,
     _addresses,
     _complex,
+    _complex_rules,
     _conversion,
     _copying,
     _creation,
@@ -29,8 +30,13 @@ from jitloom.torch import (
     _publishing,
     _queries,
     _random,
+    _ranges,
+    _rearranging,
     _reductions,
+    _resizing,
+    _searching,
     _settings,
+    _statistics,
     _typed,
     _views,
     autograd,
@@ -53,6 +59,7 @@ from jitloom.torch._dtypes import (
     sparse_coo,
     strided,
 )
+from jitloom.torch._generator import Generator, default_generator
 from jitloom.torch._grad_modes import (
     enable_grad,
     inference_mode,
@@ -61,7 +68,6 @@ from jitloom.torch._grad_modes import (
     no_grad,
     set_grad_enabled,
 )
-from jitloom.torch._random import Generator, default_generator
 from jitloom.torch._size import Size
 from jitloom.torch.version import __version__
 
@@ -76,8 +82,13 @@ globals().update(
 )
 del globals()["byte"], globals()["char"]
 
+__all__ = sorted({name for name in (*globals(), *_elsewhere.HOMES) if name[0] != "_"})
 _look_further = _absent.absent(__name__)
 
 
 def __getattr__(name: str) -> _typing.Any:
     return _elsewhere.find(name) if name in _elsewhere.HOMES else _look_further(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_elsewhere.HOMES})

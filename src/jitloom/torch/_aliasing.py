@@ -2,7 +2,7 @@
 
 A *root* owns a cell; `detach` makes further roots of the same cell. A *view* is a root and some
 steps. Writing to any of them points the cell at a new value, and leaves the views stale: each takes
-its steps again when it is next used.
+its steps again when it is next used. The views of NumPy's memory are always stale.
 """
 
 from __future__ import annotations
@@ -91,13 +91,17 @@ def _join(root: Tensor, newcomer: Tensor) -> Family:
 
 
 class _StaleCell(Cell):
-    """The cell of a view that has not been read since its root changed, as NumPy's always may."""
+    """The cell of a view whose steps are still to be taken, or are to be taken again."""
 
     __slots__ = ()
 
+    def _owner(self) -> Tensor:
+        """A cell that changes class cannot gain a slot, so `shared` holds a weak reference."""
+        return self.shared()  # type: ignore[operator,no-any-return]
+
     @property
     def value(self) -> Value:
-        x: Tensor = self.shared()  # type: ignore[operator]
+        x = self._owner()
         assert x._view is not None
         root, steps, history = x._view
         has_new_history = root._record.serial != history
@@ -121,7 +125,7 @@ class _StaleCell(Cell):
 
     @value.setter
     def value(self, value: Value) -> None:
-        self.shared()._rebind(value, STOPPED)  # type: ignore[operator]
+        self._owner()._rebind(value, STOPPED)
 
 
 def _make_stale(x: Tensor) -> None:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.ir.dtypes import FLOAT64, INT64
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import creation, shapes
-from jitloom._engine.maths.checks import check_shape
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
-from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
+from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._host import HostCell
 from jitloom.torch._publishing import function, method, named
 from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
@@ -63,7 +59,7 @@ def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
         return Tensor._from_parts(*parts)
     if array.dtype.kind == "c":
         raise DTypeError(f"Complex numbers cannot be converted to {dtype}.")
-    if array.dtype == dtype._numpy:
+    if array.dtype == dtype._numpy:  # the usual case, spared the cost of `errstate`
         return Tensor._from_numpy(array, dtype._engine)
     with np.errstate(all="ignore"):
         return Tensor._from_numpy(array, dtype._engine)
@@ -193,7 +189,7 @@ Tensor._legacy = staticmethod(legacy)
 
 @method()
 def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
-    return legacy(input.dtype, *args, device=device)
+    return legacy(input.dtype, *args, device=input.device if device is None else device)
 
 
 def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
@@ -213,12 +209,17 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: 
     return finished(filled(spread_ints("full", [size]), value, target), **options)
 
 
+def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+    device = options.get("device")
+    return options | {"dtype": dtype or x.dtype, "device": x.device if device is None else device}
+
+
 def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: Any) -> Tensor:
     """`make(shape, dtype=..., ...)`, with whatever is not given taken from `x`."""
     keeps_layout = options.get("memory_format") in (None, _dtypes.preserve_format)
     if keeps_layout:
         options.pop("memory_format", None)
-    result = make(shape_of(x), dtype=dtype or x.dtype, **options)
+    result = make(shape_of(x), **_options_like(x, dtype, options))
     if keeps_layout:
         result._layout = None
         laid_out_like(result, x)
@@ -234,12 +235,12 @@ def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: A
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any
 ) -> Tensor:
-    return full(size, fill_value, dtype=dtype or input.dtype, **options)
+    return full(size, fill_value, **_options_like(input, dtype, options))
 
 
 @method()
 def new_tensor(input: Tensor, data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
-    return tensor(data, dtype=dtype or input.dtype, **options)
+    return tensor(data, **_options_like(input, dtype, options))
 
 
 def _constant(name: str, value: int) -> Callable[..., Tensor]:
@@ -253,7 +254,7 @@ def _constant(name: str, value: int) -> Callable[..., Tensor]:
         return shaped_like(input, make, dtype, **options)
 
     def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
-        return make(*extents, dtype=dtype or input.dtype, **options)
+        return make(*extents, **_options_like(input, dtype, options))
 
     function()(named(f"{name}_like", like))
     method()(named(f"new_{name}", new))
@@ -261,89 +262,3 @@ def _constant(name: str, value: int) -> Callable[..., Tensor]:
 
 
 zeros, ones, empty = _constant("zeros", 0), _constant("ones", 1), _constant("empty", 0)
-
-
-def _numbers(*values: Any) -> list[Any]:
-    return [each.item() if isinstance(each, Tensor | np.generic) else each for each in values]
-
-
-@function()
-def arange(
-    start: Any = None, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any
-) -> Tensor:
-    start, end = (0, start) if end is None else (0 if start is None else start, end)
-    start, end, step = numbers = _numbers(start, end, step)
-    if not all(map(math.isfinite, numbers)) or step == 0 or (end - start) * step < 0:
-        raise ShapeError(f"arange cannot go from {start} to {end} in steps of {step}.")
-    is_whole = all(isinstance(each, int) for each in numbers)
-    target = as_dtype(dtype or (NAMED["int64"] if is_whole else DEFAULT.dtype))
-    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
-    steps = record(creation.progression, start, step, count=count, dtype=target._engine)
-    return finished(steps.to(target), **options)
-
-
-def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
-    """The old form, which includes `end` and gives floats."""
-    steps = arange(math.floor((end - start) / step) + 1, dtype=NAMED["float64"])
-    return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
-
-
-function()(named("range", _range))
-
-
-def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
-    count = operator.index(steps)
-    check_shape("linspace", [count])
-    ends = map(float, _numbers(start, end))
-    return record(creation.evenly_spaced, *ends, count=count, dtype=dtype._engine)
-
-
-@function()
-def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
-    target = as_dtype(dtype or DEFAULT.dtype)
-    return finished(_spaced(start, end, steps, target).to(target), **options)
-
-
-@function()
-def logspace(
-    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
-) -> Tensor:
-    powers = base ** _spaced(start, end, steps, _dtypes.REAL[FLOAT64])
-    return finished(powers.to(dtype or DEFAULT.dtype), **options)
-
-
-@function()
-def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
-    shape = spread_ints("eye", (n, n if m is None else m))
-    row, column = (record(creation.coordinate, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
-    return finished(row.eq(column).to(dtype or DEFAULT.dtype), **options)
-
-
-def _triangle_indices(name: str, keep: Callable[..., Any]) -> None:
-    def indices(row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any) -> Any:
-        return tensor(np.stack(keep(row, offset, col)), dtype=dtype or NAMED["int64"], **options)
-
-    function()(named(name, indices))
-
-
-_triangle_indices("tril_indices", np.tril_indices)
-_triangle_indices("triu_indices", np.triu_indices)
-
-
-def _cosine_window(name: str, coefficients: Sequence[float]) -> None:
-    def window(
-        window_length: int, periodic: bool = True, *, dtype: Any = None, **options: Any
-    ) -> Tensor:
-        if window_length == 1:
-            return ones(1, dtype=dtype, **options)
-        turn = math.tau / max(window_length - (not periodic), 1)
-        angle = arange(window_length, dtype=NAMED["float64"]) * turn
-        total: Any = sum(c * (angle * k).cos() for k, c in enumerate(coefficients))
-        return finished(total.to(dtype or DEFAULT.dtype), **options)
-
-    function()(named(name, window))
-
-
-_cosine_window("hann_window", (0.5, -0.5))
-_cosine_window("hamming_window", (0.54, -0.46))
-_cosine_window("blackman_window", (0.42, -0.5, 0.08))

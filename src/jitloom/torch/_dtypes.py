@@ -174,6 +174,11 @@ class finfo:  # noqa: N801
         self.eps, self.max, self.min = float(facts.eps), float(facts.max), float(facts.min)
         self.tiny = self.smallest_normal = float(facts.tiny)
 
+    def __repr__(self) -> str:
+        names = "resolution", "min", "max", "eps", "smallest_normal", "tiny"
+        facts = ", ".join(f"{name}={getattr(self, name):g}" for name in names)
+        return f"finfo({facts}, dtype={self.dtype})"
+
 
 class iinfo:  # noqa: N801
     def __init__(self, type: dtype) -> None:
@@ -182,3 +187,6 @@ class iinfo:  # noqa: N801
             raise DTypeError(f"iinfo takes an integer dtype, but got {type}.")
         self.bits, self.dtype = 8 * engine.itemsize, engine.name
         self.min, self.max = engine.limits
+
+    def __repr__(self) -> str:
+        return f"iinfo(min={self.min:g}, max={self.max:g}, dtype={self.dtype})"

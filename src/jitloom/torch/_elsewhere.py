@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from jitloom.torch._publishing import named
 from jitloom.torch._tensor import Tensor
 
 _METHODS = (
@@ -49,7 +50,7 @@ def find(name: str) -> Any:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda *args, **keywords: find(name)(*args, **keywords)
+    return named(name, lambda *args, **keywords: find(name)(*args, **keywords))
 
 
 for _name in (*_METHODS.split(), "untyped_storage", "to_sparse"):

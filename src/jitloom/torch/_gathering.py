@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
-from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom.torch import _views
 from jitloom.torch._indexing import with_written, writable
 from jitloom.torch._joining import broadcast_tensors
-from jitloom.torch._ordering import coordinates_of
 from jitloom.torch._publishing import method, operation
-from jitloom.torch._recording import Operand, axis_in, laid_out_like, record
+from jitloom.torch._recording import Op, Operand, axis_in, laid_out_like, record
+from jitloom.torch._searching import coordinates_of
 from jitloom.torch._tensor import Tensor
 
 
@@ -64,7 +64,10 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 def _vector(who: str, index: Tensor) -> Any:
     if index.ndim > 1:
         raise IndexError(f"{who} takes a vector of positions, but got shape {list(index.shape)}.")
-    return index.reshape(index.numel())
+    if not index._stored.type.dtype.is_integer:
+        raise DTypeError(f"{who} takes positions as integers, but got {index.dtype}.")
+    is_like_a_mask = index._stored.type.dtype is UINT8
+    return (index.long() if is_like_a_mask else index).reshape(index.numel())
 
 
 @operation()
@@ -183,7 +186,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
 
 
 def _scattered(
-    who: str, op: Any, x: Tensor, dim: int, index: Tensor, source: Any, /, **attributes: Any
+    who: str, op: Op, x: Tensor, dim: int, index: Tensor, source: Any, /, **attributes: Any
 ) -> Tensor:
     axis = axis_in(who, x, dim)
     if not (x.ndim and index.ndim):
@@ -218,6 +221,8 @@ def scatter(
     reduce: str | None = None,
 ) -> Tensor:
     op = _reduction("scatter", reduce, {None: "set", "add": "add", "multiply": "mul"})
+    if (src is None) == (value is None):
+        raise TypeError("scatter takes either src or value.")
     source = value if src is None else src
     return _scattered("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
 

@@ -18,9 +18,10 @@ from jitloom._engine.maths.shapes import overwrite
 from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom.torch import _aliasing, _creation, _view_plans, _views
 from jitloom.torch._host import HostCell
-from jitloom.torch._ordering import coordinates_of
 from jitloom.torch._publishing import method
+from jitloom.torch._ranges import arange
 from jitloom.torch._recording import Operand, record, shape_of
+from jitloom.torch._searching import coordinates_of
 from jitloom.torch._tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
@@ -219,5 +220,5 @@ def zero_(input: Tensor) -> Any:
 def fill_diagonal_(input: Tensor, fill_value: Operand) -> Tensor:
     if input.ndim < 2 or (input.ndim > 2 and len(set(input.shape)) > 1):
         raise ShapeError(f"fill_diagonal_ cannot find a diagonal in shape {list(input.shape)}.")
-    input[(_creation.arange(min(input.shape)),) * input.ndim] = fill_value
+    input[(arange(min(input.shape)),) * input.ndim] = fill_value
     return input

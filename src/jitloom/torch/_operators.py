@@ -17,6 +17,12 @@ from jitloom.torch._tensor import ComplexOperandError, Tensor
 Operator: TypeAlias = Callable[[Tensor, Any], Any]
 
 _OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
+_UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
+_ARITHMETIC = {
+    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
+    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
+    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
+}  # fmt: skip
 _ON_POSITIONS = {"add": python.add, "sub": python.sub, "mul": python.mul}
 
 
@@ -45,20 +51,11 @@ def _matrix_product(self: Tensor, other: Any) -> Any:
 
 
 Tensor.__matmul__ = _matrix_product
-for _symbol, _name in {
-    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
-    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
-    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
-}.items():  # fmt: skip
+for _symbol, _name in _ARITHMETIC.items():
     setattr(Tensor, f"__{_symbol}__", _operator(_name))
     setattr(Tensor, f"__r{_symbol}__", _operator(_name, reflected=True))
     setattr(Tensor, f"__i{_symbol}__", _operator(f"{_name}_"))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Tensor, f"__{_name}__", _operator(_name))
-for _symbol, _name in {
-    "neg": "neg",
-    "pos": "positive",
-    "abs": "abs",
-    "invert": "bitwise_not",
-}.items():
+for _symbol, _name in _UNARY.items():
     setattr(Tensor, f"__{_symbol}__", FUNCTIONS[_name])

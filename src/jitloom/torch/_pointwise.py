@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError
 from jitloom._engine.handles.handle import Handle, apply
-from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.maths import activations, elementwise, formulas, transcendental
 from jitloom._engine.maths.elementwise import BINARY, UNARY
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
-from jitloom.torch._recording import Number, Operand, axes_in, laid_out_like, record
+from jitloom.torch._recording import Number, Op, Operand, laid_out_like, record
 from jitloom.torch._tensor import Tensor
-
-Op = Composite[..., Any]
 
 
 def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
@@ -60,9 +57,9 @@ for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]:
 for _kind in ("nan", "inf", "posinf", "neginf", "finite"):
     _unary(elementwise.classify, f"is{_kind}", kind=_kind)
 for _op in (
-    *(formulas.reciprocal, formulas.log10, formulas.exp2, formulas.erfc, formulas.sinc),
+    *(formulas.reciprocal, formulas.exp2, formulas.erfc, formulas.sinc),
     *(formulas.fraction, formulas.radians, formulas.degrees, formulas.sign_bit),
-    *(transcendental.erfinv, transcendental.log2, transcendental.rsqrt),
+    *(transcendental.erfinv, transcendental.log2, transcendental.log10, transcendental.rsqrt),
     *(activations.relu, activations.sigmoid, UNARY["logical_not"]),
 ):
     _unary(_op, _op.name)
@@ -115,7 +112,10 @@ for _name in ("and", "or", "xor"):
 for _name in ("maximum", "minimum"):
     _binary(formulas.extreme_of_two, _name, op=_name)
     _binary(formulas.extreme_number, f"f{_name[:3]}", op=_name)
-for _op in (formulas.log_add_exp, formulas.x_log_y, formulas.copy_sign, transcendental.hypot):
+for _op in (
+    *(formulas.log_add_exp, formulas.log_add_exp2, formulas.x_log_y, formulas.copy_sign),
+    *(formulas.ldexp, transcendental.hypot),
+):
     _binary(_op, _op.name)
 
 
@@ -127,9 +127,9 @@ def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
 
 @operation(in_place=True)
 def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
-    return (
-        pointwise(BINARY["add"], input, other) if alpha == 1 else _scaled_sum(input, other, alpha)
-    )
+    if alpha == 1:
+        return pointwise(BINARY["add"], input, other)
+    return _scaled_sum(input, other, alpha)
 
 
 @operation("subtract", in_place=True)
@@ -194,19 +194,14 @@ def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-@operation()
-def float_power(input: Tensor, exponent: Operand) -> Tensor:
-    return pow(input.double(), exponent)
+def _widened(x: Tensor) -> Any:
+    return x.cdouble() if x.is_complex() else x.double()
 
 
 @operation()
-def ldexp(input: Tensor, other: Tensor) -> Tensor:
-    return input * 2.0**other
-
-
-@operation()
-def logaddexp2(input: Tensor, other: Tensor) -> Any:
-    return (input * math.log(2)).logaddexp(other * math.log(2)) / math.log(2)
+def float_power(input: Operand, exponent: Operand) -> Any:
+    operands = [_widened(x) if isinstance(x, Tensor) else x for x in (input, exponent)]
+    return FUNCTIONS["pow"](*operands)
 
 
 @operation()
@@ -220,7 +215,8 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         return pointwise(UNARY["rint"], input)
     if not _is_float(input):
         raise DTypeError(f"round takes decimals only for floats, but got {input.dtype}.")
-    return pointwise(formulas.round_to, input, 10.0**decimals)
+    which = (("is_fraction", decimals > 0),)
+    return pointwise(formulas.round_to, input, 10.0 ** abs(decimals), attributes=which)
 
 
 @operation("clip", in_place=True)
@@ -311,17 +307,3 @@ def _where(input: Tensor, condition: Tensor, other: Operand) -> Any:
 
 
 method()(named("where", _where))
-
-
-def _normalising(op: Op) -> None:
-    def normalise(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
-        x = input if dtype is None else input.to(dtype)
-        if not _is_float(x):
-            raise NotImplementedError(f"{op.name} takes floats, but got {x.dtype}.")
-        return record(op, x, axes=axes_in(op.name, x, (dim,)))
-
-    operation()(named(op.name, normalise))
-
-
-_normalising(activations.softmax)
-_normalising(activations.log_softmax)

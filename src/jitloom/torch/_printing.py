@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,15 @@ def set_printoptions(
 ) -> None:
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"There is no profile {profile!r}; use one of {list(_PROFILES)}.")
-    names, values = list(vars(_OPTIONS))[:4], (precision, threshold, edgeitems, linewidth)
-    given: Any = {k: v for k, v in zip(names, values, strict=True) if v is not None}
-    base = _OPTIONS if profile is None else _PROFILES[profile]
-    vars(_OPTIONS).update(vars(replace(base, sci_mode=sci_mode, **given)))
+    given = {
+        "precision": precision, "threshold": threshold, "edgeitems": edgeitems,
+        "linewidth": linewidth,
+    }  # fmt: skip
+    options = vars(_OPTIONS)
+    if profile is not None:
+        options.update(vars(_PROFILES[profile]))
+    options.update({name: value for name, value in given.items() if value is not None})
+    _OPTIONS.sci_mode = sci_mode
 
 
 class _Column:
@@ -74,8 +79,8 @@ class _Column:
 
 class _Printer:
     def __init__(self, array: NDArray[Any], *, is_float: bool) -> None:
-        self.is_summary, edge = array.size > _OPTIONS.threshold, _OPTIONS.edgeitems
-        self.is_cut = [self.is_summary and extent > 2 * edge for extent in array.shape]
+        is_summary, edge = array.size > _OPTIONS.threshold, _OPTIONS.edgeitems
+        self.is_cut = [is_summary and extent > 2 * edge for extent in array.shape]
         for axis, extent in enumerate(array.shape):
             if self.is_cut[axis]:
                 array = array.take([*range(edge), *range(extent - edge, extent)], axis)
@@ -88,7 +93,8 @@ class _Printer:
         if not isinstance(number, complex):
             return self.columns[0].text(number)
         imaginary = self.columns[1].text(number.imag).strip()
-        return f"{self.columns[0].text(number.real)}{'+' * (imaginary[0] != '-')}{imaginary}j"
+        sign = "" if imaginary.startswith("-") else "+"
+        return f"{self.columns[0].text(number.real)}{sign}{imaginary}j"
 
     def text(self, rows: Any, axis: int = 0) -> str:
         rank, indent = self.shown.ndim, len(_OPENING) + axis
@@ -106,9 +112,11 @@ class _Printer:
 
 
 def _notes(x: Tensor) -> list[str]:
-    notes = [f"device='{x.device}'"] * x.is_cuda
+    notes = [] if x.is_cpu else [f"device='{x.device}'"]
     implied = [DEFAULT.dtype]
-    if x.numel():
+    if x.is_meta:
+        notes.append(f"size={tuple(x.shape)}")
+    elif x.numel():
         implied += [DEFAULT.dtype.to_complex(), NAMED["int64"], NAMED["bool"]]
     elif x.ndim != 1:
         notes.append(f"size={tuple(x.shape)}")
@@ -122,7 +130,9 @@ def _notes(x: Tensor) -> list[str]:
 @method()
 def __repr__(input: Tensor) -> str:  # noqa: N807
     text = _OPENING + "[]"
-    if input.numel():
+    if input.is_meta:
+        text = _OPENING + "..."
+    elif input.numel():
         printer = _Printer(elements(input), is_float=input.is_floating_point())
         text = _OPENING + printer.text(printer.shown.tolist())
     for note in _notes(input):

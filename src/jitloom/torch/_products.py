@@ -86,9 +86,8 @@ def _adding(name: str, multiply: Callable[..., Tensor], *keywords: str) -> None:
             raise TypeError(f"{name} got the unexpected keyword {min(unknown)!r}.")
         product = multiply(*factors, *[others[key] for key in keywords if key in others])
         scaled = product if alpha == 1 else product * alpha
-        if beta == 0:  # even a NaN in the input is ignored
-            return scaled
-        return scaled.add(input.expand(product.shape), alpha=beta)
+        addend = input.expand(product.shape)
+        return scaled if beta == 0 else scaled.add(addend, alpha=beta)  # 0 wins over a NaN
 
     operation(in_place=True)(named(name, add_product))
 

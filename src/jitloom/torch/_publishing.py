@@ -64,7 +64,7 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 _TAKE_NUMBERS = frozenset((
     "add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "floor_divide",
-    "pow", "remainder", "xlogy",
+    "pow", "float_power", "remainder", "xlogy", "bucketize",
 ))  # fmt: skip
 
 

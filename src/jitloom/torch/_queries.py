@@ -81,8 +81,8 @@ def is_tensor(obj: Any) -> bool:
 
 
 @operation()
-def get_device(input: Tensor) -> int:
-    return 0 if input.is_cuda else -1
+def get_device(input: Tensor) -> int | None:
+    return input.device.index if input.is_cuda else -1
 
 
 @function()

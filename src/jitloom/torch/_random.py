@@ -4,104 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-import os
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
-from jitloom._engine.handles import generator as engine
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import creation, sampling
 from jitloom._engine.maths.checks import check_shape
-from jitloom.torch import _creation, _device, _dtypes
+from jitloom.torch import _creation, _dtypes
 from jitloom.torch._creation import finished, shaped_like
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
+from jitloom.torch._generator import Generator, host_generator, stream
 from jitloom.torch._joining import broadcast_shapes
 from jitloom.torch._publishing import function, method, named, operation
-from jitloom.torch._recording import ints, record, shape_of, spread_ints
+from jitloom.torch._recording import Op, ints, record, shape_of, spread_ints
 from jitloom.torch._tensor import Tensor
-
-_STATE = struct.Struct("<QQ")
-"""The seed, and how much of its stream has been used."""
-_FIRST_SEED = 67280421310721
-
-
-class Generator:
-    __module__ = "jitloom.torch"
-
-    def __init__(self, device: Any = "cpu") -> None:
-        self.device = _device.device(device)
-        self._stream = engine.Generator(_FIRST_SEED)
-
-    def manual_seed(self, seed: int) -> Generator:
-        self._stream.reseed(operator.index(seed) % (1 << 64))
-        return self
-
-    def seed(self) -> int:
-        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
-
-    def initial_seed(self) -> int:
-        return self._stream.seed
-
-    def get_state(self) -> Tensor:
-        state = _STATE.pack(self._stream.seed % (1 << 64), self._stream.offset)
-        return _creation.tensor(np.frombuffer(state, np.uint8))
-
-    def set_state(self, new_state: Tensor) -> Generator:
-        if new_state.dtype is not NAMED["uint8"] or new_state.shape != (_STATE.size,):
-            raise JitloomError("set_state takes a state from jitloom's own get_state.")
-        seed, offset = _STATE.unpack(bytes(new_state.tolist()))
-        self.manual_seed(seed)._stream.offset = offset
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Generator, (self.device,), self.get_state()
-
-    def __setstate__(self, state: Tensor) -> None:
-        self.set_state(state)
-
-
-default_generator = Generator()
-default_generator._stream = engine.GENERATOR
-
-
-def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
-    """Reserve `count` numbers: the key and the offset that a random composite takes."""
-    if generator is not None and not isinstance(generator, Generator):
-        raise TypeError(f"generator must be a torch.Generator, not a {type(generator).__name__}.")
-    return (generator or default_generator)._stream.take(count)
-
-
-@function()
-def manual_seed(seed: int) -> Generator:
-    return default_generator.manual_seed(int(seed))
-
-
-@function()
-def seed() -> int:
-    return default_generator.seed()
-
-
-@function()
-def initial_seed() -> int:
-    return default_generator.initial_seed()
-
-
-@function()
-def get_rng_state() -> Tensor:
-    return default_generator.get_state()
-
-
-@function()
-def set_rng_state(new_state: Tensor) -> None:
-    default_generator.set_state(new_state)
 
 
 def _drawn(
-    op: Any, shape: Sequence[int], dtype: _dtypes.dtype, generator: Any, a: Any, b: Any
+    op: Op, shape: Sequence[int], dtype: _dtypes.dtype, generator: Any, a: Any, b: Any
 ) -> Tensor:
     """`a` and `b` are the ends of the range, or the mean and the standard deviation."""
     if dtype.is_complex:
@@ -115,7 +36,7 @@ def _drawn(
     return record(op, *position, a, b, shape=tuple(shape), dtype=dtype._engine)
 
 
-def _standard(name: str, op: Any) -> None:
+def _standard(name: str, op: Op) -> None:
     def draw(
         *extents: Any, size: Any = None, generator: Any = None, dtype: Any = None, **options: Any
     ) -> Tensor:
@@ -235,12 +156,6 @@ def multinomial(
     return record(op, *stream(used, generator), weights, count=count, dtype=INT64)
 
 
-def host_generator(generator: Generator | None) -> np.random.Generator:
-    """NumPy's generator, which needs no kernel, seeded by the next number of ours."""
-    key, offset = stream(1, generator)
-    return np.random.default_rng([key % (1 << 64), offset])
-
-
 @function()
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Drawn at once, on the host."""
@@ -255,13 +170,18 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
     return _creation.tensor(counts, dtype=count.dtype)
 
 
+def _check_keywords(who: str, given: dict[str, Any], *known: str) -> None:
+    """For `from`, which no parameter can be called."""
+    if unknown := given.keys() - known:
+        raise TypeError(f"{who} got the unexpected keyword {min(unknown)!r}.")
+
+
 @method()
 def uniform_(
     input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Any = None, **ends: Any
 ) -> Tensor:
-    low, high = ends.pop("from", a), ends.pop("to", b)
-    if ends:
-        raise TypeError(f"uniform_ got the unexpected keyword {min(ends)!r}.")
+    _check_keywords("uniform_", ends, "from", "to")
+    low, high = ends.get("from", a), ends.get("to", b)
     if low > high:
         raise JitloomError(f"uniform_ needs from <= to, but got {low} and {high}.")
     return input._write(_drawn(creation.uniform, input.shape, input.dtype, generator, low, high))
@@ -277,33 +197,58 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
     return input._write(bernoulli(input, p, generator=generator))
 
 
+def _greatest_exact_integer(dtype: _dtypes.dtype) -> int:
+    if dtype.is_floating_point:
+        return round(2 / _dtypes.finfo(dtype).eps)
+    return int(dtype._engine.limits[1])
+
+
 @method()
 def random_(
-    input: Tensor, a: int | None = None, to: int | None = None, *, generator: Any = None
-) -> Tensor:
+    input: Tensor, a: int | None = None, to: int | None = None, *, generator: Any = None,
+    **start: int,
+) -> Tensor:  # fmt: skip
     """Below `to`, or from `a` up to it. By default, from 0 to the greatest exact integer."""
-    if input.is_floating_point():
-        greatest = round(2 / _dtypes.finfo(input.dtype).eps)
-    else:
-        greatest = int(input._stored.type.dtype.limits[1])
-    low, high = (0, a or greatest + 1) if to is None else (a or 0, to)
-    return input._write(_integers(input.shape, input.dtype, generator, low, high))
+    _check_keywords("random_", start, "from")
+    if to is None and not start:
+        a, to = None, a
+    if to is None:
+        to = _greatest_exact_integer(input.dtype) + 1
+    low = start.get("from", a or 0)
+    return input._write(_integers(input.shape, input.dtype, generator, low, to))
 
 
-def _by_quantile(name: str, quantile: Callable[..., Any]) -> None:
-    def fill(input: Tensor, *args: Any, generator: Any = None, **parameters: Any) -> Tensor:
-        position = stream(input.numel(), generator)
-        unit = record(creation.open_uniform, *position, shape=shape_of(input))
-        return input._write(quantile(unit, *args, **parameters).to(input.dtype))
-
-    method()(named(name, fill))
+def _refilled(x: Tensor, op: Op, generator: Any, *parameters: float) -> Tensor:
+    if op is not creation.geometric and not x.is_floating_point():
+        raise DTypeError(f"{op.name} numbers are floats, but the tensor is {x.dtype}.")
+    position = stream(x.numel(), generator)
+    return x._write(record(op, *position, *parameters, shape=shape_of(x), dtype=x.dtype._engine))
 
 
-_by_quantile("exponential_", lambda u, lambd=1.0: u.log() / -lambd)
-_by_quantile("geometric_", lambda u, p: (u.log() / math.log1p(-p)).ceil())
-_by_quantile(
-    "cauchy_", lambda u, median=0.0, sigma=1.0: ((u - 0.5) * math.pi).tan() * sigma + median
-)
+def _check_positive(who: str, name: str, value: float) -> None:
+    if not value > 0:
+        raise JitloomError(f"{who} needs a positive {name}, but got {value}.")
+
+
+@method()
+def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
+    _check_positive("exponential_", "lambd", lambd)
+    return _refilled(input, creation.exponential, generator, lambd)
+
+
+@method()
+def geometric_(input: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    if not 0 < p < 1:
+        raise JitloomError(f"geometric_ needs a p between 0 and 1, but got {p}.")
+    return _refilled(input, creation.geometric, generator, p)
+
+
+@method()
+def cauchy_(
+    input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None
+) -> Tensor:
+    _check_positive("cauchy_", "sigma", sigma)
+    return _refilled(input, creation.cauchy, generator, median, sigma)
 
 
 @method()

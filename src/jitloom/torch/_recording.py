@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
+from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._host import SLOT
 from jitloom.torch._layout import axis_among, packed
 from jitloom.torch._tensor import Tensor
 
+Op: TypeAlias = Composite[..., Any]
 Dims: TypeAlias = int | Sequence[int] | None
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
@@ -21,15 +23,33 @@ _SEQUENCES = tuple, list, range
 _stored_in = SLOT.__get__
 
 
-def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Tensor:
+def record(op: Op, /, *operands: Any, **attributes: Any) -> Tensor:
     result: Tensor = apply(Tensor, op, operands, tuple(attributes.items()))
     return result
 
 
-def record_all(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> tuple[Tensor, ...]:
+def record_all(op: Op, /, *operands: Any, **attributes: Any) -> tuple[Tensor, ...]:
     """`record` for an op that has several outputs."""
     results: tuple[Tensor, ...] = apply(Tensor, op, operands, tuple(attributes.items()))
     return results
+
+
+def record_complex(op: Op, x: Tensor, /, *others: Any, **attributes: Any) -> Tensor:
+    """For an op from the two parts of `x` to those of a result, where None stands for real."""
+    real, imag = record_all(op, *(x._parts or (x, None)), *others, **attributes)
+    return real if imag is None else Tensor._from_parts(real, imag)
+
+
+def record_linear(op: Op, x: Tensor, /, **attributes: Any) -> Tensor:
+    """For a linear op, which can take a complex tensor one part at a time."""
+    if x._parts is None:
+        return record(op, x, **attributes)
+    return Tensor._from_parts(*[record(op, part, **attributes) for part in x._parts])
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """Integers and booleans become the default dtype."""
+    return x if x._stored.type.dtype.is_float else x.to(DEFAULT.dtype)
 
 
 def laid_out_like(result: Tensor, x: Tensor) -> Tensor:

@@ -1,68 +1,66 @@
-"""Sums, extremes, moments and running totals."""
+"""Sums, extremes and running totals."""
 
 from __future__ import annotations
 
-import importlib
-import math
 from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
-from jitloom._engine.maths import activations, ordering, reductions, shapes
-from jitloom.torch._absent import lacks
-from jitloom.torch._dtypes import DEFAULT, as_dtype
+from jitloom._engine.maths import activations, differences, ordering, reductions, shapes
+from jitloom.torch import return_types
+from jitloom.torch._dtypes import as_dtype
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import (
     Dims,
+    Op,
+    as_floats,
     axes_in,
     axis_in,
     record,
     record_all,
+    record_linear,
     shape_of,
     spread_ints,
 )
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.return_types import named as named_tuple
+from jitloom.torch._tensor import ComplexOperandError, Tensor
 
 
-def _reduced(
-    who: str, op: Any, x: Tensor, dim: Dims, keepdim: bool, /, **attributes: Any
-) -> Tensor:
+def reduced(who: str, op: Op, x: Tensor, dim: Dims, keepdim: bool, /, **attributes: Any) -> Tensor:
     return record(op, x, axes=axes_in(who, x, dim), keepdims=bool(keepdim), **attributes)
 
 
 def _total_dtype(x: Tensor, dtype: Any) -> DType:
-    own = x._stored.type.dtype
-    return as_dtype(dtype)._engine if dtype else own if own.is_float else INT64
+    if dtype is None:
+        own = x._stored.type.dtype
+        return own if own.is_float else INT64
+    if as_dtype(dtype).is_complex:
+        raise ComplexOperandError
+    return as_dtype(dtype)._engine
 
 
-def _floats(who: str, x: Tensor, dtype: Any = None) -> Tensor:
+def floats_for(who: str, x: Tensor, dtype: Any = None) -> Tensor:
     x = x if dtype is None else x.to(dtype)
     if not x._stored.type.dtype.is_float:
         raise DTypeError(f"{who} takes floats, but got {x.dtype}.", hint="Use float() first.")
     return x
 
 
-def _inexact(x: Tensor) -> Any:
-    return x if x._stored.type.dtype.is_float else x.to(DEFAULT.dtype)
-
-
 @operation()
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = _total_dtype(input, dtype)
-    return _reduced("sum", reductions.reduce, input, dim, keepdim, op="add", dtype=total)
+    return reduced("sum", reductions.reduce, input, dim, keepdim, op="add", dtype=total)
 
 
 @operation()
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = _total_dtype(input, dtype)
-    return _reduced("prod", reductions.reduce, input, dim, keepdim, op="mul", dtype=total)
+    return reduced("prod", reductions.reduce, input, dim, keepdim, op="mul", dtype=total)
 
 
 @operation()
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _reduced("mean", reductions.mean, _floats("mean", input, dtype), dim, keepdim)
+    return reduced("mean", reductions.mean, floats_for("mean", input, dtype), dim, keepdim)
 
 
 @method()
@@ -80,7 +78,7 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 @operation()
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    x = _floats("nanmean", input, dtype)
+    x = floats_for("nanmean", input, dtype)
     return nansum(x, dim, keepdim) / sum(~x.isnan(), dim, keepdim)
 
 
@@ -91,7 +89,10 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
 
 def _logical(name: str, op: str) -> None:
     def logical(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        result = _reduced(name, reductions.reduce, input, dim, keepdim, op=op, dtype=BOOL)
+        # Unlike the other reductions, these take an empty list for no axes.
+        axes = () if isinstance(dim, tuple | list) and not dim else axes_in(name, input, dim)
+        settings = {"op": op, "axes": axes, "keepdims": bool(keepdim), "dtype": BOOL}
+        result = record(reductions.reduce, input, **settings)
         return result.byte() if input._stored.type.dtype is UINT8 else result
 
     operation()(named(name, logical))
@@ -103,12 +104,12 @@ _logical("any", "or")
 
 @operation()
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    return _reduced("logsumexp", activations.log_sum_exp, _inexact(input), dim, keepdim)
+    return reduced("logsumexp", activations.log_sum_exp, as_floats(input), dim, keepdim)
 
 
 def _extremes(name: str, op: str) -> Callable[..., Tensor]:
     """Publish `max`, `amax`, `argmax` and `cummax`, or those of `min`."""
-    pair, running_pair = named_tuple(name), named_tuple(f"cum{name}")
+    pair, running_pair = getattr(return_types, name), getattr(return_types, f"cum{name}")
 
     def check_not_empty(x: Tensor, dim: Dims) -> None:
         shape = shape_of(x)
@@ -123,7 +124,7 @@ def _extremes(name: str, op: str) -> Callable[..., Tensor]:
 
     def value(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         check_not_empty(input, dim)
-        return _reduced(name, reductions.shared_extreme, input, dim, keepdim, op=op)
+        return reduced(name, reductions.shared_extreme, input, dim, keepdim, op=op)
 
     def either(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
         if other is not None or isinstance(dim, Tensor):
@@ -148,97 +149,20 @@ amax, amin = _extremes("max", "maximum"), _extremes("min", "minimum")
 
 @operation()
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
-    return named_tuple("aminmax", "min max")(amin(input, dim, keepdim), amax(input, dim, keepdim))
-
-
-def _spread(name: str, op: Any) -> None:
-    """Publish `var` and `var_mean`, or those of `std`."""
-
-    def spread(
-        input: Tensor,
-        dim: Any = None,
-        unbiased: bool | None = None,
-        keepdim: bool = False,
-        *,
-        correction: float | None = None,
-    ) -> Tensor:
-        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-        if correction is None:
-            correction = 1 if unbiased is None else unbiased
-        elif unbiased is not None:
-            raise TypeError(f"{name} takes unbiased or correction, but not both.")
-        if correction != int(correction):
-            raise lacks(f"a fractional correction in {name}")
-        return _reduced(name, op, _floats(name, input), dim, keepdim, correction=int(correction))
-
-    def with_mean(
-        input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        centre = mean(input, None if isinstance(dim, bool) else dim, keepdim)
-        return spread(input, dim, unbiased, keepdim, **options), centre
-
-    operation()(named(name, spread))
-    function()(named(f"{name}_mean", with_mean))
-
-
-_spread("var", reductions.variance)
-_spread("std", reductions.standard_deviation)
-
-
-@operation()
-def cov(input: Tensor, *, correction: int = 1) -> Any:
-    """Of the rows."""
-    if input.ndim > 2:
-        raise ShapeError(f"cov takes at most 2 axes, but got shape {list(input.shape)}.")
-    rows = FUNCTIONS["atleast_2d"](_inexact(input))
-    centred = rows - rows.mean(1, keepdim=True)
-    return (centred @ centred.H / max(rows.shape[1] - correction, 0)).squeeze()
-
-
-@operation()
-def corrcoef(input: Tensor) -> Any:
-    covariance = cov(input)
-    spread = (covariance.diagonal() if covariance.ndim else covariance[None]).sqrt()
-    return (covariance / spread / spread[:, None]).clamp(-1, 1).squeeze()
+    return return_types.aminmax(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
 @function("trapz")
-def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1.0, dim: int = -1) -> Any:
-    heights = y.movedim(dim, -1)
-    widths = dx if x is None else diff(x.movedim(dim, -1) if x.ndim == y.ndim else x)
-    return sum((heights[..., 1:] + heights[..., :-1]) * widths, -1) / 2
-
-
-@operation()
-def norm(
-    input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+def trapezoid(
+    y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1
 ) -> Tensor:
-    x, power = _floats("norm", input, dtype), 2 if p in ("fro", None) else p
-    if isinstance(power, str):
-        matrix_norm = importlib.import_module("jitloom.torch.linalg").matrix_norm
-        return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)  # type: ignore[no-any-return]
-    if math.isinf(power):
-        return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
-    order, operand = (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
-    axes = axes_in("norm", x, dim)
-    return record(reductions.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
+    if x is not None and dx is not None:
+        raise TypeError("trapezoid takes x or dx, but not both.")
+    places = x if x is not None else 1.0 if dx is None else dx
+    return record(differences.trapezoid, as_floats(y), places, axis=axis_in("trapezoid", y, dim))
 
 
-@operation()
-def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
-    return norm(input - other, p)
-
-
-@operation(in_place=True)
-def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Any:
-    axis = axis_in("renorm", input, dim)
-    if input.ndim < 2:
-        raise ShapeError(f"renorm needs at least 2 axes, but got shape {list(input.shape)}.")
-    norms = norm(input, p, [n for n in range(input.ndim) if n != axis], keepdim=True)
-    return input * (maxnorm / (norms + 1e-7)).masked_fill(norms <= maxnorm, 1)
-
-
-def _running(op: Any) -> None:
+def _running(op: Op) -> None:
     def running(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
         axis, x = axis_in(op.name, input, dim), input if dtype is None else input.to(dtype)
         x = x if dtype or x._stored.type.dtype.is_float else x.long()
@@ -253,7 +177,7 @@ _running(ordering.cumprod)
 
 @operation()
 def logcumsumexp(input: Tensor, dim: int) -> Any:
-    axis, x = axis_in("logcumsumexp", input, dim), _floats("logcumsumexp", input)
+    axis, x = axis_in("logcumsumexp", input, dim), floats_for("logcumsumexp", input)
     return record(ordering.running_log_sum_exp, x, axis=axis) if x.ndim else x.clone()
 
 
@@ -269,10 +193,22 @@ def diff(
         raise ShapeError(f"diff cannot be taken {n} times of shape {list(input.shape)}.")
     if n == 0:
         prepend = append = None
-    x: Tensor = FUNCTIONS["cat"](
-        [each for each in (prepend, input, append) if each is not None], dim
-    )
+    parts = [each for each in (prepend, input, append) if each is not None]
+    x: Tensor = FUNCTIONS["cat"](parts, dim)
     for _ in range(min(n, x.shape[dim])):
-        later, earlier = (x.narrow(dim, start, x.shape[dim] - 1) for start in (1, 0))
-        x = later ^ earlier if x._stored.type.dtype is BOOL else later - earlier
+        x = record_linear(differences.difference, x, axis=axis_in("diff", x, dim))
     return x
+
+
+def _normalising(op: Op) -> None:
+    def normalise(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        x = input if dtype is None else input.to(dtype)
+        if not x._stored.type.dtype.is_float:
+            raise NotImplementedError(f"{op.name} takes floats, but got {x.dtype}.")
+        return record(op, x, axes=axes_in(op.name, x, (dim,)))
+
+    operation()(named(op.name, normalise))
+
+
+_normalising(activations.softmax)
+_normalising(activations.log_softmax)

@@ -7,11 +7,10 @@ import operator
 from typing import Any
 
 from jitloom._engine.maths import histograms, tensor_products
-from jitloom.torch import linalg, special
+from jitloom.torch import linalg, return_types, special
 from jitloom.torch._recording import ints, record, tensors_in
 from jitloom.torch._short_time import istft, stft
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.return_types import named
 
 __all__ = ["istft", "stft"]
 
@@ -33,7 +32,7 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Any:
 def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
     u, values, vh = linalg.svd(input, full_matrices=not (some and compute_uv))
     u, v = (x if compute_uv else x.new_zeros(x.shape) for x in (u, vh.mH))
-    return named("svd", "U S V")(u, values, v)
+    return return_types.svd(u, values, v)
 
 
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:

@@ -8,7 +8,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import frames
 from jitloom.torch import fft
 from jitloom.torch._publishing import FUNCTIONS
-from jitloom.torch._recording import record
+from jitloom.torch._recording import record, record_linear
 from jitloom.torch._tensor import Tensor
 
 
@@ -26,11 +26,6 @@ def _window_and_hop(
     return FUNCTIONS["cat"]([window.new_zeros(before), window, window.new_zeros(after)]), hop
 
 
-def _on_parts(op: Any, x: Tensor, **attributes: Any) -> Any:
-    parts = [record(op, part, **attributes) for part in x._parts or (x,)]
-    return Tensor._from_parts(*parts) if x._parts else parts[0]
-
-
 def stft(
     input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None,
     window: Tensor | None = None, center: bool = True, pad_mode: str = "reflect",
@@ -39,9 +34,8 @@ def stft(
     """The spectra of overlapping frames of [batch, time] or [time], as [..., frequency, frame]."""
     window, hop = _window_and_hop("stft", input, n_fft, hop_length, win_length, window)
     margin = n_fft // 2 if center else 0
-    pieces = (
-        _on_parts(frames.cut, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode) * window
-    )
+    pieces = record_linear(frames.cut, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode)
+    pieces = pieces * window
     if return_complex is None and not pieces.is_complex():
         raise ShapeError("stft of a real signal needs return_complex=True or False.")
     is_half = not pieces.is_complex() if onesided is None else onesided
@@ -71,4 +65,4 @@ def istft(
     cover = record(frames.overlap_add, window.abs().square().expand(count, n_fft), **span)
     if (cover[: whole - start] < 1e-11).any():
         raise ShapeError("istft cannot invert this window: it leaves some samples uncovered.")
-    return _on_parts(frames.overlap_add, pieces, **span) / cover.masked_fill(cover.eq(0), 1)
+    return record_linear(frames.overlap_add, pieces, **span) / cover.masked_fill(cover.eq(0), 1)

@@ -59,7 +59,7 @@ def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
         return _scattered(kind, root, steps, new)
     stages = [root]
     for step in steps[:-1]:
-        stages.append(follow(kind, stages[-1], [step]))
+        stages.append(take(kind, stages[-1], step))
     for old, (op, ((_, setting),)) in zip(reversed(stages), reversed(steps), strict=True):
         if op is indexing.select:
             new = apply(kind, indexing.update, (old, new), (("key", setting), ("op", "set")))

@@ -148,6 +148,8 @@ class Tensor(Handle):
             made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
         if data.is_meta:
             made.is_meta = True
+        if data._is_on_host:
+            made._is_on_host = True
         if require_grad:
             made.requires_grad = True
         return made
@@ -352,7 +354,7 @@ explain_members(
     Tensor,
     "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "
     "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced is_set_to lcm lu "
-    "lu_solve map_ module_load nanquantile new_empty_strided nextafter nonzero_static orgqr ormqr "
+    "lu_solve map_ module_load new_empty_strided nextafter nonzero_static orgqr ormqr "
     "qscheme record_stream share_memory_ sparse_dim sparse_mask storage to_mkldnn "
     "to_sparse_coo to_sparse_csr triangular_solve values xpu",
 )

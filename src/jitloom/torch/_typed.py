@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom.torch import _creation, _device, _dtypes
+from jitloom.torch._absent import lacks
 from jitloom.torch._conversion import SHORT_NAMES
 from jitloom.torch._publishing import function, method, named
 from jitloom.torch._tensor import Tensor
@@ -48,7 +49,10 @@ def _tensor_type(given: Any) -> TensorType:
 
 def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
-        return next(name for name, kind in _BY_NAME.items() if isinstance(input, kind))
+        names = [name for name, kind in _BY_NAME.items() if isinstance(input, kind)]
+        if not names:
+            raise lacks(f"a type for tensors of {input.dtype}")
+        return names[0]
     if isinstance(dtype, _dtypes.dtype):
         return input.to(dtype)
     kind = _tensor_type(dtype)

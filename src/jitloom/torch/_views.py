@@ -14,7 +14,7 @@ from jitloom.torch import _aliasing, _dtypes, _layout
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed
 from jitloom.torch._publishing import attribute, function, method, named, operation
-from jitloom.torch._recording import Dims, ints, record, shape_of, spread_ints
+from jitloom.torch._recording import Dims, ints, record_linear, shape_of, spread_ints
 from jitloom.torch._tensor import Tensor
 
 
@@ -35,8 +35,7 @@ def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
             f"{list(shape)}.",
             hint="Use reshape, or call contiguous first.",
         )
-    copies = [record(shapes.reshape, part, shape=shape) for part in x._parts or (x,)]
-    return Tensor._from_parts(*copies) if x._parts else copies[0]
+    return record_linear(shapes.reshape, x, shape=shape)
 
 
 @method()

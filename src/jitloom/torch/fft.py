@@ -7,10 +7,10 @@ from typing import Any
 
 from jitloom._engine.maths.fourier import fourier
 from jitloom.torch._absent import absent
-from jitloom.torch._creation import arange
 from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._publishing import named, with_conventions
-from jitloom.torch._recording import Dims, ints, record_all, tensors_in
+from jitloom.torch._ranges import arange
+from jitloom.torch._recording import Dims, as_floats, ints, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -27,13 +27,9 @@ def _family(
 
     def over_all(input: Tensor, s: Dims = None, dim: Dims = None, norm: str | None = None) -> Any:
         (x,) = tensors_in(name, [input])
-        x = x if x._stored.type.dtype.is_float else x.to(DEFAULT.dtype)
         lengths, axes = (None if each is None else ints(name, each) for each in (s, dim))
-        real, imag = record_all(
-            fourier, *(x._parts or (x, None)), axes=axes, lengths=lengths, inverse=inverse,
-            norm=norm, half=half,
-        )  # fmt: skip
-        return real if imag is None else Tensor._from_parts(real, imag)
+        settings = {"inverse": inverse, "norm": norm, "half": half}
+        return record_complex(fourier, as_floats(x), axes=axes, lengths=lengths, **settings)
 
     def over_one(
         input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None

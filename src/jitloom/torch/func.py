@@ -8,10 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.handles.records import ancestry
+from jitloom._engine.runtime.value import next_serial
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd.functional import pulled_back, pushed_forward, unit_seeds
-from jitloom.torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
+from jitloom.torch.utils._pytree import (
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 
 __all__ = [
     "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp",
@@ -27,21 +35,33 @@ class _Point:
 
     def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
         given, self.input_spec = tree_flatten(tuple(primals))
-        self.is_recorded = torch.is_grad_enabled()
+        self.is_recorded, self._start = torch.is_grad_enabled(), next_serial()
         with torch.enable_grad():
             self.inputs = [
                 x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given
             ]
             result = func(*tree_unflatten(self.inputs, self.input_spec))
-        self.aux: tuple[Any, ...] = (result[1],) if has_aux else ()
+        self.aux: tuple[Any, ...] = (self.released(result[1]),) if has_aux else ()
         self.outputs, self.output_spec = tree_flatten(result[0] if has_aux else result)
 
     def result(self) -> Any:
-        return tree_unflatten(self.outputs, self.output_spec)
+        return self.released(tree_unflatten(self.outputs, self.output_spec))
 
-    def pull(self, cotangents: Sequence[Any], outputs: Sequence[Tensor] = ()) -> tuple[Any, ...]:
-        with torch.set_grad_enabled(self.is_recorded):
-            return pulled_back(outputs or self.outputs, self.inputs, cotangents, self.is_recorded)
+    def released(self, tree: Any) -> Any:
+        """For the caller, who needs a history only if it leads to something from before."""
+
+        def release(x: Tensor) -> Any:
+            return x if self.is_recorded and self._reaches_back(x) else x.detach()
+
+        return tree_map_only(Tensor, release, tree)
+
+    def _reaches_back(self, x: Tensor) -> bool:
+        own = ancestry([part._history() for part in x._parts or (x,)], self._start)
+        reached = [*own, *[parent for each in own for parent in each.parents]]
+        return any(not each.stopped and each.serial < self._start for each in reached)
+
+    def pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        return pulled_back(self.outputs, self.inputs, cotangents, self.is_recorded)
 
 
 def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool) -> _Point:
@@ -57,7 +77,7 @@ def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: boo
 
 
 def _as_arguments(point: _Point, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
-    nests = tree_unflatten(tensors, point.input_spec)
+    nests = point.released(tree_unflatten(tensors, point.input_spec))
     return nests[0] if isinstance(argnums, int) else nests
 
 
@@ -66,8 +86,9 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     point = _Point(func, primals, has_aux)
 
     def pull(cotangents: Any) -> Any:
-        grads = point.pull(point.output_spec.flatten_up_to(cotangents))
-        return tree_unflatten(grads, point.input_spec)
+        seeds = point.output_spec.flatten_up_to(cotangents)
+        grads = tree_unflatten(point.pull(seeds), point.input_spec)
+        return grads if any(seed.requires_grad for seed in seeds) else point.released(grads)
 
     return point.result(), pull, *point.aux
 
@@ -77,7 +98,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -
     point = _Point(func, primals, has_aux)
     directions = point.input_spec.flatten_up_to(tuple(tangents))
     pushed = pushed_forward(point.outputs, point.inputs, directions, point.is_recorded)
-    return point.result(), tree_unflatten(pushed, point.output_spec), *point.aux
+    return point.result(), point.released(tree_unflatten(pushed, point.output_spec)), *point.aux
 
 
 def grad_and_value(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
@@ -86,9 +107,7 @@ def grad_and_value(func: Function, argnums: ArgNums = 0, has_aux: bool = False) 
         point = _at(func, args, keywords, argnums, has_aux)
         value = point.result()
         if not isinstance(value, Tensor) or value.ndim:
-            raise RuntimeError(
-                "grad needs a function that returns a 0-d tensor. Use jacrev or vjp."
-            )
+            raise RuntimeError("grad needs a function that gives a 0-d tensor. Use jacrev or vjp.")
         grads = _as_arguments(point, point.pull([None]), argnums)
         return grads, (value, *point.aux) if has_aux else value
 
@@ -111,8 +130,7 @@ def jacrev(func: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Fu
     def transformed(*args: Any, **keywords: Any) -> Any:
         point, blocks = _at(func, args, keywords, argnums, has_aux), []
         for y in point.outputs:
-            rows = zip(*[point.pull([unit], [y]) for unit in unit_seeds(y)], strict=True)
-            stacked = [torch.stack(each).view(y.shape + each[0].shape) for each in rows]
+            stacked = jacobians_of(y, point.inputs, point.is_recorded)
             blocks.append(_as_arguments(point, stacked, argnums))
         jacobian = tree_unflatten(blocks, point.output_spec)
         return (jacobian, *point.aux) if has_aux else jacobian

@@ -12,7 +12,7 @@ from jitloom import torch
 from jitloom.loading._download import download
 from jitloom.torch._absent import absent
 
-__all__ = ["download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
+__all__ = ["HASH_REGEX", "download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 """Finds the start of the SHA-256 digest in a name like "resnet18-f37072fd.pth"."""
@@ -21,9 +21,8 @@ _CHOSEN: dict[str, str] = {}
 
 
 def get_dir() -> str:
-    home = os.environ.get("TORCH_HOME") or Path(
-        os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch"
-    )
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = os.environ.get("TORCH_HOME") or Path(caches, "torch")
     return _CHOSEN.get("folder") or str(Path(home, "hub").expanduser())
 
 

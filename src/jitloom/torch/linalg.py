@@ -6,20 +6,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.routines import MatrixError as LinAlgError
-from jitloom._engine.maths import decompositions, linear_algebra
+from jitloom._engine.maths import decompositions, linear_algebra, matrix_functions
 from jitloom._engine.maths.settings import check_choice
+from jitloom.torch import return_types
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._norms import matrix_norm, norm, vector_norm
 from jitloom.torch._on_host import on_host
 from jitloom.torch._publishing import with_conventions
-from jitloom.torch._recording import tensors_in
+from jitloom.torch._recording import record, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.return_types import named
 
 __all__ = [
     "LinAlgError", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eig", "eigh",
@@ -41,7 +42,7 @@ def det(A: Tensor) -> Any:
 
 def slogdet(A: Tensor) -> Any:
     """The determinant's sign, and the logarithm of its absolute value."""
-    return named("linalg_slogdet", "sign logabsdet")(on_host(linear_algebra.LOG_DETERMINANT, A))
+    return return_types.linalg_slogdet(on_host(linear_algebra.LOG_DETERMINANT, A))
 
 
 def _solved(A: Tensor, B: Tensor, left: bool) -> Any:
@@ -95,12 +96,14 @@ def pinv(
     return on_host(linear_algebra.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
 
 
-def matrix_rank(A: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
-    """How many singular values `pinv` would keep."""
-    values, limits = (
-        svdvals((_from_lower(A) if hermitian else A).detach()),
-        _tolerances(A, atol, rtol),
-    )
+def matrix_rank(
+    A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
+) -> Any:
+    """How many singular values `pinv` would keep. `tol` is the older name of `atol`."""
+    if tol is not None and (atol is not None or rtol is not None):
+        raise TypeError("matrix_rank takes tol, or atol and rtol, but not both.")
+    limits = _tolerances(A, atol, rtol) if tol is None else _tolerances(A, tol, 0)
+    values = svdvals((_from_lower(A) if hermitian else A).detach())
     return (values > (values[..., :1] * limits["relative"]).clamp(limits["absolute"])).sum(-1)
 
 
@@ -113,7 +116,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     residuals = values = A.real.new_empty(0)
     if driver != "gelsy" and A.shape[-2] > A.shape[-1] and (rank == A.shape[-1]).all():
         residuals = vector_norm(A @ solution - columns, dim=-2).square()
-    return named("linalg_lstsq", "solution residuals rank singular_values")(
+    return return_types.linalg_lstsq(
         solution if columns is B else solution.squeeze(-1),
         residuals,
         rank.new_empty(0) if driver == "gels" else rank,
@@ -128,7 +131,8 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Any:
 
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     """`cholesky`, and for each matrix 0, or else the order of its first minor that fails."""
-    pair, info = named("linalg_cholesky_ex", "L info"), A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    pair = return_types.linalg_cholesky_ex
+    info = A.new_zeros(A.shape[:-2], dtype=torch.int32)
     try:
         return pair(cholesky(A, upper=upper), info)
     except LinAlgError:
@@ -144,7 +148,7 @@ def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
     q, r = on_host(decompositions.QR, A, mode="complete" if mode == "complete" else "reduced")
-    return named("linalg_qr", "Q R")(q.new_empty(0) if mode == "r" else q, r)
+    return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
 
 
 def _check_no_driver(driver: str | None) -> None:
@@ -156,7 +160,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
     factors = on_host(decompositions.SVD, A, full_matrices=bool(full_matrices))
-    return named("linalg_svd", "U S Vh")(factors)
+    return return_types.linalg_svd(factors)
 
 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
@@ -169,7 +173,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
     results = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
-    return named("linalg_eigh", "eigenvalues eigenvectors")(results)
+    return return_types.linalg_eigh(results)
 
 
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
@@ -179,7 +183,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
 
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
-    return named("linalg_eig", "eigenvalues eigenvectors")(on_host(decompositions.EIG, A))
+    return return_types.linalg_eig(on_host(decompositions.EIG, A))
 
 
 def eigvals(A: Tensor) -> Any:
@@ -192,37 +196,20 @@ def cond(A: Tensor, p: Any = None) -> Any:
     if p in (None, 2, -2):
         values = svdvals(A)
         return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
-    return matrix_norm(A, p) * matrix_norm(inv(A), p)
+    is_singular = slogdet(A.detach()).sign == 0
+    inverse = inv(_identity(A).where(is_singular[..., None, None], A))
+    return (matrix_norm(A, p) * matrix_norm(inverse, p)).masked_fill(is_singular, math.inf)
 
 
-def _check_square(who: str, A: Tensor) -> None:
-    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
-        raise ShapeError(f"{who} needs square matrices, but got shape {list(A.shape)}.")
+def matrix_power(A: Tensor, n: int) -> Tensor:
+    """A negative power is one of the inverse."""
+    return record_complex(matrix_functions.power, inv(A) if n < 0 else A, exponent=abs(n))
 
 
-def matrix_power(A: Tensor, n: int) -> Any:
-    """By repeated squaring. A negative power is one of the inverse."""
-    _check_square("matrix_power", A)
-    if n < 0:
-        return matrix_power(inv(A), -n)
-    if n < 2:
-        return A.clone() if n else _identity(A)
-    half = matrix_power(A, n // 2)
-    return half @ half @ A if n % 2 else half @ half
-
-
-def matrix_exp(A: Tensor) -> Any:
-    """The exponential: a Taylor series of `A` scaled down, which is then squared."""
-    _check_square("matrix_exp", A)
-    if not (A.is_floating_point() or A.is_complex()):
-        raise DTypeError(f"matrix_exp takes floats or complex numbers, not {A.dtype}.")
-    wide = A.to(torch.promote_types(A.dtype, torch.float64))
-    size = vector_norm(A.detach(), 1, -2).nan_to_num(0, 0).amax().item() if A.numel() else 0
-    halvings = max(math.frexp(size)[1], 0)
-    small, result = wide * 0.5**halvings, _identity(wide)
-    for term in range(18, 0, -1):
-        result = _identity(wide) + small @ result / term
-    return matrix_power(result, 1 << halvings).to(A.dtype)
+def matrix_exp(A: Tensor) -> Tensor:
+    """The exponential. The norm of `A` is computed at once, since it decides the steps."""
+    squarings = record(matrix_functions.most_halvings, *(A._parts or (A, None))).item()
+    return record_complex(matrix_functions.exponential, A, squarings=squarings)
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Any:
@@ -232,10 +219,8 @@ def multi_dot(tensors: Sequence[Tensor]) -> Any:
         raise ShapeError(f"multi_dot needs matrices, not {[list(x.shape) for x in chain]}.")
     factors = list(chain)
     while len(factors) > 1:
-        n = min(
-            range(len(factors) - 1),
-            key=lambda n: factors[n].numel() * math.prod(factors[n + 1].shape[1:]),
-        )
+        costs = [a.numel() * math.prod(b.shape[1:]) for a, b in pairwise(factors)]
+        n = costs.index(min(costs))
         factors[n : n + 2] = [factors[n] @ factors[n + 1]]
     return factors[0]
 

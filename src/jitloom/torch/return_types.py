@@ -6,7 +6,11 @@ import operator
 from functools import cache
 from typing import Any
 
-__all__ = ["named"]
+__all__ = [
+    "aminmax", "cummax", "cummin", "kthvalue", "linalg_cholesky_ex", "linalg_eig", "linalg_eigh",
+    "linalg_lstsq", "linalg_qr", "linalg_slogdet", "linalg_svd", "max", "median", "min", "mode",
+    "named", "nanmedian", "sort", "svd", "topk",
+]  # fmt: skip
 
 
 class _Result(tuple[Any, ...]):
@@ -23,7 +27,21 @@ class _Result(tuple[Any, ...]):
 
 @cache
 def named(name: str, fields: str = "values indices") -> Any:
-    """The type of tuple that the function `name` returns. It is also a name in this module."""
+    """The type of tuple that the function `name` returns."""
     getters = {field: property(operator.itemgetter(n)) for n, field in enumerate(fields.split())}
     members = {"__slots__": (), "__module__": __name__, "_fields": tuple(getters), **getters}
-    return globals().setdefault(name, type(name, (_Result,), members))
+    return type(name, (_Result,), members)
+
+
+max, min, cummax, cummin = map(named, ("max", "min", "cummax", "cummin"))
+sort, topk, kthvalue = map(named, ("sort", "topk", "kthvalue"))
+median, nanmedian, mode = map(named, ("median", "nanmedian", "mode"))
+aminmax = named("aminmax", "min max")
+svd = named("svd", "U S V")
+linalg_cholesky_ex = named("linalg_cholesky_ex", "L info")
+linalg_eig = named("linalg_eig", "eigenvalues eigenvectors")
+linalg_eigh = named("linalg_eigh", "eigenvalues eigenvectors")
+linalg_lstsq = named("linalg_lstsq", "solution residuals rank singular_values")
+linalg_qr = named("linalg_qr", "Q R")
+linalg_slogdet = named("linalg_slogdet", "sign logabsdet")
+linalg_svd = named("linalg_svd", "U S Vh")

@@ -6,7 +6,9 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.maths import sparse
 from jitloom.torch._absent import absent, no_such_name
+from jitloom.torch._recording import record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
@@ -65,16 +67,15 @@ class _Coordinates:
         return _Coordinates(places, sums, self.shape)
 
     def to_dense(self) -> Any:
-        return self._entries.new_zeros(self.shape).index_put(
-            self._places.unbind(), self._entries, True
-        )
+        return record(sparse.to_dense, self._places, self._entries, shape=tuple(self.shape))
 
     def mm(self, mat2: Tensor) -> Any:
         if self.ndim != 2 or mat2.shape[:1] != self.shape[1:]:
             raise ShapeError(f"Cannot multiply shapes {list(self.shape)} and {list(mat2.shape)}.")
-        rows, columns = self._places
-        terms = mat2.index_select(0, columns) * self._entries.view(-1, *[1] * (mat2.ndim - 1))
-        return terms.new_zeros(self.shape[0], *mat2.shape[1:]).index_add(0, rows, terms)
+        columns = mat2.reshape(len(mat2), mat2.shape[1:].numel())
+        operands = self._places, self._entries, columns
+        product = record(sparse.times_dense, *operands, rows=self.shape[0])
+        return product.view(self.shape[0], *mat2.shape[1:])
 
     matmul = __matmul__ = mm
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from jitloom._engine.maths import error_function, gamma, incomplete_gamma
+from jitloom._engine.maths import error_function, formulas, gamma, incomplete_gamma
 from jitloom.torch._absent import absent
-from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._on_host import on_host
 from jitloom.torch._pointwise import pointwise
-from jitloom.torch._publishing import FUNCTIONS
+from jitloom.torch._publishing import FUNCTIONS, with_conventions
+from jitloom.torch._recording import as_floats
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -26,68 +25,71 @@ softmax, log_softmax = FUNCTIONS["softmax"], FUNCTIONS["log_softmax"]
 logsumexp, sinc, xlogy = FUNCTIONS["logsumexp"], FUNCTIONS["sinc"], FUNCTIONS["xlogy"]
 
 
-def _floats(x: Tensor) -> Any:
-    return x if x.is_floating_point() else x.to(DEFAULT.dtype)
-
-
-def gammaln(input: Tensor) -> Any:
+@with_conventions
+def gammaln(input: Tensor) -> Tensor:
     """The logarithm of the gamma function's absolute value."""
-    return pointwise(gamma.lgamma, _floats(input))
+    return pointwise(gamma.lgamma, as_floats(input))
 
 
-def polygamma(n: int, input: Tensor) -> Any:
+@with_conventions
+def polygamma(n: int, input: Tensor) -> Tensor:
     """Derivative number `n` of `digamma`."""
-    return pointwise(gamma.polygamma, _floats(input), attributes=(("order", n),))
+    return pointwise(gamma.polygamma, as_floats(input), attributes=(("order", n),))
 
 
-def digamma(input: Tensor) -> Any:
+@with_conventions
+def digamma(input: Tensor) -> Tensor:
     """The derivative of `gammaln`."""
     return polygamma(0, input)
 
 
-psi = digamma
-
-
-def multigammaln(input: Tensor, p: int) -> Any:
+@with_conventions
+def multigammaln(input: Tensor, p: int) -> Tensor:
     """The logarithm of the gamma function in `p` dimensions."""
-    if p < 1:
-        raise ValueError(f"multigammaln needs p of at least 1, but got {p}.")
-    return sum(gammaln(input - n / 2) for n in range(p)) + p * (p - 1) / 4 * math.log(math.pi)
+    return pointwise(gamma.multivariate_lgamma, as_floats(input), attributes=(("dimensions", p),))
 
 
+@with_conventions
 def gammainc(input: Tensor, other: Tensor) -> Any:
     """The regularised lower incomplete gamma function. It is computed at once, on the host."""
-    return on_host(incomplete_gamma.TAILS, input, other)[0]
+    return on_host(incomplete_gamma.TAILS, as_floats(input), as_floats(other))[0]
 
 
+@with_conventions
 def gammaincc(input: Tensor, other: Tensor) -> Any:
     """`1 - gammainc`, without losing digits in the tail."""
-    return on_host(incomplete_gamma.TAILS, input, other)[1]
+    return on_host(incomplete_gamma.TAILS, as_floats(input), as_floats(other))[1]
 
 
-def entr(input: Tensor) -> Any:
+@with_conventions
+def entr(input: Tensor) -> Tensor:
     """`-x * log(x)`, which is 0 at 0 and -inf below."""
-    return (-xlogy(input, input)).masked_fill(input < 0, -math.inf)
+    return pointwise(formulas.entropy_term, input)
 
 
-def erfcx(input: Tensor) -> Any:
+@with_conventions
+def erfcx(input: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`, without overflow."""
-    return pointwise(error_function.scaled_complement, _floats(input))
+    return pointwise(error_function.scaled_complement, as_floats(input))
 
 
-def ndtr(input: Tensor) -> Any:
+@with_conventions
+def ndtr(input: Tensor) -> Tensor:
     """The standard normal distribution's probability of at most `input`."""
-    return pointwise(error_function.normal_cdf, _floats(input))
+    return pointwise(error_function.normal_cdf, as_floats(input))
 
 
-def log_ndtr(input: Tensor) -> Any:
+@with_conventions
+def log_ndtr(input: Tensor) -> Tensor:
     """`log(ndtr(x))`, without underflow."""
-    return pointwise(error_function.log_normal_cdf, _floats(input))
+    return pointwise(error_function.log_normal_cdf, as_floats(input))
 
 
-def ndtri(input: Tensor) -> Any:
+@with_conventions
+def ndtri(input: Tensor) -> Tensor:
     """The inverse of `ndtr`."""
-    return pointwise(error_function.normal_quantile, _floats(input))
+    return pointwise(error_function.normal_quantile, as_floats(input))
 
 
+psi = digamma
 __getattr__ = absent(__name__)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node
@@ -19,7 +21,7 @@ def multiply(a: Node, b: Node, c: Node, d: Node) -> Parts:
 def divide(a: Node, b: Node, c: Node, d: Node) -> Parts:
     """The divisor is scaled first, so that its squares neither overflow nor vanish."""
     scale = ops.MAXIMUM(abs(c), abs(d))
-    c, d = c / scale, d / scale
+    c, d = ops.where(scale.eq(0), 1, c / scale), ops.where(scale.eq(0), 0, d / scale)
     divisor = (c * c + d * d) * scale
     return (a * c + b * d) / divisor, (b * c - a * d) / divisor
 
@@ -37,6 +39,28 @@ def exp(a: Node, b: Node) -> Parts:
 @composite
 def log(a: Node, b: Node) -> Parts:
     return ops.LOG(hypot(a, b)), ops.ATAN2(b, a)
+
+
+@composite
+def power(a: Node, b: Node, c: Node, d: Node) -> Parts:
+    """Zero has no logarithm, so its powers are given apart: 0, 1 or infinite."""
+    is_zero = a.eq(0) & b.eq(0)
+    real, imag = exp(*multiply(*log(ops.where(is_zero, 1, a), b), c, d))
+    vanishes, is_endless = is_zero & (c > 0), is_zero & (c.ne(0) | d.ne(0))
+    return (
+        ops.where(vanishes, 0, ops.where(is_endless, math.inf, real)),
+        ops.where(vanishes, 0, ops.where(is_endless, math.nan, imag)),
+    )
+
+
+@composite
+def sin(a: Node, b: Node) -> Parts:
+    return ops.SIN(a) * ops.COSH(b), ops.COS(a) * ops.SINH(b)
+
+
+@composite
+def cos(a: Node, b: Node) -> Parts:
+    return ops.COS(a) * ops.COSH(b), -ops.SIN(a) * ops.SINH(b)
 
 
 @composite

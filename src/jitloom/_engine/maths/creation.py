@@ -8,7 +8,18 @@ from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from jitloom._engine.ir.elementwise import COS, LOG, MINIMUM, SQRT, constant, full_like, where
+from jitloom._engine.ir.elementwise import (
+    CEIL,
+    COS,
+    LOG,
+    LOG1P,
+    MINIMUM,
+    SQRT,
+    TAN,
+    constant,
+    full_like,
+    where,
+)
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.ordered import argsort
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
@@ -56,6 +67,20 @@ def evenly_spaced(first: Node, last: Node, *, count: int, dtype: DType) -> Node:
     """`count` numbers, whose ends are exactly `first` and `last`."""
     steps, gaps = coordinate(shape=(count,), axis=0, dtype=FLOAT64), max(count - 1, 1)
     return where(steps.eq(gaps), last, steps * (last - first) / gaps + first).cast(dtype)
+
+
+@composite(sizes=("count",))
+def cosine_window(*coefficients: Node, count: int, is_periodic: bool) -> Node:
+    """The sum of `coefficients[k] * cos(k * angle)`, as the angle goes round once."""
+    check_shape("window", [count])
+    steps = coordinate(shape=(count,), axis=0, dtype=FLOAT64)
+    if count == 1:
+        return full_like(steps, 1)
+    angle = steps * math.tau / (count if is_periodic else count - 1)
+    total = coefficients[0]
+    for k, coefficient in enumerate(coefficients[1:], 1):
+        total = total + COS(angle * k) * coefficient
+    return total
 
 
 def random_bits(key: Node, offset: Node, shape: Shape) -> Node:
@@ -112,8 +137,19 @@ def open_unit(key: Node, offset: Node, shape: Shape) -> Node:
 
 
 @composite(sizes=("shape",))
-def open_uniform(key: Node, offset: Node, *, shape: Shape) -> Node:
-    return open_unit(key, offset, shape)
+def exponential(key: Node, offset: Node, rate: Node, *, shape: Shape, dtype: DType) -> Node:
+    return (LOG(open_unit(key, offset, shape)) / -rate).cast(dtype)
+
+
+@composite(sizes=("shape",))
+def geometric(key: Node, offset: Node, chance: Node, *, shape: Shape, dtype: DType) -> Node:
+    """The trials up to and with the first success."""
+    return CEIL(exponential(key, offset, -LOG1P(-chance), shape=shape, dtype=FLOAT64)).cast(dtype)
+
+
+@composite(sizes=("shape",))
+def cauchy(key: Node, offset: Node, mode: Node, scale: Node, *, shape: Shape, dtype: DType) -> Node:
+    return (TAN((open_unit(key, offset, shape) - 0.5) * math.pi) * scale + mode).cast(dtype)
 
 
 @composite

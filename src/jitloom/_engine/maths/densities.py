@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import EXP, LOG, LOG1P, broadcast_together, where
+from jitloom._engine.ir.elementwise import EXP, LOG, LOG1P, broadcast_together, full_like, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.activations import log_sigmoid
@@ -226,3 +226,10 @@ def standard_student_log_prob(x: Node, freedom: Node) -> Node:
     half = (freedom + 1) / 2
     peak = lgamma(half) - lgamma(freedom / 2) - LOG(freedom * math.pi) / 2
     return peak - half * LOG1P(x * x / freedom)
+
+
+@composite
+def standard_student_entropy(freedom: Node) -> Node:
+    half = (freedom + 1) / 2
+    at_peak = standard_student_log_prob(full_like(freedom, 0), freedom)
+    return half * (_digamma(half) - _digamma(freedom / 2)) - at_peak

@@ -14,6 +14,8 @@ from jitloom._engine.maths.error_function import scaled_complement
 from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.shapes import sum_to
 
+_LN2 = math.log(2)
+
 
 def _of_a_float(name: str, formula: Callable[[Node], Node]) -> Composite[[Node], Node]:
     return Composite(lambda x: like(formula(as_float(x)), x), name=name)
@@ -49,14 +51,16 @@ def _is_negative(x: Node) -> Node:
 
 
 reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
-log10 = _of_a_float("log10", lambda x: ops.LOG(x) / math.log(10))
 exp2 = _of_a_float("exp2", lambda x: 2.0**x)
+entropy_term = _of_a_float("entr", lambda x: where(x < 0, -math.inf, -_x_log_y(x, x)))
 sinc = _of_a_float("sinc", _sinc)
 logit = _of_a_float("logit", lambda x: ops.LOG(x / (1 - x)))
 fraction = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
 radians = _of_a_float("deg2rad", lambda x: x * (math.pi / 180))
 degrees = _of_a_float("rad2deg", lambda x: x * (180 / math.pi))
 log_add_exp = _of_two_floats("logaddexp", _log_add_exp)
+log_add_exp2 = _of_two_floats("logaddexp2", lambda a, b: _log_add_exp(a * _LN2, b * _LN2) / _LN2)
+ldexp = _of_two_floats("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLOAT64))
 x_log_y = _of_two_floats("xlogy", _x_log_y)
 copy_sign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 sign_bit = Composite(_is_negative, name="signbit")
@@ -103,7 +107,7 @@ def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
 
 @composite
 def extreme_of_two(a: Node, b: Node, *, op: str) -> Node:
-    """ "maximum" or "minimum", where a tie gives each half of the gradient."""
+    """`op` is "maximum" or "minimum". A tie gives each half of the gradient."""
     return ops.OPS[op](a, b)
 
 
@@ -116,7 +120,7 @@ def _(grad: Node, out: Node, a: Node, b: Node, *, op: str) -> list[Node]:
 
 @composite
 def extreme_number(a: Node, b: Node, *, op: str) -> Node:
-    """ "maximum" or "minimum", where NaN loses."""
+    """`op` is "maximum" or "minimum". NaN loses."""
     return where((a >= b if op == "maximum" else a <= b) | b.ne(b), a, b)
 
 
@@ -139,8 +143,12 @@ def interpolate(start: Node, end: Node, weight: Node) -> Node:
 
 
 @composite
-def round_to(x: Node, scale: Node) -> Node:
-    return like(ops.RINT(as_float(x) * scale) / scale, x)
+def round_to(x: Node, power_of_ten: Node, *, is_fraction: bool) -> Node:
+    """To multiples of `power_of_ten`, or of its reciprocal, which no float would hold exactly."""
+    working = as_float(x)
+    if is_fraction:
+        return like(ops.RINT(working * power_of_ten) / power_of_ten, x)
+    return like(ops.RINT(working / power_of_ten) * power_of_ten, x)
 
 
 @composite
@@ -156,7 +164,7 @@ def replace_non_finite(x: Node, nan: Node, greatest: Node, least: Node) -> Node:
 
 @composite
 def is_close(a: Node, b: Node, relative: Node, absolute: Node, *, equal_nan: bool) -> Node:
-    x, y = as_float(a), as_float(b)
+    x, y = (as_float(each) if each.dtype.is_float else each.cast(FLOAT64) for each in (a, b))
     gap = abs(x - y)
     close = a.eq(b) | ((gap < math.inf) & (gap <= abs(y) * relative + absolute))
     return close | (a.ne(a) & b.ne(b)) if equal_nan else close

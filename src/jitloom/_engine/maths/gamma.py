@@ -52,6 +52,17 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * polygamma(x, order=0)]
 
 
+@composite
+def multivariate_lgamma(x: Node, *, dimensions: int) -> Node:
+    if dimensions < 1:
+        raise ValueError(f"multigammaln needs p of at least 1, but got {dimensions}.")
+    wide = x.cast(FLOAT64)
+    total = lgamma(wide) + dimensions * (dimensions - 1) / 4 * math.log(math.pi)
+    for n in range(1, dimensions):
+        total = total + lgamma(wide - n / 2)
+    return _rounded(total, x)
+
+
 def _positive_polygamma(x: Node, order: int) -> Node:
     shift, factorial = _FAR + order, math.factorial
     near = small_power(x, exponent=-order - 1)

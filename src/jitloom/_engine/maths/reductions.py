@@ -49,7 +49,7 @@ def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None 
 
 @composite
 def shared_extreme(x: Node, *, op: str, axes: Axes, keepdims: bool) -> Node:
-    """ "maximum" or "minimum", whose gradient is divided among the elements that tie."""
+    """`op` is "maximum" or "minimum". The elements that tie divide its gradient among them."""
     return reduce(x, op=op, axes=axes, keepdims=keepdims)
 
 
@@ -151,3 +151,11 @@ def _safe_power(x: Node, power: Node) -> Node:
 def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
     working = as_float(x)
     return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
+
+
+@composite
+def limit_norm(x: Node, power: Node | None, limit: Node, *, order: str, axes: Axes) -> Node:
+    """`x`, scaled down wherever its `norm` over `axes` is above `limit`."""
+    working = as_float(x)
+    length = norm(working, power, None, order=order, axes=axes, keepdims=True)
+    return like(where(length > limit, working * limit / (length + 1e-7), working), x)

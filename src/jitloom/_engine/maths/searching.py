@@ -122,9 +122,21 @@ def group_slices(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
     return reshape(ranks, [count]).cast(dtype), (reduce("maximum", ranks, [0, 1]) + 1).cast(dtype)
 
 
+@composite
+def group_runs(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
+    """`group_slices`, where only equal slices that stand together make a group."""
+    axis = axis_of("unique_consecutive", x, axis)
+    space = axes_over(*x.shape)
+    earlier = reindex(x, space, [own - 1 if n == axis else own for n, own in enumerate(space)])
+    differs = reduce("or", x.ne(earlier), [n for n in range(x.ndim) if n != axis])
+    (i,) = line = axes_over(x.shape[axis])
+    starts = (differs | index(line, i).eq(0)).cast(dtype)
+    return scan("add", starts) - 1, reduce("add", starts, [0])
+
+
 @composite(sizes=("count",))
 def distinct_slices(x: Node, groups: Node, *, axis: int, count: int) -> tuple[Node, Node]:
-    """The first slice of each group from `group_slices`, and the size of that group."""
+    """The first slice of each of the `groups`, and the size of that group."""
     (i,) = space = axes_over(*groups.shape)
     at, positions = [Lookup(0, i)], index(space, i, groups.dtype)
     first = reindex_reduce("minimum", positions, [count], at, lookups=[groups])

@@ -52,18 +52,34 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * EXP(out * out) * _HALF_ROOT_PI]
 
 
+def _logarithm(x: Node, base: int) -> Node:
+    """Exact at whole powers, where programs round it to find levels and counts of digits."""
+    estimate = LOG(x) * (1 / math.log(base))
+    whole = RINT(estimate)
+    return where((float(base) ** whole).eq(x), whole, estimate)
+
+
 @composite
 def log2(x: Node) -> Node:
-    """Exact at powers of two, which programs round to find levels and bit counts."""
-    working = as_float(x)
-    estimate = LOG(working) * (1 / math.log(2))
-    whole = RINT(estimate)
-    return like(where((2.0**whole).eq(working), whole, estimate), x)
+    return like(_logarithm(as_float(x), 2), x)
 
 
 @log2.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad / (as_float(x) * math.log(2))]
+
+
+@composite
+def log10(x: Node) -> Node:
+    working = as_float(x)
+    if working.dtype is FLOAT64:
+        return _logarithm(working, 10)
+    return like((LOG(x.cast(FLOAT64)) / math.log(10)).cast(working.dtype), x)  # rounds to exact
+
+
+@log10.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad / (as_float(x) * math.log(10))]
 
 
 @composite

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator
+from contextlib import ContextDecorator, contextmanager
 from typing import Any, Self
 
 from jitloom import torch
@@ -54,6 +54,23 @@ def _set(device_type: str, setting: tuple[bool, Any]) -> None:
     _SETTINGS[device_type] = setting
     enabled, dtype = _SETTINGS[_device.current().type]
     set_autocast(dtype._engine if enabled else None)
+
+
+def current_settings() -> dict[str, tuple[bool, Any]]:
+    return dict(_SETTINGS)
+
+
+@contextmanager
+def restored(settings: dict[str, tuple[bool, Any]]) -> Iterator[None]:
+    """A block that runs as when `current_settings` gave these."""
+    outer = current_settings()
+    try:
+        for device_type, setting in settings.items():
+            _set(device_type, setting)
+        yield
+    finally:
+        for device_type, setting in outer.items():
+            _set(device_type, setting)
 
 
 class autocast(ContextDecorator):  # noqa: N801

@@ -9,4 +9,10 @@ from jitloom.torch.autograd._checking import gradcheck
 from jitloom.torch.autograd._function import Function
 from jitloom.torch.autograd._variable import Variable
 
+__all__ = [
+    "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "functional", "grad",
+    "gradcheck", "inference_mode", "is_anomaly_enabled", "no_grad", "set_detect_anomaly",
+    "set_grad_enabled",
+]  # fmt: skip
+
 __getattr__ = _absent(__name__)

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from jitloom._engine.errors import GradientError
+from jitloom.torch._complex import view_as_complex, view_as_real
 from jitloom.torch._joining import cat, stack
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence
-from jitloom.torch.autograd.functional import jacobian, unit_seeds
+from jitloom.torch.autograd._products import unit_seeds
+from jitloom.torch.autograd.functional import jacobian
+
+
+def _as_real(x: Tensor) -> Any:
+    return view_as_real(x) if x.is_complex() else x
+
+
+def _flat_result(func: Callable[..., Any], args: Sequence[Any], n: int, x: Tensor) -> Tensor:
+    """All that can be differentiated, in real numbers, with `x` in the place of argument `n`."""
+    given = view_as_complex(x) if args[n].is_complex() else x
+    outputs = map(_as_real, as_sequence(func(*args[:n], given, *args[n + 1 :])))
+    return cat([y.flatten() for y in outputs if y.is_floating_point()])
 
 
 def gradcheck(
@@ -26,12 +40,7 @@ def gradcheck(
     if not checked:
         raise ValueError("gradcheck needs an input that requires grad.")
     for n in checked:
-
-        def flat(x: Tensor, n: int = n) -> Tensor:
-            outputs = as_sequence(func(*args[:n], x, *args[n + 1 :]))
-            return cat([y.flatten() for y in outputs if y.is_floating_point()])
-
-        x = args[n].detach()
+        flat, x = partial(_flat_result, func, args, n), _as_real(args[n].detach().clone())
         nudges = unit_seeds(x) * eps
         numerical = stack([flat(x + nudge) - flat(x - nudge) for nudge in nudges], 1) / (2 * eps)
         analytical = jacobian(flat, x).reshape(numerical.shape).to(numerical.dtype)

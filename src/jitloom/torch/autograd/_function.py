@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,12 +76,15 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **keywords: Any) -> Any:
+        takes_ctx = cls.setup_context is Function.setup_context
+        if keywords or (not takes_ctx and getattr(cls.forward, "__defaults__", None)):
+            args, keywords = _by_position(cls.forward, args, keywords, takes_ctx)
         ctx = FunctionCtx()
         ctx._name = cls.__name__
         parents = [x._history() if isinstance(x, Tensor) else STOPPED for x in args]
         ctx.needs_input_grad = tuple(not parent.stopped for parent in parents)
         with Mode(False):
-            if cls.setup_context is Function.setup_context:
+            if takes_ctx:
                 result = cls.forward(ctx, *args, **keywords)
             else:
                 result = cls.forward(*args, **keywords)
@@ -90,6 +94,16 @@ class Function:
         outputs = result if isinstance(result, tuple) else (result,)
         attached = _Step(cls, ctx, args, outputs).attach(parents, outputs)
         return tuple(attached) if isinstance(result, tuple) else attached[0]
+
+
+def _by_position(
+    forward: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any], takes_ctx: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Gradients go by position, and `setup_context` sees the defaults too."""
+    given = inspect.signature(forward).bind(*[None] * takes_ctx, *args, **keywords)
+    if not takes_ctx:
+        given.apply_defaults()
+    return given.args[takes_ctx:], given.kwargs
 
 
 def _is_among(x: Any, tensors: Sequence[Any]) -> bool:
@@ -158,18 +172,23 @@ class _Step:
         for n, type in enumerate(self.output_types if self.ctx._materializes else ()):
             if given[n] is None and type is not None:
                 given[n] = filled(type.shape, 0, REAL[type.dtype])
-        records = self._records() if GRAD.enabled and self.saved_outputs else None
-        try:
-            for saved, position in self.saved_outputs if records else ():
-                saved._record = records[position]  # type: ignore[index]
-            result = self.function.backward(self.ctx, *given)
-        finally:
-            for saved, _ in self.saved_outputs:
-                saved._record = STOPPED
-        grads, count = result if isinstance(result, tuple | list) else (result,), len(self.parents)
+        result, count = self._run_backward(given), len(self.parents)
+        grads = result if isinstance(result, tuple | list) else (result,)
         if len(grads) < count or any(each is not None for each in grads[count:]):
             raise GradientError(f"{self.name}.backward gave {len(grads)} gradients, not {count}.")
         return [self._fitted(n, grads[n], self.input_types[n]) for n in range(count)]
+
+    def _run_backward(self, grads: list[Any]) -> Any:
+        """For a second derivative, the saved outputs have their history while it runs."""
+        try:
+            if GRAD.enabled and self.saved_outputs:
+                records = self._records()
+                for saved, position in self.saved_outputs:
+                    saved._record = records[position]
+            return self.function.backward(self.ctx, *grads)
+        finally:
+            for saved, _ in self.saved_outputs:
+                saved._record = STOPPED
 
     def _fitted(self, number: int, grad: Any, wanted: ArrayType | None) -> Tracked | None:
         what = f"The gradient that {self.name}.backward gave for argument {number}"

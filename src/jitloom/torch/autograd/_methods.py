@@ -11,6 +11,7 @@ from jitloom._engine.handles.handle import apply
 from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.ir.call import Call
 from jitloom._engine.maths.shapes import identity
 from jitloom.torch import _aliasing
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
@@ -96,8 +97,6 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
 @operation()
 def detach(input: Tensor) -> Tensor:
     alias: Tensor = Tensor._make_subclass(Tensor, input)
-    if input._is_on_host:
-        alias._is_on_host = True
     return alias
 
 
@@ -129,8 +128,8 @@ class Node:
         step = self._record.step
         if type(self._record) is Leaf:
             return "AccumulateGrad"
-        if hasattr(step, "op"):
-            return f"{step.op.name.title().replace('_', '')}Backward0"  # type: ignore[union-attr]
+        if isinstance(step, Call):
+            return f"{step.op.name.title().replace('_', '')}Backward0"
         return f"{getattr(step, 'name', '')}Backward"
 
     @property

@@ -8,7 +8,7 @@ from jitloom._engine.devices import device_named, gpu_count
 from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.handles.upkeep import UPKEEP
-from jitloom.torch import _device, _random, _typed
+from jitloom.torch import _device, _generator, _typed
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch.cuda._properties import (
     get_device_capability,
@@ -28,6 +28,8 @@ __all__ = [
     "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "stream",
     "synchronize",
 ]  # fmt: skip
+
+__all__ += _typed.ON_GPU
 
 globals().update(_typed.ON_GPU)
 CUDAGraph, graph = name_only("cuda.CUDAGraph"), name_only("cuda.graph")
@@ -77,18 +79,18 @@ class device:  # noqa: N801
 def manual_seed(seed: int) -> None:
     """The GPU draws from the default generator, which this seeds once the GPU is in use."""
     if is_initialized():
-        _random.manual_seed(seed)
+        _generator.manual_seed(seed)
 
 
 manual_seed_all = manual_seed
 
 
 def get_rng_state(device: Any = None) -> Any:
-    return _random.get_rng_state()
+    return _generator.get_rng_state()
 
 
 def set_rng_state(new_state: Any, device: Any = None) -> None:
-    _random.set_rng_state(new_state)
+    _generator.set_rng_state(new_state)
 
 
 def get_rng_state_all() -> list[Any]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ir.composite import Composite
 from jitloom.torch._absent import lacks
-from jitloom.torch._recording import record
+from jitloom.torch._recording import Op, record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
@@ -76,6 +75,14 @@ class Distribution:
         """The mean of `-log_prob`."""
         raise self._lacks("entropy")
 
+    def cdf(self, value: Tensor) -> Any:
+        """The probability of at most `value`."""
+        raise self._lacks("cdf")
+
+    def icdf(self, value: Tensor) -> Any:
+        """The inverse of `cdf`."""
+        raise self._lacks("icdf")
+
     def perplexity(self) -> Any:
         """The exponential of the entropy."""
         return self.entropy().exp()
@@ -109,18 +116,23 @@ class Distribution:
         return f"{type(self).__name__}({shapes})"
 
 
+class Formulas(NamedTuple):
+    log_prob: Op
+    entropy: Op | None = None
+    divergence: Op | None = None
+
+
 class ByFormula(Distribution):
     """One whose measures are composites of the attributes in `_parameter_names`."""
 
     _parameter_names: ClassVar[tuple[str, ...]]
-    _formulas: ClassVar[tuple[Composite[..., Any], ...]]
-    """The log-density, the entropy and the divergence."""
+    _formulas: ClassVar[Formulas]
 
     def _parameters(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._parameter_names]
 
     def _supports(self, value: Any) -> Any:
-        return value == value
+        return ~value.isnan()
 
     def _checked(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -131,13 +143,17 @@ class ByFormula(Distribution):
         return value
 
     def log_prob(self, value: Tensor) -> Any:
-        return record(self._formulas[0], self._checked(value), *self._parameters())
+        return record(self._formulas.log_prob, self._checked(value), *self._parameters())
 
     def entropy(self) -> Any:
-        return record(self._formulas[1], *self._parameters())
+        if self._formulas.entropy is None:
+            raise self._lacks("entropy")
+        return record(self._formulas.entropy, *self._parameters())
 
     def _divergence_from(self, other: Any) -> Any:
-        return record(self._formulas[2], *self._parameters(), *other._parameters())
+        if self._formulas.divergence is None:
+            raise self._lacks("kl_divergence")
+        return record(self._formulas.divergence, *self._parameters(), *other._parameters())
 
 
 class Independent(Distribution):
@@ -199,6 +215,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Any:
         for second in type(q).__mro__:
             if (first, second) in _REGISTERED:
                 return _REGISTERED[first, second](p, q)
+    # The nearest class that defines the divergence says what counts as the same kind.
     own = next(k for k in type(p).__mro__ if {"_formulas", "_divergence_from"} & vars(k).keys())
     if own is Distribution or not isinstance(q, own):
         raise lacks(f"kl_divergence from {type(p).__name__} to {type(q).__name__}")

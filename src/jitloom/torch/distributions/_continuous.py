@@ -8,13 +8,14 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import densities, incomplete_gamma
 from jitloom.torch import special
+from jitloom.torch._generator import stream
 from jitloom.torch._on_host import on_host
-from jitloom.torch._random import stream
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import (
     ByFormula,
     Distribution,
+    Formulas,
     Shape,
     as_tensor,
     broadcast_all,
@@ -26,7 +27,9 @@ class Normal(ByFormula):
     """The Gaussian with mean `loc` and standard deviation `scale`."""
 
     has_rsample, _parameter_names = True, ("loc", "scale")
-    _formulas = densities.normal_log_prob, densities.normal_entropy, densities.normal_divergence
+    _formulas = Formulas(
+        densities.normal_log_prob, densities.normal_entropy, densities.normal_divergence
+    )
     mean = mode = property(lambda self: self.loc)
     stddev = property(lambda self: self.scale)
     variance = property(lambda self: self.scale.square())
@@ -41,11 +44,9 @@ class Normal(ByFormula):
         return self.loc + noise * self.scale
 
     def cdf(self, value: Tensor) -> Any:
-        """The probability of at most `value`."""
         return special.ndtr((self._checked(value) - self.loc) / self.scale)
 
     def icdf(self, value: Tensor) -> Any:
-        """The inverse of `cdf`."""
         return self.loc + self.scale * special.ndtri(value)
 
 
@@ -81,7 +82,9 @@ class Uniform(ByFormula):
     """Equally likely from `low` up to, but without, `high`."""
 
     has_rsample, _parameter_names = True, ("low", "high")
-    _formulas = densities.uniform_log_prob, densities.uniform_entropy, densities.uniform_divergence
+    _formulas = Formulas(
+        densities.uniform_log_prob, densities.uniform_entropy, densities.uniform_divergence
+    )
     mean = property(lambda self: (self.low + self.high) / 2)
     variance = property(lambda self: (self.high - self.low).square() / 12)
 
@@ -97,11 +100,9 @@ class Uniform(ByFormula):
         return self.icdf(torch.rand(self._extended_shape(sample_shape), dtype=self.low.dtype))
 
     def cdf(self, value: Tensor) -> Any:
-        """The probability of at most `value`."""
         return ((self._checked(value) - self.low) / (self.high - self.low)).clamp(0, 1)
 
     def icdf(self, value: Tensor) -> Any:
-        """The inverse of `cdf`."""
         return self.low + value * (self.high - self.low)
 
 
@@ -114,7 +115,9 @@ class Gamma(ByFormula):
     """With a density in proportion to `x ** (concentration - 1) * exp(-rate * x)`."""
 
     has_rsample, _parameter_names = True, ("concentration", "rate")
-    _formulas = densities.gamma_log_prob, densities.gamma_entropy, densities.gamma_divergence
+    _formulas = Formulas(
+        densities.gamma_log_prob, densities.gamma_entropy, densities.gamma_divergence
+    )
     mean = property(lambda self: self.concentration / self.rate)
     mode = property(lambda self: ((self.concentration - 1) / self.rate).clamp(0))
     variance = property(lambda self: self.mean / self.rate)
@@ -135,7 +138,6 @@ class Gamma(ByFormula):
         return _standard_gamma(shapes) / self.rate
 
     def cdf(self, value: Tensor) -> Any:
-        """The probability of at most `value`."""
         return special.gammainc(self.concentration, self.rate * self._checked(value))
 
 
@@ -149,7 +151,6 @@ class Exponential(Gamma):
         return self.rate.new_empty(self._extended_shape(sample_shape)).exponential_() / self.rate
 
     def icdf(self, value: Tensor) -> Any:
-        """The inverse of `cdf`."""
         return -(-value).log1p() / self.rate
 
 
@@ -157,7 +158,7 @@ class Dirichlet(ByFormula):
     """Shares on the last axis that sum to 1, whose means are in proportion to `concentration`."""
 
     has_rsample, _parameter_names = True, ("concentration",)
-    _formulas = (
+    _formulas = Formulas(
         densities.dirichlet_log_prob, densities.dirichlet_entropy, densities.dirichlet_divergence,
     )  # fmt: skip
     _total = property(lambda self: self.concentration.sum(-1, keepdim=True))
@@ -176,9 +177,8 @@ class Dirichlet(ByFormula):
 
     def rsample(self, sample_shape: Shape = ()) -> Any:
         """Drawn in float64, since small concentrations give parts that vanish in float32."""
-        parts = _standard_gamma(
-            self.concentration.double().expand(self._extended_shape(sample_shape))
-        )
+        shape = self._extended_shape(sample_shape)
+        parts = _standard_gamma(self.concentration.double().expand(shape))
         limits = torch.finfo(self.concentration.dtype)
         shares = (parts / parts.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
         return shares.to(self.concentration.dtype)

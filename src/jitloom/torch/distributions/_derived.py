@@ -20,17 +20,20 @@ from jitloom.torch.distributions.transforms import (
 
 
 class TransformedDistribution(Distribution):
-    """That of a draw from `base_distribution` after `transforms`, which must keep its shape."""
+    """That of a draw from `base_distribution` after `transforms`, which may broadcast it."""
 
     def __init__(
         self, base_distribution: Distribution, transforms: Transform | Sequence[Transform],
         validate_args: bool | None = None,
     ) -> None:  # fmt: skip
         self.transforms = [transforms] if isinstance(transforms, Transform) else list(transforms)
-        self.base_dist, self.has_rsample = base_distribution, base_distribution.has_rsample
         self._whole = ComposeTransform(self.transforms)
-        shape = base_distribution._extended_shape()
-        cut = len(shape) - max(len(base_distribution.event_shape), self._whole.event_dim)
+        base, event_rank = base_distribution, len(base_distribution.event_shape)
+        shape = self._whole.forward_shape(base._extended_shape())
+        if shape != base._extended_shape():  # each element of the batch needs its own draw
+            base = base.expand(shape[: len(shape) - event_rank])
+        self.base_dist, self.has_rsample = base, base.has_rsample
+        cut = len(shape) - max(event_rank, self._whole.event_dim)
         super().__init__(shape[:cut], shape[cut:], validate_args)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
@@ -70,10 +73,9 @@ class MixtureSameFamily(Distribution):
     ) -> None:  # fmt: skip
         choice, parts = mixture_distribution, component_distribution
         if not isinstance(choice, Categorical) or choice.probs.shape[-1:] != parts.batch_shape[-1:]:
-            raise ShapeError(
-                f"A mixture of {parts!r} needs a Categorical over its last batch axis."
-            )
-        self.mixture_distribution, self.component_distribution = choice, parts
+            raise ShapeError(f"A mixture needs a Categorical over the last batch axis of {parts}.")
+        self.mixture_distribution = choice
+        self.component_distribution: Any = parts
         super().__init__(parts.batch_shape[:-1], parts.event_shape, validate_args)
         self._axis = -1 - len(self.event_shape)
 
@@ -83,11 +85,11 @@ class MixtureSameFamily(Distribution):
 
     @property
     def mean(self) -> Any:
-        return self._averaged(self.component_distribution.mean)  # type: ignore[attr-defined]
+        return self._averaged(self.component_distribution.mean)
 
     @property
     def variance(self) -> Any:
-        parts: Any = self.component_distribution
+        parts = self.component_distribution
         return self._averaged(parts.variance + (parts.mean - self.mean.unsqueeze(self._axis)) ** 2)
 
     def sample(self, sample_shape: Shape = ()) -> Any:

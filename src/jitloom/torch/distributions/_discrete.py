@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import densities
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.distributions._base import ByFormula, Shape, broadcast_all
+from jitloom.torch.distributions import constraints
+from jitloom.torch.distributions._base import ByFormula, Formulas, Shape, broadcast_all
 
 
 def _one_of(who: object, probs: Any, logits: Any) -> Any:
@@ -26,11 +27,11 @@ def _off_the_ends(probs: Any) -> Any:
 
 
 def _is_count(value: Any, limit: Any) -> Any:
-    return (value % 1 == 0) & (value >= 0) & (value < limit)
+    return constraints.nonnegative_integer.check(value) & (value < limit)
 
 
 class _OfTrials(ByFormula):
-    _parameter_names = "_log_failure", "_log_success"
+    _parameter_names: ClassVar[tuple[str, ...]] = "_log_failure", "_log_success"
 
     def __init__(
         self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
@@ -43,22 +44,23 @@ class _OfTrials(ByFormula):
         self._log_failure, self._log_success = logs
         self.logits = given if is_logits else _off_the_ends(given).logit()
 
-    def log_prob(self, value: Tensor) -> Any:
-        logs = record_all(densities.coin_logs, self.logits, is_logits=True)
-        return record(self._formulas[0], self._checked(value), *logs)
-
 
 class Bernoulli(_OfTrials):
     """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
 
-    _formulas = (
+    _formulas = Formulas(
         densities.bernoulli_log_prob, densities.bernoulli_entropy, densities.bernoulli_divergence,
     )  # fmt: skip
     mean = property(lambda self: self.probs)
     variance = property(lambda self: self.probs * (1 - self.probs))
 
     def _supports(self, value: Any) -> Any:
-        return (value == 0) | (value == 1)
+        return constraints.boolean.check(value)
+
+    def log_prob(self, value: Tensor) -> Any:
+        """From `logits`, so that it is finite also where `probs` is 0 or 1."""
+        logs = record_all(densities.coin_logs, self.logits, is_logits=True)
+        return record(densities.bernoulli_log_prob, self._checked(value), *logs)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         return self.probs.detach().expand(self._extended_shape(sample_shape)).bernoulli()
@@ -67,7 +69,7 @@ class Bernoulli(_OfTrials):
 class Geometric(_OfTrials):
     """The number of failures before the first success."""
 
-    _formulas = (
+    _formulas = Formulas(
         densities.geometric_log_prob, densities.geometric_entropy, densities.geometric_divergence,
     )  # fmt: skip
     mean = property(lambda self: 1 / self.probs - 1)
@@ -98,9 +100,8 @@ class _OfCategories(ByFormula):
         given = _one_of(self, probs, logits)
         if given.ndim < 1:
             raise ShapeError(f"{type(self).__name__} needs an axis of categories.")
-        super().__init__(
-            given.shape[:-1], given.shape[-1:] if self._is_one_hot else (), validate_args
-        )
+        event_shape = given.shape[-1:] if self._is_one_hot else ()
+        super().__init__(given.shape[:-1], event_shape, validate_args)
         if probs is None:
             self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
             self._logs = self.logits
@@ -116,7 +117,7 @@ class _OfCategories(ByFormula):
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
 
-_BY_CATEGORY = (
+_BY_CATEGORY = Formulas(
     densities.one_hot_log_prob, densities.categorical_entropy, densities.categorical_divergence,
 )  # fmt: skip
 
@@ -163,6 +164,7 @@ class Poisson(ByFormula):
     """The number of events where `rate` are expected."""
 
     _parameter_names = ("rate",)
+    _formulas = Formulas(densities.poisson_log_prob, None, densities.poisson_divergence)
     mean = variance = property(lambda self: self.rate)
 
     def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
@@ -176,19 +178,12 @@ class Poisson(ByFormula):
     def sample(self, sample_shape: Shape = ()) -> Any:
         return torch.poisson(self.rate.expand(self._extended_shape(sample_shape)))
 
-    def log_prob(self, value: Tensor) -> Any:
-        return record(densities.poisson_log_prob, self._checked(value), self.rate)
-
-    def entropy(self) -> Any:
-        raise self._lacks("entropy")
-
-    def _divergence_from(self, other: Any) -> Any:
-        return record(densities.poisson_divergence, self.rate, other.rate)
-
 
 class Binomial(_OfTrials):
     """The number of successes in `total_count` trials."""
 
+    _parameter_names = "total_count", *_OfTrials._parameter_names
+    _formulas = Formulas(densities.binomial_log_prob)
     mean = property(lambda self: self.total_count * self.probs)
     variance = property(lambda self: self.mean * (1 - self.probs))
 
@@ -207,13 +202,3 @@ class Binomial(_OfTrials):
     def sample(self, sample_shape: Shape = ()) -> Any:
         shape = self._extended_shape(sample_shape)
         return torch.binomial(self.total_count.expand(shape), self.probs.expand(shape))
-
-    def log_prob(self, value: Tensor) -> Any:
-        operands = self._checked(value), self.total_count, *self._parameters()
-        return record(densities.binomial_log_prob, *operands)
-
-    def entropy(self) -> Any:
-        raise self._lacks("entropy")
-
-    def _divergence_from(self, other: Any) -> Any:
-        raise self._lacks("kl_divergence")

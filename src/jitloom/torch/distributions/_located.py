@@ -101,4 +101,4 @@ class StudentT(_Located):
         return torch.randn_like(blank) * Gamma(half, half, validate_args=False).rsample().rsqrt()
 
     def entropy(self) -> Any:
-        raise self._lacks("entropy")
+        return self.scale.log() + record(densities.standard_student_entropy, self.df)

@@ -40,7 +40,8 @@ class MultivariateNormal(Distribution):
         if scale_tril is None:
             self._require("a symmetric matrix", lambda: matrix.isclose(matrix.mT, atol=1e-6))
             matrix = linalg.cholesky(matrix if precision_matrix is None else linalg.inv(matrix))
-        self._factor = (matrix,)  # unexpanded, so that one matrix is solved with only once
+        # Not broadcast, so that one matrix is inverted only once. The tuple hides it from `expand`.
+        self._factor = (matrix,)
         self.loc, self.scale_tril = loc.expand(*batch, -1), matrix.expand(*batch, -1, -1)
         self._require("a lower triangular scale_tril", lambda: matrix.triu(1) == 0)
         self._require("a positive diagonal", lambda: self._scales > 0)

@@ -11,7 +11,7 @@ from jitloom._engine.maths.activations import log_sigmoid
 from jitloom.torch._absent import absent
 from jitloom.torch._recording import record
 from jitloom.torch.distributions import constraints
-from jitloom.torch.distributions._base import as_tensor, summed_over_last
+from jitloom.torch.distributions._base import Shape, as_tensor, summed_over_last
 
 __all__ = [
     "AffineTransform", "ComposeTransform", "ExpTransform", "SigmoidTransform", "TanhTransform",
@@ -43,19 +43,25 @@ class Transform:
     def inv(self) -> Transform:
         return _Inverse(self)
 
+    def forward_shape(self, shape: Shape) -> Shape:
+        """That of the result, for an argument of `shape`."""
+        return shape
+
     def __call__(self, x: Any) -> Any:
-        return self._through(self._call, x, 0)
+        last_x, last_y = self._cached_x_y
+        y = last_y if x is last_x else self._call(x)
+        self._remember(x, y)
+        return y
 
     def _inv_call(self, y: Any) -> Any:
-        return self._through(self._inverse, y, 1)
+        last_x, last_y = self._cached_x_y
+        x = last_x if y is last_y else self._inverse(y)
+        self._remember(x, y)
+        return x
 
-    def _through(self, function: Any, given: Any, side: int) -> Any:
-        if given is self._cached_x_y[side]:
-            return self._cached_x_y[1 - side]
-        result = function(given)
+    def _remember(self, x: Any, y: Any) -> None:
         if self._cache_size:
-            self._cached_x_y = (result, given) if side else (given, result)
-        return result
+            self._cached_x_y = x, y
 
     def _call(self, x: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define _call.")
@@ -72,6 +78,9 @@ class _Inverse(Transform):
         super().__init__()
         self._forward, self.bijective = forward, forward.bijective
         self.domain, self.codomain = forward.codomain, forward.domain
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return self._forward.forward_shape(shape)  # broadcasting is the same both ways
 
     def _call(self, x: Any) -> Any:
         return self._forward._inv_call(x)
@@ -91,6 +100,11 @@ class ComposeTransform(Transform):
         self.parts, self.bijective = list(parts), all(part.bijective for part in parts)
         rank = max((part.event_dim for part in parts), default=0)
         self.domain = self.codomain = constraints.independent(constraints.real, rank)
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        for part in self.parts:
+            shape = part.forward_shape(shape)
+        return shape
 
     def _call(self, x: Any) -> Any:
         for part in self.parts:
@@ -118,6 +132,10 @@ class AffineTransform(Transform):
         super().__init__(cache_size)
         self.loc, self.scale = loc, scale
         self.domain = self.codomain = constraints.independent(constraints.real, event_dim)
+
+    def forward_shape(self, shape: Shape) -> Any:
+        own = [getattr(each, "shape", ()) for each in (self.loc, self.scale)]
+        return torch.broadcast_shapes(shape, *own)
 
     def _call(self, x: Any) -> Any:
         return self.loc + self.scale * x

@@ -2,4 +2,6 @@
 
 from jitloom.torch._absent import absent as _absent
 
+__all__ = ["checkpoint", "data", "hooks", "model_zoo"]
+
 __getattr__ = _absent(__name__)

@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.handles.mode import GRAD, PRECISION
 from jitloom._engine.handles.records import Leaf, Record, Tracked, ancestry, output_records
 from jitloom._engine.maths.elementwise import stop_fuse
+from jitloom._engine.maths.settings import check_choice
 from jitloom._engine.runtime.value import next_serial, type_only
 from jitloom.torch._absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.amp import autocast_mode
 from jitloom.torch.autograd._backward import run
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
+
+Context: TypeAlias = contextlib.AbstractContextManager[Any]
 
 
 def _mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -37,7 +41,12 @@ def _mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def _tracked_in(tree: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _mapped(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
+
+    def note(x: Tensor) -> Tensor:
+        found.append(x)
+        return x
+
+    _mapped(note, tree)
     return found
 
 
@@ -50,10 +59,12 @@ class _Recomputation:
 
     name = "Checkpoint"
 
-    def __init__(self, function: Callable[..., Any], args: Any, *, same_random: bool) -> None:
-        self.function, self.args = function, args
+    def __init__(
+        self, function: Callable[..., Any], args: Any, context: Context, *, same_random: bool
+    ) -> None:
+        self.function, self.args, self.context = function, args, context
         self.random_state = _random_state() if same_random else None
-        self.substitute = PRECISION.substitute
+        self.autocast, self.substitute = autocast_mode.current_settings(), PRECISION.substitute
         self.parents: list[Record] = []
 
     def forward(self) -> Any:
@@ -76,9 +87,9 @@ class _Recomputation:
     def _as_at_first(self) -> Iterator[None]:
         state, substitute = _random_state(), PRECISION.substitute
         GENERATOR.seed, GENERATOR.key, GENERATOR.offset = self.random_state or state
-        PRECISION.substitute = self.substitute
         try:
-            with Mode(True):
+            with autocast_mode.restored(self.autocast), Mode(True), self.context:
+                PRECISION.substitute = self.substitute  # which `jitloom.flags` can set as well
                 yield
         finally:
             PRECISION.substitute = substitute
@@ -102,16 +113,26 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
+    context_fn: Callable[[], tuple[Context, Context]] | None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
     **keywords: Any,
 ) -> Any:
     """`function(*args, **keywords)`, whose activations are computed again for the backward pass.
 
-    One way serves both values of `use_reentrant`: it has the limits of neither.
+    One way serves both values of `use_reentrant`: it has the limits of neither. `context_fn` gives
+    a context for each run. The types of the results are always checked, and the second run
+    computes only what is needed, whatever `determinism_check`, `debug` and `early_stop` say.
     """
+    check_choice("checkpoint", "determinism_check", determinism_check, ("default", "none"))
     if not GRAD.enabled:
         return function(*args, **keywords)
+    first, second = context_fn() if context_fn else (contextlib.nullcontext(),) * 2
     call = partial(function, **keywords)
-    return _Recomputation(call, args, same_random=preserve_rng_state).forward()
+    recomputation = _Recomputation(call, args, second, same_random=preserve_rng_state)
+    with first:
+        return recomputation.forward()
 
 
 def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: Any) -> Any:

@@ -18,7 +18,7 @@ from jitloom.loading._workers import (
     can_have_workers,
 )
 from jitloom.torch._absent import lacks
-from jitloom.torch._random import stream
+from jitloom.torch._generator import stream
 from jitloom.torch.utils.data._utils.collate import default_collate, default_convert
 from jitloom.torch.utils.data.dataset import (
     Dataset,
@@ -53,6 +53,23 @@ def get_worker_info() -> WorkerInfo | None:
     return _THIS_WORKER[-1] if _THIS_WORKER else None
 
 
+def _check_workers(count: int, timeout: float, ahead: int | None, are_persistent: bool) -> None:
+    if count < 0 or timeout < 0 or (ahead is not None and ahead < 1):
+        raise ValueError("num_workers and timeout cannot be negative, nor prefetch_factor 0.")
+    if not count and (ahead or are_persistent):
+        raise ValueError("prefetch_factor and persistent_workers need workers.")
+
+
+def _check_start_method(workers: int, context: Any) -> None:
+    if not context:
+        return
+    if not workers:
+        raise ValueError("multiprocessing_context needs workers.")
+    method = context if isinstance(context, str) else context.get_start_method()
+    if method != "fork":
+        raise lacks(f"multiprocessing_context={method!r} in DataLoader")
+
+
 class DataLoader(Generic[T_co]):
     """Iterating gives batches, in order. Workers are forks, so only batches need be picklable.
 
@@ -70,20 +87,11 @@ class DataLoader(Generic[T_co]):
         generator: Any = None, *, prefetch_factor: int | None = None,
         persistent_workers: bool = False, pin_memory_device: str = "", in_order: bool = True,
     ) -> None:  # fmt: skip
-        if num_workers < 0 or timeout < 0 or (prefetch_factor is not None and prefetch_factor < 1):
-            raise ValueError("num_workers and timeout cannot be negative, nor prefetch_factor 0.")
-        if not num_workers and (prefetch_factor or persistent_workers or multiprocessing_context):
-            raise ValueError(
-                "prefetch_factor, persistent_workers and multiprocessing_context need workers."
-            )
-        context: Any = multiprocessing_context or "fork"
-        if (
-            method := context if isinstance(context, str) else context.get_start_method()
-        ) != "fork":
-            raise lacks(f"multiprocessing_context={method!r} in DataLoader")
+        _check_workers(num_workers, timeout, prefetch_factor, persistent_workers)
+        _check_start_method(num_workers, multiprocessing_context)
         is_iterable = isinstance(dataset, IterableDataset)
         orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
-        if orders > 1 - is_iterable:
+        if orders > (0 if is_iterable else 1):
             raise ValueError(
                 "DataLoader takes one of shuffle, sampler and batch_sampler, and none of them for "
                 "an IterableDataset."
@@ -93,12 +101,10 @@ class DataLoader(Generic[T_co]):
         if batch_size is None and drop_last:
             raise ValueError("drop_last needs a batch_size.")
 
-        if sampler is None and not is_iterable:
-            sampler = (
-                RandomSampler(dataset, generator=generator)
-                if shuffle
-                else SequentialSampler(dataset)
-            )
+        if shuffle:
+            sampler = RandomSampler(dataset, generator=generator)
+        elif sampler is None and not is_iterable:
+            sampler = SequentialSampler(dataset)
         if batch_sampler is not None:
             batch_size = None
         elif batch_size is not None:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from jitloom import torch
-from jitloom.torch._random import host_generator
+from jitloom.torch._generator import host_generator
 
 __all__ = [
     "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
@@ -60,17 +60,13 @@ class RandomSampler(Sampler[int]):
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
-        rng, count, remaining = (
-            host_generator(self.generator),
-            len(self.data_source),
-            self.num_samples,
-        )
+        rng = host_generator(self.generator)
+        count, remaining = len(self.data_source), self.num_samples
         while remaining > 0 and count:
-            drawn = (
-                rng.integers(count, size=_DRAWN_AT_ONCE)
-                if self.replacement
-                else rng.permutation(count)
-            )
+            if self.replacement:
+                drawn = rng.integers(count, size=_DRAWN_AT_ONCE)
+            else:
+                drawn = rng.permutation(count)
             yield from drawn[:remaining].tolist()
             remaining -= len(drawn)
 
@@ -126,6 +122,5 @@ class BatchSampler(Sampler[list[Any]]):
             yield batch
 
     def __len__(self) -> int:
-        return (
-            len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)
-        ) // self.batch_size
+        whole, rest = divmod(len(self.sampler), self.batch_size)
+        return whole + 1 if rest and not self.drop_last else whole

@@ -1,0 +1,174 @@
+"""What each op does with complex operands, in terms of real ops on their parts.
+
+The gradients of the two parts are then the parts of the gradient, which is PyTorch's convention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.maths import complex_numbers, planar
+from jitloom.torch import _creation
+from jitloom.torch._dtypes import as_dtype
+from jitloom.torch._publishing import (
+    COMPLEX_RULES,
+    FUNCTIONS,
+)
+from jitloom.torch._recording import Op, record_all
+from jitloom.torch._tensor import Tensor
+
+_from_parts = Tensor._from_parts
+
+
+def _split(*operands: Any) -> list[tuple[Tensor, Tensor]]:
+    """The parts of each operand, in their common dtype."""
+    given = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    given = [_creation.tensor(x) if isinstance(x, np.ndarray) else x for x in given]
+    dtype = FUNCTIONS["result_type"](given[0], given[-1]).to_complex()
+    tensors = [
+        x.to(dtype) if isinstance(x, Tensor) else _creation.filled((), x, dtype) for x in given
+    ]
+    return [x._parts for x in tensors]  # type: ignore[misc]
+
+
+def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        COMPLEX_RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _linear(name: str) -> None:
+    """For an op that is linear in its first operand, which may be a list of tensors."""
+
+    def rule(input: Any, *args: Any, **keywords: Any) -> Any:
+        real_op = FUNCTIONS.get(name) or getattr(Tensor, name)
+        if not isinstance(input, Tensor):
+            parts: Any = zip(*[_split(each)[0] for each in input], strict=True)
+        elif (dtype := keywords.pop("dtype", None)) is None:
+            parts = _split(input)[0]
+        elif not as_dtype(dtype).is_complex:
+            return real_op(input.to(dtype), *args, dtype=dtype, **keywords)
+        else:
+            parts = input.to(dtype)._parts
+        return _from_parts(*[real_op(part, *args, **keywords) for part in parts])
+
+    _rule(name)(rule)
+
+
+for _name in (
+    "neg", "sum", "mean", "cumsum", "cat", "stack", "flip", "roll", "tile", "repeat", "tril",
+    "triu", "diag_embed", "repeat_interleave", "index_select", "gather", "take", "__getitem__",
+):  # fmt: skip
+    _linear(_name)
+
+
+@_rule("__setitem__")
+def _set(input: Tensor, subscript: Any, value: Any) -> None:
+    if input._parts is None:
+        raise DTypeError(f"Complex numbers cannot be written to a tensor of {input.dtype}.")
+    for own, part in zip(input._parts, _split(input, value)[1], strict=True):
+        own[subscript] = part.to(own.dtype)
+
+
+@_rule("copy_", "fill_")
+def _fill(input: Tensor, value: Any, non_blocking: bool = False) -> Tensor:
+    _set(input, ..., value)
+    return input
+
+
+@_rule("where")
+def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
+    pairs = zip(*_split(input, other), strict=True)
+    return _from_parts(*[a.where(condition, b) for a, b in pairs])
+
+
+@_rule("masked_fill")
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
+    if input._parts is None:
+        raise DTypeError(f"A complex number cannot be written to a tensor of {input.dtype}.")
+    return _where(mask, value, input)
+
+
+@_rule("add")
+def _add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    (a, b), (c, d) = _split(input, other if alpha == 1 else other * alpha)
+    return _from_parts(a + c, b + d)
+
+
+@_rule("sub")
+def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return _add(input, -other, alpha=alpha)
+
+
+def _applied(op: Op, *operands: Any) -> Tensor:
+    return _from_parts(*record_all(op, *[part for parts in _split(*operands) for part in parts]))
+
+
+def _unary(op: Op) -> None:
+    _rule(op.name)(lambda input: _applied(op, input))
+
+
+def _binary(op: Op, *names: str) -> None:
+    _rule(*names)(lambda input, other: _applied(op, input, other))
+
+
+for _name in ("exp", "log", "sqrt", "sin", "cos"):
+    _unary(getattr(complex_numbers, _name))
+_binary(complex_numbers.multiply, "mul")
+_binary(complex_numbers.divide, "div", "true_divide")
+_binary(planar.matrix_product, "matmul")
+
+
+@_rule("pow")
+def _pow(input: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float) and exponent in range(5):
+        result = _creation.full_like(input, 1)
+        for _ in range(int(exponent)):
+            result = result * input
+        return result
+    return _applied(complex_numbers.power, input, exponent)
+
+
+@_rule("einsum")
+def _einsum(equation: str, *operands: Any) -> Any:
+    """It is linear in each operand, so one at a time is split."""
+    given = operands if isinstance(operands[0], Tensor) else operands[0]
+    n = next(n for n, x in enumerate(given) if x._parts)
+    a, b = (FUNCTIONS["einsum"](equation, *given[:n], x, *given[n + 1 :]) for x in given[n]._parts)
+    return a + b * 1j
+
+
+@_rule("norm")
+def _norm(input: Tensor, *args: Any, dtype: Any = None, **keywords: Any) -> Any:
+    return abs(input if dtype is None else input.to(dtype)).norm(*args, **keywords)
+
+
+@_rule("eq")
+def _eq(input: Any, other: Any) -> Any:
+    (a, b), (c, d) = _split(input, other)
+    return a.eq(c) & b.eq(d)
+
+
+@_rule("isclose")
+def _isclose(
+    input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    close = input.eq(other) | (abs(input - other) <= abs(other) * rtol + atol)
+    return close | (input.isnan() & other.isnan()) if equal_nan else close
+
+
+_rule("ne")(lambda input, other: ~_eq(input, other))
+_rule("ldexp")(lambda input, other: input * 2.0**other)
+_rule("square")(lambda input: input * input)
+_rule("reciprocal")(lambda input: 1 / input)
+_rule("sign")(lambda input: input / abs(input).masked_fill(input.eq(0), 1))
+_rule("abs")(lambda input: input.real.hypot(input.imag))
+_rule("isnan")(lambda input: input.real.isnan() | input.imag.isnan())
+_rule("isinf")(lambda input: input.real.isinf() | input.imag.isinf())
+_rule("isfinite")(lambda input: input.real.isfinite() & input.imag.isfinite())

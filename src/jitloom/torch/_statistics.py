@@ -1,0 +1,113 @@
+"""Spreads, covariances and norms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.maths import covariance, reductions
+from jitloom.torch._absent import lacks
+from jitloom.torch._publishing import function, named, operation
+from jitloom.torch._recording import (
+    Dims,
+    Op,
+    as_floats,
+    axes_in,
+    axis_in,
+    record,
+    record_complex,
+)
+from jitloom.torch._reductions import amax, amin, floats_for, mean, reduced
+from jitloom.torch._tensor import Tensor
+
+
+def _spread(name: str, op: Op) -> None:
+    """Publish `var` and `var_mean`, or those of `std`."""
+
+    def spread(
+        input: Tensor,
+        dim: Any = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> Tensor:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        if correction is None:
+            correction = 1 if unbiased is None else unbiased
+        elif unbiased is not None:
+            raise TypeError(f"{name} takes unbiased or correction, but not both.")
+        if correction != int(correction):
+            raise lacks(f"a fractional correction in {name}")
+        return reduced(name, op, floats_for(name, input), dim, keepdim, correction=int(correction))
+
+    def with_mean(
+        input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        centre = mean(input, None if isinstance(dim, bool) else dim, keepdim)
+        return spread(input, dim, unbiased, keepdim, **options), centre
+
+    operation()(named(name, spread))
+    function()(named(f"{name}_mean", with_mean))
+
+
+_spread("var", reductions.variance)
+_spread("std", reductions.standard_deviation)
+
+
+@operation()
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Of the rows. Weights are checked at once."""
+    if any(weights is not None and (weights < 0).any() for weights in (fweights, aweights)):
+        raise JitloomError("cov cannot take a negative weight.")
+    return record_complex(covariance.covariance, as_floats(input), fweights, aweights, correction)
+
+
+@operation()
+def corrcoef(input: Tensor) -> Tensor:
+    return record_complex(covariance.correlation, as_floats(input))
+
+
+def _order_of(power: float) -> tuple[str, float | None]:
+    """The engine's name for the norm, and the operand that it needs, if any."""
+    if math.isinf(power):
+        return str(power), None
+    return (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
+
+
+@operation()
+def norm(
+    input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    x, power = floats_for("norm", input, dtype), 2 if p in ("fro", None) else p
+    if isinstance(power, str):
+        from jitloom.torch._norms import matrix_norm  # noqa: PLC0415 - it brings in LAPACK's rules
+
+        return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)
+    if math.isinf(power):  # by these, so that ties share the gradient
+        return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
+    (order, operand), axes = _order_of(power), axes_in("norm", x, dim)
+    return record(reductions.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
+
+
+@operation()
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Any:
+    return (input - other).norm(p)
+
+
+@operation(in_place=True)
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    axis = axis_in("renorm", input, dim)
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        raise ShapeError(
+            "renorm needs at least 2 axes, a positive p and a maxnorm of at least 0, but got "
+            f"shape {list(input.shape)}, {p} and {maxnorm}."
+        )
+    order, power = _order_of(p)
+    others = tuple([n for n in range(input.ndim) if n != axis])
+    x = floats_for("renorm", input)
+    return record(reductions.limit_norm, x, power, maxnorm, order=order, axes=others)
