@@ -84,3 +84,19 @@ def test_statistics_are_traced_for_no_further_size():
         )
         counts.append(jt.stats().traces)
     assert counts[-1] == counts[2]
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_compiled_code_is_traced_for_no_further_length():
+    def step(x):
+        batch, length, _ = x.shape
+        heads = x.view(batch, length, 2, -1).expand(3, -1, -1, -1, -1).to(torch.double)
+        y = torch.baddbmm(x, x @ x.mT, x).relu_().take_along_dim(x.argsort(1), 1)
+        turned = torch.view_as_complex(x.view(batch, length, 2, 2)) * 1j
+        return heads.sum() + y.sum() + turned.real.sum() + x.new_ones(length).sum()
+
+    compiled = torch.compile(step)
+    for length in range(5, 10):
+        x = torch.rand(2, length, 4)
+        torch.testing.assert_close(compiled(x), step(x))
+    assert (compiled.trace_count, compiled.fallback_count) == (2, 0)

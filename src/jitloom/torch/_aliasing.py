@@ -163,7 +163,7 @@ def _is_short_run(whole: Value, layout: Layout) -> bool:
 def _can_wait(x: Tensor, whole: Value, plan: Plan) -> bool:
     """Whether to put off recording a view of `x`, which may then be read on the host instead.
 
-    The engine takes ten times as long over a position that it has not seen, and a data set's
+    Recording a position that the engine has not seen takes ten times as long, and a data set's
     rows are all at such positions.
     """
     (op, attributes), layout = plan
@@ -292,7 +292,10 @@ def check_no_overlap(x: Tensor) -> None:
 
 
 def store(x: Tensor, new: Tensor, since: int) -> None:
-    """Write `new`, which has the type of `x`. Ops recorded before `since` saw the old elements."""
+    """Write `new`, which has the type of `x`.
+
+    The ops that were recorded before the serial `since` saw the old elements. 0 stands for now.
+    """
     root = root_of(x)
     is_tracked = GRAD.enabled and not (new._record.stopped and root._record.stopped)
     array = None if is_tracked or root is x else host_array(x)

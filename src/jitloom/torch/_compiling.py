@@ -49,7 +49,7 @@ class _PyTorch(FrontEnd):
         *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
     )
-    native = ("jitloom.torch._aliasing.",)
+    native = "jitloom.torch._aliasing.", "jitloom.torch._tensor.Tensor._from_parts"
     substitutes = {_joining.stack: _stack, _joining.cat: _cat}  # noqa: RUF012
     settings = ((_dtypes.DEFAULT, "dtype"),)
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device

@@ -44,11 +44,10 @@ def contiguous(input: Tensor, memory_format: Any = contiguous_format) -> Tensor:
 
 
 def parse_to(
-    *args: Any, device: Any = None, dtype: Any = None, memory_format: Any = None, **flags: Any
-) -> tuple[_device.device | None, _dtypes.dtype | None, Any]:
+    *args: Any, device: Any = None, dtype: Any = None, memory_format: Any = None,
+    non_blocking: bool = False, copy: bool = False,
+) -> tuple[_device.device | None, _dtypes.dtype | None, Any]:  # fmt: skip
     """The device, dtype and memory format that the arguments of `to` ask for."""
-    if unknown := flags.keys() - {"non_blocking", "copy"}:
-        raise TypeError(f"to got the unexpected keyword {min(unknown)!r}.")
     for given in args:
         if isinstance(given, _dtypes.dtype | type):
             dtype = given

@@ -6,14 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom.torch import _views
 from jitloom.torch._indexing import with_written, writable
-from jitloom.torch._joining import broadcast_tensors
+from jitloom.torch._joining import broadcast_shapes, broadcast_tensors
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Op, Operand, axis_in, laid_out_like, record
 from jitloom.torch._searching import coordinates_of
@@ -180,7 +178,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     if dim is None:
         return take(input, indices.flatten())
     x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)
-    rows = np.broadcast_shapes(x.shape[:-1], positions.shape[:-1])
+    rows = broadcast_shapes(x.shape[:-1], positions.shape[:-1])
     x, positions = x.expand(*rows, -1), positions.expand(*rows, -1)
     return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim)
 

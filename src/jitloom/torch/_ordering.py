@@ -46,10 +46,8 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 
 @operation()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    found = _along(
-        ordering.kth_smallest, input, dim, rank=operator.index(k), keepdims=bool(keepdim)
-    )
-    return return_types.kthvalue(found)
+    settings = {"rank": operator.index(k), "keepdims": bool(keepdim)}
+    return return_types.kthvalue(_along(ordering.kth_smallest, input, dim, **settings))
 
 
 @operation()

@@ -82,8 +82,8 @@ def _adding(name: str, multiply: Callable[..., Tensor], *keywords: str) -> None:
     def add_product(
         input: Tensor, *factors: Tensor, beta: Number = 1, alpha: Number = 1, **others: Tensor
     ) -> Any:
-        if unknown := others.keys() - keywords[len(factors) :]:
-            raise TypeError(f"{name} got the unexpected keyword {min(unknown)!r}.")
+        if unknown := [key for key in others if key not in keywords[len(factors) :]]:
+            raise TypeError(f"{name} got the unexpected keyword {unknown[0]!r}.")
         product = multiply(*factors, *[others[key] for key in keywords if key in others])
         scaled = product if alpha == 1 else product * alpha
         addend = input.expand(product.shape)

@@ -172,8 +172,8 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
 
 def _check_keywords(who: str, given: dict[str, Any], *known: str) -> None:
     """For `from`, which no parameter can be called."""
-    if unknown := given.keys() - known:
-        raise TypeError(f"{who} got the unexpected keyword {min(unknown)!r}.")
+    if unknown := [key for key in given if key not in known]:
+        raise TypeError(f"{who} got the unexpected keyword {unknown[0]!r}.")
 
 
 @method()

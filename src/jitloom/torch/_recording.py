@@ -68,7 +68,9 @@ def shape_of(x: Tensor) -> Shape:
 def ints(who: str, values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, given as one int or as a sequence."""
     try:
-        if isinstance(values, _SEQUENCES) or getattr(values, "ndim", None):
+        if isinstance(values, _SEQUENCES) or (
+            type(values) is not int and getattr(values, "ndim", None)
+        ):
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:

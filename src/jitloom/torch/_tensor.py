@@ -13,7 +13,7 @@ from jitloom._engine.handles.handle import Cell, Handle, apply
 from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.maths.shapes import identity, overwrite
-from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.runtime.value import Value
 from jitloom.torch import _aliasing, _device, _dtypes
 from jitloom.torch._absent import explain_members
 from jitloom.torch._host import SLOT, stand_in
@@ -134,6 +134,7 @@ class Tensor(Handle):
         self = object.__new__(cls)
         self._cell, self._record, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
         SLOT.__set__(self._cell, stand_in(real._stored.type))
+        self._cell.version = 0
         self._layout = real._layout
         return self
 
@@ -176,7 +177,7 @@ class Tensor(Handle):
         _aliasing.check_writable(self)
         _aliasing.check_no_overlap(self)
         history = result._history()
-        since = next_serial() if history.step is None else history.serial
+        since = 0 if history.step is None else history.serial
         if GRAD.enabled and history.stopped and self.requires_grad:
             result = apply(Tensor, overwrite, (self, result))
         elif old.dtype is not new.dtype:

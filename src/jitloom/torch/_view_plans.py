@@ -40,12 +40,12 @@ def existing_axis(who: str, shape: Shape, dim: int) -> int:
     return axis_among(who, shape, dim)
 
 
-def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> list[Plan]:
-    return [select_along(old, axis, (a, max(b - a, 0), 1)) for a, b in pairwise(bounds)]
+def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> tuple[Plan, ...]:
+    return tuple([select_along(old, axis, (a, max(b - a, 0), 1)) for a, b in pairwise(bounds)])
 
 
 @lru_cache(maxsize=256)  # fewer, since each may hold many plans
-def split(old: Layout, sizes: int | Shape, dim: int) -> list[Plan]:
+def split(old: Layout, sizes: int | Shape, dim: int) -> tuple[Plan, ...]:
     """Into pieces of one size, of which the last may be shorter, or of the sizes listed."""
     axis = existing_axis("split", old.shape, dim)
     extent = old.shape[axis]
@@ -64,11 +64,10 @@ def _reshape_to(new: Layout) -> Plan:
 
 def _resolved(old: Shape, new: Shape) -> Shape:
     """`new`, with its -1 worked out."""
-    count, known = math.prod(old), math.prod(new)
+    count, known = math.prod(old), [extent for extent in new if extent != -1]
     shape = new
-    if known < 0 and -1 in new:
-        gap = new.index(-1)
-        shape = (*new[:gap], count // -known, *new[gap + 1 :])
+    if len(known) == len(new) - 1 and math.prod(known) > 0:
+        shape = tuple([count // math.prod(known) if extent == -1 else extent for extent in new])
     if math.prod(shape) != count or (shape and min(shape) < 0):
         raise ShapeError(f"The shape {list(new)} is invalid for a tensor of shape {list(old)}.")
     return shape
@@ -140,15 +139,14 @@ def movedim(old: Layout, source: Shape, destination: Shape) -> Plan:
 @_remembered
 def expand(old: Layout, wanted: Shape) -> Plan:
     spare = len(wanted) - len(old.shape)
-    own = [*[(None, 0)] * spare, *zip(old.shape, old.strides, strict=True)]
-    shape, strides = [], []
-    for asked, (extent, step) in zip(wanted, own, strict=False):
-        new = extent if asked == -1 else asked
-        if spare < 0 or new is None or new < 0 or extent not in (None, 1, new):
-            break
+    extents, steps = (1,) * spare + old.shape, (0,) * spare + old.strides
+    shape, strides, fits = [], [], spare >= 0
+    for axis, asked in enumerate(wanted):
+        new = extents[axis] if asked == -1 and axis >= spare else asked
+        fits = fits and new >= 0 and (extents[axis] == 1 or extents[axis] == new)
         shape.append(new)
-        strides.append(step if new == extent else 0)
-    if len(shape) != len(own):
+        strides.append(steps[axis] if new == extents[axis] else 0)
+    if not fits:
         raise ShapeError(f"expand cannot turn shape {list(old.shape)} into {list(wanted)}.")
     layout = Layout(tuple(shape), tuple(strides), old.offset, old.is_known)
     return (shapes.expand, (("shape", layout.shape),)), layout

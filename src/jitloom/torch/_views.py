@@ -156,10 +156,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 @operation()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    axis, (first, count) = (
-        plans.existing_axis("narrow", shape_of(input), dim),
-        ints("narrow", (start, length)),
-    )
+    axis = plans.existing_axis("narrow", shape_of(input), dim)
+    first, count = ints("narrow", (start, length))
     extent = shape_of(input)[axis]
     if not -extent <= first <= extent:
         raise out_of_range(first, axis, extent)

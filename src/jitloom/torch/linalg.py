@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -203,7 +204,8 @@ def cond(A: Tensor, p: Any = None) -> Any:
 
 def matrix_power(A: Tensor, n: int) -> Tensor:
     """A negative power is one of the inverse."""
-    return record_complex(matrix_functions.power, inv(A) if n < 0 else A, exponent=abs(n))
+    base = inv(A) if n < 0 else A
+    return record_complex(matrix_functions.power, base, exponent=abs(operator.index(n)))
 
 
 def matrix_exp(A: Tensor) -> Tensor:

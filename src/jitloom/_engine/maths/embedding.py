@@ -11,7 +11,7 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
 from jitloom._engine.maths.indexing import take
-from jitloom._engine.maths.reductions import as_float, like, norm
+from jitloom._engine.maths.reductions import as_float, like, limit_norm
 from jitloom._engine.maths.searching import insertion_points
 from jitloom._engine.maths.shapes import unsqueeze
 
@@ -60,12 +60,9 @@ def limit_rows(table: Node, codes: Node, limit: Node, power: Node | None) -> Nod
 
     Without `power`, the norm is the greatest magnitude.
     """
-    working, order = as_float(table), "inf" if power is None else "any"
-    lengths = norm(working, power, None, order=order, axes=(1,), keepdims=True)
+    limited = limit_norm(table, power, limit, order="inf" if power is None else "any", axes=(1,))
     is_named = unsqueeze(_occurrences(as_codes(codes), table.shape[0], INT32), axis=-1) > 0
-    return like(
-        where(is_named & (lengths > limit), working * limit / (lengths + 1e-7), working), table
-    )
+    return where(is_named, limited, table)
 
 
 def _checked_starts(starts: Node, count: int) -> Node:

@@ -10,7 +10,6 @@ from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import MAXIMUM, MINIMUM, SQRT, as_node, sign, where
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
-from jitloom._engine.maths.gradient_scaling import unscale  # noqa: F401
 from jitloom._engine.maths.orthogonalising import orthogonalised
 from jitloom._engine.maths.reductions import as_float
 
