@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.handles.handle import H, apply
 from jitloom._engine.handles.mode import GRAD, PLACEMENT
-from jitloom._engine.handles.records import STOPPED, taped
+from jitloom._engine.handles.records import STOPPED, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
@@ -23,7 +23,7 @@ from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import creation, indexing, shapes
 from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
-from jitloom._engine.runtime.value import record
+from jitloom._engine.runtime.value import record, type_only
 
 Step: TypeAlias = tuple[Composite[..., Any], Attributes]
 
@@ -41,10 +41,11 @@ def take(kind: type[H], x: H, step: Step) -> H:
     if call is None or CAPTURES or len(UPKEEP.recent) > UPKEEP.deadline:
         result: H = apply(kind, op, (x,), attributes)
         return result
-    outputs = record(call, [value], PLACEMENT.device, value.site)
+    (moved,) = record(call, [value], PLACEMENT.device, value.site)
     if x._record.stopped or not GRAD.enabled:
-        return kind._of(outputs[0], STOPPED)
-    return kind._of(outputs[0], taped(call, [x._record], [value], outputs)[0])
+        return kind._of(moved, STOPPED)
+    # A step is linear, so its gradient needs no elements.
+    return kind._of(moved, Record(call, [x._record], [type_only(value)], [type_only(moved)]))
 
 
 def follow(kind: type[H], x: H, steps: Sequence[Step]) -> H:
