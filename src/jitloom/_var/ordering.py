@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from jitloom._engine.maths import ordering
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.maths import order_statistics, ordering
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
 from jitloom._var.reductions import position_dtype
@@ -70,7 +71,8 @@ def median(
 ) -> Var:
     """The middle value along `dim`, or of all; the lower one, if there are two."""
     x = as_var(x).flatten() if dim is None else as_var(x)
-    return record(ordering.median, x, axis=_axis(dim), keepdims=bool(keepdim or keepdims))
+    settings = {"keepdims": bool(keepdim or keepdims), "skips_nan": False, "dtype": INT64}
+    return record_all(order_statistics.median, x, axis=_axis(dim), **settings)[0]
 
 
 def _countable(x: VarLike) -> Var:

@@ -14,7 +14,6 @@ from jitloom._engine.ir.elementwise import (
     MINIMUM,
     RINT,
     constant,
-    full_like,
     where,
 )
 from jitloom._engine.ir.node import Node
@@ -72,8 +71,6 @@ def median_of_all(x: Node, *, skips_nan: bool) -> Node:
 
 @median_of_all.gradient
 def _(grad: Node, out: Node, x: Node, **_: object) -> list[Node]:
-    if x.size == 0:
-        return [full_like(x, 0)]
     ties = x.eq(out) | (x.ne(x) & out.ne(out))
     return [where(ties, grad / reduce("add", ties.cast(INT64), range(x.ndim)), 0)]
 

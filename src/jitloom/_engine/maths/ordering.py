@@ -105,17 +105,6 @@ def kth_smallest(
 
 
 @composite
-def median(x: Node, *, axis: int, keepdims: bool) -> Node:
-    """The lower of the middle two, or NaN if there is one."""
-    axis = axis_of("median", x, axis)
-    rank = (x.shape[axis] + 1) // 2
-    middle, _ = kth_smallest(x, rank=rank, axis=axis, keepdims=keepdims, dtype=INT32)
-    if not x.dtype.is_float:
-        return middle
-    return where(reduce("or", x.ne(x), [axis], keepdims=keepdims), math.nan, middle)
-
-
-@composite
 def cumsum(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumsum", x, axis)
     return _swapped(scan("add", _swapped(x, axis)), axis)
