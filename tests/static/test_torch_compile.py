@@ -260,3 +260,15 @@ def test_a_branch_chooses_between_views(compile):
     for each in (UP, DOWN, [1.0, -5.0, 0.0], [-1.0, 5.0, 0.0]):
         x = torch.tensor(each)
         yield converted(x), x
+
+
+@both_ways(traces=3)
+def test_the_strides_of_an_argument_decide_what_is_a_view(compile):
+    def written(x):
+        x.contiguous().add_(1)
+        x.reshape(-1)[1] = 7
+        return x.is_contiguous()
+
+    converted, grid = compile(written), normal(3, 3)
+    for x in (grid, grid.t(), grid[:, :2]):
+        yield converted(x), grid.clone()

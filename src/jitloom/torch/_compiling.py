@@ -7,11 +7,12 @@ from typing import Any
 
 from jitloom._engine.handles.records import Record
 from jitloom._engine.runtime.value import Value
-from jitloom.static._front_end import FrontEnd
+from jitloom.static._front_end import FrontEnd, Strides
 from jitloom.static._function import Options
 from jitloom.static._modules import convert
+from jitloom.static._program.numbers import numbers_in
 from jitloom.static._tracing.values import Growing
-from jitloom.torch import _aliasing, _device, _dtypes, _joining
+from jitloom.torch import _aliasing, _device, _dtypes, _joining, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
@@ -35,6 +36,19 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
     return _stack(tensors, axis).flatten(axis, axis + 1)
 
 
+def _strides(x: Tensor) -> tuple[tuple[int, ...], bool] | None:
+    layout = x._layout
+    if layout is None or _layout.is_dense(layout.shape, layout.strides):
+        return None
+    return layout.strides, layout.is_known
+
+
+def _set_strides(x: Tensor, found: tuple[tuple[int, ...], bool]) -> None:
+    shape, (strides, is_known) = x._stored.type.shape, found
+    # Results follow a known layout by sorting its strides, which would fix those that vary.
+    x._layout = _layout.Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
+
+
 class _PyTorch(FrontEnd):
     handle, module, forward = Tensor, Module, "forward"
     pure = (
@@ -56,6 +70,7 @@ class _PyTorch(FrontEnd):
     structure = frozenset(
         ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
     )
+    strides = Strides(_strides, _set_strides)
     tracks_by_default = False
 
     def related(self, handle: Tensor) -> list[Tensor]:
