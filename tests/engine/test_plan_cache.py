@@ -119,3 +119,14 @@ def test_a_hand_written_update_that_is_read_a_step_late(rng, device):
 
     assert_settles(work, range(10), range(30))
     assert (np.diff(losses) < 0).all()
+
+
+def test_running_statistics_that_nobody_reads_do_not_lengthen_each_graph(device):
+    norm, x = nn.BatchNorm(3), jt.array(np.arange(12.0).reshape(4, 3))
+    for step in range(6):
+        if step == 2:
+            plans = jt.stats().plans
+        norm(x).sqr().sum().item()
+    assert jt.stats().plans == plans
+    expected = np.array([4.5, 5.5, 6.5]) * (1 - 0.9**6)
+    np.testing.assert_allclose(norm.running_mean.numpy(), expected, rtol=1e-5)

@@ -20,7 +20,7 @@ from jitloom._engine.maths.shapes import at_least_1d, identity
 from jitloom._engine.runtime.flush import LOCK, flush
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import Value, number, record
+from jitloom._engine.runtime.value import Value, number, record, tie_outputs
 
 
 class Cell:
@@ -221,4 +221,6 @@ def apply(
         histories = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
     if not call.returns_tuple:
         return kind._of(outputs[0], histories[0])
+    if call.kind == "other":
+        tie_outputs(outputs)
     return tuple([out and kind._of(out, h) for out, h in zip(outputs, histories, strict=True)])

@@ -18,7 +18,7 @@ from jitloom._engine.runtime.plans import WIRINGS, Binding, Wiring
 from jitloom._engine.runtime.sites import describe
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import WAITING, due, taking
-from jitloom._engine.runtime.value import JOINT, Value, is_virtual, worth_storing
+from jitloom._engine.runtime.value import JOINT, Value, is_held, is_virtual, worth_storing
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 
 MAX_CALLS = 16384
@@ -54,6 +54,9 @@ def flush(roots: Sequence[Value], *, may_divide: bool = True) -> None:
             return flush(roots, may_divide=False)
         device = pending.calls[-1].device
         wiring = WIRINGS.get(pending.key) or WIRINGS.put(pending.key, Wiring(pending))
+        if wiring.tied and (siblings := _held_siblings(pending, wiring)):
+            del pending
+            return flush(roots + siblings, may_divide=may_divide)
         wanted, reached = _outside_interest(pending, wiring, roots)
         choice = device, SETTINGS.plan_key, wanted, reached, len(wiring.saved)
         found = wiring.runs.get(choice)
@@ -100,6 +103,17 @@ def preview(roots: Sequence[Value], device: Device | None) -> tuple[Binding, lis
         return wiring.bind(pending, device, wanted, reached), pending.calls
 
 
+def _held_siblings(pending: Pending, wiring: Wiring) -> list[Value]:
+    """Outputs that would be left behind, such as a batch norm's running statistics.
+
+    Each would keep its call pending, and so make the next such call's graph one step longer.
+    """
+    references = (each for n in wiring.tied for each in getattr(pending.calls[n], "outputs", ()))
+    held = [v for each in references if (v := each()) and v.call is not None and is_held(v)]
+    inside = set(pending.calls) if held else ()
+    return [value for value in held if value not in inside and value.history is not FAILED]
+
+
 def _outside_interest(
     pending: Pending, wiring: Wiring, roots: Sequence[Value]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -119,11 +133,9 @@ def _outside_interest(
         if n >= calls:
             break
         value = values[n]
-        holder = value.holder()
-        is_due = repeats or (holder is not None and holder._holds(value))
         if value in asked:
             wanted.add(value)
-        elif is_due and value.type is not JOINT:
+        elif value.type is not JOINT and (repeats or is_held(value)):
             wanted.update(worth_storing(value))
     stored = compress(count(), map(wanted.__contains__, pending.calls))
     return tuple(stored), tuple([n if n < calls else n - len(values) for n in outside])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import Any, Protocol
+from weakref import ref
 
 from jitloom._engine.devices.base import Device
 from jitloom._engine.ir.call import Call
@@ -47,11 +48,14 @@ class Value:
     """
 
     __slots__ = (
-        "args", "call", "device", "history", "holder", "memory", "order", "serial", "site", "type",
+        "__weakref__", "args", "call", "device", "history", "holder", "memory", "order", "outputs",
+        "serial", "site", "type",
     )  # fmt: skip
 
     memory: Any
     order: Order
+    outputs: list[Callable[[], Value | None]]
+    """Weak references, on a call with several outputs that are best computed together."""
 
     def __init__(
         self,
@@ -128,6 +132,17 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
     if WATCHERS.of_ops is not None:
         WATCHERS.of_ops(call, args, outputs)
     return outputs
+
+
+def tie_outputs(outputs: Sequence[Value | None]) -> None:
+    """Have a flush that computes one of a call's `outputs` compute those that are held too."""
+    present = [output for output in outputs if output is not None]
+    present[0].args[0].outputs = list(map(ref, present))
+
+
+def is_held(value: Value) -> bool:
+    holder = value.holder()
+    return holder is not None and holder._holds(value)
 
 
 MAX_VIRTUAL_DEPTH = 8

@@ -70,9 +70,9 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
         channels = [axis for axis in contraction.rows if stride_along(offset, axis) == 1]
         sliding = axes_of(*(index for index in left.index if len(axes_of(index)) > 1))
         return sliding.isdisjoint(channels) and extent_hint(channels) >= FEW_ROWS
-    # With few rows, packing the right factor costs more than the product does.
+    # With few rows and much depth, packing the right factor costs more than transposing the result.
     rows = product(axis.extent for axis in contraction.rows)
-    if not isinstance(rows, int) or rows > FEW_ROWS:
+    if not isinstance(rows, int) or rows > min(FEW_ROWS, extent_hint(contraction.depth) // 32):
         return False
     offset = layouts.offset(right.node, right.index)
     reads_along_depth = any(stride_along(offset, axis) == 1 for axis in contraction.depth)
