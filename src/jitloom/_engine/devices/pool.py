@@ -27,18 +27,13 @@ class Memory:
 
     __slots__ = ("__del__", "__weakref__", "address", "block", "forms", "pool")
 
-    def __init__(self, block: Block, pool: Pool) -> None:
+    def __init__(self, block: Block, pool: Pool, finaliser: Callable[[], object]) -> None:
         self.block = block
         self.address = block.address
         self.pool = pool
         self.forms: dict[Any, Memory | None] | None = None
         """What has been derived from these bytes. Whoever overwrites them resets it."""
-        # Ctrl-C is lost if it arrives in a finaliser written in Python, so the usual one is not.
-        self.__del__ = (
-            partial(heappush, pool.idle[block.capacity], block)
-            if block.capacity * SMALL_SHARE <= pool.limit
-            else partial(pool.give_back, block)
-        )
+        self.__del__ = finaliser
 
 
 def capacity_for(nbytes: int) -> int:
@@ -60,8 +55,8 @@ class Pool:
         """Heaps: taking the lowest address makes a loop's addresses repeat, as graphs need."""
         self.peak_bytes = 0
         self._acquire = acquire
-        self._blocks: dict[int, Block] = {}
-        """All of them, or the cycle collector would free one along with its `Memory`."""
+        self._finalisers: dict[int, Callable[[], object]] = {}
+        """By address. They hold the blocks, or the cycle collector would free one in use."""
         self._held_bytes = 0
 
     @property
@@ -80,7 +75,7 @@ class Pool:
             block = heappop(self.idle[capacity])
         except IndexError:
             block = self._fresh(capacity)
-        return Memory(block, self)
+        return Memory(block, self, self._finalisers[block.address])
 
     def _fresh(self, capacity: int) -> Block:
         # Idle blocks that outweigh the most ever in use are of sizes that nobody asks for.
@@ -100,7 +95,12 @@ class Pool:
                     f"with {self.used_bytes:,} in use and its cache emptied.",
                     hint="Use a smaller batch, or drop Vars that are no longer needed.",
                 ) from None
-        self._blocks[block.address] = block
+        # Ctrl-C is lost if it arrives in a finaliser written in Python, so the usual one is not.
+        self._finalisers[block.address] = (
+            partial(heappush, self.idle[capacity], block)
+            if capacity * SMALL_SHARE <= self.limit
+            else partial(self.give_back, block)
+        )
         self._held_bytes += capacity
         self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
@@ -120,7 +120,7 @@ class Pool:
 
     def _free(self, block: Block) -> None:
         self._held_bytes -= block.capacity
-        self._blocks.pop(block.address, None)
+        self._finalisers.pop(block.address, None)
 
 
 class Arena:

@@ -91,11 +91,6 @@ class Composite(Generic[P, R]):
         nodes.sort(key=attrgetter("serial"))
         return Body(nodes, outputs, isinstance(result, tuple))
 
-    @property
-    def is_differentiated(self) -> bool:
-        """Whether any backward pass has ever crossed it."""
-        return bool(self._derivatives)
-
     def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Composite[..., Any]:
         """The composite that computes the gradients of the `wanted` operands.
 

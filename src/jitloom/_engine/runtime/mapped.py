@@ -30,7 +30,7 @@ class _FileDevice(Device):
     pool = Pool(name, lambda capacity: Block(0, capacity, None), limit=-1)
 
     def hold(self, read: Reader) -> Memory:
-        return Memory(Block(0, 0, read), self.pool)
+        return Memory(Block(0, 0, read), self.pool, finaliser=object)
 
     def plan(self, graph: Graph) -> Plan:
         raise DeviceError("A file cannot run kernels.")
