@@ -5,6 +5,8 @@ from array_cases import REFUSED, assert_all_equal, both
 from op_table import OpCase, booleans, check_case, given, integers, normal
 
 import jitloom as jt
+from jitloom._engine.devices.cpu import device as cpu_device
+from jitloom._engine.runtime.plans import clear_plans
 
 NAN, INF = np.nan, np.inf
 WITH_ZEROS = given([[2, 0, 3, 4, 5], [2, 0, 3, 0, 5], [0, 0, 0, 2, 3], [1, 2, -3, 4, 0]])
@@ -121,3 +123,26 @@ def test_nms_keeps_the_best_of_overlapping_boxes():
 def test_bad_arguments(call, message):
     with pytest.raises(REFUSED, match=message):
         call(jt.zeros(3, 4))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint32"])
+def test_any_slice_of_a_sort_is_that_of_the_whole(dtype, device, rng):
+    array = (rng.standard_normal((3, 301)) * 40).astype(np.int64).astype(dtype)
+    if array.dtype.kind == "f":
+        array[:, ::7] = rng.choice([np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e-40], (3, 43))
+    array[2] = np.sort(array[2])
+    order = np.argsort(array, axis=1, kind="stable")
+    for places in (np.s_[:, :20], np.s_[:, 150:151], np.s_[:, 290:], np.s_[:, 200:40:-9]):
+        got = jt.argsort(jt.array(array, dtype), 1)[0][places]
+        np.testing.assert_array_equal(got.numpy(), order[places])
+
+
+def test_only_the_part_of_a_sort_that_is_read_is_sorted(monkeypatch):
+    launched = []
+    launch = cpu_device.ordered_launch
+    monkeypatch.setattr(
+        cpu_device, "ordered_launch", lambda *a: launched.append(a[1]) or launch(*a)
+    )
+    clear_plans()
+    jt.explain(jt.kthvalue(jt.zeros(90, 3).sync(), 31, 0)[0])
+    assert [(each.first, each.last) for each in launched] == [(30, 30)]

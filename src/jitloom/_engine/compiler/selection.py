@@ -7,6 +7,7 @@ from dataclasses import replace
 from jitloom._engine.compiler.contraction import recognise
 from jitloom._engine.compiler.invert import as_gather
 from jitloom._engine.compiler.layout import Layouts
+from jitloom._engine.compiler.simplify import readers_of
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST
@@ -20,11 +21,7 @@ from jitloom._engine.ir.reindex import ReindexReduce
 def select_routines(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
-
-    readers: dict[Node, list[Node]] = {output: [output] for output in graph.outputs}
-    for node in graph.nodes:
-        for arg in node.args:
-            readers.setdefault(arg, []).append(node)
+    readers = readers_of(graph)
 
     def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive

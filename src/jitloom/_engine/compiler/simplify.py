@@ -91,6 +91,15 @@ def reader_counts(graph: Graph) -> Counter[Node]:
     return Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
 
 
+def readers_of(graph: Graph) -> dict[Node, list[Node]]:
+    """An output counts as a reader of itself."""
+    readers = {output: [output] for output in graph.outputs}
+    for node in graph.nodes:
+        for arg in node.args:
+            readers.setdefault(arg, []).append(node)
+    return readers
+
+
 def _plain_sum(node: Node) -> IndexMap | None:
     primitive = node.primitive
     if isinstance(primitive, ReindexReduce) and primitive.op == "add" and len(node.args) == 1:

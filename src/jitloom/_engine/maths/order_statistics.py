@@ -18,10 +18,10 @@ from jitloom._engine.ir.elementwise import (
 )
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.ordered import argsort
-from jitloom._engine.ir.reindex import reduce, reshape
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reshape
 from jitloom._engine.maths.checks import axes_of, check_float
 from jitloom._engine.maths.formulas import interpolate
-from jitloom._engine.maths.indexing import take_along
+from jitloom._engine.maths.indexing import narrow, take_along
 from jitloom._engine.maths.reductions import arg_reduce, as_float, count_of, like
 from jitloom._engine.maths.searching import insertion_points
 from jitloom._engine.maths.shapes import permute
@@ -54,11 +54,15 @@ def median(
 ) -> tuple[Node, Node]:
     """The lower of the middle two, or else the first NaN; and its position."""
     rows, shape = _rows("median", x, axis, keepdims)
-    numbers = _count_of_numbers(rows)
-    rank = MAXIMUM(numbers - 1, 0) // 2
-    if not skips_nan:
-        rank = where(numbers < rows.shape[1], numbers, rank)
-    return _picked(rows, take_along(argsort(rows), rank, 1), shape, dtype)
+    if skips_nan:
+        rank = MAXIMUM(_count_of_numbers(rows) - 1, 0) // 2
+        return _picked(rows, take_along(argsort(rows), rank, 1), shape, dtype)
+    # A rank that is known beforehand spares most of the sort.
+    middle = narrow(argsort(rows), 1, (rows.shape[1] - 1) // 2, 1)
+    _, column = space = axes_over(*rows.shape)
+    nans = where(rows.ne(rows), index(space, column), rows.shape[1])
+    first_nan = reduce("minimum", nans, [1], keepdims=True)
+    return _picked(rows, where(first_nan < rows.shape[1], first_nan, middle), shape, dtype)
 
 
 @composite

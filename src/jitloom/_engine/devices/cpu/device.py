@@ -12,7 +12,7 @@ from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.kept import forget_forms
 from jitloom._engine.devices.cpu.launch import Launch
 from jitloom._engine.devices.cpu.loops import epilogue_launch, nest_launch
-from jitloom._engine.devices.cpu.ordered import ordered_launch
+from jitloom._engine.devices.cpu.ordered import PartialSort, ordered_launch
 from jitloom._engine.devices.cpu.plan import CpuPlan
 from jitloom._engine.devices.cpu.regrouping import regroup
 from jitloom._engine.devices.cpu.routines import CpuRoutine
@@ -22,7 +22,7 @@ from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.ordered import ArgSort, Scan
+from jitloom._engine.ir.ordered import Scan
 
 CACHED_ELEMENTS = 1 << 15
 """Of each of two or three arrays, in a core's own cache."""
@@ -81,7 +81,7 @@ def _launch(kernel: Kernel) -> Launch:
         case CpuRoutine() as routine:
             epilogue = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else None
             return routine.launch(stage.reads, stage.buffer, epilogue)
-        case Scan() | ArgSort() as primitive:
+        case Scan() | PartialSort() as primitive:
             return ordered_launch(stage, primitive)
         case Start() | Wait() as primitive:
             return collective_launch(stage, primitive)

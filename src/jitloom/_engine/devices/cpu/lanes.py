@@ -19,6 +19,7 @@ from jitloom._engine.compiler.terms import (
     Load,
     Position,
     Term,
+    data_in,
     holds,
 )
 from jitloom._engine.devices.c_writer import INFIX, STORAGE, NestWriter, c_literal, short_name
@@ -195,7 +196,12 @@ class LaneWriter(NestWriter):
         def guard() -> str:
             return f"if ({self.condition(store.mask)}) " if store.mask else ""
 
-        if not self.varies(*store.indices):
+        if not self.varies(*store.indices) and any(data_in(store.mask)):
+            # A branch on data is hard to foresee, so what the mask refuses goes to a spare place.
+            held = " & ".join(f"({self.condition((each,))})" for each in store.mask)
+            place = f"place_if({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
+            self.line(f"*({short_name(storage)}_t *){place} = {value}[0];")
+        elif not self.varies(*store.indices):
             self.line(f"{guard()}{pointer}[{offset()}] = {value}[0];")
         elif self.stride(store.offset) == 1 and not self.varies(*store.mask):
             address, kind = f"{pointer} + ({offset()})", short_name(storage)

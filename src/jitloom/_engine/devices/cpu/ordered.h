@@ -1,5 +1,7 @@
-/* Scans and sorts along rows. `element`, `running` and COMBINE or BEFORE come from the includer.
- * Arguments: the source, the result, and the length of a row. A task is one row. */
+/* Scans and sorts along rows. The includer gives `element`, and either `running` and COMBINE or
+ * `sort_key` and the three macros that `key_of` and `item_at` use.
+ * Arguments: the source, the result, the length of a row and, for a sort, the first and the last of
+ * the places that must be right. A task is one row. */
 
 #ifdef COMBINE
 INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
@@ -12,14 +14,43 @@ INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
     }
 }
 #else
-/* NaN is the greatest. Ties go by position, which makes any sort of the positions stable. */
-INLINE int less(element a, element b) { return a < b || (b != b && a == a); }
-INLINE int precedes(const element *row, index_t a, index_t b) {
-    return BEFORE(row[a], row[b]) || (!BEFORE(row[b], row[a]) && a < b);
+/* Keys compare as their elements are to be sorted. NaN is the greatest, and both zeros are alike. */
+INLINE sort_key key_of(element x) {
+    const sort_key top = (sort_key)1 << (8 * sizeof(sort_key) - 1);
+#if IS_FLOAT
+    const sort_key bits = (union { element x; sort_key bits; }){x + 0}.bits;
+    const sort_key key = x != x ? (sort_key)-1 : bits ^ (top | -(bits >> (8 * sizeof bits - 1)));
+#else
+    const sort_key key = (element)-1 < 0 ? (sort_key)x ^ top : x;
+#endif
+    return IS_DESCENDING ? ~key : key;
 }
 
-INLINE void sift_down(const element *row, index_t *heap, index_t root, index_t count) {
-    const index_t moving = heap[root];
+/* An item is a position, with its key above it where both fit. Ties go by position, which makes
+ * any sort of the items stable. */
+#if IS_PACKED
+INLINE u64_t item_at(const element *row, index_t position) { return (u64_t)key_of(row[position]) << 32 | position; }
+INLINE u64_t position_of(u64_t item) { return (u32_t)item; }
+INLINE int precedes(const element *row, u64_t a, u64_t b) { return a < b; }
+#else
+INLINE u64_t item_at(const element *row, index_t position) { return position; }
+INLINE u64_t position_of(u64_t item) { return item; }
+INLINE int precedes(const element *row, u64_t a, u64_t b) {
+    const sort_key left = key_of(row[a]), right = key_of(row[b]);
+    return (left < right) | ((left == right) & (a < b));
+}
+#endif
+
+#define SWAP(a, b) do { const u64_t held = a; a = b; b = held; } while (0)
+#define FEW 12
+
+INLINE void put_in_order(const element *row, u64_t *a, u64_t *b) {
+    const u64_t exchange = (*a ^ *b) & -(u64_t)precedes(row, *b, *a);
+    *a ^= exchange, *b ^= exchange;
+}
+
+INLINE void sift_down(const element *row, u64_t *heap, index_t root, index_t count) {
+    const u64_t moving = heap[root];
     for (index_t child; (child = 2 * root + 1) < count; root = child) {
         child += child + 1 < count && precedes(row, heap[child], heap[child + 1]);
         if (!precedes(row, moving, heap[child])) break;
@@ -28,24 +59,7 @@ INLINE void sift_down(const element *row, index_t *heap, index_t root, index_t c
     heap[root] = moving;
 }
 
-#define SWAP(a, b) do { const index_t held = a; a = b; b = held; } while (0)
-
-/* Quicksort, which falls back on a heap where the pivots have been poor or few items are left. */
-static void sort_positions(const element *row, index_t *items, index_t count, int tries) {
-    while (count > 8 && tries--) {
-        index_t *last = items + count - 1, *middle = items + count / 2, below = 0;
-        if (precedes(row, *middle, *items)) SWAP(*middle, *items);
-        if (precedes(row, *last, *items)) SWAP(*last, *items);
-        if (precedes(row, *middle, *last)) SWAP(*middle, *last);
-        for (index_t n = 0; n < count - 1; n++) {
-            const int goes_first = precedes(row, items[n], *last);
-            SWAP(items[n], items[below]);
-            below += goes_first;
-        }
-        SWAP(items[below], *last);
-        sort_positions(row, items, below, tries);
-        items += below + 1, count -= below + 1;
-    }
+static void heap_sort(const element *row, u64_t *items, index_t count) {
     for (index_t root = count / 2; root-- > 0;) sift_down(row, items, root, count);
     while (count-- > 1) {
         SWAP(items[0], items[count]);
@@ -53,12 +67,40 @@ static void sort_positions(const element *row, index_t *items, index_t count, in
     }
 }
 
+/* Quicksort of the parts that reach into [first, last]. No branch depends on a comparison, and
+ * after `tries` poor pivots a heap takes over. */
+static void sort_items(const element *row, u64_t *items, index_t count, const u64_t *first, const u64_t *last, int tries) {
+    while (items <= last && items + count > first) {
+        if (count <= FEW) {
+            for (index_t round = 0; round < count; round++)
+                for (index_t n = round & 1; n + 1 < count; n += 2) put_in_order(row, items + n, items + n + 1);
+            return;
+        }
+        if (!tries--) return heap_sort(row, items, count);
+        u64_t *end = items + count - 1, *low = items + count / 4, *high = end - count / 4;
+        SWAP(items[count / 2], *end);
+        put_in_order(row, low, end), put_in_order(row, end, high), put_in_order(row, low, end);
+        const u64_t pivot = *end;
+        index_t below = 0;
+        for (index_t n = 0; n < count - 1; n++) {
+            const u64_t item = items[n];
+            items[n] = items[below], items[below] = item;
+            below += precedes(row, item, pivot);
+        }
+        SWAP(items[below], *end);
+        sort_items(row, items, below, first, last, tries);
+        items += below + 1, count -= below + 1;
+    }
+}
+
 INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
     const index_t length = args[2];
-    for (index_t row = begin; row < end; row++) {
-        index_t *positions = (index_t *)args[1] + row * length;
-        for (index_t n = 0; n < length; n++) positions[n] = n;
-        sort_positions((const element *)args[0] + row * length, positions, length, 96);
+    for (index_t number = begin; number < end; number++) {
+        const element *row = (const element *)args[0] + number * length;
+        u64_t *items = (u64_t *)args[1] + number * length;
+        for (index_t n = 0; n < length; n++) items[n] = item_at(row, n);
+        sort_items(row, items, length, items + args[3], items + args[4], 96);
+        for (index_t n = 0; n < length; n++) items[n] = position_of(items[n]);
     }
 }
 #endif

@@ -8,6 +8,7 @@ from dataclasses import replace
 from jitloom._engine.compiler.simplify import reader_counts
 from jitloom._engine.devices.cpu.gemm import Multiply
 from jitloom._engine.devices.cpu.kept import LEAST_KEPT_SIZE
+from jitloom._engine.devices.cpu.ordered import sort_partly
 from jitloom._engine.devices.cpu.routines import Packing, size_of
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import hint
@@ -20,7 +21,7 @@ MOST_REPEATS = 3
 
 
 def regroup(graph: Graph) -> Graph:
-    return pack_beforehand(join_products(graph))
+    return sort_partly(pack_beforehand(join_products(graph)))
 
 
 def join_products(graph: Graph) -> Graph:

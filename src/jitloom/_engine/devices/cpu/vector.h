@@ -179,6 +179,11 @@ INLINE f32 wide_total(wide_sum sum) {
 #define SWAP_LANES(BITS, v, distance) __builtin_shuffle(v, (BITS){OVER_LANES(XOR_LANE, distance)})
 #endif
 
+/* `bytes` past `start` if `holds`, and else `spare`. */
+INLINE void *place_if(int holds, void *start, uindex_t bytes, void *spare) {
+    return (void *)((uindex_t)spare ^ ((((uindex_t)start + bytes) ^ (uindex_t)spare) & -(uindex_t)holds));
+}
+
 /* Records the first index that was out of range. */
 typedef struct { i64_t check, value, size; } fault_t;
 static void report_fault(fault_t *fault, i64_t check, i64_t value, i64_t size) {
