@@ -34,6 +34,7 @@ def main():
     parser.add_argument("--programs", type=int, default=20_000, help="stop after so many")
     parser.add_argument("--minutes", type=float, default=math.inf, help="or after so long")
     parser.add_argument("--seed", type=int, default=10_000, help="of the first program")
+    parser.add_argument("--cases", type=int, default=math.inf, help="at most so many of each")
     parser.add_argument("--setup", choices=SETUPS, help="use only this one")
     parser.add_argument("--family", choices={row[1] for row in SCHEDULE}, help="use only this one")
     options = parser.parse_args()
@@ -51,7 +52,7 @@ def main():
         if done >= options.programs or time.monotonic() > deadline:
             break
         seeds = range(options.seed + done, options.seed + min(done + size, options.programs))
-        for outcome in outcomes(setup, family, seeds, count):
+        for outcome in outcomes(setup, family, seeds, min(count, options.cases)):
             programs[setup, family] += 1
             cases[setup, family] += outcome.cases
             if outcome.report:
