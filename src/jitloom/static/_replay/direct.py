@@ -64,6 +64,7 @@ class Direct:
         self, stage: Stage, device: Device, clock: Clock, overwritten: set[Array] | None
     ) -> None:
         self.stage, self.device, self.clock = stage, device, clock
+        self._has_collectives = bool(stage.collectives)
         self._site = stage.steps[-1].site
         self._origins = [(step.call, step.site) for step in stage.steps]
         bulks = {_bulk(array) for array in stage.outputs}
@@ -75,13 +76,14 @@ class Direct:
         """The inputs that an output might be written over, and their counts if they are free."""
         self._plans: SizeCache[Plan] = SizeCache(MAX_PLANS)
         self._bound: BoundedCache[Any, Bound] = BoundedCache(MAX_BINDINGS)
+        self._latest: tuple[object, Any] = None, None
         self._unsuited: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
 
     def run(
         self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], receipt: Receipt
     ) -> list[Value]:
         """The outputs. Every replay passes through here, so it is written for speed."""
-        if self.stage.collectives:
+        if self._has_collectives:
             flush(waiting_values())
         device, inputs = self.device, []
         key: list[Any] = [sizes, SETTINGS.plan_key, ()]
@@ -90,11 +92,15 @@ class Direct:
                 flush(values)
             key.append(value.order)
             inputs.append(value.memory if value.device is device else move(value, device))
-        inputs += numbers
+        if numbers:
+            inputs += numbers
         if self._spare:
             del value  # which would count as a holder
             key[2] = _free_among(values, self._spare)
-        bound = self._bound.get(tuple(key)) or self._bound.put(tuple(key), self._bind(*key))
+        latest, bound = self._latest
+        if key != latest:  # which is quicker than hashing it
+            bound = self._bound.get(tuple(key)) or self._bound.put(tuple(key), self._bind(*key))
+            self._latest = key, bound
         COUNTERS.flushes += 1
         run = watched(bound.run, bound.described) if WATCHERS.of_runs else bound.run
         receipt.append(bound)

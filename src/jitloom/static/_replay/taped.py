@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from jitloom._engine.bounded import BoundedCache
@@ -71,9 +72,9 @@ class Taped:
         if self._trials.left != 0:
             return self._op_by_op(histories, values, numbers, sizes)
         outputs = self.direct.run(values, numbers, sizes, [])
-        for each in numbers:
-            values.append(number(each, self.direct.device))
-            histories.append(STOPPED)
+        if numbers:
+            values += map(number, numbers, repeat(self.direct.device))
+            histories += [STOPPED] * len(numbers)
         call = self._calls.get(sizes) or self._whole_call(sizes)
         if len(outputs) == 1:
             return [outputs[0], Record(call, histories, values, outputs)]

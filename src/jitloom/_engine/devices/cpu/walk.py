@@ -91,10 +91,11 @@ class _Prepared:
         self.pool, self.arena = runner.pool, runner.arena
         self.pack_frame = struct.Struct(walk.frame).pack
         self.arena_bytes, self.outputs, self.forms = walk.arena_bytes, walk.outputs, walk.forms
+        self.overwritten = [position for position, _ in walk.outputs if position >= 0]
         self.steps = walk.words[1]
 
     def run(self, inputs: list[Any], commit: Commit) -> None:
-        """Small plans spend most of their time here. Each comprehension would cost a call."""
+        """Small plans spend most of their time here, where even an empty loop shows."""
         if BACKGROUND.walk:
             BACKGROUND.wait()
         frame = [self.arena.address(self.arena_bytes)]
@@ -109,8 +110,9 @@ class _Prepared:
         if self.forms:
             for form in self.forms:
                 frame += place(form, inputs[form.input], frame[0], fresh)
-        for memory in results:
-            memory.forms = None
+        if self.overwritten:
+            for position in self.overwritten:
+                inputs[position].forms = None
         times = SETTINGS.observer and (ctypes.c_int64 * self.steps)()
         progress, rest = Progress(), None
         arguments = self.program, self.pack_frame(*frame), byref(progress), times
