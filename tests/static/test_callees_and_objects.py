@@ -194,3 +194,14 @@ def test_only_the_shape_of_a_broadcast_is_used(to_static):
     like = to_static(lambda a, b: jt.ones((a + b).shape), [jt.InputSpec([None])] * 2)
     for sizes in ((3, 3), (4, 1), (1, 4)):
         yield like(*map(jt.ones, sizes))
+
+
+@both_ways(traces=3)
+def test_ranges_and_views_keep_their_kind_in_native_code(to_static):
+    def described(x):
+        sizes = collections.OrderedDict(rows=len(x))
+        return int(np.sum(range(len(x)))), str(sizes), str({**sizes}.keys()), str({**sizes}.items())
+
+    converted = to_static(described)
+    for size in (2, 3, 4):
+        yield converted(jt.ones(size))

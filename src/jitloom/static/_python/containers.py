@@ -179,11 +179,8 @@ def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING)
     owner = settled(trace, owner)
     if isinstance(owner, list):
         where = trace.recorder.pin(_position(trace, where))
-        value = (
-            iteration.items_of(trace, value)
-            if type(where) is slice and value is not MISSING
-            else value
-        )
+        if type(where) is slice and value is not MISSING:
+            value = iteration.items_of(trace, value)
     elif isinstance(owner, dict):
         where = key(trace, where)
     else:

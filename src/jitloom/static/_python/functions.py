@@ -124,10 +124,8 @@ def _default(trace: Trace, function: Any, positional: list[str], name: str) -> A
     if name not in positional:
         named = get(function, "__kwdefaults__")
         return MISSING if named is None else named.get(name, MISSING)
-    defaults, from_end = (
-        get(function, "__defaults__") or (),
-        len(positional) - positional.index(name),
-    )
+    defaults = get(function, "__defaults__") or ()
+    from_end = len(positional) - positional.index(name)
     return defaults[-from_end] if from_end <= len(defaults) else MISSING
 
 

@@ -50,6 +50,12 @@ def progression(trace: Trace, start: Host, step: Host, count: Host) -> Counted:
     return Counted(count, lambda n: calculate("add", calculate("mul", n, step), start))
 
 
+def as_range(trace: Trace, progression: Counted) -> range:
+    pin = trace.recorder.pin
+    start, second, stop = [pin(progression.item(n)) for n in (0, 1, progression.length)]
+    return range(start, stop, second - start)
+
+
 def items_of(trace: Trace, value: Any) -> list[Any]:
     if type(value) is tuple:
         return list(value)

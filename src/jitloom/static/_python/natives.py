@@ -49,9 +49,7 @@ def is_builtin(kind: type) -> bool:
 
 
 def _is_code(value: Any) -> bool:
-    return isinstance(
-        value, FunctionType | MethodType | partial
-    )  # a `Closure` passes for the first
+    return isinstance(value, FunctionType | MethodType | partial)
 
 
 def about_to_change(trace: Trace, value: Any) -> None:
@@ -88,19 +86,35 @@ def concrete(
             raise Uncapturable("a built-in changes a list of numbers that vary")
         return tuple.__new__(kind, items) if isinstance(value, tuple) else kind(items)
     if kind in (dict, OrderedDict, OutsideDict):
-        return {inner(key): inner(item) for key, item in trace.doubts.check(value).items()}
-    source = trace.outside.source_of(value)
-    if source is None and isinstance(value, np.ndarray | BaseException):
-        return value
-    if source is None and (kind is Counted or isinstance(value, (Iterator, *_DICT_VIEWS))):
-        return map(inner, iteration.iterate(trace, value))
+        pairs = [(inner(key), inner(item)) for key, item in trace.doubts.check(value).items()]
+        return OrderedDict(pairs) if value.__class__ is OrderedDict else dict(pairs)
+    if kind is Counted and not value.is_iterator:
+        return iteration.as_range(trace, value)
+    if trace.outside.source_of(value) is None:
+        if isinstance(value, np.ndarray | BaseException):
+            return value
+        if kind is Counted or isinstance(value, Iterator):
+            return map(inner, iteration.iterate(trace, value))
+        if isinstance(value, _DICT_VIEWS):
+            return _view_like(value, list(map(inner, iteration.iterate(trace, value))))
+    return _concrete_object(trace, value, keeps_opaque)
+
+
+def _view_like(view: object, items: list[Any]) -> Any:
+    if isinstance(view, ValuesView):
+        return dict(enumerate(items)).values()
+    return dict(items).items() if isinstance(view, ItemsView) else dict.fromkeys(items).keys()
+
+
+def _concrete_object(trace: Trace, value: Any, keeps_opaque: bool) -> Any:
     if _is_code(value):
         return partial(_call_back, trace, value)
     if keeps_opaque and not isinstance(value, np.ndarray):
         return value
     if isinstance(value, Handle):
         raise Uncapturable("it reads the elements of an array")
-    what = f"a {kind.__name__}" if source is None else f"{source.description}, a {kind.__name__},"
+    kind, source = type(value).__name__, trace.outside.source_of(value)
+    what = f"a {kind}" if source is None else f"{source.description}, a {kind},"
     raise Uncapturable(f"it hands {what} to code that cannot be looked into")
 
 
@@ -158,9 +172,8 @@ def _is_plain(trace: Trace, value: Any) -> bool:
         structure = [vars(value).get(name) for name in trace.front_end.structure]
         return not numbers_in((value._stored.type.shape, *structure))
     if isinstance(value, type):
-        return (
-            is_builtin(value) or issubclass(value, Handle) or value.__module__.startswith("jitloom")
-        )
+        is_ours = issubclass(value, Handle) or value.__module__.startswith("jitloom")
+        return is_ours or is_builtin(value)
     if type(value) is np.ndarray:
         return trace.outside.source_of(value) is None
     return trace.is_constant(value) or is_engine_object(value)

@@ -100,9 +100,8 @@ def _are_equal(trace: Trace, a: Any, b: Any) -> Any:
     if type(a) is MethodType and type(b) is MethodType:
         same = identical(trace, a.__func__, b.__func__), identical(trace, a.__self__, b.__self__)
         return trace.recorder.calculate("both", *same)
-    if any(
-        each is None or isinstance(each, list | tuple) or _equals_only_itself(each) for each in pair
-    ):
+    is_of_other_kind = any(each is None or isinstance(each, list | tuple) for each in pair)
+    if is_of_other_kind or any(map(_equals_only_itself, pair)):
         return identical(trace, a, b)
     return None
 
@@ -154,15 +153,18 @@ def identical(trace: Trace, a: Any, b: Any) -> Condition:
         return split(trace, a, lambda option: identical(trace, option, b))
     if Number in (type(a), type(b)):
         return a.__class__ is b.__class__ and trace.recorder.calculate("eq", a, b)
-    others = (
-        [x for x, _ in trace.aliases.others(a)] if isinstance(a, Handle) else trace.doubts.others(a)
-    )
-    if any(each is b for each in others):
+    if _may_be_one(trace, a, b):
         raise Uncapturable("it asks whether two objects are one, which depends on data")
     sources = [trace.outside.source_of(each) for each in (a, b)]
     if sources[0] and sources[1] and type(a) is type(b):
         trace.outside.compares_identities = True
     return False
+
+
+def _may_be_one(trace: Trace, a: Any, b: Any) -> bool:
+    if isinstance(a, Handle):
+        return any(each is b for each, _ in trace.aliases.others(a))
+    return any(each is b for each in trace.doubts.others(a))
 
 
 def check_identity(trace: Trace, value: Any) -> None:

@@ -86,7 +86,7 @@ class Direct:
         if self._has_collectives:
             flush(waiting_values())
         device, inputs = self.device, []
-        key: list[Any] = [sizes, SETTINGS.plan_key, ()]
+        key: list[Any] = [sizes, SETTINGS.plan_key, ()]  # becomes the arguments of `_bind`
         for value in values:
             if value.call is not None:
                 flush(values)

@@ -67,16 +67,15 @@ class Ending:
         return f"({self.source.constant(effect)}, {owner}, {key}, {value})"
 
     def _write(self, write: Write) -> None:
-        call, owner, key = self.source.call, write.owner.name, self._built(write.key)
-        if write.value is None:
-            in_slot, in_dict = call(object.__delattr__, owner, key), f"{owner}.pop({key}, None)"
+        source, owner, key = self.source, write.owner.name, self._built(write.key)
+        if write.value is None and write.is_slot:
+            source.add(source.call(object.__delattr__, owner, key))
+        elif write.value is None:
+            source.add(f"{owner}.pop({key}, None)")
+        elif write.is_slot:
+            source.add(source.call(object.__setattr__, owner, key, self._built(write.value)))
         else:
-            value = self._built(write.value)
-            in_slot, in_dict = (
-                call(object.__setattr__, owner, key, value),
-                f"{owner}[{key}] = {value}",
-            )
-        self.source.add(in_slot if write.is_slot else in_dict)
+            source.add(f"{owner}[{key}] = {self._built(write.value)}")
 
     def _rebind(self, rebind: Rebind) -> None:
         source, handle = self.source, rebind.handle.name

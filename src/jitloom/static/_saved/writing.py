@@ -32,7 +32,8 @@ comes first, since an extent that shrinks to 1 on the way would be taken to be a
 def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: FrontEnd) -> None:
     function, module, own_spec = _unwrapped(target, front_end)
     name = getattr(function, "__qualname__", type(function).__name__)
-    if (input_spec := own_spec if input_spec is None else input_spec) is None:
+    input_spec = own_spec if input_spec is None else input_spec
+    if input_spec is None:
         raise TypeError(f"save needs an input_spec, since {name} has none of its own.")
     specs = normalised("save", input_spec)
     signed = getattr(function, front_end.forward) if function is module else function

@@ -13,6 +13,7 @@ from weakref import ref
 from jitloom._engine.handles.handle import Cell, Handle
 from jitloom._engine.handles.mode import GRAD
 from jitloom._engine.handles.records import Record
+from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd
 
@@ -124,6 +125,8 @@ class Journal:
 
     def state_of(self, place: Any) -> Any:
         if isinstance(place, Handle):
+            if not hasattr(place._cell, "version"):  # a complex one keeps its state in its parts
+                raise Uncapturable("it works on an array of a kind that is not supported")
             cell, record, own = place._cell, place._record, vars(place)
             structure = {name: own[name] for name in self.front_end.structure if name in own}
             value = _VALUE.__get__(cell)

@@ -105,11 +105,9 @@ class Trace:
 
     def may_be_another(self, value: Any) -> bool:
         """Whether it stands for one of several objects, and so has no identity of its own."""
-        return (
-            self.aliases.is_joined(value)
-            if isinstance(value, Handle)
-            else self.doubts.is_copy(value)
-        )
+        if isinstance(value, Handle):
+            return self.aliases.is_joined(value)
+        return self.doubts.is_copy(value)
 
     def check_resumable(self, value: Any) -> None:
         """For an object whose state cannot be put back, such as an iterator."""
