@@ -306,3 +306,11 @@ def test_an_argument_that_is_written_cannot_be_given_twice(tmp_path):
 def test_a_shape_that_is_all_it_uses_of_an_op(tmp_path):
     loaded = reloaded(lambda x: x[2:].shape[0], tmp_path, InputSpec([None]))
     assert [loaded(jt.ones(size)) for size in (5, 3, 2, 1)] == [3, 1, 0, 0]
+
+
+def test_a_function_that_takes_a_gradient(tmp_path):
+    loaded = reloaded(lambda x: jt.grad((x * x * x).sum(), x), tmp_path, InputSpec([None]))
+    x = jt.array(UP)
+    slope = loaded(x)
+    assert slope.tolist() == [3, 12, 27]
+    assert jt.grad(slope.sum(), x).tolist() == [6, 12, 18]

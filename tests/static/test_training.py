@@ -276,3 +276,31 @@ def test_a_function_that_is_differentiated_outside(to_static, on_reference):
     used = to_static(lambda x: Doubling.apply(x) + 1)
     for x in samples():
         yield jt.grad(used(x), x)
+
+
+@both_ways()
+def test_an_op_gets_one_array_twice(to_static, on_reference):
+    net = small_net()
+    optimizer = nn.SGD(net.parameters(), 0.05)
+
+    def step(x, _):
+        error = net(x) - 1
+        optimizer.step((error * error).mean() + (error @ error.transpose()).mean())
+
+    converted = to_static(step)
+    for batch in batches(3):
+        converted(*batch)
+        yield [each.clone() for each in net.parameters()]
+
+
+def slope(x):
+    return jt.grad((x * x.exp() * jt.maximum(x, x * x)).sum(), x)
+
+
+@both_ways()
+def test_a_gradient_is_differentiated_again_outside(to_static, on_reference):
+    converted = to_static(slope)
+    for seed in range(3):
+        x = normal(3, seed=seed)
+        first = converted(x)
+        yield first, jt.grad(first.sum(), x)

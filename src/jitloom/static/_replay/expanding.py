@@ -1,4 +1,8 @@
-"""The primitives of a stage, at sizes that may be the engine's symbols."""
+"""The primitives of a stage, at sizes that may be the engine's symbols.
+
+Each step is traced on its own, with a parameter for each operand, as a flush does it. A derivative
+needs that: of `x * x` it must give each operand's share, and not follow one operand into another.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from jitloom._engine.ir.graph import Graph, GraphBuilder, Input, Order
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, topological
 from jitloom._engine.ir.reindex import broadcast_to
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom.static._program.instructions import Edge, Step, Unread, Variable, variables_in
+from jitloom.static._program.instructions import Edge, Step, Unread
 from jitloom.static._program.numbers import Number, replace_numbers
 from jitloom.static._program.shapes import call_at, with_sizes
 
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from jitloom.static._replay.stages import Stage
 
 SizeOf: TypeAlias = Callable[[Number], int]
+_Operands: TypeAlias = dict[int, Node]
+"""By their positions, those operands of a step that are variables."""
 
 
 class ShapeSurpriseError(ValueError):
@@ -50,12 +56,13 @@ def input_types(stage: Stage, size_of: SizeOf) -> list[ArrayType]:
     return types + [WEAK_TYPES[type(number.hint)] for number in stage.numbers]
 
 
-def differentiable(stage: Stage, *operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
+def differentiable(stage: Stage, *inputs: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
     """The body of the stage as a composite, with the gradients that the capture had."""
-    nodes: dict[Any, Any] = dict(zip(stage.inputs, operands, strict=True))
+    nodes: dict[Any, Any] = dict(zip(stage.inputs, inputs, strict=True))
     size_of = stage.size_of(sizes)
     for step in stage.steps:
-        results = _applied(step, nodes.__getitem__, size_of)
+        operands = _operands(step, nodes)
+        results = _substituted(_traced(step, operands, size_of), operands)
         _check(step, results, size_of)
         nodes.update(zip(step.outputs, results, strict=True))
     return tuple([nodes[each] for each in stage.outputs])
@@ -69,59 +76,68 @@ def graph_of(stage: Stage, orders: Sequence[Order], free: Sequence[int], sizes: 
     nodes: dict[Any, Any] = dict(zip(stage.inputs, given, strict=True))
     bodies: dict[Hashable, Body] = {}
     for origin, step in enumerate(stage.steps):
-        variables = list(dict.fromkeys(variables_in(*step.operands)))
-        operands = [nodes[each] for each in variables]
-        signature = _signature(step, variables, size_of), *[each.type for each in operands]
+        operands = _operands(step, nodes)
+        signature = _signature(step, operands, size_of)
         if signature not in bodies:
-            bodies[signature] = _traced(step, dict(zip(variables, operands, strict=True)), size_of)
-        results = builder.inline(bodies[signature], dict(enumerate(operands)), origin)
+            COUNTERS.traces += 1
+            outputs = _traced(step, operands, size_of)
+            inner = topological([each for each in outputs if each is not None], value_inputs)
+            bodies[signature] = Body(inner, outputs, returns_tuple=True)
+        results = builder.inline(bodies[signature], operands, origin)
         _check(step, results, size_of)
         nodes.update(zip(step.outputs, results, strict=True))
     orders = [*orders, *[()] * len(stage.numbers)]
-    inputs = [
-        Input(x, order, n in free) for n, (x, order) in enumerate(zip(given, orders, strict=True))
-    ]
+    inputs = [Input(node, orders[n], n in free) for n, node in enumerate(given)]
     return builder.finish(tuple(inputs), tuple([nodes[each] for each in stage.outputs]))
 
 
-def _traced(step: Step, operands: dict[Variable, Node], size_of: SizeOf) -> Body:
-    COUNTERS.traces += 1
-    parameters = {
-        variable: Node(Parameter(position), (), node.type)
-        for position, (variable, node) in enumerate(operands.items())
+def _operands(step: Step, nodes: dict[Any, Node]) -> _Operands:
+    return {
+        position: nodes[each.array if type(each) is Edge else each]
+        for position, each in enumerate(step.operands)
+        if type(each) in (Edge, Number)
     }
-    outputs = _applied(step, parameters.__getitem__, size_of)
-    present = [each for each in outputs if each is not None]
-    return Body(topological(present, value_inputs), outputs, returns_tuple=True)
 
 
-def _signature(step: Step, variables: list[Variable], size_of: SizeOf) -> Hashable:
-    """With the types of `variables`, equal for steps that have the same body."""
-    positions = {variable: n for n, variable in enumerate(variables)}
+def _signature(step: Step, operands: _Operands, size_of: SizeOf) -> Hashable:
+    """Equal for steps whose values have the same body."""
 
-    def described(operand: Any) -> Hashable:
+    def described(position: int, operand: Any) -> Hashable:
+        if position in operands:
+            return operands[position].type
         if type(operand) is Unread:
-            return with_sizes(operand.type, size_of)
-        if type(operand) is Edge:
-            return positions[operand.array]
-        return positions[operand] if type(operand) is Number else repr(operand)
+            return Unread(with_sizes(operand.type, size_of))
+        return repr(operand)
 
     attributes = replace_numbers(step.attributes, lambda size: as_index(size_of(size)))
-    return step.call.op, attributes, *map(described, step.operands)
+    return step.call.op, attributes, *[described(*each) for each in enumerate(step.operands)]
 
 
-def _applied(step: Step, node_of: Callable[[Any], Node], size_of: SizeOf) -> tuple[Any, ...]:
-    def operand(given: Any) -> Any:
-        if type(given) is Edge:
-            node = node_of(given.array)
-            return detach(node) if node.dtype.is_float and not given.flows else node
-        if type(given) is Unread:
-            return zeros(type=with_sizes(given.type, size_of))
-        return node_of(given) if type(given) is Number else given
+def _traced(step: Step, operands: _Operands, size_of: SizeOf) -> tuple[Node | None, ...]:
+    def argument(position: int, operand: Any) -> Any:
+        if position in operands:
+            node = Node(Parameter(position), (), operands[position].type)
+            return detach(node) if _is_cut(operand) else node
+        return zeros(type=with_sizes(operand.type, size_of)) if type(operand) is Unread else operand
 
     op = partial(step.call.op, **dict(replace_numbers(step.attributes, size_of)))
-    result = op(*map(operand, step.operands))
+    result = op(*[argument(*each) for each in enumerate(step.operands)])
     return result if step.call.returns_tuple else (result,)
+
+
+def _is_cut(operand: Any) -> bool:
+    return type(operand) is Edge and operand.array.type.dtype.is_float and not operand.flows
+
+
+def _substituted(outputs: Sequence[Node | None], operands: _Operands) -> list[Node | None]:
+    """Unlike inlining, this keeps the declared gradients."""
+    copies: dict[Node, Node] = {}
+    for node in topological(each for each in outputs if each is not None):
+        if isinstance(node.primitive, Parameter):
+            copies[node] = operands[node.primitive.position]
+        else:
+            copies[node] = Node(node.primitive, tuple([copies[x] for x in node.args]), node.type)
+    return [None if each is None else copies[each] for each in outputs]
 
 
 def _check(step: Step, results: Sequence[Node | None], size_of: SizeOf) -> None:
