@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from jitloom._engine.devices.job.world import WORLD
@@ -15,7 +16,7 @@ from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.guards import Guards, Line, Source
 from jitloom.static._program.program import Program
 from jitloom.static._program.pruning import pruned
-from jitloom.static._python import calls
+from jitloom.static._python import calls, natives
 from jitloom.static._replay.tape import Tape
 from jitloom.static._tracing.finishing import CounterFoundError, finish
 from jitloom.static._tracing.outside import Outside
@@ -66,6 +67,7 @@ def capture(
 def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Outcome:
     guards, read_count = trace.outside.guards, None
     outcome = Outcome(guards)
+    trace.recorder.call_back = partial(natives.call_rule, trace)
     try:
         with _sandbox(trace):
             result = _call(trace, function, args, keywords)

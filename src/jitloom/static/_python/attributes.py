@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitloom._engine.handles.handle import Cell, Handle
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import GRAD, PRECISION
 from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._marks import Converted
@@ -261,7 +261,7 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     """`MISSING` deletes."""
     if type(obj) is Union:
         return split(trace, obj, lambda option: set(trace, option, name, value))
-    if obj is GRAD or isinstance(obj, Cell | Record):
+    if obj is GRAD or obj is PRECISION or isinstance(obj, Cell | Record):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
     if is_engine_object(obj) or isinstance(obj, type):

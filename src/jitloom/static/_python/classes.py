@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._python import attributes, builtins, calls, iteration, natives
+from jitloom.static._python.source import is_ours
 from jitloom.static._tracing.values import MISSING
 
 if TYPE_CHECKING:
@@ -39,8 +40,11 @@ def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str,
 
 def _natively(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if issubclass(kind, Handle):
+        if not is_ours(kind):
+            raise Uncapturable(f"it makes a {kind.__name__}, which is a subclass of an array")
         if (made := natives.uploaded(trace, kind, args, keywords)) is not None:
             return made
+        natives.check_convertible(trace, [*args, *keywords.values()])
     elif issubclass(kind, tuple):  # which only holds its numbers
         return natives.call_recording(trace, kind, *args, **keywords)
     args, keywords = natives.concrete(trace, (args, keywords), keeps_opaque=True)

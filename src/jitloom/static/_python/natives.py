@@ -13,8 +13,9 @@ import numpy as np
 
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom.static._program.numbers import Number, numbers_in
+from jitloom.static._program.numbers import Number, is_number, numbers_in
 from jitloom.static._python import calls, containers, iteration
+from jitloom.static._python.source import is_ours
 from jitloom.static._tracing.control import split
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.values import (
@@ -123,6 +124,13 @@ def _call_back(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> A
     return concrete(trace, result, keeps_opaque=True)
 
 
+def call_rule(trace: Trace, rule: Any, gradients: Any) -> Any:
+    """A hook or a rule may reach the user's code, unless native code has made it as a closure."""
+    if type(rule) is FunctionType and trace.outside.source_of(rule) is None:
+        return rule(gradients)
+    return _call_back(trace, rule, gradients)
+
+
 def call_pure(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     """For a function of plain data without effects."""
     if "out" in keywords:
@@ -150,6 +158,14 @@ def survey(trace: Trace, values: Sequence[Any]) -> Survey:
     return Survey(handles, all(_is_plain(trace, each) for each in leaves))
 
 
+def check_convertible(trace: Trace, values: Sequence[Any]) -> None:
+    """For what native code will turn into an array, by methods that the capture would not see."""
+    for each in _leaves(trace, values):
+        is_seen = isinstance(each, Handle | np.ndarray | Counted) or is_number(each)
+        if not is_seen and not trace.is_constant(each):
+            raise Uncapturable(f"it makes an array of a {each.__class__.__name__}")
+
+
 def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
     waiting, seen = list(values), set()
     while waiting:
@@ -170,10 +186,9 @@ def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
 def _is_plain(trace: Trace, value: Any) -> bool:
     if isinstance(value, Handle):
         structure = [vars(value).get(name) for name in trace.front_end.structure]
-        return not numbers_in((value._stored.type.shape, *structure))
+        return is_ours(type(value)) and not numbers_in((value._stored.type.shape, *structure))
     if isinstance(value, type):
-        is_ours = issubclass(value, Handle) or value.__module__.startswith("jitloom")
-        return is_ours or is_builtin(value)
+        return is_ours(value) or is_builtin(value)
     if type(value) is np.ndarray:
         return trace.outside.source_of(value) is None
     return trace.is_constant(value) or is_engine_object(value)
@@ -188,6 +203,8 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
             return call_recording(trace, function, *_replaced(args, union, option), **named)
 
         return split(trace, union, call_on)
+    if function is apply:
+        check_convertible(trace, args[2])
     passed = partial(_passed, trace, args[0] if function is apply else None)
     with trace.in_place.changing(survey(trace, (*args, *keywords.values())).handles):
         named = {name: passed(each) for name, each in keywords.items()}

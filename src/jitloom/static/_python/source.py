@@ -52,8 +52,8 @@ def full_name(function: Any) -> str:
     return f"{module}.{function.__qualname__}"
 
 
-def is_ours(function: Any) -> bool:
-    return full_name(function).startswith("jitloom.")
+def is_ours(function_or_class: Any) -> bool:
+    return full_name(function_or_class).startswith("jitloom.")
 
 
 def definition_of(function: FunctionType) -> Definition:

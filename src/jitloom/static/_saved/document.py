@@ -125,7 +125,7 @@ class Writer:
         for write in self.program.effects:
             if not isinstance(write, Write):
                 continue
-            if write.owner.path != stream:
+            if write.owner.path != stream or write.key.value != "offset":
                 what = write.owner.description or "a global"
                 raise Uncapturable(f"it writes to {what}, which would not be saved")
             end = write.value

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jitloom._engine.handles.generator import Generator
 from jitloom._engine.handles.handle import Handle, fresh_leaf
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
@@ -200,7 +201,10 @@ class Outside:
             source, "__dict__", f"{source.name}.__dict__", source.description
         )
         if type(own) is dict and id(own) not in self._by_real:
-            return self._register(own, OutsideDict(self, own, fetched, separator="."), fetched)
+            view = OutsideDict(self, own, fetched, separator=".")
+            if type(real) is Generator:
+                view.always_inputs = frozenset(("key", "offset"))
+            return self._register(own, view, fetched)
         found = self.take(own, fetched)  # it may be the object itself: `self.__dict__ = self`
         return found if type(found) is OutsideDict else self.dict_part(found)
 

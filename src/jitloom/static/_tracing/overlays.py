@@ -29,6 +29,8 @@ class OutsideDict(MutableMapping[Any, Any]):
 
     is_slots = False
     is_writable = True
+    always_inputs: frozenset[str] = frozenset()
+    """The keys whose numbers are inputs under every policy."""
 
     def __init__(self, outside: Outside, real: Any, source: Source, separator: str = "[") -> None:
         self.outside, self.real, self.source, self.separator = outside, real, source, separator
@@ -53,21 +55,21 @@ class OutsideDict(MutableMapping[Any, Any]):
     def __class__(self) -> type:
         return type(self.real)
 
-    def original(self, key: Any, *, is_always_input: bool = False) -> Any:
+    def original(self, key: Any) -> Any:
         """The item as it was at the call, or `MISSING`."""
         if key not in self.loaded:
-            self.loaded[key] = self._load(key, is_always_input)
+            self.loaded[key] = self._load(key)
         return self.loaded[key]
 
-    def _take(self, key: Any, value: Any, source: Source, is_always_input: bool) -> Any:
+    def _take(self, key: Any, value: Any, source: Source) -> Any:
         self.paths[key] = source.path
-        if is_always_input:
+        if key in self.always_inputs:
             return self.outside.take_number(value, source)
         if type(key) is str and key in _CHANGING_NAMES:
             self.outside.experience.changing.add(source.path)
         return self.outside.take(value, source)
 
-    def _load(self, key: Any, is_always_input: bool) -> Any:
+    def _load(self, key: Any) -> Any:
         outside, guards, name = self.outside, self.outside.guards, self.source.name
         real_key, source = outside.real(key), outside.source_of(key)
         if isinstance(key, tuple) and any(map(outside.source_of, key)):
@@ -83,7 +85,7 @@ class OutsideDict(MutableMapping[Any, Any]):
         if type(self.real) is defaultdict:
             guards.require(f"{code} in {name}", f"{what} is gone")
         fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
-        return self._take(key, self.real[real_key], fetched, is_always_input)
+        return self._take(key, self.real[real_key], fetched)
 
     def get(self, key: Any, default: Any = None) -> Any:
         value = self.writes[key] if key in self.writes else self.original(key)
@@ -187,7 +189,7 @@ class OutsideSlots(OutsideDict):
 
     is_slots = True
 
-    def _load(self, key: Any, is_always_input: bool) -> Any:
+    def _load(self, key: Any) -> Any:
         guards, source = self.outside.guards, self.source
         what = source.description + ("" if key == "cell_contents" else f".{key}")
         code = f"{guards.constant(_read_slot)}({source.name}, {key!r})"
@@ -195,7 +197,7 @@ class OutsideSlots(OutsideDict):
         if value is not MISSING and key == "cell_contents":
             code = f"{source.name}.cell_contents"
         fetched = guards.fetch(source, key, code, what)
-        return self._take(key, value, fetched, is_always_input)
+        return self._take(key, value, fetched)
 
 
 def _read_slot(obj: object, name: str) -> Any:

@@ -51,9 +51,12 @@ class Pass(NamedTuple):
 
 
 class Recorder(HostWriter):
+    # These need more than recording knows, so whoever sets up the capture supplies them.
     draw: Callable[..., tuple[Any, Any]]
-    """Stands in for `Generator.take`. The trace sets it, and the journal's `touch`."""
+    """Stands in for `Generator.take`."""
     touch: Callable[[Any], None]
+    call_back: Callable[[Any, Any], Any]
+    """Calls a hook, or a gradient's rule in Python, for the backward walk."""
 
     def __init__(
         self, where: Callable[[], str], site: Callable[[], Site | None], policy: Policy

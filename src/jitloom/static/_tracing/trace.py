@@ -66,9 +66,7 @@ class Trace:
 
     def _draw(self, generator: Generator, count: Any) -> tuple[Any, Any]:
         state = self.outside.namespace(self.outside.take_root(generator, "the random stream"))
-        key = state.original("key", is_always_input=True)
-        state.original("offset", is_always_input=True)
-        offset = state["offset"]
+        key, offset = state["key"], state["offset"]
         state["offset"] = self.recorder.calculate("add", offset, count)
         return key, offset
 
