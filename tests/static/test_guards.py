@@ -410,3 +410,21 @@ def test_a_copy_of_a_converted_module_uses_its_own_parameters():
     copied.weight *= 0
     np.testing.assert_array_equal(converted(x).numpy(), before)
     np.testing.assert_array_equal(copied(x).numpy()[0], copied.bias.numpy())
+
+
+@both_ways(traces=2)
+def test_a_flag_of_the_devices_is_read(to_static):
+    allowed = to_static(lambda: jt.flags.allow_winograd)
+    for setting in (1, 0):
+        with jt.flag_scope(allow_winograd=setting):
+            result = allowed()
+        yield result
+
+
+@both_ways(traces=0, lazy=1, because="global setting")
+def test_a_flag_that_ops_read_is_set_inside(to_static):
+    def wide():
+        with jt.flag_scope(auto_convert_64_to_32=0):
+            return jt.array(np.ones(2))
+
+    yield to_static(wide)()

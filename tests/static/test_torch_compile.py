@@ -170,6 +170,31 @@ def test_modes(compile):
     yield result
 
 
+@both_ways(traces=3)
+def test_the_seed_and_the_default_device_are_guarded(compile):
+    observed = compile(lambda: (torch.initial_seed(), torch.ones(1).is_meta))
+    for seed, place in ((1, "cpu"), (2, "cpu"), (2, "meta")):
+        torch.manual_seed(seed)
+        with torch.device(place):
+            result = observed()
+        yield result
+
+
+@both_ways(traces=2)
+def test_the_device_of_an_argument_is_guarded(compile):
+    placed = compile(lambda x: str(x.device))
+    yield placed(torch.ones(1)), placed(torch.ones(1, device="meta"))
+
+
+@both_ways(traces=0, lazy=1, because="default device")
+def test_the_default_device_is_set_inside(compile):
+    def placed(x):
+        with torch.device("meta"):
+            return torch.ones(1).is_meta, x.tolist()
+
+    yield compile(placed)(normal(2)), torch.ones(1).is_meta
+
+
 @both_ways(traces=0, lazy=1)
 def test_an_error_is_the_same(compile):
     yield outcome(compile(lambda x: x.add_(1)), torch.ones(2, requires_grad=True))

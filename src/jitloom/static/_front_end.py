@@ -10,9 +10,11 @@ from jitloom._engine.handles.records import Record
 from jitloom._engine.runtime.value import Value
 
 
-class Strides(NamedTuple):
+class Traits(NamedTuple):
+    """What ops ask of a handle besides its value and its history, such as its strides."""
+
     get: Callable[[Any], Any]
-    """A handle's strides as plain data, or None if it is row-major."""
+    """As plain data, or None for a handle that is as a new one."""
     set: Callable[[Any, Any], None]
 
 
@@ -38,7 +40,7 @@ class FrontEnd:
     """Classes whose instances never change."""
     structure: ClassVar[frozenset[str]] = frozenset()
     """The attributes of a handle that say which others share its elements."""
-    strides: ClassVar[Strides | None] = None
+    traits: ClassVar[Traits | None] = None
     """If its handles have any."""
     tracks_by_default: ClassVar[bool] = True
     """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.handles.records import Record
+from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
-from jitloom.static._front_end import FrontEnd, Strides
+from jitloom.static._front_end import FrontEnd, Traits
 from jitloom.static._function import Options
 from jitloom.static._modules import convert
 from jitloom.static._program.numbers import numbers_in
@@ -36,17 +37,30 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
     return _stack(tensors, axis).flatten(axis, axis + 1)
 
 
-def _strides(x: Tensor) -> tuple[tuple[int, ...], bool] | None:
-    layout = x._layout
-    if layout is None or _layout.is_dense(layout.shape, layout.strides):
-        return None
-    return layout.strides, layout.is_known
+def _change_device(device: Any) -> None:
+    refuse_capture("it changes the default device")
 
 
-def _set_strides(x: Tensor, found: tuple[tuple[int, ...], bool]) -> None:
-    shape, (strides, is_known) = x._stored.type.shape, found
-    # Results follow a known layout by sorting its strides, which would fix those that vary.
-    x._layout = _layout.Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
+class _Placement:
+    @property
+    def default_device(self) -> _device.device:
+        return _device.get_default_device()
+
+
+def _traits(x: Tensor) -> tuple[Any, ...] | None:
+    """Its strides decide whether an op gives a view or a copy."""
+    layout, strides = x._layout, None
+    if layout is not None and not _layout.is_dense(layout.shape, layout.strides):
+        strides = layout.strides, layout.is_known
+    return (strides, x.is_meta, x._is_on_host) if strides or x.is_meta or x._is_on_host else None
+
+
+def _set_traits(x: Tensor, traits: tuple[Any, ...]) -> None:
+    layout, x.is_meta, x._is_on_host = traits
+    if layout is not None:
+        shape, (strides, is_known) = x._stored.type.shape, layout
+        # Results follow a known layout by sorting its strides, which would fix those that vary.
+        x._layout = _layout.Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
 class _PyTorch(FrontEnd):
@@ -59,18 +73,27 @@ class _PyTorch(FrontEnd):
     )
     impure = (
         *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
-        *[f"jitloom.torch._{name}." for name in ("hook_tables", "copying", "addresses")],
+        *[
+            f"jitloom.torch._{name}."
+            for name in ("hook_tables", "copying", "addresses", "generator")
+        ],
         *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
+        "jitloom.torch._device.device.__enter__",
     )
     native = "jitloom.torch._aliasing.", "jitloom.torch._tensor.Tensor._from_parts"
-    substitutes = {_joining.stack: _stack, _joining.cat: _cat}  # noqa: RUF012
-    settings = ((_dtypes.DEFAULT, "dtype"),)
+    substitutes = {  # noqa: RUF012
+        _joining.stack: _stack,
+        _joining.cat: _cat,
+        _device.device.__enter__: _change_device,
+        _device.set_default_device: _change_device,
+    }
+    settings = (_dtypes.DEFAULT, "dtype"), (_Placement(), "default_device")
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(
         ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
     )
-    strides = Strides(_strides, _set_strides)
+    traits = Traits(_traits, _set_traits)
     tracks_by_default = False
 
     def related(self, handle: Tensor) -> list[Tensor]:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.handles.handle import Cell, Handle
 from jitloom._engine.handles.mode import GRAD, PRECISION
 from jitloom._engine.handles.records import Record
@@ -142,6 +143,8 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         return _of_type(trace, obj, name)
     if kind is functions.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
         raise Uncapturable(f"it asks for the {name} of a function that it has defined")
+    if obj is SETTINGS:
+        return trace.outside.attribute(obj, trace.outside.guards.root(obj, "flags"), name)
     if is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
         trace.doubts.check(getattr(obj, "__dict__", None))
         return natives.attempt(getattr, obj, name)
@@ -264,7 +267,8 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     if obj is GRAD or obj is PRECISION or isinstance(obj, Cell | Record):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
-    if is_engine_object(obj) or isinstance(obj, type):
+    is_read_natively = any(obj is x and name == own for x, own in trace.front_end.settings)
+    if is_read_natively or is_engine_object(obj) or isinstance(obj, type):
         raise Uncapturable(f"it sets the global setting or class attribute {name}")
     if type(obj) is functions.Closure:
         trace.touch(vars(obj))

@@ -55,7 +55,7 @@ def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
     proxy._cell, proxy._record = Cell(), history
     proxy._cell.version = 0
     Handle._rebind(proxy, stand_in, history)
-    _copy_strides(outside, real, source, proxy)
+    _copy_traits(outside, real, source, proxy)
     return Proxied(proxy, real, source, proxy._cell, stand_in, history, history.stopped)
 
 
@@ -109,11 +109,12 @@ def _history(outside: Outside, record: Record, array: Array, what: str) -> Recor
     return opaque_history() if type(record) is Record else type(record)()
 
 
-def _copy_strides(outside: Outside, real: Handle, source: Source, proxy: Handle) -> None:
-    """They decide whether an op gives a view or a copy."""
-    if (strides := outside.front_end.strides) is None:
+def _copy_traits(outside: Outside, real: Handle, source: Source, proxy: Handle) -> None:
+    if (traits := outside.front_end.traits) is None:
         return
-    code = f"{outside.guards.constant(strides.get)}({source.name})"
-    fetched = outside.guards.fetch(source, "strides", code, f"the layout of {source.description}")
-    if (found := outside.take(strides.get(real), fetched)) is not None:
-        strides.set(proxy, found)
+    code = f"{outside.guards.constant(traits.get)}({source.name})"
+    fetched = outside.guards.fetch(
+        source, "traits", code, f"the layout or device of {source.description}"
+    )
+    if (found := outside.take(traits.get(real), fetched)) is not None:
+        traits.set(proxy, found)
