@@ -20,16 +20,16 @@ INLINE = {
 """The exact function, and the most ULP that ours may be from it. docs/promises.md has the same."""
 
 
-def error_in_ulps(ours, exact, *operands):
+def error_in_ulps(ours, exact, *operands, wider=np.float64):
     """NaNs, infinities and the signs of zeros must be those of the exact result, rounded."""
     got = ours(*map(jitloom.torch.tensor, operands)).numpy()
     with np.errstate(all="ignore"):
-        want = exact(*(x.astype(np.float64) for x in operands))
-        rounded = want.astype(np.float32)
+        want = exact(*(x.astype(wider) for x in operands))
+        rounded = want.astype(got.dtype)
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(got[~finite], rounded[~finite])
         np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
-        spacing = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(3e38)))
+        spacing = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(got.dtype).max * 0.9))
     return (np.abs(got[finite] - want[finite]) / spacing).max(initial=0)
 
 
@@ -113,3 +113,14 @@ def test_random_numbers_are_the_same_on_every_device(device):
     np.testing.assert_allclose(normal, expected[1], atol=2e-6)
     assert abs(uniform.mean() - 0.5) < 0.02
     assert abs(normal.std() - 1) < 0.1
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")
+@pytest.mark.parametrize(("name", "most"), [("exp", 1), ("log", 1), ("tanh", 3)])
+def test_inline_functions_of_float64_are_accurate(name, most, rng):
+    anything = rng.integers(0, 1 << 64, 200_000, dtype=np.uint64).view(np.float64)
+    ordinary = [rng.uniform(-limit, limit, 200_000) for limit in (0.7, 3, 750)]
+    edges = [709.78, 709.79, -745.1, -745.2, 5e-324, 2.3e-308, 1.7e308, 19.1]
+    x = np.concatenate([anything, *ordinary, edges, SPECIAL])
+    ours = getattr(jitloom.torch, name)
+    assert error_in_ulps(ours, getattr(np, name), x, wider=np.longdouble) <= most

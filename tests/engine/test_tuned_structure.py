@@ -7,6 +7,7 @@ import pytest
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.runtime.plans import clear_plans
 
 
@@ -194,3 +195,16 @@ def test_a_convolution_of_few_filters_wastes_no_tile(filters, groups, normal):
         return y, jt.grad(y * seed, weight)
 
     assert "multiply(" not in "".join(sources(with_gradient))
+
+
+def test_work_on_doubles_keeps_its_vectors_in_one_register(normal):
+    x = normal(9, 50).float64().sync()
+    half = max(instruction_set().lanes // 2, 4)
+    (source,) = sources(lambda: [nn.softmax(x, 1)])
+    assert set(re.findall(r"r0 \+= (\d+)", source)) == {str(half)}
+
+
+def test_a_scatter_within_rows_takes_one_row_at_a_time(normal):
+    x, seed = normal(3, 8, 16, 16), normal(3, 8, 20, 20)
+    *_, source = sources(lambda: [jt.grad(nn.pad(x, [2] * 4, "reflect") * seed, x)])
+    assert not gathers(source)

@@ -125,7 +125,7 @@ def test_bad_arguments(call, message):
         call(jt.zeros(3, 4))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint32"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint32"])
 def test_any_slice_of_a_sort_is_that_of_the_whole(dtype, device, rng):
     array = (rng.standard_normal((3, 301)) * 40).astype(np.int64).astype(dtype)
     if array.dtype.kind == "f":

@@ -22,6 +22,7 @@ LEAST_POINTS = 1 << 14
 
 class Blocked(NamedTuple):
     nest: Nest
+    lanes: int
     step: int
     """Along an outer vector axis."""
     is_tile: bool = False
@@ -32,10 +33,10 @@ def blocked(nest: Nest, lanes: int) -> Blocked:
     if nest.vector and _is_outer_product(nest):
         count = _divisor(nest.vector.extent, lanes, 3)
         rows = min(MAX_TILE // count, MAX_ACCUMULATORS, 2 * _room(nest) // count)
-        return Blocked(_with_rows(_widened(nest, count, lanes), rows), count * lanes, is_tile=True)
+        return Blocked(_with_rows(_widened(nest, count, lanes), rows), lanes, count * lanes, True)
     count = _vector_count(nest, lanes)
     nest = _widened(nest, count, lanes)
-    return Blocked(block_rows(nest, MAX_ACCUMULATORS // count), count * lanes)
+    return Blocked(block_rows(nest, MAX_ACCUMULATORS // count), lanes, count * lanes)
 
 
 def block_rows(nest: Nest, most: int) -> Nest:

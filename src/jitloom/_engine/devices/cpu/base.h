@@ -33,6 +33,9 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 #elif LANES == 16
 #define FMA_f32(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)
 #define FMA_f64(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
+#elif LANES == 4
+#define FMA_f32 __builtin_ia32_vfmaddps
+#define FMA_f64 __builtin_ia32_vfmaddpd
 #else
 #define FMA_f32 __builtin_ia32_vfmaddps256
 #define FMA_f64 __builtin_ia32_vfmaddpd256

@@ -40,6 +40,8 @@ def operation(name: str, dtype: DType, args: list[str]) -> str:
     """`dtype` is that of the arguments."""
     if OPS[name].compares:
         a, b = (f"-{arg}" for arg in args) if dtype is BOOL else args
+        if dtype.itemsize == 8:
+            return f"COMPARE_HALVES({short_name(dtype)}, {a}, {INFIX[name]}, {b})"
         return f"CONVERT({a} {INFIX[name]} {b}, b8)"
     if name in INFIX:
         return f" {INFIX[name]} ".join(args)
@@ -50,7 +52,7 @@ def operation(name: str, dtype: DType, args: list[str]) -> str:
 
 def conversion(value: str, source: DType, target: DType) -> str:
     if target is BOOL:
-        return f"CONVERT({value} != 0, b8)"
+        return operation("ne", source, [value, splat("0", source)])
     if source is BOOL:
         value, source = f"-{value}", INT32
     if source.is_float and target.is_integer and target not in (INT32, INT64):

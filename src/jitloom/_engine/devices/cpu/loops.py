@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, Blocked, blocked
 from jitloom._engine.compiler.carrying import carried_terms
@@ -19,8 +20,8 @@ from jitloom._engine.devices.cpu.lanes import ALL_LANES, LaneWriter, operation, 
 from jitloom._engine.devices.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32
-from jitloom._engine.ir.elementwise import MUL
-from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product
+from jitloom._engine.ir.elementwise import DEAR, MUL
+from jitloom._engine.ir.expr import Axis, Index, Mask, hint, product, stride_along
 from jitloom._engine.ir.reindex import identity_of
 from jitloom._engine.ir.sizes import as_size
 
@@ -32,7 +33,9 @@ MOST_CARRIED_STEPS = 1 << 14
 
 
 def nest_launch(nest: Nest) -> Launch:
-    writer = _LoopWriter(nest, blocked(nest, instruction_set().lanes))
+    if _scatters_across_rows(nest):
+        nest = replace(nest, vector=None)
+    writer = _LoopWriter(nest, blocked(nest, _lanes_for(nest)))
     tasks = writer.write_tasks()
     work = nest.points * (
         len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
@@ -49,14 +52,41 @@ def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
     )
 
 
-def _has_long_sums(nest: Nest) -> bool:
+def _lanes_for(nest: Nest) -> int:
+    """Half as many for 64-bit work: a vector that takes two registers ends up in memory."""
+    lanes, axis = instruction_set().lanes, nest.vector
+    varying = [
+        t for t in nest.terms if isinstance(t, Total) or (axis in t.axes if axis else t.axes)
+    ]
+    wide = [term for term in varying if term.dtype.itemsize == 8]
+    is_wide = any(isinstance(term, Total) or term.dtype.is_float for term in wide)
+    is_serial = axis is None and bool(wide)
+    return max(lanes // 2, 4) if is_wide or is_serial else lanes
+
+
+def _scatters_across_rows(nest: Nest) -> bool:
+    """Then each lane would have a cache line of its own, and only dear arithmetic repays that."""
+    if not (nest.start and nest.inner and nest.vector):
+        return False
+    is_dear = any(isinstance(term, Apply) and term.op.cost >= DEAR for term in nest.terms)
+    return stride_along(nest.stores[0].offset, nest.vector) != 1 and not is_dear
+
+
+def _has_long_sums(nest: Nest, lanes: int) -> bool:
     length = product(axis.extent for axis in nest.inner)
     sharers = hint(nest.part.extent) if nest.part else 1
-    sharers *= instruction_set().lanes if nest.vector and is_inner(nest.vector) else 1
+    sharers *= lanes if nest.vector and is_inner(nest.vector) else 1
     # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
     if hint(nest.points) >= 8 * max(hint(access.buffer.size) for access in nest.accesses):
         sharers *= 8
     return not isinstance(length, int) or length > LONGEST_NARROW_SUM * sharers
+
+
+@cache
+def _prelude(lanes: int) -> str:
+    halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
+    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/maths.h", "cpu/doubles.h"
+    return halved * (lanes != instruction_set().lanes) + header(*files)
 
 
 class _LoopWriter(LaneWriter):
@@ -65,12 +95,12 @@ class _LoopWriter(LaneWriter):
         super().__init__(nest)
         self.blocked = blocked
         self.step = blocked.step
-        self.sums_are_long = _has_long_sums(unblocked)
+        self.sums_are_long = _has_long_sums(unblocked, blocked.lanes)
         self.interior = interior_of(nest)
         self.row_prefetches = prefetching.in_row(blocked)
         self.carried = carried_terms(nest)
         steps = product(
-            ceildiv(axis.extent, instruction_set().lanes if axis == nest.vector else 1)
+            ceildiv(axis.extent, self.blocked.lanes if axis == nest.vector else 1)
             for axis in nest.inner
         )
         if self.carried and as_size(steps) > MOST_CARRIED_STEPS:
@@ -91,8 +121,7 @@ class _LoopWriter(LaneWriter):
         text = "\n".join(
             [f"void {NAME}(const index_t *args, {parameters}) {{", *head, *self.lines, "}\n"]
         )
-        prelude = header("cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/maths.h")
-        return Launch(Source(text, prelude), arguments, tasks, work)
+        return Launch(Source(text, _prelude(self.blocked.lanes)), arguments, tasks, work)
 
     def write_tasks(self) -> Index:
         """A task is one point of the outer loops, or a run of them along the vector axis."""
@@ -148,7 +177,7 @@ class _LoopWriter(LaneWriter):
         self, axis: Axis, first: str, stop: str, body: Callable[[], None]
     ) -> None:
         """Whole vectors, then a tail, leaving out either where the extent shows it cannot occur."""
-        name, step = axis.name, instruction_set().lanes if is_inner(axis) else self.step
+        name, step = axis.name, self.blocked.lanes if is_inner(axis) else self.step
         with self.block(""):
             self.line(f"index_t {name} = {first};")
             if not stop.isidentifier() and not stop.isdigit():
@@ -255,7 +284,7 @@ class _LoopWriter(LaneWriter):
         part = self.nest.part
         if part is None or axis != self.nest.inner[0]:
             return "0", self.size(axis.extent)
-        unit = instruction_set().lanes if axis == self.nest.vector else 1
+        unit = self.blocked.lanes if axis == self.nest.vector else 1
         share = self.argument(ceildiv(axis.extent, part.extent * unit) * unit)
         return (
             f"part * {share}",
@@ -271,7 +300,7 @@ class _LoopWriter(LaneWriter):
     def finish_total(self, total: Total, name: str, across_lanes: bool) -> str:
         if self.is_wide(total):
             return self.declare(total.dtype, f"wide_{'total' if across_lanes else 'lanes'}({name})")
-        distance = instruction_set().lanes // 2 if across_lanes else 0
+        distance = self.blocked.lanes // 2 if across_lanes else 0
         bits = 32 if total.dtype is BOOL else 8 * total.dtype.itemsize
         while distance:
             swapped = f"SWAP_LANES(i{bits}, {name}, {distance})"
@@ -284,7 +313,8 @@ class _EpilogueWriter(_LoopWriter):
     """Its loops are batch, row and column, and it finds the contraction's result in `block`."""
 
     def __init__(self, nest: Nest, tile: Buffer) -> None:
-        super().__init__(nest, Blocked(nest, instruction_set().lanes))
+        lanes = _lanes_for(nest)
+        super().__init__(nest, Blocked(nest, lanes, lanes))
         self.tile = tile
         self.row_prefetches = prefetching.in_epilogue(nest, tile)
 

@@ -1,4 +1,4 @@
-/* Functions of floats. The common ones of float32 are inline; the rest go lane by lane. */
+/* Functions of floats. The common ones are inline, here and in doubles.h; the rest go lane by lane. */
 
 #define BOTH_PRECISIONS(name) \
     LANEWISE1(name##_f32, f32, __builtin_##name##f) LANEWISE1(name##_f64, f64, __builtin_##name)
@@ -7,8 +7,7 @@
 BOTH_PRECISIONS(tan) BOTH_PRECISIONS(asin) BOTH_PRECISIONS(acos) BOTH_PRECISIONS(atan)
 BOTH_PRECISIONS(sinh) BOTH_PRECISIONS(cosh) BOTH_PRECISIONS(asinh) BOTH_PRECISIONS(acosh)
 BOTH_PRECISIONS(atanh)
-DOUBLE_ONLY(exp) DOUBLE_ONLY(expm1) DOUBLE_ONLY(log) DOUBLE_ONLY(log1p) DOUBLE_ONLY(tanh)
-DOUBLE_ONLY(erf) DOUBLE_ONLY(sqrt) DOUBLE_ONLY(sin) DOUBLE_ONLY(cos)
+DOUBLE_ONLY(expm1) DOUBLE_ONLY(log1p) DOUBLE_ONLY(erf) DOUBLE_ONLY(sqrt) DOUBLE_ONLY(sin) DOUBLE_ONLY(cos)
 DOUBLE_ONLY(floor) DOUBLE_ONLY(ceil) DOUBLE_ONLY(trunc) DOUBLE_ONLY(rint)
 LANEWISE2(atan2_f32, f32, __builtin_atan2f) LANEWISE2(atan2_f64, f64, __builtin_atan2)
 LANEWISE2(pow_f64, f64, __builtin_pow)

@@ -1,5 +1,5 @@
 /* Scans and sorts along rows. The includer gives `element`, and either `running` and COMBINE or
- * `sort_key` and the three macros that `key_of` and `item_at` use.
+ * `sort_key`, IS_FLOAT and IS_DESCENDING.
  * Arguments: the source, the result, the length of a row and, for a sort, the first and the last of
  * the places that must be right. A task is one row. */
 
@@ -26,23 +26,17 @@ INLINE sort_key key_of(element x) {
     return IS_DESCENDING ? ~key : key;
 }
 
-/* An item is a position, with its key above it where both fit. Ties go by position, which makes
- * any sort of the items stable. */
-#if IS_PACKED
-INLINE u64_t item_at(const element *row, index_t position) { return (u64_t)key_of(row[position]) << 32 | position; }
-INLINE u64_t position_of(u64_t item) { return (u32_t)item; }
-INLINE int precedes(const element *row, u64_t a, u64_t b) { return a < b; }
-#else
-INLINE u64_t item_at(const element *row, index_t position) { return position; }
-INLINE u64_t position_of(u64_t item) { return item; }
+/* An item is a position. Where the keys of a row leave room, it has its key above it, and `row` is
+ * not given. Ties go by position, which makes any sort of the items stable. */
 INLINE int precedes(const element *row, u64_t a, u64_t b) {
+    if (!row) return a < b;
     const sort_key left = key_of(row[a]), right = key_of(row[b]);
     return (left < right) | ((left == right) & (a < b));
 }
-#endif
 
 #define SWAP(a, b) do { const u64_t held = a; a = b; b = held; } while (0)
 #define FEW 12
+#define MOST_DEPTH 96
 
 INLINE void put_in_order(const element *row, u64_t *a, u64_t *b) {
     const u64_t exchange = (*a ^ *b) & -(u64_t)precedes(row, *b, *a);
@@ -67,40 +61,60 @@ static void heap_sort(const element *row, u64_t *items, index_t count) {
     }
 }
 
-/* Quicksort of the parts that reach into [first, last]. No branch depends on a comparison, and
- * after `tries` poor pivots a heap takes over. */
-static void sort_items(const element *row, u64_t *items, index_t count, const u64_t *first, const u64_t *last, int tries) {
-    while (items <= last && items + count > first) {
-        if (count <= FEW) {
-            for (index_t round = 0; round < count; round++)
-                for (index_t n = round & 1; n + 1 < count; n += 2) put_in_order(row, items + n, items + n + 1);
-            return;
+INLINE void sort_few(const element *row, u64_t *items, index_t count) {
+    for (index_t round = 0; round < count; round++)
+        for (index_t n = round & 1; n + 1 < count; n += 2) put_in_order(row, items + n, items + n + 1);
+}
+
+/* Gives the place of the pivot, which is the median of three. No branch depends on a comparison. */
+INLINE index_t partition(const element *row, u64_t *items, index_t count) {
+    u64_t *end = items + count - 1, *low = items + count / 4, *high = end - count / 4;
+    SWAP(items[count / 2], *end);
+    put_in_order(row, low, end), put_in_order(row, end, high), put_in_order(row, low, end);
+    const u64_t pivot = *end;
+    index_t below = 0;
+    for (index_t n = 0; n < count - 1; n++) {
+        const u64_t item = items[n];
+        items[n] = items[below], items[below] = item;
+        below += precedes(row, item, pivot);
+    }
+    SWAP(items[below], *end);
+    return below;
+}
+
+/* Quicksort of the parts that reach into [first, last]. Where the pivots are poor, a heap takes over. */
+INLINE void sort_items(const element *row, u64_t *items, index_t count, index_t first, index_t last) {
+    typedef struct { index_t start, count, depth; } part_t;
+    part_t waiting[MOST_DEPTH + 1];
+    waiting[0] = (part_t){0, count, 0};
+    for (int left = 1; left > 0;) {
+        const part_t part = waiting[--left];
+        if (part.start > last || part.start + part.count <= first) continue;
+        if (part.count <= FEW) sort_few(row, items + part.start, part.count);
+        else if (part.depth == MOST_DEPTH) heap_sort(row, items + part.start, part.count);
+        else {
+            const index_t below = partition(row, items + part.start, part.count);
+            waiting[left++] = (part_t){part.start + below + 1, part.count - below - 1, part.depth + 1};
+            waiting[left++] = (part_t){part.start, below, part.depth + 1};
         }
-        if (!tries--) return heap_sort(row, items, count);
-        u64_t *end = items + count - 1, *low = items + count / 4, *high = end - count / 4;
-        SWAP(items[count / 2], *end);
-        put_in_order(row, low, end), put_in_order(row, end, high), put_in_order(row, low, end);
-        const u64_t pivot = *end;
-        index_t below = 0;
-        for (index_t n = 0; n < count - 1; n++) {
-            const u64_t item = items[n];
-            items[n] = items[below], items[below] = item;
-            below += precedes(row, item, pivot);
-        }
-        SWAP(items[below], *end);
-        sort_items(row, items, below, first, last, tries);
-        items += below + 1, count -= below + 1;
     }
 }
 
 INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
-    const index_t length = args[2];
+    const index_t length = args[2], position_bits = 64 - __builtin_clzll(length);
     for (index_t number = begin; number < end; number++) {
         const element *row = (const element *)args[0] + number * length;
         u64_t *items = (u64_t *)args[1] + number * length;
-        for (index_t n = 0; n < length; n++) items[n] = item_at(row, n);
-        sort_items(row, items, length, items + args[3], items + args[4], 96);
-        for (index_t n = 0; n < length; n++) items[n] = position_of(items[n]);
+        u64_t least = -1, greatest = 0;
+        for (index_t n = 0; n < length; n++) {
+            items[n] = key_of(row[n]);
+            least = items[n] < least ? items[n] : least, greatest = items[n] > greatest ? items[n] : greatest;
+        }
+        const int has_room = !((greatest - least) >> (64 - position_bits));
+        for (index_t n = 0; n < length; n++) items[n] = (has_room ? (items[n] - least) << position_bits : 0) | n;
+        if (has_room) sort_items(0, items, length, args[3], args[4]);
+        else sort_items(row, items, length, args[3], args[4]);
+        for (index_t n = 0; n < length; n++) items[n] &= ((u64_t)1 << position_bits) - 1;
     }
 }
 #endif

@@ -19,7 +19,6 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.ordered import ArgSort, Scan
 from jitloom._engine.ir.ranges import Bound, bounds
 from jitloom._engine.ir.reindex import Reindex
-from jitloom._engine.ir.sizes import as_size
 
 MOST_VIEWS = 8
 
@@ -73,7 +72,7 @@ def ordered_launch(stage: RoutineStage, primitive: Scan | PartialSort) -> Launch
     if isinstance(primitive, Scan):
         defines, work = _scan_defines(source.dtype, primitive), source.size * 16
     else:
-        defines, work = _sort_defines(source.dtype, primitive, length), source.size * 128
+        defines, work = _sort_defines(source.dtype, primitive), source.size * 128
         arguments += primitive.first, primitive.last
     element = f"typedef {short_name(source.dtype)}_t element;\n"
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
@@ -87,9 +86,8 @@ def _scan_defines(dtype: DType, scan: Scan) -> str:
     return f"typedef {running} running;\n#define COMBINE {INFIX[scan.op]}\n"
 
 
-def _sort_defines(dtype: DType, sort: ArgSort, length: Index) -> str:
-    bits = max(8 * dtype.itemsize, 32)
-    is_packed = bits == 32 and as_size(length) <= 1 << 32
-    flags = {"IS_FLOAT": dtype.is_float, "IS_DESCENDING": sort.descending, "IS_PACKED": is_packed}
-    defines = "".join(f"#define {name} {int(value)}\n" for name, value in flags.items())
-    return f"typedef u{bits}_t sort_key;\n{defines}"
+def _sort_defines(dtype: DType, sort: ArgSort) -> str:
+    return (
+        f"typedef u{max(8 * dtype.itemsize, 32)}_t sort_key;\n"
+        f"#define IS_FLOAT {dtype.is_float:d}\n#define IS_DESCENDING {sort.descending:d}\n"
+    )

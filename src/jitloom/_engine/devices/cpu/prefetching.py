@@ -9,7 +9,6 @@ from typing import TypeVar
 from jitloom._engine.compiler.blocking import Blocked
 from jitloom._engine.compiler.nest import Nest, Store
 from jitloom._engine.compiler.terms import Buffer, Load, data_in, is_inner
-from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.devices.cpu.routines import TILE_ROWS
 from jitloom._engine.devices.host_memory import CACHE_LINE
 from jitloom._engine.ir.algebra import ceildiv, substitute
@@ -39,7 +38,7 @@ Prefetch = tuple[Buffer, Index]
 def in_sweep(blocked: Blocked, sweep: int) -> list[Prefetch]:
     """At each element: further along a walk across the grain, or in the next row while this one
     is swept in the cache."""
-    nest, step, is_tile = blocked
+    nest, _, step, is_tile = blocked
     if is_tile:
         return _later_rows(nest)
     if nest.vector is None or not nest.inner or _is_window(nest):
@@ -85,7 +84,7 @@ def _ahead_of(run: list[Prefetch], blocked: Blocked) -> list[Prefetch]:
     """The loops hop through such a stretch. In order, the processor's own prefetcher joins in."""
     (buffer, first), vector = run[0], blocked.nest.vector
     assert vector is not None
-    elements, size = len(run) * instruction_set().lanes, buffer.dtype.itemsize
+    elements, size = len(run) * blocked.lanes, buffer.dtype.itemsize
     start = first + vector * (max(elements // blocked.step, 1) - 1) + LEAD_BYTES // size
     return [(buffer, start + n) for n in range(0, elements, CACHE_LINE // size)]
 

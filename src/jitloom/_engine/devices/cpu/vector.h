@@ -46,23 +46,29 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
 #define MASKED_STORE(T, p, v, m)
 #endif
 
-/* `a` where it wins, and else `b`, which x86 does for floats in one instruction. */
-#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)
-#elif LANES == 16 && defined(__AVX512F__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512_mask(a, b, a, -1, 4)
-#elif LANES == 8 && defined(__AVX2__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
-#endif
-#define CHOSEN(T, wins, a, b) select_##T(CONVERT(a wins b, b8), a, b)
-#ifdef X86_EXTREME
-#define AS_F32(x) _Generic(x, f32: x, default: (f32){0})
-#define EXTREME(T, name, wins, a, b) _Generic(a, f32: X86_EXTREME(name, AS_F32(a), AS_F32(b)), default: CHOSEN(T, wins, a, b))
+#if defined(__clang__)
+#define SHUFFLE(BITS, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define EXTREME(T, name, wins, a, b) CHOSEN(T, wins, a, b)
+#define SHUFFLE(BITS, a, b, ...) __builtin_shuffle(a, b, (BITS){__VA_ARGS__})
+#endif
+#define TIMES(lane, x) (lane) * (x)
+
+/* GCC compares a vector that takes two registers element by element, but not its halves. */
+#define COMPARE(T, a, op, b) CONVERT((a) op (b), b8)
+#ifdef WIDE_ELEMENTS
+#define COMPARE_HALVES COMPARE
+#else
+#define COMPARE_HALVES(T, a, op, b) ({                                                                  \
+    typedef T##_t half_t __attribute__((vector_size(LANES * 4)));                                       \
+    const union { T whole; half_t half[2]; } left = {a}, right = {b};                                   \
+    SHUFFLE(i32, (i32)(left.half[0] op right.half[0]), (i32)(left.half[1] op right.half[1]), OVER_LANES(TIMES, 2)); })
 #endif
 
-/* BITS is the signed integer vector of the same width. A float of all ones is a NaN. */
+#define EXTREMES(T, COMPARED)                                                                           \
+    INLINE T maximum_##T(T a, T b) { return select_##T(COMPARED(T, a, >, b) | COMPARED(T, a, !=, a), a, b); } \
+    INLINE T minimum_##T(T a, T b) { return select_##T(COMPARED(T, a, <, b) | COMPARED(T, a, !=, a), a, b); }
+
+/* BITS is the signed integer vector of the same width. */
 #define COMMON_OPS(T, BITS)                                                          \
     INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                           \
     INLINE T select_##T(b8 m, T a, T b) {                                            \
@@ -82,8 +88,6 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
         MASKED_STORE(T, p, v, first_lanes(count))                                    \
         EACH_LANE(count) p[l] = v[l];                                                \
     }                                                                                \
-    INLINE T maximum_##T(T a, T b) { return (T)((BITS)EXTREME(T, max, >, a, b) | (a != a)); } \
-    INLINE T minimum_##T(T a, T b) { return (T)((BITS)EXTREME(T, min, <, a, b) | (a != a)); } \
     LANEWISE2(floordiv_##T, T, one_floordiv_##T)                                     \
     LANEWISE2(mod_##T, T, one_mod_##T)
 
@@ -116,6 +120,25 @@ INTEGER_VECTOR_OPS(u32, i32, u32)
 INTEGER_VECTOR_OPS(u64, i64, u64)
 COMMON_OPS(f32, i32)
 COMMON_OPS(f64, i64)
+EXTREMES(i8, COMPARE) EXTREMES(i16, COMPARE) EXTREMES(i32, COMPARE) EXTREMES(i64, COMPARE_HALVES)
+EXTREMES(u8, COMPARE) EXTREMES(u16, COMPARE) EXTREMES(u32, COMPARE) EXTREMES(u64, COMPARE_HALVES)
+EXTREMES(f64, COMPARE_HALVES)
+
+/* x86 gives `a` where it wins, and else `b`, in one instruction. A float of all ones is a NaN. */
+#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)
+#elif LANES == 16 && defined(__AVX512F__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512_mask(a, b, a, -1, 4)
+#elif LANES == 8 && defined(__AVX2__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#endif
+#ifdef X86_EXTREME
+INLINE f32 maximum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(max, a, b) | (a != a)); }
+INLINE f32 minimum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(min, a, b) | (a != a)); }
+#else
+EXTREMES(f32, COMPARE)
+#endif
+
 #define select_b8 select_i32
 #define select_f16 select_f32
 #define select_bf16 select_f32
@@ -173,11 +196,7 @@ INLINE f32 wide_total(wide_sum sum) {
 }
 
 /* Lane l gets lane l ^ distance: combining at each distance leaves the total in every lane. */
-#if defined(__clang__)
-#define SWAP_LANES(BITS, v, distance) __builtin_shufflevector(v, v, OVER_LANES(XOR_LANE, distance))
-#else
-#define SWAP_LANES(BITS, v, distance) __builtin_shuffle(v, (BITS){OVER_LANES(XOR_LANE, distance)})
-#endif
+#define SWAP_LANES(BITS, v, distance) SHUFFLE(BITS, v, v, OVER_LANES(XOR_LANE, distance))
 
 /* `bytes` past `start` if `holds`, and else `spare`. */
 INLINE void *place_if(int holds, void *start, uindex_t bytes, void *spare) {
