@@ -10,6 +10,7 @@ from both_ways import both_ways as both_ways_with
 import jitloom as jt
 from jitloom import torch
 from jitloom.torch import nn
+from jitloom.torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 both_ways = functools.partial(both_ways_with, to_static=torch.compile)
@@ -297,3 +298,41 @@ def test_the_strides_of_an_argument_decide_what_is_a_view(compile):
     converted, grid = compile(written), normal(3, 3)
     for x in (grid, grid.t(), grid[:, :2]):
         yield converted(x), grid.clone()
+
+
+@both_ways(traces=2)
+def test_a_backward_in_python_reads_what_is_outside(compile):
+    class Reversal(torch.autograd.Function):
+        strength = 0.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -Reversal.strength * grad
+
+    weight = normal(3).requires_grad_()
+    step = compile(lambda x: Reversal.apply(weight * x).sum().backward())
+    weight.grad = torch.zeros(3)
+    for Reversal.strength in (0.5, 1.0, 2.0):
+        step(normal(3, seed=1))
+        yield weight.grad.clone()
+
+
+@both_ways(traces=2)
+def test_a_checkpoint_draws_the_same_numbers_again(compile):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        checkpoint(net, x, use_reentrant=False).square().sum().backward()
+        optimizer.step()
+
+    converted = compile(step)
+    for seed in range(3):
+        converted(normal(2, 4, seed=seed))
+        yield net[0].weight.detach().clone()

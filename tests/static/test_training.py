@@ -304,3 +304,19 @@ def test_a_gradient_is_differentiated_again_outside(to_static, on_reference):
         x = normal(3, seed=seed)
         first = converted(x)
         yield first, jt.grad(first.sum(), x)
+
+
+@both_ways(traces=2)
+def test_a_hook_inside_reads_and_writes_what_is_outside(to_static, on_reference):
+    state = {"gain": 2.0, "calls": 0}
+
+    def scaled(grad):
+        state["calls"] += 1
+        return grad * state["gain"]
+
+    def hooked(x):
+        return jt.grad((x * x).register_hook(scaled).sum(), x).detach()
+
+    converted = to_static(hooked)
+    for state["gain"] in (2.0, 2.0, 3.0, 4.0):
+        yield converted(normal(3)), state["calls"]

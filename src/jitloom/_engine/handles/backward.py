@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -92,7 +93,9 @@ def propagate(
     Records older than `boundary` only gather gradient. `inspect` sees each record that is to be
     crossed, with those that need a gradient, and may refuse it before anything has happened.
     """
+    call_back = operator.call
     if CAPTURES and (recorder := capturing()):
+        call_back = recorder.call_back  # which sees what a hook or a rule reads and writes
         found = recorder.propagate(seeds, wanted, differentiable=differentiable)
         if found is not None:
             return found  # type: ignore[no-any-return,unused-ignore]
@@ -110,7 +113,7 @@ def propagate(
             active.add(each)
             path.append(each)
 
-    walk, crossed = _Walk(active, differentiable), set(path)
+    walk, crossed = _Walk(active, differentiable, call_back), set(path)
     grads = walk.grads
     if follower is not None:
         follower.begin(path)
@@ -118,7 +121,7 @@ def propagate(
         grads[root] = walk.summed(grads.get(root), seed)
     for each in reversed(order):
         if each.hook is not None and each in grads:
-            grads[each] = each.hook(grads[each])
+            grads[each] = call_back(each.hook, grads[each])
         if each in crossed:
             walk.cross(each)
             if follower is not None:
@@ -154,7 +157,10 @@ def free(path: list[Record]) -> None:
 
 
 class _Walk:
-    def __init__(self, active: set[Record], differentiable: bool) -> None:
+    def __init__(
+        self, active: set[Record], differentiable: bool, call_back: Callable[[Any, Any], Any]
+    ) -> None:
+        self.call_back = call_back
         self.active = active
         self.differentiable = differentiable
         self.device = PLACEMENT.device
@@ -180,7 +186,7 @@ class _Walk:
             results = self.derive(each, step.derivative(wanted, tuple(map(bool, seeds))), seeds)
             parents = [parent for parent in parents if parent in self.active]
         else:
-            results = step(seeds)
+            results = self.call_back(step, seeds)
         for parent, result in zip(parents, results, strict=True):
             if result is not None and parent in self.active:
                 self.grads[parent] = self.summed(self.grads.get(parent), result)
