@@ -72,7 +72,8 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
         return sliding.isdisjoint(channels) and extent_hint(channels) >= FEW_ROWS
     # With few rows and much depth, packing the right factor costs more than transposing the result.
     rows = product(axis.extent for axis in contraction.rows)
-    if not isinstance(rows, int) or rows > min(FEW_ROWS, extent_hint(contraction.depth) // 32):
+    is_deep = extent_hint(contraction.depth) >= 32 * FEW_ROWS
+    if not isinstance(rows, int) or rows > (FEW_ROWS if is_deep else FEW_ROWS // 2):
         return False
     offset = layouts.offset(right.node, right.index)
     reads_along_depth = any(stride_along(offset, axis) == 1 for axis in contraction.depth)
