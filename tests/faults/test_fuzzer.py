@@ -24,9 +24,12 @@ def test_programs_on_the_reference_device(first):
         assert not failures(families.tensors, range(first, first + 20), cases=2)
 
 
-def test_static_programs_on_the_reference_device():
+@pytest.mark.parametrize(
+    ("family", "cases"), [(families.static, 3), (families.step, 2), (families.saved, 2)]
+)
+def test_static_programs_on_the_reference_device(family, cases):
     with jt.flag_scope(device="reference"):
-        assert not failures(families.static, range(60, 75), cases=3)
+        assert not failures(family, range(60, 75), cases)
 
 
 @pytest.mark.parametrize("seed", range(100, 104))

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import tempfile
 import warnings
 from dataclasses import replace
 from functools import lru_cache
@@ -12,8 +13,10 @@ import torch as real_torch
 import jitloom as jt
 import jitloom.torch
 from fuzzing.generation import REFUSALS
-from fuzzing.program import MOST_ELEMENTS, Scope, to_numpy
+from fuzzing.program import MOST_ELEMENTS, Scope, gradients, to_numpy
 from jitloom.jit import RetraceWarning
+from jitloom.static._saved import reading, running, writing
+from jitloom.torch._compiling import PYTORCH
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 
@@ -40,17 +43,43 @@ def lazily(case, inputs=None):
     return [*scope.peeked, *read_together([*outputs, *scope.gradients(outputs)])]
 
 
-def statically(case):
-    """The second call of the program as a function, and its gradients from outside."""
-    trial = Scope(real_torch, case)
-    trial.execute(case.lines)
+def statically(case, *, gradients_inside=False):
+    """The second call of the program as a function, and its gradients."""
     for _ in range(2):
-        scope = Scope(jitloom.torch, case)
-        inputs = {tag: scope.data(tag, *request) for tag, request in trial.requests.items()}
-        function = _converted(case.lines, case.real, tuple(trial.held()))
+        scope, inputs, source = _as_function(case, gradients_inside)
         with warnings.catch_warnings(action="ignore", category=RetraceWarning):
-            outputs = function(inputs, case.sizes)
+            outputs = _converted(source, case.real)(inputs, case.sizes)
+    return read_together([*outputs, *(() if gradients_inside else scope.gradients(outputs))])
+
+
+def from_a_file(case):
+    """The program, saved for its present sizes and loaded, and its gradients from outside."""
+    scope, inputs, source = _as_function(case, gradients_inside=False)
+    program, torch = _defined(source, case.real), jitloom.torch
+    specs = {str(tag): jt.InputSpec(x.shape, str(x.as_var().dtype)) for tag, x in inputs.items()}
+
+    def by_name(named):
+        return program({int(tag): x for tag, x in named.items()}, case.sizes)
+
+    with tempfile.TemporaryDirectory() as folder:
+        writing.save(by_name, f"{folder}/program.jit", [specs], PYTORCH)
+        saved, arrays = reading.read(f"{folder}/program.jit", torch.nn.Module)
+        weights = [torch.tensor(arrays[name]) for name, _, _ in saved.weights]
+    named = {str(tag): x for tag, x in inputs.items()}
+    outputs = running.run(saved, torch.Tensor, weights, [named], {})
     return read_together([*outputs, *scope.gradients(outputs)])
+
+
+def _as_function(case, gradients_inside):
+    """A scope, its inputs by tag, and the source of `program(inputs, n)`."""
+    trial, scope = Scope(real_torch, case), Scope(jitloom.torch, case)
+    trial.execute(case.lines)
+    inputs = {tag: scope.data(tag, *request) for tag, request in trial.requests.items()}
+    body = [ast.unparse(_InputsAsArguments().visit(ast.parse(line))) for line in case.lines]
+    body.append(f"results = [{', '.join(trial.held())}]")
+    if gradients_inside:
+        body.append(f"results += gradients(torch, inputs, results, {case.order}, is_captured=True)")
+    return scope, inputs, "\n    ".join(["def program(inputs, n):", *body, "return results\n"])
 
 
 class _InputsAsArguments(ast.NodeTransformer):
@@ -62,16 +91,18 @@ class _InputsAsArguments(ast.NodeTransformer):
         return ast.Subscript(ast.Name("inputs"), node.args[0])
 
 
-@lru_cache(maxsize=1)
-def _converted(lines, real, results):
-    body = [ast.unparse(_InputsAsArguments().visit(ast.parse(line))) for line in lines]
-    body.append(f"return [{', '.join(results)}]")
-    source = "\n    ".join(["def program(inputs, n):", *body]) + "\n"
+def _defined(source, real):
     path, torch = f"<program {hash(source)}>", jitloom.torch
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     names = {"torch": torch, "F": torch.nn.functional, "real": getattr(torch, real)}
+    names["gradients"] = gradients
     exec(compile(source, path, "exec"), names)
-    return torch.compile(names["program"], fullgraph=True)
+    return names["program"]
+
+
+@lru_cache(maxsize=1)
+def _converted(source, real):
+    return jitloom.torch.compile(_defined(source, real), fullgraph=True)
 
 
 def read_together(tensors):

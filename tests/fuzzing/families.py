@@ -1,12 +1,13 @@
 """Kinds of program. Each takes a seed and a count, and yields None or a report for each case."""
 
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from random_programs import compare_with_reference
 
 import jitloom as jt
-from fuzzing.checking import UnfitError, complaint, lazily, statically
+from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, statically
 from fuzzing.generation import LargeWriter, UnreadWriter, cases
 from fuzzing.shrinking import shrink
 from jitloom._engine.devices.cpu.host import thread_count
@@ -38,6 +39,16 @@ def tensors(seed, count):
 def static(seed, count):
     """Such programs as functions that are captured once and replayed, against PyTorch."""
     return _reports(cases(seed, count, UnreadWriter), statically)
+
+
+def step(seed, count):
+    """Such functions with their backward pass inside, as in a converted training step."""
+    return _reports(cases(seed, count, UnreadWriter), partial(statically, gradients_inside=True))
+
+
+def saved(seed, count):
+    """Such functions, saved to a file and loaded again."""
+    return _reports(cases(seed, count, UnreadWriter), from_a_file)
 
 
 def large(seed, count):
@@ -75,4 +86,4 @@ def meta(seed, count):
         yield None
 
 
-FAMILIES = {family.__name__: family for family in (tensors, static, large, meta)}
+FAMILIES = {family.__name__: family for family in (tensors, static, step, saved, large, meta)}

@@ -79,21 +79,30 @@ class Scope:
         return [name for name in self.names if name[0] == "t" and name[1:].isdigit()]
 
     def gradients(self, outputs):
-        leaves = [x for x in self.inputs.values() if x.requires_grad]
-        found = []
-        for remaining in reversed(range(self.case.order)):
-            terms = [(y * self.weights(y)).sum() for y in outputs if y.requires_grad]
-            if not terms:
-                break
-            # Each leaf takes part, since the libraries may differ in which gradients are None.
-            loss = sum(terms) + sum((x * x).sum() for x in leaves)
-            outputs = self.torch.autograd.grad(loss, leaves, create_graph=remaining > 0)
-            found += outputs
-        return found
+        return gradients(self.torch, self.inputs, outputs, self.case.order)
 
-    def weights(self, y):
-        weights = np.cos(np.arange(y.numel(), dtype=np.float32)).reshape(tuple(y.shape))
-        return self.torch.tensor(weights, dtype=y.dtype)
+
+def gradients(torch, inputs, outputs, order, *, is_captured=False):
+    """Of each order up to `order`, for every input that has one."""
+    leaves = [x for x in inputs.values() if x.requires_grad]
+    found = []
+    for remaining in reversed(range(order)):
+        terms = [(y * _weights(torch, y, is_captured)).sum() for y in outputs if y.requires_grad]
+        if not terms:
+            break
+        # Each leaf takes part, since the libraries may differ in which gradients are None.
+        loss = sum(terms) + sum((x * x).sum() for x in leaves)
+        outputs = torch.autograd.grad(loss, leaves, create_graph=remaining > 0)
+        found += outputs
+    return found
+
+
+def _weights(torch, y, is_captured):
+    """NumPy's cost no compiling, but a capture cannot make them for sizes that vary."""
+    if is_captured:
+        return torch.arange(y.numel(), dtype=y.dtype).cos().reshape(y.shape)
+    weights = np.cos(np.arange(y.numel(), dtype=np.float64)).reshape(tuple(y.shape))
+    return torch.tensor(weights, dtype=y.dtype)
 
 
 def to_numpy(x):
