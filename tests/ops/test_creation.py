@@ -128,6 +128,7 @@ def test_a_draw_is_fixed_when_it_is_recorded(device):
         (lambda: jt.array(["a"]), "real numbers"),
         (lambda: jt.zeros(5, -2), "negative"),
         (lambda: jt.zeros(2.5), "integers"),
+        (lambda: jt.zeros([2], "int32", dtype="int8"), "two dtypes"),
         (lambda: jt.full([1], np.int64(-1), "uint8"), "does not fit"),
         (lambda: jt.index([2], 1), "axis 1"),
         (lambda: jt.arange(0, 1, 0), "cannot count"),

@@ -69,6 +69,8 @@ def array64(data: Any, dtype: DTypeLike | None = None) -> Var:
 
 def _shape_and_dtype(who: str, args: Sequence[Any], dtype: DTypeLike) -> tuple[Any, DTypeLike]:
     if args and isinstance(args[-1], str | type | np.dtype):
+        if engine_dtype(dtype) not in (FLOAT32, engine_dtype(args[-1])):
+            raise TypeError(f"{who} got two dtypes, {args[-1]} and {dtype}.")
         args, dtype = args[:-1], args[-1]
     return spread_ints(who, args), dtype
 

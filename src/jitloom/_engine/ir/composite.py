@@ -28,6 +28,12 @@ class Body:
     outputs: tuple[Node | None, ...]
     returns_tuple: bool
 
+    @classmethod
+    def of(cls, result: Node | tuple[Node | None, ...] | None) -> Body:
+        outputs = result if isinstance(result, tuple) else (result,)
+        nodes = topological((output for output in outputs if output is not None), value_inputs)
+        return cls(sorted(nodes, key=attrgetter("serial")), outputs, isinstance(result, tuple))
+
 
 class Composite(Generic[P, R]):
     """A pure function from nodes to a node or a tuple of them.
@@ -86,10 +92,7 @@ class Composite(Generic[P, R]):
             for position, type in enumerate(types)
         ]
         result: Any = self(*operands, **dict(attributes))
-        outputs = result if isinstance(result, tuple) else (result,)
-        nodes = topological((output for output in outputs if output is not None), value_inputs)
-        nodes.sort(key=attrgetter("serial"))
-        return Body(nodes, outputs, isinstance(result, tuple))
+        return Body.of(result)
 
     def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Composite[..., Any]:
         """The composite that computes the gradients of the `wanted` operands.

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.ir.autodiff import detach, value_inputs
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Body
 from jitloom._engine.ir.elementwise import constant
@@ -80,9 +80,7 @@ def graph_of(stage: Stage, orders: Sequence[Order], free: Sequence[int], sizes: 
         signature = _signature(step, operands, size_of)
         if signature not in bodies:
             COUNTERS.traces += 1
-            outputs = _traced(step, operands, size_of)
-            inner = topological([each for each in outputs if each is not None], value_inputs)
-            bodies[signature] = Body(inner, outputs, returns_tuple=True)
+            bodies[signature] = Body.of(_traced(step, operands, size_of))
         results = builder.inline(bodies[signature], operands, origin)
         _check(step, results, size_of)
         nodes.update(zip(step.outputs, results, strict=True))
