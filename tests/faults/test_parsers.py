@@ -191,3 +191,9 @@ def test_a_mutated_idx_file_is_read_or_refused(where, tmp_path):
             assert array.nbytes == len(whole) - 4 - 4 * array.ndim
     assert refusals
     assert all(str(path) in refusal for refusal in refusals)
+
+
+def test_a_kernel_with_a_very_long_head_is_read_in_good_time():
+    text = f'#line 1 "cuda_src"\n__global__ void {"9" * 50_000} {" " * 50_000} kernel(int n) {{}}'
+    for _ in draws(1):
+        assert '::kernel"' in split("", text, []).host_header

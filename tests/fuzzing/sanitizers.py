@@ -5,6 +5,7 @@ plan packs its temporaries into one arena.
 """
 
 import ctypes
+import math
 import re
 import subprocess
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 
 from jitloom._engine.compiler import memory
 from jitloom._engine.devices import compiled, device_named, pool
+from jitloom._engine.devices.cpu import stored_plans
 from jitloom._engine.devices.cpu.plan import CpuPlan
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.host_memory import CACHE_LINE, HOST_POOL
@@ -96,5 +98,6 @@ def expose_buffers(patch):
     patch(HOST_POOL, "_acquire", acquire)
     patch(HOST_POOL, "limit", 0)
     patch(memory, "_pack", apart)
+    patch(stored_plans, "LEAST_NODES", math.inf)  # a stored plan would not pass through `bind`
     patch(CpuPlan, "bind", bind)
     patch(CBuilder, "compile", compile_unit)

@@ -316,3 +316,15 @@ def test_a_training_loop_by_hand_settles_down(update, device):
         snapshots.append((pool.used_bytes, jt.stats().plans))
     assert snapshots[-1] == snapshots[10]
     np.testing.assert_allclose(last, [0, 1 / (1 - 0.75**2)], atol=1e-5)
+
+
+def a_batch_that_a_product_copied_may_be_changed(torch):
+    weight = torch.ones(2, 4, requires_grad=True)
+    batch = torch.arange(24.0).view(3, 2, 4).transpose(0, 1)
+    y = torch.nn.functional.linear(batch, weight) + batch @ weight.T
+    batch.zero_()
+    return torch.autograd.grad(y.sum(), weight)
+
+
+def test_no_change_is_refused_that_pytorch_allows():
+    agree(a_batch_that_a_product_copied_may_be_changed)

@@ -27,10 +27,17 @@ _SAVE_NOTHING = frozenset((
 ))  # fmt: skip
 
 
-def _saved_by(record: Record, name: str, active: Collection[Record]) -> list[Record]:
+def _may_copy(call: Call, position: int) -> bool:
+    """A batched product reshapes its factors, which for some strides makes a copy."""
+    ranks = [len(type.extents) if type else 0 for type in call.operands[:2]]
+    return {"linear": ranks[position], "matmul": max(ranks)}.get(call.op.name, 0) > 2
+
+
+def _saved_by(record: Record, call: Call, active: Collection[Record]) -> list[Record]:
+    name = call.op.name
     if name in _SAVE_EACH_FOR_THE_OTHER:
-        a, b = record.parents[:2]
-        return [saved for saved, other in ((a, b), (b, a)) if other in active]
+        factors = record.parents[:2]
+        return [factors[n] for n in (0, 1) if factors[1 - n] in active and not _may_copy(call, n)]
     return [record] if name in _SAVE_OUTPUT else [record.parents[0]] if name in _SAVE_INPUT else []
 
 
@@ -44,7 +51,7 @@ def _casts(call: Call) -> bool:
 def check_unchanged(record: Record, active: Collection[Record]) -> None:
     step = record.step
     if type(step) is Call:
-        for saved in _saved_by(record, step.op.name, active):
+        for saved in _saved_by(record, step, active):
             if saved.overwritten > record.serial and not _casts(step):
                 raise modified_in_place(step.op.name)
 

@@ -27,6 +27,7 @@ _TOOLKIT = re.compile(r"(thrust|cub|cuda)/|(cublas|cudnn|curand|cufft|cusparse|m
 _LAUNCH = re.compile(rf"{LITERAL}|<<<(?P<shape>(?s:.*?))>>>(?P<gap>[\s\\]*)\((?P<none>\s*\))?")
 _UNSHARED = re.compile(r"\b(const|constexpr|__constant__|__shared__)\b")
 """Each kernel is a module of its own, which makes no difference to such variables."""
+_LAST_NAME = re.compile(r"\b(\w++\s*+(<[^<]*>)?)$")
 _DECLARATION = re.compile(r"(template|typedef|using|constexpr|namespace)\b")
 
 
@@ -167,7 +168,7 @@ class _Divider:
         close = self.mask.rfind(")", item.start, item.start + len(item.head))
         opens = (n for n in range(item.start, close) if self.mask[n] == "(")
         start = next((n for n in opens if closing(self.mask, n) == close), None)
-        name = start and re.search(r"(?s)(\w+\s*(<[^<]*>)?)\s*$", self.mask[item.start : start])
+        name = start and _LAST_NAME.search(self.mask[item.start : start].rstrip())
         if not start or not name:
             raise _error(self.text, item.start, "__global__ must be on a function")
         declared = parameters(self.mask[start + 1 : close])
