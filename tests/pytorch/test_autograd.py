@@ -231,6 +231,14 @@ def the_default_dtype(torch):
         torch.set_default_tensor_type(torch.FloatTensor)
 
 
+def a_batch_that_a_product_copied_may_be_changed(torch):
+    weight = torch.ones(2, 4, requires_grad=True)
+    batch = torch.arange(24.0).view(3, 2, 4).transpose(0, 1)
+    y = torch.nn.functional.linear(batch, weight) + batch @ weight.T
+    batch.zero_()
+    return torch.autograd.grad(y.sum(), weight)
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -238,7 +246,7 @@ def the_default_dtype(torch):
         hooks_and_retained_gradients, grad_modes, writes_that_autograd_allows,
         functions_with_their_own_gradient, derivatives_of_functions, checkpoints, the_default_dtype,
         a_checkpoint_returns_to_autocast_and_its_own_context, functions_take_keywords_and_defaults,
-        gradcheck_sees_imaginary_parts,
+        gradcheck_sees_imaginary_parts, a_batch_that_a_product_copied_may_be_changed,
     ],
 )  # fmt: skip
 def test_program(program):
@@ -316,15 +324,3 @@ def test_a_training_loop_by_hand_settles_down(update, device):
         snapshots.append((pool.used_bytes, jt.stats().plans))
     assert snapshots[-1] == snapshots[10]
     np.testing.assert_allclose(last, [0, 1 / (1 - 0.75**2)], atol=1e-5)
-
-
-def a_batch_that_a_product_copied_may_be_changed(torch):
-    weight = torch.ones(2, 4, requires_grad=True)
-    batch = torch.arange(24.0).view(3, 2, 4).transpose(0, 1)
-    y = torch.nn.functional.linear(batch, weight) + batch @ weight.T
-    batch.zero_()
-    return torch.autograd.grad(y.sum(), weight)
-
-
-def test_no_change_is_refused_that_pytorch_allows():
-    agree(a_batch_that_a_product_copied_may_be_changed)
