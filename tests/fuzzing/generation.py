@@ -86,7 +86,11 @@ class Writer:
         return all(x.untyped_storage().data_ptr() not in self.inexact for x in tensors)
 
     def apply(self, step, name):
-        if step.startswith("sharp_") and not self.is_exact(name):
+        # Whether a factor is exactly zero decides what its product with an infinity is.
+        multiplies = step in ("exact_arithmetic", "exact_product", "exact_convolution")
+        if (step.startswith("sharp_") or (self.is_special and multiplies)) and not self.is_exact(
+            name
+        ):
             name = self.assign(self.fresh(f"{name}.shape"), True)
         source = getattr(self, step)(self.scope.names[name]).replace("$", name)
         return self.assign(source, not step.startswith("rounded_") and self.is_exact(source))

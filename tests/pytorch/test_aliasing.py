@@ -285,3 +285,14 @@ def test_a_var_and_a_tensor_share_their_value_and_history():
     assert x.sum().as_var().shape == [1]
     x.detach().zero_()
     assert var.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("function", ["torch.neg", "torch.nn.functional.relu"])
+def test_a_function_of_a_transposed_result_is_copied_to_be_contiguous(function):
+    def program(torch):
+        y = eval(function)((torch.arange(6.0).view(2, 3) @ torch.eye(3)).T)
+        copy = y.contiguous()
+        y += 1
+        return y.stride(), y, copy
+
+    agree(program)

@@ -336,3 +336,22 @@ def test_a_checkpoint_draws_the_same_numbers_again(compile):
     for seed in range(3):
         converted(normal(2, 4, seed=seed))
         yield net[0].weight.detach().clone()
+
+
+@both_ways(traces=2)
+def test_arithmetic_on_a_transposed_result_keeps_its_sizes_dynamic(compile):
+    converted = compile(lambda x: nn.functional.relu((x + 1).transpose(0, 1) * 2).contiguous())
+    for length in (3, 5, 7, 9):
+        yield converted(normal(length, 4))
+
+
+@both_ways(traces=2)
+def test_arithmetic_on_a_transposed_result_keeps_its_order_as_sizes_vary(compile):
+    @compile
+    def written_through_a_copy(x):
+        doubled = (x + 1).transpose(0, 1) * 2
+        doubled.contiguous().add_(1)
+        return doubled
+
+    for length in (3, 5, 7, 9):
+        yield written_through_a_copy(normal(length, 4))

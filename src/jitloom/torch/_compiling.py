@@ -59,7 +59,7 @@ def _set_traits(x: Tensor, traits: tuple[Any, ...]) -> None:
     layout, x.is_meta, x._is_on_host = traits
     if layout is not None:
         shape, (strides, is_known) = x._stored.type.shape, layout
-        # Results follow a known layout by sorting its strides, which would fix those that vary.
+        # Results ask whether a known layout is dense, which would fix the strides that vary.
         x._layout = _layout.Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
@@ -81,7 +81,11 @@ class _PyTorch(FrontEnd):
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
         "jitloom.torch._device.device.__enter__",
     )
-    native = "jitloom.torch._aliasing.", "jitloom.torch._tensor.Tensor._from_parts"
+    native = (
+        "jitloom.torch._aliasing.",
+        "jitloom.torch._layout.axis_order",
+        "jitloom.torch._tensor.Tensor._from_parts",
+    )
     substitutes = {  # noqa: RUF012
         _joining.stack: _stack,
         _joining.cat: _cat,

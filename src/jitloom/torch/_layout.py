@@ -45,7 +45,9 @@ def dense(shape: Shape, is_known: bool = True, order: Shape | None = None) -> La
 
 
 def axis_order(strides: Sequence[int]) -> Shape:
-    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    """Strides that vary in a capture keep their order, so their present values decide it."""
+    present = [getattr(stride, "hint", stride) for stride in strides]
+    return tuple(sorted(range(len(strides)), key=lambda axis: -present[axis]))
 
 
 @_remembered
@@ -55,11 +57,14 @@ def is_dense(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
 
 
 @_remembered
-def packed(shape: Shape, strides: Shape) -> Layout | None:
+def packed(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""
-    if is_dense(shape, strides):
+    if is_known and is_dense(shape, strides):
         return dense(shape)
-    return None if 0 in strides else dense(shape, True, axis_order(strides))
+    order = axis_order(strides)
+    if (not is_known and order == tuple(range(len(shape)))) or 0 in strides:
+        return None
+    return dense(shape, is_known, order)
 
 
 def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:

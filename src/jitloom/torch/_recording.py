@@ -53,10 +53,10 @@ def as_floats(x: Tensor) -> Tensor:
 
 
 def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
-    """Give an element-wise result the order of axes that its operand is known to have."""
+    """Give an element-wise result the order of axes that its operand has."""
     layout = x._layout
-    if layout is not None and layout.is_known and layout.shape == result._stored.type.shape:
-        result._layout = packed(layout.shape, layout.strides)
+    if layout is not None and layout.shape == result._stored.type.shape:
+        result._layout = packed(layout.shape, layout.strides, layout.is_known)
     return result
 
 

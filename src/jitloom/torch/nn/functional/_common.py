@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.mode import PRECISION
+from jitloom.torch._recording import laid_out_like
 from jitloom.torch._tensor import Tensor
 
 P = ParamSpec("P")
@@ -52,4 +53,4 @@ def check_same_dtype(who: str, x: Tensor, weight: Tensor) -> None:
 
 
 def given_back(x: Tensor, result: Tensor, inplace: bool) -> Tensor:
-    return x._write(result) if inplace else result
+    return x._write(result) if inplace else laid_out_like(result, x)
