@@ -121,7 +121,7 @@ class GammaDistribution(_Distribution):
 
     def mode(self) -> Var:
         """Where the density is greatest."""
-        return (self.concentration - 1).clamp(0) / self.rate
+        return record(densities.gamma_mode, *self._parameters())
 
     def variance(self) -> Var:
         """The expected squared distance from the mean."""

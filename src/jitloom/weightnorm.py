@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from jitloom._engine.maths.norms import with_length
+from jitloom._var.recording import record_all
+from jitloom._var.reductions import chosen_axes
 from jitloom._var.tensor import Var
 from jitloom.nn import Module
 
@@ -22,8 +25,8 @@ class WeightNorm:
     def compute_weight(self, module: Module) -> Var:
         """The direction, scaled to the length."""
         length, direction = (getattr(module, f"{self.name}_{part}") for part in "gv")
-        weight: Var = direction * (length / direction.norm(2, self.dim, keepdims=True))
-        return weight
+        axes = chosen_axes("weight_norm", self.dim)
+        return record_all(with_length, direction, None, length, axes=axes)[0]
 
     @staticmethod
     def apply(module: Module, name: str, dim: int | None) -> WeightNorm:

@@ -94,6 +94,8 @@ REDUCTIONS = rows("""
     x.var(), x.std(1), x.var(0, False), x.std(1, unbiased=False, keepdim=True), x.var(False)
     c.var((0, 1), correction=2), torch.var_mean(x, 1), torch.std_mean(x), x.detach().aminmax(dim=0)
     x.norm(), x.norm(1, 1), x.norm(3, dim=0, keepdim=True), ties.norm(np.inf), ties.norm(dim=1)
+    [torch.nn.functional.normalize(ties[:2], p) for p in (1, 2, 3, np.inf)], torch.nn.functional.normalize(x, eps=1.8)
+    torch.view_as_real(torch.nn.functional.normalize(torch.complex(x, y), dim=0)), torch.nn.functional.normalize(s, dim=0)
     (x * 90).logcumsumexp(1), c.logcumsumexp(1), (x * 3).erfc().log(), odd.detach().erfc()
     x.logsumexp(1), torch.dist(x, y), x.renorm(2, 0, 1.0), torch.cdist(x, y)
     x.cumsum(1), ties.cumprod(1), n.cumsum(0), m.cumsum(0), s.cumsum(0), ties.cummax(1), x.cummin(0)
@@ -163,6 +165,7 @@ INDEXING = rows("""
 PRODUCTS = rows("""
     x @ w, c @ w, x @ v, v @ v, x.mm(w), c.bmm(c.mT), x.mv(v), v.dot(v), torch.outer(v, v), i @ i.T
     torch.addmm(v, x, w, beta=2, alpha=3), torch.baddbmm(c, c, w.expand(2, 4, 4)), torch.inner(x, c)
+    torch.addmm(odd[:4], x, w, beta=0), torch.addr(w, v, v, beta=0, alpha=2)
     torch.einsum('bij,jk->bik', c, w), torch.einsum('ii', [w]), torch.cross(x, y, dim=0)
 """)
 CREATION = rows("""

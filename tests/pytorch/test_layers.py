@@ -459,6 +459,19 @@ def test_dropout_keeps_the_mean(name, on_reference):
     assert y.var().item() == pytest.approx(1 if "Alpha" in name else 1 / 0.75, abs=0.05)
 
 
+@pytest.mark.parametrize("hard", [False, True])
+def test_gumbel_softmax_has_the_gradient_of_its_relaxed_draw(hard, on_reference):
+    logits = ours.tensor([[0.5, -1.0, 2.0], [0.0, 0.3, 0.1]], requires_grad=True)
+    ours.manual_seed(3)
+    drawn = ours.nn.functional.gumbel_softmax(logits, 0.7, hard, dim=0)
+    ours.manual_seed(3)
+    relaxed = ((logits - ours.empty(2, 3).exponential_().log()) / 0.7).softmax(0)
+    values = (relaxed == relaxed.amax(0)).float() if hard else relaxed
+    np.testing.assert_allclose(drawn.tolist(), values.tolist(), atol=1e-6)
+    got, expected = (ours.autograd.grad(y[0].sum(), logits)[0] for y in (drawn, relaxed))
+    np.testing.assert_allclose(got.tolist(), expected.tolist(), atol=1e-6)
+
+
 def test_a_hard_gumbel_softmax_draws_classes_by_their_chances(on_reference):
     chances = ours.tensor([0.1, 0.2, 0.7], requires_grad=True)
     draws = ours.nn.functional.gumbel_softmax(chances.log().expand(4000, 3), hard=True)

@@ -1,5 +1,6 @@
 """Gradients through converted code, and whole training steps."""
 
+import numpy as np
 import pytest
 from both_ways import UP, both_ways, normal, outcome, samples
 
@@ -320,3 +321,19 @@ def test_a_hook_inside_reads_and_writes_what_is_outside(to_static, on_reference)
     converted = to_static(hooked)
     for state["gain"] in (2.0, 2.0, 3.0, 4.0):
         yield converted(normal(3)), state["calls"]
+
+
+def test_attention_with_dropout_draws_the_same_numbers_at_any_length(rng):
+    layer = nn.MultiheadAttention(4, 2, dropout=0.5).train()
+    inputs = [jt.array(rng.normal(size=(length, 3, 4))) for length in (5, 6, 7, 9)]
+
+    def twice(x):
+        return layer(layer(x, x, x)[0], x, x, need_weights=False, is_causal=True)[0]
+
+    def results(function):
+        jt.seed(1)
+        return [function(x).numpy() for x in inputs]
+
+    converted = jt.to_static(twice, full_graph=True)
+    for got, expected in zip(results(converted), results(twice), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-6)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, DType
-from jitloom._engine.maths import activations, reductions
+from jitloom._engine.maths import activations, norms, reductions
 from jitloom._var.dtypes import index_dtype
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
 
@@ -23,7 +23,6 @@ _OPS = {
     **dict.fromkeys(("minimum", "min"), "minimum"),
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
 }
-_ORDERS = {0: "0", 1: "1", 2: "2", math.inf: "inf", -math.inf: "-inf"}
 
 
 def reduction_named(who: str, op: str) -> str:
@@ -212,8 +211,7 @@ def _norm(
 ) -> Var:
     if not isinstance(p, Real):
         raise TypeError(f"{op} takes a number as p, but got {p!r}.")
-    order, axes = _ORDERS.get(p, "any"), chosen_axes(op.name, dim)
-    power = float(p) if order == "any" else None
+    (order, power), axes = norms.order_of(float(p)), chosen_axes(op.name, dim)
     return record(op, as_var(x), power, eps or None, order=order, axes=axes, **attributes)
 
 
@@ -228,12 +226,12 @@ def norm(
     if k is not None and p not in (2, k):
         raise TypeError(f"norm takes p or k, but got p={p} and k={k}.")
     keep = bool(keepdims or keepdim)
-    return _norm(reductions.norm, x, p if k is None else k, dim, eps, keepdims=keep)
+    return _norm(norms.norm, x, p if k is None else k, dim, eps, keepdims=keep)
 
 
 def normalize(input: VarLike, p: float = 2, dim: Dims = 1, eps: float = 1e-30) -> Var:
     """`input` divided by its `norm` over `dim`."""
-    return _norm(reductions.normalize, input, p, dim, eps)
+    return _norm(norms.normalize, input, p, dim, eps)
 
 
 def logsumexp(x: VarLike, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from jitloom import init
+from jitloom._attending import HeadedLayer, attend, attend_with_heads
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import attention, heads
 from jitloom._engine.maths.settings import check_probability
 from jitloom._var.dtypes import DTypeLike
-from jitloom._var.joining import chunk
-from jitloom._var.recording import record, record_all
 from jitloom._var.tensor import Var
-from jitloom.nn._dropout import dropout
 from jitloom.nn._linear import Linear, linear
 from jitloom.nn._module import Module
-
-
-def _weights(
-    query: Var, key: Var, mask: Var | None, p: float, causal: bool, scale: float | None = None
-) -> Var:
-    scale = attention.scale_for(query.shape[-1], scale)
-    weights = record(attention.attention_weights, query, key, mask, scale, causal=bool(causal))
-    return dropout(weights, p, is_train=True) if p else weights
 
 
 def scaled_dot_product_attention(
@@ -39,45 +26,7 @@ def scaled_dot_product_attention(
     A boolean mask is true where a key may be seen, and a query that sees none gets zeros.
     `scale` is 1 / sqrt(width) by default. Dropout applies in every mode.
     """
-    if not dropout_p:
-        operands = query, key, value, attn_mask, attention.scale_for(query.shape[-1], scale)
-        return record(attention.attention, *operands, causal=bool(is_causal))
-    weights = _weights(query, key, attn_mask, dropout_p, is_causal, scale)
-    return record(attention.attend, weights, value)
-
-
-def _projected(
-    query: Var, key: Var, value: Var, packed: Var | None, separate: Sequence[Var | None],
-    bias: Var | None,
-) -> list[Var]:  # fmt: skip
-    """By the thirds of `packed` or, without that, by the three `separate` weights."""
-    if packed is not None and query is key is value:
-        return list(chunk(linear(query, packed, bias), 3, -1))
-    weights = separate if packed is None else chunk(packed, 3)
-    biases = [None] * 3 if bias is None else chunk(bias, 3)
-    return [linear(*each) for each in zip((query, key, value), weights, biases, strict=True)]
-
-
-def _attend_with_heads(
-    inputs: Sequence[Var], *, count: int, batch_first: bool, biases: Sequence[Var | None],
-    static: Sequence[Var | None] = (None, None), add_zero: bool, p: float, mask: Var | None,
-    padding: Var | None, is_causal: bool, need_weights: bool, averaged: bool,
-) -> tuple[Var, Var | None]:  # fmt: skip
-    """Between the projections. `is_causal` makes a mask, or else only describes the given one."""
-    axis = heads.batch_axis_of(inputs[0].ndim, batch_first)
-    q, k, v, term = record_all(
-        heads.split, *inputs, *biases, *static, mask, padding, heads=count, batch_axis=axis,
-        add_zero=bool(add_zero), causal=bool(is_causal),
-    )  # fmt: skip
-    if need_weights:
-        weights = _weights(q, k, term, p, causal=False)
-        mixed = record(attention.attend, weights, v)
-        shown = record(
-            heads.shown_weights, weights, mixed, averaged=bool(averaged), batch_axis=axis
-        )
-    else:
-        mixed, shown = scaled_dot_product_attention(q, k, v, term, p), None
-    return record(heads.join, mixed, batch_axis=axis), shown
+    return attend(Var, query, key, value, attn_mask, p=dropout_p, causal=is_causal, scale=scale)
 
 
 class MultiheadAttention(Module):
@@ -139,12 +88,9 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Var, Var | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        mixed, weights = _attend_with_heads(
-            _projected(query, key, value, self.in_proj_weight, separate, self.in_proj_bias),
-            count=self.num_heads, batch_first=self.batch_first, biases=(self.bias_k, self.bias_v),
-            add_zero=self.add_zero_attn, p=self.dropout if self.is_train else 0, mask=attn_mask,
-            padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+        mixed, weights = attend_with_heads(
+            Var, HeadedLayer.of(self), (query, key, value), key_padding_mask, attn_mask,
+            p=self.dropout if self.is_train else 0, causal=is_causal, need_weights=need_weights,
             averaged=average_attn_weights,
         )  # fmt: skip
         return self.out_proj(mixed), weights
@@ -170,16 +116,14 @@ def multi_head_attention_forward(
             f"{who} expects a width of {embed_dim_to_check} that splits into {num_heads} heads, "
             f"but the query has shape {query.shape}."
         )
-    separate = q_proj_weight, k_proj_weight, v_proj_weight
-    if any(each is None for each in (separate if use_separate_proj_weight else [in_proj_weight])):
-        raise TypeError(f"{who} needs in_proj_weight, or use_separate_proj_weight and all three.")
     check_probability(who, dropout_p)
-    packed = None if use_separate_proj_weight else in_proj_weight
-    mixed, weights = _attend_with_heads(
-        _projected(query, key, value, packed, separate, in_proj_bias), count=num_heads,
-        batch_first=False, biases=(bias_k, bias_v), static=(static_k, static_v),
-        add_zero=add_zero_attn, p=dropout_p if training else 0, mask=attn_mask,
-        padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+    layer = HeadedLayer(
+        num_heads, None if use_separate_proj_weight else in_proj_weight, in_proj_bias,
+        q_proj_weight, k_proj_weight, v_proj_weight, bias_k, bias_v, add_zero_attn,
+    )  # fmt: skip
+    mixed, weights = attend_with_heads(
+        Var, layer, (query, key, value), key_padding_mask, attn_mask, static=(static_k, static_v),
+        p=dropout_p if training else 0, causal=is_causal, need_weights=need_weights,
         averaged=average_attn_weights,
     )  # fmt: skip
     return linear(mixed, out_proj_weight, out_proj_bias), weights

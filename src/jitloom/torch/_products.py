@@ -87,7 +87,9 @@ def _adding(name: str, multiply: Callable[..., Tensor], *keywords: str) -> None:
         product = multiply(*factors, *[others[key] for key in keywords if key in others])
         scaled = product if alpha == 1 else product * alpha
         addend = input.expand(product.shape)
-        return scaled if beta == 0 else scaled.add(addend, alpha=beta)  # 0 wins over a NaN
+        if beta == 0:  # it wins over a NaN, and leaves a gradient of zeros
+            return scaled.where(scaled.new_ones(()).bool(), addend.to(scaled.dtype))
+        return scaled.add(addend, alpha=beta)
 
     operation(in_place=True)(named(name, add_product))
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import JitloomError, ShapeError
-from jitloom._engine.maths import covariance, reductions
+from jitloom._engine.maths import covariance, norms, reductions
 from jitloom.torch._absent import lacks
 from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import (
@@ -72,13 +72,6 @@ def corrcoef(input: Tensor) -> Tensor:
     return record_complex(covariance.correlation, as_floats(input))
 
 
-def _order_of(power: float) -> tuple[str, float | None]:
-    """The engine's name for the norm, and the operand that it needs, if any."""
-    if math.isinf(power):
-        return str(power), None
-    return (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
-
-
 @operation()
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
@@ -90,8 +83,8 @@ def norm(
         return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)
     if math.isinf(power):  # by these, so that ties share the gradient
         return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
-    (order, operand), axes = _order_of(power), axes_in("norm", x, dim)
-    return record(reductions.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
+    (order, operand), axes = norms.order_of(power), axes_in("norm", x, dim)
+    return record(norms.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
 
 
 @operation()
@@ -107,7 +100,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
             "renorm needs at least 2 axes, a positive p and a maxnorm of at least 0, but got "
             f"shape {list(input.shape)}, {p} and {maxnorm}."
         )
-    order, power = _order_of(p)
+    order, power = norms.order_of(p)
     others = tuple([n for n in range(input.ndim) if n != axis])
     x = floats_for("renorm", input)
-    return record(reductions.limit_norm, x, power, maxnorm, order=order, axes=others)
+    return record(norms.limit_norm, x, power, maxnorm, order=order, axes=others)

@@ -20,6 +20,7 @@ from jitloom._engine.maths import (
     attention,
     convolution,
     losses,
+    norms,
     ordering,
     products,
     reductions,
@@ -56,7 +57,7 @@ _CONTRACTIONS: list[Op] = [
     *_defined_in(convolution),
 ]
 _OVERFLOWING: list[Op] = [
-    *_defined_in(losses, reductions),
+    *_defined_in(losses, norms, reductions),
     *(activations.softmax, activations.log_softmax, activations.log_sum_exp, activations.softplus),
     *(UNARY[name] for name in ("exp", "expm1", "log", "log1p", "sinh", "cosh")),
     *(BINARY["pow"], small_power, ordering.cumsum, ordering.cumprod),

@@ -78,7 +78,12 @@ def _weights(query: Node, key: Node, mask: Node | None, scale: Node, first: int 
         scores = where(index(space, first + i - j, INT32) >= 0, scores, -math.inf)
     if mask is None:
         return softmax(scores, axes=(-1,))
-    scores = _masked(scores, mask)
+    return weights_of(_masked(scores, mask))
+
+
+@composite
+def weights_of(scores: Node) -> Node:
+    """A softmax, but with zeros for a query that sees no key."""
     is_blind = reduce("maximum", scores, [scores.ndim - 1], keepdims=True).eq(-math.inf)
     return where(is_blind, 0, softmax(where(is_blind, 0, scores), axes=(-1,)))
 

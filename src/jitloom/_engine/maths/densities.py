@@ -144,6 +144,11 @@ def gamma_log_prob(x: Node, shape: Node, rate: Node) -> Node:
 
 
 @composite
+def gamma_mode(shape: Node, rate: Node) -> Node:
+    return where(shape < 1, 0, shape - 1) / rate
+
+
+@composite
 def gamma_entropy(shape: Node, rate: Node) -> Node:
     return shape - LOG(rate) + lgamma(shape) + (1 - shape) * _digamma(shape)
 

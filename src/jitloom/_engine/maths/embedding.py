@@ -11,7 +11,8 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
 from jitloom._engine.maths.indexing import take
-from jitloom._engine.maths.reductions import as_float, like, limit_norm
+from jitloom._engine.maths.norms import limit_norm
+from jitloom._engine.maths.reductions import as_float, like
 from jitloom._engine.maths.searching import insertion_points
 from jitloom._engine.maths.shapes import unsqueeze
 

@@ -14,6 +14,7 @@ from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32
 from jitloom._engine.ir.elementwise import constant, where
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reindex, reshape
+from jitloom._engine.maths.indexing import narrow
 from jitloom._engine.maths.joining import concat
 from jitloom._engine.maths.reductions import like, mean
 from jitloom._engine.maths.shapes import flatten, permute, squeeze, unsqueeze
@@ -23,6 +24,16 @@ def batch_axis_of(rank: int, batch_first: bool) -> int | None:
     if rank == 2:
         return None
     return 0 if batch_first else 1
+
+
+@composite
+def thirds(packed: Node, *, axis: int) -> tuple[Node, ...]:
+    """The query's, the key's and the value's share of a joint projection or of its parameters."""
+    axis %= packed.ndim
+    if packed.shape[axis] % 3 != 0:
+        raise ShapeError(f"Attention cannot cut a projection of {list(packed.shape)} in three.")
+    width = packed.shape[axis] // 3
+    return tuple(narrow(packed, axis, n * width, width) for n in range(3))
 
 
 @composite

@@ -154,3 +154,15 @@ def group_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node, *, gr
     )
     y = standardise(grouped, weight, bias, eps, axes=tuple(range(2, grouped.ndim)))[0]
     return reshape(y, x.shape)
+
+
+@composite
+def folded_batch_norm(
+    weight: Node, bias: Node | None, gain: Node | None, shift: Node | None, centre: Node,
+    spread: Node, eps: Node, *, axis: int,
+) -> tuple[Node, Node]:  # fmt: skip
+    """A layer's weight and bias, with the batch norm after it folded into the outputs on `axis`."""
+    scale = 1 / SQRT(as_float(spread) + eps)
+    scaled = weight * along(scale if gain is None else scale * gain, axis, weight.ndim)
+    moved_bias = _affine(-centre if bias is None else bias - centre, scale, gain, shift, fold=True)
+    return like(scaled, weight), like(moved_bias, weight if bias is None else bias)

@@ -10,13 +10,11 @@ from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, where
+from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import axes_of
 
 Axes = tuple[int, ...] | None
-
-_NORM_OPS = {"inf": "maximum", "-inf": "minimum"}
 
 
 def as_float(x: Node) -> Node:
@@ -33,7 +31,7 @@ def count_of(x: Node, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
+def check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
     if count_of(x, axes) == 0:
         raise ShapeError(f"{who} over axes {list(axes)} of shape {list(x.shape)} has no elements.")
 
@@ -43,7 +41,7 @@ def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None 
     """`x` is cast to `dtype` first."""
     chosen = axes_of({"add": "sum", "mul": "prod"}.get(op, op), x, axes)
     if op in ("maximum", "minimum"):
-        _check_not_empty(op, x, chosen)
+        check_not_empty(op, x, chosen)
     return meta.reduce(op, x if dtype is None else x.cast(dtype), chosen, keepdims=keepdims)
 
 
@@ -90,11 +88,16 @@ def standard_deviation(x: Node, *, axes: Axes, keepdims: bool, correction: int) 
     return like(safe_sqrt(spread), x)
 
 
-def first_position(x: Node, extreme: Node, axes: Sequence[int]) -> Node:
-    """Where `x` first equals `extreme`, or is NaN, counted row-major over `axes`."""
-    space, count = meta.axes_over(*x.shape), count_of(x, axes)
+def position_over(x: Node, axes: Sequence[int]) -> Node:
+    """Each element's own position, counted row-major over `axes`."""
+    space = meta.axes_over(*x.shape)
     flat = ravel([space[axis] for axis in axes], [x.shape[axis] for axis in axes])
-    position = meta.index(space, flat, INT32 if count < 1 << 31 else INT64)
+    return meta.index(space, flat, INT32 if count_of(x, axes) < 1 << 31 else INT64)
+
+
+def first_position(x: Node, extreme: Node, axes: Sequence[int]) -> Node:
+    """The least `position_over` at which `x` equals `extreme`, or is NaN."""
+    position, count = position_over(x, axes), count_of(x, axes)
     wins = x.eq(extreme) | x.ne(x)
     return meta.reduce("minimum", where(wins, position, count - 1), axes, keepdims=True)
 
@@ -103,7 +106,7 @@ def first_position(x: Node, extreme: Node, axes: Sequence[int]) -> Node:
 def arg_reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType) -> tuple[Node, Node]:
     """The extreme and its first position, which alone gets the gradient."""
     chosen = axes_of(f"arg{op[:3]}", x, axes)
-    _check_not_empty(f"arg{op[:3]}", x, chosen)
+    check_not_empty(f"arg{op[:3]}", x, chosen)
     extreme = meta.reduce(op, x, chosen, keepdims=True)
     position = first_position(x, extreme, chosen).cast(dtype)
     shape = [n for axis, n in enumerate(extreme.shape) if keepdims or axis not in chosen]
@@ -117,45 +120,3 @@ def _(grad: Node, out: Node, x: Node, position: Node, *, axes: Axes, **_: object
     flat = ravel([space[axis] for axis in chosen], [x.shape[axis] for axis in chosen])
     is_winner = meta.index(space, flat, position.dtype).eq(meta.reshape(position, kept))
     return [where(is_winner, meta.reshape(grad, kept), 0)]
-
-
-@composite
-def norm(
-    x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes, keepdims: bool
-) -> Node:
-    """`order` is "0", "1", "2", "inf", "-inf", or "any" for `power`.
-
-    `floor` is the least that the sum of powers may be. At zero, the gradient is zero.
-    """
-    chosen, working = axes_of("norm", x, axes), as_float(x)
-    op, terms = _NORM_OPS.get(order, "add"), working * working if order == "2" else abs(working)
-    if op != "add":
-        _check_not_empty("norm", x, chosen)
-    if power is not None:
-        terms = _safe_power(terms, power)
-    elif order == "0":
-        terms = working.ne(0).cast(working.dtype)
-    total = meta.reduce(op, terms, chosen, keepdims=keepdims)
-    total = total if floor is None else MAXIMUM(floor, total)
-    if power is not None:
-        return like(_safe_power(total, 1 / power), x)
-    return like(safe_sqrt(total) if order == "2" else total, x)
-
-
-def _safe_power(x: Node, power: Node) -> Node:
-    is_zero = x.eq(0)
-    return where(is_zero, where(power > 0, 0.0, math.inf), where(is_zero, 1, x) ** power)
-
-
-@composite
-def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
-    working = as_float(x)
-    return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
-
-
-@composite
-def limit_norm(x: Node, power: Node | None, limit: Node, *, order: str, axes: Axes) -> Node:
-    """`x`, scaled down wherever its `norm` over `axes` is above `limit`."""
-    working = as_float(x)
-    length = norm(working, power, None, order=order, axes=axes, keepdims=True)
-    return like(where(length > limit, working * limit / (length + 1e-7), working), x)

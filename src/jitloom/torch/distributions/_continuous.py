@@ -10,6 +10,7 @@ from jitloom._engine.maths import densities, incomplete_gamma
 from jitloom.torch import special
 from jitloom.torch._generator import stream
 from jitloom.torch._on_host import on_host
+from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import (
@@ -119,7 +120,7 @@ class Gamma(ByFormula):
         densities.gamma_log_prob, densities.gamma_entropy, densities.gamma_divergence
     )
     mean = property(lambda self: self.concentration / self.rate)
-    mode = property(lambda self: ((self.concentration - 1) / self.rate).clamp(0))
+    mode = property(lambda self: record(densities.gamma_mode, self.concentration, self.rate))
     variance = property(lambda self: self.mean / self.rate)
 
     def __init__(self, concentration: Any, rate: Any, validate_args: bool | None = None) -> None:

@@ -14,8 +14,9 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths.attention import scale_for
+from jitloom._engine.maths.attention import scale_for, weights_of
 from jitloom.torch._absent import absent, name_only
+from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -92,8 +93,7 @@ def flex_attention(
                 f"but there are {list(scores.shape[2:])}."
             )
         scores = scores.masked_fill(~block_mask.mask_mod(*grids), -math.inf)
-    sees_nothing = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0) @ value
+    return record(weights_of, scores) @ value
 
 
 __getattr__ = absent(__name__)

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.maths import activations
+from jitloom._engine.maths import activations, sampling
 from jitloom._engine.maths.settings import check_choice
-from jitloom.torch._recording import record
+from jitloom.torch._generator import stream
+from jitloom.torch._recording import axes_in, record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import given_back, published
 
@@ -166,12 +167,8 @@ def gumbel_softmax(
     """A relaxed draw of a class. If `hard` it is one-hot, but has the relaxed draw's gradient."""
     if eps != 1e-10:
         warnings.warn("gumbel_softmax has no use for eps.", stacklevel=2)
-    noise = -torch.empty_like(logits).exponential_().log()
-    soft = ((logits + noise) / tau).softmax(dim)
-    if not hard:
-        return soft
-    chosen = torch.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0)
-    return chosen + (soft - soft.detach())
+    axes, drawn = axes_in("gumbel_softmax", logits, dim), stream(logits.numel())
+    return record(sampling.relaxed_choice, *drawn, logits, tau, axes=axes, hard=bool(hard))
 
 
 def _in_place(function: Any) -> Callable[..., Any]:

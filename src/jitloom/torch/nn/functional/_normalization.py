@@ -9,10 +9,18 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import normalization, rescaling
+from jitloom._engine.maths import normalization, norms, rescaling
 from jitloom._engine.maths.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
-from jitloom.torch._recording import ints, record, record_all
+from jitloom.torch._recording import (
+    axes_in,
+    ints,
+    laid_out_like,
+    record,
+    record_all,
+    record_complex,
+)
+from jitloom.torch._reductions import floats_for
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -112,10 +120,17 @@ def local_response_norm(
 
 
 def normalize(
-    input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
+    input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Any:
     """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
-    unit = input / input.norm(p, dim, keepdim=True).clamp(min=eps)
+    x = input if input.is_complex() else floats_for("normalize", input)
+    (order, power), axes = (
+        norms.order_of(2 if p in ("fro", None) else p),
+        axes_in("normalize", x, dim),
+    )
+    unit = laid_out_like(
+        record_complex(norms.unit_vectors, x, power, eps, order=order, axes=axes), x
+    )
     return unit if out is None else out.copy_(unit)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._attending import HeadedLayer
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.functional._attention import attend_with_heads, projected
+from jitloom.torch.nn.functional._attention import through_heads
 from jitloom.torch.nn.modules._layer import unset
 from jitloom.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jitloom.torch.nn.modules.module import Module
@@ -66,12 +67,9 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True, is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        mixed, weights = attend_with_heads(
-            projected(query, key, value, self.in_proj_weight, separate, self.in_proj_bias),
-            count=self.num_heads, batch_first=self.batch_first, biases=(self.bias_k, self.bias_v),
-            add_zero=self.add_zero_attn, p=self.dropout if self.training else 0.0, mask=attn_mask,
-            padding=key_padding_mask, is_causal=is_causal, need_weights=need_weights,
+        mixed, weights = through_heads(
+            HeadedLayer.of(self), (query, key, value), key_padding_mask, attn_mask,
+            p=self.dropout if self.training else 0.0, causal=is_causal, need_weights=need_weights,
             averaged=average_attn_weights,
         )  # fmt: skip
         return functional.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights

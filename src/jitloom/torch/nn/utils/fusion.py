@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from jitloom._engine.maths.normalization import folded_batch_norm
+from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 
@@ -17,14 +19,10 @@ def fuse_conv_bn_weights(
     conv_w: Tensor, conv_b: Tensor | None, bn_rm: Tensor, bn_rv: Tensor, bn_eps: float,
     bn_w: Tensor | None, bn_b: Tensor | None, transpose: bool = False,
 ) -> tuple[Parameter, Parameter]:  # fmt: skip
-    scale = (bn_rv + bn_eps).rsqrt() * (1 if bn_w is None else bn_w)
-    weight = conv_w * scale.reshape(-1, *(1,) * (conv_w.ndim - 1 - transpose))
-    bias = ((0 if conv_b is None else conv_b) - bn_rm) * scale + (0 if bn_b is None else bn_b)
+    operands = conv_w, conv_b, bn_w, bn_b, bn_rm, bn_rv, bn_eps
+    weight, bias = record_all(folded_batch_norm, *operands, axis=int(transpose))
     own_bias = conv_w if conv_b is None else conv_b
-    return (
-        Parameter(weight.to(conv_w.dtype), conv_w.requires_grad),
-        Parameter(bias.to(own_bias.dtype), own_bias.requires_grad),
-    )
+    return Parameter(weight, conv_w.requires_grad), Parameter(bias, own_bias.requires_grad)
 
 
 def fuse_conv_bn_eval(conv: Any, bn: Any, transpose: bool = False) -> Any:

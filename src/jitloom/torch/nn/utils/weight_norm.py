@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from jitloom._engine.maths.norms import with_length
+from jitloom.torch._recording import record_complex
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 
@@ -12,16 +14,20 @@ __all__ = ["WeightNorm", "remove_weight_norm", "weight_norm"]
 M = TypeVar("M")
 
 
-def lengths(weight: Tensor, dim: int | None) -> Any:
-    """The norm of each slice along `dim`. None and -1 both stand for the whole."""
+def _slice_axes(weight: Tensor, dim: int | None) -> tuple[int, ...] | None:
+    """The axes of a slice along `dim`. None and -1 both stand for the whole."""
     if dim is None or dim == -1:
-        return weight.norm()
-    others = [axis for axis in range(weight.ndim) if axis != dim % weight.ndim]
-    return weight.norm(2, others, keepdim=True) if others else weight.abs()
+        return None
+    return tuple([axis for axis in range(weight.ndim) if axis != dim % weight.ndim])
+
+
+def lengths(weight: Tensor, dim: int | None) -> Any:
+    axes = _slice_axes(weight, dim)
+    return weight.abs() if axes == () else weight.norm(2, axes, keepdim=axes is not None)
 
 
 def rescaled(length: Tensor, direction: Tensor, dim: int | None) -> Any:
-    return direction * (length / lengths(direction, dim))
+    return record_complex(with_length, direction, length, axes=_slice_axes(direction, dim))
 
 
 class WeightNorm:

@@ -1,0 +1,107 @@
+"""Attention with dropout and with heads, for both front ends.
+
+It lies outside the engine, whose code `to_static` does not look into: the count of random numbers
+that it reserves depends on the lengths.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.handles.handle import H, apply
+from jitloom._engine.maths import attention, heads
+from jitloom._engine.maths.dropout import dropout
+from jitloom._engine.maths.products import linear
+from jitloom._engine.maths.settings import check_probability
+
+
+class HeadedLayer(NamedTuple):
+    """What a `MultiheadAttention` of either front end holds, under the same names."""
+
+    num_heads: int
+    in_proj_weight: Any
+    """All three projections, or None if they are separate."""
+    in_proj_bias: Any
+    q_proj_weight: Any
+    k_proj_weight: Any
+    v_proj_weight: Any
+    bias_k: Any
+    bias_v: Any
+    add_zero_attn: bool
+    batch_first: bool = False
+
+    @classmethod
+    def of(cls, module: object) -> HeadedLayer:
+        return cls(*[getattr(module, name) for name in cls._fields])
+
+    def can_skip_mask(self, padding: object, need_weights: bool) -> bool:
+        """Whether causal attention can skip the later keys, rather than mask them."""
+        return padding is self.bias_k is None and not (need_weights or self.add_zero_attn)
+
+    def projections(self, kind: type[H], inputs: Sequence[H]) -> Sequence[H]:
+        query, key, value = inputs
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key is value:
+            return _thirds(kind, apply(kind, linear, (query, packed, bias)), -1)
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        if packed is None and any(each is None for each in separate):
+            raise TypeError("Attention needs in_proj_weight, or all three separate weights.")
+        weights = separate if packed is None else _thirds(kind, packed, 0)
+        biases = [None] * 3 if bias is None else _thirds(kind, bias, 0)
+        return [apply(kind, linear, each) for each in zip(inputs, weights, biases, strict=True)]
+
+
+def _thirds(kind: type[H], x: H, axis: int) -> Sequence[H]:
+    parts: Sequence[H] = apply(kind, heads.thirds, (x,), (("axis", axis),))
+    return parts
+
+
+def _weights(kind: type[H], operands: Sequence[Any], p: float, causal: bool) -> H:
+    check_probability("dropout", p)
+    weights: H = apply(kind, attention.attention_weights, operands, (("causal", causal),))
+    if p:
+        shape = weights._stored.type.shape
+        drawn = weights, *GENERATOR.take(math.prod(shape)), float(p)
+        weights = apply(kind, dropout, drawn, (("independent", len(shape)),))
+    return weights
+
+
+def attend(
+    kind: type[H], query: Any, key: H, value: H, mask: H | None, *, p: float, causal: bool,
+    scale: float | None = None,
+) -> H:  # fmt: skip
+    """`p` is the probability with which a weight is dropped."""
+    scale, causal = attention.scale_for(query.shape[-1], scale), bool(causal)
+    if p:
+        weights = _weights(kind, (query, key, mask, scale), p, causal)
+        result: H = apply(kind, attention.attend, (weights, value))
+    else:
+        operands = query, key, value, mask, scale
+        result = apply(kind, attention.attention, operands, (("causal", causal),))
+    return result
+
+
+def attend_with_heads(
+    kind: type[H], layer: HeadedLayer, inputs: Sequence[H], padding: H | None, mask: H | None, *,
+    p: float, causal: bool, need_weights: bool, averaged: bool,
+    static: Sequence[H | None] = (None, None),
+) -> tuple[H, H | None]:  # fmt: skip
+    """All but the output's projection, and the weights. `causal` makes a mask if none is given."""
+    axis = "batch_axis", heads.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first)
+    only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)
+    operands = *layer.projections(kind, inputs), layer.bias_k, layer.bias_v, *static, mask, padding
+    how = ("heads", layer.num_heads), ("add_zero", bool(layer.add_zero_attn)), axis
+    q, k, v, term = apply(
+        kind, heads.split, operands, (*how, ("causal", bool(causal) and not only_causal))
+    )
+    if need_weights:
+        weights = _weights(kind, (q, k, term, attention.scale_for(q.shape[-1], None)), p, False)
+        mixed = apply(kind, attention.attend, (weights, v))
+        how_shown = ("averaged", bool(averaged)), axis
+        shown = apply(kind, heads.shown_weights, (weights, mixed), how_shown)
+    else:
+        mixed, shown = attend(kind, q, k, v, term, p=p, causal=only_causal), None
+    return apply(kind, heads.join, (mixed,), (axis,)), shown
