@@ -38,6 +38,8 @@ def as_var(x: VarLike) -> Var:
 def ints(who: str, values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, given as one int or as a sequence."""
     try:
+        if type(values) is tuple or type(values) is list:  # asking for an Iterable is slow
+            return tuple(map(operator.index, values))
         is_one = isinstance(values, Handle) and values._stored.type.size == 1
         if isinstance(values, Iterable) and not is_one:
             return tuple(map(operator.index, values))

@@ -39,7 +39,8 @@ class Wiring:
         for slots in self.slots:
             for slot in slots:
                 self.inner_references[slot] += 1
-        self.tied = [n for n, value in enumerate(pending.calls) if hasattr(value, "outputs")]
+        calls = enumerate(pending.calls)
+        self.tied = [n for n, value in calls if value.type is JOINT and hasattr(value, "outputs")]
         """The calls whose outputs are best computed together."""
         self.saved = _SAVED.get(self.structure) or _SAVED.put(self.structure, _Saved())
         self.runs: BoundedCache[Any, tuple[Binding, Run]] = BoundedCache(16)

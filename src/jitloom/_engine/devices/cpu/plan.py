@@ -13,7 +13,7 @@ from jitloom._engine.devices.compiled import LITERAL, Argument, CompiledPlan, Sh
 from jitloom._engine.devices.cpu.host import thread_count
 from jitloom._engine.devices.cpu.kept import LEAST_KEPT_SIZE, Form
 from jitloom._engine.devices.cpu.launch import Launch
-from jitloom._engine.devices.cpu.walk import Runner, Walk
+from jitloom._engine.devices.cpu.walk import Linked, Runner, Walk
 from jitloom._engine.devices.timing import report_timings
 from jitloom._engine.ir.algebra import floordiv
 from jitloom._engine.ir.expr import Expr, Index, hint
@@ -46,7 +46,8 @@ class CpuPlan(CompiledPlan):
         return super().locate(argument)
 
     def bind(self, sizes: Sequence[int]) -> Run:
-        return self.runner.prepare(self.walk(sizes), partial(report_timings, self, sizes))
+        report = partial(report_timings, self, sizes)
+        return self.runner.prepare(self.walk(sizes), self._linked, report)
 
     def walk(self, sizes: Sequence[int]) -> Walk:
         words, kernels = self._encoded
@@ -61,6 +62,10 @@ class CpuPlan(CompiledPlan):
             [(check.origin, check.what) for check in self.checks],
             self._harmless_steps,
         )
+
+    @cached_property
+    def _linked(self) -> Linked:
+        return self.runner.link(self._encoded[1])
 
     @cached_property
     def _harmless_steps(self) -> int:

@@ -63,7 +63,8 @@ class _StoredPlan(Plan):
 
     def bind(self, sizes: Sequence[int]) -> Run:
         vars(self).pop("planned", None)  # its nests take megabytes, and seldom does anyone look
-        return self._runner.prepare(self._walk, lambda t: report_timings(self.planned, sizes, t))
+        walk, linked = self._walk, self._runner.link(self._walk.kernels)
+        return self._runner.prepare(walk, linked, lambda t: report_timings(self.planned, sizes, t))
 
 
 @cache

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from ctypes import byref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Commit, Fault, Run
@@ -31,6 +31,9 @@ _ENTRY = ctypes.CFUNCTYPE(None)
 """It takes four pointers. Declaring them would make ctypes convert each one twice."""
 HALTED = -1
 """In place of a failed check's number: a step that runs in Python has not succeeded."""
+
+Linked: TypeAlias = list[tuple[int, int]]
+"""Which address goes in which word of a walk. Each keeps its library loaded."""
 
 
 class Walk(NamedTuple):
@@ -63,15 +66,20 @@ class Runner:
         self._entry: int | None = None
         """Held for good, since its library has threads running in it."""
 
-    def prepare(self, walk: Walk, report: Callable[[list[int]], None]) -> Run:
-        """Compiles what is missing. While runs are observed, `report` gets each step's time."""
-        addresses = self.builder.build([*(source for _, source in walk.kernels), self._source])
+    def link(self, kernels: list[tuple[int, Source]]) -> Linked:
+        """Compiles what is missing."""
+        addresses = self.builder.build([*(source for _, source in kernels), self._source])
         self._entry = self._entry or addresses[self._source]
+        return [(position, addresses[source]) for position, source in kernels]
+
+    def prepare(self, walk: Walk, linked: Linked, report: Callable[[list[int]], None]) -> Run:
+        """While runs are observed, `report` gets each step's time."""
+        assert self._entry is not None
         words = walk.words.copy()
-        for position, source in walk.kernels:
-            words[position] = addresses[source]
+        for position, address in linked:
+            words[position] = address
         program = struct.pack(f"{len(words)}q", *words)
-        return _Prepared(self, walk, _ENTRY(self._entry), program, addresses, report).run
+        return _Prepared(self, walk, _ENTRY(self._entry), program, linked, report).run
 
 
 class _Prepared:
