@@ -116,3 +116,17 @@ def test_norms_share_a_trace_between_sizes(device, rng):
         [(3, 4, 5), (6, 4, 7), (5, 4, 9)],
         rng,
     )
+
+
+@pytest.mark.parametrize("centre", [0.0, 1e3, 1e5])
+def test_batch_statistics_are_exact_at_any_mean(centre, device, rng):
+    data = (rng.standard_normal((64, 3, 48, 48)) + centre).astype(np.float32)
+    data[:, 2] = centre + 0.1
+    norm = nn.BatchNorm(3, momentum=1)
+    x = jt.array(data).sync()
+    norm(x).sync()
+    exact = data.astype(np.float64)
+    np.testing.assert_allclose(norm.running_mean.numpy(), exact.mean((0, 2, 3)), rtol=1e-7)
+    got = norm.running_var.numpy()
+    np.testing.assert_allclose(got, exact.var((0, 2, 3)), rtol=1e-6, atol=1e-14 * centre**2 + 1e-12)
+    assert got.min() >= 0

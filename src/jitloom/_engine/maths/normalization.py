@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import SQRT
+from jitloom._engine.ir.dtypes import FLOAT64
+from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.maths.checks import check_channels, check_parameter
@@ -29,14 +30,28 @@ def _affine(centred: Node, scale: Node, weight: Node | None, bias: Node | None, 
     return y if bias is None else y + bias
 
 
+def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+    """The mean and the biased variance.
+
+    A row stays in cache for a second pass, but a batch does not, so that is summed once, in
+    float64. What cancels there is less than the rounding of a float32 mean costs two passes.
+    """
+    if 0 not in axes or x.dtype is FLOAT64:
+        centre = mean(x, axes=axes, keepdims=True)
+        return centre, variance(x, axes=axes, keepdims=True, correction=0)
+    wide = x.cast(FLOAT64)
+    centre, square = (mean(each, axes=axes, keepdims=True) for each in (wide, wide * wide))
+    spread = square - centre * centre
+    return centre.cast(x.dtype), where(spread < 0, 0, spread).cast(x.dtype)
+
+
 @composite
 def standardise(
     x: Node, weight: Node | None, bias: Node | None, eps: Node, *, axes: tuple[int, ...]
 ) -> tuple[Node, Node, Node]:
     """(x - mean) / sqrt(variance + eps) * weight + bias, then the mean and the biased variance."""
     working = as_float(x)
-    centre = mean(working, axes=axes, keepdims=True)
-    spread = variance(working, axes=axes, keepdims=True, correction=0)
+    centre, spread = _moments(working, axes)
     fold = weight is not None and _is_uniform(weight, x, axes)
     return (
         like(_affine(working - centre, 1 / SQRT(spread + eps), weight, bias, fold), x),
