@@ -40,6 +40,16 @@ def test_dependent_reductions_over_rows_share_a_kernel(rng, device):
     assert (len(report.kernels), report.temporary_bytes) == (1, 0)
 
 
+def test_a_batch_norm_reads_its_input_twice_and_finishes_its_sums_together(rng, device):
+    images = rng.standard_normal((8, 64, 64, 16)).astype(np.float32)
+    x, norm = jt.array(images).sync().permute(0, 3, 1, 2), nn.BatchNorm(16)
+    jt.sync_all()
+    y = norm(x)
+    assert len(jt.explain(y).kernels) == 3  # partial sums, statistics, result
+    expected = (images - images.mean((0, 1, 2), float)) / images.std((0, 1, 2), float)
+    np.testing.assert_allclose(y.numpy(), expected.transpose(0, 3, 1, 2), atol=1e-4)
+
+
 def test_stop_fuse_divides_a_kernel(rng, device):
     x = normal(rng, 40, 50)
     assert len(jt.explain((x + 1).sum(1)).kernels) == 1

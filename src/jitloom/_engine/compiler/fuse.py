@@ -24,6 +24,8 @@ MAX_SIBLINGS = 4
 
 Placement = dict[Axis, Index]
 """A stage's axes in terms of its group's."""
+StandIns = dict[Buffer, Buffer]
+"""For a buffer, the first that was written beside it, element for element."""
 
 
 @dataclass(eq=False)
@@ -53,22 +55,28 @@ def fuse(staged: Staged, donated: set[Buffer]) -> list[Group]:
     groups: list[Group] = []
     writers: dict[Buffer, Group] = {}
     readers: dict[Buffer, list[Group]] = {}
+    stand_ins: StandIns = {}
     for stage in staged.stages:
         needs = dict.fromkeys(writers[buffer] for buffer in stage.reads if buffer in writers)
         group = None
         if isinstance(stage, Stage) and stage.start is None:
             large = [b for b in stage.reads if b.size == _size(stage.axes + stage.reduced) != 1]
-            siblings = [g for b in large for g in readers.get(b, ())[-MAX_SIBLINGS:]]
+            siblings = [
+                g for b in large for g in readers.get(stand_ins.get(b, b), ())[-MAX_SIBLINGS:]
+            ]
             producers = sorted(needs, key=lambda group: -group.number)
             # An update stays out of a routine, where it would run too early to be done in place.
             updates = any(buffer in donated for buffer in large)
             candidates = (g for g in producers + siblings if not (updates and g.routine))
-            group = next((g for g in candidates if _join(stage, g, needs)), None)
+            group = next((g for g in candidates if _join(stage, g, needs, stand_ins)), None)
         if group is None:
             group = _start(stage, len(groups))
             groups.append(group)
         _depend(group, needs, groups)
         writers[stage.buffer] = group
+        if group.part:  # partial totals that are made together are finished together
+            place = group.writes[stage.buffer]
+            stand_ins[stage.buffer] = next(b for b, at in group.writes.items() if at == place)
         for buffer in stage.reads:
             if group not in readers.setdefault(buffer, [])[-MAX_SIBLINGS:]:
                 readers[buffer].append(group)
@@ -114,23 +122,26 @@ def _dense_axes(offset: Index, buffer: Buffer) -> list[Axis] | None:
     return None
 
 
-def _join(stage: Stage, group: Group, needs: Iterable[Group]) -> bool:
+def _join(stage: Stage, group: Group, needs: Iterable[Group], stand_ins: StandIns) -> bool:
     if not group.is_open or group.terms + len(stage.terms) > MAX_TERMS:
         return False
     if any(other.ancestors >> group.number & 1 for other in needs):
         return False  # the stage needs something that needs the group
-    for placement in _placements(stage, group):
+    for placement in _placements(stage, group, stand_ins):
         if _fits(stage, group, placement):
             _admit(stage, group, placement)
             return True
     return False
 
 
-def _placements(stage: Stage, group: Group) -> Iterator[Placement]:
+def _placements(stage: Stage, group: Group, stand_ins: StandIns) -> Iterator[Placement]:
     """Line the stage up with the group through a buffer that both walk, the largest first."""
-    shared = [load for load in stage.loads if load.buffer in group.touches]
-    for load in sorted(shared, key=lambda load: -hint(load.buffer.size))[:2]:
-        dense, theirs = _dense_axes(load.offset, load.buffer), group.touches[load.buffer]
+    walks = (
+        (load, group.touches.get(stand_ins.get(load.buffer, load.buffer))) for load in stage.loads
+    )
+    shared = [(load, theirs) for load, theirs in walks if theirs is not None]
+    for load, theirs in sorted(shared, key=lambda pair: -hint(pair[0].buffer.size))[:2]:
+        dense = _dense_axes(load.offset, load.buffer)
         if dense is None or group.part in axes_of(theirs):
             continue
         placement = _spread(theirs, dense)
