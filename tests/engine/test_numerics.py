@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import jitloom.torch
 
 SPECIAL = np.array([
     0.0, np.inf, np.nan, 1e-45, 1.1754944e-38, 3.4028235e38, 1, 2, 3, 0.5, 1.5, 2.5, 0.99999994,
-    88.7, 88.8, 103.9, 8388607.5, 16777216, 131072, 1e-20,
+    88.7, 88.8, 89.4, 89.5, 103.9, 8388607.5, 16777216, 131072, 1e-20,
 ], np.float32)  # fmt: skip
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
 
@@ -15,6 +17,9 @@ INLINE = {
     "exp": (np.exp, 2), "expm1": (np.expm1, 2), "log": (np.log, 1), "log1p": (np.log1p, 2),
     "tanh": (np.tanh, 2), "erf": (lambda x: torch.tensor(x).erf().numpy(), 2),
     "sin": (np.sin, 2), "cos": (np.cos, 2), "sqrt": (np.sqrt, 0.5),
+    "tan": (np.tan, 4), "asin": (np.arcsin, 3), "acos": (np.arccos, 2), "atan": (np.arctan, 2),
+    "sinh": (np.sinh, 3), "cosh": (np.cosh, 2), "asinh": (np.arcsinh, 3), "acosh": (np.arccosh, 4),
+    "atanh": (np.arctanh, 3),
     "floor": (np.floor, 0), "ceil": (np.ceil, 0), "round": (np.rint, 0), "trunc": (np.trunc, 0),
 }  # fmt: skip
 """The exact function, and the most ULP that ours may be from it. docs/promises.md has the same."""
@@ -55,6 +60,53 @@ def test_inline_functions_over_every_61st_float(name):
     worst = max(error_in_ulps(ours, exact, block.view(np.float32)) for block in blocks)
     print(f"{name}: {worst:.2f} ULP")
     assert worst <= most
+
+
+def test_angles_of_points_are_accurate(rng, device):
+    pairs = [
+        [each.ravel() for each in np.meshgrid(SPECIAL, SPECIAL)],
+        (any_floats(rng, 200_000), any_floats(rng, 200_000)),
+        rng.uniform(-3, 3, (2, 400_000)).astype("f"),
+    ]
+    y, x = map(np.concatenate, zip(*pairs, strict=True))
+    assert error_in_ulps(jitloom.torch.atan2, np.arctan2, y, x) <= 3
+
+
+@pytest.mark.parametrize("dtype", [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)])
+def test_integers_divide_exactly_at_every_size(dtype, rng, device):
+    info = np.iinfo(dtype)
+    ends = [n + step for n in (0, 1 << 30, 1 << 31, info.max) for step in (-1, 0, 1)]
+    edges = np.array(
+        [n for each in ends for n in (each, -each) if info.min <= n <= info.max], dtype
+    )
+    anything = rng.integers(info.min, info.max, (2, info.bits, 512), dtype, endpoint=True)
+    shifts = np.arange(info.bits, dtype=dtype)[:, None]
+    pairs = [
+        [np.repeat(each.ravel(), 32) for each in np.meshgrid(edges, edges)],  # whole vectors
+        (anything >> shifts).reshape(2, -1),
+        ((anything[0] >> shifts // 2).ravel(), (anything[1] >> shifts).ravel()),
+    ]
+    a, b = map(np.concatenate, zip(*pairs, strict=True))
+    x, y = jt.array(a, dtype=dtype), jt.array(b, dtype=dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal((x // y).numpy(), a // b)
+        np.testing.assert_array_equal((x % y).numpy(), a % b)
+
+
+def test_floats_divide_exactly_as_in_numpy(rng, device):
+    divisors = any_floats(rng, 1 << 17)
+    divisors = divisors[(abs(divisors) < 1e30) & (divisors != 0)]
+    sizes = 2 ** np.linspace(0, 25, len(divisors))  # neighbours are alike, as in a vector
+    multiples = (divisors * np.rint(rng.uniform(-1, 1, len(divisors)) * sizes)).astype("f")
+    pairs = [
+        [np.repeat(each.ravel(), 32) for each in np.meshgrid(SPECIAL, SPECIAL)],
+        rng.standard_normal((2, 100_000), "f"),
+        (multiples, divisors),
+        *[(np.nextafter(multiples, np.float32(end)), divisors) for end in (np.inf, -np.inf)],
+    ]
+    a, b = map(np.concatenate, zip(*pairs, strict=True))
+    for divide in (operator.floordiv, operator.mod):
+        assert error_in_ulps(divide, divide, a, b, wider=np.float32) == 0
 
 
 def test_powers_are_accurate_and_exact_where_they_can_be(rng, device):
@@ -116,11 +168,15 @@ def test_random_numbers_are_the_same_on_every_device(device):
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")
-@pytest.mark.parametrize(("name", "most"), [("exp", 1), ("log", 1), ("tanh", 3)])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("exp", 1), ("log", 1), ("log1p", 2), ("expm1", 3), ("tanh", 3), ("sin", 3), ("cos", 3)],
+)
 def test_inline_functions_of_float64_are_accurate(name, most, rng):
     anything = rng.integers(0, 1 << 64, 200_000, dtype=np.uint64).view(np.float64)
     ordinary = [rng.uniform(-limit, limit, 200_000) for limit in (0.7, 3, 750)]
     edges = [709.78, 709.79, -745.1, -745.2, 5e-324, 2.3e-308, 1.7e308, 19.1]
-    x = np.concatenate([anything, *ordinary, edges, SPECIAL])
+    near_zeros = np.arange(1, 100_000) * (np.pi / 2)
+    x = np.concatenate([anything, *ordinary, near_zeros, edges, SPECIAL])
     ours = getattr(jitloom.torch, name)
     assert error_in_ulps(ours, getattr(np, name), x, wider=np.longdouble) <= most

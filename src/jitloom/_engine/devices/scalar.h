@@ -35,7 +35,8 @@ INTEGER_OPS(u64, 64, 0)
     INLINE T##_t one_floordiv_##T(T##_t a, T##_t b) {                                  \
         if (b == 0) return a / b;                                                      \
         const T##_t rest = LIBM(fmod##F)(a, b);                                        \
-        const T##_t whole = LIBM(rint##F)((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)); \
+        const T##_t near = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));      \
+        const T##_t below = LIBM(floor##F)(near), whole = below + (near - below > (T##_t)0.5); \
         return whole == 0 ? LIBM(copysign##F)((T##_t)0, a / b) : whole;                       \
     }                                                                                  \
     INLINE T##_t one_pow_##T(T##_t a, T##_t b) { return LIBM(pow##F)(a, b); }

@@ -10,7 +10,7 @@ from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, Blocked, blocked
 from jitloom._engine.compiler.carrying import carried_terms
 from jitloom._engine.compiler.interior import interior_of
 from jitloom._engine.compiler.nest import Nest, Sweep
-from jitloom._engine.compiler.terms import Apply, Buffer, Check, Total, is_inner
+from jitloom._engine.compiler.terms import Apply, Buffer, Check, Term, Total, is_inner
 from jitloom._engine.devices.building import NAME, Source
 from jitloom._engine.devices.c_writer import c_literal, header, short_name
 from jitloom._engine.devices.compiled import FaultRecord
@@ -52,6 +52,10 @@ def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
     )
 
 
+def _is_dear(term: Term) -> bool:
+    return isinstance(term, Apply) and term.op.cost >= DEAR
+
+
 def _lanes_for(nest: Nest) -> int:
     """Half as many for 64-bit work: a vector that takes two registers ends up in memory."""
     lanes, axis = instruction_set().lanes, nest.vector
@@ -59,7 +63,7 @@ def _lanes_for(nest: Nest) -> int:
         t for t in nest.terms if isinstance(t, Total) or (axis in t.axes if axis else t.axes)
     ]
     wide = [term for term in varying if term.dtype.itemsize == 8]
-    is_wide = any(isinstance(term, Total) or term.dtype.is_float for term in wide)
+    is_wide = any(isinstance(t, Total) or t.dtype.is_float or _is_dear(t) for t in wide)
     is_serial = axis is None and bool(wide)
     return max(lanes // 2, 4) if is_wide or is_serial else lanes
 
@@ -68,7 +72,7 @@ def _scatters_across_rows(nest: Nest) -> bool:
     """Then each lane would have a cache line of its own, and only dear arithmetic repays that."""
     if not (nest.start and nest.inner and nest.vector):
         return False
-    is_dear = any(isinstance(term, Apply) and term.op.cost >= DEAR for term in nest.terms)
+    is_dear = any(map(_is_dear, nest.terms))
     return stride_along(nest.stores[0].offset, nest.vector) != 1 and not is_dear
 
 
@@ -85,7 +89,8 @@ def _has_long_sums(nest: Nest, lanes: int) -> bool:
 @cache
 def _prelude(lanes: int) -> str:
     halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
-    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/maths.h", "cpu/doubles.h"
+    functions = [f"cpu/{name}.h" for name in ("vector", "maths", "angles", "doubles", "division")]
+    files = "cpu/base.h", "index.h", "scalar.h", *functions
     return halved * (lanes != instruction_set().lanes) + header(*files)
 
 

@@ -1,16 +1,4 @@
-/* Functions of floats. The common ones are inline, here and in doubles.h; the rest go lane by lane. */
-
-#define BOTH_PRECISIONS(name) \
-    LANEWISE1(name##_f32, f32, __builtin_##name##f) LANEWISE1(name##_f64, f64, __builtin_##name)
-#define DOUBLE_ONLY(name) LANEWISE1(name##_f64, f64, __builtin_##name)
-
-BOTH_PRECISIONS(tan) BOTH_PRECISIONS(asin) BOTH_PRECISIONS(acos) BOTH_PRECISIONS(atan)
-BOTH_PRECISIONS(sinh) BOTH_PRECISIONS(cosh) BOTH_PRECISIONS(asinh) BOTH_PRECISIONS(acosh)
-BOTH_PRECISIONS(atanh)
-DOUBLE_ONLY(expm1) DOUBLE_ONLY(log1p) DOUBLE_ONLY(erf) DOUBLE_ONLY(sqrt) DOUBLE_ONLY(sin) DOUBLE_ONLY(cos)
-DOUBLE_ONLY(floor) DOUBLE_ONLY(ceil) DOUBLE_ONLY(trunc) DOUBLE_ONLY(rint)
-LANEWISE2(atan2_f32, f32, __builtin_atan2f) LANEWISE2(atan2_f64, f64, __builtin_atan2)
-LANEWISE2(pow_f64, f64, __builtin_pow)
+/* The common functions of float32. */
 
 #if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
 INLINE f32 sqrt_f32(f32 x) { return __builtin_ia32_sqrtps256(x); }
@@ -38,19 +26,20 @@ INLINE f32 trunc_f32(f32 x) { return with_sign_of(floor_f32(abs_f32(x)), x); }
 #define LN2_HIGH 0x1.62e4p-1f
 #define LN2_LOW 0x1.7f7d1cp-20f
 
-/* 2**n * exp(r), with |r| <= ln 2 / 2 and a minimax polynomial for exp(r). */
-INLINE f32 exp_f32(f32 x) {
+/* 2**shift * exp(x), as 2**(shift + n) * exp(r) with |r| <= ln 2 / 2 and a minimax polynomial. */
+INLINE f32 scaled_exp(f32 x, int shift) {
     const b8 vanishes = x < -104.0f;
-    x = minimum_f32(splat_f32(89.0f), (f32)((i32)x & ~vanishes));
+    x = minimum_f32(splat_f32(90.0f), (f32)((i32)x & ~vanishes));
     const f32 shifted = horner(x, splat_f32(1.44269504f), 0x1.8p23f), n = shifted - 0x1.8p23f;
     const f32 r = fused(n, splat_f32(-LN2_LOW), fused(n, splat_f32(-LN2_HIGH), x));
     f32 p = horner(horner(splat_f32(0.00138145598f), r, 0.0083687357f), r, 0.0416683899f);
     p = horner(horner(horner(horner(p, r, 0.166665205f), r, 0.499999934f), r, 1.0f), r, 1.0f);
     /* Scaling in two steps reaches both the subnormals and infinity. */
-    const i32 exponent = (i32)shifted - 0x4b400000, half = exponent >> 1;
+    const i32 exponent = (i32)shifted - (0x4b400000 - shift), half = exponent >> 1;
     const u32 first = (u32)(half + 127) << 23, second = (u32)((exponent - half + 127) & ~vanishes) << 23;
     return p * (f32)first * (f32)second;
 }
+INLINE f32 exp_f32(f32 x) { return scaled_exp(x, 0); }
 
 /* 2**n * expm1(r) + (2**n - 1), with n = 0 for as long as the two terms would cancel. */
 INLINE f32 expm1_f32(f32 x) {
@@ -106,17 +95,25 @@ static __attribute__((noinline, unused)) f32 far_sine(f32 near, f32 x, b8 is_far
     return near;
 }
 
-/* sin(x + quarters * pi / 2), from the Taylor series of sine and cosine within pi / 4 of 0. */
-INLINE f32 sine(f32 x, int quarters) {
+/* An angle as quarter turns and a rest within pi / 4 of 0, whose Taylor series are short. */
+#define FARTHEST_ANGLE 0x1p17f
+typedef struct { u32 quarters; f32 sine, cosine; } turned_t;
+INLINE turned_t turned(f32 x) {
     const f32 shifted = horner(x, splat_f32(0.636619772f), 0x1.8p23f);
     const f32 r = BY_HALVES(past_quarters, {x}, {shifted - 0x1.8p23f}), t = r * r;
     const f32 odd = horner(horner(horner(splat_f32(1.0f / 362880), t, -1.0f / 5040), t, 1.0f / 120), t, -1.0f / 6);
     f32 even = horner(horner(splat_f32(-1.0f / 3628800), t, 1.0f / 40320), t, -1.0f / 720);
     even = horner(horner(horner(even, t, 1.0f / 24), t, -0.5f), t, 1.0f);
-    const u32 turn = (u32)shifted + quarters;
-    const f32 size = select_f32((turn & 1) != 0, even, select_f32(t == 0.0f, r, fused(odd * t, r, r)));
+    return (turned_t){(u32)shifted, select_f32(t == 0.0f, r, fused(odd * t, r, r)), even};
+}
+
+/* sin(x + quarters * pi / 2) */
+INLINE f32 sine(f32 x, int quarters) {
+    const turned_t angle = turned(x);
+    const u32 turn = angle.quarters + quarters;
+    const f32 size = select_f32((turn & 1) != 0, angle.cosine, angle.sine);
     const f32 near = (f32)((u32)size ^ (turn & 2) << 30);
-    const b8 is_far = abs_f32(x) > 0x1p17f;
+    const b8 is_far = abs_f32(x) > FARTHEST_ANGLE;
     return any_lane(is_far) ? far_sine(near, x, is_far, quarters) : near;
 }
 INLINE f32 sin_f32(f32 x) { return sine(x, 0); }

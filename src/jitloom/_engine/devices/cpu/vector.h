@@ -87,9 +87,7 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     INLINE void store_first_##T(T##_t *p, T v, int count) {                          \
         MASKED_STORE(T, p, v, first_lanes(count))                                    \
         EACH_LANE(count) p[l] = v[l];                                                \
-    }                                                                                \
-    LANEWISE2(floordiv_##T, T, one_floordiv_##T)                                     \
-    LANEWISE2(mod_##T, T, one_mod_##T)
+    }
 
 #define LANEWISE1(name, T, f) static inline T name(T a) { EACH_LANE(LANES) a[l] = f(a[l]); return a; }
 #define LANEWISE2(name, T, f) \
