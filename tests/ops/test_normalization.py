@@ -118,7 +118,7 @@ def test_norms_share_a_trace_between_sizes(device, rng):
     )
 
 
-@pytest.mark.parametrize("centre", [0.0, 1e3, 1e5])
+@pytest.mark.parametrize("centre", [0.0, 1e3, 1e5, 1e7])
 def test_batch_statistics_are_exact_at_any_mean(centre, device, rng):
     data = (rng.standard_normal((64, 3, 48, 48)) + centre).astype(np.float32)
     data[:, 2] = centre + 0.1
@@ -127,6 +127,14 @@ def test_batch_statistics_are_exact_at_any_mean(centre, device, rng):
     norm(x).sync()
     exact = data.astype(np.float64)
     np.testing.assert_allclose(norm.running_mean.numpy(), exact.mean((0, 2, 3)), rtol=1e-7)
-    got = norm.running_var.numpy()
-    np.testing.assert_allclose(got, exact.var((0, 2, 3)), rtol=1e-6, atol=1e-14 * centre**2 + 1e-12)
-    assert got.min() >= 0
+    np.testing.assert_allclose(norm.running_var.numpy(), exact.var((0, 2, 3)), rtol=2e-7)
+
+
+def test_batch_statistics_do_not_depend_on_the_first_element_being_typical(device, rng):
+    data = rng.standard_normal((4096, 3)).astype(np.float32)
+    data[0] = 1e6, -1e15, np.inf
+    norm = nn.BatchNorm(3, momentum=1)
+    norm(jt.array(data)).sync()
+    exact = data.astype(np.float64)
+    np.testing.assert_allclose(norm.running_mean.numpy(), exact.mean(0), rtol=2e-7)
+    np.testing.assert_allclose(norm.running_var.numpy()[:2], exact[:, :2].var(0), rtol=2e-7)

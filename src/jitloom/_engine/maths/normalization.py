@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import reduce, reshape
+from jitloom._engine.ir.reindex import axes_over, reduce, reindex, reshape
 from jitloom._engine.maths.checks import check_channels, check_parameter
 from jitloom._engine.maths.reductions import as_float, count_of, like, mean, variance
 from jitloom._engine.maths.running_statistics import moved
@@ -34,15 +36,17 @@ def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     """The mean and the biased variance.
 
     A row stays in cache for a second pass, but a batch does not, so that is summed once, in
-    float64. What cancels there is less than the rounding of a float32 mean costs two passes.
+    float64, and about one of its own elements, so that a large mean cancels nothing.
     """
     if 0 not in axes or x.dtype is FLOAT64:
         centre = mean(x, axes=axes, keepdims=True)
         return centre, variance(x, axes=axes, keepdims=True, correction=0)
-    wide = x.cast(FLOAT64)
-    centre, square = (mean(each, axes=axes, keepdims=True) for each in (wide, wide * wide))
-    spread = square - centre * centre
-    return centre.cast(x.dtype), where(spread < 0, 0, spread).cast(x.dtype)
+    space = axes_over(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    first = reindex(detach(x), space, space)
+    origin = where(abs(first) < math.inf, first, 0).cast(FLOAT64)
+    shifted = x.cast(FLOAT64) - origin
+    offset, square = (mean(each, axes=axes, keepdims=True) for each in (shifted, shifted * shifted))
+    return (origin + offset).cast(x.dtype), (square - offset * offset).cast(x.dtype)
 
 
 @composite
