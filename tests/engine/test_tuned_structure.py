@@ -10,6 +10,8 @@ from jitloom import nn
 from jitloom._engine.devices.cpu.host import instruction_set
 from jitloom._engine.runtime.plans import clear_plans
 
+LANES = instruction_set().lanes
+
 
 @pytest.fixture
 def normal(rng):
@@ -135,7 +137,7 @@ def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
 
 @pytest.mark.parametrize(
     ("channels", "filters", "taps", "groups"),
-    [(16, 96, 1, 1), (144, 24, 1, 1), (3, 32, 3, 1), (32, 32, 3, 2)],
+    [(16, 96, 1, 1), (1152 // LANES, 3 * LANES, 1, 1), (3, 32, 3, 1), (32, 32, 3, 2)],
 )
 def test_a_small_weight_meets_many_rows_in_one_nest(channels, filters, taps, groups, normal):
     x, bias = channels_last(normal, 1, channels, 37), normal(filters)
@@ -199,7 +201,7 @@ def test_a_convolution_of_few_filters_wastes_no_tile(filters, groups, normal):
 
 def test_work_on_doubles_keeps_its_vectors_in_one_register(normal):
     x = normal(9, 50).float64().sync()
-    half = max(instruction_set().lanes // 2, 4)
+    half = max(LANES // 2, 4)
     (source,) = sources(lambda: [nn.softmax(x, 1)])
     assert set(re.findall(r"r0 \+= (\d+)", source)) == {str(half)}
 

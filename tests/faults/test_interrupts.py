@@ -61,8 +61,8 @@ def test_a_flush_that_is_overwriting_its_input_ends_in_the_background(threads):
     code = f"""{PRESSING}
 def pending():
     y = jt.array(np.linspace(0, 1, 1 << 21)).stop_grad().float64().sync()
-    for _ in range(24):
-        y = (y.sin() + 0.1).stop_fuse()
+    for _ in range(600):
+        y = (y + y.sin() / 1000).stop_fuse()
     return y
 
 expected, y = pending().numpy(), pending()
