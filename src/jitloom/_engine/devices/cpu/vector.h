@@ -34,12 +34,19 @@ INLINE b8 ramp_holds(index_t base, int step) {
     return (i32){IOTA} * step + near >= 0;
 }
 
-#if LANES == 8 && defined(__AVX2__)
-INLINE int any_lane(b8 m) { return __builtin_ia32_movmskps256((f32)m); }
-#define MASKED_LOAD(T, p, m) if (sizeof *p == 4) \
-    return (union { f32 raw; T typed; }){__builtin_ia32_maskloadps256((const f32 *)p, m)}.typed;
-#define MASKED_STORE(T, p, v, m) if (sizeof *p == 4) \
-    return __builtin_ia32_maskstoreps256((f32 *)p, m, (union { T typed; f32 raw; }){v}.raw);
+#if LANES == 16 && defined(__AVX512F__)
+#define LANE_BITS __builtin_ia32_cvtd2mask512
+#define X86_LOAD(p, m) __builtin_ia32_loadups512_mask((const f32_t *)p, (f32){0}, LANE_BITS(m))
+#define X86_STORE(p, v, m) __builtin_ia32_storeups512_mask((f32_t *)p, v, LANE_BITS(m))
+#elif LANES == 8 && defined(__AVX2__)
+#define LANE_BITS(m) __builtin_ia32_movmskps256((f32)m)
+#define X86_LOAD(p, m) __builtin_ia32_maskloadps256((const f32 *)p, m)
+#define X86_STORE(p, v, m) __builtin_ia32_maskstoreps256((f32 *)p, m, v)
+#endif
+#ifdef LANE_BITS
+INLINE int any_lane(b8 m) { return LANE_BITS(m); }
+#define MASKED_LOAD(T, p, m) if (sizeof *p == 4) return (union { f32 raw; T typed; }){X86_LOAD(p, m)}.typed;
+#define MASKED_STORE(T, p, v, m) if (sizeof *p == 4) return X86_STORE(p, ((union { T typed; f32 raw; }){v}.raw), m);
 #else
 INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return any; }
 #define MASKED_LOAD(T, p, m)
@@ -173,7 +180,9 @@ typedef f64_t half_f64 __attribute__((vector_size(LANES * 4)));
 typedef union { f32 whole; half_f32 half[2]; } split_f32;
 typedef struct { half_f64 low, high; } wide_sum;
 
-#if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
+#if LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
+#define widened(half) __builtin_ia32_cvtps2pd512_mask(half, (half_f64){0}, -1, 4)
+#elif LANES == 8 && defined(__AVX2__) && !defined(__clang__)
 #define widened __builtin_ia32_cvtps2pd256
 #else
 #define widened(half) CONVERT(half, half_f64)
