@@ -91,3 +91,15 @@ def test_a_weight_stays_packed_until_it_changes(rng):
         assert bytes_kept() >= layer.weight.nbytes
         assert bytes_kept() == 0
         optimizer.step(layer(x).sqr().mean())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_product_may_end_anywhere_in_a_panel(dtype, is_transposed, rng):
+    for rows, columns in [(51, 24), (50, 32), (53, 33), (52, 80), (49, 96), (200, 97), (57, 160)]:
+        left = rng.integers(-4, 5, (300, rows) if is_transposed else (rows, 300)).astype(dtype)
+        right = rng.integers(-4, 5, (300, columns)).astype(dtype)
+        x = jt.array(left, dtype)
+        product = (x.t() if is_transposed else x) @ jt.array(right, dtype)
+        assert "multiply(" in sources(product)
+        np.testing.assert_array_equal(product.numpy(), (left.T if is_transposed else left) @ right)

@@ -123,6 +123,7 @@ INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scra
             list_depth(lefts, left_depth, k0, steps, depth_at);
             if (gathers) gather_left(from, row_at, height, depth_at, steps, gathered);
             strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_COLUMNS), apart, pitch, k0 == 0};
+            strip.ends_in_half = strip.panels * TILE_COLUMNS - width >= TILE_COLUMNS / 2;
             runs[0] = (run_t){0, steps};
             if (!gathers) strip.runs_end = list_runs(depth_at, steps, runs);
             /* Each panel prefetches one row of the next strip or, if the rows run on, a share of a later one. */

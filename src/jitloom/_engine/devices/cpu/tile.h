@@ -62,65 +62,73 @@ typedef struct {
     int is_first;
     ahead_t right_ahead, left_ahead;
     const index_t *rows_ahead; /* if given, the panels take turns to prefetch at these offsets */
+    int ends_in_half;          /* whether the last panel's second half is padding */
 } strip_t;
 
 /* A core that shares its front end is held back by the count of instructions, so steps go in
  * groups with constant displacements. */
 #define GROUP 8
 
-INLINE void multiply_step(const int rows, const real *const *row, index_t at, const lane *panel, lane sum[][TILE_VECTORS]) {
+INLINE void multiply_step(const int rows, const int vectors, const real *const *row, index_t at, const lane *panel, lane sum[][TILE_VECTORS]) {
     lane column[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) column[v] = panel[v];
+    UNROLLED for (int v = 0; v < vectors; v++) column[v] = panel[v];
     UNROLLED for (int r = 0; r < rows; r++) {
         const lane repeated = SPLAT(row[r][at]);
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = FMA(repeated, column[v], sum[r][v]);
+        UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = FMA(repeated, column[v], sum[r][v]);
     }
 }
 
-INLINE void multiply_rows(const int rows, const index_t stride, const strip_t *strip, const real *panels, real *block) {
+/* The first `vectors` of each panel from `begin` to `end`. */
+INLINE void multiply_rows(const int rows, const int vectors, const index_t stride, const strip_t *strip,
+                          const real *panels, index_t begin, index_t end, real *block) {
     const real *row[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) row[r] = strip->left + strip->row_at[r];
     const char *left = strip->left_ahead.at;
     const index_t right_pace = strip->right_ahead.pace, left_pace = strip->left_ahead.pace;
-    ROLLED for (index_t p = 0; p < strip->panels; p++, block += TILE_COLUMNS) {
+    block += begin * TILE_COLUMNS;
+    ROLLED for (index_t p = begin; p < end; p++, block += TILE_COLUMNS) {
         const lane *panel = (const lane *)(panels + p * strip->apart);
         const char *right = strip->right_ahead.at + p * strip->apart * sizeof(real);
         if (strip->rows_ahead && p < TILE_ROWS) left = strip->left_ahead.at + strip->rows_ahead[p] * sizeof(real);
         lane sum[TILE_ROWS][TILE_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = (lane){0};
+            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = (lane){0};
         const run_t *run = strip->runs;
         do {
             index_t at = run->start;
             for (const lane *last = panel + (run->steps & -GROUP) * TILE_VECTORS; panel < last;) {
                 __builtin_prefetch(right, 0, 2), __builtin_prefetch(left, 0, 2);
                 right += right_pace, left += left_pace;
-                const int unrolled = rows == TILE_ROWS ? GROUP : 2; /* the others are too rare to repay compiling */
+                const int unrolled = rows == TILE_ROWS && vectors == TILE_VECTORS ? GROUP : 2; /* the others are too rare to repay compiling */
                 ROLLED for (int done = 0; done < GROUP; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
-                    UNROLLED for (int k = 0; k < unrolled; k++) multiply_step(rows, row, at + k * stride, panel + k * TILE_VECTORS, sum);
+                    UNROLLED for (int k = 0; k < unrolled; k++) multiply_step(rows, vectors, row, at + k * stride, panel + k * TILE_VECTORS, sum);
                 __asm__("" : "+r"(at)); /* or the compiler advances every row's pointer */
             }
             ROLLED for (index_t k = run->steps & (GROUP - 1); k > 0; k--, at += stride, panel += TILE_VECTORS)
-                multiply_step(rows, row, at, panel, sum);
+                multiply_step(rows, vectors, row, at, panel, sum);
         } while (++run < strip->runs_end);
         index_t pitch = strip->pitch;
         __asm__("" : "+r"(pitch)); /* or it keeps a pointer to every sum */
         if (!strip->is_first)
             UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] += ((lane *)(block + r * pitch))[v];
+                UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] += ((lane *)(block + r * pitch))[v];
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) ((lane *)(block + r * pitch))[v] = sum[r][v];
+            UNROLLED for (int v = 0; v < vectors; v++) ((lane *)(block + r * pitch))[v] = sum[r][v];
     }
 }
 
 /* Defines the product of a strip, whose steps lie `stride` apart, and its panels. The rows are
- * rounded up to an even number of at least `fewest`, so `row_at` and `block` need room for that. */
-#define DEFINE_TILE(name, stride, fewest)                                                              \
-    static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panel,  \
-                                               real *block) {                                          \
-        if (rows > 4 || fewest > 4) multiply_rows(TILE_ROWS, stride, strip, panel, block); \
-        else if (rows > 2 || fewest > 2) multiply_rows(4, stride, strip, panel, block); \
-        else multiply_rows(2, stride, strip, panel, block);                       \
+ * rounded up as far as TILE_ROWS, and to at least `fewest`, so `row_at` and `block` need room for
+ * that. Half a panel has enough sums to hide their latency only where a panel is wide. */
+#define DEFINE_TILE(name, stride, fewest)                                                               \
+    static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panels,  \
+                                               real *block) {                                           \
+        const int has_half = TILE_VECTORS > 2 && rows > 2 && strip->ends_in_half;                       \
+        const index_t whole = strip->panels - has_half;                                                 \
+        if (rows > 4 || fewest > 4) multiply_rows(TILE_ROWS, TILE_VECTORS, stride, strip, panels, 0, whole, block); \
+        else if (rows > 2 || fewest > 2) multiply_rows(4, TILE_VECTORS, stride, strip, panels, 0, whole, block);    \
+        else multiply_rows(2, TILE_VECTORS, stride, strip, panels, 0, whole, block);                    \
+        if (has_half) multiply_rows(TILE_ROWS, TILE_VECTORS / 2, stride, strip, panels, whole, whole + 1, block);   \
     }
 
 DEFINE_TILE(multiply_tile, 1, 2)
