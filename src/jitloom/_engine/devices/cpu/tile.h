@@ -68,6 +68,8 @@ typedef struct {
 /* A core that shares its front end is held back by the count of instructions, so steps go in
  * groups with constant displacements. */
 #define GROUP 8
+/* The cache lines of a panel that one step reads. A wider panel takes as many more prefetches. */
+#define STEP_LINES ((TILE_VECTORS * sizeof(lane) + 63) / 64)
 
 INLINE void multiply_step(const int rows, const int vectors, const real *const *row, index_t at, const lane *panel, lane sum[][TILE_VECTORS]) {
     lane column[TILE_VECTORS];
@@ -97,7 +99,8 @@ INLINE void multiply_rows(const int rows, const int vectors, const index_t strid
         do {
             index_t at = run->start;
             for (const lane *last = panel + (run->steps & -GROUP) * TILE_VECTORS; panel < last;) {
-                __builtin_prefetch(right, 0, 2), __builtin_prefetch(left, 0, 2);
+                UNROLLED for (int n = 0; n < STEP_LINES; n++) __builtin_prefetch(right + n * (right_pace / STEP_LINES), 0, 2);
+                __builtin_prefetch(left, 0, 2);
                 right += right_pace, left += left_pace;
                 const int unrolled = rows == TILE_ROWS && vectors == TILE_VECTORS ? GROUP : 2; /* the others are too rare to repay compiling */
                 ROLLED for (int done = 0; done < GROUP; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
