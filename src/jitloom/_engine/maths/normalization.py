@@ -11,7 +11,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, reduce, reindex, reshape
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex, reshape
 from jitloom._engine.maths.checks import check_channels, check_parameter
 from jitloom._engine.maths.reductions import as_float, count_of, like, mean, variance
 from jitloom._engine.maths.running_statistics import moved
@@ -43,8 +43,11 @@ def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
         return centre, variance(x, axes=axes, keepdims=True, correction=0)
     space = axes_over(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
     first = reindex(detach(x), space, space)
-    origin = where(abs(first) < math.inf, first, 0).cast(FLOAT64)
-    shifted = x.cast(FLOAT64) - origin
+    origin, everywhere = (  # broadcast first, or the origin would be a kernel of its own
+        where(abs(each) < math.inf, each, 0).cast(FLOAT64)
+        for each in (first, broadcast_to(first, x.shape))
+    )
+    shifted = x.cast(FLOAT64) - everywhere
     offset, square = (mean(each, axes=axes, keepdims=True) for each in (shifted, shifted * shifted))
     return (origin + offset).cast(x.dtype), (square - offset * offset).cast(x.dtype)
 
