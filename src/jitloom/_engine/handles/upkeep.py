@@ -80,7 +80,10 @@ class Upkeep:
 
     def _flush(self, values: list[Value]) -> None:
         flush(values)
-        self._held()
+        count = len(self.recent)
+        self.recent[:count] = [
+            r for r in self.recent[:count] if (h := r()) is not None and h._stored.call is not None
+        ]
 
     def _held(self) -> list[Value]:
         """The values worth computing; forgets the handles that hold none."""

@@ -162,6 +162,8 @@ def is_virtual(value: Value) -> bool:
 
 def worth_storing(value: Value) -> list[Value]:
     """For a pending value that is held: itself or, if it is virtual, what it is made from."""
+    if not is_virtual(value):
+        return [value]
     stored, waiting, seen = [], [value], {value}
     for each in waiting:
         if not is_virtual(each):
