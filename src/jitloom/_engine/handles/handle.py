@@ -31,9 +31,11 @@ class Cell:
     value: Value
     version: int
     shared: NDArray[Any]
+    stored: Value
+    """The slot of `value`, under a name that `_SharedCell` leaves alone."""
 
 
-_SLOT = Cell.__dict__["value"]
+Cell.stored = Cell.__dict__["value"]
 _ONLY_IN_THE_CELL = getrefcount([object()][0]) + 1
 
 
@@ -44,7 +46,7 @@ class _SharedCell(Cell):
 
     @property
     def value(self) -> Value:
-        old = _SLOT.__get__(self)
+        old = self.stored
         snapshot = from_numpy(self.shared, old.type.dtype, old.device)
         if getrefcount(self.shared) <= _ONLY_IN_THE_CELL:
             self.value = snapshot
@@ -54,7 +56,7 @@ class _SharedCell(Cell):
     def value(self, value: Value) -> None:
         del self.shared
         self.__class__ = Cell  # type: ignore[assignment]
-        _SLOT.__set__(self, value)
+        self.value = value
 
 
 class Handle:
@@ -94,11 +96,10 @@ class Handle:
     @property
     def _stored(self) -> Value:
         """The value, without taking a snapshot of a shared cell: good for its type and device."""
-        value: Value = _SLOT.__get__(self._cell)
-        return value
+        return self._cell.stored
 
     def _holds(self, value: Value) -> bool:
-        return _SLOT.__get__(self._cell) is value
+        return self._cell.stored is value
 
     def _tracked(self) -> Tracked:
         return self._cell.value, self._record
