@@ -11,6 +11,7 @@ from functools import cache
 import pytest
 from processes import run
 
+from jitloom._engine.devices.c_writer import header
 from jitloom._engine.devices.cpu import host
 from jitloom._engine.devices.cpu.toolchain import FLAGS
 
@@ -80,3 +81,18 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
         source.write_text(unit)
         result = subprocess.run([*compiler, *flags, source], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[:3000]
+
+
+@pytest.mark.skipif(not (IS_X86 and found("gcc")), reason="needs GCC for x86-64")
+@pytest.mark.parametrize(("instructions", "masked"), [("AVX2", "vmaskmovps"), ("AVX512", "{%k")])
+@pytest.mark.parametrize(
+    "body", ["*v = load_where_f32(p, first_lanes(n));", "store_first_f32(p, *v, n);"]
+)
+def test_part_of_a_vector_moves_in_one_masked_instruction(instructions, masked, body):
+    chosen = getattr(host, instructions)
+    source = header("cpu/base.h", "index.h", "scalar.h", "cpu/vector.h")
+    source += f"void move(f32_t *p, f32 *v, int n) {{ {body} }}"
+    command = ["gcc", *FLAGS, *chosen.flags, f"-DLANES={chosen.lanes}", "-S", "-xc", "-o-", "-"]
+    assembly = subprocess.check_output(command, input=source, text=True)
+    assert any(masked in line and "(%rdi)" in line for line in assembly.splitlines())
+    assert "\tj" not in assembly  # no loop over the lanes

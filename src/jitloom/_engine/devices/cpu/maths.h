@@ -1,8 +1,6 @@
 /* The common functions of float32. */
 
-#if LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
-INLINE f32 sqrt_f32(f32 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
-#elif LANES == 8 && defined(__AVX2__) && !defined(__clang__)
+#if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
 INLINE f32 sqrt_f32(f32 x) { return __builtin_ia32_sqrtps256(x); }
 #else
 LANEWISE1(sqrt_f32, f32, __builtin_sqrtf)
