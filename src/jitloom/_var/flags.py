@@ -11,7 +11,7 @@ from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.placement import SELECTOR, is_gpu
@@ -42,6 +42,23 @@ _ALSO_CHANGED = {
 """What setting a flag changes beside it, and a scope must restore after it."""
 
 
+_AMP_MODES = frozenset(("amp_flags", "autocast"))
+_MODES_OF_FLAG = {
+    **dict.fromkeys(
+        ("amp_level", "auto_mixed_precision_level", "amp_reg", "amp_dtype"), _AMP_MODES
+    ),
+    "auto_convert_64_to_32": frozenset(("narrows_64_bits",)),
+}
+"""A scope sets these flags for its own thread alone, since they change what is computed."""
+
+
+def _set_amp(level: int, bits: int, dtype: str) -> None:
+    from jitloom._engine.handles.autocast import autocast_to  # noqa: PLC0415 - rarely needed
+
+    set_mode("amp_flags", (level, bits, dtype))
+    set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))
+
+
 def _forwarded(owner: object, name: str) -> Any:
     return property(lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value))
 
@@ -49,18 +66,11 @@ def _forwarded(owner: object, name: str) -> Any:
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
-    __slots__ = (
-        "_amp_dtype", "_amp_level", "_amp_reg", "_device_id", "auto_convert_64_to_32",
-        "compile_options", *WITHOUT_EFFECT,
-    )  # fmt: skip
+    __slots__ = ("_device_id", "compile_options", *WITHOUT_EFFECT)
 
     def __init__(self) -> None:
-        self.auto_convert_64_to_32 = 1
-        """Whether `array` narrows 64-bit data when no dtype is given."""
         self.compile_options: dict[str, Any] = {}
         """Each key of the form "FLAGS: -O2" gives the compiler of `code` those arguments."""
-        self._amp_level = self._amp_reg = 0
-        self._amp_dtype = engine_dtype("float16")
         self._device_id = -1
         for name, default in WITHOUT_EFFECT.items():
             setattr(self, name, copy.copy(default))
@@ -68,11 +78,20 @@ class Flags:
     @property
     def no_grad(self) -> int:
         """Whether results are stopped. Each thread has its own."""
-        return int(not GRAD.enabled)
+        return int(not CONTEXT.grad_enabled)
 
     @no_grad.setter
     def no_grad(self, value: int) -> None:
-        GRAD.enabled = not value
+        CONTEXT.grad_enabled = not value
+
+    @property
+    def auto_convert_64_to_32(self) -> int:
+        """Whether `array` narrows 64-bit data when no dtype is given."""
+        return CONTEXT.narrows_64_bits
+
+    @auto_convert_64_to_32.setter
+    def auto_convert_64_to_32(self, value: int) -> None:
+        set_mode("narrows_64_bits", value)
 
     @property
     def device(self) -> str:
@@ -132,41 +151,36 @@ class Flags:
     @property
     def amp_level(self) -> int:
         """Levels 4 to 6 turn mixed precision on, and 0 to 3 off."""
-        return self._amp_level
+        return CONTEXT.amp_flags[0]
 
     @amp_level.setter
     def amp_level(self, level: int) -> None:
         if level not in range(len(_AMP_REG_OF_LEVEL)):
             raise ValueError(f"amp_level is a whole number from 0 to 6, but got {level!r}.")
-        self._amp_level = int(level)
-        self.amp_reg = _AMP_REG_OF_LEVEL[int(level)]
+        _set_amp(int(level), _AMP_REG_OF_LEVEL[int(level)], self.amp_dtype)
 
     auto_mixed_precision_level = amp_level
 
     @property
     def amp_reg(self) -> int:
         """Jittor's bit field behind `amp_level`. The bit of value 2 turns mixed precision on."""
-        return self._amp_reg
+        return CONTEXT.amp_flags[1]
 
     @amp_reg.setter
     def amp_reg(self, bits: int) -> None:
-        from jitloom._engine.handles.autocast import set_autocast  # noqa: PLC0415 - rarely needed
-
-        set_autocast(self._amp_dtype if bits & PREFER_16_BITS else None)
-        self._amp_reg = bits
+        _set_amp(self.amp_level, bits, self.amp_dtype)
 
     @property
     def amp_dtype(self) -> str:
         """The narrow dtype of mixed precision: "float16" or "bfloat16"."""
-        return self._amp_dtype.name
+        return CONTEXT.amp_flags[2]
 
     @amp_dtype.setter
     def amp_dtype(self, dtype: DTypeLike) -> None:
         chosen = engine_dtype(dtype)
         if chosen.working is chosen:
             raise ValueError(f"amp_dtype is float16 or bfloat16, but got {chosen}.")
-        self._amp_dtype = chosen
-        self.amp_reg = self._amp_reg
+        _set_amp(self.amp_level, self.amp_reg, chosen.name)
 
     @property
     def profiler_enable(self) -> int:
@@ -198,25 +212,31 @@ class flag_scope(ContextDecorator):  # noqa: N801 - Jittor's name
 
     def __init__(self, **jt_flags: Any) -> None:
         self._wanted = jt_flags
-        self._saved: dict[int, list[dict[str, Any]]] = {}
+        self._saved: dict[int, list[tuple[dict[str, Any], frozenset[str]]]] = {}
 
     def __enter__(self) -> None:
         before = {}
+        outer = scoped = CONTEXT.scoped
         for name in self._wanted:
             before[name] = getattr(flags, name)
             if other := _ALSO_CHANGED.get(name):
                 before.pop(other, None)
                 before[other] = getattr(flags, other)
+            if name in _MODES_OF_FLAG:
+                scoped = scoped | _MODES_OF_FLAG[name]
+        self._saved.setdefault(threading.get_ident(), []).append((before, outer))
+        scope_modes(scoped)
         try:
             _set(self._wanted)
         except BaseException:
-            _set(before)
+            self.__exit__()
             raise
-        self._saved.setdefault(threading.get_ident(), []).append(before)
 
     def __exit__(self, *exception: object) -> None:
         stack = self._saved[threading.get_ident()]
-        _set(stack.pop())
+        before, outer = stack.pop()
+        _set(before)
+        scope_modes(outer)
         if not stack:
             del self._saved[threading.get_ident()]
 

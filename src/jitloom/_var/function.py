@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.rules import handle_for, with_backward
 from jitloom._var import tensor
@@ -43,7 +43,7 @@ class Function:
         return cls()(*args, **kw)
 
     def __call__(self, *args: Any, **kw: Any) -> Any:
-        if not GRAD.enabled:
+        if not CONTEXT.grad_enabled:
             return self.execute(*args, **kw)
         for name, value in kw.items():
             if isinstance(value, Handle) and not value._record.stopped:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.backward import gradients
 from jitloom._engine.handles.handle import Handle, fresh_leaf
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED
 from jitloom._var import tensor
 from jitloom._var.creation import zeros_like
@@ -33,7 +33,7 @@ def grad(loss: Var, targets: Var | Sequence[Var], retain_graph: bool = True) -> 
             raise TypeError(f"grad takes Vars, but got a {type(each).__name__}.")
         if not each._stored.type.dtype.is_float:
             raise DTypeError(f"grad takes floats, but got {each._stored.type}.")
-    found = gradients(loss, wanted, differentiable=GRAD.enabled, retain=retain_graph)
+    found = gradients(loss, wanted, differentiable=CONTEXT.grad_enabled, retain=retain_graph)
     results = []
     for number, (target, result) in enumerate(zip(wanted, found, strict=True)):
         if result is None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT, modes
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.guards import Guards, Line, Source
@@ -28,9 +28,9 @@ EXTRA_FRAMES = 8000
 """Each interpreted call takes a few dozen of Python's own."""
 
 _MODES = (
-    (GRAD, "enabled", "the grad mode"),
+    (CONTEXT, "grad_enabled", "the grad mode"),
+    (CONTEXT, "autocast", "mixed precision"),
     (PLACEMENT, "device", "the device"),
-    (PRECISION, "substitute", "mixed precision"),
     (WORLD, "is_active", "in_mpi"),
 )
 
@@ -90,15 +90,16 @@ def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -
 
 @contextmanager
 def _sandbox(trace: Trace) -> Iterator[None]:
-    modes, limit = (GRAD.enabled, PRECISION.substitute), sys.getrecursionlimit()
+    own, limit = dict(vars(CONTEXT)), sys.getrecursionlimit()
     sys.setrecursionlimit(limit + EXTRA_FRAMES)
     try:
         with reporting_to(trace.recorder):
             yield
-        if (GRAD.enabled, PRECISION.substitute) != modes:
+        if modes() != trace.modes:
             raise Uncapturable("it leaves a flag changed")
     finally:
-        GRAD.enabled, PRECISION.substitute = modes
+        vars(CONTEXT).clear()
+        vars(CONTEXT).update(own)
         sys.setrecursionlimit(limit)
 
 

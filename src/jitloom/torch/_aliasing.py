@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles.handle import Cell
-from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
@@ -110,11 +110,11 @@ class _StaleCell(Cell):
             value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
         else:
             del array  # or the root would seem to share its elements still
-            enabled, GRAD.enabled = GRAD.enabled, has_new_history
+            enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, has_new_history
             try:
                 value, record = follow(_tensor.Tensor, root, steps)._tracked()
             finally:
-                GRAD.enabled = enabled
+                CONTEXT.grad_enabled = enabled
         if has_new_history:
             x._view = View(root, steps, root._record.serial)
             take_record(x, record)
@@ -239,7 +239,7 @@ def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
     x._cell, x._family = Cell(), None
     x._cell.value, x._cell.version = result._stored, 0
     x._view, x._layout = result._view, result._layout
-    if GRAD.enabled:
+    if CONTEXT.grad_enabled:
         take_record(x, result._record)
     if former is not x:
         _join(former, x)
@@ -272,7 +272,7 @@ def give_history(x: Tensor, source: Tensor) -> None:
 
 
 def check_writable(x: Tensor) -> None:
-    if GRAD.enabled and Leaf in (type(x._record), type(root_of(x)._record)):
+    if CONTEXT.grad_enabled and Leaf in (type(x._record), type(root_of(x)._record)):
         what = "a leaf Variable" if type(x._record) is Leaf else "a view of a leaf Variable"
         raise GradientError(
             f"An in-place operation cannot change {what} that requires grad.",
@@ -297,7 +297,7 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
     The ops that were recorded before the serial `since` saw the old elements. 0 stands for now.
     """
     root = root_of(x)
-    is_tracked = GRAD.enabled and not (new._record.stopped and root._record.stopped)
+    is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
     array = None if is_tracked or root is x else host_array(x)
     if array is not None:
         write_into(array, new._cell.value)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
 from jitloom.torch._aliasing import at_hand, on_host
@@ -44,7 +44,7 @@ def joined(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tens
         return None
     dtype, arrays, count = parts[0]._stored.type.dtype, [], 0
     for part in parts:
-        array = None if GRAD.enabled and part.requires_grad else at_hand(part)
+        array = None if CONTEXT.grad_enabled and part.requires_grad else at_hand(part)
         if array is None or part._stored.type.dtype is not dtype:
             return None
         if (count := count + array.size) > _MOST_ELEMENTS:

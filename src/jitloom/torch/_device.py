@@ -8,7 +8,7 @@ from typing import Any
 from jitloom._engine.devices import device_named
 from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DeviceError
-from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom.torch._absent import lacks
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")
@@ -46,17 +46,16 @@ class device:  # noqa: N801
         return device, (str(self),)
 
     def __enter__(self) -> device:
-        _DEFAULTS.append(use(self))
+        CONTEXT.default_devices = (*CONTEXT.default_devices, use(self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        _DEFAULTS.pop()
+        CONTEXT.default_devices = CONTEXT.default_devices[:-1]
 
 
 CPU, GPU = device("cpu"), device("cuda", WORLD.local_rank)
 META = device("meta")
 """Only a label, since a tensor has no elements anyway until something reads them."""
-_DEFAULTS = [CPU]
 
 
 def current() -> device:
@@ -85,8 +84,9 @@ def use(given: Any) -> device:
 
 
 def get_default_device() -> device:
-    return META if _DEFAULTS[-1] is META else current()
+    return META if CONTEXT.default_devices[-1] is META else current()
 
 
 def set_default_device(device: Any) -> None:
-    _DEFAULTS[0] = CPU if device is None else use(device)
+    chosen = None if device is None else use(device)
+    CONTEXT.default_devices = (chosen, *CONTEXT.default_devices[1:])

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class _Inference(threading.local):
-    enabled = False
-
-
-_INFERENCE = _Inference()
 
 
 class Mode:
@@ -28,13 +20,13 @@ class Mode:
         self._outer: list[tuple[bool, bool]] = []
 
     def __enter__(self) -> None:
-        self._outer.append((GRAD.enabled, _INFERENCE.enabled))
-        GRAD.enabled, inference = self._settings
+        self._outer.append((CONTEXT.grad_enabled, CONTEXT.inference))
+        CONTEXT.grad_enabled, inference = self._settings
         if inference is not None:
-            _INFERENCE.enabled = inference
+            CONTEXT.inference = inference
 
     def __exit__(self, *error: object) -> None:
-        GRAD.enabled, _INFERENCE.enabled = self._outer.pop()
+        CONTEXT.grad_enabled, CONTEXT.inference = self._outer.pop()
 
     def _fresh(self) -> Mode:
         return Mode(self._settings[0], inference=self._settings[1])
@@ -104,8 +96,8 @@ class set_grad_enabled(Mode):  # noqa: N801
 
 
 def is_grad_enabled() -> bool:
-    return GRAD.enabled
+    return CONTEXT.grad_enabled
 
 
 def is_inference_mode_enabled() -> bool:
-    return _INFERENCE.enabled
+    return CONTEXT.inference

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import compute
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
@@ -187,7 +187,7 @@ def __contains__(input: Tensor, element: Operand) -> bool:  # noqa: N807
 @method()
 def copy_(input: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
     if isinstance(other, Tensor) and other._stored.type is input._stored.type:
-        is_tracked = GRAD.enabled and (input.requires_grad or other.requires_grad)
+        is_tracked = CONTEXT.grad_enabled and (input.requires_grad or other.requires_grad)
         if not is_tracked and input._parts is other._parts:  # the value itself, not a view of it
             return input._write(other)
     return input._write(record(overwrite, _blank(input), other))

@@ -8,7 +8,7 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.maths import products, vectors
 from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import Number, record, shape_of, tensors_in
@@ -21,7 +21,7 @@ _LETTERS = ascii_uppercase + ascii_lowercase
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not isinstance(other, Tensor):
         raise TypeError(f"matmul takes Tensors, but got a {type(other).__name__}.")
-    if input.dtype is not other.dtype and PRECISION.substitute is None:
+    if input.dtype is not other.dtype and CONTEXT.autocast is None:
         raise DTypeError(f"matmul needs one dtype, but got {input.dtype} and {other.dtype}.")
     result: Tensor = apply(Tensor, products.matmul, (input, other))
     return result

@@ -11,7 +11,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 
@@ -79,7 +79,7 @@ def _number_first(name: str, first: Any, *others: Any) -> tuple[Any, ...]:
 def _into(name: str, out: Any, result: Any) -> Any:
     if isinstance(result, tuple):
         return type(result)([_into(name, *pair) for pair in zip(out, result, strict=True)])
-    if GRAD.enabled and (result.requires_grad or out.requires_grad):
+    if CONTEXT.grad_enabled and (result.requires_grad or out.requires_grad):
         raise GradientError(f"{name} cannot be differentiated when it is given out=.")
     if out.shape != result.shape:
         out.data = out.new_empty(result.shape)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.handles.handle import H, apply
-from jitloom._engine.handles.mode import GRAD, PLACEMENT
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
@@ -42,7 +42,7 @@ def take(kind: type[H], x: H, step: Step) -> H:
         result: H = apply(kind, op, (x,), attributes)
         return result
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
-    if x._record.stopped or not GRAD.enabled:
+    if x._record.stopped or not CONTEXT.grad_enabled:
         return kind._of(moved, STOPPED)
     # A step is linear, so its gradient needs no elements.
     return kind._of(moved, Record(call, [x._record], [type_only(value)], [type_only(moved)]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.handles.handle import Cell, Handle, apply
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.maths.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value
@@ -178,25 +178,25 @@ class Tensor(Handle):
         _aliasing.check_no_overlap(self)
         history = result._history()
         since = 0 if history.step is None else history.serial
-        if GRAD.enabled and history.stopped and self.requires_grad:
+        if CONTEXT.grad_enabled and history.stopped and self.requires_grad:
             result = apply(Tensor, overwrite, (self, result))
         elif old.dtype is not new.dtype:
             result = result.to(self.dtype)
-        elif GRAD.enabled and type(history) is Leaf:
+        elif CONTEXT.grad_enabled and type(history) is Leaf:
             result = apply(Tensor, identity, (result,))
         _aliasing.store(self, result, since)
         return self
 
     def _rebind(self, value: Value, history: Record) -> None:
         """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
-        enabled, GRAD.enabled = GRAD.enabled, history.step is not None
+        enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, history.step is not None
         try:
-            if self._view is None and not GRAD.enabled:
+            if self._view is None and not CONTEXT.grad_enabled:
                 _aliasing.rebind(self, value, 0)
             else:
                 _aliasing.store(self, Tensor._of(value, history), 0)
         finally:
-            GRAD.enabled = enabled
+            CONTEXT.grad_enabled = enabled
 
     def _history(self) -> Record:
         """The record, which for a view follows what has been written to its root."""

@@ -11,7 +11,6 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from jitloom._engine.handles.mode import PRECISION
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.node import Node
@@ -71,9 +70,9 @@ POLICIES: dict[Op, Policy] = {
 }
 
 
-def set_autocast(narrow: DType | None) -> None:
-    """Record contractions in the 16-bit dtype `narrow` from now on; None turns that off."""
-    PRECISION.substitute = None if narrow is None else _narrowing_to(narrow)
+def autocast_to(narrow: DType | None) -> Callable[[Op], Op] | None:
+    """The `Context.autocast` that records contractions in the 16-bit dtype `narrow`, if any."""
+    return None if narrow is None else _narrowing_to(narrow)
 
 
 @cache

@@ -9,7 +9,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.mode import GRAD, PLACEMENT, PRECISION
+from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Record, Tracked, taped
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS, call_for
@@ -123,7 +123,7 @@ class Handle:
         is_stopped = self._record.stopped and self._stored.type.dtype.is_float
         if is_stopped or not value.type.dtype.is_float:
             history = STOPPED
-        elif history.stopped or not keep_history or not GRAD.enabled:
+        elif history.stopped or not keep_history or not CONTEXT.grad_enabled:
             history = Record()
         else:
             (history,) = taped(call_for(identity, (value.type,), ()), [history], [value], [value])
@@ -167,7 +167,7 @@ _NUMBERS = frozenset((bool, int, float))
 
 
 def fresh_leaf(dtype: DType) -> Record:
-    return Record() if dtype.is_float and GRAD.enabled else STOPPED
+    return Record() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
 
 
 def compute(values: Sequence[Value]) -> None:
@@ -185,8 +185,8 @@ def apply(
     """
     if len(_recent) > UPKEEP.deadline:
         UPKEEP.run_if_in_step((op, attributes, user_site()))
-    if PRECISION.substitute is not None:
-        op = PRECISION.substitute(op)
+    if CONTEXT.autocast is not None:
+        op = CONTEXT.autocast(op)
     device = PLACEMENT.device
     key: list[Any] = [op, attributes]
     values: list[Any] = []
@@ -212,7 +212,7 @@ def apply(
     if call.has_0d_output and kind._has_no_0d:
         call = call_for(at_least_1d(op), call.operands, attributes)
     outputs = record(call, values, device, user_site())
-    if not GRAD.enabled:
+    if not CONTEXT.grad_enabled:
         histories = [STOPPED] * len(outputs)
     elif is_tracked:
         histories = taped(call, parents, values, outputs)

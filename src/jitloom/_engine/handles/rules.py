@@ -8,7 +8,7 @@ from typing import TypeAlias
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.backward import attach_rule
 from jitloom._engine.handles.handle import H, Handle, apply, fresh_leaf
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Tracked
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.elementwise import cast
@@ -41,7 +41,7 @@ def with_backward(
     """
     floats = [each for each in inputs if each._stored.type.dtype.is_float]
     is_tracked = any(not each._record.stopped for each in floats)
-    if not outputs or not GRAD.enabled or backward is None or not is_tracked:
+    if not outputs or not CONTEXT.grad_enabled or backward is None or not is_tracked:
         values = [each._cell.value for each in outputs]
         is_stopped = bool(floats) and not is_tracked
         return [kind._of(v, STOPPED if is_stopped else fresh_leaf(v.type.dtype)) for v in values]

@@ -22,7 +22,7 @@ import numpy as np
 
 from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.handles.handle import Cell, Handle
-from jitloom._engine.handles.mode import GRAD, PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._marks import Converted
@@ -145,6 +145,10 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         raise Uncapturable(f"it asks for the {name} of a function that it has defined")
     if obj is SETTINGS:
         return trace.outside.attribute(obj, trace.outside.guards.root(obj, "flags"), name)
+    if obj is CONTEXT:
+        guards, at_start = trace.outside.guards, trace.modes[name]
+        test = f"{guards.constant(CONTEXT)}.{name} == {guards.constant(at_start)}"
+        guards.require(test, f"the mode {name} has changed")
     if is_engine_object(obj) or kind.__module__.startswith("jitloom.static._python"):
         trace.doubts.check(getattr(obj, "__dict__", None))
         return natives.attempt(getattr, obj, name)
@@ -264,7 +268,7 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     """`MISSING` deletes."""
     if type(obj) is Union:
         return split(trace, obj, lambda option: set(trace, option, name, value))
-    if obj is GRAD or obj is PRECISION or isinstance(obj, Cell | Record):
+    if obj is CONTEXT or isinstance(obj, Cell | Record):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
     is_read_natively = any(obj is x and name == own for x, own in trace.front_end.settings)

@@ -15,7 +15,7 @@ from types import (
 )
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.handles.mode import PRECISION
+from jitloom._engine.handles.mode import CONTEXT, scope_modes, set_mode
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._marks import Converted, is_ignored, is_left_as_python
 from jitloom.static._python import (
@@ -112,8 +112,8 @@ def _shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) 
     """For one of jitloom's own functions. Gives `MISSING` if it must be interpreted as it is."""
     front_end, name = trace.front_end, full_name(function)
     if name.startswith(_TAKES_NUMBERS + front_end.native):
-        if name.endswith("set_autocast"):
-            trace.journal.touch(PRECISION)
+        if function in (set_mode, scope_modes):
+            trace.journal.touch(CONTEXT)
         return natives.call_recording(trace, function, *args, **keywords)
     is_pure = name.startswith(("jitloom._engine.", *front_end.pure))
     is_pure = is_pure and not name.startswith(front_end.impure)

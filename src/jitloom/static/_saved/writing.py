@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any
 
 from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.maths import creation
@@ -37,7 +37,7 @@ def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: 
         raise TypeError(f"save needs an input_spec, since {name} has none of its own.")
     specs = normalised("save", input_spec)
     signed = getattr(function, front_end.forward) if function is module else function
-    enabled, GRAD.enabled = GRAD.enabled, True
+    enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, True
     try:
         with LOCK:
             program = _captured(name, function, specs, front_end)
@@ -47,7 +47,7 @@ def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: 
         where = f", at {error.where}" if error.where else ""
         raise ConversionError(f"{name} cannot be saved, because {error}{where}.") from None
     finally:
-        GRAD.enabled = enabled
+        CONTEXT.grad_enabled = enabled
     container.write(path, document, writer.weights.arrays)
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import GRAD, PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Record
 from jitloom.static._program.instructions import Move, Moves
 from jitloom.static._program.numbers import is_number, is_same
@@ -72,7 +72,7 @@ class _BackEdge:
             if id(place) in self.replaced or self.trace.doubts.is_spoiled(place):
                 continue
             a, b = self.head.state(place), self.end.state(place)
-            if place is GRAD or place is PRECISION or isinstance(a, set):
+            if place is CONTEXT or isinstance(a, set):
                 _require(a == b)
                 continue
             if isinstance(a, list):

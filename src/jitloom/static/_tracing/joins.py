@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import GRAD, PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Record, Tracked
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.instructions import Array, Move, Moves
@@ -247,7 +247,7 @@ class Join:
             if a != b:
                 self.trace.doubts.spoil(place, "a set that depends on data")
             return a
-        if place is GRAD or place is PRECISION:
+        if place is CONTEXT:
             if a != b:
                 raise Uncapturable("it changes a flag on one path only")
             return a

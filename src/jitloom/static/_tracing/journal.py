@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import ref
 
 from jitloom._engine.handles.handle import Cell, Handle
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT, modes
 from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
@@ -133,8 +133,8 @@ class Journal:
             return HandleState(
                 cell, type(cell), value, cell.version, record, record.stopped, structure
             )
-        if place is GRAD:
-            return {"enabled": GRAD.enabled}
+        if place is CONTEXT:
+            return modes()
         if isinstance(place, dict):
             return dict(_standard_base(place).items(place))
         if isinstance(place, list | set):
@@ -155,8 +155,8 @@ class Journal:
         elif isinstance(place, dict | set):
             _standard_base(place).clear(place)
             _standard_base(place).update(place, state)
-        elif place is GRAD:
-            GRAD.enabled = state["enabled"]
+        elif place is CONTEXT:
+            vars(CONTEXT).update(state)
         else:
             for name in slots_of(place).keys() - state.keys():
                 object.__delattr__(place, name)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.handles.generator import Generator
 from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import modes
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.sites import Site
 from jitloom.static._front_end import FrontEnd
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 class Trace:
     def __init__(self, front_end: FrontEnd, experience: Experience, policy: Policy) -> None:
         self.front_end = front_end
+        self.modes = modes()
+        """The thread's, as the capture starts."""
         self.frames: list[Frame] = []
         """The interpreter's, outermost first."""
         self.recorder = Recorder(self.where, self._site, policy)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ContextDecorator, contextmanager
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from typing import Any, Self, TypeAlias
 
 from jitloom import torch
-from jitloom._engine.handles.autocast import set_autocast
+from jitloom._engine.handles.autocast import autocast_to
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._tensor import Tensor
 
@@ -19,23 +20,29 @@ __all__ = [
     "is_autocast_enabled",
 ]  # fmt: skip
 
-_SETTINGS: dict[str, tuple[bool, Any]] = {
-    "cpu": (False, torch.bfloat16),
-    "cuda": (False, torch.float16),
-}
-"""Whether it is on for each kind of device, and the dtype."""
+Regions: TypeAlias = tuple[tuple[str, bool, Any], ...]
+
+_DEFAULT_DTYPES = {"cpu": torch.bfloat16, "cuda": torch.float16}
+
+
+def _setting(device_type: str) -> tuple[bool, Any]:
+    """Whether it is on in this thread for a kind of device, and the dtype."""
+    for kind, enabled, dtype in reversed(CONTEXT.autocast_regions):
+        if kind == device_type:
+            return enabled, dtype
+    return False, _DEFAULT_DTYPES[device_type]
 
 
 def is_autocast_available(device_type: str) -> bool:
-    return device_type in _SETTINGS
+    return device_type in _DEFAULT_DTYPES
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return _SETTINGS[device_type][0]
+    return _setting(device_type)[0]
 
 
 def get_autocast_dtype(device_type: str) -> Any:
-    return _SETTINGS[device_type][1]
+    return _setting(device_type)[1]
 
 
 is_autocast_cpu_enabled = functools.partial(is_autocast_enabled, "cpu")
@@ -50,27 +57,10 @@ def is_usable(who: str, device_type: str) -> bool:
     return True
 
 
-def _set(device_type: str, setting: tuple[bool, Any]) -> None:
-    _SETTINGS[device_type] = setting
-    enabled, dtype = _SETTINGS[_device.current().type]
-    set_autocast(dtype._engine if enabled else None)
-
-
-def current_settings() -> dict[str, tuple[bool, Any]]:
-    return dict(_SETTINGS)
-
-
-@contextmanager
-def restored(settings: dict[str, tuple[bool, Any]]) -> Iterator[None]:
-    """A block that runs as when `current_settings` gave these."""
-    outer = current_settings()
-    try:
-        for device_type, setting in settings.items():
-            _set(device_type, setting)
-        yield
-    finally:
-        for device_type, setting in outer.items():
-            _set(device_type, setting)
+def _set(regions: Regions) -> None:
+    CONTEXT.autocast_regions = regions
+    enabled, dtype = _setting(_device.current().type)
+    CONTEXT.autocast = autocast_to(dtype._engine if enabled else None)
 
 
 class autocast(ContextDecorator):  # noqa: N801
@@ -90,17 +80,15 @@ class autocast(ContextDecorator):  # noqa: N801
         if self._enabled and self.fast_dtype not in (torch.float16, torch.bfloat16):
             warnings.warn(f"autocast is turned off, since {dtype} is not 16-bit.", stacklevel=2)
             self._enabled = False
-        self._outer: list[tuple[bool, Any]] = []
 
     def __enter__(self) -> Self:
         if self._enabled and self.device == "cuda":
             _device.use("cuda")
-        self._outer.append(_SETTINGS[self.device])
-        _set(self.device, (self._enabled, self.fast_dtype))
+        _set((*CONTEXT.autocast_regions, (self.device, self._enabled, self.fast_dtype)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        _set(self.device, self._outer.pop())
+        _set(CONTEXT.autocast_regions[:-1])
 
 
 def custom_fwd(
@@ -116,7 +104,7 @@ def custom_fwd(
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, ctx._dtype = _SETTINGS[device_type]
+        enabled, ctx._dtype = _setting(device_type)
         ctx._fwd_used_autocast = enabled and cast_inputs is None
         if not enabled or cast_inputs is None:
             return fwd(ctx, *args, **kwargs)

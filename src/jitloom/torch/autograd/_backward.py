@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles.backward import Follower, free, ones_for, propagate
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom.torch._absent import lacks
@@ -60,9 +60,9 @@ def run(
     boundary: int = 0,
     follower: Follower | None = None,
 ) -> dict[Record, Tracked]:
-    outer = GRAD.enabled  # restored here, since Ctrl-C can cut a context manager's exit short
+    outer = CONTEXT.grad_enabled  # restored here: Ctrl-C can cut a context manager's exit short
     try:
-        GRAD.enabled = create_graph  # for the Python that runs on the way
+        CONTEXT.grad_enabled = create_graph  # for the Python that runs on the way
         with watching():
             grads, path = propagate(
                 seeds,
@@ -73,7 +73,7 @@ def run(
                 follower=follower,
             )
     finally:
-        GRAD.enabled = outer
+        CONTEXT.grad_enabled = outer
     if not (create_graph if retain_graph is None else retain_graph):
         free([each for each in path if not saves_nothing(each)])
     return grads
@@ -88,9 +88,9 @@ def _targets(inputs: Any) -> list[Tensor]:
 
 
 def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
-    outer = GRAD.enabled
+    outer = CONTEXT.grad_enabled
     try:
-        GRAD.enabled = differentiable
+        CONTEXT.grad_enabled = differentiable
         share = handle_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
         if x._grad is None:
             x._grad = share
@@ -99,7 +99,7 @@ def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
         else:
             x._grad._write(x._grad + share)
     finally:
-        GRAD.enabled = outer
+        CONTEXT.grad_enabled = outer
 
 
 def backward(

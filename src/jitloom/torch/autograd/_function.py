@@ -9,7 +9,7 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_records
 from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.ir.node import ArrayType
@@ -89,7 +89,7 @@ class Function:
             else:
                 result = cls.forward(*args, **keywords)
                 cls.setup_context(ctx, (*args, *keywords.values()), result)
-        if not GRAD.enabled or not any(ctx.needs_input_grad):
+        if not CONTEXT.grad_enabled or not any(ctx.needs_input_grad):
             return result
         outputs = result if isinstance(result, tuple) else (result,)
         attached = _Step(cls, ctx, args, outputs).attach(parents, outputs)
@@ -181,7 +181,7 @@ class _Step:
     def _run_backward(self, grads: list[Any]) -> Any:
         """For a second derivative, the saved outputs have their history while it runs."""
         try:
-            if GRAD.enabled and self.saved_outputs:
+            if CONTEXT.grad_enabled and self.saved_outputs:
                 records = self._records()
                 for saved, position in self.saved_outputs:
                     saved._record = records[position]

@@ -8,7 +8,7 @@ from weakref import ref
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import GRAD
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.ir.call import Call
@@ -38,7 +38,7 @@ class _Watchers:
                 raise GradientError(f"A hook changed a gradient of {wanted} to {grad[0].type}.")
         x = self.retainer()
         if x is not None and x._record.hook is self:
-            _backward.accumulate(x, grad, differentiable=GRAD.enabled)
+            _backward.accumulate(x, grad, differentiable=CONTEXT.grad_enabled)
         return grad
 
     def accumulated(self, x: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.mode import GRAD, PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import Leaf, Record, Tracked, ancestry, output_records
 from jitloom._engine.maths.elementwise import stop_fuse
 from jitloom._engine.maths.settings import check_choice
@@ -18,7 +18,6 @@ from jitloom.torch._absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.amp import autocast_mode
 from jitloom.torch.autograd._backward import run
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -64,7 +63,7 @@ class _Recomputation:
     ) -> None:
         self.function, self.args, self.context = function, args, context
         self.random_state = _random_state() if same_random else None
-        self.autocast, self.substitute = autocast_mode.current_settings(), PRECISION.substitute
+        self.autocast = CONTEXT.autocast, CONTEXT.autocast_regions
         self.parents: list[Record] = []
 
     def forward(self) -> Any:
@@ -85,14 +84,14 @@ class _Recomputation:
 
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:
-        state, substitute = _random_state(), PRECISION.substitute
+        state, outer = _random_state(), (CONTEXT.autocast, CONTEXT.autocast_regions)
         GENERATOR.seed, GENERATOR.key, GENERATOR.offset = self.random_state or state
         try:
-            with autocast_mode.restored(self.autocast), Mode(True), self.context:
-                PRECISION.substitute = self.substitute  # which `jitloom.flags` can set as well
+            CONTEXT.autocast, CONTEXT.autocast_regions = self.autocast
+            with Mode(True), self.context:
                 yield
         finally:
-            PRECISION.substitute = substitute
+            CONTEXT.autocast, CONTEXT.autocast_regions = outer
             if self.random_state is not None:
                 GENERATOR.seed, GENERATOR.key, GENERATOR.offset = state
 
@@ -104,7 +103,7 @@ class _Recomputation:
         if [x._stored.type for x in outputs] != self.types:
             raise GradientError("A checkpointed function gave other results when it was run again.")
         pairs = [(x._history(), seed) for x, seed in zip(outputs, seeds, strict=True) if seed]
-        grads = run(pairs, dict.fromkeys(self.parents), None, GRAD.enabled, boundary=start)
+        grads = run(pairs, dict.fromkeys(self.parents), None, CONTEXT.grad_enabled, boundary=start)
         return [grads.get(parent) for parent in self.parents]
 
 
@@ -126,7 +125,7 @@ def checkpoint(
     computes only what is needed, whatever `determinism_check`, `debug` and `early_stop` say.
     """
     check_choice("checkpoint", "determinism_check", determinism_check, ("default", "none"))
-    if not GRAD.enabled:
+    if not CONTEXT.grad_enabled:
         return function(*args, **keywords)
     first, second = context_fn() if context_fn else (contextlib.nullcontext(),) * 2
     call = partial(function, **keywords)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.mode import PRECISION
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch._recording import laid_out_like
 from jitloom.torch._tensor import Tensor
 
@@ -45,7 +45,7 @@ def check_same_dtype(who: str, x: Tensor, weight: Tensor) -> None:
     except AttributeError:
         kinds = f"{type(x).__name__} and {type(weight).__name__}"
         raise TypeError(f"{who} takes Tensors, but got {kinds}.") from None
-    if dtypes[0] is not dtypes[1] and PRECISION.substitute is None:
+    if dtypes[0] is not dtypes[1] and CONTEXT.autocast is None:
         raise DTypeError(
             f"{who} has a weight of {dtypes[1]}, but the input is {dtypes[0]}.",
             hint="Cast one of them, or use torch.autocast.",
