@@ -12,7 +12,10 @@ from pathlib import Path
 
 TENSOR_SHAPE = 1024, 2048
 TENSOR_BYTES = 4 * TENSOR_SHAPE[0] * TENSOR_SHAPE[1]
-ROWS = ("jitloom", "pth"), ("torch.load", "pth"), ("jitloom", "safetensors")
+ROWS = (
+    *(("jitloom", "pth"), ("torch.load", "pth"), ("jitloom", "safetensors")),
+    *(("jitloom mmap", "pth"), ("jitloom mmap", "safetensors")),
+)
 COLUMNS = "open s", "open MB", "read all s", "read all MB"
 
 
@@ -33,11 +36,11 @@ def write(folder, gigabytes):
 
 def measure(reader, path):
     """Reading all means that every tensor is in the library's own memory and has been summed."""
-    library = __import__("jitloom" if reader == "jitloom" else "torch")
+    library = __import__("torch" if reader == "torch.load" else "jitloom")
     ones = library.ones(TENSOR_SHAPE)
-    (ones.sync() if reader == "jitloom" else ones).sum().item()  # compiling is not measured
+    (ones if reader == "torch.load" else ones.sync()).sum().item()  # compiling is not measured
     before, start = peak_megabytes(), time.perf_counter()
-    state = library.load(path)
+    state = library.load(path, mmap=reader.endswith("mmap"))
     opened = time.perf_counter() - start, peak_megabytes() - before
     total = sum(tensor.sum().item() for tensor in state.values())
     print(json.dumps([*opened, time.perf_counter() - start, peak_megabytes() - before, total]))
@@ -66,11 +69,11 @@ def main():
         raise AssertionError(f"the sums of the elements differ: {totals}")
 
     print(f"{arguments.gigabytes} GiB in the page cache; medians; memory is the growth of peak RSS")
-    print(" " * 24 + "".join(f"{column:>13}" for column in COLUMNS))
+    print(" " * 28 + "".join(f"{column:>13}" for column in COLUMNS))
     for (reader, extension), runs in results.items():
         medians = [statistics.median(column) for column in zip(*runs, strict=True)]
         cells = (f"{x:>13.{digits}f}" for x, digits in zip(medians, (3, 0, 3, 0), strict=False))
-        print(f"{f'{reader}, .{extension}':<24}" + "".join(cells))
+        print(f"{f'{reader}, .{extension}':<28}" + "".join(cells))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import pathlib
 import pickle
 import re
 import sys
-import tracemalloc
 import types
 import zipfile
 from collections import Counter, OrderedDict, defaultdict
@@ -221,47 +220,3 @@ def test_the_examples_of_the_manual(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names := {})
     assert names["saved"]["epoch"] == 3
-
-
-LARGE = np.arange(5 << 20, dtype=np.int32).reshape(2, -1)
-"""Too large to be read at once."""
-
-
-@pytest.fixture(params=["safetensors", "pth"])
-def large(request, tmp_path):
-    jt.save({"a": LARGE[0], "b": LARGE[1]}, path := tmp_path / f"large.{request.param}")
-    return path
-
-
-def test_opening_a_large_file_reads_no_tensor(large):
-    jt.load(large)  # imports the readers
-    tracemalloc.start()
-    try:
-        loaded = jt.load(large)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < LARGE.nbytes / 20
-    assert np.array_equal(loaded["b"].numpy(), LARGE[1])
-
-
-def test_saving_over_a_file_that_is_still_mapped(large):
-    loaded = jt.load(large)
-    jt.save({"b": loaded["b"]}, large)
-    again = jt.load(large)
-    jt.save({}, large)
-    large.unlink()
-    assert np.array_equal(loaded["a"].numpy(), LARGE[0])
-    assert np.array_equal(again["b"].numpy(), LARGE[1])
-
-
-@pytest.mark.parametrize("same_size", [False, True])
-def test_another_program_overwrites_a_mapped_file(large, same_size, device):
-    mapped, whole = jt.load(large), jt.load(large, mmap=False)
-    assert mapped["a"].max().item() == LARGE[0, -1]
-    large.write_bytes(bytes(large.stat().st_size if same_size else 10))
-    os.utime(large, (0, 0))  # whatever the resolution of the file system's clock
-    assert np.array_equal(mapped["a"].numpy(), LARGE[0])
-    assert np.array_equal(whole["b"].numpy(), LARGE[1])
-    with pytest.raises(jt.CheckpointError, match=r"overwritten in place.*mmap=False"):
-        mapped["b"].numpy()

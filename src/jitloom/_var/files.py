@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.handle import fresh_leaf
-from jitloom._engine.ir.dtypes import DTYPES, DType
+from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.mapped import Reader, mapped
+from jitloom._engine.runtime.mapped import Loader
 from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.tensor import Var
+from jitloom.checkpoint._locations import is_path
 from jitloom.checkpoint._tensor import Tensor
 from jitloom.distributed._meetings import once_on_this_host
 
@@ -55,7 +56,7 @@ class StoredTensor:
                 hint="Use `real` and `imag`.",
             )
         target, read = engine_dtype(dtype), self._tensor.read
-        return _lazy(lambda: read().astype(np.float32).astype(target.numpy), self.shape, target)
+        return _var_of(read().astype(np.float32).astype(target.numpy))
 
     astype = cast
 
@@ -75,17 +76,19 @@ class StoredTensor:
     def _part(self, take: Any) -> Var:
         if self._tensor.dtype.kind != "c":
             raise DTypeError(f"A tensor of {self.dtype} is not complex.", hint="Use `cast`.")
-        read, dtype = self._tensor.read, DTYPES[np.finfo(self._tensor.dtype).dtype.name]
-        return _lazy(lambda: take(read()), self.shape, dtype)
+        return _var_of(take(self._tensor.read()))
 
 
-def _lazy(read: Reader, shape: tuple[int, ...], dtype: DType) -> Var:
-    return Var._of(mapped(read, ArrayType(tuple(shape) or (1,), dtype)), fresh_leaf(dtype))
+def _var_of(array: NDArray[Any]) -> Var:
+    return Var(np.atleast_1d(array), array.dtype.name)
 
 
-def _construct(tensor: Tensor) -> Var | StoredTensor:
+def _construct(loader: Loader, is_lazy: bool, tensor: Tensor) -> Var | StoredTensor:
     dtype = DTYPES.get(tensor.dtype.name)
-    return StoredTensor(tensor) if dtype is None else _lazy(tensor.read, tensor.shape, dtype)
+    if dtype is None:
+        return StoredTensor(tensor if is_lazy else Tensor.of(tensor.read()))
+    value = loader.value(tensor.read_into, ArrayType(tensor.shape or (1,), dtype))
+    return Var._of(value, fresh_leaf(dtype))
 
 
 def _export(node: Any) -> Any:
@@ -98,19 +101,22 @@ def _export(node: Any) -> Any:
     return str.__str__(node) if isinstance(node, NanoString) else node
 
 
-def load(path: File, *, weights_only: bool = True, mmap: bool = True) -> Any:
+def load(path: File, *, weights_only: bool = True, mmap: bool = False) -> Any:
     """What a checkpoint holds, with a Var of the stored dtype for each tensor.
 
     `path` is a path, a binary file or "hf://owner/name/file", in one of PyTorch's formats,
     safetensors, an index of shards, Jittor's .pkl or NumPy's .npz. None of the file's code runs
-    unless `weights_only` is False. A large file is mapped, and each tensor is read when it is
-    first used; with `mmap=False` the whole file is read now.
+    unless `weights_only` is False. With `mmap=True`, each tensor at a path is read only when it is
+    first used, and the file must not be overwritten in place until then.
     """
     from jitloom.checkpoint._reading import read  # noqa: PLC0415 - keeps `import jitloom` quick
 
     if not isinstance(weights_only, bool):  # or None, meant as "the default", would trust the file
         raise TypeError(f"load expects True or False for weights_only, but got {weights_only!r}.")
-    content, warning = read(path, _construct, trusted=not weights_only, mmap=mmap)
+    loader, is_lazy = Loader(), mmap and is_path(path)
+    content, warning = read(path, partial(_construct, loader, is_lazy), trusted=not weights_only)
+    if not is_lazy:
+        loader.read_all()
     if warning:
         warnings.warn(warning, stacklevel=2)
     return content

@@ -16,7 +16,7 @@ from jitloom.checkpoint._tensor import Tensor
 
 MARKER = b"HCAJSLHD"
 _DIGEST_BYTES = 20
-_CHUNK = 16 << 20
+_CHUNK = 1 << 20
 
 _VAR = Foreign("jittor", "Var")
 # Jittor needs NumPy 1, and NumPy 2 still answers to these names.
@@ -26,13 +26,13 @@ _SCALAR = Foreign("numpy.core.multiarray", "scalar")
 
 def verify(source: Source) -> None:
     """A pickle without the marker has no checksum."""
-    if source.data[-len(MARKER) :] != MARKER:
+    if source.read(max(source.size - len(MARKER), 0), len(MARKER)) != MARKER:
         return
     end = max(source.size - len(MARKER) - _DIGEST_BYTES, 0)
     digest = hashlib.sha1(usedforsecurity=False)
     for start in range(0, end, _CHUNK):
-        digest.update(source.window(start, min(_CHUNK, end - start)))
-    if digest.digest() != source.data[end : end + _DIGEST_BYTES]:
+        digest.update(source.read(start, min(_CHUNK, end - start)))
+    if digest.digest() != source.read(end, _DIGEST_BYTES):
         raise damaged("its SHA-1 checksum does not match its content")
 
 

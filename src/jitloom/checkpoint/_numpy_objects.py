@@ -41,7 +41,9 @@ def _plain(dtype: Any) -> np.dtype[Any]:
 def _dtype(code: Any, state: Any) -> np.dtype[Any]:
     _, byte_order, subarray, names, fields, itemsize, _, _, *metadata = state
     if type(code) is Global and code.name.startswith("ml_dtypes."):
-        return numpy_dtype(code.name.removeprefix("ml_dtypes."))
+        extension = numpy_dtype(code.name.removeprefix("ml_dtypes."))
+        is_swapped = not np.dtype(f"u{extension.itemsize}").newbyteorder(byte_order).isnative
+        return extension.newbyteorder() if is_swapped else extension
     if not (type(code) is str and re.fullmatch(r"[biufcSUVOMm]\d{1,9}", code)):
         raise CheckpointError("It has a NumPy array of an unknown dtype.", hint=TRUST)
     if code[0] == "O":

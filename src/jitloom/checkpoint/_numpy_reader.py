@@ -15,8 +15,8 @@ from jitloom.checkpoint._errors import CheckpointError, brief, truncated
 from jitloom.checkpoint._limits import ITEM_BYTES
 from jitloom.checkpoint._numpy_objects import from_bytes
 from jitloom.checkpoint._pickles import Pickles
-from jitloom.checkpoint._source import Source
-from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, native, numpy_dtype
+from jitloom.checkpoint._record import Record
+from jitloom.checkpoint._tensor import DTYPES, checked_shape, native, numpy_dtype, row_major_strides
 from jitloom.checkpoint._zip import Archive
 
 MAGIC = npy.MAGIC_PREFIX
@@ -39,26 +39,25 @@ def _header(stream: io.BytesIO) -> tuple[Any, bool, np.dtype[Any]]:
     raise CheckpointError(f"Version {version[0]}.{version[1]} of .npy is not supported.")
 
 
-def read_npy(source: Source, start: int, length: int, pickles: Pickles) -> Any:
+def read_npy(record: Record, pickles: Pickles) -> Any:
     """A tensor, or an array where the elements are not numbers."""
-    stream = io.BytesIO(source.data[start : start + min(length, _LONGEST_HEADER)])
+    stream = io.BytesIO(record.source.read(record.start, min(record.nbytes, _LONGEST_HEADER)))
     shape, is_fortran, dtype = _header(stream)
     shape, order = checked_shape(shape), "F" if is_fortran else "C"
-    start, length = start + stream.tell(), length - stream.tell()
+    start, length = stream.tell(), record.nbytes - stream.tell()
     if dtype.hasobject:
         pickles.context.budget.spend(ITEM_BYTES * length, "an array of objects")
-        return pickles.read(io.BytesIO(source.data[start : start + length]))
+        return pickles.read(io.BytesIO(record.read()[start:]))
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > length:
         raise truncated(f"an array of shape {list(shape)} has {length} of its {nbytes} bytes")
-
-    def read() -> Any:
-        return native(from_bytes(source.window(start, nbytes), dtype, shape, order))
-
     if dtype.name not in DTYPES:
         pickles.context.budget.spend(nbytes, f"an array of shape {list(shape)}")
-        return read().copy()
-    return pickles.context.make(Tensor(numpy_dtype(dtype.name), shape, read))
+        return native(from_bytes(record.read()[start : start + nbytes], dtype, shape, order)).copy()
+    strides = row_major_strides(shape[::-1])[::-1] if is_fortran else None
+    return pickles.context.make(
+        record.tensor(numpy_dtype(dtype.name), shape, start, strides, swapped=not dtype.isnative)
+    )
 
 
 def is_npz(archive: Archive) -> bool:
@@ -67,6 +66,6 @@ def is_npz(archive: Archive) -> bool:
 
 def read_npz(archive: Archive, pickles: Pickles) -> dict[str, Any]:
     return {
-        name.removesuffix(".npy"): read_npy(*archive.locate(name), pickles)
+        name.removesuffix(".npy"): read_npy(archive.locate(name), pickles)
         for name in archive.entries
     }

@@ -74,9 +74,6 @@ class Pickles:
 
     def finish(self, content: Any) -> Any:
         """Check the content as a whole, once all of the file has been read."""
-        for check in self._torch.checks:
-            check()
-        self._torch.checks.clear()
         if self.context.trusted:
             return content
         survey = Survey(content)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -21,7 +20,8 @@ from jitloom.checkpoint._diagnosis import (
 from jitloom.checkpoint._errors import CheckpointError, brief
 from jitloom.checkpoint._locations import Local, OnHub, is_path, locate, name_of
 from jitloom.checkpoint._pickles import Pickles
-from jitloom.checkpoint._source import LARGEST_UNMAPPED, Source, open_source
+from jitloom.checkpoint._record import Record
+from jitloom.checkpoint._source import LARGEST_IN_MEMORY, Source, open_source, source_of
 from jitloom.checkpoint._tensor import Tensor
 
 _PICKLE_STARTS = b"\x80", b"(", b"}", b"]", b"ccollections\n", b"ccopy_reg\n", b"cnumpy"
@@ -33,11 +33,13 @@ def read(
     construct: Callable[[Tensor], Any],
     *,
     trusted: bool = False,
-    mmap: bool = True,
     dialect: Dialect = PLAIN,
 ) -> tuple[Any, str]:
-    """The content, with `construct(tensor)` for each tensor, and a warning or ""."""
-    reader = _Reader(construct, trusted, LARGEST_UNMAPPED if mmap else math.inf, dialect)
+    """The content, with `construct(tensor)` for each tensor, and a warning or "".
+
+    No tensor is read until it is asked for its elements, and a large file stays open until then.
+    """
+    reader = _Reader(construct, trusted, dialect, LARGEST_IN_MEMORY)
     name = name_of(file)
     shown = name or "the file object"
     try:
@@ -45,39 +47,40 @@ def read(
             location = locate(name)
             content = reader.read(reader.open(location), location)
         else:
-            content = reader.read(_drain(file), Local(Path(name)) if name else None)
+            content = reader.read(_open_object(file, name), Local(Path(name)) if name else None)
     except CheckpointError as error:
         raise type(error)(f"Cannot load {shown}. {error}") from error.__cause__
     return content, " ".join([f"Loaded {shown}.", *reader.notes]) if reader.notes else ""
 
 
-def _drain(file: Any) -> Source:
+def _open_object(file: Any, name: str) -> Source:
     if not hasattr(file, "read"):
         raise TypeError(f"load takes a path or a file object, but got a {type(file).__name__}.")
     if not isinstance(file.read(0), bytes):
         raise TypeError("load needs a file that is open in binary mode, 'rb'.")
-    return Source(file.read())
+    return source_of(file, name, LARGEST_IN_MEMORY)
 
 
 @dataclass
 class _Reader:
     construct: Callable[[Tensor], Any]
     trusted: bool
-    map_above: float
     dialect: Dialect
+    allowance: int
+    """The bytes of files that may still be taken into memory whole."""
     notes: dict[str, None] = field(default_factory=dict)
 
     def open(self, location: Local | OnHub) -> Source:
-        source = open_source(location.fetch(), map_above=self.map_above)
+        source = open_source(location.fetch(), self.allowance)
         if type(source) is Source:  # the allowance is for all the shards together
-            self.map_above = max(self.map_above - source.size, 0)
+            self.allowance = max(self.allowance - source.size, 0)
         return source
 
     def read(self, source: Source, location: Local | OnHub | None) -> Any:
-        head = source.data[:HEAD_BYTES]
+        head = source.read(0, HEAD_BYTES)
         if _safetensors.is_safetensors(head) or not text_start(head).startswith(b"{"):
             return self._single(source)
-        files = _shards.weight_map(source.data[:])
+        files = _shards.weight_map(source.read(0, source.size))
         if location is None:
             raise CheckpointError("It is an index of shards.", hint="Load it by its path.")
         return _shards.merge(files, lambda name: self._shard(location.beside(name), name))
@@ -92,7 +95,7 @@ class _Reader:
 
     def _single(self, source: Source) -> Any:
         context = Context(self.construct, source.size, trusted=self.trusted, dialect=self.dialect)
-        if _safetensors.is_safetensors(source.data[:HEAD_BYTES]):
+        if _safetensors.is_safetensors(source.read(0, HEAD_BYTES)):
             content = _safetensors.read(source, context)
         else:
             pickles = Pickles(context)
@@ -104,11 +107,11 @@ class _Reader:
 
 
 def _with_pickles(source: Source, pickles: Pickles) -> Any:
-    head = source.data[:HEAD_BYTES]
+    head = source.read(0, HEAD_BYTES)
     if head.startswith((_zip.SIGNATURE, _EMPTY_ZIP)):
         return _from_zip(_zip.Archive(source, trusted=pickles.context.trusted), pickles)
     if head.startswith(_numpy_reader.MAGIC):
-        return _numpy_reader.read_npy(source, 0, source.size, pickles)
+        return _numpy_reader.read_npy(Record(source, 0, source.size), pickles)
     if not head.startswith(_PICKLE_STARTS):
         refuse_known_strangers(head)
         raise unrecognised(head)

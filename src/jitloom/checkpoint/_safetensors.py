@@ -1,6 +1,6 @@
 """The safetensors format.
 
-Its library judges whether a file is valid. The elements are then taken from our own mapping,
+Its library judges whether a file is valid. The elements are then read here,
 since the library's NumPy interface copies them and lacks the 8-bit floats. Writing is done here
 too, so that only one tensor is in memory at a time and the names keep their order.
 """
@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, BinaryIO
-
-import numpy as np
 
 from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._plain import plain
-from jitloom.checkpoint._source import MappedSource, Source
+from jitloom.checkpoint._record import Record
+from jitloom.checkpoint._source import FileSource, Source
 from jitloom.checkpoint._structure import flatten, unflatten
-from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, native, numpy_dtype
+from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, numpy_dtype
 
 STRUCTURE_KEY = "jitloom.structure"
 MAX_HEADER_BYTES = 100_000_000
@@ -31,27 +32,33 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def _header(source: Source) -> tuple[dict[str, Any], int]:
-    """The entries, and where the data starts."""
+def _validate(source: Source) -> None:
     import safetensors  # noqa: PLC0415 - `from jitloom import *` reaches this module
 
-    start = 8 + int.from_bytes(source.data[:8], "little")
+    try:
+        if isinstance(source, FileSource):
+            with suppress(OSError):  # not every file system can map
+                # Its path may lead to a later save by now.
+                safetensors.safe_open(f"/dev/fd/{source.descriptor}", "numpy")
+                return
+        safetensors.deserialize(source.read(0, source.size))  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise damaged(f"its safetensors header is invalid ({brief(error)})") from None
+
+
+def _header(source: Source) -> tuple[dict[str, Any], int]:
+    """The entries, and where the data starts."""
+    start = 8 + int.from_bytes(source.read(0, 8), "little")
     source.require(0, start, "its header")
     if start - 8 > MAX_HEADER_BYTES:
         raise damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
     try:
-        header = json.loads(source.data[8:start].decode())
+        header = json.loads(source.read(8, start - 8).decode())
         ends = [int(x["data_offsets"][1]) for name, x in header.items() if name != "__metadata__"]
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise damaged(f"its safetensors header cannot be read ({brief(error)})") from None
     source.require(start, max(ends, default=0), "its last tensor")
-    try:
-        if isinstance(source, MappedSource):
-            safetensors.safe_open(source.path, "numpy")
-        else:
-            safetensors.deserialize(source.data)  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        raise damaged(f"its safetensors header is invalid ({brief(error)})") from None
+    _validate(source)
     return header, start
 
 
@@ -59,11 +66,8 @@ def _tensor(source: Source, start: int, name: str, entry: Any) -> Tensor:
     if type(entry["dtype"]) is not str or entry["dtype"] not in _NAMES:
         raise CheckpointError(f"{brief(name)} has the unsupported dtype {brief(entry['dtype'])}.")
     dtype, shape = numpy_dtype(_NAMES[entry["dtype"]]), checked_shape(entry["shape"])
-    start += entry["data_offsets"][0]
-    nbytes = math.prod(shape) * dtype.itemsize
-    return Tensor(
-        dtype, shape, lambda: native(np.ndarray(shape, dtype, source.window(start, nbytes)))
-    )
+    record = Record(source, start + entry["data_offsets"][0], math.prod(shape) * dtype.itemsize)
+    return record.tensor(dtype, shape, swapped=sys.byteorder == "big")
 
 
 def read(source: Source, context: Context) -> Any:

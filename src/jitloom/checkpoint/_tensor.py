@@ -77,13 +77,33 @@ def checked_shape(values: Any) -> tuple[int, ...]:
     return shape
 
 
-def native(stored: NDArray[Any], *, swapped: bool = False) -> NDArray[Any]:
-    """The elements as kernels need them: in this machine's byte order, a bool being 0 or 1."""
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def make_native(flat: NDArray[Any], *, swapped: bool) -> None:
+    """Make the elements what kernels need: in this machine's byte order, a bool being 0 or 1."""
+    if flat.dtype == np.bool_:
+        np.minimum(flat.view(np.uint8), 1, out=flat.view(np.uint8))
+    elif swapped:  # as integers, since `byteswap` does nothing to the types of ml_dtypes 0.5
+        width = flat.itemsize // 2 if flat.dtype.kind == "c" else flat.itemsize
+        flat.view(f"u{width}").byteswap(inplace=True)
+
+
+def native(stored: NDArray[Any]) -> NDArray[Any]:
+    """As `make_native` leaves them, and a copy only if need be."""
     if stored.dtype == np.bool_:
         return np.asarray(stored.view(np.uint8) != 0)
-    if not stored.dtype.isnative:
-        return stored.astype(stored.dtype.newbyteorder("="))
-    return stored.byteswap() if swapped else stored
+    return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))
+
+
+class View(NamedTuple):
+    """Where a tensor lies in its storage, counted in the tensor's own elements."""
+
+    storage: Tensor
+    """All of it, flat and of any dtype. It is one object for all the tensors that share it."""
+    offset: int
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +111,11 @@ class Tensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
-    """The elements, which may be a read-only and unaligned view of a file."""
+    """The elements, for reading only."""
     requires_grad: bool = False
+    fill: Callable[[NDArray[Any]], None] | None = None
+    """A `read_into` that makes no copy on the way."""
+    view: View | None = None
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> Tensor:
@@ -101,6 +124,12 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def read_into(self, flat: NDArray[Any]) -> None:
+        if self.fill is None:
+            flat.reshape(self.shape)[...] = self.read()
+        else:
+            self.fill(flat)
 
     def row_major_bytes(self) -> memoryview:
         return np.ascontiguousarray(self.read()).reshape(-1).view(np.uint8).data

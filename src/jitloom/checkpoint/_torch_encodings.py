@@ -36,10 +36,7 @@ def dequantised(codes: Tensor, scheme: Any, part: Callable[[Any], Tensor]) -> Te
     return Tensor(np.dtype(np.float32), codes.shape, read)
 
 
-def densified(
-    layout: Any, parts: Any, part: Callable[[Any], Tensor]
-) -> tuple[Tensor, Callable[[], object]]:
-    """The tensor, and a function that checks its indices."""
+def densified(layout: Any, parts: Any, part: Callable[[Any], Tensor]) -> Tensor:
     if type(layout) is not str or layout not in ("sparse_coo", "sparse_csr", "sparse_csc"):
         raise CheckpointError("It has a sparse tensor in a layout other than COO, CSR or CSC.")
     count = 1 if layout == "sparse_coo" else 2
@@ -67,7 +64,8 @@ def densified(
 
     if count == 1 and indices[0].shape[0] > len(shape):
         raise damaged("a sparse tensor has more indices than axes")
-    return Tensor(values.dtype, shape, read), coordinates
+    coordinates()  # which checks them
+    return Tensor(values.dtype, shape, read)
 
 
 def _expanded(layout: str, starts: Tensor, inner: Tensor) -> list[NDArray[Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, damaged
 from jitloom.checkpoint._placeholder import Placeholder
-from jitloom.checkpoint._source import Source
-from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, counts, native, numpy_dtype
+from jitloom.checkpoint._record import Record
+from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, counts, numpy_dtype
 from jitloom.checkpoint._torch_encodings import densified, dequantised
 
 
@@ -44,27 +43,13 @@ CONSTANTS: dict[str, Any] = {
 }
 
 
-@dataclass(eq=False)
-class Record:
-    """A run of bytes. The legacy format tells where it is only after the pickle."""
-
-    nbytes: int
-    source: Source | None = None
-    start: int = 0
-    byte_order: str = "little"
-
-
 @dataclass(frozen=True)
 class Storage:
     record: Record
     dtype: np.dtype[Any]
     start: int
     nbytes: int
-
-    def window(self) -> memoryview:
-        if self.record.source is None:
-            raise CheckpointError("A tensor is used before the file has said where its data is.")
-        return self.record.source.window(self.record.start + self.start, self.nbytes)
+    swapped: bool
 
 
 def storage_fields(saved: Any) -> tuple[str, np.dtype[Any], int]:
@@ -81,7 +66,7 @@ def storage_fields(saved: Any) -> tuple[str, np.dtype[Any], int]:
     return str(key), dtype, counts("the length of a storage", [length])[0] * dtype.itemsize
 
 
-def _view(storage: Any, dtype: np.dtype[Any], offset: Any, shape: Any, strides: Any) -> Tensor:
+def _view(storage: Storage, dtype: np.dtype[Any], offset: Any, shape: Any, strides: Any) -> Tensor:
     shape, strides = checked_shape(shape), counts("strides", strides)
     (offset,) = counts("an offset", [offset])
     if len(shape) != len(strides):
@@ -96,13 +81,8 @@ def _view(storage: Any, dtype: np.dtype[Any], offset: Any, shape: Any, strides: 
             f"a tensor of shape {list(shape)} reaches element {last}, "
             f"past the end of its storage of {length}"
         )
-    steps = [step * dtype.itemsize if n > 1 else 0 for n, step in axes]
-
-    def read() -> NDArray[Any]:
-        stored = np.ndarray(shape, dtype, storage.window(), offset * dtype.itemsize, steps)
-        return native(stored, swapped=storage.record.byte_order != sys.byteorder)
-
-    return Tensor(dtype, shape, read)
+    start = storage.start + offset * dtype.itemsize
+    return storage.record.tensor(dtype, shape, start, strides, swapped=storage.swapped)
 
 
 def _with_flags(tensor: Tensor, flags: Any) -> Tensor:
@@ -124,8 +104,6 @@ def _with_flags(tensor: Tensor, flags: Any) -> Tensor:
 class TorchObjects:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.checks: list[Callable[[], object]] = []
-        """To be run once every storage has been found."""
         self._views: dict[Any, Any] = {}
         self._stored: dict[int, Tensor] = {}
         """By the id of the front end's object."""
@@ -217,9 +195,7 @@ class TorchObjects:
         return self.context.make(dequantised(codes, scheme, self._part))
 
     def _sparse(self, layout: Any, parts: Any) -> Any:
-        tensor, check = densified(layout, parts, self._part)
-        self.checks.append(check)
-        return self.context.make(tensor)
+        return self.context.make(densified(layout, parts, self._part))
 
 
 def _storage(storage: Any) -> Storage:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import io
+import sys
 from typing import Any, BinaryIO
 
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._limits import ITEM_BYTES
 from jitloom.checkpoint._pickles import Pickles
+from jitloom.checkpoint._record import Record
 from jitloom.checkpoint._source import Source
 from jitloom.checkpoint._tensor import counts
-from jitloom.checkpoint._torch_objects import Record, Storage, storage_fields
+from jitloom.checkpoint._torch_objects import CONSTANTS, Storage, storage_fields
+from jitloom.checkpoint._unpickler import persistent_ids
 from jitloom.checkpoint._zip import Archive
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -34,7 +37,7 @@ def read_zip(archive: Archive, folder: str, pickles: Pickles) -> Any:
         )
     byte_order = "little"
     if f"{folder}byteorder" in archive.entries:
-        byte_order = archive.read(f"{folder}byteorder").decode("latin-1")
+        byte_order = archive.locate(f"{folder}byteorder").read().decode("latin-1")
     if byte_order not in ("little", "big"):
         raise damaged(f"its byte order is '{brief(byte_order)}'")
     records: dict[str, Record] = {}
@@ -45,16 +48,15 @@ def read_zip(archive: Archive, folder: str, pickles: Pickles) -> Any:
         if key not in records:
             if name not in archive.entries:
                 raise damaged(f"the record {brief(name)} is missing")
-            source, start, length = archive.locate(name)
-            records[key] = Record(length, source, start, byte_order)
+            records[key] = archive.locate(name)
         if nbytes > records[key].nbytes:
             raise damaged(
                 f"the record {brief(name)} has only {records[key].nbytes} bytes "
                 f"of the {nbytes} that its storage needs"
             )
-        return Storage(records[key], dtype, 0, nbytes)
+        return Storage(records[key], dtype, 0, nbytes, byte_order != sys.byteorder)
 
-    stream = io.BytesIO(archive.read(f"{folder}data.pkl", weight=ITEM_BYTES))
+    stream = io.BytesIO(archive.locate(f"{folder}data.pkl", weight=ITEM_BYTES).read())
     return pickles.read(stream, storage)
 
 
@@ -68,38 +70,54 @@ def read_legacy(source: Source, stream: BinaryIO, pickles: Pickles) -> Any:
     if type(version) is not int or version != LEGACY_VERSION:
         raise damaged("it has an unknown version of PyTorch's legacy format")
     pickles.read(stream)  # facts about the machine, which do not bear on the data
-    wholes: dict[str, Storage] = {}
+    start = stream.tell()
+    records = _legacy_records(source, stream, pickles)
+    stream.seek(start)
 
     def storage(saved: Any) -> Any:
-        if type(saved) is tuple and type(saved[0]) is str and saved[0] == "module":
-            return saved[1]  # a class, beside its source code
+        if _is_class(saved):
+            return saved[1]
         key, dtype, nbytes = storage_fields(saved)
-        whole = wholes.setdefault(key, Storage(Record(nbytes), dtype, 0, nbytes))
         start = 0
         if len(saved) > 5 and saved[5] is not None:
             start, nbytes = (n * dtype.itemsize for n in counts("a storage view", saved[5][1:]))
-        if start + nbytes > whole.nbytes:
+        if key not in records or start + nbytes > records[key].nbytes:
             raise damaged("a view reaches past the end of its storage")
-        return Storage(whole.record, dtype, start, nbytes)
+        return Storage(records[key], dtype, start, nbytes, sys.byteorder == "big")
 
-    content = pickles.read(stream, storage)
+    return pickles.read(stream, storage)
+
+
+def _is_class(saved: Any) -> bool:
+    """The legacy format keeps a module's class beside its source code."""
+    return (
+        type(saved) is tuple and len(saved) > 1 and type(saved[0]) is str and saved[0] == "module"
+    )
+
+
+def _legacy_records(source: Source, stream: BinaryIO, pickles: Pickles) -> dict[str, Record]:
+    """They follow the pickle, which alone tells their sizes."""
+    sizes: dict[str, tuple[int, int]] = {}
+    for saved in persistent_ids(stream, pickles.context, CONSTANTS):
+        if not _is_class(saved):
+            key, dtype, nbytes = storage_fields(saved)
+            sizes.setdefault(key, (dtype.itemsize, nbytes))
     keys = pickles.read(stream)
     if type(keys) is not list or not all(type(key) in (str, int) for key in keys):
         raise damaged("it does not list its storages")
-    position = stream.tell()
+    records, position = {}, stream.tell()
     for key in map(str, keys):
-        whole = wholes.pop(key, None)
-        if whole is None:
+        if key not in sizes:
             raise damaged(f"it lists the unknown storage {brief(key)}")
-        source.require(position, 8 + whole.nbytes, f"the storage {brief(key)}")
-        length = int.from_bytes(source.data[position : position + 8], "little")
-        if length * whole.dtype.itemsize != whole.nbytes:
+        itemsize, nbytes = sizes.pop(key)
+        source.require(position, 8 + nbytes, f"the storage {brief(key)}")
+        if int.from_bytes(source.read(position, 8), "little") * itemsize != nbytes:
             raise damaged(f"the length of the storage {brief(key)} does not match its tensors")
-        whole.record.source, whole.record.start = source, position + 8
-        position += 8 + whole.nbytes
-    if wholes:
-        raise damaged(f"the storage {brief(next(iter(wholes)))} is missing")
-    return content
+        records[key] = Record(source, position + 8, nbytes)
+        position += 8 + nbytes
+    if sizes:
+        raise damaged(f"the storage {brief(next(iter(sizes)))} is missing")
+    return records
 
 
 def allow_inline_storages(pickles: Pickles) -> None:

@@ -10,10 +10,11 @@ from __future__ import annotations
 import codecs
 import pickletools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 from jitloom.checkpoint._builder import Builder, Unfinished
+from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
 
 HIGHEST_PROTOCOL = 5
@@ -169,3 +170,19 @@ def unpickle(stream: BinaryIO, builder: Builder, persistent: Callable[[Any], Any
     if len(machine.stack) != 1 or machine.below:
         raise damaged("its pickle stops before its content is complete")
     return machine.stack[0]
+
+
+class _Skimmer(Builder):
+    """Builds, fills and calls nothing."""
+
+    def _nothing(self, *_: Any) -> None:  # type: ignore[override,unused-ignore]
+        return None
+
+    call = instance = set_state = append = set_items = add = _nothing  # type: ignore[assignment]
+
+
+def persistent_ids(stream: BinaryIO, context: Context, constants: Mapping[str, Any]) -> list[Any]:
+    """What the next pickle refers to outside itself."""
+    found: list[Any] = []
+    unpickle(stream, _Skimmer(context, constants), found.append)
+    return found

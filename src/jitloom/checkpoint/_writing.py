@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
+import io
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
+from jitloom._engine.runtime.atomic_file import replacing
 from jitloom.checkpoint import _jittor, _safetensors, _torch_writer
 from jitloom.checkpoint._errors import CheckpointError
 from jitloom.checkpoint._locations import is_path, is_url, name_of
+from jitloom.checkpoint._source import clear_for_writing
 
 WRITERS = {"safetensors": _safetensors.write, "pth": _torch_writer.write, "pkl": _jittor.write}
 _EXTENSIONS = {
@@ -58,38 +59,46 @@ def write(
         writer = WRITERS[format or format_named_by(name) or default]
         if keeps_objects and writer is _torch_writer.write:
             writer = _torch_writer.write_objects
-        if is_path(file):
-            with _replacing(Path(name)) as temporary:
-                writer(content, temporary, export)
-        else:
-            writer(content, cast("BinaryIO", file), export)
+        with replacing(Path(name)) if is_path(file) else nullcontext(file) as opened:
+            sink = _Sink(opened)
+            writer(content, cast("BinaryIO", sink), export)
+            sink.flush()
     except CheckpointError as error:
         raise CheckpointError(f"Cannot save {name or 'to the file'}. {error}") from error.__cause__
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """The old file stays whole until the new one is, and lives on for whoever has it mapped."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        with path.open("wb") as special:  # a pipe or a device must not be renamed over
-            yield special
-        return
-    if target.exists() and not os.access(target, os.W_OK):  # a rename would not mind
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    temporary = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:12]}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(temporary)):
-            error.filename = str(path)
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+class _Sink:
+    """Writes all that it is given, or raises.
+
+    It never seeks, so pipes, compressing streams and files that are open to append all serve.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._has_begun = False
+        self._failure: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        if self._failure is not None:  # or zipfile would put its directory after a gap
+            raise self._failure
+        whole = rest = memoryview(data)
+        try:
+            if not self._has_begun:
+                clear_for_writing(self._file)
+                self._has_begun = True
+            while rest:
+                count = self._file.write(data if rest is whole else rest)
+                if count is None and not isinstance(self._file, io.RawIOBase):
+                    break  # not every writer counts
+                if not count:
+                    raise BlockingIOError(errno.EAGAIN, "The file takes no more bytes")
+                rest = rest[count:]
+        except BaseException as error:
+            self._failure = error
+            raise
+        return len(whole)
+
+    def flush(self) -> None:
+        """So that a full disk shows now, rather than when the file is closed."""
+        if hasattr(self._file, "flush"):
+            self._file.flush()

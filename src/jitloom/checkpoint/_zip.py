@@ -8,6 +8,7 @@ import zlib
 
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
 from jitloom.checkpoint._limits import Budget
+from jitloom.checkpoint._record import Record
 from jitloom.checkpoint._source import Source
 
 SIGNATURE = b"PK\x03\x04"
@@ -37,29 +38,25 @@ class Archive:
         sizes = (max(entry.file_size, entry.compress_size) for entry in packed)
         self._budget.spend(sum(sizes), "its compressed records")
 
-    def locate(self, name: str, *, weight: int = 1) -> tuple[Source, int, int]:
-        """Where a record starts and how long it is. An inflated byte counts `weight` times."""
+    def locate(self, name: str, *, weight: int = 1) -> Record:
+        """An inflated byte counts `weight` times."""
         entry, what = self.entries[name], f"the record {brief(name)}"
         if entry.flag_bits & _ENCRYPTED:
             raise CheckpointError(f"It is a zip file in which {what} is encrypted.")
         if entry.compress_type == zipfile.ZIP_DEFLATED:
             self._budget.spend((weight - 1) * entry.file_size, f"{what}, which is compressed")
-            return Source(self._inflate(entry, what)), 0, entry.file_size
+            return Record(Source(self._inflate(entry, what)), 0, entry.file_size)
         if entry.compress_type != zipfile.ZIP_STORED:
             raise CheckpointError(f"It is a zip file in which {what} is packed, not by deflate.")
         self._source.require(entry.header_offset, LOCAL_HEADER.size, what)
-        signature, *lengths = LOCAL_HEADER.unpack_from(
-            self._source.data, max(entry.header_offset, 0)
-        )
+        header = self._source.read(max(entry.header_offset, 0), LOCAL_HEADER.size)
+        signature, *lengths = LOCAL_HEADER.unpack(header)
         if signature != SIGNATURE or entry.header_offset < 0:
             raise damaged(f"{what} is not where the zip directory says")
         start = entry.header_offset + LOCAL_HEADER.size + sum(lengths)
         self._source.require(start, entry.file_size, what)
-        return self._source, start, entry.file_size
-
-    def read(self, name: str, *, weight: int = 1) -> bytes:
-        source, start, length = self.locate(name, weight=weight)
-        return source.data[start : start + length]
+        # PyTorch writes 0 where it has been told to compute no CRC.
+        return Record(self._source, start, entry.file_size, name=name, crc=entry.CRC or None)
 
     def _inflate(self, entry: zipfile.ZipInfo, what: str) -> bytes:
         try:

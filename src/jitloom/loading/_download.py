@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import http.client
 import urllib.request
-import uuid
 from pathlib import Path
+from typing import BinaryIO
 
 from tqdm import tqdm
+
+from jitloom._engine.runtime.atomic_file import replacing
 
 TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20
@@ -19,25 +21,23 @@ def download(
 ) -> None:
     """`checksum` is the published digest, or the start of it. Any failure is an `OSError`."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
     try:
-        digest = _fetch(url, partial, algorithm, target.name if progress else None)
-        if not digest.startswith(checksum):
-            raise OSError(f"its {algorithm.upper()} checksum is {digest}, where {checksum} was due")
-        partial.replace(target)
+        with replacing(target) as file:
+            digest = _fetch(url, file, algorithm, target.name if progress else None)
+            if not digest.startswith(checksum):
+                kind = algorithm.upper()
+                raise OSError(f"its {kind} checksum is {digest}, where {checksum} was due")
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.request.HTTPError):
             error.close()
         raise OSError(
             f"{url} could not be downloaded: {error}. You can put the file at {target} yourself."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def _fetch(url: str, path: Path, algorithm: str, title: str | None) -> str:
+def _fetch(url: str, file: BinaryIO, algorithm: str, title: str | None) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
-    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         total = getattr(response, "length", None)  # only HTTP announces one
         with tqdm(total=total, desc=title, unit="B", unit_scale=True, disable=not title) as bar:
             while chunk := response.read(_CHUNK):

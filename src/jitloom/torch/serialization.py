@@ -8,16 +8,18 @@ import pickle
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from jitloom._engine.handles.handle import compute
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.mapped import mapped
+from jitloom._engine.runtime.mapped import Loader
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._context import Dialect
 from jitloom.checkpoint._limits import Survey
+from jitloom.checkpoint._locations import is_path
 from jitloom.checkpoint._pickler import Foreign, Recipe
 from jitloom.checkpoint._reading import read
 from jitloom.checkpoint._writing import format_named_by, write
@@ -111,14 +113,16 @@ def save(
         write(obj, f, _export, "pth", keeps_objects=True)
 
 
-def _construct(tensor: stored.Tensor) -> Tensor:
+def _construct(loader: Loader, tensor: stored.Tensor) -> Tensor:
     dtype = _dtypes.NAMED.get(tensor.dtype.name)
     if dtype is None:
         raise lacks(f"the dtype {tensor.dtype.name}, which the file holds,")
     if dtype.is_complex:
         made = _creation.from_array(tensor.read(), dtype)
     else:
-        made = Tensor._of(mapped(tensor.read, ArrayType(tensor.shape, dtype._engine)), STOPPED)
+        made = Tensor._of(
+            loader.value(tensor.read_into, ArrayType(tensor.shape, dtype._engine)), STOPPED
+        )
     made.requires_grad = tensor.requires_grad and dtype._engine.is_float
     return made
 
@@ -164,9 +168,10 @@ def load(
         _device.use(map_location)
     refuse_capture("it loads a file")
     trusted = weights_only is False
-    content, warning = read(
-        f, _construct, trusted=trusted, mmap=mmap is not False, dialect=_dialect()
-    )
+    loader = Loader()
+    content, warning = read(f, partial(_construct, loader), trusted=trusted, dialect=_dialect())
+    if not (mmap and is_path(f)):
+        loader.read_all()
     if warning:
         warnings.warn(warning, stacklevel=2)
     return content

@@ -1,4 +1,4 @@
-"""Values whose elements stay in a file until a flush or a read needs them.
+"""Values whose elements are still in a file.
 
 They live on a device of their own, so the first flush that uses one moves it, as it would from
 any other device. No kernel ever sees the file's pages: truncating a file discards even the
@@ -7,12 +7,17 @@ privately written pages of its mappings, and would take a trained parameter with
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
+from weakref import ref
 
+import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.devices import device_named
 from jitloom._engine.devices.base import Device, Plan
+from jitloom._engine.devices.cpu.host import thread_count
 from jitloom._engine.devices.pool import Block, Memory, Pool
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
@@ -20,7 +25,11 @@ from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value, computed
 
-Reader: TypeAlias = Callable[[], NDArray[Any]]
+Fill: TypeAlias = Callable[[NDArray[Any]], object]
+"""Writes the elements to a flat array, in row-major order."""
+
+_BYTES_FOR_A_THREAD = 16 << 20
+_MOST_THREADS = 8
 
 
 class _FileDevice(Device):
@@ -29,24 +38,52 @@ class _FileDevice(Device):
     name = "file"
     pool = Pool(name, lambda capacity: Block(0, capacity, None), limit=-1)
 
-    def hold(self, read: Reader) -> Memory:
-        return Memory(Block(0, 0, read), self.pool, finaliser=object)
+    def hold(self, fill: Fill) -> Memory:
+        return Memory(Block(0, 0, fill), self.pool, finaliser=object)
 
     def plan(self, graph: Graph) -> Plan:
         raise DeviceError("A file cannot run kernels.")
 
     def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
-        snapshot = array.astype(dtype.numpy, order="C")
-        return self.hold(lambda: snapshot)
+        snapshot = array.astype(dtype.numpy, order="C").reshape(-1)
+        return self.hold(lambda out: np.copyto(out, snapshot))
 
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
-        elements: NDArray[Any] = memory.block.owner().reshape(count)
+        memory.block.owner(elements := np.empty(count, dtype.numpy))
         return elements
 
 
 _FILE = _FileDevice()
 
 
-def mapped(read: Reader, type: ArrayType) -> Value:
-    """The value that `read` gives, as an array of any strides and alignment, each time."""
-    return computed(_FILE.hold(read), type, row_major(type), _FILE)
+class Loader:
+    """Makes the values of one load, and can then read them all."""
+
+    def __init__(self) -> None:
+        self._made: list[ref[Value]] = []
+
+    def value(self, fill: Fill, type: ArrayType) -> Value:
+        value = computed(_FILE.hold(fill), type, row_major(type), _FILE)
+        self._made.append(ref(value))
+        return value
+
+    def read_all(self) -> None:
+        """Straight into the host's memory, after which they owe nothing to their file."""
+        host = device_named("cpu")
+        values = [x for each in self._made if (x := each()) is not None and x.device is _FILE]
+        counts: list[Any] = [value.type.size for value in values]
+        sizes = [n * value.type.dtype.itemsize for n, value in zip(counts, values, strict=True)]
+
+        def read(value: Value, memory: Memory, count: int) -> None:
+            value.memory.block.owner(host.read(memory, value.type.dtype, count))
+            value.memory, value.device = memory, host
+
+        jobs = values, [host.pool.allocate(nbytes) for nbytes in sizes], counts
+        threads = min(thread_count(), sum(sizes) // _BYTES_FOR_A_THREAD, _MOST_THREADS)
+        if threads < 2 or not threading.main_thread().is_alive():  # exit handlers get no threads
+            list(map(read, *jobs))
+            return
+        from concurrent.futures import ThreadPoolExecutor  # noqa: PLC0415 - slow to import
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, *jobs))
