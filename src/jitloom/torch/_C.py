@@ -1,7 +1,31 @@
-"""PyTorch's native module, which libraries probe for features. It has none of them."""
+"""PyTorch's native module, which libraries probe for features. It has few of them."""
 
 # ruff: noqa: N999
 
+from jitloom.torch import _dispatch
 from jitloom.torch._absent import absent
+from jitloom.torch._dispatch import DisableTorchFunction, DisableTorchFunctionSubclass
+from jitloom.torch._tensor import Tensor
+
+__all__ = ["DisableTorchFunction", "DisableTorchFunctionSubclass"]
+
+TensorBase = _TensorBase = Tensor
+_TensorMeta = type
+_disabled_torch_function_impl = _dispatch.disabled_torch_function
+_disabled_torch_dispatch_impl = _dispatch.disabled_torch_dispatch
+_is_torch_function_mode_enabled = _dispatch.is_mode_enabled
+
+
+def _is_torch_function_enabled() -> bool:
+    return _dispatch.STATE.disabled == _dispatch.NOTHING
+
+
+def _is_torch_function_all_disabled() -> bool:
+    return _dispatch.STATE.disabled == _dispatch.EVERYTHING
+
+
+def _len_torch_function_stack() -> int:
+    return len(_dispatch.STATE.modes)
+
 
 __getattr__ = absent(__name__)

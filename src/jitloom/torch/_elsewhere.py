@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from jitloom.torch._publishing import named
+from jitloom.torch._dispatch import overridable
 from jitloom.torch._tensor import Tensor
 
 _METHODS = (
@@ -43,14 +43,39 @@ _ELSEWHERE = {
 """The names that each module has on the top level's behalf."""
 
 HOMES = {name: module for module, names in _ELSEWHERE.items() for name in names.split()}
+_FOUND: dict[str, Callable[..., Any]] = {}
+"""Kept, since `__torch_function__` tells functions apart by their identity."""
+
+_WITHOUT_DISPATCH = "_scientific", "_reordered", "_foreach"
+"""The modules whose functions are not yet overridable under their names at the top level."""
+_UNLIKE_FUNCTIONAL = (
+    "layer_norm group_norm rms_norm max_pool1d max_pool2d max_pool3d selu celu threshold rrelu"
+)
+"""In PyTorch the other names from `nn.functional` are the very same functions."""
 
 
-def find(name: str) -> Any:
+def _at_home(name: str) -> Any:
     return getattr(importlib.import_module(f"jitloom.torch.{HOMES[name]}"), name)
 
 
+def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any]:
+    public = overridable(plain, "jitloom.torch")
+    public.__name__, public.__qualname__ = qualified_name.rpartition(".")[2], qualified_name
+    return public
+
+
+def find(name: str) -> Any:
+    found = _FOUND.get(name)
+    if found is None:
+        found = _at_home(name)
+        if HOMES[name] in _WITHOUT_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
+            found = _public(found, name)
+        found = _FOUND.setdefault(name, found)
+    return found
+
+
 def _method(name: str) -> Callable[..., Any]:
-    return named(name, lambda *args, **keywords: find(name)(*args, **keywords))
+    return _public(lambda *args, **keywords: _at_home(name)(*args, **keywords), f"Tensor.{name}")
 
 
 for _name in (*_METHODS.split(), "untyped_storage", "to_sparse"):

@@ -9,32 +9,43 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitloom._engine.handles.handle import Handle
-from jitloom.torch import _pointwise, _products  # noqa: F401 - they publish the functions
+from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
 from jitloom.torch._at_hand import ONE_INTEGER, worked_out
-from jitloom.torch._publishing import FUNCTIONS
+from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
+from jitloom.torch._publishing import FUNCTIONS, method, named
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 
 Operator: TypeAlias = Callable[[Tensor, Any], Any]
 
 _OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
-_UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
+_UNARY = {"neg": "neg", "pos": "positive", "abs": "abs"}
 _ARITHMETIC = {
     "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
     "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
     "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
 }  # fmt: skip
 _ON_POSITIONS = {"add": python.add, "sub": python.sub, "mul": python.mul}
+_SEEN_AS_METHODS = (
+    "add radd iadd sub isub mul rmul imul truediv itruediv ifloordiv mod imod rand ror rxor matmul "
+    "ne lt le gt ge"
+)
+"""For these PyTorch shows `__torch_function__` the method, such as `Tensor.add` for `+`."""
 
 
-def _operator(name: str, *, reflected: bool = False) -> Operator:
+def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
     public = FUNCTIONS[name]
     plain, on_positions = getattr(public, "__wrapped__", public), _ON_POSITIONS.get(name)
+    operands = Tensor if name == "matmul" else _OPERANDS
+    method_seen = getattr(Tensor, name) if symbol in _SEEN_AS_METHODS.split() else None
 
     def operator(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
+        is_doubtful = MODES_IN_USE or type(self) not in PLAIN or type(other) not in PLAIN
+        if is_doubtful and is_overridden((self, other)):
+            return _overridden(method_seen or operator, self, other)
+        if not isinstance(other, operands):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
-        if on_positions is not None and self._stored.type is ONE_INTEGER:
+        if on_positions is not None and self._cell.stored.type is ONE_INTEGER:
             result = worked_out(on_positions, left, right)
             if result is not None:
                 return result
@@ -43,19 +54,44 @@ def _operator(name: str, *, reflected: bool = False) -> Operator:
         except ComplexOperandError:
             return public(left, right)
 
-    return operator
+    operator.__name__, operator.__qualname__ = f"__{symbol}__", f"Tensor.__{symbol}__"
+    setattr(Tensor, operator.__name__, operator)
 
 
-def _matrix_product(self: Tensor, other: Any) -> Any:
-    return FUNCTIONS["matmul"](self, other) if isinstance(other, Tensor) else NotImplemented
+def _overridden(func: Operator, *operands: Any) -> Any:
+    """An operand that the method refuses gets its own turn, as with a plain tensor."""
+    try:
+        return offer(func, operands, operands, {})
+    except TypeError:
+        if isinstance(operands[1], _OPERANDS):
+            raise
+        return NotImplemented
 
 
-Tensor.__matmul__ = _matrix_product
+def __getitem__(self: Tensor, subscript: Any) -> Any:  # noqa: N807
+    """As the published method, but quicker to see that a tuple holds nothing special."""
+    is_doubtful = MODES_IN_USE or type(self) not in PLAIN
+    for each in subscript if type(subscript) is tuple else (subscript,):
+        if type(each) not in PLAIN:
+            is_doubtful = True
+    if is_doubtful and is_overridden((self, subscript)):
+        return dispatch(__getitem__, (self, subscript), {})
+    try:
+        return _indexing.__getitem__(self, subscript)
+    except ComplexOperandError:
+        return _published_getitem(self, subscript)
+
+
+_published_getitem, Tensor.__getitem__ = Tensor.__getitem__, __getitem__
+__getitem__.__module__, __getitem__.__qualname__ = "jitloom.torch", "Tensor.__getitem__"
+_define("matmul", "matmul")
+_define("rmatmul", "matmul", reflected=True)
 for _symbol, _name in _ARITHMETIC.items():
-    setattr(Tensor, f"__{_symbol}__", _operator(_name))
-    setattr(Tensor, f"__r{_symbol}__", _operator(_name, reflected=True))
-    setattr(Tensor, f"__i{_symbol}__", _operator(f"{_name}_"))
+    _define(_symbol, _name)
+    _define(f"r{_symbol}", _name, reflected=True)
+    _define(f"i{_symbol}", f"{_name}_")
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Tensor, f"__{_name}__", _operator(_name))
+    _define(_name, _name)
 for _symbol, _name in _UNARY.items():
-    setattr(Tensor, f"__{_symbol}__", FUNCTIONS[_name])
+    setattr(Tensor, f"__{_symbol}__", getattr(Tensor, _name))
+method()(named("__invert__", lambda input: input.bitwise_not()))

@@ -14,8 +14,6 @@ from jitloom.torch._exchange import elements
 from jitloom.torch._publishing import function, method
 from jitloom.torch._tensor import Tensor
 
-_OPENING = "tensor("
-
 
 @dataclass
 class _Options:
@@ -78,7 +76,8 @@ class _Column:
 
 
 class _Printer:
-    def __init__(self, array: NDArray[Any], *, is_float: bool) -> None:
+    def __init__(self, array: NDArray[Any], indent: int, *, is_float: bool) -> None:
+        self.indent = indent
         is_summary, edge = array.size > _OPTIONS.threshold, _OPTIONS.edgeitems
         self.is_cut = [is_summary and extent > 2 * edge for extent in array.shape]
         for axis, extent in enumerate(array.shape):
@@ -97,7 +96,7 @@ class _Printer:
         return f"{self.columns[0].text(number.real)}{sign}{imaginary}j"
 
     def text(self, rows: Any, axis: int = 0) -> str:
-        rank, indent = self.shown.ndim, len(_OPENING) + axis
+        rank, indent = self.shown.ndim, self.indent + axis
         if axis == rank:
             return self._number(rows)
         items = [self.text(row, axis + 1) for row in rows]
@@ -129,15 +128,16 @@ def _notes(x: Tensor) -> list[str]:
 
 @method()
 def __repr__(input: Tensor) -> str:  # noqa: N807
-    text = _OPENING + "[]"
+    opening = "tensor(" if type(input) is Tensor else f"{type(input).__name__}("
+    text = opening + "[]"
     if input.is_meta:
-        text = _OPENING + "..."
+        text = opening + "..."
     elif input.numel():
-        printer = _Printer(elements(input), is_float=input.is_floating_point())
-        text = _OPENING + printer.text(printer.shown.tolist())
+        printer = _Printer(elements(input), len(opening), is_float=input.is_floating_point())
+        text = opening + printer.text(printer.shown.tolist())
     for note in _notes(input):
         fits = len(text.rpartition("\n")[2]) + len(note) + 4 <= _OPTIONS.linewidth
-        text += (", " if fits else ",\n" + " " * len(_OPENING)) + note
+        text += (", " if fits else ",\n" + " " * len(opening)) + note
     return text + ")"
 
 

@@ -1,7 +1,8 @@
 """From plain functions to PyTorch's public ones, with the conventions that all of those share.
 
 Each takes NumPy's spelling of its keywords, and complex operands where there is a rule for them.
-Each is also a method if it starts with a tensor, and the top-level form takes `out=`.
+Each is also a method if it starts with a tensor, and the top-level form takes `out=`. Each can be
+taken over by `__torch_function__`, to which the function and the method are two different things.
 """
 
 from __future__ import annotations
@@ -13,6 +14,14 @@ from typing import Any, TypeVar
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch._absent import lacks
+from jitloom.torch._dispatch import (
+    MODES_IN_USE,
+    PLAIN,
+    TAKE_DATA,
+    dispatch,
+    is_data_overridden,
+    is_overridden,
+)
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,10 +44,21 @@ _SCALES: dict[str, tuple[Any, ...]] = {
 
 
 def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    must_dispatch = is_data_overridden if name in TAKE_DATA else is_overridden
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
     old_count, *scales = _SCALES.get(name, (-1,))
 
     def call(*args: Any, **keywords: Any) -> Any:
+        is_doubtful = False
+        for each in args:
+            if type(each) not in PLAIN:  # usually none is, which spares the call
+                is_doubtful = True
+        if keywords:
+            for each in keywords.values():
+                if type(each) not in PLAIN:
+                    is_doubtful = True
+        if (is_doubtful or MODES_IN_USE) and must_dispatch(args, keywords):
+            return dispatch(call, args, keywords)
         if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
             out = keywords.pop("out", None)
             result = call(*args, **{_SPELLINGS.get(k, k): v for k, v in keywords.items()})
@@ -47,19 +67,24 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             if getattr(args[0], "is_sparse", False):
                 return getattr(args[0], name)(*args[1:], **keywords)
             args = _number_first(name, *args)
-        if len(args) == old_count:
+        if scales and len(args) == old_count:
             keywords.update(zip(scales, args[1:], strict=False))
             args = args[0], *args[1 + len(scales) :]
         try:
-            return plain(*args, **keywords)
+            return plain(*args, **keywords) if keywords else plain(*args)
         except ComplexOperandError:
-            if plain.__name__ not in COMPLEX_RULES:
-                raise lacks(f"{name} for complex tensors") from None
-        return COMPLEX_RULES[plain.__name__](*args, **keywords)
+            rule = _complex_rule(plain, name)
+        return rule(*args, **keywords)
 
     update_wrapper(call, plain)
     call.__name__, call.__qualname__, call.__module__ = name, name, "jitloom.torch"
     return call
+
+
+def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    if plain.__name__ not in COMPLEX_RULES:
+        raise lacks(f"{name} for complex tensors") from None
+    return COMPLEX_RULES[plain.__name__]
 
 
 _TAKE_NUMBERS = frozenset((
@@ -88,10 +113,19 @@ def _into(name: str, out: Any, result: Any) -> Any:
 
 def _in_place(public: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     def call(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        if is_overridden((input, *args), keywords):
+            return dispatch(call, (input, *args), keywords)  # type: ignore[no-any-return]
         return input._write(public(input, *args, **keywords))
 
     call.__name__ = call.__qualname__ = name
     return call
+
+
+def _forms(plain: Callable[..., Any], name: str, in_place: bool) -> dict[str, Callable[..., Any]]:
+    forms = {name: _public(plain, name)}
+    if in_place:
+        forms[f"{name}_"] = _in_place(forms[name], f"{name}_")
+    return forms
 
 
 def _publisher(*, is_function: bool, is_method: bool) -> Callable[..., Callable[[F], F]]:
@@ -100,13 +134,11 @@ def _publisher(*, is_function: bool, is_method: bool) -> Callable[..., Callable[
 
         def register(plain: F) -> F:
             for name in (plain.__name__, *aliases):
-                forms = {name: _public(plain, name)}
-                if in_place:
-                    forms[f"{name}_"] = _in_place(forms[name], f"{name}_")
-                for spelling, form in forms.items():
-                    if is_function:
-                        FUNCTIONS[spelling] = form
-                    if is_method:
+                if is_function:
+                    FUNCTIONS.update(_forms(plain, name, in_place))
+                if is_method:
+                    for spelling, form in _forms(plain, name, in_place).items():
+                        form.__qualname__ = f"Tensor.{spelling}"
                         setattr(Tensor, spelling, form)
             return plain
 
@@ -134,4 +166,12 @@ def named(name: str, plain: F) -> F:
 
 
 def attribute(name: str, getter: Callable[[Tensor], Any]) -> None:
-    setattr(Tensor, name, property(_public(getter, name)))
+    def get(input: Tensor) -> Any:
+        try:
+            return getter(input)
+        except ComplexOperandError:
+            rule = _complex_rule(getter, name)
+        return rule(input)
+
+    get.__name__, get.__qualname__, get.__module__ = name, f"Tensor.{name}", "jitloom.torch"
+    setattr(Tensor, name, property(get, doc=getter.__doc__))

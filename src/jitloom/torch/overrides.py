@@ -1,23 +1,62 @@
-"""What library code asks before it dispatches. jitloom never calls `__torch_function__`."""
+"""`__torch_function__` for libraries: modes, and functions of their own that can be taken over."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
-from jitloom.torch._absent import absent, lacks, name_only
+from jitloom.torch import _dispatch, _subclasses
+from jitloom.torch._absent import absent
+from jitloom.torch._dispatch import Function, Keywords, handle_torch_function
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "TorchFunctionMode", "handle_torch_function", "has_torch_function", "has_torch_function_unary",
-    "has_torch_function_variadic", "is_tensor_like",
-]  # fmt: skip
+    "BaseTorchFunctionMode",
+    "TorchFunctionMode",
+    "get_default_nowrap_functions",
+    "handle_torch_function",
+    "has_torch_function",
+    "has_torch_function_unary",
+    "has_torch_function_variadic",
+    "is_tensor_like",
+    "is_tensor_method_or_property",
+    "resolve_name",
+    "wrap_torch_function",
+]
 
-TorchFunctionMode = name_only("overrides.TorchFunctionMode")
+_NAMESPACES = "", ".nn.functional", ".nn.init", ".linalg", ".fft", ".special", ".autograd"
+
+
+class TorchFunctionMode:
+    """Within its block, each call of this thread goes to `__torch_function__` first."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
+    ) -> Any:
+        raise NotImplementedError("A TorchFunctionMode must define __torch_function__.")
+
+    def __enter__(self) -> Self:
+        _dispatch.push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _dispatch.pop_mode()
+
+
+class BaseTorchFunctionMode(TorchFunctionMode):
+    """Passes every call on."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
+    ) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 def has_torch_function_variadic(*args: Any) -> bool:
-    return any(type(x) is not Tensor and hasattr(type(x), "__torch_function__") for x in args)
+    """Whether a function of these arguments should call `handle_torch_function`."""
+    return _dispatch.is_overridden(args)
 
 
 has_torch_function_unary = has_torch_function_variadic
@@ -27,12 +66,46 @@ def has_torch_function(relevant_args: Iterable[Any]) -> bool:
     return has_torch_function_variadic(*relevant_args)
 
 
+def wrap_torch_function(dispatcher: Callable[..., Iterable[Any]]) -> Callable[[Function], Function]:
+    """Decorates a function, for which `dispatcher` picks the arguments that may take it over."""
+
+    def decorate(plain: Function) -> Function:
+        @functools.wraps(plain)
+        def public(*args: Any, **kwargs: Any) -> Any:
+            relevant = tuple(dispatcher(*args, **kwargs))
+            if has_torch_function(relevant):
+                return handle_torch_function(public, relevant, *args, **kwargs)
+            return plain(*args, **kwargs)
+
+        return public
+
+    return decorate
+
+
 def is_tensor_like(inp: Any) -> bool:
-    return isinstance(inp, Tensor) or has_torch_function_variadic(inp)
+    return hasattr(type(inp), "__torch_function__")
 
 
-def handle_torch_function(*args: Any, **kwargs: Any) -> Any:
-    raise lacks("dispatch through __torch_function__")
+def get_default_nowrap_functions() -> set[Function]:
+    return set(_subclasses.NOWRAP)
+
+
+def resolve_name(f: Any) -> str | None:
+    """Such as "torch.add" or "torch.Tensor.shape.__get__"; None for what is not the library's."""
+    name, owner = getattr(f, "__name__", ""), getattr(f, "__self__", None)
+    if isinstance(owner, property):
+        found = [key for key, member in vars(Tensor).items() if member is owner]
+        return f"torch.Tensor.{found[0]}.{name}" if found else None
+    if name in vars(Tensor) and vars(Tensor)[name] is f:
+        return f"torch.Tensor.{name}"
+    for path in _NAMESPACES:
+        if getattr(importlib.import_module(f"jitloom.torch{path}"), name, None) is f:
+            return f"torch{path}.{name}"
+    return None
+
+
+def is_tensor_method_or_property(func: Any) -> bool:
+    return (resolve_name(func) or "").startswith("torch.Tensor.")
 
 
 __getattr__ = absent(__name__)

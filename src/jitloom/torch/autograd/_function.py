@@ -18,6 +18,7 @@ from jitloom.torch import _aliasing
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL
 from jitloom.torch._grad_modes import Mode
+from jitloom.torch._subclasses import in_class_of
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._saved import modified_in_place
 
@@ -155,7 +156,7 @@ class _Step:
                 _aliasing.check_writable(x)
                 _aliasing.give_history(x, Tensor._of(x._cell.value, record))
             else:
-                results[n] = _aliasing.with_history(x, record)
+                results[n] = in_class_of(x, _aliasing.with_history(x, record))
         for n, x in enumerate(outputs):
             if _is_among(x, self.ctx._constant):
                 results[n] = x.detach()

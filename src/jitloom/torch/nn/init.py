@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.maths.gains import calculate_gain, fan, kaiming_std, xavier_std
 from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
 from jitloom.torch._absent import absent, lacks
+from jitloom.torch._dispatch import overridable
 from jitloom.torch._random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -23,6 +24,13 @@ __all__ = [
     "orthogonal", "orthogonal_", "sparse", "sparse_", "trunc_normal_", "uniform", "uniform_",
     "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_", "zeros_",
 ]  # fmt: skip
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _overridable(plain: F) -> F:
+    """Only four are. Of the others, `__torch_function__` is shown the methods that they call."""
+    return overridable(plain, all_by_keyword=True)
 
 
 def _refill(tensor: Tensor, fill: Callable[..., Any], *settings: Any, **options: Any) -> Tensor:
@@ -39,16 +47,17 @@ def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
     return fan(tensor.shape, mode.lower())
 
 
+@_overridable
 def constant_(tensor: Tensor, val: float) -> Tensor:
     return _refill(tensor, tensor.fill_, val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
-    return constant_(tensor, 0.0)
+    return _refill(tensor, tensor.zero_)
 
 
 def ones_(tensor: Tensor) -> Tensor:
-    return constant_(tensor, 1.0)
+    return _refill(tensor, tensor.fill_, 1.0)
 
 
 def eye_(tensor: Tensor) -> Tensor:
@@ -67,10 +76,12 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _refill(zeros_(tensor), tensor.__setitem__, centre, passing)
 
 
+@_overridable
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
     return _refill(tensor, tensor.uniform_, a, b, generator=generator)
 
 
+@_overridable
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
     return _refill(tensor, tensor.normal_, mean, std, generator=generator)
 
@@ -87,7 +98,8 @@ def trunc_normal_(
 
 
 def _uniform_with_std(tensor: Tensor, std: float, generator: Any) -> Tensor:
-    return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std, generator)
+    bound = math.sqrt(3) * std
+    return _refill(tensor, tensor.uniform_, -bound, bound, generator=generator)
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
@@ -95,9 +107,10 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) ->
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
-    return normal_(tensor, 0.0, xavier_std(tensor.shape, gain), generator)
+    return _refill(tensor, tensor.normal_, 0.0, xavier_std(tensor.shape, gain), generator=generator)
 
 
+@_overridable
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
     generator: Any = None,
@@ -112,7 +125,8 @@ def kaiming_normal_(
     generator: Any = None,
 ) -> Tensor:  # fmt: skip
     """`a` is the slope of a "leaky_relu"."""
-    return normal_(tensor, 0.0, kaiming_std(tensor.shape, mode.lower(), nonlinearity, a), generator)
+    std = kaiming_std(tensor.shape, mode.lower(), nonlinearity, a)
+    return _refill(tensor, tensor.normal_, 0.0, std, generator=generator)
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:

@@ -6,23 +6,48 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from jitloom import torch
+from jitloom.torch._dispatch import PLAIN, disabled_torch_function, overrides
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 
 
-class Parameter(Tensor):
-    """A leaf that shares its elements with `data`, and needs a gradient by default."""
+class _ParameterMeta(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        if type.__instancecheck__(cls, instance):
+            return True
+        return cls is Parameter and isinstance(instance, Tensor) and hasattr(instance, "_is_param")
+
+
+class Parameter(Tensor, metaclass=_ParameterMeta):
+    """A leaf that shares its elements with `data`, and needs a gradient by default.
+
+    Of a subclass with a `__torch_function__` it gives another of that class, marked as a parameter.
+    """
+
+    __torch_function__ = staticmethod(disabled_torch_function)
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
         if data is not None and not isinstance(data, Tensor):
             raise TypeError(f"Parameter takes a Tensor, but got a {type(data).__name__}.")
         source = torch.empty(0) if data is None else data
-        made: Self = Tensor._make_subclass(cls, source, requires_grad)
+        if type(source) is Tensor or not overrides(type(source)):
+            made: Self = Tensor._make_subclass(cls, source, requires_grad)
+            return made
+        made = source.detach().requires_grad_(requires_grad)
+        if type(made) is not type(source):
+            raise RuntimeError(
+                f"A {type(source).__name__} can be a Parameter only if its detach() gives another, "
+                f"but that gave a {type(made).__name__}."
+            )
+        vars(made)["_is_param"] = True
         return made
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
+
+
+PLAIN.add(Parameter)
 
 
 class _Marked(type):
@@ -60,6 +85,8 @@ class UninitializedParameter(Parameter):
 
 class UninitializedBuffer(Tensor):
     """Stands in until a lazy module sees its first input, and then becomes a `Tensor`."""
+
+    __torch_function__ = staticmethod(disabled_torch_function)
 
     def __new__(cls, requires_grad: bool = False, device: Any = None, dtype: Any = None) -> Self:
         empty = torch.empty(0, device=device, dtype=dtype)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403, F405
 from jitloom.torch._absent import absent as _absent
+from jitloom.torch._dispatch import overridable as _overridable
 from jitloom.torch.nn.functional._activations import *
 from jitloom.torch.nn.functional._attention import *
 from jitloom.torch.nn.functional._convolution import *
@@ -34,5 +35,16 @@ __all__ = [
     "triplet_margin_loss", "triplet_margin_with_distance_loss", "unfold", "upsample",
     "upsample_bilinear", "upsample_nearest",
 ]  # fmt: skip
+
+_NATIVE = (
+    "adaptive_avg_pool1d avg_pool bilinear channel_shuffle conv cosine_similarity gelu hardshrink "
+    "linear logsigmoid one_hot pairwise_distance pdist pixel_ prelu scaled_dot_product_attention "
+    "softplus softshrink"
+)
+"""How the names begin whose arguments PyTorch passes to `__torch_function__` as they came."""
+
+for _name in __all__:
+    _is_native = _name.startswith(tuple(_NATIVE.split())) or _name.endswith("_")
+    globals()[_name] = _overridable(globals()[_name], __name__, optional_by_keyword=not _is_native)
 
 __getattr__ = _absent(__name__)

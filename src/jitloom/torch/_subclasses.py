@@ -1,0 +1,88 @@
+"""Subclasses of `Tensor`: making their instances, and keeping the class through operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom.torch import _aliasing
+from jitloom.torch._absent import explain_members
+from jitloom.torch._dispatch import (
+    Function,
+    Keywords,
+    disabled_torch_dispatch,
+    disabled_torch_function,
+    intercept_properties,
+    overrides,
+)
+from jitloom.torch._publishing import method
+from jitloom.torch._tensor import Tensor
+
+NOWRAP = frozenset(vars(Tensor)[name].__get__ for name in ("_base", "grad"))
+"""These give a tensor that is kept somewhere, and so must give the same one each time."""
+
+
+@method()
+def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
+    """A view of the whole tensor, of the class `cls`."""
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise TypeError(f"as_subclass takes a subclass of Tensor, but got {cls!r}.")
+    overrides(cls)  # for what it refuses
+    return _recast(Tensor.__getitem__(input, ...), cls)
+
+
+def _recast(fresh: Tensor, cls: type[Tensor]) -> Tensor:
+    try:
+        fresh.__class__ = cls
+    except TypeError:  # the class has slots of its own
+        alias: Tensor = Tensor._make_subclass(cls, fresh)
+        for own, part in zip(alias._parts or (alias,), fresh._parts or (fresh,), strict=True):
+            _aliasing.take_record(own, part._tracked()[1])
+        return alias
+    return fresh
+
+
+def in_class_of(x: Tensor, fresh: Tensor) -> Tensor:
+    """`fresh`, which is to stand for `x`, with the subclass and the attributes of that."""
+    if type(x) is Tensor or not overrides(type(x)):
+        return fresh
+    result = _recast(fresh, type(x))
+    vars(result).update({name: each for name, each in vars(x).items() if not hasattr(Tensor, name)})
+    return result
+
+
+def _converted(result: Any, cls: type[Tensor]) -> Any:
+    if isinstance(result, Tensor) and not isinstance(result, cls):
+        return result.as_subclass(cls)
+    if isinstance(result, tuple | list):
+        return type(result)([_converted(each, cls) for each in result])
+    return result
+
+
+def _torch_function(
+    cls: type[Tensor],
+    func: Function,
+    types: Sequence[type],
+    args: Sequence[Any] = (),
+    kwargs: Keywords | None = None,
+) -> Any:
+    """Call `func` as on plain tensors, and give its results the class `cls`."""
+    if not all(issubclass(cls, each) for each in types):
+        return NotImplemented
+    result = disabled_torch_function(func, types, args, kwargs)
+    return result if func in NOWRAP else _converted(result, cls)
+
+
+def _init_subclass(cls: Any, /, **keywords: Any) -> None:
+    super(Tensor, cls).__init_subclass__(**keywords)
+    if cls.__torch_function__ is not disabled_torch_function:
+        intercept_properties()
+
+
+for _name, _member in {
+    "__torch_function__": classmethod(_torch_function),
+    "__torch_dispatch__": staticmethod(disabled_torch_dispatch),
+    "__init_subclass__": classmethod(_init_subclass),
+}.items():
+    setattr(Tensor, _name, _member)
+explain_members(Tensor, "_make_wrapper_subclass")
