@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST := 3.14
 
-.PHONY: demo test test-slow fuzz lint benchmark
+.PHONY: demo test test-newest test-slow fuzz lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto
+
+# The converter interprets Python, and the engine counts its references.
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/python -m pytest -q -n auto --without-torch tests/static tests/engine
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest --slow -m slow
@@ -39,3 +44,9 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32  # its dependencies would replace PyTorch
 	@$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.installed
+
+.venv-newest/.installed: pyproject.toml Makefile
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --override-channels \
+		--channel conda-forge python=$(NEWEST) pip
+	.venv-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	@touch $@

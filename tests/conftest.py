@@ -23,10 +23,22 @@ DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption(
+        "--without-torch", action="store_true", help="skip the files that need a missing PyTorch"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes or gigabytes, and needs --slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    lacks_torch = report.failed and "No module named 'torch'" in report.longreprtext
+    if lacks_torch and collector.config.getoption("--without-torch"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "needs PyTorch")
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,6 @@ import operator
 
 import numpy as np
 import pytest
-import torch
 
 import jitloom as jt
 import jitloom.torch
@@ -15,7 +14,8 @@ SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
 
 INLINE = {
     "exp": (np.exp, 2), "expm1": (np.expm1, 2), "log": (np.log, 1), "log1p": (np.log1p, 2),
-    "tanh": (np.tanh, 2), "erf": (lambda x: torch.tensor(x).erf().numpy(), 2),
+    "tanh": (np.tanh, 2),
+    "erf": (lambda x: pytest.importorskip("torch").tensor(x).erf().numpy(), 2),
     "sin": (np.sin, 2), "cos": (np.cos, 2), "sqrt": (np.sqrt, 0.5),
     "tan": (np.tan, 4), "asin": (np.arcsin, 3), "acos": (np.arccos, 2), "atan": (np.arctan, 2),
     "sinh": (np.sinh, 3), "cosh": (np.cosh, 2), "asinh": (np.arcsinh, 3), "acosh": (np.arccosh, 4),
