@@ -169,7 +169,7 @@ def test_a_record_is_returned_whatever_its_module_is_called(to_static, module):
     yield to_static(lambda x: kind(x * 2))(jt.array(UP))
 
 
-@over_samples(lazy=1, because="math domain error")
+@over_samples(lazy=1, because="it met ValueError")
 def test_a_calculation_is_made_for_its_error(x):
     try:
         math.log(x.sum().item())

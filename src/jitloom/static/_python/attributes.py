@@ -223,6 +223,8 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
     if isinstance(found, staticmethod):
         return root(found.__func__, name)
     if isinstance(found, classmethod):
+        if not isinstance(found.__func__, _METHODS):  # each Python treats these in its own way
+            raise Uncapturable(f"{kind.__name__}.{name} is a class method that is no function")
         return MethodType(root(found.__func__, name), kind)
     if type(found).__name__ == "classmethod_descriptor":
         return found.__get__(None, kind)
@@ -234,8 +236,13 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
         return calls.call(trace, root(found.fget, name), obj)
     if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
         return _stored(trace, found, obj, name)
-    getter = special(trace, found, "__get__")
-    return found if getter is None else calls.call(trace, getter, obj, kind)
+    if (getter := special(trace, found, "__get__")) is not None:
+        return calls.call(trace, getter, obj, kind)
+    if type(found) is functools.partial:  # which binds from Python 3.14 on
+        return natives.attempt(found.__get__, obj, kind) if hasattr(found, "__get__") else found
+    if type(found) is not MethodType and hasattr(type(found), "__get__"):
+        raise Uncapturable(f"{kind.__name__}.{name} is a descriptor that cannot be looked into")
+    return found
 
 
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:

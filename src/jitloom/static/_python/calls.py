@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from functools import partial
 from types import (
@@ -29,11 +30,12 @@ from jitloom.static._python import (
 )
 from jitloom.static._python.source import full_name, is_ours
 from jitloom.static._tracing.control import split
-from jitloom.static._tracing.values import MISSING, Union
+from jitloom.static._tracing.values import MISSING, Raised, Union
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
+_PLACEHOLDER = getattr(functools, "Placeholder", object())
 _CAPTURES_OWN = "jitloom.static._python.", "jitloom.static._tracing."
 _TAKES_NUMBERS = "jitloom._engine.handles.", "jitloom._engine.runtime.", "jitloom._engine.ir.call."
 """The engine's own entrances, which report to the capture."""
@@ -50,7 +52,7 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     if kind is GenericAlias:
         return call(trace, function.__origin__, *args, **keywords)
     if kind is partial:
-        return call(trace, function.func, *function.args, *args, **function.keywords | keywords)
+        return call(trace, function.func, *_filled(function, args), **function.keywords | keywords)
     if isinstance(function, Converted):
         trace.outside.pin(function)
         natives.attempt(function._check_arguments, args, keywords)
@@ -64,6 +66,15 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     return split(
         trace, args[position], lambda each: call(trace, function, *before, each, *after, **keywords)
     )
+
+
+def _filled(function: partial[Any], args: Sequence[Any]) -> list[Any]:
+    """From Python 3.14 on, the first arguments take the places that a partial has left open."""
+    given = iter(args)
+    bound = [next(given, each) if each is _PLACEHOLDER else each for each in function.args]
+    if any(each is _PLACEHOLDER for each in bound):
+        raise Raised(TypeError("missing positional arguments in 'partial' call"))
+    return [*bound, *given]
 
 
 def _dispatch(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom.static._program.numbers import Condition, Nature, Number, numbers_in
+from jitloom.static._program.numbers import Condition, Nature, Number
 from jitloom.static._python import (
     attributes,
     calls,
@@ -58,9 +58,11 @@ def key(trace: Trace, value: Any) -> Any:
     """`value`, in a form that a dict or a set may hash."""
     if type(value) is Number:
         return trace.recorder.pin(value)
+    if type(value) is slice:  # which has a hash from Python 3.12 on
+        return slice(*[key(trace, each) for each in (value.start, value.stop, value.step)])
     if isinstance(value, tuple):
         parts = [key(trace, each) for each in value]
-        return tuple(parts) if numbers_in(value) else value
+        return value if all(map(operator.is_, parts, value)) else tuple(parts)
     if trace.is_constant(value) or is_engine_object(value):
         return value
     if type(value) is Union or attributes.special(trace, value, "__hash__"):

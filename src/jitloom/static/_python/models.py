@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 import threading
 import typing
 import weakref
@@ -34,7 +35,7 @@ from jitloom.static._python import (
     operators,
     prelude,
 )
-from jitloom.static._tracing.values import MISSING, Counted, Growing, stacked_in
+from jitloom.static._tracing.values import MISSING, Counted, Growing, Union, stacked_in
 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
@@ -52,12 +53,9 @@ _HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType
 _WRITTEN_OUT = {
     any: prelude.any_,
     all: prelude.all_,
-    sum: prelude.sum_,
-    map: prelude.map_,
     filter: prelude.filter_,
     divmod: prelude.divmod_,
     math.prod: prelude.product,
-    functools.reduce: prelude.reduce,
     functools.cached_property.__get__: prelude.cached_property,
 }
 
@@ -89,16 +87,19 @@ def _table() -> dict[Any, Model]:
         iter: iteration.iterate,
         len: containers.length,
         list: _list,
+        map: partial(_with_newer_keywords, map, prelude.map_),
         pow: partial(_binary, "pow", False),
         setattr: attributes.set,
         sorted: _sorted,
+        sum: _sum,
         super: lambda trace, kind, instance: attributes.Super(kind, instance),
         tuple: lambda trace, x=(): tuple(iteration.items_of(trace, x)),
         type: lambda trace, x: range if type(x) is Counted else x.__class__,
         vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
         defaultdict: _defaultdict,
         dict.fromkeys: _from_keys,
-        math.pow: lambda trace, a, b: operators.binary(trace, "pow", _numeric(float, trace, a), b),
+        functools.reduce: partial(_with_newer_keywords, functools.reduce, prelude.reduce),
+        math.pow: _float_power,
         operator.delitem: lambda trace, x, key: containers.set_item(trace, x, key, MISSING),
         operator.getitem: containers.get_item,
         operator.index: operators.index,
@@ -127,6 +128,50 @@ def _natively(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> An
 
 def _interpreted(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
     return functions.call_own(trace, function, *args, **keywords)
+
+
+def _with_newer_keywords(
+    builtin: Any, written: Any, trace: Trace, /, *args: Any, **keywords: Any
+) -> Any:
+    natives.attempt(builtin, max, (0,), **dict.fromkeys(keywords, 0))  # this Python may lack them
+    return functions.call_own(trace, written, *args, **keywords)
+
+
+def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12 on, the numbers that come before anything else are summed more exactly."""
+    natives.attempt(sum, (), start)  # which refuses text
+    stacked = stacked_in(items)
+    are_arrays = isinstance(items, Handle) or (stacked is not None and not stacked.are_numbers)
+    if sys.version_info < (3, 12) or are_arrays or not _is_summed_exactly(start):
+        return functions.call_own(trace, prelude.sum_, items, start)
+    if stacked is not None or type(items) is Counted:
+        return functions.call_own(trace, prelude.compensated_sum, items, start)
+    numbers, rest = [], iteration.iterate(trace, items)
+    while _is_summed_exactly(item := natives.attempt(next, rest, MISSING)):
+        numbers.append(item)
+    kinds = set(map(type, (start, *numbers)))
+    if complex in kinds or kinds.isdisjoint((Number, Union)):
+        total = natives.call_pure(trace, sum, numbers, start)
+    else:
+        total = functions.call_own(trace, prelude.compensated_sum, tuple(numbers), start)
+    if item is MISSING:
+        return total
+    return functions.call_own(
+        trace, prelude.sum_, rest, operators.binary(trace, "add", total, item)
+    )
+
+
+def _is_summed_exactly(value: Any) -> bool:
+    if type(value) is Union:
+        return all(map(is_number, value.options.values()))
+    return is_number(value) or type(value) is complex
+
+
+def _float_power(trace: Trace, base: Any, exponent: Any) -> Any:
+    base, exponent = _numeric(float, trace, base), _numeric(float, trace, exponent)
+    if Number in (type(base), type(exponent)):
+        return operators.binary(trace, "pow", base, exponent)
+    return natives.attempt(math.pow, base, exponent)
 
 
 def _isinstance(trace: Trace, value: Any, kinds: Any) -> Any:
@@ -182,7 +227,8 @@ def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> An
     name = function.__name__
     if (own := attributes.special(trace, first, f"__{name}__")) is not None:
         return calls.call(trace, own, *others)
-    if (as_float := attributes.special(trace, first, "__float__")) is not None:
+    takes_floats = function not in (int, round, math.trunc)
+    if takes_floats and (as_float := attributes.special(trace, first, "__float__")) is not None:
         first = calls.call(trace, as_float)
     if all(map(is_number, (first, *others))):
         return operators.calculated(trace, name, first, *others)

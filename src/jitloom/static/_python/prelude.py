@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 NOTHING = object()
+_COMPENSATED = (int, float) if sys.version_info >= (3, 14) else (float,)
 
 
 def any_(items: Iterable[Any]) -> bool:
@@ -28,18 +31,34 @@ def sum_(items: Iterable[Any], start: Any = 0) -> Any:
     return start
 
 
-def product(items: Iterable[Any], *, start: Any = 1) -> Any:
+def compensated_sum(numbers: Iterable[Any], total: Any) -> Any:
+    """`sum` of ints and floats from Python 3.12 on: it adds up its rounding errors too.
+
+    Each error is found by TwoSum, which tests no number, and so leaves no guard or branch.
+    """
+    error = 0.0
+    for number in numbers:
+        before, total = total, total + number
+        if isinstance(before, float) and isinstance(number, _COMPENSATED):
+            added = total - before
+            error += (before - (total - added)) + (number - added)
+    if isinstance(total, float) and math.isfinite(error):
+        return total - (0.0 - error)  # which keeps the sign of a zero
+    return total
+
+
+def product(items: Iterable[Any], /, *, start: Any = 1) -> Any:
     for item in items:
         start = start * item
     return start
 
 
-def reduce(function: Callable[[Any, Any], Any], items: Iterable[Any], start: Any = NOTHING) -> Any:
+def reduce(function: Any, items: Iterable[Any], /, initial: Any = NOTHING) -> Any:
     for item in items:
-        start = item if start is NOTHING else function(start, item)
-    if start is NOTHING:
+        initial = item if initial is NOTHING else function(initial, item)
+    if initial is NOTHING:
         raise TypeError("reduce() of empty iterable with no initial value")
-    return start
+    return initial
 
 
 def extreme(is_max: bool, *args: Any, key: Any = None, default: Any = NOTHING) -> Any:
@@ -53,8 +72,8 @@ def extreme(is_max: bool, *args: Any, key: Any = None, default: Any = NOTHING) -
     return default if best is NOTHING else best
 
 
-def map_(function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterator[Any]:
-    return (function(*args) for args in zip(*iterables, strict=False))
+def map_(function: Any, /, *iterables: Iterable[Any], strict: bool = False) -> Iterator[Any]:
+    return (function(*args) for args in zip(*iterables, strict=strict))
 
 
 def filter_(function: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterator[Any]:

@@ -1,18 +1,18 @@
 """The syntax tree of a function, if its file still says what the function does."""
 
 from __future__ import annotations
+import __future__
 
 import ast
-import dis
 import linecache
 import os
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.ir.capture import Uncapturable
 
@@ -20,7 +20,6 @@ FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 _PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
-_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hascompare}
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
 
@@ -30,6 +29,11 @@ class Definition:
     locals: frozenset[str]
     globals: frozenset[str]
     is_generator: bool
+
+
+class _Rewriter(NamedTuple):
+    rewrite: Callable[..., None]
+    config: object
 
 
 def is_the_users(code: CodeType) -> bool:
@@ -61,14 +65,16 @@ def definition_of(function: FunctionType) -> Definition:
     is_frozen = code.co_filename.startswith("<frozen ")
     filename = function.__globals__.get("__file__", "") if is_frozen else code.co_filename
     linecache.lazycache(filename, function.__globals__)
-    found = _find(code, filename)
+    pytest = function.__globals__.get("@pytest_ar")  # which rewrites a test file's assertions
+    config = pytest and getattr(function.__globals__.get("__loader__"), "config", None)
+    found = _find(code, filename, pytest and _Rewriter(pytest.rewrite_asserts, config))
     if isinstance(found, str):
         raise Uncapturable(f"the source of {function.__qualname__} {found}")
     return found
 
 
 @lru_cache(maxsize=2048)
-def _find(code: CodeType, filename: str) -> Definition | str:
+def _find(code: CodeType, filename: str, rewriter: _Rewriter | None) -> Definition | str:
     """The definition, or what is wrong with the source."""
     linecache.checkcache(filename)
     text = "".join(linecache.getlines(filename))
@@ -77,7 +83,7 @@ def _find(code: CodeType, filename: str) -> Definition | str:
     try:
         candidates = _functions(text).get((code.co_name, code.co_firstlineno), [])
         node = _narrowest(code, candidates)
-        if node is None or not (is_library_file(filename) or _agrees(code, node, text)):
+        if node is None or not (is_library_file(filename) or _agrees(code, text, rewriter)):
             return "has changed since it was run"
     except (SyntaxError, ValueError):
         return "has changed since it was run"
@@ -126,43 +132,30 @@ def _narrowest(code: CodeType, candidates: list[FunctionNode]) -> FunctionNode |
     return max(holding, key=lambda node: node.col_offset, default=None)
 
 
-def _agrees(code: CodeType, node: FunctionNode, text: str) -> bool:
-    # Test runners rewrite assertions.
-    checks = [each for each in ast.walk(node) if isinstance(each, ast.Assert)]
-    skipped = {n for each in checks for n in range(each.lineno, (each.end_lineno or 0) + 1)}
-    mine = list(_essence(code, skipped))
-    return any(
-        (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)
-        and list(_essence(each, skipped)) == mine
-        for each in _compiled(text)
-    )
+def _agrees(code: CodeType, text: str, rewriter: _Rewriter | None) -> bool:
+    """Whether compiling `text` gives this very code: its bytecode, constants, names and positions.
+
+    A notebook compiles each statement on its own, which gives other bytecode than a file's.
+    """
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | code.co_flags & __future__.annotations.compiler_flag
+    return any(code in _compiled(text, flags, rewriter, n) for n in (None, code.co_firstlineno))
 
 
 @lru_cache(maxsize=32)
-def _compiled(text: str) -> list[CodeType]:
+def _compiled(
+    text: str, flags: int, rewriter: _Rewriter | None, line: int | None
+) -> list[CodeType]:
+    """All code of `text`, or of the statement that holds `line`."""
     with warnings.catch_warnings(action="ignore"):
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        found = [compile(text, "", "exec", flags, dont_inherit=True)]
+        tree = ast.parse(text)
+        if rewriter is not None:
+            rewriter.rewrite(tree, text.encode(), None, rewriter.config)
+        if line is not None:
+            tree.body = [each for each in tree.body if (each.end_lineno or 0) >= line][:1]
+        found = [compile(tree, "", "exec", flags, dont_inherit=True)]
     for code in found:
         found += [each for each in code.co_consts if isinstance(each, CodeType)]
     return found
-
-
-def _essence(code: CodeType, skipped: set[int]) -> Iterator[object]:
-    """What each line names and computes, without what depends on how a file was compiled."""
-    lines: dict[int, set[object]] = {}
-    for each in dis.get_instructions(code):
-        line = each.positions and each.positions.lineno
-        name, value = each.opname, each.argval
-        if line is None or line in skipped:
-            continue
-        if isinstance(value, CodeType):
-            yield from _essence(value, skipped)
-        elif each.opcode in _NAMING or name.startswith(("BINARY_", "UNARY_", "IS_", "CONTAINS_")):
-            shown = sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
-            if value is not None or "CONST" not in name:
-                lines.setdefault(line, set()).add((each.positions, str(shown)))
-    yield lines
 
 
 def _own_nodes(roots: list[Any]) -> Iterator[Any]:

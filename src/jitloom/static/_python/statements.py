@@ -113,6 +113,8 @@ def _match(frame: Frame, subject: Any, cases: list[ast.match_case]) -> Running:
 
 
 def _define(frame: Frame, node: ast.FunctionDef) -> None:
+    if getattr(node, "type_params", None):
+        raise Uncapturable(f"it defines {node.name}, which has type parameters")
     decorators = [expressions.evaluate(frame, each) for each in node.decorator_list]
     function: Any = functions.Closure(frame, node)
     for decorator in reversed(decorators):
