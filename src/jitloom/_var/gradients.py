@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -11,6 +10,7 @@ from jitloom._engine.handles.backward import gradients
 from jitloom._engine.handles.handle import Handle, fresh_leaf
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.ir.capture import warn
 from jitloom._var import tensor
 from jitloom._var.creation import zeros_like
 
@@ -37,7 +37,7 @@ def grad(loss: Var, targets: Var | Sequence[Var], retain_graph: bool = True) -> 
     results = []
     for number, (target, result) in enumerate(zip(wanted, found, strict=True)):
         if result is None:
-            warnings.warn(
+            warn(
                 f"The loss does not depend on target {number}, of shape {target.shape}, or one "
                 "of them is stopped; its gradient is zero.",
                 stacklevel=2,

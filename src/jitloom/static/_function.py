@@ -74,7 +74,8 @@ class _Entry:
 
 
 _GIVING_UP = (
-    Abandoned, ArithmeticError, GradientError, IndexError, TypeError, ValueError, struct.error,
+    Abandoned, ArithmeticError, GradientError, IndexError, TypeError, ValueError, Warning,
+    struct.error,
 )  # fmt: skip
 """What the host's part of a replay may raise. The function itself then shows where and why."""
 _SIGNALS = frozenset((Miss, Lazily, Rehearsal))

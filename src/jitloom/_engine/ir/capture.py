@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
@@ -49,3 +50,11 @@ def refuse_capture(reason: str) -> None:
     """`reason` completes "It cannot be captured, because ..."."""
     if CAPTURES and capturing():
         raise Uncapturable(reason)
+
+
+def warn(message: str, stacklevel: int) -> None:
+    """`warnings.warn` for an op, whose warning each replay must give again."""
+    if recorder := capturing():
+        recorder.warn(message)
+    else:
+        warnings.warn(message, stacklevel=stacklevel + 1)

@@ -6,6 +6,7 @@ stays readable after its block, on the paths that ran the block.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -116,6 +117,23 @@ class Assume:
 
 
 @dataclass(eq=False)
+class Warn:
+    """An op's warning, given as if from the user's line."""
+
+    message: str
+    filename: str
+    line: int
+    globals: dict[str, Any]
+
+    def give(self) -> None:
+        module, seen = self.globals.get("__name__"), "__warningregistry__"
+        registry = self.globals.setdefault(seen, {})
+        warnings.warn_explicit(
+            self.message, UserWarning, self.filename, self.line, module, registry
+        )
+
+
+@dataclass(eq=False)
 class Moves:
     """Made all at once."""
 
@@ -192,6 +210,8 @@ def reads(instruction: Instruction) -> list[Variable]:
         case Gradient():
             seeds = [edge for pair in instruction.seeds for edge in pair]
             return variables_in(*seeds, *instruction.targets)
+        case Warn():
+            return []
     return list(instruction.reads)
 
 
@@ -206,6 +226,6 @@ def writes(instruction: Instruction) -> list[Variable]:
             return [target for target, _ in instruction.moves]
         case Gradient():
             return list(instruction.results)
-        case Assume() | If() | Loop():
+        case Assume() | If() | Loop() | Warn():
             return []
     return list(instruction.outputs)

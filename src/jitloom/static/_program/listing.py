@@ -20,6 +20,7 @@ from jitloom.static._program.instructions import (
     Read,
     Step,
     Unread,
+    Warn,
 )
 from jitloom.static._program.numbers import OPERATORS, Number
 from jitloom.static._program.program import Program
@@ -82,6 +83,8 @@ def _statement(instruction: Instruction) -> str:
             return f"{target.name} = {array.name}.item()"
         case Assume(condition, expected):
             return f"assert {'' if expected else 'not '}{condition.name}"
+        case Warn(message):
+            return f"warn({message!r})"
         case Moves(moves):
             return " = ".join(map(_joined, zip(*moves, strict=True)))
     roots, targets = _joined(root for root, _ in instruction.seeds), _joined(instruction.targets)

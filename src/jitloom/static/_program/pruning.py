@@ -15,9 +15,11 @@ from jitloom.static._program.instructions import (
     Instruction,
     Loop,
     Moves,
+    Read,
     Step,
     Unread,
     Variable,
+    Warn,
     reads,
     writes,
 )
@@ -63,7 +65,9 @@ def _kept(block: Block, live: set[Variable]) -> Block:
 def _matters_unused(instruction: Instruction) -> bool:
     if type(instruction) is Step:
         return instruction.call.start is not None  # the other ranks wait for a collective
-    return type(instruction) is Assume or (type(instruction) is Calculate and instruction.may_raise)
+    if type(instruction) is Calculate:
+        return instruction.may_raise
+    return type(instruction) in (Assume, Read, Warn)  # a read raises if an index is bad
 
 
 def _for_its_shapes(step: Step) -> Step:

@@ -18,6 +18,7 @@ from jitloom.static._program.instructions import (
     Loop,
     Moves,
     Read,
+    Warn,
     reads,
     walk,
     writes,
@@ -127,6 +128,8 @@ class _Emitter:
                     source.add(f"{each.target.name} = {element}")
                 case Assume():
                     self._assumption(each)
+                case Warn():
+                    source.add(source.call(each.give))
                 case Moves():
                     self._moves(each)
                 case If():

@@ -19,6 +19,7 @@ from jitloom.static._program.instructions import (
     Moves,
     Step,
     Variable,
+    Warn,
     reads,
     variables_in,
     walk,
@@ -65,7 +66,7 @@ class Stage:
 def _is_on_host(instruction: Any) -> bool:
     """Whether it reads no array, and so may go ahead of the steps that are waiting."""
     return all(
-        type(each) in (Calculate, Assume, If, Loop, Moves)
+        type(each) in (Calculate, Assume, If, Loop, Moves, Warn)
         and not any(type(variable) is Array for variable in reads(each))
         for each in walk([instruction])
     )

@@ -55,6 +55,7 @@ class Recorder(HostWriter):
     draw: Callable[..., tuple[Any, Any]]
     """Stands in for `Generator.take`."""
     touch: Callable[[Any], None]
+    warn: Callable[[str], None]
     call_back: Callable[[Any, Any], Any]
     """Calls a hook, or a gradient's rule in Python, for the backward walk."""
 

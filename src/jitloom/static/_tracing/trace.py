@@ -13,6 +13,7 @@ from jitloom._engine.handles.mode import modes
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.sites import Site
 from jitloom.static._front_end import FrontEnd
+from jitloom.static._program.instructions import Warn
 from jitloom.static._tracing.aliases import Aliases
 from jitloom.static._tracing.in_place import InPlace
 from jitloom.static._tracing.journal import Journal
@@ -36,6 +37,7 @@ class Trace:
         self.recorder = Recorder(self.where, self._site, policy)
         self.journal = Journal(front_end)
         self.recorder.draw, self.recorder.touch = self._draw, self.journal.touch
+        self.recorder.warn = self._warn
         self.outside = Outside(self.recorder, self.journal, experience, policy)
         self.doubts = self.outside.doubts
         self.aliases = Aliases()
@@ -66,6 +68,16 @@ class Trace:
     def _site(self) -> Site | None:
         frame = self._user_frame()
         return None if frame is None else _site_of(frame.code, frame.line)
+
+    def _warn(self, message: str) -> None:
+        frame = self._user_frame()
+        warning = Warn(message, "<to_static>", 1, {"__name__": "jitloom"})
+        if frame is not None:
+            warning = Warn(message, frame.code.co_filename, frame.line, frame.function.__globals__)
+        if self.recorder.is_for_saving:
+            warning.give()
+        else:
+            self.recorder.emit(warning)
 
     def _draw(self, generator: Generator, count: Any) -> tuple[Any, Any]:
         state = self.outside.namespace(self.outside.take_root(generator, "the random stream"))
