@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jitloom._engine.devices.host_limits import home_folder
 from jitloom._var.creation import array
 from jitloom._var.gradients import detach
 from jitloom._var.tensor import Var
@@ -20,7 +20,7 @@ from jitloom.dataset.utils import collate_batch
 from jitloom.distributed._batches import BATCH, share_of
 from jitloom.loading._workers import Workers, arrays_within, bring_to_host, can_have_workers
 
-dataset_root = str(Path.home() / ".cache" / "jitloom" / "dataset")
+dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
 
 _LEAST = {"batch_size": 1, "num_workers": 0, "buffer_size": 1, "total_len": 0}
 _PASSES: WeakKeyDictionary[Workers, int] = WeakKeyDictionary()

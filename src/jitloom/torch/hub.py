@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from jitloom import torch
+from jitloom._engine.devices.host_limits import home_folder
 from jitloom.loading._download import download
 from jitloom.torch._absent import absent
 
@@ -21,9 +22,12 @@ _CHOSEN: dict[str, str] = {}
 
 
 def get_dir() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("TORCH_HOME") or Path(caches, "torch")
-    return _CHOSEN.get("folder") or str(Path(home, "hub").expanduser())
+    if "folder" in _CHOSEN:
+        return _CHOSEN["folder"]
+    home = os.environ.get("TORCH_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache", "torch"
+    )
+    return str(Path(home, "hub").expanduser())
 
 
 def set_dir(d: str | os.PathLike[str]) -> None:
@@ -38,15 +42,15 @@ def download_url_to_file(
 
 def load_state_dict_from_url(
     url: str, model_dir: str | None = None, map_location: Any = None, progress: bool = True,
-    check_hash: bool = False, file_name: str | None = None, weights_only: bool = False,
+    check_hash: bool = False, file_name: str | None = None, weights_only: bool = True,
 ) -> Any:  # fmt: skip
-    """Downloads once. The file is read for its weights only, whatever `weights_only` says."""
+    """Downloads once. Unlike PyTorch's, it runs none of the file's code unless it is told to."""
     name = file_name or Path(urlparse(url).path).name
     path = Path(model_dir or Path(get_dir(), "checkpoints"), name)
     if not path.exists():
         digest = HASH_REGEX.search(name) if check_hash else None
         download_url_to_file(url, path, digest[1] if digest else None, progress)
-    return torch.load(path, map_location=map_location, weights_only=True)
+    return torch.load(path, map_location=map_location, weights_only=weights_only)
 
 
 __getattr__ = absent(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from typing import Generic, TypeVar
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.disk_cache import digest, kernel_cache
+from jitloom._engine.devices.host_limits import cpu_quota
 from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import CompileError
 
@@ -27,9 +29,9 @@ NAME = "KERNEL"
 
 
 def usable_cpus() -> int:
-    """The ranks of a job that may run on the same cores divide them."""
+    """The ranks of a job that may run on the same cores divide them, as they do a quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cpus // WORLD.sharing_cores, 1)
+    return max(math.ceil(min(cpus // WORLD.sharing_cores, cpu_quota() / WORLD.local_size)), 1)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from functools import cache
 from pathlib import Path
 
 from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.devices.host_limits import home_folder
 from jitloom._engine.errors import CompileError
 
 LIMIT_BYTES = 1 << 30
@@ -41,8 +42,8 @@ def cache_root() -> Path:
     if chosen := os.environ.get("JITLOOM_CACHE"):
         return Path(chosen).expanduser().absolute()
     if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "jitloom"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jitloom"
+        return home_folder() / "Library" / "Caches" / "jitloom"
+    return Path(os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache") / "jitloom"
 
 
 class DiskCache:

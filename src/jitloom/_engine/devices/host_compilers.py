@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from jitloom._engine.devices.host_limits import home_folder
 from jitloom._engine.errors import CompileError
 
 _LANGUAGES = {"C": ("CC", "cc", "gcc", "clang"), "C++": ("CXX", "c++", "g++", "clang++")}
@@ -61,7 +62,7 @@ def run_compiler(
             result = subprocess.run(
                 [*command, f"{folder}/{source}", *options, f"-I{folder}/include", "-o", library],
                 stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-                check=False,
+                check=False, env=os.environ | {"HOME": str(home_folder())},  # for zig's own cache
             )  # fmt: skip
             if result.returncode == 0 and library.exists():
                 return library.read_bytes()
