@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
-from data_files import bars, write_mnist
+from data_files import bars, idx, write_mnist
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jitloom import transform
@@ -71,6 +71,26 @@ def test_mnist_downloads_what_it_lacks_once(tmp_path, served_mnist):
     for _ in range(2):
         assert_array_equal(MNIST(tmp_path / "new").mnist["images"], bars(192)[0])
     assert len(served_mnist.asked) == 2
+
+
+@pytest.mark.parametrize("prefix", ["", "mnist-"])
+@pytest.mark.parametrize("train", [True, False])
+def test_only_mnist_itself_is_completed(prefix, train, tmp_path, served_mnist):
+    (folder := tmp_path / "new").mkdir()
+    images = folder / f"{prefix}train-images-idx3-ubyte"
+    images.write_bytes(idx(255 - bars(192)[0]))
+    with pytest.raises(FileNotFoundError, match=f"{images.name} .*another set"):
+        MNIST(folder, train)
+    assert list(folder.iterdir()) == [images]
+    images.write_bytes(idx(bars(192)[0]))
+    assert_array_equal(MNIST(folder, train).mnist["labels"], bars(192 if train else 30)[1])
+
+
+@pytest.mark.parametrize("name", ["train-labels-idx1-ubyte", "t10k-images-idx3-ubyte"])
+def test_the_files_of_two_sets_are_not_paired(name, tmp_path):
+    (write_mnist(tmp_path) / name).rename(tmp_path / f"fashion-{name}")
+    with pytest.raises(ValueError, match=f"several sets: fashion-{name}"):
+        MNIST(tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["checksum", "404", "9 bytes early"])

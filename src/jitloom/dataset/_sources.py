@@ -52,15 +52,20 @@ class ImageFolder(Dataset):
     """Samples are (RGB image, class), from files such as `root/cat/1.jpg`.
 
     Classes are numbered in sorted order. Hidden files, and those of other kinds, are skipped.
+    A class without an image is an error, unless `allow_empty` is set.
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None
+        self,
+        root: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        allow_empty: bool = False,
     ) -> None:
         super().__init__()
         self.root = root
         self.transform = transform
-        self.classes, self.imgs = classified_images(Path(root).expanduser())
+        self.classes, self.imgs = classified_images(Path(root).expanduser(), allow_empty)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
         self.set_attrs(total_len=len(self.imgs))
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from jitloom.dataset._base import Dataset, dataset_root
-from jitloom.loading import _download, _mnist
+from jitloom.loading import _mnist
 from jitloom.transform import to_tensor
 
 __all__ = ["MNIST"]
@@ -43,10 +43,8 @@ class MNIST(Dataset):
         super().__init__(batch_size, shuffle)
         self.data_root, self.is_train, self.transform = data_root, train, transform
         folder, split = Path(data_root).expanduser(), "train" if train else "t10k"
-        for kind in _mnist.RANKS:
-            if download and _mnist.find_file(folder, split, kind) is None:
-                name = _mnist.published_name(split, kind)
-                _download.download(self.url + name, folder / name, self.checksums[name])
+        if download:
+            _mnist.complete_split(folder, split, self.url, self.checksums)
         images, labels = _mnist.read_split(folder, split)
         if images.dtype != np.uint8:
             raise ValueError(f"MNIST's pixels are bytes, but those in {folder} are {images.dtype}.")

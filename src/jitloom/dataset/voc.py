@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from jitloom.dataset.dataset import Dataset, dataset_root
-from jitloom.loading._images import read_rgb
+from jitloom.loading._voc import listed_files, read_sample
 
 __all__ = ["VOC"]
 
@@ -31,17 +31,10 @@ class VOC(Dataset):
     ) -> None:
         super().__init__()
         self.data_root, self.split = data_root, split
-        root = Path(data_root).expanduser()
-        names = (root / "ImageSets" / "Segmentation" / f"{split}.txt").read_text("utf-8").split()
-        self.image_path = [str(root / "JPEGImages" / f"{name}.jpg") for name in names]
-        self.label_path = [str(root / "SegmentationClass" / f"{name}.png") for name in names]
-        for path in (*self.image_path, *self.label_path):
-            if not Path(path).is_file():
-                raise FileNotFoundError(f"VOC's split {split!r} needs {path}, which is missing.")
-        self.set_attrs(total_len=len(names))
+        self.image_path, self.label_path = listed_files(Path(data_root).expanduser(), split)
+        self.set_attrs(total_len=len(self.image_path))
 
     def __getitem__(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        image = np.array(read_rgb(self.image_path[index]).resize(_SIZE))
-        with Image.open(self.label_path[index]) as classes:
-            labels = np.array(classes.resize(_SIZE, Image.Resampling.NEAREST))
-        return image.transpose(2, 0, 1), labels
+        image, classes = read_sample(self.image_path[index], self.label_path[index])
+        labels = np.array(classes.resize(_SIZE, Image.Resampling.NEAREST))
+        return np.array(image.resize(_SIZE)).transpose(2, 0, 1), labels

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 EXTENSIONS = frozenset(
     (".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm",
      ".tif", ".tiff", ".webp")
 )  # fmt: skip
+_NEED_PLUGINS = frozenset((".heic", ".heif", ".jxl"))
+"""Photos too, which count unless a converted copy lies beside them."""
 
 
-def read_rgb(path: str | os.PathLike[str]) -> Image.Image:
-    """Any transparency is dropped. A file that cannot be decoded is an `OSError` that names it."""
+@contextmanager
+def opened(path: str | os.PathLike[str], *, upright: bool = True) -> Iterator[Image.Image]:
+    """Turned as its EXIF says. A file that cannot be decoded is an `OSError` that names it."""
     try:
         with Path(path).open("rb") as file, Image.open(file) as image:
-            return _as_rgb(image)
+            image.load()
+            if upright:
+                # Viewers too show a photo whose EXIF is damaged.
+                with suppress(SyntaxError, TypeError, ValueError, struct.error):
+                    ImageOps.exif_transpose(image, in_place=True)
+            yield image
     except FileNotFoundError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
@@ -26,24 +37,45 @@ def read_rgb(path: str | os.PathLike[str]) -> Image.Image:
         raise OSError(f"{path} cannot be read as an image: {cause}") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        # Pillow would clip 16-bit grey at 255, which leaves it nearly all white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif "transparency" in image.info and image.mode == "P":
-        image = image.convert("RGBA")
-    return image.convert("RGB")
+def read_rgb(path: str | os.PathLike[str], *, upright: bool = True) -> Image.Image:
+    """Any transparency is dropped."""
+    with opened(path, upright=upright) as image:
+        is_masked = "transparency" in image.info and image.mode == "P"
+        return (image.convert("RGBA") if is_masked else in_bytes(image)).convert("RGB")
 
 
-def classified_images(root: Path) -> tuple[list[str], list[tuple[str, int]]]:
+def in_bytes(image: Image.Image) -> Image.Image:
+    """With 8 bits to a channel. Pillow would clip wider greys, which leaves them white or black."""
+    if image.mode[0] not in "IF":
+        return image
+    levels, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16") or (image.format in ("PNG", "PPM") and image.mode == "I"):
+        levels = levels >> tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 8
+    elif image.mode == "F" and 0 <= levels.min() <= levels.max() <= 1:
+        levels = np.rint(levels * 255)
+    elif not 0 <= levels.min() <= levels.max() <= 255 or (levels % 1).any():
+        raise ValueError(
+            f"Its signed or 32-bit pixels span {levels.min()} to {levels.max()}, and nothing says "
+            "which level is white. Scale them to floats in [0, 1], or to 8 or 16 unsigned bits."
+        )
+    is_negative = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    return Image.fromarray((255 - levels if is_negative else levels).astype(np.uint8))
+
+
+def classified_images(root: Path, allow_empty: bool) -> tuple[list[str], list[tuple[str, int]]]:
     """The classes in sorted order, and each image's path with the number of its class."""
     classes = sorted(each.name for each in root.iterdir() if each.is_dir() and _counts(each.name))
-    images = [(path, n) for n, name in enumerate(classes) for path in _images_below(root / name)]
-    if not images:
+    found = {name: _images_below(root / name) for name in classes}
+    if not any(found.values()):
         raise FileNotFoundError(
             f"{root} has no images in subfolders. Each class needs one, as in {root}/cat/1.jpg."
         )
-    return classes, images
+    if not allow_empty and (empty := [name for name in classes if not found[name]]):
+        raise FileNotFoundError(
+            f"{root} has no image for the classes {', '.join(empty)}. Images end in "
+            f"{', '.join(sorted(EXTENSIONS))}. Pass allow_empty=True if a class may have none."
+        )
+    return classes, [(path, n) for n, name in enumerate(classes) for path in found[name]]
 
 
 def _counts(name: str) -> bool:
@@ -62,9 +94,22 @@ def _images_below(top: Path) -> list[str]:
         with os.scandir(folder) as listing:
             entries = sorted((each for each in listing if _counts(each.name)), key=lambda e: e.name)
         waiting += [(Path(each), above | {real}) for each in reversed(entries) if each.is_dir()]
-        found += [
-            each.path
-            for each in entries
-            if each.name[each.name.rfind(".") :].lower() in EXTENSIONS and not each.is_dir()
-        ]
+        found += _images_among([each.path for each in entries if not each.is_dir()])
     return found
+
+
+def _images_among(paths: list[str]) -> list[str]:
+    parts = [(path, *os.path.splitext(path.lower())) for path in paths]  # noqa: PTH122 - quicker
+    converted = {stem for _, stem, extension in parts if extension in EXTENSIONS}
+    images = []
+    for path, stem, extension in parts:
+        if extension in _NEED_PLUGINS and stem not in converted:
+            if extension not in Image.registered_extensions():
+                raise OSError(
+                    f"{path} is a photo that Pillow reads only with a plugin, such as pillow-heif. "
+                    "Register one, or convert the photo to JPEG."
+                )
+            images.append(path)
+        elif extension in EXTENSIONS:
+            images.append(path)
+    return images

@@ -2,34 +2,69 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom.loading._download import download
 from jitloom.loading._idx import read_idx
 
 MAX_CLASSES = 65536
 RANKS = {"images": 3, "labels": 1}
+_NAME = re.compile(
+    r"(?P<set>[^.].*[-_]|)(?P<split>train|t10k|test)[-_]"
+    r"(?P<kind>images(?=.idx3)|labels(?=.idx1))[-_.]idx\d[-_.]ubyte(\.gz)?",
+    re.I,
+)
+"""Archivers turn the last dash into a dot, and some sets add a prefix or say "test"."""
 
 
 def published_name(split: str, kind: str) -> str:
     return f"{split}-{kind}-idx{RANKS[kind]}-ubyte.gz"
 
 
-def find_file(folder: Path, split: str, kind: str) -> Path | None:
-    """Archivers turn the last dash into a dot, and some sets add a prefix or say "test"."""
-    names = "t10k|test" if split == "t10k" else split
-    pattern = re.compile(
-        rf"([^.].*[-_])?({names})[-_]{kind}[-_.]idx{RANKS[kind]}[-_.]ubyte(\.gz)?", re.I
-    )
-    listed = folder.iterdir() if folder.is_dir() else ()
-    found = sorted(path for path in listed if path.is_file() and pattern.fullmatch(path.name))
-    if len({pattern.sub(r"\1", path.name) for path in found}) > 1:
-        raise ValueError(f"{folder} holds several sets: {', '.join(path.name for path in found)}.")
-    return found[0] if found else None
+def _find_files(folder: Path) -> tuple[str, dict[str, list[Path]]]:
+    """The prefix of the folder's one set, and its files by their published names."""
+    paths = sorted(path for path in folder.glob("*") if path.is_file())
+    matches = {path: match for path in paths if (match := _NAME.fullmatch(path.name))}
+    prefixes = {match["set"] for match in matches.values()}
+    if len(prefixes) > 1:
+        raise ValueError(f"{folder} holds several sets: {', '.join(x.name for x in matches)}.")
+    files: dict[str, list[Path]] = {}
+    for path, match in matches.items():
+        split = "train" if match["split"].lower() == "train" else "t10k"
+        files.setdefault(published_name(split, match["kind"].lower()), []).append(path)
+    return "".join(prefixes), files
+
+
+def complete_split(folder: Path, split: str, url: str, checksums: Mapping[str, str]) -> None:
+    """Download what it lacks. Other sets use MNIST's file names, and must not get its labels."""
+    prefix, files = _find_files(folder)
+    missing = [name for kind in RANKS if (name := published_name(split, kind)) not in files]
+    for name, paths in files.items() if missing else ():
+        if not _is_published(paths, url + name, checksums[name]):
+            raise FileNotFoundError(
+                f"{folder} has no {' and no '.join(missing)}. Nothing is added to it, since "
+                f"{paths[0].name} is not the file of {url}, and so belongs to another set."
+            )
+    for name in missing:
+        download(url + name, folder / (prefix + name), checksums[name])
+
+
+def _is_published(copies: list[Path], url: str, checksum: str) -> bool:
+    if any(
+        hashlib.md5(x.read_bytes(), usedforsecurity=False).hexdigest() == checksum for x in copies
+    ):
+        return True
+    with tempfile.TemporaryDirectory() as folder:  # the checksum is that of the packed file
+        download(url, published := Path(folder, copies[0].name), checksum)
+        return np.array_equal(read_idx(published), read_idx(copies[0]))
 
 
 def read_split(folder: Path, split: str) -> tuple[NDArray[Any], NDArray[np.int32]]:
@@ -47,11 +82,10 @@ def read_split(folder: Path, split: str) -> tuple[NDArray[Any], NDArray[np.int32
 
 
 def _read(folder: Path, split: str, kind: str) -> NDArray[Any]:
-    path = find_file(folder, split, kind)
-    if path is None:
-        name = published_name(split, kind).removesuffix(".gz")
-        raise FileNotFoundError(f"{folder} has no {name}, gzipped or not.")
-    array = read_idx(path)
+    name, (_, files) = published_name(split, kind), _find_files(folder)
+    if name not in files:
+        raise FileNotFoundError(f"{folder} has no {name.removesuffix('.gz')}, gzipped or not.")
+    array = read_idx(path := files[name][0])
     if array.ndim != RANKS[kind]:
         raise ValueError(f"{path} should have {RANKS[kind]} axes, but has shape {array.shape}.")
     return array

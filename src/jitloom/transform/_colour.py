@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance
 
+from jitloom.loading._images import in_bytes
 from jitloom.transform._combining import Sometimes, Transform
 from jitloom.transform._conversion import as_image, to_tensor
 
@@ -18,14 +19,14 @@ def gray(img: Any, num_output_channels: int = 1) -> Image.Image:
     """The image in greys, with one channel or three."""
     if num_output_channels not in (1, 3):
         raise ValueError(f"num_output_channels must be 1 or 3, but is {num_output_channels}.")
-    image = as_image(img).convert("L")
+    image = in_bytes(as_image(img)).convert("L")
     return image if num_output_channels == 1 else image.convert("RGB")
 
 
 def _in_colours(img: Any) -> Image.Image:
     """Arithmetic on a palette's indices would mean nothing."""
     image = as_image(img)
-    return image.convert() if image.mode == "P" else image
+    return image.convert() if image.mode == "P" else in_bytes(image)
 
 
 def adjust_brightness(img: Any, brightness_factor: float) -> Image.Image:
@@ -47,9 +48,9 @@ def adjust_hue(img: Any, hue_factor: float) -> Image.Image:
     """Turn the hue by a fraction of the colour wheel, from -0.5 to 0.5."""
     if not -0.5 <= hue_factor <= 0.5:
         raise ValueError(f"hue_factor must lie from -0.5 to 0.5, but is {hue_factor}.")
-    image = _in_colours(img)
-    if Image.getmodebase(image.mode) == "L":
+    if Image.getmodebase((image := as_image(img)).mode) == "L":
         return image
+    image = _in_colours(image)
     turned = [(level + round(hue_factor * 255)) % 255 for level in range(256)]  # 255 is 0 again
     return _through_table(image, "HSV", [*turned, *range(256), *range(256)])
 
