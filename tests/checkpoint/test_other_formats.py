@@ -159,11 +159,33 @@ def test_the_hub_serves_an_index_and_its_shards(tmp_path, monkeypatch):
         jt.load("hf://owner/name/absent")
 
 
+@pytest.mark.parametrize(
+    ("address", "file", "options"),
+    [
+        ("o/n@refs/pr/3/a/f", "a/f", {"revision": "refs/pr/3"}),
+        ("o/n@refs%2Fpr%2F3/f", "f", {"revision": "refs/pr/3"}),
+        ("o/n@refs/convert/parquet/f", "f", {"revision": "refs/convert/parquet"}),
+        ("o/n@dev%2Fnew/f@2", "f@2", {"revision": "dev/new"}),
+        ("o/n/refs/pr/3/f", "refs/pr/3/f", {"revision": None}),
+        ("datasets/o/n@v1/f", "f", {"revision": "v1", "repo_type": "dataset"}),
+        ("spaces/o/n/f", "f", {"revision": None, "repo_type": "space"}),
+    ],
+)
+def test_addresses_on_the_hub(address, file, options, tmp_path, monkeypatch):
+    def download(*args, **keywords):
+        jt.save([args, keywords], tmp_path / "asked")
+        return tmp_path / "asked"
+
+    hub = types.SimpleNamespace(hf_hub_download=download)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert jt.load(f"hf://{address}") == [("o/n", file), options]
+
+
 def test_addresses_that_cannot_be_served(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(jt.CheckpointError, match="pip install huggingface_hub"):
         jt.load("hf://owner/name/file")
-    for address in ("hf://owner/name", "jittorhub://resnet18.pkl"):
+    for address in ("hf://owner/name", "hf://owner/name@refs/pr/3", "jittorhub://resnet18.pkl"):
         with pytest.raises(jt.CheckpointError, match="hf://owner/name/file"):
             jt.load(address)
 

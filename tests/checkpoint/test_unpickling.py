@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import functools
+import io
 import os
 import pathlib
 import pickle
@@ -60,8 +61,47 @@ def test_numpy_objects(protocol):
     assert all(x.flags.writeable for x in loaded if isinstance(x, np.ndarray))
 
 
-def test_a_big_endian_array():
-    assert load_bytes(pickle.dumps(np.array([1, 256], ">i4"))).tolist() == [1, 256]
+@pytest.mark.parametrize("kind", [np.int32, ml_dtypes.bfloat16])
+def test_a_big_endian_array(kind):
+    array = np.array([1, 256], kind)
+    swapped = array.view(f"u{array.itemsize}").byteswap().view(array.dtype.newbyteorder())
+    assert exactly(load_bytes(pickle.dumps(swapped))) == exactly(array)
+
+
+def test_a_checkpoint_that_dill_wrote():
+    """By `torch.save(..., pickle_module=dill)` with dill 0.4.1, in the script of its classes."""
+    with pytest.warns(UserWarning, match="__main__.Config, __main__.Net"):
+        loaded = jt.load(pathlib.Path(__file__).with_name("fixtures") / "dill.pt")
+    assert exactly(loaded["model"].state_dict()) == exactly({"layer.weight": torch.ones(1, 2)})
+    assert loaded["config"].state == {"rate": 0.5, "sizes": [3]}
+    assert loaded["plain"] == [{1}, frozenset([2]), range(1, 9, 2), slice(3), {"a": [1]}, 1j]
+    assert exactly(loaded["matrix"]) == exactly(np.array([[1, 2]]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        b"cdill._dill\n_eval_repr\nVprint(1)\n\x85R",
+        b"cdill._dill\n_load_type\nVeval\n\x85RV1\n\x85R",
+        b"cdill._dill\n_create_function\nN}VMain\n\x87R)R",
+        b"cdill._dill\n_import_module\nVos.getcwd\n\x85R)R",
+        b"cdill._dill\n_create_array\ncos\ngetcwd\n)N\x87R",
+        b"cbuiltins\nsetattr\n}Va\nN\x87R",
+        b"c_functools\nreduce\ncbuiltins\nprint\n]\x86R",
+    ],
+)
+def test_dill_opens_no_way_to_call_code(call):
+    with pytest.raises(jt.CheckpointError, match="a call can run any code"):
+        load_bytes(b"\x80\x02" + call + b".")
+
+
+def test_a_state_dict_keeps_its_metadata():
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(1)).state_dict()
+    jt.save(load_bytes(torch_bytes(state)), file := io.BytesIO(), format="pth")
+    assert torch.load(io.BytesIO(file.getvalue()))._metadata == state._metadata
+    state._metadata[""]["options"] = Options()
+    with pytest.warns(UserWarning, match="Options"):
+        load_bytes(torch_bytes(state))
 
 
 def test_names_of_python_2_and_numpy_1():
@@ -171,6 +211,7 @@ def test_a_call_is_refused_by_name_and_does_not_run(write, tmp_path):
         b"\x80\x02cpathlib\nPosixPath\n)RN}V_drv\nVx\ns\x86b.",
         b"\x80\x02cnumpy\ndtype\nVf4\n\x85R.",
         b"\x80\x02\x82\x01.",
+        b"\x80\x02ccollections\nOrderedDict\n)R}Vitems\nNsb.",
         b"\x80\x02ctorch\nfloat32\n)R.",
     ],
 )

@@ -21,6 +21,7 @@ _OLD_MODULES = {
     "__builtin__": "builtins",
     "commands": "subprocess",
     "copy_reg": "copyreg",
+    "dill.dill": "dill._dill",
     "pathlib._local": "pathlib",
     "numpy.core.multiarray": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
@@ -64,14 +65,15 @@ class Builder:
         return self._constants[whole] if whole in self._constants else Global(whole)
 
     def call(self, function: Any, args: Any) -> Any:
-        if type(function) is not Global or type(args) is not tuple:
+        if type(function) not in (Global, Placeholder) or type(args) is not tuple:
             raise damaged("its pickle calls something that is not a function")
-        if function.name in self.functions:
+        if type(function) is Global and function.name in self.functions:
             self._charge((args, *args))
             return self.functions[function.name](*args)
         # A pickle does not say which names are classes. Nothing runs either way.
         package, last = function.name.partition(".")[0], function.name.rpartition(".")[2]
-        if last.lstrip("_")[:1].isupper() and package not in _SYSTEM_MODULES:
+        is_class = type(function) is Global and last.lstrip("_")[:1].isupper()
+        if is_class and package not in _SYSTEM_MODULES:
             return Placeholder(function.name, args)
         raise UntrustedError(
             f"It calls {brief(function.name)}, which is refused: a call can run any code.",
@@ -95,9 +97,13 @@ class Builder:
                 target.__class__ = ModulePlaceholder
         elif type(target) in NAMESPACES and type(state) is dict:
             vars(target).update(state)
-        elif type(target) is not OrderedDict and not self.context.has_made(target):
+        elif type(target) is OrderedDict and type(state) is dict:  # a state dict's `_metadata`
+            if not all(type(name) is str and not hasattr(OrderedDict, name) for name in state):
+                raise damaged("its pickle replaces a method of a dict")
+            vars(target).update(state)
+        elif not self.context.has_made(target):
             raise damaged(f"its pickle sets the state of a {type(target).__name__}")
-        return target  # a state dict's `_metadata` and a tensor's attributes are left out
+        return target
 
     def append(self, target: Any, items: list[Any]) -> None:
         target = target.elements if type(target) is Placeholder else target
@@ -107,7 +113,7 @@ class Builder:
         target.extend(items)
 
     def set_items(self, target: Any, items: list[Any]) -> None:
-        target = target.entries if type(target) is Placeholder else target
+        target = target.entries if type(target) in (Placeholder, Global) else target
         if type(target) not in (dict, OrderedDict, defaultdict, Counter):
             raise damaged(f"its pickle sets items of a {type(target).__name__}")
         self.check_chain(target, items)

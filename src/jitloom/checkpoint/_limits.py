@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from types import SimpleNamespace
@@ -49,6 +49,8 @@ def children(node: Any) -> Iterable[Any] | None:
     """All that a container holds, keys too, or None for a leaf."""
     if isinstance(node, NAMESPACES):
         node = vars(node)
+    if type(node) is OrderedDict:
+        return chain(node, node.values(), vars(node).values())
     if isinstance(node, Mapping):
         return chain(node, node.values())
     if isinstance(node, list | tuple | set | frozenset | deque):

@@ -7,10 +7,16 @@ import posixpath
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from jitloom.checkpoint._errors import CheckpointError
 
-_HUB = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+_HUB = re.compile(
+    r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>(?>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+)))?/(?P<file>.+)"
+)
+"""Any other slash in a revision is spelled %2F."""
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://")
 
 
@@ -30,6 +36,8 @@ class OnHub:
     repository: str
     revision: str | None
     file: str
+    kind: str | None
+    """Of repository, if the address names one."""
 
     def fetch(self) -> Path:
         try:
@@ -38,10 +46,11 @@ class OnHub:
             raise CheckpointError(
                 "hf:// needs the package huggingface_hub.", hint="Run: pip install huggingface_hub"
             ) from error
+        options: dict[str, Any] = {"revision": self.revision and unquote(self.revision)}
+        if self.kind:
+            options["repo_type"] = self.kind
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(self.repository, self.file, revision=self.revision)
-            )
+            return Path(huggingface_hub.hf_hub_download(self.repository, self.file, **options))
         except Exception as error:  # the kinds differ with the library's release and HTTP client
             raise CheckpointError(
                 f"{self.file} cannot be fetched from {self.repository}: {error}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from jitloom.checkpoint._builder import Builder, Unfinished, full_name
 from jitloom.checkpoint._context import Context
+from jitloom.checkpoint._dill_objects import dill_functions
 from jitloom.checkpoint._errors import CheckpointError, UntrustedError, brief, damaged, truncated
 from jitloom.checkpoint._limits import ITEM_BYTES, Survey
 from jitloom.checkpoint._numpy_objects import numpy_functions
@@ -53,7 +54,8 @@ class Pickles:
         self._foreign = self._torch.functions() | dict.fromkeys(_VARS, self._var)
         self._foreign |= context.dialect.functions
         """What stands in for PyTorch and Jittor, which are not imported even for trusted files."""
-        builder.functions = python_functions(builder) | numpy_functions(builder) | self._foreign
+        builder.functions = python_functions(builder) | numpy_functions(builder)
+        builder.functions |= dill_functions(builder) | self._foreign
         builder.functions[_OWN_VAR] = self._var
         for name in _SUBCLASSED:
             builder.functions[name] = lambda build, kind, args, state: builder.call(build, args)

@@ -46,7 +46,10 @@ def plain(content: Any, export: Callable[[Any], Any]) -> Any:
         if isinstance(node, Mapping):
             items = {convert(k, (*path, k)): convert(x, (*path, k)) for k, x in node.items()}
             kind: Any = type(node)
-            return kind(items) if kind in (OrderedDict, Counter) else items
+            result = kind(items) if kind in (OrderedDict, Counter) else items
+            if kind is OrderedDict:  # a state dict's `_metadata`
+                vars(result).update(convert(vars(node), path) if vars(node) else {})
+            return result
         if isinstance(node, list | tuple | set | frozenset | deque | range):
             elements = [convert(x, (*path, n)) for n, x in enumerate(node)]
             if isinstance(node, set | frozenset):

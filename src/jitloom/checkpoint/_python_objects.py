@@ -95,7 +95,7 @@ def python_functions(builder: Builder) -> dict[str, Callable[..., Any]]:
             result.args = (content,)
         return result
 
-    def attribute(owner: Any, name: Any) -> Any:
+    def attribute(owner: Any, name: Any, *_: Any) -> Any:
         """A nested class, a method or a member of an enum, as a name that is never looked up."""
         if not isinstance(owner, Placeholder):
             return builder.call(Global("getattr"), ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -101,6 +102,8 @@ def _tensors(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]
 
 
 def _print_tensors(content: Any) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     tensors = list(_tensors(content))
     rows = [(name, str(list(x.shape)), x.dtype.name) for name, x in tensors]
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
