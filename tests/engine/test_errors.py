@@ -47,7 +47,7 @@ def test_a_bad_label_names_its_line_and_changes_no_parameter(rng, device):
         optimizer.step(nn.cross_entropy_loss(layer(x), jt.array([0, 2])))
     weight, bystander = layer.weight.numpy(), x * 2
 
-    loss, line = nn.cross_entropy_loss(layer(x), jt.array([0, 7])), sys._getframe().f_lineno
+    loss, line = nn.cross_entropy_loss(layer(x), jt.array([0, 1]) * 7), sys._getframe().f_lineno
     with pytest.raises(IndexError, match=rf"label 7 is out of range for size 3, at .*py:{line}\b"):
         optimizer.step(loss)
     np.testing.assert_array_equal(layer.weight.numpy(), weight)

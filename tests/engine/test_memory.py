@@ -149,31 +149,39 @@ def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
     assert jt.ones(3).sum().item() == 3
 
 
-def test_the_cycle_collector_waits_for_the_end_of_a_long_graph():
-    usual, started = gc.get_threshold(), []
-
-    def note(phase, _):
-        started.append(phase)
-
-    with jt.flag_scope(device="reference"):
-        y = x = jt.ones(3).sync()
-        for count in range(1500):
-            y = y * 0.5 + x
-            if count == 500:
-                gc.callbacks.append(note)
-        gc.callbacks.remove(note)
-        np.testing.assert_allclose(y.numpy(), 2)
-    assert started == []
-    assert gc.get_threshold() == usual
-
-
-def test_a_threshold_that_the_program_sets_meanwhile_stands():
+def test_recording_leaves_the_cycle_collectors_settings_alone():
     usual = gc.get_threshold()
-    try:
-        with jt.flag_scope(device="reference"):
-            y = sum(jt.ones(3) for _ in range(300))
-            gc.set_threshold(1234)
-            y.sync()
-        assert gc.get_threshold() == (1234, *usual[1:])
-    finally:
-        gc.set_threshold(*usual)
+    with jt.flag_scope(device="reference"):
+        y = sum(jt.ones(3) for _ in range(400))
+        assert (gc.get_threshold(), gc.isenabled()) == (usual, True)
+        y.sync()
+    assert (gc.get_threshold(), gc.isenabled()) == (usual, True)
+
+
+def held_bytes():
+    return device_named("cpu").pool.used_bytes
+
+
+@pytest.mark.parametrize("source", ["uploads", "results of reads", "replays"])
+def test_pending_work_keeps_few_of_the_arrays_that_a_loop_has_dropped(source):
+    array, row, total = np.ones((1024, 1024), "f"), jt.ones(1024).sync(), jt.zeros(1)
+    outer = jt.to_static(lambda x: x[:, None] * x[None], full_graph=True)
+    jt.sync_all()
+    before, most = held_bytes(), 0
+    with jt.no_grad():
+        for _ in range(60):
+            if source == "uploads":
+                batch = jt.array(array)
+            else:
+                batch = outer(row) if source == "replays" else outer.__wrapped__(row).sync()
+            total += batch.mean()
+            most = max(most, held_bytes() - before)
+    assert total.item() == 60
+    assert most < 16 * array.nbytes
+
+
+def test_arrays_that_the_program_holds_are_no_reason_to_flush():
+    before = jt.stats().flushes
+    batches = [(x := jt.array(np.ones(1 << 20, "f")), x.sum()) for _ in range(30)]
+    assert jt.stats().flushes == before
+    assert batches[-1][1].item() == 1 << 20

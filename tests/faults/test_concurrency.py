@@ -2,12 +2,14 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from processes import run
 
 import jitloom as jt
+import jitloom.torch as torch
 from jitloom import nn
 
 
@@ -66,7 +68,7 @@ def test_threads_read_one_pending_graph_with_sizes_of_their_own(restless_threads
 
 @pytest.mark.parametrize("writes", [False, True])
 def test_a_bad_index_spoils_only_what_depends_on_it(writes, device):
-    x, index = jt.array([1.0, 2.0, 3.0]), jt.array([0, 1 << 20])
+    x, index = jt.array([1.0, 2.0, 3.0]), jt.array([0, 1 << 10]) << 10
     neighbours = [jt.array([4.0, 5.0, 6.0]) for _ in range(8)]
     earlier, bad = x * 2, x.clone()
     if writes:
@@ -78,6 +80,7 @@ def test_a_bad_index_spoils_only_what_depends_on_it(writes, device):
         jt.sync_all()
     jt.sync_all()
     assert [y.tolist() for y in (x, earlier, later)] == [[1, 2, 3], [2, 4, 6], [2, 3, 4]]
+    assert not writes or bad.tolist() == [1, 2, 3]
     assert all(each.tolist() == [4, 5, 6] for each in neighbours)
     with pytest.raises(IndexError, match="1048576"):
         spoiled.sync()
@@ -100,3 +103,41 @@ def test_no_integer_division_traps(dtype, device):
     least = np.iinfo(dtype).min
     a, b = jt.array([7, least, least], dtype), jt.array([0, 0, -1], dtype)
     assert ((a // b).tolist(), (a % b).tolist()) == ([0, 0, least], [0, 0, 0])
+
+
+def add_through_a_view(x, row):
+    x[row].add_(1)
+
+
+def add_by_subscript(x, row):
+    x[row] += 1
+
+
+def add_by_positions(x, row):
+    x[[row]] = 1
+
+
+def add_in_place(x, row):
+    x += jt.array(np.eye(40, dtype="f")[row, :, None])
+
+
+@pytest.mark.parametrize(
+    ("library", "write"),
+    [
+        *[(torch, write) for write in (add_through_a_view, add_by_subscript, add_by_positions)],
+        *[(jt, write) for write in (add_by_subscript, add_by_positions, add_in_place)],
+    ],
+)
+def test_threads_lose_no_write_to_their_own_rows(library, write, restless_threads):
+    with jt.flag_scope(device="reference"):
+        for _ in range(5):
+            x = library.zeros(40, 2)
+            list(restless_threads.map(partial(write, x), range(40)))
+            assert x.tolist() == [[1, 1]] * 40
+
+
+def test_threads_lose_no_share_of_a_gradient(restless_threads):
+    with jt.flag_scope(device="reference"):
+        weight = torch.zeros(2, requires_grad=True)
+        list(restless_threads.map(lambda _: weight.sum().backward(), range(300)))
+        assert weight.grad.tolist() == [300, 300]

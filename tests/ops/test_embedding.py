@@ -61,7 +61,7 @@ def test_bad_arguments_are_refused_at_the_call(call, error, message):
 @pytest.mark.parametrize(("index", "dtype"), [(3, "int32"), (-4, "int32"), (1 << 32, "int64")])
 def test_an_index_out_of_range_names_the_line_and_harms_nothing_else(index, dtype, device):
     table = nn.Embedding(3, 2)
-    good, bad = table(jt.array([1])), table(jt.array([0, index], dtype))
+    good, bad = table(jt.array([1])), table(jt.array([0, 1], dtype) * index)
     with pytest.raises(IndexError, match=r"test_embedding\.py"):
         bad.numpy()
     np.testing.assert_array_equal(good.numpy(), table.weight.numpy()[1:2])

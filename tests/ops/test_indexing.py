@@ -203,7 +203,7 @@ def test_a_bad_subscript_raises_at_the_call(subscript, message):
 )
 def test_an_index_var_out_of_range_names_its_line_and_harms_nothing(use, position, device):
     x = jt.array(ramp(3)) + 1
-    bad, line = use(x, jt.array([0, position]))
+    bad, line = use(x, jt.array([0, 1]) * position)
     with pytest.raises(IndexError, match=f"index {position} .* size 3.*test_indexing.py:{line}"):
         bad.numpy()
     assert x.tolist() == [1, 2, 3]

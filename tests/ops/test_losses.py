@@ -177,7 +177,7 @@ def test_bce_of_certain_and_wrong_answers_is_finite(device):
 def test_a_label_out_of_range_names_the_line_and_harms_nothing_else(label, device):
     logits = jt.ones(2, 4)
     other = logits * 2
-    loss = nn.cross_entropy_loss(logits, jt.array([0, label]))
+    loss = nn.cross_entropy_loss(logits, jt.array([0, 1]) * label)
     with pytest.raises(IndexError, match=r"test_losses\.py"):
         loss.item()
     assert other.numpy().sum() == 16

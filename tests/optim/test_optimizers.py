@@ -229,7 +229,7 @@ def test_a_state_that_does_not_fit_changes_nothing(other, message):
 @pytest.mark.parametrize("accumulating", [False, True])
 def test_a_bad_label_leaves_no_trace(accumulating, device):
     def loss(logits, label):
-        return nn.cross_entropy_loss(logits, jt.array([0, label]))
+        return nn.cross_entropy_loss(logits, jt.array([0, 1]) * label)
 
     harmed, spared = jt.array(START[0]), jt.array(START[0])
     optimizer = optim.Adam([harmed], 0.1)

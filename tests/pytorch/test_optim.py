@@ -151,7 +151,7 @@ def test_a_step_is_one_flush_and_soon_needs_no_plan(on_reference):
 def test_a_bad_label_leaves_the_weights_and_the_count(on_reference):
     layer = ours.nn.Linear(3, 2)
     optimiser, before = ours.optim.Adam(layer.parameters()), layer.weight.tolist()
-    ours.nn.functional.cross_entropy(layer(ours.ones(1, 3)), ours.tensor([2])).backward()
+    ours.nn.functional.cross_entropy(layer(ours.ones(1, 3)), ours.tensor([1]) + 1).backward()
     with pytest.raises(IndexError):
         optimiser.step()
     assert layer.weight.tolist() == before

@@ -20,6 +20,10 @@ class DTypeError(JitloomError, TypeError):
     """An unknown dtype, or one that the op does not take."""
 
 
+class DomainError(JitloomError, ValueError):
+    """An element that the op is not defined for, such as a probability above 1."""
+
+
 class IndexSyntaxError(JitloomError, ValueError):
     """An index string that cannot be understood."""
 

@@ -21,6 +21,7 @@ from jitloom._engine.maths.subscripts import (
     out_of_range,
     resolve,
 )
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._var import tensor
 from jitloom._var.creation import check_fits
 from jitloom._var.recording import VarLike, as_var, axis_in, record
@@ -136,6 +137,11 @@ def setitem(x: Var, slices: Any, y: VarLike, op: str = "void") -> Var:
 
 def write(x: Var, slices: Any, value: VarLike) -> None:
     """`x[slices] = value`. If `x` is `parent[i]`, the write reaches `parent` too."""
+    with LOCK:
+        _write(x, slices, value)
+
+
+def _write(x: Var, slices: Any, value: VarLike) -> None:
     results = [(x, setitem(x, slices, value))]
     origin = None if _assignments(x) else x._row_of
     path = slices if type(slices) is tuple else (slices,)

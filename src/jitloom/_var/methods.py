@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._var import (
     adopting,
     arithmetic,
@@ -42,7 +43,12 @@ Operator = Callable[[Any, Any], "Var"]
 
 def _variants(operator: Operator) -> tuple[Operator, Operator]:
     """The operator with the Var on its right, and the one that assigns."""
-    return lambda x, y: operator(y, x), lambda x, y: x.assign(operator(x, y))
+
+    def assign(x: Var, y: Any) -> Var:
+        with LOCK:
+            return x.assign(operator(x, y))
+
+    return lambda x, y: operator(y, x), assign
 
 
 class Methods:

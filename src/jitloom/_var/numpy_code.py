@@ -16,7 +16,7 @@ from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths.checks import check_shape
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import Value
 from jitloom._var import tensor

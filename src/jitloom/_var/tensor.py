@@ -47,8 +47,8 @@ class Var(Handle, Methods):
         self._become(from_numpy(array, target, PLACEMENT.device), fresh_leaf(target))
 
     def _become(self, value: Any, history: Any) -> None:
-        self._cell = Cell()
-        self._cell.version = -1
+        self._cell = cell = Cell()
+        cell.value, cell.version, self._record = value, -1, history
         self._rebind(value, history)
 
     @classmethod

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from jitloom._engine.devices import device_named
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.runtime.flush import LOCK, preview
+from jitloom._engine.runtime.flush import preview
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import gather
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight._tables import counted

@@ -11,7 +11,7 @@ from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom.insight._log import LOG
 

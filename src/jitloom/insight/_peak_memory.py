@@ -11,7 +11,7 @@ from operator import attrgetter
 from jitloom._engine.devices.base import Device
 from jitloom._engine.devices.pool import Memory
 from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins

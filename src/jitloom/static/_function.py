@@ -19,7 +19,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.capture import CAPTURES, capturing
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.turns import turns_so_far
 from jitloom._engine.runtime.watching import WATCHERS
 from jitloom.static._capturing import Outcome, capture

@@ -26,10 +26,13 @@ from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.indexing import select
+from jitloom._engine.runtime.faults import FAULTS
+from jitloom._engine.runtime.host import lies_on_host, uncopied
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import HostCell, lies_on_host, share, stand_in, uncopied, write_into
+from jitloom.torch._host import HostCell, share, stand_in, write_into
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back, take
 
@@ -64,9 +67,11 @@ class Family:
 
     def living(self) -> list[Tensor]:
         """Oldest first. Those that have since been given other storage are left out."""
-        found = [x for member in self.members if (x := member()) is not None]
-        found = [x for x in found if root_of(x)._family is self]
-        self.members, self.limit = [ref(x) for x in found], 2 * len(found) + 32
+        with LOCK:  # others may append meanwhile, without it
+            count = len(self.members)
+            found = [x for member in self.members[:count] if (x := member()) is not None]
+            found = [x for x in found if root_of(x)._family is self]
+            self.members[:count], self.limit = [ref(x) for x in found], 2 * len(found) + 32
         return found
 
 
@@ -83,7 +88,8 @@ def has_aliases(x: Tensor) -> bool:
 def _join(root: Tensor, newcomer: Tensor) -> Family:
     family = root._family
     if family is None:
-        family = root._family = Family(root)
+        made = Family(root)
+        family = root._family = root._family or made  # another thread may have been quicker
     elif len(family.members) > family.limit:
         family.living()
     family.members.append(ref(newcomer))
@@ -101,6 +107,14 @@ class _StaleCell(Cell):
 
     @property
     def value(self) -> Value:
+        with LOCK:
+            return self._refreshed() if type(self) is _StaleCell else self.stored
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._owner()._rebind(value, STOPPED)
+
+    def _refreshed(self) -> Value:
         x = self._owner()
         assert x._view is not None
         root, steps, history = x._view
@@ -122,10 +136,6 @@ class _StaleCell(Cell):
             self.__class__ = Cell  # type: ignore[assignment]
             self.value = value
         return value
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        self._owner()._rebind(value, STOPPED)
 
 
 def _make_stale(x: Tensor) -> None:
@@ -296,6 +306,11 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
 
     The ops that were recorded before the serial `since` saw the old elements. 0 stands for now.
     """
+    with LOCK:
+        _store(x, new, since)
+
+
+def _store(x: Tensor, new: Tensor, since: int) -> None:
     root = root_of(x)
     is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
     array = None if is_tracked or root is x else host_array(x)
@@ -311,10 +326,35 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
 
 
 def rebind(root: Tensor, value: Value, since: int) -> None:
-    root._cell.value = value
+    old, root._cell.value = root._cell.stored, value
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
-    value.holder = holder = ref(_changed(root, since))
+    oldest = _changed(root, since)
+    value.holder = holder = ref(oldest)
     UPKEEP.recent.append(holder)
+    if UNCHECKED:
+        FAULTS.log(_undo_write, oldest, value, old, (ref(root), root._record))
+
+
+def _undo_write(x: Tensor, new: Value, old: Value, before: tuple[ref[Tensor], Record]) -> None:
+    if x._stored is new:
+        root, record = before[0](), before[1]
+        rebind(x, old, 0)
+        if root is not None and root._record is not record:
+            take_record(root, record)
+
+
+def _undo_pointing(x: Tensor, new: Value, old: Value, layout: Layout | None) -> None:
+    if root_of(x)._stored is new:
+        point_at(x, _tensor.Tensor._of(old, STOPPED))
+        x._layout = layout
+
+
+def repoint(x: Tensor, source: Tensor) -> None:
+    """`point_at`, for a tensor that has had elements."""
+    with LOCK:
+        if UNCHECKED and not CAPTURES:
+            FAULTS.log(_undo_pointing, x, root_of(source)._stored, x._cell.value, x._layout)
+        point_at(x, source)
 
 
 def _changed(root: Tensor, since: int) -> Tensor:

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.host_memory import HOST_POOL
 from jitloom._engine.handles.handle import Cell, compute
 from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.ir.graph import logical_view
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import Value
@@ -25,18 +23,6 @@ _ONE_OWNER = getrefcount([object()][0]) + 1
 def stand_in(type: ArrayType) -> Value:
     """What a special cell stores: it tells the type, and has no elements."""
     return Value(None, (), type, PLACEMENT.device, None)
-
-
-def lies_on_host(value: Value) -> bool:
-    """Whether its elements are computed, and in the host's memory."""
-    return value.call is None and value.device.pool is HOST_POOL and hasattr(value, "memory")
-
-
-def uncopied(value: Value) -> NDArray[Any]:
-    """The elements of a value that `lies_on_host`, which the next flush may overwrite."""
-    type = value.type
-    flat = value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
-    return flat if len(type.shape) == 1 else logical_view(flat, type.shape, value.order)
 
 
 class HostCell(Cell):

@@ -16,6 +16,7 @@ from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.shapes import overwrite
 from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
+from jitloom._engine.runtime.lock import LOCK
 from jitloom.torch import _aliasing, _creation, _view_plans, _views
 from jitloom.torch._host import HostCell
 from jitloom.torch._publishing import method
@@ -118,11 +119,13 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     if _is_basic(items):
         return _aliasing.viewed(input, _view_plans.select(layout, resolve(items, layout.shape)))
     if _is_false(subscript):
-        return input[None][:0]
+        return input[None][:0].clone()  # type: ignore[no-any-return]
     key, lookups = _parse(input, subscript)
     if lookups:
         return record(indexing.select, input, *lookups, key=key)
-    return _aliasing.viewed(input, _view_plans.select(layout, key))
+    view = _aliasing.viewed(input, _view_plans.select(layout, key))
+    has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
+    return view.clone() if has_mask else view
 
 
 def writable(x: Tensor, value: Any) -> Any:
@@ -164,7 +167,8 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
             value = value[0]
         copy_(target, value)
     else:
-        input._write(with_written(input, subscript, writable(input, value), "set"))
+        with LOCK:
+            input._write(with_written(input, subscript, writable(input, value), "set"))
 
 
 @method()

@@ -279,7 +279,7 @@ class Tensor(Handle):
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._cell is not self._cell:
-            _aliasing.point_at(self, source)
+            _aliasing.repoint(self, source)
             self._is_on_host, self.is_meta = source._is_on_host, source.is_meta
 
     @property

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from jitloom._engine.devices.pool import Memory, Pool
+from jitloom._engine.errors import DomainError
+from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, Order
 
@@ -23,11 +25,18 @@ interrupt arrives just then. If one arrives during `commit`, it calls that once 
 
 
 class Fault(Exception):  # noqa: N818 - the runtime turns it into the error that users see
-    """A kernel met an index that is out of range."""
+    """A check failed: an index is out of range, or another element outside its op's domain."""
 
     def __init__(self, origin: int, what: str, value: int, size: int) -> None:
-        super().__init__(f"{what} {value} is out of range for size {size}")
-        self.origin = origin
+        self.origin, self._is_index = origin, size != NO_SIZE
+        super().__init__(
+            f"{what} {value} is out of range for size {size}" if self._is_index else what
+        )
+
+    def error(self, op: object, place: str) -> Exception:
+        if self._is_index:
+            return IndexError(f"{op}: {self}, at {place}.")
+        return DomainError(f"{str(self).removesuffix('.')}, at {place}.")
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,19 @@ class Memory:
         self.__del__ = finaliser
 
 
+class Meter:
+    """Counts down the bytes that all pools hand out."""
+
+    __slots__ = ("bytes_left", "on_expiry")
+
+    def __init__(self) -> None:
+        self.bytes_left = 0
+        self.on_expiry: Callable[[], object] = object
+
+
+METER = Meter()
+
+
 def capacity_for(nbytes: int) -> int:
     """Round up by at most an eighth, so that similar sizes share their blocks."""
     step = max(1 << max(nbytes.bit_length() - 4, 0), 256)
@@ -71,6 +84,9 @@ class Pool:
         return self.take(capacity_for(nbytes))
 
     def take(self, capacity: int) -> Memory:
+        METER.bytes_left = left = METER.bytes_left - capacity
+        if left < 0:
+            METER.on_expiry()
         try:
             block = heappop(self.idle[capacity])
         except IndexError:
@@ -130,11 +146,16 @@ class Arena:
         self._pool = pool
         self.memory: Memory | None = None
 
-    def address(self, nbytes: int) -> int:
-        if self.memory is None or nbytes > self.memory.block.capacity:
+    def reserve(self, nbytes: int) -> Memory:
+        memory = self.memory
+        if memory is None or nbytes > memory.block.capacity:
+            del memory
             self.drop()
-            self.memory = self._pool.allocate(nbytes)
-        return self.memory.address
+            memory = self.memory = self._pool.allocate(nbytes)
+        return memory
+
+    def address(self, nbytes: int) -> int:
+        return self.reserve(nbytes).address
 
     def drop(self) -> None:
         if self.memory is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from jitloom._engine.devices.base import Commit, Fault, KernelText, Plan, Run
 from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.devices.job.host_arrays import start_on_host
 from jitloom._engine.ir.algebra import indices
+from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
@@ -69,12 +70,30 @@ class _ReferencePlan(Plan):
         return run
 
 
+def evaluate_nodes(nodes: list[Node], operands: Mapping[int, Array], sizes: Sequence[int]) -> Array:
+    """The last of some nodes of a composite's body. Raises `Fault` if a check fails."""
+    interpreter, arrays = _Interpreter(sizes), dict[Node, Array]()
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            match node.primitive:
+                case Parameter(position=position):
+                    result = operands[position]
+                case WithGradient():
+                    result = arrays[node.args[0]]
+                case Reindex(map=map) if not map.index and not map.mask:  # far quicker
+                    result = np.broadcast_to(arrays[node.args[0]], interpreter.shape(node.extents))
+                case _:
+                    result = interpreter.run(node, [arrays[arg] for arg in node.args])
+            arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
+    return arrays[nodes[-1]]
+
+
 class _Interpreter:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
 
     def size(self, size: Index) -> int:
-        return int(self.over((), size, ()))
+        return size if type(size) is int else int(self.over((), size, ()))
 
     def shape(self, extents: Sequence[Index]) -> tuple[int, ...]:
         return tuple(map(self.size, extents))

@@ -13,7 +13,7 @@ from jitloom._engine.devices.custom.op_class import OpClass
 from jitloom._engine.handles.external import Output, dense
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value, computed
 
 

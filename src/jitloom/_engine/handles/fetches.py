@@ -14,7 +14,7 @@ from jitloom._engine.devices.base import Reading
 from jitloom._engine.handles.handle import compute
 from jitloom._engine.ir.graph import Order, logical_view
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 
 

@@ -11,7 +11,7 @@ from jitloom._engine.ir.capture import capturing, refuse_capture
 
 class Generator:
     def __init__(self, seed: int | None = None) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may draw too
         self.reseed(int.from_bytes(os.urandom(4)) if seed is None else seed)
 
     def reseed(self, seed: int) -> None:

@@ -17,10 +17,12 @@ from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.maths.shapes import at_least_1d, identity
-from jitloom._engine.runtime.flush import LOCK, flush
+from jitloom._engine.runtime.faults import FAULTS, Undo
+from jitloom._engine.runtime.flush import flush
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import Value, number, record, tie_outputs
+from jitloom._engine.runtime.value import UNCHECKED, Value, number, record, tie_outputs
 
 
 class Cell:
@@ -106,6 +108,8 @@ class Handle:
 
     def _rebind(self, value: Value, history: Record) -> None:
         """`history` must belong to no other handle."""
+        if UNCHECKED:
+            FAULTS.log(Handle._undo, self, value, self._stored, self._record)
         self._cell.value = value
         self._cell.version += 1
         self._record = history
@@ -116,6 +120,10 @@ class Handle:
             if self._on_new_record is not None:
                 self._on_new_record(history)
         _recent.append(reference)
+
+    def _undo(self, new: Value, old: Value, history: Record) -> None:
+        if self._stored is new:
+            self._rebind(old, history)
 
     def _assign(self, source: Handle, *, keep_history: bool = True) -> None:
         """Take `source`'s value. A float handle that is stopped stays so."""
@@ -168,6 +176,12 @@ _NUMBERS = frozenset((bool, int, float))
 
 def fresh_leaf(dtype: DType) -> Record:
     return Record() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
+
+
+def log_binding(undo: Undo, owner: object, handle: Handle, detail: Any) -> None:
+    """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
+    if UNCHECKED:
+        FAULTS.log(undo, owner, handle._stored, handle._stored, detail)
 
 
 def compute(values: Sequence[Value]) -> None:

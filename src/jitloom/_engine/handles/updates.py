@@ -11,12 +11,16 @@ from jitloom._engine.handles.records import STOPPED, Record
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.sites import user_site
-from jitloom._engine.runtime.value import Value, number, record
+from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, number, record
 
 
 class Updates:
+    """What the step writes in other ways, once this is made, is undone as well if a check fails."""
+
     def __init__(self) -> None:
+        self._start = next_serial()
         self._undo: list[tuple[Handle, Record, Value, int]] = []
 
     def add(
@@ -42,7 +46,7 @@ class Updates:
                 self._undo.append((handle, handle._record, output, position))
                 handle._rebind(output, STOPPED if handle._record.stopped else Record())
         except BaseException:  # Ctrl-C
-            self._roll_back()
+            self.roll_back()
             raise
 
     def commit(self) -> None:
@@ -50,13 +54,15 @@ class Updates:
         try:
             UPKEEP.settle()
         except BaseException:
-            self._roll_back()
+            self.roll_back()
             raise
         finally:
             self._undo.clear()
 
-    def _roll_back(self) -> None:
+    def roll_back(self) -> None:
+        if UNCHECKED:
+            FAULTS.undo_since(self._start)
         for handle, history, output, position in reversed(self._undo):
-            if output.call is not None:
+            if output.call is not None and handle._stored is output:
                 handle._rebind(output.args[0].args[position], history)
         self._undo.clear()

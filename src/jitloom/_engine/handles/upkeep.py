@@ -3,74 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
+from jitloom._engine.devices.pool import METER
+from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing
-from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.runtime.flush import FAILED, LOCK, flush
+from jitloom._engine.runtime.faults import FAILED, FAULTS, OtherThreadsFault
+from jitloom._engine.runtime.flush import flush, retained_bytes
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.turns import waiting_values
-from jitloom._engine.runtime.value import Value, next_serial, worth_storing
+from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, worth_storing
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
-LONG = 256
-"""From so many handles on, a graph is long enough for the cycle collector to wait for its end."""
+BYTE_BUDGET = 16 << 20
+"""How many bytes may be allocated before it is."""
+MOST_RETAINED_BYTES = 32 << 20
+"""Of arrays that the program has let go of, and that only pending work still needs."""
 
 
 class Upkeep:
     def __init__(self) -> None:
         self.recent: list[Callable[[], Any]] = []
         """Weak references to the handles made or rebound since everything was last computed."""
-        self.deadline = LONG
+        self.deadline = BUDGET
         """Once `recent` is longer than this, whoever records must call one of the `run`s."""
-        self._budget_end = BUDGET
         self._prune_after = 0
         self._last_cut: object = None
+        METER.bytes_left, METER.on_expiry = BYTE_BUDGET, self._hurry
+
+    def _hurry(self) -> None:
+        self.deadline = -1
 
     def postpone(self) -> None:
-        self._budget_end = len(self.recent) + BUDGET
-        self.deadline = len(self.recent) + min(LONG, BUDGET)
+        self.deadline = -1 if METER.bytes_left < 0 else len(self.recent) + BUDGET
 
     def after_read(self) -> None:
         """Count from the read, so that a loop is cut, if at all, at the same place each round."""
-        if len(self.recent) > BUDGET:
+        if len(self.recent) > BUDGET or METER.bytes_left < 0:
             self.run()
         self.postpone()
-        COLLECTOR.resume()
 
     def run_if_in_step(self, place: object) -> None:
         """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
-        if len(self.recent) <= self._budget_end:
-            self.deadline = self._budget_end
-            if not capturing():
-                with LOCK:  # or a plan in another thread would restore the collector behind us
-                    COLLECTOR.wait()
-            return
-        is_overdue = len(self.recent) > self._budget_end + BUDGET // 4
-        if is_overdue or self._last_cut in (None, place):
+        if self.deadline < 0:  # just after an upload or a read, which is in step already
+            self.run()
+        elif len(self.recent) > self.deadline + BUDGET // 4 or self._last_cut in (None, place):
             self._last_cut = place
             self.run()
 
     def run(self) -> None:
-        if capturing():
-            return
-        with LOCK:
-            held = self._held()
-            if len(reachable(held)) > BUDGET // 2:
-                self._flush(held)
-            self.postpone()
-            COLLECTOR.resume()
+        if not capturing():
+            SIGNALS.deferred(self._flush, None, may_interrupt=True)
 
     def settle(self, also: Iterable[Value] = ()) -> None:
         """Compute `also` and every value that a handle holds, or views, apart from failures."""
-        if capturing():
-            return
-        with LOCK:
-            self._flush([*self._held(), *also])
-            self.postpone()
-            COLLECTOR.resume()
+        if not capturing():
+            SIGNALS.deferred(self._flush, also, may_interrupt=True)
 
     def prune(self, roots: Iterable[Record]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""
@@ -78,12 +70,20 @@ class Upkeep:
             remaining = prune(roots)
             self._prune_after = next_serial() + 2 * remaining
 
-    def _flush(self, values: list[Value]) -> None:
-        flush(values)
-        count = len(self.recent)
-        self.recent[:count] = [
-            r for r in self.recent[:count] if (h := r()) is not None and h._stored.call is not None
-        ]
+    def _flush(self, asked: Iterable[Value] | None) -> None:
+        """With nothing `asked` for, only if the pending graph has grown long or heavy."""
+        with LOCK:
+            held = self._held()
+            if asked is not None or _is_overgrown(held):
+                _flush_apart_from_failures(held, [*(asked or ())])
+                count = len(self.recent)
+                self.recent[:count] = [
+                    r
+                    for r in self.recent[:count]
+                    if (h := r()) is not None and h._stored.call is not None
+                ]
+            METER.bytes_left = BYTE_BUDGET
+            self.postpone()
 
     def _held(self) -> list[Value]:
         """The values worth computing; forgets the handles that hold none."""
@@ -102,6 +102,24 @@ class Upkeep:
         for reference, value, _ in waiting:
             value.holder = reference
         return [each for _, _, stored in waiting for each in stored] + waiting_values()
+
+
+def _is_overgrown(held: list[Value]) -> bool:
+    if len(reachable(held)) > BUDGET // 2:
+        return True
+    return METER.bytes_left < 0 and retained_bytes(held) > MOST_RETAINED_BYTES
+
+
+def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
+    """A fault is raised once, and only in a thread that recorded it or wrote from it."""
+    while True:
+        if UNCHECKED:
+            FAULTS.mark_dependents(held)
+            held = [value for value in held if value.history is not FAILED]
+            if failed := FAULTS.own_failed_writes() + [x for x in asked if x.history is FAILED]:
+                flush(failed)
+        with suppress(OtherThreadsFault):
+            return flush(held + asked, is_asked=False)
 
 
 UPKEEP = Upkeep()

@@ -11,6 +11,7 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.ir.checks import HostCheck, host_checks
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
@@ -46,14 +47,17 @@ class _Signature:
     kind: Literal["view", "pointwise", "other"]
     is_linear: bool
     start: Start | None
+    checks: tuple[HostCheck | None, ...]
+    moves: list[Node] | None
 
 
 class Call:
     """Calls are interned, so a plan's key can hold them by identity."""
 
     __slots__ = (
-        "attributes", "backward", "forwarded", "has_0d_output", "is_linear", "kind", "op",
-        "operands", "outputs", "returns_tuple", "sizes", "start", "structure", "used", "uses_all",
+        "attributes", "backward", "checks", "forwarded", "has_0d_output", "is_linear", "kind",
+        "moves", "op", "operands", "outputs", "returns_tuple", "sizes", "start", "structure",
+        "symbols", "used", "uses_all",
     )  # fmt: skip
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
@@ -86,6 +90,11 @@ class Call:
         """Whether its gradient reads none of its float arrays, nor its outputs."""
         self.start = signature.start
         """Of the collective that it is, if it is one."""
+        self.checks = signature.checks
+        self.moves = signature.moves
+        """Its nodes, with the output last, if they only cast and move elements."""
+        self.symbols = symbols
+        """The values of the symbols in `checks` and `moves`."""
         self.structure: CallStructure = op, hollowed, outlines, self.used
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
@@ -142,6 +151,8 @@ def _summarise(body: Body) -> _Signature:
         kind=_kind(body.nodes),
         is_linear=_is_linear(body.nodes),
         start=start_in(body),
+        checks=host_checks(body.nodes),
+        moves=body.nodes if _casts_and_moves(body) else None,
     )
 
 
@@ -149,14 +160,19 @@ def start_in(body: Body) -> Start | None:
     return next((n.primitive for n in body.nodes if isinstance(n.primitive, Start)), None)
 
 
-def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:
-    def only_moves(node: Node) -> bool:
-        if isinstance(node.primitive, Reindex):
-            return len(node.args) == 1
-        is_scalar_cast = node.primitive is CAST and not node.extents
-        return is_scalar_cast or isinstance(node.primitive, Parameter | Constant | WithGradient)
+def _only_moves(node: Node) -> bool:
+    if isinstance(node.primitive, Reindex):
+        return len(node.args) == 1
+    is_scalar_cast = node.primitive is CAST and not node.extents
+    return is_scalar_cast or isinstance(node.primitive, Parameter | Constant | WithGradient)
 
-    computing = [node for node in nodes if not only_moves(node)]
+
+def _casts_and_moves(body: Body) -> bool:
+    return not body.returns_tuple and all(n.primitive is CAST or _only_moves(n) for n in body.nodes)
+
+
+def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:
+    computing = [node for node in nodes if not _only_moves(node)]
     if not computing:
         return "view"
     return "pointwise" if all(isinstance(n.primitive, Elementwise) for n in computing) else "other"

@@ -15,10 +15,20 @@ _PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
 _NOT_THE_USERS = _PACKAGE, contextlib.__file__
 
 
+class _IsOurs(dict[str, bool]):
+    """By the name of a file. Looking it up is quicker than comparing prefixes."""
+
+    def __missing__(self, name: str) -> bool:
+        return self.setdefault(name, name.startswith(_NOT_THE_USERS))
+
+
+_IS_OURS = _IsOurs()
+
+
 def user_site() -> Site:
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back is not None:
-        frame = frame.f_back
+    while _IS_OURS[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
+        frame = caller
     return frame.f_code, frame.f_lasti
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from typing import Any, Protocol
+from threading import get_ident
+from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from jitloom._engine.devices.base import Device
@@ -16,6 +17,7 @@ from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.host import check_on_host
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.turns import enqueue
 from jitloom._engine.runtime.watching import WATCHERS
@@ -48,12 +50,14 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "args", "call", "device", "history", "holder", "memory", "order", "outputs",
-        "serial", "site", "type",
+        "__weakref__", "args", "call", "device", "extremes", "history", "holder", "memory", "order",
+        "outputs", "serial", "site", "type",
     )  # fmt: skip
 
     memory: Any
     order: Order
+    extremes: tuple[Any, ...]
+    """Its least and its greatest element, once a check has needed them."""
     outputs: list[Callable[[], Value | None]]
     """Weak references, on a call with several outputs that are best computed together."""
 
@@ -76,6 +80,14 @@ class Value:
         self.history: Any = None
         """What an earlier flush left on it when it stayed pending; see `flush`."""
 
+
+class Unchecked(NamedTuple):
+    value: ref[Value]
+    thread: int
+
+
+UNCHECKED: list[Unchecked] = []
+"""The calls with checks that no kernel has passed yet, and who recorded each; see `faults`."""
 
 JOINT = ArrayType((0,), BOOL, weak=True)
 """Stands for the type of a call with several outputs, which has no elements of its own."""
@@ -127,6 +139,8 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
     if CAPTURES and (recorder := capturing()):
         recorder.recorded(call, operands, outputs)
         return outputs
+    if call.checks and not check_on_host(call, operands, site):
+        UNCHECKED.append(Unchecked(ref(joint if call.returns_tuple else outputs[0]), get_ident()))  # type: ignore[arg-type]
     if call.start is not None:
         enqueue(call, outputs)  # type: ignore[arg-type]
     if WATCHERS.of_ops is not None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.runtime.lock import LOCK
 from jitloom.static._python import (
     assignments,
     attributes,
@@ -112,6 +113,8 @@ def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> R
     if not items:
         return (yield from statements.run_block(frame, body))
     trace, manager = frame.trace, expressions.evaluate(frame, items[0].context_expr)
+    if manager is LOCK:  # which a capture and a replay hold throughout
+        return (yield from run_with(frame, items[1:], body))
     leave = attributes.get(trace, manager, "__exit__")
     entered = calls.call(trace, attributes.get(trace, manager, "__enter__"))
     try:

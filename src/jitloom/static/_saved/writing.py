@@ -11,7 +11,7 @@ from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.maths import creation
-from jitloom._engine.runtime.flush import LOCK
+from jitloom._engine.runtime.lock import LOCK
 from jitloom.static._capturing import capture
 from jitloom.static._errors import ConversionError
 from jitloom.static._front_end import FrontEnd

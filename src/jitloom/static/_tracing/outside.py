@@ -19,6 +19,7 @@ from jitloom._engine.handles.generator import Generator
 from jitloom._engine.handles.handle import Handle, fresh_leaf
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
+from jitloom._engine.runtime.lock import LOCK
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.guards import Guards, Source
 from jitloom.static._program.instructions import Edge
@@ -119,7 +120,8 @@ class Outside:
         return self.numbers[source]
 
     def _is_fixed(self, value: Any) -> bool:
-        return is_constant(value, self.front_end.constants) or is_engine_object(value)
+        is_engines = is_engine_object(value) or value is LOCK
+        return is_engines or is_constant(value, self.front_end.constants)
 
     def _take_parts(self, value: Any, source: Source) -> Any:
         kind = type(value)

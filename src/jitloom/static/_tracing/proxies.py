@@ -53,7 +53,7 @@ def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
 
     proxy = object.__new__(real.__class__)
     proxy._cell, proxy._record = Cell(), history
-    proxy._cell.version = 0
+    proxy._cell.value, proxy._cell.version = stand_in, 0
     Handle._rebind(proxy, stand_in, history)
     _copy_traits(outside, real, source, proxy)
     return Proxied(proxy, real, source, proxy._cell, stand_in, history, history.stopped)

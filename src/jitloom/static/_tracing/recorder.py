@@ -12,7 +12,7 @@ from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes, composite
 from jitloom._engine.ir.node import ArrayType, Node
-from jitloom._engine.runtime.flush import FAILED
+from jitloom._engine.runtime.faults import FAILED
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom.static._program.instructions import Array, Edge, Gradient, Read, Step, Unread

@@ -7,9 +7,12 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles.backward import Follower, free, ones_for, propagate
+from jitloom._engine.handles.handle import log_binding
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
 from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import Value
 from jitloom.torch._absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
@@ -87,17 +90,23 @@ def _targets(inputs: Any) -> list[Tensor]:
     return [part for x in tensors for part in x._parts or (x,)]
 
 
+def _undo_grad(x: Tensor, new: Value, _: Value, earlier: Tensor | None) -> None:
+    if x._grad is not None and x._grad._stored is new:
+        x._grad = earlier
+
+
 def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
     outer = CONTEXT.grad_enabled
     try:
         CONTEXT.grad_enabled = differentiable
         share = handle_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
-        if x._grad is None:
-            x._grad = share
-        elif differentiable:
-            x._grad = x._grad + share
-        else:
-            x._grad._write(x._grad + share)
+        with LOCK:
+            earlier = x._grad
+            if earlier is None or differentiable:
+                x._grad = share if earlier is None else earlier + share
+                log_binding(_undo_grad, x, x._grad, earlier)
+            else:
+                earlier._write(earlier + share)
     finally:
         CONTEXT.grad_enabled = outer
 

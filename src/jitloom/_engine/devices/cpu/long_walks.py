@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.devices.pool import Memory
+from jitloom._engine.devices.signals import SIGNALS
 
 UNFINISHED, FINISHED, FAULTED, CANCELLED, NO_SCRATCH = range(5)
 
@@ -57,15 +58,19 @@ class LongWalk:
         self._arrived = threading.Event()
         self.results: list[Memory] = []
 
-    def finish(self) -> int:
-        """Gives the outcome."""
-        if not self._may_overwrite:
-            self._start()
-            self.wait()
-        if self._progress.outcome == UNFINISHED:
-            self._may_overwrite = True
-            self._start()
-            self.wait()
+    def finish(self, commit: Callable[[], None]) -> int:
+        """Gives the outcome. A signal handler that computes meanwhile has it `commit` first."""
+
+        def finish_at_once() -> None:
+            if self.finish(commit) == FINISHED:
+                commit()
+
+        for may_overwrite in (self._may_overwrite, True):
+            if self._progress.outcome == UNFINISHED:
+                self._may_overwrite = may_overwrite
+                self._start()
+                while not self._arrived.wait(0.1):
+                    SIGNALS.interrupt(finish_at_once)
         return int(self._progress.outcome)
 
     def leave(self, results: list[Memory]) -> bool:

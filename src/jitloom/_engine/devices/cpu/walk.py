@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -25,6 +25,7 @@ from jitloom._engine.devices.cpu.long_walks import (
 from jitloom._engine.devices.cpu.toolchain import CBuilder
 from jitloom._engine.devices.pool import Arena, Memory, Pool
 from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.errors import OutOfMemoryError
 
 _ENTRY = ctypes.CFUNCTYPE(None)
@@ -79,7 +80,17 @@ class Runner:
         for position, address in linked:
             words[position] = address
         program = struct.pack(f"{len(words)}q", *words)
-        return _Prepared(self, walk, _ENTRY(self._entry), program, linked, report).run
+        run = _Prepared(self, walk, _ENTRY(self._entry), program, linked, report).run
+        # A brief walk is one native call on memory that it holds, so a handler cannot disturb it.
+        is_brief = not walk.forms and not any(words[step + 1] for step in _step_starts(words))
+        return run if is_brief else partial(SIGNALS.deferred, run, may_interrupt=True)
+
+
+def _step_starts(words: list[int]) -> Iterator[int]:
+    position = 2
+    for _ in range(words[1]):
+        yield position
+        position += 5 + 2 * words[position + 2]
 
 
 class _Prepared:
@@ -106,7 +117,10 @@ class _Prepared:
         """Small plans spend most of their time here, where even an empty loop shows."""
         if BACKGROUND.walk:
             BACKGROUND.wait()
-        frame = [self.arena.address(self.arena_bytes)]
+        if SIGNALS.finish_run:
+            SIGNALS.finish_run()
+        arena = self.arena.reserve(self.arena_bytes)
+        frame = [arena.address]
         for each in inputs:
             frame.append(each.address if type(each) is Memory else each)
         results = []
@@ -128,7 +142,7 @@ class _Prepared:
             self.enter(*arguments)
             if (outcome := progress.outcome) == UNFINISHED:
                 rest = self._long_walk(arguments, progress, inputs, results, fresh)
-                outcome = rest.finish()
+                outcome = rest.finish(partial(commit, results))
             if outcome == FINISHED:
                 commit(results)
         except BaseException:

@@ -1,0 +1,92 @@
+"""Values whose elements the host has already: reading them, and checking them at the call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.devices.base import Fault
+from jitloom._engine.devices.host_memory import HOST_POOL
+from jitloom._engine.devices.reference import evaluate_nodes
+from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.checks import HostCheck
+from jitloom._engine.ir.graph import logical_view
+from jitloom._engine.runtime.sites import Site, describe
+
+if TYPE_CHECKING:
+    from jitloom._engine.runtime.value import Value
+
+MOST_MOVES = 8
+FEW_ELEMENTS = 64
+
+
+def lies_on_host(value: Value) -> bool:
+    """Whether its elements are computed, and in the host's memory."""
+    return value.call is None and value.device.pool is HOST_POOL and hasattr(value, "memory")
+
+
+def uncopied(value: Value) -> NDArray[Any]:
+    """The elements of a value that `lies_on_host`. They last only while someone holds `value`."""
+    type = value.type
+    flat = value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
+    return flat if len(type.shape) == 1 else logical_view(flat, type.shape, value.order)
+
+
+def check_on_host(call: Call, operands: Sequence[Value], site: Site | None) -> bool:
+    """Raise if a computed operand fails a check of `call`. Gives whether all could be made."""
+    try:
+        return all([check is not None and _passes(check, call, operands) for check in call.checks])  # noqa: C419
+    except Fault as fault:
+        raise fault.error(call.op, describe(site)) from None
+
+
+def _passes(check: HostCheck, call: Call, operands: Sequence[Value]) -> bool:
+    sources = {n: _source(operands[n]) for n in check.operands}
+    if None in sources.values():
+        return False
+    for operand, compare, limit_at in check.bounds or ():
+        (limit,), extremes = limit_at(call.symbols), _extremes(sources[operand])
+        if extremes and not (compare(extremes[0], limit) and compare(extremes[1], limit)):
+            break
+    else:
+        if check.bounds:
+            return True
+    evaluate_nodes(check.nodes, {n: _elements(operands[n]) for n in sources}, call.symbols)
+    return True
+
+
+def _source(value: Value) -> Any:
+    """The value on the host that this one only casts or moves the elements of, or None."""
+    for _ in range(MOST_MOVES):
+        call, args = value.call, value.args
+        if call is None:
+            return value if value.type.weak or lies_on_host(value) else None
+        if not isinstance(call, Call) or call.moves is None or len(args) != 1:
+            break
+        value = args[0]
+    return None
+
+
+def _elements(value: Value) -> NDArray[Any]:
+    """Of a value that has a `_source`."""
+    args, call = value.args, value.call
+    if isinstance(call, Call) and call.moves:
+        return evaluate_nodes(call.moves, {call.used[0]: _elements(args[0])}, call.symbols)
+    return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else uncopied(value)
+
+
+def _extremes(value: Value) -> tuple[Any, ...]:
+    """The least and the greatest element, or nothing if there is none."""
+    found: tuple[Any, ...] | None = getattr(value, "extremes", None)
+    if found is None:
+        array = _elements(value)
+        if array.size <= FEW_ELEMENTS and array.dtype.kind == "i":  # quicker than NumPy
+            numbers = array.ravel().tolist()
+            found = (min(numbers), max(numbers)) if numbers else ()
+        else:
+            found = (array.min().item(), array.max().item()) if array.size else ()
+        value.extremes = found
+    return found
