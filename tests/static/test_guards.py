@@ -5,11 +5,13 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import importlib
 import math
 import random
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -428,3 +430,128 @@ def test_a_flag_that_ops_read_is_set_inside(to_static):
             return jt.array(np.ones(2))
 
     yield to_static(wide)()
+
+
+GAINED = {
+    "a property": ("scale", property(lambda self: 5), lambda it: it.scale),
+    "a property in place of a default": ("default", property(lambda _: 5), lambda it: it.default),
+    "a setter": ("new", property(lambda _: 5, lambda *_: None), lambda it: setattr(it, "new", 1)),
+    "truth": ("__bool__", lambda self: False, lambda it: 1 if it else 2),
+    "length": ("__len__", lambda self: 0, lambda it: 1 if it else 2),
+    "equality": ("__eq__", lambda *_: True, lambda it: it == 3),
+    "a fallback": ("__getattr__", lambda *_: 5, lambda it: getattr(it, "other", 1)),
+    "a hook": ("__getattribute__", lambda *_: {}, lambda it: it.scale),
+    "a constructor": ("__init__", lambda it: vars(it).update(n=5), lambda it: vars(type(it)())),
+}
+
+
+@pytest.mark.parametrize("name", GAINED)
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_class_gains_a_member(name, depth):
+    member, value, use = GAINED[name]
+
+    def outcomes(function):
+        kind = type("Derived", (type("Base", (), {"default": 0}),), {})
+        instance = kind()
+        vars(instance).update(scale=1, default=2)
+        own, before = vars(instance), function(instance)
+        own.pop("new", None)
+        setattr(kind.__mro__[depth], member, value)
+        return before, function(instance), own
+
+    assert outcomes(jt.to_static(use)) == outcomes(use)
+
+
+@both_ways(traces=2)
+def test_an_operator_of_arrays_is_replaced(to_static, monkeypatch):
+    doubled = to_static(lambda x: x * 2)
+    yield doubled(jt.array(UP))
+    with monkeypatch.context() as patched:
+        patched.setattr(jt.Var, "__mul__", lambda a, b: a + b)
+        result = doubled(jt.array(UP))
+    yield result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: " ".join("ab"), lambda: tuple(UP), lambda: (jt.ones(1),), lambda: float("1.5")],
+)
+def test_equal_values_may_be_one_object_or_two(make):
+    a, b = make(), make()
+    for function in (lambda a, b: a is b, lambda a, b: id(a) == id(b)):
+        converted = jt.to_static(function)
+        assert [converted(a, other) for other in (a, b, a, b)] == [True, False, True, False]
+
+
+def test_a_tuple_that_is_passed_through_is_the_same():
+    converted = jt.to_static(lambda pair: pair, full_graph=True)
+    assert all(converted(pair) is pair for pair in [(normal(1), 2), (normal(1), 2)])
+
+
+class Doubled(jt.Function):
+    def execute(self, x):
+        self.x = x
+        return x * 2
+
+    def grad(self, grad):
+        return grad * 2
+
+
+def raising_on_a_path(function, x):
+    assert x.sum() > 0
+    return function(x)
+
+
+def wrapping(offset):
+    return functools.wraps(samples)(lambda x: x + offset)
+
+
+HOLDERS = {
+    "a closure": (lambda held: lambda x: x + held, lambda f, x: f(x)),
+    "a wrapper": (wrapping, lambda f, x: f(x)),
+    "a converted closure": (lambda held: jt.to_static(lambda x: x + held), lambda f, x: f(x)),
+    "a partial": (lambda held: functools.partial(jt.add, held), lambda f, x: f(x)),
+    "a method": (lambda held: held.add, lambda f, x: f(x)),
+    "a built-in method": (lambda held: [held].append, lambda f, x: f(x)),
+    "an identity": (lambda held: [held], lambda items, x: x * (id(items) > 0)),
+    "a key": (lambda held: {held: 2}, lambda table, x: sum(k * v for k, v in table.items())),
+    "a refusal": (lambda held: lambda x: x + held.numpy(), lambda f, x: f(x)),
+    "an error": (lambda held: lambda x: x + held, raising_on_a_path),
+    "a rule": (lambda held: held, lambda held, x: jt.grad(Doubled()(x * held).sum(), x)),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_capture_keeps_no_argument_alive(name):
+    holding, function = HOLDERS[name]
+    converted, held = jt.to_static(function), jt.array(UP)
+    alive = weakref.ref(held)
+    converted(holding(held), jt.array(UP))
+    del held
+    gc.collect()
+    assert alive() is None, converted.explain()
+
+
+@both_ways(traces=1, lazy=1, because="out of range")
+def test_a_read_that_nothing_uses_still_raises(to_static):
+    @to_static
+    def checked(x, position):
+        x[position + 0].item()
+        return x * 2
+
+    for position in (0, 7):
+        yield outcome(checked, jt.array(UP), jt.array(position))[0]
+
+
+def test_an_op_warns_in_each_call():
+    @jt.to_static
+    def unrelated(x, y):
+        return jt.grad(x.sum(), y)
+
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="does not depend") as given:
+            unrelated(jt.array(UP), jt.array(UP))
+        assert [each.filename for each in given] == [__file__]
+    assert (unrelated.trace_count, unrelated.fallback_count) == (1, 0)
+    with pytest.raises(UserWarning, match="does not depend"):
+        unrelated(jt.array(UP), jt.array(UP))

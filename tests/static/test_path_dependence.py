@@ -172,3 +172,35 @@ def test_an_attribute_of_a_local_function(x):
     if x.sum() > 0:
         helper.gain = 2
     return x * helper.gain
+
+
+@over_samples()
+def test_a_result_is_stopped_on_some_paths(x):
+    y = (x * 2).stop_grad() if x.sum() > 0 else x * 3
+    return y.exp()
+
+
+@over_samples()
+def test_a_leaf_from_inside_is_stopped_on_some_paths(x):
+    y = jt.ones(3).stop_grad() if x.sum() > 0 else jt.ones(3)
+    return y if x[0] > 2 else y * 2
+
+
+@over_samples()
+def test_a_loop_stops_what_it_carries(x):
+    y, total = x * 1, x.abs().sum()
+    while total > 2:
+        y, total = (y * 2).stop_grad() if total > 7 else y * 3, total / 2
+    return y + 1
+
+
+@over_samples(traces=0, lazy=5, because="whether an array has a gradient")
+def test_it_asks_what_is_stopped_on_some_paths(x):
+    y = (x * 2).stop_grad() if x.sum() > 0 else x * 3
+    return y.is_stop_grad()
+
+
+@over_samples(traces=0, lazy=5, because="stopped on some paths")
+def test_it_assigns_to_what_is_stopped_on_some_paths(x):
+    y = (x * 2).stop_grad() if x.sum() > 0 else x * 3
+    return y.assign(x * x)

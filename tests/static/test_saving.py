@@ -314,3 +314,63 @@ def test_a_function_that_takes_a_gradient(tmp_path):
     slope = loaded(x)
     assert slope.tolist() == [3, 12, 27]
     assert jt.grad(slope.sum(), x).tolist() == [6, 12, 18]
+
+
+@pytest.mark.parametrize("mode", [True, False])
+def test_a_loaded_module_runs_only_in_the_mode_that_it_was_saved_in(tmp_path, mode):
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm(2)).train(mode), normal(3, 2)
+    loaded = reloaded(net, tmp_path, InputSpec([None, 2]))
+    assert loaded.is_training() is mode
+    with pytest.raises(jt.JitloomError, match="cannot run in"):
+        loaded.train(not mode)
+    holder = nn.Sequential(loaded).train(not mode)
+    for run in (holder, jt.to_static(holder)):
+        with pytest.raises(jt.JitloomError, match="cannot run in"):
+            run(x)
+    loaded.train(mode)
+    assert_same(values(holder(x)), values(net(x)))
+
+
+def test_a_function_that_reads_no_mode_has_both(tmp_path):
+    layer, x = nn.Linear(2, 2), normal(3, 2)
+    loaded = reloaded(layer, tmp_path, InputSpec([None, 2]))
+    assert_same(values([loaded.eval()(x), loaded.train()(x)]), values([layer(x)] * 2))
+
+
+def test_layers_that_were_saved_in_different_modes_keep_them(tmp_path):
+    net, x = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm(2)), normal(3, 2)
+    loaded = reloaded(net, tmp_path, InputSpec([None, 2]))
+    assert_same(values(loaded(x)), values(net(x)))
+    for change in (loaded.train, loaded.eval):
+        with pytest.raises(jt.JitloomError, match="cannot run in"):
+            change()
+
+
+def test_a_file_that_names_no_mode_shows_it_by_its_batch_norm():
+    net = jt.jit.load(FIXTURES / "version-1-layers.jit").eval()
+    with pytest.raises(jt.JitloomError, match="saved in eval mode"):
+        net.train()
+
+
+@pytest.mark.parametrize("convert", [lambda f: f, jt.to_static(full_graph=True)])
+def test_a_result_is_stopped_if_the_function_would_stop_it(tmp_path, convert):
+    def several(x, y):
+        return (x > 0) * y, x * y, y * jt.ones(3), (x * 2).stop_grad() + y
+
+    loaded = convert(reloaded(several, tmp_path, InputSpec([3]), InputSpec([3])))
+    for x, y in [
+        (normal(3), normal(3).stop_grad()),
+        (normal(3).stop_grad(), normal(3)),
+        (normal(3).stop_grad(), normal(3).stop_grad()),
+    ]:
+        assert_same(frozen(loaded(x, y)), frozen(several(x, y)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, b: a + (a is b), lambda a, b: jt.grad((a * b).sum(), a)]
+)
+def test_arrays_that_it_tells_apart_cannot_be_one(tmp_path, function):
+    loaded, x = reloaded(function, tmp_path, InputSpec([3]), InputSpec([3])), jt.array(UP)
+    assert_same(values(loaded(x, jt.array(DOWN))), values(function(x, jt.array(DOWN))))
+    with pytest.raises(ValueError, match="given twice"):
+        loaded(x, x)

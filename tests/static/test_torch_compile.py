@@ -355,3 +355,55 @@ def test_arithmetic_on_a_transposed_result_keeps_its_order_as_sizes_vary(compile
 
     for length in (3, 5, 7, 9):
         yield written_through_a_copy(normal(length, 4))
+
+
+@both_ways()
+def test_a_result_requires_grad_on_some_paths(compile):
+    weight = torch.tensor(UP, requires_grad=True)
+    converted = compile(lambda x: (x * weight if x.sum() > 0 else x * 2).sin())
+    for data in (UP, DOWN, MIXED):
+        yield converted(torch.tensor(data))
+
+
+def test_a_checkpoint_of_a_module_that_pytorch_compiled():
+    source, compiled = Block(), torch.compile(Block())
+    state = {f"_orig_mod.{key}": each for key, each in source.state_dict().items()}
+    assert compiled.load_state_dict(state, strict=False) == ([], [])
+    assert torch.equal(compiled._orig_mod.project.weight, source.project.weight)
+    assert type(compiled._orig_mod) is Block
+
+
+def test_a_disabled_function_is_not_compiling():
+    def asks():
+        return torch.compiler.is_compiling(), (lambda: torch.compiler.is_compiling())()
+
+    whole, alone = (torch.compiler.disable(recursive=each)(asks) for each in (True, False))
+    answers = torch.compile(lambda: (asks(), whole(), alone()))()
+    assert answers == ((True, True), (False, False), (False, True))
+
+
+@pytest.mark.parametrize("part", [lambda net: net, lambda net: net.forward])
+def test_a_trace_keeps_its_mode_and_shares_its_weights(part):
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), normal(3, 2)
+    traced = torch.jit.trace(part(net), x)
+    net[0].bias.data += 1
+    wanted = net(x).tolist()
+    net.train()
+    nn.Sequential(getattr(traced, "__self__", traced)).train()
+    assert traced(x).tolist() == wanted != net(x).tolist()
+
+
+def test_a_traced_function_refuses_another_mode():
+    layer, x = nn.Dropout().eval(), normal(3)
+    traced = torch.jit.trace(lambda x: layer(x), x)
+    assert torch.equal(traced(x), x)
+    layer.train()
+    with pytest.raises(RuntimeError, match="traced while a Dropout"):
+        traced(x)
+
+
+def test_a_scripted_module_has_a_mode_of_its_own():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    scripted = torch.jit.script(net).eval()
+    assert (net[1].training, scripted[1].training) == (True, False)
+    assert scripted[0].weight is net[0].weight

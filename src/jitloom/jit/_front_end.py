@@ -61,6 +61,7 @@ def _concat(arr: Any, dim: int = 0) -> Any:
 
 class _Jittor(FrontEnd):
     handle, module, forward = Var, Module, "execute"
+    mode = "is_train"
     pure = "jitloom._var.", "jitloom.nn.", "jitloom.init.", "jitloom.linalg."
     impure = (
         *[f"jitloom._var.{name}" for name in _IMPURE],
@@ -74,6 +75,7 @@ class _Jittor(FrontEnd):
         joining.stack: _stack,
         joining.concat: _concat,
     }
+    history_queries = frozenset(("is_stop_grad", "requires_grad"))
     settings = ((flags, "auto_convert_64_to_32"),)
     structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
 

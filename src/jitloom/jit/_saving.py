@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Self
 
+from jitloom._engine.errors import JitloomError
 from jitloom._var.tensor import Var
 from jitloom.jit._front_end import JITTOR
 from jitloom.nn._module import Module
 from jitloom.static._saved import reading, running, writing
 from jitloom.static._saved.container import Arrays
+
+_MODES = {True: "train", False: "eval"}
 
 
 def save(fn: Any, path: str | os.PathLike[str], input_spec: Any = None) -> None:
@@ -27,7 +30,10 @@ def load(path: str | os.PathLike[str]) -> SavedModule:
 
 
 class SavedModule(Module):
-    """Calls a saved function. Its parameters have their old names, and can be trained."""
+    """Calls a saved function. Its parameters have their old names, and can be trained.
+
+    If the function depends on the mode, it has only the one that it was saved in.
+    """
 
     def __init__(self, program: reading.SavedProgram, arrays: Arrays) -> None:
         self._program = program
@@ -45,6 +51,24 @@ class SavedModule(Module):
                 owner.register_buffer(last, weight)
             else:
                 setattr(owner, last, weight.start_grad())
+        if len(set(program.modes)) == 1:
+            self.is_train = program.modes[0]
+
+    def train(self, mode: bool = True) -> Self:
+        self._check_mode(mode)
+        return super().train(mode)
+
+    def eval(self) -> Self:
+        self._check_mode(False)
+        return super().eval()
+
+    def _check_mode(self, mode: bool | None) -> None:
+        if mode is not None and (not mode) in self._program.modes:
+            raise JitloomError(
+                f"The saved function has layers that were saved in {_MODES[not mode]} mode, so it "
+                f"cannot run in {_MODES[bool(mode)]} mode.",
+                hint=f"Call {_MODES[bool(mode)]}() on the model before saving it.",
+            )
 
     def _weight(self, name: str, kind: str) -> Any:
         if kind == "constant":
@@ -55,5 +79,8 @@ class SavedModule(Module):
         return found
 
     def execute(self, *args: Any, **keywords: Any) -> Any:
+        if self._program.modes:  # a module that holds this one sets the mode directly
+            for module in self.modules():
+                self._check_mode(vars(module).get("is_train"))
         weights = [self._weight(name, kind) for name, kind, _ in self._program.weights]
         return running.run(self._program, Var, weights, args, keywords)

@@ -126,7 +126,7 @@ def _guard_settings(guards: Guards, front_end: FrontEnd) -> None:
     """What recording reads, though no interpreted code need do so."""
     for owner, name, what in (*_MODES, *[(x, name, name) for x, name in front_end.settings]):
         value = getattr(owner, name)
-        operator = "==" if isinstance(value, int) else "is"
+        operator = "==" if isinstance(value, int | tuple) else "is"
         test = f"{guards.constant(owner)}.{name} {operator} {guards.constant(value)}"
         guards.require(test, f"{what} has changed")
 

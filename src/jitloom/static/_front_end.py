@@ -23,6 +23,8 @@ class FrontEnd:
     module: ClassVar[type]
     forward: ClassVar[str]
     """The method that a module defines."""
+    mode: ClassVar[str]
+    """The attribute that says whether a module is training."""
 
     pure: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the full names of functions that, given arrays and plain values, only record."""
@@ -34,6 +36,8 @@ class FrontEnd:
     """The functions that make a copy of a NumPy array, which is then an input like any other."""
     substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}
     """What is interpreted in place of a function."""
+    history_queries: ClassVar[frozenset[str]] = frozenset()
+    """The names of its functions that tell whether their argument has a gradient."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()
     """The global attributes that pure functions read."""
     constants: ClassVar[tuple[type, ...]] = ()
@@ -69,6 +73,10 @@ class FrontEnd:
     def has_no_parent(self, handle: str) -> str:
         """Code that tests it."""
         raise NotImplementedError
+
+    def converted_members(self, kind: Any) -> dict[str, Any]:
+        """What a converted module of this class has besides."""
+        return {}
 
     def weights(self, module: Any) -> dict[str, tuple[Handle, bool]]:
         """Its arrays by name, each with whether it is trained."""

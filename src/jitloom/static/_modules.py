@@ -50,6 +50,7 @@ def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
     function.describe_as(module)
     members = {
         **{name: _Forwarded(name) for name in _insight.ATTRIBUTES if not hasattr(kind, name)},
+        **front_end.converted_members(kind),
         "__call__": function,
         "__module__": kind.__module__,
         "__reduce_ex__": lambda self, _: (_twin, (unconverted(self), front_end, options)),

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd, Traits
 from jitloom.static._function import Options
-from jitloom.static._modules import convert
+from jitloom.static._modules import convert, unconverted
 from jitloom.static._program.numbers import numbers_in
 from jitloom.static._tracing.values import Growing
-from jitloom.torch import _aliasing, _device, _dtypes, _joining, _layout
+from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
@@ -41,12 +42,6 @@ def _change_device(device: Any) -> None:
     refuse_capture("it changes the default device")
 
 
-class _Placement:
-    @property
-    def default_device(self) -> _device.device:
-        return _device.get_default_device()
-
-
 def _traits(x: Tensor) -> tuple[Any, ...] | None:
     """Its strides decide whether an op gives a view or a copy."""
     layout, strides = x._layout, None
@@ -65,6 +60,7 @@ def _set_traits(x: Tensor, traits: tuple[Any, ...]) -> None:
 
 class _PyTorch(FrontEnd):
     handle, module, forward = Tensor, Module, "forward"
+    mode = "training"
     pure = (
         "jitloom.torch._",
         "jitloom.torch.nn.functional.",
@@ -83,6 +79,7 @@ class _PyTorch(FrontEnd):
     )
     native = (
         "jitloom.torch._aliasing.",
+        "jitloom.torch.compiler.is_compiling",
         "jitloom.torch._layout.axis_order",
         "jitloom.torch._tensor.Tensor._from_parts",
     )
@@ -92,7 +89,13 @@ class _PyTorch(FrontEnd):
         _device.device.__enter__: _change_device,
         _device.set_default_device: _change_device,
     }
-    settings = (_dtypes.DEFAULT, "dtype"), (_Placement(), "default_device")
+    history_queries = frozenset(("requires_grad", "is_leaf", "grad_fn"))
+    settings = (
+        (_dtypes.DEFAULT, "dtype"),
+        (CONTEXT, "default_devices"),
+        (_dispatch.STATE, "has_modes"),
+        (_dispatch.STATE, "disabled"),
+    )
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(
         ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
@@ -114,6 +117,16 @@ class _PyTorch(FrontEnd):
 
     def storage(self, handle: str) -> str:
         return f"({handle} if {handle}._view is None else {handle}._view.root)._cell"
+
+    def converted_members(self, kind: Any) -> dict[str, Any]:
+        """PyTorch wraps the module as `_orig_mod`, and so has that prefix in its checkpoints."""
+
+        def load(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
+            for key in [each for each in state if each.startswith(f"{prefix}_orig_mod.")]:
+                state[prefix + key.removeprefix(f"{prefix}_orig_mod.")] = state.pop(key)
+            kind._load_from_state_dict(self, state, prefix, *others)
+
+        return {"_orig_mod": property(unconverted), "_load_from_state_dict": load}
 
     def __reduce__(self) -> str:
         return "PYTORCH"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial, wraps
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from jitloom import torch
@@ -23,7 +25,11 @@ def compile(*args: Any, **keywords: Any) -> Any:
 
 
 def is_compiling() -> bool:
-    return bool(capturing())
+    recorder = capturing()
+    if not recorder:
+        return False
+    names = [code.co_name if code.co_filename == __file__ else "" for code in recorder.stack()]
+    return "disabled" not in names and names[-2:-1] != ["disabled_alone"]
 
 
 is_dynamo_compiling = is_compiling
@@ -44,8 +50,19 @@ assume_constant_result = allow_in_graph
 def disable(
     fn: Callable[..., Any] | None = None, recursive: bool = True, *, reason: str | None = None
 ) -> Any:
-    """The opposite hint: what the converter cannot capture runs as Python anyway."""
-    return allow_in_graph if fn is None else fn
+    """`is_compiling` is false inside. What cannot be captured runs as Python anyway."""
+    if fn is None:
+        return partial(disable, recursive=recursive)
+    if not isinstance(fn, FunctionType | MethodType):
+        return fn
+
+    def disabled(*args: Any, **keywords: Any) -> Any:
+        return fn(*args, **keywords)
+
+    def disabled_alone(*args: Any, **keywords: Any) -> Any:
+        return fn(*args, **keywords)
+
+    return wraps(fn)(disabled if recursive else disabled_alone)
 
 
 def reset() -> None:

@@ -19,6 +19,11 @@ class Source:
     axis: int | None = None
     """If it is an extent of the array that is described."""
 
+    @property
+    def is_root(self) -> bool:
+        """Whether it is the same object in every call. Its path is then that object's `id`."""
+        return len(self.path) == 1
+
 
 class Line(NamedTuple):
     code: str

@@ -27,6 +27,8 @@ class Array:
     constant: Value | None = None
     problem: str = ""
     """Why its elements are not known, if they are not. It must then turn out to be unused."""
+    may_be_stopped: bool = False
+    """Whether it has a gradient on some paths only."""
 
     @property
     def name(self) -> str:
@@ -82,6 +84,10 @@ class Step:
     def attributes(self) -> Attributes:
         return self.call.attributes
 
+    @property
+    def may_be_stopped(self) -> bool:
+        return any(each is not None and each.may_be_stopped for each in self.outputs)
+
     def sizes(self) -> list[Number]:
         """The numbers that its attributes and the types of its arrays are written in."""
         types = (*self.call.operands, *self.call.outputs)
@@ -113,7 +119,7 @@ class Assume:
     expected: bool
     reason: str
     error: BaseException | None = None
-    """What the function raises otherwise, if that is why."""
+    """What the function raises otherwise, if it is to be saved. Its traceback holds the capture."""
 
 
 @dataclass(eq=False)

@@ -24,6 +24,10 @@ class Program:
     """The arrays of the captured call, if the program is to be saved."""
     seen_keys: dict[tuple[Hashable, ...], SeenKeys | None]
     """By the path of a dict: whether the function missed a key in it, or went through them all."""
+    modes: set[bool]
+    """Whether the modules whose mode the function has read were training."""
+    compares_arrays: bool
+    """Whether it would show if two of its arrays were one, even if neither is written."""
     block: Block
     result: Recipe
     effects: list[Write | Rebind]

@@ -77,20 +77,42 @@ def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> 
 def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> Any:
     outside, guards = trace.outside, trace.outside.guards
     found, what = lookup(kind, name, after), f"{kind.__name__}.{name}"
-    # Nobody gives a class a new special method, or replaces one of ours.
-    is_ours = kind.__module__.startswith("jitloom.")
-    is_settled = name.startswith("__") and (is_ours or found is MISSING)
-    if is_settled or not is_written_in_python(kind):
-        return found if _is_descriptor(found) else outside.take_root(found, what)
     is_direct = after is None and found is not MISSING and getattr(kind, name, MISSING) is found
-    if is_direct and name.isidentifier():
+    if is_direct and name.isidentifier() and _may_change(kind):
         code = f"{guards.constant(kind)}.{name}"
+    elif (owner := _guarded_owner(trace, kind, name, after)) is not None:
+        code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
     else:
-        code = "{}({}, {}, {})".format(*map(guards.constant, (lookup, kind, name, after)))
+        return found if _is_descriptor(found) else outside.take_root(found, what)
     source = guards.fetch(guards.root(kind, what), (name, after), code, what)
-    if not _is_descriptor(found):
-        return outside.take(found, source)
-    outside.require_identity(found, source)
+    if _is_descriptor(found):
+        outside.require_identity(found, source)
+        return found
+    return outside.take(found, source)
+
+
+def _may_change(kind: type) -> bool:
+    return is_written_in_python(kind) and not kind.__module__.startswith("jitloom._engine.")
+
+
+def _guarded_owner(trace: Trace, kind: type, name: str, after: type | None = None) -> type | None:
+    """The base that defines `name`, if it may change. No base before it may gain the name."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in vars(base):
+            return base if _may_change(base) else None
+        if _may_change(base):
+            trace.absent_names[base].add(name)
+    return None
+
+
+def definition(trace: Trace, kind: type, name: str) -> Any:
+    """`lookup`, with a guard on only the class of what it finds."""
+    found, guards = lookup(kind, name), trace.outside.guards
+    if (owner := _guarded_owner(trace, kind, name)) is not None:
+        code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
+        test = f"type({code}) is {guards.constant(type(found))}"
+        guards.require(test, f"{owner.__name__}.{name} has changed")
     return found
 
 
@@ -105,6 +127,7 @@ def special(trace: Trace, obj: Any, name: str) -> Any:
     if not is_written_in_python(kind) or kind.__module__.startswith("jitloom.static._"):
         return None
     if not isinstance(lookup(kind, name), FunctionType | Converted):
+        definition(trace, kind, name)
         return None
     return MethodType(of_class(trace, kind, name), obj)
 
@@ -204,6 +227,7 @@ def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
     if not (is_data or is_method_of_array or is_constant(obj)):
         own = namespace(trace, obj, name)
         if own is not None and (value := own.get(name, MISSING)) is not MISSING:
+            definition(trace, kind, name)  # or a property might come to hide it
             return value
     return _bound(trace, of_class(trace, kind, name), obj, kind, name)
 
@@ -294,7 +318,7 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
 def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None:
     """`object.__setattr__` and `object.__delattr__`."""
     kind, given = type(obj), [] if value is MISSING else [value]
-    defined = lookup(kind, name)
+    defined = definition(trace, kind, name)
     if isinstance(defined, property):
         of_class(trace, kind, name)
         setter = defined.fset if given else defined.fdel

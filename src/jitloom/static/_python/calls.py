@@ -16,9 +16,11 @@ from types import (
 )
 from typing import TYPE_CHECKING, Any
 
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import CONTEXT, scope_modes, set_mode
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._marks import Converted, is_ignored, is_left_as_python
+from jitloom.static._program.guards import Source
 from jitloom.static._python import (
     attributes,
     builtins,
@@ -54,9 +56,10 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     if kind is partial:
         return call(trace, function.func, *_filled(function, args), **function.keywords | keywords)
     if isinstance(function, Converted):
+        source = _source_of(trace, function)
         trace.outside.pin(function)
         natives.attempt(function._check_arguments, args, keywords)
-        inner = trace.outside.take_root(function.__wrapped__, function.__name__)
+        inner = trace.outside.attribute(function, source, "__wrapped__")
         return call(trace, inner, *args, **keywords)
     takes_unions = kind is FunctionType and not is_ours(function)
     position = next((n for n, arg in enumerate(args) if type(arg) is Union), None)
@@ -119,9 +122,19 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
     return functions.interpret(trace, function, args, keywords)
 
 
+def _check_answerable(trace: Trace, function: Any, args: Any) -> None:
+    """For what the user's code asks of an array, which a stand-in may not know."""
+    if not args or not isinstance(args[0], Handle) or trace.is_in_library:
+        return
+    is_query = function.__name__ in trace.front_end.history_queries
+    if is_query and trace.recorder.is_partly_stopped(args[0]._tracked()[1]):
+        raise Uncapturable("it asks whether an array has a gradient, which depends on data")
+
+
 def _shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     """For one of jitloom's own functions. Gives `MISSING` if it must be interpreted as it is."""
     front_end, name = trace.front_end, full_name(function)
+    _check_answerable(trace, function, args)
     if name.startswith(_TAKES_NUMBERS + front_end.native):
         if function in (set_mode, scope_modes):
             trace.journal.touch(CONTEXT)
@@ -160,15 +173,19 @@ def _check_not_left_as_python(function: Any) -> None:
         raise Uncapturable(f"it calls {name}, which is marked not_to_static")
 
 
+def _source_of(trace: Trace, function: Any) -> Source:
+    if trace.outside.source_of(function) is None:
+        trace.outside.take_root(function, function.__qualname__)
+    source = trace.outside.source_of(function)
+    assert source is not None
+    return source
+
+
 def _guard_code(trace: Trace, function: FunctionType) -> None:
     """Another function with the same code will do, so a closure may be made for each call."""
-    outside, guards = trace.outside, trace.outside.guards
-    if outside.source_of(function) is None:
-        outside.take_root(function, function.__qualname__)
-    source = outside.source_of(function)
-    assert source is not None
+    source, guards = _source_of(trace, function), trace.outside.guards
     test = f"{source.name}.__code__ is {guards.constant(function.__code__)}"
-    if source.name != guards.constant(function):
+    if not source.is_root:
         test += f" and {source.name}.__globals__ is {guards.constant(function.__globals__)}"
     elif is_ours(function):
         return

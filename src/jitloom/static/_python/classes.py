@@ -28,12 +28,13 @@ def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str,
         return _natively(trace, kind, args, keywords)
     if (of_metaclass := attributes.special(trace, kind, "__call__")) is not None:
         return calls.call(trace, of_metaclass, *args, **keywords)
-    if hasattr(kind, "__del__"):
+    if attributes.definition(trace, kind, "__del__") is not MISSING:
         raise Uncapturable(f"it makes a {kind.__name__}, which has a __del__")
     new = attributes.get(trace, kind, "__new__")
     make = calls.call if isinstance(new, FunctionType) else allocate
     made = make(trace, new, kind, *args, **keywords)
-    if isinstance(made, kind) and attributes.lookup(kind, "__init__") is not object.__init__:
+    has_init = attributes.definition(trace, kind, "__init__") is not object.__init__
+    if isinstance(made, kind) and has_init:
         calls.call(trace, attributes.get(trace, kind, "__init__"), made, *args, **keywords)
     return made
 

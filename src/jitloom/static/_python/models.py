@@ -189,8 +189,7 @@ def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
 
 def _id(trace: Trace, value: Any) -> int:
     operators.check_identity(trace, value)
-    trace.outside.pin(value)
-    return id(trace.outside.real(value))
+    return trace.outside.identity_of(value)
 
 
 def _list(trace: Trace, items: Any = ()) -> Any:

@@ -20,6 +20,8 @@ from jitloom.static._tracing.values import Counted, Raised, Union, is_constant, 
 if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
+_SHARED_INTS = range(-5, 257)
+"""Python has one object for each."""
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -143,6 +145,9 @@ def truth(trace: Trace, value: Any) -> Condition:
 
 
 def identical(trace: Trace, a: Any, b: Any) -> Condition:
+    is_from_outside = trace.outside.found_at(a) or trace.outside.found_at(b)
+    if is_from_outside and type(a) is type(b) and not trace.is_in_library:
+        return trace.outside.are_one(a, b)
     if a is b:
         return True
     if type(b) is Union:
@@ -152,6 +157,9 @@ def identical(trace: Trace, a: Any, b: Any) -> Condition:
             return is_option(trace, a, lambda option: option is b)
         return split(trace, a, lambda option: identical(trace, option, b))
     if Number in (type(a), type(b)):
+        is_unique = a.__class__ is bool or any(type(n) is int and n in _SHARED_INTS for n in (a, b))
+        if a.__class__ is b.__class__ and not is_unique and not trace.is_in_library:
+            raise Uncapturable("it asks whether two numbers that vary are one object")
         return a.__class__ is b.__class__ and trace.recorder.calculate("eq", a, b)
     if _may_be_one(trace, a, b):
         raise Uncapturable("it asks whether two objects are one, which depends on data")

@@ -27,6 +27,7 @@ class _Line(NamedTuple):
     parents: list[int | None] | None
     """None if the outputs are not taped."""
     leaf: type[Record] | None
+    may_be_stopped: bool = False
 
 
 def flowing_operands(step: Step, tape: Tape) -> list[Edge]:
@@ -79,7 +80,7 @@ class Script:
             return _Line(call, step.site, slots, None, leaf)
         pairs = zip(slots, step.operands, strict=True)
         parents = [slot if type(x) is Edge and x in flowing else None for slot, x in pairs]
-        return _Line(call, step.site, slots, parents, None)
+        return _Line(call, step.site, slots, parents, None, step.may_be_stopped)
 
     def run(
         self, histories: list[Record], values: list[Any], numbers: list[Any]
@@ -88,14 +89,17 @@ class Script:
         device = self._device
         values += [*[number(each, device) for each in numbers], *self._constants]
         histories += [STOPPED] * (len(values) - len(histories))
-        for call, site, operands, parents, leaf in self._lines:
+        for call, site, operands, parents, leaf, may_be_stopped in self._lines:
             inputs = [values[n] for n in operands]
             values += (made := record(call, inputs, device, site))
             if parents is None:
                 histories += [leaf()] if leaf else [STOPPED] * len(made)
             else:
                 behind = [STOPPED if n is None else histories[n] for n in parents]
-                histories += taped(call, behind, inputs, made)
+                if may_be_stopped and all(each.stopped for each in behind):
+                    histories += [STOPPED] * len(made)
+                else:
+                    histories += taped(call, behind, inputs, made)
         outputs = [values[n] for n in self._outputs]
         values.clear()
         return outputs, [histories[n] for n in self._outputs]

@@ -36,11 +36,14 @@ class Tape:
         self.visible = escaping | targets
         """The arrays that a gradient may be asked for, besides the inputs."""
         whole = [link for link in links if link.child not in freed]
-        crossed = _between(inputs | self.visible, escaping | seeds, whole)
+        moved = [move.target for each in instructions if type(each) is Moves for move in each.moves]
+        undecided = {each for each in moved if type(each) is Array and each.may_be_stopped}
+        crossed = _between(inputs | self.visible | undecided, escaping | seeds, whole)
         self.results = {link.child for link in crossed}
         """The arrays whose records have parents."""
-        self.arrays = inputs | targets | self.results | {link.parent for link in crossed}
+        self.arrays = inputs | targets | self.results | (undecided & escaping)
         """All that have a record."""
+        self.arrays |= {link.parent for link in crossed}
         self.arrays.update(*[each.results for each in passes if each.differentiable])
         self.freed = _reached(freed, links) - self.results
         """A backward pass has freed their history, so another must be refused."""

@@ -48,8 +48,9 @@ class Taped:
         self.stage = stage = direct.stage
         made = {array for step in stage.steps for array in step.outputs}
         flowing = {edge.array for step in stage.steps for edge in flowing_operands(step, tape)}
-        # One record for the stage would hide an inner target, and repeat collectives.
-        needs_every_op = stage.collectives or flowing & made & tape.visible
+        # One record for the stage would hide an inner target or a stop, and repeat collectives.
+        may_stop = any(each.may_be_stopped for each in stage.outputs)
+        needs_every_op = stage.collectives or may_stop or flowing & made & tape.visible
         self._trials = _Trials(None if needs_every_op else trials)
         self._identity = _Sensor(identity, self._trials)
         self._whole = _Sensor(stage.op, self._trials)

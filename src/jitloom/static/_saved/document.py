@@ -72,6 +72,8 @@ class Writer:
             "result": self._recipe(program.result),
             "effects": [self._effect(each) for each in program.effects if type(each) is Rebind],
             "random": self._stream(),
+            "training": sorted(program.modes),
+            "distinct": program.compares_arrays,
         }
         return document | {"weights": list(self._weights()), "variables": len(self._numbers)}
 
@@ -152,6 +154,7 @@ class Writer:
                     "inputs": self._variables(each.inputs),
                     "sizes": self._variables(each.sizes),
                     "outputs": self._variables(each.outputs),
+                    "flows": _flows(each),
                     "variants": variants(each, samples),
                 }
             case Calculate(target, function, operands):
@@ -204,6 +207,18 @@ class Writer:
                 return {kind: list(map(self._recipe, items))}
         what = recipe.description if isinstance(recipe, Source) else f"a {recipe.kind.__name__}"
         raise Uncapturable(f"it returns {what}, which a file cannot hold")
+
+
+def _flows(stage: Stage) -> list[list[int] | None]:
+    """For each output, the inputs that it has its gradient from. None if it has one anyway."""
+    flows: dict[Any, set[int | None]] = {each: {n} for n, each in enumerate(stage.arrays)}
+    for step in stage.steps:
+        edges = [each for each in step.operands if type(each) is Edge and each.flows]
+        behind = {n for each in edges for n in flows.get(each.array, ())} if edges else {None}
+        pairs = zip(step.outputs, step.records, strict=False)
+        flows |= {output: set(behind) for output, record in pairs if not record.stopped}
+    found = [flows.get(each, set()) for each in stage.outputs]
+    return [None if None in each else sorted(n or 0 for n in each) for each in found]
 
 
 def _error(error: BaseException | None) -> dict[str, str]:

@@ -51,6 +51,9 @@ class SavedProgram(Immutable):
     block: tuple[Any, ...]
     effects: tuple[Any, ...]
     result: Any
+    modes: tuple[bool, ...]
+    """Whether the layers that have a mode were training."""
+    is_for_distinct_arrays: bool
 
 
 def read(path: str | os.PathLike[str], module: type) -> tuple[SavedProgram, container.Arrays]:
@@ -77,6 +80,21 @@ def _check_weights(weights: tuple[Weight, ...], arrays: container.Arrays, module
         one_of(DTYPES, arrays[each.name].dtype.name)
 
 
+def _evident_modes(weights: tuple[Weight, ...], effects: list[Any], random: Any) -> list[bool]:
+    """For a file that does not say: dropout draws, and batch norm writes, only in training."""
+    written = {target for target, _, _ in effects}
+    modes = {each.variable in written for each in weights if each.name.endswith("running_mean")}
+    return sorted(modes if random is None else modes | {True})
+
+
+def _flows(given: Any, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[Any, ...]:
+    """Each output, with the variables that it has its gradient from, or None."""
+    return tuple(
+        (output, None if each is None else tuple([inputs[position(n, len(inputs))] for n in each]))
+        for output, each in zip(outputs, given, strict=True)
+    )
+
+
 class _Parser:
     def __init__(self, count: int) -> None:
         self.count = count
@@ -89,14 +107,18 @@ class _Parser:
         ]
         if random is not None and len(random) != 3:
             raise ValueError("the random stream needs three variables")
+        weights = tuple(map(self._weight, document["weights"]))
+        modes = document.get("training", _evident_modes(weights, effects, random))
         return SavedProgram(
             self.count,
             tuple([(brief(x["name"]), self._argument(x)) for x in document["arguments"]]),
-            tuple(map(self._weight, document["weights"])),
+            weights,
             None if random is None else self._variables(random),
             self._block(document["block"]),
             tuple(effects),
             self._recipe(document["result"]),
+            tuple([of_type(bool, each) for each in modes]),
+            of_type(bool, document.get("distinct", False)),
         )
 
     def _weight(self, given: Any) -> Weight:
@@ -139,7 +161,8 @@ class _Parser:
                 for variant in of_type(list, given["variants"])[:1]:
                     graphs.try_out(variant)
                 parts = [self._variables(given[key]) for key in ("inputs", "sizes", "outputs")]
-                return "stage", graphs.stage_op(given["variants"]), *parts
+                flows = _flows(given["flows"], parts[0], parts[2]) if "flows" in given else ()
+                return "stage", graphs.stage_op(given["variants"]), *parts, flows
             case "calculate":
                 operands = tuple(map(self._operand, given["args"]))
                 if any(type(content) is str for _, content in operands):

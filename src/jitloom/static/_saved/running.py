@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.handle import Handle, apply
+from jitloom._engine.handles.handle import Handle, apply, fresh_leaf
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.maths.shapes import identity
@@ -28,7 +28,7 @@ def run(
     for weight, handle in zip(program.weights, weights, strict=True):
         variables[weight.variable] = handle
     _take_arguments(program, args, dict(keywords), variables)
-    _check_written_apart(program, variables)
+    _check_distinct(program, variables)
     if program.random is not None:
         key, start, end = program.random
         variables[key], variables[start] = GENERATOR.take(0)
@@ -95,12 +95,16 @@ def _check_keys(what: str, keys: list[Any], seen: str | None, given: Any) -> Non
         )
 
 
-def _check_written_apart(program: SavedProgram, variables: list[Any]) -> None:
+def _check_distinct(program: SavedProgram, variables: list[Any]) -> None:
     """The function was saved for inputs that are distinct, so a write to one reaches no other."""
-    inputs = [each for each in variables if isinstance(each, Handle)] if program.effects else []
+    if not program.effects and not program.is_for_distinct_arrays:
+        return
+    inputs = [each for each in variables if isinstance(each, Handle)]
     for target, _, _ in program.effects:
         if sum(each is variables[target] for each in inputs) > 1:
             raise ValueError(f"{WHO} changes an array in place, which it must not be given twice.")
+    if program.is_for_distinct_arrays and len(set(inputs)) < len(inputs):
+        raise ValueError(f"{WHO} tells its arrays apart, so none may be given twice.")
 
 
 def _value(operand: Any, kind: type[Handle], variables: list[Any]) -> Any:
@@ -121,11 +125,13 @@ def _calculated(name: str, operands: list[Any]) -> Any:
 def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
     for instruction in block:
         match instruction:
-            case "stage", op, inputs, sizes, outputs:
+            case "stage", op, inputs, sizes, outputs, flows:
                 attributes = (("sizes", tuple([variables[n] for n in sizes])),)
                 results = apply(kind, op, [variables[n] for n in inputs], attributes)
                 for n, result in zip(outputs, results, strict=True):
                     variables[n] = result
+                for n, parents in flows:
+                    variables[n] = _stopped_as_saved(variables[n], parents, variables)
                 if len(outputs) > 1:  # together, or each later read would compute the stage again
                     UPKEEP.settle()
             case "calculate", name, operands, target:
@@ -150,6 +156,16 @@ def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
                 while variables[test]:
                     _run_block(carry, kind, variables)
                     _run_block(body, kind, variables)
+
+
+def _stopped_as_saved(output: Handle, parents: Any, variables: list[Any]) -> Handle:
+    """A stage is one op, so the engine gives every output a gradient if any input has one."""
+    value, history = output._tracked()
+    if parents is None:
+        return output._of(value, fresh_leaf(value.type.dtype)) if history.stopped else output
+    if history.stopped or any(not variables[n]._record.stopped for n in parents):
+        return output
+    return output._of(value, STOPPED)
 
 
 def _built(recipe: Any, kind: type[Handle], variables: list[Any]) -> Any:

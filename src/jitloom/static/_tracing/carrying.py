@@ -139,6 +139,8 @@ class _BackEdge:
             new_record = STOPPED
         else:
             _require(old_record is record and (new_record.stopped or not record.stopped))
+            may_be_stopped = self.trace.recorder.may_be_stopped
+            _require(may_be_stopped(record) or not may_be_stopped(new_record))
             if not new_record.stopped:
                 self.parents.append((record, new_record))
         for extent, before, after in zip(extents, old.type.shape, new.type.shape, strict=True):

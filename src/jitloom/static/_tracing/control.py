@@ -85,7 +85,7 @@ def _go_on_alone(side: Side, error: BaseException | None, condition: Number, out
     if recorder.handlers and recorder.is_for_saving:
         raise Uncapturable("it catches an error that depends on data")
     reason = f"it raises {type(error).__name__} behind the condition at {recorder.where()}"
-    recorder.assume(Assume(condition, outcome, reason, error))
+    recorder.assume(Assume(condition, outcome, reason, error if recorder.is_for_saving else None))
     recorder.inline(side.block)
     side.trace.journal.apply(side.changes)
     side.trace.doubts.adopt(side.spoiled)

@@ -11,7 +11,7 @@ from jitloom.static._program.guards import Source
 from jitloom.static._program.numbers import is_same
 from jitloom.static._program.program import Program
 from jitloom.static._program.results import Rebind, Write
-from jitloom.static._tracing.last_guards import guard_distinctness, guard_histories
+from jitloom.static._tracing.last_guards import guard_classes, guard_distinctness, guard_histories
 from jitloom.static._tracing.outside import Outside
 from jitloom.static._tracing.proxies import Proxied
 from jitloom.static._tracing.recipes import Recipes
@@ -43,8 +43,10 @@ def finish(trace: Trace, result: Any) -> Program:
     recipe = recipes.of(result)
     rebinds = [rebind for each in outside.proxies if (rebind := _rebind(trace, each))]
     trace.recorder.check_late_stops()
+    guard_classes(trace)
     guard_histories(trace)
     guard_distinctness(trace, rebinds, writes)
+    trace.recorder.drop_python()
     examples = {each.source: each.real for each in outside.proxies}
     return Program(
         guards=outside.guards,
@@ -52,10 +54,19 @@ def finish(trace: Trace, result: Any) -> Program:
         numbers=outside.numbers,
         examples=examples if outside.policy.is_for_saving else {},
         seen_keys={each.source.path: each.seen_keys for each in outside.dicts},
+        modes=_modes_read(outside),
+        compares_arrays=outside.compares_identities or bool(trace.recorder.passes),
         block=trace.recorder.block,
         result=recipe,
         effects=[*rebinds, *writes],
     )
+
+
+def _modes_read(outside: Outside) -> set[bool]:
+    kind, mode = outside.front_end.module, outside.front_end.mode
+    asked = {id(view.real) for view in outside.dicts if mode in view.loaded}
+    modules = [real for real, _ in outside.objects() if issubclass(type(real), kind)]
+    return {bool(getattr(each, mode)) for each in modules if id(vars(each)) in asked}
 
 
 def _in_dicts(outside: Outside) -> Iterator[_Change]:

@@ -38,7 +38,13 @@ class InPlace:
             for family in families
             if any(self._aliases.has_links(each) or id(each) in self._frozen for each in family)
         ]
+        is_partly_stopped = self._trace.recorder.is_partly_stopped
+        undecided = [x for family in families for x in family if is_partly_stopped(x._record)]
         yield
+        # Where gradients come unasked, a stopped array stays so whatever it is assigned.
+        for each in undecided if self._front_end.tracks_by_default else ():
+            if not self._trace.recorder.may_be_stopped(each._record):
+                raise Uncapturable("it assigns to an array that is stopped on some paths only")
         changed: dict[int, Handle] = {}
         for family in watched:
             written = {id(each) for each, before in family if each._stored is not before}

@@ -226,6 +226,8 @@ class Join:
             return JoinedArray(value, array, None, extents)
         history = opaque_history(*[record for _, record in given])
         record = history if history.parents else STOPPED
+        stops = [self.recorder.may_be_stopped(each) for _, each in given]
+        array.may_be_stopped = any(stops) and not record.stopped
         self.recorder.joined(record, value, array, is_carried=self.carried is not None)
         return JoinedArray(value, array, record, extents)
 

@@ -12,6 +12,14 @@ from jitloom.static._program.results import Rebind, Write
 from jitloom.static._tracing.trace import Trace
 
 
+def guard_classes(trace: Trace) -> None:
+    guards = trace.outside.guards
+    for kind, names in trace.absent_names.items():
+        lacks = guards.constant(vars(kind).keys().isdisjoint)
+        test = f"{lacks}({guards.constant(tuple(sorted(names)))})"
+        guards.require(test, f"the class {kind.__name__} has gained an attribute")
+
+
 def guard_histories(trace: Trace) -> None:
     """A backward pass inside the function ends at its inputs, and so must have no more to do."""
     guards, inputs = trace.outside.guards, trace.outside.arrays
@@ -62,7 +70,9 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
     chosen = [
         each for each, kind in kinds.items() if outside.compares_identities or kind in written
     ]
-    _require_distinct(guards, "objects", [f"id({source.name})" for source in chosen])
+    found = [f"id({source.name})" for source in chosen if not source.is_root]
+    fixed = [str(source.path[0]) for source in chosen if source.is_root]
+    _require_distinct(guards, "objects", found, fixed)
 
 
 def _require_distinct(

@@ -10,8 +10,10 @@ import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from itertools import product
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
+from weakref import ref
 
 import numpy as np
 
@@ -65,6 +67,8 @@ class Outside:
         self.compares_identities = False
         self._by_real: dict[int, _Known] = {}
         self._by_stand_in: dict[int, _Known] = {}
+        self._values: dict[int, list[_Known]] = {}
+        """By the identity of its stand-in, each place where an immutable value was found."""
         self._views: dict[Hashable, OutsideDict] = {}
 
     def source_of(self, value: Any) -> Source | None:
@@ -96,6 +100,9 @@ class Outside:
             return self.take_number(value, source)
         if _is_compared_by_value(value):
             self._require_equal(value, source)
+            return self._noted(value, value, source)
+        if kind is BuiltinFunctionType and not isinstance(value.__self__, ModuleType | type | None):
+            self._require_weakly(value, source)  # it holds its object
             return value
         if self._is_fixed(value):
             self.require_identity(value, source)
@@ -105,10 +112,10 @@ class Outside:
                 reason = f"{source.description} is no longer {known.source.description}"
                 self.guards.require(f"{source.name} is {known.source.name}", reason)
             return known.stand_in
-        if kind is ModuleType or (kind is FunctionType and "<" not in value.__qualname__):
-            self.require_identity(value, source)  # unlike a closure, it is not made again
+        if kind is ModuleType or (kind is FunctionType and _is_made_once(value)):
+            self.require_identity(value, source)
             return self._register(value, value, self.guards.root(value, source.description))
-        if len(source.path) > 1:
+        if not source.is_root:
             self._require_type(value, source)
         return self._take_parts(value, source)
 
@@ -130,14 +137,15 @@ class Outside:
             return self._register(value, self.proxies[-1].proxy, source)
         if issubclass(kind, tuple):
             items = self._items(value, source)
-            return value if all(map(operator.is_, items, value)) else tuple.__new__(kind, items)
+            is_same = all(map(operator.is_, items, value))
+            return self._noted(value, value if is_same else tuple.__new__(kind, items), source)
         if kind is list:
             copy: Any = self._register(value, [], source)  # first, since it may contain itself
             copy += self._items(value, source)
             self.copies.append((source, copy, list(copy)))
             return copy
         if kind is frozenset:
-            return frozenset(self._members(value, source))
+            return self._noted(value, frozenset(self._members(value, source)), source)
         if kind is set:
             copy = self._register(value, set(self._members(value, source)), source)
             self.copies.append((source, copy, set(copy)))
@@ -231,12 +239,53 @@ class Outside:
     def pin(self, value: Any) -> None:
         """If it is from outside, each call must find this very object, not just one like it."""
         if (known := self._by_stand_in.get(id(value))) is not None:
-            self.require_identity(known.real, known.source)
+            self._require_weakly(known.real, known.source)
 
     def require_identity(self, value: Any, source: Source) -> None:
-        constant = self.guards.constant(value)
-        if constant != source.name:
-            self.guards.require(f"{source.name} is {constant}", f"{source.description} has changed")
+        if not source.is_root:
+            test = f"{source.name} is {self.guards.constant(value)}"
+            self.guards.require(test, f"{source.description} has changed")
+
+    def _require_weakly(self, value: Any, source: Source) -> None:
+        """For an object that the program may drop, and that a capture must not keep alive."""
+        if not type(value).__weakrefoffset__:
+            self.require_identity(value, source)
+        elif not source.is_root:
+            test = f"{source.name} is {self.guards.constant(ref(value))}() is not None"
+            self.guards.require(test, f"{source.description} has changed")
+
+    def found_at(self, value: Any) -> list[Source]:
+        """For one whose guards otherwise look only at its value: a number, a string, a tuple."""
+        return [each.source for each in self._values.get(id(value), ())]
+
+    def identity_of(self, value: Any) -> int:
+        """Its `id`, which each call must then find."""
+        known = self._by_stand_in.get(id(value))
+        taken = self._values.get(id(value), []) if known is None else [known]
+        for real, _, source in taken:
+            test = f"id({source.name}) == {id(real)}"
+            self.guards.require(test, f"{source.description} is another object")
+        return id(taken[0].real if taken else value)
+
+    def are_one(self, a: Any, b: Any) -> bool:
+        """`a is b` for two such values, of which one at least is from outside."""
+        names, reals = [], []
+        for each in (a, b):
+            taken = self._values.get(id(each), [])
+            if not taken and not is_constant(each):
+                return False  # the function has made it
+            # A constant is boxed, since a literal in the guard would be another object.
+            names.append([x.source.name for x in taken] or [f"{self.guards.constant([each])}[0]"])
+            reals.append(taken[0].real if taken else each)
+        are_one = reals[0] is reals[1]
+        for first, second in product(*names):
+            test = f"({first} is {second}) is {are_one}"
+            self.guards.require(test, "whether two equal values are one object has changed")
+        return are_one
+
+    def _noted(self, real: Any, stand_in: T, source: Source) -> T:
+        self._values.setdefault(id(stand_in), []).append(_Known(real, stand_in, source))
+        return stand_in
 
     def _require_type(self, value: Any, source: Source) -> None:
         test = f"type({source.name}) is {self.guards.constant(type(value))}"
@@ -278,6 +327,12 @@ class Outside:
             self.take(item, guards.fetch(source, n, f"{name}[{n}]", f"{source.description}[{n}]"))
             for n, item in enumerate(value)
         ]
+
+
+def _is_made_once(function: FunctionType) -> bool:
+    """Unlike a user's closure, whatever name `wraps` has given that."""
+    is_ours = str(function.__module__).startswith("jitloom.") and "<" not in function.__qualname__
+    return is_ours or "<" not in function.__code__.co_qualname
 
 
 def _is_compared_by_value(value: Any) -> bool:

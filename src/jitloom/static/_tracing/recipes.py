@@ -33,6 +33,9 @@ class Recipes:
             return value
         if (source := trace.outside.source_of(value)) is not None:
             return source
+        is_kept = isinstance(value, tuple | frozenset) and not trace.recorder.is_for_saving
+        if is_kept and (sources := trace.outside.found_at(value)):
+            return sources[0]
         if trace.is_constant(value):
             return Constant(value)
         if id(value) not in self._made:

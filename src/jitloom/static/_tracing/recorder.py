@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from jitloom._engine.handles.mode import PLACEMENT
@@ -41,6 +42,10 @@ def opaque_history(*parents: Record) -> Record:
     return Record(rule, [parent for parent in parents if not parent.stopped])
 
 
+def _dropped(gradients: Any) -> Any:
+    raise AssertionError("A replay calls no rule in Python.")
+
+
 class Pass(NamedTuple):
     """A backward pass inside the function."""
 
@@ -56,6 +61,8 @@ class Recorder(HostWriter):
     """Stands in for `Generator.take`."""
     touch: Callable[[Any], None]
     warn: Callable[[str], None]
+    stack: Callable[[], list[CodeType]]
+    """The code that is being interpreted, outermost first."""
     call_back: Callable[[Any, Any], Any]
     """Calls a hook, or a gradient's rule in Python, for the backward walk."""
 
@@ -132,9 +139,12 @@ class Recorder(HostWriter):
             step = self._step(call, operands)
             values = [None if n is None else inputs[n] for n in call.forwarded or (0,)]
         step.records = records
+        may_be_stopped = all(map(self.may_be_stopped, parents))
+        may_be_stopped &= not all(parent.stopped for parent in parents)
         for value, array, record in zip(values, step.outputs, records, strict=True):
             if array is not None and record is not STOPPED:
                 self._histories[record] = value, array
+                array.may_be_stopped = may_be_stopped
 
     def propagate(
         self,
@@ -199,6 +209,14 @@ class Recorder(HostWriter):
             self.joins[record] = is_carried
         return record
 
+    def may_be_stopped(self, record: Record) -> bool:
+        """Whether it is, on some path."""
+        named = self._histories.get(record)
+        return record.stopped or (named is not None and named[1].may_be_stopped)
+
+    def is_partly_stopped(self, record: Record) -> bool:
+        return not record.stopped and self.may_be_stopped(record)
+
     def read(self, value: Value) -> Number:
         dtype = value.type.dtype
         hint = 1.0 if dtype.is_float else self.guess if dtype.is_integer else True
@@ -219,7 +237,7 @@ class Recorder(HostWriter):
         if own_value is value:
             return Edge(own, record)
         call = call_for(with_history_of, (array.type, own.type), ())
-        both = Array(self.next_index(), array.type)
+        both = Array(self.next_index(), array.type, may_be_stopped=own.may_be_stopped)
         self.emit(
             Step(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
         )
@@ -229,6 +247,14 @@ class Recorder(HostWriter):
         """Stopping a record acts on its earlier uses, but must not reach a finished pass."""
         if self.joins and any(each.stopped for one in self.passes for each in one.behind):
             raise Uncapturable("it stops a gradient that has already been taken through a branch")
+
+    def drop_python(self) -> None:
+        """Hooks and rules would keep the capture alive, and with it the call's arguments."""
+        for record in ancestry(self._histories):
+            if record.hook is not None:
+                record.hook = _dropped
+            if not isinstance(record.step, Call | int | None):
+                record.step, record.inputs = _dropped, record.inputs and ()
 
     def _name_new_history(self, value: Value, array: Array, record: Record) -> None:
         """A leaf or a rule in Python is first seen when it is used, perhaps on one path only."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -38,12 +39,16 @@ class Trace:
         self.journal = Journal(front_end)
         self.recorder.draw, self.recorder.touch = self._draw, self.journal.touch
         self.recorder.warn = self._warn
+        self.recorder.stack = lambda: [frame.code for frame in self.frames]
         self.outside = Outside(self.recorder, self.journal, experience, policy)
         self.doubts = self.outside.doubts
         self.aliases = Aliases()
         self.in_place = InPlace(self)
         self.class_attributes: dict[tuple[type, str, type | None], Any] = {}
         """What `attributes.of_class` has found and guarded."""
+        self.absent_names: dict[type, set[str]] = defaultdict(set)
+        """By class, the attributes that it was found not to define."""
+        self._class_dicts: dict[type, Mapping[str, Any]] = {}
         self.cells: set[tuple[int, str]] = set()
         """The variables of closures that have been guarded, by function and name."""
         self.advanced: list[Iterator[Any]] = []
@@ -51,6 +56,10 @@ class Trace:
 
     def is_constant(self, value: object) -> bool:
         return is_constant(value, self.front_end.constants)
+
+    def class_dict(self, kind: type) -> str:
+        """Code for its `__dict__`."""
+        return self.outside.guards.constant(self._class_dicts.setdefault(kind, vars(kind)))
 
     @property
     def is_in_library(self) -> bool:

@@ -6,7 +6,7 @@ import builtins
 import importlib
 from collections.abc import Callable
 from types import UnionType
-from typing import Any, Final, TypeVar, Union, get_args, get_origin
+from typing import Any, Final, TypeVar, Union, cast, get_args, get_origin
 
 from jitloom.torch._absent import absent
 
@@ -18,19 +18,28 @@ __all__ = [
 T = TypeVar("T")
 
 
+def _modules() -> Any:
+    """Imported late, since importing `nn` takes a while."""
+    return importlib.import_module("jitloom.torch.jit._script")
+
+
+def export(fn: T) -> T:
+    return fn
+
+
+_overload = _overload_method = unused = interface = script_if_tracing = script_method = export
+
+
 def script(obj: T) -> T:
-    return obj
-
-
-_overload = _overload_method = export = unused = interface = script_if_tracing = script
-script_method = script
+    """A function as it is. For a module, another with the same tensors and a mode of its own."""
+    return cast(T, _modules().scripted(obj))
 
 
 def trace(
     func: T, example_inputs: Any = None, *, strict: bool = True, check_trace: bool = True
 ) -> T:
-    """Its argument, which unlike a trace follows its own branches on other inputs."""
-    return func
+    """It keeps the present mode of each module, but follows its own branches on other inputs."""
+    return cast(T, _modules().traced(func, example_inputs))
 
 
 def isinstance(obj: Any, target_type: Any) -> bool:
@@ -48,7 +57,7 @@ def isinstance(obj: Any, target_type: Any) -> bool:
 
 def ignore(drop: Any = False) -> Callable[..., Any]:
     """A decorator, with or without parentheses."""
-    return script if builtins.isinstance(drop, bool) else drop
+    return export if builtins.isinstance(drop, bool) else drop
 
 
 def annotate(the_type: Any, the_value: T) -> T:
@@ -65,5 +74,5 @@ def is_tracing() -> bool:
 
 def __getattr__(name: str) -> Any:
     if name == "ScriptModule":
-        return importlib.import_module("jitloom.torch.jit._script").ScriptModule
+        return _modules().ScriptModule
     return absent(__name__)(name)
