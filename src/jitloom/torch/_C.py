@@ -28,4 +28,8 @@ def _len_torch_function_stack() -> int:
     return len(_dispatch.STATE.modes)
 
 
+def _log_api_usage_once(event: str) -> None:
+    """Libraries report what they use to a logger that nobody has installed."""
+
+
 __getattr__ = absent(__name__)

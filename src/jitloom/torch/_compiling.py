@@ -71,7 +71,7 @@ class _PyTorch(FrontEnd):
         *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
         *[
             f"jitloom.torch._{name}."
-            for name in ("hook_tables", "copying", "addresses", "generator")
+            for name in ("hook_tables", "copying", "addresses", "generator", "autocast")
         ],
         *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),

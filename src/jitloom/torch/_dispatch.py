@@ -13,9 +13,11 @@ from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
 from typing import Any, TypeAlias, TypeVar
 
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._absent import lacks
+from jitloom.torch._autocast import LISTED, with_casts
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
@@ -228,16 +230,21 @@ def overridable(
     For the functions that PyTorch writes in Python, handlers may count on getting the optional
     arguments, or all of them, by keyword and with the defaults filled in.
     """
+    name = plain.__name__
+    is_listed = name in LISTED
 
     def call(*args: Any, **keywords: Any) -> Any:
-        if not MODES_IN_USE:  # the usual case, spared a call
+        must_cast = is_listed and CONTEXT.autocast_regions
+        if not (MODES_IN_USE or must_cast):  # the usual case, spared a call
             for each in (*args, *keywords.values()) if keywords else args:
                 if type(each) not in PLAIN:
                     break
             else:
                 return plain(*args, **keywords) if keywords else plain(*args)
         if not is_overridden(args, keywords):
-            return plain(*args, **keywords)
+            return (
+                with_casts(name, plain, args, keywords) if must_cast else plain(*args, **keywords)
+            )
         if optional_by_keyword or all_by_keyword:
             args, keywords = _by_keyword(plain, args, keywords, all_by_keyword)
         return dispatch(call, args, keywords)

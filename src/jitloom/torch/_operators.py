@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
 from jitloom.torch._at_hand import ONE_INTEGER, worked_out
+from jitloom.torch._autocast import LISTED
 from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
 from jitloom.torch._publishing import FUNCTIONS, method, named
 from jitloom.torch._tensor import ComplexOperandError, Tensor
@@ -36,6 +38,7 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
     public = FUNCTIONS[name]
     plain, on_positions = getattr(public, "__wrapped__", public), _ON_POSITIONS.get(name)
     operands = Tensor if name == "matmul" else _OPERANDS
+    is_listed = name in LISTED
     method_seen = getattr(Tensor, name) if symbol in _SEEN_AS_METHODS.split() else None
 
     def operator(self: Tensor, other: Any) -> Any:
@@ -45,6 +48,8 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
         if not isinstance(other, operands):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
+        if is_listed and CONTEXT.autocast_regions:
+            return public(left, right)
         if on_positions is not None and self._cell.stored.type is ONE_INTEGER:
             result = worked_out(on_positions, left, right)
             if result is not None:

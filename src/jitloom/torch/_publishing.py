@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.runtime.lock import LOCK
 from jitloom.torch._absent import lacks
+from jitloom.torch._autocast import LISTED, with_casts, without_casts
 from jitloom.torch._dispatch import (
     MODES_IN_USE,
     PLAIN,
@@ -45,6 +47,7 @@ _SCALES: dict[str, tuple[Any, ...]] = {
 
 def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     must_dispatch = is_data_overridden if name in TAKE_DATA else is_overridden
+    is_listed = plain.__name__ in LISTED
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
     old_count, *scales = _SCALES.get(name, (-1,))
 
@@ -61,8 +64,11 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             return dispatch(call, args, keywords)
         if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
             out = keywords.pop("out", None)
-            result = call(*args, **{_SPELLINGS.get(k, k): v for k, v in keywords.items()})
-            return result if out is None else _into(name, out, result)
+            keywords = {_SPELLINGS.get(k, k): v for k, v in keywords.items()}
+            if out is None:
+                return call(*args, **keywords)
+            with LOCK:
+                return _into(name, out, without_casts(call, args, keywords))
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
             if getattr(args[0], "is_sparse", False):
                 return getattr(args[0], name)(*args[1:], **keywords)
@@ -71,6 +77,8 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             keywords.update(zip(scales, args[1:], strict=False))
             args = args[0], *args[1 + len(scales) :]
         try:
+            if is_listed and CONTEXT.autocast_regions:
+                return with_casts(plain.__name__, plain, args, keywords)
             return plain(*args, **keywords) if keywords else plain(*args)
         except ComplexOperandError:
             rule = _complex_rule(plain, name)
@@ -112,10 +120,15 @@ def _into(name: str, out: Any, result: Any) -> Any:
 
 
 def _in_place(public: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    is_listed = public.__wrapped__.__name__ in LISTED  # type: ignore[attr-defined]
+
     def call(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
         if is_overridden((input, *args), keywords):
             return dispatch(call, (input, *args), keywords)  # type: ignore[no-any-return]
-        return input._write(public(input, *args, **keywords))
+        with LOCK:  # or another thread's write between the two would be lost
+            if is_listed and CONTEXT.autocast_regions:
+                return input._write(without_casts(public, (input, *args), keywords))
+            return input._write(public(input, *args, **keywords))
 
     call.__name__ = call.__qualname__ = name
     return call

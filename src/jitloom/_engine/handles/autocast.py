@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.ir.composite import Composite
@@ -37,52 +36,53 @@ class Policy(NamedTuple):
     """How many of them, from the first. None is all."""
 
 
-def _defined_in(*modules: ModuleType) -> list[Op]:
-    return [
-        op
-        for module in modules
-        for op in vars(module).values()
-        if isinstance(op, Composite) and op.function.__module__ == module.__name__
-    ]
-
-
-_CONTRACTIONS: list[Op] = [
-    products.matmul,
-    products.linear,
-    products.einsum,
-    tensor_products.tensordot,
-    tensor_products.bilinear,
-    attention.attend,
-    *_defined_in(convolution),
+_PRODUCTS: list[Op] = [
+    *(products.matmul, products.linear, products.einsum, tensor_products.tensordot),
+    *(convolution.convolution, convolution.transposed_convolution, attention.attend),
 ]
-_OVERFLOWING: list[Op] = [
-    *_defined_in(losses, norms, reductions),
-    *(activations.softmax, activations.log_softmax, activations.log_sum_exp, activations.softplus),
-    *(UNARY[name] for name in ("exp", "expm1", "log", "log1p", "sinh", "cosh")),
-    *(BINARY["pow"], small_power, ordering.cumsum, ordering.cumprod),
-]
-POLICIES: dict[Op, Policy] = {
-    **dict.fromkeys(_CONTRACTIONS, Policy(narrows=True)),
-    **dict.fromkeys(_OVERFLOWING, Policy(narrows=False)),
+CONTRACTIONS: dict[Op, Policy] = {
+    **dict.fromkeys(_PRODUCTS, Policy(narrows=True)),
     # Not the mask, whose large finite numbers would become infinities.
     attention.attention_weights: Policy(narrows=True, operands=2),
     attention.attention: Policy(narrows=True, operands=3),
 }
+_OVERFLOWING: list[Op] = [
+    *(losses.negative_log_likelihood, losses.cross_entropy, losses.smoothed_cross_entropy),
+    *(losses.soft_cross_entropy, losses.squared_error, losses.absolute_error, losses.huber_loss),
+    *(losses.smooth_absolute_error, losses.binary_cross_entropy, losses.kl_divergence),
+    *(losses.saturating_binary_cross_entropy, losses.binary_cross_entropy_with_logits),
+    *(losses.multilabel_soft_margin_loss, losses.poisson_loss, losses.gaussian_loss),
+    *(losses.hinge_embedding_loss, losses.hinge_loss, losses.soft_margin_loss),
+    *(losses.cosine_embedding_loss, losses.multi_margin_loss),
+    *(norms.norm, norms.normalize, norms.limit_norm, norms.unit_vectors, norms.with_length),
+    *(reductions.reduce, reductions.shared_extreme, reductions.mean, reductions.variance),
+    *(reductions.standard_deviation, reductions.arg_reduce, ordering.cumsum, ordering.cumprod),
+    *(activations.softmax, activations.log_softmax, activations.log_sum_exp, activations.softplus),
+    *(UNARY[name] for name in ("exp", "expm1", "log", "log1p", "sinh", "cosh")),
+    *(BINARY["pow"], small_power),
+]
+POLICIES: dict[Op, Policy] = {
+    **CONTRACTIONS,
+    tensor_products.bilinear: Policy(narrows=True),
+    **dict.fromkeys(_OVERFLOWING, Policy(narrows=False)),
+}
 
 
+# Each gives the same object every time, since a replay compares the setting by identity.
+@cache
 def autocast_to(narrow: DType | None) -> Callable[[Op], Op] | None:
-    """The `Context.autocast` that records contractions in the 16-bit dtype `narrow`, if any."""
-    return None if narrow is None else _narrowing_to(narrow)
+    """The `Context.autocast` that follows `POLICIES` with the 16-bit dtype `narrow`, if any."""
+    return None if narrow is None else partial(_substitute, POLICIES, narrow)
 
 
 @cache
-def _narrowing_to(narrow: DType) -> Callable[[Op], Op]:
-    """Always the same object, since a replay compares the setting by identity."""
-    return partial(_substitute, narrow)
+def contractions_in(narrow: DType) -> Callable[[Op], Op]:
+    """One that narrows contractions only, for a front end that has lists of its own."""
+    return partial(_substitute, CONTRACTIONS, narrow)
 
 
-def _substitute(narrow: DType, op: Op) -> Op:
-    policy = POLICIES.get(op)
+def _substitute(policies: dict[Op, Policy], narrow: DType, op: Op) -> Op:
+    policy = policies.get(op)
     if policy is None:
         return op
     return _casting(op, narrow if policy.narrows else FLOAT32, policy.operands)

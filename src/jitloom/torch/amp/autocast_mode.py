@@ -6,12 +6,12 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from jitloom import torch
-from jitloom._engine.handles.autocast import autocast_to
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch import _device
+from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
@@ -20,29 +20,17 @@ __all__ = [
     "is_autocast_enabled",
 ]  # fmt: skip
 
-Regions: TypeAlias = tuple[tuple[str, bool, Any], ...]
-
-_DEFAULT_DTYPES = {"cpu": torch.bfloat16, "cuda": torch.float16}
-
-
-def _setting(device_type: str) -> tuple[bool, Any]:
-    """Whether it is on in this thread for a kind of device, and the dtype."""
-    for kind, enabled, dtype in reversed(CONTEXT.autocast_regions):
-        if kind == device_type:
-            return enabled, dtype
-    return False, _DEFAULT_DTYPES[device_type]
-
 
 def is_autocast_available(device_type: str) -> bool:
-    return device_type in _DEFAULT_DTYPES
+    return device_type in DEFAULT_DTYPES
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return _setting(device_type)[0]
+    return setting(device_type)[0]
 
 
 def get_autocast_dtype(device_type: str) -> Any:
-    return _setting(device_type)[1]
+    return setting(device_type)[1]
 
 
 is_autocast_cpu_enabled = functools.partial(is_autocast_enabled, "cpu")
@@ -55,12 +43,6 @@ def is_usable(who: str, device_type: str) -> bool:
         warnings.warn(f"{who} is turned off, since there is no CUDA device.", stacklevel=3)
         return False
     return True
-
-
-def _set(regions: Regions) -> None:
-    CONTEXT.autocast_regions = regions
-    enabled, dtype = _setting(_device.current().type)
-    CONTEXT.autocast = autocast_to(dtype._engine if enabled else None)
 
 
 class autocast(ContextDecorator):  # noqa: N801
@@ -84,11 +66,11 @@ class autocast(ContextDecorator):  # noqa: N801
     def __enter__(self) -> Self:
         if self._enabled and self.device == "cuda":
             _device.use("cuda")
-        _set((*CONTEXT.autocast_regions, (self.device, self._enabled, self.fast_dtype)))
+        set_regions((*CONTEXT.autocast_regions, (self.device, self._enabled, self.fast_dtype)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        _set(CONTEXT.autocast_regions[:-1])
+        set_regions(CONTEXT.autocast_regions[:-1])
 
 
 def custom_fwd(
@@ -104,7 +86,7 @@ def custom_fwd(
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        enabled, ctx._dtype = _setting(device_type)
+        enabled, ctx._dtype = setting(device_type)
         ctx._fwd_used_autocast = enabled and cast_inputs is None
         if not enabled or cast_inputs is None:
             return fwd(ctx, *args, **kwargs)
