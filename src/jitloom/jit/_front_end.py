@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
 from jitloom._var.tensor import Var
@@ -76,7 +77,8 @@ class _Jittor(FrontEnd):
         joining.concat: _concat,
     }
     history_queries = frozenset(("is_stop_grad", "requires_grad"))
-    settings = ((flags, "auto_convert_64_to_32"),)
+    settings = ((CONTEXT, "narrows_64_bits"),)
+    setters = ((flags, "auto_convert_64_to_32"),)
     structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
 
     def related(self, handle: Var) -> Iterator[Var]:

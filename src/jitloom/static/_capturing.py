@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT, modes
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._front_end import FrontEnd
@@ -61,7 +62,9 @@ def capture(
 ) -> Outcome:
     while True:
         with suppress(CounterFoundError):
-            return _attempt(Trace(front_end, experience, policy), function, args, keywords)
+            # What a signal's handler computes would otherwise be captured too.
+            trace = Trace(front_end, experience, policy)
+            return SIGNALS.deferred(_attempt, trace, function, args, keywords)
 
 
 def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Outcome:

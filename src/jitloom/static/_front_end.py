@@ -40,6 +40,8 @@ class FrontEnd:
     """The names of its functions that tell whether their argument has a gradient."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()
     """The global attributes that pure functions read."""
+    setters: ClassVar[tuple[tuple[object, str], ...]] = ()
+    """The properties that change those, and so cannot be set in a capture either."""
     constants: ClassVar[tuple[type, ...]] = ()
     """Classes whose instances never change."""
     structure: ClassVar[frozenset[str]] = frozenset()

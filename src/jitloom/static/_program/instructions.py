@@ -79,6 +79,8 @@ class Step:
     """Those of the outputs, if the op was taped."""
     starts_history: bool = False
     has_python_gradient: bool = False
+    is_always_run: bool = False
+    """Even if nothing reads its outputs."""
 
     @property
     def attributes(self) -> Attributes:

@@ -28,6 +28,7 @@ class Program:
     """Whether the modules whose mode the function has read were training."""
     compares_arrays: bool
     """Whether it would show if two of its arrays were one, even if neither is written."""
+    has_backward_pass: bool
     block: Block
     result: Recipe
     effects: list[Write | Rebind]

@@ -54,8 +54,8 @@ def _kept(block: Block, live: set[Variable]) -> Block:
             is_needed = bool(each.moves)
         else:
             is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
-        if not is_needed and type(each) is Step and isinstance(each.call, DynamicCall):
-            each, is_needed = _for_its_shapes(each), True
+        if not is_needed and type(each) is Step and (checks := _for_its_checks(each)):
+            each, is_needed = checks, True
         if is_needed:
             live.update(reads(each))
             kept.append(each)
@@ -70,7 +70,16 @@ def _matters_unused(instruction: Instruction) -> bool:
     return type(instruction) in (Assume, Read, Warn)  # a read raises if an index is bad
 
 
-def _for_its_shapes(step: Step) -> Step:
-    """The function may have used them, and only a replay's trace of the step checks them."""
-    operands = [Unread(x.array.type) if type(x) is Edge else hint_of(x) for x in step.operands]
-    return Step(step.call, operands, step.outputs, step.site)
+def _for_its_checks(step: Step) -> Step | None:
+    """What is left of an unused step: the checks that the function makes at the call.
+
+    It may also have used shapes that vary, which only a replay's trace of the step checks.
+    """
+    checked = {n for check in step.call.checks if check for n in check.operands}
+    if not checked and not isinstance(step.call, DynamicCall):
+        return None
+    operands = [
+        x if n in checked else Unread(x.array.type) if type(x) is Edge else hint_of(x)
+        for n, x in enumerate(step.operands)
+    ]
+    return Step(step.call, operands, step.outputs, step.site, is_always_run=bool(checked))

@@ -12,6 +12,7 @@ from functools import partial, reduce
 from typing import Any
 
 from jitloom._engine.ir.call import Call, call_for, start_in
+from jitloom._engine.ir.checks import host_checks
 from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.expr import Atom, Function, Index, Symbol, terms_of
@@ -111,7 +112,7 @@ class DynamicCall(Call):
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = None if any(self.outputs) else (None,) * len(self.outputs)
         self.kind, self.is_linear = "other", False
-        self.start = start_in(body)
+        self.start, self.checks = start_in(body), host_checks(body.nodes)
 
     def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Call:
         seeds = [each for each, is_seeded in zip(self.outputs, seeded, strict=True) if is_seeded]

@@ -302,7 +302,8 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     if obj is CONTEXT or isinstance(obj, Cell | Record):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
-    is_read_natively = any(obj is x and name == own for x, own in trace.front_end.settings)
+    settings = *trace.front_end.settings, *trace.front_end.setters
+    is_read_natively = any(obj is x and name == own for x, own in settings)
     if is_read_natively or is_engine_object(obj) or isinstance(obj, type):
         raise Uncapturable(f"it sets the global setting or class attribute {name}")
     if type(obj) is functions.Closure:

@@ -14,12 +14,13 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.devices.base import Commit, Device, Fault, Plan, Run
 from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ir.specialize import SizeCache
 from jitloom._engine.runtime.collector import collecting_only_the_young
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.transfer import move
+from jitloom._engine.runtime.transfer import from_numpy, move
 from jitloom._engine.runtime.turns import in_turns, waiting_values
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
@@ -49,6 +50,8 @@ class Bound:
     layouts: list[tuple[int, ArrayType, Order]]
     """Of each output, with its position."""
     described: PlanRun
+    free: tuple[int, ...]
+    """The inputs that it may write over."""
 
 
 Receipt: TypeAlias = list[Any]
@@ -99,7 +102,8 @@ class Direct:
             key[2] = _free_among(values, self._spare)
         latest, bound = self._latest
         if key != latest:  # which is quicker than hashing it
-            bound = self._bound.get(tuple(key)) or self._bound.put(tuple(key), self._bind(*key))
+            if (bound := self._bound.get(tuple(key))) is None:
+                bound = self._bound.put(tuple(key), SIGNALS.deferred(self._bind, *key))
             self._latest = key, bound
         COUNTERS.flushes += 1
         run = watched(bound.run, bound.described) if WATCHERS.of_runs else bound.run
@@ -107,7 +111,7 @@ class Direct:
         try:
             run(inputs, receipt.append)
         except Fault as fault:
-            raise Abandoned(f"an {fault}") from None
+            raise Abandoned(f"a check has failed: {fault}") from None
         return self.outputs(receipt)
 
     def outputs(self, receipt: Receipt) -> list[Value]:
@@ -148,11 +152,23 @@ class Direct:
         types = [with_sizes(array.type, size_of) for array in stage.outputs]
         layouts = list(zip(range(len(types)), types, plan.orders, strict=True))
         self.clock.seconds += perf_counter() - start
-        return Bound(run, layouts, PlanRun(self.device, plan, symbols, self._origins))
+        return Bound(run, layouts, PlanRun(self.device, plan, symbols, self._origins), free)
 
     def _plan(self, graph: Graph) -> Plan:
         COUNTERS.plans += 1
         return self.device.plan(graph)
+
+
+def renew_stragglers(bound: Bound, values: list[Value], successors: tuple[Any, ...]) -> None:
+    """Another thread may have taken a handle's old value while it was being written over.
+
+    That thread then gets a copy of the new one, as if it had come a moment later.
+    """
+    for n in bound.free:
+        if getrefcount(values[n]) > _IN_THE_LIST and successors[n] is not None:
+            old = values[n]
+            copy = from_numpy(successors[n]._read(), old.type.dtype, old.device)
+            old.memory, old.order = copy.memory, copy.order
 
 
 def _run_nothing(inputs: list[Any], commit: Commit) -> None:

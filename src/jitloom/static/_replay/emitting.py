@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 
 from jitloom._engine.devices.base import Device
+from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import STOPPED, Record
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.instructions import (
@@ -23,11 +24,11 @@ from jitloom.static._program.instructions import (
     walk,
     writes,
 )
-from jitloom.static._program.numbers import FUNCTIONS, OPERATORS, Nature
+from jitloom.static._program.numbers import FUNCTIONS, OPERATORS, Nature, is_same
 from jitloom.static._program.program import Program
-from jitloom.static._program.results import Rebind
+from jitloom.static._program.results import Rebind, all_parts
 from jitloom.static._replay import support
-from jitloom.static._replay.direct import Clock, Direct
+from jitloom.static._replay.direct import Clock, Direct, renew_stragglers
 from jitloom.static._replay.ending import Ending
 from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._replay.naming import Names
@@ -49,8 +50,13 @@ def emit(
         source.add(f"return {ending.rehearsal(front_end.handle)}")
     else:
         emitter.write_with_effects()
-        source.add(f"return {ending.result()}")
     return source.finish()
+
+
+def _is_alike(a: Array, b: Array) -> bool:
+    old, new = a.type, b.type
+    has_same_rank = len(old.shape) == len(new.shape)
+    return old.dtype is new.dtype and has_same_rank and all(map(is_same, old.shape, new.shape))
 
 
 class _Emitter:
@@ -86,20 +92,34 @@ class _Emitter:
         self.source.clear(names)
 
     def write_with_effects(self) -> None:
-        effects = self.program.effects
-        rebound = [each.handle for each in effects if type(each) is Rebind and each.has_new_value]
-        last = self.block[-1] if self.block else None
-        if rebound and type(last) is Stage and not self._is_taped(last):
+        program, last = self.program, self.block[-1] if self.block else None
+        rebinds = [each for each in program.effects if type(each) is Rebind and each.has_new_value]
+        if rebinds and type(last) is Stage and not self._is_taped(last):
             self.write(self.block[:-1])
-            self._update_in_place(last, {self.program.arrays[each].array for each in rebound})
-        else:
-            self.write(self.block)
-            self.ending.make_effects()
+            self._update_in_place(last, rebinds)
+            return
+        self.write(self.block)
+        if program.effects and program.has_backward_pass and self.tape.results:
+            written = [each.edge for each in all_parts(program.effects) if hasattr(each, "edge")]
+            values = f"[{listed(map(self.names.value, written))}]"
+            self.source.add(self.source.call(support.pass_checks, values))
+        self.ending.make_effects()
+        self.source.add(f"return {self.ending.result()}")
 
-    def _update_in_place(self, stage: Stage, overwritten: set[Array]) -> None:
-        """Once an input is overwritten, its handle must move on even if an interrupt comes."""
-        source, direct = self.source, Direct(stage, self.device, self.clock, overwritten)
+    def _update_in_place(self, stage: Stage, rebinds: list[Rebind]) -> None:
+        """Once an input is overwritten, its handle must move on even if an interrupt comes.
+
+        Until then no signal handler may look at it.
+        """
+        handles = {
+            old: each.handle.name
+            for each in rebinds
+            if _is_alike(old := self.program.arrays[each.handle].array, each.edge.array)
+        }
+        source, direct = self.source, Direct(stage, self.device, self.clock, set(handles))
         arguments = self._arguments(stage)
+        successors = f"({listed(handles.get(each, 'None') for each in stage.arrays)})"
+        source.continue_through(SIGNALS.deferred)
         source.add("receipt, outputs, interrupt = [], None, None")
         with source.indented("try:"):
             source.add(f"outputs = {source.call(direct.run, *arguments, 'receipt')}")
@@ -108,9 +128,11 @@ class _Emitter:
                 source.add(f"outputs = outputs or {source.call(direct.outputs, 'receipt')}")
                 self._take_outputs(stage, "outputs")
                 self.ending.make_effects()
+                source.add(source.call(renew_stragglers, "receipt[0]", "values", successors))
                 source.add("receipt = ()")
             source.add("except KeyboardInterrupt as error: interrupt = error")
         source.add("if interrupt: raise interrupt")
+        source.add(f"return {self.ending.result()}")
 
     def write(self, block: Block) -> None:
         source = self.source

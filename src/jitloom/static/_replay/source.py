@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from jitloom.static._program.guards import Guards, Line
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _NAMES_IN_A_LINE = 100
+_VARIABLE = re.compile(r"(?<![\w'.])(?:[nortv]\d+|values)\b")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class ReplaySource:
         self._namespace = guards.namespace
         self._lines = ["def replay(args, keywords):"]
         self._depth = 1
+        self._rest: tuple[int, str] | None = None
         misses_by_line: dict[int, Miss] = {}
         with self.indented("try:"):
             for code, failure, is_test in checks:
@@ -63,11 +66,25 @@ class ReplaySource:
     def call(self, function: Callable[..., Any], *args: str) -> str:
         return f"{self.constant(function)}({', '.join(args)})"
 
+    def continue_through(self, caller: Callable[..., Any]) -> None:
+        """Make the lines that follow a function `rest`, to be run by `caller(rest, *args)`."""
+        self._rest = len(self._lines), self.constant(caller)
+
     def finish(self) -> Replay:
-        namespace = dict(self._namespace)
-        exec(compile("\n".join(self._lines), "<to_static>", "exec"), namespace)
+        namespace, lines = dict(self._namespace), self._lines
+        if self._rest is not None:
+            start, caller = self._rest
+            before, after = (_variables(part) for part in (lines[:start], lines[start:]))
+            names = listed(sorted(before & after))
+            joint = f" return {caller}(rest, {names})", f"def rest({names}):"
+            lines = [*lines[:start], *joint, *lines[start:]]
+        exec(compile("\n".join(lines), "<to_static>", "exec"), namespace)
         replay: Replay = namespace["replay"]
         return replay
+
+
+def _variables(lines: list[str]) -> set[str]:
+    return set(_VARIABLE.findall("\n".join(lines)))
 
 
 def guarded(guards: Guards, checks: list[Line], result: object) -> Replay:

@@ -55,7 +55,8 @@ class Stage:
     def learn_what_outlives_it(self, live: set[Variable]) -> None:
         made = [array for step in self.steps for array in step.outputs]
         # Other ranks need each collective, and being outputs also keeps them in order.
-        wanted = live.union(*[step.outputs for step in self.collectives])
+        forced = [step for step in self.steps if step.is_always_run]
+        wanted = live.union(*[step.outputs for step in (*self.collectives, *forced)])
         self.outputs = [array for array in made if array is not None and array in wanted]
         self.spent = [array for array in self.arrays if array not in live]
 

@@ -17,7 +17,7 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.subscripts import WHOLE
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.runtime.value import UNCHECKED, Value, record
 from jitloom.static._replay import expanding
 from jitloom.static._replay.errors import Abandoned
 from jitloom.static._tracing.values import is_written_in_python
@@ -35,6 +35,12 @@ def element(value: Value) -> Any:
     if value.call is not None:
         flush([value])
     return value.device.read(value.memory, value.type.dtype, 1).item()
+
+
+def pass_checks(values: list[Value | None]) -> None:
+    """A step raises for a bad index before it has any effect, so a replay must give up by then."""
+    if UNCHECKED:
+        flush([each for each in values if each is not None])
 
 
 def gradients(

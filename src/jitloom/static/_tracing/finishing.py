@@ -56,6 +56,7 @@ def finish(trace: Trace, result: Any) -> Program:
         seen_keys={each.source.path: each.seen_keys for each in outside.dicts},
         modes=_modes_read(outside),
         compares_arrays=outside.compares_identities or bool(trace.recorder.passes),
+        has_backward_pass=bool(trace.recorder.passes),
         block=trace.recorder.block,
         result=recipe,
         effects=[*rebinds, *writes],
