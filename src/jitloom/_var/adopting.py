@@ -5,9 +5,11 @@ from __future__ import annotations
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._var.creation import array, array64, empty
+from jitloom._engine.handles.storage import borrow
+from jitloom._var.creation import array, empty
 from jitloom._var.flags import PREFER_16_BITS, flags
 from jitloom._var.recording import VarLike, as_var
 
@@ -32,5 +34,10 @@ def float_auto(x: VarLike) -> Var:
 
 
 def reuse_np_array(obj: NDArray[Any]) -> Var:
-    """A Var with the elements and the dtype of `obj`. Unlike Jittor's, it has a copy of them."""
-    return array64(obj)
+    """A Var that shares the memory of `obj`, and has its dtype, until it is assigned."""
+    if not isinstance(obj, np.ndarray) or not obj.dtype.isnative:
+        raise TypeError(f"reuse_np_array takes an ndarray in native byte order, not {obj!r}.")
+    shared = np.atleast_1d(np.asarray(obj))
+    result = empty(shared.shape, shared.dtype)
+    borrow(result._cell, shared, writes_through=False)
+    return result

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.handle import Handle, compute
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.handles.upkeep import UPKEEP, compute
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var

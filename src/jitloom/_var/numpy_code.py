@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.external import with_partials
-from jitloom._engine.handles.handle import compute
 from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths.checks import check_shape

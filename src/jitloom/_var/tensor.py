@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.handles.handle import Cell, Handle, fresh_leaf
+from jitloom._engine.handles.handle import Handle, fresh_leaf
 from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._var import creation, execution, indexing
 from jitloom._var.dtypes import PUBLIC, DTypeLike, NanoString

@@ -29,9 +29,9 @@ import numpy as np
 from jitloom._engine.devices import device_named
 from jitloom._engine.devices.host_memory import HostDevice
 from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.handle import Handle, compute
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.handles.upkeep import UPKEEP, compute
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import waiting_values
 from jitloom.loading._channel import Channel

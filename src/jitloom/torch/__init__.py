@@ -10,7 +10,6 @@ import typing as _typing
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import (
     _absent,
-    _addresses,
     _complex,
     _complex_rules,
     _conversion,
@@ -33,10 +32,11 @@ from jitloom.torch import (
     _ranges,
     _rearranging,
     _reductions,
-    _resizing,
     _searching,
     _settings,
+    _sharing,
     _statistics,
+    _storages,
     _typed,
     _views,
     autograd,

@@ -10,29 +10,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
-import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.handle import Cell
+from jitloom._engine.handles import storage
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
+from jitloom._engine.handles.storage import BorrowedCell, Cell, adopt, stand_in, write_into
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.indexing import select
+from jitloom._engine.maths.shapes import reshape
 from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.host import lies_on_host, uncopied
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
 from jitloom.torch import _tensor
-from jitloom.torch._host import HostCell, share, stand_in, write_into
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step, follow, follow_on_host, put_back, take
 
@@ -50,20 +51,18 @@ class View(NamedTuple):
 
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
 _array_type = lru_cache(maxsize=1024)(ArrayType)
+_ONLY_IN_THE_VIEW = getrefcount([object()][0]) + 1
 _LONGEST_RUN = 1 << 16
 
 
 class Family:
     """The tensors of one cell, held weakly."""
 
-    __slots__ = ("limit", "members", "mirror", "mirrored")
+    __slots__ = ("limit", "members")
 
     def __init__(self, first: Tensor) -> None:
         self.members: list[Callable[[], Tensor | None]] = [ref(first)]
         self.limit = 32
-        self.mirror: NDArray[np.uint8] | None = None
-        self.mirrored = -1
-        """The serial of the value that `mirror` holds; see `_addresses`."""
 
     def living(self) -> list[Tensor]:
         """Oldest first. Those that have since been given other storage are left out."""
@@ -90,8 +89,11 @@ def _join(root: Tensor, newcomer: Tensor) -> Family:
     if family is None:
         made = Family(root)
         family = root._family = root._family or made  # another thread may have been quicker
-    elif len(family.members) > family.limit:
-        family.living()
+    elif len(family.members) > family.limit and LOCK.acquire(blocking=False):
+        try:  # a thread that only slices must not wait for another's flush
+            family.living()
+        finally:
+            LOCK.release()
     family.members.append(ref(newcomer))
     return family
 
@@ -119,7 +121,15 @@ class _StaleCell(Cell):
         assert x._view is not None
         root, steps, history = x._view
         has_new_history = root._record.serial != history
-        array = at_hand(x) if _is_short_run(root._stored, x._strided()) else host_array(x)
+        type, whole = x._stored.type, root._stored.type
+        is_small = 2 * type.size < whole.size  # type: ignore[operator]
+        is_plain = adopt(root._cell, may_copy=not is_small)
+        del root
+        if is_plain and type.size == whole.size and _take_over_storage(x):
+            return self.stored
+        root = x._view.root
+        is_copied = _is_short_run(root._stored, x._strided()) if is_plain else is_small
+        array = at_hand(x) if is_copied else None
         if array is not None and not has_new_history:
             value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
         else:
@@ -132,10 +142,26 @@ class _StaleCell(Cell):
         if has_new_history:
             x._view = View(root, steps, root._record.serial)
             take_record(x, record)
-        if type(root._cell) is Cell:
+        if root._cell.__class__ is Cell:
             self.__class__ = Cell  # type: ignore[assignment]
             self.value = value
         return value
+
+
+def _take_over_storage(x: Tensor) -> bool:
+    """Make a root of a view that only reshapes storage that nothing else has: a loaded weight."""
+    assert x._view is not None
+    if CAPTURES or getrefcount(x._view.root) > _ONLY_IN_THE_VIEW:
+        return False
+    root, steps, _ = x._view
+    family, old, cell = root._family, root._cell, x._cell
+    is_reshaped = all(op is reshape for op, _ in steps) and root.is_contiguous()
+    is_only_user = root._record.stopped and family is not None and len(family.living()) == 2
+    if not (is_reshaped and is_only_user and storage.reshape_in_place(old, cell.stored.type)):
+        return False
+    x._cell, x._view, x._family, x._counts_writes = old, None, None, root._counts_writes
+    cell.stored = old.stored
+    return True
 
 
 def _make_stale(x: Tensor) -> None:
@@ -207,6 +233,16 @@ def viewed(x: Tensor, plan: Plan) -> Tensor:
         _await_read(result)
     elif is_shared:
         _make_stale(result)
+    return result
+
+
+def same_view(x: Tensor, root: Tensor) -> Tensor:
+    """What the view `x` is of its own root, of another that has no history."""
+    assert x._view is not None
+    result = _placeholder(x._stored.type)
+    result._view, result._layout = View(root, x._view.steps, STOPPED.serial), x._layout
+    _join(root, result)
+    _await_read(result)
     return result
 
 
@@ -313,7 +349,7 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
 def _store(x: Tensor, new: Tensor, since: int) -> None:
     root = root_of(x)
     is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
-    array = None if is_tracked or root is x else host_array(x)
+    array = None if is_tracked or root is x or not is_borrowed(x) else host_array(x)
     if array is not None:
         write_into(array, new._cell.value)
         _changed(root, since)
@@ -326,7 +362,10 @@ def _store(x: Tensor, new: Tensor, since: int) -> None:
 
 
 def rebind(root: Tensor, value: Value, since: int) -> None:
-    old, root._cell.value = root._cell.stored, value
+    cell = root._cell
+    if type(cell) is not Cell:
+        adopt(cell)
+    old, cell.value = cell.stored, value
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
     oldest = _changed(root, since)
     value.holder = holder = ref(oldest)
@@ -371,10 +410,16 @@ def _changed(root: Tensor, since: int) -> Tensor:
     return root_of(members[0])
 
 
+def is_borrowed(x: Tensor) -> bool:
+    """Whether others reach its memory, so that a write must be made at once."""
+    cell = root_of(x)._cell
+    return type(cell) is BorrowedCell and not adopt(cell)
+
+
 def host_array(x: Tensor) -> NDArray[Any] | None:
     """The elements of `x` within the NumPy array that its root shares, if it does."""
     cell = root_of(x)._cell
-    if type(cell) is not HostCell:
+    if type(cell) is not BorrowedCell:
         return None
     return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.steps)
 
@@ -384,31 +429,23 @@ def at_hand(x: Tensor) -> NDArray[Any] | None:
     if CAPTURES:
         return None
     root, steps, _ = x._view or (x, (), 0)
-    if type(root._cell) is HostCell:
+    if type(root._cell) is BorrowedCell:
         return follow_on_host(root._cell.shared, steps)
     value = root._stored
     return follow_on_host(uncopied(value), steps) if lies_on_host(value) else None
 
 
-def shared_with_numpy(x: Tensor) -> NDArray[Any]:
-    root = root_of(x)
-    if type(root._cell) is Cell:
-        array = root._read()
-        if root._layout is not None:
-            order = np.argsort([-stride for stride in root._layout.strides], kind="stable")
-            array = np.asarray(array.transpose(order), order="C").transpose(np.argsort(order))
-        share(root._cell, array)
-        for member in root._family.living() if root._family else ():
-            if member._view is not None:
-                _make_stale(member)
-    found = host_array(x)
-    return x._read() if found is None else found
+def release_views(root: Tensor) -> None:
+    """Before others get at the root's memory: its views must not keep a value of their own."""
+    for member in root._family.living() if root._family else ():
+        if member._view is not None:
+            _make_stale(member)
 
 
 def on_host(array: NDArray[Any], dtype: DType) -> Tensor:
     """A tensor whose elements are those of `array`."""
     x = _placeholder(_array_type(array.shape, dtype))
-    x._cell.shared, x._cell.__class__ = array, HostCell
+    storage.borrow(x._cell, array)
     strides = tuple([stride // array.itemsize for stride in array.strides])
     x._layout = _new_tuple(Layout, (array.shape, strides, 0, True))
     return x

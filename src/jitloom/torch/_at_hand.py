@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.handles.storage import BorrowedCell
+from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
-from jitloom.torch._aliasing import at_hand, on_host
+from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
+from jitloom.torch._aliasing import at_hand, on_host, root_of
 from jitloom.torch._tensor import Tensor
 
 ONE_INTEGER = ArrayType((), INT64)
@@ -36,6 +39,19 @@ def worked_out(function: Callable[[int, int], int], left: Any, right: Any) -> Te
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
     return on_host(np.array(result, np.int64), INT64)
+
+
+def rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
+    """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
+    if type(root_of(x)._cell) is not BorrowedCell or len(lookups) > 1 or CAPTURES:
+        return None
+    takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
+    if not takes_rows or x.requires_grad or (array := at_hand(x)) is None:
+        return None
+    try:
+        return Tensor._from_numpy(array[lookups[0]._read()], x._stored.type.dtype)
+    except IndexError:  # the recorded op explains what is wrong
+        return None
 
 
 def joined(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError
-from jitloom.torch import _creation
+from jitloom._engine.ir.node import Shape
+from jitloom.torch import _aliasing, _creation, _layout
 from jitloom.torch._conversion import clone
-from jitloom.torch._exchange import elements
 from jitloom.torch._publishing import method
+from jitloom.torch._sharing import Elements
 from jitloom.torch._tensor import Tensor
 
 _ENGINE_STATE = frozenset((
@@ -25,13 +25,31 @@ def _own_attributes(x: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if name not in _ENGINE_STATE}
 
 
+def _on_copied_storage(x: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """`x` as a view of the copy of its storage, of which `memo` gets one."""
+    if x._parts is not None:
+        return Tensor._from_parts(*[_on_copied_storage(part, memo) for part in x._parts])
+    root = _aliasing.root_of(x)
+    if (key := ("storage", id(root._cell))) not in memo:
+        whole = clone(_aliasing.detached(root, Tensor))
+        whole._layout = root._layout
+        memo[key] = whole, root._cell  # which must outlive its key
+    whole = memo[key][0]
+    return whole if x._view is None else _aliasing.same_view(x, whole)
+
+
 @method()
 def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
+    """As in PyTorch, a parameter gets storage of its own and no gradient."""
     if not input.is_leaf:
         raise GradientError("Only leaves can be deep-copied.", hint="Use detach() or clone().")
-    made: Tensor = Tensor._make_subclass(type(input), clone(input.detach()), input.requires_grad)
+    is_parameter = getattr(input, "_is_param", False)
+    data = clone(input.detach()) if is_parameter else _on_copied_storage(input, memo)
+    data._label(input.device)
+    made: Tensor = Tensor._make_subclass(type(input), data, input.requires_grad)
     memo[id(input)] = made
-    made.grad = None if input.grad is None else clone(input.grad.detach())
+    if input.grad is not None and not is_parameter:
+        made.grad = copy.deepcopy(input.grad.detach(), memo)
     vars(made).update(copy.deepcopy(_own_attributes(input), memo))
     return made
 
@@ -45,12 +63,21 @@ def __copy__(input: Tensor) -> Tensor:  # noqa: N807
 
 @method()
 def __reduce_ex__(input: Tensor, protocol: int) -> tuple[Any, ...]:  # noqa: N807
-    arguments = type(input), np.array(elements(input)), input.requires_grad
+    shape, strides, *_ = input._strided()
+    is_row_major = 0 in strides or _layout.is_dense(shape, strides)
+    order = None if is_row_major else _layout.axis_order(strides)
+    arguments = type(input), Elements(input), input.requires_grad, order
     return Tensor._unpickled, arguments, _own_attributes(input) or None
 
 
-def _unpickled(kind: type[Tensor], array: NDArray[Any], requires_grad: bool) -> Any:
-    return Tensor._make_subclass(kind, _creation.tensor(array), requires_grad)
+def _unpickled(
+    kind: type[Tensor], data: NDArray[Any] | Tensor, requires_grad: bool, order: Shape | None = None
+) -> Any:
+    if not isinstance(data, Tensor):
+        data = _creation.tensor(data)
+        for each in (data, *(data._parts or ())):
+            each._layout = _layout.dense(tuple(data.shape), True, order)
+    return Tensor._make_subclass(kind, data, requires_grad)
 
 
 # Pickles name it by this path, which must therefore stay.

@@ -15,7 +15,6 @@ from jitloom._engine.maths import creation, shapes
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype
-from jitloom.torch._host import HostCell
 from jitloom.torch._publishing import function, method, named
 from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
 from jitloom.torch._size import Size
@@ -137,8 +136,10 @@ def asarray(
     obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None,
     requires_grad: bool | None = None,
 ) -> Tensor:  # fmt: skip
+    if hasattr(obj, "untyped"):  # a storage, whose bytes are taken as they are
+        obj = obj._bytes().view(dtype or DEFAULT.dtype)
     x = as_tensor(obj, dtype, device)
-    if copy is False and not (x is obj or type(x._cell) is HostCell):
+    if copy is False and not (x is obj or _aliasing.host_array(x) is not None):
         raise ValueError(f"asarray needs a copy to make {x.dtype} of this {type(obj).__name__}.")
     x = x.clone() if copy else x
     if requires_grad not in (None, x.requires_grad):
@@ -154,6 +155,8 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     dtype = from_numpy_dtype(ndarray.dtype)
     if min(ndarray.strides, default=0) < 0 or not ndarray.dtype.isnative:
         raise ValueError("from_numpy cannot share negative strides or swapped bytes; pass a copy.")
+    if any(step % ndarray.itemsize for step in ndarray.strides):
+        raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
     return _aliasing.on_host(np.asarray(ndarray), dtype._engine)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
+from jitloom._engine.handles import storage
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.maths import shapes
-from jitloom.torch import _aliasing, _creation, _dtypes
+from jitloom._engine.runtime.lock import LOCK
+from jitloom.torch import _aliasing, _creation, _dtypes, _layout
 from jitloom.torch._publishing import function, method, named, operation
 from jitloom.torch._queries import numel
 from jitloom.torch._tensor import Tensor
@@ -22,7 +26,7 @@ def _reinterpreted(input: Tensor, dtype: _dtypes.dtype) -> Tensor:
     if dtype is input.dtype:
         return input.detach()  # type: ignore[no-any-return]
     try:
-        return _creation.from_numpy(_shared(input).view(dtype._numpy))
+        return _creation.from_numpy(shared_array(input).view(dtype._numpy))
     except ValueError as error:
         raise ShapeError(
             f"A tensor of {input.dtype} cannot be viewed as {dtype}: {error}"
@@ -45,8 +49,75 @@ def glimpse(x: Tensor) -> NDArray[Any]:
     return elements(x) if found is None else found
 
 
-def _shared(x: Tensor) -> NDArray[Any]:
-    return elements(x) if x._parts else _aliasing.shared_with_numpy(x)
+def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
+    root = _aliasing.root_of(x)
+    held = root._stored  # so that no other thread's flush reuses its memory meanwhile
+    found = _aliasing.at_hand(x)
+    return convert(elements(x) if found is None or root._stored is not held else found)
+
+
+def shared_array(x: Tensor) -> NDArray[Any]:
+    """An array over the tensor's own memory."""
+    with LOCK:
+        if x._parts is not None:
+            return _shared_complex(x, *x._parts)
+        root = _aliasing.root_of(x)
+        if type(root._cell) is storage.Cell:
+            _aliasing.release_views(root)
+        storage.lend(root._cell, root._strided().strides)
+        found = _aliasing.host_array(x)
+    if found is None:
+        raise ShapeError(
+            f"No strides describe this view of shape {list(x.shape)}.",
+            hint="Use reshape in place of view, or call contiguous first.",
+        )
+    return found
+
+
+def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
+    roots = [_aliasing.root_of(part) for part in (real, imaginary)]
+    if roots[0]._cell is not roots[1]._cell and not _are_interleaved(roots):
+        relocate(x, lambda nbytes: np.empty(nbytes, np.uint8))
+    first = shared_array(real)
+    pairs = as_strided(first, (*first.shape, 2), (*first.strides, first.itemsize))
+    return pairs.view(x.dtype._numpy)[..., 0]
+
+
+def _are_interleaved(roots: list[Tensor]) -> bool:
+    first, second = map(_aliasing.host_array, roots)
+    if first is None or second is None:
+        return False
+    return second.ctypes.data - first.ctypes.data == first.itemsize or not first.size
+
+
+def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
+    """Move the storage of `x` to new bytes. The two parts of a complex one take turns there."""
+    roots = list({id(r._cell): r for r in map(_aliasing.root_of, x._parts or (x,))}.values())
+    type, layout = roots[0]._stored.type, roots[0]._strided()
+    has_gaps = not _layout.is_dense(*layout[:2], _layout.axis_order(layout.strides))
+    strides = [step * (1 if has_gaps else len(roots)) for step in layout.strides]
+    itemsize = type.dtype.itemsize
+    buffer = allocate((storage.span(layout.shape, strides) + len(roots) - 1) * itemsize)
+    for position, root in enumerate(roots):
+        array = storage.strided_over(buffer[position * itemsize :], type, strides)
+        array[...] = elements(root)
+        _aliasing.release_views(root)
+        storage.borrow(root._cell, array)
+        root._cell.home = None
+
+
+@method()
+def data_ptr(input: Tensor) -> int:
+    """Where the elements lie on the host. Ask again after the tensor has been used."""
+    if input.is_meta or not numel(input):
+        return 0
+    if input._parts is not None:
+        return int(shared_array(input).ctypes.data)
+    with LOCK:
+        root = _aliasing.root_of(input)
+        _aliasing.release_views(root)
+        start = storage.address(root._cell, root._strided().strides)
+    return start + (0 if root is input else input._strided().offset * input.itemsize)
 
 
 @method()
@@ -56,7 +127,7 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
         raise GradientError(
             "numpy() cannot be called on a tensor that requires grad.", hint="Use detach().numpy()."
         )
-    return _shared(input)
+    return shared_array(input)
 
 
 @method()
@@ -96,14 +167,14 @@ def as_var(input: Tensor) -> Any:
 
 @method()
 def tolist(input: Tensor) -> Any:
-    return glimpse(input).tolist()
+    return _read(input, lambda array: array.tolist())
 
 
 @method()
 def item(input: Tensor) -> Any:
     if numel(input) != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
-    return glimpse(input).item()
+    return _read(input, lambda array: array.item())
 
 
 for _kind in (bool, int, float, complex):
@@ -115,7 +186,7 @@ def __index__(input: Tensor) -> int:  # noqa: N807
     type = input._stored.type
     if type.dtype.is_float or type.size != 1:
         raise DTypeError(f"Only one integer can be used as an index, but got {type}.")
-    return int(glimpse(input).item())
+    return int(_read(input, lambda array: array.item()))
 
 
 @operation()

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.handle import compute
 from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
 from jitloom._engine.maths.shapes import overwrite
 from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.runtime.lock import LOCK
-from jitloom.torch import _aliasing, _creation, _view_plans, _views
-from jitloom.torch._host import HostCell
+from jitloom.torch import _aliasing, _at_hand, _creation, _view_plans, _views
 from jitloom.torch._publishing import method
 from jitloom.torch._ranges import arange
 from jitloom.torch._recording import Operand, record, shape_of
@@ -122,7 +121,8 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
         return input[None][:0].clone()  # type: ignore[no-any-return]
     key, lookups = _parse(input, subscript)
     if lookups:
-        return record(indexing.select, input, *lookups, key=key)
+        rows = _at_hand.rows(input, key, lookups)
+        return record(indexing.select, input, *lookups, key=key) if rows is None else rows
     view = _aliasing.viewed(input, _view_plans.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
@@ -157,7 +157,7 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
         return
     # Through a view, only the selection is touched: that matters in NumPy's memory, and in an
     # expanded tensor.
-    is_indirect = input._view is not None or type(input._cell) is HostCell
+    is_indirect = input._view is not None or _aliasing.is_borrowed(input)
     if is_indirect and _BASIC.issuperset(map(type, _items(subscript))):
         target = input[subscript]
         if not isinstance(value, Tensor) or not value.ndim:
@@ -199,7 +199,7 @@ def copy_(input: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
 
 def _blank(x: Tensor) -> Tensor:
     """What `overwrite` needs of `x`, without taking a snapshot of NumPy's memory."""
-    if x.requires_grad or x._parts or _aliasing.host_array(x) is None:
+    if x.requires_grad or x._parts or not _aliasing.is_borrowed(x):
         return x
     return _creation.filled(shape_of(x), 0, x.dtype)
 

@@ -59,7 +59,7 @@ def is_complex(input: Tensor) -> bool:
     return input._parts is not None
 
 
-@operation("is_neg", "is_inference", "is_shared")
+@operation("is_neg", "is_inference")
 def is_conj(input: Tensor) -> bool:
     """Nothing is conjugated or negated lazily, barred from autograd, or shared by processes."""
     return False

@@ -10,7 +10,6 @@ from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
 from jitloom.torch._dtypes import DEFAULT
-from jitloom.torch._host import SLOT
 from jitloom.torch._layout import axis_among, packed
 from jitloom.torch._tensor import Tensor
 
@@ -20,7 +19,6 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
 
 _SEQUENCES = tuple, list, range
-_stored_in = SLOT.__get__
 
 
 def record(op: Op, /, *operands: Any, **attributes: Any) -> Tensor:
@@ -61,7 +59,7 @@ def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
 
 
 def shape_of(x: Tensor) -> Shape:
-    shape: Shape = _stored_in(x._cell).type.shape
+    shape: Shape = x._cell.stored.type.shape
     return shape
 
 
@@ -87,7 +85,7 @@ def spread_ints(who: str, values: Sequence[Any], by_keyword: Any = None) -> tupl
 
 
 def axis_in(who: str, x: Tensor, dim: Any) -> int:
-    return axis_among(who, _stored_in(x._cell).type.shape, dim)
+    return axis_among(who, x._cell.stored.type.shape, dim)
 
 
 def axes_in(who: str, x: Tensor, dim: Dims) -> tuple[int, ...] | None:

@@ -8,9 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import mul
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from numpy.typing import NDArray
 
 from jitloom._engine.handles.handle import H, apply
@@ -21,7 +23,7 @@ from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import creation, indexing, shapes
+from jitloom._engine.maths import creation, indexing, rearranging, shapes
 from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.value import record, type_only
 
@@ -101,6 +103,21 @@ def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] |
             before, array = array, array.reshape(setting)
             if array.size and not np.may_share_memory(before, array):
                 return None
+        elif op is shapes.expand:
+            kept = [n != 1 for n in array.shape]
+            strides = [0] * (len(setting) - array.ndim) + [*map(mul, array.strides, kept)]
+            array = as_strided(array, setting, strides)
+        elif op is rearranging.diagonal:
+            found = array.diagonal(setting, *attributes[1][1])
+            found.flags.writeable = array.flags.writeable
+            array = found
+        elif op is shapes.sliding_windows:
+            size, step = attributes[1][1], attributes[2][1]
+            windows = sliding_window_view(array, size, setting, writeable=array.flags.writeable)
+            array = windows[(*[slice(None)] * setting, slice(None, None, step))]
+        elif op is shapes.strided:
+            strides = [step * array.strides[0] for step in attributes[1][1]]
+            array = as_strided(array[attributes[2][1] :], setting, strides)
         else:
             return None
     return array

@@ -9,19 +9,18 @@ from weakref import ref
 import numpy as np
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.handles.handle import Cell, Handle, apply
+from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
+from jitloom._engine.handles.storage import Cell, stand_in
 from jitloom._engine.maths.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value
 from jitloom.torch import _aliasing, _device, _dtypes
 from jitloom.torch._absent import explain_members
-from jitloom.torch._host import SLOT, stand_in
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
 
 _Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
-_stored_in = SLOT.__get__
 _plain_of = Handle._of.__func__  # type: ignore[attr-defined]
 
 
@@ -133,7 +132,7 @@ class Tensor(Handle):
     def _from_parts(cls, real: Tensor, imaginary: Tensor) -> Self:
         self = object.__new__(cls)
         self._cell, self._record, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
-        SLOT.__set__(self._cell, stand_in(real._stored.type))
+        self._cell.stored = stand_in(real._stored.type)
         self._cell.version = 0
         self._layout = real._layout
         return self
@@ -157,7 +156,7 @@ class Tensor(Handle):
 
     def _write(self, result: Tensor) -> Self:
         """Take the elements of `result` and, in grad mode, its history. Aliases see them."""
-        old, new = _stored_in(self._cell).type, _stored_in(result._cell).type
+        old, new = self._cell.stored.type, result._cell.stored.type
         if old.shape != new.shape:
             raise ShapeError(
                 f"A result of shape {list(new.shape)} cannot be written in place to a tensor of "
@@ -206,20 +205,20 @@ class Tensor(Handle):
         return self._record if self._parts is None else self._parts[0]._history()
 
     def _strided(self) -> Layout:
-        return self._layout or dense(_stored_in(self._cell).type.shape, False)
+        return self._layout or dense(self._cell.stored.type.shape, False)
 
     @property
     def shape(self) -> Size:
-        return Size(_stored_in(self._cell).type.shape)
+        return Size(self._cell.stored.type.shape)
 
     @property
     def ndim(self) -> int:
-        return len(_stored_in(self._cell).type.shape)
+        return len(self._cell.stored.type.shape)
 
     @property
     def dtype(self) -> _dtypes.dtype:
         names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
-        return names[_stored_in(self._cell).type.dtype]
+        return names[self._cell.stored.type.dtype]
 
     @property
     def device(self) -> _device.device:
@@ -275,7 +274,7 @@ class Tensor(Handle):
         if self._parts is not None and source._parts is not None:
             for own, part in zip(self._parts, source._parts, strict=True):
                 own.data = part
-            SLOT.__set__(self._cell, source._stored)
+            self._cell.stored = source._stored
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._cell is not self._cell:
@@ -345,7 +344,7 @@ class Tensor(Handle):
         self.grad = None
 
     def __len__(self) -> int:
-        shape = _stored_in(self._cell).type.shape
+        shape = self._cell.stored.type.shape
         if not shape:
             raise TypeError("A 0-d tensor has no len().")
         return int(shape[0])
@@ -354,8 +353,8 @@ class Tensor(Handle):
 explain_members(
     Tensor,
     "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "
-    "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced is_set_to lcm lu "
+    "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced lcm lu "
     "lu_solve map_ module_load new_empty_strided nextafter nonzero_static orgqr ormqr "
-    "qscheme record_stream share_memory_ sparse_dim sparse_mask storage to_mkldnn "
+    "qscheme record_stream sparse_dim sparse_mask storage to_mkldnn "
     "to_sparse_coo to_sparse_csr triangular_solve values xpu",
 )

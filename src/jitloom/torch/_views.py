@@ -10,7 +10,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import shapes
 from jitloom._engine.maths.subscripts import out_of_range
-from jitloom.torch import _aliasing, _dtypes, _layout
+from jitloom.torch import _aliasing, _dtypes
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed
 from jitloom.torch._publishing import attribute, function, method, named, operation
@@ -244,18 +244,6 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not shape_of(input) and dimension in (0, -1):
         return select(unfold(reshaped(input, (1,)), 0, size, step), 0, 0)
     return viewed(input, plans.unfold(input._strided(), dimension, as_int(size), as_int(step)))
-
-
-@operation()
-def as_strided(
-    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
-) -> Tensor:
-    shape, strides = ints("as_strided", size), ints("as_strided", stride)
-    offset = input._strided().offset if storage_offset is None else storage_offset
-    root = _aliasing.root_of(input)
-    in_memory = permute(root, _layout.axis_order(root._strided().strides))
-    flat = reshaped(in_memory, (-1,), must_alias=True)
-    return viewed(flat, plans.as_strided(len(flat), shape, strides, offset))
 
 
 def _changing_shape(plain: Any) -> None:

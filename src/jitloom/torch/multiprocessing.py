@@ -1,6 +1,7 @@
-"""Python's `multiprocessing`. A tensor that is sent to another process is copied."""
+"""Python's `multiprocessing`. A tensor that is sent to another process moves to shared memory."""
 
 import multiprocessing
+import resource
 from typing import Any
 
 from jitloom.torch._absent import absent
@@ -9,9 +10,12 @@ __all__ = [*multiprocessing.__all__, "set_sharing_strategy"]
 
 
 def set_sharing_strategy(new_strategy: str) -> None:
-    """Programs call this to save file descriptors, of which a tensor takes none here."""
+    """Each shared storage takes a descriptor. "file_system" raises the limit on those instead."""
     if new_strategy not in ("file_descriptor", "file_system"):
         raise ValueError(f"There is no sharing strategy {new_strategy!r}.")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if new_strategy == "file_system" and most != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def __getattr__(name: str) -> Any:

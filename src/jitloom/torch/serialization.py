@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from jitloom._engine.handles.handle import compute
 from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.mapped import Loader

@@ -1,72 +1,140 @@
-"""What `safetensors` needs of storages: reading a file, and telling which tensors share one."""
+"""Storages, as the bytes that a tensor and its views share."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitloom.torch._absent import absent, lacks
-from jitloom.torch._addresses import storage_address
+from jitloom._engine.handles.storage import aligned_bytes, span
+from jitloom.torch import _aliasing, _creation, _exchange, _sharing, _storages
+from jitloom.torch._absent import absent, explain_members
+from jitloom.torch._dtypes import NAMED
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["UntypedStorage"]
 
+_BYTE = NAMED["uint8"]
+
 
 class UntypedStorage:
-    """The bytes of a file. A slice is a copy of some, for `torch.asarray`."""
+    _root: Tensor
+    """A tensor over the whole of it, in any dtype and shape."""
 
-    _bytes: NDArray[np.uint8]
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise lacks("storages, other than UntypedStorage.from_file,")
+    def __init__(self, size: int | Sequence[int] = 0, *, device: Any = None) -> None:
+        make: Any = _creation.zeros if isinstance(size, int) else _creation.tensor
+        self._root = make(size, dtype=_BYTE, device=device)
 
     @classmethod
-    def from_file(
-        cls, filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0
-    ) -> Self:
-        if shared:
-            raise lacks("shared=True in UntypedStorage.from_file")
+    def _of(cls, root: Tensor) -> Self:
         self = object.__new__(cls)
-        self._bytes = (
-            np.memmap(filename, mode="r", shape=nbytes) if nbytes else np.empty(0, np.uint8)
-        )
+        self._root = root
         return self
+
+    @staticmethod
+    def from_file(
+        filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0
+    ) -> UntypedStorage:
+        if not nbytes:
+            return UntypedStorage()
+        root = _creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
+        return (UntypedStorage if shared else _PrivateFile)._of(root)
+
+    def _bytes(self) -> Tensor:
+        vector: Tensor = _storages.flat(self._root).view(_BYTE)
+        return vector
+
+    @property
+    def device(self) -> Any:
+        return self._root.device
+
+    @property
+    def _cdata(self) -> int:
+        return id(self)
 
     def untyped(self) -> Self:
         return self
 
-    def nbytes(self) -> int:
-        return len(self._bytes)
-
-    size = __len__ = nbytes
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return np.array(self._bytes[index]) if isinstance(index, slice) else int(self._bytes[index])
-
-
-class _OfTensor(UntypedStorage):
-    """Libraries compare these to find the tensors that share elements."""
-
-    def __init__(self, root: Tensor) -> None:
-        self._root, self.device = root, root.device
-
     def data_ptr(self) -> int:
-        return storage_address(self._root)
+        return _exchange.data_ptr(self._root)
+
+    def element_size(self) -> int:
+        return 1
 
     def nbytes(self) -> int:
-        return self._root.nbytes
+        roots = {id(x._cell): x for x in map(_aliasing.root_of, self._root._parts or (self._root,))}
+        return sum(span(*x._strided()[:2]) * x.itemsize for x in roots.values())
 
     size = __len__ = nbytes
 
     def __getitem__(self, index: int | slice) -> Any:
-        raise lacks("reading the storage of a tensor")
+        part = _exchange.shared_array(self._bytes())[index]
+        return UntypedStorage._of(_creation.from_numpy(part)) if part.ndim else int(part)
+
+    def __setitem__(self, index: int | slice, value: int) -> None:
+        self._bytes()[index] = value
+
+    def tolist(self) -> list[int]:
+        return self._bytes().tolist()  # type: ignore[no-any-return]
+
+    def fill_(self, value: int) -> Self:
+        self._bytes().fill_(value)
+        return self
+
+    def copy_(self, source: UntypedStorage, non_blocking: bool = False) -> Self:
+        if len(source) != len(self):
+            raise RuntimeError(f"A storage of {len(self)} bytes cannot take {len(source)}.")
+        self._bytes().copy_(source._bytes())
+        return self
+
+    def clone(self) -> UntypedStorage:
+        return UntypedStorage._of(_storages.flat(self._root).clone())
+
+    def is_shared(self) -> bool:
+        return _sharing.is_shared(self._root)
+
+    def share_memory_(self) -> Self:
+        _sharing.share_memory_(self._root)
+        return self
+
+
+class _PrivateFile(UntypedStorage):
+    """A slice is a copy, so the tensors that `safetensors` cuts out owe nothing to the file."""
+
+    def __getitem__(self, index: int | slice) -> Any:
+        part = _exchange.shared_array(self._root)[index]
+        if not part.ndim:
+            return int(part)
+        copy = aligned_bytes(len(part))
+        copy[...] = part
+        return UntypedStorage._of(_creation.from_numpy(copy))
+
+
+_BY_CELL: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
+"""Each keeps its cell alive, and so its key."""
 
 
 def untyped_storage(input: Tensor) -> UntypedStorage:
-    return _OfTensor(input if input._base is None else input._base)
+    """The same object for all the tensors that share it."""
+    roots = [_aliasing.root_of(part) for part in input._parts or (input,)]
+    known = _BY_CELL.get(id(roots[0]._cell))
+    if (
+        known is not None
+        and _aliasing.root_of((known._root._parts or [known._root])[0])._cell is roots[0]._cell
+    ):
+        return known
+    is_planar = roots[0]._cell is not roots[-1]._cell
+    whole = Tensor._from_parts(*roots) if is_planar else roots[0]
+    storage = _BY_CELL[id(roots[0]._cell)] = UntypedStorage._of(
+        Tensor._make_subclass(Tensor, whole)
+    )
+    if input.is_meta or input._is_on_host:
+        storage._root._label(input.device)
+    return storage
 
 
+explain_members(UntypedStorage, "byteswap cpu cuda from_buffer pin_memory resize_ to")
 __getattr__ = absent(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import sys
 from abc import ABC
 from typing import Any
@@ -27,6 +28,26 @@ def _acquire(capacity: int) -> Block:
 
 
 HOST_POOL = Pool("cpu", _acquire, limit=2 << 30)
+
+
+def borrowed_memory(data: NDArray[np.uint8]) -> Memory | None:
+    """Bytes that are not the pool's, unless that spare line would lie in another page."""
+    address = data.ctypes.data
+    if (address + len(data) - 1) % mmap.PAGESIZE + CACHE_LINE >= mmap.PAGESIZE:
+        return None
+    return Memory(Block(address, len(data), data), HOST_POOL, finaliser=object)
+
+
+def evicted(memory: Memory) -> Memory:
+    """Take over the address of `memory`, whose holders get a copy of its bytes elsewhere."""
+    count = memory.block.capacity
+    other = HOST_POOL.allocate(count)
+    other.block.owner[:count] = memory.block.owner[:count]
+    for name in ("block", "address", "__del__"):
+        theirs, ours = getattr(memory, name), getattr(other, name)
+        setattr(memory, name, ours)
+        setattr(other, name, theirs)
+    return other
 
 
 class HostDevice(Device, ABC):

@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from jitloom._engine.devices.base import Device
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.handle import H, Handle, apply, compute
+from jitloom._engine.handles.handle import H, Handle, apply
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Tracked
 from jitloom._engine.handles.rules import handle_for, with_backward
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import DType

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from jitloom._engine.devices.base import Reading
-from jitloom._engine.handles.handle import compute
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.graph import Order, logical_view
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.runtime.lock import LOCK

@@ -12,7 +12,8 @@ from jitloom._engine.devices.cuda.exchange import (
     described_by_dlpack,
     described_by_interface,
 )
-from jitloom._engine.handles.handle import H, Handle, compute, fresh_leaf
+from jitloom._engine.handles.handle import H, Handle, fresh_leaf
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from sys import getrefcount
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
@@ -11,54 +10,18 @@ from numpy.typing import NDArray
 
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Record, Tracked, taped
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.handles.storage import Cell, lend
+from jitloom._engine.handles.upkeep import UPKEEP, compute
 from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.maths.shapes import at_least_1d, identity
 from jitloom._engine.runtime.faults import FAULTS, Undo
-from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import UNCHECKED, Value, number, record, tie_outputs
-
-
-class Cell:
-    """The one mutable thing: where a handle finds its current value."""
-
-    __slots__ = ("shared", "value", "version")
-
-    value: Value
-    version: int
-    shared: NDArray[Any]
-    stored: Value
-    """The slot of `value`, under a name that `_SharedCell` leaves alone."""
-
-
-Cell.stored = Cell.__dict__["value"]
-_ONLY_IN_THE_CELL = getrefcount([object()][0]) + 1
-
-
-class _SharedCell(Cell):
-    """A cell whose elements NumPy may write, so each use takes a snapshot of them."""
-
-    __slots__ = ()
-
-    @property
-    def value(self) -> Value:
-        old = self.stored
-        snapshot = from_numpy(self.shared, old.type.dtype, old.device)
-        if getrefcount(self.shared) <= _ONLY_IN_THE_CELL:
-            self.value = snapshot
-        return snapshot
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        del self.shared
-        self.__class__ = Cell  # type: ignore[assignment]
-        self.value = value
 
 
 class Handle:
@@ -109,7 +72,7 @@ class Handle:
     def _rebind(self, value: Value, history: Record) -> None:
         """`history` must belong to no other handle."""
         if UNCHECKED:
-            FAULTS.log(Handle._undo, self, value, self._stored, self._record)
+            FAULTS.log(Handle._undo, self, value, self._cell.value, self._record)
         self._cell.value = value
         self._cell.version += 1
         self._record = history
@@ -160,11 +123,9 @@ class Handle:
 
     def _share(self) -> NDArray[Any]:
         """An array whose writes this handle sees, until the handle is pointed elsewhere."""
-        cell = self._cell
-        if type(cell) is Cell:
-            cell.shared = self._read()
-            cell.__class__ = _SharedCell
-        return cell.shared.view()
+        with LOCK:
+            lend(self._cell, writes_through=False)
+            return self._cell.shared.view()
 
 
 H = TypeVar("H", bound=Handle)
@@ -182,12 +143,6 @@ def log_binding(undo: Undo, owner: object, handle: Handle, detail: Any) -> None:
     """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
     if UNCHECKED:
         FAULTS.log(undo, owner, handle._stored, handle._stored, detail)
-
-
-def compute(values: Sequence[Value]) -> None:
-    refuse_capture("it has an op that runs outside the compiler")
-    flush(values)
-    UPKEEP.after_read()
 
 
 def apply(

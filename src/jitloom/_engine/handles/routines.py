@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, JitloomError
-from jitloom._engine.handles.handle import H, apply, compute
+from jitloom._engine.handles.handle import H, apply
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.rules import handle_for, with_backward
+from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.dtypes import FLOAT32, promote
 from jitloom._engine.maths.routine import Routine
 from jitloom._engine.runtime.transfer import to_numpy

@@ -8,6 +8,7 @@ from typing import Any
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
@@ -41,11 +42,20 @@ class Updates:
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
         try:
+            borrowed = []
             for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
+                if type(handle._cell) is not Cell:
+                    borrowed.append((handle, output))
+                    continue
                 # The old value is found through the new one: a reference would forbid its reuse.
                 self._undo.append((handle, handle._record, output, position))
                 handle._rebind(output, STOPPED if handle._record.stopped else Record())
-        except BaseException:  # Ctrl-C
+            if borrowed:  # each write is made at once, so compute them all together first
+                del values
+                UPKEEP.settle([output for _, output in borrowed])
+            for handle, output in borrowed:
+                handle._rebind(output, STOPPED if handle._record.stopped else Record())
+        except BaseException:  # Ctrl-C, or a bad index
             self.roll_back()
             raise
 

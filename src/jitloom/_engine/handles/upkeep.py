@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from jitloom._engine.devices.pool import METER
 from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import Record, prune
-from jitloom._engine.ir.capture import capturing
+from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.runtime.faults import FAILED, FAULTS, OtherThreadsFault
 from jitloom._engine.runtime.flush import flush, retained_bytes
 from jitloom._engine.runtime.lock import LOCK
@@ -123,3 +123,9 @@ def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
 
 
 UPKEEP = Upkeep()
+
+
+def compute(values: Sequence[Value]) -> None:
+    refuse_capture("it has an op that runs outside the compiler")
+    flush(values)
+    UPKEEP.after_read()

@@ -21,9 +21,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import Record
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom.static._marks import Converted
 from jitloom.static._program.numbers import Number

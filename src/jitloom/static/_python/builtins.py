@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Cell
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._python import attributes, classes, containers, natives
 from jitloom.static._tracing.values import is_constant

@@ -10,9 +10,10 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import ref
 
-from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import CONTEXT, modes
 from jitloom._engine.handles.records import Record
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitloom._engine.handles.handle import Cell, Handle
+from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.handles.storage import Cell
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value

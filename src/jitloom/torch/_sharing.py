@@ -1,0 +1,103 @@
+"""Storage that other processes map too. `multiprocessing` sends its descriptor, not its bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.handles.storage import owner_of
+from jitloom._engine.runtime.lock import LOCK
+from jitloom.torch import _aliasing, _creation, _exchange
+from jitloom.torch._publishing import method
+from jitloom.torch._tensor import Tensor
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_ssize_t
+
+
+class _Segment:
+    """The base of arrays in a nameless file. Python's `mmap` would take a second descriptor."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, size = descriptor, os.fstat(descriptor).st_size
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
+        self.address = _LIBC.mmap(
+            None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0)
+        )
+        if self.address == -1:
+            raise OSError(ctypes.get_errno(), f"{size:,} bytes cannot be shared between processes")
+        weakref.finalize(self, _LIBC.munmap, ctypes.c_void_p(self.address), length).atexit = False
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+        }
+
+
+def _new_segment(nbytes: int) -> _Segment:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("jitloom")
+    else:
+        import tempfile  # noqa: PLC0415 - slow to import, and Linux does without
+
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, max(nbytes, 1))
+    return _Segment(descriptor)
+
+
+def _segment_of(x: Tensor) -> _Segment | None:
+    array = _aliasing.host_array(_aliasing.root_of(x._parts[0] if x._parts else x))
+    owner = None if array is None else owner_of(array)
+    return owner if isinstance(owner, _Segment) else None
+
+
+@method()
+def is_shared(input: Tensor) -> bool:
+    return _segment_of(input) is not None
+
+
+@method()
+def share_memory_(input: Tensor) -> Tensor:
+    with LOCK:
+        if _segment_of(input) is None:
+            _exchange.relocate(input, lambda nbytes: np.asarray(_new_segment(nbytes)))
+    return input
+
+
+class Elements:
+    """In a pickle, a copy of a tensor's elements. Between processes, the elements themselves."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(_exchange.elements(self.tensor)).__reduce_ex__(protocol)
+
+
+def _sent(elements: Elements) -> Any:
+    x = elements.tensor
+    if x.is_cuda or not x.numel():
+        return elements.__reduce_ex__(4)
+    array = _exchange.shared_array(share_memory_(x))
+    segment = _segment_of(x)
+    assert segment is not None
+    place = array.shape, array.dtype, array.ctypes.data - segment.address, array.strides
+    return _received, (reduction.DupFd(segment.descriptor), *place)
+
+
+def _received(ticket: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Tensor:
+    buffer: NDArray[Any] = np.asarray(_Segment(ticket.detach()))
+    return _creation.from_numpy(np.ndarray(shape, dtype, buffer, offset, strides))
+
+
+reduction.ForkingPickler.register(Elements, _sent)

@@ -1,0 +1,153 @@
+"""A tensor's storage: all of its elements, and giving a tensor another part of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided as strided_array
+
+from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.handles.storage import span
+from jitloom.torch import _aliasing, _creation, _exchange, _layout
+from jitloom.torch import _view_plans as plans
+from jitloom.torch._aliasing import root_of, viewed
+from jitloom.torch._joining import cat
+from jitloom.torch._layout import Layout
+from jitloom.torch._publishing import method, operation
+from jitloom.torch._recording import ints, spread_ints
+from jitloom.torch._tensor import Tensor
+from jitloom.torch._views import permute, reshaped, sliced
+
+
+def flat(x: Tensor) -> Tensor:
+    """All the elements of the storage of `x`, as a vector that shares them."""
+    if x._parts is not None:
+        real, imaginary = x._parts
+        if root_of(real)._cell is root_of(imaginary)._cell:
+            pairs = flat(real)
+            first, count = (
+                real._strided().offset % 2,
+                (len(pairs) - real._strided().offset % 2) // 2,
+            )
+            return Tensor._from_parts(*[sliced(pairs, 0, (first + n, count, 2)) for n in (0, 1)])
+        if not _is_dense(root_of(real)._strided()):  # NumPy's complex numbers
+            return _spanning(Tensor._from_parts(root_of(real), root_of(imaginary)))
+        return Tensor._from_parts(flat(real), flat(imaginary))
+    root = root_of(x)
+    layout = root._strided()
+    if not _is_dense(layout):
+        return _spanning(root)
+    order = _layout.axis_order(layout.strides)
+    in_memory = root if order == tuple(range(len(order))) else permute(root, order)
+    return in_memory if len(order) == 1 else reshaped(in_memory, (-1,), must_alias=True)
+
+
+def _is_dense(layout: Layout) -> bool:
+    return _layout.is_dense(layout.shape, layout.strides, _layout.axis_order(layout.strides))
+
+
+def _spanning(root: Tensor) -> Tensor:
+    """For a root that has the gaps of a NumPy array: its elements and all that lies between."""
+    array = _exchange.shared_array(root)
+    count = span(array.shape, [step // array.itemsize for step in array.strides])
+    return _creation.from_numpy(strided_array(array, (count,), (array.itemsize,)))
+
+
+def view_of(vector: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """A dense block is a slice that is reshaped and permuted, so that it costs what those do."""
+    plan = plans.as_strided(len(vector), tuple(shape), tuple(strides), offset)
+    layout = plan[1]
+    if 0 in shape or not _is_dense(layout):
+        return viewed(vector, plan)
+    order, count = _layout.axis_order(strides), span(shape, strides)
+    block = vector if count == len(vector) else sliced(vector, 0, (offset, count, 1))
+    result = reshaped(block, tuple([shape[axis] for axis in order]), must_alias=True)
+    if order != tuple(range(len(order))):
+        result = permute(result, np.argsort(order).tolist())
+    result._layout = layout
+    return result
+
+
+@operation()
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    offset = input._strided().offset if storage_offset is None else storage_offset
+    return view_of(flat(input), ints("as_strided", size), ints("as_strided", stride), offset)
+
+
+def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
+    """Have `x` lie at `layout` in the storage of `other`, which grows if it must."""
+    whole = other.detach() if other._parts else root_of(other).detach()
+    if whole.dtype is x.dtype and whole._strided()[:3] == layout[:3]:
+        x.data = whole
+        return
+    vector, needed = flat(whole), layout.offset + span(layout.shape, layout.strides)
+    vector = vector if vector.dtype is x.dtype else vector.view(x.dtype)
+    if needed > len(vector) and 0 not in layout.shape:
+        vector = _grown(whole, vector, needed)
+    x.data = view_of(vector, *layout[:3])
+
+
+def _grown(whole: Tensor, vector: Tensor, count: int) -> Tensor:
+    """Longer storage, to which all the tensors of the old one move."""
+    if _aliasing.is_borrowed(whole._parts[0] if whole._parts else whole) and len(vector):
+        raise JitloomError("A storage that is shared with NumPy or another process cannot grow.")
+    longer = cat([vector, vector.new_zeros(count - len(vector))])
+    for old, new in zip(vector._parts or (vector,), longer._parts or (longer,), strict=True):
+        family = root_of(old)._family
+        members = [(x, x._strided()) for x in family.living()] if family else []
+        for member, layout in members:
+            _aliasing.point_at(member, view_of(new, *layout[:3]))
+    return longer
+
+
+@method()
+def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: Any = None) -> Tensor:
+    shape = spread_ints("resize_", sizes, size)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"resize_ got shape {list(shape)}, but an extent cannot be negative.")
+    if shape == input.shape and memory_format is None:
+        return input
+    if input.requires_grad:
+        raise JitloomError("A tensor that requires grad cannot be resized.")
+    order = None if memory_format is None else _layout.format_order(memory_format, len(shape))
+    strides = _layout.dense(shape, True, order).strides
+    _place(input, input, Layout(shape, strides, input._strided().offset, True))
+    return input
+
+
+@method()
+def resize_as_(input: Tensor, the_template: Tensor, *, memory_format: Any = None) -> Tensor:
+    return resize_(input, the_template.shape, memory_format=memory_format)
+
+
+@method()
+def set_(
+    input: Tensor,
+    source: Any = None,
+    storage_offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+) -> Tensor:
+    """Share the elements of `source`, which is a tensor or a storage."""
+    _aliasing.check_writable(input)
+    if source is None or (isinstance(source, Tensor) and size is None):
+        input.data = input.new_empty(0) if source is None else source
+        return input
+    other: Tensor = source if isinstance(source, Tensor) else source._root
+    if size is None:
+        size = (source.nbytes() // input.itemsize - storage_offset,)
+    shape = ints("set_", size)
+    strides = ints("set_", stride) if stride else _layout.dense(shape).strides
+    offset = storage_offset + (other._strided().offset if other is source else 0)
+    _place(input, other, Layout(shape, strides, offset, True))
+    return input
+
+
+@method()
+def is_set_to(input: Tensor, tensor: Tensor) -> bool:
+    ours, theirs = [root_of(x._parts[0] if x._parts else x) for x in (input, tensor)]
+    return ours._cell is theirs._cell and input._strided()[:3] == tensor._strided()[:3]
