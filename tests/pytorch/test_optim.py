@@ -155,7 +155,7 @@ def test_a_bad_label_leaves_the_weights_and_the_count(on_reference):
     with pytest.raises(IndexError):
         optimiser.step()
     assert layer.weight.tolist() == before
-    assert optimiser.state[layer.weight]["step"].item() == 0
+    assert not optimiser.state
 
 
 def test_a_programs_own_optimiser_and_hooks(on_reference):

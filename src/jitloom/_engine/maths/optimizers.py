@@ -105,10 +105,20 @@ def _adam(
 
 @for_a_group
 def lazy_adam(
-    state: list[Node], grad: Node, rate: Node, beta1: Node, beta2: Node, eps: Node, steps: Node
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    steps: Node,
+    looked_up: Node | None,
 ) -> tuple[Node, ...]:
-    """Adam for the rows that have any gradient. The others, and their moments, stand still."""
-    is_used = reduce("add", abs(grad), range(1, grad.ndim), keepdims=True).ne(0)
+    """Adam for what was `looked_up` or has a gradient. The rest, and its moments, stand still."""
+    if looked_up is None:
+        is_used = reduce("add", abs(grad), range(1, grad.ndim), keepdims=True).ne(0)
+    else:
+        is_used = looked_up | grad.ne(0)
     moved = _adam(state, grad, rate, beta1, beta2, eps, steps, corrects_eps=True)
     return tuple(where(is_used, new, old) for new, old in zip(moved, state, strict=True))
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from jitloom import torch
-from jitloom._engine.handles.updates import Updates
+from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.maths.optimizers import count_step
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim.optimizer import Optimizer, ParamsT, StateDict
+from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step
 
 Group: TypeAlias = dict[str, Any]
 Switch: TypeAlias = bool | None
@@ -35,10 +35,15 @@ def filled_like(parameter: Tensor, value: float) -> Any:
     return torch.full_like(parameter, complex(value, value) if parameter.is_complex() else value)
 
 
+def new_count(steps: Any) -> Any:
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    return torch.tensor(float(steps), dtype=dtype, device="cpu")
+
+
 class Fused(Optimizer):
     """`foreach`, `fused` and `capturable` choose among PyTorch's kernels. Here there is one.
 
-    The parameters of a group that have made the same steps share one tensor as their "step".
+    Each parameter has its own "step" tensor, but those that agree are counted by one op.
     """
 
     _counts_steps = True
@@ -65,45 +70,59 @@ class Fused(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        updates = self._updates or Updates()
+        updates = self._updates or Step()
         for group in self.param_groups:
-            for steps, params in self._cohorts(group):
+            for steps, params in self._cohorts(group["params"]):
+                if self._counts_steps:
+                    self._count(updates, [self.state[each]["step"] for each in params])
                 self._update(updates, group, steps, params)
         return loss
 
-    def _cohorts(self, group: Group) -> list[tuple[Any, list[Tensor]]]:
-        """The parameters that have gradients, by the steps that they have made."""
-        cohorts: list[tuple[Any, list[Tensor]]] = []
-        resting = []
-        for parameter in group["params"]:
-            own = self.state.get(parameter) or {}
-            steps = own.get("step") if self._counts_steps else _has_moved(own)
-            if parameter.grad is None:
-                resting.append(steps)
-                continue
-            for shared, members in cohorts:
-                if shared is steps:
-                    members.append(parameter)
-                    break
-            else:
-                cohorts.append((steps, [parameter]))
-        if not self._counts_steps:
-            return cohorts
-        return [(self._own_count(steps, params, resting), params) for steps, params in cohorts]
+    def _cohorts(self, params: list[Tensor]) -> list[tuple[Any, list[Tensor]]]:
+        """The parameters that have gradients, by the steps that they have made.
 
-    def _own_count(self, steps: Any, params: list[Tensor], resting: list[Any]) -> Any:
-        """A count that can move on without taking the parameters that have no gradient along."""
-        if isinstance(steps, Tensor) and not any(steps is other for other in resting):
-            return steps
-        steps = torch.as_tensor(0 if steps is None else steps, dtype=torch.float32).clone()
-        for parameter in params:
-            self.state[parameter]["step"] = steps
-        return steps
+        A parameter that is listed again is updated again, in a later cohort.
+        """
+        distinct = {id(each): each for each in params}
+        cohorts: dict[Any, list[Tensor]] = {}
+        for parameter in distinct.values():
+            if parameter.grad is not None:
+                cohorts.setdefault(self._progress(parameter), []).append(parameter)
+        found = self._by_count(cohorts.values()) if self._counts_steps else list(cohorts.items())
+        if len(distinct) < len(params):
+            found += self._cohorts(
+                [each for each in params if distinct.pop(id(each), None) is None]
+            )
+        return found
 
-    def _update(self, updates: Updates, group: Group, steps: Any, params: list[Tensor]) -> None:
-        if self._counts_steps:
-            updates.add(count_step, [steps], [])
-        rule = self._rule(group, steps)
+    def _progress(self, parameter: Tensor) -> Any:
+        """Alike for counts that hold one value. Without counts: whether it has a momentum."""
+        if not self._counts_steps:  # an older PyTorch saved None for one that had none yet
+            return self.state.get(parameter, {}).get("momentum_buffer") is not None
+        own = self.state[parameter]
+        if not isinstance(own.get("step"), Tensor):
+            own["step"] = new_count(own.get("step", 0))
+        # A replay may find counts changed that agree now, so there each is counted by itself.
+        return id(own["step"] if capturing() else own["step"]._cell.value)
+
+    def _by_count(self, cohorts: Collection[list[Tensor]]) -> list[tuple[Any, list[Tensor]]]:
+        """Joins those whose counts are equal, as they are after loading."""
+        joined: dict[Any, tuple[Any, list[Tensor]]] = {}
+        for params in cohorts:
+            steps = self.state[params[0]]["step"]
+            is_apart = len(cohorts) == 1 or capturing()
+            key = id(steps) if is_apart else (steps.item(), steps.dtype, steps.shape)
+            joined.setdefault(key, (steps, []))[1].extend(params)
+        return list(joined.values())
+
+    def _count(self, updates: Step, counts: list[Tensor]) -> None:
+        updates.add(count_step, counts[:1], [])
+        updates.follow(counts[0], counts[1:])
+
+    def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
+        self._apply(updates, group, self._rule(group, steps), params)
+
+    def _apply(self, updates: Step, group: Group, rule: Rule, params: list[Tensor]) -> None:
         state, grads = list[Tensor](), list[Any]()
         for parameter in params:
             arrays: list[Any] = [parameter.grad, parameter]
@@ -126,20 +145,13 @@ class Fused(Optimizer):
             raise lacks(f"complex parameters in {type(self).__name__}")
         return list(zip(*[array._parts for array in arrays], strict=True))
 
-    def state_dict(self) -> StateDict:
-        saved = super().state_dict()
-        for key, entry in saved["state"].items():
-            if isinstance(entry.get("step"), Tensor):  # PyTorch adds to each of them in place
-                saved["state"][key] = entry | {"step": entry["step"].clone()}
-        return saved
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes an older PyTorch's, which lacks some settings and counts in ints."""
         super().__setstate__(state)
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
-            counts: dict[float, Tensor] = {}
+            counts: set[Tensor] = set()  # a pickled optimiser may have one for many parameters
             for parameter in group["params"]:
                 own = self.state.get(parameter, {})
                 for key, array in own.items():
@@ -149,10 +161,6 @@ class Fused(Optimizer):
                             f"of shape {list(parameter.shape)}."
                         )
                 if "step" in own:
-                    count = float(own["step"])
-                    own["step"] = counts.setdefault(count, torch.tensor(count, dtype=torch.float32))
-
-
-def _has_moved(state: dict[str, Any]) -> bool:
-    """An older PyTorch saved None for the momentum of a parameter that had none yet."""
-    return state.get("momentum_buffer") is not None
+                    if not isinstance(own["step"], Tensor) or own["step"] in counts:
+                        own["step"] = new_count(own["step"])
+                    counts.add(own["step"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom._engine.maths import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like
+from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like, new_count
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adagrad"]
@@ -25,6 +25,10 @@ class Adagrad(Fused):
             initial_accumulator_value=initial_accumulator_value, foreach=foreach, maximize=maximize,
             differentiable=differentiable, fused=fused,
         )  # fmt: skip
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                start = self._initial("sum", parameter, group)
+                self.state[parameter] = {"step": new_count(0), "sum": start}
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         rates = group["lr"], group["weight_decay"] or None, group["lr_decay"]

@@ -6,10 +6,13 @@ import functools
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any, TypeAlias
 
+from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.updates import Updates
+from jitloom._engine.ir.capture import capturing
+from jitloom._engine.runtime.value import UNCHECKED
 from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
@@ -29,6 +32,33 @@ required = _Required()
 """The default of a setting that every group must then give."""
 
 
+class Step(Updates):
+    """Also keeps equal tensors equal, at the cost of updating one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._followed: list[tuple[Tensor, list[Tensor]]] = []
+
+    def follow(self, leader: Tensor, followers: list[Tensor]) -> None:
+        self._followed.append((leader, followers))
+        _level(leader, followers)
+
+    def roll_back(self) -> None:
+        super().roll_back()
+        for leader, followers in self._followed:
+            _level(leader, followers)
+
+
+def _level(leader: Tensor, followers: list[Tensor]) -> None:
+    value = leader._cell.value
+    for each in followers:
+        each._rebind(value, STOPPED)
+
+
+def _entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: copy(own) if isinstance(own, dict) else own for key, own in state.items()}
+
+
 def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
     """Run the hooks, and compute what the step has recorded: once, if it calls its base's."""
 
@@ -39,12 +69,20 @@ def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
         for hook in vars(self).get("_optimizer_step_pre_hooks", {}).values():
             if (replaced := hook(self, (self, *args), kwargs)) is not None:
                 args, kwargs = tuple(replaced[0][1:]), replaced[1]
-        self._updates = updates = Updates()
+        self._updates = updates = Step()
+        can_fail_a_check = not capturing() and (args or kwargs or UNCHECKED)
+        before = _entries(self.state) if can_fail_a_check else None
         try:
             result = step(self, *args, **kwargs)
+            updates.commit()
+        except BaseException:
+            if before is not None and UNCHECKED:  # what the step added may be unreadable
+                self.state.clear()
+                self.state.update(before)
+            updates.roll_back()
+            raise
         finally:
             self._updates = None
-        updates.commit()
         for hook in vars(self).get("_optimizer_step_post_hooks", {}).values():
             hook(self, (self, *args), kwargs)
         return result
@@ -61,7 +99,7 @@ class Optimizer:
     defaults: dict[str, Any]
     param_groups: list[dict[str, Any]]
     state: defaultdict[Any, Any]
-    _updates: Updates | None = None
+    _updates: Step | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -171,10 +209,9 @@ explain_members(
 
 
 def _fitted(entry: Any, parameter: Tensor | None) -> Any:
-    """A copy of some state, in its parameter's dtype. A step count keeps its own."""
-    if isinstance(entry, Tensor):
-        follows = parameter is not None and entry.is_floating_point()
-        return (entry.to(parameter) if follows else entry).detach().clone()
+    """State in its parameter's dtype, which shares what needs no cast. A count keeps its own."""
+    if isinstance(entry, Tensor) and parameter is not None:
+        return entry.to(parameter if parameter.is_floating_point() else parameter.device)
     if isinstance(entry, dict):
         return {k: _fitted(v, None if k == "step" else parameter) for k, v in entry.items()}
     if isinstance(entry, list | tuple):

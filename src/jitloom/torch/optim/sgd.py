@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.maths import optimizers
+from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
-from jitloom.torch.optim.optimizer import ParamsT
+from jitloom.torch.optim.optimizer import ParamsT, Step
 
 __all__ = ["SGD"]
 
@@ -28,6 +29,12 @@ class SGD(Fused):
             nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable,
             fused=fused,
         )  # fmt: skip
+
+    def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
+        if group["momentum"] and not steps:  # also the second time, for one that is listed twice
+            for parameter in params:
+                self.state[parameter].pop("momentum_buffer", None)
+        super()._update(updates, group, steps, params)
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         keys = ("momentum_buffer",) if group["momentum"] else ()

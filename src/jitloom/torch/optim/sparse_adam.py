@@ -5,20 +5,36 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.maths import optimizers
+from jitloom.torch._sparse_gradients import follow_lookups, looked_up
+from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim._fused import Fused, Group, Rule
-from jitloom.torch.optim.optimizer import ParamsT
+from jitloom.torch.optim.optimizer import ParamsT, Step
 
 __all__ = ["SparseAdam"]
 
 
 class SparseAdam(Fused):
-    """Gradients are dense here, so a row counts as unused if its gradient is all zero."""
+    """Moves the rows that were looked up with `sparse=True`, and any that have a gradient."""
 
     def __init__(
         self, params: ParamsT, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8, maximize: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(params, lr=lr, betas=betas, eps=eps, maximize=maximize)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        follow_lookups(param_group["params"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        follow_lookups([each for group in self.param_groups for each in group["params"]])
+
+    def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
+        rule = self._rule(group, steps)
+        for parameter in params:
+            settings = *rule.settings, looked_up(parameter)
+            self._apply(updates, group, rule._replace(settings=settings), [parameter])
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], *group["betas"], group["eps"], steps

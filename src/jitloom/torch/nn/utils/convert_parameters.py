@@ -16,8 +16,8 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Any:
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
-    """Each takes a copy: as a view of `vec`, its every update would be a write into the whole."""
-    targets = list(parameters)
-    parts = vec.detach().split([parameter.numel() for parameter in targets])
-    for parameter, part in zip(targets, parts, strict=True):
-        parameter.data = part.reshape(parameter.shape).clone()
+    """Each becomes a view of its stretch of `vec`."""
+    start = 0
+    for parameter in parameters:
+        parameter.data = vec.data[start : start + parameter.numel()].view_as(parameter)
+        start += parameter.numel()
