@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jitloom._engine.handles.draws import draw
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.handles.handle import H, apply
 from jitloom._engine.maths import attention, heads
@@ -64,7 +65,7 @@ def _weights(kind: type[H], operands: Sequence[Any], p: float, causal: bool) -> 
     weights: H = apply(kind, attention.attention_weights, operands, (("causal", causal),))
     if p:
         shape = weights._stored.type.shape
-        drawn = weights, *GENERATOR.take(math.prod(shape)), float(p)
+        drawn = weights, *draw(GENERATOR, math.prod(shape)), float(p)
         weights = apply(kind, dropout, drawn, (("independent", len(shape)),))
     return weights
 

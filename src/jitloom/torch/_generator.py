@@ -11,6 +11,7 @@ import numpy as np
 
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.handles import generator as engine
+from jitloom._engine.handles.draws import draw
 from jitloom.torch import _creation, _device
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._publishing import function
@@ -64,7 +65,7 @@ def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
     """Reserve `count` numbers: the key and the offset that a random composite takes."""
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"generator must be a torch.Generator, not a {type(generator).__name__}.")
-    return (generator or default_generator)._stream.take(count)
+    return draw((generator or default_generator)._stream, count)
 
 
 @function()

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.handles.draws import MappedDraws
 from jitloom._engine.handles.records import ancestry
 from jitloom._engine.runtime.value import next_serial
-from jitloom.torch._absent import absent, lacks
+from jitloom.torch._absent import absent
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
 from jitloom.torch.utils._pytree import (
@@ -156,9 +157,9 @@ def vmap(
     func: Function, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *,
     chunk_size: int | None = None,
 ) -> Function:  # fmt: skip
-    """Calls `func` for each slice, which meets any `chunk_size`. Each draws its own numbers."""
-    if randomness not in ("error", "different"):
-        raise lacks(f"randomness={randomness!r} in vmap")
+    """Calls `func` for each slice, which meets any `chunk_size`."""
+    if randomness not in ("error", "different", "same"):
+        raise RuntimeError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
 
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
@@ -167,10 +168,11 @@ def vmap(
         counts = {x.shape[dim] for x, dim in mapped if dim is not None}
         if len(counts) != 1 or 0 in counts:
             raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
-        results = []
+        results, draws = [], MappedDraws(randomness)
         for n in range(counts.pop()):
             slices = [x if dim is None else x.select(dim, n) for x, dim in mapped]
-            results.append(func(*tree_unflatten(slices, spec), **keywords))
+            with draws.next_slice():
+                results.append(func(*tree_unflatten(slices, spec), **keywords))
         dims = iter(_dims_for(out_dims, results[0]))
         return tree_map(lambda *parts: _stacked(parts, next(dims)), *results)
 
@@ -178,7 +180,16 @@ def vmap(
 
 
 def _stacked(parts: Sequence[Tensor], dim: int | None) -> Any:
-    return parts[0] if dim is None else torch.stack(parts, dim)
+    if dim is not None:
+        return torch.stack(parts, dim)
+    first = parts[0]
+    if any(
+        x is not first and not x.allclose(first, 0, 0, equal_nan=True)
+        for x in parts
+        if torch.is_tensor(x)
+    ):
+        raise ValueError("vmap got None in out_dims for a result that differs between the slices.")
+    return first
 
 
 @contextmanager

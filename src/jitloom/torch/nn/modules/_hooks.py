@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom import torch
+from jitloom._engine.handles.records import STOPPED, Record
+from jitloom._engine.maths import convolution, normalization, products
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import Function
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 class Hooked:
     """The tables of hooks, under PyTorch's names, which libraries read and clear."""
+
+    _is_full_backward_hook: bool | None = None
 
     def __init__(self) -> None:
         self._forward_pre_hooks: OrderedDict[int, Any] = OrderedDict()
@@ -53,9 +57,17 @@ class Hooked:
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
         """`hook(module, grad_input, grad_output)` may return another `grad_input`."""
-        return add_hook(self._backward_hooks, hook, prepend)
+        return self._add_backward_hook(hook, prepend, is_full=True)
 
-    register_backward_hook = register_full_backward_hook
+    def register_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """The older kind, whose `grad_input` is that of the module's last op."""
+        return self._add_backward_hook(hook, False, is_full=False)
+
+    def _add_backward_hook(self, hook: Any, prepend: bool, *, is_full: bool) -> RemovableHandle:
+        if self._backward_hooks and self._is_full_backward_hook not in (None, is_full):
+            raise RuntimeError("A module cannot have both full backward hooks and the older kind.")
+        self._is_full_backward_hook = is_full
+        return add_hook(self._backward_hooks, hook, prepend)
 
 
 EVERY_MODULE = Hooked()
@@ -122,6 +134,52 @@ def _tapped(items: Sequence[Any], callback: Callable[[Any], Any]) -> tuple[Any, 
     return tuple(tapped.get(n, item) for n, item in enumerate(items))
 
 
+class _KnownGradients(Sequence[Any]):
+    """The `grad_input` of an older hook, where PyTorch's has entries that depend on its own ops."""
+
+    def __init__(self, leading: tuple[Any, ...]) -> None:
+        self._leading = leading
+
+    def __getitem__(self, position: Any) -> Any:
+        if position not in range(len(self._leading)):
+            raise _unknown_gradients()
+        return self._leading[position]
+
+    def __len__(self) -> int:
+        raise _unknown_gradients()
+
+
+def _unknown_gradients() -> NotImplementedError:
+    return NotImplementedError(
+        "This grad_input would be that of the last of PyTorch's own ops in the module, which "
+        "jitloom does not record. Use register_full_backward_hook."
+    )
+
+
+_INPUT_FIRST = (
+    convolution.convolution,
+    convolution.transposed_convolution,
+    normalization.layer_norm,
+    normalization.group_norm,
+    normalization.batch_norm_training,
+    normalization.batch_norm_inference,
+)
+"""PyTorch has each of these as one op too, whose first operand is the input."""
+
+
+def _as_last_op_sees(own: list[Record], output: Any) -> Callable[[tuple[Any, ...]], Any]:
+    """From the gradients of a module's inputs, whose histories are `own`, to its last op's."""
+    record = output._history() if isinstance(output, Tensor) else STOPPED
+    record = record.parents[0] if isinstance(record.step, int) else record
+    tracked = [each for each in record.parents if not each.stopped]
+    op = getattr(record.step, "op", None)
+    if op in _INPUT_FIRST and own[:1] == [x for x in record.parents[:1] if not x.stopped]:
+        return lambda grads: _KnownGradients(grads[:1])
+    if op not in (None, products.linear) and tracked == own:
+        return tuple
+    return lambda grads: _KnownGradients(())
+
+
 class _BackwardHooks:
     """The backward hooks of one call."""
 
@@ -129,20 +187,36 @@ class _BackwardHooks:
         owners = (EVERY_MODULE, module) if torch.is_grad_enabled() else ()
         self._module = module
         self._before = [hook for owner in owners for hook in owner._backward_pre_hooks.values()]
-        self._after = [hook for owner in owners for hook in owner._backward_hooks.values()]
+        self._after = [
+            (hook, owner._is_full_backward_hook is False)
+            for owner in owners
+            for hook in owner._backward_hooks.values()
+        ]
+        self._inputs: list[tuple[Any, Any]] = []
+        """Each argument, and the copy that the module got."""
+        self._histories: list[Record] = []
+        self._for_older: Callable[[tuple[Any, ...]], Any] = tuple
         self._grad_output: tuple[Any, ...] | None = None
         self._untracked_inputs: int | None = None
 
     def watch_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         tapped = _tapped(args, self._leave) if self._after else None
         self._untracked_inputs = len(args) if tapped is None else None
+        self._inputs = list(zip(args, tapped or args, strict=True))
+        self._histories = [copy._history() for given, copy in self._inputs if copy is not given]
         return tapped or args
 
     def watch_output(self, output: Any) -> Any:
+        inputs, histories, self._inputs, self._histories = self._inputs, self._histories, [], []
         if not self._before and not self._after:
             return output
+        self._for_older = _as_last_op_sees(histories, output)
         if not isinstance(output, tuple):
-            return (_tapped([output], self._enter) or [output])[0]
+            (watched,) = _tapped([output], self._enter) or [output]
+            for given, copy in inputs:
+                if copy is output and copy is not given and copy._version:  # `inplace=True`
+                    return given.copy_(watched)
+            return watched
         tapped = _tapped(output, self._enter) or output
         return getattr(output, "_make", tuple)(tapped)
 
@@ -156,6 +230,9 @@ class _BackwardHooks:
 
     def _leave(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
         grad_output, self._grad_output = self._grad_output, None
-        for hook in self._after if grad_output is not None else ():
-            grads = hook(self._module, grads, grad_output) or grads
+        for hook, is_older in self._after if grad_output is not None else ():
+            shown = self._for_older(grads) if is_older else grads
+            changed = hook(self._module, shown, grad_output)
+            if changed is not None and changed is not shown:
+                grads = changed
         return grads

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 from jitloom import torch
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules.activation import MultiheadAttention
+from jitloom.torch.nn.modules.activation import GELU, MultiheadAttention, ReLU
 from jitloom.torch.nn.modules.container import ModuleList
 from jitloom.torch.nn.modules.dropout import Dropout
 from jitloom.torch.nn.modules.linear import Linear
@@ -124,8 +124,31 @@ class TransformerDecoderLayer(_Block):
         return self.dropout3(self._feed_forward(x))
 
 
+def _can_be_nested(layer: Module) -> bool:
+    if not isinstance(layer, TransformerEncoderLayer):
+        return False
+    attention, activation = layer.self_attn, layer.activation
+    return (
+        attention.batch_first
+        and not layer.norm_first
+        and attention.in_proj_weight is not None
+        and attention.in_proj_bias is not None
+        and attention.num_heads % 2 == 0
+        and layer.norm1.eps == layer.norm2.eps
+        and (
+            activation in (functional.relu, functional.gelu) or isinstance(activation, ReLU | GELU)
+        )
+    )
+
+
 class TransformerEncoder(Module):
-    """Copies of `encoder_layer`. The last two arguments choose among PyTorch's fast paths."""
+    """Copies of `encoder_layer`.
+
+    In inference the padded positions come out as zeros wherever PyTorch would leave them out of a
+    nested tensor. Without `mask_check`, the padding is then taken to lie at each sequence's end.
+    """
+
+    use_nested_tensor = False
 
     def __init__(
         self, encoder_layer: Module, num_layers: int, norm: Module | None = None,
@@ -135,15 +158,37 @@ class TransformerEncoder(Module):
         self.layers = _get_clones(encoder_layer, num_layers)
         self.num_layers, self.norm = num_layers, norm
         self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        self.use_nested_tensor = enable_nested_tensor and _can_be_nested(encoder_layer)
 
     def forward(
         self, src: Tensor, mask: Mask = None, src_key_padding_mask: Mask = None,
         is_causal: bool | None = None,
     ) -> Any:  # fmt: skip
-        options = {"src_key_padding_mask": src_key_padding_mask, "is_causal": bool(is_causal)}
+        padding, left_out = src_key_padding_mask, None
+        if padding is not None and mask is None and self._nests(src):
+            padding, left_out = self._nested_padding(padding)
         for layer in self.layers:
-            src = layer(src, src_mask=mask, **options)
+            src = layer(src, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
+        src = src if left_out is None else src.masked_fill(left_out[..., None], 0)
         return src if self.norm is None else self.norm(src)
+
+    def _nests(self, src: Tensor) -> bool:
+        if not self.use_nested_tensor or src.ndim != 3 or self.layers[0].training:
+            return False
+        tensors = src, *self.layers[0].parameters()
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return not is_tracked and not torch.is_autocast_enabled()
+
+    def _nested_padding(self, padding: Tensor) -> tuple[Tensor, Tensor]:
+        """The mask for the layers, and the positions that a nested tensor would leave out."""
+        is_padded = padding.bool()
+        lengths = (~is_padded).sum(-1, keepdim=True)
+        trailing = torch.arange(padding.shape[-1]) >= lengths
+        if not self.mask_check:
+            return trailing, trailing
+        left_out = trailing & (trailing == is_padded).all()
+        hidden = -math.inf if padding.is_floating_point() else True
+        return padding.masked_fill(left_out, hidden), left_out
 
 
 class TransformerDecoder(Module):

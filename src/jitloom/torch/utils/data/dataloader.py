@@ -7,9 +7,11 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jitloom import torch
+from jitloom.loading._failures import Failure, WorkerError
 from jitloom.loading._workers import (
     EXHAUSTED,
     WorkerPool,
@@ -137,8 +139,9 @@ class DataLoader(Generic[T_co]):
         return len(self._tasks())
 
     def __iter__(self) -> Iterator[Any]:
+        entropy = stream(1, self.generator)  # also without workers, so that later draws are alike
         is_parallel = self.num_workers and can_have_workers()
-        batches = self._from_workers() if is_parallel else map(self._load, self._tasks())
+        batches = self._from_workers(entropy) if is_parallel else map(self._load, self._tasks())
         return _BaseDataLoaderIter(self, batches)
 
     def _load(self, task: Any) -> Any:
@@ -150,11 +153,12 @@ class DataLoader(Generic[T_co]):
             return rows
         return self.collate_fn(samples_at(self.dataset, task))
 
-    def _from_workers(self) -> Iterator[Any]:
+    def _from_workers(self, entropy: tuple[int, int]) -> Iterator[Any]:
         self._passes += 1
         is_iterable = isinstance(self.dataset, IterableDataset)
         tasks = itertools.repeat(self._passes) if is_iterable else self._tasks()
-        pool = self._pool or self._new_pool(self._streamer() if is_iterable else self._load)
+        load = self._streamer() if is_iterable else self._load
+        pool = self._pool or self._new_pool(load, entropy)
         if self.persistent_workers:
             if self._pool is None:
                 self._pool = pool
@@ -174,7 +178,7 @@ class DataLoader(Generic[T_co]):
 
         return load
 
-    def _new_pool(self, load: Callable[[Any], Any]) -> WorkerPool:
+    def _new_pool(self, load: Callable[[Any], Any], entropy: tuple[int, int]) -> WorkerPool:
         def prepare(number: int, seed: int) -> None:
             _THIS_WORKER.append(WorkerInfo(number, self.num_workers, seed, self.dataset))
             if self.worker_init_fn is not None:
@@ -184,9 +188,23 @@ class DataLoader(Generic[T_co]):
         bring_to_host([x if x._base is None else x._base for x in tensors if torch.is_tensor(x)])
         ahead = self.prefetch_factor or 2
         return WorkerPool(
-            load, self.num_workers, ahead * _BYTES_FOR_A_BATCH, stream(1, self.generator),
+            partial(_or_failure, load), self.num_workers, ahead * _BYTES_FOR_A_BATCH, entropy,
             ahead=ahead, prepare=prepare, timeout=self.timeout,
         )  # fmt: skip
+
+
+class _FailedBatch(NamedTuple):
+    """Travels as a batch does, so that the pass can go on after the program has caught it."""
+
+    failure: Failure
+    worker: int
+
+
+def _or_failure(load: Callable[[Any], Any], task: Any) -> Any:
+    try:
+        return load(task)
+    except Exception as error:
+        return _FailedBatch(Failure(error), _THIS_WORKER[-1].id)
 
 
 def _gathered(dataset: Any, indices: Any) -> list[Any] | None:
@@ -201,9 +219,20 @@ def _gathered(dataset: Any, indices: Any) -> list[Any] | None:
 class _BaseDataLoaderIter(Iterator[Any]):
     def __init__(self, loader: DataLoader[Any], batches: Iterable[Any]) -> None:
         self._loader, self._batches = loader, iter(batches)
+        self._is_broken = False
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        if self._is_broken:
+            raise WorkerError("This pass cannot go on, since its workers have ended.")
+        try:
+            batch = next(self._batches)
+        except WorkerError:
+            self._is_broken = True
+            raise
+        if type(batch) is _FailedBatch:
+            del self  # or the traceback would keep the workers alive
+            raise batch.failure.as_error(batch.worker)
+        return batch
 
     def __len__(self) -> int:
         return len(self._loader)
