@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
@@ -76,8 +77,16 @@ def imag(input: Tensor) -> Tensor:
     return input._parts[1][...]
 
 
-attribute("real", real)
-attribute("imag", imag)
+def _assignable(name: str, part: Callable[[Tensor], Tensor]) -> None:
+    def assign(input: Tensor, value: Any) -> None:
+        part(input)[...] = value
+
+    attribute(name, part)
+    setattr(Tensor, name, vars(Tensor)[name].setter(assign))
+
+
+_assignable("real", real)
+_assignable("imag", imag)
 
 
 @operation("conj_physical")

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.maths import indexing
+from jitloom._engine.maths.subscripts import LOOKUP, WHOLE
 from jitloom.torch import _views
 from jitloom.torch._indexing import with_written, writable
 from jitloom.torch._joining import broadcast_shapes, broadcast_tensors
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Op, Operand, axis_in, laid_out_like, record
 from jitloom.torch._searching import coordinates_of
+from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor
 
 
@@ -76,21 +80,35 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     return record(indexing.take, input, positions, axis=axis, wrap=False)
 
 
-def _with_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Any, op: str) -> Tensor:
+def _check_slices(who: str, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> None:
+    expected = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    if source.shape != expected and (source.ndim or expected != (1,)):
+        raise ShapeError(f"{who} needs a source of {list(expected)}, not {list(source.shape)}.")
+
+
+def _with_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Tensor, op: str) -> Tensor:
+    """Unlike a subscript, a position here cannot be negative."""
     axis, positions = axis_in(who, x, dim), _vector(who, index)
     if not x.ndim:
         return _with_slices(who, x[None], 0, index, source, op)[0]
-    if isinstance(source, Tensor) and source.ndim:
-        expected = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
-        if source.shape != expected:
-            raise ShapeError(f"{who} needs a source of {list(expected)}, not {list(source.shape)}.")
-    return with_written(x, (*[slice(None)] * axis, positions), source, op)
+    _check_slices(who, x, axis, positions, source)
+    if source.dtype is not x.dtype:
+        raise DTypeError(f"{who} cannot put values of {source.dtype} into {x.dtype}.")
+    key = tuple([LOOKUP if n == axis else WHOLE for n in range(x.ndim)])
+    return record(indexing.update, x, source, positions, key=key, op=op, wrap=False)
 
 
 @operation(in_place=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    scaled = source if alpha == 1 else source * alpha
-    return _with_slices("index_add", input, dim, index, scaled, "add")
+    if alpha == 1:
+        return _with_slices("index_add", input, dim, index, source, "add")
+    return _with_scaled_slices(input, dim, index, source, alpha)
+
+
+@rounded_once
+def _with_scaled_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
+    scaled = source * (alpha if source.is_floating_point() else int(alpha))
+    return _with_slices("index_add", x, dim, index, scaled.to(source.dtype), "add")
 
 
 @operation(in_place=True)
@@ -98,13 +116,19 @@ def index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *,
     include_self: bool = True,
 ) -> Tensor:  # fmt: skip
-    trailing = source.ndim - 1 - axis_in("index_reduce", source, dim)
-    places = _vector("index_reduce", index).view(-1, *[1] * trailing).expand_as(source)
+    if not input.ndim:
+        lifted = input[None], dim, index, source.flatten(), reduce
+        return index_reduce(*lifted, include_self=include_self)[0]
+    axis, positions = axis_in("index_reduce", input, dim), _vector("index_reduce", index)
+    _check_slices("index_reduce", input, axis, positions, source)
+    places = positions.view(len(positions), *[1] * (input.ndim - 1 - axis)).expand_as(source)
     return scatter_reduce(input, dim, places, source, reduce, include_self=include_self)
 
 
 @operation(in_place=True)
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    if index.numel() != source.numel():
+        raise IndexError(f"put got {index.numel()} positions for {source.numel()} values.")
     flat = index_put(input.flatten(), [index.flatten()], source.flatten(), accumulate)
     return flat.view(input.shape)
 
@@ -118,7 +142,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     axis, x = axis_in("index_fill", input, dim), input if input.ndim else input[None]
     none = x.new_zeros(x.shape[axis], dtype=bool)
-    chosen = _with_slices("index_fill", none, 0, index, True, "set")
+    chosen = with_written(none, (_vector("index_fill", index),), True, "set")
     filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
     return filled if input.ndim else filled[0]
 
@@ -170,13 +194,17 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if not (input.ndim and index.ndim):
         lifted = [each if each.ndim else each[None] for each in (input, index)]
         return gather(lifted[0], axis, lifted[1]).reshape(index.shape)
-    return record(indexing.gather, input, index, axis=axis, wrap=False)
+    found = record(indexing.gather, input, index, axis=axis, wrap=False)
+    if sparse_grad:
+        unmarked = partial(input.new_zeros, input.shape, dtype=bool)
+        note_lookup(input, found, lambda: scatter(unmarked(), axis, index, True))
+    return found
 
 
 @operation()
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if dim is None:
-        return take(input, indices.flatten())
+        return index_select(input.flatten(), 0, indices.flatten())
     x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)
     rows = broadcast_shapes(x.shape[:-1], positions.shape[:-1])
     x, positions = x.expand(*rows, -1), positions.expand(*rows, -1)

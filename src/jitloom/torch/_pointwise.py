@@ -9,8 +9,9 @@ from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.maths import activations, elementwise, formulas, transcendental
+from jitloom._engine.maths.checks import checked
 from jitloom._engine.maths.elementwise import BINARY, UNARY
-from jitloom.torch._creation import filled
+from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import Number, Op, Operand, laid_out_like, record
@@ -36,6 +37,14 @@ def _in_default_dtype(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.to(DEFAULT.dtype)
     return filled((), x, DEFAULT.dtype) if isinstance(x, float) else x
+
+
+def check_no_wrap(x: Any, *numbers: Any) -> None:
+    """For integers that an op casts to the dtype of `x`."""
+    if isinstance(x, Tensor) and x._stored.type.dtype.is_integer:
+        for each in numbers:
+            if type(each) is int:
+                check_fits(each, x.dtype)
 
 
 def _unary(op: Op, name: str, *aliases: str, **attributes: Any) -> None:
@@ -147,6 +156,9 @@ def rsub(input: Tensor, other: Any, *, alpha: Number = 1) -> Tensor:
 def _dividing(op: Op, input: Any, other: Any) -> Tensor:
     if type(other) is int and other == 0 and not _is_float(input):
         raise JitloomError("ZeroDivisionError: integers cannot be divided by 0.")
+    if isinstance(other, Tensor) and not (_is_float(input) or _is_float(other)):
+        what = "ZeroDivisionError: a divisor of integers"
+        other = record(checked, other, what=what, domain="other than 0")
     return pointwise(op, input, other)
 
 
@@ -181,6 +193,7 @@ def pow(input: Tensor, exponent: Operand) -> Tensor:
         if not _is_float(input):
             if type(exponent) is int and exponent < 0:
                 raise DTypeError("Integers cannot be raised to a negative integer power.")
+            check_no_wrap(input, exponent)
         elif exponent in (2, 3, 4, -1, -2):
             whole = (("exponent", int(exponent)),)
             return pointwise(elementwise.small_power, input, attributes=whole)
@@ -223,6 +236,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise JitloomError("clamp needs at least one of min and max.")
+    check_no_wrap(input, min, max)
     return laid_out_like(pointwise(elementwise.clamp, input, min, max), input)
 
 
@@ -238,7 +252,7 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
 
 @operation(in_place=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    return pointwise(formulas.logit, input if eps is None else clamp(input, eps, 1 - eps))
+    return pointwise(formulas.logit, input, None if eps is None or eps < 0 else eps)
 
 
 @operation(in_place=True)
@@ -299,6 +313,8 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
         return condition.nonzero(as_tuple=True)
     if condition._stored.type.dtype.name not in ("bool", "uint8"):
         raise DTypeError(f"where takes a condition of booleans, but got {condition.dtype}.")
+    check_no_wrap(input, other)
+    check_no_wrap(other, input)
     return pointwise(elementwise.where, condition, input, other)
 
 

@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles.handle import apply
 from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.maths import products, vectors
+from jitloom._engine.maths import norms, products, vectors
+from jitloom._engine.maths.einsum import parse_equation
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import Number, record, shape_of, tensors_in
+from jitloom.torch._reductions import floats_for
 from jitloom.torch._tensor import Tensor
 
 _LETTERS = ascii_uppercase + ascii_lowercase
+
+
+def _check_one_dtype(who: str, a: Tensor, b: Tensor) -> None:
+    if a.dtype is not b.dtype and CONTEXT.autocast is None:
+        raise DTypeError(f"{who} needs one dtype, but got {a.dtype} and {b.dtype}.")
 
 
 @operation()
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not isinstance(other, Tensor):
         raise TypeError(f"matmul takes Tensors, but got a {type(other).__name__}.")
-    if input.dtype is not other.dtype and CONTEXT.autocast is None:
-        raise DTypeError(f"matmul needs one dtype, but got {input.dtype} and {other.dtype}.")
+    if input.dtype is not other.dtype:
+        _check_one_dtype("matmul", input, other)
     result: Tensor = apply(Tensor, products.matmul, (input, other))
     return result
 
 
-def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
+def _check_ranks(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None:
     first, second = map(shape_of, tensors_in(who, (a, b)))
     if (len(first), len(second)) != ranks or first[:-2] != second[:-2]:
         raise ShapeError(
             f"{who} takes {ranks[0]} and {ranks[1]} axes and does not broadcast, but got shapes "
             f"{list(first)} and {list(second)}."
         )
+
+
+def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
+    _check_ranks(who, a, b, ranks)
     product: Tensor = a.matmul(b)
     return product
 
@@ -78,27 +89,45 @@ def inner(input: Tensor, other: Tensor) -> Any:
     return input.matmul(rows.T).reshape(input.shape[:-1] + other.shape[:-1])
 
 
-def _adding(name: str, multiply: Callable[..., Tensor], *keywords: str) -> None:
+def add_matmul(
+    addend: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, sums_batch: bool = False
+) -> Tensor:
+    """A `beta` of 0 wins over a NaN in `addend`."""
+    if any(x._parts for x in (addend, a, b)):
+        product = (a @ b).sum(0) if sums_batch else a @ b
+        kept = addend.expand(product.shape).masked_fill(a.new_tensor(beta == 0).bool(), 0)
+        total: Tensor = kept * beta + product * alpha
+        return total
+    scales = [None if scale == 1 else scale for scale in (beta, alpha)]
+    settings = {"ignores_addend": bool(beta == 0), "sums_batch": sums_batch}
+    return record(products.add_matmul, addend, a, b, *scales, **settings)
+
+
+def _adding(name: str, ranks: tuple[int, int], *keywords: str) -> None:
     def add_product(
         input: Tensor, *factors: Tensor, beta: Number = 1, alpha: Number = 1, **others: Tensor
     ) -> Any:
-        if unknown := [key for key in others if key not in keywords[len(factors) :]]:
-            raise TypeError(f"{name} got the unexpected keyword {unknown[0]!r}.")
-        product = multiply(*factors, *[others[key] for key in keywords if key in others])
-        scaled = product if alpha == 1 else product * alpha
-        addend = input.expand(product.shape)
-        if beta == 0:  # it wins over a NaN, and leaves a gradient of zeros
-            return scaled.where(scaled.new_ones(()).bool(), addend.to(scaled.dtype))
-        return scaled.add(addend, alpha=beta)
+        if len(factors) > 2 or others.keys() != set(keywords[len(factors) :]):
+            raise TypeError(
+                f"{name} takes the factors {' and '.join(keywords)}, but got {len(factors)} by "
+                f"position and the keywords {list(others)}."
+            )
+        a, b = *factors, *[others[key] for key in keywords[len(factors) :]]
+        _check_ranks(name, a, b, ranks)
+        if name == "addr":
+            a, b = a[:, None], b[None]
+        else:
+            _check_one_dtype(name, a, b)
+        return add_matmul(input, a, b, beta, alpha, name == "addbmm")
 
     operation(in_place=True)(named(name, add_product))
 
 
-_adding("addmm", mm, "mat1", "mat2")
-_adding("addmv", mv, "mat", "vec")
-_adding("addr", outer, "vec1", "vec2")
-_adding("baddbmm", bmm, "batch1", "batch2")
-_adding("addbmm", lambda a, b: bmm(a, b).sum(0), "batch1", "batch2")
+_adding("addmm", (2, 2), "mat1", "mat2")
+_adding("addmv", (2, 1), "mat", "vec")
+_adding("addr", (1, 1), "vec1", "vec2")
+_adding("baddbmm", (3, 3), "batch1", "batch2")
+_adding("addbmm", (3, 3), "batch1", "batch2")
 
 
 def _spelled_out(*args: Any) -> list[Any]:
@@ -118,7 +147,25 @@ def einsum(equation: Any, *operands: Any) -> Tensor:
     if not isinstance(equation, str):
         raise TypeError(f"einsum takes its equation as a string, not a {type(equation).__name__}.")
     given = operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
-    return record(products.einsum, *tensors_in("einsum", given), equation=equation)
+    tensors = tensors_in("einsum", given)
+    if len(tensors) == 1 and (view := _einsum_view(equation, tensors[0])) is not None:
+        return view
+    return record(products.einsum, *tensors, equation=equation)
+
+
+def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
+    """Where nothing is summed, the result is a view: diagonals, and then a permutation."""
+    (given,), output = parse_equation(equation, [tuple(x.shape)])
+    labels, extents = list(given), dict(zip(given, x.shape, strict=False))
+    if set(labels) != set(output) or tuple([extents[label] for label in labels]) != x.shape:
+        return None
+    for label in output:
+        while labels.count(label) > 1:
+            first, second = [n for n, each in enumerate(labels) if each == label][:2]
+            x = x.diagonal(0, first, second)
+            labels = [each for n, each in enumerate(labels) if n not in (first, second)] + [label]
+    view: Tensor = x.permute([labels.index(label) for label in output])
+    return view
 
 
 @operation()
@@ -138,6 +185,15 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 @function()
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
     """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
-    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
-        raise ShapeError(f"cdist cannot take {list(x1.shape)}, {list(x2.shape)} and p={p}.")
-    return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
+        raise ShapeError(f"cdist cannot take shapes {list(x1.shape)} and {list(x2.shape)}.")
+    return distances(x1.unsqueeze(-2), x2.unsqueeze(-3), p)
+
+
+@rounded_once
+def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
+    """Along the last axis. For an infinite `p`, each tie gets the whole gradient."""
+    if p < 0:
+        raise ShapeError(f"A distance needs a p of at least 0, but got {p}.")
+    gaps, (order, power) = floats_for("A distance", a - b), norms.order_of(p)
+    return record(norms.norm, gaps, power, None, order=order, axes=(-1,), keepdims=False)

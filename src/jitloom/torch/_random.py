@@ -10,7 +10,7 @@ from typing import Any
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import creation, sampling
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.maths.checks import check_shape, checked
 from jitloom.torch import _creation, _dtypes
 from jitloom.torch._creation import finished, shaped_like
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
@@ -54,13 +54,27 @@ _standard("rand", creation.uniform)
 _standard("randn", creation.normal)
 
 
+def _held_below(number: int, dtype: _dtypes.dtype) -> int:
+    """The greatest integer up to `number` that `dtype` holds, so that no draw rounds past it."""
+    if not dtype.is_floating_point:
+        return number
+    spacing = 1 << (abs(number) // _greatest_exact_integer(dtype)).bit_length()
+    return number // spacing * spacing
+
+
 def _integers(shape: Any, dtype: _dtypes.dtype, generator: Any, low: int, high: int) -> Tensor:
     low, high = ints("randint", (low, high))
     if low >= high:
         raise JitloomError(f"Random integers need low < high, but got {low} and {high}.")
-    _creation.check_fits(low, dtype)
-    _creation.check_fits(high - 1, dtype)
-    whole = _drawn(creation.integers, shape, NAMED["int64"], generator, low, high - 1)
+    least, greatest = dtype._engine.limits
+    if dtype.is_floating_point:
+        least, greatest = _dtypes.finfo(dtype).min, _dtypes.finfo(dtype).max
+    if low < least or high - 1 > greatest:
+        raise JitloomError(f"{dtype} does not hold the integers from {low} up to {high}.")
+    first, last = -_held_below(-low, dtype), _held_below(high - 1, dtype)
+    if first > last:
+        raise JitloomError(f"{dtype} holds no integer from {low} up to {high}.")
+    whole = _drawn(creation.integers, shape, NAMED["int64"], generator, first, last)
     return whole.to(dtype)  # type: ignore[no-any-return]
 
 
@@ -96,6 +110,8 @@ def randperm(n: int, *, generator: Any = None, dtype: Any = None, **options: Any
     count, target = operator.index(n), as_dtype(dtype or NAMED["int64"])
     check_shape("randperm", [count])
     _creation.check_fits(max(count - 1, 0), target)
+    if target.is_floating_point and count - 1 > _greatest_exact_integer(target):
+        raise JitloomError(f"{target} does not hold every integer below {count}.")
     order = record(creation.permutation, *stream(count, generator), count=count, dtype=INT64)
     return finished(order.to(target), **options)
 
@@ -110,13 +126,15 @@ def normal(
     dtype: Any = None,
     **options: Any,
 ) -> Tensor:
-    if not isinstance(std, Tensor) and std < 0:
+    if not isinstance(std, Tensor) and not std >= 0:
         raise JitloomError(f"normal needs a std of at least 0, but got {std}.")
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     if size is None and not tensors:
         raise TypeError("normal needs a size when both mean and std are numbers.")
     shape = broadcast_shapes(*map(shape_of, tensors)) if size is None else ints("normal", size)
     target = as_dtype(dtype or (tensors[0].dtype if tensors else DEFAULT.dtype))
+    if isinstance(std, Tensor):
+        std = record(checked, std.detach(), what="normal's std", domain="at least 0")
     parameters = [each.detach() if isinstance(each, Tensor) else each for each in (mean, std)]
     return finished(_drawn(creation.normal, shape, target, generator, *parameters), **options)
 
@@ -133,8 +151,10 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
         raise JitloomError(f"bernoulli takes a probability from 0 to 1, but got {p}.")
     if not chance.is_floating_point():
         raise DTypeError(f"bernoulli takes probabilities as floats, but got {chance.dtype}.")
+    if p is None or isinstance(p, Tensor):
+        chance = record(checked, chance.detach(), what="bernoulli's chances", domain="from 0 to 1")
     position = stream(input.numel(), generator)
-    return record(creation.bernoulli, *position, chance.detach()).to(input.dtype)
+    return record(creation.bernoulli, *position, chance).to(input.dtype)
 
 
 @operation()
@@ -159,7 +179,10 @@ def multinomial(
 @function()
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Drawn at once, on the host."""
-    counts = host_generator(generator).poisson(input.double()._read())
+    rates = input.double()._read()
+    if not ((rates >= 0) & (rates < 2.0**62)).all():
+        raise JitloomError("poisson takes rates from 0 up to 2**62.")
+    counts = host_generator(generator).poisson(rates)
     return _creation.tensor(counts, dtype=input.dtype)
 
 
@@ -182,8 +205,10 @@ def uniform_(
 ) -> Tensor:
     _check_keywords("uniform_", ends, "from", "to")
     low, high = ends.get("from", a), ends.get("to", b)
-    if low > high:
+    if not low <= high:
         raise JitloomError(f"uniform_ needs from <= to, but got {low} and {high}.")
+    if input.is_floating_point() and max(-low, high, high - low) > _dtypes.finfo(input.dtype).max:
+        raise JitloomError(f"The range from {low} to {high} is too wide for {input.dtype}.")
     return input._write(_drawn(creation.uniform, input.shape, input.dtype, generator, low, high))
 
 
@@ -255,4 +280,6 @@ def cauchy_(
 def log_normal_(
     input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None
 ) -> Any:
-    return normal_(input, mean, std, generator=generator).exp_()
+    _check_positive("log_normal_", "std", std)
+    working = _dtypes.REAL[input.dtype._engine.working]
+    return input._write(normal(mean, std, input.shape, generator=generator, dtype=working).exp())

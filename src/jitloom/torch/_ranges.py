@@ -25,18 +25,29 @@ def _numbers(*values: Any) -> list[Any]:
     return [each.item() if isinstance(each, Tensor | np.generic) else each for each in values]
 
 
+def _truncated(numbers: list[Any], dtype: Any) -> list[Any]:
+    """PyTorch takes the bounds of a range of integers as integers."""
+    if not as_dtype(dtype)._engine.is_integer:
+        return numbers
+    return [int(x) if isinstance(x, float) and math.isfinite(x) else x for x in numbers]
+
+
 @function()
 def arange(
     start: Any = None, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any
 ) -> Tensor:
     start, end = (0, start) if end is None else (0 if start is None else start, end)
-    start, end, step = numbers = _numbers(start, end, step)
+    numbers = _numbers(start, end, step)
+    if dtype is not None and as_dtype(dtype) is NAMED["int64"]:  # the count too is of integers
+        numbers = _truncated(numbers, dtype)
+    start, end, step = numbers
     if not all(map(math.isfinite, numbers)) or step == 0 or (end - start) * step < 0:
         raise ShapeError(f"arange cannot go from {start} to {end} in steps of {step}.")
     is_whole = all(isinstance(each, int) for each in numbers)
     target = as_dtype(dtype or (NAMED["int64"] if is_whole else DEFAULT.dtype))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
-    steps = record(creation.progression, start, step, count=count, dtype=target._engine)
+    first, stride = _truncated([start, step], target)
+    steps = record(creation.progression, first, stride, count=count, dtype=target._engine)
     return finished(steps.to(target), **options)
 
 
@@ -52,13 +63,14 @@ function()(named("range", _range))
 def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
     count = operator.index(steps)
     check_shape("linspace", [count])
-    ends = map(float, _numbers(start, end))
+    ends = float(start), float(end)
     return record(creation.evenly_spaced, *ends, count=count, dtype=dtype._engine)
 
 
 @function()
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     target = as_dtype(dtype or DEFAULT.dtype)
+    start, end = _truncated(_numbers(start, end), target)
     return finished(_spaced(start, end, steps, target).to(target), **options)
 
 
@@ -66,6 +78,7 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: 
 def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
 ) -> Tensor:
+    start, end = _truncated(_numbers(start, end), dtype or DEFAULT.dtype)
     powers = base ** _spaced(start, end, steps, _dtypes.REAL[FLOAT64])
     return finished(powers.to(dtype or DEFAULT.dtype), **options)
 

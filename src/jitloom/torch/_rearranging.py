@@ -68,6 +68,8 @@ def fliplr(input: Tensor) -> Tensor:
 
 @operation()
 def flipud(input: Tensor) -> Tensor:
+    if not input.ndim:
+        raise ShapeError("flipud needs at least one axis, but got a 0-d tensor.")
     return flip(input, 0)
 
 

@@ -10,6 +10,7 @@ from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.maths import activations, differences, ordering, reductions, shapes
 from jitloom.torch import return_types
 from jitloom.torch._dtypes import as_dtype
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import (
     Dims,
@@ -64,10 +65,12 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 
 
 @method()
-def sum_to_size(input: Tensor, *size: Any) -> Tensor:
-    shape = spread_ints("sum_to_size", size)
+def sum_to_size(input: Tensor, *extents: Any, size: Any = None) -> Tensor:
+    shape = spread_ints("sum_to_size", extents, size)
+    if shape and shape == input.shape:
+        return input
     input.new_empty(shape).expand(input.shape)  # for its check
-    x = input if shape == input.shape or input._stored.type.dtype.is_float else input.long()
+    x = input if input._stored.type.dtype.is_float else input.long()
     return record(shapes.summed_to, x, shape=shape, dtype=x._stored.type.dtype)
 
 
@@ -78,7 +81,11 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 @operation()
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    x = floats_for("nanmean", input, dtype)
+    return _mean_of_numbers(floats_for("nanmean", input, dtype), dim, keepdim)
+
+
+@rounded_once
+def _mean_of_numbers(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return nansum(x, dim, keepdim) / sum(~x.isnan(), dim, keepdim)
 
 

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 from jitloom._engine.maths import histograms, tensor_products
+from jitloom._engine.maths.checks import checked
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._recording import ints, record, tensors_in
 from jitloom.torch._short_time import istft, stft
@@ -71,5 +72,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     limits = histograms.limits(min, max)
+    if min == max:
+        input = record(checked, input.detach(), what="histc's own range", domain="finite")
     counts = record(histograms.histogram, input.detach(), *limits, bins=operator.index(bins))
     return counts.to(input.dtype)

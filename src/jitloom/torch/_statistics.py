@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.maths import covariance, norms, reductions
 from jitloom.torch._absent import lacks
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import (
     Dims,
@@ -62,8 +63,13 @@ def cov(
     aweights: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Of the rows. Weights are checked at once."""
+    if fweights is not None and fweights.is_floating_point():
+        raise DTypeError(f"cov takes fweights as integers, but got {fweights.dtype}.")
     if any(weights is not None and (weights < 0).any() for weights in (fweights, aweights)):
         raise JitloomError("cov cannot take a negative weight.")
+    given = [weights for weights in (fweights, aweights) if weights is not None]
+    if given and not (given[0] * given[-1]).any():
+        raise JitloomError("cov cannot take weights that sum to zero.")
     return record_complex(covariance.covariance, as_floats(input), fweights, aweights, correction)
 
 
@@ -89,7 +95,12 @@ def norm(
 
 @operation()
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Any:
-    return (input - other).norm(p)
+    return _distance(input, other, p)
+
+
+@rounded_once
+def _distance(a: Tensor, b: Tensor, p: float) -> Any:
+    return (a - b).norm(p)
 
 
 @operation(in_place=True)

@@ -19,6 +19,7 @@ from jitloom.torch import return_types
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._norms import matrix_norm, norm, vector_norm
 from jitloom.torch._on_host import on_host
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import with_conventions
 from jitloom.torch._recording import record, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
@@ -234,6 +235,11 @@ def matmul(input: Tensor, other: Tensor) -> Any:
 
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
     """The dot products along `dim`, with `x` conjugated."""
+    return _dot_products(x, y, dim)
+
+
+@rounded_once
+def _dot_products(x: Tensor, y: Tensor, dim: int) -> Any:
     return (x.conj() * y).sum(dim)
 
 
@@ -249,7 +255,8 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> A
 
 def vander(x: Tensor, N: int | None = None) -> Any:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
-    return x.unsqueeze(-1) ** torch.arange(x.shape[-1] if N is None else N)
+    bases = torch.atleast_1d(x)
+    return bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)
 
 
 globals().update({name: with_conventions(globals()[name]) for name in __all__ if name.islower()})

@@ -49,16 +49,21 @@ def multigammaln(input: Tensor, p: int) -> Tensor:
     return pointwise(gamma.multivariate_lgamma, as_floats(input), attributes=(("dimensions", p),))
 
 
+def _tails(a: Tensor, x: Tensor) -> Any:
+    dtype = FUNCTIONS["result_type"](a, x)
+    return on_host(incomplete_gamma.TAILS, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+
+
 @with_conventions
 def gammainc(input: Tensor, other: Tensor) -> Any:
     """The regularised lower incomplete gamma function. It is computed at once, on the host."""
-    return on_host(incomplete_gamma.TAILS, as_floats(input), as_floats(other))[0]
+    return _tails(input, other)[0]
 
 
 @with_conventions
 def gammaincc(input: Tensor, other: Tensor) -> Any:
     """`1 - gammainc`, without losing digits in the tail."""
-    return on_host(incomplete_gamma.TAILS, as_floats(input), as_floats(other))[1]
+    return _tails(input, other)[1]
 
 
 @with_conventions

@@ -177,7 +177,7 @@ def _integer_power(x: Any, exponent: Any) -> Any:
 
 def _power_gradient(g: Node, out: Node, x: Node, y: Node) -> Gradients:
     # The inner `where`s keep 0 * inf out of second derivatives.
-    by_base = g * y * x ** where(y.eq(0), 1, y - 1)
+    by_base = where(y.eq(0), 0, g * y * x ** where(y.eq(0), 0, y - 1))
     return by_base, g * out * LOG(where(x.eq(0) & (y >= 0), 1, x))
 
 
@@ -186,7 +186,8 @@ def _choice_gradient(first: Node, g: Node) -> Gradients:
 
 
 def _atan2_gradient(g: Node, out: Node, y: Node, x: Node) -> Gradients:
-    scale = g / (x * x + y * y)
+    square = x * x + y * y
+    scale = where(square.eq(0), 0, g / where(square.eq(0), 1, square))
     return x * scale, -y * scale
 
 

@@ -24,7 +24,7 @@ from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.maths.checks import axes_of, axis_of, check_channels
 from jitloom._engine.maths.elementwise import clamp
 from jitloom._engine.maths.indexing import narrow
-from jitloom._engine.maths.reductions import Axes, as_float, like
+from jitloom._engine.maths.reductions import Axes, as_float, like, rounded_once
 from jitloom._engine.maths.shapes import along, sum_to
 
 
@@ -75,6 +75,7 @@ def _(grad: Node, out: Node, x: Node, low: Node, high: Node) -> list[Node]:
 
 
 @composite
+@rounded_once
 def elu(x: Node, alpha: Node) -> Node:
     return where(x > 0, x, EXPM1(where(x > 0, 0, x)) * alpha)
 
@@ -103,6 +104,7 @@ def hard_swish(x: Node) -> Node:
 
 
 @composite
+@rounded_once
 def shrink(x: Node, radius: Node, *, soft: bool) -> Node:
     """Zero within `radius` of zero. Beyond it `x`, moved that much closer if `soft`."""
     return where(abs(x) <= radius, 0, x - sign(x) * radius if soft else x)

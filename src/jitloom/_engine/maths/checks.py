@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 from jitloom._engine.errors import AxisError, DTypeError, ShapeError
+from jitloom._engine.ir.checks import require
+from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import DType, promote
 from jitloom._engine.ir.node import Node
 
@@ -54,6 +57,20 @@ def check_parameter(who: str, name: str, parameter: Node | None, shape: Sequence
 def check_float(who: str, x: Node) -> None:
     if not x.dtype.is_float:
         raise DTypeError(f"{who} takes floats, but got {x.type}.", hint="Cast it first.")
+
+
+_DOMAINS: dict[str, Callable[[Node], Node]] = {
+    "from 0 to 1": lambda x: (x >= 0) & (x <= 1),
+    "at least 0": lambda x: x >= 0,
+    "other than 0": lambda x: x.ne(0),
+    "finite": lambda x: (x > -math.inf) & (x < math.inf),
+}
+
+
+@composite
+def checked(x: Node, *, what: str, domain: str) -> Node:
+    """`x`, whose elements are `what` an op needs to lie in one of the `_DOMAINS`."""
+    return require(x, _DOMAINS[domain](x), f"{what} must be {domain}")
 
 
 def in_working_precision(a: Node, b: Node) -> tuple[Node, Node, DType]:

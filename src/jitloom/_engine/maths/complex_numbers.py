@@ -66,8 +66,8 @@ def cos(a: Node, b: Node) -> Parts:
 @composite
 def sqrt(a: Node, b: Node) -> Parts:
     """The larger part has no cancellation, and the smaller follows from it."""
-    larger = ops.SQRT((hypot(a, b) + abs(a)) / 2)
+    # `abs` would give no gradient on the axes, where the root is smooth.
+    larger = ops.SQRT((hypot(a, b) + ops.where(a >= 0, a, -a)) / 2)
     smaller = b / ops.where(larger.eq(0), 1, 2 * larger)
-    is_below = (b < 0) | (1 / b < 0)  # -0.0 lies below the cut
-    imaginary = ops.where(a >= 0, smaller, ops.where(is_below, -larger, larger))
-    return ops.where(a >= 0, larger, abs(smaller)), imaginary
+    side = ops.where((b < 0) | (1 / b < 0), -1.0, 1.0)  # -0.0 lies below the cut
+    return ops.where(a >= 0, larger, smaller * side), ops.where(a >= 0, smaller, larger * side)

@@ -13,7 +13,6 @@ from jitloom._engine.ir.elementwise import (
     COS,
     LOG,
     LOG1P,
-    MINIMUM,
     SQRT,
     TAN,
     constant,
@@ -102,10 +101,17 @@ def _fraction(bits: Node, digits: int, dtype: DType) -> Node:
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
+def unit_interval(key: Node, offset: Node, shape: Shape, dtype: DType) -> Node:
+    """Uniform in [0, 1), with the digits that `dtype` holds, but in working precision."""
+    return _fraction(random_bits(key, offset, shape), _DIGITS[dtype.name], dtype.working)
+
+
 @composite(sizes=("shape",))
 def uniform(key: Node, offset: Node, low: Node, high: Node, *, shape: Shape, dtype: DType) -> Node:
-    unit = _fraction(random_bits(key, offset, shape), _DIGITS[dtype.name], dtype.working)
-    return MINIMUM(unit * (high - low) + low, high).cast(dtype)
+    """What rounds up to `high` goes to `low`, which is short of just as much."""
+    draws = (unit_interval(key, offset, shape, dtype) * (high - low) + low).cast(dtype)
+    end = high.cast(dtype)
+    return where(where(low < high, draws >= end, draws <= end), low.cast(dtype), draws)
 
 
 @composite(sizes=("shape",))
@@ -155,5 +161,4 @@ def cauchy(key: Node, offset: Node, mode: Node, scale: Node, *, shape: Shape, dt
 @composite
 def bernoulli(key: Node, offset: Node, chance: Node) -> Node:
     working = FLOAT64 if chance.dtype is FLOAT64 else FLOAT32
-    unit = _fraction(random_bits(key, offset, chance.shape), _DIGITS[working.name], working)
-    return (unit < chance).cast(chance.dtype)
+    return (unit_interval(key, offset, chance.shape, working) < chance).cast(chance.dtype)

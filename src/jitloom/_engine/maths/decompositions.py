@@ -17,7 +17,7 @@ from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import full_like, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reindex
-from jitloom._engine.maths.linear_algebra import INVERSE, matrix_routine
+from jitloom._engine.maths.linear_algebra import INVERSE, matrix_routine, svd
 from jitloom._engine.maths.planar import Planar
 from jitloom._engine.maths.rearranging import diagonal, diagonal_matrix, triangle
 from jitloom._engine.maths.shapes import unsqueeze
@@ -62,8 +62,15 @@ def _cholesky_rule(grad: Planar, a: Planar, factor: Planar, inverse: Planar) -> 
     return inverse.adjoint @ ((_lower(inner) + _lower(inner, -1).adjoint) * 0.5) @ inverse
 
 
+def _cholesky(a: NDArray[Any]) -> Any:
+    factor = np.linalg.cholesky(a)
+    if np.isnan(factor).any():  # which not every LAPACK notices
+        raise np.linalg.LinAlgError("Matrix is not positive definite")
+    return factor
+
+
 CHOLESKY = matrix_routine(
-    "cholesky", np.linalg.cholesky, _cholesky_rule, lambda run, a, factor: run(INVERSE, factor)
+    "cholesky", _cholesky, _cholesky_rule, lambda run, a, factor: run(INVERSE, factor)
 )
 
 
@@ -132,7 +139,7 @@ def _svd_or_values_rule(*arrays: Any) -> Planar:
     return _values_rule(by_values, u, vh) if by_u is by_vh is None else _svd_rule(*arrays)
 
 
-SVD = matrix_routine("svd", np.linalg.svd, _svd_or_values_rule, square=False)
+SVD = matrix_routine("svd", svd, _svd_or_values_rule, square=False)
 SINGULAR_VALUES = matrix_routine(
     "svdvals",
     np.linalg.svdvals,

@@ -9,6 +9,7 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.maths.checks import axis_of
 from jitloom._engine.maths.indexing import narrow
+from jitloom._engine.maths.reductions import rounded_once
 from jitloom._engine.maths.shapes import along
 
 
@@ -25,6 +26,7 @@ def difference(x: Node, *, axis: int) -> Node:
 
 
 @composite
+@rounded_once
 def trapezoid(y: Node, x: Node, *, axis: int) -> Node:
     """The area under heights `y` at the places `x`. A single `x` is the gap between them."""
     from_end = axis_of("trapezoid", y, axis) - y.ndim

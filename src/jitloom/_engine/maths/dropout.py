@@ -7,13 +7,13 @@ from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ir.elementwise import SQRT, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import check_float
-from jitloom._engine.maths.creation import uniform
+from jitloom._engine.maths.creation import unit_interval
 from jitloom._engine.maths.reductions import as_float, like
 
 
 def _survives(x: Node, key: Node, offset: Node, p: Node, independent: int) -> Node:
     shape = x.shape[:independent] + (1,) * (x.ndim - independent)
-    return uniform(key, offset, 0.0, 1.0, shape=shape, dtype=FLOAT32) >= p  # type: ignore[arg-type]
+    return unit_interval(key, offset, shape, FLOAT32) >= p
 
 
 @composite

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.dtypes import promote
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, Shape
 
 Labels = tuple[str, ...]
 """Letters; the axes under an ellipsis are numbered from the last."""
@@ -34,16 +34,17 @@ def _labels(equation: str, term: str, hidden: int) -> Labels:
     return (*match[1], *numbered, *match[3])
 
 
-def _parse(equation: str, operands: Sequence[Node]) -> tuple[list[Labels], Labels]:
+def parse_equation(equation: str, shapes: Sequence[Shape]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand's axes, and those of the result's."""
     left, arrow, right = "".join(equation.split()).partition("->")
     terms = left.split(",")
-    if len(terms) != len(operands):
-        raise ValueError(f"einsum got {len(operands)} operands for the equation {equation!r}.")
+    if len(terms) != len(shapes):
+        raise ValueError(f"einsum got {len(shapes)} operands for the equation {equation!r}.")
     inputs, most_hidden = [], 0
-    for term, x in zip(terms, operands, strict=True):
-        hidden = x.ndim - len(_labels(equation, term, 0))
-        if hidden < 0 or (hidden and "..." not in term and (term or x.shape != (1,))):
-            raise ShapeError(f"einsum got shape {list(x.shape)} for {term!r} in {equation!r}.")
+    for term, shape in zip(terms, shapes, strict=True):
+        hidden = len(shape) - len(_labels(equation, term, 0))
+        if hidden < 0 or (hidden and "..." not in term and (term or shape != (1,))):
+            raise ShapeError(f"einsum got shape {list(shape)} for {term!r} in {equation!r}.")
         inputs.append(_labels(equation, term, hidden))
         most_hidden = max(most_hidden, hidden if term else 0)
     uses = Counter(label for labels in inputs for label in labels)
@@ -88,7 +89,7 @@ def _needed(factors: Sequence[_Factor], chosen: Collection[int], output: Labels)
 
 
 def einstein_sum(equation: str, operands: Sequence[Node]) -> Node:
-    inputs, output = _parse(equation, operands)
+    inputs, output = parse_equation(equation, [x.shape for x in operands])
     dtype = reduce(promote, [x.dtype for x in operands])
     factors = [
         _Factor((x if labels else meta.reshape(x, ())).cast(dtype).cast(dtype.working), labels)

@@ -76,13 +76,17 @@ def _checked_starts(starts: Node, count: int) -> Node:
 
 
 @composite
-def pool_bags(rows: Node, starts: Node, counted: Node | None, *, op: str, closed: bool) -> Node:
+def pool_bags(
+    rows: Node, starts: Node, counted: Node | None, factors: Node | None, *, op: str, closed: bool
+) -> Node:
     """The "sum", "mean" or "max" of the `counted` rows from each start to the next; 0 for none.
 
-    With `closed`, the last of `starts` only ends the last bag.
+    Each row is first multiplied by any `factors`. With `closed`, the last of `starts` only ends
+    the last bag.
     """
     starts = _checked_starts(starts, rows.shape[0])
     working, bags = as_float(rows), starts.shape[0] - closed
+    working = working if factors is None else working * factors
     places = index(space := axes_over(rows.shape[0]), space[0], starts.dtype)
     bag_of = insertion_points(starts, places, right=True) - 1
     bag_of = bag_of if counted is None else where(counted, bag_of, -1)

@@ -8,7 +8,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import ERF, EXP, LOG, LOG1P, MAXIMUM, MINIMUM, SQRT, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.maths.reductions import like
+from jitloom._engine.maths.reductions import as_float, like
 
 _ROOT_PI, _ROOT_TAU, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(math.tau), math.sqrt(0.5)
 _TAIL, _DEPTH = 2.5, 36
@@ -45,7 +45,8 @@ def normal_cdf(x: Node) -> Node:
 
 @normal_cdf.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
-    return [grad * EXP(x * x * -0.5) / _ROOT_TAU]
+    working = as_float(x)
+    return [grad * EXP(working * working * -0.5) / _ROOT_TAU]
 
 
 @composite
@@ -80,4 +81,5 @@ def normal_quantile(p: Node) -> Node:
 
 @normal_quantile.gradient
 def _(grad: Node, out: Node, p: Node) -> list[Node]:
+    out = as_float(out)
     return [grad * EXP(out * out / 2) * _ROOT_TAU]

@@ -11,7 +11,7 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64
 from jitloom._engine.ir.elementwise import where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.error_function import scaled_complement
-from jitloom._engine.maths.reductions import as_float, like
+from jitloom._engine.maths.reductions import as_float, like, rounded_once
 from jitloom._engine.maths.shapes import sum_to
 
 _LN2 = math.log(2)
@@ -54,7 +54,6 @@ reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
 exp2 = _of_a_float("exp2", lambda x: 2.0**x)
 entropy_term = _of_a_float("entr", lambda x: where(x < 0, -math.inf, -_x_log_y(x, x)))
 sinc = _of_a_float("sinc", _sinc)
-logit = _of_a_float("logit", lambda x: ops.LOG(x / (1 - x)))
 fraction = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
 radians = _of_a_float("deg2rad", lambda x: x * (math.pi / 180))
 degrees = _of_a_float("rad2deg", lambda x: x * (180 / math.pi))
@@ -64,6 +63,14 @@ ldexp = _of_two_floats("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLO
 x_log_y = _of_two_floats("xlogy", _x_log_y)
 copy_sign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 sign_bit = Composite(_is_negative, name="signbit")
+
+
+@composite
+def logit(x: Node, eps: Node | None) -> Node:
+    """With `eps`, of `x` limited to [eps, 1 - eps]."""
+    p = as_float(x)
+    p = p if eps is None else where(p < eps, eps, where(p > 1 - eps, 1 - eps, p))
+    return like(ops.LOG(p / (1 - p)), x)
 
 
 @composite
@@ -80,12 +87,18 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * ops.EXP(-working * working) * (-2 / math.sqrt(math.pi))]
 
 
+@entropy_term.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad * (-1 - ops.LOG(as_float(x)))]
+
+
 @copy_sign.gradient
 def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
     return [sum_to(grad * ops.sign(a) * ops.sign(out), a.shape), ops.full_like(b, 0)]
 
 
 @composite
+@rounded_once
 def truncated_quotient(a: Node, b: Node) -> Node:
     if ops.common_dtype([a, b]).is_float:
         return ops.TRUNC(a / b)
@@ -125,17 +138,20 @@ def extreme_number(a: Node, b: Node, *, op: str) -> Node:
 
 
 @composite
+@rounded_once
 def add_scaled(a: Node, b: Node, scale: Node) -> Node:
     return a + b.cast(ops.common_dtype([a, b])) * scale
 
 
 @composite
+@rounded_once
 def add_product(x: Node, a: Node, b: Node, scale: Node, *, op: str) -> Node:
     """`op` is "mul" or "div"."""
     return x + ops.OPS[op](a * scale, b)
 
 
 @composite
+@rounded_once
 def interpolate(start: Node, end: Node, weight: Node) -> Node:
     """From the nearer end, so that both ends are exact."""
     gap = end - start

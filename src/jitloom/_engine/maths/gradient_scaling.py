@@ -40,7 +40,7 @@ def clip_by_norm(limit: Node, power: Node, *grads: Node, norm: str) -> tuple[Nod
 @composite
 def clip_given_norm(limit: Node, total: Node, *grads: Node) -> tuple[Node, ...]:
     """Each of `grads` scaled so that their joint norm, now `total`, is at most `limit`."""
-    scale = MINIMUM(limit / (total + 1e-6), 1)
+    scale = MINIMUM(limit / (as_float(total) + 1e-6), 1)
     return tuple([(as_float(grad) * scale).cast(grad.dtype) for grad in grads])
 
 

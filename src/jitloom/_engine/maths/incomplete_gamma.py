@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.dtypes import FLOAT64
@@ -16,7 +17,28 @@ from jitloom._engine.maths.routine import Routine
 from jitloom._engine.maths.shapes import sum_to
 
 _PRECISION = 1e-15
+_LARGE = 1e4
+"""The loops take about sqrt(a) rounds, so from this shape on an asymptotic expansion is used."""
+_TEMME = (
+    (
+        -1 / 3,
+        1 / 12,
+        -2 / 135,
+        1 / 864,
+        1 / 2835,
+        -139 / 777600,
+        1 / 25515,
+        -571 / 261273600,
+        -281 / 151559100,
+        163879 / 197522841600,
+        -5221 / 29554024500,
+    ),
+    (-1 / 540, -1 / 288, 1 / 378, -77 / 77760, 1 / 4860, -1 / 2488320, -2743 / 151559100),
+    (25 / 6048, -139 / 51840, 1 / 1296),
+)
+"""The Taylor series in eta of that expansion's coefficient of each power of 1 / a."""
 _lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def _lower_series(a: NDArray[Any], x: NDArray[Any]) -> Any:
@@ -54,6 +76,18 @@ def _smaller_tail(a: NDArray[Any], x: NDArray[Any], is_lower: NDArray[Any]) -> N
     return tail
 
 
+def _temme_tail(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    """The probability beyond `x`, away from `a`, by Temme's uniform asymptotic expansion."""
+    excess = np.clip((x - a) / a, -0.5, 0.5)  # any tail beyond underflows
+    near = excess**2 * polyval(-excess, 1 / np.arange(2, 12))
+    exponent = np.where(abs(excess) < 0.02, near, excess - np.log1p(excess))
+    side = np.where(x < a, -1, 1)
+    eta = side * np.sqrt(2 * exponent)
+    series = sum(polyval(eta, terms) * (1 / a) ** k for k, terms in enumerate(_TEMME))
+    correction = np.exp(-a * exponent) * series / np.sqrt(a) / math.sqrt(math.tau)
+    return _erfc(np.sqrt(a * exponent)) / 2 + side * correction
+
+
 def _inside(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any, Any]:
     """Where both are positive and finite; and both, with ones elsewhere."""
     broadcast_shapes("igamma", a.shape, x.shape)
@@ -63,22 +97,37 @@ def _inside(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any, Any]:
 
 def _tails(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any]:
     is_inside, shape, point = _inside(a, x)
-    is_lower = np.asarray(point < shape + 1)
-    tail = _smaller_tail(shape, point, is_lower) * np.exp(_log_front(shape, point))
+    is_large = shape >= _LARGE
+    is_lower = np.where(is_large, point < shape, point < shape + 1)
+    tail, small = np.empty(shape.shape), (shape[~is_large], point[~is_large])
+    tail[is_large] = _temme_tail(shape[is_large], point[is_large])
+    tail[~is_large] = _smaller_tail(*small, is_lower[~is_large]) * np.exp(_log_front(*small))
     limit = np.where((np.minimum(a, x) >= 0) & (a != x), x > a, math.nan)
     lower, upper = np.where(is_lower, tail, 1 - tail), np.where(is_lower, 1 - tail, tail)
     return np.where(is_inside, lower, limit), np.where(is_inside, upper, 1 - limit)
 
 
 def _drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
-    """How fast `x` must grow with `a` to keep its probability, by a central difference."""
+    """How fast `x` must grow with `a` to keep its probability."""
     is_inside, a, x = _inside(a, x)
-    is_lower, step = np.asarray(x < a + 1), 1e-5 * np.minimum(a, np.sqrt(a))
+    is_large, drift = a >= _LARGE, np.empty(a.shape)
+    drift[is_large] = _asymptotic_drift(a[is_large], x[is_large])
+    drift[~is_large] = _differenced_drift(a[~is_large], x[~is_large])
+    return np.where(is_inside, drift, 0)
+
+
+def _asymptotic_drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    ratio = x / a
+    return np.where(ratio == 1, 1, ratio * np.log(ratio) / (ratio - 1)) + 1 / (6 * a)
+
+
+def _differenced_drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+    is_lower, step = x < a + 1, 1e-5 * np.minimum(a, np.sqrt(a))
     before, after = (
         _smaller_tail(near, x, is_lower) * np.exp(_log_front(near, x) - _log_front(a, x))
-        for near in (np.asarray(a - step), np.asarray(a + step))
+        for near in (a - step, a + step)
     )
-    return np.where(is_inside, np.where(is_lower, -x, x) * (after - before) / (2 * step), 0)
+    return np.where(is_lower, -x, x) * (after - before) / (2 * step)
 
 
 _DRIFT = Routine("igamma for its first argument", _drift)

@@ -48,7 +48,7 @@ def _lookup_shape(lookups: Sequence[Node]) -> tuple[int, ...]:
 
 
 def _addresses(
-    x: Node, key: Key, lookups: Sequence[Node]
+    x: Node, key: Key, lookups: Sequence[Node], wrap: bool = True
 ) -> tuple[tuple[Axis, ...], list[Index], list[Node]]:
     """The axes of the selection, its position in `x`, and the checked index operands.
 
@@ -74,7 +74,8 @@ def _addresses(
             at.append(next(own))
         elif entry is LOOKUP:
             at.append(Lookup(len(checked), *coordinates(point)))
-            checked.append(broadcast_to(checked_positions(lookups[len(checked)], extent), shared))
+            positions = checked_positions(lookups[len(checked)], extent, wrap=wrap)
+            checked.append(broadcast_to(positions, shared))
         elif isinstance(entry, tuple):
             at.append(next(own) * entry[2] + entry[0])
         else:
@@ -102,9 +103,9 @@ def _fitted(value: Node, shape: Sequence[int]) -> Node:
 
 
 @composite(sizes=("key",))
-def update(x: Node, value: Node, *lookups: Node, key: Key, op: str) -> Node:
+def update(x: Node, value: Node, *lookups: Node, key: Key, op: str, wrap: bool = True) -> Node:
     """`x` with `value` written to `x[key]`: "set", or combined by one of the reductions."""
-    space, at, checked = _addresses(x, key, lookups)
+    space, at, checked = _addresses(x, key, lookups, wrap)
     value = _fitted(value.cast(x.dtype), [as_size(axis.extent) for axis in space])
     return reindex_reduce(op, value, x.shape, at, onto=x, lookups=checked, in_bounds=not lookups)
 
@@ -197,9 +198,10 @@ def scatter_reduce(
     source, one = reindex(source, corner, corner, in_bounds=True), constant(1, INT32)
     counts = onto(broadcast_to(constant(int(include_self), INT32), x.shape), one, "add")
     base = x if include_self else where(counts > 0, constant(identity_of(op, x.dtype), x.dtype), x)
-    result = onto(base, source, op)
     if averages:
-        return result / MAXIMUM(counts, 1) if x.dtype.is_float else result // MAXIMUM(counts, 1)
+        total, counts = onto(base.cast(x.dtype.working), source, op), MAXIMUM(counts, 1)
+        return (total / counts).cast(x.dtype) if x.dtype.is_float else total // counts
+    result = onto(base, source, op)
     if op not in ("maximum", "minimum") or not x.dtype.is_float:
         return result
     wins = source.eq(gather(result, positions, axis=axis))

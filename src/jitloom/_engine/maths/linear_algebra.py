@@ -30,6 +30,15 @@ def matrix_routine(
     return Routine(name, checked, *rules)
 
 
+def svd(a: NDArray[Any], full_matrices: bool = True) -> Any:
+    """NaNs for a matrix with an infinity, on which LAPACK would iterate for ever."""
+    is_infinite = np.isinf(a).any(axis=(-2, -1))
+    factors = np.linalg.svd(np.where(is_infinite[..., None, None], 0, a), full_matrices)
+    for factor in factors:
+        factor[is_infinite] = np.nan
+    return factors
+
+
 def _scaled(matrices: Planar, factors: Planar) -> Planar:
     return matrices * factors.map(lambda x: reshape(x, (*matrices.real.shape[:-2], 1, 1)))
 
@@ -53,7 +62,7 @@ def _cofactors(a: NDArray[Any]) -> Any:
     regular = determinants * np.linalg.inv(np.where(is_singular, unit, a)).mT
     if not is_singular.any():
         return regular
-    u, values, vh = np.linalg.svd(np.where(is_singular, a, unit))
+    u, values, vh = svd(np.where(is_singular, a, unit))
     others = np.where(unit, 1, values[..., None, :]).prod(axis=-1)
     signs = np.linalg.det(u @ vh)[..., None, None]
     return np.where(is_singular, signs * ((u * others[..., None, :]) @ vh).conj(), regular)
@@ -108,7 +117,7 @@ SOLVE = matrix_routine("solve", _solve, _solve_rule, with_inverse)
 
 def _pseudo_inverse(a: NDArray[Any], *, relative: float, absolute: float = 0) -> Any:
     """Singular values count as zero up to `absolute`, or `relative` times the greatest."""
-    u, values, vh = np.linalg.svd(a, full_matrices=False)
+    u, values, vh = svd(a, full_matrices=False)
     counts = values > np.maximum(absolute, relative * values[..., :1])
     return ((u * np.where(counts, 1 / values, 0)[..., None, :]) @ vh).conj().mT
 

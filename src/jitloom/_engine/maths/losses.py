@@ -23,11 +23,11 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.maths.activations import log_sigmoid, log_softmax, relu
-from jitloom._engine.maths.checks import check_float, check_parameter
+from jitloom._engine.maths.checks import check_float, check_parameter, checked
 from jitloom._engine.maths.elementwise import clamp_value_only
 from jitloom._engine.maths.embedding import as_codes, one_hot
 from jitloom._engine.maths.indexing import take
-from jitloom._engine.maths.reductions import as_float, like, mean
+from jitloom._engine.maths.reductions import as_float, like, mean, rounded_once
 from jitloom._engine.maths.shapes import along
 
 
@@ -135,6 +135,7 @@ def soft_cross_entropy(
 
 
 @composite
+@rounded_once
 def squared_error(
     output: Node, target: Node, weight: Node | None = None, *, reduction: str
 ) -> Node:
@@ -145,6 +146,7 @@ def squared_error(
 
 
 @composite
+@rounded_once
 def absolute_error(
     output: Node, target: Node, weight: Node | None = None, *, reduction: str
 ) -> Node:
@@ -160,6 +162,7 @@ def _weighted_mean(who: str, losses: Node, weight: Node | None, reduction: str) 
 
 
 @composite
+@rounded_once
 def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
     """Quadratic within `beta` of zero, and of slope 1 beyond."""
     difference = output - target
@@ -171,6 +174,7 @@ def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: 
 
 
 @composite
+@rounded_once
 def huber_loss(
     output: Node, target: Node, weight: Node | None, delta: Node, *, reduction: str
 ) -> Node:
@@ -211,8 +215,9 @@ def saturating_binary_cross_entropy(
 ) -> Node:
     """A logarithm counts as no less than -100, and a saturated output still gets a gradient."""
     check_float("binary_cross_entropy", probabilities)
-    losses = _bounded_log_loss(as_float(probabilities), as_float(target))
-    losses = _weighted(losses, weight)
+    p = checked(as_float(probabilities), what="The input", domain="from 0 to 1")
+    y = checked(as_float(target), what="The target", domain="from 0 to 1")
+    losses = _weighted(_bounded_log_loss(p, y), weight)
     return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
 
 

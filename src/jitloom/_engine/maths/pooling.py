@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import ceildiv, floordiv, ravel
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32, UINT8, DType
+from jitloom._engine.ir.dtypes import INT32, INT64, UINT8, DType
 from jitloom._engine.ir.elementwise import check_index, constant, where
 from jitloom._engine.ir.expr import Axis, Index, Lookup
 from jitloom._engine.ir.node import Node, Shape
@@ -22,6 +23,7 @@ from jitloom._engine.ir.reindex import (
     reindex_reduce,
     reshape,
 )
+from jitloom._engine.maths.formulas import truncated_quotient
 from jitloom._engine.maths.reductions import as_float, first_position, like, mean
 from jitloom._engine.maths.windows import Sliding
 
@@ -108,18 +110,26 @@ def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
 @composite
 def average_pool(
     x: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool, count_padding: bool,
-    divisor: int | None = None,
+    divisor: int | None = None, truncates: bool = False,
 ) -> Node:  # fmt: skip
+    """With `truncates`, integers are summed as they are, and divided toward zero."""
     space, at, taps = _windows(x, kernel, sliding, ceil_mode)
-    total = reduce("add", reindex(as_float(x), space, at), taps)
+    is_whole = truncates and x.dtype.is_integer
+    total = reduce("add", reindex(x.cast(INT64) if is_whole else as_float(x), space, at), taps)
+
+    def divided(count: Any) -> Node:
+        return (
+            truncated_quotient(total, count).cast(x.dtype) if is_whole else like(total / count, x)
+        )
+
     if divisor or (not ceil_mode and (count_padding or not any(sliding.padding))):
-        return like(total / (divisor or math.prod(kernel)), x)
+        return divided(divisor or math.prod(kernel))
     margins = sliding.padding if count_padding else (0,) * len(kernel)
     rank = len(kernel)
     counted = [extent + 2 * margin for extent, margin in zip(x.shape[-rank:], margins, strict=True)]
     shifted = [i + margin for i, margin in zip(at[-rank:], margins, strict=True)]
     ones = reindex(broadcast_to(constant(1, total.dtype), counted), space[-2 * rank :], shifted)
-    return like(total / reduce("add", ones, range(rank, 2 * rank)), x)
+    return divided(reduce("add", ones, range(rank, 2 * rank)))
 
 
 @composite

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import broadcast_shapes
+from jitloom._engine.ir.dtypes import DType, promote
+from jitloom._engine.ir.elementwise import as_node, broadcast_shapes, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, reduce, reindex
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex
 from jitloom._engine.maths.checks import check_parameter, in_working_precision
 from jitloom._engine.maths.einsum import einstein_sum
 
@@ -37,8 +37,26 @@ def matmul(a: Node, b: Node) -> Node:
 
 
 def biased(total: Node, bias: Node | None, dtype: DType) -> Node:
-    """The sum is rounded before the bias is added, so that a GPU can write it in 16 bits."""
-    return (total.cast(dtype) if bias is None else total.cast(dtype) + bias).cast(dtype)
+    """`total` is in working precision, so the bias may still bring it into the range of `dtype`."""
+    if bias is not None and bias.dtype.category > dtype.category:
+        raise DTypeError(f"A bias of {bias.dtype} cannot be added to a product of {dtype}.")
+    return (total if bias is None else total + bias).cast(dtype)
+
+
+@composite
+def add_matmul(
+    addend: Node, a: Node, b: Node, beta: Node | None, alpha: Node | None, *, ignores_addend: bool,
+    sums_batch: bool,
+) -> Node:  # fmt: skip
+    """`addend * beta + a @ b * alpha`, where an absent scale is 1."""
+    a, b, dtype = in_working_precision(a, b)
+    dtype = promote(dtype, addend.dtype)
+    total = reduce("add", matmul(a, b), [0] if sums_batch else [])
+    total, addend = total.cast(dtype.working), broadcast_to(addend.cast(dtype.working), total.shape)
+    total = total if alpha is None else total * alpha.cast(total.dtype)
+    if ignores_addend:  # its NaNs too, but it still gets a gradient, of zeros
+        return where(as_node(True), total, addend).cast(dtype)
+    return biased(total, addend if beta is None else addend * beta.cast(total.dtype), dtype)
 
 
 @composite

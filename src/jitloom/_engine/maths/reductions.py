@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import SQRT, where
+from jitloom._engine.ir.elementwise import SQRT, common_dtype, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import axes_of
 
 Axes = tuple[int, ...] | None
+P = ParamSpec("P")
 
 
 def as_float(x: Node) -> Node:
@@ -25,6 +28,20 @@ def as_float(x: Node) -> Node:
 def like(result: Node, x: Node) -> Node:
     """Undo `as_float`, for a float `x`."""
     return result.cast(x.dtype) if x.dtype.is_float else result
+
+
+def rounded_once(formula: Callable[P, Node]) -> Callable[P, Node]:
+    """For a formula of several steps: where its result is 16-bit, the steps are in float32."""
+
+    @wraps(formula)
+    def body(*operands: Any, **attributes: Any) -> Node:
+        dtype = common_dtype([x for x in operands if x is not None])
+        if dtype is dtype.working:
+            return formula(*operands, **attributes)
+        wide: Any = [x if x is None or x.type.weak else x.cast(dtype.working) for x in operands]
+        return formula(*wide, **attributes).cast(dtype)
+
+    return body
 
 
 def count_of(x: Node, axes: Sequence[int]) -> int:

@@ -11,8 +11,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32, promote
-from jitloom._engine.ir.elementwise import FLOOR, RINT, where
+from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
+from jitloom._engine.ir.elementwise import FLOOR, MINIMUM, RINT, as_node, where
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex
@@ -86,6 +86,20 @@ def _resize_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: s
     )
 
 
+def _pick_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    """The nearest pixels as PyTorch finds them, in float32, whose rounding may pick a neighbour."""
+    old = x.shape[axis]
+    if ratio is None and (old % new == 0 or (new % old == 0 and new <= 8 * old)):
+        return _resize_axis(x, axis, new, ratio, mode, align)  # the same pixels, by plain strides
+    span, count = map(as_node, ratio or (old, new))
+    (i,) = line = axes_over(new)
+    points = index(line, i, FLOAT32) + (0.5 if mode == "closest" else 0)
+    pixels = MINIMUM((points * (span / count)).cast(INT32), as_node(old - 1))
+    space = axes_over(*x.shape[:axis], new, *x.shape[axis + 1 :])
+    at = *space[:axis], Lookup(0, space[axis]), *space[axis + 1 :]
+    return reindex(x, space, at, lookups=[pixels], in_bounds=True)
+
+
 def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
     """As Pillow resizes: when shrinking, the kernel widens to cover every pixel."""
     old = x.shape[axis]
@@ -109,7 +123,7 @@ def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: s
 @composite(sizes=("shape",))
 def resize(
     x: Node, *, shape: Shape, mode: str, align: str, ratios: tuple[Ratio, ...] | None = None,
-    antialias: bool = False,
+    antialias: bool = False, picks_in_float32: bool = False,
 ) -> Node:  # fmt: skip
     """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
 
@@ -122,6 +136,7 @@ def resize(
         raise ShapeError(f"resize cannot turn shape {list(x.shape)} into size {list(shape)}.")
     y = x if mode in _COPYING else as_float(x)
     one_axis = _filter_axis if antialias else _resize_axis
+    one_axis = _pick_axis if picks_in_float32 and mode in _COPYING else one_axis
     for axis, extent in reversed(list(enumerate(shape, first))):
         y = one_axis(y, axis, extent, ratios[axis - first] if ratios else None, mode, align)
     return like(y, x)

@@ -6,9 +6,10 @@ from string import ascii_letters
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reshape
-from jitloom._engine.maths.checks import axes_of, check_parameter
+from jitloom._engine.maths.checks import axes_of, check_parameter, in_working_precision
 from jitloom._engine.maths.einsum import einstein_sum
 from jitloom._engine.maths.products import biased
 
@@ -52,5 +53,6 @@ def bilinear(x: Node, y: Node, weight: Node, bias: Node | None) -> Node:
             f"but the inputs have shapes {list(x.shape)} and {list(y.shape)}."
         )
     check_parameter("bilinear", "bias", bias, weight.shape[:1])
+    x, weight, dtype = in_working_precision(x, weight)
     total = einstein_sum("...oj,...j->...o", [einstein_sum("...i,oij->...oj", [x, weight]), y])
-    return biased(total, bias, total.dtype)
+    return biased(total, bias, promote(dtype, y.dtype))

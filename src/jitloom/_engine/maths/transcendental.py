@@ -10,6 +10,7 @@ from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import ERF, EXP, LOG, RINT, SQRT, sign, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.reductions import as_float, like
+from jitloom._engine.maths.shapes import sum_to
 
 # From M. Giles, "Approximating the erfinv function" (2010): highest power first.
 _ERFINV_CENTRE = (
@@ -95,3 +96,10 @@ def hypot(a: Node, b: Node) -> Node:
     ratio = shorter / where(longer.eq(0), 1, as_float(longer))
     length = as_float(longer) * SQRT(1 + ratio * ratio)
     return like(where(x.eq(math.inf) | y.eq(math.inf), math.inf, length), longer)
+
+
+@hypot.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    """Zero at the origin."""
+    length = where(out.eq(0), 1, as_float(out))
+    return [sum_to(grad * (side / length), side.shape) for side in (a, b)]

@@ -7,9 +7,11 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node
 from jitloom._engine.maths.checks import axis_of
 from jitloom._engine.maths.rearranging import roll
+from jitloom._engine.maths.reductions import rounded_once
 
 
 @composite
+@rounded_once
 def cross(a: Node, b: Node, *, axis: int) -> Node:
     axis = axis_of("cross", a, axis)
     if a.ndim != b.ndim or a.shape[axis] != 3 or b.shape[axis] != 3:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.capture import warn
 from jitloom._engine.maths import activations, sampling
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._generator import stream
+from jitloom.torch._pointwise import check_no_wrap
 from jitloom.torch._recording import axes_in, record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import given_back, published
@@ -38,6 +40,8 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    if weight.ndim > 1:
+        raise ShapeError(f"prelu takes one slope or a vector, but got {list(weight.shape)}.")
     return record(activations.prelu, input, weight)
 
 
@@ -53,6 +57,7 @@ def rrelu(
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    check_no_wrap(input, threshold, value)
     return given_back(input, record(activations.threshold, input, threshold, value), inplace)
 
 
@@ -63,6 +68,9 @@ def hardtanh(
         raise ValueError(f"hardtanh got min_val={min_val}, which is above max_val={max_val}.")
     if input._stored.type.dtype.is_integer:  # float bounds would promote it
         min_val, max_val = int(min_val), int(max_val)
+        if min_val < 0 <= input._stored.type.dtype.limits[0]:
+            raise RuntimeError(f"hardtanh cannot limit {input.dtype} to a negative min_val.")
+        check_no_wrap(input, min_val, max_val)
     return given_back(input, record(activations.hardtanh, input, min_val, max_val), inplace)
 
 
@@ -141,7 +149,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:
     axis = 0 if x.ndim in (0, 1, 3) else 1
-    warnings.warn(f"{who} got no dim, and guesses dim={axis}.", stacklevel=stacklevel)
+    warn(f"{who} got no dim, and guesses dim={axis}.", stacklevel=stacklevel + 1)
     return axis
 
 
@@ -166,7 +174,7 @@ def gumbel_softmax(
 ) -> Any:
     """A relaxed draw of a class. If `hard` it is one-hot, but has the relaxed draw's gradient."""
     if eps != 1e-10:
-        warnings.warn("gumbel_softmax has no use for eps.", stacklevel=2)
+        warn("gumbel_softmax has no use for eps.", stacklevel=3)
     axes, drawn = axes_in("gumbel_softmax", logits, dim), stream(logits.numel())
     return record(sampling.relaxed_choice, *drawn, logits, tau, axes=axes, hard=bool(hard))
 

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.maths import convolution, patches, products, tensor_products
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom.torch._products import add_matmul
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import check_same_dtype, is_batched, with_rank
@@ -27,8 +29,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_plain = len(shape) == 2 and (bias is None or bias._stored.type.shape == shape[:1])
     if is_plain and weight._parts is None:
         return record(products.linear, input, weight, bias)
+    if bias is not None and CONTEXT.autocast is None:
+        return add_matmul(bias, input, weight.t())
     product: Tensor = input @ weight.t()
-    return product if bias is None else product + bias
+    return product if bias is None else product + bias.to(product.dtype)
 
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,8 +55,9 @@ def margins(
     return [(span // 2, span - span // 2) for span in spans]
 
 
-def padded(x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant") -> Tensor:
-    return pad(x, [width for sides in reversed(widths) for width in sides], mode)
+def pad_widths(widths: Sequence[tuple[int, int]]) -> list[int]:
+    """In the order that `pad` takes them."""
+    return [width for sides in reversed(widths) for width in sides]
 
 
 def convolve(
@@ -69,7 +74,7 @@ def convolve(
         widths = margins(who, padding, weight.shape[-rank:], window.stride, window.dilation)
         padding = [before for before, _ in widths]
         if any(before != after for before, after in widths):  # a window pads both sides alike
-            input = padded(input, [(0, after - before) for before, after in widths])
+            input = pad(input, pad_widths([(0, after - before) for before, after in widths]))
     window, groups = sliding(who, rank, stride, padding, dilation), operator.index(groups)
     return record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
 

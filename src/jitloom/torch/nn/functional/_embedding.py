@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
@@ -11,6 +12,7 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import embedding as maths
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._recording import record
+from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
@@ -42,11 +44,21 @@ def embedding(
         table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
         table._write(record(maths.limit_rows, table, input, float(max_norm), power))
     if padding_idx is None and not scale_grad_by_freq:
-        return record(maths.embedding, input, weight, wrap=False)
-    return record(
-        maths.embedding_with_gradient_rules, input, weight, padding_row(padding_idx, len(weight)),
-        by_frequency=bool(scale_grad_by_freq),
-    )  # fmt: skip
+        rows = record(maths.embedding, input, weight, wrap=False)
+    else:
+        operands = input, weight, padding_row(padding_idx, len(weight))
+        op = maths.embedding_with_gradient_rules
+        rows = record(op, *operands, by_frequency=bool(scale_grad_by_freq))
+    if sparse:
+        note_lookup(weight, rows, lambda: _named_rows(input, weight, padding_idx))
+    return rows
+
+
+def _named_rows(codes: Tensor, weight: Tensor, padding_idx: int | None) -> Any:
+    named = weight.new_zeros(len(weight), 1, dtype=bool).index_fill(0, codes.flatten(), True)
+    if padding_idx is not None:
+        named[padding_idx] = False
+    return named
 
 
 def embedding_bag(
@@ -57,6 +69,8 @@ def embedding_bag(
 ) -> Tensor:  # fmt: skip
     """Pools the rows for each row of a matrix of codes, or for each run that `offsets` starts."""
     check_choice("embedding_bag", "mode", mode, ("sum", "mean", "max"))
+    if mode == "max" and scale_grad_by_freq:
+        raise ValueError("embedding_bag in mode 'max' cannot scale the gradient by frequency.")
     if input.ndim != (2 if offsets is None else 1):
         raise ShapeError(
             "embedding_bag takes a matrix of codes, or a vector and offsets, "
@@ -68,15 +82,18 @@ def embedding_bag(
             raise ShapeError(f"embedding_bag takes a vector of offsets, not {list(offsets.shape)}.")
     codes, closed = input.flatten(), bool(include_last_offset) and offsets is not None
     starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
-    rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse)
+    rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq)
+    if sparse:
+        note_lookup(weight, rows, lambda: _named_rows(codes, weight, padding_idx))
+    factors = None
     if per_sample_weights is not None:
         if mode != "sum":
             raise NotImplementedError("embedding_bag takes per_sample_weights in mode 'sum' only.")
         if per_sample_weights.shape != input.shape:
             raise ShapeError("embedding_bag needs one of per_sample_weights for each code.")
-        rows = rows * per_sample_weights.reshape(-1, 1)
+        factors = per_sample_weights.reshape(-1, 1)
     counted = None if padding_idx is None else codes != padding_row(padding_idx, len(weight))
-    return record(maths.pool_bags, rows, starts, counted, op=mode, closed=closed)
+    return record(maths.pool_bags, rows, starts, counted, factors, op=mode, closed=closed)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.handles import ctc
+from jitloom._engine.ir.capture import warn
 from jitloom._engine.maths import losses
+from jitloom.torch._precision import rounded_once
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._normalization import pairwise_distance
@@ -42,7 +43,23 @@ def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = 
         )
         if not warns:
             raise ShapeError(message)
-        warnings.warn(f"{message} They are broadcast, which is rarely meant.", stacklevel=3)
+        warn(f"{message} They are broadcast, which is rarely meant.", stacklevel=4)
+
+
+def _check_same_rank(who: str, *tensors: Tensor) -> None:
+    """Or a column would silently be paired with every element of a vector."""
+    if len({x.ndim for x in tensors}) > 1:
+        shapes = ", ".join(str(list(x.shape)) for x in tensors)
+        raise ShapeError(f"{who} needs tensors with as many axes, but got shapes {shapes}.")
+
+
+def _check_no_larger(who: str, input: Tensor, **others: Weight) -> None:
+    for name, x in others.items():
+        if x is not None and torch.broadcast_shapes(x.shape, input.shape) != input.shape:
+            raise ShapeError(
+                f"{who} cannot broadcast a {name} of shape {list(x.shape)} to the input's, "
+                f"{list(input.shape)}."
+            )
 
 
 def _by_class(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Tensor:
@@ -115,6 +132,10 @@ def l1_loss(
 ) -> Tensor:  # fmt: skip
     _check_same_shape("l1_loss", input, target, warns=True)
     reduction = chosen_reduction(size_average, reduce, reduction)
+    is_whole = not (input.is_floating_point() or target.is_floating_point())
+    if is_whole and weight is None and reduction in ("none", "sum"):
+        gaps: Tensor = abs(input - target)
+        return gaps.sum() if reduction == "sum" else gaps
     return record(losses.absolute_error, input, target, weight, reduction=reduction)
 
 
@@ -138,6 +159,10 @@ def huber_loss(
     if delta <= 0:
         raise RuntimeError(f"huber_loss needs a positive delta, but got {delta}.")
     _check_same_shape("huber_loss", input, target, warns=True)
+    if weight is not None and weight.shape != input.shape:
+        raise ShapeError(
+            f"huber_loss needs a weight of {list(input.shape)}, not {list(weight.shape)}."
+        )
     return record(losses.huber_loss, input, target, weight, float(delta), reduction=reduction)
 
 
@@ -146,6 +171,7 @@ def binary_cross_entropy(
     reduce: Old = None, reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
     _check_same_shape("binary_cross_entropy", input, target)
+    _check_no_larger("binary_cross_entropy", input, weight=weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     op = losses.saturating_binary_cross_entropy
     return record(op, input, target, weight, reduction=reduction)
@@ -156,6 +182,9 @@ def binary_cross_entropy_with_logits(
     reduce: Old = None, reduction: str = "mean", pos_weight: Weight = None,
 ) -> Tensor:  # fmt: skip
     _check_same_shape("binary_cross_entropy_with_logits", input, target)
+    _check_no_larger(
+        "binary_cross_entropy_with_logits", input, weight=weight, pos_weight=pos_weight
+    )
     reduction = chosen_reduction(size_average, reduce, reduction)
     op = losses.binary_cross_entropy_with_logits
     return record(op, input, target, weight, pos_weight, reduction=reduction)
@@ -187,6 +216,8 @@ def gaussian_nll_loss(
     """`var` has the shape of `input`, perhaps without its last axis, or is one number."""
     var = var if isinstance(var, Tensor) else torch.full_like(input, var)
     var = var[..., None] if var.shape == input.shape[:-1] else var
+    _check_same_rank("gaussian_nll_loss", input, var)
+    _check_no_larger("gaussian_nll_loss", input, var=var)
     if (var < 0).any():
         raise ValueError("gaussian_nll_loss got a negative variance.")
     operands = input, target, var, eps
@@ -205,6 +236,7 @@ def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
     reduce: Old = None, reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
+    _check_same_rank("margin_ranking_loss", input1, input2, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
 
@@ -213,6 +245,7 @@ def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
     reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
+    _check_no_larger("soft_margin_loss", input, target=target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.soft_margin_loss, input, target, reduction=reduction)
 
@@ -233,6 +266,7 @@ def multi_margin_loss(
         raise ValueError(f"multi_margin_loss takes p=1 or p=2, but got {p}.")
     if input.ndim > 2:
         raise ShapeError(f"multi_margin_loss takes [batch, classes], not {list(input.shape)}.")
+    input = input if input.ndim else input[None]
     _check_labels("multi_margin_loss", input, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     operands = input, target, weight, margin
@@ -243,7 +277,7 @@ def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
     reduce: Old = None, reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
-    if not input1.ndim == input2.ndim == target.ndim + 1:
+    if not input1.ndim == input2.ndim == target.ndim + 1 <= 2:
         raise ShapeError("cosine_embedding_loss needs one target for each pair of vectors.")
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.cosine_embedding_loss, input1, input2, target, margin, reduction=reduction)
@@ -257,6 +291,7 @@ def triplet_margin_with_distance_loss(
     """With `swap`, the negative counts as near as it is to either of the others."""
     if margin <= 0:
         raise ValueError(f"A triplet loss needs a positive margin, but got {margin}.")
+    _check_same_rank("A triplet loss", anchor, positive, negative)
     distance = distance_function or pairwise_distance
     far = distance(anchor, negative)
     far = torch.minimum(far, distance(positive, negative)) if swap else far
@@ -264,6 +299,7 @@ def triplet_margin_with_distance_loss(
     return record(losses.hinge_loss, far, near, None, margin, reduction=reduction)
 
 
+@rounded_once
 def triplet_margin_loss(
     anchor: Tensor, positive: Tensor, negative: Tensor, margin: float = 1.0, p: float = 2,
     eps: float = 1e-6, swap: bool = False, size_average: Old = None, reduce: Old = None,

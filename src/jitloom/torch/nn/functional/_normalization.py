@@ -12,6 +12,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization, norms, rescaling
 from jitloom._engine.maths.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
+from jitloom.torch._precision import rounded_once
+from jitloom.torch._products import distances
 from jitloom.torch._recording import (
     axes_in,
     ints,
@@ -50,6 +52,8 @@ def batch_norm(
     momentum: Any = 0.1, eps: float = 1e-5, *, _sync: bool = False,
 ) -> Tensor:  # fmt: skip
     """In `training`, uses the batch's statistics and moves any running ones toward them."""
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"batch_norm needs a positive eps, or 0 outside training, but got {eps}.")
     operands = input, weight, bias, running_mean, running_var, eps
     if not training:
         if running_mean is None or running_var is None:
@@ -116,7 +120,8 @@ def group_norm(
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    return record(rescaling.local_response_norm, input, alpha, beta, k, size=operator.index(size))
+    y = record(rescaling.local_response_norm, input, alpha, beta, k, size=operator.index(size))
+    return y if input.numel() else input
 
 
 def normalize(
@@ -134,11 +139,13 @@ def normalize(
     return unit if out is None else out.copy_(unit)
 
 
+@rounded_once
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
     a, b = torch.broadcast_tensors(x1, x2)
     return (normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim)
 
 
+@rounded_once
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
@@ -150,4 +157,4 @@ def pdist(input: Tensor, p: float = 2) -> Any:
     if input.ndim != 2:
         raise ShapeError(f"pdist takes a matrix, but the input has shape {list(input.shape)}.")
     first, second = torch.triu_indices(len(input), len(input), 1)
-    return (input[first] - input[second]).norm(p, 1)
+    return distances(input[first], input[second], p)

@@ -27,7 +27,8 @@ def _window(
     who: str, rank: int, x: Tensor, kernel: PerAxis, stride: Any, padding: PerAxis,
     dilation: PerAxis,
 ) -> dict[str, Any]:  # fmt: skip
-    is_batched(who, x, rank)
+    if not is_batched(who, x, rank) and not x._stored.type.shape[0]:
+        raise ShapeError(f"{who} needs at least one channel, but got shape {list(x.shape)}.")
     stride = kernel if stride is None or stride in ((), []) else stride
     return {
         "kernel": per_axis(who, "kernel_size", kernel, rank),
@@ -70,7 +71,7 @@ def avg_pool(
         raise RuntimeError("avg_pool cannot divide by divisor_override=0.")
     return record(
         pooling.average_pool, input, ceil_mode=bool(ceil_mode),
-        count_padding=bool(count_include_pad), divisor=divisor_override,
+        count_padding=bool(count_include_pad), divisor=divisor_override, truncates=True,
         **_window("avg_pool", rank, input, kernel_size, stride, padding, 1),
     )  # fmt: skip
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from jitloom import torch
 from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.maths import padding, pooling, resampling
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
+from jitloom.torch._creation import check_fits
 from jitloom.torch._recording import ints, record
 from jitloom.torch._tensor import Tensor
 
@@ -35,6 +37,8 @@ def pad(
     if value and mode != "constant":
         raise RuntimeError(f"pad in mode {mode!r} takes no value, but got {value}.")
 
+    check_fits(value, input.dtype)
+
     def padded(x: Tensor, fill: float | None) -> Tensor:
         return record(padding.pad, x, fill or None, widths=widths, mode=mode)
 
@@ -47,6 +51,15 @@ def pad(
 def _spacing(factor: float, old: int, new: int) -> resampling.Ratio:
     ratio = 1 / Fraction(factor).limit_denominator(1 << 24)
     return None if ratio * new == old else (ratio.numerator, ratio.denominator)
+
+
+def _snaps_to_whole_factors(x: Tensor, size: Sequence[int]) -> bool:
+    """Whether PyTorch takes the CPU kernel that ignores the factor of a kept or doubled extent."""
+    if not x.is_cpu or x.ndim not in (4, 5):
+        return False
+    last = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    is_small = x.ndim == 4 and sum(size) <= 128
+    return is_small or (x.shape[1] > 3 and x.is_contiguous(memory_format=last))
 
 
 def interpolate(
@@ -73,13 +86,16 @@ def interpolate(
         size = [math.floor(extent * factor) for extent, factor in zip(old, factors, strict=True)]
         if not recompute_scale_factor and not align_corners and min(size) > 0:
             ratios = tuple(map(_spacing, factors, old, size))
+            if mode == "nearest" and any(ratios) and _snaps_to_whole_factors(input, size):
+                sides = zip(ratios, old, size, strict=True)
+                ratios = tuple([None if new in (n, 2 * n) else ratio for ratio, n, new in sides])
     shape = per_axis("interpolate", "size", size, len(old))
     if mode == "area":
         return record(pooling.adaptive_average_pool, input, shape=shape)
     align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
     resized = record(
         resampling.resize, input, shape=shape, mode=_KERNELS[mode], align=align, ratios=ratios,
-        antialias=bool(antialias),
+        antialias=bool(antialias), picks_in_float32=True,
     )  # fmt: skip
     if mode in _RANKS and input._stored.type.dtype is UINT8:  # an image stays bytes
         resized = resized.round().clamp(0, 255).byte()

@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._attending import HeadedLayer
+from jitloom.torch._dispatch import overridable
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._attention import through_heads
 from jitloom.torch.nn.modules._layer import unset
 from jitloom.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jitloom.torch.nn.modules.module import Module
+
+_through_heads = overridable(through_heads)
 
 
 class MultiheadAttention(Module):
@@ -67,7 +70,7 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True, is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        mixed, weights = through_heads(
+        mixed, weights = _through_heads(
             HeadedLayer.of(self), (query, key, value), key_padding_mask, attn_mask,
             p=self.dropout if self.training else 0.0, causal=is_causal, need_weights=need_weights,
             averaged=average_attn_weights,

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn.functional._convolution import convolve, convolve_transposed, margins, padded
+from jitloom.torch.nn import functional
+from jitloom.torch.nn.functional._convolution import margins, pad_widths
 from jitloom.torch.nn.modules._layer import changed, unset
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.linear import reset_by_fan_in
@@ -95,9 +96,9 @@ class _Conv(_ConvNd):
         padding = self.padding
         if self.padding_mode != "zeros":
             widths = margins("A convolution", padding, self.kernel_size, self.stride, self.dilation)
-            input, padding = padded(input, widths, self.padding_mode), 0
+            input, padding = functional.pad(input, pad_widths(widths), self.padding_mode), 0
         settings = self.stride, padding, self.dilation, self.groups
-        return convolve(self._rank, input, weight, bias, *settings)
+        return getattr(functional, f"conv{self._rank}d")(input, weight, bias, *settings)
 
 
 class _ConvTransposeNd(_ConvNd):
@@ -120,7 +121,8 @@ class _ConvTransposeNd(_ConvNd):
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Any:
         extra = self.output_padding if output_size is None else self._extra(input, output_size)
         settings = self.stride, self.padding, extra, self.groups, self.dilation
-        return convolve_transposed(self._rank, input, self.weight, self.bias, *settings)
+        convolve = getattr(functional, f"conv_transpose{self._rank}d")
+        return convolve(input, self.weight, self.bias, *settings)
 
     def _extra(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
         """The output padding that gives `output_size`."""

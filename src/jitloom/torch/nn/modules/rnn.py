@@ -10,6 +10,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import recurrent, recurrent_shapes
 from jitloom._engine.maths.settings import check_choice, check_probability
+from jitloom.torch._dispatch import overridable
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
@@ -20,6 +21,8 @@ from jitloom.torch.nn.utils.rnn import PackedSequence, packed_like, pad_packed_s
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
+
+_record, _record_all = overridable(record), overridable(record_all)
 
 
 class _Recurrent(Module):
@@ -127,7 +130,7 @@ class RNNBase(_Recurrent):
 
         bias_ih, bias_hh = (own("bias_ih"), own("bias_hh")) if self.bias else (None, None)
         h, c = state if self.mode == "LSTM" else (state[0], None)
-        return record_all(
+        return _record_all(
             recurrent.run, functional.linear(x, own("weight_ih"), bias_ih), h, c, own("weight_hh"),
             bias_hh, own("weight_hr") if self.proj_size else None, lengths, cell=_CELLS[self.mode],
             steps=steps, reverse=suffix.endswith("_reverse"),
@@ -205,7 +208,7 @@ class RNNCell(RNNCellBase):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         operands = self._operands(input, hx, self.nonlinearity)
-        return record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity)
+        return _record(recurrent.elman_step, *operands, nonlinearity=self.nonlinearity)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + changed(self, nonlinearity="tanh")
@@ -219,7 +222,7 @@ class GRUCell(RNNCellBase):
         super().__init__(input_size, hidden_size, bias, 3, device, dtype)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        return record(recurrent.gru_step, *self._operands(input, hx, "gru"))
+        return _record(recurrent.gru_step, *self._operands(input, hx, "gru"))
 
 
 class LSTMCell(RNNCellBase):
@@ -230,4 +233,4 @@ class LSTMCell(RNNCellBase):
         super().__init__(input_size, hidden_size, bias, 4, device, dtype)
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, ...]:
-        return record_all(recurrent.lstm_step, *self._operands(input, hx, "lstm"))
+        return _record_all(recurrent.lstm_step, *self._operands(input, hx, "lstm"))

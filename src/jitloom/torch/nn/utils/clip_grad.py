@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import reduce
 from typing import TypeAlias
 
 from jitloom import torch
@@ -49,7 +50,7 @@ def _clipped(
         total, *scaled = record_all(clip_by_norm, float(limit), power, *parts, norm=norm_for(power))
     if must_be_finite and not math.isfinite(total):
         raise RuntimeError(f"The gradients have a norm of {float(total)}, which is non-finite.")
-    return total, scaled
+    return total.to(reduce(torch.promote_types, {part.dtype for part in parts})), scaled
 
 
 def _replace(grads: list[Tensor], scaled: Iterable[Tensor]) -> None:
