@@ -30,7 +30,7 @@ register_module_forward_pre_hook = EVERY_MODULE.register_forward_pre_hook
 register_module_forward_hook = EVERY_MODULE.register_forward_hook
 register_module_full_backward_pre_hook = EVERY_MODULE.register_full_backward_pre_hook
 register_module_full_backward_hook = EVERY_MODULE.register_full_backward_hook
-register_module_backward_hook = register_module_full_backward_hook
+register_module_backward_hook = EVERY_MODULE.register_backward_hook
 
 _STATE_HOOKS = (
     "_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks",
