@@ -3,7 +3,7 @@
 from jitloom.torch._absent import absent as _absent
 from jitloom.torch._dispatch import overridable as _overridable
 from jitloom.torch._grad_modes import enable_grad, inference_mode, no_grad, set_grad_enabled
-from jitloom.torch.autograd import _backward, _methods, functional
+from jitloom.torch.autograd import _backward, _methods, _nodes, functional
 from jitloom.torch.autograd._anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from jitloom.torch.autograd._checking import gradcheck
 from jitloom.torch.autograd._function import Function

@@ -1,7 +1,7 @@
 """The steps of a tensor's history, and where they keep what they save."""
 
 from jitloom.torch._absent import absent, name_only
-from jitloom.torch.autograd._methods import Node
+from jitloom.torch.autograd._nodes import Node
 
 __all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
 

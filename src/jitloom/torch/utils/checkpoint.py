@@ -17,8 +17,10 @@ from jitloom._engine.runtime.value import next_serial, type_only
 from jitloom.torch._absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record
+from jitloom.torch._subclasses import in_class_of
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import run
+from jitloom.torch.autograd._saved import modified_in_place
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
@@ -64,6 +66,7 @@ class _Recomputation:
         self.function, self.args, self.context = function, args, context
         self.random_state = _random_state() if same_random else None
         self.autocast = CONTEXT.autocast, CONTEXT.autocast_regions
+        self.versions = [(x, x._version) for x in args if isinstance(x, Tensor)]
         self.parents: list[Record] = []
 
     def forward(self) -> Any:
@@ -80,7 +83,7 @@ class _Recomputation:
         values = [x._cell.value for x in outputs]
         records = output_records(Record(self, self.parents, (), [type_only(v) for v in values]))
         replacements = map(Tensor._of, values, records)
-        return _mapped(lambda _: next(replacements), result)
+        return _mapped(lambda x: in_class_of(x, next(replacements)), result)
 
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:
@@ -96,10 +99,13 @@ class _Recomputation:
                 GENERATOR.seed, GENERATOR.key, GENERATOR.offset = state
 
     def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+        if any(x._version != version for x, version in self.versions):
+            raise modified_in_place("a checkpointed function")
         start = next_serial()
         with self._as_at_first():
             # Behind a barrier, or the compiler would notice that it has these results already.
-            outputs = _tracked_in(self.function(*_mapped(partial(record, stop_fuse), self.args)))
+            args = _mapped(lambda x: in_class_of(x, record(stop_fuse, x)), self.args)
+            outputs = _tracked_in(self.function(*args))
         if [x._stored.type for x in outputs] != self.types:
             raise GradientError("A checkpointed function gave other results when it was run again.")
         pairs = [(x._history(), seed) for x, seed in zip(outputs, seeds, strict=True) if seed]

@@ -1,0 +1,70 @@
+"""`grad_fn`: the steps of a tensor's history, to look at."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+from jitloom._engine.handles.records import Leaf, Record
+from jitloom._engine.ir.call import Call
+from jitloom.torch._absent import no_such_name
+from jitloom.torch._publishing import attribute
+
+
+class Node:
+    """Its class is named after its op. That of a `Function` shows what was kept on the `ctx`."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def name(self) -> str:
+        name = type(self).__name__
+        return f"torch::autograd::{name}" if type(self._record) is Leaf else name
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        return tuple(
+            (
+                None if each.stopped else node_of(each),
+                each.step if isinstance(each.step, int) else 0,
+            )
+            for each in self._record.parents
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        record = vars(self).get("_record")
+        if name == "variable" and type(record) is Leaf:
+            return record.owner()
+        ctx = getattr(getattr(record, "step", None), "ctx", None)
+        if ctx is not None and hasattr(ctx, name):
+            return getattr(ctx, name)
+        raise no_such_name(f"{type(self).__name__}.{name}")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+_NODES: WeakValueDictionary[Record, Node] = WeakValueDictionary()
+
+
+@cache
+def _class_named(name: str) -> type[Node]:
+    return type(name, (Node,), {})
+
+
+def _name_of(record: Record) -> str:
+    if type(record) is Leaf:
+        return "AccumulateGrad"
+    if isinstance(record.step, Call):
+        return f"{record.step.op.name.title().replace('_', '')}Backward0"
+    return f"{getattr(record.step, 'name', '')}Backward"
+
+
+def node_of(record: Record) -> Node:
+    """The same one for as long as anyone holds it."""
+    step = record.parents[0] if isinstance(record.step, int) else record
+    return _NODES.setdefault(step, _class_named(_name_of(step))(step))
+
+
+attribute("grad_fn", lambda input: None if input.is_leaf else node_of(input._history()))
