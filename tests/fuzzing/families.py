@@ -32,7 +32,7 @@ def _reports(all_cases, run):
 
 
 def tensors(seed, count):
-    """Views, writes, NumPy's memory, dtypes, special values and gradients, against PyTorch."""
+    """Views, writes, shared memory, copies, errors, dtypes and gradients, against PyTorch."""
     return _reports(cases(seed, count), lazily)
 
 

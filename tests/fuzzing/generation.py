@@ -45,7 +45,7 @@ class Writer:
             name = self.operand()
             if self.chance(0.15):
                 self.write_in_place(name)
-            elif self.may_read and self.chance(0.2):
+            elif self.may_read and self.chance(0.35):
                 self.read(name)
             else:
                 self.apply(self.pick([*steps, "exact_view", "exact_view"]), name)
@@ -130,17 +130,63 @@ class Writer:
             self.inexact.add(x.untyped_storage().data_ptr())
 
     def read(self, name):
-        """Flush, or go through memory that NumPy shares."""
-        shared = [known for known in self.scope.names if re.fullmatch(r"a\d+", known)]
-        kind, new = self.draw.randrange(5), f"a{len(self.lines)}"
-        if kind == 0 and self.add(f"{new} = array(#, {name}.shape, 'grid')"):
-            self.assign(f"torch.from_numpy({new})", True)
-        elif kind == 1 and self.assign(f"{name}.detach() + 0", self.is_exact(name)):
-            self.add(f"{new} = {self.held[-1]}.numpy()")
-        elif kind == 2 and shared and not self.case.order:
-            self.add(f"{self.pick(shared)}[..., ::2] += 1")
+        """Flush, share memory, copy, or meet an error and go on."""
+        self.pick([self.peek, self.borrow, self.lend, self.write_behind, self.copy, self.fail])(
+            name
+        )
+
+    def peek(self, name):
+        self.add(f"peek({name})")
+
+    def borrow(self, name):
+        array = f"a{len(self.lines)}"
+        if self.add(f"{array} = array(#, {name}.shape, 'grid')"):
+            for _ in range(self.pick([1, 1, 2])):
+                part = self.pick(["", "", ".T", "[..., ::2]"])
+                self.assign(f"torch.from_numpy({array}{part})", True)
+            if self.chance(0.3):
+                self.add(f"del {array}")
+
+    def lend(self, name):
+        if self.chance(0.3):
+            self.assign(f"{name}.detach().view(torch.uint8).view(real)", self.is_exact(name))
+        elif self.chance(0.2):
+            self.add(f"{name}.data_ptr()")
         else:
-            self.add(f"peek({name})")
+            self.add(f"a{len(self.lines)} = {name}.detach().numpy()")
+
+    def write_behind(self, name):
+        """Not under a gradient, which in PyTorch would silently use the new elements."""
+        arrays = [known for known in self.scope.names if re.fullmatch(r"a\d+", known)]
+        if self.case.order:
+            self.lend(name)
+        elif arrays and self.chance(0.7):
+            self.add(
+                self.pick(["$[..., ::2] += 1", "$[..., ::2] += 1", "del $"]).replace(
+                    "$", self.pick(arrays)
+                )
+            )
+        else:
+            self.add(f"poke({name}, 3)")
+
+    def copy(self, name):
+        names, copies = [name, self.pick(self.held)], f"c{len(self.lines)}"
+        how = self.pick(["deepcopy", "pickle", "save"])
+        if self.add(f"{copies} = copied({how!r}, {', '.join(names)})"):
+            for position, each in enumerate(names):
+                self.assign(f"{copies}[{position}]", self.is_exact(each))
+            self.add(f"del {copies}")
+
+    def fail(self, name):
+        write = self.pick(
+            [
+                "x.__setitem__(i, 5)",
+                "x.index_fill_(0, i, 5)",
+                "x.add_(x[i].sum()).mul_(2)",
+                "x[None].copy_(x[i] + 1)",
+            ]
+        )
+        self.add(f"refused({name}, lambda x, i: {write}, is_pending={self.chance(0.7)})")
 
     def exact_view(self, x):
         axis, other = self.axis(x), self.axis(x)

@@ -3,6 +3,10 @@
 It reads its sizes from `n` and its inputs from `data`, so one program has many cases.
 """
 
+import copy
+import ctypes
+import io
+import pickle
 import warnings
 from dataclasses import dataclass
 
@@ -41,7 +45,7 @@ class Scope:
         self.names = {
             "torch": torch, "F": torch.nn.functional, "n": case.sizes,
             "real": getattr(torch, case.real), "data": self.data, "array": self.array,
-            "peek": self.peek,
+            "peek": self.peek, "poke": poke, "copied": self.copied, "refused": self.refused,
         }  # fmt: skip
 
     def array(self, tag, shape, kind="normal"):
@@ -68,6 +72,26 @@ class Scope:
 
     def peek(self, x):
         self.peeked.append(to_numpy(x))
+
+    def copied(self, how, *tensors):
+        originals = [x.detach() for x in tensors]
+        if how == "deepcopy":
+            return copy.deepcopy(originals)
+        if how == "pickle":
+            return [pickle.loads(pickle.dumps(x)) for x in originals]
+        file = io.BytesIO()
+        self.torch.save(originals, file)
+        return self.torch.load(io.BytesIO(file.getvalue()))
+
+    def refused(self, x, write, *, is_pending):
+        """Write to `x` by an index that is out of range, and catch the error."""
+        index = self.torch.tensor([len(x)])
+        try:
+            write(x, index * 1 if is_pending else index)
+            x.tolist()
+        except IndexError:
+            return
+        raise ValueError("a bad index was taken")
 
     def execute(self, lines):
         """The tensors that are still held afterwards."""
@@ -103,6 +127,12 @@ def _weights(torch, y, is_captured):
         return torch.arange(y.numel(), dtype=y.dtype).cos().reshape(y.shape)
     weights = np.cos(np.arange(y.numel(), dtype=np.float64)).reshape(tuple(y.shape))
     return torch.tensor(weights, dtype=y.dtype)
+
+
+def poke(x, number):
+    """Set the first element through its address."""
+    source = np.array([number], str(x.dtype).removeprefix("torch."))[: x.numel()]
+    ctypes.memmove(x.data_ptr(), source.ctypes.data, source.nbytes)
 
 
 def to_numpy(x):

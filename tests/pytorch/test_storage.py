@@ -193,7 +193,7 @@ def test_weights_from_safetensors_are_read_and_updated_in_place(tmp_path, monkey
     file = torch.UntypedStorage.from_file(path, nbytes=path.stat().st_size)
     cuts = [file[n << 16 : (n + 1) << 16] for n in range(3)]
     loaded = [torch.asarray(x, dtype=torch.uint8).view(torch.float32).view(128, 128) for x in cuts]
-    weights, x = [torch.nn.Parameter(each) for each in loaded], torch.ones(2, 128)
+    weights, x = [torch.nn.Parameter(each[...]) for each in loaded], torch.ones(2, 128)
     addresses = [weight.data_ptr() for weight in weights]
     del file, cuts, loaded
     path.write_bytes(b"")

@@ -155,7 +155,7 @@ def _take_over_storage(x: Tensor) -> bool:
         return False
     root, steps, _ = x._view
     family, old, cell = root._family, root._cell, x._cell
-    is_reshaped = all(op is reshape for op, _ in steps) and root.is_contiguous()
+    is_reshaped = all(op in (reshape, select) for op, _ in steps) and root.is_contiguous()
     is_only_user = root._record.stopped and family is not None and len(family.living()) == 2
     if not (is_reshaped and is_only_user and storage.reshape_in_place(old, cell.stored.type)):
         return False
