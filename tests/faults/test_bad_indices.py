@@ -97,6 +97,16 @@ def test_what_was_written_gets_its_last_good_value_back(write, device):
     assert x.tolist() == [1, 2, 3, 4]
 
 
+def test_a_write_that_is_undone_does_not_count_as_one():
+    leaf = torch.ones(2, requires_grad=True)
+    x = leaf * 3
+    loss = (x * x).sum()
+    with pytest.raises(IndexError):
+        x.add_(x[late([7])]).tolist()
+    (loss + x.sum()).backward()
+    assert (x._version, leaf.grad.tolist()) == (0, [21, 21])
+
+
 class SignDescent(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {})

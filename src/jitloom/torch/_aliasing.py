@@ -366,20 +366,39 @@ def rebind(root: Tensor, value: Value, since: int) -> None:
     if type(cell) is not Cell:
         adopt(cell)
     old, cell.value = cell.stored, value
+    before = _Before.of(root) if UNCHECKED else None
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
     oldest = _changed(root, since)
     value.holder = holder = ref(oldest)
     UPKEEP.recent.append(holder)
-    if UNCHECKED:
-        FAULTS.log(_undo_write, oldest, value, old, (ref(root), root._record))
+    if before is not None:
+        FAULTS.log(_undo_write, oldest, value, old, before)
 
 
-def _undo_write(x: Tensor, new: Value, old: Value, before: tuple[ref[Tensor], Record]) -> None:
-    if x._stored is new:
-        root, record = before[0](), before[1]
-        rebind(x, old, 0)
-        if root is not None and root._record is not record:
-            take_record(root, record)
+class _Before(NamedTuple):
+    """What a write changes beside the elements."""
+
+    root: ref[Tensor]
+    record: Record
+    version: int
+    overwritten: list[tuple[Record, int]]
+
+    @classmethod
+    def of(cls, root: Tensor) -> _Before:
+        records = [x._record for x in (root._family.living() if root._family else (root,))]
+        marks = [(record, record.overwritten) for record in records]
+        return cls(ref(root), root._record, root._cell.version, marks)
+
+
+def _undo_write(x: Tensor, new: Value, old: Value, before: _Before) -> None:
+    if x._stored is not new:
+        return
+    rebind(x, old, 0)
+    x._cell.version = before.version
+    for record, serial in before.overwritten:
+        record.overwritten = serial
+    if (root := before.root()) is not None and root._record is not before.record:
+        take_record(root, before.record)
 
 
 def _undo_pointing(x: Tensor, new: Value, old: Value, layout: Layout | None) -> None:
