@@ -116,6 +116,8 @@ def test_gradients_at_singular_points(expression, on_reference):
         "torch.addmm(n, n, n, beta=2.5, alpha=0.6)",
         "torch.addr(n > 0, n[0] > 0, n[1] > 2, beta=True)",
         "F.avg_pool1d(n, 2), F.avg_pool2d(n[None], 2, 1, 1, count_include_pad=False)",
+        "torch.einsum('ij->i', n.byte()), torch.unravel_index(n[2].byte(), (3, 3))",
+        "n.char().scatter_reduce(0, n * 0, n.char(), 'mean')",
         "torch.tensor(True).sum_to_size(()), torch.linalg.vander(n[0, 0], N=2)",
     ],
 )
@@ -207,6 +209,18 @@ def test_a_result_shares_its_operands_elements_where_pytorchs_does(expression, o
         return evaluated(expression, torch, x=x).mul_(-1), x
 
     agree(snippet)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.istft(z, 3, 1, window=z[1], center=False, return_complex=True)",
+        "torch.linalg.pinv(z, hermitian=True)",
+    ],
+)
+def test_a_complex_operand_is_conjugated_as_in_pytorch(expression, on_reference, rng):
+    z = rng.normal(size=(3, 3)) + 1j * rng.normal(size=(3, 3))
+    agree(lambda torch: evaluated(expression, torch, z=torch.tensor(z)))
 
 
 def test_the_parts_of_a_complex_tensor_can_be_assigned(on_reference):

@@ -26,7 +26,8 @@ from jitloom.torch._tensor import Tensor
 def index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    return with_written(input, tuple(indices), values, "add" if accumulate else "set")
+    written = with_written(input, tuple(indices), values, "add" if accumulate else "set")
+    return laid_out_like(written, input)
 
 
 def _checked_mask(who: str, mask: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise ShapeError(f"masked_fill takes one value, but got shape {list(value.shape)}.")
     operands = input, _checked_mask("masked_fill", mask), writable(input, value)
-    return laid_out_like(record(indexing.masked_fill, *operands), input)
+    return record(indexing.masked_fill, *operands)
 
 
 @operation()
@@ -130,7 +131,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     if index.numel() != source.numel():
         raise IndexError(f"put got {index.numel()} positions for {source.numel()} values.")
     flat = index_put(input.flatten(), [index.flatten()], source.flatten(), accumulate)
-    return flat.view(input.shape)
+    return laid_out_like(flat.view(input.shape).clone(), input)
 
 
 @operation(in_place=True)
@@ -144,7 +145,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     none = x.new_zeros(x.shape[axis], dtype=bool)
     chosen = with_written(none, (_vector("index_fill", index),), True, "set")
     filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
-    return filled if input.ndim else filled[0]
+    return laid_out_like(filled, input) if input.ndim else filled[0]
 
 
 def _replaced(x: Tensor, source: Tensor, find: Callable[[Tensor], Tensor]) -> Tensor:
@@ -208,7 +209,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)
     rows = broadcast_shapes(x.shape[:-1], positions.shape[:-1])
     x, positions = x.expand(*rows, -1), positions.expand(*rows, -1)
-    return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim)
+    return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim).contiguous()
 
 
 def _scattered(

@@ -13,6 +13,7 @@ from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.maths import joining
 from jitloom.torch import _at_hand
+from jitloom.torch._memory_formats import has_channels_last, in_format_of
 from jitloom.torch._publishing import function, named
 from jitloom.torch._recording import (
     Op,
@@ -34,7 +35,8 @@ def _joined(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
-    return _joined(joining.concat, np.concatenate, tensors, operator.index(dim))
+    joined = _joined(joining.concat, np.concatenate, tensors, operator.index(dim))
+    return in_format_of(joined, tensors[0]) if all(map(has_channels_last, tensors)) else joined
 
 
 @function()

@@ -9,6 +9,7 @@ from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import order_statistics, ordering
 from jitloom.torch import _creation, return_types
+from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import named, operation
 from jitloom.torch._recording import Op, axis_in, record, record_all
 from jitloom.torch._tensor import Tensor
@@ -24,7 +25,8 @@ def _along(op: Op, x: Tensor, dim: int, **attributes: Any) -> list[Tensor]:
 @operation()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """Always stable."""
-    return return_types.sort(_along(ordering.sort, input, dim, descending=bool(descending)))
+    found = _along(ordering.sort, input, dim, descending=bool(descending))
+    return return_types.sort([laid_out_by(each, input) for each in found])
 
 
 @operation()

@@ -13,6 +13,7 @@ from jitloom._engine.maths.checks import checked
 from jitloom._engine.maths.elementwise import BINARY, UNARY
 from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
+from jitloom.torch._memory_formats import is_reordered, laid_out_by
 from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
 from jitloom.torch._recording import Number, Op, Operand, laid_out_like, record
 from jitloom.torch._tensor import Tensor
@@ -28,7 +29,13 @@ def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
         result = apply(Tensor, op, [*map(_in_default_dtype, operands)], attributes)
     for x in operands:
         if isinstance(x, Tensor):
-            return result if x._layout is None else laid_out_like(result, x)
+            own, layout = x._cell.stored.type, x._layout
+            if own is result._cell.stored.type or own.shape == result._cell.stored.type.shape:
+                if layout is None:
+                    return result
+                if 0 not in layout.strides:
+                    return laid_out_like(result, x)
+            return laid_out_by(result, *operands)
     return result
 
 
@@ -84,7 +91,11 @@ def _binary(op: Op, name: str, /, *aliases: str, swapped: bool = False, **attrib
 
     def binary(input: Tensor, other: Operand) -> Tensor:
         if swapped:
-            return pointwise(op, other, input, attributes=settings)
+            result = pointwise(op, other, input, attributes=settings)
+            if is_reordered(other) or is_reordered(input):
+                result._layout = None  # the strides still follow `input` first
+                return laid_out_by(result, input, other)
+            return result
         return pointwise(op, input, other, attributes=settings)
 
     operation(*aliases, in_place=True)(named(name, binary))
@@ -292,7 +303,8 @@ def isclose(
         raise DTypeError(f"isclose needs one dtype, but got {input.dtype} and {other.dtype}.")
     if rtol < 0 or atol < 0:
         raise JitloomError(f"isclose takes no negative tolerance, but got {rtol} and {atol}.")
-    return record(formulas.is_close, input, other, rtol, atol, equal_nan=bool(equal_nan))
+    close = record(formulas.is_close, input, other, rtol, atol, equal_nan=bool(equal_nan))
+    return laid_out_by(close, input, other)
 
 
 @operation()

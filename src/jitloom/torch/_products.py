@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -150,7 +152,16 @@ def einsum(equation: Any, *operands: Any) -> Tensor:
     tensors = tensors_in("einsum", given)
     if len(tensors) == 1 and (view := _einsum_view(equation, tensors[0])) is not None:
         return view
+    if tensors and tensors[0].dtype._category < 2 and _sums_alone(equation, tensors):
+        tensors = [x if x.is_floating_point() else x.long() for x in tensors]  # as `sum` would
     return record(products.einsum, *tensors, equation=equation)
+
+
+def _sums_alone(equation: str, operands: Sequence[Tensor]) -> bool:
+    """Whether an axis that only one operand has is summed."""
+    inputs, output = parse_equation(equation, [tuple(x.shape) for x in operands])
+    owners = Counter(label for labels in inputs for label in set(labels))
+    return any(count == 1 and label not in output for label, count in owners.items())
 
 
 def _einsum_view(equation: str, x: Tensor) -> Tensor | None:

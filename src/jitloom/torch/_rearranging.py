@@ -8,6 +8,7 @@ from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import rearranging, searching
+from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Dims, axis_in, ints, record, spread_ints
 from jitloom.torch._tensor import Tensor
@@ -58,7 +59,8 @@ def repeat_interleave(
 @operation()
 def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     chosen = [axis_in("flip", input, each) for each in spread_ints("flip", axes, dims)]
-    return record(rearranging.flip, input, axes=tuple(chosen) if input.ndim else ())
+    flipped = record(rearranging.flip, input, axes=tuple(chosen) if input.ndim else ())
+    return laid_out_by(flipped, input)
 
 
 @operation()

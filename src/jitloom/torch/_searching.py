@@ -33,6 +33,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 @function()
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     extents = Size(ints("unravel_index", shape))
+    indices = indices if indices.is_floating_point() else indices.long()
     return tuple(indices // extents[n + 1 :].numel() % extent for n, extent in enumerate(extents))
 
 

@@ -8,7 +8,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import frames
 from jitloom.torch import fft
 from jitloom.torch._publishing import FUNCTIONS
-from jitloom.torch._recording import record, record_linear
+from jitloom.torch._recording import record_linear
 from jitloom.torch._tensor import Tensor
 
 
@@ -62,7 +62,7 @@ def istft(
     start, whole = n_fft // 2 if center else 0, n_fft + hop * (count - 1)
     length = whole - 2 * start if length is None else length
     span = {"hop": hop, "start": start, "length": length}
-    cover = record(frames.overlap_add, window.abs().square().expand(count, n_fft), **span)
-    if (cover[: whole - start] < 1e-11).any():
+    cover = record_linear(frames.overlap_add, window.square().expand(count, n_fft), **span)
+    if (cover[: whole - start].abs() < 1e-11).any():
         raise ShapeError("istft cannot invert this window: it leaves some samples uncovered.")
     return record_linear(frames.overlap_add, pieces, **span) / cover.masked_fill(cover.eq(0), 1)

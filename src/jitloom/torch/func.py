@@ -37,7 +37,7 @@ class _Point:
     def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
         given, self.input_spec = tree_flatten(tuple(primals))
         self.is_recorded, self._start = torch.is_grad_enabled(), next_serial()
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             self.inputs = [
                 x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given
             ]

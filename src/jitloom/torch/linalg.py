@@ -17,6 +17,7 @@ from jitloom._engine.maths import decompositions, linear_algebra, matrix_functio
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch import return_types
 from jitloom.torch._absent import absent, lacks
+from jitloom.torch._memory_formats import column_major
 from jitloom.torch._norms import matrix_norm, norm, vector_norm
 from jitloom.torch._on_host import on_host
 from jitloom.torch._precision import rounded_once
@@ -34,7 +35,7 @@ __all__ = [
 
 def inv(A: Tensor) -> Any:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    return on_host(linear_algebra.INVERSE, A)[0]
+    return column_major(on_host(linear_algebra.INVERSE, A)[0])
 
 
 def det(A: Tensor) -> Any:
@@ -52,7 +53,9 @@ def _solved(A: Tensor, B: Tensor, left: bool) -> Any:
         raise DTypeError(f"solve needs one dtype, but got {A.dtype} and {B.dtype}.")
     if min(A.ndim, B.ndim) < 2:
         raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
-    return on_host(linear_algebra.SOLVE, A, B)[0] if left else _solved(A.mT, B.mT, True).mT
+    if not left:
+        return _solved(A.mT, B.mT, True).mT
+    return column_major(on_host(linear_algebra.SOLVE, A, B)[0])
 
 
 def _are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -85,7 +88,7 @@ def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, float]:
 
 
 def _from_lower(A: Tensor) -> Any:
-    return A.tril() + A.tril(-1).mH
+    return A.tril(-1) + A.tril(-1).mH + diagonal(A).real.diag_embed()
 
 
 def pinv(
@@ -128,7 +131,8 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 
 def cholesky(A: Tensor, *, upper: bool = False) -> Any:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
-    return cholesky(A.mH).mH if upper else on_host(decompositions.CHOLESKY, A)[0]
+    lower = on_host(decompositions.CHOLESKY, A.mH if upper else A)[0]
+    return column_major(lower.mH.contiguous() if upper else lower)
 
 
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
@@ -149,7 +153,8 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
-    q, r = on_host(decompositions.QR, A, mode="complete" if mode == "complete" else "reduced")
+    factors = on_host(decompositions.QR, A, mode="complete" if mode == "complete" else "reduced")
+    q, r = map(column_major, factors)
     return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
 
 
@@ -161,8 +166,8 @@ def _check_no_driver(driver: str | None) -> None:
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
-    factors = on_host(decompositions.SVD, A, full_matrices=bool(full_matrices))
-    return return_types.linalg_svd(factors)
+    u, values, vh = on_host(decompositions.SVD, A, full_matrices=bool(full_matrices))
+    return return_types.linalg_svd(column_major(u), values, column_major(vh))
 
 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
@@ -174,8 +179,8 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
-    results = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
-    return return_types.linalg_eigh(results)
+    values, vectors = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
+    return return_types.linalg_eigh(values, column_major(vectors))
 
 
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
@@ -185,7 +190,8 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
 
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
-    return return_types.linalg_eig(on_host(decompositions.EIG, A))
+    values, vectors = on_host(decompositions.EIG, A)
+    return return_types.linalg_eig(values, column_major(vectors))
 
 
 def eigvals(A: Tensor) -> Any:
@@ -256,7 +262,7 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> A
 def vander(x: Tensor, N: int | None = None) -> Any:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
     bases = torch.atleast_1d(x)
-    return bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)
+    return (bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)).contiguous()
 
 
 globals().update({name: with_conventions(globals()[name]) for name in __all__ if name.islower()})

@@ -200,7 +200,7 @@ def scatter_reduce(
     base = x if include_self else where(counts > 0, constant(identity_of(op, x.dtype), x.dtype), x)
     if averages:
         total, counts = onto(base.cast(x.dtype.working), source, op), MAXIMUM(counts, 1)
-        return (total / counts).cast(x.dtype) if x.dtype.is_float else total // counts
+        return (total / counts if x.dtype.is_float else total // counts).cast(x.dtype)
     result = onto(base, source, op)
     if op not in ("maximum", "minimum") or not x.dtype.is_float:
         return result

@@ -11,6 +11,7 @@ from jitloom._engine.ir.capture import warn
 from jitloom._engine.maths import activations, sampling
 from jitloom._engine.maths.settings import check_choice
 from jitloom.torch._generator import stream
+from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._pointwise import check_no_wrap
 from jitloom.torch._recording import axes_in, record
 from jitloom.torch._tensor import Tensor
@@ -42,7 +43,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if weight.ndim > 1:
         raise ShapeError(f"prelu takes one slope or a vector, but got {list(weight.shape)}.")
-    return record(activations.prelu, input, weight)
+    return laid_out_by(record(activations.prelu, input, weight), input)
 
 
 def rrelu(
@@ -90,7 +91,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     check_choice("gelu", "approximate", approximate, ("none", "tanh"))
-    return record(activations.gelu, input, approximate=approximate == "tanh")
+    return laid_out_by(record(activations.gelu, input, approximate=approximate == "tanh"), input)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -110,11 +111,11 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def sigmoid(input: Tensor) -> Tensor:
-    return record(activations.sigmoid, input)
+    return laid_out_by(record(activations.sigmoid, input), input)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    return record(activations.log_sigmoid, input)
+    return laid_out_by(record(activations.log_sigmoid, input), input)
 
 
 def tanh(input: Tensor) -> Any:
@@ -122,29 +123,29 @@ def tanh(input: Tensor) -> Any:
 
 
 def tanhshrink(input: Tensor) -> Tensor:
-    return record(activations.tanh_shrink, input)
+    return laid_out_by(record(activations.tanh_shrink, input), input)
 
 
 def softsign(input: Tensor) -> Tensor:
-    return record(activations.softsign, input)
+    return laid_out_by(record(activations.softsign, input), input)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return record(activations.softplus, input, beta, threshold)
+    return laid_out_by(record(activations.softplus, input, beta, threshold), input)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
-    return record(activations.shrink, input, lambd, soft=False)
+    return laid_out_by(record(activations.shrink, input, lambd, soft=False), input)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if lambd < 0:
         raise RuntimeError(f"softshrink got lambd={lambd}, which cannot be negative.")
-    return record(activations.shrink, input, lambd, soft=True)
+    return laid_out_by(record(activations.shrink, input, lambd, soft=True), input)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
-    return record(activations.gated_linear, input, axis=dim)
+    return laid_out_by(record(activations.gated_linear, input, axis=dim), input)
 
 
 def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:

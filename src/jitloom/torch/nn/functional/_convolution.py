@@ -10,6 +10,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.maths import convolution, patches, products, tensor_products
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom.torch._dtypes import contiguous_format
+from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._products import add_matmul
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -76,7 +78,8 @@ def convolve(
         if any(before != after for before, after in widths):  # a window pads both sides alike
             input = pad(input, pad_widths([(0, after - before) for before, after in widths]))
     window, groups = sliding(who, rank, stride, padding, dilation), operator.index(groups)
-    return record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
+    output = record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
+    return in_format_of(output, input, weight)
 
 
 def convolve_transposed(
@@ -87,11 +90,13 @@ def convolve_transposed(
     who = f"conv_transpose{rank}d"
     check_same_dtype(who, input, weight)
     has_batch = is_batched(who, input, rank)
+    batch = input if has_batch else input[None]
     output = record(
-        convolution.transposed_convolution, input if has_batch else input[None], weight, bias,
+        convolution.transposed_convolution, batch, weight, bias,
         sliding=sliding(who, rank, stride, padding, dilation), groups=operator.index(groups),
         output_padding=per_axis(who, "output_padding", output_padding, rank),
     )  # fmt: skip
+    output = in_format_of(output, batch, weight, ranks=(4,))
     return output if has_batch else output[0]
 
 
@@ -128,12 +133,15 @@ def fold(
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    return record(patches.pixel_shuffle, input, factor=operator.index(upscale_factor))
+    output = record(patches.pixel_shuffle, input, factor=operator.index(upscale_factor))
+    return in_format_of(output, input)
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    return record(patches.pixel_unshuffle, input, factor=operator.index(downscale_factor))
+    output = record(patches.pixel_unshuffle, input, factor=operator.index(downscale_factor))
+    return in_format_of(output, input)
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Any:
-    return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    shuffled = input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return in_format_of(shuffled.clone(memory_format=contiguous_format), input)

@@ -12,6 +12,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.maths import normalization, norms, rescaling
 from jitloom._engine.maths.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
+from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._products import distances
 from jitloom.torch._recording import (
@@ -58,7 +59,7 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm needs running_mean and running_var outside training.")
-        return record(normalization.batch_norm_inference, *operands)
+        return in_format_of(record(normalization.batch_norm_inference, *operands), input)
     _check_paired("batch_norm", running_mean, running_var)
     shape = input._stored.type.shape
     if not _sync:
@@ -72,7 +73,7 @@ def batch_norm(
     if running_mean is not None and running_var is not None:
         _keep(running_mean, moved[0])
         _keep(running_var, moved[1])
-    return y
+    return in_format_of(y, input)
 
 
 def instance_norm(
@@ -114,14 +115,15 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:  # fmt: skip
     groups = operator.index(num_groups)
-    return record(normalization.group_norm, input, weight, bias, eps, groups=groups)
+    y = record(normalization.group_norm, input, weight, bias, eps, groups=groups)
+    return in_format_of(y, input)
 
 
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     y = record(rescaling.local_response_norm, input, alpha, beta, k, size=operator.index(size))
-    return y if input.numel() else input
+    return laid_out_by(y, input) if input.numel() else input
 
 
 def normalize(

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import wraps
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import pooling
 from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
+from jitloom.torch._memory_formats import in_format_of, is_reordered
 from jitloom.torch._recording import ints, record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import is_batched, with_rank
@@ -111,13 +113,29 @@ def adaptive_max_pool(
     return found if return_indices else found[0]
 
 
-def _family(function: Any) -> list[Any]:
-    return [with_rank(function, f"{function.__name__}{rank}d") for rank in (1, 2, 3)]
+def _in_format(pool: Any) -> Any:
+    """With a batch, the results have their channels last if the input has."""
+
+    @wraps(pool)
+    def formatted(rank: int, input: Tensor, *args: Any, **keywords: Any) -> Any:
+        found = pool(rank, input, *args, **keywords)
+        if is_reordered(input):
+            for each in found if isinstance(found, tuple) else (found,):
+                in_format_of(each, input, ranks=(rank + 2,))
+        return found
+
+    return formatted
 
 
-max_pool1d, max_pool2d, max_pool3d = _family(max_pool)
-max_unpool1d, max_unpool2d, max_unpool3d = _family(max_unpool)
-avg_pool1d, avg_pool2d, avg_pool3d = _family(avg_pool)
-lp_pool1d, lp_pool2d, lp_pool3d = _family(lp_pool)
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(adaptive_avg_pool)
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(adaptive_max_pool)
+def _family(pool: Any, keeping_format: Sequence[int]) -> list[Any]:
+    """For ranks 1 to 3. PyTorch's CPU kernels keep the input's format for only some of them."""
+    forms = {rank: _in_format(pool) if rank in keeping_format else pool for rank in (1, 2, 3)}
+    return [with_rank(form, f"{pool.__name__}{rank}d") for rank, form in forms.items()]
+
+
+max_pool1d, max_pool2d, max_pool3d = _family(max_pool, (2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = _family(max_unpool, (2,))
+avg_pool1d, avg_pool2d, avg_pool3d = _family(avg_pool, (1, 2))
+lp_pool1d, lp_pool2d, lp_pool3d = _family(lp_pool, (1, 2))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(adaptive_avg_pool, (1, 2))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(adaptive_max_pool, (1, 2))

@@ -12,6 +12,7 @@ from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.maths import padding, pooling, resampling
 from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._creation import check_fits
+from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._recording import ints, record
 from jitloom.torch._tensor import Tensor
 
@@ -40,7 +41,9 @@ def pad(
     check_fits(value, input.dtype)
 
     def padded(x: Tensor, fill: float | None) -> Tensor:
-        return record(padding.pad, x, fill or None, widths=widths, mode=mode)
+        y = record(padding.pad, x, fill or None, widths=widths, mode=mode)
+        keeps_format = mode == "constant" or (mode != "circular" and len(widths) == x.ndim - 2)
+        return in_format_of(y, x) if keeps_format else y
 
     if input._parts is None:
         return padded(input, value)
@@ -91,7 +94,7 @@ def interpolate(
                 ratios = tuple([None if new in (n, 2 * n) else ratio for ratio, n, new in sides])
     shape = per_axis("interpolate", "size", size, len(old))
     if mode == "area":
-        return record(pooling.adaptive_average_pool, input, shape=shape)
+        return in_format_of(record(pooling.adaptive_average_pool, input, shape=shape), input)
     align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
     resized = record(
         resampling.resize, input, shape=shape, mode=_KERNELS[mode], align=align, ratios=ratios,
@@ -99,7 +102,7 @@ def interpolate(
     )  # fmt: skip
     if mode in _RANKS and input._stored.type.dtype is UINT8:  # an image stays bytes
         resized = resized.round().clamp(0, 255).byte()
-    return resized
+    return in_format_of(resized, input)
 
 
 upsample = interpolate
