@@ -130,6 +130,18 @@ def test_a_changed_byte_fails_the_crc_of_an_npz(array):
         load_bytes(file.getvalue().replace(b"6789", b"6709"))
 
 
+def test_elements_that_change_while_they_are_saved_still_pass_their_crc():
+    shared = np.zeros(100, np.int32)
+
+    class Racing(io.BytesIO):
+        def write(self, data):
+            shared[0] += 1
+            return super().write(data)
+
+    ours.save(ours.from_numpy(shared), file := Racing())
+    assert 0 < load_bytes(file.getvalue())[0].item() < shared[0]
+
+
 def test_a_storage_of_many_chunks_passes_its_crc():
     flat = torch.tensor(ROWS).flatten()
     for part in (slice(5, 300_001), slice(400_000, None), slice(None, None, 7)):

@@ -14,7 +14,7 @@ import signal
 import tracemalloc
 import warnings
 import zipfile
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ import torch
 from checkpoint_tools import legacy_bytes, torch_bytes, unzipped, zipped
 
 import jitloom as jt
+import jitloom.torch
 from jitloom._var.files import StoredTensor
 from jitloom.checkpoint import ModulePlaceholder
 from jitloom.checkpoint._limits import FREE_BYTES, Survey
@@ -51,6 +52,8 @@ def samples():
     data = [{1, 2}, Counter("ab"), deque([b"x"]), argparse.Namespace(out=pathlib.Path("a")), 1j]
     data += [arrays, records, np.float32(1), np.str_("x")]
     ours = {"w": jt.array([[1.0, 2.0]]), "x": [jt.array([1], "int8"), {(1,): {2}}, b"x", 1j]}
+    marked = OrderedDict(a=torch.nn.Buffer(base[1:]), b=torch.nn.Parameter(base))
+    marked._metadata, marked["b"].scale = {"": {"version": 1}}, base[0, 0]
 
     def save(file, format):
         jt.save(ours, file, format=format)
@@ -59,6 +62,7 @@ def samples():
         "zip": torch_bytes(tensors),
         "deflated": zipped(unzipped(torch_bytes(tensors)), zipfile.ZIP_DEFLATED),
         "encoded": encoded,
+        "attributes": torch_bytes(marked),
         "module": torch_bytes(torch.nn.Sequential(torch.nn.Linear(1, 1))),
         "legacy": renumbered(legacy_bytes(tensors)),
         "inline": renumbered(pickle.dumps(base)),
@@ -154,6 +158,18 @@ def watched():
 
 
 SAMPLES = samples()
+
+
+@pytest.mark.parametrize("name", ["zip", "attributes"])
+def test_pytorchs_load_opens_or_refuses_a_mutated_file(name, watched):
+    for round in range(ROUNDS):
+        chance = random.Random(f"{name} {round}")
+        data = mutate(SAMPLES[name], chance) if round else SAMPLES[name]
+        signal.setitimer(signal.ITIMER_VIRTUAL, HANG_SECONDS)
+        with contextlib.suppress(*(jt.CheckpointError, NotImplementedError) if round else ()):
+            for leaf in Survey(jitloom.torch.load(io.BytesIO(data))).leaves:
+                if isinstance(leaf, jitloom.torch.Tensor):
+                    assert leaf.detach().numpy().shape == leaf.shape
 
 
 @pytest.mark.filterwarnings("ignore:Loaded ")

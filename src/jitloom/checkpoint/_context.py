@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,13 @@ class Dialect:
     """What the user trusts, in a file that is otherwise not trusted."""
     refuses_unknown: bool = False
     """Whether another name is an error, rather than a placeholder."""
+    has_storages: bool = False
+    """Whether its tensors share storages. If not, equal views become one object."""
+    restore: Callable[[Any, Any, Any], Any] | None = None
+    """Gives a tensor its class, unless that is None, and its attributes."""
+    unpickler: Any = pickle.Unpickler
+    """For a trusted file."""
+    unpickler_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 PLAIN = Dialect()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitloom.checkpoint._errors import CheckpointError
@@ -22,7 +23,7 @@ class Foreign:
 class Recipe(NamedTuple):
     """An object that the reader of the pickle is to make."""
 
-    function: Foreign
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 

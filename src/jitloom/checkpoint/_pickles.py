@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Callable
+from functools import lru_cache, partial, reduce
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,6 +25,7 @@ from jitloom.checkpoint._unpickler import unpickle
 _VARS = ("jittor.Var", "jittor_core.Var", "jittor.jittor_core.Var")
 _OWN_VAR = "jitloom._var.tensor.Var"
 _SUBCLASSED = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
+_PARAMETER = "torch._utils._rebuild_parameter"
 _TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Buffer")
 _HARMLESS = (
     *("collections.OrderedDict", "collections.Counter", "_codecs.encode"),
@@ -58,8 +61,11 @@ class Pickles:
         builder.functions |= dill_functions(builder) | self._foreign
         builder.functions[_OWN_VAR] = self._var
         for name in _SUBCLASSED:
-            builder.functions[name] = lambda build, kind, args, state: builder.call(build, args)
-            self._foreign[name] = lambda build, kind, args, state: build(*args)
+            builder.functions[name] = partial(self._subclassed, builder.call)
+            self._foreign[name] = partial(self._subclassed, lambda build, args: build(*args))
+        self.allow(f"{_PARAMETER}_with_state", self._parameter_with_state)
+        self._attached: list[Any] = []
+        """The classes and attributes of tensors, which a survey of the content does not reach."""
 
     def allow(self, name: str, function: Callable[..., Any]) -> None:
         self._builder.functions[name] = self._foreign[name] = function
@@ -68,7 +74,7 @@ class Pickles:
         if not self.context.trusted and not self.context.dialect.allowed:
             return unpickle(stream, self._builder, persistent)
         try:
-            return _TrustingUnpickler(stream, self._foreign, persistent, self.context).load()
+            return _trusting(stream, self._foreign, persistent, self.context).load()
         except UntrustedError:
             raise
         except (EOFError, pickle.UnpicklingError) as error:
@@ -78,13 +84,14 @@ class Pickles:
         """Check the content as a whole, once all of the file has been read."""
         if self.context.trusted:
             return content
-        survey = Survey(content)
-        self.context.budget.spend(ITEM_BYTES * survey.items, "containers that it repeats")
-        if any(isinstance(leaf, Unfinished) for leaf in survey.leaves):
+        surveys = Survey(content), Survey(self._attached)
+        items, leaves = sum(x.items for x in surveys), [y for x in surveys for y in x.leaves]
+        self.context.budget.spend(ITEM_BYTES * items, "containers that it repeats")
+        if any(isinstance(leaf, Unfinished) for leaf in leaves):
             raise damaged("a NumPy object in its pickle has no state")
-        if any(isinstance(leaf, Storage) for leaf in survey.leaves):
+        if any(isinstance(leaf, Storage) for leaf in leaves):
             raise CheckpointError("It holds a bare storage, which is part of no tensor.")
-        if names := sorted({x.name for x in survey.leaves if isinstance(x, Placeholder)}):
+        if names := sorted({x.name for x in leaves if isinstance(x, Placeholder)}):
             shown = ", ".join(map(brief, names[:MAX_NAMES_SHOWN]))
             if self.context.dialect.refuses_unknown:
                 raise _untrusted(shown)
@@ -100,39 +107,67 @@ class Pickles:
         self._builder.functions.clear()
         self._foreign.clear()
 
+    def _subclassed(self, call: Any, build: Any, kind: Any, args: Any, state: Any) -> Any:
+        return self._restored(call(build, args), kind, state)
+
+    def _parameter_with_state(self, data: Any, requires_grad: Any, _: Any, state: Any) -> Any:
+        return self._restored(self._foreign[_PARAMETER](data, requires_grad), None, state)
+
+    def _restored(self, tensor: Any, kind: Any, state: Any) -> Any:
+        restore = self.context.dialect.restore
+        if restore is None:
+            return tensor
+        self._attached += kind, state
+        return tensor if isinstance(kind, Placeholder) else restore(tensor, kind, state)
+
     def _var(self, data: Any, *_: Any) -> Any:
         if not isinstance(data, np.ndarray | np.generic):
             raise damaged("a Var in its pickle has no array")
         return self.context.make(Tensor.of(np.asarray(data)))
 
 
-class _TrustingUnpickler(pickle.Unpickler):
+def _trusting(
+    stream: BinaryIO, foreign: dict[str, Any], persistent: Callable[[Any], Any], context: Context
+) -> Any:
     """Imports whatever a trusted file names; for another file, only what the user allows."""
+    dialect = context.dialect
+    known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, Tensor)
+    known |= {**dialect.constants, **dialect.allowed}
+    if context.trusted:  # as dill spells them
+        known |= {
+            "builtins.NoneType": type(None),
+            "builtins.__main__": vars(sys.modules["__main__"]),
+        }
 
-    def __init__(
-        self,
-        stream: BinaryIO,
-        foreign: dict[str, Any],
-        persistent: Callable[[Any], Any],
-        context: Context,
-    ) -> None:
-        super().__init__(stream, encoding="latin1")
-        self._known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, Tensor)
-        self._known |= {**context.dialect.constants, **context.dialect.allowed}
-        self._persistent = persistent
-        self._context = context
-
-    def persistent_load(self, pid: Any) -> Any:
-        return self._persistent(pid)
-
-    def find_class(self, module: str, name: str) -> Any:
+    def find(usual: Callable[[str, str], Any], module: str, name: str) -> Any:
         whole = full_name(module, name)
-        if whole in self._known:
-            return self._known[whole]
-        if not self._context.trusted and whole not in _HARMLESS:
+        if whole in known:
+            return known[whole]
+        if not context.trusted and whole not in _HARMLESS:
             raise _untrusted(brief(whole))
         if module.partition(".")[0] == "torch":
-            module = self._context.dialect.package + module.removeprefix("torch")
+            module = dialect.package + module.removeprefix("torch")
         if whole.startswith("pathlib."):  # a path of another system or of a later Python
-            return super().find_class("pathlib", f"Pure{name}" if name == "WindowsPath" else name)
-        return super().find_class(module, name)
+            return usual("pathlib", f"Pure{name}" if name == "WindowsPath" else name)
+        outer, *inner = name.split(".")  # protocol 2 would not look into a class
+        return reduce(getattr, inner, usual(module, outer))
+
+    unpickler = _hooked(dialect.unpickler)(
+        stream, **{"encoding": "latin1", **dialect.unpickler_options}
+    )
+    unpickler.hooks = find, persistent
+    return unpickler
+
+
+@lru_cache(maxsize=8)
+def _hooked(base: type[Any]) -> type[Any]:
+    """A class is freed only by the cycle collector, so it must hold nothing of one load."""
+
+    class Hooked(base):  # type: ignore[misc]
+        def find_class(self, module: str, name: str) -> Any:
+            return self.hooks[0](super().find_class, module, name)
+
+        def persistent_load(self, pid: Any) -> Any:
+            return self.hooks[1](pid)
+
+    return Hooked

@@ -101,7 +101,7 @@ class View(NamedTuple):
     """Where a tensor lies in its storage, counted in the tensor's own elements."""
 
     storage: Tensor
-    """All of it, flat and of any dtype. It is one object for all the tensors that share it."""
+    """All of it, flat. It is one object for all the tensors that share it."""
     offset: int
     strides: tuple[int, ...]
 

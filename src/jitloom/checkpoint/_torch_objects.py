@@ -14,7 +14,7 @@ from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, damaged
 from jitloom.checkpoint._placeholder import Placeholder
 from jitloom.checkpoint._record import Record
-from jitloom.checkpoint._tensor import DTYPES, Tensor, checked_shape, counts, numpy_dtype
+from jitloom.checkpoint._tensor import DTYPES, Tensor, View, checked_shape, counts, numpy_dtype
 from jitloom.checkpoint._torch_encodings import densified, dequantised
 
 
@@ -105,6 +105,7 @@ class TorchObjects:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._views: dict[Any, Any] = {}
+        self._storages: dict[Any, Tensor] = {}
         self._stored: dict[int, Tensor] = {}
         """By the id of the front end's object."""
 
@@ -114,7 +115,6 @@ class TorchObjects:
             "tensor_v2": self._typed,
             "tensor_v3": self._untyped,
             "parameter": self._parameter,
-            "parameter_with_state": self._parameter,
             "qtensor": self._quantised,
             "sparse_tensor": self._sparse,
             "device_tensor_from_numpy": lambda x, dtype, *_: self._cast(Tensor.of(x), dtype),
@@ -146,16 +146,36 @@ class TorchObjects:
         flags: Any,
         rest: tuple[Any, ...],
     ) -> Any:
-        """Tied weights become one object, which is read once."""
-        tensor = _view(_storage(storage), dtype, *place)
-        requires_grad = bool(rest) and rest[0] is True
-        is_own = flags or not tensor.nbytes
-        key = object() if is_own else (storage, dtype, place[0], tensor.shape, tuple(place[2]))
+        tensor = _with_flags(_view(_storage(storage), dtype, *place), flags)
+        tensor = replace(tensor, requires_grad=bool(rest) and rest[0] is True)
+        offset, _, strides = place
+        if flags or not tensor.nbytes:
+            return self._make_stored(tensor)
+        if self.context.dialect.has_storages:
+            offset += storage.start // dtype.itemsize
+            view = View(self._flat(storage, dtype), offset, tuple(strides))
+            return self._make_stored(replace(tensor, view=view))
+        key = storage, dtype, offset, tensor.shape, tuple(strides)
         if key not in self._views:
-            tensor = replace(_with_flags(tensor, flags), requires_grad=requires_grad)
-            self._views[key] = made = self.context.make(tensor)
-            self._stored[id(made)] = tensor
+            self._views[key] = self._make_stored(tensor)
         return self._views[key]
+
+    def _make_stored(self, tensor: Tensor) -> Any:
+        made = self.context.make(tensor)
+        self._stored[id(made)] = tensor
+        return made
+
+    def _flat(self, storage: Storage, dtype: np.dtype[Any]) -> Tensor:
+        """All of a record, in the dtype of its first tensor."""
+        record = storage.record
+        key = record, storage.swapped and dtype  # each dtype swaps the bytes in its own way
+        if key not in self._storages:
+            self.context.budget.spend(record.nbytes, "a storage")
+            if record.nbytes % dtype.itemsize and not storage.swapped:
+                dtype = np.dtype(np.uint8)
+            shape = (record.nbytes // dtype.itemsize,)
+            self._storages[key] = record.tensor(dtype, shape, swapped=storage.swapped)
+        return self._storages[key]
 
     def _part(self, made: Any) -> Tensor:
         """A tensor that another is derived from. It is not derived itself, so chains end."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import math
+import pickle
 import struct
 import sys
 import zipfile
@@ -16,17 +17,28 @@ from typing import Any, BinaryIO
 from jitloom.checkpoint._errors import CheckpointError
 from jitloom.checkpoint._pickler import Foreign, Pickler, Recipe
 from jitloom.checkpoint._plain import plain
-from jitloom.checkpoint._tensor import DTYPES, Tensor
+from jitloom.checkpoint._tensor import DTYPES, Tensor, View, row_major_strides
 from jitloom.checkpoint._zip import LOCAL_HEADER
 
 ALIGNMENT = 64
 """Of each record, so that a reader can map it."""
+_CHUNK = 1 << 20
 _PADDING = struct.Struct("<2sH")
 _ZIP64_FIELD_BYTES = 20
 _LONGEST_INTEGER_BITS = 2039
 
 _TYPED = Foreign("torch._utils", "_rebuild_tensor_v2")
 _UNTYPED = Foreign("torch._utils", "_rebuild_tensor_v3")
+_SUBCLASSED = Foreign("torch._tensor", "_rebuild_from_type_v2")
+
+
+@dataclass(frozen=True)
+class Subclassed:
+    """A tensor that has a class or attributes of its own."""
+
+    data: Tensor | Recipe
+    kind: type
+    state: Any
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,9 @@ class _StorageId:
 
 
 class _TorchPickler(Pickler):
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file, protocol=2)
-        self.tensors: list[Tensor] = []
+    def __init__(self, file: BinaryIO, protocol: int = 2) -> None:
+        super().__init__(file, protocol=protocol)
+        self.storages: dict[Tensor, _StorageId] = {}
 
     def persistent_id(self, obj: Any) -> Any:
         return obj.fields if isinstance(obj, _StorageId) else None
@@ -50,22 +62,32 @@ class _TorchPickler(Pickler):
         return self._tensor(obj) if isinstance(obj, Tensor) else NotImplemented
 
     def _tensor(self, tensor: Tensor) -> tuple[Foreign, tuple[Any, ...]]:
-        key, shape, name = str(len(self.tensors)), tuple(tensor.shape), tensor.dtype.name
-        self.tensors.append(tensor)
-        strides = [math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))]
-        view: tuple[Any, ...] = 0, shape, tuple(strides), tensor.requires_grad, OrderedDict()
-        if storage := DTYPES[name].storage:
-            fields = "storage", Foreign("torch", storage), key, "cpu", math.prod(shape)
-            return _TYPED, (_StorageId(fields), *view)
-        fields = "storage", Foreign("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes
-        return _UNTYPED, (_StorageId(fields), *view, Foreign("torch", name))
+        shape, name = tuple(tensor.shape), tensor.dtype.name
+        storage, offset, strides = tensor.view or View(tensor, 0, row_major_strides(shape))
+        kind = DTYPES[name].storage
+        if storage not in self.storages:
+            declared = (
+                Foreign("torch", kind) if kind else Foreign("torch.storage", "UntypedStorage")
+            )
+            length = math.prod(storage.shape) if kind else storage.nbytes
+            key = str(len(self.storages))
+            self.storages[storage] = _StorageId(("storage", declared, key, "cpu", length))
+        view: tuple[Any, ...] = (
+            self.storages[storage],
+            offset,
+            shape,
+            strides,
+            tensor.requires_grad,
+            OrderedDict(),
+        )
+        return (_TYPED, view) if kind else (_UNTYPED, (*view, Foreign("torch", name)))
 
 
 class _ObjectPickler(_TorchPickler):
     """Pickles any object, as PyTorch does. `export` speaks for those of the front end."""
 
-    def __init__(self, file: BinaryIO, export: Callable[[Any], Any]) -> None:
-        super().__init__(file)
+    def __init__(self, file: BinaryIO, export: Callable[[Any], Any], protocol: int) -> None:
+        super().__init__(file, protocol)
         self._export = export
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
@@ -74,6 +96,10 @@ class _ObjectPickler(_TorchPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         exported = self._export(obj)
+        if type(exported) is Subclassed:
+            data = exported.data
+            build, arguments = self._tensor(data) if isinstance(data, Tensor) else data
+            return _SUBCLASSED, (build, exported.kind, arguments, exported.state)
         return tuple(exported) if type(exported) is Recipe else super().reducer_override(exported)
 
 
@@ -84,7 +110,9 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> None:
     spare = -(archive.start_dir + header) % ALIGNMENT
     entry.extra = _PADDING.pack(b"FB", spare) + bytes(spare)
     with archive.open(entry, "w", force_zip64=is_large) as record:
-        record.write(data)
+        for start in range(0, len(data), _CHUNK):
+            # A copy, so that the CRC fits even if another process is writing to shared elements.
+            record.write(bytes(data[start : start + _CHUNK]))
 
 
 def write(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
@@ -92,10 +120,13 @@ def write(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
     _archive(_TorchPickler(buffer), plain(content, export), buffer, file)
 
 
-def write_objects(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
-    """`export` may also give a `Foreign` or a `Recipe`."""
+def write_objects(
+    content: Any, file: BinaryIO, export: Callable[[Any], Any], *, base: type[Any], protocol: int
+) -> None:
+    """`export` may also give a `Foreign`, `Recipe` or `Subclassed`. `base` is a pickler class."""
     buffer = io.BytesIO()
-    _archive(_ObjectPickler(buffer, export), content, buffer, file)
+    kind = _ObjectPickler if base is pickle.Pickler else type("Pickler", (_ObjectPickler, base), {})
+    _archive(kind(buffer, export, protocol), content, buffer, file)
 
 
 def _archive(pickler: _TorchPickler, content: Any, buffer: io.BytesIO, file: BinaryIO) -> None:
@@ -103,6 +134,6 @@ def _archive(pickler: _TorchPickler, content: Any, buffer: io.BytesIO, file: Bin
     with zipfile.ZipFile(file, "w") as archive:
         _add(archive, "data.pkl", buffer.getvalue())
         _add(archive, "byteorder", sys.byteorder.encode())
-        for key, tensor in enumerate(pickler.tensors):
-            _add(archive, f"data/{key}", tensor.row_major_bytes())
+        for key, storage in enumerate(pickler.storages):
+            _add(archive, f"data/{key}", storage.row_major_bytes())
         _add(archive, "version", b"3\n")

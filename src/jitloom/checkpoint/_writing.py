@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, TypeAlias, cast
 
 from jitloom._engine.runtime.atomic_file import replacing
 from jitloom.checkpoint import _jittor, _safetensors, _torch_writer
@@ -16,7 +16,12 @@ from jitloom.checkpoint._errors import CheckpointError
 from jitloom.checkpoint._locations import is_path, is_url, name_of
 from jitloom.checkpoint._source import clear_for_writing
 
-WRITERS = {"safetensors": _safetensors.write, "pth": _torch_writer.write, "pkl": _jittor.write}
+Writer: TypeAlias = Callable[[Any, BinaryIO, Callable[[Any], Any]], None]
+WRITERS: dict[str, Writer] = {
+    "safetensors": _safetensors.write,
+    "pth": _torch_writer.write,
+    "pkl": _jittor.write,
+}
 _EXTENSIONS = {
     "safetensors": (".safetensors", ".safetensor"),
     "pth": (".pth", ".pt", ".bin", ".pth.tar"),
@@ -36,11 +41,11 @@ def write(
     export: Callable[[Any], Any] = lambda node: node,
     format: str | None = None,
     *,
-    keeps_objects: bool = False,
+    writer: Writer | None = None,
 ) -> None:
     """`export` gives a `Tensor`, a str or a tuple for the front end's objects, and others as is.
 
-    With `keeps_objects`, a "pth" file pickles any object, rather than holding plain data only.
+    `writer` takes the place of the format's own.
     """
     if format is not None and format not in WRITERS:
         raise ValueError(f"save got format={format!r}; use one of {', '.join(WRITERS)}.")
@@ -56,9 +61,7 @@ def write(
             raise CheckpointError("Its extension names a format that is not written.", hint=CHOICES)
         # Jittor programs pickle to paths with any extension or none.
         default = "pkl" if is_path(file) else "safetensors"
-        writer = WRITERS[format or format_named_by(name) or default]
-        if keeps_objects and writer is _torch_writer.write:
-            writer = _torch_writer.write_objects
+        writer = writer or WRITERS[format or format_named_by(name) or default]
         with replacing(Path(name)) if is_path(file) else nullcontext(file) as opened:
             sink = _Sink(opened)
             writer(content, cast("BinaryIO", sink), export)

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import pickle
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.capture import refuse_capture
-from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.mapped import Loader
-from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._context import Dialect
 from jitloom.checkpoint._limits import Survey
 from jitloom.checkpoint._locations import is_path
 from jitloom.checkpoint._pickler import Foreign, Recipe
 from jitloom.checkpoint._reading import read
+from jitloom.checkpoint._tensor import counts
+from jitloom.checkpoint._torch_writer import write_objects
 from jitloom.checkpoint._writing import format_named_by, write
-from jitloom.torch import _creation, _device, _dtypes
+from jitloom.torch import _device, _dtypes
 from jitloom.torch._absent import absent, lacks
-from jitloom.torch._exchange import elements
+from jitloom.torch._checkpointing import (
+    Builder,
+    Saver,
+    on_meta,
+    restore,
+    row_major,
+    without_elements,
+)
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.parameter import Parameter
 
 __all__ = [
     "add_safe_globals",
@@ -75,22 +81,17 @@ def _public_place(item: Any) -> tuple[str, str]:
     return (public.removeprefix("jitloom."), name) if is_there else (module, name)
 
 
-def _stored(x: Tensor) -> stored.Tensor:
-    return stored.Tensor(x.dtype._numpy, tuple(x.shape), lambda: elements(x), x.requires_grad)
-
-
-def _export(item: Any) -> Any:
+def _export(saver: Saver, item: Any) -> Any:
     if isinstance(item, Tensor):
-        if not any(kind.__name__ == "Parameter" for kind in type(item).__mro__):
-            return _stored(item)
-        arguments: tuple[Any, ...] = _stored(item.detach()), item.requires_grad, OrderedDict()
-        return Recipe(Foreign("torch._utils", "_rebuild_parameter"), arguments)
+        return saver.recipe(item)
     if isinstance(item, _dtypes._Constant):
         return Foreign("torch", item._name)
     if isinstance(item, Size):
         return Recipe(Foreign("torch", "Size"), (tuple(item),))
-    if callable(item) and getattr(item, "__module__", "").startswith(_PACKAGE):
-        return Foreign(*_public_place(item)) if hasattr(item, "__qualname__") else item
+    if callable(item) and str(getattr(item, "__module__", "")).startswith(_PACKAGE):
+        # The pickler finds a method through its class or its object.
+        is_global = "." not in getattr(item, "__qualname__", ".") and not inspect.ismethod(item)
+        return Foreign(*_public_place(item)) if is_global else item
     return item
 
 
@@ -102,50 +103,46 @@ def save(
     _use_new_zipfile_serialization: bool = True,
 ) -> None:
     """Write `obj`, all or nothing: as PyTorch would, or as safetensors if the name ends so."""
-    if pickle_module is not pickle or pickle_protocol != 2 or not _use_new_zipfile_serialization:
-        raise lacks("save with another pickle_module, pickle_protocol or the format before zip")
+    base = pickle_module.Pickler
+    if base is not pickle.Pickler and not issubclass(base, pickle._Pickler):
+        raise lacks("save with a pickle_module whose Pickler is written in C")
+    if pickle_protocol in (0, 1) or not _use_new_zipfile_serialization:
+        raise lacks("save with a pickle_protocol below 2, or in the format before zip,")
     refuse_capture("it saves a file")
-    tensors = [leaf for leaf in Survey(obj).leaves if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in Survey(obj).leaves if isinstance(leaf, Tensor) and not leaf.is_meta]
     compute([part._stored for x in tensors for part in x._parts or (x,)])
     if format_named_by(str(f)) == "safetensors":
-        write(obj, f, lambda item: _stored(item) if isinstance(item, Tensor) else item)
+        write(obj, f, lambda item: row_major(item) if isinstance(item, Tensor) else item)
     else:
-        write(obj, f, _export, "pth", keeps_objects=True)
-
-
-def _construct(loader: Loader, tensor: stored.Tensor) -> Tensor:
-    dtype = _dtypes.NAMED.get(tensor.dtype.name)
-    if dtype is None:
-        raise lacks(f"the dtype {tensor.dtype.name}, which the file holds,")
-    if dtype.is_complex:
-        made = _creation.from_array(tensor.read(), dtype)
-    else:
-        made = Tensor._of(
-            loader.value(tensor.read_into, ArrayType(tensor.shape, dtype._engine)), STOPPED
-        )
-    made.requires_grad = tensor.requires_grad and dtype._engine.is_float
-    return made
+        writer = partial(write_objects, base=base, protocol=pickle_protocol)
+        write(obj, f, partial(_export, Saver()), "pth", writer=writer)
 
 
 def _parameter(data: Any, requires_grad: Any = True, *_: Any) -> Any:
-    return importlib.import_module(f"{_PACKAGE}.nn").Parameter(data, bool(requires_grad))
+    return Parameter(data, bool(requires_grad))
 
 
-def _dialect() -> Dialect:
+def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:
     named = [
         each if isinstance(each, tuple) else (each, ".".join(_public_place(each))) for each in _safe
     ]
     return Dialect(
-        constants={f"torch.{name}": dtype for name, dtype in _dtypes.NAMED.items()},
+        constants={f"torch.{name}": dtype for name, dtype in _dtypes.NAMED.items()}
+        | dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Buffer"), Tensor),
         functions={
-            "torch.Size": lambda extents: Size(stored.counts("a torch.Size", extents)),
+            "torch.Size": lambda extents: Size(counts("a torch.Size", extents)),
             "torch.device": _device.device,
+            "torch.nn.parameter.Parameter": Parameter,
             "torch._utils._rebuild_parameter": _parameter,
-            "torch._utils._rebuild_parameter_with_state": _parameter,
+            "torch._utils._rebuild_meta_tensor_no_storage": on_meta,
         },
         package=_PACKAGE,
         allowed={name: item for item, name in named},
         refuses_unknown=True,
+        has_storages=True,
+        restore=restore,
+        unpickler=pickle_module.Unpickler,
+        unpickler_options=options,
     )
 
 
@@ -156,22 +153,24 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    **pickle_load_args: Any,
 ) -> Any:
     """What a file in any of the formats of `jitloom.load` holds, with Tensors.
 
-    None of its code runs unless `weights_only` is False. A tensor is read when it is first used,
-    straight to where the process computes, so `map_location` matters only if it names the GPU.
+    None of its code runs unless `weights_only` is False, or a `pickle_module` is given. With
+    `mmap=True`, each tensor at a path is read only when it is first used. A process computes in
+    one place, so `map_location` matters only if it names the GPU or the meta device.
     """
-    if pickle_module not in (None, pickle):
-        raise lacks("load with another pickle_module")
-    if isinstance(map_location, str | _device.device):
-        _device.use(map_location)
+    if pickle_module is not None and weights_only:
+        raise RuntimeError("load cannot keep to weights_only=True with a pickle_module.")
+    is_named = isinstance(map_location, str | _device.device)
+    is_meta = is_named and _device.use(map_location).type == "meta"
     refuse_capture("it loads a file")
-    trusted = weights_only is False
-    loader = Loader()
-    content, warning = read(f, partial(_construct, loader), trusted=trusted, dialect=_dialect())
-    if not (mmap and is_path(f)):
-        loader.read_all()
+    trusted = weights_only is False or pickle_module not in (None, pickle)
+    builder, dialect = Builder(), _dialect(pickle_module or pickle, pickle_load_args)
+    construct = without_elements if is_meta else builder.construct
+    content, warning = read(f, construct, trusted=trusted, dialect=dialect)
+    builder.finish(is_lazy=bool(mmap) and is_path(f))
     if warning:
         warnings.warn(warning, stacklevel=2)
     return content

@@ -8,7 +8,8 @@ privately written pages of its mappings, and would take a trained parameter with
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 from weakref import ref
 
@@ -23,6 +24,7 @@ from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value, computed
 
 Fill: TypeAlias = Callable[[NDArray[Any]], object]
@@ -70,20 +72,39 @@ class Loader:
     def read_all(self) -> None:
         """Straight into the host's memory, after which they owe nothing to their file."""
         host = device_named("cpu")
-        values = [x for each in self._made if (x := each()) is not None and x.device is _FILE]
-        counts: list[Any] = [value.type.size for value in values]
-        sizes = [n * value.type.dtype.itemsize for n, value in zip(counts, values, strict=True)]
+        with LOCK:
+            values = [x for each in self._made if (x := each()) is not None and x.device is _FILE]
+            fills: dict[Value, Fill] = {value: value.memory.block.owner for value in values}
+        sizes = [_count(value) * value.type.dtype.itemsize for value in values]
+        memories = [host.pool.allocate(nbytes) for nbytes in sizes]
 
-        def read(value: Value, memory: Memory, count: int) -> None:
-            value.memory.block.owner(host.read(memory, value.type.dtype, count))
-            value.memory, value.device = memory, host
+        def read(value: Value, memory: Memory) -> None:
+            fills.pop(value)(host.read(memory, value.type.dtype, _count(value)))
 
-        jobs = values, [host.pool.allocate(nbytes) for nbytes in sizes], counts
-        threads = min(thread_count(), sum(sizes) // _BYTES_FOR_A_THREAD, _MOST_THREADS)
-        if threads < 2 or not threading.main_thread().is_alive():  # exit handlers get no threads
-            list(map(read, *jobs))
-            return
-        from concurrent.futures import ThreadPoolExecutor  # noqa: PLC0415 - slow to import
+        with _mapper(min(sum(sizes) // _BYTES_FOR_A_THREAD, _MOST_THREADS)) as each:
+            for value, memory, _ in zip(
+                values, memories, each(read, values, memories), strict=True
+            ):
+                with LOCK:
+                    if value.device is _FILE:  # or another thread's flush has needed it
+                        value.memory, value.device = memory, host
 
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read, *jobs))
+
+def _count(value: Value) -> int:
+    return value.type.size  # type: ignore[return-value]
+
+
+@contextmanager
+def _mapper(most_threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map`. Reading and checksums release the GIL, so threads pay."""
+    threads = min(most_threads, thread_count())
+    if threads < 2 or not threading.main_thread().is_alive():  # exit handlers get no threads
+        yield map
+        return
+    from concurrent.futures import ThreadPoolExecutor  # noqa: PLC0415 - slow to import
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)

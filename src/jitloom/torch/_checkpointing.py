@@ -1,0 +1,232 @@
+"""Tensors to and from the form in which checkpoints hold them: views of storages."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.storage import span
+from jitloom._engine.ir.node import ArrayType, Shape
+from jitloom._engine.runtime.mapped import Loader
+from jitloom.checkpoint import _tensor as stored
+from jitloom.checkpoint._errors import CheckpointError, brief, damaged
+from jitloom.checkpoint._pickler import Foreign, Recipe
+from jitloom.checkpoint._torch_writer import Subclassed
+from jitloom.torch import _creation, _dtypes, _layout, _storages
+from jitloom.torch._absent import lacks
+from jitloom.torch._aliasing import root_of
+from jitloom.torch._copying import _own_attributes
+from jitloom.torch._dispatch import DisableTorchFunction
+from jitloom.torch._exchange import elements
+from jitloom.torch._layout import Layout
+from jitloom.torch._steps import follow_on_host
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.nn.parameter import Parameter, is_lazy
+
+_PARAMETER = Foreign("torch._utils", "_rebuild_parameter")
+_PARAMETER_WITH_STATE = Foreign("torch._utils", "_rebuild_parameter_with_state")
+_ON_META = Foreign("torch._utils", "_rebuild_meta_tensor_no_storage")
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return _layout.is_dense(shape, strides, _layout.axis_order(strides))
+
+
+# Saving
+
+
+def row_major(x: Tensor) -> stored.Tensor:
+    plain = Tensor._make_subclass(Tensor, x)
+    return stored.Tensor(plain.dtype._numpy, tuple(plain.shape), lambda: elements(plain))
+
+
+class Saver:
+    """Gives the tensors of one file their storages, each of which is written once."""
+
+    def __init__(self) -> None:
+        self._storages: dict[tuple[Any, ...], stored.Tensor] = {}
+        """By the cells that hold them."""
+
+    def recipe(self, x: Tensor) -> Any:
+        """What to pickle for `x`, as PyTorch would."""
+        kind = type(x)
+        if kind.__reduce_ex__ is not Tensor.__reduce_ex__:
+            return x
+        state = _state(x)
+        with DisableTorchFunction():
+            if is_lazy(x):
+                return Recipe(kind, (x.requires_grad,))
+            if issubclass(kind, Parameter):
+                arguments: tuple[Any, ...] = (
+                    Tensor._make_subclass(Tensor, x),
+                    x.requires_grad,
+                    OrderedDict(),
+                )
+                if state:
+                    return Recipe(_PARAMETER_WITH_STATE, (*arguments, state))
+                return Recipe(_PARAMETER, arguments)
+            if x.is_meta:
+                data: Any = Recipe(_ON_META, (x.dtype, tuple(x.shape), x.stride(), x.requires_grad))
+            else:
+                data = replace(row_major(x), requires_grad=x.requires_grad, view=self._view(x))
+        return data if kind is Tensor and not state else Subclassed(data, kind, state)
+
+    def _view(self, x: Tensor) -> stored.View | None:
+        shape, strides, offset, _ = x._strided()
+        if 0 in shape:
+            return None
+        parts = x._parts or (x,)
+        roots = [root_of(part) for part in parts]
+        if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *roots)):
+            return stored.View(_storage(x), 0, strides) if _is_dense(shape, strides) else None
+        key = tuple(root._cell for root in roots)
+        if key not in self._storages:
+            self._storages[key] = _storage(Tensor._from_parts(*roots) if x._parts else roots[0])
+        return stored.View(self._storages[key], offset, strides)
+
+
+def _is_planar(x: Tensor, real: Tensor, imaginary: Tensor) -> bool:
+    """Whether each part of a complex tensor is the same view of a dense root of its own."""
+    assert x._parts is not None
+    whole = real._strided()[:3]
+    is_alike = all(part._strided()[:3] == x._strided()[:3] for part in x._parts)
+    return is_alike and whole == imaginary._strided()[:3] and _is_dense(*whole[:2])
+
+
+def _lies_at_its_strides(x: Tensor) -> bool:
+    """`view` is lenient with strides that are only assumed, and those of its result are made up."""
+    shape, strides, offset, _ = x._strided()
+    if x._view is None:
+        return offset == 0
+    whole = x._view.root._strided()
+    untouched = np.empty(span(whole.shape, whole.strides), np.uint8)
+    found = follow_on_host(
+        np.ndarray(whole.shape, np.uint8, untouched, 0, whole.strides), x._view.steps
+    )
+    if found is None or found.ctypes.data - untouched.ctypes.data != offset:
+        return False
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, found.strides, strict=True))
+
+
+def _storage(root: Tensor) -> stored.Tensor:
+    """The elements of `root` at its strides, with zeros in any gaps."""
+    shape, strides, *_ = root._strided()
+    whole, count = row_major(root), span(shape, strides)
+
+    def read() -> NDArray[Any]:
+        if _is_dense(shape, strides):
+            return whole.read().transpose(_layout.axis_order(strides)).reshape(count)
+        flat = np.zeros(count, whole.dtype)
+        steps = [stride * flat.itemsize for stride in strides]
+        np.ndarray(shape, flat.dtype, flat, 0, steps)[...] = whole.read()
+        return flat
+
+    return stored.Tensor(whole.dtype, (count,), read)
+
+
+def _is_internal(name: str) -> bool:
+    return name == "is_meta" or (name.startswith("_") and hasattr(Tensor, name))
+
+
+def _state(x: Tensor) -> Any:
+    has_own = type(x).__getstate__ is not Tensor.__getstate__
+    state = x.__getstate__() if has_own else _own_attributes(x)
+    if type(state) is not dict:
+        return state
+    return {k: each for k, each in state.items() if not (type(k) is str and _is_internal(k))}
+
+
+# Loading
+
+
+class Builder:
+    """Makes the tensors of one load."""
+
+    def __init__(self) -> None:
+        self._loader = Loader()
+        self._wholes: dict[stored.Tensor, Tensor] = {}
+        """For each storage, a root that has all of it."""
+
+    def construct(self, tensor: stored.Tensor) -> Tensor:
+        with DisableTorchFunction():
+            data = self._root(tensor) if tensor.view is None else self._placed(tensor, *tensor.view)
+            requires_grad = tensor.requires_grad and data.dtype._engine.is_float
+            made: Tensor = Tensor._make_subclass(Tensor, data, requires_grad)
+        return made
+
+    def finish(self, *, is_lazy: bool) -> None:
+        self._wholes.clear()  # each refers to its file
+        if not is_lazy:
+            self._loader.read_all()
+
+    def _placed(
+        self, tensor: stored.Tensor, storage: stored.Tensor, offset: int, strides: Shape
+    ) -> Tensor:
+        """A weight that fills its storage is the root, since a view costs an op at each use."""
+        shape, dtype = tensor.shape, _dtype(tensor)
+        if storage not in self._wholes:
+            fills = tensor.nbytes == storage.nbytes and _is_dense(shape, strides)
+            self._wholes[storage] = self._root(tensor, strides) if fills else self._root(storage)
+        whole = self._wholes[storage]
+        if whole.dtype is dtype and whole._strided()[:3] == (shape, strides, offset):
+            return whole
+        vector = _storages.flat(whole)
+        vector = vector if vector.dtype is dtype else vector.view(dtype)
+        return _storages.view_of(vector, shape, strides, offset)
+
+    def _root(self, tensor: stored.Tensor, strides: Shape | None = None) -> Tensor:
+        dtype = _dtype(tensor)
+        if dtype.is_complex:
+            root = _creation.from_array(tensor.read(), dtype)
+        else:
+            value = self._loader.value(tensor.read_into, ArrayType(tensor.shape, dtype._engine))
+            root = Tensor._of(value, STOPPED)
+        if strides is not None and strides != root._strided().strides:
+            for each in (root, *(root._parts or ())):
+                each._layout = Layout(tensor.shape, strides, 0, True)
+        return root
+
+
+def _dtype(tensor: stored.Tensor) -> _dtypes.dtype:
+    if tensor.dtype.name not in _dtypes.NAMED:
+        raise lacks(f"the dtype {tensor.dtype.name}, which the file holds,")
+    return _dtypes.NAMED[tensor.dtype.name]
+
+
+def on_meta(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
+    shape, strides = stored.checked_shape(shape), stored.counts("strides", strides)
+    if not isinstance(dtype, _dtypes.dtype):
+        raise damaged("a meta tensor has no dtype")
+    with DisableTorchFunction():
+        vector = _creation.empty(span(shape, strides), dtype=dtype, device="meta")
+        view = _storages.view_of(vector, shape, strides, 0)
+        view._label(vector.device)
+        made: Tensor = Tensor._make_subclass(Tensor, view, requires_grad is True)
+    return made
+
+
+def without_elements(tensor: stored.Tensor) -> Tensor:
+    strides = tensor.view.strides if tensor.view else stored.row_major_strides(tensor.shape)
+    return on_meta(_dtype(tensor), tensor.shape, strides, tensor.requires_grad)
+
+
+def restore(x: Any, kind: Any, state: Any) -> Any:
+    """`x` in the class `kind`, unless that is None, and with the attributes in `state`."""
+    if not isinstance(x, Tensor) or not (kind is None or issubclass(kind, Tensor)):
+        raise damaged("its pickle gives a tensor's attributes to something else")
+    if kind not in (None, type(x)):
+        x = Tensor._make_subclass(kind, x, x.requires_grad)
+    if hasattr(type(x), "__setstate__"):
+        x.__setstate__(state)
+        return x
+    for attributes in state if type(state) is tuple else (state,):  # the second are its slots
+        for name, each in (attributes or {}).items():
+            if _is_internal(name):
+                raise CheckpointError(f"A tensor has the attribute {brief(name)}, a name in use.")
+            setattr(x, name, each)
+    return x
