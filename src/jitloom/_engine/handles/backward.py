@@ -150,6 +150,8 @@ def free(path: list[Record]) -> None:
     """Let go of what these records have saved."""
     for each in path:
         each.step, each.inputs, each.outputs = None, None, ()
+        if each.owner() is None:  # one object fewer for the cycle collector to count
+            each.owner = STOPPED.owner
     _recently_freed.append(path)
     if len(_recently_freed) > REMEMBERED_PASSES:
         for each in _recently_freed.popleft():

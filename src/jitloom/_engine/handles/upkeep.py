@@ -10,6 +10,7 @@ from jitloom._engine.devices.pool import METER
 from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing, refuse_capture
+from jitloom._engine.runtime.collector import collect_between_graphs
 from jitloom._engine.runtime.faults import FAILED, FAULTS, OtherThreadsFault
 from jitloom._engine.runtime.flush import flush, retained_bytes
 from jitloom._engine.runtime.lock import LOCK
@@ -46,6 +47,7 @@ class Upkeep:
         if len(self.recent) > BUDGET or METER.bytes_left < 0:
             self.run()
         self.postpone()
+        collect_between_graphs()
 
     def run_if_in_step(self, place: object) -> None:
         """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
@@ -63,6 +65,7 @@ class Upkeep:
         """Compute `also` and every value that a handle holds, or views, apart from failures."""
         if not capturing():
             SIGNALS.deferred(self._flush, also, may_interrupt=True)
+            collect_between_graphs()
 
     def prune(self, roots: Iterable[Record]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""

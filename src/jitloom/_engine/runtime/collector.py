@@ -1,4 +1,7 @@
-"""Keeps Python's cycle collector from walking the whole heap over and over during planning."""
+"""Keeps Python's cycle collector from walking graphs that reference counts will free anyway.
+
+Whatever outlives two young collections counts toward a full one, which walks the whole heap.
+"""
 
 from __future__ import annotations
 
@@ -18,3 +21,9 @@ def collecting_only_the_young() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def collect_between_graphs() -> None:
+    """Collect the young now that few are alive, and so not in the middle of the next graph."""
+    if gc.get_count()[1] > 1 and gc.isenabled():
+        gc.collect(1)
