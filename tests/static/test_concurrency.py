@@ -12,6 +12,7 @@ from both_ways import UP, both_ways, outcome
 
 import jitloom as jt
 from jitloom import torch
+from jitloom.static._replay.direct import Direct
 from jitloom.torch import nn
 
 
@@ -55,26 +56,22 @@ def counting_up_and_down():
     return step, up, down
 
 
-@pytest.mark.usefixtures("switching_often")
-def test_a_copy_that_another_thread_takes_during_a_step_stays_as_it_was():
-    (step, up, _), done = counting_up_and_down(), threading.Event()
+def test_a_copy_that_another_thread_takes_during_a_step_stays_as_it_was(monkeypatch):
+    (step, up, _), copies, outputs = counting_up_and_down(), [], Direct.outputs
 
-    def train():
-        while not done.is_set():
-            step()
+    def after_the_kernels(*args):
+        thread = threading.Thread(target=lambda: copies.append(up + 0))
+        thread.start()
+        thread.join()
+        return outputs(*args)
 
     step()
-    with ThreadPoolExecutor(1) as pool:
-        training = pool.submit(train)
-        try:
-            for _ in range(150):
-                copy = up.clone()
-                first = copy.sum().item()
-                step()
-                assert copy.sum().item() == first >= 0
-        finally:
-            done.set()
-    training.result()
+    with monkeypatch.context() as patched:
+        patched.setattr(Direct, "outputs", after_the_kernels)
+        step()
+    step()
+    step()
+    assert copies[0].unique().tolist() in ([1], [2])
 
 
 @contextmanager

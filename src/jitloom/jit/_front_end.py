@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import NoneType
 from typing import Any
+from weakref import ref
 
 from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.handles.records import Record
+from jitloom._engine.runtime.value import Value
 from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
+from jitloom._var.indexing import RowOf, _assignments
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
-from jitloom.static._front_end import FrontEnd
+from jitloom.static._front_end import FrontEnd, Link, Writes
 from jitloom.static._tracing.values import Growing
 
 _IMPURE = (
@@ -60,6 +65,34 @@ def _concat(arr: Any, dim: int = 0) -> Any:
     return shaping.flatten(_stack(arr, axis), axis, axis + 1)
 
 
+def _link(row: Var, is_out: Callable[[Var], bool]) -> Link | None:
+    """To the nearest array that the caller has, and that a write to `row` would reach."""
+    origin, path = None if _assignments(row) else row._row_of, []
+    while origin is not None:
+        reference, assignments, position, rank, origin = origin
+        path.append((position, rank))
+        if (parent := reference()) is not None:
+            if _assignments(parent) != assignments:
+                break
+            if is_out(parent):
+                return Link(parent, tuple(path[::-1]))
+    return None
+
+
+def _attach(row: Var, parent: Var, *path: tuple[int, int]) -> Var:
+    count = _assignments(parent)
+    origin: RowOf = ref(parent), count, *path[0], None if count else parent._row_of
+    for position, rank in path[1:]:
+        origin = NoneType, 0, position, rank, origin  # a row between them, which is gone
+    row._row_of = origin
+    return row
+
+
+def _write_elements(x: Var, value: Value, record: Record) -> None:
+    x._rebind(value, record)
+    x._element_writes += 1
+
+
 class _Jittor(FrontEnd):
     handle, module, forward = Var, Module, "execute"
     mode = "is_train"
@@ -79,6 +112,7 @@ class _Jittor(FrontEnd):
     history_queries = frozenset(("is_stop_grad", "requires_grad"))
     settings = ((CONTEXT, "narrows_64_bits"),)
     setters = ((flags, "auto_convert_64_to_32"),)
+    attach = staticmethod(_attach)
     structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
 
     def related(self, handle: Var) -> Iterator[Var]:
@@ -93,6 +127,21 @@ class _Jittor(FrontEnd):
 
     def has_no_parent(self, handle: str) -> str:
         return f"{handle}._row_of is None or {handle}._row_of[0]() is None"
+
+    def has_parent(self, handle: Var) -> bool:
+        return handle._row_of is not None and handle._row_of[0]() is not None
+
+    def count_writes(self, handle: Var, states: Sequence[Writes]) -> None:
+        counts = [(each.version, each.structure.get("_element_writes", 0)) for each in states]
+        handle._element_writes = max(writes for _, writes in counts)
+        handle._cell.version = handle._element_writes + max(a - b for a, b in counts)
+
+    def rebinder(self, proxy: Var) -> Any:
+        """Its rows stay its rows if only elements were written."""
+        return _write_elements if proxy._element_writes and not _assignments(proxy) else None
+
+    def links(self, handles: Sequence[Var], is_out: Callable[[Var], bool]) -> list[Link | None]:
+        return [_link(each, is_out) for each in handles]
 
     def weights(self, module: Module) -> dict[str, tuple[Any, bool]]:
         trained = set(map(id, module._trained()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
@@ -16,6 +16,24 @@ class Traits(NamedTuple):
     get: Callable[[Any], Any]
     """As plain data, or None for a handle that is as a new one."""
     set: Callable[[Any, Any], None]
+    attributes: tuple[str, ...]
+    """What `get` reads. A guard need not call it while these are the same objects."""
+
+
+class Link(NamedTuple):
+    """Where a result lies, in terms for `FrontEnd.attach`."""
+
+    base: Handle | None
+    """The handle whose elements it shares."""
+    details: tuple[Any, ...]
+    """Nested tuples of constants and numbers."""
+
+
+class Writes(NamedTuple):
+    """How often a handle has been changed."""
+
+    version: int
+    structure: Mapping[str, Any]
 
 
 class FrontEnd:
@@ -38,6 +56,10 @@ class FrontEnd:
     """What is interpreted in place of a function."""
     history_queries: ClassVar[frozenset[str]] = frozenset()
     """The names of its functions that tell whether their argument has a gradient."""
+    storage_queries: ClassVar[frozenset[str]] = frozenset()
+    """Those that look at the storage around their argument, which is all of it unless a view."""
+    state_queries: ClassVar[frozenset[str]] = frozenset()
+    """Those that tell what has been done to a storage, or who else has it."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()
     """The global attributes that pure functions read."""
     setters: ClassVar[tuple[tuple[object, str], ...]] = ()
@@ -48,6 +70,8 @@ class FrontEnd:
     """The attributes of a handle that say which others share its elements."""
     traits: ClassVar[Traits | None] = None
     """If its handles have any."""
+    attach: ClassVar[Any]
+    """A function of a new handle, a link's base and its details, which returns the handle."""
     tracks_by_default: ClassVar[bool] = True
     """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
     nothing special, and a gradient that is not reached is zero."""
@@ -64,6 +88,25 @@ class FrontEnd:
         """Give a handle that is no view the state in which two paths join."""
         handle._cell.value, handle._record = value, record
 
+    def count_writes(self, handle: Any, states: Sequence[Writes]) -> None:
+        """After `overwrite`: it counts as written if any path has written it."""
+        handle._cell.version = max(each.version for each in states)
+
+    def rebinder(self, proxy: Any) -> Callable[[Any, Value, Record], None] | None:
+        """What repeats the writes to `proxy` on the real handle, unless one `_rebind` does."""
+        return None
+
+    def form(self, structure: Mapping[str, Any]) -> Hashable:
+        """Equal for handles whose structures can be joined."""
+        return None
+
+    def take_form(self, joined: Any, structures: Sequence[Mapping[str, Any]]) -> None:
+        """Make a new handle like those that it joins."""
+
+    def links(self, handles: Sequence[Any], is_out: Callable[[Any], bool]) -> list[Link | None]:
+        """For each handle that is given out, unless it is as a new one."""
+        raise NotImplementedError
+
     def storage(self, handle: str) -> str:
         """Code for the object that the aliases of a handle have in common."""
         return f"{handle}._cell"
@@ -74,6 +117,9 @@ class FrontEnd:
 
     def has_no_parent(self, handle: str) -> str:
         """Code that tests it."""
+        raise NotImplementedError
+
+    def has_parent(self, handle: Any) -> bool:
         raise NotImplementedError
 
     def converted_members(self, kind: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jitloom._engine.handles.mode import CONTEXT
@@ -12,9 +13,9 @@ from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import FrontEnd, Traits
 from jitloom.static._function import Options
 from jitloom.static._modules import convert, unconverted
-from jitloom.static._program.numbers import numbers_in
 from jitloom.static._tracing.values import Growing
-from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining, _layout
+from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining
+from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
@@ -40,22 +41,6 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
 
 def _change_device(device: Any) -> None:
     refuse_capture("it changes the default device")
-
-
-def _traits(x: Tensor) -> tuple[Any, ...] | None:
-    """Its strides decide whether an op gives a view or a copy."""
-    layout, strides = x._layout, None
-    if layout is not None and not _layout.is_dense(layout.shape, layout.strides):
-        strides = layout.strides, layout.is_known
-    return (strides, x.is_meta, x._is_on_host) if strides or x.is_meta or x._is_on_host else None
-
-
-def _set_traits(x: Tensor, traits: tuple[Any, ...]) -> None:
-    layout, x.is_meta, x._is_on_host = traits
-    if layout is not None:
-        shape, (strides, is_known) = x._stored.type.shape, layout
-        # Results ask whether a known layout is dense, which would fix the strides that vary.
-        x._layout = _layout.Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
 class _PyTorch(FrontEnd):
@@ -90,6 +75,8 @@ class _PyTorch(FrontEnd):
         _device.set_default_device: _change_device,
     }
     history_queries = frozenset(("requires_grad", "is_leaf", "grad_fn"))
+    storage_queries = frozenset(("_base", "as_strided", "storage_offset", "untyped_storage"))
+    state_queries = frozenset(("_version", "is_set_to", "is_shared"))
     settings = (
         (_dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
@@ -100,7 +87,9 @@ class _PyTorch(FrontEnd):
     structure = frozenset(
         ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
     )
-    traits = Traits(_traits, _set_traits)
+    traits = Traits(storages.traits, storages.set_traits, ("_layout", *storages.LABELS))
+    attach, links = staticmethod(storages.attach), staticmethod(storages.links)
+    form, take_form = staticmethod(storages.form), staticmethod(storages.take_form)
     tracks_by_default = False
 
     def related(self, handle: Tensor) -> list[Tensor]:
@@ -114,6 +103,13 @@ class _PyTorch(FrontEnd):
         _aliasing.rebind(handle, value, 0)
         if record is not handle._record:
             _aliasing.take_record(handle, record)
+
+    def rebinder(self, proxy: Tensor) -> Any:
+        writes = proxy._cell.version
+        return None if writes == 1 else partial(storages.rebind_counting, writes)
+
+    def has_no_parent(self, handle: str) -> str:
+        return f"{handle}._view is None"
 
     def storage(self, handle: str) -> str:
         return f"({handle} if {handle}._view is None else {handle}._view.root)._cell"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,11 @@ class Source:
     def is_root(self) -> bool:
         """Whether it is the same object in every call. Its path is then that object's `id`."""
         return len(self.path) == 1
+
+
+def listed(items: Iterable[str]) -> str:
+    """With a comma after each, so that a single item makes a tuple too."""
+    return "".join(f"{each}, " for each in items)
 
 
 class Line(NamedTuple):

@@ -121,6 +121,8 @@ def _text(item: Any) -> str:
             return f"{item.kind.__name__}({_arguments(item.items or (), item.attributes.items())})"
         case Rows():
             return f"list({_text(item.stacked)})"
+        case Choice() if len(item.options) == 1:
+            return _text(*item.options.values())
         case Choice():
             options = ", ".join(f"{code}: {_text(each)}" for code, each in item.options.items())
             return f"{{{options}}}[{item.selector.name}]"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from jitloom._engine.handles.handle import Handle
@@ -25,6 +25,8 @@ class NewHandle:
     kind: type[Handle]
     edge: Edge
     attributes: dict[str, Recipe]
+    link: list[Recipe] = field(default_factory=list)
+    """The arguments for `FrontEnd.attach`, if it shares elements or has other strides."""
 
 
 @dataclass(eq=False)
@@ -43,10 +45,14 @@ class Rows:
 
     stacked: NewHandle
     are_numbers: bool
+    first: list[Recipe]
+    """The items that it has on every path."""
 
 
 @dataclass(eq=False)
 class Choice:
+    """The last option is for every other value of `selector` too."""
+
     selector: Number
     options: dict[int, Recipe]
 
@@ -70,18 +76,21 @@ class Rebind:
     has_new_value: bool
     has_new_record: bool
     was_stopped: bool
+    rebinder: Callable[..., None] | None
+    """What is called in place of its `_rebind`."""
 
 
 def parts_of(recipe: Recipe) -> list[Recipe]:
     match recipe:
         case NewHandle():
-            return list(recipe.attributes.values())
+            return [*recipe.attributes.values(), *recipe.link]
         case NewObject():
             return [*(recipe.items or ()), *recipe.attributes.values()]
         case Rows():
-            return [recipe.stacked]
+            return [recipe.stacked, *recipe.first]
         case Choice():
-            return [recipe.selector, *recipe.options.values()]
+            options = list(recipe.options.values())
+            return options if len(options) == 1 else [recipe.selector, *options]
         case Write():
             return [recipe.key] if recipe.value is None else [recipe.key, recipe.value]
     return []

@@ -344,6 +344,7 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
         else:
             del own[name]
         if is_structure:
+            trace.keep_joined_relatives(obj)
             trace.in_place.check_written_through(obj)
 
 

@@ -16,7 +16,6 @@ from types import (
 )
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import CONTEXT, scope_modes, set_mode
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._marks import Converted, is_ignored, is_left_as_python
@@ -29,6 +28,7 @@ from jitloom.static._python import (
     methods,
     models,
     natives,
+    queries,
 )
 from jitloom.static._python.source import full_name, is_ours
 from jitloom.static._tracing.control import split
@@ -122,19 +122,10 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
     return functions.interpret(trace, function, args, keywords)
 
 
-def _check_answerable(trace: Trace, function: Any, args: Any) -> None:
-    """For what the user's code asks of an array, which a stand-in may not know."""
-    if not args or not isinstance(args[0], Handle) or trace.is_in_library:
-        return
-    is_query = function.__name__ in trace.front_end.history_queries
-    if is_query and trace.recorder.is_partly_stopped(args[0]._tracked()[1]):
-        raise Uncapturable("it asks whether an array has a gradient, which depends on data")
-
-
 def _shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     """For one of jitloom's own functions. Gives `MISSING` if it must be interpreted as it is."""
     front_end, name = trace.front_end, full_name(function)
-    _check_answerable(trace, function, args)
+    queries.check_answerable(trace, function.__name__, [*args, *keywords.values()])
     if name.startswith(_TAKES_NUMBERS + front_end.native):
         if function in (set_mode, scope_modes):
             trace.journal.touch(CONTEXT)

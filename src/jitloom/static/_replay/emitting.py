@@ -8,6 +8,7 @@ from jitloom._engine.devices.base import Device
 from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import STOPPED, Record
 from jitloom.static._front_end import FrontEnd
+from jitloom.static._program.guards import listed
 from jitloom.static._program.instructions import (
     Array,
     Assume,
@@ -32,7 +33,7 @@ from jitloom.static._replay.direct import Clock, Direct, renew_stragglers
 from jitloom.static._replay.ending import Ending
 from jitloom.static._replay.errors import Abandoned, Mismatch
 from jitloom.static._replay.naming import Names
-from jitloom.static._replay.source import Replay, ReplaySource, listed
+from jitloom.static._replay.source import Replay, ReplaySource
 from jitloom.static._replay.stages import Stage, staged
 from jitloom.static._replay.tape import Tape
 from jitloom.static._replay.taped import Taped
@@ -66,7 +67,7 @@ class _Emitter:
         self.tape = Tape(program)
         self.source = ReplaySource(program.guards, program.guards.lines)
         self.names = Names(self.source, self.tape)
-        self.ending = Ending(program, self.source, self.names)
+        self.ending = Ending(program, self.source, self.names, front_end)
 
     def declare(self) -> None:
         """A variable may be moved or tested on a path that has not set it, to no effect."""

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import STOPPED
-from jitloom.static._program.guards import Source
+from jitloom.static._front_end import FrontEnd
+from jitloom.static._program.guards import Source, listed
 from jitloom.static._program.instructions import Edge, Moves, walk, writes
 from jitloom.static._program.numbers import Number
 from jitloom.static._program.program import Program
@@ -23,7 +24,7 @@ from jitloom.static._program.results import (
 )
 from jitloom.static._replay import support
 from jitloom.static._replay.naming import Names
-from jitloom.static._replay.source import ReplaySource, listed
+from jitloom.static._replay.source import ReplaySource
 
 
 class Rehearsal(NamedTuple):
@@ -35,8 +36,11 @@ class Rehearsal(NamedTuple):
 
 
 class Ending:
-    def __init__(self, program: Program, source: ReplaySource, names: Names) -> None:
+    def __init__(
+        self, program: Program, source: ReplaySource, names: Names, front_end: FrontEnd
+    ) -> None:
         self.program, self.source, self.names = program, source, names
+        self._attach = front_end.attach
         moves = [each for each in walk(program.block) if type(each) is Moves]
         self._joined = {variable for each in moves for variable in writes(each)}
         uses = Counter(map(id, program.parts()))
@@ -47,6 +51,12 @@ class Ending:
         for effect in self.program.effects:
             if isinstance(effect, Write):
                 self._write(effect)
+            elif self._may_be_unwritten(effect):
+                handle, value = effect.handle.name, self.names.value(effect.edge)
+                record = self._record(effect)
+                is_written = f"{value} is not {handle}._stored or {record} is not {handle}._record"
+                with self.source.indented(f"if {is_written}:"):  # on the path that was taken
+                    self._rebind(effect)
             else:
                 self._rebind(effect)
 
@@ -54,6 +64,7 @@ class Ending:
         return self._built(self.program.result)
 
     def rehearsal(self, kind: type[Handle]) -> str:
+        self._attach = None  # or its results would follow the function's own writes
         effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
         return self.source.call(Rehearsal, self.result(), f"[{effects}]")
 
@@ -77,12 +88,21 @@ class Ending:
         else:
             source.add(f"{owner}[{key}] = {self._built(write.value)}")
 
+    def _may_be_unwritten(self, rebind: Rebind) -> bool:
+        return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped
+
+    def _record(self, rebind: Rebind) -> str:
+        own = f"{rebind.handle.name}._record"
+        return self.names.record(rebind.edge) if rebind.has_new_record else own
+
     def _rebind(self, rebind: Rebind) -> None:
         source, handle = self.source, rebind.handle.name
         if rebind.was_stopped:
             source.add(f"{handle}._stop_gradient()")
-        record = self.names.record(rebind.edge) if rebind.has_new_record else f"{handle}._record"
-        if rebind.has_new_value:
+        record = self._record(rebind)
+        if rebind.has_new_value and rebind.rebinder is not None:
+            source.add(source.call(rebind.rebinder, handle, self.names.value(rebind.edge), record))
+        elif rebind.has_new_value:
             source.add(f"{handle}._rebind({self.names.value(rebind.edge)}, {record})")
         elif rebind.has_new_record:
             source.add(source.call(support.give_record, handle, record))
@@ -103,7 +123,8 @@ class Ending:
                 return f"({''.join(tests)}{self._built(last)})"
             case Rows():
                 stacked = self._built(recipe.stacked)
-                return self.source.call(support.rows, stacked, repr(recipe.are_numbers))
+                first = map(self._built, recipe.first)
+                return self.source.call(support.rows, stacked, repr(recipe.are_numbers), *first)
             case NewHandle():
                 return self._handle(recipe)
         return self._object(recipe)
@@ -115,6 +136,8 @@ class Ending:
             record = source.call(support.unowned, record)
         kind = source.constant(recipe.kind)
         code = source.call(support.plain_handle, kind, self.names.value(edge), record)
+        if recipe.link and self._attach is not None:
+            code = source.call(self._attach, code, *map(self._built, recipe.link))
         if recipe.attributes:
             return source.call(support.with_attributes, code, self._attributes(recipe))
         return code

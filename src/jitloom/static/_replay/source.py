@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from jitloom.static._program.guards import Guards, Line
+from jitloom.static._program.guards import Guards, Line, listed
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -21,11 +21,6 @@ class Miss:
     """What a replay returns if a guard fails."""
 
     reason: str
-
-
-def listed(items: Iterable[str]) -> str:
-    """With a comma after each, so that a single item makes a tuple too."""
-    return "".join(f"{each}, " for each in items)
 
 
 class ReplaySource:

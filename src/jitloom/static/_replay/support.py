@@ -103,12 +103,12 @@ def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def rows(stacked: Handle, are_numbers: bool) -> list[Any]:
+def rows(stacked: Handle, are_numbers: bool, *first: Handle) -> list[Any]:
     if are_numbers:
         return list(stacked._read().tolist())
     count, *others = stacked._stored.type.shape
-    keys = [(("key", (n, *[WHOLE] * len(others))),) for n in range(count)]
-    return [apply(type(stacked), indexing.select, (stacked,), key) for key in keys]
+    keys = [(("key", (n, *[WHOLE] * len(others))),) for n in range(len(first), count)]
+    return [*first, *[apply(type(stacked), indexing.select, (stacked,), key) for key in keys]]
 
 
 def give_record(handle: Handle, history: Record) -> None:

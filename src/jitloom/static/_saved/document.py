@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,6 +34,7 @@ from jitloom.static._program.results import (
     Recipe,
     Rows,
     Write,
+    all_parts,
 )
 from jitloom.static._replay.stages import Stage, staged
 from jitloom.static._saved.lowering import Json, scalar, variants
@@ -54,6 +56,8 @@ class Writer:
         self.program = program
         self.block, _ = staged(program.block, program.needed())
         self.weights = Weights(front_end, module)
+        self._uses = Counter(map(id, all_parts([program.result])))
+        self._shared: dict[int, int] = {}
         self._numbers: dict[Array | Number, int] = {}
         self._inputs = {source.path: edge for source, edge in program.arrays.items()}
         extents = [n for source, n in program.numbers.items() if source.axis is not None]
@@ -71,6 +75,11 @@ class Writer:
             "block": self._block(self.block),
             "result": self._recipe(program.result),
             "effects": [self._effect(each) for each in program.effects if type(each) is Rebind],
+            "elements": [
+                self._variable(program.arrays[each.handle].array)
+                for each in program.effects
+                if type(each) is Rebind and each.rebinder is not None
+            ],
             "random": self._stream(),
             "training": sorted(program.modes),
             "distinct": program.compares_arrays,
@@ -182,6 +191,12 @@ class Writer:
         raise Uncapturable("it takes a gradient through a branch or a loop")
 
     def _recipe(self, recipe: Recipe) -> Json:
+        made = self._made(recipe)
+        if type(recipe) in (Choice, NewHandle, NewObject, Rows) and self._uses[id(recipe)] > 1:
+            return {"shared": [self._shared.setdefault(id(recipe), len(self._shared)), made]}
+        return made
+
+    def _made(self, recipe: Recipe) -> Json:
         if type(recipe) is Number:
             return self._operand(recipe)
         match recipe:
@@ -189,11 +204,19 @@ class Writer:
                 return self._operand(self.program.arrays[recipe].array)
             case Constant():
                 return self._operand(recipe.value)
+            case NewHandle(link=[base, *path]):
+                steps = [x.value if type(x) is Constant else x.items for x in path]
+                at = [[self._operand(getattr(x, "value", x)) for x in each] for each in steps]
+                return {"row": [self._operand(recipe.edge), self._recipe(base), at]}
             case NewHandle():
                 return {"array": self._operand(recipe.edge)}
             case Rows():
                 kind = "numbers" if recipe.are_numbers else "rows"
-                return {kind: self._operand(recipe.stacked.edge)}
+                rows = {kind: self._operand(recipe.stacked.edge)}
+                first = list(map(self._recipe, recipe.first))
+                return {"starting": [first, rows]} if first else rows
+            case Choice() if len(recipe.options) == 1:
+                return self._recipe(*recipe.options.values())
             case Choice():
                 options = [[code, self._recipe(each)] for code, each in recipe.options.items()]
                 return {"choice": options, "by": self._variable(recipe.selector)}

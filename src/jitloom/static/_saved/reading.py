@@ -54,6 +54,8 @@ class SavedProgram(Immutable):
     modes: tuple[bool, ...]
     """Whether the layers that have a mode were training."""
     is_for_distinct_arrays: bool
+    element_writes: tuple[int, ...]
+    """The targets of the effects that only write elements."""
 
 
 def read(path: str | os.PathLike[str], module: type) -> tuple[SavedProgram, container.Arrays]:
@@ -119,6 +121,7 @@ class _Parser:
             self._recipe(document["result"]),
             tuple([of_type(bool, each) for each in modes]),
             of_type(bool, document.get("distinct", False)),
+            self._variables(document.get("elements", [])),
         )
 
     def _weight(self, given: Any) -> Weight:
@@ -195,6 +198,14 @@ class _Parser:
             return kind, self._operand(content)
         if kind in ("list", "tuple"):
             return kind, tuple(map(self._recipe, content))
+        if kind == "shared":
+            return kind, whole(content[0]), self._recipe(content[1])
+        if kind == "starting":
+            return kind, tuple(map(self._recipe, content[0])), self._recipe(content[1])
+        if kind == "row":
+            row, base, at = content
+            path = tuple([(self._operand(n), self._operand(rank)) for n, rank in at])
+            return kind, ("array", self._operand(row)), self._recipe(base), path
         if kind == "dict":
             return kind, tuple([(scalar(k), self._recipe(v)) for k, v in content])
         return "operand", self._operand(given)

@@ -10,6 +10,7 @@ from jitloom._engine.handles.handle import Handle, apply, fresh_leaf
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.maths.shapes import identity
+from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.numbers import FUNCTIONS
 from jitloom.static._saved.reading import SavedProgram
 
@@ -19,26 +20,33 @@ MAX_BITS = 4096
 
 def run(
     program: SavedProgram,
-    kind: type[Handle],
+    front_end: FrontEnd,
     weights: Sequence[Handle],
     args: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> Any:
+    kind = front_end.handle
     variables: list[Any] = [None] * program.variables
     for weight, handle in zip(program.weights, weights, strict=True):
         variables[weight.variable] = handle
     _take_arguments(program, args, dict(keywords), variables)
     _check_distinct(program, variables)
+    for target in program.element_writes:
+        if front_end.has_parent(variables[target]):
+            raise ValueError(f"{WHO} writes elements of an array, which must not be another's row.")
     if program.random is not None:
         key, start, end = program.random
         variables[key], variables[start] = GENERATOR.take(0)
     _run_block(program.block, kind, variables)
-    result = _built(program.result, kind, variables)
+    results = _Results(front_end, variables)
+    result = results.built(program.result)
     if program.random is not None:
         GENERATOR.take(variables[end] - variables[start])
-    sources = [_built(("array", source), kind, variables) for _, source, _ in program.effects]
+    sources = [results.built(("array", source)) for _, source, _ in program.effects]
     for (target, _, keeps_history), source in zip(program.effects, sources, strict=True):
         variables[target]._assign(source, keep_history=keeps_history)
+    for target in program.element_writes:
+        variables[target]._element_writes += 1
     return result
 
 
@@ -168,22 +176,39 @@ def _stopped_as_saved(output: Handle, parents: Any, variables: list[Any]) -> Han
     return output._of(value, STOPPED)
 
 
-def _built(recipe: Any, kind: type[Handle], variables: list[Any]) -> Any:
-    match recipe:
-        case "array", operand:
-            return apply(kind, identity, [_value(operand, kind, variables)])
-        case "rows", operand:
-            return list(_value(operand, kind, variables))
-        case "numbers", operand:
-            return _value(operand, kind, variables)._read().tolist()
-        case "list" | "tuple", items:
-            built = [_built(each, kind, variables) for each in items]
-            return built if recipe[0] == "list" else tuple(built)
-        case "dict", pairs:
-            return {key: _built(each, kind, variables) for key, each in pairs}
-        case "choice", selector, options, last:
-            for code, option in options:
-                if variables[selector] == code:
-                    return _built(option, kind, variables)
-            return _built(last, kind, variables)
-    return _value(recipe[1], kind, variables)
+class _Results:
+    def __init__(self, front_end: FrontEnd, variables: list[Any]) -> None:
+        self.front_end, self.variables = front_end, variables
+        self.shared: dict[int, Any] = {}
+
+    def value(self, operand: Any) -> Any:
+        return _value(operand, self.front_end.handle, self.variables)
+
+    def built(self, recipe: Any) -> Any:
+        match recipe:
+            case "array", operand:
+                return apply(self.front_end.handle, identity, [self.value(operand)])
+            case "row", row, base, path:
+                steps = [(self.value(position), self.value(rank)) for position, rank in path]
+                return self.front_end.attach(self.built(row), self.built(base), *steps)
+            case "rows", operand:
+                return list(self.value(operand))
+            case "numbers", operand:
+                return self.value(operand)._read().tolist()
+            case "starting", first, rows:
+                return [self.built(each) for each in first] + self.built(rows)[len(first) :]
+            case "shared", number, inner:
+                if number not in self.shared:
+                    self.shared[number] = self.built(inner)
+                return self.shared[number]
+            case "list" | "tuple", items:
+                built = [self.built(each) for each in items]
+                return built if recipe[0] == "list" else tuple(built)
+            case "dict", pairs:
+                return {key: self.built(each) for key, each in pairs}
+            case "choice", selector, options, last:
+                for code, option in options:
+                    if self.variables[selector] == code:
+                        return self.built(option)
+                return self.built(last)
+        return self.value(recipe[1])

@@ -34,6 +34,8 @@ class Aliases:
         """A source that is not real, from a round that was only tried, is never written."""
         if not is_real:
             self._unreal[id(source)] = source
+        if any(self._living(self._joins, source)):
+            self.keep(source)  # it is all that ties the two joins together
         for each, more in [(source, ()), *self._living(self._sources, source)]:
             self._add(self._sources, joined, each, _both(terms, more))
             self._add(self._joins, each, joined, _both(terms, more))

@@ -107,6 +107,10 @@ class _BackEdge:
         self.replaced[id(a)] = b
         if isinstance(a, Handle):
             self._array(a, b)
+            origins = self.trace.origins
+            if (origin := origins.of_join(a)) is not None:
+                with self.trace.recorder.writing(self.end.block):
+                    self.moves.append(Move(origin, origins.carried(origin, b, self.end.start)))
             return
         _require(self.trace.doubts.is_spoiled(a) or not self.trace.doubts.is_spoiled(b))
         old, new = self.head.parts(a) or {}, self.end.parts(b) or {}

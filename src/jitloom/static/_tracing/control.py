@@ -146,7 +146,7 @@ def loop(trace: Trace, scope: Scope, run_round: Callable[[], Host]) -> None:
         if type(end.value) is AlwaysRaises:
             raise end.value
         trace.doubts.adopt(end.spoiled)
-        head, back = Side(trace, recorder.block), Side(trace, [], end.changes)
+        head, back = Side(trace, recorder.block), Side(trace, [], end.changes, start=end.start)
         again = end.value
         if type(again) is not Number:
             if again:

@@ -15,6 +15,7 @@ from jitloom.static._tracing.last_guards import guard_classes, guard_distinctnes
 from jitloom.static._tracing.outside import Outside
 from jitloom.static._tracing.proxies import Proxied
 from jitloom.static._tracing.recipes import Recipes
+from jitloom.static._tracing.sharing import Sharing
 from jitloom.static._tracing.trace import Trace
 from jitloom.static._tracing.values import LOST, MISSING
 
@@ -41,6 +42,7 @@ def finish(trace: Trace, result: Any) -> Program:
     _look_for_counters(outside, changes)
     writes = [_write(each, recipes) for each in changes]
     recipe = recipes.of(result)
+    Sharing(recipes).complete()
     rebinds = [rebind for each in outside.proxies if (rebind := _rebind(trace, each))]
     trace.recorder.check_late_stops()
     guard_classes(trace)
@@ -117,4 +119,5 @@ def _rebind(trace: Trace, start: Proxied) -> Rebind | None:
         test = trace.front_end.has_no_parent(source.name)
         trace.outside.guards.require(test, f"{source.description} is a part of another array")
     edge = trace.recorder.edge(value, record if has_new_record else STOPPED)
-    return Rebind(source, edge, has_new_value, has_new_record, is_now_stopped)
+    rebinder = trace.front_end.rebinder(proxy)
+    return Rebind(source, edge, has_new_value, has_new_record, is_now_stopped, rebinder)

@@ -77,12 +77,15 @@ class Side:
     def form(self, value: Any) -> Any:
         """Equal for values that can be joined."""
         if isinstance(value, Handle):
-            type = self.state(value).value.type
-            return self.trace.front_end.handle, type.dtype, len(type.shape)
+            state, front_end = self.state(value), self.trace.front_end
+            type = state.value.type
+            return front_end.handle, type.dtype, len(type.shape), front_end.form(state.structure)
+        if value.__class__ is Stacked:
+            return Stacked, value.are_numbers, *map(id, value.first)
         if is_number(value):
             return value.__class__
         if (parts := self.parts(value)) is not None:
-            return value.__class__, getattr(value, "are_numbers", None), *map(_key_form, parts)
+            return value.__class__, *map(_key_form, parts)
         return (str, value) if isinstance(value, str) else id(value)
 
 
@@ -108,7 +111,7 @@ def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
     if kind is slice:
         return slice(*parts.values())
     if kind is Stacked:
-        return Stacked(parts[0], like.are_numbers)
+        return Stacked(parts[0], like.are_numbers, like.first)
     if kind in (list, dict, OrderedDict):
         return list(parts.values()) if kind is list else kind(parts)
     made = object.__new__(kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitloom._engine.handles.handle import Handle, apply
@@ -33,8 +34,9 @@ class _Kind(NamedTuple):
         return all(a == b for a, b in pairs if type(a) is int and type(b) is int)
 
 
-def is_half_stacked(a: list[Any], b: list[Any]) -> bool:
-    return (stacked_in(a) is None) != (stacked_in(b) is None)
+def are_stacked_differently(a: list[Any], b: list[Any]) -> bool:
+    starts = [(stacked := stacked_in(x)) and list(map(id, stacked.first)) for x in (a, b)]
+    return starts[0] != starts[1]
 
 
 def as_stacks(sides: tuple[Side, Side], a: Any, b: Any) -> tuple[list[Any], list[Any]] | None:
@@ -57,14 +59,22 @@ def contents_as_stacks(
     if not all(kind is not None and kind.may_equal(kinds[0]) for kind in kinds):
         return None
     shape, dtype, are_numbers = kinds[0]
+    starts = [stacked.first if (stacked := stacked_in(x)) else x for x in (a, b)]
+    common = takewhile(lambda pair: pair[0] is pair[1], zip(*starts, strict=False))
+    first = () if are_numbers else tuple([item for item, _ in common])
     stacks = []
     for side, items in zip(sides, (a, b), strict=True):
         with trace.journal.region(), trace.recorder.writing(side.block):
             trace.journal.apply(side.changes)
-            if stacked_in(items) is None:
+            stacked = stacked_in(items)
+            if not are_numbers:
+                trace.in_place.listed += (stacked.first if stacked else items)[len(first) :]
+            if stacked is not None:
+                items = [Stacked(stacked.handle, are_numbers, first)]
+            else:
                 rows = [_row(trace, item, dtype) for item in items]
                 whole = _joined(trace, rows) if rows else _full(trace, 0, (0, *shape), dtype)
-                items = [Stacked(trace.born(whole), are_numbers)]
+                items = [Stacked(trace.born(whole), are_numbers, first)]
         stacks.append(trace.born(items))
     return stacks[0], stacks[1]
 
@@ -76,7 +86,8 @@ def appended(trace: Trace, stacked: Stacked, item: Any) -> Stacked:
     if kind is None or not kind.may_equal(own):
         raise Uncapturable("a list whose length depends on data gets items of several kinds")
     whole = _joined(trace, [stacked.handle, _row(trace, item, own.dtype)])
-    return Stacked(trace.born(whole), stacked.are_numbers)
+    trace.in_place.listed += [] if stacked.are_numbers else [item]
+    return Stacked(trace.born(whole), stacked.are_numbers, stacked.first)
 
 
 def _kind(side: Side, item: Any) -> _Kind | None:

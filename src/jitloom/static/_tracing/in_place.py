@@ -22,6 +22,8 @@ class InPlace:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._front_end, self._aliases = trace, trace.front_end, trace.aliases
         self._frozen: dict[int, Handle] = {}
+        self.listed: list[Handle] = []
+        """The arrays of which a list whose length depends on data would give out a copy."""
         self._up_to_date: set[int] = set()
         """While a change is being passed on, the handles that it has come through."""
 
@@ -56,11 +58,14 @@ class InPlace:
 
     def check_written_through(self, handle: Handle) -> None:
         """A write to a row reaches its parent, but not a write to what stands for the row."""
-        front_end, others = self._front_end, self._aliases.others(handle)
-        if front_end.has_written_through(handle) and any(
-            [*front_end.related(x)] for x, _ in others
+        front_end, journal = self._front_end, self._trace.journal
+        for other, _ in (
+            self._aliases.others(handle) if front_end.has_written_through(handle) else ()
         ):
-            raise Uncapturable("it writes to an array that may or may not be a row of another")
+            if [*front_end.related(other)]:
+                raise Uncapturable("it writes to an array that may or may not be a row of another")
+            journal.touch(other)
+            front_end.count_writes(other, [journal.state_of(x).writes for x in (other, handle)])
 
     def _pass_on(self, handle: Handle) -> None:
         if id(handle) in self._frozen:

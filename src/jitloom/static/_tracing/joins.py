@@ -73,8 +73,10 @@ class Join:
         for place, state in others:
             self.trace.journal.set(place, state)
         for handle, tracked in handles:
+            writes = [side.state(handle).writes for side in self.sides]
             self.trace.touch_handle(handle)
             self.trace.front_end.overwrite(handle, *tracked)
+            self.trace.front_end.count_writes(handle, writes)
         return value
 
     def value(self, a: Any, b: Any, path: Path) -> Any:
@@ -185,12 +187,23 @@ class Join:
         made: Handle = self.trace.born(self.trace.front_end.handle._of(joined.value, joined.record))
         if self.carried is not None:
             self.carried.arrays[id(made._cell)] = joined
+        structures = [side.state(source).structure for side, source in self._relevant(a, b)]
+        self.trace.front_end.take_form(made, structures)
+        self._join_origins(made, a, b)
         for side, source in self._relevant(a, b):
             terms = None if self.condition is None else ((self.condition, side is self.sides[0]),)
             self.trace.aliases.link(made, source, terms, is_real=self._is_real(side, source))
             if any(each is not source for each in self.trace.front_end.related(source)):
                 self.trace.aliases.keep(source)
         return made
+
+    def _join_origins(self, made: Handle, a: Any, b: Any) -> None:
+        origins = self.trace.origins
+        b = b if self.carried is None else _IRRELEVANT  # it comes by the back edge
+        codes: list[Any] = [x if x is _IRRELEVANT else origins.of(x) for x in (a, b)]
+        origin = self.recorder.number(0, Nature.VARYING)
+        self._move(origin, *codes)
+        origins.joined(made, origin, [each for each in codes if each is not _IRRELEVANT])
 
     def _is_real(self, side: Side, handle: Handle) -> bool:
         """A loop's handles are not, if they stem from a round that was only tried."""
@@ -264,7 +277,7 @@ class Join:
         return state
 
     def _list(self, place: Any, a: list[Any], b: list[Any]) -> list[Any]:
-        if len(a) != len(b) or growing.is_half_stacked(a, b):
+        if len(a) != len(b) or growing.are_stacked_differently(a, b):
             a, b = growing.contents_as_stacks(self.sides, place, a, b) or (a, b)
         if len(a) != len(b):
             self.trace.doubts.spoil(place, "a list whose length depends on data")

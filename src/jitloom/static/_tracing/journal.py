@@ -16,7 +16,7 @@ from jitloom._engine.handles.records import Record
 from jitloom._engine.handles.storage import Cell
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom.static._front_end import FrontEnd
+from jitloom.static._front_end import FrontEnd, Writes
 
 T = TypeVar("T")
 
@@ -34,6 +34,10 @@ class HandleState(NamedTuple):
     record: Record
     is_stopped: bool
     structure: dict[str, Any]
+
+    @property
+    def writes(self) -> Writes:
+        return Writes(self.version, self.structure)
 
     def differs_from(self, other: HandleState) -> bool:
         return self.value is not other.value or self.record is not other.record

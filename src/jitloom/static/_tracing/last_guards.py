@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from numpy.lib.array_utils import byte_bounds
 
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.records import STOPPED, Record, ancestry
-from jitloom.static._program.guards import Guards
+from jitloom._engine.handles.storage import BorrowedCell, Cell
+from jitloom.static._program.guards import Guards, listed
 from jitloom.static._program.results import Rebind, Write
 from jitloom.static._tracing.trace import Trace
 
@@ -54,25 +58,48 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
     if outside.compares_identities or trace.recorder.passes:
         _require_distinct(guards, "arrays", [f"id({each.name})" for each in arrays])
     changed, storage = {each.handle for each in rebinds}, trace.front_end.storage
-    _require_distinct(
-        guards,
-        "arrays",
-        [storage(each.name) for each in arrays if each in changed],
-        [storage(each.name) for each in arrays if each not in changed],
-    )
+    if changed:
+        written = listed(storage(each.name) for each in arrays if each in changed)
+        read = listed(storage(each.name) for each in arrays if each not in changed)
+        _require_own_memory(guards, written, read, listed(x.name for x in outside.uploads))
 
     kinds = {
         source: type(real)
         for real, source in outside.objects()
         if not isinstance(real, Handle | FunctionType | ModuleType | MethodType)
     }
-    written = {kinds[write.owner] for write in writes if write.owner in kinds}
+    assigned = {kinds[write.owner] for write in writes if write.owner in kinds}
     chosen = [
-        each for each, kind in kinds.items() if outside.compares_identities or kind in written
+        each for each, kind in kinds.items() if outside.compares_identities or kind in assigned
     ]
     found = [f"id({source.name})" for source in chosen if not source.is_root]
     fixed = [str(source.path[0]) for source in chosen if source.is_root]
     _require_distinct(guards, "objects", found, fixed)
+
+
+def _require_own_memory(guards: Guards, written: str, read: str, uploads: str) -> None:
+    """The arguments are lists in code: of cells, of cells, and of NumPy's arrays."""
+    reason = "two of the arrays that it uses share their elements"
+    guards.run(f"written = [{written}]", reason)
+    guards.require(f"len(set(written).difference([{read}])) == len(written)", reason)
+    is_plain = guards.constant(frozenset([Cell]).issuperset)
+    is_apart = f"{guards.constant(_is_writable_alone)}(written, [{read}], [{uploads}])"
+    guards.require(f"{is_plain}(map(type, written)) or {is_apart}", reason)
+
+
+def _is_writable_alone(written: list[Cell], read: list[Cell], uploads: list[Any]) -> bool:
+    """Different cells share bytes only if they borrow them."""
+    targets = [cell.shared for cell in written if type(cell) is BorrowedCell]
+    others = [*uploads, *[cell.shared for cell in read if isinstance(cell, BorrowedCell)]]
+    spans = [(*byte_bounds(each), True) for each in targets if each.size]
+    spans += [(*byte_bounds(each), False) for each in others if each.size]
+    end_of_any = end_of_written = 0
+    for start, end, is_written in sorted(spans):
+        if start < (end_of_any if is_written else end_of_written):
+            return False
+        end_of_any = max(end_of_any, end)
+        end_of_written = end if is_written else end_of_written
+    return all(each.flags.writeable for each in targets)
 
 
 def _require_distinct(

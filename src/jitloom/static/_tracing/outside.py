@@ -64,6 +64,8 @@ class Outside:
         self.copies: list[tuple[Source, Any, Any]] = []
         """Each list or set, with what it first held."""
         self.dicts: list[OutsideDict] = []
+        self.uploads: list[Source] = []
+        """NumPy's arrays, which a replay copies before it has written anything."""
         self.compares_identities = False
         self._by_real: dict[int, _Known] = {}
         self._by_stand_in: dict[int, _Known] = {}
@@ -178,6 +180,7 @@ class Outside:
         """`convert(array, *settings)`, made in each call, if `array` is NumPy's and outside."""
         if type(array) is not np.ndarray or (source := self.source_of(array)) is None:
             return None
+        self.uploads.append(source)
         constants = ", ".join(map(self.guards.constant, settings))
         code = f"{self.guards.constant(convert)}({source.name}, {constants})"
         fetched = self.guards.fetch(source, ("uploaded", *settings), code, source.description)

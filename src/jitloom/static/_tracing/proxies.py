@@ -56,6 +56,7 @@ def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
     proxy._cell, proxy._record = Cell(), history
     proxy._cell.value, proxy._cell.version = stand_in, 0
     Handle._rebind(proxy, stand_in, history)
+    proxy._cell.version = 0
     _copy_traits(outside, real, source, proxy)
     return Proxied(proxy, real, source, proxy._cell, stand_in, history, history.stopped)
 
@@ -113,9 +114,10 @@ def _history(outside: Outside, record: Record, array: Array, what: str) -> Recor
 def _copy_traits(outside: Outside, real: Handle, source: Source, proxy: Handle) -> None:
     if (traits := outside.front_end.traits) is None:
         return
-    code = f"{outside.guards.constant(traits.get)}({source.name})"
-    fetched = outside.guards.fetch(
-        source, "traits", code, f"the layout or device of {source.description}"
-    )
-    if (found := outside.take(traits.get(real), fetched)) is not None:
-        traits.set(proxy, found)
+    constant, what = outside.guards.constant, f"the layout or device of {source.description}"
+    code = f"{constant(traits.get)}({source.name})"
+    if (found := traits.get(real)) is not None:
+        traits.set(proxy, outside.take(found, outside.guards.fetch(source, "traits", code, what)))
+        return
+    tests = [f"{source.name}.{x} is {constant(getattr(real, x))}" for x in traits.attributes]
+    outside.guards.require(f"{' and '.join(tests)} or {code} is None", f"{what} has changed")

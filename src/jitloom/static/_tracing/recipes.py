@@ -7,11 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom.static._program.numbers import Number
 from jitloom.static._program.results import Choice, Constant, NewHandle, NewObject, Recipe, Rows
 from jitloom.static._tracing.forms import is_record
 from jitloom.static._tracing.journal import slots_of
+from jitloom.static._tracing.origins import UNKNOWN
 from jitloom.static._tracing.trace import Trace
 from jitloom.static._tracing.values import LOST, Union, stacked_in
 
@@ -23,6 +25,9 @@ class Recipes:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.handles: dict[int, tuple[Handle, NewHandle]] = {}
+        """The new arrays that are given out."""
+        self.has_rows = False
         self._made: dict[int, tuple[Any, Recipe]] = {}
 
     def of(self, value: Any) -> Recipe:
@@ -45,6 +50,19 @@ class Recipes:
             raise Uncapturable("it gives out an object that contains itself")
         return recipe
 
+    def of_base(self, base: Handle, *, has_history: bool) -> None:
+        """It may be given out only for its elements, which another array shares."""
+        if id(base) not in self._made and self.trace.outside.source_of(base) is None:
+            value, record = base._tracked()
+            edge = self.trace.recorder.edge(value, record if has_history else STOPPED)
+            self._made[id(base)] = base, self._noted(base, NewHandle(type(base), edge, {}))
+
+    def _noted(self, handle: Handle, recipe: NewHandle) -> Recipe:
+        """A joined array gains an option for each other array that it may be."""
+        self.handles[id(handle)] = handle, recipe
+        origin = self.trace.origins.of_join(handle)
+        return recipe if origin is None else Choice(origin, {UNKNOWN: recipe})
+
     def _each(self, parts: dict[Any, Any]) -> dict[Any, Recipe]:
         return {key: self.of(part) for key, part in parts.items()}
 
@@ -52,10 +70,12 @@ class Recipes:
         if type(value) is Union:
             return Choice(value.selector, self._each(value.options))
         if (stacked := stacked_in(value)) is not None:
-            return Rows(self.of(stacked.handle), stacked.are_numbers)
+            self.has_rows |= not stacked.are_numbers
+            first = list(map(self.of, stacked.first))
+            return Rows(self._handle(stacked.handle, {}), stacked.are_numbers, first)
         attributes = self.trace.doubts.check(getattr(value, "__dict__", {}))
         if isinstance(value, Handle):
-            return self._handle(value, attributes)
+            return self._noted(value, self._handle(value, attributes))
         kind = type(value)
         if issubclass(kind, _CONTAINERS) and not issubclass(kind, defaultdict):
             return NewObject(kind, list(map(self.of, _items_of(value))), self._each(attributes))

@@ -18,6 +18,7 @@ from jitloom.static._program.instructions import Warn
 from jitloom.static._tracing.aliases import Aliases
 from jitloom.static._tracing.in_place import InPlace
 from jitloom.static._tracing.journal import Journal
+from jitloom.static._tracing.origins import Origins
 from jitloom.static._tracing.outside import Outside
 from jitloom.static._tracing.overlays import OutsideDict
 from jitloom.static._tracing.policy import Experience, Policy
@@ -43,6 +44,7 @@ class Trace:
         self.outside = Outside(self.recorder, self.journal, experience, policy)
         self.doubts = self.outside.doubts
         self.aliases = Aliases()
+        self.origins = Origins(self)
         self.in_place = InPlace(self)
         self.class_attributes: dict[tuple[type, str, type | None], Any] = {}
         """What `attributes.of_class` has found and guarded."""
@@ -106,12 +108,19 @@ class Trace:
             elif not is_constant(each) and self.journal.birth(each) is None:
                 self.journal.born(each)
                 if isinstance(each, Handle):
+                    self.keep_joined_relatives(each)
                     stack += [*self.front_end.related(each), vars(each)]
                 elif type(each) in (list, dict):
                     stack += each.values() if type(each) is dict else each
                 elif type(each).__dictoffset__ and not is_engine_object(each):
                     self.journal.born(object.__getattribute__(each, "__dict__"))
         return value
+
+    def keep_joined_relatives(self, handle: Handle) -> None:
+        """A write to `handle` reaches the arrays that those may be, though no name holds them."""
+        for each in self.front_end.related(handle):
+            if each is not handle and self.origins.of_join(each) is not None:
+                self.aliases.keep(each)
 
     def touch(self, place: Any) -> None:
         """Call this before a container or an object's attributes are changed."""

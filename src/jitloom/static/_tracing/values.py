@@ -76,6 +76,8 @@ class Stacked:
 
     handle: Handle
     are_numbers: bool
+    first: tuple[Handle, ...] = ()
+    """The arrays that it starts with on every path."""
 
 
 class Growing:

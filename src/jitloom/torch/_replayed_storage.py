@@ -1,0 +1,150 @@
+"""What the converter must know of strides and views, to give results their storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from jitloom._engine.handles.records import Record
+from jitloom._engine.handles.storage import Cell
+from jitloom._engine.maths import shapes
+from jitloom._engine.runtime.value import Value
+from jitloom.static._front_end import Link
+from jitloom.static._program.numbers import hint_of, is_same, numbers_in, replace_numbers
+from jitloom.torch import _aliasing, _layout
+from jitloom.torch._aliasing import View, root_of
+from jitloom.torch._layout import Layout
+from jitloom.torch._steps import Step
+from jitloom.torch._tensor import Tensor
+
+LABELS = "is_meta", "_is_on_host"
+
+# Arguments
+
+
+def traits(x: Tensor) -> tuple[Any, ...] | None:
+    """Its strides decide whether an op gives a view or a copy."""
+    layout, strides = x._layout, None
+    if layout is not None and not _layout.is_dense(layout.shape, layout.strides):
+        strides = layout.strides, layout.is_known
+    return (strides, x.is_meta, x._is_on_host) if strides or x.is_meta or x._is_on_host else None
+
+
+def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
+    layout, x.is_meta, x._is_on_host = found
+    if layout is not None:
+        shape, (strides, is_known) = x._stored.type.shape, layout
+        # Results ask whether a known layout is dense, which would fix the strides that vary.
+        x._layout = Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
+
+
+def rebind_counting(writes: int, x: Tensor, value: Value, record: Record) -> None:
+    """One write that stands for several, or for those through `.data`, which do not count."""
+    root = root_of(x)
+    counts = root._counts_writes
+    root._counts_writes = counts and writes > 0
+    try:
+        x._rebind(value, record)
+    finally:
+        root._counts_writes = counts
+    root._cell.version += counts * max(writes - 1, 0)
+
+
+# Joins
+
+
+def _arrangement(layout: Layout | None) -> tuple[tuple[int, ...], bool] | None:
+    """The order of its axes and whether it has no gaps, at the present sizes. None is row-major."""
+    if layout is None:
+        return None
+    shape, strides = (replace_numbers(tuple(each), hint_of) for each in layout[:2])
+    if _layout.is_dense(shape, strides):
+        return None
+    order = _layout.axis_order(strides)
+    return order, _layout.is_dense(shape, strides, order)
+
+
+def form(structure: Mapping[str, Any]) -> Hashable:
+    """Strides with gaps count too, unless they vary: a loop would then never settle."""
+    layout = structure.get("_layout")
+    arrangement, labels = _arrangement(layout), [bool(structure.get(x)) for x in LABELS]
+    strides = layout.strides if layout and arrangement and not arrangement[1] else ()
+    return arrangement, tuple([None if numbers_in(each) else each for each in strides]), *labels
+
+
+def take_form(joined: Tensor, structures: Sequence[Mapping[str, Any]]) -> None:
+    first, last = structures[0], structures[-1]
+    vars(joined).update({name: True for name in LABELS if first.get(name)})
+    if (arrangement := _arrangement(first.get("_layout"))) is None:
+        return
+    (order, has_no_gaps), shape = arrangement, joined._stored.type.shape
+    strides, step = list(first["_layout"].strides), 1
+    for axis in reversed(order):
+        if has_no_gaps or not is_same(strides[axis], last["_layout"].strides[axis]):
+            strides[axis] = step if has_no_gaps else step + 1
+        step = strides[axis] * shape[axis]
+    joined._layout = Layout(shape, tuple(strides), 0, False)
+
+
+# Results
+
+
+def links(handles: Sequence[Tensor], is_out: Callable[[Tensor], bool]) -> list[Link | None]:
+    """A view needs its root, unless it has all of a storage that nothing else is given out of."""
+    views = [x for x in handles if x._view is not None]
+    needed = {id(root_of(x)) for x in views if not _is_all_alone(x, is_out)}
+    return [_link(x, lambda y: id(y) in needed or is_out(y)) for x in handles]
+
+
+def _family(x: Tensor) -> list[Tensor]:
+    root = root_of(x)
+    return [root] if root._family is None else root._family.living()
+
+
+def _is_all_alone(x: Tensor, is_out: Callable[[Tensor], bool]) -> bool:
+    assert x._view is not None
+    is_whole = all(op in (shapes.reshape, shapes.permute) for op, _ in x._view.steps)
+    return is_whole and not any(is_out(each) for each in _family(x) if each is not x)
+
+
+def _link(x: Tensor, is_out: Callable[[Tensor], bool]) -> Link | None:
+    root, base, steps = root_of(x), None, None
+    marks: tuple[Any, ...] = tuple([(name, True) for name in LABELS if getattr(x, name)])
+    arrangement = _arrangement(x._layout)
+    layout = x._layout if arrangement and arrangement[1] else None
+    if x._view is not None and is_out(root):
+        base, steps, layout = root, x._view.steps, x._layout
+    elif x._view is None:
+        oldest = next(each for each in _family(x) if each._view is None and is_out(each))
+        base = None if oldest is x else oldest
+    if base is None and layout is None and not marks:
+        return None
+    return Link(base, (steps, layout, marks, x._counts_writes))
+
+
+def attach(
+    x: Tensor,
+    base: Tensor | None,
+    steps: tuple[Step, ...] | None,
+    layout: Layout | None,
+    marks: tuple[tuple[str, bool], ...],
+    counts_writes: bool,
+) -> Tensor:
+    """`x` has the right elements and history, and now gets its place in the storage of `base`."""
+    vars(x).update(marks)
+    if base is None:
+        x._layout = layout
+    elif steps is None:
+        _aliasing.point_at(x, base)
+        root_of(x)._counts_writes = counts_writes
+    else:
+        assert layout is not None
+        root = root_of(base)
+        if base._view is not None:
+            steps = (*base._view.steps, *steps)
+            layout = layout._replace(offset=layout.offset + base._strided().offset)
+        x._view, x._layout = View(root, steps, root._record.serial), layout
+        _aliasing._join(root, x)
+        if type(root._cell) is not Cell:
+            _aliasing._make_stale(x)
+    return x
