@@ -85,9 +85,11 @@ class Fused(Optimizer):
         """
         distinct = {id(each): each for each in params}
         cohorts: dict[Any, list[Tensor]] = {}
+        # A replay may find counts changed that agree now, so there each is counted by itself.
+        is_captured = capturing() is not None
         for parameter in distinct.values():
             if parameter.grad is not None:
-                cohorts.setdefault(self._progress(parameter), []).append(parameter)
+                cohorts.setdefault(self._progress(parameter, is_captured), []).append(parameter)
         found = self._by_count(cohorts.values()) if self._counts_steps else list(cohorts.items())
         if len(distinct) < len(params):
             found += self._cohorts(
@@ -95,15 +97,14 @@ class Fused(Optimizer):
             )
         return found
 
-    def _progress(self, parameter: Tensor) -> Any:
+    def _progress(self, parameter: Tensor, is_captured: bool) -> Any:
         """Alike for counts that hold one value. Without counts: whether it has a momentum."""
         if not self._counts_steps:  # an older PyTorch saved None for one that had none yet
             return self.state.get(parameter, {}).get("momentum_buffer") is not None
         own = self.state[parameter]
         if not isinstance(own.get("step"), Tensor):
             own["step"] = new_count(own.get("step", 0))
-        # A replay may find counts changed that agree now, so there each is counted by itself.
-        return id(own["step"] if capturing() else own["step"]._cell.value)
+        return id(own["step"] if is_captured else own["step"]._cell.value)
 
     def _by_count(self, cohorts: Collection[list[Tensor]]) -> list[tuple[Any, list[Tensor]]]:
         """Joins those whose counts are equal, as they are after loading."""

@@ -14,6 +14,7 @@ from jitloom._engine.handles.updates import Updates
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.runtime.value import UNCHECKED
 from jitloom.torch._absent import absent, explain_members
+from jitloom.torch._aliasing import has_aliases
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 
@@ -52,7 +53,10 @@ class Step(Updates):
 def _level(leader: Tensor, followers: list[Tensor]) -> None:
     value = leader._cell.value
     for each in followers:
-        each._rebind(value, STOPPED)
+        if has_aliases(each):
+            each._rebind(value, STOPPED)
+        else:  # nobody else need be told, and the leader has the value computed
+            each._cell.value = value
 
 
 def _entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
