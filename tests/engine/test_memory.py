@@ -1,6 +1,7 @@
 """Memory stays flat, and a buffer is overwritten only when nothing can reach it."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -158,26 +159,25 @@ def test_recording_leaves_the_cycle_collectors_settings_alone():
     assert (gc.get_threshold(), gc.isenabled()) == (usual, True)
 
 
-def held_bytes():
-    return device_named("cpu").pool.used_bytes
-
-
-@pytest.mark.parametrize("source", ["uploads", "results of reads", "replays"])
+@pytest.mark.parametrize("source", ["uploads", "adopted", "results of reads", "replays"])
 def test_pending_work_keeps_few_of_the_arrays_that_a_loop_has_dropped(source):
     array, row, total = np.ones((1024, 1024), "f"), jt.ones(1024).sync(), jt.zeros(1)
     outer = jt.to_static(lambda x: x[:, None] * x[None], full_graph=True)
     jt.sync_all()
-    before, most = held_bytes(), 0
+    memories, most = weakref.WeakSet(), 0
     with jt.no_grad():
         for _ in range(60):
             if source == "uploads":
                 batch = jt.array(array)
+            elif source == "adopted":
+                batch = jt.reuse_np_array(array.copy())
             else:
                 batch = outer(row) if source == "replays" else outer.__wrapped__(row).sync()
             total += batch.mean()
-            most = max(most, held_bytes() - before)
+            memories.add(batch._stored.memory)
+            most = max(most, len(memories))
     assert total.item() == 60
-    assert most < 16 * array.nbytes
+    assert most <= 4
 
 
 def test_arrays_that_the_program_holds_are_no_reason_to_flush():

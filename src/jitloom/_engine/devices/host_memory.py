@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.devices.base import Device
-from jitloom._engine.devices.pool import Block, Memory, Pool
+from jitloom._engine.devices.pool import METER, Block, Memory, Pool
 from jitloom._engine.ir.dtypes import DType
 
 CACHE_LINE = 64
@@ -35,6 +35,7 @@ def borrowed_memory(data: NDArray[np.uint8]) -> Memory | None:
     address = data.ctypes.data
     if (address + len(data) - 1) % mmap.PAGESIZE + CACHE_LINE >= mmap.PAGESIZE:
         return None
+    METER.count(len(data))
     return Memory(Block(address, len(data), data), HOST_POOL, finaliser=object)
 
 

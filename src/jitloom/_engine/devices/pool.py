@@ -37,13 +37,18 @@ class Memory:
 
 
 class Meter:
-    """Counts down the bytes that all pools hand out."""
+    """Counts down the bytes that new values take, on all devices."""
 
     __slots__ = ("bytes_left", "on_expiry")
 
     def __init__(self) -> None:
         self.bytes_left = 0
         self.on_expiry: Callable[[], object] = object
+
+    def count(self, nbytes: int) -> None:
+        self.bytes_left -= nbytes
+        if self.bytes_left < 0:
+            self.on_expiry()
 
 
 METER = Meter()
@@ -84,9 +89,7 @@ class Pool:
         return self.take(capacity_for(nbytes))
 
     def take(self, capacity: int) -> Memory:
-        METER.bytes_left = left = METER.bytes_left - capacity
-        if left < 0:
-            METER.on_expiry()
+        METER.count(capacity)
         try:
             block = heappop(self.idle[capacity])
         except IndexError:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-import threading
 
 from jitloom._engine.ir.capture import capturing, refuse_capture
+from jitloom._engine.runtime.lock import LOCK
 
 
 class Generator:
     def __init__(self, seed: int | None = None) -> None:
-        self._lock = threading.RLock()  # a signal handler may draw too
         self.reseed(int.from_bytes(os.urandom(4)) if seed is None else seed)
 
     def reseed(self, seed: int) -> None:
@@ -24,7 +23,7 @@ class Generator:
         """Reserve `count` numbers, and return the key and the position of the first."""
         if recorder := capturing():
             return recorder.draw(self, count)  # type: ignore[no-any-return]
-        with self._lock:
+        with LOCK:  # which a replay holds from reading the offset until it moves it on
             self.offset += count
             return self.key, self.offset - count
 

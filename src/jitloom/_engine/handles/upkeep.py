@@ -20,9 +20,9 @@ from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, worth_s
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
-BYTE_BUDGET = 16 << 20
+BYTE_BUDGET = 4 << 20
 """How many bytes may be allocated before it is."""
-MOST_RETAINED_BYTES = 32 << 20
+MOST_RETAINED_BYTES = 4 << 20
 """Of arrays that the program has let go of, and that only pending work still needs."""
 
 

@@ -13,7 +13,7 @@ from jitloom._engine.errors import OutOfMemoryError
 LEAST_KEPT_SIZE = 1 << 13
 """In elements. Fewer are rearranged sooner than they are looked up."""
 MOST_FORMS = 16
-MOST_GROWTH = 9
+MOST_GROWTH = 11
 """All the forms of an array take at most this many times its own bytes."""
 
 _holders: WeakSet[Memory] = WeakSet()
