@@ -160,15 +160,15 @@ def _take_over_storage(x: Tensor) -> bool:
     if not (is_reshaped and is_only_user and storage.reshape_in_place(old, cell.stored.type)):
         return False
     x._cell, x._view, x._family, x._counts_writes = old, None, None, root._counts_writes
-    cell.stored = old.stored
+    cell.stored, cell.__class__ = old.stored, Cell  # for whoever is waiting to read it
     return True
 
 
 def _make_stale(x: Tensor) -> None:
     cell = x._cell
     if type(cell) is Cell:
-        cell.value = stand_in(cell.value.type)  # the old value's memory can now be reused
-        _await_read(x)
+        _await_read(x)  # first, since another thread may be reading it
+        cell.stored = stand_in(cell.stored.type)  # the old value's memory can now be reused
 
 
 def _await_read(x: Tensor) -> None:

@@ -41,20 +41,19 @@ class Updates:
                 values.append(None if other is None else number(other, device))
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
+        borrowed = {n: handle for n, handle in enumerate(state) if type(handle._cell) is not Cell}
         try:
-            borrowed = []
             for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
-                if type(handle._cell) is not Cell:
-                    borrowed.append((handle, output))
+                if position in borrowed:
                     continue
                 # The old value is found through the new one: a reference would forbid its reuse.
                 self._undo.append((handle, handle._record, output, position))
                 handle._rebind(output, STOPPED if handle._record.stopped else Record())
             if borrowed:  # each write is made at once, so compute them all together first
                 del values
-                UPKEEP.settle([output for _, output in borrowed])
-            for handle, output in borrowed:
-                handle._rebind(output, STOPPED if handle._record.stopped else Record())
+                UPKEEP.settle([outputs[position] for position in borrowed])
+            for position, handle in borrowed.items():
+                handle._rebind(outputs[position], STOPPED if handle._record.stopped else Record())
         except BaseException:  # Ctrl-C, or a bad index
             self.roll_back()
             raise
@@ -73,6 +72,6 @@ class Updates:
         if UNCHECKED:
             FAULTS.undo_since(self._start)
         for handle, history, output, position in reversed(self._undo):
-            if output.call is not None and handle._stored is output:
+            if output.call is not None and handle._stored is not output.args[0].args[position]:
                 handle._rebind(output.args[0].args[position], history)
         self._undo.clear()
