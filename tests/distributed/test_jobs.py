@@ -60,6 +60,10 @@ def test_ranks_share_cores_files_and_batches_and_overlap_their_buckets(launch, t
     assert launch(2, "sharing.py", tmp_path).count("finished") == 2
 
 
+def test_uneven_batches_are_weighted_however_they_are_drawn(launch):
+    assert launch(2, "drawing_ahead.py").count("finished") == 2
+
+
 def test_a_long_flush_takes_its_turns_and_can_be_interrupted(launch):
     output = launch(2, "long_flush.py", fails=True)
     assert "rank 0 can go on alone" in output, output

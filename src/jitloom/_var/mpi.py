@@ -14,8 +14,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.collective import Collective, Kind
 from jitloom._var import tensor
 from jitloom.distributed import _collectives, _meetings
-from jitloom.distributed._batches import BATCH
 from jitloom.distributed._collectives import checked_rank
+from jitloom.distributed._shares import BATCHES
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -90,9 +90,12 @@ class Mpi:
         """Among the ranks on this host."""
         return WORLD.local_rank
 
-    def batch_weight(self) -> float:
-        """This rank's share of the `Dataset` batch at hand, as a multiple of an equal share."""
-        return BATCH.weight
+    def batch_weight(self, x: Var | None = None) -> float:
+        """This rank's share of a `Dataset` batch, as a multiple of an equal share.
+
+        The batch is the one that `x` is computed from, or else the one that a loop is at.
+        """
+        return BATCHES.weight(None if x is None else _checked("batch_weight", x))
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> None:
         """Fill a NumPy array with the elements that it has on rank `root`."""

@@ -17,7 +17,7 @@ from jitloom._var.tensor import Var
 from jitloom.dataset._shuffling import Shuffler
 from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
 from jitloom.dataset.utils import collate_batch
-from jitloom.distributed._batches import BATCH, share_of
+from jitloom.distributed._shares import BATCHES, share_of
 from jitloom.loading._workers import Workers, arrays_within, bring_to_host, can_have_workers
 
 dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
@@ -114,9 +114,7 @@ class Dataset:
             shares = [share_of(batch) for batch in iter(self.__batched(order))]
             self.batch_len = len(shares)
             with closing(self.__loaded([share.samples for share in shares])) as batches:
-                for share, batch in zip(shares, batches, strict=True):
-                    with BATCH.being(share.weight):
-                        yield batch
+                yield from BATCHES.followed(self, shares, batches)
             if not (self.endless and shares):
                 return
 

@@ -13,8 +13,8 @@ from jitloom._engine.handles.records import STOPPED, Record, Tracked
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.maths.creation import ones_like, zeros_like
 from jitloom._engine.maths.elementwise import BINARY
-from jitloom.distributed._batches import BATCH
 from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchanged, pieces, recorded
+from jitloom.distributed._shares import BATCHES
 
 _SUM = Collective("all_reduce", subject="gradients", can_wait=True)
 
@@ -89,7 +89,8 @@ def mean_gradients(
     if not WORLD.is_active:
         return gradients(loss, targets, differentiable=False, retain=retain)
     average = GradientAverage(kind, [each for each in parameters if not each._record.stopped])
-    seed = recorded(kind, BINARY["mul"], recorded(kind, ones_like, loss), BATCH.weight)
+    weight = BATCHES.weight(loss, trains=True)
+    seed = recorded(kind, BINARY["mul"], recorded(kind, ones_like, loss), weight)
     own = gradients(loss, targets, seed, differentiable=False, retain=retain, follower=average)
     means = average.finish({x._record: g for x, g in zip(targets, own, strict=True) if g})
     return [means.get(each._record) for each in parameters]

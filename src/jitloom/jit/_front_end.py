@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import NoneType
 from typing import Any
 from weakref import ref
@@ -14,6 +15,7 @@ from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
 from jitloom._var.indexing import RowOf, _assignments
 from jitloom._var.tensor import Var
+from jitloom.distributed._shares import BATCHES
 from jitloom.nn._module import Module
 from jitloom.static._front_end import FrontEnd, Link, Writes
 from jitloom.static._tracing.values import Growing
@@ -114,6 +116,9 @@ class _Jittor(FrontEnd):
     setters = ((flags, "auto_convert_64_to_32"),)
     attach = staticmethod(_attach)
     structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
+
+    def in_job(self, arguments: Any) -> AbstractContextManager[None]:
+        return BATCHES.of_arguments(arguments)
 
     def related(self, handle: Var) -> Iterator[Var]:
         origin = vars(handle).get("_row_of")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
@@ -75,6 +76,10 @@ class FrontEnd:
     tracks_by_default: ClassVar[bool] = True
     """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
     nothing special, and a gradient that is not reached is zero."""
+
+    def in_job(self, arguments: Any) -> AbstractContextManager[None]:
+        """Around each capture and replay in a job of several ranks."""
+        return nullcontext()
 
     def related(self, handle: Any) -> Iterable[Handle]:
         """The other handles that a write to `handle` may change."""

@@ -6,7 +6,8 @@ import inspect
 import struct
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from time import perf_counter
 from types import MethodType
@@ -128,7 +129,7 @@ class StaticFunction(Insight, Converted):
             return self.__wrapped__(*args, **keywords)
         if self._specs:
             self._check_arguments(args, keywords)
-        with LOCK:
+        with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > UPKEEP.deadline:
                 UPKEEP.run()
             result = self._replayed(self._entries, args, keywords)
@@ -141,6 +142,11 @@ class StaticFunction(Insight, Converted):
         if type(result) is Outcome:
             return self._run_for_its_error(result, args, keywords)
         return self._run_both_ways(result, args, keywords) if type(result) is Rehearsal else result
+
+    @contextmanager
+    def _in_job(self, arguments: Any) -> Iterator[None]:
+        with LOCK, self._front_end.in_job(arguments):
+            yield
 
     def _check_arguments(
         self, args: Sequence[Any], keywords: Keywords

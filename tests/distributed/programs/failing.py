@@ -19,7 +19,7 @@ x = jt.ones((4, 3))
 
 
 def step(label=0):
-    optimizer.step(nn.cross_entropy_loss(model(x), jt.array([0, 1, 0, label])))
+    optimizer.step(nn.cross_entropy_loss(model(x), jt.array([0, 0, 0, 1]) * label))
 
 
 step()
