@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import jitloom as jt
 from jitloom import nn
@@ -22,9 +21,13 @@ def convolved_both_ways(x, weight, seed, padding):
 
 
 def exactly(x, weight, seed, padding):
+    torch = pytest.importorskip("torch")
     x, weight = (torch.tensor(each, dtype=torch.float64).requires_grad_() for each in (x, weight))
     y = torch.conv2d(x, weight, padding=padding)
-    return [each.detach().numpy() for each in (y, *torch.autograd.grad(y, (x, weight), seed))]
+    return [
+        each.detach().numpy()
+        for each in (y, *torch.autograd.grad(y, (x, weight), torch.tensor(seed)))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +50,7 @@ def test_winograd_gives_a_convolution_and_both_gradients(sizes, rng):
         text = sources(*ours)
         assert (text.count("convolve("), text.count("correlate(")) == (2, 1)
         jt.sync(ours)
-        for got, want in zip(ours, exactly(x, weight, torch.tensor(seed), padding), strict=True):
+        for got, want in zip(ours, exactly(x, weight, seed, padding), strict=True):
             assert np.abs(got.numpy() - want).max() < 2e-5 * want.std()
 
 
@@ -58,7 +61,7 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
     weight = rng.uniform(-1, 1, (64, 64, 3, 3)).astype(np.float32)
     y = nn.conv2d(jt.array(x), jt.array(weight), padding=1)
     assert "convolve(" in sources(y)
-    want = torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), padding=1).numpy()
+    want = exactly(x, weight, x, 1)[0]
     np.testing.assert_allclose(y.numpy(), want, rtol=1e-5, atol=3e-4)
 
 

@@ -40,3 +40,12 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 #define FMA_f32 __builtin_ia32_vfmaddps256
 #define FMA_f64 __builtin_ia32_vfmaddpd256
 #endif
+
+/* x86 gives `a` where it wins, and else `b`, in one instruction. */
+#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)
+#elif LANES == 16 && defined(__AVX512F__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512_mask(a, b, a, -1, 4)
+#elif LANES == 8 && defined(__AVX2__)
+#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
+#endif

@@ -50,8 +50,8 @@ def tile_columns(dtype: DType) -> int:
 
 
 @cache
-def routine_source(file: str, function: str, dtype: DType, **constants: int) -> Source:
-    """A kernel that is `function` of `file`, which builds on tile.h and pack.h."""
+def routine_source(files: tuple[str, ...], function: str, dtype: DType, **constants: int) -> Source:
+    """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
     name = short_name(dtype)
     macros = {
         "TILE_ROWS": TILE_ROWS, "TILE_VECTORS": _tile_vectors(),
@@ -62,7 +62,7 @@ def routine_source(file: str, function: str, dtype: DType, **constants: int) -> 
     prelude = (
         header("cpu/base.h", "index.h")
         + defines
-        + header("cpu/tile.h", "cpu/pack.h", f"cpu/{file}")
+        + header("cpu/tile.h", "cpu/pack.h", *(f"cpu/{file}" for file in files))
     )
     return Source(f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude)
 

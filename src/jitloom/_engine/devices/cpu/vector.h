@@ -129,15 +129,7 @@ EXTREMES(i8, COMPARE) EXTREMES(i16, COMPARE) EXTREMES(i32, COMPARE) EXTREMES(i64
 EXTREMES(u8, COMPARE) EXTREMES(u16, COMPARE) EXTREMES(u32, COMPARE) EXTREMES(u64, COMPARE_HALVES)
 EXTREMES(f64, COMPARE_HALVES)
 
-/* x86 gives `a` where it wins, and else `b`, in one instruction. A float of all ones is a NaN. */
-#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)
-#elif LANES == 16 && defined(__AVX512F__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512_mask(a, b, a, -1, 4)
-#elif LANES == 8 && defined(__AVX2__)
-#define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps256(a, b)
-#endif
-#ifdef X86_EXTREME
+#ifdef X86_EXTREME /* a float of all ones is a NaN */
 INLINE f32 maximum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(max, a, b) | (a != a)); }
 INLINE f32 minimum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(min, a, b) | (a != a)); }
 #else

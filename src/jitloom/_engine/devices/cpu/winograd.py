@@ -41,14 +41,24 @@ CACHED_BYTES = 1 << 18
 """What a block's points may take of a core's own cache."""
 LEAST_SAVING = 1 << 21
 """In multiply-adds. Less does not repay compiling the routines."""
+LEAST_GRADIENT_PATCHES = 18
+"""With fewer, bringing the weights' gradient back and bounding it cost more than is saved."""
+MOST_IMBALANCE = {"forward": 256, "gradient": 2048}
+"""See winograd_bound.h. With less, the data of trained networks often has to be summed plainly."""
 
 
-def _source(function: str, patch: int) -> Source:
+def _source(kind: str, function: str, patch: int) -> Source:
     return routine_source(
-        "winograd.h", function, FLOAT32, PATCH=patch, MOST_CHANNELS=MOST_CHANNELS,
-        MOST_PATCHES=MOST_PATCHES, BLOCK_FILTERS=BLOCK_FILTERS, BLOCK_CHANNELS=BLOCK_CHANNELS,
+        ("winograd.h", "winograd_bound.h", f"winograd_{kind}.h"),
+        function,
+        FLOAT32,
+        PATCH=patch,
+        MOST_CHANNELS=MOST_CHANNELS,
+        MOST_IMBALANCE=MOST_IMBALANCE[kind],
+        BLOCK_FILTERS=BLOCK_FILTERS,
+        BLOCK_CHANNELS=BLOCK_CHANNELS,
         DEPTH_PATCHES=DEPTH_PATCHES,
-    )  # fmt: skip
+    )
 
 
 class Shape(NamedTuple):
@@ -101,11 +111,11 @@ class SpreadFilters(CpuRoutine):
     @property
     def size(self) -> Index:
         steps = minimum(self.channels, BLOCK_CHANNELS) + 1
-        return self.tasks * (self.patch + 2) ** 2 * steps * tile_columns(FLOAT32)
+        return self.tasks * ((self.patch + 2) ** 2 + 9) * steps * tile_columns(FLOAT32)
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         return Launch(
-            _source("spread_filters", self.patch),
+            _source("forward", "spread_filters", self.patch),
             [result, self.channels, self.filters, *self.weights.arguments(reads[0])],
             tasks=self.tasks,
             work=self.size * 8,
@@ -142,7 +152,7 @@ class Winograd(Packing):
         (image, weights), spread = reads[:2], reads[2] if reads[2:] else 0
         block, across = self._block(), ceildiv(self.shape.filters, BLOCK_FILTERS)
         return Launch(
-            _source("convolve", self.patch),
+            _source("forward", "convolve", self.patch),
             [
                 *(spread, *sink(result, epilogue), block, *self.shape),
                 *self.image.arguments(image),
@@ -195,7 +205,7 @@ class WinogradGradient(CpuRoutine):
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         images = *self.image.arguments(reads[0]), *self.grad.arguments(reads[1])
         return Launch(
-            _source("correlate", self.patch),
+            _source("gradient", "correlate", self.patch),
             [result, self.parts, *self.shape, *images],
             tasks=self.parts * self.blocks,
             work=product(self.shape) * 3,
@@ -229,6 +239,8 @@ def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     shape = Shape(*(product(axis.extent for axis in axes) for axes in groups))
     patch = shape.best_patch()
     if patch is None or any(as_size(n) > MOST_CHANNELS for n in (shape.channels, shape.filters)):
+        return None
+    if not is_forward and hint(shape.patches(patch)) < LEAST_GRADIENT_PATCHES:
         return None
 
     node, strides, start = _channels_last(left, channels, layouts)
