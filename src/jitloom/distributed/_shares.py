@@ -60,7 +60,7 @@ class Batches:
         self._at_hand: dict[_Pass, _Drawn] = {}
         """For each open loop, the one that has drawn last at the end."""
         self._untrained: set[tuple[int, float]] = set()
-        """The kinds of the passes that have ended without a backward pass."""
+        """The kinds of the passes that have ended with their batches held, and none trained on."""
         self._is_even = True
 
     def followed(
@@ -79,7 +79,7 @@ class Batches:
                 yield batch
         finally:
             self._at_hand.pop(this, None)
-            if this.is_ahead is None:
+            if this.is_ahead is None and len(self._held(this)) >= min(len(shares), 2):
                 self._untrained |= this.kinds
 
     def _marked(self, batch: Any, drawn: _Drawn) -> _Drawn:
@@ -87,6 +87,9 @@ class Batches:
             self._by_array[id(array)] = drawn
             finalize(array, self._by_array.pop, id(array), None).atexit = False
         return drawn
+
+    def _held(self, within: _Pass) -> set[_Drawn]:
+        return {each for each in [*self._by_array.values()] if each.within is within}
 
     @contextmanager
     def of_arguments(self, arguments: Any) -> Iterator[None]:
@@ -120,8 +123,7 @@ class Batches:
         """The weights that a result of these arrays may have."""
         current = next(reversed([*self._at_hand.values()]), None)
         if trains and current and current.within.is_ahead is None:
-            held = {each for each in [*self._by_array.values()] if each.within is current.within}
-            current.within.is_ahead = bool(held - {current})
+            current.within.is_ahead = bool(self._held(current.within) - {current})
         found = [*filter(None, map(self._by_array.get, map(id, operands)))]
         # Running statistics lead on to older batches, so only a data set's nearest counts.
         for drawn in filter(None, map(self._by_array.get, map(id, behind))):
