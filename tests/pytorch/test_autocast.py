@@ -95,3 +95,13 @@ def test_a_compiled_function_tells_the_front_ends_apart():
     for block in (*blocks, contextlib.nullcontext()):
         with block:
             torch.testing.assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "RNNCell", "GRUCell", "LSTMCell", "Linear"])
+def test_layers_on_the_cpu(name):
+    def snippet(torch):
+        with torch.autocast("cpu"):
+            result = getattr(torch.nn, name)(2, 2)(torch.ones(3, 2))
+        return (result[0] if isinstance(result, tuple) else result).dtype
+
+    agree(snippet)

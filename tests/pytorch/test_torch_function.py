@@ -269,6 +269,24 @@ def test_as_in_pytorch(snippet):
     agree(snippet)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "Conv1d(2, 2, 1)",
+        "GRU(2, 2)",
+        "LSTMCell(2, 2)",
+        "TransformerEncoderLayer(2, 1, 2)",
+        "ReLU()",
+    ],
+)
+def test_a_layer_keeps_a_subclass(layer):
+    def snippet(torch):
+        x = torch.ones(2, 2).as_subclass(spy_class(torch, []))
+        return kinds(eval(layer, vars(torch.nn))(x))
+
+    agree(snippet)
+
+
 def test_a_mode_stays_in_its_thread():
     log, results = [], []
     with spy_mode(torch, log):

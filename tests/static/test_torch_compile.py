@@ -171,7 +171,7 @@ def test_modes(compile):
     yield result
 
 
-@both_ways(traces=3)
+@both_ways(traces=2, lazy=1, because="meta tensor")
 def test_the_seed_and_the_default_device_are_guarded(compile):
     observed = compile(lambda: (torch.initial_seed(), torch.ones(1).is_meta))
     for seed, place in ((1, "cpu"), (2, "cpu"), (2, "meta")):
@@ -181,7 +181,7 @@ def test_the_seed_and_the_default_device_are_guarded(compile):
         yield result
 
 
-@both_ways(traces=2)
+@both_ways(traces=1, lazy=1, because="meta tensor")
 def test_the_device_of_an_argument_is_guarded(compile):
     placed = compile(lambda x: str(x.device))
     yield placed(torch.ones(1)), placed(torch.ones(1, device="meta"))

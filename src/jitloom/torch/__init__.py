@@ -37,6 +37,7 @@ from jitloom.torch import (
     _sharing,
     _statistics,
     _storages,
+    _subclasses,
     _typed,
     _views,
     autograd,

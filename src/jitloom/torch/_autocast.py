@@ -146,13 +146,13 @@ def without_casts(
     return _called(None, function, args, keywords)
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
+def tensors_among(values: Sequence[Any]) -> list[Tensor]:
     found = []
     for each in values:
         if isinstance(each, Tensor):
             found.append(each)
         elif type(each) is list or type(each) is tuple:
-            found += _tensors(each)
+            found += tensors_among(each)
     return found
 
 
@@ -167,7 +167,7 @@ def with_casts(
     name: str, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
     """Call the listed function `name` inside a region."""
-    tensors = _tensors((*args, *keywords.values()))
+    tensors = tensors_among((*args, *keywords.values()))
     kinds = [x.device.type for x in tensors]
     kind = "cuda" if "cuda" in kinds else "cpu"
     enabled, narrow = setting(kind)

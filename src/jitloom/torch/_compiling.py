@@ -64,6 +64,7 @@ class _PyTorch(FrontEnd):
     )
     native = (
         "jitloom.torch._aliasing.",
+        "jitloom.torch._overwriting.",
         "jitloom.torch.compiler.is_compiling",
         "jitloom.torch._layout.axis_order",
         "jitloom.torch._tensor.Tensor._from_parts",
@@ -85,9 +86,9 @@ class _PyTorch(FrontEnd):
     )
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(
-        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host", "is_meta")
+        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )
-    traits = Traits(storages.traits, storages.set_traits, ("_layout", *storages.LABELS))
+    traits = Traits(storages.traits, storages.set_traits, ("_layout", "is_meta", *storages.LABELS))
     attach, links = staticmethod(storages.attach), staticmethod(storages.links)
     form, take_form = staticmethod(storages.form), staticmethod(storages.take_form)
     tracks_by_default = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.maths import elementwise, shapes
-from jitloom.torch import _creation, _device, _dtypes, _layout
+from jitloom.torch import _device, _dtypes, _layout
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._publishing import method, named, operation
 from jitloom.torch._queries import is_contiguous
@@ -16,7 +16,7 @@ from jitloom.torch._tensor import Tensor
 def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
     """No element is copied: the new tensor has the same immutable value."""
     if dtype.is_complex:
-        real, imaginary = x._parts or (x, _creation.zeros(x.shape))
+        real, imaginary = x._parts or (x, x.new_zeros(x.shape))
         parts = [_copied(part, dtype.to_real(), memory_format) for part in (real, imaginary)]
         return Tensor._from_parts(*parts)
     if x._parts is not None:

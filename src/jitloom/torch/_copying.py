@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.node import Shape
-from jitloom.torch import _aliasing, _creation, _layout
+from jitloom.torch import _aliasing, _creation, _device, _layout
 from jitloom.torch._conversion import clone
 from jitloom.torch._publishing import method
 from jitloom.torch._sharing import Elements
@@ -17,7 +17,7 @@ from jitloom.torch._tensor import Tensor
 
 _ENGINE_STATE = frozenset((
     "_view", "_family", "_layout", "_parts", "_pairs", "_leaf", "_grad", "_retains_grad",
-    "_counts_writes",
+    "_counts_writes", "_is_inference",
 ))  # fmt: skip
 
 
@@ -74,12 +74,17 @@ def _unpickled(
     kind: type[Tensor], data: NDArray[Any] | Tensor, requires_grad: bool, order: Shape | None = None
 ) -> Any:
     if not isinstance(data, Tensor):
-        data = _creation.tensor(data)
+        data = _creation.tensor(data, device=_device.current())
         for each in (data, *(data._parts or ())):
             each._layout = _layout.dense(tuple(data.shape), True, order)
     return Tensor._make_subclass(kind, data, requires_grad)
 
 
-# Pickles name it by this path, which must therefore stay.
-_unpickled.__module__, _unpickled.__qualname__ = "jitloom.torch", "Tensor._unpickled"
-Tensor._unpickled = staticmethod(_unpickled)
+def _unpickled_meta(shape: Shape, dtype: Any) -> Tensor:
+    return _creation.empty(shape, dtype=dtype, device="meta")
+
+
+# Pickles name them by these paths, which must therefore stay.
+for _function in (_unpickled, _unpickled_meta):
+    _function.__module__, _function.__qualname__ = "jitloom.torch", f"Tensor.{_function.__name__}"
+    setattr(Tensor, _function.__name__, staticmethod(_function))

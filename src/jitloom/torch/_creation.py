@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.devices.meta import META
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.handle import Handle
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import creation, shapes
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype
+from jitloom.torch._meta import is_on_meta
 from jitloom.torch._publishing import function, method, named
 from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
 from jitloom.torch._size import Size
@@ -90,7 +93,7 @@ def _numbers_for_tensors(data: Any) -> Any:
 
 def _from_data(data: Any, dtype: Any) -> Tensor:
     if isinstance(data, Handle):
-        source = as_tensor(data).detach()
+        source = (data if isinstance(data, Tensor) else record(shapes.identity, data)).detach()
         copy: Tensor = source.to(dtype or source.dtype, copy=True)
         return copy
     if not isinstance(data, Sequence | np.ndarray) and hasattr(data, "__array__"):
@@ -110,6 +113,8 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
 
 @function()
 def tensor(data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    if isinstance(data, Tensor) and data.is_meta and options.get("device") is None:
+        options["device"] = _device.META
     return finished(_from_data(data, dtype), **options)
 
 
@@ -127,6 +132,8 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         data = record(shapes.identity, data)
     if not isinstance(data, Tensor):
         return tensor(data, dtype=dtype, device=device)
+    if device is None and _device.get_default_device() is _device.META:
+        device = _device.META
     converted: Tensor = data.to(device=device, dtype=dtype)
     return converted
 
@@ -159,7 +166,10 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
         raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
-    return _aliasing.on_host(np.asarray(ndarray), dtype._engine)
+    x = _aliasing.on_host(np.asarray(ndarray), dtype._engine)
+    if CONTEXT.inference:
+        x._is_inference = True
+    return x
 
 
 @function()
@@ -174,7 +184,8 @@ def frombuffer(
 
 
 def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
-    """The old constructors, which take either extents or data."""
+    """The old constructors, which take either extents or data. A default of meta is not theirs."""
+    device = _device.current() if device is None else device
     if len(args) == 1 and isinstance(args[0], Tensor):
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
             raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
@@ -202,7 +213,10 @@ def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
         parts = [filled(shape, part, dtype.to_real()) for part in (value.real, value.imag)]
         return Tensor._from_parts(*parts)
     check_fits(value, dtype)
-    return record(creation.full, value, shape=shape, dtype=dtype._engine)
+    x = record(creation.full, value, shape=shape, dtype=dtype._engine)
+    if META.is_in_use and is_on_meta():
+        x._label(_device.META)
+    return x
 
 
 @function()

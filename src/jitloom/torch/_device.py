@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from jitloom._engine.devices import device_named
+from jitloom._engine.devices import device_named, meta
 from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
@@ -46,7 +46,7 @@ class device:  # noqa: N801
         return device, (str(self),)
 
     def __enter__(self) -> device:
-        CONTEXT.default_devices = (*CONTEXT.default_devices, use(self))
+        CONTEXT.default_devices = (*CONTEXT.default_devices, _as_default(self))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -55,7 +55,6 @@ class device:  # noqa: N801
 
 CPU, GPU = device("cpu"), device("cuda", WORLD.local_rank)
 META = device("meta")
-"""Only a label, since a tensor has no elements anyway until something reads them."""
 
 
 def current() -> device:
@@ -83,10 +82,22 @@ def use(given: Any) -> device:
     return GPU
 
 
+class MetaDefault:
+    """Stands for meta among a thread's default devices, which keeps it in use."""
+
+    def __init__(self) -> None:
+        meta.META.add_user(self)
+
+
+def _as_default(given: Any) -> device | MetaDefault:
+    place = use(given)
+    return MetaDefault() if place is META else place
+
+
 def get_default_device() -> device:
-    return META if CONTEXT.default_devices[-1] is META else current()
+    return META if isinstance(CONTEXT.default_devices[-1], MetaDefault) else current()
 
 
 def set_default_device(device: Any) -> None:
-    chosen = None if device is None else use(device)
+    chosen = None if device is None else _as_default(device)
     CONTEXT.default_devices = (chosen, *CONTEXT.default_devices[1:])

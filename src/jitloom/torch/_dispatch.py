@@ -13,11 +13,13 @@ from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
 from typing import Any, TypeAlias, TypeVar
 
+from jitloom._engine.devices.meta import META
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._absent import lacks
 from jitloom.torch._autocast import LISTED, with_casts
+from jitloom.torch._meta import default_for_call, with_default
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
@@ -235,13 +237,16 @@ def overridable(
 
     def call(*args: Any, **keywords: Any) -> Any:
         must_cast = is_listed and CONTEXT.autocast_regions
-        if not (MODES_IN_USE or must_cast):  # the usual case, spared a call
+        if not (MODES_IN_USE or must_cast or META.is_in_use):  # the usual case, spared a call
             for each in (*args, *keywords.values()) if keywords else args:
                 if type(each) not in PLAIN:
                     break
             else:
                 return plain(*args, **keywords) if keywords else plain(*args)
         if not is_overridden(args, keywords):
+            place = default_for_call(args, keywords) if META.is_in_use else None
+            if place is not None:
+                return with_default(place, call, args, keywords)
             return (
                 with_casts(name, plain, args, keywords) if must_cast else plain(*args, **keywords)
             )

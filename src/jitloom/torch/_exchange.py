@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from jitloom._engine.devices.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.handles import storage
 from jitloom._engine.handles.handle import apply
@@ -58,6 +59,8 @@ def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
 
 def shared_array(x: Tensor) -> NDArray[Any]:
     """An array over the tensor's own memory."""
+    if x.is_meta:
+        no_data()
     with LOCK:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)

@@ -14,6 +14,7 @@ from jitloom._engine.handles import generator as engine
 from jitloom._engine.handles.draws import draw
 from jitloom.torch import _creation, _device
 from jitloom.torch._dtypes import NAMED
+from jitloom.torch._meta import is_on_meta
 from jitloom.torch._publishing import function
 from jitloom.torch._tensor import Tensor
 
@@ -41,7 +42,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         state = _STATE.pack(self._stream.seed % (1 << 64), self._stream.offset)
-        return _creation.tensor(np.frombuffer(state, np.uint8))
+        return _creation.from_array(np.frombuffer(state, np.uint8), NAMED["uint8"])
 
     def set_state(self, new_state: Tensor) -> Generator:
         if new_state.dtype is not NAMED["uint8"] or new_state.shape != (_STATE.size,):
@@ -65,7 +66,7 @@ def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
     """Reserve `count` numbers: the key and the offset that a random composite takes."""
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"generator must be a torch.Generator, not a {type(generator).__name__}.")
-    return draw((generator or default_generator)._stream, count)
+    return draw((generator or default_generator)._stream, 0 if is_on_meta() else count)
 
 
 @function()

@@ -13,7 +13,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Mode:
-    """A context manager, or a decorator of functions and generators."""
+    """A context manager, or a decorator of functions and generators.
+
+    Nothing is recorded in inference mode, which only `inference_mode(False)` ends.
+    """
 
     def __init__(self, enabled: bool, *, inference: bool | None = None) -> None:
         self._settings = enabled, inference
@@ -21,9 +24,10 @@ class Mode:
 
     def __enter__(self) -> None:
         self._outer.append((CONTEXT.grad_enabled, CONTEXT.inference))
-        CONTEXT.grad_enabled, inference = self._settings
+        enabled, inference = self._settings
         if inference is not None:
             CONTEXT.inference = inference
+        CONTEXT.grad_enabled = enabled and not CONTEXT.inference
 
     def __exit__(self, *error: object) -> None:
         CONTEXT.grad_enabled, CONTEXT.inference = self._outer.pop()

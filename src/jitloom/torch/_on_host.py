@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.handles.routines import run_routine
 from jitloom._engine.maths.routine import Routine
+from jitloom.torch._creation import from_array
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
 
@@ -15,5 +19,22 @@ def on_host(routine: Routine, *operands: Tensor, **settings: Any) -> list[Any]:
     for x in tensors_in(routine.name, operands):
         if not x._stored.type.dtype.is_float:
             raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
+    if any(x.is_meta for x in operands):
+        return _on_meta(routine, operands, settings)
     results = run_routine(Tensor, routine, *[x._parts or x for x in operands], **settings)
     return [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
+
+
+def _on_meta(routine: Routine, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
+    """The results' extents are among the operands', so a run on tiny unit matrices shows which."""
+    extents = sorted({0, 1, *[extent for x in operands for extent in x.shape]})
+    models = []
+    for x in operands:
+        shape = [extents.index(extent) for extent in x.shape]
+        array = np.broadcast_to(np.eye(shape[-2], shape[-1]) if x.ndim > 1 else 1.0, shape)
+        models.append(from_array(array, x.dtype))
+    history: Any = sum([x.real.sum() for x in operands])
+    return [
+        history.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
+        for result in on_host(routine, *models, **settings)
+    ]

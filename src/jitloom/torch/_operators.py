@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitloom._engine.devices.meta import META
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
@@ -81,6 +82,8 @@ def __getitem__(self: Tensor, subscript: Any) -> Any:  # noqa: N807
             is_doubtful = True
     if is_doubtful and is_overridden((self, subscript)):
         return dispatch(__getitem__, (self, subscript), {})
+    if META.is_in_use:
+        return _published_getitem(self, subscript)
     try:
         return _indexing.__getitem__(self, subscript)
     except ComplexOperandError:

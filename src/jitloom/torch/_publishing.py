@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, TypeVar
 
+from jitloom._engine.devices.meta import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.runtime.lock import LOCK
@@ -24,6 +25,7 @@ from jitloom.torch._dispatch import (
     is_data_overridden,
     is_overridden,
 )
+from jitloom.torch._meta import default_for_call, with_default
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,6 +71,10 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
                 return call(*args, **keywords)
             with LOCK:
                 return _into(name, out, without_casts(call, args, keywords))
+        if META.is_in_use or (keywords and "device" in keywords):
+            place = default_for_call(() if name in TAKE_DATA else args, keywords)
+            if place is not None:
+                return with_default(place, call, args, keywords)
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
             if getattr(args[0], "is_sparse", False):
                 return getattr(args[0], name)(*args[1:], **keywords)

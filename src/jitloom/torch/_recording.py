@@ -22,7 +22,7 @@ _SEQUENCES = tuple, list, range
 
 
 def record(op: Op, /, *operands: Any, **attributes: Any) -> Tensor:
-    result: Tensor = apply(Tensor, op, operands, tuple(attributes.items()))
+    result: Tensor = apply(Tensor, op, operands, tuple(attributes.items()) if attributes else ())
     return result
 
 

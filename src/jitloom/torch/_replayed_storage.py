@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.handles.records import Record
 from jitloom._engine.handles.storage import Cell
+from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.maths import shapes
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import Link
@@ -17,7 +18,7 @@ from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step
 from jitloom.torch._tensor import Tensor
 
-LABELS = "is_meta", "_is_on_host"
+LABELS = ("_is_on_host",)
 
 # Arguments
 
@@ -31,7 +32,9 @@ def traits(x: Tensor) -> tuple[Any, ...] | None:
 
 
 def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
-    layout, x.is_meta, x._is_on_host = found
+    layout, is_meta, x._is_on_host = found
+    if is_meta:
+        raise Uncapturable("it uses a meta tensor")
     if layout is not None:
         shape, (strides, is_known) = x._stored.type.shape, layout
         # Results ask whether a known layout is dense, which would fix the strides that vary.

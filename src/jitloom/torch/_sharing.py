@@ -69,7 +69,7 @@ def is_shared(input: Tensor) -> bool:
 @method()
 def share_memory_(input: Tensor) -> Tensor:
     with LOCK:
-        if _segment_of(input) is None:
+        if _segment_of(input) is None and not input.is_meta:
             _exchange.relocate(input, lambda nbytes: np.asarray(_new_segment(nbytes)))
     return input
 
@@ -81,12 +81,15 @@ class Elements:
         self.tensor = tensor
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        x = self.tensor
+        if x.is_meta:
+            return Tensor._unpickled_meta, (tuple(x.shape), x.dtype)
         return np.array(_exchange.elements(self.tensor)).__reduce_ex__(protocol)
 
 
 def _sent(elements: Elements) -> Any:
     x = elements.tensor
-    if x.is_cuda or not x.numel():
+    if not x.is_cpu or not x.numel():
         return elements.__reduce_ex__(4)
     array = _exchange.shared_array(share_memory_(x))
     segment = _segment_of(x)

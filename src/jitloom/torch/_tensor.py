@@ -8,14 +8,16 @@ from weakref import ref
 
 import numpy as np
 
+from jitloom._engine.devices.meta import META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
 from jitloom._engine.handles.storage import Cell, stand_in
+from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.maths.shapes import identity, overwrite
-from jitloom._engine.runtime.value import Value
-from jitloom.torch import _aliasing, _device, _dtypes
+from jitloom._engine.runtime.value import Value, meta_value
+from jitloom.torch import _aliasing, _device, _dtypes, _overwriting
 from jitloom.torch._absent import explain_members
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
@@ -63,9 +65,10 @@ class Tensor(Handle):
     """False for `.data`, whose writes autograd overlooks."""
     _is_on_host = False
     """Whether it was asked to be on the CPU, in a process that computes on the GPU."""
+    _is_inference = False
+    """Of a root: whether its storage was made in inference mode."""
 
     layout = _dtypes.strided
-    is_meta = False
     is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
 
     if TYPE_CHECKING:
@@ -108,11 +111,16 @@ class Tensor(Handle):
 
     _legacy: ClassVar[Any]
     _unpickled: ClassVar[Any]
+    _unpickled_meta: ClassVar[Any]
 
     @classmethod
     def _of(cls, value: Value, history: Record) -> Self:
         """Unlike a Var, a new tensor never starts a history unasked."""
-        made: Self = _plain_of(cls, value, STOPPED if history.step is None else history)
+        if history.step is not None:
+            return _plain_of(cls, value, history)  # type: ignore[no-any-return]
+        made: Self = _plain_of(cls, value, STOPPED)
+        if CONTEXT.inference:
+            made._is_inference = True
         return made
 
     @classmethod
@@ -146,8 +154,8 @@ class Tensor(Handle):
             made = _aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
-        if data.is_meta:
-            made.is_meta = True
+        if _aliasing.root_of(data._parts[0] if data._parts else data)._is_inference:
+            made._roots()[0]._is_inference = True
         if data._is_on_host:
             made._is_on_host = True
         if require_grad:
@@ -173,6 +181,8 @@ class Tensor(Handle):
             for own, part in zip(self._parts, [part.clone() for part in parts], strict=True):
                 own._write(part)
             return self
+        if META.is_in_use:
+            result = self._fitted_to_device(result)
         _aliasing.check_writable(self)
         _aliasing.check_no_overlap(self)
         history = result._history()
@@ -183,11 +193,26 @@ class Tensor(Handle):
             result = result.to(self.dtype)
         elif CONTEXT.grad_enabled and type(history) is Leaf:
             result = apply(Tensor, identity, (result,))
+        if not _aliasing.root_of(self)._counts_writes:
+            _overwriting.note_write(self)
         _aliasing.store(self, result, since)
         return self
 
+    def _fitted_to_device(self, result: Tensor) -> Tensor:
+        """What is written to a meta tensor is dropped, and nothing can be taken from one."""
+        if result.is_meta == self.is_meta:
+            return result
+        if result.is_meta:
+            no_data()
+        dropped: Tensor = result.to(_device.META)
+        return dropped
+
     def _rebind(self, value: Value, history: Record) -> None:
         """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
+        if value.device is META and not self.is_meta:
+            no_data()
+        if not _aliasing.root_of(self)._counts_writes:
+            _overwriting.note_write(self)
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, history.step is not None
         try:
             if self._view is None and not CONTEXT.grad_enabled:
@@ -220,16 +245,27 @@ class Tensor(Handle):
         names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
         return names[self._cell.stored.type.dtype]
 
+    def _roots(self) -> list[Tensor]:
+        return [_aliasing.root_of(part) for part in self._parts or (self,)]
+
+    @property
+    def is_meta(self) -> bool:
+        return META.is_in_use and self._roots()[0]._cell.stored.device is META
+
     @property
     def device(self) -> _device.device:
-        if self.is_meta:
+        if META.is_in_use and self.is_meta:
             return _device.META
         return _device.CPU if self._is_on_host else _device.current()
 
     def _label(self, place: _device.device) -> None:
-        """Report `place` as the device, wherever the process computes."""
+        """Put a new tensor on `place`. Apart from meta, that only changes what it reports."""
         if place is _device.META:
-            self.is_meta = True
+            refuse_capture("it makes a meta tensor")
+            for root in self._roots():
+                root._cell.value = meta_value(root._stored.type)
+        elif META.is_in_use and self.is_meta:
+            no_data()
         elif place is not _device.current():
             self._is_on_host = True
 
@@ -278,8 +314,9 @@ class Tensor(Handle):
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._cell is not self._cell:
+            _overwriting.note_repointing(self)
             _aliasing.repoint(self, source)
-            self._is_on_host, self.is_meta = source._is_on_host, source.is_meta
+            self._is_on_host = source._is_on_host
 
     @property
     def requires_grad(self) -> bool:

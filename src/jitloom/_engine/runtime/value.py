@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from jitloom._engine.devices.base import Device
+from jitloom._engine.devices.meta import META
+from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
@@ -122,10 +124,34 @@ def number(scalar: Scalar, device: Device) -> Value:
     return value
 
 
+def meta_value(type: ArrayType, site: Site | None = None) -> Value:
+    value = Value(None, (), type, META, site)
+    value.memory, value.order = None, ()
+    META.add_user(value)
+    return value
+
+
+def _meta_outputs(call: Call, operands: Sequence[Any], site: Site | None) -> list[Any]:
+    """Single numbers and indices may have elements, and so may what is written to a part."""
+    read = [operands[position] for position in call.used]
+    if call.op.name != "update" and any(value.device is META for value in read):
+        for value in read:
+            is_mixed = value.type.shape and (value.type.dtype.is_float or call.kind == "pointwise")
+            if is_mixed and value.device is not META:
+                raise DeviceError(
+                    f"{call.op.name} expected all tensors to be on the same device, but got one "
+                    f"on meta and one of {value.type} that has data.",
+                    hint="A layer that is still on meta has had no weights loaded.",
+                )
+    return [type and meta_value(type, site) for type in call.outputs]
+
+
 def record(call: Call, operands: Sequence[Any], device: Device, site: Site | None) -> list[Any]:
     """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
     if call.forwarded is not None:
         return [None if position is None else operands[position] for position in call.forwarded]
+    if META.is_in_use and any(value and value.device is META for value in operands):
+        return _meta_outputs(call, operands, site)
     # Each value gets a tuple of its own, since a flush counts references to see who else has one.
     args = tuple(operands if call.uses_all else [operands[position] for position in call.used])
     if call.returns_tuple:
@@ -151,7 +177,8 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
 def tie_outputs(outputs: Sequence[Value | None]) -> None:
     """Have a flush that computes one of a call's `outputs` compute those that are held too."""
     present = [output for output in outputs if output is not None]
-    present[0].args[0].outputs = list(map(ref, present))
+    if present[0].device is not META:
+        present[0].args[0].outputs = list(map(ref, present))
 
 
 def is_held(value: Value) -> bool:

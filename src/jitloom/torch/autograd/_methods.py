@@ -7,15 +7,11 @@ from typing import Any
 from weakref import ref
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.handle import apply
 from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
+from jitloom._engine.handles.records import STOPPED, Leaf, Tracked
 from jitloom._engine.handles.rules import handle_for
-from jitloom._engine.ir.call import Call
-from jitloom._engine.maths.shapes import identity
-from jitloom.torch import _aliasing
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
-from jitloom.torch._publishing import attribute, method, operation
+from jitloom.torch._publishing import method, operation
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 from jitloom.torch.autograd import _backward
 
@@ -107,46 +103,3 @@ def detach_(input: Tensor) -> Tensor:
             raise GradientError("A view cannot be detached in place.", hint="Use detach().")
         each._record = STOPPED
     return input
-
-
-@method()
-def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
-    alias = Tensor._make_subclass(cls, input)
-    for own, part in zip(alias._parts or (alias,), input._parts or (input,), strict=True):
-        if part.requires_grad:
-            _aliasing.take_record(own, apply(Tensor, identity, (part,))._record)
-    return alias
-
-
-class Node:
-    """One step of a tensor's history, to look at."""
-
-    def __init__(self, record: Record) -> None:
-        self._record = record.parents[0] if isinstance(record.step, int) else record
-
-    def name(self) -> str:
-        step = self._record.step
-        if type(self._record) is Leaf:
-            return "AccumulateGrad"
-        if isinstance(step, Call):
-            return f"{step.op.name.title().replace('_', '')}Backward0"
-        return f"{getattr(step, 'name', '')}Backward"
-
-    @property
-    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
-        return tuple(
-            (None if each.stopped else Node(each), each.step if isinstance(each.step, int) else 0)
-            for each in self._record.parents
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and other._record is self._record
-
-    def __hash__(self) -> int:
-        return id(self._record)
-
-    def __repr__(self) -> str:
-        return f"<{self.name()}>"
-
-
-attribute("grad_fn", lambda input: None if input.is_leaf else Node(input._history()))

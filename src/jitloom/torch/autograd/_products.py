@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom.torch._creation import full_like
-from jitloom.torch._grad_modes import enable_grad
+from jitloom.torch._grad_modes import inference_mode
 from jitloom.torch._joining import stack
 from jitloom.torch._ranges import eye
 from jitloom.torch._tensor import Tensor
@@ -27,7 +27,7 @@ def pulled_back(
     return grad(chosen, inputs, given, True, create_graph, materialize_grads=not strict)
 
 
-@enable_grad()
+@inference_mode(False)
 def pushed_forward(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],

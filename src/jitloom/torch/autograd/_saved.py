@@ -2,6 +2,7 @@
 
 Values are immutable here, so a gradient is right whatever was overwritten in the meantime. An op is
 therefore listed only where PyTorch is sure to refuse: no program that it runs may fail.
+A write through `.data` is another matter: PyTorch goes on with the new elements.
 """
 
 from __future__ import annotations
@@ -11,6 +12,9 @@ from collections.abc import Collection
 from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.call import Call
+from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import record as recorded
+from jitloom.torch._overwriting import Overwritten, concerns, is_view, read_by_gradient
 
 _SAVE_OUTPUT = frozenset((
     "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan", "tanh", "sigmoid", "relu", "softmax",
@@ -21,6 +25,15 @@ _SAVE_INPUT = frozenset((
     "pow", "small_power", "gelu",
 ))  # fmt: skip
 _SAVE_EACH_FOR_THE_OTHER = frozenset(("mul", "matmul", "linear"))
+_SAVE_OPERANDS = (
+    "mul matmul linear add_matmul add_product einsum tensordot bilinear convolution "
+    "transposed_convolution squared_error silu mish softplus prelu"
+)
+_NORMS = "layer_norm", "rms_norm", "group_norm", "batch_norm", "batch_norm_training"
+_SAVE_OUTPUT_TOO = (
+    "cumprod exp2 hypot log_sum_exp running_log_sum_exp norm shared_extreme standard_deviation"
+)
+_SAVE_NO_OPERAND = "cross_entropy", "smoothed_cross_entropy", "max_pool", "dropout"
 _SAVE_NOTHING = frozenset((
     "identity", "cast", "add", "sub", "neg", "add_scaled", "mean", "concat", "stack",
     "overwrite", "worth_storing", "update", "reduce",
@@ -54,6 +67,53 @@ def check_unchanged(record: Record, active: Collection[Record]) -> None:
         for saved in _saved_by(record, step, active):
             if saved.overwritten > record.serial and not _casts(step):
                 raise modified_in_place(step.op.name)
+        if concerns(record, step) and not _casts(step):
+            _take_new_elements(record, step)
+
+
+def _renewed(value: Value, step: Record, parent: Record, *, as_view: bool = False) -> Value:
+    """What a tensor that `step` saved holds now, if that has been changed through `.data`."""
+    mark, call = value.holder, value.call
+    if type(mark) is Overwritten and (mark.in_place or not as_view):
+        x = mark.successor(step, parent)
+        if x is not None:
+            return x._cell.value
+    if type(call) is Call and is_view(value):
+        whole, behind = value.args[0], parent.parents[0] if parent.step is call else parent
+        renewed = _renewed(whole, step, behind, as_view=True)
+        if renewed is not whole:
+            view: Value = recorded(call, [renewed], value.device, value.site)[0]
+            return view
+    return value
+
+
+def _take_new_elements(record: Record, call: Call) -> None:
+    """Refuses where a gradient that is found in another way would not come out as PyTorch's."""
+    name, old = call.op.name, [*(record.inputs or ()), *record.outputs]
+    new, count = list(old), len(call.operands)
+    if name in _SAVE_OUTPUT or name in _SAVE_OUTPUT_TOO.split():
+        new[count] = _renewed(old[count], record, record, as_view=True)
+    if name not in _SAVE_OUTPUT and not name.startswith(_SAVE_NO_OPERAND):
+        for n, parent in enumerate(record.parents):
+            as_view = (
+                name == "einsum" or (name, n) == ("linear", 1) or (n < 2 and _may_copy(call, n))
+            )
+            new[n] = old[n] and _renewed(old[n], record, parent, as_view=as_view)
+    changed = [n for n, value in enumerate(new) if value is not old[n]]
+    if not changed:
+        return
+    read = read_by_gradient(record, call)
+    for n in changed:
+        if n == count:
+            is_alike = name in _SAVE_OUTPUT and n in read and read[0] == n
+        elif n not in read and count not in read:
+            new[n], is_alike = old[n], True
+        else:
+            is_listed = name in _SAVE_INPUT or name in _SAVE_OPERANDS.split()
+            is_alike = is_listed or (n > 0 and name.endswith(_NORMS))
+        if not is_alike or new[n].type is not old[n].type:
+            raise modified_in_place(name)
+    record.inputs, record.outputs = new[:count], new[count:]
 
 
 def modified_in_place(who: str) -> GradientError:

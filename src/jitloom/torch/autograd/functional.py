@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom.torch._absent import absent
-from jitloom.torch._grad_modes import enable_grad
+from jitloom.torch._grad_modes import inference_mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence
 from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
@@ -29,7 +29,7 @@ def _returned(model: Any, tensors: Sequence[Tensor], create_graph: bool) -> Any:
     return _like(model, [x if create_graph else x.detach() for x in tensors])
 
 
-@enable_grad()
+@inference_mode(False)
 def vjp(
     func: Callable[..., Any],
     inputs: Any,
@@ -43,7 +43,7 @@ def vjp(
     return _returned(result, outputs, create_graph), _like(inputs, grads)
 
 
-@enable_grad()
+@inference_mode(False)
 def jvp(
     func: Callable[..., Any],
     inputs: Any,
@@ -57,7 +57,7 @@ def jvp(
     return _returned(result, outputs, create_graph), _like(result, pushed)
 
 
-@enable_grad()
+@inference_mode(False)
 def jacobian(
     func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False,
     vectorize: bool = False,
@@ -80,7 +80,7 @@ def hessian(
     return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize)
 
 
-@enable_grad()
+@inference_mode(False)
 def hvp(
     func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False,
     strict: bool = False,

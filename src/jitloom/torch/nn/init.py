@@ -63,7 +63,7 @@ def ones_(tensor: Tensor) -> Tensor:
 def eye_(tensor: Tensor) -> Tensor:
     if tensor.ndim != 2:
         raise ValueError(f"eye_ fills a matrix, but the shape is {list(tensor.shape)}.")
-    return _refill(tensor, tensor.copy_, torch.eye(*tensor.shape))
+    return _refill(tensor, tensor.copy_, torch.eye(*tensor.shape, device=tensor.device))
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
@@ -72,7 +72,7 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
         raise ValueError(f"dirac_ cannot fill shape {list(tensor.shape)} in {groups} groups.")
     filters, channels, *kernel = tensor.shape
     centre = (slice(None), slice(None), *(taps // 2 for taps in kernel))
-    passing = torch.eye(filters // groups, channels).repeat(groups, 1)
+    passing = torch.eye(filters // groups, channels, device=tensor.device).repeat(groups, 1)
     return _refill(zeros_(tensor), tensor.__setitem__, centre, passing)
 
 
@@ -91,6 +91,8 @@ def trunc_normal_(
     generator: Any = None,
 ) -> Tensor:  # fmt: skip
     """Normal, given that it lies from `a` to `b`: these are values, not multiples of `std`."""
+    if tensor.is_meta:
+        return tensor
     dtype = FLOAT64 if is_in_a_tail(mean, std, a, b) else tensor.dtype._engine
     operands = *stream(tensor.numel(), generator), *map(float, (mean, std, a, b))
     draws = record(truncated_normal, *operands, shape=tuple(tensor.shape), dtype=dtype)
@@ -135,21 +137,23 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
         raise ValueError(f"orthogonal_ needs two axes, but the shape is {list(tensor.shape)}.")
     if tensor.is_complex():
         raise lacks("orthogonal_ for complex tensors")
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or tensor.is_meta:
         return tensor
     sides = tensor.shape[0], tensor.numel() // tensor.shape[0]
-    tall = torch.randn(max(sides), min(sides), generator=generator, dtype=torch.float64)
+    tall = tensor.new_empty(max(sides), min(sides), dtype=torch.float64).normal_(
+        generator=generator
+    )
     q, r = np.linalg.qr(tall._read())
     q *= np.sign(r.diagonal()) * gain  # the signs make every such matrix equally likely
     matrix = q.T if sides[0] < sides[1] else q
-    return _refill(tensor, tensor.copy_, torch.tensor(matrix.reshape(tensor.shape)))
+    return _refill(tensor, tensor.copy_, tensor.new_tensor(matrix.reshape(tensor.shape)))
 
 
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
     """Normal, with the share `sparsity` of each column set to zero."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_ fills a matrix, but the shape is {list(tensor.shape)}.")
-    ranks = torch.rand(tensor.shape, generator=generator).argsort(0)
+    ranks = torch.rand(tensor.shape, generator=generator, device=tensor.device).argsort(0)
     dropped = ranks < math.ceil(sparsity * tensor.shape[0])
     return _refill(normal_(tensor, 0.0, std, generator), tensor.masked_fill_, dropped, 0.0)
 

@@ -1,7 +1,8 @@
-"""Data loading, activation checkpoints and hook handles."""
+"""Data loading, activation checkpoints, hook handles and swapping tensors."""
 
 from jitloom.torch._absent import absent as _absent
+from jitloom.torch.utils._swapping import swap_tensors
 
-__all__ = ["checkpoint", "data", "hooks", "model_zoo"]
+__all__ = ["checkpoint", "data", "hooks", "model_zoo", "swap_tensors"]
 
 __getattr__ = _absent(__name__)

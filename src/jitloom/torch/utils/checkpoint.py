@@ -91,7 +91,7 @@ class _Recomputation:
         GENERATOR.seed, GENERATOR.key, GENERATOR.offset = self.random_state or state
         try:
             CONTEXT.autocast, CONTEXT.autocast_regions = self.autocast
-            with Mode(True), self.context:
+            with Mode(True, inference=False), self.context:
                 yield
         finally:
             CONTEXT.autocast, CONTEXT.autocast_regions = outer

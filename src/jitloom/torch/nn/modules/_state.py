@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -119,9 +120,18 @@ class Stateful(Members):
                 error_msgs.append(f"size mismatch for {key}: {problem}")
             elif local_metadata.get("assign_to_params_buffers"):
                 given = state_dict[key]
-                is_trained = name in self._parameters
-                setattr(self, name, Parameter(given, tensor.requires_grad) if is_trained else given)
+                if name in self._parameters:
+                    given = given if isinstance(given, Parameter) else Parameter(given, False)
+                    given.requires_grad_(tensor.requires_grad)
+                setattr(self, name, given)
+            elif state_dict[key].is_meta and not tensor.is_meta:
+                error_msgs.append(f"{key} is a meta tensor, which has no data to copy")
             else:
+                if tensor.is_meta and not state_dict[key].is_meta:
+                    warnings.warn(
+                        f"Copying {key} to a meta tensor is a no-op. Pass assign=True to adopt it.",
+                        stacklevel=2,
+                    )
                 _copy(tensor, state_dict[key])
         for key in state_dict if strict else ():
             name, dot, _ = key.removeprefix(prefix).partition(".")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom.torch._absent import absent, lacks
+from jitloom.torch._absent import absent
 from jitloom.torch._conversion import parse_to
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules._hooks import EVERY_MODULE, Hooked, call_with_hooks
@@ -16,6 +16,7 @@ from jitloom.torch.nn.modules._state import (  # noqa: F401 - libraries look for
     Stateful,
     _IncompatibleKeys,
 )
+from jitloom.torch.nn.parameter import Parameter, is_lazy
 
 __all__ = [
     "Module",
@@ -118,12 +119,19 @@ class Module(Stateful, Hooked):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert every tensor. Parameters stay the objects that an optimiser holds."""
+        """Convert every tensor. Parameters stay the objects that an optimiser holds.
+
+        But as in PyTorch, those that move to or from the meta device are replaced.
+        """
         for child in self.children() if recurse else ():
             child._apply(fn)
         with torch.no_grad():
-            for parameter in self._parameters.values():
+            for name, parameter in self._parameters.items():
                 if parameter is None or (converted := fn(parameter)) is parameter:
+                    continue
+                if converted.is_meta != parameter.is_meta and not is_lazy(parameter):
+                    moved = self._parameters[name] = Parameter(converted, parameter.requires_grad)
+                    moved.grad = None if parameter.grad is None else fn(parameter.grad)
                     continue
                 parameter.data = converted
                 if parameter.grad is not None:
@@ -155,7 +163,7 @@ class Module(Stateful, Hooked):
         return self._apply(lambda x: x.cpu())
 
     def share_memory(self) -> Self:
-        raise lacks("Module.share_memory")
+        return self._apply(lambda x: x.share_memory_())
 
     def __repr__(self) -> str:
         children = [f"({name}): {child!r}" for name, child in self._modules.items()]

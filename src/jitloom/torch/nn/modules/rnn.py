@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import recurrent, recurrent_shapes
 from jitloom._engine.maths.settings import check_choice, check_probability
@@ -23,6 +24,11 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "R
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
 
 _record, _record_all = overridable(record), overridable(record_all)
+
+
+def _widened(projected: Tensor, state: Tensor) -> Any:
+    """On the CPU, autocast narrows the products of these cells but not their state."""
+    return projected.to(state.dtype) if CONTEXT.autocast_regions and state.is_cpu else projected
 
 
 class _Recurrent(Module):
@@ -130,10 +136,11 @@ class RNNBase(_Recurrent):
 
         bias_ih, bias_hh = (own("bias_ih"), own("bias_hh")) if self.bias else (None, None)
         h, c = state if self.mode == "LSTM" else (state[0], None)
+        projected = functional.linear(x, own("weight_ih"), bias_ih)
         return _record_all(
-            recurrent.run, functional.linear(x, own("weight_ih"), bias_ih), h, c, own("weight_hh"),
-            bias_hh, own("weight_hr") if self.proj_size else None, lengths, cell=_CELLS[self.mode],
-            steps=steps, reverse=suffix.endswith("_reverse"),
+            recurrent.run, _widened(projected, h) if self.mode == "GRU" else projected, h, c,
+            own("weight_hh"), bias_hh, own("weight_hr") if self.proj_size else None, lengths,
+            cell=_CELLS[self.mode], steps=steps, reverse=suffix.endswith("_reverse"),
         )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -191,6 +198,7 @@ class RNNCellBase(_Recurrent):
         shapes = recurrent_shapes.state_shapes(cell, tuple(x.shape[:-1]), self.hidden_size)
         state = self._state(hx, x, shapes)
         projected = functional.linear(x, self.weight_ih, self.bias_ih)
+        projected = _widened(projected, state[0]) if cell in ("gru", "lstm") else projected
         return projected, *state, self.weight_hh, self.bias_hh
 
     def extra_repr(self) -> str:

@@ -1,0 +1,46 @@
+"""Exchanging two tensors' contents, under the names that the program has for them."""
+
+from __future__ import annotations
+
+from weakref import ref
+
+from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.ir.capture import refuse_capture
+from jitloom._engine.runtime.lock import LOCK
+from jitloom.torch import _aliasing
+from jitloom.torch._dispatch import DisableTorchFunction
+from jitloom.torch._tensor import Tensor
+
+_SHARING = "_view", "_family", "_layout"
+"""The attributes that `point_at` looks after."""
+
+
+def _move(target: Tensor, source: Tensor) -> None:
+    """`target` becomes all that `source` is. Its own views stay with its old elements."""
+    record = source._history()
+    _aliasing.point_at(target, source if source._parts is None else source._parts[0])
+    attributes = {name: x for name, x in vars(source).items() if name not in _SHARING}
+    if source._parts is None:
+        attributes |= {name: getattr(target, name) for name in _SHARING}
+    else:
+        target._cell, attributes["_layout"], record = source._cell, source._layout, STOPPED
+    target.__dict__ = attributes
+    _aliasing.take_record(target, record)
+    if target._leaf is not None:
+        target._leaf.owner = ref(target)
+
+
+def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+    """Exchange their elements, histories, gradients, classes and attributes."""
+    refuse_capture("it swaps two tensors")
+    if not (isinstance(t1, Tensor) and isinstance(t2, Tensor)):
+        kinds = f"{type(t1).__name__} and {type(t2).__name__}"
+        raise TypeError(f"swap_tensors takes two Tensors, but got {kinds}.")
+    if any(getattr(x, "__slots__", ()) != Tensor.__slots__ for x in (t1, t2)):
+        raise RuntimeError("swap_tensors cannot swap a tensor whose class has slots of its own.")
+    with LOCK, DisableTorchFunction():
+        spare = object.__new__(Tensor)
+        _move(spare, t1)
+        _move(t1, t2)
+        _move(t2, spare)
+        t1.__class__, t2.__class__ = type(t2), type(t1)
