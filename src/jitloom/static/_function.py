@@ -101,6 +101,8 @@ class StaticFunction(Insight, Converted):
         self._is_method = False
         self._experience = Experience()
         self._entries: list[_Entry] = []
+        self._quickest: Replay | None = None
+        """That of the first entry, if it is a capture and nothing is to be checked."""
         self._refusals: Counter[str] = Counter()
 
     def describe_as(self, module: Any) -> None:
@@ -132,7 +134,15 @@ class StaticFunction(Insight, Converted):
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > UPKEEP.deadline:
                 UPKEEP.run()
-            result = self._replayed(self._entries, args, keywords)
+            if (latest := self._quickest) is None or SWITCHES.checks or WORLD.is_active:
+                result = self._replayed(self._entries, args, keywords)
+            else:  # the same, written for speed
+                try:
+                    result = latest(args, keywords)
+                except _GIVING_UP as error:
+                    result = self._given_up(error, 0)
+                if type(result) is Miss:
+                    result = self._replayed(self._entries[1:], args, keywords, result)
             if type(result) not in _SIGNALS:
                 return result
             if type(result) is Miss:
@@ -163,9 +173,11 @@ class StaticFunction(Insight, Converted):
 
     # Replaying
 
-    def _replayed(self, entries: list[_Entry], args: Args, keywords: Keywords) -> Any:
+    def _replayed(
+        self, entries: list[_Entry], args: Args, keywords: Keywords, miss: Miss | None = None
+    ) -> Any:
         """What the first that fits returns, or else the first `Miss`."""
-        miss, rehearses = None, self._options.check or SWITCHES.checks
+        rehearses = self._options.check or SWITCHES.checks
         turns = WORLD.is_active and turns_so_far()
         for entry in entries:
             replay = self._rehearsal(entry) if rehearses else entry.replay
@@ -239,6 +251,7 @@ class StaticFunction(Insight, Converted):
 
     def _keep(self, entry: _Entry, why: str, refused: list[Outcome]) -> None:
         self._entries = [entry, *self._entries[: MAX_CAPTURES - 1]]
+        self._quickest = None if self._options.check else entry.replay
         self._note_capture(entry.program, why)
         if refused:
             self._note(f"was less general, because {self._cause(refused[0])}")

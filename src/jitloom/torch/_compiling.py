@@ -81,6 +81,7 @@ class _PyTorch(FrontEnd):
     settings = (
         (_dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
+        (CONTEXT, "autocast_regions"),
         (_dispatch.STATE, "has_modes"),
         (_dispatch.STATE, "disabled"),
     )
@@ -107,7 +108,7 @@ class _PyTorch(FrontEnd):
 
     def rebinder(self, proxy: Tensor) -> Any:
         writes = proxy._cell.version
-        return None if writes == 1 else partial(storages.rebind_counting, writes)
+        return storages.rebind if writes == 1 else partial(storages.rebind_counting, writes)
 
     def has_no_parent(self, handle: str) -> str:
         return f"{handle}._view is None"

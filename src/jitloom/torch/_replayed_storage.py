@@ -41,6 +41,14 @@ def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
         x._layout = Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
+def rebind(x: Tensor, value: Value, record: Record) -> None:
+    """`x._rebind`, but quicker for parameters and optimiser state."""
+    if x._view is None and record.step is None:
+        _aliasing.rebind(x, value, 0)
+    else:
+        x._rebind(value, record)
+
+
 def rebind_counting(writes: int, x: Tensor, value: Value, record: Record) -> None:
     """One write that stands for several, or for those through `.data`, which do not count."""
     root = root_of(x)

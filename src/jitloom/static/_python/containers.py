@@ -68,7 +68,8 @@ def key(trace: Trace, value: Any) -> Any:
     if type(value) is Union or attributes.special(trace, value, "__hash__"):
         raise Uncapturable("it uses a key that depends on data, or whose hash is written in Python")
     operators.check_identity(trace, value)
-    trace.outside.compares_identities |= trace.outside.source_of(value) is not None
+    if trace.outside.source_of(value) is not None:
+        trace.outside.compared.add(value.__class__)
     return value
 
 

@@ -73,12 +73,24 @@ class Frame:
             self.trace.cells.add((id(function), name))
         return outside.slots(cell)
 
+    def _enclosed(self, name: str) -> Any:
+        source = self.trace.outside.source_of(self.function)
+        if self.is_library and source is not None and source.is_root:  # never rebound
+            cell = (self.function.__closure__ or ())[self.code.co_freevars.index(name)]
+            return self._of_library(cell.cell_contents, name)
+        return self._cell(name).get("cell_contents", MISSING)
+
+    def _of_library(self, value: Any, name: str) -> Any:
+        """Its sets are tables, which are filled as it is imported."""
+        is_table = type(value) in (set, frozenset) and all(map(is_constant, value))
+        return value if is_table else self.trace.outside.take_root(value, name)
+
     def load(self, name: str) -> Any:
         owner = self._owner(name)
         if isinstance(owner, Frame):
             value = owner.scope.get(name, MISSING)
         elif owner == "closure":
-            value = self._cell(name).get("cell_contents", MISSING)
+            value = self._enclosed(name)
         else:
             value = self._global(name)
 
@@ -100,7 +112,7 @@ class Frame:
         if self.is_library and name not in outside.globals(own).writes:
             value = own.get(name, builtins.get(name, MISSING))
             if not isinstance(value, int | float | str) and value is not None:  # never rebound
-                return value if value is MISSING else outside.take_root(value, name)
+                return value if value is MISSING else self._of_library(value, name)
         value = outside.globals(own).get(name, MISSING)
         if value is MISSING and name in builtins:
             value = builtins[name]

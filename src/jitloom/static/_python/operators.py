@@ -165,7 +165,7 @@ def identical(trace: Trace, a: Any, b: Any) -> Condition:
         raise Uncapturable("it asks whether two objects are one, which depends on data")
     sources = [trace.outside.source_of(each) for each in (a, b)]
     if sources[0] and sources[1] and type(a) is type(b):
-        trace.outside.compares_identities = True
+        trace.outside.compared.add(a.__class__)
     return False
 
 

@@ -128,7 +128,7 @@ class _Emitter:
             with source.indented("try:"):
                 source.add(f"outputs = outputs or {source.call(direct.outputs, 'receipt')}")
                 self._take_outputs(stage, "outputs")
-                self.ending.make_effects()
+                self.ending.make_effects(set(stage.outputs))
                 source.add(source.call(renew_stragglers, "receipt[0]", "values", successors))
                 source.add("receipt = ()")
             source.add("except KeyboardInterrupt as error: interrupt = error")

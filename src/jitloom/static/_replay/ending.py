@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.records import STOPPED
+from jitloom._engine.handles.records import STOPPED, Record
 from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.guards import Source, listed
-from jitloom.static._program.instructions import Edge, Moves, walk, writes
+from jitloom.static._program.instructions import Array, Edge, Moves, walk, writes
 from jitloom.static._program.numbers import Number
 from jitloom.static._program.program import Program
 from jitloom.static._program.results import (
@@ -47,10 +48,12 @@ class Ending:
         self.shared = {key: f"t{n}" for n, (key, count) in enumerate(uses.items()) if count > 1}
         """By the identity of a recipe that is used twice, the variable that keeps its object."""
 
-    def make_effects(self) -> None:
+    def make_effects(self, computed: Collection[Array] = ()) -> None:
         for effect in self.program.effects:
             if isinstance(effect, Write):
                 self._write(effect)
+            elif effect.edge.array in computed and self._is_plain_update(effect):
+                self._update(effect)
             elif self._may_be_unwritten(effect):
                 handle, value = effect.handle.name, self.names.value(effect.edge)
                 record = self._record(effect)
@@ -87,6 +90,19 @@ class Ending:
             source.add(source.call(object.__setattr__, owner, key, self._built(write.value)))
         else:
             source.add(f"{owner}[{key}] = {self._built(write.value)}")
+
+    def _is_plain_update(self, rebind: Rebind) -> bool:
+        """Whether the handle only takes a value, and keeps its record or becomes a new leaf."""
+        is_leaf = self.names.record(rebind.edge) == self.source.call(Record)
+        is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
+        return is_plain and (is_leaf or not rebind.has_new_record)
+
+    def _update(self, rebind: Rebind) -> None:
+        """`_rebind`, less what only a pending value needs. A step does this for each parameter."""
+        handle, value = rebind.handle.name, self.names.value(rebind.edge)
+        self.source.add(f"cell = {handle}._cell; cell.value = {value}; cell.version += 1")
+        if rebind.has_new_record:
+            self.source.add(f"{handle}._start_gradient()")
 
     def _may_be_unwritten(self, rebind: Rebind) -> bool:
         return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped

@@ -11,7 +11,12 @@ from jitloom.static._program.guards import Source
 from jitloom.static._program.numbers import is_same
 from jitloom.static._program.program import Program
 from jitloom.static._program.results import Rebind, Write
-from jitloom.static._tracing.last_guards import guard_classes, guard_distinctness, guard_histories
+from jitloom.static._tracing.last_guards import (
+    compares_arrays,
+    guard_classes,
+    guard_distinctness,
+    guard_histories,
+)
 from jitloom.static._tracing.outside import Outside
 from jitloom.static._tracing.proxies import Proxied
 from jitloom.static._tracing.recipes import Recipes
@@ -57,7 +62,7 @@ def finish(trace: Trace, result: Any) -> Program:
         examples=examples if outside.policy.is_for_saving else {},
         seen_keys={each.source.path: each.seen_keys for each in outside.dicts},
         modes=_modes_read(outside),
-        compares_arrays=outside.compares_identities or bool(trace.recorder.passes),
+        compares_arrays=compares_arrays(trace),
         has_backward_pass=bool(trace.recorder.passes),
         block=trace.recorder.block,
         result=recipe,

@@ -17,10 +17,16 @@ from jitloom.static._tracing.trace import Trace
 
 
 def guard_classes(trace: Trace) -> None:
-    guards = trace.outside.guards
+    """Of jitloom's own, only those count that the program has an instance of, without mixins."""
+    guards, front_end = trace.outside.guards, trace.front_end
+    kinds = {front_end.handle, *[type(real) for real, _ in trace.outside.objects()]}
+    mixins = {*front_end.module.__mro__[1:], *front_end.handle.__mro__[1:]}
+    held = {base for kind in kinds for base in kind.__mro__} - mixins
     for kind, names in trace.absent_names.items():
-        lacks = guards.constant(vars(kind).keys().isdisjoint)
-        test = f"{lacks}({guards.constant(tuple(sorted(names)))})"
+        if kind.__module__.startswith("jitloom.") and kind not in held:
+            continue
+        own = trace.class_dict(kind)
+        test = " and ".join(f"{guards.constant(name)} not in {own}" for name in sorted(names))
         guards.require(test, f"the class {kind.__name__} has gained an attribute")
 
 
@@ -51,11 +57,15 @@ def _ends_a_pass(record: Record, targets: tuple[Record, ...] | None) -> bool:
     return set(targets).isdisjoint(ancestry(record.parents, oldest))
 
 
+def compares_arrays(trace: Trace) -> bool:
+    return bool(trace.recorder.passes) or any(issubclass(x, Handle) for x in trace.outside.compared)
+
+
 def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write]) -> None:
     """Objects that were two in the capture must not be one in a replay, where that could show."""
     outside, guards = trace.outside, trace.outside.guards
     arrays = [each.source for each in outside.proxies]
-    if outside.compares_identities or trace.recorder.passes:
+    if compares_arrays(trace):
         _require_distinct(guards, "arrays", [f"id({each.name})" for each in arrays])
     changed, storage = {each.handle for each in rebinds}, trace.front_end.storage
     if changed:
@@ -69,9 +79,7 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
         if not isinstance(real, Handle | FunctionType | ModuleType | MethodType)
     }
     assigned = {kinds[write.owner] for write in writes if write.owner in kinds}
-    chosen = [
-        each for each, kind in kinds.items() if outside.compares_identities or kind in assigned
-    ]
+    chosen = [each for each, kind in kinds.items() if kind in outside.compared | assigned]
     found = [f"id({source.name})" for source in chosen if not source.is_root]
     fixed = [str(source.path[0]) for source in chosen if source.is_root]
     _require_distinct(guards, "objects", found, fixed)

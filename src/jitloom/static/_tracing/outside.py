@@ -66,7 +66,8 @@ class Outside:
         self.dicts: list[OutsideDict] = []
         self.uploads: list[Source] = []
         """NumPy's arrays, which a replay copies before it has written anything."""
-        self.compares_identities = False
+        self.compared: set[type] = set()
+        """The classes of the objects whose identities the function has compared."""
         self._by_real: dict[int, _Known] = {}
         self._by_stand_in: dict[int, _Known] = {}
         self._values: dict[int, list[_Known]] = {}
@@ -295,6 +296,8 @@ class Outside:
         self.guards.require(test, f"{source.description} has changed")
 
     def _require_equal(self, value: Any, source: Source) -> None:
+        if source.is_root and type(value) is not set:
+            return
         name, constant = source.name, self.guards.constant
         test = f"{name} == {constant(value)}"
         bounds = (value.start, value.stop, value.step) if type(value) is slice else ()
@@ -318,6 +321,8 @@ class Outside:
 
     def _items(self, value: Any, source: Source) -> list[Any]:
         guards, name = self.guards, source.name
+        if source.is_root and isinstance(value, tuple):
+            return [self.take_root(x, f"{source.description}[{n}]") for n, x in enumerate(value)]
         if len(value) > _LONG and _SCALARS.issuperset(map(type, value)):
             items, kinds = guards.constant(list(value)), guards.constant(list(map(type, value)))
             test = f"list({name}) == {items} and list(map(type, {name})) == {kinds}"

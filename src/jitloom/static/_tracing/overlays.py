@@ -141,13 +141,13 @@ class OutsideDict(MutableMapping[Any, Any]):
 
     def _present(self) -> list[Any]:
         if self._keys is None:
-            source = self.outside.derived(self.source, "tuple")
-            keys = tuple(self.real)
+            guards, name, keys = self.outside.guards, self.source.name, tuple(self.real)
             if all(type(key) is str for key in keys):
-                test = f"{source.name} == {self.outside.guards.constant(keys)}"
-                self.outside.guards.require(test, f"the keys of {source.description} have changed")
+                test = f"tuple({name}) == {guards.constant(keys)}" if keys else f"not {name}"
+                guards.require(test, f"the keys of {self.source.description} have changed")
                 self._keys = keys
             else:
+                source = self.outside.derived(self.source, "tuple")
                 self._keys = tuple(map(self.outside.recorder.pin, self.outside.take(keys, source)))
         keys = tuple(dict.fromkeys((*self._keys, *self.writes)))
         return [key for key in keys if self.writes.get(key) is not MISSING]
