@@ -134,3 +134,17 @@ def test_a_cell_of_a_notebook_is_compiled_statement_by_statement(monkeypatch):
     flags, names = importlib.import_module("__future__").annotations.compiler_flag, {"math": math}
     exec(compile("\n" + "".join(lines[1:]), "<cell>", "exec", flags), names)
     assert jt.to_static(names["scaled"], full_graph=True)(jt.array(UP)).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    "fail", [lambda: max([]), lambda: (lambda a: a)(), lambda: Members.absent, lambda: {}["key"]]
+)
+@pytest.mark.parametrize("show", [str, lambda error: error.args, lambda error: f"{error}"])
+def test_a_caught_error_has_the_words_of_this_python(fail, show):
+    def worded():
+        try:
+            fail()
+        except Exception as error:
+            return show(error)
+
+    assert jt.to_static(worded)() == worded()

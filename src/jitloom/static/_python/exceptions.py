@@ -15,6 +15,7 @@ from jitloom.static._python import (
     expressions,
     natives,
     operators,
+    prelude,
     statements,
 )
 from jitloom.static._python.flow import Running, unless_left
@@ -25,25 +26,27 @@ from jitloom.static._tracing.values import MISSING, STATUS, AlwaysRaises, Raised
 
 def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
     if node.exc is None:
-        raise Raised(frame.handling[-1] if frame.handling else RuntimeError("nothing to raise"))
+        error = frame.handling[-1] if frame.handling else RuntimeError("nothing to raise")
+        raise Raised(error, is_exact=bool(frame.handling))
     try:
         error = expressions.evaluate(frame, node.exc)
     except Uncapturable:
         if not isinstance(node.exc, ast.Call):
             raise
         _raise_unworded(expressions.evaluate(frame, node.exc.func), node.exc)
-    raise Raised(calls.call(frame.trace, error) if isinstance(error, type) else error)
+    error = calls.call(frame.trace, error) if isinstance(error, type) else error
+    raise Raised(error, is_exact=frame.code.co_filename != prelude.__file__)
 
 
 def run_assert(frame: Frame, node: ast.Assert) -> None:
     def fail() -> None:
         if node.msg is None:
-            raise Raised(AssertionError())
+            raise Raised(AssertionError(), is_exact=True)
         try:
             text = natives.concrete(frame.trace, expressions.evaluate(frame, node.msg))
         except Uncapturable:
             _raise_unworded(AssertionError, node.msg)
-        raise Raised(AssertionError(text))
+        raise Raised(AssertionError(text), is_exact=True)
 
     branch(frame.trace, expressions.condition(frame, node.test), lambda: None, fail)
 
@@ -80,6 +83,8 @@ def _try_and_handle(frame: Frame, node: ast.Try) -> Running:
         yield from _watched_body(frame, node)
     except Raised as raised:
         error = raised.error
+        if not raised.is_exact:
+            frame.trace.doubts.spoil(error, "an error that Python itself would word")
         handler = next((each for each in node.handlers if _catches(frame, each, error)), None)
         if handler is None:
             raise

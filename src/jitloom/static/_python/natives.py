@@ -93,7 +93,7 @@ def concrete(
         return iteration.as_range(trace, value)
     if trace.outside.source_of(value) is None:
         if isinstance(value, np.ndarray | BaseException):
-            return value
+            return trace.doubts.check(value)
         if kind is Counted or isinstance(value, Iterator):
             return map(inner, iteration.iterate(trace, value))
         if isinstance(value, _DICT_VIEWS):

@@ -97,8 +97,10 @@ class Raised(Exception):  # noqa: N818
 
     where = ""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, *, is_exact: bool = False) -> None:
         self.error = error
+        self.is_exact = is_exact or getattr(error, "__traceback__", None) is not None
+        """Otherwise the interpreter has worded it, and each Python does so in its own way."""
 
 
 class AlwaysRaises(BaseException):
