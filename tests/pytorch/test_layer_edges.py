@@ -129,3 +129,12 @@ def test_nested_maps_each_keep_their_randomness(outer, inner):
         return y[0] == y[1], y[:, 0] == y[:, 1]
 
     agree(snippet)
+
+
+def test_skip_init_draws_no_random_numbers():
+    def snippet(torch):
+        before = torch.get_rng_state()
+        layer = torch.nn.utils.skip_init(torch.nn.Linear, 3, 2)
+        return torch.equal(before, torch.get_rng_state()), layer.weight.device, layer.weight.shape
+
+    agree(snippet)

@@ -8,5 +8,6 @@ __all__ = ["skip_init"]
 
 
 def skip_init(module_cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """The initial weights are only recorded, and are dropped before anything computes them."""
-    return module_cls(*args, **kwargs).to_empty(device=kwargs.get("device"))
+    """It is built on the meta device, so it draws no random numbers."""
+    device = kwargs.pop("device", None) or "cpu"
+    return module_cls(*args, **kwargs, device="meta").to_empty(device=device)
