@@ -145,7 +145,18 @@ def test_options_come_from_inputs_and_are_too_late_on_a_result():
     assert y.item() == 8
     y.compile_options = x.compile_options
     with pytest.warns(UserWarning, match="already been compiled"):
+        y.compile_options = {"FLAGS: -O3": 1}
+    with pytest.raises(ValueError, match="already been compiled, without -DEXTRA=6"):
         y.compile_options = {"FLAGS: -DEXTRA=6": 1}
+
+
+def test_a_write_to_an_input_reaches_that_var_alone():
+    a, b, c = jt.array([[1, 2], [3, 4]]).transpose(), jt.array([0, 1]), jt.array([5])
+    twin, earlier = b.clone(), b * 10
+    source = "@in0(0, @in1(@in1(1))) = 9; @count(0)++; in2_p[0] += 1; @out(0) = @in0(0, 1);"
+    y = jt.code([1], "int32", [a, b, c], source, cpu_header="@alias(count, in1)")
+    assert (a.tolist(), b.tolist(), c.item(), y.item()) == ([[1, 9], [2, 4]], [1, 1], 6, 9)
+    assert (twin.tolist(), earlier.tolist()) == ([0, 1], [0, 10])
 
 
 def test_a_failed_check_raises_with_its_line():

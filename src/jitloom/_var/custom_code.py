@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from jitloom._engine.errors import DeviceError, ShapeError
 from jitloom._engine.handles.external import Output, with_partials
 from jitloom._engine.handles.handle import Handle
 from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.runtime.value import Value
 from jitloom._var import tensor
 from jitloom._var.flags import flags
@@ -22,6 +24,9 @@ from jitloom._var.placement import is_gpu
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
+
+_ASSIGNMENT = re.compile(r"\s*(=(?!=)|(?:[-+*/%&|^]|<<|>>)=|\+\+|--)")
+_ONLY_TUNING = "-O", "-W", "-g", "-march", "-mtune", "-fopenmp", "-funroll"
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,17 @@ def _apply(
 
     operands = [each._tracked() for each in inputs]
     targets = [_overwriting(each, inputs) if isinstance(each, Handle) else each for each in outputs]
-    values = sources.run([value for value, _ in operands], targets)
+    # Other Vars may share an input's elements, so the code writes a copy that the Var then takes.
+    written = {
+        id(inputs[n]): inputs[n]
+        for n in _assigned_inputs(cpu_header + cpu_src + cuda_header + cuda_src, len(inputs))
+        if not any(inputs[n] is each for each in outputs)
+    }.values()
+    copies = [_overwriting(each, inputs) for each in written]
+    values = sources.run([value for value, _ in operands], targets + copies)
+    for each, value in zip(written, values[len(targets) :], strict=True):
+        each._assign(tensor.Var._of(value, STOPPED), keep_history=False)
+    del values[len(targets) :]
 
     partials = []
     for n in range(len(inputs)):
@@ -161,6 +176,25 @@ def _apply(
     for result in results:
         vars(result)["_compiled_with"] = sources.options
     return results
+
+
+def _assigned_inputs(text: str, count: int) -> list[int]:
+    """The positions of those with an element that `text` assigns to."""
+    names = {f"in{n}": n for n in range(count)}
+    for alias, name in re.findall(r"@alias\(\s*(\w+)\s*,\s*(\w+)\s*\)", text):
+        if name in names:
+            names[alias] = names[name]
+    found = set()
+    for element in re.finditer(r"(\+\+|--)?(?:@(\w+)\(|\b(\w+)_p\[)", text):
+        if (position := names.get(element[2] or element[3])) is None:
+            continue
+        end, depth = element.end(), 1
+        while depth and end < len(text):
+            depth += (text[end] in "([") - (text[end] in ")]")
+            end += 1
+        if element[1] or _ASSIGNMENT.match(text, end):
+            found.add(position)
+    return sorted(found)
 
 
 def _overwriting(target: Handle, inputs: Sequence[Var]) -> Output:
@@ -185,12 +219,15 @@ def compiler_options(*others: Mapping[str, Any]) -> tuple[str, ...]:
 
 def set_options(x: Var, options: Mapping[str, Any]) -> None:
     used = vars(x).get("_compiled_with")
-    if used is not None and not set(compiler_options(options)) <= set(used):
-        warnings.warn(
-            "The code that made this Var has already been compiled, without these FLAGS. Put them "
-            "on one of its inputs, or call it inside flag_scope(compile_options=...).",
-            stacklevel=2,
+    late = [word for word in compiler_options(options) if used is not None and word not in used]
+    if late:
+        message = (
+            f"The code that made this Var has already been compiled, without {shlex.join(late)}. "
+            "Put the FLAGS on one of its inputs, or call it inside flag_scope(compile_options=...)."
         )
+        if not all(word.startswith(_ONLY_TUNING) for word in late):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
     vars(x)["_compile_options"] = dict(options)
 
 
