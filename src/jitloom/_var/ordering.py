@@ -9,7 +9,7 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import order_statistics, ordering
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
-from jitloom._var.reductions import position_dtype
+from jitloom._var.reductions import position_dtype, total_dtype
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -77,11 +77,12 @@ def median(
 
 def _countable(x: VarLike) -> Var:
     x = as_var(x)
-    return x.int32() if x.dtype.is_bool() else x
+    dtype = total_dtype(x)
+    return x if dtype is None else x.cast(dtype.name)
 
 
 def cumsum(x: VarLike, dim: int | None = None) -> Var:
-    """The running sum along `dim`, or the last axis. Booleans are counted as int32."""
+    """The running sum along `dim`, or the last axis. It has the dtype that `sum` gives."""
     return record(ordering.cumsum, _countable(x), axis=_axis(dim))
 
 

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ir.dtypes import BOOL, INT32, DType
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
 from jitloom._engine.maths import activations, norms, reductions
 from jitloom._var.dtypes import index_dtype
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
@@ -39,19 +39,30 @@ def chosen_axes(who: str, dim: Dims, dims: Dims = None) -> tuple[int, ...] | Non
     return None if given is None else ints(who, given) or None
 
 
+def total_dtype(x: Var) -> DType | None:
+    """That of a sum or a product, if the elements' own is too narrow."""
+    dtype = x._stored.type.dtype
+    if dtype is BOOL:
+        return INT32
+    return INT64 if dtype.itemsize < INT32.itemsize and not dtype.is_float else None
+
+
 def reduce(
     x: VarLike, op: str, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
     keepdim: bool = False,
 ) -> Var:  # fmt: skip
-    """Reduce by the op of that name. Booleans are counted as int32, unless the op is logical."""
+    """Reduce by the op of that name. Booleans are counted as int32, unless the op is logical.
+
+    Sums and products of 8-bit and 16-bit integers are int64.
+    """
     x, axes, keep = as_var(x), chosen_axes(op, dim, dims), bool(keepdims or keepdim)
     if op == "mean":
         return record(reductions.mean, x, axes=axes, keepdims=keep)
     name, dtype = reduction_named("reduce", op), None
     if op.startswith("logical"):
         dtype = BOOL
-    elif x._stored.type.dtype is BOOL:
-        dtype = INT32
+    elif name in ("add", "mul") or x._stored.type.dtype is BOOL:
+        dtype = total_dtype(x)
     return record(reductions.reduce, x, op=name, axes=axes, keepdims=keep, dtype=dtype)
 
 
