@@ -13,6 +13,7 @@ from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.maths import optimizers
 from jitloom._engine.maths.gradient_scaling import clip_by_norm, norm_for
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
@@ -102,9 +103,10 @@ class Optimizer:
                 "The loss is stopped, so it has no gradient.",
                 hint="Was it computed under no_grad, or from stopped Vars only?",
             )
-        self.__gather(loss, retain_graph)
-        self.n_step += 1
-        self._passes_gathered += 1
+        with LOCK:
+            self.__gather(loss, retain_graph)
+            self.n_step += 1
+            self._passes_gathered += 1
         if self._passes_gathered > 1:
             try:
                 UPKEEP.settle()
@@ -176,6 +178,7 @@ class Optimizer:
         for group in self.param_groups:
             if "grads" not in group:
                 group["grads"] = [*map(_groups.zero_gradient, group["params"])]
+        self.__updates = Updates()  # which can undo whatever a subclass writes from here on
 
     def post_step(self) -> None:
         """Clear the gradients, make the parameters leaves again, and compute their new values."""
@@ -201,16 +204,15 @@ class Optimizer:
         If the computation raises, as it does for a bad label, no parameter changes.
         """
         self.pre_step(loss, retain_graph)
-        self.__updates = self.__recorded()
+        self.__record()
         self.post_step()
 
-    def __recorded(self) -> Updates:
+    def __record(self) -> None:
         """Every group is checked before the first is changed."""
         planned = [_arguments(group, self._fused_rule(group)) for group in self.param_groups]
-        updates = Updates()
+        updates = self.__updates = self.__updates or Updates()
         for arguments in filter(None, planned):
             updates.add(*arguments)
-        return updates
 
     def _settings_in_order(self, group: Group) -> list[Any]:
         return [group.get(name, getattr(self, name)) for name in self._setting_names]
