@@ -50,6 +50,28 @@ def test_a_launcher_without_mpi4py_is_an_error_unless_ranks_are_independent(monk
         assert launcher.start_mpi() is None
 
 
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        ({"RANK": "1", "WORLD_SIZE": "2"}, "mpiexec"),
+        ({"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2", "PMI_RANK": "0"}, "mpiexec"),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "srun --mpi"),
+    ],
+)
+def test_one_of_several_processes_without_mpi_does_not_train_alone(variables, remedy, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    with pytest.raises(DistributedError, match=f"one of 2 processes.*{remedy}"):
+        launcher.start_mpi()
+    os.environ["JITLOOM_MPI"] = "0"
+    assert launcher.start_mpi() is None
+
+
+def test_a_launcher_of_one_process_is_no_job(monkeypatch):
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "8"}
+    monkeypatch.setattr(os, "environ", variables)
+    assert launcher.start_mpi() is None
+
+
 def test_collectives_copy_and_pass_the_gradient_on():
     x = jt.array([[1.0, 2.0], [3.0, 4.0]])
     for y in (x.mpi_all_reduce("maximum"), x.mpi_reduce(), x.mpi_broadcast(), x.mpi_all_gather()):

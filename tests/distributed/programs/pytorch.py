@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -55,6 +56,32 @@ def collectives():
     dist.barrier()
 
 
+def waiting():
+    """No rank gets past a collective before the last has reached it, though nothing is read."""
+    places = [own() for _ in range(SIZE)]
+    calls = [
+        lambda: dist.all_reduce(own()),
+        lambda: dist.reduce(own(), 0),
+        lambda: dist.broadcast(own(), LAST),
+        lambda: dist.all_gather(places, own()),
+        lambda: dist.gather(own(), None if RANK else places),
+        lambda: dist.all_gather_into_tensor(torch.empty(2 * SIZE), own()),
+        lambda: dist.all_reduce(own(), async_op=True).wait(),
+        lambda: nn.parallel.DistributedDataParallel(nn.Linear(2, 2)),
+        torch.compile(lambda: dist.all_reduce(places[0]), fullgraph=True),
+    ]
+    for number, call in enumerate(calls):
+        time.sleep(0.05 * (RANK == LAST))
+        times, before = [None] * SIZE, time.monotonic()
+        call()
+        dist.all_gather_object(times, (before, time.monotonic()))
+        assert min(after for _, after in times) >= times[LAST][0], number
+
+    boxed = [kept := {}]
+    dist.broadcast_object_list(boxed, LAST)
+    assert (boxed[0] is kept) == (RANK == LAST)
+
+
 def unused_parameters():
     class Branches(nn.Module):
         def __init__(self):
@@ -101,6 +128,7 @@ def training(task):
 
 flags.device = "reference"
 collectives()
+waiting()
 unused_parameters()
 training(np.load(sys.argv[1]))
 dist.destroy_process_group()

@@ -7,7 +7,9 @@ from enum import Enum
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.devices.job.world import WORLD
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.collective import Collective
 from jitloom.distributed import _meetings
 from jitloom.distributed._collectives import checked_rank, combined, gathered
@@ -39,7 +41,12 @@ class Work:
 
 
 def _work(async_op: bool) -> Work | None:
-    return Work() if async_op else None
+    """Programs rely on a collective to hold a rank until the others have reached it."""
+    if async_op:
+        return Work()
+    if WORLD.is_active and not capturing():  # a replay runs its collectives before it returns
+        _meetings.catch_up()
+    return None
 
 
 def _real_parts(who: str, tensor: Tensor) -> Sequence[Tensor]:
@@ -166,4 +173,6 @@ def broadcast_object_list(
     """`device` is where PyTorch puts the pickle on its way. Here that is always the host."""
     joined(group)
     root = checked_rank("broadcast_object_list", src, "src")
-    object_list[:] = _meetings.broadcast_object(object_list, root)
+    received = _meetings.broadcast_object(object_list, root)
+    if WORLD.rank != root:  # which keeps its own objects, not copies
+        object_list[:] = received

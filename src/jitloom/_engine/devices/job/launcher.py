@@ -19,7 +19,11 @@ _SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
 
 def start_mpi() -> Any:
     """The module `mpi4py.MPI` if a launcher has started this process, else None."""
-    if os.environ.get(SWITCH) == "0" or not any(name in os.environ for name in _RANKS):
+    if os.environ.get(SWITCH) == "0":
+        return None
+    has_mpi = any(name in os.environ for name in _RANKS)
+    _refuse_other_launchers(has_mpi)
+    if not has_mpi:
         return None
     launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
     try:
@@ -38,6 +42,27 @@ def start_mpi() -> Any:
         )
     os.environ[SWITCH] = "0"  # a child inherits the launcher's variables, but is no rank
     return mpi
+
+
+def _refuse_other_launchers(has_mpi: bool) -> None:
+    """Their processes would each train alone, on all the data, and save over one another."""
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or ("RANK" in os.environ and not has_mpi)
+    if is_torchrun and _is_several("WORLD_SIZE"):
+        cause, remedy = "WORLD_SIZE", "`mpiexec -n N python ...` in place of torchrun"
+    elif not has_mpi and _is_several("SLURM_STEP_NUM_TASKS"):
+        cause, remedy = "SLURM_STEP_NUM_TASKS", "`srun --mpi=pmix`, or another of `srun --mpi=list`"
+    else:
+        return
+    raise DistributedError(
+        f"{cause} says that this is one of {os.environ[cause]} processes, but no MPI launcher "
+        "has started them, so they cannot find each other.",
+        hint=f"Use {remedy}, or set {SWITCH}=0 to run independent processes.",
+    )
+
+
+def _is_several(name: str) -> bool:
+    count = os.environ.get(name, "")
+    return count.isdecimal() and int(count) > 1
 
 
 def _wait_for_every_rank_to_start(seconds: float) -> Any:

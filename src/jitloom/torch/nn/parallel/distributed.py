@@ -9,6 +9,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.devices.job.world import WORLD
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
+from jitloom.distributed._meetings import catch_up
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import DUE, Replica
@@ -55,6 +56,7 @@ class DistributedDataParallel(Module):
         if init_sync:
             _align(module.parameters(), "parameters")
             _align(module.buffers() if broadcast_buffers else (), "buffers")
+            catch_up()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:
