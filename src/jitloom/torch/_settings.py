@@ -14,7 +14,7 @@ from jitloom.torch._publishing import function
 class _Wishes:
     """What the program has asked for that holds anyway, kept so that it can be read back."""
 
-    deterministic = False
+    warn_only = False
     matmul_precision = "high"
 
 
@@ -34,13 +34,18 @@ def get_float32_matmul_precision() -> str:
 
 @function()
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """The CPU's kernels always are."""
-    _Wishes.deterministic = mode
+    """The CPU's kernels always are. Every op has such a form, so none has to warn."""
+    SETTINGS.deterministic, _Wishes.warn_only = bool(mode), bool(warn_only)
 
 
 @function()
 def are_deterministic_algorithms_enabled() -> bool:
-    return _Wishes.deterministic
+    return SETTINGS.deterministic
+
+
+@function()
+def is_deterministic_algorithms_warn_only_enabled() -> bool:
+    return _Wishes.warn_only
 
 
 @function()

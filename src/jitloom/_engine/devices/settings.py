@@ -19,7 +19,13 @@ class KernelTiming:
 @dataclass(slots=True)
 class Settings:
     allow_tf32: bool = False
-    """Whether a GPU may round the factors of a float32 contraction to 10 bits of fraction."""
+    """Whether a GPU may round the factors of a float32 matrix product to 10 bits of fraction."""
+    cudnn_allow_tf32: bool = False
+    """The same for a convolution."""
+    deterministic: bool = False
+    """Whether a GPU must give the same bits in each run, however slowly. The CPU always does."""
+    cudnn_deterministic: bool = False
+    """The same for convolutions alone."""
     allow_winograd: bool = True
     """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
     observer: Callable[[list[KernelTiming]], None] | None = None
@@ -28,7 +34,13 @@ class Settings:
     @property
     def plan_key(self) -> tuple[bool, ...]:
         """The settings that a plan depends on."""
-        return self.allow_tf32, self.allow_winograd
+        return (
+            self.allow_tf32,
+            self.cudnn_allow_tf32,
+            self.deterministic,
+            self.cudnn_deterministic,
+            self.allow_winograd,
+        )
 
 
 SETTINGS = Settings()

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jitloom.torch._absent import absent
-from jitloom.torch.backends._tf32 import WithTf32
+from jitloom.torch.backends._switches import Matmul
 
 __all__ = [
     "enable_cudnn_sdp", "enable_flash_sdp", "enable_math_sdp", "enable_mem_efficient_sdp",
     "is_built", "matmul", "sdp_kernel",
 ]  # fmt: skip
 
-matmul = WithTf32(f"{__name__}.matmul")
+matmul = Matmul(f"{__name__}.matmul")
 
 
 def is_built() -> bool:

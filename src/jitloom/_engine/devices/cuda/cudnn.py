@@ -116,6 +116,7 @@ class Convolution(LibraryRoutine):
     dtype: DType
     tensor_cores: bool
     """They want the channels last; without them cuDNN is quicker with the channels first."""
+    deterministic: bool = False
 
     @property
     def order(self) -> list[int]:
@@ -139,7 +140,7 @@ class Convolution(LibraryRoutine):
 def _prepare(convolution: Convolution, sizes: tuple[int, ...]) -> Prepared:
     library, kind = cudnn(), convolution.kind
     problem = _describe(convolution, sizes)
-    algorithm, workspace_bytes = _choose(kind, problem)
+    algorithm, workspace_bytes = _choose(kind, problem, convolution.deterministic)
     first, second, settings, result = problem
     run, handle = getattr(library, f"cudnnConvolution{kind}"), library.handle
     one, zero = one_and_zero(convolution.dtype)
@@ -186,7 +187,7 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
     }[convolution.kind]
 
 
-def _choose(kind: Pass, problem: list[_Descriptor]) -> tuple[int, int]:
+def _choose(kind: Pass, problem: list[_Descriptor], deterministic: bool) -> tuple[int, int]:
     """The heuristics' best direct algorithm, a deterministic one if any is, and its workspace."""
     library, count, found = cudnn(), c_int(), (AlgorithmChoice * 16)()
     ask = getattr(library, f"cudnnGetConvolution{kind}Algorithm_v7")
@@ -194,8 +195,10 @@ def _choose(kind: Pass, problem: list[_Descriptor]) -> tuple[int, int]:
     usable = [
         c for c in found[: count.value] if not c.status and c.algorithm in _DIRECT_ALGORITHMS[kind]
     ]
+    usable = [c for c in usable if c.determinism == _DETERMINISTIC or not deterministic]
     usable.sort(key=lambda c: (c.memory > MAX_WORKSPACE_BYTES, c.determinism != _DETERMINISTIC))
-    failure = DeviceError(f"cuDNN has no algorithm for this convolution's {kind} pass.")
+    wanted = "deterministic algorithm" if deterministic else "algorithm"
+    failure = DeviceError(f"cuDNN has no {wanted} for this convolution's {kind} pass.")
     for choice in usable:
         nbytes = c_size_t()
         try:  # the choice may have been made for another math type than ours

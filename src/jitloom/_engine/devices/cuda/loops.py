@@ -14,6 +14,7 @@ from jitloom._engine.devices.compiled import FaultRecord
 from jitloom._engine.devices.cuda.geometry import FULL_GPU, Geometry, choose_geometry
 from jitloom._engine.devices.cuda.lanes import LaneWriter, combiner, operation
 from jitloom._engine.devices.cuda.steps import KernelStep, fits_int32, prelude
+from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, atoms_in, hint, product
@@ -28,11 +29,16 @@ MOST_UNROLLED = 9
 def nest_step(nest: Nest, *, in_place: bool, after_checks: bool) -> KernelStep:
     """With `after_checks`, the kernel does nothing if an earlier one has reported a fault."""
     collides = nest.start is not None and bool(nest.inner)
-    if nest.start:  # every point of a scatter gets a thread
+    in_order = collides and SETTINGS.deterministic
+    if in_order:  # points that may meet are then taken by one thread
+        collides = False
+    elif nest.start:  # every point of a scatter gets a thread
         nest = replace(nest, outer=nest.inner + nest.outer, inner=())
     elif nest.inner and not nest.part:  # a tile in registers, if that leaves enough threads
         nest = block_rows(nest, min(hint(product(a.extent for a in nest.outer)) // FULL_GPU, 4))
-    writer = _KernelWriter(nest, choose_geometry(nest), collides=collides)
+    writer = _KernelWriter(
+        nest, Geometry(1) if in_order else choose_geometry(nest), collides=collides
+    )
     if after_checks:
         writer.line("if (fault->check) return;")
     rows = writer.write_rows()

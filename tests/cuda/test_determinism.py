@@ -1,0 +1,73 @@
+"""What PyTorch's switches for determinism and TensorFloat-32 do on a GPU."""
+
+import numpy as np
+import pytest
+from cuda_kernels import assert_nvrtc_compiles, planning_only
+from numpy.testing import assert_array_equal
+
+import jitloom as jt
+import jitloom.torch as torch
+from jitloom import nn
+from jitloom._engine.devices.cuda import cudnn
+from jitloom._engine.runtime.plans import clear_plans
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic", "emulated_gpu")
+def test_a_scatter_takes_its_elements_in_order(rng):
+    values = (rng.standard_normal((600, 5)) * 10.0 ** rng.integers(-3, 4, (600, 5))).astype("f")
+    rows = rng.integers(7, size=600)
+    added, written = np.zeros((2, 7, 5), np.float32)
+    for row, value in zip(rows, values, strict=True):
+        added[row] += value
+        written[row] = value
+    x, at = jt.array(values), jt.array(rows)
+    assert_array_equal(
+        x.reindex_reduce("add", [7, 5], ["@e0(i0)", "i1"], extras=[at]).numpy(), added
+    )
+    target = jt.zeros(7, 5)
+    target[at] = x
+    assert_array_equal(target.numpy(), written)
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_no_atomic_is_left_once_determinism_is_asked_for(is_asked, request):
+    if is_asked:
+        request.getfixturevalue("deterministic")
+    with planning_only() as sources:
+        table, rows = jt.rand(50, 64), jt.randint(0, 50, (8, 40))
+        jt.sync(
+            [jt.grad(nn.embedding(rows, table).sqr(), table), jt.grad(table[rows, rows], table)]
+        )
+    assert any("atomic" in source.text for source in sources) != is_asked
+    assert_nvrtc_compiles(sources, optimised=False)
+
+
+@pytest.mark.parametrize(("is_asked", "sort"), [(False, "atomic"), (True, "direct")])
+def test_cudnn_stays_deterministic_whatever_the_workspace(
+    is_asked, sort, emulated_gpu, monkeypatch
+):
+    monkeypatch.setattr(cudnn, "MAX_WORKSPACE_BYTES", 0)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", is_asked)
+    cudnn._prepare.cache_clear()
+    clear_plans()
+    x, weight = jt.rand(2, 4, 9, 9), jt.rand(6, 4, 3, 3)
+    jt.grad(nn.conv2d(x, weight).sqr(), weight).numpy()
+    cudnn._prepare.cache_clear()
+    clear_plans()
+    assert ("BackwardFilter", sort) in emulated_gpu.cudnn.algorithms_run
+
+
+@pytest.mark.parametrize("switch", [torch.backends.cuda.matmul, torch.backends.cudnn])
+def test_each_switch_for_tf32_rounds_only_its_own_ops(switch, emulated_gpu, monkeypatch):
+    monkeypatch.setattr(switch, "allow_tf32", True)
+    x, ones = (jt.array(np.full((4, 4, 4, 4), n, np.float32)) for n in (1 + 2**-13, 1))
+    is_rounded = [(x @ ones).max() == 4, nn.conv2d(x, ones[:, :, :2, :2].sync()).max() == 16]
+    is_cudnn = switch is torch.backends.cudnn
+    assert [*map(bool, is_rounded)] == [not is_cudnn, is_cudnn]
