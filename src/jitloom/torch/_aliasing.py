@@ -35,7 +35,7 @@ from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
 from jitloom.torch import _tensor
 from jitloom.torch._layout import Layout
-from jitloom.torch._steps import Step, follow, follow_on_host, put_back, take
+from jitloom.torch._steps import NEGATION, Step, follow, follow_on_host, put_back, take
 
 if TYPE_CHECKING:
     from jitloom.torch._tensor import Tensor
@@ -76,6 +76,12 @@ class Family:
 
 def root_of(x: Tensor) -> Tensor:
     return x if x._view is None else x._view.root
+
+
+def negations(x: Tensor) -> int:
+    """How often a view negates its root's elements, or their imaginary parts."""
+    view = (x._parts[1] if x._parts else x)._view
+    return 0 if view is None else view.steps.count(NEGATION)
 
 
 def has_aliases(x: Tensor) -> bool:

@@ -17,6 +17,7 @@ from jitloom.torch._publishing import (
     operation,
 )
 from jitloom.torch._recording import record_all, tensors_in
+from jitloom.torch._steps import NEGATION
 from jitloom.torch._tensor import Tensor
 
 _from_parts = Tensor._from_parts
@@ -89,15 +90,40 @@ _assignable("real", real)
 _assignable("imag", imag)
 
 
-@operation("conj_physical")
+@operation()
 def conj(input: Tensor) -> Tensor:
-    """A copy, for a complex tensor."""
-    return input if input._parts is None else _from_parts(input._parts[0].clone(), -input._parts[1])
+    """A view, through which the imaginary parts are read and written negated."""
+    if input._parts is None:
+        return input
+    real, imaginary = input._parts
+    result = _from_parts(real[...], _aliasing.viewed(imaginary, (NEGATION, imaginary._strided())))
+    result._layout = input._layout
+    return result
 
 
-@operation("resolve_neg")
-def resolve_conj(input: Tensor) -> Tensor:
-    return input
+@operation()
+def conj_physical(input: Tensor) -> Any:
+    return input if input._parts is None else conj(input).clone()
+
+
+@operation()
+def is_conj(input: Tensor) -> bool:
+    return input._parts is not None and _aliasing.negations(input) % 2 == 1
+
+
+@operation()
+def is_neg(input: Tensor) -> bool:
+    return input._parts is None and _aliasing.negations(input) % 2 == 1
+
+
+@operation()
+def resolve_conj(input: Tensor) -> Any:
+    return input.clone() if is_conj(input) else input
+
+
+@operation()
+def resolve_neg(input: Tensor) -> Any:
+    return input.clone() if is_neg(input) else input
 
 
 @operation()

@@ -58,9 +58,11 @@ def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
 
 
 def shared_array(x: Tensor) -> NDArray[Any]:
-    """An array over the tensor's own memory."""
+    """An array over the tensor's own memory, or a copy where that holds negated elements."""
     if x.is_meta:
         no_data()
+    if _aliasing.negations(x):
+        return np.array(elements(x))
     with LOCK:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)
@@ -115,7 +117,7 @@ def data_ptr(input: Tensor) -> int:
     if input.is_meta or not numel(input):
         return 0
     if input._parts is not None:
-        return int(shared_array(input).ctypes.data)
+        return int(_shared_complex(input, *input._parts).ctypes.data)
     with LOCK:
         root = _aliasing.root_of(input)
         _aliasing.release_views(root)

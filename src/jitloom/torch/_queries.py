@@ -59,12 +59,6 @@ def is_complex(input: Tensor) -> bool:
     return input._parts is not None
 
 
-@operation("is_neg")
-def is_conj(input: Tensor) -> bool:
-    """Nothing is conjugated or negated lazily, barred from autograd, or shared by processes."""
-    return False
-
-
 @operation()
 def is_inference(input: Tensor) -> bool:
     return input._roots()[0]._is_inference

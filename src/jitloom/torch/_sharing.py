@@ -89,7 +89,7 @@ class Elements:
 
 def _sent(elements: Elements) -> Any:
     x = elements.tensor
-    if not x.is_cpu or not x.numel():
+    if not x.is_cpu or not x.numel() or _aliasing.negations(x):
         return elements.__reduce_ex__(4)
     array = _exchange.shared_array(share_memory_(x))
     segment = _segment_of(x)

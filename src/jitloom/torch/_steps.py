@@ -24,10 +24,14 @@ from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.maths import creation, indexing, rearranging, shapes
+from jitloom._engine.maths.elementwise import UNARY
 from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.value import record, type_only
 
 Step: TypeAlias = tuple[Composite[..., Any], Attributes]
+
+NEGATION: Step = UNARY["neg"], ()
+"""Of a conjugate's imaginary part. No strides describe such a view."""
 
 _INVERTIBLE = indexing.select, shapes.reshape, shapes.permute
 
@@ -58,6 +62,11 @@ def follow(kind: type[H], x: H, steps: Sequence[Step]) -> H:
 
 def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
     """`root`, with `new` in the place of the view that `steps` lead to."""
+    if NEGATION in steps:
+        new = take(kind, new, NEGATION) if steps.count(NEGATION) % 2 else new
+        steps = [step for step in steps if step != NEGATION]
+        if not steps:
+            return new
     if not all(op in _INVERTIBLE for op, _ in steps):
         return _scattered(kind, root, steps, new)
     stages = [root]
@@ -94,7 +103,7 @@ def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
 def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] | None:
     """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
     for op, attributes in steps:
-        setting = attributes[0][1]
+        setting: Any = attributes[0][1] if attributes else None
         if op is indexing.select:
             array = array[_subscripts(setting)]
         elif op is shapes.permute:

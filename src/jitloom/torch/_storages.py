@@ -17,6 +17,7 @@ from jitloom.torch._joining import cat
 from jitloom.torch._layout import Layout
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import ints, spread_ints
+from jitloom.torch._steps import NEGATION
 from jitloom.torch._tensor import Tensor
 from jitloom.torch._views import permute, reshaped, sliced
 
@@ -75,11 +76,16 @@ def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
     offset = input._strided().offset if storage_offset is None else storage_offset
-    return view_of(flat(input), ints("as_strided", size), ints("as_strided", stride), offset)
+    view = view_of(flat(input), ints("as_strided", size), ints("as_strided", stride), offset)
+    if _aliasing.negations(input) % 2:
+        return view.conj() if view._parts else viewed(view, (NEGATION, view._strided()))
+    return view
 
 
 def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
     """Have `x` lie at `layout` in the storage of `other`, which grows if it must."""
+    if _aliasing.negations(other) % 2:
+        raise JitloomError("A conjugate view cannot be moved.", hint="Call resolve_conj() first.")
     whole = other.detach() if other._parts else root_of(other).detach()
     if whole.dtype is x.dtype and whole._strided()[:3] == layout[:3]:
         x.data = whole
