@@ -146,6 +146,13 @@ def tensors_are_set_on_a_storage(torch, n):
     return x[:, :3], part.stride(), facts, storage[3], whole.shape
 
 
+def a_strided_view_of_a_leaf_that_is_a_view_has_its_gradient(torch, n):
+    leaf = torch.arange(n * 1.0)[3:].requires_grad_()
+    view = leaf.as_strided([2, 2], [1, 1], 2)
+    view.square().sum().backward()
+    return view, leaf.grad[:3]
+
+
 def subscripts_of_booleans_copy(torch, n):
     x = torch.zeros(n)
     for subscript in (True, (True, slice(2)), torch.tensor(True)):
@@ -168,6 +175,7 @@ PROGRAMS = [
     a_pickle_keeps_the_order_of_axes,
     resizing_keeps_the_storage,
     tensors_are_set_on_a_storage,
+    a_strided_view_of_a_leaf_that_is_a_view_has_its_gradient,
     subscripts_of_booleans_copy,
 ]
 

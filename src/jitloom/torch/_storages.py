@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided as strided_array
 
 from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.storage import span
 from jitloom.torch import _aliasing, _creation, _exchange, _layout
 from jitloom.torch import _view_plans as plans
@@ -76,7 +77,15 @@ def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
     offset = input._strided().offset if storage_offset is None else storage_offset
-    view = view_of(flat(input), ints("as_strided", size), ints("as_strided", stride), offset)
+    place = ints("as_strided", size), ints("as_strided", stride), offset
+    view = view_of(flat(input), *place)
+    if CONTEXT.grad_enabled and input.requires_grad and not view.requires_grad:
+        # The history starts at `input`, which is a view of storage that has none.
+        tracked = flat(input).clone()
+        view_of(tracked, *input._strided()[:3]).copy_(input)
+        tracked = view_of(tracked, *place)
+        for part, source in zip(view._parts or (view,), tracked._parts or (tracked,), strict=True):
+            _aliasing.take_record(part, source._tracked()[1])
     if _aliasing.negations(input) % 2:
         return view.conj() if view._parts else viewed(view, (NEGATION, view._strided()))
     return view
