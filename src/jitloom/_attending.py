@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jitloom._engine.handles.draws import draw
 from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.handles.handle import H, apply
+from jitloom._engine.handles.slice_loop import draw
 from jitloom._engine.maths import attention, heads
 from jitloom._engine.maths.dropout import dropout
 from jitloom._engine.maths.products import linear

@@ -121,6 +121,19 @@ def test_vmap_draws_as_its_randomness_says(name, compiled):
     assert not ours.equal(*mapped(randomness="different")(x))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_vmap_repeats_no_write_to_a_tensor_from_outside(compiled):
+    def mapped(function):
+        return ours.compile(ours.vmap(function)) if compiled else ours.vmap(function)
+
+    x, calls = ours.ones(3, 2), ours.zeros(1)
+    assert mapped(lambda row: row.mul_(2).clone().add_(1))(x).tolist() == [[3, 3]] * 3
+    assert x.tolist() == [[2, 2]] * 3
+    with pytest.raises(RuntimeError, match="does not map over"):
+        mapped(lambda row: row + calls.add_(1))(x)
+    assert calls.item() == 1
+
+
 @pytest.mark.parametrize(("outer", "inner"), [("same", "different"), ("different", "same")])
 def test_nested_maps_each_keep_their_randomness(outer, inner):
     def snippet(torch):

@@ -20,6 +20,7 @@ from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles import storage
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
+from jitloom._engine.handles.slice_loop import SliceLoop, before_write
 from jitloom._engine.handles.storage import BorrowedCell, Cell, adopt, stand_in, write_into
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
@@ -82,6 +83,10 @@ def negations(x: Tensor) -> int:
     """How often a view negates its root's elements, or their imaginary parts."""
     view = (x._parts[1] if x._parts else x)._view
     return 0 if view is None else view.steps.count(NEGATION)
+
+
+def slice_loop(randomness: str, mapped: list[Tensor]) -> SliceLoop:
+    return SliceLoop(randomness, [root._cell for x in mapped for root in x._roots()])
 
 
 def has_aliases(x: Tensor) -> bool:
@@ -354,6 +359,7 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
 
 def _store(x: Tensor, new: Tensor, since: int) -> None:
     root = root_of(x)
+    before_write(root._cell)
     is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
     array = None if is_tracked or root is x or not is_borrowed(x) else host_array(x)
     if array is not None:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.handles.draws import MappedDraws
 from jitloom._engine.handles.records import ancestry
 from jitloom._engine.runtime.value import next_serial
 from jitloom.torch._absent import absent
+from jitloom.torch._aliasing import slice_loop
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
 from jitloom.torch.utils._pytree import (
@@ -168,10 +168,10 @@ def vmap(
         counts = {x.shape[dim] for x, dim in mapped if dim is not None}
         if len(counts) != 1 or 0 in counts:
             raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
-        results, draws = [], MappedDraws(randomness)
+        results, loop = [], slice_loop(randomness, [x for x, dim in mapped if dim is not None])
         for n in range(counts.pop()):
             slices = [x if dim is None else x.select(dim, n) for x, dim in mapped]
-            with draws.next_slice():
+            with loop.next_slice():
                 results.append(func(*tree_unflatten(slices, spec), **keywords))
         dims = iter(_dims_for(out_dims, results[0]))
         return tree_map(lambda *parts: _stacked(parts, next(dims)), *results)

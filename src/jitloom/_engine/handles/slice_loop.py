@@ -1,9 +1,9 @@
-"""Drawing from a generator inside a function that is mapped over slices."""
+"""The effects of a function that `vmap` calls once for each slice: its draws, and its writes."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from jitloom._engine.errors import JitloomError
@@ -11,7 +11,7 @@ from jitloom._engine.handles.generator import Generator
 
 
 class _Innermost(threading.local):
-    mapping: MappedDraws | None = None
+    mapping: SliceLoop | None = None
 
 
 _INNERMOST = _Innermost()
@@ -23,21 +23,42 @@ def draw(generator: Generator, count: int) -> tuple[int, int]:
     return generator.take(count) if mapping is None else mapping.draw(generator, count)
 
 
-class MappedDraws:
+def before_write(storage: object) -> None:
+    mapping = _INNERMOST.mapping
+    if mapping is not None:
+        mapping.before_write(storage)
+
+
+class SliceLoop:
     """With `randomness` "same", each slice gets the numbers of the first; "error" refuses any."""
 
-    def __init__(self, randomness: str) -> None:
+    def __init__(self, randomness: str, mapped_storages: Iterable[object]) -> None:
         self._randomness, self._outer = randomness, _INNERMOST.mapping
         self._positions: list[tuple[int, int]] = []
         self._used = 0
+        self._slice = -1
+        self._mapped, self._written_by_first = set(mapped_storages), set[object]()
 
     @contextmanager
     def next_slice(self) -> Iterator[None]:
+        self._slice += 1
         self._used, _INNERMOST.mapping = 0, self
         try:
             yield
         finally:
             _INNERMOST.mapping = self._outer
+
+    def before_write(self, storage: object) -> None:
+        """What two slices write was there before them, and a batched call would write it once."""
+        if self._slice and storage in self._written_by_first:
+            raise JitloomError(
+                "vmap met an in-place write to a tensor that it does not map over.",
+                hint="Write outside the function. For a batch norm, call eval() first.",
+            )
+        if not self._slice and storage not in self._mapped:
+            self._written_by_first.add(storage)
+        if self._outer is not None:
+            self._outer.before_write(storage)
 
     def draw(self, generator: Generator, count: int) -> tuple[int, int]:
         if self._randomness == "error":
