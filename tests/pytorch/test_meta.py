@@ -124,6 +124,18 @@ def test_a_compiled_function_takes_both_kinds():
     assert results[2].tolist() == [3, 3, 3]
 
 
+def test_a_living_meta_tensor_does_not_hinder_other_compiled_functions():
+    def doublings(x):
+        seen = [x]
+        while seen[-1].sum() < 4:
+            seen.append(seen[-1] * 2)
+        return torch.stack(seen).sum(1)
+
+    bystander = torch.empty(1, device="meta")
+    assert torch.compile(doublings, fullgraph=True)(torch.ones(1)).tolist() == [1, 2, 4]
+    assert bystander.is_meta
+
+
 def test_tensors_swap_all_that_they_are():
     def snippet(torch):
         weight = torch.nn.Parameter(torch.empty(3, device="meta"))

@@ -10,6 +10,7 @@ from typing import Any
 
 from jitloom._engine.devices.meta import META
 from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.ir.capture import capturing
 from jitloom.torch import _device
 from jitloom.torch._autocast import tensors_among
 
@@ -28,6 +29,8 @@ def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     has_default = META.is_in_use and _device.get_default_device() is _device.META
     if keywords.get("device") is not None:
         wants_meta = _device.use(keywords["device"]) is _device.META
+    elif not has_default and capturing():  # which takes no meta tensor in
+        return None
     elif tensors := tensors_among((*args, *keywords.values())):
         wants_meta = True in [x.is_meta for x in tensors]
     else:
