@@ -48,6 +48,7 @@ class Tensor(Handle):
     __module__ = "jitloom.torch"
     __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
     __hash__ = object.__hash__
+    _starts_histories = False
 
     # Most tensors never differ from these, and so never pay for setting them.
     _view: _aliasing.View | None = None

@@ -33,6 +33,8 @@ class Handle:
     _record: Record
     _has_no_0d: ClassVar[bool] = False
     """Whether a 0-d result is given shape [1]."""
+    _starts_histories: ClassVar[bool] = True
+    """Whether a float result that is made from no float array is differentiable."""
     _on_new_record: Callable[[Record], None] | None = None
     """Sees each record that the handle takes from now on."""
 
@@ -185,7 +187,9 @@ def apply(
         histories = [STOPPED] * len(outputs)
     elif is_tracked:
         histories = taped(call, parents, values, outputs)
-    elif any(isinstance(x, Handle) and x._stored.type.dtype.is_float for x in operands):
+    elif not kind._starts_histories or any(
+        isinstance(x, Handle) and x._stored.type.dtype.is_float for x in operands
+    ):
         histories = [STOPPED] * len(outputs)
     else:  # made from no float array at all, so it starts a history
         histories = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
