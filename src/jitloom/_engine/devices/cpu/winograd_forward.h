@@ -47,10 +47,11 @@ INLINE void spread_filters(const index_t *args, index_t begin, index_t end, void
     }
 }
 
-/* A patch's norm, and in each block of channels the key of each pixel's greatest. */
-typedef struct { patch_t place; real norm; i32_t keys[MOST_CHANNELS / BLOCK_CHANNELS][SIDE][SIDE]; } survey_t;
+/* A pixel's greatest absolute value in one block of channels, and where a tap has that channel. */
+typedef struct { real value; i32_t offset; } peak_t;
+typedef struct { patch_t place; real norm; peak_t peaks[MOST_CHANNELS / BLOCK_CHANNELS][POINTS]; } survey_t;
 
-INLINE i32_t survey_pixel(const real *pixel, const index_t count, norms_t *norms) {
+INLINE peak_t survey_pixel(const real *pixel, const index_t count, norms_t *norms) {
     lane most = {0};
     norms_t own = {0};
     UNROLLED for (i32_t c = 0; c < count; c += WIDTH) {
@@ -60,7 +61,8 @@ INLINE i32_t survey_pixel(const real *pixel, const index_t count, norms_t *norms
     }
     merge(norms, own);
     const i32_t key = greatest_bits(most);
-    return key > PLACE_BITS ? key : 0; /* the place of a zero may lie beyond the channels */
+    /* The place of a zero may lie beyond the channels. */
+    return (peak_t){value_of(key)[0], index_minimum(key & PLACE_BITS, count - 1) * TILE_COLUMNS};
 }
 
 static void survey_patch(const image_t *image, patch_t patch, index_t channels, survey_t *survey) {
@@ -68,50 +70,35 @@ static void survey_patch(const image_t *image, patch_t patch, index_t channels, 
     norms_t norms = {0};
     list_pixels(image, patch, SIDE, pixels);
     for (index_t c0 = 0; c0 < channels; c0 += BLOCK_CHANNELS) {
-        i32_t *keys = survey->keys[c0 / BLOCK_CHANNELS][0];
+        peak_t *peaks = survey->peaks[c0 / BLOCK_CHANNELS];
         const real **pixel = pixels[0];
         if (channels - c0 >= BLOCK_CHANNELS)
-            ROLLED for (int n = 0; n < POINTS; n++) keys[n] = survey_pixel(pixel[n] + c0, BLOCK_CHANNELS, &norms);
+            ROLLED for (int n = 0; n < POINTS; n++) peaks[n] = survey_pixel(pixel[n] + c0, BLOCK_CHANNELS, &norms);
         else
-            ROLLED for (int n = 0; n < POINTS; n++) keys[n] = survey_pixel(pixel[n] + c0, channels - c0, &norms);
+            ROLLED for (int n = 0; n < POINTS; n++) peaks[n] = survey_pixel(pixel[n] + c0, channels - c0, &norms);
     }
     survey->place = patch, survey->norm = norm_of_all(norms);
 }
 
-/* Adds to a row's surplus the products of one value with a row of the other factor. */
-INLINE void credit(lane *surplus, i32_t key, const real *row) {
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        surplus[v] = FMA(value_of(key), absolute(((const loose_lane *)row)[v]), surplus[v]);
-}
+/* A pixel whose results in one panel have yet to be shown accurate. */
+typedef struct { lane surplus[TILE_VECTORS]; const peak_t *window; index_t number; } open_t;
 
-INLINE int falls_short(const lane *surplus) {
+/* Adds the products of three peaks with their taps, and puts the pixel at `to` if it stays open.
+ * That is hard to predict, so nothing branches on it. */
+INLINE open_t *credit(open_t pixel, const peak_t *peaks, const real *taps, index_t steps, open_t *to) {
     lane_bits signs = {0};
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) signs |= (lane_bits)surplus[v];
-    return has_negative(signs);
-}
-
-/* Whether a panel's results at pixel (i, j) of a patch are shown to be accurate. */
-INLINE int is_bounded(const real *results, const lane *norms, const survey_t *survey, int i, int j, const real *blocks, index_t channels) {
-    lane surplus[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) surplus[v] = surplus_of(((const lane *)results)[v], norms[v], survey->norm);
-    for (index_t d = 0; d * BLOCK_CHANNELS < channels; d++) {
-        const index_t count = index_minimum(BLOCK_CHANNELS, channels - d * BLOCK_CHANNELS);
-        const real *taps = block_at(blocks, channels, d)->taps;
-        UNROLLED for (int n = 1; n <= 3; n++) { /* the middle row first: it is never padding */
-            UNROLLED for (int column = 0, row = n % 3; column < 3; column++) {
-                const i32_t key = survey->keys[d][i + row][j + column];
-                credit(surplus, key, taps + ((3 * row + column) * count + (key & PLACE_BITS)) * TILE_COLUMNS);
-            }
-            if (!falls_short(surplus)) return 1;
-        }
+    UNROLLED for (int n = 0; n < 3; n++) {
+        const lane *row = (const lane *)(taps + n * steps * TILE_COLUMNS + peaks[n].offset);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) pixel.surplus[v] = FMA(SPLAT(peaks[n].value), absolute(row[v]), pixel.surplus[v]);
     }
-    return 0;
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) signs |= (lane_bits)(to->surplus[v] = pixel.surplus[v]);
+    to->window = pixel.window, to->number = pixel.number;
+    return to + has_negative(signs);
 }
 
-/* A pixel whose results in one panel are to be summed plainly, and where they go. */
-typedef struct { patch_t window; real *results; } redo_t;
-
-static index_t list_unbounded(shape_t shape, const survey_t *surveys, index_t count, const real *blocks, real *results, redo_t *redos) {
+/* Lists in `numbers` the pixels of `count` patches that must be summed plainly for one panel. */
+static index_t list_unbounded(shape_t shape, const survey_t *surveys, index_t count, const real *blocks, const real *results,
+                              open_t *open, i32_t *numbers) {
     lane norms[TILE_VECTORS], total = {0};
     for (int v = 0; v < TILE_VECTORS; v++) {
         norms_t all = {0};
@@ -119,23 +106,38 @@ static index_t list_unbounded(shape_t shape, const survey_t *surveys, index_t co
         total += norms[v] = norm_by_lane(&all);
     }
     const real all_norms = total_of(total);
-    index_t found = 0;
+    index_t found = 0, steps = index_minimum(BLOCK_CHANNELS, shape.channels);
+    const real *middle = block_at(blocks, shape.channels, 0)->taps + 3 * steps * TILE_COLUMNS; /* seldom meets padding */
+    open_t *end = open;
     for (index_t t = 0; t < count; t++) {
-        const patch_t patch = surveys[t].place;
-        const int is_finite = all_norms + surveys[t].norm >= 0;
-        for (int i = 0; i < PATCH && patch.top + i < shape.height; i++)
-            for (int j = 0; j < PATCH && patch.left + j < shape.width; j++) {
-                real *own = results + ((t * PATCH + i) * PATCH + j) * BLOCK_FILTERS;
-                if (!is_finite || !is_bounded(own, norms, surveys + t, i, j, blocks, shape.channels))
-                    redos[found++] = (redo_t){{patch.sample, patch.top + i, patch.left + j}, own};
+        const survey_t *survey = surveys + t;
+        const real norm = survey->norm;
+        const int height = index_minimum(PATCH, shape.height - survey->place.top), width = index_minimum(PATCH, shape.width - survey->place.left);
+        for (int i = 0; i < height; i++)
+            for (int j = 0; j < width; j++) {
+                open_t pixel;
+                pixel.window = survey->peaks[0] + i * SIDE + j, pixel.number = (t * PATCH + i) * PATCH + j;
+                const lane *own = (const lane *)(results + pixel.number * BLOCK_FILTERS);
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) pixel.surplus[v] = surplus_of(own[v], norms[v], norm);
+                if (all_norms + norm >= 0) end = credit(pixel, pixel.window + SIDE, middle, steps, end);
+                else numbers[found++] = pixel.number;
             }
     }
+    for (index_t turn = 1; end > open && turn / 3 * BLOCK_CHANNELS < shape.channels; turn++) {
+        const index_t d = turn / 3, row = (turn + 1) % 3;
+        steps = index_minimum(BLOCK_CHANNELS, shape.channels - d * BLOCK_CHANNELS);
+        const real *taps = block_at(blocks, shape.channels, d)->taps + 3 * row * steps * TILE_COLUMNS;
+        const open_t *stop = end;
+        end = open;
+        for (const open_t *each = open; each < stop; each++) end = credit(*each, each->window + d * POINTS + row * SIDE, taps, steps, end);
+    }
+    while (open < end) numbers[found++] = open++->number;
     return found;
 }
 
-/* `windows` has room for a strip of one block, and `sums` for a row of each of `redos`. */
-static void convolve_plainly(const image_t *image, index_t channels, const real *blocks, const redo_t *redos, index_t count,
-                             real *windows, real *sums) {
+/* `windows` has room for a strip of one block, and `sums` for a row of each pixel. */
+static void convolve_plainly(const image_t *image, index_t channels, const real *blocks, const survey_t *surveys,
+                             const i32_t *numbers, index_t count, real *windows, real *sums, real *results) {
     index_t row_at[TILE_ROWS];
     for (index_t c0 = 0; c0 < channels; c0 += BLOCK_CHANNELS) {
         const index_t steps = index_minimum(BLOCK_CHANNELS, channels - c0);
@@ -145,7 +147,9 @@ static void convolve_plainly(const image_t *image, index_t channels, const real 
             const index_t rows = index_minimum(TILE_ROWS, count - first);
             for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = index_minimum(r, rows - 1) * 9 * steps;
             for (index_t r = 0; r < rows; r++) {
-                const patch_t at = redos[first + r].window;
+                const i32_t number = numbers[first + r];
+                patch_t at = surveys[number / (PATCH * PATCH)].place;
+                at.top += number / PATCH % PATCH, at.left += number % PATCH;
                 ROLLED for (int tap = 0; tap < 9; tap++)
                     __builtin_memcpy(windows + row_at[r] + tap * steps, pixel_at(image, at.sample, at.top + tap / 3, at.left + tap % 3) + c0,
                                      steps * sizeof(real));
@@ -153,7 +157,7 @@ static void convolve_plainly(const image_t *image, index_t channels, const real 
             multiply_tile(rows, &strip, block_at(blocks, channels, c0 / BLOCK_CHANNELS)->taps, sums + first * TILE_COLUMNS);
         }
     }
-    for (index_t n = 0; n < count; n++) __builtin_memcpy(redos[n].results, sums + n * TILE_COLUMNS, TILE_COLUMNS * sizeof(real));
+    for (index_t n = 0; n < count; n++) __builtin_memcpy(results + numbers[n] * BLOCK_FILTERS, sums + n * TILE_COLUMNS, TILE_COLUMNS * sizeof(real));
 }
 
 /* Arguments: the spread filters or 0, result, epilogue, patches in a block, shape_t, image_t, weights_t,
@@ -175,8 +179,9 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
     real *points = scratch, *sums = points + down * POINTS * apart, *own_panels = sums + POINTS * sums_apart;
     real *own_blocks = own_panels + POINTS * panel_size, *room = own_blocks + down * 9 * panel_size;
     real (*results)[PATCH][PATCH][BLOCK_FILTERS] = (void *)(room + 9 * BLOCK_CHANNELS * TILE_COLUMNS);
-    survey_t *surveys = (void *)(results + block);
-    redo_t *redos = (void *)(surveys + block);
+    open_t *open = (void *)(results + block);
+    survey_t *surveys = (void *)(open + block * PATCH * PATCH);
+    i32_t *numbers = (void *)(surveys + block);
     const index_t all_points = ceil_div(shape.filters, TILE_COLUMNS) * down * POINTS * panel_size;
     index_t row_at[TILE_ROWS];
     for (index_t r = 0; r < TILE_ROWS; r++) row_at[r] = r * pitch;
@@ -215,8 +220,9 @@ INLINE void convolve(const index_t *args, index_t begin, index_t end, void *scra
                 BOTH_AXES(SIDE, PATCH, *(const lane *)(sums + (i * SIDE + j) * sums_apart + at), moments(PATCH, x, y),
                           *(lane *)(to + (i * PATCH + j) * BLOCK_FILTERS) = y[j]);
             }
-            const index_t unbounded = list_unbounded(shape, surveys, count, blocks, results[0][0][0] + n, redos);
-            if (unbounded) convolve_plainly(&image, shape.channels, blocks, redos, unbounded, room, sums);
+            real *own = results[0][0][0] + n;
+            const index_t unbounded = list_unbounded(shape, surveys, count, blocks, own, open, numbers);
+            if (unbounded) convolve_plainly(&image, shape.channels, blocks, surveys, numbers, unbounded, room, sums, own);
         }
         for (index_t t = 0; t < count; t++) {
             const patch_t patch = surveys[t].place;
