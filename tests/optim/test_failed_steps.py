@@ -37,6 +37,15 @@ def test_a_bad_index_undoes_every_write_of_a_subclass():
     assert step(2) == ([0, 1, 0.5], -0.5, 2)
 
 
+def test_a_step_that_ends_in_zero_grad_can_be_captured(monkeypatch):
+    monkeypatch.setattr(Momentum, "post_step", Momentum.zero_grad)
+    weight = jt.ones(1)
+    optimizer = Momentum([weight], 0.5)
+    step = jt.to_static(lambda: optimizer.step(weight * 1), full_graph=True)
+    step(), step()
+    assert weight.item() == -0.5
+
+
 def test_threads_gather_every_gradient():
     weight = jt.ones(1)
     optimizer, interval = nn.SGD([weight], 1), sys.getswitchinterval()

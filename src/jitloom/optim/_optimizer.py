@@ -90,7 +90,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has gathered."""
-        self._passes_gathered = 0
+        self._passes_gathered, self.__updates = 0, None
         for group in self.param_groups:
             group.pop("grads", None)
 
@@ -182,8 +182,7 @@ class Optimizer:
 
     def post_step(self) -> None:
         """Clear the gradients, make the parameters leaves again, and compute their new values."""
-        updates, self.__updates = self.__updates, None
-        passes = self._passes_gathered
+        updates, passes = self.__updates, self._passes_gathered
         self.zero_grad()
         for group in self.param_groups:
             for parameter in group["params"]:

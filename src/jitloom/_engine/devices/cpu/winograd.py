@@ -42,9 +42,9 @@ CACHED_BYTES = 1 << 18
 LEAST_SAVING = 1 << 21
 """In multiply-adds. Less does not repay compiling the routines."""
 LEAST_GRADIENT_PATCHES = 18
-"""With fewer, bringing the weights' gradient back and bounding it cost more than is saved."""
+"""With fewer, a trained network's sparse channels leave too many taps to be summed again."""
 MOST_IMBALANCE = {"forward": 256, "gradient": 2048}
-"""See winograd_bound.h. With less, the data of trained networks often has to be summed plainly."""
+"""See winograd_bound.h. With less, much of a trained ResNet's work would be summed plainly."""
 
 
 def _source(kind: str, function: str, patch: int) -> Source:
