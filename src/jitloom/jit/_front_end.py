@@ -114,7 +114,7 @@ class _Jittor(FrontEnd):
     history_queries = frozenset(("is_stop_grad", "requires_grad"))
     settings = ((CONTEXT, "narrows_64_bits"),)
     setters = ((flags, "auto_convert_64_to_32"),)
-    attach = staticmethod(_attach)
+    attach, has_rows = staticmethod(_attach), True
     structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
 
     def in_job(self, arguments: Any) -> AbstractContextManager[None]:

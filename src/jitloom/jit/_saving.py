@@ -83,4 +83,4 @@ class SavedModule(Module):
             for module in self.modules():
                 self._check_mode(vars(module).get("is_train"))
         weights = [self._weight(name, kind) for name, kind, _ in self._program.weights]
-        return running.run(self._program, JITTOR, weights, args, keywords)
+        return running.run(self._program, Var, weights, args, keywords, JITTOR)

@@ -73,6 +73,8 @@ class FrontEnd:
     """If its handles have any."""
     attach: ClassVar[Any]
     """A function of a new handle, a link's base and its details, which returns the handle."""
+    has_rows: ClassVar[bool] = False
+    """Whether its links are those of rows, the only kind that a file holds."""
     tracks_by_default: ClassVar[bool] = True
     """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
     nothing special, and a gradient that is not reached is zero."""

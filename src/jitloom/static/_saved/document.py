@@ -57,6 +57,7 @@ class Writer:
         self.block, _ = staged(program.block, program.needed())
         self.weights = Weights(front_end, module)
         self._uses = Counter(map(id, all_parts([program.result])))
+        self._has_rows = front_end.has_rows
         self._shared: dict[int, int] = {}
         self._numbers: dict[Array | Number, int] = {}
         self._inputs = {source.path: edge for source, edge in program.arrays.items()}
@@ -78,7 +79,7 @@ class Writer:
             "elements": [
                 self._variable(program.arrays[each.handle].array)
                 for each in program.effects
-                if type(each) is Rebind and each.rebinder is not None
+                if type(each) is Rebind and each.rebinder is not None and self._has_rows
             ],
             "random": self._stream(),
             "training": sorted(program.modes),
@@ -204,7 +205,7 @@ class Writer:
                 return self._operand(self.program.arrays[recipe].array)
             case Constant():
                 return self._operand(recipe.value)
-            case NewHandle(link=[base, *path]):
+            case NewHandle(link=[base, *path]) if self._has_rows:
                 steps = [x.value if type(x) is Constant else x.items for x in path]
                 at = [[self._operand(getattr(x, "value", x)) for x in each] for each in steps]
                 return {"row": [self._operand(recipe.edge), self._recipe(base), at]}

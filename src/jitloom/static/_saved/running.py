@@ -10,7 +10,6 @@ from jitloom._engine.handles.handle import Handle, apply, fresh_leaf
 from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.maths.shapes import identity
-from jitloom.static._front_end import FrontEnd
 from jitloom.static._program.numbers import FUNCTIONS
 from jitloom.static._saved.reading import SavedProgram
 
@@ -20,25 +19,26 @@ MAX_BITS = 4096
 
 def run(
     program: SavedProgram,
-    front_end: FrontEnd,
+    kind: type[Handle],
     weights: Sequence[Handle],
     args: Sequence[Any],
     keywords: Mapping[str, Any],
+    rows: Any = None,
 ) -> Any:
-    kind = front_end.handle
+    """`rows` is the front end, if its arrays may be rows of others."""
     variables: list[Any] = [None] * program.variables
     for weight, handle in zip(program.weights, weights, strict=True):
         variables[weight.variable] = handle
     _take_arguments(program, args, dict(keywords), variables)
     _check_distinct(program, variables)
     for target in program.element_writes:
-        if front_end.has_parent(variables[target]):
+        if rows.has_parent(variables[target]):
             raise ValueError(f"{WHO} writes elements of an array, which must not be another's row.")
     if program.random is not None:
         key, start, end = program.random
         variables[key], variables[start] = GENERATOR.take(0)
     _run_block(program.block, kind, variables)
-    results = _Results(front_end, variables)
+    results = _Results(kind, rows, variables)
     result = results.built(program.result)
     if program.random is not None:
         GENERATOR.take(variables[end] - variables[start])
@@ -177,20 +177,20 @@ def _stopped_as_saved(output: Handle, parents: Any, variables: list[Any]) -> Han
 
 
 class _Results:
-    def __init__(self, front_end: FrontEnd, variables: list[Any]) -> None:
-        self.front_end, self.variables = front_end, variables
+    def __init__(self, kind: type[Handle], rows: Any, variables: list[Any]) -> None:
+        self.kind, self.rows, self.variables = kind, rows, variables
         self.shared: dict[int, Any] = {}
 
     def value(self, operand: Any) -> Any:
-        return _value(operand, self.front_end.handle, self.variables)
+        return _value(operand, self.kind, self.variables)
 
     def built(self, recipe: Any) -> Any:
         match recipe:
             case "array", operand:
-                return apply(self.front_end.handle, identity, [self.value(operand)])
+                return apply(self.kind, identity, [self.value(operand)])
             case "row", row, base, path:
                 steps = [(self.value(position), self.value(rank)) for position, rank in path]
-                return self.front_end.attach(self.built(row), self.built(base), *steps)
+                return self.rows.attach(self.built(row), self.built(base), *steps)
             case "rows", operand:
                 return list(self.value(operand))
             case "numbers", operand:
