@@ -407,3 +407,15 @@ def test_a_scripted_module_has_a_mode_of_its_own():
     scripted = torch.jit.script(net).eval()
     assert (net[1].training, scripted[1].training) == (True, False)
     assert scripted[0].weight is net[0].weight
+
+
+@both_ways()
+def test_arithmetic_on_a_transposed_tensor_that_grows_in_a_loop(compile):
+    @compile
+    def grown(x):
+        while x.abs().sum() < 40:
+            x = torch.cat([x, (x.t() * 2).sum(1)[None]])
+        return x
+
+    for seed in range(3):
+        yield grown(normal(2, 3, seed=seed))

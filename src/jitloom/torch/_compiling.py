@@ -14,7 +14,7 @@ from jitloom.static._front_end import FrontEnd, Traits
 from jitloom.static._function import Options
 from jitloom.static._modules import convert, unconverted
 from jitloom.static._tracing.values import Growing
-from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining
+from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining, _memory_formats
 from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
@@ -37,6 +37,10 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
         return NotImplemented
     axis = dim % (tensors.stacked.ndim - 1)
     return _stack(tensors, axis).flatten(axis, axis + 1)
+
+
+def _places(layout: Any, rank: int) -> Any:
+    return storages.places(layout, rank)
 
 
 def _change_device(device: Any) -> None:
@@ -67,11 +71,13 @@ class _PyTorch(FrontEnd):
         "jitloom.torch._overwriting.",
         "jitloom.torch.compiler.is_compiling",
         "jitloom.torch._layout.axis_order",
+        "jitloom.torch._replayed_storage.places",
         "jitloom.torch._tensor.Tensor._from_parts",
     )
     substitutes = {  # noqa: RUF012
         _joining.stack: _stack,
         _joining.cat: _cat,
+        _memory_formats._places: _places,
         _device.device.__enter__: _change_device,
         _device.set_default_device: _change_device,
     }

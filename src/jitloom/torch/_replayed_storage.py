@@ -12,7 +12,7 @@ from jitloom._engine.maths import shapes
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import Link
 from jitloom.static._program.numbers import hint_of, is_same, numbers_in, replace_numbers
-from jitloom.torch import _aliasing, _layout
+from jitloom.torch import _aliasing, _layout, _memory_formats
 from jitloom.torch._aliasing import View, root_of
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step
@@ -59,6 +59,12 @@ def rebind_counting(writes: int, x: Tensor, value: Value, record: Record) -> Non
     finally:
         root._counts_writes = counts
     root._cell.version += counts * max(writes - 1, 0)
+
+
+def places(layout: Layout, rank: int) -> tuple[int, ...]:
+    """The order of a result's axes must not turn on whether an extent that varies is 1."""
+    shape, strides = (replace_numbers(x, lambda n: max(n.hint, 2)) for x in layout[:2])
+    return _memory_formats._places(Layout(shape, strides, 0, False), rank)
 
 
 # Joins
