@@ -55,8 +55,9 @@ def test_integers_wrap_and_never_trap(dtype, device):
     pairs += [(x.maximum(y), np.maximum(a, b)), (x.minimum(y), np.minimum(a, b))]
     pairs += [(-x, -a), (abs(x), abs(a)), (~x, ~a), (x.sign(), np.sign(a)), (x.round(), a)]
     pairs += [(x ** (y & 7), a ** (b & 7)), (x // 3, a // 3), (x >> 2, a >> 2)]
-    pairs += [(x.sum(), a.sum(dtype=dtype)), (x.max(), a.max()), (x.min(), a.min())]
-    pairs += [((x | 1).prod(), (a | 1).prod(dtype=dtype)), (x.cumsum(), a.cumsum(dtype=dtype))]
+    total = np.int64 if info.bits < 32 else dtype
+    pairs += [(x.sum(), a.sum(dtype=total)), (x.max(), a.max()), (x.min(), a.min())]
+    pairs += [((x | 1).prod(), (a | 1).prod(dtype=total)), (x.cumsum(), a.cumsum(dtype=total))]
     assert_all_equal(pairs)
     assert [got.numpy().dtype for got, _ in pairs] == [want.dtype for _, want in pairs]
 
