@@ -2,6 +2,7 @@
 
 import importlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.devices.cuda import contractions, convolutions
+from jitloom._engine.runtime.plans import clear_plans
 
 STEPS = 10
 
@@ -117,6 +120,30 @@ def test_factors_are_rounded_only_while_tf32_is_allowed(op, emulated_gpu):
 def test_training_with_mixed_precision(make, dtype, emulated_gpu):
     with jt.flag_scope(amp_dtype=dtype, amp_level=5):
         assert_close(Training(make).run(4).outcome(), on_reference(make, 4), 3e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_bias_leaves_16_bit_factors_on_tensor_cores(dtype, emulated_gpu, monkeypatch):
+    given = []
+    for module, name, field in (
+        (convolutions, "Convolution", "dtype"),
+        (contractions, "MatrixProduct", "operand_type"),
+    ):
+        make = getattr(module, name)
+        monkeypatch.setattr(module, name, partial(noting, given, make, field))
+    clear_plans()
+    x, weight, bias = (jt.ones(shape, dtype).sync() for shape in ([2, 8, 9, 9], [8, 8, 3, 3], [8]))
+    assert nn.conv2d(x, weight, bias).max().item() == 73
+    assert nn.conv_transpose2d(x, weight, bias).max().item() == 73
+    assert nn.linear(x, x[0, 0, :8].sync(), bias).max().item() == 10
+    jt.sync(jt.grad(nn.relu(nn.conv2d(x, weight, bias)), [x, weight]))
+    assert given == [dtype] * 6
+
+
+def noting(given, make, field, *args, **keywords):
+    routine = make(*args, **keywords)
+    given.append(getattr(routine, field).name)
+    return routine
 
 
 @pytest.mark.parametrize("good_steps", [0, 1, STEPS], ids=["first", "launched", "replayed"])

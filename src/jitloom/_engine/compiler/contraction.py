@@ -85,6 +85,8 @@ class Contraction:
     windows: tuple[Window, ...] = ()
     rounded_to: DType | None = None
     """A 16-bit type that every reader casts the result to, so that it may be rounded at once."""
+    biased_to: DType | None = None
+    """The same, if a bias is added first."""
 
     @property
     def dtype(self) -> DType:

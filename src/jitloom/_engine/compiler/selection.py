@@ -10,12 +10,12 @@ from jitloom._engine.compiler.layout import Layouts
 from jitloom._engine.compiler.simplify import readers_of
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import CAST
+from jitloom._engine.ir.elementwise import ADD, CAST
 from jitloom._engine.ir.expr import product
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.ordered import ArgSort, Scan
-from jitloom._engine.ir.reindex import ReindexReduce
+from jitloom._engine.ir.reindex import Reindex, ReindexReduce
 
 
 def select_routines(graph: Graph, target: Target) -> Graph:
@@ -34,11 +34,19 @@ def select_routines(graph: Graph, target: Target) -> Graph:
             contraction, onward = found
             if product(onward.space) == node.type.size:
                 contraction = replace(contraction, rounded_to=_common_rounding(readers[old]))
+                if len(readers[old]) == 1 and _adds_bias(biased := readers[old][0], old):
+                    contraction = replace(contraction, biased_to=_common_rounding(readers[biased]))
             if (result := target.claim(contraction, layouts)) is not None:
                 node = Node(ReindexReduce("add", onward), (result,), node.type)
         return as_gather(node)
 
     return graph.rewritten(rule)
+
+
+def _adds_bias(reader: Node, total: Node) -> bool:
+    return reader.primitive is ADD and any(
+        isinstance(arg.primitive, Reindex) and arg.args[0].ndim < total.ndim for arg in reader.args
+    )
 
 
 def _common_rounding(readers: list[Node]) -> DType | None:

@@ -56,9 +56,12 @@ class _Slide(NamedTuple):
 
 
 def as_convolution(contraction: Contraction) -> Node | None:
-    """cuDNN gives its result in its operands' type, so 16 bits serve only where that is wanted."""
+    """cuDNN gives its result in its operands' type, so 16 bits serve only where that is wanted.
+
+    Rounding before a bias, as PyTorch does on a GPU, keeps the convolution on tensor cores.
+    """
     left, right = contraction.left, contraction.right
-    if left.node.dtype is not contraction.rounded_to:
+    if left.node.dtype not in (contraction.rounded_to, contraction.biased_to):
         left, right = left.cast(contraction.dtype), right.cast(contraction.dtype)
     if contraction.windows:
         return _scattering(contraction, left, right)
