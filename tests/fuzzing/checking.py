@@ -66,7 +66,7 @@ def from_a_file(case):
         saved, arrays = reading.read(f"{folder}/program.jit", torch.nn.Module)
         weights = [torch.tensor(arrays[name]) for name, _, _ in saved.weights]
     named = {str(tag): x for tag, x in inputs.items()}
-    outputs = running.run(saved, PYTORCH, weights, [named], {})
+    outputs = running.run(saved, torch.Tensor, weights, [named], {})
     # It may give a gradient of zero where the function has none, but must not lack one.
     plain = program(inputs, case.sizes)
     outputs = [y if z.requires_grad else y.detach() for y, z in zip(outputs, plain, strict=True)]
