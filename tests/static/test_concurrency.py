@@ -1,5 +1,6 @@
 """Threads, signal handlers and bad indices find a replay as they find the plain function."""
 
+import gc
 import signal
 import sys
 import threading
@@ -178,3 +179,16 @@ def test_an_index_is_checked_though_nothing_uses_the_result(to_static):
 
     for size, position in ((3, 0), (3, 7), (8, 7), (5, 7)):
         yield checked(jt.ones(size), jt.array([position]))
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_a_capture_leaves_no_write_to_undo_behind_a_pending_check():
+    unchecked = jt.array(UP)[jt.array([0]) + 1]
+    converted = jt.to_static(lambda x: (x * 2).add_(1), full_graph=True)
+    gc.disable()  # the capture's arrays must still be alive
+    try:
+        result = converted(jt.array(UP))
+        jt.sync_all()
+    finally:
+        gc.enable()
+    assert (result.tolist(), unchecked.tolist()) == ([3, 5, 7], [2])

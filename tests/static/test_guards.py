@@ -555,3 +555,15 @@ def test_an_op_warns_in_each_call():
     assert (unrelated.trace_count, unrelated.fallback_count) == (1, 0)
     with pytest.raises(UserWarning, match="does not depend"):
         unrelated(jt.array(UP), jt.array(UP))
+
+
+@both_ways(traces=0, lazy=1, because="seeds")
+def test_no_handler_catches_a_refusal(to_static):
+    def seeded():
+        try:
+            jt.seed(3)
+        except BaseException:
+            return None
+        return jt.rand(1)
+
+    yield to_static(seeded)()

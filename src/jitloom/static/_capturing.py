@@ -101,6 +101,7 @@ def _sandbox(trace: Trace) -> Iterator[None]:
         if modes() != trace.modes:
             raise Uncapturable("it leaves a flag changed")
     finally:
+        trace.recorder.close()
         vars(CONTEXT).clear()
         vars(CONTEXT).update(own)
         sys.setrecursionlimit(limit)

@@ -39,7 +39,12 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _CAPTURES_OWN = "jitloom.static._python.", "jitloom.static._tracing."
-_TAKES_NUMBERS = "jitloom._engine.handles.", "jitloom._engine.runtime.", "jitloom._engine.ir.call."
+_TAKES_NUMBERS = (
+    "jitloom._engine.handles.",
+    "jitloom._engine.runtime.",
+    "jitloom._engine.ir.call.",
+    "jitloom._engine.ir.capture.",
+)
 """The engine's own entrances, which report to the capture."""
 
 

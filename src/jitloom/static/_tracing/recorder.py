@@ -248,6 +248,11 @@ class Recorder(HostWriter):
         if self.joins and any(each.stopped for one in self.passes for each in one.behind):
             raise Uncapturable("it stops a gradient that has already been taken through a branch")
 
+    def close(self) -> None:
+        """No value that was captured is pending work, whatever the engine has noted about it."""
+        for value in self._arrays:
+            value.call, value.args = None, ()
+
     def drop_python(self) -> None:
         """Hooks and rules would keep the capture alive, and with it the call's arguments."""
         for record in ancestry(self._histories):
