@@ -15,7 +15,7 @@ def test_a_layer_matches_pytorch_and_gets_float32_gradients(narrow, rng):
     labels, dtype = np.array([0, 2, 1, 2]), getattr(torch, narrow)
     tensors = [torch.tensor(each, requires_grad=True) for each in arrays]
     x, weight, bias = (each.to(dtype) for each in tensors)
-    logits = (x.float() @ weight.float().T).to(dtype) + bias
+    logits = (x.float() @ weight.float().T + bias.float()).to(dtype)
     want = torch.nn.functional.cross_entropy(logits.float(), torch.tensor(labels))
     want.backward()
 

@@ -308,8 +308,8 @@ def test_a_package_exports_all_that_it_gathers(name):
 
 
 def test_what_is_absent_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match=r"does not have Module\.share_memory"):
-        made(ours, "Embedding(3, 2)").share_memory()
+    with pytest.raises(NotImplementedError, match="does not have differentiable=True in SGD"):
+        ours.optim.SGD(made(ours, "Embedding(3, 2)").parameters(), differentiable=True)
 
 
 def test_broadcasting_a_target_warns():
