@@ -89,7 +89,9 @@ class Pool:
         return self.take(capacity_for(nbytes))
 
     def take(self, capacity: int) -> Memory:
-        METER.count(capacity)
+        METER.bytes_left -= capacity  # `count`, less the call
+        if METER.bytes_left < 0:
+            METER.on_expiry()
         try:
             block = heappop(self.idle[capacity])
         except IndexError:

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+_IN_PLANS = (
+    "allow_tf32",
+    "cudnn_allow_tf32",
+    "deterministic",
+    "cudnn_deterministic",
+    "allow_winograd",
+)
 
 
 @dataclass(frozen=True)
@@ -30,16 +38,13 @@ class Settings:
     """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
     observer: Callable[[list[KernelTiming]], None] | None = None
     """If set, each run is timed kernel by kernel and reported to it."""
+    plan_key: tuple[bool, ...] = field(init=False)
+    """The settings that a plan depends on. Every run reads it, so it is kept up to date."""
 
-    @property
-    def plan_key(self) -> tuple[bool, ...]:
-        """The settings that a plan depends on."""
-        return (
-            self.allow_tf32,
-            self.cudnn_allow_tf32,
-            self.deterministic,
-            self.cudnn_deterministic,
-            self.allow_winograd,
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        object.__setattr__(
+            self, "plan_key", tuple(getattr(self, each, False) for each in _IN_PLANS)
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any, Protocol
 
 from jitloom._engine.errors import DTypeError, GradientError
@@ -29,6 +30,7 @@ from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, record
 
 _ADD = BINARY["add"]
+_VALUE = operator.itemgetter(0)
 
 _recently_freed: deque[list[Record]] = deque()
 REMEMBERED_PASSES = 8
@@ -184,9 +186,9 @@ class _Walk:
             return
         parents = each.parents
         if isinstance(step, Call):
-            wanted = tuple([parent in self.active for parent in parents])
+            wanted = tuple(map(self.active.__contains__, parents))
             results = self.derive(each, step.derivative(wanted, tuple(map(bool, seeds))), seeds)
-            parents = [parent for parent in parents if parent in self.active]
+            parents = [*compress(parents, wanted)]
         else:
             results = self.call_back(step, seeds)
         for parent, result in zip(parents, results, strict=True):
@@ -194,9 +196,9 @@ class _Walk:
                 self.grads[parent] = self.summed(self.grads.get(parent), result)
 
     def derive(self, each: Record, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
-        given = [seed for seed in seeds if seed is not None]
-        values = [*(each.inputs or ()), *each.outputs, *[value for value, _ in given]]
-        site = next(output for output in each.outputs if output is not None).site
+        given = [*filter(None, seeds)]
+        values = [*(each.inputs or ()), *each.outputs, *map(_VALUE, given)]
+        site = next(filter(None, each.outputs)).site
         if not self.differentiable:
             return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
         histories = [*each.parents, *output_records(each), *[history for _, history in given]]

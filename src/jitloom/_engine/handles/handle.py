@@ -109,7 +109,7 @@ class Handle:
 
     def _start_gradient(self) -> None:
         """Become a leaf."""
-        self._record = Record() if self._stored.type.dtype.is_float else STOPPED
+        self._record = Record() if self._cell.stored.type.dtype.is_float else STOPPED
         if self._record is not STOPPED:
             self._record.owner = ref(self)
             if self._on_new_record is not None:
@@ -164,7 +164,7 @@ def apply(
     parents = []
     is_tracked = False
     for operand in operands:
-        if not isinstance(operand, Handle):
+        if type(operand) is not kind and not isinstance(operand, Handle):
             if operand is not None and type(operand) not in _NUMBERS:
                 operand = operand if isinstance(operand, SymbolicNumber) else kind._operand(operand)
             if not isinstance(operand, Handle):
@@ -176,8 +176,9 @@ def apply(
         value = operand._cell.value
         key.append(value.type)
         values.append(value)
-        parents.append(operand._record)
-        is_tracked = is_tracked or not operand._record.stopped
+        parents.append(parent := operand._record)
+        if not parent.stopped:
+            is_tracked = True
 
     call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
     if call.has_0d_output and kind._has_no_0d:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from jitloom._engine.devices import device_named
@@ -33,13 +34,9 @@ class Context(threading.local):
 class Placement:
     """The device that the process computes on."""
 
-    device: Device
-
-    def __getattr__(self, name: str) -> Device:
-        if name != "device":
-            raise AttributeError(name)
-        self.device = device_named("cpu")  # on first use, so that importing stays quick
-        return self.device
+    @cached_property
+    def device(self) -> Device:
+        return device_named("cpu")  # on first use, so that importing stays quick
 
 
 CONTEXT = Context()

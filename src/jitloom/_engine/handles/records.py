@@ -68,9 +68,10 @@ def taped(
     """A record for each output of `call`."""
     saved = inputs
     if call.is_linear:
-        saved = [value and type_only(value) for value in inputs]
-        outputs = [value and type_only(value) for value in outputs]
-    records = output_records(Record(call, parents, saved, outputs))
+        saved, outputs = [*map(type_only, inputs)], [*map(type_only, outputs)]
+    step = Record(call, parents, saved, outputs)
+    is_usual = not call.returns_tuple and outputs[0].type.dtype.is_float
+    records = [step] if is_usual else output_records(step)
     if CAPTURES and (recorder := capturing()):
         recorder.taped(call, parents, inputs, records)
     return records

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from jitloom._engine.devices.pool import METER
@@ -83,7 +82,7 @@ class Upkeep:
                 self.recent[:count] = [
                     r
                     for r in self.recent[:count]
-                    if (h := r()) is not None and h._stored.call is not None
+                    if (h := r()) is not None and h._cell.stored.call is not None
                 ]
             METER.bytes_left = BYTE_BUDGET
             self.postpone()
@@ -97,7 +96,7 @@ class Upkeep:
         waiting = [
             (reference, value, stored)
             for reference, handle in alive.values()
-            if (value := handle._stored).call is not None
+            if (value := handle._cell.stored).call is not None
             and value.history is not FAILED
             and (stored := worth_storing(value))
         ]
@@ -121,8 +120,10 @@ def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
             held = [value for value in held if value.history is not FAILED]
             if failed := FAULTS.own_failed_writes() + [x for x in asked if x.history is FAILED]:
                 flush(failed)
-        with suppress(OtherThreadsFault):
+        try:
             return flush(held + asked, is_asked=False)
+        except OtherThreadsFault:
+            continue
 
 
 UPKEEP = Upkeep()

@@ -57,7 +57,7 @@ class Call:
     __slots__ = (
         "attributes", "backward", "checks", "forwarded", "has_0d_output", "is_linear", "kind",
         "moves", "op", "operands", "outputs", "returns_tuple", "sizes", "start", "structure",
-        "symbols", "used", "uses_all",
+        "symbols", "used", "uses", "uses_all",
     )  # fmt: skip
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
@@ -82,6 +82,7 @@ class Call:
         self.returns_tuple = signature.returns_tuple
         self.used = signature.used
         """The operands whose elements are read. Of the others only the type matters."""
+        self.uses = [position in self.used for position in range(len(operands))]
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = signature.forwarded
         """If each output is just an operand or None, which one; then nothing needs recording."""

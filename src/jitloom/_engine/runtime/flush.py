@@ -64,12 +64,12 @@ def _flush_alone(roots: Sequence[Value], is_asked: bool) -> None:
             )
         try:
             _PROGRESS.is_flushing = True
-            _flush(roots, is_asked, may_divide=True)
+            _flush(roots, is_asked)
         finally:
             _PROGRESS.is_flushing = was_flushing
 
 
-def _flush(roots: Sequence[Value], is_asked: bool, *, may_divide: bool) -> None:
+def _flush(roots: Sequence[Value], is_asked: bool, may_divide: bool = True) -> None:
     roots = [root for root in roots if root.call is not None]
     if not roots:
         return None
@@ -111,10 +111,15 @@ def _run(pending: Pending, wiring: Wiring, roots: list[Value], turns: Sequence[R
     binding, run = found
 
     def commit(results: list[Memory]) -> None:
-        for n, memory, order in zip(binding.outputs, results, binding.plan.orders, strict=True):
+        orders = binding.plan.orders
+        for position, n in enumerate(binding.outputs):
             value = calls[n]
             if value.call is not None:
-                value.memory, value.order, value.device = memory, order, device
+                value.memory, value.order, value.device = (
+                    results[position],
+                    orders[position],
+                    device,
+                )
                 value.call, value.args = None, ()
 
     COUNTERS.flushes += 1
@@ -174,7 +179,7 @@ def _outside_interest(
     """
     values = pending.calls + pending.leaves[::-1]
     spare = map(sub, map(getrefcount, values), wiring.inner_references)
-    outside = [n for n, others in enumerate(spare) if others > _IN_TWO_LISTS]
+    outside = [*compress(count(), map(_IN_TWO_LISTS.__lt__, spare))]
     asked, calls = set(roots), len(pending.calls)
     # A flush that repeats earlier work keeps all that is reached, or the next might repeat more.
     repeats = any(map(_HISTORY, pending.calls))

@@ -37,24 +37,39 @@ def uncopied(value: Value) -> NDArray[Any]:
 
 def check_on_host(call: Call, operands: Sequence[Value], site: Site | None) -> bool:
     """Raise if a computed operand fails a check of `call`. Gives whether all could be made."""
+    are_all_made = True
+    for check in call.checks:
+        if check is None or not (
+            _is_within_bounds(check, call, operands) or _is_evaluated(check, call, operands, site)
+        ):
+            are_all_made = False
+    return are_all_made
+
+
+def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -> bool:
+    for position, compare, limit_at in check.bounds or ():
+        extremes = getattr(operands[position], "extremes", None)
+        if extremes is None:
+            if (source := _source(operands[position])) is None:
+                return False
+            extremes = _extremes(source)
+        (limit,) = limit_at(call.symbols)
+        if extremes and not (compare(extremes[0], limit) and compare(extremes[1], limit)):
+            return False
+    return bool(check.bounds)
+
+
+def _is_evaluated(
+    check: HostCheck, call: Call, operands: Sequence[Value], site: Site | None
+) -> bool:
+    if any(_source(operands[position]) is None for position in check.operands):
+        return False
     try:
-        return all([check is not None and _passes(check, call, operands) for check in call.checks])  # noqa: C419
+        evaluate_nodes(
+            check.nodes, {n: _elements(operands[n]) for n in check.operands}, call.symbols
+        )
     except Fault as fault:
         raise fault.error(call.op, describe(site)) from None
-
-
-def _passes(check: HostCheck, call: Call, operands: Sequence[Value]) -> bool:
-    sources = {n: _source(operands[n]) for n in check.operands}
-    if None in sources.values():
-        return False
-    for operand, compare, limit_at in check.bounds or ():
-        (limit,), extremes = limit_at(call.symbols), _extremes(sources[operand])
-        if extremes and not (compare(extremes[0], limit) and compare(extremes[1], limit)):
-            break
-    else:
-        if check.bounds:
-            return True
-    evaluate_nodes(check.nodes, {n: _elements(operands[n]) for n in sources}, call.symbols)
     return True
 
 

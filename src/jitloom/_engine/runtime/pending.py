@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ def reachable(roots: Iterable[Value]) -> list[Value]:
 
 def gather(roots: Iterable[Value]) -> Pending:
     calls = reachable(roots)
-    slots = {value: n for n, value in enumerate(calls)}
+    slots = dict(zip(calls, count()))
     leaves: list[Value] = []
     key: list[Any] = []
     for value in calls:
@@ -58,7 +59,7 @@ def gather(roots: Iterable[Value]) -> Pending:
                 leaves.append(arg)
                 key += arg.type, arg.order
             key.append(slot)
-    return Pending(calls, leaves, tuple(key))
+    return tuple.__new__(Pending, (calls, leaves, tuple(key)))  # quicker than its constructor
 
 
 def structure_of(pending: Pending, wiring: Sequence[tuple[int, ...]]) -> tuple[Hashable, list[int]]:

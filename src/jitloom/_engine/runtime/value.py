@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
+from itertools import compress, count
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
@@ -106,9 +106,9 @@ def computed(memory: Any, type: ArrayType, order: Order, device: Device) -> Valu
     return value
 
 
-def type_only(value: Value) -> Value:
+def type_only(value: Any) -> Any:
     """Stands in for a float array whose elements will not be read, so that they can be freed."""
-    if value.type.weak or not value.type.dtype.is_float:
+    if value is None or value.type.weak or not value.type.dtype.is_float:
         return value
     return Value(None, (), value.type, value.device, value.site)
 
@@ -153,7 +153,7 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
     if META.is_in_use and any(value and value.device is META for value in operands):
         return _meta_outputs(call, operands, site)
     # Each value gets a tuple of its own, since a flush counts references to see who else has one.
-    args = tuple(operands if call.uses_all else [operands[position] for position in call.used])
+    args = tuple(operands if call.uses_all else compress(operands, call.uses))
     if call.returns_tuple:
         joint = Value(call, args, JOINT, device, site)
         outputs = [

@@ -109,6 +109,7 @@ class DynamicCall(Call):
         self.returns_tuple = body.returns_tuple
         # What is skipped or passed on at these sizes need not be at others.
         self.used = tuple([n for n, each in enumerate(operands) if each is not None])
+        self.uses = [each is not None for each in operands]
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = None if any(self.outputs) else (None,) * len(self.outputs)
         self.kind, self.is_linear = "other", False
