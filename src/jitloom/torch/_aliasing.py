@@ -378,7 +378,7 @@ def rebind(root: Tensor, value: Value, since: int) -> None:
     if type(cell) is not Cell:
         adopt(cell)
     old, cell.value = cell.stored, value
-    before = _Before.of(root) if UNCHECKED else None
+    before = _Before.of(root) if UNCHECKED and FAULTS.is_logging else None
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
     oldest = _changed(root, since)
     value.holder = holder = ref(oldest)

@@ -73,7 +73,7 @@ class Handle:
 
     def _rebind(self, value: Value, history: Record) -> None:
         """`history` must belong to no other handle."""
-        if UNCHECKED:
+        if UNCHECKED and FAULTS.is_logging:
             FAULTS.log(Handle._undo, self, value, self._cell.value, self._record)
         self._cell.value = value
         self._cell.version += 1

@@ -13,6 +13,7 @@ from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.runtime.faults import FAULTS
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, number, record
 
@@ -43,12 +44,20 @@ class Updates:
         outputs = record(call, values, device, user_site())
         borrowed = {n: handle for n, handle in enumerate(state) if type(handle._cell) is not Cell}
         try:
-            for position, (handle, output) in enumerate(zip(state, outputs, strict=True)):
-                if position in borrowed:
-                    continue
-                # The old value is found through the new one: a reference would forbid its reuse.
-                self._undo.append((handle, handle._record, output, position))
-                handle._rebind(output, STOPPED if handle._record.stopped else Record())
+            with LOCK:
+                if UNCHECKED:  # one entry stands for all of these writes
+                    FAULTS.log(Updates._take_back, self, outputs[0], values[0])
+                try:
+                    FAULTS.is_logging = False
+                    for n, handle in enumerate(state):
+                        if n not in borrowed:
+                            # The old value is found through the new: a reference forbids its reuse.
+                            self._undo.append((handle, handle._record, outputs[n], n))
+                            handle._rebind(
+                                outputs[n], STOPPED if handle._record.stopped else Record()
+                            )
+                finally:
+                    FAULTS.is_logging = True
             if borrowed:  # each write is made at once, so compute them all together first
                 del values
                 UPKEEP.settle([outputs[position] for position in borrowed])
@@ -71,6 +80,9 @@ class Updates:
     def roll_back(self) -> None:
         if UNCHECKED:
             FAULTS.undo_since(self._start)
+        self._take_back()
+
+    def _take_back(self, *_: object) -> None:
         for handle, history, output, position in reversed(self._undo):
             if output.call is not None and handle._stored is not output.args[0].args[position]:
                 handle._rebind(output.args[0].args[position], history)

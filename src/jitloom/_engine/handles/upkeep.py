@@ -9,7 +9,7 @@ from jitloom._engine.devices.pool import METER
 from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.handles.records import Record, prune
 from jitloom._engine.ir.capture import capturing, refuse_capture
-from jitloom._engine.runtime.collector import collect_between_graphs
+from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.faults import FAILED, FAULTS, OtherThreadsFault
 from jitloom._engine.runtime.flush import flush, retained_bytes
 from jitloom._engine.runtime.lock import LOCK
@@ -19,6 +19,8 @@ from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, worth_s
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
+FEW = 256
+"""How many may be made before a read forgets the dead, so that they start no cycle collection."""
 BYTE_BUDGET = 4 << 20
 """How many bytes may be allocated before it is."""
 MOST_RETAINED_BYTES = 4 << 20
@@ -31,6 +33,7 @@ class Upkeep:
         """Weak references to the handles made or rebound since everything was last computed."""
         self.deadline = BUDGET
         """Once `recent` is longer than this, whoever records must call one of the `run`s."""
+        self._look_after = FEW
         self._prune_after = 0
         self._last_cut: object = None
         METER.bytes_left, METER.on_expiry = BYTE_BUDGET, self._hurry
@@ -43,10 +46,10 @@ class Upkeep:
 
     def after_read(self) -> None:
         """Count from the read, so that a loop is cut, if at all, at the same place each round."""
-        if len(self.recent) > BUDGET or METER.bytes_left < 0:
+        if len(self.recent) > self._look_after or METER.bytes_left < 0:
             self.run()
         self.postpone()
-        collect_between_graphs()
+        COLLECTOR.between_graphs()
 
     def run_if_in_step(self, place: object) -> None:
         """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
@@ -64,7 +67,7 @@ class Upkeep:
         """Compute `also` and every value that a handle holds, or views, apart from failures."""
         if not capturing():
             SIGNALS.deferred(self._flush, also, may_interrupt=True)
-            collect_between_graphs()
+            COLLECTOR.between_graphs()
 
     def prune(self, roots: Iterable[Record]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""
@@ -76,7 +79,9 @@ class Upkeep:
         """With nothing `asked` for, only if the pending graph has grown long or heavy."""
         with LOCK:
             held = self._held()
-            if asked is not None or _is_overgrown(held):
+            calls = len(reachable(held)) if asked is None else 0
+            if asked is not None or calls > BUDGET // 2 or _is_heavy(held):
+                calls = 0
                 _flush_apart_from_failures(held, [*(asked or ())])
                 count = len(self.recent)
                 self.recent[:count] = [
@@ -84,7 +89,7 @@ class Upkeep:
                     for r in self.recent[:count]
                     if (h := r()) is not None and h._cell.stored.call is not None
                 ]
-            METER.bytes_left = BYTE_BUDGET
+            METER.bytes_left, self._look_after = BYTE_BUDGET, len(self.recent) + calls + FEW
             self.postpone()
 
     def _held(self) -> list[Value]:
@@ -106,9 +111,7 @@ class Upkeep:
         return [each for _, _, stored in waiting for each in stored] + waiting_values()
 
 
-def _is_overgrown(held: list[Value]) -> bool:
-    if len(reachable(held)) > BUDGET // 2:
-        return True
+def _is_heavy(held: list[Value]) -> bool:
     return METER.bytes_left < 0 and retained_bytes(held) > MOST_RETAINED_BYTES
 
 

@@ -23,7 +23,21 @@ def collecting_only_the_young() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def collect_between_graphs() -> None:
-    """Collect the young now that few are alive, and so not in the middle of the next graph."""
-    if gc.get_count()[1] > 1 and gc.isenabled():
-        gc.collect(1)
+class Collector:
+    def __init__(self) -> None:
+        self._count = 0
+
+    def between_graphs(self) -> None:
+        """Collect the middle generation while it is small, if the next graph would make it due."""
+        count = gc.get_count()[1]
+        if (
+            count > self._count
+            and 2 * count - self._count > gc.get_threshold()[1]
+            and gc.isenabled()
+        ):
+            gc.collect(1)
+            count = 0
+        self._count = count
+
+
+COLLECTOR = Collector()

@@ -39,6 +39,8 @@ class _Write(NamedTuple):
 
 class Faults:
     def __init__(self) -> None:
+        self.is_logging = True
+        """Switched off, under the lock, for writes that have an undo of their own."""
         self._writes: list[_Write] = []
         self._pinned: list[Value] = []
         """Keeps the old values alive, apart from those that a running flush does."""
