@@ -147,7 +147,7 @@ class Var(Handle, Methods):
 
     def sync(self, device_sync: builtins.bool = False, weak_sync: builtins.bool = True) -> Self:
         """Compute this Var now; see `jitloom.sync`."""
-        if device_sync or self._stored.call is not None:
+        if device_sync or self._cell.stored.call is not None:
             execution.sync(self, device_sync, weak_sync)
         return self
 

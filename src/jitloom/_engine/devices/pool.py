@@ -151,16 +151,11 @@ class Arena:
         self._pool = pool
         self.memory: Memory | None = None
 
-    def reserve(self, nbytes: int) -> Memory:
-        memory = self.memory
-        if memory is None or nbytes > memory.block.capacity:
-            del memory
-            self.drop()
-            memory = self.memory = self._pool.allocate(nbytes)
-        return memory
-
     def address(self, nbytes: int) -> int:
-        return self.reserve(nbytes).address
+        if self.memory is None or nbytes > self.memory.block.capacity:
+            self.drop()
+            self.memory = self._pool.allocate(nbytes)
+        return self.memory.address
 
     def drop(self) -> None:
         if self.memory is not None:

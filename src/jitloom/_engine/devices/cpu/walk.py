@@ -119,7 +119,10 @@ class _Prepared:
             BACKGROUND.wait()
         if SIGNALS.finish_run:
             SIGNALS.finish_run()
-        arena = self.arena.reserve(self.arena_bytes)
+        # The arena is held, since a signal's handler may replace it.
+        while (arena := self.arena.memory) is None or self.arena_bytes > arena.block.capacity:
+            del arena
+            self.arena.address(self.arena_bytes)
         frame = [arena.address]
         for each in inputs:
             frame.append(each.address if type(each) is Memory else each)
