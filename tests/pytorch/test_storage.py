@@ -122,6 +122,19 @@ def a_deep_copy_keeps_views_and_strides(torch, n):
     return [each[:2, :3] for each in (*copied, x)], layouts
 
 
+def a_deep_copy_keeps_a_view_in_another_dtype(torch, n):
+    x = torch.ones(2, n)
+    floats, integers = copy.deepcopy([x, x.view(torch.int32)[1]])
+    floats[1, 0] = 0
+    return integers[:2], x[:, 0]
+
+
+def a_result_goes_to_the_storage_of_an_empty_out(torch, n):
+    x = torch.zeros(n)
+    torch.add(torch.ones(2), 1, out=x[1:1])
+    return x[:4]
+
+
 def a_pickle_keeps_the_order_of_axes(torch, n):
     return pickle.loads(pickle.dumps(torch.ones(2, n).t())).stride()
 
@@ -172,6 +185,8 @@ PROGRAMS = [
     rows_of_a_shared_array_are_taken_as_it_is_now,
     an_optimiser_writes_to_shared_weights,
     a_deep_copy_keeps_views_and_strides,
+    a_deep_copy_keeps_a_view_in_another_dtype,
+    a_result_goes_to_the_storage_of_an_empty_out,
     a_pickle_keeps_the_order_of_axes,
     resizing_keeps_the_storage,
     tensors_are_set_on_a_storage,

@@ -16,12 +16,10 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.handles import storage
 from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
 from jitloom._engine.handles.records import STOPPED, Leaf, Record
-from jitloom._engine.handles.slice_loop import SliceLoop, before_write
-from jitloom._engine.handles.storage import BorrowedCell, Cell, adopt, stand_in, write_into
+from jitloom._engine.handles.storage import BorrowedCell, Cell, adopt, stand_in
 from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
@@ -29,14 +27,13 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.indexing import select
 from jitloom._engine.maths.shapes import reshape
-from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.host import lies_on_host, uncopied
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
+from jitloom._engine.runtime.value import Value
 from jitloom.torch import _tensor
 from jitloom.torch._layout import Layout
-from jitloom.torch._steps import NEGATION, Step, follow, follow_on_host, put_back, take
+from jitloom.torch._steps import NEGATION, Step, follow, follow_on_host, take
 
 if TYPE_CHECKING:
     from jitloom.torch._tensor import Tensor
@@ -83,10 +80,6 @@ def negations(x: Tensor) -> int:
     """How often a view negates its root's elements, or their imaginary parts."""
     view = (x._parts[1] if x._parts else x)._view
     return 0 if view is None else view.steps.count(NEGATION)
-
-
-def slice_loop(randomness: str, mapped: list[Tensor]) -> SliceLoop:
-    return SliceLoop(randomness, [root._cell for x in mapped for root in x._roots()])
 
 
 def has_aliases(x: Tensor) -> bool:
@@ -175,7 +168,7 @@ def _take_over_storage(x: Tensor) -> bool:
     return True
 
 
-def _make_stale(x: Tensor) -> None:
+def make_stale(x: Tensor) -> None:
     cell = x._cell
     if type(cell) is Cell:
         _await_read(x)  # first, since another thread may be reading it
@@ -243,7 +236,7 @@ def viewed(x: Tensor, plan: Plan) -> Tensor:
     if waits:
         _await_read(result)
     elif is_shared:
-        _make_stale(result)
+        make_stale(result)
     return result
 
 
@@ -279,7 +272,7 @@ def point_at(x: Tensor, source: Tensor) -> None:
     x._view = View(root, source._view.steps, STOPPED.serial)
     _join(root, x)
     if type(source._cell) is not Cell:
-        _make_stale(x)
+        make_stale(x)
 
 
 def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
@@ -301,7 +294,7 @@ def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
     if former is not x:
         _join(former, x)
     if type(result._cell) is not Cell:
-        _make_stale(x)
+        make_stale(x)
 
 
 def detached(x: Tensor, kind: type[Tensor]) -> Tensor:
@@ -318,127 +311,6 @@ def with_history(x: Tensor, record: Record) -> Tensor:
     result = detached(x, _tensor.Tensor)
     take_record(result, record)
     return result
-
-
-def give_history(x: Tensor, source: Tensor) -> None:
-    """`x` has been given the elements of `source` already."""
-    if x._view is None:
-        take_record(x, source._record)
-    else:
-        store(x, source, 0)
-
-
-def check_writable(x: Tensor) -> None:
-    if CONTEXT.grad_enabled and Leaf in (type(x._record), type(root_of(x)._record)):
-        what = "a leaf Variable" if type(x._record) is Leaf else "a view of a leaf Variable"
-        raise GradientError(
-            f"An in-place operation cannot change {what} that requires grad.",
-            hint="Do it under torch.no_grad(), or on a clone().",
-        )
-
-
-def check_no_overlap(x: Tensor) -> None:
-    layout = x._layout
-    if layout is not None and 0 in layout.strides and 0 not in layout.shape:
-        pairs = zip(layout.shape, layout.strides, strict=True)
-        if any(extent > 1 and stride == 0 for extent, stride in pairs):
-            raise ShapeError(
-                "An in-place operation cannot write to a tensor whose elements share memory.",
-                hint="Use a clone() of the expanded tensor.",
-            )
-
-
-def store(x: Tensor, new: Tensor, since: int) -> None:
-    """Write `new`, which has the type of `x`.
-
-    The ops that were recorded before the serial `since` saw the old elements. 0 stands for now.
-    """
-    with LOCK:
-        _store(x, new, since)
-
-
-def _store(x: Tensor, new: Tensor, since: int) -> None:
-    root = root_of(x)
-    before_write(root._cell)
-    is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
-    array = None if is_tracked or root is x or not is_borrowed(x) else host_array(x)
-    if array is not None:
-        write_into(array, new._cell.value)
-        _changed(root, since)
-        return
-    if x._view is not None:
-        new = put_back(_tensor.Tensor, root, x._view.steps, new)
-    rebind(root, new._cell.value, since)
-    if is_tracked:
-        take_record(root, new._record)
-
-
-def rebind(root: Tensor, value: Value, since: int) -> None:
-    cell = root._cell
-    if type(cell) is not Cell:
-        adopt(cell)
-    old, cell.value = cell.stored, value
-    before = _Before.of(root) if UNCHECKED and FAULTS.is_logging else None
-    # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
-    oldest = _changed(root, since)
-    value.holder = holder = ref(oldest)
-    UPKEEP.recent.append(holder)
-    if before is not None:
-        FAULTS.log(_undo_write, oldest, value, old, before)
-
-
-class _Before(NamedTuple):
-    """What a write changes beside the elements."""
-
-    root: ref[Tensor]
-    record: Record
-    version: int
-    overwritten: list[tuple[Record, int]]
-
-    @classmethod
-    def of(cls, root: Tensor) -> _Before:
-        records = [x._record for x in (root._family.living() if root._family else (root,))]
-        marks = [(record, record.overwritten) for record in records]
-        return cls(ref(root), root._record, root._cell.version, marks)
-
-
-def _undo_write(x: Tensor, new: Value, old: Value, before: _Before) -> None:
-    if x._stored is not new:
-        return
-    rebind(x, old, 0)
-    x._cell.version = before.version
-    for record, serial in before.overwritten:
-        record.overwritten = serial
-    if (root := before.root()) is not None and root._record is not before.record:
-        take_record(root, before.record)
-
-
-def _undo_pointing(x: Tensor, new: Value, old: Value, layout: Layout | None) -> None:
-    if root_of(x)._stored is new:
-        point_at(x, _tensor.Tensor._of(old, STOPPED))
-        x._layout = layout
-
-
-def repoint(x: Tensor, source: Tensor) -> None:
-    """`point_at`, for a tensor that has had elements."""
-    with LOCK:
-        if UNCHECKED and not CAPTURES:
-            FAULTS.log(_undo_pointing, x, root_of(source)._stored, x._cell.value, x._layout)
-        point_at(x, source)
-
-
-def _changed(root: Tensor, since: int) -> Tensor:
-    """Tell everyone who shares the root's cell, and return the oldest of its roots."""
-    root._cell.version += root._counts_writes
-    members = [root] if root._family is None else root._family.living()
-    for member in members:
-        view = member._view
-        is_current = view is None or view.history == view.root._record.serial
-        if root._counts_writes and is_current and member._record is not STOPPED:
-            member._record.overwritten = since or next_serial()
-        if view is not None:
-            _make_stale(member)
-    return root_of(members[0])
 
 
 def is_borrowed(x: Tensor) -> bool:
@@ -470,7 +342,7 @@ def release_views(root: Tensor) -> None:
     """Before others get at the root's memory: its views must not keep a value of their own."""
     for member in root._family.living() if root._family else ():
         if member._view is not None:
-            _make_stale(member)
+            make_stale(member)
 
 
 def on_host(array: NDArray[Any], dtype: DType) -> Tensor:

@@ -14,7 +14,15 @@ from jitloom.static._front_end import FrontEnd, Traits
 from jitloom.static._function import Options
 from jitloom.static._modules import convert, unconverted
 from jitloom.static._tracing.values import Growing
-from jitloom.torch import _aliasing, _device, _dispatch, _dtypes, _joining, _memory_formats
+from jitloom.torch import (
+    _aliasing,
+    _device,
+    _dispatch,
+    _dtypes,
+    _joining,
+    _memory_formats,
+    _mutation,
+)
 from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
@@ -60,7 +68,7 @@ class _PyTorch(FrontEnd):
         *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
         *[
             f"jitloom.torch._{name}."
-            for name in ("hook_tables", "copying", "addresses", "generator", "autocast")
+            for name in ("hook_tables", "copying", "sharing", "generator", "autocast")
         ],
         *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
         *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
@@ -68,6 +76,7 @@ class _PyTorch(FrontEnd):
     )
     native = (
         "jitloom.torch._aliasing.",
+        "jitloom.torch._mutation.",
         "jitloom.torch._overwriting.",
         "jitloom.torch.compiler.is_compiling",
         "jitloom.torch._layout.axis_order",
@@ -108,7 +117,7 @@ class _PyTorch(FrontEnd):
         return handle._view is not None
 
     def overwrite(self, handle: Tensor, value: Value, record: Record) -> None:
-        _aliasing.rebind(handle, value, 0)
+        _mutation.rebind(handle, value, 0)
         if record is not handle._record:
             _aliasing.take_record(handle, record)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.node import Shape
-from jitloom.torch import _aliasing, _creation, _device, _layout
+from jitloom.torch import _aliasing, _creation, _device, _layout, _storages
 from jitloom.torch._conversion import clone
+from jitloom.torch._exchange import shared_array
 from jitloom.torch._publishing import method
 from jitloom.torch._sharing import Elements
 from jitloom.torch._tensor import Tensor
@@ -25,15 +27,25 @@ def _own_attributes(x: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if name not in _ENGINE_STATE}
 
 
+def _copied_root(root: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """The two sides of a `view(dtype)` are roots that borrow the same bytes."""
+    whole = clone(_aliasing.detached(root, Tensor))
+    whole._layout = root._layout
+    if (array := _aliasing.host_array(root)) is not None:
+        other = memo.setdefault(("bytes", byte_bounds(array)), whole)
+        if other.dtype is not whole.dtype:
+            place = _storages.flat(other).view(whole.dtype), *root._strided()[:2], 0
+            return _creation.from_numpy(shared_array(_storages.view_of(*place)))
+    return whole
+
+
 def _on_copied_storage(x: Tensor, memo: dict[Any, Any]) -> Tensor:
     """`x` as a view of the copy of its storage, of which `memo` gets one."""
     if x._parts is not None:
         return Tensor._from_parts(*[_on_copied_storage(part, memo) for part in x._parts])
     root = _aliasing.root_of(x)
     if (key := ("storage", id(root._cell))) not in memo:
-        whole = clone(_aliasing.detached(root, Tensor))
-        whole._layout = root._layout
-        memo[key] = whole, root._cell  # which must outlive its key
+        memo[key] = _copied_root(root, memo), root._cell  # which must outlive its key
     whole = memo[key][0]
     return whole if x._view is None else _aliasing.same_view(x, whole)
 

@@ -16,6 +16,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.runtime.lock import LOCK
 from jitloom.torch._absent import lacks
+from jitloom.torch._aliasing import has_aliases
 from jitloom.torch._autocast import LISTED, with_casts, without_casts
 from jitloom.torch._dispatch import (
     MODES_IN_USE,
@@ -120,7 +121,9 @@ def _into(name: str, out: Any, result: Any) -> Any:
         return type(result)([_into(name, *pair) for pair in zip(out, result, strict=True)])
     if CONTEXT.grad_enabled and (result.requires_grad or out.requires_grad):
         raise GradientError(f"{name} cannot be differentiated when it is given out=.")
-    if out.shape != result.shape:
+    if out.shape != result.shape and has_aliases((out._parts or (out,))[0]):
+        out.resize_(result.shape)
+    elif out.shape != result.shape:
         out.data = out.new_empty(result.shape)
     return out._write(result)
 

@@ -12,7 +12,7 @@ from jitloom._engine.maths import shapes
 from jitloom._engine.runtime.value import Value
 from jitloom.static._front_end import Link
 from jitloom.static._program.numbers import hint_of, is_same, numbers_in, replace_numbers
-from jitloom.torch import _aliasing, _layout, _memory_formats
+from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
 from jitloom.torch._aliasing import View, root_of
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import Step
@@ -44,7 +44,7 @@ def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
 def rebind(x: Tensor, value: Value, record: Record) -> None:
     """`x._rebind`, but quicker for parameters and optimiser state."""
     if x._view is None and record.step is None:
-        _aliasing.rebind(x, value, 0)
+        _mutation.rebind(x, value, 0)
     else:
         x._rebind(value, record)
 
@@ -163,5 +163,5 @@ def attach(
         x._view, x._layout = View(root, steps, root._record.serial), layout
         _aliasing._join(root, x)
         if type(root._cell) is not Cell:
-            _aliasing._make_stale(x)
+            _aliasing.make_stale(x)
     return x

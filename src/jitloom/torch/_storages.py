@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided as strided_array
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.handles.storage import span
-from jitloom.torch import _aliasing, _creation, _exchange, _layout
+from jitloom.torch import _aliasing, _creation, _exchange, _layout, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import root_of, viewed
 from jitloom.torch._joining import cat
@@ -148,7 +148,7 @@ def set_(
     stride: Sequence[int] | None = None,
 ) -> Tensor:
     """Share the elements of `source`, which is a tensor or a storage."""
-    _aliasing.check_writable(input)
+    _mutation.check_writable(input)
     if source is None or (isinstance(source, Tensor) and size is None):
         input.data = input.new_empty(0) if source is None else source
         return input

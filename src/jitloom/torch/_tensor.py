@@ -17,7 +17,7 @@ from jitloom._engine.handles.storage import Cell, stand_in
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.maths.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value, meta_value
-from jitloom.torch import _aliasing, _device, _dtypes, _overwriting
+from jitloom.torch import _aliasing, _device, _dtypes, _mutation, _overwriting
 from jitloom.torch._absent import explain_members
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
@@ -184,8 +184,8 @@ class Tensor(Handle):
             return self
         if META.is_in_use:
             result = self._fitted_to_device(result)
-        _aliasing.check_writable(self)
-        _aliasing.check_no_overlap(self)
+        _mutation.check_writable(self)
+        _mutation.check_no_overlap(self)
         history = result._history()
         since = 0 if history.step is None else history.serial
         if CONTEXT.grad_enabled and history.stopped and self.requires_grad:
@@ -196,7 +196,7 @@ class Tensor(Handle):
             result = apply(Tensor, identity, (result,))
         if not _aliasing.root_of(self)._counts_writes:
             _overwriting.note_write(self)
-        _aliasing.store(self, result, since)
+        _mutation.store(self, result, since)
         return self
 
     def _fitted_to_device(self, result: Tensor) -> Tensor:
@@ -217,9 +217,9 @@ class Tensor(Handle):
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, history.step is not None
         try:
             if self._view is None and not CONTEXT.grad_enabled:
-                _aliasing.rebind(self, value, 0)
+                _mutation.rebind(self, value, 0)
             else:
-                _aliasing.store(self, Tensor._of(value, history), 0)
+                _mutation.store(self, Tensor._of(value, history), 0)
         finally:
             CONTEXT.grad_enabled = enabled
 
@@ -316,7 +316,7 @@ class Tensor(Handle):
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._cell is not self._cell:
             _overwriting.note_repointing(self)
-            _aliasing.repoint(self, source)
+            _mutation.repoint(self, source)
             self._is_on_host = source._is_on_host
 
     @property

@@ -10,7 +10,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.maths import shapes
 from jitloom._engine.maths.subscripts import out_of_range
-from jitloom.torch import _aliasing, _dtypes
+from jitloom.torch import _aliasing, _dtypes, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed
 from jitloom.torch._publishing import attribute, function, method, named, operation
@@ -250,7 +250,7 @@ def _changing_shape(plain: Any) -> None:
     """Publish the form of a view that turns the tensor itself into the view."""
 
     def change(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        _aliasing.check_writable(input)
+        _mutation.check_writable(input)
         _aliasing.become(input, lambda former: plain(former, *args, **keywords))
         return input
 

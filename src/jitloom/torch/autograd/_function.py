@@ -14,7 +14,7 @@ from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_rec
 from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.maths.shapes import summed_to
-from jitloom.torch import _aliasing
+from jitloom.torch import _aliasing, _mutation
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL
 from jitloom.torch._grad_modes import Mode
@@ -153,8 +153,8 @@ class _Step:
         for n, record in zip(self.differentiable, self._records(), strict=True):
             x = outputs[n]
             if _is_among(x, self.ctx._dirty):
-                _aliasing.check_writable(x)
-                _aliasing.give_history(x, Tensor._of(x._cell.value, record))
+                _mutation.check_writable(x)
+                _mutation.give_history(x, Tensor._of(x._cell.value, record))
             else:
                 results[n] = in_class_of(x, _aliasing.with_history(x, record))
         for n, x in enumerate(outputs):
