@@ -36,7 +36,7 @@ def span(bounds: slice, extent: int) -> Any:
         return WHOLE
     start, stop, step = bounds.indices(extent)
     count = len(range(start, stop, step))
-    return (start, count, step) if count else (0, 0, 1)
+    return (start, count, step) if count else (max(start, 0), 0, 1)
 
 
 def _axes_taken(items: Sequence[Any]) -> int:
