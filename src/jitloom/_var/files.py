@@ -19,7 +19,6 @@ from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.tensor import Var
-from jitloom.checkpoint._locations import is_path
 from jitloom.checkpoint._tensor import Tensor
 from jitloom.distributed._meetings import once_on_this_host
 
@@ -109,6 +108,7 @@ def load(path: File, *, weights_only: bool = True, mmap: bool = False) -> Any:
     unless `weights_only` is False. With `mmap=True`, each tensor at a path is read only when it is
     first used, and the file must not be overwritten in place until then.
     """
+    from jitloom.checkpoint._locations import is_path  # noqa: PLC0415
     from jitloom.checkpoint._reading import read  # noqa: PLC0415 - keeps `import jitloom` quick
 
     if not isinstance(weights_only, bool):  # or None, meant as "the default", would trust the file

@@ -136,8 +136,9 @@ def adopt(cell: Cell, *, may_copy: bool = True) -> bool:
         if not isinstance(cell, BorrowedCell) or not _is_alone(cell):
             return type(cell) is Cell
         has_address = hasattr(cell, "home")
-        value = _in_place(cell.shared, cell.stored.type)
-        if value is None and (has_address or not may_copy):
+        is_small = cell.shared.nbytes <= SMALL_BYTES and not has_address
+        value = None if is_small else _in_place(cell.shared, cell.stored.type)
+        if value is None and (has_address or not (may_copy or is_small)):
             return False
         if value is not None and has_address:
             cell.home = value.memory

@@ -11,6 +11,7 @@ from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import (
     AND,
     CAST,
+    EQ,
     LE,
     LT,
     OR,
@@ -51,6 +52,8 @@ class HostCheck(NamedTuple):
     operands: tuple[int, ...]
     bounds: list[Bound] | None
     """If these hold it passes, which the operands' least and greatest elements show."""
+    ignored: int | None
+    """The operand whose value passes whatever the bounds are, as a loss's ignored label does."""
 
 
 def host_checks(nodes: Sequence[Node]) -> tuple[HostCheck | None, ...]:
@@ -63,7 +66,19 @@ def _host_check(check: Node) -> HostCheck | None:
     if len(nodes) > MOST_NODES or not all(isinstance(n.primitive, _CHEAP) for n in nodes):
         return None
     operands = tuple([n.primitive.position for n in nodes if isinstance(n.primitive, Parameter)])
-    return HostCheck(nodes, operands, _sufficient_bounds(check.args[1]))
+    bounds = _sufficient_bounds(check.args[1])
+    return HostCheck(nodes, operands, bounds, _ignored(_source(check.args[1]), bounds or []))
+
+
+def _ignored(condition: Node, bounds: list[Bound]) -> int | None:
+    """For `within the bounds | (x == number)`, the number's position."""
+    if condition.primitive is not OR or (equality := condition.args[1]).primitive is not EQ:
+        return None
+    x, number = map(_source, equality.args)
+    if not (isinstance(x.primitive, Parameter) and isinstance(number.primitive, Parameter)):
+        return None
+    is_about_x = all(bound.operand == x.primitive.position for bound in bounds)
+    return number.primitive.position if is_about_x and number.type.weak else None
 
 
 def _sufficient_bounds(condition: Node) -> list[Bound] | None:

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.dtypes import FLOAT64
@@ -79,11 +78,11 @@ def _smaller_tail(a: NDArray[Any], x: NDArray[Any], is_lower: NDArray[Any]) -> N
 def _temme_tail(a: NDArray[Any], x: NDArray[Any]) -> Any:
     """The probability beyond `x`, away from `a`, by Temme's uniform asymptotic expansion."""
     excess = np.clip((x - a) / a, -0.5, 0.5)  # any tail beyond underflows
-    near = excess**2 * polyval(-excess, 1 / np.arange(2, 12))
+    near = excess**2 * np.polyval(1 / np.arange(11, 1, -1), -excess)
     exponent = np.where(abs(excess) < 0.02, near, excess - np.log1p(excess))
     side = np.where(x < a, -1, 1)
     eta = side * np.sqrt(2 * exponent)
-    series = sum(polyval(eta, terms) * (1 / a) ** k for k, terms in enumerate(_TEMME))
+    series = sum(np.polyval(terms[::-1], eta) * (1 / a) ** k for k, terms in enumerate(_TEMME))
     correction = np.exp(-a * exponent) * series / np.sqrt(a) / math.sqrt(math.tau)
     return _erfc(np.sqrt(a * exponent)) / 2 + side * correction
 

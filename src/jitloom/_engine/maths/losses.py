@@ -73,7 +73,9 @@ def negative_log_likelihood(
     given, labels = labels.shape, as_codes(reshape(labels, samples))
     valid = (labels >= 0) & (labels < classes)
     counts = None if ignored is None else labels.ne(ignored)
-    labels = check_index(labels, valid if counts is None else valid | ~counts, classes, "label")
+    labels = check_index(
+        labels, valid if ignored is None else valid | labels.eq(ignored), classes, "label"
+    )
 
     n, class_, *rest = space = axes_over(*scores.shape)
     chosen = reindex(labels.cast(INT32), space, (n, *rest), in_bounds=True)

@@ -52,7 +52,12 @@ def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -
         if extremes is None:
             if (source := _source(operands[position])) is None:
                 return False
-            extremes = _extremes(source)
+            extremes = source.extremes = getattr(source, "extremes", None) or _extremes(
+                _elements(source)
+            )
+        if check.ignored is not None and (ignored := operands[check.ignored].memory) in extremes:
+            elements = _elements(_source(operands[position]))
+            extremes = _extremes(elements[elements != ignored])
         (limit,) = limit_at(call.symbols)
         if extremes and not (compare(extremes[0], limit) and compare(extremes[1], limit)):
             return False
@@ -93,15 +98,9 @@ def _elements(value: Value) -> NDArray[Any]:
     return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else uncopied(value)
 
 
-def _extremes(value: Value) -> tuple[Any, ...]:
+def _extremes(array: NDArray[Any]) -> tuple[Any, ...]:
     """The least and the greatest element, or nothing if there is none."""
-    found: tuple[Any, ...] | None = getattr(value, "extremes", None)
-    if found is None:
-        array = _elements(value)
-        if array.size <= FEW_ELEMENTS and array.dtype.kind == "i":  # quicker than NumPy
-            numbers = array.ravel().tolist()
-            found = (min(numbers), max(numbers)) if numbers else ()
-        else:
-            found = (array.min().item(), array.max().item()) if array.size else ()
-        value.extremes = found
-    return found
+    if array.size <= FEW_ELEMENTS and array.dtype.kind == "i":  # quicker than NumPy
+        numbers = array.ravel().tolist()
+        return (min(numbers), max(numbers)) if numbers else ()
+    return (array.min().item(), array.max().item()) if array.size else ()

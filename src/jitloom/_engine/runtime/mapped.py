@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from jitloom._engine.devices import device_named
 from jitloom._engine.devices.base import Device, Plan
-from jitloom._engine.devices.cpu.host import thread_count
 from jitloom._engine.devices.pool import Block, Memory, Pool
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
@@ -97,6 +96,8 @@ def _count(value: Value) -> int:
 @contextmanager
 def _mapper(most_threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
     """A `map`. Reading and checksums release the GIL, so threads pay."""
+    from jitloom._engine.devices.cpu.host import thread_count  # noqa: PLC0415 - slow to import
+
     threads = min(most_threads, thread_count())
     if threads < 2 or not threading.main_thread().is_alive():  # exit handlers get no threads
         yield map
