@@ -141,7 +141,7 @@ class Writer:
     def borrow(self, name):
         array = f"a{len(self.lines)}"
         if self.add(f"{array} = array(#, {name}.shape, 'grid')"):
-            for _ in range(self.pick([1, 1, 2])):
+            for _ in range(1 if self.case.order else self.pick([1, 2])):  # see `write_behind`
                 part = self.pick(["", "", ".T", "[..., ::2]"])
                 self.assign(f"torch.from_numpy({array}{part})", True)
             if self.chance(0.3):

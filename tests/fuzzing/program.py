@@ -85,6 +85,9 @@ class Scope:
 
     def refused(self, x, write, *, is_pending):
         """Write to `x` by an index that is out of range, and catch the error."""
+        base = x if x._base is None else x._base
+        if base.is_leaf and base.requires_grad:
+            raise ValueError("the write has another fault, which may be found first")
         index = self.torch.tensor([len(x)])
         try:
             write(x, index * 1 if is_pending else index)
