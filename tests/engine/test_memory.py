@@ -150,6 +150,36 @@ def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
     assert jt.ones(3).sum().item() == 3
 
 
+def test_the_cycle_collector_waits_for_the_end_of_a_models_call():
+    usual, started = gc.get_threshold(), []
+
+    def chain(x):
+        gc.callbacks.append(lambda phase, _: started.append(phase))
+        y = x
+        for _ in range(1000):
+            y = y * 0.5 + x
+        gc.callbacks.pop()
+        return y
+
+    with jt.flag_scope(device="reference"):
+        x = jt.ones(3).sync()
+        y = jt.nn.Sequential(chain)(x)
+        assert (started, gc.get_threshold()) == ([], usual)
+        with pytest.raises(ZeroDivisionError):
+            jt.nn.Sequential(lambda _: 1 / 0)(x)
+        jt.grad(y, x)
+        assert gc.get_threshold() == usual
+
+
+def test_a_threshold_that_the_program_sets_meanwhile_stands():
+    usual = gc.get_threshold()
+    try:
+        jt.nn.Sequential(lambda _: gc.set_threshold(1234))(None)
+        assert gc.get_threshold() == (1234, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
+
+
 def test_recording_leaves_the_cycle_collectors_settings_alone():
     usual = gc.get_threshold()
     with jt.flag_scope(device="reference"):

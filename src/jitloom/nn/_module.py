@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.state_keys import KeyReport, Slot
 from jitloom._var import files
 from jitloom._var.adopting import automatic_float
@@ -39,9 +40,16 @@ class Module:
         pass
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if self.__hooks is None:
-            return self.execute(*args, **keywords)
-        return self.__hooks.run(self, args, keywords)
+        is_outermost = not COLLECTOR.is_waiting
+        try:
+            if is_outermost:
+                COLLECTOR.wait()
+            if self.__hooks is None:
+                return self.execute(*args, **keywords)
+            return self.__hooks.run(self, args, keywords)
+        finally:
+            if is_outermost:
+                COLLECTOR.resume()
 
     def execute(self, *args: Any, **keywords: Any) -> Any:
         """What calling the module computes. Subclasses define it."""

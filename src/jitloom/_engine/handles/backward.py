@@ -26,6 +26,7 @@ from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.maths.creation import ones_like
 from jitloom._engine.maths.elementwise import BINARY
+from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, record
 
@@ -33,6 +34,8 @@ _ADD = BINARY["add"]
 _VALUE = operator.itemgetter(0)
 
 _recently_freed: deque[list[Record]] = deque()
+LONG_PATH = 64
+"""From so many records on, the cycle collector waits for the end of the pass."""
 REMEMBERED_PASSES = 8
 """Freed records keep their links for this long, so that crossing one again can be refused."""
 
@@ -121,13 +124,20 @@ def propagate(
         follower.begin(path)
     for root, seed in seeds:
         grads[root] = walk.summed(grads.get(root), seed)
-    for each in reversed(order):
-        if each.hook is not None and each in grads:
-            grads[each] = call_back(each.hook, grads[each])
-        if each in crossed:
-            walk.cross(each)
-            if follower is not None:
-                follower.crossed(each, grads)
+    holds_collector = len(path) > LONG_PATH and not COLLECTOR.is_waiting
+    try:
+        if holds_collector:
+            COLLECTOR.wait()
+        for each in reversed(order):
+            if each.hook is not None and each in grads:
+                grads[each] = call_back(each.hook, grads[each])
+            if each in crossed:
+                walk.cross(each)
+                if follower is not None:
+                    follower.crossed(each, grads)
+    finally:
+        if holds_collector:
+            COLLECTOR.resume()
     UPKEEP.postpone()  # the update should be in the same flush
     return {each: grads[each] for each in targets if each in grads}, path
 

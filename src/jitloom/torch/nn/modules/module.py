@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from jitloom import torch
+from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom.torch._absent import absent
 from jitloom.torch._conversion import parse_to
 from jitloom.torch._tensor import Tensor
@@ -67,7 +68,13 @@ class Module(Stateful, Hooked):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_call_impl is not None:
             return self._compiled_call_impl(*args, **kwargs)
-        return self._call_impl(*args, **kwargs)
+        if COLLECTOR.is_waiting:
+            return self._call_impl(*args, **kwargs)
+        try:
+            COLLECTOR.wait()
+            return self._call_impl(*args, **kwargs)
+        finally:
+            COLLECTOR.resume()
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         for owner in self, EVERY_MODULE:
