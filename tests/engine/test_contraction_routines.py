@@ -106,3 +106,19 @@ def test_a_product_may_end_anywhere_in_a_panel(dtype, is_transposed, rng):
         product = (x.t() if is_transposed else x) @ jt.array(right, dtype)
         assert "multiply(" in sources(product)
         np.testing.assert_array_equal(product.numpy(), (left.T if is_transposed else left) @ right)
+
+
+def test_a_tile_whose_windows_lie_wholly_in_the_padding(rng):
+    shapes = (8, 1, 1, 6), (1, 8, 1, 3), (8, 8, 1, 4)
+    arrays = [rng.standard_normal(shape, "f") for shape in shapes]
+
+    def result():
+        x, first, second = map(jt.array, arrays)
+        wide = nn.conv_transpose2d(x + 0, first, stride=2)
+        y = nn.conv2d(wide, second, stride=3, padding=2, dilation=2)
+        del wide
+        return y.numpy()
+
+    with jt.flag_scope(device="reference"):
+        expected = result()
+    np.testing.assert_array_equal(result(), expected)

@@ -93,6 +93,8 @@ def _later_rows(nest: Nest) -> list[Prefetch]:
     """Where a tile's rows of numbers run on in memory, each step fetches a share of later ones."""
     depth = nest.inner[-1]
     loads = [x for x in nest.loads if nest.vector not in x.axes and depth in x.axes]
+    if not loads:
+        return []
     first, rows = loads[0], len(loads)
     run_on = all(x.offset == first.offset + n * depth.extent for n, x in enumerate(loads))
     if not (run_on and _is_stream(first, depth)) or hint(depth.extent) <= SHORT_ROW:
