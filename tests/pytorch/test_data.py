@@ -155,10 +155,11 @@ def test_long_tasks_and_long_results_do_not_block_each_other():
 
 
 def test_a_worker_that_hangs_times_out():
+    earlier = set(multiprocessing.active_children())  # another test's may not have ended yet
     loader = data.DataLoader([600], None, num_workers=1, collate_fn=time.sleep, timeout=0.05)
     with pytest.raises(RuntimeError, match="timed out"):
         list(loader)
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= earlier
 
 
 def test_rows_of_a_tensor_are_collated_without_a_flush_each():
