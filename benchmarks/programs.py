@@ -31,9 +31,13 @@ def _prepared(torch, model, device):
 def _row(size, make_step, inputs, multiply_adds):
     """Dropout is off, so that the losses can be compared."""
     return Workload(
-        size, "program", lambda models: make_step, inputs, multiply_adds=3 * multiply_adds,
+        size,
+        "program",
+        lambda models: make_step,
+        inputs,
+        multiply_adds=3 * multiply_adds,
         without=("static", "compile", "onnx"),
-    )  # fmt: skip
+    )
 
 
 def char_gpt(size, batch):

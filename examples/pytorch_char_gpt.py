@@ -82,9 +82,17 @@ def main():
     parser.add_argument("--load", type=Path, help="weights to start from")
     parser.add_argument("--save", type=Path, help="where to put the weights")
     settings = {
-        "steps": 1000, "batch": 16, "length": 64, "width": 128, "heads": 4, "layers": 4,
-        "dropout": 0.1, "rate": 3e-3, "every": 100, "sample": 300,
-    }  # fmt: skip
+        "steps": 1000,
+        "batch": 16,
+        "length": 64,
+        "width": 128,
+        "heads": 4,
+        "layers": 4,
+        "dropout": 0.1,
+        "rate": 3e-3,
+        "every": 100,
+        "sample": 300,
+    }
     for name, default in settings.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     args = parser.parse_args()

@@ -61,9 +61,16 @@ def main():
     parser.add_argument("--load", type=Path, help="weights to start from")
     parser.add_argument("--save", type=Path, help="where to put the weights")
     settings = {
-        "epochs": 3, "batch": 20, "length": 35, "width": 200, "layers": 2, "vocabulary": 2000,
-        "dropout": 0.2, "rate": 5e-3, "every": 50,
-    }  # fmt: skip
+        "epochs": 3,
+        "batch": 20,
+        "length": 35,
+        "width": 200,
+        "layers": 2,
+        "vocabulary": 2000,
+        "dropout": 0.2,
+        "rate": 5e-3,
+        "every": 50,
+    }
     for name, default in settings.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     args = parser.parse_args()

@@ -7,9 +7,13 @@ import sys
 
 def start(code, **environment):
     return subprocess.Popen(
-        [sys.executable, "-c", code], env=os.environ | {k: str(v) for k, v in environment.items()},
-        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
-    )  # fmt: skip
+        [sys.executable, "-c", code],
+        env=os.environ | {k: str(v) for k, v in environment.items()},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
 
 
 def finish(process, timeout=300):

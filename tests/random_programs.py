@@ -64,21 +64,37 @@ class Program:
         return int(self.choose.random() * x.ndim)
 
     def step_unary(self, x):
-        return self.choose.choice([
-            jt.tanh, jt.sin, jt.sigmoid, jt.erf, nn.gelu, nn.silu, jt.negative,
-            lambda x: (x * x + 1).log(), lambda x: (x * x + 1).sqrt(), lambda x: x.tanh().exp(),
-            lambda x: x * 0.5 + 1, lambda x: x.clone().stop_fuse(),
-        ])(x)  # fmt: skip
+        return self.choose.choice(
+            [
+                jt.tanh,
+                jt.sin,
+                jt.sigmoid,
+                jt.erf,
+                nn.gelu,
+                nn.silu,
+                jt.negative,
+                lambda x: (x * x + 1).log(),
+                lambda x: (x * x + 1).sqrt(),
+                lambda x: x.tanh().exp(),
+                lambda x: x * 0.5 + 1,
+                lambda x: x.clone().stop_fuse(),
+            ]
+        )(x)
 
     def step_binary(self, x):
         first, keep = self.axis(x), self.choose.getrandbits(8)
         shape = [n if keep >> axis & 1 else 1 for axis, n in enumerate(x.shape)]
         alike = [y for y in self.pool if y.shape == x.shape]
         y = alike[0] if alike and keep % 3 == 0 else self.fresh(*shape[first:])
-        return self.choose.choice([
-            jt.add, jt.subtract, jt.multiply, lambda a, b: a / (b * b + 1),
-            lambda a, b: jt.ternary(self.fresh(*a.shape).stop_grad() > 0, a, b),
-        ])(x, y)  # fmt: skip
+        return self.choose.choice(
+            [
+                jt.add,
+                jt.subtract,
+                jt.multiply,
+                lambda a, b: a / (b * b + 1),
+                lambda a, b: jt.ternary(self.fresh(*a.shape).stop_grad() > 0, a, b),
+            ]
+        )(x, y)
 
     def step_unheld(self, x):
         """Only the tape reaches this constant, so a flush is tempted to write over it."""
@@ -124,11 +140,24 @@ class Program:
     def index_string(self, rank):
         a, b = (f"i{int(self.choose.random() * rank)}" for _ in range(2))
         n, shift = self.choose.randint(1, 3), self.sizes.randint(0, 4)
-        return self.choose.choice([
-            a, a, f"{a}+{shift}", f"{a}-{shift}", f"{a}*{n}+{b}-{shift}", f"{a}+{b}*{n}",
-            f"{a}/{n}", f"{a}%{n + 1}", f"{shift}-{a}", f"({a}-{shift})/{n}", f"({a}-2)%3",
-            f"{a}<{shift}?{a}:{b}", f"{shift}", f"max({a}-{shift},0)",
-        ])  # fmt: skip
+        return self.choose.choice(
+            [
+                a,
+                a,
+                f"{a}+{shift}",
+                f"{a}-{shift}",
+                f"{a}*{n}+{b}-{shift}",
+                f"{a}+{b}*{n}",
+                f"{a}/{n}",
+                f"{a}%{n + 1}",
+                f"{shift}-{a}",
+                f"({a}-{shift})/{n}",
+                f"({a}-2)%3",
+                f"{a}<{shift}?{a}:{b}",
+                f"{shift}",
+                f"max({a}-{shift},0)",
+            ]
+        )
 
     def conditions(self):
         return self.choose.choice([[], [], [], ["i0==1"], ["i0%2&&i0>2"]])

@@ -25,9 +25,12 @@ class LoopLSTM(nn.Module):
 
 def mlp(width, classes):
     return nn.Sequential(
-        nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
         nn.Linear(width, classes),
-    )  # fmt: skip
+    )
 
 
 def gated_norm_softmax(x, gate):

@@ -11,26 +11,46 @@ from jitloom._version import __version__ as __version__
 # Editors read this block instead, and take only `import a as a` for an export.
 if _typing.TYPE_CHECKING:
     # isort: off
-    # fmt: off
     from builtins import bool as _bool
 
     from jitloom import (
-        attention as attention, checkpoint as checkpoint, contrib as contrib, core as core,
-        dataset as dataset, distributed as distributed, distributions as distributions,
-        einops as einops, fft as fft, gradfunctional as gradfunctional, init as init,
-        insight as insight, jit as jit, linalg as linalg, loss3d as loss3d,
-        lr_scheduler as lr_scheduler, misc as misc, models as models, nn as nn, ops as ops,
-        optim as optim, pool as pool, sparse as sparse, transform as transform,
+        attention as attention,
+        checkpoint as checkpoint,
+        contrib as contrib,
+        core as core,
+        dataset as dataset,
+        distributed as distributed,
+        distributions as distributions,
+        einops as einops,
+        fft as fft,
+        gradfunctional as gradfunctional,
+        init as init,
+        insight as insight,
+        jit as jit,
+        linalg as linalg,
+        loss3d as loss3d,
+        lr_scheduler as lr_scheduler,
+        misc as misc,
+        models as models,
+        nn as nn,
+        ops as ops,
+        optim as optim,
+        pool as pool,
+        sparse as sparse,
+        transform as transform,
         weightnorm as weightnorm,
     )
     from jitloom._names import *  # noqa: F403
     from jitloom.jit import (
-        ConversionError as ConversionError, InputSpec as InputSpec, ignore_module as ignore_module,
-        mark_dynamic as mark_dynamic, not_to_static as not_to_static, to_static as to_static,
+        ConversionError as ConversionError,
+        InputSpec as InputSpec,
+        ignore_module as ignore_module,
+        mark_dynamic as mark_dynamic,
+        not_to_static as not_to_static,
+        to_static as to_static,
     )
     from jitloom.nn._ctc import CTCLoss as CTCLoss, ctc_loss as ctc_loss
     from jitloom.nn._module import Module as Module, make_module as make_module
-    # fmt: on
     # isort: on
 
     has_cuda: _bool

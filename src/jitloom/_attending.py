@@ -71,9 +71,16 @@ def _weights(kind: type[H], operands: Sequence[Any], p: float, causal: bool) -> 
 
 
 def attend(
-    kind: type[H], query: Any, key: H, value: H, mask: H | None, *, p: float, causal: bool,
+    kind: type[H],
+    query: Any,
+    key: H,
+    value: H,
+    mask: H | None,
+    *,
+    p: float,
+    causal: bool,
     scale: float | None = None,
-) -> H:  # fmt: skip
+) -> H:
     """`p` is the probability with which a weight is dropped."""
     scale, causal = attention.scale_for(query.shape[-1], scale), bool(causal)
     if p:
@@ -86,10 +93,18 @@ def attend(
 
 
 def attend_with_heads(
-    kind: type[H], layer: HeadedLayer, inputs: Sequence[H], padding: H | None, mask: H | None, *,
-    p: float, causal: bool, need_weights: bool, averaged: bool,
+    kind: type[H],
+    layer: HeadedLayer,
+    inputs: Sequence[H],
+    padding: H | None,
+    mask: H | None,
+    *,
+    p: float,
+    causal: bool,
+    need_weights: bool,
+    averaged: bool,
     static: Sequence[H | None] = (None, None),
-) -> tuple[H, H | None]:  # fmt: skip
+) -> tuple[H, H | None]:
     """All but the output's projection, and the weights. `causal` makes a mask if none is given."""
     axis = "batch_axis", heads.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first)
     only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)

@@ -8,5 +8,8 @@ from jitloom.nn import (
 )
 
 __all__ = [
-    "MultiheadAttention", "baddbmm", "multi_head_attention_forward", "scaled_dot_product_attention",
-]  # fmt: skip
+    "MultiheadAttention",
+    "baddbmm",
+    "multi_head_attention_forward",
+    "scaled_dot_product_attention",
+]

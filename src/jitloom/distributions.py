@@ -22,9 +22,15 @@ from jitloom._var.special import igamma
 from jitloom._var.tensor import Var
 
 __all__ = [
-    "Bernoulli", "Categorical", "GammaDistribution", "Geometric", "Normal", "OneHotCategorical",
-    "Uniform", "kl_divergence",
-]  # fmt: skip
+    "Bernoulli",
+    "Categorical",
+    "GammaDistribution",
+    "Geometric",
+    "Normal",
+    "OneHotCategorical",
+    "Uniform",
+    "kl_divergence",
+]
 
 
 def _floats(x: VarLike) -> Var:

@@ -14,9 +14,19 @@ from jitloom._var.recording import Dims, as_var, ints, record_all
 from jitloom._var.tensor import Var
 
 __all__ = [
-    "fft", "fft2", "fftn", "ifft", "ifft2", "ifftn", "irfft", "irfft2", "irfftn", "rfft", "rfft2",
+    "fft",
+    "fft2",
+    "fftn",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
     "rfftn",
-]  # fmt: skip
+]
 
 
 def _transform(

@@ -16,9 +16,12 @@ __all__ = ["jvp", "vjp"]
 
 
 def vjp(
-    func: Callable[..., Any], inputs: Var | Sequence[Var], v: Var | Sequence[Var] | None = None,
-    create_graph: bool = False, strict: bool = False,
-) -> tuple[Any, Any]:  # fmt: skip
+    func: Callable[..., Any],
+    inputs: Var | Sequence[Var],
+    v: Var | Sequence[Var] | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
+) -> tuple[Any, Any]:
     """`func(*inputs)`, and `v` times its Jacobian, which is shaped like `inputs`.
 
     With `create_graph` both can be differentiated. `strict` refuses an input that has no effect.
@@ -32,9 +35,12 @@ def vjp(
 
 
 def jvp(
-    func: Callable[..., Any], inputs: Var | Sequence[Var], v: Var | Sequence[Var] | None = None,
-    create_graph: bool = False, strict: bool = False,
-) -> tuple[Any, Any]:  # fmt: skip
+    func: Callable[..., Any],
+    inputs: Var | Sequence[Var],
+    v: Var | Sequence[Var] | None = None,
+    create_graph: bool = False,
+    strict: bool = False,
+) -> tuple[Any, Any]:
     """`func(*inputs)`, and its Jacobian times `v`, which is shaped like the result.
 
     With `create_graph` both can be differentiated. `strict` refuses an input that has no effect,

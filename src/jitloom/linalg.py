@@ -18,9 +18,22 @@ from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 
 __all__ = [
-    "cholesky", "complex_eig", "complex_inv", "complex_qr", "complex_svd", "det", "eig", "eigh",
-    "einsum", "inv", "pinv", "qr", "slogdet", "solve", "svd",
-]  # fmt: skip
+    "cholesky",
+    "complex_eig",
+    "complex_inv",
+    "complex_qr",
+    "complex_svd",
+    "det",
+    "eig",
+    "eigh",
+    "einsum",
+    "inv",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+]
 
 
 def _matrices(x: VarLike | ComplexNumber) -> Var | ComplexNumber:

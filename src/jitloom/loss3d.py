@@ -24,9 +24,12 @@ def _reduced(who: str, losses: Var, reduction: str | None) -> Var:
 
 
 def chamfer_loss(
-    pc1: Var, pc2: Var, reduction: str | None = "mean", dims: str = "BNC",
+    pc1: Var,
+    pc2: Var,
+    reduction: str | None = "mean",
+    dims: str = "BNC",
     bidirectional: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The distance from each point of `pc1` to the nearest of `pc2`; perhaps plus the reverse."""
     if bidirectional:
         return chamfer_loss(pc1, pc2, reduction, dims) + chamfer_loss(pc2, pc1, reduction, dims)

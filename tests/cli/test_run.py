@@ -18,7 +18,9 @@ def run_as_jittor(folder, source, *words):
 
 
 def test_importing_touches_nothing_global():
-    done = python("-c", """
+    done = python(
+        "-c",
+        """
 import importlib.util, signal, sys, threading
 def state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -28,12 +30,15 @@ import jitloom
 print(sorted({"PIL", "multiprocessing", "tqdm"} & set(sys.modules)))
 import jitloom.dataset, jitloom.models, jitloom.transform
 print(state() == before, importlib.util.find_spec("jittor"))
-""")  # fmt: skip
+""",
+    )
     assert (done.stdout, done.stderr) == ("[]\nTrue None\n", "")
 
 
 def test_the_alias_leads_to_the_very_same_modules():
-    done = python("-c", """
+    done = python(
+        "-c",
+        """
 import importlib.util, jitloom
 jitloom.alias("jittor")
 jitloom.alias("jittor")
@@ -48,7 +53,8 @@ assert jittor.models.resnet.Resnet18 is jitloom.models.resnet18
 assert (nn.__name__, nn.__spec__.name) == ("jitloom.nn", "jitloom.nn")
 assert importlib.util.find_spec("jittor.optim") and not importlib.util.find_spec("jittor_utils")
 import jittor.absent
-""")  # fmt: skip
+""",
+    )
     assert done.stderr.endswith("ModuleNotFoundError: No module named 'jittor.absent'\n")
 
 

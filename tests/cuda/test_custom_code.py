@@ -201,10 +201,12 @@ class TestOnGpu:
             a, b = rng.standard_normal((2, *shape)).astype(np.float32)
             x, y = jt.array(a), jt.array(b)
             z = jt.code(
-                shape, "float32", [x, y],
+                shape,
+                "float32",
+                [x, y],
                 cuda_src=PRODUCT % "@in0(i, j) * @in1(i, j)",
                 cuda_grad_src=[PRODUCT % f"@dout(i, j) * @in{n}(i, j)" for n in (1, 0)],
-            )  # fmt: skip
+            )
             assert_array_equal(z.numpy(), a * b)
             assert number == 0 or (jt.stats() - before).compiles == 0
             by_x, by_y = jt.grad(z * 2, [x, y])

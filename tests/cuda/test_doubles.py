@@ -95,12 +95,30 @@ class Bench:
     def multiply(self, **changes):
         library, (one, zero) = cublas.cublas(), cublas.one_and_zero(cublas.FLOAT32)
         arguments = {
-            "handle": library.handle, "transa": 0, "transb": 1, "m": 4, "n": 5, "k": 6,
-            "alpha": one, "a": self.a, "a_type": 0, "lda": 4, "a_stride": 24,
-            "b": self.b, "b_type": 0, "ldb": 5, "b_stride": 0,
-            "beta": zero, "c": self.c, "c_type": 0, "ldc": 4, "c_stride": 20,
-            "count": 2, "compute": 68, "algorithm": -1,
-        }  # fmt: skip
+            "handle": library.handle,
+            "transa": 0,
+            "transb": 1,
+            "m": 4,
+            "n": 5,
+            "k": 6,
+            "alpha": one,
+            "a": self.a,
+            "a_type": 0,
+            "lda": 4,
+            "a_stride": 24,
+            "b": self.b,
+            "b_type": 0,
+            "ldb": 5,
+            "b_stride": 0,
+            "beta": zero,
+            "c": self.c,
+            "c_type": 0,
+            "ldc": 4,
+            "c_stride": 20,
+            "count": 2,
+            "compute": 68,
+            "algorithm": -1,
+        }
         library.cublasGemmStridedBatchedEx(*(arguments | changes).values())
 
     def convolve(self, w=(4, 2, 3, 3), y=(1, 4, 3, 3), pad=0, compute=0, y_type=0, **changes):
@@ -116,11 +134,20 @@ class Bench:
         steps = ints([pad, pad]), ints([1, 1]), ints([1, 1])
         library.cudnnSetConvolutionNdDescriptor(settings, 2, *steps, 1, compute)
         arguments = {
-            "handle": library.handle, "alpha": one, "x_descriptor": source, "x": self.a,
-            "w_descriptor": weights, "weights": self.b, "settings": settings, "algorithm": 1,
-            "room": self.room, "room_bytes": ROOM, "beta": zero, "y_descriptor": result,
+            "handle": library.handle,
+            "alpha": one,
+            "x_descriptor": source,
+            "x": self.a,
+            "w_descriptor": weights,
+            "weights": self.b,
+            "settings": settings,
+            "algorithm": 1,
+            "room": self.room,
+            "room_bytes": ROOM,
+            "beta": zero,
+            "y_descriptor": result,
             "out": self.c,
-        }  # fmt: skip
+        }
         library.cudnnConvolutionForward(*(arguments | changes).values())
 
 
@@ -186,8 +213,12 @@ VIOLATIONS = [
     ("no allocation", lambda t: t.capture(lambda: t.gpu.cuMemAlloc(8), "GLOBAL")),
     ("no captured event", lambda t: t.capture(lambda: Event(t.gpu).record().wait())),
     ("do not nest", lambda t: t.capture(lambda: t.capture(t.fill))),
-    ("pageable", lambda t: t.capture(
-        lambda: t.gpu.cuMemcpyHtoDAsync(t.a, PAGEABLE.ctypes.data, 8, t.stream))),
+    (
+        "pageable",
+        lambda t: t.capture(
+            lambda: t.gpu.cuMemcpyHtoDAsync(t.a, PAGEABLE.ctypes.data, 8, t.stream)
+        ),
+    ),
     ("of device memory", replay_after_freeing),
     ("a current context", lambda t: (cublas.cublas(), on_a_new_thread(t.multiply))),
     ("a live CublasHandle", lambda t: t.multiply(handle=8)),
@@ -216,7 +247,7 @@ VIOLATIONS = [
     ("aligned to 16", lambda t: t.convolve(room=t.room + 4, room_bytes=1000)),
     ("overlaps no tensor", lambda t: t.convolve(room=t.c)),
     ("of device memory", lambda t: t.convolve(out=t.c + ROOM - 16)),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("rule", "misuse"), VIOLATIONS, ids=[rule for rule, _ in VIOLATIONS])

@@ -118,20 +118,39 @@ def every_kind_of_work():
 
 
 DRIVER_CALLS = [
-    "cuModuleLoadData", "cuModuleGetFunction", "cuMemAlloc", "cuMemHostAlloc", "cuMemcpyHtoDAsync",
-    "cuMemcpyDtoHAsync", "cuMemsetD8Async", "cuLaunchKernel", "cuEventCreate", "cuEventRecord",
-    "cuEventQuery", "cuEventSynchronize", "cuStreamBeginCapture", "cuGraphInstantiate",
+    "cuModuleLoadData",
+    "cuModuleGetFunction",
+    "cuMemAlloc",
+    "cuMemHostAlloc",
+    "cuMemcpyHtoDAsync",
+    "cuMemcpyDtoHAsync",
+    "cuMemsetD8Async",
+    "cuLaunchKernel",
+    "cuEventCreate",
+    "cuEventRecord",
+    "cuEventQuery",
+    "cuEventSynchronize",
+    "cuStreamBeginCapture",
+    "cuGraphInstantiate",
     "cuGraphLaunch",
-]  # fmt: skip
+]
 CUBLAS_CALLS = [
-    "cublasCreate_v2", "cublasSetStream_v2", "cublasSetWorkspace_v2", "cublasSetMathMode",
+    "cublasCreate_v2",
+    "cublasSetStream_v2",
+    "cublasSetWorkspace_v2",
+    "cublasSetMathMode",
     "cublasGemmStridedBatchedEx",
-]  # fmt: skip
+]
 CUDNN_CALLS = [
-    "cudnnCreate", "cudnnSetStream", "cudnnCreateTensorDescriptor", "cudnnSetTensorNdDescriptor",
-    "cudnnSetFilterNdDescriptor", "cudnnSetConvolutionNdDescriptor",
-    "cudnnGetConvolutionForwardAlgorithm_v7", "cudnnConvolutionForward",
-]  # fmt: skip
+    "cudnnCreate",
+    "cudnnSetStream",
+    "cudnnCreateTensorDescriptor",
+    "cudnnSetTensorNdDescriptor",
+    "cudnnSetFilterNdDescriptor",
+    "cudnnSetConvolutionNdDescriptor",
+    "cudnnGetConvolutionForwardAlgorithm_v7",
+    "cudnnConvolutionForward",
+]
 
 
 def assert_reported_and_survived(message):

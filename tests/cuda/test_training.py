@@ -19,10 +19,15 @@ STEPS = 10
 
 def cnn():
     model = nn.Sequential(
-        nn.Conv(3, 8, 3, padding=1, bias=False), nn.BatchNorm(8), nn.Tanh(),
-        nn.Conv(8, 12, 3, stride=2, padding=1), nn.Tanh(), nn.Pool(2, op="mean"),
-        nn.Flatten(), nn.Linear(48, 5),
-    )  # fmt: skip
+        nn.Conv(3, 8, 3, padding=1, bias=False),
+        nn.BatchNorm(8),
+        nn.Tanh(),
+        nn.Conv(8, 12, 3, stride=2, padding=1),
+        nn.Tanh(),
+        nn.Pool(2, op="mean"),
+        nn.Flatten(),
+        nn.Linear(48, 5),
+    )
     return model, lambda rng: (rng.standard_normal((6, 3, 8, 8)), rng.integers(0, 5, 6))
 
 

@@ -51,11 +51,13 @@ def test_data_is_read_when_asked_for():
 def test_gradient_sources_sum_over_outputs():
     a, b = jt.array([1.0, 2.0]), jt.array([3.0, 4.0])
     product, exponential = jt.code(
-        [a.shape, a.shape], [a.dtype, a.dtype], [a, b],
+        [a.shape, a.shape],
+        [a.dtype, a.dtype],
+        [a, b],
         cpu_header="@alias(a, in0) @alias(b, in1)",
         cpu_src=f"{EACH} @out0(i) = @a(i) * @b(i), @out1(i) = std::exp(@a(i));",
         cpu_grad_src=[f"{EACH} @out(i) = @dout(i) * (pout_p == pout0_p ? @b(i) : @pout(i));"],
-    )  # fmt: skip
+    )
     gradient = jt.grad(product * 2 + exponential, a)
     assert_allclose(gradient.numpy(), np.exp([1, 2]) + np.array([6, 8]), rtol=1e-6)
     with pytest.warns(UserWarning, match="gradient is zero"):

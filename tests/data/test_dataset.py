@@ -67,9 +67,14 @@ def test_each_kind_of_field_is_collated(workers, device):
     ((arrays, ints, floats, names, pictures, nested),) = Numbers(3, sample, num_workers=workers)
     made = [arrays, ints, floats, pictures, *nested["pair"], nested["var"]]
     assert [(str(each.dtype), list(each.shape)) for each in made] == [
-        ("float32", [3, 3, 2]), ("int32", [3]), ("float32", [3]), ("uint8", [3, 2, 3, 3]),
-        ("int32", [3]), ("int32", [3]), ("int64", [3, 1]),
-    ]  # fmt: skip
+        ("float32", [3, 3, 2]),
+        ("int32", [3]),
+        ("float32", [3]),
+        ("uint8", [3, 2, 3, 3]),
+        ("int32", [3]),
+        ("int32", [3]),
+        ("int64", [3, 1]),
+    ]
     assert all(each.is_stop_grad() for each in made)
     assert floats.tolist() == arrays.numpy()[:, 0, 0].tolist() == [0, 0.5, 1]
     assert (names, nested["none"], type(nested["pair"])) == (["#0", "#1", "#2"], [None] * 3, list)

@@ -25,9 +25,13 @@ def launch():
         paths = [*map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         variables["PYTHONPATH"] = os.pathsep.join([*paths, str(PROGRAMS.parents[1])])
         with subprocess.Popen(
-            command, env=os.environ | variables, text=True,
-            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-        ) as job:  # fmt: skip
+            command,
+            env=os.environ | variables,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as job:
             try:
                 output, _ = job.communicate(timeout=HUNG_SECONDS)
             except subprocess.TimeoutExpired:

@@ -44,9 +44,13 @@ def _matrices(address, data_type, transposed, rows, columns, leading, stride, co
 class Cublas:
     PREFIX, STATUS_TEXT = "CUBLAS_STATUS_", "cublasGetStatusString"
     STATUSES = {  # noqa: RUF012
-        "NOT_INITIALIZED": 1, "ALLOC_FAILED": 3, "INVALID_VALUE": 7, "EXECUTION_FAILED": 13,
-        "INTERNAL_ERROR": 14, "NOT_SUPPORTED": 15,
-    }  # fmt: skip
+        "NOT_INITIALIZED": 1,
+        "ALLOC_FAILED": 3,
+        "INVALID_VALUE": 7,
+        "EXECUTION_FAILED": 13,
+        "INTERNAL_ERROR": 14,
+        "NOT_SUPPORTED": 15,
+    }
 
     def __init__(self, machine):
         self.machine = machine
@@ -77,14 +81,31 @@ class Cublas:
         state.math_mode = mode
 
     def cublasGemmStridedBatchedEx(
-        self, handle: c_void_p, transa: c_int, transb: c_int, m: c_int, n: c_int, k: c_int,
+        self,
+        handle: c_void_p,
+        transa: c_int,
+        transb: c_int,
+        m: c_int,
+        n: c_int,
+        k: c_int,
         alpha: c_void_p,
-        a: c_void_p, a_type: c_int, lda: c_int, a_stride: c_longlong,
-        b: c_void_p, b_type: c_int, ldb: c_int, b_stride: c_longlong,
+        a: c_void_p,
+        a_type: c_int,
+        lda: c_int,
+        a_stride: c_longlong,
+        b: c_void_p,
+        b_type: c_int,
+        ldb: c_int,
+        b_stride: c_longlong,
         beta: c_void_p,
-        c: c_void_p, c_type: c_int, ldc: c_int, c_stride: c_longlong,
-        count: c_int, compute: c_int, algorithm: c_int,
-    ):  # fmt: skip
+        c: c_void_p,
+        c_type: c_int,
+        ldc: c_int,
+        c_stride: c_longlong,
+        count: c_int,
+        compute: c_int,
+        algorithm: c_int,
+    ):
         state = self._state(handle)
         require(min(m, n, k, count) >= 0, "INVALID_VALUE", "no size is negative")
         is_listed = a_type == b_type and (a_type, c_type) in COMBINATIONS.get(compute, ())

@@ -33,9 +33,14 @@ INTS, OUT = POINTER(c_int), POINTER(c_void_p)
 
 class Performance(Structure):
     _fields_ = (
-        ("algo", c_int), ("status", c_int), ("time", c_float), ("memory", c_size_t),
-        ("determinism", c_int), ("mathType", c_int), ("reserved", c_int * 3),
-    )  # fmt: skip
+        ("algo", c_int),
+        ("status", c_int),
+        ("time", c_float),
+        ("memory", c_size_t),
+        ("determinism", c_int),
+        ("mathType", c_int),
+        ("reserved", c_int * 3),
+    )
 
 
 @dataclass
@@ -120,9 +125,13 @@ def _convolve(kind, first, second, shape, settings):
 class Cudnn:
     PREFIX, STATUS_TEXT = "CUDNN_STATUS_", "cudnnGetErrorString"
     STATUSES = {  # noqa: RUF012
-        "NOT_INITIALIZED": 1001, "BAD_PARAM": 2000, "NOT_SUPPORTED": 3000, "INTERNAL_ERROR": 4000,
-        "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED": 4004, "EXECUTION_FAILED": 5000,
-    }  # fmt: skip
+        "NOT_INITIALIZED": 1001,
+        "BAD_PARAM": 2000,
+        "NOT_SUPPORTED": 3000,
+        "INTERNAL_ERROR": 4000,
+        "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED": 4004,
+        "EXECUTION_FAILED": 5000,
+    }
 
     def __init__(self, machine):
         self.machine = machine
@@ -177,9 +186,15 @@ class Cudnn:
         weights.strides = tuple(math.prod(shape[axis] for axis in axes) for axes in inside)
 
     def cudnnSetConvolutionNdDescriptor(
-        self, descriptor: c_void_p, rank: c_int, padding: INTS, stride: INTS, dilation: INTS,
-        mode: c_int, data_type: c_int,
-    ):  # fmt: skip
+        self,
+        descriptor: c_void_p,
+        rank: c_int,
+        padding: INTS,
+        stride: INTS,
+        dilation: INTS,
+        mode: c_int,
+        data_type: c_int,
+    ):
         settings = self._find(descriptor, Convolution)
         require(1 <= rank <= 6, "BAD_PARAM", "there are 1 to 6 spatial axes")
         require(min(padding[:rank]) >= 0, "BAD_PARAM", "padding is not negative")
@@ -212,9 +227,17 @@ class Cudnn:
         return found.values()
 
     def _rank(
-        self, kind, handle: c_void_p, a: c_void_p, b: c_void_p, convolution: c_void_p,
-        out: c_void_p, most: c_int, count: INTS, results: POINTER(Performance),
-    ):  # fmt: skip
+        self,
+        kind,
+        handle: c_void_p,
+        a: c_void_p,
+        b: c_void_p,
+        convolution: c_void_p,
+        out: c_void_p,
+        most: c_int,
+        count: INTS,
+        results: POINTER(Performance),
+    ):
         self._state(handle)
         _, _, settings, _ = self._problem(kind, a, b, convolution, out)
         require(most > 0, "BAD_PARAM", "at least one algorithm is asked for")
@@ -226,19 +249,37 @@ class Cudnn:
             results[n] = (algorithm, status, -1, nbytes, is_deterministic, settings.math_type)
 
     def _measure(
-        self, kind, handle: c_void_p, a: c_void_p, b: c_void_p, convolution: c_void_p,
-        out: c_void_p, algorithm: c_int, nbytes: POINTER(c_size_t),
-    ):  # fmt: skip
+        self,
+        kind,
+        handle: c_void_p,
+        a: c_void_p,
+        b: c_void_p,
+        convolution: c_void_p,
+        out: c_void_p,
+        algorithm: c_int,
+        nbytes: POINTER(c_size_t),
+    ):
         self._state(handle)
         self._problem(kind, a, b, convolution, out)
         nbytes[0] = _workspace_bytes(kind, algorithm)
 
     def _run(
-        self, kind, handle: c_void_p, alpha: c_void_p,
-        a: c_void_p, a_address: c_void_p, b: c_void_p, b_address: c_void_p,
-        convolution: c_void_p, algorithm: c_int, room: c_void_p, room_bytes: c_size_t,
-        beta: c_void_p, out: c_void_p, out_address: c_void_p,
-    ):  # fmt: skip
+        self,
+        kind,
+        handle: c_void_p,
+        alpha: c_void_p,
+        a: c_void_p,
+        a_address: c_void_p,
+        b: c_void_p,
+        b_address: c_void_p,
+        convolution: c_void_p,
+        algorithm: c_int,
+        room: c_void_p,
+        room_bytes: c_size_t,
+        beta: c_void_p,
+        out: c_void_p,
+        out_address: c_void_p,
+    ):
         state, workspace = self._state(handle), Span(room or 0, room_bytes)
         first, second, settings, result = self._problem(kind, a, b, convolution, out)
         first, second, result = first.at(a_address), second.at(b_address), result.at(out_address)

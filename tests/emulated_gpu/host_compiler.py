@@ -14,10 +14,21 @@ HERE = Path(__file__).parent
 MAGIC = b"emulated cubin\n"
 MAX_SHARED_BYTES = 227 << 10
 _KERNEL_OPTIONS = (
-    "-O0", "-ffp-contract=off", "-fno-exceptions", "-fno-gnu-unique", "-fno-plt",
-    "-fno-asynchronous-unwind-tables", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error",
-    "-nostdinc", "-nostdlib", "-Wl,-Bsymbolic", "-include", str(HERE / "cuda_c.h"), "-lgcc",
-)  # fmt: skip
+    "-O0",
+    "-ffp-contract=off",
+    "-fno-exceptions",
+    "-fno-gnu-unique",
+    "-fno-plt",
+    "-fno-asynchronous-unwind-tables",
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+    "-nostdinc",
+    "-nostdlib",
+    "-Wl,-Bsymbolic",
+    "-include",
+    str(HERE / "cuda_c.h"),
+    "-lgcc",
+)
 _KERNEL = re.compile(
     r'extern "C"\s+__global__\s+void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s*)?(\w+)\s*\(([^)]*)\)'
 )
@@ -35,8 +46,11 @@ def _shared_object(text, options):
         command = ["g++", "-std=c++17", "-w", "-pipe", "-shared", "-fPIC", f"-I{HERE}"]
         done = subprocess.run(
             [*command, "-o", output, "-xc++", "-", *options],
-            input=text, capture_output=True, text=True, check=False,
-        )  # fmt: skip
+            input=text,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
         if done.returncode:
             raise HostCompileError(done.stderr)
         return output.read_bytes()

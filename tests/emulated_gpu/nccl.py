@@ -18,9 +18,17 @@ from emulated_gpu.rules import require
 from emulated_gpu.streams import Work
 
 DTYPES = (
-    np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64,
-    np.float16, np.float32, np.float64, bfloat16,
-)  # fmt: skip
+    np.int8,
+    np.uint8,
+    np.int32,
+    np.uint32,
+    np.int64,
+    np.uint64,
+    np.float16,
+    np.float32,
+    np.float64,
+    bfloat16,
+)
 OPS = np.add, np.multiply, np.maximum, np.minimum
 
 
@@ -37,8 +45,11 @@ class Communicator:
 class Nccl:
     PREFIX, STATUS_TEXT = "nccl: ", "ncclGetErrorString"
     STATUSES = {  # noqa: RUF012
-        "UNHANDLED_CUDA_ERROR": 1, "INTERNAL_ERROR": 3, "INVALID_ARGUMENT": 4, "INVALID_USAGE": 5,
-    }  # fmt: skip
+        "UNHANDLED_CUDA_ERROR": 1,
+        "INTERNAL_ERROR": 3,
+        "INVALID_ARGUMENT": 4,
+        "INVALID_USAGE": 5,
+    }
 
     def __init__(self, machine):
         self.machine = machine
@@ -60,32 +71,56 @@ class Nccl:
         made[0] = self.machine.register(Communicator(ranks))
 
     def ncclAllReduce(
-        self, sent: c_void_p, received: c_void_p, count: c_size_t, data_type: c_int, op: c_int,
-        communicator: c_void_p, stream: c_void_p,
-    ):  # fmt: skip
+        self,
+        sent: c_void_p,
+        received: c_void_p,
+        count: c_size_t,
+        data_type: c_int,
+        op: c_int,
+        communicator: c_void_p,
+        stream: c_void_p,
+    ):
         call = _Call(self.machine, communicator, stream, sent, count, data_type)
         call.deliver(received, _reduced(op, call.exchange("all_reduce", op)))
 
     def ncclReduce(
-        self, sent: c_void_p, received: c_void_p, count: c_size_t, data_type: c_int, op: c_int,
-        root: c_int, communicator: c_void_p, stream: c_void_p,
-    ):  # fmt: skip
+        self,
+        sent: c_void_p,
+        received: c_void_p,
+        count: c_size_t,
+        data_type: c_int,
+        op: c_int,
+        root: c_int,
+        communicator: c_void_p,
+        stream: c_void_p,
+    ):
         call = _Call(self.machine, communicator, stream, sent, count, data_type, root)
         result = _reduced(op, call.exchange("reduce", op, root))
         if call.ranks.rank == root:
             call.deliver(received, result)
 
     def ncclBroadcast(
-        self, sent: c_void_p, received: c_void_p, count: c_size_t, data_type: c_int, root: c_int,
-        communicator: c_void_p, stream: c_void_p,
-    ):  # fmt: skip
+        self,
+        sent: c_void_p,
+        received: c_void_p,
+        count: c_size_t,
+        data_type: c_int,
+        root: c_int,
+        communicator: c_void_p,
+        stream: c_void_p,
+    ):
         call = _Call(self.machine, communicator, stream, sent, count, data_type, root)
         call.deliver(received, call.exchange("broadcast", root)[root])
 
     def ncclAllGather(
-        self, sent: c_void_p, received: c_void_p, count: c_size_t, data_type: c_int,
-        communicator: c_void_p, stream: c_void_p,
-    ):  # fmt: skip
+        self,
+        sent: c_void_p,
+        received: c_void_p,
+        count: c_size_t,
+        data_type: c_int,
+        communicator: c_void_p,
+        stream: c_void_p,
+    ):
         call = _Call(self.machine, communicator, stream, sent, count, data_type)
         result = np.concatenate(call.exchange("all_gather"))
         call.deliver(received, result, in_place_at=call.ranks.rank * call.sent.nbytes)

@@ -23,18 +23,20 @@ def random_expression(choose, axes, depth):
     def size(at):
         return evaluate(n, at.get)
 
-    return choose.choice([
-        lambda: (a + b, lambda at: f(at) + g(at)),
-        lambda: (a - b, lambda at: f(at) - g(at)),
-        lambda: (a * n + b, lambda at: f(at) * size(at) + g(at)),
-        lambda: (algebra.floordiv(a, n), lambda at: f(at) // size(at)),
-        lambda: (algebra.mod(a, n), lambda at: f(at) % size(at)),
-        lambda: (algebra.quotient(a, n), lambda at: np.trunc(f(at) / size(at)).astype(int)),
-        lambda: (algebra.minimum(a, b), lambda at: np.minimum(f(at), g(at))),
-        lambda: (algebra.maximum(a, b), lambda at: np.maximum(f(at), g(at))),
-        lambda: (algebra.nonnegative(a), lambda at: (f(at) >= 0) * 1),
-        lambda: (algebra.recombine(algebra.floordiv(a, n) * n + algebra.mod(a, n)), f),
-    ])()  # fmt: skip
+    return choose.choice(
+        [
+            lambda: (a + b, lambda at: f(at) + g(at)),
+            lambda: (a - b, lambda at: f(at) - g(at)),
+            lambda: (a * n + b, lambda at: f(at) * size(at) + g(at)),
+            lambda: (algebra.floordiv(a, n), lambda at: f(at) // size(at)),
+            lambda: (algebra.mod(a, n), lambda at: f(at) % size(at)),
+            lambda: (algebra.quotient(a, n), lambda at: np.trunc(f(at) / size(at)).astype(int)),
+            lambda: (algebra.minimum(a, b), lambda at: np.minimum(f(at), g(at))),
+            lambda: (algebra.maximum(a, b), lambda at: np.maximum(f(at), g(at))),
+            lambda: (algebra.nonnegative(a), lambda at: (f(at) >= 0) * 1),
+            lambda: (algebra.recombine(algebra.floordiv(a, n) * n + algebra.mod(a, n)), f),
+        ]
+    )()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,22 +6,59 @@ import pytest
 import jitloom as jt
 import jitloom.torch
 
-SPECIAL = np.array([
-    0.0, np.inf, np.nan, 1e-45, 1.1754944e-38, 3.4028235e38, 1, 2, 3, 0.5, 1.5, 2.5, 0.99999994,
-    88.7, 88.8, 89.4, 89.5, 103.9, 8388607.5, 16777216, 131072, 1e-20,
-], np.float32)  # fmt: skip
+SPECIAL = np.array(
+    [
+        0.0,
+        np.inf,
+        np.nan,
+        1e-45,
+        1.1754944e-38,
+        3.4028235e38,
+        1,
+        2,
+        3,
+        0.5,
+        1.5,
+        2.5,
+        0.99999994,
+        88.7,
+        88.8,
+        89.4,
+        89.5,
+        103.9,
+        8388607.5,
+        16777216,
+        131072,
+        1e-20,
+    ],
+    np.float32,
+)
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
 
 INLINE = {
-    "exp": (np.exp, 2), "expm1": (np.expm1, 2), "log": (np.log, 1), "log1p": (np.log1p, 2),
+    "exp": (np.exp, 2),
+    "expm1": (np.expm1, 2),
+    "log": (np.log, 1),
+    "log1p": (np.log1p, 2),
     "tanh": (np.tanh, 2),
     "erf": (lambda x: pytest.importorskip("torch").tensor(x).erf().numpy(), 2),
-    "sin": (np.sin, 2), "cos": (np.cos, 2), "sqrt": (np.sqrt, 0.5),
-    "tan": (np.tan, 4), "asin": (np.arcsin, 3), "acos": (np.arccos, 2), "atan": (np.arctan, 2),
-    "sinh": (np.sinh, 3), "cosh": (np.cosh, 2), "asinh": (np.arcsinh, 3), "acosh": (np.arccosh, 4),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
+    "sqrt": (np.sqrt, 0.5),
+    "tan": (np.tan, 4),
+    "asin": (np.arcsin, 3),
+    "acos": (np.arccos, 2),
+    "atan": (np.arctan, 2),
+    "sinh": (np.sinh, 3),
+    "cosh": (np.cosh, 2),
+    "asinh": (np.arcsinh, 3),
+    "acosh": (np.arccosh, 4),
     "atanh": (np.arctanh, 3),
-    "floor": (np.floor, 0), "ceil": (np.ceil, 0), "round": (np.rint, 0), "trunc": (np.trunc, 0),
-}  # fmt: skip
+    "floor": (np.floor, 0),
+    "ceil": (np.ceil, 0),
+    "round": (np.rint, 0),
+    "trunc": (np.trunc, 0),
+}
 """The exact function, and the most ULP that ours may be from it. docs/promises.md has the same."""
 
 

@@ -50,10 +50,15 @@ def test_new_offsets_in_an_index_string(device):
 
 def test_new_batch_and_image_sizes_in_training(rng, device):
     model = nn.Sequential(
-        nn.Conv(3, 8, 3, padding=1), nn.BatchNorm(8), nn.ReLU(), nn.Pool(2),
-        nn.Conv(8, 8, 3, stride=2, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
+        nn.Conv(3, 8, 3, padding=1),
+        nn.BatchNorm(8),
+        nn.ReLU(),
+        nn.Pool(2),
+        nn.Conv(8, 8, 3, stride=2, padding=1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
         nn.Linear(8, 5),
-    )  # fmt: skip
+    )
     optimizer = nn.Adam(model.parameters(), 1e-3)
 
     def work(sizes):

@@ -35,12 +35,17 @@ def quotient(a, b):
 
 
 LEVELS = (
-    {"||": np.logical_or}, {"&&": np.logical_and}, {"|": np.bitwise_or}, {"^": np.bitwise_xor},
-    {"&": np.bitwise_and}, {"==": np.equal, "!=": np.not_equal},
+    {"||": np.logical_or},
+    {"&&": np.logical_and},
+    {"|": np.bitwise_or},
+    {"^": np.bitwise_xor},
+    {"&": np.bitwise_and},
+    {"==": np.equal, "!=": np.not_equal},
     {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal},
-    {"<<": np.left_shift, ">>": np.right_shift}, {"+": np.add, "-": np.subtract},
+    {"<<": np.left_shift, ">>": np.right_shift},
+    {"+": np.add, "-": np.subtract},
     {"*": np.multiply, "/": quotient, "%": lambda a, b: a - quotient(a, b) * b},
-)  # fmt: skip
+)
 """C's binary operators, from the loosest to the tightest."""
 UNARY = {"-": np.negative, "~": np.invert, "!": np.logical_not, "abs": np.abs}
 
@@ -56,10 +61,13 @@ def expression(draw, names, depth, least=0):
         return f"{op}({text})", np.int64(UNARY[op](value))
     if kind < 0.35:
         (a, x), (b, y), (c, z) = (expression(draw, names, depth - 1) for _ in range(3))
-        return draw.choice([
-            (f"({a} ? {b} : {c})", np.where(x, y, z)),
-            (f"min({a}, {b})", np.minimum(x, y)), (f"max({a},{b})", np.maximum(x, y)),
-        ])  # fmt: skip
+        return draw.choice(
+            [
+                (f"({a} ? {b} : {c})", np.where(x, y, z)),
+                (f"min({a}, {b})", np.minimum(x, y)),
+                (f"max({a},{b})", np.maximum(x, y)),
+            ]
+        )
     level = draw.choice([*range(len(LEVELS)), 8, 8, 8, 9, 9, 9, 9, 9, 9])
     op, function = draw.choice(list(LEVELS[level].items()))
     a, x = expression(draw, names, depth - 1, level)
@@ -90,10 +98,25 @@ def test_index_strings_mean_what_they_do_in_c(device):
 
 
 INDEX_PIECES = [
-    *"()?:,+-*/%<>!~&|^@ \n\0;\"'\\#²٣é", "i0", "i9", "xshape0", "@e0(", "@e1(i0)", "min(", "<<",
-    "9" * 18, f"*{'9' * 18}*5", "<<62", "max(", "0x1", "1e3", "010", "/*",
-    "@e" + "9" * 5000 + "(0)", "*i1",
-]  # fmt: skip
+    *"()?:,+-*/%<>!~&|^@ \n\0;\"'\\#²٣é",
+    "i0",
+    "i9",
+    "xshape0",
+    "@e0(",
+    "@e1(i0)",
+    "min(",
+    "<<",
+    "9" * 18,
+    f"*{'9' * 18}*5",
+    "<<62",
+    "max(",
+    "0x1",
+    "1e3",
+    "010",
+    "/*",
+    "@e" + "9" * 5000 + "(0)",
+    "*i1",
+]
 
 
 def test_a_mutated_index_string_is_refused_or_stays_in_bounds(device):
@@ -133,9 +156,25 @@ struct Pair { int a, b; }; }
 __global__ static void kernel(float *out, int n = 3) { out[0] = own::twice(n); }
 kernel<<<dim3(1, 2), 32>>>(out0_p, 3);"""
 MACRO_PIECES = [
-    *"@(){}[]<>,;\"'\\\n#²", "@if(1,", "@for(i,0,999,", "@{", "@@", "/*", "//", 'R"(', "999", "-",
-    "9" * 18, "*" + "9" * 18, "9" * 5000, "@define(i,@i@i)", "@alias(", "<<<", ">>>", "__global__",
-]  # fmt: skip
+    *"@(){}[]<>,;\"'\\\n#²",
+    "@if(1,",
+    "@for(i,0,999,",
+    "@{",
+    "@@",
+    "/*",
+    "//",
+    'R"(',
+    "999",
+    "-",
+    "9" * 18,
+    "*" + "9" * 18,
+    "9" * 5000,
+    "@define(i,@i@i)",
+    "@alias(",
+    "<<<",
+    ">>>",
+    "__global__",
+]
 
 
 @pytest.mark.parametrize("original", [*MACRO_TEXTS, CUDA_TEXT], ids=range(5))

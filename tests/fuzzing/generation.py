@@ -120,12 +120,19 @@ class Writer:
     def write_in_place(self, name):
         x = self.scope.names[name]
         other, before = f"({self.partner(x)} + 0)", ":, " * self.axis(x)
-        line = self.pick([
-            f"$.add_({other})", f"$.copy_({other})", "$.mul_(0.5)", "$.neg_()",
-            f"$[{before}0] = 2", f"$[{before}1::2] += 1", f"$[{before}1:] = $[{before}:-1] + 0",
-            f"$[{before}-1] = {self.fresh(f'$[{before}0].shape')}",
-            f"$[{self.fresh('$.shape')} > 0] = -1",
-        ]).replace("$", name)  # fmt: skip
+        line = self.pick(
+            [
+                f"$.add_({other})",
+                f"$.copy_({other})",
+                "$.mul_(0.5)",
+                "$.neg_()",
+                f"$[{before}0] = 2",
+                f"$[{before}1::2] += 1",
+                f"$[{before}1:] = $[{before}:-1] + 0",
+                f"$[{before}-1] = {self.fresh(f'$[{before}0].shape')}",
+                f"$[{self.fresh('$.shape')} > 0] = -1",
+            ]
+        ).replace("$", name)
         if self.add(line) and not self.is_exact(line):
             self.inexact.add(x.untyped_storage().data_ptr())
 
@@ -191,41 +198,64 @@ class Writer:
     def exact_view(self, x):
         axis, other = self.axis(x), self.axis(x)
         before, start, step = ":, " * axis, self.draw.randint(0, 2), self.pick([1, 1, 2, 3])
-        return "$" + self.pick([
-            f"[{before}{start}::{step}]", f"[{before}:{self.size()}]", f"[{before}-1]",
-            f"[{before}None]", f".permute({self.draw.sample(range(x.ndim), x.ndim)})",
-            f".transpose({axis}, {other})", f".flatten({axis}, -1)", ".reshape($.shape[::-1])",
-            f".unflatten({axis}, (-1, {self.pick([2, 3, 4])}))", ".detach()", ".contiguous()",
-            f".diagonal({start - 1}, {axis}, {other})",
-            f".unfold({axis}, {start + 1}, {step}).clone()",
-            f"[None].expand({self.size()}, *$.shape).clone()",
-        ])  # fmt: skip
+        return "$" + self.pick(
+            [
+                f"[{before}{start}::{step}]",
+                f"[{before}:{self.size()}]",
+                f"[{before}-1]",
+                f"[{before}None]",
+                f".permute({self.draw.sample(range(x.ndim), x.ndim)})",
+                f".transpose({axis}, {other})",
+                f".flatten({axis}, -1)",
+                ".reshape($.shape[::-1])",
+                f".unflatten({axis}, (-1, {self.pick([2, 3, 4])}))",
+                ".detach()",
+                ".contiguous()",
+                f".diagonal({start - 1}, {axis}, {other})",
+                f".unfold({axis}, {start + 1}, {step}).clone()",
+                f"[None].expand({self.size()}, *$.shape).clone()",
+            ]
+        )
 
     def exact_rearrangement(self, x):
         axis, shift = self.axis(x), self.draw.randint(-2, 3)
-        return self.pick([
-            f"$.flip({axis})", f"$.roll({self.size()}, {axis})", f"$.tril({shift})",
-            f"torch.cat([$, {self.fresh('$.shape')}, $], {axis})",
-            f"torch.stack([$, -$], {axis})", f"$.repeat_interleave(2, {axis})",
-            f"F.pad($, [{shift}, {self.size()}], value={self.pick([0, 0, 1.5])})",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$.flip({axis})",
+                f"$.roll({self.size()}, {axis})",
+                f"$.tril({shift})",
+                f"torch.cat([$, {self.fresh('$.shape')}, $], {axis})",
+                f"torch.stack([$, -$], {axis})",
+                f"$.repeat_interleave(2, {axis})",
+                f"F.pad($, [{shift}, {self.size()}], value={self.pick([0, 0, 1.5])})",
+            ]
+        )
 
     def exact_lookup(self, x):
         axis, count = self.axis(x), self.size()
         rows = f"{axis}, data(#, [{count}], $.shape[{axis}])"
         each = f"{axis}, data(#, $.shape, $.shape[{axis}])"
-        return self.pick([
-            f"$.index_select({rows})", f"$.gather({each})",
-            f"$.scatter_add({each}, {self.fresh('$.shape')})",
-            f"$.index_add({axis}, data(#, [$.shape[{axis}]], $.shape[{axis}]), $)",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$.index_select({rows})",
+                f"$.gather({each})",
+                f"$.scatter_add({each}, {self.fresh('$.shape')})",
+                f"$.index_add({axis}, data(#, [$.shape[{axis}]], $.shape[{axis}]), $)",
+            ]
+        )
 
     def exact_arithmetic(self, x):
         other = self.partner(x)
-        return self.pick([
-            f"$ + {other}", f"{other} - $", f"$ * {other}", "$ * 0.5 + 1", "-$",
-            f"torch.where({self.fresh('$.shape')} > 0, $, {other})",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$ + {other}",
+                f"{other} - $",
+                f"$ * {other}",
+                "$ * 0.5 + 1",
+                "-$",
+                f"torch.where({self.fresh('$.shape')} > 0, $, {other})",
+            ]
+        )
 
     def axes(self, x):
         return f"{sorted({self.axis(x), self.axis(x)})}, keepdim={self.chance(0.5)}"
@@ -235,12 +265,17 @@ class Writer:
 
     def exact_product(self, x):
         columns = self.size()
-        return self.pick([
-            f"$ @ {self.fresh(f'[$.shape[-1], {columns}]')}", "$ @ $.mT", "$.mT @ $",
-            f"{self.fresh(f'[*$.shape[:-2], {columns}, $.shape[-2]]')} @ $",
-            f"F.linear($, {self.fresh(f'[{columns}, $.shape[-1]]')}, {self.fresh(f'[{columns}]')})",
-            f"($[..., None] * {self.fresh(f'[$.shape[-1], {columns}]')}).sum(-2)",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$ @ {self.fresh(f'[$.shape[-1], {columns}]')}",
+                "$ @ $.mT",
+                "$.mT @ $",
+                f"{self.fresh(f'[*$.shape[:-2], {columns}, $.shape[-2]]')} @ $",
+                f"F.linear($, {self.fresh(f'[{columns}, $.shape[-1]]')}, "
+                f"{self.fresh(f'[{columns}]')})",
+                f"($[..., None] * {self.fresh(f'[$.shape[-1], {columns}]')}).sum(-2)",
+            ]
+        )
 
     def exact_convolution(self, x):
         number, rank = self.draw.randint, min(max(x.ndim - 2, 1), 3)
@@ -260,46 +295,87 @@ class Writer:
     def sharp_choice(self, x):
         other, axis = self.partner(x), self.axis(x)
         other = other if self.is_exact(other) else "-$"
-        return self.pick([
-            "$.relu()", "$.abs()", "$.clamp(-1, 0.75)", "$.floor()", "$.round()", "$.sign()",
-            f"torch.maximum($, {other})", f"($ <= {other}).to(real)", "$.isnan().to(real)",
-            f"$.amax({self.axes(x)})", f"$.min({axis}).values", f"$.argmax({axis}).to(real)",
-            f"$.sort(dim={axis}, stable=True).values", f"($ > 0).any({axis}).to(real)",
-            f"F.max_pool2d($, {self.pick([2, 3])}, {self.pick([1, 2])}, 1)",
-            "$.nan_to_num(1, 2, -2)",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                "$.relu()",
+                "$.abs()",
+                "$.clamp(-1, 0.75)",
+                "$.floor()",
+                "$.round()",
+                "$.sign()",
+                f"torch.maximum($, {other})",
+                f"($ <= {other}).to(real)",
+                "$.isnan().to(real)",
+                f"$.amax({self.axes(x)})",
+                f"$.min({axis}).values",
+                f"$.argmax({axis}).to(real)",
+                f"$.sort(dim={axis}, stable=True).values",
+                f"($ > 0).any({axis}).to(real)",
+                f"F.max_pool2d($, {self.pick([2, 3])}, {self.pick([1, 2])}, 1)",
+                "$.nan_to_num(1, 2, -2)",
+            ]
+        )
 
     def sharp_dtype(self, x):
         first, second = (f"torch.{self.pick(INTEGERS)}" for _ in range(2))
         a = f"($.nan_to_num(0, 0, 0) * 30).long().to({first})"
         b = f"(data(#, $.shape, 7) * 2 - 5).to({second})"
         half = f"$.detach().to(torch.{self.pick(['half', 'bfloat16'])})"
-        whole = self.pick([
-            *(f"{a} {op} {b}" for op in ("+", "*", "//", "%", "&", "^", "<")), f"{a} >> 2",
-            f"~{a}", f"{a}.abs()", f"{a}.sum({self.axis(x)})", f"{a}.amin({self.axis(x)})",
-        ])  # fmt: skip
-        return self.pick([f"(({whole}).long() % 61).to(real)"] * 3 + [
-            f"({half} * 1.25 + {half}).to(real)", "($.double() * 3).to(real)",
-        ])  # fmt: skip
+        whole = self.pick(
+            [
+                *(f"{a} {op} {b}" for op in ("+", "*", "//", "%", "&", "^", "<")),
+                f"{a} >> 2",
+                f"~{a}",
+                f"{a}.abs()",
+                f"{a}.sum({self.axis(x)})",
+                f"{a}.amin({self.axis(x)})",
+            ]
+        )
+        return self.pick(
+            [f"(({whole}).long() % 61).to(real)"] * 3
+            + [
+                f"({half} * 1.25 + {half}).to(real)",
+                "($.double() * 3).to(real)",
+            ]
+        )
 
     def rounded_function(self, x):
-        return self.pick([
-            "$.tanh()", "$.sigmoid()", "$.erf()", "F.gelu($)", "F.silu($)", "F.softplus($.tanh())",
-            "($ * $ + 1).log()", "($ * $).log1p()", "($ * $ + 1).rsqrt()", "$.tanh().exp()",
-            "$.tanh().expm1()", "$.tanh().mul(4).sin()", "$.tanh().mul(4).cos()",
-            "($ * $ + 1) ** -0.3", f"{self.partner(x)} / ($ * $ + 1)",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                "$.tanh()",
+                "$.sigmoid()",
+                "$.erf()",
+                "F.gelu($)",
+                "F.silu($)",
+                "F.softplus($.tanh())",
+                "($ * $ + 1).log()",
+                "($ * $).log1p()",
+                "($ * $ + 1).rsqrt()",
+                "$.tanh().exp()",
+                "$.tanh().expm1()",
+                "$.tanh().mul(4).sin()",
+                "$.tanh().mul(4).cos()",
+                "($ * $ + 1) ** -0.3",
+                f"{self.partner(x)} / ($ * $ + 1)",
+            ]
+        )
 
     def rounded_reduction(self, x):
         axis, last = self.axis(x), "$.shape[-1:]"
-        return self.pick([
-            f"$.mean({self.axes(x)})", f"$.var({self.axes(x)}, correction=0)",
-            f"$.softmax({axis})", f"$.log_softmax({axis})", f"$.logsumexp({axis})",
-            f"($.tanh() * 0.1 + 1).prod({axis})", f"$ - $.mean({axis}, keepdim=True)",
-            f"F.layer_norm($, {last}, data(#, {last}), data(#, {last}), 0.1)",
-            "F.batch_norm($, None, None, data(#, $.shape[1:2]), training=True, eps=0.1)",
-            f"F.avg_pool2d($, 3, {self.pick([1, 2])}, 1, ceil_mode={self.chance(0.5)})",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$.mean({self.axes(x)})",
+                f"$.var({self.axes(x)}, correction=0)",
+                f"$.softmax({axis})",
+                f"$.log_softmax({axis})",
+                f"$.logsumexp({axis})",
+                f"($.tanh() * 0.1 + 1).prod({axis})",
+                f"$ - $.mean({axis}, keepdim=True)",
+                f"F.layer_norm($, {last}, data(#, {last}), data(#, {last}), 0.1)",
+                "F.batch_norm($, None, None, data(#, $.shape[1:2]), training=True, eps=0.1)",
+                f"F.avg_pool2d($, 3, {self.pick([1, 2])}, 1, ceil_mode={self.chance(0.5)})",
+            ]
+        )
 
 
 class UnreadWriter(Writer):
@@ -322,12 +398,14 @@ class LargeWriter(Writer):
     def write(self):
         self.is_special = False
         narrow = f"[n[0], {self.pick([3, 8, 16, 24, 32, 48])}, 2 * n[2] + 5, 2 * n[3]]"
-        start, steps = self.pick([
-            ("n[:4]", [self.wide_convolution, self.wide_convolution, self.over_rows]),
-            (narrow, [self.narrow_convolution, self.narrow_convolution, self.padded_pooling]),
-            ("[n[4], n[6]]", [self.matrix_product, self.recurrence, self.over_rows]),
-            ("[n[6], n[5]]", [self.matrix_product, self.recurrence, self.over_rows]),
-        ])  # fmt: skip
+        start, steps = self.pick(
+            [
+                ("n[:4]", [self.wide_convolution, self.wide_convolution, self.over_rows]),
+                (narrow, [self.narrow_convolution, self.narrow_convolution, self.padded_pooling]),
+                ("[n[4], n[6]]", [self.matrix_product, self.recurrence, self.over_rows]),
+                ("[n[6], n[5]]", [self.matrix_product, self.recurrence, self.over_rows]),
+            ]
+        )
         name = self.assign(f"data(#, {start})", False)
         for _ in range(self.draw.randint(1, 3)):
             if name is None:
@@ -350,10 +428,12 @@ class LargeWriter(Writer):
         groups = self.pick(["1", "1", "$.shape[1]", "$.shape[1]", "max($.shape[1] // 8, 1)"])
         filters = filters if groups == "1" else self.pick([1, 1, 2, 8])
         settings = f"stride={self.pick([1, 1, 2])}, padding={self.pick([0, taps // 2])}"
-        name, outer = self.pick([
-            *[("conv2d", f"{filters} * {groups}, $.shape[1] // {groups}")] * 3,
-            ("conv_transpose2d", f"$.shape[1], {filters}"),
-        ])  # fmt: skip
+        name, outer = self.pick(
+            [
+                *[("conv2d", f"{filters} * {groups}, $.shape[1] // {groups}")] * 3,
+                ("conv_transpose2d", f"$.shape[1], {filters}"),
+            ]
+        )
         weight = f"data(#, [{outer}, {taps}, {taps}])"
         return f"F.{name}($, {weight}, {settings}, groups={groups}) / {3 * taps}"
 
@@ -362,12 +442,14 @@ class LargeWriter(Writer):
 
     def matrix_product(self):
         extent = f"n[{self.draw.randint(4, 5)}]"
-        return self.pick([
-            f"$ @ data(#, [$.shape[1], {extent}]) / $.shape[1] ** 0.5",
-            f"F.linear($, data(#, [{extent}, $.shape[1]])) / $.shape[1] ** 0.5",
-            f"$.T @ data(#, [$.shape[0], {extent}]) / $.shape[0] ** 0.5",
-            "($[:70, None] - data(#, [40, $.shape[1]])).square().mean(2)",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$ @ data(#, [$.shape[1], {extent}]) / $.shape[1] ** 0.5",
+                f"F.linear($, data(#, [{extent}, $.shape[1]])) / $.shape[1] ** 0.5",
+                f"$.T @ data(#, [$.shape[0], {extent}]) / $.shape[0] ** 0.5",
+                "($[:70, None] - data(#, [40, $.shape[1]])).square().mean(2)",
+            ]
+        )
 
     def recurrence(self):
         """The gradient of its weight is a sum of shallow products."""
@@ -380,12 +462,17 @@ class LargeWriter(Writer):
     def over_rows(self):
         x = self.scope.names[self.held[-1]]
         axis = self.axis(x)
-        return self.pick([
-            f"$.softmax({axis}) * $.shape[{axis}]", f"$ * $.tanh().mean({axis}, keepdim=True)",
-            "F.layer_norm($.tanh(), $.shape[-1:], eps=0.1)", f"$.log_softmax({axis})",
-            "F.batch_norm($, None, None, training=True, eps=0.1)", "$ - $.square().mean()",
-            "$.mT.contiguous().mT + $",
-        ])  # fmt: skip
+        return self.pick(
+            [
+                f"$.softmax({axis}) * $.shape[{axis}]",
+                f"$ * $.tanh().mean({axis}, keepdim=True)",
+                "F.layer_norm($.tanh(), $.shape[-1:], eps=0.1)",
+                f"$.log_softmax({axis})",
+                "F.batch_norm($, None, None, training=True, eps=0.1)",
+                "$ - $.square().mean()",
+                "$.mT.contiguous().mT + $",
+            ]
+        )
 
 
 def cases(seed, count, writer=Writer):

@@ -43,10 +43,17 @@ class Scope:
         """The arguments of `data`, by tag."""
         self.peeked = []
         self.names = {
-            "torch": torch, "F": torch.nn.functional, "n": case.sizes,
-            "real": getattr(torch, case.real), "data": self.data, "array": self.array,
-            "peek": self.peek, "poke": poke, "copied": self.copied, "refused": self.refused,
-        }  # fmt: skip
+            "torch": torch,
+            "F": torch.nn.functional,
+            "n": case.sizes,
+            "real": getattr(torch, case.real),
+            "data": self.data,
+            "array": self.array,
+            "peek": self.peek,
+            "poke": poke,
+            "copied": self.copied,
+            "refused": self.refused,
+        }
 
     def array(self, tag, shape, kind="normal"):
         """`kind` may be a number, for indices below it. Sums and products of "grid" are exact."""

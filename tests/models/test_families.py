@@ -16,13 +16,23 @@ from jitloom.models.googlenet import Inception
 from jitloom.models.res2net import Bottle2neck, Res2Net
 
 SIZES = {
-    "alexnet": 61_100_840, "densenet121": 7_978_856, "densenet161": 28_681_000,
-    "densenet169": 14_149_480, "densenet201": 20_013_928, "googlenet": 13_004_888,
-    "inception_v3": 27_161_264, "mnasnet1_0": 4_383_312, "shufflenet_v2_x0_5": 1_366_792,
-    "shufflenet_v2_x1_0": 2_278_604, "shufflenet_v2_x1_5": 3_503_624,
-    "shufflenet_v2_x2_0": 7_393_996, "squeezenet1_0": 1_248_424, "squeezenet1_1": 1_235_496,
-    "res2net50": 25_699_120, "res2net101": 45_206_688,
-}  # fmt: skip
+    "alexnet": 61_100_840,
+    "densenet121": 7_978_856,
+    "densenet161": 28_681_000,
+    "densenet169": 14_149_480,
+    "densenet201": 20_013_928,
+    "googlenet": 13_004_888,
+    "inception_v3": 27_161_264,
+    "mnasnet1_0": 4_383_312,
+    "shufflenet_v2_x0_5": 1_366_792,
+    "shufflenet_v2_x1_0": 2_278_604,
+    "shufflenet_v2_x1_5": 3_503_624,
+    "shufflenet_v2_x2_0": 7_393_996,
+    "squeezenet1_0": 1_248_424,
+    "squeezenet1_1": 1_235_496,
+    "res2net50": 25_699_120,
+    "res2net101": 45_206_688,
+}
 
 
 def short_alexnet(num_classes):
@@ -49,17 +59,23 @@ def thin_inception(num_classes):
 # A network for four classes, the side of its image, and its logits.
 LOGITS = {
     "alexnet": (short_alexnet, 63, [-9.93574, -58.5094, -57.36, -56.3979]),
-    "densenet": (lambda num_classes: models.DenseNet(4, (2, 3), 8, 2, 0, num_classes), 32,
-                 [2.94065, 31.6085, -26.1746, -10.2424]),
+    "densenet": (
+        lambda num_classes: models.DenseNet(4, (2, 3), 8, 2, 0, num_classes),
+        32,
+        [2.94065, 31.6085, -26.1746, -10.2424],
+    ),
     "googlenet": (thin_googlenet, 36, [-0.280769, 7.36678, 5.93936, 0.537476]),
     "inception": (thin_inception, 75, [0.376122, 0.520062, -1.09899, -5.05262]),
     "mnasnet": (models.mnasnet1_0, 33, [-420.074, -462.649, -377.335, 42.1858]),
     "shufflenet": (models.shufflenet_v2_x0_5, 40, [21.7536, 45.2051, -6.41666, 76.358]),
     "squeezenet1_0": (models.squeezenet1_0, 40, [0, 3.50897, 0, 1.08467]),
     "squeezenet1_1": (models.squeezenet1_1, 40, [0, 0, 1.46876, 0.574268]),
-    "res2net": (lambda num_classes: Res2Net(Bottle2neck, (2, 1, 1, 1), 4, 3, num_classes), 33,
-                [32.2038, -4.56827, -16.4003, -27.4184]),
-}  # fmt: skip
+    "res2net": (
+        lambda num_classes: Res2Net(Bottle2neck, (2, 1, 1, 1), 4, 3, num_classes),
+        33,
+        [32.2038, -4.56827, -16.4003, -27.4184],
+    ),
+}
 
 
 DEAR_TO_COMPILE = "googlenet", "inception", "mnasnet", "shufflenet", "res2net"

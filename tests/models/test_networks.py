@@ -13,12 +13,22 @@ from jitloom.models.resnet import BasicBlock, Bottleneck
 
 # As torchvision publishes them.
 SIZES = {
-    "resnet18": 11_689_512, "Resnet34": 21_797_672, "resnet50": 25_557_032,
-    "resnet101": 44_549_160, "resnet152": 60_192_808, "resnext50_32x4d": 25_028_904,
-    "Resnext101_32x8d": 88_791_336, "wide_resnet50_2": 68_883_240, "wide_resnet101_2": 126_886_696,
-    "vgg11": 132_863_336, "vgg13_bn": 133_053_736, "vgg16": 138_357_544, "vgg19": 143_667_240,
-    "vgg19_bn": 143_678_248, "mobilenet_v2": 3_504_872,
-}  # fmt: skip
+    "resnet18": 11_689_512,
+    "Resnet34": 21_797_672,
+    "resnet50": 25_557_032,
+    "resnet101": 44_549_160,
+    "resnet152": 60_192_808,
+    "resnext50_32x4d": 25_028_904,
+    "Resnext101_32x8d": 88_791_336,
+    "wide_resnet50_2": 68_883_240,
+    "wide_resnet101_2": 126_886_696,
+    "vgg11": 132_863_336,
+    "vgg13_bn": 133_053_736,
+    "vgg16": 138_357_544,
+    "vgg19": 143_667_240,
+    "vgg19_bn": 143_678_248,
+    "mobilenet_v2": 3_504_872,
+}
 
 
 @pytest.mark.parametrize(("name", "size"), SIZES.items())

@@ -42,9 +42,19 @@ def attending(name, extra, options):
     def run(module, q, k, weight, bias, out, *more):
         settings = dict.fromkeys(("bias_k", "bias_v", "out_proj_bias")) | options(*more)
         return module.multi_head_attention_forward(
-            q, k, k * 2, 4, 2, weight, bias, add_zero_attn=True, dropout_p=0.5, training=False,
-            out_proj_weight=out, **settings,
-        )  # fmt: skip
+            q,
+            k,
+            k * 2,
+            4,
+            2,
+            weight,
+            bias,
+            add_zero_attn=True,
+            dropout_p=0.5,
+            training=False,
+            out_proj_weight=out,
+            **settings,
+        )
 
     inputs = [normal(3, 2, 4), normal(5, 2, 4), normal(12, 4), normal(12), normal(4, 4), *extra]
     oracle = torch.nn.functional
@@ -52,18 +62,35 @@ def attending(name, extra, options):
 
 
 CASES = [
-    OpCase("weight_norm", normed, lambda x, g, v: x @ torch._weight_norm(v, g, 0).T,
-           [normal(4, 3), normal(2, 1), normal(2, 3)]),
+    OpCase(
+        "weight_norm",
+        normed,
+        lambda x, g, v: x @ torch._weight_norm(v, g, 0).T,
+        [normal(4, 3), normal(2, 1), normal(2, 3)],
+    ),
     product("vjp"),
     product("jvp"),
-    attending("attention with biases", [normal(1, 1, 4), booleans(2, 5)],
-              lambda b, mask: {"bias_k": b, "bias_v": -b, "key_padding_mask": mask}),
-    attending("attention with static keys", [normal(4, 5, 2), normal(3, 5)],
-              lambda s, mask: {"static_k": s, "static_v": s * 3, "attn_mask": mask}),
-    attending("attention with separate weights", [normal(4, 4)],
-              lambda w: {"use_separate_proj_weight": True, "q_proj_weight": w,
-                         "k_proj_weight": -w, "v_proj_weight": w * w}),
-]  # fmt: skip
+    attending(
+        "attention with biases",
+        [normal(1, 1, 4), booleans(2, 5)],
+        lambda b, mask: {"bias_k": b, "bias_v": -b, "key_padding_mask": mask},
+    ),
+    attending(
+        "attention with static keys",
+        [normal(4, 5, 2), normal(3, 5)],
+        lambda s, mask: {"static_k": s, "static_v": s * 3, "attn_mask": mask},
+    ),
+    attending(
+        "attention with separate weights",
+        [normal(4, 4)],
+        lambda w: {
+            "use_separate_proj_weight": True,
+            "q_proj_weight": w,
+            "k_proj_weight": -w,
+            "v_proj_weight": w * w,
+        },
+    ),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -64,9 +64,14 @@ def test_dfs_enters_and_leaves_in_order_and_can_skip():
 
     Net().dfs([], None, enter, lambda parents, name, *_: events.append(("out", name)))
     assert events == [
-        ("in", None, 0, 1), ("in", "body", 1, 2), ("in", "0", 2, 0), ("in", "2", 2, 0),
-        ("out", "2"), ("out", "body"), ("out", None),
-    ]  # fmt: skip
+        ("in", None, 0, 1),
+        ("in", "body", 1, 2),
+        ("in", "0", 2, 0),
+        ("in", "2", 2, 0),
+        ("out", "2"),
+        ("out", "body"),
+        ("out", None),
+    ]
 
 
 def test_apply_reaches_every_module():

@@ -25,9 +25,12 @@ def test_the_forms_that_take_sizes_make_their_vars_once(device, rng):
         model(jt.array(data))
     y, found = model(jt.array(data)), jt.find_vars("model")
     assert [v.name() for v in found] == [
-        "model/conv_0/var_0", "model/linear_0/var_0", "model/linear_0/var_1",
-        "model/linear_1/var_0", "model/linear_1/var_1",
-    ]  # fmt: skip
+        "model/conv_0/var_0",
+        "model/linear_0/var_0",
+        "model/linear_0/var_1",
+        "model/linear_1/var_0",
+        "model/linear_1/var_1",
+    ]
     assert all(v.requires_grad for v in found)
     jt.sync([y, *found])
     kernel, w0, b0, w1, b1 = (torch.tensor(v.numpy()) for v in found)

@@ -19,9 +19,15 @@ UNARY = {
     "above 1": (lambda *s, **k: uniform(1.2, 9, *s, **k), "acosh"),
 }
 BINARY = {
-    "add": torch.add, "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div,
-    "maximum": torch.maximum, "minimum": torch.minimum, "atan2": torch.atan2, "hypot": torch.hypot,
-}  # fmt: skip
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "atan2": torch.atan2,
+    "hypot": torch.hypot,
+}
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 
 
@@ -77,29 +83,59 @@ CASES = [
     both("Python numbers", with_numbers, [positive(N)]),
     both("remainder", lambda x, y: [x % y, x % -y], [normal(N), positive(N)]),
     both("floor division", lambda x, y: [x // y, x // -y], [normal(N), positive(N)], order=0),
-    both("compare", lambda x, y: [op(x, y) for op in COMPARISONS], [integers(0, 3, N)] * 2,
-         dtype="bool"),
-    OpCase("logical",
-           lambda x, y: [x.logical_and(y), x.logical_or(y), x.logical_xor(y), x.logical_not()],
-           lambda x, y: [x.bool() & y, x.bool() | y, x.bool() ^ y, ~x.bool()],
-           [integers(-1, 3, N), booleans(N)], dtype="bool"),
-    both("masks", lambda x, y: [x & y, x | y, x ^ y, ~x, x * y, x + y], [booleans(N)] * 2,
-         dtype="bool"),
-    both("clamp", lambda x, y: [x.clamp(-0.5, 1), x.clamp(None, 0), x.clamp(-y, y)],
-         [normal(2, N), positive(N)]),
+    both(
+        "compare",
+        lambda x, y: [op(x, y) for op in COMPARISONS],
+        [integers(0, 3, N)] * 2,
+        dtype="bool",
+    ),
+    OpCase(
+        "logical",
+        lambda x, y: [x.logical_and(y), x.logical_or(y), x.logical_xor(y), x.logical_not()],
+        lambda x, y: [x.bool() & y, x.bool() | y, x.bool() ^ y, ~x.bool()],
+        [integers(-1, 3, N), booleans(N)],
+        dtype="bool",
+    ),
+    both(
+        "masks",
+        lambda x, y: [x & y, x | y, x ^ y, ~x, x * y, x + y],
+        [booleans(N)] * 2,
+        dtype="bool",
+    ),
+    both(
+        "clamp",
+        lambda x, y: [x.clamp(-0.5, 1), x.clamp(None, 0), x.clamp(-y, y)],
+        [normal(2, N), positive(N)],
+    ),
     both("clamp on a bound", lambda x: x.clamp(0, 1), [given([0, 1, 2, -1])]),
     OpCase("maximum at a tie", jt.maximum, lambda x, y: y + x * 0, [given([1]), given([1])]),
     OpCase("hypot at a tie", jt.hypot, torch.hypot, [given([2]), given([-2])]),
-    OpCase("safe_clip", lambda x: x.safe_clip(0, 1), lambda x: x + (x.clamp(0, 1) - x).detach(),
-           [normal(N)]),
+    OpCase(
+        "safe_clip",
+        lambda x: x.safe_clip(0, 1),
+        lambda x: x + (x.clamp(0, 1) - x).detach(),
+        [normal(N)],
+    ),
     OpCase("safe_log", jt.safe_log, lambda x: x.clamp(1e-30).log(), [given([0, 2, -1])], order=0),
-    OpCase("ternary", lambda c, x: [jt.ternary(c, x, 0), jt.ternary(c, 1.5, 0)],
-           lambda c, x: [torch.where(c, x, 0), torch.where(c, 1.5, 0)], [booleans(N), normal(N)]),
-    OpCase("by name", lambda x: [x.unary("exp"), x.unary("float64"), jt.binary(x, x, "multiply")],
-           lambda x: [x.exp(), x, x * x], [normal(3)]),
-    both("floats of integers", lambda x: [x.sqrt(), x / 2, x.erfinv(), x.log2(), x * 0.5],
-         [integers(1, 99, N)], dtype="float32"),
-]  # fmt: skip
+    OpCase(
+        "ternary",
+        lambda c, x: [jt.ternary(c, x, 0), jt.ternary(c, 1.5, 0)],
+        lambda c, x: [torch.where(c, x, 0), torch.where(c, 1.5, 0)],
+        [booleans(N), normal(N)],
+    ),
+    OpCase(
+        "by name",
+        lambda x: [x.unary("exp"), x.unary("float64"), jt.binary(x, x, "multiply")],
+        lambda x: [x.exp(), x, x * x],
+        [normal(3)],
+    ),
+    both(
+        "floats of integers",
+        lambda x: [x.sqrt(), x / 2, x.erfinv(), x.log2(), x * 0.5],
+        [integers(1, 99, N)],
+        dtype="float32",
+    ),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -129,10 +165,16 @@ def test_erfinv_holds_in_the_tails(dtype, digits, device):
 
 def test_comparing_with_an_integer_that_the_dtype_cannot_hold(device):
     x = jt.array([0, 44, 255], "uint8")
-    assert_all_equal([
-        (x < 256, [1, 1, 1]), (x == 300, [0, 0, 0]), (x > np.int64(-1), [1, 1, 1]),
-        (x.clamp(-5, 300), [0, 44, 255]), (x.uint64() >= -1, [1, 1, 1]), (510 / x[2], [2]),
-    ])  # fmt: skip
+    assert_all_equal(
+        [
+            (x < 256, [1, 1, 1]),
+            (x == 300, [0, 0, 0]),
+            (x > np.int64(-1), [1, 1, 1]),
+            (x.clamp(-5, 300), [0, 44, 255]),
+            (x.uint64() >= -1, [1, 1, 1]),
+            (510 / x[2], [2]),
+        ]
+    )
 
 
 @pytest.mark.parametrize(

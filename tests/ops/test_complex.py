@@ -25,18 +25,25 @@ CASES = [
 ]
 CASES += [
     complex_case("polar", nn.polar, torch.polar, [positive(3), normal(3)], real_inputs=2),
-    complex_case("fft2", lambda z: (z.fft2(), z.ifft2()),
-                 lambda z: (torch.fft.fft2(z), torch.fft.ifft2(z)), [normal(2, 3, 4, 2)]),
-]  # fmt: skip
+    complex_case(
+        "fft2",
+        lambda z: (z.fft2(), z.ifft2()),
+        lambda z: (torch.fft.fft2(z), torch.fft.ifft2(z)),
+        [normal(2, 3, 4, 2)],
+    ),
+]
 
 
 def transform(name, *shape, dtype="float32", order=1, **options):
     is_real = name.startswith("rfft")
     return complex_case(
-        f"{name} of {shape} {options}", lambda x: getattr(fft, name)(x, **options),
+        f"{name} of {shape} {options}",
+        lambda x: getattr(fft, name)(x, **options),
         lambda x: getattr(torch.fft, name)(x, **options),
-        [normal(*shape, *[2] * (not is_real), dtype=dtype)], real_inputs=is_real, order=order,
-    )  # fmt: skip
+        [normal(*shape, *[2] * (not is_real), dtype=dtype)],
+        real_inputs=is_real,
+        order=order,
+    )
 
 
 CASES += [
@@ -78,9 +85,11 @@ def test_transforms_compile(case, device, rng):
 
 def test_any_batch_shares_a_trace(uncompiled, rng):
     check_sizes_generalise(
-        lambda x: fft.irfft(fft.rfft(x), 40), lambda x: torch.fft.irfft(torch.fft.rfft(x), 40),
-        [(3, 48), (5, 48), (7, 48)], rng,
-    )  # fmt: skip
+        lambda x: fft.irfft(fft.rfft(x), 40),
+        lambda x: torch.fft.irfft(torch.fft.rfft(x), 40),
+        [(3, 48), (5, 48), (7, 48)],
+        rng,
+    )
 
 
 def test_numpy_both_ways(uncompiled):

@@ -31,28 +31,46 @@ def test_array_is_a_snapshot_of_any_view(device):
 def test_constants(device):
     x = jt.ones(2, 1, dtype="int8")
     made = [
-        jt.zeros(2, 1), jt.empty((2, 1), "int64"), jt.full([2, 1], 2.5), jt.ones_like(x),
-        jt.full_like(x, 7, "float16"), x.new_zeros((2, 1)), x.new_ones(2, 1), x.new_full([2, 1], 3),
-    ]  # fmt: skip
+        jt.zeros(2, 1),
+        jt.empty((2, 1), "int64"),
+        jt.full([2, 1], 2.5),
+        jt.ones_like(x),
+        jt.full_like(x, 7, "float16"),
+        x.new_zeros((2, 1)),
+        x.new_ones(2, 1),
+        x.new_full([2, 1], 3),
+    ]
     values = [0, 0, 2.5, 1, 7, 0, 1, 3]
     assert_all_equal([(got, np.full((2, 1), v)) for got, v in zip(made, values, strict=True)])
     assert [str(each.dtype) for each in made] == [
-        "float32", "int64", "float32", "int8", "float16", "int8", "int8", "int8",
-    ]  # fmt: skip
+        "float32",
+        "int64",
+        "float32",
+        "int8",
+        "float16",
+        "int8",
+        "int8",
+        "int8",
+    ]
 
 
 def test_coordinates_and_ranges(device):
     rows, columns = jt.index((2, 3))
     bounds = [(5,), (2, 9, 3), (5, -2, -2), (3, 1), (0.0, 1, 0.125), (1, 0, -0.25), (0,)]
-    assert_all_equal([
-        *zip((rows, columns), np.indices((2, 3)), strict=True),
-        (rows.index(-1), np.indices((2, 3))[1]),
-        *[(jt.arange(*each), np.arange(*each)) for each in bounds],
-        (jt.arange(jt.array(3)), [0, 1, 2]),
-        (jt.arange(1 << 60, (1 << 60) + 2, dtype="int64"), [1 << 60, (1 << 60) + 1]),
-        (jt.arange(0, 1000, 0.1), np.arange(0, 1000, 0.1).astype(np.float32)),
-        *[(jt.linspace(-0.7, 0, n), np.linspace(-0.7, 0, n, dtype=np.float32)) for n in (0, 1, 50)],
-    ])  # fmt: skip
+    assert_all_equal(
+        [
+            *zip((rows, columns), np.indices((2, 3)), strict=True),
+            (rows.index(-1), np.indices((2, 3))[1]),
+            *[(jt.arange(*each), np.arange(*each)) for each in bounds],
+            (jt.arange(jt.array(3)), [0, 1, 2]),
+            (jt.arange(1 << 60, (1 << 60) + 2, dtype="int64"), [1 << 60, (1 << 60) + 1]),
+            (jt.arange(0, 1000, 0.1), np.arange(0, 1000, 0.1).astype(np.float32)),
+            *[
+                (jt.linspace(-0.7, 0, n), np.linspace(-0.7, 0, n, dtype=np.float32))
+                for n in (0, 1, 50)
+            ],
+        ]
+    )
     assert (jt.arange(2).dtype, jt.arange(2.0).dtype, rows.dtype) == ("int32", "float32", "int32")
 
 

@@ -23,9 +23,12 @@ def row(name, targets, steps, counts, reduction, dtype="float32", time=7, **opti
 
     layer = nn.CTCLoss(reduction=reduction, **options)
     return OpCase(
-        name, lambda x: layer(x.log_softmax(2), jt.array(targets), jt.array(steps), counts),
-        reference, [normal(time, len(steps), 4, dtype=dtype)], dtype=dtype,
-    )  # fmt: skip
+        name,
+        lambda x: layer(x.log_softmax(2), jt.array(targets), jt.array(steps), counts),
+        reference,
+        [normal(time, len(steps), 4, dtype=dtype)],
+        dtype=dtype,
+    )
 
 
 CASES = [

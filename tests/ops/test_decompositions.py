@@ -51,10 +51,14 @@ def calling(name):
 def row(name, function, *shapes, is_complex=False, order=2):
     inputs = [double(*shape, *[2] * is_complex) for shape in shapes]
     return complex_case(
-        f"{name} of {'complex ' * is_complex}{shapes}", lambda *x: function(linalg, *x),
-        lambda *x: function(torch.linalg, *x), inputs, order=order, tolerance=1e-8,
+        f"{name} of {'complex ' * is_complex}{shapes}",
+        lambda *x: function(linalg, *x),
+        lambda *x: function(torch.linalg, *x),
+        inputs,
+        order=order,
+        tolerance=1e-8,
         real_inputs=0 if is_complex else len(inputs),
-    )  # fmt: skip
+    )
 
 
 RECTANGULAR = {"qr": calling("qr"), "svd": svd, "pinv": calling("pinv")}
@@ -65,18 +69,30 @@ CASES = [
     for is_complex in (False, True)
 ]
 CASES += [
-    *(row(f.__name__, f, (3, 3), is_complex=is_complex, order=2 - is_complex)
-      for f in (eigh, eig) for is_complex in (False, True)),
+    *(
+        row(f.__name__, f, (3, 3), is_complex=is_complex, order=2 - is_complex)
+        for f in (eigh, eig)
+        for is_complex in (False, True)
+    ),
     *(row(name, calling(name), (2, 3, 3), is_complex=True) for name in ("inv", "det", "slogdet")),
     row("cholesky", cholesky, (3, 5), is_complex=True, order=1),
     row("solve", calling("solve"), (2, 3, 3), (3,), is_complex=True, order=1),
     row("svd", svd, (0, 2, 3), order=1),
     row("qr", calling("qr"), (1, 1), order=1),
-    OpCase("singular values that repeat", lambda x: linalg.svd(x)[1].sum(),
-           lambda x: torch.linalg.svdvals(x).sum(), [given(np.eye(3))]),
-    OpCase("pinv of low rank", lambda a, b: linalg.pinv(a @ b),
-           lambda a, b: torch.linalg.pinv(a @ b), [normal(4, 1), normal(1, 3)], tolerance=1e-3),
-]  # fmt: skip
+    OpCase(
+        "singular values that repeat",
+        lambda x: linalg.svd(x)[1].sum(),
+        lambda x: torch.linalg.svdvals(x).sum(),
+        [given(np.eye(3))],
+    ),
+    OpCase(
+        "pinv of low rank",
+        lambda a, b: linalg.pinv(a @ b),
+        lambda a, b: torch.linalg.pinv(a @ b),
+        [normal(4, 1), normal(1, 3)],
+        tolerance=1e-3,
+    ),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

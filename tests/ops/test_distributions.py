@@ -63,11 +63,16 @@ def test_samples_have_the_right_means(device):
 def test_impossible_outcomes_give_infinities_and_no_nan(device):
     logits = jt.array([0, -np.inf])
     sure, fair = Categorical(logits=logits), Categorical([1, 1])
-    assert_all_equal([
-        (sure.entropy(), 0), (jt.grad(sure.entropy(), logits), [0, 0]), (sure.log_prob(1), -np.inf),
-        (jt.distributions.kl_divergence(fair, sure), np.inf), (Bernoulli([0, 1]).entropy(), [0, 0]),
-        (Uniform(0, 1).log_prob([-1, 0, 1]), [-np.inf, 0, -np.inf]),
-    ])  # fmt: skip
+    assert_all_equal(
+        [
+            (sure.entropy(), 0),
+            (jt.grad(sure.entropy(), logits), [0, 0]),
+            (sure.log_prob(1), -np.inf),
+            (jt.distributions.kl_divergence(fair, sure), np.inf),
+            (Bernoulli([0, 1]).entropy(), [0, 0]),
+            (Uniform(0, 1).log_prob([-1, 0, 1]), [-np.inf, 0, -np.inf]),
+        ]
+    )
 
 
 @pytest.mark.parametrize(

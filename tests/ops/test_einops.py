@@ -25,11 +25,16 @@ CASES = [
     for name, op in OPS.items()
 ]
 CASES += [
-    OpCase("any", lambda x: einops.reduce(x, "a b -> b", "any"), lambda x: x.any(0),
-           [booleans(2, 9)]),
-    OpCase("layers", nn.Sequential(Rearrange("a b c -> c (a b)"), Reduce("c d -> c", "sum")),
-           lambda x: x.sum((0, 1)), [normal(2, 4, 3)]),
-]  # fmt: skip
+    OpCase(
+        "any", lambda x: einops.reduce(x, "a b -> b", "any"), lambda x: x.any(0), [booleans(2, 9)]
+    ),
+    OpCase(
+        "layers",
+        nn.Sequential(Rearrange("a b c -> c (a b)"), Reduce("c d -> c", "sum")),
+        lambda x: x.sum((0, 1)),
+        [normal(2, 4, 3)],
+    ),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -27,19 +27,38 @@ def measures(ours, theirs, count):
 
 
 CASES = [
-    OpCase("at the poles", lambda x: (jt.lgamma(x), jt.digamma(x)),
-           lambda x: (x.lgamma(), x.digamma()), [given([0, -1, -7, INF, math.nan])], order=0),
+    OpCase(
+        "at the poles",
+        lambda x: (jt.lgamma(x), jt.digamma(x)),
+        lambda x: (x.lgamma(), x.digamma()),
+        [given([0, -1, -7, INF, math.nan])],
+        order=0,
+    ),
     OpCase("of integers", jt.lgamma(), torch.lgamma, [integers(1, 9, 4)], dtype="float32"),
-    OpCase("igamma", jt.igamma, lambda a, x: torch.igamma(a, x),
-           [given([0, 1, 2, -1, INF]), given([[0], [3], [INF]])], order=0),
-    OpCase("Gamma", *measures(distributions.GammaDistribution, torch.distributions.Gamma, 2),
-           [positive(2, 3), positive(3), positive(1), positive(3), positive(3)]),
-    OpCase("Geometric", *measures(distributions.Geometric, torch.distributions.Geometric, 1),
-           [integers(0, 5, 2, 3), uniform(0.1, 0.9, 3), uniform(0.1, 0.9, 3)]),
-    OpCase("Geometric by logits", lambda z: distributions.Geometric(logits=z).log_prob(2),
-           lambda z: torch.distributions.Geometric(logits=z).log_prob(torch.tensor(2)),
-           [uniform(-30, 30, 5)]),
-]  # fmt: skip
+    OpCase(
+        "igamma",
+        jt.igamma,
+        lambda a, x: torch.igamma(a, x),
+        [given([0, 1, 2, -1, INF]), given([[0], [3], [INF]])],
+        order=0,
+    ),
+    OpCase(
+        "Gamma",
+        *measures(distributions.GammaDistribution, torch.distributions.Gamma, 2),
+        [positive(2, 3), positive(3), positive(1), positive(3), positive(3)],
+    ),
+    OpCase(
+        "Geometric",
+        *measures(distributions.Geometric, torch.distributions.Geometric, 1),
+        [integers(0, 5, 2, 3), uniform(0.1, 0.9, 3), uniform(0.1, 0.9, 3)],
+    ),
+    OpCase(
+        "Geometric by logits",
+        lambda z: distributions.Geometric(logits=z).log_prob(2),
+        lambda z: torch.distributions.Geometric(logits=z).log_prob(torch.tensor(2)),
+        [uniform(-30, 30, 5)],
+    ),
+]
 
 
 @pytest.fixture

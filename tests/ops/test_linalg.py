@@ -29,13 +29,18 @@ CASES = [
     row("det", "det", [invertible(2, 1, 3, 3)], order=2),
     row("det of one matrix", "det", [invertible(3, 3, dtype="float16")], dtype="float16"),
     OpCase("det when singular", jt.linalg.det, by_hand, [given(RANKS_2_1_3)]),
-    OpCase("det of integers", jt.linalg.det, lambda x: by_hand(x.double()),
-           [given(RANKS_2_1_3, "int32")], dtype="float32"),
+    OpCase(
+        "det of integers",
+        jt.linalg.det,
+        lambda x: by_hand(x.double()),
+        [given(RANKS_2_1_3, "int32")],
+        dtype="float32",
+    ),
     row("slogdet", "slogdet", [invertible(2, 3, 3)]),
     row("solve", "solve", [invertible(2, 1, 3, 3), normal(4, 3, 2)], order=2),
     row("solve for a vector", "solve", [invertible(2, 3, 3), normal(3)]),
     row("cholesky", "cholesky", [given([[4, 1, 2], [1, 3, 0], [2, 0, 5]])]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

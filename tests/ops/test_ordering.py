@@ -13,45 +13,91 @@ WITH_ZEROS = given([[2, 0, 3, 4, 5], [2, 0, 3, 0, 5], [0, 0, 0, 2, 3], [1, 2, -3
 
 CASES = [
     both("sort", lambda x: [*x.sort(), *x.sort(0, descending=True)], [normal(4, 37)]),
-    OpCase("sort ties and NaN", lambda x: [*x.sort(), *x.sort(descending=True)],
-           lambda x: [*x.sort(stable=True), *x.sort(stable=True, descending=True)],
-           [given([1, NAN, -INF, 1, 0, NAN, INF, -0.0, 1])]),
-    OpCase("argsort", lambda x: x.argsort(1, dtype="int64"), lambda x: x.sort(1)[::-1],
-           [normal(2, 5, 3)], dtype="int64"),
+    OpCase(
+        "sort ties and NaN",
+        lambda x: [*x.sort(), *x.sort(descending=True)],
+        lambda x: [*x.sort(stable=True), *x.sort(stable=True, descending=True)],
+        [given([1, NAN, -INF, 1, 0, NAN, INF, -0.0, 1])],
+    ),
+    OpCase(
+        "argsort",
+        lambda x: x.argsort(1, dtype="int64"),
+        lambda x: x.sort(1)[::-1],
+        [normal(2, 5, 3)],
+        dtype="int64",
+    ),
     both("sort little", lambda x: [*x.sort(0), *x.sort(1), *x[:0].sort()], [normal(1, 3)]),
     both("topk", lambda x: [*x.topk(3), *x.topk(1, 0, largest=False), *x.topk(0)], [normal(4, 9)]),
     both("topk twice", lambda x: x.topk(2)[0] ** 3, [normal(5)], order=2),
     both("kthvalue", lambda x: [*x.kthvalue(2), *x.kthvalue(4, 0, keepdim=True)], [normal(4, 5)]),
-    OpCase("median", lambda x: [x.median(), x.median(1), x.median(2, keepdims=True)],
-           lambda x: [x.median(), x.median(1)[0], x.median(2, keepdim=True)[0]], [normal(2, 4, 5)]),
+    OpCase(
+        "median",
+        lambda x: [x.median(), x.median(1), x.median(2, keepdims=True)],
+        lambda x: [x.median(), x.median(1)[0], x.median(2, keepdim=True)[0]],
+        [normal(2, 4, 5)],
+    ),
     both("median of NaN", lambda x: x.median(), [given([1, NAN, 2])], order=0),
-    OpCase("cumsum", lambda x: [x.cumsum(), x.cumsum(0) ** 2, x[:0].cumsum()],
-           lambda x: [x.cumsum(-1), x.cumsum(0) ** 2, x[:0]], [normal(3, 20)], order=2),
+    OpCase(
+        "cumsum",
+        lambda x: [x.cumsum(), x.cumsum(0) ** 2, x[:0].cumsum()],
+        lambda x: [x.cumsum(-1), x.cumsum(0) ** 2, x[:0]],
+        [normal(3, 20)],
+        order=2,
+    ),
     both("cumsum of a mask", lambda x: x.cumsum(0), [booleans(300)], dtype="int32"),
     both("cumprod", lambda x: [x.cumprod(0), x.cumprod(-1)], [normal(3, 6)], order=2),
-    OpCase("cumprod at zeros", jt.cumprod,
-           lambda x: torch.stack([x[:, 0], x[:, 0] * x[:, 1], x[:, 0] * x[:, 1] * x[:, 2],
-                                  x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3],
-                                  x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3] * x[:, 4]], 1),
-           [WITH_ZEROS], order=2),
+    OpCase(
+        "cumprod at zeros",
+        jt.cumprod,
+        lambda x: torch.stack(
+            [
+                x[:, 0],
+                x[:, 0] * x[:, 1],
+                x[:, 0] * x[:, 1] * x[:, 2],
+                x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3],
+                x[:, 0] * x[:, 1] * x[:, 2] * x[:, 3] * x[:, 4],
+            ],
+            1,
+        ),
+        [WITH_ZEROS],
+        order=2,
+    ),
     both("cumprod of integers", lambda x: x.cumprod(0), [integers(-3, 4, 9)], dtype="int32"),
-    OpCase("searchsorted",
-           lambda s, v: [jt.searchsorted(k.sort()[0], v, r) for r in (0, 1) for k in (s, s[0])],
-           lambda s, v: [torch.searchsorted(k.sort()[0], v, right=r)
-                         for r in (False, True) for k in (s, s[0])],
-           [integers(0, 9, 2, 8), integers(-1, 11, 2, 13)], dtype="int32"),
-    OpCase("isin", lambda x, y: [jt.isin(x, y), jt.isin(x, y, invert=True), jt.isin(x, y[:0])],
-           lambda x, y: [torch.isin(x, y), torch.isin(x, y, invert=True), torch.isin(x, y[:0])],
-           [given([[1, NAN, 3], [7, 0, 9]]), given([[NAN, 9], [1, 1]])], order=0),
-    both("unique", lambda x: x.unique(return_inverse=True, return_counts=True),
-         [integers(-4, 5, 5, 6)]),
-    both("unique floats", lambda x: x.unique(return_counts=True), [given([2, -0.0, 0, 2, -INF])],
-         order=0),
-    both("unique rows", lambda x: x.unique(return_inverse=True, return_counts=True, dim=0),
-         [integers(0, 2, 20, 3)]),
+    OpCase(
+        "searchsorted",
+        lambda s, v: [jt.searchsorted(k.sort()[0], v, r) for r in (0, 1) for k in (s, s[0])],
+        lambda s, v: [
+            torch.searchsorted(k.sort()[0], v, right=r) for r in (False, True) for k in (s, s[0])
+        ],
+        [integers(0, 9, 2, 8), integers(-1, 11, 2, 13)],
+        dtype="int32",
+    ),
+    OpCase(
+        "isin",
+        lambda x, y: [jt.isin(x, y), jt.isin(x, y, invert=True), jt.isin(x, y[:0])],
+        lambda x, y: [torch.isin(x, y), torch.isin(x, y, invert=True), torch.isin(x, y[:0])],
+        [given([[1, NAN, 3], [7, 0, 9]]), given([[NAN, 9], [1, 1]])],
+        order=0,
+    ),
+    both(
+        "unique",
+        lambda x: x.unique(return_inverse=True, return_counts=True),
+        [integers(-4, 5, 5, 6)],
+    ),
+    both(
+        "unique floats",
+        lambda x: x.unique(return_counts=True),
+        [given([2, -0.0, 0, 2, -INF])],
+        order=0,
+    ),
+    both(
+        "unique rows",
+        lambda x: x.unique(return_inverse=True, return_counts=True, dim=0),
+        [integers(0, 2, 20, 3)],
+    ),
     both("unique columns", lambda x: x.unique(dim=1), [integers(0, 2, 2, 9, 1)]),
     both("unique of little", lambda x: [x.unique(), x[:0].unique()], [integers(0, 9, 1)]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -62,10 +108,15 @@ def test_values_and_gradients(case, device, rng):
 def test_every_kind_of_dtype_sorts(device):
     pairs = []
     for dtype, values in {
-        "bool": [1, 0, 1, 0], "int8": [5, -128, 127, 0], "uint8": [200, 3, 255, 0],
-        "uint32": [1 << 31, 1, 7], "int64": [(1 << 60) + 1, 1 << 60, -1], "uint64": [1 << 63, 1],
-        "float16": [0.5, -2, 9], "float64": [1 + 1e-15, 1, -1],
-    }.items():  # fmt: skip
+        "bool": [1, 0, 1, 0],
+        "int8": [5, -128, 127, 0],
+        "uint8": [200, 3, 255, 0],
+        "uint32": [1 << 31, 1, 7],
+        "int64": [(1 << 60) + 1, 1 << 60, -1],
+        "uint64": [1 << 63, 1],
+        "float16": [0.5, -2, 9],
+        "float64": [1 + 1e-15, 1, -1],
+    }.items():
         data = np.array(values, dtype)
         pairs.append((jt.array(data, dtype).sort()[0], np.sort(data)))
     assert_all_equal(pairs)
@@ -75,11 +126,17 @@ def test_every_kind_of_dtype_sorts(device):
 def test_topk_of_a_long_axis_is_the_start_of_a_stable_sort(largest, device, rng):
     pairs = []
     for length, k in ((700, 5), (1030, 7), (1300, 3)):
-        rows = np.stack([
-            rng.standard_normal(length), rng.integers(0, 200, length), np.full(length, -INF),
-            np.where(rng.random(length) < 0.01, NAN, 1), np.arange(length),
-            np.r_[np.full(length - 2, NAN), INF, 0], np.r_[np.zeros(length - 1), -1],
-        ]).astype(np.float32)  # fmt: skip
+        rows = np.stack(
+            [
+                rng.standard_normal(length),
+                rng.integers(0, 200, length),
+                np.full(length, -INF),
+                np.where(rng.random(length) < 0.01, NAN, 1),
+                np.arange(length),
+                np.r_[np.full(length - 2, NAN), INF, 0],
+                np.r_[np.zeros(length - 1), -1],
+            ]
+        ).astype(np.float32)
         for data in (rows, rng.integers(0, 256, (2, length), np.uint8)):
             want = torch.tensor(data).sort(stable=True, descending=largest)[1][:, :k]
             pairs.append((jt.array(data.T).topk(k, 0, largest)[1], want.numpy().T))

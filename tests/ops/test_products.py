@@ -31,10 +31,12 @@ CASES = [
     product("one element", (1, 1), (1, 1)),
     *[product(dtype, (9, 17), (17, 18), dtype) for dtype in ("float16", "bfloat16", "float64")],
     both("integers", lambda x, y: x @ y, [integers(-99, 99, 9, 17), integers(-99, 99, 17, 18)]),
-    OpCase("bmm",
-           lambda a, b, c: [jt.bmm(a, b), jt.bmm_transpose(a, a), jt.baddbmm(c, a, b, 2, 0.5)],
-           lambda a, b, c: [a @ b, a @ a.mT, torch.baddbmm(c, a, b, beta=2, alpha=0.5)],
-           [normal(2, 3, 4), normal(2, 4, 5), normal(5)]),
+    OpCase(
+        "bmm",
+        lambda a, b, c: [jt.bmm(a, b), jt.bmm_transpose(a, a), jt.baddbmm(c, a, b, 2, 0.5)],
+        lambda a, b, c: [a @ b, a @ a.mT, torch.baddbmm(c, a, b, beta=2, alpha=0.5)],
+        [normal(2, 3, 4), normal(2, 4, 5), normal(5)],
+    ),
     both("outer", lambda x, y: x.outer(y), [normal(3), normal(4)]),
     both("cross", lambda x, y: [x.cross(y, 1), x.cross(y, -1)], [normal(2, 3, 3), normal(1, 3, 3)]),
     einsum("bhid, bhjd -> bhij", (2, 3, 4, 5), (2, 3, 6, 5), order=2),
@@ -47,7 +49,7 @@ CASES = [
     einsum("ij,ij->j", (1, 4), (3, 4)),
     einsum("i,j", (3,), (0,)),
     einsum("Aa,a->", (3, 2), (2,)),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

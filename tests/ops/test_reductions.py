@@ -33,38 +33,78 @@ CASES = [
     over_axes("var", lambda x, dim, keepdim: x.var(dim, correction=0, keepdim=keepdim), order=2),
     over_axes("std", torch.std),
     over_axes("logsumexp", torch.logsumexp),
-    both("unbiased variance", lambda x: x.var(1, unbiased=True), [uniform(1000, 1001, 2, 50)],
-         tolerance=1e-3),
+    both(
+        "unbiased variance",
+        lambda x: x.var(1, unbiased=True),
+        [uniform(1000, 1001, 2, 50)],
+        tolerance=1e-3,
+    ),
     both("prod", lambda x: [x.prod(), x.prod(0), x.prod(1, keepdim=True)], [normal(3, 5)], order=2),
     both("prod at zeros", lambda x: x.prod(1), [given([[2, 0, 3], [0, 0, 4], [1, 2, 3]])]),
-    both("of nothing", lambda x: [x.sum(), x.sum(0), x.prod(0), x.mean(0), x.sum(1)],
-         [normal(0, 3)]),
+    both(
+        "of nothing", lambda x: [x.sum(), x.sum(0), x.prod(0), x.mean(0), x.sum(1)], [normal(0, 3)]
+    ),
     both("of one", lambda x: [x.sum(), x.max(), x.mean(), x.prod()], [normal(1, 1)]),
     both("counting a mask", lambda x: [x.sum(), x.sum(0)], [booleans(300, 3)], dtype="int32"),
-    OpCase("mean of integers", jt.mean, lambda x: x.double().mean(),
-           [integers(100, 127, 50, dtype="int8")], dtype="float32"),
-    both("any and all", lambda x: [x.any(), x.all(), x.any(0), x.all(-1), x[:0].all()],
-         [integers(-1, 2, 19, 2)], dtype="bool"),
-    OpCase("argmax", lambda x: [*x.argmax(1), *x.argmin(0, keepdims=True)],
-           lambda x: [*x.max(1)[::-1], *x.min(0, keepdim=True)[::-1]], [normal(5, 37)],
-           dtype="int32"),
-    OpCase("argmax of ties and NaN", lambda x: x.argmax(1), lambda x: x.max(1)[::-1],
-           [given([[1, 3, 3], [2, NAN, NAN], [-INF, -INF, -INF]])], order=0),
-    OpCase("norm", lambda x: [x.norm(p) for p in ORDERS] + [x.norm(dim=None), x.norm(k=1, dim=0)],
-           lambda x: [vector_norm(x, p, -1) for p in ORDERS] + [x.norm(), x.abs().sum(0)],
-           [normal(3, 9)]),
-    OpCase("norm at zero", lambda x: [x.norm(p) for p in (2, 1, 3, 0)],
-           lambda x: [*(vector_norm(x, p, -1) for p in (2, 1, 3)), (x != 0).sum(-1) + x[:, 0] * 0],
-           [given([[0, 0], [0, 2]])]),
-    OpCase("norm with a floor", lambda x: x.norm(eps=4.0), lambda x: x.norm(dim=-1).clamp(2),
-           [given([[0, 1], [3, 4]])]),
-    OpCase("normalize", lambda x: [x.normalize(), x.normalize(1, 0)],
-           lambda x: [x / x.norm(dim=1, keepdim=True), x / x.abs().sum(0)],
-           [normal(3, 9)], order=2),
-    OpCase("softmax", lambda x: [x.softmax(), x.softmax(0), x.softmax(-1, log=True)],
-           lambda x: [x.flatten().softmax(0).view(3, 9), x.softmax(0), x.log_softmax(-1)],
-           [normal(3, 9)]),
-]  # fmt: skip
+    OpCase(
+        "mean of integers",
+        jt.mean,
+        lambda x: x.double().mean(),
+        [integers(100, 127, 50, dtype="int8")],
+        dtype="float32",
+    ),
+    both(
+        "any and all",
+        lambda x: [x.any(), x.all(), x.any(0), x.all(-1), x[:0].all()],
+        [integers(-1, 2, 19, 2)],
+        dtype="bool",
+    ),
+    OpCase(
+        "argmax",
+        lambda x: [*x.argmax(1), *x.argmin(0, keepdims=True)],
+        lambda x: [*x.max(1)[::-1], *x.min(0, keepdim=True)[::-1]],
+        [normal(5, 37)],
+        dtype="int32",
+    ),
+    OpCase(
+        "argmax of ties and NaN",
+        lambda x: x.argmax(1),
+        lambda x: x.max(1)[::-1],
+        [given([[1, 3, 3], [2, NAN, NAN], [-INF, -INF, -INF]])],
+        order=0,
+    ),
+    OpCase(
+        "norm",
+        lambda x: [x.norm(p) for p in ORDERS] + [x.norm(dim=None), x.norm(k=1, dim=0)],
+        lambda x: [vector_norm(x, p, -1) for p in ORDERS] + [x.norm(), x.abs().sum(0)],
+        [normal(3, 9)],
+    ),
+    OpCase(
+        "norm at zero",
+        lambda x: [x.norm(p) for p in (2, 1, 3, 0)],
+        lambda x: [*(vector_norm(x, p, -1) for p in (2, 1, 3)), (x != 0).sum(-1) + x[:, 0] * 0],
+        [given([[0, 0], [0, 2]])],
+    ),
+    OpCase(
+        "norm with a floor",
+        lambda x: x.norm(eps=4.0),
+        lambda x: x.norm(dim=-1).clamp(2),
+        [given([[0, 1], [3, 4]])],
+    ),
+    OpCase(
+        "normalize",
+        lambda x: [x.normalize(), x.normalize(1, 0)],
+        lambda x: [x / x.norm(dim=1, keepdim=True), x / x.abs().sum(0)],
+        [normal(3, 9)],
+        order=2,
+    ),
+    OpCase(
+        "softmax",
+        lambda x: [x.softmax(), x.softmax(0), x.softmax(-1, log=True)],
+        lambda x: [x.flatten().softmax(0).view(3, 9), x.softmax(0), x.log_softmax(-1)],
+        [normal(3, 9)],
+    ),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -94,10 +134,14 @@ def test_a_long_sum_does_not_drift(device):
 
 def test_reducing_by_name_and_with_either_keyword(device):
     x = jt.array([[1, 3], [5, 7]])
-    assert_all_equal([
-        (x.reduce("bitwise_xor", 0), [4, 4]), (x.reduce("maximum", dims=[1]), [3, 7]),
-        (x.sum(dims=(0, 1), keepdim=True), [[16]]), (x.any_(0), [1, 1]),
-    ])  # fmt: skip
+    assert_all_equal(
+        [
+            (x.reduce("bitwise_xor", 0), [4, 4]),
+            (x.reduce("maximum", dims=[1]), [3, 7]),
+            (x.sum(dims=(0, 1), keepdim=True), [[16]]),
+            (x.any_(0), [1, 1]),
+        ]
+    )
     assert (jt.all_equal(x, x), jt.all_equal(x, x.t())) == (True, False)
 
 

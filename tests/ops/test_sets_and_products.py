@@ -30,48 +30,117 @@ def chamfer(a, b):
 
 COMPILED = [
     OpCase("kron", nn.kron, torch.kron, [normal(2, 3), normal(2, 2, 2)]),
-    layer_case("Bilinear", lambda: nn.Bilinear(3, 4, 2), torch.nn.Bilinear(3, 4, 2),
-               [normal(2, 5, 3), normal(2, 5, 4)]),
-    OpCase("histc", lambda x: (jt.histc(x, 5, -1, 1.5), jt.histc(x, 3)),
-           lambda x: (torch.histc(x, 5, -1, 1.5), torch.histc(x, 3)), [normal(7, 9)], order=0),
-    OpCase("knn", lambda a, b: jt.knn(a, b, 2), lambda a, b: gaps(a, b).topk(2, largest=False),
-           [normal(2, 4, 3), normal(2, 5, 3)]),
-    OpCase("chamfer_loss", loss3d.ChamferLoss(bidirectional=True),
-           lambda a, b: chamfer(a, b).mean() + chamfer(b, a).mean(),
-           [normal(2, 4, 3), normal(2, 5, 3)]),
-    OpCase("spmm", lambda i, v, y: sparse.spmm(sparse.sparse_array(i, v, (3, 4)), y),
-           lambda i, v, y: dense(i, v) @ y, [PLACES, normal(4), normal(4, 5)], order=2),
-]  # fmt: skip
+    layer_case(
+        "Bilinear",
+        lambda: nn.Bilinear(3, 4, 2),
+        torch.nn.Bilinear(3, 4, 2),
+        [normal(2, 5, 3), normal(2, 5, 4)],
+    ),
+    OpCase(
+        "histc",
+        lambda x: (jt.histc(x, 5, -1, 1.5), jt.histc(x, 3)),
+        lambda x: (torch.histc(x, 5, -1, 1.5), torch.histc(x, 3)),
+        [normal(7, 9)],
+        order=0,
+    ),
+    OpCase(
+        "knn",
+        lambda a, b: jt.knn(a, b, 2),
+        lambda a, b: gaps(a, b).topk(2, largest=False),
+        [normal(2, 4, 3), normal(2, 5, 3)],
+    ),
+    OpCase(
+        "chamfer_loss",
+        loss3d.ChamferLoss(bidirectional=True),
+        lambda a, b: chamfer(a, b).mean() + chamfer(b, a).mean(),
+        [normal(2, 4, 3), normal(2, 5, 3)],
+    ),
+    OpCase(
+        "spmm",
+        lambda i, v, y: sparse.spmm(sparse.sparse_array(i, v, (3, 4)), y),
+        lambda i, v, y: dense(i, v) @ y,
+        [PLACES, normal(4), normal(4, 5)],
+        order=2,
+    ),
+]
 UNCOMPILED = [
     OpCase("kron of nothing", nn.kron, torch.kron, [normal(0, 3), normal(1)]),
-    *(OpCase(f"tensordot {dims}", lambda a, b, d=dims: nn.tensordot(a, b, d),
-             lambda a, b, d=dims: torch.tensordot(a, b, d), [normal(2, 3, 4), normal(3, 4, 1)])
-      for dims in (0, 2, ([-1, 1], [1, 0]), ([0], [2]))),
-    OpCase("histc of equals", lambda x: jt.histc(x, 4), lambda x: torch.histc(x, 4),
-           [given([2, 2])], order=0),
-    OpCase("histc of infinities", lambda x: jt.histc(x, 2), lambda x: torch.histc(x[:3], 2),
-           [given([0, 1, 4, np.inf, np.nan])], order=0),
-    OpCase("histc at the edges", lambda x: jt.histc(x, 2, 0, 2), lambda x: torch.histc(x, 2, 0, 2),
-           [given([0, 1, 2, 3, np.nan, -np.inf])], order=0),
-    OpCase("chamfer_loss by channels", lambda a, b: loss3d.chamfer_loss(a, b, None, "BCN"),
-           lambda a, b: chamfer(a.mT, b.mT), [normal(2, 2, 4), normal(2, 2, 1)]),
-    OpCase("to_dense", lambda i, v: sparse.sparse_array(i, v, (3, 4)).t().to_dense(),
-           lambda i, v: dense(i, v).T, [PLACES, normal(4)]),
-    OpCase("spmm of no values", lambda i, v, y: sparse.sparse_array(i, v, (3, 4)) @ y,
-           lambda i, v, y: dense(i, v) @ y, [integers(0, 1, 2, 0), normal(0), normal(4, 2)]),
-    OpCase("DepthwiseConv", nn.DepthwiseConv(2, 1),
-           lambda x, w: functional.conv2d(x, w, None, 2, 1, 1, 3),
-           [normal(2, 3, 5, 5), normal(6, 1, 3, 3)]),
-    OpCase("UpsamplingNearest2d", nn.UpsamplingNearest2d(2), torch.nn.UpsamplingNearest2d(None, 2),
-           [normal(1, 2, 3, 2)]),
-    OpCase("UpsamplingBilinear2d", nn.UpsamplingBilinear2d(2),
-           torch.nn.Upsample(None, 2, "bilinear"), [normal(1, 2, 3, 2)]),
+    *(
+        OpCase(
+            f"tensordot {dims}",
+            lambda a, b, d=dims: nn.tensordot(a, b, d),
+            lambda a, b, d=dims: torch.tensordot(a, b, d),
+            [normal(2, 3, 4), normal(3, 4, 1)],
+        )
+        for dims in (0, 2, ([-1, 1], [1, 0]), ([0], [2]))
+    ),
+    OpCase(
+        "histc of equals",
+        lambda x: jt.histc(x, 4),
+        lambda x: torch.histc(x, 4),
+        [given([2, 2])],
+        order=0,
+    ),
+    OpCase(
+        "histc of infinities",
+        lambda x: jt.histc(x, 2),
+        lambda x: torch.histc(x[:3], 2),
+        [given([0, 1, 4, np.inf, np.nan])],
+        order=0,
+    ),
+    OpCase(
+        "histc at the edges",
+        lambda x: jt.histc(x, 2, 0, 2),
+        lambda x: torch.histc(x, 2, 0, 2),
+        [given([0, 1, 2, 3, np.nan, -np.inf])],
+        order=0,
+    ),
+    OpCase(
+        "chamfer_loss by channels",
+        lambda a, b: loss3d.chamfer_loss(a, b, None, "BCN"),
+        lambda a, b: chamfer(a.mT, b.mT),
+        [normal(2, 2, 4), normal(2, 2, 1)],
+    ),
+    OpCase(
+        "to_dense",
+        lambda i, v: sparse.sparse_array(i, v, (3, 4)).t().to_dense(),
+        lambda i, v: dense(i, v).T,
+        [PLACES, normal(4)],
+    ),
+    OpCase(
+        "spmm of no values",
+        lambda i, v, y: sparse.sparse_array(i, v, (3, 4)) @ y,
+        lambda i, v, y: dense(i, v) @ y,
+        [integers(0, 1, 2, 0), normal(0), normal(4, 2)],
+    ),
+    OpCase(
+        "DepthwiseConv",
+        nn.DepthwiseConv(2, 1),
+        lambda x, w: functional.conv2d(x, w, None, 2, 1, 1, 3),
+        [normal(2, 3, 5, 5), normal(6, 1, 3, 3)],
+    ),
+    OpCase(
+        "UpsamplingNearest2d",
+        nn.UpsamplingNearest2d(2),
+        torch.nn.UpsamplingNearest2d(None, 2),
+        [normal(1, 2, 3, 2)],
+    ),
+    OpCase(
+        "UpsamplingBilinear2d",
+        nn.UpsamplingBilinear2d(2),
+        torch.nn.Upsample(None, 2, "bilinear"),
+        [normal(1, 2, 3, 2)],
+    ),
     OpCase("numpy_cumsum", jt.numpy_cumsum, lambda x: x.cumsum(-1), [normal(2, 3)]),
-    OpCase("numpy_cumprod", lambda x: jt.misc.numpy_cumprod(x, 0), lambda x: x.cumprod(0),
-           [uniform(1, 2, 3, 2)]),
+    OpCase(
+        "numpy_cumprod",
+        lambda x: jt.misc.numpy_cumprod(x, 0),
+        lambda x: x.cumprod(0),
+        [uniform(1, 2, 3, 2)],
+    ),
     OpCase("Var.stack", lambda x: x.stack(1), lambda x: torch.stack(list(x), 1), [normal(2, 3)]),
     OpCase("slice_var", lambda x: x.slice_var((1, slice(2))), lambda x: x[1, :2], [normal(2, 3)]),
-]  # fmt: skip
+]
 
 
 @pytest.fixture
@@ -92,9 +161,11 @@ def test_semantics(case, uncompiled, rng):
 
 def test_clouds_of_any_size_share_a_trace(uncompiled, rng):
     check_sizes_generalise(
-        lambda x: loss3d.chamfer_loss(x, x * 2 + 1), lambda x: chamfer(x, x * 2 + 1).mean()[None],
-        [(2, 5, 3), (4, 7, 3), (5, 9, 3)], rng,
-    )  # fmt: skip
+        lambda x: loss3d.chamfer_loss(x, x * 2 + 1),
+        lambda x: chamfer(x, x * 2 + 1).mean()[None],
+        [(2, 5, 3), (4, 7, 3), (5, 9, 3)],
+        rng,
+    )
 
 
 def test_the_earth_movers_distance_finds_a_shuffled_cloud(device, rng):

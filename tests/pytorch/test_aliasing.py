@@ -186,14 +186,23 @@ def copies_by_the_standard_library(torch):
 @pytest.mark.parametrize(
     "program",
     [
-        writes_reach_the_base_and_other_views, copies_do_not_alias, every_kind_of_subscript_writes,
-        detach_and_data_share_elements, assigning_data_leaves_the_old_elements,
-        a_view_can_be_a_leaf, a_buffer_gains_a_history, shapes_change_in_place,
-        from_numpy_shares_both_ways, numpy_shares_both_ways, a_buffer_is_shared,
-        a_shared_leaf_is_trained, complex_views_alias, copies_by_the_standard_library,
+        writes_reach_the_base_and_other_views,
+        copies_do_not_alias,
+        every_kind_of_subscript_writes,
+        detach_and_data_share_elements,
+        assigning_data_leaves_the_old_elements,
+        a_view_can_be_a_leaf,
+        a_buffer_gains_a_history,
+        shapes_change_in_place,
+        from_numpy_shares_both_ways,
+        numpy_shares_both_ways,
+        a_buffer_is_shared,
+        a_shared_leaf_is_trained,
+        complex_views_alias,
+        copies_by_the_standard_library,
         a_number_has_windows,
     ],
-)  # fmt: skip
+)
 def test_program(program):
     agree(program)
 

@@ -144,10 +144,12 @@ def derivatives_of_functions(torch):
         return (a * b).cumprod(0)
 
     return (
-        functional.jacobian(f, (x, v)), functional.hessian(lambda a: f(a).sum(), x),
-        functional.vjp(f, x, v), functional.jvp(f, x, v),
+        functional.jacobian(f, (x, v)),
+        functional.hessian(lambda a: f(a).sum(), x),
+        functional.vjp(f, x, v),
+        functional.jvp(f, x, v),
         torch.autograd.gradcheck(f, x.double().requires_grad_()),
-    )  # fmt: skip
+    )
 
 
 def checkpoints(torch):
@@ -242,13 +244,22 @@ def a_batch_that_a_product_copied_may_be_changed(torch):
 @pytest.mark.parametrize(
     "program",
     [
-        gradients_accumulate_in_place, chosen_inputs_and_several_outputs, higher_orders,
-        hooks_and_retained_gradients, grad_modes, writes_that_autograd_allows,
-        functions_with_their_own_gradient, derivatives_of_functions, checkpoints, the_default_dtype,
-        a_checkpoint_returns_to_autocast_and_its_own_context, functions_take_keywords_and_defaults,
-        gradcheck_sees_imaginary_parts, a_batch_that_a_product_copied_may_be_changed,
+        gradients_accumulate_in_place,
+        chosen_inputs_and_several_outputs,
+        higher_orders,
+        hooks_and_retained_gradients,
+        grad_modes,
+        writes_that_autograd_allows,
+        functions_with_their_own_gradient,
+        derivatives_of_functions,
+        checkpoints,
+        the_default_dtype,
+        a_checkpoint_returns_to_autocast_and_its_own_context,
+        functions_take_keywords_and_defaults,
+        gradcheck_sees_imaginary_parts,
+        a_batch_that_a_product_copied_may_be_changed,
     ],
-)  # fmt: skip
+)
 def test_program(program):
     agree(program)
 

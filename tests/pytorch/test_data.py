@@ -49,19 +49,25 @@ def streaming(torch):
 @pytest.mark.parametrize(
     "source",
     [
-        "DataLoader(mixed, 3)", "DataLoader(mixed, 3, drop_last=True)", "DataLoader(mixed, None)",
-        "DataLoader(mixed, batch_sampler=[[6, 0], [1]])", "DataLoader(mixed, 2, sampler=[3, 3, 1])",
+        "DataLoader(mixed, 3)",
+        "DataLoader(mixed, 3, drop_last=True)",
+        "DataLoader(mixed, None)",
+        "DataLoader(mixed, batch_sampler=[[6, 0], [1]])",
+        "DataLoader(mixed, 2, sampler=[3, 3, 1])",
         "DataLoader(mixed, 4, collate_fn=len)",
-        "DataLoader(mixed, 2, num_workers=2, prefetch_factor=1)", "DataLoader(rows, 4)",
+        "DataLoader(mixed, 2, num_workers=2, prefetch_factor=1)",
+        "DataLoader(rows, 4)",
         "DataLoader(Subset(Subset(rows, [4, 0, 2, -1]), [3, 1, 0]), 2)",
-        "DataLoader(rows + rows, 4)", "DataLoader(StackDataset(a=rows, b=range(6)), 4)",
+        "DataLoader(rows + rows, 4)",
+        "DataLoader(StackDataset(a=rows, b=range(6)), 4)",
         "DataLoader(rows, 4, num_workers=1, persistent_workers=True)",
-        "DataLoader(rows.tensors[0], 4)", "DataLoader(streaming + streaming, 4)",
+        "DataLoader(rows.tensors[0], 4)",
+        "DataLoader(streaming + streaming, 4)",
         "DataLoader(streaming, 2, num_workers=3)",
         "DataLoader(streaming, 2, num_workers=2, drop_last=True, persistent_workers=True)",
         "DataLoader(streaming, None)",
     ],
-)  # fmt: skip
+)
 def test_batches(source):
     def run(torch):
         rows = torch.utils.data.TensorDataset(
@@ -77,17 +83,24 @@ def test_batches(source):
 @pytest.mark.parametrize(
     "source",
     [
-        "DataLoader([1], 0)", "DataLoader([1], shuffle=True, sampler=[0])",
-        "DataLoader([], shuffle=True)", "DataLoader([1], 2, batch_sampler=[[0]])",
-        "DataLoader([1], None, drop_last=True)", "DataLoader([1], num_workers=-1)",
-        "DataLoader([1], prefetch_factor=2)", "random_split([1], [2])",
-        "DataLoader(streaming, shuffle=True)", "len(DataLoader(streaming))",
-        "list(DataLoader([None]))", "list(DataLoader([[1], [1, 2]], 2))",
-        "list(DataLoader([ones(1), ones(2)], 2))", "TensorDataset(ones(1), ones(2))",
+        "DataLoader([1], 0)",
+        "DataLoader([1], shuffle=True, sampler=[0])",
+        "DataLoader([], shuffle=True)",
+        "DataLoader([1], 2, batch_sampler=[[0]])",
+        "DataLoader([1], None, drop_last=True)",
+        "DataLoader([1], num_workers=-1)",
+        "DataLoader([1], prefetch_factor=2)",
+        "random_split([1], [2])",
+        "DataLoader(streaming, shuffle=True)",
+        "len(DataLoader(streaming))",
+        "list(DataLoader([None]))",
+        "list(DataLoader([[1], [1, 2]], 2))",
+        "list(DataLoader([ones(1), ones(2)], 2))",
+        "TensorDataset(ones(1), ones(2))",
         "setattr(DataLoader([1]), 'batch_size', 2)",
         "list(DataLoader([1], sampler=[4], num_workers=1))",
     ],
-)  # fmt: skip
+)
 def test_misuse(source):
     def run(torch):
         eval(source, vars(torch.utils.data) | {"streaming": streaming(torch), "ones": torch.ones})

@@ -44,14 +44,20 @@ except ModuleNotFoundError as error:
 @pytest.mark.parametrize("order", ["torch, jitloom.torch", "jitloom.torch, torch"])
 def test_either_import_order_changes_neither_pytorch_nor_var(order):
     pytest.importorskip("torch")
-    assert python("-c", f"""
+    assert (
+        python(
+            "-c",
+            f"""
 import jitloom
 before = dict(vars(jitloom.Var))
 import {order}
 assert dict(vars(jitloom.Var)) == before
 print(torch.ones(2).sum(), jitloom.torch.ones(2).sum(), jitloom.ones(2).sum().shape == [1])
 print(jitloom.torch.from_dlpack(torch.arange(2)), torch.from_dlpack(jitloom.torch.arange(2)))
-""") == "tensor(2.) tensor(2.) True\ntensor([0, 1]) tensor([0, 1])\n"  # fmt: skip
+""",
+        )
+        == "tensor(2.) tensor(2.) True\ntensor([0, 1]) tensor([0, 1])\n"
+    )
 
 
 @pytest.mark.skipif(gpu_count() > 0, reason="There is a GPU.")

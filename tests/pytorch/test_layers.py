@@ -85,7 +85,9 @@ LAYERS = [
     *rows("EmbeddingBag(5, 3); EmbeddingBag(5, 3, mode='max')", CODES.ravel(), [0, 3, 3, 7]),
     *rows(
         "EmbeddingBag(5, 3, mode='sum', include_last_offset=True)",
-        CODES[0], [0, 1, 4], OTHER[:, 0],
+        CODES[0],
+        [0, 1, 4],
+        OTHER[:, 0],
     ),
     *rows(
         """RNN(4, 3, 2, 'relu'); RNN(4, 3, bias=False, bidirectional=True);
@@ -96,30 +98,38 @@ LAYERS = [
         STEPS,
     ),
     *rows(
-        "LSTM(6, 3, 2); GRU(6, 2, bidirectional=True); TransformerEncoderLayer(6, 3, 4, 0.0)", ROWS,
+        "LSTM(6, 3, 2); GRU(6, 2, bidirectional=True); TransformerEncoderLayer(6, 3, 4, 0.0)",
+        ROWS,
     ),
     *rows("GRU(4, 2, 2)", STEPS, normal(2, 3, 2)),
     *rows("Transformer(4, 2, 1, 2, 8, 0.0); TransformerDecoderLayer(4, 1, 8, 0.0)", STEPS, MEMORY),
     *rows(
         """MultiheadAttention(4, 2); MultiheadAttention(4, 2, bias=False, add_bias_kv=True);
         MultiheadAttention(4, 1, add_zero_attn=True)""",
-        STEPS, MEMORY, MEMORY * 2, labels(3, 3, 6) == 0,
+        STEPS,
+        MEMORY,
+        MEMORY * 2,
+        labels(3, 3, 6) == 0,
     ),
     *rows(
         "MultiheadAttention(4, 2, kdim=9, vdim=3, batch_first=True)",
-        normal(2, 5, 4), LINES, normal(2, 4, 3),
+        normal(2, 5, 4),
+        LINES,
+        normal(2, 4, 3),
     ),
     *rows(
         """L1Loss(); MSELoss(reduction='sum'); MSELoss(reduce=False); L1Loss(size_average=False);
         SmoothL1Loss(beta=2); HuberLoss('none', 2); CosineSimilarity(); PairwiseDistance(1);
         HuberLoss(delta=float('inf')); Bilinear(6, 6, 2)""",
-        ROWS, OTHER,
+        ROWS,
+        OTHER,
     ),
     *rows(
         f"""BCEWithLogitsLoss(); BCEWithLogitsLoss({WEIGHTS}, pos_weight={WEIGHTS}); KLDivLoss();
         KLDivLoss(reduction='batchmean', log_target=True); CrossEntropyLoss(); PoissonNLLLoss();
         CrossEntropyLoss({WEIGHTS}, label_smoothing=0.2); MultiLabelSoftMarginLoss({WEIGHTS})""",
-        ROWS, CHANCES,
+        ROWS,
+        CHANCES,
     ),
     *rows(f"BCELoss(); BCELoss({WEIGHTS}, reduction='none')", CHANCES, CHANCES[::-1].copy()),
     *rows("PoissonNLLLoss(False, True)", CHANCES, labels(5, 4, 6)),
@@ -128,11 +138,13 @@ LAYERS = [
         CrossEntropyLoss({WEIGHTS}, ignore_index=0, label_smoothing=0.1); MultiMarginLoss();
         CrossEntropyLoss(label_smoothing=0.3, reduction='sum');
         MultiMarginLoss(2, 0.5, {WEIGHTS})""",
-        ROWS, LABELS,
+        ROWS,
+        LABELS,
     ),
     *rows(
         "CrossEntropyLoss(label_smoothing=0.1); NLLLoss(reduction='none')",
-        IMAGES, labels(4, 2, 7, 6),
+        IMAGES,
+        labels(4, 2, 7, 6),
     ),
     *rows("CrossEntropyLoss(); NLLLoss(reduction='none'); MultiMarginLoss()", ROWS[0], 3),
     *rows("MultiMarginLoss(reduction='none')", ROWS[0], [3]),
@@ -143,10 +155,13 @@ LAYERS = [
     *rows("MarginRankingLoss(0.5)", ROWS, OTHER, SIGNS),
     *rows("CosineEmbeddingLoss(-0.2)", ROWS, OTHER, SIGNS[:, 0]),
     *rows(
-        "TripletMarginLoss(swap=True); TripletMarginWithDistanceLoss(margin=2)", ROWS, OTHER, THIRD,
+        "TripletMarginLoss(swap=True); TripletMarginWithDistanceLoss(margin=2)",
+        ROWS,
+        OTHER,
+        THIRD,
     ),
     *rows("GaussianNLLLoss(full=True, eps=0.3)", ROWS, OTHER, CHANCES),
-]  # fmt: skip
+]
 
 PRINTED_OTHERWISE = "AvgPool1d", "Hardswish", "Hardsigmoid", "WithDistanceLoss", "np.int64"
 
@@ -184,26 +199,31 @@ FUNCTIONS = [
         """grid_sample(x, y, align_corners=False); grid_sample(x, y, 'bicubic', 'reflection', True);
         grid_sample(x, y.detach(), 'nearest', 'border', False);
         affine_grid(y[:, :2, :3, 0], x.shape)""",
-        IMAGES, GRID,
+        IMAGES,
+        GRID,
     ),
     *rows(
         """ctc_loss(x.log_softmax(2), y, [5, 3, 4], [2, 1, 0]);
         ctc_loss(x[:, 0].log_softmax(1), y[0], [4], [2], reduction='none')""",
-        STEPS, labels(3, 3, 2) + 1,
+        STEPS,
+        labels(3, 3, 2) + 1,
     ),
     *rows("cross_entropy(x.detach(), y, reduction='none')", ROWS[0], [3]),
     *rows("linear(x, x, x[:, 0])", ROWS + 1j * OTHER),
     *rows("one_hot(x); one_hot(x, 7)", CODES),
     *rows(
-        "binary_cross_entropy(x, y.detach())", np.float32([0, 1, 0, 1]), np.float32([0, 1, 1, 0]),
+        "binary_cross_entropy(x, y.detach())",
+        np.float32([0, 1, 0, 1]),
+        np.float32([0, 1, 1, 0]),
     ),
     *rows(
         """scaled_dot_product_attention(x, y, z); scaled_dot_product_attention(x, y, z, w, scale=2);
         scaled_dot_product_attention(x[:, :, :4], y, z, is_causal=True);
         scaled_dot_product_attention(x, y[:, :2], z[:, :2], w.float(), enable_gqa=True)""",
-        *HEADS, MASK,
+        *HEADS,
+        MASK,
     ),
-]  # fmt: skip
+]
 
 
 def called(torch, source, arrays):
@@ -219,12 +239,19 @@ def test_functions(source, arrays, on_reference):
 
 
 COMPILED = (
-    "LSTM(4, 3, 2, bidirectional=True)", "GRU(4, 2, 2)", "EmbeddingBag(5, 3, mode='max')",
-    "BCELoss()", "Embedding(5, 3, 1, scale_grad_by_freq=True)",
-    "CrossEntropyLoss(label_smoothing=0.1)", "Upsample(scale_factor=1.7, mode='bilinear')",
-    "LocalResponseNorm(3, 0.5)", "RMSNorm(6)", "HuberLoss('none', 2)", "LPPool1d(2, 2)",
+    "LSTM(4, 3, 2, bidirectional=True)",
+    "GRU(4, 2, 2)",
+    "EmbeddingBag(5, 3, mode='max')",
+    "BCELoss()",
+    "Embedding(5, 3, 1, scale_grad_by_freq=True)",
+    "CrossEntropyLoss(label_smoothing=0.1)",
+    "Upsample(scale_factor=1.7, mode='bilinear')",
+    "LocalResponseNorm(3, 0.5)",
+    "RMSNorm(6)",
+    "HuberLoss('none', 2)",
+    "LPPool1d(2, 2)",
     "InstanceNorm1d(4, affine=True, track_running_stats=True)",
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize(("source", "arrays"), [row for row in LAYERS if row.id in COMPILED])
@@ -249,20 +276,23 @@ def test_compiled_layers(source, arrays, device):
         *rows("Embedding(4, 2)", [1, 4]),
         *rows("Embedding(4, 2)", [-1]),
         *rows(
-            "Upsample(2, 2); Upsample(2, align_corners=True); Upsample(2, mode='linear')", IMAGES,
+            "Upsample(2, 2); Upsample(2, align_corners=True); Upsample(2, mode='linear')",
+            IMAGES,
         ),
         *rows("CrossEntropyLoss(); NLLLoss()", ROWS, LABELS + 1),
         *rows("CrossEntropyLoss(); BCELoss(); BCEWithLogitsLoss()", CHANCES, LABELS[:3]),
         *rows("CrossEntropyLoss()", ROWS, ROWS[:, 0]),
         *rows(
-            "CrossEntropyLoss(reduction='all'); CrossEntropyLoss(label_smoothing=2)", ROWS, LABELS,
+            "CrossEntropyLoss(reduction='all'); CrossEntropyLoss(label_smoothing=2)",
+            ROWS,
+            LABELS,
         ),
         *rows("GRU(4, 2, 2)", STEPS, normal(1, 3, 2)),
         *rows("MultiMarginLoss(weight=tensor([1.0] * 7))", ROWS, LABELS),
         *rows("MultiheadAttention(4, 2)", STEPS, MEMORY[:, :1], MEMORY[:, :1]),
         *rows("EmbeddingBag(5, 3)", CODES[0], [0.0, 2.0]),
     ],
-)  # fmt: skip
+)
 def test_bad_layers_and_inputs(source, arrays, on_reference):
     agree(lambda torch: made(torch, source)(*map(torch.tensor, arrays)), raises=True)
 
@@ -340,9 +370,16 @@ def test_attention_takes_keys_and_values_that_are_already_in_heads(on_reference)
         def call(layer, x, static):
             projections = layer.in_proj_weight, layer.in_proj_bias, None, None, True, 0.0
             return torch.nn.functional.multi_head_attention_forward(
-                x, x, x, 4, 2, *projections, *layer.out_proj.parameters(), static_k=static,
+                x,
+                x,
+                x,
+                4,
+                2,
+                *projections,
+                *layer.out_proj.parameters(),
+                static_k=static,
                 static_v=static * 2,
-            )  # fmt: skip
+            )
 
         return observed(torch, torch.nn.MultiheadAttention(4, 2), STEPS, normal(6, 7, 2), call=call)
 
@@ -369,10 +406,13 @@ def test_packed_sequences(source, lengths, on_reference):
             output, state = layer(packed)
             parts = rnn.unpack_sequence(output)
             return (
-                output, state, rnn.pad_packed_sequence(output, True, -1.0, total_length=6),
-                rnn.pad_sequence(parts, padding_side="left"), rnn.pack_sequence(parts, False),
+                output,
+                state,
+                rnn.pad_packed_sequence(output, True, -1.0, total_length=6),
+                rnn.pad_sequence(parts, padding_side="left"),
+                rnn.pack_sequence(parts, False),
                 rnn.pad_sequence([part.detach() for part in parts], True, 7.0),
-            )  # fmt: skip
+            )
 
         return observed(torch, made(torch, source), STEPS, call=call)
 
@@ -412,12 +452,19 @@ def test_second_derivatives_of_recurrent_layers(source, on_reference):
 @pytest.mark.parametrize(
     "source",
     [
-        "Linear(300, 200)", "Conv2d(40, 60, 3, groups=2)", "ConvTranspose1d(90, 200, 3)",
-        "PReLU(4)", "Embedding(200, 50, 3)", "LSTM(40, 100)", "GRUCell(40, 100)", "BatchNorm1d(3)",
-        "LayerNorm(3)", "MultiheadAttention(200, 2, add_bias_kv=True)",
+        "Linear(300, 200)",
+        "Conv2d(40, 60, 3, groups=2)",
+        "ConvTranspose1d(90, 200, 3)",
+        "PReLU(4)",
+        "Embedding(200, 50, 3)",
+        "LSTM(40, 100)",
+        "GRUCell(40, 100)",
+        "BatchNorm1d(3)",
+        "LayerNorm(3)",
+        "MultiheadAttention(200, 2, add_bias_kv=True)",
         "Transformer(200, 2, 1, 1, 300)",
     ],
-)  # fmt: skip
+)
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_layers_start_as_pytorchs_do(source, on_reference):
     real_torch.manual_seed(0)

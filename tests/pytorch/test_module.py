@@ -47,14 +47,25 @@ def test_walks_and_printing():
     def run(torch):
         net = network(torch)
         return (
-            names(net.named_parameters()), names(net.named_parameters("p", False)), repr(net),
-            names(net.named_parameters(remove_duplicate=False)), names(net.named_buffers()),
-            names(net.named_modules()), names(net.named_children()), len(list(net.modules())),
-            net.state_dict(), dict(net.state_dict()._metadata), list(net.state_dict(prefix="x.")),
-            net.get_submodule("body.0") is net.heads[2], net.get_parameter("body.0.bias"),
-            net.get_buffer("mask"), {"scale", "body", "mask"} <= set(dir(net)), repr(net.scale),
-            [m.training for m in net.eval().modules()], observed(torch, net.train(), X),
-        )  # fmt: skip
+            names(net.named_parameters()),
+            names(net.named_parameters("p", False)),
+            repr(net),
+            names(net.named_parameters(remove_duplicate=False)),
+            names(net.named_buffers()),
+            names(net.named_modules()),
+            names(net.named_children()),
+            len(list(net.modules())),
+            net.state_dict(),
+            dict(net.state_dict()._metadata),
+            list(net.state_dict(prefix="x.")),
+            net.get_submodule("body.0") is net.heads[2],
+            net.get_parameter("body.0.bias"),
+            net.get_buffer("mask"),
+            {"scale", "body", "mask"} <= set(dir(net)),
+            repr(net.scale),
+            [m.training for m in net.eval().modules()],
+            observed(torch, net.train(), X),
+        )
 
     agree(run, tolerance=1e-4)
 
@@ -78,18 +89,32 @@ def test_members_are_replaced_and_deleted():
 @pytest.mark.parametrize(
     "statement",
     [
-        "net.scale = torch.ones(3)", "net.body = 3", "net.count = 3", "net.nothing",
-        "del net.nothing", "net.register_buffer('a.b', None)", "net.register_buffer('scale', None)",
-        "net.train(1)", "net.add_module('x', 3)", "net.register_parameter('p', torch.ones(1))",
-        "net.body[3]", "net.to(torch.int64)", "net.get_submodule('scale')",
-        "net.get_parameter('mask')", "net.named['c']", "net.heads(1)", "net.load_state_dict(3)",
+        "net.scale = torch.ones(3)",
+        "net.body = 3",
+        "net.count = 3",
+        "net.nothing",
+        "del net.nothing",
+        "net.register_buffer('a.b', None)",
+        "net.register_buffer('scale', None)",
+        "net.train(1)",
+        "net.add_module('x', 3)",
+        "net.register_parameter('p', torch.ones(1))",
+        "net.body[3]",
+        "net.to(torch.int64)",
+        "net.get_submodule('scale')",
+        "net.get_parameter('mask')",
+        "net.named['c']",
+        "net.heads(1)",
+        "net.load_state_dict(3)",
         "net.load_state_dict({})",
         "net.load_state_dict(net.state_dict() | {'body.9.w': torch.ones(1)})",
         "net.load_state_dict({'scale': torch.ones(2)}, strict=False)",
-        "object.__new__(torch.nn.Module).p = net.scale", "torch.nn.Sequential([net])",
-        "torch.nn.Parameter(torch.ones(1, dtype=torch.int64))", "torch.nn.Module(1)",
+        "object.__new__(torch.nn.Module).p = net.scale",
+        "torch.nn.Sequential([net])",
+        "torch.nn.Parameter(torch.ones(1, dtype=torch.int64))",
+        "torch.nn.Module(1)",
     ],
-)  # fmt: skip
+)
 def test_misuse(statement):
     agree(lambda torch: exec(statement, {"torch": torch, "net": network(torch)}), raises=True)
 
@@ -242,15 +267,20 @@ def test_backward_hooks(input_needs_grad):
 @pytest.mark.parametrize(
     "call",
     [
-        "clip_grad_norm_(p, 0.5)", "clip_grad_norm_(p, 1e9)", "clip_grad_norm_(p, 0.5, 'inf')",
-        "clip_grad_norm_(p[0], 0.1, 3)", "clip_grad_norm_([], 1)", "clip_grad_value_(p, 0.2)",
-        "clip_grads_with_norm_(p, 1, get_total_norm(p))", "parameters_to_vector(p)",
+        "clip_grad_norm_(p, 0.5)",
+        "clip_grad_norm_(p, 1e9)",
+        "clip_grad_norm_(p, 0.5, 'inf')",
+        "clip_grad_norm_(p[0], 0.1, 3)",
+        "clip_grad_norm_([], 1)",
+        "clip_grad_value_(p, 0.2)",
+        "clip_grads_with_norm_(p, 1, get_total_norm(p))",
+        "parameters_to_vector(p)",
         "vector_to_parameters(parameters_to_vector(p).detach().flip(0), p)",
         "fuse_linear_bn_eval(net.body[0].eval(), net.body[1].eval()).state_dict()",
         "remove_weight_norm(weight_norm(net.body[0], dim=1)).state_dict()",
         "remove_parametrizations(parametrizations.weight_norm(net.body[0]), 'weight').weight",
     ],
-)  # fmt: skip
+)
 def test_utilities(call):
     def run(torch):
         net, utils = network(torch), torch.nn.utils
@@ -289,12 +319,22 @@ def test_clipping_can_refuse_an_infinite_norm():
 @pytest.mark.parametrize(
     "call",
     [
-        "uniform_(x, -1, 3)", "normal_(x, 1, 2)", "trunc_normal_(x, 1, 2, -1, 2)",
-        "constant_(x, 3)", "xavier_uniform_(x, 2)", "xavier_normal_(x)", "kaiming_uniform_(x, 2)",
-        "ones_(x)", "dirac_(x, 2)", "kaiming_normal_(x, mode='fan_out', nonlinearity='relu')",
-        "orthogonal_(x, 2)", "eye_(x[..., 0])", "sparse_(x[..., 1], 0.3)", "normal_(x[:50])",
+        "uniform_(x, -1, 3)",
+        "normal_(x, 1, 2)",
+        "trunc_normal_(x, 1, 2, -1, 2)",
+        "constant_(x, 3)",
+        "xavier_uniform_(x, 2)",
+        "xavier_normal_(x)",
+        "kaiming_uniform_(x, 2)",
+        "ones_(x)",
+        "dirac_(x, 2)",
+        "kaiming_normal_(x, mode='fan_out', nonlinearity='relu')",
+        "orthogonal_(x, 2)",
+        "eye_(x[..., 0])",
+        "sparse_(x[..., 1], 0.3)",
+        "normal_(x[:50])",
     ],
-)  # fmt: skip
+)
 def test_initialisers_draw_as_pytorchs_do(call):
     def drawn(torch):
         x = torch.nn.Parameter(torch.zeros(100, 60, 3))

@@ -12,13 +12,22 @@ import jitloom.torch as ours
 
 X = normal(8, 3)
 OPTIMISERS = [
-    "SGD(p, 0.1)", "SGD(p, 0.1, 0.9, 0.3, 0.01)", "SGD(p, 0.1, 0.9, nesterov=True, maximize=True)",
-    "Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1, amsgrad=True)", "Adam(p, tensor(0.1), maximize=True)",
-    "AdamW(p, 0.1)", "Adamax(p, 0.1, weight_decay=0.1)", "NAdam(p, 0.1, weight_decay=0.1)",
-    "RAdam(p, 0.1, (0.9, 0.9), weight_decay=0.1, decoupled_weight_decay=True)", "RMSprop(p)",
-    "RMSprop(p, weight_decay=0.1, momentum=0.5, centered=True)", "Adagrad(p, 0.1, 0.1, 0.1, 0.5)",
-    "Adadelta(p, weight_decay=0.1)", "ASGD(p, 0.1, 0.1, t0=2, weight_decay=0.1)", "Rprop(p)",
-]  # fmt: skip
+    "SGD(p, 0.1)",
+    "SGD(p, 0.1, 0.9, 0.3, 0.01)",
+    "SGD(p, 0.1, 0.9, nesterov=True, maximize=True)",
+    "Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1, amsgrad=True)",
+    "Adam(p, tensor(0.1), maximize=True)",
+    "AdamW(p, 0.1)",
+    "Adamax(p, 0.1, weight_decay=0.1)",
+    "NAdam(p, 0.1, weight_decay=0.1)",
+    "RAdam(p, 0.1, (0.9, 0.9), weight_decay=0.1, decoupled_weight_decay=True)",
+    "RMSprop(p)",
+    "RMSprop(p, weight_decay=0.1, momentum=0.5, centered=True)",
+    "Adagrad(p, 0.1, 0.1, 0.1, 0.5)",
+    "Adadelta(p, weight_decay=0.1)",
+    "ASGD(p, 0.1, 0.1, t0=2, weight_decay=0.1)",
+    "Rprop(p)",
+]
 
 
 def made(torch, source, **names):
@@ -226,19 +235,27 @@ def test_lbfgs(search, on_reference):
 
 
 SCHEDULES = [
-    "StepLR(o, 3, 0.5)", "MultiStepLR(o, [0, 2, 2, 7])", "ExponentialLR(o, 0.9)", "ConstantLR(o)",
-    "LinearLR(o, 0.1, 0.8, 7)", "PolynomialLR(o, 8, 2)", "CosineAnnealingLR(o, 5, 0.001)",
-    "LambdaLR(o, lambda e: 1 / (e + 1))", "MultiplicativeLR(o, [lambda e: 0.9, lambda e: 0.8])",
+    "StepLR(o, 3, 0.5)",
+    "MultiStepLR(o, [0, 2, 2, 7])",
+    "ExponentialLR(o, 0.9)",
+    "ConstantLR(o)",
+    "LinearLR(o, 0.1, 0.8, 7)",
+    "PolynomialLR(o, 8, 2)",
+    "CosineAnnealingLR(o, 5, 0.001)",
+    "LambdaLR(o, lambda e: 1 / (e + 1))",
+    "MultiplicativeLR(o, [lambda e: 0.9, lambda e: 0.8])",
     "CosineAnnealingWarmRestarts(o, 2, 2, 0.001)",
     "CyclicLR(o, 0.01, [0.1, 0.2], 2, 3, 'triangular2')",
-    "CyclicLR(o, 0.01, 0.1, 3, mode='exp_range', gamma=0.9)", "OneCycleLR(o, 0.5, 14)",
-    "OneCycleLR(o, [0.5, 1], None, 2, 7, 0.25, 'linear', three_phase=True)", "SWALR(o, 0.05, 6)",
+    "CyclicLR(o, 0.01, 0.1, 3, mode='exp_range', gamma=0.9)",
+    "OneCycleLR(o, 0.5, 14)",
+    "OneCycleLR(o, [0.5, 1], None, 2, 7, 0.25, 'linear', three_phase=True)",
+    "SWALR(o, 0.05, 6)",
     "SequentialLR(o, [LinearLR(o, 0.1), CosineAnnealingLR(o, 6), StepLR(o, 2)], [3, 8])",
     "SequentialLR(o, [LinearLR(o), ExponentialLR(o, 0.5), StepLR(o, 2)], [0, 5])",
     "ChainedScheduler([ConstantLR(o), ExponentialLR(o, 0.9)])",
     "ReduceLROnPlateau(o, patience=1, cooldown=1, min_lr=[0, 0.001])",
     "ReduceLROnPlateau(o, 'max', 0.5, 0, 0.5, 'abs')",
-]  # fmt: skip
+]
 
 
 def scheduled(torch, source, optimiser="Adam(p, 0.1)"):
@@ -284,15 +301,28 @@ def test_schedules_jump_to_an_epoch_and_start_at_one(source, on_reference):
 @pytest.mark.parametrize(
     "source",
     [
-        "SGD([])", "SGD(w)", "SGD([w * 2])", "SGD([3])", "SGD([w], -1)", "SGD([w], nesterov=True)",
-        "Adam([w], betas=(1.0, 0.9))", "Adam([{'params': w}, {'params': w}])", "StepLR(3, 1)",
-        "SGD([{'params': {w}}])", "StepLR(SGD([w]), 1, last_epoch=2)", "OneCycleLR(SGD([w]), 1)",
-        "SGD([w]).load_state_dict(o.state_dict())", "LambdaLR(o, [abs])",
-        "ReduceLROnPlateau(o, 'up')", "SequentialLR(o, [StepLR(o, 1)], [2])",
-        "OneCycleLR(Adagrad([w]), 1, 5)", "Adagrad([w], initial_accumulator_value=-1)",
-        "SWALR(o, 0.1, -1)", "Muon([w])",
+        "SGD([])",
+        "SGD(w)",
+        "SGD([w * 2])",
+        "SGD([3])",
+        "SGD([w], -1)",
+        "SGD([w], nesterov=True)",
+        "Adam([w], betas=(1.0, 0.9))",
+        "Adam([{'params': w}, {'params': w}])",
+        "StepLR(3, 1)",
+        "SGD([{'params': {w}}])",
+        "StepLR(SGD([w]), 1, last_epoch=2)",
+        "OneCycleLR(SGD([w]), 1)",
+        "SGD([w]).load_state_dict(o.state_dict())",
+        "LambdaLR(o, [abs])",
+        "ReduceLROnPlateau(o, 'up')",
+        "SequentialLR(o, [StepLR(o, 1)], [2])",
+        "OneCycleLR(Adagrad([w]), 1, 5)",
+        "Adagrad([w], initial_accumulator_value=-1)",
+        "SWALR(o, 0.1, -1)",
+        "Muon([w])",
     ],
-)  # fmt: skip
+)
 def test_bad_settings(source, on_reference):
     def run(torch):
         optimiser = model_and_optimiser(torch, "SGD(p)")[1]

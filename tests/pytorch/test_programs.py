@@ -80,7 +80,7 @@ def test_timm_models(tmp_path):
         "resnet50": (32, small | {"layers": [1] * 4, "channels": [4] * 4, "output_stride": 8}),
         "vit_tiny_patch16_224": (32, small | {"img_size": 32, "embed_dim": 24, "depth": 2}),
         "convnext_atto": (64, small | {"depths": [1] * 4, "dims": [8] * 4, "conv_mlp": False}),
-    }  # fmt: skip
+    }
     assert_timm_agrees(models, tmp_path)
 
 

@@ -35,15 +35,18 @@ KINDS = {
     "OneHotCategorical": (lambda d, x, y: d.OneHotCategorical(x + y), CHOICES),
     "Independent": (lambda d, x, y: d.Independent(d.Normal(x, y), 1), SHARES),
     "MultivariateNormal": (
-        lambda d, x, y: d.MultivariateNormal(y, factor(x, y) @ factor(x, y).mT), SHARES,
+        lambda d, x, y: d.MultivariateNormal(y, factor(x, y) @ factor(x, y).mT),
+        SHARES,
     ),
     "MultivariateNormal by its factor": (
-        lambda d, x, y: d.MultivariateNormal(x, scale_tril=factor(y, y)), SHARES,
+        lambda d, x, y: d.MultivariateNormal(x, scale_tril=factor(y, y)),
+        SHARES,
     ),
     "MultivariateNormal by its precision": (
-        lambda d, x, y: d.MultivariateNormal(x, precision_matrix=y.diag() + 0.5), SHARES,
+        lambda d, x, y: d.MultivariateNormal(x, precision_matrix=y.diag() + 0.5),
+        SHARES,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -57,10 +60,18 @@ def test_measures_and_their_gradients(name):
             moments = () if name.startswith("Categorical") else (p.mean, p.stddev)
             drawn = p.sample((5,))
             return (
-                p.log_prob(point), p.entropy(), torch.distributions.kl_divergence(p, q), *moments,
-                p.event_shape, larger.entropy(), larger.sample().shape, p.has_rsample,
-                drawn.shape, drawn.dtype, drawn.requires_grad,
-            )  # fmt: skip
+                p.log_prob(point),
+                p.entropy(),
+                torch.distributions.kl_divergence(p, q),
+                *moments,
+                p.event_shape,
+                larger.entropy(),
+                larger.sample().shape,
+                p.has_rsample,
+                drawn.shape,
+                drawn.dtype,
+                drawn.requires_grad,
+            )
 
         return with_gradients(torch, measures, X, Y)
 
@@ -90,11 +101,16 @@ def test_cumulative_probabilities_and_masked_categories():
         masked = d.Categorical(logits=torch.tensor([0, 1, -np.inf]))
         certain = d.Categorical(torch.tensor([0.0, 1.0]))
         return (
-            [(each.cdf(p), each.icdf(p)) for each in kinds], masked.entropy(), masked.mode,
-            certain.logits, certain.sample(), d.Bernoulli(0.0).log_prob(torch.ones(1)),
-            d.kl_divergence(d.Categorical(torch.ones(2)), certain), certain.entropy(),
+            [(each.cdf(p), each.icdf(p)) for each in kinds],
+            masked.entropy(),
+            masked.mode,
+            certain.logits,
+            certain.sample(),
+            d.Bernoulli(0.0).log_prob(torch.ones(1)),
+            d.kl_divergence(d.Categorical(torch.ones(2)), certain),
+            certain.entropy(),
             d.kl_divergence(d.Bernoulli(0.5), d.Bernoulli(0.0)),
-        )  # fmt: skip
+        )
 
     agree(snippet)
 

@@ -11,12 +11,14 @@ def test_a_grid_pads_around_images_and_fills_its_last_row(device):
     images = jt.array([[[[1.0, 2]]], [[[3, 4]]], [[[5, 9]]]])
     want = [[7] * 7, [7, 1, 2, 7, 3, 4, 7], [7] * 7, [7, 5, 9, 7, 7, 7, 7], [7] * 7]
     eighths = np.array([0, 1, 2, 3, 4, 8]) / 8
-    assert_all_equal([
-        (jt.make_grid(images, 2, 1, pad_value=7), [want]),
-        (jt.make_grid(list(images), padding=0, normalize=True), [[eighths]]),
-        (jt.make_grid(images, padding=0, normalize=True, scale_each=True), [[[0, 1] * 3]]),
-        (jt.make_grid(images[1], normalize=True, range=(0, 2)), [[[1, 1]]]),
-    ])  # fmt: skip
+    assert_all_equal(
+        [
+            (jt.make_grid(images, 2, 1, pad_value=7), [want]),
+            (jt.make_grid(list(images), padding=0, normalize=True), [[eighths]]),
+            (jt.make_grid(images, padding=0, normalize=True, scale_each=True), [[[0, 1] * 3]]),
+            (jt.make_grid(images[1], normalize=True, range=(0, 2)), [[[1, 1]]]),
+        ]
+    )
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -17,8 +17,11 @@ def test_what_a_var_tells_without_computing(capsys):
     assert (x.shape, x.size(), x.size(-1), x.dim(), x.nbytes) == ([2, 3], (2, 3), 3, 2, 12)
     assert [1] + x.shape[1:] + (4,) == [1, 3, 4]
     assert x.attrs() == {
-        "is_stop_fuse": False, "is_stop_grad": True, "shape": [2, 3], "dtype": "int16",
-    }  # fmt: skip
+        "is_stop_fuse": False,
+        "is_stop_grad": True,
+        "shape": [2, 3],
+        "dtype": "int16",
+    }
     jt.peek({"a": (x, 1)})
     assert (x.peek(), capsys.readouterr().out) == ("int16[2, 3]", "{a: [int16[2, 3], 1]}\n")
     assert jt.stats().flushes == before.flushes

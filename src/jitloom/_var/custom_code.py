@@ -69,18 +69,29 @@ class _Sources:
 
 @overload
 def code(
-    shape: Any, dtype: Any, inputs: Sequence[Var] = (), cpu_src: str = "",
-    cpu_grad_src: Sequence[str] = (), cpu_header: str = "", cuda_src: str = "",
-    cuda_grad_src: Sequence[str] = (), cuda_header: str = "",
+    shape: Any,
+    dtype: Any,
+    inputs: Sequence[Var] = (),
+    cpu_src: str = "",
+    cpu_grad_src: Sequence[str] = (),
+    cpu_header: str = "",
+    cuda_src: str = "",
+    cuda_grad_src: Sequence[str] = (),
+    cuda_header: str = "",
     data: Mapping[str, float] | None = None,
-) -> Any: ...  # fmt: skip
+) -> Any: ...
 @overload
 def code(
-    inputs: Sequence[Var] = (), outputs: Sequence[Var] = (), cpu_src: str = "",
-    cpu_grad_src: Sequence[str] = (), cpu_header: str = "", cuda_src: str = "",
-    cuda_grad_src: Sequence[str] = (), cuda_header: str = "",
+    inputs: Sequence[Var] = (),
+    outputs: Sequence[Var] = (),
+    cpu_src: str = "",
+    cpu_grad_src: Sequence[str] = (),
+    cpu_header: str = "",
+    cuda_src: str = "",
+    cuda_grad_src: Sequence[str] = (),
+    cuda_header: str = "",
     data: Mapping[str, float] | None = None,
-) -> list[Var]: ...  # fmt: skip
+) -> list[Var]: ...
 @overload
 def code(*, shapes: Sequence[Any], dtypes: Sequence[Any], **kwargs: Any) -> list[Var]: ...
 def code(*args: Any, **kwargs: Any) -> Any:

@@ -77,10 +77,12 @@ def _function(
 
     op = OpClass(name, texts, options, wrap=wrap)
     kinds = {each.name: each.kind for each in op.parameters}
-    signature = Signature([
-        Parameter(p.name, Parameter.POSITIONAL_OR_KEYWORD, default=p.default or Parameter.empty)
-        for p in op.parameters
-    ])  # fmt: skip
+    signature = Signature(
+        [
+            Parameter(p.name, Parameter.POSITIONAL_OR_KEYWORD, default=p.default or Parameter.empty)
+            for p in op.parameters
+        ]
+    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
         inputs: list[Handle] = []

@@ -37,8 +37,10 @@ _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
 PREFER_16_BITS = 2
 
 _ALSO_CHANGED = {
-    "device": "_host_device", "amp_level": "amp_reg", "auto_mixed_precision_level": "amp_reg",
-}  # fmt: skip
+    "device": "_host_device",
+    "amp_level": "amp_reg",
+    "auto_mixed_precision_level": "amp_reg",
+}
 """What setting a flag changes beside it, and a scope must restore after it."""
 
 

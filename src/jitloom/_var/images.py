@@ -15,9 +15,14 @@ if TYPE_CHECKING:
 
 
 def make_grid(
-    x: VarLike | Sequence[Var], nrow: int = 8, padding: int = 2, normalize: bool = False,
-    range: tuple[float, float] | None = None, scale_each: bool = False, pad_value: float = 0,
-) -> Var:  # fmt: skip
+    x: VarLike | Sequence[Var],
+    nrow: int = 8,
+    padding: int = 2,
+    normalize: bool = False,
+    range: tuple[float, float] | None = None,
+    scale_each: bool = False,
+    pad_value: float = 0,
+) -> Var:
     """One `[c, h, w]` image that shows a batch, `nrow` to a row. A single image gets no border.
 
     `normalize` maps `range` to [0, 1]; without it, the extremes of the batch or of `scale_each`.
@@ -38,10 +43,16 @@ def make_grid(
 
 
 def save_image(
-    x: VarLike | Sequence[Var], filepath: Any, nrow: int = 8, padding: int = 2,
-    normalize: bool = False, range: tuple[float, float] | None = None, scale_each: bool = False,
-    pad_value: float = 0, format: str | None = None,
-) -> None:  # fmt: skip
+    x: VarLike | Sequence[Var],
+    filepath: Any,
+    nrow: int = 8,
+    padding: int = 2,
+    normalize: bool = False,
+    range: tuple[float, float] | None = None,
+    scale_each: bool = False,
+    pad_value: float = 0,
+    format: str | None = None,
+) -> None:
     """Write `make_grid` of grey, RGB or RGBA images with values in [0, 1] to a path or a file."""
     from PIL import Image  # noqa: PLC0415 - slow to import
 

@@ -174,9 +174,13 @@ def scatter(x: VarLike, dim: int, index: VarLike, src: VarLike, reduce: str = "v
     """A new Var: `x`, with src[i, j] at [i, index[i, j]] for `dim` 1. `reduce` combines them."""
     x = as_var(x)
     return record(
-        indexing.scatter, x, as_var(index), _written("scatter", x, src),
-        axis=operator.index(dim), op=_write_op("scatter", reduce),
-    )  # fmt: skip
+        indexing.scatter,
+        x,
+        as_var(index),
+        _written("scatter", x, src),
+        axis=operator.index(dim),
+        op=_write_op("scatter", reduce),
+    )
 
 
 def _along(who: str, x: Var, dim: int, positions: Any) -> tuple[Any, ...]:

@@ -31,14 +31,20 @@ def _fill(overflow_value: float) -> float | None:
 
 @overload
 def reindex(
-    x: VarLike, shape: Any, indexes: Sequence[str], overflow_value: float = 0,
-    overflow_conditions: Sequence[str] = (), extras: Sequence[VarLike] = (),
-) -> Var: ...  # fmt: skip
+    x: VarLike,
+    shape: Any,
+    indexes: Sequence[str],
+    overflow_value: float = 0,
+    overflow_conditions: Sequence[str] = (),
+    extras: Sequence[VarLike] = (),
+) -> Var: ...
 @overload
 def reindex(
-    x: VarLike, indexes: Sequence[Var], overflow_value: float = 0,
+    x: VarLike,
+    indexes: Sequence[Var],
+    overflow_value: float = 0,
     overflow_conditions: Sequence[str] = (),
-) -> Var: ...  # fmt: skip
+) -> Var: ...
 def reindex(  # type: ignore[misc]
     x: VarLike, shape: Any = None, *args: Any, **keywords: Any
 ) -> Var:
@@ -68,10 +74,14 @@ def _reindex(
 ) -> Var:
     x = as_var(x)
     return record(
-        meta.reindex, x, _fill(overflow_value), *map(as_var, extras),
-        shape=ints("reindex", shape), index=_parsed("reindex", x, indexes),
+        meta.reindex,
+        x,
+        _fill(overflow_value),
+        *map(as_var, extras),
+        shape=ints("reindex", shape),
+        index=_parsed("reindex", x, indexes),
         overflow=_parsed("reindex", x, overflow_conditions),
-    )  # fmt: skip
+    )
 
 
 def reindex_var(
@@ -109,10 +119,14 @@ def reindex_reduce(
     if op.startswith("logical"):
         y = y.bool()
     return record(
-        meta.reindex_reduce, y, *map(as_var, extras), op=reduction_named("reindex_reduce", op),
-        shape=ints("reindex_reduce", shape), index=_parsed("reindex_reduce", y, indexes),
+        meta.reindex_reduce,
+        y,
+        *map(as_var, extras),
+        op=reduction_named("reindex_reduce", op),
+        shape=ints("reindex_reduce", shape),
+        index=_parsed("reindex_reduce", y, indexes),
         overflow=_parsed("reindex_reduce", y, overflow_conditions),
-    )  # fmt: skip
+    )
 
 
 def stop_fuse(x: Var) -> Var:

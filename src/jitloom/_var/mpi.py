@@ -24,9 +24,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _REDUCTIONS = {
-    "add": "add", "sum": "add", "mean": "add", "multiply": "mul",
-    "maximum": "maximum", "minimum": "minimum",
-}  # fmt: skip
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "maximum": "maximum",
+    "minimum": "minimum",
+}
 
 
 def _checked(who: str, x: Var) -> Var:

@@ -48,9 +48,13 @@ def topk(
     """
     x = as_var(input)
     values, positions = record_all(
-        ordering.topk, x, count=operator.index(k), axis=_axis(dim),
-        largest=bool(largest), dtype=position_dtype("topk", x, _axis(dim)),
-    )  # fmt: skip
+        ordering.topk,
+        x,
+        count=operator.index(k),
+        axis=_axis(dim),
+        largest=bool(largest),
+        dtype=position_dtype("topk", x, _axis(dim)),
+    )
     return values, positions
 
 
@@ -60,9 +64,13 @@ def kthvalue(
     """The `k`th smallest value along `dim`, or the last axis, and then its position."""
     x = as_var(input)
     value, position = record_all(
-        ordering.kth_smallest, x, rank=operator.index(k), axis=_axis(dim),
-        keepdims=bool(keepdim or keepdims), dtype=position_dtype("kthvalue", x, _axis(dim)),
-    )  # fmt: skip
+        ordering.kth_smallest,
+        x,
+        rank=operator.index(k),
+        axis=_axis(dim),
+        keepdims=bool(keepdim or keepdims),
+        dtype=position_dtype("kthvalue", x, _axis(dim)),
+    )
     return value, position
 
 

@@ -48,9 +48,14 @@ def total_dtype(x: Var) -> DType | None:
 
 
 def reduce(
-    x: VarLike, op: str, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    op: str,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """Reduce by the op of that name. Booleans are counted as int32, unless the op is logical.
 
     Sums and products of 8-bit and 16-bit integers are int64.
@@ -68,89 +73,133 @@ def reduce(
 
 # Spelt out, so that editors can show their signatures.
 def sum(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The sum over `dim`, or over all axes."""
     return reduce(x, "add", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def mean(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The mean over `dim`, or over all axes."""
     return reduce(x, "mean", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def prod(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The product over `dim`, or over all axes."""
     return reduce(x, "multiply", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def max(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The greatest values. Each tied element gets the whole gradient."""
     return reduce(x, "maximum", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def min(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The least values. Each tied element gets the whole gradient."""
     return reduce(x, "minimum", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def all(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """Whether no element is zero, over `dim` or all axes."""
     return reduce(x, "logical_and", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def any(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """Whether some element is not zero, over `dim` or all axes."""
     return reduce(x, "logical_or", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def reduce_logical_xor(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """Whether an odd number of elements is not zero."""
     return reduce(x, "logical_xor", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def reduce_bitwise_and(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The bits that are set in every element."""
     return reduce(x, "bitwise_and", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def reduce_bitwise_or(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The bits that are set in some element."""
     return reduce(x, "bitwise_or", dim, keepdims, dims=dims, keepdim=keepdim)
 
 
 def reduce_bitwise_xor(
-    x: VarLike, dim: Dims = None, keepdims: bool = False, *, dims: Dims = None,
+    x: VarLike,
+    dim: Dims = None,
+    keepdims: bool = False,
+    *,
+    dims: Dims = None,
     keepdim: bool = False,
-) -> Var:  # fmt: skip
+) -> Var:
     """The bits that are set in an odd number of elements."""
     return reduce(x, "bitwise_xor", dim, keepdims, dims=dims, keepdim=keepdim)
 
@@ -162,9 +211,14 @@ any_ = reduce_logical_or = any
 
 
 def var(
-    x: VarLike, dim: Dims = None, dims: Dims = None, unbiased: bool = False,
-    keepdims: bool = False, *, keepdim: bool = False,
-) -> Var:  # fmt: skip
+    x: VarLike,
+    dim: Dims = None,
+    dims: Dims = None,
+    unbiased: bool = False,
+    keepdims: bool = False,
+    *,
+    keepdim: bool = False,
+) -> Var:
     """The variance, biased by default."""
     axes, keep = chosen_axes("var", dim, dims), bool(keepdims or keepdim)
     return record(
@@ -227,9 +281,15 @@ def _norm(
 
 
 def norm(
-    x: VarLike, p: float = 2, dim: Dims = -1, keepdims: bool = False, eps: float = 0,
-    keepdim: bool = False, *, k: float | None = None,
-) -> Var:  # fmt: skip
+    x: VarLike,
+    p: float = 2,
+    dim: Dims = -1,
+    keepdims: bool = False,
+    eps: float = 0,
+    keepdim: bool = False,
+    *,
+    k: float | None = None,
+) -> Var:
     """The `p`-norm over the last axis, or `dim`; None means all. `k` is the older name of `p`.
 
     `eps` is a floor for the sum of powers. At zero, the gradient is zero.

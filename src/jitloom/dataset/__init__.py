@@ -23,8 +23,27 @@ from jitloom.dataset.voc import VOC
 from jitloom.loading._failures import WorkerError
 
 __all__ = [
-    "CIFAR10", "CIFAR100", "MNIST", "VOC", "BatchSampler", "DataLoader", "Dataset", "ImageFolder",
-    "RandomSampler", "Sampler", "SequentialSampler", "SkipFirstBatchesSampler",
-    "SubsetRandomSampler", "TensorDataset", "VarDataset", "WorkerError", "cifar", "dataset",
-    "dataset_root", "mnist", "sampler", "utils", "voc",
-]  # fmt: skip
+    "CIFAR10",
+    "CIFAR100",
+    "MNIST",
+    "VOC",
+    "BatchSampler",
+    "DataLoader",
+    "Dataset",
+    "ImageFolder",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SkipFirstBatchesSampler",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "VarDataset",
+    "WorkerError",
+    "cifar",
+    "dataset",
+    "dataset_root",
+    "mnist",
+    "sampler",
+    "utils",
+    "voc",
+]

@@ -16,9 +16,18 @@ _GATHER = Collective("all_gather", subject="batch statistics")
 
 
 def batch_norm_training(
-    kind: type[H], x: H, weight: Any, bias: Any, running_mean: Any, running_variance: Any,
-    eps: float, momentum: Any, *, unbiased: bool, sync: bool,
-) -> tuple[H, H, H]:  # fmt: skip
+    kind: type[H],
+    x: H,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_variance: Any,
+    eps: float,
+    momentum: Any,
+    *,
+    unbiased: bool,
+    sync: bool,
+) -> tuple[H, H, H]:
     """With `sync`, the batch is the one that all ranks' `x` make together."""
     if not (sync and WORLD.is_active):
         operands = x, weight, bias, running_mean, running_variance, eps, momentum

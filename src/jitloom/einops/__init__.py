@@ -22,6 +22,13 @@ from einops import (
 from jitloom.einops import _backend
 
 __all__ = [
-    "EinopsError", "asnumpy", "einsum", "pack", "parse_shape", "rearrange", "reduce", "repeat",
+    "EinopsError",
+    "asnumpy",
+    "einsum",
+    "pack",
+    "parse_shape",
+    "rearrange",
+    "reduce",
+    "repeat",
     "unpack",
-]  # fmt: skip
+]

@@ -7,6 +7,17 @@ from jitloom.insight._profile import KernelProfile, Profile, profile
 from jitloom.insight._stats import Stats, stats
 
 __all__ = [
-    "Explanation", "KernelProfile", "KernelReport", "LineMemory", "MemoryProfile", "NanError",
-    "Profile", "Stats", "detect_nan", "explain", "profile", "profile_memory", "stats",
-]  # fmt: skip
+    "Explanation",
+    "KernelProfile",
+    "KernelReport",
+    "LineMemory",
+    "MemoryProfile",
+    "NanError",
+    "Profile",
+    "Stats",
+    "detect_nan",
+    "explain",
+    "profile",
+    "profile_memory",
+    "stats",
+]

@@ -12,7 +12,16 @@ from jitloom.static._marks import (
 )
 
 __all__ = [
-    "ConversionError", "InputSpec", "RetraceWarning", "SavedModule", "enable_check",
-    "enable_to_static", "ignore_module", "load", "mark_dynamic", "not_to_static", "save",
+    "ConversionError",
+    "InputSpec",
+    "RetraceWarning",
+    "SavedModule",
+    "enable_check",
+    "enable_to_static",
+    "ignore_module",
+    "load",
+    "mark_dynamic",
+    "not_to_static",
+    "save",
     "to_static",
-]  # fmt: skip
+]

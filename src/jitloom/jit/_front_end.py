@@ -21,10 +21,25 @@ from jitloom.static._front_end import FrontEnd, Link, Writes
 from jitloom.static._tracing.values import Growing
 
 _IMPURE = (
-    "creation.get_seed", "custom", "exchange.", "execution.", "fetching.", "files.", "flags.",
-    "function.", "hooks.", "housekeeping.", "images.", "inspection.peek", "mpi.", "numpy_code.",
-    "placement.", "random_state.", "scopes.", "tensor.Var.name",
-)  # fmt: skip
+    "creation.get_seed",
+    "custom",
+    "exchange.",
+    "execution.",
+    "fetching.",
+    "files.",
+    "flags.",
+    "function.",
+    "hooks.",
+    "housekeeping.",
+    "images.",
+    "inspection.peek",
+    "mpi.",
+    "numpy_code.",
+    "placement.",
+    "random_state.",
+    "scopes.",
+    "tensor.Var.name",
+)
 
 
 def _nothing(*args: Any, **keywords: Any) -> None:

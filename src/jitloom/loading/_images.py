@@ -12,9 +12,23 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 EXTENSIONS = frozenset(
-    (".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm",
-     ".tif", ".tiff", ".webp")
-)  # fmt: skip
+    (
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".jfif",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pbm",
+        ".pgm",
+        ".png",
+        ".ppm",
+        ".tif",
+        ".tiff",
+        ".webp",
+    )
+)
 _NEED_PLUGINS = frozenset((".heic", ".heif", ".jxl"))
 """Photos too, which count unless a converted copy lies beside them."""
 

@@ -93,9 +93,16 @@ class WorkerPool:
     """
 
     def __init__(
-        self, load: Callable[[Any], Any], count: int, buffer_size: int, entropy: tuple[int, int], *,
-        ahead: int = 2, prepare: Callable[[int, int], None] | None = None, timeout: float = 0,
-    ) -> None:  # fmt: skip
+        self,
+        load: Callable[[Any], Any],
+        count: int,
+        buffer_size: int,
+        entropy: tuple[int, int],
+        *,
+        ahead: int = 2,
+        prepare: Callable[[int, int], None] | None = None,
+        timeout: float = 0,
+    ) -> None:
         self._ahead, self._timeout, self._owner = ahead, timeout, os.getpid()
         self._workers: list[_Worker] = []
         self._busy: deque[_Worker] = deque()

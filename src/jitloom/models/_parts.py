@@ -13,9 +13,15 @@ M = TypeVar("M", bound=nn.Module, covariant=True)
 
 
 def convolution(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1, dilation: int = 1,
-    *, bias: bool = False,
-) -> nn.Conv:  # fmt: skip
+    inputs: int,
+    outputs: int,
+    kernel: int,
+    stride: int = 1,
+    groups: int = 1,
+    dilation: int = 1,
+    *,
+    bias: bool = False,
+) -> nn.Conv:
     """Padded to keep the size, and initialised for ReLU as by He et al. (2015)."""
     conv = nn.Conv(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation, groups, bias)
     conv.weight = init.relu_invariant_gauss(conv.weight.shape, mode="fan_out")
@@ -93,9 +99,13 @@ class Variant(Protocol[M]):
 
 
 def variant(
-    name: str, network: Callable[..., M], *fixed: Any, weights: str | None = None,
-    head: str = "fc", dense: Mapping[str, str] | None = None,
-) -> Variant[M]:  # fmt: skip
+    name: str,
+    network: Callable[..., M],
+    *fixed: Any,
+    weights: str | None = None,
+    head: str = "fc",
+    dense: Mapping[str, str] | None = None,
+) -> Variant[M]:
     """The function that builds one size of a network. The keywords are for `load_pretrained`."""
 
     def build(pretrained: bool = False, **kwargs: Any) -> M:

@@ -17,9 +17,16 @@ class Inception(nn.Module):
     """Four branches side by side. As in the published weights, the "5x5" one is 3 by 3."""
 
     def __init__(
-        self, in_channels: int, ch1x1: int, ch3x3red: int, ch3x3: int, ch5x5red: int, ch5x5: int,
-        pool_proj: int, conv_block: Callable[..., nn.Module] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        ch1x1: int,
+        ch3x3red: int,
+        ch3x3: int,
+        ch5x5red: int,
+        ch5x5: int,
+        pool_proj: int,
+        conv_block: Callable[..., nn.Module] | None = None,
+    ) -> None:
         unit = conv_block or BasicConv2d
         self.branch1 = unit(in_channels, ch1x1, kernel_size=1)
         self.branch2, self.branch3 = (

@@ -11,9 +11,16 @@ from jitloom._var.tensor import Var
 from jitloom.models._parts import BasicConv2d, initialise_for_relu, refuse_pretrained
 
 __all__ = [
-    "BasicConv2d", "Inception3", "InceptionA", "InceptionAux", "InceptionB", "InceptionC",
-    "InceptionD", "InceptionE", "inception_v3",
-]  # fmt: skip
+    "BasicConv2d",
+    "Inception3",
+    "InceptionA",
+    "InceptionAux",
+    "InceptionB",
+    "InceptionC",
+    "InceptionD",
+    "InceptionE",
+    "inception_v3",
+]
 
 Block: TypeAlias = Callable[..., nn.Module]
 

@@ -13,9 +13,13 @@ __all__ = ["MNASNet", "mnasnet0_5", "mnasnet0_75", "mnasnet1_0", "mnasnet1_3"]
 
 # Channels, kernel, stride, expansion and blocks.
 _STAGES = (
-    (24, 3, 2, 3, 3), (40, 5, 2, 3, 3), (80, 5, 2, 6, 3), (96, 3, 1, 6, 2), (192, 5, 2, 6, 4),
+    (24, 3, 2, 3, 3),
+    (40, 5, 2, 3, 3),
+    (80, 5, 2, 6, 3),
+    (96, 3, 1, 6, 2),
+    (192, 5, 2, 6, 4),
     (320, 3, 1, 6, 1),
-)  # fmt: skip
+)
 
 _unit = partial(normalised, momentum=3e-4)
 

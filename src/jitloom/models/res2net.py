@@ -12,9 +12,17 @@ from jitloom.models._parts import Variant, convolution, normalised, variant
 from jitloom.models.resnet import ResNet
 
 __all__ = [
-    "Bottle2neck", "Res2Net", "res2net50", "res2net50_14w_8s", "res2net50_26w_4s",
-    "res2net50_26w_6s", "res2net50_26w_8s", "res2net50_48w_2s", "res2net101", "res2net101_26w_4s",
-]  # fmt: skip
+    "Bottle2neck",
+    "Res2Net",
+    "res2net50",
+    "res2net50_14w_8s",
+    "res2net50_26w_4s",
+    "res2net50_26w_6s",
+    "res2net50_26w_8s",
+    "res2net50_48w_2s",
+    "res2net101",
+    "res2net101_26w_4s",
+]
 
 
 class Bottle2neck(nn.Module):
@@ -26,10 +34,15 @@ class Bottle2neck(nn.Module):
     expansion = 4
 
     def __init__(
-        self, inplanes: int, planes: int, stride: int = 1, downsample: nn.Module | None = None,
+        self,
+        inplanes: int,
+        planes: int,
+        stride: int = 1,
+        downsample: nn.Module | None = None,
         baseWidth: int = 26,  # noqa: N803 - Jittor's name
-        scale: int = 4, stype: str = "normal",
-    ) -> None:  # fmt: skip
+        scale: int = 4,
+        stype: str = "normal",
+    ) -> None:
         if stype not in ("normal", "stage"):
             raise ValueError(f"Bottle2neck got stype={stype!r}; use 'normal' or 'stage'.")
         width, count = planes * baseWidth // 64, max(scale - 1, 1)
@@ -56,10 +69,13 @@ class Res2Net(ResNet):
     """A `ResNet` of `Bottle2neck`s, whose groups have `baseWidth` channels in the first stage."""
 
     def __init__(
-        self, block: Any, layers: Sequence[int],
+        self,
+        block: Any,
+        layers: Sequence[int],
         baseWidth: int = 26,  # noqa: N803 - Jittor's name
-        scale: int = 4, num_classes: int = 1000,
-    ) -> None:  # fmt: skip
+        scale: int = 4,
+        num_classes: int = 1000,
+    ) -> None:
         self.baseWidth, self.scale = baseWidth, scale
         super().__init__(block, layers, num_classes)
 

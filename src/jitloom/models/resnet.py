@@ -11,12 +11,34 @@ from jitloom._var.tensor import Var
 from jitloom.models._parts import Variant, convolution, variant
 
 __all__ = [
-    "BasicBlock", "Bottleneck", "ResNet", "Resnet18", "Resnet26", "Resnet34", "Resnet38",
-    "Resnet50", "Resnet101", "Resnet152", "Resnext50_32x4d", "Resnext101_32x8d", "Wide_resnet50_2",
-    "Wide_resnet101_2", "conv1x1", "conv3x3", "resnet18", "resnet26", "resnet34", "resnet38",
-    "resnet50", "resnet101", "resnet152", "resnext50_32x4d", "resnext101_32x8d", "wide_resnet50_2",
+    "BasicBlock",
+    "Bottleneck",
+    "ResNet",
+    "Resnet18",
+    "Resnet26",
+    "Resnet34",
+    "Resnet38",
+    "Resnet50",
+    "Resnet101",
+    "Resnet152",
+    "Resnext50_32x4d",
+    "Resnext101_32x8d",
+    "Wide_resnet50_2",
+    "Wide_resnet101_2",
+    "conv1x1",
+    "conv3x3",
+    "resnet18",
+    "resnet26",
+    "resnet34",
+    "resnet38",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "wide_resnet50_2",
     "wide_resnet101_2",
-]  # fmt: skip
+]
 
 Norm: TypeAlias = Callable[[int], nn.Module]
 

@@ -12,9 +12,14 @@ from jitloom._var.tensor import Var
 from jitloom.models._parts import Variant, normalised, variant
 
 __all__ = [
-    "InvertedResidual", "ShuffleNetV2", "channel_shuffle", "shufflenet_v2_x0_5",
-    "shufflenet_v2_x1_0", "shufflenet_v2_x1_5", "shufflenet_v2_x2_0",
-]  # fmt: skip
+    "InvertedResidual",
+    "ShuffleNetV2",
+    "channel_shuffle",
+    "shufflenet_v2_x0_5",
+    "shufflenet_v2_x1_0",
+    "shufflenet_v2_x1_5",
+    "shufflenet_v2_x2_0",
+]
 
 
 def channel_shuffle(x: Var, groups: int) -> Var:

@@ -10,8 +10,16 @@ from jitloom._var.tensor import Var
 from jitloom.models._parts import Variant, convolution, narrow_linear, variant
 
 __all__ = [
-    "VGG", "vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn",
-]  # fmt: skip
+    "VGG",
+    "vgg11",
+    "vgg11_bn",
+    "vgg13",
+    "vgg13_bn",
+    "vgg16",
+    "vgg16_bn",
+    "vgg19",
+    "vgg19_bn",
+]
 
 _WIDTHS = 64, 128, 256, 512, 512
 _TIMM_NAMES = {

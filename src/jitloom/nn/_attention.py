@@ -89,23 +89,46 @@ class MultiheadAttention(Module):
     ) -> tuple[Var, Var | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
         mixed, weights = attend_with_heads(
-            Var, HeadedLayer.of(self), (query, key, value), key_padding_mask, attn_mask,
-            p=self.dropout if self.is_train else 0, causal=is_causal, need_weights=need_weights,
+            Var,
+            HeadedLayer.of(self),
+            (query, key, value),
+            key_padding_mask,
+            attn_mask,
+            p=self.dropout if self.is_train else 0,
+            causal=is_causal,
+            need_weights=need_weights,
             averaged=average_attn_weights,
-        )  # fmt: skip
+        )
         return self.out_proj(mixed), weights
 
 
 def multi_head_attention_forward(
-    query: Var, key: Var, value: Var, embed_dim_to_check: int, num_heads: int,
-    in_proj_weight: Var | None, in_proj_bias: Var | None, bias_k: Var | None, bias_v: Var | None,
-    add_zero_attn: bool, dropout_p: float, out_proj_weight: Var, out_proj_bias: Var | None,
-    training: bool = True, key_padding_mask: Var | None = None, need_weights: bool = True,
-    attn_mask: Var | None = None, use_separate_proj_weight: bool = False,
-    q_proj_weight: Var | None = None, k_proj_weight: Var | None = None,
-    v_proj_weight: Var | None = None, static_k: Var | None = None, static_v: Var | None = None,
-    average_attn_weights: bool = True, is_causal: bool = False,
-) -> tuple[Var, Var | None]:  # fmt: skip
+    query: Var,
+    key: Var,
+    value: Var,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Var | None,
+    in_proj_bias: Var | None,
+    bias_k: Var | None,
+    bias_v: Var | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Var,
+    out_proj_bias: Var | None,
+    training: bool = True,
+    key_padding_mask: Var | None = None,
+    need_weights: bool = True,
+    attn_mask: Var | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Var | None = None,
+    k_proj_weight: Var | None = None,
+    v_proj_weight: Var | None = None,
+    static_k: Var | None = None,
+    static_v: Var | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Var, Var | None]:
     """`MultiheadAttention` as a function, of inputs that are [length, batch, width].
 
     `static_k` and `static_v`, [batch * heads, length, head width], replace the projected ones.
@@ -118,12 +141,26 @@ def multi_head_attention_forward(
         )
     check_probability(who, dropout_p)
     layer = HeadedLayer(
-        num_heads, None if use_separate_proj_weight else in_proj_weight, in_proj_bias,
-        q_proj_weight, k_proj_weight, v_proj_weight, bias_k, bias_v, add_zero_attn,
-    )  # fmt: skip
+        num_heads,
+        None if use_separate_proj_weight else in_proj_weight,
+        in_proj_bias,
+        q_proj_weight,
+        k_proj_weight,
+        v_proj_weight,
+        bias_k,
+        bias_v,
+        add_zero_attn,
+    )
     mixed, weights = attend_with_heads(
-        Var, layer, (query, key, value), key_padding_mask, attn_mask, static=(static_k, static_v),
-        p=dropout_p if training else 0, causal=is_causal, need_weights=need_weights,
+        Var,
+        layer,
+        (query, key, value),
+        key_padding_mask,
+        attn_mask,
+        static=(static_k, static_v),
+        p=dropout_p if training else 0,
+        causal=is_causal,
+        need_weights=need_weights,
         averaged=average_attn_weights,
-    )  # fmt: skip
+    )
     return linear(mixed, out_proj_weight, out_proj_bias), weights

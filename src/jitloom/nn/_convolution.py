@@ -19,18 +19,31 @@ from jitloom.nn._module import Module
 
 
 def _convolve(
-    rank: int, x: Var, weight: Var, bias: Var | None, stride: PerAxis, padding: PerAxis,
-    dilation: PerAxis, groups: int,
-) -> Var:  # fmt: skip
+    rank: int,
+    x: Var,
+    weight: Var,
+    bias: Var | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+) -> Var:
     who = f"conv{rank}d"
     window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
     return record(convolution, x, weight, bias, sliding=window, groups=groups)
 
 
 def _spread(
-    rank: int, x: Var, weight: Var, bias: Var | None, stride: PerAxis, padding: PerAxis,
-    output_padding: PerAxis, groups: int, dilation: PerAxis,
-) -> Var:  # fmt: skip
+    rank: int,
+    x: Var,
+    weight: Var,
+    bias: Var | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+) -> Var:
     who = f"conv_transpose{rank}d"
     window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
     extra = per_axis(who, "output_padding", output_padding, rank)
@@ -39,49 +52,82 @@ def _spread(
 
 
 def conv1d(
-    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    dilation: PerAxis = 1, groups: int = 1,
-) -> Var:  # fmt: skip
+    x: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Var:
     """`x` is [batch, channels, length], and `weight` [filters, channels / groups, *kernel]."""
     return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
-    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    dilation: PerAxis = 1, groups: int = 1,
-) -> Var:  # fmt: skip
+    x: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Var:
     """`x` is [batch, channels, h, w], and `weight` [filters, channels / groups, *kernel]."""
     return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv3d(
-    x: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    dilation: PerAxis = 1, groups: int = 1,
-) -> Var:  # fmt: skip
+    x: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Var:
     """`x` is [batch, channels, d, h, w], and `weight` [filters, channels / groups, *kernel]."""
     return _convolve(3, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
-    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
-) -> Var:  # fmt: skip
+    input: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Var:
     """The adjoint of `conv1d`. `weight` is [channels, filters / groups, *kernel]."""
     return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
-    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
-) -> Var:  # fmt: skip
+    input: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Var:
     """The adjoint of `conv2d`. `weight` is [channels, filters / groups, *kernel]."""
     return _spread(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose3d(
-    input: Var, weight: Var, bias: Var | None = None, stride: PerAxis = 1, padding: PerAxis = 0,
-    output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
-) -> Var:  # fmt: skip
+    input: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Var:
     """The adjoint of `conv3d`. `weight` is [channels, filters / groups, *kernel]."""
     return _spread(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 

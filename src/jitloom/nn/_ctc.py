@@ -11,9 +11,14 @@ from jitloom.nn._module import Module
 
 
 def ctc_loss(
-    log_probs: VarLike, targets: VarLike, input_lengths: VarLike, target_lengths: VarLike,
-    blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,
-) -> Var:  # fmt: skip
+    log_probs: VarLike,
+    targets: VarLike,
+    input_lengths: VarLike,
+    target_lengths: VarLike,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Var:
     """Connectionist temporal classification of `log_probs`, [time, batch, classes].
 
     `targets` has a padded row for each sample, or is all labels end to end. Unlike PyTorch's,
@@ -21,9 +26,16 @@ def ctc_loss(
     gradient, and a loss of infinity or, with `zero_infinity`, of zero. It is computed at once.
     """
     return ctc.ctc_loss(
-        Var, as_var(log_probs), targets, input_lengths, target_lengths, per_label=False,
-        blank=operator.index(blank), reduction=reduction, zero_infinity=zero_infinity,
-    )  # fmt: skip
+        Var,
+        as_var(log_probs),
+        targets,
+        input_lengths,
+        target_lengths,
+        per_label=False,
+        blank=operator.index(blank),
+        reduction=reduction,
+        zero_infinity=zero_infinity,
+    )
 
 
 class CTCLoss(Module):

@@ -70,9 +70,13 @@ class Bilinear(Module):
     """Maps [..., in1_features] and [..., in2_features] to [..., out_features], linearly in each."""
 
     def __init__(
-        self, in1_features: int, in2_features: int, out_features: int, bias: bool = True,
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
         dtype: DTypeLike = "float32",
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features
         bound = 1 / math.sqrt(max(in1_features, 1))

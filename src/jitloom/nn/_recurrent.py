@@ -152,10 +152,17 @@ class RNNBase(_Recurrent):
         length, steps = (None, x.shape[0]) if rounded is None else (x.shape[0], rounded)
         h, c = state if self.mode == "LSTM" else (state[0], None)
         outputs, *end = record_all(
-            recurrent.run, linear(x, *self._weights("ih", suffix)), h, c,
-            *self._weights("hh", suffix), projection, length, cell=self._cell_name(), steps=steps,
+            recurrent.run,
+            linear(x, *self._weights("ih", suffix)),
+            h,
+            c,
+            *self._weights("hh", suffix),
+            projection,
+            length,
+            cell=self._cell_name(),
+            steps=steps,
             reverse=suffix.endswith("_reverse"),
-        )  # fmt: skip
+        )
         return outputs, tuple(end[: len(state)])
 
     def execute(self, input: Var, hx: Any = None) -> tuple[Var, Any]:

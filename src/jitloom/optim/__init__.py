@@ -5,5 +5,13 @@ from jitloom.optim._rules import SGD, Adam, AdamW, Adan, RMSprop
 from jitloom.optim._schedule import LambdaLR, LRScheduler
 
 __all__ = [
-    "SGD", "Adam", "AdamW", "Adan", "LRScheduler", "LambdaLR", "Optimizer", "RMSprop", "opt_grad",
-]  # fmt: skip
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adan",
+    "LRScheduler",
+    "LambdaLR",
+    "Optimizer",
+    "RMSprop",
+    "opt_grad",
+]

@@ -75,9 +75,15 @@ class _Entry:
 
 
 _GIVING_UP = (
-    Abandoned, ArithmeticError, GradientError, IndexError, TypeError, ValueError, Warning,
+    Abandoned,
+    ArithmeticError,
+    GradientError,
+    IndexError,
+    TypeError,
+    ValueError,
+    Warning,
     struct.error,
-)  # fmt: skip
+)
 """What the host's part of a replay may raise. The function itself then shows where and why."""
 _SIGNALS = frozenset((Miss, Lazily, Rehearsal))
 """What may come back in place of the function's result."""

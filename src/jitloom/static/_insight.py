@@ -13,9 +13,14 @@ from jitloom.static._program.program import Program
 from jitloom.static._replay.direct import Clock
 
 ATTRIBUTES = (
-    "trace_count", "fallback_count", "reasons", "code", "explain", "conversion_seconds",
+    "trace_count",
+    "fallback_count",
+    "reasons",
+    "code",
+    "explain",
+    "conversion_seconds",
     "compile_seconds",
-)  # fmt: skip
+)
 _MAX_REASONS = 32
 
 

@@ -62,9 +62,25 @@ def _linear(name: str) -> None:
 
 
 for _name in (
-    "neg", "sum", "mean", "cumsum", "cat", "stack", "flip", "roll", "tile", "repeat", "tril",
-    "triu", "diag_embed", "repeat_interleave", "index_select", "gather", "take", "__getitem__",
-):  # fmt: skip
+    "neg",
+    "sum",
+    "mean",
+    "cumsum",
+    "cat",
+    "stack",
+    "flip",
+    "roll",
+    "tile",
+    "repeat",
+    "tril",
+    "triu",
+    "diag_embed",
+    "repeat_interleave",
+    "index_select",
+    "gather",
+    "take",
+    "__getitem__",
+):
     _linear(_name)
 
 

@@ -44,9 +44,13 @@ def contiguous(input: Tensor, memory_format: Any = contiguous_format) -> Tensor:
 
 
 def parse_to(
-    *args: Any, device: Any = None, dtype: Any = None, memory_format: Any = None,
-    non_blocking: bool = False, copy: bool = False,
-) -> tuple[_device.device | None, _dtypes.dtype | None, Any]:  # fmt: skip
+    *args: Any,
+    device: Any = None,
+    dtype: Any = None,
+    memory_format: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+) -> tuple[_device.device | None, _dtypes.dtype | None, Any]:
     """The device, dtype and memory format that the arguments of `to` ask for."""
     for given in args:
         if isinstance(given, _dtypes.dtype | type):
@@ -83,10 +87,19 @@ def _casting(name: str, dtype: _dtypes.dtype) -> None:
 
 
 SHORT_NAMES = {
-    "bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32",
-    "long": "int64", "half": "float16", "bfloat16": "bfloat16", "float": "float32",
-    "double": "float64", "cfloat": "complex64", "cdouble": "complex128",
-}  # fmt: skip
+    "bool": "bool",
+    "byte": "uint8",
+    "char": "int8",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+}
 for _name, _full_name in SHORT_NAMES.items():
     _casting(_name, NAMED[_full_name])
 

@@ -17,10 +17,20 @@ from jitloom.torch._publishing import method
 from jitloom.torch._sharing import Elements
 from jitloom.torch._tensor import Tensor
 
-_ENGINE_STATE = frozenset((
-    "_view", "_family", "_layout", "_parts", "_pairs", "_leaf", "_grad", "_retains_grad",
-    "_counts_writes", "_is_inference",
-))  # fmt: skip
+_ENGINE_STATE = frozenset(
+    (
+        "_view",
+        "_family",
+        "_layout",
+        "_parts",
+        "_pairs",
+        "_leaf",
+        "_grad",
+        "_retains_grad",
+        "_counts_writes",
+        "_is_inference",
+    )
+)
 
 
 def _own_attributes(x: Tensor) -> dict[str, Any]:

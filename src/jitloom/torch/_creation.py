@@ -140,9 +140,13 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 @function()
 def asarray(
-    obj: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None,
+    obj: Any,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    copy: bool | None = None,
     requires_grad: bool | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if hasattr(obj, "untyped"):  # a storage, whose bytes are taken as they are
         obj = obj._bytes().view(dtype or DEFAULT.dtype)
     x = as_tensor(obj, dtype, device)

@@ -114,9 +114,14 @@ def _with_scaled_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, alph
 
 @operation(in_place=True)
 def index_reduce(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
     include_self: bool = True,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if not input.ndim:
         lifted = input[None], dim, index, source.flatten(), reduce
         return index_reduce(*lifted, include_self=include_self)[0]

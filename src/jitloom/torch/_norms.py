@@ -29,9 +29,13 @@ def vector_norm(
 
 
 def matrix_norm(
-    input: Tensor, ord: Any = "fro", dim: Dims = (-2, -1), keepdim: bool = False, *,
+    input: Tensor,
+    ord: Any = "fro",
+    dim: Dims = (-2, -1),
+    keepdim: bool = False,
+    *,
     dtype: Any = None,
-) -> Any:  # fmt: skip
+) -> Any:
     """A norm of the matrices whose rows and columns are the two axes `dim`."""
     axes = [axis_in("matrix_norm", input, each) for each in ints("matrix_norm", dim)]
     if len(axes) != 2 or axes[0] == axes[1] or ord not in _MATRIX_ORDERS:

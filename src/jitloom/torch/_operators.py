@@ -23,10 +23,19 @@ Operator: TypeAlias = Callable[[Tensor, Any], Any]
 _OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
 _UNARY = {"neg": "neg", "pos": "positive", "abs": "abs"}
 _ARITHMETIC = {
-    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide",
-    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or",
-    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
-}  # fmt: skip
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
 _ON_POSITIONS = {"add": python.add, "sub": python.sub, "mul": python.mul}
 _SEEN_AS_METHODS = (
     "add radd iadd sub isub mul rmul imul truediv itruediv ifloordiv mod imod rand ror rxor matmul "

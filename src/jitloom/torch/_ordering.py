@@ -82,18 +82,26 @@ def _publish_by_rank(prefix: str, *, skips_nan: bool) -> None:
         return pair(_along(order_statistics.median, input, dim, **settings))
 
     def quantile(
-        input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *,
+        input: Tensor,
+        q: Any,
+        dim: int | None = None,
+        keepdim: bool = False,
+        *,
         interpolation: str = "linear",
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         who = f"{prefix}quantile"
         if interpolation not in order_statistics.INTERPOLATIONS:
             raise JitloomError(f"{who} has no interpolation {interpolation!r}.")
         axis = None if dim is None else axis_in(who, input, dim)
         return record(
-            order_statistics.quantile, input, _checked_levels(who, input, q),
-            axis=axis if input.ndim else None, keepdims=bool(keepdim),
-            interpolation=interpolation, skips_nan=skips_nan,
-        )  # fmt: skip
+            order_statistics.quantile,
+            input,
+            _checked_levels(who, input, q),
+            axis=axis if input.ndim else None,
+            keepdims=bool(keepdim),
+            interpolation=interpolation,
+            skips_nan=skips_nan,
+        )
 
     operation()(named(f"{prefix}median", median))
     operation()(named(f"{prefix}quantile", quantile))

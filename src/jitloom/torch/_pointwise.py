@@ -64,9 +64,21 @@ def _unary(op: Op, name: str, *aliases: str, **attributes: Any) -> None:
 
 
 for _name in (
-    "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf",
-    "floor", "ceil",
-):  # fmt: skip
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "erf",
+    "floor",
+    "ceil",
+):
     _unary(UNARY[_name], _name)
 for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]:
     _unary(UNARY[f"a{_name}"], f"a{_name}", f"arc{_name}")

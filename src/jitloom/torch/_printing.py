@@ -44,9 +44,11 @@ def set_printoptions(
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"There is no profile {profile!r}; use one of {list(_PROFILES)}.")
     given = {
-        "precision": precision, "threshold": threshold, "edgeitems": edgeitems,
+        "precision": precision,
+        "threshold": threshold,
+        "edgeitems": edgeitems,
         "linewidth": linewidth,
-    }  # fmt: skip
+    }
     options = vars(_OPTIONS)
     if profile is not None:
         options.update(vars(_PROFILES[profile]))

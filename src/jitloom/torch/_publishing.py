@@ -102,10 +102,24 @@ def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     return COMPLEX_RULES[plain.__name__]
 
 
-_TAKE_NUMBERS = frozenset((
-    "add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "floor_divide",
-    "pow", "float_power", "remainder", "xlogy", "bucketize",
-))  # fmt: skip
+_TAKE_NUMBERS = frozenset(
+    (
+        "add",
+        "sub",
+        "subtract",
+        "mul",
+        "multiply",
+        "div",
+        "divide",
+        "true_divide",
+        "floor_divide",
+        "pow",
+        "float_power",
+        "remainder",
+        "xlogy",
+        "bucketize",
+    )
+)
 
 
 def _number_first(name: str, first: Any, *others: Any) -> tuple[Any, ...]:

@@ -230,9 +230,13 @@ def _greatest_exact_integer(dtype: _dtypes.dtype) -> int:
 
 @method()
 def random_(
-    input: Tensor, a: int | None = None, to: int | None = None, *, generator: Any = None,
+    input: Tensor,
+    a: int | None = None,
+    to: int | None = None,
+    *,
+    generator: Any = None,
     **start: int,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Below `to`, or from `a` up to it. By default, from 0 to the greatest exact integer."""
     _check_keywords("random_", start, "from")
     if to is None and not start:

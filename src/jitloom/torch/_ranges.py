@@ -118,9 +118,12 @@ def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Te
 
 @function()
 def hamming_window(
-    window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46,
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
     **options: Any,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return _window(window_length, periodic, alpha, -beta, **options)
 
 

@@ -11,8 +11,11 @@ def dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
 
 
 def embedding(
-    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     padding = None if padding_idx < 0 else padding_idx
     return functional.embedding(indices, weight, padding, None, 2, scale_grad_by_freq, sparse)

@@ -77,9 +77,12 @@ def isin(
 
 
 def _distinct(
-    grouping: Op, input: Tensor, dim: int | None, with_inverse: bool,
+    grouping: Op,
+    input: Tensor,
+    dim: int | None,
+    with_inverse: bool,
     with_counts: bool,
-) -> Any:  # fmt: skip
+) -> Any:
     x, axis = (input.flatten(), 0) if dim is None else (input, axis_in("unique", input, dim))
     groups, count = record_all(grouping, x, axis=axis, dtype=INT64)
     values, sizes = record_all(searching.distinct_slices, x, groups, axis=axis, count=count.item())

@@ -27,10 +27,17 @@ def _window_and_hop(
 
 
 def stft(
-    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None,
-    window: Tensor | None = None, center: bool = True, pad_mode: str = "reflect",
-    normalized: bool = False, onesided: bool | None = None, return_complex: bool | None = None,
-) -> Any:  # fmt: skip
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+) -> Any:
     """The spectra of overlapping frames of [batch, time] or [time], as [..., frequency, frame]."""
     window, hop = _window_and_hop("stft", input, n_fft, hop_length, win_length, window)
     margin = n_fft // 2 if center else 0
@@ -44,10 +51,17 @@ def stft(
 
 
 def istft(
-    input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None,
-    window: Tensor | None = None, center: bool = True, normalized: bool = False,
-    onesided: bool | None = None, length: int | None = None, return_complex: bool = False,
-) -> Any:  # fmt: skip
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Any:
     """The signal whose `stft` is nearest to `input`."""
     window, hop = _window_and_hop("istft", input, n_fft, hop_length, win_length, window)
     bins = input.shape[-2] if input.ndim in (2, 3) and input.is_complex() else None

@@ -59,9 +59,12 @@ _spread("std", reductions.standard_deviation)
 
 @operation()
 def cov(
-    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None,
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
     aweights: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Of the rows. Weights are checked at once."""
     if fweights is not None and fweights.is_floating_point():
         raise DTypeError(f"cov takes fweights as integers, but got {fweights.dtype}.")

@@ -10,9 +10,14 @@ from jitloom.torch.cuda import device_count, is_available, synchronize
 from jitloom.torch.cuda import set_device as set_device_index
 
 __all__ = [
-    "current_accelerator", "current_device_index", "device_count", "device_index", "is_available",
-    "set_device_index", "synchronize",
-]  # fmt: skip
+    "current_accelerator",
+    "current_device_index",
+    "device_count",
+    "device_index",
+    "is_available",
+    "set_device_index",
+    "synchronize",
+]
 
 
 def current_accelerator(check_available: bool = False) -> _device.device | None:

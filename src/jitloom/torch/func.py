@@ -23,9 +23,17 @@ from jitloom.torch.utils._pytree import (
 )
 
 __all__ = [
-    "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp",
-    "stack_module_state", "vjp", "vmap",
-]  # fmt: skip
+    "functional_call",
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "stack_module_state",
+    "vjp",
+    "vmap",
+]
 
 Function = Callable[..., Any]
 ArgNums = int | tuple[int, ...]
@@ -154,9 +162,13 @@ def _dims_for(dims: Any, tree: Any) -> list[int | None]:
 
 
 def vmap(
-    func: Function, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *,
+    func: Function,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
     chunk_size: int | None = None,
-) -> Function:  # fmt: skip
+) -> Function:
     """Calls `func` for each slice, which meets any `chunk_size`."""
     if randomness not in ("error", "different", "same"):
         raise RuntimeError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
@@ -209,9 +221,14 @@ def _swapped_in(module: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]:
 
 
 def functional_call(
-    module: Any, parameter_and_buffer_dicts: Any, args: Any = None, kwargs: Any = None, *,
-    tie_weights: bool = True, strict: bool = False,
-) -> Any:  # fmt: skip
+    module: Any,
+    parameter_and_buffer_dicts: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
     """Call `module` with these tensors in the place of its own."""
     tables = parameter_and_buffer_dicts
     given = dict(tables) if isinstance(tables, Mapping) else {k: t[k] for t in tables for k in t}

@@ -41,9 +41,14 @@ def download_url_to_file(
 
 
 def load_state_dict_from_url(
-    url: str, model_dir: str | None = None, map_location: Any = None, progress: bool = True,
-    check_hash: bool = False, file_name: str | None = None, weights_only: bool = True,
-) -> Any:  # fmt: skip
+    url: str,
+    model_dir: str | None = None,
+    map_location: Any = None,
+    progress: bool = True,
+    check_hash: bool = False,
+    file_name: str | None = None,
+    weights_only: bool = True,
+) -> Any:
     """Downloads once. Unlike PyTorch's, it runs none of the file's code unless it is told to."""
     name = file_name or Path(urlparse(url).path).name
     path = Path(model_dir or Path(get_dir(), "checkpoints"), name)

@@ -39,9 +39,14 @@ class CustomOpDef:
 
 
 def custom_op(
-    name: str, fn: Callable[..., Any] | None = None, /, *, mutates_args: Any,
-    device_types: Any = None, schema: str | None = None,
-) -> Any:  # fmt: skip
+    name: str,
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    mutates_args: Any,
+    device_types: Any = None,
+    schema: str | None = None,
+) -> Any:
     """Define "namespace::name". The keywords tell what recording the op finds out anyway."""
     if name.count("::") != 1:
         raise ValueError(f'An op\'s name is "namespace::name", but got {name!r}.')

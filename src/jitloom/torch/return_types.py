@@ -7,10 +7,27 @@ from functools import cache
 from typing import Any
 
 __all__ = [
-    "aminmax", "cummax", "cummin", "kthvalue", "linalg_cholesky_ex", "linalg_eig", "linalg_eigh",
-    "linalg_lstsq", "linalg_qr", "linalg_slogdet", "linalg_svd", "max", "median", "min", "mode",
-    "named", "nanmedian", "sort", "svd", "topk",
-]  # fmt: skip
+    "aminmax",
+    "cummax",
+    "cummin",
+    "kthvalue",
+    "linalg_cholesky_ex",
+    "linalg_eig",
+    "linalg_eigh",
+    "linalg_lstsq",
+    "linalg_qr",
+    "linalg_slogdet",
+    "linalg_svd",
+    "max",
+    "median",
+    "min",
+    "mode",
+    "named",
+    "nanmedian",
+    "sort",
+    "svd",
+    "topk",
+]
 
 
 class _Result(tuple[Any, ...]):

@@ -63,9 +63,14 @@ def resize(img: Any, size: Size, interpolation: int = BILINEAR) -> Image.Image:
 
 
 def crop_and_resize(
-    img: Any, top: int, left: int, height: int, width: int, size: Size,
+    img: Any,
+    top: int,
+    left: int,
+    height: int,
+    width: int,
+    size: Size,
     interpolation: int = BILINEAR,
-) -> Image.Image:  # fmt: skip
+) -> Image.Image:
     """`crop`, and then `resize`."""
     return resize(crop(img, top, left, height, width), size, interpolation)
 

@@ -30,9 +30,15 @@ class Pictures(Dataset):
 def train(folder, mode):
     jt.set_global_seed(0)  # each rank draws other weights
     model = nn.Sequential(
-        nn.Conv(2, 4, 3, bias=False), nn.BatchNorm(4), nn.ReLU(),
-        nn.Conv(4, 4, 3, bias=False), nn.BatchNorm(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3),
-    )  # fmt: skip
+        nn.Conv(2, 4, 3, bias=False),
+        nn.BatchNorm(4),
+        nn.ReLU(),
+        nn.Conv(4, 4, 3, bias=False),
+        nn.BatchNorm(4),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16, 3),
+    )
     optimizer = nn.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
     def step(images, labels):

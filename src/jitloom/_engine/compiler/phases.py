@@ -26,8 +26,9 @@ def by_phase(contraction: Contraction, contract: Callable[[Contraction], Node]) 
     left = contraction.left
     positions = tuple(window.position for window in windows)
     plain = [axis for axis in space + contraction.depth if axis in left.axes]
-    left = left.over([*(a for a in plain if a not in contraction.depth), *positions,
-                      *contraction.depth])  # fmt: skip
+    left = left.over(
+        [*(a for a in plain if a not in contraction.depth), *positions, *contraction.depth]
+    )
     contraction = replace(contraction, left=left)
 
     dtype = contraction.dtype

@@ -107,9 +107,14 @@ class Builder(ABC, Generic[Handle]):
         handles: dict[Source, Handle] = {}
         pool = ThreadPoolExecutor(usable_cpus())
         progress = tqdm(
-            desc="jitloom: compiling", total=len(keys), unit=" kernels",
-            delay=1, miniters=0, leave=False, disable=None,
-        )  # fmt: skip
+            desc="jitloom: compiling",
+            total=len(keys),
+            unit=" kernels",
+            delay=1,
+            miniters=0,
+            leave=False,
+            disable=None,
+        )
         try:
             jobs = {pool.submit(self.compile, _unit(b)): b for b in _batches(keys, usable_cpus())}
             while jobs:

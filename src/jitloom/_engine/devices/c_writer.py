@@ -20,9 +20,18 @@ from jitloom._engine.ir.ranges import is_nonnegative
 Named: TypeAlias = "Buffer | Check | Index"
 
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
-    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
-}  # fmt: skip
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+}
 STORAGE = {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}
 """The dtypes that have another form in memory than in registers."""
 _BITWISE = {"bitand": "&", "bitor": "|", "bitxor": "^"}

@@ -61,9 +61,13 @@ def run_compiler(
             library = Path(folder, "library.so")
             result = subprocess.run(
                 [*command, f"{folder}/{source}", *options, f"-I{folder}/include", "-o", library],
-                stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-                check=False, env=os.environ | {"HOME": str(home_folder())},  # for zig's own cache
-            )  # fmt: skip
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+                env=os.environ | {"HOME": str(home_folder())},  # for zig's own cache
+            )
             if result.returncode == 0 and library.exists():
                 return library.read_bytes()
     except OSError as error:

@@ -13,9 +13,17 @@ from jitloom._engine.maths import ctc
 
 
 def ctc_loss(
-    kind: type[H], log_probs: H, targets: Any, input_lengths: Any, target_lengths: Any, *,
-    blank: int, reduction: str, zero_infinity: bool, per_label: bool,
-) -> H:  # fmt: skip
+    kind: type[H],
+    log_probs: H,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    *,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
+    per_label: bool,
+) -> H:
     """With `per_label`, a "mean" first divides each loss by the length of its target."""
     labels, steps, counts = (
         x._read() if isinstance(x, Handle) else np.asarray(x)

@@ -23,8 +23,16 @@ class Record:
     """A leaf has no `step`. For one output of a step with several, `step` is its position."""
 
     __slots__ = (
-        "hook", "inputs", "outputs", "overwritten", "owner", "parents", "serial", "step", "stopped",
-    )  # fmt: skip
+        "hook",
+        "inputs",
+        "outputs",
+        "overwritten",
+        "owner",
+        "parents",
+        "serial",
+        "step",
+        "stopped",
+    )
 
     def __init__(
         self,

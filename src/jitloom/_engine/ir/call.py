@@ -55,10 +55,26 @@ class Call:
     """Calls are interned, so a plan's key can hold them by identity."""
 
     __slots__ = (
-        "attributes", "backward", "checks", "forwarded", "has_0d_output", "is_linear", "kind",
-        "moves", "op", "operands", "outputs", "returns_tuple", "sizes", "start", "structure",
-        "symbols", "used", "uses", "uses_all",
-    )  # fmt: skip
+        "attributes",
+        "backward",
+        "checks",
+        "forwarded",
+        "has_0d_output",
+        "is_linear",
+        "kind",
+        "moves",
+        "op",
+        "operands",
+        "outputs",
+        "returns_tuple",
+        "sizes",
+        "start",
+        "structure",
+        "symbols",
+        "used",
+        "uses",
+        "uses_all",
+    )
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
         hollowed, sizes = op.sizes_in(attributes)

@@ -122,9 +122,16 @@ _recomputing = composite(_in_blocks)
 
 @_recomputing.gradient
 def _(
-    grad: Node, out: Node, query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *,
+    grad: Node,
+    out: Node,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    scale: Node,
+    *,
     causal: bool,
-) -> Gradients:  # fmt: skip
+) -> Gradients:
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
     again = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
     targets = [x for x in again[:4] if isinstance(x, Node) and x.dtype.is_float]

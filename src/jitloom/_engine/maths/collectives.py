@@ -49,9 +49,11 @@ def exchange(*arrays: Node, collective: Collective, place: Place) -> Node:
 
 
 _ADJOINTS = {
-    "all_reduce": "all_reduce", "all_gather": "all_reduce",
-    "reduce": "broadcast", "broadcast": "reduce",
-}  # fmt: skip
+    "all_reduce": "all_reduce",
+    "all_gather": "all_reduce",
+    "reduce": "broadcast",
+    "broadcast": "reduce",
+}
 
 
 @exchange.gradient

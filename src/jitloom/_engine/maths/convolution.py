@@ -45,9 +45,14 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
 
 @composite
 def transposed_convolution(
-    x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    *,
+    sliding: Sliding,
+    groups: int,
     output_padding: tuple[int, ...],
-) -> Node:  # fmt: skip
+) -> Node:
     """The adjoint of `convolution`. Here weight is [channels, filters / groups, *kernel]."""
     rank = len(sliding.stride)
     who = f"conv_transpose{rank}d"

@@ -108,9 +108,14 @@ QR = matrix_routine(
 
 
 def _svd_rule(
-    by_u: Planar | None, by_values: Planar | None, by_vh: Planar | None, a: Planar, u: Planar,
-    values: Planar, vh: Planar,
-) -> Planar:  # fmt: skip
+    by_u: Planar | None,
+    by_values: Planar | None,
+    by_vh: Planar | None,
+    a: Planar,
+    u: Planar,
+    values: Planar,
+    vh: Planar,
+) -> Planar:
     """The vectors that only full matrices have are arbitrary, and count for nothing."""
     (rows, columns), count = a.real.shape[-2:], values.real.shape[-1]
     inner, row = _on_diagonal(_or_zeros(by_values, values)), _row(values)
@@ -163,9 +168,13 @@ EIGH = matrix_routine("eigh", np.linalg.eigh, _eigh_rule)
 
 
 def _eig_rule(
-    by_values: Planar | None, by_vectors: Planar | None, a: Planar, values: Planar,
-    vectors: Planar, inverse: Planar,
-) -> Planar:  # fmt: skip
+    by_values: Planar | None,
+    by_vectors: Planar | None,
+    a: Planar,
+    values: Planar,
+    vectors: Planar,
+    inverse: Planar,
+) -> Planar:
     inner = _on_diagonal(_or_zeros(by_values, values))
     if by_vectors is not None:
         turning = vectors.adjoint @ by_vectors

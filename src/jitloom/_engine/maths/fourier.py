@@ -128,10 +128,15 @@ def _with_mirror_image(x: Planar, axis: int, length: int) -> Planar:
 
 @composite
 def fourier(
-    real: Node, imag: Node | None, *, axes: tuple[int, ...] | None,
-    lengths: tuple[int, ...] | None, inverse: bool, norm: str | None,
+    real: Node,
+    imag: Node | None,
+    *,
+    axes: tuple[int, ...] | None,
+    lengths: tuple[int, ...] | None,
+    inverse: bool,
+    norm: str | None,
     half: Literal["input", "output"] | None,
-) -> tuple[Node, Node | None]:  # fmt: skip
+) -> tuple[Node, Node | None]:
     """The transform over `axes`, by default the last `len(lengths)` or all, as in NumPy.
 
     A length of -1 is the input's own. `half` names the side that has only the frequencies from 0

@@ -38,10 +38,21 @@ def thirds(packed: Node, *, axis: int) -> tuple[Node, ...]:
 
 @composite
 def split(
-    query: Node, key: Node, value: Node, bias_k: Node | None, bias_v: Node | None,
-    static_k: Node | None, static_v: Node | None, mask: Node | None, padding: Node | None, *,
-    heads: int, batch_axis: int | None, add_zero: bool, causal: bool = False,
-) -> tuple[Node, Node, Node, Node | None]:  # fmt: skip
+    query: Node,
+    key: Node,
+    value: Node,
+    bias_k: Node | None,
+    bias_v: Node | None,
+    static_k: Node | None,
+    static_v: Node | None,
+    mask: Node | None,
+    padding: Node | None,
+    *,
+    heads: int,
+    batch_axis: int | None,
+    add_zero: bool,
+    causal: bool = False,
+) -> tuple[Node, Node, Node, Node | None]:
     """The projected inputs as [batch, heads, length, head width], and any term for the scores.
 
     `static_k` and `static_v` replace the keys and values. The biases, and zeros with `add_zero`,

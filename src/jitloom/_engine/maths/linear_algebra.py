@@ -84,9 +84,13 @@ DETERMINANT = matrix_routine(
 
 
 def _log_determinant_rule(
-    by_sign: Planar | None, by_log: Planar | None, a: Planar, sign: Planar, log: Planar,
+    by_sign: Planar | None,
+    by_log: Planar | None,
+    a: Planar,
+    sign: Planar,
+    log: Planar,
     inverse: Planar,
-) -> Planar:  # fmt: skip
+) -> Planar:
     by_angle = None if by_sign is None else (by_sign * sign.conjugate).imag
     grad = Planar(full_like(log.real, 0) if by_log is None else by_log.real, by_angle)
     return _scaled(inverse.adjoint, grad)

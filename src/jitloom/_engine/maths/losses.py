@@ -109,9 +109,14 @@ def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
 
 @composite
 def smoothed_cross_entropy(
-    logits: Node, labels: Node, weight: Node | None, ignored: Node, smoothing: Node, *,
+    logits: Node,
+    labels: Node,
+    weight: Node | None,
+    ignored: Node,
+    smoothing: Node,
+    *,
     reduction: str,
-) -> Node:  # fmt: skip
+) -> Node:
     """The share `smoothing` of each label is spread evenly over all classes."""
     _check_classes("cross_entropy", logits, labels)
     scores, labels = log_softmax(as_float(logits), axes=(1,)), as_codes(labels)

@@ -69,9 +69,17 @@ def standardise(
 
 @standardise.gradient
 def _(
-    grad: Node, out: Node, x: Node, weight: Node | None, bias: Node | None, eps: Node,
-    centre: Node, spread: Node, *, axes: tuple[int, ...],
-) -> list[Node | None]:  # fmt: skip
+    grad: Node,
+    out: Node,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    eps: Node,
+    centre: Node,
+    spread: Node,
+    *,
+    axes: tuple[int, ...],
+) -> list[Node | None]:
     grad, centred, scale = as_float(grad), as_float(x) - centre, 1 / SQRT(spread + eps)
     # A weight that is uniform along the axes moves outside the sums, and shares them.
     inside = weight is not None and not _is_uniform(weight, x, axes)
@@ -104,15 +112,27 @@ def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> li
 
 @composite
 def batch_norm_training(
-    x: Node, weight: Node | None, bias: Node | None, running_mean: Node, running_variance: Node,
-    eps: Node, momentum: Node, *, unbiased: bool,
-) -> tuple[Node, Node, Node]:  # fmt: skip
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running_mean: Node,
+    running_variance: Node,
+    eps: Node,
+    momentum: Node,
+    *,
+    unbiased: bool,
+) -> tuple[Node, Node, Node]:
     """The output, and the running mean and variance moved toward this batch's."""
     channels = running_mean.size
     weight, bias, *_ = _per_channel(
-        "batch_norm", x, channels, weight=weight, bias=bias, mean=running_mean,
+        "batch_norm",
+        x,
+        channels,
+        weight=weight,
+        bias=bias,
+        mean=running_mean,
         variance=running_variance,
-    )  # fmt: skip
+    )
     axes = (0, *range(2, x.ndim))
     count = count_of(x, axes)
     if count == 0:
@@ -180,9 +200,16 @@ def group_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node, *, gr
 
 @composite
 def folded_batch_norm(
-    weight: Node, bias: Node | None, gain: Node | None, shift: Node | None, centre: Node,
-    spread: Node, eps: Node, *, axis: int,
-) -> tuple[Node, Node]:  # fmt: skip
+    weight: Node,
+    bias: Node | None,
+    gain: Node | None,
+    shift: Node | None,
+    centre: Node,
+    spread: Node,
+    eps: Node,
+    *,
+    axis: int,
+) -> tuple[Node, Node]:
     """A layer's weight and bias, with the batch norm after it folded into the outputs on `axis`."""
     scale = 1 / SQRT(as_float(spread) + eps)
     scaled = weight * along(scale if gain is None else scale * gain, axis, weight.ndim)

@@ -63,9 +63,15 @@ def _warmth(beta: Node, steps: Node) -> Node:
 
 @for_a_group
 def sgd(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, momentum: Node,
-    dampening: Node | None, *, nesterov: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    momentum: Node,
+    dampening: Node | None,
+    *,
+    nesterov: bool,
+) -> tuple[Node, ...]:
     """The state has a velocity only where there is momentum."""
     parameter, *velocities = state
     grad = _decayed(grad, parameter, weight_decay)
@@ -78,9 +84,18 @@ def sgd(
 
 @for_a_group
 def adam(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, beta1: Node, beta2: Node,
-    eps: Node, steps: Node, *, decoupled: bool, corrects_eps: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    steps: Node,
+    *,
+    decoupled: bool,
+    corrects_eps: bool,
+) -> tuple[Node, ...]:
     """With `corrects_eps`, `eps` is added before the bias correction, and so is scaled by it.
 
     A fourth array in the state is AMSGrad's greatest second moment so far.
@@ -90,9 +105,15 @@ def adam(
 
 
 def _adam(
-    state: list[Node], grad: Node, rate: Node, beta1: Node, beta2: Node, eps: Node, steps: Node,
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    steps: Node,
     corrects_eps: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+) -> tuple[Node, ...]:
     parameter, first, second, *peaks = state
     first, second = _moved(first, grad, beta1), _moved(second, grad * grad, beta2)
     peaks = [MAXIMUM(peak, second) for peak in peaks]
@@ -125,9 +146,15 @@ def lazy_adam(
 
 @for_a_group
 def adamax(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, beta1: Node, beta2: Node,
-    eps: Node, steps: Node,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    steps: Node,
+) -> tuple[Node, ...]:
     parameter, first, peak = state
     grad = _decayed(grad, parameter, weight_decay)
     first, peak = _moved(first, grad, beta1), MAXIMUM(peak * beta2, abs(grad) + eps)
@@ -136,9 +163,18 @@ def adamax(
 
 @for_a_group
 def nadam(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, beta1: Node, beta2: Node,
-    eps: Node, momentum_decay: Node, steps: Node, *, decoupled: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    momentum_decay: Node,
+    steps: Node,
+    *,
+    decoupled: bool,
+) -> tuple[Node, ...]:
     """The state has the product of the momenta so far, and then the two moments."""
     parameter, product, first, second = state
     parameter, grad = _decayed_either(parameter, grad, rate, weight_decay, decoupled)
@@ -152,9 +188,17 @@ def nadam(
 
 @for_a_group
 def radam(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, beta1: Node, beta2: Node,
-    eps: Node, steps: Node, *, decoupled: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    beta1: Node,
+    beta2: Node,
+    eps: Node,
+    steps: Node,
+    *,
+    decoupled: bool,
+) -> tuple[Node, ...]:
     """Plain momentum, until the second moment rests on enough samples to divide by."""
     parameter, first, second = state
     parameter, grad = _decayed_either(parameter, grad, rate, weight_decay, decoupled)
@@ -168,9 +212,16 @@ def radam(
 
 @for_a_group
 def adan(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node, beta1: Node, beta2: Node,
-    beta3: Node, eps: Node, steps: Node,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node,
+    beta1: Node,
+    beta2: Node,
+    beta3: Node,
+    eps: Node,
+    steps: Node,
+) -> tuple[Node, ...]:
     """Adaptive Nesterov momentum (Xie et al., 2022)."""
     parameter, mean, square, trend, previous = state
     change = grad - previous
@@ -184,9 +235,16 @@ def adan(
 
 @for_a_group
 def rmsprop(
-    state: list[Node], grad: Node, rate: Node, alpha: Node, eps: Node,
-    weight_decay: Node | None = None, momentum: Node | None = None, *, centered: bool = False,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    alpha: Node,
+    eps: Node,
+    weight_decay: Node | None = None,
+    momentum: Node | None = None,
+    *,
+    centered: bool = False,
+) -> tuple[Node, ...]:
     """After the mean square, the state has a velocity if there is momentum, then any mean."""
     parameter, square, *rest = state
     grad = _decayed(grad, parameter, weight_decay)
@@ -202,9 +260,14 @@ def rmsprop(
 
 @for_a_group
 def adagrad(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, rate_decay: Node,
-    eps: Node, steps: Node,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    rate_decay: Node,
+    eps: Node,
+    steps: Node,
+) -> tuple[Node, ...]:
     parameter, squares = state
     grad = _decayed(grad, parameter, weight_decay)
     squares = squares + grad * grad
@@ -226,9 +289,15 @@ def adadelta(
 
 @for_a_group
 def averaged_sgd(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, decay: Node, power: Node,
-    start: Node, steps: Node,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node | None,
+    decay: Node,
+    power: Node,
+    start: Node,
+    steps: Node,
+) -> tuple[Node, ...]:
     """The state has this step's rate, its share in the average, and the average."""
     parameter, pace, share, average = state
     parameter = parameter * (1 - decay * pace) - _decayed(grad, parameter, weight_decay) * pace
@@ -251,9 +320,20 @@ def rprop(
 
 @for_a_group
 def muon(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node, momentum: Node, a: Node, b: Node,
-    c: Node, eps: Node, *, nesterov: bool, iterations: int, matches_adam: bool,
-) -> tuple[Node, ...]:  # fmt: skip
+    state: list[Node],
+    grad: Node,
+    rate: Node,
+    weight_decay: Node,
+    momentum: Node,
+    a: Node,
+    b: Node,
+    c: Node,
+    eps: Node,
+    *,
+    nesterov: bool,
+    iterations: int,
+    matches_adam: bool,
+) -> tuple[Node, ...]:
     """A matrix's momentum, made nearly orthogonal. `matches_adam` gives it the size of Adam's."""
     parameter, average = state
     average = _moved(average, grad, momentum)

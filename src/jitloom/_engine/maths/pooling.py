@@ -61,9 +61,16 @@ def extreme_pool(
 
 @extreme_pool.gradient
 def _(
-    grad: Node, out: Node, x: Node, winner: Node, *, op: str, kernel: Shape, sliding: Sliding,
+    grad: Node,
+    out: Node,
+    x: Node,
+    winner: Node,
+    *,
+    op: str,
+    kernel: Shape,
+    sliding: Sliding,
     ceil_mode: bool,
-) -> list[Node]:  # fmt: skip
+) -> list[Node]:
     space, at, _ = _windows(x, kernel, sliding, ceil_mode)
     grad, winner = (reindex(y, space, space[: x.ndim], in_bounds=True) for y in (grad, winner))
     won = index(space, ravel(space[x.ndim :], kernel), INT32).eq(winner)
@@ -109,9 +116,15 @@ def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
 
 @composite
 def average_pool(
-    x: Node, *, kernel: Shape, sliding: Sliding, ceil_mode: bool, count_padding: bool,
-    divisor: int | None = None, truncates: bool = False,
-) -> Node:  # fmt: skip
+    x: Node,
+    *,
+    kernel: Shape,
+    sliding: Sliding,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+    truncates: bool = False,
+) -> Node:
     """With `truncates`, integers are summed as they are, and divided toward zero."""
     space, at, taps = _windows(x, kernel, sliding, ceil_mode)
     is_whole = truncates and x.dtype.is_integer

@@ -45,9 +45,15 @@ def biased(total: Node, bias: Node | None, dtype: DType) -> Node:
 
 @composite
 def add_matmul(
-    addend: Node, a: Node, b: Node, beta: Node | None, alpha: Node | None, *, ignores_addend: bool,
+    addend: Node,
+    a: Node,
+    b: Node,
+    beta: Node | None,
+    alpha: Node | None,
+    *,
+    ignores_addend: bool,
     sums_batch: bool,
-) -> Node:  # fmt: skip
+) -> Node:
     """`addend * beta + a @ b * alpha`, where an absent scale is 1."""
     a, b, dtype = in_working_precision(a, b)
     dtype = promote(dtype, addend.dtype)

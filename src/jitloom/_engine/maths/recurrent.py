@@ -111,9 +111,18 @@ def _at(x: Node, t: int) -> Node:
 
 @composite
 def run(
-    projected: Node, h: Node, c: Node | None, weight: Node, bias: Node | None,
-    projection: Node | None, lengths: Node | None, *, cell: str, steps: int, reverse: bool,
-) -> tuple[Node, Node, Node | None]:  # fmt: skip
+    projected: Node,
+    h: Node,
+    c: Node | None,
+    weight: Node,
+    bias: Node | None,
+    projection: Node | None,
+    lengths: Node | None,
+    *,
+    cell: str,
+    steps: int,
+    reverse: bool,
+) -> tuple[Node, Node, Node | None]:
     """Each `h` over the times on the first axis of `projected`, then the last `h` and `c`.
 
     `cell` is "tanh", "relu", "gru" or "lstm". An LSTM's `h` may pass through a `projection`. A

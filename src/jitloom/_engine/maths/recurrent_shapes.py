@@ -42,9 +42,14 @@ def weight_shapes(
 
 
 def stacked_weight_shapes(
-    cell: str, inputs: int, hidden: int, bias: bool, projected: int, layers: int,
+    cell: str,
+    inputs: int,
+    hidden: int,
+    bias: bool,
+    projected: int,
+    layers: int,
     bidirectional: bool,
-) -> list[dict[str, Shape]]:  # fmt: skip
+) -> list[dict[str, Shape]]:
     """For each layer and direction in turn, with the suffixes on the names."""
     stacked = []
     for layer in range(layers):

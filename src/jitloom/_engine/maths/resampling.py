@@ -48,8 +48,11 @@ def _weights(mode: str, fraction: Node) -> dict[int, Node]:
     if mode == "linear":
         return {0: 1 - fraction, 1: fraction}
     return {
-        -1: _far(fraction + 1), 0: _near(fraction), 1: _near(1 - fraction), 2: _far(2 - fraction),
-    }  # fmt: skip
+        -1: _far(fraction + 1),
+        0: _near(fraction),
+        1: _near(1 - fraction),
+        2: _far(2 - fraction),
+    }
 
 
 def _source(i: Axis, old: int, new: int, align: str) -> tuple[Index, Index]:
@@ -122,9 +125,15 @@ def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: s
 
 @composite(sizes=("shape",))
 def resize(
-    x: Node, *, shape: Shape, mode: str, align: str, ratios: tuple[Ratio, ...] | None = None,
-    antialias: bool = False, picks_in_float32: bool = False,
-) -> Node:  # fmt: skip
+    x: Node,
+    *,
+    shape: Shape,
+    mode: str,
+    align: str,
+    ratios: tuple[Ratio, ...] | None = None,
+    antialias: bool = False,
+    picks_in_float32: bool = False,
+) -> Node:
     """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
 
     `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer

@@ -14,9 +14,16 @@ from jitloom._engine.maths.transcendental import erfinv
 
 @composite(sizes=("shape",))
 def truncated_normal(
-    key: Node, offset: Node, mean: Node, std: Node, low: Node, high: Node, *, shape: Shape,
+    key: Node,
+    offset: Node,
+    mean: Node,
+    std: Node,
+    low: Node,
+    high: Node,
+    *,
+    shape: Shape,
     dtype: DType,
-) -> Node:  # fmt: skip
+) -> Node:
     scale, edge = std * math.sqrt(2), 1 - 2.0 ** (-53 if dtype is FLOAT64 else -24)
     least, greatest = (MINIMUM(MAXIMUM(ERF((x - mean) / scale), -edge), edge) for x in (low, high))
     draws = uniform(key, offset, least, greatest, shape=shape, dtype=dtype.working)

@@ -52,9 +52,20 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "args", "call", "device", "extremes", "history", "holder", "memory", "order",
-        "outputs", "serial", "site", "type",
-    )  # fmt: skip
+        "__weakref__",
+        "args",
+        "call",
+        "device",
+        "extremes",
+        "history",
+        "holder",
+        "memory",
+        "order",
+        "outputs",
+        "serial",
+        "site",
+        "type",
+    )
 
     memory: Any
     order: Order

@@ -31,18 +31,24 @@ class EinMix(_EinmixMixin, nn.Module):
     """`EinMix(pattern, weight_shape, bias_shape=None, **axes_lengths)` is a linear layer."""
 
     def _create_parameters(
-        self, weight_shape: Sequence[int], weight_bound: float, bias_shape: Sequence[int] | None,
+        self,
+        weight_shape: Sequence[int],
+        weight_bound: float,
+        bias_shape: Sequence[int] | None,
         bias_bound: float,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.weight = init.uniform(weight_shape, low=-weight_bound, high=weight_bound)
         self.bias = None
         if bias_shape is not None:
             self.bias = init.uniform(bias_shape, low=-bias_bound, high=bias_bound)
 
     def _create_rearrange_layers(
-        self, pre_reshape_pattern: str | None, pre_reshape_lengths: Any,
-        post_reshape_pattern: str | None, post_reshape_lengths: Any,
-    ) -> None:  # fmt: skip
+        self,
+        pre_reshape_pattern: str | None,
+        pre_reshape_lengths: Any,
+        post_reshape_pattern: str | None,
+        post_reshape_lengths: Any,
+    ) -> None:
         self.pre_rearrange = _rearranging(pre_reshape_pattern, pre_reshape_lengths)
         self.post_rearrange = _rearranging(post_reshape_pattern, post_reshape_lengths)
 

@@ -102,9 +102,12 @@ def _passing_on(function: Any, count: int | None, trace: Trace, *args: Any, **ke
 
 _OF_MANY = itertools.chain, itertools.product, itertools.zip_longest
 _OF_ONE = (
-    itertools.combinations, itertools.cycle, itertools.islice, itertools.pairwise,
+    itertools.combinations,
+    itertools.cycle,
+    itertools.islice,
+    itertools.pairwise,
     itertools.permutations,
-)  # fmt: skip
+)
 
 MODELS: dict[Any, Callable[..., Any]] = {
     enumerate: _enumerate,

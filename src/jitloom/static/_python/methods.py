@@ -20,17 +20,52 @@ if TYPE_CHECKING:
     from jitloom.static._tracing.trace import Trace
 
 _READING = frozenset(
-    ("copy", "get", "items", "keys", "values", "index", "count", "__iter__", "__len__",
-     "__reversed__", "__contains__", "isdisjoint", "issubset", "issuperset", "union",
-     "intersection", "difference")
-)  # fmt: skip
+    (
+        "copy",
+        "get",
+        "items",
+        "keys",
+        "values",
+        "index",
+        "count",
+        "__iter__",
+        "__len__",
+        "__reversed__",
+        "__contains__",
+        "isdisjoint",
+        "issubset",
+        "issuperset",
+        "union",
+        "intersection",
+        "difference",
+    )
+)
 _WITH_A_KEY = frozenset(
     ("get", "pop", "setdefault", "move_to_end", "add", "discard", "remove", "__contains__")
 )
 _OF_NUMPY = frozenset(
-    ("all", "any", "astype", "copy", "cumsum", "flatten", "item", "max", "mean", "min", "nonzero",
-     "prod", "ravel", "repeat", "reshape", "squeeze", "sum", "tolist", "transpose")
-)  # fmt: skip
+    (
+        "all",
+        "any",
+        "astype",
+        "copy",
+        "cumsum",
+        "flatten",
+        "item",
+        "max",
+        "mean",
+        "min",
+        "nonzero",
+        "prod",
+        "ravel",
+        "repeat",
+        "reshape",
+        "squeeze",
+        "sum",
+        "tolist",
+        "transpose",
+    )
+)
 
 
 def call(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: Any) -> Any:

@@ -43,10 +43,20 @@ if TYPE_CHECKING:
 Model: TypeAlias = Callable[..., Any]
 
 _SHALLOW = (
-    callable, slice, partial, MethodType, weakref.ref, threading.get_ident, operator.attrgetter,
-    operator.itemgetter, itertools.repeat, functools.update_wrapper, user_site, describe,
+    callable,
+    slice,
+    partial,
+    MethodType,
+    weakref.ref,
+    threading.get_ident,
+    operator.attrgetter,
+    operator.itemgetter,
+    itertools.repeat,
+    functools.update_wrapper,
+    user_site,
+    describe,
     next_serial,
-)  # fmt: skip
+)
 """They look no further than the identity or the class of their arguments."""
 
 _HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType

@@ -34,9 +34,28 @@ from jitloom.static._saved.schema import (
 
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 _OF_TWO = frozenset(
-    ("add", "sub", "mul", "div", "floordiv", "mod", "pow", "atan2", "maximum", "minimum", "and",
-     "or", "xor", "shl", "shr", "lt", "le", "eq", "ne")
-)  # fmt: skip
+    (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "floordiv",
+        "mod",
+        "pow",
+        "atan2",
+        "maximum",
+        "minimum",
+        "and",
+        "or",
+        "xor",
+        "shl",
+        "shr",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+    )
+)
 
 
 def classes_of(sizes: Sequence[int]) -> list[int]:

@@ -25,10 +25,19 @@ from jitloom.static._tracing.values import Immutable
 
 MAX_VARIABLES = 1 << 22
 _ERRORS = (
-    "ArithmeticError", "AssertionError", "AttributeError", "IndexError", "KeyError", "NameError",
-    "NotImplementedError", "OverflowError", "TypeError", "UnboundLocalError", "ValueError",
+    "ArithmeticError",
+    "AssertionError",
+    "AttributeError",
+    "IndexError",
+    "KeyError",
+    "NameError",
+    "NotImplementedError",
+    "OverflowError",
+    "TypeError",
+    "UnboundLocalError",
+    "ValueError",
     "ZeroDivisionError",
-)  # fmt: skip
+)
 
 
 class Weight(NamedTuple):

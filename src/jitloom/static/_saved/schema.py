@@ -19,9 +19,15 @@ def blaming_the_file(what: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except (
-        ArithmeticError, AssertionError, AttributeError, JitloomError, LookupError, RecursionError,
-        TypeError, ValueError,
-    ) as error:  # fmt: skip
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        JitloomError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise damaged(f"{what} is malformed ({type(error).__name__}: {brief(error)})") from None
 
 

@@ -26,9 +26,24 @@ from jitloom.static._tracing.policy import Policy
 
 _NEUTRAL = {"add": 0, "mul": 1}
 _FALLIBLE = frozenset(
-    ("truediv", "floordiv", "mod", "pow", "int", "round", "floor", "ceil", "trunc", "sqrt", "exp",
-     "log", "log2", "log10", "log1p")
-)  # fmt: skip
+    (
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "int",
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "sqrt",
+        "exp",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+    )
+)
 _OF_EQUAL_INTS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
 
 

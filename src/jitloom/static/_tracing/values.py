@@ -120,9 +120,20 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
 _BY_IDENTITY = (
-    NoneType, EllipsisType, NotImplementedType, type, enum.Enum, np.dtype, np.ufunc, re.Pattern,
-    BuiltinFunctionType, MethodWrapperType, GenericAlias, UnionType, Immutable,
-)  # fmt: skip
+    NoneType,
+    EllipsisType,
+    NotImplementedType,
+    type,
+    enum.Enum,
+    np.dtype,
+    np.ufunc,
+    re.Pattern,
+    BuiltinFunctionType,
+    MethodWrapperType,
+    GenericAlias,
+    UnionType,
+    Immutable,
+)
 
 
 def is_written_in_python(kind: type) -> bool:

@@ -10,9 +10,12 @@ from jitloom.torch.utils._pytree import tree_leaves, tree_map
 
 
 def associative_scan(
-    combine_fn: Callable[[Any, Any], Any], xs: Any, dim: int, reverse: bool = False,
+    combine_fn: Callable[[Any, Any], Any],
+    xs: Any,
+    dim: int,
+    reverse: bool = False,
     combine_mode: str = "pointwise",
-) -> Any:  # fmt: skip
+) -> Any:
     """Each round doubles the reach of every total, so `combine_fn` gets whole runs of slices."""
     if combine_mode not in ("pointwise", "generic"):
         raise ValueError(f"combine_mode is 'pointwise' or 'generic', not {combine_mode!r}.")

@@ -15,9 +15,16 @@ from jitloom.torch.amp.autocast_mode import (
 from jitloom.torch.amp.grad_scaler import GradScaler
 
 __all__ = [
-    "GradScaler", "autocast", "custom_bwd", "custom_fwd", "get_autocast_cpu_dtype",
-    "get_autocast_dtype", "get_autocast_gpu_dtype", "is_autocast_available",
-    "is_autocast_cpu_enabled", "is_autocast_enabled",
-]  # fmt: skip
+    "GradScaler",
+    "autocast",
+    "custom_bwd",
+    "custom_fwd",
+    "get_autocast_cpu_dtype",
+    "get_autocast_dtype",
+    "get_autocast_gpu_dtype",
+    "is_autocast_available",
+    "is_autocast_cpu_enabled",
+    "is_autocast_enabled",
+]
 
 __getattr__ = _absent(__name__)

@@ -15,10 +15,16 @@ from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "autocast", "custom_bwd", "custom_fwd", "get_autocast_cpu_dtype", "get_autocast_dtype",
-    "get_autocast_gpu_dtype", "is_autocast_available", "is_autocast_cpu_enabled",
+    "autocast",
+    "custom_bwd",
+    "custom_fwd",
+    "get_autocast_cpu_dtype",
+    "get_autocast_dtype",
+    "get_autocast_gpu_dtype",
+    "is_autocast_available",
+    "is_autocast_cpu_enabled",
     "is_autocast_enabled",
-]  # fmt: skip
+]
 
 
 def is_autocast_available(device_type: str) -> bool:
@@ -49,9 +55,12 @@ class autocast(ContextDecorator):  # noqa: N801
     """A context or a decorator. Casts are fused, so `cache_enabled` has nothing to keep."""
 
     def __init__(
-        self, device_type: str, dtype: Any = None, enabled: bool = True,
+        self,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
         cache_enabled: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not isinstance(device_type, str):
             raise ValueError(f"autocast takes a device's type as a string, not {device_type!r}.")
         self.device = _device.device(device_type).type

@@ -22,9 +22,14 @@ class GradScaler:
     """A step whose gradients overflow is skipped and shrinks the scale, which slowly grows."""
 
     def __init__(
-        self, device: Any = "cuda", init_scale: float = 2.0**16, growth_factor: float = 2.0,
-        backoff_factor: float = 0.5, growth_interval: int = 2000, enabled: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        device: Any = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
         self._enabled = bool(enabled) and is_usable("GradScaler", torch.device(device).type)
         if self._enabled and not backoff_factor < 1 < growth_factor:
             raise AssertionError("GradScaler needs backoff_factor < 1 and growth_factor > 1.")

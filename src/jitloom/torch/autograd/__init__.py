@@ -10,10 +10,20 @@ from jitloom.torch.autograd._function import Function
 from jitloom.torch.autograd._variable import Variable
 
 __all__ = [
-    "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "functional", "grad",
-    "gradcheck", "inference_mode", "is_anomaly_enabled", "no_grad", "set_detect_anomaly",
+    "Function",
+    "Variable",
+    "backward",
+    "detect_anomaly",
+    "enable_grad",
+    "functional",
+    "grad",
+    "gradcheck",
+    "inference_mode",
+    "is_anomaly_enabled",
+    "no_grad",
+    "set_detect_anomaly",
     "set_grad_enabled",
-]  # fmt: skip
+]
 
 backward = _overridable(_backward.backward, __name__, optional_by_keyword=True)
 grad = _overridable(_backward.grad, __name__, optional_by_keyword=True)

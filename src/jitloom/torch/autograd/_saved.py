@@ -16,14 +16,40 @@ from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.value import record as recorded
 from jitloom.torch._overwriting import Overwritten, concerns, is_view, read_by_gradient
 
-_SAVE_OUTPUT = frozenset((
-    "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan", "tanh", "sigmoid", "relu", "softmax",
-    "log_softmax",
-))  # fmt: skip
-_SAVE_INPUT = frozenset((
-    "abs", "log", "log1p", "log2", "sin", "cos", "sinh", "cosh", "asin", "acos", "atan", "erf",
-    "pow", "small_power", "gelu",
-))  # fmt: skip
+_SAVE_OUTPUT = frozenset(
+    (
+        "exp",
+        "expm1",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "tan",
+        "tanh",
+        "sigmoid",
+        "relu",
+        "softmax",
+        "log_softmax",
+    )
+)
+_SAVE_INPUT = frozenset(
+    (
+        "abs",
+        "log",
+        "log1p",
+        "log2",
+        "sin",
+        "cos",
+        "sinh",
+        "cosh",
+        "asin",
+        "acos",
+        "atan",
+        "erf",
+        "pow",
+        "small_power",
+        "gelu",
+    )
+)
 _SAVE_EACH_FOR_THE_OTHER = frozenset(("mul", "matmul", "linear"))
 _SAVE_OPERANDS = (
     "mul matmul linear add_matmul add_product einsum tensordot bilinear convolution "
@@ -34,10 +60,23 @@ _SAVE_OUTPUT_TOO = (
     "cumprod exp2 hypot log_sum_exp running_log_sum_exp norm shared_extreme standard_deviation"
 )
 _SAVE_NO_OPERAND = "cross_entropy", "smoothed_cross_entropy", "max_pool", "dropout"
-_SAVE_NOTHING = frozenset((
-    "identity", "cast", "add", "sub", "neg", "add_scaled", "mean", "concat", "stack",
-    "overwrite", "worth_storing", "update", "reduce",
-))  # fmt: skip
+_SAVE_NOTHING = frozenset(
+    (
+        "identity",
+        "cast",
+        "add",
+        "sub",
+        "neg",
+        "add_scaled",
+        "mean",
+        "concat",
+        "stack",
+        "overwrite",
+        "worth_storing",
+        "update",
+        "reduce",
+    )
+)
 
 
 def _may_copy(call: Call, position: int) -> bool:

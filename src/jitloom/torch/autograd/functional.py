@@ -59,9 +59,12 @@ def jvp(
 
 @inference_mode(False)
 def jacobian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False,
+    func: Callable[..., Any],
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
     vectorize: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """The rows are computed in one flush, whatever `vectorize` says."""
     variables = _variables(inputs, create_graph)
     result = func(*variables)
@@ -74,17 +77,23 @@ def _gradient_of(func: Callable[..., Any], inputs: Any, strict: bool) -> Callabl
 
 
 def hessian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False,
+    func: Callable[..., Any],
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
     vectorize: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize)
 
 
 @inference_mode(False)
 def hvp(
-    func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False,
+    func: Callable[..., Any],
+    inputs: Any,
+    v: Any = None,
+    create_graph: bool = False,
     strict: bool = False,
-) -> tuple[Any, Any]:  # fmt: skip
+) -> tuple[Any, Any]:
     """The function's value, and its Hessian times `v`."""
     variables = _variables(inputs, create_graph)
     value = func(*variables)

@@ -7,9 +7,14 @@ from jitloom.torch._absent import absent
 from jitloom.torch.backends._switches import Matmul
 
 __all__ = [
-    "enable_cudnn_sdp", "enable_flash_sdp", "enable_math_sdp", "enable_mem_efficient_sdp",
-    "is_built", "matmul", "sdp_kernel",
-]  # fmt: skip
+    "enable_cudnn_sdp",
+    "enable_flash_sdp",
+    "enable_math_sdp",
+    "enable_mem_efficient_sdp",
+    "is_built",
+    "matmul",
+    "sdp_kernel",
+]
 
 matmul = Matmul(f"{__name__}.matmul")
 
@@ -27,9 +32,11 @@ enable_math_sdp = enable_mem_efficient_sdp = enable_cudnn_sdp = enable_flash_sdp
 
 @contextmanager
 def sdp_kernel(
-    enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True,
+    enable_flash: bool = True,
+    enable_math: bool = True,
+    enable_mem_efficient: bool = True,
     enable_cudnn: bool = True,
-) -> Iterator[None]:  # fmt: skip
+) -> Iterator[None]:
     """The same choice, for a block."""
     yield
 

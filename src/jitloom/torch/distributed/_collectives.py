@@ -19,9 +19,18 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributed._group import joined
 
 __all__ = [
-    "ReduceOp", "Work", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce",
-    "barrier", "broadcast", "broadcast_object_list", "gather", "reduce",
-]  # fmt: skip
+    "ReduceOp",
+    "Work",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_object",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "broadcast_object_list",
+    "gather",
+    "reduce",
+]
 
 
 class ReduceOp(Enum):
@@ -126,9 +135,12 @@ def all_gather(
 
 
 def gather(
-    tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0, group: Any = None,
+    tensor: Tensor,
+    gather_list: list[Tensor] | None = None,
+    dst: int = 0,
+    group: Any = None,
     async_op: bool = False,
-) -> Work | None:  # fmt: skip
+) -> Work | None:
     if joined(group).rank() == checked_rank("gather", dst, "dst"):
         return all_gather(gather_list or [], tensor, group, async_op)
     if gather_list:

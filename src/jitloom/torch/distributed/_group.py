@@ -13,11 +13,22 @@ from jitloom.torch import _device
 from jitloom.torch._absent import lacks
 
 __all__ = [
-    "Backend", "ProcessGroup", "destroy_process_group", "get_backend",
-    "get_default_backend_for_device", "get_rank", "get_world_size", "group", "init_process_group",
-    "is_available", "is_gloo_available", "is_initialized", "is_mpi_available", "is_nccl_available",
+    "Backend",
+    "ProcessGroup",
+    "destroy_process_group",
+    "get_backend",
+    "get_default_backend_for_device",
+    "get_rank",
+    "get_world_size",
+    "group",
+    "init_process_group",
+    "is_available",
+    "is_gloo_available",
+    "is_initialized",
+    "is_mpi_available",
+    "is_nccl_available",
     "new_group",
-]  # fmt: skip
+]
 
 _LAUNCH = "Start the program with `mpiexec -n N python ...`, not with torchrun or spawn."
 
@@ -56,10 +67,16 @@ def joined(given: ProcessGroup | None = None) -> ProcessGroup:
 
 
 def init_process_group(
-    backend: str | None = None, init_method: str | None = None, timeout: Any = None,
-    world_size: int = -1, rank: int = -1, store: Any = None, group_name: str = "",
-    pg_options: Any = None, device_id: Any = None,
-) -> None:  # fmt: skip
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: Any = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: Any = None,
+    group_name: str = "",
+    pg_options: Any = None,
+    device_id: Any = None,
+) -> None:
     """MPI finds the ranks, and ends them if one fails: `init_method` and `timeout` are moot."""
     if group.WORLD is not None:
         raise ValueError("init_process_group has been called already.")

@@ -160,9 +160,11 @@ class Independent(Distribution):
     """`base_distribution`, with its last `reinterpreted_batch_ndims` batch axes as one event."""
 
     def __init__(
-        self, base_distribution: Distribution, reinterpreted_batch_ndims: int,
+        self,
+        base_distribution: Distribution,
+        reinterpreted_batch_ndims: int,
         validate_args: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         base, batch = base_distribution, base_distribution.batch_shape
         kept = len(batch) - reinterpreted_batch_ndims
         if not 0 <= kept <= len(batch):

@@ -160,8 +160,10 @@ class Dirichlet(ByFormula):
 
     has_rsample, _parameter_names = True, ("concentration",)
     _formulas = Formulas(
-        densities.dirichlet_log_prob, densities.dirichlet_entropy, densities.dirichlet_divergence,
-    )  # fmt: skip
+        densities.dirichlet_log_prob,
+        densities.dirichlet_entropy,
+        densities.dirichlet_divergence,
+    )
     _total = property(lambda self: self.concentration.sum(-1, keepdim=True))
     mean = property(lambda self: self.concentration / self._total)
     variance = property(lambda self: self.mean * (1 - self.mean) / (self._total + 1))

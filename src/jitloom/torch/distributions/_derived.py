@@ -23,9 +23,11 @@ class TransformedDistribution(Distribution):
     """That of a draw from `base_distribution` after `transforms`, which may broadcast it."""
 
     def __init__(
-        self, base_distribution: Distribution, transforms: Transform | Sequence[Transform],
+        self,
+        base_distribution: Distribution,
+        transforms: Transform | Sequence[Transform],
         validate_args: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.transforms = [transforms] if isinstance(transforms, Transform) else list(transforms)
         self._whole = ComposeTransform(self.transforms)
         base, event_rank = base_distribution, len(base_distribution.event_shape)
@@ -68,9 +70,11 @@ class MixtureSameFamily(Distribution):
     """`mixture_distribution` picks along the last batch axis of `component_distribution`."""
 
     def __init__(
-        self, mixture_distribution: Categorical, component_distribution: Distribution,
+        self,
+        mixture_distribution: Categorical,
+        component_distribution: Distribution,
         validate_args: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         choice, parts = mixture_distribution, component_distribution
         if not isinstance(choice, Categorical) or choice.probs.shape[-1:] != parts.batch_shape[-1:]:
             raise ShapeError(f"A mixture needs a Categorical over the last batch axis of {parts}.")

@@ -49,8 +49,10 @@ class Bernoulli(_OfTrials):
     """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
 
     _formulas = Formulas(
-        densities.bernoulli_log_prob, densities.bernoulli_entropy, densities.bernoulli_divergence,
-    )  # fmt: skip
+        densities.bernoulli_log_prob,
+        densities.bernoulli_entropy,
+        densities.bernoulli_divergence,
+    )
     mean = property(lambda self: self.probs)
     variance = property(lambda self: self.probs * (1 - self.probs))
 
@@ -70,8 +72,10 @@ class Geometric(_OfTrials):
     """The number of failures before the first success."""
 
     _formulas = Formulas(
-        densities.geometric_log_prob, densities.geometric_entropy, densities.geometric_divergence,
-    )  # fmt: skip
+        densities.geometric_log_prob,
+        densities.geometric_entropy,
+        densities.geometric_divergence,
+    )
     mean = property(lambda self: 1 / self.probs - 1)
     variance = property(lambda self: self.mean / self.probs)
 
@@ -118,8 +122,10 @@ class _OfCategories(ByFormula):
 
 
 _BY_CATEGORY = Formulas(
-    densities.one_hot_log_prob, densities.categorical_entropy, densities.categorical_divergence,
-)  # fmt: skip
+    densities.one_hot_log_prob,
+    densities.categorical_entropy,
+    densities.categorical_divergence,
+)
 
 
 class Categorical(_OfCategories):
@@ -188,9 +194,12 @@ class Binomial(_OfTrials):
     variance = property(lambda self: self.mean * (1 - self.probs))
 
     def __init__(
-        self, total_count: Any = 1, probs: Any = None, logits: Any = None,
+        self,
+        total_count: Any = 1,
+        probs: Any = None,
+        logits: Any = None,
         validate_args: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         given, total_count = broadcast_all(_one_of(self, probs, logits), total_count)
         probs, logits = (None, given) if probs is None else (given, None)
         super().__init__(probs, logits, validate_args)

@@ -24,10 +24,13 @@ class MultivariateNormal(Distribution):
     _scales = property(lambda self: linalg.diagonal(self.scale_tril))
 
     def __init__(
-        self, loc: Tensor, covariance_matrix: Tensor | None = None,
-        precision_matrix: Tensor | None = None, scale_tril: Tensor | None = None,
+        self,
+        loc: Tensor,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
         validate_args: bool | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         given = [x for x in (covariance_matrix, precision_matrix, scale_tril) if x is not None]
         if len(given) != 1 or loc.ndim < 1 or given[0].shape[-2:] != (loc.shape[-1],) * 2:
             raise ShapeError(

@@ -10,10 +10,22 @@ from jitloom.torch import linalg
 from jitloom.torch._absent import absent
 
 __all__ = [
-    "Constraint", "boolean", "greater_than", "greater_than_eq", "independent", "interval",
-    "less_than", "nonnegative", "nonnegative_integer", "positive", "positive_definite", "real",
-    "real_vector", "simplex", "unit_interval",
-]  # fmt: skip
+    "Constraint",
+    "boolean",
+    "greater_than",
+    "greater_than_eq",
+    "independent",
+    "interval",
+    "less_than",
+    "nonnegative",
+    "nonnegative_integer",
+    "positive",
+    "positive_definite",
+    "real",
+    "real_vector",
+    "simplex",
+    "unit_interval",
+]
 
 
 class Constraint:

@@ -14,9 +14,13 @@ from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import Shape, as_tensor, summed_over_last
 
 __all__ = [
-    "AffineTransform", "ComposeTransform", "ExpTransform", "SigmoidTransform", "TanhTransform",
+    "AffineTransform",
+    "ComposeTransform",
+    "ExpTransform",
+    "SigmoidTransform",
+    "TanhTransform",
     "Transform",
-]  # fmt: skip
+]
 
 
 class Transform:

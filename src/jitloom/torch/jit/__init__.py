@@ -11,9 +11,20 @@ from typing import Any, Final, TypeVar, Union, cast, get_args, get_origin
 from jitloom.torch._absent import absent
 
 __all__ = [
-    "Final", "annotate", "export", "ignore", "interface", "is_scripting", "is_tracing",
-    "isinstance", "script", "script_if_tracing", "script_method", "trace", "unused",
-]  # fmt: skip
+    "Final",
+    "annotate",
+    "export",
+    "ignore",
+    "interface",
+    "is_scripting",
+    "is_tracing",
+    "isinstance",
+    "script",
+    "script_if_tracing",
+    "script_method",
+    "trace",
+    "unused",
+]
 
 T = TypeVar("T")
 

@@ -12,9 +12,18 @@ from jitloom.torch.nn.parameter import (
 )
 
 __all__ = [
-    "Buffer", "DataParallel", "Parameter", "UninitializedBuffer", "UninitializedParameter",
-    "functional", "init", "modules", "parallel", "parameter", "utils",
-]  # fmt: skip
+    "Buffer",
+    "DataParallel",
+    "Parameter",
+    "UninitializedBuffer",
+    "UninitializedParameter",
+    "functional",
+    "init",
+    "modules",
+    "parallel",
+    "parameter",
+    "utils",
+]
 __all__ += modules.__all__
 
 __getattr__ = _absent(__name__)

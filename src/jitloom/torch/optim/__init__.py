@@ -35,6 +35,6 @@ __all__ = [
     "Rprop",
     "SparseAdam",
     "lr_scheduler",
-]  # fmt: skip
+]
 
 __getattr__ = _absent(__name__)

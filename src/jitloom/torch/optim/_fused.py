@@ -17,9 +17,15 @@ Group: TypeAlias = dict[str, Any]
 Switch: TypeAlias = bool | None
 
 _NEVER_NEGATIVE = (
-    "lr", "eps", "weight_decay", "momentum", "momentum_decay", "lr_decay", "alpha",
+    "lr",
+    "eps",
+    "weight_decay",
+    "momentum",
+    "momentum_decay",
+    "lr_decay",
+    "alpha",
     "initial_accumulator_value",
-)  # fmt: skip
+)
 
 
 class Rule(NamedTuple):

@@ -15,16 +15,31 @@ class Adadelta(Fused):
     """Scales each gradient by the ratio of recent steps to recent gradients."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6,
-        weight_decay: float = 0, foreach: Switch = None, *, capturable: bool = False,
-        maximize: bool = False, differentiable: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: Switch = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
         if not 0 <= rho <= 1:
             raise ValueError(f"Adadelta needs rho from 0 to 1, but got {rho}.")
         super().__init__(
-            params, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize,
-            capturable=capturable, foreach=foreach, differentiable=differentiable,
-        )  # fmt: skip
+            params,
+            lr=lr,
+            rho=rho,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            capturable=capturable,
+            foreach=foreach,
+            differentiable=differentiable,
+        )
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], group["weight_decay"] or None, group["rho"], group["eps"]

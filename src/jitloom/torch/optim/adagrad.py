@@ -16,15 +16,31 @@ class Adagrad(Fused):
     """Divides each gradient by the root of the sum of its squares so far."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
-        initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: Switch = None, *,
-        maximize: bool = False, differentiable: bool = False, fused: Switch = None,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: Switch = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: Switch = None,
+    ) -> None:
         super().__init__(
-            params, lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value, foreach=foreach, maximize=maximize,
-            differentiable=differentiable, fused=fused,
-        )  # fmt: skip
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            eps=eps,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            fused=fused,
+        )
         for group in self.param_groups:
             for parameter in group["params"]:
                 start = self._initial("sum", parameter, group)

@@ -17,15 +17,30 @@ class ASGD(Fused):
     """Gradient descent that also keeps, as "ax", the mean parameter from step `t0` on."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-2, lambd: float = 1e-4, alpha: float = 0.75,
-        t0: float = 1e6, weight_decay: float = 0, foreach: Switch = None, maximize: bool = False,
-        differentiable: bool = False, capturable: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: Switch = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+    ) -> None:
         super().__init__(
-            params, lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay,
-            foreach=foreach, maximize=maximize, differentiable=differentiable,
+            params,
+            lr=lr,
+            lambd=lambd,
+            alpha=alpha,
+            t0=t0,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
             capturable=capturable,
-        )  # fmt: skip
+        )
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         rates = group["lr"], group["weight_decay"] or None, group["lambd"], group["alpha"]

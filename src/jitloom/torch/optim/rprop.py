@@ -16,16 +16,29 @@ class Rprop(Fused):
     """Follows only the signs of the gradients."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-2, etas: tuple[float, float] = (0.5, 1.2),
-        step_sizes: tuple[float, float] = (1e-6, 50), *, capturable: bool = False,
-        foreach: Switch = None, maximize: bool = False, differentiable: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: Switch = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
         if not 0 < etas[0] < 1 < etas[1]:
             raise ValueError(f"Rprop needs positive etas on either side of 1, but got {etas}.")
         super().__init__(
-            params, lr=lr, etas=etas, step_sizes=step_sizes, foreach=foreach, maximize=maximize,
-            differentiable=differentiable, capturable=capturable,
-        )  # fmt: skip
+            params,
+            lr=lr,
+            etas=etas,
+            step_sizes=step_sizes,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            capturable=capturable,
+        )
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         return Rule(optimizers.rprop, ("prev", "step_size"), (*group["etas"], *group["step_sizes"]))

@@ -18,17 +18,33 @@ class SGD(Fused):
     _counts_steps = False
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-3, momentum: float = 0, dampening: float = 0,
-        weight_decay: float = 0, nesterov: bool = False, *, maximize: bool = False,
-        foreach: Switch = None, differentiable: bool = False, fused: Switch = None,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: Switch = None,
+        differentiable: bool = False,
+        fused: Switch = None,
+    ) -> None:
         if nesterov and (momentum <= 0 or dampening):
             raise ValueError("nesterov=True needs a momentum, and no dampening.")
         super().__init__(
-            params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
-            nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable,
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
             fused=fused,
-        )  # fmt: skip
+        )
 
     def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
         if group["momentum"] and not steps:  # also the second time, for one that is listed twice

@@ -17,9 +17,13 @@ class SparseAdam(Fused):
     """Moves the rows that were looked up with `sparse=True`, and any that have a gradient."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8, maximize: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, maximize=maximize)
 
     def add_param_group(self, param_group: Group) -> None:

@@ -16,9 +16,14 @@ from jitloom.torch.optim.lr_scheduler._base import LRScheduler, for_each_group
 from jitloom.torch.optim.optimizer import Optimizer
 
 __all__ = [
-    "SWALR", "AveragedModel", "get_ema_avg_fn", "get_ema_multi_avg_fn", "get_swa_avg_fn",
-    "get_swa_multi_avg_fn", "update_bn",
-]  # fmt: skip
+    "SWALR",
+    "AveragedModel",
+    "get_ema_avg_fn",
+    "get_ema_multi_avg_fn",
+    "get_swa_avg_fn",
+    "get_swa_multi_avg_fn",
+    "update_bn",
+]
 
 
 def get_swa_avg_fn() -> Callable[..., Any]:
@@ -57,9 +62,13 @@ class AveragedModel(Module):
     """A copy of `model`, as `module`, that averages the weights given to `update_parameters`."""
 
     def __init__(
-        self, model: Module, device: Any = None, avg_fn: Any = None, multi_avg_fn: Any = None,
+        self,
+        model: Module,
+        device: Any = None,
+        avg_fn: Any = None,
+        multi_avg_fn: Any = None,
         use_buffers: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         if avg_fn is not None and multi_avg_fn is not None:
             raise AssertionError("AveragedModel takes avg_fn or multi_avg_fn, but not both.")
@@ -112,9 +121,13 @@ class SWALR(LRScheduler):
     """Moves the rate to `swa_lr` over `anneal_epochs`, and keeps it there."""
 
     def __init__(
-        self, optimizer: Optimizer, swa_lr: Any, anneal_epochs: int = 10,
-        anneal_strategy: str = "cos", last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+        self,
+        optimizer: Optimizer,
+        swa_lr: Any,
+        anneal_epochs: int = 10,
+        anneal_strategy: str = "cos",
+        last_epoch: int = -1,
+    ) -> None:
         check_choice("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
         if anneal_epochs < 0:
             raise ValueError(f"SWALR got anneal_epochs={anneal_epochs}, which cannot be negative.")

@@ -18,10 +18,15 @@ SUPPORTED_NODES: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 
 def register_pytree_node(
-    cls: type, flatten_fn: Callable[..., Any], unflatten_fn: Callable[..., Any], *,
-    serialized_type_name: str | None = None, to_dumpable_context: Any = None,
-    from_dumpable_context: Any = None, flatten_with_keys_fn: Any = None,
-) -> None:  # fmt: skip
+    cls: type,
+    flatten_fn: Callable[..., Any],
+    unflatten_fn: Callable[..., Any],
+    *,
+    serialized_type_name: str | None = None,
+    to_dumpable_context: Any = None,
+    from_dumpable_context: Any = None,
+    flatten_with_keys_fn: Any = None,
+) -> None:
     """The keywords serve exporting and key paths, which jitloom does not have."""
     SUPPORTED_NODES[cls] = flatten_fn, unflatten_fn
 

@@ -32,9 +32,13 @@ PACK_COLUMNS = 64
 
 def _source(function: str, dtype: DType) -> Source:
     return routine_source(
-        ("gemm.h",), function, dtype, BLOCK_ROWS=BLOCK_ROWS,
-        BLOCK_DEPTH=BLOCK_DEPTH, PACK_COLUMNS=PACK_COLUMNS,
-    )  # fmt: skip
+        ("gemm.h",),
+        function,
+        dtype,
+        BLOCK_ROWS=BLOCK_ROWS,
+        BLOCK_DEPTH=BLOCK_DEPTH,
+        PACK_COLUMNS=PACK_COLUMNS,
+    )
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,16 @@ class Progress(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            "check", "value", "size", "outcome", "steps_begun", "is_resumed", "stop", "is_cancelled"
+            "check",
+            "value",
+            "size",
+            "outcome",
+            "steps_begun",
+            "is_resumed",
+            "stop",
+            "is_cancelled",
         )
-    )  # fmt: skip
+    )
 
 
 class _Awaited(Memory):

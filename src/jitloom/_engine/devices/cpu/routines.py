@@ -54,9 +54,13 @@ def routine_source(files: tuple[str, ...], function: str, dtype: DType, **consta
     """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
     name = short_name(dtype)
     macros = {
-        "TILE_ROWS": TILE_ROWS, "TILE_VECTORS": _tile_vectors(),
-        "real": f"{name}_t", "lane": f"native_{name}", "FMA": f"FMA_{name}", **constants,
-    }  # fmt: skip
+        "TILE_ROWS": TILE_ROWS,
+        "TILE_VECTORS": _tile_vectors(),
+        "real": f"{name}_t",
+        "lane": f"native_{name}",
+        "FMA": f"FMA_{name}",
+        **constants,
+    }
     defines = "".join(f"#define {key} {value}\n" for key, value in macros.items())
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
     prelude = (

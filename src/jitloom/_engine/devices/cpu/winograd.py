@@ -305,9 +305,13 @@ def _channels_last(
 
 
 def _image(
-    start: Index, strides: dict[Axis, Index], samples: Sequence[Axis], positions: Sequence[Axis],
-    channels: Sequence[Axis], inside: Sequence[tuple[Index, Index]],
-) -> Place | None:  # fmt: skip
+    start: Index,
+    strides: dict[Axis, Index],
+    samples: Sequence[Axis],
+    positions: Sequence[Axis],
+    channels: Sequence[Axis],
+    inside: Sequence[tuple[Index, Index]],
+) -> Place | None:
     by_sample, by_channel = strided(samples, strides) or ((1, 0),), strided(channels, strides)
     if len(by_sample) != 1 or [stride for _, stride in by_channel] != [1]:
         return None

@@ -174,13 +174,17 @@ def _call(
     dtype, filler = operands[0][0].node.dtype, len(slides) == 1
     tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.cudnn_allow_tf32)
     routine = Convolution(
-        kind, x, w, y,
+        kind,
+        x,
+        w,
+        y,
         padding=(0,) * filler + tuple(frame.padding for frame in frames),
         stride=(1,) * filler + tuple(slide.stride for slide in slides),
         dilation=(1,) * filler + tuple(slide.dilation for slide in slides),
-        dtype=dtype, tensor_cores=tensor_cores,
+        dtype=dtype,
+        tensor_cores=tensor_cores,
         deterministic=SETTINGS.deterministic or SETTINGS.cudnn_deterministic,
-    )  # fmt: skip
+    )
     order = routine.order
 
     def packed(factor: Factor, dimensions: Dimensions) -> Node:

@@ -119,11 +119,28 @@ class MatrixProduct(LibraryRoutine):
 
         def call(left: int, right: int, result: int, _workspace: int) -> None:
             multiply(
-                handle, *transposes, columns, rows, depth, one,
-                right, given, right_pitch, right_stride,
-                left, given, left_pitch, left_stride, zero,
-                result, wanted, columns, rows * columns,
-                batch, compute, _DEFAULT_ALGORITHM,
-            )  # fmt: skip
+                handle,
+                *transposes,
+                columns,
+                rows,
+                depth,
+                one,
+                right,
+                given,
+                right_pitch,
+                right_stride,
+                left,
+                given,
+                left_pitch,
+                left_stride,
+                zero,
+                result,
+                wanted,
+                columns,
+                rows * columns,
+                batch,
+                compute,
+                _DEFAULT_ALGORITHM,
+            )
 
         return Prepared(call, 0)

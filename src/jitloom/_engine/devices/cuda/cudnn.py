@@ -35,9 +35,14 @@ class AlgorithmChoice(ctypes.Structure):
     """cudnnConvolutionFwdAlgoPerf_t, and its two siblings."""
 
     _fields_ = (
-        ("algorithm", c_int), ("status", c_int), ("time", ctypes.c_float), ("memory", c_size_t),
-        ("determinism", c_int), ("math_type", c_int), ("reserved", c_int * 3),
-    )  # fmt: skip
+        ("algorithm", c_int),
+        ("status", c_int),
+        ("time", ctypes.c_float),
+        ("memory", c_size_t),
+        ("determinism", c_int),
+        ("math_type", c_int),
+        ("reserved", c_int * 3),
+    )
 
 
 _INTS, _OUT = POINTER(c_int), POINTER(c_void_p)
@@ -147,9 +152,20 @@ def _prepare(convolution: Convolution, sizes: tuple[int, ...]) -> Prepared:
 
     def call(a: int, b: int, out: int, workspace: int) -> None:
         run(
-            handle, one, first, a, second, b, settings, algorithm,
-            workspace, workspace_bytes, zero, result, out,
-        )  # fmt: skip
+            handle,
+            one,
+            first,
+            a,
+            second,
+            b,
+            settings,
+            algorithm,
+            workspace,
+            workspace_bytes,
+            zero,
+            result,
+            out,
+        )
 
     return Prepared(call, workspace_bytes)
 
@@ -174,9 +190,14 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
     layout = _NHWC if convolution.tensor_cores else _NCHW
     library.cudnnSetFilterNdDescriptor(w, data_type, layout, rank, _ints(w_shape))
     library.cudnnSetConvolutionNdDescriptor(
-        settings, rank - 2, _ints(padding), _ints(convolution.stride), _ints(convolution.dilation),
-        _CROSS_CORRELATION, _DATA_TYPES[convolution.dtype.working],
-    )  # fmt: skip
+        settings,
+        rank - 2,
+        _ints(padding),
+        _ints(convolution.stride),
+        _ints(convolution.dilation),
+        _CROSS_CORRELATION,
+        _DATA_TYPES[convolution.dtype.working],
+    )
     library.cudnnSetConvolutionGroupCount(settings, x_shape[1] // w_shape[1])
     math_type = _TENSOR_OP_MATH if convolution.tensor_cores else _FMA_MATH
     library.cudnnSetConvolutionMathType(settings, math_type)

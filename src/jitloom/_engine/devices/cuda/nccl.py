@@ -19,9 +19,15 @@ from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index
 
 _DATA_TYPES = {
-    "int8": 0, "uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5,
-    "float32": 7, "float64": 8,
-}  # fmt: skip
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "uint32": 3,
+    "int64": 4,
+    "uint64": 5,
+    "float32": 7,
+    "float64": 8,
+}
 _BYTES = _DATA_TYPES["uint8"]
 _OPS = {"add": 0, "mul": 1, "maximum": 2, "minimum": 3}
 

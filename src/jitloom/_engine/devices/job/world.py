@@ -60,9 +60,11 @@ class World:
         self.ledger = Ledger(host)
         self.is_launched = self.is_active = True
         os.environ.update(
-            RANK=str(self.rank), WORLD_SIZE=str(self.size),
-            LOCAL_RANK=str(self.local_rank), LOCAL_WORLD_SIZE=str(self.local_size),
-        )  # fmt: skip
+            RANK=str(self.rank),
+            WORLD_SIZE=str(self.size),
+            LOCAL_RANK=str(self.local_rank),
+            LOCAL_WORLD_SIZE=str(self.local_size),
+        )
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_active", False))
         atexit.register(self._leave)
 

@@ -20,9 +20,14 @@ from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "AuxRequest", "BlockMask", "and_masks", "create_block_mask", "create_mask", "flex_attention",
+    "AuxRequest",
+    "BlockMask",
+    "and_masks",
+    "create_block_mask",
+    "create_mask",
+    "flex_attention",
     "or_masks",
-]  # fmt: skip
+]
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 AuxRequest = name_only("nn.attention.flex_attention.AuxRequest")
@@ -42,16 +47,26 @@ class BlockMask:
 
 
 def create_block_mask(
-    mask_mod: MaskMod, B: int | None, H: int | None, Q_LEN: int, KV_LEN: int,  # noqa: N803
-    device: Any = None, BLOCK_SIZE: Any = None, _compile: bool = False,  # noqa: N803
-) -> BlockMask:  # fmt: skip
+    mask_mod: MaskMod,
+    B: int | None,  # noqa: N803
+    H: int | None,  # noqa: N803
+    Q_LEN: int,  # noqa: N803
+    KV_LEN: int,  # noqa: N803
+    device: Any = None,
+    BLOCK_SIZE: Any = None,  # noqa: N803
+    _compile: bool = False,
+) -> BlockMask:
     return BlockMask(mask_mod, (B or 1, H or 1, Q_LEN, KV_LEN))
 
 
 def create_mask(
-    mod_fn: Callable[..., Tensor], B: int | None, H: int | None, Q_LEN: int,  # noqa: N803
-    KV_LEN: int, device: Any = None,  # noqa: N803
-) -> Any:  # fmt: skip
+    mod_fn: Callable[..., Tensor],
+    B: int | None,  # noqa: N803
+    H: int | None,  # noqa: N803
+    Q_LEN: int,  # noqa: N803
+    KV_LEN: int,  # noqa: N803
+    device: Any = None,
+) -> Any:
     """True where a mask function lets a key be seen, or a score function leaves it above -inf."""
     shape = B or 1, H or 1, Q_LEN, KV_LEN
     required = [p for p in inspect.signature(mod_fn).parameters.values() if p.default is p.empty]
@@ -76,9 +91,14 @@ def _combined(join: Callable[..., Tensor], mask_mods: Sequence[MaskMod], start: 
 
 
 def flex_attention(
-    query: Tensor, key: Tensor, value: Tensor, score_mod: Callable[..., Tensor] | None = None,
-    block_mask: BlockMask | None = None, scale: float | None = None, enable_gqa: bool = False,
-) -> Any:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
     """Of [batch, heads, length, width]. Both functions get the batch, head, query and key."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))

@@ -17,9 +17,16 @@ Optional: TypeAlias = Tensor | None
 
 
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Optional = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Optional = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
     """softmax(query @ key.T * scale + mask) @ value. A boolean mask is true where a key is seen.
 
     With `enable_gqa`, each head of keys and values serves a run of the query's heads.
@@ -30,9 +37,14 @@ def scaled_dot_product_attention(
 
 
 def through_heads(
-    layer: HeadedLayer, inputs: Sequence[Tensor], padding: Optional, mask: Optional, *,
-    causal: bool, **how: Any,
-) -> tuple[Tensor, Optional]:  # fmt: skip
+    layer: HeadedLayer,
+    inputs: Sequence[Tensor],
+    padding: Optional,
+    mask: Optional,
+    *,
+    causal: bool,
+    **how: Any,
+) -> tuple[Tensor, Optional]:
     """`attend_with_heads` by PyTorch's rules: one dtype, and `causal` as a promise about `mask`."""
     separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
     weights = separate if layer.in_proj_weight is None else [layer.in_proj_weight] * 3
@@ -46,25 +58,55 @@ def through_heads(
 
 
 def multi_head_attention_forward(
-    query: Tensor, key: Tensor, value: Tensor, embed_dim_to_check: int, num_heads: int,
-    in_proj_weight: Optional, in_proj_bias: Optional, bias_k: Optional, bias_v: Optional,
-    add_zero_attn: bool, dropout_p: float, out_proj_weight: Tensor, out_proj_bias: Optional,
-    training: bool = True, key_padding_mask: Optional = None, need_weights: bool = True,
-    attn_mask: Optional = None, use_separate_proj_weight: bool = False,
-    q_proj_weight: Optional = None, k_proj_weight: Optional = None, v_proj_weight: Optional = None,
-    static_k: Optional = None, static_v: Optional = None, average_attn_weights: bool = True,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Optional,
+    in_proj_bias: Optional,
+    bias_k: Optional,
+    bias_v: Optional,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Optional,
+    training: bool = True,
+    key_padding_mask: Optional = None,
+    need_weights: bool = True,
+    attn_mask: Optional = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Optional = None,
+    k_proj_weight: Optional = None,
+    v_proj_weight: Optional = None,
+    static_k: Optional = None,
+    static_v: Optional = None,
+    average_attn_weights: bool = True,
     is_causal: bool = False,
-) -> tuple[Tensor, Optional]:  # fmt: skip
+) -> tuple[Tensor, Optional]:
     """`nn.MultiheadAttention` as a function of [length, batch, width]."""
     if query.shape[-1] != embed_dim_to_check:
         raise ShapeError(f"Expected a width of {embed_dim_to_check}, not {list(query.shape)}.")
     layer = HeadedLayer(
-        num_heads, None if use_separate_proj_weight else in_proj_weight, in_proj_bias,
-        q_proj_weight, k_proj_weight, v_proj_weight, bias_k, bias_v, add_zero_attn,
-    )  # fmt: skip
+        num_heads,
+        None if use_separate_proj_weight else in_proj_weight,
+        in_proj_bias,
+        q_proj_weight,
+        k_proj_weight,
+        v_proj_weight,
+        bias_k,
+        bias_v,
+        add_zero_attn,
+    )
     mixed, weights = through_heads(
-        layer, (query, key, value), key_padding_mask, attn_mask, static=(static_k, static_v),
-        p=dropout_p if training else 0.0, causal=is_causal, need_weights=need_weights,
+        layer,
+        (query, key, value),
+        key_padding_mask,
+        attn_mask,
+        static=(static_k, static_v),
+        p=dropout_p if training else 0.0,
+        causal=is_causal,
+        need_weights=need_weights,
         averaged=average_attn_weights,
-    )  # fmt: skip
+    )
     return linear(mixed, out_proj_weight, out_proj_bias), weights

@@ -19,10 +19,20 @@ from jitloom.torch.nn.functional._common import check_same_dtype, is_batched, wi
 from jitloom.torch.nn.functional._resampling import pad
 
 __all__ = [
-    "bilinear", "channel_shuffle", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
-    "conv_transpose2d", "conv_transpose3d", "fold", "linear", "pixel_shuffle", "pixel_unshuffle",
+    "bilinear",
+    "channel_shuffle",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "fold",
+    "linear",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "unfold",
-]  # fmt: skip
+]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,9 +52,12 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def margins(
-    who: str, padding: str | Sequence[int], kernel: Sequence[int], stride: Sequence[int],
+    who: str,
+    padding: str | Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
     dilation: Sequence[int],
-) -> list[tuple[int, int]]:  # fmt: skip
+) -> list[tuple[int, int]]:
     """The widths before and after each axis."""
     if not isinstance(padding, str):
         return [(width, width) for width in padding]
@@ -63,9 +76,15 @@ def pad_widths(widths: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def convolve(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1,
-    padding: PerAxis | str = 0, dilation: PerAxis = 1, groups: int = 1,
-) -> Any:  # fmt: skip
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Any:
     """`weight` is [filters, channels / groups, *kernel]. `padding` may be "valid" or "same"."""
     who = f"conv{rank}d"
     check_same_dtype(who, input, weight)
@@ -83,19 +102,30 @@ def convolve(
 
 
 def convolve_transposed(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1,
-    padding: PerAxis = 0, output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
-) -> Any:  # fmt: skip
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Any:
     """`weight` is [channels, filters / groups, *kernel]."""
     who = f"conv_transpose{rank}d"
     check_same_dtype(who, input, weight)
     has_batch = is_batched(who, input, rank)
     batch = input if has_batch else input[None]
     output = record(
-        convolution.transposed_convolution, batch, weight, bias,
-        sliding=sliding(who, rank, stride, padding, dilation), groups=operator.index(groups),
+        convolution.transposed_convolution,
+        batch,
+        weight,
+        bias,
+        sliding=sliding(who, rank, stride, padding, dilation),
+        groups=operator.index(groups),
         output_padding=per_axis(who, "output_padding", output_padding, rank),
-    )  # fmt: skip
+    )
     output = in_format_of(output, batch, weight, ranks=(4,))
     return output if has_batch else output[0]
 
@@ -107,9 +137,12 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = (
 
 
 def unfold(
-    input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0,
+    input: Tensor,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
     stride: PerAxis = 1,
-) -> Any:  # fmt: skip
+) -> Any:
     """[batch, channels, height, width] to [batch, channels * taps, windows]."""
     if not is_batched("unfold", input, 2):
         return unfold(input[None], kernel_size, dilation, padding, stride)[0]
@@ -119,17 +152,23 @@ def unfold(
 
 
 def fold(
-    input: Tensor, output_size: PerAxis, kernel_size: PerAxis, dilation: PerAxis = 1,
-    padding: PerAxis = 0, stride: PerAxis = 1,
-) -> Any:  # fmt: skip
+    input: Tensor,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> Any:
     """The adjoint of `unfold`: overlaps add up."""
     if not is_batched("fold", input, 1):
         return fold(input[None], output_size, kernel_size, dilation, padding, stride)[0]
     return record(
-        patches.fold, input, shape=per_axis("fold", "output_size", output_size, 2),
+        patches.fold,
+        input,
+        shape=per_axis("fold", "output_size", output_size, 2),
         kernel=per_axis("fold", "kernel_size", kernel_size, 2),
         sliding=sliding("fold", 2, stride, padding, dilation),
-    )  # fmt: skip
+    )
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:

@@ -32,9 +32,14 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
 
 
 def embedding(
-    input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
-    norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
     """Row `padding_idx` gets no gradient. `max_norm` shrinks the named rows of `weight` itself.
 
     The gradient is dense, whatever `sparse` allows.
@@ -62,11 +67,18 @@ def _named_rows(codes: Tensor, weight: Tensor, padding_idx: int | None) -> Any:
 
 
 def embedding_bag(
-    input: Tensor, weight: Tensor, offsets: Tensor | None = None, max_norm: float | None = None,
-    norm_type: float = 2, scale_grad_by_freq: bool = False, mode: str = "mean",
-    sparse: bool = False, per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False, padding_idx: int | None = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
     """Pools the rows for each row of a matrix of codes, or for each run that `offsets` starts."""
     check_choice("embedding_bag", "mode", mode, ("sum", "mean", "max"))
     if mode == "max" and scale_grad_by_freq:

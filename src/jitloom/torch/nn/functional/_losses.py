@@ -16,12 +16,27 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._normalization import pairwise_distance
 
 __all__ = [
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss",
-    "cross_entropy", "ctc_loss", "gaussian_nll_loss", "hinge_embedding_loss", "huber_loss",
-    "kl_div", "l1_loss", "margin_ranking_loss", "mse_loss", "multi_margin_loss",
-    "multilabel_soft_margin_loss", "nll_loss", "poisson_nll_loss", "smooth_l1_loss",
-    "soft_margin_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss",
-]  # fmt: skip
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_embedding_loss",
+    "cross_entropy",
+    "ctc_loss",
+    "gaussian_nll_loss",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "multi_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
+    "poisson_nll_loss",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+]
 
 Old: TypeAlias = bool | None
 Weight: TypeAlias = Tensor | None
@@ -83,9 +98,14 @@ def _check_labels(who: str, scores: Tensor, labels: Tensor) -> None:
 
 
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
-    ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Weight = None,
+    size_average: Old = None,
+    ignore_index: int = -100,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     """`input` holds log-probabilities, with the classes on axis 1."""
     _check_labels("nll_loss", input, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
@@ -94,10 +114,15 @@ def nll_loss(
 
 
 def cross_entropy(
-    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
-    ignore_index: int = -100, reduce: Old = None, reduction: str = "mean",
+    input: Tensor,
+    target: Tensor,
+    weight: Weight = None,
+    size_average: Old = None,
+    ignore_index: int = -100,
+    reduce: Old = None,
+    reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`target` holds a label for each sample, or a probability for each class."""
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
@@ -118,18 +143,26 @@ def cross_entropy(
 
 
 def mse_loss(
-    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
-    reduction: str = "mean", weight: Weight = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+    weight: Weight = None,
+) -> Tensor:
     _check_same_shape("mse_loss", input, target, warns=True)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.squared_error, input, target, weight, reduction=reduction)
 
 
 def l1_loss(
-    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
-    reduction: str = "mean", weight: Weight = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+    weight: Weight = None,
+) -> Tensor:
     _check_same_shape("l1_loss", input, target, warns=True)
     reduction = chosen_reduction(size_average, reduce, reduction)
     is_whole = not (input.is_floating_point() or target.is_floating_point())
@@ -140,9 +173,13 @@ def l1_loss(
 
 
 def smooth_l1_loss(
-    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
-    reduction: str = "mean", beta: float = 1.0,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
     """Quadratic within `beta` of the target, and of slope 1 beyond."""
     _check_same_shape("smooth_l1_loss", input, target, warns=True)
     if beta < 0:
@@ -152,9 +189,12 @@ def smooth_l1_loss(
 
 
 def huber_loss(
-    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0,
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
     weight: Weight = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Quadratic within `delta` of the target, and of slope `delta` beyond."""
     if delta <= 0:
         raise RuntimeError(f"huber_loss needs a positive delta, but got {delta}.")
@@ -167,9 +207,13 @@ def huber_loss(
 
 
 def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Weight = None,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     _check_same_shape("binary_cross_entropy", input, target)
     _check_no_larger("binary_cross_entropy", input, weight=weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
@@ -178,9 +222,14 @@ def binary_cross_entropy(
 
 
 def binary_cross_entropy_with_logits(
-    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean", pos_weight: Weight = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Weight = None,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+    pos_weight: Weight = None,
+) -> Tensor:
     _check_same_shape("binary_cross_entropy_with_logits", input, target)
     _check_no_larger(
         "binary_cross_entropy_with_logits", input, weight=weight, pos_weight=pos_weight
@@ -191,9 +240,13 @@ def binary_cross_entropy_with_logits(
 
 
 def kl_div(
-    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
-    reduction: str = "mean", log_target: bool = False,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
     """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
     reduction = chosen_reduction(size_average, reduce, reduction)
     op = losses.kl_divergence
@@ -201,18 +254,28 @@ def kl_div(
 
 
 def poisson_nll_loss(
-    input: Tensor, target: Tensor, log_input: bool = True, full: bool = False,
-    size_average: Old = None, eps: float = 1e-8, reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: Old = None,
+    eps: float = 1e-8,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     reduction = chosen_reduction(size_average, reduce, reduction)
     operands = input, target, None if log_input else eps
     return record(losses.poisson_loss, *operands, full=bool(full), reduction=reduction)
 
 
 def gaussian_nll_loss(
-    input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6,
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
     reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`var` has the shape of `input`, perhaps without its last axis, or is one number."""
     var = var if isinstance(var, Tensor) else torch.full_like(input, var)
     var = var[..., None] if var.shape == input.shape[:-1] else var
@@ -225,43 +288,65 @@ def gaussian_nll_loss(
 
 
 def hinge_embedding_loss(
-    input: Tensor, target: Tensor, margin: float = 1.0, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.hinge_embedding_loss, input, target, margin, reduction=reduction)
 
 
 def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     _check_same_rank("margin_ranking_loss", input1, input2, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
 
 
 def soft_margin_loss(
-    input: Tensor, target: Tensor, size_average: Old = None, reduce: Old = None,
+    input: Tensor,
+    target: Tensor,
+    size_average: Old = None,
+    reduce: Old = None,
     reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     _check_no_larger("soft_margin_loss", input, target=target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.soft_margin_loss, input, target, reduction=reduction)
 
 
 def multilabel_soft_margin_loss(
-    input: Tensor, target: Tensor, weight: Weight = None, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Weight = None,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     reduction = chosen_reduction(size_average, reduce, reduction)
     return record(losses.multilabel_soft_margin_loss, input, target, weight, reduction=reduction)
 
 
 def multi_margin_loss(
-    input: Tensor, target: Tensor, p: int = 1, margin: float = 1.0, weight: Weight = None,
-    size_average: Old = None, reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Weight = None,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     if p not in (1, 2):
         raise ValueError(f"multi_margin_loss takes p=1 or p=2, but got {p}.")
     if input.ndim > 2:
@@ -274,9 +359,14 @@ def multi_margin_loss(
 
 
 def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, size_average: Old = None,
-    reduce: Old = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0,
+    size_average: Old = None,
+    reduce: Old = None,
+    reduction: str = "mean",
+) -> Tensor:
     if not input1.ndim == input2.ndim == target.ndim + 1 <= 2:
         raise ShapeError("cosine_embedding_loss needs one target for each pair of vectors.")
     reduction = chosen_reduction(size_average, reduce, reduction)
@@ -284,10 +374,15 @@ def cosine_embedding_loss(
 
 
 def triplet_margin_with_distance_loss(
-    anchor: Tensor, positive: Tensor, negative: Tensor, *,
-    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None, margin: float = 1.0,
-    swap: bool = False, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    *,
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
     """With `swap`, the negative counts as near as it is to either of the others."""
     if margin <= 0:
         raise ValueError(f"A triplet loss needs a positive margin, but got {margin}.")
@@ -301,20 +396,37 @@ def triplet_margin_with_distance_loss(
 
 @rounded_once
 def triplet_margin_loss(
-    anchor: Tensor, positive: Tensor, negative: Tensor, margin: float = 1.0, p: float = 2,
-    eps: float = 1e-6, swap: bool = False, size_average: Old = None, reduce: Old = None,
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    size_average: Old = None,
+    reduce: Old = None,
     reduction: str = "mean",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return triplet_margin_with_distance_loss(
-        anchor, positive, negative, distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
-        margin=margin, swap=swap, reduction=chosen_reduction(size_average, reduce, reduction),
-    )  # fmt: skip
+        anchor,
+        positive,
+        negative,
+        distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
+        margin=margin,
+        swap=swap,
+        reduction=chosen_reduction(size_average, reduce, reduction),
+    )
 
 
 def ctc_loss(
-    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, blank: int = 0,
-    reduction: str = "mean", zero_infinity: bool = False,
-) -> Any:  # fmt: skip
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
     """Of [time, batch, classes] or [time, classes]. A mean divides each by its target's length."""
     is_alone = log_probs.ndim == 2
     if is_alone:
@@ -322,7 +434,14 @@ def ctc_loss(
         input_lengths = torch.as_tensor(input_lengths).reshape(1)
         target_lengths = torch.as_tensor(target_lengths).reshape(1)
     loss = ctc.ctc_loss(
-        Tensor, log_probs, targets, input_lengths, target_lengths, blank=blank, reduction=reduction,
-        zero_infinity=zero_infinity, per_label=True,
-    )  # fmt: skip
+        Tensor,
+        log_probs,
+        targets,
+        input_lengths,
+        target_lengths,
+        blank=blank,
+        reduction=reduction,
+        zero_infinity=zero_infinity,
+        per_label=True,
+    )
     return loss.reshape(()) if is_alone else loss

@@ -27,9 +27,17 @@ from jitloom.torch._reductions import floats_for
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm",
-    "local_response_norm", "normalize", "pairwise_distance", "pdist", "rms_norm",
-]  # fmt: skip
+    "batch_norm",
+    "cosine_similarity",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "normalize",
+    "pairwise_distance",
+    "pdist",
+    "rms_norm",
+]
 
 
 def _check_several(who: str, x: Tensor, count: int) -> None:
@@ -48,10 +56,17 @@ def _keep(running: Tensor, moved: Tensor) -> None:
 
 
 def batch_norm(
-    input: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
-    weight: Tensor | None = None, bias: Tensor | None = None, training: bool = False,
-    momentum: Any = 0.1, eps: float = 1e-5, *, _sync: bool = False,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+    *,
+    _sync: bool = False,
+) -> Tensor:
     """In `training`, uses the batch's statistics and moves any running ones toward them."""
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"batch_norm needs a positive eps, or 0 outside training, but got {eps}.")
@@ -77,10 +92,15 @@ def batch_norm(
 
 
 def instance_norm(
-    input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None,
-    weight: Tensor | None = None, bias: Tensor | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     _check_paired("instance_norm", running_mean, running_var)
@@ -94,26 +114,34 @@ def instance_norm(
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None,
-    bias: Tensor | None = None, eps: float = 1e-5,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
     shape = ints("layer_norm", normalized_shape)
     return record(normalization.layer_norm, input, weight, bias, eps, shape=shape)
 
 
 def rms_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
     eps: float | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`eps` is by default the precision that the mean is taken in."""
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
     return record(rescaling.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape))
 
 
 def group_norm(
-    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     groups = operator.index(num_groups)
     y = record(normalization.group_norm, input, weight, bias, eps, groups=groups)
     return in_format_of(y, input)

@@ -18,17 +18,36 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import is_batched, with_rank
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
-    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
-    "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
-    "max_unpool1d", "max_unpool2d", "max_unpool3d",
-]  # fmt: skip
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+]
 
 
 def _window(
-    who: str, rank: int, x: Tensor, kernel: PerAxis, stride: Any, padding: PerAxis,
+    who: str,
+    rank: int,
+    x: Tensor,
+    kernel: PerAxis,
+    stride: Any,
+    padding: PerAxis,
     dilation: PerAxis,
-) -> dict[str, Any]:  # fmt: skip
+) -> dict[str, Any]:
     if not is_batched(who, x, rank) and not x._stored.type.shape[0]:
         raise ShapeError(f"{who} needs at least one channel, but got shape {list(x.shape)}.")
     stride = kernel if stride is None or stride in ((), []) else stride
@@ -39,10 +58,15 @@ def _window(
 
 
 def max_pool(
-    rank: int, input: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
-    padding: PerAxis = 0, dilation: PerAxis = 1, ceil_mode: bool = False,
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     window = _window("max_pool", rank, input, kernel_size, stride, padding, dilation)
     window.update(op="maximum", ceil_mode=bool(ceil_mode))
     if return_indices:
@@ -51,9 +75,14 @@ def max_pool(
 
 
 def max_unpool(
-    rank: int, input: Tensor, indices: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
-    padding: PerAxis = 0, output_size: Sequence[int] | None = None,
-) -> Tensor:  # fmt: skip
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
     """Zeros, with each element at the position that `max_pool` gave for it."""
     window = _window("max_unpool", rank, input, kernel_size, stride, padding, 1)
     if output_size is None:
@@ -65,23 +94,36 @@ def max_unpool(
 
 
 def avg_pool(
-    rank: int, input: Tensor, kernel_size: PerAxis, stride: PerAxis | None = None,
-    padding: PerAxis = 0, ceil_mode: bool = False, count_include_pad: bool = True,
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if divisor_override == 0:
         raise RuntimeError("avg_pool cannot divide by divisor_override=0.")
     return record(
-        pooling.average_pool, input, ceil_mode=bool(ceil_mode),
-        count_padding=bool(count_include_pad), divisor=divisor_override, truncates=True,
+        pooling.average_pool,
+        input,
+        ceil_mode=bool(ceil_mode),
+        count_padding=bool(count_include_pad),
+        divisor=divisor_override,
+        truncates=True,
         **_window("avg_pool", rank, input, kernel_size, stride, padding, 1),
-    )  # fmt: skip
+    )
 
 
 def lp_pool(
-    rank: int, input: Tensor, norm_type: float, kernel_size: PerAxis, stride: PerAxis | None = None,
+    rank: int,
+    input: Tensor,
+    norm_type: float,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
     ceil_mode: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """The root of each window's sum of powers."""
     if norm_type == 0:
         raise ValueError("lp_pool cannot take norm_type=0.")

@@ -17,14 +17,24 @@ from jitloom.torch._recording import ints, record
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "affine_grid", "grid_sample", "interpolate", "pad", "upsample", "upsample_bilinear",
+    "affine_grid",
+    "grid_sample",
+    "interpolate",
+    "pad",
+    "upsample",
+    "upsample_bilinear",
     "upsample_nearest",
-]  # fmt: skip
+]
 
 _KERNELS = {
-    "nearest": "nearest", "nearest-exact": "closest", "area": "area", "linear": "linear",
-    "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic",
-}  # fmt: skip
+    "nearest": "nearest",
+    "nearest-exact": "closest",
+    "area": "area",
+    "linear": "linear",
+    "bilinear": "linear",
+    "trilinear": "linear",
+    "bicubic": "cubic",
+}
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
@@ -66,10 +76,14 @@ def _snaps_to_whole_factors(x: Tensor, size: Sequence[int]) -> bool:
 
 
 def interpolate(
-    input: Tensor, size: PerAxis | None = None, scale_factor: Any = None, mode: str = "nearest",
-    align_corners: bool | None = None, recompute_scale_factor: bool | None = None,
+    input: Tensor,
+    size: PerAxis | None = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Resize [batch, channels, *space] to `size`, or by `scale_factor`, rounding down."""
     old = input.shape[2:]
     if mode not in _KERNELS or not old or len(old) != _RANKS.get(mode, len(old)):
@@ -97,9 +111,15 @@ def interpolate(
         return in_format_of(record(pooling.adaptive_average_pool, input, shape=shape), input)
     align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
     resized = record(
-        resampling.resize, input, shape=shape, mode=_KERNELS[mode], align=align, ratios=ratios,
-        antialias=bool(antialias), picks_in_float32=True,
-    )  # fmt: skip
+        resampling.resize,
+        input,
+        shape=shape,
+        mode=_KERNELS[mode],
+        align=align,
+        ratios=ratios,
+        antialias=bool(antialias),
+        picks_in_float32=True,
+    )
     if mode in _RANKS and input._stored.type.dtype is UINT8:  # an image stays bytes
         resized = resized.round().clamp(0, 255).byte()
     return in_format_of(resized, input)
@@ -117,16 +137,23 @@ def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None)
 
 
 def grid_sample(
-    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros",
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
     align_corners: bool | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`input` at the points of `grid`, whose coordinates run from -1 to 1, last axis first."""
     check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
     check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     return record(
-        resampling.grid_sample, input, grid, mode=_KERNELS[mode], padding=padding_mode,
+        resampling.grid_sample,
+        input,
+        grid,
+        mode=_KERNELS[mode],
+        padding=padding_mode,
         align_corners=bool(align_corners),
-    )  # fmt: skip
+    )
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:

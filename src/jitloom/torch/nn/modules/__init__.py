@@ -176,6 +176,6 @@ __all__ = [
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
-]  # fmt: skip
+]
 
 __getattr__ = _absent(__name__)

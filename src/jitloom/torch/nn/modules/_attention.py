@@ -22,10 +22,19 @@ class MultiheadAttention(Module):
     __module__ = "jitloom.torch.nn.modules.activation"
 
     def __init__(
-        self, embed_dim: int, num_heads: int, dropout: float = 0.0, bias: bool = True,
-        add_bias_kv: bool = False, add_zero_attn: bool = False, kdim: int | None = None,
-        vdim: int | None = None, batch_first: bool = False, device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         if embed_dim < 1 or num_heads < 1:
             raise ValueError(f"embed_dim={embed_dim} and num_heads={num_heads} must be positive.")
@@ -65,14 +74,25 @@ class MultiheadAttention(Module):
                     fill(parameter)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Tensor | None = None,
-        need_weights: bool = True, attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True, is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
         mixed, weights = _through_heads(
-            HeadedLayer.of(self), (query, key, value), key_padding_mask, attn_mask,
-            p=self.dropout if self.training else 0.0, causal=is_causal, need_weights=need_weights,
+            HeadedLayer.of(self),
+            (query, key, value),
+            key_padding_mask,
+            attn_mask,
+            p=self.dropout if self.training else 0.0,
+            causal=is_causal,
+            need_weights=need_weights,
             averaged=average_attn_weights,
-        )  # fmt: skip
+        )
         return functional.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights

@@ -99,9 +99,15 @@ class Stateful(Members):
         return destination
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
         """Load this module's own members. A subclass overrides it to read an older layout."""
         reports = missing_keys, unexpected_keys, error_msgs
         for hook in self._load_state_dict_pre_hooks.values():

@@ -13,9 +13,14 @@ from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.modules.normalization import add_affine, reset_affine
 
 __all__ = [
-    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LazyBatchNorm1d", "LazyBatchNorm2d",
-    "LazyBatchNorm3d", "SyncBatchNorm",
-]  # fmt: skip
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "SyncBatchNorm",
+]
 
 
 class _NormBase(Module):
@@ -23,10 +28,17 @@ class _NormBase(Module):
     _ranks: ClassVar[tuple[int, ...]] = ()
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
-        affine: bool = True, track_running_stats: bool = True, device: Any = None,
-        dtype: Any = None, *, bias: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
         super().__init__()
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
@@ -58,9 +70,13 @@ class _NormBase(Module):
             )
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any,
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *rest: Any,
         **named: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if local_metadata.get("version", 1) < 2 and self.track_running_stats:
             state_dict.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
@@ -87,9 +103,16 @@ class _BatchNorm(_NormBase):
             count.add_(1)
             momentum = 1 / count.double() if momentum is None else momentum
         return functional.batch_norm(
-            input, mean, variance, self.weight, self.bias, self.training or mean is None,
-            0.0 if momentum is None else momentum, self.eps, _sync=self._spans_ranks(),
-        )  # fmt: skip
+            input,
+            mean,
+            variance,
+            self.weight,
+            self.bias,
+            self.training or mean is None,
+            0.0 if momentum is None else momentum,
+            self.eps,
+            _sync=self._spans_ranks(),
+        )
 
 
 class BatchNorm1d(_BatchNorm):
@@ -108,10 +131,18 @@ class SyncBatchNorm(_BatchNorm):
     """In training, its statistics are those of all ranks' batches together."""
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
-        affine: bool = True, track_running_stats: bool = True, process_group: Any = None,
-        device: Any = None, dtype: Any = None, *, bias: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
         if process_group is not None:
             joined(process_group)  # which refuses any other than the world
         settings = num_features, eps, momentum, affine, track_running_stats

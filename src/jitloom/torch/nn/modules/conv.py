@@ -16,19 +16,38 @@ from jitloom.torch.nn.modules.linear import reset_by_fan_in
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = [
-    "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
-    "LazyConv1d", "LazyConv2d", "LazyConv3d", "LazyConvTranspose1d", "LazyConvTranspose2d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
     "LazyConvTranspose3d",
-]  # fmt: skip
+]
 
 
 class _ConvNd(Module):
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: tuple[int, ...],
-        stride: tuple[int, ...], padding: Any, dilation: tuple[int, ...], transposed: bool,
-        output_padding: tuple[int, ...], groups: int, bias: bool, padding_mode: str,
-        device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: tuple[int, ...],
+        stride: tuple[int, ...],
+        padding: Any,
+        dilation: tuple[int, ...],
+        transposed: bool,
+        output_padding: tuple[int, ...],
+        groups: int,
+        bias: bool,
+        padding_mode: str,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         who = type(self).__name__
         modes = ("zeros",) if transposed else ("zeros", "reflect", "replicate", "circular")
@@ -77,17 +96,37 @@ class _Conv(_ConvNd):
     _rank: ClassVar[int]
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: PerAxis, stride: PerAxis = 1,
-        padding: PerAxis | str = 0, dilation: PerAxis = 1, groups: int = 1, bias: bool = True,
-        padding_mode: str = "zeros", device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis | str = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         kernel, step, margin, gap = _spread(
             self, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
         )
         super().__init__(
-            in_channels, out_channels, kernel, step, margin, gap, False, (0,) * self._rank, groups,
-            bias, padding_mode, device, dtype,
-        )  # fmt: skip
+            in_channels,
+            out_channels,
+            kernel,
+            step,
+            margin,
+            gap,
+            False,
+            (0,) * self._rank,
+            groups,
+            bias,
+            padding_mode,
+            device,
+            dtype,
+        )
 
     def forward(self, input: Tensor) -> Any:
         return self._conv_forward(input, self.weight, self.bias)
@@ -105,18 +144,43 @@ class _ConvTransposeNd(_ConvNd):
     _rank: ClassVar[int]
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: PerAxis, stride: PerAxis = 1,
-        padding: PerAxis = 0, output_padding: PerAxis = 0, groups: int = 1, bias: bool = True,
-        dilation: PerAxis = 1, padding_mode: str = "zeros", device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         kernel, step, margin, gap, extra = _spread(
-            self, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+            self,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
             output_padding=output_padding,
-        )  # fmt: skip
+        )
         super().__init__(
-            in_channels, out_channels, kernel, step, margin, gap, True, extra, groups, bias,
-            padding_mode, device, dtype,
-        )  # fmt: skip
+            in_channels,
+            out_channels,
+            kernel,
+            step,
+            margin,
+            gap,
+            True,
+            extra,
+            groups,
+            bias,
+            padding_mode,
+            device,
+            dtype,
+        )
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Any:
         extra = self.output_padding if output_size is None else self._extra(input, output_size)

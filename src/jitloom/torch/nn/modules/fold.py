@@ -35,9 +35,13 @@ class Fold(Layer):
     )
 
     def __init__(
-        self, output_size: PerAxis, kernel_size: PerAxis, dilation: PerAxis = 1,
-        padding: PerAxis = 0, stride: PerAxis = 1,
-    ) -> None:  # fmt: skip
+        self,
+        output_size: PerAxis,
+        kernel_size: PerAxis,
+        dilation: PerAxis = 1,
+        padding: PerAxis = 0,
+        stride: PerAxis = 1,
+    ) -> None:
         super().__init__()
         self.output_size, self.kernel_size, self.dilation = output_size, kernel_size, dilation
         self.padding, self.stride = padding, stride

@@ -13,10 +13,17 @@ __all__ = ["InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
 
 class _InstanceNorm(_NormBase):
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
-        affine: bool = False, track_running_stats: bool = False, device: Any = None,
-        dtype: Any = None, *, bias: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, device, dtype, bias=bias)
 
@@ -24,10 +31,15 @@ class _InstanceNorm(_NormBase):
         self._check_input_dim(input)
         is_alone = input.ndim in self._ranks[:1]
         output = functional.instance_norm(
-            input[None] if is_alone else input, self.running_mean, self.running_var, self.weight,
-            self.bias, self.training or not self.track_running_stats, self.momentum or 0.0,
+            input[None] if is_alone else input,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
             self.eps,
-        )  # fmt: skip
+        )
         return output[0] if is_alone else output
 
 

@@ -43,9 +43,12 @@ class _Loss(Module):
 
 class _WeightedLoss(_Loss):
     def __init__(
-        self, weight: Weight = None, size_average: Old = None, reduce: Old = None,
+        self,
+        weight: Weight = None,
+        size_average: Old = None,
+        reduce: Old = None,
         reduction: str = "mean",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.register_buffer("weight", weight)
 
@@ -62,9 +65,12 @@ class MSELoss(_Loss):
 
 class SmoothL1Loss(_Loss):
     def __init__(
-        self, size_average: Old = None, reduce: Old = None, reduction: str = "mean",
+        self,
+        size_average: Old = None,
+        reduce: Old = None,
+        reduction: str = "mean",
         beta: float = 1.0,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.beta = beta
 
@@ -83,9 +89,13 @@ class HuberLoss(_Loss):
 
 class NLLLoss(_WeightedLoss):
     def __init__(
-        self, weight: Weight = None, size_average: Old = None, ignore_index: int = -100,
-        reduce: Old = None, reduction: str = "mean",
-    ) -> None:  # fmt: skip
+        self,
+        weight: Weight = None,
+        size_average: Old = None,
+        ignore_index: int = -100,
+        reduce: Old = None,
+        reduction: str = "mean",
+    ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.ignore_index = ignore_index
 
@@ -101,17 +111,26 @@ class NLLLoss(_WeightedLoss):
 
 class CrossEntropyLoss(_WeightedLoss):
     def __init__(
-        self, weight: Weight = None, size_average: Old = None, ignore_index: int = -100,
-        reduce: Old = None, reduction: str = "mean", label_smoothing: float = 0.0,
-    ) -> None:  # fmt: skip
+        self,
+        weight: Weight = None,
+        size_average: Old = None,
+        ignore_index: int = -100,
+        reduce: Old = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return functional.cross_entropy(
-            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction,
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
             label_smoothing=self.label_smoothing,
-        )  # fmt: skip
+        )
 
 
 class BCELoss(_WeightedLoss):
@@ -123,9 +142,13 @@ class BCELoss(_WeightedLoss):
 
 class BCEWithLogitsLoss(_WeightedLoss):
     def __init__(
-        self, weight: Weight = None, size_average: Old = None, reduce: Old = None,
-        reduction: str = "mean", pos_weight: Weight = None,
-    ) -> None:  # fmt: skip
+        self,
+        weight: Weight = None,
+        size_average: Old = None,
+        reduce: Old = None,
+        reduction: str = "mean",
+        pos_weight: Weight = None,
+    ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.register_buffer("pos_weight", pos_weight)
 
@@ -137,9 +160,12 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 class KLDivLoss(_Loss):
     def __init__(
-        self, size_average: Old = None, reduce: Old = None, reduction: str = "mean",
+        self,
+        size_average: Old = None,
+        reduce: Old = None,
+        reduction: str = "mean",
         log_target: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.log_target = log_target
 
@@ -151,9 +177,14 @@ class KLDivLoss(_Loss):
 
 class PoissonNLLLoss(_Loss):
     def __init__(
-        self, log_input: bool = True, full: bool = False, size_average: Old = None,
-        eps: float = 1e-8, reduce: Old = None, reduction: str = "mean",
-    ) -> None:  # fmt: skip
+        self,
+        log_input: bool = True,
+        full: bool = False,
+        size_average: Old = None,
+        eps: float = 1e-8,
+        reduce: Old = None,
+        reduction: str = "mean",
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.log_input, self.full, self.eps = log_input, full, eps
 
@@ -176,9 +207,12 @@ class GaussianNLLLoss(_Loss):
 
 class HingeEmbeddingLoss(_Loss):
     def __init__(
-        self, margin: float = 1.0, size_average: Old = None, reduce: Old = None,
+        self,
+        margin: float = 1.0,
+        size_average: Old = None,
+        reduce: Old = None,
         reduction: str = "mean",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
@@ -190,9 +224,12 @@ class HingeEmbeddingLoss(_Loss):
 
 class MarginRankingLoss(_Loss):
     def __init__(
-        self, margin: float = 0.0, size_average: Old = None, reduce: Old = None,
+        self,
+        margin: float = 0.0,
+        size_average: Old = None,
+        reduce: Old = None,
         reduction: str = "mean",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
@@ -204,9 +241,12 @@ class MarginRankingLoss(_Loss):
 
 class CosineEmbeddingLoss(_Loss):
     def __init__(
-        self, margin: float = 0.0, size_average: Old = None, reduce: Old = None,
+        self,
+        margin: float = 0.0,
+        size_average: Old = None,
+        reduce: Old = None,
         reduction: str = "mean",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
@@ -230,9 +270,14 @@ class MultiLabelSoftMarginLoss(_WeightedLoss):
 
 class MultiMarginLoss(_WeightedLoss):
     def __init__(
-        self, p: int = 1, margin: float = 1.0, weight: Weight = None, size_average: Old = None,
-        reduce: Old = None, reduction: str = "mean",
-    ) -> None:  # fmt: skip
+        self,
+        p: int = 1,
+        margin: float = 1.0,
+        weight: Weight = None,
+        size_average: Old = None,
+        reduce: Old = None,
+        reduction: str = "mean",
+    ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.p, self.margin = p, margin
 
@@ -244,32 +289,53 @@ class MultiMarginLoss(_WeightedLoss):
 
 class TripletMarginLoss(_Loss):
     def __init__(
-        self, margin: float = 1.0, p: float = 2.0, eps: float = 1e-6, swap: bool = False,
-        size_average: Old = None, reduce: Old = None, reduction: str = "mean",
-    ) -> None:  # fmt: skip
+        self,
+        margin: float = 1.0,
+        p: float = 2.0,
+        eps: float = 1e-6,
+        swap: bool = False,
+        size_average: Old = None,
+        reduce: Old = None,
+        reduction: str = "mean",
+    ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         return functional.triplet_margin_loss(
-            anchor, positive, negative, self.margin, self.p, self.eps, self.swap,
+            anchor,
+            positive,
+            negative,
+            self.margin,
+            self.p,
+            self.eps,
+            self.swap,
             reduction=self.reduction,
-        )  # fmt: skip
+        )
 
 
 class TripletMarginWithDistanceLoss(_Loss):
     def __init__(
-        self, *, distance_function: Any = None, margin: float = 1.0, swap: bool = False,
+        self,
+        *,
+        distance_function: Any = None,
+        margin: float = 1.0,
+        swap: bool = False,
         reduction: str = "mean",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(reduction=reduction)
         self.distance_function, self.margin, self.swap = distance_function, margin, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         return functional.triplet_margin_with_distance_loss(
-            anchor, positive, negative, distance_function=self.distance_function,
-            margin=self.margin, swap=self.swap, reduction=self.reduction,
-        )  # fmt: skip
+            anchor,
+            positive,
+            negative,
+            distance_function=self.distance_function,
+            margin=self.margin,
+            swap=self.swap,
+            reduction=self.reduction,
+        )
 
 
 class CTCLoss(_Loss):

@@ -35,9 +35,11 @@ register_module_full_backward_hook = EVERY_MODULE.register_full_backward_hook
 register_module_backward_hook = EVERY_MODULE.register_backward_hook
 
 _STATE_HOOKS = (
-    "_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
-)  # fmt: skip
+)
 
 
 def _fresh_attributes() -> dict[str, Any]:

@@ -39,9 +39,14 @@ class _MaxPoolNd(Layer):
     _rank: ClassVar[int]
 
     def __init__(
-        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-        dilation: PerAxis = 1, return_indices: bool = False, ceil_mode: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
         self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
@@ -71,10 +76,14 @@ class _AvgPoolNd(Layer):
     _rank: ClassVar[int]
 
     def __init__(
-        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-        ceil_mode: bool = False, count_include_pad: bool = True,
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
         divisor_override: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
@@ -93,9 +102,12 @@ class _LPPoolNd(Layer):
     _rank: ClassVar[int]
 
     def __init__(
-        self, norm_type: float, kernel_size: PerAxis, stride: PerAxis | None = None,
+        self,
+        norm_type: float,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
         ceil_mode: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.norm_type, self.kernel_size, self.stride = norm_type, kernel_size, stride
         self.ceil_mode = ceil_mode

@@ -62,10 +62,19 @@ class RNNBase(_Recurrent):
     _lengths_met: tuple[int, ...] = ()
 
     def __init__(
-        self, mode: str, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
-        batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False,
-        proj_size: int = 0, device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         who = type(self).__name__
         check_choice(who, "mode", mode, tuple(_CELLS))
@@ -138,25 +147,43 @@ class RNNBase(_Recurrent):
         h, c = state if self.mode == "LSTM" else (state[0], None)
         projected = functional.linear(x, own("weight_ih"), bias_ih)
         return _record_all(
-            recurrent.run, _widened(projected, h) if self.mode == "GRU" else projected, h, c,
-            own("weight_hh"), bias_hh, own("weight_hr") if self.proj_size else None, lengths,
-            cell=_CELLS[self.mode], steps=steps, reverse=suffix.endswith("_reverse"),
-        )  # fmt: skip
+            recurrent.run,
+            _widened(projected, h) if self.mode == "GRU" else projected,
+            h,
+            c,
+            own("weight_hh"),
+            bias_hh,
+            own("weight_hr") if self.proj_size else None,
+            lengths,
+            cell=_CELLS[self.mode],
+            steps=steps,
+            reverse=suffix.endswith("_reverse"),
+        )
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}" + changed(
-            self, proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0,
+            self,
+            proj_size=0,
+            num_layers=1,
+            bias=True,
+            batch_first=False,
+            dropout=0,
             bidirectional=False,
-        )  # fmt: skip
+        )
 
 
 class RNN(RNNBase):
     """Elman's network, with "tanh" or "relu". See `RNNBase`."""
 
     def __init__(
-        self, input_size: int, hidden_size: int, num_layers: int = 1, nonlinearity: str = "tanh",
-        *args: Any, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
         mode = f"RNN_{nonlinearity.upper()}"
         super().__init__(mode, input_size, hidden_size, num_layers, *args, **kwargs)
@@ -181,9 +208,14 @@ class RNNCellBase(_Recurrent):
     """One step, from [batch, input_size] and a state to the next state."""
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Any = None,
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool,
+        num_chunks: int,
+        device: Any = None,
         dtype: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
         rows = num_chunks * hidden_size
@@ -207,9 +239,14 @@ class RNNCellBase(_Recurrent):
 
 class RNNCell(RNNCellBase):
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh",
-        device: Any = None, dtype: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         check_choice("RNNCell", "nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, bias, 1, device, dtype)
         self.nonlinearity = nonlinearity
@@ -224,9 +261,13 @@ class RNNCell(RNNCellBase):
 
 class GRUCell(RNNCellBase):
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None,
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
         dtype: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(input_size, hidden_size, bias, 3, device, dtype)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
@@ -235,9 +276,13 @@ class GRUCell(RNNCellBase):
 
 class LSTMCell(RNNCellBase):
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None,
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
         dtype: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(input_size, hidden_size, bias, 4, device, dtype)
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, ...]:

@@ -17,9 +17,12 @@ class DataParallel(Module):
     """Runs `module` on the GPU if there is one. Its keys begin with "module.", as PyTorch's do."""
 
     def __init__(
-        self, module: Module, device_ids: Sequence[Any] | None = None, output_device: Any = None,
+        self,
+        module: Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
         dim: int = 0,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.module, self.dim, self.output_device = module, dim, output_device
         self.device_ids = list(device_ids or [0]) if torch.cuda.is_available() else []

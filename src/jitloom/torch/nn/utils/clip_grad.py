@@ -15,9 +15,12 @@ from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 
 __all__ = [
-    "clip_grad_norm", "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_",
+    "clip_grad_norm",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
     "get_total_norm",
-]  # fmt: skip
+]
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
 
@@ -59,17 +62,22 @@ def _replace(grads: list[Tensor], scaled: Iterable[Tensor]) -> None:
 
 
 def get_total_norm(
-    tensors: Tensors, norm_type: float = 2.0, error_if_nonfinite: bool = False,
+    tensors: Tensors,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The norm of all the tensors' elements together."""
     return _clipped(_listed(tensors), math.inf, norm_type, error_if_nonfinite)[0]
 
 
 def clip_grad_norm_(
-    parameters: Tensors, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False,
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns what it was."""
     grads = _gradients(parameters)
     total, scaled = _clipped(grads, max_norm, norm_type, error_if_nonfinite)

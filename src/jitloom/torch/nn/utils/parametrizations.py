@@ -72,9 +72,12 @@ class _SpectralNorm(Module):
 
 
 def spectral_norm(
-    module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12,
+    module: Module,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
     dim: int | None = None,
-) -> Module:  # fmt: skip
+) -> Module:
     step = _SpectralNorm(getattr(module, name), n_power_iterations, output_axis(module, dim), eps)
     return register_parametrization(module, name, step)
 

@@ -13,9 +13,13 @@ from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.parameter import Parameter
 
 __all__ = [
-    "ParametrizationList", "cached", "is_parametrized", "register_parametrization",
-    "remove_parametrizations", "type_before_parametrizations",
-]  # fmt: skip
+    "ParametrizationList",
+    "cached",
+    "is_parametrized",
+    "register_parametrization",
+    "remove_parametrizations",
+    "type_before_parametrizations",
+]
 
 _CACHES: list[dict[Any, Tensor]] = []
 

@@ -14,9 +14,15 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional import pad
 
 __all__ = [
-    "PackedSequence", "invert_permutation", "pack_padded_sequence", "pack_sequence",
-    "pad_packed_sequence", "pad_sequence", "unpack_sequence", "unpad_sequence",
-]  # fmt: skip
+    "PackedSequence",
+    "invert_permutation",
+    "pack_padded_sequence",
+    "pack_sequence",
+    "pad_packed_sequence",
+    "pad_sequence",
+    "unpack_sequence",
+    "unpad_sequence",
+]
 
 
 def invert_permutation(permutation: Tensor | None) -> Any:
@@ -34,9 +40,12 @@ class PackedSequence(_Packed):
     """`data` has the first step of every sequence, longest first, then each second, and so on."""
 
     def __new__(
-        cls, data: Tensor, batch_sizes: Any = None, sorted_indices: Tensor | None = None,
+        cls,
+        data: Tensor,
+        batch_sizes: Any = None,
+        sorted_indices: Tensor | None = None,
         unsorted_indices: Tensor | None = None,
-    ) -> PackedSequence:  # fmt: skip
+    ) -> PackedSequence:
         if unsorted_indices is None:
             unsorted_indices = invert_permutation(sorted_indices)
         return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
@@ -94,9 +103,11 @@ def pack_padded_sequence(
 
 
 def pad_packed_sequence(
-    sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0,
+    sequence: PackedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
     total_length: int | None = None,
-) -> tuple[Any, Any]:  # fmt: skip
+) -> tuple[Any, Any]:
     """The padded batch, in its first order, and the lengths."""
     times, samples = _places(sequence)
     lengths = np.bincount(samples)
@@ -113,9 +124,11 @@ def pad_packed_sequence(
 
 
 def pad_sequence(
-    sequences: Iterable[Tensor], batch_first: bool = False, padding_value: float = 0.0,
+    sequences: Iterable[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
     padding_side: str = "right",
-) -> Any:  # fmt: skip
+) -> Any:
     """Stack sequences of [length, ...], each padded to the longest."""
     check_choice("pad_sequence", "padding_side", padding_side, ("right", "left"))
     parts = list(sequences)

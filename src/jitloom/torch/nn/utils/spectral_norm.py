@@ -67,9 +67,12 @@ class SpectralNorm:
 
 
 def spectral_norm(
-    module: M, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12,
+    module: M,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
     dim: int | None = None,
-) -> M:  # fmt: skip
+) -> M:
     """The keys become "weight_orig", "weight_u" and "weight_v"."""
     layer: Any = module
     hook = SpectralNorm(name, n_power_iterations, output_axis(module, dim), eps)

@@ -100,9 +100,11 @@ class _LRScheduler(LRScheduler):
 
 class _ByFunction(LRScheduler):
     def __init__(
-        self, optimizer: Optimizer, lr_lambda: Callable[[int], float] | list[Any],
+        self,
+        optimizer: Optimizer,
+        lr_lambda: Callable[[int], float] | list[Any],
         last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.lr_lambdas = for_each_group(optimizer, "lr_lambda", lr_lambda)
         super().__init__(optimizer, last_epoch)
 
@@ -179,9 +181,12 @@ class SequentialLR(_Combined):
     """Hands over to the next schedule at each of the `milestones`."""
 
     def __init__(
-        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int],
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
         last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(optimizer, schedulers)
         if len(milestones) != len(schedulers) - 1:
             raise ValueError(f"{len(schedulers)} schedules do not fit the milestones {milestones}.")

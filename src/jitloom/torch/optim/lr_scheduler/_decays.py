@@ -48,9 +48,12 @@ class MultiStepLR(_Scaling):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     def __init__(
-        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1,
+        self,
+        optimizer: Optimizer,
+        milestones: Iterable[int],
+        gamma: float = 0.1,
         last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.milestones, self.gamma = Counter(milestones), gamma
         super().__init__(optimizer, last_epoch)
 
@@ -79,9 +82,12 @@ class ConstantLR(_Scaling):
     """The rate times `factor`, until epoch `total_iters`."""
 
     def __init__(
-        self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5,
+        self,
+        optimizer: Optimizer,
+        factor: float = 1 / 3,
+        total_iters: int = 5,
         last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not 0 <= factor <= 1:
             raise ValueError(f"ConstantLR needs a factor from 0 to 1, but got {factor}.")
         self.factor, self.total_iters = factor, total_iters
@@ -100,9 +106,13 @@ class LinearLR(_Scaling):
     """The rate times a factor that moves evenly from start to end over `total_iters` epochs."""
 
     def __init__(
-        self, optimizer: Optimizer, start_factor: float = 1 / 3, end_factor: float = 1.0,
-        total_iters: int = 5, last_epoch: int = -1,
-    ) -> None:  # fmt: skip
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
         if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
             raise ValueError(
                 "LinearLR needs a start_factor in (0, 1] and an end_factor in [0, 1], "

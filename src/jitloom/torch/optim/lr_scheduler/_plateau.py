@@ -15,10 +15,17 @@ class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` once a metric has failed to improve `patience` + 1 times."""
 
     def __init__(
-        self, optimizer: Optimizer, mode: str = "min", factor: float = 0.1, patience: int = 10,
-        threshold: float = 1e-4, threshold_mode: str = "rel", cooldown: int = 0, min_lr: Any = 0,
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: Any = 0,
         eps: float = 1e-8,
-    ) -> None:  # fmt: skip
+    ) -> None:
         check_choice("ReduceLROnPlateau", "mode", mode, ("min", "max"))
         check_choice("ReduceLROnPlateau", "threshold_mode", threshold_mode, ("rel", "abs"))
         if not factor < 1:

@@ -81,14 +81,26 @@ class DataLoader(Generic[T_co]):
     _is_made = False
 
     def __init__(
-        self, dataset: Any, batch_size: int | None = 1, shuffle: bool | None = None,
-        sampler: Any = None, batch_sampler: Any = None, num_workers: int = 0,
-        collate_fn: Callable[[Any], Any] | None = None, pin_memory: bool = False,
-        drop_last: bool = False, timeout: float = 0,
-        worker_init_fn: Callable[[int], None] | None = None, multiprocessing_context: Any = None,
-        generator: Any = None, *, prefetch_factor: int | None = None,
-        persistent_workers: bool = False, pin_memory_device: str = "", in_order: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
         _check_workers(num_workers, timeout, prefetch_factor, persistent_workers)
         _check_start_method(num_workers, multiprocessing_context)
         is_iterable = isinstance(dataset, IterableDataset)
@@ -188,9 +200,14 @@ class DataLoader(Generic[T_co]):
         bring_to_host([x if x._base is None else x._base for x in tensors if torch.is_tensor(x)])
         ahead = self.prefetch_factor or 2
         return WorkerPool(
-            partial(_or_failure, load), self.num_workers, ahead * _BYTES_FOR_A_BATCH, entropy,
-            ahead=ahead, prepare=prepare, timeout=self.timeout,
-        )  # fmt: skip
+            partial(_or_failure, load),
+            self.num_workers,
+            ahead * _BYTES_FOR_A_BATCH,
+            entropy,
+            ahead=ahead,
+            prepare=prepare,
+            timeout=self.timeout,
+        )
 
 
 class _FailedBatch(NamedTuple):

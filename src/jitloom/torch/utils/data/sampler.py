@@ -10,9 +10,13 @@ from jitloom import torch
 from jitloom.torch._generator import host_generator
 
 __all__ = [
-    "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
+    "BatchSampler",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
     "WeightedRandomSampler",
-]  # fmt: skip
+]
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,9 +50,12 @@ class RandomSampler(Sampler[int]):
     """Without `replacement`, no sample comes again until all have come."""
 
     def __init__(
-        self, data_source: Sized, replacement: bool = False, num_samples: int | None = None,
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
         generator: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not isinstance(replacement, bool):
             raise TypeError(f"replacement must be True or False, but got {replacement!r}.")
         self.data_source, self.replacement = data_source, replacement
