@@ -9,7 +9,7 @@ import io
 import numpy as np
 
 import jitloom as jt
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.tensor.handle import Handle
 
 UP = [1.0, 2.0, 3.0]
 DOWN = [-1.0, -2.5, -0.5]

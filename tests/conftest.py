@@ -15,7 +15,7 @@ os.environ.setdefault(
 from emulated_gpu import new_gpu
 
 import jitloom as jt
-from jitloom._engine.devices import device_named
+from jitloom._engine.backends import device_named
 from jitloom._engine.errors import DeviceError
 
 DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")

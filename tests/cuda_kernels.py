@@ -10,12 +10,12 @@ from emulated_gpu import new_gpu
 from emulated_gpu.runtime_state import isolated_runtime
 
 import jitloom as jt
-from jitloom._engine.devices import device_named
-from jitloom._engine.devices.building import Builder
-from jitloom._engine.devices.cuda import nvrtc
-from jitloom._engine.devices.cuda.device import CudaDevice
-from jitloom._engine.devices.cuda.plan import CudaPlan
-from jitloom._engine.devices.cuda.steps import KernelStep
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.building import Builder
+from jitloom._engine.backends.cuda import nvrtc
+from jitloom._engine.backends.cuda.device import CudaDevice
+from jitloom._engine.backends.cuda.plan import CudaPlan
+from jitloom._engine.backends.cuda.steps import KernelStep
 from jitloom._engine.errors import DeviceError
 
 ARCHITECTURES = ("sm_80", "sm_90")

@@ -12,7 +12,7 @@ import pytest
 import jitloom as jt
 from jitloom import init, nn
 
-FOR_IMPORT_ONLY = {"cli", "loading", "static", "torch"}
+FOR_IMPORT_ONLY = {"cli", "torch"}
 MODULES = sorted(
     {each.name for each in pkgutil.iter_modules(jt.__path__) if each.name[0] != "_"}
     - FOR_IMPORT_ONLY

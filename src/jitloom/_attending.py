@@ -10,13 +10,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.handle import H, apply
-from jitloom._engine.handles.slice_loop import draw
-from jitloom._engine.maths import attention, heads
-from jitloom._engine.maths.dropout import dropout
-from jitloom._engine.maths.products import linear
-from jitloom._engine.maths.settings import check_probability
+from jitloom._engine.ops import attention, heads
+from jitloom._engine.ops.dropout import dropout
+from jitloom._engine.ops.products import linear
+from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.tensor.generator import GENERATOR
+from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.slice_loop import draw
 
 
 class HeadedLayer(NamedTuple):

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.routines import run_routine
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.maths import densities, incomplete_gamma, indexing
+from jitloom._engine.ops import densities, incomplete_gamma, indexing
+from jitloom._engine.tensor.generator import GENERATOR
+from jitloom._engine.tensor.routines import run_routine
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import arange, rand
 from jitloom._var.inspection import finfo

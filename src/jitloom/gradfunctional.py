@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.backward import gradients
-from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.tensor.backward import gradients
+from jitloom._engine.tensor.rules import handle_for
 from jitloom._var.creation import ones_like, zeros_like
 from jitloom._var.flags import enable_grad
 from jitloom._var.tensor import Var

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.handles.routines import run_routine
-from jitloom._engine.maths import decompositions, linear_algebra
-from jitloom._engine.maths.routine import Routine
+from jitloom._engine.ops import decompositions, linear_algebra
+from jitloom._engine.ops.routine import Routine
+from jitloom._engine.tensor.routines import run_routine
 from jitloom._var.complex_number import ComplexNumber, parts_of
 from jitloom._var.inspection import finfo
 from jitloom._var.matrices import einsum

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.maths import point_clouds
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import point_clouds
+from jitloom._engine.ops.settings import check_choice
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn import Module

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.maths import sparse as maths
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.ops import sparse as maths
+from jitloom._engine.ops.checks import check_shape
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.recording import VarLike, as_var, ints, record
 from jitloom._var.tensor import Var

@@ -4,8 +4,8 @@ from importlib import metadata
 
 import pytest
 
-from jitloom._engine.devices.cpu import host
-from jitloom._engine.devices.disk_cache import DiskCache
+from jitloom._engine.backends.cpu import host
+from jitloom._engine.backends.disk_cache import DiskCache
 from jitloom._engine.errors import DeviceError
 from jitloom.cli import _cache, _doctor, main
 

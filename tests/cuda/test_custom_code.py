@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
-from jitloom._engine.devices.cuda.custom import Runtime
-from jitloom._engine.devices.cuda.nvrtc import compile_cubin, version
-from jitloom._engine.devices.custom.code import Code
-from jitloom._engine.devices.custom.frame import Array
+from jitloom._engine.backends.cuda.custom import Runtime
+from jitloom._engine.backends.cuda.nvrtc import compile_cubin, version
+from jitloom._engine.backends.custom.code import Code
+from jitloom._engine.backends.custom.frame import Array
 from jitloom._engine.ir.dtypes import FLOAT16, FLOAT32
 
 PRODUCT = """

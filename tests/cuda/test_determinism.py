@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import jitloom as jt
 import jitloom.torch as torch
 from jitloom import nn
-from jitloom._engine.devices.cuda import cudnn
+from jitloom._engine.backends.cuda import cudnn
 from jitloom._engine.runtime.plans import clear_plans
 
 

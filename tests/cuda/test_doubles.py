@@ -10,8 +10,8 @@ import pytest
 from emulated_gpu import new_gpu
 from numpy.testing import assert_array_equal
 
-from jitloom._engine.devices.cuda import cublas, cudnn, nvrtc
-from jitloom._engine.devices.cuda.driver import Event, driver
+from jitloom._engine.backends.cuda import cublas, cudnn, nvrtc
+from jitloom._engine.backends.cuda.driver import Event, driver
 from jitloom._engine.errors import DeviceError
 
 KERNELS = """

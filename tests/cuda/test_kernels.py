@@ -11,7 +11,7 @@ from random_programs import compare_with_reference
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices.cuda import loops
+from jitloom._engine.backends.cuda import loops
 from jitloom._engine.runtime.plans import clear_plans
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")

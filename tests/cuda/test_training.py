@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices.cuda import contractions, convolutions
+from jitloom._engine.backends.cuda import contractions, convolutions
 from jitloom._engine.runtime.plans import clear_plans
 
 STEPS = 10

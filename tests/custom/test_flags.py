@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import jitloom as jt
-from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.backends.settings import SETTINGS
 from jitloom._var.placement import SELECTOR
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.devices import device_named
-from jitloom._engine.devices.base import Reading
-from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import Reading
+from jitloom._engine.backends.settings import SETTINGS
 
 
 def test_profile_scope_reports_the_kernels_of_its_block(device):

@@ -11,7 +11,7 @@ import torch as real_torch
 import jitloom as jt
 import jitloom.torch as torch
 import jitloom.torch.distributed as dist
-from jitloom._engine.devices.job import launcher
+from jitloom._engine.backends.job import launcher
 from jitloom._engine.errors import DTypeError
 from jitloom.distributed import DistributedError
 from jitloom.torch.utils.data import DistributedSampler

@@ -7,7 +7,7 @@ from emulated_gpu import new_gpu
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
-from jitloom._engine.devices import gpu_count
+from jitloom._engine.backends import gpu_count
 
 
 @pytest.mark.parametrize(("ranks", "device"), [(3, "reference"), (2, "cpu"), (2, "emulated")])

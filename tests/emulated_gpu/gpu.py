@@ -15,9 +15,9 @@ from emulated_gpu.machine import Machine
 from emulated_gpu.nccl import Nccl
 from emulated_gpu.nvrtc import nvrtc_bindings
 from emulated_gpu.runtime_state import isolated_runtime
-from jitloom._engine.devices import cuda, device_named
-from jitloom._engine.devices.cuda import libraries
-from jitloom._engine.handles.fetches import FETCHES
+from jitloom._engine.backends import cuda, device_named
+from jitloom._engine.backends.cuda import libraries
+from jitloom._engine.tensor.fetches import FETCHES
 
 
 @cache

@@ -2,9 +2,9 @@
 
 from contextlib import contextmanager
 
-from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.tensor.fetches import FETCHES
+from jitloom._engine.tensor.upkeep import UPKEEP
 
 
 @contextmanager

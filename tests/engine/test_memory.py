@@ -8,10 +8,10 @@ import pytest
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices import device_named
-from jitloom._engine.handles import upkeep
-from jitloom._engine.handles.records import ancestry
+from jitloom._engine.backends import device_named
 from jitloom._engine.runtime import flush
+from jitloom._engine.tensor import upkeep
+from jitloom._engine.tensor.records import ancestry
 
 
 def footprint(device):

@@ -11,15 +11,15 @@ from functools import cache
 import pytest
 from processes import run
 
-from jitloom._engine.devices.c_writer import header
-from jitloom._engine.devices.cpu import host
-from jitloom._engine.devices.cpu.toolchain import FLAGS
+from jitloom._engine.backends.c_writer import header
+from jitloom._engine.backends.cpu import host
+from jitloom._engine.backends.cpu.toolchain import FLAGS
 
 UNITS = """
 import contextlib, json, jitloom as jt, numpy as np
 from jitloom import nn
-from jitloom._engine.devices import building
-from jitloom._engine.devices.cpu import host
+from jitloom._engine.backends import building
+from jitloom._engine.backends.cpu import host
 
 host.BASELINE = host.AVX2 = host.AVX512 = host.NEON = host.{instructions}
 sources = []

@@ -6,7 +6,7 @@ import sys
 import pytest
 from processes import run, script, start
 
-from jitloom._engine.devices.cpu import toolchain
+from jitloom._engine.backends.cpu import toolchain
 from jitloom._engine.errors import CompileError
 
 SMALL = "import jitloom as jt; print((jt.array([1., 2.]) * 2).tolist(), jt.stats().compiles)"

@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices.cpu.host import thread_count
+from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.runtime.plans import clear_plans
 
 BOUND = 1e-3

@@ -9,9 +9,9 @@ import pytest
 import jitloom as jt
 import jitloom.torch as torch
 from jitloom._engine.errors import DomainError
-from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.checks import require
 from jitloom._engine.ir.composite import composite
+from jitloom._engine.tensor.handle import apply
 from jitloom.torch import nn
 from jitloom.torch.nn import functional
 

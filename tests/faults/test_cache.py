@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from processes import finish, run, script, start
 
-from jitloom._engine.devices import building, disk_cache
-from jitloom._engine.devices.building import Source
-from jitloom._engine.devices.cpu.toolchain import CBuilder
-from jitloom._engine.devices.disk_cache import DiskCache, digest
-from jitloom._engine.devices.host_compilers import find_compiler
+from jitloom._engine.backends import building, disk_cache
+from jitloom._engine.backends.building import Source
+from jitloom._engine.backends.cpu.toolchain import CBuilder
+from jitloom._engine.backends.disk_cache import DiskCache, digest
+from jitloom._engine.backends.host_compilers import find_compiler
 from jitloom._engine.errors import CompileError
 
 SMALL = "import jitloom as jt; print((jt.array([1., 2.]) * 2).tolist(), jt.stats().compiles)"
@@ -37,7 +37,7 @@ def test_processes_can_fill_one_cache_together(tmp_path):
 
 def test_a_processor_with_other_instructions_gets_kernels_of_its_own(tmp_path):
     other = (
-        "from jitloom._engine.devices.cpu import host\n"
+        "from jitloom._engine.backends.cpu import host\n"
         "host.BASELINE = host.AVX2 = host.AVX512 = host.NEON = "
         f"host.InstructionSet('other', 4, 16, ('-DOTHER',))\n{SMALL}"
     )
@@ -183,7 +183,7 @@ def test_kernels_that_nothing_holds_are_unloaded(own_cache, monkeypatch):
 
 LONG_PROGRAM = """
 import jitloom as jt
-from jitloom._engine.devices.cpu import device
+from jitloom._engine.backends.cpu import device
 
 planned = []
 compile_graph = device.compile_graph

@@ -6,7 +6,7 @@ import os
 import pytest
 from processes import run
 
-from jitloom._engine.devices import building, host_limits
+from jitloom._engine.backends import building, host_limits
 
 V1 = "4:memory:/a\n3:cpu,cpuacct:/pods/a\n0::/\n"
 

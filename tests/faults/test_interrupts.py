@@ -10,12 +10,12 @@ import pytest
 from processes import run, script, start
 
 import jitloom as jt
-from jitloom._engine.devices.host_compilers import find_compiler
+from jitloom._engine.backends.host_compilers import find_compiler
 
 PRESSING = """
 import os, signal, threading, time, numpy as np, jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices.cpu.long_walks import BACKGROUND
+from jitloom._engine.backends.cpu.long_walks import BACKGROUND
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

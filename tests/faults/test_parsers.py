@@ -11,9 +11,9 @@ from data_files import idx
 from fuzzing.mutation import ROUNDS, mutated
 
 import jitloom as jt
-from jitloom._engine.devices.custom.cuda_split import split
-from jitloom._engine.devices.custom.macros import Macros
-from jitloom.loading._idx import read_idx
+from jitloom._data.idx import read_idx
+from jitloom._engine.backends.custom.cuda_split import split
+from jitloom._engine.backends.custom.macros import Macros
 
 
 @pytest.fixture(autouse=True)

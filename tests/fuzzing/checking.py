@@ -14,8 +14,8 @@ import jitloom as jt
 import jitloom.torch
 from fuzzing.generation import REFUSALS
 from fuzzing.program import MOST_ELEMENTS, Scope, gradients, to_numpy
+from jitloom._capture.serialize import reading, running, writing
 from jitloom.jit import RetraceWarning
-from jitloom.static._saved import reading, running, writing
 from jitloom.torch._compiling import PYTORCH
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}

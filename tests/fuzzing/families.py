@@ -10,7 +10,7 @@ import jitloom as jt
 from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, statically
 from fuzzing.generation import LargeWriter, UnreadWriter, cases
 from fuzzing.shrinking import shrink
-from jitloom._engine.devices.cpu.host import thread_count
+from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.runtime.plans import clear_plans
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jitloom as jt
 from fuzzing import sanitizers
-from jitloom._engine.devices.cpu import host, toolchain
+from jitloom._engine.backends.cpu import host, toolchain
 
 
 class Setup(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.devices import device_named
+from jitloom._engine.backends import device_named
 from jitloom._engine.runtime.watching import WATCHERS
 from jitloom.insight import NanError, detect_nan
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.runtime.watching import WATCHERS
 from jitloom.insight import profile
 

@@ -5,7 +5,7 @@ from array_cases import REFUSED, assert_all_equal, both
 from op_table import OpCase, booleans, check_case, given, integers, normal
 
 import jitloom as jt
-from jitloom._engine.devices.cpu import device as cpu_device
+from jitloom._engine.backends.cpu import device as cpu_device
 from jitloom._engine.runtime.plans import clear_plans
 
 NAN, INF = np.nan, np.inf

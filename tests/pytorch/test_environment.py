@@ -10,7 +10,7 @@ import pytest
 
 import jitloom.torch as torch
 from jitloom import flags, stats
-from jitloom._engine.devices import gpu_count
+from jitloom._engine.backends import gpu_count
 
 
 def python(*words):

@@ -12,7 +12,7 @@ from processes import run
 
 import jitloom as jt
 import jitloom.torch
-from jitloom._engine.devices import device_named
+from jitloom._engine.backends import device_named
 
 
 def poke(x, *numbers):

@@ -13,7 +13,7 @@ from both_ways import UP, both_ways, outcome
 
 import jitloom as jt
 from jitloom import torch
-from jitloom.static._replay.direct import Direct
+from jitloom._capture.replay.direct import Direct
 from jitloom.torch import nn
 
 

@@ -16,8 +16,8 @@ from both_ways import DOWN, UP, both_ways, normal, outcome
 
 import jitloom as jt
 from jitloom import InputSpec, nn
-from jitloom._engine.handles.upkeep import BUDGET, UPKEEP
-from jitloom.static import _function
+from jitloom._capture import function
+from jitloom._engine.tensor.upkeep import BUDGET, UPKEEP
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -283,7 +283,7 @@ def test_the_cache_is_bounded_and_warns(full_graph):
     with pytest.warns(jt.jit.RetraceWarning, match="label is no longer 'aaa") as warned:
         results = [converted(jt.ones(1), "a" * n).item() for n in range(40)]
     assert (results, len(warned), warned[0].filename) == ([*range(40)], 1, __file__)
-    assert len(converted._entries) == _function.MAX_CAPTURES
+    assert len(converted._entries) == function.MAX_CAPTURES
 
 
 def test_a_loop_of_replays_keeps_nothing():

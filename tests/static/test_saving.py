@@ -13,7 +13,7 @@ from both_ways import DOWN, UP, assert_same, frozen, normal, samples
 
 import jitloom as jt
 from jitloom import InputSpec, nn
-from jitloom.static._saved import container
+from jitloom._capture.serialize import container
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 

@@ -6,7 +6,7 @@ from both_ways import DOWN, MIXED, TINY, UP, assert_same, both_ways, frozen, out
 
 import jitloom as jt
 from jitloom import torch
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.tensor.handle import Handle
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 

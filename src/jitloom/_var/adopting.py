@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.storage import borrow
+from jitloom._engine.tensor.storage import borrow
 from jitloom._var.creation import array, empty
 from jitloom._var.flags import PREFER_16_BITS, flags
 from jitloom._var.recording import VarLike, as_var

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.maths import activations, elementwise, formulas, products, transcendental
-from jitloom._engine.maths.elementwise import BINARY, UNARY
+from jitloom._engine.ops import activations, elementwise, formulas, products, transcendental
+from jitloom._engine.ops.elementwise import BINARY, UNARY
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var.creation import check_fits
 from jitloom._var.declaring import binary_op, unary_op, with_number
 from jitloom._var.dtypes import DTypeLike, engine_dtype, is_dtype_name

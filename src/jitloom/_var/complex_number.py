@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.maths import complex_numbers, fourier, planar
+from jitloom._engine.ops import complex_numbers, fourier, planar
 from jitloom._var.arithmetic import arctan2, hypot
 from jitloom._var.creation import zeros_like
 from jitloom._var.joining import stack

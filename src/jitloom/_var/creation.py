@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from jitloom._engine.maths import creation, elementwise
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.ops import creation, elementwise
+from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.tensor.generator import GENERATOR
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var import tensor
 from jitloom._var.dtypes import DTypeLike, engine_dtype, index_dtype
 from jitloom._var.flags import flags

@@ -12,11 +12,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import DeviceError, ShapeError
-from jitloom._engine.handles.external import Output, with_partials
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.external import Output, with_partials
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.records import STOPPED
 from jitloom._var import tensor
 from jitloom._var.flags import flags
 from jitloom._var.output_types import check_gradient_count, output_types, var_list
@@ -45,8 +45,8 @@ class _Sources:
         outputs: Sequence[Output],
         aliases: Mapping[str, str] | None = None,
     ) -> list[Value]:
-        from jitloom._engine.devices.custom.code import Code  # noqa: PLC0415 - rarely needed
-        from jitloom._engine.handles.compiled import run_code  # noqa: PLC0415
+        from jitloom._engine.backends.custom.code import Code  # noqa: PLC0415 - rarely needed
+        from jitloom._engine.tensor.compiled import run_code  # noqa: PLC0415
 
         kind = "cuda" if is_gpu(PLACEMENT.device) and self.bodies["cuda"] else "cpu"
         if not self.bodies[kind]:

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.external import with_partials
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.tensor.external import with_partials
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var import tensor
 from jitloom._var.custom_code import compiler_options
 from jitloom._var.dtypes import engine_dtype
@@ -22,7 +22,7 @@ from jitloom._var.output_types import var_list
 from jitloom._var.recording import ints
 
 if TYPE_CHECKING:
-    from jitloom._engine.devices.custom.op_class import Kind
+    from jitloom._engine.backends.custom.op_class import Kind
 
 _HEADERS, _SOURCES = (".h", ".hpp"), (".cc", ".cpp")
 
@@ -72,8 +72,8 @@ def compile_custom_ops(
 def _function(
     name: str, texts: Mapping[str, str], options: tuple[str, ...], wrap: bool
 ) -> Callable[..., Any]:
-    from jitloom._engine.devices.custom.op_class import OpClass  # noqa: PLC0415 - rarely needed
-    from jitloom._engine.handles.compiled import run_op  # noqa: PLC0415
+    from jitloom._engine.backends.custom.op_class import OpClass  # noqa: PLC0415 - rarely needed
+    from jitloom._engine.tensor.compiled import run_op  # noqa: PLC0415
 
     op = OpClass(name, texts, options, wrap=wrap)
     kinds = {each.name: each.kind for each in op.parameters}

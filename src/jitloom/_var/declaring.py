@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.tensor.handle import Handle, apply
 from jitloom._var import tensor
 from jitloom._var.creation import check_fits
 from jitloom._var.recording import VarLike, as_var

@@ -13,7 +13,7 @@ from jitloom._var.flags import flags
 # All that concerns the GPU is imported on first use.
 # ruff: noqa: PLC0415
 if TYPE_CHECKING:
-    from jitloom._engine.devices.cuda.exchange import Strided
+    from jitloom._engine.backends.cuda.exchange import Strided
     from jitloom._var.tensor import Var
 
 
@@ -29,7 +29,7 @@ def _is_on_gpu(x: Var) -> bool:
 
 
 def _exported(x: Var) -> Strided:
-    from jitloom._engine.handles.gpu_exchange import exported
+    from jitloom._engine.tensor.gpu_exchange import exported
 
     shared = exported(x, vars(x).get("_export"))
     vars(x)["_export"] = shared.owner  # the CUDA array interface has no other way to keep it alive
@@ -39,7 +39,7 @@ def _exported(x: Var) -> Strided:
 def dlpack_device(x: Var) -> tuple[int, int]:
     if not _is_on_gpu(x):
         return _HOST
-    from jitloom._engine.devices.cuda import exchange
+    from jitloom._engine.backends.cuda import exchange
 
     return exchange.dlpack_device()
 
@@ -75,7 +75,7 @@ def from_dlpack(x: Any) -> Var:
         return tensor.Var(array, array.dtype)
     if not has_dlpack and not hasattr(x, "__cuda_array_interface__"):
         raise TypeError(f"from_dlpack takes an array with __dlpack__, but got {type(x).__name__}.")
-    from jitloom._engine.handles.gpu_exchange import imported
+    from jitloom._engine.tensor.gpu_exchange import imported
 
     return imported(tensor.Var, x)
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.upkeep import UPKEEP, compute
+from jitloom._engine.tensor.fetches import FETCHES
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.upkeep import UPKEEP, compute
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var

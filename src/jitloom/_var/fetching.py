@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.tensor.fetches import FETCHES
+from jitloom._engine.tensor.handle import Handle
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var

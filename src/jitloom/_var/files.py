@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.handle import fresh_leaf
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.mapped import Loader
+from jitloom._engine.tensor.handle import fresh_leaf
 from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
-from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.handles.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.placement import SELECTOR, is_gpu
 from jitloom.insight._log import LOG
@@ -55,7 +55,7 @@ _MODES_OF_FLAG = {
 
 
 def _set_amp(level: int, bits: int, dtype: str) -> None:
-    from jitloom._engine.handles.autocast import autocast_to  # noqa: PLC0415 - rarely needed
+    from jitloom._engine.tensor.autocast import autocast_to  # noqa: PLC0415 - rarely needed
 
     set_mode("amp_flags", (level, bits, dtype))
     set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))

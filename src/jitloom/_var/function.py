@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.handles.rules import handle_for, with_backward
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.rules import handle_for, with_backward
 from jitloom._var import tensor
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.backward import gradients
-from jitloom._engine.handles.handle import Handle, fresh_leaf
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.ir.capture import warn
+from jitloom._engine.tensor.backward import gradients
+from jitloom._engine.tensor.handle import Handle, fresh_leaf
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED
 from jitloom._var import tensor
 from jitloom._var.creation import zeros_like
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.records import Record, Tracked
-from jitloom._engine.handles.rules import fitted, handle_for
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.records import Record, Tracked
+from jitloom._engine.tensor.rules import fitted, handle_for
 from jitloom._var import tensor
 from jitloom._var.flags import enable_grad
 

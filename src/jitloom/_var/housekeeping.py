@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc as collector
 
-from jitloom._engine.handles.fetches import FETCHES
-from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.tensor.fetches import FETCHES
+from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._var.scopes import forget_all
 from jitloom.insight._memory import clean_graph, gc
 

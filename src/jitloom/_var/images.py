@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import images
+from jitloom._engine.ops import images
 from jitloom._var.joining import stack
 from jitloom._var.recording import VarLike, as_var, ints, record
 

@@ -9,10 +9,9 @@ from weakref import ref
 
 import numpy as np
 
-from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.dtypes import BOOL
-from jitloom._engine.maths import indexing
-from jitloom._engine.maths.subscripts import (
+from jitloom._engine.ops import indexing
+from jitloom._engine.ops.subscripts import (
     LOOKUP,
     WHOLE,
     Key,
@@ -22,6 +21,7 @@ from jitloom._engine.maths.subscripts import (
     resolve,
 )
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor.handle import Handle, apply
 from jitloom._var import tensor
 from jitloom._var.creation import check_fits
 from jitloom._var.recording import VarLike, as_var, axis_in, record

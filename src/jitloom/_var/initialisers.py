@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.maths import creation
-from jitloom._engine.maths.gains import fan, kaiming_std, xavier_std
-from jitloom._engine.maths.truncated_normal import is_in_a_tail, truncated_normal
+from jitloom._engine.ops import creation
+from jitloom._engine.ops.gains import fan, kaiming_std, xavier_std
+from jitloom._engine.ops.truncated_normal import is_in_a_tail, truncated_normal
 from jitloom._var import tensor
 from jitloom._var.arithmetic import cast
 from jitloom._var.creation import draw, full, index

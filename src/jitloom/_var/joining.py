@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import indexing, joining
-from jitloom._engine.maths.subscripts import WHOLE
+from jitloom._engine.ops import indexing, joining
+from jitloom._engine.ops.subscripts import WHOLE
 from jitloom._var.recording import VarLike, as_var, axis_in, ints, record
 
 if TYPE_CHECKING:

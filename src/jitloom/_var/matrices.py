@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import products, rearranging, tensor_products, vectors
+from jitloom._engine.ops import products, rearranging, tensor_products, vectors
 from jitloom._var.recording import VarLike, as_var, ints, record
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from jitloom._engine.errors import IndexSyntaxError, ShapeError
-from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.index_parser import Tree, parse
-from jitloom._engine.maths import elementwise, meta
+from jitloom._engine.ops import elementwise, meta
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var.recording import VarLike, as_var, ints, record
 from jitloom._var.reductions import reduction_named
 

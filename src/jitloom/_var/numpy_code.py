@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.external import with_partials
-from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.external import with_partials
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.upkeep import compute
 from jitloom._var import tensor
 from jitloom._var.output_types import check_gradient_count, output_types, var_list
 

@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING
 
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import order_statistics, ordering
+from jitloom._engine.ops import order_statistics, ordering
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
 from jitloom._var.reductions import position_dtype, total_dtype

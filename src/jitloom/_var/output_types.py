@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.handle import Handle
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var.dtypes import engine_dtype
 from jitloom._var.recording import as_var, ints
 

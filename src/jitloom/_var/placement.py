@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 
-from jitloom._engine.devices import device_named, gpu_count
-from jitloom._engine.devices.base import Device
+from jitloom._engine.backends import device_named, gpu_count
+from jitloom._engine.backends.base import Device
 from jitloom._engine.errors import DeviceError
-from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.tensor.mode import PLACEMENT
 
 
 class Selector:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from jitloom._engine.maths import histograms, point_clouds
+from jitloom._engine.ops import histograms, point_clouds
 from jitloom._var.custom_code import code
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, record, record_all

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitloom._engine.handles.generator import GENERATOR
+from jitloom._engine.tensor.generator import GENERATOR
 
 
 def get_rng_state() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import indexing, rearranging, searching
+from jitloom._engine.ops import indexing, rearranging, searching
 from jitloom._var.recording import Dims, VarLike, as_var, axis_in, ints, record, spread_ints
 
 if TYPE_CHECKING:

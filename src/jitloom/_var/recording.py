@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 from numpy.typing import ArrayLike
 
 from jitloom._engine.errors import AxisError
-from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.tensor.handle import Handle, apply
 from jitloom._var import tensor
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
-from jitloom._engine.maths import activations, norms, reductions
+from jitloom._engine.ops import activations, norms, reductions
 from jitloom._var.dtypes import index_dtype
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
 

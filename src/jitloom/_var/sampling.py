@@ -8,11 +8,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.generator import GENERATOR
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes
-from jitloom._engine.maths import creation, sampling
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.ops import creation, sampling
+from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.creation import check_fits, draw, rand, randn
 from jitloom._var.dtypes import DTypeLike, engine_dtype, index_dtype
 from jitloom._var.recording import VarLike, as_var, ints, record

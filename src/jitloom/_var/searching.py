@@ -8,8 +8,8 @@ import numpy as np
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT32
-from jitloom._engine.maths import joining, searching
-from jitloom._engine.maths.boxes import suppress_overlaps
+from jitloom._engine.ops import joining, searching
+from jitloom._engine.ops.boxes import suppress_overlaps
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import array
 from jitloom._var.dtypes import DTypeLike, index_dtype

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.maths import shapes
+from jitloom._engine.ops import shapes
+from jitloom._engine.tensor.handle import Handle
 from jitloom._var.recording import VarLike, as_var, ints, record, spread_ints
 
 if TYPE_CHECKING:

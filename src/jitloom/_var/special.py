@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.handles.routines import run_routine
-from jitloom._engine.maths import gamma, incomplete_gamma
+from jitloom._engine.ops import gamma, incomplete_gamma
+from jitloom._engine.tensor.routines import run_routine
 from jitloom._var import tensor
 from jitloom._var.recording import VarLike, as_var, record
 

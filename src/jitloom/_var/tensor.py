@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.handles.handle import Handle, fresh_leaf
-from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.storage import Cell
 from jitloom._engine.runtime.transfer import from_numpy
+from jitloom._engine.tensor.handle import Handle, fresh_leaf
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.storage import Cell
 from jitloom._var import creation, execution, indexing
 from jitloom._var.dtypes import PUBLIC, DTypeLike, NanoString
 from jitloom._var.methods import Methods

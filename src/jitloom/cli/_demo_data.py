@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jitloom as jt
+from jitloom._data.mnist import read_split
 from jitloom.cli._usage import UsageError
-from jitloom.loading._mnist import read_split
 
 
 @dataclass(frozen=True)

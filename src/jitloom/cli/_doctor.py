@@ -23,13 +23,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jitloom._engine.devices.building import usable_cpus
-from jitloom._engine.devices.cpu import host
-from jitloom._engine.devices.cpu.toolchain import CBuilder
-from jitloom._engine.devices.cuda import cublas, cudnn, nvrtc
-from jitloom._engine.devices.cuda.driver import driver
-from jitloom._engine.devices.disk_cache import kernel_cache
-from jitloom._engine.devices.host_compilers import find_compiler
+from jitloom._engine.backends.building import usable_cpus
+from jitloom._engine.backends.cpu import host
+from jitloom._engine.backends.cpu.toolchain import CBuilder
+from jitloom._engine.backends.cuda import cublas, cudnn, nvrtc
+from jitloom._engine.backends.cuda.driver import driver
+from jitloom._engine.backends.disk_cache import kernel_cache
+from jitloom._engine.backends.host_compilers import find_compiler
 from jitloom._engine.errors import CompileError, DeviceError
 from jitloom._version import __version__
 from jitloom.cli._cache import cached_files, summary

@@ -1,5 +1,6 @@
 """Data sets, each of which is its own loader."""
 
+from jitloom._data.failures import WorkerError
 from jitloom.dataset import cifar, dataset, mnist, sampler, utils, voc
 from jitloom.dataset.cifar import CIFAR10, CIFAR100
 from jitloom.dataset.dataset import (
@@ -20,7 +21,6 @@ from jitloom.dataset.sampler import (
     SubsetRandomSampler,
 )
 from jitloom.dataset.voc import VOC
-from jitloom.loading._failures import WorkerError
 
 __all__ = [
     "CIFAR10",

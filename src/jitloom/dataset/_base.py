@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jitloom._engine.devices.host_limits import home_folder
+from jitloom._data.workers import Workers, arrays_within, bring_to_host, can_have_workers
+from jitloom._engine.backends.host_limits import home_folder
 from jitloom._var.creation import array
 from jitloom._var.gradients import detach
 from jitloom._var.tensor import Var
@@ -18,7 +19,6 @@ from jitloom.dataset._shuffling import Shuffler
 from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
 from jitloom.dataset.utils import collate_batch
 from jitloom.distributed._shares import BATCHES, share_of
-from jitloom.loading._workers import Workers, arrays_within, bring_to_host, can_have_workers
 
 dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
 

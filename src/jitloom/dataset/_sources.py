@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jitloom._data.images import classified_images, read_rgb
 from jitloom._engine.errors import ShapeError
 from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 from jitloom.dataset._base import Dataset
-from jitloom.loading._images import classified_images, read_rgb
 
 
 class VarDataset(Dataset):

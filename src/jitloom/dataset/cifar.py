@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jitloom._data import cifar
+from jitloom._data import download as _download
 from jitloom.dataset._base import Dataset, dataset_root
-from jitloom.loading import _cifar, _download
 
 __all__ = ["CIFAR10", "CIFAR100"]
 
@@ -42,16 +43,16 @@ class CIFAR10(Dataset):
         self.transform, self.target_transform = transform, target_transform
         source = self._source(Path(root).expanduser(), download)
         files = self._training if train else (self._test,)
-        meta, *records = _cifar.read_records(source, (self._meta, *files))
+        meta, *records = cifar.read_records(source, (self._meta, *files))
         parts = [
-            _cifar.images_and_labels(record, self._labels, source / name)
+            cifar.images_and_labels(record, self._labels, source / name)
             for name, record in zip(files, records, strict=True)
         ]
         self.data = np.ascontiguousarray(np.concatenate([images for images, _ in parts]))
         self.targets = [label for _, labels in parts for label in labels]
         if not isinstance(meta.get(self._names), list):
             raise ValueError(f"{source / self._meta} has no list of {self._names}.")
-        self.classes = [_cifar.as_text(name) for name in meta[self._names]]
+        self.classes = [cifar.as_text(name) for name in meta[self._names]]
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
         self.__real_len__()
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from jitloom._data import mnist
 from jitloom.dataset._base import Dataset, dataset_root
-from jitloom.loading import _mnist
 from jitloom.transform import to_tensor
 
 __all__ = ["MNIST"]
@@ -44,8 +44,8 @@ class MNIST(Dataset):
         self.data_root, self.is_train, self.transform = data_root, train, transform
         folder, split = Path(data_root).expanduser(), "train" if train else "t10k"
         if download:
-            _mnist.complete_split(folder, split, self.url, self.checksums)
-        images, labels = _mnist.read_split(folder, split)
+            mnist.complete_split(folder, split, self.url, self.checksums)
+        images, labels = mnist.read_split(folder, split)
         if images.dtype != np.uint8:
             raise ValueError(f"MNIST's pixels are bytes, but those in {folder} are {images.dtype}.")
         self.mnist = {"images": images, "labels": labels}

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from jitloom._data.voc import listed_files, read_sample
 from jitloom.dataset.dataset import Dataset, dataset_root
-from jitloom.loading._voc import listed_files, read_sample
 
 __all__ = ["VOC"]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.handle import H
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.ir.collective import Collective
-from jitloom._engine.maths import normalization
-from jitloom._engine.maths.pooled_statistics import local_statistics, pooled_statistics
+from jitloom._engine.ops import normalization
+from jitloom._engine.ops.pooled_statistics import local_statistics, pooled_statistics
+from jitloom._engine.tensor.handle import H
 from jitloom.distributed._collectives import exchanged, recorded
 from jitloom.distributed._shares import BATCHES
 

@@ -8,13 +8,13 @@ from itertools import accumulate
 from operator import index
 from typing import Any
 
-from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.handle import H, Handle, apply
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.maths import collectives
-from jitloom._engine.maths.shapes import identity, unsqueeze
+from jitloom._engine.ops import collectives
+from jitloom._engine.ops.shapes import identity, unsqueeze
+from jitloom._engine.tensor.handle import H, Handle, apply
 
 BUCKET_BYTES = 8 << 20
 """Large enough that latency does not count, and small enough that the last one ends soon."""

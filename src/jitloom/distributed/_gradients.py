@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Generic
 
-from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.backward import gradients
-from jitloom._engine.handles.handle import H
-from jitloom._engine.handles.records import STOPPED, Record, Tracked
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.ir.collective import Collective
-from jitloom._engine.maths.creation import ones_like, zeros_like
-from jitloom._engine.maths.elementwise import BINARY
+from jitloom._engine.ops.creation import ones_like, zeros_like
+from jitloom._engine.ops.elementwise import BINARY
+from jitloom._engine.tensor.backward import gradients
+from jitloom._engine.tensor.handle import H
+from jitloom._engine.tensor.records import STOPPED, Record, Tracked
 from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchanged, pieces, recorded
 from jitloom.distributed._shares import BATCHES
 

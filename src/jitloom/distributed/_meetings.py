@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from jitloom._engine.devices.job.turns import Turn
-from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.upkeep import compute
+from jitloom._engine.backends.job.turns import Turn
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import describe, user_site
 from jitloom._engine.runtime.turns import turns_so_far, waiting_values
+from jitloom._engine.tensor.upkeep import compute
 
 
 def catch_up() -> None:

@@ -14,11 +14,11 @@ from weakref import finalize
 
 import numpy as np
 
-from jitloom._engine.devices.job.errors import DistributedError
-from jitloom._engine.devices.job.world import WORLD
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.records import ancestry
+from jitloom._engine.backends.job.errors import DistributedError
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.records import ancestry
 
 
 class Share(NamedTuple):

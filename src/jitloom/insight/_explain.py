@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jitloom._engine.devices import device_named
-from jitloom._engine.handles.handle import Handle
+from jitloom._engine.backends import device_named
 from jitloom._engine.runtime.flush import preview
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import gather
 from jitloom._engine.runtime.watching import PlanRun
+from jitloom._engine.tensor.handle import Handle
 from jitloom.insight._tables import counted
 
 # The drawing is imported on first use, so that every other program starts sooner.

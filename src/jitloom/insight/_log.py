@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, TypeAlias
 
-from jitloom._engine.devices.settings import KernelTiming
+from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.errors import JitloomError
 from jitloom.insight._observers import observe
 

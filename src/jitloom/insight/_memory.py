@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc as collector
 from typing import Any
 
-from jitloom._engine.devices import device_named
-from jitloom._engine.devices.base import Device
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import PLACEMENT
-from jitloom._engine.handles.records import Record, prune
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.records import Record, prune
 from jitloom.insight._log import LOG
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from jitloom._engine.devices import device_named, gpu_count
-from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.backends import device_named, gpu_count
+from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom.insight._log import LOG
 from jitloom.insight._peak_memory import MemoryProfile
 
@@ -30,7 +30,7 @@ def get_mem_info() -> MemInfo:
     host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if not gpu_count():
         return MemInfo(host_bytes, 0, used("cpu"), 0)
-    from jitloom._engine.devices.cuda.driver import driver  # noqa: PLC0415 - only with a GPU
+    from jitloom._engine.backends.cuda.driver import driver  # noqa: PLC0415 - only with a GPU
 
     return MemInfo(host_bytes, driver().cuMemGetInfo()[1], used("cpu"), used("cuda"))
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
-from jitloom._engine.devices.settings import SETTINGS, KernelTiming
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun
+from jitloom._engine.tensor.upkeep import UPKEEP
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 
-from jitloom._engine.devices.base import Device
-from jitloom._engine.devices.pool import Memory
-from jitloom._engine.handles.mode import PLACEMENT
+from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.pool import Memory
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import PlanRun
+from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom.insight import _origins
 from jitloom.insight._memory import living
 from jitloom.insight._observers import measuring, watch_runs

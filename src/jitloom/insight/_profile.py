@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.devices.settings import KernelTiming
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom._engine.devices.disk_cache import kernel_cache
-from jitloom._engine.devices.settings import KernelTiming
+from jitloom._engine.backends.disk_cache import kernel_cache
+from jitloom._engine.backends.settings import KernelTiming
 from jitloom.insight._log import LOG
 from jitloom.insight._profile import KernelProfile, Profile, profile
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._capture.function import Options
+from jitloom._capture.modules import convert
 from jitloom.jit._front_end import JITTOR
-from jitloom.static._function import Options
-from jitloom.static._modules import convert
 
 
 def to_static(

@@ -8,17 +8,17 @@ from types import NoneType
 from typing import Any
 from weakref import ref
 
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import Record
+from jitloom._capture.front_end import FrontEnd, Link, Writes
+from jitloom._capture.tracer.values import Growing
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import Record
 from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
 from jitloom._var.indexing import RowOf, _assignments
 from jitloom._var.tensor import Var
 from jitloom.distributed._shares import BATCHES
 from jitloom.nn._module import Module
-from jitloom.static._front_end import FrontEnd, Link, Writes
-from jitloom.static._tracing.values import Growing
 
 _IMPURE = (
     "creation.get_seed",

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any, Self
 
+from jitloom._capture.serialize import reading, running, writing
+from jitloom._capture.serialize.container import Arrays
 from jitloom._engine.errors import JitloomError
 from jitloom._var.tensor import Var
 from jitloom.jit._front_end import JITTOR
 from jitloom.nn._module import Module
-from jitloom.static._saved import reading, running, writing
-from jitloom.static._saved.container import Arrays
 
 _MODES = {True: "train", False: "eval"}
 

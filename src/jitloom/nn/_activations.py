@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jitloom._engine.maths import activations
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import activations
+from jitloom._engine.ops.settings import check_choice
 from jitloom._var.arithmetic import sigmoid, tanh
 from jitloom._var.creation import full
 from jitloom._var.recording import Dims, record

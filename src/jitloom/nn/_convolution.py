@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from jitloom import init
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths.convolution import convolution, transposed_convolution
-from jitloom._engine.maths.settings import PerAxis, per_axis, sliding, whole
+from jitloom._engine.ops.convolution import convolution, transposed_convolution
+from jitloom._engine.ops.settings import PerAxis, per_axis, sliding, whole
 from jitloom._var.recording import record
 from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.tensor import Var

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from jitloom._engine.handles import ctc
+from jitloom._engine.tensor import ctc
 from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

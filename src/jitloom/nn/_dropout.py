@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.maths import dropout as maths
-from jitloom._engine.maths.settings import check_probability
+from jitloom._engine.ops import dropout as maths
+from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from jitloom import init
 from jitloom._engine.ir.dtypes import INT32
-from jitloom._engine.maths import embedding as maths
-from jitloom._engine.maths.settings import whole
+from jitloom._engine.ops import embedding as maths
+from jitloom._engine.ops.settings import whole
 from jitloom._var.creation import index
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import record

@@ -6,7 +6,7 @@ import math
 from numbers import Integral
 
 from jitloom import init
-from jitloom._engine.maths import products, shapes, tensor_products
+from jitloom._engine.ops import products, shapes, tensor_products
 from jitloom._var.arithmetic import matmul
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import ints, record

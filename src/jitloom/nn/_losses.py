@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitloom._engine.maths import losses
+from jitloom._engine.ops import losses
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

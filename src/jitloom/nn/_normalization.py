@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import normalization
-from jitloom._engine.maths.settings import whole
+from jitloom._engine.ops import normalization
+from jitloom._engine.ops.settings import whole
 from jitloom._var.creation import ones, zeros
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitloom._engine.maths import padding as maths
-from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import padding as maths
+from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jitloom._engine.maths import patches
-from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
+from jitloom._engine.ops import patches
+from jitloom._engine.ops.settings import PerAxis, per_axis, sliding
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.maths import recurrent, recurrent_shapes
-from jitloom._engine.maths.settings import check_choice, check_probability
+from jitloom._engine.ops import recurrent, recurrent_shapes
+from jitloom._engine.ops.settings import check_choice, check_probability
 from jitloom._var.creation import zeros
 from jitloom._var.joining import concat, stack, unbind
 from jitloom._var.recording import record, record_all

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import pooling, resampling
-from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import pooling, resampling
+from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

@@ -7,9 +7,9 @@ from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeAlias
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.records import STOPPED
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.records import STOPPED
 from jitloom._var.creation import zeros
 from jitloom._var.tensor import Var
 

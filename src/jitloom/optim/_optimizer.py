@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.records import STOPPED, Tracked
-from jitloom._engine.handles.updates import Updates
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.composite import Attributes, Composite
-from jitloom._engine.maths import optimizers
-from jitloom._engine.maths.gradient_scaling import clip_by_norm, norm_for
+from jitloom._engine.ops import optimizers
+from jitloom._engine.ops.gradient_scaling import clip_by_norm, norm_for
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor.records import STOPPED, Tracked
+from jitloom._engine.tensor.updates import Updates
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var

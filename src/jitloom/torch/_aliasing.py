@@ -16,21 +16,21 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from jitloom._engine.handles import storage
-from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
-from jitloom._engine.handles.records import STOPPED, Leaf, Record
-from jitloom._engine.handles.storage import BorrowedCell, Cell, adopt, stand_in
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.maths.indexing import select
-from jitloom._engine.maths.shapes import reshape
+from jitloom._engine.ops.indexing import select
+from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.runtime.host import lies_on_host, uncopied
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor import storage
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Record
+from jitloom._engine.tensor.storage import BorrowedCell, Cell, adopt, stand_in
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom.torch import _tensor
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import NEGATION, Step, follow, follow_on_host, take

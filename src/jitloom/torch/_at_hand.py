@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.storage import BorrowedCell
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.storage import BorrowedCell
 from jitloom.torch._aliasing import at_hand, on_host, root_of
 from jitloom.torch._tensor import Tensor
 

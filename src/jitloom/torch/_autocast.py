@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._tensor import Tensor
@@ -116,7 +116,7 @@ def setting(device_type: str) -> tuple[bool, Any]:
 
 
 def _substitute(enabled: bool, dtype: Any) -> Any:
-    from jitloom._engine.handles.autocast import contractions_in  # noqa: PLC0415 - rarely needed
+    from jitloom._engine.tensor.autocast import contractions_in  # noqa: PLC0415 - rarely needed
 
     return contractions_in(dtype._engine) if enabled else None
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.handles.storage import span
 from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.runtime.mapped import Loader
+from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.storage import span
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._pickler import Foreign, Recipe

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import Record
+from jitloom._capture.front_end import FrontEnd, Traits
+from jitloom._capture.function import Options
+from jitloom._capture.modules import convert, unconverted
+from jitloom._capture.tracer.values import Growing
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
-from jitloom.static._front_end import FrontEnd, Traits
-from jitloom.static._function import Options
-from jitloom.static._modules import convert, unconverted
-from jitloom.static._tracing.values import Growing
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import Record
 from jitloom.torch import (
     _aliasing,
     _device,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.maths import complex_numbers
+from jitloom._engine.ops import complex_numbers
 from jitloom.torch import _aliasing, _creation
 from jitloom.torch._dtypes import COMPLEX
 from jitloom.torch._publishing import (

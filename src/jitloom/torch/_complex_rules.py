@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.maths import complex_numbers, planar
+from jitloom._engine.ops import complex_numbers, planar
 from jitloom.torch import _creation
 from jitloom.torch._dtypes import as_dtype
 from jitloom.torch._publishing import (

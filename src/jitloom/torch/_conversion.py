@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.maths import elementwise, shapes
+from jitloom._engine.ops import elementwise, shapes
 from jitloom.torch import _device, _dtypes, _layout
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._publishing import method, named, operation

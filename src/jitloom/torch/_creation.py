@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.meta import META
+from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.maths import creation, shapes
+from jitloom._engine.ops import creation, shapes
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype

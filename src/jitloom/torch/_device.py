@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from jitloom._engine.devices import device_named, meta
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends import device_named, meta
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.errors import DeviceError
-from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom.torch._absent import lacks
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")

@@ -13,9 +13,9 @@ from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
 from typing import Any, TypeAlias, TypeVar
 
-from jitloom._engine.devices.meta import META
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.capture import refuse_capture
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._absent import lacks
 from jitloom.torch._autocast import LISTED, with_casts

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.meta import no_data
+from jitloom._engine.backends.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.handles import storage
-from jitloom._engine.handles.handle import apply
-from jitloom._engine.maths import shapes
+from jitloom._engine.ops import shapes
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor import storage
+from jitloom._engine.tensor.handle import apply
 from jitloom.torch import _aliasing, _creation, _dtypes, _layout
 from jitloom.torch._publishing import function, method, named, operation
 from jitloom.torch._queries import numel

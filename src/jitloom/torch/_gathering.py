@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
-from jitloom._engine.maths import indexing
-from jitloom._engine.maths.subscripts import LOOKUP, WHOLE
+from jitloom._engine.ops import indexing
+from jitloom._engine.ops.subscripts import LOOKUP, WHOLE
 from jitloom.torch import _views
 from jitloom.torch._indexing import with_written, writable
 from jitloom.torch._joining import broadcast_shapes, broadcast_tensors

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import JitloomError
-from jitloom._engine.handles import generator as engine
-from jitloom._engine.handles.slice_loop import draw
+from jitloom._engine.tensor import generator as engine
+from jitloom._engine.tensor.slice_loop import draw
 from jitloom.torch import _creation, _device
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._meta import is_on_meta

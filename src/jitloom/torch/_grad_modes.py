@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.tensor.mode import CONTEXT
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
-from jitloom._engine.maths import indexing
-from jitloom._engine.maths.shapes import overwrite
-from jitloom._engine.maths.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
+from jitloom._engine.ops import indexing
+from jitloom._engine.ops.shapes import overwrite
+from jitloom._engine.ops.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.upkeep import compute
 from jitloom.torch import _aliasing, _at_hand, _creation, _view_plans, _views
 from jitloom.torch._publishing import method
 from jitloom.torch._ranges import arange

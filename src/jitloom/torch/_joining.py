@@ -11,7 +11,7 @@ import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
-from jitloom._engine.maths import joining
+from jitloom._engine.ops import joining
 from jitloom.torch import _at_hand
 from jitloom.torch._memory_formats import has_channels_last, in_format_of
 from jitloom.torch._publishing import function, named

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jitloom._engine.devices.meta import META
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.capture import capturing
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._autocast import tensors_among
 

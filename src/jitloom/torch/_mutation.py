@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import ref
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Leaf, Record
-from jitloom._engine.handles.slice_loop import SliceLoop, before_write
-from jitloom._engine.handles.storage import Cell, adopt, write_into
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Record
+from jitloom._engine.tensor.slice_loop import SliceLoop, before_write
+from jitloom._engine.tensor.storage import Cell, adopt, write_into
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom.torch import _tensor
 from jitloom.torch._aliasing import (
     host_array,

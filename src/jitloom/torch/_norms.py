@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import decompositions
+from jitloom._engine.ops import decompositions
 from jitloom.torch._on_host import on_host
 from jitloom.torch._recording import Dims, axis_in, ints
 from jitloom.torch._tensor import Tensor

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.handles.routines import run_routine
-from jitloom._engine.maths.routine import Routine
+from jitloom._engine.ops.routine import Routine
+from jitloom._engine.tensor.routines import run_routine
 from jitloom.torch._creation import from_array
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jitloom._engine.devices.meta import META
-from jitloom._engine.handles.handle import Handle
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.backends.meta import META
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
 from jitloom.torch._at_hand import ONE_INTEGER, worked_out
 from jitloom.torch._autocast import LISTED

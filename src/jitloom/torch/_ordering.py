@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import order_statistics, ordering
+from jitloom._engine.ops import order_statistics, ordering
 from jitloom.torch import _creation, return_types
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import named, operation

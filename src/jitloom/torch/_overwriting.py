@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.tensor.records import Record
 from jitloom.torch import _aliasing
 
 if TYPE_CHECKING:

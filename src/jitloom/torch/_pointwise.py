@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError
-from jitloom._engine.handles.handle import Handle, apply
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.maths import activations, elementwise, formulas, transcendental
-from jitloom._engine.maths.checks import checked
-from jitloom._engine.maths.elementwise import BINARY, UNARY
+from jitloom._engine.ops import activations, elementwise, formulas, transcendental
+from jitloom._engine.ops.checks import checked
+from jitloom._engine.ops.elementwise import BINARY, UNARY
+from jitloom._engine.tensor.handle import Handle, apply
 from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._memory_formats import is_reordered, laid_out_by

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any, TypeVar
 
-from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.dtypes import promote
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._dtypes import REAL
 from jitloom.torch._tensor import Tensor
 

@@ -8,10 +8,10 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.maths import norms, products, vectors
-from jitloom._engine.maths.einsum import parse_equation
+from jitloom._engine.ops import norms, products, vectors
+from jitloom._engine.ops.einsum import parse_equation
+from jitloom._engine.tensor.handle import apply
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, named, operation
 from jitloom.torch._recording import Number, record, shape_of, tensors_in

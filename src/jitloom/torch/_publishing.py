@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, TypeVar
 
-from jitloom._engine.devices.meta import META
+from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._absent import lacks
 from jitloom.torch._aliasing import has_aliases
 from jitloom.torch._autocast import LISTED, with_casts, without_casts

@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import creation, sampling
-from jitloom._engine.maths.checks import check_shape, checked
+from jitloom._engine.ops import creation, sampling
+from jitloom._engine.ops.checks import check_shape, checked
 from jitloom.torch import _creation, _dtypes
 from jitloom.torch._creation import finished, shaped_like
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype

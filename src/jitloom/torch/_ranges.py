@@ -11,8 +11,8 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import FLOAT64, INT64
-from jitloom._engine.maths import creation
-from jitloom._engine.maths.checks import check_shape
+from jitloom._engine.ops import creation
+from jitloom._engine.ops.checks import check_shape
 from jitloom.torch import _dtypes
 from jitloom.torch._creation import finished, tensor
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype

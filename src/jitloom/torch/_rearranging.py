@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import rearranging, searching
+from jitloom._engine.ops import rearranging, searching
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Dims, axis_in, ints, record, spread_ints

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jitloom._engine.handles.handle import apply
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.tensor.handle import apply
 from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._layout import axis_among, packed
 from jitloom.torch._tensor import Tensor

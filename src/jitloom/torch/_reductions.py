@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
-from jitloom._engine.maths import activations, differences, ordering, reductions, shapes
+from jitloom._engine.ops import activations, differences, ordering, reductions, shapes
 from jitloom.torch import return_types
 from jitloom.torch._dtypes import as_dtype
 from jitloom.torch._precision import rounded_once

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from jitloom._engine.handles.records import Record
-from jitloom._engine.handles.storage import Cell
+from jitloom._capture.front_end import Link
+from jitloom._capture.program.numbers import hint_of, is_same, numbers_in, replace_numbers
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.maths import shapes
+from jitloom._engine.ops import shapes
 from jitloom._engine.runtime.value import Value
-from jitloom.static._front_end import Link
-from jitloom.static._program.numbers import hint_of, is_same, numbers_in, replace_numbers
+from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.storage import Cell
 from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
 from jitloom.torch._aliasing import View, root_of
 from jitloom.torch._layout import Layout

@@ -6,8 +6,8 @@ import math
 import operator
 from typing import Any
 
-from jitloom._engine.maths import histograms, tensor_products
-from jitloom._engine.maths.checks import checked
+from jitloom._engine.ops import histograms, tensor_products
+from jitloom._engine.ops.checks import checked
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._recording import ints, record, tensors_in
 from jitloom.torch._short_time import istft, stft

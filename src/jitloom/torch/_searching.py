@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT32, INT64
-from jitloom._engine.maths import searching
+from jitloom._engine.ops import searching
 from jitloom.torch import _creation
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._joining import stack

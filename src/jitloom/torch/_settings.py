@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.devices.cpu.host import thread_count
-from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.backends.cpu.host import thread_count
+from jitloom._engine.backends.settings import SETTINGS
 from jitloom.torch._publishing import function
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.storage import owner_of
 from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.tensor.storage import owner_of
 from jitloom.torch import _aliasing, _creation, _exchange
 from jitloom.torch._publishing import method
 from jitloom.torch._tensor import Tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import frames
+from jitloom._engine.ops import frames
 from jitloom.torch import fft
 from jitloom.torch._publishing import FUNCTIONS
 from jitloom.torch._recording import record_linear

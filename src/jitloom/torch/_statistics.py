@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
-from jitloom._engine.maths import covariance, norms, reductions
+from jitloom._engine.ops import covariance, norms, reductions
 from jitloom.torch._absent import lacks
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, named, operation

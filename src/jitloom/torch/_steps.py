@@ -15,18 +15,18 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from numpy.typing import NDArray
 
-from jitloom._engine.handles.handle import H, apply
-from jitloom._engine.handles.mode import CONTEXT, PLACEMENT
-from jitloom._engine.handles.records import STOPPED, Record
-from jitloom._engine.handles.upkeep import UPKEEP
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import creation, indexing, rearranging, shapes
-from jitloom._engine.maths.elementwise import UNARY
-from jitloom._engine.maths.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.ops import creation, indexing, rearranging, shapes
+from jitloom._engine.ops.elementwise import UNARY
+from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.value import record, type_only
+from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.upkeep import UPKEEP
 
 Step: TypeAlias = tuple[Composite[..., Any], Attributes]
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided as strided_array
 
 from jitloom._engine.errors import JitloomError, ShapeError
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.storage import span
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.storage import span
 from jitloom.torch import _aliasing, _creation, _exchange, _layout, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import root_of, viewed

@@ -8,15 +8,15 @@ from weakref import ref
 
 import numpy as np
 
-from jitloom._engine.devices.meta import META, no_data
+from jitloom._engine.backends.meta import META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.handles.handle import Handle, apply
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Leaf, Record
-from jitloom._engine.handles.storage import Cell, stand_in
 from jitloom._engine.ir.capture import refuse_capture
-from jitloom._engine.maths.shapes import identity, overwrite
+from jitloom._engine.ops.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value, meta_value
+from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Record
+from jitloom._engine.tensor.storage import Cell, stand_in
 from jitloom.torch import _aliasing, _device, _dtypes, _mutation, _overwriting
 from jitloom.torch._absent import explain_members
 from jitloom.torch._layout import Layout, dense

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.maths import indexing, rearranging, shapes
-from jitloom._engine.maths.subscripts import WHOLE, Key
+from jitloom._engine.ops import indexing, rearranging, shapes
+from jitloom._engine.ops.subscripts import WHOLE, Key
 from jitloom.torch import _layout
 from jitloom.torch._layout import Layout, axis_among
 from jitloom.torch._steps import Step

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.maths.fourier import fourier
+from jitloom._engine.ops.fourier import fourier
 from jitloom.torch._absent import absent
 from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._publishing import named, with_conventions

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.handles.records import ancestry
 from jitloom._engine.runtime.value import next_serial
+from jitloom._engine.tensor.records import ancestry
 from jitloom.torch._absent import absent
 from jitloom.torch._mutation import slice_loop
 from jitloom.torch._tensor import Tensor

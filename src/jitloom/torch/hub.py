@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlparse
 
 from jitloom import torch
-from jitloom._engine.devices.host_limits import home_folder
-from jitloom.loading._download import download
+from jitloom._data.download import download
+from jitloom._engine.backends.host_limits import home_folder
 from jitloom.torch._absent import absent
 
 __all__ = ["HASH_REGEX", "download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]

@@ -12,9 +12,9 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.routines import MatrixError as LinAlgError
-from jitloom._engine.maths import decompositions, linear_algebra, matrix_functions
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import decompositions, linear_algebra, matrix_functions
+from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.tensor.routines import MatrixError as LinAlgError
 from jitloom.torch import return_types
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._memory_formats import column_major

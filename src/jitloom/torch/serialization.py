@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from jitloom._engine.handles.upkeep import compute
 from jitloom._engine.ir.capture import refuse_capture
+from jitloom._engine.tensor.upkeep import compute
 from jitloom.checkpoint._context import Dialect
 from jitloom.checkpoint._limits import Survey
 from jitloom.checkpoint._locations import is_path

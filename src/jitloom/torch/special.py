@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.maths import error_function, formulas, gamma, incomplete_gamma
+from jitloom._engine.ops import error_function, formulas, gamma, incomplete_gamma
 from jitloom.torch._absent import absent
 from jitloom.torch._on_host import on_host
 from jitloom.torch._pointwise import pointwise

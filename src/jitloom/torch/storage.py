@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from jitloom._engine.handles.storage import aligned_bytes, span
+from jitloom._engine.tensor.storage import aligned_bytes, span
 from jitloom.torch import _aliasing, _creation, _exchange, _sharing, _storages
 from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._dtypes import NAMED

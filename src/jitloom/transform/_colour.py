@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from jitloom.loading._images import in_bytes
+from jitloom._data.images import in_bytes
 from jitloom.transform._combining import Sometimes, Transform
 from jitloom.transform._conversion import as_image, to_tensor
 

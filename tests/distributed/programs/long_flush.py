@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends.job.world import WORLD
 from jitloom.distributed import DistributedError
 
 COUNT = 1 << 18

@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any, NamedTuple, TypeAlias
 from weakref import ref
 
-from jitloom._engine.devices.base import Fault
+from jitloom._engine.backends.base import Fault
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.sites import describe

@@ -8,11 +8,11 @@ from itertools import compress, count
 from operator import attrgetter, sub
 from sys import getrefcount
 
+from jitloom._engine.backends.base import Device, Fault
+from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.devices.base import Device, Fault
-from jitloom._engine.devices.pool import Memory
-from jitloom._engine.devices.settings import SETTINGS
-from jitloom._engine.devices.signals import SIGNALS
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.runtime.faults import FAILED, FAULTS
 from jitloom._engine.runtime.lock import LOCK

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.base import Fault
-from jitloom._engine.devices.host_memory import HOST_POOL
-from jitloom._engine.devices.reference import evaluate_nodes
+from jitloom._engine.backends.base import Fault
+from jitloom._engine.backends.host_memory import HOST_POOL
+from jitloom._engine.backends.reference import evaluate_nodes
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.checks import HostCheck
 from jitloom._engine.ir.graph import logical_view

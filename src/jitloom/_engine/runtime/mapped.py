@@ -16,9 +16,9 @@ from weakref import ref
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.devices import device_named
-from jitloom._engine.devices.base import Device, Plan
-from jitloom._engine.devices.pool import Block, Memory, Pool
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import Device, Plan
+from jitloom._engine.backends.pool import Block, Memory, Pool
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major
@@ -96,7 +96,7 @@ def _count(value: Value) -> int:
 @contextmanager
 def _mapper(most_threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
     """A `map`. Reading and checksums release the GIL, so threads pay."""
-    from jitloom._engine.devices.cpu.host import thread_count  # noqa: PLC0415 - slow to import
+    from jitloom._engine.backends.cpu.host import thread_count  # noqa: PLC0415 - slow to import
 
     threads = min(most_threads, thread_count())
     if threads < 2 or not threading.main_thread().is_alive():  # exit handlers get no threads

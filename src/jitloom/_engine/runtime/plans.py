@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jitloom._engine.backends.base import Device, Plan, Run
+from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.devices.base import Device, Plan, Run
-from jitloom._engine.devices.settings import SETTINGS
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.specialize import SizeCache
 from jitloom._engine.runtime.collector import collecting_only_the_young

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from jitloom._engine.devices.base import Device
+from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import logical_view, row_major
 from jitloom._engine.ir.node import ArrayType

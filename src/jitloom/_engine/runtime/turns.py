@@ -12,9 +12,9 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitloom._engine.devices.base import Commit, Device, Run
-from jitloom._engine.devices.job.turns import Turn
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends.base import Commit, Device, Run
+from jitloom._engine.backends.job.turns import Turn
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.runtime.sites import Site, describe

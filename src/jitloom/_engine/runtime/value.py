@@ -11,8 +11,8 @@ from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
-from jitloom._engine.devices.base import Device
-from jitloom._engine.devices.meta import META
+from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from jitloom._engine.devices.base import Commit, Device, Plan, Run
+from jitloom._engine.backends.base import Commit, Device, Plan, Run
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.sites import Site
 

@@ -9,7 +9,7 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.handles.upkeep import UPKEEP
-from jitloom._engine.maths.gradient_scaling import unscale
+from jitloom._engine.ops.gradient_scaling import unscale
+from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.amp.autocast_mode import is_usable

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.records import Record, Tracked, ancestry
+from jitloom._engine.tensor.records import Record, Tracked, ancestry
 from jitloom.distributed._gradients import GradientAverage
 from jitloom.distributed._meetings import gather_objects
 from jitloom.torch._tensor import Tensor

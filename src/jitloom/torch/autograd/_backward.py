@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.backward import Follower, free, ones_for, propagate
-from jitloom._engine.handles.handle import log_binding
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Leaf, Record, Tracked
-from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
+from jitloom._engine.tensor.handle import log_binding
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Record, Tracked
+from jitloom._engine.tensor.rules import handle_for
 from jitloom.torch._absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor

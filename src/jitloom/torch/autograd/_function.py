@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.handles.handle import apply
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Record, Tracked, output_records
-from jitloom._engine.handles.rules import handle_for
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.maths.shapes import summed_to
+from jitloom._engine.ops.shapes import summed_to
+from jitloom._engine.tensor.handle import apply
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED, Record, Tracked, output_records
+from jitloom._engine.tensor.rules import handle_for
 from jitloom.torch import _aliasing, _mutation
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL

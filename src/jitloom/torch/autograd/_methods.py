@@ -7,9 +7,9 @@ from typing import Any
 from weakref import ref
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import STOPPED, Leaf, Tracked
-from jitloom._engine.handles.rules import handle_for
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
+from jitloom._engine.tensor.rules import handle_for
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._tensor import ComplexOperandError, Tensor

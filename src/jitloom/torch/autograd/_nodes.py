@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from jitloom._engine.handles.records import Leaf, Record
 from jitloom._engine.ir.call import Call
+from jitloom._engine.tensor.records import Leaf, Record
 from jitloom.torch._absent import no_such_name
 from jitloom.torch._publishing import attribute
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.records import Record
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.value import record as recorded
+from jitloom._engine.tensor.records import Record
 from jitloom.torch._overwriting import Overwritten, concerns, is_view, read_by_gradient
 
 _SAVE_OUTPUT = frozenset(

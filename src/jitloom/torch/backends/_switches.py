@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from jitloom._engine.devices.settings import SETTINGS
+from jitloom._engine.backends.settings import SETTINGS
 
 
 def _switch(name: str) -> property:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.devices import device_named, gpu_count
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends import device_named, gpu_count
+from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom.torch import _device, _generator, _typed
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch.cuda._properties import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jitloom._engine.devices.cuda.driver import driver
+from jitloom._engine.backends.cuda.driver import driver
 
 
 class Properties(NamedTuple):

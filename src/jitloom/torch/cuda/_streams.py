@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from jitloom._engine.devices import device_named
-from jitloom._engine.devices.cuda import driver
-from jitloom._engine.handles.upkeep import UPKEEP
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.cuda import driver
+from jitloom._engine.tensor.upkeep import UPKEEP
 from jitloom.torch import _device
 
 

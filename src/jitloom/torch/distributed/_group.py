@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from jitloom._engine.devices import gpu_count
-from jitloom._engine.devices.job.errors import DistributedError
-from jitloom._engine.devices.job.world import WORLD
+from jitloom._engine.backends import gpu_count
+from jitloom._engine.backends.job.errors import DistributedError
+from jitloom._engine.backends.job.world import WORLD
 from jitloom.distributed._meetings import catch_up
 from jitloom.torch import _device
 from jitloom.torch._absent import lacks

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import densities, incomplete_gamma
+from jitloom._engine.ops import densities, incomplete_gamma
 from jitloom.torch import special
 from jitloom.torch._generator import stream
 from jitloom.torch._on_host import on_host

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import densities
+from jitloom._engine.ops import densities
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints

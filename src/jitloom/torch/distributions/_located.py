@@ -9,7 +9,7 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.maths import densities
+from jitloom._engine.ops import densities
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions._base import Distribution, Shape, broadcast_all

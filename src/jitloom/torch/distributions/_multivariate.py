@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import densities
+from jitloom._engine.ops import densities
 from jitloom.torch import linalg
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.maths.activations import log_sigmoid
+from jitloom._engine.ops.activations import log_sigmoid
 from jitloom.torch._absent import absent
 from jitloom.torch._recording import record
 from jitloom.torch.distributions import constraints

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jitloom import torch
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.composite import Attributes, Composite
-from jitloom._engine.maths.optimizers import count_step
+from jitloom._engine.ops.optimizers import count_step
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jitloom import torch
-from jitloom._engine.handles.updates import Updates
-from jitloom._engine.maths.line_search import Point, Vector, strong_wolfe
-from jitloom._engine.maths.quasi_newton import descent
+from jitloom._engine.ops.line_search import Point, Vector, strong_wolfe
+from jitloom._engine.ops.quasi_newton import descent
+from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._absent import lacks
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT
 

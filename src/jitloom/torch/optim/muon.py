@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.maths import optimizers
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import optimizers
+from jitloom._engine.ops.settings import check_choice
 from jitloom.torch.optim._fused import Fused, Group, Rule
 from jitloom.torch.optim.optimizer import ParamsT
 

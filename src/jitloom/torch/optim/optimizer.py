@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
 from typing import Any, TypeAlias
 
-from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.handles.updates import Updates
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.runtime.value import UNCHECKED
+from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._aliasing import has_aliases
 from jitloom.torch._hook_tables import RemovableHandle, add_hook

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.maths import optimizers
+from jitloom._engine.ops import optimizers
 from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 

@@ -8,12 +8,12 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.handles.generator import GENERATOR
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.handles.records import Leaf, Record, Tracked, ancestry, output_records
-from jitloom._engine.maths.elementwise import stop_fuse
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops.elementwise import stop_fuse
+from jitloom._engine.ops.settings import check_choice
 from jitloom._engine.runtime.value import next_serial, type_only
+from jitloom._engine.tensor.generator import GENERATOR
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import Leaf, Record, Tracked, ancestry, output_records
 from jitloom.torch._absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record

@@ -14,7 +14,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths.attention import scale_for, weights_of
+from jitloom._engine.ops.attention import scale_for, weights_of
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor

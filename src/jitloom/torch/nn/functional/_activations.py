@@ -8,8 +8,8 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
-from jitloom._engine.maths import activations, sampling
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import activations, sampling
+from jitloom._engine.ops.settings import check_choice
 from jitloom.torch._generator import stream
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._pointwise import check_no_wrap

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles.mode import CONTEXT
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._recording import laid_out_like
 from jitloom.torch._tensor import Tensor
 

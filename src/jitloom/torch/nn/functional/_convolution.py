@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.mode import CONTEXT
-from jitloom._engine.maths import convolution, patches, products, tensor_products
-from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom._engine.ops import convolution, patches, products, tensor_products
+from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._products import add_matmul

@@ -9,8 +9,8 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import embedding as maths
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops import embedding as maths
+from jitloom._engine.ops.settings import check_choice
 from jitloom.torch._recording import record
 from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.handles import ctc
 from jitloom._engine.ir.capture import warn
-from jitloom._engine.maths import losses
+from jitloom._engine.ops import losses
+from jitloom._engine.tensor import ctc
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor

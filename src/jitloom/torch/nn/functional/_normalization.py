@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.maths import normalization, norms, rescaling
-from jitloom._engine.maths.running_statistics import track_instances
+from jitloom._engine.ops import normalization, norms, rescaling
+from jitloom._engine.ops.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
 from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._precision import rounded_once

@@ -10,8 +10,8 @@ from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.maths import pooling
-from jitloom._engine.maths.settings import PerAxis, per_axis, sliding
+from jitloom._engine.ops import pooling
+from jitloom._engine.ops.settings import PerAxis, per_axis, sliding
 from jitloom.torch._memory_formats import in_format_of, is_reordered
 from jitloom.torch._recording import ints, record, record_all
 from jitloom.torch._tensor import Tensor

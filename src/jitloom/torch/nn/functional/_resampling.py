@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ir.dtypes import UINT8
-from jitloom._engine.maths import padding, pooling, resampling
-from jitloom._engine.maths.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import padding, pooling, resampling
+from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._creation import check_fits
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._recording import ints, record

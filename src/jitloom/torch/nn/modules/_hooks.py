@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom import torch
-from jitloom._engine.handles.records import STOPPED, Record
-from jitloom._engine.maths import convolution, normalization, products
+from jitloom._engine.ops import convolution, normalization, products
+from jitloom._engine.tensor.records import STOPPED, Record
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import Function

@@ -7,10 +7,10 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.mode import CONTEXT
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.maths import recurrent, recurrent_shapes
-from jitloom._engine.maths.settings import check_choice, check_probability
+from jitloom._engine.ops import recurrent, recurrent_shapes
+from jitloom._engine.ops.settings import check_choice, check_probability
+from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._dispatch import overridable
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor

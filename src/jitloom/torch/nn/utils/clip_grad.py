@@ -8,8 +8,8 @@ from functools import reduce
 from typing import TypeAlias
 
 from jitloom import torch
-from jitloom._engine.handles.records import STOPPED
-from jitloom._engine.maths.gradient_scaling import clip_by_norm, clip_given_norm, norm_for
+from jitloom._engine.ops.gradient_scaling import clip_by_norm, clip_given_norm, norm_for
+from jitloom._engine.tensor.records import STOPPED
 from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from jitloom._engine.maths.normalization import folded_batch_norm
+from jitloom._engine.ops.normalization import folded_batch_norm
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from jitloom._engine.maths.schedules import on_cosine, remaining
-from jitloom._engine.maths.settings import check_choice
+from jitloom._engine.ops.schedules import on_cosine, remaining
+from jitloom._engine.ops.settings import check_choice
 from jitloom.torch.optim.lr_scheduler._base import (
     LRScheduler,
     for_each_group,

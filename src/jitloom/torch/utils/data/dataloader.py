@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jitloom import torch
-from jitloom.loading._failures import Failure, WorkerError
-from jitloom.loading._workers import (
+from jitloom._data.failures import Failure, WorkerError
+from jitloom._data.workers import (
     EXHAUSTED,
     WorkerPool,
     arrays_within,

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.handles.upkeep import compute
+from jitloom._engine.tensor.upkeep import compute
 from jitloom.torch._exchange import glimpse
 from jitloom.torch._tensor import Tensor
 

@@ -1,0 +1,359 @@
+"""Python's rules for attributes, with a guard on each step that depends on something outside."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import namedtuple
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitloom._capture.interpreter import calls, functions, natives
+from jitloom._capture.marks import Converted
+from jitloom._capture.program.numbers import Number
+from jitloom._capture.tracer.control import split
+from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.tracer.values import (
+    BY_VALUE,
+    MISSING,
+    Counted,
+    Growing,
+    Raised,
+    Union,
+    is_constant,
+    is_engine_object,
+    is_written_in_python,
+    stacked_in,
+)
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.ir.capture import Uncapturable, reporting_to
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.storage import Cell
+
+if TYPE_CHECKING:
+    from jitloom._capture.tracer.trace import Trace
+
+CACHED = type(functools.cache(len))
+_FIELD = type(vars(namedtuple("Pair", "first"))["first"])
+_METHODS: Any = FunctionType, MethodDescriptorType, WrapperDescriptorType, CACHED, Converted
+
+
+@dataclass(eq=False)
+class Super:
+    kind: type
+    instance: Any
+
+
+def lookup(kind: type, name: str, after: type | None = None) -> Any:
+    """What a class or its bases define under this name."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
+
+
+def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> Any:
+    """`lookup`, guarded."""
+    key = kind, name, after
+    if key not in trace.class_attributes:
+        trace.class_attributes[key] = _guarded_lookup(trace, kind, name, after)
+    return trace.class_attributes[key]
+
+
+def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> Any:
+    outside, guards = trace.outside, trace.outside.guards
+    found, what = lookup(kind, name, after), f"{kind.__name__}.{name}"
+    is_direct = after is None and found is not MISSING and getattr(kind, name, MISSING) is found
+    if is_direct and name.isidentifier() and _may_change(kind):
+        code = f"{guards.constant(kind)}.{name}"
+    elif (owner := _guarded_owner(trace, kind, name, after)) is not None:
+        code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
+    else:
+        return found if _is_descriptor(found) else outside.take_root(found, what)
+    source = guards.fetch(guards.root(kind, what), (name, after), code, what)
+    if _is_descriptor(found):
+        outside.require_identity(found, source)
+        return found
+    return outside.take(found, source)
+
+
+def _may_change(kind: type) -> bool:
+    return is_written_in_python(kind) and not kind.__module__.startswith("jitloom._engine.")
+
+
+def _guarded_owner(trace: Trace, kind: type, name: str, after: type | None = None) -> type | None:
+    """The base that defines `name`, if it may change. No base before it may gain the name."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in vars(base):
+            return base if _may_change(base) else None
+        if _may_change(base):
+            trace.absent_names[base].add(name)
+    return None
+
+
+def definition(trace: Trace, kind: type, name: str) -> Any:
+    """`lookup`, with a guard on only the class of what it finds."""
+    found, guards = lookup(kind, name), trace.outside.guards
+    if (owner := _guarded_owner(trace, kind, name)) is not None:
+        code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
+        test = f"type({code}) is {guards.constant(type(found))}"
+        guards.require(test, f"{owner.__name__}.{name} has changed")
+    return found
+
+
+def _is_descriptor(value: Any) -> bool:
+    kinds = property, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType, _FIELD
+    return isinstance(value, (*kinds, MethodDescriptorType, WrapperDescriptorType))
+
+
+def special(trace: Trace, obj: Any, name: str) -> Any:
+    """The method of that name, bound, if it is written in Python."""
+    kind = type(obj)
+    if not is_written_in_python(kind) or kind.__module__.startswith("jitloom._capture."):
+        return None
+    if not isinstance(lookup(kind, name), FunctionType | Converted):
+        definition(trace, kind, name)
+        return None
+    return MethodType(of_class(trace, kind, name), obj)
+
+
+def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any] | None:
+    """Its `__dict__`, if it has one."""
+    if lookup(type(obj), "__dict__") is MISSING and not hasattr(obj, "__dict__"):
+        return None
+    is_structure = isinstance(obj, Handle) and name in trace.front_end.structure
+    if trace.outside.source_of(obj) is not None and not is_structure:
+        return trace.outside.namespace(obj)
+    own: dict[str, Any] = object.__getattribute__(obj, "__dict__")
+    return trace.doubts.check(own)
+
+
+def get(trace: Trace, obj: Any, name: str) -> Any:
+    kind = type(obj)
+    if kind is Union:
+        return split(trace, obj, lambda option: get(trace, option, name))
+    if kind is ModuleType:
+        return _of_module(trace, obj, name)
+    if kind is Super:
+        return _of_super(trace, obj, name)
+    if name == "__class__":
+        return obj.__class__
+    if name in Growing.__annotations__ and (stacked := stacked_in(obj)) is not None:
+        trace.doubts.check(obj)
+        return stacked.handle if name == "stacked" else stacked.are_numbers
+    if kind is OutsideDict:
+        return _bound(trace, lookup(dict, name), obj, kind, name)
+    if kind is Number:
+        return get(trace, trace.recorder.pin(obj), name)
+    if kind is Counted:
+        raise Uncapturable(f"it asks for .{name} of a sequence whose length depends on data")
+    if isinstance(obj, type):
+        return _of_type(trace, obj, name)
+    if kind is functions.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
+        raise Uncapturable(f"it asks for the {name} of a function that it has defined")
+    if obj is SETTINGS:
+        return trace.outside.attribute(obj, trace.outside.guards.root(obj, "flags"), name)
+    if obj is CONTEXT:
+        guards, at_start = trace.outside.guards, trace.modes[name]
+        test = f"{guards.constant(CONTEXT)}.{name} == {guards.constant(at_start)}"
+        guards.require(test, f"the mode {name} has changed")
+    if is_engine_object(obj) or kind.__module__.startswith("jitloom._capture.interpreter"):
+        trace.doubts.check(getattr(obj, "__dict__", None))
+        return natives.attempt(getattr, obj, name)
+    return _of_instance(trace, obj, name)
+
+
+def _of_super(trace: Trace, proxy: Super, name: str) -> Any:
+    is_class = isinstance(proxy.instance, type)
+    owner = proxy.instance if is_class else type(proxy.instance)
+    found = of_class(trace, owner, name, proxy.kind)
+    return _bound(trace, found, None if is_class else proxy.instance, owner, name)
+
+
+def _of_type(trace: Trace, kind: type, name: str) -> Any:
+    if name == "__dict__" and is_written_in_python(kind) and not trace.is_in_library:
+        raise Uncapturable(f"it reads the __dict__ of the class {kind.__name__}")
+    found = of_class(trace, kind, name)
+    if found is MISSING or name in ("__dict__", "__doc__", "__module__"):
+        return _of_instance(trace, kind, name)  # of its metaclass
+    return _bound(trace, found, None, kind, name)
+
+
+def _of_instance(trace: Trace, obj: Any, name: str) -> Any:
+    hook = special(trace, obj, "__getattribute__")
+    try:
+        return get_plainly(trace, obj, name) if hook is None else calls.call(trace, hook, name)
+    except Raised as raised:
+        fallback = special(trace, obj, "__getattr__")
+        if fallback is None or not isinstance(raised.error, AttributeError):
+            raise
+    return calls.call(trace, fallback, name)
+
+
+def get_or(trace: Trace, obj: Any, name: str, default: Any) -> Any:
+    try:
+        return get(trace, obj, name)
+    except Raised as raised:
+        if not isinstance(raised.error, AttributeError):
+            raise
+        return default
+
+
+def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
+    """`object.__getattribute__`."""
+    kind = type(obj)
+    if name == "__dict__" and (own := namespace(trace, obj)) is not None:
+        return own
+    defined = lookup(kind, name)
+    is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")
+    is_method_of_array = isinstance(obj, Handle) and type(defined) is FunctionType
+    if trace.is_constant(obj) and name in getattr(obj, "__dict__", ()):
+        return _of_constant(trace, obj, name)
+    if not (is_data or is_method_of_array or is_constant(obj)):
+        own = namespace(trace, obj, name)
+        if own is not None and (value := own.get(name, MISSING)) is not MISSING:
+            definition(trace, kind, name)  # or a property might come to hide it
+            return value
+    return _bound(trace, of_class(trace, kind, name), obj, kind, name)
+
+
+def _of_constant(trace: Trace, obj: Any, name: str) -> Any:
+    """Enums, and the subclasses of strings and numbers, may have attributes that do change."""
+    if not isinstance(obj, (enum.Enum, *BY_VALUE)):
+        return vars(obj)[name]
+    return trace.outside.attribute(obj, trace.outside.guards.root(obj, repr(obj)), name)
+
+
+def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
+    """What the class attribute `found` gives for an instance or, if that is None, the class."""
+    root = trace.outside.take_root
+    if found is MISSING:
+        raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
+    if isinstance(found, staticmethod):
+        return root(found.__func__, name)
+    if isinstance(found, classmethod):
+        if not isinstance(found.__func__, _METHODS):  # each Python treats these in its own way
+            raise Uncapturable(f"{kind.__name__}.{name} is a class method that is no function")
+        return MethodType(root(found.__func__, name), kind)
+    if type(found).__name__ == "classmethod_descriptor":
+        return found.__get__(None, kind)
+    if obj is None and kind is not type(None) and (_is_descriptor(found) or callable(found)):
+        return found
+    if isinstance(found, _METHODS):
+        return MethodType(found, obj)
+    if isinstance(found, property):
+        return calls.call(trace, root(found.fget, name), obj)
+    if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
+        return _stored(trace, found, obj, name)
+    if (getter := special(trace, found, "__get__")) is not None:
+        return calls.call(trace, getter, obj, kind)
+    if type(found) is functools.partial:  # which binds from Python 3.14 on
+        return natives.attempt(found.__get__, obj, kind) if hasattr(found, "__get__") else found
+    if type(found) is not MethodType and hasattr(type(found), "__get__"):
+        raise Uncapturable(f"{kind.__name__}.{name} is a descriptor that cannot be looked into")
+    return found
+
+
+def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
+    outside = trace.outside
+    if isinstance(obj, Handle) or (source := outside.source_of(obj)) is None:
+        return natives.attempt(descriptor.__get__, trace.doubts.check(obj))
+    if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
+        raise Uncapturable(f"it reads the NumPy array {source.description}")
+    value = outside.slots(obj).get(name, MISSING)
+    if value is MISSING:
+        raise Raised(AttributeError(name))
+    return value
+
+
+def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
+    is_lazy = module.__name__.partition(".")[0] in ("jitloom", "numpy", "torch")
+    if name not in vars(module) and is_lazy:
+        with reporting_to(None):  # these import what is asked for
+            value = natives.attempt(getattr, module, name)
+        if name not in vars(module):
+            return trace.outside.take_root(value, f"{module.__name__}.{name}")
+    elif name not in vars(module) and "__getattr__" in vars(module):
+        raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
+    trace.outside.take_root(module, module.__name__)
+    value = trace.outside.namespace(module).get(name, MISSING)
+    return natives.attempt(getattr, module, name) if value is MISSING else value
+
+
+def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
+    """`MISSING` deletes."""
+    if type(obj) is Union:
+        return split(trace, obj, lambda option: set(trace, option, name, value))
+    if obj is CONTEXT or isinstance(obj, Cell | Record):
+        trace.journal.touch(obj)
+        return setattr(obj, name, trace.recorder.pin(value))
+    settings = *trace.front_end.settings, *trace.front_end.setters
+    is_read_natively = any(obj is x and name == own for x, own in settings)
+    if is_read_natively or is_engine_object(obj) or isinstance(obj, type):
+        raise Uncapturable(f"it sets the global setting or class attribute {name}")
+    if type(obj) is functions.Closure:
+        trace.touch(vars(obj))
+        return setattr(obj, name, value)
+    hook = special(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
+    if hook is None:
+        return set_plainly(trace, obj, name, value)
+    calls.call(trace, hook, name, *([] if value is MISSING else [value]))
+    return None
+
+
+def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None:
+    """`object.__setattr__` and `object.__delattr__`."""
+    kind, given = type(obj), [] if value is MISSING else [value]
+    defined = definition(trace, kind, name)
+    if isinstance(defined, property):
+        of_class(trace, kind, name)
+        setter = defined.fset if given else defined.fdel
+        if setter is None:
+            raise Raised(AttributeError(f"{name!r} of {kind.__name__!r} cannot be changed"))
+        calls.call(trace, trace.outside.take_root(setter, name), obj, *given)
+    elif type(defined) is MemberDescriptorType:
+        _set_slot(trace, obj, name, value)
+    elif hasattr(type(defined), "__set__"):
+        setter = special(trace, of_class(trace, kind, name), "__set__" if given else "__delete__")
+        if setter is None:
+            raise Uncapturable(f"it sets {kind.__name__}.{name}")
+        calls.call(trace, setter, obj, *given)
+    elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
+        raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
+    else:
+        is_structure = name in trace.front_end.structure and isinstance(obj, Handle)
+        trace.touch(obj if is_structure else own)
+        if given:
+            own[name] = value
+        else:
+            del own[name]
+        if is_structure:
+            trace.keep_joined_relatives(obj)
+            trace.in_place.check_written_through(obj)
+
+
+def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
+    if trace.outside.source_of(obj) is not None and not isinstance(obj, Handle):
+        trace.outside.slots(obj)[name] = value
+        return
+    trace.touch(obj)
+    if value is MISSING:
+        natives.attempt(object.__delattr__, obj, name)
+    else:
+        object.__setattr__(obj, name, value)

@@ -1,0 +1,215 @@
+"""Items, keys and lengths."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict, defaultdict
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitloom._capture.interpreter import (
+    attributes,
+    calls,
+    functions,
+    iteration,
+    natives,
+    operators,
+    prelude,
+)
+from jitloom._capture.program.numbers import Condition, Nature, Number
+from jitloom._capture.tracer.control import branch, split
+from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.tracer.values import (
+    MISSING,
+    Counted,
+    Raised,
+    Union,
+    is_constant,
+    is_engine_object,
+    stacked_in,
+)
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.tensor.handle import Handle
+
+if TYPE_CHECKING:
+    from jitloom._capture.tracer.trace import Trace
+
+MAX_CHOICES = 64
+
+
+def settled(trace: Trace, value: Any) -> Any:
+    """`value`, in a form whose items native code may move about."""
+    if stacked_in(value) is not None:
+        raise Uncapturable(iteration.OF_UNKNOWN_LENGTH)
+    source = trace.outside.source_of(value)
+    if source is None or type(value) in (list, set, OutsideDict):
+        return trace.doubts.check(value)
+    if isinstance(value, dict):
+        return trace.outside.dict_part(value)
+    if hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__"):
+        raise Uncapturable(f"it reads {source.description}, which is a {type(value).__name__}")
+    return value
+
+
+def key(trace: Trace, value: Any) -> Any:
+    """`value`, in a form that a dict or a set may hash."""
+    if type(value) is Number:
+        return trace.recorder.pin(value)
+    if type(value) is slice:  # which has a hash from Python 3.12 on
+        return slice(*[key(trace, each) for each in (value.start, value.stop, value.step)])
+    if isinstance(value, tuple):
+        parts = [key(trace, each) for each in value]
+        return value if all(map(operator.is_, parts, value)) else tuple(parts)
+    if trace.is_constant(value) or is_engine_object(value):
+        return value
+    if type(value) is Union or attributes.special(trace, value, "__hash__"):
+        raise Uncapturable("it uses a key that depends on data, or whose hash is written in Python")
+    operators.check_identity(trace, value)
+    if trace.outside.source_of(value) is not None:
+        trace.outside.compared.add(value.__class__)
+    return value
+
+
+def keys(trace: Trace, iterable: Any) -> list[Any]:
+    return [key(trace, each) for each in iteration.iterate(trace, iterable)]
+
+
+def length(trace: Trace, value: Any) -> Any:
+    if type(value) is Union:
+        return split(trace, value, partial(length, trace))
+    if type(value) is Counted:
+        return value.length
+    if (stacked := stacked_in(value)) is not None:
+        trace.doubts.check(value)
+        return stacked.handle._stored.type.shape[0]
+    if (bound := attributes.special(trace, value, "__len__")) is not None:
+        return calls.call(trace, bound)
+    if isinstance(value, np.ndarray):
+        return attributes.get(trace, value, "shape")[0]
+    return natives.attempt(len, settled(trace, value))
+
+
+def entries_of(trace: Trace, mapping: Any) -> list[tuple[Any, Any]]:
+    if type(mapping) in (dict, OrderedDict, OutsideDict):
+        return list(trace.doubts.check(mapping).items())
+    keys = iteration.items_of(trace, calls.call(trace, attributes.get(trace, mapping, "keys")))
+    return [(each, get_item(trace, mapping, each)) for each in keys]
+
+
+def _position(trace: Trace, where: Any) -> Any:
+    if type(where) is not slice:
+        return operators.index(trace, where)
+    parts = where.start, where.stop, where.step
+    return slice(
+        *[x if x is None else trace.recorder.pin(operators.index(trace, x)) for x in parts]
+    )
+
+
+def get_item(trace: Trace, owner: Any, where: Any) -> Any:
+    if type(owner) is Union:
+        return split(trace, owner, lambda option: get_item(trace, option, where))
+    if type(where) is Union:
+        return split(trace, where, partial(get_item, trace, owner))
+    if (bound := attributes.special(trace, owner, "__getitem__")) is not None:
+        return calls.call(trace, bound, where)
+    return get_builtin_item(trace, owner, where)
+
+
+def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
+    if (stacked := stacked_in(owner)) is not None and type(where) is not slice:
+        trace.doubts.check(owner)
+        row = functions.call_own(trace, prelude.row, stacked.handle, where, stacked.are_numbers)
+        if isinstance(row, Handle):
+            trace.in_place.freeze(row)
+        return row
+    if type(owner) is Counted:
+        raise Uncapturable("it takes an item of a range whose length depends on data")
+    missing = attributes.special(trace, owner, "__missing__")
+    owner = settled(trace, owner)
+    if isinstance(owner, list | tuple):
+        where = _position(trace, where)
+        if type(where) is Number and where.nature is Nature.VARYING:
+            return _one_of(trace, owner, where)
+        base: Any = list if isinstance(owner, list) else tuple
+        return trace.born(natives.attempt(base.__getitem__, owner, trace.recorder.pin(where)))
+    if isinstance(owner, dict | MappingProxyType):
+        base, where = _dict_base(owner), key(trace, where)
+        if missing is not None and not natives.attempt(base.__contains__, owner, where):
+            return calls.call(trace, missing, where)
+        if isinstance(owner, defaultdict) and where not in owner:
+            trace.touch(owner)
+        return trace.born(natives.attempt(base.__getitem__, owner, where))
+    found = natives.attempt(operator.getitem, *natives.concrete(trace, (owner, where)))
+    return trace.born(found)
+
+
+def _dict_base(owner: Any) -> Any:
+    """Whose methods reach its items, whatever a subclass overrides."""
+    return dict if issubclass(type(owner), dict) else type(owner)
+
+
+def _one_of(trace: Trace, items: Any, position: Number) -> Any:
+    calculate, count = trace.recorder.calculate, len(items)
+    if count > MAX_CHOICES:
+        raise Uncapturable("a position that depends on data is used in a long list")
+
+    def fail() -> None:
+        raise Raised(IndexError("index out of range"))
+
+    def chosen() -> Any:
+        options = Union(calculate("mod", position, count), dict(enumerate(items)))
+        return split(trace, options, lambda item: item)
+
+    fits = calculate("both", calculate("ge", position, -count), calculate("lt", position, count))
+    return branch(trace, fits, chosen, fail) if count else fail()
+
+
+def set_item(trace: Trace, owner: Any, where: Any, value: Any) -> None:
+    """`MISSING` deletes."""
+    if type(owner) is Union:
+        return split(trace, owner, lambda option: set_item(trace, option, where, value))
+    name, given = ("__delitem__", []) if value is MISSING else ("__setitem__", [value])
+    if (bound := attributes.special(trace, owner, name)) is None:
+        return set_builtin_item(trace, owner, where, value)
+    calls.call(trace, bound, where, *given)
+    return None
+
+
+def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING) -> None:
+    owner = settled(trace, owner)
+    if isinstance(owner, list):
+        where = trace.recorder.pin(_position(trace, where))
+        if type(where) is slice and value is not MISSING:
+            value = iteration.items_of(trace, value)
+    elif isinstance(owner, dict):
+        where = key(trace, where)
+    else:
+        where, value = natives.concrete(trace, (where, value))
+    natives.about_to_change(trace, owner)
+    base: Any = next(k for k in type(owner).__mro__ if k is OutsideDict or natives.is_builtin(k))
+    if value is MISSING:
+        natives.attempt(lambda: base.__delitem__(owner, where))
+    else:
+        natives.attempt(lambda: base.__setitem__(owner, where, value))
+
+
+def contains(trace: Trace, owner: Any, item: Any) -> Condition:
+    if type(owner) is Union:
+        return split(trace, owner, lambda option: contains(trace, option, item))
+    if type(item) is Union:
+        return split(trace, item, partial(contains, trace, owner))
+    if (bound := attributes.special(trace, owner, "__contains__")) is not None:
+        return operators.truth(trace, calls.call(trace, bound, item))
+    is_varying = type(item) is Number and item.nature is not Nature.GUARDED
+    if isinstance(owner, dict | set | frozenset) and not is_varying:
+        owner = settled(trace, owner)
+        return bool(natives.attempt(_dict_base(owner).__contains__, owner, key(trace, item)))
+    trace.doubts.check(owner)
+    is_plain = type(owner) in (list, tuple) and all(map(is_constant, (item, *owner)))
+    if is_plain or (isinstance(owner, str | bytes | range) and not is_varying):
+        return bool(natives.attempt(operator.contains, owner, natives.concrete(trace, item)))
+    found: Condition = functions.call_own(trace, prelude.contains, owner, item)
+    return found

@@ -1,0 +1,270 @@
+"""Models of the built-in functions that look into their arguments. Each takes the trace first."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import itertools
+import math
+import operator
+import sys
+import threading
+import typing
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from jitloom._capture.interpreter import (
+    attributes,
+    calls,
+    containers,
+    functions,
+    iteration,
+    iterators,
+    methods,
+    natives,
+    operators,
+    prelude,
+)
+from jitloom._capture.program.numbers import MATHS, OPERATORS, Number, is_number
+from jitloom._capture.tracer.values import MISSING, Counted, Growing, Union, stacked_in
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.runtime.sites import describe, user_site
+from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.tensor.handle import Handle
+
+if TYPE_CHECKING:
+    from jitloom._capture.tracer.trace import Trace
+
+Model: TypeAlias = Callable[..., Any]
+
+_SHALLOW = (
+    callable,
+    slice,
+    partial,
+    MethodType,
+    weakref.ref,
+    threading.get_ident,
+    operator.attrgetter,
+    operator.itemgetter,
+    itertools.repeat,
+    functools.update_wrapper,
+    user_site,
+    describe,
+    next_serial,
+)
+"""They look no further than the identity or the class of their arguments."""
+
+_HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType
+_WRITTEN_OUT = {
+    any: prelude.any_,
+    all: prelude.all_,
+    filter: prelude.filter_,
+    divmod: prelude.divmod_,
+    math.prod: prelude.product,
+    functools.cached_property.__get__: prelude.cached_property,
+}
+
+
+def model_of(function: Any) -> Model | None:
+    return _table().get(function) if isinstance(function, _HASHED_NATIVELY) else None
+
+
+@cache
+def _table() -> dict[Any, Model]:
+    """Made on first use, since the interpreter's modules import each other."""
+    numeric = int, float, round, *[getattr(math, name) for name in MATHS]
+    return {
+        **{each: partial(_natively, each) for each in _SHALLOW},
+        **{each: partial(_interpreted, written) for each, written in _WRITTEN_OUT.items()},
+        **dict(_operators()),
+        **{each: partial(_numeric, each) for each in numeric},
+        **{each: partial(_extreme, each) for each in (min, max)},
+        **{each: partial(_set, each) for each in (set, frozenset)},
+        **{each: partial(_dict, each) for each in (dict, OrderedDict)},
+        **iterators.MODELS,
+        abs: lambda trace, x: operators.unary(trace, "abs", x),
+        bool: lambda trace, x=False: operators.truth(trace, x),
+        delattr: lambda trace, x, name: attributes.set(trace, x, name, MISSING),
+        getattr: _getattr,
+        hasattr: lambda trace, x, name: attributes.get_or(trace, x, name, MISSING) is not MISSING,
+        id: _id,
+        isinstance: _isinstance,
+        iter: iteration.iterate,
+        len: containers.length,
+        list: _list,
+        map: partial(_with_newer_keywords, map, prelude.map_),
+        pow: partial(_binary, "pow", False),
+        setattr: attributes.set,
+        sorted: _sorted,
+        sum: _sum,
+        super: lambda trace, kind, instance: attributes.Super(kind, instance),
+        tuple: lambda trace, x=(): tuple(iteration.items_of(trace, x)),
+        type: lambda trace, x: range if type(x) is Counted else x.__class__,
+        vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
+        defaultdict: _defaultdict,
+        dict.fromkeys: _from_keys,
+        functools.reduce: partial(_with_newer_keywords, functools.reduce, prelude.reduce),
+        math.pow: _float_power,
+        operator.delitem: lambda trace, x, key: containers.set_item(trace, x, key, MISSING),
+        operator.getitem: containers.get_item,
+        operator.index: operators.index,
+        operator.neg: lambda trace, x: operators.unary(trace, "neg", x),
+        operator.setitem: containers.set_item,
+        typing.cast: lambda trace, _, x: x,
+        SimpleNamespace: lambda trace, **parts: trace.born(SimpleNamespace(**parts)),
+        Handle._read: lambda trace, handle: Unfetched(trace, handle._cell.value),
+    }
+
+
+def _operators() -> Iterator[tuple[Any, Model]]:
+    for name in (*OPERATORS, "matmul"):
+        yield getattr(operator, f"__{name}__"), partial(_binary, name, False)
+        if hasattr(operator, f"__i{name}__"):
+            yield getattr(operator, f"__i{name}__"), partial(_binary, name, True)
+
+
+def _binary(name: str, in_place: bool, trace: Trace, a: Any, b: Any) -> Any:
+    return operators.binary(trace, name, a, b, in_place=in_place)
+
+
+def _natively(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    return natives.attempt(function, *args, **keywords)
+
+
+def _interpreted(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    return functions.call_own(trace, function, *args, **keywords)
+
+
+def _with_newer_keywords(
+    builtin: Any, written: Any, trace: Trace, /, *args: Any, **keywords: Any
+) -> Any:
+    natives.attempt(builtin, max, (0,), **dict.fromkeys(keywords, 0))  # this Python may lack them
+    return functions.call_own(trace, written, *args, **keywords)
+
+
+def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12 on, the numbers that come before anything else are summed more exactly."""
+    natives.attempt(sum, (), start)  # which refuses text
+    stacked = stacked_in(items)
+    are_arrays = isinstance(items, Handle) or (stacked is not None and not stacked.are_numbers)
+    if sys.version_info < (3, 12) or are_arrays or not _is_summed_exactly(start):
+        return functions.call_own(trace, prelude.sum_, items, start)
+    if stacked is not None or type(items) is Counted:
+        return functions.call_own(trace, prelude.compensated_sum, items, start)
+    numbers, rest = [], iteration.iterate(trace, items)
+    while _is_summed_exactly(item := natives.attempt(next, rest, MISSING)):
+        numbers.append(item)
+    kinds = set(map(type, (start, *numbers)))
+    if complex in kinds or kinds.isdisjoint((Number, Union)):
+        total = natives.call_pure(trace, sum, numbers, start)
+    else:
+        total = functions.call_own(trace, prelude.compensated_sum, tuple(numbers), start)
+    if item is MISSING:
+        return total
+    return functions.call_own(
+        trace, prelude.sum_, rest, operators.binary(trace, "add", total, item)
+    )
+
+
+def _is_summed_exactly(value: Any) -> bool:
+    if type(value) is Union:
+        return all(map(is_number, value.options.values()))
+    return is_number(value) or type(value) is complex
+
+
+def _float_power(trace: Trace, base: Any, exponent: Any) -> Any:
+    base, exponent = _numeric(float, trace, base), _numeric(float, trace, exponent)
+    if Number in (type(base), type(exponent)):
+        return operators.binary(trace, "pow", base, exponent)
+    return natives.attempt(math.pow, base, exponent)
+
+
+def _isinstance(trace: Trace, value: Any, kinds: Any) -> Any:
+    if kinds is Growing:
+        return stacked_in(value) is not None
+    for kind in kinds if isinstance(kinds, tuple) else typing.get_args(kinds) or [kinds]:
+        if getattr(kind, "_is_protocol", False) and kind.__module__ != "typing":
+            raise Uncapturable(f"it checks the attributes of an object against {kind.__name__}")
+    return natives.attempt(isinstance, range(0) if type(value) is Counted else value, kinds)
+
+
+def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
+    return (attributes.get_or if default else attributes.get)(trace, owner, name, *default)
+
+
+def _id(trace: Trace, value: Any) -> int:
+    operators.check_identity(trace, value)
+    return trace.outside.identity_of(value)
+
+
+def _list(trace: Trace, items: Any = ()) -> Any:
+    if stacked_in(items) is not None:
+        return trace.journal.born(trace.doubts.check(items)[:])
+    return trace.journal.born(iteration.items_of(trace, items))
+
+
+def _set(kind: type, trace: Trace, items: Any = ()) -> Any:
+    return trace.born(kind(containers.keys(trace, items)))
+
+
+def _dict(kind: type, trace: Trace, given: Any = (), /, **keywords: Any) -> Any:
+    return trace.born(natives.attempt(kind, methods.entries(trace, given), **keywords))
+
+
+def _from_keys(trace: Trace, keys: Any, value: Any = None) -> Any:
+    return trace.born(dict.fromkeys(containers.keys(trace, keys), value))
+
+
+def _defaultdict(trace: Trace, factory: Any) -> Any:
+    return trace.born(defaultdict(partial(calls.call, trace, factory)))
+
+
+def _sorted(trace: Trace, items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    items = iteration.items_of(trace, items)
+    ranks = natives.concrete(trace, [calls.call(trace, key, x) for x in items] if key else items)
+    order = natives.attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
+    return trace.journal.born([items[n] for n in order])
+
+
+def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> Any:
+    """`int`, `float`, `round` and the functions of `math`, which may give a `Number`."""
+    name = function.__name__
+    if (own := attributes.special(trace, first, f"__{name}__")) is not None:
+        return calls.call(trace, own, *others)
+    takes_floats = function not in (int, round, math.trunc)
+    if takes_floats and (as_float := attributes.special(trace, first, "__float__")) is not None:
+        first = calls.call(trace, as_float)
+    if all(map(is_number, (first, *others))):
+        return operators.calculated(trace, name, first, *others)
+    return natives.call_pure(trace, function, first, *others)
+
+
+def _extreme(function: Any, trace: Trace, *args: Any, **keywords: Any) -> Any:
+    is_listed = len(args) == 1 and isinstance(args[0], tuple | list)
+    items = tuple(containers.settled(trace, args[0])) if is_listed else args
+    # Among ints and floats, the class of the result depends on which one wins.
+    are_alike = all(map(is_number, items)) and len({each.__class__ for each in items}) == 1
+    if len(items) > 1 and are_alike and not keywords:
+        return trace.recorder.calculate(function.__name__, *items)
+    return functions.call_own(trace, prelude.extreme, function is builtins.max, *args, **keywords)
+
+
+@dataclass
+class Unfetched:
+    """The elements of an array, of which a capture can give only a single one, as a number."""
+
+    trace: Trace
+    value: Value
+
+    def __getattr__(self, name: str) -> Any:
+        raise Uncapturable("it reads the elements of an array")
+
+    def item(self) -> Number:
+        if self.value.type.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return self.trace.recorder.read(self.value)

@@ -1,0 +1,239 @@
+"""A program is a block of instructions. Its variables are `Array`s and `Number`s.
+
+Each variable is set in one place, except for those that join paths, which `Move`s set. A variable
+stays readable after its block, on the paths that ran the block.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from jitloom._capture.program.numbers import Host, Number, numbers_in
+from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.composite import Attributes
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.records import Record
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    index: int
+    type: ArrayType
+    constant: Value | None = None
+    problem: str = ""
+    """Why its elements are not known, if they are not. It must then turn out to be unused."""
+    may_be_stopped: bool = False
+    """Whether it has a gradient on some paths only."""
+
+    @property
+    def name(self) -> str:
+        """In a listing, and in the source of a replay."""
+        return f"v{self.index}"
+
+    @property
+    def record_name(self) -> str:
+        return f"r{self.index}"
+
+
+class Edge(NamedTuple):
+    """A use of an array, with the record that it had in the capture."""
+
+    array: Array
+    record: Record
+
+    @property
+    def flows(self) -> bool:
+        """Whether gradients pass. Only the end of the capture tells: a stop acts on the past."""
+        return not self.record.stopped
+
+
+class Unread(NamedTuple):
+    """An operand of which only the type matters."""
+
+    type: ArrayType
+
+
+Variable: TypeAlias = Array | Number
+
+
+class Move(NamedTuple):
+    target: Variable
+    source: Edge | Host
+
+
+@dataclass(eq=False)
+class Step:
+    """One recorded op."""
+
+    call: Call
+    operands: list[Any]
+    """Each an `Edge`, an `Unread`, a number or None."""
+    outputs: list[Array | None]
+    site: Site | None
+    records: list[Record] = field(default_factory=list)
+    """Those of the outputs, if the op was taped."""
+    starts_history: bool = False
+    has_python_gradient: bool = False
+    is_always_run: bool = False
+    """Even if nothing reads its outputs."""
+
+    @property
+    def attributes(self) -> Attributes:
+        return self.call.attributes
+
+    @property
+    def may_be_stopped(self) -> bool:
+        return any(each is not None and each.may_be_stopped for each in self.outputs)
+
+    def sizes(self) -> list[Number]:
+        """The numbers that its attributes and the types of its arrays are written in."""
+        types = (*self.call.operands, *self.call.outputs)
+        return numbers_in((self.attributes, *[each.shape for each in types if each]))
+
+
+@dataclass(eq=False)
+class Calculate:
+    target: Number
+    function: str
+    operands: tuple[Host | None, ...]
+    may_raise: bool = False
+    """Then it is made even if nothing uses its result."""
+
+
+@dataclass(eq=False)
+class Read:
+    """The only element of an array."""
+
+    target: Number
+    array: Array
+
+
+@dataclass(eq=False)
+class Assume:
+    """The replay gives up unless `condition` is `expected`."""
+
+    condition: Number
+    expected: bool
+    reason: str
+    error: BaseException | None = None
+    """What the function raises otherwise, if it is to be saved. Its traceback holds the capture."""
+
+
+@dataclass(eq=False)
+class Warn:
+    """An op's warning, given as if from the user's line."""
+
+    message: str
+    filename: str
+    line: int
+    globals: dict[str, Any]
+
+    def give(self) -> None:
+        module, seen = self.globals.get("__name__"), "__warningregistry__"
+        registry = self.globals.setdefault(seen, {})
+        warnings.warn_explicit(
+            self.message, UserWarning, self.filename, self.line, module, registry
+        )
+
+
+@dataclass(eq=False)
+class Moves:
+    """Made all at once."""
+
+    moves: list[Move]
+
+
+@dataclass(eq=False)
+class If:
+    condition: Number
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs `body`, and as long as `again` then holds, `carry` and `body` once more."""
+
+    body: Block
+    again: Number
+    carry: Block
+
+
+@dataclass(eq=False)
+class Gradient:
+    """A backward pass whose way leads through a branch or a loop, so that each call finds it."""
+
+    seeds: list[tuple[Edge, Edge]]
+    """Each root, and its gradient."""
+    targets: list[Edge]
+    results: list[Array]
+    differentiable: bool
+    witness: Record
+    """Stood for the records that were crossed: if it was freed, so must they be."""
+
+
+Instruction: TypeAlias = Any
+"""One of the classes above or, once steps are grouped, a stage, which has `reads` and `outputs`."""
+Block: TypeAlias = list[Instruction]
+
+
+def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
+    if type(instruction) is If:
+        return instruction.then, instruction.otherwise
+    return (instruction.body, instruction.carry) if type(instruction) is Loop else ()
+
+
+def walk(block: Block) -> Iterator[Instruction]:
+    for instruction in block:
+        yield instruction
+        for inner in blocks_of(instruction):
+            yield from walk(inner)
+
+
+def variables_in(*operands: Any) -> list[Variable]:
+    found = [each.array if type(each) is Edge else each for each in operands]
+    return [each for each in found if type(each) is Array or type(each) is Number]
+
+
+def reads(instruction: Instruction) -> list[Variable]:
+    """Apart from what its blocks read."""
+    match instruction:
+        case Step():
+            return variables_in(*instruction.operands, *instruction.sizes())
+        case Calculate():
+            return variables_in(*instruction.operands)
+        case Read():
+            return [instruction.array]
+        case Assume() | If():
+            return [instruction.condition]
+        case Loop():
+            return [instruction.again]
+        case Moves():
+            return variables_in(*[source for _, source in instruction.moves])
+        case Gradient():
+            seeds = [edge for pair in instruction.seeds for edge in pair]
+            return variables_in(*seeds, *instruction.targets)
+        case Warn():
+            return []
+    return list(instruction.reads)
+
+
+def writes(instruction: Instruction) -> list[Variable]:
+    """Apart from what its blocks write."""
+    match instruction:
+        case Step():
+            return variables_in(*instruction.outputs)
+        case Calculate() | Read():
+            return [instruction.target]
+        case Moves():
+            return [target for target, _ in instruction.moves]
+        case Gradient():
+            return list(instruction.results)
+        case Assume() | If() | Loop() | Warn():
+            return []
+    return list(instruction.outputs)

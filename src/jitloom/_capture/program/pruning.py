@@ -1,0 +1,85 @@
+"""Drop the instructions that neither the result nor an effect nor an assumption depends on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jitloom._capture.program.instructions import (
+    Array,
+    Assume,
+    Block,
+    Calculate,
+    Edge,
+    If,
+    Instruction,
+    Loop,
+    Moves,
+    Read,
+    Step,
+    Unread,
+    Variable,
+    Warn,
+    reads,
+    writes,
+)
+from jitloom._capture.program.numbers import hint_of
+from jitloom._capture.program.program import Program
+from jitloom._capture.program.shapes import DynamicCall
+from jitloom._engine.ir.capture import Uncapturable
+
+
+def pruned(program: Program) -> Program:
+    live, count = program.needed(), -1
+    while count != len(live):  # a loop's last instruction may feed its first
+        count, block = len(live), _kept(program.block, live)
+    for each in live:
+        if type(each) is Array and each.problem:
+            raise Uncapturable(each.problem)
+    return replace(program, block=block)
+
+
+def _kept(block: Block, live: set[Variable]) -> Block:
+    """Adds to `live` what the kept instructions read."""
+    kept = []
+    for each in reversed(block):
+        if type(each) is If:
+            each = If(each.condition, _kept(each.then, live), _kept(each.otherwise, live))
+            is_needed = bool(each.then or each.otherwise)
+        elif type(each) is Loop:
+            carry = _kept(each.carry, live)
+            each = Loop(_kept(each.body, live), each.again, carry)
+            is_needed = bool(each.body or each.carry)
+        elif type(each) is Moves:
+            each = Moves([move for move in each.moves if move.target in live])
+            is_needed = bool(each.moves)
+        else:
+            is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
+        if not is_needed and type(each) is Step and (checks := _for_its_checks(each)):
+            each, is_needed = checks, True
+        if is_needed:
+            live.update(reads(each))
+            kept.append(each)
+    return kept[::-1]
+
+
+def _matters_unused(instruction: Instruction) -> bool:
+    if type(instruction) is Step:
+        return instruction.call.start is not None  # the other ranks wait for a collective
+    if type(instruction) is Calculate:
+        return instruction.may_raise
+    return type(instruction) in (Assume, Read, Warn)  # a read raises if an index is bad
+
+
+def _for_its_checks(step: Step) -> Step | None:
+    """What is left of an unused step: the checks that the function makes at the call.
+
+    It may also have used shapes that vary, which only a replay's trace of the step checks.
+    """
+    checked = {n for check in step.call.checks if check for n in check.operands}
+    if not checked and not isinstance(step.call, DynamicCall):
+        return None
+    operands = [
+        x if n in checked else Unread(x.array.type) if type(x) is Edge else hint_of(x)
+        for n, x in enumerate(step.operands)
+    ]
+    return Step(step.call, operands, step.outputs, step.site, is_always_run=bool(checked))

@@ -1,0 +1,244 @@
+"""Write a program's instructions as the source of its replay."""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+
+from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.program.guards import listed
+from jitloom._capture.program.instructions import (
+    Array,
+    Assume,
+    Block,
+    Calculate,
+    Edge,
+    Gradient,
+    If,
+    Loop,
+    Moves,
+    Read,
+    Warn,
+    reads,
+    walk,
+    writes,
+)
+from jitloom._capture.program.numbers import FUNCTIONS, OPERATORS, Nature, is_same
+from jitloom._capture.program.program import Program
+from jitloom._capture.program.results import Rebind, all_parts
+from jitloom._capture.replay import support
+from jitloom._capture.replay.direct import Clock, Direct, renew_stragglers
+from jitloom._capture.replay.ending import Ending
+from jitloom._capture.replay.errors import Abandoned, Mismatch
+from jitloom._capture.replay.naming import Names
+from jitloom._capture.replay.source import Replay, ReplaySource
+from jitloom._capture.replay.stages import Stage, staged
+from jitloom._capture.replay.tape import Tape
+from jitloom._capture.replay.taped import Taped
+from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.signals import SIGNALS
+from jitloom._engine.tensor.records import STOPPED, Record
+
+
+def emit(
+    program: Program, front_end: FrontEnd, device: Device, clock: Clock, *, rehearses: bool = False
+) -> Replay:
+    """A replay that `rehearses` changes nothing, and returns a `Rehearsal`."""
+    emitter = _Emitter(program, front_end, device, clock)
+    source, ending = emitter.source, emitter.ending
+    emitter.declare()
+    if rehearses:
+        emitter.write(emitter.block)
+        source.add(f"return {ending.rehearsal(front_end.handle)}")
+    else:
+        emitter.write_with_effects()
+    return source.finish()
+
+
+def _is_alike(a: Array, b: Array) -> bool:
+    old, new = a.type, b.type
+    has_same_rank = len(old.shape) == len(new.shape)
+    return old.dtype is new.dtype and has_same_rank and all(map(is_same, old.shape, new.shape))
+
+
+class _Emitter:
+    def __init__(self, program: Program, front_end: FrontEnd, device: Device, clock: Clock) -> None:
+        self.program, self.front_end, self.device, self.clock = program, front_end, device, clock
+        self.block, self.last_read_by = staged(program.block, program.needed())
+        self.tape = Tape(program)
+        self.source = ReplaySource(program.guards, program.guards.lines)
+        self.names = Names(self.source, self.tape)
+        self.ending = Ending(program, self.source, self.names, front_end)
+
+    def declare(self) -> None:
+        """A variable may be moved or tested on a path that has not set it, to no effect."""
+        program = self.program
+        for origin, number in program.numbers.items():
+            is_float = number.__class__ is float  # it may arrive as NumPy's
+            self.source.add(
+                f"{number.name} = {f'float({origin.name})' if is_float else origin.name}"
+            )
+        branches = [each for each in self.block if type(each) in (If, Loop)]
+        moves = [each for each in walk(self.block) if type(each) is Moves]
+        variables = {x for each in walk([*branches, *moves]) for x in writes(each)}
+        variables |= {x for each in moves for x in reads(each)} | program.needed()
+        variables -= {*[edge.array for edge in program.arrays.values()], *program.numbers.values()}
+        names = list(self.ending.shared.values())
+        for each in variables:
+            if type(each) is not Array:
+                names.append(each.name)
+            elif each.constant is None:
+                names += (
+                    [each.name, each.record_name] if self.names.has_record(each) else [each.name]
+                )
+        self.source.clear(names)
+
+    def write_with_effects(self) -> None:
+        program, last = self.program, self.block[-1] if self.block else None
+        rebinds = [each for each in program.effects if type(each) is Rebind and each.has_new_value]
+        if rebinds and type(last) is Stage and not self._is_taped(last):
+            self.write(self.block[:-1])
+            self._update_in_place(last, rebinds)
+            return
+        self.write(self.block)
+        if program.effects and program.has_backward_pass and self.tape.results:
+            written = [each.edge for each in all_parts(program.effects) if hasattr(each, "edge")]
+            values = f"[{listed(map(self.names.value, written))}]"
+            self.source.add(self.source.call(support.pass_checks, values))
+        self.ending.make_effects()
+        self.source.add(f"return {self.ending.result()}")
+
+    def _update_in_place(self, stage: Stage, rebinds: list[Rebind]) -> None:
+        """Once an input is overwritten, its handle must move on even if an interrupt comes.
+
+        Until then no signal handler may look at it.
+        """
+        handles = {
+            old: each.handle.name
+            for each in rebinds
+            if _is_alike(old := self.program.arrays[each.handle].array, each.edge.array)
+        }
+        source, direct = self.source, Direct(stage, self.device, self.clock, set(handles))
+        arguments = self._arguments(stage)
+        successors = f"({listed(handles.get(each, 'None') for each in stage.arrays)})"
+        source.continue_through(SIGNALS.deferred)
+        source.add("receipt, outputs, interrupt = [], None, None")
+        with source.indented("try:"):
+            source.add(f"outputs = {source.call(direct.run, *arguments, 'receipt')}")
+        with source.indented("finally:"), source.indented("while len(receipt) > 1:"):
+            with source.indented("try:"):
+                source.add(f"outputs = outputs or {source.call(direct.outputs, 'receipt')}")
+                self._take_outputs(stage, "outputs")
+                self.ending.make_effects(set(stage.outputs))
+                source.add(source.call(renew_stragglers, "receipt[0]", "values", successors))
+                source.add("receipt = ()")
+            source.add("except KeyboardInterrupt as error: interrupt = error")
+        source.add("if interrupt: raise interrupt")
+        source.add(f"return {self.ending.result()}")
+
+    def write(self, block: Block) -> None:
+        source = self.source
+        for each, following in zip_longest(block, block[1:]):
+            match each:
+                case Stage() if self._is_taped(each):
+                    self._taped_stage(each, is_read=type(following) is Read)
+                case Stage():
+                    direct = Direct(each, self.device, self.clock, set())
+                    self._take_outputs(each, source.call(direct.run, *self._arguments(each), "[]"))
+                case Calculate():
+                    source.add(f"{each.target.name} = {self._calculation(each)}")
+                case Read():
+                    element = source.call(support.element, self.names.value(each.array))
+                    source.add(f"{each.target.name} = {element}")
+                case Assume():
+                    self._assumption(each)
+                case Warn():
+                    source.add(source.call(each.give))
+                case Moves():
+                    self._moves(each)
+                case If():
+                    with source.indented(f"if {each.condition.name}:"):
+                        self.write(each.then)
+                    with source.indented("else:"):
+                        self.write(each.otherwise)
+                case Loop():
+                    with source.indented("while True:"):
+                        self.write(each.body)
+                        source.add(f"if not {each.again.name}: break")
+                        self.write(each.carry)
+                case Gradient():
+                    self._gradient(each)
+
+    def _calculation(self, calculate: Calculate) -> str:
+        operands = [f"({self.names.value(each)})" for each in calculate.operands]
+        if calculate.function in OPERATORS:
+            return f" {OPERATORS[calculate.function]} ".join(operands)
+        return self.source.call(FUNCTIONS[calculate.function], *operands)
+
+    def _assumption(self, assume: Assume) -> None:
+        source, condition = self.source, assume.condition
+        kind = Abandoned if condition.nature is Nature.VARYING else Mismatch
+        fails = f"not {condition.name}" if assume.expected else condition.name
+        source.add(f"if {fails}: raise {source.call(kind, source.constant(assume.reason))}")
+
+    def _moves(self, moves: Moves) -> None:
+        targets, values = [], []
+        for target, origin in moves.moves:
+            targets.append(target.name)
+            values.append(self.names.value(origin))
+            if type(target) is Array and type(origin) is Edge and self.names.has_record(target):
+                targets.append(target.record_name)
+                values.append(self.names.record(origin))
+        self.source.assign(targets, listed(values))
+        self._forget(self.last_read_by[moves])
+
+    def _forget(self, arrays: list[Array]) -> None:
+        self.source.clear([each.name for each in dict.fromkeys(arrays) if each.constant is None])
+
+    def _is_taped(self, stage: Stage) -> bool:
+        return not self.tape.results.isdisjoint(stage.outputs)
+
+    def _arguments(self, stage: Stage) -> list[str]:
+        """The list is all that holds a spent input, so its count tells who else does."""
+        value = self.names.value
+        self.source.add(f"values = [{listed(map(value, stage.arrays))}]")
+        self._forget(stage.spent)
+        numbers, sizes = listed(map(value, stage.numbers)), listed(map(value, stage.sizes))
+        return ["values", f"[{numbers}]", f"({sizes})"]
+
+    def _take_outputs(self, stage: Stage, outputs: str) -> None:
+        """Of a stage that is not taped, so that whichever needs a record starts a history."""
+        self.source.assign([array.name for array in stage.outputs], outputs)
+        for array in filter(self.names.has_record, stage.outputs):
+            leaf = self.source.call(stage.leaves.get(array, Record))
+            self.source.add(f"{array.record_name} = {leaf}")
+
+    def _taped_stage(self, stage: Stage, *, is_read: bool) -> None:
+        source, names = self.source, self.names
+        direct = Direct(stage, self.device, self.clock, None)
+        taped = Taped(direct, self.tape, self._trials(), is_read)
+        stopped = source.constant(STOPPED)
+        records = listed(x.record_name if names.has_record(x) else stopped for x in stage.arrays)
+        call = source.call(taped.run, f"[{records}]", *self._arguments(stage))
+        source.assign(names.targets(stage.outputs), call)
+
+    def _trials(self) -> int | None:
+        """How many calls run op by op to see whether a backward pass comes. None is all."""
+        if self.tape.is_walked or not self.front_end.tracks_by_default:
+            return None
+        tracked = [origin for origin, edge in self.program.arrays.items() if edge.flows]
+        has_parameters = any(len(origin.path) > 2 for origin in tracked)  # beyond `args[n]`
+        return 1 if has_parameters else 0
+
+    def _gradient(self, gradient: Gradient) -> None:
+        source, names = self.source, self.names
+        seeds = [f"({names.record(root)}, {names.tracked(seed)})" for root, seed in gradient.seeds]
+        zeros_on = self.device if self.front_end.tracks_by_default else None
+        call = source.call(
+            support.gradients,
+            f"[{listed(seeds)}]",
+            f"[{listed(map(names.tracked, gradient.targets))}]",
+            f"differentiable={gradient.differentiable}",
+            f"retain={gradient.witness.inputs is not None}",
+            f"zeros_on={source.constant(zeros_on)}",
+        )
+        source.assign(names.targets(gradient.results), call)

@@ -1,0 +1,173 @@
+"""The end of a replay's source: the effects, and the building of the result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.program.guards import Source, listed
+from jitloom._capture.program.instructions import Array, Edge, Moves, walk, writes
+from jitloom._capture.program.numbers import Number
+from jitloom._capture.program.program import Program
+from jitloom._capture.program.results import (
+    Choice,
+    Constant,
+    NewHandle,
+    NewObject,
+    Rebind,
+    Recipe,
+    Rows,
+    Write,
+)
+from jitloom._capture.replay import support
+from jitloom._capture.replay.naming import Names
+from jitloom._capture.replay.source import ReplaySource
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.records import STOPPED, Record
+
+
+class Rehearsal(NamedTuple):
+    """What a replay returns that leaves its effects unmade."""
+
+    result: Any
+    effects: list[tuple[Write | Rebind, Any, Any, Any]]
+    """Each with its object, its key, and the value that it would set."""
+
+
+class Ending:
+    def __init__(
+        self, program: Program, source: ReplaySource, names: Names, front_end: FrontEnd
+    ) -> None:
+        self.program, self.source, self.names = program, source, names
+        self._attach = front_end.attach
+        moves = [each for each in walk(program.block) if type(each) is Moves]
+        self._joined = {variable for each in moves for variable in writes(each)}
+        uses = Counter(map(id, program.parts()))
+        self.shared = {key: f"t{n}" for n, (key, count) in enumerate(uses.items()) if count > 1}
+        """By the identity of a recipe that is used twice, the variable that keeps its object."""
+
+    def make_effects(self, computed: Collection[Array] = ()) -> None:
+        for effect in self.program.effects:
+            if isinstance(effect, Write):
+                self._write(effect)
+            elif effect.edge.array in computed and self._is_plain_update(effect):
+                self._update(effect)
+            elif self._may_be_unwritten(effect):
+                handle, value = effect.handle.name, self.names.value(effect.edge)
+                record = self._record(effect)
+                is_written = f"{value} is not {handle}._stored or {record} is not {handle}._record"
+                with self.source.indented(f"if {is_written}:"):  # on the path that was taken
+                    self._rebind(effect)
+            else:
+                self._rebind(effect)
+
+    def result(self) -> str:
+        return self._built(self.program.result)
+
+    def rehearsal(self, kind: type[Handle]) -> str:
+        self._attach = None  # or its results would follow the function's own writes
+        effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
+        return self.source.call(Rehearsal, self.result(), f"[{effects}]")
+
+    def _rehearsed(self, effect: Write | Rebind, kind: type[Handle]) -> str:
+        if isinstance(effect, Rebind):
+            owner, key = effect.handle.name, "None"
+            value = self._handle(NewHandle(kind, Edge(effect.edge.array, STOPPED), {}))
+        else:
+            owner, key = effect.owner.name, self._built(effect.key)
+            value = "None" if effect.value is None else self._built(effect.value)
+        return f"({self.source.constant(effect)}, {owner}, {key}, {value})"
+
+    def _write(self, write: Write) -> None:
+        source, owner, key = self.source, write.owner.name, self._built(write.key)
+        if write.value is None and write.is_slot:
+            source.add(source.call(object.__delattr__, owner, key))
+        elif write.value is None:
+            source.add(f"{owner}.pop({key}, None)")
+        elif write.is_slot:
+            source.add(source.call(object.__setattr__, owner, key, self._built(write.value)))
+        else:
+            source.add(f"{owner}[{key}] = {self._built(write.value)}")
+
+    def _is_plain_update(self, rebind: Rebind) -> bool:
+        """Whether the handle only takes a value, and keeps its record or becomes a new leaf."""
+        is_leaf = self.names.record(rebind.edge) == self.source.call(Record)
+        is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
+        return is_plain and (is_leaf or not rebind.has_new_record)
+
+    def _update(self, rebind: Rebind) -> None:
+        """`_rebind`, less what only a pending value needs. A step does this for each parameter."""
+        handle, value = rebind.handle.name, self.names.value(rebind.edge)
+        self.source.add(f"cell = {handle}._cell; cell.value = {value}; cell.version += 1")
+        if rebind.has_new_record:
+            self.source.add(f"{handle}._start_gradient()")
+
+    def _may_be_unwritten(self, rebind: Rebind) -> bool:
+        return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped
+
+    def _record(self, rebind: Rebind) -> str:
+        own = f"{rebind.handle.name}._record"
+        return self.names.record(rebind.edge) if rebind.has_new_record else own
+
+    def _rebind(self, rebind: Rebind) -> None:
+        source, handle = self.source, rebind.handle.name
+        if rebind.was_stopped:
+            source.add(f"{handle}._stop_gradient()")
+        record = self._record(rebind)
+        if rebind.has_new_value and rebind.rebinder is not None:
+            source.add(source.call(rebind.rebinder, handle, self.names.value(rebind.edge), record))
+        elif rebind.has_new_value:
+            source.add(f"{handle}._rebind({self.names.value(rebind.edge)}, {record})")
+        elif rebind.has_new_record:
+            source.add(source.call(support.give_record, handle, record))
+
+    def _built(self, recipe: Recipe) -> str:
+        if type(recipe) is Number or type(recipe) is Source:
+            return recipe.name
+        if type(recipe) is Constant:
+            return self.source.constant(recipe.value)
+        code, name = self._new(recipe), self.shared.get(id(recipe))
+        return code if name is None else f"({name} if {name} is not None else ({name} := {code}))"
+
+    def _new(self, recipe: Recipe) -> str:
+        match recipe:
+            case Choice(selector=selector):
+                *others, (_, last) = recipe.options.items()
+                tests = [f"{self._built(x)} if {selector.name} == {n} else " for n, x in others]
+                return f"({''.join(tests)}{self._built(last)})"
+            case Rows():
+                stacked = self._built(recipe.stacked)
+                first = map(self._built, recipe.first)
+                return self.source.call(support.rows, stacked, repr(recipe.are_numbers), *first)
+            case NewHandle():
+                return self._handle(recipe)
+        return self._object(recipe)
+
+    def _handle(self, recipe: NewHandle) -> str:
+        source, edge = self.source, recipe.edge
+        record = self.names.record(edge)
+        if edge.flows and edge.array in self._joined:
+            record = source.call(support.unowned, record)
+        kind = source.constant(recipe.kind)
+        code = source.call(support.plain_handle, kind, self.names.value(edge), record)
+        if recipe.link and self._attach is not None:
+            code = source.call(self._attach, code, *map(self._built, recipe.link))
+        if recipe.attributes:
+            return source.call(support.with_attributes, code, self._attributes(recipe))
+        return code
+
+    def _object(self, recipe: NewObject) -> str:
+        items = listed(map(self._built, recipe.items or ()))
+        if recipe.kind is tuple:
+            return f"({items})"
+        if recipe.kind is list:
+            return f"[{items}]"
+        kind = self.source.constant(recipe.kind)
+        items = "None" if recipe.items is None else f"[{items}]"
+        return self.source.call(support.new_object, kind, items, self._attributes(recipe))
+
+    def _attributes(self, recipe: NewHandle | NewObject) -> str:
+        constant, pairs = self.source.constant, recipe.attributes.items()
+        return "{" + listed(f"{constant(name)}: {self._built(x)}" for name, x in pairs) + "}"

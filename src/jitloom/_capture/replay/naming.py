@@ -1,0 +1,45 @@
+"""What a program's variables are called in the source of its replay."""
+
+from __future__ import annotations
+
+from jitloom._capture.program.instructions import Array, Edge, Variable
+from jitloom._capture.program.numbers import Number
+from jitloom._capture.replay import support
+from jitloom._capture.replay.source import ReplaySource
+from jitloom._capture.replay.tape import Tape
+from jitloom._engine.tensor.records import STOPPED
+
+
+class Names:
+    def __init__(self, source: ReplaySource, tape: Tape) -> None:
+        self._source, self._tape = source, tape
+
+    def value(self, operand: object) -> str:
+        """Of a variable, an edge or a constant."""
+        if type(operand) is Edge:
+            operand = operand.array
+        if type(operand) is Number:
+            return operand.name
+        if type(operand) is Array:
+            is_constant = operand.constant is not None
+            return self._source.constant(operand.constant) if is_constant else operand.name
+        return self._source.constant(operand)
+
+    def has_record(self, variable: Variable) -> bool:
+        return type(variable) is Array and variable in self._tape.arrays
+
+    def record(self, edge: Edge) -> str:
+        if not edge.flows:
+            return self._source.constant(STOPPED)
+        if self.has_record(edge.array):
+            return edge.array.record_name
+        is_freed = edge.array in self._tape.freed
+        return self._source.call(support.freed if is_freed else type(edge.record))
+
+    def tracked(self, edge: Edge) -> str:
+        return f"({self.value(edge)}, {self.record(edge)})"
+
+    def targets(self, arrays: list[Array]) -> list[str]:
+        """For a call that gives the values of `arrays`, and then their records."""
+        records = [each.record_name if self.has_record(each) else "_" for each in arrays]
+        return [each.name for each in arrays] + records

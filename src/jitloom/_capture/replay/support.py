@@ -1,0 +1,117 @@
+"""What generated code calls, apart from stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import MemberDescriptorType
+from typing import Any
+from weakref import ref
+
+from jitloom._capture.replay import expanding
+from jitloom._capture.replay.errors import Abandoned
+from jitloom._capture.tracer.values import is_written_in_python
+from jitloom._engine.backends.base import Device
+from jitloom._engine.ir.call import call_for
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ops import indexing
+from jitloom._engine.ops.subscripts import WHOLE
+from jitloom._engine.runtime.flush import flush
+from jitloom._engine.runtime.value import UNCHECKED, Value, record
+from jitloom._engine.tensor.backward import free, propagate
+from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.records import STOPPED, Record, Tracked
+
+plain_handle = Handle._of.__func__  # type: ignore[attr-defined]
+_ZEROS = Composite(expanding.zeros)
+
+
+def zeros(type: ArrayType, device: Device) -> Value:
+    value: Value = record(call_for(_ZEROS, (), (("type", type),)), [], device, None)[0]
+    return value
+
+
+def element(value: Value) -> Any:
+    if value.call is not None:
+        flush([value])
+    return value.device.read(value.memory, value.type.dtype, 1).item()
+
+
+def pass_checks(values: list[Value | None]) -> None:
+    """A step raises for a bad index before it has any effect, so a replay must give up by then."""
+    if UNCHECKED:
+        flush([each for each in values if each is not None])
+
+
+def gradients(
+    seeds: Sequence[tuple[Record, Tracked]],
+    targets: Sequence[Tracked],
+    *,
+    differentiable: bool,
+    retain: bool,
+    zeros_on: Device | None,
+) -> list[Any]:
+    """Their values and then their records. Given a device, one without a path is zero."""
+    wanted = {history for _, history in targets if not history.stopped}
+    live = [(root, seed) for root, seed in seeds if not root.stopped]
+    found, path = propagate(live, wanted, differentiable=differentiable)
+    if not retain:
+        free(path)
+    results = []
+    for value, history in targets:
+        if history in found:
+            results.append(found[history])
+        elif zeros_on is None:
+            raise Abandoned("the loss does not reach a parameter on this path")
+        else:
+            results.append((zeros(value.type, zeros_on), STOPPED))
+    return [value for value, _ in results] + [history for _, history in results]
+
+
+def freed() -> Record:
+    """A record that no backward pass may cross."""
+    return Record(None, (), None)
+
+
+def unowned(history: Record) -> Record:
+    """For a record that, on some paths, is that of an input."""
+    if history.stopped or history.owner() is None:
+        return history
+    return Record(lambda grads: grads, (history,), (), (None,))
+
+
+def new_object(kind: type, items: list[Any] | None, attributes: dict[str, Any]) -> Any:
+    """An instance, made by its built-in base alone so that no code of the class runs."""
+    base: Any = next(each for each in kind.__mro__ if not is_written_in_python(each))
+    if issubclass(base, tuple | frozenset):
+        return with_attributes(base.__new__(kind, items), attributes)
+    made = base.__new__(kind)
+    if items and issubclass(base, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(made, key, value)
+    elif items:
+        base.__init__(made, items)
+    return with_attributes(made, attributes)
+
+
+def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+    for name, value in attributes.items():
+        if type(getattr(type(made), name, None)) is MemberDescriptorType:
+            object.__setattr__(made, name, value)
+        else:
+            vars(made)[name] = value
+    return made
+
+
+def rows(stacked: Handle, are_numbers: bool, *first: Handle) -> list[Any]:
+    if are_numbers:
+        return list(stacked._read().tolist())
+    count, *others = stacked._stored.type.shape
+    keys = [(("key", (n, *[WHOLE] * len(others))),) for n in range(len(first), count)]
+    return [*first, *[apply(type(stacked), indexing.select, (stacked,), key) for key in keys]]
+
+
+def give_record(handle: Handle, history: Record) -> None:
+    handle._record = history
+    if history is not STOPPED:
+        history.owner = ref(handle)

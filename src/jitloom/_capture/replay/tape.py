@@ -1,0 +1,101 @@
+"""Which arrays need a gradient record in a replay. In a training step, none does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jitloom._capture.program.instructions import Array, Edge, Gradient, Moves, Step, walk
+from jitloom._capture.program.program import Program
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.tensor.records import Record
+
+
+class _Link(NamedTuple):
+    """A gradient may flow back from `child` to `parent`."""
+
+    parent: Array
+    child: Array
+
+
+class Tape:
+    def __init__(self, program: Program) -> None:
+        instructions = list(walk(program.block))
+        passes = [each for each in instructions if type(each) is Gradient]
+        taped = [x for each in instructions if type(each) is Step for x in _taped_outputs(each)]
+        links = [link for each in instructions for link in _links_of(each)]
+        freed = set() if passes else {array for _, array, record in taped if _is_freed(record)}
+        inputs = {edge.array for edge in program.arrays.values() if edge.flows}
+        escaping = {edge.array for edge in program.escaping() if edge.flows} - freed
+        targets = {edge.array for each in passes for edge in each.targets}
+        seeds = {e.array for each in passes for pair in each.seeds for e in pair if e.flows}
+
+        self.is_walked = bool(passes)
+        """Whether the replay itself differentiates."""
+        self.visible = escaping | targets
+        """The arrays that a gradient may be asked for, besides the inputs."""
+        whole = [link for link in links if link.child not in freed]
+        moved = [move.target for each in instructions if type(each) is Moves for move in each.moves]
+        undecided = {each for each in moved if type(each) is Array and each.may_be_stopped}
+        crossed = _between(inputs | self.visible | undecided, escaping | seeds, whole)
+        self.results = {link.child for link in crossed}
+        """The arrays whose records have parents."""
+        self.arrays = inputs | targets | self.results | (undecided & escaping)
+        """All that have a record."""
+        self.arrays |= {link.parent for link in crossed}
+        self.arrays.update(*[each.results for each in passes if each.differentiable])
+        self.freed = _reached(freed, links) - self.results
+        """A backward pass has freed their history, so another must be refused."""
+
+        in_python = {x for step, x, record in taped if step.has_python_gradient or record.hook}
+        if not in_python.isdisjoint(self.results | escaping | seeds):
+            raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")
+
+
+def _taped_outputs(step: Step) -> Iterator[tuple[Step, Array, Record]]:
+    for output, record in zip(step.outputs, step.records, strict=False):
+        if output is not None and not record.stopped:
+            yield step, output, record
+
+
+def _links_of(instruction: object) -> list[_Link]:
+    match instruction:
+        case Moves(moves=moves):
+            return [
+                _Link(origin.array, target)
+                for target, origin in moves
+                if type(target) is Array and type(origin) is Edge and origin.flows
+            ]
+        case Step(operands=operands):
+            parents = [each.array for each in operands if type(each) is Edge and each.flows]
+            return [
+                _Link(x, output) for _, output, _ in _taped_outputs(instruction) for x in parents
+            ]
+        case Gradient(differentiable=True, seeds=seeds, results=results):
+            return [_Link(root.array, result) for root, _ in seeds for result in results]
+    return []
+
+
+def _is_freed(record: Record) -> bool:
+    return record.inputs is None or (type(record.step) is int and record.parents[0].inputs is None)
+
+
+def _between(starts: set[Array], ends: set[Array], links: list[_Link]) -> list[_Link]:
+    """The links that lie on a way from one of `starts` to one of `ends`."""
+    after = _reached(starts, links)
+    before = _reached(ends, [(child, parent) for parent, child in links])
+    return [link for link in links if link.parent in after and link.child in before]
+
+
+def _reached(starts: set[Array], links: Iterable[tuple[Array, Array]]) -> set[Array]:
+    following = defaultdict(list)
+    for a, b in links:
+        following[a].append(b)
+    seen, waiting = set(starts), list(starts)
+    while waiting:
+        for each in following[waiting.pop()]:
+            if each not in seen:
+                seen.add(each)
+                waiting.append(each)
+    return seen

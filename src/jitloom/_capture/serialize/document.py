@@ -1,0 +1,255 @@
+"""A program as the JSON document of a file."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.program.guards import Source
+from jitloom._capture.program.instructions import (
+    Array,
+    Assume,
+    Block,
+    Calculate,
+    Edge,
+    If,
+    Loop,
+    Moves,
+    Read,
+)
+from jitloom._capture.program.numbers import Number
+from jitloom._capture.program.program import Program
+from jitloom._capture.program.results import (
+    Choice,
+    Constant,
+    NewHandle,
+    NewObject,
+    Rebind,
+    Recipe,
+    Rows,
+    Write,
+    all_parts,
+)
+from jitloom._capture.replay.stages import Stage, staged
+from jitloom._capture.serialize.lowering import Json, scalar, variants
+from jitloom._capture.serialize.sampling import sizes_met
+from jitloom._capture.serialize.weights import Weights
+from jitloom._capture.spec import InputSpec
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.tensor.generator import GENERATOR
+
+_VAGUE_ERRORS = "RuntimeError", "Exception", "BaseException", "object"
+
+
+def _plain(value: Any) -> Json:
+    if value is not None and not isinstance(value, bool | int | float | str):
+        raise Uncapturable(f"it takes or gives a {type(value).__name__}, which a file cannot hold")
+    return scalar(value)
+
+
+class Writer:
+    def __init__(self, program: Program, front_end: FrontEnd, module: Any) -> None:
+        self.program = program
+        self.block, _ = staged(program.block, program.needed())
+        self.weights = Weights(front_end, module)
+        self._uses = Counter(map(id, all_parts([program.result])))
+        self._has_rows = front_end.has_rows
+        self._shared: dict[int, int] = {}
+        self._numbers: dict[Array | Number, int] = {}
+        self._inputs = {source.path: edge for source, edge in program.arrays.items()}
+        extents = [n for source, n in program.numbers.items() if source.axis is not None]
+        self._samples = sizes_met(self.block, extents)
+
+    def document(self, specs: list[Any], names: list[str]) -> dict[str, Json]:
+        program = self.program
+        arguments = [
+            {"name": names[n] if n < len(names) else f"argument {n}"}
+            | self._argument(spec, ("args", n))
+            for n, spec in enumerate(specs)
+        ]
+        document = {
+            "arguments": arguments,
+            "block": self._block(self.block),
+            "result": self._recipe(program.result),
+            "effects": [self._effect(each) for each in program.effects if type(each) is Rebind],
+            "elements": [
+                self._variable(program.arrays[each.handle].array)
+                for each in program.effects
+                if type(each) is Rebind and each.rebinder is not None and self._has_rows
+            ],
+            "random": self._stream(),
+            "training": sorted(program.modes),
+            "distinct": program.compares_arrays,
+        }
+        return document | {"weights": list(self._weights()), "variables": len(self._numbers)}
+
+    def _variable(self, variable: Array | Number) -> int:
+        return self._numbers.setdefault(variable, len(self._numbers))
+
+    def _variables(self, variables: Iterable[Array | Number]) -> list[int]:
+        return list(map(self._variable, variables))
+
+    def _operand(self, operand: Any) -> Json:
+        if type(operand) is Edge:
+            stops = not operand.flows and operand.array.type.dtype.is_float
+            return {"stopped" if stops else "variable": self._variable(operand.array)}
+        if type(operand) in (Array, Number):
+            return {"variable": self._variable(operand)}
+        return {"value": _plain(operand)}
+
+    def _argument(self, spec: Any, path: tuple[Any, ...]) -> Json:
+        if isinstance(spec, dict):
+            pairs = [
+                [_plain(key), self._argument(each, (*path, key))] for key, each in spec.items()
+            ]
+            return {"dict": pairs, "seen": self.program.seen_keys.get(path)}
+        if isinstance(spec, list | tuple):
+            return {"list": [self._argument(each, (*path, n)) for n, each in enumerate(spec)]}
+        if not isinstance(spec, InputSpec):
+            return {"value": _plain(spec)}
+        edge = self._inputs.pop(path, None)
+        extents = edge.array.type.shape if edge else ()
+        return {
+            **({"name": spec.name} if spec.name else {}),
+            "shape": spec.shape,
+            "dtype": spec.dtype,
+            "to": edge and self._variable(edge.array),
+            "extents": [self._variable(n) if isinstance(n, Number) else None for n in extents],
+        }
+
+    def _weights(self) -> Iterator[Json]:
+        """Those that have been given a variable, so this comes last."""
+        for source, (array, _) in self.program.arrays.items():
+            if source.path[0] != "args" and array in self._numbers:
+                found = self.weights.add(self.program.examples[source], source.description)
+                yield found | {"to": self._numbers[array]}
+        for variable, number in self._numbers.items():
+            if type(variable) is Array and variable.constant is not None:
+                yield self.weights.add_constant(variable.constant) | {"to": number}
+
+    def _stream(self) -> Json:
+        """Random numbers are the one thing from outside, other than arrays, that it may use."""
+        stream, end = (id(GENERATOR), "__dict__"), None
+        for write in self.program.effects:
+            if not isinstance(write, Write):
+                continue
+            if write.owner.path != stream or write.key.value != "offset":
+                what = write.owner.description or "a global"
+                raise Uncapturable(f"it writes to {what}, which would not be saved")
+            end = write.value
+        if end is None:
+            return None
+        numbers = {source.path: number for source, number in self.program.numbers.items()}
+        return self._variables([numbers[*stream, "key"], numbers[*stream, "offset"], end])
+
+    def _effect(self, rebind: Rebind) -> Json:
+        target = self.program.arrays[rebind.handle].array
+        keeps_history = rebind.handle.path[0] == "args"
+        return [self._variable(target), self._operand(rebind.edge), keeps_history]
+
+    def _block(self, block: Block) -> Json:
+        return [self._instruction(each) for each in block]
+
+    def _instruction(self, each: Any) -> Json:
+        variable = self._variable
+        match each:
+            case Stage():
+                samples = self._samples.get(each, []) if each.sizes else [()]
+                return {
+                    "op": "stage",
+                    "inputs": self._variables(each.inputs),
+                    "sizes": self._variables(each.sizes),
+                    "outputs": self._variables(each.outputs),
+                    "flows": _flows(each),
+                    "variants": variants(each, samples),
+                }
+            case Calculate(target, function, operands):
+                args = list(map(self._operand, operands))
+                return {
+                    "op": "calculate",
+                    "function": function,
+                    "args": args,
+                    "to": variable(target),
+                }
+            case Read():
+                return {"op": "read", "from": variable(each.array), "to": variable(each.target)}
+            case Assume():
+                test = {"op": "require", "test": variable(each.condition), "is": each.expected}
+                return test | _error(each.error)
+            case Moves():
+                moves = [[variable(target), self._operand(origin)] for target, origin in each.moves]
+                return {"op": "move", "moves": moves}
+            case If():
+                paths = {"then": self._block(each.then), "else": self._block(each.otherwise)}
+                return {"op": "if", "test": variable(each.condition), **paths}
+            case Loop():
+                blocks = {"body": self._block(each.body), "carry": self._block(each.carry)}
+                return {"op": "loop", "test": variable(each.again), **blocks}
+        raise Uncapturable("it takes a gradient through a branch or a loop")
+
+    def _recipe(self, recipe: Recipe) -> Json:
+        made = self._made(recipe)
+        if type(recipe) in (Choice, NewHandle, NewObject, Rows) and self._uses[id(recipe)] > 1:
+            return {"shared": [self._shared.setdefault(id(recipe), len(self._shared)), made]}
+        return made
+
+    def _made(self, recipe: Recipe) -> Json:
+        if type(recipe) is Number:
+            return self._operand(recipe)
+        match recipe:
+            case Source() if recipe in self.program.arrays:
+                return self._operand(self.program.arrays[recipe].array)
+            case Constant():
+                return self._operand(recipe.value)
+            case NewHandle(link=[base, *path]) if self._has_rows:
+                steps = [x.value if type(x) is Constant else x.items for x in path]
+                at = [[self._operand(getattr(x, "value", x)) for x in each] for each in steps]
+                return {"row": [self._operand(recipe.edge), self._recipe(base), at]}
+            case NewHandle():
+                return {"array": self._operand(recipe.edge)}
+            case Rows():
+                kind = "numbers" if recipe.are_numbers else "rows"
+                rows = {kind: self._operand(recipe.stacked.edge)}
+                first = list(map(self._recipe, recipe.first))
+                return {"starting": [first, rows]} if first else rows
+            case Choice() if len(recipe.options) == 1:
+                return self._recipe(*recipe.options.values())
+            case Choice():
+                options = [[code, self._recipe(each)] for code, each in recipe.options.items()]
+                return {"choice": options, "by": self._variable(recipe.selector)}
+            case NewObject() if dataclasses.is_dataclass(recipe.kind) and recipe.items is None:
+                return {"dict": [[k, self._recipe(v)] for k, v in recipe.attributes.items()]}
+            case NewObject(items=list() as items) if issubclass(recipe.kind, dict):
+                keys = [_plain(getattr(each, "value", each)) for each in items[::2]]
+                return {"dict": list(zip(keys, map(self._recipe, items[1::2]), strict=True))}
+            case NewObject(items=list() as items) if issubclass(recipe.kind, list | tuple):
+                kind = "list" if issubclass(recipe.kind, list) else "tuple"
+                return {kind: list(map(self._recipe, items))}
+        what = recipe.description if isinstance(recipe, Source) else f"a {recipe.kind.__name__}"
+        raise Uncapturable(f"it returns {what}, which a file cannot hold")
+
+
+def _flows(stage: Stage) -> list[list[int] | None]:
+    """For each output, the inputs that it has its gradient from. None if it has one anyway."""
+    flows: dict[Any, set[int | None]] = {each: {n} for n, each in enumerate(stage.arrays)}
+    for step in stage.steps:
+        edges = [each for each in step.operands if type(each) is Edge and each.flows]
+        behind = {n for each in edges for n in flows.get(each.array, ())} if edges else {None}
+        pairs = zip(step.outputs, step.records, strict=False)
+        flows |= {output: set(behind) for output, record in pairs if not record.stopped}
+    found = [flows.get(each, set()) for each in stage.outputs]
+    return [None if None in each else sorted(n or 0 for n in each) for each in found]
+
+
+def _error(error: BaseException | None) -> dict[str, str]:
+    if error is None:
+        return {"error": "ValueError", "message": "It was not saved for these sizes or numbers."}
+    bases = type(error).__mro__
+    names = [base.__name__ for base in bases if getattr(builtins, base.__name__, None) is base]
+    # Our own errors are also the built-in that callers catch, which may come after RuntimeError.
+    specific = [name for name in names if name not in _VAGUE_ERRORS]
+    return {"error": (specific or names)[0], "message": str(error)}

@@ -1,0 +1,163 @@
+"""A stage as graphs of primitives: one for each class of sizes that its ops tell apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jitloom._capture.program.instructions import Step
+from jitloom._capture.replay.expanding import call_like_captured, input_types
+from jitloom._capture.replay.stages import Stage
+from jitloom._capture.serialize.graphs import classes_of
+from jitloom._engine.ir.autodiff import WithGradient, value_inputs
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
+from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Lookup, Symbol, terms_of
+from jitloom._engine.ir.index_map import IndexMap
+from jitloom._engine.ir.node import Constant, Node, Parameter, Stored, topological
+from jitloom._engine.ir.ordered import ArgSort, Scan
+from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, Reshape
+from jitloom._engine.ir.sizes import collect_guards
+from jitloom._engine.ir.specialize import matcher, traced_with_symbols
+
+MAX_VARIANTS = 24
+RULE_DEPTH = 2
+"""Declared gradients are written out to this order. Beyond it, the one of the body is taken."""
+
+Json = Any
+
+
+def scalar(value: Any) -> Json:
+    return {"float": value.hex()} if isinstance(value, float) else value
+
+
+def _expression(index: Index) -> Json:
+    terms = []
+    for atoms, factor in terms_of(index):
+        factors = [*map(_atom, atoms)] if factor == 1 and atoms else [factor, *map(_atom, atoms)]
+        terms.append(factors[0] if len(factors) == 1 else ["*", *factors])
+    return terms[0] if len(terms) == 1 else ["+", *terms]
+
+
+def _atom(atom: Atom) -> Json:
+    if isinstance(atom, Symbol):
+        return ["size", atom.slot]
+    if isinstance(atom, Axis):
+        return ["axis", int(atom.name[1:])]
+    args = list(map(_expression, atom.args))
+    if isinstance(atom, Lookup):
+        return ["lookup", atom.operand, *args]
+    assert isinstance(atom, Function)
+    return [atom.name, *args]
+
+
+def _expressions(indices: Iterable[Index]) -> Json:
+    return list(map(_expression, indices))
+
+
+def _map(map: IndexMap) -> dict[str, Json]:
+    return {"index": _expressions(map.index), "mask": _expressions(map.mask)}
+
+
+def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -> Json:
+    def needed(node: Node) -> Sequence[Node]:
+        return node.args if depth < RULE_DEPTH else value_inputs(node)
+
+    numbers = {node: n for n, node in enumerate(inputs)}
+    nodes: list[Json] = []
+    for node in topological([each for each in outputs if each is not None], needed):
+        if node in numbers:
+            continue
+        if depth == RULE_DEPTH and getattr(node.primitive, "rule", None):
+            numbers[node] = numbers[node.args[0]]
+        else:
+            numbers[node] = len(inputs) + len(nodes)
+            nodes.append(_node(node, depth) | {"args": [numbers[arg] for arg in node.args]})
+    return {"nodes": nodes, "outputs": [None if x is None else numbers[x] for x in outputs]}
+
+
+def _node(node: Node, depth: int) -> dict[str, Json]:
+    shape, dtype = _expressions(node.extents), node.dtype.name
+    match node.primitive:
+        case Constant(value=value):
+            return {"op": "constant", "value": scalar(value), "dtype": dtype, "shape": shape}
+        case Elementwise(name=name):
+            return {"op": name} | ({"dtype": dtype} if name == "cast" else {})
+        case Reshape():
+            return {"op": "reshape", "shape": shape}
+        case Reindex(map=map):
+            return {"op": "reindex", "shape": shape, **_map(map)}
+        case ReindexReduce(op=op, map=map, onto=onto):
+            return {"op": "reindex_reduce", "by": op, "onto": onto, "shape": shape, **_map(map)}
+        case IndexValue(expr=expr):
+            return {"op": "index", "value": _expression(expr), "dtype": dtype, "shape": shape}
+        case CheckIndex(what=what):
+            return {"op": "check", "what": what}
+        case Stored(order=order):
+            return {"op": "stored", "order": order}
+        case Scan(op=op):
+            return {"op": "scan", "by": op}
+        case ArgSort(descending=descending):
+            return {"op": "argsort", "descending": descending}
+        case WithGradient(rule=None):
+            return {"op": "detach"}
+        case WithGradient(rule=rule) if rule is not None:
+            like = node, node, *node.args[1:]
+            inputs = [Node(Parameter(n), (), each.type) for n, each in enumerate(like)]
+            return {"op": "with_gradient", "rule": _graph(inputs, rule(*inputs), depth + 1)}
+    raise Uncapturable(f"the format has no primitive for {node.primitive}")
+
+
+class _Variant(NamedTuple):
+    document: Json
+    matches: Callable[[list[int]], bool]
+    """Whether its guards hold for these magnitudes."""
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        is_of_class = classes_of(sizes) == self.document["classes"]
+        return is_of_class and self.matches(list(map(abs, sizes)))
+
+
+def variants(stage: Stage, samples: Iterable[tuple[int, ...]]) -> list[Json]:
+    """Enough to cover each of the `samples` of its sizes at which the stage can run at all."""
+    found: list[_Variant] = []
+    steps = [step for step in stage.steps if step.sizes()]
+    for sizes in samples:
+        if len(found) == MAX_VARIANTS:
+            break
+        if not any(each.covers(sizes) for each in found) and _can_run(stage, steps, sizes):
+            found.append(_variant(stage, sizes))
+    return [each.document for each in found]
+
+
+def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
+    size_of = stage.size_of(sizes)
+    for n, step in enumerate(steps):
+        try:
+            call_like_captured(step, size_of)
+        except (ArithmeticError, IndexError, ValueError):
+            steps.insert(0, steps.pop(n))  # it will probably refuse the next sample too
+            return False
+    return True
+
+
+def _variant(stage: Stage, sizes: tuple[int, ...]) -> _Variant:
+    def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
+        types = input_types(stage, stage.size_of(symbolic))
+        inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
+        return inputs, stage.op(*inputs, sizes=tuple(symbolic))
+
+    slots: list[Index] = [Symbol(n, abs(x)) if abs(x) > 1 else abs(x) for n, x in enumerate(sizes)]
+    (inputs, outputs), slots, guards = traced_with_symbols(trace, sizes, slots)
+    with collect_guards() as of_gradients:
+        graph = _graph(inputs, outputs, 0)
+    guards = guards | of_gradients
+    document = {
+        "classes": classes_of(sizes),
+        "sizes": _expressions(slots),
+        "guards": [[_expression(each.expr), each.relation] for each in guards],
+        "inputs": [{"dtype": x.dtype.name, "shape": _expressions(x.extents)} for x in inputs],
+        "example": sizes,
+        **graph,
+    }
+    return _Variant(document, matcher(slots, guards))

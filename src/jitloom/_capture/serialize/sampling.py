@@ -1,0 +1,109 @@
+"""The sizes that each stage may meet, found by running only the host's part of a program."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom._capture.program.instructions import Assume, Block, Calculate, If, Loop, Moves, Read
+from jitloom._capture.program.numbers import FUNCTIONS, Number
+from jitloom._capture.replay.stages import Stage
+
+MAX_STARTS = 81
+MAX_PATHS = 24
+ROUNDS = 5
+_READ_INTS = 5, 2, 1, 0
+
+Known = dict[Number, Any]
+"""The numbers on one path. Those that depend on data are None or absent."""
+
+
+def sizes_met(block: Block, extents: Sequence[Number]) -> dict[Stage, list[tuple[int, ...]]]:
+    """The most general sizes come first, so that their graphs cover most of the others."""
+    chance = random.Random(0)
+    hint = max([int(each.hint) for each in extents], default=0)
+    starts = list(
+        itertools.islice(itertools.product((hint, 2, 1), repeat=len(extents)), MAX_STARTS)
+    )
+    for _ in range(MAX_STARTS if extents else 0):
+        # Extents that must agree are common, so each start draws from only three sizes.
+        sizes = [chance.choice([1, hint, 2 * hint, *chance.sample(range(2, hint + 9), 2)])]
+        sizes += [chance.randint(2, 9), chance.randint(2, 2 * hint)]
+        starts.append(tuple(chance.choices(sizes, k=len(extents))))
+    met: dict[Stage, dict[tuple[int, ...], None]] = defaultdict(dict)
+    for start in dict.fromkeys(starts):
+        _Paths(met, chance).run(block, [dict(zip(extents, start, strict=True))])
+    return {stage: sorted(found, key=_generality, reverse=True) for stage, found in met.items()}
+
+
+def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
+    return -sum(abs(size) < 8 for size in sizes), len({size for size in sizes if abs(size) > 1})
+
+
+class _Paths:
+    def __init__(self, met: dict[Stage, dict[tuple[int, ...], None]], chance: random.Random):
+        self.met, self.chance = met, chance
+
+    def run(self, block: Block, paths: list[Known]) -> list[Known]:
+        for each in block:
+            if not paths:
+                break
+            paths = self._after(each, paths)
+            if len(paths) > MAX_PATHS:
+                paths = self.chance.sample(paths, MAX_PATHS)
+        return paths
+
+    def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
+        match instruction:
+            case Stage():
+                for known in paths:
+                    sizes: Any = tuple(map(known.get, instruction.sizes))
+                    if None not in sizes:
+                        self.met[instruction][sizes] = None
+            case Calculate() | Read():
+                return [found for known in paths for found in _with_result(instruction, known)]
+            case Assume():
+                return _where(paths, instruction.condition, instruction.expected)
+            case Moves():
+                moves = [(a, b) for a, b in instruction.moves if type(a) is Number]
+                for known in paths:
+                    known.update([(a, _value(known, b)) for a, b in moves])
+            case If(condition=condition):
+                taken = self.run(instruction.then, _where(paths, condition, True))
+                return taken + self.run(instruction.otherwise, _where(paths, condition, False))
+            case Loop(again=again):
+                ended: list[Known] = []
+                for _ in range(ROUNDS):
+                    paths = self.run(instruction.body, paths)
+                    ended += map(dict, paths)
+                    paths = self.run(instruction.carry, _where(paths, again, True))
+                return ended
+        return paths
+
+
+def _value(known: Known, operand: Any) -> Any:
+    return known.get(operand) if type(operand) is Number else operand
+
+
+def _where(paths: list[Known], condition: Number, outcome: bool) -> list[Known]:
+    fitting = [known for known in paths if known.get(condition) in (None, outcome)]
+    return [known | {condition: outcome} for known in fitting]
+
+
+def _with_result(instruction: Calculate | Read, known: Known) -> list[Known]:
+    target = instruction.target
+    known[target] = None
+    if isinstance(instruction, Calculate):
+        given = [known.get(each) for each in instruction.operands if type(each) is Number]
+        if None not in given or instruction.function == "choose":
+            try:
+                operands = [_value(known, each) for each in instruction.operands]
+                known[target] = FUNCTIONS[instruction.function](*operands)
+            except (ArithmeticError, LookupError, ValueError):
+                return []
+    if known[target] is None and type(target.hint) is int:
+        return [known | {target: value} for value in _READ_INTS]
+    return [known]

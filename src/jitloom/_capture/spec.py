@@ -1,0 +1,103 @@
+"""Declaring what the arguments of a function look like."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitloom._capture.tracer.values import Immutable
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._engine.tensor.handle import Handle
+
+
+@dataclass(frozen=True, init=False)
+class InputSpec(Immutable):
+    """The shape and dtype of an array. An extent of None or -1 may differ from call to call."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+    name: str | None
+
+    def __init__(
+        self, shape: Sequence[int | None], dtype: Any = "float32", name: str | None = None
+    ) -> None:
+        try:
+            extents = [None if n is None or n == -1 else operator.index(n) for n in shape]
+        except TypeError:
+            raise TypeError(f"InputSpec takes a shape of ints and None, not {shape!r}.") from None
+        if any(n is not None and n < 0 for n in extents):
+            raise ShapeError(f"InputSpec got the shape {list(shape)}, with a negative extent.")
+        is_numpy = isinstance(dtype, np.dtype | type)
+        spelled = np.dtype(dtype).name if is_numpy else str(dtype).rpartition(".")[2]
+        vars(self).update(shape=tuple(extents), dtype=dtype_named(spelled).name, name=name)
+
+    @classmethod
+    def from_tensor(cls, x: Handle, name: str | None = None) -> InputSpec:
+        return cls(x._stored.type.shape, x._stored.type.dtype.name, name)
+
+    @property
+    def dynamic_axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, extent in enumerate(self.shape) if extent is None)
+
+    def check(self, who: str, what: str, x: Any) -> None:
+        what = self.name or what
+        if not isinstance(x, Handle):
+            raise TypeError(f"{who} expects an array as {what}, but got a {type(x).__name__}.")
+        shape, dtype = x._stored.type.shape, x._stored.type.dtype
+        pairs = zip(self.shape, shape, strict=False)
+        if len(shape) != len(self.shape) or any(n not in (None, size) for n, size in pairs):
+            raise ShapeError(
+                f"{who} expects {what} to have the shape {list(self.shape)}, but got {list(shape)}."
+            )
+        if dtype.name != self.dtype:
+            raise DTypeError(f"{who} expects {what} to be {self.dtype}, but got {dtype}.")
+
+
+def normalised(who: str, specs: Any) -> list[Any]:
+    """An entry for each argument, in which arrays have become the specs that they fit."""
+    if isinstance(specs, InputSpec | Handle):
+        specs = [specs]
+    if not isinstance(specs, list | tuple):
+        raise TypeError(f"{who} takes a list as input_spec, but got a {type(specs).__name__}.")
+    return [_normalised(each) for each in specs]
+
+
+def _normalised(spec: Any) -> Any:
+    if isinstance(spec, Handle):
+        return InputSpec.from_tensor(spec)
+    if isinstance(spec, Mapping):
+        return {key: _normalised(each) for key, each in spec.items()}
+    if isinstance(spec, list | tuple):
+        return getattr(spec, "_make", type(spec))(map(_normalised, spec))
+    return spec
+
+
+def parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def matched(who: str, what: str, spec: Any, value: Any) -> Iterator[tuple[InputSpec, Handle]]:
+    """Each spec with its array, once that has been checked. Other entries say nothing."""
+    if isinstance(spec, InputSpec):
+        spec.check(who, what, value)
+        yield spec, value
+    elif isinstance(spec, dict):
+        if not isinstance(value, Mapping) or not spec.keys() <= value.keys():
+            raise TypeError(f"{who} expects {what} to be a dict with the keys {list(spec)}.")
+        for key, each in spec.items():
+            yield from matched(who, f"{what}[{key!r}]", each, value[key])
+    elif isinstance(spec, list | tuple):
+        if not isinstance(value, list | tuple) or len(value) != len(spec):
+            raise TypeError(f"{who} expects {what} to be a list or tuple of {len(spec)} items.")
+        for n, each in enumerate(spec):
+            yield from matched(who, f"{what}[{n}]", each, value[n])

@@ -1,0 +1,207 @@
+"""Dicts and slots from outside: each is read through guards, and written in an overlay."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from jitloom._capture.program.guards import Source
+from jitloom._capture.program.program import SeenKeys
+from jitloom._capture.tracer.values import MISSING
+from jitloom._engine.ir.capture import Uncapturable
+
+if TYPE_CHECKING:
+    from jitloom._capture.tracer.outside import Outside
+
+_CHANGING_NAMES = frozenset(("lr", "n_step"))
+"""Keys and attributes whose numbers are inputs from the first capture on."""
+
+
+class Overlay(dict[Any, Any]):
+    """What has been written to an `OutsideDict`. `MISSING` stands for what was deleted."""
+
+    owner: OutsideDict
+
+
+class OutsideDict(MutableMapping[Any, Any]):
+    """Guards only the items that are asked for. It passes for the real one in `isinstance`."""
+
+    is_slots = False
+    is_writable = True
+    always_inputs: frozenset[str] = frozenset()
+    """The keys whose numbers are inputs under every policy."""
+
+    def __init__(self, outside: Outside, real: Any, source: Source, separator: str = "[") -> None:
+        self.outside, self.real, self.source, self.separator = outside, real, source, separator
+        """The separator is "[" for items, and otherwise what stands before an attribute's name."""
+        self.loaded: dict[Any, Any] = {}
+        self.paths: dict[Any, Hashable] = {}
+        self.writes = Overlay()
+        self.writes.owner = self
+        self._keys: tuple[Any, ...] | None = None
+        self._key_views: list[object] = []
+        self._value_views: list[object] = []
+        outside.dicts.append(self)
+
+    @property
+    def seen_keys(self) -> SeenKeys | None:
+        """What the function knows of its keys, beyond that it has those whose items were read."""
+        if self._keys is not None:
+            return "order"
+        return "absence" if any(each is MISSING for each in self.loaded.values()) else None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.real)
+
+    def original(self, key: Any) -> Any:
+        """The item as it was at the call, or `MISSING`."""
+        if key not in self.loaded:
+            self.loaded[key] = self._load(key)
+        return self.loaded[key]
+
+    def _take(self, key: Any, value: Any, source: Source) -> Any:
+        self.paths[key] = source.path
+        if key in self.always_inputs:
+            return self.outside.take_number(value, source)
+        if type(key) is str and key in _CHANGING_NAMES:
+            self.outside.experience.changing.add(source.path)
+        return self.outside.take(value, source)
+
+    def _load(self, key: Any) -> Any:
+        outside, guards, name = self.outside, self.outside.guards, self.source.name
+        real_key, source = outside.real(key), outside.source_of(key)
+        if isinstance(key, tuple) and any(map(outside.source_of, key)):
+            raise Uncapturable("it looks up a tuple of objects in a dict from outside")
+        code = guards.constant(key) if source is None else source.name
+        shown = source.description if source else repr(key)
+        what = self.source.description + (
+            f"[{shown}]" if self.separator == "[" else f"{self.separator}{key}"
+        )
+        if real_key not in self.real:
+            guards.require(f"{code} not in {name}", f"{what} has been set")
+            return MISSING
+        if type(self.real) is defaultdict:
+            guards.require(f"{code} in {name}", f"{what} is gone")
+        fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
+        return self._take(key, self.real[real_key], fetched)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        value = self.writes[key] if key in self.writes else self.original(key)
+        return default if value is MISSING else value
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key, MISSING) is not MISSING
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self and getattr(self.real, "default_factory", None) is not None:
+            if self.real.default_factory not in (dict, list, int, float):
+                raise Uncapturable("a defaultdict from outside would call its factory")
+            self[key] = self.outside.journal.born(self.real.default_factory())
+        if key not in self:
+            raise KeyError(key)
+        return self.get(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self.is_writable:
+            raise Uncapturable(f"it writes to {self.source.description}")
+        self.outside.journal.touch(self.writes)
+        was_deleted = self.writes.get(key) is MISSING
+        if was_deleted and self.original(key) is MISSING:
+            del self.writes[key]  # it comes last again
+        elif was_deleted and self.separator == "[":
+            raise Uncapturable(f"it changes the order of {self.source.description}")
+        self._outdate(self._value_views)
+        if self._key_views and (value is MISSING or key not in self):
+            self._outdate(self._key_views)
+        self.writes[key] = value
+
+    def _outdate(self, views: list[object]) -> None:
+        """They are copies, where a real dict's views would follow it."""
+        while views:
+            self.outside.doubts.spoil(views.pop(), "a view of a dict that has since changed")
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self[key] = MISSING
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key not in self and default:
+            return default[0]
+        value = self.get(key)
+        del self[key]
+        return value
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def _present(self) -> list[Any]:
+        if self._keys is None:
+            guards, name, keys = self.outside.guards, self.source.name, tuple(self.real)
+            if all(type(key) is str for key in keys):
+                test = f"tuple({name}) == {guards.constant(keys)}" if keys else f"not {name}"
+                guards.require(test, f"the keys of {self.source.description} have changed")
+                self._keys = keys
+            else:
+                source = self.outside.derived(self.source, "tuple")
+                self._keys = tuple(map(self.outside.recorder.pin, self.outside.take(keys, source)))
+        keys = tuple(dict.fromkeys((*self._keys, *self.writes)))
+        return [key for key in keys if self.writes.get(key) is not MISSING]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._present())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self._present()[::-1])
+
+    def __len__(self) -> int:
+        return len(self._present())
+
+    def keys(self) -> Any:
+        self._key_views.append(view := dict.fromkeys(self._present()).keys())
+        return view
+
+    def items(self) -> Any:
+        self._value_views.append(view := self._snapshot().items())
+        return view
+
+    def values(self) -> Any:
+        self._value_views.append(view := self._snapshot().values())
+        return view
+
+    def _snapshot(self) -> dict[Any, Any]:
+        return {key: self[key] for key in self._present()}
+
+    def copy(self) -> Any:
+        if type(self.real) is defaultdict:
+            raise Uncapturable("it copies a defaultdict from outside")
+        return type(self.real)(self._snapshot())
+
+    __hash__ = object.__hash__
+
+
+class OutsideSlots(OutsideDict):
+    """The slots of an object, or the content of a closure's cell."""
+
+    is_slots = True
+
+    def _load(self, key: Any) -> Any:
+        guards, source = self.outside.guards, self.source
+        what = source.description + ("" if key == "cell_contents" else f".{key}")
+        code = f"{guards.constant(_read_slot)}({source.name}, {key!r})"
+        value = _read_slot(self.real, key)
+        if value is not MISSING and key == "cell_contents":
+            code = f"{source.name}.cell_contents"
+        fetched = guards.fetch(source, key, code, what)
+        return self._take(key, value, fetched)
+
+
+def _read_slot(obj: object, name: str) -> Any:
+    try:
+        return object.__getattribute__(obj, name)
+    except (AttributeError, ValueError):
+        return MISSING

@@ -1,0 +1,311 @@
+"""Turns what the engine records into steps. The engine calls the methods of its first part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from jitloom._capture.program.instructions import Array, Edge, Gradient, Read, Step, Unread
+from jitloom._capture.program.numbers import Nature, Number, numbers_in, replace_numbers
+from jitloom._capture.program.shapes import DynamicCall
+from jitloom._capture.tracer.host import HostWriter
+from jitloom._capture.tracer.policy import Policy
+from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.call import Call, call_for
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes, composite
+from jitloom._engine.ir.node import ArrayType, Node
+from jitloom._engine.runtime.faults import FAILED
+from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, Leaf, Record, Tracked, ancestry
+
+
+@composite
+def first(x: Node, *others: Node) -> Node:
+    return x
+
+
+@composite
+def with_history_of(x: Node, history: Node) -> Node:
+    return Node(WithGradient(lambda grad, out, _: (grad,)), (x, history), x.type)
+
+
+def opaque_history(*parents: Record) -> Record:
+    """Stands for a history that only a replay knows."""
+
+    def rule(_: object) -> Any:
+        raise Uncapturable("a gradient leaves the function through the history of an input")
+
+    return Record(rule, [parent for parent in parents if not parent.stopped])
+
+
+def _dropped(gradients: Any) -> Any:
+    raise AssertionError("A replay calls no rule in Python.")
+
+
+class Pass(NamedTuple):
+    """A backward pass inside the function."""
+
+    behind: set[Record]
+    """The records behind its roots."""
+    targets: list[Record] | None
+    """None if it is for every leaf."""
+
+
+class Recorder(HostWriter):
+    # These need more than recording knows, so whoever sets up the capture supplies them.
+    draw: Callable[..., tuple[Any, Any]]
+    """Stands in for `Generator.take`."""
+    touch: Callable[[Any], None]
+    warn: Callable[[str], None]
+    stack: Callable[[], list[CodeType]]
+    """The code that is being interpreted, outermost first."""
+    call_back: Callable[[Any, Any], Any]
+    """Calls a hook, or a gradient's rule in Python, for the backward walk."""
+
+    def __init__(
+        self, where: Callable[[], str], site: Callable[[], Site | None], policy: Policy
+    ) -> None:
+        super().__init__(where, policy)
+        self.site = site
+        self.device = PLACEMENT.device
+        self.open_branches: list[int] = []
+        """The serial at which each began."""
+        self.handlers = 0
+        """How many `try` blocks are open."""
+        self.saw_small_size = False
+        """Whether a size that varies was taken for 0 or 1, which may have fixed a shape."""
+        self.joins: dict[Record, bool] = {}
+        """The records at which paths join, each with whether a loop carries it."""
+        self.passes: list[Pass] = []
+        self._start = next_serial()
+        self._arrays: dict[Value, Array] = {}
+        self._histories: dict[Record, tuple[Value, Array]] = {}
+        self._latest: tuple[Call, Step, Sequence[Any]] | None = None
+        """The op that was last recorded, which the engine may be about to tape."""
+
+    # The engine's side
+
+    def symbolic_call(
+        self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes
+    ) -> Call | None:
+        shapes = [each.shape for each in operands if each]
+        if not (numbers := numbers_in((attributes, *shapes))):
+            return None
+        self.saw_small_size |= any(n.nature is Nature.VARYING and abs(n.hint) < 2 for n in numbers)
+
+        def as_size(number: Number) -> Any:
+            return number if type(number.hint) is int else self.pin(number)
+
+        attributes = tuple(
+            [(k, replace_numbers(v, as_size if k in op.sizes else self.pin)) for k, v in attributes]
+        )
+        if not numbers_in((attributes, *shapes)):
+            return call_for(op, operands, attributes)
+        try:
+            return DynamicCall(op, operands, attributes, self.calculate)
+        except Exception as error:
+            if self.is_for_saving:
+                raise Uncapturable(f"{op} fails: {error}".rstrip(".")) from error
+            if self.handlers:
+                raise Uncapturable(f"{op} may fail at some sizes, inside `try`") from error
+            raise
+
+    def recorded(self, call: Call, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if PLACEMENT.device is not self.device:
+            raise Uncapturable("it changes the device")
+        for value in filter(None, outputs):
+            value.history = FAILED  # so that no later flush takes it for pending work
+        step = self._step(call, self._operands(call, operands, ()))
+        for value, array in zip(outputs, step.outputs, strict=True):
+            if array is not None:
+                self._arrays[value] = array
+        self._latest = call, step, outputs
+
+    def taped(
+        self, call: Call, parents: Sequence[Record], inputs: Sequence[Any], records: list[Record]
+    ) -> None:
+        operands = self._operands(call, inputs, parents)
+        latest, self._latest = self._latest, None
+        if latest is not None and latest[0] is call and call.forwarded is None:
+            _, step, values = latest
+            # An operand's leaf may only just have been written down.
+            self.block.append(self.block.pop(self._position_of(step)))
+            step.operands = operands
+        else:
+            step = self._step(call, operands)
+            values = [None if n is None else inputs[n] for n in call.forwarded or (0,)]
+        step.records = records
+        may_be_stopped = all(map(self.may_be_stopped, parents))
+        may_be_stopped &= not all(parent.stopped for parent in parents)
+        for value, array, record in zip(values, step.outputs, records, strict=True):
+            if array is not None and record is not STOPPED:
+                self._histories[record] = value, array
+                array.may_be_stopped = may_be_stopped
+
+    def propagate(
+        self,
+        seeds: Sequence[tuple[Record, Tracked]],
+        wanted: Collection[Record] | None,
+        *,
+        differentiable: bool,
+    ) -> tuple[dict[Record, Tracked], list[Record]] | None:
+        """None lets the engine walk the records, and so record the backward pass op by op."""
+        behind = ancestry([root for root, _ in seeds])
+        asked = {each for each in behind if type(each) is Leaf} if wanted is None else set(wanted)
+        targets = [record for record in behind if record in asked]
+        self.passes.append(Pass(set(behind), None if wanted is None else list(wanted)))
+        if self._crosses_a_join(behind, targets):
+            return self._gradient_in_replay(seeds, targets, differentiable)
+        for record in behind:
+            if self.open_branches and record.serial < self.open_branches[-1]:
+                self.touch(record)  # the other path must find it whole, even if it is freed
+        return None
+
+    def _crosses_a_join(self, behind: list[Record], targets: list[Record]) -> bool:
+        active = set(targets)
+        for record in behind:
+            if not active.isdisjoint(record.parents):
+                active.add(record)
+        # What a loop carries may gain parents once its round has ended.
+        return any(self.joins[each] or each in active for each in behind if each in self.joins)
+
+    def _gradient_in_replay(
+        self, seeds: Sequence[tuple[Record, Tracked]], targets: list[Record], differentiable: bool
+    ) -> tuple[dict[Record, Tracked], list[Record]]:
+        roots = [(self._history_edge(root), self.edge(*seed)) for root, seed in seeds]
+        edges = [self._history_edge(target) for target in targets]
+        found = [self.placeholder(edge.array.type) for edge in edges]
+        gradient = Gradient(roots, edges, [array for _, array in found], differentiable, Record())
+        self.emit(gradient)
+        grads: dict[Record, Tracked] = {}
+        for target, (value, array) in zip(targets, found, strict=True):
+            record = opaque_history(*[root for root, _ in seeds]) if differentiable else STOPPED
+            grads[target] = value, self.joined(record, value, array, is_carried=True)
+        return grads, [gradient.witness]
+
+    # Variables
+
+    def placeholder(self, type: ArrayType, problem: str = "") -> tuple[Value, Array]:
+        value = Value(None, (), type, self.device, None)
+        self._arrays[value] = array = Array(self.next_index(), type, problem=problem)
+        return value, array
+
+    def unknown(self, type: ArrayType) -> Value:
+        """For a handle that may or may not have been written. The program must not need it."""
+        problem = "it changes in place an array that, in a loop, may or may not be another"
+        return self.placeholder(type, problem)[0]
+
+    def name_history(self, record: Record, value: Value, array: Array) -> None:
+        if not record.stopped:
+            self._histories[record] = value, array
+
+    def joined(self, record: Record, value: Value, array: Array, *, is_carried: bool) -> Record:
+        self.name_history(record, value, array)
+        if not record.stopped:
+            self.joins[record] = is_carried
+        return record
+
+    def may_be_stopped(self, record: Record) -> bool:
+        """Whether it is, on some path."""
+        named = self._histories.get(record)
+        return record.stopped or (named is not None and named[1].may_be_stopped)
+
+    def is_partly_stopped(self, record: Record) -> bool:
+        return not record.stopped and self.may_be_stopped(record)
+
+    def read(self, value: Value) -> Number:
+        dtype = value.type.dtype
+        hint = 1.0 if dtype.is_float else self.guess if dtype.is_integer else True
+        number = self.number(hint, Nature.VARYING)
+        self.emit(Read(number, self.edge(value, STOPPED).array))
+        return number
+
+    def edge(self, value: Value, record: Record) -> Edge:
+        """A use of the array that has the elements of `value` and the history of `record`."""
+        array = self._array_of(value)
+        if array is None:
+            raise Uncapturable("it reaches an array in a way that cannot be guarded")
+        if record.stopped:
+            return Edge(array, STOPPED)
+        if record not in self._histories:
+            self._name_new_history(value, array, record)
+        own_value, own = self._histories[record]
+        if own_value is value:
+            return Edge(own, record)
+        call = call_for(with_history_of, (array.type, own.type), ())
+        both = Array(self.next_index(), array.type, may_be_stopped=own.may_be_stopped)
+        self.emit(
+            Step(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
+        )
+        return Edge(both, record)
+
+    def check_late_stops(self) -> None:
+        """Stopping a record acts on its earlier uses, but must not reach a finished pass."""
+        if self.joins and any(each.stopped for one in self.passes for each in one.behind):
+            raise Uncapturable("it stops a gradient that has already been taken through a branch")
+
+    def close(self) -> None:
+        """No value that was captured is pending work, whatever the engine has noted about it."""
+        for value in self._arrays:
+            value.call, value.args = None, ()
+
+    def drop_python(self) -> None:
+        """Hooks and rules would keep the capture alive, and with it the call's arguments."""
+        for record in ancestry(self._histories):
+            if record.hook is not None:
+                record.hook = _dropped
+            if not isinstance(record.step, Call | int | None):
+                record.step, record.inputs = _dropped, record.inputs and ()
+
+    def _name_new_history(self, value: Value, array: Array, record: Record) -> None:
+        """A leaf or a rule in Python is first seen when it is used, perhaps on one path only."""
+        behind = record.parents[0].parents if type(record.step) is int else record.parents
+        parents = [self._history_edge(each) for each in behind if each in self._histories]
+        call = call_for(first, (array.type, *[each.array.type for each in parents]), ())
+        own = Array(self.next_index(), array.type)
+        step = Step(call, [Edge(array, STOPPED), *parents], [own], self.site(), [record])
+        step.has_python_gradient = record.step is not None
+        step.starts_history = record.step is None
+        self.block_at(max(record.serial, value.serial)).append(step)
+        self._histories[record] = value, own
+
+    def _history_edge(self, record: Record) -> Edge:
+        if record not in self._histories:
+            raise Uncapturable("a gradient that is written in Python meets a branch or a loop")
+        return Edge(self._histories[record][1], record)
+
+    def _array_of(self, value: Value) -> Array | None:
+        array = self._arrays.get(value)
+        if array is None and value.serial > self._start and hasattr(value, "memory"):
+            self._arrays[value] = array = Array(self.next_index(), value.type, constant=value)
+        return array
+
+    def _operands(self, call: Call, values: Sequence[Any], parents: Sequence[Record]) -> list[Any]:
+        return [
+            self._operand(value, parents[n] if parents else STOPPED, is_read=n in call.used)
+            for n, value in enumerate(values)
+        ]
+
+    def _operand(self, value: Value | None, record: Record, *, is_read: bool) -> Any:
+        if value is None:
+            return None
+        if value.type.weak and value not in self._arrays:
+            return value.memory
+        # Of some operands the tape has kept only the type.
+        has_elements = value in self._arrays or value.call is not None or hasattr(value, "memory")
+        if record.stopped and not (is_read and has_elements):
+            return Unread(value.type)
+        return self.edge(value, record) if has_elements else self._history_edge(record)
+
+    def _step(self, call: Call, operands: list[Any]) -> Step:
+        outputs = [Array(self.next_index(), each) if each else None for each in call.outputs]
+        step = Step(call, operands, outputs, self.site())
+        self.emit(step)
+        return step
+
+    def _position_of(self, step: Step) -> int:
+        return next(n for n in reversed(range(len(self.block))) if self.block[n] is step)

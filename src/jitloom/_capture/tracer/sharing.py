@@ -1,0 +1,113 @@
+"""Have the arrays that a replay gives out share their elements as the function's own do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from jitloom._capture.program.numbers import Number
+from jitloom._capture.program.results import Choice, Constant, NewHandle, NewObject, Recipe
+from jitloom._capture.tracer.values import Union
+from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.tensor.handle import Handle
+
+if TYPE_CHECKING:
+    from jitloom._capture.tracer.recipes import Recipes
+
+
+class Sharing:
+    """Completes the recipes, once all that is given out is known."""
+
+    def __init__(self, recipes: Recipes) -> None:
+        self.recipes, self.trace = recipes, recipes.trace
+        self.origins, self.front_end = self.trace.origins, self.trace.front_end
+        self._possible: dict[int, Handle] = {}
+        """The handles that are given out only if a joined one turns out to be them."""
+
+    def complete(self) -> None:
+        count = -1
+        while count != len(self.recipes.handles) + len(self._possible):  # a base is given out too
+            count = len(self.recipes.handles) + len(self._possible)
+            for handle, _ in list(self.recipes.handles.values()):
+                sources = self._sources(handle)
+                self._possible |= {id(x): x for x in sources if not self._is_given(x)}
+            handles = [*[x for x, _ in self.recipes.handles.values()], *self._possible.values()]
+            links = dict(
+                zip(map(id, handles), self.front_end.links(handles, self._is_out), strict=True)
+            )
+            for handle in handles:
+                if (link := links[id(handle)]) and link.base is not None:
+                    self.recipes.of_base(link.base, has_history=not handle._record.stopped)
+        earlier: list[Handle] = []
+        for handle, recipe in self.recipes.handles.values():
+            self._link(recipe, links[id(handle)])
+            if self.origins.of_join(handle) is not None:
+                self._choose(handle, recipe, links, earlier)
+                earlier.append(handle)
+        if self.recipes.has_rows and not self.trace.recorder.is_for_saving:
+            items, form = self.trace.in_place.listed, self.front_end.form
+            self._refuse_shared(items, "an item of a list that grows")
+            if any(form(vars(each)) != form({}) for each in items):
+                raise Uncapturable("it gives out a list that grows, of arrays with other strides")
+
+    def _sources(self, handle: Handle, *, are_lost: bool = False) -> list[Handle]:
+        """The living handles that a joined one may be."""
+        if (origin := self.origins.of_join(handle)) is None:
+            return []
+        codes = sorted(self.origins.possible(origin)[are_lost])
+        return [each for each in map(self.origins.handle, codes) if each is not None]
+
+    def _is_given(self, handle: Handle) -> bool:
+        is_outside = self.trace.outside.source_of(handle) is not None
+        return is_outside or id(handle) in self.recipes.handles
+
+    def _is_out(self, handle: Handle) -> bool:
+        """Whether the caller may get it, or an array that it shares its elements with."""
+        if self._is_given(handle) or id(handle) in self._possible:
+            return True
+        return any(map(self._is_shared, self._sources(handle)))
+
+    def _is_shared(self, handle: Handle) -> bool:
+        return any(map(self._is_out, (handle, *self.front_end.related(handle))))
+
+    def _refuse_shared(self, handles: Iterable[Handle], what: str) -> None:
+        if any(map(self._is_shared, handles)):
+            raise Uncapturable(f"it gives out {what}, which may share another array's elements")
+
+    def _link(self, recipe: NewHandle, link: Any) -> NewHandle:
+        if link is not None:
+            base = Constant(None) if link.base is None else self.recipes.of(link.base)
+            recipe.link = [base, *map(self._detail, link.details)]
+        return recipe
+
+    def _choose(
+        self, handle: Handle, own: NewHandle, links: dict[int, Any], earlier: list[Handle]
+    ) -> None:
+        choice, calculate = self.recipes.of(handle), self.trace.recorder.calculate
+        origin, options = choice.selector, {}
+        for source in self._sources(handle):
+            if self._is_given(source):
+                options[self.origins.of(source)] = self.recipes.of(source)
+            elif (link := links[id(source)]) is not None and link.base is not None:
+                like = NewHandle(type(source), own.edge, own.attributes)
+                options[self.origins.of(source)] = self._link(like, link)
+        if not self.trace.recorder.is_for_saving:
+            lost = self._sources(handle, are_lost=True)
+            others = [x for each in lost for x in self.front_end.related(each) if x is not each]
+            outside = [each for each in others if self.trace.outside.source_of(each)]
+            self._refuse_shared(outside, "an array from an earlier round of a loop")
+        choice.options = {**options, **choice.options}
+        for other in earlier:
+            theirs = self.origins.of_join(other)
+            assert theirs is not None
+            if self.origins.possible(origin)[0] & self.origins.possible(theirs)[0]:
+                are_one = calculate("both", calculate("eq", origin, theirs), origin)
+                apart = Choice(choice.selector, choice.options)
+                choice.selector, choice.options = are_one, {1: self.recipes.of(other), 0: apart}
+
+    def _detail(self, value: Any) -> Recipe:
+        if type(value) in (Number, Union):
+            return self.recipes.of(value)
+        parts = list(map(self._detail, value)) if isinstance(value, tuple) else []
+        is_fixed = all(type(each) is Constant for each in parts)
+        return Constant(value) if is_fixed else NewObject(type(value), parts, {})

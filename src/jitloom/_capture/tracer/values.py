@@ -1,0 +1,152 @@
+"""What interpreted code may hold besides ordinary objects."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import (
+    BuiltinFunctionType,
+    EllipsisType,
+    GenericAlias,
+    MethodWrapperType,
+    NoneType,
+    NotImplementedType,
+    UnionType,
+)
+from typing import Any
+
+import numpy as np
+
+from jitloom._capture.program.numbers import Host, Number
+from jitloom._engine.tensor.generator import Generator
+from jitloom._engine.tensor.handle import Handle
+
+
+class Marker(enum.Enum):
+    MISSING = "a name, an item or an attribute that is not set"
+    LOST = "a value from an earlier round of a loop that cannot be carried"
+
+
+MISSING, LOST = Marker.MISSING, Marker.LOST
+
+
+class Status(enum.Enum):
+    """How a frame's current statement was left."""
+
+    NORMAL = enum.auto()
+    BREAK = enum.auto()
+    CONTINUE = enum.auto()
+    RETURN = enum.auto()
+
+
+STATUS, RESULT = "<status>", "<result>"
+
+
+class Scope(dict[str, Any]):
+    """A frame's variables, with its `STATUS` and `RESULT`."""
+
+    outlives_return = False
+    """Whether a closure or a `finally` may still read them after a `return`."""
+    is_of_generator = False
+
+
+@dataclass(eq=False)
+class Union:
+    """One of several values that cannot be joined. Whatever looks at it branches on `selector`."""
+
+    selector: Number
+    options: dict[int, Any]
+
+
+@dataclass(eq=False)
+class Counted:
+    """A sequence, such as a `range`, whose length only a replay knows."""
+
+    length: Host
+    item: Callable[[Host], Any]
+    is_iterator: bool = False
+    """Then it can be gone through only once."""
+
+
+@dataclass(eq=False)
+class Stacked:
+    """The only item of a list whose length depends on data: the real items, in one array."""
+
+    handle: Handle
+    are_numbers: bool
+    first: tuple[Handle, ...] = ()
+    """The arrays that it starts with on every path."""
+
+
+class Growing:
+    """In interpreted code, a list whose length depends on data is an instance of this too."""
+
+    stacked: Any
+    are_numbers: bool
+
+
+def stacked_in(value: Any) -> Stacked | None:
+    is_marked = type(value) is list and len(value) == 1 and type(value[0]) is Stacked
+    return value[0] if is_marked else None
+
+
+class Raised(Exception):  # noqa: N818
+    """Carries what the interpreted code has raised, apart from the interpreter's own errors."""
+
+    where = ""
+
+    def __init__(self, error: BaseException, *, is_exact: bool = False) -> None:
+        self.error = error
+        self.is_exact = is_exact or getattr(error, "__traceback__", None) is not None
+        """Otherwise the interpreter has worded it, and each Python does so in its own way."""
+
+
+class AlwaysRaises(BaseException):
+    """Every path from here raises, though not all alike, so no handler can be interpreted."""
+
+    where = ""
+
+    def __init__(self, error: BaseException | None) -> None:
+        self.error = error
+
+
+class Immutable:
+    """Nothing in an instance ever changes, so one guard on its identity covers all of it."""
+
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
+_BY_IDENTITY = (
+    NoneType,
+    EllipsisType,
+    NotImplementedType,
+    type,
+    enum.Enum,
+    np.dtype,
+    np.ufunc,
+    re.Pattern,
+    BuiltinFunctionType,
+    MethodWrapperType,
+    GenericAlias,
+    UnionType,
+    Immutable,
+)
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Whether a `class` statement could have made it, and so its attributes can be changed."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def is_engine_object(value: object) -> bool:
+    kind = type(value)
+    return kind.__module__.startswith("jitloom._engine.") and kind is not Generator
+
+
+def is_constant(value: object, others: tuple[type, ...] = ()) -> bool:
+    """Whether it never changes, and has no parts that the capture must see."""
+    kind = type(value)
+    return issubclass(kind, BY_VALUE + _BY_IDENTITY + others) or kind is object

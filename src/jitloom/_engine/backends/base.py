@@ -1,0 +1,108 @@
+"""What the runtime asks of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from jitloom._engine.backends.pool import Memory, Pool
+from jitloom._engine.errors import DomainError
+from jitloom._engine.ir.checks import NO_SIZE
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.graph import Graph, Order
+
+Commit: TypeAlias = Callable[[list[Memory]], None]
+Run: TypeAlias = Callable[[list[Any], Commit], None]
+"""Takes a `Memory` for each input, or the number itself for a weak one.
+
+It calls `commit` with the outputs as soon as an input may have been overwritten, even if an
+interrupt arrives just then. If one arrives during `commit`, it calls that once more.
+"""
+
+
+class Fault(Exception):  # noqa: N818 - the runtime turns it into the error that users see
+    """A check failed: an index is out of range, or another element outside its op's domain."""
+
+    def __init__(self, origin: int, what: str, value: int, size: int) -> None:
+        self.origin, self._is_index = origin, size != NO_SIZE
+        super().__init__(
+            f"{what} {value} is out of range for size {size}" if self._is_index else what
+        )
+
+    def error(self, op: object, place: str) -> Exception:
+        if self._is_index:
+            return IndexError(f"{op}: {self}, at {place}.")
+        return DomainError(f"{str(self).removesuffix('.')}, at {place}.")
+
+
+@dataclass(frozen=True)
+class KernelText:
+    source: str
+    origins: frozenset[int]
+
+
+class Plan(ABC):
+    """A graph made ready to run, for any sizes that its symbols may take."""
+
+    orders: list[Order]
+    """The layout of each output."""
+
+    @property
+    @abstractmethod
+    def kernels(self) -> list[KernelText]: ...
+
+    @abstractmethod
+    def temporary_bytes(self, sizes: Sequence[int]) -> int: ...
+
+    @abstractmethod
+    def bind(self, sizes: Sequence[int]) -> Run:
+        """Compile if need be, and work out all that depends on the sizes."""
+
+
+class Reading:
+    """Elements on their way to the host."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> NDArray[Any]:
+        """A flat array of the caller's own. Waits if it has not arrived."""
+        return self._array
+
+
+class Device(ABC):
+    name: str
+    pool: Pool
+    count = 1
+    """How many of its kind the machine has."""
+
+    def check_available(self) -> None:  # noqa: B027 - most devices are always there
+        """Raise `DeviceError`, with the remedy, if plans can be made but not run."""
+
+    @abstractmethod
+    def plan(self, graph: Graph) -> Plan: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
+        """A row-major copy of `array`, cast to `dtype`."""
+
+    @abstractmethod
+    def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
+        """The elements as a flat array, which may be a view that lasts only as long as `memory`."""
+
+    def read_later(self, memory: Memory, dtype: DType, count: int) -> Reading:
+        """`read`, without waiting for the device."""
+        return Reading(self.read(memory, dtype, count).copy())
+
+    def synchronize(self) -> None:  # noqa: B027 - most devices finish before they return
+        """Wait for the work that has been started."""
+
+    def release_cache(self) -> None:
+        self.pool.release()

@@ -1,0 +1,93 @@
+"""What the plans of the compiling devices share: where each argument of a kernel comes from.
+
+A run fills a frame of 8-byte slots: the arena's address, each input's address (or the number
+itself, for a weak input), and each output's address. An argument is a source plus an offset.
+"""
+
+from __future__ import annotations
+
+import struct
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from jitloom._engine.backends.base import Fault, KernelText, Plan
+from jitloom._engine.backends.pool import capacity_for
+from jitloom._engine.compiler.pipeline import Program
+from jitloom._engine.compiler.terms import Buffer, Check
+from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.sizes import compile_sizes
+
+LITERAL, IN_FRAME, FAULT = -1, -2, -3
+"""The sources that are no slot: zero, the frame's own address, and that of the fault record."""
+
+
+class FaultRecord:
+    """As an argument: where a kernel reports a failed check."""
+
+
+class Shifted(NamedTuple):
+    """As an argument: the address of an element other than the first."""
+
+    buffer: Buffer
+    elements: Index
+
+
+Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
+
+
+class CompiledPlan(Plan):
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.program = program
+        self.orders = program.orders
+        self.input_types = [input.node.type for input in graph.inputs]
+        codes = "".join("d" if t.weak and t.dtype.is_float else "q" for t in self.input_types)
+        self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q")
+        self.checks: list[Check] = []
+        self._arena_bytes = compile_sizes([program.memory.arena_bytes])
+        self._output_bytes = compile_sizes([output.nbytes for output in program.outputs])
+
+    @abstractmethod
+    def texts(self) -> list[str]:
+        """The source of each kernel."""
+
+    @property
+    def kernels(self) -> list[KernelText]:
+        pairs = zip(self.texts(), self.program.kernels, strict=True)
+        return [KernelText(text, kernel.origins) for text, kernel in pairs]
+
+    def temporary_bytes(self, sizes: Sequence[int]) -> int:
+        return self._arena_bytes(sizes)[0]
+
+    def output_blocks(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """For each output, the input that it overwrites or else -1, and the capacity it needs."""
+        places = [self.program.memory.places[output] for output in self.program.outputs]
+        return [
+            (place.number if place.region == "input" else -1, capacity_for(nbytes))
+            for place, nbytes in zip(places, self._output_bytes(sizes), strict=True)
+        ]
+
+    def locate(self, argument: Argument) -> tuple[int, Index]:
+        """The argument's source and offset."""
+        match argument:
+            case Shifted(buffer, elements):
+                source, offset = self.locate(buffer)
+                return source, offset + elements * buffer.dtype.itemsize
+            case Buffer():
+                region, number, offset = self.program.memory.places[argument]
+                if region == "input" and self.input_types[number].weak:
+                    return IN_FRAME, 8 * (1 + number)
+                first = {"arena": 0, "input": 1, "output": 1 + len(self.input_types)}[region]
+                return first + number, offset
+            case Check():
+                self.checks.append(argument)
+                return LITERAL, len(self.checks)
+            case type():
+                return FAULT, 0
+        return LITERAL, argument
+
+    def fault(self, check: int, value: int, size: int) -> Fault:
+        """The error for a fault record's three words."""
+        failed = self.checks[check - 1]
+        return Fault(failed.origin, failed.what, value, size)

@@ -1,0 +1,77 @@
+"""Collectives as steps of a CPU plan, which call back into Python and so reach mpi4py."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+
+from jitloom._engine.backends.building import NAME, Source
+from jitloom._engine.backends.compiled import FaultRecord
+from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.backends.cpu.walk import HALTED, Runner
+from jitloom._engine.backends.job.host_arrays import Bytes, start_on_host
+from jitloom._engine.compiler.stages import RoutineStage
+from jitloom._engine.ir.collective import Start, Wait
+
+_START = Source("/* Starts a collective, in Python. */\n", prelude="")
+_WAIT = Source("/* Waits for a collective, in Python. */\n", prelude="")
+"""They stand for addresses, which differ in each process that loads a stored plan."""
+
+# The plan halts unless Python says otherwise, for a signal can raise before its first line runs.
+_CALL_BACK = Source(
+    f"""typedef __INT64_TYPE__ index_t;
+void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch) {{
+    index_t *status = (index_t *)args[0];
+    *status = {HALTED};
+    ((void (*)(index_t *, const index_t *))args[1])(status, args + 2);
+}}
+""",
+    prelude="",
+)
+_Words = ctypes.POINTER(ctypes.c_int64)
+_Callback = ctypes.CFUNCTYPE(None, _Words, _Words)
+
+
+def collective_launch(stage: RoutineStage, primitive: Start | Wait) -> Launch:
+    """A step gets the count of its buffers, and then each one's address and bytes."""
+    step, parts = (_START, primitive.parts) if isinstance(primitive, Start) else (_WAIT, 0)
+    buffers = [stage.buffer, *stage.reads[:parts]]
+    arguments: list[LaunchArgument] = [FaultRecord, step, len(buffers)]
+    for buffer in buffers:
+        arguments += buffer, buffer.nbytes
+    return Launch(_CALL_BACK, arguments, tasks=1, work=0)
+
+
+class CollectiveSteps:
+    """The Python side of those launches."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._waits: dict[int, Callable[[], None]] = {}
+        """By the address of the result."""
+        self._callbacks = {_START: self._callback(self._start), _WAIT: self._callback(self._wait)}
+        for source, callback in self._callbacks.items():
+            runner.builder.provided[source] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+    def _start(self, result: Bytes, *parts: Bytes) -> None:
+        self._waits[result.ctypes.data] = start_on_host(parts, result)
+
+    def _wait(self, result: Bytes) -> None:
+        self._waits.pop(result.ctypes.data)()
+
+    def _callback(self, step: Callable[..., None]) -> ctypes._CFunctionType:
+        def call(status: ctypes.Array[ctypes.c_int64], args: ctypes.Array[ctypes.c_int64]) -> None:
+            try:
+                words = args[1 : 1 + 2 * args[0]]
+                step(*map(_bytes_at, words[::2], words[1::2]))
+                status[0] = 0
+            except BaseException as error:  # it cannot pass through C
+                self._runner.halted_by.append(error)
+
+        return _Callback(call)
+
+
+def _bytes_at(address: int, count: int) -> Bytes:
+    return np.frombuffer(memoryview((ctypes.c_char * count).from_address(address)), np.uint8)

@@ -1,0 +1,51 @@
+"""What this processor offers."""
+
+from __future__ import annotations
+
+import os
+import platform
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from jitloom._engine.backends.building import usable_cpus
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int
+    """The float32 elements in a vector register."""
+    registers: int
+    flags: tuple[str, ...]
+
+
+AVX512 = InstructionSet(
+    "avx512", 16, 32, ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma")
+)
+AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma"))
+NEON = InstructionSet("neon", 4, 32, ())
+BASELINE = InstructionSet("baseline", 4, 16, ())
+
+
+@cache
+def instruction_set() -> InstructionSet:
+    """Kernels name their features rather than say "native", so a cache can serve several hosts."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return NEON
+    features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+    if features.get("AVX512_SKX"):
+        return AVX512
+    return AVX2 if features.get("AVX2") and features.get("FMA3") else BASELINE
+
+
+@cache
+def thread_count() -> int:
+    setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    if setting:
+        warnings.warn(f"OMP_NUM_THREADS={setting} is no positive number; ignored.", stacklevel=2)
+    return usable_cpus()

@@ -1,0 +1,95 @@
+"""What the CPU's contraction routines have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+
+from jitloom._engine.backends.building import NAME, Source
+from jitloom._engine.backends.c_writer import header, short_name
+from jitloom._engine.backends.cpu.host import instruction_set
+from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.compiler.target import Routine
+from jitloom._engine.compiler.terms import Buffer
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.expr import Axis, Index, hint, product
+
+TILE_ROWS = 6
+
+Strided = tuple[tuple[Index, Index], ...]
+"""An extent and a stride for each axis, outermost first."""
+
+
+class CpuRoutine(Routine, ABC):
+    @abstractmethod
+    def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
+        """With an `epilogue`, the result goes to it, and is not stored."""
+
+
+class Packing(CpuRoutine, ABC):
+    """A routine that rearranges its second operand as it goes, unless that is done beforehand."""
+
+    @property
+    @abstractmethod
+    def repeats(self) -> int:
+        """About how many times it would rearrange each element."""
+
+    @abstractmethod
+    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
+        """The routine that does it beforehand, and the size of its result. Given that as one more
+        operand, this routine gives the same bits."""
+
+
+def _tile_vectors() -> int:
+    return 2 if instruction_set().registers == 16 else 4
+
+
+def tile_columns(dtype: DType) -> int:
+    return _tile_vectors() * instruction_set().lanes * 4 // dtype.itemsize
+
+
+@cache
+def routine_source(files: tuple[str, ...], function: str, dtype: DType, **constants: int) -> Source:
+    """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
+    name = short_name(dtype)
+    macros = {
+        "TILE_ROWS": TILE_ROWS,
+        "TILE_VECTORS": _tile_vectors(),
+        "real": f"{name}_t",
+        "lane": f"native_{name}",
+        "FMA": f"FMA_{name}",
+        **constants,
+    }
+    defines = "".join(f"#define {key} {value}\n" for key, value in macros.items())
+    signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
+    prelude = (
+        header("cpu/base.h", "index.h")
+        + defines
+        + header("cpu/tile.h", "cpu/pack.h", *(f"cpu/{file}" for file in files))
+    )
+    return Source(f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude)
+
+
+def sink(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:
+    """The arguments that start a `sink_t`."""
+    return [0, epilogue.source] if epilogue else [result, 0]
+
+
+def size_of(axes: Strided) -> Index:
+    return product(extent for extent, _ in axes)
+
+
+def by_stride(axes: Sequence[Axis], strides: dict[Axis, Index]) -> list[Axis]:
+    return sorted((a for a in axes if a.extent != 1), key=lambda a: -abs(hint(strides.get(a, 0))))
+
+
+def strided(axes: Sequence[Axis], strides: dict[Axis, Index]) -> Strided:
+    """Neighbours that run on in memory become one axis."""
+    merged: list[tuple[Index, Index]] = []
+    for axis in axes:
+        extent, stride = axis.extent, strides.get(axis, 0)
+        if merged and merged[-1][1] == extent * stride:
+            extent *= merged.pop()[0]
+        merged.append((extent, stride))
+    return tuple(merged)

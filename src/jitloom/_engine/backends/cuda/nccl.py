@@ -1,0 +1,138 @@
+"""Collectives between GPUs by NCCL, on a stream of their own so that kernels run meanwhile."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from jitloom._engine.backends.cuda import libraries
+from jitloom._engine.backends.cuda.driver import Event, driver
+from jitloom._engine.backends.cuda.steps import LibraryRoutine, LibraryStep, Prepared
+from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.compiler.stages import RoutineStage
+from jitloom._engine.errors import DeviceError
+from jitloom._engine.ir.collective import Start, Wait
+from jitloom._engine.ir.expr import Index
+
+_DATA_TYPES = {
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "uint32": 3,
+    "int64": 4,
+    "uint64": 5,
+    "float32": 7,
+    "float64": 8,
+}
+_BYTES = _DATA_TYPES["uint8"]
+_OPS = {"add": 0, "mul": 1, "maximum": 2, "minimum": 3}
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+_ARRAYS = [c_void_p, c_void_p, c_size_t, c_int]  # sent, received, count, data type
+_QUEUE = [c_void_p, c_void_p]  # communicator, stream
+_SIGNATURES: dict[str, list[Any]] = {
+    "ncclGetUniqueId": [ctypes.POINTER(UniqueId)],
+    "ncclCommInitRank": [ctypes.POINTER(c_void_p), c_int, UniqueId, c_int],
+    "ncclAllReduce": [*_ARRAYS, c_int, *_QUEUE],
+    "ncclReduce": [*_ARRAYS, c_int, c_int, *_QUEUE],
+    "ncclBroadcast": [*_ARRAYS, c_int, *_QUEUE],
+    "ncclAllGather": [*_ARRAYS, *_QUEUE],
+}
+
+
+class Nccl(libraries.Functions):
+    """Every rank makes it at the same turn."""
+
+    def __init__(self) -> None:
+        super().__init__(libraries.shared_library("nccl", "nvidia-nccl-cu13"), _SIGNATURES)
+        self.stream = driver().new_stream()
+        self.communicator, name = c_void_p(), UniqueId()
+        if WORLD.rank == 0:
+            self.ncclGetUniqueId(ctypes.pointer(name))
+        name = UniqueId.from_buffer_copy(WORLD.channel.data.bcast(bytes(name)))
+        self.ncclCommInitRank(ctypes.pointer(self.communicator), WORLD.size, name, WORLD.rank)
+        self.ends: dict[int, Event] = {}
+        """Where each collective that nothing waits for yet ends, by the address of its result."""
+
+    def failure(self, name: str, status: int) -> Exception:
+        return DeviceError(
+            f"{name} failed: {self.status_text('ncclGetErrorString', status)}.",
+            hint="Each rank needs a GPU of its own. With NCCL_DEBUG=WARN, NCCL says more.",
+        )
+
+    def queue(self, start: Start, own: int, result: int, nbytes: int) -> None:
+        """In place: `own` is this rank's `nbytes` within the result."""
+        collective, queue = start.collective, (self.communicator, int(self.stream))
+        if collective.kind == "all_gather":
+            self.ncclAllGather(own, result, nbytes, _BYTES, *queue)
+        elif collective.kind == "broadcast":
+            self.ncclBroadcast(own, result, nbytes, _BYTES, collective.root, *queue)
+        else:
+            elements = nbytes // start.dtype.itemsize, _DATA_TYPES[start.dtype.name]
+            reduction = own, result, *elements, _OPS[collective.op]
+            if collective.kind == "all_reduce":
+                self.ncclAllReduce(*reduction, *queue)
+            else:
+                self.ncclReduce(*reduction, collective.root, *queue)
+                if WORLD.rank != collective.root:
+                    driver().cuMemsetD8Async(result, 0, nbytes, self.stream)
+
+
+nccl = cache(Nccl)
+
+
+@dataclass(frozen=True)
+class _Starting(LibraryRoutine):
+    nbytes: tuple[Index, ...]
+    """Of the result, and of each part."""
+
+    can_be_captured = False  # NCCL wants all ranks to capture alike, but their plans may differ
+
+    @property
+    def sizes(self) -> list[Index]:
+        return list(self.nbytes)
+
+    def prepare(self, sizes: Sequence[int]) -> Prepared:
+        def call(result: int, *parts: int) -> None:
+            turn, start = WORLD.next_turn()
+            WORLD.channel.agree(turn)  # a mismatch would hang the GPUs
+            gpu, library = driver(), nccl()
+            is_gather = start.collective.kind == "all_gather"
+            nbytes = sizes[0] // WORLD.size if is_gather else sizes[0]
+            own = end = result + is_gather * WORLD.rank * nbytes
+            for address, size in zip(parts[:-1], sizes[1:], strict=True):
+                if address != end:  # a lone part may lie there already
+                    gpu.cuMemcpyDtoDAsync(end, address, size, gpu.stream)
+                end += size
+            Event(gpu).record().hold_back(library.stream)
+            library.queue(start, own, result, nbytes)
+            library.ends[result] = Event(gpu).record(library.stream)
+
+        return Prepared(call, 0)
+
+
+@dataclass(frozen=True)
+class _Waiting(LibraryRoutine):
+    can_be_captured = False
+
+    @property
+    def sizes(self) -> list[Index]:
+        return []
+
+    def prepare(self, sizes: Sequence[int]) -> Prepared:
+        return Prepared(lambda result, _: nccl().ends.pop(result).hold_back(driver().stream), 0)
+
+
+def collective_step(stage: RoutineStage, primitive: Start | Wait) -> LibraryStep:
+    if isinstance(primitive, Wait):
+        return LibraryStep(_Waiting(), [stage.buffer])
+    buffers = [stage.buffer, *stage.reads[: primitive.parts]]
+    return LibraryStep(_Starting(tuple([each.nbytes for each in buffers])), [*buffers])

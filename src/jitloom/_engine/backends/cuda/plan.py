@@ -1,0 +1,238 @@
+"""A CUDA plan: its steps queued on the stream, or replayed as a graph once the addresses repeat."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.backends.base import Commit, Run
+from jitloom._engine.backends.compiled import CompiledPlan
+from jitloom._engine.backends.cuda.driver import Driver, Event, Owned, driver
+from jitloom._engine.backends.cuda.interrupts import interrupts_deferred
+from jitloom._engine.backends.cuda.memory import Transfers, device_pool
+from jitloom._engine.backends.cuda.nvrtc import CudaBuilder
+from jitloom._engine.backends.cuda.steps import KernelStep, LibraryStep
+from jitloom._engine.backends.pool import Arena, Memory
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.backends.timing import report_timings
+from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.compiler.nest import Kernel
+from jitloom._engine.compiler.pipeline import Program
+from jitloom._engine.counters import COUNTERS
+from jitloom._engine.errors import OutOfMemoryError
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.sizes import compile_sizes
+
+LEAST_STEPS_FOR_A_GRAPH = 3
+MAX_GRAPHS = 16
+FAULT_BYTES = 24
+
+Queue = Callable[[], None]
+
+
+def overwrites_input(kernel: Kernel, program: Program) -> bool:
+    return any(program.memory.places[buffer].region == "input" for buffer in kernel.writes)
+
+
+class Runner:
+    """What all plans share."""
+
+    def __init__(self) -> None:
+        self.pool = device_pool()
+        self.arena = Arena(self.pool)
+        self.transfers = Transfers()
+        self.builder = CudaBuilder()
+
+    @cached_property
+    def fault_record(self) -> Memory:
+        return self.pool.allocate(FAULT_BYTES)
+
+
+class CudaPlan(CompiledPlan):
+    def __init__(
+        self, runner: Runner, graph: Graph, program: Program, steps: list[KernelStep | LibraryStep]
+    ) -> None:
+        super().__init__(graph, program)
+        self.runner = runner
+        self.steps = steps
+        self.overwrites = any(overwrites_input(kernel, program) for kernel in program.kernels)
+        routines = [step.routine for step in steps if isinstance(step, LibraryStep)]
+        self.can_be_captured = all(routine.can_be_captured for routine in routines)
+
+    def texts(self) -> list[str]:
+        return [
+            step.source.named_text if isinstance(step, KernelStep) else f"// {step.routine}\n"
+            for step in self.steps
+        ]
+
+    @cached_property
+    def compiled(self) -> tuple[dict[Any, Any], list[int], Callable[[Sequence[int]], list[int]]]:
+        """The kernels, each argument's source, and their offsets followed by each step's sizes."""
+        kernels = [step.source for step in self.steps if isinstance(step, KernelStep)]
+        located = [self.locate(each) for step in self.steps for each in step.arguments]
+        words: list[Index] = [offset for _, offset in located]
+        for step in self.steps:
+            words += [step.blocks] if isinstance(step, KernelStep) else step.routine.sizes
+        return self.runner.builder.build(kernels), [s for s, _ in located], compile_sizes(words)
+
+    @cached_property
+    def numbers(self) -> _Numbers:
+        return _Numbers(self)
+
+    def bind(self, sizes: Sequence[int]) -> Run:
+        driver()
+        try:
+            return _Bound(self, sizes).run
+        except OutOfMemoryError:  # loading kernels and starting a library allocate too
+            self.runner.pool.release()
+            return _Bound(self, sizes).run
+
+
+class _Numbers:
+    """A plan's weak inputs, in a copy of its frame on the GPU, so that a graph need not change."""
+
+    def __init__(self, plan: CudaPlan) -> None:
+        self.positions = [n for n, type in enumerate(plan.input_types) if type.weak]
+        weak = set(self.positions)
+        codes = (
+            ("d" if type.dtype.is_float else "q") if n in weak else "8x"
+            for n, type in enumerate(plan.input_types[: max(weak, default=-1) + 1])
+        )
+        self._format = struct.Struct("8x" + "".join(codes))
+        self.memory = plan.runner.pool.allocate(self._format.size)
+        self._transfers = plan.runner.transfers
+        self._sent = b""
+
+    def send(self, inputs: list[Any]) -> None:
+        content = self._format.pack(*[inputs[n] for n in self.positions])
+        if self.positions and content != self._sent:
+            self._sent = b""
+            self._transfers.upload(self.memory, np.frombuffer(content, np.int64), INT64)
+            self._sent = content
+
+
+class _Bound:
+    """A plan at exact sizes.
+
+    The steps run in two stretches, divided after the last index check. The host waits for the
+    first alone, so a bad index raises from its own flush while the GPU is kept busy.
+    """
+
+    def __init__(self, plan: CudaPlan, sizes: Sequence[int]) -> None:
+        self.plan, self.sizes = plan, sizes
+        functions, sources, evaluate = plan.compiled
+        words = iter(evaluate(sizes))
+        self.sources = np.array(sources, np.int64)
+        self.offsets = np.array(list(islice(words, len(sources))), np.int64)
+        # The last argument is the libraries' workspace.
+        self.arguments = np.zeros(len(sources) + 1, np.int64)
+        self.pointers = self.arguments.ctypes.data + 8 * np.arange(len(sources), dtype=np.int64)
+        self.workspace_bytes = 0
+        self.queues = list(self._queues(functions, words))
+        self.arena_bytes = plan.temporary_bytes(sizes)
+        self.wanted = plan.output_blocks(sizes)
+        checking = [n for n, k in enumerate(plan.program.kernels) if k.nest and k.nest.checks]
+        self.checked = checking[-1] + 1 if checking else 0
+        self.seen: BoundedCache[tuple[int, ...], bool] = BoundedCache(4 * MAX_GRAPHS)
+        self.graphs: dict[tuple[int, ...], list[list[Queue]]] = {}
+
+    def _queues(self, functions: dict[Any, Any], words: Iterator[int]) -> Iterator[Queue]:
+        gpu, first = driver(), 0
+        for step in self.plan.steps:
+            last = first + len(step.arguments)
+            if isinstance(step, KernelStep):
+                grid, parameters = (next(words), 1, 1), self.pointers.ctypes.data + 8 * first
+                launch = (*grid, step.threads, 1, 1, 0, gpu.stream, parameters, 0)
+                yield partial(gpu.cuLaunchKernel, functions[step.source], *launch)
+            else:
+                call, nbytes = step.routine.prepare(list(islice(words, len(step.routine.sizes))))
+                self.workspace_bytes = max(self.workspace_bytes, nbytes)
+                yield partial(_call_library, call, self.arguments, first, last)
+            first = last
+
+    def run(self, inputs: list[Any], commit: Commit) -> None:
+        gpu, plan = driver(), self.plan
+        runner = plan.runner
+        results = [inputs[n] if n >= 0 else runner.pool.take(size) for n, size in self.wanted]
+        frame = (
+            runner.arena.address(self.arena_bytes + self.workspace_bytes),
+            *[x.address if type(x) is Memory else 0 for x in inputs + results],
+            # Counted from the end, these are the sources FAULT, IN_FRAME and LITERAL.
+            *(runner.fault_record.address, plan.numbers.memory.address, 0),
+        )
+        plan.numbers.send(inputs)
+        marks: list[Event] = []
+        first, second = self._stretches(gpu, frame, marks)
+        if self.checked:
+            gpu.cuMemsetD8Async(runner.fault_record.address, 0, FAULT_BYTES, gpu.stream)
+            for queue in first:
+                queue()
+            report = runner.transfers.download(runner.fault_record.address, INT64, 3)
+        with interrupts_deferred() if plan.overwrites else nullcontext():
+            for queue in second:
+                queue()
+            fault = report.result().tolist() if self.checked else [0]
+            if not fault[0]:
+                commit(results)
+        COUNTERS.launches += len(self.queues)
+        if fault[0]:
+            raise plan.fault(*fault)
+        if marks:
+            marks[-1].wait()
+            times = [
+                end.nanoseconds_since(start)
+                for start, end in zip(marks[::2], marks[1::2], strict=True)
+            ]
+            report_timings(plan, self.sizes, times)
+
+    def _stretches(
+        self, gpu: Driver, frame: tuple[int, ...], marks: list[Event]
+    ) -> list[list[Queue]]:
+        if SETTINGS.observer is None and (graphs := self.graphs.get(frame)):
+            return graphs
+        self.arguments[:-1] = np.array(frame, np.int64)[self.sources] + self.offsets
+        self.arguments[-1] = frame[0] + self.arena_bytes
+        queues = self.queues
+        if SETTINGS.observer is not None:
+            queues = [partial(_timed, gpu, queue, marks) for queue in queues]
+        stretches = [queues[a:b] for a, b in pairwise((0, self.checked, len(queues)))]
+        is_worthwhile = len(queues) >= LEAST_STEPS_FOR_A_GRAPH and len(self.graphs) < MAX_GRAPHS
+        if queues is self.queues and is_worthwhile and self.plan.can_be_captured:
+            if frame in self.seen:
+                with suppress(OutOfMemoryError):  # a graph only saves time
+                    stretches = self.graphs[frame] = [_captured(gpu, each) for each in stretches]
+            self.seen.put(frame, True)
+        return stretches
+
+
+def _call_library(call: Callable[..., None], arguments: Any, first: int, last: int) -> None:
+    call(*arguments[first:last].tolist(), int(arguments[-1]))
+
+
+def _timed(gpu: Driver, queue: Queue, marks: list[Event]) -> None:
+    start, end = Event(gpu, timed=True), Event(gpu, timed=True)
+    marks.append(start.record())
+    queue()
+    marks.append(end.record())
+
+
+def _captured(gpu: Driver, queues: list[Queue]) -> list[Queue]:
+    """One launch that does what `queues` would do with their present arguments."""
+    if not queues:
+        return []
+    gpu.cuStreamBeginCapture(gpu.stream, gpu.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        for queue in queues:
+            queue()
+    finally:
+        graph = Owned(gpu, gpu.cuStreamEndCapture(gpu.stream), "cuGraphDestroy")
+    ready = Owned(gpu, gpu.cuGraphInstantiate(graph.handle, 0), "cuGraphExecDestroy")
+    return [lambda: gpu.cuGraphLaunch(ready.handle, gpu.stream)]

@@ -1,0 +1,149 @@
+"""The C++ around the body of a `jt.code` op, and running it on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.custom import frame
+from jitloom._engine.backends.custom.frame import Array
+from jitloom._engine.backends.custom.macros import Macros
+from jitloom._engine.backends.custom.text import quoting
+from jitloom._engine.backends.custom.toolchain import entry_point, preamble
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.node import Shape
+
+
+@dataclass(frozen=True)
+class Code:
+    """A body and its header as the user wrote them, each with the name of its argument."""
+
+    body: str
+    label: str
+    header: str
+    header_label: str
+    options: tuple[str, ...] = ()
+    aliases: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {self.label: self.body, self.header_label: self.header}
+
+
+class Operand(NamedTuple):
+    name: str
+    rank: int
+    dtype: DType
+
+    @property
+    def extents(self) -> list[str]:
+        return [f"{self.name}_shape{axis}" for axis in range(self.rank)]
+
+
+class Signature(NamedTuple):
+    """All that the binary depends on. Extents and `data` are arguments."""
+
+    operands: tuple[Operand, ...]
+    index_type: str
+
+
+def signature_of(inputs: Sequence[Array], outputs: Sequence[Array]) -> Signature:
+    operands = [
+        Operand(f"{role}{number}", len(array.shape), array.dtype)
+        for role, arrays in (("in", inputs), ("out", outputs))
+        for number, array in enumerate(arrays)
+    ]
+    return Signature(tuple(operands), frame.index_type([a.shape for a in (*inputs, *outputs)]))
+
+
+class Expansion:
+    """The header and the body with their macros expanded, and the text that goes around them."""
+
+    def __init__(self, code: Code, signature: Signature) -> None:
+        self.operands = operands = signature.operands
+        self.values = {f"{each.name}_type": each.dtype.name for each in operands}
+        self.values |= {f"{each.name}_dim": str(each.rank) for each in operands}
+        macros = Macros(self.values | self._kernel_macros(), {o.name: o.rank for o in operands})
+        macros.aliases |= {"out": "out0", **dict(code.aliases)}
+        self.header = macros.expand(code.header, code.header_label)
+        self.body = macros.expand(code.body, code.label)
+        self.aliases = macros.aliases
+
+    def _kernel_macros(self) -> dict[str, str]:
+        declared, passed = [], []
+        for each in self.operands:
+            declared += [f"{each.dtype}* {each.name}_p", *(f"index_t {n}" for n in each.extents)]
+            passed += [f"{each.name}_p", *each.extents]
+        return {"ARGS_DEF": ", ".join(declared), "ARGS": ", ".join(passed), "PRECALC": self.strides}
+
+    @property
+    def strides(self) -> str:
+        return " ".join(
+            f"const index_t {o.name}_stride{axis} = {' * '.join(o.extents[axis + 1 :]) or 1};"
+            for o in self.operands
+            for axis in range(o.rank)
+        )
+
+    @property
+    def definitions(self) -> str:
+        lines = [f"#define {name} {value}" for name, value in self.values.items()]
+        return "\n".join(["#define JIT 1", *lines, ""])
+
+    def function(self, body: str) -> str:
+        """Defines `jittor::jitloom_body`. The inner braces let `body` reuse any name."""
+        lines = ["const Data& data = jitloom_frame->data;"]
+        for number, each in enumerate(self.operands):
+            name = each.name
+            lines.append(f"Var* const {name} = jitloom_frame->vars + {number};")
+            lines.append(f"{each.dtype}* {name}_p = {name}->ptr<{each.dtype}>();")
+            lines += [f"index_t {n} = {name}->shape[{i}];" for i, n in enumerate(each.extents)]
+        lines += [self.strides, "{"]
+        lines += [f"Var* const {alias} = {target};" for alias, target in self.aliases.items()]
+        head = "namespace jittor { static void jitloom_body(detail::Frame* jitloom_frame) {"
+        return "\n".join(['#line 1 "prologue"', head, *lines, f"{{{body}}}}}}}}}", ""])
+
+
+CALL_BODY = "jittor::jitloom_body(jitloom_frame);"
+
+
+@lru_cache(maxsize=1024)
+def _compiled(code: Code, signature: Signature) -> int:
+    with quoting(code.texts):
+        expansion = Expansion(code, signature)
+        unit = [
+            preamble(signature.index_type, "host.h"),
+            "#define JIT_cpu 1\n",
+            expansion.definitions,
+        ]
+        unit += [expansion.header, expansion.function(expansion.body)]
+        return entry_point("".join(unit), CALL_BODY, code.options)
+
+
+class HostRunner:
+    """Runs `cpu_src`. The GPU's runner has the same members."""
+
+    @property
+    def device(self) -> Device:
+        return device_named("cpu")
+
+    def allocate(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
+        """An output that holds zeros, or a copy of `start`."""
+        device, count = self.device, frame.capacity_of(shape)
+        memory = device.pool.allocate(count * dtype.itemsize)
+        elements = device.read(memory, dtype, count)
+        elements[:] = 0 if start is None else device.read(start.memory, dtype, count)
+        return Array(memory, shape, dtype)
+
+    def run(
+        self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]
+    ) -> list[Shape]:
+        """Returns the shapes that the outputs end with."""
+        address = _compiled(code, signature_of(inputs, outputs))
+        table = frame.descriptors([*inputs, *outputs])
+        with frame.accounted(code.label, code.body, inputs, outputs):
+            frame.enter(code.label, address, table, data)
+        return [each.final_shape(code.label) for each in table[len(inputs) :]]

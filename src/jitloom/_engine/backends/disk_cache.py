@@ -1,0 +1,151 @@
+"""Compiled code on disk, shared between processes without locks.
+
+A binary is named by the hash of its bytes, and each kernel has a small entry that names its binary.
+Both appear by an atomic rename, so a reader sees a whole file or none, and a damaged one is a miss.
+"""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Container
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from jitloom._engine.backends.host_limits import home_folder
+from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.errors import CompileError
+
+LIMIT_BYTES = 1 << 30
+LIMIT_FILES = 50_000
+OWN_FILE = re.compile(r"[0-9a-f]{32}\.(entry|bin)|tmp\w{8}\.partial")
+"""JITLOOM_CACHE may name a folder that holds other things too, and those are never touched."""
+
+
+def digest(*parts: str | bytes) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part if isinstance(part, bytes) else part.encode())
+        hasher.update(b"\0")
+    return hasher.hexdigest()[:32]
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("JITLOOM_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "darwin":
+        return home_folder() / "Library" / "Caches" / "jitloom"
+    return Path(os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache") / "jitloom"
+
+
+class DiskCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._verified: BoundedCache[str, bool] = BoundedCache(4096)
+        self._room = 0.0
+        """The share of the limits that may be written before the folder is measured again."""
+
+    def find(self, key: str) -> Path | None:
+        """The binary that holds kernel `key`, if it is there, whole and this user's own."""
+        try:
+            name = _read_own(self.folder / f"{key}.entry").decode("ascii")
+            binary = self.folder / f"{name}.bin"
+            if name not in self._verified:
+                if digest(_read_own(binary)) != name:
+                    return None
+                self._make_private()
+                self._verified.put(name, True)
+        except (OSError, ValueError):
+            return None
+        return binary
+
+    def store(self, keys: list[str], content: bytes) -> Path:
+        name = digest(content)
+        files = {f"{name}.bin": content} | {f"{key}.entry": name.encode() for key in keys}
+        try:
+            self._write(files)
+        except OSError as error:
+            self._move_to_temporary(error, files)
+        self._room -= max(len(content) / LIMIT_BYTES, len(files) / LIMIT_FILES)
+        if self._room < 0:
+            self._room = 1 / 16
+            self._prune(spared=files)
+        return self.folder / f"{name}.bin"
+
+    def _make_private(self) -> None:
+        """Whoever can write to the folder can have this process run their code."""
+        status = self.folder.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        if status.st_mode & 0o077:
+            with suppress(OSError):  # on a read-only disk nobody else can write either
+                self.folder.chmod(status.st_mode & 0o700)
+
+    def _write(self, files: dict[str, bytes]) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_private()
+        for name, content in files.items():
+            handle, partial = tempfile.mkstemp(suffix=".partial", dir=self.folder)
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.write(content)
+                Path(partial).replace(self.folder / name)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+
+    def _move_to_temporary(self, error: OSError, files: dict[str, bytes]) -> None:
+        problem = f"jitloom cannot write its kernel cache at {self.folder} ({error.strerror})"
+        remedy = "Set JITLOOM_CACHE to a writable folder of your own."
+        self._verified.clear()
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="jitloom-"))
+            atexit.register(_remove_if_mine, self.folder, os.getpid())
+            self._write(files)
+        except OSError as second:
+            message = f"{problem}, nor a temporary one ({second.strerror})."
+            raise CompileError(message, hint=remedy) from None
+        warnings.warn(
+            f"{problem}, so kernels will be compiled again next time. {remedy}", stacklevel=3
+        )
+
+    def _prune(self, spared: Container[str]) -> None:
+        """Keep the newest files, up to half the limits, once they have been passed."""
+        files = []
+        with suppress(OSError):
+            for entry in os.scandir(self.folder):
+                with suppress(FileNotFoundError):  # another process may be pruning too
+                    if OWN_FILE.fullmatch(entry.name):
+                        files.append((entry.stat(), entry.name))
+            if len(files) <= LIMIT_FILES and sum(s.st_size for s, _ in files) <= LIMIT_BYTES:
+                return
+            kept = 0
+            for count, (status, name) in enumerate(sorted(files, key=lambda f: -f[0].st_mtime)):
+                kept += status.st_size
+                if (kept > LIMIT_BYTES // 2 or count > LIMIT_FILES // 2) and name not in spared:
+                    (self.folder / name).unlink(missing_ok=True)
+
+
+def _read_own(path: Path) -> bytes:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"Someone else may have written {path}.")
+        return file.read()
+
+
+def _remove_if_mine(folder: Path, pid: int) -> None:
+    if os.getpid() == pid:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@cache
+def kernel_cache() -> DiskCache:
+    return DiskCache(cache_root() / "kernels")

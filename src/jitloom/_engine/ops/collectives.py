@@ -1,0 +1,87 @@
+"""Exchanging arrays with the other ranks of a job.
+
+`exchange` is recorded by itself, never inside another composite: a gradient may run a body a
+second time, and a collective must not be repeated.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.ir.collective import Collective, Start, Wait
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import BOOL, INT32, DType
+from jitloom._engine.ir.elementwise import full_like
+from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.reindex import reshape
+from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.shapes import worth_storing
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+def _carried_as(dtype: DType, collective: Collective) -> DType:
+    """MPI and NCCL do not both reduce 16-bit types or bools."""
+    if not collective.kind.endswith("reduce") or (dtype.itemsize != 2 and dtype is not BOOL):
+        return dtype
+    return dtype.working if dtype.is_float else INT32
+
+
+@composite
+def exchange(*arrays: Node, collective: Collective, place: Place) -> Node:
+    """The collective's result for `arrays`, which have one dtype and are laid end to end.
+
+    A gather gives those of each rank in turn. A reduction to a root gives zeros elsewhere.
+    """
+    dtype = _carried_as(arrays[0].dtype, collective)
+    parts = [stored(x.cast(dtype), range(x.ndim)) for x in arrays if x.size != 0]
+    # Even with nothing to send, the other ranks must find that this one agrees.
+    length = sum(x.size for x in parts) if parts else 1
+    type = ArrayType([length * (place.size if collective.kind == "all_gather" else 1)], dtype)
+    started = Node(Start(collective, dtype, len(parts)), tuple(parts), type)
+    return Node(Wait(collective.can_wait), (started,), type)
+
+
+_ADJOINTS = {
+    "all_reduce": "all_reduce",
+    "all_gather": "all_reduce",
+    "reduce": "broadcast",
+    "broadcast": "reduce",
+}
+
+
+@exchange.gradient
+def _(grad: Node, out: Node, *arrays: Node, collective: Collective, place: Place) -> list[Node]:
+    """That of the sum of all ranks' losses."""
+    if collective.op != "add":
+        raise GradientError(f"Only a sum or a mean over ranks has a gradient, not {collective}.")
+    subject = f"the gradient of {collective.subject or collective.kind}"
+    adjoint = replace(collective, kind=_ADJOINTS[collective.kind], subject=subject)  # type: ignore[arg-type]
+    flat = exchange(grad, collective=adjoint, place=place)
+    sizes = [x.size for x in arrays]
+    first = place.rank * sum(sizes) if collective.kind == "all_gather" else 0
+    return [
+        piece(flat, x, offset=offset) if x.size != 0 else full_like(x, 0)
+        for x, offset in zip(arrays, accumulate(sizes, initial=first), strict=False)
+    ]
+
+
+@composite(sizes=("offset",))
+def piece(flat: Node, like: Node, *, offset: int, divisor: int = 1) -> Node:
+    """One array's part of the result of `exchange`. Dividing makes a float of an integer."""
+    part = reshape(narrow(flat, 0, offset, like.size), like.shape)
+    if divisor == 1:
+        return worth_storing(part.cast(like.dtype))
+    return (part / divisor).cast(like.dtype) if like.dtype.is_float else part / divisor
+
+
+@composite
+def stacked(flat: Node, like: Node, *, ranks: int) -> Node:
+    """The result of gathering one array, with a first axis for the ranks."""
+    return reshape(narrow(flat, 0, 0, ranks * like.size), (ranks, *like.shape))

@@ -1,0 +1,336 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import BOOL, INT32
+from jitloom._engine.ir.elementwise import (
+    EXP,
+    LOG,
+    LOG1P,
+    MAXIMUM,
+    MINIMUM,
+    SQRT,
+    check_index,
+    common_dtype,
+    full_like,
+    where,
+)
+from jitloom._engine.ir.expr import Lookup
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
+from jitloom._engine.ops.activations import log_sigmoid, log_softmax, relu
+from jitloom._engine.ops.checks import check_float, check_parameter, checked
+from jitloom._engine.ops.elementwise import clamp_value_only
+from jitloom._engine.ops.embedding import as_codes, one_hot
+from jitloom._engine.ops.indexing import take
+from jitloom._engine.ops.reductions import as_float, like, mean, rounded_once
+from jitloom._engine.ops.shapes import along
+
+
+def reduced(who: str, losses: Node, reduction: str, weights: Node | None = None) -> Node:
+    """A "mean" divides by the sum of `weights`, or else by the count."""
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"{who} got reduction={reduction!r}; use 'mean', 'sum' or 'none'.")
+    if reduction == "none":
+        return losses
+    total = reduce("add", losses, range(losses.ndim))
+    if reduction == "sum":
+        return total
+    return total / (losses.size if weights is None else reduce("add", weights, range(weights.ndim)))
+
+
+def _promoted(loss: Node, *operands: Node) -> Node:
+    """Undo `as_float`, to the dtype that the operands have together."""
+    dtype = common_dtype(operands)
+    return loss.cast(dtype) if dtype.is_float else loss
+
+
+def _weighted(losses: Node, weight: Node | None) -> Node:
+    return losses if weight is None else losses * weight
+
+
+def _check_classes(who: str, scores: Node, labels: Node) -> None:
+    check_float(who, scores)
+    if scores.ndim < 2 or labels.size != math.prod(scores.shape[:1] + scores.shape[2:]):
+        raise ShapeError(
+            f"{who} needs scores of shape [batch, classes, ...] and one label for each sample, "
+            f"but got shapes {list(scores.shape)} and {list(labels.shape)}."
+        )
+
+
+@composite
+def negative_log_likelihood(
+    scores: Node, labels: Node, weight: Node | None, ignored: Node | None, *, reduction: str
+) -> Node:
+    """`scores` are log-probabilities, with the classes on axis 1."""
+    _check_classes("nll_loss", scores, labels)
+    classes, samples = scores.shape[1], scores.shape[:1] + scores.shape[2:]
+    check_parameter("nll_loss", "weight", weight, [classes])
+    given, labels = labels.shape, as_codes(reshape(labels, samples))
+    valid = (labels >= 0) & (labels < classes)
+    counts = None if ignored is None else labels.ne(ignored)
+    labels = check_index(
+        labels, valid if ignored is None else valid | labels.eq(ignored), classes, "label"
+    )
+
+    n, class_, *rest = space = axes_over(*scores.shape)
+    chosen = reindex(labels.cast(INT32), space, (n, *rest), in_bounds=True)
+    losses = -reduce("add", where(index(space, class_, INT32).eq(chosen), as_float(scores), 0), [1])
+    weights = None if counts is None else counts.cast(losses.dtype)
+    if weight is not None:
+        each = axes_over(*samples)
+        of_class = reindex(as_float(weight), each, [Lookup(0, *each)], lookups=[labels])
+        losses = losses * of_class
+        weights = of_class if weights is None else of_class * weights
+    losses = losses if counts is None else where(counts, losses, 0)
+    losses = reshape(losses, given) if reduction == "none" else losses
+    return like(reduced("nll_loss", losses, reduction, weights), scores)
+
+
+@composite
+def cross_entropy(
+    logits: Node, labels: Node, weight: Node | None, ignored: Node | None, *, reduction: str
+) -> Node:
+    _check_classes("cross_entropy_loss", logits, labels)
+    scores = log_softmax(as_float(logits), axes=(1,))
+    return like(
+        negative_log_likelihood(scores, labels, weight, ignored, reduction=reduction), logits
+    )
+
+
+def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
+    check_parameter(who, "weight", weight, scores.shape[1:2])
+    return scores if weight is None else scores * along(as_float(weight), 1, scores.ndim)
+
+
+@composite
+def smoothed_cross_entropy(
+    logits: Node,
+    labels: Node,
+    weight: Node | None,
+    ignored: Node,
+    smoothing: Node,
+    *,
+    reduction: str,
+) -> Node:
+    """The share `smoothing` of each label is spread evenly over all classes."""
+    _check_classes("cross_entropy", logits, labels)
+    scores, labels = log_softmax(as_float(logits), axes=(1,)), as_codes(labels)
+    sharp = negative_log_likelihood(scores, labels, weight, ignored, reduction="none")
+    even = -reduce("add", _by_class("cross_entropy", scores, weight), [1]) / logits.shape[1]
+    losses = sharp * (1 - smoothing) + where(labels.ne(ignored), even, 0) * smoothing
+    shares = negative_log_likelihood(
+        full_like(scores, -1), labels, weight, ignored, reduction="none"
+    )
+    return like(reduced("cross_entropy", losses, reduction, shares), logits)
+
+
+@composite
+def soft_cross_entropy(
+    logits: Node, target: Node, weight: Node | None, smoothing: Node, *, reduction: str
+) -> Node:
+    """`target` has a probability for each class."""
+    check_float("cross_entropy", logits)
+    scores = _by_class("cross_entropy", log_softmax(as_float(logits), axes=(1,)), weight)
+    smoothed = as_float(target) * (1 - smoothing) + smoothing / logits.shape[1]
+    losses = -reduce("add", scores * smoothed, [1])
+    return _promoted(reduced("cross_entropy", losses, reduction), logits, target)
+
+
+@composite
+@rounded_once
+def squared_error(
+    output: Node, target: Node, weight: Node | None = None, *, reduction: str
+) -> Node:
+    """A "mean" divides by the sum of any `weight`, which has one entry for each loss."""
+    difference = output - target
+    working = as_float(difference)
+    return like(_weighted_mean("mse_loss", working * working, weight, reduction), difference)
+
+
+@composite
+@rounded_once
+def absolute_error(
+    output: Node, target: Node, weight: Node | None = None, *, reduction: str
+) -> Node:
+    """Weighted as `squared_error` is."""
+    difference = output - target
+    return like(_weighted_mean("l1_loss", abs(as_float(difference)), weight, reduction), difference)
+
+
+def _weighted_mean(who: str, losses: Node, weight: Node | None, reduction: str) -> Node:
+    check_parameter(who, "weight", weight, losses.shape)
+    weight = None if weight is None else as_float(weight)
+    return reduced(who, _weighted(losses, weight), reduction, weight)
+
+
+@composite
+@rounded_once
+def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
+    """Quadratic within `beta` of zero, and of slope 1 beyond."""
+    difference = output - target
+    working = as_float(difference)
+    is_near = abs(working) < beta
+    near = where(is_near, working, 0)
+    losses = where(is_near, near * near * (0.5 / where(beta > 0, beta, 1)), abs(working) - beta / 2)
+    return like(reduced("smooth_l1_loss", losses, reduction), difference)
+
+
+@composite
+@rounded_once
+def huber_loss(
+    output: Node, target: Node, weight: Node | None, delta: Node, *, reduction: str
+) -> Node:
+    """Quadratic within `delta` of zero, and of slope `delta` beyond."""
+    difference = output - target
+    working = as_float(difference)
+    slope = MINIMUM(MAXIMUM(working, -delta), delta)
+    losses = _weighted(slope * (working - slope / 2), weight)
+    return like(reduced("huber_loss", losses, reduction), difference)
+
+
+@composite
+def binary_cross_entropy(
+    probabilities: Node, target: Node, weight: Node | None, least: Node, *, reduction: str
+) -> Node:
+    """A probability counts as no less than `least`, which keeps the loss finite."""
+    check_float("bce_loss", probabilities)
+    p, y = as_float(probabilities), as_float(target)
+    losses = -(y * LOG(MAXIMUM(least, p)) + (1 - y) * LOG(MAXIMUM(least, 1 - p)))
+    losses = _weighted(losses, weight)
+    return _promoted(reduced("bce_loss", losses, reduction), probabilities, target)
+
+
+@composite
+def _bounded_log_loss(p: Node, target: Node) -> Node:
+    return -(target * MAXIMUM(LOG(p), -100) + (1 - target) * MAXIMUM(LOG1P(-p), -100))
+
+
+@_bounded_log_loss.gradient
+def _(grad: Node, out: Node, p: Node, target: Node) -> list[Node]:
+    by_p = (p - target) / MAXIMUM(p * (1 - p), 1e-12)
+    return [grad * by_p, grad * (LOG1P(-p) - LOG(p))]
+
+
+@composite
+def saturating_binary_cross_entropy(
+    probabilities: Node, target: Node, weight: Node | None, *, reduction: str
+) -> Node:
+    """A logarithm counts as no less than -100, and a saturated output still gets a gradient."""
+    check_float("binary_cross_entropy", probabilities)
+    p = checked(as_float(probabilities), what="The input", domain="from 0 to 1")
+    y = checked(as_float(target), what="The target", domain="from 0 to 1")
+    losses = _weighted(_bounded_log_loss(p, y), weight)
+    return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
+
+
+@composite
+def binary_cross_entropy_with_logits(
+    logits: Node, target: Node, weight: Node | None, positive_weight: Node | None, *, reduction: str
+) -> Node:
+    who = "binary_cross_entropy_with_logits"
+    check_float(who, logits)
+    losses = _weighted(_logistic_losses(logits, target, positive_weight), weight)
+    return _promoted(reduced(who, losses, reduction), logits, target)
+
+
+def _logistic_losses(logits: Node, target: Node, positive_weight: Node | None = None) -> Node:
+    x, y = as_float(logits), as_float(target)
+    positive = y if positive_weight is None else y * positive_weight
+    return -(positive * log_sigmoid(x) + (1 - y) * log_sigmoid(-x))
+
+
+@composite
+def multilabel_soft_margin_loss(
+    logits: Node, target: Node, weight: Node | None, *, reduction: str
+) -> Node:
+    """A sample's loss is the mean of the binary ones along the last axis."""
+    who = "multilabel_soft_margin_loss"
+    losses = mean(_weighted(_logistic_losses(logits, target), weight), axes=(-1,), keepdims=False)
+    return _promoted(reduced(who, losses, reduction), logits, target)
+
+
+@composite
+def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
+    """`scores` are log-probabilities. "batchmean" divides the sum by the extent of axis 0."""
+    check_float("kl_div", scores)
+    x, y = as_float(scores), as_float(target)
+    losses = EXP(y) * (y - x) if log_target else y * (LOG(where(y.eq(0), 1, y)) - x)
+    if reduction == "batchmean":
+        loss = reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1])
+    else:
+        loss = reduced("kl_div", losses, reduction)
+    return _promoted(loss, scores, target)
+
+
+@composite
+def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, reduction: str) -> Node:
+    """Without `eps`, `rate` is a logarithm. `full` adds Stirling's estimate of log(target!)."""
+    x, k = as_float(rate), as_float(target)
+    losses = EXP(x) - k * x if eps is None else x - k * LOG(x + eps)
+    if full:
+        large = where(k > 1, k, 1)
+        losses = losses + where(k > 1, large * LOG(large) - large + LOG(large * math.tau) / 2, 0)
+    return _promoted(reduced("poisson_nll_loss", losses, reduction), rate, target)
+
+
+@composite
+def gaussian_loss(
+    centre: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
+) -> Node:
+    """The variance counts as no less than `least`. `full` adds the constant term."""
+    error, spread = as_float(centre) - target, clamp_value_only(as_float(variance), least, None)
+    losses = (LOG(spread) + error * error / spread + (math.log(math.tau) if full else 0)) / 2
+    return _promoted(reduced("gaussian_nll_loss", losses, reduction), centre, target, variance)
+
+
+@composite
+def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reduction: str) -> Node:
+    """The distance where the target is 1, and how far it falls short of `margin` where it is -1."""
+    x = as_float(distance)
+    losses = where(target.ne(1), MAXIMUM(0, margin - x), 0) + where(target.ne(-1), x, 0)
+    return like(reduced("hinge_embedding_loss", losses, reduction), distance)
+
+
+@composite
+def hinge_loss(
+    ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
+) -> Node:
+    """How far the lead of `ahead` falls short of `margin`. A `target` of -1 swaps the two."""
+    lead = as_float(ahead) - as_float(behind)
+    shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
+    return _promoted(reduced("A margin loss", shortfall, reduction), ahead, behind)
+
+
+@composite
+def soft_margin_loss(scores: Node, target: Node, *, reduction: str) -> Node:
+    losses = -log_sigmoid(as_float(scores) * target)
+    return like(reduced("soft_margin_loss", losses, reduction), scores)
+
+
+@composite
+def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduction: str) -> Node:
+    x, y, last = as_float(a), as_float(b), [a.ndim - 1]
+    squares = (reduce("add", x * x, last) + 1e-12) * (reduce("add", y * y, last) + 1e-12)
+    cosine = reduce("add", x * y, last) / SQRT(squares)
+    losses = where(target.eq(1), 1 - cosine, where(target.eq(-1), MAXIMUM(0, cosine - margin), 0))
+    return _promoted(reduced("cosine_embedding_loss", losses, reduction), a, b)
+
+
+@composite
+def multi_margin_loss(
+    scores: Node, labels: Node, weight: Node | None, margin: Node, *, squared: bool, reduction: str
+) -> Node:
+    """The mean shortfall of the labelled class's lead over each other, on the last axis."""
+    x, classes = as_float(scores), scores.shape[-1]
+    check_parameter("multi_margin_loss", "weight", weight, [classes])
+    is_label = one_hot(labels, classes=classes, dtype=BOOL)
+    own = reduce("add", where(is_label, x, 0), [labels.ndim], keepdims=True)
+    shortfall = where(is_label, 0, relu(margin - own + x))
+    losses = mean(shortfall * shortfall if squared else shortfall, axes=(-1,), keepdims=False)
+    losses = losses if weight is None else losses * take(weight, labels, axis=0)
+    return like(reduced("multi_margin_loss", losses, reduction), scores)

@@ -1,0 +1,235 @@
+"""Reading an image between its pixels: resizing, and sampling at given points."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
+from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
+from jitloom._engine.ir.elementwise import FLOOR, MINIMUM, RINT, as_node, where
+from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
+from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex
+from jitloom._engine.ops.checks import check_float
+from jitloom._engine.ops.products import linear
+from jitloom._engine.ops.reductions import as_float, like
+from jitloom._engine.ops.shapes import along, swap_axes
+
+Ratio = tuple[int, int] | None
+"""So many input pixels are as wide as so many output pixels."""
+
+_CUBIC_SLOPE, _FILTER_SLOPE = -0.75, -0.5
+_COPYING = "nearest", "closest"
+
+
+def _sum(terms: Iterable[Node]) -> Node:
+    total: Node = functools.reduce(operator.add, terms)
+    return total
+
+
+def _near(distance: Node, slope: float = _CUBIC_SLOPE) -> Node:
+    """The cubic kernel up to a distance of 1."""
+    return (distance * (slope + 2) - (slope + 3)) * distance * distance + 1
+
+
+def _far(distance: Node, slope: float = _CUBIC_SLOPE) -> Node:
+    """The cubic kernel from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
+def _weights(mode: str, fraction: Node) -> dict[int, Node]:
+    """By offset from the pixel before the point, which lies `fraction` past it."""
+    if mode == "linear":
+        return {0: 1 - fraction, 1: fraction}
+    return {
+        -1: _far(fraction + 1),
+        0: _near(fraction),
+        1: _near(1 - fraction),
+        2: _far(2 - fraction),
+    }
+
+
+def _source(i: Axis, old: int, new: int, align: str) -> tuple[Index, Index]:
+    """Where output `i` lies in the input, as an exact fraction."""
+    if align == "corners":
+        return i * (old - 1), as_index(max(new - 1, 1))
+    if new % old == 0:  # in lowest terms the divisor is a small constant
+        old, new = 1, new // old
+    if align == "starts":
+        return i * old, as_index(new)
+    return (2 * i + 1) * old - new, as_index(2 * new)
+
+
+def _resize_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    old = x.shape[axis]
+    if new == old and (ratio is None or mode in ("nearest", "linear")):  # PyTorch copies these too
+        return x
+    space = axes_over(*x.shape[:axis], new, *x.shape[axis + 1 :])
+    numerator, denominator = _source(space[axis], *(ratio or (old, new)), align)
+    if mode == "closest":
+        numerator, denominator = 2 * numerator + denominator, 2 * denominator
+    before = floordiv(numerator, denominator)
+
+    def read(at: Index) -> Node:
+        return reindex(x, space, (*space[:axis], at, *space[axis + 1 :]), in_bounds=True)
+
+    if mode in _COPYING:
+        return read(before)
+    line = space[axis : axis + 1]
+    fraction = index(line, mod(numerator, denominator), x.dtype) / index(line, denominator, x.dtype)
+    return _sum(
+        read(minimum(maximum(before + offset, 0), old - 1)) * along(weight, axis, x.ndim)
+        for offset, weight in _weights(mode, fraction).items()
+    )
+
+
+def _pick_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    """The nearest pixels as PyTorch finds them, in float32, whose rounding may pick a neighbour."""
+    old = x.shape[axis]
+    if ratio is None and (old % new == 0 or (new % old == 0 and new <= 8 * old)):
+        return _resize_axis(x, axis, new, ratio, mode, align)  # the same pixels, by plain strides
+    span, count = map(as_node, ratio or (old, new))
+    (i,) = line = axes_over(new)
+    points = index(line, i, FLOAT32) + (0.5 if mode == "closest" else 0)
+    pixels = MINIMUM((points * (span / count)).cast(INT32), as_node(old - 1))
+    space = axes_over(*x.shape[:axis], new, *x.shape[axis + 1 :])
+    at = *space[:axis], Lookup(0, space[axis]), *space[axis + 1 :]
+    return reindex(x, space, at, lookups=[pixels], in_bounds=True)
+
+
+def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    """As Pillow resizes: when shrinking, the kernel widens to cover every pixel."""
+    old = x.shape[axis]
+    if new == old:
+        return x
+    span, count = (old - 1, max(new - 1, 1)) if align == "corners" else ratio or (old, new)
+    span = 0 if align == "corners" and new == 1 else span
+    i, j = pairs = axes_over(new, old)
+    offset = index(pairs, (2 * j + 1) * count - (2 * i + 1) * span, x.dtype)
+    distance = abs(offset) / (2 * max(span, count))
+    if mode == "linear":
+        weights = where(distance < 1, 1 - distance, 0)
+    else:
+        beyond = where(distance < 2, _far(distance, _FILTER_SLOPE), 0)
+        weights = where(distance < 1, _near(distance, _FILTER_SLOPE), beyond)
+    weights = weights / reduce("add", weights, [1], keepdims=True)
+    last = swap_axes(x, first=axis, second=-1)
+    return swap_axes(linear(last, weights, None), first=axis, second=-1)
+
+
+@composite(sizes=("shape",))
+def resize(
+    x: Node,
+    *,
+    shape: Shape,
+    mode: str,
+    align: str,
+    ratios: tuple[Ratio, ...] | None = None,
+    antialias: bool = False,
+    picks_in_float32: bool = False,
+) -> Node:
+    """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
+
+    `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer
+    "edges", or the "starts". "nearest" takes the pixel at or before the point. `ratios` give the
+    grids' spacing where that is not the ratio of the extents.
+    """
+    first = x.ndim - len(shape)
+    if first < 0 or any(extent < 1 for extent in (*shape, *x.shape[first:])):
+        raise ShapeError(f"resize cannot turn shape {list(x.shape)} into size {list(shape)}.")
+    y = x if mode in _COPYING else as_float(x)
+    one_axis = _filter_axis if antialias else _resize_axis
+    one_axis = _pick_axis if picks_in_float32 and mode in _COPYING else one_axis
+    for axis, extent in reversed(list(enumerate(shape, first))):
+        y = one_axis(y, axis, extent, ratios[axis - first] if ratios else None, mode, align)
+    return like(y, x)
+
+
+def _clipped(x: Node, low: int, high: int) -> Node:
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _folded_in(x: Node, extent: int, padding: str, align_corners: bool) -> Node:
+    """A coordinate in pixels, brought inside the image if `padding` says so."""
+    if padding == "reflection" and extent > 1:
+        margin, span = (0.0, extent - 1) if align_corners else (0.5, extent)
+        phase = (x + margin) % (2 * span)
+        x = where(phase <= span, phase, 2 * span - phase) - margin
+    return x if padding == "zeros" else _clipped(x, 0, extent - 1)
+
+
+def _taps(
+    unit: Node, extent: int, mode: str, padding: str, align_corners: bool
+) -> list[tuple[Node, Node | None]]:
+    """The pixels that one coordinate in [-1, 1] reads along an axis, with their weights."""
+    x = (unit + 1) / 2 * (extent - 1) if align_corners else ((unit + 1) * extent - 1) / 2
+    if mode != "cubic":
+        x = _folded_in(x, extent, padding, align_corners)
+
+    def pixel(at: Node) -> Node:
+        at = _folded_in(at, extent, padding, align_corners) if mode == "cubic" else at
+        return where((at > -1) & (at < extent), at, -1).cast(INT32)  # -1 reads as zero
+
+    if mode == "nearest":
+        return [(pixel(RINT(x)), None)]
+    before = detach(FLOOR(x))
+    return [(pixel(before + n), weight) for n, weight in _weights(mode, x - before).items()]
+
+
+@composite
+def grid_sample(x: Node, grid: Node, *, mode: str, padding: str, align_corners: bool) -> Node:
+    """`x`, [batch, channels, *space], at the points of `grid`, [batch, *points, coordinates].
+
+    Coordinates run from -1 to 1 and name the last axis first.
+    """
+    rank = x.ndim - 2
+    if rank < 1 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise ShapeError(
+            f"grid_sample cannot sample shape {list(x.shape)} with a grid of {list(grid.shape)}.",
+            hint="They are [batch, channels, height, width] and [batch, rows, columns, 2].",
+        )
+    check_float("grid_sample", grid)
+    dtype, points = promote(x.dtype, grid.dtype), axes_over(*grid.shape[:-1])
+    x, grid = x.cast(dtype.working), grid.cast(dtype.working)
+    taps = [
+        _taps(reindex(grid, points, (*points, rank - 1 - n)), extent, mode, padding, align_corners)
+        for n, extent in enumerate(x.shape[2:])
+    ]
+    n, channel, *point = space = axes_over(*x.shape[:2], *grid.shape[1:-1])
+    at = (n, channel, *(Lookup(axis, n, *point) for axis in range(rank)))
+
+    def term(corner: tuple[tuple[Node, Node | None], ...]) -> Node:
+        values = reindex(x, space, at, lookups=[pixel for pixel, _ in corner])
+        weights = [weight for _, weight in corner if weight is not None]
+        if not weights:
+            return values
+        weight = functools.reduce(operator.mul, weights)
+        return values * reindex(weight, space, (n, *point), in_bounds=True)
+
+    return _sum(map(term, itertools.product(*taps))).cast(dtype)
+
+
+@composite(sizes=("shape",))
+def affine_grid(theta: Node, *, shape: Shape, align_corners: bool) -> Node:
+    """The grid that applies [batch, rank, rank + 1] matrices to an image of `shape`."""
+    rank = len(shape) - 2
+    if rank < 1 or theta.shape != (shape[0], rank, rank + 1) or any(n < 1 for n in shape[2:]):
+        raise ShapeError(
+            f"affine_grid cannot use a theta of {list(theta.shape)} for size {list(shape)}.",
+            hint="They are [batch, 2, 3] and (batch, channels, height, width).",
+        )
+    check_float("affine_grid", theta)
+    matrix = as_float(theta)
+    n, *point, row = space = axes_over(shape[0], *shape[2:], rank)
+    grid = reindex(matrix, space, (n, row, rank), in_bounds=True)
+    for column, (i, extent) in enumerate(zip(point[::-1], shape[:1:-1], strict=True)):
+        span = max(extent - 1, 1) if align_corners else extent
+        unit = index(space, 2 * i + 1 - extent, matrix.dtype) / span
+        grid = grid + reindex(matrix, space, (n, row, column), in_bounds=True) * unit
+    return like(grid, theta)

@@ -1,0 +1,46 @@
+"""Functions that NumPy computes on the host, since their loops depend on the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.elementwise import full_like
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ops.planar import Planar
+
+
+@dataclass(frozen=True)
+class Routine:
+    name: str
+    compute: Callable[..., Any]
+    """From arrays of 64-bit precision, and settings as keywords, to an array or a tuple of them."""
+    rule: Callable[..., Any] | None = None
+    """The gradient of the operand, or a tuple with one for each, in meta-operators.
+
+    It takes `Planar`s: a gradient or None for each result, the operands, the results, and what
+    `needs` returned. Without a rule, differentiating raises.
+    """
+    needs: Callable[..., tuple[Any, ...]] = lambda run, *arrays, **settings: ()
+    """Takes a function that runs another routine, the operands, the results and the settings."""
+
+    @cached_property
+    def gradient(self) -> Composite[..., Any]:
+        """`rule`, on the real and the imaginary part of each array in turn."""
+
+        def body(*parts: Node | None) -> tuple[Node | None, ...]:
+            assert self.rule is not None
+            grads = self.rule(*map(_joined, parts[::2], parts[1::2]))
+            listed = grads if isinstance(grads, tuple) else (grads,)
+            return tuple(part for grad in listed for part in (grad.real, grad.imag))
+
+        return Composite(body, name=f"{self.name}.grad")
+
+
+def _joined(real: Node | None, imag: Node | None) -> Planar | None:
+    if real is not None:
+        return Planar(real, imag)
+    return None if imag is None else Planar(full_like(imag, 0), imag)

@@ -1,0 +1,144 @@
+"""Finding elements. Where the data decides a shape, the caller reads a count and passes it in."""
+
+from __future__ import annotations
+
+import math
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
+from jitloom._engine.ir.elementwise import MINIMUM, constant, full_like, where
+from jitloom._engine.ir.expr import Lookup
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.ordered import argsort, scan
+from jitloom._engine.ir.reindex import (
+    axes_over,
+    broadcast_to,
+    index,
+    reduce,
+    reindex,
+    reindex_reduce,
+    reshape,
+)
+from jitloom._engine.ops.checks import axis_of
+from jitloom._engine.ops.indexing import take, take_along
+from jitloom._engine.ops.shapes import permute
+
+
+def counter_for(count: int) -> DType:
+    return INT32 if count < 1 << 31 else INT64
+
+
+@composite
+def count_nonzero(x: Node) -> Node:
+    return reduce("add", x.cast(BOOL).cast(counter_for(x.size)), range(x.ndim))
+
+
+def flat_nonzero(x: Node, count: int) -> Node:
+    """The row-major positions of the `count` elements that are not zero."""
+    chosen, dtype = reshape(x.cast(BOOL), [x.size]), counter_for(x.size)
+    slots = where(chosen, scan("add", chosen.cast(dtype)), 0) - 1
+    (i,) = space = axes_over(x.size)
+    return reindex_reduce("set", index(space, i, dtype), [count], [Lookup(0, i)], lookups=[slots])
+
+
+@composite(sizes=("count",))
+def nonzero(x: Node, *, count: int, dtype: DType) -> tuple[Node, ...]:
+    """For each axis, the coordinates of the `count` elements that are not zero."""
+    flat, found = flat_nonzero(x, count), []
+    for axis, extent in enumerate(x.shape):
+        coordinate = flat // math.prod(x.shape[axis + 1 :]) if axis < x.ndim - 1 else flat
+        found.append((coordinate % extent if axis else coordinate).cast(dtype))
+    return tuple(found)
+
+
+def insertion_points(sorted: Node, values: Node, *, right: bool) -> Node:
+    """A binary search of the last axis for all values at once. NaN is the greatest."""
+    length, dtype = sorted.shape[-1], counter_for(2 * sorted.shape[-1])
+    space = axes_over(*values.shape)
+    at = (*space[: sorted.ndim - 1], Lookup(0, *space))
+    found, steps = broadcast_to(constant(0, dtype), values.shape), 0
+    while 1 << steps <= length:
+        steps += 1
+    for step in reversed(range(steps)):
+        trial = found + (1 << step)
+        probe = reindex(sorted, space, at, lookups=[MINIMUM(trial, length) - 1], in_bounds=True)
+        if right:
+            passed = (probe <= values) | values.ne(values)
+        else:
+            passed = (probe < values) | (values.ne(values) & probe.eq(probe))
+        found = where(passed & (trial <= length), trial, found)
+    return found
+
+
+@composite
+def searchsorted(sorted: Node, values: Node, *, right: bool, dtype: DType) -> Node:
+    if sorted.ndim != 1 and sorted.shape[:-1] != values.shape[:-1]:
+        raise ShapeError(
+            "searchsorted needs one sorted vector, or one for each row of values, but got "
+            f"shapes {list(sorted.shape)} and {list(values.shape)}."
+        )
+    return insertion_points(sorted, values, right=right).cast(dtype)
+
+
+@composite
+def isin(x: Node, candidates: Node) -> Node:
+    flat = reshape(candidates, [candidates.size])
+    ordered = take_along(flat, argsort(flat), 0)
+    last = insertion_points(ordered, x, right=True)
+    return (last > insertion_points(ordered, x, right=False)) & x.eq(x)
+
+
+@composite(sizes=("total",))
+def owners(counts: Node, *, total: int) -> Node:
+    """0 as often as `counts[0]` says, then 1, and so on; `total` is their sum."""
+    (i,) = space = axes_over(total)
+    return insertion_points(scan("add", counts.cast(INT64)), index(space, i), right=True)
+
+
+def _dense_ranks(x: Node) -> Node:
+    """For each element of each row, how many distinct values of that row are less."""
+    order = argsort(x)
+    ordered, (row, i) = take_along(x, order, 1), axes_over(*x.shape)
+    is_new = ordered.ne(reindex(ordered, (row, i), (row, i - 1))) & (index((row, i), i) > 0)
+    ranks = scan("add", is_new.cast(INT64))
+    return reindex_reduce("set", ranks, x.shape, (row, Lookup(0, row, i)), lookups=[order])
+
+
+@composite
+def group_slices(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
+    """For each slice along `axis`, its rank among the distinct ones; and how many those are."""
+    axis = axis_of("unique", x, axis)
+    others = [n for n in range(x.ndim) if n != axis]
+    count, width = x.shape[axis], math.prod(x.shape[n] for n in others)
+    if width == 0 or count == 0:
+        return broadcast_to(constant(0, dtype), [count]), constant(int(count > 0), dtype)
+    ranks = _dense_ranks(reshape(permute(x, axes=(*others, axis)), (width, count)))
+    while width > 1:  # ranks of neighbouring columns join into the rank of the pair
+        width = (width + 1) // 2
+        pair, i = space = axes_over(width, count)
+        major, minor = (reindex(ranks, space, (2 * pair + n, i)) for n in (0, 1))
+        ranks = _dense_ranks(major * count + minor)
+    return reshape(ranks, [count]).cast(dtype), (reduce("maximum", ranks, [0, 1]) + 1).cast(dtype)
+
+
+@composite
+def group_runs(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
+    """`group_slices`, where only equal slices that stand together make a group."""
+    axis = axis_of("unique_consecutive", x, axis)
+    space = axes_over(*x.shape)
+    earlier = reindex(x, space, [own - 1 if n == axis else own for n, own in enumerate(space)])
+    differs = reduce("or", x.ne(earlier), [n for n in range(x.ndim) if n != axis])
+    (i,) = line = axes_over(x.shape[axis])
+    starts = (differs | index(line, i).eq(0)).cast(dtype)
+    return scan("add", starts) - 1, reduce("add", starts, [0])
+
+
+@composite(sizes=("count",))
+def distinct_slices(x: Node, groups: Node, *, axis: int, count: int) -> tuple[Node, Node]:
+    """The first slice of each of the `groups`, and the size of that group."""
+    (i,) = space = axes_over(*groups.shape)
+    at, positions = [Lookup(0, i)], index(space, i, groups.dtype)
+    first = reindex_reduce("minimum", positions, [count], at, lookups=[groups])
+    sizes = reindex_reduce("add", full_like(groups, 1), [count], at, lookups=[groups])
+    return take(x, first, axis=axis), sizes

@@ -1,0 +1,231 @@
+"""The backward walk over gradient records."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import compress
+from typing import Any, Protocol
+
+from jitloom._engine.errors import DTypeError, GradientError
+from jitloom._engine.ir.call import Call, call_for
+from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.ops.creation import ones_like
+from jitloom._engine.ops.elementwise import BINARY
+from jitloom._engine.runtime.collector import COLLECTOR
+from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.tensor.handle import H, Handle
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.records import (
+    STOPPED,
+    Leaf,
+    Record,
+    Rule,
+    Tracked,
+    ancestry,
+    output_records,
+    taped,
+)
+from jitloom._engine.tensor.upkeep import UPKEEP
+
+_ADD = BINARY["add"]
+_VALUE = operator.itemgetter(0)
+
+_recently_freed: deque[list[Record]] = deque()
+LONG_PATH = 64
+"""From so many records on, the cycle collector waits for the end of the pass."""
+REMEMBERED_PASSES = 8
+"""Freed records keep their links for this long, so that crossing one again can be refused."""
+
+
+class Follower(Protocol):
+    """Acts on gradients as soon as they are complete, while the pass goes on."""
+
+    def begin(self, path: Sequence[Record]) -> None:
+        """Gets the records that will be crossed, oldest first."""
+
+    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None: ...
+
+
+def gradients(
+    loss: Handle,
+    targets: Sequence[Handle],
+    seed: Handle | None = None,
+    *,
+    differentiable: bool,
+    retain: bool,
+    follower: Follower | None = None,
+) -> list[Tracked | None]:
+    """The gradient of the sum of `loss * seed` for each target; None where there is no path."""
+    value, root = loss._tracked()
+    if not value.type.dtype.is_float:
+        raise DTypeError(f"Only floats can be differentiated, but the loss is {value.type}.")
+    if root.inputs is None:
+        raise _freed()
+    wanted = {target._record for target in targets if not target._record.stopped}
+    if root.stopped or not wanted:
+        return [None] * len(targets)
+
+    if differentiable:  # an update by hand makes each step's tape part of the next one's history
+        UPKEEP.prune([root])
+    start = ones_for(value) if seed is None else seed._tracked()
+    grads, path = propagate(
+        [(root, start)], wanted, differentiable=differentiable, follower=follower
+    )
+    if not retain:
+        free(path)
+    return [grads.get(target._record) for target in targets]
+
+
+def ones_for(value: Value) -> Tracked:
+    call = call_for(ones_like, (value.type,), ())
+    return record(call, [value], PLACEMENT.device, value.site)[0], STOPPED
+
+
+def propagate(
+    seeds: Sequence[tuple[Record, Tracked]],
+    wanted: Collection[Record] | None,
+    *,
+    differentiable: bool,
+    boundary: int = 0,
+    inspect: Callable[[Record, Collection[Record]], None] | None = None,
+    follower: Follower | None = None,
+) -> tuple[dict[Record, Tracked], list[Record]]:
+    """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
+
+    Records older than `boundary` only gather gradient. `inspect` sees each record that is to be
+    crossed, with those that need a gradient, and may refuse it before anything has happened.
+    """
+    call_back = operator.call
+    if CAPTURES and (recorder := capturing()):
+        call_back = recorder.call_back  # which sees what a hook or a rule reads and writes
+        found = recorder.propagate(seeds, wanted, differentiable=differentiable)
+        if found is not None:
+            return found  # type: ignore[no-any-return,unused-ignore]
+    oldest = max(min([each.serial for each in wanted or ()], default=0), boundary)
+    order = [each for each in ancestry([r for r, _ in seeds], oldest) if each.serial >= boundary]
+    targets = [each for each in order if type(each) is Leaf] if wanted is None else wanted
+    active, path = set(targets), []
+    for each in order:
+        is_needed = not active.isdisjoint(each.parents)
+        if each.inputs is None and (is_needed or wanted is None):
+            raise _freed()
+        if is_needed:
+            if inspect is not None:
+                inspect(each, active)
+            active.add(each)
+            path.append(each)
+
+    walk, crossed = _Walk(active, differentiable, call_back), set(path)
+    grads = walk.grads
+    if follower is not None:
+        follower.begin(path)
+    for root, seed in seeds:
+        grads[root] = walk.summed(grads.get(root), seed)
+    holds_collector = len(path) > LONG_PATH and not COLLECTOR.is_waiting
+    try:
+        if holds_collector:
+            COLLECTOR.wait()
+        for each in reversed(order):
+            if each.hook is not None and each in grads:
+                grads[each] = call_back(each.hook, grads[each])
+            if each in crossed:
+                walk.cross(each)
+                if follower is not None:
+                    follower.crossed(each, grads)
+    finally:
+        if holds_collector:
+            COLLECTOR.resume()
+    UPKEEP.postpone()  # the update should be in the same flush
+    return {each: grads[each] for each in targets if each in grads}, path
+
+
+def attach_rule(
+    kind: type[H], inputs: Sequence[Handle], outputs: Sequence[H], rule: Rule
+) -> list[H]:
+    """New handles for `outputs`, whose gradients reach `inputs` through Python's `rule`."""
+    values = [output._cell.value for output in outputs]
+    step = Record(rule, [each._record for each in inputs], (), values)
+    return [kind._of(v, history) for v, history in zip(values, output_records(step), strict=True)]
+
+
+def _freed() -> GradientError:
+    return GradientError(
+        "An earlier backward pass has freed part of the graph that this gradient needs.",
+        hint="Pass retain_graph=True to the earlier one.",
+    )
+
+
+def free(path: list[Record]) -> None:
+    """Let go of what these records have saved."""
+    for each in path:
+        each.step, each.inputs, each.outputs = None, None, ()
+        if each.owner() is None:  # one object fewer for the cycle collector to count
+            each.owner = STOPPED.owner
+    _recently_freed.append(path)
+    if len(_recently_freed) > REMEMBERED_PASSES:
+        for each in _recently_freed.popleft():
+            each.parents = ()
+
+
+class _Walk:
+    def __init__(
+        self, active: set[Record], differentiable: bool, call_back: Callable[[Any, Any], Any]
+    ) -> None:
+        self.call_back = call_back
+        self.active = active
+        self.differentiable = differentiable
+        self.device = PLACEMENT.device
+        self.grads: dict[Record, Tracked] = {}
+        self.shares: dict[Record, list[Tracked | None]] = {}
+        """For a step with several outputs, the gradient of each."""
+
+    def cross(self, each: Record) -> None:
+        """Pass the gradient that has gathered at a record on to its parents."""
+        step, grad = each.step, self.grads.get(each)
+        if isinstance(step, int):
+            if grad is not None:
+                (joint,) = each.parents
+                shares = self.shares.setdefault(joint, [None] * len(joint.outputs))
+                shares[step] = self.summed(shares[step], grad)
+            return
+        seeds = self.shares.pop(each, [grad])
+        if not any(seeds) or step is None:
+            return
+        parents = each.parents
+        if isinstance(step, Call):
+            wanted = tuple(map(self.active.__contains__, parents))
+            results = self.derive(each, step.derivative(wanted, tuple(map(bool, seeds))), seeds)
+            parents = [*compress(parents, wanted)]
+        else:
+            results = self.call_back(step, seeds)
+        for parent, result in zip(parents, results, strict=True):
+            if result is not None and parent in self.active:
+                self.grads[parent] = self.summed(self.grads.get(parent), result)
+
+    def derive(self, each: Record, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
+        given = [*filter(None, seeds)]
+        values = [*(each.inputs or ()), *each.outputs, *map(_VALUE, given)]
+        site = next(filter(None, each.outputs)).site
+        if not self.differentiable:
+            return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
+        histories = [*each.parents, *output_records(each), *[history for _, history in given]]
+        return self.applied(call, values, histories, site)
+
+    def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
+        if a is None:
+            return b
+        call = call_for(_ADD, (a[0].type, b[0].type), ())
+        result: Tracked = self.applied(call, [a[0], b[0]], [a[1], b[1]], b[0].site)[0]
+        return result
+
+    def applied(
+        self, call: Call, values: list[Any], histories: list[Record], site: Site | None
+    ) -> list[Any]:
+        outputs = record(call, values, self.device, site)
+        if not self.differentiable or not any(outputs):
+            return [out and (out, STOPPED) for out in outputs]
+        records = taped(call, histories, values, outputs)
+        return [out and (out, history) for out, history in zip(outputs, records, strict=True)]

@@ -1,0 +1,63 @@
+"""Handles that share their GPU memory with another library, or copy that library's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jitloom._engine.backends import device_named
+from jitloom._engine.backends.cuda.driver import driver
+from jitloom._engine.backends.cuda.exchange import (
+    Strided,
+    described_by_dlpack,
+    described_by_interface,
+)
+from jitloom._engine.ir.call import call_for
+from jitloom._engine.ir.graph import row_major
+from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ops.shapes import contiguous, strided
+from jitloom._engine.runtime.sites import user_site
+from jitloom._engine.runtime.value import Value, computed, record
+from jitloom._engine.tensor.handle import H, Handle, fresh_leaf
+from jitloom._engine.tensor.upkeep import compute
+
+
+def exported(handle: Handle, earlier: Value | None) -> Strided:
+    """Point `handle` at a row-major value that nothing else has, so that writes harm no other.
+
+    That costs no copy if nothing else has its present one. `earlier` is the last export's owner.
+    """
+    device = device_named("cuda")
+    if handle._stored is not earlier:
+        call = call_for(contiguous, (handle._stored.type,), ())
+        handle._cell.value = record(call, [handle._cell.value], device, user_site())[0]
+    value = handle._stored
+    compute([value])
+    device.synchronize()
+    address = value.memory.address if value.type.size else 0
+    return Strided(address, value.type.shape, None, value.type.dtype, value)
+
+
+def imported(kind: type[H], array: Any) -> H:
+    """A copy of another library's GPU array."""
+    source = (described_by_dlpack if hasattr(array, "__dlpack__") else described_by_interface)(
+        array
+    )
+    device, gpu, dtype = device_named("cuda"), driver(), source.dtype
+    shape = source.shape or ((1,) if kind._has_no_0d else ())
+    is_dense = not source.strides or 0 in shape
+    reaches = [(n - 1) * step for n, step in zip(shape, source.strides or (), strict=False)]
+    first = 0 if is_dense else sum(reach for reach in reaches if reach < 0)
+    count = math.prod(shape) if is_dense else sum(map(abs, reaches)) + 1
+
+    memory = device.pool.allocate(count * dtype.itemsize)
+    if count:
+        start = source.address + first * dtype.itemsize
+        gpu.cuMemcpyDtoDAsync(memory.address, start, count * dtype.itemsize, gpu.stream)
+        gpu.synchronize()  # the source is its owner's again once this returns
+    type = ArrayType(shape if is_dense else (count,), dtype)
+    value = computed(memory, type, row_major(type), device)
+    if not is_dense:
+        view = ("shape", shape), ("strides", source.strides), ("offset", -first)
+        (value,) = record(call_for(strided, (type,), view), [value], device, user_site())
+    return kind._of(value, fresh_leaf(dtype))

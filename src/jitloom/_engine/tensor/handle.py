@@ -1,0 +1,201 @@
+"""Handles: a name for a value that can be pointed at another, with its gradient record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+from weakref import ref
+
+from numpy.typing import NDArray
+
+from jitloom._engine.ir.call import CALLS, call_for
+from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ops.shapes import at_least_1d, identity
+from jitloom._engine.runtime.faults import FAULTS, Undo
+from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.sites import user_site
+from jitloom._engine.runtime.transfer import from_numpy, to_numpy
+from jitloom._engine.runtime.value import UNCHECKED, Value, number, record, tie_outputs
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, Record, Tracked, taped
+from jitloom._engine.tensor.storage import Cell, lend
+from jitloom._engine.tensor.upkeep import UPKEEP, compute
+
+
+class Handle:
+    """The base of each front end's array class. Its members are the engine's, not the user's."""
+
+    __slots__ = ("__weakref__", "_cell", "_record")
+
+    _cell: Cell
+    _record: Record
+    _has_no_0d: ClassVar[bool] = False
+    """Whether a 0-d result is given shape [1]."""
+    _starts_histories: ClassVar[bool] = True
+    """Whether a float result that is made from no float array is differentiable."""
+    _on_new_record: Callable[[Record], None] | None = None
+    """Sees each record that the handle takes from now on."""
+
+    @classmethod
+    def _of(cls, value: Value, history: Record) -> Self:
+        self = _new(cls)
+        self._cell = cell = _new(Cell)
+        cell.value, cell.version = value, 0
+        self._record = history
+        reference = ref(self)
+        value.holder = reference
+        if history is not STOPPED:
+            history.owner = reference
+        _recent.append(reference)
+        return self
+
+    @classmethod
+    def _from_numpy(cls, array: NDArray[Any], dtype: DType) -> Self:
+        return cls._of(from_numpy(array, dtype, PLACEMENT.device), fresh_leaf(dtype))
+
+    @classmethod
+    def _operand(cls, operand: Any) -> Any:
+        """A handle or a Python number for whatever else the front end accepts as an operand."""
+        raise NotImplementedError
+
+    @property
+    def _stored(self) -> Value:
+        """The value, without taking a snapshot of a shared cell: good for its type and device."""
+        return self._cell.stored
+
+    def _holds(self, value: Value) -> bool:
+        return self._cell.stored is value
+
+    def _tracked(self) -> Tracked:
+        return self._cell.value, self._record
+
+    def _rebind(self, value: Value, history: Record) -> None:
+        """`history` must belong to no other handle."""
+        if UNCHECKED and FAULTS.is_logging:
+            FAULTS.log(Handle._undo, self, value, self._cell.value, self._record)
+        self._cell.value = value
+        self._cell.version += 1
+        self._record = history
+        reference = ref(self)
+        value.holder = reference
+        if history is not STOPPED:
+            history.owner = reference
+            if self._on_new_record is not None:
+                self._on_new_record(history)
+        _recent.append(reference)
+
+    def _undo(self, new: Value, old: Value, history: Record) -> None:
+        if self._stored is new:
+            self._rebind(old, history)
+
+    def _assign(self, source: Handle, *, keep_history: bool = True) -> None:
+        """Take `source`'s value. A float handle that is stopped stays so."""
+        value, history = source._tracked()
+        is_stopped = self._record.stopped and self._stored.type.dtype.is_float
+        if is_stopped or not value.type.dtype.is_float:
+            history = STOPPED
+        elif history.stopped or not keep_history or not CONTEXT.grad_enabled:
+            history = Record()
+        else:
+            (history,) = taped(call_for(identity, (value.type,), ()), [history], [value], [value])
+        self._rebind(value, history)
+
+    def _stop_gradient(self) -> None:
+        """Also in the graphs that have already been recorded."""
+        self._record.stopped = True
+        self._record.cut()
+
+    def _start_gradient(self) -> None:
+        """Become a leaf."""
+        self._record = Record() if self._cell.stored.type.dtype.is_float else STOPPED
+        if self._record is not STOPPED:
+            self._record.owner = ref(self)
+            if self._on_new_record is not None:
+                self._on_new_record(self._record)
+
+    def _read(self) -> NDArray[Any]:
+        refuse_capture("it reads the elements of an array")
+        with LOCK:
+            value = self._cell.value
+            if value.call is not None:
+                compute([value])
+            return to_numpy(value)
+
+    def _share(self) -> NDArray[Any]:
+        """An array whose writes this handle sees, until the handle is pointed elsewhere."""
+        with LOCK:
+            lend(self._cell, writes_through=False)
+            return self._cell.shared.view()
+
+
+H = TypeVar("H", bound=Handle)
+
+_new = object.__new__
+_recent = UPKEEP.recent
+_NUMBERS = frozenset((bool, int, float))
+
+
+def fresh_leaf(dtype: DType) -> Record:
+    return Record() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
+
+
+def log_binding(undo: Undo, owner: object, handle: Handle, detail: Any) -> None:
+    """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
+    if UNCHECKED:
+        FAULTS.log(undo, owner, handle._stored, handle._stored, detail)
+
+
+def apply(
+    kind: type[H], op: Composite[..., Any], operands: Sequence[Any], attributes: Attributes = ()
+) -> Any:
+    """Record `op`, and return a handle of `kind`, or a tuple of them if the op returns a tuple.
+
+    Every op of every program passes through here, so it is written for speed.
+    """
+    if len(_recent) > UPKEEP.deadline:
+        UPKEEP.run_if_in_step((op, attributes, user_site()))
+    if CONTEXT.autocast is not None:
+        op = CONTEXT.autocast(op)
+    device = PLACEMENT.device
+    key: list[Any] = [op, attributes]
+    values: list[Any] = []
+    parents = []
+    is_tracked = False
+    for operand in operands:
+        if type(operand) is not kind and not isinstance(operand, Handle):
+            if operand is not None and type(operand) not in _NUMBERS:
+                operand = operand if isinstance(operand, SymbolicNumber) else kind._operand(operand)
+            if not isinstance(operand, Handle):
+                value = None if operand is None else number(operand, device)
+                key.append(value and value.type)
+                values.append(value)
+                parents.append(STOPPED)
+                continue
+        value = operand._cell.value
+        key.append(value.type)
+        values.append(value)
+        parents.append(parent := operand._record)
+        if not parent.stopped:
+            is_tracked = True
+
+    call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
+    if call.has_0d_output and kind._has_no_0d:
+        call = call_for(at_least_1d(op), call.operands, attributes)
+    outputs = record(call, values, device, user_site())
+    if not CONTEXT.grad_enabled:
+        histories = [STOPPED] * len(outputs)
+    elif is_tracked:
+        histories = taped(call, parents, values, outputs)
+    elif not kind._starts_histories or any(
+        isinstance(x, Handle) and x._stored.type.dtype.is_float for x in operands
+    ):
+        histories = [STOPPED] * len(outputs)
+    else:  # made from no float array at all, so it starts a history
+        histories = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
+    if not call.returns_tuple:
+        return kind._of(outputs[0], histories[0])
+    if call.kind == "other":
+        tie_outputs(outputs)
+    return tuple([out and kind._of(out, h) for out, h in zip(outputs, histories, strict=True)])

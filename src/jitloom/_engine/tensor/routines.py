@@ -1,0 +1,84 @@
+"""Runs a routine at once on the host, and records how its gradient is found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import GradientError, JitloomError
+from jitloom._engine.ir.dtypes import FLOAT32, promote
+from jitloom._engine.ops.routine import Routine
+from jitloom._engine.runtime.transfer import to_numpy
+from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.rules import handle_for, with_backward
+from jitloom._engine.tensor.upkeep import compute
+
+Array: TypeAlias = H | tuple[H, H]
+"""A real array, or the real and the imaginary part of a complex one."""
+
+
+class MatrixError(JitloomError, np.linalg.LinAlgError):
+    """A matrix is singular, is not positive definite, or could not be decomposed."""
+
+
+def run_routine(kind: type[H], routine: Routine, *operands: Array[H], **settings: Any) -> list[Any]:
+    """The results, as `Array`s in the float dtype of the operands."""
+    inputs = [part._tracked() for part in _parts(operands)]
+    dtype = reduce(promote, [value.type.dtype for value, _ in inputs])
+    dtype = dtype if dtype.is_float else FLOAT32
+    compute([value for value, _ in inputs])
+    given = [isinstance(each, tuple) for each in operands]
+    arrays = _grouped([to_numpy(value).astype(np.float64) for value, _ in inputs], given)
+    results = _computed(routine, arrays, settings)
+    made = [isinstance(each, tuple) for each in results]
+    with np.errstate(over="ignore"):
+        outputs = [np.array(x, dtype.numpy, ndmin=kind._has_no_0d) for x in _parts(results)]
+    values = [kind._from_numpy(array, dtype)._stored for array in outputs]
+
+    def attached(own: list[H]) -> list[Any]:
+        """Made anew for each backward pass, since kept handles would be a reference cycle."""
+        plain = [kind._of(value, STOPPED) for value in values]
+        return _grouped(with_backward(routine.name, kind, own, plain, backward), made)
+
+    def backward(seeds: list[H | None]) -> list[H | None]:
+        if routine.rule is None:
+            raise GradientError(f"The gradient of {routine.name} cannot be differentiated again.")
+        own = [handle_for(kind, each) for each in inputs]
+        known = [*_grouped(own, given), *attached(own)]
+        known += routine.needs(partial(run_routine, kind), *known, **settings)
+        pairs = [x if isinstance(x, tuple) else (x, None) for x in (*_grouped(seeds, made), *known)]
+        grads = apply(kind, routine.gradient, _parts(pairs))
+        return [g for n, count in enumerate(given) for g in grads[2 * n : 2 * n + 1 + count]]
+
+    return attached([handle_for(kind, each) for each in inputs])
+
+
+def _computed(routine: Routine, arrays: list[Any], settings: dict[str, Any]) -> list[Any]:
+    try:
+        with np.errstate(all="ignore"):
+            results = routine.compute(*map(_complex, arrays), **settings)
+    except np.linalg.LinAlgError as error:
+        shape = list(_parts(arrays)[0].shape)
+        raise MatrixError(f"{routine.name} of shape {shape} failed: {error}.") from None
+    listed = results if isinstance(results, tuple) else (results,)
+    return [(x.real, x.imag) if np.iscomplexobj(x) else x for x in listed]
+
+
+def _complex(array: Any) -> NDArray[Any]:
+    result: NDArray[Any] = array[0] + 1j * array[1] if isinstance(array, tuple) else array
+    return result
+
+
+def _parts(arrays: Iterable[Any]) -> list[Any]:
+    return [part for each in arrays for part in (each if isinstance(each, tuple) else (each,))]
+
+
+def _grouped(parts: Sequence[Any], is_complex: Sequence[bool]) -> list[Any]:
+    """The inverse of `_parts`."""
+    rest = iter(parts)
+    return [(next(rest), next(rest)) if flag else next(rest) for flag in is_complex]

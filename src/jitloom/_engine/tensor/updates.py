@@ -1,0 +1,89 @@
+"""An optimiser's step as a transaction: every handle moves on, or none does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jitloom._engine.ir.call import call_for
+from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.runtime.faults import FAULTS
+from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.sites import user_site
+from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, number, record
+from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.upkeep import UPKEEP
+
+
+class Updates:
+    """What the step writes in other ways, once this is made, is undone as well if a check fails."""
+
+    def __init__(self) -> None:
+        self._start = next_serial()
+        self._undo: list[tuple[Handle, Record, Value, int]] = []
+
+    def add(
+        self,
+        op: Composite[..., Any],
+        state: Sequence[Handle],
+        others: Sequence[Handle | float | None],
+        attributes: Attributes = (),
+    ) -> None:
+        """Point `state`, as leaves, at `op(*state, *others)`, which must read all of it."""
+        device = PLACEMENT.device
+        values: list[Any] = [handle._cell.value for handle in state]
+        for other in others:
+            if isinstance(other, Handle):
+                values.append(other._cell.value)
+            else:
+                values.append(None if other is None else number(other, device))
+        call = call_for(op, tuple([value and value.type for value in values]), attributes)
+        outputs = record(call, values, device, user_site())
+        borrowed = {n: handle for n, handle in enumerate(state) if type(handle._cell) is not Cell}
+        try:
+            with LOCK:
+                if UNCHECKED:  # one entry stands for all of these writes
+                    FAULTS.log(Updates._take_back, self, outputs[0], values[0])
+                try:
+                    FAULTS.is_logging = False
+                    for n, handle in enumerate(state):
+                        if n not in borrowed:
+                            # The old value is found through the new: a reference forbids its reuse.
+                            self._undo.append((handle, handle._record, outputs[n], n))
+                            handle._rebind(
+                                outputs[n], STOPPED if handle._record.stopped else Record()
+                            )
+                finally:
+                    FAULTS.is_logging = True
+            if borrowed:  # each write is made at once, so compute them all together first
+                del values
+                UPKEEP.settle([outputs[position] for position in borrowed])
+            for position, handle in borrowed.items():
+                handle._rebind(outputs[position], STOPPED if handle._record.stopped else Record())
+        except BaseException:  # Ctrl-C, or a bad index
+            self.roll_back()
+            raise
+
+    def commit(self) -> None:
+        """Compute the new state, and whatever else the program holds."""
+        try:
+            UPKEEP.settle()
+        except BaseException:
+            self.roll_back()
+            raise
+        finally:
+            self._undo.clear()
+
+    def roll_back(self) -> None:
+        if UNCHECKED:
+            FAULTS.undo_since(self._start)
+        self._take_back()
+
+    def _take_back(self, *_: object) -> None:
+        for handle, history, output, position in reversed(self._undo):
+            if output.call is not None and handle._stored is not output.args[0].args[position]:
+                handle._rebind(output.args[0].args[position], history)
+        self._undo.clear()
