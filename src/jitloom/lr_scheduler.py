@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
-from jitloom._engine.ops.schedules import lowered, next_on_cosine
+from jitloom._engine.layers.schedules import lowered, next_on_cosine
 from jitloom._engine.ops.settings import check_choice
 from jitloom.optim._optimizer import Optimizer
 from jitloom.optim._schedule import LambdaLR, LRScheduler, Schedule

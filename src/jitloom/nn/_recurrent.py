@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.ops import recurrent, recurrent_shapes
+from jitloom._engine.layers import recurrent as _recurrent
+from jitloom._engine.layers import recurrent as recurrent_shapes
+from jitloom._engine.ops import recurrent
 from jitloom._engine.ops.settings import check_choice, check_probability
 from jitloom._var.creation import zeros
 from jitloom._var.joining import concat, stack, unbind
@@ -171,7 +173,7 @@ class RNNBase(_Recurrent):
         x = input.transpose(0, 1) if swaps else input
         if x.shape[0] == 0:
             raise ShapeError(f"{type(self).__name__} got no time steps in shape {input.shape}.")
-        rounded, met = recurrent.rounded_steps(x.shape[0], self._lengths_met)
+        rounded, met = _recurrent.rounded_steps(x.shape[0], self._lengths_met)
         if met is not self._lengths_met:
             self._lengths_met = met
         runs = self.num_layers * (1 + self.bidirectional)

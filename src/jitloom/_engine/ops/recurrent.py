@@ -5,8 +5,6 @@ Both take the input's projection, which a layer computes for all times in one pr
 
 from __future__ import annotations
 
-import math
-
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import TANH, full_like, where
@@ -18,19 +16,6 @@ from jitloom._engine.ops.joining import stack
 from jitloom._engine.ops.products import linear, matmul
 from jitloom._engine.ops.reductions import as_float, like
 from jitloom._engine.ops.shapes import unsqueeze
-
-EXACT_LENGTHS = 3
-"""A run is planned for each number of steps. A layer that has met this many rounds new ones up."""
-
-
-def rounded_steps(times: int, met: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
-    """The `steps` of a `run` that is given its length, or None for an exact one; and `met` anew."""
-    if times in met or times == 1:
-        return None, met
-    if len(met) < EXACT_LENGTHS:
-        return None, (*met, times)
-    unit = max(1 << max(times.bit_length() - 2, 0), 4)
-    return max(math.ceil(times / unit) * unit, 8), met  # 8, 12, 16, 24, 32, 48 and so on
 
 
 def _gates(x: Node, count: int) -> list[Node]:

@@ -51,12 +51,3 @@ def check_choice(who: str, name: str, value: object, choices: Sequence[str]) -> 
 def check_probability(who: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"{who} needs a probability from 0 to 1, but got {p}.")
-
-
-def per_group(name: str, given: Any, count: int) -> list[Any]:
-    """A schedule's setting for each of an optimiser's `count` groups."""
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise ValueError(f"{name} has {len(given)} entries, but there are {count} groups.")
-    return list(given)

@@ -8,7 +8,9 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.ops import recurrent, recurrent_shapes
+from jitloom._engine.layers import recurrent as _recurrent
+from jitloom._engine.layers import recurrent as recurrent_shapes
+from jitloom._engine.ops import recurrent
 from jitloom._engine.ops.settings import check_choice, check_probability
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._dispatch import overridable
@@ -114,7 +116,7 @@ class RNNBase(_Recurrent):
         steps = len(x)
         if steps == 0:
             raise ShapeError(f"{type(self).__name__} got a sequence of no steps.")
-        rounded, met = recurrent.rounded_steps(steps, self._lengths_met)
+        rounded, met = _recurrent.rounded_steps(steps, self._lengths_met)
         if met is not self._lengths_met:
             self._lengths_met = met
         if rounded is not None:

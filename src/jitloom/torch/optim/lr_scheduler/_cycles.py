@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from jitloom._engine.ops.schedules import on_cosine, remaining
+from jitloom._engine.layers.schedules import on_cosine, remaining
 from jitloom._engine.ops.settings import check_choice
 from jitloom.torch.optim.lr_scheduler._base import (
     LRScheduler,

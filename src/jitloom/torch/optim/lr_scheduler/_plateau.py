@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitloom._engine.ops.schedules import lowered
+from jitloom._engine.layers.schedules import lowered
 from jitloom._engine.ops.settings import check_choice
 from jitloom.torch.optim.lr_scheduler._base import LRScheduler, checked, for_each_group
 from jitloom.torch.optim.optimizer import Optimizer

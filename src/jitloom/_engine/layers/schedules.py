@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 
 def cosine_fall(fraction: float) -> float:
@@ -30,3 +32,12 @@ def next_on_cosine(rate: float, base: float, floor: float, epoch: int, length: i
 def lowered(rate: float, factor: float, floor: float, least_change: float) -> float:
     lower = max(rate * factor, floor)
     return lower if rate - lower > least_change else rate
+
+
+def per_group(name: str, given: Any, count: int) -> list[Any]:
+    """A schedule's setting for each of an optimiser's `count` groups."""
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise ValueError(f"{name} has {len(given)} entries, but there are {count} groups.")
+    return list(given)

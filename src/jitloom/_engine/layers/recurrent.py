@@ -5,6 +5,7 @@ A `cell` is one of those that `recurrent.run` takes. A `projected` width of 0 st
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jitloom._engine.errors import ShapeError
@@ -80,3 +81,17 @@ def check_state(who: str, given: Sequence[Shape], wanted: Sequence[Shape]) -> No
             f"{who} expects a state of shapes {[list(shape) for shape in wanted]}, "
             f"but got {[list(shape) for shape in given]}."
         )
+
+
+EXACT_LENGTHS = 3
+"""A run is planned for each number of steps. A layer that has met this many rounds new ones up."""
+
+
+def rounded_steps(times: int, met: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
+    """The `steps` of a `run` that is given its length, or None for an exact one; and `met` anew."""
+    if times in met or times == 1:
+        return None, met
+    if len(met) < EXACT_LENGTHS:
+        return None, (*met, times)
+    unit = max(1 << max(times.bit_length() - 2, 0), 4)
+    return max(math.ceil(times / unit) * unit, 8), met  # 8, 12, 16, 24, 32, 48 and so on

@@ -1,0 +1,1 @@
+"""What the layers, optimisers and containers of both front ends share above the ops."""
