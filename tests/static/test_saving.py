@@ -13,7 +13,7 @@ from both_ways import DOWN, UP, assert_same, frozen, normal, samples
 
 import jitloom as jt
 from jitloom import InputSpec, nn
-from jitloom._capture.serialize import container
+from jitloom._capture.serialize import container, schema
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -208,6 +208,26 @@ def test_what_cannot_be_saved_leaves_no_file(tmp_path, function, cause):
     assert not list(tmp_path.iterdir())
 
 
+def every_primitive(x, n, truncated=jt.floor):
+    """The fixture has `rint(trunc(y))` for `truncated`, which gets positive numbers."""
+    unary = (jt.abs, jt.floor, jt.ceil, jt.round, jt.exp, jt.expm1, jt.sin, jt.cos, jt.tan, jt.erf)
+    inverse = (jt.asin, jt.acos, jt.atan, jt.sinh, jt.cosh, jt.tanh, jt.asinh, jt.atanh)
+    y, bits = x + 2, ["add", "multiply", "maximum", "minimum"]
+    bits += ["bitwise_and", "bitwise_or", "bitwise_xor"]
+    written = x.clone()
+    written[:, n] = y
+    return [
+        [f(x) for f in (*unary, *inverse)],
+        [y.sqrt(), y.log(), y.log1p(), y.acosh(), -x, truncated(y), x * y - y, x / y, y**x],
+        [jt.atan2(x, y), jt.maximum(x, 0), jt.minimum(x, 0), jt.ternary(x < 0, x, y)],
+        [n // 2, n % 2, ~n, n & 1, n | 1, n ^ 1, n << 1, n >> 1, n <= 1, n == 1, n != 1],
+        [n.reindex_reduce(op, [2], ["i0 % 2"]) for op in bits],
+        [x.cumsum(1), x.argsort(1)[0], x[:, n], x.reshape(3, 2).t().flatten(), written, n.float()],
+        [n.reindex([3], [index]) for index in ("i0 & 1", "i0 | 1", "i0 ^ 1", "4 / (i0 - 1)")],
+        [n.reindex([3], [index]) for index in ("i0 / 2", "i0 > 0", "min(i0, 1)", "max(i0, 1)")],
+    ]
+
+
 def test_the_first_version_still_opens():
     loaded = jt.jit.load(FIXTURES / "version-1.jit")
     for x in samples()[:2]:
@@ -350,6 +370,33 @@ def test_a_file_that_names_no_mode_shows_it_by_its_batch_norm():
     net = jt.jit.load(FIXTURES / "version-1-layers.jit").eval()
     with pytest.raises(jt.JitloomError, match="saved in eval mode"):
         net.train()
+
+
+def test_a_file_that_cannot_show_its_mode_refuses_to_train():
+    """The file holds Sequential(Linear(2, 2), Dropout(0.5)), saved in eval mode."""
+    net, x = jt.jit.load(FIXTURES / "version-1-dropout.jit"), normal(3, 2)
+    with pytest.raises(jt.JitloomError, match="cannot run in train mode"):
+        net.train()
+    weight, bias = net.parameters()
+    before = bias.numpy()
+    assert_same(values(net(x)), values(nn.linear(x, weight, bias)))
+    nn.SGD(net.parameters(), 1).step(net(x).sum())
+    np.testing.assert_allclose(bias.numpy(), before - 3, rtol=1e-6)
+    holder = nn.Sequential(net).train()
+    with pytest.raises(jt.JitloomError, match="cannot run in train mode"):
+        holder(x)
+    assert holder.eval()(x).shape == [3, 2]
+
+
+def test_every_primitive_of_the_first_version_keeps_its_name():
+    x, n = jt.array([[0.25, -0.5, 0.75], [0.5, 0.125, -0.25]]), jt.array([2, 0, 1])
+    loaded = jt.jit.load(FIXTURES / "version-1-primitives.jit")
+    assert_same(values(loaded(x, n)), values(every_primitive(x, n)))
+    document, _ = container.read(FIXTURES / "version-1-primitives.jit")
+    text = json.dumps(document)
+    assert [name for name in schema.ELEMENTWISE_OPS if f'"op": "{name}"' not in text] == []
+    assert [name for name in schema.REDUCTIONS if f'"by": "{name}"' not in text] == []
+    assert [name for name in schema.INDEX_FUNCTIONS if f'["{name}", ' not in text] == []
 
 
 @pytest.mark.parametrize("convert", [lambda f: f, jt.to_static(full_graph=True)])

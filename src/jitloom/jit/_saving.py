@@ -64,10 +64,12 @@ class SavedModule(Module):
 
     def _check_mode(self, mode: bool | None) -> None:
         if mode is not None and (not mode) in self._program.modes:
+            saved, wanted = _MODES[not mode], _MODES[bool(mode)]
             raise JitloomError(
-                f"The saved function has layers that were saved in {_MODES[not mode]} mode, so it "
-                f"cannot run in {_MODES[bool(mode)]} mode.",
-                hint=f"Call {_MODES[bool(mode)]}() on the model before saving it.",
+                f"The saved function may have layers that were saved in {saved} mode, so it "
+                f"cannot run in {wanted} mode.",
+                hint=f"Leave it in the mode that it loads in, which allows fine-tuning, or "
+                f"call {wanted}() on the model and save it again.",
             )
 
     def _weight(self, name: str, kind: str) -> Any:

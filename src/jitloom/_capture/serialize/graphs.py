@@ -13,7 +13,11 @@ from typing import Any
 
 from jitloom._capture.serialize.indices import IndexReader
 from jitloom._capture.serialize.schema import (
+    BINARY_OPS,
+    REDUCTIONS,
+    UNARY_OPS,
     blaming_the_file,
+    named,
     number,
     of_type,
     one_of,
@@ -33,29 +37,6 @@ from jitloom._engine.ir.node import ArrayType, Node, Parameter, stored
 from jitloom._engine.ir.sizes import as_size
 
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
-_OF_TWO = frozenset(
-    (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "floordiv",
-        "mod",
-        "pow",
-        "atan2",
-        "maximum",
-        "minimum",
-        "and",
-        "or",
-        "xor",
-        "shl",
-        "shr",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-    )
-)
 
 
 def classes_of(sizes: Sequence[int]) -> list[int]:
@@ -144,7 +125,7 @@ class _Builder:
                 order = list(map(whole, given["order"] or ()))
                 return stored(x, order if order and sorted(order) == [*range(x.ndim)] else None)
             case "scan", [x] if x.ndim and x.dtype is not BOOL:
-                return ordered.scan(one_of(("add", "mul"), given["by"]), x)
+                return ordered.scan(REDUCTIONS[one_of(("add", "mul"), given["by"])], x)
             case "argsort", [x] if x.ndim:
                 return ordered.argsort(x, descending=of_type(bool, given["descending"]))
             case "detach", [x]:
@@ -152,10 +133,10 @@ class _Builder:
             case "with_gradient", [x, *_]:
                 rule = partial(self._gradient, given["rule"])
                 return Node(WithGradient(rule), tuple(args), x.type)
-            case (("cast" | "where"), _):
-                pass
-            case name, _ if len(args) == (2 if name in _OF_TWO else 1):
-                return elementwise.OPS[one_of(elementwise.OPS, name)](*args)
+            case str(name), [x] if name in UNARY_OPS:
+                return UNARY_OPS[name](x)
+            case str(name), [a, b] if name in BINARY_OPS:
+                return BINARY_OPS[name](a, b)
         raise ValueError(f"{given['op']!r} cannot take these {len(args)} arguments")
 
     def _map(
@@ -166,7 +147,7 @@ class _Builder:
         return [[self.index(x, axes, lookups) for x in given[key]] for key in ("index", "mask")]
 
     def _reduction(self, given: Any, x: Node, others: list[Node]) -> Node:
-        shape, op = self.shape(given["shape"]), one_of((*reindex.REDUCTIONS, "set"), given["by"])
+        shape, op = self.shape(given["shape"]), named(REDUCTIONS, given["by"])
         onto = others.pop() if of_type(bool, given["onto"]) else None
         if onto is not None and (onto.shape != shape or onto.dtype is not x.dtype):
             raise ValueError("a reduction starts from an array of another type")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom._capture.serialize.schema import of_type, one_of, position, whole
+from jitloom._capture.serialize.schema import INDEX_FUNCTIONS, named, of_type, position, whole
 from jitloom._engine.ir import algebra
 from jitloom._engine.ir.expr import (
-    FUNCTIONS,
     Axis,
     Index,
     Lookup,
@@ -72,12 +71,12 @@ def _applied(name: Any, args: list[Index]) -> Index:
         for each in args:
             result = allowing_for_overflow(_checked(result * each))
         return result
-    name = one_of(FUNCTIONS, name)
+    function = named(INDEX_FUNCTIONS, name)
     if len(args) != (1 if name == "nonnegative" else 2):
         raise TypeError(f"{name} has {len(args)} arguments")
     if name in ("floordiv", "mod") and not (is_size(args[1]) and as_size(args[1]) > 0):
         raise ValueError("a divisor is not positive")
-    return algebra.function(name, *args)
+    return algebra.function(function, *args)
 
 
 def _checked(index: Index) -> Index:

@@ -9,6 +9,12 @@ from jitloom._capture.program.instructions import Step
 from jitloom._capture.replay.expanding import call_like_captured, input_types
 from jitloom._capture.replay.stages import Stage
 from jitloom._capture.serialize.graphs import classes_of
+from jitloom._capture.serialize.schema import (
+    ELEMENTWISE_OPS,
+    INDEX_FUNCTIONS,
+    REDUCTIONS,
+    stored_name,
+)
 from jitloom._engine.ir.autodiff import WithGradient, value_inputs
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
@@ -48,7 +54,7 @@ def _atom(atom: Atom) -> Json:
     if isinstance(atom, Lookup):
         return ["lookup", atom.operand, *args]
     assert isinstance(atom, Function)
-    return [atom.name, *args]
+    return [stored_name(INDEX_FUNCTIONS, atom.name), *args]
 
 
 def _expressions(indices: Iterable[Index]) -> Json:
@@ -81,14 +87,16 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
     match node.primitive:
         case Constant(value=value):
             return {"op": "constant", "value": scalar(value), "dtype": dtype, "shape": shape}
-        case Elementwise(name=name):
+        case Elementwise() as primitive:
+            name = stored_name(ELEMENTWISE_OPS, primitive)
             return {"op": name} | ({"dtype": dtype} if name == "cast" else {})
         case Reshape():
             return {"op": "reshape", "shape": shape}
         case Reindex(map=map):
             return {"op": "reindex", "shape": shape, **_map(map)}
         case ReindexReduce(op=op, map=map, onto=onto):
-            return {"op": "reindex_reduce", "by": op, "onto": onto, "shape": shape, **_map(map)}
+            by = stored_name(REDUCTIONS, op)
+            return {"op": "reindex_reduce", "by": by, "onto": onto, "shape": shape, **_map(map)}
         case IndexValue(expr=expr):
             return {"op": "index", "value": _expression(expr), "dtype": dtype, "shape": shape}
         case CheckIndex(what=what):
@@ -96,7 +104,7 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
         case Stored(order=order):
             return {"op": "stored", "order": order}
         case Scan(op=op):
-            return {"op": "scan", "by": op}
+            return {"op": "scan", "by": stored_name(REDUCTIONS, op)}
         case ArgSort(descending=descending):
             return {"op": "argsort", "descending": descending}
         case WithGradient(rule=None):

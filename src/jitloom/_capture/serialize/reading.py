@@ -92,10 +92,13 @@ def _check_weights(weights: tuple[Weight, ...], arrays: container.Arrays, module
 
 
 def _evident_modes(weights: tuple[Weight, ...], effects: list[Any], random: Any) -> list[bool]:
-    """For a file that does not say: dropout draws, and batch norm writes, only in training."""
+    """For a file that does not say: dropout draws, and batch norm writes, only in training.
+
+    Dropout in eval mode leaves no trace, so a file that shows neither may depend on that mode.
+    """
     written = {target for target, _, _ in effects}
     modes = {each.variable in written for each in weights if each.name.endswith("running_mean")}
-    return sorted(modes if random is None else modes | {True})
+    return sorted(modes if random is None else modes | {True}) or [False]
 
 
 def _flows(given: Any, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[Any, ...]:
