@@ -1,4 +1,4 @@
-"""Letting programs import jitloom under the name of the framework that they were written for."""
+"""Second names for modules: `import jittor` and `import torch`, and the public paths."""
 
 from __future__ import annotations
 
@@ -24,6 +24,23 @@ def alias(name: str) -> None:
         raise RuntimeError(f"{name} is already imported. Call alias({name!r}) before importing it.")
     sys.modules.pop(name, None)
     sys.meta_path.insert(0, _Alias(name))
+
+
+def publish(name: str, *, submodules: bool = False) -> None:
+    """Make the public path `name` the very module of `_jittor` that it has just re-exported.
+
+    With one module under both names, the front end sees a patch such as `nn.Conv = ...`, and the
+    paths of its submodules need no files. Unless it has an `__all__`, `import *` gives its public
+    names, and its own submodules only if `submodules` is set.
+    """
+    private = name.replace(".", "._jittor.", 1)
+    inner = {k: v for k, v in sys.modules.copy().items() if f"{k}.".startswith(f"{private}.")}
+    namespace = vars(inner[private])
+    names = [
+        k for k, v in namespace.items() if submodules or v is not inner.get(f"{private}.{k}", k)
+    ]
+    namespace.setdefault("__all__", [each for each in names if not each.startswith("_")])
+    sys.modules.update({name + k.removeprefix(private): v for k, v in inner.items()})
 
 
 class _Alias:

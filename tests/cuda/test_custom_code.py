@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
-from jitloom._engine.backends.cuda.custom import Runtime
 from jitloom._engine.backends.cuda.nvrtc import compile_cubin, version
-from jitloom._engine.backends.custom.code import Code
-from jitloom._engine.backends.custom.frame import Array
 from jitloom._engine.ir.dtypes import FLOAT16, FLOAT32
+from jitloom._jittor.custom.code import Code
+from jitloom._jittor.custom.cuda import Runtime
+from jitloom._jittor.custom.frame import Array
 
 PRODUCT = """
     __global__ static void product(@ARGS_DEF) {

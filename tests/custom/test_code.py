@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
-from jitloom._engine.backends.custom.code import _compiled
+from jitloom._jittor.custom.code import _compiled
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -45,8 +45,8 @@ class _Sources:
         outputs: Sequence[Output],
         aliases: Mapping[str, str] | None = None,
     ) -> list[Value]:
-        from jitloom._engine.backends.custom.code import Code  # noqa: PLC0415 - rarely needed
-        from jitloom._engine.tensor.compiled import run_code  # noqa: PLC0415
+        from jitloom._jittor.custom.code import Code  # noqa: PLC0415 - rarely needed
+        from jitloom._jittor.custom.run import run_code  # noqa: PLC0415
 
         kind = "cuda" if is_gpu(PLACEMENT.device) and self.bodies["cuda"] else "cpu"
         if not self.bodies[kind]:

@@ -22,7 +22,7 @@ from jitloom._var.output_types import var_list
 from jitloom._var.recording import ints
 
 if TYPE_CHECKING:
-    from jitloom._engine.backends.custom.op_class import Kind
+    from jitloom._jittor.custom.op_class import Kind
 
 _HEADERS, _SOURCES = (".h", ".hpp"), (".cc", ".cpp")
 
@@ -72,8 +72,8 @@ def compile_custom_ops(
 def _function(
     name: str, texts: Mapping[str, str], options: tuple[str, ...], wrap: bool
 ) -> Callable[..., Any]:
-    from jitloom._engine.backends.custom.op_class import OpClass  # noqa: PLC0415 - rarely needed
-    from jitloom._engine.tensor.compiled import run_op  # noqa: PLC0415
+    from jitloom._jittor.custom.op_class import OpClass  # noqa: PLC0415 - rarely needed
+    from jitloom._jittor.custom.run import run_op  # noqa: PLC0415
 
     op = OpClass(name, texts, options, wrap=wrap)
     kinds = {each.name: each.kind for each in op.parameters}

@@ -11,15 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jitloom._engine.backends.custom.outline import DIRECTIVE, Item, blanked, items, masked
-from jitloom._engine.backends.custom.text import (
+from jitloom._engine.errors import CompileError
+from jitloom._jittor.custom.syntax import (
+    DIRECTIVE,
     LITERAL,
+    Item,
+    blanked,
     closing,
+    items,
     line_marker,
+    masked,
     parameters,
     without_comments,
 )
-from jitloom._engine.errors import CompileError
 
 _INCLUDE = re.compile(r'(?m)^[ \t]*#\s*include\s*["<]([^">\n]+)[">].*')
 _BUILT_IN = re.compile(r"(cuda(_\w+)?|device_\w+|math_(functions|constants)|vector_\w+)\.h")

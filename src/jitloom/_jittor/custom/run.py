@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.cuda.custom import gpu_runner
-from jitloom._engine.backends.custom.code import Code, HostRunner
-from jitloom._engine.backends.custom.frame import Array
-from jitloom._engine.backends.custom.op_class import OpClass
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value, computed
 from jitloom._engine.tensor.external import Output, dense
+from jitloom._jittor.custom.code import Code, HostRunner
+from jitloom._jittor.custom.cuda import gpu_runner
+from jitloom._jittor.custom.frame import Array
+from jitloom._jittor.custom.op_class import OpClass
 
 
 def _arrays(values: Sequence[Value], device: Device) -> list[Array]:

@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
-from jitloom._engine.backends.custom.text import (
+from jitloom._engine.errors import CompileError, IndexSyntaxError
+from jitloom._engine.ir.index_parser import Scope, parse
+from jitloom._jittor.custom.syntax import (
     LITERAL,
     closing,
     line_marker,
     split_commas,
     without_comments,
 )
-from jitloom._engine.errors import CompileError, IndexSyntaxError
-from jitloom._engine.ir.index_parser import Scope, parse
 
 MAX_REPEATS = 10_000
 MAX_NESTED_REPEATS = 100_000

@@ -1,5 +1,5 @@
 /* The part of the CUDA runtime that the host code of a custom op may call. Everything goes through
- * the callbacks of custom.py onto jitloom's one stream, and a failure ends the op with its cause. */
+ * the callbacks of cuda.py onto jitloom's one stream, and a failure ends the op with its cause. */
 
 #define __CUDACC__
 #define __global__

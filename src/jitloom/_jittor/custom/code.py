@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.custom import frame
-from jitloom._engine.backends.custom.frame import Array
-from jitloom._engine.backends.custom.macros import Macros
-from jitloom._engine.backends.custom.text import quoting
-from jitloom._engine.backends.custom.toolchain import entry_point, preamble
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
+from jitloom._jittor.custom import frame
+from jitloom._jittor.custom.frame import Array
+from jitloom._jittor.custom.macros import Macros
+from jitloom._jittor.custom.syntax import quoting
+from jitloom._jittor.custom.toolchain import entry_point, preamble
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jitloom._engine.backends.custom import frame
-from jitloom._engine.backends.custom.code import HostRunner
-from jitloom._engine.backends.custom.frame import Array, Descriptor
-from jitloom._engine.backends.custom.macros import Macros
-from jitloom._engine.backends.custom.text import (
+from jitloom._engine.errors import CompileError, ShapeError
+from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._jittor.custom import frame
+from jitloom._jittor.custom.code import HostRunner
+from jitloom._jittor.custom.frame import Array, Descriptor
+from jitloom._jittor.custom.macros import Macros
+from jitloom._jittor.custom.syntax import (
     closing,
     line_marker,
     parameters,
     quoting,
     without_comments,
 )
-from jitloom._engine.backends.custom.toolchain import entry_point, preamble
-from jitloom._engine.errors import CompileError, ShapeError
-from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._jittor.custom.toolchain import entry_point, preamble
 
 Kind: TypeAlias = Literal["var", "vars", "ints", "name", "text", "float", "int"]
 

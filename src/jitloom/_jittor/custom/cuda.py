@@ -14,16 +14,16 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.nvrtc import CudaBuilder, compile_cubin, version
-from jitloom._engine.backends.custom import frame
-from jitloom._engine.backends.custom.code import CALL_BODY, Code, Expansion, Signature, signature_of
-from jitloom._engine.backends.custom.cuda_split import split
-from jitloom._engine.backends.custom.frame import Array
-from jitloom._engine.backends.custom.text import quoting
-from jitloom._engine.backends.custom.toolchain import entry_point, include_folders, preamble
 from jitloom._engine.backends.pool import Memory
 from jitloom._engine.errors import DeviceError, JitloomError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
+from jitloom._jittor.custom import frame
+from jitloom._jittor.custom.code import CALL_BODY, Code, Expansion, Signature, signature_of
+from jitloom._jittor.custom.cuda_split import split
+from jitloom._jittor.custom.frame import Array
+from jitloom._jittor.custom.syntax import quoting
+from jitloom._jittor.custom.toolchain import entry_point, include_folders, preamble
 
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "-w")
 _NVRTC_ONLY = ("--use_fast_math", "--fmad", "--ftz", "--prec-", "--maxrregcount", "-lineinfo")
@@ -50,10 +50,10 @@ def translate(code: Code, signature: Signature) -> Program:
         expansion = Expansion(code, signature)
         parts = split(expansion.header, expansion.body, include_folders(code.options))
         definitions = f"#define JIT_cuda 1\n{expansion.definitions}"
-        host = preamble(signature.index_type, "host.h", "../cuda/custom_host.h") + definitions
+        host = preamble(signature.index_type, "host.h", "cuda_host.h") + definitions
         host += parts.host_header + expansion.function(parts.host_body)
         address = entry_point(host, _ATTACH + CALL_BODY, for_host)
-    unit = preamble(signature.index_type, "../cuda/custom.cuh") + definitions + parts.device
+    unit = preamble(signature.index_type, "device.cuh") + definitions + parts.device
     return Program(address, unit, (*OPTIONS, *for_device))
 
 
@@ -88,7 +88,7 @@ def _kernel(program: Program, name: bytes) -> Any:
 
 
 class _Callbacks(ctypes.Structure):
-    """Mirrors Gpu in custom_host.h."""
+    """Mirrors Gpu in cuda_host.h."""
 
     _fields_ = (
         ("launch", CFUNCTYPE(c_int, c_char_p, POINTER(c_uint), c_void_p)),
