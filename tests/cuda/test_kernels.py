@@ -214,8 +214,8 @@ def test_kernels_compile(outcome):
     ("group", "signs"),
     [
         ("elementwise", ["load_pack<4>", "load_pack<8>", "store_pack", "index_t rest"]),
-        ("reductions along rows", ["neighbours<(2|4|8|16)>", "<32>", "<1024>", "part"]),
-        ("reductions down columns", ["total_of_column", "part"]),
+        ("reductions along rows", ["group_reduce<(2|4|8|16)>", "<32>", "<1024>", "part"]),
+        ("reductions down columns", ["group_reduce_strided", "part"]),
         ("scatters", ["atomicAdd", "update_atomically"]),
     ],
 )

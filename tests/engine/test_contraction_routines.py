@@ -48,7 +48,7 @@ def test_winograd_gives_a_convolution_and_both_gradients(sizes, rng):
         seed = rng.standard_normal((batch, filters, height + grown, width + grown), np.float32)
         ours = convolved_both_ways(x, weight, seed, padding)
         text = sources(*ours)
-        assert (text.count("convolve("), text.count("correlate(")) == (2, 1)
+        assert (text.count("winograd_conv("), text.count("winograd_weight_grad(")) == (2, 1)
         jt.sync(ours)
         for got, want in zip(ours, exactly(x, weight, seed, padding), strict=True):
             assert np.abs(got.numpy() - want).max() < 2e-5 * want.std()
@@ -60,7 +60,7 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
     x[1, 5, 9, 10] = special
     weight = rng.uniform(-1, 1, (64, 64, 3, 3)).astype(np.float32)
     y = nn.conv2d(jt.array(x), jt.array(weight), padding=1)
-    assert "convolve(" in sources(y)
+    assert "winograd_conv(" in sources(y)
     want = exactly(x, weight, x, 1)[0]
     np.testing.assert_allclose(y.numpy(), want, rtol=1e-5, atol=3e-4)
 
@@ -68,7 +68,7 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
 def test_winograd_can_be_switched_off(monkeypatch):
     x, weight = jt.rand(2, 64, 23, 24).sync(), jt.rand(64, 64, 3, 3).sync()
     monkeypatch.setattr(SETTINGS, "allow_winograd", False)
-    assert "convolve(" not in sources(nn.conv2d(x, weight, padding=1))
+    assert "winograd_conv(" not in sources(nn.conv2d(x, weight, padding=1))
 
 
 def test_a_small_result_of_a_long_sum_is_made_in_parts(rng):
@@ -104,7 +104,7 @@ def test_a_product_may_end_anywhere_in_a_panel(dtype, is_transposed, rng):
         right = rng.integers(-4, 5, (300, columns)).astype(dtype)
         x = jt.array(left, dtype)
         product = (x.t() if is_transposed else x) @ jt.array(right, dtype)
-        assert "multiply(" in sources(product)
+        assert "gemm(" in sources(product)
         np.testing.assert_array_equal(product.numpy(), (left.T if is_transposed else left) @ right)
 
 

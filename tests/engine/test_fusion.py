@@ -90,7 +90,7 @@ def test_a_hand_written_convolution_gets_the_built_in_kernels(geometry, rng, dev
 def test_the_gradient_of_a_plain_sum_is_still_a_contraction(rng):
     x, w = normal(rng, 2, 8, 9, 9), normal(rng, 16, 8, 3, 3)
     report = jt.explain(*jt.grad(nn.conv2d(x, w).sum(), [x, w]))
-    assert sum("multiply(" in kernel.source for kernel in report.kernels) == 2
+    assert sum("gemm(" in kernel.source for kernel in report.kernels) == 2
 
 
 def test_a_product_of_broadcasts_is_not_stored_whatever_its_op(rng, device):

@@ -137,7 +137,7 @@ def test_activations_that_were_recomputed_once_are_saved_from_then_on(rng):
     def matmuls_in_backward():
         loss = ((x @ a).tanh() @ b).sum().sync()
         grad = jt.grad(loss, b)
-        count = sum("multiply(" in kernel.source for kernel in jt.explain(grad).kernels)
+        count = sum("gemm(" in kernel.source for kernel in jt.explain(grad).kernels)
         grad.sync()
         return count
 

@@ -72,7 +72,9 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
     if not compiler:
         pytest.skip("that compiler is not installed")
     text = "".join(units(instructions))
-    assert all(f"    {name}(args" in text for name in ("multiply", "convolve", "correlate"))
+    assert all(
+        f"    {name}(args" in text for name in ("gemm", "winograd_conv", "winograd_weight_grad")
+    )
     chosen, source = getattr(host, instructions), tmp_path / "kernels.c"
     # Unless it is an error, a builtin that the target lacks becomes a call of nothing.
     flags = [*(flag for flag in FLAGS if flag != "-w"), "-Werror=implicit-function-declaration"]
@@ -86,7 +88,7 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
 @pytest.mark.skipif(not (IS_X86 and found("gcc")), reason="needs GCC for x86-64")
 @pytest.mark.parametrize(("instructions", "masked"), [("AVX2", "vmaskmovps"), ("AVX512", "{%k")])
 @pytest.mark.parametrize(
-    "body", ["*v = load_where_f32(p, first_lanes(n));", "store_first_f32(p, *v, n);"]
+    "body", ["*v = load_masked_f32(p, tail_mask(n));", "store_partial_f32(p, *v, n);"]
 )
 def test_part_of_a_vector_moves_in_one_masked_instruction(instructions, masked, body):
     chosen = getattr(host, instructions)

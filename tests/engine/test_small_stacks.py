@@ -80,9 +80,9 @@ def test_the_routines_have_small_frames_with_the_widest_vectors(monkeypatch, tmp
         for module in (gemm, winograd):
             patch.setattr(module, "routine_source", routines.routine_source.__wrapped__)
         sources = [
-            winograd._source("forward", "convolve", 4),
-            winograd._source("gradient", "correlate", 4),
-            gemm._source("multiply", FLOAT64),
+            winograd._source("forward", "winograd_conv", 4),
+            winograd._source("gradient", "winograd_weight_grad", 4),
+            gemm._source("gemm", FLOAT64),
         ]
     flags = [*(flag for flag in toolchain.FLAGS if flag != "-w"), *host.AVX512.flags, "-DLANES=16"]
     for source in sources:

@@ -48,7 +48,7 @@ def test_a_depthwise_convolution_reads_whole_vectors_both_ways(stride, normal):
         y = nn.conv2d(x.permute(0, 3, 1, 2), weight, stride=stride, padding=1, groups=32)
         return y, jt.grad(y * seed, x)
 
-    multiplying = [s for s in sources(both_ways) if re.search(r"fused\(|v\d+ \* v\d+", s)]
+    multiplying = [s for s in sources(both_ways) if re.search(r"fma_f32\(|v\d+ \* v\d+", s)]
     assert len(multiplying) >= 2
     assert not any(map(gathers, multiplying))
 
@@ -61,9 +61,9 @@ def test_an_invented_convolution_has_no_mask_in_its_loops(normal):
         return [(windows - weight.broadcast(space, [0, 3, 4])).abs().sum([2, 5, 6])]
 
     _padding, *_, summing = found = sources(distances)
-    assert ["sum" in source for source in found].count(True) == 1
+    assert ["acc" in source for source in found].count(True) == 1
     assert ">= 0" not in summing
-    assert "ramp_holds" not in summing
+    assert "ramp_mask" not in summing
 
 
 def test_a_row_computes_each_exponential_once(normal):
@@ -82,7 +82,7 @@ def test_a_group_norm_fills_its_vectors_with_the_channels_last(normal):
     found = sources(lambda: [nn.group_norm(x, 8, weight, bias)])
     long_loops = [source for source in found if re.search(r"\b(576|18432)\b", source)]
     assert len(long_loops) == 3
-    assert not any("first_lanes" in source or gathers(source) for source in long_loops)
+    assert not any("tail_mask" in source or gathers(source) for source in long_loops)
 
 
 def test_upsampling_keeps_the_channels_last(normal):
@@ -108,7 +108,7 @@ def test_the_weight_gradients_of_an_unrolled_loop_are_one_product(normal):
         return [jt.grad(h, weight)]
 
     for steps in (6, 70):
-        products = sum("multiply(" in s for s in sources(lambda steps=steps: through_time(steps)))
+        products = sum("gemm(" in s for s in sources(lambda steps=steps: through_time(steps)))
         assert products <= 2 * steps + 3
 
 
@@ -123,7 +123,7 @@ def test_a_weights_update_after_flattening_needs_no_transposition(normal):
 def test_rows_that_no_block_divides_still_share_their_loads(rows, normal):
     matrix, vector = normal(rows, 4096), normal(4096)
     (source,) = sources(lambda: [matrix @ vector])
-    assert len(set(re.findall(r"sum\d+", source))) >= 7
+    assert len(set(re.findall(r"acc\d+", source))) >= 7
 
 
 def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
@@ -143,10 +143,10 @@ def test_a_small_weight_meets_many_rows_in_one_nest(channels, filters, taps, gro
     x, bias = channels_last(normal, 1, channels, 37), normal(filters)
     weight = normal(filters, channels // groups, taps, taps)
     found = sources(lambda: [nn.relu6(nn.conv2d(x, weight, bias, 1, taps // 2, groups=groups))])
-    assert "multiply(" not in "".join(found)
+    assert "gemm(" not in "".join(found)
     assert "minimum_f32" in found[-1]
-    assert "wide_add" not in found[-1]
-    assert len(set(re.findall(r"sum\d+", found[-1]))) >= 8
+    assert "wide_acc_add" not in found[-1]
+    assert len(set(re.findall(r"acc\d+", found[-1]))) >= 8
     assert not gathers(found[-1])
 
 
@@ -167,9 +167,9 @@ def test_the_gradients_of_a_wide_depthwise_filter_stay_in_vectors(side, stride, 
         return jt.grad(y * seed, [x, weight])
 
     found = "".join(sources(backward))
-    assert "multiply(" not in found
-    assert "wide_add" not in found
-    assert not any("GATHER" in kernel for kernel in found.split("void ") if "fused(" in kernel)
+    assert "gemm(" not in found
+    assert "wide_acc_add" not in found
+    assert not any("GATHER" in kernel for kernel in found.split("void ") if "fma_f32(" in kernel)
 
 
 def test_a_gathered_table_is_looked_up_once_for_all_windows(normal, rng):
@@ -196,7 +196,7 @@ def test_a_convolution_of_few_filters_wastes_no_tile(filters, groups, normal):
         y = nn.conv2d(x, weight, padding=1, groups=groups)
         return y, jt.grad(y * seed, weight)
 
-    assert "multiply(" not in "".join(sources(with_gradient))
+    assert "gemm(" not in "".join(sources(with_gradient))
 
 
 def test_work_on_doubles_keeps_its_vectors_in_one_register(normal):

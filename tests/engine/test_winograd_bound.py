@@ -102,7 +102,7 @@ KINDS = [normal, level, rectified, sparse, boxed, faded, heavy_tailed, with_outl
 def test_these_sizes_take_the_method(rng):
     results = ours(*(normal(shape, rng).astype(np.float32) for shape in (IMAGE, WEIGHT, GRAD)))
     text = "".join(kernel.source for kernel in jt.explain(*results).kernels)
-    assert (text.count("convolve("), text.count("correlate(")) == (2, 1)
+    assert (text.count("winograd_conv("), text.count("winograd_weight_grad(")) == (2, 1)
 
 
 @pytest.mark.parametrize("of_image", [*KINDS, tiny])

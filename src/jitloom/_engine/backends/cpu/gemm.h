@@ -1,53 +1,53 @@
-/* A contraction as a tiled matrix product: result[b, m, n] = sum over k of left * right.
+/* A contraction as a blocked GEMM: result[b, m, n] = sum over k of lhs * rhs.
  *
- * Each of b, m, n and k may stand for several strided axes, so a convolution needs no unfolding.
- * `right` is packed into panels of TILE_COLUMNS, beforehand or block by block; `left` is read where
- * it lies, unless its depth is strided. Every element is summed in the same order however the
- * result is cut into tasks. */
+ * Each of b, m, n and k may stand for several strided axes, so a convolution needs no im2col.
+ * The rhs is packed into panels of TILE_N, beforehand or block by block; the lhs is read in
+ * place, unless its K is strided. Every element is summed in the same order however the result is
+ * divided into tasks. */
 
-/* Arguments: right, packed, then the batch, column and depth axes of right.
- * A task packs BLOCK_DEPTH steps of PACK_COLUMNS columns into packed[b][panel][k][column]. */
-INLINE void pack_right(const index_t *args, index_t begin, index_t end, void *scratch) {
-    const real *right = (const real *)*args++;
+/* Arguments: rhs, packed, then the batch, N and K axes of the rhs.
+ * A task packs BLOCK_K steps of PACK_N columns into packed[b][panel][k][column]. */
+INLINE void pack_rhs(const index_t *args, index_t begin, index_t end, void *scratch) {
+    const real *rhs = (const real *)*args++;
     real *packed = (real *)*args++;
-    const axes_t batch = take_axes(&args), columns = take_axes(&args), depth = take_axes(&args);
-    const index_t across = ceil_div(columns.size, PACK_COLUMNS), down = ceil_div(depth.size, BLOCK_DEPTH);
-    const index_t padded = ceil_div(columns.size, TILE_COLUMNS) * TILE_COLUMNS;
+    const axes_t batch = read_axes(&args), columns = read_axes(&args), k_axes = read_axes(&args);
+    const index_t across = ceil_div(columns.size, PACK_N), down = ceil_div(k_axes.size, BLOCK_K);
+    const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
     for (index_t task = begin; task < end; task++) {
-        const index_t b = task / across / down, k0 = task % down * BLOCK_DEPTH;
-        const index_t n0 = task / down % across * PACK_COLUMNS;
-        const index_t steps = index_minimum(BLOCK_DEPTH, depth.size - k0);
-        index_t depth_at[BLOCK_DEPTH];
-        const int along_depth = list_offsets(depth, k0, steps, depth_at);
-        pack_block(right + offset_at(batch, b), columns, n0, index_minimum(PACK_COLUMNS, columns.size - n0),
-                   depth_at, steps, along_depth, packed + (b * padded + n0) * depth.size + k0 * TILE_COLUMNS, depth.size * TILE_COLUMNS);
+        const index_t b = task / across / down, k0 = task % down * BLOCK_K;
+        const index_t n0 = task / down % across * PACK_N;
+        const index_t steps = index_minimum(BLOCK_K, k_axes.size - k0);
+        index_t k_at[BLOCK_K];
+        const int k_is_dense = list_offsets(k_axes, k0, steps, k_at);
+        pack_block(rhs + offset_at(batch, b), columns, n0, index_minimum(PACK_N, columns.size - n0),
+                   k_at, steps, k_is_dense, packed + (b * padded + n0) * k_axes.size + k0 * TILE_N, k_axes.size * TILE_N);
     }
 }
 
-/* Copies a block of `left` to gathered[strip][k][row], each row padded to a whole vector of 8. */
-#define GATHERED_ROWS 8
-static void gather_left(const real *left, const index_t *row_at, index_t rows,
-                        const index_t *depth_at, index_t steps, real *gathered) {
+/* Copies a block of the lhs to packed_lhs[strip][k][row], each row padded to a whole vector of 8. */
+#define PACKED_M 8
+static void pack_lhs(const real *lhs, const index_t *row_at, index_t rows,
+                     const index_t *k_at, index_t steps, real *packed_lhs) {
     typedef real eight __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
     for (index_t k0 = 0; k0 < steps; k0 += 8) {
         const index_t k1 = index_minimum(k0 + 8, steps);
-        for (index_t m = 0; m < rows; m += TILE_ROWS) {
-            real *to = gathered + m / TILE_ROWS * steps * GATHERED_ROWS;
+        for (index_t m = 0; m < rows; m += TILE_M) {
+            real *to = packed_lhs + m / TILE_M * steps * PACKED_M;
             int consecutive = 1;
-            UNROLLED for (int r = 1; r < TILE_ROWS; r++) consecutive &= row_at[m + r] == row_at[m] + r;
+            UNROLLED for (int r = 1; r < TILE_M; r++) consecutive &= row_at[m + r] == row_at[m] + r;
             if (consecutive) /* reads two elements too many, which every buffer has room for */
                 for (index_t k = k0; k < k1; k++) {
-                    __builtin_prefetch(left + row_at[m] + depth_at[index_minimum(k + 8, steps - 1)]);
-                    ((eight *)to)[k] = *(const eight *)(left + row_at[m] + depth_at[k]);
+                    __builtin_prefetch(lhs + row_at[m] + k_at[index_minimum(k + 8, steps - 1)]);
+                    ((eight *)to)[k] = *(const eight *)(lhs + row_at[m] + k_at[k]);
                 }
             else
                 for (index_t k = k0; k < k1; k++)
-                    UNROLLED for (int r = 0; r < TILE_ROWS; r++) to[k * GATHERED_ROWS + r] = left[row_at[m + r] + depth_at[k]];
+                    UNROLLED for (int r = 0; r < TILE_M; r++) to[k * PACKED_M + r] = lhs[row_at[m + r] + k_at[k]];
         }
     }
 }
 
-DEFINE_TILE(multiply_gathered, GATHERED_ROWS, TILE_ROWS)
+DEFINE_MICROKERNEL(microkernel_packed, PACKED_M, TILE_M)
 
 static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
     *run = (run_t){offsets[0], 1};
@@ -58,8 +58,8 @@ static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
     return run + 1;
 }
 
-/* The depth runs through one array after another. Gives the offsets from the first of them. */
-static int list_depth(const real *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
+/* K runs through one array after another. Gives the offsets from the first of them. */
+static int list_k_offsets(const real *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
     int consecutive = 1;
     for (index_t done = 0, run; done < count; done += run) {
         const index_t array = (first + done) / each.size, at = (first + done) % each.size;
@@ -70,76 +70,75 @@ static int list_depth(const real *const *arrays, axes_t each, index_t first, ind
     return consecutive;
 }
 
-/* Arguments: result, epilogue, block rows, block columns, whether to gather left, the packed right
- * factor or 0, how many products are summed, their lefts, their rights, the batch, row and depth
- * axes of a left, the batch, column and depth axes of a right, and then the epilogue's own.
- * A task is one block. */
-INLINE void multiply(const index_t *args, index_t begin, index_t end, void *scratch) {
-    sink_t sink = {(real *)args[0], (epilogue_t *)args[1]};
-    const index_t block_rows = args[2], block_columns = args[3], gathers = args[4], products = args[6];
+/* Arguments: result, epilogue, a block's M and N, whether to pack the lhs, the prepacked rhs or 0,
+ * how many products are summed, the lhs of each, the rhs of each, the batch, M and K axes of an lhs,
+ * the batch, N and K axes of an rhs, and then the epilogue's own. A task is one block. */
+INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
+    output_t output = {(real *)args[0], (epilogue_t *)args[1]};
+    const index_t block_m = args[2], block_n = args[3], packs_lhs = args[4], products = args[6];
     const real *packed = (const real *)args[5];
-    const real *const *lefts = (const real *const *)args + 7, *const *rights = lefts + products;
+    const real *const *all_lhs = (const real *const *)args + 7, *const *all_rhs = all_lhs + products;
     args += 7 + 2 * products;
-    const axes_t batch = take_axes(&args), rows = take_axes(&args), left_depth = take_axes(&args);
-    const axes_t right_batch = take_axes(&args), columns = take_axes(&args), right_depth = take_axes(&args);
-    sink.args = args, sink.rows = rows.size, sink.columns = columns.size;
+    const axes_t batch = read_axes(&args), rows = read_axes(&args), lhs_k = read_axes(&args);
+    const axes_t rhs_batch = read_axes(&args), columns = read_axes(&args), rhs_k = read_axes(&args);
+    output.args = args, output.rows = rows.size, output.columns = columns.size;
 
-    const index_t across = ceil_div(columns.size, block_columns), down = ceil_div(rows.size, block_rows);
-    const index_t padded = ceil_div(columns.size, TILE_COLUMNS) * TILE_COLUMNS;
-    const index_t depth = products * left_depth.size, depth_step = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH) * GROUP) * GROUP;
+    const index_t across = ceil_div(columns.size, block_n), down = ceil_div(rows.size, block_m);
+    const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
+    const index_t k_size = products * lhs_k.size, k_step = ceil_div(k_size, ceil_div(k_size, BLOCK_K) * K_UNROLL) * K_UNROLL;
     /* Neither of these is a multiple of the cache's stride. */
-    const index_t pitch = block_columns + TILE_COLUMNS, apart = (packed ? depth : depth_step | 1) * TILE_COLUMNS;
+    const index_t pitch = block_n + TILE_N, panel_stride = (packed ? k_size : k_step | 1) * TILE_N;
     /* Threads that divide the rows meet the data that they had in the kernels before and after. */
     const int by_rows = packed && 4 * rows.size >= columns.size;
-    real *block = scratch, *own_panels = block + block_rows * pitch;
-    real *gathered = own_panels + (depth_step | 1) * block_columns;
-    index_t row_at[BLOCK_ROWS + TILE_ROWS], depth_at[BLOCK_DEPTH], in_strip[TILE_ROWS];
-    run_t runs[BLOCK_DEPTH];
-    for (index_t r = 0; r < TILE_ROWS; r++) in_strip[r] = r;
+    real *block = scratch, *own_panels = block + block_m * pitch;
+    real *packed_lhs = own_panels + (k_step | 1) * block_n;
+    index_t row_at[BLOCK_M + TILE_M], k_at[BLOCK_K], in_strip[TILE_M];
+    run_t runs[BLOCK_K];
+    for (index_t r = 0; r < TILE_M; r++) in_strip[r] = r;
 
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / down / across;
-        const index_t m0 = (by_rows ? task / across : task) % down * block_rows;
-        const index_t n0 = (by_rows ? task : task / down) % across * block_columns;
-        const index_t height = index_minimum(block_rows, rows.size - m0);
-        const index_t width = index_minimum(block_columns, columns.size - n0);
-        const real *from = lefts[0] + offset_at(batch, b);
+        const index_t m0 = (by_rows ? task / across : task) % down * block_m;
+        const index_t n0 = (by_rows ? task : task / down) % across * block_n;
+        const index_t height = index_minimum(block_m, rows.size - m0);
+        const index_t width = index_minimum(block_n, columns.size - n0);
+        const real *from = all_lhs[0] + offset_at(batch, b);
         list_offsets(rows, m0, height, row_at);
-        for (index_t m = height; m % TILE_ROWS; m++) row_at[m] = row_at[m - 1];
+        for (index_t m = height; m % TILE_M; m++) row_at[m] = row_at[m - 1];
 
-        for (index_t k0 = 0; k0 < depth; k0 += depth_step) {
-            const index_t steps = index_minimum(depth_step, depth - k0);
-            const int is_last = k0 + steps == depth;
-            const real *panels = own_panels, *later = own_panels;
+        for (index_t k0 = 0; k0 < k_size; k0 += k_step) {
+            const index_t steps = index_minimum(k_step, k_size - k0);
+            const int is_last = k0 + steps == k_size;
+            const real *panels = own_panels, *next = own_panels;
             if (packed) {
-                const real *first = packed + (b * padded + n0) * depth;
-                panels = first + k0 * TILE_COLUMNS;
-                later = !is_last ? panels + steps * TILE_COLUMNS : first + (by_rows || m0 + height == rows.size) * width * depth;
-                if (is_last && by_rows && n0 + width == columns.size) later = first - n0 * depth;
+                const real *first = packed + (b * padded + n0) * k_size;
+                panels = first + k0 * TILE_N;
+                next = !is_last ? panels + steps * TILE_N : first + (by_rows || m0 + height == rows.size) * width * k_size;
+                if (is_last && by_rows && n0 + width == columns.size) next = first - n0 * k_size;
             } else if (k0 || !is_last || !m0 || task == begin) { /* else the task before left them there */
-                const int along_depth = list_depth(rights, right_depth, k0, steps, depth_at);
-                pack_block(rights[0] + offset_at(right_batch, b), columns, n0, width, depth_at, steps, along_depth, own_panels, apart);
+                const int k_is_dense = list_k_offsets(all_rhs, rhs_k, k0, steps, k_at);
+                pack_block(all_rhs[0] + offset_at(rhs_batch, b), columns, n0, width, k_at, steps, k_is_dense, own_panels, panel_stride);
             }
-            list_depth(lefts, left_depth, k0, steps, depth_at);
-            if (gathers) gather_left(from, row_at, height, depth_at, steps, gathered);
-            strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_COLUMNS), apart, pitch, k0 == 0};
-            strip.ends_in_half = strip.panels * TILE_COLUMNS - width >= TILE_COLUMNS / 2;
+            list_k_offsets(all_lhs, lhs_k, k0, steps, k_at);
+            if (packs_lhs) pack_lhs(from, row_at, height, k_at, steps, packed_lhs);
+            strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_N), panel_stride, pitch, k0 == 0};
+            strip.ends_in_half = strip.panels * TILE_N - width >= TILE_N / 2;
             runs[0] = (run_t){0, steps};
-            if (!gathers) strip.runs_end = list_runs(depth_at, steps, runs);
-            /* Each panel prefetches one row of the next strip or, if the rows run on, a share of a later one. */
-            const int rows_run_on = row_at[1] - row_at[0] == steps;
-            strip.right_ahead.pace = packed ? pace_for(height) : 0;
-            strip.left_ahead.pace = gathers ? 0 : ceil_div(TILE_ROWS * GROUP * sizeof(real), rows_run_on ? strip.panels : TILE_ROWS);
-            for (index_t m = 0; m < height; m += TILE_ROWS) {
-                const index_t count = index_minimum(TILE_ROWS, height - m);
-                real *sums = k0 == 0 && is_last ? block : block + m * pitch;
-                if (gathers) strip.left = gathered + m / TILE_ROWS * steps * GATHERED_ROWS;
+            if (!packs_lhs) strip.runs_end = list_runs(k_at, steps, runs);
+            /* Each panel prefetches one row of the next strip or, if the rows are dense, a share of a later one. */
+            const int rows_are_dense = row_at[1] - row_at[0] == steps;
+            strip.rhs_prefetch.advance = packed ? prefetch_advance(height) : 0;
+            strip.lhs_prefetch.advance = packs_lhs ? 0 : ceil_div(TILE_M * K_UNROLL * sizeof(real), rows_are_dense ? strip.panels : TILE_M);
+            for (index_t m = 0; m < height; m += TILE_M) {
+                const index_t count = index_minimum(TILE_M, height - m);
+                real *acc = k0 == 0 && is_last ? block : block + m * pitch;
+                if (packs_lhs) strip.lhs = packed_lhs + m / TILE_M * steps * PACKED_M;
                 else strip.row_at = row_at + m;
-                strip.left_ahead.at = (const char *)(from + depth_at[0] + rows_run_on * (row_at[m] + 2 * TILE_ROWS * steps));
-                strip.rows_ahead = rows_run_on ? 0 : row_at + m + TILE_ROWS * (m + TILE_ROWS < height);
-                aim_at_panel(&strip, later, m, steps);
-                (gathers ? multiply_gathered : multiply_tile)(count, &strip, panels, sums);
-                if (is_last) deliver(&sink, sums, pitch, b, m0 + m, count, n0, width);
+                strip.lhs_prefetch.at = (const char *)(from + k_at[0] + rows_are_dense * (row_at[m] + 2 * TILE_M * steps));
+                strip.prefetch_rows = rows_are_dense ? 0 : row_at + m + TILE_M * (m + TILE_M < height);
+                prefetch_panel(&strip, next, m, steps);
+                (packs_lhs ? microkernel_packed : microkernel)(count, &strip, panels, acc);
+                if (is_last) store_block(&output, acc, pitch, b, m0 + m, count, n0, width);
             }
         }
     }

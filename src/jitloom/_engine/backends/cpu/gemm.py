@@ -35,9 +35,9 @@ def _source(function: str, dtype: DType) -> Source:
         ("gemm.h",),
         function,
         dtype,
-        BLOCK_ROWS=BLOCK_ROWS,
-        BLOCK_DEPTH=BLOCK_DEPTH,
-        PACK_COLUMNS=PACK_COLUMNS,
+        BLOCK_M=BLOCK_ROWS,
+        BLOCK_K=BLOCK_DEPTH,
+        PACK_N=PACK_COLUMNS,
     )
 
 
@@ -70,7 +70,7 @@ class Pack(CpuRoutine):
         right = self.right
         across = ceildiv(size_of(right.free), PACK_COLUMNS)
         return Launch(
-            _source("pack_right", result.dtype),
+            _source("pack_rhs", result.dtype),
             [Shifted(reads[0], self.start), result, *right.arguments],
             tasks=size_of(right.batch) * across * ceildiv(size_of(right.depth), BLOCK_DEPTH),
             work=result.size * 4,
@@ -119,7 +119,7 @@ class Multiply(Packing):
             *(epilogue.arguments if epilogue else ()),
         ]
         return Launch(
-            _source("multiply", result.dtype),
+            _source("gemm", result.dtype),
             arguments,
             tasks=batch * ceildiv(rows, block_rows) * ceildiv(columns, block_columns),
             work=batch * rows * columns * (size_of(left.depth) * (len(factors) // 2) + 8),

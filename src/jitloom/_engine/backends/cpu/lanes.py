@@ -151,7 +151,7 @@ class LaneWriter(NestWriter):
         for condition in (condition for condition in mask if condition not in uniform):
             stride = self.stride(condition)
             if isinstance(stride, int) and abs(stride) < 1 << 20:
-                parts.append(f"ramp_holds({self.index(condition)}, {stride})")
+                parts.append(f"ramp_mask({self.index(condition)}, {stride})")
             else:
                 with self.each_lane() as loop:
                     parts.append(self.by_lane(BOOL, f"-({self.condition((condition,))})", loop))
@@ -166,8 +166,8 @@ class LaneWriter(NestWriter):
                 text = f"splat_{kind}({pointer}[{self.offset(buffer, offset)}])"
             elif self.varies(*mask) or self.lanes != ALL_LANES:
                 wanted = [self.value(holds(mask))] if self.varies(*mask) else []
-                wanted += [f"first_lanes({self.lanes})"] * (self.lanes != ALL_LANES)
-                text = f"load_where_{kind}({address}, {' & '.join(wanted)})"
+                wanted += [f"tail_mask({self.lanes})"] * (self.lanes != ALL_LANES)
+                text = f"load_masked_{kind}({address}, {' & '.join(wanted)})"
             else:
                 text = f"load_{kind}({address})"
             if mask and not self.varies(*mask):
@@ -201,7 +201,7 @@ class LaneWriter(NestWriter):
         if not self.varies(*store.indices) and any(data_in(store.mask)):
             # A branch on data is hard to foresee, so what the mask refuses goes to a spare place.
             held = " & ".join(f"({self.condition((each,))})" for each in store.mask)
-            place = f"place_if({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
+            place = f"select_address({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
             self.line(f"*({short_name(storage)}_t *){place} = {value}[0];")
         elif not self.varies(*store.indices):
             self.line(f"{guard()}{pointer}[{offset()}] = {value}[0];")
@@ -210,7 +210,7 @@ class LaneWriter(NestWriter):
             if self.lanes == ALL_LANES:
                 self.line(f"{guard()}store_{kind}({address}, {value});")
             else:
-                self.line(f"{guard()}store_first_{kind}({address}, {value}, {self.lanes});")
+                self.line(f"{guard()}store_partial_{kind}({address}, {value}, {self.lanes});")
         else:
             with self.each_lane() as loop:
                 self.line(f"{loop} {guard()}{pointer}[{offset()}] = {value}[l];")

@@ -28,7 +28,7 @@ class Progress(ctypes.Structure):
             "value",
             "size",
             "outcome",
-            "steps_begun",
+            "commands_begun",
             "is_resumed",
             "stop",
             "is_cancelled",
@@ -60,7 +60,7 @@ class LongWalk:
     ) -> None:
         self._resume, self._progress, self._needs = resume, progress, needs
         self._harmless_steps, self._steps = harmless_steps, steps
-        self._may_overwrite: bool = progress.steps_begun > harmless_steps
+        self._may_overwrite: bool = progress.commands_begun > harmless_steps
         self._one_at_a_time = threading.Lock()
         self._arrived = threading.Event()
         self.results: list[Memory] = []

@@ -89,8 +89,7 @@ def _has_long_sums(nest: Nest, lanes: int) -> bool:
 @cache
 def _prelude(lanes: int) -> str:
     halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
-    functions = [f"cpu/{name}.h" for name in ("vector", "maths", "angles", "doubles", "division")]
-    files = "cpu/base.h", "index.h", "scalar.h", *functions
+    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/vector_math.h"
     return halved * (lanes != instruction_set().lanes) + header(*files)
 
 
@@ -139,11 +138,11 @@ class _LoopWriter(LaneWriter):
         run = max(TASK_ELEMENTS // max(length, 1) // self.step, 1) * self.step
         is_cut = wide and not (counters and isinstance(wide.extent, int) and wide.extent <= run)
         if wide and is_cut:
-            counters.append(Axis("run", ceildiv(wide.extent, run)))
+            counters.append(Axis("segment", ceildiv(wide.extent, run)))
 
         for number, term in enumerate(self.carried):
             kind, start = short_name(term.dtype), number * (MOST_CARRIED_STEPS + 1) * 128
-            self.line(f"{kind} *restrict carried{number} = ({kind} *)((char *)scratch + {start});")
+            self.line(f"{kind} *restrict cached{number} = ({kind} *)((char *)scratch + {start});")
         self.hoist_from_stores(nest.outer + nest.inner)
         self.start_counters(counters)
         with self.block("for (index_t task = begin; task < end; task++)"):
@@ -153,7 +152,7 @@ class _LoopWriter(LaneWriter):
                 self.hoist_from_stores((wide, *nest.inner))
                 # Passing the extent lets arrays of any length share a kernel.
                 extent = self.argument(wide.extent) if is_cut else self.size(wide.extent)
-                first = f"run * {run}" if is_cut else "0"
+                first = f"segment * {run}" if is_cut else "0"
                 stop = f"index_minimum({first} + {run}, {extent})" if is_cut else extent
                 self.write_vector_loop(wide, first, stop, self.write_row)
             self.advance_counters(counters)
@@ -207,16 +206,16 @@ class _LoopWriter(LaneWriter):
     def write_sweep(self, number: int, sweep: Sweep) -> None:
         nest = self.nest
         across_lanes = nest.vector is not None and is_inner(nest.vector)
-        sums = {total: self.fresh("sum") for total in sweep.totals}
+        sums = {total: self.fresh("acc") for total in sweep.totals}
         for total, name in sums.items():
-            start = "wide_sum", "{0}"
+            start = "wide_acc", "{0}"
             if not self.is_wide(total):
                 start = short_name(total.dtype), self.identity(total)
             self.line(f"{start[0]} {name} = {start[1]};")
 
         if self.carried:
             self.line(f"index_t step{number} = 0;")
-        slots = {term: f"carried{n}[step{number}]" for n, term in enumerate(self.carried)}
+        slots = {term: f"cached{n}[step{number}]" for n, term in enumerate(self.carried)}
 
         def body() -> None:
             self.write_prefetches(prefetching.in_sweep(self.blocked, number))
@@ -266,18 +265,18 @@ class _LoopWriter(LaneWriter):
         is_narrow_sum = total.op == "add" and total.dtype is FLOAT32 and not self.is_wide(total)
         if is_narrow_sum and is_product:
             a, b = map(self.value, term.args)
-            updated = f"fused({a}, {b}, {name})"
+            updated = f"fma_f32({a}, {b}, {name})"
         elif is_narrow_sum and len(self.nest.sweeps[0].totals) >= MAX_ACCUMULATORS:
             # The same bits as an addition, from the multipliers, which would otherwise stand idle.
-            updated = f"fused({self.value(term)}, splat_f32(1), {name})"
+            updated = f"fma_f32({self.value(term)}, splat_f32(1), {name})"
         elif self.is_wide(total):
             value = self.value(term)
             if is_tail:
-                value = f"select_f32(first_lanes({self.lanes}), {value}, splat_f32(0))"
-            return f"wide_add({name}, {value})"
+                value = f"select_f32(tail_mask({self.lanes}), {value}, splat_f32(0))"
+            return f"wide_acc_add({name}, {value})"
         else:
             updated = operation(total.op, total.dtype, [name, self.value(term)])
-        choice = [f"first_lanes({self.lanes})", updated, name]
+        choice = [f"tail_mask({self.lanes})", updated, name]
         return operation("where", total.dtype, choice) if is_tail else updated
 
     def write_prefetches(self, wanted: list[prefetching.Prefetch]) -> None:
@@ -304,7 +303,9 @@ class _LoopWriter(LaneWriter):
 
     def finish_total(self, total: Total, name: str, across_lanes: bool) -> str:
         if self.is_wide(total):
-            return self.declare(total.dtype, f"wide_{'total' if across_lanes else 'lanes'}({name})")
+            return self.declare(
+                total.dtype, f"wide_acc_{'reduce' if across_lanes else 'lanes'}({name})"
+            )
         distance = self.blocked.lanes // 2 if across_lanes else 0
         bits = 32 if total.dtype is BOOL else 8 * total.dtype.itemsize
         while distance:

@@ -1,4 +1,4 @@
-"""Launches of the scans and sorts in ordered.h, and how much of a sort is needed."""
+"""Launches of the scans and sorts in row_ops.h, and how much of a sort is needed."""
 
 from __future__ import annotations
 
@@ -76,14 +76,14 @@ def ordered_launch(stage: RoutineStage, primitive: Scan | PartialSort) -> Launch
         arguments += primitive.first, primitive.last
     element = f"typedef {short_name(source.dtype)}_t element;\n"
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
-    text = f"{signature} {{\n    run_rows(args, begin, end);\n}}\n"
-    prelude = header("cpu/base.h") + element + defines + header("cpu/ordered.h")
+    text = f"{signature} {{\n    row_op(args, begin, end);\n}}\n"
+    prelude = header("cpu/base.h") + element + defines + header("cpu/row_ops.h")
     return Launch(Source(text, prelude), arguments, product(rows), work)
 
 
 def _scan_defines(dtype: DType, scan: Scan) -> str:
     running = "f64_t" if dtype.is_float else "element"
-    return f"typedef {running} running;\n#define COMBINE {INFIX[scan.op]}\n"
+    return f"typedef {running} accumulator;\n#define COMBINE {INFIX[scan.op]}\n"
 
 
 def _sort_defines(dtype: DType, sort: ArgSort) -> str:

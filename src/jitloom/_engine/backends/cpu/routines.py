@@ -54,10 +54,10 @@ def routine_source(files: tuple[str, ...], function: str, dtype: DType, **consta
     """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
     name = short_name(dtype)
     macros = {
-        "TILE_ROWS": TILE_ROWS,
+        "TILE_M": TILE_ROWS,
         "TILE_VECTORS": _tile_vectors(),
         "real": f"{name}_t",
-        "lane": f"native_{name}",
+        "vec": f"native_{name}",
         "FMA": f"FMA_{name}",
         **constants,
     }
@@ -66,7 +66,7 @@ def routine_source(files: tuple[str, ...], function: str, dtype: DType, **consta
     prelude = (
         header("cpu/base.h", "index.h")
         + defines
-        + header("cpu/tile.h", "cpu/pack.h", *(f"cpu/{file}" for file in files))
+        + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
     )
     return Source(f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude)
 

@@ -1,4 +1,4 @@
-/* Walks a plan's kernel list, and shares each large kernel's tasks among a pool of threads. */
+/* Executes a plan's command buffer, and divides each large kernel's tasks among a thread pool. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -12,8 +12,8 @@
 #define MAX_ARGUMENTS 1024
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
-#define TURN_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
-#define MOST_WORTH 4096            /* of a chunk, so that a turn ends on time */
+#define SLICE_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
+#define MAX_CHUNK_COST 4096            /* so that a time slice ends on time */
 #define NEVER INT64_MAX
 
 typedef void kernel_t(const int64_t *args, int64_t begin, int64_t end, void *scratch);
@@ -21,12 +21,12 @@ typedef void kernel_t(const int64_t *args, int64_t begin, int64_t end, void *scr
 /* Sources of an argument other than a slot of the frame; see compiled.py. */
 enum { LITERAL = -1, IN_FRAME = -2, FAULT = -3 };
 
-/* As in long_walks.py. */
+/* As in runner.py. */
 enum { UNFINISHED, FINISHED, FAULTED, CANCELLED, NO_SCRATCH };
 typedef struct {
     int64_t check, value, size; /* a fault */
-    int64_t outcome, steps_begun;
-    int64_t is_resumed, stop; /* a resumed walk takes as long as it needs to reach step `stop` */
+    int64_t outcome, commands_begun;
+    int64_t is_resumed, stop; /* a resumed run takes as long as it needs to reach command `stop` */
     atomic_llong is_cancelled;
 } progress_t;
 
@@ -73,7 +73,7 @@ static int run_one_chunk(void *scratch, int from_front) {
     return 1;
 }
 
-static void *work(void *scratch) {
+static void *worker_main(void *scratch) {
     for (;;) {
         while (run_one_chunk(scratch, 0)) {}
         const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
@@ -105,13 +105,13 @@ static void start_workers(int wanted) {
     for (; workers < wanted; workers++) {
         pthread_t thread;
         void *scratch = aligned_alloc(4096, SCRATCH_BYTES);
-        if (scratch && !pthread_create(&thread, 0, work, scratch)) pthread_detach(thread);
+        if (scratch && !pthread_create(&thread, 0, worker_main, scratch)) pthread_detach(thread);
         else free(scratch);
     }
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void share(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
+static void dispatch(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
     if (workers < threads - 1) start_workers(threads - 1);
     job.kernel = kernel, job.tasks = tasks, job.chunks = chunks;
     job.front = 0, job.back = chunks, job.unfinished = chunks;
@@ -124,7 +124,7 @@ static void share(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) 
 }
 
 /* Whether the job has ended. If the deadline comes first, the workers go on with it. */
-static int join_in(const progress_t *progress, int64_t deadline) {
+static int work_and_wait(const progress_t *progress, int64_t deadline) {
     do {
         if (progress->is_cancelled) job.unfinished -= atomic_exchange(&job.unclaimed, 0);
         if (deadline != NEVER && nanoseconds() > deadline) return 0;
@@ -142,46 +142,46 @@ static inline int64_t resolve(const int64_t *pair, const int64_t *frame, progres
                       : source == IN_FRAME ? (int64_t)frame : (int64_t)progress);
 }
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* A program is the thread count and the step count, and then for each step: the kernel, how many
- * chunks its work is worth, its argument count, and a (source, offset) for its tasks and each argument.
- * A walk that would outlast a turn returns UNFINISHED, and must be resumed before another starts.
- * Where `times` is given, each step's nanoseconds are added to it. */
-void KERNEL(const int64_t *program, const int64_t *frame, progress_t *progress, int64_t *times) {
+/* A command buffer is the thread count and the command count, and then for each command: the kernel,
+ * its cost in chunks, its argument count, and a (source, offset) for its tasks and each argument.
+ * A run that would outlast a time slice returns UNFINISHED, and must be resumed before another starts.
+ * Where `times` is given, each command's nanoseconds are added to it. */
+void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
     static int64_t started;
-    const int threads = *program++, is_resumed = progress->is_resumed;
-    const int64_t steps = *program++, stop = is_resumed ? progress->stop : steps;
+    const int threads = *buffer++, is_resumed = progress->is_resumed;
+    const int64_t commands = *buffer++, stop = is_resumed ? progress->stop : commands;
     if (!caller_scratch && !(caller_scratch = aligned_alloc(4096, SCRATCH_BYTES))) {
         progress->outcome = NO_SCRATCH;
         return;
     }
-    const int64_t deadline = is_resumed ? NEVER : nanoseconds() + TURN_NANOSECONDS;
+    const int64_t deadline = is_resumed ? NEVER : nanoseconds() + SLICE_NANOSECONDS;
     if (is_resumed) {
-        for (int64_t step = 0; step < progress->steps_begun; step++) program += 5 + 2 * program[2];
-        join_in(progress, NEVER);
-        if (times && started) times[progress->steps_begun - 1] += nanoseconds() - started;
+        for (int64_t command = 0; command < progress->commands_begun; command++) buffer += 5 + 2 * buffer[2];
+        work_and_wait(progress, NEVER);
+        if (times && started) times[progress->commands_begun - 1] += nanoseconds() - started;
     }
     started = 0;
-    while (progress->steps_begun < stop && !progress->check && !progress->is_cancelled) {
-        kernel_t *kernel = (kernel_t *)program[0];
-        const int64_t worth = program[1], count = program[2], tasks = resolve(program + 3, frame, progress);
-        const int64_t even = threads > 1 ? least(worth, threads * CHUNKS_PER_THREAD) : 1;
-        const int64_t chunks = least(tasks, worth / MOST_WORTH > even ? worth / MOST_WORTH : even);
-        if (!is_resumed && worth && tasks > 0 && (worth > 2 * MOST_WORTH * chunks || nanoseconds() > deadline)) return;
-        program += 5;
-        for (int64_t n = 0; n < count; n++, program += 2) job.args[n] = resolve(program, frame, progress);
-        const int64_t step = progress->steps_begun++;
+    while (progress->commands_begun < stop && !progress->check && !progress->is_cancelled) {
+        kernel_t *kernel = (kernel_t *)buffer[0];
+        const int64_t cost = buffer[1], count = buffer[2], tasks = resolve(buffer + 3, frame, progress);
+        const int64_t even = threads > 1 ? min(cost, threads * CHUNKS_PER_THREAD) : 1;
+        const int64_t chunks = min(tasks, cost / MAX_CHUNK_COST > even ? cost / MAX_CHUNK_COST : even);
+        if (!is_resumed && cost && tasks > 0 && (cost > 2 * MAX_CHUNK_COST * chunks || nanoseconds() > deadline)) return;
+        buffer += 5;
+        for (int64_t n = 0; n < count; n++, buffer += 2) job.args[n] = resolve(buffer, frame, progress);
+        const int64_t command = progress->commands_begun++;
         if (tasks <= 0) continue;
         if (times) started = nanoseconds();
         if (chunks > 1) {
-            share(kernel, tasks, chunks, threads);
-            if (!join_in(progress, deadline)) return;
+            dispatch(kernel, tasks, chunks, threads);
+            if (!work_and_wait(progress, deadline)) return;
         } else {
             kernel(job.args, 0, tasks, caller_scratch);
         }
-        if (times) times[step] += nanoseconds() - started, started = 0;
+        if (times) times[command] += nanoseconds() - started, started = 0;
     }
     progress->outcome = progress->check ? FAULTED : progress->is_cancelled ? CANCELLED
-                        : progress->steps_begun == steps ? FINISHED : UNFINISHED;
+                        : progress->commands_begun == commands ? FINISHED : UNFINISHED;
 }

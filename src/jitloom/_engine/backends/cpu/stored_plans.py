@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
+from jitloom import _engine
 from jitloom._engine.backends.base import KernelText, Plan, Run
 from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.cpu.host import instruction_set, thread_count
@@ -69,11 +71,16 @@ class _StoredPlan(Plan):
 
 @cache
 def _compiler_version() -> str:
-    """Any change to the code that plans is a new version."""
-    engine = Path(__file__).parents[2]
-    folders = ("ir", "compiler", "backends", "backends/cpu")
-    files = [path for folder in folders for path in sorted((engine / folder).glob("*.*"))]
-    return digest(*(path.read_bytes() for path in files))
+    """Changes with any file of the engine, which imports nothing else of jitloom's.
+
+    It reads no file. The ctime is there for installers that give every file one fixed mtime.
+    """
+    stamps = []
+    for folder, subfolders, names in os.walk(_engine.__path__[0]):
+        subfolders[:] = set(subfolders) - {"__pycache__"}
+        stats = (Path(folder, name).stat() for name in names)
+        stamps += [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
+    return digest(repr(sorted(stamps)))
 
 
 def _key(graph: Graph) -> str | None:

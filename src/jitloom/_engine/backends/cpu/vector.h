@@ -26,10 +26,10 @@ typedef f32 f16, bf16;
 #define IOTA OVER_LANES(XOR_LANE, 0)
 #define GATHER(T, element) ((T){OVER_LANES(AT_LANE, element)})
 
-INLINE b8 first_lanes(int count) { return (i32){IOTA} < count; }
+INLINE b8 tail_mask(int count) { return (i32){IOTA} < count; }
 
 /* The lanes l in which base + l * step >= 0, for a step below 2**20. */
-INLINE b8 ramp_holds(index_t base, int step) {
+INLINE b8 ramp_mask(index_t base, int step) {
     const int near = index_minimum(index_maximum(base, -(1 << 30)), 1 << 30);
     return (i32){IOTA} * step + near >= 0;
 }
@@ -65,9 +65,9 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
 #ifdef WIDE_ELEMENTS
 #define COMPARE_HALVES COMPARE
 #else
-#define COMPARE_HALVES(T, a, op, b) ({                                                                  \
-    typedef T##_t half_t __attribute__((vector_size(LANES * 4)));                                       \
-    const union { T whole; half_t half[2]; } left = {a}, right = {b};                                   \
+#define COMPARE_HALVES(T, a, op, b) ({                                \
+    typedef T##_t half_t __attribute__((vector_size(LANES * 4)));     \
+    const union { T whole; half_t half[2]; } left = {a}, right = {b}; \
     SHUFFLE(i32, (i32)(left.half[0] op right.half[0]), (i32)(left.half[1] op right.half[1]), OVER_LANES(TIMES, 2)); })
 #endif
 
@@ -76,24 +76,24 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     INLINE T minimum_##T(T a, T b) { return select_##T(COMPARED(T, a, <, b) | COMPARED(T, a, !=, a), a, b); }
 
 /* BITS is the signed integer vector of the same width. */
-#define COMMON_OPS(T, BITS)                                                          \
-    INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                           \
-    INLINE T select_##T(b8 m, T a, T b) {                                            \
-        const BITS wide = CONVERT(m, BITS);                                          \
-        return (T)(((BITS)a & wide) | ((BITS)b & ~wide));                            \
-    }                                                                                \
-    INLINE T load_where_##T(const T##_t *p, b8 m) {                                  \
-        MASKED_LOAD(T, p, m)                                                         \
-        T v = {0};                                                                   \
-        if (!any_lane(~m)) __builtin_memcpy(&v, p, sizeof v);                        \
-        else EACH_LANE(LANES) if (m[l]) v[l] = p[l];                                 \
-        return v;                                                                    \
-    }                                                                                \
+#define COMMON_OPS(T, BITS)                                                                 \
+    INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                        \
+    INLINE T select_##T(b8 m, T a, T b) {                                                   \
+        const BITS wide = CONVERT(m, BITS);                                                 \
+        return (T)(((BITS)a & wide) | ((BITS)b & ~wide));                                   \
+    }                                                                                       \
+    INLINE T load_masked_##T(const T##_t *p, b8 m) {                                        \
+        MASKED_LOAD(T, p, m)                                                                \
+        T v = {0};                                                                          \
+        if (!any_lane(~m)) __builtin_memcpy(&v, p, sizeof v);                               \
+        else EACH_LANE(LANES) if (m[l]) v[l] = p[l];                                        \
+        return v;                                                                           \
+    }                                                                                       \
     INLINE T load_##T(const T##_t *p) { T v; __builtin_memcpy(&v, p, sizeof v); return v; } \
-    INLINE void store_##T(T##_t *p, T v) { __builtin_memcpy(p, &v, sizeof v); }      \
-    INLINE void store_first_##T(T##_t *p, T v, int count) {                          \
-        MASKED_STORE(T, p, v, first_lanes(count))                                    \
-        EACH_LANE(count) p[l] = v[l];                                                \
+    INLINE void store_##T(T##_t *p, T v) { __builtin_memcpy(p, &v, sizeof v); }             \
+    INLINE void store_partial_##T(T##_t *p, T v, int count) {                               \
+        MASKED_STORE(T, p, v, tail_mask(count))                                             \
+        EACH_LANE(count) p[l] = v[l];                                                       \
     }
 
 #define LANEWISE1(name, T, f) static inline T name(T a) { EACH_LANE(LANES) a[l] = f(a[l]); return a; }
@@ -101,18 +101,18 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     static inline T name(T a, T b) { EACH_LANE(LANES) a[l] = f(a[l], b[l]); return a; }
 
 /* A shift by the width or more moves every bit out. */
-#define INTEGER_VECTOR_OPS(T, BITS, UNSIGNED)                                        \
-    COMMON_OPS(T, BITS)                                                              \
-    LANEWISE2(pow_##T, T, one_pow_##T)                                               \
-    INLINE T abs_##T(T a) { return select_##T(CONVERT(a < 0, b8), -a, a); }          \
-    INLINE T shl_##T(T a, T b) {                                                     \
-        const T##_t last = 8 * sizeof(T##_t) - 1;                                    \
+#define INTEGER_VECTOR_OPS(T, BITS, UNSIGNED)                                           \
+    COMMON_OPS(T, BITS)                                                                 \
+    LANEWISE2(pow_##T, T, scalar_pow_##T)                                               \
+    INLINE T abs_##T(T a) { return select_##T(CONVERT(a < 0, b8), -a, a); }             \
+    INLINE T shl_##T(T a, T b) {                                                        \
+        const T##_t last = 8 * sizeof(T##_t) - 1;                                       \
         return (T)((UNSIGNED)a << (UNSIGNED)(b & last)) & (T)((b & (T##_t)~last) == 0); \
-    }                                                                                \
-    INLINE T shr_##T(T a, T b) {                                                     \
-        const T##_t last = 8 * sizeof(T##_t) - 1;                                    \
-        const T fits = (T)((b & (T##_t)~last) == 0);                                 \
-        return ((a >> (b & last)) & fits) | ((T)(a < 0) & ~fits);                    \
+    }                                                                                   \
+    INLINE T shr_##T(T a, T b) {                                                        \
+        const T##_t last = 8 * sizeof(T##_t) - 1;                                       \
+        const T fits = (T)((b & (T##_t)~last) == 0);                                    \
+        return ((a >> (b & last)) & fits) | ((T)(a < 0) & ~fits);                       \
     }
 
 INTEGER_VECTOR_OPS(i8, i8, u8)
@@ -166,11 +166,11 @@ INLINE u16 encode_f16(f32 x) {
     return CONVERT(bits | ((i32)x >> 16 & 0x8000), u16);
 }
 
-/* A long sum of floats is kept in doubles, as two halves that each fit a register. */
+/* A long float32 sum accumulates in float64, as two halves that each fit a register. */
 typedef f32_t half_f32 __attribute__((vector_size(LANES * 2)));
 typedef f64_t half_f64 __attribute__((vector_size(LANES * 4)));
 typedef union { f32 whole; half_f32 half[2]; } split_f32;
-typedef struct { half_f64 low, high; } wide_sum;
+typedef struct { half_f64 low, high; } wide_acc;
 
 #if LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
 #define widened(half) __builtin_ia32_cvtps2pd512_mask(half, (half_f64){0}, -1, 4)
@@ -180,26 +180,26 @@ typedef struct { half_f64 low, high; } wide_sum;
 #define widened(half) CONVERT(half, half_f64)
 #endif
 
-INLINE wide_sum wide_add(wide_sum sum, f32 x) {
+INLINE wide_acc wide_acc_add(wide_acc acc, f32 x) {
     const split_f32 parts = {x};
-    return (wide_sum){sum.low + widened(parts.half[0]), sum.high + widened(parts.half[1])};
+    return (wide_acc){acc.low + widened(parts.half[0]), acc.high + widened(parts.half[1])};
 }
-INLINE f32 wide_lanes(wide_sum sum) {
-    return (split_f32){.half = {CONVERT(sum.low, half_f32), CONVERT(sum.high, half_f32)}}.whole;
+INLINE f32 wide_acc_lanes(wide_acc acc) {
+    return (split_f32){.half = {CONVERT(acc.low, half_f32), CONVERT(acc.high, half_f32)}}.whole;
 }
-INLINE f32 wide_total(wide_sum sum) {
-    const half_f64 pairs = sum.low + sum.high;
+INLINE f32 wide_acc_reduce(wide_acc acc) {
+    const half_f64 pairs = acc.low + acc.high;
     f64_t total = 0;
     EACH_LANE(LANES / 2) total += pairs[l];
     return splat_f32(total);
 }
 
-/* Lane l gets lane l ^ distance: combining at each distance leaves the total in every lane. */
+/* A butterfly step: lane l gets lane l ^ distance. All the steps leave the reduction in every lane. */
 #define SWAP_LANES(BITS, v, distance) SHUFFLE(BITS, v, v, OVER_LANES(XOR_LANE, distance))
 
-/* `bytes` past `start` if `holds`, and else `spare`. */
-INLINE void *place_if(int holds, void *start, uindex_t bytes, void *spare) {
-    return (void *)((uindex_t)spare ^ ((((uindex_t)start + bytes) ^ (uindex_t)spare) & -(uindex_t)holds));
+/* `bytes` past `start` if `condition`, and else `dummy`, without a branch. */
+INLINE void *select_address(int condition, void *start, uindex_t bytes, void *dummy) {
+    return (void *)((uindex_t)dummy ^ ((((uindex_t)start + bytes) ^ (uindex_t)dummy) & -(uindex_t)condition));
 }
 
 /* Records the first index that was out of range. */

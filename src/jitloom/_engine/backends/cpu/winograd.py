@@ -44,20 +44,20 @@ LEAST_SAVING = 1 << 21
 LEAST_GRADIENT_PATCHES = 18
 """With fewer, a trained network's sparse channels leave too many taps to be summed again."""
 MOST_IMBALANCE = {"forward": 256, "gradient": 2048}
-"""See winograd_bound.h. With less, much of a trained ResNet's work would be summed plainly."""
+"""See winograd.h. With less, much of a trained ResNet's work would be summed plainly."""
 
 
 def _source(kind: str, function: str, patch: int) -> Source:
     return routine_source(
-        ("winograd.h", "winograd_bound.h", f"winograd_{kind}.h"),
+        ("winograd.h", f"winograd_{kind}.h"),
         function,
         FLOAT32,
         PATCH=patch,
-        MOST_CHANNELS=MOST_CHANNELS,
-        MOST_IMBALANCE=MOST_IMBALANCE[kind],
+        MAX_CHANNELS=MOST_CHANNELS,
+        MAX_IMBALANCE=MOST_IMBALANCE[kind],
         BLOCK_FILTERS=BLOCK_FILTERS,
         BLOCK_CHANNELS=BLOCK_CHANNELS,
-        DEPTH_PATCHES=DEPTH_PATCHES,
+        K_PATCHES=DEPTH_PATCHES,
     )
 
 
@@ -115,7 +115,7 @@ class SpreadFilters(CpuRoutine):
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         return Launch(
-            _source("forward", "spread_filters", self.patch),
+            _source("forward", "transform_filters", self.patch),
             [result, self.channels, self.filters, *self.weights.arguments(reads[0])],
             tasks=self.tasks,
             work=self.size * 8,
@@ -152,7 +152,7 @@ class Winograd(Packing):
         (image, weights), spread = reads[:2], reads[2] if reads[2:] else 0
         block, across = self._block(), ceildiv(self.shape.filters, BLOCK_FILTERS)
         return Launch(
-            _source("forward", "convolve", self.patch),
+            _source("forward", "winograd_conv", self.patch),
             [
                 *(spread, *sink(result, epilogue), block, *self.shape),
                 *self.image.arguments(image),
@@ -205,7 +205,7 @@ class WinogradGradient(CpuRoutine):
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         images = *self.image.arguments(reads[0]), *self.grad.arguments(reads[1])
         return Launch(
-            _source("gradient", "correlate", self.patch),
+            _source("gradient", "winograd_weight_grad", self.patch),
             [result, self.parts, *self.shape, *images],
             tasks=self.parts * self.blocks,
             work=product(self.shape) * 3,

@@ -107,7 +107,7 @@ class _KernelWriter(LaneWriter):
             self.line(f"if (row >= {self.argument(rows)}) return;")
         else:  # spare threads repeat the last row, since all must reach the barriers
             self.line(f"const uindex_t row = index_minimum({row}, {self.argument(rows)} - 1);")
-            self.line(f"const uindex_t member = {near};")
+            self.line(f"const uindex_t tid = {near};")
         self.unravel("row", nest.outer)
 
         vector = nest.vector
@@ -130,7 +130,7 @@ class _KernelWriter(LaneWriter):
         if self.geometry.team == 1:
             self.write_stores(stores)
         elif stores:
-            with self.block("if (member == 0)"):
+            with self.block("if (tid == 0)"):
                 self.write_stores(stores)
 
     def write_sweep(self, sweep: Sweep) -> None:
@@ -172,11 +172,11 @@ class _KernelWriter(LaneWriter):
         """The inner loops as one, in which a team's members take turns."""
         nest, team = self.nest, self.geometry.team
         length = product(map(self.steps, nest.inner))
-        member = "member" if team > 1 else "0"
+        member = "tid" if team > 1 else "0"
         if nest.part is None and isinstance(length, int) and length <= MOST_UNROLLED * team:
             self.line("#pragma unroll")
-            loop = f"for (uindex_t turn = 0; turn < {-(-length // team)}; turn++)"
-            first = [f"const uindex_t at = turn * {team} + {member};"]
+            loop = f"for (uindex_t iter = 0; iter < {-(-length // team)}; iter++)"
+            first = [f"const uindex_t at = iter * {team} + {member};"]
             first += [f"if (at >= {length}) break;"] * (length % team != 0)
         else:
             start, stop, first = member, self.size(length), []
@@ -201,7 +201,7 @@ class _KernelWriter(LaneWriter):
         return FLOAT64 if is_wide else total.dtype
 
     def start_sum(self, total: Total) -> str:
-        name, dtype = self.fresh("sum"), self.sum_type(total)
+        name, dtype = self.fresh("acc"), self.sum_type(total)
         identity = c_literal(identity_of(total.op, dtype), dtype)
         if self.varies(total.axes):
             self.line(f"{short_name(dtype)} {name}[{self.width}];")
@@ -213,10 +213,9 @@ class _KernelWriter(LaneWriter):
     def finish_sum(self, total: Total, name: str) -> str:
         shape, dtype = self.geometry, self.sum_type(total)
         text = name + "[l]" * self.varies(total.axes)
+        op = combiner(total.op, dtype)
         if shape.team_is_adjacent and shape.team > 1:
-            text = f"total_of_neighbours<{shape.team}>({text}, {combiner(total.op, dtype)})"
+            text = f"group_reduce<{shape.team}>({text}, {combiner(total.op, dtype)})"
         elif shape.team > 1:
-            text = (
-                f"total_of_column<{shape.team}, {shape.rows}>({text}, {combiner(total.op, dtype)})"
-            )
+            text = f"group_reduce_strided<{shape.team}, {shape.rows}>({text}, {op})"
         return self.declare(total.dtype, total.axes, lambda: text)

@@ -1,4 +1,4 @@
-/* Element-wise ops, wide accesses, and the ways in which threads combine their results. */
+/* Element-wise ops, vectorised accesses, reductions over a thread group, and atomics. */
 
 #ifdef __CUDA_ARCH__
 INLINE f32 decode_f16(u16 bits) { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
@@ -21,18 +21,18 @@ INLINE u16 encode_bf16(f32 x) {
 INLINE b8 decode_b8(u8 bits) { return bits != 0; }
 INLINE u8 encode_b8(b8 x) { return x; }
 
-#define COMMON_OPS(T)                                                         \
-    INLINE T maximum_##T(T a, T b) { return a > b || a != a ? a : b; }        \
-    INLINE T minimum_##T(T a, T b) { return a < b || a != a ? a : b; }        \
-    INLINE T floordiv_##T(T a, T b) { return one_floordiv_##T(a, b); }        \
-    INLINE T mod_##T(T a, T b) { return one_mod_##T(a, b); }                  \
-    INLINE T pow_##T(T a, T b) { return one_pow_##T(a, b); }
+#define COMMON_OPS(T)                                                     \
+    INLINE T maximum_##T(T a, T b) { return a > b || a != a ? a : b; }    \
+    INLINE T minimum_##T(T a, T b) { return a < b || a != a ? a : b; }    \
+    INLINE T floordiv_##T(T a, T b) { return scalar_floordiv_##T(a, b); } \
+    INLINE T mod_##T(T a, T b) { return scalar_mod_##T(a, b); }           \
+    INLINE T pow_##T(T a, T b) { return scalar_pow_##T(a, b); }
 
 /* A shift by the width or more moves every bit out. */
-#define INTEGER_KERNEL_OPS(T)                                                                \
-    COMMON_OPS(T)                                                                            \
-    INLINE T abs_##T(T a) { return a < 0 ? (T)(0 - (u64)a) : a; }                            \
-    INLINE T shl_##T(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }     \
+#define INTEGER_KERNEL_OPS(T)                                                            \
+    COMMON_OPS(T)                                                                        \
+    INLINE T abs_##T(T a) { return a < 0 ? (T)(0 - (u64)a) : a; }                        \
+    INLINE T shl_##T(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; } \
     INLINE T shr_##T(T a, T b) { return (u64)b < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0; }
 
 INTEGER_KERNEL_OPS(i8) INTEGER_KERNEL_OPS(i16) INTEGER_KERNEL_OPS(i32) INTEGER_KERNEL_OPS(i64)
@@ -51,31 +51,31 @@ template <class T> INLINE T shuffle_xor(T x, int distance) {
     return bits_as<T>(__shfl_xor_sync(0xffffffff, bits_as<u32>(x), distance));
 }
 
-/* Every member of a team gets its total. Here the members are neighbouring threads, and a team
+/* Every thread of a group gets the result. Here the group's threads are adjacent, and a group
  * that is larger than a warp is the whole block. */
-template <int TEAM, class T, class Op> INLINE T total_of_neighbours(T x, Op op) {
+template <int GROUP, class T, class Op> INLINE T group_reduce(T x, Op op) {
     _Pragma("unroll")
-    for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2)
+    for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2)
         x = op(x, shuffle_xor(x, distance));
-    if (TEAM > 32) {
+    if (GROUP > 32) {
         __shared__ T of_warp[32];
         __syncthreads();
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
         __syncthreads();
         x = of_warp[0];
-        _Pragma("unroll") for (int warp = 1; warp < TEAM / 32; warp++) x = op(x, of_warp[warp]);
+        _Pragma("unroll") for (int warp = 1; warp < GROUP / 32; warp++) x = op(x, of_warp[warp]);
     }
     return x;
 }
 
-/* Here the block's ROWS rows are neighbours, and a team's members are ROWS threads apart. */
-template <int TEAM, int ROWS, class T, class Op> INLINE T total_of_column(T x, Op op) {
-    __shared__ T of_thread[TEAM * ROWS];
+/* Here the block's ROWS rows are adjacent, and a group's threads are ROWS apart. */
+template <int GROUP, int ROWS, class T, class Op> INLINE T group_reduce_strided(T x, Op op) {
+    __shared__ T of_thread[GROUP * ROWS];
     __syncthreads();
     of_thread[threadIdx.x] = x;
     __syncthreads();
     x = of_thread[threadIdx.x % ROWS];
-    _Pragma("unroll 4") for (int m = 1; m < TEAM; m++) x = op(x, of_thread[m * ROWS + threadIdx.x % ROWS]);
+    _Pragma("unroll 4") for (int m = 1; m < GROUP; m++) x = op(x, of_thread[m * ROWS + threadIdx.x % ROWS]);
     return x;
 }
 

@@ -1,4 +1,4 @@
-"""Launches of the scans and sorts in ordered.cuh."""
+"""Launches of the scans and sorts in row_ops.cuh."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ def ordered_step(stage: RoutineStage, primitive: Scan | ArgSort) -> KernelStep:
     if isinstance(primitive, Scan):
         dtype = FLOAT64 if source.dtype.is_float else source.dtype
         kind, op = short_name(dtype), combiner(primitive.op, dtype)
-        call = f"scan_row<{threads}, {kind}>({row}, {int(primitive.op == 'mul')}, {op})"
+        call = f"prefix_reduce_row<{threads}, {kind}>({row}, {int(primitive.op == 'mul')}, {op})"
     else:
         call = f"sort_row<{threads}, {str(primitive.descending).lower()}>({row})"
     text = (
         f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}(\n'
         f"        const {element} *from, {result} *to, i64 length) {{\n    {call};\n}}\n"
     )
-    code = Source(text, prelude("cuda/ordered.cuh"))
+    code = Source(text, prelude("cuda/row_ops.cuh"))
     return KernelStep(code, [source, stage.buffer, length], product(rows), threads)

@@ -1,16 +1,16 @@
-/* Scans and sorts along rows. The includer gives `element`, and either `running` and COMBINE or
- * `sort_key`, IS_FLOAT and IS_DESCENDING.
+/* Prefix reductions and argsorts along rows. The includer gives `element`, and either `accumulator`
+ * and COMBINE or `sort_key`, IS_FLOAT and IS_DESCENDING.
  * Arguments: the source, the result, the length of a row and, for a sort, the first and the last of
- * the places that must be right. A task is one row. */
+ * the positions that must be sorted. A task is one row. */
 
 #ifdef COMBINE
-INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
+INLINE void row_op(const index_t *args, index_t begin, index_t end) {
     const index_t length = args[2];
     for (index_t row = begin; row < end; row++) {
         const element *from = (const element *)args[0] + row * length;
         element *to = (element *)args[1] + row * length;
-        running total = to[0] = from[0];
-        for (index_t n = 1; n < length; n++) to[n] = total = total COMBINE from[n];
+        accumulator acc = to[0] = from[0];
+        for (index_t n = 1; n < length; n++) to[n] = acc = acc COMBINE from[n];
     }
 }
 #else
@@ -35,10 +35,10 @@ INLINE int precedes(const element *row, u64_t a, u64_t b) {
 }
 
 #define SWAP(a, b) do { const u64_t held = a; a = b; b = held; } while (0)
-#define FEW 12
-#define MOST_DEPTH 96
+#define SMALL_SORT 12
+#define MAX_DEPTH 96
 
-INLINE void put_in_order(const element *row, u64_t *a, u64_t *b) {
+INLINE void compare_exchange(const element *row, u64_t *a, u64_t *b) {
     const u64_t exchange = (*a ^ *b) & -(u64_t)precedes(row, *b, *a);
     *a ^= exchange, *b ^= exchange;
 }
@@ -61,16 +61,16 @@ static void heap_sort(const element *row, u64_t *items, index_t count) {
     }
 }
 
-INLINE void sort_few(const element *row, u64_t *items, index_t count) {
+INLINE void odd_even_sort(const element *row, u64_t *items, index_t count) {
     for (index_t round = 0; round < count; round++)
-        for (index_t n = round & 1; n + 1 < count; n += 2) put_in_order(row, items + n, items + n + 1);
+        for (index_t n = round & 1; n + 1 < count; n += 2) compare_exchange(row, items + n, items + n + 1);
 }
 
 /* Gives the place of the pivot, which is the median of three. No branch depends on a comparison. */
 INLINE index_t partition(const element *row, u64_t *items, index_t count) {
     u64_t *end = items + count - 1, *low = items + count / 4, *high = end - count / 4;
     SWAP(items[count / 2], *end);
-    put_in_order(row, low, end), put_in_order(row, end, high), put_in_order(row, low, end);
+    compare_exchange(row, low, end), compare_exchange(row, end, high), compare_exchange(row, low, end);
     const u64_t pivot = *end;
     index_t below = 0;
     for (index_t n = 0; n < count - 1; n++) {
@@ -82,38 +82,38 @@ INLINE index_t partition(const element *row, u64_t *items, index_t count) {
     return below;
 }
 
-/* Quicksort of the parts that reach into [first, last]. Where the pivots are poor, a heap takes over. */
-INLINE void sort_items(const element *row, u64_t *items, index_t count, index_t first, index_t last) {
-    typedef struct { index_t start, count, depth; } part_t;
-    part_t waiting[MOST_DEPTH + 1];
-    waiting[0] = (part_t){0, count, 0};
+/* Quicksort of the ranges that overlap [first, last]. Where the pivots are poor, heapsort takes over. */
+INLINE void partial_introsort(const element *row, u64_t *items, index_t count, index_t first, index_t last) {
+    typedef struct { index_t start, count, depth; } range_t;
+    range_t stack[MAX_DEPTH + 1];
+    stack[0] = (range_t){0, count, 0};
     for (int left = 1; left > 0;) {
-        const part_t part = waiting[--left];
-        if (part.start > last || part.start + part.count <= first) continue;
-        if (part.count <= FEW) sort_few(row, items + part.start, part.count);
-        else if (part.depth == MOST_DEPTH) heap_sort(row, items + part.start, part.count);
+        const range_t range = stack[--left];
+        if (range.start > last || range.start + range.count <= first) continue;
+        if (range.count <= SMALL_SORT) odd_even_sort(row, items + range.start, range.count);
+        else if (range.depth == MAX_DEPTH) heap_sort(row, items + range.start, range.count);
         else {
-            const index_t below = partition(row, items + part.start, part.count);
-            waiting[left++] = (part_t){part.start + below + 1, part.count - below - 1, part.depth + 1};
-            waiting[left++] = (part_t){part.start, below, part.depth + 1};
+            const index_t below = partition(row, items + range.start, range.count);
+            stack[left++] = (range_t){range.start + below + 1, range.count - below - 1, range.depth + 1};
+            stack[left++] = (range_t){range.start, below, range.depth + 1};
         }
     }
 }
 
-INLINE void run_rows(const index_t *args, index_t begin, index_t end) {
+INLINE void row_op(const index_t *args, index_t begin, index_t end) {
     const index_t length = args[2], position_bits = 64 - __builtin_clzll(length);
     for (index_t number = begin; number < end; number++) {
         const element *row = (const element *)args[0] + number * length;
         u64_t *items = (u64_t *)args[1] + number * length;
-        u64_t least = -1, greatest = 0;
+        u64_t min_key = -1, max_key = 0;
         for (index_t n = 0; n < length; n++) {
             items[n] = key_of(row[n]);
-            least = items[n] < least ? items[n] : least, greatest = items[n] > greatest ? items[n] : greatest;
+            min_key = items[n] < min_key ? items[n] : min_key, max_key = items[n] > max_key ? items[n] : max_key;
         }
-        const int has_room = !((greatest - least) >> (64 - position_bits));
-        for (index_t n = 0; n < length; n++) items[n] = (has_room ? (items[n] - least) << position_bits : 0) | n;
-        if (has_room) sort_items(0, items, length, args[3], args[4]);
-        else sort_items(row, items, length, args[3], args[4]);
+        const int packs_keys = !((max_key - min_key) >> (64 - position_bits));
+        for (index_t n = 0; n < length; n++) items[n] = (packs_keys ? (items[n] - min_key) << position_bits : 0) | n;
+        if (packs_keys) partial_introsort(0, items, length, args[3], args[4]);
+        else partial_introsort(row, items, length, args[3], args[4]);
         for (index_t n = 0; n < length; n++) items[n] &= ((u64_t)1 << position_bits) - 1;
     }
 }

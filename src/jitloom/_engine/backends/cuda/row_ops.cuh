@@ -1,26 +1,26 @@
-/* Scans and sorts along rows. A block takes one row. */
+/* Prefix reductions and argsorts along rows. A block takes one row. */
 
 /* A pass takes THREADS runs of RUN elements: each thread scans its run, and the block the runs. */
-template <int THREADS, class Running, class T, class Op>
-INLINE void scan_row(const T *from, T *to, i64 length, Running identity, Op op) {
+template <int THREADS, class Acc, class T, class Op>
+INLINE void prefix_reduce_row(const T *from, T *to, i64 length, Acc identity, Op op) {
     const int RUN = 8;
-    __shared__ Running totals[THREADS];
-    Running carried = identity;
+    __shared__ Acc partials[THREADS];
+    Acc carry = identity;
     for (i64 start = 0; start < length; start += THREADS * RUN) {
         const i64 first = start + threadIdx.x * RUN;
-        Running running = identity, prefix[RUN];
-        EACH_LANE(RUN) prefix[l] = running = first + l < length ? op(running, from[first + l]) : running;
+        Acc acc = identity, prefix[RUN];
+        EACH_LANE(RUN) prefix[l] = acc = first + l < length ? op(acc, from[first + l]) : acc;
         for (int distance = 1; distance < THREADS; distance *= 2) {
-            totals[threadIdx.x] = running;
+            partials[threadIdx.x] = acc;
             __syncthreads();
-            if (threadIdx.x >= distance) running = op(totals[threadIdx.x - distance], running);
+            if (threadIdx.x >= distance) acc = op(partials[threadIdx.x - distance], acc);
             __syncthreads();
         }
-        totals[threadIdx.x] = running;
+        partials[threadIdx.x] = acc;
         __syncthreads();
-        const Running before = threadIdx.x ? op(carried, totals[threadIdx.x - 1]) : carried;
+        const Acc before = threadIdx.x ? op(carry, partials[threadIdx.x - 1]) : carry;
         EACH_LANE(RUN) if (first + l < length) to[first + l] = op(before, prefix[l]);
-        carried = op(carried, totals[THREADS - 1]);
+        carry = op(carry, partials[THREADS - 1]);
         __syncthreads();
     }
 }

@@ -1,0 +1,226 @@
+/* The GEMM micro-kernel, the strided axes that lead to it, and the packing of its rhs.
+ * `real`, `vec` and FMA come from the includer, as do the register tile's sizes. */
+
+#define WIDTH ((index_t)(sizeof(vec) / sizeof(real)))
+#define TILE_N (TILE_VECTORS * WIDTH)
+#define UNROLLED _Pragma("GCC unroll 8")
+#define ROLLED _Pragma("GCC unroll 1")
+#define SPLAT(x) ((x) - (vec){0})
+
+typedef vec unaligned_vec __attribute__((aligned(sizeof(real)), may_alias));
+typedef void epilogue_t(const index_t *args, const real *block, index_t pitch, index_t batch,
+                        index_t row, index_t rows, index_t column, index_t columns);
+
+/* In the arguments: a rank, then an extent and a stride for each axis, outermost first. */
+typedef struct { index_t rank, size; const index_t *pairs; } axes_t;
+
+INLINE axes_t read_axes(const index_t **args) {
+    axes_t axes = {**args, 1, *args + 1};
+    for (index_t a = 0; a < axes.rank; a++) axes.size *= axes.pairs[2 * a];
+    *args += 1 + 2 * axes.rank;
+    return axes;
+}
+
+INLINE index_t ceil_div(index_t a, index_t b) { return (a + b - 1) / b; }
+
+static index_t offset_at(axes_t axes, index_t position) {
+    index_t offset = 0;
+    for (index_t a = axes.rank - 1; a >= 0; a--) {
+        offset += position % axes.pairs[2 * a] * axes.pairs[2 * a + 1];
+        position /= axes.pairs[2 * a];
+    }
+    return offset;
+}
+
+/* The offsets of `count` positions from `first` on. Returns whether they are consecutive. */
+static int list_offsets(axes_t axes, index_t first, index_t count, index_t *offsets) {
+    const index_t extent = axes.rank ? axes.pairs[2 * axes.rank - 2] : 1;
+    const index_t stride = axes.rank ? axes.pairs[2 * axes.rank - 1] : 1;
+    int consecutive = stride == 1;
+    for (index_t done = 0, run; done < count; done += run) {
+        const index_t start = offset_at(axes, first + done);
+        run = index_minimum(extent - (first + done) % extent, count - done);
+        for (index_t n = 0; n < run; n++) offsets[done + n] = start + n * stride;
+        consecutive &= start == offsets[0] + done;
+    }
+    return consecutive;
+}
+
+/* A range of K over which the lhs has a constant stride. */
+typedef struct { index_t start, steps; } run_t;
+
+/* What to prefetch, and by how many bytes to advance for each K_UNROLL steps. */
+typedef struct { const char *at; index_t advance; } prefetch_t;
+
+/* A strip of up to TILE_M rows of the lhs, and the panels that it is multiplied by. */
+typedef struct {
+    const real *lhs;
+    const index_t *row_at;
+    const run_t *runs, *runs_end;
+    index_t panels, panel_stride; /* of the rhs */
+    index_t pitch;         /* of the accumulators in memory */
+    int is_first;
+    prefetch_t rhs_prefetch, lhs_prefetch;
+    const index_t *prefetch_rows; /* if given, each panel prefetches at one of these offsets */
+    int ends_in_half;          /* whether the last panel's second half is padding */
+} strip_t;
+
+/* With SMT the instruction count is the limit, so K is unrolled with constant displacements. */
+#define K_UNROLL 8
+/* The cache lines of a panel that one step reads. A wider panel takes as many more prefetches. */
+#define STEP_LINES ((TILE_VECTORS * sizeof(vec) + 63) / 64)
+
+INLINE void rank1_update(const int rows, const int vectors, const real *const *row, index_t at, const vec *panel, vec acc[][TILE_VECTORS]) {
+    vec column[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) column[v] = panel[v];
+    UNROLLED for (int r = 0; r < rows; r++) {
+        const vec broadcast = SPLAT(row[r][at]);
+        UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = FMA(broadcast, column[v], acc[r][v]);
+    }
+}
+
+/* The first `vectors` of each panel from `begin` to `end`. */
+INLINE void microkernel_body(const int rows, const int vectors, const index_t stride, const strip_t *strip,
+                             const real *panels, index_t begin, index_t end, real *block) {
+    const real *row[TILE_M];
+    UNROLLED for (int r = 0; r < rows; r++) row[r] = strip->lhs + strip->row_at[r];
+    const char *lhs = strip->lhs_prefetch.at;
+    const index_t rhs_advance = strip->rhs_prefetch.advance, lhs_advance = strip->lhs_prefetch.advance;
+    block += begin * TILE_N;
+    ROLLED for (index_t p = begin; p < end; p++, block += TILE_N) {
+        const vec *panel = (const vec *)(panels + p * strip->panel_stride);
+        const char *rhs = strip->rhs_prefetch.at + p * strip->panel_stride * sizeof(real);
+        if (strip->prefetch_rows && p < TILE_M) lhs = strip->lhs_prefetch.at + strip->prefetch_rows[p] * sizeof(real);
+        vec acc[TILE_M][TILE_VECTORS];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = (vec){0};
+        const run_t *run = strip->runs;
+        do {
+            index_t at = run->start;
+            for (const vec *last = panel + (run->steps & -K_UNROLL) * TILE_VECTORS; panel < last;) {
+                UNROLLED for (int n = 0; n < STEP_LINES; n++) __builtin_prefetch(rhs + n * (rhs_advance / STEP_LINES), 0, 2);
+                __builtin_prefetch(lhs, 0, 2);
+                rhs += rhs_advance, lhs += lhs_advance;
+                const int unrolled = rows == TILE_M && vectors == TILE_VECTORS ? K_UNROLL : 2; /* the others are too rare to repay compiling */
+                ROLLED for (int done = 0; done < K_UNROLL; done += unrolled, at += unrolled * stride, panel += unrolled * TILE_VECTORS)
+                    UNROLLED for (int k = 0; k < unrolled; k++) rank1_update(rows, vectors, row, at + k * stride, panel + k * TILE_VECTORS, acc);
+                __asm__("" : "+r"(at)); /* or the compiler advances every row's pointer */
+            }
+            ROLLED for (index_t k = run->steps & (K_UNROLL - 1); k > 0; k--, at += stride, panel += TILE_VECTORS)
+                rank1_update(rows, vectors, row, at, panel, acc);
+        } while (++run < strip->runs_end);
+        index_t pitch = strip->pitch;
+        __asm__("" : "+r"(pitch)); /* or it keeps a pointer to every accumulator */
+        if (!strip->is_first)
+            UNROLLED for (int r = 0; r < rows; r++)
+                UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] += ((vec *)(block + r * pitch))[v];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(block + r * pitch))[v] = acc[r][v];
+    }
+}
+
+/* Defines the product of a strip, whose K steps lie `stride` apart, and its panels. The rows are
+ * rounded up as far as TILE_M, and to at least `min_rows`, so `row_at` and `block` need room for
+ * that. Half a panel has enough accumulators to hide their latency only where a panel is wide. */
+#define DEFINE_MICROKERNEL(name, stride, min_rows)                                                     \
+    static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panels, \
+                                               real *block) {                                          \
+        const int has_half = TILE_VECTORS > 2 && rows > 2 && strip->ends_in_half;                      \
+        const index_t whole = strip->panels - has_half;                                                \
+        if (rows > 4 || min_rows > 4) microkernel_body(TILE_M, TILE_VECTORS, stride, strip, panels, 0, whole, block); \
+        else if (rows > 2 || min_rows > 2) microkernel_body(4, TILE_VECTORS, stride, strip, panels, 0, whole, block); \
+        else microkernel_body(2, TILE_VECTORS, stride, strip, panels, 0, whole, block);                \
+        if (has_half) microkernel_body(TILE_M, TILE_VECTORS / 2, stride, strip, panels, whole, whole + 1, block); \
+    }
+
+DEFINE_MICROKERNEL(microkernel, 1, 2)
+
+/* The advance with which the strips of `rows`, one after another, prefetch one whole panel. The
+ * hardware prefetcher fills in the lines that a larger one would skip. */
+INLINE index_t prefetch_advance(index_t rows) { return ceil_div(K_UNROLL * TILE_N * sizeof(real), ceil_div(rows, TILE_M)); }
+
+/* Have the strip that starts at `row` prefetch its share of `panel`. */
+INLINE void prefetch_panel(strip_t *strip, const real *panel, index_t row, index_t steps) {
+    strip->rhs_prefetch.at = (const char *)panel + row / TILE_M * (steps / K_UNROLL) * strip->rhs_prefetch.advance;
+}
+
+/* Where a block's rows go: to the epilogue if there is one, else into the row-major result. */
+typedef struct { real *result; epilogue_t *epilogue; const index_t *args; index_t rows, columns; } output_t;
+
+static void store_block(const output_t *output, const real *block, index_t pitch, index_t batch,
+                        index_t row, index_t rows, index_t column, index_t columns) {
+    if (output->epilogue) return output->epilogue(output->args, block, pitch, batch, row, rows, column, columns);
+    real *to = output->result + (batch * output->rows + row) * output->columns + column;
+    for (index_t m = 0; m < rows; m++, to += output->columns, block += pitch) {
+        index_t n = 0;
+        for (; n + WIDTH <= columns; n += WIDTH) *(unaligned_vec *)(to + n) = *(const vec *)(block + n);
+        for (; n < columns; n++) to[n] = block[n];
+    }
+}
+
+/* Packing the rhs into the panels that the micro-kernel streams through. */
+
+typedef real four __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
+
+/* Four runs of four elements become four rows. */
+INLINE void transpose_four(const real *c0, const real *c1, const real *c2, const real *c3, real *to, index_t pitch) {
+    const four a = *(const four *)c0, b = *(const four *)c1, c = *(const four *)c2, d = *(const four *)c3;
+    const four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+    const four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    *(four *)to = (four){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    *(four *)(to + pitch) = (four){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    *(four *)(to + 2 * pitch) = (four){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    *(four *)(to + 3 * pitch) = (four){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
+/* Packs `steps` of K and `width` columns into panels[panel][k][column], `panel_stride` from each other. */
+static void pack_block(const real *from, axes_t columns, index_t n0, index_t width,
+                       const index_t *k_at, index_t steps, int k_is_dense, real *panels, index_t panel_stride) {
+    index_t column_at[width], runs = 0;
+    list_offsets(columns, n0, width, column_at);
+    while (runs < width && column_at[runs] == column_at[runs - runs % WIDTH] + runs % WIDTH) runs++;
+    const index_t whole = runs / TILE_N; /* the panels whose vectors are each contiguous */
+    for (index_t k = 0; whole && k < steps; k++) {
+        const real *line = from + k_at[k], *next = from + k_at[index_minimum(k + 4, steps - 1)];
+        for (index_t p = 0; p < whole; p++) {
+            __builtin_prefetch(next + column_at[p * TILE_N]);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                ((vec *)(panels + p * panel_stride))[k * TILE_VECTORS + v] = *(const unaligned_vec *)(line + column_at[p * TILE_N + v * WIDTH]);
+        }
+    }
+    for (index_t n = whole * TILE_N; n < width; n += TILE_N) {
+        const index_t filled = index_minimum(TILE_N, width - n);
+        real *to = panels + n / TILE_N * panel_stride;
+        if (filled < TILE_N) __builtin_memset(to, 0, steps * TILE_N * sizeof(real));
+        index_t c = 0;
+        for (; c + 4 <= filled; c += 4) {
+            const real *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
+            const real *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
+            index_t k = 0;
+            for (; k_is_dense && k + 4 <= steps; k += 4) {
+                const index_t at = k_at[k];
+                __builtin_prefetch(from + column_at[index_minimum(n + c + 4 + k / 4 % 4, width - 1)] + at);
+                transpose_four(c0 + at, c1 + at, c2 + at, c3 + at, to + k * TILE_N + c, TILE_N);
+            }
+            for (; k < steps; k++) {
+                const index_t at = k_at[k];
+                *(four *)(to + k * TILE_N + c) = (four){c0[at], c1[at], c2[at], c3[at]};
+            }
+        }
+        for (; c < filled; c++)
+            for (index_t k = 0; k < steps; k++) to[k * TILE_N + c] = from[k_at[k] + column_at[n + c]];
+    }
+}
+
+/* to[column][row] = from[row][column] */
+static void transpose_block(const real *from, index_t from_pitch, index_t rows, index_t columns, real *to, index_t pitch) {
+    for (index_t n = 0; n < columns; n += 4) {
+        index_t m = 0;
+        for (; n + 4 <= columns && m + 4 <= rows; m += 4) {
+            const real *at = from + m * from_pitch + n;
+            transpose_four(at, at + from_pitch, at + 2 * from_pitch, at + 3 * from_pitch, to + n * pitch + m, pitch);
+        }
+        for (; m < rows; m++)
+            for (index_t c = n; c < index_minimum(n + 4, columns); c++) to[c * pitch + m] = from[m * from_pitch + c];
+    }
+}
