@@ -9,7 +9,7 @@ import io
 import numpy as np
 
 import jitloom as jt
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 UP = [1.0, 2.0, 3.0]
 DOWN = [-1.0, -2.5, -0.5]
@@ -34,8 +34,8 @@ def outcome(function, *args):
 
 
 def frozen(value):
-    if isinstance(value, Handle):
-        return value._read(), value._record.stopped
+    if isinstance(value, TensorBase):
+        return value._read(), value._grad_fn.stopped
     if dataclasses.is_dataclass(value):
         return type(value).__name__, frozen(vars(value))
     if isinstance(value, dict):

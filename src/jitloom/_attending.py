@@ -15,7 +15,7 @@ from jitloom._engine.ops.dropout import dropout
 from jitloom._engine.ops.products import linear
 from jitloom._engine.ops.settings import check_probability
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.slice_loop import draw
 
 
@@ -42,7 +42,7 @@ class HeadedLayer(NamedTuple):
         """Whether causal attention can skip the later keys, rather than mask them."""
         return padding is self.bias_k is None and not (need_weights or self.add_zero_attn)
 
-    def projections(self, kind: type[H], inputs: Sequence[H]) -> Sequence[H]:
+    def projections(self, kind: type[TensorT], inputs: Sequence[TensorT]) -> Sequence[TensorT]:
         query, key, value = inputs
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key is value:
@@ -55,14 +55,14 @@ class HeadedLayer(NamedTuple):
         return [apply(kind, linear, each) for each in zip(inputs, weights, biases, strict=True)]
 
 
-def _thirds(kind: type[H], x: H, axis: int) -> Sequence[H]:
-    parts: Sequence[H] = apply(kind, heads.thirds, (x,), (("axis", axis),))
+def _thirds(kind: type[TensorT], x: TensorT, axis: int) -> Sequence[TensorT]:
+    parts: Sequence[TensorT] = apply(kind, heads.thirds, (x,), (("axis", axis),))
     return parts
 
 
-def _weights(kind: type[H], operands: Sequence[Any], p: float, causal: bool) -> H:
+def _weights(kind: type[TensorT], operands: Sequence[Any], p: float, causal: bool) -> TensorT:
     check_probability("dropout", p)
-    weights: H = apply(kind, attention.attention_weights, operands, (("causal", causal),))
+    weights: TensorT = apply(kind, attention.attention_weights, operands, (("causal", causal),))
     if p:
         shape = weights._stored.type.shape
         drawn = weights, *draw(GENERATOR, math.prod(shape)), float(p)
@@ -71,21 +71,21 @@ def _weights(kind: type[H], operands: Sequence[Any], p: float, causal: bool) -> 
 
 
 def attend(
-    kind: type[H],
+    kind: type[TensorT],
     query: Any,
-    key: H,
-    value: H,
-    mask: H | None,
+    key: TensorT,
+    value: TensorT,
+    mask: TensorT | None,
     *,
     p: float,
     causal: bool,
     scale: float | None = None,
-) -> H:
+) -> TensorT:
     """`p` is the probability with which a weight is dropped."""
     scale, causal = attention.scale_for(query.shape[-1], scale), bool(causal)
     if p:
         weights = _weights(kind, (query, key, mask, scale), p, causal)
-        result: H = apply(kind, attention.attend, (weights, value))
+        result: TensorT = apply(kind, attention.attend, (weights, value))
     else:
         operands = query, key, value, mask, scale
         result = apply(kind, attention.attention, operands, (("causal", causal),))
@@ -93,18 +93,18 @@ def attend(
 
 
 def attend_with_heads(
-    kind: type[H],
+    kind: type[TensorT],
     layer: HeadedLayer,
-    inputs: Sequence[H],
-    padding: H | None,
-    mask: H | None,
+    inputs: Sequence[TensorT],
+    padding: TensorT | None,
+    mask: TensorT | None,
     *,
     p: float,
     causal: bool,
     need_weights: bool,
     averaged: bool,
-    static: Sequence[H | None] = (None, None),
-) -> tuple[H, H | None]:
+    static: Sequence[TensorT | None] = (None, None),
+) -> tuple[TensorT, TensorT | None]:
     """All but the output's projection, and the weights. `causal` makes a mask if none is given."""
     axis = "batch_axis", heads.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first)
     only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.rules import handle_for
+from jitloom._engine.tensor.rules import tensor_for
 from jitloom._var.creation import ones_like, zeros_like
 from jitloom._var.flags import enable_grad
 from jitloom._var.tensor import Var
@@ -92,7 +92,7 @@ def _pulled_back(
             hint="Pass strict=False to get zeros.",
         )
     return [
-        handle_for(Var, grad) if grad else zeros_like(x)
+        tensor_for(Var, grad) if grad else zeros_like(x)
         for grad, x in zip(found, inputs, strict=True)
     ]
 

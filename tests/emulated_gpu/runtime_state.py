@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from jitloom._engine.runtime.plans import clear_plans
 from jitloom._engine.tensor.fetches import FETCHES
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 
 @contextmanager
@@ -13,7 +13,7 @@ def isolated_runtime():
     try:
         yield
     finally:
-        UPKEEP.recent.clear()  # or a later `sync_all` would ask for the device that has gone
-        UPKEEP.postpone()
+        LIVE_TENSORS.recent.clear()  # or a later `sync_all` would ask for the device that has gone
+        LIVE_TENSORS.postpone()
         FETCHES._waiting.clear()
         clear_plans()

@@ -35,7 +35,7 @@ def test_memory_is_flat_over_2000_steps(adds_before_step, rng, device):
         if not adds_before_step:
             total += loss
         if step % 20 == 0:
-            history.append(len(ancestry([total._record])))
+            history.append(len(ancestry([total._grad_fn])))
         if step in (100, 2000):
             marks.append(footprint(device))
     objects, nbytes = np.diff(marks, axis=0)[0]

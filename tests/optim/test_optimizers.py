@@ -151,7 +151,7 @@ def test_a_subclass_steps_once_per_flush_and_leaves_no_history(device):
     assert jt.stats()["flushes"] == before + 3
     assert_array_equal(p.numpy(), [0.25, -1.25])
     assert optimizer.n_step == 3
-    assert p._record.step is None
+    assert p._grad_fn.step is None
 
 
 def test_a_steady_step_is_one_flush_and_plans_nothing(device):

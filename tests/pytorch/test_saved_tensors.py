@@ -180,8 +180,8 @@ def test_attributes_get_no_way_around_the_checks():
     x.extra = Theirs
     with pytest.raises(pickle.UnpicklingError, match="Theirs"):
         ours.load(saved(real_torch, x))
-    x.extra, x._cell = None, 1
-    with pytest.raises(ValueError, match="_cell"):
+    x.extra, x._storage = None, 1
+    with pytest.raises(ValueError, match="_storage"):
         ours.load(saved(real_torch, x))
 
 

@@ -17,7 +17,7 @@ from both_ways import DOWN, UP, both_ways, normal, outcome
 import jitloom as jt
 from jitloom import InputSpec, nn
 from jitloom._capture import function
-from jitloom._engine.tensor.upkeep import BUDGET, UPKEEP
+from jitloom._engine.tensor.upkeep import BUDGET, LIVE_TENSORS
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -291,7 +291,7 @@ def test_a_loop_of_replays_keeps_nothing():
     for _ in range(3 * BUDGET):
         x = converted(x)
     assert x.item() == 3 * BUDGET
-    assert len(UPKEEP.recent) <= 2 * BUDGET + 1
+    assert len(LIVE_TENSORS.recent) <= 2 * BUDGET + 1
 
 
 def test_threads_share_a_function():

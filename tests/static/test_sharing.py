@@ -6,7 +6,7 @@ from both_ways import DOWN, MIXED, TINY, UP, assert_same, both_ways, frozen, out
 
 import jitloom as jt
 from jitloom import torch
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("on_reference")
 def arrays_in(value):
     if isinstance(value, list | tuple):
         return [each for item in value for each in arrays_in(item)]
-    return [value] if isinstance(value, Handle) else []
+    return [value] if isinstance(value, TensorBase) else []
 
 
 def sharing(function, make):

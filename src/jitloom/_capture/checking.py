@@ -11,7 +11,7 @@ from jitloom._capture.program.results import Rebind
 from jitloom._capture.replay.ending import Rehearsal
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.values import is_constant
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By a float's bytes. Fusing rounds differently, so they are relative to an array's largest."""
@@ -31,7 +31,7 @@ def differences(rehearsal: Rehearsal, result: Any) -> Iterator[str]:
 def _between(what: str, wanted: Any, got: Any) -> Iterator[str]:
     if wanted is got:
         return
-    if isinstance(wanted, Handle) and isinstance(got, Handle):
+    if isinstance(wanted, TensorBase) and isinstance(got, TensorBase):
         if wanted._stored.type is not got._stored.type:
             yield f"{what} is {wanted._stored.type}, but {got._stored.type} in the replay"
         elif not _are_close(wanted._read(), got._read()):

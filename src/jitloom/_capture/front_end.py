@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import GradNode
 
 
 class Traits(NamedTuple):
@@ -24,7 +24,7 @@ class Traits(NamedTuple):
 class Link(NamedTuple):
     """Where a result lies, in terms for `FrontEnd.attach`."""
 
-    base: Handle | None
+    base: TensorBase | None
     """The handle whose elements it shares."""
     details: tuple[Any, ...]
     """Nested tuples of constants and numbers."""
@@ -38,7 +38,7 @@ class Writes(NamedTuple):
 
 
 class FrontEnd:
-    handle: ClassVar[type[Handle]]
+    handle: ClassVar[type[TensorBase]]
     module: ClassVar[type]
     forward: ClassVar[str]
     """The method that a module defines."""
@@ -83,7 +83,7 @@ class FrontEnd:
         """Around each capture and replay in a job of several ranks."""
         return nullcontext()
 
-    def related(self, handle: Any) -> Iterable[Handle]:
+    def related(self, handle: Any) -> Iterable[TensorBase]:
         """The other handles that a write to `handle` may change."""
         return ()
 
@@ -91,15 +91,15 @@ class FrontEnd:
         """Whether its value follows from that of another handle."""
         return False
 
-    def overwrite(self, handle: Any, value: Value, record: Record) -> None:
+    def overwrite(self, handle: Any, value: Value, record: GradNode) -> None:
         """Give a handle that is no view the state in which two paths join."""
-        handle._cell.value, handle._record = value, record
+        handle._storage.value, handle._grad_fn = value, record
 
     def count_writes(self, handle: Any, states: Sequence[Writes]) -> None:
         """After `overwrite`: it counts as written if any path has written it."""
-        handle._cell.version = max(each.version for each in states)
+        handle._storage.version = max(each.version for each in states)
 
-    def rebinder(self, proxy: Any) -> Callable[[Any, Value, Record], None] | None:
+    def rebinder(self, proxy: Any) -> Callable[[Any, Value, GradNode], None] | None:
         """What repeats the writes to `proxy` on the real handle, unless one `_rebind` does."""
         return None
 
@@ -116,7 +116,7 @@ class FrontEnd:
 
     def storage(self, handle: str) -> str:
         """Code for the object that the aliases of a handle have in common."""
-        return f"{handle}._cell"
+        return f"{handle}._storage"
 
     def has_written_through(self, handle: Any) -> bool:
         """Whether what was done to a handle would reach its parent, as rebinding it does not."""
@@ -133,6 +133,6 @@ class FrontEnd:
         """What a converted module of this class has besides."""
         return {}
 
-    def weights(self, module: Any) -> dict[str, tuple[Handle, bool]]:
+    def weights(self, module: Any) -> dict[str, tuple[TensorBase, bool]]:
         """Its arrays by name, each with whether it is trained."""
         raise NotImplementedError

@@ -36,7 +36,7 @@ from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.turns import turns_so_far
 from jitloom._engine.runtime.watching import WATCHERS
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 MAX_CAPTURES = 32
 """After so many, a call that fits none runs lazily; with `full_graph` the oldest makes room."""
@@ -87,7 +87,7 @@ _GIVING_UP = (
 """What the host's part of a replay may raise. The function itself then shows where and why."""
 _SIGNALS = frozenset((Miss, Lazily, Rehearsal))
 """What may come back in place of the function's result."""
-_recent = UPKEEP.recent
+_recent = LIVE_TENSORS.recent
 
 
 class StaticFunction(Insight, Converted):
@@ -138,8 +138,8 @@ class StaticFunction(Insight, Converted):
         if self._specs:
             self._check_arguments(args, keywords)
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
-            if len(_recent) > UPKEEP.deadline:
-                UPKEEP.run()
+            if len(_recent) > LIVE_TENSORS.deadline:
+                LIVE_TENSORS.run()
             if (latest := self._quickest) is None or SWITCHES.checks or WORLD.is_active:
                 result = self._replayed(self._entries, args, keywords)
             else:  # the same, written for speed

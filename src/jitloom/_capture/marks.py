@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from jitloom._engine.errors import AxisError
-from jitloom._engine.tensor.handle import H, Handle
+from jitloom._engine.tensor.handle import TensorBase, TensorT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,9 +71,9 @@ def is_ignored(function: Any) -> bool:
     return f"{getattr(function, '__module__', None)}.".startswith(tuple(SWITCHES.ignored))
 
 
-def mark_dynamic(x: H, dims: int | Iterable[int]) -> H:
+def mark_dynamic(x: TensorT, dims: int | Iterable[int]) -> TensorT:
     """Have a capture that reads `x` treat these axes as varying from the start. Returns `x`."""
-    if not isinstance(x, Handle):
+    if not isinstance(x, TensorBase):
         raise TypeError(f"mark_dynamic takes an array, but got a {type(x).__name__}.")
     shape = x._stored.type.shape
     axes = [operator.index(each) for each in (dims if isinstance(dims, Iterable) else [dims])]
@@ -83,5 +83,5 @@ def mark_dynamic(x: H, dims: int | Iterable[int]) -> H:
     return x
 
 
-def dynamic_axes(x: Handle) -> frozenset[int]:
+def dynamic_axes(x: TensorBase) -> frozenset[int]:
     return frozenset(vars(x).get("_dynamic_axes", ()))

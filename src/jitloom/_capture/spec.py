@@ -13,7 +13,7 @@ import numpy as np
 from jitloom._capture.tracer.values import Immutable
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import dtype_named
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 
 @dataclass(frozen=True, init=False)
@@ -38,7 +38,7 @@ class InputSpec(Immutable):
         vars(self).update(shape=tuple(extents), dtype=dtype_named(spelled).name, name=name)
 
     @classmethod
-    def from_tensor(cls, x: Handle, name: str | None = None) -> InputSpec:
+    def from_tensor(cls, x: TensorBase, name: str | None = None) -> InputSpec:
         return cls(x._stored.type.shape, x._stored.type.dtype.name, name)
 
     @property
@@ -47,7 +47,7 @@ class InputSpec(Immutable):
 
     def check(self, who: str, what: str, x: Any) -> None:
         what = self.name or what
-        if not isinstance(x, Handle):
+        if not isinstance(x, TensorBase):
             raise TypeError(f"{who} expects an array as {what}, but got a {type(x).__name__}.")
         shape, dtype = x._stored.type.shape, x._stored.type.dtype
         pairs = zip(self.shape, shape, strict=False)
@@ -61,7 +61,7 @@ class InputSpec(Immutable):
 
 def normalised(who: str, specs: Any) -> list[Any]:
     """An entry for each argument, in which arrays have become the specs that they fit."""
-    if isinstance(specs, InputSpec | Handle):
+    if isinstance(specs, InputSpec | TensorBase):
         specs = [specs]
     if not isinstance(specs, list | tuple):
         raise TypeError(f"{who} takes a list as input_spec, but got a {type(specs).__name__}.")
@@ -69,7 +69,7 @@ def normalised(who: str, specs: Any) -> list[Any]:
 
 
 def _normalised(spec: Any) -> Any:
-    if isinstance(spec, Handle):
+    if isinstance(spec, TensorBase):
         return InputSpec.from_tensor(spec)
     if isinstance(spec, Mapping):
         return {key: _normalised(each) for key, each in spec.items()}
@@ -86,7 +86,7 @@ def parameter_names(function: Any) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
-def matched(who: str, what: str, spec: Any, value: Any) -> Iterator[tuple[InputSpec, Handle]]:
+def matched(who: str, what: str, spec: Any, value: Any) -> Iterator[tuple[InputSpec, TensorBase]]:
     """Each spec with its array, once that has been checked. Other entries say nothing."""
     if isinstance(spec, InputSpec):
         spec.check(who, what, value)

@@ -33,9 +33,9 @@ from jitloom._engine.backends.host_memory import HostDevice
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import waiting_values
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import UPKEEP, compute
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 POLL_SECONDS = 0.5
 GRACE_SECONDS = 2.0
@@ -55,7 +55,7 @@ def bring_to_host(items: Iterable[Any]) -> None:
 
     Nor can a fork run a collective, so those that are pending run too.
     """
-    values = [item._stored for item in items if isinstance(item, Handle)]
+    values = [item._stored for item in items if isinstance(item, TensorBase)]
     compute([*values, *waiting_values()])
     for value in values:
         if not isinstance(value.device, HostDevice):
@@ -69,11 +69,11 @@ def arrays_within(dataset: object, kind: type) -> Iterator[Any]:
         for member in getattr(holder, "__dict__", {}).values():
             items = list(member.values()) if isinstance(member, dict) else member
             items = items if isinstance(items, list | tuple) else [items]
-            for item in items if items and isinstance(items[0], Handle | kind) else ():
+            for item in items if items and isinstance(items[0], TensorBase | kind) else ():
                 if isinstance(item, kind) and id(item) not in seen:
                     seen.add(id(item))
                     waiting.append(item)
-                elif isinstance(item, Handle):
+                elif isinstance(item, TensorBase):
                     yield item
 
 
@@ -275,7 +275,7 @@ def _leave_parent_behind() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for pipe in list(_PARENT_ENDS):
         pipe.close()
-    UPKEEP.recent.clear()
-    UPKEEP.postpone()
+    LIVE_TENSORS.recent.clear()
+    LIVE_TENSORS.postpone()
     if not isinstance(PLACEMENT.device, HostDevice):
         PLACEMENT.device = device_named("cpu")  # a GPU's context does not survive a fork

@@ -39,5 +39,5 @@ def reuse_np_array(obj: NDArray[Any]) -> Var:
         raise TypeError(f"reuse_np_array takes an ndarray in native byte order, not {obj!r}.")
     shared = np.atleast_1d(np.asarray(obj))
     result = empty(shared.shape, shared.dtype)
-    borrow(result._cell, shared, writes_through=False)
+    borrow(result._storage, shared, writes_through=False)
     return result

@@ -13,7 +13,7 @@ import numpy as np
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import activations, elementwise, formulas, products, transcendental
 from jitloom._engine.ops.elementwise import BINARY, UNARY
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var.creation import check_fits
 from jitloom._var.declaring import binary_op, unary_op, with_number
 from jitloom._var.dtypes import DTypeLike, engine_dtype, is_dtype_name
@@ -324,7 +324,7 @@ def _power(x: VarLike, y: VarLike) -> Var:
 
 def pow(x: VarLike, y: VarLike) -> Var:
     """x ** y."""
-    if isinstance(x, Handle) and type(y) in (int, float) and x._stored.type.dtype.is_float:
+    if isinstance(x, TensorBase) and type(y) in (int, float) and x._stored.type.dtype.is_float:
         if y in (1, 2, 3, 4, -1, -2):
             return record(elementwise.small_power, x, exponent=int(y))  # type: ignore[arg-type]
         if y == 0.5:
@@ -400,9 +400,9 @@ def safe_log(x: VarLike) -> Var:
 
 def ternary(cond: VarLike, x: VarLike, y: VarLike) -> Var:
     """`x` where `cond` is not zero, else `y`."""
-    if isinstance(x, Handle):
+    if isinstance(x, TensorBase):
         with_number("where", x, y)
-    elif isinstance(y, Handle):
+    elif isinstance(y, TensorBase):
         with_number("where", y, x)
     return record(elementwise.where, as_var(cond), x, y)
 

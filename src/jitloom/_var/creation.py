@@ -17,7 +17,7 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ops import creation, elementwise
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var import tensor
 from jitloom._var.dtypes import DTypeLike, engine_dtype, index_dtype
 from jitloom._var.flags import flags
@@ -56,7 +56,7 @@ def host_array(data: Any, dtype: DTypeLike | None) -> tuple[NDArray[Any], DType]
 
 def array(data: Any, dtype: DTypeLike | None = None) -> Var:
     """A Var with a copy of `data`. Without `dtype`, 64-bit numbers become 32-bit."""
-    if isinstance(data, Handle):
+    if isinstance(data, TensorBase):
         own = data._stored.type.dtype
         return record(elementwise.cast, data, dtype=own if dtype is None else engine_dtype(dtype))
     return tensor.Var._from_numpy(*host_array(data, dtype))
@@ -139,7 +139,7 @@ def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "in
 
     `shape` may be a Var, which stands for its shape.
     """
-    extents = shape._stored.type.shape if isinstance(shape, Handle) else ints("index", shape)
+    extents = shape._stored.type.shape if isinstance(shape, TensorBase) else ints("index", shape)
     if dim is None or isinstance(dim, str | type | np.dtype):
         return [index(extents, axis, dim or dtype) for axis in range(len(extents))]
     target, axis = engine_dtype(dtype), int(dim)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, overload
 from jitloom._engine.errors import DeviceError, ShapeError
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.external import Output, with_partials
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._var import tensor
@@ -103,7 +103,7 @@ def code(*args: Any, **kwargs: Any) -> Any:
     `cuda_src`, `cuda_grad_src`, `cuda_header` and `data`.
     """
     second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
-    if "outputs" in kwargs or any(isinstance(each, Handle) for each in second):
+    if "outputs" in kwargs or any(isinstance(each, TensorBase) for each in second):
         return _into_outputs(*args, **kwargs)
     renamed = {"shapes": "shape", "dtypes": "dtype"}
     return _into_new(*args, **{renamed.get(name, name): value for name, value in kwargs.items()})
@@ -130,7 +130,7 @@ def _into_outputs(
         raise ValueError("code needs at least one output.")
     results = _apply(var_list("code", "inputs", inputs), targets, *args, **kwargs)
     for target, result in zip(targets, results, strict=True):
-        target._assign(result, keep_history=result._record.step is not None)
+        target._assign(result, keep_history=result._grad_fn.step is not None)
     return targets
 
 
@@ -153,7 +153,7 @@ def _apply(
             raise TypeError(f"code takes its sources as strings, but got a {type(text).__name__}.")
     if not (cpu_src or cuda_src):
         raise ValueError("code needs cpu_src or cuda_src.")
-    given = [*inputs, *(each for each in outputs if isinstance(each, Handle))]
+    given = [*inputs, *(each for each in outputs if isinstance(each, TensorBase))]
     sources = _Sources(
         {"cpu": cpu_src, "cuda": cuda_src},
         {"cpu": cpu_header, "cuda": cuda_header},
@@ -162,7 +162,9 @@ def _apply(
     )
 
     operands = [each._tracked() for each in inputs]
-    targets = [_overwriting(each, inputs) if isinstance(each, Handle) else each for each in outputs]
+    targets = [
+        _overwriting(each, inputs) if isinstance(each, TensorBase) else each for each in outputs
+    ]
     # Other Vars may share an input's elements, so the code writes a copy that the Var then takes.
     written = {
         id(inputs[n]): inputs[n]
@@ -208,8 +210,8 @@ def _assigned_inputs(text: str, count: int) -> list[int]:
     return sorted(found)
 
 
-def _overwriting(target: Handle, inputs: Sequence[Var]) -> Output:
-    value = target._cell.value
+def _overwriting(target: TensorBase, inputs: Sequence[Var]) -> Output:
+    value = target._storage.value
     positions = [position for position, each in enumerate(inputs) if each is target]
     return Output(value.type.shape, value.type.dtype, value, positions)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.tensor.external import with_partials
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var import tensor
 from jitloom._var.custom_code import compiler_options
 from jitloom._var.dtypes import engine_dtype
@@ -85,7 +85,7 @@ def _function(
     )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        inputs: list[Handle] = []
+        inputs: list[TensorBase] = []
         arguments = {
             key: _converted(f"{name}'s {key}", kinds[key], value, inputs)
             for key, value in signature.bind(*args, **kwargs).arguments.items()
@@ -100,7 +100,7 @@ def _function(
     return call
 
 
-def _converted(who: str, kind: Kind, value: Any, inputs: list[Handle]) -> Any:
+def _converted(who: str, kind: Kind, value: Any, inputs: list[TensorBase]) -> Any:
     """Vars are added to `inputs`, and stand as their positions there."""
     if kind in ("var", "vars"):
         first = len(inputs)

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._var import tensor
 from jitloom._var.creation import check_fits
 from jitloom._var.recording import VarLike, as_var
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NEED_NO_CHECK = (Handle, float)
+_NEED_NO_CHECK = (TensorBase, float)
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _NOT_IN_THE_DTYPE = ("divide", "atan2", "logical_and", "logical_or", "logical_xor")
 
@@ -29,7 +29,7 @@ def unary_op(op: Composite[..., Any], **attributes: Any) -> Callable[[F], F]:
 
     def define(declared: F) -> F:
         def body(x: VarLike) -> Any:
-            return apply(tensor.Var, op, (x if isinstance(x, Handle) else as_var(x),), fixed)
+            return apply(tensor.Var, op, (x if isinstance(x, TensorBase) else as_var(x),), fixed)
 
         return _in_place_of(declared, body)
 
@@ -41,8 +41,8 @@ def binary_op(op: Composite[..., Any], *, swap: bool = False) -> Callable[[F], F
         name = declared.__name__.lstrip("_")
 
         def body(x: VarLike, y: VarLike) -> Any:
-            if not isinstance(x, Handle):
-                y, x = with_number(name, y, x) if isinstance(y, Handle) else (y, as_var(x))
+            if not isinstance(x, TensorBase):
+                y, x = with_number(name, y, x) if isinstance(y, TensorBase) else (y, as_var(x))
             elif not isinstance(y, _NEED_NO_CHECK) and not (type(y) is int and 0 <= y < 128):
                 x, y = with_number(name, x, y)
             return apply(tensor.Var, op, (y, x) if swap else (x, y))
@@ -63,7 +63,9 @@ def _in_place_of(declared: F, body: Any) -> F:
 def with_number(who: str, x: Any, other: Any) -> tuple[Any, Any]:
     """An integer that `x` cannot hold raises, unless the result need not hold it either."""
     dtype = x._stored.type.dtype
-    if isinstance(other, Handle) or not (dtype.is_integer and isinstance(other, int | np.integer)):
+    if isinstance(other, TensorBase) or not (
+        dtype.is_integer and isinstance(other, int | np.integer)
+    ):
         return x, other
     number = other if isinstance(other, bool) else int(other)
     if who in _COMPARISONS and not dtype.limits[0] <= number <= dtype.limits[1]:

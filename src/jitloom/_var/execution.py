@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.tensor.fetches import FETCHES
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import UPKEEP, compute
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -22,9 +22,9 @@ def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: boo
 
     `weak_sync` would let other pending work run too. It has no effect: only what they need runs.
     """
-    wanted = [vh] if isinstance(vh, Handle) else list(vh)
+    wanted = [vh] if isinstance(vh, TensorBase) else list(vh)
     for each in wanted:
-        if not isinstance(each, Handle):
+        if not isinstance(each, TensorBase):
             raise TypeError(f"sync takes Vars, but got a {type(each).__name__}.")
     compute([each._stored for each in wanted])
     if device_sync:
@@ -34,7 +34,7 @@ def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: boo
 
 def sync_all(device_sync: bool = False) -> None:
     """Compute every Var that is held, apart from views and products of broadcasts."""
-    UPKEEP.settle()
+    LIVE_TENSORS.flush_all()
     if device_sync:
         PLACEMENT.device.synchronize()
     FETCHES.deliver(wait=device_sync)

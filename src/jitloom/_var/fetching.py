@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from jitloom._engine.tensor.fetches import FETCHES
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -26,19 +26,19 @@ def fetch(*args: Any) -> None:
 
 def fetch_list(inputs: Sequence[Any], func: Callable[..., object]) -> None:
     """`fetch`, with its arguments in a list."""
-    others = {n: each for n, each in enumerate(inputs) if not isinstance(each, Handle)}
+    others = {n: each for n, each in enumerate(inputs) if not isinstance(each, TensorBase)}
     count = len(inputs)
 
     def call(*arrays: NDArray[Any]) -> None:
         remaining = iter(arrays)
         func(*[others[n] if n in others else next(remaining) for n in range(count)])
 
-    FETCHES.add([each._cell.value for each in inputs if isinstance(each, Handle)], call)
+    FETCHES.add([each._storage.value for each in inputs if isinstance(each, TensorBase)], call)
 
 
 def fetch_sync(vh: Var | Sequence[Var]) -> Any:
     """The elements of a Var as an array, or a list of arrays for several Vars, read now."""
-    if isinstance(vh, Handle):
+    if isinstance(vh, TensorBase):
         return vh._read()
     arrays: list[NDArray[Any]] = []
     fetch_list(vh, lambda *found: arrays.extend(found))

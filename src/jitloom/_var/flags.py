@@ -12,7 +12,7 @@ from typing import Any
 
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.placement import SELECTOR, is_gpu
 from jitloom.insight._log import LOG
@@ -269,11 +269,11 @@ def profile_scope(warmup: int = 0, rerun: int = 0, **jt_flags: Any) -> Iterator[
         raise RuntimeError("profile_scope cannot start while the profiler is already running.")
     report: list[list[str]] = []
     with flag_scope(**jt_flags):
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()
         profiler.start(warmup, rerun)
         try:
             yield report
-            UPKEEP.settle()
+            LIVE_TENSORS.flush_all()
         finally:
             profiler.stop()
         report += profiler.report()
@@ -282,7 +282,7 @@ def profile_scope(warmup: int = 0, rerun: int = 0, **jt_flags: Any) -> Iterator[
 @contextmanager
 def log_capture_scope(**jt_flags: Any) -> Iterator[list[dict[str, str]]]:
     """Yields a list that gets a dict for each message that is logged inside the block."""
-    UPKEEP.settle()
+    LIVE_TENSORS.flush_all()
     with flag_scope(**jt_flags), LOG.capturing() as messages:
         yield messages
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.rules import handle_for, with_backward
+from jitloom._engine.tensor.rules import tensor_for, with_backward
 from jitloom._var import tensor
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Function:
         if not CONTEXT.grad_enabled:
             return self.execute(*args, **kw)
         for name, value in kw.items():
-            if isinstance(value, Handle) and not value._record.stopped:
+            if isinstance(value, TensorBase) and not value._grad_fn.stopped:
                 raise TypeError(
                     f"{type(self).__name__} got a Var as the keyword {name!r}, which grad cannot "
                     "give a gradient. Pass it by position, or stop its gradient."
@@ -72,20 +72,20 @@ class _Invocation:
         return result
 
     def forward(self, args: Sequence[Any], kw: dict[str, Any]) -> Any:
-        self.is_var = [isinstance(arg, Handle) for arg in args]
-        given = [arg for arg in args if isinstance(arg, Handle)]
+        self.is_var = [isinstance(arg, TensorBase) for arg in args]
+        given = [arg for arg in args if isinstance(arg, TensorBase)]
         self.inputs = [arg._tracked() for arg in given]
         # Handles of its own, so that later assignments to the arguments do not reach `grad`.
-        own = [handle_for(tensor.Var, each) for each in self.inputs]
+        own = [tensor_for(tensor.Var, each) for each in self.inputs]
         result = self.run(self.state.execute, *_merged(args, self.is_var, own), **kw)
         for arg, handle, (value, history) in zip(given, own, self.inputs, strict=True):
-            if history.stopped and handle._cell.value is not value:  # such as running statistics
+            if history.stopped and handle._storage.value is not value:  # such as running statistics
                 arg._assign(handle)
 
         results = list(result) if isinstance(result, list | tuple) else [result]
-        self.is_var_result = [isinstance(each, Handle) for each in results]
-        self.outputs = [each for each in results if isinstance(each, Handle)]
-        self.values = [each._cell.value for each in self.outputs]
+        self.is_var_result = [isinstance(each, TensorBase) for each in results]
+        self.outputs = [each for each in results if isinstance(each, TensorBase)]
+        self.values = [each._storage.value for each in self.outputs]
         self.private = [each for each in self.outputs if _is_newer(each, own)]
         results = _merged(results, self.is_var_result, self.attached())
         if not isinstance(result, list | tuple):
@@ -93,23 +93,23 @@ class _Invocation:
         return getattr(result, "_make", type(result))(results)
 
     def attached(self) -> list[Var]:
-        inputs = [handle_for(tensor.Var, each) for each in self.inputs]
+        inputs = [tensor_for(tensor.Var, each) for each in self.inputs]
         outputs = [tensor.Var._of(value, STOPPED) for value in self.values]
         return with_backward(f"{self.name}.grad", tensor.Var, inputs, outputs, self.backward)
 
     def backward(self, seeds: list[Var | None]) -> list[Var | None]:
         # A saved result must be differentiated by `grad` too. It gets that history only for
         # now, since a lasting one would be a reference cycle around every activation.
-        histories = [each._record for each in self.outputs]
+        histories = [each._grad_fn for each in self.outputs]
         try:
             for saved, outer, value in zip(self.outputs, self.attached(), self.values, strict=True):
                 if saved._holds(value) and any(saved is each for each in self.private):
-                    saved._record = outer._record
+                    saved._grad_fn = outer._grad_fn
             absent = [None] * len(self.is_var_result)
             result = self.run(self.state.grad, *_merged(absent, self.is_var_result, seeds))
         finally:
             for saved, history in zip(self.outputs, histories, strict=True):
-                saved._record = history
+                saved._grad_fn = history
         grads = _gradients(f"{self.name}.grad", result, len(self.is_var))
         for number, (grad, is_var) in enumerate(zip(grads, self.is_var, strict=True)):
             if grad is not None and not is_var:
@@ -120,7 +120,7 @@ class _Invocation:
         return [grad for grad, is_var in zip(grads, self.is_var, strict=True) if is_var]
 
 
-def _is_newer(output: Handle, inputs: Sequence[Handle]) -> bool:
+def _is_newer(output: TensorBase, inputs: Sequence[TensorBase]) -> bool:
     """Whether `execute` computed this result, rather than passing on what it was given."""
     return all(output._stored.serial > each._stored.serial for each in inputs)
 
@@ -134,7 +134,7 @@ def _gradients(who: str, result: Any, count: int) -> list[Var | None]:
     """What a user's rule returned, as exactly `count` gradients."""
     grads = list(result) if isinstance(result, list | tuple) else [result]
     for grad in grads:
-        if grad is not None and not isinstance(grad, Handle):
+        if grad is not None and not isinstance(grad, TensorBase):
             raise TypeError(f"{who} must return Vars or None, but gave a {type(grad).__name__}.")
     if any(grad is not None for grad in grads[count:]):
         raise GradientError(f"{who} gave {len(grads)} gradients for {count} arguments.")
@@ -152,7 +152,7 @@ def tape_together(
     """From now on, `grad_callback(*output_grads)` gives the inputs their gradients."""
     who, count = "The callback of tape_together", len(taped_inputs)
     for each in (*taped_inputs, *taped_outputs):
-        if not isinstance(each, Handle):
+        if not isinstance(each, TensorBase):
             raise TypeError(f"tape_together takes Vars, but got a {type(each).__name__}.")
 
     def backward(seeds: list[Var | None]) -> list[Var | None]:

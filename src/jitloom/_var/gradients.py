@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.handle import Handle, fresh_leaf
+from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._var import tensor
@@ -27,9 +27,9 @@ def grad(loss: Var, targets: Var | Sequence[Var], retain_graph: bool = True) -> 
 
     A target that `loss` does not depend on gets zeros, with a warning.
     """
-    wanted = [targets] if isinstance(targets, Handle) else list(targets)
+    wanted = [targets] if isinstance(targets, TensorBase) else list(targets)
     for each in (loss, *wanted):
-        if not isinstance(each, Handle):
+        if not isinstance(each, TensorBase):
             raise TypeError(f"grad takes Vars, but got a {type(each).__name__}.")
         if not each._stored.type.dtype.is_float:
             raise DTypeError(f"grad takes floats, but got {each._stored.type}.")
@@ -47,14 +47,14 @@ def grad(loss: Var, targets: Var | Sequence[Var], retain_graph: bool = True) -> 
             value, history = result
             # Targets can share a gradient, but a record has one owner.
             shared = tensor.Var._of(value, STOPPED)
-            shared._record = history
+            shared._grad_fn = history
             results.append(shared.clone() if history is not STOPPED else detach(shared))
-    return results[0] if isinstance(targets, Handle) else results
+    return results[0] if isinstance(targets, TensorBase) else results
 
 
 def detach(x: Var) -> Var:
     """The same value with no history. Gradients can be taken for it, but not through it."""
-    value = x._cell.value
+    value = x._storage.value
     return tensor.Var._of(value, fresh_leaf(value.type.dtype))
 
 
@@ -72,7 +72,7 @@ def start_grad(x: Var) -> Var:
 
 def is_stop_grad(x: Var) -> bool:
     """Whether no gradient reaches `x`."""
-    return x._record.stopped
+    return x._grad_fn.stopped
 
 
 def detach_inplace(x: Var) -> Var:

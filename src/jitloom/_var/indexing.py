@@ -21,7 +21,7 @@ from jitloom._engine.ops.subscripts import (
     resolve,
 )
 from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._var import tensor
 from jitloom._var.creation import check_fits
 from jitloom._var.recording import VarLike, as_var, axis_in, record
@@ -40,13 +40,13 @@ _BASIC = frozenset((int, slice, type(None), type(...)))
 
 def _array_subscript(item: Any) -> Any:
     """An int, or a Var or an ndarray of integers or booleans."""
-    if isinstance(item, Handle):
+    if isinstance(item, TensorBase):
         dtype = item._stored.type.dtype
         if dtype.is_float:
             raise index_error(f"a subscript must be integers or booleans, but got {dtype}")
         return item
     array = np.asarray(item)
-    if isinstance(item, Sequence) and any(isinstance(each, Handle) for each in item):
+    if isinstance(item, Sequence) and any(isinstance(each, TensorBase) for each in item):
         array = array[:, 0] if array.shape[1:] == (1,) else array  # these Vars stand for numbers
     if array.size == 0 and isinstance(item, Sequence):
         return array.astype(np.int64)
@@ -79,7 +79,7 @@ def _parse(x: Var, subscript: Any) -> tuple[Key, Sequence[Var]]:
             marks.append(item)
         elif item.dtype == "bool":
             marks.append(MaskOf(tuple(item.shape)))
-            lookups += coordinates_of(item) if isinstance(item, Handle) else item.nonzero()  # type: ignore[arg-type]
+            lookups += coordinates_of(item) if isinstance(item, TensorBase) else item.nonzero()  # type: ignore[arg-type]
         else:
             marks.append(LOOKUP)
             lookups.append(item)
@@ -90,7 +90,7 @@ def _parse(x: Var, subscript: Any) -> tuple[Key, Sequence[Var]]:
 
 
 def _assignments(x: Var) -> int:
-    return x._cell.version - x._element_writes
+    return x._storage.version - x._element_writes
 
 
 def getitem(x: Var, slices: Any) -> Var:
@@ -115,7 +115,7 @@ def _written(who: str, x: Var, value: Any) -> Any:
     """`value` as an operand that loses nothing on its way into `x`."""
     if type(value) is int:
         check_fits(who, value, value, x._stored.type.dtype)
-    return value if isinstance(value, Handle | int | float) else tensor.Var(value, x.dtype)
+    return value if isinstance(value, TensorBase | int | float) else tensor.Var(value, x.dtype)
 
 
 def _write_op(who: str, op: str) -> str:
@@ -126,7 +126,7 @@ def setitem(x: Var, slices: Any, y: VarLike, op: str = "void") -> Var:
     """A new Var: `x` with `y` at `slices`. An `op` such as "add" combines instead of replacing."""
     y, op = _written("setitem", x, y), _write_op("setitem", op)
     is_mask = isinstance(slices, tensor.Var) and slices._stored.type.dtype is BOOL
-    if is_mask and op == "set" and (not isinstance(y, Handle) or y._stored.type.size == 1):
+    if is_mask and op == "set" and (not isinstance(y, TensorBase) or y._stored.type.size == 1):
         # One value for all needs no positions, so nothing has to be computed now.
         resolve([MaskOf(tuple(slices.shape))], x.shape)
         mask = slices.reshape(slices.shape + (1,) * (x.ndim - slices.ndim))

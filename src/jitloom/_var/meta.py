@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 from jitloom._engine.errors import IndexSyntaxError, ShapeError
 from jitloom._engine.ir.index_parser import Tree, parse
 from jitloom._engine.ops import elementwise, meta
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var.recording import VarLike, as_var, ints, record
 from jitloom._var.reductions import reduction_named
 
@@ -91,7 +91,7 @@ def reindex_var(
     overflow_conditions: Sequence[str] = (),
 ) -> Var:
     """out[i] = x[indexes[0][i], indexes[1][i], ...], with one index Var for each axis of `x`."""
-    if not indexes or not all(isinstance(each, Handle) for each in indexes):
+    if not indexes or not all(isinstance(each, TensorBase) for each in indexes):
         raise TypeError(f"reindex needs a shape and index strings, or index Vars; got {indexes!r}.")
     shape = indexes[0].shape
     if any(each.shape != shape for each in indexes):
@@ -132,5 +132,5 @@ def reindex_reduce(
 def stop_fuse(x: Var) -> Var:
     """Make `x` be written to memory, so that nothing is fused across it. Returns `x`."""
     x.assign(record(elementwise.stop_fuse, x))
-    x._unfused_version = x._cell.version
+    x._unfused_version = x._storage.version
     return x

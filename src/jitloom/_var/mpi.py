@@ -72,7 +72,7 @@ def broadcast_parameters(parameters: Iterable[Var], root: int = 0) -> None:
     """Give each the value that it has on rank `root`. Who has a gradient stays as it was."""
     root = checked_rank("mpi_param_broadcast", root)
     for parameter, value in _collectives.broadcasts(tensor.Var, parameters, root, "parameters"):
-        parameter._rebind(value._stored, parameter._record)
+        parameter._rebind(value._stored, parameter._grad_fn)
 
 
 class Mpi:

@@ -10,7 +10,7 @@ import numpy as np
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var.dtypes import engine_dtype
 from jitloom._var.recording import as_var, ints
 
@@ -32,7 +32,9 @@ def var_list(who: str, name: str, given: Any) -> list[Any]:
     if not isinstance(given, Sequence):
         raise TypeError(f"{who} takes {name} as a list of Vars, not a {type(given).__name__}.")
     for each in given:
-        if not isinstance(each, Handle) and (name == "outputs" or not isinstance(each, np.ndarray)):
+        if not isinstance(each, TensorBase) and (
+            name == "outputs" or not isinstance(each, np.ndarray)
+        ):
             raise TypeError(f"{who} takes Vars as {name}, but got a {type(each).__name__}.")
     return [as_var(each) for each in given]
 

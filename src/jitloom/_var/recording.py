@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._var import tensor
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def ints(who: str, values: Any) -> tuple[int, ...]:
     try:
         if type(values) is tuple or type(values) is list:  # asking for an Iterable is slow
             return tuple(map(operator.index, values))
-        is_one = isinstance(values, Handle) and values._stored.type.size == 1
+        is_one = isinstance(values, TensorBase) and values._stored.type.size == 1
         if isinstance(values, Iterable) and not is_one:
             return tuple(map(operator.index, values))
         return (operator.index(values),)

@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ops import shapes
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var.recording import VarLike, as_var, ints, record, spread_ints
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ def transpose(x: VarLike, *dim: Any) -> Var:
 
 def broadcast(x: VarLike, shape: Any, dims: Any = ()) -> Var:
     """Insert new axes at `dims`, then broadcast with `shape`, which may be given as a Var."""
-    extents = shape._stored.type.shape if isinstance(shape, Handle) else ints("broadcast", shape)
+    extents = (
+        shape._stored.type.shape if isinstance(shape, TensorBase) else ints("broadcast", shape)
+    )
     return record(shapes.broadcast, as_var(x), shape=extents, new_axes=ints("broadcast", dims))
 
 

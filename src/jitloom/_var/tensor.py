@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._engine.tensor.handle import Handle, fresh_leaf
+from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.storage import Storage
 from jitloom._var import creation, execution, indexing
 from jitloom._var.dtypes import PUBLIC, DTypeLike, NanoString
 from jitloom._var.methods import Methods
@@ -30,7 +30,7 @@ class _NotKept(GradientError, AttributeError):  # noqa: N818
     """Also an `AttributeError`, so that `hasattr` and debuggers can look at a Var."""
 
 
-class Var(Handle, Methods):
+class Var(TensorBase, Methods):
     """A handle to an immutable array, which is computed when something needs its elements.
 
     `assign`, `+=` and the like point the handle at a new array; earlier results keep the old one.
@@ -48,8 +48,8 @@ class Var(Handle, Methods):
         self._become(from_numpy(array, target, PLACEMENT.device), fresh_leaf(target))
 
     def _become(self, value: Any, history: Any) -> None:
-        self._cell = cell = Cell()
-        cell.value, cell.version, self._record = value, -1, history
+        self._storage = cell = Storage()
+        cell.value, cell.version, self._grad_fn = value, -1, history
         self._rebind(value, history)
 
     @classmethod
@@ -88,12 +88,12 @@ class Var(Handle, Methods):
             raise ShapeError(
                 f"data of shape {list(array.shape)} cannot fill a Var of {self.shape}."
             )
-        self._cell.value = from_numpy(array.reshape(self.shape), dtype, PLACEMENT.device)
+        self._storage.value = from_numpy(array.reshape(self.shape), dtype, PLACEMENT.device)
 
     @property
     def requires_grad(self) -> builtins.bool:
         """Whether gradients reach it. Setting this calls `start_grad` or `stop_grad`."""
-        return not self._record.stopped
+        return not self._grad_fn.stopped
 
     @requires_grad.setter
     def requires_grad(self, wanted: builtins.bool) -> None:
@@ -147,13 +147,13 @@ class Var(Handle, Methods):
 
     def sync(self, device_sync: builtins.bool = False, weak_sync: builtins.bool = True) -> Self:
         """Compute this Var now; see `jitloom.sync`."""
-        if device_sync or self._cell.stored.call is not None:
+        if device_sync or self._storage.stored.call is not None:
             execution.sync(self, device_sync, weak_sync)
         return self
 
     def is_stop_fuse(self) -> builtins.bool:
         """Whether `stop_fuse` was called since it was last assigned."""
-        return self._unfused_version == self._cell.version
+        return self._unfused_version == self._storage.version
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:
         array = self.data if copy is False else self.numpy()

@@ -8,7 +8,7 @@ from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ops import normalization
 from jitloom._engine.ops.pooled_statistics import local_statistics, pooled_statistics
-from jitloom._engine.tensor.handle import H
+from jitloom._engine.tensor.handle import TensorT
 from jitloom.distributed._collectives import exchanged, recorded
 from jitloom.distributed._shares import BATCHES
 
@@ -16,8 +16,8 @@ _GATHER = Collective("all_gather", subject="batch statistics")
 
 
 def batch_norm_training(
-    kind: type[H],
-    x: H,
+    kind: type[TensorT],
+    x: TensorT,
     weight: Any,
     bias: Any,
     running_mean: Any,
@@ -27,7 +27,7 @@ def batch_norm_training(
     *,
     unbiased: bool,
     sync: bool,
-) -> tuple[H, H, H]:
+) -> tuple[TensorT, TensorT, TensorT]:
     """With `sync`, the batch is the one that all ranks' `x` make together."""
     if not (sync and WORLD.is_active):
         operands = x, weight, bias, running_mean, running_variance, eps, momentum

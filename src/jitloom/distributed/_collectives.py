@@ -14,7 +14,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import collectives
 from jitloom._engine.ops.shapes import identity, unsqueeze
-from jitloom._engine.tensor.handle import H, Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 
 BUCKET_BYTES = 8 << 20
 """Large enough that latency does not count, and small enough that the last one ends soon."""
@@ -22,7 +22,9 @@ BUCKET_ARRAYS = 256
 """A step of a plan takes a limited number of arguments."""
 
 
-def recorded(kind: type[H], op: Composite[..., Any], *operands: Any, **attributes: Any) -> Any:
+def recorded(
+    kind: type[TensorT], op: Composite[..., Any], *operands: Any, **attributes: Any
+) -> Any:
     return apply(kind, op, operands, tuple(attributes.items()))
 
 
@@ -32,14 +34,18 @@ def checked_rank(who: str, rank: int, name: str = "root") -> int:
     return index(rank)
 
 
-def exchanged(kind: type[H], arrays: Sequence[Handle], collective: Collective) -> H:
+def exchanged(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Collective) -> TensorT:
     """The flat result for `arrays`, which have one dtype."""
     place = collectives.Place(WORLD.rank, WORLD.size)
-    flat: H = recorded(kind, collectives.exchange, *arrays, collective=collective, place=place)
+    flat: TensorT = recorded(
+        kind, collectives.exchange, *arrays, collective=collective, place=place
+    )
     return flat
 
 
-def pieces(kind: type[H], flat: H, arrays: Sequence[Handle], divisor: int = 1) -> list[H]:
+def pieces(
+    kind: type[TensorT], flat: TensorT, arrays: Sequence[TensorBase], divisor: int = 1
+) -> list[TensorT]:
     """Each array's part of what `exchanged` gave."""
     offsets = accumulate([x._stored.type.size for x in arrays[:-1]], initial=0)
     return [
@@ -48,31 +54,33 @@ def pieces(kind: type[H], flat: H, arrays: Sequence[Handle], divisor: int = 1) -
     ]
 
 
-def combined(kind: type[H], x: Handle, collective: Collective, *, mean: bool = False) -> H:
+def combined(
+    kind: type[TensorT], x: TensorBase, collective: Collective, *, mean: bool = False
+) -> TensorT:
     """A reduction or a broadcast of one array."""
     if not WORLD.is_active:
-        copy: H = recorded(kind, identity, x)
+        copy: TensorT = recorded(kind, identity, x)
         return copy
     return pieces(kind, exchanged(kind, [x], collective), [x], WORLD.size if mean else 1)[0]
 
 
-def gathered(kind: type[H], x: Handle) -> H:
+def gathered(kind: type[TensorT], x: TensorBase) -> TensorT:
     """Every rank's `x`, along a new first axis."""
     if not WORLD.is_active:
-        result: H = recorded(kind, unsqueeze, x, axis=0)
+        result: TensorT = recorded(kind, unsqueeze, x, axis=0)
     else:
         flat = exchanged(kind, [x], Collective("all_gather"))
         result = recorded(kind, collectives.stacked, flat, x, ranks=WORLD.size)
     return result
 
 
-def buckets(arrays: Iterable[H], full_at: int = BUCKET_BYTES) -> list[list[H]]:
+def buckets(arrays: Iterable[TensorT], full_at: int = BUCKET_BYTES) -> list[list[TensorT]]:
     """Runs of one dtype that are worth a collective, in the order of their last members.
 
     An array that fills an eighth of a bucket goes alone, which spares copying it.
     """
-    full: list[list[H]] = []
-    filling: dict[DType, tuple[list[H], int]] = {}
+    full: list[list[TensorT]] = []
+    filling: dict[DType, tuple[list[TensorT], int]] = {}
     for x in arrays:
         type = x._stored.type
         own = math.prod(type.shape) * type.dtype.itemsize
@@ -89,10 +97,12 @@ def buckets(arrays: Iterable[H], full_at: int = BUCKET_BYTES) -> list[list[H]]:
     return full + [members for members, _ in filling.values()]
 
 
-def broadcasts(kind: type[H], arrays: Iterable[H], root: int, subject: str) -> list[tuple[H, H]]:
+def broadcasts(
+    kind: type[TensorT], arrays: Iterable[TensorT], root: int, subject: str
+) -> list[tuple[TensorT, TensorT]]:
     """Each array, with what it holds at `root`."""
     collective = Collective("broadcast", root=root, subject=subject)
-    pairs: list[tuple[H, H]] = []
+    pairs: list[tuple[TensorT, TensorT]] = []
     for bucket in buckets(arrays) if WORLD.is_active else ():
         pairs += zip(bucket, pieces(kind, exchanged(kind, bucket, collective), bucket), strict=True)
     return pairs

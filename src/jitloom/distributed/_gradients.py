@@ -11,15 +11,15 @@ from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ops.creation import ones_like, zeros_like
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.handle import H
-from jitloom._engine.tensor.records import STOPPED, Record, Tracked
+from jitloom._engine.tensor.handle import TensorT
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
 from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchanged, pieces, recorded
 from jitloom.distributed._shares import BATCHES
 
 _SUM = Collective("all_reduce", subject="gradients", can_wait=True)
 
 
-class GradientAverage(Generic[H]):
+class GradientAverage(Generic[TensorT]):
     """Follows one backward pass. A parameter that it does not reach contributes zeros.
 
     The buckets depend on the parameters alone, so they are the same on every rank.
@@ -27,9 +27,9 @@ class GradientAverage(Generic[H]):
 
     def __init__(
         self,
-        kind: type[H],
-        parameters: Sequence[H],
-        earlier: Mapping[Record, H] | None = None,
+        kind: type[TensorT],
+        parameters: Sequence[TensorT],
+        earlier: Mapping[GradNode, TensorT] | None = None,
         bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         """`earlier` gradients are this rank's own, and are averaged with the new ones."""
@@ -38,48 +38,53 @@ class GradientAverage(Generic[H]):
         self._buckets = buckets(reversed(parameters), bucket_bytes)
         self._complete_at: list[float] = []
         """For each bucket, the serial of the last record that adds to it."""
-        self._sent: list[tuple[H, list[H]]] = []
+        self._sent: list[tuple[TensorT, list[TensorT]]] = []
 
-    def begin(self, path: Sequence[Record]) -> None:
+    def begin(self, path: Sequence[GradNode]) -> None:
         last = {parent: each.serial for each in reversed(path) for parent in each.parents}
         self._complete_at = [
             # A hook may replace a gradient, and runs only when the pass is over.
-            min(-1 if x._record.hook else last.get(x._record, math.inf) for x in bucket)
+            min(-1 if x._grad_fn.hook else last.get(x._grad_fn, math.inf) for x in bucket)
             for bucket in self._buckets
         ]
 
-    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None:
+    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
         for serial in self._complete_at[len(self._sent) :]:
             if serial < record.serial:
                 break
             self._send(grads)
 
-    def finish(self, grads: Mapping[Record, Tracked]) -> dict[Record, Tracked]:
+    def finish(self, grads: Mapping[GradNode, Tracked]) -> dict[GradNode, Tracked]:
         """The mean gradient for each parameter's record."""
         while len(self._sent) < len(self._buckets):
             self._send(grads)
         return {
-            x._record: (mean._stored, STOPPED)
+            x._grad_fn: (mean._stored, STOPPED)
             for bucket, (flat, own) in zip(self._buckets, self._sent, strict=True)
             for x, mean in zip(bucket, pieces(self._kind, flat, own, WORLD.size), strict=True)
         }
 
-    def _send(self, grads: Mapping[Record, Tracked]) -> None:
-        own = [self._own(x, grads.get(x._record)) for x in self._buckets[len(self._sent)]]
+    def _send(self, grads: Mapping[GradNode, Tracked]) -> None:
+        own = [self._own(x, grads.get(x._grad_fn)) for x in self._buckets[len(self._sent)]]
         self._sent.append((exchanged(self._kind, own, _SUM), own))
 
-    def _own(self, parameter: H, found: Tracked | None) -> H:
-        kind, earlier = self._kind, self._earlier.get(parameter._record)
+    def _own(self, parameter: TensorT, found: Tracked | None) -> TensorT:
+        kind, earlier = self._kind, self._earlier.get(parameter._grad_fn)
         if found is None:
             total = recorded(kind, zeros_like, parameter) if earlier is None else earlier
         else:
             total = kind._of(found[0], STOPPED)
             total = total if earlier is None else recorded(kind, BINARY["add"], earlier, total)
-        return kind._of(total._cell.value, STOPPED)
+        return kind._of(total._storage.value, STOPPED)
 
 
 def mean_gradients(
-    kind: type[H], loss: H, parameters: Sequence[H], others: Sequence[H], *, retain: bool
+    kind: type[TensorT],
+    loss: TensorT,
+    parameters: Sequence[TensorT],
+    others: Sequence[TensorT],
+    *,
+    retain: bool,
 ) -> list[Tracked | None]:
     """Those of `parameters`, for the ranks' losses weighted by their shares of the batch.
 
@@ -88,9 +93,9 @@ def mean_gradients(
     targets = [*parameters, *others]
     if not WORLD.is_active:
         return gradients(loss, targets, differentiable=False, retain=retain)
-    average = GradientAverage(kind, [each for each in parameters if not each._record.stopped])
+    average = GradientAverage(kind, [each for each in parameters if not each._grad_fn.stopped])
     weight = BATCHES.weight(loss, trains=True)
     seed = recorded(kind, BINARY["mul"], recorded(kind, ones_like, loss), weight)
     own = gradients(loss, targets, seed, differentiable=False, retain=retain, follower=average)
-    means = average.finish({x._record: g for x, g in zip(targets, own, strict=True) if g})
-    return [means.get(each._record) for each in parameters]
+    means = average.finish({x._grad_fn: g for x, g in zip(targets, own, strict=True) if g})
+    return [means.get(each._grad_fn) for each in parameters]

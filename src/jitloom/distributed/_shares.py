@@ -17,7 +17,7 @@ import numpy as np
 from jitloom._engine.backends.job.errors import DistributedError
 from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import ancestry
 
 
@@ -100,20 +100,20 @@ class Batches:
         finally:
             self._given = outer
 
-    def weight(self, result: Handle | None = None, *, trains: bool = False) -> float:
+    def weight(self, result: TensorBase | None = None, *, trains: bool = False) -> float:
         """That of the share which `result` is computed from, or else of the one at hand."""
         return _only(self._weights(result, trains))
 
-    def counts(self, result: Handle) -> float:
+    def counts(self, result: TensorBase) -> float:
         """1, or 0 if `result` is computed from a stand-in."""
         return _only([float(weight > 0) for weight in self._weights(result, False)])
 
-    def _weights(self, result: Handle | None, trains: bool) -> tuple[float, ...]:
+    def _weights(self, result: TensorBase | None, trains: bool) -> tuple[float, ...]:
         if self._given is not None:
             return self._given
         if self._is_even or result is None:
             return self._possible([], trains=False)
-        taped = (x for record in ancestry([result._record]) for x in record.inputs or ())
+        taped = (x for record in ancestry([result._grad_fn]) for x in record.inputs or ())
         operands = [result._stored, *(x for x in taped if isinstance(x, Value))]
         return self._possible(operands, _behind(operands), trains=trains)
 
@@ -146,7 +146,7 @@ BATCHES = Batches()
 
 
 def _arrays(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, Handle):
+    if isinstance(batch, TensorBase):
         yield batch._stored
     elif isinstance(batch, np.ndarray):
         yield batch

@@ -12,7 +12,7 @@ from jitloom._engine.runtime.flush import preview
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import gather
 from jitloom._engine.runtime.watching import PlanRun
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom.insight._tables import counted
 
 # The drawing is imported on first use, so that every other program starts sooner.
@@ -69,7 +69,7 @@ class Explanation:
         return f"{counted(len(self.kernels), 'kernel')}, {self.temporary_bytes:,} temporary bytes"
 
 
-def explain(*vars: Handle, device: str | None = None) -> Explanation:
+def explain(*vars: TensorBase, device: str | None = None) -> Explanation:
     """The kernels that reading `vars` would run, on their own device or on `device`.
 
     Nothing is compiled or run. What has already been computed needs no kernel.
@@ -77,7 +77,7 @@ def explain(*vars: Handle, device: str | None = None) -> Explanation:
     from jitloom.insight._diagram import diagram
 
     for each in vars:
-        if not isinstance(each, Handle):
+        if not isinstance(each, TensorBase):
             raise TypeError(f"explain takes Vars, but got a {type(each).__name__}.")
     roots = [each._stored for each in vars]
     with LOCK:

@@ -10,9 +10,9 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import Record, prune
+from jitloom._engine.tensor.records import GradNode, prune
 from jitloom.insight._log import LOG
 
 
@@ -29,14 +29,14 @@ def living(*kinds: type) -> list[Any]:
 
 def liveness_info() -> dict[str, int]:
     """Counts of the Vars held, the arrays alive, and the ops pending or kept for a gradient."""
-    found = living(Handle, Value, Record)
+    found = living(TensorBase, Value, GradNode)
     values = [x for x in found if isinstance(x, Value) and (x.call or hasattr(x, "memory"))]
-    taped = [each for each in found if isinstance(each, Record) and any(each.outputs)]
+    taped = [each for each in found if isinstance(each, GradNode) and any(each.outputs)]
     # An op that is both pending and taped is counted once, by the site that the two share.
     ops: set[object] = {(id(x.site), x.call) for x in values if isinstance(x.call, Call)}
     ops |= {(id(next(filter(None, each.outputs)).site), each.step) for each in taped}
     return {
-        "hold_vars": sum(isinstance(each, Handle) for each in found),
+        "hold_vars": sum(isinstance(each, TensorBase) for each in found),
         "lived_vars": sum(not value.type.weak for value in values),
         "lived_ops": len(ops),
     }
@@ -82,4 +82,4 @@ def gc() -> None:
 def clean_graph() -> None:
     """Drop the gradient history that leads to no living Var. Every gradient stays as it is."""
     with LOCK:
-        prune(handle._record for handle in living(Handle) if hasattr(handle, "_record"))
+        prune(handle._grad_fn for handle in living(TensorBase) if hasattr(handle, "_grad_fn"))

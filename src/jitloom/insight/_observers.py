@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.runtime.watching import WATCHERS, PlanRun
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
 
@@ -28,11 +28,11 @@ def watch_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wante
 @contextmanager
 def measuring(enable: Callable[[bool], None]) -> Iterator[None]:
     """Have a tool on for just the work that a block records."""
-    UPKEEP.settle()
+    LIVE_TENSORS.flush_all()
     enable(True)
     try:
         yield
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()
     finally:
         enable(False)
 

@@ -12,7 +12,7 @@ from jitloom._capture.front_end import FrontEnd, Link, Writes
 from jitloom._capture.tracer.values import Growing
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
 from jitloom._var.indexing import RowOf, _assignments
@@ -105,7 +105,7 @@ def _attach(row: Var, parent: Var, *path: tuple[int, int]) -> Var:
     return row
 
 
-def _write_elements(x: Var, value: Value, record: Record) -> None:
+def _write_elements(x: Var, value: Value, record: GradNode) -> None:
     x._rebind(value, record)
     x._element_writes += 1
 
@@ -154,7 +154,7 @@ class _Jittor(FrontEnd):
     def count_writes(self, handle: Var, states: Sequence[Writes]) -> None:
         counts = [(each.version, each.structure.get("_element_writes", 0)) for each in states]
         handle._element_writes = max(writes for _, writes in counts)
-        handle._cell.version = handle._element_writes + max(a - b for a, b in counts)
+        handle._storage.version = handle._element_writes + max(a - b for a, b in counts)
 
     def rebinder(self, proxy: Var) -> Any:
         """Its rows stay its rows if only elements were written."""

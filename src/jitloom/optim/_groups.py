@@ -74,7 +74,7 @@ def check_beside(params: Sequence[Var], key: str, entries: Any) -> None:
     for number, (parameter, entry) in enumerate(zip(params, entries, strict=True)):
         if not isinstance(entry, Var):
             raise TypeError(f'Entry {number} of "{key}" is a {type(entry).__name__}, not a Var.')
-        if entry._cell.stored.type.extents != parameter._cell.stored.type.extents:
+        if entry._storage.stored.type.extents != parameter._storage.stored.type.extents:
             raise ShapeError(
                 f'Entry {number} of "{key}" has shape {entry.shape}, '
                 f"but its parameter has {parameter.shape}."

@@ -13,7 +13,7 @@ from jitloom._engine.ops.gradient_scaling import clip_by_norm, norm_for
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
@@ -109,7 +109,7 @@ class Optimizer:
             self._passes_gathered += 1
         if self._passes_gathered > 1:
             try:
-                UPKEEP.settle()
+                LIVE_TENSORS.flush_all()
             except BaseException:
                 self.n_step -= self._passes_gathered
                 self.zero_grad()
@@ -155,7 +155,7 @@ class Optimizer:
             grad
             for group in self.param_groups
             for parameter, grad in zip(group["params"], group.get("grads", ()), strict=False)
-            if not parameter._record.stopped
+            if not parameter._grad_fn.stopped
         ]
         if not grads:
             return None
@@ -186,7 +186,7 @@ class Optimizer:
         self.zero_grad()
         for group in self.param_groups:
             for parameter in group["params"]:
-                if parameter._record.step is not None:
+                if parameter._grad_fn.step is not None:
                     parameter._start_gradient()
         try:
             (updates or Updates()).commit()
@@ -233,14 +233,14 @@ def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> V
         return grad if before is None else before.assign(before + grad)
     if before is not None:
         return before
-    is_stopped = parameter._record.stopped
+    is_stopped = parameter._grad_fn.stopped
     return _groups.unused_gradient(parameter) if is_stopped else _groups.zero_gradient(parameter)
 
 
 def _arguments(group: Group, rule: Rule) -> tuple[Any, ...] | None:
     """What `Updates.add` takes for the group's parameters that are not stopped, if any."""
     params = group["params"]
-    chosen = [n for n, each in enumerate(params) if not each._record.stopped]
+    chosen = [n for n, each in enumerate(params) if not each._grad_fn.stopped]
     if not chosen:
         return None
     for key in ("grads", *rule.keys):

@@ -28,22 +28,22 @@ from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor import storage
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Record
-from jitloom._engine.tensor.storage import BorrowedCell, Cell, adopt, stand_in
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
+from jitloom._engine.tensor.storage import BorrowedCell, Storage, adopt, stand_in
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _tensor
 from jitloom.torch._layout import Layout
-from jitloom.torch._steps import NEGATION, Step, follow, follow_on_host, take
+from jitloom.torch._steps import NEGATION, ViewOp, follow, follow_on_host, take
 
 if TYPE_CHECKING:
     from jitloom.torch._tensor import Tensor
-    from jitloom.torch._view_plans import Plan
+    from jitloom.torch._view_plans import ViewSpec
 
 
 class View(NamedTuple):
-    root: Tensor
-    steps: tuple[Step, ...]
-    history: int
+    base: Tensor
+    ops: tuple[ViewOp, ...]
+    base_serial: int
     """The serial of the root's record that the view's own record stems from."""
 
 
@@ -53,7 +53,7 @@ _ONLY_IN_THE_VIEW = getrefcount([object()][0]) + 1
 _LONGEST_RUN = 1 << 16
 
 
-class Family:
+class AliasSet:
     """The tensors of one cell, held weakly."""
 
     __slots__ = ("limit", "members")
@@ -67,32 +67,32 @@ class Family:
         with LOCK:  # others may append meanwhile, without it
             count = len(self.members)
             found = [x for member in self.members[:count] if (x := member()) is not None]
-            found = [x for x in found if root_of(x)._family is self]
+            found = [x for x in found if base_of(x)._alias_set is self]
             self.members[:count], self.limit = [ref(x) for x in found], 2 * len(found) + 32
         return found
 
 
-def root_of(x: Tensor) -> Tensor:
-    return x if x._view is None else x._view.root
+def base_of(x: Tensor) -> Tensor:
+    return x if x._view is None else x._view.base
 
 
 def negations(x: Tensor) -> int:
     """How often a view negates its root's elements, or their imaginary parts."""
     view = (x._parts[1] if x._parts else x)._view
-    return 0 if view is None else view.steps.count(NEGATION)
+    return 0 if view is None else view.ops.count(NEGATION)
 
 
 def has_aliases(x: Tensor) -> bool:
-    if x._view is not None or type(x._cell) is not Cell:
+    if x._view is not None or type(x._storage) is not Storage:
         return True
-    return x._family is not None and len(x._family.living()) > 1
+    return x._alias_set is not None and len(x._alias_set.living()) > 1
 
 
-def _join(root: Tensor, newcomer: Tensor) -> Family:
-    family = root._family
+def _join(root: Tensor, newcomer: Tensor) -> AliasSet:
+    family = root._alias_set
     if family is None:
-        made = Family(root)
-        family = root._family = root._family or made  # another thread may have been quicker
+        made = AliasSet(root)
+        family = root._alias_set = root._alias_set or made  # another thread may have been quicker
     elif len(family.members) > family.limit and LOCK.acquire(blocking=False):
         try:  # a thread that only slices must not wait for another's flush
             family.living()
@@ -102,7 +102,7 @@ def _join(root: Tensor, newcomer: Tensor) -> Family:
     return family
 
 
-class _StaleCell(Cell):
+class _StaleCell(Storage):
     """The cell of a view whose steps are still to be taken, or are to be taken again."""
 
     __slots__ = ()
@@ -124,16 +124,16 @@ class _StaleCell(Cell):
         x = self._owner()
         assert x._view is not None
         root, steps, history = x._view
-        has_new_history = root._record.serial != history
+        has_new_history = root._grad_fn.serial != history
         type, whole = x._stored.type, root._stored.type
         is_small = 2 * type.size < whole.size  # type: ignore[operator]
-        is_plain = adopt(root._cell, may_copy=not is_small)
+        is_plain = adopt(root._storage, may_copy=not is_small)
         del root
         if is_plain and type.size == whole.size and _take_over_storage(x):
             return self.stored
-        root = x._view.root
+        root = x._view.base
         is_copied = _is_short_run(root._stored, x._strided()) if is_plain else is_small
-        array = at_hand(x) if is_copied else None
+        array = host_view(x) if is_copied else None
         if array is not None and not has_new_history:
             value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
         else:
@@ -144,10 +144,10 @@ class _StaleCell(Cell):
             finally:
                 CONTEXT.grad_enabled = enabled
         if has_new_history:
-            x._view = View(root, steps, root._record.serial)
-            take_record(x, record)
-        if root._cell.__class__ is Cell:
-            self.__class__ = Cell  # type: ignore[assignment]
+            x._view = View(root, steps, root._grad_fn.serial)
+            set_grad_fn(x, record)
+        if root._storage.__class__ is Storage:
+            self.__class__ = Storage  # type: ignore[assignment]
             self.value = value
         return value
 
@@ -155,32 +155,32 @@ class _StaleCell(Cell):
 def _take_over_storage(x: Tensor) -> bool:
     """Make a root of a view that only reshapes storage that nothing else has: a loaded weight."""
     assert x._view is not None
-    if CAPTURES or getrefcount(x._view.root) > _ONLY_IN_THE_VIEW:
+    if CAPTURES or getrefcount(x._view.base) > _ONLY_IN_THE_VIEW:
         return False
     root, steps, _ = x._view
-    family, old, cell = root._family, root._cell, x._cell
+    family, old, cell = root._alias_set, root._storage, x._storage
     is_reshaped = all(op in (reshape, select) for op, _ in steps) and root.is_contiguous()
-    is_only_user = root._record.stopped and family is not None and len(family.living()) == 2
+    is_only_user = root._grad_fn.stopped and family is not None and len(family.living()) == 2
     if not (is_reshaped and is_only_user and storage.reshape_in_place(old, cell.stored.type)):
         return False
-    x._cell, x._view, x._family, x._counts_writes = old, None, None, root._counts_writes
-    cell.stored, cell.__class__ = old.stored, Cell  # for whoever is waiting to read it
+    x._storage, x._view, x._alias_set, x._counts_writes = old, None, None, root._counts_writes
+    cell.stored, cell.__class__ = old.stored, Storage  # for whoever is waiting to read it
     return True
 
 
 def make_stale(x: Tensor) -> None:
-    cell = x._cell
-    if type(cell) is Cell:
+    cell = x._storage
+    if type(cell) is Storage:
         _await_read(x)  # first, since another thread may be reading it
         cell.stored = stand_in(cell.stored.type)  # the old value's memory can now be reused
 
 
 def _await_read(x: Tensor) -> None:
-    x._cell.shared, x._cell.__class__ = ref(x), _StaleCell  # type: ignore[assignment]
+    x._storage.shared, x._storage.__class__ = ref(x), _StaleCell  # type: ignore[assignment]
 
 
-def take_record(x: Tensor, record: Record) -> None:
-    x._record = record
+def set_grad_fn(x: Tensor, record: GradNode) -> None:
+    x._grad_fn = record
     if record is not STOPPED:
         record.owner = ref(x)
         if x._retains_grad:
@@ -189,8 +189,8 @@ def take_record(x: Tensor, record: Record) -> None:
 
 def _placeholder(type: ArrayType) -> Tensor:
     x = object.__new__(_tensor.Tensor)
-    x._cell = cell = Cell()
-    cell.value, cell.version, x._record = stand_in(type), 0, STOPPED
+    x._storage = cell = Storage()
+    cell.value, cell.version, x._grad_fn = stand_in(type), 0, STOPPED
     return x
 
 
@@ -200,37 +200,37 @@ def _is_short_run(whole: Value, layout: Layout) -> bool:
     return is_vector and lies_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
-def _can_wait(x: Tensor, whole: Value, plan: Plan) -> bool:
+def _can_wait(x: Tensor, whole: Value, plan: ViewSpec) -> bool:
     """Whether to put off recording a view of `x`, which may then be read on the host instead.
 
     Recording a position that the engine has not seen takes ten times as long, and a data set's
     rows are all at such positions.
     """
     (op, attributes), layout = plan
-    is_waiting = type(x._cell) is not Cell
-    if is_waiting or (op is select and (op, attributes, x._cell.value.type) not in CALLS):
+    is_waiting = type(x._storage) is not Storage
+    if is_waiting or (op is select and (op, attributes, x._storage.value.type) not in CALLS):
         return lies_on_host(whole) and not CAPTURES
     return _is_short_run(whole, layout)
 
 
-def viewed(x: Tensor, plan: Plan) -> Tensor:
+def viewed(x: Tensor, plan: ViewSpec) -> Tensor:
     """The view of `x` that one more step leads to."""
     if x._parts is not None:
         return _tensor.Tensor._from_parts(*[viewed(part, plan) for part in x._parts])
     step, layout = plan
     if x._view is None:
         root = x
-        steps: tuple[Step, ...] = (step,)
+        steps: tuple[ViewOp, ...] = (step,)
     else:
-        root, steps = x._view.root, (*x._view.steps, step)
-    is_shared = type(root._cell) is not Cell
-    is_untracked = x._record.stopped and root._record.stopped
-    waits = is_untracked and (is_shared or _can_wait(x, root._cell.value, plan))
+        root, steps = x._view.base, (*x._view.ops, step)
+    is_shared = type(root._storage) is not Storage
+    is_untracked = x._grad_fn.stopped and root._grad_fn.stopped
+    waits = is_untracked and (is_shared or _can_wait(x, root._storage.value, plan))
     if waits:
         result = _placeholder(_array_type(layout.shape, x._stored.type.dtype))
     else:
         result = take(_tensor.Tensor, x, step)
-    result._view = _new_tuple(View, (root, steps, root._record.serial))
+    result._view = _new_tuple(View, (root, steps, root._grad_fn.serial))
     result._layout = layout
     _join(root, result)
     if waits:
@@ -244,7 +244,7 @@ def same_view(x: Tensor, root: Tensor) -> Tensor:
     """What the view `x` is of its own root, of another that has no history."""
     assert x._view is not None
     result = _placeholder(x._stored.type)
-    result._view, result._layout = View(root, x._view.steps, STOPPED.serial), x._layout
+    result._view, result._layout = View(root, x._view.ops, STOPPED.serial), x._layout
     _join(root, result)
     _await_read(result)
     return result
@@ -252,26 +252,26 @@ def same_view(x: Tensor, root: Tensor) -> Tensor:
 
 def point_at(x: Tensor, source: Tensor) -> None:
     """Make `x` another name for the elements of `source`, but not for their history."""
-    if x._family is not None:  # its views stay with the old elements
+    if x._alias_set is not None:  # its views stay with the old elements
         heir = detached(x, _tensor.Tensor)
-        for member in x._family.living():
-            if member._view is not None and member._view.root is x:
-                member._view = View(heir, member._view.steps, STOPPED.serial)
+        for member in x._alias_set.living():
+            if member._view is not None and member._view.base is x:
+                member._view = View(heir, member._view.ops, STOPPED.serial)
     x._layout = source._layout
     if source._view is None:
-        x._cell, x._view, x._family = source._cell, None, None
-        x._family = _join(source, x)
+        x._storage, x._view, x._alias_set = source._storage, None, None
+        x._alias_set = _join(source, x)
         if x._stored.call is not None:
-            UPKEEP.recent.append(ref(x))
+            LIVE_TENSORS.recent.append(ref(x))
             if type(x) is not _tensor.Tensor:  # a Parameter outlives what it is made of
                 x._stored.holder = ref(x)
         return
-    root = detached(source._view.root, _tensor.Tensor)
-    x._cell, x._family = Cell(), None
-    x._cell.value, x._cell.version = source._stored, 0
-    x._view = View(root, source._view.steps, STOPPED.serial)
+    root = detached(source._view.base, _tensor.Tensor)
+    x._storage, x._alias_set = Storage(), None
+    x._storage.value, x._storage.version = source._stored, 0
+    x._view = View(root, source._view.ops, STOPPED.serial)
     _join(root, x)
-    if type(source._cell) is not Cell:
+    if type(source._storage) is not Storage:
         make_stale(x)
 
 
@@ -281,74 +281,74 @@ def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
     former = x
     if x._view is None:
         former = detached(x, _tensor.Tensor)
-        former._record = STOPPED if type(record) is Leaf else record
-        for member in former._family.living() if former._family else ():
-            if member._view is not None and member._view.root is x:
-                member._view = View(former, member._view.steps, former._record.serial)
+        former._grad_fn = STOPPED if type(record) is Leaf else record
+        for member in former._alias_set.living() if former._alias_set else ():
+            if member._view is not None and member._view.base is x:
+                member._view = View(former, member._view.ops, former._grad_fn.serial)
     result = make_view(former)
-    x._cell, x._family = Cell(), None
-    x._cell.value, x._cell.version = result._stored, 0
+    x._storage, x._alias_set = Storage(), None
+    x._storage.value, x._storage.version = result._stored, 0
     x._view, x._layout = result._view, result._layout
     if CONTEXT.grad_enabled:
-        take_record(x, result._record)
+        set_grad_fn(x, result._grad_fn)
     if former is not x:
         _join(former, x)
-    if type(result._cell) is not Cell:
+    if type(result._storage) is not Storage:
         make_stale(x)
 
 
 def detached(x: Tensor, kind: type[Tensor]) -> Tensor:
     result = object.__new__(kind)
-    result._record = STOPPED
+    result._grad_fn = STOPPED
     point_at(result, x)
     return result
 
 
-def with_history(x: Tensor, record: Record) -> Tensor:
+def with_grad_fn(x: Tensor, record: GradNode) -> Tensor:
     """A tensor with the elements of `x` and a history that is not that of `x` or its root."""
     if x._view is not None:
-        return _tensor.Tensor._of(x._cell.value, record)
+        return _tensor.Tensor._of(x._storage.value, record)
     result = detached(x, _tensor.Tensor)
-    take_record(result, record)
+    set_grad_fn(result, record)
     return result
 
 
 def is_borrowed(x: Tensor) -> bool:
     """Whether others reach its memory, so that a write must be made at once."""
-    cell = root_of(x)._cell
+    cell = base_of(x)._storage
     return type(cell) is BorrowedCell and not adopt(cell)
 
 
-def host_array(x: Tensor) -> NDArray[Any] | None:
+def borrowed_view(x: Tensor) -> NDArray[Any] | None:
     """The elements of `x` within the NumPy array that its root shares, if it does."""
-    cell = root_of(x)._cell
+    cell = base_of(x)._storage
     if type(cell) is not BorrowedCell:
         return None
-    return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.steps)
+    return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.ops)
 
 
-def at_hand(x: Tensor) -> NDArray[Any] | None:
+def host_view(x: Tensor) -> NDArray[Any] | None:
     """The elements of a real tensor, to read at once, if that takes no flush and no transfer."""
     if CAPTURES:
         return None
     root, steps, _ = x._view or (x, (), 0)
-    if type(root._cell) is BorrowedCell:
-        return follow_on_host(root._cell.shared, steps)
+    if type(root._storage) is BorrowedCell:
+        return follow_on_host(root._storage.shared, steps)
     value = root._stored
     return follow_on_host(uncopied(value), steps) if lies_on_host(value) else None
 
 
 def release_views(root: Tensor) -> None:
     """Before others get at the root's memory: its views must not keep a value of their own."""
-    for member in root._family.living() if root._family else ():
+    for member in root._alias_set.living() if root._alias_set else ():
         if member._view is not None:
             make_stale(member)
 
 
-def on_host(array: NDArray[Any], dtype: DType) -> Tensor:
+def borrowing(array: NDArray[Any], dtype: DType) -> Tensor:
     """A tensor whose elements are those of `array`."""
     x = _placeholder(_array_type(array.shape, dtype))
-    storage.borrow(x._cell, array)
+    storage.borrow(x._storage, array)
     strides = tuple([stride // array.itemsize for stride in array.strides])
     x._layout = _new_tuple(Layout, (array.shape, strides, 0, True))
     return x

@@ -18,7 +18,7 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import BorrowedCell
-from jitloom.torch._aliasing import at_hand, on_host, root_of
+from jitloom.torch._aliasing import base_of, borrowing, host_view
 from jitloom.torch._tensor import Tensor
 
 ONE_INTEGER = ArrayType((), INT64)
@@ -29,24 +29,24 @@ _MOST_ELEMENTS = 1 << 20
 def _number(x: Any) -> int | None:
     if type(x) is int:
         return x
-    found = at_hand(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
+    found = host_view(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
     return None if found is None else int(found)
 
 
-def worked_out(function: Callable[[int, int], int], left: Any, right: Any) -> Tensor | None:
+def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) -> Tensor | None:
     """`function` of two integers, if both are at hand and the result does not overflow."""
     a, b = _number(left), _number(right)
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
-    return on_host(np.array(result, np.int64), INT64)
+    return borrowing(np.array(result, np.int64), INT64)
 
 
-def rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
+def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
     """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
-    if type(root_of(x)._cell) is not BorrowedCell or len(lookups) > 1 or CAPTURES:
+    if type(base_of(x)._storage) is not BorrowedCell or len(lookups) > 1 or CAPTURES:
         return None
     takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
-    if not takes_rows or x.requires_grad or (array := at_hand(x)) is None:
+    if not takes_rows or x.requires_grad or (array := host_view(x)) is None:
         return None
     try:
         return Tensor._from_numpy(array[lookups[0]._read()], x._stored.type.dtype)
@@ -54,13 +54,13 @@ def rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
         return None
 
 
-def joined(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:
+def join_on_host(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:
     """NumPy's `join` of many small parts, if all are at hand and suit it."""
     if len(parts) < _FEWEST_PARTS:
         return None
     dtype, arrays, count = parts[0]._stored.type.dtype, [], 0
     for part in parts:
-        array = None if CONTEXT.grad_enabled and part.requires_grad else at_hand(part)
+        array = None if CONTEXT.grad_enabled and part.requires_grad else host_view(part)
         if array is None or part._stored.type.dtype is not dtype:
             return None
         if (count := count + array.size) > _MOST_ELEMENTS:

@@ -19,7 +19,7 @@ from jitloom.checkpoint._pickler import Foreign, Recipe
 from jitloom.checkpoint._torch_writer import Subclassed
 from jitloom.torch import _creation, _dtypes, _layout, _storages
 from jitloom.torch._absent import lacks
-from jitloom.torch._aliasing import root_of
+from jitloom.torch._aliasing import base_of
 from jitloom.torch._copying import _own_attributes
 from jitloom.torch._dispatch import DisableTorchFunction
 from jitloom.torch._exchange import elements
@@ -81,10 +81,10 @@ class Saver:
         if 0 in shape:
             return None
         parts = x._parts or (x,)
-        roots = [root_of(part) for part in parts]
+        roots = [base_of(part) for part in parts]
         if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *roots)):
             return stored.View(_storage(x), 0, strides) if _is_dense(shape, strides) else None
-        key = tuple(root._cell for root in roots)
+        key = tuple(root._storage for root in roots)
         if key not in self._storages:
             self._storages[key] = _storage(Tensor._from_parts(*roots) if x._parts else roots[0])
         return stored.View(self._storages[key], offset, strides)
@@ -103,10 +103,10 @@ def _lies_at_its_strides(x: Tensor) -> bool:
     shape, strides, offset, _ = x._strided()
     if x._view is None:
         return offset == 0
-    whole = x._view.root._strided()
+    whole = x._view.base._strided()
     untouched = np.empty(span(whole.shape, whole.strides), np.uint8)
     found = follow_on_host(
-        np.ndarray(whole.shape, np.uint8, untouched, 0, whole.strides), x._view.steps
+        np.ndarray(whole.shape, np.uint8, untouched, 0, whole.strides), x._view.ops
     )
     if found is None or found.ctypes.data - untouched.ctypes.data != offset:
         return False

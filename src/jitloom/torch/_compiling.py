@@ -13,7 +13,7 @@ from jitloom._capture.tracer.values import Growing
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 from jitloom.torch import (
     _aliasing,
     _device,
@@ -102,7 +102,7 @@ class _PyTorch(FrontEnd):
     )
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(
-        ("_view", "_family", "_layout", "_parts", "_counts_writes", "_is_on_host")
+        ("_view", "_alias_set", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )
     traits = Traits(storages.traits, storages.set_traits, ("_layout", "is_meta", *storages.LABELS))
     attach, links = staticmethod(storages.attach), staticmethod(storages.links)
@@ -110,26 +110,26 @@ class _PyTorch(FrontEnd):
     tracks_by_default = False
 
     def related(self, handle: Tensor) -> list[Tensor]:
-        root = _aliasing.root_of(handle)
-        return [root] if root._family is None else root._family.living()
+        root = _aliasing.base_of(handle)
+        return [root] if root._alias_set is None else root._alias_set.living()
 
     def is_view(self, handle: Tensor) -> bool:
         return handle._view is not None
 
-    def overwrite(self, handle: Tensor, value: Value, record: Record) -> None:
+    def overwrite(self, handle: Tensor, value: Value, record: GradNode) -> None:
         _mutation.rebind(handle, value, 0)
-        if record is not handle._record:
-            _aliasing.take_record(handle, record)
+        if record is not handle._grad_fn:
+            _aliasing.set_grad_fn(handle, record)
 
     def rebinder(self, proxy: Tensor) -> Any:
-        writes = proxy._cell.version
+        writes = proxy._storage.version
         return storages.rebind if writes == 1 else partial(storages.rebind_counting, writes)
 
     def has_no_parent(self, handle: str) -> str:
         return f"{handle}._view is None"
 
     def storage(self, handle: str) -> str:
-        return f"({handle} if {handle}._view is None else {handle}._view.root)._cell"
+        return f"({handle} if {handle}._view is None else {handle}._view.base)._storage"
 
     def converted_members(self, kind: Any) -> dict[str, Any]:
         """PyTorch wraps the module as `_orig_mod`, and so has that prefix in its checkpoints."""

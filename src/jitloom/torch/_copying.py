@@ -20,7 +20,7 @@ from jitloom.torch._tensor import Tensor
 _ENGINE_STATE = frozenset(
     (
         "_view",
-        "_family",
+        "_alias_set",
         "_layout",
         "_parts",
         "_pairs",
@@ -41,7 +41,7 @@ def _copied_root(root: Tensor, memo: dict[Any, Any]) -> Tensor:
     """The two sides of a `view(dtype)` are roots that borrow the same bytes."""
     whole = clone(_aliasing.detached(root, Tensor))
     whole._layout = root._layout
-    if (array := _aliasing.host_array(root)) is not None:
+    if (array := _aliasing.borrowed_view(root)) is not None:
         other = memo.setdefault(("bytes", byte_bounds(array)), whole)
         if other.dtype is not whole.dtype:
             place = _storages.flat(other).view(whole.dtype), *root._strided()[:2], 0
@@ -53,9 +53,9 @@ def _on_copied_storage(x: Tensor, memo: dict[Any, Any]) -> Tensor:
     """`x` as a view of the copy of its storage, of which `memo` gets one."""
     if x._parts is not None:
         return Tensor._from_parts(*[_on_copied_storage(part, memo) for part in x._parts])
-    root = _aliasing.root_of(x)
-    if (key := ("storage", id(root._cell))) not in memo:
-        memo[key] = _copied_root(root, memo), root._cell  # which must outlive its key
+    root = _aliasing.base_of(x)
+    if (key := ("storage", id(root._storage))) not in memo:
+        memo[key] = _copied_root(root, memo), root._storage  # which must outlive its key
     whole = memo[key][0]
     return whole if x._view is None else _aliasing.same_view(x, whole)
 

@@ -12,7 +12,7 @@ from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import creation, shapes
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
@@ -92,7 +92,7 @@ def _numbers_for_tensors(data: Any) -> Any:
 
 
 def _from_data(data: Any, dtype: Any) -> Tensor:
-    if isinstance(data, Handle):
+    if isinstance(data, TensorBase):
         source = (data if isinstance(data, Tensor) else record(shapes.identity, data)).detach()
         copy: Tensor = source.to(dtype or source.dtype, copy=True)
         return copy
@@ -128,7 +128,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Without a copy where possible. A Var's value and history are taken over as they are."""
     if isinstance(data, np.ndarray) and min(data.strides, default=0) >= 0:
         data = from_numpy(data)
-    elif isinstance(data, Handle) and not isinstance(data, Tensor):
+    elif isinstance(data, TensorBase) and not isinstance(data, Tensor):
         data = record(shapes.identity, data)
     if not isinstance(data, Tensor):
         return tensor(data, dtype=dtype, device=device)
@@ -150,7 +150,7 @@ def asarray(
     if hasattr(obj, "untyped"):  # a storage, whose bytes are taken as they are
         obj = obj._bytes().view(dtype or DEFAULT.dtype)
     x = as_tensor(obj, dtype, device)
-    if copy is False and not (x is obj or _aliasing.host_array(x) is not None):
+    if copy is False and not (x is obj or _aliasing.borrowed_view(x) is not None):
         raise ValueError(f"asarray needs a copy to make {x.dtype} of this {type(obj).__name__}.")
     x = x.clone() if copy else x
     if requires_grad not in (None, x.requires_grad):
@@ -170,7 +170,7 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
         raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
-    x = _aliasing.on_host(np.asarray(ndarray), dtype._engine)
+    x = _aliasing.borrowing(np.asarray(ndarray), dtype._engine)
     if CONTEXT.inference:
         x._is_inference = True
     return x

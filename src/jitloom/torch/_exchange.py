@@ -40,20 +40,20 @@ def elements(x: Tensor) -> NDArray[Any]:
         joined = elements(x._parts[0]).astype(x.dtype._numpy)
         joined.imag = elements(x._parts[1])
         return joined
-    array = _aliasing.host_array(x)
+    array = _aliasing.borrowed_view(x)
     return x._read() if array is None else array
 
 
-def glimpse(x: Tensor) -> NDArray[Any]:
+def peek_elements(x: Tensor) -> NDArray[Any]:
     """`elements`, with no flush or copy if they are at hand. A write to `x` may change them."""
-    found = _aliasing.at_hand(x)
+    found = _aliasing.host_view(x)
     return elements(x) if found is None else found
 
 
 def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
-    root = _aliasing.root_of(x)
+    root = _aliasing.base_of(x)
     held = root._stored  # so that no other thread's flush reuses its memory meanwhile
-    found = _aliasing.at_hand(x)
+    found = _aliasing.host_view(x)
     return convert(elements(x) if found is None or root._stored is not held else found)
 
 
@@ -66,11 +66,11 @@ def shared_array(x: Tensor) -> NDArray[Any]:
     with LOCK:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)
-        root = _aliasing.root_of(x)
-        if type(root._cell) is storage.Cell:
+        root = _aliasing.base_of(x)
+        if type(root._storage) is storage.Storage:
             _aliasing.release_views(root)
-        storage.lend(root._cell, root._strided().strides)
-        found = _aliasing.host_array(x)
+        storage.lend(root._storage, root._strided().strides)
+        found = _aliasing.borrowed_view(x)
     if found is None:
         raise ShapeError(
             f"No strides describe this view of shape {list(x.shape)}.",
@@ -80,8 +80,8 @@ def shared_array(x: Tensor) -> NDArray[Any]:
 
 
 def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
-    roots = [_aliasing.root_of(part) for part in (real, imaginary)]
-    if roots[0]._cell is not roots[1]._cell and not _are_interleaved(roots):
+    roots = [_aliasing.base_of(part) for part in (real, imaginary)]
+    if roots[0]._storage is not roots[1]._storage and not _are_interleaved(roots):
         relocate(x, lambda nbytes: np.empty(nbytes, np.uint8))
     first = shared_array(real)
     pairs = as_strided(first, (*first.shape, 2), (*first.strides, first.itemsize))
@@ -89,7 +89,7 @@ def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
 
 
 def _are_interleaved(roots: list[Tensor]) -> bool:
-    first, second = map(_aliasing.host_array, roots)
+    first, second = map(_aliasing.borrowed_view, roots)
     if first is None or second is None:
         return False
     return second.ctypes.data - first.ctypes.data == first.itemsize or not first.size
@@ -97,7 +97,7 @@ def _are_interleaved(roots: list[Tensor]) -> bool:
 
 def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
     """Move the storage of `x` to new bytes. The two parts of a complex one take turns there."""
-    roots = list({id(r._cell): r for r in map(_aliasing.root_of, x._parts or (x,))}.values())
+    roots = list({id(r._storage): r for r in map(_aliasing.base_of, x._parts or (x,))}.values())
     type, layout = roots[0]._stored.type, roots[0]._strided()
     has_gaps = not _layout.is_dense(*layout[:2], _layout.axis_order(layout.strides))
     strides = [step * (1 if has_gaps else len(roots)) for step in layout.strides]
@@ -107,8 +107,8 @@ def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
         array = storage.strided_over(buffer[position * itemsize :], type, strides)
         array[...] = elements(root)
         _aliasing.release_views(root)
-        storage.borrow(root._cell, array)
-        root._cell.home = None
+        storage.borrow(root._storage, array)
+        root._storage.home = None
 
 
 @method()
@@ -119,9 +119,9 @@ def data_ptr(input: Tensor) -> int:
     if input._parts is not None:
         return int(_shared_complex(input, *input._parts).ctypes.data)
     with LOCK:
-        root = _aliasing.root_of(input)
+        root = _aliasing.base_of(input)
         _aliasing.release_views(root)
-        start = storage.address(root._cell, root._strided().strides)
+        start = storage.address(root._storage, root._strided().strides)
     return start + (0 if root is input else input._strided().offset * input.itemsize)
 
 

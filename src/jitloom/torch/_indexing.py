@@ -121,7 +121,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
         return input[None][:0].clone()  # type: ignore[no-any-return]
     key, lookups = _parse(input, subscript)
     if lookups:
-        rows = _at_hand.rows(input, key, lookups)
+        rows = _at_hand.gather_rows(input, key, lookups)
         return record(indexing.select, input, *lookups, key=key) if rows is None else rows
     view = _aliasing.viewed(input, _view_plans.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
@@ -174,7 +174,7 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
 @method()
 def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
     if input.ndim == 1 and input._stored.type.dtype.is_integer and not CAPTURES:
-        compute([_aliasing.root_of(input)._stored])  # so that each of the numbers is at hand
+        compute([_aliasing.base_of(input)._stored])  # so that each of the numbers is at hand
     return (_views.sliced(input, 0, position) for position in range(len(input)))
 
 

@@ -27,7 +27,7 @@ from jitloom.torch._tensor import Tensor
 
 
 def _joined(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor:
-    done = _at_hand.joined(on_host, parts, axis)
+    done = _at_hand.join_on_host(on_host, parts, axis)
     return record(op, *parts, axis=axis) if done is None else done
 
 

@@ -11,18 +11,18 @@ from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Record
+from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
 from jitloom._engine.tensor.slice_loop import SliceLoop, before_write
-from jitloom._engine.tensor.storage import Cell, adopt, write_into
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.storage import Storage, adopt, write_into
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _tensor
 from jitloom.torch._aliasing import (
-    host_array,
+    base_of,
+    borrowed_view,
     is_borrowed,
     make_stale,
     point_at,
-    root_of,
-    take_record,
+    set_grad_fn,
 )
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import put_back
@@ -34,14 +34,14 @@ if TYPE_CHECKING:
 def give_history(x: Tensor, source: Tensor) -> None:
     """`x` has been given the elements of `source` already."""
     if x._view is None:
-        take_record(x, source._record)
+        set_grad_fn(x, source._grad_fn)
     else:
         store(x, source, 0)
 
 
 def check_writable(x: Tensor) -> None:
-    if CONTEXT.grad_enabled and Leaf in (type(x._record), type(root_of(x)._record)):
-        what = "a leaf Variable" if type(x._record) is Leaf else "a view of a leaf Variable"
+    if CONTEXT.grad_enabled and Leaf in (type(x._grad_fn), type(base_of(x)._grad_fn)):
+        what = "a leaf Variable" if type(x._grad_fn) is Leaf else "a view of a leaf Variable"
         raise GradientError(
             f"An in-place operation cannot change {what} that requires grad.",
             hint="Do it under torch.no_grad(), or on a clone().",
@@ -69,31 +69,31 @@ def store(x: Tensor, new: Tensor, since: int) -> None:
 
 
 def _store(x: Tensor, new: Tensor, since: int) -> None:
-    root = root_of(x)
-    before_write(root._cell)
-    is_tracked = CONTEXT.grad_enabled and not (new._record.stopped and root._record.stopped)
-    array = None if is_tracked or root is x or not is_borrowed(x) else host_array(x)
+    root = base_of(x)
+    before_write(root._storage)
+    is_tracked = CONTEXT.grad_enabled and not (new._grad_fn.stopped and root._grad_fn.stopped)
+    array = None if is_tracked or root is x or not is_borrowed(x) else borrowed_view(x)
     if array is not None:
-        write_into(array, new._cell.value)
+        write_into(array, new._storage.value)
         _changed(root, since)
         return
     if x._view is not None:
-        new = put_back(_tensor.Tensor, root, x._view.steps, new)
-    rebind(root, new._cell.value, since)
+        new = put_back(_tensor.Tensor, root, x._view.ops, new)
+    rebind(root, new._storage.value, since)
     if is_tracked:
-        take_record(root, new._record)
+        set_grad_fn(root, new._grad_fn)
 
 
 def rebind(root: Tensor, value: Value, since: int) -> None:
-    cell = root._cell
-    if type(cell) is not Cell:
+    cell = root._storage
+    if type(cell) is not Storage:
         adopt(cell)
     old, cell.value = cell.stored, value
     before = _Before.of(root) if UNCHECKED and FAULTS.is_logging else None
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
     oldest = _changed(root, since)
     value.holder = holder = ref(oldest)
-    UPKEEP.recent.append(holder)
+    LIVE_TENSORS.recent.append(holder)
     if before is not None:
         FAULTS.log(_undo_write, oldest, value, old, before)
 
@@ -102,30 +102,30 @@ class _Before(NamedTuple):
     """What a write changes beside the elements."""
 
     root: ref[Tensor]
-    record: Record
+    record: GradNode
     version: int
-    overwritten: list[tuple[Record, int]]
+    overwritten: list[tuple[GradNode, int]]
 
     @classmethod
     def of(cls, root: Tensor) -> _Before:
-        records = [x._record for x in (root._family.living() if root._family else (root,))]
+        records = [x._grad_fn for x in (root._alias_set.living() if root._alias_set else (root,))]
         marks = [(record, record.overwritten) for record in records]
-        return cls(ref(root), root._record, root._cell.version, marks)
+        return cls(ref(root), root._grad_fn, root._storage.version, marks)
 
 
 def _undo_write(x: Tensor, new: Value, old: Value, before: _Before) -> None:
     if x._stored is not new:
         return
     rebind(x, old, 0)
-    x._cell.version = before.version
+    x._storage.version = before.version
     for record, serial in before.overwritten:
         record.overwritten = serial
-    if (root := before.root()) is not None and root._record is not before.record:
-        take_record(root, before.record)
+    if (root := before.root()) is not None and root._grad_fn is not before.record:
+        set_grad_fn(root, before.record)
 
 
 def _undo_pointing(x: Tensor, new: Value, old: Value, layout: Layout | None) -> None:
-    if root_of(x)._stored is new:
+    if base_of(x)._stored is new:
         point_at(x, _tensor.Tensor._of(old, STOPPED))
         x._layout = layout
 
@@ -134,23 +134,23 @@ def repoint(x: Tensor, source: Tensor) -> None:
     """`point_at`, for a tensor that has had elements."""
     with LOCK:
         if UNCHECKED and not CAPTURES:
-            FAULTS.log(_undo_pointing, x, root_of(source)._stored, x._cell.value, x._layout)
+            FAULTS.log(_undo_pointing, x, base_of(source)._stored, x._storage.value, x._layout)
         point_at(x, source)
 
 
 def _changed(root: Tensor, since: int) -> Tensor:
     """Tell everyone who shares the root's cell, and return the oldest of its roots."""
-    root._cell.version += root._counts_writes
-    members = [root] if root._family is None else root._family.living()
+    root._storage.version += root._counts_writes
+    members = [root] if root._alias_set is None else root._alias_set.living()
     for member in members:
         view = member._view
-        is_current = view is None or view.history == view.root._record.serial
-        if root._counts_writes and is_current and member._record is not STOPPED:
-            member._record.overwritten = since or next_serial()
+        is_current = view is None or view.base_serial == view.base._grad_fn.serial
+        if root._counts_writes and is_current and member._grad_fn is not STOPPED:
+            member._grad_fn.overwritten = since or next_serial()
         if view is not None:
             make_stale(member)
-    return root_of(members[0])
+    return base_of(members[0])
 
 
 def slice_loop(randomness: str, mapped: list[Tensor]) -> SliceLoop:
-    return SliceLoop(randomness, [root._cell for x in mapped for root in x._roots()])
+    return SliceLoop(randomness, [root._storage for x in mapped for root in x._bases()])

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitloom._engine.backends.meta import META
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
-from jitloom.torch._at_hand import ONE_INTEGER, worked_out
+from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
 from jitloom.torch._autocast import LISTED
 from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
 from jitloom.torch._publishing import FUNCTIONS, method, named
@@ -20,7 +20,7 @@ from jitloom.torch._tensor import ComplexOperandError, Tensor
 
 Operator: TypeAlias = Callable[[Tensor, Any], Any]
 
-_OPERANDS = Handle, int, float, complex, np.ndarray, np.generic
+_OPERANDS = TensorBase, int, float, complex, np.ndarray, np.generic
 _UNARY = {"neg": "neg", "pos": "positive", "abs": "abs"}
 _ARITHMETIC = {
     "add": "add",
@@ -60,8 +60,8 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
         left, right = (other, self) if reflected else (self, other)
         if is_listed and CONTEXT.autocast_regions:
             return public(left, right)
-        if on_positions is not None and self._cell.stored.type is ONE_INTEGER:
-            result = worked_out(on_positions, left, right)
+        if on_positions is not None and self._storage.stored.type is ONE_INTEGER:
+            result = fold_integers(on_positions, left, right)
             if result is not None:
                 return result
         try:

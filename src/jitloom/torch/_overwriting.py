@@ -9,7 +9,7 @@ from weakref import ref
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value, next_serial
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 from jitloom.torch import _aliasing
 
 if TYPE_CHECKING:
@@ -32,18 +32,18 @@ class Overwritten:
     def __call__(self) -> Any:
         return self.holder()
 
-    def successor(self, step: Record, parent: Record) -> Tensor | None:
+    def successor(self, step: GradNode, parent: GradNode) -> Tensor | None:
         """The tensor, if `step` saved the value as that of `parent` and not of a clone."""
         x = self.tensor()
         if x is None or self.serial < step.serial or x._version != self.version:
             return None
         if not parent.stopped:
-            return x if x._record is parent else None
+            return x if x._grad_fn is parent else None
         holder = self.holder()
-        return x if holder is x or (holder is not None and holder._cell is x._cell) else None
+        return x if holder is x or (holder is not None and holder._storage is x._storage) else None
 
 
-def concerns(step: Record, call: Call) -> bool:
+def concerns(step: GradNode, call: Call) -> bool:
     """Whether a value that `step` has saved may have been overwritten since."""
     if Overwritten.latest < step.serial:
         return False
@@ -60,7 +60,7 @@ def concerns(step: Record, call: Call) -> bool:
     return False
 
 
-def read_by_gradient(step: Record, call: Call) -> tuple[int, ...]:
+def read_by_gradient(step: GradNode, call: Call) -> tuple[int, ...]:
     """The positions among its operands and then its outputs."""
     wanted = tuple([not parent.stopped for parent in step.parents])
     seeded = tuple([type is not None and type.dtype.is_float for type in call.outputs])
@@ -73,15 +73,15 @@ def is_view(value: Value) -> bool:
 
 
 def _note(x: Tensor, *, in_place: bool) -> None:
-    value = x._cell.stored
+    value = x._storage.stored
     if type(value.holder) is not Overwritten:
         value.holder = Overwritten(x, value, in_place=in_place)
 
 
 def note_write(alias: Tensor) -> None:
     """Before a write in place to `alias`, which stems from `.data`."""
-    root = _aliasing.root_of(alias)
-    for member in root._family.living() if root._family else (root,):
+    root = _aliasing.base_of(alias)
+    for member in root._alias_set.living() if root._alias_set else (root,):
         _note(member, in_place=True)
 
 

@@ -10,7 +10,7 @@ from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ops import activations, elementwise, formulas, transcendental
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._memory_formats import is_reordered, laid_out_by
@@ -29,8 +29,8 @@ def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
         result = apply(Tensor, op, [*map(_in_default_dtype, operands)], attributes)
     for x in operands:
         if isinstance(x, Tensor):
-            own, layout = x._cell.stored.type, x._layout
-            if own is result._cell.stored.type or own.shape == result._cell.stored.type.shape:
+            own, layout = x._storage.stored.type, x._layout
+            if own is result._storage.stored.type or own.shape == result._storage.stored.type.shape:
                 if layout is None:
                     return result
                 if 0 not in layout.strides:
@@ -114,7 +114,7 @@ def _binary(op: Op, name: str, /, *aliases: str, swapped: bool = False, **attrib
 
 
 def _is_float(x: Any) -> bool:
-    return x._stored.type.dtype.is_float if isinstance(x, Handle) else isinstance(x, float)
+    return x._stored.type.dtype.is_float if isinstance(x, TensorBase) else isinstance(x, float)
 
 
 def _bitwise(name: str) -> None:

@@ -61,7 +61,7 @@ def is_complex(input: Tensor) -> bool:
 
 @operation()
 def is_inference(input: Tensor) -> bool:
-    return input._roots()[0]._is_inference
+    return input._bases()[0]._is_inference
 
 
 @operation()

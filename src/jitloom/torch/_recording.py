@@ -59,7 +59,7 @@ def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
 
 
 def shape_of(x: Tensor) -> Shape:
-    shape: Shape = x._cell.stored.type.shape
+    shape: Shape = x._storage.stored.type.shape
     return shape
 
 
@@ -85,7 +85,7 @@ def spread_ints(who: str, values: Sequence[Any], by_keyword: Any = None) -> tupl
 
 
 def axis_in(who: str, x: Tensor, dim: Any) -> int:
-    return axis_among(who, x._cell.stored.type.shape, dim)
+    return axis_among(who, x._storage.stored.type.shape, dim)
 
 
 def axes_in(who: str, x: Tensor, dim: Dims) -> tuple[int, ...] | None:

@@ -10,12 +10,12 @@ from jitloom._capture.program.numbers import hint_of, is_same, numbers_in, repla
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ops import shapes
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.records import Record
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.storage import Storage
 from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
-from jitloom.torch._aliasing import View, root_of
+from jitloom.torch._aliasing import View, base_of
 from jitloom.torch._layout import Layout
-from jitloom.torch._steps import Step
+from jitloom.torch._steps import ViewOp
 from jitloom.torch._tensor import Tensor
 
 LABELS = ("_is_on_host",)
@@ -41,7 +41,7 @@ def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
         x._layout = Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
-def rebind(x: Tensor, value: Value, record: Record) -> None:
+def rebind(x: Tensor, value: Value, record: GradNode) -> None:
     """`x._rebind`, but quicker for parameters and optimiser state."""
     if x._view is None and record.step is None:
         _mutation.rebind(x, value, 0)
@@ -49,16 +49,16 @@ def rebind(x: Tensor, value: Value, record: Record) -> None:
         x._rebind(value, record)
 
 
-def rebind_counting(writes: int, x: Tensor, value: Value, record: Record) -> None:
+def rebind_counting(writes: int, x: Tensor, value: Value, record: GradNode) -> None:
     """One write that stands for several, or for those through `.data`, which do not count."""
-    root = root_of(x)
+    root = base_of(x)
     counts = root._counts_writes
     root._counts_writes = counts and writes > 0
     try:
         x._rebind(value, record)
     finally:
         root._counts_writes = counts
-    root._cell.version += counts * max(writes - 1, 0)
+    root._storage.version += counts * max(writes - 1, 0)
 
 
 def places(layout: Layout, rank: int) -> tuple[int, ...]:
@@ -109,28 +109,28 @@ def take_form(joined: Tensor, structures: Sequence[Mapping[str, Any]]) -> None:
 def links(handles: Sequence[Tensor], is_out: Callable[[Tensor], bool]) -> list[Link | None]:
     """A view needs its root, unless it has all of a storage that nothing else is given out of."""
     views = [x for x in handles if x._view is not None]
-    needed = {id(root_of(x)) for x in views if not _is_all_alone(x, is_out)}
+    needed = {id(base_of(x)) for x in views if not _is_all_alone(x, is_out)}
     return [_link(x, lambda y: id(y) in needed or is_out(y)) for x in handles]
 
 
 def _family(x: Tensor) -> list[Tensor]:
-    root = root_of(x)
-    return [root] if root._family is None else root._family.living()
+    root = base_of(x)
+    return [root] if root._alias_set is None else root._alias_set.living()
 
 
 def _is_all_alone(x: Tensor, is_out: Callable[[Tensor], bool]) -> bool:
     assert x._view is not None
-    is_whole = all(op in (shapes.reshape, shapes.permute) for op, _ in x._view.steps)
+    is_whole = all(op in (shapes.reshape, shapes.permute) for op, _ in x._view.ops)
     return is_whole and not any(is_out(each) for each in _family(x) if each is not x)
 
 
 def _link(x: Tensor, is_out: Callable[[Tensor], bool]) -> Link | None:
-    root, base, steps = root_of(x), None, None
+    root, base, steps = base_of(x), None, None
     marks: tuple[Any, ...] = tuple([(name, True) for name in LABELS if getattr(x, name)])
     arrangement = _arrangement(x._layout)
     layout = x._layout if arrangement and arrangement[1] else None
     if x._view is not None and is_out(root):
-        base, steps, layout = root, x._view.steps, x._layout
+        base, steps, layout = root, x._view.ops, x._layout
     elif x._view is None:
         oldest = next(each for each in _family(x) if each._view is None and is_out(each))
         base = None if oldest is x else oldest
@@ -142,7 +142,7 @@ def _link(x: Tensor, is_out: Callable[[Tensor], bool]) -> Link | None:
 def attach(
     x: Tensor,
     base: Tensor | None,
-    steps: tuple[Step, ...] | None,
+    steps: tuple[ViewOp, ...] | None,
     layout: Layout | None,
     marks: tuple[tuple[str, bool], ...],
     counts_writes: bool,
@@ -153,15 +153,15 @@ def attach(
         x._layout = layout
     elif steps is None:
         _aliasing.point_at(x, base)
-        root_of(x)._counts_writes = counts_writes
+        base_of(x)._counts_writes = counts_writes
     else:
         assert layout is not None
-        root = root_of(base)
+        root = base_of(base)
         if base._view is not None:
-            steps = (*base._view.steps, *steps)
+            steps = (*base._view.ops, *steps)
             layout = layout._replace(offset=layout.offset + base._strided().offset)
-        x._view, x._layout = View(root, steps, root._record.serial), layout
+        x._view, x._layout = View(root, steps, root._grad_fn.serial), layout
         _aliasing._join(root, x)
-        if type(root._cell) is not Cell:
+        if type(root._storage) is not Storage:
             _aliasing.make_stale(x)
     return x

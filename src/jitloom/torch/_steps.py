@@ -23,44 +23,44 @@ from jitloom._engine.ops import creation, indexing, rearranging, shapes
 from jitloom._engine.ops.elementwise import UNARY
 from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.value import record, type_only
-from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, Record
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
-Step: TypeAlias = tuple[Composite[..., Any], Attributes]
+ViewOp: TypeAlias = tuple[Composite[..., Any], Attributes]
 
-NEGATION: Step = UNARY["neg"], ()
+NEGATION: ViewOp = UNARY["neg"], ()
 """Of a conjugate's imaginary part. No strides describe such a view."""
 
 _INVERTIBLE = indexing.select, shapes.reshape, shapes.permute
 
 
-def _reshaped(kind: type[H], x: H, shape: Sequence[int]) -> Any:
+def _reshaped(kind: type[TensorT], x: TensorT, shape: Sequence[int]) -> Any:
     return apply(kind, shapes.reshape, (x,), (("shape", shape),))
 
 
-def take(kind: type[H], x: H, step: Step) -> H:
+def take(kind: type[TensorT], x: TensorT, step: ViewOp) -> TensorT:
     """`apply`, less what no step needs. It cannot fail in a kernel, so its line is not sought."""
-    value, (op, attributes) = x._cell.value, step
+    value, (op, attributes) = x._storage.value, step
     call = CALLS.get((op, attributes, value.type))
-    if call is None or CAPTURES or len(UPKEEP.recent) > UPKEEP.deadline:
-        result: H = apply(kind, op, (x,), attributes)
+    if call is None or CAPTURES or len(LIVE_TENSORS.recent) > LIVE_TENSORS.deadline:
+        result: TensorT = apply(kind, op, (x,), attributes)
         return result
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
-    if x._record.stopped or not CONTEXT.grad_enabled:
+    if x._grad_fn.stopped or not CONTEXT.grad_enabled:
         return kind._of(moved, STOPPED)
     # A step is linear, so its gradient needs no elements.
-    return kind._of(moved, Record(call, [x._record], [type_only(value)], [type_only(moved)]))
+    return kind._of(moved, GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)]))
 
 
-def follow(kind: type[H], x: H, steps: Sequence[Step]) -> H:
+def follow(kind: type[TensorT], x: TensorT, steps: Sequence[ViewOp]) -> TensorT:
     for step in steps:
         x = take(kind, x, step)
     return x
 
 
-def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
+def put_back(kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: TensorT) -> TensorT:
     """`root`, with `new` in the place of the view that `steps` lead to."""
     if NEGATION in steps:
         new = take(kind, new, NEGATION) if steps.count(NEGATION) % 2 else new
@@ -83,13 +83,15 @@ def put_back(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
     return new if steps[0][0] is indexing.select else _kept(kind, new)
 
 
-def _kept(kind: type[H], x: H) -> H:
+def _kept(kind: type[TensorT], x: TensorT) -> TensorT:
     """A flush stores no view unasked, so a root that stayed one would pile up all its writes."""
-    result: H = apply(kind, shapes.worth_storing, (x,))
+    result: TensorT = apply(kind, shapes.worth_storing, (x,))
     return result
 
 
-def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
+def _scattered(
+    kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: TensorT
+) -> TensorT:
     """For any steps at all: taking them on the elements' numbers tells where each one lies."""
     shape = root._stored.type.shape
     flat = (math.prod(shape),)
@@ -100,7 +102,7 @@ def _scattered(kind: type[H], root: H, steps: Sequence[Step], new: H) -> H:
     return _kept(kind, _reshaped(kind, written, shape))
 
 
-def follow_on_host(array: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any] | None:
+def follow_on_host(array: NDArray[Any], steps: Sequence[ViewOp]) -> NDArray[Any] | None:
     """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
     for op, attributes in steps:
         setting: Any = attributes[0][1] if attributes else None

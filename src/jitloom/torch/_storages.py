@@ -13,7 +13,7 @@ from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import span
 from jitloom.torch import _aliasing, _creation, _exchange, _layout, _mutation
 from jitloom.torch import _view_plans as plans
-from jitloom.torch._aliasing import root_of, viewed
+from jitloom.torch._aliasing import base_of, viewed
 from jitloom.torch._joining import cat
 from jitloom.torch._layout import Layout
 from jitloom.torch._publishing import method, operation
@@ -27,17 +27,17 @@ def flat(x: Tensor) -> Tensor:
     """All the elements of the storage of `x`, as a vector that shares them."""
     if x._parts is not None:
         real, imaginary = x._parts
-        if root_of(real)._cell is root_of(imaginary)._cell:
+        if base_of(real)._storage is base_of(imaginary)._storage:
             pairs = flat(real)
             first, count = (
                 real._strided().offset % 2,
                 (len(pairs) - real._strided().offset % 2) // 2,
             )
             return Tensor._from_parts(*[sliced(pairs, 0, (first + n, count, 2)) for n in (0, 1)])
-        if not _is_dense(root_of(real)._strided()):  # NumPy's complex numbers
-            return _spanning(Tensor._from_parts(root_of(real), root_of(imaginary)))
+        if not _is_dense(base_of(real)._strided()):  # NumPy's complex numbers
+            return _spanning(Tensor._from_parts(base_of(real), base_of(imaginary)))
         return Tensor._from_parts(flat(real), flat(imaginary))
-    root = root_of(x)
+    root = base_of(x)
     layout = root._strided()
     if not _is_dense(layout):
         return _spanning(root)
@@ -85,7 +85,7 @@ def as_strided(
         view_of(tracked, *input._strided()[:3]).copy_(input)
         tracked = view_of(tracked, *place)
         for part, source in zip(view._parts or (view,), tracked._parts or (tracked,), strict=True):
-            _aliasing.take_record(part, source._tracked()[1])
+            _aliasing.set_grad_fn(part, source._tracked()[1])
     if _aliasing.negations(input) % 2:
         return view.conj() if view._parts else viewed(view, (NEGATION, view._strided()))
     return view
@@ -95,7 +95,7 @@ def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
     """Have `x` lie at `layout` in the storage of `other`, which grows if it must."""
     if _aliasing.negations(other) % 2:
         raise JitloomError("A conjugate view cannot be moved.", hint="Call resolve_conj() first.")
-    whole = other.detach() if other._parts else root_of(other).detach()
+    whole = other.detach() if other._parts else base_of(other).detach()
     if whole.dtype is x.dtype and whole._strided()[:3] == layout[:3]:
         x.data = whole
         return
@@ -112,7 +112,7 @@ def _grown(whole: Tensor, vector: Tensor, count: int) -> Tensor:
         raise JitloomError("A storage that is shared with NumPy or another process cannot grow.")
     longer = cat([vector, vector.new_zeros(count - len(vector))])
     for old, new in zip(vector._parts or (vector,), longer._parts or (longer,), strict=True):
-        family = root_of(old)._family
+        family = base_of(old)._alias_set
         members = [(x, x._strided()) for x in family.living()] if family else []
         for member, layout in members:
             _aliasing.point_at(member, view_of(new, *layout[:3]))
@@ -164,5 +164,5 @@ def set_(
 
 @method()
 def is_set_to(input: Tensor, tensor: Tensor) -> bool:
-    ours, theirs = [root_of(x._parts[0] if x._parts else x) for x in (input, tensor)]
-    return ours._cell is theirs._cell and input._strided()[:3] == tensor._strided()[:3]
+    ours, theirs = [base_of(x._parts[0] if x._parts else x) for x in (input, tensor)]
+    return ours._storage is theirs._storage and input._strided()[:3] == tensor._strided()[:3]

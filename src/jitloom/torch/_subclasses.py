@@ -37,7 +37,7 @@ def _recast(fresh: Tensor, cls: type[Tensor]) -> Tensor:
     except TypeError:  # the class has slots of its own
         alias: Tensor = Tensor._make_subclass(cls, fresh)
         for own, part in zip(alias._parts or (alias,), fresh._parts or (fresh,), strict=True):
-            _aliasing.take_record(own, part._tracked()[1])
+            _aliasing.set_grad_fn(own, part._tracked()[1])
         return alias
     return fresh
 

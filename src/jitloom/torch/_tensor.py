@@ -13,24 +13,24 @@ from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ops.shapes import identity, overwrite
 from jitloom._engine.runtime.value import Value, meta_value
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Record
-from jitloom._engine.tensor.storage import Cell, stand_in
+from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
+from jitloom._engine.tensor.storage import Storage, stand_in
 from jitloom.torch import _aliasing, _device, _dtypes, _mutation, _overwriting
 from jitloom.torch._absent import explain_members
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
 
 _Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
-_plain_of = Handle._of.__func__  # type: ignore[attr-defined]
+_plain_of = TensorBase._of.__func__  # type: ignore[attr-defined]
 
 
 class ComplexOperandError(NotImplementedError):
     """Raised by reading a complex tensor as a real one. Ops that take both catch it."""
 
 
-class _ComplexCell(Cell):
+class _ComplexCell(Storage):
     __slots__ = ()
 
     @property
@@ -42,17 +42,17 @@ class _ComplexCell(Cell):
         _ = self.value
 
 
-class Tensor(Handle):
+class Tensor(TensorBase):
     """An array that is computed when something needs its elements, and behaves as PyTorch's."""
 
     __module__ = "jitloom.torch"
     __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
     __hash__ = object.__hash__
-    _starts_histories = False
+    _tracks_by_default = False
 
     # Most tensors never differ from these, and so never pay for setting them.
     _view: _aliasing.View | None = None
-    _family: _aliasing.Family | None = None
+    _alias_set: _aliasing.AliasSet | None = None
     _layout: Layout | None = None
     _parts: tuple[Tensor, Tensor] | None = None
     """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
@@ -115,7 +115,7 @@ class Tensor(Handle):
     _unpickled_meta: ClassVar[Any]
 
     @classmethod
-    def _of(cls, value: Value, history: Record) -> Self:
+    def _of(cls, value: Value, history: GradNode) -> Self:
         """Unlike a Var, a new tensor never starts a history unasked."""
         if history.step is not None:
             return _plain_of(cls, value, history)  # type: ignore[no-any-return]
@@ -140,9 +140,9 @@ class Tensor(Handle):
     @classmethod
     def _from_parts(cls, real: Tensor, imaginary: Tensor) -> Self:
         self = object.__new__(cls)
-        self._cell, self._record, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
-        self._cell.stored = stand_in(real._stored.type)
-        self._cell.version = 0
+        self._storage, self._grad_fn, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
+        self._storage.stored = stand_in(real._stored.type)
+        self._storage.version = 0
         self._layout = real._layout
         return self
 
@@ -155,8 +155,8 @@ class Tensor(Handle):
             made = _aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
-        if _aliasing.root_of(data._parts[0] if data._parts else data)._is_inference:
-            made._roots()[0]._is_inference = True
+        if _aliasing.base_of(data._parts[0] if data._parts else data)._is_inference:
+            made._bases()[0]._is_inference = True
         if data._is_on_host:
             made._is_on_host = True
         if require_grad:
@@ -165,7 +165,7 @@ class Tensor(Handle):
 
     def _write(self, result: Tensor) -> Self:
         """Take the elements of `result` and, in grad mode, its history. Aliases see them."""
-        old, new = self._cell.stored.type, result._cell.stored.type
+        old, new = self._storage.stored.type, result._storage.stored.type
         if old.shape != new.shape:
             raise ShapeError(
                 f"A result of shape {list(new.shape)} cannot be written in place to a tensor of "
@@ -186,7 +186,7 @@ class Tensor(Handle):
             result = self._fitted_to_device(result)
         _mutation.check_writable(self)
         _mutation.check_no_overlap(self)
-        history = result._history()
+        history = result._grad_node()
         since = 0 if history.step is None else history.serial
         if CONTEXT.grad_enabled and history.stopped and self.requires_grad:
             result = apply(Tensor, overwrite, (self, result))
@@ -194,7 +194,7 @@ class Tensor(Handle):
             result = result.to(self.dtype)
         elif CONTEXT.grad_enabled and type(history) is Leaf:
             result = apply(Tensor, identity, (result,))
-        if not _aliasing.root_of(self)._counts_writes:
+        if not _aliasing.base_of(self)._counts_writes:
             _overwriting.note_write(self)
         _mutation.store(self, result, since)
         return self
@@ -208,11 +208,11 @@ class Tensor(Handle):
         dropped: Tensor = result.to(_device.META)
         return dropped
 
-    def _rebind(self, value: Value, history: Record) -> None:
+    def _rebind(self, value: Value, history: GradNode) -> None:
         """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
         if value.device is META and not self.is_meta:
             no_data()
-        if not _aliasing.root_of(self)._counts_writes:
+        if not _aliasing.base_of(self)._counts_writes:
             _overwriting.note_write(self)
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, history.step is not None
         try:
@@ -223,35 +223,35 @@ class Tensor(Handle):
         finally:
             CONTEXT.grad_enabled = enabled
 
-    def _history(self) -> Record:
+    def _grad_node(self) -> GradNode:
         """The record, which for a view follows what has been written to its root."""
         view = self._view
-        if view is not None and view.root._record.serial != view.history:
+        if view is not None and view.base._grad_fn.serial != view.base_serial:
             return self._tracked()[1]
-        return self._record if self._parts is None else self._parts[0]._history()
+        return self._grad_fn if self._parts is None else self._parts[0]._grad_node()
 
     def _strided(self) -> Layout:
-        return self._layout or dense(self._cell.stored.type.shape, False)
+        return self._layout or dense(self._storage.stored.type.shape, False)
 
     @property
     def shape(self) -> Size:
-        return Size(self._cell.stored.type.shape)
+        return Size(self._storage.stored.type.shape)
 
     @property
     def ndim(self) -> int:
-        return len(self._cell.stored.type.shape)
+        return len(self._storage.stored.type.shape)
 
     @property
     def dtype(self) -> _dtypes.dtype:
         names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
-        return names[self._cell.stored.type.dtype]
+        return names[self._storage.stored.type.dtype]
 
-    def _roots(self) -> list[Tensor]:
-        return [_aliasing.root_of(part) for part in self._parts or (self,)]
+    def _bases(self) -> list[Tensor]:
+        return [_aliasing.base_of(part) for part in self._parts or (self,)]
 
     @property
     def is_meta(self) -> bool:
-        return META.is_in_use and self._roots()[0]._cell.stored.device is META
+        return META.is_in_use and self._bases()[0]._storage.stored.device is META
 
     @property
     def device(self) -> _device.device:
@@ -263,8 +263,8 @@ class Tensor(Handle):
         """Put a new tensor on `place`. Apart from meta, that only changes what it reports."""
         if place is _device.META:
             refuse_capture("it makes a meta tensor")
-            for root in self._roots():
-                root._cell.value = meta_value(root._stored.type)
+            for root in self._bases():
+                root._storage.value = meta_value(root._stored.type)
         elif META.is_in_use and self.is_meta:
             no_data()
         elif place is not _device.current():
@@ -288,18 +288,18 @@ class Tensor(Handle):
 
     @property
     def _base(self) -> Tensor | None:
-        return None if self._view is None else self._view.root
+        return None if self._view is None else self._view.base
 
     @property
     def _version(self) -> int:
-        return _aliasing.root_of(self._parts[0] if self._parts else self)._cell.version
+        return _aliasing.base_of(self._parts[0] if self._parts else self)._storage.version
 
     @property
     def data(self) -> Tensor:
         """The same elements, without the history; autograd does not notice writes to them."""
         alias: Tensor = Tensor._make_subclass(Tensor, self)
         for each in alias._parts or (alias,):
-            _aliasing.root_of(each)._counts_writes = False
+            _aliasing.base_of(each)._counts_writes = False
         return alias
 
     @data.setter
@@ -311,10 +311,10 @@ class Tensor(Handle):
         if self._parts is not None and source._parts is not None:
             for own, part in zip(self._parts, source._parts, strict=True):
                 own.data = part
-            self._cell.stored = source._stored
+            self._storage.stored = source._stored
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
-        elif source._cell is not self._cell:
+        elif source._storage is not self._storage:
             _overwriting.note_repointing(self)
             _mutation.repoint(self, source)
             self._is_on_host = source._is_on_host
@@ -323,7 +323,7 @@ class Tensor(Handle):
     def requires_grad(self) -> bool:
         if self._parts is not None:
             return self._parts[0].requires_grad or self._parts[1].requires_grad
-        return not self._history().stopped
+        return not self._grad_node().stopped
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -341,11 +341,11 @@ class Tensor(Handle):
             if each._leaf is None:
                 each._leaf = Leaf()
                 each._leaf.owner = ref(each)
-            each._record = each._leaf if wanted else STOPPED
+            each._grad_fn = each._leaf if wanted else STOPPED
 
     @property
     def is_leaf(self) -> bool:
-        history = self._history()
+        history = self._grad_node()
         return history.stopped or type(history) is Leaf
 
     @property
@@ -382,7 +382,7 @@ class Tensor(Handle):
         self.grad = None
 
     def __len__(self) -> int:
-        shape = self._cell.stored.type.shape
+        shape = self._storage.stored.type.shape
         if not shape:
             raise TypeError("A 0-d tensor has no len().")
         return int(shape[0])

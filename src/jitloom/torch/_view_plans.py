@@ -17,20 +17,20 @@ from jitloom._engine.ops import indexing, rearranging, shapes
 from jitloom._engine.ops.subscripts import WHOLE, Key
 from jitloom.torch import _layout
 from jitloom.torch._layout import Layout, axis_among
-from jitloom.torch._steps import Step
+from jitloom.torch._steps import ViewOp
 
-Plan: TypeAlias = tuple[Step, Layout]
+ViewSpec: TypeAlias = tuple[ViewOp, Layout]
 
 _remembered = lru_cache(maxsize=4096)
 
 
 @_remembered
-def select(old: Layout, key: Key) -> Plan:
+def select(old: Layout, key: Key) -> ViewSpec:
     """For a key without index operands."""
     return (indexing.select, (("key", key),)), _layout.selected(old, key)
 
 
-def select_along(old: Layout, axis: int, entry: Any) -> Plan:
+def select_along(old: Layout, axis: int, entry: Any) -> ViewSpec:
     return select(old, (WHOLE,) * axis + (entry,) + (WHOLE,) * (len(old.shape) - axis - 1))
 
 
@@ -40,12 +40,12 @@ def existing_axis(who: str, shape: Shape, dim: int) -> int:
     return axis_among(who, shape, dim)
 
 
-def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> tuple[Plan, ...]:
+def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> tuple[ViewSpec, ...]:
     return tuple([select_along(old, axis, (a, max(b - a, 0), 1)) for a, b in pairwise(bounds)])
 
 
 @lru_cache(maxsize=256)  # fewer, since each may hold many plans
-def split(old: Layout, sizes: int | Shape, dim: int) -> tuple[Plan, ...]:
+def split(old: Layout, sizes: int | Shape, dim: int) -> tuple[ViewSpec, ...]:
     """Into pieces of one size, of which the last may be shorter, or of the sizes listed."""
     axis = existing_axis("split", old.shape, dim)
     extent = old.shape[axis]
@@ -58,7 +58,7 @@ def split(old: Layout, sizes: int | Shape, dim: int) -> tuple[Plan, ...]:
     return pieces(old, axis, list(accumulate(sizes, initial=0)))
 
 
-def _reshape_to(new: Layout) -> Plan:
+def _reshape_to(new: Layout) -> ViewSpec:
     return (shapes.reshape, (("shape", new.shape),)), new
 
 
@@ -74,7 +74,7 @@ def _resolved(old: Shape, new: Shape) -> Shape:
 
 
 @_remembered
-def reshape(old: Layout, wanted: Shape) -> tuple[Plan, bool]:
+def reshape(old: Layout, wanted: Shape) -> tuple[ViewSpec, bool]:
     """Also whether strides can say it. If they cannot, the layout is that of a copy."""
     shape = _resolved(old.shape, wanted)
     strides = _layout.reshaped_strides(old.shape, old.strides, shape)
@@ -97,12 +97,12 @@ def unflattened(shape: Shape, dim: int, sizes: Shape) -> Shape:
 
 
 @_remembered
-def unsqueeze(old: Layout, dim: int) -> Plan:
+def unsqueeze(old: Layout, dim: int) -> ViewSpec:
     return _reshape_to(_layout.unsqueezed(old, axis_among("unsqueeze", old.shape, dim, 1)))
 
 
 @_remembered
-def squeeze(old: Layout, dims: Shape | None) -> Plan:
+def squeeze(old: Layout, dims: Shape | None) -> ViewSpec:
     axes = range(len(old.shape))
     chosen = axes if dims is None else [axis_among("squeeze", old.shape, dim) for dim in dims]
     kept = tuple([axis for axis in axes if old.shape[axis] != 1 or axis not in chosen])
@@ -110,7 +110,7 @@ def squeeze(old: Layout, dims: Shape | None) -> Plan:
 
 
 @_remembered
-def permute(old: Layout, dims: Shape) -> Plan:
+def permute(old: Layout, dims: Shape) -> ViewSpec:
     axes = tuple([axis_among("permute", old.shape, dim) for dim in dims])
     if not len(axes) == len(set(axes)) == len(old.shape):
         raise ShapeError(f"permute got dims {list(dims)} for shape {list(old.shape)}.")
@@ -118,14 +118,14 @@ def permute(old: Layout, dims: Shape) -> Plan:
 
 
 @_remembered
-def transpose(old: Layout, dim0: int, dim1: int) -> Plan:
+def transpose(old: Layout, dim0: int, dim1: int) -> ViewSpec:
     a, b = axis_among("transpose", old.shape, dim0), axis_among("transpose", old.shape, dim1)
     swapped = {a: b, b: a}
     return permute(old, tuple([swapped.get(axis, axis) for axis in range(len(old.shape))]))
 
 
 @_remembered
-def movedim(old: Layout, source: Shape, destination: Shape) -> Plan:
+def movedim(old: Layout, source: Shape, destination: Shape) -> ViewSpec:
     moved = [axis_among("movedim", old.shape, dim) for dim in source]
     places = [axis_among("movedim", old.shape, dim) for dim in destination]
     if not len(moved) == len(set(moved)) == len(places) == len(set(places)):
@@ -137,7 +137,7 @@ def movedim(old: Layout, source: Shape, destination: Shape) -> Plan:
 
 
 @_remembered
-def expand(old: Layout, wanted: Shape) -> Plan:
+def expand(old: Layout, wanted: Shape) -> ViewSpec:
     spare = len(wanted) - len(old.shape)
     extents, steps = (1,) * spare + old.shape, (0,) * spare + old.strides
     shape, strides, fits = [], [], spare >= 0
@@ -152,7 +152,7 @@ def expand(old: Layout, wanted: Shape) -> Plan:
     return (shapes.expand, (("shape", layout.shape),)), layout
 
 
-def diagonal(old: Layout, offset: int, dim1: int, dim2: int) -> Plan:
+def diagonal(old: Layout, offset: int, dim1: int, dim2: int) -> ViewSpec:
     axes = axis_among("diagonal", old.shape, dim1), axis_among("diagonal", old.shape, dim2)
     if axes[0] == axes[1]:
         raise ShapeError(f"diagonal needs two different dims, but got {dim1} and {dim2}.")
@@ -165,7 +165,7 @@ def diagonal(old: Layout, offset: int, dim1: int, dim2: int) -> Plan:
     return (rearranging.diagonal, (("offset", offset), ("axes", axes))), layout
 
 
-def unfold(old: Layout, dimension: int, size: int, step: int) -> Plan:
+def unfold(old: Layout, dimension: int, size: int, step: int) -> ViewSpec:
     axis = existing_axis("unfold", old.shape, dimension)
     extents, steps, offset, is_known = old
     if not 0 <= size <= extents[axis] or step < 1:
@@ -176,7 +176,7 @@ def unfold(old: Layout, dimension: int, size: int, step: int) -> Plan:
     return windows, Layout(shape, strides, offset, is_known)
 
 
-def as_strided(count: int, shape: Shape, strides: Shape, offset: int) -> Plan:
+def as_strided(count: int, shape: Shape, strides: Shape, offset: int) -> ViewSpec:
     """Of a vector of `count` elements."""
     reach = sum((n - 1) * step for n, step in zip(shape, strides, strict=False))
     is_inside = 0 in shape or offset + reach < count

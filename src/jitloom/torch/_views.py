@@ -173,7 +173,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple([sliced(input, axis, n) for n in range(shape_of(input)[axis])])
 
 
-def _all_viewed(x: Tensor, chosen: Sequence[plans.Plan]) -> tuple[Tensor, ...]:
+def _all_viewed(x: Tensor, chosen: Sequence[plans.ViewSpec]) -> tuple[Tensor, ...]:
     return tuple([viewed(x, plan) for plan in chosen])
 
 

@@ -65,7 +65,7 @@ class _Point:
         return tree_map_only(Tensor, release, tree)
 
     def _reaches_back(self, x: Tensor) -> bool:
-        own = ancestry([part._history() for part in x._parts or (x,)], self._start)
+        own = ancestry([part._grad_node() for part in x._parts or (x,)], self._start)
         reached = [*own, *[parent for each in own for parent in each.parents]]
         return any(not each.stopped and each.serial < self._start for each in reached)
 

@@ -65,7 +65,9 @@ class UntypedStorage:
         return 1
 
     def nbytes(self) -> int:
-        roots = {id(x._cell): x for x in map(_aliasing.root_of, self._root._parts or (self._root,))}
+        roots = {
+            id(x._storage): x for x in map(_aliasing.base_of, self._root._parts or (self._root,))
+        }
         return sum(span(*x._strided()[:2]) * x.itemsize for x in roots.values())
 
     size = __len__ = nbytes
@@ -119,16 +121,17 @@ _BY_CELL: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
 
 def untyped_storage(input: Tensor) -> UntypedStorage:
     """The same object for all the tensors that share it."""
-    roots = [_aliasing.root_of(part) for part in input._parts or (input,)]
-    known = _BY_CELL.get(id(roots[0]._cell))
+    roots = [_aliasing.base_of(part) for part in input._parts or (input,)]
+    known = _BY_CELL.get(id(roots[0]._storage))
     if (
         known is not None
-        and _aliasing.root_of((known._root._parts or [known._root])[0])._cell is roots[0]._cell
+        and _aliasing.base_of((known._root._parts or [known._root])[0])._storage
+        is roots[0]._storage
     ):
         return known
-    is_planar = roots[0]._cell is not roots[-1]._cell
+    is_planar = roots[0]._storage is not roots[-1]._storage
     whole = Tensor._from_parts(*roots) if is_planar else roots[0]
-    storage = _BY_CELL[id(roots[0]._cell)] = UntypedStorage._of(
+    storage = _BY_CELL[id(roots[0]._storage)] = UntypedStorage._of(
         Tensor._make_subclass(Tensor, whole)
     )
     if input.is_meta or input._is_on_host:

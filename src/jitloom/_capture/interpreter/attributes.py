@@ -39,10 +39,10 @@ from jitloom._capture.tracer.values import (
 )
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import Record
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.storage import Storage
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -137,7 +137,7 @@ def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any
     """Its `__dict__`, if it has one."""
     if lookup(type(obj), "__dict__") is MISSING and not hasattr(obj, "__dict__"):
         return None
-    is_structure = isinstance(obj, Handle) and name in trace.front_end.structure
+    is_structure = isinstance(obj, TensorBase) and name in trace.front_end.structure
     if trace.outside.source_of(obj) is not None and not is_structure:
         return trace.outside.namespace(obj)
     own: dict[str, Any] = object.__getattribute__(obj, "__dict__")
@@ -222,7 +222,7 @@ def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
         return own
     defined = lookup(kind, name)
     is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")
-    is_method_of_array = isinstance(obj, Handle) and type(defined) is FunctionType
+    is_method_of_array = isinstance(obj, TensorBase) and type(defined) is FunctionType
     if trace.is_constant(obj) and name in getattr(obj, "__dict__", ()):
         return _of_constant(trace, obj, name)
     if not (is_data or is_method_of_array or is_constant(obj)):
@@ -272,7 +272,7 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
 
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
     outside = trace.outside
-    if isinstance(obj, Handle) or (source := outside.source_of(obj)) is None:
+    if isinstance(obj, TensorBase) or (source := outside.source_of(obj)) is None:
         return natives.attempt(descriptor.__get__, trace.doubts.check(obj))
     if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
         raise Uncapturable(f"it reads the NumPy array {source.description}")
@@ -300,7 +300,7 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     """`MISSING` deletes."""
     if type(obj) is Union:
         return split(trace, obj, lambda option: set(trace, option, name, value))
-    if obj is CONTEXT or isinstance(obj, Cell | Record):
+    if obj is CONTEXT or isinstance(obj, Storage | GradNode):
         trace.journal.touch(obj)
         return setattr(obj, name, trace.recorder.pin(value))
     settings = *trace.front_end.settings, *trace.front_end.setters
@@ -337,7 +337,7 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
     elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
         raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
     else:
-        is_structure = name in trace.front_end.structure and isinstance(obj, Handle)
+        is_structure = name in trace.front_end.structure and isinstance(obj, TensorBase)
         trace.touch(obj if is_structure else own)
         if given:
             own[name] = value
@@ -349,7 +349,7 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
 
 
 def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
-    if trace.outside.source_of(obj) is not None and not isinstance(obj, Handle):
+    if trace.outside.source_of(obj) is not None and not isinstance(obj, TensorBase):
         trace.outside.slots(obj)[name] = value
         return
     trace.touch(obj)

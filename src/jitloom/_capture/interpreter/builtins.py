@@ -14,7 +14,7 @@ import numpy as np
 from jitloom._capture.interpreter import attributes, classes, containers, natives
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.storage import Storage
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -80,7 +80,7 @@ def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if name == "__new__" and args:
         return classes.allocate(trace, function, *args, **keywords)
-    if type(owner) is MemberDescriptorType and owner.__objclass__ is Cell and name == "__get__":
+    if type(owner) is MemberDescriptorType and owner.__objclass__ is Storage and name == "__get__":
         return function(*args)  # how a handle finds its stored value
     if isinstance(function, weakref.ref) and trace.outside.source_of(function) is None:
         return function()

@@ -15,7 +15,7 @@ from jitloom._capture.interpreter import attributes, builtins, calls, iteration,
 from jitloom._capture.interpreter.source import is_ours
 from jitloom._capture.tracer.values import MISSING
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if issubclass(kind, enum.Enum) or natives.is_builtin(kind):
         return builtins.call(trace, kind, *args, **keywords)
-    if issubclass(kind, Handle) or kind.__module__.startswith("jitloom._engine."):
+    if issubclass(kind, TensorBase) or kind.__module__.startswith("jitloom._engine."):
         return _natively(trace, kind, args, keywords)
     if (of_metaclass := attributes.special(trace, kind, "__call__")) is not None:
         return calls.call(trace, of_metaclass, *args, **keywords)
@@ -40,7 +40,7 @@ def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str,
 
 
 def _natively(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if issubclass(kind, Handle):
+    if issubclass(kind, TensorBase):
         if not is_ours(kind):
             raise Uncapturable(f"it makes a {kind.__name__}, which is a subclass of an array")
         if (made := natives.uploaded(trace, kind, args, keywords)) is not None:
@@ -59,7 +59,7 @@ def allocate(trace: Trace, new: Any, kind: type, /, *args: Any, **keywords: Any)
         return tuple.__new__(kind, iteration.items_of(trace, args[0]) if args else ())
     if base in (object, dict, list, OrderedDict, SimpleNamespace):
         made = natives.attempt(new, kind)
-        return made if issubclass(kind, Handle) else trace.born(made)
+        return made if issubclass(kind, TensorBase) else trace.born(made)
     if issubclass(base, BaseException | str | int | float):
         return natives.call_pure(trace, partial(new, kind), *args, **keywords)
     raise Uncapturable(f"it makes a {kind.__name__}")

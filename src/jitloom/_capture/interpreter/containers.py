@@ -32,7 +32,7 @@ from jitloom._capture.tracer.values import (
     stacked_in,
 )
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -122,7 +122,7 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
     if (stacked := stacked_in(owner)) is not None and type(where) is not slice:
         trace.doubts.check(owner)
         row = functions.call_own(trace, prelude.row, stacked.handle, where, stacked.are_numbers)
-        if isinstance(row, Handle):
+        if isinstance(row, TensorBase):
             trace.in_place.freeze(row)
         return row
     if type(owner) is Counted:

@@ -14,7 +14,7 @@ from jitloom._capture.program.numbers import Host, Nature, Number
 from jitloom._capture.tracer.control import split
 from jitloom._capture.tracer.values import Counted, Raised, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -34,7 +34,7 @@ def counted(trace: Trace, value: Any) -> Counted | None:
         # It shows its state in no other way.
         if state := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value)):
             return progression(trace, int(state[1]), int(state[2] or 1), sys.maxsize)
-    elif isinstance(value, Handle) or stacked_in(value) is not None:
+    elif isinstance(value, TensorBase) or stacked_in(value) is not None:
         return Counted(containers.length(trace, value), partial(containers.get_item, trace, value))
     return None
 
@@ -82,7 +82,7 @@ def iterator_of(trace: Trace, value: Any) -> Iterator[Any]:
             raise Uncapturable(OF_UNKNOWN_LENGTH)
     if type(value) is Counted:
         return _by_position(trace, value)
-    if isinstance(value, Handle) and type(containers.length(trace, value)) is Number:
+    if isinstance(value, TensorBase) and type(containers.length(trace, value)) is Number:
         return _by_position(trace, value)
     if (bound := attributes.special(trace, value, "__iter__")) is not None:
         value = calls.call(trace, bound)
@@ -98,7 +98,7 @@ def iterator_of(trace: Trace, value: Any) -> Iterator[Any]:
     return iterator
 
 
-def _by_position(trace: Trace, value: Counted | Handle) -> Iterator[Any]:
+def _by_position(trace: Trace, value: Counted | TensorBase) -> Iterator[Any]:
     sequence = counted(trace, value)
     assert sequence is not None
     if type(sequence.length) is Number and sequence.length.nature is Nature.VARYING:

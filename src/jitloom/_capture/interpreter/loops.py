@@ -17,7 +17,7 @@ from jitloom._capture.tracer.control import branch, loop, narrowed, split
 from jitloom._capture.tracer.journal import Journal
 from jitloom._capture.tracer.values import MISSING, STATUS, Counted, Raised, Scope, Status, Union
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 MAX_UNROLLED = 100_000
 FEW = 8
@@ -163,7 +163,7 @@ def _speculated(frame: Frame, items: Iterator[Any], overdrawn: list[Any]) -> Any
 
 
 def _is_an_effect(journal: Journal, place: Any, before: Any) -> bool:
-    if isinstance(place, Handle):  # which each op touches, in case it works in place
+    if isinstance(place, TensorBase):  # which each op touches, in case it works in place
         return bool(journal.state_of(place).differs_from(before))
     return not (type(place) is Scope and place.is_of_generator)
 

@@ -35,7 +35,7 @@ from jitloom._capture.tracer.values import MISSING, Counted, Growing, Union, sta
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.sites import describe, user_site
 from jitloom._engine.runtime.value import Value, next_serial
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -117,7 +117,7 @@ def _table() -> dict[Any, Model]:
         operator.setitem: containers.set_item,
         typing.cast: lambda trace, _, x: x,
         SimpleNamespace: lambda trace, **parts: trace.born(SimpleNamespace(**parts)),
-        Handle._read: lambda trace, handle: Unfetched(trace, handle._cell.value),
+        TensorBase._read: lambda trace, handle: Unfetched(trace, handle._storage.value),
     }
 
 
@@ -151,7 +151,7 @@ def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
     """From Python 3.12 on, the numbers that come before anything else are summed more exactly."""
     natives.attempt(sum, (), start)  # which refuses text
     stacked = stacked_in(items)
-    are_arrays = isinstance(items, Handle) or (stacked is not None and not stacked.are_numbers)
+    are_arrays = isinstance(items, TensorBase) or (stacked is not None and not stacked.are_numbers)
     if sys.version_info < (3, 12) or are_arrays or not _is_summed_exactly(start):
         return functions.call_own(trace, prelude.sum_, items, start)
     if stacked is not None or type(items) is Counted:

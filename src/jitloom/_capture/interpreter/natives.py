@@ -25,7 +25,7 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
 )
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -112,7 +112,7 @@ def _concrete_object(trace: Trace, value: Any, keeps_opaque: bool) -> Any:
         return partial(_call_back, trace, value)
     if keeps_opaque and not isinstance(value, np.ndarray):
         return value
-    if isinstance(value, Handle):
+    if isinstance(value, TensorBase):
         raise Uncapturable("it reads the elements of an array")
     kind, source = type(value).__name__, trace.outside.source_of(value)
     what = f"a {kind}" if source is None else f"{source.description}, a {kind},"
@@ -146,7 +146,7 @@ def uploaded(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[st
 
 
 class Survey(NamedTuple):
-    handles: list[Handle]
+    handles: list[TensorBase]
     is_plain: bool
     """Whether all else is plain data, and all sizes are known."""
 
@@ -154,14 +154,14 @@ class Survey(NamedTuple):
 def survey(trace: Trace, values: Sequence[Any]) -> Survey:
     """Of nested arguments."""
     leaves = list(_leaves(trace, values))
-    handles = [each for each in leaves if isinstance(each, Handle)]
+    handles = [each for each in leaves if isinstance(each, TensorBase)]
     return Survey(handles, all(_is_plain(trace, each) for each in leaves))
 
 
 def check_convertible(trace: Trace, values: Sequence[Any]) -> None:
     """For what native code will turn into an array, by methods that the capture would not see."""
     for each in _leaves(trace, values):
-        is_seen = isinstance(each, Handle | np.ndarray | Counted) or is_number(each)
+        is_seen = isinstance(each, TensorBase | np.ndarray | Counted) or is_number(each)
         if not is_seen and not trace.is_constant(each):
             raise Uncapturable(f"it makes an array of a {each.__class__.__name__}")
 
@@ -184,7 +184,7 @@ def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
 
 
 def _is_plain(trace: Trace, value: Any) -> bool:
-    if isinstance(value, Handle):
+    if isinstance(value, TensorBase):
         structure = [vars(value).get(name) for name in trace.front_end.structure]
         return is_ours(type(value)) and not numbers_in((value._stored.type.shape, *structure))
     if isinstance(value, type):
@@ -212,7 +212,7 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
     return trace.born(result)
 
 
-def _passed(trace: Trace, operand_of: type[Handle] | None, value: Any) -> Any:
+def _passed(trace: Trace, operand_of: type[TensorBase] | None, value: Any) -> Any:
     """What native code gets for an argument. As an op's operand, NumPy's array is an input."""
     if operand_of and (operand := trace.outside.uploaded(operand_of._operand, value)) is not None:
         return operand

@@ -15,7 +15,7 @@ from jitloom._capture.tracer.control import is_option, split
 from jitloom._capture.tracer.overlays import OutsideDict
 from jitloom._capture.tracer.values import Counted, Raised, Union, is_constant, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -170,7 +170,7 @@ def identical(trace: Trace, a: Any, b: Any) -> Condition:
 
 
 def _may_be_one(trace: Trace, a: Any, b: Any) -> bool:
-    if isinstance(a, Handle):
+    if isinstance(a, TensorBase):
         return any(each is b for each, _ in trace.aliases.others(a))
     return any(each is b for each in trace.doubts.others(a))
 

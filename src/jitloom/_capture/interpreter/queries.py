@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -16,7 +16,7 @@ def check_answerable(trace: Trace, name: str, args: list[Any]) -> None:
     front_end = trace.front_end
     if trace.is_in_library:
         return
-    for handle in (each for each in args if isinstance(each, Handle)):
+    for handle in (each for each in args if isinstance(each, TensorBase)):
         is_asked = name in front_end.history_queries
         if is_asked and trace.recorder.is_partly_stopped(handle._tracked()[1]):
             raise Uncapturable("it asks whether an array has a gradient, which depends on data")
@@ -25,7 +25,7 @@ def check_answerable(trace: Trace, name: str, args: list[Any]) -> None:
                 _check_storage(trace, name, each)
 
 
-def _check_storage(trace: Trace, name: str, handle: Handle) -> None:
+def _check_storage(trace: Trace, name: str, handle: TensorBase) -> None:
     if trace.origins.of_join(handle) is not None:
         raise Uncapturable(f"it uses {name} on an array whose storage depends on data")
     if (source := trace.outside.source_of(handle)) is None:

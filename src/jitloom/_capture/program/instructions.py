@@ -17,7 +17,7 @@ from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +44,7 @@ class Edge(NamedTuple):
     """A use of an array, with the record that it had in the capture."""
 
     array: Array
-    record: Record
+    record: GradNode
 
     @property
     def flows(self) -> bool:
@@ -75,7 +75,7 @@ class Step:
     """Each an `Edge`, an `Unread`, a number or None."""
     outputs: list[Array | None]
     site: Site | None
-    records: list[Record] = field(default_factory=list)
+    records: list[GradNode] = field(default_factory=list)
     """Those of the outputs, if the op was taped."""
     starts_history: bool = False
     has_python_gradient: bool = False
@@ -173,7 +173,7 @@ class Gradient:
     targets: list[Edge]
     results: list[Array]
     differentiable: bool
-    witness: Record
+    witness: GradNode
     """Stood for the records that were crossed: if it was freed, so must they be."""
 
 

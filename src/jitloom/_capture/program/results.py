@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import Edge
 from jitloom._capture.program.numbers import Number
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 Recipe: TypeAlias = Any
 """One of the classes here, a `Number`, or the `Source` of something that the caller already had."""
@@ -22,7 +22,7 @@ class Constant:
 
 @dataclass(eq=False)
 class NewHandle:
-    kind: type[Handle]
+    kind: type[TensorBase]
     edge: Edge
     attributes: dict[str, Recipe]
     link: list[Recipe] = field(default_factory=list)

@@ -36,7 +36,7 @@ from jitloom._capture.replay.tape import Tape
 from jitloom._capture.replay.taped import Taped
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.signals import SIGNALS
-from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
 def emit(
@@ -209,7 +209,7 @@ class _Emitter:
         """Of a stage that is not taped, so that whichever needs a record starts a history."""
         self.source.assign([array.name for array in stage.outputs], outputs)
         for array in filter(self.names.has_record, stage.outputs):
-            leaf = self.source.call(stage.leaves.get(array, Record))
+            leaf = self.source.call(stage.leaves.get(array, GradNode))
             self.source.add(f"{array.record_name} = {leaf}")
 
     def _taped_stage(self, stage: Stage, *, is_read: bool) -> None:

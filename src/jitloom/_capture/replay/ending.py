@@ -24,8 +24,8 @@ from jitloom._capture.program.results import (
 from jitloom._capture.replay import support
 from jitloom._capture.replay.naming import Names
 from jitloom._capture.replay.source import ReplaySource
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
 class Rehearsal(NamedTuple):
@@ -57,7 +57,7 @@ class Ending:
             elif self._may_be_unwritten(effect):
                 handle, value = effect.handle.name, self.names.value(effect.edge)
                 record = self._record(effect)
-                is_written = f"{value} is not {handle}._stored or {record} is not {handle}._record"
+                is_written = f"{value} is not {handle}._stored or {record} is not {handle}._grad_fn"
                 with self.source.indented(f"if {is_written}:"):  # on the path that was taken
                     self._rebind(effect)
             else:
@@ -66,12 +66,12 @@ class Ending:
     def result(self) -> str:
         return self._built(self.program.result)
 
-    def rehearsal(self, kind: type[Handle]) -> str:
+    def rehearsal(self, kind: type[TensorBase]) -> str:
         self._attach = None  # or its results would follow the function's own writes
         effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
         return self.source.call(Rehearsal, self.result(), f"[{effects}]")
 
-    def _rehearsed(self, effect: Write | Rebind, kind: type[Handle]) -> str:
+    def _rehearsed(self, effect: Write | Rebind, kind: type[TensorBase]) -> str:
         if isinstance(effect, Rebind):
             owner, key = effect.handle.name, "None"
             value = self._handle(NewHandle(kind, Edge(effect.edge.array, STOPPED), {}))
@@ -93,14 +93,14 @@ class Ending:
 
     def _is_plain_update(self, rebind: Rebind) -> bool:
         """Whether the handle only takes a value, and keeps its record or becomes a new leaf."""
-        is_leaf = self.names.record(rebind.edge) == self.source.call(Record)
+        is_leaf = self.names.record(rebind.edge) == self.source.call(GradNode)
         is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
         return is_plain and (is_leaf or not rebind.has_new_record)
 
     def _update(self, rebind: Rebind) -> None:
         """`_rebind`, less what only a pending value needs. A step does this for each parameter."""
         handle, value = rebind.handle.name, self.names.value(rebind.edge)
-        self.source.add(f"cell = {handle}._cell; cell.value = {value}; cell.version += 1")
+        self.source.add(f"cell = {handle}._storage; cell.value = {value}; cell.version += 1")
         if rebind.has_new_record:
             self.source.add(f"{handle}._start_gradient()")
 
@@ -108,7 +108,7 @@ class Ending:
         return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped
 
     def _record(self, rebind: Rebind) -> str:
-        own = f"{rebind.handle.name}._record"
+        own = f"{rebind.handle.name}._grad_fn"
         return self.names.record(rebind.edge) if rebind.has_new_record else own
 
     def _rebind(self, rebind: Rebind) -> None:

@@ -15,7 +15,7 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, number, record
-from jitloom._engine.tensor.records import STOPPED, Record, taped
+from jitloom._engine.tensor.records import STOPPED, GradNode, taped
 
 
 class _Line(NamedTuple):
@@ -26,7 +26,7 @@ class _Line(NamedTuple):
     operands: list[int]
     parents: list[int | None] | None
     """None if the outputs are not taped."""
-    leaf: type[Record] | None
+    leaf: type[GradNode] | None
     may_be_stopped: bool = False
 
 
@@ -76,15 +76,15 @@ class Script:
         if not flowing and self._tape.arrays.isdisjoint(step.outputs):
             return _Line(call, step.site, slots, None, None)
         if not flowing and len(step.outputs) == 1:
-            leaf = self._stage.leaves.get(step.outputs[0], Record)
+            leaf = self._stage.leaves.get(step.outputs[0], GradNode)
             return _Line(call, step.site, slots, None, leaf)
         pairs = zip(slots, step.operands, strict=True)
         parents = [slot if type(x) is Edge and x in flowing else None for slot, x in pairs]
         return _Line(call, step.site, slots, parents, None, step.may_be_stopped)
 
     def run(
-        self, histories: list[Record], values: list[Any], numbers: list[Any]
-    ) -> tuple[list[Value], list[Record]]:
+        self, histories: list[GradNode], values: list[Any], numbers: list[Any]
+    ) -> tuple[list[Value], list[GradNode]]:
         """The outputs. It empties `values`, so that a flush finds no holder of the rest."""
         device = self._device
         values += [*[number(each, device) for each in numbers], *self._constants]

@@ -26,7 +26,7 @@ from jitloom._capture.program.instructions import (
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.replay.expanding import SizeOf, differentiable
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Stage:
         self.collectives = [step for step in self.steps if step.call.start is not None]
         self.inputs: list[Variable] = [*self.arrays, *self.numbers]
         self.reads = [*self.inputs, *self.sizes]
-        self.leaves: dict[Array | None, type[Record]] = {
+        self.leaves: dict[Array | None, type[GradNode]] = {
             step.outputs[0]: type(step.records[0]) for step in self.steps if step.starts_history
         }
         """The kind of record that each array gets which starts a history."""

@@ -19,10 +19,10 @@ from jitloom._engine.ops.subscripts import WHOLE
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.value import UNCHECKED, Value, record
 from jitloom._engine.tensor.backward import free, propagate
-from jitloom._engine.tensor.handle import Handle, apply
-from jitloom._engine.tensor.records import STOPPED, Record, Tracked
+from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
 
-plain_handle = Handle._of.__func__  # type: ignore[attr-defined]
+plain_handle = TensorBase._of.__func__  # type: ignore[attr-defined]
 _ZEROS = Composite(expanding.zeros)
 
 
@@ -44,7 +44,7 @@ def pass_checks(values: list[Value | None]) -> None:
 
 
 def gradients(
-    seeds: Sequence[tuple[Record, Tracked]],
+    seeds: Sequence[tuple[GradNode, Tracked]],
     targets: Sequence[Tracked],
     *,
     differentiable: bool,
@@ -68,16 +68,16 @@ def gradients(
     return [value for value, _ in results] + [history for _, history in results]
 
 
-def freed() -> Record:
+def freed() -> GradNode:
     """A record that no backward pass may cross."""
-    return Record(None, (), None)
+    return GradNode(None, (), None)
 
 
-def unowned(history: Record) -> Record:
+def unowned(history: GradNode) -> GradNode:
     """For a record that, on some paths, is that of an input."""
     if history.stopped or history.owner() is None:
         return history
-    return Record(lambda grads: grads, (history,), (), (None,))
+    return GradNode(lambda grads: grads, (history,), (), (None,))
 
 
 def new_object(kind: type, items: list[Any] | None, attributes: dict[str, Any]) -> Any:
@@ -103,7 +103,7 @@ def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def rows(stacked: Handle, are_numbers: bool, *first: Handle) -> list[Any]:
+def rows(stacked: TensorBase, are_numbers: bool, *first: TensorBase) -> list[Any]:
     if are_numbers:
         return list(stacked._read().tolist())
     count, *others = stacked._stored.type.shape
@@ -111,7 +111,7 @@ def rows(stacked: Handle, are_numbers: bool, *first: Handle) -> list[Any]:
     return [*first, *[apply(type(stacked), indexing.select, (stacked,), key) for key in keys]]
 
 
-def give_record(handle: Handle, history: Record) -> None:
-    handle._record = history
+def give_record(handle: TensorBase, history: GradNode) -> None:
+    handle._grad_fn = history
     if history is not STOPPED:
         history.owner = ref(handle)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitloom._capture.program.instructions import Array, Edge, Gradient, Moves, Step, walk
 from jitloom._capture.program.program import Program
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 
 
 class _Link(NamedTuple):
@@ -53,7 +53,7 @@ class Tape:
             raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")
 
 
-def _taped_outputs(step: Step) -> Iterator[tuple[Step, Array, Record]]:
+def _taped_outputs(step: Step) -> Iterator[tuple[Step, Array, GradNode]]:
     for output, record in zip(step.outputs, step.records, strict=False):
         if output is not None and not record.stopped:
             yield step, output, record
@@ -77,7 +77,7 @@ def _links_of(instruction: object) -> list[_Link]:
     return []
 
 
-def _is_freed(record: Record) -> bool:
+def _is_freed(record: GradNode) -> bool:
     return record.inputs is None or (type(record.step) is int and record.parents[0].inputs is None)
 
 

@@ -16,7 +16,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops.shapes import identity
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.value import Value, is_virtual, number
-from jitloom._engine.tensor.records import STOPPED, Record, taped
+from jitloom._engine.tensor.records import STOPPED, GradNode, taped
 
 
 @dataclass(slots=True)
@@ -57,14 +57,14 @@ class Taped:
         self._calls: BoundedCache[tuple[int, ...], Call] = BoundedCache(MAX_BINDINGS)
         self._scripts: BoundedCache[tuple[int, ...], Script] = BoundedCache(MAX_BINDINGS)
         self._leaves = [
-            None if array in tape.results else stage.leaves.get(array, Record)
+            None if array in tape.results else stage.leaves.get(array, GradNode)
             for array in stage.outputs
         ]
         """For each output that starts a history of its own, the kind of its record."""
 
     def run(
         self,
-        histories: list[Record],
+        histories: list[GradNode],
         values: list[Value],
         numbers: list[Any],
         sizes: tuple[int, ...],
@@ -78,12 +78,12 @@ class Taped:
             histories += [STOPPED] * len(numbers)
         call = self._calls.get(sizes) or self._whole_call(sizes)
         if len(outputs) == 1:
-            return [outputs[0], Record(call, histories, values, outputs)]
+            return [outputs[0], GradNode(call, histories, values, outputs)]
         found: list[Any] = outputs.copy()
         for position, leaf in enumerate(self._leaves):
             # Each output has a step of its own, so that freeing one leaves the others whole.
-            step = leaf() if leaf else Record(call, histories, values, outputs)
-            found.append(step if leaf else Record(position, (step,)))
+            step = leaf() if leaf else GradNode(call, histories, values, outputs)
+            found.append(step if leaf else GradNode(position, (step,)))
         return found
 
     def _whole_call(self, sizes: tuple[int, ...]) -> Call:
@@ -92,7 +92,7 @@ class Taped:
 
     def _op_by_op(
         self,
-        histories: list[Record],
+        histories: list[GradNode],
         values: list[Value],
         numbers: list[Any],
         sizes: tuple[int, ...],
@@ -110,5 +110,5 @@ class Taped:
                 records[n] = records[n] if leaf else self._sensed(outputs[n], records[n])
         return [*outputs, *records]
 
-    def _sensed(self, value: Value, history: Record) -> Record:
+    def _sensed(self, value: Value, history: GradNode) -> GradNode:
         return taped(call_for(self._identity, (value.type,), ()), [history], [value], [value])[0]

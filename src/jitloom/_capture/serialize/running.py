@@ -9,9 +9,9 @@ from jitloom._capture.program.numbers import FUNCTIONS
 from jitloom._capture.serialize.reading import SavedProgram
 from jitloom._engine.ops.shapes import identity
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import Handle, apply, fresh_leaf
+from jitloom._engine.tensor.handle import TensorBase, apply, fresh_leaf
 from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 WHO = "The saved function"
 MAX_BITS = 4096
@@ -19,8 +19,8 @@ MAX_BITS = 4096
 
 def run(
     program: SavedProgram,
-    kind: type[Handle],
-    weights: Sequence[Handle],
+    kind: type[TensorBase],
+    weights: Sequence[TensorBase],
     args: Sequence[Any],
     keywords: Mapping[str, Any],
     rows: Any = None,
@@ -107,7 +107,7 @@ def _check_distinct(program: SavedProgram, variables: list[Any]) -> None:
     """The function was saved for inputs that are distinct, so a write to one reaches no other."""
     if not program.effects and not program.is_for_distinct_arrays:
         return
-    inputs = [each for each in variables if isinstance(each, Handle)]
+    inputs = [each for each in variables if isinstance(each, TensorBase)]
     for target, _, _ in program.effects:
         if sum(each is variables[target] for each in inputs) > 1:
             raise ValueError(f"{WHO} changes an array in place, which it must not be given twice.")
@@ -115,12 +115,14 @@ def _check_distinct(program: SavedProgram, variables: list[Any]) -> None:
         raise ValueError(f"{WHO} tells its arrays apart, so none may be given twice.")
 
 
-def _value(operand: Any, kind: type[Handle], variables: list[Any]) -> Any:
+def _value(operand: Any, kind: type[TensorBase], variables: list[Any]) -> Any:
     how, content = operand
     if how == "value":
         return content
     value = variables[content]
-    return kind._of(value._cell.value, STOPPED) if how == "stopped" and value is not None else value
+    return (
+        kind._of(value._storage.value, STOPPED) if how == "stopped" and value is not None else value
+    )
 
 
 def _calculated(name: str, operands: list[Any]) -> Any:
@@ -130,7 +132,7 @@ def _calculated(name: str, operands: list[Any]) -> Any:
     return FUNCTIONS[name](*operands)
 
 
-def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
+def _run_block(block: Any, kind: type[TensorBase], variables: list[Any]) -> None:
     for instruction in block:
         match instruction:
             case "stage", op, inputs, sizes, outputs, flows:
@@ -141,7 +143,7 @@ def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
                 for n, parents in flows:
                     variables[n] = _stopped_as_saved(variables[n], parents, variables)
                 if len(outputs) > 1:  # together, or each later read would compute the stage again
-                    UPKEEP.settle()
+                    LIVE_TENSORS.flush_all()
             case "calculate", name, operands, target:
                 values = [_value(each, kind, variables) for each in operands]
                 variables[target] = _calculated(name, values)
@@ -166,18 +168,18 @@ def _run_block(block: Any, kind: type[Handle], variables: list[Any]) -> None:
                     _run_block(body, kind, variables)
 
 
-def _stopped_as_saved(output: Handle, parents: Any, variables: list[Any]) -> Handle:
+def _stopped_as_saved(output: TensorBase, parents: Any, variables: list[Any]) -> TensorBase:
     """A stage is one op, so the engine gives every output a gradient if any input has one."""
     value, history = output._tracked()
     if parents is None:
         return output._of(value, fresh_leaf(value.type.dtype)) if history.stopped else output
-    if history.stopped or any(not variables[n]._record.stopped for n in parents):
+    if history.stopped or any(not variables[n]._grad_fn.stopped for n in parents):
         return output
     return output._of(value, STOPPED)
 
 
 class _Results:
-    def __init__(self, kind: type[Handle], rows: Any, variables: list[Any]) -> None:
+    def __init__(self, kind: type[TensorBase], rows: Any, variables: list[Any]) -> None:
         self.kind, self.rows, self.variables = kind, rows, variables
         self.shared: dict[int, Any] = {}
 

@@ -9,7 +9,7 @@ from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.serialize.container import Arrays
 from jitloom._engine.runtime.transfer import to_numpy
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 
 class Weights:
@@ -20,10 +20,10 @@ class Weights:
         self._of_module = {id(x): (name, is_trained) for name, (x, is_trained) in named.items()}
         self._constants = 0
 
-    def add(self, handle: Handle, description: str) -> dict[str, Any]:
+    def add(self, handle: TensorBase, description: str) -> dict[str, Any]:
         """Gives its entry. One that the module does not hold is named for how it was reached."""
         name, is_trained = self._of_module.get(
-            id(handle), (description, not handle._record.stopped)
+            id(handle), (description, not handle._grad_fn.stopped)
         )
         name = self._free_name(name)
         self.arrays[name] = handle._read()

@@ -7,12 +7,12 @@ from typing import TypeAlias
 from weakref import ref
 
 from jitloom._capture.program.numbers import Number
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 Terms: TypeAlias = "tuple[tuple[Number, bool], ...] | None"
 """The outcomes under which two handles are one. None if that is not known, as in a loop."""
 
-_Link: TypeAlias = tuple[Callable[[], Handle | None], Terms]
+_Link: TypeAlias = tuple[Callable[[], TensorBase | None], Terms]
 
 
 def _both(a: Terms, b: Terms) -> Terms:
@@ -25,12 +25,12 @@ class Aliases:
         """By the identity of a handle that a join has made, those that it may be."""
         self._joins: dict[int, list[_Link]] = {}
         """The inverse."""
-        self._unreal: dict[int, Handle] = {}
-        self._kept: list[Handle] = []
-        self._owners: dict[int, Callable[[], Handle | None]] = {}
+        self._unreal: dict[int, TensorBase] = {}
+        self._kept: list[TensorBase] = []
+        self._owners: dict[int, Callable[[], TensorBase | None]] = {}
         """Handles are held weakly, so these tell whether an identity is still the same one's."""
 
-    def link(self, joined: Handle, source: Handle, terms: Terms, *, is_real: bool) -> None:
+    def link(self, joined: TensorBase, source: TensorBase, terms: Terms, *, is_real: bool) -> None:
         """A source that is not real, from a round that was only tried, is never written."""
         if not is_real:
             self._unreal[id(source)] = source
@@ -40,24 +40,26 @@ class Aliases:
             self._add(self._sources, joined, each, _both(terms, more))
             self._add(self._joins, each, joined, _both(terms, more))
 
-    def keep(self, source: Handle) -> None:
+    def keep(self, source: TensorBase) -> None:
         """For one that shares its elements, where a write shows though no name is left for it."""
         self._kept.append(source)
 
-    def _add(self, table: dict[int, list[_Link]], own: Handle, other: Handle, terms: Terms) -> None:
+    def _add(
+        self, table: dict[int, list[_Link]], own: TensorBase, other: TensorBase, terms: Terms
+    ) -> None:
         if not self.has_links(own):
             self._owners[id(own)] = ref(own)
             self._sources[id(own)], self._joins[id(own)] = [], []
         table[id(own)].append((ref(other), terms))
 
-    def is_joined(self, handle: Handle) -> bool:
+    def is_joined(self, handle: TensorBase) -> bool:
         return any(self._living(self._sources, handle))
 
-    def has_links(self, handle: Handle) -> bool:
+    def has_links(self, handle: TensorBase) -> bool:
         owner = self._owners.get(id(handle))
         return owner is not None and owner() is handle
 
-    def others(self, handle: Handle) -> list[tuple[Handle, Terms]]:
+    def others(self, handle: TensorBase) -> list[tuple[TensorBase, Terms]]:
         """The handles that `handle` may be."""
         found = list(self._living(self._sources, handle))
         for source, terms in [(handle, ()), *found]:
@@ -66,8 +68,8 @@ class Aliases:
         return [(each, terms) for each, terms in found if id(each) not in self._unreal]
 
     def _living(
-        self, table: dict[int, list[_Link]], handle: Handle
-    ) -> Iterator[tuple[Handle, Terms]]:
+        self, table: dict[int, list[_Link]], handle: TensorBase
+    ) -> Iterator[tuple[TensorBase, Terms]]:
         for reference, terms in table[id(handle)] if self.has_links(handle) else ():
             if (other := reference()) is not None:
                 yield other, terms

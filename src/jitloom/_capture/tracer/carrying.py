@@ -20,9 +20,9 @@ from jitloom._capture.tracer.sides import (
     translated,
 )
 from jitloom._capture.tracer.values import LOST, Scope, Union
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
 class _TooNarrowError(Exception):
@@ -48,7 +48,7 @@ class _BackEdge:
         self.head, self.end, self.carried = head, end, carried
         self.trace = head.trace
         self.moves: list[Move] = []
-        self.parents: list[tuple[Record, Record]] = []
+        self.parents: list[tuple[GradNode, GradNode]] = []
         """Each carried record, with the parent that it gains if the way back is found."""
         self.replaced: dict[int, Any] = {}
         """By the identity of an object that a join has made, what the round leaves in its place."""
@@ -57,7 +57,7 @@ class _BackEdge:
     def run(self) -> None:
         places = [place for place, _ in self.end.changes.values()]
         self._places([p for p in places if type(p) is Scope])
-        self._places([p for p in places if not isinstance(p, Handle | Record | Scope)])
+        self._places([p for p in places if not isinstance(p, TensorBase | GradNode | Scope)])
         for handle in changed_handles(places, (self.head, self.end)):
             if id(handle) not in self.replaced:
                 self._array(handle, handle)
@@ -105,7 +105,7 @@ class _BackEdge:
             _require(self.replaced[id(a)] is b)
             return
         self.replaced[id(a)] = b
-        if isinstance(a, Handle):
+        if isinstance(a, TensorBase):
             self._array(a, b)
             origins = self.trace.origins
             if (origin := origins.of_join(a)) is not None:
@@ -133,9 +133,9 @@ class _BackEdge:
                 self._value(a.options[n], option, (*path, n))
         self.moves.append(Move(a.selector, translated(self.end, b, table)))
 
-    def _array(self, a: Handle, b: Handle) -> None:
-        _require(id(a._cell) in self.carried.arrays and self.head.form(a) == self.end.form(b))
-        value, array, record, extents = self.carried.arrays[id(a._cell)]
+    def _array(self, a: TensorBase, b: TensorBase) -> None:
+        _require(id(a._storage) in self.carried.arrays and self.head.form(a) == self.end.form(b))
+        value, array, record, extents = self.carried.arrays[id(a._storage)]
         (old, old_record), (new, new_record) = self.head.tracked(a), self.end.tracked(b)
         _require(old is value)
         if record is None:

@@ -111,7 +111,7 @@ def _write(change: _Change, recipes: Recipes) -> Write:
 
 def _rebind(trace: Trace, start: Proxied) -> Rebind | None:
     proxy, source = start.proxy, start.source
-    if proxy._cell is not start.cell:
+    if proxy._storage is not start.cell:
         raise Uncapturable(f"it gives {source.description} other storage")
     if start.record.hook is not None:
         raise Uncapturable(f"it gives {source.description} a hook")

@@ -12,7 +12,7 @@ from jitloom._capture.program.numbers import is_number
 from jitloom._capture.tracer.doubts import Spoiled
 from jitloom._capture.tracer.journal import Changes
 from jitloom._capture.tracer.values import Stacked, is_written_in_python
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import Tracked
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Side:
         found = self.changes.get(id(place))
         return self.trace.journal.state_of(place) if found is None else found[1]
 
-    def tracked(self, handle: Handle) -> Tracked:
+    def tracked(self, handle: TensorBase) -> Tracked:
         if not self.trace.front_end.is_view(handle):
             state = self.state(handle)
             return state.value, state.record
@@ -73,7 +73,7 @@ class Side:
 
     def form(self, value: Any) -> Any:
         """Equal for values that can be joined."""
-        if isinstance(value, Handle):
+        if isinstance(value, TensorBase):
             state, front_end = self.state(value), self.trace.front_end
             type = state.value.type
             return front_end.handle, type.dtype, len(type.shape), front_end.form(state.structure)
@@ -87,12 +87,12 @@ class Side:
 
 
 def _key_form(key: Any) -> Hashable:
-    return id(key) if isinstance(key, Handle) else key
+    return id(key) if isinstance(key, TensorBase) else key
 
 
 def is_record(kind: type) -> bool:
     """Whether its instances are nothing but their attributes, and belong to the user."""
-    if kind is object or issubclass(kind, Handle):
+    if kind is object or issubclass(kind, TensorBase):
         return False
     return all(
         is_written_in_python(base) and not f"{base.__module__}.".startswith(_NOT_RECORDS)

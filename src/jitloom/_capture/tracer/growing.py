@@ -12,7 +12,7 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import creation, joining
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom._engine.tensor.handle import Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.records import STOPPED
 
 if TYPE_CHECKING:
@@ -96,28 +96,28 @@ def _kind(side: Side, item: Any) -> _Kind | None:
     if type(item) is Stacked:
         whole = side.state(item.handle).value.type
         return _Kind(whole.shape[1:], whole.dtype, item.are_numbers)
-    if isinstance(item, Handle):
+    if isinstance(item, TensorBase):
         own = side.state(item).value.type
         return _Kind(own.shape, own.dtype, is_number=False)
     return None
 
 
-def _full(trace: Trace, number: Any, shape: tuple[Any, ...], dtype: DType) -> Handle:
+def _full(trace: Trace, number: Any, shape: tuple[Any, ...], dtype: DType) -> TensorBase:
     kind = trace.front_end.handle
-    made: Handle = apply(kind, creation.full, (number,), (("shape", shape), ("dtype", dtype)))
-    made._record = STOPPED
+    made: TensorBase = apply(kind, creation.full, (number,), (("shape", shape), ("dtype", dtype)))
+    made._grad_fn = STOPPED
     return made
 
 
-def _row(trace: Trace, item: Any, dtype: DType) -> Handle:
+def _row(trace: Trace, item: Any, dtype: DType) -> TensorBase:
     if is_number(item):
         return _full(trace, item, (1,), dtype)
     trace.touch_handle(item)
-    row: Handle = apply(trace.front_end.handle, joining.stack, (item,), (("axis", 0),))
+    row: TensorBase = apply(trace.front_end.handle, joining.stack, (item,), (("axis", 0),))
     trace.in_place.freeze(item)
     return row
 
 
-def _joined(trace: Trace, rows: list[Handle]) -> Handle:
-    whole: Handle = apply(trace.front_end.handle, joining.concat, rows, (("axis", 0),))
+def _joined(trace: Trace, rows: list[TensorBase]) -> TensorBase:
+    whole: TensorBase = apply(trace.front_end.handle, joining.concat, rows, (("axis", 0),))
     return whole

@@ -11,8 +11,8 @@ from jitloom._capture.tracer.aliases import Terms
 from jitloom._capture.tracer.control import branch
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import STOPPED, GradNode
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 class InPlace:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._front_end, self._aliases = trace, trace.front_end, trace.aliases
-        self._frozen: dict[int, Handle] = {}
-        self.listed: list[Handle] = []
+        self._frozen: dict[int, TensorBase] = {}
+        self.listed: list[TensorBase] = []
         """The arrays of which a list whose length depends on data would give out a copy."""
         self._up_to_date: set[int] = set()
         """While a change is being passed on, the handles that it has come through."""
 
-    def freeze(self, handle: Handle) -> None:
+    def freeze(self, handle: TensorBase) -> None:
         """For an item of a list whose length depends on data, which holds only a copy of it."""
         self._frozen[id(handle)] = handle
 
     @contextmanager
-    def changing(self, handles: Iterable[Handle]) -> Iterator[None]:
+    def changing(self, handles: Iterable[TensorBase]) -> Iterator[None]:
         """Around code that may change these handles, and so those that share their elements."""
         families = [self._trace.touch_handle(handle) for handle in handles]
         watched = [
@@ -41,13 +41,13 @@ class InPlace:
             if any(self._aliases.has_links(each) or id(each) in self._frozen for each in family)
         ]
         is_partly_stopped = self._trace.recorder.is_partly_stopped
-        undecided = [x for family in families for x in family if is_partly_stopped(x._record)]
+        undecided = [x for family in families for x in family if is_partly_stopped(x._grad_fn)]
         yield
         # Where gradients come unasked, a stopped array stays so whatever it is assigned.
         for each in undecided if self._front_end.tracks_by_default else ():
-            if not self._trace.recorder.may_be_stopped(each._record):
+            if not self._trace.recorder.may_be_stopped(each._grad_fn):
                 raise Uncapturable("it assigns to an array that is stopped on some paths only")
-        changed: dict[int, Handle] = {}
+        changed: dict[int, TensorBase] = {}
         for family in watched:
             written = {id(each) for each, before in family if each._stored is not before}
             for each, _ in family:  # a view's own value is not renewed until it is read
@@ -56,7 +56,7 @@ class InPlace:
         for handle in changed.values():
             self._pass_on(handle)
 
-    def check_written_through(self, handle: Handle) -> None:
+    def check_written_through(self, handle: TensorBase) -> None:
         """A write to a row reaches its parent, but not a write to what stands for the row."""
         front_end, journal = self._front_end, self._trace.journal
         for other, _ in (
@@ -67,7 +67,7 @@ class InPlace:
             journal.touch(other)
             front_end.count_writes(other, [journal.state_of(x).writes for x in (other, handle)])
 
-    def _pass_on(self, handle: Handle) -> None:
+    def _pass_on(self, handle: TensorBase) -> None:
         if id(handle) in self._frozen:
             raise Uncapturable("it changes an array that is in a list whose length depends on data")
         if id(handle) in self._up_to_date:
@@ -83,7 +83,7 @@ class InPlace:
         finally:
             self._up_to_date = before
 
-    def _tell(self, other: Handle, terms: Terms, changed: Handle) -> None:
+    def _tell(self, other: TensorBase, terms: Terms, changed: TensorBase) -> None:
         recorder = self._trace.recorder
         if terms is None:
             self._give(other, recorder.unknown(other._stored.type), STOPPED)
@@ -94,10 +94,10 @@ class InPlace:
             are_one = recorder.calculate("both", are_one, term)
         branch(self._trace, are_one, partial(self._copy, other, changed), lambda: None)
 
-    def _copy(self, target: Handle, source: Handle) -> None:
+    def _copy(self, target: TensorBase, source: TensorBase) -> None:
         self._give(target, *source._tracked())
 
-    def _give(self, handle: Handle, value: Value, record: Record) -> None:
+    def _give(self, handle: TensorBase, value: Value, record: GradNode) -> None:
         with self.changing([handle]):
             if self._front_end.is_view(handle):
                 handle._rebind(value, record)

@@ -27,9 +27,9 @@ from jitloom._capture.tracer.sides import (
 )
 from jitloom._capture.tracer.values import LOST, MISSING, Scope, Union, is_constant
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Record, Tracked
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -59,7 +59,7 @@ class Join:
         first, second = self.sides
         places = [place for place, _ in (first.changes | second.changes).values()]
         value = self.value(first.value, second.value, ())
-        others = [(p, self._place(p)) for p in places if not isinstance(p, Handle | Record)]
+        others = [(p, self._place(p)) for p in places if not isinstance(p, TensorBase | GradNode)]
         handles = [(h, self._in_place(h)) for h in changed_handles(places, self.sides)]
         for side, moves in zip(self.sides, self.moves, strict=True):
             if moves:
@@ -89,7 +89,7 @@ class Join:
         if is_number(like):
             return self._number(a, b, path)
         if (id(a), id(b)) not in self._made:
-            made = self._handle(a, b) if isinstance(like, Handle) else self._parts(a, b, path)
+            made = self._handle(a, b) if isinstance(like, TensorBase) else self._parts(a, b, path)
             self._made[id(a), id(b)] = made, a, b
         made = self._made[id(a), id(b)][0]
         if self.carried is not None and not is_constant(made):
@@ -173,14 +173,16 @@ class Join:
     def _code(self, side: Side, value: Any, table: dict[int, int]) -> Any:
         return _IRRELEVANT if value is _IRRELEVANT else translated(side, value, table)
 
-    def _handle(self, a: Any, b: Any) -> Handle:
+    def _handle(self, a: Any, b: Any) -> TensorBase:
         first = None if a is _IRRELEVANT else self.sides[0].tracked(a)
         second = None if b is _IRRELEVANT else self.sides[1].tracked(b)
         joined = self._array(first, second)
         assert joined.record is not None
-        made: Handle = self.trace.born(self.trace.front_end.handle._of(joined.value, joined.record))
+        made: TensorBase = self.trace.born(
+            self.trace.front_end.handle._of(joined.value, joined.record)
+        )
         if self.carried is not None:
-            self.carried.arrays[id(made._cell)] = joined
+            self.carried.arrays[id(made._storage)] = joined
         structures = [side.state(source).structure for side, source in self._relevant(a, b)]
         self.trace.front_end.take_form(made, structures)
         self._join_origins(made, a, b)
@@ -191,7 +193,7 @@ class Join:
                 self.trace.aliases.keep(source)
         return made
 
-    def _join_origins(self, made: Handle, a: Any, b: Any) -> None:
+    def _join_origins(self, made: TensorBase, a: Any, b: Any) -> None:
         origins = self.trace.origins
         b = b if self.carried is None else _IRRELEVANT  # it comes by the back edge
         codes: list[Any] = [x if x is _IRRELEVANT else origins.of(x) for x in (a, b)]
@@ -199,7 +201,7 @@ class Join:
         self._move(origin, *codes)
         origins.joined(made, origin, [each for each in codes if each is not _IRRELEVANT])
 
-    def _is_real(self, side: Side, handle: Handle) -> bool:
+    def _is_real(self, side: Side, handle: TensorBase) -> bool:
         """A loop's handles are not, if they stem from a round that was only tried."""
         if self.carried is None:
             return True
@@ -207,13 +209,13 @@ class Join:
         is_from_an_earlier_join = side is self.sides[0] and id(handle) in self.carried.paths
         return not (is_from_the_round or is_from_an_earlier_join)
 
-    def _in_place(self, handle: Handle) -> Tracked:
+    def _in_place(self, handle: TensorBase) -> Tracked:
         a, b = [side.tracked(handle) for side in self.sides]
         if self.sides[0].form(handle) != self.sides[1].form(handle):
             raise Uncapturable("an array is given another dtype or rank in place, on one path")
         joined = self._array(a, b, keeps_record=a[1] is b[1])
         if self.carried is not None:
-            self.carried.arrays[id(handle._cell)] = joined
+            self.carried.arrays[id(handle._storage)] = joined
         return joined.value, joined.record or a[1]
 
     def _array(

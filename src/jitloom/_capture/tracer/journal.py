@@ -13,25 +13,25 @@ from weakref import ref
 from jitloom._capture.front_end import FrontEnd, Writes
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT, modes
-from jitloom._engine.tensor.records import Record
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.storage import Storage
 
 T = TypeVar("T")
 
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
 """By the identity of a place: the place, and a state of it."""
 
-_VALUE = Cell.__dict__["value"]
+_VALUE = Storage.__dict__["value"]
 
 
 class HandleState(NamedTuple):
-    cell: Cell
+    cell: Storage
     cell_kind: type
     value: Value
     version: int
-    record: Record
+    record: GradNode
     is_stopped: bool
     structure: dict[str, Any]
 
@@ -73,13 +73,13 @@ class Journal:
         """Whatever is not listed is older than every region. Handles are held weakly."""
 
     def born(self, obj: T, *, is_old: bool = False) -> T:
-        held = ref(obj) if isinstance(obj, Handle) else obj
+        held = ref(obj) if isinstance(obj, TensorBase) else obj
         self._births[id(obj)] = held, 0 if is_old else self._tick()
         return obj
 
     def birth(self, obj: Any) -> int | None:
         held, tick = self._births.get(id(obj), (None, None))
-        if isinstance(obj, Handle) and isinstance(held, ref):  # an identity may be used again
+        if isinstance(obj, TensorBase) and isinstance(held, ref):  # an identity may be used again
             held = held()
         return tick if held is obj else None
 
@@ -129,10 +129,10 @@ class Journal:
         self._restore(place, state)
 
     def state_of(self, place: Any) -> Any:
-        if isinstance(place, Handle):
-            if not hasattr(place._cell, "version"):  # a complex one keeps its state in its parts
+        if isinstance(place, TensorBase):
+            if not hasattr(place._storage, "version"):  # a complex one keeps its state in its parts
                 raise Uncapturable("it works on an array of a kind that is not supported")
-            cell, record, own = place._cell, place._record, vars(place)
+            cell, record, own = place._storage, place._grad_fn, vars(place)
             structure = {name: own[name] for name in self.front_end.structure if name in own}
             value = _VALUE.__get__(cell)
             return HandleState(
@@ -147,12 +147,12 @@ class Journal:
         return slots_of(place)
 
     def _restore(self, place: Any, state: Any) -> None:
-        if isinstance(place, Handle):
-            place._cell, place._record = state.cell, state.record
+        if isinstance(place, TensorBase):
+            place._storage, place._grad_fn = state.cell, state.record
             state.cell.__class__, state.cell.version = state.cell_kind, state.version
             _VALUE.__set__(state.cell, state.value)
             state.record.stopped = state.is_stopped
-            for name in self.front_end.structure - {"_family"}:  # a path's views outlive it
+            for name in self.front_end.structure - {"_alias_set"}:  # a path's views outlive it
                 vars(place).pop(name, None)
             vars(place).update(state.structure)
         elif isinstance(place, list):

@@ -11,9 +11,9 @@ from numpy.lib.array_utils import byte_bounds
 from jitloom._capture.program.guards import Guards, listed
 from jitloom._capture.program.results import Rebind, Write
 from jitloom._capture.tracer.trace import Trace
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import STOPPED, Record, ancestry
-from jitloom._engine.tensor.storage import BorrowedCell, Cell
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
+from jitloom._engine.tensor.storage import BorrowedCell, Storage
 
 
 def guard_classes(trace: Trace) -> None:
@@ -47,7 +47,7 @@ def guard_histories(trace: Trace) -> None:
                 )
 
 
-def _ends_a_pass(record: Record, targets: tuple[Record, ...] | None) -> bool:
+def _ends_a_pass(record: GradNode, targets: tuple[GradNode, ...] | None) -> bool:
     """Whether a backward pass that reaches `record` has nothing to do behind it."""
     if record.hook is not None:
         return False
@@ -58,7 +58,9 @@ def _ends_a_pass(record: Record, targets: tuple[Record, ...] | None) -> bool:
 
 
 def compares_arrays(trace: Trace) -> bool:
-    return bool(trace.recorder.passes) or any(issubclass(x, Handle) for x in trace.outside.compared)
+    return bool(trace.recorder.passes) or any(
+        issubclass(x, TensorBase) for x in trace.outside.compared
+    )
 
 
 def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write]) -> None:
@@ -76,7 +78,7 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
     kinds = {
         source: type(real)
         for real, source in outside.objects()
-        if not isinstance(real, Handle | FunctionType | ModuleType | MethodType)
+        if not isinstance(real, TensorBase | FunctionType | ModuleType | MethodType)
     }
     assigned = {kinds[write.owner] for write in writes if write.owner in kinds}
     chosen = [each for each, kind in kinds.items() if kind in outside.compared | assigned]
@@ -90,12 +92,12 @@ def _require_own_memory(guards: Guards, written: str, read: str, uploads: str) -
     reason = "two of the arrays that it uses share their elements"
     guards.run(f"written = [{written}]", reason)
     guards.require(f"len(set(written).difference([{read}])) == len(written)", reason)
-    is_plain = guards.constant(frozenset([Cell]).issuperset)
+    is_plain = guards.constant(frozenset([Storage]).issuperset)
     is_apart = f"{guards.constant(_is_writable_alone)}(written, [{read}], [{uploads}])"
     guards.require(f"{is_plain}(map(type, written)) or {is_apart}", reason)
 
 
-def _is_writable_alone(written: list[Cell], read: list[Cell], uploads: list[Any]) -> bool:
+def _is_writable_alone(written: list[Storage], read: list[Storage], uploads: list[Any]) -> bool:
     """Different cells share bytes only if they borrow them."""
     targets = [cell.shared for cell in written if type(cell) is BorrowedCell]
     others = [*uploads, *[cell.shared for cell in read if isinstance(cell, BorrowedCell)]]

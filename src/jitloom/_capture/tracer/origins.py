@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from weakref import ref
 
 from jitloom._capture.program.numbers import Host, Number
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -22,17 +22,17 @@ class Origins:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._of: dict[int, tuple[Callable[[], Handle | None], Host]] = {}
-        self._handles: dict[int, Callable[[], Handle | None]] = {}
-        self._kept: list[Handle] = []
+        self._of: dict[int, tuple[Callable[[], TensorBase | None], Host]] = {}
+        self._handles: dict[int, Callable[[], TensorBase | None]] = {}
+        self._kept: list[TensorBase] = []
         self._feeds: dict[Number, list[tuple[Host, int | None]]] = defaultdict(list)
         """What may be moved to each; with the start of the round, if by a loop's back edge."""
 
-    def of_join(self, handle: Handle) -> Number | None:
+    def of_join(self, handle: TensorBase) -> Number | None:
         reference, origin = self._of.get(id(handle), (None, None))
         return origin if reference and reference() is handle and type(origin) is Number else None
 
-    def of(self, handle: Handle) -> Host:
+    def of(self, handle: TensorBase) -> Host:
         reference, origin = self._of.get(id(handle), (None, UNKNOWN))
         if reference is None or reference() is not handle:
             origin = self._trace.journal.birth(handle) or -1 - len(self._handles)
@@ -41,18 +41,18 @@ class Origins:
             self._kept.append(handle)  # what it shares its elements with may be given out
         return origin
 
-    def joined(self, handle: Handle, origin: Number, sources: list[Host]) -> None:
+    def joined(self, handle: TensorBase, origin: Number, sources: list[Host]) -> None:
         self._of[id(handle)] = ref(handle), origin
         self._feeds[origin] += [(each, None) for each in sources]
 
-    def carried(self, origin: Number, source: Handle, round_start: int) -> Host:
+    def carried(self, origin: Number, source: TensorBase, round_start: int) -> Host:
         """What the back edge of a loop moves to `origin`."""
         code, calculate = self.of(source), self._trace.recorder.calculate
         self._feeds[origin].append((code, round_start))
         moved: Host = calculate("mul", code, calculate("le", code, round_start))
         return moved
 
-    def handle(self, code: int) -> Handle | None:
+    def handle(self, code: int) -> TensorBase | None:
         return self._handles[code]()
 
     def possible(self, origin: Number) -> tuple[set[int], set[int]]:

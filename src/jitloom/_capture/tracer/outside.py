@@ -32,7 +32,7 @@ from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.generator import Generator
-from jitloom._engine.tensor.handle import Handle, fresh_leaf
+from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 
 T = TypeVar("T")
 
@@ -135,7 +135,7 @@ class Outside:
 
     def _take_parts(self, value: Any, source: Source) -> Any:
         kind = type(value)
-        if issubclass(kind, Handle):
+        if issubclass(kind, TensorBase):
             self.proxies.append(proxied(self, value, source))
             return self._register(value, self.proxies[-1].proxy, source)
         if issubclass(kind, tuple):
@@ -177,7 +177,7 @@ class Outside:
         fetched = self.guards.fetch(source, name, f"{source.name}.{name}", part)
         return self.take(getattr(owner, name), fetched)
 
-    def uploaded(self, convert: Any, array: Any, *settings: Any) -> Handle | None:
+    def uploaded(self, convert: Any, array: Any, *settings: Any) -> TensorBase | None:
         """`convert(array, *settings)`, made in each call, if `array` is NumPy's and outside."""
         if type(array) is not np.ndarray or (source := self.source_of(array)) is None:
             return None
@@ -187,8 +187,8 @@ class Outside:
         fetched = self.guards.fetch(source, ("uploaded", *settings), code, source.description)
         with reporting_to(None):
             real = convert(array, *settings)
-        value = self.take(real, fetched)._cell.value
-        kind: type[Handle] = type(real)
+        value = self.take(real, fetched)._storage.value
+        kind: type[TensorBase] = type(real)
         return self.journal.born(kind._of(value, fresh_leaf(value.type.dtype)))
 
     def namespace(self, obj: Any) -> OutsideDict:

@@ -13,9 +13,9 @@ from jitloom._capture.tracer.recorder import opaque_history
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import STOPPED, Record
-from jitloom._engine.tensor.storage import Cell
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.storage import Storage
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.outside import Outside
@@ -24,16 +24,16 @@ if TYPE_CHECKING:
 class Proxied(NamedTuple):
     """A proxy, with the state that it began in."""
 
-    proxy: Handle
-    real: Handle
+    proxy: TensorBase
+    real: TensorBase
     source: Source
-    cell: Cell
+    cell: Storage
     value: Value
-    record: Record
+    record: GradNode
     was_stopped: bool
 
 
-def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
+def proxied(outside: Outside, real: TensorBase, source: Source) -> Proxied:
     name, what = source.name, source.description
     try:
         with reporting_to(None):  # a view may take its steps only now, outside the program
@@ -44,7 +44,7 @@ def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
     type = array_type(shape, value.type.dtype, value.type.weak)
     stand_in, array = outside.recorder.placeholder(type)
     outside.guards.run(
-        f"{array.name} = {name}._cell.value; {array.record_name} = {name}._record",
+        f"{array.name} = {name}._storage.value; {array.record_name} = {name}._grad_fn",
         f"{what} has changed",
     )
     _guard_type(outside, array, source)
@@ -53,15 +53,15 @@ def proxied(outside: Outside, real: Handle, source: Source) -> Proxied:
     outside.arrays[source] = Edge(array, history)
 
     proxy = object.__new__(real.__class__)
-    proxy._cell, proxy._record = Cell(), history
-    proxy._cell.value, proxy._cell.version = stand_in, 0
-    Handle._rebind(proxy, stand_in, history)
-    proxy._cell.version = 0
+    proxy._storage, proxy._grad_fn = Storage(), history
+    proxy._storage.value, proxy._storage.version = stand_in, 0
+    TensorBase._rebind(proxy, stand_in, history)
+    proxy._storage.version = 0
     _copy_traits(outside, real, source, proxy)
-    return Proxied(proxy, real, source, proxy._cell, stand_in, history, history.stopped)
+    return Proxied(proxy, real, source, proxy._storage, stand_in, history, history.stopped)
 
 
-def _extent(outside: Outside, real: Handle, source: Source, axis: int, size: int) -> Any:
+def _extent(outside: Outside, real: TensorBase, source: Source, axis: int, size: int) -> Any:
     policy = outside.policy
     has_changed = outside.experience.has_changed((*source.path, ("extent", axis)), size)
     if policy.nature is None:
@@ -97,21 +97,21 @@ def _guard_type(outside: Outside, array: Array, source: Source) -> None:
         outside.numbers[extent] = size
 
 
-def _history(outside: Outside, record: Record, array: Array, what: str) -> Record:
+def _history(outside: Outside, record: GradNode, array: Array, what: str) -> GradNode:
     guards, tracks_by_default = outside.guards, outside.front_end.tracks_by_default
     if outside.policy.is_for_saving:  # whoever loads it decides what is trained
-        return Record() if tracks_by_default else opaque_history()
+        return GradNode() if tracks_by_default else opaque_history()
     changed = f"whether {what} has a gradient has changed"
     guards.require(f"{array.record_name}.stopped is {record.stopped}", changed)
     if record.stopped:
         return STOPPED
     if tracks_by_default:
-        return Record()
+        return GradNode()
     guards.require(f"type({array.record_name}) is {guards.constant(type(record))}", changed)
-    return opaque_history() if type(record) is Record else type(record)()
+    return opaque_history() if type(record) is GradNode else type(record)()
 
 
-def _copy_traits(outside: Outside, real: Handle, source: Source, proxy: Handle) -> None:
+def _copy_traits(outside: Outside, real: TensorBase, source: Source, proxy: TensorBase) -> None:
     if (traits := outside.front_end.traits) is None:
         return
     constant, what = outside.guards.constant, f"the layout or device of {source.description}"

@@ -14,7 +14,7 @@ from jitloom._capture.tracer.origins import UNKNOWN
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import LOST, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import STOPPED
 
 _CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
@@ -25,7 +25,7 @@ class Recipes:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.handles: dict[int, tuple[Handle, NewHandle]] = {}
+        self.handles: dict[int, tuple[TensorBase, NewHandle]] = {}
         """The new arrays that are given out."""
         self.has_rows = False
         self._made: dict[int, tuple[Any, Recipe]] = {}
@@ -50,14 +50,14 @@ class Recipes:
             raise Uncapturable("it gives out an object that contains itself")
         return recipe
 
-    def of_base(self, base: Handle, *, has_history: bool) -> None:
+    def of_base(self, base: TensorBase, *, has_history: bool) -> None:
         """It may be given out only for its elements, which another array shares."""
         if id(base) not in self._made and self.trace.outside.source_of(base) is None:
             value, record = base._tracked()
             edge = self.trace.recorder.edge(value, record if has_history else STOPPED)
             self._made[id(base)] = base, self._noted(base, NewHandle(type(base), edge, {}))
 
-    def _noted(self, handle: Handle, recipe: NewHandle) -> Recipe:
+    def _noted(self, handle: TensorBase, recipe: NewHandle) -> Recipe:
         """A joined array gains an option for each other array that it may be."""
         self.handles[id(handle)] = handle, recipe
         origin = self.trace.origins.of_join(handle)
@@ -74,7 +74,7 @@ class Recipes:
             first = list(map(self.of, stacked.first))
             return Rows(self._handle(stacked.handle, {}), stacked.are_numbers, first)
         attributes = self.trace.doubts.check(getattr(value, "__dict__", {}))
-        if isinstance(value, Handle):
+        if isinstance(value, TensorBase):
             return self._noted(value, self._handle(value, attributes))
         kind = type(value)
         if issubclass(kind, _CONTAINERS) and not issubclass(kind, defaultdict):
@@ -83,7 +83,7 @@ class Recipes:
             return NewObject(kind, None, self._each(attributes | slots_of(value)))
         raise Uncapturable(f"it gives out a new {kind.__name__}")
 
-    def _handle(self, handle: Handle, attributes: dict[str, Any]) -> NewHandle:
+    def _handle(self, handle: TensorBase, attributes: dict[str, Any]) -> NewHandle:
         try:
             edge = self.trace.recorder.edge(*handle._tracked())
         except NotImplementedError as error:

@@ -20,7 +20,7 @@ from jitloom._engine.runtime.faults import FAILED
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Record, Tracked, ancestry
+from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked, ancestry
 
 
 @composite
@@ -33,13 +33,13 @@ def with_history_of(x: Node, history: Node) -> Node:
     return Node(WithGradient(lambda grad, out, _: (grad,)), (x, history), x.type)
 
 
-def opaque_history(*parents: Record) -> Record:
+def opaque_history(*parents: GradNode) -> GradNode:
     """Stands for a history that only a replay knows."""
 
     def rule(_: object) -> Any:
         raise Uncapturable("a gradient leaves the function through the history of an input")
 
-    return Record(rule, [parent for parent in parents if not parent.stopped])
+    return GradNode(rule, [parent for parent in parents if not parent.stopped])
 
 
 def _dropped(gradients: Any) -> Any:
@@ -49,9 +49,9 @@ def _dropped(gradients: Any) -> Any:
 class Pass(NamedTuple):
     """A backward pass inside the function."""
 
-    behind: set[Record]
+    behind: set[GradNode]
     """The records behind its roots."""
-    targets: list[Record] | None
+    targets: list[GradNode] | None
     """None if it is for every leaf."""
 
 
@@ -78,12 +78,12 @@ class Recorder(HostWriter):
         """How many `try` blocks are open."""
         self.saw_small_size = False
         """Whether a size that varies was taken for 0 or 1, which may have fixed a shape."""
-        self.joins: dict[Record, bool] = {}
+        self.joins: dict[GradNode, bool] = {}
         """The records at which paths join, each with whether a loop carries it."""
         self.passes: list[Pass] = []
         self._start = next_serial()
         self._arrays: dict[Value, Array] = {}
-        self._histories: dict[Record, tuple[Value, Array]] = {}
+        self._histories: dict[GradNode, tuple[Value, Array]] = {}
         self._latest: tuple[Call, Step, Sequence[Any]] | None = None
         """The op that was last recorded, which the engine may be about to tape."""
 
@@ -126,7 +126,11 @@ class Recorder(HostWriter):
         self._latest = call, step, outputs
 
     def taped(
-        self, call: Call, parents: Sequence[Record], inputs: Sequence[Any], records: list[Record]
+        self,
+        call: Call,
+        parents: Sequence[GradNode],
+        inputs: Sequence[Any],
+        records: list[GradNode],
     ) -> None:
         operands = self._operands(call, inputs, parents)
         latest, self._latest = self._latest, None
@@ -148,11 +152,11 @@ class Recorder(HostWriter):
 
     def propagate(
         self,
-        seeds: Sequence[tuple[Record, Tracked]],
-        wanted: Collection[Record] | None,
+        seeds: Sequence[tuple[GradNode, Tracked]],
+        wanted: Collection[GradNode] | None,
         *,
         differentiable: bool,
-    ) -> tuple[dict[Record, Tracked], list[Record]] | None:
+    ) -> tuple[dict[GradNode, Tracked], list[GradNode]] | None:
         """None lets the engine walk the records, and so record the backward pass op by op."""
         behind = ancestry([root for root, _ in seeds])
         asked = {each for each in behind if type(each) is Leaf} if wanted is None else set(wanted)
@@ -165,7 +169,7 @@ class Recorder(HostWriter):
                 self.touch(record)  # the other path must find it whole, even if it is freed
         return None
 
-    def _crosses_a_join(self, behind: list[Record], targets: list[Record]) -> bool:
+    def _crosses_a_join(self, behind: list[GradNode], targets: list[GradNode]) -> bool:
         active = set(targets)
         for record in behind:
             if not active.isdisjoint(record.parents):
@@ -174,14 +178,17 @@ class Recorder(HostWriter):
         return any(self.joins[each] or each in active for each in behind if each in self.joins)
 
     def _gradient_in_replay(
-        self, seeds: Sequence[tuple[Record, Tracked]], targets: list[Record], differentiable: bool
-    ) -> tuple[dict[Record, Tracked], list[Record]]:
+        self,
+        seeds: Sequence[tuple[GradNode, Tracked]],
+        targets: list[GradNode],
+        differentiable: bool,
+    ) -> tuple[dict[GradNode, Tracked], list[GradNode]]:
         roots = [(self._history_edge(root), self.edge(*seed)) for root, seed in seeds]
         edges = [self._history_edge(target) for target in targets]
         found = [self.placeholder(edge.array.type) for edge in edges]
-        gradient = Gradient(roots, edges, [array for _, array in found], differentiable, Record())
+        gradient = Gradient(roots, edges, [array for _, array in found], differentiable, GradNode())
         self.emit(gradient)
-        grads: dict[Record, Tracked] = {}
+        grads: dict[GradNode, Tracked] = {}
         for target, (value, array) in zip(targets, found, strict=True):
             record = opaque_history(*[root for root, _ in seeds]) if differentiable else STOPPED
             grads[target] = value, self.joined(record, value, array, is_carried=True)
@@ -199,22 +206,22 @@ class Recorder(HostWriter):
         problem = "it changes in place an array that, in a loop, may or may not be another"
         return self.placeholder(type, problem)[0]
 
-    def name_history(self, record: Record, value: Value, array: Array) -> None:
+    def name_history(self, record: GradNode, value: Value, array: Array) -> None:
         if not record.stopped:
             self._histories[record] = value, array
 
-    def joined(self, record: Record, value: Value, array: Array, *, is_carried: bool) -> Record:
+    def joined(self, record: GradNode, value: Value, array: Array, *, is_carried: bool) -> GradNode:
         self.name_history(record, value, array)
         if not record.stopped:
             self.joins[record] = is_carried
         return record
 
-    def may_be_stopped(self, record: Record) -> bool:
+    def may_be_stopped(self, record: GradNode) -> bool:
         """Whether it is, on some path."""
         named = self._histories.get(record)
         return record.stopped or (named is not None and named[1].may_be_stopped)
 
-    def is_partly_stopped(self, record: Record) -> bool:
+    def is_partly_stopped(self, record: GradNode) -> bool:
         return not record.stopped and self.may_be_stopped(record)
 
     def read(self, value: Value) -> Number:
@@ -224,7 +231,7 @@ class Recorder(HostWriter):
         self.emit(Read(number, self.edge(value, STOPPED).array))
         return number
 
-    def edge(self, value: Value, record: Record) -> Edge:
+    def edge(self, value: Value, record: GradNode) -> Edge:
         """A use of the array that has the elements of `value` and the history of `record`."""
         array = self._array_of(value)
         if array is None:
@@ -261,7 +268,7 @@ class Recorder(HostWriter):
             if not isinstance(record.step, Call | int | None):
                 record.step, record.inputs = _dropped, record.inputs and ()
 
-    def _name_new_history(self, value: Value, array: Array, record: Record) -> None:
+    def _name_new_history(self, value: Value, array: Array, record: GradNode) -> None:
         """A leaf or a rule in Python is first seen when it is used, perhaps on one path only."""
         behind = record.parents[0].parents if type(record.step) is int else record.parents
         parents = [self._history_edge(each) for each in behind if each in self._histories]
@@ -273,7 +280,7 @@ class Recorder(HostWriter):
         self.block_at(max(record.serial, value.serial)).append(step)
         self._histories[record] = value, own
 
-    def _history_edge(self, record: Record) -> Edge:
+    def _history_edge(self, record: GradNode) -> Edge:
         if record not in self._histories:
             raise Uncapturable("a gradient that is written in Python meets a branch or a loop")
         return Edge(self._histories[record][1], record)
@@ -284,13 +291,15 @@ class Recorder(HostWriter):
             self._arrays[value] = array = Array(self.next_index(), value.type, constant=value)
         return array
 
-    def _operands(self, call: Call, values: Sequence[Any], parents: Sequence[Record]) -> list[Any]:
+    def _operands(
+        self, call: Call, values: Sequence[Any], parents: Sequence[GradNode]
+    ) -> list[Any]:
         return [
             self._operand(value, parents[n] if parents else STOPPED, is_read=n in call.used)
             for n, value in enumerate(values)
         ]
 
-    def _operand(self, value: Value | None, record: Record, *, is_read: bool) -> Any:
+    def _operand(self, value: Value | None, record: GradNode, *, is_read: bool) -> Any:
         if value is None:
             return None
         if value.type.weak and value not in self._arrays:

@@ -9,7 +9,7 @@ from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.results import Choice, Constant, NewHandle, NewObject, Recipe
 from jitloom._capture.tracer.values import Union
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.recipes import Recipes
@@ -21,7 +21,7 @@ class Sharing:
     def __init__(self, recipes: Recipes) -> None:
         self.recipes, self.trace = recipes, recipes.trace
         self.origins, self.front_end = self.trace.origins, self.trace.front_end
-        self._possible: dict[int, Handle] = {}
+        self._possible: dict[int, TensorBase] = {}
         """The handles that are given out only if a joined one turns out to be them."""
 
     def complete(self) -> None:
@@ -37,8 +37,8 @@ class Sharing:
             )
             for handle in handles:
                 if (link := links[id(handle)]) and link.base is not None:
-                    self.recipes.of_base(link.base, has_history=not handle._record.stopped)
-        earlier: list[Handle] = []
+                    self.recipes.of_base(link.base, has_history=not handle._grad_fn.stopped)
+        earlier: list[TensorBase] = []
         for handle, recipe in self.recipes.handles.values():
             self._link(recipe, links[id(handle)])
             if self.origins.of_join(handle) is not None:
@@ -50,27 +50,27 @@ class Sharing:
             if any(form(vars(each)) != form({}) for each in items):
                 raise Uncapturable("it gives out a list that grows, of arrays with other strides")
 
-    def _sources(self, handle: Handle, *, are_lost: bool = False) -> list[Handle]:
+    def _sources(self, handle: TensorBase, *, are_lost: bool = False) -> list[TensorBase]:
         """The living handles that a joined one may be."""
         if (origin := self.origins.of_join(handle)) is None:
             return []
         codes = sorted(self.origins.possible(origin)[are_lost])
         return [each for each in map(self.origins.handle, codes) if each is not None]
 
-    def _is_given(self, handle: Handle) -> bool:
+    def _is_given(self, handle: TensorBase) -> bool:
         is_outside = self.trace.outside.source_of(handle) is not None
         return is_outside or id(handle) in self.recipes.handles
 
-    def _is_out(self, handle: Handle) -> bool:
+    def _is_out(self, handle: TensorBase) -> bool:
         """Whether the caller may get it, or an array that it shares its elements with."""
         if self._is_given(handle) or id(handle) in self._possible:
             return True
         return any(map(self._is_shared, self._sources(handle)))
 
-    def _is_shared(self, handle: Handle) -> bool:
+    def _is_shared(self, handle: TensorBase) -> bool:
         return any(map(self._is_out, (handle, *self.front_end.related(handle))))
 
-    def _refuse_shared(self, handles: Iterable[Handle], what: str) -> None:
+    def _refuse_shared(self, handles: Iterable[TensorBase], what: str) -> None:
         if any(map(self._is_shared, handles)):
             raise Uncapturable(f"it gives out {what}, which may share another array's elements")
 
@@ -81,7 +81,7 @@ class Sharing:
         return recipe
 
     def _choose(
-        self, handle: Handle, own: NewHandle, links: dict[int, Any], earlier: list[Handle]
+        self, handle: TensorBase, own: NewHandle, links: dict[int, Any], earlier: list[TensorBase]
     ) -> None:
         choice, calculate = self.recipes.of(handle), self.trace.recorder.calculate
         origin, options = choice.selector, {}

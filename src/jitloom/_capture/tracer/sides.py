@@ -14,8 +14,8 @@ from jitloom._capture.tracer.overlays import Overlay
 from jitloom._capture.tracer.values import LOST, MISSING, RESULT, STATUS, Scope, Status, Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import Handle
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.records import GradNode
 
 Path: TypeAlias = tuple[Hashable, ...]
 """Leads to a value from the place that holds it."""
@@ -27,7 +27,7 @@ State: TypeAlias = dict[Any, Any]
 class JoinedArray(NamedTuple):
     value: Value
     array: Array
-    record: Record | None
+    record: GradNode | None
     """None if both sides have the same one, which then is not carried."""
     extents: list[Number | None]
     """None for each that both sides agree on."""
@@ -100,12 +100,12 @@ def translated(side: Side, value: Any, table: dict[int, int]) -> Host:
     return code
 
 
-def changed_handles(places: list[Any], sides: tuple[Side, Side]) -> list[Handle]:
+def changed_handles(places: list[Any], sides: tuple[Side, Side]) -> list[TensorBase]:
     """One handle for each cell whose value or history either side has changed."""
     trace = sides[0].trace
-    found: dict[int, Handle] = {}
+    found: dict[int, TensorBase] = {}
     for handle in places:
-        if not isinstance(handle, Handle):
+        if not isinstance(handle, TensorBase):
             continue
         before: HandleState = trace.journal.state_of(handle)
         states: list[HandleState] = [side.state(handle) for side in sides]

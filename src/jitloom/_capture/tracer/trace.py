@@ -22,7 +22,7 @@ from jitloom._capture.tracer.values import is_constant, is_engine_object
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.tensor.generator import Generator
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import modes
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Trace:
                 stack.extend(each)
             elif not is_constant(each) and self.journal.birth(each) is None:
                 self.journal.born(each)
-                if isinstance(each, Handle):
+                if isinstance(each, TensorBase):
                     self.keep_joined_relatives(each)
                     stack += [*self.front_end.related(each), vars(each)]
                 elif type(each) in (list, dict):
@@ -116,7 +116,7 @@ class Trace:
                     self.journal.born(object.__getattribute__(each, "__dict__"))
         return value
 
-    def keep_joined_relatives(self, handle: Handle) -> None:
+    def keep_joined_relatives(self, handle: TensorBase) -> None:
         """A write to `handle` reaches the arrays that those may be, though no name holds them."""
         for each in self.front_end.related(handle):
             if each is not handle and self.origins.of_join(each) is not None:
@@ -127,7 +127,7 @@ class Trace:
         self.doubts.before_change(place)
         self.journal.touch(place.writes if type(place) is OutsideDict else place)
 
-    def touch_handle(self, handle: Handle) -> list[Handle]:
+    def touch_handle(self, handle: TensorBase) -> list[TensorBase]:
         """Call this before it is changed. Gives it, and those that may change with it."""
         handles = [handle, *self.front_end.related(handle)]
         for each in handles:
@@ -136,7 +136,7 @@ class Trace:
 
     def may_be_another(self, value: Any) -> bool:
         """Whether it stands for one of several objects, and so has no identity of its own."""
-        if isinstance(value, Handle):
+        if isinstance(value, TensorBase):
             return self.aliases.is_joined(value)
         return self.doubts.is_copy(value)
 

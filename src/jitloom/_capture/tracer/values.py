@@ -21,7 +21,7 @@ import numpy as np
 
 from jitloom._capture.program.numbers import Host, Number
 from jitloom._engine.tensor.generator import Generator
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 
 
 class Marker(enum.Enum):
@@ -74,9 +74,9 @@ class Counted:
 class Stacked:
     """The only item of a list whose length depends on data: the real items, in one array."""
 
-    handle: Handle
+    handle: TensorBase
     are_numbers: bool
-    first: tuple[Handle, ...] = ()
+    first: tuple[TensorBase, ...] = ()
     """The arrays that it starts with on every path."""
 
 

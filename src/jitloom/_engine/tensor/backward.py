@@ -16,24 +16,24 @@ from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, record
-from jitloom._engine.tensor.handle import H, Handle
+from jitloom._engine.tensor.handle import TensorBase, TensorT
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import (
     STOPPED,
+    GradNode,
     Leaf,
-    Record,
     Rule,
     Tracked,
     ancestry,
-    output_records,
+    output_nodes,
     taped,
 )
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 _ADD = BINARY["add"]
 _VALUE = operator.itemgetter(0)
 
-_recently_freed: deque[list[Record]] = deque()
+_recently_freed: deque[list[GradNode]] = deque()
 LONG_PATH = 64
 """From so many records on, the cycle collector waits for the end of the pass."""
 REMEMBERED_PASSES = 8
@@ -43,16 +43,16 @@ REMEMBERED_PASSES = 8
 class Follower(Protocol):
     """Acts on gradients as soon as they are complete, while the pass goes on."""
 
-    def begin(self, path: Sequence[Record]) -> None:
+    def begin(self, path: Sequence[GradNode]) -> None:
         """Gets the records that will be crossed, oldest first."""
 
-    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None: ...
+    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None: ...
 
 
 def gradients(
-    loss: Handle,
-    targets: Sequence[Handle],
-    seed: Handle | None = None,
+    loss: TensorBase,
+    targets: Sequence[TensorBase],
+    seed: TensorBase | None = None,
     *,
     differentiable: bool,
     retain: bool,
@@ -64,19 +64,19 @@ def gradients(
         raise DTypeError(f"Only floats can be differentiated, but the loss is {value.type}.")
     if root.inputs is None:
         raise _freed()
-    wanted = {target._record for target in targets if not target._record.stopped}
+    wanted = {target._grad_fn for target in targets if not target._grad_fn.stopped}
     if root.stopped or not wanted:
         return [None] * len(targets)
 
     if differentiable:  # an update by hand makes each step's tape part of the next one's history
-        UPKEEP.prune([root])
+        LIVE_TENSORS.prune([root])
     start = ones_for(value) if seed is None else seed._tracked()
     grads, path = propagate(
         [(root, start)], wanted, differentiable=differentiable, follower=follower
     )
     if not retain:
         free(path)
-    return [grads.get(target._record) for target in targets]
+    return [grads.get(target._grad_fn) for target in targets]
 
 
 def ones_for(value: Value) -> Tracked:
@@ -85,14 +85,14 @@ def ones_for(value: Value) -> Tracked:
 
 
 def propagate(
-    seeds: Sequence[tuple[Record, Tracked]],
-    wanted: Collection[Record] | None,
+    seeds: Sequence[tuple[GradNode, Tracked]],
+    wanted: Collection[GradNode] | None,
     *,
     differentiable: bool,
     boundary: int = 0,
-    inspect: Callable[[Record, Collection[Record]], None] | None = None,
+    inspect: Callable[[GradNode, Collection[GradNode]], None] | None = None,
     follower: Follower | None = None,
-) -> tuple[dict[Record, Tracked], list[Record]]:
+) -> tuple[dict[GradNode, Tracked], list[GradNode]]:
     """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
 
     Records older than `boundary` only gather gradient. `inspect` sees each record that is to be
@@ -138,17 +138,17 @@ def propagate(
     finally:
         if holds_collector:
             COLLECTOR.resume()
-    UPKEEP.postpone()  # the update should be in the same flush
+    LIVE_TENSORS.postpone()  # the update should be in the same flush
     return {each: grads[each] for each in targets if each in grads}, path
 
 
 def attach_rule(
-    kind: type[H], inputs: Sequence[Handle], outputs: Sequence[H], rule: Rule
-) -> list[H]:
+    kind: type[TensorT], inputs: Sequence[TensorBase], outputs: Sequence[TensorT], rule: Rule
+) -> list[TensorT]:
     """New handles for `outputs`, whose gradients reach `inputs` through Python's `rule`."""
-    values = [output._cell.value for output in outputs]
-    step = Record(rule, [each._record for each in inputs], (), values)
-    return [kind._of(v, history) for v, history in zip(values, output_records(step), strict=True)]
+    values = [output._storage.value for output in outputs]
+    step = GradNode(rule, [each._grad_fn for each in inputs], (), values)
+    return [kind._of(v, history) for v, history in zip(values, output_nodes(step), strict=True)]
 
 
 def _freed() -> GradientError:
@@ -158,7 +158,7 @@ def _freed() -> GradientError:
     )
 
 
-def free(path: list[Record]) -> None:
+def free(path: list[GradNode]) -> None:
     """Let go of what these records have saved."""
     for each in path:
         each.step, each.inputs, each.outputs = None, None, ()
@@ -172,17 +172,17 @@ def free(path: list[Record]) -> None:
 
 class _Walk:
     def __init__(
-        self, active: set[Record], differentiable: bool, call_back: Callable[[Any, Any], Any]
+        self, active: set[GradNode], differentiable: bool, call_back: Callable[[Any, Any], Any]
     ) -> None:
         self.call_back = call_back
         self.active = active
         self.differentiable = differentiable
         self.device = PLACEMENT.device
-        self.grads: dict[Record, Tracked] = {}
-        self.shares: dict[Record, list[Tracked | None]] = {}
+        self.grads: dict[GradNode, Tracked] = {}
+        self.shares: dict[GradNode, list[Tracked | None]] = {}
         """For a step with several outputs, the gradient of each."""
 
-    def cross(self, each: Record) -> None:
+    def cross(self, each: GradNode) -> None:
         """Pass the gradient that has gathered at a record on to its parents."""
         step, grad = each.step, self.grads.get(each)
         if isinstance(step, int):
@@ -205,13 +205,13 @@ class _Walk:
             if result is not None and parent in self.active:
                 self.grads[parent] = self.summed(self.grads.get(parent), result)
 
-    def derive(self, each: Record, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
+    def derive(self, each: GradNode, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
         given = [*filter(None, seeds)]
         values = [*(each.inputs or ()), *each.outputs, *map(_VALUE, given)]
         site = next(filter(None, each.outputs)).site
         if not self.differentiable:
             return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
-        histories = [*each.parents, *output_records(each), *[history for _, history in given]]
+        histories = [*each.parents, *output_nodes(each), *[history for _, history in given]]
         return self.applied(call, values, histories, site)
 
     def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
@@ -222,7 +222,7 @@ class _Walk:
         return result
 
     def applied(
-        self, call: Call, values: list[Any], histories: list[Record], site: Site | None
+        self, call: Call, values: list[Any], histories: list[GradNode], site: Site | None
     ) -> list[Any]:
         outputs = record(call, values, self.device, site)
         if not self.differentiable or not any(outputs):

@@ -8,13 +8,13 @@ import numpy as np
 
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ops import ctc
-from jitloom._engine.tensor.handle import H, Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 from jitloom._engine.tensor.routines import run_routine
 
 
 def ctc_loss(
-    kind: type[H],
-    log_probs: H,
+    kind: type[TensorT],
+    log_probs: TensorT,
     targets: Any,
     input_lengths: Any,
     target_lengths: Any,
@@ -23,10 +23,10 @@ def ctc_loss(
     reduction: str,
     zero_infinity: bool,
     per_label: bool,
-) -> H:
+) -> TensorT:
     """With `per_label`, a "mean" first divides each loss by the length of its target."""
     labels, steps, counts = (
-        x._read() if isinstance(x, Handle) else np.asarray(x)
+        x._read() if isinstance(x, TensorBase) else np.asarray(x)
         for x in (targets, input_lengths, target_lengths)
     )
     scores = log_probs._stored.type
@@ -36,5 +36,5 @@ def ctc_loss(
     is_divided = per_label and reduction == "mean"
     divisors = kind._from_numpy(np.maximum(counts, 1), INT32) if is_divided else None
     how = ("reduction", reduction), ("zero_infinity", bool(zero_infinity)), ("dtype", scores.dtype)
-    result: H = apply(kind, ctc.total, [losses, divisors], how)
+    result: TensorT = apply(kind, ctc.total, [losses, divisors], how)
     return result

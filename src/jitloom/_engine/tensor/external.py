@@ -15,10 +15,10 @@ from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.runtime.transfer import from_numpy, move, to_numpy
 from jitloom._engine.runtime.value import Value, record
-from jitloom._engine.tensor.handle import H, Handle, apply
+from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, Tracked
-from jitloom._engine.tensor.rules import handle_for, with_backward
+from jitloom._engine.tensor.rules import tensor_for, with_backward
 from jitloom._engine.tensor.upkeep import compute
 
 Partial: TypeAlias = Callable[[list[Value], list[Value], int, Value], Value]
@@ -58,38 +58,38 @@ def dense(values: Sequence[Value], device: Device) -> list[Value]:
 
 def with_partials(
     who: str,
-    kind: type[H],
+    kind: type[TensorT],
     inputs: Sequence[Tracked],
     outputs: list[Value],
     partials: Sequence[Partial | None],
-) -> list[H]:
+) -> list[TensorT]:
     """Handles for `outputs`. `partials` differentiate them for the first inputs, once only."""
     values = [value for value, _ in inputs]
 
-    def refuse(_: object) -> list[H | None]:
+    def refuse(_: object) -> list[TensorT | None]:
         raise GradientError(
             f"The gradient of {who} cannot be differentiated again.",
             hint="Wrap it in a Function whose grad is written in differentiable ops.",
         )
 
-    def gradient(partial: Partial, seeds: list[H | None]) -> H:
+    def gradient(partial: Partial, seeds: list[TensorT | None]) -> TensorT:
         given = {number: seed for number, seed in enumerate(seeds) if seed is not None}
         total, *others = [
-            kind._of(partial(values, outputs, number, seed._cell.value), STOPPED)
+            kind._of(partial(values, outputs, number, seed._storage.value), STOPPED)
             for number, seed in given.items()
         ]
         for other in others:
             total = apply(kind, BINARY["add"], [total, other])
-        sources: list[Handle] = [*given.values(), *(handle_for(kind, each) for each in inputs)]
+        sources: list[TensorBase] = [*given.values(), *(tensor_for(kind, each) for each in inputs)]
         return with_backward(who, kind, sources, [total], refuse)[0]
 
-    def backward(seeds: list[H | None]) -> list[H | None]:
+    def backward(seeds: list[TensorT | None]) -> list[TensorT | None]:
         padded = [*partials, *[None] * (len(inputs) - len(partials))]
         return [
             None if partial is None or history.stopped else gradient(partial, seeds)
             for partial, (_, history) in zip(padded, inputs, strict=True)
         ]
 
-    handles = [handle_for(kind, each) for each in inputs]
+    handles = [tensor_for(kind, each) for each in inputs]
     results = [kind._of(value, STOPPED) for value in outputs]
     return with_backward(who, kind, handles, results, backward if any(partials) else None)

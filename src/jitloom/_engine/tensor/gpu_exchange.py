@@ -18,11 +18,11 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.shapes import contiguous, strided
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.value import Value, computed, record
-from jitloom._engine.tensor.handle import H, Handle, fresh_leaf
+from jitloom._engine.tensor.handle import TensorBase, TensorT, fresh_leaf
 from jitloom._engine.tensor.upkeep import compute
 
 
-def exported(handle: Handle, earlier: Value | None) -> Strided:
+def exported(handle: TensorBase, earlier: Value | None) -> Strided:
     """Point `handle` at a row-major value that nothing else has, so that writes harm no other.
 
     That costs no copy if nothing else has its present one. `earlier` is the last export's owner.
@@ -30,7 +30,7 @@ def exported(handle: Handle, earlier: Value | None) -> Strided:
     device = device_named("cuda")
     if handle._stored is not earlier:
         call = call_for(contiguous, (handle._stored.type,), ())
-        handle._cell.value = record(call, [handle._cell.value], device, user_site())[0]
+        handle._storage.value = record(call, [handle._storage.value], device, user_site())[0]
     value = handle._stored
     compute([value])
     device.synchronize()
@@ -38,7 +38,7 @@ def exported(handle: Handle, earlier: Value | None) -> Strided:
     return Strided(address, value.type.shape, None, value.type.dtype, value)
 
 
-def imported(kind: type[H], array: Any) -> H:
+def imported(kind: type[TensorT], array: Any) -> TensorT:
     """A copy of another library's GPU array."""
     source = (described_by_dlpack if hasattr(array, "__dlpack__") else described_by_interface)(
         array

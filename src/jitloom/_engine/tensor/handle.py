@@ -19,31 +19,31 @@ from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import UNCHECKED, Value, number, record, tie_outputs
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, Record, Tracked, taped
-from jitloom._engine.tensor.storage import Cell, lend
-from jitloom._engine.tensor.upkeep import UPKEEP, compute
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, taped
+from jitloom._engine.tensor.storage import Storage, lend
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 
-class Handle:
+class TensorBase:
     """The base of each front end's array class. Its members are the engine's, not the user's."""
 
-    __slots__ = ("__weakref__", "_cell", "_record")
+    __slots__ = ("__weakref__", "_grad_fn", "_storage")
 
-    _cell: Cell
-    _record: Record
+    _storage: Storage
+    _grad_fn: GradNode
     _has_no_0d: ClassVar[bool] = False
     """Whether a 0-d result is given shape [1]."""
-    _starts_histories: ClassVar[bool] = True
+    _tracks_by_default: ClassVar[bool] = True
     """Whether a float result that is made from no float array is differentiable."""
-    _on_new_record: Callable[[Record], None] | None = None
+    _on_new_grad_fn: Callable[[GradNode], None] | None = None
     """Sees each record that the handle takes from now on."""
 
     @classmethod
-    def _of(cls, value: Value, history: Record) -> Self:
+    def _of(cls, value: Value, history: GradNode) -> Self:
         self = _new(cls)
-        self._cell = cell = _new(Cell)
+        self._storage = cell = _new(Storage)
         cell.value, cell.version = value, 0
-        self._record = history
+        self._grad_fn = history
         reference = ref(self)
         value.holder = reference
         if history is not STOPPED:
@@ -63,62 +63,62 @@ class Handle:
     @property
     def _stored(self) -> Value:
         """The value, without taking a snapshot of a shared cell: good for its type and device."""
-        return self._cell.stored
+        return self._storage.stored
 
     def _holds(self, value: Value) -> bool:
-        return self._cell.stored is value
+        return self._storage.stored is value
 
     def _tracked(self) -> Tracked:
-        return self._cell.value, self._record
+        return self._storage.value, self._grad_fn
 
-    def _rebind(self, value: Value, history: Record) -> None:
+    def _rebind(self, value: Value, history: GradNode) -> None:
         """`history` must belong to no other handle."""
         if UNCHECKED and FAULTS.is_logging:
-            FAULTS.log(Handle._undo, self, value, self._cell.value, self._record)
-        self._cell.value = value
-        self._cell.version += 1
-        self._record = history
+            FAULTS.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
+        self._storage.value = value
+        self._storage.version += 1
+        self._grad_fn = history
         reference = ref(self)
         value.holder = reference
         if history is not STOPPED:
             history.owner = reference
-            if self._on_new_record is not None:
-                self._on_new_record(history)
+            if self._on_new_grad_fn is not None:
+                self._on_new_grad_fn(history)
         _recent.append(reference)
 
-    def _undo(self, new: Value, old: Value, history: Record) -> None:
+    def _undo(self, new: Value, old: Value, history: GradNode) -> None:
         if self._stored is new:
             self._rebind(old, history)
 
-    def _assign(self, source: Handle, *, keep_history: bool = True) -> None:
+    def _assign(self, source: TensorBase, *, keep_history: bool = True) -> None:
         """Take `source`'s value. A float handle that is stopped stays so."""
         value, history = source._tracked()
-        is_stopped = self._record.stopped and self._stored.type.dtype.is_float
+        is_stopped = self._grad_fn.stopped and self._stored.type.dtype.is_float
         if is_stopped or not value.type.dtype.is_float:
             history = STOPPED
         elif history.stopped or not keep_history or not CONTEXT.grad_enabled:
-            history = Record()
+            history = GradNode()
         else:
             (history,) = taped(call_for(identity, (value.type,), ()), [history], [value], [value])
         self._rebind(value, history)
 
     def _stop_gradient(self) -> None:
         """Also in the graphs that have already been recorded."""
-        self._record.stopped = True
-        self._record.cut()
+        self._grad_fn.stopped = True
+        self._grad_fn.cut()
 
     def _start_gradient(self) -> None:
         """Become a leaf."""
-        self._record = Record() if self._cell.stored.type.dtype.is_float else STOPPED
-        if self._record is not STOPPED:
-            self._record.owner = ref(self)
-            if self._on_new_record is not None:
-                self._on_new_record(self._record)
+        self._grad_fn = GradNode() if self._storage.stored.type.dtype.is_float else STOPPED
+        if self._grad_fn is not STOPPED:
+            self._grad_fn.owner = ref(self)
+            if self._on_new_grad_fn is not None:
+                self._on_new_grad_fn(self._grad_fn)
 
     def _read(self) -> NDArray[Any]:
         refuse_capture("it reads the elements of an array")
         with LOCK:
-            value = self._cell.value
+            value = self._storage.value
             if value.call is not None:
                 compute([value])
             return to_numpy(value)
@@ -126,36 +126,39 @@ class Handle:
     def _share(self) -> NDArray[Any]:
         """An array whose writes this handle sees, until the handle is pointed elsewhere."""
         with LOCK:
-            lend(self._cell, writes_through=False)
-            return self._cell.shared.view()
+            lend(self._storage, writes_through=False)
+            return self._storage.shared.view()
 
 
-H = TypeVar("H", bound=Handle)
+TensorT = TypeVar("TensorT", bound=TensorBase)
 
 _new = object.__new__
-_recent = UPKEEP.recent
+_recent = LIVE_TENSORS.recent
 _NUMBERS = frozenset((bool, int, float))
 
 
-def fresh_leaf(dtype: DType) -> Record:
-    return Record() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
+def fresh_leaf(dtype: DType) -> GradNode:
+    return GradNode() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
 
 
-def log_binding(undo: Undo, owner: object, handle: Handle, detail: Any) -> None:
+def log_binding(undo: Undo, owner: object, handle: TensorBase, detail: Any) -> None:
     """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
     if UNCHECKED:
         FAULTS.log(undo, owner, handle._stored, handle._stored, detail)
 
 
 def apply(
-    kind: type[H], op: Composite[..., Any], operands: Sequence[Any], attributes: Attributes = ()
+    kind: type[TensorT],
+    op: Composite[..., Any],
+    operands: Sequence[Any],
+    attributes: Attributes = (),
 ) -> Any:
     """Record `op`, and return a handle of `kind`, or a tuple of them if the op returns a tuple.
 
     Every op of every program passes through here, so it is written for speed.
     """
-    if len(_recent) > UPKEEP.deadline:
-        UPKEEP.run_if_in_step((op, attributes, user_site()))
+    if len(_recent) > LIVE_TENSORS.deadline:
+        LIVE_TENSORS.run_if_in_step((op, attributes, user_site()))
     if CONTEXT.autocast is not None:
         op = CONTEXT.autocast(op)
     device = PLACEMENT.device
@@ -164,19 +167,19 @@ def apply(
     parents = []
     is_tracked = False
     for operand in operands:
-        if type(operand) is not kind and not isinstance(operand, Handle):
+        if type(operand) is not kind and not isinstance(operand, TensorBase):
             if operand is not None and type(operand) not in _NUMBERS:
                 operand = operand if isinstance(operand, SymbolicNumber) else kind._operand(operand)
-            if not isinstance(operand, Handle):
+            if not isinstance(operand, TensorBase):
                 value = None if operand is None else number(operand, device)
                 key.append(value and value.type)
                 values.append(value)
                 parents.append(STOPPED)
                 continue
-        value = operand._cell.value
+        value = operand._storage.value
         key.append(value.type)
         values.append(value)
-        parents.append(parent := operand._record)
+        parents.append(parent := operand._grad_fn)
         if not parent.stopped:
             is_tracked = True
 
@@ -188,8 +191,8 @@ def apply(
         histories = [STOPPED] * len(outputs)
     elif is_tracked:
         histories = taped(call, parents, values, outputs)
-    elif not kind._starts_histories or any(
-        isinstance(x, Handle) and x._stored.type.dtype.is_float for x in operands
+    elif not kind._tracks_by_default or any(
+        isinstance(x, TensorBase) and x._stored.type.dtype.is_float for x in operands
     ):
         histories = [STOPPED] * len(outputs)
     else:  # made from no float array at all, so it starts a history

@@ -10,7 +10,7 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.value import Value, next_serial, type_only
 
-Tracked: TypeAlias = "tuple[Value, Record]"
+Tracked: TypeAlias = "tuple[Value, GradNode]"
 Rule: TypeAlias = "Callable[[list[Tracked | None]], Sequence[Tracked | None]]"
 """Python that takes the gradient of each output, and gives the gradient of each parent."""
 
@@ -19,7 +19,7 @@ def _nobody() -> None:
     return None
 
 
-class Record:
+class GradNode:
     """A leaf has no `step`. For one output of a step with several, `step` is its position."""
 
     __slots__ = (
@@ -37,7 +37,7 @@ class Record:
     def __init__(
         self,
         step: Call | Rule | int | None = None,
-        parents: Sequence[Record] = (),
+        parents: Sequence[GradNode] = (),
         inputs: Sequence[Any] | None = (),
         outputs: Sequence[Any] = (),
     ) -> None:
@@ -60,42 +60,42 @@ class Record:
         self.step, self.parents, self.inputs, self.outputs = None, (), (), ()
 
 
-class Leaf(Record):
+class Leaf(GradNode):
     """A leaf that the program asked for, rather than one that is left where history was cut."""
 
     __slots__ = ()
 
 
-STOPPED = Record()
+STOPPED = GradNode()
 STOPPED.stopped = True
 
 
 def taped(
-    call: Call, parents: Sequence[Record], inputs: Sequence[Any], outputs: Sequence[Any]
-) -> list[Record]:
+    call: Call, parents: Sequence[GradNode], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> list[GradNode]:
     """A record for each output of `call`."""
     saved = inputs
     if call.is_linear:
         saved, outputs = [*map(type_only, inputs)], [*map(type_only, outputs)]
-    step = Record(call, parents, saved, outputs)
+    step = GradNode(call, parents, saved, outputs)
     is_usual = not call.returns_tuple and outputs[0].type.dtype.is_float
-    records = [step] if is_usual else output_records(step)
+    records = [step] if is_usual else output_nodes(step)
     if CAPTURES and (recorder := capturing()):
         recorder.taped(call, parents, inputs, records)
     return records
 
 
-def output_records(step: Record) -> list[Record]:
+def output_nodes(step: GradNode) -> list[GradNode]:
     """A record for each output of `step`: the step itself if it has only one."""
     if len(step.outputs) == 1:
         return [step if step.outputs[0].type.dtype.is_float else STOPPED]
     return [
-        Record(position, (step,)) if value is not None and value.type.dtype.is_float else STOPPED
+        GradNode(position, (step,)) if value is not None and value.type.dtype.is_float else STOPPED
         for position, value in enumerate(step.outputs)
     ]
 
 
-def ancestry(roots: Iterable[Record], oldest: int = 0) -> list[Record]:
+def ancestry(roots: Iterable[GradNode], oldest: int = 0) -> list[GradNode]:
     """`roots` and the unstopped records behind them back to serial `oldest`, oldest first."""
     seen = set(roots)
     found = list(seen)
@@ -108,12 +108,12 @@ def ancestry(roots: Iterable[Record], oldest: int = 0) -> list[Record]:
     return found
 
 
-def prune(roots: Iterable[Record]) -> int:
+def prune(roots: Iterable[GradNode]) -> int:
     """Cut the history that leads to no living handle, since no gradient can be asked of it.
 
     This keeps `total += loss` from growing without end. Returns how many records remain.
     """
-    useful: set[Record] = set()
+    useful: set[GradNode] = set()
     for record in ancestry(roots):
         owner = record.owner()
         if not useful.isdisjoint(record.parents):
@@ -123,6 +123,6 @@ def prune(roots: Iterable[Record]) -> int:
             record.parents = ()
         else:
             record.cut()
-        if owner is not None and owner._record is record:
+        if owner is not None and owner._grad_fn is record:
             useful.add(record)
     return len(useful)

@@ -13,12 +13,12 @@ from jitloom._engine.errors import GradientError, JitloomError
 from jitloom._engine.ir.dtypes import FLOAT32, promote
 from jitloom._engine.ops.routine import Routine
 from jitloom._engine.runtime.transfer import to_numpy
-from jitloom._engine.tensor.handle import H, apply
+from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.rules import handle_for, with_backward
+from jitloom._engine.tensor.rules import tensor_for, with_backward
 from jitloom._engine.tensor.upkeep import compute
 
-Array: TypeAlias = H | tuple[H, H]
+Array: TypeAlias = TensorT | tuple[TensorT, TensorT]
 """A real array, or the real and the imaginary part of a complex one."""
 
 
@@ -26,7 +26,9 @@ class MatrixError(JitloomError, np.linalg.LinAlgError):
     """A matrix is singular, is not positive definite, or could not be decomposed."""
 
 
-def run_routine(kind: type[H], routine: Routine, *operands: Array[H], **settings: Any) -> list[Any]:
+def run_routine(
+    kind: type[TensorT], routine: Routine, *operands: Array[TensorT], **settings: Any
+) -> list[Any]:
     """The results, as `Array`s in the float dtype of the operands."""
     inputs = [part._tracked() for part in _parts(operands)]
     dtype = reduce(promote, [value.type.dtype for value, _ in inputs])
@@ -40,22 +42,22 @@ def run_routine(kind: type[H], routine: Routine, *operands: Array[H], **settings
         outputs = [np.array(x, dtype.numpy, ndmin=kind._has_no_0d) for x in _parts(results)]
     values = [kind._from_numpy(array, dtype)._stored for array in outputs]
 
-    def attached(own: list[H]) -> list[Any]:
+    def attached(own: list[TensorT]) -> list[Any]:
         """Made anew for each backward pass, since kept handles would be a reference cycle."""
         plain = [kind._of(value, STOPPED) for value in values]
         return _grouped(with_backward(routine.name, kind, own, plain, backward), made)
 
-    def backward(seeds: list[H | None]) -> list[H | None]:
+    def backward(seeds: list[TensorT | None]) -> list[TensorT | None]:
         if routine.rule is None:
             raise GradientError(f"The gradient of {routine.name} cannot be differentiated again.")
-        own = [handle_for(kind, each) for each in inputs]
+        own = [tensor_for(kind, each) for each in inputs]
         known = [*_grouped(own, given), *attached(own)]
         known += routine.needs(partial(run_routine, kind), *known, **settings)
         pairs = [x if isinstance(x, tuple) else (x, None) for x in (*_grouped(seeds, made), *known)]
         grads = apply(kind, routine.gradient, _parts(pairs))
         return [g for n, count in enumerate(given) for g in grads[2 * n : 2 * n + 1 + count]]
 
-    return attached([handle_for(kind, each) for each in inputs])
+    return attached([tensor_for(kind, each) for each in inputs])
 
 
 def _computed(routine: Routine, arrays: list[Any], settings: dict[str, Any]) -> list[Any]:

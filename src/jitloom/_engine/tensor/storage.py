@@ -51,7 +51,7 @@ def _references(holder: list[object]) -> int:
 _HELD_ONCE = _references([object()]) + 1
 
 
-class Cell:
+class Storage:
     """The one mutable thing: where a handle finds its current value."""
 
     if not TYPE_CHECKING:  # which would not know that `stored` is one of them
@@ -67,7 +67,7 @@ class Cell:
     snapshot: Value | ref[Value] | None
 
 
-Cell.stored = Cell.__dict__["value"]
+Storage.stored = Storage.__dict__["value"]
 
 
 def stand_in(type: ArrayType) -> Value:
@@ -75,7 +75,7 @@ def stand_in(type: ArrayType) -> Value:
     return Value(None, (), type, PLACEMENT.device, None)
 
 
-class BorrowedCell(Cell):
+class BorrowedCell(Storage):
     """A write is computed at once, and goes to the array."""
 
     __slots__ = ()
@@ -113,20 +113,20 @@ class _BorrowedUntilAssigned(BorrowedCell):
         _own(self, value)
 
 
-def borrow(cell: Cell, array: Array, *, writes_through: bool = True) -> None:
+def borrow(cell: Storage, array: Array, *, writes_through: bool = True) -> None:
     """From now on the cell's elements are those of `array`, or else until it is assigned."""
     cell.stored = Value(None, (), cell.stored.type, cell.stored.device, None)
     cell.shared, cell.snapshot = array, None
     cell.__class__ = BorrowedCell if writes_through else _BorrowedUntilAssigned
 
 
-def _own(cell: Cell, value: Value) -> None:
+def _own(cell: Storage, value: Value) -> None:
     cell.stored = value
-    cell.__class__ = Cell
+    cell.__class__ = Storage
     del cell.shared, cell.snapshot
 
 
-def adopt(cell: Cell, *, may_copy: bool = True) -> bool:
+def adopt(cell: Storage, *, may_copy: bool = True) -> bool:
     """Make a borrowed cell a plain one if nobody else reaches its array. Gives whether it is."""
     if not isinstance(cell, BorrowedCell):
         return True
@@ -134,7 +134,7 @@ def adopt(cell: Cell, *, may_copy: bool = True) -> bool:
         return False
     with LOCK:
         if not isinstance(cell, BorrowedCell) or not _is_alone(cell):
-            return type(cell) is Cell
+            return type(cell) is Storage
         has_address = hasattr(cell, "home")
         is_small = cell.shared.nbytes <= SMALL_BYTES and not has_address
         value = None if is_small else _in_place(cell.shared, cell.stored.type)
@@ -146,7 +146,7 @@ def adopt(cell: Cell, *, may_copy: bool = True) -> bool:
         return True
 
 
-def _is_alone(cell: Cell) -> bool:
+def _is_alone(cell: Storage) -> bool:
     """Every NumPy view refers to its base, so the counts along that chain tell."""
     link: Any = getattr(cell, "shared", None)
     while getrefcount(link) <= _HELD_ONCE:
@@ -264,7 +264,7 @@ def strided_over(buffer: Array, type: ArrayType, strides: Sequence[int]) -> Arra
     return np.ndarray(type.shape, type.dtype.numpy, buffer, strides=steps if type.size else None)
 
 
-def _exclusive_memory(cell: Cell, strides: Sequence[int]) -> Memory:
+def _exclusive_memory(cell: Storage, strides: Sequence[int]) -> Memory:
     """Memory that no other value has, with a plain cell's elements at `strides`."""
     type, home = cell.stored.type, getattr(cell, "home", None)
     is_in_place = (
@@ -288,7 +288,9 @@ def _exclusive_memory(cell: Cell, strides: Sequence[int]) -> Memory:
     return memory
 
 
-def lend(cell: Cell, strides: Sequence[int] | None = None, *, writes_through: bool = True) -> None:
+def lend(
+    cell: Storage, strides: Sequence[int] | None = None, *, writes_through: bool = True
+) -> None:
     """Have the cell's elements lie in `cell.shared`, at `strides` or else row-major."""
     with LOCK:
         if isinstance(cell, BorrowedCell):
@@ -313,7 +315,7 @@ def _row_major_strides(type: ArrayType) -> list[int]:
     return strides
 
 
-def address(cell: Cell, strides: Sequence[int]) -> int:
+def address(cell: Storage, strides: Sequence[int]) -> int:
     """Where the elements now lie on the host, to be read or written until the cell is next used."""
     with LOCK:
         order = _dense_order(cell.stored.type.shape, strides)
@@ -327,7 +329,7 @@ def address(cell: Cell, strides: Sequence[int]) -> int:
         return memory.address
 
 
-def reshape_in_place(cell: Cell, type: ArrayType) -> bool:
+def reshape_in_place(cell: Storage, type: ArrayType) -> bool:
     """Give a plain cell's own row-major memory another shape, if no other value has it."""
     old = cell.stored.type
     is_free = _references([cell.stored]) <= _HELD_ONCE and lies_on_host(cell.stored)

@@ -11,11 +11,11 @@ from jitloom._engine.runtime.faults import FAULTS
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, number, record
-from jitloom._engine.tensor.handle import Handle
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, Record
-from jitloom._engine.tensor.storage import Cell
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 
 class Updates:
@@ -23,26 +23,28 @@ class Updates:
 
     def __init__(self) -> None:
         self._start = next_serial()
-        self._undo: list[tuple[Handle, Record, Value, int]] = []
+        self._undo: list[tuple[TensorBase, GradNode, Value, int]] = []
 
     def add(
         self,
         op: Composite[..., Any],
-        state: Sequence[Handle],
-        others: Sequence[Handle | float | None],
+        state: Sequence[TensorBase],
+        others: Sequence[TensorBase | float | None],
         attributes: Attributes = (),
     ) -> None:
         """Point `state`, as leaves, at `op(*state, *others)`, which must read all of it."""
         device = PLACEMENT.device
-        values: list[Any] = [handle._cell.value for handle in state]
+        values: list[Any] = [handle._storage.value for handle in state]
         for other in others:
-            if isinstance(other, Handle):
-                values.append(other._cell.value)
+            if isinstance(other, TensorBase):
+                values.append(other._storage.value)
             else:
                 values.append(None if other is None else number(other, device))
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
-        borrowed = {n: handle for n, handle in enumerate(state) if type(handle._cell) is not Cell}
+        borrowed = {
+            n: handle for n, handle in enumerate(state) if type(handle._storage) is not Storage
+        }
         try:
             with LOCK:
                 if UNCHECKED:  # one entry stands for all of these writes
@@ -52,17 +54,19 @@ class Updates:
                     for n, handle in enumerate(state):
                         if n not in borrowed:
                             # The old value is found through the new: a reference forbids its reuse.
-                            self._undo.append((handle, handle._record, outputs[n], n))
+                            self._undo.append((handle, handle._grad_fn, outputs[n], n))
                             handle._rebind(
-                                outputs[n], STOPPED if handle._record.stopped else Record()
+                                outputs[n], STOPPED if handle._grad_fn.stopped else GradNode()
                             )
                 finally:
                     FAULTS.is_logging = True
             if borrowed:  # each write is made at once, so compute them all together first
                 del values
-                UPKEEP.settle([outputs[position] for position in borrowed])
+                LIVE_TENSORS.flush_all([outputs[position] for position in borrowed])
             for position, handle in borrowed.items():
-                handle._rebind(outputs[position], STOPPED if handle._record.stopped else Record())
+                handle._rebind(
+                    outputs[position], STOPPED if handle._grad_fn.stopped else GradNode()
+                )
         except BaseException:  # Ctrl-C, or a bad index
             self.roll_back()
             raise
@@ -70,7 +74,7 @@ class Updates:
     def commit(self) -> None:
         """Compute the new state, and whatever else the program holds."""
         try:
-            UPKEEP.settle()
+            LIVE_TENSORS.flush_all()
         except BaseException:
             self.roll_back()
             raise

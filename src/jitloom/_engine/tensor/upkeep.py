@@ -15,7 +15,7 @@ from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.turns import waiting_values
 from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, worth_storing
-from jitloom._engine.tensor.records import Record, prune
+from jitloom._engine.tensor.records import GradNode, prune
 
 BUDGET = 4096
 """How many handles may be made before the pending graph is looked at."""
@@ -27,7 +27,7 @@ MOST_RETAINED_BYTES = 4 << 20
 """Of arrays that the program has let go of, and that only pending work still needs."""
 
 
-class Upkeep:
+class LiveTensors:
     def __init__(self) -> None:
         self.recent: list[Callable[[], Any]] = []
         """Weak references to the handles made or rebound since everything was last computed."""
@@ -63,13 +63,13 @@ class Upkeep:
         if not capturing():
             SIGNALS.deferred(self._flush, None, may_interrupt=True)
 
-    def settle(self, also: Iterable[Value] = ()) -> None:
+    def flush_all(self, also: Iterable[Value] = ()) -> None:
         """Compute `also` and every value that a handle holds, or views, apart from failures."""
         if not capturing():
             SIGNALS.deferred(self._flush, also, may_interrupt=True)
             COLLECTOR.between_graphs()
 
-    def prune(self, roots: Iterable[Record]) -> None:
+    def prune(self, roots: Iterable[GradNode]) -> None:
         """Unless so little has been recorded since the last time that it would not pay."""
         if next_serial() > self._prune_after and not capturing():
             remaining = prune(roots)
@@ -87,7 +87,7 @@ class Upkeep:
                 self.recent[:count] = [
                     r
                     for r in self.recent[:count]
-                    if (h := r()) is not None and h._cell.stored.call is not None
+                    if (h := r()) is not None and h._storage.stored.call is not None
                 ]
             METER.bytes_left, self._look_after = BYTE_BUDGET, len(self.recent) + calls + FEW
             self.postpone()
@@ -97,11 +97,11 @@ class Upkeep:
         count = len(self.recent)
         alive = {id(h): (r, h) for r in self.recent[:count] if (h := r()) is not None}
         if next_serial() > self._prune_after + 4 * BUDGET:
-            self.prune([handle._record for _, handle in alive.values()])
+            self.prune([handle._grad_fn for _, handle in alive.values()])
         waiting = [
             (reference, value, stored)
             for reference, handle in alive.values()
-            if (value := handle._cell.stored).call is not None
+            if (value := handle._storage.stored).call is not None
             and value.history is not FAILED
             and (stored := worth_storing(value))
         ]
@@ -129,10 +129,10 @@ def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
             continue
 
 
-UPKEEP = Upkeep()
+LIVE_TENSORS = LiveTensors()
 
 
 def compute(values: Sequence[Value]) -> None:
     refuse_capture("it has an op that runs outside the compiler")
     flush(values)
-    UPKEEP.after_read()
+    LIVE_TENSORS.after_read()

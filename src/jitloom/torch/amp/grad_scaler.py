@@ -8,7 +8,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops.gradient_scaling import unscale
 from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.amp.autocast_mode import is_usable
@@ -72,7 +72,7 @@ class GradScaler:
         if optimizer not in self._finite:
             self.unscale_(optimizer)
         self._stepped.add(optimizer)
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()
         return optimizer.step(*args, **kwargs) if self._finite[optimizer] else None
 
     def update(self, new_scale: Any = None) -> None:

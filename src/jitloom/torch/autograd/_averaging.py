@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.tensor.records import Record, Tracked, ancestry
+from jitloom._engine.tensor.records import GradNode, Tracked, ancestry
 from jitloom.distributed._gradients import GradientAverage
 from jitloom.distributed._meetings import gather_objects
 from jitloom.torch._tensor import Tensor
@@ -41,22 +41,22 @@ DUE = Due()
 class Averaging:
     """Follows one backward pass, for the replicas that are due and that it reaches."""
 
-    def __init__(self, roots: Sequence[Record], wanted: Collection[Record] | None) -> None:
+    def __init__(self, roots: Sequence[GradNode], wanted: Collection[GradNode] | None) -> None:
         behind = {each for each in ancestry(roots) if wanted is None or each in wanted}
         self._replicas = [
             replica
             for replica in DUE.replicas
-            if any(x._record in behind for x in replica.parameters.values())
+            if any(x._grad_fn in behind for x in replica.parameters.values())
         ]
-        self._earlier: dict[Record, Tensor] = {}
-        self._parameters: dict[Record, Tensor] = {}
+        self._earlier: dict[GradNode, Tensor] = {}
+        self._parameters: dict[GradNode, Tensor] = {}
         for replica in self._replicas:
             DUE.mark(replica, is_due=False)
             for name, x in replica.parameters.items():
-                self._parameters[x._record] = x
+                self._parameters[x._grad_fn] = x
                 if replica.has_own_gradients and x._grad is not None:
-                    self._earlier[x._record] = x._grad
-                elif x._record not in behind and not replica.may_be_unused:
+                    self._earlier[x._grad_fn] = x._grad
+                elif x._grad_fn not in behind and not replica.may_be_unused:
                     raise GradientError(
                         f"The loss does not depend on the parameter {name}.",
                         hint="Pass find_unused_parameters=True to DistributedDataParallel.",
@@ -64,13 +64,13 @@ class Averaging:
         size = min([replica.bucket_bytes for replica in self._replicas], default=0)
         self._average = GradientAverage(Tensor, [*self._parameters.values()], self._earlier, size)
 
-    def begin(self, path: Sequence[Record]) -> None:
+    def begin(self, path: Sequence[GradNode]) -> None:
         self._average.begin(path)
 
-    def crossed(self, record: Record, grads: Mapping[Record, Tracked]) -> None:
+    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
         self._average.crossed(record, grads)
 
-    def finish(self, grads: dict[Record, Tracked]) -> None:
+    def finish(self, grads: dict[GradNode, Tracked]) -> None:
         """Put the means in `grads`. What no rank has used keeps its `.grad`."""
         means = self._average.finish(grads)
         used = [each in grads or each in self._earlier for each in self._parameters]

@@ -11,8 +11,8 @@ from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
 from jitloom._engine.tensor.handle import log_binding
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Record, Tracked
-from jitloom._engine.tensor.rules import handle_for
+from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked
+from jitloom._engine.tensor.rules import tensor_for
 from jitloom.torch._absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
@@ -25,7 +25,7 @@ def as_sequence(tensors: Any) -> Sequence[Any]:
     return (tensors,) if tensors is None or isinstance(tensors, Tensor) else tuple(tensors)
 
 
-def _seeds(outputs: Any, gradients: Any) -> list[tuple[Record, Tracked]]:
+def _seeds(outputs: Any, gradients: Any) -> list[tuple[GradNode, Tracked]]:
     outputs = as_sequence(outputs)
     given = [None] * len(outputs) if gradients is None else as_sequence(gradients)
     if len(given) != len(outputs):
@@ -41,7 +41,7 @@ def _seeds(outputs: Any, gradients: Any) -> list[tuple[Record, Tracked]]:
                     f"{output.dtype} of shape {list(output.shape)}.",
                     hint="Pass its gradient, or sum it first.",
                 )
-            seeds.append((output._history(), ones_for(output._stored)))
+            seeds.append((output._grad_node(), ones_for(output._stored)))
             continue
         if seed.shape != output.shape:
             raise ShapeError(
@@ -51,18 +51,18 @@ def _seeds(outputs: Any, gradients: Any) -> list[tuple[Record, Tracked]]:
         seed = seed.to(output.dtype)
         for part, share in zip(output._parts or (output,), seed._parts or (seed,), strict=True):
             if part.requires_grad:
-                seeds.append((part._history(), share._tracked()))
+                seeds.append((part._grad_node(), share._tracked()))
     return seeds
 
 
 def run(
-    seeds: Sequence[tuple[Record, Tracked]],
-    wanted: Collection[Record] | None,
+    seeds: Sequence[tuple[GradNode, Tracked]],
+    wanted: Collection[GradNode] | None,
     retain_graph: bool | None,
     create_graph: bool,
     boundary: int = 0,
     follower: Follower | None = None,
-) -> dict[Record, Tracked]:
+) -> dict[GradNode, Tracked]:
     outer = CONTEXT.grad_enabled  # restored here: Ctrl-C can cut a context manager's exit short
     try:
         CONTEXT.grad_enabled = create_graph  # for the Python that runs on the way
@@ -99,7 +99,7 @@ def accumulate(x: Tensor, grad: Tracked, *, differentiable: bool) -> None:
     outer = CONTEXT.grad_enabled
     try:
         CONTEXT.grad_enabled = differentiable
-        share = handle_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
+        share = tensor_for(Tensor, grad) if differentiable else Tensor._of(grad[0], STOPPED)
         with LOCK:
             earlier = x._grad
             if earlier is None or differentiable:
@@ -119,7 +119,7 @@ def backward(
     inputs: Any = None,
 ) -> None:
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
-    wanted = None if inputs is None else {x._history(): None for x in _targets(inputs)}
+    wanted = None if inputs is None else {x._grad_node(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
     averaging = Averaging([root for root, _ in seeds], wanted) if DUE.replicas else None
     grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
@@ -127,7 +127,7 @@ def backward(
         averaging.finish(grads)
     for record, grad in grads.items():
         x = record.owner()
-        if isinstance(x, Tensor) and x._record is record and not x._retains_grad:
+        if isinstance(x, Tensor) and x._grad_fn is record and not x._retains_grad:
             accumulate(x, grad, differentiable=create_graph)
             if type(record) is Leaf and record.hook is not None:
                 record.hook.accumulated(x)  # type: ignore[attr-defined]
@@ -148,11 +148,11 @@ def grad(
     if is_grads_batched or not only_inputs:
         raise lacks("autograd.grad with is_grads_batched=True or only_inputs=False")
     inputs = as_sequence(inputs)
-    wanted = {x._history(): None for x in _targets(inputs)}
+    wanted = {x._grad_node(): None for x in _targets(inputs)}
     grads = run(_seeds(outputs, grad_outputs), wanted, retain_graph, create_graph)
     results: list[Tensor | None] = []
     for number, x in enumerate(inputs):
-        found = [grads.get(part._history()) for part in x._parts or (x,)]
+        found = [grads.get(part._grad_node()) for part in x._parts or (x,)]
         if not any(found) and not materialize_grads:
             if not allow_unused:
                 raise GradientError(
@@ -163,7 +163,7 @@ def grad(
             continue
         with Mode(create_graph):
             parts = [
-                handle_for(Tensor, each) if each else x.real.new_zeros(x.shape) for each in found
+                tensor_for(Tensor, each) if each else x.real.new_zeros(x.shape) for each in found
             ]
         results.append(Tensor._from_parts(*parts) if x._parts else parts[0])
     return tuple(results)

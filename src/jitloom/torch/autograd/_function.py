@@ -12,8 +12,8 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.shapes import summed_to
 from jitloom._engine.tensor.handle import apply
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Record, Tracked, output_records
-from jitloom._engine.tensor.rules import handle_for
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, output_nodes
+from jitloom._engine.tensor.rules import tensor_for
 from jitloom.torch import _aliasing, _mutation
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL
@@ -82,7 +82,7 @@ class Function:
             args, keywords = _by_position(cls.forward, args, keywords, takes_ctx)
         ctx = FunctionCtx()
         ctx._name = cls.__name__
-        parents = [x._history() if isinstance(x, Tensor) else STOPPED for x in args]
+        parents = [x._grad_node() if isinstance(x, Tensor) else STOPPED for x in args]
         ctx.needs_input_grad = tuple(not parent.stopped for parent in parents)
         with Mode(False):
             if takes_ctx:
@@ -146,30 +146,30 @@ class _Step:
                 return self.saved_outputs[-1][0]
         return x
 
-    def attach(self, parents: list[Record], outputs: Sequence[Any]) -> list[Any]:
+    def attach(self, parents: list[GradNode], outputs: Sequence[Any]) -> list[Any]:
         self.parents = parents
-        self.values = [outputs[n]._cell.value for n in self.differentiable]
+        self.values = [outputs[n]._storage.value for n in self.differentiable]
         results = list(outputs)
         for n, record in zip(self.differentiable, self._records(), strict=True):
             x = outputs[n]
             if _is_among(x, self.ctx._dirty):
                 _mutation.check_writable(x)
-                _mutation.give_history(x, Tensor._of(x._cell.value, record))
+                _mutation.give_history(x, Tensor._of(x._storage.value, record))
             else:
-                results[n] = in_class_of(x, _aliasing.with_history(x, record))
+                results[n] = in_class_of(x, _aliasing.with_grad_fn(x, record))
         for n, x in enumerate(outputs):
             if _is_among(x, self.ctx._constant):
                 results[n] = x.detach()
         self.ctx._dirty = self.ctx._constant = ()
         return results
 
-    def _records(self) -> list[Record]:
-        return output_records(Record(self, self.parents, (), self.values)) if self.values else []
+    def _records(self) -> list[GradNode]:
+        return output_nodes(GradNode(self, self.parents, (), self.values)) if self.values else []
 
     def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
         given: list[Any] = [None] * len(self.output_types)
         for n, seed in zip(self.differentiable, seeds, strict=True):
-            given[n] = seed and handle_for(Tensor, seed)
+            given[n] = seed and tensor_for(Tensor, seed)
         for n, type in enumerate(self.output_types if self.ctx._materializes else ()):
             if given[n] is None and type is not None:
                 given[n] = filled(type.shape, 0, REAL[type.dtype])
@@ -185,11 +185,11 @@ class _Step:
             if CONTEXT.grad_enabled and self.saved_outputs:
                 records = self._records()
                 for saved, position in self.saved_outputs:
-                    saved._record = records[position]
+                    saved._grad_fn = records[position]
             return self.function.backward(self.ctx, *grads)
         finally:
             for saved, _ in self.saved_outputs:
-                saved._record = STOPPED
+                saved._grad_fn = STOPPED
 
     def _fitted(self, number: int, grad: Any, wanted: ArrayType | None) -> Tracked | None:
         what = f"The gradient that {self.name}.backward gave for argument {number}"

@@ -9,7 +9,7 @@ from weakref import ref
 from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
-from jitloom._engine.tensor.rules import handle_for
+from jitloom._engine.tensor.rules import tensor_for
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._tensor import ComplexOperandError, Tensor
@@ -26,14 +26,14 @@ class _Watchers:
 
     def __call__(self, grad: Tracked) -> Tracked:
         for hook in list(self.before.values()):
-            replacement = hook(given := handle_for(Tensor, grad))
+            replacement = hook(given := tensor_for(Tensor, grad))
             if replacement is not None and not isinstance(replacement, Tensor):
                 raise TypeError(f"A hook must return a Tensor or None, but gave {replacement!r}.")
             wanted, grad = grad[0].type, (given if replacement is None else replacement)._tracked()
             if grad[0].type is not wanted:
                 raise GradientError(f"A hook changed a gradient of {wanted} to {grad[0].type}.")
         x = self.retainer()
-        if x is not None and x._record.hook is self:
+        if x is not None and x._grad_fn.hook is self:
             _backward.accumulate(x, grad, differentiable=CONTEXT.grad_enabled)
         return grad
 
@@ -45,7 +45,7 @@ class _Watchers:
 def _watchers(who: str, x: Tensor) -> _Watchers:
     if x._parts is not None:
         raise ComplexOperandError
-    record = x._history()
+    record = x._grad_node()
     if record.stopped:
         raise GradientError(f"{who} needs a tensor that requires grad.")
     if not isinstance(record.hook, _Watchers):
@@ -68,7 +68,7 @@ def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], N
 
 @method()
 def retain_grad(input: Tensor) -> None:
-    if type(input._history()) is not Leaf:
+    if type(input._grad_node()) is not Leaf:
         _watchers("retain_grad", input).retainer = ref(input)
         input._retains_grad = True
 
@@ -99,7 +99,7 @@ def detach(input: Tensor) -> Tensor:
 @method()
 def detach_(input: Tensor) -> Tensor:
     for each in input._parts or (input,):
-        if each._view is not None and not each._view.root._record.stopped:
+        if each._view is not None and not each._view.base._grad_fn.stopped:
             raise GradientError("A view cannot be detached in place.", hint="Use detach().")
-        each._record = STOPPED
+        each._grad_fn = STOPPED
     return input

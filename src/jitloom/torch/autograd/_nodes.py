@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.call import Call
-from jitloom._engine.tensor.records import Leaf, Record
+from jitloom._engine.tensor.records import GradNode, Leaf
 from jitloom.torch._absent import no_such_name
 from jitloom.torch._publishing import attribute
 
@@ -15,12 +15,12 @@ from jitloom.torch._publishing import attribute
 class Node:
     """Its class is named after its op. That of a `Function` shows what was kept on the `ctx`."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: GradNode) -> None:
+        self._grad_fn = record
 
     def name(self) -> str:
         name = type(self).__name__
-        return f"torch::autograd::{name}" if type(self._record) is Leaf else name
+        return f"torch::autograd::{name}" if type(self._grad_fn) is Leaf else name
 
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
@@ -29,11 +29,11 @@ class Node:
                 None if each.stopped else node_of(each),
                 each.step if isinstance(each.step, int) else 0,
             )
-            for each in self._record.parents
+            for each in self._grad_fn.parents
         )
 
     def __getattr__(self, name: str) -> Any:
-        record = vars(self).get("_record")
+        record = vars(self).get("_grad_fn")
         if name == "variable" and type(record) is Leaf:
             return record.owner()
         ctx = getattr(getattr(record, "step", None), "ctx", None)
@@ -45,7 +45,7 @@ class Node:
         return f"<{type(self).__name__}>"
 
 
-_NODES: WeakValueDictionary[Record, Node] = WeakValueDictionary()
+_NODES: WeakValueDictionary[GradNode, Node] = WeakValueDictionary()
 
 
 @cache
@@ -53,7 +53,7 @@ def _class_named(name: str) -> type[Node]:
     return type(name, (Node,), {})
 
 
-def _name_of(record: Record) -> str:
+def _name_of(record: GradNode) -> str:
     if type(record) is Leaf:
         return "AccumulateGrad"
     if isinstance(record.step, Call):
@@ -61,10 +61,10 @@ def _name_of(record: Record) -> str:
     return f"{getattr(record.step, 'name', '')}Backward"
 
 
-def node_of(record: Record) -> Node:
+def node_of(record: GradNode) -> Node:
     """The same one for as long as anyone holds it."""
     step = record.parents[0] if isinstance(record.step, int) else record
     return _NODES.setdefault(step, _class_named(_name_of(step))(step))
 
 
-attribute("grad_fn", lambda input: None if input.is_leaf else node_of(input._history()))
+attribute("grad_fn", lambda input: None if input.is_leaf else node_of(input._grad_node()))

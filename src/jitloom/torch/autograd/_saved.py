@@ -13,7 +13,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.value import record as recorded
-from jitloom._engine.tensor.records import Record
+from jitloom._engine.tensor.records import GradNode
 from jitloom.torch._overwriting import Overwritten, concerns, is_view, read_by_gradient
 
 _SAVE_OUTPUT = frozenset(
@@ -85,7 +85,7 @@ def _may_copy(call: Call, position: int) -> bool:
     return {"linear": ranks[position], "matmul": max(ranks)}.get(call.op.name, 0) > 2
 
 
-def _saved_by(record: Record, call: Call, active: Collection[Record]) -> list[Record]:
+def _saved_by(record: GradNode, call: Call, active: Collection[GradNode]) -> list[GradNode]:
     name = call.op.name
     if name in _SAVE_EACH_FOR_THE_OTHER:
         factors = record.parents[:2]
@@ -100,7 +100,7 @@ def _casts(call: Call) -> bool:
     )
 
 
-def check_unchanged(record: Record, active: Collection[Record]) -> None:
+def check_unchanged(record: GradNode, active: Collection[GradNode]) -> None:
     step = record.step
     if type(step) is Call:
         for saved in _saved_by(record, step, active):
@@ -110,13 +110,13 @@ def check_unchanged(record: Record, active: Collection[Record]) -> None:
             _take_new_elements(record, step)
 
 
-def _renewed(value: Value, step: Record, parent: Record, *, as_view: bool = False) -> Value:
+def _renewed(value: Value, step: GradNode, parent: GradNode, *, as_view: bool = False) -> Value:
     """What a tensor that `step` saved holds now, if that has been changed through `.data`."""
     mark, call = value.holder, value.call
     if type(mark) is Overwritten and (mark.in_place or not as_view):
         x = mark.successor(step, parent)
         if x is not None:
-            return x._cell.value
+            return x._storage.value
     if type(call) is Call and is_view(value):
         whole, behind = value.args[0], parent.parents[0] if parent.step is call else parent
         renewed = _renewed(whole, step, behind, as_view=True)
@@ -126,7 +126,7 @@ def _renewed(value: Value, step: Record, parent: Record, *, as_view: bool = Fals
     return value
 
 
-def _take_new_elements(record: Record, call: Call) -> None:
+def _take_new_elements(record: GradNode, call: Call) -> None:
     """Refuses where a gradient that is found in another way would not come out as PyTorch's."""
     name, old = call.op.name, [*(record.inputs or ()), *record.outputs]
     new, count = list(old), len(call.operands)
@@ -162,7 +162,7 @@ def modified_in_place(who: str) -> GradientError:
     )
 
 
-def saves_nothing(record: Record) -> bool:
+def saves_nothing(record: GradNode) -> bool:
     """Whether any number of backward passes may cross it."""
     step = record.step
     if type(step) is not Call:

@@ -7,7 +7,7 @@ from typing import Any
 from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _device, _generator, _typed
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch.cuda._properties import (
@@ -134,7 +134,7 @@ def is_current_stream_capturing() -> bool:
 def synchronize(device: Any = None) -> None:
     """Compute every tensor that the program holds, and wait for it."""
     current_device()
-    UPKEEP.settle()
+    LIVE_TENSORS.flush_all()
     device_named("cuda").synchronize()
 
 

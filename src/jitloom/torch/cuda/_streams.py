@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.cuda import driver
-from jitloom._engine.tensor.upkeep import UPKEEP
+from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _device
 
 
@@ -20,7 +20,7 @@ class Event:
         self._marker: driver.Event | None = None
 
     def record(self, stream: Stream | None = None) -> None:
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()
         self._marker = driver.Event(driver.driver(), timed=self._is_timed).record()
 
     def query(self) -> bool:
@@ -49,7 +49,7 @@ class Stream:
         self.priority = priority
 
     def synchronize(self) -> None:
-        UPKEEP.settle()
+        LIVE_TENSORS.flush_all()
         device_named("cuda").synchronize()
 
     def record_event(self, event: Event | None = None) -> Event:

@@ -110,7 +110,7 @@ class Fused(Optimizer):
         own = self.state[parameter]
         if not isinstance(own.get("step"), Tensor):
             own["step"] = new_count(own.get("step", 0))
-        return id(own["step"] if is_captured else own["step"]._cell.value)
+        return id(own["step"] if is_captured else own["step"]._storage.value)
 
     def _by_count(self, cohorts: Collection[list[Tensor]]) -> list[tuple[Any, list[Tensor]]]:
         """Joins those whose counts are equal, as they are after loading."""

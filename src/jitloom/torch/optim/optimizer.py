@@ -51,12 +51,12 @@ class Step(Updates):
 
 
 def _level(leader: Tensor, followers: list[Tensor]) -> None:
-    value = leader._cell.value
+    value = leader._storage.value
     for each in followers:
         if has_aliases(each):
             each._rebind(value, STOPPED)
         else:  # nobody else need be told, and the leader has the value computed
-            each._cell.value = value
+            each._storage.value = value
 
 
 def _entries(state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -11,21 +11,21 @@ from jitloom.torch import _aliasing
 from jitloom.torch._dispatch import DisableTorchFunction
 from jitloom.torch._tensor import Tensor
 
-_SHARING = "_view", "_family", "_layout"
+_SHARING = "_view", "_alias_set", "_layout"
 """The attributes that `point_at` looks after."""
 
 
 def _move(target: Tensor, source: Tensor) -> None:
     """`target` becomes all that `source` is. Its own views stay with its old elements."""
-    record = source._history()
+    record = source._grad_node()
     _aliasing.point_at(target, source if source._parts is None else source._parts[0])
     attributes = {name: x for name, x in vars(source).items() if name not in _SHARING}
     if source._parts is None:
         attributes |= {name: getattr(target, name) for name in _SHARING}
     else:
-        target._cell, attributes["_layout"], record = source._cell, source._layout, STOPPED
+        target._storage, attributes["_layout"], record = source._storage, source._layout, STOPPED
     target.__dict__ = attributes
-    _aliasing.take_record(target, record)
+    _aliasing.set_grad_fn(target, record)
     if target._leaf is not None:
         target._leaf.owner = ref(target)
 

@@ -13,7 +13,7 @@ from jitloom._engine.ops.settings import check_choice
 from jitloom._engine.runtime.value import next_serial, type_only
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import Leaf, Record, Tracked, ancestry, output_records
+from jitloom._engine.tensor.records import GradNode, Leaf, Tracked, ancestry, output_nodes
 from jitloom.torch._absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record
@@ -67,21 +67,21 @@ class _Recomputation:
         self.random_state = _random_state() if same_random else None
         self.autocast = CONTEXT.autocast, CONTEXT.autocast_regions
         self.versions = [(x, x._version) for x in args if isinstance(x, Tensor)]
-        self.parents: list[Record] = []
+        self.parents: list[GradNode] = []
 
     def forward(self) -> Any:
         start = next_serial()
         result = self.function(*self.args)
         outputs = _tracked_in(result)
-        histories = [x._history() for x in outputs]
+        histories = [x._grad_node() for x in outputs]
         inner = [each for each in ancestry(histories, start) if each.serial > start]
         reached = [*histories, *[parent for each in inner for parent in each.parents]]
         if not outputs or any(type(each) is Leaf for each in inner):
             return result  # a second run would make other leaves
         self.parents = list({r: None for r in reached if r.serial < start and not r.stopped})
         self.types = [x._stored.type for x in outputs]
-        values = [x._cell.value for x in outputs]
-        records = output_records(Record(self, self.parents, (), [type_only(v) for v in values]))
+        values = [x._storage.value for x in outputs]
+        records = output_nodes(GradNode(self, self.parents, (), [type_only(v) for v in values]))
         replacements = map(Tensor._of, values, records)
         return _mapped(lambda x: in_class_of(x, next(replacements)), result)
 
@@ -108,7 +108,7 @@ class _Recomputation:
             outputs = _tracked_in(self.function(*args))
         if [x._stored.type for x in outputs] != self.types:
             raise GradientError("A checkpointed function gave other results when it was run again.")
-        pairs = [(x._history(), seed) for x, seed in zip(outputs, seeds, strict=True) if seed]
+        pairs = [(x._grad_node(), seed) for x, seed in zip(outputs, seeds, strict=True) if seed]
         grads = run(pairs, dict.fromkeys(self.parents), None, CONTEXT.grad_enabled, boundary=start)
         return [grads.get(parent) for parent in self.parents]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom import torch
 from jitloom._engine.ops import convolution, normalization, products
-from jitloom._engine.tensor.records import STOPPED, Record
+from jitloom._engine.tensor.records import STOPPED, GradNode
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import Function
@@ -171,9 +171,9 @@ _INPUT_FIRST = (
 """PyTorch has each of these as one op too, whose first operand is the input."""
 
 
-def _as_last_op_sees(own: list[Record], output: Any) -> Callable[[tuple[Any, ...]], Any]:
+def _as_last_op_sees(own: list[GradNode], output: Any) -> Callable[[tuple[Any, ...]], Any]:
     """From the gradients of a module's inputs, whose histories are `own`, to its last op's."""
-    record = output._history() if isinstance(output, Tensor) else STOPPED
+    record = output._grad_node() if isinstance(output, Tensor) else STOPPED
     record = record.parents[0] if isinstance(record.step, int) else record
     tracked = [each for each in record.parents if not each.stopped]
     op = getattr(record.step, "op", None)
@@ -198,7 +198,7 @@ class _BackwardHooks:
         ]
         self._inputs: list[tuple[Any, Any]] = []
         """Each argument, and the copy that the module got."""
-        self._histories: list[Record] = []
+        self._histories: list[GradNode] = []
         self._for_older: Callable[[tuple[Any, ...]], Any] = tuple
         self._grad_output: tuple[Any, ...] | None = None
         self._untracked_inputs: int | None = None
@@ -207,7 +207,7 @@ class _BackwardHooks:
         tapped = _tapped(args, self._leave) if self._after else None
         self._untracked_inputs = len(args) if tapped is None else None
         self._inputs = list(zip(args, tapped or args, strict=True))
-        self._histories = [copy._history() for given, copy in self._inputs if copy is not given]
+        self._histories = [copy._grad_node() for given, copy in self._inputs if copy is not given]
         return tapped or args
 
     def watch_output(self, output: Any) -> Any:

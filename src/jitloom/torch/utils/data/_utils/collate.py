@@ -11,7 +11,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.tensor.upkeep import compute
-from jitloom.torch._exchange import glimpse
+from jitloom.torch._exchange import peek_elements
 from jitloom.torch._tensor import Tensor
 
 
@@ -49,7 +49,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
             return torch.stack(list(batch))
         compute([x._base._stored for x in batch[:1] if x._base is not None])
         # On the host: a recorded stack would need a plan for each batch size.
-        return _stacked([*map(glimpse, batch)])
+        return _stacked([*map(peek_elements, batch)])
     if _is_numeric(first):
         return _stacked(batch)
     if isinstance(first, int | float):
