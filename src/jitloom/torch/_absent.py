@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any
 
 
@@ -27,6 +28,16 @@ def absent(module: str) -> Callable[[str], Any]:
         raise no_such_name(f"{module.removeprefix('jitloom.')}.{name}")
 
     return look_up
+
+
+def public_names(namespace: dict[str, Any]) -> list[str]:
+    """An `__all__`: the functions and classes that a module defines, and the ops that it takes."""
+
+    def is_public(value: Any) -> bool:
+        home = getattr(value, "__module__", None)
+        return home == namespace["__name__"] or (home == "jitloom.torch" and isfunction(value))
+
+    return [name for name, value in namespace.items() if name[0] != "_" and is_public(value)]
 
 
 class _AbsentMember:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import complex_numbers
 from jitloom.torch import _aliasing, _creation
+from jitloom.torch._autocast import (
+    CPU_FP32,
+)
 from jitloom.torch._dtypes import COMPLEX
 from jitloom.torch._publishing import (
     FUNCTIONS,
     attribute,
     function,
-    named,
     operation,
 )
 from jitloom.torch._recording import record_all, tensors_in
@@ -31,19 +32,17 @@ def _checked_parts(who: str, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     return parts
 
 
+@function(name="complex")
 def _complex(real: Tensor, imag: Tensor) -> Tensor:
     return _from_parts(*[part.clone() for part in _checked_parts("complex", real, imag)])
 
 
-function()(named("complex", _complex))
-
-
-@function()
+@function(autocast=CPU_FP32)
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     return _from_parts(*record_all(complex_numbers.polar, *_checked_parts("polar", abs, angle)))
 
 
-@function()
+@function(autocast=CPU_FP32)
 def view_as_complex(input: Tensor) -> Tensor:
     if input.shape[-1:] != (2,):
         raise ShapeError(f"view_as_complex needs a last axis of 2, not {list(input.shape)}.")
@@ -78,16 +77,8 @@ def imag(input: Tensor) -> Tensor:
     return input._parts[1][...]
 
 
-def _assignable(name: str, part: Callable[[Tensor], Tensor]) -> None:
-    def assign(input: Tensor, value: Any) -> None:
-        part(input)[...] = value
-
-    attribute(name, part)
-    setattr(Tensor, name, vars(Tensor)[name].setter(assign))
-
-
-_assignable("real", real)
-_assignable("imag", imag)
+attribute("real", real, lambda input, value: real(input).__setitem__(..., value))
+attribute("imag", imag, lambda input, value: imag(input).__setitem__(..., value))
 
 
 @operation()

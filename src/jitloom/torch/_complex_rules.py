@@ -43,45 +43,18 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _linear(name: str) -> None:
-    """For an op that is linear in its first operand, which may be a list of tensors."""
-
-    def rule(input: Any, *args: Any, **keywords: Any) -> Any:
-        real_op = FUNCTIONS.get(name) or getattr(Tensor, name)
-        if not isinstance(input, Tensor):
-            parts: Any = zip(*[_split(each)[0] for each in input], strict=True)
-        elif (dtype := keywords.pop("dtype", None)) is None:
-            parts = _split(input)[0]
-        elif not as_dtype(dtype).is_complex:
-            return real_op(input.to(dtype), *args, dtype=dtype, **keywords)
-        else:
-            parts = input.to(dtype)._parts
-        return _from_parts(*[real_op(part, *args, **keywords) for part in parts])
-
-    _rule(name)(rule)
-
-
-for _name in (
-    "neg",
-    "sum",
-    "mean",
-    "cumsum",
-    "cat",
-    "stack",
-    "flip",
-    "roll",
-    "tile",
-    "repeat",
-    "tril",
-    "triu",
-    "diag_embed",
-    "repeat_interleave",
-    "index_select",
-    "gather",
-    "take",
-    "__getitem__",
-):
-    _linear(_name)
+@_rule("linear")
+def _linear(real_op: Callable[..., Tensor], input: Any, *args: Any, **keywords: Any) -> Tensor:
+    """For each op that is declared `linear`. Its first operand may be a list of tensors."""
+    if not isinstance(input, Tensor):
+        parts: Any = zip(*[_split(each)[0] for each in input], strict=True)
+    elif (dtype := keywords.pop("dtype", None)) is None:
+        parts = _split(input)[0]
+    elif not as_dtype(dtype).is_complex:
+        return real_op(input.to(dtype), *args, dtype=dtype, **keywords)
+    else:
+        parts = input.to(dtype)._parts
+    return _from_parts(*[real_op(part, *args, **keywords) for part in parts])
 
 
 @_rule("__setitem__")

@@ -7,7 +7,7 @@ from typing import Any
 from jitloom._engine.ops import elementwise, shapes
 from jitloom.torch import _device, _dtypes, _layout
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
-from jitloom.torch._publishing import method, named, operation
+from jitloom.torch._publishing import method, operation
 from jitloom.torch._queries import is_contiguous
 from jitloom.torch._recording import laid_out_like, record, shape_of
 from jitloom.torch._tensor import Tensor
@@ -83,7 +83,7 @@ def _casting(name: str, dtype: _dtypes.dtype) -> None:
             return to(input, dtype, memory_format=memory_format)
         return input if input.dtype is dtype else _copied(input, dtype, None)
 
-    method()(named(name, cast))
+    method(name=name)(cast)
 
 
 SHORT_NAMES = {

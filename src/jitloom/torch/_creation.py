@@ -18,7 +18,7 @@ from jitloom.torch import _aliasing, _device, _dtypes, _layout
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._meta import is_on_meta
-from jitloom.torch._publishing import function, method, named
+from jitloom.torch._publishing import function, method
 from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
@@ -277,9 +277,9 @@ def _constant(name: str, value: int) -> Callable[..., Tensor]:
     def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
         return make(*extents, **_options_like(input, dtype, options))
 
-    function()(named(f"{name}_like", like))
-    method()(named(f"new_{name}", new))
-    return function()(named(name, make))
+    function(name=f"{name}_like")(like)
+    method(name=f"new_{name}")(new)
+    return function(name=name)(make)
 
 
 zeros, ones, empty = _constant("zeros", 0), _constant("ones", 1), _constant("empty", 0)

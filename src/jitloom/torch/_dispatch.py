@@ -18,7 +18,7 @@ from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._absent import lacks
-from jitloom.torch._autocast import LISTED, with_casts
+from jitloom.torch._autocast import policy_of, with_casts
 from jitloom.torch._meta import default_for_call, with_default
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
@@ -232,13 +232,11 @@ def overridable(
     For the functions that PyTorch writes in Python, handlers may count on getting the optional
     arguments, or all of them, by keyword and with the defaults filled in.
     """
-    name = plain.__name__
-    is_listed = name in LISTED
+    policy = policy_of(plain)
 
     def call(*args: Any, **keywords: Any) -> Any:
-        must_cast = is_listed and CONTEXT.autocast_regions
-        if not (MODES_IN_USE or must_cast or META.is_in_use):  # the usual case, spared a call
-            for each in (*args, *keywords.values()) if keywords else args:
+        if not (MODES_IN_USE or (policy and CONTEXT.autocast_regions) or META.is_in_use):
+            for each in (*args, *keywords.values()) if keywords else args:  # spares a call
                 if type(each) not in PLAIN:
                     break
             else:
@@ -247,9 +245,9 @@ def overridable(
             place = default_for_call(args, keywords) if META.is_in_use else None
             if place is not None:
                 return with_default(place, call, args, keywords)
-            return (
-                with_casts(name, plain, args, keywords) if must_cast else plain(*args, **keywords)
-            )
+            if policy and CONTEXT.autocast_regions:
+                return with_casts(policy, plain, args, keywords)
+            return plain(*args, **keywords)
         if optional_by_keyword or all_by_keyword:
             args, keywords = _by_keyword(plain, args, keywords, all_by_keyword)
         return dispatch(call, args, keywords)

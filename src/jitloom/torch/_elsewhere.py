@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom.torch._dispatch import overridable
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._publishing import add_member
 
 _METHODS = (
     "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve kron histc "
@@ -75,8 +75,8 @@ def find(name: str) -> Any:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return _public(lambda *args, **keywords: _at_home(name)(*args, **keywords), f"Tensor.{name}")
+    return _public(lambda *args, **keywords: find(name)(*args, **keywords), f"Tensor.{name}")
 
 
 for _name in (*_METHODS.split(), "untyped_storage", "to_sparse"):
-    setattr(Tensor, _name, _method(_name))
+    add_member(_name, _method(_name))

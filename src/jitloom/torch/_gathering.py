@@ -12,6 +12,10 @@ from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.subscripts import LOOKUP, WHOLE
 from jitloom.torch import _views
+from jitloom.torch._autocast import (
+    CUDA_PROMOTE,
+    Policy,
+)
 from jitloom.torch._indexing import with_written, writable
 from jitloom.torch._joining import broadcast_shapes, broadcast_tensors
 from jitloom.torch._precision import rounded_once
@@ -22,7 +26,7 @@ from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor
 
 
-@operation(in_place=True)
+@operation(in_place=True, autocast=CUDA_PROMOTE)
 def index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
@@ -73,7 +77,7 @@ def _vector(who: str, index: Tensor) -> Any:
     return (index.long() if is_like_a_mask else index).reshape(index.numel())
 
 
-@operation()
+@operation(linear=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     axis, positions = axis_in("index_select", input, dim), _vector("index_select", index)
     if not input.ndim:
@@ -139,7 +143,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     return laid_out_like(flat.view(input.shape).clone(), input)
 
 
-@operation(in_place=True)
+@operation(in_place=True, autocast=Policy(cpu="promote"))
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _with_slices("index_copy", input, dim, index, source, "set")
 
@@ -188,12 +192,12 @@ def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
     return input._write(input.new_tensor(results).view(input.shape))
 
 
-@operation()
+@operation(linear=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     return record(indexing.take, input.flatten(), index, axis=0)
 
 
-@operation()
+@operation(linear=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
     """The gradient is dense, whatever `sparse_grad` allows."""
     axis = axis_in("gather", input, dim)
@@ -259,7 +263,7 @@ def scatter(
     return _scattered("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
 
 
-@operation(in_place=True)
+@operation(in_place=True, autocast=CUDA_PROMOTE)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scattered("scatter_add", indexing.scatter, input, dim, index, src, op="add", wrap=False)
 

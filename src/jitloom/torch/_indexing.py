@@ -111,7 +111,7 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     return key, [_positions(each, n, shape[n]) for each, n in zip(lookups, axes, strict=True)]
 
 
-@method()
+@method(linear=True)
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     layout = input._strided()
     items = subscript if type(subscript) is tuple else (subscript,)

@@ -14,7 +14,7 @@ from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.ops import joining
 from jitloom.torch import _at_hand
 from jitloom.torch._memory_formats import has_channels_last, in_format_of
-from jitloom.torch._publishing import function, named
+from jitloom.torch._publishing import function
 from jitloom.torch._recording import (
     Op,
     ints,
@@ -31,7 +31,7 @@ def _joined(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: 
     return record(op, *parts, axis=axis) if done is None else done
 
 
-@function("concat", "concatenate")
+@function("concat", "concatenate", linear=True)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
@@ -39,7 +39,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return in_format_of(joined, tensors[0]) if all(map(has_channels_last, tensors)) else joined
 
 
-@function()
+@function(linear=True)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
         raise ShapeError("stack needs at least one tensor.")
@@ -58,7 +58,7 @@ def _lifting(rank: int) -> None:
             return _at_least(rank, tensors[0])
         return tuple(_at_least(rank, x) for x in (tensors[0] if len(tensors) == 1 else tensors))
 
-    function()(named(f"atleast_{rank}d", lift))
+    function(name=f"atleast_{rank}d")(lift)
 
 
 for _rank in (1, 2, 3):

@@ -7,6 +7,9 @@ from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import decompositions
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+)
 from jitloom.torch._on_host import on_host
 from jitloom.torch._recording import Dims, axis_in, ints
 from jitloom.torch._tensor import Tensor
@@ -19,6 +22,7 @@ def _sizes(x: Tensor, dtype: Any) -> Any:
     return x.abs() if x.is_complex() else x
 
 
+@CUDA_FP32
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -28,6 +32,7 @@ def vector_norm(
     return _sizes(x, dtype).norm(ord, dim, keepdim)
 
 
+@CUDA_FP32
 def matrix_norm(
     input: Tensor,
     ord: Any = "fro",
@@ -55,6 +60,7 @@ def matrix_norm(
     return result.reshape(kept) if keepdim else result
 
 
+@CUDA_FP32
 def norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:

@@ -13,12 +13,12 @@ from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
 from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
-from jitloom.torch._autocast import LISTED
+from jitloom.torch._autocast import policy_of
 from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
-from jitloom.torch._publishing import FUNCTIONS, method, named
+from jitloom.torch._publishing import FUNCTIONS, MEMBERS, add_member, method
 from jitloom.torch._tensor import ComplexOperandError, Tensor
 
-Operator: TypeAlias = Callable[[Tensor, Any], Any]
+Operator: TypeAlias = Callable[[Any, Any], Tensor]
 
 _OPERANDS = TensorBase, int, float, complex, np.ndarray, np.generic
 _UNARY = {"neg": "neg", "pos": "positive", "abs": "abs"}
@@ -36,7 +36,7 @@ _ARITHMETIC = {
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
 }
-_ON_POSITIONS = {"add": python.add, "sub": python.sub, "mul": python.mul}
+_ON_HOST = {"add": python.add, "sub": python.sub, "mul": python.mul}
 _SEEN_AS_METHODS = (
     "add radd iadd sub isub mul rmul imul truediv itruediv ifloordiv mod imod rand ror rxor matmul "
     "ne lt le gt ge"
@@ -45,23 +45,24 @@ _SEEN_AS_METHODS = (
 
 
 def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
-    public = FUNCTIONS[name]
-    plain, on_positions = getattr(public, "__wrapped__", public), _ON_POSITIONS.get(name)
+    public: Operator = FUNCTIONS[name]
+    plain: Operator = getattr(public, "__wrapped__", public)
+    on_host = _ON_HOST.get(name)
     operands = Tensor if name == "matmul" else _OPERANDS
-    is_listed = name in LISTED
+    policy = policy_of(public)
     method_seen = getattr(Tensor, name) if symbol in _SEEN_AS_METHODS.split() else None
 
-    def operator(self: Tensor, other: Any) -> Any:
-        is_doubtful = MODES_IN_USE or type(self) not in PLAIN or type(other) not in PLAIN
-        if is_doubtful and is_overridden((self, other)):
+    def operator(self: Tensor, other: Any) -> Tensor:
+        may_dispatch = MODES_IN_USE or type(self) not in PLAIN or type(other) not in PLAIN
+        if may_dispatch and is_overridden((self, other)):
             return _overridden(method_seen or operator, self, other)
         if not isinstance(other, operands):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
-        if is_listed and CONTEXT.autocast_regions:
+        if policy and CONTEXT.autocast_regions:
             return public(left, right)
-        if on_positions is not None and self._storage.stored.type is ONE_INTEGER:
-            result = fold_integers(on_positions, left, right)
+        if on_host is not None and self._storage.stored.type is ONE_INTEGER:
+            result = fold_integers(on_host, left, right)
             if result is not None:
                 return result
         try:
@@ -70,36 +71,37 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
             return public(left, right)
 
     operator.__name__, operator.__qualname__ = f"__{symbol}__", f"Tensor.__{symbol}__"
-    setattr(Tensor, operator.__name__, operator)
+    add_member(operator.__name__, operator)
 
 
-def _overridden(func: Operator, *operands: Any) -> Any:
+def _overridden(func: Operator, *operands: Any) -> Tensor:
     """An operand that the method refuses gets its own turn, as with a plain tensor."""
     try:
-        return offer(func, operands, operands, {})
+        return offer(func, operands, operands, {})  # type: ignore[no-any-return]
     except TypeError:
         if isinstance(operands[1], _OPERANDS):
             raise
         return NotImplemented
 
 
-def __getitem__(self: Tensor, subscript: Any) -> Any:  # noqa: N807
-    """As the published method, but quicker to see that a tuple holds nothing special."""
-    is_doubtful = MODES_IN_USE or type(self) not in PLAIN
+def __getitem__(self: Tensor, subscript: Any) -> Tensor:  # noqa: N807
+    """As the registered method, but quicker to see that a tuple holds nothing special."""
+    may_dispatch = MODES_IN_USE or type(self) not in PLAIN
     for each in subscript if type(subscript) is tuple else (subscript,):
         if type(each) not in PLAIN:
-            is_doubtful = True
-    if is_doubtful and is_overridden((self, subscript)):
-        return dispatch(__getitem__, (self, subscript), {})
+            may_dispatch = True
+    if may_dispatch and is_overridden((self, subscript)):
+        return dispatch(__getitem__, (self, subscript), {})  # type: ignore[no-any-return]
     if META.is_in_use:
-        return _published_getitem(self, subscript)
+        return _registered_getitem(self, subscript)
     try:
         return _indexing.__getitem__(self, subscript)
     except ComplexOperandError:
-        return _published_getitem(self, subscript)
+        return _registered_getitem(self, subscript)
 
 
-_published_getitem, Tensor.__getitem__ = Tensor.__getitem__, __getitem__
+_registered_getitem: Operator = MEMBERS["__getitem__"]
+add_member("__getitem__", __getitem__)
 __getitem__.__module__, __getitem__.__qualname__ = "jitloom.torch", "Tensor.__getitem__"
 _define("matmul", "matmul")
 _define("rmatmul", "matmul", reflected=True)
@@ -110,5 +112,9 @@ for _symbol, _name in _ARITHMETIC.items():
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, _name)
 for _symbol, _name in _UNARY.items():
-    setattr(Tensor, f"__{_symbol}__", getattr(Tensor, _name))
-method()(named("__invert__", lambda input: input.bitwise_not()))
+    add_member(f"__{_symbol}__", MEMBERS[_name])
+
+
+@method(name="__invert__")
+def _invert(input: Tensor) -> Tensor:
+    return input.bitwise_not()

@@ -9,8 +9,11 @@ from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import order_statistics, ordering
 from jitloom.torch import _creation, return_types
+from jitloom.torch._autocast import (
+    CPU_FP32,
+)
 from jitloom.torch._memory_formats import laid_out_by
-from jitloom.torch._publishing import named, operation
+from jitloom.torch._publishing import operation
 from jitloom.torch._recording import Op, axis_in, record, record_all
 from jitloom.torch._tensor import Tensor
 
@@ -103,8 +106,8 @@ def _publish_by_rank(prefix: str, *, skips_nan: bool) -> None:
             skips_nan=skips_nan,
         )
 
-    operation()(named(f"{prefix}median", median))
-    operation()(named(f"{prefix}quantile", quantile))
+    operation(name=f"{prefix}median")(median)
+    operation(name=f"{prefix}quantile", autocast=CPU_FP32)(quantile)
 
 
 _publish_by_rank("", skips_nan=False)

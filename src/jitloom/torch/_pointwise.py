@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 from jitloom._engine.errors import DTypeError, JitloomError
 from jitloom._engine.ir.composite import Attributes
@@ -11,10 +11,13 @@ from jitloom._engine.ops import activations, elementwise, formulas, transcendent
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+)
 from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._memory_formats import is_reordered, laid_out_by
-from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
+from jitloom.torch._publishing import FUNCTIONS, Options, function, method, operation
 from jitloom.torch._recording import Number, Op, Operand, laid_out_like, record
 from jitloom.torch._tensor import Tensor
 
@@ -54,63 +57,62 @@ def check_no_wrap(x: Any, *numbers: Any) -> None:
                 check_fits(each, x.dtype)
 
 
-def _unary(op: Op, name: str, *aliases: str, **attributes: Any) -> None:
-    settings = tuple(attributes.items())
+def _unary(
+    op: Op, names: str = "", *, attributes: Attributes = (), **options: Unpack[Options]
+) -> None:
+    """`names` has the op's name and its aliases. By default it is the composite's."""
 
     def unary(input: Tensor) -> Tensor:
-        return pointwise(op, input, attributes=settings)
+        return pointwise(op, input, attributes=attributes)
 
-    operation(*aliases, in_place=not name.startswith(("is", "signbit")))(named(name, unary))
+    name, *aliases = (names or op.name).split()
+    in_place = not name.startswith(("is", "signbit"))
+    operation(*aliases, name=name, in_place=in_place, **options)(unary)
 
 
-for _name in (
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "erf",
-    "floor",
-    "ceil",
-):
+for _name in ("sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "logical_not"):
     _unary(UNARY[_name], _name)
-for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]:
-    _unary(UNARY[f"a{_name}"], f"a{_name}", f"arc{_name}")
+for _name in ("exp", "expm1", "log", "log1p", "tan", "sinh", "cosh"):
+    _unary(UNARY[_name], _name, autocast=CUDA_FP32)
+for _name in ("sin", "cos"):
+    _unary(UNARY[f"a{_name}"], f"a{_name} arc{_name}", autocast=CUDA_FP32)
+for _name in ("tan", "sinh", "cosh", "tanh"):
+    _unary(UNARY[f"a{_name}"], f"a{_name} arc{_name}")
 for _kind in ("nan", "inf", "posinf", "neginf", "finite"):
-    _unary(elementwise.classify, f"is{_kind}", kind=_kind)
-for _op in (
-    *(formulas.reciprocal, formulas.exp2, formulas.erfc, formulas.sinc),
-    *(formulas.fraction, formulas.radians, formulas.degrees, formulas.sign_bit),
-    *(transcendental.erfinv, transcendental.log2, transcendental.log10, transcendental.rsqrt),
-    *(activations.relu, activations.sigmoid, UNARY["logical_not"]),
-):
-    _unary(_op, _op.name)
-_unary(UNARY["abs"], "abs", "absolute")
-_unary(UNARY["neg"], "neg", "negative")
-_unary(UNARY["sign"], "sign", "sgn")
-_unary(UNARY["trunc"], "trunc", "fix")
+    _unary(elementwise.classify, f"is{_kind}", attributes=(("kind", _kind),))
+for _op in (formulas.exp2, formulas.erfc, formulas.sinc, activations.relu, activations.sigmoid):
+    _unary(_op)
+for _op in (formulas.fraction, formulas.radians, formulas.degrees, formulas.sign_bit):
+    _unary(_op)
+for _op in (transcendental.erfinv, transcendental.log2, transcendental.log10, transcendental.rsqrt):
+    _unary(_op, autocast=CUDA_FP32)
+_unary(formulas.reciprocal, autocast=CUDA_FP32)
+_unary(UNARY["abs"], "abs absolute")
+_unary(UNARY["neg"], "neg negative", linear=True)
+_unary(UNARY["sign"], "sign sgn")
+_unary(UNARY["trunc"], "trunc fix")
 _unary(UNARY["invert"], "bitwise_not")
 
 
-def _binary(op: Op, name: str, /, *aliases: str, swapped: bool = False, **attributes: Any) -> None:
-    settings = tuple(attributes.items())
-
+def _binary(
+    op: Op,
+    names: str = "",
+    *,
+    swapped: bool = False,
+    attributes: Attributes = (),
+    **options: Unpack[Options],
+) -> None:
     def binary(input: Tensor, other: Operand) -> Tensor:
         if swapped:
-            result = pointwise(op, other, input, attributes=settings)
+            result = pointwise(op, other, input, attributes=attributes)
             if is_reordered(other) or is_reordered(input):
                 result._layout = None  # the strides still follow `input` first
                 return laid_out_by(result, input, other)
             return result
-        return pointwise(op, input, other, attributes=settings)
+        return pointwise(op, input, other, attributes=attributes)
 
-    operation(*aliases, in_place=True)(named(name, binary))
+    name, *aliases = (names or op.name).split()
+    operation(*aliases, name=name, in_place=True, **options)(binary)
 
 
 def _is_float(x: Any) -> bool:
@@ -123,18 +125,18 @@ def _bitwise(name: str) -> None:
             raise NotImplementedError(f"bitwise_{name} takes integers or booleans, not floats.")
         return pointwise(BINARY[name], input, other)
 
-    operation(in_place=True)(named(f"bitwise_{name}", bitwise))
+    operation(name=f"bitwise_{name}", in_place=True)(bitwise)
 
 
-_binary(BINARY["mul"], "mul", "multiply")
-_binary(BINARY["div"], "true_divide")
-_binary(BINARY["atan2"], "atan2", "arctan2")
+_binary(BINARY["mul"], "mul multiply", takes_number=True)
+_binary(BINARY["div"], "true_divide", takes_number=True)
+_binary(BINARY["atan2"], "atan2 arctan2")
 _binary(BINARY["eq"], "eq")
-_binary(BINARY["ne"], "ne", "not_equal")
-_binary(BINARY["lt"], "lt", "less")
-_binary(BINARY["le"], "le", "less_equal")
-_binary(BINARY["lt"], "gt", "greater", swapped=True)
-_binary(BINARY["le"], "ge", "greater_equal", swapped=True)
+_binary(BINARY["ne"], "ne not_equal")
+_binary(BINARY["lt"], "lt less")
+_binary(BINARY["le"], "le less_equal")
+_binary(BINARY["lt"], "gt greater", swapped=True)
+_binary(BINARY["le"], "ge greater_equal", swapped=True)
 _binary(BINARY["shl"], "bitwise_left_shift")
 _binary(BINARY["shr"], "bitwise_right_shift")
 _binary(formulas.step_function, "heaviside")
@@ -142,13 +144,12 @@ for _name in ("and", "or", "xor"):
     _bitwise(_name)
     _binary(BINARY[f"logical_{_name}"], f"logical_{_name}")
 for _name in ("maximum", "minimum"):
-    _binary(formulas.extreme_of_two, _name, op=_name)
-    _binary(formulas.extreme_number, f"f{_name[:3]}", op=_name)
-for _op in (
-    *(formulas.log_add_exp, formulas.log_add_exp2, formulas.x_log_y, formulas.copy_sign),
-    *(formulas.ldexp, transcendental.hypot),
-):
-    _binary(_op, _op.name)
+    _binary(formulas.extreme_of_two, _name, attributes=(("op", _name),))
+    _binary(formulas.extreme_number, f"f{_name[:3]}", attributes=(("op", _name),))
+for _op in (formulas.log_add_exp, formulas.log_add_exp2, formulas.copy_sign, formulas.ldexp):
+    _binary(_op)
+_binary(transcendental.hypot)
+_binary(formulas.x_log_y, takes_number=True)
 
 
 def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
@@ -157,14 +158,14 @@ def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
     return pointwise(formulas.add_scaled, input, other, alpha)
 
 
-@operation(in_place=True)
+@operation(in_place=True, takes_number=True, scales=("alpha",))
 def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     if alpha == 1:
         return pointwise(BINARY["add"], input, other)
     return _scaled_sum(input, other, alpha)
 
 
-@operation("subtract", in_place=True)
+@operation("subtract", in_place=True, takes_number=True, scales=("alpha",))
 def sub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     if alpha == 1:
         return pointwise(BINARY["sub"], input, other)
@@ -185,12 +186,12 @@ def _dividing(op: Op, input: Any, other: Any) -> Tensor:
     return pointwise(op, input, other)
 
 
-@operation(in_place=True)
+@operation(in_place=True, takes_number=True)
 def floor_divide(input: Tensor, other: Operand) -> Tensor:
     return _dividing(BINARY["floordiv"], input, other)
 
 
-@operation(in_place=True)
+@operation(in_place=True, takes_number=True)
 def remainder(input: Tensor, other: Operand) -> Tensor:
     return _dividing(BINARY["mod"], input, other)
 
@@ -200,7 +201,7 @@ def fmod(input: Tensor, other: Operand) -> Tensor:
     return _dividing(formulas.truncated_remainder, input, other)
 
 
-@operation("divide", in_place=True)
+@operation("divide", in_place=True, takes_number=True)
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return pointwise(BINARY["div"], input, other)
@@ -210,7 +211,7 @@ def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> T
     return _dividing(rounded[rounding_mode], input, other)
 
 
-@operation(in_place=True)
+@operation(in_place=True, takes_number=True, autocast=CUDA_FP32)
 def pow(input: Tensor, exponent: Operand) -> Tensor:
     if type(exponent) in (int, float) and isinstance(input, Tensor):
         if not _is_float(input):
@@ -225,7 +226,7 @@ def pow(input: Tensor, exponent: Operand) -> Tensor:
     return pointwise(BINARY["pow"], input, exponent)
 
 
-@operation(in_place=True)
+@operation(in_place=True, autocast=CUDA_FP32)
 def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
@@ -234,7 +235,7 @@ def _widened(x: Tensor) -> Any:
     return x.cdouble() if x.is_complex() else x.double()
 
 
-@operation()
+@operation(takes_number=True)
 def float_power(input: Operand, exponent: Operand) -> Any:
     operands = [_widened(x) if isinstance(x, Tensor) else x for x in (input, exponent)]
     return FUNCTIONS["pow"](*operands)
@@ -283,13 +284,13 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return pointwise(formulas.interpolate, input, end, weight)
 
 
-@operation(in_place=True)
+@operation(in_place=True, scales=("value",))
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
     return pointwise(formulas.add_product, *operands, attributes=(("op", "mul"),))
 
 
-@operation(in_place=True)
+@operation(in_place=True, scales=("value",))
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
     return pointwise(formulas.add_product, *operands, attributes=(("op", "div"),))
@@ -342,8 +343,6 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     return pointwise(elementwise.where, condition, input, other)
 
 
+@method(name="where")
 def _where(input: Tensor, condition: Tensor, other: Operand) -> Any:
     return FUNCTIONS["where"](condition, input, other)
-
-
-method()(named("where", _where))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -12,8 +12,16 @@ from jitloom._engine.ops import norms, products, vectors
 from jitloom._engine.ops.einsum import parse_equation
 from jitloom._engine.tensor.handle import apply
 from jitloom._engine.tensor.mode import CONTEXT
+from jitloom.torch._autocast import (
+    CUDA_PROMOTE,
+    FP32,
+    FUSED,
+    LOWER,
+    Cast,
+    Policy,
+)
 from jitloom.torch._precision import rounded_once
-from jitloom.torch._publishing import function, named, operation
+from jitloom.torch._publishing import function, operation
 from jitloom.torch._recording import Number, record, shape_of, tensors_in
 from jitloom.torch._reductions import floats_for
 from jitloom.torch._tensor import Tensor
@@ -26,7 +34,7 @@ def _check_one_dtype(who: str, a: Tensor, b: Tensor) -> None:
         raise DTypeError(f"{who} needs one dtype, but got {a.dtype} and {b.dtype}.")
 
 
-@operation()
+@operation(autocast=FUSED)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not isinstance(other, Tensor):
         raise TypeError(f"matmul takes Tensors, but got a {type(other).__name__}.")
@@ -51,27 +59,27 @@ def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
     return product
 
 
-@operation()
+@operation(autocast=FUSED)
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return _ranked("mm", input, mat2, (2, 2))
 
 
-@operation()
+@operation(autocast=FUSED)
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _ranked("bmm", input, mat2, (3, 3))
 
 
-@operation()
+@operation(autocast=Policy("off", "fused"))
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _ranked("mv", input, vec, (2, 1))
 
 
-@operation()
+@operation(autocast=Policy("off", "promote"))
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _ranked("dot", input, tensor, (1, 1))
 
 
-@operation()
+@operation(autocast=Policy("off", "promote"))
 def vdot(input: Tensor, other: Tensor) -> Tensor:
     return _ranked("vdot", input.conj(), other, (1, 1))
 
@@ -83,7 +91,14 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input[:, None] * vec2
 
 
-@operation()
+def tensordot_cast(a: Tensor, b: Tensor, dims: Any = 2) -> Cast:
+    """On the CPU, a product that leaves no axis is a dot product, which is not cast."""
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    summed = dims if isinstance(dims, int) else len(dims[0]) if isinstance(dims[0], Sized) else 1
+    return "fused" if a.ndim + b.ndim > 2 * summed else "off"
+
+
+@operation(autocast=Policy(lambda input, other: tensordot_cast(input, other, 1), "promote"))
 def inner(input: Tensor, other: Tensor) -> Any:
     if not (input.ndim and other.ndim):
         return input * other
@@ -105,31 +120,46 @@ def add_matmul(
     return record(products.add_matmul, addend, a, b, *scales, **settings)
 
 
-def _adding(name: str, ranks: tuple[int, int], *keywords: str) -> None:
-    def add_product(
-        input: Tensor, *factors: Tensor, beta: Number = 1, alpha: Number = 1, **others: Tensor
-    ) -> Any:
-        if len(factors) > 2 or others.keys() != set(keywords[len(factors) :]):
-            raise TypeError(
-                f"{name} takes the factors {' and '.join(keywords)}, but got {len(factors)} by "
-                f"position and the keywords {list(others)}."
-            )
-        a, b = *factors, *[others[key] for key in keywords[len(factors) :]]
-        _check_ranks(name, a, b, ranks)
-        if name == "addr":
-            a, b = a[:, None], b[None]
-        else:
-            _check_one_dtype(name, a, b)
-        return add_matmul(input, a, b, beta, alpha, name == "addbmm")
-
-    operation(in_place=True)(named(name, add_product))
+def _factors(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    _check_ranks(who, a, b, ranks)
+    _check_one_dtype(who, a, b)
+    return a, b
 
 
-_adding("addmm", (2, 2), "mat1", "mat2")
-_adding("addmv", (2, 1), "mat", "vec")
-_adding("addr", (1, 1), "vec1", "vec2")
-_adding("baddbmm", (3, 3), "batch1", "batch2")
-_adding("addbmm", (3, 3), "batch1", "batch2")
+@operation(in_place=True, autocast=LOWER, scales=("beta", "alpha"))
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return add_matmul(input, *_factors("addmm", mat1, mat2, (2, 2)), beta, alpha)
+
+
+@operation(in_place=True, autocast=Policy("off", "lower"))
+def addmv(
+    input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return add_matmul(input, *_factors("addmv", mat, vec, (2, 1)), beta, alpha)
+
+
+@operation(in_place=True, autocast=Policy(cuda="lower"))
+def addr(
+    input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    _check_ranks("addr", vec1, vec2, (1, 1))
+    return add_matmul(input, vec1[:, None], vec2[None], beta, alpha)
+
+
+@operation(in_place=True, autocast=LOWER)
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return add_matmul(input, *_factors("baddbmm", batch1, batch2, (3, 3)), beta, alpha)
+
+
+@operation(in_place=True, autocast=LOWER)
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    return add_matmul(input, *_factors("addbmm", batch1, batch2, (3, 3)), beta, alpha, True)
 
 
 def _spelled_out(*args: Any) -> list[Any]:
@@ -142,7 +172,16 @@ def _spelled_out(*args: Any) -> list[Any]:
     return [",".join(map(letters, args[1::2])) + result, *args[:-1:2]]
 
 
-@function()
+def _einsum_cast(equation: Any, *operands: Any) -> Cast:
+    """On the CPU it is cast only if it sums over an axis that two operands have."""
+    if not isinstance(equation, str):
+        return "fused"
+    given, _, result = equation.partition("->")
+    shared = [label for label in given if sum([label in each for each in given.split(",")]) > 1]
+    return "fused" if any(label.isalpha() and label not in result for label in shared) else "off"
+
+
+@function(autocast=Policy(_einsum_cast, "fused"))
 def einsum(equation: Any, *operands: Any) -> Tensor:
     if isinstance(equation, Tensor) and operands:
         return einsum(*_spelled_out(equation, *operands))
@@ -179,21 +218,21 @@ def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
     return view
 
 
-@operation()
+@operation(autocast=Policy("float32", "off"))
 def trace(input: Tensor) -> Any:
     if input.ndim != 2:
         raise ShapeError(f"trace takes a matrix, but got shape {list(input.shape)}.")
     return input.diagonal().sum()
 
 
-@operation()
+@operation(autocast=CUDA_PROMOTE)
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         dim = input.shape.index(3) if 3 in input.shape else -1
     return record(vectors.cross, input, other, axis=dim)
 
 
-@function()
+@function(autocast=FP32)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
     """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:

@@ -1,15 +1,21 @@
-"""From plain functions to PyTorch's public ones, with the conventions that all of those share.
+"""The op registry: one decorated definition gives all of an op's public forms.
 
-Each takes NumPy's spelling of its keywords, and complex operands where there is a rule for them.
-Each is also a method if it starts with a tensor, and the top-level form takes `out=`. Each can be
-taken over by `__torch_function__`, to which the function and the method are two different things.
+    @operation("alias", in_place=True, autocast=CUDA_FP32)
+    def name(input: Tensor, ...) -> Tensor: ...
+
+gives `torch.name`, `Tensor.name`, `name_` and the same for the alias. Each form takes NumPy's
+spelling of keywords and `out=`, dispatches to `__torch_function__` (to which a function and a
+method are different objects), and applies the op's autocast policy and complex rule. The decorator
+returns the plain function, so ops call one another without those costs.
+
+Type checkers read the stubs that `scripts/torch_stubs.py` generates from this registry.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import update_wrapper
-from typing import Any, TypeVar
+from functools import partial, update_wrapper
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import GradientError
@@ -17,7 +23,7 @@ from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._absent import lacks
 from jitloom.torch._aliasing import has_aliases
-from jitloom.torch._autocast import LISTED, with_casts, without_casts
+from jitloom.torch._autocast import Policy, policy_of, with_casts, without_casts
 from jitloom.torch._dispatch import (
     MODES_IN_USE,
     PLAIN,
@@ -33,37 +39,42 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The top level of `torch`."""
+MEMBERS: dict[str, Any] = {}
+"""The methods and properties that `Tensor` has been given."""
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
-"""What to call instead of a function that has met a complex operand."""
+"""By an op's name, what to call instead when it meets a complex operand."""
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _SHARED_KEYWORDS = frozenset((*_SPELLINGS, "out"))
-_SCALES: dict[str, tuple[Any, ...]] = {
-    "add": (3, "alpha"),
-    "sub": (3, "alpha"),
-    "addcmul": (4, "value"),
-    "addcdiv": (4, "value"),
-    "addmm": (5, "beta", "alpha"),
-}
-"""With this many arguments it is the old form, `x.add_(alpha, y)`, with these keywords second."""
 
 
-def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+class Options(TypedDict, total=False):
+    """What an op may declare. Each becomes an attribute of its plain function."""
+
+    autocast: Policy | None
+    linear: bool
+    """It is linear in its first operand, so it takes a complex one a part at a time."""
+    takes_number: bool
+    """Its `input` may be a Python number."""
+    scales: tuple[str, ...]
+    """Keywords that the deprecated overload takes right after `input`: `x.add_(alpha, y)`."""
+
+
+def _wrap(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     must_dispatch = is_data_overridden if name in TAKE_DATA else is_overridden
-    is_listed = plain.__name__ in LISTED
+    policy, scales = policy_of(plain), getattr(plain, "scales", ())
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
-    old_count, *scales = _SCALES.get(name, (-1,))
 
     def call(*args: Any, **keywords: Any) -> Any:
-        is_doubtful = False
+        may_dispatch = False
         for each in args:
             if type(each) not in PLAIN:  # usually none is, which spares the call
-                is_doubtful = True
+                may_dispatch = True
         if keywords:
             for each in keywords.values():
                 if type(each) not in PLAIN:
-                    is_doubtful = True
-        if (is_doubtful or MODES_IN_USE) and must_dispatch(args, keywords):
+                    may_dispatch = True
+        if (may_dispatch or MODES_IN_USE) and must_dispatch(args, keywords):
             return dispatch(call, args, keywords)
         if keywords and not _SHARED_KEYWORDS.isdisjoint(keywords):
             out = keywords.pop("out", None)
@@ -71,7 +82,7 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             if out is None:
                 return call(*args, **keywords)
             with LOCK:
-                return _into(name, out, without_casts(call, args, keywords))
+                return _write_out(name, out, without_casts(call, args, keywords))
         if META.is_in_use or (keywords and "device" in keywords):
             place = default_for_call(() if name in TAKE_DATA else args, keywords)
             if place is not None:
@@ -79,13 +90,13 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
             if getattr(args[0], "is_sparse", False):
                 return getattr(args[0], name)(*args[1:], **keywords)
-            args = _number_first(name, *args)
-        if scales and len(args) == old_count:
+            args = _number_first(plain, name, *args)
+        if scales and len(args) == plain.__code__.co_argcount + len(scales):
             keywords.update(zip(scales, args[1:], strict=False))
             args = args[0], *args[1 + len(scales) :]
         try:
-            if is_listed and CONTEXT.autocast_regions:
-                return with_casts(plain.__name__, plain, args, keywords)
+            if policy and CONTEXT.autocast_regions:
+                return with_casts(policy, plain, args, keywords)
             return plain(*args, **keywords) if keywords else plain(*args)
         except ComplexOperandError:
             rule = _complex_rule(plain, name)
@@ -97,42 +108,24 @@ def _public(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    if getattr(plain, "linear", False):
+        return partial(COMPLEX_RULES["linear"], FUNCTIONS.get(name) or MEMBERS[name])
     if plain.__name__ not in COMPLEX_RULES:
         raise lacks(f"{name} for complex tensors") from None
     return COMPLEX_RULES[plain.__name__]
 
 
-_TAKE_NUMBERS = frozenset(
-    (
-        "add",
-        "sub",
-        "subtract",
-        "mul",
-        "multiply",
-        "div",
-        "divide",
-        "true_divide",
-        "floor_divide",
-        "pow",
-        "float_power",
-        "remainder",
-        "xlogy",
-        "bucketize",
-    )
-)
-
-
-def _number_first(name: str, first: Any, *others: Any) -> tuple[Any, ...]:
-    if name not in _TAKE_NUMBERS:
+def _number_first(plain: Callable[..., Any], name: str, first: Any, *others: Any) -> Any:
+    if not getattr(plain, "takes_number", False):
         raise TypeError(f"{name} takes a Tensor, but got a {type(first).__name__}.")
     if not others or isinstance(others[0], Tensor):
         return first, *others
     return FUNCTIONS["tensor"](first), *others
 
 
-def _into(name: str, out: Any, result: Any) -> Any:
+def _write_out(name: str, out: Any, result: Any) -> Any:
     if isinstance(result, tuple):
-        return type(result)([_into(name, *pair) for pair in zip(out, result, strict=True)])
+        return type(result)([_write_out(name, *pair) for pair in zip(out, result, strict=True)])
     if CONTEXT.grad_enabled and (result.requires_grad or out.requires_grad):
         raise GradientError(f"{name} cannot be differentiated when it is given out=.")
     if out.shape != result.shape and has_aliases((out._parts or (out,))[0]):
@@ -143,65 +136,86 @@ def _into(name: str, out: Any, result: Any) -> Any:
 
 
 def _in_place(public: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-    is_listed = public.__wrapped__.__name__ in LISTED  # type: ignore[attr-defined]
+    policy = policy_of(public)
 
     def call(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
         if is_overridden((input, *args), keywords):
             return dispatch(call, (input, *args), keywords)  # type: ignore[no-any-return]
         with LOCK:  # or another thread's write between the two would be lost
-            if is_listed and CONTEXT.autocast_regions:
+            if policy and CONTEXT.autocast_regions:
                 return input._write(without_casts(public, (input, *args), keywords))
             return input._write(public(input, *args, **keywords))
 
-    call.__name__ = call.__qualname__ = name
-    return call
+    vars(call)["out_of_place"] = public
+    return named(name, call)
+
+
+def add_member(name: str, member: Any) -> None:
+    MEMBERS[name] = member
+    setattr(Tensor, name, member)
 
 
 def _forms(plain: Callable[..., Any], name: str, in_place: bool) -> dict[str, Callable[..., Any]]:
-    forms = {name: _public(plain, name)}
+    forms = {name: _wrap(plain, name)}
     if in_place:
         forms[f"{name}_"] = _in_place(forms[name], f"{name}_")
     return forms
 
 
-def _publisher(*, is_function: bool, is_method: bool) -> Callable[..., Callable[[F], F]]:
-    def publish(*aliases: str, in_place: bool = False) -> Callable[[F], F]:
-        """Publish under the function's name and `aliases`; `in_place` adds each with a `_`."""
+class _Registrar:
+    def __init__(self, *, is_function: bool, is_method: bool) -> None:
+        self.is_function, self.is_method = is_function, is_method
+
+    def __call__(
+        self, *aliases: str, name: str = "", in_place: bool = False, **options: Unpack[Options]
+    ) -> Callable[[F], F]:
+        """Register under `name`, or else the function's own, and `aliases`.
+
+        `in_place` adds each of them with a trailing underscore.
+        """
 
         def register(plain: F) -> F:
-            for name in (plain.__name__, *aliases):
-                if is_function:
-                    FUNCTIONS.update(_forms(plain, name, in_place))
-                if is_method:
-                    for spelling, form in _forms(plain, name, in_place).items():
+            vars(named(name, plain) if name else plain).update(options)
+            for each in (plain.__name__, *aliases):
+                if self.is_function:
+                    FUNCTIONS.update(_forms(plain, each, in_place))
+                if self.is_method:
+                    for spelling, form in _forms(plain, each, in_place).items():
                         form.__qualname__ = f"Tensor.{spelling}"
-                        setattr(Tensor, spelling, form)
+                        add_member(spelling, form)
             return plain
 
         return register
 
-    return publish
+
+operation = _Registrar(is_function=True, is_method=True)
+function = _Registrar(is_function=True, is_method=False)
+method = _Registrar(is_function=False, is_method=True)
 
 
-operation = _publisher(is_function=True, is_method=True)
-function = _publisher(is_function=True, is_method=False)
-method = _publisher(is_function=False, is_method=True)
+def public(**options: Unpack[Options]) -> Callable[[F], F]:
+    """For a function of a submodule such as `linalg`. It returns the public form itself."""
 
+    def wrap(plain: F) -> Any:
+        vars(plain).update(options)
+        form = _wrap(plain, plain.__name__)
+        form.__module__ = plain.__module__
+        return form
 
-def with_conventions(plain: F) -> F:
-    """For a function of a subpackage, which takes NumPy's keywords and `out=` as well."""
-    public: Any = _public(plain, plain.__name__)
-    public.__module__ = plain.__module__
-    return public  # type: ignore[no-any-return]
+    return wrap
 
 
 def named(name: str, plain: F) -> F:
-    """For a function that was made by another."""
+    """For a function that a factory has made."""
     plain.__name__ = plain.__qualname__ = name
     return plain
 
 
-def attribute(name: str, getter: Callable[[Tensor], Any]) -> None:
+def attribute(
+    name: str, getter: Callable[[Tensor], Any], setter: Callable[[Tensor, Any], None] | None = None
+) -> None:
+    """Register a property."""
+
     def get(input: Tensor) -> Any:
         try:
             return getter(input)
@@ -210,4 +224,5 @@ def attribute(name: str, getter: Callable[[Tensor], Any]) -> None:
         return rule(input)
 
     get.__name__, get.__qualname__, get.__module__ = name, f"Tensor.{name}", "jitloom.torch"
-    setattr(Tensor, name, property(get, doc=getter.__doc__))
+    get.__annotations__["return"] = getter.__annotations__.get("return", "Tensor")
+    add_member(name, property(get, setter, doc=getter.__doc__))

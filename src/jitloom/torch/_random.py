@@ -16,7 +16,7 @@ from jitloom.torch._creation import finished, shaped_like
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
 from jitloom.torch._generator import Generator, host_generator, stream
 from jitloom.torch._joining import broadcast_shapes
-from jitloom.torch._publishing import function, method, named, operation
+from jitloom.torch._publishing import function, method, operation
 from jitloom.torch._recording import Op, ints, record, shape_of, spread_ints
 from jitloom.torch._tensor import Tensor
 
@@ -46,8 +46,8 @@ def _standard(name: str, op: Op) -> None:
     def like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
         return shaped_like(input, draw, dtype, **options)
 
-    function()(named(name, draw))
-    function()(named(f"{name}_like", like))
+    function(name=name)(draw)
+    function(name=f"{name}_like")(like)
 
 
 _standard("rand", creation.uniform)

@@ -16,7 +16,7 @@ from jitloom._engine.ops.checks import check_shape
 from jitloom.torch import _dtypes
 from jitloom.torch._creation import finished, tensor
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
-from jitloom.torch._publishing import function, named
+from jitloom.torch._publishing import function
 from jitloom.torch._recording import record, spread_ints
 from jitloom.torch._tensor import Tensor
 
@@ -51,13 +51,11 @@ def arange(
     return finished(steps.to(target), **options)
 
 
+@function(name="range")
 def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     """The old form, which includes `end` and gives floats."""
     steps = arange(math.floor((end - start) / step) + 1, dtype=NAMED["float64"])
     return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
-
-
-function()(named("range", _range))
 
 
 def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
@@ -94,7 +92,7 @@ def _triangle_indices(name: str, keep: Callable[..., Any]) -> None:
     def indices(row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any) -> Any:
         return tensor(np.stack(keep(row, offset, col)), dtype=dtype or NAMED["int64"], **options)
 
-    function()(named(name, indices))
+    function(name=name)(indices)
 
 
 _triangle_indices("tril_indices", np.tril_indices)

@@ -14,12 +14,12 @@ from jitloom.torch._recording import Dims, axis_in, ints, record, spread_ints
 from jitloom.torch._tensor import Tensor
 
 
-@operation()
+@operation(linear=True)
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
     return record(rearranging.tile, input, counts=spread_ints("tile", counts, dims))
 
 
-@method()
+@method(linear=True)
 def repeat(input: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     counts = spread_ints("repeat", sizes, repeats)
     if len(counts) < input.ndim:
@@ -44,7 +44,7 @@ def _repeated(x: Tensor, repeats: Any, axis: int) -> Any:
     return x.index_select(axis, _owners(repeats))
 
 
-@operation()
+@operation(linear=True)
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Any:
@@ -56,7 +56,7 @@ def repeat_interleave(
     return result
 
 
-@operation()
+@operation(linear=True)
 def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     chosen = [axis_in("flip", input, each) for each in spread_ints("flip", axes, dims)]
     flipped = record(rearranging.flip, input, axes=tuple(chosen) if input.ndim else ())
@@ -85,7 +85,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
     return flipped.transpose(first, second) if k % 2 else flipped
 
 
-@operation()
+@operation(linear=True)
 def roll(input: Tensor, shifts: Dims, dims: Dims = None) -> Any:
     if dims is None or not ints("roll", dims):
         return roll(input.flatten(), shifts, 0).view(input.shape)
@@ -99,17 +99,17 @@ def roll(input: Tensor, shifts: Dims, dims: Dims = None) -> Any:
     return input
 
 
-@operation(in_place=True)
+@operation(in_place=True, linear=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     return record(rearranging.triangle, input, offset=operator.index(diagonal), upper=False)
 
 
-@operation(in_place=True)
+@operation(in_place=True, linear=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return record(rearranging.triangle, input, offset=operator.index(diagonal), upper=True)
 
 
-@operation()
+@operation(linear=True)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
     matrices = record(rearranging.diagonal_matrix, input, offset=operator.index(offset))
     return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()

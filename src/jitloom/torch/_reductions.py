@@ -9,9 +9,13 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, differences, ordering, reductions, shapes
 from jitloom.torch import return_types
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+    FP32,
+)
 from jitloom.torch._dtypes import as_dtype
 from jitloom.torch._precision import rounded_once
-from jitloom.torch._publishing import FUNCTIONS, function, method, named, operation
+from jitloom.torch._publishing import FUNCTIONS, function, method, operation
 from jitloom.torch._recording import (
     Dims,
     Op,
@@ -47,19 +51,19 @@ def floats_for(who: str, x: Tensor, dtype: Any = None) -> Tensor:
     return x
 
 
-@operation()
+@operation(autocast=CUDA_FP32, linear=True)
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = _total_dtype(input, dtype)
     return reduced("sum", reductions.reduce, input, dim, keepdim, op="add", dtype=total)
 
 
-@operation()
+@operation(autocast=FP32)
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = _total_dtype(input, dtype)
     return reduced("prod", reductions.reduce, input, dim, keepdim, op="mul", dtype=total)
 
 
-@operation()
+@operation(linear=True)
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return reduced("mean", reductions.mean, floats_for("mean", input, dtype), dim, keepdim)
 
@@ -102,14 +106,14 @@ def _logical(name: str, op: str) -> None:
         result = record(reductions.reduce, input, **settings)
         return result.byte() if input._stored.type.dtype is UINT8 else result
 
-    operation()(named(name, logical))
+    operation(name=name)(logical)
 
 
 _logical("all", "and")
 _logical("any", "or")
 
 
-@operation()
+@operation(autocast=CUDA_FP32)
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return reduced("logsumexp", activations.log_sum_exp, as_floats(input), dim, keepdim)
 
@@ -147,7 +151,7 @@ def _extremes(name: str, op: str) -> Callable[..., Tensor]:
         return running_pair([each if input.ndim else each[0] for each in found])
 
     for prefix, plain in (("", either), ("arg", position), ("cum", running), ("a", value)):
-        operation()(named(prefix + name, plain))
+        operation(name=prefix + name)(plain)
     return value
 
 
@@ -159,7 +163,7 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
     return return_types.aminmax(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-@function("trapz")
+@function("trapz", autocast=CUDA_FP32)
 def trapezoid(
     y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1
 ) -> Tensor:
@@ -169,16 +173,16 @@ def trapezoid(
     return record(differences.trapezoid, as_floats(y), places, axis=axis_in("trapezoid", y, dim))
 
 
-def _running(op: Op) -> None:
+def _running(op: Op, *, linear: bool = False) -> None:
     def running(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
         axis, x = axis_in(op.name, input, dim), input if dtype is None else input.to(dtype)
         x = x if dtype or x._stored.type.dtype.is_float else x.long()
         return record(op, x, axis=axis) if x.ndim else x.clone()
 
-    operation(in_place=True)(named(op.name, running))
+    operation(name=op.name, in_place=True, autocast=CUDA_FP32, linear=linear)(running)
 
 
-_running(ordering.cumsum)
+_running(ordering.cumsum, linear=True)
 _running(ordering.cumprod)
 
 
@@ -214,7 +218,7 @@ def _normalising(op: Op) -> None:
             raise NotImplementedError(f"{op.name} takes floats, but got {x.dtype}.")
         return record(op, x, axes=axes_in(op.name, x, (dim,)))
 
-    operation()(named(op.name, normalise))
+    operation(name=op.name, autocast=CUDA_FP32)(normalise)
 
 
 _normalising(activations.softmax)

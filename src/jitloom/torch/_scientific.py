@@ -9,6 +9,11 @@ from typing import Any
 from jitloom._engine.ops import histograms, tensor_products
 from jitloom._engine.ops.checks import checked
 from jitloom.torch import linalg, return_types, special
+from jitloom.torch._autocast import (
+    CPU_FP32,
+    Policy,
+)
+from jitloom.torch._products import tensordot_cast
 from jitloom.torch._recording import ints, record, tensors_in
 from jitloom.torch._short_time import istft, stft
 from jitloom.torch._tensor import Tensor
@@ -26,34 +31,41 @@ def logdet(input: Tensor) -> Any:
     return size + sign.log() if sign.is_complex() else size.masked_fill(sign < 0, math.nan)
 
 
+@CPU_FP32
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Any:
     return linalg.pinv(input, rcond)
 
 
+@CPU_FP32
 def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
     u, values, vh = linalg.svd(input, full_matrices=not (some and compute_uv))
     u, v = (x if compute_uv else x.new_zeros(x.shape) for x in (u, vh.mH))
     return return_types.svd(u, values, v)
 
 
+@CPU_FP32
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
     lower = input2.mH if upper else input2
     halfway = linalg.solve_triangular(lower, input, upper=False)
     return linalg.solve_triangular(lower.mH, halfway, upper=True)
 
 
+@CPU_FP32
 def cholesky(input: Tensor, upper: bool = False) -> Any:
     return linalg.cholesky(input, upper=upper)
 
 
+@CPU_FP32
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Any:
     return cholesky_solve(input.new_ones(input.shape[:-1]).diag_embed(), input, upper)
 
 
+@CPU_FP32
 def qr(input: Tensor, some: bool = True) -> Any:
     return linalg.qr(input, "reduced" if some else "complete")
 
 
+@Policy(cuda="off")
 def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Any:  # noqa: N803
     powers = linalg.vander(x, N)
     return powers if increasing else powers.flip(-1)
@@ -63,6 +75,7 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     return record(tensor_products.kron, *tensors_in("kron", (input, other)))
 
 
+@Policy(tensordot_cast, "promote")
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     is_listed = isinstance(dims, list | tuple) and len(dims) == 2

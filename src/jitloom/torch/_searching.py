@@ -60,7 +60,7 @@ def searchsorted(
     return record(searching.searchsorted, ordered, _compared_with(ordered, input), **settings)
 
 
-@function()
+@function(takes_number=True)
 def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom.torch._publishing import function
 
@@ -48,18 +47,24 @@ def is_deterministic_algorithms_warn_only_enabled() -> bool:
     return _Wishes.warn_only
 
 
+def _thread_count() -> Any:
+    from jitloom._engine.backends.cpu.host import thread_count  # noqa: PLC0415 - slow to import
+
+    return thread_count
+
+
 @function()
 def set_num_threads(count: int) -> None:
     """For the graphs that are planned from now on."""
     if count < 1:
         raise RuntimeError(f"set_num_threads needs at least one thread, but got {count}.")
     os.environ["OMP_NUM_THREADS"] = f"{count:d}"
-    thread_count.cache_clear()
+    _thread_count().cache_clear()
 
 
 @function()
 def get_num_threads() -> int:
-    return thread_count()
+    return int(_thread_count()())
 
 
 @function()

@@ -7,6 +7,9 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import frames
 from jitloom.torch import fft
+from jitloom.torch._autocast import (
+    CPU_FP32,
+)
 from jitloom.torch._publishing import FUNCTIONS
 from jitloom.torch._recording import record_linear
 from jitloom.torch._tensor import Tensor
@@ -26,6 +29,7 @@ def _window_and_hop(
     return FUNCTIONS["cat"]([window.new_zeros(before), window, window.new_zeros(after)]), hop
 
 
+@CPU_FP32
 def stft(
     input: Tensor,
     n_fft: int,

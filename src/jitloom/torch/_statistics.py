@@ -8,8 +8,11 @@ from typing import Any
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ops import covariance, norms, reductions
 from jitloom.torch._absent import lacks
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+)
 from jitloom.torch._precision import rounded_once
-from jitloom.torch._publishing import function, named, operation
+from jitloom.torch._publishing import function, operation
 from jitloom.torch._recording import (
     Dims,
     Op,
@@ -49,8 +52,8 @@ def _spread(name: str, op: Op) -> None:
         centre = mean(input, None if isinstance(dim, bool) else dim, keepdim)
         return spread(input, dim, unbiased, keepdim, **options), centre
 
-    operation()(named(name, spread))
-    function()(named(f"{name}_mean", with_mean))
+    operation(name=name)(spread)
+    function(name=f"{name}_mean")(with_mean)
 
 
 _spread("var", reductions.variance)
@@ -81,7 +84,7 @@ def corrcoef(input: Tensor) -> Tensor:
     return record_complex(covariance.correlation, as_floats(input))
 
 
-@operation()
+@operation(autocast=CUDA_FP32)
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -96,7 +99,7 @@ def norm(
     return record(norms.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
 
 
-@operation()
+@operation(autocast=CUDA_FP32)
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Any:
     return _distance(input, other, p)
 
@@ -106,7 +109,7 @@ def _distance(a: Tensor, b: Tensor, p: float) -> Any:
     return (a - b).norm(p)
 
 
-@operation(in_place=True)
+@operation(in_place=True, autocast=CUDA_FP32)
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     axis = axis_in("renorm", input, dim)
     if input.ndim < 2 or p <= 0 or maxnorm < 0:

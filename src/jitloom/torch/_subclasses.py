@@ -15,7 +15,7 @@ from jitloom.torch._dispatch import (
     intercept_properties,
     overrides,
 )
-from jitloom.torch._publishing import method
+from jitloom.torch._publishing import add_member, method
 from jitloom.torch._tensor import Tensor
 
 NOWRAP = frozenset(vars(Tensor)[name].__get__ for name in ("_base", "grad"))
@@ -79,10 +79,7 @@ def _init_subclass(cls: Any, /, **keywords: Any) -> None:
         intercept_properties()
 
 
-for _name, _member in {
-    "__torch_function__": classmethod(_torch_function),
-    "__torch_dispatch__": staticmethod(disabled_torch_dispatch),
-    "__init_subclass__": classmethod(_init_subclass),
-}.items():
-    setattr(Tensor, _name, _member)
+add_member("__torch_function__", classmethod(_torch_function))
+add_member("__torch_dispatch__", staticmethod(disabled_torch_dispatch))
+add_member("__init_subclass__", classmethod(_init_subclass))
 explain_members(Tensor, "_make_wrapper_subclass")

@@ -7,7 +7,7 @@ from typing import Any
 from jitloom.torch import _creation, _device, _dtypes
 from jitloom.torch._absent import lacks
 from jitloom.torch._conversion import SHORT_NAMES
-from jitloom.torch._publishing import function, method, named
+from jitloom.torch._publishing import function, method
 from jitloom.torch._tensor import Tensor
 
 _TITLES = {"bfloat16": "BFloat16", "cfloat": "ComplexFloat", "cdouble": "ComplexDouble"}
@@ -47,6 +47,7 @@ def _tensor_type(given: Any) -> TensorType:
     return found
 
 
+@method(name="type")
 def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
         names = [name for name, kind in _BY_NAME.items() if isinstance(input, kind)]
@@ -57,9 +58,6 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         return input.to(dtype)
     kind = _tensor_type(dtype)
     return input.to(_device.GPU if kind.is_cuda else _device.CPU, kind.dtype)
-
-
-method()(named("type", _type))
 
 
 @function()

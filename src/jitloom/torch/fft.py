@@ -6,42 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.ops.fourier import fourier
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, public_names
+from jitloom.torch._autocast import (
+    CPU_FP32,
+)
 from jitloom.torch._dtypes import DEFAULT
-from jitloom.torch._publishing import named, with_conventions
+from jitloom.torch._publishing import named, public
 from jitloom.torch._ranges import arange
 from jitloom.torch._recording import Dims, as_floats, ints, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
 
-__all__ = [
-    "fft",
-    "fft2",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "hfft2",
-    "hfftn",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "ihfft2",
-    "ihfftn",
-    "irfft",
-    "irfft2",
-    "irfftn",
-    "rfft",
-    "rfft2",
-    "rfftfreq",
-    "rfftn",
-]
-
 
 def _family(
     name: str, doc: str, inverse: bool, half: str | None = None
-) -> list[Callable[..., Any]]:
+) -> tuple[Callable[..., Tensor], ...]:
     """The transform over one axis, over two, and over any number."""
 
     def over_all(input: Tensor, s: Dims = None, dim: Dims = None, norm: str | None = None) -> Any:
@@ -61,7 +39,12 @@ def _family(
         return over_all(input, s, dim, norm)
 
     over_one.__doc__ = over_two.__doc__ = over_all.__doc__ = doc
-    return [named(name, over_one), named(f"{name}2", over_two), named(f"{name}n", over_all)]
+    over_many = public(autocast=None if "h" in name else CPU_FP32)  # as PyTorch's list has it
+    return (
+        public(autocast=CPU_FP32)(named(name, over_one)),
+        over_many(named(f"{name}2", over_two)),
+        over_many(named(f"{name}n", over_all)),
+    )
 
 
 fft, fft2, fftn = _family("fft", "The Fourier transform.", inverse=False)
@@ -77,11 +60,13 @@ def _shifted(input: Tensor, dim: Dims, direction: int) -> Any:
     return input.roll([direction * (input.shape[axis] // 2) for axis in axes], axes)
 
 
+@public()
 def fftshift(input: Tensor, dim: Dims = None) -> Any:
     """Move the frequency zero to the middle."""
     return _shifted(input, dim, 1)
 
 
+@public()
 def ifftshift(input: Tensor, dim: Dims = None) -> Any:
     """The inverse of `fftshift`."""
     return _shifted(input, dim, -1)
@@ -91,6 +76,7 @@ def _frequencies(bins: Tensor, span: float, dtype: Any, requires_grad: bool) -> 
     return (bins.to(dtype or DEFAULT.dtype) / span).requires_grad_(requires_grad)
 
 
+@public()
 def fftfreq(
     n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
 ) -> Any:
@@ -99,6 +85,7 @@ def fftfreq(
     return _frequencies(bins, n * d, dtype, requires_grad)
 
 
+@public()
 def rfftfreq(
     n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
 ) -> Any:
@@ -106,5 +93,5 @@ def rfftfreq(
     return _frequencies(arange(n // 2 + 1, **options), n * d, dtype, requires_grad)
 
 
-globals().update({name: with_conventions(globals()[name]) for name in __all__})
+__all__ = public_names(globals())
 __getattr__ = absent(__name__)

@@ -15,60 +15,37 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import decompositions, linear_algebra, matrix_functions
 from jitloom._engine.ops.settings import check_choice
 from jitloom._engine.tensor.routines import MatrixError as LinAlgError
-from jitloom.torch import return_types
-from jitloom.torch._absent import absent, lacks
+from jitloom.torch import _norms, return_types
+from jitloom.torch._absent import absent, lacks, public_names
+from jitloom.torch._autocast import (
+    CPU_FP32,
+    CUDA_PROMOTE,
+    FUSED,
+    LOWER,
+    Cast,
+    Policy,
+)
 from jitloom.torch._memory_formats import column_major
-from jitloom.torch._norms import matrix_norm, norm, vector_norm
 from jitloom.torch._on_host import on_host
 from jitloom.torch._precision import rounded_once
-from jitloom.torch._publishing import with_conventions
+from jitloom.torch._publishing import public
 from jitloom.torch._recording import record, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
 
-__all__ = [
-    "LinAlgError",
-    "cholesky",
-    "cholesky_ex",
-    "cond",
-    "cross",
-    "det",
-    "diagonal",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "lstsq",
-    "matmul",
-    "matrix_exp",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "multi_dot",
-    "norm",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "vander",
-    "vecdot",
-    "vector_norm",
-]
 
-
+@public(autocast=CPU_FP32)
 def inv(A: Tensor) -> Any:
     """The inverse. A singular matrix raises `LinAlgError`."""
     return column_major(on_host(linear_algebra.INVERSE, A)[0])
 
 
+@public()
 def det(A: Tensor) -> Any:
     """The determinant."""
     return on_host(linear_algebra.DETERMINANT, A)[0]
 
 
+@public()
 def slogdet(A: Tensor) -> Any:
     """The determinant's sign, and the logarithm of its absolute value."""
     return return_types.linalg_slogdet(on_host(linear_algebra.LOG_DETERMINANT, A))
@@ -88,6 +65,7 @@ def _are_vectors(A: Tensor, B: Tensor) -> bool:
     return B.ndim == 1 or B.shape == A.shape[:-1]
 
 
+@public(autocast=CPU_FP32)
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
     """The `X` with `A @ X == B`, or unless `left`, with `X @ A == B`."""
     if left and _are_vectors(A, B):
@@ -95,6 +73,7 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
     return _solved(A, B, left)
 
 
+@public()
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Any:
@@ -117,6 +96,7 @@ def _from_lower(A: Tensor) -> Any:
     return A.tril(-1) + A.tril(-1).mH + diagonal(A).real.diag_embed()
 
 
+@public()
 def pinv(
     A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
 ) -> Any:
@@ -127,6 +107,7 @@ def pinv(
     return on_host(linear_algebra.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
 
 
+@public(autocast=CPU_FP32)
 def matrix_rank(
     A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
 ) -> Any:
@@ -138,6 +119,7 @@ def matrix_rank(
     return (values > (values[..., :1] * limits["relative"]).clamp(limits["absolute"])).sum(-1)
 
 
+@public(autocast=CPU_FP32)
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
     """The least-squares solution of least norm. `driver` only says which results are not empty."""
     driver = driver or "gelsy"
@@ -155,12 +137,14 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     )
 
 
+@public(autocast=CPU_FP32)
 def cholesky(A: Tensor, *, upper: bool = False) -> Any:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
     lower = on_host(decompositions.CHOLESKY, A.mH if upper else A)[0]
     return column_major(lower.mH.contiguous() if upper else lower)
 
 
+@public(autocast=CPU_FP32)
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     """`cholesky`, and for each matrix 0, or else the order of its first minor that fails."""
     pair = return_types.linalg_cholesky_ex
@@ -176,6 +160,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
     return pair(cholesky(A.where(info[..., None, None] == 0, _identity(A)), upper=upper), info)
 
 
+@public(autocast=CPU_FP32)
 def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
@@ -189,6 +174,7 @@ def _check_no_driver(driver: str | None) -> None:
         raise lacks("a choice of cuSOLVER's drivers")
 
 
+@public(autocast=CPU_FP32)
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
@@ -196,12 +182,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     return return_types.linalg_svd(column_major(u), values, column_major(vh))
 
 
+@public(autocast=CPU_FP32)
 def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
     """The singular values, descending."""
     _check_no_driver(driver)
     return on_host(decompositions.SINGULAR_VALUES, A)[0]
 
 
+@public(autocast=CPU_FP32)
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
@@ -209,22 +197,26 @@ def eigh(A: Tensor, UPLO: str = "L") -> Any:
     return return_types.linalg_eigh(values, column_major(vectors))
 
 
+@public(autocast=CPU_FP32)
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
     """The eigenvalues of `eigh`."""
     return eigh(A, UPLO)[0]
 
 
+@public(autocast=CPU_FP32)
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
     values, vectors = on_host(decompositions.EIG, A)
     return return_types.linalg_eig(values, column_major(vectors))
 
 
+@public(autocast=CPU_FP32)
 def eigvals(A: Tensor) -> Any:
     """The eigenvalues of `eig`."""
     return eig(A)[0]
 
 
+@public(autocast=Policy("float32", "off"))
 def cond(A: Tensor, p: Any = None) -> Any:
     """The condition number in the matrix norm `p`, by default the spectral one."""
     if p in (None, 2, -2):
@@ -235,18 +227,25 @@ def cond(A: Tensor, p: Any = None) -> Any:
     return (matrix_norm(A, p) * matrix_norm(inverse, p)).masked_fill(is_singular, math.inf)
 
 
+def _power_cast(A: Tensor, n: int) -> Cast:
+    return "lower" if n > 1 else "off"
+
+
+@public(autocast=Policy(_power_cast, _power_cast))
 def matrix_power(A: Tensor, n: int) -> Tensor:
     """A negative power is one of the inverse."""
     base = inv(A) if n < 0 else A
     return record_complex(matrix_functions.power, base, exponent=abs(operator.index(n)))
 
 
+@public()
 def matrix_exp(A: Tensor) -> Tensor:
     """The exponential. The norm of `A` is computed at once, since it decides the steps."""
     squarings = record(matrix_functions.most_halvings, *(A._parts or (A, None))).item()
     return record_complex(matrix_functions.exponential, A, squarings=squarings)
 
 
+@public(autocast=Policy(cuda="lower"))
 def multi_dot(tensors: Sequence[Tensor]) -> Any:
     """The product of a chain of matrices, the cheapest pair first. Its ends may be vectors."""
     first, *middle, last = chain = tensors_in("multi_dot", tensors)
@@ -260,11 +259,13 @@ def multi_dot(tensors: Sequence[Tensor]) -> Any:
     return factors[0]
 
 
+@public(autocast=FUSED)
 def matmul(input: Tensor, other: Tensor) -> Any:
     """`torch.matmul`."""
     return input @ other
 
 
+@public(autocast=LOWER)
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
     """The dot products along `dim`, with `x` conjugated."""
     return _dot_products(x, y, dim)
@@ -275,21 +276,27 @@ def _dot_products(x: Tensor, y: Tensor, dim: int) -> Any:
     return (x.conj() * y).sum(dim)
 
 
+@public(autocast=CUDA_PROMOTE)
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Any:
     """The cross products of the 3-vectors along `dim`."""
     return input.cross(other, dim)
 
 
+@public()
 def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
     """`torch.diagonal`, by default of the last two axes."""
     return A.diagonal(offset, dim1, dim2)
 
 
+@public(autocast=Policy(cuda="off"))
 def vander(x: Tensor, N: int | None = None) -> Any:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
     bases = torch.atleast_1d(x)
     return (bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)).contiguous()
 
 
-globals().update({name: with_conventions(globals()[name]) for name in __all__ if name.islower()})
+vector_norm, matrix_norm, norm = map(
+    public(), (_norms.vector_norm, _norms.matrix_norm, _norms.norm)
+)  # type: ignore
+__all__ = [*public_names(globals()), "LinAlgError", "vector_norm", "matrix_norm", "norm"]
 __getattr__ = absent(__name__)

@@ -8,23 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from jitloom.torch import _dispatch, _subclasses
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, public_names
 from jitloom.torch._dispatch import Function, Keywords, handle_torch_function
 from jitloom.torch._tensor import Tensor
-
-__all__ = [
-    "BaseTorchFunctionMode",
-    "TorchFunctionMode",
-    "get_default_nowrap_functions",
-    "handle_torch_function",
-    "has_torch_function",
-    "has_torch_function_unary",
-    "has_torch_function_variadic",
-    "is_tensor_like",
-    "is_tensor_method_or_property",
-    "resolve_name",
-    "wrap_torch_function",
-]
 
 _NAMESPACES = "", ".nn.functional", ".nn.init", ".linalg", ".fft", ".special", ".autograd"
 
@@ -108,4 +94,5 @@ def is_tensor_method_or_property(func: Any) -> bool:
     return (resolve_name(func) or "").startswith("torch.Tensor.")
 
 
+__all__ = [*public_names(globals()), "handle_torch_function"]
 __getattr__ = absent(__name__)

@@ -5,41 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import error_function, formulas, gamma, incomplete_gamma
-from jitloom.torch._absent import absent
+from jitloom.torch._absent import absent, public_names
 from jitloom.torch._on_host import on_host
 from jitloom.torch._pointwise import pointwise
-from jitloom.torch._publishing import FUNCTIONS, with_conventions
+from jitloom.torch._publishing import FUNCTIONS, public
 from jitloom.torch._recording import as_floats
 from jitloom.torch._tensor import Tensor
-
-__all__ = [
-    "digamma",
-    "entr",
-    "erf",
-    "erfc",
-    "erfcx",
-    "erfinv",
-    "exp2",
-    "expit",
-    "expm1",
-    "gammainc",
-    "gammaincc",
-    "gammaln",
-    "log1p",
-    "log_ndtr",
-    "log_softmax",
-    "logit",
-    "logsumexp",
-    "multigammaln",
-    "ndtr",
-    "ndtri",
-    "polygamma",
-    "psi",
-    "round",
-    "sinc",
-    "softmax",
-    "xlogy",
-]
 
 erf, erfc, erfinv = FUNCTIONS["erf"], FUNCTIONS["erfc"], FUNCTIONS["erfinv"]
 exp2, expm1, log1p = FUNCTIONS["exp2"], FUNCTIONS["expm1"], FUNCTIONS["log1p"]
@@ -48,25 +19,25 @@ softmax, log_softmax = FUNCTIONS["softmax"], FUNCTIONS["log_softmax"]
 logsumexp, sinc, xlogy = FUNCTIONS["logsumexp"], FUNCTIONS["sinc"], FUNCTIONS["xlogy"]
 
 
-@with_conventions
+@public()
 def gammaln(input: Tensor) -> Tensor:
     """The logarithm of the gamma function's absolute value."""
     return pointwise(gamma.lgamma, as_floats(input))
 
 
-@with_conventions
+@public()
 def polygamma(n: int, input: Tensor) -> Tensor:
     """Derivative number `n` of `digamma`."""
     return pointwise(gamma.polygamma, as_floats(input), attributes=(("order", n),))
 
 
-@with_conventions
+@public()
 def digamma(input: Tensor) -> Tensor:
     """The derivative of `gammaln`."""
     return polygamma(0, input)
 
 
-@with_conventions
+@public()
 def multigammaln(input: Tensor, p: int) -> Tensor:
     """The logarithm of the gamma function in `p` dimensions."""
     return pointwise(gamma.multivariate_lgamma, as_floats(input), attributes=(("dimensions", p),))
@@ -77,47 +48,48 @@ def _tails(a: Tensor, x: Tensor) -> Any:
     return on_host(incomplete_gamma.TAILS, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
 
 
-@with_conventions
+@public()
 def gammainc(input: Tensor, other: Tensor) -> Any:
     """The regularised lower incomplete gamma function. It is computed at once, on the host."""
     return _tails(input, other)[0]
 
 
-@with_conventions
+@public()
 def gammaincc(input: Tensor, other: Tensor) -> Any:
     """`1 - gammainc`, without losing digits in the tail."""
     return _tails(input, other)[1]
 
 
-@with_conventions
+@public()
 def entr(input: Tensor) -> Tensor:
     """`-x * log(x)`, which is 0 at 0 and -inf below."""
     return pointwise(formulas.entropy_term, input)
 
 
-@with_conventions
+@public()
 def erfcx(input: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`, without overflow."""
     return pointwise(error_function.scaled_complement, as_floats(input))
 
 
-@with_conventions
+@public()
 def ndtr(input: Tensor) -> Tensor:
     """The standard normal distribution's probability of at most `input`."""
     return pointwise(error_function.normal_cdf, as_floats(input))
 
 
-@with_conventions
+@public()
 def log_ndtr(input: Tensor) -> Tensor:
     """`log(ndtr(x))`, without underflow."""
     return pointwise(error_function.log_normal_cdf, as_floats(input))
 
 
-@with_conventions
+@public()
 def ndtri(input: Tensor) -> Tensor:
     """The inverse of `ndtr`."""
     return pointwise(error_function.normal_quantile, as_floats(input))
 
 
 psi = digamma
+__all__ = public_names(globals())
 __getattr__ = absent(__name__)

@@ -10,6 +10,10 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import activations, sampling
 from jitloom._engine.ops.settings import check_choice
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+    LOWER,
+)
 from jitloom.torch._generator import stream
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._pointwise import check_no_wrap
@@ -71,6 +75,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return given_back(input, record(activations.leaky_relu, input, negative_slope), inplace)
 
 
+@LOWER
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if weight.ndim > 1:
         raise ShapeError(f"prelu takes one slope or a vector, but got {list(weight.shape)}.")
@@ -164,6 +169,7 @@ def softsign(input: Tensor) -> Tensor:
     return laid_out_by(record(activations.softsign, input), input)
 
 
+@CUDA_FP32
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return laid_out_by(record(activations.softplus, input, beta, threshold), input)
 
@@ -188,15 +194,18 @@ def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:
     return axis
 
 
+@CUDA_FP32
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
     axis = _guessed_axis("softmax", input, _stacklevel) if dim is None else dim
     return input.softmax(axis, dtype=dtype)
 
 
+@CUDA_FP32
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
     return softmax(-input, dim, _stacklevel + 1, dtype)
 
 
+@CUDA_FP32
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Any:
@@ -204,6 +213,7 @@ def log_softmax(
     return input.log_softmax(axis, dtype=dtype)
 
 
+@CUDA_FP32
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
 ) -> Any:

@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 
 from jitloom._attending import HeadedLayer, attend, attend_with_heads
 from jitloom._engine.errors import ShapeError
+from jitloom.torch._autocast import (
+    FUSED,
+)
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import check_same_dtype
 from jitloom.torch.nn.functional._convolution import linear
@@ -16,6 +19,7 @@ __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 Optional: TypeAlias = Tensor | None
 
 
+@FUSED
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

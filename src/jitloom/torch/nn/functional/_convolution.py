@@ -10,6 +10,10 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import convolution, patches, products, tensor_products
 from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis, sliding
 from jitloom._engine.tensor.mode import CONTEXT
+from jitloom.torch._autocast import (
+    CUDA_PROMOTE,
+    FUSED,
+)
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._products import add_matmul
@@ -35,6 +39,7 @@ __all__ = [
 ]
 
 
+@FUSED
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     check_same_dtype("linear", input, weight)
     shape = weight._stored.type.shape
@@ -47,6 +52,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias.to(product.dtype)
 
 
+@CUDA_PROMOTE
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return record(tensor_products.bilinear, input1, input2, weight, bias)
 
@@ -130,9 +136,9 @@ def convolve_transposed(
     return output if has_batch else output[0]
 
 
-conv1d, conv2d, conv3d = (with_rank(convolve, f"conv{n}d") for n in (1, 2, 3))
+conv1d, conv2d, conv3d = (FUSED(with_rank(convolve, f"conv{n}d")) for n in (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = (
-    with_rank(convolve_transposed, f"conv_transpose{n}d") for n in (1, 2, 3)
+    FUSED(with_rank(convolve_transposed, f"conv_transpose{n}d")) for n in (1, 2, 3)
 )
 
 

@@ -10,6 +10,10 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import losses
 from jitloom._engine.tensor import ctc
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+    FP32,
+)
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -97,6 +101,7 @@ def _check_labels(who: str, scores: Tensor, labels: Tensor) -> None:
         raise DTypeError(f"{who} takes integer labels, not {given.dtype}.", hint="Call .long().")
 
 
+@FP32
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -113,6 +118,7 @@ def nll_loss(
     return _by_class(op, input, target, weight, ignore_index, reduction=reduction)
 
 
+@FP32
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -142,6 +148,7 @@ def cross_entropy(
     return _by_class(losses.cross_entropy, *operands, reduction=reduction)
 
 
+@FP32
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -155,6 +162,7 @@ def mse_loss(
     return record(losses.squared_error, input, target, weight, reduction=reduction)
 
 
+@FP32
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -172,6 +180,7 @@ def l1_loss(
     return record(losses.absolute_error, input, target, weight, reduction=reduction)
 
 
+@FP32
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -188,6 +197,7 @@ def smooth_l1_loss(
     return record(losses.smooth_absolute_error, input, target, float(beta), reduction=reduction)
 
 
+@FP32
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -206,6 +216,7 @@ def huber_loss(
     return record(losses.huber_loss, input, target, weight, float(delta), reduction=reduction)
 
 
+@FP32
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -221,6 +232,7 @@ def binary_cross_entropy(
     return record(op, input, target, weight, reduction=reduction)
 
 
+@FP32
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -239,6 +251,7 @@ def binary_cross_entropy_with_logits(
     return record(op, input, target, weight, pos_weight, reduction=reduction)
 
 
+@FP32
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -253,6 +266,7 @@ def kl_div(
     return record(op, input, target, log_target=bool(log_target), reduction=reduction)
 
 
+@FP32
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -268,6 +282,7 @@ def poisson_nll_loss(
     return record(losses.poisson_loss, *operands, full=bool(full), reduction=reduction)
 
 
+@CUDA_FP32
 def gaussian_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -287,6 +302,7 @@ def gaussian_nll_loss(
     return record(losses.gaussian_loss, *operands, full=bool(full), reduction=reduction)
 
 
+@FP32
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -299,6 +315,7 @@ def hinge_embedding_loss(
     return record(losses.hinge_embedding_loss, input, target, margin, reduction=reduction)
 
 
+@FP32
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -313,6 +330,7 @@ def margin_ranking_loss(
     return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
 
 
+@FP32
 def soft_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -325,6 +343,7 @@ def soft_margin_loss(
     return record(losses.soft_margin_loss, input, target, reduction=reduction)
 
 
+@CUDA_FP32
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -337,6 +356,7 @@ def multilabel_soft_margin_loss(
     return record(losses.multilabel_soft_margin_loss, input, target, weight, reduction=reduction)
 
 
+@FP32
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -358,6 +378,7 @@ def multi_margin_loss(
     return record(losses.multi_margin_loss, *operands, squared=p == 2, reduction=reduction)
 
 
+@FP32
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -394,6 +415,7 @@ def triplet_margin_with_distance_loss(
     return record(losses.hinge_loss, far, near, None, margin, reduction=reduction)
 
 
+@FP32
 @rounded_once
 def triplet_margin_loss(
     anchor: Tensor,
@@ -418,6 +440,7 @@ def triplet_margin_loss(
     )
 
 
+@FP32
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

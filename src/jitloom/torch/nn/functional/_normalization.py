@@ -12,6 +12,10 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, norms, rescaling
 from jitloom._engine.ops.running_statistics import track_instances
 from jitloom.distributed._batches import batch_norm_training
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+    Policy,
+)
 from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._products import distances
@@ -113,6 +117,7 @@ def instance_norm(
     return y
 
 
+@CUDA_FP32
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -124,6 +129,7 @@ def layer_norm(
     return record(normalization.layer_norm, input, weight, bias, eps, shape=shape)
 
 
+@CUDA_FP32
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -135,6 +141,7 @@ def rms_norm(
     return record(rescaling.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape))
 
 
+@CUDA_FP32
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -147,6 +154,7 @@ def group_norm(
     return in_format_of(y, input)
 
 
+@Policy(lambda input, *args, **more: "float32" if input.ndim > 3 else "off", "float32")
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
@@ -154,6 +162,7 @@ def local_response_norm(
     return laid_out_by(y, input) if input.numel() else input
 
 
+@CUDA_FP32
 def normalize(
     input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Any:
@@ -169,6 +178,7 @@ def normalize(
     return unit if out is None else out.copy_(unit)
 
 
+@CUDA_FP32
 @rounded_once
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
     a, b = torch.broadcast_tensors(x1, x2)
@@ -182,6 +192,7 @@ def pairwise_distance(
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 
+@CUDA_FP32
 def pdist(input: Tensor, p: float = 2) -> Any:
     """The distance between each row and each later one."""
     if input.ndim != 2:

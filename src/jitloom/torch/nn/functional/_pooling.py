@@ -12,6 +12,11 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
 from jitloom._engine.ops.settings import PerAxis, per_axis, sliding
+from jitloom.torch._autocast import (
+    CPU_FP32,
+    CUDA_FP32,
+    FP32,
+)
 from jitloom.torch._memory_formats import in_format_of, is_reordered
 from jitloom.torch._recording import ints, record, record_all
 from jitloom.torch._tensor import Tensor
@@ -181,3 +186,8 @@ avg_pool1d, avg_pool2d, avg_pool3d = _family(avg_pool, (1, 2))
 lp_pool1d, lp_pool2d, lp_pool3d = _family(lp_pool, (1, 2))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(adaptive_avg_pool, (1, 2))
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(adaptive_max_pool, (1, 2))
+for _pool in (avg_pool3d, max_pool3d, adaptive_avg_pool3d, adaptive_max_pool3d):
+    CPU_FP32(_pool)
+for _pool in (max_unpool1d, max_unpool2d, max_unpool3d):
+    CPU_FP32(_pool)
+lp_pool1d, lp_pool2d, lp_pool3d = CUDA_FP32(lp_pool1d), CUDA_FP32(lp_pool2d), FP32(lp_pool3d)

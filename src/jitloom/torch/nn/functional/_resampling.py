@@ -11,6 +11,11 @@ from jitloom import torch
 from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.ops import padding, pooling, resampling
 from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
+from jitloom.torch._autocast import (
+    CUDA_FP32,
+    Cast,
+    Policy,
+)
 from jitloom.torch._creation import check_fits
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._recording import ints, record
@@ -38,6 +43,11 @@ _KERNELS = {
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
+def _pad_cast(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Cast:
+    return "float32" if mode == "replicate" or (mode == "reflect" and len(pad) < 6) else "off"
+
+
+@Policy(cpu=_pad_cast)
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
@@ -75,6 +85,13 @@ def _snaps_to_whole_factors(x: Tensor, size: Sequence[int]) -> bool:
     return is_small or (x.shape[1] > 3 and x.is_contiguous(memory_format=last))
 
 
+def _interpolate_cast(
+    input: Any, size: Any = None, scale_factor: Any = None, mode: str = "", *args: Any, **more: Any
+) -> Cast:
+    return "off" if mode == "area" else "float32"
+
+
+@Policy(cuda=_interpolate_cast)
 def interpolate(
     input: Tensor,
     size: PerAxis | None = None,
@@ -128,14 +145,17 @@ def interpolate(
 upsample = interpolate
 
 
+@CUDA_FP32
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return interpolate(input, size, scale_factor)
 
 
+@CUDA_FP32
 def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
     return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 
+@Policy("float32", "promote")
 def grid_sample(
     input: Tensor,
     grid: Tensor,
