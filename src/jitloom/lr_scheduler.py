@@ -10,8 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
-from jitloom._engine.layers.schedules import lowered, next_on_cosine
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.layers import schedules
 from jitloom.optim._optimizer import Optimizer
 from jitloom.optim._schedule import LambdaLR, LRScheduler, Schedule
 
@@ -70,7 +69,7 @@ class CosineAnnealingLR(_ByEpoch):
     def _next(self, rate: float, base: float) -> float:
         if self.last_epoch == 0:
             return base
-        return next_on_cosine(rate, base, self.eta_min, self.last_epoch, self.T_max)
+        return schedules.next_on_cosine(rate, base, self.eta_min, self.last_epoch, self.T_max)
 
 
 class ExponentialLR(_ByEpoch):
@@ -136,8 +135,7 @@ class ReduceLROnPlateau(Schedule):
         min_lr: float | Sequence[float] = 0,
         eps: float = 1e-8,
     ) -> None:
-        check_choice("ReduceLROnPlateau", "mode", mode, ("min", "max"))
-        check_choice("ReduceLROnPlateau", "threshold_mode", threshold_mode, ("rel", "abs"))
+        schedules.check_plateau_modes(mode, threshold_mode)
         if not 0 <= factor < 1:
             raise ValueError(f"ReduceLROnPlateau needs a factor in [0, 1), but got {factor}.")
         super().__init__(optimizer, 0)
@@ -151,14 +149,11 @@ class ReduceLROnPlateau(Schedule):
     def step(self, loss: SupportsFloat, epoch: int | None = None) -> None:
         metric = float(loss.item() if hasattr(loss, "item") else loss)
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self.n_bad += 1
-        if self._improves(metric):
-            self.loss_best, self.n_bad = metric, 0
-        if self.n_cd:
-            self.n_cd, self.n_bad = self.n_cd - 1, 0
-        if self.n_bad > self.patience:
+        if improved := self._improves(metric):
+            self.loss_best = metric
+        due, self.n_bad, self.n_cd = schedules.plateau_step(self, improved, self.n_bad, self.n_cd)
+        if due:
             self._reduce()
-            self.n_cd, self.n_bad = self.cooldown, 0
 
     def _improves(self, metric: float) -> bool:
         if self.loss_best is None:
@@ -169,9 +164,8 @@ class ReduceLROnPlateau(Schedule):
     def _reduce(self) -> None:
         groups, rates = self.optimizer.param_groups, self.get_last_lr()
         floors = self.min_lrs + self.min_lrs[-1:] * (len(groups) - len(self.min_lrs))
-        shared = None
-        for number, (group, rate, floor) in enumerate(zip(groups, rates, floors, strict=True)):
-            new = lowered(rate, self.factor, floor, self.eps)
+        shared, reduced = None, schedules.reduced_rates(self, rates, floors)
+        for number, (group, rate, new) in enumerate(zip(groups, rates, reduced, strict=True)):
             if "lr" not in group and shared in (None, new):
                 self.optimizer.lr = shared = new
             else:

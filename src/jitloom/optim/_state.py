@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jitloom._engine.layers.trees import tree_map
 from jitloom._var.gradients import detach
 from jitloom._var.tensor import Var
 from jitloom.optim._groups import Group, check_beside
@@ -59,14 +60,13 @@ def _own_entries(group: Mapping[str, Any]) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "grads")}
 
 
-def _copied(item: Any) -> Any:
-    """Later steps leave the copy alone. Arrays become stopped Vars of the same dtype."""
-    if isinstance(item, Var):
-        return detach(item).stop_grad()
+def _copied(tree: Any) -> Any:
+    """A snapshot that later steps do not change."""
+    return tree_map(_copied_leaf, tree)
+
+
+def _copied_leaf(item: Any) -> Any:
+    """Arrays become stopped Vars of the same dtype."""
     if isinstance(item, np.ndarray | np.generic):
         return Var(item, item.dtype.name).stop_grad() if item.ndim else item.item()
-    if isinstance(item, Mapping):
-        return {key: _copied(value) for key, value in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(map(_copied, item))
-    return item
+    return detach(item).stop_grad() if isinstance(item, Var) else item

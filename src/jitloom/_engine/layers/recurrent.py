@@ -1,97 +1,151 @@
-"""The names and shapes of a recurrent layer's weights and state, alike in both front ends.
+"""The driver of recurrent cells and layers: the names and shapes of weights, and the layer loop.
 
-A `cell` is one of those that `recurrent.run` takes. A `projected` width of 0 stands for none.
+A `cell` is "tanh", "relu", "gru" or "lstm". A `layer` is a module of either front end, whose
+attributes have PyTorch's names. A `proj_size` of 0 means no projection.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.ops import recurrent
+from jitloom._engine.tensor.handle import TensorBase
 
 _GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
+_EXACT_LENGTHS = 3
+"""Each sequence length needs a plan. After this many, a layer pads new ones to length buckets."""
 
 
-def check_sizes(who: str, cell: str, hidden: int, projected: int, layers: int = 1) -> None:
-    if layers < 1 or not 0 <= projected < hidden or (projected and cell != "lstm"):
+class TensorOps(NamedTuple):
+    """A front end's own functions, so that its autocast, overrides and random stream apply."""
+
+    record: Callable[..., Any]
+    linear: Callable[..., Any]
+    dropout: Callable[..., Any]
+    concat: Callable[..., Any]
+    stack: Callable[..., Any]
+    unbind: Callable[..., Any]
+    zero_state: Callable[[Shape, Any, Any], Any]
+    """Gets the shape, the input and the recurrent weight."""
+
+
+def check_sizes(who: str, cell: str, hidden: int, proj_size: int, layers: int = 1) -> None:
+    if layers < 1 or not 0 <= proj_size < hidden or (proj_size and cell != "lstm"):
         raise ShapeError(
-            f"{who} got num_layers={layers}, hidden_size={hidden} and proj_size={projected}. "
+            f"{who} got num_layers={layers}, hidden_size={hidden} and proj_size={proj_size}. "
             "The first two must be positive, and only an LSTM projects, to a smaller size."
         )
 
 
-def suffixes(layer: int, bidirectional: bool) -> list[str]:
-    """What the names of a layer's weights end in, for each direction."""
-    return [f"_l{layer}", f"_l{layer}_reverse"] if bidirectional else [f"_l{layer}"]
-
-
-def weight_shapes(
-    cell: str, inputs: int, hidden: int, bias: bool, projected: int = 0
-) -> dict[str, Shape]:
-    rows = _GATES[cell] * hidden
-    shapes: dict[str, Shape] = {
-        "weight_ih": (rows, inputs),
-        "weight_hh": (rows, projected or hidden),
-    }
-    if bias:
+def weight_shapes(layer: Any, cell: str, inputs: int) -> dict[str, Shape]:
+    rows, width = _GATES[cell] * layer.hidden_size, layer.proj_size or layer.hidden_size
+    shapes: dict[str, Shape] = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
+    if layer.bias:
         shapes.update(bias_ih=(rows,), bias_hh=(rows,))
-    if projected:
-        shapes.update(weight_hr=(projected, hidden))
+    if layer.proj_size:
+        shapes.update(weight_hr=(width, layer.hidden_size))
     return shapes
 
 
-def stacked_weight_shapes(
-    cell: str,
-    inputs: int,
-    hidden: int,
-    bias: bool,
-    projected: int,
-    layers: int,
-    bidirectional: bool,
-) -> list[dict[str, Shape]]:
+def stacked_weight_shapes(layer: Any, cell: str) -> list[dict[str, Shape]]:
     """For each layer and direction in turn, with the suffixes on the names."""
-    stacked = []
-    for layer in range(layers):
-        shapes = weight_shapes(cell, inputs, hidden, bias, projected)
-        directions = suffixes(layer, bidirectional)
+    stacked, inputs = [], layer.input_size
+    for depth in range(layer.num_layers):
+        shapes, directions = weight_shapes(layer, cell, inputs), _suffixes(layer, depth)
         stacked += [{name + end: shape for name, shape in shapes.items()} for end in directions]
-        inputs = (projected or hidden) * len(directions)
+        inputs = (layer.proj_size or layer.hidden_size) * len(directions)
     return stacked
 
 
-def state_shapes(cell: str, leading: Shape, hidden: int, projected: int = 0) -> list[Shape]:
-    """Of the hidden vector and, in an LSTM, of the cell's."""
-    first = (*leading, projected or hidden)
-    return [first, (*leading, hidden)] if cell == "lstm" else [first]
+def run_cell(ops: TensorOps, layer: Any, cell: str, x: Any, hx: Any) -> Any:
+    """One time step: the next `h`, or an LSTM's `(h, c)`."""
+    _check_input(layer, x, (1, 2))
+    recurrence = _weights(layer, "hh")
+    state = _initial_state(ops, layer, cell, hx, tuple(x.shape[:-1]), 0, (x, recurrence[0]))
+    operands = ops.linear(x, *_weights(layer, "ih")), *state, *recurrence
+    if cell in ("tanh", "relu"):
+        return ops.record(recurrent.elman_step, *operands, nonlinearity=cell)
+    return ops.record(recurrent.lstm_step if cell == "lstm" else recurrent.gru_step, *operands)
 
 
-def check_input(who: str, shape: Shape, width: int, ranks: tuple[int, int]) -> None:
-    if len(shape) not in ranks or shape[-1] != width:
+def run_layers(
+    ops: TensorOps, layer: Any, cell: str, input: Any, hx: Any, lengths: Any = None
+) -> tuple[Any, Any]:
+    """The top layer's outputs and the final state. With `lengths`, `input` is time-major."""
+    _check_input(layer, input, (2, 3))
+    swaps = layer.batch_first and input.ndim == 3 and lengths is None
+    x = input.transpose(0, 1) if swaps else input
+    if x.shape[0] == 0:
+        raise ShapeError(f"{type(layer).__name__} got no time steps in shape {list(input.shape)}.")
+    steps = _length_bucket(layer, x.shape[0])
+    if steps is not None and lengths is None:
+        lengths = x.shape[0]
+    leading = (layer.num_layers * (2 if layer.bidirectional else 1), *x.shape[1:-1])
+    first = _initial_state(ops, layer, cell, hx, leading, layer.proj_size, (x, layer.weight_hh_l0))
+    starts, ends = zip(*[ops.unbind(part) for part in first], strict=True), []
+    for depth in range(layer.num_layers):
+        x, outputs = ops.dropout(x, layer.dropout, layer.training) if depth else x, []
+        for suffix in _suffixes(layer, depth):
+            state = next(starts)
+            output, *end = ops.record(
+                recurrent.run,
+                ops.linear(x, *_weights(layer, "ih" + suffix)),
+                *(state if cell == "lstm" else (state[0], None)),
+                *_weights(layer, "hh" + suffix),
+                getattr(layer, "weight_hr" + suffix) if layer.proj_size else None,
+                lengths,
+                cell=cell,
+                steps=x.shape[0] if steps is None else steps,
+                reverse=suffix.endswith("_reverse"),
+            )
+            outputs.append(output)
+            ends.append(end[: len(state)])
+        x = ops.concat(outputs, -1) if layer.bidirectional else outputs[0]
+    last = tuple(ops.stack(parts) for parts in zip(*ends, strict=True))
+    return x.transpose(0, 1) if swaps else x, last if cell == "lstm" else last[0]
+
+
+def _suffixes(layer: Any, depth: int) -> list[str]:
+    return [f"_l{depth}", f"_l{depth}_reverse"] if layer.bidirectional else [f"_l{depth}"]
+
+
+def _weights(layer: Any, name: str) -> tuple[Any, Any]:
+    return getattr(layer, f"weight_{name}"), getattr(layer, f"bias_{name}") if layer.bias else None
+
+
+def _length_bucket(layer: Any, length: int) -> int | None:
+    """The number of steps to unroll for `length`, or None if it gets a plan of its own."""
+    if length in layer._lengths_met or length == 1:
+        return None
+    if len(layer._lengths_met) < _EXACT_LENGTHS:
+        layer._lengths_met = (*layer._lengths_met, length)
+        return None
+    unit = max(1 << max(length.bit_length() - 2, 0), 4)
+    return max(math.ceil(length / unit) * unit, 8)  # 8, 12, 16, 24, 32, 48 and so on
+
+
+def _check_input(layer: Any, x: Any, ranks: tuple[int, int]) -> None:
+    if x.ndim not in ranks or x.shape[-1] != layer.input_size:
         raise ShapeError(
-            f"{who} expects {ranks[0]} or {ranks[1]} axes, the last of extent {width}, "
-            f"but the input has shape {list(shape)}."
+            f"{type(layer).__name__} expects {ranks[0]} or {ranks[1]} axes, the last of extent "
+            f"{layer.input_size}, but the input has shape {list(x.shape)}."
         )
 
 
-def check_state(who: str, given: Sequence[Shape], wanted: Sequence[Shape]) -> None:
-    if list(given) != list(wanted):
-        raise ShapeError(
-            f"{who} expects a state of shapes {[list(shape) for shape in wanted]}, "
-            f"but got {[list(shape) for shape in given]}."
-        )
-
-
-EXACT_LENGTHS = 3
-"""A run is planned for each number of steps. A layer that has met this many rounds new ones up."""
-
-
-def rounded_steps(times: int, met: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
-    """The `steps` of a `run` that is given its length, or None for an exact one; and `met` anew."""
-    if times in met or times == 1:
-        return None, met
-    if len(met) < EXACT_LENGTHS:
-        return None, (*met, times)
-    unit = max(1 << max(times.bit_length() - 2, 0), 4)
-    return max(math.ceil(times / unit) * unit, 8), met  # 8, 12, 16, 24, 32, 48 and so on
+def _initial_state(
+    ops: TensorOps, layer: Any, cell: str, hx: Any, leading: Shape, proj_size: int, like: Any
+) -> Sequence[Any]:
+    """The hidden state and, in an LSTM, the cell state."""
+    widths = (proj_size or layer.hidden_size, layer.hidden_size)[: 2 if cell == "lstm" else 1]
+    wanted = [[*leading, width] for width in widths]
+    if hx is None:
+        return [ops.zero_state(tuple(shape), *like) for shape in wanted]
+    state: list[Any] = [hx] if isinstance(hx, TensorBase) else list(hx)
+    if (given := [list(part.shape) for part in state]) != wanted:
+        who = type(layer).__name__
+        raise ShapeError(f"{who} expects a state of shapes {wanted}, but got {given}.")
+    return state

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jitloom._engine.ops.settings import check_choice
+
 
 def cosine_fall(fraction: float) -> float:
     """From 1 at the start to 0 at the end, along half a wave."""
@@ -29,9 +31,23 @@ def next_on_cosine(rate: float, base: float, floor: float, epoch: int, length: i
     return floor + (rate - floor) * now / before
 
 
-def lowered(rate: float, factor: float, floor: float, least_change: float) -> float:
-    lower = max(rate * factor, floor)
-    return lower if rate - lower > least_change else rate
+def check_plateau_modes(mode: str, threshold_mode: str) -> None:
+    check_choice("ReduceLROnPlateau", "mode", mode, ("min", "max"))
+    check_choice("ReduceLROnPlateau", "threshold_mode", threshold_mode, ("rel", "abs"))
+
+
+def plateau_step(schedule: Any, improved: bool, bad: int, cooldown: int) -> tuple[bool, int, int]:
+    """Whether to reduce the rates now; and the new counts of bad and of cooldown epochs."""
+    bad = 0 if improved or cooldown > 0 else bad + 1
+    if bad > schedule.patience:
+        return True, 0, schedule.cooldown
+    return False, bad, max(cooldown - 1, 0)
+
+
+def reduced_rates(schedule: Any, rates: Sequence[Any], floors: Sequence[float]) -> list[Any]:
+    """Each rate times the `factor`, down to its floor. A change within `eps` is skipped."""
+    pairs = [(r, max(r * schedule.factor, low)) for r, low in zip(rates, floors, strict=True)]
+    return [new if old - new > schedule.eps else old for old, new in pairs]
 
 
 def per_group(name: str, given: Any, count: int) -> list[Any]:

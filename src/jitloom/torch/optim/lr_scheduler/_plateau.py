@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitloom._engine.layers.schedules import lowered
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.layers.schedules import check_plateau_modes, plateau_step, reduced_rates
 from jitloom.torch.optim.lr_scheduler._base import LRScheduler, checked, for_each_group
 from jitloom.torch.optim.optimizer import Optimizer
 
@@ -26,8 +25,7 @@ class ReduceLROnPlateau(LRScheduler):
         min_lr: Any = 0,
         eps: float = 1e-8,
     ) -> None:
-        check_choice("ReduceLROnPlateau", "mode", mode, ("min", "max"))
-        check_choice("ReduceLROnPlateau", "threshold_mode", threshold_mode, ("rel", "abs"))
+        check_plateau_modes(mode, threshold_mode)
         if not factor < 1:
             raise ValueError(f"ReduceLROnPlateau needs a factor below 1, but got {factor}.")
         self.optimizer = checked(optimizer)
@@ -46,17 +44,14 @@ class ReduceLROnPlateau(LRScheduler):
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
         metric, rates = float(metrics), self._rates()
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self.num_bad_epochs += 1
-        if self._is_better(metric, self.best):
-            self.best, self.num_bad_epochs = metric, 0
-        if self.in_cooldown:
-            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
-        if self.num_bad_epochs > self.patience:
-            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+        if improved := self._is_better(metric, self.best):
+            self.best = metric
+        counts = self.num_bad_epochs, self.cooldown_counter
+        due, self.num_bad_epochs, self.cooldown_counter = plateau_step(self, improved, *counts)
+        if due:
             floors = self.min_lrs if self.default_min_lr is None else self.default_min_lr
             self.min_lrs = for_each_group(self.optimizer, "min_lr", floors)
-            pairs = zip(rates, self.min_lrs, strict=True)
-            rates = [lowered(rate, self.factor, floor, self.eps) for rate, floor in pairs]
+            rates = reduced_rates(self, rates, self.min_lrs)
         self._set_rates(rates)
 
     def _is_better(self, metric: float, best: float) -> bool:
