@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from jitloom._engine.backends.cpu.host import instruction_set, thread_count
-from jitloom._engine.backends.host_compilers import find_compiler
+from jitloom._engine.backends.host import find_compiler
 
 MULTIPLY_ADDS = 2 * 10**9
 BYTES_READ = 1 << 30

@@ -68,7 +68,7 @@ _namespace = globals()
 
 # Under an MPI launcher, join the job at once, so that an error from here on ends every rank.
 if [name for name in _os.environ if name.startswith(("PMI", "OMPI_"))]:
-    _import("jitloom._engine.backends.job.world")
+    _import("jitloom._engine.backends.world")
 
 
 def _api() -> dict[str, _typing.Any]:

@@ -5,7 +5,7 @@ from importlib import metadata
 import pytest
 
 from jitloom._engine.backends.cpu import host
-from jitloom._engine.backends.disk_cache import DiskCache
+from jitloom._engine.backends.kernel_cache import DiskCache
 from jitloom._engine.errors import DeviceError
 from jitloom.cli import _cache, _doctor, main
 

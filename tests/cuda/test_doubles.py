@@ -278,7 +278,7 @@ def test_work_runs_only_when_it_is_waited_for_and_no_further(bench):
         bench.fill(value)
         gpu.cuMemcpyDtoHAsync(bench.pinned, bench.a, 4, bench.stream)
         marks.append(Event(gpu).record())
-    assert not marks[0].is_reached()
+    assert not marks[0].query()
     assert np.isnan(bench.host[0])
     for value, mark in enumerate(marks, 1):
         mark.wait()

@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.cuda import exchange, libraries, memory, nvrtc
+from jitloom._engine.backends.cuda import driver as libraries
+from jitloom._engine.backends.cuda import exchange, memory, nvrtc
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.errors import CompileError, DeviceError, OutOfMemoryError
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.cuda import contractions, convolutions
+from jitloom._engine.backends.cuda import cublas, cudnn
 from jitloom._engine.runtime.plans import clear_plans
 
 STEPS = 10
@@ -131,8 +131,8 @@ def test_training_with_mixed_precision(make, dtype, emulated_gpu):
 def test_a_bias_leaves_16_bit_factors_on_tensor_cores(dtype, emulated_gpu, monkeypatch):
     given = []
     for module, name, field in (
-        (convolutions, "Convolution", "dtype"),
-        (contractions, "MatrixProduct", "operand_type"),
+        (cudnn, "Convolution", "dtype"),
+        (cublas, "Gemm", "operand_type"),
     ):
         make = getattr(module, name)
         monkeypatch.setattr(module, name, partial(noting, given, make, field))

@@ -5,7 +5,7 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.base import Reading
+from jitloom._engine.backends.base import Download
 from jitloom._engine.backends.settings import SETTINGS
 
 
@@ -127,7 +127,7 @@ def test_fetch_passes_arrays_and_other_arguments(device):
 
 def test_fetch_does_not_wait_and_keeps_its_order(monkeypatch):
     seen = []
-    monkeypatch.setattr(Reading, "ready", lambda reading: reading.result()[0] != 1)
+    monkeypatch.setattr(Download, "ready", lambda reading: reading.result()[0] != 1)
     with jt.flag_scope(device="cpu"):
         for number in range(3):
             jt.fetch(jt.array([number]), lambda array: seen.append(array[0]))

@@ -11,7 +11,7 @@ import torch as real_torch
 import jitloom as jt
 import jitloom.torch as torch
 import jitloom.torch.distributed as dist
-from jitloom._engine.backends.job import launcher
+from jitloom._engine.backends import world
 from jitloom._engine.errors import DTypeError
 from jitloom.distributed import DistributedError
 from jitloom.torch.utils.data import DistributedSampler
@@ -44,10 +44,10 @@ def test_a_launcher_without_mpi4py_is_an_error_unless_ranks_are_independent(monk
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     monkeypatch.setattr(os, "environ", {"PMI_RANK": "0", "PMI_SIZE": "2"})
     with pytest.raises(DistributedError, match=r'"mpi" extra.*JITLOOM_MPI=0'):
-        launcher.start_mpi()
+        world.start_mpi()
     for variables in ({"PMI_SIZE": "1"}, {"PMI_SIZE": "2", "JITLOOM_MPI": "0"}):
         os.environ.update(variables)
-        assert launcher.start_mpi() is None
+        assert world.start_mpi() is None
 
 
 @pytest.mark.parametrize(
@@ -61,15 +61,15 @@ def test_a_launcher_without_mpi4py_is_an_error_unless_ranks_are_independent(monk
 def test_one_of_several_processes_without_mpi_does_not_train_alone(variables, remedy, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(variables))
     with pytest.raises(DistributedError, match=f"one of 2 processes.*{remedy}"):
-        launcher.start_mpi()
+        world.start_mpi()
     os.environ["JITLOOM_MPI"] = "0"
-    assert launcher.start_mpi() is None
+    assert world.start_mpi() is None
 
 
 def test_a_launcher_of_one_process_is_no_job(monkeypatch):
     variables = {"RANK": "0", "WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "8"}
     monkeypatch.setattr(os, "environ", variables)
-    assert launcher.start_mpi() is None
+    assert world.start_mpi() is None
 
 
 def test_collectives_copy_and_pass_the_gradient_on():

@@ -16,7 +16,7 @@ from emulated_gpu.nccl import Nccl
 from emulated_gpu.nvrtc import nvrtc_bindings
 from emulated_gpu.runtime_state import isolated_runtime
 from jitloom._engine.backends import cuda, device_named
-from jitloom._engine.backends.cuda import libraries
+from jitloom._engine.backends.cuda import driver, nvrtc
 from jitloom._engine.tensor.fetches import FETCHES
 
 
@@ -54,8 +54,9 @@ class EmulatedGpu(Machine):
         with isolated_runtime(), pytest.MonkeyPatch.context() as patch:
             for module, name, cached in _back_end_caches():
                 patch.setattr(module, name, self._own_caches[cached])
-            patch.setattr(libraries, "bindings", self.bindings.__getitem__)
-            patch.setattr(libraries, "shared_library", lambda name, _wheel: self.libraries[name])
+            for module in (driver, nvrtc):
+                patch.setattr(module, "bindings", self.bindings.__getitem__)
+            patch.setattr(driver, "shared_library", lambda name, _wheel: self.libraries[name])
             patch.setattr(device_named("cuda"), "__dict__", self._device_state)
             try:
                 yield self

@@ -8,7 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from jitloom._engine.backends.disk_cache import digest, kernel_cache
+from jitloom._engine.backends.kernel_cache import digest, kernel_cache
 
 HERE = Path(__file__).parent
 MAGIC = b"emulated cubin\n"

@@ -5,7 +5,7 @@ import pytest
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.host_memory import HOST_POOL
+from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.runtime.plans import clear_plans
 

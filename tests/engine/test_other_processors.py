@@ -18,7 +18,7 @@ from jitloom._engine.backends.cpu.toolchain import FLAGS
 UNITS = """
 import contextlib, json, jitloom as jt, numpy as np
 from jitloom import nn
-from jitloom._engine.backends import building
+from jitloom._engine.backends import kernel_cache as building
 from jitloom._engine.backends.cpu import host
 
 host.BASELINE = host.AVX2 = host.AVX512 = host.NEON = host.{instructions}

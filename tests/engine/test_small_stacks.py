@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jitloom._engine.backends.cpu import gemm, host, routines, toolchain, winograd
-from jitloom._engine.backends.host_compilers import find_compiler
+from jitloom._engine.backends.host import find_compiler
 from jitloom._engine.ir.dtypes import FLOAT64
 
 PROGRAM = """

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 from processes import finish, run, script, start
 
-from jitloom._engine.backends import building, disk_cache
-from jitloom._engine.backends.building import Source
+from jitloom._engine.backends import kernel_cache
 from jitloom._engine.backends.cpu.toolchain import CBuilder
-from jitloom._engine.backends.disk_cache import DiskCache, digest
-from jitloom._engine.backends.host_compilers import find_compiler
+from jitloom._engine.backends.host import find_compiler
+from jitloom._engine.backends.kernel_cache import DiskCache, KernelSource, digest
 from jitloom._engine.errors import CompileError
 
 SMALL = "import jitloom as jt; print((jt.array([1., 2.]) * 2).tolist(), jt.stats().compiles)"
@@ -137,7 +136,7 @@ def test_the_cache_of_another_user_is_neither_read_nor_written(tmp_path, monkeyp
 
 @pytest.mark.parametrize(("limit", "most"), [("LIMIT_BYTES", 6400), ("LIMIT_FILES", 128)])
 def test_the_cache_stays_within_its_limits_while_a_process_runs(limit, most, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_cache, limit, most)
+    monkeypatch.setattr(kernel_cache, limit, most)
     cache, bystander = DiskCache(tmp_path), tmp_path / "notes.txt"
     bystander.touch()
     os.utime(bystander, (time.time() - 1e6,) * 2)
@@ -151,12 +150,12 @@ def test_the_cache_stays_within_its_limits_while_a_process_runs(limit, most, tmp
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     cache = DiskCache(tmp_path)
-    monkeypatch.setattr(building, "kernel_cache", lambda: cache)
+    monkeypatch.setattr(kernel_cache, "kernel_cache", lambda: cache)
     return cache
 
 
 def returning(number):
-    return Source(f"int KERNEL(void) {{ return {number}; }}", "")
+    return KernelSource(f"int KERNEL(void) {{ return {number}; }}", "")
 
 
 def test_a_kernel_that_was_pruned_after_it_was_found_is_compiled_again(own_cache):
@@ -169,7 +168,7 @@ def test_a_kernel_that_was_pruned_after_it_was_found_is_compiled_again(own_cache
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_kernels_that_nothing_holds_are_unloaded(own_cache, monkeypatch):
-    monkeypatch.setattr(building, "MOST_LOADED", 2)
+    monkeypatch.setattr(kernel_cache, "MOST_LOADED", 2)
     builder = CBuilder()
     held = builder.build([returning(0)])[returning(0)]
     for number in range(1, 7):

@@ -6,7 +6,7 @@ import os
 import pytest
 from processes import run
 
-from jitloom._engine.backends import building, host_limits
+from jitloom._engine.backends import host
 
 V1 = "4:memory:/a\n3:cpu,cpuacct:/pods/a\n0::/\n"
 
@@ -33,15 +33,15 @@ def test_a_quota_bounds_the_usable_cpus(membership, files, cpus, tmp_path, monke
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host_limits, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(host_limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert building.usable_cpus() == cpus
+    assert host.usable_cpus() == cpus
 
 
 def test_a_system_without_cgroups_has_no_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_limits, "MEMBERSHIP", tmp_path / "absent")
-    assert host_limits.cpu_quota() == math.inf
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "absent")
+    assert host.cpu_quota() == math.inf
 
 
 HOMELESS = """
@@ -69,4 +69,4 @@ def test_a_stand_in_home_that_others_could_write_to_is_avoided(planted, tmp_path
     else:
         usual.mkdir()
         usual.chmod(0o777)
-    assert host_limits._stand_in_home(str(tmp_path)).resolve() not in (usual, tmp_path)
+    assert host._stand_in_home(str(tmp_path)).resolve() not in (usual, tmp_path)

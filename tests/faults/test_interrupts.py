@@ -10,7 +10,7 @@ import pytest
 from processes import run, script, start
 
 import jitloom as jt
-from jitloom._engine.backends.host_compilers import find_compiler
+from jitloom._engine.backends.host import find_compiler
 
 PRESSING = """
 import os, signal, threading, time, numpy as np, jitloom as jt

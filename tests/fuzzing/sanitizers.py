@@ -12,11 +12,12 @@ import weakref
 
 import numpy as np
 
-from jitloom._engine.backends import compiled, device_named, pool
+from jitloom._engine.backends import compiled, device_named
+from jitloom._engine.backends import memory as pool
 from jitloom._engine.backends.cpu import stored_plans
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.toolchain import CBuilder
-from jitloom._engine.backends.host_memory import CACHE_LINE, HOST_POOL
+from jitloom._engine.backends.memory import CACHE_LINE, HOST_POOL
 from jitloom._engine.compiler import memory
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.sizes import compile_sizes

@@ -20,8 +20,8 @@ from jitloom._capture.tracer.outside import Outside
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised
-from jitloom._engine.backends.job.world import WORLD
 from jitloom._engine.backends.signals import SIGNALS
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, modes
 

@@ -28,9 +28,8 @@ from jitloom._capture.replay.source import Miss, Replay, guarded
 from jitloom._capture.spec import matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.job.errors import DistributedError
-from jitloom._engine.backends.job.world import WORLD
-from jitloom._engine.errors import GradientError
+from jitloom._engine.backends.world import WORLD
+from jitloom._engine.errors import DistributedError, GradientError
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.turns import turns_so_far

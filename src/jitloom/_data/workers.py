@@ -29,7 +29,7 @@ import numpy as np
 from jitloom._data.channel import Channel
 from jitloom._data.failures import Failure, WorkerError, death
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.host_memory import HostDevice
+from jitloom._engine.backends.base import HostDevice
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import waiting_values
 from jitloom._engine.tensor.generator import GENERATOR

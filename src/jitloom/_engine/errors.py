@@ -42,3 +42,7 @@ class DeviceError(JitloomError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """A device cannot supply a buffer, even with its cache emptied."""
+
+
+class DistributedError(JitloomError):
+    """MPI cannot be started, or the ranks of a job are out of step."""

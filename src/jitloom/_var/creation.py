@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType

@@ -13,7 +13,7 @@ from jitloom._var.flags import flags
 # All that concerns the GPU is imported on first use.
 # ruff: noqa: PLC0415
 if TYPE_CHECKING:
-    from jitloom._engine.backends.cuda.exchange import Strided
+    from jitloom._engine.backends.cuda.exchange import DeviceArray
     from jitloom._var.tensor import Var
 
 
@@ -28,7 +28,7 @@ def _is_on_gpu(x: Var) -> bool:
     return x._stored.device.name == "cuda"
 
 
-def _exported(x: Var) -> Strided:
+def _exported(x: Var) -> DeviceArray:
     from jitloom._engine.tensor.gpu_exchange import exported
 
     shared = exported(x, vars(x).get("_export"))

@@ -23,13 +23,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jitloom._engine.backends.building import usable_cpus
 from jitloom._engine.backends.cpu import host
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.cuda import cublas, cudnn, nvrtc
 from jitloom._engine.backends.cuda.driver import driver
-from jitloom._engine.backends.disk_cache import kernel_cache
-from jitloom._engine.backends.host_compilers import find_compiler
+from jitloom._engine.backends.host import find_compiler, usable_cpus
+from jitloom._engine.backends.kernel_cache import kernel_cache
 from jitloom._engine.errors import CompileError, DeviceError
 from jitloom._version import __version__
 from jitloom.cli._cache import cached_files, summary

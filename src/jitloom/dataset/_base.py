@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jitloom._data.workers import Workers, arrays_within, bring_to_host, can_have_workers
-from jitloom._engine.backends.host_limits import home_folder
+from jitloom._engine.backends.host import home_folder
 from jitloom._var.creation import array
 from jitloom._var.gradients import detach
 from jitloom._var.tensor import Var

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 
 
 class Shuffler:

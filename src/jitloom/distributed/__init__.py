@@ -1,5 +1,5 @@
 """Data-parallel training for both front ends, which give it its public names."""
 
-from jitloom._engine.backends.job.errors import DistributedError
+from jitloom._engine.errors import DistributedError
 
 __all__ = ["DistributedError"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ops import normalization
 from jitloom._engine.ops.pooled_statistics import local_statistics, pooled_statistics

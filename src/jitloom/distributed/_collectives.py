@@ -8,7 +8,7 @@ from itertools import accumulate
 from operator import index
 from typing import Any
 
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DType

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Generic
 
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ops.creation import ones_like, zeros_like
 from jitloom._engine.ops.elementwise import BINARY

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from jitloom._engine.backends.job.turns import Turn
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import describe, user_site
 from jitloom._engine.runtime.turns import turns_so_far, waiting_values
 from jitloom._engine.tensor.upkeep import compute
+from jitloom.distributed._once import run_once
 
 
 def catch_up() -> None:
@@ -25,10 +25,10 @@ def catch_up() -> None:
 def _meeting(action: str) -> Iterator[Any]:
     with LOCK:
         catch_up()
-        WORLD.turns += 1
-        with WORLD.talking():
-            WORLD.channel.agree(Turn(action, (), partial(describe, user_site())))
-            yield WORLD.channel.data
+        WORLD.sequence_number += 1
+        with WORLD.communicating():
+            WORLD.communicator.match(Fingerprint(action, (), partial(describe, user_site())))
+            yield WORLD.communicator.data
 
 
 def barrier() -> None:
@@ -57,12 +57,12 @@ def once_on_this_host(name: str, work: Callable[[], None]) -> None:
         work()
         return
     catch_up()  # `work` may need a collective, which a rank that waits for it could not join
-    WORLD.ledger.once(name, turns_so_far(), work)
+    run_once(name, turns_so_far(), work)
 
 
 def _catch_up_at_exit() -> None:
     try:
-        if WORLD.can_talk:
+        if WORLD.can_communicate:
             catch_up()
     except BaseException as error:
         WORLD.abort(type(error), error, error.__traceback__)

@@ -14,8 +14,8 @@ from weakref import finalize
 
 import numpy as np
 
-from jitloom._engine.backends.job.errors import DistributedError
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
+from jitloom._engine.errors import DistributedError
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import ancestry

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import PlanRun

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom._engine.backends.disk_cache import kernel_cache
+from jitloom._engine.backends.kernel_cache import kernel_cache
 from jitloom._engine.backends.settings import KernelTiming
 from jitloom.insight._log import LOG
 from jitloom.insight._profile import KernelProfile, Profile, profile

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from jitloom._engine.backends import device_named, meta
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom.torch._absent import lacks

@@ -10,7 +10,7 @@ from urllib.parse import urlparse
 
 from jitloom import torch
 from jitloom._data.download import download
-from jitloom._engine.backends.host_limits import home_folder
+from jitloom._engine.backends.host import home_folder
 from jitloom.torch._absent import absent
 
 __all__ = ["HASH_REGEX", "download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]

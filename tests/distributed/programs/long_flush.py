@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom.distributed import DistributedError
 
 COUNT = 1 << 18
 handed_over = threading.Event()
 
 
-def noting_the_thread(exchange, wait=WORLD.channel.wait):
+def noting_the_thread(exchange, wait=WORLD.communicator.wait):
     if threading.current_thread() is not threading.main_thread():
         handed_over.set()
     elif jt.rank == 0:
@@ -39,7 +39,7 @@ def press_ctrl_c():
 
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with mock.patch.object(WORLD.channel, "wait", noting_the_thread):
+with mock.patch.object(WORLD.communicator, "wait", noting_the_thread):
     weight, first, second = recorded()
     jt.sync_all()
     assert (np.unique(weight.numpy()).tolist(), second.item()) == ([4], 12)

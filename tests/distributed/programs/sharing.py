@@ -10,7 +10,7 @@ import numpy as np
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.building import usable_cpus
+from jitloom._engine.backends.host import usable_cpus
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom.checkpoint import _writing
 from jitloom.dataset import Dataset

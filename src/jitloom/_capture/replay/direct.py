@@ -16,7 +16,7 @@ from jitloom._capture.program.shapes import DynamicType, call_at, with_sizes
 from jitloom._capture.replay.errors import Abandoned, Mismatch
 from jitloom._capture.replay.expanding import graph_of
 from jitloom._capture.replay.stages import Stage
-from jitloom._engine.backends.base import Commit, Device, Fault, Plan, Run
+from jitloom._engine.backends.base import CheckFailure, Commit, Device, Plan, Run
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.bounded import BoundedCache
@@ -110,7 +110,7 @@ class Direct:
         receipt.append(bound)
         try:
             run(inputs, receipt.append)
-        except Fault as fault:
+        except CheckFailure as fault:
             raise Abandoned(f"a check has failed: {fault}") from None
         return self.outputs(receipt)
 

@@ -1,4 +1,4 @@
-"""The places where a graph can run, behind the interface in `base`."""
+"""The backends that run graphs (`cpu`, `cuda`, `reference`), behind the interface in `base`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the runtime asks of a device."""
+"""The backend interface: a `Device` compiles a graph to a `Plan`, which is bound and run."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.pool import Memory, Pool
+from jitloom._engine.backends.memory import HOST_POOL, Memory, Pool
 from jitloom._engine.errors import DomainError
 from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
@@ -24,8 +25,8 @@ interrupt arrives just then. If one arrives during `commit`, it calls that once 
 """
 
 
-class Fault(Exception):  # noqa: N818 - the runtime turns it into the error that users see
-    """A check failed: an index is out of range, or another element outside its op's domain."""
+class CheckFailure(Exception):  # noqa: N818 - the runtime turns it into the error that users see
+    """A run-time check failed: an index is out of range, or an element outside an op's domain."""
 
     def __init__(self, origin: int, what: str, value: int, size: int) -> None:
         self.origin, self._is_index = origin, size != NO_SIZE
@@ -46,7 +47,7 @@ class KernelText:
 
 
 class Plan(ABC):
-    """A graph made ready to run, for any sizes that its symbols may take."""
+    """A compiled graph, valid for all sizes that satisfy its guards."""
 
     orders: list[Order]
     """The layout of each output."""
@@ -63,8 +64,8 @@ class Plan(ABC):
         """Compile if need be, and work out all that depends on the sizes."""
 
 
-class Reading:
-    """Elements on their way to the host."""
+class Download:
+    """An asynchronous copy to the host."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
@@ -73,7 +74,7 @@ class Reading:
         return True
 
     def result(self) -> NDArray[Any]:
-        """A flat array of the caller's own. Waits if it has not arrived."""
+        """Wait for the copy. The caller owns the flat array."""
         return self._array
 
 
@@ -97,12 +98,26 @@ class Device(ABC):
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
         """The elements as a flat array, which may be a view that lasts only as long as `memory`."""
 
-    def read_later(self, memory: Memory, dtype: DType, count: int) -> Reading:
+    def read_async(self, memory: Memory, dtype: DType, count: int) -> Download:
         """`read`, without waiting for the device."""
-        return Reading(self.read(memory, dtype, count).copy())
+        return Download(self.read(memory, dtype, count).copy())
 
     def synchronize(self) -> None:  # noqa: B027 - most devices finish before they return
         """Wait for the work that has been started."""
 
     def release_cache(self) -> None:
         self.pool.release()
+
+
+class HostDevice(Device, ABC):
+    """A device whose arrays are in this process's own memory."""
+
+    pool = HOST_POOL
+
+    def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
+        memory = self.pool.allocate(array.size * dtype.itemsize)
+        np.ndarray(array.shape, dtype.numpy, memory.block.owner)[...] = array
+        return memory
+
+    def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
+        return np.ndarray(count, dtype.numpy, memory.block.owner)

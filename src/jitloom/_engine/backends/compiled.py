@@ -11,8 +11,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from jitloom._engine.backends.base import Fault, KernelText, Plan
-from jitloom._engine.backends.pool import capacity_for
+from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
+from jitloom._engine.backends.memory import capacity_for
 from jitloom._engine.compiler.pipeline import Program
 from jitloom._engine.compiler.terms import Buffer, Check
 from jitloom._engine.ir.expr import Index
@@ -87,7 +87,7 @@ class CompiledPlan(Plan):
                 return FAULT, 0
         return LITERAL, argument
 
-    def fault(self, check: int, value: int, size: int) -> Fault:
+    def fault(self, check: int, value: int, size: int) -> CheckFailure:
         """The error for a fault record's three words."""
         failed = self.checks[check - 1]
-        return Fault(failed.origin, failed.what, value, size)
+        return CheckFailure(failed.origin, failed.what, value, size)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Commit, Fault, KernelText, Plan, Run
-from jitloom._engine.backends.host_memory import HostDevice
-from jitloom._engine.backends.job.host_arrays import start_on_host
+from jitloom._engine.backends.base import CheckFailure, Commit, HostDevice, KernelText, Plan, Run
+from jitloom._engine.backends.world import start_on_host
 from jitloom._engine.ir.algebra import indices
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.collective import Start, Wait
@@ -71,7 +70,7 @@ class _ReferencePlan(Plan):
 
 
 def evaluate_nodes(nodes: list[Node], operands: Mapping[int, Array], sizes: Sequence[int]) -> Array:
-    """The last of some nodes of a composite's body. Raises `Fault` if a check fails."""
+    """The last of some nodes of a composite's body. Raises `CheckFailure` if a check fails."""
     interpreter, arrays = _Interpreter(sizes), dict[Node, Array]()
     with np.errstate(all="ignore"):
         for node in nodes:
@@ -155,7 +154,7 @@ class _Interpreter:
             case CheckIndex(what=what):
                 values, valid, size = args
                 if not valid.all():
-                    raise Fault(node.origin, what, int(values[~valid][0]), int(size.flat[0]))
+                    raise CheckFailure(node.origin, what, int(values[~valid][0]), int(size.flat[0]))
                 return values
             case Scan(op=op):
                 wide = args[0].astype(np.float64) if node.dtype.is_float else args[0]

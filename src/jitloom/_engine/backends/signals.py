@@ -1,7 +1,8 @@
-"""Holds the program's signal handlers back until a flush has ended, since they may compute.
+"""Defer the program's signal handlers to the end of a flush, since they may compute.
 
 Python runs a handler between any two bytecodes of the main thread. One that saves a checkpoint
-would start a flush in the middle of another. Ctrl-C's own handler only raises, and is left alone.
+would start a flush in the middle of another. Ctrl-C's own handler only raises, and is deferred only
+by `interrupts_deferred`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ import os
 import signal
 import threading
 from _signal import getsignal  # type: ignore[import-not-found]  # without the slow enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -100,7 +102,7 @@ class Signals:
 
 
 def _deliver(caught: dict[int, Any], handlers: dict[int, Any]) -> None:
-    """Oldest first. One that raises does not cost the others their turn."""
+    """Oldest first. The others still run if one raises."""
     for number in list(caught)[:1]:
         try:
             handlers[number](number, caught.pop(number))
@@ -110,3 +112,21 @@ def _deliver(caught: dict[int, Any], handlers: dict[int, Any]) -> None:
 
 SIGNALS = Signals()
 os.register_at_fork(after_in_child=SIGNALS._after_fork)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Defer Ctrl-C, which between two launches would leave an in-place update half made."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if not callable(handler):
+        yield
+        return
+    caught: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any, NamedTuple, TypeAlias
 from weakref import ref
 
-from jitloom._engine.backends.base import Fault
+from jitloom._engine.backends.base import CheckFailure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.sites import describe
@@ -67,7 +67,7 @@ class Faults:
         self._writes = [x for x in self._writes if UNCHECKED and _pending(x.new) not in done]
         self._pinned = [old for each in self._writes if (old := each.old())]
 
-    def failed(self, calls: list[Value], fault: Fault, *, is_asked: bool) -> Exception:
+    def failed(self, calls: list[Value], fault: CheckFailure, *, is_asked: bool) -> Exception:
         """Mark what depends on the fault, undo what was written from it, and give the error."""
         culprit, is_foreign = calls[fault.origin], False
         culprit.history = FAILED

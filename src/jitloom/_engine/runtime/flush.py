@@ -8,8 +8,8 @@ from itertools import compress, count
 from operator import attrgetter, sub
 from sys import getrefcount
 
-from jitloom._engine.backends.base import Device, Fault
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.base import CheckFailure, Device
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.counters import COUNTERS
@@ -91,7 +91,7 @@ def _flush(roots: Sequence[Value], is_asked: bool, may_divide: bool = True) -> N
             FAULTS.before_flush(pending.calls, pending.leaves)
         _run(pending, wiring, roots, turns)
         passed = pending.calls
-    except Fault as fault:
+    except CheckFailure as fault:
         raise FAULTS.failed(pending.calls, fault, is_asked=is_asked) from None
     finally:
         if UNCHECKED:

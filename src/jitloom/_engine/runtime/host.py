@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Fault
-from jitloom._engine.backends.host_memory import HOST_POOL
+from jitloom._engine.backends.base import CheckFailure
+from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.reference import evaluate_nodes
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.checks import HostCheck
@@ -73,7 +73,7 @@ def _is_evaluated(
         evaluate_nodes(
             check.nodes, {n: _elements(operands[n]) for n in check.operands}, call.symbols
         )
-    except Fault as fault:
+    except CheckFailure as fault:
         raise fault.error(call.op, describe(site)) from None
     return True
 

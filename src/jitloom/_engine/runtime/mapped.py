@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device, Plan
-from jitloom._engine.backends.pool import Block, Memory, Pool
+from jitloom._engine.backends.memory import Block, Memory, Pool
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major

@@ -13,8 +13,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitloom._engine.backends.base import Commit, Device, Run
-from jitloom._engine.backends.job.turns import Turn
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.runtime.sites import Site, describe
@@ -46,7 +45,7 @@ def waiting_values() -> list[Value]:
 
 def turns_so_far() -> int:
     """How many the program has asked for, which is alike at the same place on every rank."""
-    return WORLD.turns + len(WAITING)
+    return WORLD.sequence_number + len(WAITING)
 
 
 def due(calls: Sequence[Value]) -> list[Recorded]:
@@ -67,16 +66,16 @@ def in_turns(run: Run, calls: Sequence[tuple[Call, Site | None]], device: Device
     expected = [_described(call, site, device) for call, site in calls]
 
     def run_in_turns(inputs: list[Any], commit: Commit) -> None:
-        WORLD.turns += len(expected)
-        with WORLD.talking(expected):
+        WORLD.sequence_number += len(expected)
+        with WORLD.communicating(expected):
             run(inputs, commit)
 
     return run_in_turns
 
 
-def _described(call: Call, site: Site | None, device: Device) -> tuple[Turn, Start]:
+def _described(call: Call, site: Site | None, device: Device) -> tuple[Fingerprint, Start]:
     assert call.start is not None
     medium = " between GPUs" if device.name == "cuda" else ""
     operands = tuple([repr(type) for type in call.operands if type and not type.weak])
-    turn = Turn(f"{call.start.collective}{medium}", operands, partial(describe, site))
+    turn = Fingerprint(f"{call.start.collective}{medium}", operands, partial(describe, site))
     return turn, call.start

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Reading
+from jitloom._engine.backends.base import Download
 from jitloom._engine.ir.graph import Order, logical_view
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.runtime.lock import LOCK
@@ -19,7 +19,7 @@ from jitloom._engine.tensor.upkeep import compute
 
 
 class _Arrival(NamedTuple):
-    reading: Reading
+    reading: Download
     shape: Shape
     order: Order
 
@@ -58,7 +58,7 @@ class Fetches:
 
 def _start(value: Value) -> _Arrival:
     type = value.type
-    reading = value.device.read_later(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
+    reading = value.device.read_async(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
     return _Arrival(reading, type.shape, value.order)
 
 

@@ -7,11 +7,7 @@ from typing import Any
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.cuda.driver import driver
-from jitloom._engine.backends.cuda.exchange import (
-    Strided,
-    described_by_dlpack,
-    described_by_interface,
-)
+from jitloom._engine.backends.cuda.exchange import DeviceArray, from_array_interface, from_dlpack
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
@@ -22,7 +18,7 @@ from jitloom._engine.tensor.handle import TensorBase, TensorT, fresh_leaf
 from jitloom._engine.tensor.upkeep import compute
 
 
-def exported(handle: TensorBase, earlier: Value | None) -> Strided:
+def exported(handle: TensorBase, earlier: Value | None) -> DeviceArray:
     """Point `handle` at a row-major value that nothing else has, so that writes harm no other.
 
     That costs no copy if nothing else has its present one. `earlier` is the last export's owner.
@@ -35,14 +31,12 @@ def exported(handle: TensorBase, earlier: Value | None) -> Strided:
     compute([value])
     device.synchronize()
     address = value.memory.address if value.type.size else 0
-    return Strided(address, value.type.shape, None, value.type.dtype, value)
+    return DeviceArray(address, value.type.shape, None, value.type.dtype, value)
 
 
 def imported(kind: type[TensorT], array: Any) -> TensorT:
     """A copy of another library's GPU array."""
-    source = (described_by_dlpack if hasattr(array, "__dlpack__") else described_by_interface)(
-        array
-    )
+    source = (from_dlpack if hasattr(array, "__dlpack__") else from_array_interface)(array)
     device, gpu, dtype = device_named("cuda"), driver(), source.dtype
     shape = source.shape or ((1,) if kind._has_no_0d else ())
     is_dense = not source.strides or 0 in shape

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.host_memory import HOST_POOL, borrowed_memory, evicted
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, evicted
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType

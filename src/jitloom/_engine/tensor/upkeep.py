@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jitloom._engine.backends.pool import METER
+from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.runtime.collector import COLLECTOR
@@ -36,17 +36,17 @@ class LiveTensors:
         self._look_after = FEW
         self._prune_after = 0
         self._last_cut: object = None
-        METER.bytes_left, METER.on_expiry = BYTE_BUDGET, self._hurry
+        ALLOCATION_METER.bytes_left, ALLOCATION_METER.on_expiry = BYTE_BUDGET, self._hurry
 
     def _hurry(self) -> None:
         self.deadline = -1
 
     def postpone(self) -> None:
-        self.deadline = -1 if METER.bytes_left < 0 else len(self.recent) + BUDGET
+        self.deadline = -1 if ALLOCATION_METER.bytes_left < 0 else len(self.recent) + BUDGET
 
     def after_read(self) -> None:
         """Count from the read, so that a loop is cut, if at all, at the same place each round."""
-        if len(self.recent) > self._look_after or METER.bytes_left < 0:
+        if len(self.recent) > self._look_after or ALLOCATION_METER.bytes_left < 0:
             self.run()
         self.postpone()
         COLLECTOR.between_graphs()
@@ -89,7 +89,10 @@ class LiveTensors:
                     for r in self.recent[:count]
                     if (h := r()) is not None and h._storage.stored.call is not None
                 ]
-            METER.bytes_left, self._look_after = BYTE_BUDGET, len(self.recent) + calls + FEW
+            ALLOCATION_METER.bytes_left, self._look_after = (
+                BYTE_BUDGET,
+                len(self.recent) + calls + FEW,
+            )
             self.postpone()
 
     def _held(self) -> list[Value]:
@@ -112,7 +115,7 @@ class LiveTensors:
 
 
 def _is_heavy(held: list[Value]) -> bool:
-    return METER.bytes_left < 0 and retained_bytes(held) > MOST_RETAINED_BYTES
+    return ALLOCATION_METER.bytes_left < 0 and retained_bytes(held) > MOST_RETAINED_BYTES
 
 
 def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.nvrtc import CudaBuilder, compile_cubin, version
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.kernel_cache import KernelSource
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.errors import DeviceError, JitloomError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
@@ -83,7 +83,7 @@ _builder = cache(_KernelBuilder)
 
 
 def _kernel(program: Program, name: bytes) -> Any:
-    source = Source(f"//{name.hex()}", program.unit)  # in hex, which the builder leaves alone
+    source = KernelSource(f"//{name.hex()}", program.unit)  # in hex, which the builder leaves alone
     return _builder(program.options).build([source])[source]
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.errors import JitloomError, ShapeError

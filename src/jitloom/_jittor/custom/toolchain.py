@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.toolchain import CBuilder
-from jitloom._engine.backends.disk_cache import digest
-from jitloom._engine.backends.host_compilers import find_compiler, run_compiler
+from jitloom._engine.backends.host import find_compiler, run_compiler
+from jitloom._engine.backends.kernel_cache import KernelSource, digest
 
 FLAGS = (
     *("-O3", "-std=gnu++17", "-shared", "-fPIC", "-w", "-g0", "-pthread", "-fvisibility=hidden"),
@@ -82,7 +81,7 @@ def entry_point(unit: str, statements: str, options: tuple[str, ...]) -> int:
         f"    return jittor::detail::guarded(jitloom_frame, [&] {{ {statements} }});\n}}\n"
     )
     # The user's text is the prelude, where the builder renames nothing.
-    source = Source(text, included_digest(unit, options) + unit)
+    source = KernelSource(text, included_digest(unit, options) + unit)
     return _builder(options).build([source])[source]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.backends import device_named, gpu_count
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _device, _generator, _typed

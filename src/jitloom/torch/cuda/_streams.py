@@ -24,7 +24,7 @@ class Event:
         self._marker = driver.Event(driver.driver(), timed=self._is_timed).record()
 
     def query(self) -> bool:
-        return self._marker is None or self._marker.is_reached()
+        return self._marker is None or self._marker.query()
 
     def synchronize(self) -> None:
         if self._marker is not None:

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.collective import Collective

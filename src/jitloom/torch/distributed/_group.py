@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from jitloom._engine.backends import gpu_count
-from jitloom._engine.backends.job.errors import DistributedError
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
+from jitloom._engine.errors import DistributedError
 from jitloom.distributed._meetings import catch_up
 from jitloom.torch import _device
 from jitloom.torch._absent import lacks

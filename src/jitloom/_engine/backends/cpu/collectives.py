@@ -7,20 +7,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.compiled import FaultRecord
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
 from jitloom._engine.backends.cpu.walk import HALTED, Runner
-from jitloom._engine.backends.job.host_arrays import Bytes, start_on_host
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
+from jitloom._engine.backends.world import Bytes, start_on_host
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.ir.collective import Start, Wait
 
-_START = Source("/* Starts a collective, in Python. */\n", prelude="")
-_WAIT = Source("/* Waits for a collective, in Python. */\n", prelude="")
+_START = KernelSource("/* Starts a collective, in Python. */\n", prelude="")
+_WAIT = KernelSource("/* Waits for a collective, in Python. */\n", prelude="")
 """They stand for addresses, which differ in each process that loads a stored plan."""
 
 # The plan halts unless Python says otherwise, for a signal can raise before its first line runs.
-_CALL_BACK = Source(
+_CALL_BACK = KernelSource(
     f"""typedef __INT64_TYPE__ index_t;
 void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch) {{
     index_t *status = (index_t *)args[0];

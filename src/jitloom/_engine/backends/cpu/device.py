@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitloom._engine.backends.base import Plan
+from jitloom._engine.backends.base import HostDevice, Plan
 from jitloom._engine.backends.cpu import contractions
 from jitloom._engine.backends.cpu.collectives import CollectiveSteps, collective_launch
 from jitloom._engine.backends.cpu.host import instruction_set
@@ -15,7 +15,6 @@ from jitloom._engine.backends.cpu.regrouping import regroup
 from jitloom._engine.backends.cpu.routines import CpuRoutine
 from jitloom._engine.backends.cpu.stored_plans import stored_or_planned
 from jitloom._engine.backends.cpu.walk import Runner
-from jitloom._engine.backends.host_memory import HostDevice
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import Reduction, Target

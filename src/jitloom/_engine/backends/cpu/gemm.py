@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.compiled import Shifted
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
@@ -19,6 +18,7 @@ from jitloom._engine.backends.cpu.routines import (
     size_of,
     tile_columns,
 )
+from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import DType
@@ -30,7 +30,7 @@ BLOCK_DEPTH = 256
 PACK_COLUMNS = 64
 
 
-def _source(function: str, dtype: DType) -> Source:
+def _source(function: str, dtype: DType) -> KernelSource:
     return routine_source(
         ("gemm.h",),
         function,

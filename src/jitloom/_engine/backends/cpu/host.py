@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from jitloom._engine.backends.building import usable_cpus
+from jitloom._engine.backends.host import usable_cpus
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakSet
 
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.errors import OutOfMemoryError
 
 LEAST_KEPT_SIZE = 1 << 13

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.compiled import Argument
+from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.ir.expr import Index
 
-LaunchArgument: TypeAlias = "Argument | Source"
+LaunchArgument: TypeAlias = "Argument | KernelSource"
 
 
 @dataclass(frozen=True)
 class Launch:
     """`source` defines `void KERNEL(const index_t *args, begin, end, void *scratch)`."""
 
-    source: Source
+    source: KernelSource
     arguments: list[LaunchArgument]
-    """A `Source` among them is passed as a function pointer."""
+    """A `KernelSource` among them is passed as a function pointer."""
     tasks: Index
     work: Index
     """Roughly, in additions of one element. It decides how many threads are worth waking."""

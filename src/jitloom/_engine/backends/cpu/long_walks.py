@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.signals import SIGNALS
 
 UNFINISHED, FINISHED, FAULTED, CANCELLED, NO_SCRATCH = range(5)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.c_writer import c_literal, header, short_name
 from jitloom._engine.backends.compiled import FaultRecord
 from jitloom._engine.backends.cpu import prefetching
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.lanes import ALL_LANES, LaneWriter, operation, splat
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.blocking import MAX_ACCUMULATORS, Blocked, blocked
 from jitloom._engine.compiler.carrying import carried_terms
 from jitloom._engine.compiler.interior import interior_of
@@ -125,7 +125,7 @@ class _LoopWriter(LaneWriter):
         text = "\n".join(
             [f"void {NAME}(const index_t *args, {parameters}) {{", *head, *self.lines, "}\n"]
         )
-        return Launch(Source(text, _prelude(self.blocked.lanes)), arguments, tasks, work)
+        return Launch(KernelSource(text, _prelude(self.blocked.lanes)), arguments, tasks, work)
 
     def write_tasks(self) -> Index:
         """A task is one point of the outer loops, or a run of them along the vector axis."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.c_writer import INFIX, header, short_name
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.simplify import readers_of
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.ir.algebra import maximum, minimum
@@ -78,7 +78,7 @@ def ordered_launch(stage: RoutineStage, primitive: Scan | PartialSort) -> Launch
     signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
     text = f"{signature} {{\n    row_op(args, begin, end);\n}}\n"
     prelude = header("cpu/base.h") + element + defines + header("cpu/row_ops.h")
-    return Launch(Source(text, prelude), arguments, product(rows), work)
+    return Launch(KernelSource(text, prelude), arguments, product(rows), work)
 
 
 def _scan_defines(dtype: DType, scan: Scan) -> str:

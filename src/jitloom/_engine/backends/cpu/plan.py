@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from jitloom._engine.backends.base import Run
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.compiled import LITERAL, Argument, CompiledPlan, Shifted
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.kept import LEAST_KEPT_SIZE, Form
 from jitloom._engine.backends.cpu.launch import Launch
 from jitloom._engine.backends.cpu.walk import Linked, Runner, Walk
+from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.compiler.pipeline import Program
 from jitloom._engine.compiler.terms import Buffer
@@ -74,7 +74,9 @@ class CpuPlan(CompiledPlan):
         return next((n for n, does in enumerate(overwrite) if does), len(kernels))
 
     @cached_property
-    def _encoded(self) -> tuple[Callable[[Sequence[int]], list[int]], list[tuple[int, Source]]]:
+    def _encoded(
+        self,
+    ) -> tuple[Callable[[Sequence[int]], list[int]], list[tuple[int, KernelSource]]]:
         words: list[Index] = [thread_count(), len(self.launches)]
         kernels = []
         for kernel, launch in zip(self.program.kernels, self.launches, strict=True):
@@ -83,9 +85,9 @@ class CpuPlan(CompiledPlan):
             slot = self._slots.get(kernel.writes[0])
             words += (LITERAL, launch.tasks) if slot is None else (slot + 1, 0)
             for each in launch.arguments:
-                if isinstance(each, Source):
+                if isinstance(each, KernelSource):
                     kernels.append((len(words) + 1, each))
-                words += self.locate(0 if isinstance(each, Source) else each)
+                words += self.locate(0 if isinstance(each, KernelSource) else each)
         return compile_sizes(words), kernels
 
     @cached_property
@@ -100,5 +102,5 @@ class CpuPlan(CompiledPlan):
         return forms
 
 
-def _sources(launch: Launch) -> list[Source]:
-    return [launch.source, *(each for each in launch.arguments if isinstance(each, Source))]
+def _sources(launch: Launch) -> list[KernelSource]:
+    return [launch.source, *(each for each in launch.arguments if isinstance(each, KernelSource))]

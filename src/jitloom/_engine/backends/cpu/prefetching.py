@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from jitloom._engine.backends.cpu.routines import TILE_ROWS
-from jitloom._engine.backends.host_memory import CACHE_LINE
+from jitloom._engine.backends.memory import CACHE_LINE
 from jitloom._engine.compiler.blocking import Blocked
 from jitloom._engine.compiler.nest import Nest, Store
 from jitloom._engine.compiler.terms import Buffer, Load, data_in, is_inner

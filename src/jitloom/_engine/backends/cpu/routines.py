@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.c_writer import header, short_name
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.dtypes import DType
@@ -50,7 +50,9 @@ def tile_columns(dtype: DType) -> int:
 
 
 @cache
-def routine_source(files: tuple[str, ...], function: str, dtype: DType, **constants: int) -> Source:
+def routine_source(
+    files: tuple[str, ...], function: str, dtype: DType, **constants: int
+) -> KernelSource:
     """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
     name = short_name(dtype)
     macros = {
@@ -68,7 +70,9 @@ def routine_source(files: tuple[str, ...], function: str, dtype: DType, **consta
         + defines
         + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
     )
-    return Source(f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude)
+    return KernelSource(
+        f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude
+    )
 
 
 def sink(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:

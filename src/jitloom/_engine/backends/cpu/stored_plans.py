@@ -12,12 +12,11 @@ from pathlib import Path
 
 from jitloom import _engine
 from jitloom._engine.backends.base import KernelText, Plan, Run
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.cpu.host import instruction_set, thread_count
 from jitloom._engine.backends.cpu.kept import Form
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.walk import Runner, Walk
-from jitloom._engine.backends.disk_cache import digest, kernel_cache
+from jitloom._engine.backends.kernel_cache import KernelSource, digest, kernel_cache
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.ir.expr import SYMBOL_MARK
@@ -110,6 +109,6 @@ def _encoded(walk: Walk, orders: list[Order]) -> bytes:
 
 def _decoded(content: bytes) -> tuple[Walk, list[Order]]:
     texts, orders, fields = json.loads(zlib.decompress(content))
-    fields["kernels"] = [(at, Source(texts[a], texts[b])) for at, a, b in fields["kernels"]]
+    fields["kernels"] = [(at, KernelSource(texts[a], texts[b])) for at, a, b in fields["kernels"]]
     fields["forms"] = [Form(*form) for form in fields["forms"]]
     return Walk(**fields), list(map(tuple, orders))

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary, finalize
 
-from jitloom._engine.backends.building import Builder
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.host_compilers import find_compiler, run_compiler
+from jitloom._engine.backends.host import find_compiler, run_compiler
+from jitloom._engine.backends.kernel_cache import Builder
 from jitloom._engine.errors import CompileError
 
 FLAGS = (

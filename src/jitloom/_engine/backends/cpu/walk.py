@@ -9,8 +9,7 @@ from ctypes import byref
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from jitloom._engine.backends.base import Commit, Fault, Run
-from jitloom._engine.backends.building import Source
+from jitloom._engine.backends.base import CheckFailure, Commit, Run
 from jitloom._engine.backends.c_writer import header
 from jitloom._engine.backends.cpu.kept import Form, keep, place
 from jitloom._engine.backends.cpu.long_walks import (
@@ -22,7 +21,8 @@ from jitloom._engine.backends.cpu.long_walks import (
     Progress,
 )
 from jitloom._engine.backends.cpu.toolchain import CBuilder
-from jitloom._engine.backends.pool import Arena, Memory, Pool
+from jitloom._engine.backends.kernel_cache import KernelSource
+from jitloom._engine.backends.memory import Arena, Memory, Pool
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.counters import COUNTERS
@@ -40,7 +40,7 @@ Linked: TypeAlias = list[tuple[int, int]]
 class Walk(NamedTuple):
     words: list[int]
     """The program that runner.c reads, but for the addresses of its kernels."""
-    kernels: list[tuple[int, Source]]
+    kernels: list[tuple[int, KernelSource]]
     """Which kernel's address goes in which word."""
     frame: str
     """The `struct` format of the frame. It ends in an address and a task count for each form."""
@@ -61,13 +61,13 @@ class Runner:
         self.pool = pool
         self.arena = Arena(pool)
         self.builder = CBuilder()
-        self._source = Source(header("cpu/runner.c"), prelude="")
+        self._source = KernelSource(header("cpu/runner.c"), prelude="")
         self.halted_by: list[BaseException] = []
         """What a step that runs in Python has raised."""
         self._entry: int | None = None
         """Held for good, since its library has threads running in it."""
 
-    def link(self, kernels: list[tuple[int, Source]]) -> Linked:
+    def link(self, kernels: list[tuple[int, KernelSource]]) -> Linked:
         """Compiles what is missing."""
         addresses = self.builder.build([*(source for _, source in kernels), self._source])
         self._entry = self._entry or addresses[self._source]
@@ -174,6 +174,6 @@ class _Prepared:
             return self.runner.halted_by.pop() if self.runner.halted_by else KeyboardInterrupt()
         if progress.check:
             origin, what = self.walk.checks[progress.check - 1]
-            return Fault(origin, what, progress.value, progress.size)
+            return CheckFailure(origin, what, progress.value, progress.size)
         assert progress.outcome == NO_SCRATCH
         return OutOfMemoryError("The cpu device cannot allocate its scratch memory.")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.compiled import Shifted
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
@@ -20,6 +19,7 @@ from jitloom._engine.backends.cpu.routines import (
     strided,
     tile_columns,
 )
+from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.layout import Layouts
@@ -47,7 +47,7 @@ MOST_IMBALANCE = {"forward": 256, "gradient": 2048}
 """See winograd.h. With less, much of a trained ResNet's work would be summed plainly."""
 
 
-def _source(kind: str, function: str, patch: int) -> Source:
+def _source(kind: str, function: str, patch: int) -> KernelSource:
     return routine_source(
         ("winograd.h", f"winograd_{kind}.h"),
         function,

@@ -1,22 +1,30 @@
-"""Batched matrix products by cuBLAS."""
+"""Lower contractions to cuBLAS's strided batched GEMM, and offer convolutions to cuDNN."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from jitloom._engine.backends.compiled import Argument, Shifted
-from jitloom._engine.backends.cuda import libraries
-from jitloom._engine.backends.cuda.driver import Owned, driver
-from jitloom._engine.backends.cuda.steps import LibraryRoutine, Prepared
+from jitloom._engine.backends.cuda.cudnn import as_convolution
+from jitloom._engine.backends.cuda.driver import Library, Resource, driver
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, fits_int32, one_and_zero
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.layout import Layouts
+from jitloom._engine.compiler.parts import in_parts
+from jitloom._engine.compiler.phases import by_phase
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.expr import Axis, Index, affine, hint, product
+from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.ranges import is_nonnegative
+from jitloom._engine.ir.reindex import reindex
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
@@ -39,23 +47,12 @@ _SIGNATURES: dict[str, list[Any]] = {
     ],
 }
 
-_FACTORS: dict[bool, ctypes.Array[Any]] = {
-    False: (ctypes.c_float * 2)(1, 0),
-    True: (ctypes.c_double * 2)(1, 0),
-}
 
-
-def one_and_zero(dtype: DType) -> tuple[int, int]:
-    """The host addresses of the alpha and beta that make a library overwrite its result."""
-    pair = _FACTORS[dtype is FLOAT64]
-    return ctypes.addressof(pair), ctypes.addressof(pair) + ctypes.sizeof(pair) // 2
-
-
-class Cublas(libraries.Functions):
+class Cublas(Library):
     def __init__(self) -> None:
-        super().__init__(libraries.shared_library("cublas", "nvidia-cublas"), _SIGNATURES)
+        super().__init__("cublas", "nvidia-cublas", _SIGNATURES)
         gpu, self.handle = driver(), c_void_p()
-        self._workspace = Owned(gpu, gpu.cuMemAlloc(WORKSPACE_BYTES), "cuMemFree")
+        self._workspace = Resource(gpu, gpu.cuMemAlloc(WORKSPACE_BYTES), "cuMemFree")
         self.cublasCreate_v2(ctypes.pointer(self.handle))
         self.cublasSetStream_v2(self.handle, int(gpu.stream))  # which resets the workspace
         self.cublasSetWorkspace_v2(self.handle, int(self._workspace.handle), WORKSPACE_BYTES)
@@ -80,7 +77,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MatrixProduct(LibraryRoutine):
+class Gemm(CudaLibraryCall):
     """result[batch, row, column], row-major."""
 
     batch: Index
@@ -144,3 +141,104 @@ class MatrixProduct(LibraryRoutine):
             )
 
         return Prepared(call, 0)
+
+
+Axes = Sequence[Axis]
+
+TILE = 128
+LEAST_TILES = 256
+LEAST_PART_DEPTH = 1024
+LEAST_PARTS = 32
+"""A very long sum into a few tiles is cut into parts, which fill the GPU as a batch."""
+
+
+def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
+    """A product in which one factor is read only once is left to a nest, which can fuse."""
+    taps = tuple(window.tap for window in contraction.windows)
+    groups = contraction.rows, contraction.columns, contraction.depth + taps
+    sizes = map(_size, (contraction.batch, *groups))
+    if min(map(extent_hint, groups)) < 2 or not fits_int32(*sizes):
+        return None
+    left, right, dtype = contraction.left, contraction.right, contraction.dtype
+    if left.node.dtype is not right.node.dtype:
+        contraction = replace(contraction, left=left.cast(dtype), right=right.cast(dtype))
+    if left.slides or contraction.windows:
+        result = as_convolution(contraction)
+        if result is not None:
+            return result
+    if contraction.windows:
+        whole = replace(contraction, rounded_to=None)
+        return by_phase(whole, lambda phase: _as_product(phase, layouts))
+    batch, rows, columns, depth = contraction.hints
+    tiles = batch * -(-rows // TILE) * -(-columns // TILE)
+    most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH)
+    if left.slides or most < LEAST_PARTS:
+        return _as_product(contraction, layouts)
+    return in_parts(contraction, most, layouts, lambda part: _as_product(part, layouts))
+
+
+def _size(axes: Axes) -> Index:
+    return product(axis.extent for axis in axes)
+
+
+def _strides(factor: Factor, layouts: Layouts) -> tuple[dict[Axis, Index], Index]:
+    form = affine(layouts.offset(factor.node, factor.index))
+    assert form is not None
+    return form
+
+
+def _as_product(contraction: Contraction, layouts: Layouts) -> Node:
+    left, right = contraction.left, contraction.right
+
+    def as_laid_out(axes: Axes, factor: Factor) -> list[Axis]:
+        strides = _strides(factor, layouts)[0]
+        return sorted((a for a in axes if a.extent != 1), key=lambda a: -hint(strides.get(a, 0)))
+
+    larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
+    batch, depth = (as_laid_out(axes, larger) for axes in (contraction.batch, contraction.depth))
+    rows, columns = as_laid_out(contraction.rows, left), as_laid_out(contraction.columns, right)
+    left_node, left_matrix = _as_matrix(left, batch, rows, depth, layouts)
+    right_node, right_matrix = _as_matrix(right, batch, columns, depth, layouts)
+
+    given = left_node.dtype
+    wanted = given if contraction.rounded_to is given else contraction.dtype
+    tf32 = SETTINGS.allow_tf32 and given is FLOAT32
+    extents = _size(batch), _size(rows), _size(columns), _size(depth)
+    routine = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
+    axes = batch + rows + columns
+    result = Node(routine, (left_node, right_node), ArrayType([a.extent for a in axes], wanted))
+    return reindex(result, contraction.result_axes, axes, in_bounds=True).cast(contraction.dtype)
+
+
+def _as_matrix(
+    factor: Factor, batch: Axes, free: Axes, depth: Axes, layouts: Layouts
+) -> tuple[Node, Matrix]:
+    """The factor where it lies, if cuBLAS can read it there, and else a copy."""
+    strides, start = _strides(factor, layouts)
+    by_batch, by_free, by_depth = (_one_stride(axes, strides) for axes in (batch, free, depth))
+    if not factor.mask and by_batch is not None and is_nonnegative(by_batch):
+        node = stored(factor.node, layouts.order(factor.node))
+        for unit, pitch, extent, is_depth in (
+            (by_depth, by_free, _size(depth), True),
+            (by_free, by_depth, _size(free), False),
+        ):
+            if unit == 1 and pitch and is_nonnegative(pitch - extent) and fits_int32(pitch):
+                return node, Matrix(start, by_batch, pitch, is_depth)
+
+    def finest(axes: Axes) -> float:
+        return min((abs(hint(strides.get(axis, 0))) for axis in axes), default=float("inf"))
+
+    is_depth = finest(depth) <= finest(free)
+    slow, fast = (free, depth) if is_depth else (depth, free)
+    view = factor.over([*batch, *slow, *fast]).node
+    matrix = Matrix(0, _size(slow) * _size(fast), _size(fast), is_depth)
+    return stored(view, range(view.ndim)), matrix
+
+
+def _one_stride(axes: Axes, strides: dict[Axis, Index]) -> Index | None:
+    """The stride of `axes` taken as one axis, if they run on in memory."""
+    steps = [strides.get(axis, 0) for axis in axes]
+    pairs = zip(steps, steps[1:], axes[1:], strict=False)
+    if any(outer != inner * axis.extent for outer, inner, axis in pairs):
+        return None
+    return steps[-1] if steps else 0

@@ -6,15 +6,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Device, Plan, Reading
-from jitloom._engine.backends.cuda import contractions, geometry
+from jitloom._engine.backends.base import Device, Download, Plan
+from jitloom._engine.backends.cuda import cublas, geometry
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.loops import nest_step
 from jitloom._engine.backends.cuda.nccl import collective_step
 from jitloom._engine.backends.cuda.ordered import ordered_step
 from jitloom._engine.backends.cuda.plan import CudaPlan, Runner, overwrites_input
-from jitloom._engine.backends.cuda.steps import KernelStep, LibraryRoutine, LibraryStep
-from jitloom._engine.backends.pool import Memory
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, KernelStep, LibraryStep
+from jitloom._engine.backends.memory import Memory
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import Program, compile_graph
 from jitloom._engine.compiler.target import Target
@@ -26,7 +26,7 @@ from jitloom._engine.ir.ordered import ArgSort, Scan
 TARGET = Target(
     lanes=8,  # one sector of memory, the least that an access fetches
     recompute_limit=48,
-    claim=contractions.claim,
+    claim=cublas.claim,
     reduction_parts=geometry.reduction_parts,
 )
 
@@ -55,9 +55,9 @@ class CudaDevice(Device):
         return memory
 
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
-        return self.read_later(memory, dtype, count).result()
+        return self.read_async(memory, dtype, count).result()
 
-    def read_later(self, memory: Memory, dtype: DType, count: int) -> Reading:
+    def read_async(self, memory: Memory, dtype: DType, count: int) -> Download:
         return self.runner.transfers.download(memory.address, dtype, count)
 
     def synchronize(self) -> None:
@@ -78,7 +78,7 @@ def _step(kernel: Kernel, program: Program, has_checks: bool) -> KernelStep | Li
         after_checks = has_checks and overwrites_input(kernel, program)
         return nest_step(kernel.nest, in_place=in_place, after_checks=after_checks)
     match stage.primitive:
-        case LibraryRoutine() as routine:
+        case CudaLibraryCall() as routine:
             return LibraryStep(routine, routine.addresses(stage.reads, stage.buffer))
         case Scan() | ArgSort() as primitive:
             return ordered_step(stage, primitive)

@@ -1,16 +1,73 @@
-"""The CUDA driver: one context, and one stream on which all kernels are queued in order."""
+"""The CUDA driver: one context, and one stream on which all kernels are queued in order.
+
+NVIDIA's libraries are loaded on first use. The error for a missing one says how to install it.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from jitloom._engine.backends.cuda import libraries
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
+
+_INSTALL = 'Install the "cuda" extra: `pip install ".[cuda]"` in a clone of jitloom.'
+
+
+@cache
+def bindings(name: str) -> Any:
+    """A module of the cuda-bindings wheel, "driver" or "nvrtc"."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError:
+        raise DeviceError("The cuda-bindings package is missing.", hint=_INSTALL) from None
+
+
+def missing_wheel(library: str, wheel: str) -> DeviceError:
+    return DeviceError(f"{library} was not found; the {wheel} package has it.", hint=_INSTALL)
+
+
+@cache
+def shared_library(name: str, wheel: str) -> Any:
+    """One such as "cublas", from a wheel, a toolkit, or wherever this process already has it."""
+    try:
+        finder = importlib.import_module("cuda.pathfinder")
+        return ctypes.CDLL(finder.load_nvidia_dynamic_lib(name).abs_path)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise missing_wheel(f"lib{name}", wheel) from error
+
+
+class Library:
+    """Typed functions of a C library whose every call returns a status, which is checked."""
+
+    def __init__(self, name: str, wheel: str, signatures: dict[str, list[Any]]) -> None:
+        self.library = shared_library(name, wheel)
+        self._signatures = signatures
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self.library, name)
+        function.argtypes, function.restype = self._signatures[name], ctypes.c_int
+
+        def checked(*args: Any) -> None:
+            if status := function(*args):
+                raise self.failure(name, status)
+
+        setattr(self, name, checked)
+        return checked
+
+    def failure(self, name: str, status: int) -> Exception:
+        raise NotImplementedError
+
+    def status_text(self, function_name: str, status: int) -> str:
+        function = getattr(self.library, function_name)
+        function.argtypes, function.restype = [ctypes.c_int], ctypes.c_char_p
+        return str(function(status).decode())
+
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _STREAM_NON_BLOCKING = 1
@@ -23,7 +80,7 @@ class Driver:
     """`driver.cuXxx(...)` calls that function, checks its status, and returns its results."""
 
     def __init__(self) -> None:
-        self.api = libraries.bindings("driver")
+        self.api = bindings("driver")
         try:
             (status,) = self.api.cuInit(0)
         except (RuntimeError, OSError):
@@ -41,7 +98,7 @@ class Driver:
         self.pid = os.getpid()
         self.count: int = self.cuDeviceGetCount()
         self.ordinal = WORLD.local_rank % self.count
-        """The ranks on a host take its GPUs in turn, unless each is shown only its own."""
+        """The ranks on a host take its GPUs round-robin, unless each is shown only its own."""
         self.device = self.cuDeviceGet(self.ordinal)
         attribute = self.api.CUdevice_attribute
         major, minor = (
@@ -91,7 +148,7 @@ class Driver:
         self.cuStreamSynchronize(self.stream)
 
 
-class Owned:
+class Resource:
     """A handle of the driver's, destroyed with this object."""
 
     __slots__ = ("_destroy", "_driver", "_getpid", "handle")
@@ -109,8 +166,8 @@ class Owned:
             self._destroy(self.handle)
 
 
-class Event(Owned):
-    """A place in a stream."""
+class Event(Resource):
+    """A CUDA event."""
 
     __slots__ = ()
 
@@ -122,11 +179,11 @@ class Event(Owned):
         self._driver.cuEventRecord(self.handle, self._driver.stream if stream is None else stream)
         return self
 
-    def hold_back(self, stream: Any) -> None:
-        """What is queued on `stream` from now on waits for this place."""
+    def block(self, stream: Any) -> None:
+        """What is queued on `stream` from now on waits for this event."""
         self._driver.cuStreamWaitEvent(stream, self.handle, 0)
 
-    def is_reached(self) -> bool:
+    def query(self) -> bool:
         (status,) = self._driver.api.cuEventQuery(self.handle)
         if status != NOT_READY:
             self._driver.check("cuEventQuery", status)

@@ -48,7 +48,7 @@ def _code(dtype: DType) -> int:
     return 4 if dtype is BFLOAT16 else _CODES[dtype.kind]
 
 
-class Strided(NamedTuple):
+class DeviceArray(NamedTuple):
     """An array in GPU memory, which is valid while `owner` lives."""
 
     address: int
@@ -76,7 +76,7 @@ class Strided(NamedTuple):
         return capsule
 
 
-def described_by_dlpack(source: Any) -> Strided:
+def from_dlpack(source: Any) -> DeviceArray:
     capsule = source.__dlpack__(stream=int(driver().stream))
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = tensor.code, tensor.bits, tensor.lanes
@@ -85,10 +85,10 @@ def described_by_dlpack(source: Any) -> Strided:
         raise DTypeError(f"There is no dtype for DLPack's code {kind[0]} with {kind[1]} bits.")
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
     address = (tensor.data or 0) + tensor.byte_offset
-    return Strided(address, tuple(tensor.shape[: tensor.ndim]), strides, dtype, capsule)
+    return DeviceArray(address, tuple(tensor.shape[: tensor.ndim]), strides, dtype, capsule)
 
 
-def described_by_interface(source: Any) -> Strided:
+def from_array_interface(source: Any) -> DeviceArray:
     interface = source.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise DTypeError("A masked GPU array cannot become a Var.")
@@ -96,4 +96,4 @@ def described_by_interface(source: Any) -> Strided:
     driver().cuCtxSynchronize()  # many producers name no stream, though they use one
     in_bytes = interface.get("strides")
     strides = None if in_bytes is None else tuple(step // dtype.itemsize for step in in_bytes)
-    return Strided(interface["data"][0], tuple(interface["shape"]), strides, dtype, source)
+    return DeviceArray(interface["data"][0], tuple(interface["shape"]), strides, dtype, source)

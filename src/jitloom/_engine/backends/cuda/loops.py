@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.c_writer import c_literal, short_name
 from jitloom._engine.backends.compiled import FaultRecord
 from jitloom._engine.backends.cuda.geometry import FULL_GPU, Geometry, choose_geometry
 from jitloom._engine.backends.cuda.lanes import LaneWriter, combiner, operation
 from jitloom._engine.backends.cuda.steps import KernelStep, fits_int32, prelude
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.blocking import block_rows
 from jitloom._engine.compiler.nest import Nest, Sweep
@@ -62,7 +62,7 @@ def nest_step(nest: Nest, *, in_place: bool, after_checks: bool) -> KernelStep:
     opening = f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}(\n        '
     text = "\n".join([f"{opening}{', '.join(parameters)}) {{", *head, *writer.lines, "}\n"])
     return KernelStep(
-        Source(text, prelude()), arguments, ceildiv(rows, writer.geometry.rows), threads
+        KernelSource(text, prelude()), arguments, ceildiv(rows, writer.geometry.rows), threads
     )
 
 

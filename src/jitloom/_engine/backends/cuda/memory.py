@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Reading
-from jitloom._engine.backends.cuda.driver import Event, Owned, driver
-from jitloom._engine.backends.pool import Block, Memory, Pool
+from jitloom._engine.backends.base import Download
+from jitloom._engine.backends.cuda.driver import Event, Resource, driver
+from jitloom._engine.backends.memory import Block, Memory, Pool
 from jitloom._engine.ir.dtypes import DType
 
 MAX_PINNED_BYTES = 256 << 20
@@ -23,13 +23,13 @@ def _acquire_device(capacity: int) -> Block:
         raise MemoryError
     gpu = driver()
     pointer = gpu.cuMemAlloc(capacity)
-    return Block(int(pointer), capacity, Owned(gpu, pointer, "cuMemFree"))
+    return Block(int(pointer), capacity, Resource(gpu, pointer, "cuMemFree"))
 
 
 def _acquire_pinned(capacity: int) -> Block:
     gpu = driver()
     address = int(gpu.cuMemHostAlloc(capacity, 0))
-    return Block(address, capacity, Owned(gpu, address, "cuMemFreeHost"))
+    return Block(address, capacity, Resource(gpu, address, "cuMemFreeHost"))
 
 
 def device_pool() -> Pool:
@@ -49,7 +49,7 @@ class Transfers:
 
     def _staging(self, nbytes: int) -> Memory:
         while self._in_flight and (
-            self.pinned.used_bytes > 2 * MAX_PINNED_BYTES or self._in_flight[0][0].is_reached()
+            self.pinned.used_bytes > 2 * MAX_PINNED_BYTES or self._in_flight[0][0].query()
         ):
             self._in_flight.popleft()[0].wait()
         return self.pinned.allocate(nbytes)
@@ -66,28 +66,28 @@ class Transfers:
             gpu.cuMemcpyHtoDAsync(target.address, staging.address, nbytes, gpu.stream)
             self._in_flight.append((done.record(), staging))
 
-    def download(self, address: int, dtype: DType, count: int) -> Reading:
+    def download(self, address: int, dtype: DType, count: int) -> Download:
         gpu, nbytes = driver(), count * dtype.itemsize
         if not 0 < nbytes <= MAX_PINNED_BYTES:
             array = np.empty(count, dtype.numpy)
             if nbytes:
                 gpu.cuMemcpyDtoHAsync(array.ctypes.data, address, nbytes, gpu.stream)
                 gpu.synchronize()
-            return Reading(array)
+            return Download(array)
         staging, done = self._staging(nbytes), Event(gpu)
         gpu.cuMemcpyDtoHAsync(staging.address, address, nbytes, gpu.stream)
         self._in_flight.append((done.record(), staging))
         return _PinnedReading(*self._in_flight[-1], host_view(staging, count, dtype.numpy))
 
 
-class _PinnedReading(Reading):
+class _PinnedReading(Download):
     def __init__(self, event: Event, staging: Memory, view: NDArray[Any]) -> None:
         super().__init__(view)
         self._event, self._staging = event, staging
 
     def ready(self) -> bool:
         driver()
-        return self._event.is_reached()
+        return self._event.query()
 
     def result(self) -> NDArray[Any]:
         driver()

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from jitloom._engine.backends.cuda import libraries
-from jitloom._engine.backends.cuda.driver import Event, driver
-from jitloom._engine.backends.cuda.steps import LibraryRoutine, LibraryStep, Prepared
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.cuda.driver import Event, Library, driver
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, LibraryStep, Prepared
+from jitloom._engine.backends.world import WORLD
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.collective import Start, Wait
@@ -48,19 +47,19 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-class Nccl(libraries.Functions):
-    """Every rank makes it at the same turn."""
+class Nccl(Library):
+    """Every rank creates it at the same collective."""
 
     def __init__(self) -> None:
-        super().__init__(libraries.shared_library("nccl", "nvidia-nccl-cu13"), _SIGNATURES)
+        super().__init__("nccl", "nvidia-nccl-cu13", _SIGNATURES)
         self.stream = driver().new_stream()
         self.communicator, name = c_void_p(), UniqueId()
         if WORLD.rank == 0:
             self.ncclGetUniqueId(ctypes.pointer(name))
-        name = UniqueId.from_buffer_copy(WORLD.channel.data.bcast(bytes(name)))
+        name = UniqueId.from_buffer_copy(WORLD.communicator.data.bcast(bytes(name)))
         self.ncclCommInitRank(ctypes.pointer(self.communicator), WORLD.size, name, WORLD.rank)
         self.ends: dict[int, Event] = {}
-        """Where each collective that nothing waits for yet ends, by the address of its result."""
+        """The completion event of each collective in flight, by the address of its result."""
 
     def failure(self, name: str, status: int) -> Exception:
         return DeviceError(
@@ -90,7 +89,7 @@ nccl = cache(Nccl)
 
 
 @dataclass(frozen=True)
-class _Starting(LibraryRoutine):
+class _NcclStart(CudaLibraryCall):
     nbytes: tuple[Index, ...]
     """Of the result, and of each part."""
 
@@ -102,8 +101,8 @@ class _Starting(LibraryRoutine):
 
     def prepare(self, sizes: Sequence[int]) -> Prepared:
         def call(result: int, *parts: int) -> None:
-            turn, start = WORLD.next_turn()
-            WORLD.channel.agree(turn)  # a mismatch would hang the GPUs
+            fingerprint, start = WORLD.next_collective()
+            WORLD.communicator.match(fingerprint)  # a mismatch would hang the GPUs
             gpu, library = driver(), nccl()
             is_gather = start.collective.kind == "all_gather"
             nbytes = sizes[0] // WORLD.size if is_gather else sizes[0]
@@ -112,7 +111,7 @@ class _Starting(LibraryRoutine):
                 if address != end:  # a lone part may lie there already
                     gpu.cuMemcpyDtoDAsync(end, address, size, gpu.stream)
                 end += size
-            Event(gpu).record().hold_back(library.stream)
+            Event(gpu).record().block(library.stream)
             library.queue(start, own, result, nbytes)
             library.ends[result] = Event(gpu).record(library.stream)
 
@@ -120,7 +119,7 @@ class _Starting(LibraryRoutine):
 
 
 @dataclass(frozen=True)
-class _Waiting(LibraryRoutine):
+class _NcclWait(CudaLibraryCall):
     can_be_captured = False
 
     @property
@@ -128,11 +127,11 @@ class _Waiting(LibraryRoutine):
         return []
 
     def prepare(self, sizes: Sequence[int]) -> Prepared:
-        return Prepared(lambda result, _: nccl().ends.pop(result).hold_back(driver().stream), 0)
+        return Prepared(lambda result, _: nccl().ends.pop(result).block(driver().stream), 0)
 
 
 def collective_step(stage: RoutineStage, primitive: Start | Wait) -> LibraryStep:
     if isinstance(primitive, Wait):
-        return LibraryStep(_Waiting(), [stage.buffer])
+        return LibraryStep(_NcclWait(), [stage.buffer])
     buffers = [stage.buffer, *stage.reads[: primitive.parts]]
-    return LibraryStep(_Starting(tuple([each.nbytes for each in buffers])), [*buffers])
+    return LibraryStep(_NcclStart(tuple([each.nbytes for each in buffers])), [*buffers])

@@ -7,22 +7,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jitloom._engine.backends.building import Builder
-from jitloom._engine.backends.cuda import libraries
-from jitloom._engine.backends.cuda.driver import driver
+from jitloom._engine.backends.cuda.driver import bindings, driver, missing_wheel
+from jitloom._engine.backends.kernel_cache import Builder
 from jitloom._engine.errors import CompileError, DeviceError
 
-# As on the CPU, no contraction: a value that is computed twice must come out the same.
+# As on the CPU, no fused multiply-add: a value that is computed twice must come out the same.
 OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "-w")
 
 
 def _call(name: str, *args: Any) -> list[Any]:
     try:
-        status, *results = getattr(libraries.bindings("nvrtc"), name)(*args)
+        status, *results = getattr(bindings("nvrtc"), name)(*args)
     except RuntimeError as error:
         if isinstance(error, DeviceError):
             raise
-        raise libraries.missing_wheel("NVRTC", "nvidia-cuda-nvrtc") from error
+        raise missing_wheel("NVRTC", "nvidia-cuda-nvrtc") from error
     if status:
         raise CompileError(f"{name} failed with {status.name}.")
     return list(results)

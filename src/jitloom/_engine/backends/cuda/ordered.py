@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from jitloom._engine.backends.building import NAME, Source
 from jitloom._engine.backends.c_writer import short_name
 from jitloom._engine.backends.cuda.lanes import combiner
 from jitloom._engine.backends.cuda.steps import KernelStep, prelude
+from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.stages import RoutineStage
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.expr import hint, product
@@ -27,5 +27,5 @@ def ordered_step(stage: RoutineStage, primitive: Scan | ArgSort) -> KernelStep:
         f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}(\n'
         f"        const {element} *from, {result} *to, i64 length) {{\n    {call};\n}}\n"
     )
-    code = Source(text, prelude("cuda/row_ops.cuh"))
+    code = KernelSource(text, prelude("cuda/row_ops.cuh"))
     return KernelStep(code, [source, stage.buffer, length], product(rows), threads)

@@ -13,13 +13,13 @@ import numpy as np
 
 from jitloom._engine.backends.base import Commit, Run
 from jitloom._engine.backends.compiled import CompiledPlan
-from jitloom._engine.backends.cuda.driver import Driver, Event, Owned, driver
-from jitloom._engine.backends.cuda.interrupts import interrupts_deferred
+from jitloom._engine.backends.cuda.driver import Driver, Event, Resource, driver
 from jitloom._engine.backends.cuda.memory import Transfers, device_pool
 from jitloom._engine.backends.cuda.nvrtc import CudaBuilder
 from jitloom._engine.backends.cuda.steps import KernelStep, LibraryStep
-from jitloom._engine.backends.pool import Arena, Memory
+from jitloom._engine.backends.memory import Arena, Memory
 from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.backends.signals import interrupts_deferred
 from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.compiler.nest import Kernel
@@ -233,6 +233,6 @@ def _captured(gpu: Driver, queues: list[Queue]) -> list[Queue]:
         for queue in queues:
             queue()
     finally:
-        graph = Owned(gpu, gpu.cuStreamEndCapture(gpu.stream), "cuGraphDestroy")
-    ready = Owned(gpu, gpu.cuGraphInstantiate(graph.handle, 0), "cuGraphExecDestroy")
+        graph = Resource(gpu, gpu.cuStreamEndCapture(gpu.stream), "cuGraphDestroy")
+    ready = Resource(gpu, gpu.cuGraphInstantiate(graph.handle, 0), "cuGraphExecDestroy")
     return [lambda: gpu.cuGraphLaunch(ready.handle, gpu.stream)]

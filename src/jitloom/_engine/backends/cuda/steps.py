@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jitloom._engine.backends.building import Source
 from jitloom._engine.backends.c_writer import header
 from jitloom._engine.backends.compiled import Argument
+from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.target import Routine
 from jitloom._engine.compiler.terms import Buffer
+from jitloom._engine.ir.dtypes import FLOAT64, DType
 from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.sizes import as_size
 
@@ -41,10 +43,22 @@ def prelude(*extra: str) -> str:
 class KernelStep:
     """Every parameter of the kernel is 8 bytes wide."""
 
-    source: Source
+    source: KernelSource
     arguments: list[Argument]
     blocks: Index
     threads: int
+
+
+_ALPHA_BETA: dict[bool, ctypes.Array[Any]] = {
+    False: (ctypes.c_float * 2)(1, 0),
+    True: (ctypes.c_double * 2)(1, 0),
+}
+
+
+def one_and_zero(dtype: DType) -> tuple[int, int]:
+    """The host addresses of the alpha and beta that make a library overwrite its result."""
+    pair = _ALPHA_BETA[dtype is FLOAT64]
+    return ctypes.addressof(pair), ctypes.addressof(pair) + ctypes.sizeof(pair) // 2
 
 
 class Prepared(NamedTuple):
@@ -53,7 +67,7 @@ class Prepared(NamedTuple):
     workspace_bytes: int
 
 
-class LibraryRoutine(Routine, ABC):
+class CudaLibraryCall(Routine, ABC):
     can_be_captured = True
     """Whether a graph may replay the call."""
 
@@ -71,5 +85,5 @@ class LibraryRoutine(Routine, ABC):
 
 @dataclass(frozen=True)
 class LibraryStep:
-    routine: LibraryRoutine
+    routine: CudaLibraryCall
     arguments: list[Argument]

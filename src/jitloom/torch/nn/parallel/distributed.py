@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.backends.job.world import WORLD
+from jitloom._engine.backends.world import WORLD
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
 from jitloom.distributed._meetings import catch_up
 from jitloom.torch._absent import lacks

@@ -1,7 +1,9 @@
-"""A caching allocator: freed blocks are handed out again, already mapped."""
+"""The caching allocator of all devices, the arena for temporaries, and the host's pool."""
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +11,12 @@ from functools import partial
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jitloom._engine.errors import OutOfMemoryError
 
+CACHE_LINE = 64
 SMALL_SHARE = 32
 """A block is small if so many of it fit in its pool's limit."""
 
@@ -32,12 +38,12 @@ class Memory:
         self.address = block.address
         self.pool = pool
         self.forms: dict[Any, Memory | None] | None = None
-        """What has been derived from these bytes. Whoever overwrites them resets it."""
+        """Prepacked copies of these bytes. Whoever overwrites the bytes resets it."""
         self.__del__ = finaliser
 
 
-class Meter:
-    """Counts down the bytes that new values take, on all devices."""
+class AllocationMeter:
+    """Counts down the bytes allocated on all devices, to bound what pending work retains."""
 
     __slots__ = ("bytes_left", "on_expiry")
 
@@ -51,7 +57,7 @@ class Meter:
             self.on_expiry()
 
 
-METER = Meter()
+ALLOCATION_METER = AllocationMeter()
 
 
 def capacity_for(nbytes: int) -> int:
@@ -70,7 +76,7 @@ class Pool:
         self.name = name
         self.limit = limit
         self.idle: defaultdict[int, list[Block]] = defaultdict(list)
-        """Heaps: taking the lowest address makes a loop's addresses repeat, as graphs need."""
+        """Heaps: the lowest address first, so that addresses repeat, as CUDA graphs need."""
         self.peak_bytes = 0
         self._acquire = acquire
         self._finalisers: dict[int, Callable[[], object]] = {}
@@ -89,9 +95,9 @@ class Pool:
         return self.take(capacity_for(nbytes))
 
     def take(self, capacity: int) -> Memory:
-        METER.bytes_left -= capacity  # `count`, less the call
-        if METER.bytes_left < 0:
-            METER.on_expiry()
+        ALLOCATION_METER.bytes_left -= capacity  # `count`, inlined
+        if ALLOCATION_METER.bytes_left < 0:
+            ALLOCATION_METER.on_expiry()
         try:
             block = heappop(self.idle[capacity])
         except IndexError:
@@ -145,7 +151,7 @@ class Pool:
 
 
 class Arena:
-    """The memory between a plan's kernels. Plans run in turn, so the largest one serves all."""
+    """Memory for a plan's temporaries. Plans never overlap, so one arena serves all."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -161,3 +167,37 @@ class Arena:
         if self.memory is not None:
             capacity, self.memory = self.memory.block.capacity, None
             self._pool.release(capacity)
+
+
+def _acquire_host(capacity: int) -> Block:
+    if capacity > sys.maxsize // 2:
+        raise MemoryError
+    # The spare line at the end lets a kernel read one whole vector from the last element.
+    raw = np.empty(capacity + 2 * CACHE_LINE, np.uint8)
+    address = raw.__array_interface__["data"][0]
+    skip = -address % CACHE_LINE
+    return Block(address + skip, capacity, raw[skip:])
+
+
+HOST_POOL = Pool("cpu", _acquire_host, limit=2 << 30)
+
+
+def borrowed_memory(data: NDArray[np.uint8]) -> Memory | None:
+    """Wrap foreign bytes, or give None if a vector read past their end could cross a page."""
+    address = data.ctypes.data
+    if (address + len(data) - 1) % mmap.PAGESIZE + CACHE_LINE >= mmap.PAGESIZE:
+        return None
+    ALLOCATION_METER.count(len(data))
+    return Memory(Block(address, len(data), data), HOST_POOL, finaliser=object)
+
+
+def evicted(memory: Memory) -> Memory:
+    """Take over the address of `memory`, whose holders get a copy of its bytes elsewhere."""
+    count = memory.block.capacity
+    other = HOST_POOL.allocate(count)
+    other.block.owner[:count] = memory.block.owner[:count]
+    for name in ("block", "address", "__del__"):
+        theirs, ours = getattr(memory, name), getattr(other, name)
+        setattr(memory, name, ours)
+        setattr(other, name, theirs)
+    return other

@@ -1,1 +1,0 @@
-"""The processes that an MPI launcher has started together, and how they talk."""
