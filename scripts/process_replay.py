@@ -34,10 +34,9 @@ from jitloom._engine.ir.dtypes import DType, dtype_named
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Axis, Expr, Function, Lookup, Symbol, polynomial
 from jitloom._engine.ir.graph import Graph, Input
-from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
-from jitloom._engine.ir.ordered import ArgSort, Scan
-from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, Reshape
+from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, Reshape
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 from jitloom._engine.ir.sizes import collect_guards
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,7 +59,7 @@ CONSTRUCTORS = {
     "map": IndexMap,
     "parameter": Parameter,
     "polynomial": polynomial,
-    "prefix": Scan,
+    "prefix": PrefixReduce,
     "reindex": Reindex,
     "reindex_reduce": ReindexReduce,
     "reshape": Reshape,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jitloom._engine.ir import algebra
+from jitloom._engine.ir.algebra import bounds, is_nonnegative
 from jitloom._engine.ir.expr import Symbol, evaluate
-from jitloom._engine.ir.ranges import bounds, is_nonnegative
 
 SYMBOLS = Symbol(0, 4), Symbol(1, 6)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jitloom._engine.backends.cpu import gemm, host, routines, toolchain, winograd
+from jitloom._engine.backends.cpu import gemm, host, launch, toolchain, winograd
 from jitloom._engine.backends.host import find_compiler
 from jitloom._engine.ir.dtypes import FLOAT64
 
@@ -76,9 +76,9 @@ def test_threads_with_small_stacks_compute():
 def test_the_routines_have_small_frames_with_the_widest_vectors(monkeypatch, tmp_path):
     """This host may not run them, but it can compile them."""
     with monkeypatch.context() as patch:
-        patch.setattr(routines, "instruction_set", lambda: host.AVX512)
+        patch.setattr(launch, "instruction_set", lambda: host.AVX512)
         for module in (gemm, winograd):
-            patch.setattr(module, "routine_source", routines.routine_source.__wrapped__)
+            patch.setattr(module, "routine_source", launch.library_source.__wrapped__)
         sources = [
             winograd._source("forward", "winograd_conv", 4),
             winograd._source("gradient", "winograd_weight_grad", 4),

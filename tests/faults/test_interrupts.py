@@ -15,7 +15,7 @@ from jitloom._engine.backends.host import find_compiler
 PRESSING = """
 import os, signal, threading, time, numpy as np, jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.cpu.long_walks import BACKGROUND
+from jitloom._engine.backends.cpu.runner import BACKGROUND
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

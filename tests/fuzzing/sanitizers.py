@@ -14,11 +14,11 @@ import numpy as np
 
 from jitloom._engine.backends import compiled, device_named
 from jitloom._engine.backends import memory as pool
-from jitloom._engine.backends.cpu import stored_plans
+from jitloom._engine.backends.cpu import plan as stored_plans
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.memory import CACHE_LINE, HOST_POOL
-from jitloom._engine.compiler import memory
+from jitloom._engine.compiler.loop_passes import memory_planning
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.sizes import compile_sizes
 
@@ -71,7 +71,9 @@ def expose_buffers(patch):
         offsets, end = {}, 0
         for buffer in spans:
             offsets[buffer] = end
-            end += (ceildiv(buffer.nbytes, memory.ALIGNMENT) + 1) * memory.ALIGNMENT
+            end += (
+                ceildiv(buffer.nbytes, memory_planning.ALIGNMENT) + 1
+            ) * memory_planning.ALIGNMENT
         return offsets, end
 
     def bind(plan, sizes, original=CpuPlan.bind):
@@ -98,7 +100,7 @@ def expose_buffers(patch):
         patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
     patch(HOST_POOL, "_acquire", acquire)
     patch(HOST_POOL, "limit", 0)
-    patch(memory, "_pack", apart)
-    patch(stored_plans, "LEAST_NODES", math.inf)  # a stored plan would not pass through `bind`
+    patch(memory_planning, "_pack", apart)
+    patch(stored_plans, "MIN_STORED_NODES", math.inf)  # a stored plan would not pass through `bind`
     patch(CpuPlan, "bind", bind)
     patch(CBuilder, "compile", compile_unit)

@@ -196,10 +196,8 @@ def test_any_slice_of_a_sort_is_that_of_the_whole(dtype, device, rng):
 
 def test_only_the_part_of_a_sort_that_is_read_is_sorted(monkeypatch):
     launched = []
-    launch = cpu_device.ordered_launch
-    monkeypatch.setattr(
-        cpu_device, "ordered_launch", lambda *a: launched.append(a[1]) or launch(*a)
-    )
+    launch = cpu_device.row_op_launch
+    monkeypatch.setattr(cpu_device, "row_op_launch", lambda *a: launched.append(a[1]) or launch(*a))
     clear_plans()
     jt.explain(jt.kthvalue(jt.zeros(90, 3).sync(), 31, 0)[0])
     assert [(each.first, each.last) for each in launched] == [(30, 30)]

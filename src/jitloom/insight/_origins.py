@@ -12,8 +12,8 @@ from jitloom._engine.runtime.sites import Site, describe
 from jitloom._engine.runtime.watching import PlanRun
 
 if TYPE_CHECKING:
-    from jitloom._engine.compiler.pipeline import Program
-    from jitloom._engine.compiler.stages import RoutineStage
+    from jitloom._engine.compiler.loop_passes.lowering import ExternCall
+    from jitloom._engine.compiler.pipeline import LoopProgram
 
 MAX_OPERANDS = 3
 
@@ -31,7 +31,7 @@ class Fused(NamedTuple):
     """The device's routine that it runs, if it is no plain loop nest."""
 
 
-def program_of(run: PlanRun) -> Program | None:
+def program_of(run: PlanRun) -> LoopProgram | None:
     """The compiler's kernels and buffers, which only a device that compiles has."""
     return getattr(run.plan, "program", None)
 
@@ -39,11 +39,11 @@ def program_of(run: PlanRun) -> Program | None:
 def fused_in(run: PlanRun) -> list[Fused]:
     """For each kernel of a plan."""
     if program := program_of(run):
-        return [_fused(run, kernel.origins, kernel.routine) for kernel in program.kernels]
+        return [_fused(run, kernel.origins, kernel.extern) for kernel in program.kernels]
     return [_fused(run, kernel.origins, None) for kernel in run.plan.kernels]
 
 
-def _fused(run: PlanRun, origins: Collection[int], routine: RoutineStage | None) -> Fused:
+def _fused(run: PlanRun, origins: Collection[int], routine: ExternCall | None) -> Fused:
     """A kernel is mainly for its routine, else for its last reduction or layer, else its result."""
     recorded = {n: run.origins[n][0] for n in sorted(origins) if n >= 0}
     calls = {n: call for n, call in recorded.items() if isinstance(call, Call)}

@@ -87,7 +87,7 @@ def one_flush_with_overlap():
         with mock.patch.object(SETTINGS, "observer", runs.append):
             optimizer.step(model(x))
     (kernels,) = runs
-    steps = [k.name for k in kernels if k.name.split()[0] in ("Start", "Wait", "Multiply")]
+    steps = [k.name for k in kernels if k.name.split()[0] in ("Start", "Wait", "Gemm")]
     first, last = steps.index("Start"), steps.index("Wait")
     assert steps[first:last].count("Start") == 3
     assert len(steps[first:last]) >= 3 + 2, f"no gradient is computed beside a bucket: {steps}"

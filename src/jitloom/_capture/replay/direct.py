@@ -23,7 +23,7 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.ir.specialize import SizeCache
+from jitloom._engine.ir.sizes import SizeCache
 from jitloom._engine.runtime.collector import collecting_only_the_young
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.transfer import from_numpy, move

@@ -25,7 +25,7 @@ from jitloom._capture.serialize.schema import (
     whole,
 )
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ir import algebra, elementwise, ordered, reindex
+from jitloom._engine.ir import algebra, elementwise, reindex, row_ops
 from jitloom._engine.ir.autodiff import WithGradient, detach
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, dtype_named
@@ -125,9 +125,9 @@ class _Builder:
                 order = list(map(whole, given["order"] or ()))
                 return stored(x, order if order and sorted(order) == [*range(x.ndim)] else None)
             case "scan", [x] if x.ndim and x.dtype is not BOOL:
-                return ordered.scan(REDUCTIONS[one_of(("add", "mul"), given["by"])], x)
+                return row_ops.prefix_reduce(REDUCTIONS[one_of(("add", "mul"), given["by"])], x)
             case "argsort", [x] if x.ndim:
-                return ordered.argsort(x, descending=of_type(bool, given["descending"]))
+                return row_ops.argsort(x, descending=of_type(bool, given["descending"]))
             case "detach", [x]:
                 return detach(x)
             case "with_gradient", [x, *_]:

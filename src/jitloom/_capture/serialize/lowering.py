@@ -19,12 +19,10 @@ from jitloom._engine.ir.autodiff import WithGradient, value_inputs
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Lookup, Symbol, terms_of
-from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import Constant, Node, Parameter, Stored, topological
-from jitloom._engine.ir.ordered import ArgSort, Scan
-from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, Reshape
-from jitloom._engine.ir.sizes import collect_guards
-from jitloom._engine.ir.specialize import matcher, traced_with_symbols
+from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, Reshape
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
+from jitloom._engine.ir.sizes import collect_guards, matcher, traced_with_symbols
 
 MAX_VARIANTS = 24
 RULE_DEPTH = 2
@@ -103,7 +101,7 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
             return {"op": "check", "what": what}
         case Stored(order=order):
             return {"op": "stored", "order": order}
-        case Scan(op=op):
+        case PrefixReduce(op=op):
             return {"op": "scan", "by": stored_name(REDUCTIONS, op)}
         case ArgSort(descending=descending):
             return {"op": "argsort", "descending": descending}

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
 from jitloom._engine.backends.memory import capacity_for
-from jitloom._engine.compiler.pipeline import Program
+from jitloom._engine.compiler.pipeline import LoopProgram
 from jitloom._engine.compiler.terms import Buffer, Check
 from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.graph import Graph
@@ -38,7 +38,7 @@ Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
 
 
 class CompiledPlan(Plan):
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: LoopProgram) -> None:
         self.program = program
         self.orders = program.orders
         self.input_types = [input.node.type for input in graph.inputs]

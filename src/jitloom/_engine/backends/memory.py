@@ -31,13 +31,13 @@ class Block(NamedTuple):
 class Memory:
     """Bytes on a device, which go back to their pool when nothing refers to them."""
 
-    __slots__ = ("__del__", "__weakref__", "address", "block", "forms", "pool")
+    __slots__ = ("__del__", "__weakref__", "address", "block", "pool", "prepacked")
 
     def __init__(self, block: Block, pool: Pool, finaliser: Callable[[], object]) -> None:
         self.block = block
         self.address = block.address
         self.pool = pool
-        self.forms: dict[Any, Memory | None] | None = None
+        self.prepacked: dict[Any, Memory | None] | None = None
         """Prepacked copies of these bytes. Whoever overwrites the bytes resets it."""
         self.__del__ = finaliser
 

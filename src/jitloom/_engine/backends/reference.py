@@ -17,10 +17,9 @@ from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
 from jitloom._engine.ir.graph import Graph, logical_view, row_major
-from jitloom._engine.ir.index_map import IndexMap
 from jitloom._engine.ir.node import Constant, Node, Parameter, Stored
-from jitloom._engine.ir.ordered import ArgSort, Scan
-from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, identity_of
+from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, identity_of
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 Array = NDArray[Any]
 
@@ -156,7 +155,7 @@ class _Interpreter:
                 if not valid.all():
                     raise CheckFailure(node.origin, what, int(values[~valid][0]), int(size.flat[0]))
                 return values
-            case Scan(op=op):
+            case PrefixReduce(op=op):
                 wide = args[0].astype(np.float64) if node.dtype.is_float else args[0]
                 return OPS[op].evaluate.accumulate(wide, axis=-1)  # type: ignore[attr-defined]
             case ArgSort(descending=False):

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from jitloom._engine.backends.compiled import CompiledPlan
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.compiler.nest import Kernel, Nest
-from jitloom._engine.compiler.target import Routine
-from jitloom._engine.compiler.terms import Apply, Term, Total
+from jitloom._engine.compiler.target import LibraryCall
+from jitloom._engine.compiler.terms import Accumulator, Apply, Term
 from jitloom._engine.ir.expr import Index, product, total
 from jitloom._engine.ir.sizes import compile_sizes
 
@@ -41,17 +41,17 @@ def _counts(kernel: Kernel) -> list[Index]:
 
 def _name(kernel: Kernel) -> str:
     """The routine, and the distinct ops of the nest."""
-    names = [type(kernel.routine.primitive).__name__] if kernel.routine else []
+    names = [type(kernel.extern.primitive).__name__] if kernel.extern else []
     for term in kernel.nest.terms if kernel.nest else ():
-        if isinstance(term, Apply | Total):
-            names.append(f"reduce_{term.op}" if isinstance(term, Total) else term.op.name)
+        if isinstance(term, Apply | Accumulator):
+            names.append(f"reduce_{term.op}" if isinstance(term, Accumulator) else term.op.name)
     return " ".join(dict.fromkeys(names)) or "copy"
 
 
 def _operations(kernel: Kernel) -> Index:
     count: Index = 0
-    if kernel.routine and isinstance(kernel.routine.primitive, Routine):
-        count += kernel.routine.primitive.operations
+    if kernel.extern and isinstance(kernel.extern.primitive, LibraryCall):
+        count += kernel.extern.primitive.operations
     if kernel.nest:
         count += total(_repeats(term, kernel.nest) for term in kernel.nest.terms)
     return count
@@ -59,7 +59,7 @@ def _operations(kernel: Kernel) -> Index:
 
 def _repeats(term: Term, nest: Nest) -> Index:
     """How often arithmetic is done: once for each point of the loops that it depends on."""
-    if isinstance(term, Total):
+    if isinstance(term, Accumulator):
         return nest.points
     if not isinstance(term, Apply):
         return 0

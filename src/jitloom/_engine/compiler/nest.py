@@ -7,8 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.stages import RoutineStage
-from jitloom._engine.compiler.terms import Buffer, Check, Load, Substitution, Term, Total, is_inner
+from jitloom._engine.compiler.loop_passes.lowering import ExternCall
+from jitloom._engine.compiler.terms import (
+    Accumulator,
+    Buffer,
+    Check,
+    Load,
+    Substitution,
+    Term,
+    is_inner,
+)
 from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, product
 
 
@@ -27,7 +35,7 @@ class Store:
 
     @cached_property
     def inputs(self) -> tuple[Term, ...]:
-        return (self.value, *terms.data_in(self.indices))
+        return (self.value, *terms.indirect_terms(self.indices))
 
     @property
     def is_per_element(self) -> bool:
@@ -43,7 +51,7 @@ class Store:
 class Sweep:
     """One run through the inner loops."""
 
-    totals: tuple[Total, ...]
+    totals: tuple[Accumulator, ...]
     stores: tuple[Store, ...]
 
     @property
@@ -96,8 +104,10 @@ class Nest:
         """Each total goes in the first sweep after those that it depends on."""
         ready: dict[Term, int] = {}
         for term in self.terms:
-            ready[term] = max((ready[x] for x in term.inputs), default=0) + isinstance(term, Total)
-        totals = {term: ready[term] - 1 for term in self.terms if isinstance(term, Total)}
+            ready[term] = max((ready[x] for x in term.inputs), default=0) + isinstance(
+                term, Accumulator
+            )
+        totals = {term: ready[term] - 1 for term in self.terms if isinstance(term, Accumulator)}
         stores = {s: max(ready[x] for x in s.inputs) for s in self.stores if s.is_per_element}
         return [
             Sweep(
@@ -121,13 +131,13 @@ class Kernel:
     """One launch: a nest, a routine, or a routine with a nest as its epilogue."""
 
     nest: Nest | None
-    routine: RoutineStage | None
+    extern: ExternCall | None
     origins: frozenset[int]
 
     @property
     def reads(self) -> list[Buffer]:
-        own = self.routine.buffer if self.routine else None
-        buffers = list(self.routine.reads) if self.routine else []
+        own = self.extern.buffer if self.extern else None
+        buffers = list(self.extern.reads) if self.extern else []
         if self.nest:
             buffers += [load.buffer for load in self.nest.loads if load.buffer is not own]
             buffers += [self.nest.start] if self.nest.start else []
@@ -137,5 +147,5 @@ class Kernel:
     def writes(self) -> list[Buffer]:
         if self.nest:
             return [store.buffer for store in self.nest.stores]
-        assert self.routine is not None
-        return [self.routine.buffer]
+        assert self.extern is not None
+        return [self.extern.buffer]

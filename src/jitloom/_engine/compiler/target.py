@@ -11,15 +11,15 @@ from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node, Primitive
 
 if TYPE_CHECKING:
-    from jitloom._engine.compiler.contraction import Contraction
-    from jitloom._engine.compiler.layout import Layouts
+    from jitloom._engine.compiler.graph_passes.contraction import Contraction
+    from jitloom._engine.compiler.graph_passes.layout import Layouts
 
 
-class Routine(Primitive):
+class LibraryCall(Primitive):
     """Work that a device does by its own means. It reads stored operands and writes row-major."""
 
     @property
-    def tile_space(self) -> tuple[Index, ...] | None:
+    def epilogue_space(self) -> tuple[Index, ...] | None:
         """The loops of an epilogue over the result, if this routine can run one."""
         return None
 
@@ -29,7 +29,7 @@ class Routine(Primitive):
         return 0
 
 
-class Reduction(NamedTuple):
+class ReductionShape(NamedTuple):
     rows: Index
     length: Index
     along_memory: bool
@@ -50,7 +50,7 @@ class Target:
     """The cost, in additions, from which a value with several readers is stored."""
     claim: Callable[[Contraction, Layouts], Node | None]
     """The contraction's result in terms of routines, or None to leave it to a loop nest."""
-    reduction_parts: Callable[[Reduction], int]
+    reduction_parts: Callable[[ReductionShape], int]
     """Into how many parts to cut it. That must not depend on the number of threads, or the
     result would."""
     regroup: Callable[[Graph], Graph] = lambda graph: graph

@@ -48,7 +48,7 @@ class Term:
 
     def __post_init__(self) -> None:
         self.axes = axes_of(*self.indices).union(*[arg.axes for arg in self.args])
-        self.inputs = (*self.args, *data_in(self.indices))
+        self.inputs = (*self.args, *indirect_terms(self.indices))
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -72,7 +72,7 @@ class Position(Term):
 
 
 @dataclass(eq=False)
-class Holds(Term):
+class Predicate(Term):
     mask: Mask
 
     @property
@@ -107,7 +107,7 @@ class Check(Term):
 
 
 @dataclass(eq=False)
-class Total(Term):
+class Accumulator(Term):
     """Its argument, reduced over the kernel's inner loops."""
 
     op: str
@@ -117,11 +117,11 @@ class Total(Term):
         self.axes = frozenset(axis for axis in self.axes if not is_inner(axis))
 
 
-class Data(Atom):
+class Indirect(Atom):
     """An integer term, inside an index expression."""
 
     __slots__ = ("__weakref__", "term")
-    _names: ClassVar[WeakValueDictionary[int, Data]] = WeakValueDictionary()
+    _names: ClassVar[WeakValueDictionary[int, Indirect]] = WeakValueDictionary()
     _serials = count()
 
     def __init__(self, term: Term) -> None:
@@ -130,14 +130,14 @@ class Data(Atom):
         self.axes = term.axes
 
     @classmethod
-    def of(cls, term: Term) -> Data:
+    def of(cls, term: Term) -> Indirect:
         return cls._names.get(id(term)) or cls._names.setdefault(id(term), cls(term))
 
 
-def data_in(indices: Iterable[Index]) -> Iterator[Term]:
+def indirect_terms(indices: Iterable[Index]) -> Iterator[Term]:
     for index in indices:
         if not isinstance(index, int) and "data" in index.key:
-            yield from (atom.term for atom in atoms_in(index) if isinstance(atom, Data))
+            yield from (atom.term for atom in atoms_in(index) if isinstance(atom, Indirect))
 
 
 T = TypeVar("T", bound=Term)
@@ -162,8 +162,8 @@ def load(buffer: Buffer, offset: Index, mask: Mask = ()) -> Term:
     return make(Load, buffer.dtype, (), buffer, offset, mask)
 
 
-def holds(mask: Mask) -> Term:
-    return literal(not mask, BOOL) if mask in ((), NEVER) else make(Holds, BOOL, (), mask)
+def predicate(mask: Mask) -> Term:
+    return literal(not mask, BOOL) if mask in ((), NEVER) else make(Predicate, BOOL, (), mask)
 
 
 def position(expr: Index, dtype: DType) -> Term:
@@ -172,7 +172,7 @@ def position(expr: Index, dtype: DType) -> Term:
     (atoms, _), *rest = expr.terms
     tests = [a.args[0] for a in atoms if isinstance(a, Function) and a.name == "nonnegative"]
     if dtype is BOOL and not rest and len(tests) == len(atoms):
-        return holds(mask_of(tests))
+        return predicate(mask_of(tests))
     return make(Position, dtype, (), expr)
 
 
@@ -187,7 +187,7 @@ def masked(value: Term, mask: Mask) -> Term:
     """`value` where `mask` holds, else zero."""
     if not mask or (isinstance(value, Load) and set(mask) <= set(value.mask)):
         return value
-    return make(Apply, value.dtype, (holds(mask), value, literal(0, value.dtype)), WHERE)
+    return make(Apply, value.dtype, (predicate(mask), value, literal(0, value.dtype)), WHERE)
 
 
 def walk(roots: Iterable[Term]) -> list[Term]:
@@ -220,8 +220,8 @@ class Substitution:
         self._indices: dict[Index, Index] = {}
 
     def _leaf(self, atom: Atom) -> Index:
-        if isinstance(atom, Data):
-            return Data.of(self.term(atom.term))
+        if isinstance(atom, Indirect):
+            return Indirect.of(self.term(atom.term))
         return self._values.get(atom, atom) if isinstance(atom, Axis) else atom
 
     def index(self, index: Index) -> Index:
@@ -249,10 +249,10 @@ class Substitution:
                 return load(term.buffer, self.index(term.offset), self.mask(term.mask))
             case Position():
                 return position(self.index(term.expr), term.dtype)
-            case Holds():
-                return holds(self.mask(term.mask))
+            case Predicate():
+                return predicate(self.mask(term.mask))
             case Check():
                 return make(Check, term.dtype, args, term.what, term.origin)
-            case Total():
-                return make(Total, term.dtype, args, term.op)
+            case Accumulator():
+                return make(Accumulator, term.dtype, args, term.op)
         return term

@@ -18,18 +18,17 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE, Elementwise
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import Reindex, ReindexReduce
-from jitloom._engine.ir.sizes import compile_sizes
-from jitloom._engine.ir.specialize import SizeCache
+from jitloom._engine.ir.sizes import SizeCache, compile_sizes
 
-Outline: TypeAlias = "tuple[int, DType, bool] | None"
+ErasedType: TypeAlias = "tuple[int, DType, bool] | None"
 """A type without its extents: rank, dtype and weakness."""
 
 
-def outline(type: ArrayType | None) -> Outline:
+def erase_shape(type: ArrayType | None) -> ErasedType:
     return None if type is None else (len(type.extents), type.dtype, type.weak)
 
 
-def filled(outline: Outline, extents: Iterator[int]) -> ArrayType | None:
+def restore_shape(outline: ErasedType, extents: Iterator[int]) -> ArrayType | None:
     if outline is None:
         return None
     return ArrayType(islice(extents, outline[0]), outline[1], outline[2])
@@ -39,7 +38,7 @@ def filled(outline: Outline, extents: Iterator[int]) -> ArrayType | None:
 class _Signature:
     """What a trace tells about every call that it covers."""
 
-    outputs: list[Outline]
+    outputs: list[ErasedType]
     extents: Callable[[Sequence[int]], list[int]]
     returns_tuple: bool
     used: tuple[int, ...]
@@ -77,23 +76,23 @@ class Call:
     )
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
-        hollowed, sizes = op.sizes_in(attributes)
-        outlines = tuple(map(outline, operands))
+        erased, sizes = op.erase_sizes(attributes)
+        outlines = tuple(map(erase_shape, operands))
 
         def trace(vector: list[int]) -> Body:
             COUNTERS.traces += 1
             remaining = iter(vector)
-            symbolic = op.with_sizes(hollowed, remaining)
-            return op.trace(tuple([filled(each, remaining) for each in outlines]), symbolic)
+            symbolic = op.with_sizes(erased, remaining)
+            return op.trace(tuple([restore_shape(each, remaining) for each in outlines]), symbolic)
 
         vector = sizes + [n for type in operands if type for n in type.shape]
-        signature, symbols = _SIGNATURES.lookup((op, hollowed, outlines), vector, trace, _summarise)
+        signature, symbols = _SIGNATURES.lookup((op, erased, outlines), vector, trace, _summarise)
         extents = iter(signature.extents(symbols))
 
         self.op = op
         self.operands = operands
         self.attributes = attributes
-        self.outputs = tuple([filled(each, extents) for each in signature.outputs])
+        self.outputs = tuple([restore_shape(each, extents) for each in signature.outputs])
         self.has_0d_output = any(type and not type.extents for type in self.outputs)
         self.returns_tuple = signature.returns_tuple
         self.used = signature.used
@@ -112,7 +111,7 @@ class Call:
         """Its nodes, with the output last, if they only cast and move elements."""
         self.symbols = symbols
         """The values of the symbols in `checks` and `moves`."""
-        self.structure: CallStructure = op, hollowed, outlines, self.used
+        self.structure: CallStructure = op, erased, outlines, self.used
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
         """This call's share of a plan's side vector."""
@@ -132,7 +131,7 @@ class Call:
 
 
 CallStructure: TypeAlias = tuple[
-    Composite[..., Any], Attributes, tuple[Outline, ...], tuple[int, ...]
+    Composite[..., Any], Attributes, tuple[ErasedType, ...], tuple[int, ...]
 ]
 
 _SIGNATURES: SizeCache[_Signature] = SizeCache(capacity=8192)
@@ -158,7 +157,7 @@ def _summarise(body: Body) -> _Signature:
     }
     forwards = all(output is None or output in positions for output in body.outputs)
     return _Signature(
-        outputs=[outline(type) for type in types],
+        outputs=[erase_shape(type) for type in types],
         extents=compile_sizes([extent for type in types if type for extent in type.extents]),
         returns_tuple=body.returns_tuple,
         used=tuple(sorted(positions.values())),

@@ -120,7 +120,7 @@ class Composite(Generic[P, R]):
         )
         return grads[0] if len(grads) == 1 else tuple(grads)
 
-    def sizes_in(self, attributes: Attributes) -> tuple[Attributes, list[int]]:
+    def erase_sizes(self, attributes: Attributes) -> tuple[Attributes, list[int]]:
         """Take the ints out of the size attributes, and leave `int` itself in their place."""
         found: list[int] = []
 
@@ -132,18 +132,18 @@ class Composite(Generic[P, R]):
                 return int
             return value
 
-        hollowed = [(k, hollow(v) if k in self.sizes else v) for k, v in attributes]
-        return tuple(hollowed), found
+        erased = [(k, hollow(v) if k in self.sizes else v) for k, v in attributes]
+        return tuple(erased), found
 
-    def with_sizes(self, hollowed: Attributes, sizes: Iterator[int]) -> Attributes:
-        """The inverse of `sizes_in`."""
+    def with_sizes(self, erased: Attributes, sizes: Iterator[int]) -> Attributes:
+        """The inverse of `erase_sizes`."""
 
         def fill(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple([fill(item) for item in value])
             return next(sizes) if value is int else value
 
-        return tuple([(k, fill(v) if k in self.sizes else v) for k, v in hollowed])
+        return tuple([(k, fill(v) if k in self.sizes else v) for k, v in erased])
 
 
 def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> Iterator[Any]:

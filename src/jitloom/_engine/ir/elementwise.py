@@ -17,7 +17,7 @@ from jitloom._engine.ir.sizes import SymbolicSize
 
 OPS: dict[str, Elementwise] = {}
 
-DEAR = 8
+EXPENSIVE = 8
 """The cost, in additions, of a square root; `Elementwise.cost` is measured against it."""
 
 
@@ -160,7 +160,9 @@ def _smooth(
     name: str, evaluate: Callable[..., Any], slope: Callable[[Node, Node], Node]
 ) -> Elementwise:
     """A function of one float, whose `slope` is given in terms of input and output."""
-    return Elementwise(name, evaluate, lambda g, y, x: (g * slope(x, y),), "floats", cost=2 * DEAR)
+    return Elementwise(
+        name, evaluate, lambda g, y, x: (g * slope(x, y),), "floats", cost=2 * EXPENSIVE
+    )
 
 
 def _flat(grad: Node, out: Node, *args: Node) -> Gradients:
@@ -208,10 +210,10 @@ ADD = Elementwise("add", np.add, lambda g, out, a, b: (g, g))
 SUB = Elementwise("sub", np.subtract, lambda g, out, a, b: (g, -g))
 MUL = Elementwise("mul", np.multiply, lambda g, out, a, b: (g * b, g * a))
 DIV = Elementwise("div", np.divide, lambda g, out, a, b: (g / b, -g * out / b), "floats", cost=4)
-FLOORDIV = Elementwise("floordiv", np.floor_divide, _flat, cost=2 * DEAR)
-MOD = Elementwise("mod", np.mod, lambda g, out, a, b: (g, -g * (a // b)), cost=2 * DEAR)
-POW = Elementwise("pow", _integer_power, _power_gradient, cost=4 * DEAR)
-ATAN2 = Elementwise("atan2", np.arctan2, _atan2_gradient, "floats", cost=4 * DEAR)
+FLOORDIV = Elementwise("floordiv", np.floor_divide, _flat, cost=2 * EXPENSIVE)
+MOD = Elementwise("mod", np.mod, lambda g, out, a, b: (g, -g * (a // b)), cost=2 * EXPENSIVE)
+POW = Elementwise("pow", _integer_power, _power_gradient, cost=4 * EXPENSIVE)
+ATAN2 = Elementwise("atan2", np.arctan2, _atan2_gradient, "floats", cost=4 * EXPENSIVE)
 # At a tie, the second argument gets the gradient.
 MAXIMUM = Elementwise("maximum", np.maximum, lambda g, out, a, b: _choice_gradient(a > b, g))
 MINIMUM = Elementwise("minimum", np.minimum, lambda g, out, a, b: _choice_gradient(a < b, g))
@@ -221,7 +223,7 @@ CEIL = Elementwise("ceil", np.ceil, _flat, "floats")
 TRUNC = Elementwise("trunc", np.trunc, _flat, "floats")
 RINT = Elementwise("rint", np.rint, _flat, "floats")
 
-SQRT = Elementwise("sqrt", np.sqrt, lambda g, y, x: (g / (2 * y),), "floats", cost=DEAR)
+SQRT = Elementwise("sqrt", np.sqrt, lambda g, y, x: (g / (2 * y),), "floats", cost=EXPENSIVE)
 EXP = _smooth("exp", np.exp, lambda x, y: y)
 EXPM1 = _smooth("expm1", np.expm1, lambda x, y: y + 1)
 LOG = _smooth("log", np.log, lambda x, y: 1 / x)

@@ -283,7 +283,7 @@ def step_hint(index: Index, axis: Axis) -> int:
     return abs(int(evaluate(index, lambda a: 1 if a == axis else _hint_of(a))) - hint(index))
 
 
-def spell(index: Index, atom_text: Callable[[Atom], str]) -> str:
+def to_infix(index: Index, atom_text: Callable[[Atom], str]) -> str:
     """Infix text that Python and C both read. Sums come without outer parentheses."""
     text = ""
     for atoms, factor in sorted(terms_of(index), key=lambda term: not term[0]):

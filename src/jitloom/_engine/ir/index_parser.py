@@ -13,9 +13,8 @@ from typing import Any, NoReturn, TypeAlias
 
 from jitloom._engine.errors import IndexSyntaxError
 from jitloom._engine.ir import algebra
-from jitloom._engine.ir.algebra import nonnegative
+from jitloom._engine.ir.algebra import bounds, nonnegative
 from jitloom._engine.ir.expr import Index, Lookup, as_index, coefficients, is_size, terms_of
-from jitloom._engine.ir.ranges import bounds
 from jitloom._engine.ir.sizes import as_size
 
 Tree: TypeAlias = Any

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.dtypes import DType, Scalar
 from jitloom._engine.ir.expr import Index, as_index, product
-from jitloom._engine.ir.sizes import as_size, settle_extent
+from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | Scalar"
@@ -48,8 +48,8 @@ class ArrayType:
         return f"{self.dtype}{list(self.shape)}"
 
 
-def settled(shape: Iterable[Index]) -> tuple[Index, ...]:
-    return tuple([settle_extent(as_index(extent)) for extent in shape])
+def specialized_extents(shape: Iterable[Index]) -> tuple[Index, ...]:
+    return tuple([specialize_zero_one(as_index(extent)) for extent in shape])
 
 
 class Primitive:

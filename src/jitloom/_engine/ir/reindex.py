@@ -1,25 +1,107 @@
-"""The meta-operators that move data: `reindex`, its adjoint `reindex_reduce`, and `index`."""
+"""The map from one array's coordinates to another's, shared by `reindex` and its adjoint.
+
+The meta-operators that move data: `reindex`, its adjoint `reindex_reduce`, and `index`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir import elementwise
 from jitloom._engine.ir.algebra import (
+    NEVER,
+    bounds_mask,
     coordinates,
     indices,
+    mask_of,
     nonnegative,
     ravel,
     substitute,
     unravel,
 )
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
-from jitloom._engine.ir.expr import Axis, Index, as_index, product
-from jitloom._engine.ir.index_map import IndexMap, index_map
-from jitloom._engine.ir.node import ArrayType, Gradients, Node, Operand, Primitive, settled
+from jitloom._engine.ir.expr import Axis, Function, Index, Mask, as_index, atoms_in, product
+from jitloom._engine.ir.node import (
+    ArrayType,
+    Gradients,
+    Node,
+    Operand,
+    Primitive,
+    specialized_extents,
+)
 from jitloom._engine.ir.sizes import as_size
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    """Takes each point of `space` to `index` in `target`, where `mask` holds.
+
+    The mask includes whatever is needed to keep the index inside the target.
+    """
+
+    space: tuple[Index, ...]
+    target: tuple[Index, ...]
+    index: tuple[Index, ...]
+    mask: Mask = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.space, self.target, self.index, self.mask))
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return indices(*self.space)
+
+    @cached_property
+    def is_identity(self) -> bool:
+        return self.space == self.target and not self.mask and self.index == coordinates(self.axes)
+
+    @cached_property
+    def is_non_affine(self) -> bool:
+        """Whether it divides or clamps coordinates, so that composing it multiplies their size."""
+        atoms = (atom for index in self.index for atom in atoms_in(index))
+        return any(isinstance(atom, Function) and atom.axes for atom in atoms)
+
+    def at(self, point: Sequence[Index]) -> tuple[tuple[Index, ...], Mask]:
+        """The index and the mask at `point`."""
+        values = dict(zip(self.axes, point, strict=True))
+        index = tuple([substitute(i, values) for i in self.index])
+        return index, mask_of([substitute(condition, values) for condition in self.mask])
+
+
+def index_map(
+    axes: Sequence[Axis],
+    target: Sequence[Index],
+    at: Iterable[Index],
+    *,
+    where: Iterable[Index] = (),
+    in_bounds: bool = False,
+) -> IndexMap:
+    """The map from `axes`, in this order, to `at`. Each of `where` must be at least zero.
+
+    `in_bounds` is the caller's promise that `at` stays inside `target` wherever `where` holds.
+    """
+    space = tuple([axis.extent for axis in axes])
+    target = tuple(map(as_index, target))
+    if 0 in space or 0 in target:
+        return IndexMap(space, target, (0,) * len(target), NEVER)
+    renamed = dict(zip(axes, coordinates(indices(*space)), strict=True))
+    index = tuple([substitute(as_index(i), renamed) for i in at])
+    conditions = [substitute(as_index(condition), renamed) for condition in where]
+    if not in_bounds:
+        conditions += bounds_mask(index, target)
+    mask = mask_of(conditions)
+    if mask == NEVER:
+        return IndexMap(space, target, (0,) * len(target), NEVER)
+    index = tuple([0 if extent == 1 else i for i, extent in zip(index, target, strict=True)])
+    return IndexMap(space, target, index, mask)
+
 
 REDUCTIONS = ("add", "mul", "maximum", "minimum", "and", "or", "xor")
 """The element-wise ops that can reduce. `reindex_reduce` also takes "set": the last write wins."""
@@ -98,7 +180,7 @@ class IndexValue(Primitive):
 
 def axes_over(*shape: Index) -> tuple[Axis, ...]:
     """The coordinates of an array of this shape, for a body to write its indices in."""
-    return indices(*settled(shape))
+    return indices(*specialized_extents(shape))
 
 
 def _gather(x: Node, map: IndexMap, lookups: Sequence[Node] = ()) -> Node:
@@ -170,7 +252,9 @@ def reindex_reduce(
     in_bounds: bool = False,
 ) -> Node:
     """Combine each element of `x` into out[at], where `at` is written in `axes_over(*x.shape)`."""
-    map = index_map(indices(*x.extents), settled(shape), at, where=where, in_bounds=in_bounds)
+    map = index_map(
+        indices(*x.extents), specialized_extents(shape), at, where=where, in_bounds=in_bounds
+    )
     return _reduce(op, x, map, _as_indices(lookups), onto)
 
 
@@ -184,7 +268,7 @@ def index(
 
 
 def reshape(x: Node, shape: Sequence[Index]) -> Node:
-    extents = settled(shape)
+    extents = specialized_extents(shape)
     if x.size != as_size(product(extents)):
         raise ShapeError(
             f"reshape cannot turn shape {list(x.shape)} into {[as_size(n) for n in extents]}: "

@@ -20,8 +20,8 @@ from jitloom._engine.ir.elementwise import (
     where,
 )
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.ordered import argsort
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
+from jitloom._engine.ir.row_ops import argsort
 from jitloom._engine.ops.checks import check_shape
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15

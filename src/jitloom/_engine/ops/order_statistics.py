@@ -17,8 +17,8 @@ from jitloom._engine.ir.elementwise import (
     where,
 )
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.ordered import argsort
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reshape
+from jitloom._engine.ir.row_ops import argsort
 from jitloom._engine.ops.checks import axes_of, check_float
 from jitloom._engine.ops.formulas import interpolate
 from jitloom._engine.ops.indexing import narrow, take_along

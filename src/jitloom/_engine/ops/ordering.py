@@ -11,8 +11,8 @@ from jitloom._engine.ir.dtypes import INT32, DType
 from jitloom._engine.ir.elementwise import constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.ordered import argsort, scan
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
+from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.formulas import log_add_exp
 from jitloom._engine.ops.indexing import narrow, scatter, take_along
@@ -107,7 +107,7 @@ def kth_smallest(
 @composite
 def cumsum(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumsum", x, axis)
-    return _swapped(scan("add", _swapped(x, axis)), axis)
+    return _swapped(prefix_reduce("add", _swapped(x, axis)), axis)
 
 
 @composite
@@ -141,7 +141,7 @@ def running_log_sum_exp(x: Node, *, axis: int) -> Node:
 @composite
 def cumprod(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumprod", x, axis)
-    return _swapped(detach(scan("mul", _swapped(x, axis))), axis)
+    return _swapped(detach(prefix_reduce("mul", _swapped(x, axis))), axis)
 
 
 @cumprod.gradient

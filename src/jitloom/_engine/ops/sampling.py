@@ -9,8 +9,8 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64, INT32, DType
 from jitloom._engine.ir.elementwise import LOG, as_node, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.ordered import scan
 from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.ir.row_ops import prefix_reduce
 from jitloom._engine.ops.activations import softmax
 from jitloom._engine.ops.checks import axes_of, check_float
 from jitloom._engine.ops.creation import exponential, open_unit
@@ -32,7 +32,7 @@ def fewest_choices(weights: Node) -> Node:
 @composite(sizes=("count",))
 def with_replacement(key: Node, offset: Node, weights: Node, *, count: int, dtype: DType) -> Node:
     """`count` positions on the last axis. Uses one number of the stream for each result."""
-    totals, last = scan("add", weights.cast(FLOAT64)), weights.ndim - 1
+    totals, last = prefix_reduce("add", weights.cast(FLOAT64)), weights.ndim - 1
     whole = narrow(totals, last, weights.shape[-1] - 1, 1)
     targets = open_unit(key, offset, (*weights.shape[:-1], count)) * whole
     return insertion_points(totals, targets, right=False).cast(dtype)

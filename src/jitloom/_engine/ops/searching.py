@@ -10,7 +10,6 @@ from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import MINIMUM, constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.ordered import argsort, scan
 from jitloom._engine.ir.reindex import (
     axes_over,
     broadcast_to,
@@ -20,6 +19,7 @@ from jitloom._engine.ir.reindex import (
     reindex_reduce,
     reshape,
 )
+from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.indexing import take, take_along
 from jitloom._engine.ops.shapes import permute
@@ -37,7 +37,7 @@ def count_nonzero(x: Node) -> Node:
 def flat_nonzero(x: Node, count: int) -> Node:
     """The row-major positions of the `count` elements that are not zero."""
     chosen, dtype = reshape(x.cast(BOOL), [x.size]), counter_for(x.size)
-    slots = where(chosen, scan("add", chosen.cast(dtype)), 0) - 1
+    slots = where(chosen, prefix_reduce("add", chosen.cast(dtype)), 0) - 1
     (i,) = space = axes_over(x.size)
     return reindex_reduce("set", index(space, i, dtype), [count], [Lookup(0, i)], lookups=[slots])
 
@@ -93,7 +93,7 @@ def isin(x: Node, candidates: Node) -> Node:
 def owners(counts: Node, *, total: int) -> Node:
     """0 as often as `counts[0]` says, then 1, and so on; `total` is their sum."""
     (i,) = space = axes_over(total)
-    return insertion_points(scan("add", counts.cast(INT64)), index(space, i), right=True)
+    return insertion_points(prefix_reduce("add", counts.cast(INT64)), index(space, i), right=True)
 
 
 def _dense_ranks(x: Node) -> Node:
@@ -101,7 +101,7 @@ def _dense_ranks(x: Node) -> Node:
     order = argsort(x)
     ordered, (row, i) = take_along(x, order, 1), axes_over(*x.shape)
     is_new = ordered.ne(reindex(ordered, (row, i), (row, i - 1))) & (index((row, i), i) > 0)
-    ranks = scan("add", is_new.cast(INT64))
+    ranks = prefix_reduce("add", is_new.cast(INT64))
     return reindex_reduce("set", ranks, x.shape, (row, Lookup(0, row, i)), lookups=[order])
 
 
@@ -131,7 +131,7 @@ def group_runs(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
     differs = reduce("or", x.ne(earlier), [n for n in range(x.ndim) if n != axis])
     (i,) = line = axes_over(x.shape[axis])
     starts = (differs | index(line, i).eq(0)).cast(dtype)
-    return scan("add", starts) - 1, reduce("add", starts, [0])
+    return prefix_reduce("add", starts) - 1, reduce("add", starts, [0])
 
 
 @composite(sizes=("count",))

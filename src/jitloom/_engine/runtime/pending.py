@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jitloom._engine.counters import COUNTERS
-from jitloom._engine.ir.call import Call, filled, outline
+from jitloom._engine.ir.call import Call, erase_shape, restore_shape
 from jitloom._engine.ir.composite import Body
 from jitloom._engine.ir.graph import Graph, GraphBuilder, Input
 from jitloom._engine.ir.node import Node, Parameter
@@ -70,7 +70,7 @@ def structure_of(pending: Pending, wiring: Sequence[tuple[int, ...]]) -> tuple[H
         if isinstance(value.call, Call):
             vector += value.call.sizes
         calls.append(getattr(value.call, "structure", value.call))
-    leaves = tuple([(outline(leaf.type), leaf.order) for leaf in pending.leaves])
+    leaves = tuple([(erase_shape(leaf.type), leaf.order) for leaf in pending.leaves])
     return (tuple(calls), tuple(wiring), leaves), vector
 
 
@@ -87,7 +87,7 @@ def expand(
     inputs = []
     overwritable = set(donated)
     for n, leaf in enumerate(pending.leaves):
-        type = filled(outline(leaf.type), sizes)
+        type = restore_shape(erase_shape(leaf.type), sizes)
         assert type is not None
         nodes[~n] = builder.add(Parameter(n), (), type, -1)
         inputs.append(Input(nodes[~n], leaf.order, n in overwritable))
@@ -99,7 +99,7 @@ def expand(
             nodes[n] = nodes[slots[0]][call.position]
             continue
         assert call is not None
-        op, hollowed, outlines, used = call.structure
+        op, erased, outlines, used = call.structure
         operands: dict[int, Node] = {p: nodes[slot] for p, slot in zip(used, slots, strict=True)}
         own = [next(sizes) for _ in call.sizes]
         signature = (
@@ -109,9 +109,9 @@ def expand(
         )
         if signature not in bodies:
             remaining = iter(own)
-            attributes = op.with_sizes(hollowed, remaining)
+            attributes = op.with_sizes(erased, remaining)
             types = [
-                operands[p].type if p in operands else filled(each, remaining)
+                operands[p].type if p in operands else restore_shape(each, remaining)
                 for p, each in enumerate(outlines)
             ]
             COUNTERS.traces += 1

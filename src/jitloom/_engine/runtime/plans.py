@@ -11,7 +11,7 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.specialize import SizeCache
+from jitloom._engine.ir.sizes import SizeCache
 from jitloom._engine.runtime.collector import collecting_only_the_young
 from jitloom._engine.runtime.pending import Pending, expand, structure_of
 from jitloom._engine.runtime.value import JOINT, Value, is_virtual

@@ -226,7 +226,7 @@ def _in_place(array: Array, type: ArrayType) -> Value | None:
     memory = owner.memory if is_lent else borrowed_memory(flat.view(np.uint8))
     if memory is None:
         return None
-    memory.forms = None
+    memory.prepacked = None
     return computed(memory, type, order, _host_device())
 
 
@@ -283,7 +283,7 @@ def _exclusive_memory(cell: Storage, strides: Sequence[int]) -> Memory:
             cell.home = evicted(cell.home)  # type: ignore[arg-type]
         memory = getattr(cell, "home", None) or HOST_POOL.allocate(nbytes)
         strided_over(memory.block.owner, type, strides)[...] = _on_host(cell.stored)
-    memory.forms = None
+    memory.prepacked = None
     return memory
 
 
@@ -333,6 +333,6 @@ def reshape_in_place(cell: Storage, type: ArrayType) -> bool:
     old = cell.stored.type
     is_free = _references([cell.stored]) <= _HELD_ONCE and lies_on_host(cell.stored)
     if is_free := is_free and cell.stored.order == row_major(old):
-        cell.stored.memory.forms = None
+        cell.stored.memory.prepacked = None
         cell.value = computed(cell.stored.memory, type, row_major(type), cell.stored.device)
     return is_free

@@ -9,10 +9,10 @@ import numpy as np
 
 from jitloom._engine.backends.compiled import FaultRecord
 from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
-from jitloom._engine.backends.cpu.walk import HALTED, Runner
+from jitloom._engine.backends.cpu.runner import HALTED, Runner
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.backends.world import Bytes, start_on_host
-from jitloom._engine.compiler.stages import RoutineStage
+from jitloom._engine.compiler.loop_passes.lowering import ExternCall
 from jitloom._engine.ir.collective import Start, Wait
 
 _START = KernelSource("/* Starts a collective, in Python. */\n", prelude="")
@@ -34,7 +34,7 @@ _Words = ctypes.POINTER(ctypes.c_int64)
 _Callback = ctypes.CFUNCTYPE(None, _Words, _Words)
 
 
-def collective_launch(stage: RoutineStage, primitive: Start | Wait) -> Launch:
+def collective_launch(stage: ExternCall, primitive: Start | Wait) -> Launch:
     """A step gets the count of its buffers, and then each one's address and bytes."""
     step, parts = (_START, primitive.parts) if isinstance(primitive, Start) else (_WAIT, 0)
     buffers = [stage.buffer, *stage.reads[:parts]]

@@ -6,22 +6,20 @@ from jitloom._engine.backends.base import HostDevice, Plan
 from jitloom._engine.backends.cpu import contractions
 from jitloom._engine.backends.cpu.collectives import CollectiveSteps, collective_launch
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.cpu.kept import forget_forms
-from jitloom._engine.backends.cpu.launch import Launch
-from jitloom._engine.backends.cpu.loops import epilogue_launch, nest_launch
-from jitloom._engine.backends.cpu.ordered import PartialSort, ordered_launch
-from jitloom._engine.backends.cpu.plan import CpuPlan
+from jitloom._engine.backends.cpu.launch import CpuLibraryCall, Launch
+from jitloom._engine.backends.cpu.plan import CpuPlan, stored_or_planned
+from jitloom._engine.backends.cpu.prepack import forget_forms
 from jitloom._engine.backends.cpu.regrouping import regroup
-from jitloom._engine.backends.cpu.routines import CpuRoutine
-from jitloom._engine.backends.cpu.stored_plans import stored_or_planned
-from jitloom._engine.backends.cpu.walk import Runner
+from jitloom._engine.backends.cpu.row_ops import PartialSort, row_op_launch
+from jitloom._engine.backends.cpu.runner import Runner
+from jitloom._engine.compiler.codegen.simd import epilogue_launch, nest_launch
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
-from jitloom._engine.compiler.target import Reduction, Target
+from jitloom._engine.compiler.target import ReductionShape, Target
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.ordered import Scan
+from jitloom._engine.ir.row_ops import PrefixReduce
 
 CACHED_ELEMENTS = 1 << 15
 """Of each of two or three arrays, in a core's own cache."""
@@ -54,7 +52,7 @@ class CpuDevice(HostDevice):
         super().release_cache()
 
 
-def _reduction_parts(reduction: Reduction) -> int:
+def _reduction_parts(reduction: ReductionShape) -> int:
     """Cut a reduction to give threads work, or so that a part's strided rows stay in cache."""
     rows, length, along_memory, footprint = reduction
     if along_memory:
@@ -72,16 +70,16 @@ def _reduction_parts(reduction: Reduction) -> int:
 
 
 def _launch(kernel: Kernel) -> Launch:
-    stage = kernel.routine
+    stage = kernel.extern
     if stage is None:
         assert kernel.nest is not None
         return nest_launch(kernel.nest)
     match stage.primitive:
-        case CpuRoutine() as routine:
+        case CpuLibraryCall() as routine:
             epilogue = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else None
             return routine.launch(stage.reads, stage.buffer, epilogue)
-        case Scan() | PartialSort() as primitive:
-            return ordered_launch(stage, primitive)
+        case PrefixReduce() | PartialSort() as primitive:
+            return row_op_launch(stage, primitive)
         case Start() | Wait() as primitive:
             return collective_launch(stage, primitive)
     raise NotImplementedError(f"The cpu device cannot run {stage.node}.")

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from jitloom._engine.backends.compiled import Shifted
 from jitloom._engine.backends.cpu.host import thread_count
-from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
-from jitloom._engine.backends.cpu.routines import (
+from jitloom._engine.backends.cpu.launch import (
     TILE_ROWS,
-    CpuRoutine,
-    Packing,
+    CpuLibraryCall,
+    Launch,
+    LaunchArgument,
+    Prepackable,
     Strided,
-    routine_source,
+    library_source,
     sink,
     size_of,
     tile_columns,
@@ -31,7 +32,7 @@ PACK_COLUMNS = 64
 
 
 def _source(function: str, dtype: DType) -> KernelSource:
-    return routine_source(
+    return library_source(
         ("gemm.h",),
         function,
         dtype,
@@ -56,7 +57,7 @@ class Matrices:
 
 
 @dataclass(frozen=True)
-class Pack(CpuRoutine):
+class PackRhs(CpuLibraryCall):
     """The right factor, rearranged into the panels that `Multiply` streams through."""
 
     right: Matrices
@@ -79,7 +80,7 @@ class Pack(CpuRoutine):
 
 
 @dataclass(frozen=True)
-class Multiply(Packing):
+class Gemm(Prepackable):
     """The sum of the products of pairs of operands, which are all laid out alike."""
 
     left: Matrices
@@ -91,20 +92,20 @@ class Multiply(Packing):
     def repeats(self) -> int:
         return -(-hint(size_of(self.left.free)) // BLOCK_ROWS)
 
-    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
-        pack = Pack(self.right, self.starts[1])
+    def packer(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
+        pack = PackRhs(self.right, self.starts[1])
         return (pack, pack.size(dtype)) if len(self.starts) == 2 else None
 
     @property
-    def tile_space(self) -> tuple[Index, ...]:
+    def epilogue_space(self) -> tuple[Index, ...]:
         return size_of(self.left.batch), size_of(self.left.free), size_of(self.right.free)
 
     @property
     def operations(self) -> Index:
-        return product(self.tile_space) * size_of(self.left.depth) * len(self.starts)
+        return product(self.epilogue_space) * size_of(self.left.depth) * len(self.starts)
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
-        batch, rows, columns = self.tile_space
+        batch, rows, columns = self.epilogue_space
         left, right = self.left, self.right
         block_rows, block_columns = self._block(tile_columns(result.dtype))
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
@@ -131,7 +132,7 @@ class Multiply(Packing):
 
     def _block(self, tile: int) -> tuple[int, int]:
         """Even blocks, as large as the caches allow while every thread still gets several."""
-        batch, rows, columns = self.tile_space
+        batch, rows, columns = self.epilogue_space
         tall = hint(rows) if isinstance(rows, int) else max(hint(rows), BLOCK_ROWS)
         wide = hint(columns) if isinstance(columns, int) else max(hint(columns), BLOCK_COLUMNS)
         depth = size_of(self.left.depth) * (len(self.starts) // 2)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from jitloom._engine.backends.cpu.gemm import Multiply
-from jitloom._engine.backends.cpu.kept import LEAST_KEPT_SIZE
-from jitloom._engine.backends.cpu.ordered import sort_partly
-from jitloom._engine.backends.cpu.routines import Packing, size_of
-from jitloom._engine.compiler.simplify import reader_counts
+from jitloom._engine.backends.cpu.gemm import Gemm
+from jitloom._engine.backends.cpu.launch import Prepackable, size_of
+from jitloom._engine.backends.cpu.prepack import LEAST_KEPT_SIZE
+from jitloom._engine.backends.cpu.row_ops import sort_partly
+from jitloom._engine.compiler.graph_passes.simplify import reader_counts
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
@@ -38,7 +38,7 @@ def join_products(graph: Graph) -> Graph:
         if isinstance(first, Reindex) and first == second and len(a.args) == 1:
             inner = joined(a.args[0], b.args[0])
             return None if inner is None else Node(first, (inner,), a.type)
-        if not (isinstance(first, Multiply) and isinstance(second, Multiply) and _is_shallow(a)):
+        if not (isinstance(first, Gemm) and isinstance(second, Gemm) and _is_shallow(a)):
             return None
         both = replace(first, starts=first.starts + second.starts)
         fits = replace(second, starts=both.starts) == both and len(both.starts) <= 2 * MOST_PRODUCTS
@@ -64,9 +64,9 @@ def join_products(graph: Graph) -> Graph:
 def _is_shallow(node: Node) -> bool:
     """Whether its factors are smaller than its result, so that keeping them longer costs little."""
     routine = node.primitive
-    if not isinstance(routine, Multiply):
+    if not isinstance(routine, Gemm):
         return False
-    _, rows, columns = map(hint, routine.tile_space)
+    _, rows, columns = map(hint, routine.epilogue_space)
     return hint(size_of(routine.left.depth)) * (rows + columns) <= rows * columns
 
 
@@ -75,7 +75,7 @@ def pack_beforehand(graph: Graph) -> Graph:
     packers = {
         node: parts
         for node in graph.nodes
-        if isinstance(node.primitive, Packing) and (parts := node.primitive.packer(node.dtype))
+        if isinstance(node.primitive, Prepackable) and (parts := node.primitive.packer(node.dtype))
     }
     repeats: Counter[object] = Counter()
     for node, (pack, _) in packers.items():

@@ -8,22 +8,23 @@ from typing import NamedTuple
 
 from jitloom._engine.backends.compiled import Shifted
 from jitloom._engine.backends.cpu.host import thread_count
-from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
-from jitloom._engine.backends.cpu.routines import (
+from jitloom._engine.backends.cpu.launch import (
     TILE_ROWS,
-    CpuRoutine,
-    Packing,
+    CpuLibraryCall,
+    Launch,
+    LaunchArgument,
+    Prepackable,
     by_stride,
-    routine_source,
+    library_source,
     sink,
     strided,
     tile_columns,
 )
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.layout import Layouts
-from jitloom._engine.compiler.parts import summed
+from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.graph_passes.decompose import sum_last_axis
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
 from jitloom._engine.ir.dtypes import FLOAT32, DType
@@ -48,7 +49,7 @@ MOST_IMBALANCE = {"forward": 256, "gradient": 2048}
 
 
 def _source(kind: str, function: str, patch: int) -> KernelSource:
-    return routine_source(
+    return library_source(
         ("winograd.h", f"winograd_{kind}.h"),
         function,
         FLOAT32,
@@ -98,7 +99,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SpreadFilters(CpuRoutine):
+class TransformFilters(CpuLibraryCall):
     patch: int
     channels: Index
     filters: Index
@@ -124,7 +125,7 @@ class SpreadFilters(CpuRoutine):
 
 
 @dataclass(frozen=True)
-class Winograd(Packing):
+class Winograd(Prepackable):
     """[samples, height, width, filters], from the image and the weights."""
 
     patch: int
@@ -136,12 +137,12 @@ class Winograd(Packing):
     def repeats(self) -> int:
         return -(-hint(self.shape.patches(self.patch)) // self._block())
 
-    def packer(self, dtype: DType) -> tuple[CpuRoutine, Index] | None:
-        spread = SpreadFilters(self.patch, self.shape.channels, self.shape.filters, self.weights)
+    def packer(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
+        spread = TransformFilters(self.patch, self.shape.channels, self.shape.filters, self.weights)
         return spread, spread.size
 
     @property
-    def tile_space(self) -> tuple[Index, ...]:
+    def epilogue_space(self) -> tuple[Index, ...]:
         return 1, self.shape.patches(1), self.shape.filters
 
     @property
@@ -179,7 +180,7 @@ class Winograd(Packing):
 
 
 @dataclass(frozen=True)
-class WinogradGradient(CpuRoutine):
+class WinogradGradient(CpuLibraryCall):
     """[parts, filters, channels, 3, 3], from the image and the gradient of the result."""
 
     patch: int
@@ -223,19 +224,19 @@ class _Slide(NamedTuple):
 
 def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     """The result, if this is a 3x3 convolution or its weights' gradient and the method pays."""
-    left, right = contraction.left, contraction.right
+    left, right = contraction.lhs, contraction.rhs
     if not SETTINGS.allow_winograd or contraction.dtype is not FLOAT32 or right.mask:
         return None
     slides = _slides(contraction)
     if slides is None or extent_hint(contraction.batch) > 1:
         return None
     positions, taps = [s.position for s in slides], [s.tap for s in slides]
-    is_forward = taps[0] in contraction.depth
+    is_forward = taps[0] in contraction.k
     samples, channels = (
         [axis for axis in axes if axis not in positions + taps and axis.extent != 1]
-        for axes in (contraction.rows, contraction.depth)[:: 1 if is_forward else -1]
+        for axes in (contraction.m, contraction.k)[:: 1 if is_forward else -1]
     )
-    groups = samples, positions[:1], positions[1:], channels, contraction.columns
+    groups = samples, positions[:1], positions[1:], channels, contraction.n
     shape = Shape(*(product(axis.extent for axis in axes) for axes in groups))
     patch = shape.best_patch()
     if patch is None or any(as_size(n) > MOST_CHANNELS for n in (shape.channels, shape.filters)):
@@ -254,7 +255,7 @@ def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     ]
     image = _image(start, strides, samples, positions, channels, inside)
 
-    filters = list(contraction.columns)
+    filters = list(contraction.n)
     other, strides, start = _channels_last(right, [] if is_forward else filters, layouts)
     filters = by_stride(filters, strides)
     if is_forward:
@@ -274,12 +275,12 @@ def by_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     axes = part + filters + channels + taps
     result = Node(gradient, (node, other), ArrayType([a.extent for a in axes], FLOAT32))
     result = reindex(result, (*contraction.result_axes, *part), axes, in_bounds=True)
-    return summed(result) if part else result
+    return sum_last_axis(result) if part else result
 
 
 def _slides(contraction: Contraction) -> list[_Slide] | None:
     """Two windows of three taps at stride 1, if the left factor has those and no other padding."""
-    left, rows = contraction.left, set(contraction.rows)
+    left, rows = contraction.lhs, set(contraction.m)
     slides = []
     for number, index in enumerate(left.index):
         strides, offset = affine(index) or ({}, 0)

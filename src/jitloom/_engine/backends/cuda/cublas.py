@@ -14,16 +14,15 @@ from jitloom._engine.backends.cuda.cudnn import as_convolution
 from jitloom._engine.backends.cuda.driver import Library, Resource, driver
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, fits_int32, one_and_zero
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.layout import Layouts
-from jitloom._engine.compiler.parts import in_parts
-from jitloom._engine.compiler.phases import by_phase
+from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.graph_passes.decompose import polyphase, split_k
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
+from jitloom._engine.ir.algebra import is_nonnegative
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product
 from jitloom._engine.ir.node import ArrayType, Node, stored
-from jitloom._engine.ir.ranges import is_nonnegative
 from jitloom._engine.ir.reindex import reindex
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
@@ -155,26 +154,26 @@ LEAST_PARTS = 32
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     """A product in which one factor is read only once is left to a nest, which can fuse."""
     taps = tuple(window.tap for window in contraction.windows)
-    groups = contraction.rows, contraction.columns, contraction.depth + taps
+    groups = contraction.m, contraction.n, contraction.k + taps
     sizes = map(_size, (contraction.batch, *groups))
     if min(map(extent_hint, groups)) < 2 or not fits_int32(*sizes):
         return None
-    left, right, dtype = contraction.left, contraction.right, contraction.dtype
+    left, right, dtype = contraction.lhs, contraction.rhs, contraction.dtype
     if left.node.dtype is not right.node.dtype:
-        contraction = replace(contraction, left=left.cast(dtype), right=right.cast(dtype))
-    if left.slides or contraction.windows:
+        contraction = replace(contraction, lhs=left.cast(dtype), rhs=right.cast(dtype))
+    if left.is_windowed or contraction.windows:
         result = as_convolution(contraction)
         if result is not None:
             return result
     if contraction.windows:
         whole = replace(contraction, rounded_to=None)
-        return by_phase(whole, lambda phase: _as_product(phase, layouts))
+        return polyphase(whole, lambda phase: _as_product(phase, layouts))
     batch, rows, columns, depth = contraction.hints
     tiles = batch * -(-rows // TILE) * -(-columns // TILE)
     most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH)
-    if left.slides or most < LEAST_PARTS:
+    if left.is_windowed or most < LEAST_PARTS:
         return _as_product(contraction, layouts)
-    return in_parts(contraction, most, layouts, lambda part: _as_product(part, layouts))
+    return split_k(contraction, most, layouts, lambda part: _as_product(part, layouts))
 
 
 def _size(axes: Axes) -> Index:
@@ -188,15 +187,15 @@ def _strides(factor: Factor, layouts: Layouts) -> tuple[dict[Axis, Index], Index
 
 
 def _as_product(contraction: Contraction, layouts: Layouts) -> Node:
-    left, right = contraction.left, contraction.right
+    left, right = contraction.lhs, contraction.rhs
 
     def as_laid_out(axes: Axes, factor: Factor) -> list[Axis]:
         strides = _strides(factor, layouts)[0]
         return sorted((a for a in axes if a.extent != 1), key=lambda a: -hint(strides.get(a, 0)))
 
     larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
-    batch, depth = (as_laid_out(axes, larger) for axes in (contraction.batch, contraction.depth))
-    rows, columns = as_laid_out(contraction.rows, left), as_laid_out(contraction.columns, right)
+    batch, depth = (as_laid_out(axes, larger) for axes in (contraction.batch, contraction.k))
+    rows, columns = as_laid_out(contraction.m, left), as_laid_out(contraction.n, right)
     left_node, left_matrix = _as_matrix(left, batch, rows, depth, layouts)
     right_node, right_matrix = _as_matrix(right, batch, columns, depth, layouts)
 

@@ -13,14 +13,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from jitloom._engine.backends.cuda.driver import Library, driver
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, fits_int32, one_and_zero
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.compiler.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, floordiv, ravel
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reindex, reshape
-from jitloom._engine.ir.sizes import as_size, settle_extent
+from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 Pass: TypeAlias = Literal["Forward", "BackwardData", "BackwardFilter"]
 
@@ -271,7 +271,7 @@ class _Slide(NamedTuple):
         is_padding = as_size(self.offset) <= 0 <= as_size(room)
         if is_padding and as_size(positions) == as_size(self.position.extent):
             return _Frame(Axis(name, self.extent), 0, -self.offset)
-        covered = settle_extent((self.position.extent - 1) * self.stride + span)
+        covered = specialize_zero_one((self.position.extent - 1) * self.stride + span)
         return _Frame(Axis(name, covered), self.offset, 0)
 
 
@@ -280,7 +280,7 @@ def as_convolution(contraction: Contraction) -> Node | None:
 
     Rounding before a bias, as PyTorch does on a GPU, keeps the convolution on tensor cores.
     """
-    left, right = contraction.left, contraction.right
+    left, right = contraction.lhs, contraction.rhs
     if left.node.dtype not in (contraction.rounded_to, contraction.biased_to):
         left, right = left.cast(contraction.dtype), right.cast(contraction.dtype)
     if contraction.windows:
@@ -293,8 +293,8 @@ def _slides(contraction: Contraction, image: Factor) -> dict[int, _Slide] | None
     found: dict[int, _Slide] = {}
     for number, (index, extent) in enumerate(zip(image.index, image.node.extents, strict=True)):
         strides, offset = affine(index) or ({}, 0)
-        position = next((axis for axis in strides if axis in contraction.rows), UNIT)
-        tap = next((axis for axis in strides if axis in contraction.depth), UNIT)
+        position = next((axis for axis in strides if axis in contraction.m), UNIT)
+        tap = next((axis for axis in strides if axis in contraction.k), UNIT)
         is_padded = not set(bounds_mask([index], [extent])).isdisjoint(image.mask)
         if not is_padded and UNIT in (position, tap):
             continue
@@ -317,8 +317,8 @@ def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node |
         return None
     slides = list(found.values())
     positions, taps = [s.position for s in slides], [s.tap for s in slides]
-    samples = [axis for axis in contraction.rows if axis not in positions]
-    channels = [axis for axis in contraction.depth if axis not in taps]
+    samples = [axis for axis in contraction.m if axis not in positions]
+    channels = [axis for axis in contraction.k if axis not in taps]
     is_forward = extent_hint(positions) >= extent_hint(taps)
     if not is_forward:
         samples, channels = channels, samples
@@ -332,7 +332,7 @@ def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node |
         index[number] = coordinates([frame.axis])[0] + frame.start
     edges = bounds_mask([index[number] for number in found], [slide.extent for slide in slides])
     image = Factor(image.node, tuple(index), edges)
-    x, w, y = _dimensions(contraction.batch, samples, channels, contraction.columns, slides, frames)
+    x, w, y = _dimensions(contraction.batch, samples, channels, contraction.n, slides, frames)
     kind: Pass = "Forward" if is_forward else "BackwardFilter"
     operands = (image, x), (other, w if is_forward else y)
     result = _call(kind, operands, (x, w, y), slides, frames)
@@ -351,10 +351,8 @@ def _scattering(contraction: Contraction, grad: Factor, weight: Factor) -> Node 
         axis: window.axis - start
         for window, (axis, start, _) in zip(contraction.windows, frames, strict=True)
     }
-    samples = [a for a in contraction.rows if all(a != w.axis for w in contraction.windows)]
-    x, w, y = _dimensions(
-        contraction.batch, samples, contraction.columns, contraction.depth, slides, frames
-    )
+    samples = [a for a in contraction.m if all(a != w.axis for w in contraction.windows)]
+    x, w, y = _dimensions(contraction.batch, samples, contraction.n, contraction.k, slides, frames)
     result = _call("BackwardData", ((weight, w), (grad, y)), (x, w, y), slides, frames)
     return None if result is None else _unpacked(result, x, contraction, shifted)
 

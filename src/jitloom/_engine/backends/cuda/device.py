@@ -7,27 +7,28 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import Device, Download, Plan
-from jitloom._engine.backends.cuda import cublas, geometry
+from jitloom._engine.backends.cuda import cublas
 from jitloom._engine.backends.cuda.driver import driver
-from jitloom._engine.backends.cuda.loops import nest_step
+from jitloom._engine.backends.cuda.kernels import row_op_step
 from jitloom._engine.backends.cuda.nccl import collective_step
-from jitloom._engine.backends.cuda.ordered import ordered_step
 from jitloom._engine.backends.cuda.plan import CudaPlan, Runner, overwrites_input
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, KernelStep, LibraryStep
 from jitloom._engine.backends.memory import Memory
+from jitloom._engine.compiler.codegen.simt import nest_step
+from jitloom._engine.compiler.loop_passes import simt_schedule
 from jitloom._engine.compiler.nest import Kernel
-from jitloom._engine.compiler.pipeline import Program, compile_graph
+from jitloom._engine.compiler.pipeline import LoopProgram, compile_graph
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.ordered import ArgSort, Scan
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 TARGET = Target(
     lanes=8,  # one sector of memory, the least that an access fetches
     recompute_limit=48,
     claim=cublas.claim,
-    reduction_parts=geometry.reduction_parts,
+    reduction_parts=simt_schedule.reduction_splits,
 )
 
 
@@ -68,8 +69,8 @@ class CudaDevice(Device):
         super().release_cache()
 
 
-def _step(kernel: Kernel, program: Program, has_checks: bool) -> KernelStep | LibraryStep:
-    stage, places = kernel.routine, program.memory.places
+def _step(kernel: Kernel, program: LoopProgram, has_checks: bool) -> KernelStep | LibraryStep:
+    stage, places = kernel.extern, program.memory.places
     if stage is None:
         assert kernel.nest is not None
         in_place = not {places[b] for b in kernel.reads}.isdisjoint(
@@ -80,8 +81,8 @@ def _step(kernel: Kernel, program: Program, has_checks: bool) -> KernelStep | Li
     match stage.primitive:
         case CudaLibraryCall() as routine:
             return LibraryStep(routine, routine.addresses(stage.reads, stage.buffer))
-        case Scan() | ArgSort() as primitive:
-            return ordered_step(stage, primitive)
+        case PrefixReduce() | ArgSort() as primitive:
+            return row_op_step(stage, primitive)
         case Start() | Wait() as primitive:
             return collective_step(stage, primitive)
     raise NotImplementedError(f"The cuda device cannot run {stage.node}.")

@@ -12,7 +12,7 @@ from typing import Any
 from jitloom._engine.backends.cuda.driver import Event, Library, driver
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, LibraryStep, Prepared
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.compiler.stages import RoutineStage
+from jitloom._engine.compiler.loop_passes.lowering import ExternCall
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index
@@ -130,7 +130,7 @@ class _NcclWait(CudaLibraryCall):
         return Prepared(lambda result, _: nccl().ends.pop(result).block(driver().stream), 0)
 
 
-def collective_step(stage: RoutineStage, primitive: Start | Wait) -> LibraryStep:
+def collective_step(stage: ExternCall, primitive: Start | Wait) -> LibraryStep:
     if isinstance(primitive, Wait):
         return LibraryStep(_NcclWait(), [stage.buffer])
     buffers = [stage.buffer, *stage.reads[: primitive.parts]]

@@ -23,7 +23,7 @@ from jitloom._engine.backends.signals import interrupts_deferred
 from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.compiler.nest import Kernel
-from jitloom._engine.compiler.pipeline import Program
+from jitloom._engine.compiler.pipeline import LoopProgram
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.dtypes import INT64
@@ -38,7 +38,7 @@ FAULT_BYTES = 24
 Queue = Callable[[], None]
 
 
-def overwrites_input(kernel: Kernel, program: Program) -> bool:
+def overwrites_input(kernel: Kernel, program: LoopProgram) -> bool:
     return any(program.memory.places[buffer].region == "input" for buffer in kernel.writes)
 
 
@@ -58,7 +58,11 @@ class Runner:
 
 class CudaPlan(CompiledPlan):
     def __init__(
-        self, runner: Runner, graph: Graph, program: Program, steps: list[KernelStep | LibraryStep]
+        self,
+        runner: Runner,
+        graph: Graph,
+        program: LoopProgram,
+        steps: list[KernelStep | LibraryStep],
     ) -> None:
         super().__init__(graph, program)
         self.runner = runner

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitloom._engine.backends.c_writer import header
 from jitloom._engine.backends.compiled import Argument
 from jitloom._engine.backends.kernel_cache import KernelSource
-from jitloom._engine.compiler.target import Routine
+from jitloom._engine.compiler.codegen.writer import header
+from jitloom._engine.compiler.target import LibraryCall
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.dtypes import FLOAT64, DType
 from jitloom._engine.ir.expr import Index
@@ -67,7 +67,7 @@ class Prepared(NamedTuple):
     workspace_bytes: int
 
 
-class CudaLibraryCall(Routine, ABC):
+class CudaLibraryCall(LibraryCall, ABC):
     can_be_captured = True
     """Whether a graph may replay the call."""
 

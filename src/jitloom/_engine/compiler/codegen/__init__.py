@@ -1,0 +1,1 @@
+"""Writers that print a scheduled nest as C (`simd`) or CUDA (`simt`). They decide nothing."""

@@ -1,0 +1,1 @@
+"""Passes over the graph of primitives, and the analyses that they share."""

@@ -1,0 +1,319 @@
+"""Splitting a loop axis in two, which turns its division and modulo into plain coordinates.
+
+Recognise a sum of products by its structure, whatever wrote it: matmuls and convolutions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jitloom._engine.ir.algebra import (
+    bounds_mask,
+    coordinates,
+    divide_exactly,
+    indices,
+    mask_of,
+    substitute,
+)
+from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import CAST, MUL
+from jitloom._engine.ir.expr import (
+    Axis,
+    Function,
+    Index,
+    Mask,
+    affine,
+    atoms_in,
+    axes_of,
+    hint,
+    product,
+    step_hint,
+    stride_along,
+)
+from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
+
+
+def split_axes(
+    axes: Sequence[Axis], exprs: Iterable[Index]
+) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
+    """Finer axes over the same points, in the same order, and the old ones in terms of them."""
+    current = list(axes)
+    values: dict[Axis, Index] = {}
+    pending = [expr for expr in exprs if _divides(expr)]
+    while found := _first_split(current, pending):
+        axis, base, count = found
+        high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", base)
+        position = current.index(axis)
+        current[position : position + 1] = high, low
+        step = {axis: high * base + low}
+        values = step | {old: substitute(value, step) for old, value in values.items()}
+        pending = [new for expr in pending if _divides(new := substitute(expr, step))]
+    return tuple(current), values
+
+
+def _divides(expr: Index) -> bool:
+    return any(_is_division(atom) for atom in atoms_in(expr))
+
+
+def _is_division(atom: object) -> bool:
+    return isinstance(atom, Function) and atom.name in ("floordiv", "mod") and not atom.is_size
+
+
+def _first_split(axes: list[Axis], exprs: list[Index]) -> tuple[Axis, Index, Index] | None:
+    for atom in (atom for expr in exprs for atom in atoms_in(expr) if _is_division(atom)):
+        dividend, divisor = atom.args
+        for axis in axes:
+            stride = stride_along(dividend, axis)
+            base = divide_exactly(divisor, stride) if stride else None
+            count = divide_exactly(axis.extent, base) if base and hint(base) > 1 else None
+            if base and count and count != 1:
+                return axis, base, count
+    return None
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`node[index]`. The mask holds only bounds of `node`: outside it, the factor is zero."""
+
+    node: Node
+    index: tuple[Index, ...]
+    mask: Mask = ()
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return axes_of(*self.index)
+
+    @property
+    def is_windowed(self) -> bool:
+        """Whether it is read through padding or an overlapping window."""
+        return bool(self.mask) or extent_hint(self.axes) > hint(self.node.type.size)
+
+    def substituted(self, values: dict[Axis, Index]) -> Factor:
+        index = tuple([substitute(i, values) for i in self.index])
+        return Factor(self.node, index, mask_of(substitute(c, values) for c in self.mask))
+
+    def cast(self, dtype: DType) -> Factor:
+        return replace(self, node=self.node.cast(dtype))
+
+    def stored_with_last(self, axes: Iterable[Axis], order: Sequence[int]) -> Factor:
+        """The same values, stored in `order` but with those that `axes` walk moved to its end."""
+        walked = set(axes)
+        order = sorted(order, key=lambda number: not walked.isdisjoint(axes_of(self.index[number])))
+        return replace(self, node=stored(self.node, order))
+
+    def over(self, axes: Sequence[Axis]) -> Factor:
+        """The same values, from a view that has exactly `axes`."""
+        view = reindex(self.node, axes, self.index, where=self.mask, in_bounds=True)
+        return Factor(view, coordinates(axes))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Products are added at `axis = position * stride + tap * dilation + offset`.
+
+    This is how a convolution's data gradient, or a transposed convolution, arrives.
+    """
+
+    axis: Axis
+    position: Axis
+    tap: Axis
+    stride: int
+    dilation: int
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, rows, columns] = the sum over `depth` of left * right.
+
+    Only `left` has the rows, and only `right` the columns. In a convolution, groups are batch
+    axes and `left` is the image: its index adds a row and a depth axis. Each of the `windows`
+    gives the result one of its rows, from a position in `left` and a tap in `right`.
+    """
+
+    lhs: Factor
+    rhs: Factor
+    batch: tuple[Axis, ...]
+    m: tuple[Axis, ...]
+    n: tuple[Axis, ...]
+    k: tuple[Axis, ...]
+    windows: tuple[Window, ...] = ()
+    rounded_to: DType | None = None
+    """A 16-bit type that every reader casts the result to, so that it may be rounded at once."""
+    biased_to: DType | None = None
+    """The same, if a bias is added first."""
+
+    @property
+    def dtype(self) -> DType:
+        """Of the products, the sum and the result. A factor may be stored in fewer bits."""
+        return self.lhs.node.dtype.working
+
+    @property
+    def result_axes(self) -> tuple[Axis, ...]:
+        return self.batch + self.m + self.n
+
+    @property
+    def hints(self) -> tuple[int, ...]:
+        """How long the batch, the rows, the columns and the depth were when first seen."""
+        return tuple(map(extent_hint, (self.batch, self.m, self.n, self.k)))
+
+    def transposed(self) -> Contraction:
+        """With the factors exchanged; for one that has no windows."""
+        return replace(self, lhs=self.rhs, rhs=self.lhs, m=self.n, n=self.m)
+
+
+def is_widening(source: DType, target: DType) -> bool:
+    return source is not target and source.working is target
+
+
+def extent_hint(axes: Iterable[Axis]) -> int:
+    return hint(product(axis.extent for axis in axes))
+
+
+def _views(node: Node) -> Iterator[Factor]:
+    """`node` as a factor, then the same through each widening and affine reindex beneath it."""
+    axes = indices(*node.extents)
+    factor = Factor(node, coordinates(axes))
+    while True:
+        yield factor
+        primitive = factor.node.primitive
+        if primitive is CAST and is_widening(factor.node.args[0].dtype, factor.node.dtype):
+            factor = replace(factor, node=factor.node.args[0])  # a device may multiply 16 bits
+            continue
+        if not isinstance(primitive, Reindex) or len(factor.node.args) > 1:
+            return
+        source = factor.node.args[0]
+        index, mask = primitive.map.at(factor.index)
+        mask = mask_of(mask + factor.mask)
+        values = split_axes(axes, index)[1]
+        if not set(mask) <= set(bounds_mask(index, source.extents)) or not all(
+            affine(substitute(i, values)) for i in index
+        ):
+            return
+        factor = Factor(source, index, mask)
+
+
+def find_factors(node: Node) -> tuple[Factor, Factor] | None:
+    """The arrays that a product multiplies, seen through their reindexes."""
+    if node.primitive is not MUL or not node.dtype.is_float:
+        return None
+    *_, left = _views(node.args[0])
+    *_, right = _views(node.args[1])
+    return left, right
+
+
+def match_contraction(node: Node, map: IndexMap) -> tuple[Contraction, IndexMap] | None:
+    """The sum of `node` along `map` as a contraction, and the map that takes its result on."""
+    if node.primitive is not MUL or not node.dtype.is_float:
+        return None
+    for left, right in _factor_choices(node, axes_of(*map.index)):
+        axes, values = split_axes(map.axes, [*left.index, *right.index, *map.index])
+        left, right = left.substituted(values), right.substituted(values)
+        index = [substitute(i, values) for i in map.index]
+        mask = mask_of(substitute(condition, values) for condition in map.mask)
+        if all(affine(i) for i in (*left.index, *right.index, *index)):
+            found = _classify(axes, left, right, index, mask, map.target)
+            if found:
+                return found
+    return None
+
+
+def _factor_choices(node: Node, kept: frozenset[Axis]) -> Iterator[tuple[Factor, Factor]]:
+    """Deepest views first. A shallower one restores the axes of a factor that is a broadcast,
+    such as the gradient of a sum, or leaves an awkward reshape to be copied."""
+    live = {axis for axis in indices(*node.extents) if axis.extent != 1}
+    size = hint(node.type.size)
+    lefts, rights = (
+        [view for view in _views(arg) if 2 * hint(view.node.type.size) <= size][::-1]
+        for arg in node.args
+    )
+    for left, right in ((left, right) for left in lefts for right in rights):
+        if all((a in left.axes) + (a in right.axes) + (a in kept) >= 2 for a in live):
+            yield left, right
+
+
+def _classify(
+    axes: Sequence[Axis],
+    left: Factor,
+    right: Factor,
+    index: list[Index],
+    mask: Mask,
+    target: tuple[Index, ...],
+) -> tuple[Contraction, IndexMap] | None:
+    kept = [axis for i in index for axis in axes if axis in axes_of(i)]
+    shared = left.axes & right.axes
+    depth = tuple(axis for axis in axes if axis.extent != 1 and axis not in kept)
+    if not (set(depth) <= shared and set(kept) <= left.axes | right.axes):
+        return None
+    if _belongs_on_the_left(right, left, index):
+        left, right = right, left
+
+    windows = [_window(n, index, target, left, right) for n in range(len(index))]
+    placed = [i if w is None else w.axis for i, w in zip(index, windows, strict=True)]
+    sliding = axes_of(*(i for i, w in zip(index, windows, strict=True) if w))
+    implied = {c for n, w in enumerate(windows) if w for c in bounds_mask([index[n]], [target[n]])}
+    remaining = [condition for condition in mask if condition not in implied]
+    if axes_of(*remaining, *placed) & (sliding | set(depth)):
+        return None
+
+    free = [axis for axis in dict.fromkeys(kept) if axis not in sliding]
+    contraction = Contraction(
+        left,
+        right,
+        batch=tuple(axis for axis in free if axis in shared),
+        m=tuple(axis for axis in free if axis not in right.axes),
+        n=tuple(axis for axis in free if axis not in left.axes),
+        k=depth,
+        windows=tuple(window for window in windows if window),
+    )
+    rows = contraction.m + tuple(window.axis for window in contraction.windows)
+    contraction = replace(contraction, m=rows)
+    onward = index_map(contraction.result_axes, target, placed, where=remaining, in_bounds=True)
+    return contraction, onward
+
+
+def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
+    """The image goes left, so that channels, or else the result's last axis, are the columns."""
+    if a.is_windowed != b.is_windowed:
+        return a.is_windowed
+    mixed = axes_of(*(i for i in index if axes_of(i) - a.axes and axes_of(i) - b.axes))
+    span_a, span_b = extent_hint(mixed - b.axes), extent_hint(mixed - a.axes)
+    if max(span_a, span_b) > 4 * min(span_a, span_b):
+        return span_a > span_b
+    own_a, own_b = (
+        [n for n, i in enumerate(index) if axes_of(i) - other.axes - mixed] for other in (b, a)
+    )
+    if mixed and not (own_a and own_b):
+        if a.axes & b.axes <= axes_of(*index):  # depthwise: the image has the samples, if any
+            return (len(own_a), span_a) > (len(own_b), span_b)
+        return not own_a
+    if len(own_a) != len(own_b):
+        return len(own_a) > len(own_b)
+    if own_a[-1:] == own_b[-1:] != []:  # they share a result axis: the coarser steps go left
+        last = index[own_a[-1]]
+        finest_a, finest_b = (
+            min(step_hint(last, x) for x in axes_of(last) - o.axes) for o in (b, a)
+        )
+        return finest_a > finest_b
+    return own_a[-1:] < own_b[-1:]
+
+
+def _window(
+    number: int, index: list[Index], target: tuple[Index, ...], left: Factor, right: Factor
+) -> Window | None:
+    """The window that result axis `number` slides by, if its steps overlap."""
+    strides, offset = affine(index[number]) or ({}, 0)
+    positions = [axis for axis in strides if axis not in right.axes]
+    taps = [axis for axis in strides if axis not in left.axes]
+    if (len(strides), len(positions), len(taps)) != (2, 1, 1) or target[number] == 1:
+        return None
+    (position,), (tap,) = positions, taps
+    stride, dilation = strides[position], strides[tap]
+    if not (isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0):
+        return None
+    if hint(tap.extent - 1) * dilation < stride or hint(position.extent - 1) * stride < dilation:
+        return None
+    return Window(Axis(f"w{number}", target[number]), position, tap, stride, dilation, offset)

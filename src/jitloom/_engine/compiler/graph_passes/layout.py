@@ -1,0 +1,106 @@
+"""The order in which each node's axes would lie in memory.
+
+Logical shapes never change. A routine writes in the order that suits it, and that order spreads
+to whatever is computed from its result, so a network settles into one layout with no transposes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from jitloom._engine.compiler.graph_passes.scatter_to_gather import Reduce
+from jitloom._engine.compiler.target import LibraryCall
+from jitloom._engine.ir.algebra import indices, ravel
+from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, step_hint
+from jitloom._engine.ir.graph import Input, Order, row_major
+from jitloom._engine.ir.node import Node, Stored, topological
+from jitloom._engine.ir.reindex import IndexMap, Reindex, ReindexReduce
+
+
+class _Layout(NamedTuple):
+    footprint: int
+    """How many distinct elements stand behind it. A broadcast has little say in a layout."""
+    from_routine: bool
+    order: Order
+
+
+class Layouts:
+    def __init__(self, inputs: Iterable[Input]) -> None:
+        self._known = {i.node: _Layout(hint(i.node.type.size), False, i.order) for i in inputs}
+
+    def order(self, node: Node) -> Order:
+        if node not in self._known:
+            for each in topological([node], lambda n: () if n in self._known else n.args):
+                if each not in self._known:
+                    self._known[each] = self._derive(each)
+        return self._known[node].order
+
+    def offset(self, node: Node, index: Sequence[Index]) -> Index:
+        """Where `node[index]` lies once `node` is stored."""
+        return offset_in(self.order(node), node.extents, index)
+
+    def strides(self, node: Node, index: Sequence[Index]) -> tuple[dict[Axis, Index], Index]:
+        """The stride of each axis of an affine `index`, and where it starts."""
+        form = affine(self.offset(node, index))
+        assert form is not None
+        return form
+
+    def _derive(self, node: Node) -> _Layout:
+        size = hint(node.type.size)
+        natural = row_major(node.type)
+        layouts = [self._known[arg] for arg in node.args]
+        match node.primitive:
+            case Elementwise() | CheckIndex():
+                return max(layouts, key=lambda layout: layout[:2])
+            case Reindex(map=map):
+                footprint, from_routine, order = layouts[0]
+                # Padding, or a gather, leaves a source that was full with its full say.
+                footprint = size if 4 * footprint >= size else footprint
+                return _Layout(footprint, from_routine, _through(map, order))
+            case Reduce():
+                order = tuple([axis for axis in layouts[0].order if axis < node.ndim])
+                return _Layout(size, layouts[0].from_routine, order)
+            case Stored(order=None):
+                return layouts[0]._replace(footprint=size)
+            case Stored(order=tuple() as order):
+                order = tuple([axis for axis in order if axis in natural])
+                return _Layout(size, layouts[0].from_routine, order)
+            case ReindexReduce(onto=True):
+                return layouts[-1]._replace(footprint=size)
+            case ReindexReduce(map=map) if _keeps_axes(map) and {*layouts[0].order} == {*natural}:
+                return layouts[0]._replace(footprint=size)
+            case LibraryCall():
+                return _Layout(size, True, natural)
+        return _Layout(size if node.args else 0, False, natural)
+
+
+def offset_in(order: Order, extents: Sequence[Index], index: Sequence[Index]) -> Index:
+    return ravel([index[axis] for axis in order], [extents[axis] for axis in order])
+
+
+def _keeps_axes(map: IndexMap) -> bool:
+    """Whether it only moves elements along their own axes, as resizing and padding do."""
+    pairs = zip(map.index, map.axes, strict=False)
+    return len(map.index) == len(map.axes) and all(axes_of(i) <= {axis} for i, axis in pairs)
+
+
+@lru_cache(maxsize=4096)
+def _through(map: IndexMap, source_order: Order) -> Order:
+    """Sort the axes by how far they move in the source. Those that do not move stay in place."""
+    offset = offset_in(source_order, map.target, map.index)
+    unit = indices(*map.target)
+    strides = [step_hint(offset_in(source_order, map.target, unit), axis) for axis in unit]
+
+    def step(axis: Axis) -> int:
+        """An axis that moves now and then, or as data says, counts as the one that it moves."""
+        pairs = zip(map.index, strides, strict=True)
+        return step_hint(offset, axis) or min(
+            (s for i, s in pairs if axis in axes_of(i)), default=0
+        )
+
+    steps = {n: step(axis) for n, axis in enumerate(map.axes) if axis.extent != 1}
+    moving = iter(sorted((n for n in steps if steps[n]), key=lambda n: -steps[n]))
+    return tuple([next(moving) if steps[n] else n for n in steps])

@@ -1,0 +1,162 @@
+"""Turn `reindex_reduce`, a scatter, into a gather and a plain reduction wherever its map inverts.
+
+A gather has one writer for each element, so it threads, vectorises and fuses with its readers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitloom._engine.compiler.graph_passes.contraction import split_axes
+from jitloom._engine.ir.algebra import (
+    bounds_mask,
+    ceildiv,
+    coordinates,
+    floordiv,
+    indices,
+    is_nonnegative,
+    is_within,
+    mod,
+    nonnegative,
+    substitute,
+)
+from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.ir.elementwise import OPS, constant, where
+from jitloom._engine.ir.expr import Axis, Index, affine, hint, product, total
+from jitloom._engine.ir.node import ArrayType, Node, Primitive
+from jitloom._engine.ir.reindex import (
+    IndexMap,
+    ReindexReduce,
+    identity_of,
+    index,
+    index_map,
+    reindex,
+)
+
+LONGEST_UNROLLED = 4
+SPARSE = 8
+"""A scatter stays one when the gather would visit this many times as many points."""
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combine over the last `count` axes."""
+
+    op: str
+    count: int
+
+
+def unrolled_length(node: Node) -> int | None:
+    """The length of a reduction that is short enough to be written out, as an element-wise op."""
+    if not isinstance(node.primitive, Reduce):
+        return None
+    length = product(node.args[0].extents[node.ndim :])
+    return length if isinstance(length, int) and length <= LONGEST_UNROLLED else None
+
+
+def as_gather(node: Node) -> Node:
+    """The same values without a scatter, or `node` itself."""
+    primitive = node.primitive
+    assert isinstance(primitive, ReindexReduce)
+    source, op = node.args[0], primitive.op
+    inverse = _invert(primitive.map) if len(node.args) == 1 + primitive.onto else None
+    if inverse is None:
+        return node
+    count = len(inverse.space) - node.ndim
+    unavoidable = source.type.size + (0 if primitive.onto else node.type.size)
+    if hint(product(inverse.space)) >= SPARSE * hint(unavoidable) or (count and op == "set"):
+        return node
+
+    identity = identity_of(op, node.dtype)
+    fill = constant(identity, node.dtype) if identity else None
+    result = reindex(
+        source, inverse.axes, inverse.index, where=inverse.mask, fill=fill, in_bounds=True
+    )
+    if count:
+        result = Node(Reduce(op, count), (result,), ArrayType(node.extents, node.dtype))
+    if not primitive.onto:
+        return result
+    if op != "set":
+        return OPS[op](node.args[-1], result)
+    written = index(inverse.axes, product(nonnegative(c) for c in inverse.mask), BOOL)
+    return where(written, result, node.args[-1])
+
+
+class _Solver:
+    """Solves `index(source axes) == target axes`, one equation at a time."""
+
+    def __init__(self, unknowns: list[Axis]) -> None:
+        self.unknowns = unknowns
+        self.values: dict[Axis, Index] = {}
+        self.free: list[Axis] = []
+        self.conditions: list[Index] = []
+
+    def assign(self, axis: Axis, value: Index) -> None:
+        self.unknowns.remove(axis)
+        self.values[axis] = value
+        self.conditions += bounds_mask([value], [axis.extent])
+
+    def fresh(self, extent: Index) -> Index:
+        """A new axis to reduce over."""
+        if extent == 1:
+            return 0
+        self.free.append(Axis(f"f{len(self.free)}", extent))
+        return self.free[-1]
+
+    def solve(self, strides: dict[Axis, Index], goal: Index) -> bool:
+        """Meet `sum(axis * stride) == goal`. False if a stride's sign is unknown."""
+        goal -= total(self.values[a] * s for a, s in strides.items() if a in self.values)
+        strides = {axis: stride for axis, stride in strides.items() if axis in self.unknowns}
+        backward = [axis for axis, stride in strides.items() if hint(stride) < 0]
+        for axis in backward:
+            goal -= strides[axis] * (axis.extent - 1)
+            strides[axis] = -strides[axis]
+        if not all(is_nonnegative(stride - 1) for stride in strides.values()):
+            return False
+        self._solve_forward(sorted(strides.items(), key=lambda pair: -hint(pair[1])), goal)
+        for axis in backward:
+            self.values[axis] = axis.extent - 1 - self.values[axis]
+        return True
+
+    def _solve_forward(self, terms: list[tuple[Axis, Index]], goal: Index) -> None:
+        while terms:
+            (axis, stride), rest = terms[0], terms[1:]
+            if is_within(total(a * s for a, s in rest), stride):  # a digit of a mixed radix
+                self.assign(axis, floordiv(goal, stride))
+                terms, goal = rest, mod(goal, stride)
+            elif len(rest) == 1 and rest[0][1] == 1 and _is_short(rest[0][0], axis, stride):
+                tap = rest[0][0]  # a window: only every `stride`th tap can land here
+                turn = self.fresh(ceildiv(tap.extent, stride))
+                self.assign(axis, floordiv(goal, stride) - turn)
+                self.assign(tap, mod(goal, stride) + turn * stride)
+                return
+            else:
+                shortest, its_stride = min(terms, key=lambda pair: hint(pair[0].extent))
+                self.assign(shortest, self.fresh(shortest.extent))
+                goal -= self.values[shortest] * its_stride
+                terms = [pair for pair in terms if pair[0] != shortest]
+        self.conditions += goal, -goal
+
+
+def _is_short(tap: Axis, position: Axis, stride: Index) -> bool:
+    return hint(tap.extent) <= hint(position.extent) * hint(stride)
+
+
+def _invert(map: IndexMap) -> IndexMap | None:
+    """A map from the target's axes, and then some to reduce over, back to the source."""
+    axes, finer = split_axes(map.axes, map.index)
+    solver = _Solver([axis for axis in axes if axis.extent != 1])
+    target = indices(*map.target, prefix="y")
+    for expr, coordinate in zip(map.index, coordinates(target), strict=True):
+        form = affine(substitute(expr, finer))
+        if form is None or not solver.solve(form[0], coordinate - form[1]):
+            return None
+    for axis in list(solver.unknowns):
+        solver.assign(axis, solver.fresh(axis.extent))
+
+    point = [substitute(substitute(i, finer), solver.values) for i in coordinates(map.axes)]
+    implied = bounds_mask(map.index, map.target)
+    values = dict(zip(map.axes, point, strict=True))
+    mask = [substitute(condition, values) for condition in map.mask if condition not in implied]
+    space = (*target, *solver.free)
+    return index_map(space, map.space, point, where=solver.conditions + mask, in_bounds=True)

@@ -1,0 +1,1 @@
+"""Passes from the graph to scheduled loop nests."""

@@ -1,0 +1,43 @@
+"""What the meta-operators cannot say: ops whose elements depend on order along the last axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitloom._engine.ir.algebra import indices
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.ir.node import ArrayType, Gradients, Node, Primitive
+from jitloom._engine.ir.reindex import reindex
+
+
+@dataclass(frozen=True)
+class PrefixReduce(Primitive):
+    """The running "add" or "mul" along the last axis."""
+
+    op: str
+
+    def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
+        if self.op != "add":
+            raise NotImplementedError("A running product's gradient is declared by its composite.")
+        return (_reversed(prefix_reduce("add", _reversed(grad))),)
+
+
+@dataclass(frozen=True)
+class ArgSort(Primitive):
+    """The positions that sort the last axis. Ties keep their order, and NaN is the greatest."""
+
+    descending: bool
+
+
+def _reversed(x: Node) -> Node:
+    *rows, last = space = indices(*x.extents)
+    return reindex(x, space, (*rows, last.extent - 1 - last), in_bounds=True)
+
+
+def prefix_reduce(op: str, x: Node) -> Node:
+    working = x.cast(x.dtype.working)
+    return Node(PrefixReduce(op), (working,), working.type).cast(x.dtype)
+
+
+def argsort(x: Node, *, descending: bool = False) -> Node:
+    return Node(ArgSort(descending), (x.cast(x.dtype.working),), ArrayType(x.extents, INT64))
