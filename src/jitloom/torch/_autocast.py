@@ -8,7 +8,7 @@ the functions that it calls, and through the contractions that it records.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
@@ -20,20 +20,21 @@ Regions: TypeAlias = tuple[tuple[str, bool, Any], ...]
 Cast: TypeAlias = Literal["lower", "fused", "float32", "promote", "off"]
 """To the region's 16-bit dtype; the same inside the recorded op, which spares recording the casts;
 to float32; to the widest operand's dtype; or no cast, in the function's own calls too."""
+Choice: TypeAlias = Cast | Callable[..., Cast] | None
 
 _FLOAT32 = NAMED["float32"]
 _ELIGIBLE = NAMED["float16"], NAMED["bfloat16"], _FLOAT32
 DEFAULT_DTYPES = {"cpu": NAMED["bfloat16"], "cuda": NAMED["float16"]}
 
 
-class Policy(NamedTuple):
+class Policy:
     """For each device a cast, or a function of the call's arguments that chooses one.
 
     Pass it as `autocast=` to the registry's decorators, or use it as a decorator itself.
     """
 
-    cpu: Cast | Callable[..., Cast] | None = None
-    cuda: Cast | Callable[..., Cast] | None = None
+    def __init__(self, cpu: Choice = None, cuda: Choice = None) -> None:
+        self.cpu, self.cuda = cpu, cuda
 
     def __call__(self, function: F) -> F:
         vars(function)["autocast"] = self

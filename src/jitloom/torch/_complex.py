@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import complex_numbers
 from jitloom.torch import _aliasing, _creation
@@ -53,7 +51,7 @@ def view_as_complex(input: Tensor) -> Tensor:
 
 
 @function()
-def view_as_real(input: Tensor) -> Any:
+def view_as_real(input: Tensor) -> Tensor:
     if input._parts is None:
         raise DTypeError(f"view_as_real takes a complex tensor, but got {input.dtype}.")
     if input._pairs is not None:
@@ -93,7 +91,7 @@ def conj(input: Tensor) -> Tensor:
 
 
 @operation()
-def conj_physical(input: Tensor) -> Any:
+def conj_physical(input: Tensor) -> Tensor:
     return input if input._parts is None else conj(input).clone()
 
 
@@ -108,21 +106,21 @@ def is_neg(input: Tensor) -> bool:
 
 
 @operation()
-def resolve_conj(input: Tensor) -> Any:
+def resolve_conj(input: Tensor) -> Tensor:
     return input.clone() if is_conj(input) else input
 
 
 @operation()
-def resolve_neg(input: Tensor) -> Any:
+def resolve_neg(input: Tensor) -> Tensor:
     return input.clone() if is_neg(input) else input
 
 
 @operation()
-def isreal(input: Tensor) -> Any:
+def isreal(input: Tensor) -> Tensor:
     return input.new_ones(input.shape, dtype=bool) if input._parts is None else input.imag.eq(0)
 
 
 @operation()
-def angle(input: Tensor) -> Any:
+def angle(input: Tensor) -> Tensor:
     a, b = input._parts or (input, _creation.full_like(input, 0))
     return b.atan2(a if input._parts else a + 0)  # -0.0 + 0 is not negative

@@ -78,7 +78,7 @@ def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
 
 
 @_rule("masked_fill")
-def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     if input._parts is None:
         raise DTypeError(f"A complex number cannot be written to a tensor of {input.dtype}.")
     return _where(mask, value, input)
@@ -91,7 +91,7 @@ def _add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
 
 
 @_rule("sub")
-def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return _add(input, -other, alpha=alpha)
 
 
@@ -115,7 +115,7 @@ _binary(planar.matrix_product, "matmul")
 
 
 @_rule("pow")
-def _pow(input: Any, exponent: Any) -> Any:
+def _pow(input: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int | float) and exponent in range(5):
         result = _creation.full_like(input, 1)
         for _ in range(int(exponent)):
@@ -125,7 +125,7 @@ def _pow(input: Any, exponent: Any) -> Any:
 
 
 @_rule("einsum")
-def _einsum(equation: str, *operands: Any) -> Any:
+def _einsum(equation: str, *operands: Any) -> Tensor:
     """It is linear in each operand, so one at a time is split."""
     given = operands if isinstance(operands[0], Tensor) else operands[0]
     n = next(n for n, x in enumerate(given) if x._parts)
@@ -134,12 +134,12 @@ def _einsum(equation: str, *operands: Any) -> Any:
 
 
 @_rule("norm")
-def _norm(input: Tensor, *args: Any, dtype: Any = None, **keywords: Any) -> Any:
+def _norm(input: Tensor, *args: Any, dtype: Any = None, **keywords: Any) -> Tensor:
     return abs(input if dtype is None else input.to(dtype)).norm(*args, **keywords)
 
 
 @_rule("eq")
-def _eq(input: Any, other: Any) -> Any:
+def _eq(input: Any, other: Any) -> Tensor:
     (a, b), (c, d) = _split(input, other)
     return a.eq(c) & b.eq(d)
 
@@ -147,7 +147,7 @@ def _eq(input: Any, other: Any) -> Any:
 @_rule("isclose")
 def _isclose(
     input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Any:
+) -> Tensor:
     close = input.eq(other) | (abs(input - other) <= abs(other) * rtol + atol)
     return close | (input.isnan() & other.isnan()) if equal_nan else close
 

@@ -94,8 +94,7 @@ def _numbers_for_tensors(data: Any) -> Any:
 def _from_data(data: Any, dtype: Any) -> Tensor:
     if isinstance(data, TensorBase):
         source = (data if isinstance(data, Tensor) else record(shapes.identity, data)).detach()
-        copy: Tensor = source.to(dtype or source.dtype, copy=True)
-        return copy
+        return source.to(dtype or source.dtype, copy=True)
     if not isinstance(data, Sequence | np.ndarray) and hasattr(data, "__array__"):
         data = np.asarray(data)
     found: set[_dtypes.dtype] = set()
@@ -134,8 +133,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         return tensor(data, dtype=dtype, device=device)
     if device is None and _device.get_default_device() is _device.META:
         device = _device.META
-    converted: Tensor = data.to(device=device, dtype=dtype)
-    return converted
+    return data.to(device=device, dtype=dtype)
 
 
 @function()
@@ -193,8 +191,7 @@ def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
     if len(args) == 1 and isinstance(args[0], Tensor):
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
             raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
-        alias: Tensor = args[0][...]
-        return alias
+        return args[0][...]
     if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
         if isinstance(args[0], float):
             raise TypeError("This constructor takes extents or a sequence. Use torch.tensor.")

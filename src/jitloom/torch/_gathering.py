@@ -53,8 +53,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 @operation()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = broadcast_tensors(input, _checked_mask("masked_select", mask))
-    selected: Tensor = input.flatten()[mask.flatten()]
-    return selected
+    return input.flatten()[mask.flatten()]
 
 
 @operation(in_place=True)
@@ -68,7 +67,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return with_written(input, places, source.flatten()[: len(places[0])], "set")
 
 
-def _vector(who: str, index: Tensor) -> Any:
+def _vector(who: str, index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise IndexError(f"{who} takes a vector of positions, but got shape {list(index.shape)}.")
     if not index._stored.type.dtype.is_integer:
@@ -78,7 +77,7 @@ def _vector(who: str, index: Tensor) -> Any:
 
 
 @operation(linear=True)
-def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, positions = axis_in("index_select", input, dim), _vector("index_select", index)
     if not input.ndim:
         return index_select(input[None], 0, index).reshape(())
@@ -136,7 +135,7 @@ def index_reduce(
 
 
 @operation(in_place=True)
-def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.numel() != source.numel():
         raise IndexError(f"put got {index.numel()} positions for {source.numel()} values.")
     flat = index_put(input.flatten(), [index.flatten()], source.flatten(), accumulate)
@@ -198,7 +197,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
 
 
 @operation(linear=True)
-def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """The gradient is dense, whatever `sparse_grad` allows."""
     axis = axis_in("gather", input, dim)
     if not (input.ndim and index.ndim):
@@ -212,7 +211,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 
 @operation()
-def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return index_select(input.flatten(), 0, indices.flatten())
     x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)

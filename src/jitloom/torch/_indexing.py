@@ -118,7 +118,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     if _is_basic(items):
         return _aliasing.viewed(input, _view_plans.select(layout, resolve(items, layout.shape)))
     if _is_false(subscript):
-        return input[None][:0].clone()  # type: ignore[no-any-return]
+        return input[None][:0].clone()
     key, lookups = _parse(input, subscript)
     if lookups:
         rows = _at_hand.gather_rows(input, key, lookups)
@@ -179,7 +179,7 @@ def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
 
 
 @method()
-def __reversed__(input: Tensor) -> Any:  # noqa: N807
+def __reversed__(input: Tensor) -> Tensor:  # noqa: N807
     return input.flip(0)
 
 
@@ -216,7 +216,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
 
 
 @method()
-def zero_(input: Tensor) -> Any:
+def zero_(input: Tensor) -> Tensor:
     return input.fill_(0)
 
 

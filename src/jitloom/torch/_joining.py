@@ -131,7 +131,7 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 
 
 @function()
-def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
     if input.ndim != 1 or r < 0:
         raise ShapeError(f"combinations cannot choose {r} from shape {list(input.shape)}.")
     if r == 0:

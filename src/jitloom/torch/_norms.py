@@ -17,7 +17,7 @@ from jitloom.torch._tensor import Tensor
 _MATRIX_ORDERS = "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf
 
 
-def _sizes(x: Tensor, dtype: Any) -> Any:
+def _sizes(x: Tensor, dtype: Any) -> Tensor:
     x = x if dtype is None else x.to(dtype)
     return x.abs() if x.is_complex() else x
 
@@ -25,7 +25,7 @@ def _sizes(x: Tensor, dtype: Any) -> Any:
 @CUDA_FP32
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+) -> Tensor:
     """The `ord`-norm over `dim`, or over all elements."""
     if isinstance(ord, str):
         raise ShapeError(f"A vector has no norm of order {ord!r}.")
@@ -40,7 +40,7 @@ def matrix_norm(
     keepdim: bool = False,
     *,
     dtype: Any = None,
-) -> Any:
+) -> Tensor:
     """A norm of the matrices whose rows and columns are the two axes `dim`."""
     axes = [axis_in("matrix_norm", input, each) for each in ints("matrix_norm", dim)]
     if len(axes) != 2 or axes[0] == axes[1] or ord not in _MATRIX_ORDERS:
@@ -63,7 +63,7 @@ def matrix_norm(
 @CUDA_FP32
 def norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+) -> Tensor:
     """`vector_norm` over one axis, and `matrix_norm` over two. By default, the 2-norm of all."""
     axes = tuple(range(input.ndim)) if dim is None else ints("norm", dim)
     if ord is None and (dim is None or len(axes) <= 2):

@@ -33,12 +33,14 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
 
 
 @operation()
-def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
     return sort(input, dim, descending).indices
 
 
 @operation()
-def msort(input: Tensor) -> Any:
+def msort(input: Tensor) -> Tensor:
     return sort(input, 0).values
 
 

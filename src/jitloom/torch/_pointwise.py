@@ -231,12 +231,12 @@ def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-def _widened(x: Tensor) -> Any:
+def _widened(x: Tensor) -> Tensor:
     return x.cdouble() if x.is_complex() else x.double()
 
 
 @operation(takes_number=True)
-def float_power(input: Operand, exponent: Operand) -> Any:
+def float_power(input: Operand, exponent: Operand) -> Tensor:
     operands = [_widened(x) if isinstance(x, Tensor) else x for x in (input, exponent)]
     return FUNCTIONS["pow"](*operands)
 
@@ -301,8 +301,7 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     if not _is_float(input):
-        copy: Tensor = input.clone()
-        return copy
+        return input.clone()
     limit = finfo(input.dtype).max
     greatest, least = limit if posinf is None else posinf, -limit if neginf is None else neginf
     return pointwise(formulas.replace_non_finite, input, nan or 0.0, greatest, least)
@@ -344,5 +343,5 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
 
 
 @method(name="where")
-def _where(input: Tensor, condition: Tensor, other: Operand) -> Any:
+def _where(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return FUNCTIONS["where"](condition, input, other)

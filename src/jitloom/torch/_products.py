@@ -55,8 +55,7 @@ def _check_ranks(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None
 
 def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
     _check_ranks(who, a, b, ranks)
-    product: Tensor = a.matmul(b)
-    return product
+    return a.matmul(b)
 
 
 @operation(autocast=FUSED)
@@ -99,7 +98,7 @@ def tensordot_cast(a: Tensor, b: Tensor, dims: Any = 2) -> Cast:
 
 
 @operation(autocast=Policy(lambda input, other: tensordot_cast(input, other, 1), "promote"))
-def inner(input: Tensor, other: Tensor) -> Any:
+def inner(input: Tensor, other: Tensor) -> Tensor:
     if not (input.ndim and other.ndim):
         return input * other
     rows = other.reshape(other.shape[:-1].numel(), other.shape[-1])
@@ -113,8 +112,7 @@ def add_matmul(
     if any(x._parts for x in (addend, a, b)):
         product = (a @ b).sum(0) if sums_batch else a @ b
         kept = addend.expand(product.shape).masked_fill(a.new_tensor(beta == 0).bool(), 0)
-        total: Tensor = kept * beta + product * alpha
-        return total
+        return kept * beta + product * alpha
     scales = [None if scale == 1 else scale for scale in (beta, alpha)]
     settings = {"ignores_addend": bool(beta == 0), "sums_batch": sums_batch}
     return record(products.add_matmul, addend, a, b, *scales, **settings)
@@ -214,12 +212,11 @@ def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
             first, second = [n for n, each in enumerate(labels) if each == label][:2]
             x = x.diagonal(0, first, second)
             labels = [each for n, each in enumerate(labels) if n not in (first, second)] + [label]
-    view: Tensor = x.permute([labels.index(label) for label in output])
-    return view
+    return x.permute([labels.index(label) for label in output])
 
 
 @operation(autocast=Policy("float32", "off"))
-def trace(input: Tensor) -> Any:
+def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise ShapeError(f"trace takes a matrix, but got shape {list(input.shape)}.")
     return input.diagonal().sum()
@@ -233,7 +230,7 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 
 @function(autocast=FP32)
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
     """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
         raise ShapeError(f"cdist cannot take shapes {list(x1.shape)} and {list(x2.shape)}.")

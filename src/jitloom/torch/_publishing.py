@@ -224,5 +224,5 @@ def attribute(
         return rule(input)
 
     get.__name__, get.__qualname__, get.__module__ = name, f"Tensor.{name}", "jitloom.torch"
-    get.__annotations__["return"] = getter.__annotations__.get("return", "Tensor")
+    get.__annotations__["return"] = getter.__annotations__.get("return", "Any")
     add_member(name, property(get, setter, doc=getter.__doc__))

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, overload
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom.torch import _dtypes, _layout
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._publishing import function, method, operation
 from jitloom.torch._recording import axis_in, shape_of
+from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
 
+@overload
+def size(input: Tensor, dim: None = None) -> Size: ...
+@overload
+def size(input: Tensor, dim: int) -> int: ...
 @method()
 def size(input: Tensor, dim: int | None = None) -> Any:
     if dim is None:
@@ -29,8 +34,8 @@ def dim(input: Tensor) -> int:
 
 
 @operation("nelement")
-def numel(input: Tensor) -> Any:
-    return input._stored.type.size
+def numel(input: Tensor) -> int:
+    return input._stored.type.size  # type: ignore[return-value]  # symbolic in a capture
 
 
 @method()

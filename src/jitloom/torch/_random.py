@@ -75,7 +75,7 @@ def _integers(shape: Any, dtype: _dtypes.dtype, generator: Any, low: int, high: 
     if first > last:
         raise JitloomError(f"{dtype} holds no integer from {low} up to {high}.")
     whole = _drawn(creation.integers, shape, NAMED["int64"], generator, first, last)
-    return whole.to(dtype)  # type: ignore[no-any-return]
+    return whole.to(dtype)
 
 
 @function()
@@ -140,7 +140,7 @@ def normal(
 
 
 @operation()
-def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = None) -> Any:
+def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = None) -> Tensor:
     if isinstance(p, Tensor):
         chance = p.expand(input.shape)
     elif p is None:
@@ -283,7 +283,7 @@ def cauchy_(
 @method()
 def log_normal_(
     input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None
-) -> Any:
+) -> Tensor:
     _check_positive("log_normal_", "std", std)
     working = _dtypes.REAL[input.dtype._engine.working]
     return input._write(normal(mean, std, input.shape, generator=generator, dtype=working).exp())

@@ -89,7 +89,9 @@ def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> T
 
 
 def _triangle_indices(name: str, keep: Callable[..., Any]) -> None:
-    def indices(row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any) -> Any:
+    def indices(
+        row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any
+    ) -> Tensor:
         return tensor(np.stack(keep(row, offset, col)), dtype=dtype or NAMED["int64"], **options)
 
     function(name=name)(indices)

@@ -27,14 +27,14 @@ def repeat(input: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     return record(rearranging.tile, input, counts=counts)
 
 
-def _owners(repeats: Tensor) -> Any:
+def _owners(repeats: Tensor) -> Tensor:
     """0 as often as `repeats[0]` says, then 1, and so on. Their number is computed now."""
     if repeats.ndim != 1 or repeats.is_floating_point() or (repeats < 0).any():
         raise ShapeError("repeat_interleave takes repeats as a vector of integers from 0 up.")
     return record(searching.owners, repeats, total=repeats.sum().item()).to(repeats.dtype)
 
 
-def _repeated(x: Tensor, repeats: Any, axis: int) -> Any:
+def _repeated(x: Tensor, repeats: Any, axis: int) -> Tensor:
     if not isinstance(repeats, Tensor) or repeats.numel() == 1:
         return record(rearranging.repeat_each, x, count=operator.index(repeats), axis=axis)
     if repeats.shape != (x.shape[axis],):
@@ -47,7 +47,7 @@ def _repeated(x: Tensor, repeats: Any, axis: int) -> Any:
 @operation(linear=True)
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
-) -> Any:
+) -> Tensor:
     x = input.flatten() if dim is None else input
     axis = axis_in("repeat_interleave", x, dim or 0)
     result = _owners(input) if repeats is None else _repeated(x, repeats, axis)
@@ -76,7 +76,7 @@ def flipud(input: Tensor) -> Tensor:
 
 
 @operation()
-def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     axes = [axis_in("rot90", input, each) for each in dims]
     if not len(axes) == len(set(axes)) == 2:
         raise ShapeError(f"rot90 needs two different dims, but got {dims}.")
@@ -86,7 +86,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
 
 
 @operation(linear=True)
-def roll(input: Tensor, shifts: Dims, dims: Dims = None) -> Any:
+def roll(input: Tensor, shifts: Dims, dims: Dims = None) -> Tensor:
     if dims is None or not ints("roll", dims):
         return roll(input.flatten(), shifts, 0).view(input.shape)
     distances, axes = ints("roll", shifts), ints("roll", dims)
@@ -110,18 +110,18 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
 
 
 @operation(linear=True)
-def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     matrices = record(rearranging.diagonal_matrix, input, offset=operator.index(offset))
     return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
 @operation()
-def diag(input: Tensor, diagonal: int = 0) -> Any:
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim not in (1, 2):
         raise ShapeError(f"diag takes a vector or a matrix, but got shape {list(input.shape)}.")
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
 @operation()
-def diagflat(input: Tensor, offset: int = 0) -> Any:
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     return diag_embed(input.flatten(), offset)

@@ -187,7 +187,7 @@ _running(ordering.cumprod)
 
 
 @operation()
-def logcumsumexp(input: Tensor, dim: int) -> Any:
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     axis, x = axis_in("logcumsumexp", input, dim), floats_for("logcumsumexp", input)
     return record(ordering.running_log_sum_exp, x, axis=axis) if x.ndim else x.clone()
 

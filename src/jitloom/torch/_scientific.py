@@ -26,13 +26,13 @@ lgamma, digamma, polygamma = special.gammaln, special.digamma, special.polygamma
 igamma, igammac, mvlgamma = special.gammainc, special.gammaincc, special.multigammaln
 
 
-def logdet(input: Tensor) -> Any:
+def logdet(input: Tensor) -> Tensor:
     sign, size = slogdet(input)
     return size + sign.log() if sign.is_complex() else size.masked_fill(sign < 0, math.nan)
 
 
 @CPU_FP32
-def pinverse(input: Tensor, rcond: float = 1e-15) -> Any:
+def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return linalg.pinv(input, rcond)
 
 
@@ -44,19 +44,19 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Any:
 
 
 @CPU_FP32
-def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     lower = input2.mH if upper else input2
     halfway = linalg.solve_triangular(lower, input, upper=False)
     return linalg.solve_triangular(lower.mH, halfway, upper=True)
 
 
 @CPU_FP32
-def cholesky(input: Tensor, upper: bool = False) -> Any:
+def cholesky(input: Tensor, upper: bool = False) -> Tensor:
     return linalg.cholesky(input, upper=upper)
 
 
 @CPU_FP32
-def cholesky_inverse(input: Tensor, upper: bool = False) -> Any:
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     return cholesky_solve(input.new_ones(input.shape[:-1]).diag_embed(), input, upper)
 
 
@@ -66,7 +66,7 @@ def qr(input: Tensor, some: bool = True) -> Any:
 
 
 @Policy(cuda="off")
-def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Any:  # noqa: N803
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:  # noqa: N803
     powers = linalg.vander(x, N)
     return powers if increasing else powers.flip(-1)
 
@@ -83,7 +83,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return record(tensor_products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
 
 
-def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     limits = histograms.limits(min, max)
     if min == max:
         input = record(checked, input.detach(), what="histc's own range", domain="finite")

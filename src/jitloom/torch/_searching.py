@@ -114,7 +114,7 @@ def unique_consecutive(
 
 
 @operation()
-def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if input.ndim != 1 or not input._stored.type.dtype.is_integer:
         raise ShapeError(f"bincount takes a vector of integers, but got {input._stored.type}.")
     least, greatest = stack(input.aminmax()).tolist() if len(input) else (0, -1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import frames
 from jitloom.torch import fft
@@ -41,7 +39,7 @@ def stft(
     normalized: bool = False,
     onesided: bool | None = None,
     return_complex: bool | None = None,
-) -> Any:
+) -> Tensor:
     """The spectra of overlapping frames of [batch, time] or [time], as [..., frequency, frame]."""
     window, hop = _window_and_hop("stft", input, n_fft, hop_length, win_length, window)
     margin = n_fft // 2 if center else 0
@@ -65,7 +63,7 @@ def istft(
     onesided: bool | None = None,
     length: int | None = None,
     return_complex: bool = False,
-) -> Any:
+) -> Tensor:
     """The signal whose `stft` is nearest to `input`."""
     window, hop = _window_and_hop("istft", input, n_fft, hop_length, win_length, window)
     bins = input.shape[-2] if input.ndim in (2, 3) and input.is_complex() else None

@@ -87,7 +87,7 @@ def corrcoef(input: Tensor) -> Tensor:
 @operation(autocast=CUDA_FP32)
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+) -> Tensor:
     x, power = floats_for("norm", input, dtype), 2 if p in ("fro", None) else p
     if isinstance(power, str):
         from jitloom.torch._norms import matrix_norm  # noqa: PLC0415 - it brings in LAPACK's rules
@@ -100,12 +100,12 @@ def norm(
 
 
 @operation(autocast=CUDA_FP32)
-def dist(input: Tensor, other: Tensor, p: float = 2) -> Any:
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return _distance(input, other, p)
 
 
 @rounded_once
-def _distance(a: Tensor, b: Tensor, p: float) -> Any:
+def _distance(a: Tensor, b: Tensor, p: float) -> Tensor:
     return (a - b).norm(p)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 from weakref import ref
 
 import numpy as np
@@ -22,7 +21,11 @@ from jitloom.torch._absent import explain_members
 from jitloom.torch._layout import Layout, dense
 from jitloom.torch._size import Size
 
-_Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
+if TYPE_CHECKING:
+    from jitloom.torch._methods import TensorMethods  # a stub of what the op registry adds
+else:
+    TensorMethods = TensorBase
+
 _plain_of = TensorBase._of.__func__  # type: ignore[attr-defined]
 
 
@@ -42,7 +45,7 @@ class _ComplexCell(Storage):
         _ = self.value
 
 
-class Tensor(TensorBase):
+class Tensor(TensorMethods):
     """An array that is computed when something needs its elements, and behaves as PyTorch's."""
 
     __module__ = "jitloom.torch"
@@ -71,39 +74,6 @@ class Tensor(TensorBase):
 
     layout = _dtypes.strided
     is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
-
-    if TYPE_CHECKING:
-        __add__: ClassVar[_Operator]
-        __radd__: ClassVar[_Operator]
-        __sub__: ClassVar[_Operator]
-        __rsub__: ClassVar[_Operator]
-        __mul__: ClassVar[_Operator]
-        __rmul__: ClassVar[_Operator]
-        __truediv__: ClassVar[_Operator]
-        __rtruediv__: ClassVar[_Operator]
-        __floordiv__: ClassVar[_Operator]
-        __mod__: ClassVar[_Operator]
-        __pow__: ClassVar[_Operator]
-        __rpow__: ClassVar[_Operator]
-        __matmul__: ClassVar[_Operator]
-        __and__: ClassVar[_Operator]
-        __or__: ClassVar[_Operator]
-        __xor__: ClassVar[_Operator]
-        __lt__: ClassVar[_Operator]
-        __le__: ClassVar[_Operator]
-        __gt__: ClassVar[_Operator]
-        __ge__: ClassVar[_Operator]
-        __getitem__: ClassVar[_Operator]
-        __setitem__: ClassVar[Callable[[Any, Any, Any], None]]
-        __neg__: ClassVar[Callable[[Any], Tensor]]
-        __abs__: ClassVar[Callable[[Any], Tensor]]
-        __invert__: ClassVar[Callable[[Any], Tensor]]
-        __iter__: ClassVar[Callable[[Any], Any]]
-        __int__: ClassVar[Callable[[Any], int]]
-        __float__: ClassVar[Callable[[Any], float]]
-
-        # Only for the type checker: a real one would slow the reading of every attribute.
-        def __getattr__(self, name: str) -> Any: ...
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         """`Tensor(2, 3)` or `Tensor(data)`, in the default dtype."""

@@ -118,10 +118,23 @@ def _matrix_transpose(input: Tensor) -> Tensor:
     return transpose(input, -2, -1) if shape else input
 
 
-attribute("T", lambda input: permute(input, tuple(reversed(range(input.ndim)))))
+def _reversed_axes(input: Tensor) -> Tensor:
+    return permute(input, tuple(reversed(range(input.ndim))))
+
+
+def _hermitian(input: Tensor) -> Tensor:
+    return t(input).conj()
+
+
+@operation()
+def adjoint(input: Tensor) -> Tensor:
+    return _matrix_transpose(input).conj()
+
+
+attribute("T", _reversed_axes)
 attribute("mT", _matrix_transpose)
-attribute("H", lambda input: t(input).conj())
-attribute("mH", operation()(named("adjoint", lambda input: _matrix_transpose(input).conj())))
+attribute("H", _hermitian)
+attribute("mH", adjoint)
 
 
 @operation("moveaxis")

@@ -22,7 +22,9 @@ def _family(
 ) -> tuple[Callable[..., Tensor], ...]:
     """The transform over one axis, over two, and over any number."""
 
-    def over_all(input: Tensor, s: Dims = None, dim: Dims = None, norm: str | None = None) -> Any:
+    def over_all(
+        input: Tensor, s: Dims = None, dim: Dims = None, norm: str | None = None
+    ) -> Tensor:
         (x,) = tensors_in(name, [input])
         lengths, axes = (None if each is None else ints(name, each) for each in (s, dim))
         settings = {"inverse": inverse, "norm": norm, "half": half}
@@ -30,12 +32,12 @@ def _family(
 
     def over_one(
         input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None
-    ) -> Any:
+    ) -> Tensor:
         return over_all(input, n, dim, norm)
 
     def over_two(
         input: Tensor, s: Dims = None, dim: Dims = (-2, -1), norm: str | None = None
-    ) -> Any:
+    ) -> Tensor:
         return over_all(input, s, dim, norm)
 
     over_one.__doc__ = over_two.__doc__ = over_all.__doc__ = doc
@@ -55,31 +57,31 @@ hfft, hfft2, hfftn = _family("hfft", "The real spectrum of half a signal.", Fals
 ihfft, ihfft2, ihfftn = _family("ihfft", "Half the signal of a real spectrum.", True, "output")
 
 
-def _shifted(input: Tensor, dim: Dims, direction: int) -> Any:
+def _shifted(input: Tensor, dim: Dims, direction: int) -> Tensor:
     axes = tuple(range(input.ndim)) if dim is None else ints("fftshift", dim)
     return input.roll([direction * (input.shape[axis] // 2) for axis in axes], axes)
 
 
 @public()
-def fftshift(input: Tensor, dim: Dims = None) -> Any:
+def fftshift(input: Tensor, dim: Dims = None) -> Tensor:
     """Move the frequency zero to the middle."""
     return _shifted(input, dim, 1)
 
 
 @public()
-def ifftshift(input: Tensor, dim: Dims = None) -> Any:
+def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
     """The inverse of `fftshift`."""
     return _shifted(input, dim, -1)
 
 
-def _frequencies(bins: Tensor, span: float, dtype: Any, requires_grad: bool) -> Any:
+def _frequencies(bins: Tensor, span: float, dtype: Any, requires_grad: bool) -> Tensor:
     return (bins.to(dtype or DEFAULT.dtype) / span).requires_grad_(requires_grad)
 
 
 @public()
 def fftfreq(
     n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
-) -> Any:
+) -> Tensor:
     """The frequencies of `fft`, for `n` samples that are `d` apart."""
     bins = ifftshift(arange(-(n // 2), (n + 1) // 2, **options))
     return _frequencies(bins, n * d, dtype, requires_grad)
@@ -88,7 +90,7 @@ def fftfreq(
 @public()
 def rfftfreq(
     n: int, d: float = 1.0, *, dtype: Any = None, requires_grad: bool = False, **options: Any
-) -> Any:
+) -> Tensor:
     """The frequencies of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies(arange(n // 2 + 1, **options), n * d, dtype, requires_grad)
 

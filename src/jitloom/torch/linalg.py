@@ -34,13 +34,13 @@ from jitloom.torch._tensor import Tensor
 
 
 @public(autocast=CPU_FP32)
-def inv(A: Tensor) -> Any:
+def inv(A: Tensor) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`."""
     return column_major(on_host(linear_algebra.INVERSE, A)[0])
 
 
 @public()
-def det(A: Tensor) -> Any:
+def det(A: Tensor) -> Tensor:
     """The determinant."""
     return on_host(linear_algebra.DETERMINANT, A)[0]
 
@@ -51,7 +51,7 @@ def slogdet(A: Tensor) -> Any:
     return return_types.linalg_slogdet(on_host(linear_algebra.LOG_DETERMINANT, A))
 
 
-def _solved(A: Tensor, B: Tensor, left: bool) -> Any:
+def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
     if A.dtype is not B.dtype:
         raise DTypeError(f"solve needs one dtype, but got {A.dtype} and {B.dtype}.")
     if min(A.ndim, B.ndim) < 2:
@@ -66,7 +66,7 @@ def _are_vectors(A: Tensor, B: Tensor) -> bool:
 
 
 @public(autocast=CPU_FP32)
-def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """The `X` with `A @ X == B`, or unless `left`, with `X @ A == B`."""
     if left and _are_vectors(A, B):
         return _solved(A, B.unsqueeze(-1), left).squeeze(-1)
@@ -76,13 +76,13 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
 @public()
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Any:
+) -> Tensor:
     """`solve` with one triangle of `A`, whose diagonal counts as ones if it is `unitriangular`."""
     used = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
     return _solved(used + _identity(A) if unitriangular else used, B, left)
 
 
-def _identity(A: Tensor) -> Any:
+def _identity(A: Tensor) -> Tensor:
     return A.new_ones(A.shape[:-1]).diag_embed()
 
 
@@ -92,14 +92,14 @@ def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, float]:
     return {"absolute": absolute, "relative": noise if rtol is None else float(rtol)}
 
 
-def _from_lower(A: Tensor) -> Any:
+def _from_lower(A: Tensor) -> Tensor:
     return A.tril(-1) + A.tril(-1).mH + diagonal(A).real.diag_embed()
 
 
 @public()
 def pinv(
     A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
-) -> Any:
+) -> Tensor:
     """The pseudo-inverse. Singular values up to `atol`, or `rtol` of the greatest, count as 0."""
     if rcond is not None and (atol, rtol) != (None, None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
@@ -110,7 +110,7 @@ def pinv(
 @public(autocast=CPU_FP32)
 def matrix_rank(
     A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
-) -> Any:
+) -> Tensor:
     """How many singular values `pinv` would keep. `tol` is the older name of `atol`."""
     if tol is not None and (atol is not None or rtol is not None):
         raise TypeError("matrix_rank takes tol, or atol and rtol, but not both.")
@@ -138,7 +138,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 
 
 @public(autocast=CPU_FP32)
-def cholesky(A: Tensor, *, upper: bool = False) -> Any:
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
     lower = on_host(decompositions.CHOLESKY, A.mH if upper else A)[0]
     return column_major(lower.mH.contiguous() if upper else lower)
@@ -183,7 +183,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 
 
 @public(autocast=CPU_FP32)
-def svdvals(A: Tensor, *, driver: str | None = None) -> Any:
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """The singular values, descending."""
     _check_no_driver(driver)
     return on_host(decompositions.SINGULAR_VALUES, A)[0]
@@ -198,7 +198,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Any:
 
 
 @public(autocast=CPU_FP32)
-def eigvalsh(A: Tensor, UPLO: str = "L") -> Any:
+def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`."""
     return eigh(A, UPLO)[0]
 
@@ -211,13 +211,13 @@ def eig(A: Tensor) -> Any:
 
 
 @public(autocast=CPU_FP32)
-def eigvals(A: Tensor) -> Any:
+def eigvals(A: Tensor) -> Tensor:
     """The eigenvalues of `eig`."""
     return eig(A)[0]
 
 
 @public(autocast=Policy("float32", "off"))
-def cond(A: Tensor, p: Any = None) -> Any:
+def cond(A: Tensor, p: Any = None) -> Tensor:
     """The condition number in the matrix norm `p`, by default the spectral one."""
     if p in (None, 2, -2):
         values = svdvals(A)
@@ -246,7 +246,7 @@ def matrix_exp(A: Tensor) -> Tensor:
 
 
 @public(autocast=Policy(cuda="lower"))
-def multi_dot(tensors: Sequence[Tensor]) -> Any:
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     """The product of a chain of matrices, the cheapest pair first. Its ends may be vectors."""
     first, *middle, last = chain = tensors_in("multi_dot", tensors)
     if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
@@ -260,36 +260,36 @@ def multi_dot(tensors: Sequence[Tensor]) -> Any:
 
 
 @public(autocast=FUSED)
-def matmul(input: Tensor, other: Tensor) -> Any:
+def matmul(input: Tensor, other: Tensor) -> Tensor:
     """`torch.matmul`."""
     return input @ other
 
 
 @public(autocast=LOWER)
-def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """The dot products along `dim`, with `x` conjugated."""
     return _dot_products(x, y, dim)
 
 
 @rounded_once
-def _dot_products(x: Tensor, y: Tensor, dim: int) -> Any:
+def _dot_products(x: Tensor, y: Tensor, dim: int) -> Tensor:
     return (x.conj() * y).sum(dim)
 
 
 @public(autocast=CUDA_PROMOTE)
-def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Any:
+def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     """The cross products of the 3-vectors along `dim`."""
     return input.cross(other, dim)
 
 
 @public()
-def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """`torch.diagonal`, by default of the last two axes."""
     return A.diagonal(offset, dim1, dim2)
 
 
 @public(autocast=Policy(cuda="off"))
-def vander(x: Tensor, N: int | None = None) -> Any:
+def vander(x: Tensor, N: int | None = None) -> Tensor:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
     bases = torch.atleast_1d(x)
     return (bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)).contiguous()

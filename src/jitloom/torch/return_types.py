@@ -6,28 +6,7 @@ import operator
 from functools import cache
 from typing import Any
 
-__all__ = [
-    "aminmax",
-    "cummax",
-    "cummin",
-    "kthvalue",
-    "linalg_cholesky_ex",
-    "linalg_eig",
-    "linalg_eigh",
-    "linalg_lstsq",
-    "linalg_qr",
-    "linalg_slogdet",
-    "linalg_svd",
-    "max",
-    "median",
-    "min",
-    "mode",
-    "named",
-    "nanmedian",
-    "sort",
-    "svd",
-    "topk",
-]
+from jitloom.torch._absent import public_names
 
 
 class _Result(tuple[Any, ...]):
@@ -62,3 +41,5 @@ linalg_lstsq = named("linalg_lstsq", "solution residuals rank singular_values")
 linalg_qr = named("linalg_qr", "Q R")
 linalg_slogdet = named("linalg_slogdet", "sign logabsdet")
 linalg_svd = named("linalg_svd", "U S Vh")
+
+__all__ = public_names(globals())

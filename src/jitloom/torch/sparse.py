@@ -66,7 +66,7 @@ class _Coordinates:
         sums = self._entries.new_zeros(places.shape[1]).index_add(0, groups, self._entries)
         return _Coordinates(places, sums, self.shape)
 
-    def to_dense(self) -> Any:
+    def to_dense(self) -> Tensor:
         return record(sparse.to_dense, self._places, self._entries, shape=tuple(self.shape))
 
     def mm(self, mat2: Tensor) -> Any:

@@ -49,13 +49,13 @@ def _tails(a: Tensor, x: Tensor) -> Any:
 
 
 @public()
-def gammainc(input: Tensor, other: Tensor) -> Any:
+def gammainc(input: Tensor, other: Tensor) -> Tensor:
     """The regularised lower incomplete gamma function. It is computed at once, on the host."""
     return _tails(input, other)[0]
 
 
 @public()
-def gammaincc(input: Tensor, other: Tensor) -> Any:
+def gammaincc(input: Tensor, other: Tensor) -> Tensor:
     """`1 - gammainc`, without losing digits in the tail."""
     return _tails(input, other)[1]
 
