@@ -8,7 +8,7 @@ from weakref import ref
 from jitloom._engine.backends.base import Device
 from jitloom._engine.errors import DeviceError
 
-_NOBODY: frozenset[Any] = frozenset()
+_EMPTY: frozenset[Any] = frozenset()
 
 
 class NoDataError(DeviceError, NotImplementedError, TypeError):
@@ -38,7 +38,7 @@ class _Meta(Device):
 
     def _remove_user(self, user: ref[Any]) -> None:
         self._users.discard(user)
-        self.is_in_use = self._users != _NOBODY  # with no call, at which a thread could cut in
+        self.is_in_use = self._users != _EMPTY  # with no call, at which threads could switch
 
 
 META = _Meta()

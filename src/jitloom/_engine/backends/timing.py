@@ -13,18 +13,18 @@ from jitloom._engine.compiler.terms import Accumulator, Apply, Term
 from jitloom._engine.ir.expr import Index, product, total
 from jitloom._engine.ir.sizes import compile_sizes
 
-_DESCRIBED: WeakKeyDictionary[
+_METADATA: WeakKeyDictionary[
     CompiledPlan, tuple[list[tuple[str, str]], Callable[[Sequence[int]], list[int]]]
 ] = WeakKeyDictionary()
 """Each kernel's name and source, and a function that gives three counts for each."""
 
 
 def report_timings(plan: CompiledPlan, sizes: Sequence[int], nanoseconds: Sequence[int]) -> None:
-    if plan not in _DESCRIBED:
+    if plan not in _METADATA:
         kernels = plan.program.kernels
         counts = compile_sizes([count for kernel in kernels for count in _counts(kernel)])
-        _DESCRIBED[plan] = list(zip(map(_name, kernels), plan.texts(), strict=True)), counts
-    labels, counts = _DESCRIBED[plan]
+        _METADATA[plan] = list(zip(map(_name, kernels), plan.texts(), strict=True)), counts
+    labels, counts = _METADATA[plan]
     figures = counts(sizes)
     timings = [
         KernelTiming(name, source, elapsed, *figures[3 * n : 3 * n + 3])
@@ -53,11 +53,11 @@ def _operations(kernel: Kernel) -> Index:
     if kernel.extern and isinstance(kernel.extern.primitive, LibraryCall):
         count += kernel.extern.primitive.operations
     if kernel.nest:
-        count += total(_repeats(term, kernel.nest) for term in kernel.nest.terms)
+        count += total(_evaluations(term, kernel.nest) for term in kernel.nest.terms)
     return count
 
 
-def _repeats(term: Term, nest: Nest) -> Index:
+def _evaluations(term: Term, nest: Nest) -> Index:
     """How often arithmetic is done: once for each point of the loops that it depends on."""
     if isinstance(term, Accumulator):
         return nest.points

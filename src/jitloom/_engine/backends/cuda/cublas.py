@@ -66,23 +66,22 @@ cublas = cache(Cublas)
 
 
 class Matrix(NamedTuple):
-    """An operand with one free axis and the depth, one of which has stride 1."""
+    """A GEMM operand. Either K or its other axis has stride 1."""
 
     start: Index
     batch_stride: Index
-    pitch: Index
-    """The stride of the other."""
-    depth_is_contiguous: bool
+    leading_dimension: Index
+    is_k_major: bool
 
 
 @dataclass(frozen=True)
 class Gemm(CudaLibraryCall):
-    """result[batch, row, column], row-major."""
+    """result[batch, m, n], row-major."""
 
     batch: Index
-    rows: Index
-    columns: Index
-    depth: Index
+    m: Index
+    n: Index
+    k: Index
     left: Matrix
     right: Matrix
     operand_type: DType
@@ -91,53 +90,33 @@ class Gemm(CudaLibraryCall):
 
     @property
     def operations(self) -> Index:
-        return self.batch * self.rows * self.columns * self.depth * 2
+        return self.batch * self.m * self.n * self.k * 2
 
     @property
     def sizes(self) -> list[Index]:
-        strides = [n for each in (self.left, self.right) for n in (each.pitch, each.batch_stride)]
-        return [self.batch, self.rows, self.columns, self.depth, *strides]
+        strides = [
+            n for x in (self.left, self.right) for n in (x.leading_dimension, x.batch_stride)
+        ]
+        return [self.batch, self.m, self.n, self.k, *strides]
 
     def addresses(self, operands: Sequence[Buffer], result: Buffer) -> list[Argument]:
         left, right = operands
         return [Shifted(left, self.left.start), Shifted(right, self.right.start), result]
 
     def prepare(self, sizes: Sequence[int]) -> Prepared:
-        batch, rows, columns, depth, left_pitch, left_stride, right_pitch, right_stride = sizes
-        library = cublas()
-        multiply, handle = library.cublasGemmStridedBatchedEx, library.handle
-        given, wanted = _DATA_TYPES[self.operand_type], _DATA_TYPES[self.result_type]
+        batch, m, n, k, *strides = sizes
+        library, operand_type = cublas(), _DATA_TYPES[self.operand_type]
         compute = _COMPUTE_32F_FAST_TF32 if self.tf32 else _COMPUTE_32F
         compute = _COMPUTE_64F if self.operand_type is FLOAT64 else compute
         one, zero = one_and_zero(self.operand_type)
         # cuBLAS is column-major, so it computes the transposed result: right comes first.
-        transposes = int(self.right.depth_is_contiguous), int(not self.left.depth_is_contiguous)
+        problem = library.handle, int(self.right.is_k_major), int(not self.left.is_k_major), n, m, k
+        a, b = (operand_type, *strides[2:]), (operand_type, *strides[:2])
+        c = _DATA_TYPES[self.result_type], n, m * n
+        gemm, options = library.cublasGemmStridedBatchedEx, (batch, compute, _DEFAULT_ALGORITHM)
 
         def call(left: int, right: int, result: int, _workspace: int) -> None:
-            multiply(
-                handle,
-                *transposes,
-                columns,
-                rows,
-                depth,
-                one,
-                right,
-                given,
-                right_pitch,
-                right_stride,
-                left,
-                given,
-                left_pitch,
-                left_stride,
-                zero,
-                result,
-                wanted,
-                columns,
-                rows * columns,
-                batch,
-                compute,
-                _DEFAULT_ALGORITHM,
-            )
+            gemm(*problem, one, right, *a, left, *b, zero, result, *c, *options)
 
         return Prepared(call, 0)
 
@@ -145,14 +124,14 @@ class Gemm(CudaLibraryCall):
 Axes = Sequence[Axis]
 
 TILE = 128
-LEAST_TILES = 256
-LEAST_PART_DEPTH = 1024
-LEAST_PARTS = 32
-"""A very long sum into a few tiles is cut into parts, which fill the GPU as a batch."""
+MIN_TILES = 256
+MIN_SPLIT_K = 1024
+MIN_SPLITS = 32
+"""Split-K: a long K with few output tiles is cut into slices, which fill the GPU as a batch."""
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
-    """A product in which one factor is read only once is left to a nest, which can fuse."""
+    """A matrix-vector product is left to a loop nest, which can fuse."""
     taps = tuple(window.tap for window in contraction.windows)
     groups = contraction.m, contraction.n, contraction.k + taps
     sizes = map(_size, (contraction.batch, *groups))
@@ -167,13 +146,13 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
             return result
     if contraction.windows:
         whole = replace(contraction, rounded_to=None)
-        return polyphase(whole, lambda phase: _as_product(phase, layouts))
+        return polyphase(whole, lambda phase: _as_gemm(phase, layouts))
     batch, rows, columns, depth = contraction.hints
     tiles = batch * -(-rows // TILE) * -(-columns // TILE)
-    most = min(LEAST_TILES // tiles, depth // LEAST_PART_DEPTH)
-    if left.is_windowed or most < LEAST_PARTS:
-        return _as_product(contraction, layouts)
-    return split_k(contraction, most, layouts, lambda part: _as_product(part, layouts))
+    splits = min(MIN_TILES // tiles, depth // MIN_SPLIT_K)
+    if left.is_windowed or splits < MIN_SPLITS:
+        return _as_gemm(contraction, layouts)
+    return split_k(contraction, splits, layouts, lambda part: _as_gemm(part, layouts))
 
 
 def _size(axes: Axes) -> Index:
@@ -186,16 +165,19 @@ def _strides(factor: Factor, layouts: Layouts) -> tuple[dict[Axis, Index], Index
     return form
 
 
-def _as_product(contraction: Contraction, layouts: Layouts) -> Node:
+def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     left, right = contraction.lhs, contraction.rhs
 
-    def as_laid_out(axes: Axes, factor: Factor) -> list[Axis]:
+    def in_memory_order(axes: Axes, factor: Factor) -> list[Axis]:
         strides = _strides(factor, layouts)[0]
         return sorted((a for a in axes if a.extent != 1), key=lambda a: -hint(strides.get(a, 0)))
 
     larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
-    batch, depth = (as_laid_out(axes, larger) for axes in (contraction.batch, contraction.k))
-    rows, columns = as_laid_out(contraction.m, left), as_laid_out(contraction.n, right)
+    batch, depth = (in_memory_order(axes, larger) for axes in (contraction.batch, contraction.k))
+    rows, columns = (
+        in_memory_order(contraction.m, left),
+        in_memory_order(contraction.n, right),
+    )
     left_node, left_matrix = _as_matrix(left, batch, rows, depth, layouts)
     right_node, right_matrix = _as_matrix(right, batch, columns, depth, layouts)
 
@@ -212,30 +194,32 @@ def _as_product(contraction: Contraction, layouts: Layouts) -> Node:
 def _as_matrix(
     factor: Factor, batch: Axes, free: Axes, depth: Axes, layouts: Layouts
 ) -> tuple[Node, Matrix]:
-    """The factor where it lies, if cuBLAS can read it there, and else a copy."""
+    """The operand in place, if cuBLAS can read its strides, and else a copy."""
     strides, start = _strides(factor, layouts)
-    by_batch, by_free, by_depth = (_one_stride(axes, strides) for axes in (batch, free, depth))
-    if not factor.mask and by_batch is not None and is_nonnegative(by_batch):
+    batch_stride, free_stride, k_stride = (
+        _merged_stride(axes, strides) for axes in (batch, free, depth)
+    )
+    if not factor.mask and batch_stride is not None and is_nonnegative(batch_stride):
         node = stored(factor.node, layouts.order(factor.node))
-        for unit, pitch, extent, is_depth in (
-            (by_depth, by_free, _size(depth), True),
-            (by_free, by_depth, _size(free), False),
+        for unit, leading, extent, is_k_major in (
+            (k_stride, free_stride, _size(depth), True),
+            (free_stride, k_stride, _size(free), False),
         ):
-            if unit == 1 and pitch and is_nonnegative(pitch - extent) and fits_int32(pitch):
-                return node, Matrix(start, by_batch, pitch, is_depth)
+            if unit == 1 and leading and is_nonnegative(leading - extent) and fits_int32(leading):
+                return node, Matrix(start, batch_stride, leading, is_k_major)
 
-    def finest(axes: Axes) -> float:
+    def least_stride(axes: Axes) -> float:
         return min((abs(hint(strides.get(axis, 0))) for axis in axes), default=float("inf"))
 
-    is_depth = finest(depth) <= finest(free)
-    slow, fast = (free, depth) if is_depth else (depth, free)
+    is_k_major = least_stride(depth) <= least_stride(free)
+    slow, fast = (free, depth) if is_k_major else (depth, free)
     view = factor.over([*batch, *slow, *fast]).node
-    matrix = Matrix(0, _size(slow) * _size(fast), _size(fast), is_depth)
+    matrix = Matrix(0, _size(slow) * _size(fast), _size(fast), is_k_major)
     return stored(view, range(view.ndim)), matrix
 
 
-def _one_stride(axes: Axes, strides: dict[Axis, Index]) -> Index | None:
-    """The stride of `axes` taken as one axis, if they run on in memory."""
+def _merged_stride(axes: Axes, strides: dict[Axis, Index]) -> Index | None:
+    """The stride of `axes` merged into one, if they are contiguous with each other."""
     steps = [strides.get(axis, 0) for axis in axes]
     pairs = zip(steps, steps[1:], axes[1:], strict=False)
     if any(outer != inner * axis.extent for outer, inner, axis in pairs):

@@ -63,15 +63,10 @@ for _kind in ("Tensor", "Filter", "Convolution"):
     _SIGNATURES[f"cudnnCreate{_kind}Descriptor"] = [_OUT]
     _SIGNATURES[f"cudnnDestroy{_kind}Descriptor"] = [c_void_p]
 # The three passes take their two operands, the convolution and the result in the same places.
-_PROBLEM = [c_void_p] * 5
+_PROBLEM, _CHOICES = [c_void_p] * 5, POINTER(AlgorithmChoice)
 for _kind in _DIRECT_ALGORITHMS:
     _SIGNATURES |= {
-        f"cudnnGetConvolution{_kind}Algorithm_v7": [
-            *_PROBLEM,
-            c_int,
-            _INTS,
-            POINTER(AlgorithmChoice),
-        ],
+        f"cudnnGetConvolution{_kind}Algorithm_v7": [*_PROBLEM, c_int, _INTS, _CHOICES],
         f"cudnnGetConvolution{_kind}WorkspaceSize": [*_PROBLEM, c_int, POINTER(c_size_t)],
         f"cudnnConvolution{_kind}": [*[c_void_p] * 7, c_int, c_void_p, c_size_t, *[c_void_p] * 3],
     }
@@ -149,29 +144,16 @@ class Convolution(CudaLibraryCall):
 def _prepare(convolution: Convolution, sizes: tuple[int, ...]) -> Prepared:
     library, kind = cudnn(), convolution.kind
     problem = _describe(convolution, sizes)
-    algorithm, workspace_bytes = _choose(kind, problem, convolution.deterministic)
-    first, second, settings, result = problem
+    algorithm, nbytes = _choose(kind, problem, convolution.deterministic)
+    first, second, descriptor, result = problem
     run, handle = getattr(library, f"cudnnConvolution{kind}"), library.handle
     one, zero = one_and_zero(convolution.dtype)
+    method = descriptor, algorithm
 
     def call(a: int, b: int, out: int, workspace: int) -> None:
-        run(
-            handle,
-            one,
-            first,
-            a,
-            second,
-            b,
-            settings,
-            algorithm,
-            workspace,
-            workspace_bytes,
-            zero,
-            result,
-            out,
-        )
+        run(handle, one, first, a, second, b, *method, workspace, nbytes, zero, result, out)
 
-    return Prepared(call, workspace_bytes)
+    return Prepared(call, nbytes)
 
 
 def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descriptor]:
@@ -190,11 +172,11 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
         return descriptor
 
     x, y = tensor(x_shape), tensor(y_shape)
-    w, settings = _Descriptor("Filter"), _Descriptor("Convolution")
+    w, descriptor = _Descriptor("Filter"), _Descriptor("Convolution")
     layout = _NHWC if convolution.tensor_cores else _NCHW
     library.cudnnSetFilterNdDescriptor(w, data_type, layout, rank, _ints(w_shape))
     library.cudnnSetConvolutionNdDescriptor(
-        settings,
+        descriptor,
         rank - 2,
         _ints(padding),
         _ints(convolution.stride),
@@ -202,13 +184,13 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
         _CROSS_CORRELATION,
         _DATA_TYPES[convolution.dtype.working],
     )
-    library.cudnnSetConvolutionGroupCount(settings, x_shape[1] // w_shape[1])
+    library.cudnnSetConvolutionGroupCount(descriptor, x_shape[1] // w_shape[1])
     math_type = _TENSOR_OP_MATH if convolution.tensor_cores else _FMA_MATH
-    library.cudnnSetConvolutionMathType(settings, math_type)
+    library.cudnnSetConvolutionMathType(descriptor, math_type)
     return {
-        "Forward": [x, w, settings, y],
-        "BackwardData": [w, y, settings, x],
-        "BackwardFilter": [x, y, settings, w],
+        "Forward": [x, w, descriptor, y],
+        "BackwardData": [w, y, descriptor, x],
+        "BackwardFilter": [x, y, descriptor, w],
     }[convolution.kind]
 
 
@@ -241,15 +223,15 @@ Dimensions = list[Sequence[Axis]]
 """For each axis of one of cuDNN's tensors, the contraction's axes that make it up."""
 
 
-class _Frame(NamedTuple):
-    """An axis of the image as cuDNN will see it, its start in the real one, and its padding."""
+class _SpatialAxis(NamedTuple):
+    """A spatial axis as cuDNN sees it, its start in the real image, and its padding."""
 
     axis: Axis
     start: Index
     padding: Index
 
 
-class _Slide(NamedTuple):
+class _Window(NamedTuple):
     """The image is read, or written, at `position * stride + tap * dilation + offset`."""
 
     position: Axis
@@ -260,19 +242,19 @@ class _Slide(NamedTuple):
     extent: Index
     """The image's."""
 
-    def framed(self, name: str) -> _Frame:
+    def spatial_axis(self, name: str) -> _SpatialAxis:
         """cuDNN pads both ends alike and derives the number of positions.
 
-        Where that does not give ours, it sees exactly the stretch that the windows cover.
+        Where that does not give ours, it sees exactly the range that the windows cover.
         """
         span = (self.tap.extent - 1) * self.dilation + 1
         room = self.extent - self.offset * 2 - span
         positions = floordiv(room, self.stride) + 1
         is_padding = as_size(self.offset) <= 0 <= as_size(room)
         if is_padding and as_size(positions) == as_size(self.position.extent):
-            return _Frame(Axis(name, self.extent), 0, -self.offset)
+            return _SpatialAxis(Axis(name, self.extent), 0, -self.offset)
         covered = specialize_zero_one((self.position.extent - 1) * self.stride + span)
-        return _Frame(Axis(name, covered), self.offset, 0)
+        return _SpatialAxis(Axis(name, covered), self.offset, 0)
 
 
 def as_convolution(contraction: Contraction) -> Node | None:
@@ -284,13 +266,13 @@ def as_convolution(contraction: Contraction) -> Node | None:
     if left.node.dtype not in (contraction.rounded_to, contraction.biased_to):
         left, right = left.cast(contraction.dtype), right.cast(contraction.dtype)
     if contraction.windows:
-        return _scattering(contraction, left, right)
-    return _gathering(contraction, left, right)
+        return _data_gradient(contraction, left, right)
+    return _forward_or_weight_gradient(contraction, left, right)
 
 
-def _slides(contraction: Contraction, image: Factor) -> dict[int, _Slide] | None:
-    """By axis of the image, each window that it is read through, with a row as its position."""
-    found: dict[int, _Slide] = {}
+def _windows_of(contraction: Contraction, image: Factor) -> dict[int, _Window] | None:
+    """By axis of the image, the sliding window that reads it, with an M axis as its position."""
+    found: dict[int, _Window] = {}
     for number, (index, extent) in enumerate(zip(image.index, image.node.extents, strict=True)):
         strides, offset = affine(index) or ({}, 0)
         position = next((axis for axis in strides if axis in contraction.m), UNIT)
@@ -306,54 +288,60 @@ def _slides(contraction: Contraction, image: Factor) -> dict[int, _Slide] | None
             isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0
         ):
             return None
-        found[number] = _Slide(position, tap, stride, dilation, offset, extent)
+        found[number] = _Window(position, tap, stride, dilation, offset, extent)
     return found if 1 <= len(found) <= 3 else None
 
 
-def _gathering(contraction: Contraction, image: Factor, other: Factor) -> Node | None:
+def _forward_or_weight_gradient(
+    contraction: Contraction, image: Factor, other: Factor
+) -> Node | None:
     """The forward pass sums over the taps, and the weight gradient over the positions."""
-    found = _slides(contraction, image)
+    found = _windows_of(contraction, image)
     if found is None:
         return None
-    slides = list(found.values())
-    positions, taps = [s.position for s in slides], [s.tap for s in slides]
+    windows = list(found.values())
+    positions, taps = [s.position for s in windows], [s.tap for s in windows]
     samples = [axis for axis in contraction.m if axis not in positions]
     channels = [axis for axis in contraction.k if axis not in taps]
     is_forward = extent_hint(positions) >= extent_hint(taps)
     if not is_forward:
         samples, channels = channels, samples
-        slides = [
-            _Slide(s.tap, s.position, s.dilation, s.stride, s.offset, s.extent) for s in slides
+        windows = [
+            _Window(s.tap, s.position, s.dilation, s.stride, s.offset, s.extent) for s in windows
         ]
 
     index = list(image.index)
-    frames = [slide.framed(f"x{n}") for n, slide in enumerate(slides)]
-    for number, frame in zip(found, frames, strict=True):
-        index[number] = coordinates([frame.axis])[0] + frame.start
-    edges = bounds_mask([index[number] for number in found], [slide.extent for slide in slides])
+    spatial = [window.spatial_axis(f"x{n}") for n, window in enumerate(windows)]
+    for number, each in zip(found, spatial, strict=True):
+        index[number] = coordinates([each.axis])[0] + each.start
+    edges = bounds_mask([index[number] for number in found], [window.extent for window in windows])
     image = Factor(image.node, tuple(index), edges)
-    x, w, y = _dimensions(contraction.batch, samples, channels, contraction.n, slides, frames)
+    x, w, y = _dimensions(contraction.batch, samples, channels, contraction.n, windows, spatial)
     kind: Pass = "Forward" if is_forward else "BackwardFilter"
     operands = (image, x), (other, w if is_forward else y)
-    result = _call(kind, operands, (x, w, y), slides, frames)
+    result = _convolution_node(kind, operands, (x, w, y), windows, spatial)
     return None if result is None else _unpacked(result, y if is_forward else w, contraction, {})
 
 
-def _scattering(contraction: Contraction, grad: Factor, weight: Factor) -> Node | None:
+def _data_gradient(contraction: Contraction, grad: Factor, weight: Factor) -> Node | None:
     if len(contraction.windows) > 3:
         return None
-    slides = [
-        _Slide(w.position, w.tap, w.stride, w.dilation, w.offset, w.axis.extent)
+    windows = [
+        _Window(w.position, w.tap, w.stride, w.dilation, w.offset, w.axis.extent)
         for w in contraction.windows
     ]
-    frames = [slide.framed(f"x{n}") for n, slide in enumerate(slides)]
+    spatial = [window.spatial_axis(f"x{n}") for n, window in enumerate(windows)]
     shifted: dict[Axis, Index] = {
         axis: window.axis - start
-        for window, (axis, start, _) in zip(contraction.windows, frames, strict=True)
+        for window, (axis, start, _) in zip(contraction.windows, spatial, strict=True)
     }
     samples = [a for a in contraction.m if all(a != w.axis for w in contraction.windows)]
-    x, w, y = _dimensions(contraction.batch, samples, contraction.n, contraction.k, slides, frames)
-    result = _call("BackwardData", ((weight, w), (grad, y)), (x, w, y), slides, frames)
+    x, w, y = _dimensions(
+        contraction.batch, samples, contraction.n, contraction.k, windows, spatial
+    )
+    result = _convolution_node(
+        "BackwardData", ((weight, w), (grad, y)), (x, w, y), windows, spatial
+    )
     return None if result is None else _unpacked(result, x, contraction, shifted)
 
 
@@ -362,15 +350,15 @@ def _dimensions(
     samples: Sequence[Axis],
     channels: Sequence[Axis],
     filters: Sequence[Axis],
-    slides: Sequence[_Slide],
-    frames: Sequence[_Frame],
+    windows: Sequence[_Window],
+    spatial: Sequence[_SpatialAxis],
 ) -> tuple[Dimensions, Dimensions, Dimensions]:
     """cuDNN wants at least two spatial axes."""
-    filler: Dimensions = [[]] * (len(slides) == 1)
+    filler: Dimensions = [[]] * (len(windows) == 1)
     return (
-        [samples, [*groups, *channels], *filler, *([frame.axis] for frame in frames)],
-        [[*groups, *filters], channels, *filler, *([slide.tap] for slide in slides)],
-        [samples, [*groups, *filters], *filler, *([slide.position] for slide in slides)],
+        [samples, [*groups, *channels], *filler, *([each.axis] for each in spatial)],
+        [[*groups, *filters], channels, *filler, *([window.tap] for window in windows)],
+        [samples, [*groups, *filters], *filler, *([window.position] for window in windows)],
     )
 
 
@@ -378,27 +366,27 @@ def _extents(dimensions: Dimensions) -> tuple[Index, ...]:
     return tuple(product(axis.extent for axis in axes) for axes in dimensions)
 
 
-def _call(
+def _convolution_node(
     kind: Pass,
     operands: Sequence[tuple[Factor, Dimensions]],
     tensors: tuple[Dimensions, Dimensions, Dimensions],
-    slides: Sequence[_Slide],
-    frames: Sequence[_Frame],
+    windows: Sequence[_Window],
+    spatial: Sequence[_SpatialAxis],
 ) -> Node | None:
     """The result, with its axes in cuDNN's logical order."""
     x, w, y = map(_extents, tensors)
     if not fits_int32(*map(product, (x, w, y))):
         return None
-    dtype, filler = operands[0][0].node.dtype, len(slides) == 1
+    dtype, filler = operands[0][0].node.dtype, len(windows) == 1
     tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.cudnn_allow_tf32)
     routine = Convolution(
         kind,
         x,
         w,
         y,
-        padding=(0,) * filler + tuple(frame.padding for frame in frames),
-        stride=(1,) * filler + tuple(slide.stride for slide in slides),
-        dilation=(1,) * filler + tuple(slide.dilation for slide in slides),
+        padding=(0,) * filler + tuple(each.padding for each in spatial),
+        stride=(1,) * filler + tuple(window.stride for window in windows),
+        dilation=(1,) * filler + tuple(window.dilation for window in windows),
         dtype=dtype,
         tensor_cores=tensor_cores,
         deterministic=SETTINGS.deterministic or SETTINGS.cudnn_deterministic,

@@ -73,7 +73,7 @@ _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 NOT_READY = 600
-LEAST_DRIVER = 13000
+MIN_DRIVER_VERSION = 13000
 
 
 class Driver:
@@ -90,7 +90,7 @@ class Driver:
         if status == _NO_DEVICE:
             raise DeviceError("No NVIDIA GPU was found.", hint="Check CUDA_VISIBLE_DEVICES.")
         self.check("cuInit", status)
-        if (version := self.cuDriverGetVersion()) < LEAST_DRIVER:
+        if (version := self.cuDriverGetVersion()) < MIN_DRIVER_VERSION:
             raise DeviceError(
                 f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}.",
                 hint="Update it to one that supports CUDA 13.",

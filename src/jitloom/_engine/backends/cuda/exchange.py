@@ -67,7 +67,7 @@ class DeviceArray(NamedTuple):
         }
 
     def capsule(self) -> Any:
-        """NumPy wraps the address, which it never reads; then device and dtype are put right."""
+        """NumPy wraps the address, which it never reads; then device and dtype are patched."""
         interface = self.interface(f"<u{self.dtype.itemsize}")
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, of=self)).__dlpack__()
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))

@@ -1,4 +1,4 @@
-"""A CUDA plan: its steps queued on the stream, or replayed as a graph once the addresses repeat."""
+"""A CUDA plan: its steps are launched on the stream, or as a CUDA graph once addresses repeat."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.sizes import compile_sizes
 
-LEAST_STEPS_FOR_A_GRAPH = 3
+MIN_GRAPH_STEPS = 3
 MAX_GRAPHS = 16
 FAULT_BYTES = 24
 
-Queue = Callable[[], None]
+Launch = Callable[[], None]
 
 
 def overwrites_input(kernel: Kernel, program: LoopProgram) -> bool:
@@ -88,20 +88,20 @@ class CudaPlan(CompiledPlan):
         return self.runner.builder.build(kernels), [s for s, _ in located], compile_sizes(words)
 
     @cached_property
-    def numbers(self) -> _Numbers:
-        return _Numbers(self)
+    def scalars(self) -> _Scalars:
+        return _Scalars(self)
 
     def bind(self, sizes: Sequence[int]) -> Run:
         driver()
         try:
-            return _Bound(self, sizes).run
+            return _BoundPlan(self, sizes).run
         except OutOfMemoryError:  # loading kernels and starting a library allocate too
             self.runner.pool.release()
-            return _Bound(self, sizes).run
+            return _BoundPlan(self, sizes).run
 
 
-class _Numbers:
-    """A plan's weak inputs, in a copy of its frame on the GPU, so that a graph need not change."""
+class _Scalars:
+    """A plan's scalar inputs, kept in GPU memory so that a CUDA graph serves all their values."""
 
     def __init__(self, plan: CudaPlan) -> None:
         self.positions = [n for n, type in enumerate(plan.input_types) if type.weak]
@@ -113,20 +113,20 @@ class _Numbers:
         self._format = struct.Struct("8x" + "".join(codes))
         self.memory = plan.runner.pool.allocate(self._format.size)
         self._transfers = plan.runner.transfers
-        self._sent = b""
+        self._uploaded = b""
 
-    def send(self, inputs: list[Any]) -> None:
+    def upload(self, inputs: list[Any]) -> None:
         content = self._format.pack(*[inputs[n] for n in self.positions])
-        if self.positions and content != self._sent:
-            self._sent = b""
+        if self.positions and content != self._uploaded:
+            self._uploaded = b""
             self._transfers.upload(self.memory, np.frombuffer(content, np.int64), INT64)
-            self._sent = content
+            self._uploaded = content
 
 
-class _Bound:
+class _BoundPlan:
     """A plan at exact sizes.
 
-    The steps run in two stretches, divided after the last index check. The host waits for the
+    The steps run in two phases, divided after the last index check. The host waits for the
     first alone, so a bad index raises from its own flush while the GPU is kept busy.
     """
 
@@ -140,22 +140,22 @@ class _Bound:
         self.arguments = np.zeros(len(sources) + 1, np.int64)
         self.pointers = self.arguments.ctypes.data + 8 * np.arange(len(sources), dtype=np.int64)
         self.workspace_bytes = 0
-        self.queues = list(self._queues(functions, words))
+        self.launches = list(self._launches(functions, words))
         self.arena_bytes = plan.temporary_bytes(sizes)
-        self.wanted = plan.output_blocks(sizes)
+        self.outputs = plan.output_blocks(sizes)
         checking = [n for n, k in enumerate(plan.program.kernels) if k.nest and k.nest.checks]
-        self.checked = checking[-1] + 1 if checking else 0
-        self.seen: BoundedCache[tuple[int, ...], bool] = BoundedCache(4 * MAX_GRAPHS)
-        self.graphs: dict[tuple[int, ...], list[list[Queue]]] = {}
+        self.checked_steps = checking[-1] + 1 if checking else 0
+        self.seen_frames: BoundedCache[tuple[int, ...], bool] = BoundedCache(4 * MAX_GRAPHS)
+        self.graphs: dict[tuple[int, ...], list[list[Launch]]] = {}
 
-    def _queues(self, functions: dict[Any, Any], words: Iterator[int]) -> Iterator[Queue]:
+    def _launches(self, functions: dict[Any, Any], words: Iterator[int]) -> Iterator[Launch]:
         gpu, first = driver(), 0
         for step in self.plan.steps:
             last = first + len(step.arguments)
             if isinstance(step, KernelStep):
                 grid, parameters = (next(words), 1, 1), self.pointers.ctypes.data + 8 * first
-                launch = (*grid, step.threads, 1, 1, 0, gpu.stream, parameters, 0)
-                yield partial(gpu.cuLaunchKernel, functions[step.source], *launch)
+                configuration = (*grid, step.threads, 1, 1, 0, gpu.stream, parameters, 0)
+                yield partial(gpu.cuLaunchKernel, functions[step.source], *configuration)
             else:
                 call, nbytes = step.routine.prepare(list(islice(words, len(step.routine.sizes))))
                 self.workspace_bytes = max(self.workspace_bytes, nbytes)
@@ -165,77 +165,77 @@ class _Bound:
     def run(self, inputs: list[Any], commit: Commit) -> None:
         gpu, plan = driver(), self.plan
         runner = plan.runner
-        results = [inputs[n] if n >= 0 else runner.pool.take(size) for n, size in self.wanted]
+        results = [inputs[n] if n >= 0 else runner.pool.take(size) for n, size in self.outputs]
         frame = (
             runner.arena.address(self.arena_bytes + self.workspace_bytes),
             *[x.address if type(x) is Memory else 0 for x in inputs + results],
             # Counted from the end, these are the sources FAULT, IN_FRAME and LITERAL.
-            *(runner.fault_record.address, plan.numbers.memory.address, 0),
+            *(runner.fault_record.address, plan.scalars.memory.address, 0),
         )
-        plan.numbers.send(inputs)
-        marks: list[Event] = []
-        first, second = self._stretches(gpu, frame, marks)
-        if self.checked:
+        plan.scalars.upload(inputs)
+        events: list[Event] = []
+        first, second = self._phases(gpu, frame, events)
+        if self.checked_steps:
             gpu.cuMemsetD8Async(runner.fault_record.address, 0, FAULT_BYTES, gpu.stream)
-            for queue in first:
-                queue()
+            for launch in first:
+                launch()
             report = runner.transfers.download(runner.fault_record.address, INT64, 3)
         with interrupts_deferred() if plan.overwrites else nullcontext():
-            for queue in second:
-                queue()
-            fault = report.result().tolist() if self.checked else [0]
+            for launch in second:
+                launch()
+            fault = report.result().tolist() if self.checked_steps else [0]
             if not fault[0]:
                 commit(results)
-        COUNTERS.launches += len(self.queues)
+        COUNTERS.launches += len(self.launches)
         if fault[0]:
             raise plan.fault(*fault)
-        if marks:
-            marks[-1].wait()
+        if events:
+            events[-1].wait()
             times = [
                 end.nanoseconds_since(start)
-                for start, end in zip(marks[::2], marks[1::2], strict=True)
+                for start, end in zip(events[::2], events[1::2], strict=True)
             ]
             report_timings(plan, self.sizes, times)
 
-    def _stretches(
-        self, gpu: Driver, frame: tuple[int, ...], marks: list[Event]
-    ) -> list[list[Queue]]:
+    def _phases(
+        self, gpu: Driver, frame: tuple[int, ...], events: list[Event]
+    ) -> list[list[Launch]]:
         if SETTINGS.observer is None and (graphs := self.graphs.get(frame)):
             return graphs
         self.arguments[:-1] = np.array(frame, np.int64)[self.sources] + self.offsets
         self.arguments[-1] = frame[0] + self.arena_bytes
-        queues = self.queues
+        launches = self.launches
         if SETTINGS.observer is not None:
-            queues = [partial(_timed, gpu, queue, marks) for queue in queues]
-        stretches = [queues[a:b] for a, b in pairwise((0, self.checked, len(queues)))]
-        is_worthwhile = len(queues) >= LEAST_STEPS_FOR_A_GRAPH and len(self.graphs) < MAX_GRAPHS
-        if queues is self.queues and is_worthwhile and self.plan.can_be_captured:
-            if frame in self.seen:
+            launches = [partial(_timed, gpu, launch, events) for launch in launches]
+        phases = [launches[a:b] for a, b in pairwise((0, self.checked_steps, len(launches)))]
+        is_worthwhile = len(launches) >= MIN_GRAPH_STEPS and len(self.graphs) < MAX_GRAPHS
+        if launches is self.launches and is_worthwhile and self.plan.can_be_captured:
+            if frame in self.seen_frames:
                 with suppress(OutOfMemoryError):  # a graph only saves time
-                    stretches = self.graphs[frame] = [_captured(gpu, each) for each in stretches]
-            self.seen.put(frame, True)
-        return stretches
+                    phases = self.graphs[frame] = [_captured(gpu, each) for each in phases]
+            self.seen_frames.put(frame, True)
+        return phases
 
 
 def _call_library(call: Callable[..., None], arguments: Any, first: int, last: int) -> None:
     call(*arguments[first:last].tolist(), int(arguments[-1]))
 
 
-def _timed(gpu: Driver, queue: Queue, marks: list[Event]) -> None:
+def _timed(gpu: Driver, launch: Launch, events: list[Event]) -> None:
     start, end = Event(gpu, timed=True), Event(gpu, timed=True)
-    marks.append(start.record())
-    queue()
-    marks.append(end.record())
+    events.append(start.record())
+    launch()
+    events.append(end.record())
 
 
-def _captured(gpu: Driver, queues: list[Queue]) -> list[Queue]:
-    """One launch that does what `queues` would do with their present arguments."""
-    if not queues:
+def _captured(gpu: Driver, launches: list[Launch]) -> list[Launch]:
+    """Capture `launches`, with their present arguments, as one CUDA graph launch."""
+    if not launches:
         return []
     gpu.cuStreamBeginCapture(gpu.stream, gpu.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
-        for queue in queues:
-            queue()
+        for launch in launches:
+            launch()
     finally:
         graph = Resource(gpu, gpu.cuStreamEndCapture(gpu.stream), "cuGraphDestroy")
     ready = Resource(gpu, gpu.cuGraphInstantiate(graph.handle, 0), "cuGraphExecDestroy")

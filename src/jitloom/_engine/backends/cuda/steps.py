@@ -1,4 +1,4 @@
-"""The steps of a CUDA plan: a kernel of our own, or a call into a library."""
+"""The steps of a CUDA plan: a generated kernel, or a library call."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Prepared(NamedTuple):
 
 class CudaLibraryCall(LibraryCall, ABC):
     can_be_captured = True
-    """Whether a graph may replay the call."""
+    """Whether a CUDA graph may replay the call."""
 
     @property
     @abstractmethod
