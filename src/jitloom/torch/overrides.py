@@ -40,6 +40,23 @@ class BaseTorchFunctionMode(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+_IN_PLACE_UPDATES = "add_", "mul_", "lerp_", "addcmul_", "addcdiv_"
+
+
+def _is_intercepted(tensors: list[Any]) -> bool:
+    """Whether a mode or a subclass has code of its own that a fused update would bypass."""
+    kinds = {type(each) for each in tensors} - _dispatch.PLAIN
+    modes = _dispatch.STATE.modes if _dispatch.is_mode_enabled() else ()
+    if not kinds and not modes:
+        return False
+    handling = [] if _dispatch.STATE.disabled else [*filter(_dispatch.overrides, kinds)]
+    return any(
+        next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+        not in (Tensor, BaseTorchFunctionMode)
+        for kind in (*handling, *map(type, modes))
+    ) or any(getattr(k, op) is not getattr(Tensor, op) for k in kinds for op in _IN_PLACE_UPDATES)
+
+
 def has_torch_function_variadic(*args: Any) -> bool:
     """Whether a function of these arguments should call `handle_torch_function`."""
     return _dispatch.is_overridden(args)

@@ -11,7 +11,14 @@ from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops.optimizers import count_step
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step
+from jitloom.torch.optim.optimizer import (
+    Optimizer,
+    ParamsT,
+    Step,
+    cannot_intercept,
+    settings_in,
+)
+from jitloom.torch.overrides import _is_intercepted
 
 Group: TypeAlias = dict[str, Any]
 Switch: TypeAlias = bool | None
@@ -54,8 +61,8 @@ class Fused(Optimizer):
 
     _counts_steps = True
 
-    def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        who = type(self).__name__
+    def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
+        who, defaults = type(self).__name__, settings_in(arguments)
         if defaults.get("differentiable"):
             raise lacks(f"differentiable=True in {who}")
         for name in _NEVER_NEGATIVE:
@@ -72,6 +79,10 @@ class Fused(Optimizer):
 
     def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
         return torch.zeros_like(parameter)
+
+    def _update_by_ops(self, group: Group, steps: Any, parameter: Any, grad: Any) -> None:
+        """The same update as PyTorch's sequence of public ops, for `__torch_function__` to see."""
+        raise cannot_intercept(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -127,9 +138,11 @@ class Fused(Optimizer):
         updates.follow(counts[0], counts[1:])
 
     def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
-        self._apply(updates, group, self._rule(group, steps), params)
+        self._apply(updates, group, steps, self._rule(group, steps), params)
 
-    def _apply(self, updates: Step, group: Group, rule: Rule, params: list[Tensor]) -> None:
+    def _apply(
+        self, updates: Step, group: Group, steps: Any, rule: Rule, params: list[Tensor]
+    ) -> None:
         state, grads = list[Tensor](), list[Any]()
         for parameter in params:
             arrays: list[Any] = [parameter.grad, parameter]
@@ -141,6 +154,15 @@ class Fused(Optimizer):
             for grad, *parts in [arrays] if parameter._parts is None else self._in_parts(arrays):
                 grads.append(grad)
                 state += parts
+        if _is_intercepted(params + grads + state):
+            if any(each._parts is not None for each in params):
+                raise cannot_intercept(self)
+            with torch.no_grad():
+                for parameter, grad in zip(params, grads, strict=True):
+                    self._update_by_ops(
+                        group, steps, parameter, -grad if group.get("maximize") else grad
+                    )
+            return
         settings = [x if x is None or isinstance(x, Tensor) else float(x) for x in rule.settings]
         layout = ("count", len(grads)), ("width", 1 + len(rule.keys))
         attributes = (*layout, ("maximize", bool(group.get("maximize"))), *rule.attributes)

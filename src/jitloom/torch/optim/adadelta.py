@@ -29,17 +29,7 @@ class Adadelta(Fused):
     ) -> None:
         if not 0 <= rho <= 1:
             raise ValueError(f"Adadelta needs rho from 0 to 1, but got {rho}.")
-        super().__init__(
-            params,
-            lr=lr,
-            rho=rho,
-            eps=eps,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            capturable=capturable,
-            foreach=foreach,
-            differentiable=differentiable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], group["weight_decay"] or None, group["rho"], group["eps"]

@@ -29,18 +29,7 @@ class Adagrad(Fused):
         differentiable: bool = False,
         fused: Switch = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            eps=eps,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-        )
+        super().__init__(params, locals())
         for group in self.param_groups:
             for parameter in group["params"]:
                 start = self._initial("sum", parameter, group)

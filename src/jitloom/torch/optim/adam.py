@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom import torch
 from jitloom._engine.ops import optimizers
 from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
@@ -28,23 +29,24 @@ class Adam(Fused):
         fused: Switch = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
         settings = group["lr"], group["weight_decay"] or None, *group["betas"], group["eps"], steps
         attributes = ("decoupled", bool(group["decoupled_weight_decay"])), ("corrects_eps", False)
         return Rule(optimizers.adam, keys, settings, attributes)
+
+    def _update_by_ops(self, group: Group, steps: Any, parameter: Any, grad: Any) -> None:
+        rate, beta1, beta2, count = map(float, (group["lr"], *group["betas"], steps))
+        own, decay = self.state[parameter], group["weight_decay"]
+        if decay and group["decoupled_weight_decay"]:
+            parameter.mul_(1 - rate * decay)
+        elif decay:
+            grad = grad.add(parameter, alpha=decay)
+        first = own["exp_avg"].lerp_(grad, 1 - beta1)
+        second = own["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        if group["amsgrad"]:
+            second = torch.maximum(own["max_exp_avg_sq"], second, out=own["max_exp_avg_sq"])
+        root = (second.sqrt() / (1 - beta2**count) ** 0.5).add_(group["eps"])
+        parameter.addcdiv_(first, root, value=-rate / (1 - beta1**count))

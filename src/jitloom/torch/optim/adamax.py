@@ -27,17 +27,7 @@ class Adamax(Fused):
         differentiable: bool = False,
         capturable: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            capturable=capturable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], group["weight_decay"] or None, *group["betas"], group["eps"], steps

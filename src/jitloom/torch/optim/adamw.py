@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom.torch.optim._fused import Switch
 from jitloom.torch.optim.adam import Adam
-from jitloom.torch.optim.optimizer import ParamsT
+from jitloom.torch.optim.optimizer import ParamsT, settings_in
 
 __all__ = ["AdamW"]
 
@@ -29,20 +29,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: Switch = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-        )
+        super().__init__(params, **settings_in(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -12,7 +12,13 @@ from jitloom._engine.ops.line_search import Point, Vector, strong_wolfe
 from jitloom._engine.ops.quasi_newton import descent
 from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._absent import lacks
-from jitloom.torch.optim.optimizer import Optimizer, ParamsT
+from jitloom.torch.optim.optimizer import (
+    Optimizer,
+    ParamsT,
+    cannot_intercept,
+    settings_in,
+)
+from jitloom.torch.overrides import _is_intercepted
 
 __all__ = ["LBFGS"]
 
@@ -43,16 +49,8 @@ class LBFGS(Optimizer):
     ) -> None:
         if not lr >= 0:
             raise ValueError(f"LBFGS got lr={lr}, which cannot be negative.")
-        defaults = {
-            "lr": lr,
-            "max_iter": max_iter,
-            "max_eval": max_eval or max_iter * 5 // 4,
-            "tolerance_grad": tolerance_grad,
-            "tolerance_change": tolerance_change,
-            "history_size": history_size,
-            "line_search_fn": line_search_fn,
-        }
-        super().__init__(params, defaults)
+        max_eval = max_eval or max_iter * 5 // 4
+        super().__init__(params, settings_in(locals()))
         if len(self.param_groups) != 1:
             raise ValueError("LBFGS takes one group of parameters.")
         if any(each.is_complex() for each in self.param_groups[0]["params"]):
@@ -63,6 +61,8 @@ class LBFGS(Optimizer):
         group = self.param_groups[0]
         if group["line_search_fn"] not in (None, "strong_wolfe"):
             raise RuntimeError(f"LBFGS has no line search {group['line_search_fn']!r}.")
+        if _is_intercepted(group["params"]):
+            raise cannot_intercept(self)
         saved = self.state[group["params"][0]]
         state = {"func_evals": 0, "n_iter": 0, **saved}
         state |= {k: _converted(lambda x: x._read(), state[k]) for k in _VECTORS if k in state}

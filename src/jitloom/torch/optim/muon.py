@@ -33,17 +33,7 @@ class Muon(Fused):
             check_choice("Muon", "adjust_lr_fn", adjust_lr_fn, ("original", "match_rms_adamw"))
         if len(ns_coefficients) != 3:
             raise ValueError(f"Muon needs three ns_coefficients, but got {ns_coefficients}.")
-        super().__init__(
-            params,
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-        )
+        super().__init__(params, locals())
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

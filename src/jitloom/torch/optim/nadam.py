@@ -31,19 +31,7 @@ class NAdam(Fused):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum_decay=momentum_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         rates = group["lr"], group["weight_decay"] or None, *group["betas"]

@@ -33,6 +33,19 @@ required = _Required()
 """The default of a setting that every group must then give."""
 
 
+def settings_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """An optimiser's `defaults`, from the `locals()` at the start of its constructor."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
+def cannot_intercept(optimizer: Optimizer) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(optimizer).__name__} updates its parameters in one fused op, which a tensor "
+        "subclass or a TorchFunctionMode cannot override. Use SGD, Adam or AdamW on real "
+        "parameters, or call step under torch._C.DisableTorchFunction()."
+    )
+
+
 class Step(Updates):
     """Also keeps equal tensors equal, at the cost of updating one."""
 

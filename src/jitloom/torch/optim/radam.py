@@ -28,18 +28,7 @@ class RAdam(Fused):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            decoupled_weight_decay=decoupled_weight_decay,
-            differentiable=differentiable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], group["weight_decay"] or None, *group["betas"], group["eps"], steps

@@ -28,19 +28,7 @@ class RMSprop(Fused):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            alpha=alpha,
-            eps=eps,
-            centered=centered,
-            weight_decay=weight_decay,
-            capturable=capturable,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         momentum, centered = group["momentum"] or None, bool(group["centered"])

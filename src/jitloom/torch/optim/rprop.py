@@ -29,16 +29,7 @@ class Rprop(Fused):
     ) -> None:
         if not 0 < etas[0] < 1 < etas[1]:
             raise ValueError(f"Rprop needs positive etas on either side of 1, but got {etas}.")
-        super().__init__(
-            params,
-            lr=lr,
-            etas=etas,
-            step_sizes=step_sizes,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            capturable=capturable,
-        )
+        super().__init__(params, locals())
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         return Rule(optimizers.rprop, ("prev", "step_size"), (*group["etas"], *group["step_sizes"]))

@@ -33,18 +33,7 @@ class SGD(Fused):
     ) -> None:
         if nesterov and (momentum <= 0 or dampening):
             raise ValueError("nesterov=True needs a momentum, and no dampening.")
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            foreach=foreach,
-            differentiable=differentiable,
-            fused=fused,
-        )
+        super().__init__(params, locals())
 
     def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
         if group["momentum"] and not steps:  # also the second time, for one that is listed twice
@@ -57,3 +46,16 @@ class SGD(Fused):
         dampening = group["dampening"] if steps and keys else 0
         settings = group["lr"], group["weight_decay"] or None, group["momentum"], dampening or None
         return Rule(optimizers.sgd, keys, settings, (("nesterov", bool(group["nesterov"])),))
+
+    def _update_by_ops(self, group: Group, steps: Any, parameter: Any, grad: Any) -> None:
+        if group["weight_decay"]:
+            grad = grad.add(parameter, alpha=group["weight_decay"])
+        if momentum := group["momentum"]:
+            own = self.state[parameter]
+            if steps:
+                own["momentum_buffer"].mul_(momentum).add_(grad, alpha=1 - group["dampening"])
+            else:
+                own["momentum_buffer"] = grad.detach().clone()
+            velocity = own["momentum_buffer"]
+            grad = grad.add(velocity, alpha=momentum) if group["nesterov"] else velocity
+        parameter.add_(grad, alpha=-float(group["lr"]))

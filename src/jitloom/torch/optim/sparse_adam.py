@@ -24,7 +24,7 @@ class SparseAdam(Fused):
         eps: float = 1e-8,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr=lr, betas=betas, eps=eps, maximize=maximize)
+        super().__init__(params, locals())
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -38,7 +38,7 @@ class SparseAdam(Fused):
         rule = self._rule(group, steps)
         for parameter in params:
             settings = *rule.settings, looked_up(parameter)
-            self._apply(updates, group, rule._replace(settings=settings), [parameter])
+            self._apply(updates, group, steps, rule._replace(settings=settings), [parameter])
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         settings = group["lr"], *group["betas"], group["eps"], steps

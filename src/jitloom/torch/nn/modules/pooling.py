@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from jitloom._engine.ops.settings import PerAxis
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn.functional import _pooling
+from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules._layer import Layer
 
 __all__ = [
@@ -31,12 +31,18 @@ __all__ = [
 ]
 
 
-class _MaxPoolNd(Layer):
+class _PoolNd(Layer):
+    _rank: ClassVar[int]
+
+    def _pool(self, name: str, *args: Any) -> Any:
+        return getattr(functional, f"{name}{self._rank}d")(*args)
+
+
+class _MaxPoolNd(_PoolNd):
     _repr_format = (
         "kernel_size={kernel_size}, stride={stride}, padding={padding}, "
         "dilation={dilation}, ceil_mode={ceil_mode}"
     )
-    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -53,12 +59,11 @@ class _MaxPoolNd(Layer):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return _pooling.max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
+        return self._pool("max_pool", input, *window, self.ceil_mode, self.return_indices)
 
 
-class _MaxUnpoolNd(Layer):
+class _MaxUnpoolNd(_PoolNd):
     _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
-    _rank: ClassVar[int]
 
     def __init__(
         self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0
@@ -68,12 +73,11 @@ class _MaxUnpoolNd(Layer):
 
     def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Any:
         window = self.kernel_size, self.stride, self.padding
-        return _pooling.max_unpool(self._rank, input, indices, *window, output_size)
+        return self._pool("max_unpool", input, indices, *window, output_size)
 
 
-class _AvgPoolNd(Layer):
+class _AvgPoolNd(_PoolNd):
     _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
-    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -92,14 +96,13 @@ class _AvgPoolNd(Layer):
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
         divisor = self.count_include_pad, self.divisor_override
-        return _pooling.avg_pool(self._rank, input, *window, *divisor)
+        return self._pool("avg_pool", input, *window, *divisor)
 
 
-class _LPPoolNd(Layer):
+class _LPPoolNd(_PoolNd):
     _repr_format = (
         "norm_type={norm_type}, kernel_size={kernel_size}, stride={stride}, ceil_mode={ceil_mode}"
     )
-    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -114,31 +117,29 @@ class _LPPoolNd(Layer):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.ceil_mode
-        return _pooling.lp_pool(self._rank, input, self.norm_type, *window)
+        return self._pool("lp_pool", input, self.norm_type, *window)
 
 
-class _AdaptiveMaxPoolNd(Layer):
+class _AdaptiveMaxPoolNd(_PoolNd):
     _repr_format = "output_size={output_size}"
-    _rank: ClassVar[int]
 
     def __init__(self, output_size: Any, return_indices: bool = False) -> None:
         super().__init__()
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Tensor) -> Any:
-        return _pooling.adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
+        return self._pool("adaptive_max_pool", input, self.output_size, self.return_indices)
 
 
-class _AdaptiveAvgPoolNd(Layer):
+class _AdaptiveAvgPoolNd(_PoolNd):
     _repr_format = "output_size={output_size}"
-    _rank: ClassVar[int]
 
     def __init__(self, output_size: Any) -> None:
         super().__init__()
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Any:
-        return _pooling.adaptive_avg_pool(self._rank, input, self.output_size)
+        return self._pool("adaptive_avg_pool", input, self.output_size)
 
 
 class MaxPool1d(_MaxPoolNd):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jitloom import torch
 from jitloom._engine.ops.gradient_scaling import clip_by_norm, clip_given_norm, norm_for
@@ -13,6 +13,7 @@ from jitloom._engine.tensor.records import STOPPED
 from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.overrides import _is_intercepted
 
 __all__ = [
     "clip_grad_norm",
@@ -39,24 +40,41 @@ def _real_parts(tensors: list[Tensor]) -> list[Tensor]:
 
 def _clipped(
     tensors: list[Tensor], limit: float, norm_type: float, must_be_finite: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """The joint norm, and each of the `_real_parts` scaled so that the norm is at most `limit`."""
-    power = float(norm_type)
+) -> tuple[Tensor, list[Tensor] | None]:
+    """The joint norm, and the `_real_parts` scaled to a norm of at most `limit`, in one op.
+
+    Where `__torch_function__` must see the ops, only the norm is computed.
+    """
+    power, scaled = float(norm_type), None
     if not power > 0:
         raise ValueError(f"A norm of gradients needs norm_type > 0, but got {norm_type}.")
     if not tensors:
         return torch.tensor(0.0), []
     parts = _real_parts(tensors)
-    if power != 2 and len(parts) > len(tensors):  # only the 2-norm is also that of the parts
-        raise lacks(f"norm_type={norm_type} for complex gradients")
     with torch.no_grad():
-        total, *scaled = record_all(clip_by_norm, float(limit), power, *parts, norm=norm_for(power))
+        if _is_intercepted(tensors):
+            norm = torch.linalg.vector_norm
+            total = norm(torch.stack([norm(each, power) for each in tensors]), power)
+        elif power != 2 and len(parts) > len(tensors):  # only the 2-norm is also that of the parts
+            raise lacks(f"norm_type={norm_type} for complex gradients")
+        else:
+            operands = float(limit), power, *parts
+            total, *scaled = record_all(clip_by_norm, *operands, norm=norm_for(power))
     if must_be_finite and not math.isfinite(total):
         raise RuntimeError(f"The gradients have a norm of {float(total)}, which is non-finite.")
     return total.to(reduce(torch.promote_types, {part.dtype for part in parts})), scaled
 
 
-def _replace(grads: list[Tensor], scaled: Iterable[Tensor]) -> None:
+def _scale(grads: list[Tensor], limit: float, total: Tensor, scaled: Any = None) -> None:
+    """`scaled` holds the new values of the `_real_parts`, if they are already recorded."""
+    with torch.no_grad():
+        if scaled is None and _is_intercepted(grads):
+            factor = torch.clamp(float(limit) / (total + 1e-6), max=1.0)
+            for grad in grads:
+                grad.mul_(factor)
+            return
+        if scaled is None:
+            scaled = record_all(clip_given_norm, float(limit), total, *_real_parts(grads))
     for part, new in zip(_real_parts(grads), scaled, strict=True):
         part._rebind(new._stored, STOPPED)
 
@@ -81,7 +99,7 @@ def clip_grad_norm_(
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns what it was."""
     grads = _gradients(parameters)
     total, scaled = _clipped(grads, max_norm, norm_type, error_if_nonfinite)
-    _replace(grads, scaled)
+    _scale(grads, max_norm, total, scaled)
     return total
 
 
@@ -93,9 +111,7 @@ def clip_grads_with_norm_(
 ) -> None:
     """As `clip_grad_norm_`, given the norm that `get_total_norm` has found."""
     if grads := _gradients(parameters):
-        with torch.no_grad():
-            scaled = record_all(clip_given_norm, float(max_norm), total_norm, *_real_parts(grads))
-        _replace(grads, scaled)
+        _scale(grads, max_norm, total_norm)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
