@@ -11,7 +11,7 @@ import jitloom as jt
 from jitloom._engine.backends.cuda.nvrtc import compile_cubin, version
 from jitloom._engine.ir.dtypes import FLOAT16, FLOAT32
 from jitloom._jittor.custom.code import Code
-from jitloom._jittor.custom.cuda import Runtime
+from jitloom._jittor.custom.cuda import Runtime, _builder
 from jitloom._jittor.custom.frame import Array
 
 PRODUCT = """
@@ -94,6 +94,7 @@ COMPACT = """
 def gpu(request):
     """The real one if there is one, and otherwise the emulated one."""
     emulated = None if jt.get_device_count() else request.getfixturevalue("emulated_gpu")
+    _builder.cache_clear()  # its kernels belong to an earlier test's emulator
     with jt.flag_scope(device="cuda"):
         yield emulated
 
@@ -232,6 +233,20 @@ class TestOnGpu:
         earlier = target.clone()
         jt.code([x], [target], cuda_src=PRODUCT % "@out(i, j) + @in0(i, j)")
         assert (target.tolist(), earlier.tolist()) == ([[11, 22]], [[10, 20]])
+
+    @pytest.mark.parametrize(
+        "source",
+        [
+            "__global__ void k(float* p, float* q) { p[1] = *q + 6; }\nk<<<1, 1>>>(in0_p, in1_p);",
+            "__global__ void k(@ARGS_DEF) { in0_p[1] = in1_p[0] + 6; }\nk<<<1, 1>>>(@ARGS);",
+        ],
+    )
+    def test_a_write_to_an_input_reaches_that_var_alone(self, source):
+        x = jt.array([1.0, 2.0])
+        twin = x.clone().sync()
+        value = twin._stored
+        jt.code([1], "float32", [x, twin], cuda_src=source)
+        assert (x.tolist(), twin.tolist(), twin._stored is value) == ([1, 7], [1, 2], True)
 
     def test_an_op_with_only_cpu_src_runs_on_the_host(self):
         x = jt.array([1.0, 2.0]) * 2

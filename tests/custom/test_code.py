@@ -161,6 +161,53 @@ def test_a_write_to_an_input_reaches_that_var_alone():
     assert (twin.tolist(), earlier.tolist()) == ([0, 1], [0, 10])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "int* p = in0_p; p[1] = 7;",
+        "in0->ptr<int>()[1] = 7;",
+        "*(int*)&@in0(1) = 7;",
+        "int seven = 7; std::swap(@in0(1), seven);",
+        "#define SET(x) (x) = 7\nSET(@in0(1));",
+    ],
+)
+def test_a_write_by_any_route_reaches_that_var_alone(source):
+    x = jt.array([1, 2])
+    twin, earlier = x.clone(), x * 10
+    y = jt.code([1], "int32", [x, x, twin], source + "@out(0) = @in1(1) * 10 + @in2(1);")
+    assert (x.tolist(), y.item()) == ([1, 7], 72)
+    assert (twin.tolist(), earlier.tolist()) == ([1, 2], [10, 20])
+
+
+def test_an_input_that_is_only_subscripted_is_not_copied():
+    x = jt.array(np.ones(1 << 16, np.float32)).sync()
+    seen = jt.code([1], "int64", [x], "@out(0) = (int64)in0_p;").item()
+    const = "@out(0) = std::is_const_v<std::remove_reference_t<decltype(@in0(0))>>;"
+    assert seen != x._stored.memory.address
+    assert jt.code([1], "bool", [x], const).item()
+
+
+def test_an_unwritten_input_keeps_its_numpy_view():
+    x = jt.array([1.0, float("nan")])
+    view = x.data
+    jt.code([1], "float32", [x], "float* p = in0_p; @out(0) = p[0];")
+    view[0] = 5
+    assert x[0].item() == 5
+
+
+def test_gradients_see_a_written_input_and_may_not_write_one():
+    x, note = jt.array([2.0]), jt.zeros(1)
+    forward = "*in1_p = 3; @out(0) = @in0(0) * 3;"
+    y = jt.code([1], "float32", [x, note], forward, ["*dout_p *= @in1(0); @out(0) = @dout(0);"])
+    assert jt.grad(y, x).item() == 3
+    y = jt.code([1], "float32", [x, note], forward, ["*in0_p = 0;"])
+    with pytest.raises(jt.GradientError, match="wrote to an input"):
+        jt.grad(y, x)
+    assert x.item() == 2
+    with pytest.raises(jt.ShapeError, match="changed the shape of input 0"):
+        jt.code([1], "float32", [x], "in0->set_shape({1, 1});")
+
+
 def test_a_failed_check_raises_with_its_line():
     with pytest.raises(jt.JitloomError, match=r"cpu_src:2: check failed.* with 3 and 2 too long"):
         jt.code([1], "int32", [jt.array([1, 2, 3])], '\nCHECKop(in0->num,<,2) << "too long";')

@@ -91,6 +91,20 @@ def test_ops_from_files(tmp_path):
     assert ops.extremes(jt.array([1]), [jt.array([0]), jt.array([5])])[0].item() == 6
 
 
+def test_a_write_to_an_input_reaches_that_var_alone():
+    header = """
+    struct MarkOp : Op {
+        Var *x, *y;
+        MarkOp(Var* x, Var* y) : x(x), y(y) { create_output({1}, ns_int32); }
+        void run() override { x->ptr<int>()[1] = y->ptr<int>()[0] + 6; }
+    };"""
+    x = jt.array([[1, 2], [3, 4]]).transpose()
+    twin, earlier = x.clone(), x * 10
+    jt.compile_custom_op(header, "", "mark")(x, twin)
+    assert x.tolist() == [[1, 7], [2, 4]]
+    assert (twin.tolist(), earlier.tolist()) == ([[1, 3], [2, 4]], [[10, 30], [20, 40]])
+
+
 def test_errors_name_their_cause(tmp_path):
     with pytest.raises(jt.CompileError, match="needs a struct OtherOp"):
         jt.compile_custom_op(HEADER, SOURCE, "other")

@@ -1,6 +1,7 @@
 import re
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,25 @@ def test_grad_mode_is_per_thread():
         thread.start()
         thread.join()
     assert seen == [0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "first", "second"),
+    [
+        ("device", "reference", "reference"),
+        ("compile_options", {"a": 1}, {"b": 1}),
+        ("log_vprefix", "a=1", "b=1"),
+        ("allow_winograd", 0, 0),
+    ],
+)
+def test_scopes_that_overlap_in_two_threads_leave_nothing_set(flag, first, second):
+    before, inner = getattr(jt.flags, flag), jt.flag_scope(**{flag: second})
+    with ThreadPoolExecutor(1) as other:
+        with jt.flag_scope(**{flag: first}):
+            other.submit(inner.__enter__).result()
+        assert other.submit(getattr, jt.flags, flag).result() == second
+        other.submit(inner.__exit__).result()
+    assert getattr(jt.flags, flag) == before
 
 
 @pytest.mark.parametrize("flag", ["cuda_allow_tf32", "use_tensorcore"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,21 +10,23 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, overload
 
-from jitloom._engine.errors import DeviceError, ShapeError
+from jitloom._engine.errors import DeviceError, GradientError, ShapeError
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.external import Output, with_partials
+from jitloom._engine.tensor.external import with_partials
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.records import Tracked
 from jitloom._var import tensor
 from jitloom._var.flags import flags
 from jitloom._var.output_types import check_gradient_count, output_types, var_list
 from jitloom._var.placement import is_gpu
 
 if TYPE_CHECKING:
+    from jitloom._jittor.custom.frame import OutputType
+    from jitloom._jittor.custom.run import Operand, Results
     from jitloom._var.tensor import Var
 
-_ASSIGNMENT = re.compile(r"\s*(=(?!=)|(?:[-+*/%&|^]|<<|>>)=|\+\+|--)")
 _ONLY_TUNING = "-O", "-W", "-g", "-march", "-mtune", "-fopenmp", "-funroll"
 
 
@@ -41,10 +42,11 @@ class _Sources:
 
     def run(
         self,
-        inputs: Sequence[Value],
-        outputs: Sequence[Output],
+        inputs: Sequence[Operand],
+        new_outputs: Sequence[OutputType],
+        given_outputs: Sequence[Operand] = (),
         aliases: Mapping[str, str] | None = None,
-    ) -> list[Value]:
+    ) -> Results:
         from jitloom._jittor.custom.code import Code  # noqa: PLC0415 - rarely needed
         from jitloom._jittor.custom.run import run_code  # noqa: PLC0415
 
@@ -56,15 +58,21 @@ class _Sources:
             )
         texts = self.bodies[kind], f"{kind}_{self.label}", self.headers[kind], f"{kind}_header"
         code = Code(*texts, self.options, tuple((aliases or {}).items()))
-        return run_code(code, inputs, outputs, self.data, on_gpu=kind == "cuda")
+        return run_code(code, inputs, new_outputs, given_outputs, self.data, kind == "cuda")
 
     def gradient(
         self, position: int, inputs: list[Value], outputs: list[Value], number: int, seed: Value
     ) -> Value:
         aliases = {f"pout{n}": f"in{len(inputs) + 1 + n}" for n in range(len(outputs))}
         aliases |= {"dout": f"in{len(inputs)}", "pout": aliases[f"pout{number}"]}
-        wanted = inputs[position].type
-        return self.run([*inputs, seed, *outputs], [Output(wanted.shape, wanted.dtype)], aliases)[0]
+        wanted, operands = inputs[position].type, list(enumerate([*inputs, seed, *outputs]))
+        results = self.run(operands, [(wanted.shape, wanted.dtype)], (), aliases)
+        if results.written.keys() - {len(inputs)}:  # `dout` may serve as scratch memory
+            raise GradientError(
+                f"code's {self.label} wrote to an input or an output of the forward pass.",
+                hint="A gradient source may write only to `out` and `dout`.",
+            )
+        return results.outputs[0]
 
 
 @overload
@@ -116,9 +124,7 @@ def _into_new(shape: Any, dtype: Any, inputs: Sequence[Var] = (), *args: Any, **
             raise ShapeError(
                 f"code got shape {list(extents)}; only its first extent may be negative."
             )
-    results = _apply(
-        var_list("code", "inputs", inputs), [Output(*t) for t in types], *args, **kwargs
-    )
+    results = _apply(var_list("code", "inputs", inputs), types, [], *args, **kwargs)
     return results if is_list else results[0]
 
 
@@ -128,7 +134,7 @@ def _into_outputs(
     targets = var_list("code", "outputs", outputs)
     if not targets:
         raise ValueError("code needs at least one output.")
-    results = _apply(var_list("code", "inputs", inputs), targets, *args, **kwargs)
+    results = _apply(var_list("code", "inputs", inputs), [], targets, *args, **kwargs)
     for target, result in zip(targets, results, strict=True):
         target._assign(result, keep_history=result._grad_fn.step is not None)
     return targets
@@ -136,7 +142,8 @@ def _into_outputs(
 
 def _apply(
     inputs: list[Var],
-    outputs: Sequence[Output | Var],
+    new_outputs: Sequence[OutputType],
+    given_outputs: list[Var],
     /,
     cpu_src: str = "",
     cpu_grad_src: Sequence[str] = (),
@@ -153,7 +160,7 @@ def _apply(
             raise TypeError(f"code takes its sources as strings, but got a {type(text).__name__}.")
     if not (cpu_src or cuda_src):
         raise ValueError("code needs cpu_src or cuda_src.")
-    given = [*inputs, *(each for each in outputs if isinstance(each, TensorBase))]
+    given = [*inputs, *given_outputs]
     sources = _Sources(
         {"cpu": cpu_src, "cuda": cuda_src},
         {"cpu": cpu_header, "cuda": cuda_header},
@@ -161,21 +168,9 @@ def _apply(
         _numbers(data or {}),
     )
 
-    operands = [each._tracked() for each in inputs]
-    targets = [
-        _overwriting(each, inputs) if isinstance(each, TensorBase) else each for each in outputs
-    ]
-    # Other Vars may share an input's elements, so the code writes a copy that the Var then takes.
-    written = {
-        id(inputs[n]): inputs[n]
-        for n in _assigned_inputs(cpu_header + cpu_src + cuda_header + cuda_src, len(inputs))
-        if not any(inputs[n] is each for each in outputs)
-    }.values()
-    copies = [_overwriting(each, inputs) for each in written]
-    values = sources.run([value for value, _ in operands], targets + copies)
-    for each, value in zip(written, values[len(targets) :], strict=True):
-        each._assign(tensor.Var._of(value, STOPPED), keep_history=False)
-    del values[len(targets) :]
+    with LOCK:
+        ran = sources.run(operands_of(inputs), new_outputs, operands_of(given_outputs))
+        tracked = after_writes(inputs, ran)
 
     partials = []
     for n in range(len(inputs)):
@@ -185,35 +180,22 @@ def _apply(
         }
         rule = replace(sources, bodies=bodies, label=f"grad_src[{n}]")
         partials.append(partial(rule.gradient, n) if any(bodies.values()) else None)
-    results = with_partials("code", tensor.Var, operands, values, partials)
+    results = with_partials("code", tensor.Var, tracked, ran.outputs, partials)
     for result in results:
         vars(result)["_compiled_with"] = sources.options
     return results
 
 
-def _assigned_inputs(text: str, count: int) -> list[int]:
-    """The positions of those with an element that `text` assigns to."""
-    names = {f"in{n}": n for n in range(count)}
-    for alias, name in re.findall(r"@alias\(\s*(\w+)\s*,\s*(\w+)\s*\)", text):
-        if name in names:
-            names[alias] = names[name]
-    found = set()
-    for element in re.finditer(r"(\+\+|--)?(?:@(\w+)\(|\b(\w+)_p\[)", text):
-        if (position := names.get(element[2] or element[3])) is None:
-            continue
-        end, depth = element.end(), 1
-        while depth and end < len(text):
-            depth += (text[end] in "([") - (text[end] in ")]")
-            end += 1
-        if element[1] or _ASSIGNMENT.match(text, end):
-            found.add(position)
-    return sorted(found)
+def operands_of(given: Sequence[Var]) -> list[Operand]:
+    return [(id(each), each._storage.value) for each in given]
 
 
-def _overwriting(target: TensorBase, inputs: Sequence[Var]) -> Output:
-    value = target._storage.value
-    positions = [position for position, each in enumerate(inputs) if each is target]
-    return Output(value.type.shape, value.type.dtype, value, positions)
+def after_writes(inputs: Sequence[Var], results: Results) -> list[Tracked]:
+    """Give each input what the code wrote to it. As in Jittor, autograd does not notice."""
+    for each in inputs:
+        if id(each) in results.written:
+            each._rebind(results.written.pop(id(each)), each._grad_fn)
+    return [each._tracked() for each in inputs]
 
 
 def _numbers(data: Mapping[str, float]) -> dict[str, float]:

@@ -13,16 +13,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import DTypeError
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.external import with_partials
-from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var import tensor
-from jitloom._var.custom_code import compiler_options
+from jitloom._var.custom_code import after_writes, compiler_options, operands_of
 from jitloom._var.dtypes import engine_dtype
 from jitloom._var.output_types import var_list
 from jitloom._var.recording import ints
 
 if TYPE_CHECKING:
     from jitloom._jittor.custom.op_class import Kind
+    from jitloom._var.tensor import Var
 
 _HEADERS, _SOURCES = (".h", ".hpp"), (".cc", ".cpp")
 
@@ -85,14 +86,15 @@ def _function(
     )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        inputs: list[TensorBase] = []
+        inputs: list[Var] = []
         arguments = {
             key: _converted(f"{name}'s {key}", kinds[key], value, inputs)
             for key, value in signature.bind(*args, **kwargs).arguments.items()
         }
-        tracked = [each._tracked() for each in inputs]
-        outputs = run_op(op, [value for value, _ in tracked], arguments)
-        results = with_partials(name, tensor.Var, tracked, outputs, ())
+        with LOCK:
+            ran = run_op(op, operands_of(inputs), arguments)
+            tracked = after_writes(inputs, ran)
+        results = with_partials(name, tensor.Var, tracked, ran.outputs, ())
         return results[0] if len(results) == 1 else results
 
     call.__name__ = call.__qualname__ = name
@@ -100,7 +102,7 @@ def _function(
     return call
 
 
-def _converted(who: str, kind: Kind, value: Any, inputs: list[TensorBase]) -> Any:
+def _converted(who: str, kind: Kind, value: Any, inputs: list[Var]) -> Any:
     """Vars are added to `inputs`, and stand as their positions there."""
     if kind in ("var", "vars"):
         first = len(inputs)

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
+from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._var.dtypes import DTypeLike, engine_dtype
@@ -36,22 +38,22 @@ WITHOUT_EFFECT: dict[str, Any] = {
 _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
 PREFER_16_BITS = 2
 
-_ALSO_CHANGED = {
-    "device": "_host_device",
-    "amp_level": "amp_reg",
-    "auto_mixed_precision_level": "amp_reg",
+_STATE_OF_FLAG = {
+    **dict.fromkeys(("device", "use_cuda", "use_device"), "_placement"),
+    **dict.fromkeys(("amp_level", "auto_mixed_precision_level", "amp_reg", "amp_dtype"), "_amp"),
+    "use_tensorcore": "cuda_allow_tf32",
 }
-"""What setting a flag changes beside it, and a scope must restore after it."""
+"""Flags that share one state, which a scope saves and restores as a whole."""
 
-
-_AMP_MODES = frozenset(("amp_flags", "autocast"))
-_MODES_OF_FLAG = {
-    **dict.fromkeys(
-        ("amp_level", "auto_mixed_precision_level", "amp_reg", "amp_dtype"), _AMP_MODES
-    ),
+_THREAD_MODES: dict[str, frozenset[str]] = {
+    "_amp": frozenset(("amp_flags", "autocast")),
     "auto_convert_64_to_32": frozenset(("narrows_64_bits",)),
+    "no_grad": frozenset(),
 }
-"""A scope sets these flags for its own thread alone, since they change what is computed."""
+"""A scope sets these states for its own thread alone, since they change what is computed."""
+
+_OPEN_SCOPES: list[dict[str, Any]] = []
+"""What each open scope of any thread will restore of the other states, oldest first."""
 
 
 def _set_amp(level: int, bits: int, dtype: str) -> None:
@@ -114,7 +116,14 @@ class Flags:
         SELECTOR.use_gpu(bool(value))
 
     use_device = use_cuda
-    _host_device = _forwarded(SELECTOR, "host")
+
+    @property
+    def _placement(self) -> tuple[Device, str]:
+        return PLACEMENT.device, SELECTOR.host
+
+    @_placement.setter
+    def _placement(self, state: tuple[Device, str]) -> None:
+        PLACEMENT.device, SELECTOR.host = state
 
     @property
     def device_id(self) -> int:
@@ -162,6 +171,7 @@ class Flags:
         _set_amp(int(level), _AMP_REG_OF_LEVEL[int(level)], self.amp_dtype)
 
     auto_mixed_precision_level = amp_level
+    _amp = property(lambda _: CONTEXT.amp_flags, lambda _, state: _set_amp(*state))
 
     @property
     def amp_reg(self) -> int:
@@ -214,30 +224,35 @@ class flag_scope(ContextDecorator):  # noqa: N801 - Jittor's name
 
     def __init__(self, **jt_flags: Any) -> None:
         self._wanted = jt_flags
-        self._saved: dict[int, list[tuple[dict[str, Any], frozenset[str]]]] = {}
+        self._saved: dict[int, list[tuple[dict[str, Any], dict[str, Any], frozenset[str]]]] = {}
 
     def __enter__(self) -> None:
-        before = {}
+        own: dict[str, Any] = {}
+        shared: dict[str, Any] = {}
         outer = scoped = CONTEXT.scoped
         for name in self._wanted:
-            before[name] = getattr(flags, name)
-            if other := _ALSO_CHANGED.get(name):
-                before.pop(other, None)
-                before[other] = getattr(flags, other)
-            if name in _MODES_OF_FLAG:
-                scoped = scoped | _MODES_OF_FLAG[name]
-        self._saved.setdefault(threading.get_ident(), []).append((before, outer))
+            state = _STATE_OF_FLAG.get(name, name)
+            if state in _THREAD_MODES:
+                own[state], scoped = getattr(flags, state), scoped | _THREAD_MODES[state]
+            else:
+                shared[state] = getattr(flags, state)
+        self._saved.setdefault(threading.get_ident(), []).append((own, shared, outer))
         scope_modes(scoped)
         try:
-            _set(self._wanted)
+            if shared:
+                _open_shared(shared, self._wanted)
+            else:
+                _set(self._wanted)
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *exception: object) -> None:
         stack = self._saved[threading.get_ident()]
-        before, outer = stack.pop()
-        _set(before)
+        own, shared, outer = stack.pop()
+        _set(own)
+        if shared:
+            _close_shared(shared)
         scope_modes(outer)
         if not stack:
             del self._saved[threading.get_ident()]
@@ -246,6 +261,26 @@ class flag_scope(ContextDecorator):  # noqa: N801 - Jittor's name
 def _set(values: dict[str, Any]) -> None:
     for name, value in values.items():
         setattr(flags, name, value)
+
+
+def _open_shared(saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    with LOCK:
+        saved.update({state: getattr(flags, state) for state in saved})
+        _OPEN_SCOPES.append(saved)
+        _set(wanted)
+
+
+def _close_shared(saved: dict[str, Any]) -> None:
+    """Threads close scopes in any order. A later one that is still open restores in its place."""
+    with LOCK:
+        position = [each is saved for each in _OPEN_SCOPES].index(True)
+        del _OPEN_SCOPES[position]
+        for state, value in saved.items():
+            later = next((each for each in _OPEN_SCOPES[position:] if state in each), None)
+            if later is None:
+                setattr(flags, state, value)
+            else:
+                later[state] = value
 
 
 class no_grad(flag_scope):  # noqa: N801

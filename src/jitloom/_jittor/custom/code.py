@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
-from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.dtypes import DType, dtype_named
 from jitloom._engine.ir.node import Shape
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.frame import Array
@@ -28,6 +31,8 @@ class Code:
     header_label: str
     options: tuple[str, ...] = ()
     aliases: tuple[tuple[str, str], ...] = ()
+    const: frozenset[str] = frozenset()
+    """The inputs whose elements are declared `const`."""
 
     @property
     def texts(self) -> dict[str, str]:
@@ -65,9 +70,13 @@ class Expansion:
 
     def __init__(self, code: Code, signature: Signature) -> None:
         self.operands = operands = signature.operands
+        self.pointers = {
+            o.name: f"{'const ' * (o.name in code.const)}{o.dtype}* {o.name}_p" for o in operands
+        }
         self.values = {f"{each.name}_type": each.dtype.name for each in operands}
         self.values |= {f"{each.name}_dim": str(each.rank) for each in operands}
-        macros = Macros(self.values | self._kernel_macros(), {o.name: o.rank for o in operands})
+        self.kernel_macros = self._kernel_macros()
+        macros = Macros(self.values | self.kernel_macros, {o.name: o.rank for o in operands})
         macros.aliases |= {"out": "out0", **dict(code.aliases)}
         self.header = macros.expand(code.header, code.header_label)
         self.body = macros.expand(code.body, code.label)
@@ -76,7 +85,7 @@ class Expansion:
     def _kernel_macros(self) -> dict[str, str]:
         declared, passed = [], []
         for each in self.operands:
-            declared += [f"{each.dtype}* {each.name}_p", *(f"index_t {n}" for n in each.extents)]
+            declared += [self.pointers[each.name], *(f"index_t {n}" for n in each.extents)]
             passed += [f"{each.name}_p", *each.extents]
         return {"ARGS_DEF": ", ".join(declared), "ARGS": ", ".join(passed), "PRECALC": self.strides}
 
@@ -99,7 +108,7 @@ class Expansion:
         for number, each in enumerate(self.operands):
             name = each.name
             lines.append(f"Var* const {name} = jitloom_frame->vars + {number};")
-            lines.append(f"{each.dtype}* {name}_p = {name}->ptr<{each.dtype}>();")
+            lines.append(f"{self.pointers[name]} = {name}->ptr<{each.dtype}>();")
             lines += [f"index_t {n} = {name}->shape[{i}];" for i, n in enumerate(each.extents)]
         lines += [self.strides, "{"]
         lines += [f"Var* const {alias} = {target};" for alias, target in self.aliases.items()]
@@ -108,6 +117,32 @@ class Expansion:
 
 
 CALL_BODY = "jittor::jitloom_body(jitloom_frame);"
+
+_MAY_DROP_CONST = re.compile(r'(?<!&)&(?!&)|\*\s*[)>]|\bptr\s*<|mem_ptr|##|#\s*include\s*"')
+"""An address or a reference, a pointer cast, a Var's own pointer, or text that is not seen here."""
+
+
+@lru_cache(maxsize=1024)
+def const_inputs(code: Code, signature: Signature) -> set[str]:
+    """The inputs that are only subscripted, so that as `const` any write to them fails to compile.
+
+    If one does, the caller empties this cached set.
+    """
+    with quoting(code.texts):
+        expansion = Expansion(code, signature)
+    text = expansion.header + expansion.body
+    for name in ("ARGS_DEF", "ARGS"):  # they pass each pointer on under its own name
+        text = text.replace(expansion.kernel_macros[name], "")
+    if _MAY_DROP_CONST.search(text):
+        return set()
+    inputs = {each.name for each in signature.operands if each.name.startswith("in")}
+    return inputs - set(re.findall(r"\b(in\d+)_p\b(?!\s*\[)", text))
+
+
+def as_bits(array: Array) -> Array:
+    """Flat and unsigned, so that NaNs compare equal and the two zeros do not."""
+    dtype = dtype_named(f"uint{8 * array.dtype.itemsize}")
+    return Array(array.memory, (frame.capacity_of(array.shape),), dtype)
 
 
 @lru_cache(maxsize=1024)
@@ -138,12 +173,17 @@ class HostRunner:
         elements[:] = 0 if start is None else device.read(start.memory, dtype, count)
         return Array(memory, shape, dtype)
 
+    def differs(self, a: Array, b: Array) -> bool:
+        bits = (self.device.read(x.memory, x.dtype, x.shape[0]) for x in (as_bits(a), as_bits(b)))
+        return not np.array_equal(*bits)
+
     def run(
         self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]
     ) -> list[Shape]:
         """Returns the shapes that the outputs end with."""
         address = _compiled(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
-        with frame.accounted(code.label, code.body, inputs, outputs):
+        with frame.profiled(code.label, code.body, inputs, outputs):
             frame.enter(code.label, address, table, data)
+        frame.check_input_shapes(code.label, table, inputs)
         return [each.final_shape(code.label) for each in table[len(inputs) :]]

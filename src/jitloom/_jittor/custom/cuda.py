@@ -16,10 +16,10 @@ from jitloom._engine.backends.cuda.nvrtc import CudaBuilder, compile_cubin, vers
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.errors import DeviceError, JitloomError
-from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.dtypes import INT32, DType
 from jitloom._engine.ir.node import Shape
 from jitloom._jittor.custom import frame
-from jitloom._jittor.custom.code import CALL_BODY, Code, Expansion, Signature, signature_of
+from jitloom._jittor.custom.code import CALL_BODY, Code, Expansion, Signature, as_bits, signature_of
 from jitloom._jittor.custom.cuda_split import split
 from jitloom._jittor.custom.frame import Array
 from jitloom._jittor.custom.syntax import quoting
@@ -31,6 +31,14 @@ _NVCC_ONLY = ("--expt-", "--extended-lambda", "-arch", "-gencode", "-Xptxas", "-
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _DEFAULT_SHARED_BYTES = 48 << 10
 _ATTACH = "jittor::detail::gpu = (jittor::detail::Gpu*)jitloom_frame->context;"
+_DIFFERS = """
+__global__ void differs(@ARGS_DEF) {
+    const int64 step = gridDim.x * blockDim.x;
+    for (int64 i = blockIdx.x * blockDim.x + threadIdx.x; i < in0_shape0; i += step)
+        if (in0_p[i] != in1_p[i]) out_p[0] = 1;
+}
+differs<<<std::min<int64>((in0->num + 255) / 256, 4096), 256>>>(@ARGS);
+"""
 
 
 class Program(NamedTuple):
@@ -106,7 +114,7 @@ class Runtime:
     program: Program
 
     def __init__(self) -> None:
-        self._borrowed: dict[int, Memory] = {}
+        self._allocations: dict[int, Memory] = {}
         self._failures: list[BaseException] = []
         self._callbacks = _Callbacks(
             *[field[1](self._guarded(getattr(self, field[0]))) for field in _Callbacks._fields_]
@@ -129,7 +137,7 @@ class Runtime:
         self.program = translate(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
         try:
-            with frame.accounted(code.label, code.body, inputs, outputs, self.synchronize):
+            with frame.profiled(code.label, code.body, inputs, outputs, self.synchronize):
                 frame.enter(code.label, self.program.address, table, data, self._callbacks)
         except JitloomError:
             if not self._failures:
@@ -138,6 +146,7 @@ class Runtime:
             del self._failures[1:]
             with quoting(code.texts):
                 raise self._failures.pop()  # a local name for it would keep the arrays in a cycle
+        frame.check_input_shapes(code.label, table, inputs)
         return [each.final_shape(code.label) for each in table[len(inputs) :]]
 
     def launch(self, name: bytes, shape: Any, arguments: int | None) -> None:
@@ -172,11 +181,11 @@ class Runtime:
 
     def allocate(self, result: Any, count: int) -> None:
         memory = device_named("cuda").pool.allocate(count)
-        self._borrowed[memory.address] = memory
+        self._allocations[memory.address] = memory
         result[0] = memory.address
 
     def free(self, address: int) -> None:
-        if address and self._borrowed.pop(address, None) is None:
+        if address and self._allocations.pop(address, None) is None:
             raise DeviceError(f"cudaFree got {address:#x}, which cudaMalloc did not give.")
 
     def synchronize(self) -> None:
@@ -202,6 +211,13 @@ class GpuRunner:
         else:
             self.runtime.copy(memory.address, start.memory.address, nbytes, _DEVICE_TO_DEVICE)
         return Array(memory, shape, dtype)
+
+    def differs(self, a: Array, b: Array) -> bool:
+        flag = self.allocate((1,), INT32)
+        self.run(
+            Code(_DIFFERS, "compare_input", "", "header"), [as_bits(a), as_bits(b)], [flag], {}
+        )
+        return bool(self.device.read(flag.memory, INT32, 1)[0])
 
 
 gpu_runner = cache(GpuRunner)

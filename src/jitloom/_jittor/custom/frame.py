@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
@@ -18,6 +18,8 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 
 MAX_RANK = 16
+
+OutputType: TypeAlias = tuple[Shape, DType]
 
 
 class Array(NamedTuple):
@@ -92,6 +94,12 @@ def descriptors(arrays: Sequence[Array]) -> ctypes.Array[Descriptor]:
     return table
 
 
+def check_input_shapes(who: str, table: ctypes.Array[Descriptor], inputs: Sequence[Array]) -> None:
+    for number, array in enumerate(inputs):
+        if table[number].shape != array.shape:
+            raise ShapeError(f"{who} changed the shape of input {number}; only an output's can.")
+
+
 def enter(
     who: str,
     address: int,
@@ -113,14 +121,14 @@ def enter(
 
 
 @contextmanager
-def accounted(
+def profiled(
     name: str,
     source: str,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
     wait: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    """Count the block as one kernel, and time it if anything observes."""
+    """Count the block as one kernel launch, and time it for the profiler."""
     COUNTERS.launches += 1
     observer = SETTINGS.observer
     if observer is None:

@@ -149,8 +149,9 @@ class OpClass:
             if self._is_jit:
                 index = frame.index_type([each.shape for each in (*arrays, *outputs)])
                 address = self._jit_entry(instance.definitions.decode(), index)
-            with frame.accounted(self.name, "\n".join(self.texts.values()), arrays, outputs):
+            with frame.profiled(self.name, "\n".join(self.texts.values()), arrays, outputs):
                 frame.enter(self.name, address, data={"run": 1}, context=instance)
+            frame.check_input_shapes(self.name, table, arrays)
             shapes = [each.final_shape(self.name) for each in described]
             return [a._replace(shape=shape) for a, shape in zip(outputs, shapes, strict=True)]
         finally:

@@ -1,6 +1,6 @@
-"""Just enough reading of C++ to find brackets and commas, keeping every line where it is.
+"""Just enough parsing of C++: brackets, commas and top-level declarations.
 
-The declarations of a piece of C++, found by its brackets alone.
+Every rewrite keeps each line where it is, so that the compiler's errors name the user's lines.
 """
 
 from __future__ import annotations
