@@ -1,4 +1,4 @@
-"""What is said about the parts of PyTorch that jitloom does not have."""
+"""Errors and placeholders for the parts of PyTorch that jitloom does not have."""
 
 from __future__ import annotations
 

@@ -59,8 +59,8 @@ def parse_to(
             device, dtype = given.device, given.dtype
         elif given is not None and not isinstance(given, bool):
             device = given
-    place = None if device is None else _device.device(device)
-    return place, None if dtype is None else as_dtype(dtype), memory_format
+    target = None if device is None else _device.device(device)
+    return target, None if dtype is None else as_dtype(dtype), memory_format
 
 
 @method()
@@ -68,16 +68,16 @@ def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     device, dtype, format = parse_to(*args, **keywords)
     flags = [each for each in args if isinstance(each, bool)]  # non_blocking, then copy
     must_copy = keywords.get("copy") or any(flags[1:])
-    place = input.device if device is None else _device.use(device)
+    target = input.device if device is None else _device.use(device)
     keeps_layout = format in (None, preserve_format) or is_contiguous(input, format)
-    if dtype in (None, input.dtype) and place is input.device and keeps_layout and not must_copy:
+    if dtype in (None, input.dtype) and target is input.device and keeps_layout and not must_copy:
         return input
     result = _copied(input, dtype or input.dtype, format)
-    result._label(place)
+    result._label(target)
     return result
 
 
-def _casting(name: str, dtype: _dtypes.dtype) -> None:
+def _register_cast(name: str, dtype: _dtypes.dtype) -> None:
     def cast(input: Tensor, memory_format: Any = None) -> Tensor:
         if memory_format is not None:
             return to(input, dtype, memory_format=memory_format)
@@ -101,7 +101,7 @@ SHORT_NAMES = {
     "cdouble": "complex128",
 }
 for _name, _full_name in SHORT_NAMES.items():
-    _casting(_name, NAMED[_full_name])
+    _register_cast(_name, NAMED[_full_name])
 
 
 @method()

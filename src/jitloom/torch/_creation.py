@@ -33,7 +33,7 @@ def finished(
     pin_memory: bool = False,
     memory_format: Any = None,
 ) -> Tensor:
-    """A new tensor, with the options that all factories take. Pinning is the engine's affair."""
+    """A new tensor, with the options that all factories take. The engine does its own pinning."""
     if layout is not None and layout is not _dtypes.strided:
         raise lacks(f"the layout {layout}")
     x._label(_device.get_default_device() if device is None else _device.use(device))
@@ -124,7 +124,7 @@ def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
 
 @function()
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    """Without a copy where possible. A Var's value and history are taken over as they are."""
+    """Without a copy where possible. A Var keeps its value and its autograd node."""
     if isinstance(data, np.ndarray) and min(data.strides, default=0) >= 0:
         data = from_numpy(data)
     elif isinstance(data, TensorBase) and not isinstance(data, Tensor):
@@ -186,7 +186,7 @@ def frombuffer(
 
 
 def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
-    """The old constructors, which take either extents or data. A default of meta is not theirs."""
+    """The legacy constructors, which take extents or data, and ignore a default device of meta."""
     device = _device.current() if device is None else device
     if len(args) == 1 and isinstance(args[0], Tensor):
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
@@ -261,8 +261,8 @@ def new_tensor(input: Tensor, data: Any, *, dtype: Any = None, **options: Any) -
     return tensor(data, **_options_like(input, dtype, options))
 
 
-def _constant(name: str, value: int) -> Callable[..., Tensor]:
-    """Publish `zeros`, `zeros_like` and `new_zeros`, or the like."""
+def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
+    """Register `zeros`, `zeros_like` and `new_zeros`, or the like."""
 
     def make(*extents: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
         shape, target = spread_ints(name, extents, size), as_dtype(dtype or DEFAULT.dtype)
@@ -279,4 +279,8 @@ def _constant(name: str, value: int) -> Callable[..., Tensor]:
     return function(name=name)(make)
 
 
-zeros, ones, empty = _constant("zeros", 0), _constant("ones", 1), _constant("empty", 0)
+zeros, ones, empty = (
+    _register_constant("zeros", 0),
+    _register_constant("ones", 1),
+    _register_constant("empty", 0),
+)

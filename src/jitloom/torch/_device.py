@@ -1,4 +1,4 @@
-"""Devices. A process computes in one place: the first request for the GPU moves it there."""
+"""Devices. A process computes on one: the first request for the GPU moves it there."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def current() -> device:
 
 
 def use(given: Any) -> device:
-    """Make ready to compute on a device, or say why that cannot be."""
+    """Make a device ready to compute on, or raise."""
     wanted = given if type(given) is device else device(given)
     if wanted.type == "meta":
         return META
@@ -90,8 +90,8 @@ class MetaDefault:
 
 
 def _as_default(given: Any) -> device | MetaDefault:
-    place = use(given)
-    return MetaDefault() if place is META else place
+    chosen = use(given)
+    return MetaDefault() if chosen is META else chosen
 
 
 def get_default_device() -> device:

@@ -43,7 +43,7 @@ STATE = _State()
 MODES_IN_USE: list[None] = []
 """An item for each mode of any thread: quicker to test than this thread's own."""
 PLAIN: set[type] = {Tensor, Size, _dtypes.dtype, _device.device}
-"""Types that need no closer look."""
+"""Types that are known not to override `__torch_function__`."""
 PLAIN.update((bool, int, float, complex, str, slice, NoneType, EllipsisType))
 
 _NEVER_DISPATCHED = (
@@ -54,7 +54,7 @@ TAKE_DATA = frozenset(("tensor", "as_tensor", "asarray"))
 """Only modes see these, since their argument is data to them and no operand."""
 
 
-class _Disabling:
+class _Disable:
     _level: int
 
     def __enter__(self) -> None:
@@ -66,13 +66,13 @@ class _Disabling:
         STATE.disabled = self._outer
 
 
-class DisableTorchFunctionSubclass(_Disabling):
+class DisableTorchFunctionSubclass(_Disable):
     """A block in which only modes take over calls."""
 
     _level = SUBCLASSES
 
 
-class DisableTorchFunction(_Disabling):
+class DisableTorchFunction(_Disable):
     """A block in which nothing takes over calls."""
 
     _level = EVERYTHING
@@ -113,7 +113,7 @@ def is_mode_enabled() -> bool:
     return STATE.has_modes and STATE.disabled != EVERYTHING
 
 
-# Finding who takes a call
+# Finding the handler of a call
 
 
 def overrides(kind: Any) -> bool:
@@ -242,9 +242,9 @@ def overridable(
             else:
                 return plain(*args, **keywords) if keywords else plain(*args)
         if not is_overridden(args, keywords):
-            place = default_for_call(args, keywords) if META.is_in_use else None
-            if place is not None:
-                return with_default(place, call, args, keywords)
+            device = default_for_call(args, keywords) if META.is_in_use else None
+            if device is not None:
+                return with_default(device, call, args, keywords)
             if policy and CONTEXT.autocast_regions:
                 return with_casts(policy, plain, args, keywords)
             return plain(*args, **keywords)
@@ -298,7 +298,7 @@ def _undispatched(plain: Function) -> Function:
 
 
 _ONCE = threading.Lock()
-_REPLACED: list[Function] = []
+_ORIGINAL_ACCESSORS: list[Function] = []
 """Kept alive, since the interpreter caches a property's getter without owning it."""
 
 
@@ -307,21 +307,21 @@ def intercept_properties() -> None:
 
     Until then they go without the test, which would take as long as reading most of them.
     """
-    if _REPLACED:
+    if _ORIGINAL_ACCESSORS:
         return
     with _ONCE:
-        if _REPLACED:
+        if _ORIGINAL_ACCESSORS:
             return
-        replaced: list[Function] = []
+        originals: list[Function] = []
         for name, member in list(vars(Tensor).items()):
             if isinstance(member, property) and (name[0] != "_" or name in ("_base", "_version")):
                 plain = member.fget, member.fset, member.fdel
                 funcs: Any = member.__get__, member.__set__, member.__delete__
-                replaced += filter(None, plain)
+                originals += filter(None, plain)
                 accessors: Any = [
                     f and _accessor(f, func) for f, func in zip(plain, funcs, strict=True)
                 ]
-                # In place, as handlers may have `Tensor.shape.__get__` in their tables already.
+                # In device, as handlers may have `Tensor.shape.__get__` in their tables already.
                 property.__init__(member, *accessors)
                 setattr(Tensor, name, member)
         members = {
@@ -331,4 +331,4 @@ def intercept_properties() -> None:
         }
         for name, member in members.items():
             setattr(Tensor, name, member)
-        _REPLACED.extend(replaced)
+        _ORIGINAL_ACCESSORS.extend(originals)

@@ -72,8 +72,8 @@ COMPLEX = {
 NAMED = {each._name: each for each in (*REAL.values(), *COMPLEX.values())}
 
 
-class _Unheld(dtype):
-    """A float that libraries list and ask the limits of. No tensor has it."""
+class _Float8(dtype):
+    """A dtype that libraries list and pass to `finfo`. No tensor has it."""
 
     is_floating_point, is_complex, is_signed, itemsize = True, False, True, 1
 
@@ -86,7 +86,7 @@ class _Unheld(dtype):
 
 
 FLOAT8 = {
-    f"float8_{bits}": _Unheld(f"float8_{bits}")
+    f"float8_{bits}": _Float8(f"float8_{bits}")
     for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 }
 
@@ -149,7 +149,7 @@ def promote_types(type1: dtype, type2: dtype) -> dtype:
 
 
 def common_dtype(*tiers: list[dtype]) -> dtype:
-    """Of tiers in falling order of say: a later one counts only if its kind is a higher one."""
+    """Promotion over tiers of falling priority: a later one counts only if of a higher category."""
     result, *others = [reduce(promote_types, tier) for tier in tiers if tier]
     for other in others:
         if other._category > result._category:

@@ -1,4 +1,4 @@
-"""Top-level functions and methods that live in a subpackage, which is imported when needed."""
+"""Top-level functions and methods whose modules are imported on first use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FOREACH = (
     "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp maximum minimum mul neg norm "
     "pow reciprocal rsqrt sign sqrt sub zero log log1p expm1 sigmoid tanh atan max round"
 )
-_ELSEWHERE = {
+_NAMES_BY_MODULE = {
     "_scientific": f"{_METHODS} polygamma tensordot vander",
     "nn.functional": (
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
@@ -40,9 +40,9 @@ _ELSEWHERE = {
         "get_autocast_gpu_dtype get_autocast_cpu_dtype"
     ),
 }
-"""The names that each module has on the top level's behalf."""
+"""The top-level names that each module defines."""
 
-HOMES = {name: module for module, names in _ELSEWHERE.items() for name in names.split()}
+HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 _FOUND: dict[str, Callable[..., Any]] = {}
 """Kept, since `__torch_function__` tells functions apart by their identity."""
 
@@ -54,7 +54,7 @@ _UNLIKE_FUNCTIONAL = (
 """In PyTorch the other names from `nn.functional` are the very same functions."""
 
 
-def _at_home(name: str) -> Any:
+def _load(name: str) -> Any:
     return getattr(importlib.import_module(f"jitloom.torch.{HOMES[name]}"), name)
 
 
@@ -67,7 +67,7 @@ def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any
 def find(name: str) -> Any:
     found = _FOUND.get(name)
     if found is None:
-        found = _at_home(name)
+        found = _load(name)
         if HOMES[name] in _WITHOUT_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
             found = _public(found, name)
         found = _FOUND.setdefault(name, found)

@@ -1,4 +1,4 @@
-"""Reading and writing by mask, and by a tensor of positions."""
+"""Gathers and scatters: reading and writing by a mask, or by a tensor of indices."""
 
 from __future__ import annotations
 
@@ -61,58 +61,58 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = broadcast_tensors(input, _checked_mask("masked_scatter", mask))
     if not input.ndim:
         return masked_scatter(input[None], mask, source)[0]
-    places = coordinates_of(mask)
-    if source.numel() < len(places[0]):
-        raise ShapeError(f"masked_scatter needs {len(places[0])} values, not {source.numel()}.")
-    return with_written(input, places, source.flatten()[: len(places[0])], "set")
+    indices = coordinates_of(mask)
+    if source.numel() < len(indices[0]):
+        raise ShapeError(f"masked_scatter needs {len(indices[0])} values, not {source.numel()}.")
+    return with_written(input, indices, source.flatten()[: len(indices[0])], "set")
 
 
-def _vector(who: str, index: Tensor) -> Tensor:
+def _index_vector(who: str, index: Tensor) -> Tensor:
     if index.ndim > 1:
-        raise IndexError(f"{who} takes a vector of positions, but got shape {list(index.shape)}.")
+        raise IndexError(f"{who} takes a vector of indices, but got shape {list(index.shape)}.")
     if not index._stored.type.dtype.is_integer:
-        raise DTypeError(f"{who} takes positions as integers, but got {index.dtype}.")
+        raise DTypeError(f"{who} takes indices as integers, but got {index.dtype}.")
     is_like_a_mask = index._stored.type.dtype is UINT8
     return (index.long() if is_like_a_mask else index).reshape(index.numel())
 
 
 @operation(linear=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis, positions = axis_in("index_select", input, dim), _vector("index_select", index)
+    axis, indices = axis_in("index_select", input, dim), _index_vector("index_select", index)
     if not input.ndim:
         return index_select(input[None], 0, index).reshape(())
-    return record(indexing.take, input, positions, axis=axis, wrap=False)
+    return record(indexing.take, input, indices, axis=axis, wrap=False)
 
 
-def _check_slices(who: str, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> None:
-    expected = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+def _check_slices(who: str, x: Tensor, axis: int, indices: Tensor, source: Tensor) -> None:
+    expected = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
     if source.shape != expected and (source.ndim or expected != (1,)):
         raise ShapeError(f"{who} needs a source of {list(expected)}, not {list(source.shape)}.")
 
 
-def _with_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Tensor, op: str) -> Tensor:
-    """Unlike a subscript, a position here cannot be negative."""
-    axis, positions = axis_in(who, x, dim), _vector(who, index)
+def _update_slices(who: str, x: Tensor, dim: int, index: Tensor, source: Tensor, op: str) -> Tensor:
+    """Unlike a subscript, an index here cannot be negative."""
+    axis, indices = axis_in(who, x, dim), _index_vector(who, index)
     if not x.ndim:
-        return _with_slices(who, x[None], 0, index, source, op)[0]
-    _check_slices(who, x, axis, positions, source)
+        return _update_slices(who, x[None], 0, index, source, op)[0]
+    _check_slices(who, x, axis, indices, source)
     if source.dtype is not x.dtype:
         raise DTypeError(f"{who} cannot put values of {source.dtype} into {x.dtype}.")
     key = tuple([LOOKUP if n == axis else WHOLE for n in range(x.ndim)])
-    return record(indexing.update, x, source, positions, key=key, op=op, wrap=False)
+    return record(indexing.update, x, source, indices, key=key, op=op, wrap=False)
 
 
 @operation(in_place=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     if alpha == 1:
-        return _with_slices("index_add", input, dim, index, source, "add")
-    return _with_scaled_slices(input, dim, index, source, alpha)
+        return _update_slices("index_add", input, dim, index, source, "add")
+    return _add_scaled_slices(input, dim, index, source, alpha)
 
 
 @rounded_once
-def _with_scaled_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
+def _add_scaled_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
     scaled = source * (alpha if source.is_floating_point() else int(alpha))
-    return _with_slices("index_add", x, dim, index, scaled.to(source.dtype), "add")
+    return _update_slices("index_add", x, dim, index, scaled.to(source.dtype), "add")
 
 
 @operation(in_place=True)
@@ -128,46 +128,46 @@ def index_reduce(
     if not input.ndim:
         lifted = input[None], dim, index, source.flatten(), reduce
         return index_reduce(*lifted, include_self=include_self)[0]
-    axis, positions = axis_in("index_reduce", input, dim), _vector("index_reduce", index)
-    _check_slices("index_reduce", input, axis, positions, source)
-    places = positions.view(len(positions), *[1] * (input.ndim - 1 - axis)).expand_as(source)
-    return scatter_reduce(input, dim, places, source, reduce, include_self=include_self)
+    axis, indices = axis_in("index_reduce", input, dim), _index_vector("index_reduce", index)
+    _check_slices("index_reduce", input, axis, indices, source)
+    indices = indices.view(len(indices), *[1] * (input.ndim - 1 - axis)).expand_as(source)
+    return scatter_reduce(input, dim, indices, source, reduce, include_self=include_self)
 
 
 @operation(in_place=True)
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.numel() != source.numel():
-        raise IndexError(f"put got {index.numel()} positions for {source.numel()} values.")
+        raise IndexError(f"put got {index.numel()} indices for {source.numel()} values.")
     flat = index_put(input.flatten(), [index.flatten()], source.flatten(), accumulate)
     return laid_out_like(flat.view(input.shape).clone(), input)
 
 
 @operation(in_place=True, autocast=Policy(cpu="promote"))
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _with_slices("index_copy", input, dim, index, source, "set")
+    return _update_slices("index_copy", input, dim, index, source, "set")
 
 
 @operation(in_place=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     axis, x = axis_in("index_fill", input, dim), input if input.ndim else input[None]
     none = x.new_zeros(x.shape[axis], dtype=bool)
-    chosen = with_written(none, (_vector("index_fill", index),), True, "set")
+    chosen = with_written(none, (_index_vector("index_fill", index),), True, "set")
     filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
     return laid_out_like(filled, input) if input.ndim else filled[0]
 
 
-def _replaced(x: Tensor, source: Tensor, find: Callable[[Tensor], Tensor]) -> Tensor:
+def _scatter_into_view(x: Tensor, source: Tensor, find: Callable[[Tensor], Tensor]) -> Tensor:
     result: Tensor = x.clone()
-    place = find(result)
-    if place.shape != source.shape:
-        raise ShapeError(f"A source of {list(source.shape)} does not fit {list(place.shape)}.")
-    place.copy_(source)
+    view = find(result)
+    if view.shape != source.shape:
+        raise ShapeError(f"A source of {list(source.shape)} does not fit {list(view.shape)}.")
+    view.copy_(source)
     return result
 
 
 @operation()
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    return _replaced(input, src, lambda x: _views.select(x, dim, index))
+    return _scatter_into_view(input, src, lambda x: _views.select(x, dim, index))
 
 
 @operation()
@@ -175,14 +175,14 @@ def slice_scatter(
     input: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
     before = [slice(None)] * axis_in("slice_scatter", input, dim)
-    return _replaced(input, src, lambda x: x[*before, start:end:step])
+    return _scatter_into_view(input, src, lambda x: x[*before, start:end:step])
 
 
 @operation()
 def diagonal_scatter(
     input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    return _replaced(input, src, lambda x: _views.diagonal(x, offset, dim1, dim2))
+    return _scatter_into_view(input, src, lambda x: _views.diagonal(x, offset, dim1, dim2))
 
 
 @method()
@@ -205,8 +205,8 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
         return gather(lifted[0], axis, lifted[1]).reshape(index.shape)
     found = record(indexing.gather, input, index, axis=axis, wrap=False)
     if sparse_grad:
-        unmarked = partial(input.new_zeros, input.shape, dtype=bool)
-        note_lookup(input, found, lambda: scatter(unmarked(), axis, index, True))
+        empty_mask = partial(input.new_zeros, input.shape, dtype=bool)
+        note_lookup(input, found, lambda: scatter(empty_mask(), axis, index, True))
     return found
 
 
@@ -214,19 +214,19 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return index_select(input.flatten(), 0, indices.flatten())
-    x, positions = input.movedim(dim, -1), indices.movedim(dim, -1)
-    rows = broadcast_shapes(x.shape[:-1], positions.shape[:-1])
-    x, positions = x.expand(*rows, -1), positions.expand(*rows, -1)
-    return record(indexing.gather, x, positions, axis=-1).movedim(-1, dim).contiguous()
+    x, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = broadcast_shapes(x.shape[:-1], indices.shape[:-1])
+    x, indices = x.expand(*rows, -1), indices.expand(*rows, -1)
+    return record(indexing.gather, x, indices, axis=-1).movedim(-1, dim).contiguous()
 
 
-def _scattered(
+def _scatter(
     who: str, op: Op, x: Tensor, dim: int, index: Tensor, source: Any, /, **attributes: Any
 ) -> Tensor:
     axis = axis_in(who, x, dim)
     if not (x.ndim and index.ndim):
         lifted = [each if getattr(each, "ndim", 1) else each[None] for each in (x, index, source)]
-        result = _scattered(who, op, lifted[0], 0, lifted[1], lifted[2], **attributes)
+        result = _scatter(who, op, lifted[0], 0, lifted[1], lifted[2], **attributes)
         return result if x.ndim else result[0]
     if isinstance(source, Tensor):
         if source.dtype is not x.dtype:
@@ -259,12 +259,12 @@ def scatter(
     if (src is None) == (value is None):
         raise TypeError("scatter takes either src or value.")
     source = value if src is None else src
-    return _scattered("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
+    return _scatter("scatter", indexing.scatter, input, dim, index, source, op=op, wrap=False)
 
 
 @operation(in_place=True, autocast=CUDA_PROMOTE)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return _scattered("scatter_add", indexing.scatter, input, dim, index, src, op="add", wrap=False)
+    return _scatter("scatter_add", indexing.scatter, input, dim, index, src, op="add", wrap=False)
 
 
 @operation(in_place=True)
@@ -274,4 +274,4 @@ def scatter_reduce(
     ops = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
     op = _reduction("scatter_reduce", reduce, ops)
     settings = {"op": op, "averages": reduce == "mean", "include_self": bool(include_self)}
-    return _scattered("scatter_reduce", indexing.scatter_reduce, input, dim, index, src, **settings)
+    return _scatter("scatter_reduce", indexing.scatter_reduce, input, dim, index, src, **settings)

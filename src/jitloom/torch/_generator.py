@@ -19,8 +19,8 @@ from jitloom.torch._publishing import function
 from jitloom.torch._tensor import Tensor
 
 _STATE = struct.Struct("<QQ")
-"""The seed, and how much of its stream has been used."""
-_FIRST_SEED = 67280421310721
+"""The seed, and the offset into its stream."""
+_DEFAULT_SEED = 67280421310721
 
 
 class Generator:
@@ -28,7 +28,7 @@ class Generator:
 
     def __init__(self, device: Any = "cpu") -> None:
         self.device = _device.device(device)
-        self._stream = engine.Generator(_FIRST_SEED)
+        self._stream = engine.Generator(_DEFAULT_SEED)
 
     def manual_seed(self, seed: int) -> Generator:
         self._stream.reseed(operator.index(seed) % (1 << 64))

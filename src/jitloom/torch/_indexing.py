@@ -1,4 +1,4 @@
-"""Reading and writing by subscript."""
+"""Indexing: reading and writing by subscript, and filling in place."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from jitloom.torch._searching import coordinates_of
 from jitloom.torch._tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
-_MORE_THAN_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
+_NOT_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
 
 
 def _is_mask(item: Any) -> bool:
@@ -53,13 +53,13 @@ def _subscript(item: Any) -> Any:
     return array if array.ndim or array.dtype.kind == "b" else int(array)
 
 
-def _positions(given: Any, axis: int, extent: int) -> Tensor:
-    """An ndarray is at hand, so it is checked at once."""
+def _index_tensor(given: Any, axis: int, extent: int) -> Tensor:
+    """An ndarray is on the host, so it is checked eagerly."""
     if isinstance(given, Tensor):
         return given
-    for position in (int(given.min()), int(given.max())) if given.size else ():
-        if not -extent <= position < extent:
-            raise out_of_range(position, axis, extent)
+    for index in (int(given.min()), int(given.max())) if given.size else ():
+        if not -extent <= index < extent:
+            raise out_of_range(index, axis, extent)
     return _creation.tensor(given.astype(np.int64))
 
 
@@ -68,7 +68,7 @@ def _items(subscript: Any) -> tuple[Any, ...]:
     if isinstance(subscript, tuple):
         return subscript
     is_short_list = type(subscript) is list and len(subscript) < 32
-    if is_short_list and any(isinstance(each, _MORE_THAN_NUMBERS) for each in subscript):
+    if is_short_list and any(isinstance(each, _NOT_NUMBERS) for each in subscript):
         return tuple(subscript)
     return (subscript,)
 
@@ -108,7 +108,7 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
         return key, ()
     entries = [entry for entry in key if entry is not None]
     axes = [axis for axis, entry in enumerate(entries) if entry is LOOKUP]
-    return key, [_positions(each, n, shape[n]) for each, n in zip(lookups, axes, strict=True)]
+    return key, [_index_tensor(each, n, shape[n]) for each, n in zip(lookups, axes, strict=True)]
 
 
 @method(linear=True)
@@ -141,7 +141,7 @@ def writable(x: Tensor, value: Any) -> Any:
 def with_written(x: Tensor, subscript: Any, value: Any, op: str) -> Tensor:
     is_one_value = not isinstance(value, Tensor) or not value.ndim
     if op == "set" and is_one_value and _is_mask(subscript):
-        # One value for all needs no positions, so nothing has to be computed now.
+        # One value for all needs no indices, so nothing has to be computed now.
         resolve([MaskOf(shape_of(subscript))] if subscript.ndim else [], shape_of(x))
         mask = subscript.reshape(subscript.shape + (1,) * (x.ndim - subscript.ndim))
         return record(indexing.masked_fill, x, mask, value)
@@ -174,8 +174,8 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
 @method()
 def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
     if input.ndim == 1 and input._stored.type.dtype.is_integer and not CAPTURES:
-        compute([_aliasing.base_of(input)._stored])  # so that each of the numbers is at hand
-    return (_views.sliced(input, 0, position) for position in range(len(input)))
+        compute([_aliasing.base_of(input)._stored])  # so that each item can be read without a flush
+    return (_views.sliced(input, 0, index) for index in range(len(input)))
 
 
 @method()
@@ -194,10 +194,10 @@ def copy_(input: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
         is_tracked = CONTEXT.grad_enabled and (input.requires_grad or other.requires_grad)
         if not is_tracked and input._parts is other._parts:  # the value itself, not a view of it
             return input._write(other)
-    return input._write(record(overwrite, _blank(input), other))
+    return input._write(record(overwrite, _write_target(input), other))
 
 
-def _blank(x: Tensor) -> Tensor:
+def _write_target(x: Tensor) -> Tensor:
     """What `overwrite` needs of `x`, without taking a snapshot of NumPy's memory."""
     if x.requires_grad or x._parts or not _aliasing.is_borrowed(x):
         return x
@@ -211,7 +211,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     target = input
     if input._layout is not None and 0 in input._layout.strides:  # each shared element once
         target = input[tuple([slice(None if step else 1) for step in input._layout.strides])]
-    target._write(record(overwrite, _blank(target), writable(input, value)))
+    target._write(record(overwrite, _write_target(target), writable(input, value)))
     return input
 
 

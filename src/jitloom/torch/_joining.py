@@ -26,7 +26,7 @@ from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
 
-def _joined(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor:
+def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor:
     done = _at_hand.join_on_host(on_host, parts, axis)
     return record(op, *parts, axis=axis) if done is None else done
 
@@ -35,7 +35,7 @@ def _joined(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
-    joined = _joined(joining.concat, np.concatenate, tensors, operator.index(dim))
+    joined = _join(joining.concat, np.concatenate, tensors, operator.index(dim))
     return in_format_of(joined, tensors[0]) if all(map(has_channels_last, tensors)) else joined
 
 
@@ -43,7 +43,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
         raise ShapeError("stack needs at least one tensor.")
-    return _joined(joining.stack, np.stack, tensors, operator.index(dim))
+    return _join(joining.stack, np.stack, tensors, operator.index(dim))
 
 
 def _at_least(rank: int, x: Tensor) -> Tensor:
@@ -52,17 +52,17 @@ def _at_least(rank: int, x: Tensor) -> Tensor:
     return x if x.ndim >= rank else x[(None,) * (rank - x.ndim)]
 
 
-def _lifting(rank: int) -> None:
-    def lift(*tensors: Any) -> Any:
+def _register_atleast(rank: int) -> None:
+    def atleast(*tensors: Any) -> Any:
         if len(tensors) == 1 and isinstance(tensors[0], Tensor):
             return _at_least(rank, tensors[0])
         return tuple(_at_least(rank, x) for x in (tensors[0] if len(tensors) == 1 else tensors))
 
-    function(name=f"atleast_{rank}d")(lift)
+    function(name=f"atleast_{rank}d")(atleast)
 
 
 for _rank in (1, 2, 3):
-    _lifting(_rank)
+    _register_atleast(_rank)
 
 
 @function()
@@ -120,8 +120,8 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    spread = [x.view(-1, *[1] * (len(axes) - 1 - n)) for x, n in zip(vectors, axes, strict=True)]
-    return broadcast_tensors(*spread)
+    aligned = [x.view(-1, *[1] * (len(axes) - 1 - n)) for x, n in zip(vectors, axes, strict=True)]
+    return broadcast_tensors(*aligned)
 
 
 @function()

@@ -1,4 +1,4 @@
-"""While the meta device is in use: what a function makes on its way belongs with its operands.
+"""While the meta device is in use, a function's temporaries must be on its operands' device.
 
 So for the length of a call, the default device is meta if and only if the call is on meta.
 """
@@ -41,11 +41,11 @@ def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
 
 
 def with_default(
-    place: Any, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+    device: Any, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
     outer = CONTEXT.default_devices
     try:
-        CONTEXT.default_devices = (*outer, place)
+        CONTEXT.default_devices = (*outer, device)
         return function(*args, **keywords)
     finally:
         CONTEXT.default_devices = outer

@@ -17,7 +17,7 @@ from jitloom.torch._tensor import Tensor
 _MATRIX_ORDERS = "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf
 
 
-def _sizes(x: Tensor, dtype: Any) -> Tensor:
+def _magnitudes(x: Tensor, dtype: Any) -> Tensor:
     x = x if dtype is None else x.to(dtype)
     return x.abs() if x.is_complex() else x
 
@@ -29,7 +29,7 @@ def vector_norm(
     """The `ord`-norm over `dim`, or over all elements."""
     if isinstance(ord, str):
         raise ShapeError(f"A vector has no norm of order {ord!r}.")
-    return _sizes(x, dtype).norm(ord, dim, keepdim)
+    return _magnitudes(x, dtype).norm(ord, dim, keepdim)
 
 
 @CUDA_FP32
@@ -52,10 +52,10 @@ def matrix_norm(
         return vector_norm(input, 2, axes, keepdim, dtype=dtype)
     matrices = input.to(dtype or input.dtype).movedim(axes, (-2, -1))
     if ord in ("nuc", 2, -2):
-        (sizes,) = on_host(decompositions.SINGULAR_VALUES, matrices)
+        (values,) = on_host(decompositions.SINGULAR_VALUES, matrices)
     else:
-        sizes = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
-    result = sizes.sum(-1) if ord == "nuc" else sizes.amax(-1) if ord > 0 else sizes.amin(-1)
+        values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
+    result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(input.shape)]
     return result.reshape(kept) if keepdim else result
 

@@ -15,7 +15,7 @@ from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
 
 
-def on_host(routine: Routine, *operands: Tensor, **settings: Any) -> list[Any]:
+def on_host(routine: Routine, *operands: Tensor, **settings: Any) -> list[Tensor]:
     for x in tensors_in(routine.name, operands):
         if not x._stored.type.dtype.is_float:
             raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
@@ -28,13 +28,13 @@ def on_host(routine: Routine, *operands: Tensor, **settings: Any) -> list[Any]:
 def _on_meta(routine: Routine, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
     """The results' extents are among the operands', so a run on tiny unit matrices shows which."""
     extents = sorted({0, 1, *[extent for x in operands for extent in x.shape]})
-    models = []
+    samples = []
     for x in operands:
         shape = [extents.index(extent) for extent in x.shape]
         array = np.broadcast_to(np.eye(shape[-2], shape[-1]) if x.ndim > 1 else 1.0, shape)
-        models.append(from_array(array, x.dtype))
-    history: Any = sum([x.real.sum() for x in operands])
+        samples.append(from_array(array, x.dtype))
+    anchor: Any = sum([x.real.sum() for x in operands])  # gives the results a grad_fn
     return [
-        history.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
-        for result in on_host(routine, *models, **settings)
+        anchor.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
+        for result in on_host(routine, *samples, **settings)
     ]

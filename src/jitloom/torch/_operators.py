@@ -11,7 +11,7 @@ import numpy as np
 from jitloom._engine.backends.meta import META
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they publish functions
+from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they register functions
 from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
 from jitloom.torch._autocast import policy_of
 from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
@@ -37,11 +37,11 @@ _ARITHMETIC = {
     "rshift": "bitwise_right_shift",
 }
 _ON_HOST = {"add": python.add, "sub": python.sub, "mul": python.mul}
-_SEEN_AS_METHODS = (
+_DISPATCH_AS_METHODS = (
     "add radd iadd sub isub mul rmul imul truediv itruediv ifloordiv mod imod rand ror rxor matmul "
     "ne lt le gt ge"
 )
-"""For these PyTorch shows `__torch_function__` the method, such as `Tensor.add` for `+`."""
+"""For these PyTorch passes `__torch_function__` the method, such as `Tensor.add` for `+`."""
 
 
 def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
@@ -50,12 +50,12 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
     on_host = _ON_HOST.get(name)
     operands = Tensor if name == "matmul" else _OPERANDS
     policy = policy_of(public)
-    method_seen = getattr(Tensor, name) if symbol in _SEEN_AS_METHODS.split() else None
+    dispatched_as = getattr(Tensor, name) if symbol in _DISPATCH_AS_METHODS.split() else None
 
     def operator(self: Tensor, other: Any) -> Tensor:
         may_dispatch = MODES_IN_USE or type(self) not in PLAIN or type(other) not in PLAIN
         if may_dispatch and is_overridden((self, other)):
-            return _overridden(method_seen or operator, self, other)
+            return _overridden(dispatched_as or operator, self, other)
         if not isinstance(other, operands):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
@@ -75,7 +75,7 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
 
 
 def _overridden(func: Operator, *operands: Any) -> Tensor:
-    """An operand that the method refuses gets its own turn, as with a plain tensor."""
+    """An operand that the method refuses may still define the reflected operator."""
     try:
         return offer(func, operands, operands, {})  # type: ignore[no-any-return]
     except TypeError:

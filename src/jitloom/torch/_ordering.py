@@ -16,19 +16,22 @@ from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import operation
 from jitloom.torch._recording import Op, axis_in, record, record_all
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.return_types import ValuesAndIndices
 
 
-def _along(op: Op, x: Tensor, dim: int, **attributes: Any) -> list[Tensor]:
-    """Values and positions, also of a 0-d tensor."""
+def _along_dim(op: Op, x: Tensor, dim: int, **attributes: Any) -> list[Tensor]:
+    """Values and indices, also of a 0-d tensor."""
     axis = axis_in(op.name, x, dim)
     found = record_all(op, x if x.ndim else x[None], axis=axis, dtype=INT64, **attributes)
     return list(found) if x.ndim else [each.squeeze() for each in found]
 
 
 @operation()
-def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> ValuesAndIndices:
     """Always stable."""
-    found = _along(ordering.sort, input, dim, descending=bool(descending))
+    found = _along_dim(ordering.sort, input, dim, descending=bool(descending))
     return return_types.sort([laid_out_by(each, input) for each in found])
 
 
@@ -45,25 +48,27 @@ def msort(input: Tensor) -> Tensor:
 
 
 @operation()
-def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
     """Always sorted."""
-    found = _along(ordering.topk, input, dim, count=operator.index(k), largest=bool(largest))
+    found = _along_dim(ordering.topk, input, dim, count=operator.index(k), largest=bool(largest))
     return return_types.topk(found)
 
 
 @operation()
-def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     settings = {"rank": operator.index(k), "keepdims": bool(keepdim)}
-    return return_types.kthvalue(_along(ordering.kth_smallest, input, dim, **settings))
+    return return_types.kthvalue(_along_dim(ordering.kth_smallest, input, dim, **settings))
 
 
 @operation()
-def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
-    """The least of the most frequent values, and its last position."""
-    return return_types.mode(_along(order_statistics.mode, input, dim, keepdims=bool(keepdim)))
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """The least of the most frequent values, and its last index."""
+    return return_types.mode(_along_dim(order_statistics.mode, input, dim, keepdims=bool(keepdim)))
 
 
-def _checked_levels(who: str, x: Tensor, q: Any) -> Any:
+def _checked_quantiles(who: str, x: Tensor, q: Any) -> Any:
     """A number is checked without a flush."""
     if isinstance(q, int | float):
         levels: Any = float(q)
@@ -76,15 +81,15 @@ def _checked_levels(who: str, x: Tensor, q: Any) -> Any:
     return levels
 
 
-def _publish_by_rank(prefix: str, *, skips_nan: bool) -> None:
-    """Publish `median` and `quantile`, with this before their names."""
+def _register_quantiles(prefix: str, *, skips_nan: bool) -> None:
+    """Register `median` and `quantile`, with `prefix` before their names."""
     pair = return_types.nanmedian if skips_nan else return_types.median
 
     def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
             return record(order_statistics.median_of_all, input, skips_nan=skips_nan)
         settings = {"keepdims": bool(keepdim), "skips_nan": skips_nan}
-        return pair(_along(order_statistics.median, input, dim, **settings))
+        return pair(_along_dim(order_statistics.median, input, dim, **settings))
 
     def quantile(
         input: Tensor,
@@ -101,7 +106,7 @@ def _publish_by_rank(prefix: str, *, skips_nan: bool) -> None:
         return record(
             order_statistics.quantile,
             input,
-            _checked_levels(who, input, q),
+            _checked_quantiles(who, input, q),
             axis=axis if input.ndim else None,
             keepdims=bool(keepdim),
             interpolation=interpolation,
@@ -112,5 +117,5 @@ def _publish_by_rank(prefix: str, *, skips_nan: bool) -> None:
     operation(name=f"{prefix}quantile", autocast=CPU_FP32)(quantile)
 
 
-_publish_by_rank("", skips_nan=False)
-_publish_by_rank("nan", skips_nan=True)
+_register_quantiles("", skips_nan=False)
+_register_quantiles("nan", skips_nan=True)

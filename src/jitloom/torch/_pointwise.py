@@ -17,7 +17,7 @@ from jitloom.torch._autocast import (
 from jitloom.torch._creation import check_fits, filled
 from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._memory_formats import is_reordered, laid_out_by
-from jitloom.torch._publishing import FUNCTIONS, Options, function, method, operation
+from jitloom.torch._publishing import Options, dispatched, function, method, operation
 from jitloom.torch._recording import Number, Op, Operand, laid_out_like, record
 from jitloom.torch._tensor import Tensor
 
@@ -237,8 +237,8 @@ def _widened(x: Tensor) -> Tensor:
 
 @operation(takes_number=True)
 def float_power(input: Operand, exponent: Operand) -> Tensor:
-    operands = [_widened(x) if isinstance(x, Tensor) else x for x in (input, exponent)]
-    return FUNCTIONS["pow"](*operands)
+    operands: Any = [_widened(x) if isinstance(x, Tensor) else x for x in (input, exponent)]
+    return dispatched(pow)(*operands)
 
 
 @operation()
@@ -344,4 +344,5 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
 
 @method(name="where")
 def _where(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
-    return FUNCTIONS["where"](condition, input, other)
+    result: Tensor = dispatched(where)(condition, input, other)
+    return result

@@ -56,7 +56,7 @@ def set_printoptions(
     _OPTIONS.sci_mode = sci_mode
 
 
-class _Column:
+class _Formatter:
     """One notation and one width for all the real numbers that are shown."""
 
     def __init__(self, shown: NDArray[Any], *, is_float: bool) -> None:
@@ -81,51 +81,51 @@ class _Printer:
     def __init__(self, array: NDArray[Any], indent: int, *, is_float: bool) -> None:
         self.indent = indent
         is_summary, edge = array.size > _OPTIONS.threshold, _OPTIONS.edgeitems
-        self.is_cut = [is_summary and extent > 2 * edge for extent in array.shape]
+        self.is_summarised = [is_summary and extent > 2 * edge for extent in array.shape]
         for axis, extent in enumerate(array.shape):
-            if self.is_cut[axis]:
+            if self.is_summarised[axis]:
                 array = array.take([*range(edge), *range(extent - edge, extent)], axis)
         is_complex = array.dtype.kind == "c"
         self.shown = array.astype(np.float64) if is_float else array
         parts = (array.real, array.imag) if is_complex else (self.shown,)
-        self.columns = [_Column(part, is_float=is_float or is_complex) for part in parts]
+        self.formatters = [_Formatter(part, is_float=is_float or is_complex) for part in parts]
 
     def _number(self, number: Any) -> str:
         if not isinstance(number, complex):
-            return self.columns[0].text(number)
-        imaginary = self.columns[1].text(number.imag).strip()
+            return self.formatters[0].text(number)
+        imaginary = self.formatters[1].text(number.imag).strip()
         sign = "" if imaginary.startswith("-") else "+"
-        return f"{self.columns[0].text(number.real)}{sign}{imaginary}j"
+        return f"{self.formatters[0].text(number.real)}{sign}{imaginary}j"
 
     def text(self, rows: Any, axis: int = 0) -> str:
         rank, indent = self.shown.ndim, self.indent + axis
         if axis == rank:
             return self._number(rows)
         items = [self.text(row, axis + 1) for row in rows]
-        if self.is_cut[axis]:
+        if self.is_summarised[axis]:
             items.insert(_OPTIONS.edgeitems, " ..." if axis == rank - 1 else "...")
         if axis == rank - 1:
-            width = sum(column.width + 1 for column in self.columns) + 1
+            width = sum(formatter.width + 1 for formatter in self.formatters) + 1
             count = max((_OPTIONS.linewidth - indent) // width, 1)
             items = [", ".join(items[n : n + count]) for n in range(0, len(items), count)]
         separator = "," + "\n" * max(rank - axis - 1, 1) + " " * (indent + 1)
         return f"[{separator.join(items)}]"
 
 
-def _notes(x: Tensor) -> list[str]:
-    notes = [] if x.is_cpu else [f"device='{x.device}'"]
+def _suffixes(x: Tensor) -> list[str]:
+    suffixes = [] if x.is_cpu else [f"device='{x.device}'"]
     implied = [DEFAULT.dtype]
     if x.is_meta:
-        notes.append(f"size={tuple(x.shape)}")
+        suffixes.append(f"size={tuple(x.shape)}")
     elif x.numel():
         implied += [DEFAULT.dtype.to_complex(), NAMED["int64"], NAMED["bool"]]
     elif x.ndim != 1:
-        notes.append(f"size={tuple(x.shape)}")
+        suffixes.append(f"size={tuple(x.shape)}")
     if x.dtype not in implied:
-        notes.append(f"dtype={x.dtype}")
+        suffixes.append(f"dtype={x.dtype}")
     if x.requires_grad:
-        notes.append("requires_grad=True" if x.is_leaf else f"grad_fn={x.grad_fn}")
-    return notes
+        suffixes.append("requires_grad=True" if x.is_leaf else f"grad_fn={x.grad_fn}")
+    return suffixes
 
 
 @method()
@@ -137,9 +137,9 @@ def __repr__(input: Tensor) -> str:  # noqa: N807
     elif input.numel():
         printer = _Printer(elements(input), len(opening), is_float=input.is_floating_point())
         text = opening + printer.text(printer.shown.tolist())
-    for note in _notes(input):
-        fits = len(text.rpartition("\n")[2]) + len(note) + 4 <= _OPTIONS.linewidth
-        text += (", " if fits else ",\n" + " " * len(opening)) + note
+    for suffix in _suffixes(input):
+        fits = len(text.rpartition("\n")[2]) + len(suffix) + 4 <= _OPTIONS.linewidth
+        text += (", " if fits else ",\n" + " " * len(opening)) + suffix
     return text + ")"
 
 

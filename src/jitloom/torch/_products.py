@@ -53,34 +53,34 @@ def _check_ranks(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None
         )
 
 
-def _ranked(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
+def _matmul_of_ranks(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
     _check_ranks(who, a, b, ranks)
     return a.matmul(b)
 
 
 @operation(autocast=FUSED)
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
-    return _ranked("mm", input, mat2, (2, 2))
+    return _matmul_of_ranks("mm", input, mat2, (2, 2))
 
 
 @operation(autocast=FUSED)
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
-    return _ranked("bmm", input, mat2, (3, 3))
+    return _matmul_of_ranks("bmm", input, mat2, (3, 3))
 
 
 @operation(autocast=Policy("off", "fused"))
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    return _ranked("mv", input, vec, (2, 1))
+    return _matmul_of_ranks("mv", input, vec, (2, 1))
 
 
 @operation(autocast=Policy("off", "promote"))
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    return _ranked("dot", input, tensor, (1, 1))
+    return _matmul_of_ranks("dot", input, tensor, (1, 1))
 
 
 @operation(autocast=Policy("off", "promote"))
 def vdot(input: Tensor, other: Tensor) -> Tensor:
-    return _ranked("vdot", input.conj(), other, (1, 1))
+    return _matmul_of_ranks("vdot", input.conj(), other, (1, 1))
 
 
 @operation("ger")
@@ -160,7 +160,7 @@ def addbmm(
     return add_matmul(input, *_factors("addbmm", batch1, batch2, (3, 3)), beta, alpha, True)
 
 
-def _spelled_out(*args: Any) -> list[Any]:
+def _from_sublists(*args: Any) -> list[Any]:
     """The equation and operands of `einsum(x, [0, 1], y, [1, 2], [0, 2])`."""
 
     def letters(axes: Any) -> str:
@@ -182,19 +182,19 @@ def _einsum_cast(equation: Any, *operands: Any) -> Cast:
 @function(autocast=Policy(_einsum_cast, "fused"))
 def einsum(equation: Any, *operands: Any) -> Tensor:
     if isinstance(equation, Tensor) and operands:
-        return einsum(*_spelled_out(equation, *operands))
+        return einsum(*_from_sublists(equation, *operands))
     if not isinstance(equation, str):
         raise TypeError(f"einsum takes its equation as a string, not a {type(equation).__name__}.")
     given = operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
     tensors = tensors_in("einsum", given)
     if len(tensors) == 1 and (view := _einsum_view(equation, tensors[0])) is not None:
         return view
-    if tensors and tensors[0].dtype._category < 2 and _sums_alone(equation, tensors):
+    if tensors and tensors[0].dtype._category < 2 and _sums_unshared_axis(equation, tensors):
         tensors = [x if x.is_floating_point() else x.long() for x in tensors]  # as `sum` would
     return record(products.einsum, *tensors, equation=equation)
 
 
-def _sums_alone(equation: str, operands: Sequence[Tensor]) -> bool:
+def _sums_unshared_axis(equation: str, operands: Sequence[Tensor]) -> bool:
     """Whether an axis that only one operand has is summed."""
     inputs, output = parse_equation(equation, [tuple(x.shape) for x in operands])
     owners = Counter(label for labels in inputs for label in set(labels))
@@ -242,5 +242,5 @@ def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     """Along the last axis. For an infinite `p`, each tie gets the whole gradient."""
     if p < 0:
         raise ShapeError(f"A distance needs a p of at least 0, but got {p}.")
-    gaps, (order, power) = floats_for("A distance", a - b), norms.order_of(p)
-    return record(norms.norm, gaps, power, None, order=order, axes=(-1,), keepdims=False)
+    differences, (order, power) = floats_for("A distance", a - b), norms.order_of(p)
+    return record(norms.norm, differences, power, None, order=order, axes=(-1,), keepdims=False)

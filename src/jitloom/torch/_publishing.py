@@ -84,9 +84,9 @@ def _wrap(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             with LOCK:
                 return _write_out(name, out, without_casts(call, args, keywords))
         if META.is_in_use or (keywords and "device" in keywords):
-            place = default_for_call(() if name in TAKE_DATA else args, keywords)
-            if place is not None:
-                return with_default(place, call, args, keywords)
+            device = default_for_call(() if name in TAKE_DATA else args, keywords)
+            if device is not None:
+                return with_default(device, call, args, keywords)
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
             if getattr(args[0], "is_sparse", False):
                 return getattr(args[0], name)(*args[1:], **keywords)
@@ -191,6 +191,11 @@ class _Registrar:
 operation = _Registrar(is_function=True, is_method=True)
 function = _Registrar(is_function=True, is_method=False)
 method = _Registrar(is_function=False, is_method=True)
+
+
+def dispatched(plain: F) -> F:
+    """The function that is registered for `plain`: for calls that need its policy and rules."""
+    return FUNCTIONS[plain.__name__]  # type: ignore[return-value]
 
 
 def public(**options: Unpack[Options]) -> Callable[[F], F]:

@@ -1,4 +1,4 @@
-"""Random tensors. Each takes its numbers from a generator's stream when it is called."""
+"""Random tensors. Each takes its range of a generator's counter when it is called."""
 
 from __future__ import annotations
 
@@ -21,27 +21,27 @@ from jitloom.torch._recording import Op, ints, record, shape_of, spread_ints
 from jitloom.torch._tensor import Tensor
 
 
-def _drawn(
+def _sample(
     op: Op, shape: Sequence[int], dtype: _dtypes.dtype, generator: Any, a: Any, b: Any
 ) -> Tensor:
     """`a` and `b` are the ends of the range, or the mean and the standard deviation."""
     if dtype.is_complex:
         b = b * math.sqrt(0.5) if op is creation.normal else b
-        parts = [_drawn(op, shape, dtype.to_real(), generator, a, b) for _ in range(2)]
+        parts = [_sample(op, shape, dtype.to_real(), generator, a, b) for _ in range(2)]
         return Tensor._from_parts(*parts)
     if op is not creation.integers and not dtype.is_floating_point:
         raise NotImplementedError(f"{op.name} numbers are floats, but {dtype} was asked for.")
     check_shape(op.name, shape)
-    position = stream(math.prod(shape), generator)
-    return record(op, *position, a, b, shape=tuple(shape), dtype=dtype._engine)
+    counter = stream(math.prod(shape), generator)
+    return record(op, *counter, a, b, shape=tuple(shape), dtype=dtype._engine)
 
 
-def _standard(name: str, op: Op) -> None:
+def _register_standard(name: str, op: Op) -> None:
     def draw(
         *extents: Any, size: Any = None, generator: Any = None, dtype: Any = None, **options: Any
     ) -> Tensor:
         shape, target = spread_ints(name, extents, size), as_dtype(dtype or DEFAULT.dtype)
-        return finished(_drawn(op, shape, target, generator, 0.0, 1.0), **options)
+        return finished(_sample(op, shape, target, generator, 0.0, 1.0), **options)
 
     def like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
         return shaped_like(input, draw, dtype, **options)
@@ -50,12 +50,12 @@ def _standard(name: str, op: Op) -> None:
     function(name=f"{name}_like")(like)
 
 
-_standard("rand", creation.uniform)
-_standard("randn", creation.normal)
+_register_standard("rand", creation.uniform)
+_register_standard("randn", creation.normal)
 
 
-def _held_below(number: int, dtype: _dtypes.dtype) -> int:
-    """The greatest integer up to `number` that `dtype` holds, so that no draw rounds past it."""
+def _floor_to_dtype(number: int, dtype: _dtypes.dtype) -> int:
+    """The greatest integer up to `number` that `dtype` represents, so no sample rounds past it."""
     if not dtype.is_floating_point:
         return number
     spacing = 1 << (abs(number) // _greatest_exact_integer(dtype)).bit_length()
@@ -71,11 +71,11 @@ def _integers(shape: Any, dtype: _dtypes.dtype, generator: Any, low: int, high: 
         least, greatest = _dtypes.finfo(dtype).min, _dtypes.finfo(dtype).max
     if low < least or high - 1 > greatest:
         raise JitloomError(f"{dtype} does not hold the integers from {low} up to {high}.")
-    first, last = -_held_below(-low, dtype), _held_below(high - 1, dtype)
+    first, last = -_floor_to_dtype(-low, dtype), _floor_to_dtype(high - 1, dtype)
     if first > last:
         raise JitloomError(f"{dtype} holds no integer from {low} up to {high}.")
-    whole = _drawn(creation.integers, shape, NAMED["int64"], generator, first, last)
-    return whole.to(dtype)
+    integers = _sample(creation.integers, shape, NAMED["int64"], generator, first, last)
+    return integers.to(dtype)
 
 
 @function()
@@ -136,32 +136,34 @@ def normal(
     if isinstance(std, Tensor):
         std = record(checked, std.detach(), what="normal's std", domain="at least 0")
     parameters = [each.detach() if isinstance(each, Tensor) else each for each in (mean, std)]
-    return finished(_drawn(creation.normal, shape, target, generator, *parameters), **options)
+    return finished(_sample(creation.normal, shape, target, generator, *parameters), **options)
 
 
 @operation()
 def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = None) -> Tensor:
     if isinstance(p, Tensor):
-        chance = p.expand(input.shape)
+        probabilities = p.expand(input.shape)
     elif p is None:
-        chance = input
+        probabilities = input
     elif 0 <= p <= 1:
-        chance = _creation.filled(shape_of(input), p, NAMED["float32"])
+        probabilities = _creation.filled(shape_of(input), p, NAMED["float32"])
     else:
         raise JitloomError(f"bernoulli takes a probability from 0 to 1, but got {p}.")
-    if not chance.is_floating_point():
-        raise DTypeError(f"bernoulli takes probabilities as floats, but got {chance.dtype}.")
+    if not probabilities.is_floating_point():
+        raise DTypeError(f"bernoulli takes probabilities as floats, but got {probabilities.dtype}.")
     if p is None or isinstance(p, Tensor):
-        chance = record(checked, chance.detach(), what="bernoulli's chances", domain="from 0 to 1")
-    position = stream(input.numel(), generator)
-    return record(creation.bernoulli, *position, chance).to(input.dtype)
+        probabilities = record(
+            checked, probabilities.detach(), what="bernoulli's probabilities", domain="from 0 to 1"
+        )
+    counter = stream(input.numel(), generator)
+    return record(creation.bernoulli, *counter, probabilities).to(input.dtype)
 
 
 @operation()
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None
 ) -> Tensor:
-    """The weights are checked at once."""
+    """The weights are checked eagerly."""
     count, weights = operator.index(num_samples), input.detach()
     if input.ndim not in (1, 2) or count < 1 or not input.is_floating_point():
         raise ShapeError(f"multinomial cannot draw {count} from {input._stored.type}.")
@@ -178,7 +180,7 @@ def multinomial(
 
 @function()
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
-    """Drawn at once, on the host."""
+    """Sampled eagerly, on the host."""
     rates = input.double()._read()
     if not ((rates >= 0) & (rates < 2.0**62)).all():
         raise JitloomError("poisson takes rates from 0 up to 2**62.")
@@ -188,7 +190,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
 
 @function()
 def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
-    """Drawn at once, on the host."""
+    """Sampled eagerly, on the host."""
     counts = host_generator(generator).binomial(count.long()._read(), prob.double()._read())
     return _creation.tensor(counts, dtype=count.dtype)
 
@@ -209,7 +211,7 @@ def uniform_(
         raise JitloomError(f"uniform_ needs from <= to, but got {low} and {high}.")
     if input.is_floating_point() and max(-low, high, high - low) > _dtypes.finfo(input.dtype).max:
         raise JitloomError(f"The range from {low} to {high} is too wide for {input.dtype}.")
-    return input._write(_drawn(creation.uniform, input.shape, input.dtype, generator, low, high))
+    return input._write(_sample(creation.uniform, input.shape, input.dtype, generator, low, high))
 
 
 @method()
@@ -247,11 +249,11 @@ def random_(
     return input._write(_integers(input.shape, input.dtype, generator, low, to))
 
 
-def _refilled(x: Tensor, op: Op, generator: Any, *parameters: float) -> Tensor:
+def _fill_with_samples(x: Tensor, op: Op, generator: Any, *parameters: float) -> Tensor:
     if op is not creation.geometric and not x.is_floating_point():
         raise DTypeError(f"{op.name} numbers are floats, but the tensor is {x.dtype}.")
-    position = stream(x.numel(), generator)
-    return x._write(record(op, *position, *parameters, shape=shape_of(x), dtype=x.dtype._engine))
+    counter = stream(x.numel(), generator)
+    return x._write(record(op, *counter, *parameters, shape=shape_of(x), dtype=x.dtype._engine))
 
 
 def _check_positive(who: str, name: str, value: float) -> None:
@@ -262,14 +264,14 @@ def _check_positive(who: str, name: str, value: float) -> None:
 @method()
 def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
     _check_positive("exponential_", "lambd", lambd)
-    return _refilled(input, creation.exponential, generator, lambd)
+    return _fill_with_samples(input, creation.exponential, generator, lambd)
 
 
 @method()
 def geometric_(input: Tensor, p: float, *, generator: Any = None) -> Tensor:
     if not 0 < p < 1:
         raise JitloomError(f"geometric_ needs a p between 0 and 1, but got {p}.")
-    return _refilled(input, creation.geometric, generator, p)
+    return _fill_with_samples(input, creation.geometric, generator, p)
 
 
 @method()
@@ -277,7 +279,7 @@ def cauchy_(
     input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None
 ) -> Tensor:
     _check_positive("cauchy_", "sigma", sigma)
-    return _refilled(input, creation.cauchy, generator, median, sigma)
+    return _fill_with_samples(input, creation.cauchy, generator, median, sigma)
 
 
 @method()

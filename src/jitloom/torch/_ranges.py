@@ -21,7 +21,7 @@ from jitloom.torch._recording import record, spread_ints
 from jitloom.torch._tensor import Tensor
 
 
-def _numbers(*values: Any) -> list[Any]:
+def _as_numbers(*values: Any) -> list[Any]:
     return [each.item() if isinstance(each, Tensor | np.generic) else each for each in values]
 
 
@@ -37,7 +37,7 @@ def arange(
     start: Any = None, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any
 ) -> Tensor:
     start, end = (0, start) if end is None else (0 if start is None else start, end)
-    numbers = _numbers(start, end, step)
+    numbers = _as_numbers(start, end, step)
     if dtype is not None and as_dtype(dtype) is NAMED["int64"]:  # the count too is of integers
         numbers = _truncated(numbers, dtype)
     start, end, step = numbers
@@ -58,7 +58,7 @@ def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options:
     return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
 
 
-def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
+def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
     count = operator.index(steps)
     check_shape("linspace", [count])
     ends = float(start), float(end)
@@ -68,16 +68,16 @@ def _spaced(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
 @function()
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     target = as_dtype(dtype or DEFAULT.dtype)
-    start, end = _truncated(_numbers(start, end), target)
-    return finished(_spaced(start, end, steps, target).to(target), **options)
+    start, end = _truncated(_as_numbers(start, end), target)
+    return finished(_linspace(start, end, steps, target).to(target), **options)
 
 
 @function()
 def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
 ) -> Tensor:
-    start, end = _truncated(_numbers(start, end), dtype or DEFAULT.dtype)
-    powers = base ** _spaced(start, end, steps, _dtypes.REAL[FLOAT64])
+    start, end = _truncated(_as_numbers(start, end), dtype or DEFAULT.dtype)
+    powers = base ** _linspace(start, end, steps, _dtypes.REAL[FLOAT64])
     return finished(powers.to(dtype or DEFAULT.dtype), **options)
 
 
@@ -88,7 +88,7 @@ def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> T
     return finished(row.eq(column).to(dtype or DEFAULT.dtype), **options)
 
 
-def _triangle_indices(name: str, keep: Callable[..., Any]) -> None:
+def _register_triangle_indices(name: str, keep: Callable[..., Any]) -> None:
     def indices(
         row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any
     ) -> Tensor:
@@ -97,8 +97,8 @@ def _triangle_indices(name: str, keep: Callable[..., Any]) -> None:
     function(name=name)(indices)
 
 
-_triangle_indices("tril_indices", np.tril_indices)
-_triangle_indices("triu_indices", np.triu_indices)
+_register_triangle_indices("tril_indices", np.tril_indices)
+_register_triangle_indices("triu_indices", np.triu_indices)
 
 
 def _window(

@@ -27,8 +27,8 @@ def repeat(input: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     return record(rearranging.tile, input, counts=counts)
 
 
-def _owners(repeats: Tensor) -> Tensor:
-    """0 as often as `repeats[0]` says, then 1, and so on. Their number is computed now."""
+def _repeated_indices(repeats: Tensor) -> Tensor:
+    """0 as often as `repeats[0]` says, then 1, and so on. Summing them flushes."""
     if repeats.ndim != 1 or repeats.is_floating_point() or (repeats < 0).any():
         raise ShapeError("repeat_interleave takes repeats as a vector of integers from 0 up.")
     return record(searching.owners, repeats, total=repeats.sum().item()).to(repeats.dtype)
@@ -41,7 +41,7 @@ def _repeated(x: Tensor, repeats: Any, axis: int) -> Tensor:
         raise ShapeError(
             f"repeat_interleave needs {x.shape[axis]} repeats, but got {list(repeats.shape)}."
         )
-    return x.index_select(axis, _owners(repeats))
+    return x.index_select(axis, _repeated_indices(repeats))
 
 
 @operation(linear=True)
@@ -50,7 +50,7 @@ def repeat_interleave(
 ) -> Tensor:
     x = input.flatten() if dim is None else input
     axis = axis_in("repeat_interleave", x, dim or 0)
-    result = _owners(input) if repeats is None else _repeated(x, repeats, axis)
+    result = _repeated_indices(input) if repeats is None else _repeated(x, repeats, axis)
     if output_size not in (None, result.shape[axis]):
         raise ShapeError(f"output_size is {output_size}, but there are {result.shape[axis]}.")
     return result

@@ -1,4 +1,4 @@
-"""Sums, extremes and running totals."""
+"""Sums, extremes and cumulative totals."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def reduced(who: str, op: Op, x: Tensor, dim: Dims, keepdim: bool, /, **attribut
     return record(op, x, axes=axes_in(who, x, dim), keepdims=bool(keepdim), **attributes)
 
 
-def _total_dtype(x: Tensor, dtype: Any) -> DType:
+def _accumulator_dtype(x: Tensor, dtype: Any) -> DType:
     if dtype is None:
         own = x._stored.type.dtype
         return own if own.is_float else INT64
@@ -53,13 +53,13 @@ def floats_for(who: str, x: Tensor, dtype: Any = None) -> Tensor:
 
 @operation(autocast=CUDA_FP32, linear=True)
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    total = _total_dtype(input, dtype)
+    total = _accumulator_dtype(input, dtype)
     return reduced("sum", reductions.reduce, input, dim, keepdim, op="add", dtype=total)
 
 
 @operation(autocast=FP32)
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    total = _total_dtype(input, dtype)
+    total = _accumulator_dtype(input, dtype)
     return reduced("prod", reductions.reduce, input, dim, keepdim, op="mul", dtype=total)
 
 
@@ -98,7 +98,7 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return sum(input.ne(0), dim)
 
 
-def _logical(name: str, op: str) -> None:
+def _register_logical(name: str, op: str) -> None:
     def logical(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         # Unlike the other reductions, these take an empty list for no axes.
         axes = () if isinstance(dim, tuple | list) and not dim else axes_in(name, input, dim)
@@ -109,8 +109,8 @@ def _logical(name: str, op: str) -> None:
     operation(name=name)(logical)
 
 
-_logical("all", "and")
-_logical("any", "or")
+_register_logical("all", "and")
+_register_logical("any", "or")
 
 
 @operation(autocast=CUDA_FP32)
@@ -118,16 +118,16 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return reduced("logsumexp", activations.log_sum_exp, as_floats(input), dim, keepdim)
 
 
-def _extremes(name: str, op: str) -> Callable[..., Tensor]:
-    """Publish `max`, `amax`, `argmax` and `cummax`, or those of `min`."""
-    pair, running_pair = getattr(return_types, name), getattr(return_types, f"cum{name}")
+def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
+    """Register `max`, `amax`, `argmax` and `cummax`, or those of `min`."""
+    pair, cumulative_pair = getattr(return_types, name), getattr(return_types, f"cum{name}")
 
     def check_not_empty(x: Tensor, dim: Dims) -> None:
         shape = shape_of(x)
         if 0 in shape and any(not shape[axis] for axis in axes_in(name, x, dim) or ()):
             raise IndexError(f"{name} over dim {dim} of shape {list(shape)} has no elements.")
 
-    def with_position(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, ...]:
+    def with_index(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, ...]:
         check_not_empty(x, dim)
         axes = axes_in(name, x, dim if dim is None else (dim,))
         settings = {"op": op, "axes": axes, "keepdims": bool(keepdim), "dtype": INT64}
@@ -137,25 +137,27 @@ def _extremes(name: str, op: str) -> Callable[..., Tensor]:
         check_not_empty(input, dim)
         return reduced(name, reductions.shared_extreme, input, dim, keepdim, op=op)
 
-    def either(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    def overloaded(
+        input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None
+    ) -> Any:
         if other is not None or isinstance(dim, Tensor):
             return FUNCTIONS[op](input, dim if other is None else other)
-        return value(input) if dim is None else pair(with_position(input, dim, keepdim))
+        return value(input) if dim is None else pair(with_index(input, dim, keepdim))
 
-    def position(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return with_position(input, dim, keepdim)[1]
+    def index(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return with_index(input, dim, keepdim)[1]
 
-    def running(input: Tensor, dim: int) -> Any:
+    def cumulative(input: Tensor, dim: int) -> Any:
         axis, x = axis_in(f"cum{name}", input, dim), input if input.ndim else input[None]
         found = record_all(ordering.running_extreme, x, axis=axis, largest=name == "max")
-        return running_pair([each if input.ndim else each[0] for each in found])
+        return cumulative_pair([each if input.ndim else each[0] for each in found])
 
-    for prefix, plain in (("", either), ("arg", position), ("cum", running), ("a", value)):
+    for prefix, plain in (("", overloaded), ("arg", index), ("cum", cumulative), ("a", value)):
         operation(name=prefix + name)(plain)
     return value
 
 
-amax, amin = _extremes("max", "maximum"), _extremes("min", "minimum")
+amax, amin = _register_extremes("max", "maximum"), _register_extremes("min", "minimum")
 
 
 @operation()
@@ -169,21 +171,21 @@ def trapezoid(
 ) -> Tensor:
     if x is not None and dx is not None:
         raise TypeError("trapezoid takes x or dx, but not both.")
-    places = x if x is not None else 1.0 if dx is None else dx
-    return record(differences.trapezoid, as_floats(y), places, axis=axis_in("trapezoid", y, dim))
+    spacing = x if x is not None else 1.0 if dx is None else dx
+    return record(differences.trapezoid, as_floats(y), spacing, axis=axis_in("trapezoid", y, dim))
 
 
-def _running(op: Op, *, linear: bool = False) -> None:
-    def running(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+def _register_cumulative(op: Op, *, linear: bool = False) -> None:
+    def cumulative(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
         axis, x = axis_in(op.name, input, dim), input if dtype is None else input.to(dtype)
         x = x if dtype or x._stored.type.dtype.is_float else x.long()
         return record(op, x, axis=axis) if x.ndim else x.clone()
 
-    operation(name=op.name, in_place=True, autocast=CUDA_FP32, linear=linear)(running)
+    operation(name=op.name, in_place=True, autocast=CUDA_FP32, linear=linear)(cumulative)
 
 
-_running(ordering.cumsum, linear=True)
-_running(ordering.cumprod)
+_register_cumulative(ordering.cumsum, linear=True)
+_register_cumulative(ordering.cumprod)
 
 
 @operation()
@@ -211,15 +213,15 @@ def diff(
     return x
 
 
-def _normalising(op: Op) -> None:
-    def normalise(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _register_softmax(op: Op) -> None:
+    def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
         x = input if dtype is None else input.to(dtype)
         if not x._stored.type.dtype.is_float:
             raise NotImplementedError(f"{op.name} takes floats, but got {x.dtype}.")
         return record(op, x, axes=axes_in(op.name, x, (dim,)))
 
-    operation(name=op.name, autocast=CUDA_FP32)(normalise)
+    operation(name=op.name, autocast=CUDA_FP32)(softmax)
 
 
-_normalising(activations.softmax)
-_normalising(activations.log_softmax)
+_register_softmax(activations.softmax)
+_register_softmax(activations.log_softmax)

@@ -18,7 +18,7 @@ from jitloom.torch._tensor import Tensor
 
 
 def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
-    """Of the elements that are not zero. Their number is computed now."""
+    """The indices along each axis of the nonzero elements. Counting them flushes."""
     x = x if x.ndim else x[None]
     count = record(searching.count_nonzero, x).item()
     return record_all(searching.nonzero, x, count=count, dtype=INT64)
@@ -37,7 +37,7 @@ def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     return tuple(indices // extents[n + 1 :].numel() % extent for n, extent in enumerate(extents))
 
 
-def _compared_with(other: Any, given: Any) -> Tensor:
+def _as_comparand(other: Any, given: Any) -> Tensor:
     """A Python float is not rounded to the default dtype if `other` is more precise."""
     is_number = isinstance(given, float) and isinstance(other, Tensor)
     return _creation.as_tensor(given, result_type(other, given) if is_number else None)
@@ -57,7 +57,7 @@ def searchsorted(
         raise JitloomError(f"searchsorted got side={side!r} with right={right}.")
     ordered = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
     settings = {"right": bool(right) or side == "right", "dtype": INT32 if out_int32 else INT64}
-    return record(searching.searchsorted, ordered, _compared_with(ordered, input), **settings)
+    return record(searching.searchsorted, ordered, _as_comparand(ordered, input), **settings)
 
 
 @function(takes_number=True)
@@ -71,12 +71,12 @@ def bucketize(
 def isin(
     elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    operands = _compared_with(test_elements, elements), _compared_with(elements, test_elements)
+    operands = _as_comparand(test_elements, elements), _as_comparand(elements, test_elements)
     found = record(searching.isin, *operands)
     return ~found if invert else found
 
 
-def _distinct(
+def _unique(
     grouping: Op,
     input: Tensor,
     dim: int | None,
@@ -103,14 +103,14 @@ def unique(
     dim: int | None = None,
 ) -> Any:
     """Always sorted."""
-    return _distinct(searching.group_slices, input, dim, return_inverse, return_counts)
+    return _unique(searching.group_slices, input, dim, return_inverse, return_counts)
 
 
 @operation()
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
-    return _distinct(searching.group_runs, input, dim, return_inverse, return_counts)
+    return _unique(searching.group_runs, input, dim, return_inverse, return_counts)
 
 
 @operation()

@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches."""
+"""PyTorch's process-wide settings, and its assertions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom.torch._publishing import function
 
 
-class _Wishes:
-    """What the program has asked for that holds anyway, kept so that it can be read back."""
+class _Requested:
+    """Settings that are satisfied whatever their value, kept so that they can be read back."""
 
     warn_only = False
     matmul_precision = "high"
@@ -23,18 +23,18 @@ def set_float32_matmul_precision(precision: str) -> None:
         raise ValueError(f"precision is 'highest', 'high' or 'medium', but got {precision!r}.")
     SETTINGS.allow_tf32 = precision != "highest"
     if SETTINGS.allow_tf32:
-        _Wishes.matmul_precision = precision
+        _Requested.matmul_precision = precision
 
 
 @function()
 def get_float32_matmul_precision() -> str:
-    return _Wishes.matmul_precision if SETTINGS.allow_tf32 else "highest"
+    return _Requested.matmul_precision if SETTINGS.allow_tf32 else "highest"
 
 
 @function()
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """The CPU's kernels always are. Every op has such a form, so none has to warn."""
-    SETTINGS.deterministic, _Wishes.warn_only = bool(mode), bool(warn_only)
+    """CPU kernels always are. Every op has a deterministic form, so none has to warn."""
+    SETTINGS.deterministic, _Requested.warn_only = bool(mode), bool(warn_only)
 
 
 @function()
@@ -44,7 +44,7 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 @function()
 def is_deterministic_algorithms_warn_only_enabled() -> bool:
-    return _Wishes.warn_only
+    return _Requested.warn_only
 
 
 def _thread_count() -> Any:

@@ -43,12 +43,12 @@ def stft(
     """The spectra of overlapping frames of [batch, time] or [time], as [..., frequency, frame]."""
     window, hop = _window_and_hop("stft", input, n_fft, hop_length, win_length, window)
     margin = n_fft // 2 if center else 0
-    pieces = record_linear(frames.cut, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode)
-    pieces = pieces * window
-    if return_complex is None and not pieces.is_complex():
+    segments = record_linear(frames.cut, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode)
+    segments = segments * window
+    if return_complex is None and not segments.is_complex():
         raise ShapeError("stft of a real signal needs return_complex=True or False.")
-    is_half = not pieces.is_complex() if onesided is None else onesided
-    spectra = (fft.rfft if is_half else fft.fft)(pieces, norm="ortho" if normalized else None).mT
+    is_half = not segments.is_complex() if onesided is None else onesided
+    spectra = (fft.rfft if is_half else fft.fft)(segments, norm="ortho" if normalized else None).mT
     return FUNCTIONS["view_as_real"](spectra) if return_complex is False else spectra
 
 
@@ -74,11 +74,13 @@ def istft(
             f"frequencies for a complex result, but got {input.dtype} of {list(input.shape)}."
         )
     invert, count = fft.ifft if return_complex else fft.irfft, input.shape[-1]
-    pieces = invert(input.mT, n_fft, norm="ortho" if normalized else None) * window
+    segments = invert(input.mT, n_fft, norm="ortho" if normalized else None) * window
     start, whole = n_fft // 2 if center else 0, n_fft + hop * (count - 1)
     length = whole - 2 * start if length is None else length
     span = {"hop": hop, "start": start, "length": length}
-    cover = record_linear(frames.overlap_add, window.square().expand(count, n_fft), **span)
-    if (cover[: whole - start].abs() < 1e-11).any():
+    envelope = record_linear(frames.overlap_add, window.square().expand(count, n_fft), **span)
+    if (envelope[: whole - start].abs() < 1e-11).any():
         raise ShapeError("istft cannot invert this window: it leaves some samples uncovered.")
-    return record_linear(frames.overlap_add, pieces, **span) / cover.masked_fill(cover.eq(0), 1)
+    return record_linear(frames.overlap_add, segments, **span) / envelope.masked_fill(
+        envelope.eq(0), 1
+    )

@@ -1,4 +1,4 @@
-"""Spreads, covariances and norms."""
+"""Variances, covariances and norms."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ from jitloom.torch._reductions import amax, amin, floats_for, mean, reduced
 from jitloom.torch._tensor import Tensor
 
 
-def _spread(name: str, op: Op) -> None:
-    """Publish `var` and `var_mean`, or those of `std`."""
+def _register_dispersion(name: str, op: Op) -> None:
+    """Register `var` and `var_mean`, or those of `std`."""
 
-    def spread(
+    def dispersion(
         input: Tensor,
         dim: Any = None,
         unbiased: bool | None = None,
@@ -49,15 +49,15 @@ def _spread(name: str, op: Op) -> None:
     def with_mean(
         input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        centre = mean(input, None if isinstance(dim, bool) else dim, keepdim)
-        return spread(input, dim, unbiased, keepdim, **options), centre
+        average = mean(input, None if isinstance(dim, bool) else dim, keepdim)
+        return dispersion(input, dim, unbiased, keepdim, **options), average
 
-    operation(name=name)(spread)
+    operation(name=name)(dispersion)
     function(name=f"{name}_mean")(with_mean)
 
 
-_spread("var", reductions.variance)
-_spread("std", reductions.standard_deviation)
+_register_dispersion("var", reductions.variance)
+_register_dispersion("std", reductions.standard_deviation)
 
 
 @operation()
@@ -68,7 +68,7 @@ def cov(
     fweights: Tensor | None = None,
     aweights: Tensor | None = None,
 ) -> Tensor:
-    """Of the rows. Weights are checked at once."""
+    """Of the rows. Weights are checked eagerly."""
     if fweights is not None and fweights.is_floating_point():
         raise DTypeError(f"cov takes fweights as integers, but got {fweights.dtype}.")
     if any(weights is not None and (weights < 0).any() for weights in (fweights, aweights)):

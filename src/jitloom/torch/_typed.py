@@ -1,4 +1,4 @@
-"""`FloatTensor` and its kin: the old constructors, which also stand for a dtype and a device."""
+"""`FloatTensor` and its kin: the legacy constructors, which also stand for a dtype and a device."""
 
 from __future__ import annotations
 

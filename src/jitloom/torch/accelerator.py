@@ -1,4 +1,4 @@
-"""The GPU, by the names that do not say whose it is."""
+"""The GPU, by PyTorch's vendor-neutral names."""
 
 from __future__ import annotations
 

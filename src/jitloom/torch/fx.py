@@ -1,4 +1,4 @@
-"""What model code mentions in order to be traceable by `torch.fx`. Nothing traces it here."""
+"""Placeholders for the names of `torch.fx` that model code mentions. There is no tracer."""
 
 from __future__ import annotations
 

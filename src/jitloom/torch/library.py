@@ -47,7 +47,7 @@ def custom_op(
     device_types: Any = None,
     schema: str | None = None,
 ) -> Any:
-    """Define "namespace::name". The keywords tell what recording the op finds out anyway."""
+    """Define "namespace::name". Recording the op infers all that the keywords declare."""
     if name.count("::") != 1:
         raise ValueError(f'An op\'s name is "namespace::name", but got {name!r}.')
 

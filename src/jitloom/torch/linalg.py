@@ -1,4 +1,4 @@
-"""Linear algebra. What needs LAPACK computes its input at once, and runs on the host."""
+"""Linear algebra. What needs LAPACK flushes its input, and runs on the host."""
 
 # ruff: noqa: N803 - PyTorch names its matrices in capitals
 
@@ -191,7 +191,7 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
 
 @public(autocast=CPU_FP32)
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
-    """The rising eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
+    """Ascending eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
     values, vectors = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
     return return_types.linalg_eigh(values, column_major(vectors))
@@ -240,7 +240,7 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
 
 @public()
 def matrix_exp(A: Tensor) -> Tensor:
-    """The exponential. The norm of `A` is computed at once, since it decides the steps."""
+    """The exponential. It flushes for the norm of `A`, which decides the number of squarings."""
     squarings = record(matrix_functions.most_halvings, *(A._parts or (A, None))).item()
     return record_complex(matrix_functions.exponential, A, squarings=squarings)
 

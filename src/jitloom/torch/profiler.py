@@ -1,4 +1,4 @@
-"""The labels that code carries for PyTorch's profiler. jitloom's own is `jitloom.profile`."""
+"""Annotations for PyTorch's profiler, as no-ops. jitloom's own is `jitloom.profile`."""
 
 from __future__ import annotations
 

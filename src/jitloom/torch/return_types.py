@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from jitloom.torch._absent import public_names
+from jitloom.torch._tensor import Tensor
 
 
-class _Result(tuple[Any, ...]):
+class _Result(tuple[Tensor, ...]):
     __slots__ = ()
     _fields: tuple[str, ...] = ()
 
-    def __new__(cls, *items: Any) -> _Result:
+    def __new__(cls, *items: Any) -> Self:
         return super().__new__(cls, items[0] if len(items) == 1 else items)
 
     def __repr__(self) -> str:
@@ -21,17 +23,24 @@ class _Result(tuple[Any, ...]):
         return f"torch.return_types.{type(self).__name__}(\n{fields})"
 
 
+class ValuesAndIndices(_Result):
+    __slots__ = ()
+    values: Tensor
+    indices: Tensor
+
+
 @cache
 def named(name: str, fields: str = "values indices") -> Any:
     """The type of tuple that the function `name` returns."""
     getters = {field: property(operator.itemgetter(n)) for n, field in enumerate(fields.split())}
     members = {"__slots__": (), "__module__": __name__, "_fields": tuple(getters), **getters}
-    return type(name, (_Result,), members)
+    return type(name, (ValuesAndIndices if "indices" in getters else _Result,), members)
 
 
-max, min, cummax, cummin = map(named, ("max", "min", "cummax", "cummin"))
-sort, topk, kthvalue = map(named, ("sort", "topk", "kthvalue"))
-median, nanmedian, mode = map(named, ("median", "nanmedian", "mode"))
+_pair: Callable[[str], type[ValuesAndIndices]] = named
+max, min, cummax, cummin = map(_pair, ("max", "min", "cummax", "cummin"))
+sort, topk, kthvalue = map(_pair, ("sort", "topk", "kthvalue"))
+median, nanmedian, mode = map(_pair, ("median", "nanmedian", "mode"))
 aminmax = named("aminmax", "min max")
 svd = named("svd", "U S V")
 linalg_cholesky_ex = named("linalg_cholesky_ex", "L info")

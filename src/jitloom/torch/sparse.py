@@ -1,4 +1,4 @@
-"""Sparse matrices as lists of coordinates, for multiplying dense ones as graph networks do."""
+"""Sparse matrices in COO format, for multiplying dense ones as graph networks do."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ __all__ = ["FloatTensor", "mm"]
 
 
 class _Coordinates:
-    """Entries at the same place add up. It is no `Tensor`: other ops need `to_dense()`."""
+    """Entries with the same indices add up. It is no `Tensor`: other ops need `to_dense()`."""
 
     is_sparse, layout = True, torch.sparse_coo
     dtype = property(lambda self: self._entries.dtype)
@@ -61,10 +61,10 @@ class _Coordinates:
         return _Coordinates(self._places.flip(0), self._entries, self.shape[::-1])
 
     def coalesce(self) -> _Coordinates:
-        """With one entry for each place, in row-major order."""
-        places, groups = self._places.unique(return_inverse=True, dim=1)
-        sums = self._entries.new_zeros(places.shape[1]).index_add(0, groups, self._entries)
-        return _Coordinates(places, sums, self.shape)
+        """With no duplicate indices, in row-major order."""
+        indices, groups = self._places.unique(return_inverse=True, dim=1)
+        sums = self._entries.new_zeros(indices.shape[1]).index_add(0, groups, self._entries)
+        return _Coordinates(indices, sums, self.shape)
 
     def to_dense(self) -> Tensor:
         return record(sparse.to_dense, self._places, self._entries, shape=tuple(self.shape))

@@ -50,7 +50,7 @@ def _tails(a: Tensor, x: Tensor) -> Any:
 
 @public()
 def gammainc(input: Tensor, other: Tensor) -> Tensor:
-    """The regularised lower incomplete gamma function. It is computed at once, on the host."""
+    """The regularised lower incomplete gamma function. It is computed eagerly, on the host."""
     return _tails(input, other)[0]
 
 

@@ -20,7 +20,7 @@ _TOLERANCES = {
     "float32": (1.3e-6, 1e-5),
     "float64": (1e-7, 1e-7),
 }
-_OLDER_TOLERANCES = {"float16": (1e-3, 1e-3), "float32": (1e-4, 1e-5), "float64": (1e-5, 1e-8)}
+_ALLCLOSE_TOLERANCES = {"float16": (1e-3, 1e-3), "float32": (1e-4, 1e-5), "float64": (1e-5, 1e-8)}
 
 
 def _tolerances(table: dict[str, tuple[float, float]], *tensors: Tensor) -> tuple[float, float]:
@@ -41,8 +41,8 @@ def _differences(a: Tensor, b: Tensor, rtol: float, atol: float, equal_nan: bool
     if not differs.any():
         return ""
     with np.errstate(invalid="ignore"):
-        gaps = np.where(differs, abs(actual - expected), -1)
-    worst = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
+        errors = np.where(differs, abs(actual - expected), -1)
+    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     return (
         f"{differs.sum()} of {differs.size} elements are not close (rtol={rtol}, atol={atol}). "
         f"The worst is at {worst}: {actual[worst]} instead of {expected[worst]}."
@@ -67,13 +67,13 @@ def assert_close(
         raise ValueError("assert_close takes both of rtol and atol, or neither.")
     checks = {"shape": True, "dtype": check_dtype, "device": check_device, "layout": check_layout}
 
-    def complaint(a: Any, b: Any) -> str:
+    def mismatch(a: Any, b: Any) -> str:
         if isinstance(a, Mapping) and isinstance(b, Mapping):
             if a.keys() != b.keys():
                 return f"The keys differ: {list(a)} instead of {list(b)}."
-            return next((f"[{k!r}] {said}" for k in a if (said := complaint(a[k], b[k]))), "")
+            return next((f"[{k!r}] {text}" for k in a if (text := mismatch(a[k], b[k]))), "")
         if isinstance(a, Sequence) and isinstance(b, Sequence) and not isinstance(a, str):
-            return complaint(dict(enumerate(a)), dict(enumerate(b)))
+            return mismatch(dict(enumerate(a)), dict(enumerate(b)))
         if a is None or b is None:
             return "" if a is b else f"{a} is not {b}."
         x, y = _as_tensor(a), _as_tensor(b)
@@ -86,8 +86,8 @@ def assert_close(
         limits = _tolerances(_TOLERANCES, x, y) if rtol is None or atol is None else (rtol, atol)
         return _differences(x, y, *limits, equal_nan)
 
-    if said := complaint(actual, expected):
-        raise AssertionError(said if msg is None else msg(said) if callable(msg) else msg)
+    if text := mismatch(actual, expected):
+        raise AssertionError(text if msg is None else msg(text) if callable(msg) else msg)
 
 
 def assert_allclose(
@@ -102,7 +102,7 @@ def assert_allclose(
     a = as_tensor(actual)
     b = expected if isinstance(expected, Tensor) else as_tensor(expected, a.dtype)
     if rtol is None and atol is None:
-        rtol, atol = _tolerances(_OLDER_TOLERANCES, a, b)
+        rtol, atol = _tolerances(_ALLCLOSE_TOLERANCES, a, b)
     assert_close(
         a, b, rtol=rtol, atol=atol, equal_nan=equal_nan, check_dtype=False, msg=msg or None
     )

@@ -1,4 +1,4 @@
-"""A running total by any associative function."""
+"""An inclusive scan by any associative function."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ def associative_scan(
     reverse: bool = False,
     combine_mode: str = "pointwise",
 ) -> Any:
-    """Each round doubles the reach of every total, so `combine_fn` gets whole runs of slices."""
+    """Hillis-Steele: each round doubles the offset, and `combine_fn` gets all slices at once."""
     if combine_mode not in ("pointwise", "generic"):
         raise ValueError(f"combine_mode is 'pointwise' or 'generic', not {combine_mode!r}.")
 
-    def turned(x: Any) -> Any:
+    def flipped(x: Any) -> Any:
         return x.flip(0) if reverse else x
 
     def part(run: slice) -> Any:
         return tree_map(lambda x: x[run], totals)
 
-    totals, reach = tree_map(lambda x: turned(x.movedim(dim, 0)), xs), 1
-    while reach < len(tree_leaves(totals)[0]):
-        later = combine_fn(part(slice(-reach)), part(slice(reach, None)))
-        totals = tree_map(lambda *both: torch.cat(both), part(slice(reach)), later)
-        reach *= 2
-    return tree_map(lambda x: turned(x).movedim(0, dim), totals)
+    totals, offset = tree_map(lambda x: flipped(x.movedim(dim, 0)), xs), 1
+    while offset < len(tree_leaves(totals)[0]):
+        later = combine_fn(part(slice(-offset)), part(slice(offset, None)))
+        totals = tree_map(lambda *both: torch.cat(both), part(slice(offset)), later)
+        offset *= 2
+    return tree_map(lambda x: flipped(x).movedim(0, dim), totals)

@@ -14,18 +14,6 @@ from jitloom.torch import _device
 from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor
 
-__all__ = [
-    "autocast",
-    "custom_bwd",
-    "custom_fwd",
-    "get_autocast_cpu_dtype",
-    "get_autocast_dtype",
-    "get_autocast_gpu_dtype",
-    "is_autocast_available",
-    "is_autocast_cpu_enabled",
-    "is_autocast_enabled",
-]
-
 
 def is_autocast_available(device_type: str) -> bool:
     return device_type in DEFAULT_DTYPES
@@ -44,7 +32,7 @@ get_autocast_cpu_dtype = functools.partial(get_autocast_dtype, "cpu")
 get_autocast_gpu_dtype = functools.partial(get_autocast_dtype, "cuda")
 
 
-def is_usable(who: str, device_type: str) -> bool:
+def _is_usable(who: str, device_type: str) -> bool:
     if device_type == "cuda" and not torch.cuda.is_available():
         warnings.warn(f"{who} is turned off, since there is no CUDA device.", stacklevel=3)
         return False
@@ -67,7 +55,7 @@ class autocast(ContextDecorator):  # noqa: N801
         if not is_autocast_available(self.device):
             raise RuntimeError(f"autocast works on 'cpu' and 'cuda', not on {device_type!r}.")
         self.fast_dtype = get_autocast_dtype(self.device) if dtype is None else dtype
-        self._enabled = bool(enabled) and is_usable("autocast", self.device)
+        self._enabled = bool(enabled) and _is_usable("autocast", self.device)
         if self._enabled and self.fast_dtype not in (torch.float16, torch.bfloat16):
             warnings.warn(f"autocast is turned off, since {dtype} is not 16-bit.", stacklevel=2)
             self._enabled = False

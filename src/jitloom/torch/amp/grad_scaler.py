@@ -11,7 +11,7 @@ from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.amp.autocast_mode import is_usable
+from jitloom.torch.amp.autocast_mode import _is_usable
 
 __all__ = ["GradScaler"]
 
@@ -30,7 +30,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        self._enabled = bool(enabled) and is_usable("GradScaler", torch.device(device).type)
+        self._enabled = bool(enabled) and _is_usable("GradScaler", torch.device(device).type)
         if self._enabled and not backoff_factor < 1 < growth_factor:
             raise AssertionError("GradScaler needs backoff_factor < 1 and growth_factor > 1.")
         settings = float(init_scale), growth_factor, backoff_factor, growth_interval, 0
@@ -49,7 +49,7 @@ class GradScaler:
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def unscale_(self, optimizer: Any) -> None:
-        """Bring the gradients back to their true size, as clipping needs them."""
+        """Bring the gradients back to their unscaled values, as clipping needs them."""
         if not self._enabled:
             return
         if optimizer in self._finite:

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
-from jitloom.torch._absent import absent
-from jitloom.torch.backends._switches import Matmul
+from jitloom.torch._absent import absent, public_names
+from jitloom.torch.backends import _setting
 
-__all__ = [
-    "enable_cudnn_sdp",
-    "enable_flash_sdp",
-    "enable_math_sdp",
-    "enable_mem_efficient_sdp",
-    "is_built",
-    "matmul",
-    "sdp_kernel",
-]
 
-matmul = Matmul(f"{__name__}.matmul")
+class _Matmul(ModuleType):
+    allow_tf32 = _setting("allow_tf32")
+
+
+matmul = _Matmul(f"{__name__}.matmul")
 
 
 def is_built() -> bool:
@@ -41,4 +37,5 @@ def sdp_kernel(
     yield
 
 
+__all__ = public_names(globals())
 __getattr__ = absent(__name__)

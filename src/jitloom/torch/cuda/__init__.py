@@ -2,64 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Self
 
 from jitloom._engine.backends import device_named, gpu_count
+from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _device, _generator, _typed
-from jitloom.torch._absent import absent, name_only
-from jitloom.torch.cuda._properties import (
-    get_device_capability,
-    get_device_name,
-    get_device_properties,
-    mem_get_info,
-)
-from jitloom.torch.cuda._streams import Event, Stream, StreamContext
-
-__all__ = [
-    "CUDAGraph",
-    "Event",
-    "OutOfMemoryError",
-    "Stream",
-    "StreamContext",
-    "current_device",
-    "current_stream",
-    "default_stream",
-    "device",
-    "device_count",
-    "empty_cache",
-    "get_device_capability",
-    "get_device_name",
-    "get_device_properties",
-    "get_rng_state",
-    "get_rng_state_all",
-    "graph",
-    "is_available",
-    "is_bf16_supported",
-    "is_current_stream_capturing",
-    "is_initialized",
-    "manual_seed",
-    "manual_seed_all",
-    "max_memory_allocated",
-    "mem_get_info",
-    "memory_allocated",
-    "memory_reserved",
-    "reset_peak_memory_stats",
-    "set_device",
-    "set_rng_state",
-    "set_rng_state_all",
-    "stream",
-    "synchronize",
-]
-
-__all__ += _typed.ON_GPU
+from jitloom.torch._absent import absent, name_only, public_names
 
 globals().update(_typed.ON_GPU)
 CUDAGraph, graph = name_only("cuda.CUDAGraph"), name_only("cuda.graph")
-current_stream = default_stream = Stream
-stream = StreamContext
 
 
 def device_count() -> int:
@@ -101,6 +56,32 @@ class device:  # noqa: N801
         return None
 
 
+class _DeviceProperties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The free bytes, and all of them."""
+    free, total = driver.driver().cuMemGetInfo()
+    return free, total
+
+
+def get_device_name(device: Any = None) -> str:
+    name: bytes = driver.driver().cuDeviceGetName(256, driver.driver().device)
+    return name.partition(b"\0")[0].decode(errors="replace")
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    return divmod(int(driver.driver().architecture.removeprefix("sm_")), 10)
+
+
+def get_device_properties(device: Any = None) -> _DeviceProperties:
+    return _DeviceProperties(get_device_name(), *get_device_capability(), mem_get_info()[1])
+
+
 def manual_seed(seed: int) -> None:
     """The GPU draws from the default generator, which this seeds once the GPU is in use."""
     if is_initialized():
@@ -132,7 +113,7 @@ def is_current_stream_capturing() -> bool:
 
 
 def synchronize(device: Any = None) -> None:
-    """Compute every tensor that the program holds, and wait for it."""
+    """Flush all live tensors, and wait for the GPU."""
     current_device()
     LIVE_TENSORS.flush_all()
     device_named("cuda").synchronize()
@@ -160,4 +141,71 @@ def reset_peak_memory_stats(device: Any = None) -> None:
         device_named("cuda").pool.peak_bytes = memory_allocated()
 
 
+# All work goes to one stream, which keeps any order that streams and events ask for.
+
+
+class Event:
+    """Recording it first flushes all live tensors, so that it times the work before it."""
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+        self._is_timed = enable_timing
+        self._marker: driver.Event | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        LIVE_TENSORS.flush_all()
+        self._marker = driver.Event(driver.driver(), timed=self._is_timed).record()
+
+    def query(self) -> bool:
+        return self._marker is None or self._marker.query()
+
+    def synchronize(self) -> None:
+        if self._marker is not None:
+            self._marker.wait()
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """Later work follows it anyway."""
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """In milliseconds."""
+        if not (self._is_timed and end_event._is_timed and self._marker and end_event._marker):
+            raise RuntimeError("Both events need enable_timing=True, and must have been recorded.")
+        end_event.synchronize()
+        return end_event._marker.nanoseconds_since(self._marker) / 1e6
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.device = _device.use(_device.GPU if device is None else device)
+        self.priority = priority
+
+    def synchronize(self) -> None:
+        synchronize()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def wait_stream(self, stream: Stream | Event) -> None:
+        """Later work follows it anyway."""
+
+    wait_event = wait_stream
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+class StreamContext(nullcontext[None]):
+    def __init__(self, stream: Stream | None) -> None:
+        super().__init__()
+        self.stream = stream
+
+
+current_stream = default_stream = Stream
+stream = StreamContext
+
+__all__ = [*public_names(globals()), *_typed.ON_GPU, "OutOfMemoryError"]
 __getattr__ = absent(__name__)

@@ -15,7 +15,7 @@ def autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool = True
     return torch.autocast("cuda", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
 
 
-class GradScaler(torch.GradScaler):  # type: ignore[misc]
+class GradScaler(torch.GradScaler):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__("cuda", *args, **keywords)
 

@@ -1,4 +1,4 @@
-"""The labels that code carries for NVIDIA's profilers. They are not passed on."""
+"""NVTX ranges, as no-ops."""
 
 from jitloom.torch.profiler import record_function as range
 
