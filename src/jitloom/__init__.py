@@ -5,6 +5,7 @@ import os as _os
 import typing as _typing
 from importlib import import_module as _import
 
+from jitloom import _pickle_paths
 from jitloom._version import __version__ as __version__
 
 # Names are imported when first asked for, so a program pays only for the parts that it uses.
@@ -65,6 +66,7 @@ _ELSEWHERE = {
     **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
 }
 _namespace = globals()
+_pickle_paths.install()
 
 # Under an MPI launcher, join the job at once, so that an error from here on ends every rank.
 if [name for name in _os.environ if name.startswith(("PMI", "OMPI_"))]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from typing import Any, BinaryIO
 
@@ -23,7 +24,7 @@ from jitloom.checkpoint._torch_objects import CONSTANTS, Storage, TorchObjects
 from jitloom.checkpoint._unpickler import unpickle
 
 _VARS = ("jittor.Var", "jittor_core.Var", "jittor.jittor_core.Var")
-_OWN_VAR = "jitloom._var.tensor.Var"
+_OWN_VARS = ("jitloom.Var", "jitloom._var.tensor.Var")  # stored name
 _SUBCLASSED = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _PARAMETER = "torch._utils._rebuild_parameter"
 _TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Buffer")
@@ -59,7 +60,7 @@ class Pickles:
         """What stands in for PyTorch and Jittor, which are not imported even for trusted files."""
         builder.functions = python_functions(builder) | numpy_functions(builder)
         builder.functions |= dill_functions(builder) | self._foreign
-        builder.functions[_OWN_VAR] = self._var
+        builder.functions |= dict.fromkeys(_OWN_VARS, self._var)
         for name in _SUBCLASSED:
             builder.functions[name] = partial(self._subclassed, builder.call)
             self._foreign[name] = partial(self._subclassed, lambda build, args: build(*args))
@@ -143,10 +144,16 @@ def _trusting(
         whole = full_name(module, name)
         if whole in known:
             return known[whole]
-        if not context.trusted and whole not in _HARMLESS:
-            raise _untrusted(brief(whole))
         if module.partition(".")[0] == "torch":
             module = dialect.package + module.removeprefix("torch")
+        if not context.trusted and whole not in _HARMLESS:
+            # One of jitloom's own may be allowed under another of its paths.
+            namesakes = [x for x in dialect.allowed.values() if getattr(x, "__name__", "") == name]
+            if namesakes and module.startswith("jitloom.") and "__" not in module:
+                with suppress(ImportError, AttributeError):
+                    if (found := usual(module, name)) in namesakes:
+                        return found
+            raise _untrusted(brief(whole))
         if whole.startswith("pathlib."):  # a path of another system or of a later Python
             return usual("pathlib", f"Pure{name}" if name == "WindowsPath" else name)
         outer, *inner = name.split(".")  # protocol 2 would not look into a class

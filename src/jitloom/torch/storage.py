@@ -103,6 +103,9 @@ class UntypedStorage:
         return self
 
 
+_OfTensor = UntypedStorage  # as earlier pickles name it
+
+
 class _PrivateFile(UntypedStorage):
     """A slice is a copy, so the tensors that `safetensors` cuts out owe nothing to the file."""
 
