@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ir.composite import Composite
+from jitloom._engine.layers.complex_arrays import ComplexDriver
 from jitloom._engine.ops import complex_numbers, fourier, planar
 from jitloom._var.arithmetic import arctan2, hypot
 from jitloom._var.creation import zeros_like
@@ -17,6 +16,21 @@ from jitloom._var.joining import stack
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.recording import Dims, VarLike, as_var, record_all
 from jitloom._var.tensor import Var
+
+
+def parts_of(x: Any) -> tuple[Any, Any]:
+    """The real part, and the imaginary part or None."""
+    is_complex = isinstance(x, ComplexNumber) or (not isinstance(x, Var) and np.iscomplexobj(x))
+    if not is_complex:
+        return x, None
+    x = np.asarray(x) if isinstance(x, list | tuple) else x
+    return x.real, x.imag
+
+
+_DRIVER: ComplexDriver[ComplexNumber] = ComplexDriver(
+    record_all, lambda *operands: [*map(parts_of, operands)], lambda *parts: ComplexNumber(*parts)
+)
+_LAST_TWO = {"axes": (-2, -1), "lengths": None, "norm": None, "half": None}
 
 
 class ComplexNumber:
@@ -78,48 +92,45 @@ class ComplexNumber:
         parts = self.value.cast("float64" if self.dtype == "complex128" else "float32").numpy()
         return np.ascontiguousarray(parts).view(np.result_type(parts, 1j))[..., 0]
 
-    def _each(self, linear: Callable[[Var], Var]) -> ComplexNumber:
-        return ComplexNumber(linear(self.real), linear(self.imag))
-
     def stop_grad(self) -> ComplexNumber:
         """Let no gradient reach `value`. Returns this array."""
         self.value.stop_grad()
         return self
 
     def start_grad(self) -> ComplexNumber:
-        """Cut the history of `value` and make it differentiable again. Returns this array."""
+        """Make `value` a leaf that requires grad. Returns this array."""
         self.value.start_grad()
         return self
 
     def detach(self) -> ComplexNumber:
-        """The same numbers with no history."""
+        """The same numbers with no autograd node."""
         return view_as_complex(self.value.detach())
 
     def unsqueeze(self, dim: int = 0) -> ComplexNumber:
         """With a new axis of extent 1."""
-        return self._each(lambda x: x.unsqueeze(dim))
+        return _DRIVER.map(lambda x: x.unsqueeze(dim), self)
 
     def squeeze(self, dim: int = 0) -> ComplexNumber:
         """Without an axis of extent 1."""
-        return self._each(lambda x: x.squeeze(dim))
+        return _DRIVER.map(lambda x: x.squeeze(dim), self)
 
     def reshape(self, *shape: Any) -> ComplexNumber:
         """The same elements in another shape."""
-        return self._each(lambda x: x.reshape(*shape))
+        return _DRIVER.map(lambda x: x.reshape(*shape), self)
 
     def transpose(self, *axes: Any) -> ComplexNumber:
         """With the axes reordered, as by `Var.transpose`."""
-        return self._each(lambda x: x.transpose(*axes))
+        return _DRIVER.map(lambda x: x.transpose(*axes), self)
 
     permute = transpose
 
     def broadcast(self, shape: Any, dims: Any = ()) -> ComplexNumber:
         """Repeated to `shape`, with new axes at `dims`."""
-        return self._each(lambda x: x.broadcast(shape, dims))
+        return _DRIVER.map(lambda x: x.broadcast(shape, dims), self)
 
     def sum(self, dims: Dims = None, keepdims: bool = False) -> ComplexNumber:
         """The sum over `dims`, or over all axes."""
-        return self._each(lambda x: x.sum(dims, keepdims))
+        return _DRIVER.map(lambda x: x.sum(dims, keepdims), self)
 
     def norm(self) -> Var:
         """The absolute value of each element."""
@@ -135,68 +146,34 @@ class ComplexNumber:
 
     def exp(self) -> ComplexNumber:
         """The exponential of each element."""
-        return _applied(complex_numbers.exp, self)
+        return _DRIVER.apply(complex_numbers.exp, self)
 
     def fft2(self) -> ComplexNumber:
         """The Fourier transform over the last two axes."""
-        return _applied(fourier.fourier, self, inverse=False, **_LAST_TWO)
+        return _DRIVER.apply(fourier.fourier, self, inverse=False, **_LAST_TWO)
 
     def ifft2(self) -> ComplexNumber:
         """The inverse of `fft2`."""
-        return _applied(fourier.fourier, self, inverse=True, **_LAST_TWO)
+        return _DRIVER.apply(fourier.fourier, self, inverse=True, **_LAST_TWO)
 
     def __getitem__(self, key: Any) -> ComplexNumber:
-        return self._each(lambda x: x[key])
+        return _DRIVER.map(lambda x: x[key], self)
 
     def __neg__(self) -> ComplexNumber:
         return view_as_complex(-self.value)
 
-    def __add__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.add, self, other)
-
-    def __sub__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.subtract, self, other)
-
-    def __rsub__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.subtract, other, self)
-
-    def __mul__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.multiply, self, other)
-
-    def __truediv__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.divide, self, other)
-
-    def __rtruediv__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.divide, other, self)
-
-    def __matmul__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.matrix_product, self, other)
-
-    def __rmatmul__(self, other: Any) -> ComplexNumber:
-        return _applied(planar.matrix_product, other, self)
-
-    __radd__, __rmul__, __abs__ = __add__, __mul__, norm
+    __add__ = __radd__ = _DRIVER.binary(planar.add)
+    __mul__ = __rmul__ = _DRIVER.binary(planar.multiply)
+    __sub__ = _DRIVER.binary(planar.subtract)
+    __rsub__ = _DRIVER.binary(planar.subtract, reflected=True)
+    __truediv__ = _DRIVER.binary(planar.divide)
+    __rtruediv__ = _DRIVER.binary(planar.divide, reflected=True)
+    __matmul__ = _DRIVER.binary(planar.matrix_product)
+    __rmatmul__ = _DRIVER.binary(planar.matrix_product, reflected=True)
+    __abs__ = norm
 
     def __repr__(self) -> str:
         return f"ComplexNumber(real={self.real!r}, imag={self.imag!r})"
-
-
-_LAST_TWO = {"axes": (-2, -1), "lengths": None, "norm": None, "half": None}
-
-
-def parts_of(x: Any) -> tuple[Any, Any]:
-    """The real part, and the imaginary part or None."""
-    is_complex = isinstance(x, ComplexNumber) or (not isinstance(x, Var) and np.iscomplexobj(x))
-    if not is_complex:
-        return x, None
-    x = np.asarray(x) if isinstance(x, list | tuple) else x
-    return x.real, x.imag
-
-
-def _applied(op: Composite[..., Any], *operands: Any, **attributes: Any) -> ComplexNumber:
-    parts = [part for operand in operands for part in parts_of(operand)]
-    real, imag = record_all(op, *parts, **attributes)
-    return ComplexNumber(real, imag)
 
 
 def polar(abs: VarLike, angle: VarLike) -> ComplexNumber:

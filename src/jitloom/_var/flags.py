@@ -57,7 +57,7 @@ _OPEN_SCOPES: list[dict[str, Any]] = []
 
 
 def _set_amp(level: int, bits: int, dtype: str) -> None:
-    from jitloom._engine.tensor.autocast import autocast_to  # noqa: PLC0415 - rarely needed
+    from jitloom._engine.ops.autocast import autocast_to  # noqa: PLC0415 - rarely needed
 
     set_mode("amp_flags", (level, bits, dtype))
     set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))

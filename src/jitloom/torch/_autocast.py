@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from jitloom._engine.ops.autocast import contractions_in
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._dtypes import NAMED
@@ -59,8 +60,6 @@ def setting(device_type: str) -> tuple[bool, Any]:
 
 
 def _engine_hook(enabled: bool, dtype: Any) -> Any:
-    from jitloom._engine.tensor.autocast import contractions_in  # noqa: PLC0415 - rarely needed
-
     return contractions_in(dtype._engine) if enabled else None
 
 

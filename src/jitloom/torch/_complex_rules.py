@@ -1,16 +1,15 @@
-"""What each op does with complex operands, in terms of real ops on their parts.
-
-The gradients of the two parts are then the parts of the gradient, which is PyTorch's convention.
-"""
+"""What each op does with complex operands, in terms of real ops on their parts."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
+from jitloom._engine.layers.complex_arrays import ComplexDriver
 from jitloom._engine.ops import complex_numbers, planar
 from jitloom.torch import _creation
 from jitloom.torch._dtypes import as_dtype
@@ -18,10 +17,8 @@ from jitloom.torch._publishing import (
     COMPLEX_RULES,
     FUNCTIONS,
 )
-from jitloom.torch._recording import Op, record_all
+from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
-
-_from_parts = Tensor._from_parts
 
 
 def _split(*operands: Any) -> list[tuple[Tensor, Tensor]]:
@@ -33,6 +30,9 @@ def _split(*operands: Any) -> list[tuple[Tensor, Tensor]]:
         x.to(dtype) if isinstance(x, Tensor) else _creation.filled((), x, dtype) for x in given
     ]
     return [x._parts for x in tensors]  # type: ignore[misc]
+
+
+_DRIVER = ComplexDriver(record_all, _split, Tensor._from_parts)
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -54,7 +54,7 @@ def _linear(real_op: Callable[..., Tensor], input: Any, *args: Any, **keywords: 
         return real_op(input.to(dtype), *args, dtype=dtype, **keywords)
     else:
         parts = input.to(dtype)._parts
-    return _from_parts(*[real_op(part, *args, **keywords) for part in parts])
+    return Tensor._from_parts(*[real_op(part, *args, **keywords) for part in parts])
 
 
 @_rule("__setitem__")
@@ -73,8 +73,7 @@ def _fill(input: Tensor, value: Any, non_blocking: bool = False) -> Tensor:
 
 @_rule("where")
 def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
-    pairs = zip(*_split(input, other), strict=True)
-    return _from_parts(*[a.where(condition, b) for a, b in pairs])
+    return _DRIVER.map(lambda a, b: a.where(condition, b), input, other)
 
 
 @_rule("masked_fill")
@@ -86,8 +85,7 @@ def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 @_rule("add")
 def _add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    (a, b), (c, d) = _split(input, other if alpha == 1 else other * alpha)
-    return _from_parts(a + c, b + d)
+    return _DRIVER.map(operator.add, input, other if alpha == 1 else other * alpha)
 
 
 @_rule("sub")
@@ -95,23 +93,11 @@ def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return _add(input, -other, alpha=alpha)
 
 
-def _applied(op: Op, *operands: Any) -> Tensor:
-    return _from_parts(*record_all(op, *[part for parts in _split(*operands) for part in parts]))
-
-
-def _unary(op: Op) -> None:
-    _rule(op.name)(lambda input: _applied(op, input))
-
-
-def _binary(op: Op, *names: str) -> None:
-    _rule(*names)(lambda input, other: _applied(op, input, other))
-
-
 for _name in ("exp", "log", "sqrt", "sin", "cos"):
-    _unary(getattr(complex_numbers, _name))
-_binary(complex_numbers.multiply, "mul")
-_binary(complex_numbers.divide, "div", "true_divide")
-_binary(planar.matrix_product, "matmul")
+    _rule(_name)(_DRIVER.unary(getattr(complex_numbers, _name)))
+_rule("mul")(_DRIVER.binary(complex_numbers.multiply))
+_rule("div", "true_divide")(_DRIVER.binary(complex_numbers.divide))
+_rule("matmul")(_DRIVER.binary(planar.matrix_product))
 
 
 @_rule("pow")
@@ -121,11 +107,11 @@ def _pow(input: Any, exponent: Any) -> Tensor:
         for _ in range(int(exponent)):
             result = result * input
         return result
-    return _applied(complex_numbers.power, input, exponent)
+    return _DRIVER.apply(complex_numbers.power, input, exponent)
 
 
 @_rule("einsum")
-def _einsum(equation: str, *operands: Any) -> Tensor:
+def _einsum(equation: str, *operands: Any) -> Any:
     """It is linear in each operand, so one at a time is split."""
     given = operands if isinstance(operands[0], Tensor) else operands[0]
     n = next(n for n, x in enumerate(given) if x._parts)
@@ -147,7 +133,7 @@ def _eq(input: Any, other: Any) -> Tensor:
 @_rule("isclose")
 def _isclose(
     input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Tensor:
+) -> Any:
     close = input.eq(other) | (abs(input - other) <= abs(other) * rtol + atol)
     return close | (input.isnan() & other.isnan()) if equal_nan else close
 

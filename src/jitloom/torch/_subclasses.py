@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jitloom._engine.layers.trees import sequence_like
 from jitloom.torch import _aliasing
 from jitloom.torch._absent import explain_members
 from jitloom.torch._dispatch import (
@@ -55,7 +56,7 @@ def _converted(result: Any, cls: type[Tensor]) -> Any:
     if isinstance(result, Tensor) and not isinstance(result, cls):
         return result.as_subclass(cls)
     if isinstance(result, tuple | list):
-        return type(result)([_converted(each, cls) for each in result])
+        return sequence_like(result, [_converted(each, cls) for each in result])
     return result
 
 

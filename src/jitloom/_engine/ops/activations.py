@@ -21,6 +21,7 @@ from jitloom._engine.ir.elementwise import (
 )
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_channels
 from jitloom._engine.ops.elementwise import clamp
 from jitloom._engine.ops.indexing import narrow
@@ -170,6 +171,7 @@ def gelu(x: Node, *, approximate: bool) -> Node:
     return like(y * 0.5 * (1 + odd), x)
 
 
+@full_precision
 @composite
 def softplus(x: Node, beta: Node, threshold: Node) -> Node:
     working = as_float(x)
@@ -191,6 +193,7 @@ def _shifted(who: str, x: Node, axes: Axes) -> tuple[Node, tuple[int, ...]]:
     return working - detach(reduce("maximum", working, chosen, keepdims=True)), chosen
 
 
+@full_precision
 @composite
 def softmax(x: Node, *, axes: Axes) -> Node:
     shifted, chosen = _shifted("softmax", x, axes)
@@ -204,6 +207,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
     return [out * (grad - reduce("add", grad * out, axes_of("softmax", x, axes), keepdims=True))]
 
 
+@full_precision
 @composite
 def log_softmax(x: Node, *, axes: Axes) -> Node:
     shifted, chosen = _shifted("log_softmax", x, axes)
@@ -216,6 +220,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
     return [grad - EXP(as_float(out)) * reduce("add", grad, chosen, keepdims=True)]
 
 
+@full_precision
 @composite
 def log_sum_exp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
     chosen, working = axes_of("logsumexp", x, axes), as_float(x)

@@ -14,6 +14,7 @@ from jitloom._engine.ir.elementwise import broadcast_shapes, where
 from jitloom._engine.ir.node import Gradients, Node, stored
 from jitloom._engine.ir.reindex import axes_over, index, reduce
 from jitloom._engine.ops.activations import softmax
+from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import check_float
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.joining import concat
@@ -53,6 +54,7 @@ def _masked(scores: Node, mask: Node) -> Node:
     return scores + mask.cast(scores.dtype)
 
 
+@low_precision(operands=2)  # not the mask, whose large finite numbers would overflow
 @composite
 def attention_weights(
     query: Node, key: Node, mask: Node | None, scale: Node, *, causal: bool
@@ -88,6 +90,7 @@ def weights_of(scores: Node) -> Node:
     return where(is_blind, 0, softmax(where(is_blind, 0, scores), axes=(-1,)))
 
 
+@low_precision()
 @composite
 def attend(weights: Node, value: Node) -> Node:
     """The weighted sums of the values, in their dtype."""
@@ -98,6 +101,7 @@ def attend(weights: Node, value: Node) -> Node:
     return matmul(like(weights, value), value)
 
 
+@low_precision(operands=3)
 @composite
 def attention(
     query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *, causal: bool

@@ -6,12 +6,14 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce
+from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import check_parameter, in_working_precision
 from jitloom._engine.ops.products import biased
 from jitloom._engine.ops.shapes import along
 from jitloom._engine.ops.windows import Sliding
 
 
+@low_precision()
 @composite
 def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int) -> Node:
     """x is [batch, channels, *space] and weight is [filters, channels / groups, *kernel]."""
@@ -43,6 +45,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     return biased(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
+@low_precision()
 @composite
 def transposed_convolution(
     x: Node,

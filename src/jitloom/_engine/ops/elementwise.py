@@ -9,6 +9,7 @@ from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import BOOL, DType
 from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.shapes import sum_to
 
 
@@ -55,6 +56,7 @@ def cast(x: Node, *, dtype: DType) -> Node:
     return x.cast(dtype)
 
 
+@full_precision
 @composite
 def small_power(x: Node, *, exponent: int) -> Node:
     """A power with a small whole exponent, by multiplying."""
@@ -107,3 +109,8 @@ def classify(x: Node, *, kind: str) -> Node:
     if kind == "nan":
         return x.ne(x)
     return abs(x) < math.inf if kind == "finite" else abs(x).eq(math.inf)
+
+
+for _name in ("exp", "expm1", "log", "log1p", "sinh", "cosh"):
+    full_precision(UNARY[_name])
+full_precision(BINARY["pow"])

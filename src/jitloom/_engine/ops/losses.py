@@ -23,6 +23,7 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.ops.activations import log_sigmoid, log_softmax, relu
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import check_float, check_parameter, checked
 from jitloom._engine.ops.elementwise import clamp_value_only
 from jitloom._engine.ops.embedding import as_codes, one_hot
@@ -62,6 +63,7 @@ def _check_classes(who: str, scores: Node, labels: Node) -> None:
         )
 
 
+@full_precision
 @composite
 def negative_log_likelihood(
     scores: Node, labels: Node, weight: Node | None, ignored: Node | None, *, reduction: str
@@ -91,6 +93,7 @@ def negative_log_likelihood(
     return like(reduced("nll_loss", losses, reduction, weights), scores)
 
 
+@full_precision
 @composite
 def cross_entropy(
     logits: Node, labels: Node, weight: Node | None, ignored: Node | None, *, reduction: str
@@ -107,6 +110,7 @@ def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
     return scores if weight is None else scores * along(as_float(weight), 1, scores.ndim)
 
 
+@full_precision
 @composite
 def smoothed_cross_entropy(
     logits: Node,
@@ -129,6 +133,7 @@ def smoothed_cross_entropy(
     return like(reduced("cross_entropy", losses, reduction, shares), logits)
 
 
+@full_precision
 @composite
 def soft_cross_entropy(
     logits: Node, target: Node, weight: Node | None, smoothing: Node, *, reduction: str
@@ -141,6 +146,7 @@ def soft_cross_entropy(
     return _promoted(reduced("cross_entropy", losses, reduction), logits, target)
 
 
+@full_precision
 @composite
 @rounded_once
 def squared_error(
@@ -152,6 +158,7 @@ def squared_error(
     return like(_weighted_mean("mse_loss", working * working, weight, reduction), difference)
 
 
+@full_precision
 @composite
 @rounded_once
 def absolute_error(
@@ -168,6 +175,7 @@ def _weighted_mean(who: str, losses: Node, weight: Node | None, reduction: str) 
     return reduced(who, _weighted(losses, weight), reduction, weight)
 
 
+@full_precision
 @composite
 @rounded_once
 def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
@@ -180,6 +188,7 @@ def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: 
     return like(reduced("smooth_l1_loss", losses, reduction), difference)
 
 
+@full_precision
 @composite
 @rounded_once
 def huber_loss(
@@ -193,6 +202,7 @@ def huber_loss(
     return like(reduced("huber_loss", losses, reduction), difference)
 
 
+@full_precision
 @composite
 def binary_cross_entropy(
     probabilities: Node, target: Node, weight: Node | None, least: Node, *, reduction: str
@@ -216,6 +226,7 @@ def _(grad: Node, out: Node, p: Node, target: Node) -> list[Node]:
     return [grad * by_p, grad * (LOG1P(-p) - LOG(p))]
 
 
+@full_precision
 @composite
 def saturating_binary_cross_entropy(
     probabilities: Node, target: Node, weight: Node | None, *, reduction: str
@@ -228,6 +239,7 @@ def saturating_binary_cross_entropy(
     return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
 
 
+@full_precision
 @composite
 def binary_cross_entropy_with_logits(
     logits: Node, target: Node, weight: Node | None, positive_weight: Node | None, *, reduction: str
@@ -244,6 +256,7 @@ def _logistic_losses(logits: Node, target: Node, positive_weight: Node | None = 
     return -(positive * log_sigmoid(x) + (1 - y) * log_sigmoid(-x))
 
 
+@full_precision
 @composite
 def multilabel_soft_margin_loss(
     logits: Node, target: Node, weight: Node | None, *, reduction: str
@@ -254,6 +267,7 @@ def multilabel_soft_margin_loss(
     return _promoted(reduced(who, losses, reduction), logits, target)
 
 
+@full_precision
 @composite
 def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
     """`scores` are log-probabilities. "batchmean" divides the sum by the extent of axis 0."""
@@ -267,6 +281,7 @@ def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: st
     return _promoted(loss, scores, target)
 
 
+@full_precision
 @composite
 def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, reduction: str) -> Node:
     """Without `eps`, `rate` is a logarithm. `full` adds Stirling's estimate of log(target!)."""
@@ -278,6 +293,7 @@ def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, redu
     return _promoted(reduced("poisson_nll_loss", losses, reduction), rate, target)
 
 
+@full_precision
 @composite
 def gaussian_loss(
     centre: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
@@ -288,6 +304,7 @@ def gaussian_loss(
     return _promoted(reduced("gaussian_nll_loss", losses, reduction), centre, target, variance)
 
 
+@full_precision
 @composite
 def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reduction: str) -> Node:
     """The distance where the target is 1, and how far it falls short of `margin` where it is -1."""
@@ -296,6 +313,7 @@ def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reductio
     return like(reduced("hinge_embedding_loss", losses, reduction), distance)
 
 
+@full_precision
 @composite
 def hinge_loss(
     ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
@@ -306,12 +324,14 @@ def hinge_loss(
     return _promoted(reduced("A margin loss", shortfall, reduction), ahead, behind)
 
 
+@full_precision
 @composite
 def soft_margin_loss(scores: Node, target: Node, *, reduction: str) -> Node:
     losses = -log_sigmoid(as_float(scores) * target)
     return like(reduced("soft_margin_loss", losses, reduction), scores)
 
 
+@full_precision
 @composite
 def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduction: str) -> Node:
     x, y, last = as_float(a), as_float(b), [a.ndim - 1]
@@ -321,6 +341,7 @@ def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduc
     return _promoted(reduced("cosine_embedding_loss", losses, reduction), a, b)
 
 
+@full_precision
 @composite
 def multi_margin_loss(
     scores: Node, labels: Node, weight: Node | None, margin: Node, *, squared: bool, reduction: str

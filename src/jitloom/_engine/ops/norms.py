@@ -8,6 +8,7 @@ from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import MAXIMUM, common_dtype, where
 from jitloom._engine.ir.node import Node
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of
 from jitloom._engine.ops.reductions import (
     Axes,
@@ -29,6 +30,7 @@ def order_of(power: float) -> tuple[str, float | None]:
     return (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
 
 
+@full_precision
 @composite
 def norm(
     x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes, keepdims: bool
@@ -57,12 +59,14 @@ def _safe_power(x: Node, power: Node) -> Node:
     return where(is_zero, where(power > 0, 0.0, math.inf), where(is_zero, 1, x) ** power)
 
 
+@full_precision
 @composite
 def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
     working = as_float(x)
     return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
 
 
+@full_precision
 @composite
 def limit_norm(x: Node, power: Node | None, limit: Node, *, order: str, axes: Axes) -> Node:
     """`x`, scaled down wherever its `norm` over `axes` is above `limit`."""
@@ -79,6 +83,7 @@ def _length(real: Node, imag: Node | None, power: Node | None, order: str, axes:
     return norm(sizes, power, None, order=order, axes=axes, keepdims=True)
 
 
+@full_precision
 @composite
 def unit_vectors(
     real: Node, imag: Node | None, power: Node | None, least: Node, *, order: str, axes: Axes
@@ -89,6 +94,7 @@ def unit_vectors(
     return like(as_float(real) / length, real), None if imag is None else imag / length
 
 
+@full_precision
 @composite
 def with_length(
     real: Node, imag: Node | None, length: Node, *, axes: Axes

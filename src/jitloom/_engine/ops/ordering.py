@@ -13,6 +13,7 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.formulas import log_add_exp
 from jitloom._engine.ops.indexing import narrow, scatter, take_along
@@ -104,6 +105,7 @@ def kth_smallest(
     )
 
 
+@full_precision
 @composite
 def cumsum(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumsum", x, axis)
@@ -138,6 +140,7 @@ def running_log_sum_exp(x: Node, *, axis: int) -> Node:
     return like(total, x)
 
 
+@full_precision
 @composite
 def cumprod(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumprod", x, axis)

@@ -8,10 +8,12 @@ from jitloom._engine.ir.dtypes import DType, promote
 from jitloom._engine.ir.elementwise import as_node, broadcast_shapes, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex
+from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import check_parameter, in_working_precision
 from jitloom._engine.ops.einsum import einstein_sum
 
 
+@low_precision()
 @composite
 def matmul(a: Node, b: Node) -> Node:
     """As in NumPy: leading axes broadcast, and a vector stands for a row or a column."""
@@ -65,6 +67,7 @@ def add_matmul(
     return biased(total, addend if beta is None else addend * beta.cast(total.dtype), dtype)
 
 
+@low_precision()
 @composite
 def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
@@ -81,6 +84,7 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     return biased(y, bias, dtype)
 
 
+@low_precision()
 @composite
 def einsum(*operands: Node, equation: str) -> Node:
     return einstein_sum(equation, operands)

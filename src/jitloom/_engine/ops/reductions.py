@@ -14,6 +14,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import SQRT, common_dtype, where
 from jitloom._engine.ir.node import Node
+from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of
 
 Axes = tuple[int, ...] | None
@@ -53,6 +54,7 @@ def check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
         raise ShapeError(f"{who} over axes {list(axes)} of shape {list(x.shape)} has no elements.")
 
 
+@full_precision
 @composite
 def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None = None) -> Node:
     """`x` is cast to `dtype` first."""
@@ -62,6 +64,7 @@ def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None 
     return meta.reduce(op, x if dtype is None else x.cast(dtype), chosen, keepdims=keepdims)
 
 
+@full_precision
 @composite
 def shared_extreme(x: Node, *, op: str, axes: Axes, keepdims: bool) -> Node:
     """`op` is "maximum" or "minimum". The elements that tie divide its gradient among them."""
@@ -77,6 +80,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes, **_: object) -> list[Node]:
     return [where(wins, meta.reshape(grad, kept) / winners, 0)]
 
 
+@full_precision
 @composite
 def mean(x: Node, *, axes: Axes, keepdims: bool) -> Node:
     chosen = axes_of("mean", x, axes)
@@ -84,6 +88,7 @@ def mean(x: Node, *, axes: Axes, keepdims: bool) -> Node:
     return like(total / count_of(x, chosen), x)
 
 
+@full_precision
 @composite
 def variance(x: Node, *, axes: Axes, keepdims: bool, correction: int) -> Node:
     """In two passes, so that a large mean does not cancel it away."""
@@ -99,6 +104,7 @@ def safe_sqrt(x: Node) -> Node:
     return where(is_zero, 0, SQRT(where(is_zero, 1, x)))
 
 
+@full_precision
 @composite
 def standard_deviation(x: Node, *, axes: Axes, keepdims: bool, correction: int) -> Node:
     spread = variance(as_float(x), axes=axes, keepdims=keepdims, correction=correction)
@@ -119,6 +125,7 @@ def first_position(x: Node, extreme: Node, axes: Sequence[int]) -> Node:
     return meta.reduce("minimum", where(wins, position, count - 1), axes, keepdims=True)
 
 
+@full_precision
 @composite
 def arg_reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType) -> tuple[Node, Node]:
     """The extreme and its first position, which alone gets the gradient."""

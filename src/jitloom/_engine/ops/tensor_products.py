@@ -9,6 +9,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reshape
+from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import axes_of, check_parameter, in_working_precision
 from jitloom._engine.ops.einsum import einstein_sum
 from jitloom._engine.ops.products import biased
@@ -23,6 +24,7 @@ def kron(a: Node, b: Node) -> Node:
     return reshape(blocks * within, [m * n for m, n in zip(outer, inner, strict=True)])
 
 
+@low_precision()
 @composite
 def tensordot(a: Node, b: Node, *, axes: int | tuple[tuple[int, ...], tuple[int, ...]]) -> Node:
     """Sum over pairs of axes. A count pairs the last axes of `a` with the first of `b`."""
@@ -44,6 +46,7 @@ def tensordot(a: Node, b: Node, *, axes: int | tuple[tuple[int, ...], tuple[int,
     return einstein_sum(f"{left},{right}->{kept}", [a, b])
 
 
+@low_precision(is_contraction=False)
 @composite
 def bilinear(x: Node, y: Node, weight: Node, bias: Node | None) -> Node:
     """out[..., o] = x[...] @ weight[o] @ y[...] + bias[o]."""

@@ -11,6 +11,7 @@ from typing import Any, Self
 from jitloom import torch
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
+from jitloom.torch._absent import public_names
 from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor
 
@@ -104,3 +105,6 @@ def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> An
             return bwd(ctx, *grads)
 
     return backward
+
+
+__all__ = public_names(globals())

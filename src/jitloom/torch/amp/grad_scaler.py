@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.layers.trees import sequence_like
 from jitloom._engine.ops.gradient_scaling import unscale
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
@@ -46,7 +47,7 @@ class GradScaler:
             widens = outputs.ndim == 0 and outputs.itemsize == 2
             return (outputs.float() if widens else outputs) * self._state["scale"]
         scaled = map(self.scale, outputs)
-        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+        return sequence_like(outputs, scaled) if isinstance(outputs, list | tuple) else scaled
 
     def unscale_(self, optimizer: Any) -> None:
         """Bring the gradients back to their unscaled values, as clipping needs them."""
