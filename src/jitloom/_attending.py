@@ -1,7 +1,7 @@
-"""Attention with dropout and with heads, for both front ends.
+"""Scaled dot-product attention with dropout, and multi-head attention.
 
-It lies outside the engine, whose code `to_static` does not look into: the count of random numbers
-that it reserves depends on the lengths.
+`kind` is the front end's tensor class. None of this is pure, since the count of random numbers that
+dropout reserves depends on the sequence lengths.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.slice_loop import draw
 
 
-class HeadedLayer(NamedTuple):
+class AttentionLayer(NamedTuple):
     """What a `MultiheadAttention` of either front end holds, under the same names."""
 
     num_heads: int
@@ -35,11 +35,11 @@ class HeadedLayer(NamedTuple):
     batch_first: bool = False
 
     @classmethod
-    def of(cls, module: object) -> HeadedLayer:
+    def of(cls, module: object) -> AttentionLayer:
         return cls(*[getattr(module, name) for name in cls._fields])
 
     def can_skip_mask(self, padding: object, need_weights: bool) -> bool:
-        """Whether causal attention can skip the later keys, rather than mask them."""
+        """Whether causal attention can skip the later keys, so that it needs no mask tensor."""
         return padding is self.bias_k is None and not (need_weights or self.add_zero_attn)
 
     def projections(self, kind: type[TensorT], inputs: Sequence[TensorT]) -> Sequence[TensorT]:
@@ -60,7 +60,9 @@ def _thirds(kind: type[TensorT], x: TensorT, axis: int) -> Sequence[TensorT]:
     return parts
 
 
-def _weights(kind: type[TensorT], operands: Sequence[Any], p: float, causal: bool) -> TensorT:
+def _attention_weights(
+    kind: type[TensorT], operands: Sequence[Any], p: float, causal: bool
+) -> TensorT:
     check_probability("dropout", p)
     weights: TensorT = apply(kind, attention.attention_weights, operands, (("causal", causal),))
     if p:
@@ -84,7 +86,7 @@ def attend(
     """`p` is the probability with which a weight is dropped."""
     scale, causal = attention.scale_for(query.shape[-1], scale), bool(causal)
     if p:
-        weights = _weights(kind, (query, key, mask, scale), p, causal)
+        weights = _attention_weights(kind, (query, key, mask, scale), p, causal)
         result: TensorT = apply(kind, attention.attend, (weights, value))
     else:
         operands = query, key, value, mask, scale
@@ -92,9 +94,9 @@ def attend(
     return result
 
 
-def attend_with_heads(
+def multi_head_attention(
     kind: type[TensorT],
-    layer: HeadedLayer,
+    layer: AttentionLayer,
     inputs: Sequence[TensorT],
     padding: TensorT | None,
     mask: TensorT | None,
@@ -105,19 +107,21 @@ def attend_with_heads(
     averaged: bool,
     static: Sequence[TensorT | None] = (None, None),
 ) -> tuple[TensorT, TensorT | None]:
-    """All but the output's projection, and the weights. `causal` makes a mask if none is given."""
+    """The output projection's input, and the weights. `causal` makes a mask if none is given."""
     axis = "batch_axis", heads.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first)
     only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)
     operands = *layer.projections(kind, inputs), layer.bias_k, layer.bias_v, *static, mask, padding
-    how = ("heads", layer.num_heads), ("add_zero", bool(layer.add_zero_attn)), axis
+    split = ("heads", layer.num_heads), ("add_zero", bool(layer.add_zero_attn)), axis
     q, k, v, term = apply(
-        kind, heads.split, operands, (*how, ("causal", bool(causal) and not only_causal))
+        kind, heads.split, operands, (*split, ("causal", bool(causal) and not only_causal))
     )
     if need_weights:
-        weights = _weights(kind, (q, k, term, attention.scale_for(q.shape[-1], None)), p, False)
-        mixed = apply(kind, attention.attend, (weights, v))
-        how_shown = ("averaged", bool(averaged)), axis
-        shown = apply(kind, heads.shown_weights, (weights, mixed), how_shown)
+        weights = _attention_weights(
+            kind, (q, k, term, attention.scale_for(q.shape[-1], None)), p, False
+        )
+        context = apply(kind, attention.attend, (weights, v))
+        attributes = ("averaged", bool(averaged)), axis
+        returned = apply(kind, heads.shown_weights, (weights, context), attributes)
     else:
-        mixed, shown = attend(kind, q, k, v, term, p=p, causal=only_causal), None
-    return apply(kind, heads.join, (mixed,), (axis,)), shown
+        context, returned = attend(kind, q, k, v, term, p=p, causal=only_causal), None
+    return apply(kind, heads.join, (context,), (axis,)), returned

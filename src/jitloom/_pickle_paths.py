@@ -72,7 +72,7 @@ _OLD_MODULES: dict[tuple[str, ...], dict[str, str]] = {
 _NOT_PUBLIC = {
     "BackwardHooks": "jitloom.nn._backward_hooks.BackwardHooks",
     "HookHandle": "jitloom.nn._hooks.HookHandle",
-    "Hooked": "jitloom.torch.nn.modules._hooks.Hooked",
+    "Hooked": "jitloom.torch.nn.modules._hooks.HookTables",
     "Hooks": "jitloom.nn._hooks.Hooks",
     "JITTOR": "jitloom.jit._front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",

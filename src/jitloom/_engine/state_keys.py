@@ -8,12 +8,17 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
-_LISTED = 12
+_MAX_LISTED = 12
 """How many keys of each kind a message spells out."""
 
 
+def qualified(prefix: str, name: str) -> str:
+    """The key of the member `name` of the module at `prefix`."""
+    return f"{prefix}.{name}" if prefix else name
+
+
 class Slot(NamedTuple):
-    """One array of a model. A tied array has several names, any of which fills it."""
+    """One tensor of a model. A tied tensor has several names, any of which loads it."""
 
     names: Sequence[str]
     shape: Shape
@@ -24,10 +29,10 @@ class KeyReport(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
     misshapen_keys: dict[str, tuple[Shape, Shape]]
-    """The shape that came, then the model's."""
+    """The state dict's shape, then the model's."""
 
     def describe(self) -> str:
-        """One line for each kind of mismatch, and one for a prefix that would mend them."""
+        """One line for each kind of mismatch, and one for a prefix that would fix them."""
         shapes = self.misshapen_keys.items()
         kinds = {
             "missing": self.missing_keys,
@@ -51,8 +56,8 @@ def compare_keys(slots: Collection[Slot], given: Mapping[str, Shape | None]) -> 
 
 
 def _listed(keys: Sequence[str]) -> str:
-    rest = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
-    return ", ".join(keys[:_LISTED]) + rest
+    rest = f" and {len(keys) - _MAX_LISTED} more" if len(keys) > _MAX_LISTED else ""
+    return ", ".join(keys[:_MAX_LISTED]) + rest
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:
@@ -62,7 +67,7 @@ def _splits(key: str) -> Iterator[tuple[str, str]]:
 
 def _prefix_advice(missing: Sequence[str], unexpected: Sequence[str]) -> str:
     absent, extra = set(missing), set(unexpected)
-    remedies = Counter(
+    fixes = Counter(
         f"Removing the prefix {prefix!r} from"
         for key in unexpected
         for prefix, rest in _splits(key)
@@ -73,7 +78,7 @@ def _prefix_advice(missing: Sequence[str], unexpected: Sequence[str]) -> str:
         for prefix, rest in _splits(key)
         if rest in extra
     )
-    if not remedies:
+    if not fixes:
         return ""
-    remedy, count = remedies.most_common(1)[0]
-    return f"{remedy} the keys would match {count} of the missing."
+    fix, count = fixes.most_common(1)[0]
+    return f"{fix} the keys would match {count} of the missing."

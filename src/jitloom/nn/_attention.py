@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitloom import init
-from jitloom._attending import HeadedLayer, attend, attend_with_heads
+from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.settings import check_probability
 from jitloom._var.dtypes import DTypeLike
@@ -88,9 +88,9 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Var, Var | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        mixed, weights = attend_with_heads(
+        context, weights = multi_head_attention(
             Var,
-            HeadedLayer.of(self),
+            AttentionLayer.of(self),
             (query, key, value),
             key_padding_mask,
             attn_mask,
@@ -99,7 +99,7 @@ class MultiheadAttention(Module):
             need_weights=need_weights,
             averaged=average_attn_weights,
         )
-        return self.out_proj(mixed), weights
+        return self.out_proj(context), weights
 
 
 def multi_head_attention_forward(
@@ -140,18 +140,10 @@ def multi_head_attention_forward(
             f"but the query has shape {query.shape}."
         )
     check_probability(who, dropout_p)
-    layer = HeadedLayer(
-        num_heads,
-        None if use_separate_proj_weight else in_proj_weight,
-        in_proj_bias,
-        q_proj_weight,
-        k_proj_weight,
-        v_proj_weight,
-        bias_k,
-        bias_v,
-        add_zero_attn,
-    )
-    mixed, weights = attend_with_heads(
+    packed = None if use_separate_proj_weight else in_proj_weight
+    projections = packed, in_proj_bias, q_proj_weight, k_proj_weight, v_proj_weight
+    layer = AttentionLayer(num_heads, *projections, bias_k, bias_v, add_zero_attn)
+    context, weights = multi_head_attention(
         Var,
         layer,
         (query, key, value),
@@ -163,4 +155,4 @@ def multi_head_attention_forward(
         need_weights=need_weights,
         averaged=average_attn_weights,
     )
-    return linear(mixed, out_proj_weight, out_proj_bias), weights
+    return linear(context, out_proj_weight, out_proj_bias), weights

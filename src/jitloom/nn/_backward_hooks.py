@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from jitloom._engine.layers.hooks import Hook, run_hooks
+from jitloom._engine.layers.trees import sequence_like
 from jitloom._var.function import Function
 
-Hook = Callable[..., Any]
 
-
-class _Watched(Function):
-    """Passes its arguments on, and their gradients back through `hooks`."""
+class _BackwardHookFunction(Function):
+    """The identity, whose backward pass sends the gradients through `hooks`."""
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self.hooks = hooks
@@ -21,11 +21,11 @@ class _Watched(Function):
         return args
 
     def grad(self, *grads: Any) -> Any:
-        for hook in self.hooks:
-            replaced = hook(grads)
-            if replaced is not None:
-                grads = tuple(replaced) if isinstance(replaced, list | tuple) else (replaced,)
-        return grads
+        return run_hooks(self.hooks, grads, convert=_as_gradients)
+
+
+def _as_gradients(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
 class BackwardHooks:
@@ -37,17 +37,19 @@ class BackwardHooks:
     def execute(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not (self.on_inputs or self.on_outputs or self.on_both):
             return module.execute(*args, **keywords)
-        arrived: list[Any] = []  # this call's own, since a module may be called several times
+        output_grads: list[Any] = []  # this call's own, since a module may be called several times
 
         def with_outputs(hook: Hook, grads: tuple[Any, ...]) -> Any:
-            return hook(module, grads, arrived[0] if arrived else None)
+            return hook(module, grads, output_grads[0] if output_grads else None)
 
         def keep(grads: tuple[Any, ...]) -> None:
-            arrived[:] = [grads]
+            output_grads[:] = [grads]
 
-        entering = _Watched([*self.on_inputs, *(partial(with_outputs, h) for h in self.on_both)])
-        result = module.execute(*entering(*args), **keywords)
-        leaving = _Watched([*self.on_outputs, keep])
+        inputs = _BackwardHookFunction(
+            [*self.on_inputs, *(partial(with_outputs, h) for h in self.on_both)]
+        )
+        result = module.execute(*inputs(*args), **keywords)
+        outputs = _BackwardHookFunction([*self.on_outputs, keep])
         if not isinstance(result, list | tuple):
-            return leaving(result)[0]
-        return getattr(result, "_make", type(result))(leaving(*result))
+            return outputs(result)[0]
+        return sequence_like(result, outputs(*result))

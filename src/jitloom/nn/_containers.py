@@ -111,7 +111,7 @@ class Sequential(_Container):
     def _is_item(self, item: Any) -> bool:
         return callable(item) and not isinstance(item, type)
 
-    def _shown(self) -> list[tuple[str, Any]]:
+    def _printed_children(self) -> list[tuple[str, Any]]:
         return list({**self._items, **dict(self.named_children())}.items())
 
     def execute(self, x: Any) -> Any:

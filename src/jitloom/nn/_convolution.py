@@ -18,33 +18,14 @@ from jitloom.nn._linear import initial_bias
 from jitloom.nn._module import Module
 
 
-def _convolve(
-    rank: int,
-    x: Var,
-    weight: Var,
-    bias: Var | None,
-    stride: PerAxis,
-    padding: PerAxis,
-    dilation: PerAxis,
-    groups: int,
-) -> Var:
-    who = f"conv{rank}d"
+def _convolve(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
+    who, (stride, padding, dilation, groups) = f"conv{rank}d", settings
     window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
     return record(convolution, x, weight, bias, sliding=window, groups=groups)
 
 
-def _spread(
-    rank: int,
-    x: Var,
-    weight: Var,
-    bias: Var | None,
-    stride: PerAxis,
-    padding: PerAxis,
-    output_padding: PerAxis,
-    groups: int,
-    dilation: PerAxis,
-) -> Var:
-    who = f"conv_transpose{rank}d"
+def _transposed(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
+    who, (stride, padding, output_padding, groups, dilation) = f"conv_transpose{rank}d", settings
     window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
     extra = per_axis(who, "output_padding", output_padding, rank)
     op, operands = transposed_convolution, (x, weight, bias)
@@ -101,7 +82,7 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
 ) -> Var:
     """The adjoint of `conv1d`. `weight` is [channels, filters / groups, *kernel]."""
-    return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
@@ -115,7 +96,7 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
 ) -> Var:
     """The adjoint of `conv2d`. `weight` is [channels, filters / groups, *kernel]."""
-    return _spread(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose3d(
@@ -129,7 +110,7 @@ def conv_transpose3d(
     dilation: PerAxis = 1,
 ) -> Var:
     """The adjoint of `conv3d`. `weight` is [channels, filters / groups, *kernel]."""
-    return _spread(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv(x: Var, *args: Any, **keywords: Any) -> Var:
@@ -163,7 +144,7 @@ def get_init_var_rand(shape: Any, dtype: Any) -> Var:
     return init.gauss(shape, dtype)
 
 
-class _Windowed(Module):
+class _ConvBase(Module):
     _rank: ClassVar[int] = 2
 
     def _set_window(
@@ -191,7 +172,7 @@ class _Windowed(Module):
         self.bias = initial_bias(self.out_channels, fan_in) if bias else None
 
 
-class _Forward(_Windowed):
+class _ConvNd(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -212,23 +193,23 @@ class _Forward(_Windowed):
         return _convolve(self._rank, x, self.weight, self.bias, *window)
 
 
-class Conv1d(_Forward):
+class Conv1d(_ConvNd):
     """A convolution over [batch, in_channels, length]."""
 
     _rank = 1
 
 
-class Conv(_Forward):
+class Conv(_ConvNd):
     """A convolution over [batch, in_channels, height, width]."""
 
 
-class Conv3d(_Forward):
+class Conv3d(_ConvNd):
     """A convolution over [batch, in_channels, depth, height, width]."""
 
     _rank = 3
 
 
-class _Transposed(_Windowed):
+class _ConvTransposeNd(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -248,20 +229,20 @@ class _Transposed(_Windowed):
 
     def execute(self, x: Var) -> Var:
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return _spread(self._rank, x, self.weight, self.bias, *window)
+        return _transposed(self._rank, x, self.weight, self.bias, *window)
 
 
-class ConvTranspose1d(_Transposed):
+class ConvTranspose1d(_ConvTransposeNd):
     """The adjoint of `Conv1d`."""
 
     _rank = 1
 
 
-class ConvTranspose(_Transposed):
+class ConvTranspose(_ConvTransposeNd):
     """The adjoint of `Conv`."""
 
 
-class ConvTranspose3d(_Transposed):
+class ConvTranspose3d(_ConvTransposeNd):
     """The adjoint of `Conv3d`."""
 
     _rank = 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import dropout as maths
+from jitloom._engine.ops import dropout as ops
 from jitloom._engine.ops.settings import check_probability
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.recording import record
@@ -13,53 +13,53 @@ from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
 
 
-def _dropped(who: str, x: Var, p: float, is_train: bool, independent: int) -> Var:
+def _dropout(who: str, x: Var, p: float, is_train: bool, independent: int) -> Var:
     check_probability(who, p)
     if not is_train or p == 0:
         return x.clone()
     key, offset = GENERATOR.take(math.prod(x.shape[:independent]))
-    return record(maths.dropout, x, key, offset, float(p), independent=independent)
+    return record(ops.dropout, x, key, offset, float(p), independent=independent)
 
 
 def dropout(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
     """Zero each element with probability `p`, and divide the others by 1 - p."""
-    return _dropped("dropout", x, p, is_train, x.ndim)
+    return _dropout("dropout", x, p, is_train, x.ndim)
 
 
 def dropout2d(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
     """`dropout` of whole channels of [batch, channels, height, width]; the batch is optional."""
     if x.ndim not in (3, 4):
         raise ShapeError(f"dropout2d expects 3 or 4 axes, but the input has shape {x.shape}.")
-    return _dropped("dropout2d", x, p, is_train, x.ndim - 2)
+    return _dropout("dropout2d", x, p, is_train, x.ndim - 2)
 
 
 def droppath(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
     """`dropout` of whole samples: stochastic depth."""
-    return _dropped("droppath", x, p, is_train, 1)
+    return _dropout("droppath", x, p, is_train, 1)
 
 
-class _Dropping(Module):
+class _DropoutBase(Module):
     def __init__(self, p: float = 0.5, is_train: bool = False) -> None:
         check_probability(type(self).__name__, p)
         self.p = p
         self.is_train = is_train
 
 
-class Dropout(_Dropping):
+class Dropout(_DropoutBase):
     """`dropout` as a layer. It starts outside training mode."""
 
     def execute(self, input: Var) -> Var:
         return dropout(input, self.p, self.is_train)
 
 
-class Dropout2d(_Dropping):
+class Dropout2d(_DropoutBase):
     """`dropout2d` as a layer. It starts outside training mode."""
 
     def execute(self, input: Var) -> Var:
         return dropout2d(input, self.p, self.is_train)
 
 
-class DropPath(_Dropping):
+class DropPath(_DropoutBase):
     """`droppath` as a layer. It starts outside training mode."""
 
     def execute(self, x: Var) -> Var:

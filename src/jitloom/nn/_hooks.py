@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom.nn._backward_hooks import BackwardHooks, Hook
+from jitloom._engine.layers.hooks import Hook, Removable, as_arguments, check_hook, run_hooks
+from jitloom.nn._backward_hooks import BackwardHooks
 
 
-class HookHandle:
+class HookHandle(Removable):
     """`remove` takes one hook off again, as does leaving a `with` block."""
 
     def __init__(self, hooks: list[Hook], hook: Hook) -> None:
-        if not callable(hook):
-            raise TypeError(f"A hook must be callable, but got {hook!r}.")
+        check_hook(hook)
         self._hooks, self._hook = hooks, hook
         if hook not in hooks:
             hooks.append(hook)
@@ -20,12 +20,6 @@ class HookHandle:
     def remove(self) -> None:
         if self._hook in self._hooks:
             self._hooks.remove(self._hook)
-
-    def __enter__(self) -> HookHandle:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
 
 
 class Hooks:
@@ -36,13 +30,6 @@ class Hooks:
 
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         extra = (keywords,) if keywords else ()
-        for hook in tuple(self.before):
-            replaced = hook(module, args, *extra)
-            if replaced is not None:
-                args = replaced if isinstance(replaced, tuple) else (replaced,)
+        args = run_hooks(self.before, args, (module,), extra, as_arguments)
         result = self.backward.execute(module, args, keywords)
-        for hook in tuple(self.after):
-            replaced = hook(module, args, result, *extra)
-            if replaced is not None:
-                result = replaced
-        return result
+        return run_hooks(self.after, result, (module, args), extra)

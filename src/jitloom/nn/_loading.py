@@ -1,4 +1,4 @@
-"""Filling a module's Vars from a state dict: all of them or, on an error, none."""
+"""Loading a state dict into a module's Vars: all of them or, on an error, none."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def load_into(
         raise TypeError(f"{who} loads a dict of names and arrays, but got {type(state).__name__}.")
     known = {name for slot, _ in targets for name in slot.names}
     given = {
-        str(key): _readable(value)
+        str(key): _as_numeric(value)
         for key, value in state.items()
         if key in known or str(key).rpartition(".")[2] != _BATCH_COUNTER
     }
     shapes = {key: None if v is None else tuple(v.shape) or (1,) for key, v in given.items()}
     report = compare_keys([slot for slot, _ in targets], shapes)
     nested = [key for key, value in state.items() if isinstance(value, Mapping)]
-    _judge(who, report, len(given), nested, strict)
+    _report_mismatches(who, report, len(given), nested, strict)
 
     updates = []
     for slot, target in targets:
@@ -50,30 +50,32 @@ def load_into(
     return report
 
 
-def _judge(who: str, report: KeyReport, count: int, nested: list[Any], strict: bool | None) -> None:
+def _report_mismatches(
+    who: str, report: KeyReport, count: int, nested: list[Any], strict: bool | None
+) -> None:
     if not any(report):
         return
     details = report.describe()
     if nested:
         details += f"\n  The weights may be one level down, under {' or '.join(map(repr, nested))}."
-    refusal = f"{who} cannot load this state dict, and is unchanged:\n{details}"
+    message = f"{who} cannot load this state dict, and is unchanged:\n{details}"
     if report.misshapen_keys:
-        raise ShapeError(refusal)
+        raise ShapeError(message)
     nothing_fits = 0 < count == len(report.unexpected_keys)
     if strict or (strict is None and nothing_fits):
-        raise StateDictError(refusal)
+        raise StateDictError(message)
     if strict is None or nothing_fits:
         warnings.warn(f"{who} loads only the keys that match:\n{details}", stacklevel=4)
 
 
-def _readable(value: Any) -> Any:
+def _as_numeric(value: Any) -> Any:
     """`value` as a Var or an array of numbers, or None if it is neither."""
     if isinstance(value, Var):
         return value
     if hasattr(value, "detach") and hasattr(value, "element_size"):  # a torch tensor
         value = value.detach().cpu()
-        is_exotic = value.is_floating_point() and value.element_size() <= 2  # to NumPy
-        return (value.float() if is_exotic else value).numpy()
+        needs_widening = value.is_floating_point() and value.element_size() <= 2  # for NumPy
+        return (value.float() if needs_widening else value).numpy()
     try:
         values = np.asarray(value)
     except ValueError:  # a ragged list

@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.state_keys import KeyReport, Slot
+from jitloom._engine.state_keys import KeyReport, Slot, qualified
 from jitloom._var import files
 from jitloom._var.adopting import automatic_float
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.flags import flags
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.tensor import Var
-from jitloom.nn._hooks import Hook, HookHandle, Hooks
+from jitloom.nn._hooks import HookHandle, Hooks
 from jitloom.nn._loading import load_into
 
 Visitor = Callable[[list["Module"], Any, "Module", int], Any]
@@ -97,7 +98,7 @@ class Module:
                 seen.add(id(module))
                 yield path, module
                 below, above = reversed(module.named_children()), (*above, id(module))
-                stack += [(_joined(path, name), child, above) for name, child in below]
+                stack += [(qualified(path, name), child, above) for name, child in below]
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, named "", and all below it; each once, parents first."""
@@ -141,7 +142,7 @@ class Module:
         for path, module in self.named_modules() if recurse else [("", self)]:
             for name, member in module.__own_vars():
                 if wanted(module, name):
-                    found.setdefault(id(member), (_joined(path, name), member))
+                    found.setdefault(id(member), (qualified(path, name), member))
         return list(found.values())
 
     def named_parameters(self, recurse: bool = True) -> list[tuple[str, Var]]:
@@ -185,13 +186,13 @@ class Module:
 
     def eval(self) -> Self:
         """Leave training mode, and stop the gradient of every parameter."""
-        live: list[Var] = []
+        trainable: list[Var] = []
         for module in self.modules():
             module.is_train = False
             own = {name: v for name, v in module.__own_vars() if not v.is_stop_grad()}
             module.__stopped_by_eval |= frozenset(own)
-            live += own.values()
-        for parameter in live:  # last, so that each owner of a tied Var has noted it
+            trainable += own.values()
+        for parameter in trainable:  # last, so that each owner of a tied Var has noted it
             parameter.stop_grad()
         return self
 
@@ -205,7 +206,7 @@ class Module:
         ]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or thaw the parameters, whatever the mode. Buffers stay stopped."""
+        """Freeze or unfreeze the parameters, whatever the mode. Buffers stay stopped."""
         for module in self.modules():
             module.__stopped_by_eval = frozenset()
             for name, parameter in module.__own_vars():
@@ -319,7 +320,7 @@ class Module:
         for path, module in self.__walk(every_path=True):
             for name, member in module._members():
                 if isinstance(member, Var):
-                    found.setdefault(id(member), ([], member))[0].append(_joined(path, name))
+                    found.setdefault(id(member), ([], member))[0].append(qualified(path, name))
         return [(Slot(names, tuple(v.shape), id(v) in saved), v) for names, v in found.values()]
 
     def load_parameters(self, params: Mapping[str, Any], strict: bool | None = None) -> KeyReport:
@@ -355,13 +356,15 @@ class Module:
         name = type(self).__name__
         if any(self is module for module in above):
             return f"{name}(...)"
-        lines = [f"{key}: {_printed(child, (*above, self))}" for key, child in self._shown()]
+        lines = [
+            f"{key}: {_printed(child, (*above, self))}" for key, child in self._printed_children()
+        ]
         if not lines:
             return f"{name}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n    ")
         return f"{name}(\n    {body}\n)"
 
-    def _shown(self) -> list[tuple[str, Any]]:
+    def _printed_children(self) -> list[tuple[str, Any]]:
         return list(self.named_children())
 
     def __repr__(self) -> str:
@@ -387,10 +390,6 @@ def make_module(func: Callable[..., Any], exec_n_args: int = 1) -> type[Module]:
     Made.__name__ = Made.__qualname__ = getattr(func, "__name__", type(func).__name__)
     Made.__doc__ = func.__doc__
     return Made
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def _is_plain(value: Any) -> bool:

@@ -18,7 +18,7 @@ Factor: TypeAlias = Var | float | None
 
 
 def _affine(weight: Factor, bias: Factor) -> tuple[Factor, Factor]:
-    """Without the numbers that change nothing."""
+    """None stands for a weight of 1 or a bias of 0."""
     return (
         weight if isinstance(weight, Var) or weight != 1 else None,
         bias if isinstance(bias, Var) or bias != 0 else None,
@@ -99,7 +99,30 @@ class _Norm(Module):
             )
 
 
-class BatchNorm(_Norm):
+class _ChannelNorm(_Norm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool | None = True,
+        is_train: bool = True,
+        sync: bool = True,
+    ) -> None:
+        self.num_features = num_features
+        self.eps = eps
+        self.momentum = momentum
+        self.affine = bool(affine)
+        self.is_train = is_train
+        self.sync = sync
+        self._make_affine(num_features, affine)
+        self._make_buffers(num_features)
+
+    def _make_buffers(self, num_features: int) -> None:
+        pass
+
+
+class BatchNorm(_ChannelNorm):
     """Standardises each channel of [batch, channels, ...].
 
     In training it uses the batch's mean and biased variance, and tracks them; otherwise it uses
@@ -109,22 +132,7 @@ class BatchNorm(_Norm):
     running_mean: Var
     running_var: Var
 
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-        affine: bool | None = True,
-        is_train: bool = True,
-        sync: bool = True,
-    ) -> None:
-        self.num_features = num_features
-        self.eps = eps
-        self.momentum = momentum
-        self.affine = bool(affine)
-        self.is_train = is_train
-        self.sync = sync
-        self._make_affine(num_features, affine)
+    def _make_buffers(self, num_features: int) -> None:
         self.register_buffer("running_mean", zeros(num_features))
         self.register_buffer("running_var", ones(num_features))
 
@@ -133,25 +141,8 @@ class BatchNorm(_Norm):
         return batch_norm(x, *state, self.is_train, self.momentum, self.eps, sync=self.sync)
 
 
-class InstanceNorm(_Norm):
+class InstanceNorm(_ChannelNorm):
     """`instance_norm` as a layer. It is the same in every mode and in every process."""
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-        affine: bool | None = True,
-        is_train: bool = True,
-        sync: bool = True,
-    ) -> None:
-        self.num_features = num_features
-        self.eps = eps
-        self.momentum = momentum
-        self.affine = bool(affine)
-        self.is_train = is_train
-        self.sync = sync
-        self._make_affine(num_features, affine)
 
     def execute(self, x: Var) -> Var:
         self._check_channels(x, self.num_features)

@@ -1,4 +1,4 @@
-"""Parameter groups: checking them, and the lists of Vars that run beside their "params"."""
+"""Parameter groups: checking them, and their lists with a Var for each parameter."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _zeros(type: ArrayType) -> Value:
     return zeros(type.shape, type.dtype.name)._stored
 
 
-def check_beside(params: Sequence[Var], key: str, entries: Any) -> None:
+def check_per_parameter(params: Sequence[Var], key: str, entries: Any) -> None:
     """Programs write to a group's lists, and a stray shape would broadcast into the parameter."""
     if entries is None or len(entries) != len(params):
         found = "none" if entries is None else len(entries)

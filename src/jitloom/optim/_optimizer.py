@@ -1,4 +1,4 @@
-"""The base of the optimisers: the gradients gathered for parameter groups, and the step."""
+"""The base of the optimisers: the gradients accumulated for parameter groups, and the step."""
 
 from __future__ import annotations
 
@@ -89,13 +89,13 @@ class Optimizer:
         _state.restore(self, state)
 
     def zero_grad(self) -> None:
-        """Forget the gradients that `backward` has gathered."""
+        """Forget the gradients that `backward` has accumulated."""
         self._passes_gathered, self.__updates = 0, None
         for group in self.param_groups:
             group.pop("grads", None)
 
     def backward(self, loss: Var, retain_graph: bool = False) -> None:
-        """Add the gradients of `loss.sum()` to those gathered for the next `step`."""
+        """Add the gradients of `loss.sum()` to those accumulated for the next `step`."""
         if not isinstance(loss, Var):
             raise TypeError(f"An optimiser needs its loss as a Var, not a {type(loss).__name__}.")
         if loss.is_stop_grad() and loss.dtype.is_float():
@@ -104,7 +104,7 @@ class Optimizer:
                 hint="Was it computed under no_grad, or from stopped Vars only?",
             )
         with LOCK:
-            self.__gather(loss, retain_graph)
+            self.__accumulate(loss, retain_graph)
             self.n_step += 1
             self._passes_gathered += 1
         if self._passes_gathered > 1:
@@ -115,7 +115,7 @@ class Optimizer:
                 self.zero_grad()
                 raise
 
-    def __gather(self, loss: Var, retain_graph: bool) -> None:
+    def __accumulate(self, loss: Var, retain_graph: bool) -> None:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
         found = iter(mean_gradients(Var, loss, params, self.__inputs, retain=retain_graph))
         for group in self.param_groups:
@@ -127,7 +127,7 @@ class Optimizer:
             ]
 
     def find_grad(self, v: Var) -> Var:
-        """The gradient gathered for `v`. What is assigned to it is what `step` uses."""
+        """The gradient accumulated for `v`. What is assigned to it is what `step` uses."""
         for group in self.param_groups:
             for number, parameter in enumerate(group["params"]):
                 if parameter is not v:
@@ -142,7 +142,7 @@ class Optimizer:
         raise GradientError("This Var is not among the optimiser's parameters.")
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Var | None:
-        """Scale the gathered gradients so that their joint norm is at most `max_norm`.
+        """Scale the accumulated gradients so that their joint norm is at most `max_norm`.
 
         Returns the norm that they had, or None if there are none.
         """
@@ -222,7 +222,7 @@ class Optimizer:
 
 
 def opt_grad(v: Var, opt: Optimizer) -> Var:
-    """The gradient that `opt.backward` has gathered for `v`."""
+    """The gradient that `opt.backward` has accumulated for `v`."""
     return opt.find_grad(v)
 
 
@@ -244,7 +244,7 @@ def _arguments(group: Group, rule: Rule) -> tuple[Any, ...] | None:
     if not chosen:
         return None
     for key in ("grads", *rule.keys):
-        _groups.check_beside(params, key, group.get(key))
+        _groups.check_per_parameter(params, key, group.get(key))
     lists = [params, *[group[key] for key in rule.keys]]
     state = [each[n] for n in chosen for each in lists]
     numbers = [x if x is None or isinstance(x, Var) else float(x) for x in rule.settings]

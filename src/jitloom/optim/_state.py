@@ -10,7 +10,7 @@ import numpy as np
 from jitloom._engine.layers.trees import tree_map
 from jitloom._var.gradients import detach
 from jitloom._var.tensor import Var
-from jitloom.optim._groups import Group, check_beside
+from jitloom.optim._groups import Group, check_per_parameter
 
 if TYPE_CHECKING:
     from jitloom.optim._optimizer import Optimizer
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def state_of(optimizer: Optimizer) -> dict[str, Any]:
     groups = optimizer.param_groups
     state = {"defaults": {**optimizer.defaults, "param_groups": [*map(_own_entries, groups)]}}
-    # Jittor leaves spent gradients in its groups, so ours that are still due are kept apart.
+    # Jittor leaves stale gradients in its groups, so those not yet applied get their own key.
     due = {"gradients": [g.get("grads") for g in groups]} if optimizer._passes_gathered else {}
     copied: dict[str, Any] = _copied(state | due)
     return copied
@@ -41,9 +41,9 @@ def restore(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     gradients = _copied(state.get("gradients")) or [None] * len(groups)
     for group, new, grads in zip(groups, loaded, gradients, strict=True):
         for key in optimizer._state_keys:
-            check_beside(group["params"], key, new.get(key))
+            check_per_parameter(group["params"], key, new.get(key))
         if grads is not None:
-            check_beside(group["params"], "grads", grads)
+            check_per_parameter(group["params"], "grads", grads)
             new["grads"] = grads
     settings = {key: _copied(value) for key, value in defaults.items() if key != "param_groups"}
 

@@ -51,12 +51,12 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
 PLAIN.add(Parameter)
 
 
-class _Marked(type):
+class _BufferMeta(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return hasattr(instance, "_is_buffer")
 
 
-class Buffer(metaclass=_Marked):
+class Buffer(metaclass=_BufferMeta):
     """Gives a plain tensor, marked so that assigning it to a module registers a buffer."""
 
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
@@ -68,11 +68,11 @@ class Buffer(metaclass=_Marked):
 
 def _materialize(x: Tensor, kind: type[Tensor], shape: Sequence[int], **options: Any) -> None:
     x.data = x.new_empty(shape, **options)
-    x.__class__ = kind
+    x.__class__ = kind  # as in PyTorch: an optimiser may already hold this object
 
 
 class UninitializedParameter(Parameter):
-    """Stands in until a lazy module sees its first input, and then becomes a `Parameter`."""
+    """A placeholder until a lazy module sees its first input, and then becomes a `Parameter`."""
 
     def __new__(cls, requires_grad: bool = True, device: Any = None, dtype: Any = None) -> Self:
         return super().__new__(cls, torch.empty(0, device=device, dtype=dtype), requires_grad)
@@ -85,7 +85,7 @@ class UninitializedParameter(Parameter):
 
 
 class UninitializedBuffer(Tensor):
-    """Stands in until a lazy module sees its first input, and then becomes a `Tensor`."""
+    """A placeholder until a lazy module sees its first input, and then becomes a `Tensor`."""
 
     __torch_function__ = staticmethod(disabled_torch_function)
 

@@ -48,12 +48,12 @@ def filled_like(parameter: Tensor, value: float) -> Any:
     return torch.full_like(parameter, complex(value, value) if parameter.is_complex() else value)
 
 
-def new_count(steps: Any) -> Any:
+def new_step_count(steps: Any) -> Any:
     dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
     return torch.tensor(float(steps), dtype=dtype, device="cpu")
 
 
-class Fused(Optimizer):
+class FusedOptimizer(Optimizer):
     """`foreach`, `fused` and `capturable` choose among PyTorch's kernels. Here there is one.
 
     Each parameter has its own "step" tensor, but those that agree are counted by one op.
@@ -89,53 +89,59 @@ class Fused(Optimizer):
             loss = None if closure is None else closure()
         updates = self._updates or Step()
         for group in self.param_groups:
-            for steps, params in self._cohorts(group["params"]):
+            for steps, params in self._buckets(group["params"]):
                 if self._counts_steps:
                     self._count(updates, [self.state[each]["step"] for each in params])
                 self._update(updates, group, steps, params)
         return loss
 
-    def _cohorts(self, params: list[Tensor]) -> list[tuple[Any, list[Tensor]]]:
-        """The parameters that have gradients, by the steps that they have made.
+    def _buckets(self, params: list[Tensor]) -> list[tuple[Any, list[Tensor]]]:
+        """The parameters that have gradients, bucketed by their step counts.
 
-        A parameter that is listed again is updated again, in a later cohort.
+        A parameter that is listed again is updated again, in a later bucket.
         """
         distinct = {id(each): each for each in params}
-        cohorts: dict[Any, list[Tensor]] = {}
+        buckets: dict[Any, list[Tensor]] = {}
         # A replay may find counts changed that agree now, so there each is counted by itself.
         is_captured = capturing() is not None
         for parameter in distinct.values():
             if parameter.grad is not None:
-                cohorts.setdefault(self._progress(parameter, is_captured), []).append(parameter)
-        found = self._by_count(cohorts.values()) if self._counts_steps else list(cohorts.items())
+                buckets.setdefault(self._bucket_key(parameter, is_captured), []).append(parameter)
+        found = (
+            self._merge_equal_counts(buckets.values())
+            if self._counts_steps
+            else list(buckets.items())
+        )
         if len(distinct) < len(params):
-            found += self._cohorts(
+            found += self._buckets(
                 [each for each in params if distinct.pop(id(each), None) is None]
             )
         return found
 
-    def _progress(self, parameter: Tensor, is_captured: bool) -> Any:
-        """Alike for counts that hold one value. Without counts: whether it has a momentum."""
+    def _bucket_key(self, parameter: Tensor, is_captured: bool) -> Any:
+        """Equal for counts that share a value. Without counts: whether it has a momentum."""
         if not self._counts_steps:  # an older PyTorch saved None for one that had none yet
             return self.state.get(parameter, {}).get("momentum_buffer") is not None
         own = self.state[parameter]
         if not isinstance(own.get("step"), Tensor):
-            own["step"] = new_count(own.get("step", 0))
+            own["step"] = new_step_count(own.get("step", 0))
         return id(own["step"] if is_captured else own["step"]._storage.value)
 
-    def _by_count(self, cohorts: Collection[list[Tensor]]) -> list[tuple[Any, list[Tensor]]]:
-        """Joins those whose counts are equal, as they are after loading."""
+    def _merge_equal_counts(
+        self, buckets: Collection[list[Tensor]]
+    ) -> list[tuple[Any, list[Tensor]]]:
+        """Counts that were loaded are equal without sharing a value."""
         joined: dict[Any, tuple[Any, list[Tensor]]] = {}
-        for params in cohorts:
+        for params in buckets:
             steps = self.state[params[0]]["step"]
-            is_apart = len(cohorts) == 1 or capturing()
-            key = id(steps) if is_apart else (steps.item(), steps.dtype, steps.shape)
+            is_separate = len(buckets) == 1 or capturing()
+            key = id(steps) if is_separate else (steps.item(), steps.dtype, steps.shape)
             joined.setdefault(key, (steps, []))[1].extend(params)
         return list(joined.values())
 
     def _count(self, updates: Step, counts: list[Tensor]) -> None:
         updates.add(count_step, counts[:1], [])
-        updates.follow(counts[0], counts[1:])
+        updates.mirror(counts[0], counts[1:])
 
     def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
         self._apply(updates, group, steps, self._rule(group, steps), params)
@@ -151,7 +157,9 @@ class Fused(Optimizer):
                 if own.get(key) is None:
                     own[key] = self._initial(key, parameter, group)
                 arrays.append(own[key])
-            for grad, *parts in [arrays] if parameter._parts is None else self._in_parts(arrays):
+            for grad, *parts in (
+                [arrays] if parameter._parts is None else self._split_complex(arrays)
+            ):
                 grads.append(grad)
                 state += parts
         if _is_intercepted(params + grads + state):
@@ -168,7 +176,7 @@ class Fused(Optimizer):
         attributes = (*layout, ("maximize", bool(group.get("maximize"))), *rule.attributes)
         updates.add(rule.op, state, grads + settings, attributes)
 
-    def _in_parts(self, arrays: list[Any]) -> list[Any]:
+    def _split_complex(self, arrays: list[Any]) -> list[Any]:
         """A complex parameter is updated as two real ones."""
         if any(array._parts is None for array in arrays):
             raise lacks(f"complex parameters in {type(self).__name__}")
@@ -191,5 +199,5 @@ class Fused(Optimizer):
                         )
                 if "step" in own:
                     if not isinstance(own["step"], Tensor) or own["step"] in counts:
-                        own["step"] = new_count(own["step"])
+                        own["step"] = new_step_count(own["step"])
                     counts.add(own["step"])

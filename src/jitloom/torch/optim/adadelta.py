@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import optimizers
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adadelta"]
 
 
-class Adadelta(Fused):
+class Adadelta(FusedOptimizer):
     """Scales each gradient by the ratio of recent steps to recent gradients."""
 
     def __init__(

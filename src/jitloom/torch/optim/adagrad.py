@@ -6,13 +6,20 @@ from typing import Any
 
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like, new_count
+from jitloom.torch.optim._fused import (
+    FusedOptimizer,
+    Group,
+    Rule,
+    Switch,
+    filled_like,
+    new_step_count,
+)
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adagrad"]
 
 
-class Adagrad(Fused):
+class Adagrad(FusedOptimizer):
     """Divides each gradient by the root of the sum of its squares so far."""
 
     def __init__(
@@ -33,7 +40,7 @@ class Adagrad(Fused):
         for group in self.param_groups:
             for parameter in group["params"]:
                 start = self._initial("sum", parameter, group)
-                self.state[parameter] = {"step": new_count(0), "sum": start}
+                self.state[parameter] = {"step": new_step_count(0), "sum": start}
 
     def _rule(self, group: Group, steps: Any) -> Rule:
         rates = group["lr"], group["weight_decay"] or None, group["lr_decay"]

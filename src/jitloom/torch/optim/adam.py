@@ -6,13 +6,13 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ops import optimizers
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adam"]
 
 
-class Adam(Fused):
+class Adam(FusedOptimizer):
     def __init__(
         self,
         params: ParamsT,

@@ -7,13 +7,13 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["ASGD"]
 
 
-class ASGD(Fused):
+class ASGD(FusedOptimizer):
     """Gradient descent that also keeps, as "ax", the mean parameter from step `t0` on."""
 
     def __init__(

@@ -6,13 +6,13 @@ from typing import Any
 
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.settings import check_choice
-from jitloom.torch.optim._fused import Fused, Group, Rule
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Muon"]
 
 
-class Muon(Fused):
+class Muon(FusedOptimizer):
     """For real matrices only. `adjust_lr_fn` scales each one's rate by its shape."""
 
     _counts_steps = False

@@ -7,13 +7,13 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["NAdam"]
 
 
-class NAdam(Fused):
+class NAdam(FusedOptimizer):
     """Adam with Nesterov's momentum."""
 
     def __init__(

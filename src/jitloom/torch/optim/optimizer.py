@@ -1,4 +1,4 @@
-"""The base of the optimisers: parameter groups, their state, and what surrounds a step."""
+"""The base of the optimisers: parameter groups, their state, and the wrapper of `step`."""
 
 from __future__ import annotations
 
@@ -47,48 +47,48 @@ def cannot_intercept(optimizer: Optimizer) -> NotImplementedError:
 
 
 class Step(Updates):
-    """Also keeps equal tensors equal, at the cost of updating one."""
+    """Can also mirror one tensor's new value into others, so that equal counts share one op."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._followed: list[tuple[Tensor, list[Tensor]]] = []
+        self._mirrored: list[tuple[Tensor, list[Tensor]]] = []
 
-    def follow(self, leader: Tensor, followers: list[Tensor]) -> None:
-        self._followed.append((leader, followers))
-        _level(leader, followers)
+    def mirror(self, source: Tensor, copies: list[Tensor]) -> None:
+        self._mirrored.append((source, copies))
+        _share_value(source, copies)
 
     def roll_back(self) -> None:
         super().roll_back()
-        for leader, followers in self._followed:
-            _level(leader, followers)
+        for source, copies in self._mirrored:
+            _share_value(source, copies)
 
 
-def _level(leader: Tensor, followers: list[Tensor]) -> None:
-    value = leader._storage.value
-    for each in followers:
+def _share_value(source: Tensor, copies: list[Tensor]) -> None:
+    value = source._storage.value
+    for each in copies:
         if has_aliases(each):
             each._rebind(value, STOPPED)
-        else:  # nobody else need be told, and the leader has the value computed
+        else:  # no alias needs updating, and `source` gets the value flushed
             each._storage.value = value
 
 
-def _entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+def _shallow_copy(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: copy(own) if isinstance(own, dict) else own for key, own in state.items()}
 
 
-def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Run the hooks, and compute what the step has recorded: once, if it calls its base's."""
+def _wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Run the hooks and flush the step's ops: only once, if it calls its base class's step."""
 
     @functools.wraps(step)
-    def surrounded(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._updates is not None or type(self).step is not surrounded:
+    def wrapped(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._updates is not None or type(self).step is not wrapped:
             return step(self, *args, **kwargs)
         for hook in vars(self).get("_optimizer_step_pre_hooks", {}).values():
             if (replaced := hook(self, (self, *args), kwargs)) is not None:
                 args, kwargs = tuple(replaced[0][1:]), replaced[1]
         self._updates = updates = Step()
         can_fail_a_check = not capturing() and (args or kwargs or UNCHECKED)
-        before = _entries(self.state) if can_fail_a_check else None
+        before = _shallow_copy(self.state) if can_fail_a_check else None
         try:
             result = step(self, *args, **kwargs)
             updates.commit()
@@ -104,13 +104,13 @@ def _surrounded(step: Callable[..., Any]) -> Callable[..., Any]:
             hook(self, (self, *args), kwargs)
         return result
 
-    return surrounded
+    return wrapped
 
 
 class Optimizer:
     """`params` holds tensors, or groups: dicts with "params" and settings of their own.
 
-    A subclass defines `step`. All that the step records is computed together when it returns.
+    A subclass defines `step`. All the ops that it records are flushed together when it returns.
     """
 
     defaults: dict[str, Any]
@@ -122,7 +122,7 @@ class Optimizer:
         super().__init_subclass__(**options)
         owner = next(base for base in cls.__mro__ if "step" in vars(base))
         if owner is cls or not issubclass(owner, Optimizer):  # its own step, or a mixin's
-            cls.step = _surrounded(cls.step)  # type: ignore[method-assign]
+            cls.step = _wrap_step(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -200,7 +200,7 @@ class Optimizer:
                 saved.setdefault("param_names", own["param_names"])
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, entry in state_dict["state"].items():
-            state[by_number.get(key, key)] = _fitted(entry, by_number.get(key))
+            state[by_number.get(key, key)] = _cast_state(entry, by_number.get(key))
         self.__setstate__({"state": state, "param_groups": groups})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -225,14 +225,14 @@ explain_members(
 )
 
 
-def _fitted(entry: Any, parameter: Tensor | None) -> Any:
+def _cast_state(entry: Any, parameter: Tensor | None) -> Any:
     """State in its parameter's dtype, which shares what needs no cast. A count keeps its own."""
     if isinstance(entry, Tensor) and parameter is not None:
         return entry.to(parameter if parameter.is_floating_point() else parameter.device)
     if isinstance(entry, dict):
-        return {k: _fitted(v, None if k == "step" else parameter) for k, v in entry.items()}
+        return {k: _cast_state(v, None if k == "step" else parameter) for k, v in entry.items()}
     if isinstance(entry, list | tuple):
-        return type(entry)(_fitted(each, parameter) for each in entry)
+        return type(entry)(_cast_state(each, parameter) for each in entry)
     return entry
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import optimizers
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["RAdam"]
 
 
-class RAdam(Fused):
+class RAdam(FusedOptimizer):
     """Adam that warms up by itself."""
 
     def __init__(

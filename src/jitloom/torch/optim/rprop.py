@@ -6,13 +6,13 @@ from typing import Any
 
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch, filled_like
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch, filled_like
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Rprop"]
 
 
-class Rprop(Fused):
+class Rprop(FusedOptimizer):
     """Follows only the signs of the gradients."""
 
     def __init__(

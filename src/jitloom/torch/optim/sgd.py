@@ -6,13 +6,13 @@ from typing import Any
 
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule, Switch
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule, Switch
 from jitloom.torch.optim.optimizer import ParamsT, Step
 
 __all__ = ["SGD"]
 
 
-class SGD(Fused):
+class SGD(FusedOptimizer):
     """With optional momentum, whose first step is not dampened."""
 
     _counts_steps = False

@@ -7,13 +7,13 @@ from typing import Any
 from jitloom._engine.ops import optimizers
 from jitloom.torch._sparse_gradients import follow_lookups, looked_up
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import Fused, Group, Rule
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule
 from jitloom.torch.optim.optimizer import ParamsT, Step
 
 __all__ = ["SparseAdam"]
 
 
-class SparseAdam(Fused):
+class SparseAdam(FusedOptimizer):
     """Moves the rows that were looked up with `sparse=True`, and any that have a gradient."""
 
     def __init__(

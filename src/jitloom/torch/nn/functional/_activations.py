@@ -19,7 +19,7 @@ from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._pointwise import check_no_wrap
 from jitloom.torch._recording import axes_in, record
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn.functional._common import given_back, published
+from jitloom.torch.nn.functional._common import maybe_in_place, published
 
 __all__ = [
     "celu",
@@ -64,15 +64,15 @@ _SELU = 1.6732632423543772, 1.0507009873554805
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.relu, input), inplace)
+    return maybe_in_place(input, record(activations.relu, input), inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.relu6, input), inplace)
+    return maybe_in_place(input, record(activations.relu6, input), inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.leaky_relu, input, negative_slope), inplace)
+    return maybe_in_place(input, record(activations.leaky_relu, input, negative_slope), inplace)
 
 
 @LOWER
@@ -98,7 +98,7 @@ def rrelu(
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     check_no_wrap(input, threshold, value)
-    return given_back(input, record(activations.threshold, input, threshold, value), inplace)
+    return maybe_in_place(input, record(activations.threshold, input, threshold, value), inplace)
 
 
 def hardtanh(
@@ -111,21 +111,23 @@ def hardtanh(
         if min_val < 0 <= input._stored.type.dtype.limits[0]:
             raise RuntimeError(f"hardtanh cannot limit {input.dtype} to a negative min_val.")
         check_no_wrap(input, min_val, max_val)
-    return given_back(input, record(activations.hardtanh, input, min_val, max_val), inplace)
+    return maybe_in_place(input, record(activations.hardtanh, input, min_val, max_val), inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.elu, input, alpha), inplace)
+    return maybe_in_place(input, record(activations.elu, input, alpha), inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.scaled_elu, input, *_SELU, 1.0), inplace)
+    return maybe_in_place(input, record(activations.scaled_elu, input, *_SELU, 1.0), inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if alpha == 0:
         raise RuntimeError("celu divides by alpha, so that cannot be 0.")
-    return given_back(input, record(activations.scaled_elu, input, alpha, 1.0, 1 / alpha), inplace)
+    return maybe_in_place(
+        input, record(activations.scaled_elu, input, alpha, 1.0, 1 / alpha), inplace
+    )
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -134,19 +136,19 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.silu, input), inplace)
+    return maybe_in_place(input, record(activations.silu, input), inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.mish, input), inplace)
+    return maybe_in_place(input, record(activations.mish, input), inplace)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.hard_sigmoid, input), inplace)
+    return maybe_in_place(input, record(activations.hard_sigmoid, input), inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return given_back(input, record(activations.hard_swish, input), inplace)
+    return maybe_in_place(input, record(activations.hard_swish, input), inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -188,7 +190,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return laid_out_by(record(activations.gated_linear, input, axis=dim), input)
 
 
-def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:
+def _implicit_axis(who: str, x: Tensor, stacklevel: int) -> int:
     axis = 0 if x.ndim in (0, 1, 3) else 1
     warn(f"{who} got no dim, and guesses dim={axis}.", stacklevel=stacklevel + 1)
     return axis
@@ -196,7 +198,7 @@ def _guessed_axis(who: str, x: Tensor, stacklevel: int) -> int:
 
 @CUDA_FP32
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
-    axis = _guessed_axis("softmax", input, _stacklevel) if dim is None else dim
+    axis = _implicit_axis("softmax", input, _stacklevel) if dim is None else dim
     return input.softmax(axis, dtype=dtype)
 
 
@@ -209,7 +211,7 @@ def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Any:
-    axis = _guessed_axis("log_softmax", input, _stacklevel) if dim is None else dim
+    axis = _implicit_axis("log_softmax", input, _stacklevel) if dim is None else dim
     return input.log_softmax(axis, dtype=dtype)
 
 

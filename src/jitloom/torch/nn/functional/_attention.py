@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jitloom._attending import HeadedLayer, attend, attend_with_heads
+from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
 from jitloom.torch._autocast import (
     FUSED,
@@ -16,7 +16,7 @@ from jitloom.torch.nn.functional._convolution import linear
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
-Optional: TypeAlias = Tensor | None
+MaybeTensor: TypeAlias = Tensor | None
 
 
 @FUSED
@@ -24,7 +24,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Optional = None,
+    attn_mask: MaybeTensor = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -40,15 +40,15 @@ def scaled_dot_product_attention(
     return attend(Tensor, query, key, value, attn_mask, p=dropout_p, causal=is_causal, scale=scale)
 
 
-def through_heads(
-    layer: HeadedLayer,
+def checked_attention(
+    layer: AttentionLayer,
     inputs: Sequence[Tensor],
-    padding: Optional,
-    mask: Optional,
+    padding: MaybeTensor,
+    mask: MaybeTensor,
     *,
     causal: bool,
     **how: Any,
-) -> tuple[Tensor, Optional]:
+) -> tuple[Tensor, MaybeTensor]:
     """`attend_with_heads` by PyTorch's rules: one dtype, and `causal` as a promise about `mask`."""
     separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
     weights = separate if layer.in_proj_weight is None else [layer.in_proj_weight] * 3
@@ -58,7 +58,7 @@ def through_heads(
         raise RuntimeError("is_causal only describes attn_mask, so that must be given too.")
     if causal and layer.can_skip_mask(padding, how["need_weights"]):
         mask = None
-    return attend_with_heads(Tensor, layer, inputs, padding, mask, causal=causal, **how)
+    return multi_head_attention(Tensor, layer, inputs, padding, mask, causal=causal, **how)
 
 
 def multi_head_attention_forward(
@@ -67,42 +67,34 @@ def multi_head_attention_forward(
     value: Tensor,
     embed_dim_to_check: int,
     num_heads: int,
-    in_proj_weight: Optional,
-    in_proj_bias: Optional,
-    bias_k: Optional,
-    bias_v: Optional,
+    in_proj_weight: MaybeTensor,
+    in_proj_bias: MaybeTensor,
+    bias_k: MaybeTensor,
+    bias_v: MaybeTensor,
     add_zero_attn: bool,
     dropout_p: float,
     out_proj_weight: Tensor,
-    out_proj_bias: Optional,
+    out_proj_bias: MaybeTensor,
     training: bool = True,
-    key_padding_mask: Optional = None,
+    key_padding_mask: MaybeTensor = None,
     need_weights: bool = True,
-    attn_mask: Optional = None,
+    attn_mask: MaybeTensor = None,
     use_separate_proj_weight: bool = False,
-    q_proj_weight: Optional = None,
-    k_proj_weight: Optional = None,
-    v_proj_weight: Optional = None,
-    static_k: Optional = None,
-    static_v: Optional = None,
+    q_proj_weight: MaybeTensor = None,
+    k_proj_weight: MaybeTensor = None,
+    v_proj_weight: MaybeTensor = None,
+    static_k: MaybeTensor = None,
+    static_v: MaybeTensor = None,
     average_attn_weights: bool = True,
     is_causal: bool = False,
-) -> tuple[Tensor, Optional]:
+) -> tuple[Tensor, MaybeTensor]:
     """`nn.MultiheadAttention` as a function of [length, batch, width]."""
     if query.shape[-1] != embed_dim_to_check:
         raise ShapeError(f"Expected a width of {embed_dim_to_check}, not {list(query.shape)}.")
-    layer = HeadedLayer(
-        num_heads,
-        None if use_separate_proj_weight else in_proj_weight,
-        in_proj_bias,
-        q_proj_weight,
-        k_proj_weight,
-        v_proj_weight,
-        bias_k,
-        bias_v,
-        add_zero_attn,
-    )
-    mixed, weights = through_heads(
+    packed = None if use_separate_proj_weight else in_proj_weight
+    projections = packed, in_proj_bias, q_proj_weight, k_proj_weight, v_proj_weight
+    layer = AttentionLayer(num_heads, *projections, bias_k, bias_v, add_zero_attn)
+    context, weights = checked_attention(
         layer,
         (query, key, value),
         key_padding_mask,
@@ -113,4 +105,4 @@ def multi_head_attention_forward(
         need_weights=need_weights,
         averaged=average_attn_weights,
     )
-    return linear(mixed, out_proj_weight, out_proj_bias), weights
+    return linear(context, out_proj_weight, out_proj_bias), weights

@@ -52,5 +52,5 @@ def check_same_dtype(who: str, x: Tensor, weight: Tensor) -> None:
         )
 
 
-def given_back(x: Tensor, result: Tensor, inplace: bool) -> Tensor:
+def maybe_in_place(x: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return x._write(result) if inplace else laid_out_like(result, x)

@@ -57,7 +57,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return record(tensor_products.bilinear, input1, input2, weight, bias)
 
 
-def margins(
+def padding_sides(
     who: str,
     padding: str | Sequence[int],
     kernel: Sequence[int],
@@ -98,7 +98,7 @@ def convolve(
         return convolve(rank, input[None], weight, bias, stride, padding, dilation, groups)[0]
     if isinstance(padding, str):
         window = sliding(who, rank, stride, 0, dilation)
-        widths = margins(who, padding, weight.shape[-rank:], window.stride, window.dilation)
+        widths = padding_sides(who, padding, weight.shape[-rank:], window.stride, window.dilation)
         padding = [before for before, _ in widths]
         if any(before != after for before, after in widths):  # a window pads both sides alike
             input = pad(input, pad_widths([(0, after - before) for before, after in widths]))

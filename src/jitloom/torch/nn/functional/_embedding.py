@@ -18,7 +18,7 @@ from jitloom.torch._tensor import Tensor
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 
 
-def _check_codes(who: str, codes: Tensor) -> None:
+def _check_indices(who: str, codes: Tensor) -> None:
     if not isinstance(codes, Tensor):
         raise TypeError(f"{who} takes a Tensor of integers, but got a {type(codes).__name__}.")
     if not codes._stored.type.dtype.is_integer:
@@ -44,7 +44,7 @@ def embedding(
 
     The gradient is dense, whatever `sparse` allows.
     """
-    _check_codes("embedding", input)
+    _check_indices("embedding", input)
     if max_norm is not None:
         table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
         table._write(record(maths.limit_rows, table, input, float(max_norm), power))
@@ -55,11 +55,11 @@ def embedding(
         op = maths.embedding_with_gradient_rules
         rows = record(op, *operands, by_frequency=bool(scale_grad_by_freq))
     if sparse:
-        note_lookup(weight, rows, lambda: _named_rows(input, weight, padding_idx))
+        note_lookup(weight, rows, lambda: _rows_looked_up(input, weight, padding_idx))
     return rows
 
 
-def _named_rows(codes: Tensor, weight: Tensor, padding_idx: int | None) -> Any:
+def _rows_looked_up(codes: Tensor, weight: Tensor, padding_idx: int | None) -> Any:
     named = weight.new_zeros(len(weight), 1, dtype=bool).index_fill(0, codes.flatten(), True)
     if padding_idx is not None:
         named[padding_idx] = False
@@ -89,14 +89,14 @@ def embedding_bag(
             f"but the codes have shape {list(input.shape)}."
         )
     if offsets is not None:
-        _check_codes("embedding_bag", offsets)
+        _check_indices("embedding_bag", offsets)
         if offsets.ndim != 1:
             raise ShapeError(f"embedding_bag takes a vector of offsets, not {list(offsets.shape)}.")
     codes, closed = input.flatten(), bool(include_last_offset) and offsets is not None
     starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
     rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq)
     if sparse:
-        note_lookup(weight, rows, lambda: _named_rows(codes, weight, padding_idx))
+        note_lookup(weight, rows, lambda: _rows_looked_up(codes, weight, padding_idx))
     factors = None
     if per_sample_weights is not None:
         if mode != "sum":
@@ -110,7 +110,7 @@ def embedding_bag(
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """By default there are as many classes as the greatest label needs."""
-    _check_codes("one_hot", tensor)
+    _check_indices("one_hot", tensor)
     if num_classes < -1:
         raise ShapeError(f"one_hot got num_classes={num_classes}; give a count, or -1.")
     classes = int(tensor.max()) + 1 if num_classes == -1 else operator.index(num_classes)

@@ -42,11 +42,11 @@ __all__ = [
     "triplet_margin_with_distance_loss",
 ]
 
-Old: TypeAlias = bool | None
+Legacy: TypeAlias = bool | None
 Weight: TypeAlias = Tensor | None
 
 
-def chosen_reduction(size_average: Old, reduce: Old, reduction: str) -> str:
+def resolve_reduction(size_average: Legacy, reduce: Legacy, reduction: str) -> str:
     if size_average is None and reduce is None:
         return reduction
     if reduce is not None and not reduce:
@@ -81,7 +81,7 @@ def _check_no_larger(who: str, input: Tensor, **others: Weight) -> None:
             )
 
 
-def _by_class(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Tensor:
+def _class_loss(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Tensor:
     """Record a loss of [batch, classes, ...], or of [classes] alone."""
     if scores.ndim != 1:
         return record(op, scores, target, *operands, reduction=reduction)
@@ -106,16 +106,16 @@ def nll_loss(
     input: Tensor,
     target: Tensor,
     weight: Weight = None,
-    size_average: Old = None,
+    size_average: Legacy = None,
     ignore_index: int = -100,
-    reduce: Old = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     """`input` holds log-probabilities, with the classes on axis 1."""
     _check_labels("nll_loss", input, target)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.negative_log_likelihood
-    return _by_class(op, input, target, weight, ignore_index, reduction=reduction)
+    return _class_loss(op, input, target, weight, ignore_index, reduction=reduction)
 
 
 @FP32
@@ -123,16 +123,19 @@ def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Weight = None,
-    size_average: Old = None,
+    size_average: Legacy = None,
     ignore_index: int = -100,
-    reduce: Old = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`target` holds a label for each sample, or a probability for each class."""
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
-    reduction, smoothing = chosen_reduction(size_average, reduce, reduction), float(label_smoothing)
+    reduction, smoothing = (
+        resolve_reduction(size_average, reduce, reduction),
+        float(label_smoothing),
+    )
     if input._stored.type.shape == target._stored.type.shape:
         if not target.is_floating_point() or ignore_index >= 0:
             raise DTypeError(
@@ -140,25 +143,25 @@ def cross_entropy(
                 f"floats and have no ignore_index, but got {target.dtype} and {ignore_index}."
             )
         op = losses.soft_cross_entropy
-        return _by_class(op, input, target, weight, smoothing, reduction=reduction)
+        return _class_loss(op, input, target, weight, smoothing, reduction=reduction)
     _check_labels("cross_entropy", input, target)
     operands = input, target, weight, ignore_index
     if smoothing:
-        return _by_class(losses.smoothed_cross_entropy, *operands, smoothing, reduction=reduction)
-    return _by_class(losses.cross_entropy, *operands, reduction=reduction)
+        return _class_loss(losses.smoothed_cross_entropy, *operands, smoothing, reduction=reduction)
+    return _class_loss(losses.cross_entropy, *operands, reduction=reduction)
 
 
 @FP32
 def mse_loss(
     input: Tensor,
     target: Tensor,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     weight: Weight = None,
 ) -> Tensor:
     _check_same_shape("mse_loss", input, target, warns=True)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.squared_error, input, target, weight, reduction=reduction)
 
 
@@ -166,13 +169,13 @@ def mse_loss(
 def l1_loss(
     input: Tensor,
     target: Tensor,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     weight: Weight = None,
 ) -> Tensor:
     _check_same_shape("l1_loss", input, target, warns=True)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     is_whole = not (input.is_floating_point() or target.is_floating_point())
     if is_whole and weight is None and reduction in ("none", "sum"):
         gaps: Tensor = abs(input - target)
@@ -184,8 +187,8 @@ def l1_loss(
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
@@ -193,7 +196,7 @@ def smooth_l1_loss(
     _check_same_shape("smooth_l1_loss", input, target, warns=True)
     if beta < 0:
         raise RuntimeError(f"smooth_l1_loss got beta={beta}, which cannot be negative.")
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.smooth_absolute_error, input, target, float(beta), reduction=reduction)
 
 
@@ -221,13 +224,13 @@ def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Weight = None,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     _check_same_shape("binary_cross_entropy", input, target)
     _check_no_larger("binary_cross_entropy", input, weight=weight)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.saturating_binary_cross_entropy
     return record(op, input, target, weight, reduction=reduction)
 
@@ -237,8 +240,8 @@ def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
     weight: Weight = None,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     pos_weight: Weight = None,
 ) -> Tensor:
@@ -246,7 +249,7 @@ def binary_cross_entropy_with_logits(
     _check_no_larger(
         "binary_cross_entropy_with_logits", input, weight=weight, pos_weight=pos_weight
     )
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.binary_cross_entropy_with_logits
     return record(op, input, target, weight, pos_weight, reduction=reduction)
 
@@ -255,13 +258,13 @@ def binary_cross_entropy_with_logits(
 def kl_div(
     input: Tensor,
     target: Tensor,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
     """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.kl_divergence
     return record(op, input, target, log_target=bool(log_target), reduction=reduction)
 
@@ -272,12 +275,12 @@ def poisson_nll_loss(
     target: Tensor,
     log_input: bool = True,
     full: bool = False,
-    size_average: Old = None,
+    size_average: Legacy = None,
     eps: float = 1e-8,
-    reduce: Old = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, None if log_input else eps
     return record(losses.poisson_loss, *operands, full=bool(full), reduction=reduction)
 
@@ -307,11 +310,11 @@ def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
     margin: float = 1.0,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.hinge_embedding_loss, input, target, margin, reduction=reduction)
 
 
@@ -321,12 +324,12 @@ def margin_ranking_loss(
     input2: Tensor,
     target: Tensor,
     margin: float = 0,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     _check_same_rank("margin_ranking_loss", input1, input2, target)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
 
 
@@ -334,12 +337,12 @@ def margin_ranking_loss(
 def soft_margin_loss(
     input: Tensor,
     target: Tensor,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     _check_no_larger("soft_margin_loss", input, target=target)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.soft_margin_loss, input, target, reduction=reduction)
 
 
@@ -348,11 +351,11 @@ def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,
     weight: Weight = None,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.multilabel_soft_margin_loss, input, target, weight, reduction=reduction)
 
 
@@ -363,8 +366,8 @@ def multi_margin_loss(
     p: int = 1,
     margin: float = 1.0,
     weight: Weight = None,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     if p not in (1, 2):
@@ -373,7 +376,7 @@ def multi_margin_loss(
         raise ShapeError(f"multi_margin_loss takes [batch, classes], not {list(input.shape)}.")
     input = input if input.ndim else input[None]
     _check_labels("multi_margin_loss", input, target)
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, weight, margin
     return record(losses.multi_margin_loss, *operands, squared=p == 2, reduction=reduction)
 
@@ -384,13 +387,13 @@ def cosine_embedding_loss(
     input2: Tensor,
     target: Tensor,
     margin: float = 0,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     if not input1.ndim == input2.ndim == target.ndim + 1 <= 2:
         raise ShapeError("cosine_embedding_loss needs one target for each pair of vectors.")
-    reduction = chosen_reduction(size_average, reduce, reduction)
+    reduction = resolve_reduction(size_average, reduce, reduction)
     return record(losses.cosine_embedding_loss, input1, input2, target, margin, reduction=reduction)
 
 
@@ -425,8 +428,8 @@ def triplet_margin_loss(
     p: float = 2,
     eps: float = 1e-6,
     swap: bool = False,
-    size_average: Old = None,
-    reduce: Old = None,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
     reduction: str = "mean",
 ) -> Tensor:
     return triplet_margin_with_distance_loss(
@@ -436,7 +439,7 @@ def triplet_margin_loss(
         distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
         margin=margin,
         swap=swap,
-        reduction=chosen_reduction(size_average, reduce, reduction),
+        reduction=resolve_reduction(size_average, reduce, reduction),
     )
 
 

@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-def _check_several(who: str, x: Tensor, count: int) -> None:
+def _check_sample_count(who: str, x: Tensor, count: int) -> None:
     if count == 1:
         raise ShapeError(f"{who} needs several values for each channel, not {list(x.shape)}.")
 
@@ -54,7 +54,7 @@ def _check_paired(who: str, running_mean: Tensor | None, running_var: Tensor | N
         raise ValueError(f"{who} needs both of running_mean and running_var, or neither.")
 
 
-def _keep(running: Tensor, moved: Tensor) -> None:
+def _update_running(running: Tensor, moved: Tensor) -> None:
     """No earlier step's gradient reads the running statistics, so autograd is not told."""
     running.data._write(moved.detach())
 
@@ -82,7 +82,7 @@ def batch_norm(
     _check_paired("batch_norm", running_mean, running_var)
     shape = input._stored.type.shape
     if not _sync:
-        _check_several("batch_norm", input, math.prod(shape[:1] + shape[2:]))
+        _check_sample_count("batch_norm", input, math.prod(shape[:1] + shape[2:]))
         if 0 in shape:
             return input.clone()  # type: ignore[no-any-return]
     if running_mean is None or running_var is None:
@@ -90,8 +90,8 @@ def batch_norm(
         operands = input, weight, bias, unused, unused, eps
     y, *moved = batch_norm_training(Tensor, *operands, momentum, unbiased=True, sync=_sync)
     if running_mean is not None and running_var is not None:
-        _keep(running_mean, moved[0])
-        _keep(running_var, moved[1])
+        _update_running(running_mean, moved[0])
+        _update_running(running_var, moved[1])
     return in_format_of(y, input)
 
 
@@ -108,12 +108,12 @@ def instance_norm(
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     _check_paired("instance_norm", running_mean, running_var)
-    _check_several("instance_norm", input, math.prod(input.shape[2:]))
+    _check_sample_count("instance_norm", input, math.prod(input.shape[2:]))
     y = record(normalization.instance_norm, input, weight, bias, eps)
     if running_mean is not None and running_var is not None:
         moved = record_all(track_instances, input.detach(), running_mean, running_var, momentum)
-        _keep(running_mean, moved[0])
-        _keep(running_var, moved[1])
+        _update_running(running_mean, moved[0])
+        _update_running(running_var, moved[1])
     return y
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._attending import HeadedLayer
+from jitloom._attending import AttentionLayer
 from jitloom.torch._dispatch import overridable
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.functional._attention import through_heads
-from jitloom.torch.nn.modules._layer import unset
+from jitloom.torch.nn.functional._attention import checked_attention
+from jitloom.torch.nn.modules._layer import empty_parameter
 from jitloom.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jitloom.torch.nn.modules.module import Module
 
-_through_heads = overridable(through_heads)
+_checked_attention = overridable(checked_attention)
 
 
 class MultiheadAttention(Module):
@@ -53,19 +53,14 @@ class MultiheadAttention(Module):
             ("bias_k", (1, 1, embed_dim), add_bias_kv),
             ("bias_v", (1, 1, embed_dim), add_bias_kv),
         ):
-            self.register_parameter(name, unset(shape, device, dtype, wanted))
+            self.register_parameter(name, empty_parameter(shape, device, dtype, wanted))
         self.out_proj = NonDynamicallyQuantizableLinear(embed_dim, embed_dim, bias, device, dtype)
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
-        projections = (
-            self.in_proj_weight,
-            self.q_proj_weight,
-            self.k_proj_weight,
-            self.v_proj_weight,
-        )
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         for fill, parameters in (
-            (init.xavier_uniform_, projections),
+            (init.xavier_uniform_, (self.in_proj_weight, *separate)),
             (init.zeros_, (self.in_proj_bias, self.out_proj.bias)),
             (init.xavier_normal_, (self.bias_k, self.bias_v)),
         ):
@@ -85,8 +80,8 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The output and the weights. Here a boolean mask is true where a key is hidden."""
-        mixed, weights = _through_heads(
-            HeadedLayer.of(self),
+        context, weights = _checked_attention(
+            AttentionLayer.of(self),
             (query, key, value),
             key_padding_mask,
             attn_mask,
@@ -95,4 +90,4 @@ class MultiheadAttention(Module):
             need_weights=need_weights,
             averaged=average_attn_weights,
         )
-        return functional.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights
+        return functional.linear(context, self.out_proj.weight, self.out_proj.bias), weights

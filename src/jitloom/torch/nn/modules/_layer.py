@@ -18,12 +18,12 @@ class Layer(Module):
         return self._repr_format.format_map(vars(self))
 
 
-def unset(shape: Sequence[int], device: Any, dtype: Any, wanted: object = True) -> Any:
+def empty_parameter(shape: Sequence[int], device: Any, dtype: Any, wanted: object = True) -> Any:
     """A parameter for `reset_parameters` to fill, or None if it is not `wanted`."""
     return Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
 
 
-def changed(layer: Module, **defaults: Any) -> str:
+def non_default_repr(layer: Module, **defaults: Any) -> str:
     """The attributes that differ from their defaults, to go at the end of `extra_repr`."""
     values = {name: getattr(layer, name) for name in defaults}
     return "".join(f", {name}={x}" for name, x in values.items() if x != defaults[name])

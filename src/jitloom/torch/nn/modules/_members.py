@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from jitloom._engine.state_keys import qualified
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 
@@ -12,10 +13,6 @@ if TYPE_CHECKING:
     from jitloom.torch.nn.modules.module import Module
 
 _TABLES = "_parameters", "_buffers", "_modules"
-
-
-def joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 class Members:
@@ -152,9 +149,9 @@ class Members:
     ) -> Iterator[tuple[str, Any]]:
         """This module and all below it, parents first."""
         seen = set() if memo is None else memo
-        waiting = [(prefix, self)]
-        while waiting:
-            path, module = waiting.pop()
+        stack = [(prefix, self)]
+        while stack:
+            path, module = stack.pop()
             if module is None or module in seen:
                 continue
             if remove_duplicate:
@@ -162,7 +159,7 @@ class Members:
             yield path, module
             if module._modules:
                 stem = f"{path}." if path else ""
-                waiting += [(stem + name, child) for name, child in module._modules.items()][::-1]
+                stack += [(stem + name, child) for name, child in module._modules.items()][::-1]
 
     def modules(self, remove_duplicate: bool = True) -> Iterator[Any]:
         return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
@@ -174,7 +171,7 @@ class Members:
                 if tensor is not None and id(tensor) not in seen:
                     if once:
                         seen.add(id(tensor))
-                    yield joined(path, name), tensor
+                    yield qualified(path, name), tensor
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from jitloom import torch
+from jitloom._engine.layers.hooks import Hook, run_hooks
 from jitloom._engine.state_keys import KeyReport
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
@@ -28,7 +29,7 @@ class _IncompatibleKeys(NamedTuple):
         return f"_IncompatibleKeys(missing_keys={self[0]}, unexpected_keys={self[1]})"
 
 
-def _without_module(hook: Callable[..., Any], module: object, *arguments: Any) -> Any:
+def _without_module(hook: Hook, module: object, *arguments: Any) -> Any:
     return hook(*arguments)
 
 
@@ -46,25 +47,25 @@ class Stateful(Members):
     def set_extra_state(self, state: Any) -> None:
         raise RuntimeError(f"{type(self).__name__} does not define set_extra_state.")
 
-    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
         return add_hook(self._state_dict_pre_hooks, hook)
 
-    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         return add_hook(self._state_dict_hooks, hook)
 
     _register_state_dict_hook = register_state_dict_post_hook
 
-    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_load_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
         return add_hook(self._load_state_dict_pre_hooks, hook)
 
     def _register_load_state_dict_pre_hook(
-        self, hook: Callable[..., Any], with_module: bool = False
+        self, hook: Hook, with_module: bool = False
     ) -> RemovableHandle:
         return add_hook(
             self._load_state_dict_pre_hooks, hook if with_module else partial(_without_module, hook)
         )
 
-    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         return add_hook(self._load_state_dict_post_hooks, hook)
 
     def __saved(self) -> dict[str, Tensor]:
@@ -93,10 +94,7 @@ class Stateful(Members):
             if child is not None:
                 path = f"{prefix}{name}."
                 child.state_dict(destination=destination, prefix=path, keep_vars=keep_vars)
-        for hook in self._state_dict_hooks.values():
-            replacement = hook(self, destination, prefix, metadata)
-            destination = destination if replacement is None else replacement
-        return destination
+        return run_hooks(self._state_dict_hooks.values(), destination, (self,), (prefix, metadata))
 
     def _load_from_state_dict(
         self,
@@ -122,7 +120,7 @@ class Stateful(Members):
                     missing_keys.append(key)
             elif tensor is None:
                 self.set_extra_state(state_dict[key])
-            elif problem := _misfit(tensor, state_dict[key]):
+            elif problem := _shape_mismatch(tensor, state_dict[key]):
                 error_msgs.append(f"size mismatch for {key}: {problem}")
             elif local_metadata.get("assign_to_params_buffers"):
                 given = state_dict[key]
@@ -138,7 +136,7 @@ class Stateful(Members):
                         f"Copying {key} to a meta tensor is a no-op. Pass assign=True to adopt it.",
                         stacklevel=2,
                     )
-                _copy(tensor, state_dict[key])
+                _load_tensor(tensor, state_dict[key])
         for key in state_dict if strict else ():
             name, dot, _ = key.removeprefix(prefix).partition(".")
             is_known = name in self._modules if dot else name in own
@@ -172,7 +170,7 @@ class Stateful(Members):
         return keys
 
 
-def _misfit(tensor: Tensor, given: Any) -> str:
+def _shape_mismatch(tensor: Tensor, given: Any) -> str:
     if not isinstance(given, Tensor):
         return f"it holds a {type(given).__name__}, not a tensor"
     is_old_scalar = tensor.ndim == 0 and given.shape == (1,)
@@ -181,7 +179,7 @@ def _misfit(tensor: Tensor, given: Any) -> str:
     return f"it has shape {list(given.shape)}, not {list(tensor.shape)}"
 
 
-def _copy(tensor: Any, given: Tensor) -> None:
+def _load_tensor(tensor: Any, given: Tensor) -> None:
     if is_lazy(given):
         return
     if is_lazy(tensor):

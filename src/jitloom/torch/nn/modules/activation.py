@@ -7,7 +7,7 @@ from typing import Any
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules._attention import MultiheadAttention
-from jitloom.torch.nn.modules._layer import Layer, unset
+from jitloom.torch.nn.modules._layer import Layer, empty_parameter
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = [
@@ -266,7 +266,7 @@ class PReLU(Layer):
     ) -> None:
         super().__init__()
         self.num_parameters, self.init = num_parameters, init
-        self.weight = unset((num_parameters,), device, dtype)
+        self.weight = empty_parameter((num_parameters,), device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

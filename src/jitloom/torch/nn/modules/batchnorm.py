@@ -48,8 +48,8 @@ class _NormBase(Module):
             ("running_var", (num_features,), dtype),
             ("num_batches_tracked", (), torch.int64),
         ):
-            unset = torch.empty(shape, device=device, dtype=kind) if track_running_stats else None
-            self.register_buffer(name, unset)
+            empty = torch.empty(shape, device=device, dtype=kind) if track_running_stats else None
+            self.register_buffer(name, empty)
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
@@ -102,17 +102,9 @@ class _BatchNorm(_NormBase):
         elif self.training and (count := self.num_batches_tracked) is not None:
             count.add_(1)
             momentum = 1 / count.double() if momentum is None else momentum
-        return functional.batch_norm(
-            input,
-            mean,
-            variance,
-            self.weight,
-            self.bias,
-            self.training or mean is None,
-            0.0 if momentum is None else momentum,
-            self.eps,
-            _sync=self._spans_ranks(),
-        )
+        options = self.training or mean is None, 0.0 if momentum is None else momentum, self.eps
+        state = mean, variance, self.weight, self.bias
+        return functional.batch_norm(input, *state, *options, _sync=self._spans_ranks())
 
 
 class BatchNorm1d(_BatchNorm):

@@ -28,8 +28,8 @@ def _pairs(who: str, given: Any) -> Iterable[Any]:
     return given.items() if hasattr(given, "items") else given
 
 
-class _Ordered(Module):
-    """Modules in a row, named by their positions unless they were given names."""
+class _ModuleSequence(Module):
+    """A sequence of modules, named by their positions unless they were given names."""
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -79,7 +79,7 @@ class _Ordered(Module):
         return found
 
 
-class Sequential(_Ordered):
+class Sequential(_ModuleSequence):
     """Calls each module on the output of the one before. An `OrderedDict` gives them names."""
 
     def __init__(self, *args: Any) -> None:
@@ -114,7 +114,7 @@ class Sequential(_Ordered):
         return self.extend(list(self * times)[len(self) :])
 
 
-class ModuleList(_Ordered):
+class ModuleList(_ModuleSequence):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
         self.extend(() if modules is None else modules)
@@ -138,7 +138,7 @@ class ModuleList(_Ordered):
         return self._framed(lines)
 
 
-class _Keyed(Module):
+class _DictModule(Module):
     """The methods of a dict, given its items by key."""
 
     def keys(self) -> KeysView[str]:
@@ -184,7 +184,7 @@ class _Keyed(Module):
             self[key] = item
 
 
-class ModuleDict(_Keyed):
+class ModuleDict(_DictModule):
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
         self.update(() if modules is None else modules)
@@ -199,7 +199,7 @@ class ModuleDict(_Keyed):
         self.add_module(key, item)
 
 
-def _promoted(item: Any) -> Any:
+def _as_parameter(item: Any) -> Any:
     return Parameter(item) if isinstance(item, Tensor) and not isinstance(item, Parameter) else item
 
 
@@ -231,7 +231,7 @@ class ParameterList(Module):
         return getattr(self, str(_position(self, index)))
 
     def __setitem__(self, index: int, value: Any) -> None:
-        setattr(self, str(_position(self, index)), _promoted(value))
+        setattr(self, str(_position(self, index)), _as_parameter(value))
 
     def append(self, value: Any) -> Self:
         self._size += 1
@@ -252,7 +252,7 @@ class ParameterList(Module):
         return _summary(enumerate(self))
 
 
-class ParameterDict(_Keyed):
+class ParameterDict(_DictModule):
     """A tensor that is put in becomes a parameter. The keys of a plain dict are sorted."""
 
     def __init__(self, parameters: Any = None) -> None:
@@ -267,7 +267,7 @@ class ParameterDict(_Keyed):
         return getattr(self, key)
 
     def __setitem__(self, key: str, item: Any) -> None:
-        setattr(self, key, _promoted(item))
+        setattr(self, key, _as_parameter(item))
         self._keys[key] = None
 
     def __delitem__(self, key: str) -> None:

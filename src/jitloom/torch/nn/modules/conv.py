@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.functional._convolution import margins, pad_widths
-from jitloom.torch.nn.modules._layer import changed, unset
+from jitloom.torch.nn.functional._convolution import pad_widths, padding_sides
+from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.linear import reset_by_fan_in
 from jitloom.torch.nn.modules.module import Module
@@ -53,13 +53,13 @@ class _ConvNd(Module):
         modes = ("zeros",) if transposed else ("zeros", "reflect", "replicate", "circular")
         check_choice(who, "padding_mode", padding_mode, modes)
         if isinstance(padding, str):
-            margins(who, padding, kernel_size, stride, dilation)  # for its checks
+            padding_sides(who, padding, kernel_size, stride, dilation)  # for its checks
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = kernel_size, stride, dilation
         self.padding, self.padding_mode = padding, padding_mode
         self.transposed, self.output_padding = transposed, output_padding
-        self.weight = unset(self._weight_shape(), device, dtype)
-        self.register_parameter("bias", unset((out_channels,), device, dtype, bias))
+        self.weight = empty_parameter(self._weight_shape(), device, dtype)
+        self.register_parameter("bias", empty_parameter((out_channels,), device, dtype, bias))
         self.reset_parameters()
 
     def _weight_shape(self) -> tuple[int, ...]:
@@ -81,15 +81,17 @@ class _ConvNd(Module):
         return (
             f"{self.in_channels}, {self.out_channels}, "
             f"kernel_size={self.kernel_size}, stride={self.stride}"
-            + changed(self, padding=zeros, dilation=ones, output_padding=zeros, groups=1)
+            + non_default_repr(self, padding=zeros, dilation=ones, output_padding=zeros, groups=1)
             + (", bias=False" if self.bias is None else "")
-            + changed(self, padding_mode="zeros")
+            + non_default_repr(self, padding_mode="zeros")
         )
 
 
-def _spread(layer: Any, **settings: Any) -> list[Any]:
-    who, rank = type(layer).__name__, layer._rank
-    return [x if isinstance(x, str) else per_axis(who, k, x, rank) for k, x in settings.items()]
+def _window(layer: Any, *settings: Any) -> list[Any]:
+    """Each setting as a tuple with an entry for each axis. A padding may also be a string."""
+    names = "kernel_size", "stride", "padding", "dilation", "output_padding"
+    who, pairs = type(layer).__name__, zip(names, settings, strict=True)
+    return [x if isinstance(x, str) else per_axis(who, name, x, layer._rank) for name, x in pairs]
 
 
 class _Conv(_ConvNd):
@@ -109,24 +111,9 @@ class _Conv(_ConvNd):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        kernel, step, margin, gap = _spread(
-            self, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
-        )
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel,
-            step,
-            margin,
-            gap,
-            False,
-            (0,) * self._rank,
-            groups,
-            bias,
-            padding_mode,
-            device,
-            dtype,
-        )
+        *window, extra = _window(self, kernel_size, stride, padding, dilation, 0)
+        options: Any = *window, False, extra, groups, bias, padding_mode, device, dtype
+        super().__init__(in_channels, out_channels, *options)
 
     def forward(self, input: Tensor) -> Any:
         return self._conv_forward(input, self.weight, self.bias)
@@ -134,7 +121,9 @@ class _Conv(_ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         padding = self.padding
         if self.padding_mode != "zeros":
-            widths = margins("A convolution", padding, self.kernel_size, self.stride, self.dilation)
+            widths = padding_sides(
+                "A convolution", padding, self.kernel_size, self.stride, self.dilation
+            )
             input, padding = functional.pad(input, pad_widths(widths), self.padding_mode), 0
         settings = self.stride, padding, self.dilation, self.groups
         return getattr(functional, f"conv{self._rank}d")(input, weight, bias, *settings)
@@ -158,38 +147,20 @@ class _ConvTransposeNd(_ConvNd):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        kernel, step, margin, gap, extra = _spread(
-            self,
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            output_padding=output_padding,
-        )
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel,
-            step,
-            margin,
-            gap,
-            True,
-            extra,
-            groups,
-            bias,
-            padding_mode,
-            device,
-            dtype,
-        )
+        *window, extra = _window(self, kernel_size, stride, padding, dilation, output_padding)
+        options: Any = *window, True, extra, groups, bias, padding_mode, device, dtype
+        super().__init__(in_channels, out_channels, *options)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Any:
-        extra = self.output_padding if output_size is None else self._extra(input, output_size)
+        extra = self._padding_for(input, output_size)
         settings = self.stride, self.padding, extra, self.groups, self.dilation
         convolve = getattr(functional, f"conv_transpose{self._rank}d")
         return convolve(input, self.weight, self.bias, *settings)
 
-    def _extra(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
+    def _padding_for(self, input: Tensor, output_size: Sequence[int] | None) -> Sequence[int]:
         """The output padding that gives `output_size`."""
+        if output_size is None:
+            return self.output_padding
         sides = self.kernel_size, self.stride, self.padding, self.dilation
         return [
             wanted - ((extent - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding)

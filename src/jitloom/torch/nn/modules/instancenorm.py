@@ -29,18 +29,11 @@ class _InstanceNorm(_NormBase):
 
     def forward(self, input: Tensor) -> Any:
         self._check_input_dim(input)
-        is_alone = input.ndim in self._ranks[:1]
-        output = functional.instance_norm(
-            input[None] if is_alone else input,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            self.training or not self.track_running_stats,
-            self.momentum or 0.0,
-            self.eps,
-        )
-        return output[0] if is_alone else output
+        is_unbatched = input.ndim in self._ranks[:1]
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        options = self.training or not self.track_running_stats, self.momentum or 0.0, self.eps
+        output = functional.instance_norm(input[None] if is_unbatched else input, *state, *options)
+        return output[0] if is_unbatched else output
 
 
 class InstanceNorm1d(_InstanceNorm):

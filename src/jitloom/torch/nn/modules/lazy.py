@@ -33,7 +33,7 @@ class LazyModuleMixin:
         self.__class__ = self.cls_to_become or type(self)
 
     def _defer(self: Any) -> None:
-        """Put stand-ins in place of the arrays that the plain layer has made."""
+        """Replace the tensors that the base layer has made with uninitialised ones."""
         kinds = (self._parameters, UninitializedParameter), (self._buffers, UninitializedBuffer)
         for table, kind in kinds:
             for name, x in table.items():
@@ -41,9 +41,9 @@ class LazyModuleMixin:
                     table[name] = kind(device=x.device, dtype=x.dtype)
 
     def _materialize(self: Any, shape: Sequence[int], **other_shapes: Sequence[int]) -> None:
-        """Fill the stand-ins, unless a state dict has done so."""
-        waiting = {k: x for k, x in (self._parameters | self._buffers).items() if is_lazy(x)}
-        for name, x in waiting.items():
+        """Materialise the uninitialised tensors, unless loading a state dict already has."""
+        lazy = {k: x for k, x in (self._parameters | self._buffers).items() if is_lazy(x)}
+        for name, x in lazy.items():
             x.materialize(other_shapes.get(name, shape))
-        if waiting:
+        if lazy:
             self.reset_parameters()

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import unset
+from jitloom.torch.nn.modules._layer import empty_parameter
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
 
@@ -42,8 +42,8 @@ class Linear(Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self.weight = unset((out_features, in_features), device, dtype)
-        self.register_parameter("bias", unset((out_features,), device, dtype, bias))
+        self.weight = empty_parameter((out_features, in_features), device, dtype)
+        self.register_parameter("bias", empty_parameter((out_features,), device, dtype, bias))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -90,8 +90,8 @@ class Bilinear(Module):
         super().__init__()
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features
-        self.weight = unset((out_features, in1_features, in2_features), device, dtype)
-        self.register_parameter("bias", unset((out_features,), device, dtype, bias))
+        self.weight = empty_parameter((out_features, in1_features, in2_features), device, dtype)
+        self.register_parameter("bias", empty_parameter((out_features,), device, dtype, bias))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

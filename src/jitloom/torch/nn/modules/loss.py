@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.functional._losses import Old, Weight, chosen_reduction
+from jitloom.torch.nn.functional._losses import Legacy, Weight, resolve_reduction
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = [
@@ -35,18 +35,22 @@ __all__ = [
 
 class _Loss(Module):
     def __init__(
-        self, size_average: Old = None, reduce: Old = None, reduction: str = "mean"
+        self, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean"
     ) -> None:
         super().__init__()
-        self.reduction = chosen_reduction(size_average, reduce, reduction)
+        self.reduction = resolve_reduction(size_average, reduce, reduction)
+
+    def _keywords(self, *names: str) -> dict[str, Any]:
+        """These attributes and `reduction`, for the function of the same loss."""
+        return {name: getattr(self, name) for name in (*names, "reduction")}
 
 
 class _WeightedLoss(_Loss):
     def __init__(
         self,
         weight: Weight = None,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
@@ -66,8 +70,8 @@ class MSELoss(_Loss):
 class SmoothL1Loss(_Loss):
     def __init__(
         self,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
         beta: float = 1.0,
     ) -> None:
@@ -91,31 +95,25 @@ class NLLLoss(_WeightedLoss):
     def __init__(
         self,
         weight: Weight = None,
-        size_average: Old = None,
+        size_average: Legacy = None,
         ignore_index: int = -100,
-        reduce: Old = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.ignore_index = ignore_index
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.nll_loss(
-            input,
-            target,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-        )
+        return functional.nll_loss(input, target, **self._keywords("weight", "ignore_index"))
 
 
 class CrossEntropyLoss(_WeightedLoss):
     def __init__(
         self,
         weight: Weight = None,
-        size_average: Old = None,
+        size_average: Legacy = None,
         ignore_index: int = -100,
-        reduce: Old = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
@@ -123,29 +121,21 @@ class CrossEntropyLoss(_WeightedLoss):
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        options = self._keywords("weight", "ignore_index", "label_smoothing")
+        return functional.cross_entropy(input, target, **options)
 
 
 class BCELoss(_WeightedLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.binary_cross_entropy(
-            input, target, weight=self.weight, reduction=self.reduction
-        )
+        return functional.binary_cross_entropy(input, target, **self._keywords("weight"))
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
     def __init__(
         self,
         weight: Weight = None,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
         pos_weight: Weight = None,
     ) -> None:
@@ -153,16 +143,15 @@ class BCEWithLogitsLoss(_WeightedLoss):
         self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(
-            input, target, weight=self.weight, pos_weight=self.pos_weight, reduction=self.reduction
-        )
+        options = self._keywords("weight", "pos_weight")
+        return functional.binary_cross_entropy_with_logits(input, target, **options)
 
 
 class KLDivLoss(_Loss):
     def __init__(
         self,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
         log_target: bool = False,
     ) -> None:
@@ -170,9 +159,7 @@ class KLDivLoss(_Loss):
         self.log_target = log_target
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.kl_div(
-            input, target, log_target=self.log_target, reduction=self.reduction
-        )
+        return functional.kl_div(input, target, **self._keywords("log_target"))
 
 
 class PoissonNLLLoss(_Loss):
@@ -180,18 +167,17 @@ class PoissonNLLLoss(_Loss):
         self,
         log_input: bool = True,
         full: bool = False,
-        size_average: Old = None,
+        size_average: Legacy = None,
         eps: float = 1e-8,
-        reduce: Old = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.log_input, self.full, self.eps = log_input, full, eps
 
     def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
-        return functional.poisson_nll_loss(
-            log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction
-        )
+        options = self._keywords("log_input", "full", "eps")
+        return functional.poisson_nll_loss(log_input, target, **options)
 
 
 class GaussianNLLLoss(_Loss):
@@ -200,60 +186,52 @@ class GaussianNLLLoss(_Loss):
         self.full, self.eps = full, eps
 
     def forward(self, input: Tensor, target: Tensor, var: Any) -> Tensor:
-        return functional.gaussian_nll_loss(
-            input, target, var, full=self.full, eps=self.eps, reduction=self.reduction
-        )
+        return functional.gaussian_nll_loss(input, target, var, **self._keywords("full", "eps"))
 
 
 class HingeEmbeddingLoss(_Loss):
     def __init__(
         self,
         margin: float = 1.0,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.hinge_embedding_loss(
-            input, target, margin=self.margin, reduction=self.reduction
-        )
+        return functional.hinge_embedding_loss(input, target, **self._keywords("margin"))
 
 
 class MarginRankingLoss(_Loss):
     def __init__(
         self,
         margin: float = 0.0,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
-        return functional.margin_ranking_loss(
-            input1, input2, target, margin=self.margin, reduction=self.reduction
-        )
+        return functional.margin_ranking_loss(input1, input2, target, **self._keywords("margin"))
 
 
 class CosineEmbeddingLoss(_Loss):
     def __init__(
         self,
         margin: float = 0.0,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
-        return functional.cosine_embedding_loss(
-            input1, input2, target, margin=self.margin, reduction=self.reduction
-        )
+        return functional.cosine_embedding_loss(input1, input2, target, **self._keywords("margin"))
 
 
 class SoftMarginLoss(_Loss):
@@ -263,9 +241,7 @@ class SoftMarginLoss(_Loss):
 
 class MultiLabelSoftMarginLoss(_WeightedLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.multilabel_soft_margin_loss(
-            input, target, weight=self.weight, reduction=self.reduction
-        )
+        return functional.multilabel_soft_margin_loss(input, target, **self._keywords("weight"))
 
 
 class MultiMarginLoss(_WeightedLoss):
@@ -274,17 +250,16 @@ class MultiMarginLoss(_WeightedLoss):
         p: int = 1,
         margin: float = 1.0,
         weight: Weight = None,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(weight, size_average, reduce, reduction)
         self.p, self.margin = p, margin
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.multi_margin_loss(
-            input, target, self.p, self.margin, self.weight, reduction=self.reduction
-        )
+        options = self._keywords("p", "margin", "weight")
+        return functional.multi_margin_loss(input, target, **options)
 
 
 class TripletMarginLoss(_Loss):
@@ -294,24 +269,16 @@ class TripletMarginLoss(_Loss):
         p: float = 2.0,
         eps: float = 1e-6,
         swap: bool = False,
-        size_average: Old = None,
-        reduce: Old = None,
+        size_average: Legacy = None,
+        reduce: Legacy = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return functional.triplet_margin_loss(
-            anchor,
-            positive,
-            negative,
-            self.margin,
-            self.p,
-            self.eps,
-            self.swap,
-            reduction=self.reduction,
-        )
+        options = self._keywords("margin", "p", "eps", "swap")
+        return functional.triplet_margin_loss(anchor, positive, negative, **options)
 
 
 class TripletMarginWithDistanceLoss(_Loss):
@@ -327,15 +294,8 @@ class TripletMarginWithDistanceLoss(_Loss):
         self.distance_function, self.margin, self.swap = distance_function, margin, swap
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return functional.triplet_margin_with_distance_loss(
-            anchor,
-            positive,
-            negative,
-            distance_function=self.distance_function,
-            margin=self.margin,
-            swap=self.swap,
-            reduction=self.reduction,
-        )
+        options = self._keywords("distance_function", "margin", "swap")
+        return functional.triplet_margin_with_distance_loss(anchor, positive, negative, **options)
 
 
 class CTCLoss(_Loss):

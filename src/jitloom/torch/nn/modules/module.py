@@ -11,7 +11,7 @@ from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom.torch._absent import absent
 from jitloom.torch._conversion import parse_to
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.nn.modules._hooks import EVERY_MODULE, Hooked, call_with_hooks
+from jitloom.torch.nn.modules._hooks import GLOBAL_HOOKS, HookTables, call_with_hooks
 from jitloom.torch.nn.modules._state import (  # noqa: F401 - libraries look for them here
     _EXTRA_STATE_KEY_SUFFIX,
     Stateful,
@@ -28,11 +28,11 @@ __all__ = [
     "register_module_full_backward_pre_hook",
 ]
 
-register_module_forward_pre_hook = EVERY_MODULE.register_forward_pre_hook
-register_module_forward_hook = EVERY_MODULE.register_forward_hook
-register_module_full_backward_pre_hook = EVERY_MODULE.register_full_backward_pre_hook
-register_module_full_backward_hook = EVERY_MODULE.register_full_backward_hook
-register_module_backward_hook = EVERY_MODULE.register_backward_hook
+register_module_forward_pre_hook = GLOBAL_HOOKS.register_forward_pre_hook
+register_module_forward_hook = GLOBAL_HOOKS.register_forward_hook
+register_module_full_backward_pre_hook = GLOBAL_HOOKS.register_full_backward_pre_hook
+register_module_full_backward_hook = GLOBAL_HOOKS.register_full_backward_hook
+register_module_backward_hook = GLOBAL_HOOKS.register_backward_hook
 
 _STATE_HOOKS = (
     "_state_dict_pre_hooks",
@@ -44,7 +44,7 @@ _STATE_HOOKS = (
 
 def _fresh_attributes() -> dict[str, Any]:
     members: dict[str, Any] = {"_parameters": {}, "_buffers": {}, "_modules": {}}
-    hooks: dict[str, Any] = vars(Hooked()) | {name: OrderedDict() for name in _STATE_HOOKS}
+    hooks: dict[str, Any] = vars(HookTables()) | {name: OrderedDict() for name in _STATE_HOOKS}
     return {"training": True, **members, "_non_persistent_buffers_set": set(), **hooks}
 
 
@@ -52,7 +52,7 @@ def _undefined_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f"{type(self).__name__} does not define forward.")
 
 
-class Module(Stateful, Hooked):
+class Module(Stateful, HookTables):
     """Define `forward`. The parameters and modules that are assigned to it become its members."""
 
     training: bool
@@ -65,7 +65,7 @@ class Module(Stateful, Hooked):
             raise TypeError(f"{type(self).__name__} passed arguments on to Module.__init__.")
         self.__dict__.update(_fresh_attributes())
         if self.call_super_init:
-            super(Hooked, self).__init__(*args, **kwargs)
+            super(HookTables, self).__init__(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_call_impl is not None:
@@ -79,7 +79,7 @@ class Module(Stateful, Hooked):
             COLLECTOR.resume()
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        for owner in self, EVERY_MODULE:
+        for owner in self, GLOBAL_HOOKS:
             if (
                 owner._forward_pre_hooks
                 or owner._forward_hooks

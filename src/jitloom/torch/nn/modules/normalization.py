@@ -8,7 +8,7 @@ from typing import Any
 from jitloom.torch._recording import ints
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import Layer, unset
+from jitloom.torch.nn.modules._layer import Layer, empty_parameter
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
@@ -17,8 +17,8 @@ __all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
 def add_affine(
     layer: Module, shape: Sequence[int], affine: bool, bias: bool, device: Any, dtype: Any
 ) -> None:
-    layer.register_parameter("weight", unset(shape, device, dtype, affine))
-    layer.register_parameter("bias", unset(shape, device, dtype, affine and bias))
+    layer.register_parameter("weight", empty_parameter(shape, device, dtype, affine))
+    layer.register_parameter("bias", empty_parameter(shape, device, dtype, affine and bias))
 
 
 def reset_affine(layer: Module) -> None:
@@ -68,7 +68,7 @@ class RMSNorm(Layer):
         super().__init__()
         self.normalized_shape = shape = ints("RMSNorm", normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.register_parameter("weight", unset(shape, device, dtype, elementwise_affine))
+        self.register_parameter("weight", empty_parameter(shape, device, dtype, elementwise_affine))
         self.reset_parameters()
 
     reset_parameters = reset_affine

@@ -14,7 +14,7 @@ from jitloom.torch._dispatch import overridable
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import changed, unset
+from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.utils.rnn import PackedSequence, packed_like, pad_packed_sequence
 
@@ -86,7 +86,7 @@ class RNNBase(_Recurrent):
         self._all_weights = [list(shapes) for shapes in stacked]
         for shapes in stacked:
             for name, shape in shapes.items():
-                setattr(self, name, unset(shape, device, dtype))
+                setattr(self, name, empty_parameter(shape, device, dtype))
         self.reset_parameters()
 
     @property
@@ -104,8 +104,10 @@ class RNNBase(_Recurrent):
         return packed_like(output, input), state
 
     def extra_repr(self) -> str:
-        sizes = changed(self, proj_size=0, num_layers=1)
-        options = changed(self, bias=True, batch_first=False, dropout=0, bidirectional=False)
+        sizes = non_default_repr(self, proj_size=0, num_layers=1)
+        options = non_default_repr(
+            self, bias=True, batch_first=False, dropout=0, bidirectional=False
+        )
         return f"{self.input_size}, {self.hidden_size}{sizes}{options}"
 
 
@@ -156,14 +158,14 @@ class RNNCellBase(_Recurrent):
         super().__init__()
         self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
         rows = num_chunks * hidden_size
-        self.weight_ih = unset((rows, input_size), device, dtype)
-        self.weight_hh = unset((rows, hidden_size), device, dtype)
-        self.register_parameter("bias_ih", unset((rows,), device, dtype, bias))
-        self.register_parameter("bias_hh", unset((rows,), device, dtype, bias))
+        self.weight_ih = empty_parameter((rows, input_size), device, dtype)
+        self.weight_hh = empty_parameter((rows, hidden_size), device, dtype)
+        self.register_parameter("bias_ih", empty_parameter((rows,), device, dtype, bias))
+        self.register_parameter("bias_hh", empty_parameter((rows,), device, dtype, bias))
         self.reset_parameters()
 
     def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}{changed(self, bias=True)}"
+        return f"{self.input_size}, {self.hidden_size}{non_default_repr(self, bias=True)}"
 
 
 class RNNCell(RNNCellBase):
@@ -184,7 +186,7 @@ class RNNCell(RNNCellBase):
         return recurrent.run_cell(_OPS, self, self.nonlinearity, input, hx)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + changed(self, nonlinearity="tanh")
+        return super().extra_repr() + non_default_repr(self, nonlinearity="tanh")
 
 
 class GRUCell(RNNCellBase):

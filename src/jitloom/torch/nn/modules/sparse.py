@@ -1,4 +1,4 @@
-"""Tables of vectors, looked up by integer codes."""
+"""Embedding layers."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from jitloom import torch
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._embedding import padding_row
-from jitloom.torch.nn.modules._layer import changed, unset
+from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.parameter import Parameter
 
 __all__ = ["Embedding", "EmbeddingBag"]
 
 
-class _Table(Module):
+class _EmbeddingBase(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -36,7 +36,7 @@ class _Table(Module):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         if _weight is None:
-            self.weight = unset(shape, device, dtype).requires_grad_(not _freeze)
+            self.weight = empty_parameter(shape, device, dtype).requires_grad_(not _freeze)
             self.reset_parameters()
         elif _weight.shape == shape:
             self.weight = Parameter(_weight, not _freeze)
@@ -56,21 +56,15 @@ def _table_shape(embeddings: Tensor) -> tuple[int, int]:
     return embeddings.shape[0], embeddings.shape[1]
 
 
-class Embedding(_Table):
+class Embedding(_EmbeddingBase):
     def forward(self, input: Tensor) -> Tensor:
         limits = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         return functional.embedding(input, self.weight, self.padding_idx, *limits)
 
     def extra_repr(self) -> str:
-        settings = changed(
-            self,
-            padding_idx=None,
-            max_norm=None,
-            norm_type=2,
-            scale_grad_by_freq=False,
-            sparse=False,
-        )
-        return f"{self.num_embeddings}, {self.embedding_dim}{settings}"
+        limits = non_default_repr(self, padding_idx=None, max_norm=None, norm_type=2)
+        options = non_default_repr(self, scale_grad_by_freq=False, sparse=False)
+        return f"{self.num_embeddings}, {self.embedding_dim}{limits}{options}"
 
     @classmethod
     def from_pretrained(
@@ -88,8 +82,8 @@ class Embedding(_Table):
         return cls(rows, width, *settings, _weight=embeddings, _freeze=freeze)
 
 
-class EmbeddingBag(_Table):
-    """The "sum", "mean" or "max" of the vectors of each bag of codes."""
+class EmbeddingBag(_EmbeddingBase):
+    """The "sum", "mean" or "max" of the vectors of each bag of indices."""
 
     def __init__(
         self,
@@ -113,23 +107,13 @@ class EmbeddingBag(_Table):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return functional.embedding_bag(
-            input,
-            self.weight,
-            offsets,
-            self.max_norm,
-            self.norm_type,
-            self.scale_grad_by_freq,
-            self.mode,
-            self.sparse,
-            per_sample_weights,
-            self.include_last_offset,
-            self.padding_idx,
-        )
+        lookup = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        bags = per_sample_weights, self.include_last_offset, self.padding_idx
+        return functional.embedding_bag(input, self.weight, offsets, *lookup, *bags)
 
     def extra_repr(self) -> str:
-        limits = changed(self, max_norm=None, norm_type=2, scale_grad_by_freq=False)
-        settings = f"{limits}, mode={self.mode!r}{changed(self, padding_idx=None)}"
+        limits = non_default_repr(self, max_norm=None, norm_type=2, scale_grad_by_freq=False)
+        settings = f"{limits}, mode={self.mode!r}{non_default_repr(self, padding_idx=None)}"
         return f"{self.num_embeddings}, {self.embedding_dim}{settings}"
 
     @classmethod

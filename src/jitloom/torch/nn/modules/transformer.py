@@ -38,14 +38,14 @@ def _get_clones(module: Module, count: int) -> ModuleList:
     return ModuleList(copy.deepcopy(module) for _ in range(count))
 
 
-def _attended(
+def _attend(
     layer: Module, x: Tensor, memory: Tensor, mask: Mask, padding: Mask, causal: bool
 ) -> Any:
     options = {"key_padding_mask": padding, "need_weights": False, "is_causal": causal}
     return layer(x, memory, memory, attn_mask=mask, **options)[0]
 
 
-class _Block(Module):
+class _TransformerLayer(Module):
     """Some attention layers and a feed-forward one, each around a residual connection."""
 
     _attentions: ClassVar[tuple[str, ...]]
@@ -87,15 +87,13 @@ class _Block(Module):
     def _sa_block(
         self, x: Tensor, attn_mask: Mask, key_padding_mask: Mask, is_causal: bool = False
     ) -> Any:
-        return self.dropout1(
-            _attended(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal)
-        )
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
 
     def _feed_forward(self, x: Tensor) -> Any:
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
 
-class TransformerEncoderLayer(_Block):
+class TransformerEncoderLayer(_TransformerLayer):
     _attentions = ("self_attn",)
 
     def forward(
@@ -114,7 +112,7 @@ class TransformerEncoderLayer(_Block):
         return self.dropout2(self._feed_forward(x))
 
 
-class TransformerDecoderLayer(_Block):
+class TransformerDecoderLayer(_TransformerLayer):
     _attentions = "self_attn", "multihead_attn"
 
     def forward(
@@ -143,7 +141,7 @@ class TransformerDecoderLayer(_Block):
         is_causal: bool = False,
     ) -> Any:
         masks = attn_mask, key_padding_mask
-        return self.dropout2(_attended(self.multihead_attn, x, mem, *masks, is_causal))
+        return self.dropout2(_attend(self.multihead_attn, x, mem, *masks, is_causal))
 
     def _ff_block(self, x: Tensor) -> Any:
         return self.dropout3(self._feed_forward(x))
@@ -196,15 +194,15 @@ class TransformerEncoder(Module):
         src_key_padding_mask: Mask = None,
         is_causal: bool | None = None,
     ) -> Any:
-        padding, left_out = src_key_padding_mask, None
-        if padding is not None and mask is None and self._nests(src):
-            padding, left_out = self._nested_padding(padding)
+        padding, dropped = src_key_padding_mask, None
+        if padding is not None and mask is None and self._would_nest(src):
+            padding, dropped = self._nested_padding(padding)
         for layer in self.layers:
             src = layer(src, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
-        src = src if left_out is None else src.masked_fill(left_out[..., None], 0)
+        src = src if dropped is None else src.masked_fill(dropped[..., None], 0)
         return src if self.norm is None else self.norm(src)
 
-    def _nests(self, src: Tensor) -> bool:
+    def _would_nest(self, src: Tensor) -> bool:
         if not self.use_nested_tensor or src.ndim != 3 or self.layers[0].training:
             return False
         tensors = src, *self.layers[0].parameters()
@@ -218,9 +216,9 @@ class TransformerEncoder(Module):
         trailing = torch.arange(padding.shape[-1]) >= lengths
         if not self.mask_check:
             return trailing, trailing
-        left_out = trailing & (trailing == is_padded).all()
+        dropped = trailing & (trailing == is_padded).all()
         hidden = -math.inf if padding.is_floating_point() else True
-        return padding.masked_fill(left_out, hidden), left_out
+        return padding.masked_fill(dropped, hidden), dropped
 
 
 class TransformerDecoder(Module):

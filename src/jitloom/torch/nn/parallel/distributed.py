@@ -62,13 +62,13 @@ class DistributedDataParallel(Module):
         self._has_trained = True
         """Whether the last call may have moved the buffers apart."""
         if init_sync:
-            _align(module.parameters(), "parameters")
-            _align(module.buffers() if broadcast_buffers else (), "buffers")
+            _broadcast(module.parameters(), "parameters")
+            _broadcast(module.buffers() if broadcast_buffers else (), "buffers")
             catch_up()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:
-            _align(self.module.buffers(), "buffers")
+            _broadcast(self.module.buffers(), "buffers")
         is_due = self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled() and WORLD.is_active:
             DUE.mark(self._replica, is_due=is_due)
@@ -85,7 +85,7 @@ class DistributedDataParallel(Module):
             self.require_backward_grad_sync = before
 
 
-def _align(tensors: Iterable[Tensor], subject: str) -> None:
+def _broadcast(tensors: Iterable[Tensor], subject: str) -> None:
     """Give every rank the values of rank 0."""
     parts = [part.detach() for x in tensors for part in x._parts or (x,)]
     for part, value in broadcasts(Tensor, parts, 0, subject):

@@ -12,12 +12,12 @@ from jitloom.torch.nn.utils.parametrize import register_parametrization
 from jitloom.torch.nn.utils.spectral_norm import (
     as_matrix,
     check_iterations,
-    iterate,
     output_axis,
-    random_directions,
+    power_iteration,
+    random_unit_vectors,
     singular_value,
 )
-from jitloom.torch.nn.utils.weight_norm import lengths, rescaled
+from jitloom.torch.nn.utils.weight_norm import combined_weight, magnitude
 
 __all__ = ["spectral_norm", "weight_norm"]
 
@@ -30,10 +30,10 @@ class _WeightNorm(Module):
         self.name, self.dim = name, dim
 
     def forward(self, weight_g: Tensor, weight_v: Tensor) -> Any:
-        return rescaled(weight_g, weight_v, self.dim)
+        return combined_weight(weight_g, weight_v, self.dim)
 
     def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return lengths(weight, self.dim), weight
+        return magnitude(weight, self.dim), weight
 
     def rename_old_keys(self, module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for number, part in enumerate("gv"):
@@ -55,16 +55,16 @@ class _SpectralNorm(Module):
         self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
         if weight.ndim > 1:
             matrix = as_matrix(weight.detach(), dim)
-            for name, vector in zip(("_u", "_v"), random_directions(matrix, eps), strict=True):
+            for name, vector in zip(("_u", "_v"), random_unit_vectors(matrix, eps), strict=True):
                 self.register_buffer(name, vector)
-            iterate(matrix.T, self._v, self._u, _FIRST_ITERATIONS, eps)
+            power_iteration(matrix.T, self._v, self._u, _FIRST_ITERATIONS, eps)
 
     def forward(self, weight: Tensor) -> Any:
         if weight.ndim == 1:
             return normalize(weight, dim=0, eps=self.eps)
         matrix = as_matrix(weight, self.dim)
         if self.training:
-            iterate(matrix.T, self._v, self._u, self.n_power_iterations, self.eps)
+            power_iteration(matrix.T, self._v, self._u, self.n_power_iterations, self.eps)
         return weight / singular_value(matrix, self._u, self._v)
 
     def right_inverse(self, value: Tensor) -> Tensor:

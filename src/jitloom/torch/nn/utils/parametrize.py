@@ -34,7 +34,7 @@ def cached() -> Iterator[None]:
         _CACHES.pop()
 
 
-def _inverted(steps: Any, value: Any) -> list[Tensor]:
+def _right_inverse(steps: Any, value: Any) -> list[Tensor]:
     """The originals that give `value`. A step that cannot be inverted counts as the identity."""
     with torch.no_grad():
         for step in reversed(list(steps)):
@@ -64,7 +64,7 @@ class ParametrizationList(ModuleList):
 
     def __init__(self, modules: list[Module], original: Tensor) -> None:
         super().__init__(modules)
-        parts = _inverted(modules, original)
+        parts = _right_inverse(modules, original)
         if len(parts) == 1:  # an optimiser may hold it already
             self._names, original.data = ["original"], parts[0].detach()
             _register(self, "original", original)
@@ -98,7 +98,7 @@ class ParametrizationList(ModuleList):
         return values[0]
 
 
-def _computed(name: str) -> property:
+def _property(name: str) -> property:
     def read(module: Module) -> Any:
         steps, cache = module.parametrizations[name], _CACHES[0] if _CACHES else {}
         if steps not in cache:
@@ -111,7 +111,7 @@ def _computed(name: str) -> property:
 def _rebuild_class(module: Any, base: type) -> None:
     """Properties live on a class, so the module gets one of its own."""
     names = list(getattr(module, "parametrizations", ()))
-    members = {name: _computed(name) for name in names}
+    members = {name: _property(name) for name in names}
     module.__class__ = type(f"Parametrized{base.__name__}", (base,), members) if names else base
 
 
@@ -133,7 +133,7 @@ def register_parametrization(
         raise ValueError(f"{base.__name__} has no parameter or buffer {tensor_name!r}.")
     parametrization.train(module.training)
     if not unsafe:
-        after = parametrization(*_inverted([parametrization], before))
+        after = parametrization(*_right_inverse([parametrization], before))
         if (after.shape, after.dtype) != (before.shape, before.dtype):
             raise ValueError(
                 f"The parametrization turns {before.dtype} of {list(before.shape)} into "

@@ -70,7 +70,7 @@ def _counts(lengths: Any) -> list[int]:
     return [int(n) for n in (lengths.tolist() if isinstance(lengths, Tensor) else lengths)]
 
 
-def _places(packed: PackedSequence) -> tuple[Any, Any]:
+def _coordinates(packed: PackedSequence) -> tuple[Any, Any]:
     """For each row of the data, its time and its sequence's place in the batch."""
     sizes = np.array(packed.batch_sizes.tolist())
     times, ranks = np.nonzero(np.arange(sizes[0]) < sizes[:, None])
@@ -80,7 +80,7 @@ def _places(packed: PackedSequence) -> tuple[Any, Any]:
 
 def packed_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
     """The rows of [time, batch, ...] that `packed` has."""
-    times, samples = _places(packed)
+    times, samples = _coordinates(packed)
     rows = torch.tensor(times * padded.shape[1] + samples)
     return PackedSequence(padded.flatten(0, 1).index_select(0, rows), *packed[1:])
 
@@ -109,7 +109,7 @@ def pad_packed_sequence(
     total_length: int | None = None,
 ) -> tuple[Any, Any]:
     """The padded batch, in its first order, and the lengths."""
-    times, samples = _places(sequence)
+    times, samples = _coordinates(sequence)
     lengths = np.bincount(samples)
     steps = lengths.max() if total_length is None else total_length
     if steps < lengths.max():

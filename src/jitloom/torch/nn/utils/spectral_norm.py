@@ -22,11 +22,11 @@ def as_matrix(weight: Tensor, dim: int) -> Any:
     return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
-def random_directions(matrix: Tensor, eps: float) -> list[Any]:
+def random_unit_vectors(matrix: Tensor, eps: float) -> list[Any]:
     return [normalize(matrix.new_empty(n).normal_(), dim=0, eps=eps) for n in matrix.shape]
 
 
-def iterate(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> None:
+def power_iteration(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> None:
     """Turn `v` and then `u` toward the greatest singular vectors, in place."""
     with torch.no_grad():
         for _ in range(count):
@@ -55,7 +55,7 @@ class SpectralNorm:
         weight, u, v = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
         matrix = as_matrix(weight, self.dim)
         if do_power_iteration:
-            iterate(matrix, u, v, self.n_power_iterations, self.eps)
+            power_iteration(matrix, u, v, self.n_power_iterations, self.eps)
         return weight / singular_value(matrix, u, v)
 
     def __call__(self, module: Any, inputs: Any) -> None:
@@ -78,7 +78,9 @@ def spectral_norm(
     hook = SpectralNorm(name, n_power_iterations, output_axis(module, dim), eps)
     weight = take_parameter(layer, name)
     layer.register_parameter(f"{name}_orig", weight)
-    for part, vector in zip("uv", random_directions(as_matrix(weight, hook.dim), eps), strict=True):
+    for part, vector in zip(
+        "uv", random_unit_vectors(as_matrix(weight, hook.dim), eps), strict=True
+    ):
         layer.register_buffer(f"{name}_{part}", vector)
     setattr(layer, name, weight.data)
     layer.register_forward_pre_hook(hook)

@@ -21,12 +21,12 @@ def _slice_axes(weight: Tensor, dim: int | None) -> tuple[int, ...] | None:
     return tuple([axis for axis in range(weight.ndim) if axis != dim % weight.ndim])
 
 
-def lengths(weight: Tensor, dim: int | None) -> Any:
+def magnitude(weight: Tensor, dim: int | None) -> Any:
     axes = _slice_axes(weight, dim)
     return weight.abs() if axes == () else weight.norm(2, axes, keepdim=axes is not None)
 
 
-def rescaled(length: Tensor, direction: Tensor, dim: int | None) -> Any:
+def combined_weight(length: Tensor, direction: Tensor, dim: int | None) -> Any:
     return record_complex(with_length, direction, length, axes=_slice_axes(direction, dim))
 
 
@@ -38,7 +38,7 @@ class WeightNorm:
 
     def compute_weight(self, module: Any) -> Any:
         length, direction = (getattr(module, f"{self.name}_{part}") for part in "gv")
-        return rescaled(length, direction, self.dim)
+        return combined_weight(length, direction, self.dim)
 
     def __call__(self, module: Any, inputs: Any) -> None:
         setattr(module, self.name, self.compute_weight(module))
@@ -47,7 +47,7 @@ class WeightNorm:
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     layer: Any = module
     weight, hook = take_parameter(layer, name).detach(), WeightNorm(name, dim)
-    layer.register_parameter(f"{name}_g", Parameter(lengths(weight, dim)))
+    layer.register_parameter(f"{name}_g", Parameter(magnitude(weight, dim)))
     layer.register_parameter(f"{name}_v", Parameter(weight))
     layer.register_forward_pre_hook(hook)
     hook(layer, ())

@@ -12,20 +12,20 @@ from jitloom.torch.optim.optimizer import Optimizer
 
 
 class _Scaling(LRScheduler):
-    def _share(self, epoch: Any) -> Any:
-        """Of the first rate."""
+    def _factor(self, epoch: Any) -> Any:
+        """The rate at `epoch`, as a multiple of the initial rate."""
         raise NotImplementedError
 
-    def _change(self, epoch: int) -> Any:
-        """The factor on the rate before."""
-        before = self._share(epoch - 1) if epoch else 1
-        return self._share(epoch) / before if before else 1
+    def _ratio(self, epoch: int) -> Any:
+        """The rate at `epoch`, as a multiple of the previous rate."""
+        before = self._factor(epoch - 1) if epoch else 1
+        return self._factor(epoch) / before if before else 1
 
     def get_lr(self) -> list[Any]:
-        return [rate * self._change(self.last_epoch) for rate in self._rates()]
+        return [rate * self._ratio(self.last_epoch) for rate in self._rates()]
 
     def _get_closed_form_lr(self) -> list[Any]:
-        return [rate * self._share(self.last_epoch) for rate in self.base_lrs]
+        return [rate * self._factor(self.last_epoch) for rate in self.base_lrs]
 
 
 class StepLR(_Scaling):
@@ -37,10 +37,10 @@ class StepLR(_Scaling):
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         return self.gamma ** (epoch // self.step_size)
 
-    def _change(self, epoch: int) -> Any:
+    def _ratio(self, epoch: int) -> Any:
         return self.gamma if epoch and epoch % self.step_size == 0 else 1
 
 
@@ -57,10 +57,10 @@ class MultiStepLR(_Scaling):
         self.milestones, self.gamma = Counter(milestones), gamma
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         return self.gamma ** sum(count for at, count in self.milestones.items() if at <= epoch)
 
-    def _change(self, epoch: int) -> Any:
+    def _ratio(self, epoch: int) -> Any:
         return self.gamma ** self.milestones.get(epoch, 0)
 
 
@@ -71,10 +71,10 @@ class ExponentialLR(_Scaling):
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         return self.gamma**epoch
 
-    def _change(self, epoch: int) -> Any:
+    def _ratio(self, epoch: int) -> Any:
         return 1 if self._is_initial else self.gamma
 
 
@@ -93,7 +93,7 @@ class ConstantLR(_Scaling):
         self.factor, self.total_iters = factor, total_iters
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         return self.factor if epoch < self.total_iters else 1
 
     def get_lr(self) -> list[Any]:
@@ -121,12 +121,12 @@ class LinearLR(_Scaling):
         self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         done = min(epoch, self.total_iters) / (self.total_iters or 1)
         return self.start_factor + (self.end_factor - self.start_factor) * done
 
-    def _change(self, epoch: int) -> Any:
-        return 1 if self._is_initial and epoch else super()._change(epoch)
+    def _ratio(self, epoch: int) -> Any:
+        return 1 if self._is_initial and epoch else super()._ratio(epoch)
 
 
 class PolynomialLR(_Scaling):
@@ -138,11 +138,11 @@ class PolynomialLR(_Scaling):
         self.total_iters, self.power = total_iters, power
         super().__init__(optimizer, last_epoch)
 
-    def _share(self, epoch: Any) -> Any:
+    def _factor(self, epoch: Any) -> Any:
         return (1 - min(epoch, self.total_iters) / self.total_iters) ** self.power
 
-    def _change(self, epoch: int) -> Any:
-        return 1 if self._is_initial else super()._change(epoch)
+    def _ratio(self, epoch: int) -> Any:
+        return 1 if self._is_initial else super()._ratio(epoch)
 
 
 class CosineAnnealingLR(LRScheduler):
