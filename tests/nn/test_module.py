@@ -110,7 +110,7 @@ def test_a_copy_made_in_eval_mode_can_train(device):
     assert len(stopped(net)) == 7
 
 
-def test_freezing_outlasts_the_mode_and_never_thaws_buffers():
+def test_freezing_outlasts_the_mode_and_never_unfreezes_buffers():
     net = Net().eval().requires_grad_(False).train()
     assert len(stopped(net)) == 7
     assert stopped(net.requires_grad_()) == RUNNING
@@ -126,7 +126,7 @@ def test_buffers_are_stopped_and_may_stay_out_of_the_state():
         module.register_buffer("list", [1])
 
 
-def test_casting_keeps_the_handles_and_leaves_integers_alone(device):
+def test_casting_keeps_the_vars_and_leaves_integers_alone(device):
     net = Net()
     net.steps = jt.array([3])
     weight = net.body[0].weight

@@ -31,7 +31,7 @@ def count_sevens(model):
         lambda x: torch.tensor(x).bfloat16(),
     ],
 )
-def test_values_of_any_kind_fill_the_same_handles_in_their_own_dtype(convert, model):
+def test_values_of_any_kind_fill_the_same_vars_in_their_own_dtype(convert, model):
     before = model.parameters()
     model.load_parameters({key: convert(v) for key, v in sevens(model).items()})
     assert count_sevens(model) == 6

@@ -46,7 +46,7 @@ def test_a_step_that_ends_in_zero_grad_can_be_captured(monkeypatch):
     assert weight.item() == -0.5
 
 
-def test_threads_gather_every_gradient():
+def test_threads_accumulate_every_gradient():
     weight = jt.ones(1)
     optimizer, interval = nn.SGD([weight], 1), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)

@@ -200,7 +200,7 @@ def test_resuming_gives_the_same_bits(kind, device):
     assert_same_bits(resumed, params)
 
 
-def test_jittors_own_state_loads_without_its_spent_gradients(device):
+def test_jittors_own_state_loads_without_its_stale_gradients(device):
     p, ones = jt.array([1.0, 2.0]), np.ones(2, np.float32)
     group = {"params": [ones * 7], "grads": [ones * 100], "values": [ones]}
     settings = {"lr": 1, "momentum": 0.5, "weight_decay": 0, "dampening": 0, "nesterov": False}
