@@ -4,7 +4,7 @@ import pytest
 from processes import run
 
 import jitloom as jt
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.watching import OBSERVERS
 
 TRAINING = """
 import io, signal, jitloom.torch as torch
@@ -83,7 +83,7 @@ print(np.array_equal(seen[0], expected), np.array_equal(y.numpy(), expected))"""
 def test_a_flush_is_never_entered_twice(monkeypatch):
     x, y = jt.array([1.0]) * 2, jt.array([1.0]) * 3
     with monkeypatch.context() as patch:
-        patch.setattr(WATCHERS, "of_runs", [lambda _: y.item()])
+        patch.setattr(OBSERVERS, "of_runs", [lambda _: y.item()])
         with pytest.raises(RuntimeError, match="in the middle of computing"):
             x.item()
     assert (x.item(), y.item()) == (2, 3)

@@ -7,7 +7,7 @@ import pytest
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.watching import OBSERVERS
 from jitloom.insight import NanError, detect_nan
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -32,7 +32,7 @@ def test_it_stops_at_the_line_that_makes_the_first_nan():
     (line,) = reached
     assert str(error.value).startswith(f"sub made a NaN, at {line}\n    infinite - infinite\n")
     assert "float32[3] between -inf and 0.6931, from " in str(error.value)
-    assert WATCHERS.of_ops is None
+    assert OBSERVERS.of_ops is None
     assert np.isnan((x - 1).log().numpy()[0])
 
 
@@ -87,6 +87,6 @@ def test_healthy_training_is_unchanged():
     with detect_nan():
         with detect_nan():
             pass
-        assert WATCHERS.of_ops is not None
+        assert OBSERVERS.of_ops is not None
         checked = trained()
     assert checked == pytest.approx(trained(), rel=1e-6)

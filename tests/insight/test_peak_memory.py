@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.watching import OBSERVERS
 from jitloom.insight import profile_memory
 
 MIB = 1 << 20
@@ -35,7 +35,7 @@ def test_the_peak_is_split_among_the_lines_whose_arrays_were_alive(device):
     assert measured.peak_bytes >= sum(each.nbytes for each in measured.lines) >= 9 * MIB
     assert "doubled, product = (big * 2).sync(), here()" in measured.table(limit=None)
     assert "more)" in measured.table(limit=1)
-    assert WATCHERS.of_runs == []
+    assert OBSERVERS.of_runs == []
 
 
 def test_only_the_temporaries_that_coexist_are_counted():
@@ -69,7 +69,7 @@ def test_jittors_flag_records_the_same_peak(device):
     with jt.log_capture_scope(log_silent=1) as logs:
         jt.display_max_memory_info()
     assert logs[0]["msg"] == jt.get_max_memory_info()
-    assert WATCHERS.of_runs == []
+    assert OBSERVERS.of_runs == []
 
 
 def test_mem_info_counts_what_is_held():

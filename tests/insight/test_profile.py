@@ -7,7 +7,7 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.watching import OBSERVERS
 from jitloom.insight import profile
 
 
@@ -120,7 +120,7 @@ def test_profiles_nest_and_leave_nothing_behind():
             failing()
         x.cos().sync()
     assert [len(each.kernels) for each in (error.value.args[0], outer)] == [1, 2]
-    assert (SETTINGS.observer, WATCHERS.of_runs) == (None, [])
+    assert (SETTINGS.observer, OBSERVERS.of_runs) == (None, [])
 
 
 def test_a_mark_sums_the_kernels_of_its_block():

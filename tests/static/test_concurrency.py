@@ -13,7 +13,7 @@ from both_ways import UP, both_ways, outcome
 
 import jitloom as jt
 from jitloom import torch
-from jitloom._capture.replay.direct import Direct
+from jitloom._capture.replay.direct import SegmentRunner
 from jitloom.torch import nn
 
 
@@ -58,7 +58,7 @@ def counting_up_and_down():
 
 
 def test_a_copy_that_another_thread_takes_during_a_step_stays_as_it_was(monkeypatch):
-    (step, up, _), copies, outputs = counting_up_and_down(), [], Direct.outputs
+    (step, up, _), copies, outputs = counting_up_and_down(), [], SegmentRunner.outputs
 
     def after_the_kernels(*args):
         thread = threading.Thread(target=lambda: copies.append(up + 0))
@@ -68,7 +68,7 @@ def test_a_copy_that_another_thread_takes_during_a_step_stays_as_it_was(monkeypa
 
     step()
     with monkeypatch.context() as patched:
-        patched.setattr(Direct, "outputs", after_the_kernels)
+        patched.setattr(SegmentRunner, "outputs", after_the_kernels)
         step()
     step()
     step()

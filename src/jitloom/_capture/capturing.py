@@ -11,10 +11,10 @@ from typing import Any
 
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.interpreter import calls, natives
-from jitloom._capture.program.guards import Guards, Line, Source
+from jitloom._capture.program.guards import GuardLine, Guards, Source
 from jitloom._capture.program.program import Program
-from jitloom._capture.program.pruning import pruned
-from jitloom._capture.replay.tape import Tape
+from jitloom._capture.program.pruning import eliminate_dead_code
+from jitloom._capture.replay.tape import Activity
 from jitloom._capture.tracer.finishing import CounterFoundError, finish
 from jitloom._capture.tracer.outside import Outside
 from jitloom._capture.tracer.policy import Experience, Policy
@@ -39,7 +39,7 @@ _MODES = (
 @dataclass
 class Outcome:
     guards: Guards
-    reads: list[Line] = field(default_factory=list)
+    reads: list[GuardLine] = field(default_factory=list)
     """The guards on what the function has read, under which another capture would end alike."""
     had_numbers: bool = False
     """Otherwise another policy would make no difference."""
@@ -75,8 +75,8 @@ def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -
         with _sandbox(trace):
             result = _call(trace, function, args, keywords)
             read_count = len(guards.lines)
-            program = pruned(finish(trace, result))
-            Tape(program)  # which may refuse
+            program = eliminate_dead_code(finish(trace, result))
+            Activity(program)  # which may refuse
         outcome.program = program
     except CounterFoundError:
         raise

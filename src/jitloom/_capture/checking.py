@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitloom._capture.program.results import Rebind
-from jitloom._capture.replay.ending import Rehearsal
+from jitloom._capture.replay.ending import DryRun
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.tensor.handle import TensorBase
@@ -17,12 +17,12 @@ TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By a float's bytes. Fusing rounds differently, so they are relative to an array's largest."""
 
 
-def differences(rehearsal: Rehearsal, result: Any) -> Iterator[str]:
+def differences(rehearsal: DryRun, result: Any) -> Iterator[str]:
     """Call this once the function has run, and has made its effects."""
     yield from _between("the result", result, rehearsal.result)
     for effect, owner, key, value in rehearsal.effects:
         if isinstance(effect, Rebind):
-            yield from _between(effect.handle.description, owner, value)
+            yield from _between(effect.tensor.description, owner, value)
         elif effect.value is not None:
             found = getattr(owner, key) if effect.is_slot else owner[key]
             yield from _between(f"{effect.owner.description}[{key!r}]", found, value)

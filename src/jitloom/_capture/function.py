@@ -19,12 +19,12 @@ from jitloom._capture.errors import ConversionError, RetraceWarning
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.insight import Insight
 from jitloom._capture.marks import SWITCHES, Converted
-from jitloom._capture.program.numbers import Nature
+from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.program import Program
 from jitloom._capture.replay.emitting import emit
-from jitloom._capture.replay.ending import Rehearsal
-from jitloom._capture.replay.errors import Abandoned, Mismatch
-from jitloom._capture.replay.source import Miss, Replay, guarded
+from jitloom._capture.replay.ending import DryRun
+from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
+from jitloom._capture.replay.source import GuardMiss, Replay, guarded
 from jitloom._capture.spec import matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.backends import device_named
@@ -32,8 +32,8 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.turns import turns_so_far
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.turns import collective_count
+from jitloom._engine.runtime.watching import OBSERVERS
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
@@ -74,7 +74,7 @@ class _Entry:
 
 
 _GIVING_UP = (
-    Abandoned,
+    ReplayAborted,
     ArithmeticError,
     GradientError,
     IndexError,
@@ -84,7 +84,7 @@ _GIVING_UP = (
     struct.error,
 )
 """What the host's part of a replay may raise. The function itself then shows where and why."""
-_SIGNALS = frozenset((Miss, Lazily, Rehearsal))
+_SIGNALS = frozenset((GuardMiss, Lazily, DryRun))
 """What may come back in place of the function's result."""
 _recent = LIVE_TENSORS.recent
 
@@ -132,7 +132,7 @@ class StaticFunction(Insight, Converted):
         return self._specs
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if not SWITCHES.is_enabled or WATCHERS.of_ops is not None or (CAPTURES and capturing()):
+        if not SWITCHES.is_enabled or OBSERVERS.of_ops is not None or (CAPTURES and capturing()):
             return self.__wrapped__(*args, **keywords)
         if self._specs:
             self._check_arguments(args, keywords)
@@ -146,17 +146,17 @@ class StaticFunction(Insight, Converted):
                     result = latest(args, keywords)
                 except _GIVING_UP as error:
                     result = self._given_up(error, 0)
-                if type(result) is Miss:
+                if type(result) is GuardMiss:
                     result = self._replayed(self._entries[1:], args, keywords, result)
             if type(result) not in _SIGNALS:
                 return result
-            if type(result) is Miss:
+            if type(result) is GuardMiss:
                 result = self._captured(args, keywords, result.reason)
         if type(result) is Lazily:
             return self._run_lazily(result, args, keywords)
         if type(result) is Outcome:
             return self._run_for_its_error(result, args, keywords)
-        return self._run_both_ways(result, args, keywords) if type(result) is Rehearsal else result
+        return self._run_both_ways(result, args, keywords) if type(result) is DryRun else result
 
     @contextmanager
     def _in_job(self, arguments: Any) -> Iterator[None]:
@@ -179,30 +179,30 @@ class StaticFunction(Insight, Converted):
     # Replaying
 
     def _replayed(
-        self, entries: list[_Entry], args: Args, keywords: Keywords, miss: Miss | None = None
+        self, entries: list[_Entry], args: Args, keywords: Keywords, miss: GuardMiss | None = None
     ) -> Any:
         """What the first that fits returns, or else the first `Miss`."""
         rehearses = self._options.check or SWITCHES.checks
-        turns = WORLD.is_active and turns_so_far()
+        turns = WORLD.is_active and collective_count()
         for entry in entries:
             replay = self._rehearsal(entry) if rehearses else entry.replay
             try:
                 result = replay(args, keywords)
             except _GIVING_UP as error:
                 result = self._given_up(error, turns)
-            if type(result) is not Miss:
+            if type(result) is not GuardMiss:
                 return result
             miss = miss or result
-        return miss or Miss("it had not been called")
+        return miss or GuardMiss("it had not been called")
 
-    def _given_up(self, error: Exception, turns: int) -> Miss | Lazily:
-        reason = str(error) if isinstance(error, Abandoned) else f"it met {error!r}"
-        if WORLD.is_active and turns_so_far() != turns:
+    def _given_up(self, error: Exception, turns: int) -> GuardMiss | Lazily:
+        reason = str(error) if isinstance(error, ReplayAborted) else f"it met {error!r}"
+        if WORLD.is_active and collective_count() != turns:
             raise DistributedError(
                 f"The replay of {self.__qualname__} cannot go on, because {reason}.",
                 hint="Running it lazily instead would repeat its collectives.",
             ) from error
-        return Miss(reason) if type(error) is Mismatch else Lazily(reason)
+        return GuardMiss(reason) if type(error) is LateGuardMiss else Lazily(reason)
 
     def _rehearsal(self, entry: _Entry) -> Replay:
         if entry.program is not None and entry.rehearse is None:
@@ -211,16 +211,18 @@ class StaticFunction(Insight, Converted):
 
     def _emitted(self, program: Program, *, rehearses: bool = False) -> Replay:
         device = device_named("reference") if self._options.backend else PLACEMENT.device
-        return emit(program, self._front_end, device, self._clock, rehearses=rehearses)
+        return emit(program, self._front_end, device, self._clock, dry_run=rehearses)
 
     # Capturing
 
     def _policies(self, args: Args, keywords: Keywords) -> list[Policy]:
         """From the most general capture to the one that is likeliest to succeed."""
-        nature = Nature.BRANCHED if self.trace_count >= GENERALISE_AFTER else Nature.GUARDED
-        general = Policy(nature, self._check_arguments(args, keywords), least_hint=2)
+        binding_time = (
+            BindingTime.BRANCHED if self.trace_count >= GENERALISE_AFTER else BindingTime.GUARDED
+        )
+        general = Policy(binding_time, self._check_arguments(args, keywords), least_hint=2)
         exact = replace(general, least_hint=0, guess=0, peels=True)
-        return [general, exact, replace(general, nature=None)]
+        return [general, exact, replace(general, binding_time=None)]
 
     def _captured(self, args: Args, keywords: Keywords, why: str) -> Any:
         """Capture the call and replay it. Gives the `Outcome` if the function has raised."""
@@ -235,7 +237,7 @@ class StaticFunction(Insight, Converted):
             if entry is not None:
                 self._warn_if_restless(why)
                 result = self._replayed([entry], args, keywords)
-                if type(result) is not Miss:
+                if type(result) is not GuardMiss:
                     self._keep(entry, why, refused)
                     return result
                 outcome = replace(outcome, reason=result.reason)
@@ -292,7 +294,7 @@ class StaticFunction(Insight, Converted):
         self._note(f"ran lazily, because {self._refused(outcome).reason}")
         return result
 
-    def _run_both_ways(self, rehearsal: Rehearsal, args: Args, keywords: Keywords) -> Any:
+    def _run_both_ways(self, rehearsal: DryRun, args: Args, keywords: Keywords) -> Any:
         result = self.__wrapped__(*args, **keywords)
         if (difference := next(differences(rehearsal, result), None)) is not None:
             raise ConversionError(f"The replay of {self.__qualname__} differs: {difference}.")

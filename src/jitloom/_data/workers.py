@@ -31,7 +31,7 @@ from jitloom._data.failures import Failure, WorkerError, death
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import HostDevice
 from jitloom._engine.runtime.transfer import move
-from jitloom._engine.runtime.turns import waiting_values
+from jitloom._engine.runtime.turns import collective_outputs
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
@@ -56,7 +56,7 @@ def bring_to_host(items: Iterable[Any]) -> None:
     Nor can a fork run a collective, so those that are pending run too.
     """
     values = [item._stored for item in items if isinstance(item, TensorBase)]
-    compute([*values, *waiting_values()])
+    compute([*values, *collective_outputs()])
     for value in values:
         if not isinstance(value.device, HostDevice):
             move(value, device_named("cpu"))

@@ -11,14 +11,14 @@ from typing import Any
 from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import describe, user_site
-from jitloom._engine.runtime.turns import turns_so_far, waiting_values
+from jitloom._engine.runtime.turns import collective_count, collective_outputs
 from jitloom._engine.tensor.upkeep import compute
 from jitloom.distributed._once import run_once
 
 
 def catch_up() -> None:
     """Run the collectives that this rank has recorded, since others may be waiting for them."""
-    compute(waiting_values())
+    compute(collective_outputs())
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def once_on_this_host(name: str, work: Callable[[], None]) -> None:
         work()
         return
     catch_up()  # `work` may need a collective, which a rank that waits for it could not join
-    run_once(name, turns_so_far(), work)
+    run_once(name, collective_count(), work)
 
 
 def _catch_up_at_exit() -> None:

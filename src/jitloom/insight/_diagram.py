@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.pending import Pending
-from jitloom._engine.runtime.value import Pick, Value
+from jitloom._engine.runtime.pending import PendingGraph
+from jitloom._engine.runtime.value import TupleItem, Value
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins
 from jitloom.insight._buffers import traffic_in
@@ -39,7 +39,7 @@ class Box:
     """Those that end in this box."""
 
 
-def diagram(run: PlanRun, pending: Pending) -> list[Box]:
+def diagram(run: PlanRun, pending: PendingGraph) -> list[Box]:
     traffic = traffic_in(run)
     boxes: list[Box] = []
     members: list[list[Value]] = []
@@ -65,7 +65,7 @@ def diagram(run: PlanRun, pending: Pending) -> list[Box]:
 
 def _operands(value: Value) -> list[Value]:
     """An op with several outputs is one vertex."""
-    return [arg.args[0] if isinstance(arg.call, Pick) else arg for arg in value.args]
+    return [arg.args[0] if isinstance(arg.call, TupleItem) else arg for arg in value.args]
 
 
 def _feeders_by_op(ops: Sequence[Value], earlier: Sequence[list[Value]]) -> list[int]:

@@ -16,7 +16,7 @@ from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.sites import describe
 from jitloom._engine.runtime.transfer import to_numpy
 from jitloom._engine.runtime.value import Value, is_virtual, record
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.watching import OBSERVERS
 from jitloom.insight._origins import source_at
 
 MAX_OPERANDS = 8
@@ -36,13 +36,13 @@ def detect_nan() -> Iterator[None]:
     The ops of a backward pass are checked too, and are named by their forward line.
     """
     _scopes.append(None)
-    WATCHERS.of_ops = _check
+    OBSERVERS.of_ops = _check
     try:
         yield
     finally:
         _scopes.pop()
         if not _scopes:
-            WATCHERS.of_ops = None
+            OBSERVERS.of_ops = None
 
 
 @composite

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
-from jitloom._engine.runtime.watching import WATCHERS, PlanRun
+from jitloom._engine.runtime.watching import OBSERVERS, PlanRun
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
@@ -22,7 +22,7 @@ def observe(observer: Observer, wanted: bool) -> None:
 
 
 def watch_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wanted: bool) -> None:
-    WATCHERS.of_runs = [each for each in WATCHERS.of_runs if each != watcher] + [watcher] * wanted
+    OBSERVERS.of_runs = [each for each in OBSERVERS.of_runs if each != watcher] + [watcher] * wanted
 
 
 @contextmanager

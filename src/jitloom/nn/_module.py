@@ -41,10 +41,10 @@ class Module:
         pass
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        is_outermost = not COLLECTOR.is_waiting
+        is_outermost = not COLLECTOR.is_deferred
         try:
             if is_outermost:
-                COLLECTOR.wait()
+                COLLECTOR.defer()
             if self.__hooks is None:
                 return self.execute(*args, **keywords)
             return self.__hooks.run(self, args, keywords)

@@ -22,7 +22,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
-from jitloom._engine.runtime.host import lies_on_host, uncopied
+from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value
@@ -197,7 +197,7 @@ def _placeholder(type: ArrayType) -> Tensor:
 def _is_short_run(whole: Value, layout: Layout) -> bool:
     """Whether a view is of a few positions or tokens that are cheaper to copy than to record."""
     is_vector = len(whole.type.shape) == 1 and whole.type.dtype.is_integer
-    return is_vector and lies_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
+    return is_vector and is_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
 def _can_wait(x: Tensor, whole: Value, plan: ViewSpec) -> bool:
@@ -209,7 +209,7 @@ def _can_wait(x: Tensor, whole: Value, plan: ViewSpec) -> bool:
     (op, attributes), layout = plan
     is_waiting = type(x._storage) is not Storage
     if is_waiting or (op is select and (op, attributes, x._storage.value.type) not in CALLS):
-        return lies_on_host(whole) and not CAPTURES
+        return is_on_host(whole) and not CAPTURES
     return _is_short_run(whole, layout)
 
 
@@ -335,7 +335,7 @@ def host_view(x: Tensor) -> NDArray[Any] | None:
     if type(root._storage) is BorrowedCell:
         return follow_on_host(root._storage.shared, steps)
     value = root._stored
-    return follow_on_host(uncopied(value), steps) if lies_on_host(value) else None
+    return follow_on_host(host_array(value), steps) if is_on_host(value) else None
 
 
 def release_views(root: Tensor) -> None:

@@ -7,9 +7,9 @@ from weakref import ref
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
-from jitloom._engine.runtime.faults import FAULTS
+from jitloom._engine.runtime.faults import UNDO_LOG
 from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
 from jitloom._engine.tensor.slice_loop import SliceLoop, before_write
@@ -89,13 +89,13 @@ def rebind(root: Tensor, value: Value, since: int) -> None:
     if type(cell) is not Storage:
         adopt(cell)
     old, cell.value = cell.stored, value
-    before = _Before.of(root) if UNCHECKED and FAULTS.is_logging else None
+    before = _Before.of(root) if PENDING_CHECKS and UNDO_LOG.is_logging else None
     # The oldest root is the likeliest to outlive the write: `p`, rather than `p.data`.
     oldest = _changed(root, since)
     value.holder = holder = ref(oldest)
     LIVE_TENSORS.recent.append(holder)
     if before is not None:
-        FAULTS.log(_undo_write, oldest, value, old, before)
+        UNDO_LOG.log(_undo_write, oldest, value, old, before)
 
 
 class _Before(NamedTuple):
@@ -133,8 +133,8 @@ def _undo_pointing(x: Tensor, new: Value, old: Value, layout: Layout | None) -> 
 def repoint(x: Tensor, source: Tensor) -> None:
     """`point_at`, for a tensor that has had elements."""
     with LOCK:
-        if UNCHECKED and not CAPTURES:
-            FAULTS.log(_undo_pointing, x, base_of(source)._stored, x._storage.value, x._layout)
+        if PENDING_CHECKS and not CAPTURES:
+            UNDO_LOG.log(_undo_pointing, x, base_of(source)._stored, x._storage.value, x._layout)
         point_at(x, source)
 
 

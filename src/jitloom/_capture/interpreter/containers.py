@@ -19,7 +19,7 @@ from jitloom._capture.interpreter import (
     operators,
     prelude,
 )
-from jitloom._capture.program.numbers import Condition, Nature, Number
+from jitloom._capture.program.numbers import BindingTime, Condition, Number
 from jitloom._capture.tracer.control import branch, split
 from jitloom._capture.tracer.overlays import OutsideDict
 from jitloom._capture.tracer.values import (
@@ -131,7 +131,7 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
     owner = settled(trace, owner)
     if isinstance(owner, list | tuple):
         where = _position(trace, where)
-        if type(where) is Number and where.nature is Nature.VARYING:
+        if type(where) is Number and where.binding_time is BindingTime.VARYING:
             return _one_of(trace, owner, where)
         base: Any = list if isinstance(owner, list) else tuple
         return trace.born(natives.attempt(base.__getitem__, owner, trace.recorder.pin(where)))
@@ -203,7 +203,7 @@ def contains(trace: Trace, owner: Any, item: Any) -> Condition:
         return split(trace, item, partial(contains, trace, owner))
     if (bound := attributes.special(trace, owner, "__contains__")) is not None:
         return operators.truth(trace, calls.call(trace, bound, item))
-    is_varying = type(item) is Number and item.nature is not Nature.GUARDED
+    is_varying = type(item) is Number and item.binding_time is not BindingTime.GUARDED
     if isinstance(owner, dict | set | frozenset) and not is_varying:
         owner = settled(trace, owner)
         return bool(natives.attempt(_dict_base(owner).__contains__, owner, key(trace, item)))

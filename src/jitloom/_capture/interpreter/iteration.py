@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.interpreter import attributes, calls, containers, functions, natives, prelude
-from jitloom._capture.program.numbers import Host, Nature, Number
+from jitloom._capture.program.numbers import BindingTime, Host, Number
 from jitloom._capture.tracer.control import split
 from jitloom._capture.tracer.values import Counted, Raised, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
@@ -101,7 +101,7 @@ def iterator_of(trace: Trace, value: Any) -> Iterator[Any]:
 def _by_position(trace: Trace, value: Counted | TensorBase) -> Iterator[Any]:
     sequence = counted(trace, value)
     assert sequence is not None
-    if type(sequence.length) is Number and sequence.length.nature is Nature.VARYING:
+    if type(sequence.length) is Number and sequence.length.binding_time is BindingTime.VARYING:
         raise Uncapturable(OF_UNKNOWN_LENGTH)
     use_up(trace, value)
     return trace.journal.born(map(sequence.item, range(trace.recorder.pin(sequence.length))))

@@ -17,7 +17,7 @@ from jitloom._capture.interpreter import (
     operators,
     prelude,
 )
-from jitloom._capture.program.numbers import Host, Nature, Number
+from jitloom._capture.program.numbers import BindingTime, Host, Number
 from jitloom._capture.tracer.values import Counted
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _open_ended(trace: Trace, iterables: Sequence[Any]) -> list[Counted]:
     """Them as `Counted`, if all can be and a loop over them might be captured as a loop."""
     found = [x for each in iterables if (x := iteration.counted(trace, each)) is not None]
     lengths = [each.length for each in found]
-    is_open = any(type(n) is Number and n.nature is not Nature.GUARDED for n in lengths)
+    is_open = any(type(n) is Number and n.binding_time is not BindingTime.GUARDED for n in lengths)
     if not is_open or len(found) < len(iterables):
         return []
     for each in iterables:

@@ -12,7 +12,7 @@ from jitloom._capture.interpreter import assignments, expressions, iteration, na
 from jitloom._capture.interpreter.flow import Running, exhaust, giving, unless_left
 from jitloom._capture.interpreter.frames import Frame
 from jitloom._capture.program.instructions import Block
-from jitloom._capture.program.numbers import Condition, Nature, Number
+from jitloom._capture.program.numbers import BindingTime, Condition, Number
 from jitloom._capture.tracer.control import branch, loop, narrowed, split
 from jitloom._capture.tracer.journal import Journal
 from jitloom._capture.tracer.values import MISSING, STATUS, Counted, Raised, Scope, Status, Union
@@ -107,8 +107,10 @@ def _run_over(frame: Frame, node: ast.For, iterable: Any) -> Running:
     trace = frame.trace
     counted = iteration.counted(trace, iterable)
     if counted is not None and type(length := counted.length) is Number:
-        must = length.nature is Nature.VARYING
-        if length.nature is not Nature.GUARDED and _try_loop(frame, node, counted, 0, must=must):
+        must = length.binding_time is BindingTime.VARYING
+        if length.binding_time is not BindingTime.GUARDED and _try_loop(
+            frame, node, counted, 0, must=must
+        ):
             iteration.use_up(trace, iterable)
             return
     overdrawn: list[Iterator[Any]] = []

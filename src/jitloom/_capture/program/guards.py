@@ -30,7 +30,7 @@ def listed(items: Iterable[str]) -> str:
     return "".join(f"{each}, " for each in items)
 
 
-class Line(NamedTuple):
+class GuardLine(NamedTuple):
     code: str
     failure: str
     """What has changed if it raises or, for a test, if it is false."""
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 class Guards:
     def __init__(self) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[GuardLine] = []
         self.namespace: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._tested: set[str] = set()
@@ -66,9 +66,9 @@ class Guards:
         return source
 
     def run(self, code: str, failure: str) -> None:
-        self.lines.append(Line(code, failure, False))
+        self.lines.append(GuardLine(code, failure, False))
 
     def require(self, code: str, failure: str) -> None:
         if code not in self._tested:
             self._tested.add(code)
-            self.lines.append(Line(code, failure, True))
+            self.lines.append(GuardLine(code, failure, True))

@@ -36,7 +36,7 @@ class Array:
         return f"v{self.index}"
 
     @property
-    def record_name(self) -> str:
+    def grad_fn_name(self) -> str:
         return f"r{self.index}"
 
 
@@ -44,12 +44,16 @@ class Edge(NamedTuple):
     """A use of an array, with the record that it had in the capture."""
 
     array: Array
-    record: GradNode
+    grad_fn: GradNode
 
     @property
     def flows(self) -> bool:
         """Whether gradients pass. Only the end of the capture tells: a stop acts on the past."""
-        return not self.record.stopped
+        return not self.grad_fn.stopped
+
+    @property
+    def is_detached(self) -> bool:
+        return self.array.type.dtype.is_float and not self.flows
 
 
 class Unread(NamedTuple):
@@ -67,7 +71,7 @@ class Move(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class Op:
     """One recorded op."""
 
     call: Call
@@ -75,9 +79,9 @@ class Step:
     """Each an `Edge`, an `Unread`, a number or None."""
     outputs: list[Array | None]
     site: Site | None
-    records: list[GradNode] = field(default_factory=list)
+    grad_fns: list[GradNode] = field(default_factory=list)
     """Those of the outputs, if the op was taped."""
-    starts_history: bool = False
+    creates_leaf: bool = False
     has_python_gradient: bool = False
     is_always_run: bool = False
     """Even if nothing reads its outputs."""
@@ -97,7 +101,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Calculate:
+class HostOp:
     target: Number
     function: str
     operands: tuple[Host | None, ...]
@@ -106,7 +110,7 @@ class Calculate:
 
 
 @dataclass(eq=False)
-class Read:
+class Item:
     """The only element of an array."""
 
     target: Number
@@ -203,11 +207,11 @@ def variables_in(*operands: Any) -> list[Variable]:
 def reads(instruction: Instruction) -> list[Variable]:
     """Apart from what its blocks read."""
     match instruction:
-        case Step():
+        case Op():
             return variables_in(*instruction.operands, *instruction.sizes())
-        case Calculate():
+        case HostOp():
             return variables_in(*instruction.operands)
-        case Read():
+        case Item():
             return [instruction.array]
         case Assume() | If():
             return [instruction.condition]
@@ -226,9 +230,9 @@ def reads(instruction: Instruction) -> list[Variable]:
 def writes(instruction: Instruction) -> list[Variable]:
     """Apart from what its blocks write."""
     match instruction:
-        case Step():
+        case Op():
             return variables_in(*instruction.outputs)
-        case Calculate() | Read():
+        case HostOp() | Item():
             return [instruction.target]
         case Moves():
             return [target for target, _ in instruction.moves]

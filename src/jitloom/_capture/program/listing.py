@@ -10,14 +10,14 @@ from jitloom._capture.program.instructions import (
     Array,
     Assume,
     Block,
-    Calculate,
     Edge,
+    HostOp,
     If,
     Instruction,
+    Item,
     Loop,
     Moves,
-    Read,
-    Step,
+    Op,
     Unread,
     Warn,
 )
@@ -26,10 +26,10 @@ from jitloom._capture.program.program import Program
 from jitloom._capture.program.results import (
     Choice,
     Constant,
-    NewHandle,
+    NewList,
     NewObject,
+    NewTensor,
     Rebind,
-    Rows,
     Write,
 )
 from jitloom._engine.ir.node import ArrayType
@@ -72,14 +72,14 @@ def _joined(items: Any) -> str:
 
 def _statement(instruction: Instruction) -> str:
     match instruction:
-        case Step(operands=operands, outputs=outputs):
-            op = "leaf" if instruction.starts_history else instruction.call.op
+        case Op(operands=operands, outputs=outputs):
+            op = "leaf" if instruction.creates_leaf else instruction.call.op
             return f"{_joined(outputs)} = {op}({_arguments(operands, instruction.attributes)})"
-        case Calculate(target, function, operands) if function in OPERATORS:
+        case HostOp(target, function, operands) if function in OPERATORS:
             return f"{target.name} = " + f" {OPERATORS[function]} ".join(map(_text, operands))
-        case Calculate(target, function, operands):
+        case HostOp(target, function, operands):
             return f"{target.name} = {function}({_joined(operands)})"
-        case Read(target, array):
+        case Item(target, array):
             return f"{target.name} = {array.name}.item()"
         case Assume(condition, expected):
             return f"assert {'' if expected else 'not '}{condition.name}"
@@ -93,7 +93,7 @@ def _statement(instruction: Instruction) -> str:
 
 def _effect(effect: Write | Rebind) -> str:
     if isinstance(effect, Rebind):
-        return f"{_text(effect.handle)}.assign({_text(effect.edge)})"
+        return f"{_text(effect.tensor)}.assign({_text(effect.edge)})"
     target = f"{_text(effect.owner) or 'globals()'}[{_text(effect.key)}]"
     return f"del {target}" if effect.value is None else f"{target} = {_text(effect.value)}"
 
@@ -107,7 +107,7 @@ def _text(item: Any) -> str:
     if type(item) in (Array, Number):
         return str(item.name)
     match item:
-        case Edge(array=array) | NewHandle(edge=Edge(array=array)):
+        case Edge(array=array) | NewTensor(edge=Edge(array=array)):
             return array.name
         case ArrayType():
             return f"{item.dtype}[{_joined(item.shape)}]"
@@ -119,7 +119,7 @@ def _text(item: Any) -> str:
             return repr(item.value)
         case NewObject():
             return f"{item.kind.__name__}({_arguments(item.items or (), item.attributes.items())})"
-        case Rows():
+        case NewList():
             return f"list({_text(item.stacked)})"
         case Choice() if len(item.options) == 1:
             return _text(*item.options.values())

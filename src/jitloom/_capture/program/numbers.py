@@ -12,7 +12,7 @@ from jitloom._engine.ir.capture import SymbolicNumber, capturing
 from jitloom._engine.ir.dtypes import Scalar
 
 
-class Nature(IntEnum):
+class BindingTime(IntEnum):
     """What a capture does when it must know a number. A result has its operands' greatest."""
 
     GUARDED = 0
@@ -100,12 +100,12 @@ class Number(SymbolicNumber):
     It passes for its kind in `isinstance`, and is hashed by identity.
     """
 
-    __slots__ = ("hint", "index", "nature")
+    __slots__ = ("binding_time", "hint", "index")
 
-    def __init__(self, index: int, hint: Scalar, nature: Nature) -> None:
+    def __init__(self, index: int, hint: Scalar, binding_time: BindingTime) -> None:
         self.index = index
         self.hint = hint
-        self.nature = nature
+        self.binding_time = binding_time
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from jitloom._capture.program.guards import Guards, Source
 from jitloom._capture.program.instructions import Block, Edge, Variable, variables_in
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.results import NewHandle, Rebind, Recipe, Write, all_parts
+from jitloom._capture.program.results import NewTensor, Rebind, Recipe, Write, all_parts
 
 SeenKeys: TypeAlias = Literal["absence", "order"]
 
@@ -41,7 +41,7 @@ class Program:
         return [
             part.edge
             for part in self.parts()
-            if type(part) is NewHandle or (type(part) is Rebind and part.has_new_record)
+            if type(part) is NewTensor or (type(part) is Rebind and part.has_new_grad_fn)
         ]
 
     def needed(self) -> set[Variable]:

@@ -8,14 +8,14 @@ from jitloom._capture.program.instructions import (
     Array,
     Assume,
     Block,
-    Calculate,
     Edge,
+    HostOp,
     If,
     Instruction,
+    Item,
     Loop,
     Moves,
-    Read,
-    Step,
+    Op,
     Unread,
     Variable,
     Warn,
@@ -28,7 +28,7 @@ from jitloom._capture.program.shapes import DynamicCall
 from jitloom._engine.ir.capture import Uncapturable
 
 
-def pruned(program: Program) -> Program:
+def eliminate_dead_code(program: Program) -> Program:
     live, count = program.needed(), -1
     while count != len(live):  # a loop's last instruction may feed its first
         count, block = len(live), _kept(program.block, live)
@@ -54,7 +54,7 @@ def _kept(block: Block, live: set[Variable]) -> Block:
             is_needed = bool(each.moves)
         else:
             is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
-        if not is_needed and type(each) is Step and (checks := _for_its_checks(each)):
+        if not is_needed and type(each) is Op and (checks := _for_its_checks(each)):
             each, is_needed = checks, True
         if is_needed:
             live.update(reads(each))
@@ -63,14 +63,14 @@ def _kept(block: Block, live: set[Variable]) -> Block:
 
 
 def _matters_unused(instruction: Instruction) -> bool:
-    if type(instruction) is Step:
+    if type(instruction) is Op:
         return instruction.call.start is not None  # the other ranks wait for a collective
-    if type(instruction) is Calculate:
+    if type(instruction) is HostOp:
         return instruction.may_raise
-    return type(instruction) in (Assume, Read, Warn)  # a read raises if an index is bad
+    return type(instruction) in (Assume, Item, Warn)  # a read raises if an index is bad
 
 
-def _for_its_checks(step: Step) -> Step | None:
+def _for_its_checks(step: Op) -> Op | None:
     """What is left of an unused step: the checks that the function makes at the call.
 
     It may also have used shapes that vary, which only a replay's trace of the step checks.
@@ -82,4 +82,4 @@ def _for_its_checks(step: Step) -> Step | None:
         x if n in checked else Unread(x.array.type) if type(x) is Edge else hint_of(x)
         for n, x in enumerate(step.operands)
     ]
-    return Step(step.call, operands, step.outputs, step.site, is_always_run=bool(checked))
+    return Op(step.call, operands, step.outputs, step.site, is_always_run=bool(checked))

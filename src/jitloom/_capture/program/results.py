@@ -21,7 +21,7 @@ class Constant:
 
 
 @dataclass(eq=False)
-class NewHandle:
+class NewTensor:
     kind: type[TensorBase]
     edge: Edge
     attributes: dict[str, Recipe]
@@ -40,10 +40,10 @@ class NewObject:
 
 
 @dataclass(eq=False)
-class Rows:
+class NewList:
     """A list with the slices of an array along its first axis, or with its elements as numbers."""
 
-    stacked: NewHandle
+    stacked: NewTensor
     are_numbers: bool
     first: list[Recipe]
     """The items that it has on every path."""
@@ -71,10 +71,10 @@ class Write:
 class Rebind:
     """An array from outside was changed in place."""
 
-    handle: Source
+    tensor: Source
     edge: Edge
     has_new_value: bool
-    has_new_record: bool
+    has_new_grad_fn: bool
     was_stopped: bool
     rebinder: Callable[..., None] | None
     """What is called in place of its `_rebind`."""
@@ -82,11 +82,11 @@ class Rebind:
 
 def parts_of(recipe: Recipe) -> list[Recipe]:
     match recipe:
-        case NewHandle():
+        case NewTensor():
             return [*recipe.attributes.values(), *recipe.link]
         case NewObject():
             return [*(recipe.items or ()), *recipe.attributes.values()]
-        case Rows():
+        case NewList():
             return [recipe.stacked, *recipe.first]
         case Choice():
             options = list(recipe.options.values())

@@ -5,31 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from sys import getrefcount
 from time import perf_counter
 from typing import Any, TypeAlias
 
 from jitloom._capture.program.instructions import Array
-from jitloom._capture.program.numbers import Nature
+from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.shapes import DynamicType, call_at, with_sizes
-from jitloom._capture.replay.errors import Abandoned, Mismatch
-from jitloom._capture.replay.expanding import graph_of
-from jitloom._capture.replay.stages import Stage
-from jitloom._engine.backends.base import CheckFailure, Commit, Device, Plan, Run
+from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
+from jitloom._capture.replay.stages import Segment
+from jitloom._engine.backends.base import CheckFailure, Device
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.bounded import BoundedCache
-from jitloom._engine.counters import COUNTERS
-from jitloom._engine.ir.graph import Graph, Order
+from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ir.sizes import SizeCache
-from jitloom._engine.runtime.collector import collecting_only_the_young
+from jitloom._engine.runtime.executable import BoundPlan, Executable
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.transfer import from_numpy, move
-from jitloom._engine.runtime.turns import in_turns, waiting_values
+from jitloom._engine.runtime.turns import (
+    ExpectedCollective,
+    collective_outputs,
+    expected_collective,
+)
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.runtime.watching import WATCHERS, PlanRun, watched
 
 MAX_BINDINGS = 256
 MAX_PLANS = 16
@@ -44,32 +44,31 @@ class Clock:
 
 @dataclass(frozen=True, slots=True)
 class Bound:
-    """A stage's plan for certain sizes and layouts."""
+    """A segment's plan for certain sizes and layouts."""
 
-    run: Run
+    plan: BoundPlan
     layouts: list[tuple[int, ArrayType, Order]]
     """Of each output, with its position."""
-    described: PlanRun
-    free: tuple[int, ...]
-    """The inputs that it may write over."""
+    collectives: list[ExpectedCollective]
+    donated: tuple[int, ...]
 
 
 Receipt: TypeAlias = list[Any]
 """Gets the `Bound` that is run, and then the outputs' memory as soon as that is filled."""
 
 
-class Direct:
+class SegmentRunner:
     """An output may take the memory of an input that nothing else holds, or only a cell which is
     about to be `overwritten`. If that is None, no input is written over.
     """
 
     def __init__(
-        self, stage: Stage, device: Device, clock: Clock, overwritten: set[Array] | None
+        self, stage: Segment, device: Device, clock: Clock, overwritten: set[Array] | None
     ) -> None:
         self.stage, self.device, self.clock = stage, device, clock
         self._has_collectives = bool(stage.collectives)
         self._site = stage.steps[-1].site
-        self._origins = [(step.call, step.site) for step in stage.steps]
+        self._steps = stage.steps
         bulks = {_bulk(array) for array in stage.outputs}
         self._spare = [
             (n, _IN_THE_LIST + (array in overwritten))
@@ -77,7 +76,7 @@ class Direct:
             if overwritten is not None and array in stage.spent and _bulk(array) in bulks
         ]
         """The inputs that an output might be written over, and their counts if they are free."""
-        self._plans: SizeCache[Plan] = SizeCache(MAX_PLANS)
+        self._executable = Executable(stage.call_graph, device, SizeCache(MAX_PLANS))
         self._bound: BoundedCache[Any, Bound] = BoundedCache(MAX_BINDINGS)
         self._latest: tuple[object, Any] = None, None
         self._unsuited: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
@@ -87,7 +86,7 @@ class Direct:
     ) -> list[Value]:
         """The outputs. Every replay passes through here, so it is written for speed."""
         if self._has_collectives:
-            flush(waiting_values())
+            flush(collective_outputs())
         device, inputs = self.device, []
         key: list[Any] = [sizes, SETTINGS.plan_key, ()]  # becomes the arguments of `_bind`
         for value in values:
@@ -105,13 +104,11 @@ class Direct:
             if (bound := self._bound.get(tuple(key))) is None:
                 bound = self._bound.put(tuple(key), SIGNALS.deferred(self._bind, *key))
             self._latest = key, bound
-        COUNTERS.flushes += 1
-        run = watched(bound.run, bound.described) if WATCHERS.of_runs else bound.run
         receipt.append(bound)
         try:
-            run(inputs, receipt.append)
+            bound.plan.launch(inputs, receipt.append, self._steps, bound.collectives)
         except CheckFailure as fault:
-            raise Abandoned(f"a check has failed: {fault}") from None
+            raise ReplayAborted(f"a check has failed: {fault}") from None
         return self.outputs(receipt)
 
     def outputs(self, receipt: Receipt) -> list[Value]:
@@ -135,28 +132,24 @@ class Direct:
                 self._unsuited.put(sizes, f"its sizes do not suit the capture: {error}")
             else:
                 return
-        is_known = all(size.nature is not Nature.VARYING for size in self.stage.sizes)
-        raise (Mismatch if is_known else Abandoned)(self._unsuited[sizes])
+        is_known = all(size.binding_time is not BindingTime.VARYING for size in self.stage.sizes)
+        raise (LateGuardMiss if is_known else ReplayAborted)(self._unsuited[sizes])
 
     def _bind(
-        self, sizes: tuple[int, ...], settings: object, free: tuple[int, ...], *orders: Order
+        self, sizes: tuple[int, ...], _settings: object, donated: tuple[int, ...], *orders: Order
     ) -> Bound:
         start, stage, size_of = perf_counter(), self.stage, self.stage.size_of(sizes)
-        expand = partial(graph_of, stage, orders, free)
-        with self.tracing_at(sizes), collecting_only_the_young():
-            plan, symbols = self._plans.lookup((orders, free, settings), sizes, expand, self._plan)
-        run = plan.bind(symbols) if stage.outputs else _run_nothing
-        if stage.collectives:
-            turns = [(call_at(step.call, size_of), step.site) for step in stage.collectives]
-            run = in_turns(run, turns, self.device)
+        with self.tracing_at(sizes):
+            bound = self._executable.plan(sizes, orders + ((),) * len(stage.numbers), donated)
+        bound.load()
+        collectives = [
+            expected_collective(call_at(step.call, size_of), step.site, self.device)
+            for step in stage.collectives
+        ]
         types = [with_sizes(array.type, size_of) for array in stage.outputs]
-        layouts = list(zip(range(len(types)), types, plan.orders, strict=True))
+        layouts = list(zip(range(len(types)), types, bound.plan.orders, strict=True))
         self.clock.seconds += perf_counter() - start
-        return Bound(run, layouts, PlanRun(self.device, plan, symbols, self._origins), free)
-
-    def _plan(self, graph: Graph) -> Plan:
-        COUNTERS.plans += 1
-        return self.device.plan(graph)
+        return Bound(bound, layouts, collectives, donated)
 
 
 def renew_stragglers(bound: Bound, values: list[Value], successors: tuple[Any, ...]) -> None:
@@ -164,16 +157,11 @@ def renew_stragglers(bound: Bound, values: list[Value], successors: tuple[Any, .
 
     That thread then gets a copy of the new one, as if it had come a moment later.
     """
-    for n in bound.free:
+    for n in bound.donated:
         if getrefcount(values[n]) > _IN_THE_LIST and successors[n] is not None:
             old = values[n]
             copy = from_numpy(successors[n]._read(), old.type.dtype, old.device)
             old.memory, old.order = copy.memory, copy.order
-
-
-def _run_nothing(inputs: list[Any], commit: Commit) -> None:
-    """For a stage that is there only to have its shapes checked."""
-    commit([])
 
 
 def _free_among(values: list[Value], spare: list[tuple[int, int]]) -> tuple[int, ...]:

@@ -10,43 +10,43 @@ from jitloom._capture.program.instructions import (
     Array,
     Assume,
     Block,
-    Calculate,
     Edge,
     Gradient,
+    HostOp,
     If,
+    Item,
     Loop,
     Moves,
-    Read,
     Warn,
     reads,
     walk,
     writes,
 )
-from jitloom._capture.program.numbers import FUNCTIONS, OPERATORS, Nature, is_same
+from jitloom._capture.program.numbers import FUNCTIONS, OPERATORS, BindingTime, is_same
 from jitloom._capture.program.program import Program
 from jitloom._capture.program.results import Rebind, all_parts
 from jitloom._capture.replay import support
-from jitloom._capture.replay.direct import Clock, Direct, renew_stragglers
-from jitloom._capture.replay.ending import Ending
-from jitloom._capture.replay.errors import Abandoned, Mismatch
+from jitloom._capture.replay.direct import Clock, SegmentRunner, renew_stragglers
+from jitloom._capture.replay.ending import Epilogue
+from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
 from jitloom._capture.replay.naming import Names
 from jitloom._capture.replay.source import Replay, ReplaySource
-from jitloom._capture.replay.stages import Stage, staged
-from jitloom._capture.replay.tape import Tape
-from jitloom._capture.replay.taped import Taped
+from jitloom._capture.replay.stages import Segment, partition
+from jitloom._capture.replay.tape import Activity
+from jitloom._capture.replay.taped import AutogradRunner
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
 def emit(
-    program: Program, front_end: FrontEnd, device: Device, clock: Clock, *, rehearses: bool = False
+    program: Program, front_end: FrontEnd, device: Device, clock: Clock, *, dry_run: bool = False
 ) -> Replay:
-    """A replay that `rehearses` changes nothing, and returns a `Rehearsal`."""
+    """A replay for a `dry_run` has no effects, and returns a `DryRun`."""
     emitter = _Emitter(program, front_end, device, clock)
     source, ending = emitter.source, emitter.ending
     emitter.declare()
-    if rehearses:
+    if dry_run:
         emitter.write(emitter.block)
         source.add(f"return {ending.rehearsal(front_end.handle)}")
     else:
@@ -63,11 +63,11 @@ def _is_alike(a: Array, b: Array) -> bool:
 class _Emitter:
     def __init__(self, program: Program, front_end: FrontEnd, device: Device, clock: Clock) -> None:
         self.program, self.front_end, self.device, self.clock = program, front_end, device, clock
-        self.block, self.last_read_by = staged(program.block, program.needed())
-        self.tape = Tape(program)
+        self.block, self.last_read_by = partition(program.block, program.needed())
+        self.tape = Activity(program)
         self.source = ReplaySource(program.guards, program.guards.lines)
         self.names = Names(self.source, self.tape)
-        self.ending = Ending(program, self.source, self.names, front_end)
+        self.ending = Epilogue(program, self.source, self.names, front_end)
 
     def declare(self) -> None:
         """A variable may be moved or tested on a path that has not set it, to no effect."""
@@ -88,14 +88,14 @@ class _Emitter:
                 names.append(each.name)
             elif each.constant is None:
                 names += (
-                    [each.name, each.record_name] if self.names.has_record(each) else [each.name]
+                    [each.name, each.grad_fn_name] if self.names.has_record(each) else [each.name]
                 )
         self.source.clear(names)
 
     def write_with_effects(self) -> None:
         program, last = self.program, self.block[-1] if self.block else None
         rebinds = [each for each in program.effects if type(each) is Rebind and each.has_new_value]
-        if rebinds and type(last) is Stage and not self._is_taped(last):
+        if rebinds and type(last) is Segment and not self._is_taped(last):
             self.write(self.block[:-1])
             self._update_in_place(last, rebinds)
             return
@@ -107,17 +107,17 @@ class _Emitter:
         self.ending.make_effects()
         self.source.add(f"return {self.ending.result()}")
 
-    def _update_in_place(self, stage: Stage, rebinds: list[Rebind]) -> None:
+    def _update_in_place(self, stage: Segment, rebinds: list[Rebind]) -> None:
         """Once an input is overwritten, its handle must move on even if an interrupt comes.
 
         Until then no signal handler may look at it.
         """
         handles = {
-            old: each.handle.name
+            old: each.tensor.name
             for each in rebinds
-            if _is_alike(old := self.program.arrays[each.handle].array, each.edge.array)
+            if _is_alike(old := self.program.arrays[each.tensor].array, each.edge.array)
         }
-        source, direct = self.source, Direct(stage, self.device, self.clock, set(handles))
+        source, direct = self.source, SegmentRunner(stage, self.device, self.clock, set(handles))
         arguments = self._arguments(stage)
         successors = f"({listed(handles.get(each, 'None') for each in stage.arrays)})"
         source.continue_through(SIGNALS.deferred)
@@ -139,14 +139,14 @@ class _Emitter:
         source = self.source
         for each, following in zip_longest(block, block[1:]):
             match each:
-                case Stage() if self._is_taped(each):
-                    self._taped_stage(each, is_read=type(following) is Read)
-                case Stage():
-                    direct = Direct(each, self.device, self.clock, set())
+                case Segment() if self._is_taped(each):
+                    self._taped_stage(each, is_read=type(following) is Item)
+                case Segment():
+                    direct = SegmentRunner(each, self.device, self.clock, set())
                     self._take_outputs(each, source.call(direct.run, *self._arguments(each), "[]"))
-                case Calculate():
+                case HostOp():
                     source.add(f"{each.target.name} = {self._calculation(each)}")
-                case Read():
+                case Item():
                     element = source.call(support.element, self.names.value(each.array))
                     source.add(f"{each.target.name} = {element}")
                 case Assume():
@@ -168,7 +168,7 @@ class _Emitter:
                 case Gradient():
                     self._gradient(each)
 
-    def _calculation(self, calculate: Calculate) -> str:
+    def _calculation(self, calculate: HostOp) -> str:
         operands = [f"({self.names.value(each)})" for each in calculate.operands]
         if calculate.function in OPERATORS:
             return f" {OPERATORS[calculate.function]} ".join(operands)
@@ -176,7 +176,7 @@ class _Emitter:
 
     def _assumption(self, assume: Assume) -> None:
         source, condition = self.source, assume.condition
-        kind = Abandoned if condition.nature is Nature.VARYING else Mismatch
+        kind = ReplayAborted if condition.binding_time is BindingTime.VARYING else LateGuardMiss
         fails = f"not {condition.name}" if assume.expected else condition.name
         source.add(f"if {fails}: raise {source.call(kind, source.constant(assume.reason))}")
 
@@ -186,7 +186,7 @@ class _Emitter:
             targets.append(target.name)
             values.append(self.names.value(origin))
             if type(target) is Array and type(origin) is Edge and self.names.has_record(target):
-                targets.append(target.record_name)
+                targets.append(target.grad_fn_name)
                 values.append(self.names.record(origin))
         self.source.assign(targets, listed(values))
         self._forget(self.last_read_by[moves])
@@ -194,10 +194,10 @@ class _Emitter:
     def _forget(self, arrays: list[Array]) -> None:
         self.source.clear([each.name for each in dict.fromkeys(arrays) if each.constant is None])
 
-    def _is_taped(self, stage: Stage) -> bool:
+    def _is_taped(self, stage: Segment) -> bool:
         return not self.tape.results.isdisjoint(stage.outputs)
 
-    def _arguments(self, stage: Stage) -> list[str]:
+    def _arguments(self, stage: Segment) -> list[str]:
         """The list is all that holds a spent input, so its count tells who else does."""
         value = self.names.value
         self.source.add(f"values = [{listed(map(value, stage.arrays))}]")
@@ -205,19 +205,19 @@ class _Emitter:
         numbers, sizes = listed(map(value, stage.numbers)), listed(map(value, stage.sizes))
         return ["values", f"[{numbers}]", f"({sizes})"]
 
-    def _take_outputs(self, stage: Stage, outputs: str) -> None:
+    def _take_outputs(self, stage: Segment, outputs: str) -> None:
         """Of a stage that is not taped, so that whichever needs a record starts a history."""
         self.source.assign([array.name for array in stage.outputs], outputs)
         for array in filter(self.names.has_record, stage.outputs):
             leaf = self.source.call(stage.leaves.get(array, GradNode))
-            self.source.add(f"{array.record_name} = {leaf}")
+            self.source.add(f"{array.grad_fn_name} = {leaf}")
 
-    def _taped_stage(self, stage: Stage, *, is_read: bool) -> None:
+    def _taped_stage(self, stage: Segment, *, is_read: bool) -> None:
         source, names = self.source, self.names
-        direct = Direct(stage, self.device, self.clock, None)
-        taped = Taped(direct, self.tape, self._trials(), is_read)
+        direct = SegmentRunner(stage, self.device, self.clock, None)
+        taped = AutogradRunner(direct, self.tape, self._trials(), is_read)
         stopped = source.constant(STOPPED)
-        records = listed(x.record_name if names.has_record(x) else stopped for x in stage.arrays)
+        records = listed(x.grad_fn_name if names.has_record(x) else stopped for x in stage.arrays)
         call = source.call(taped.run, f"[{records}]", *self._arguments(stage))
         source.assign(names.targets(stage.outputs), call)
 

@@ -14,11 +14,11 @@ from jitloom._capture.program.program import Program
 from jitloom._capture.program.results import (
     Choice,
     Constant,
-    NewHandle,
+    NewList,
     NewObject,
+    NewTensor,
     Rebind,
     Recipe,
-    Rows,
     Write,
 )
 from jitloom._capture.replay import support
@@ -28,7 +28,7 @@ from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     """What a replay returns that leaves its effects unmade."""
 
     result: Any
@@ -36,7 +36,7 @@ class Rehearsal(NamedTuple):
     """Each with its object, its key, and the value that it would set."""
 
 
-class Ending:
+class Epilogue:
     def __init__(
         self, program: Program, source: ReplaySource, names: Names, front_end: FrontEnd
     ) -> None:
@@ -55,7 +55,7 @@ class Ending:
             elif effect.edge.array in computed and self._is_plain_update(effect):
                 self._update(effect)
             elif self._may_be_unwritten(effect):
-                handle, value = effect.handle.name, self.names.value(effect.edge)
+                handle, value = effect.tensor.name, self.names.value(effect.edge)
                 record = self._record(effect)
                 is_written = f"{value} is not {handle}._stored or {record} is not {handle}._grad_fn"
                 with self.source.indented(f"if {is_written}:"):  # on the path that was taken
@@ -69,12 +69,12 @@ class Ending:
     def rehearsal(self, kind: type[TensorBase]) -> str:
         self._attach = None  # or its results would follow the function's own writes
         effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
-        return self.source.call(Rehearsal, self.result(), f"[{effects}]")
+        return self.source.call(DryRun, self.result(), f"[{effects}]")
 
     def _rehearsed(self, effect: Write | Rebind, kind: type[TensorBase]) -> str:
         if isinstance(effect, Rebind):
-            owner, key = effect.handle.name, "None"
-            value = self._handle(NewHandle(kind, Edge(effect.edge.array, STOPPED), {}))
+            owner, key = effect.tensor.name, "None"
+            value = self._handle(NewTensor(kind, Edge(effect.edge.array, STOPPED), {}))
         else:
             owner, key = effect.owner.name, self._built(effect.key)
             value = "None" if effect.value is None else self._built(effect.value)
@@ -95,24 +95,24 @@ class Ending:
         """Whether the handle only takes a value, and keeps its record or becomes a new leaf."""
         is_leaf = self.names.record(rebind.edge) == self.source.call(GradNode)
         is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
-        return is_plain and (is_leaf or not rebind.has_new_record)
+        return is_plain and (is_leaf or not rebind.has_new_grad_fn)
 
     def _update(self, rebind: Rebind) -> None:
         """`_rebind`, less what only a pending value needs. A step does this for each parameter."""
-        handle, value = rebind.handle.name, self.names.value(rebind.edge)
+        handle, value = rebind.tensor.name, self.names.value(rebind.edge)
         self.source.add(f"cell = {handle}._storage; cell.value = {value}; cell.version += 1")
-        if rebind.has_new_record:
+        if rebind.has_new_grad_fn:
             self.source.add(f"{handle}._start_gradient()")
 
     def _may_be_unwritten(self, rebind: Rebind) -> bool:
         return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped
 
     def _record(self, rebind: Rebind) -> str:
-        own = f"{rebind.handle.name}._grad_fn"
-        return self.names.record(rebind.edge) if rebind.has_new_record else own
+        own = f"{rebind.tensor.name}._grad_fn"
+        return self.names.record(rebind.edge) if rebind.has_new_grad_fn else own
 
     def _rebind(self, rebind: Rebind) -> None:
-        source, handle = self.source, rebind.handle.name
+        source, handle = self.source, rebind.tensor.name
         if rebind.was_stopped:
             source.add(f"{handle}._stop_gradient()")
         record = self._record(rebind)
@@ -120,7 +120,7 @@ class Ending:
             source.add(source.call(rebind.rebinder, handle, self.names.value(rebind.edge), record))
         elif rebind.has_new_value:
             source.add(f"{handle}._rebind({self.names.value(rebind.edge)}, {record})")
-        elif rebind.has_new_record:
+        elif rebind.has_new_grad_fn:
             source.add(source.call(support.give_record, handle, record))
 
     def _built(self, recipe: Recipe) -> str:
@@ -137,15 +137,15 @@ class Ending:
                 *others, (_, last) = recipe.options.items()
                 tests = [f"{self._built(x)} if {selector.name} == {n} else " for n, x in others]
                 return f"({''.join(tests)}{self._built(last)})"
-            case Rows():
+            case NewList():
                 stacked = self._built(recipe.stacked)
                 first = map(self._built, recipe.first)
                 return self.source.call(support.rows, stacked, repr(recipe.are_numbers), *first)
-            case NewHandle():
+            case NewTensor():
                 return self._handle(recipe)
         return self._object(recipe)
 
-    def _handle(self, recipe: NewHandle) -> str:
+    def _handle(self, recipe: NewTensor) -> str:
         source, edge = self.source, recipe.edge
         record = self.names.record(edge)
         if edge.flows and edge.array in self._joined:
@@ -168,6 +168,6 @@ class Ending:
         items = "None" if recipe.items is None else f"[{items}]"
         return self.source.call(support.new_object, kind, items, self._attributes(recipe))
 
-    def _attributes(self, recipe: NewHandle | NewObject) -> str:
+    def _attributes(self, recipe: NewTensor | NewObject) -> str:
         constant, pairs = self.source.constant, recipe.attributes.items()
         return "{" + listed(f"{constant(name)}: {self._built(x)}" for name, x in pairs) + "}"

@@ -1,9 +1,9 @@
 """How a replay gives up."""
 
 
-class Abandoned(Exception):  # noqa: N818
+class ReplayAborted(Exception):  # noqa: N818
     """A replay cannot go on. It has changed nothing, so the function can be run in its place."""
 
 
-class Mismatch(Abandoned):
+class LateGuardMiss(ReplayAborted):
     """The cause was known at the call, so another capture would do."""

@@ -6,12 +6,12 @@ from jitloom._capture.program.instructions import Array, Edge, Variable
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.replay import support
 from jitloom._capture.replay.source import ReplaySource
-from jitloom._capture.replay.tape import Tape
+from jitloom._capture.replay.tape import Activity
 from jitloom._engine.tensor.records import STOPPED
 
 
 class Names:
-    def __init__(self, source: ReplaySource, tape: Tape) -> None:
+    def __init__(self, source: ReplaySource, tape: Activity) -> None:
         self._source, self._tape = source, tape
 
     def value(self, operand: object) -> str:
@@ -32,14 +32,14 @@ class Names:
         if not edge.flows:
             return self._source.constant(STOPPED)
         if self.has_record(edge.array):
-            return edge.array.record_name
+            return edge.array.grad_fn_name
         is_freed = edge.array in self._tape.freed
-        return self._source.call(support.freed if is_freed else type(edge.record))
+        return self._source.call(support.freed if is_freed else type(edge.grad_fn))
 
     def tracked(self, edge: Edge) -> str:
         return f"({self.value(edge)}, {self.record(edge)})"
 
     def targets(self, arrays: list[Array]) -> list[str]:
         """For a call that gives the values of `arrays`, and then their records."""
-        records = [each.record_name if self.has_record(each) else "_" for each in arrays]
+        records = [each.grad_fn_name if self.has_record(each) else "_" for each in arrays]
         return [each.name for each in arrays] + records

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jitloom._capture.program.instructions import Edge, Step, Unread
+from jitloom._capture.program.instructions import Edge, Op, Unread
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.shapes import with_sizes
-from jitloom._capture.replay.expanding import call_like_captured
-from jitloom._capture.replay.stages import Stage
+from jitloom._capture.replay.stages import Segment, verified_call
 from jitloom._capture.replay.support import zeros
-from jitloom._capture.replay.tape import Tape
+from jitloom._capture.replay.tape import Activity
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.sites import Site
@@ -30,17 +29,19 @@ class _Line(NamedTuple):
     may_be_stopped: bool = False
 
 
-def flowing_operands(step: Step, tape: Tape) -> list[Edge]:
+def flowing_operands(step: Op, tape: Activity) -> list[Edge]:
     if tape.results.isdisjoint(step.outputs):
         return []
     edges = [each for each in step.operands if type(each) is Edge]
     return [edge for edge in edges if edge.flows and edge.array in tape.arrays]
 
 
-class Script:
+class OpByOp:
     """A stage at certain sizes. Its slots hold the inputs, the constants, and each op's outputs."""
 
-    def __init__(self, stage: Stage, tape: Tape, device: Device, sizes: tuple[int, ...]) -> None:
+    def __init__(
+        self, stage: Segment, tape: Activity, device: Device, sizes: tuple[int, ...]
+    ) -> None:
         self._stage, self._tape, self._device = stage, tape, device
         self._size_of = stage.size_of(sizes)
         self._slots: dict[Any, int] = {each: n for n, each in enumerate(stage.inputs)}
@@ -64,14 +65,14 @@ class Script:
             return zeros(with_sizes(operand.type, self._size_of), self._device)
         return None if operand is None else number(operand, self._device)
 
-    def _slot(self, step: Step, position: int) -> int:
+    def _slot(self, step: Op, position: int) -> int:
         operand = step.operands[position]
         if type(operand) is Edge:
             return self._slots[operand.array]
         return self._slots[operand if type(operand) is Number else (step, position)]
 
-    def _line(self, step: Step) -> _Line:
-        call, flowing = call_like_captured(step, self._size_of), flowing_operands(step, self._tape)
+    def _line(self, step: Op) -> _Line:
+        call, flowing = verified_call(step, self._size_of), flowing_operands(step, self._tape)
         slots = [self._slot(step, position) for position in range(len(step.operands))]
         if not flowing and self._tape.arrays.isdisjoint(step.outputs):
             return _Line(call, step.site, slots, None, None)

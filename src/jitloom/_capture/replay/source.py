@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from jitloom._capture.program.guards import Guards, Line, listed
+from jitloom._capture.program.guards import GuardLine, Guards, listed
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -17,23 +17,23 @@ _VARIABLE = re.compile(r"(?<![\w'.])(?:[nortv]\d+|values)\b")
 
 
 @dataclass(frozen=True)
-class Miss:
+class GuardMiss:
     """What a replay returns if a guard fails."""
 
     reason: str
 
 
 class ReplaySource:
-    def __init__(self, guards: Guards, checks: list[Line]) -> None:
+    def __init__(self, guards: Guards, checks: list[GuardLine]) -> None:
         self.constant = guards.constant
         self._namespace = guards.namespace
         self._lines = ["def replay(args, keywords):"]
         self._depth = 1
         self._rest: tuple[int, str] | None = None
-        misses_by_line: dict[int, Miss] = {}
+        misses_by_line: dict[int, GuardMiss] = {}
         with self.indented("try:"):
             for code, failure, is_test in checks:
-                miss = misses_by_line[len(self._lines) + 1] = Miss(failure)
+                miss = misses_by_line[len(self._lines) + 1] = GuardMiss(failure)
                 self.add(f"if not ({code}): return {self.constant(miss)}" if is_test else code)
         with self.indented("except Exception as error:"):
             self.add(f"return {self.constant(misses_by_line)}[error.__traceback__.tb_lineno]")
@@ -82,7 +82,7 @@ def _variables(lines: list[str]) -> set[str]:
     return set(_VARIABLE.findall("\n".join(lines)))
 
 
-def guarded(guards: Guards, checks: list[Line], result: object) -> Replay:
+def guarded(guards: Guards, checks: list[GuardLine], result: object) -> Replay:
     """A replay that only makes the `checks`, and then returns `result`."""
     source = ReplaySource(guards, checks)
     source.add(f"return {guards.constant(result)}")

@@ -1,21 +1,22 @@
-"""Stages: the steps between two points at which the host must look, each run as one plan."""
+"""Graph segments: the ops between two points at which the host needs a value, each one plan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from jitloom._capture.program.instructions import (
     Array,
     Assume,
     Block,
-    Calculate,
+    Edge,
+    HostOp,
     If,
     Loop,
     Moves,
-    Step,
+    Op,
+    Unread,
     Variable,
     Warn,
     reads,
@@ -23,15 +24,28 @@ from jitloom._capture.program.instructions import (
     walk,
     writes,
 )
-from jitloom._capture.program.numbers import Number
-from jitloom._capture.replay.expanding import SizeOf, differentiable
+from jitloom._capture.program.numbers import Number, replace_numbers
+from jitloom._capture.program.shapes import call_at, with_sizes
+from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.node import ArrayType, Node
+from jitloom._engine.runtime.executable import (
+    CallGraph,
+    CallNode,
+    Operand,
+    OutputTypeError,
+    Use,
+    Zeros,
+)
+from jitloom._engine.runtime.value import WEAK_TYPES
 from jitloom._engine.tensor.records import GradNode
+
+SizeOf: TypeAlias = Callable[[Number], int]
 
 
 @dataclass(eq=False)
-class Stage:
-    steps: list[Step]
+class Segment:
+    steps: list[Op]
     outputs: list[Array] = field(default_factory=list)
     spent: list[Array] = field(default_factory=list)
     """The inputs that nothing later reads."""
@@ -46,13 +60,13 @@ class Stage:
         self.inputs: list[Variable] = [*self.arrays, *self.numbers]
         self.reads = [*self.inputs, *self.sizes]
         self.leaves: dict[Array | None, type[GradNode]] = {
-            step.outputs[0]: type(step.records[0]) for step in self.steps if step.starts_history
+            step.outputs[0]: type(step.grad_fns[0]) for step in self.steps if step.creates_leaf
         }
-        """The kind of record that each array gets which starts a history."""
-        self.op = Composite(partial(differentiable, self), ("sizes",), "to_static")
-        """It takes the `inputs`, with the values of `sizes` as an attribute."""
+        """The class of the autograd node of each array that it makes a leaf."""
+        self.op = Composite(self._body, ("sizes",), "to_static")
+        """The segment as one differentiable op of its `inputs`, with `sizes` as an attribute."""
 
-    def learn_what_outlives_it(self, live: set[Variable]) -> None:
+    def set_live_out(self, live: set[Variable]) -> None:
         made = [array for step in self.steps for array in step.outputs]
         # Other ranks need each collective, and being outputs also keeps them in order.
         forced = [step for step in self.steps if step.is_always_run]
@@ -63,18 +77,56 @@ class Stage:
     def size_of(self, sizes: Sequence[int]) -> SizeOf:
         return dict(zip(self.sizes, sizes, strict=True)).__getitem__
 
+    def input_types(self, sizes: Sequence[int]) -> list[ArrayType]:
+        size_of = self.size_of(sizes)
+        types = [with_sizes(array.type, size_of) for array in self.arrays]
+        return types + [WEAK_TYPES[type(number.hint)] for number in self.numbers]
+
+    def call_graph(self, sizes: Sequence[int]) -> CallGraph:
+        """At `sizes`, which may be the engine's symbols. A call's origin is its op's position."""
+        size_of = self.size_of(sizes)
+        uses: dict[Any, Use] = {each: Use(~n) for n, each in enumerate(self.inputs)}
+
+        def operand(given: Any) -> Operand:
+            if type(given) is Edge:
+                return uses[given.array]._replace(is_detached=given.is_detached)
+            if type(given) is Unread:
+                return Zeros(with_sizes(given.type, size_of))
+            return uses[given] if type(given) is Number else given
+
+        calls = {}
+        for origin, step in enumerate(self.steps):
+            attributes = replace_numbers(step.attributes, size_of)
+            types = [array and with_sizes(array.type, size_of) for array in step.outputs]
+            calls[origin] = CallNode(
+                step.call.op, attributes, [*map(operand, step.operands)], types
+            )
+            uses |= {array: Use(origin, n) for n, array in enumerate(step.outputs)}
+        return CallGraph(self.input_types(sizes), calls, [uses[each] for each in self.outputs])
+
+    def _body(self, *inputs: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
+        return self.call_graph(sizes).apply(inputs)
+
+
+def verified_call(step: Op, size_of: SizeOf) -> Call:
+    """The op's call at these sizes, where it must give the types that the capture expects."""
+    call = call_at(step.call, size_of)
+    if call.outputs != tuple([each and with_sizes(each, size_of) for each in step.call.outputs]):
+        raise OutputTypeError(call.op)
+    return call
+
 
 def _is_on_host(instruction: Any) -> bool:
-    """Whether it reads no array, and so may go ahead of the steps that are waiting."""
+    """Whether it reads no array, and so can be hoisted above the ops of the open segment."""
     return all(
-        type(each) in (Calculate, Assume, If, Loop, Moves, Warn)
+        type(each) in (HostOp, Assume, If, Loop, Moves, Warn)
         and not any(type(variable) is Array for variable in reads(each))
         for each in walk([instruction])
     )
 
 
-def staged(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, list[Array]]]:
-    """The block with stages for steps; and for each `Moves`, the arrays that it reads last."""
+def partition(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, list[Array]]]:
+    """The block with its ops in segments; and for each `Moves`, the arrays that die there."""
     block = _grouped(block)
     spent: dict[Any, list[Array]] = {}
     _live_before(block, set(needed), spent)
@@ -83,24 +135,24 @@ def staged(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, list[A
 
 def _grouped(block: Block) -> Block:
     grouped: Block = []
-    waiting: list[Step] = []
+    waiting: list[Op] = []
     for each in block:
-        if type(each) is Step:
+        if type(each) is Op:
             waiting.append(each)
             continue
         if waiting and not _is_on_host(each):
-            grouped.append(Stage(waiting))
+            grouped.append(Segment(waiting))
             waiting = []
         if type(each) is If:
             each = If(each.condition, _grouped(each.then), _grouped(each.otherwise))
         elif type(each) is Loop:
             each = Loop(_grouped(each.body), each.again, _grouped(each.carry))
         grouped.append(each)
-    return grouped + ([Stage(waiting)] if waiting else [])
+    return grouped + ([Segment(waiting)] if waiting else [])
 
 
 def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
-    """The variables that are read from here on. On the way it fills in `spent`, and the stages."""
+    """Liveness analysis. On the way it fills in `spent`, and the segments' outputs."""
     live = set(live)
     for each in reversed(block):
         if type(each) is If:
@@ -108,8 +160,8 @@ def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]
         elif type(each) is Loop:
             live = _live_at_head(each, live, spent)
             continue
-        elif type(each) is Stage:
-            each.learn_what_outlives_it(live)
+        elif type(each) is Segment:
+            each.set_live_out(live)
         elif type(each) is Moves:
             spent[each] = [x for x in reads(each) if type(x) is Array and x not in live]
         live.difference_update(writes(each))

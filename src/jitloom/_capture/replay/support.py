@@ -7,8 +7,7 @@ from types import MemberDescriptorType
 from typing import Any
 from weakref import ref
 
-from jitloom._capture.replay import expanding
-from jitloom._capture.replay.errors import Abandoned
+from jitloom._capture.replay.errors import ReplayAborted
 from jitloom._capture.tracer.values import is_written_in_python
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import call_for
@@ -16,14 +15,15 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.subscripts import WHOLE
+from jitloom._engine.runtime import executable
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.value import UNCHECKED, Value, record
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value, record
 from jitloom._engine.tensor.backward import free, propagate
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
 
 plain_handle = TensorBase._of.__func__  # type: ignore[attr-defined]
-_ZEROS = Composite(expanding.zeros)
+_ZEROS = Composite(executable.zeros)
 
 
 def zeros(type: ArrayType, device: Device) -> Value:
@@ -39,7 +39,7 @@ def element(value: Value) -> Any:
 
 def pass_checks(values: list[Value | None]) -> None:
     """A step raises for a bad index before it has any effect, so a replay must give up by then."""
-    if UNCHECKED:
+    if PENDING_CHECKS:
         flush([each for each in values if each is not None])
 
 
@@ -62,7 +62,7 @@ def gradients(
         if history in found:
             results.append(found[history])
         elif zeros_on is None:
-            raise Abandoned("the loss does not reach a parameter on this path")
+            raise ReplayAborted("the loss does not reach a parameter on this path")
         else:
             results.append((zeros(value.type, zeros_on), STOPPED))
     return [value for value, _ in results] + [history for _, history in results]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jitloom._capture.program.instructions import Array, Edge, Gradient, Moves, Step, walk
+from jitloom._capture.program.instructions import Array, Edge, Gradient, Moves, Op, walk
 from jitloom._capture.program.program import Program
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.records import GradNode
@@ -19,11 +19,11 @@ class _Link(NamedTuple):
     child: Array
 
 
-class Tape:
+class Activity:
     def __init__(self, program: Program) -> None:
         instructions = list(walk(program.block))
         passes = [each for each in instructions if type(each) is Gradient]
-        taped = [x for each in instructions if type(each) is Step for x in _taped_outputs(each)]
+        taped = [x for each in instructions if type(each) is Op for x in _taped_outputs(each)]
         links = [link for each in instructions for link in _links_of(each)]
         freed = set() if passes else {array for _, array, record in taped if _is_freed(record)}
         inputs = {edge.array for edge in program.arrays.values() if edge.flows}
@@ -53,8 +53,8 @@ class Tape:
             raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")
 
 
-def _taped_outputs(step: Step) -> Iterator[tuple[Step, Array, GradNode]]:
-    for output, record in zip(step.outputs, step.records, strict=False):
+def _taped_outputs(step: Op) -> Iterator[tuple[Op, Array, GradNode]]:
+    for output, record in zip(step.outputs, step.grad_fns, strict=False):
         if output is not None and not record.stopped:
             yield step, output, record
 
@@ -67,7 +67,7 @@ def _links_of(instruction: object) -> list[_Link]:
                 for target, origin in moves
                 if type(target) is Array and type(origin) is Edge and origin.flows
             ]
-        case Step(operands=operands):
+        case Op(operands=operands):
             parents = [each.array for each in operands if type(each) is Edge and each.flows]
             return [
                 _Link(x, output) for _, output, _ in _taped_outputs(instruction) for x in parents

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from jitloom._capture.replay.direct import MAX_BINDINGS, Direct
-from jitloom._capture.replay.expanding import input_types
-from jitloom._capture.replay.scripts import Script, flowing_operands
-from jitloom._capture.replay.tape import Tape
+from jitloom._capture.replay.direct import MAX_BINDINGS, SegmentRunner
+from jitloom._capture.replay.scripts import OpByOp, flowing_operands
+from jitloom._capture.replay.tape import Activity
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.composite import Composite
@@ -37,13 +36,15 @@ class _Sensor(Composite[..., Any]):
         return super().derivative(wanted, seeded)
 
 
-class Taped:
+class AutogradRunner:
     """Op by op, a backward pass shares its flush and its activations with the forward pass. As
     long as no backward pass comes, the stage runs at once instead, and leaves a record from which
     a gradient would compute it again.
     """
 
-    def __init__(self, direct: Direct, tape: Tape, trials: int | None, is_read: bool) -> None:
+    def __init__(
+        self, direct: SegmentRunner, tape: Activity, trials: int | None, is_read: bool
+    ) -> None:
         self.direct, self.tape, self.is_read = direct, tape, is_read
         self.stage = stage = direct.stage
         made = {array for step in stage.steps for array in step.outputs}
@@ -55,7 +56,7 @@ class Taped:
         self._identity = _Sensor(identity, self._trials)
         self._whole = _Sensor(stage.op, self._trials)
         self._calls: BoundedCache[tuple[int, ...], Call] = BoundedCache(MAX_BINDINGS)
-        self._scripts: BoundedCache[tuple[int, ...], Script] = BoundedCache(MAX_BINDINGS)
+        self._scripts: BoundedCache[tuple[int, ...], OpByOp] = BoundedCache(MAX_BINDINGS)
         self._leaves = [
             None if array in tape.results else stage.leaves.get(array, GradNode)
             for array in stage.outputs
@@ -87,7 +88,7 @@ class Taped:
         return found
 
     def _whole_call(self, sizes: tuple[int, ...]) -> Call:
-        types = tuple(input_types(self.stage, self.stage.size_of(sizes)))
+        types = tuple(self.stage.input_types(sizes))
         return self._calls.put(sizes, call_for(self._whole, types, (("sizes", sizes),)))
 
     def _op_by_op(
@@ -99,7 +100,7 @@ class Taped:
     ) -> list[Any]:
         if (script := self._scripts.get(sizes)) is None:
             with self.direct.tracing_at(sizes):
-                script = Script(self.stage, self.tape, self.direct.device, sizes)
+                script = OpByOp(self.stage, self.tape, self.direct.device, sizes)
             self._scripts.put(sizes, script)
         outputs, records = script.run(histories, values, numbers)
         if self.is_read:  # all at once, or each later read would compute the stage again

@@ -14,27 +14,27 @@ from jitloom._capture.program.instructions import (
     Array,
     Assume,
     Block,
-    Calculate,
     Edge,
+    HostOp,
     If,
+    Item,
     Loop,
     Moves,
-    Read,
 )
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.program import Program
 from jitloom._capture.program.results import (
     Choice,
     Constant,
-    NewHandle,
+    NewList,
     NewObject,
+    NewTensor,
     Rebind,
     Recipe,
-    Rows,
     Write,
     all_parts,
 )
-from jitloom._capture.replay.stages import Stage, staged
+from jitloom._capture.replay.stages import Segment, partition
 from jitloom._capture.serialize.lowering import Json, scalar, variants
 from jitloom._capture.serialize.sampling import sizes_met
 from jitloom._capture.serialize.weights import Weights
@@ -54,7 +54,7 @@ def _plain(value: Any) -> Json:
 class Writer:
     def __init__(self, program: Program, front_end: FrontEnd, module: Any) -> None:
         self.program = program
-        self.block, _ = staged(program.block, program.needed())
+        self.block, _ = partition(program.block, program.needed())
         self.weights = Weights(front_end, module)
         self._uses = Counter(map(id, all_parts([program.result])))
         self._has_rows = front_end.has_rows
@@ -77,7 +77,7 @@ class Writer:
             "result": self._recipe(program.result),
             "effects": [self._effect(each) for each in program.effects if type(each) is Rebind],
             "elements": [
-                self._variable(program.arrays[each.handle].array)
+                self._variable(program.arrays[each.tensor].array)
                 for each in program.effects
                 if type(each) is Rebind and each.rebinder is not None and self._has_rows
             ],
@@ -95,8 +95,7 @@ class Writer:
 
     def _operand(self, operand: Any) -> Json:
         if type(operand) is Edge:
-            stops = not operand.flows and operand.array.type.dtype.is_float
-            return {"stopped" if stops else "variable": self._variable(operand.array)}
+            return {"stopped" if operand.is_detached else "variable": self._variable(operand.array)}
         if type(operand) in (Array, Number):
             return {"variable": self._variable(operand)}
         return {"value": _plain(operand)}
@@ -147,8 +146,8 @@ class Writer:
         return self._variables([numbers[*stream, "key"], numbers[*stream, "offset"], end])
 
     def _effect(self, rebind: Rebind) -> Json:
-        target = self.program.arrays[rebind.handle].array
-        keeps_history = rebind.handle.path[0] == "args"
+        target = self.program.arrays[rebind.tensor].array
+        keeps_history = rebind.tensor.path[0] == "args"
         return [self._variable(target), self._operand(rebind.edge), keeps_history]
 
     def _block(self, block: Block) -> Json:
@@ -157,7 +156,7 @@ class Writer:
     def _instruction(self, each: Any) -> Json:
         variable = self._variable
         match each:
-            case Stage():
+            case Segment():
                 samples = self._samples.get(each, []) if each.sizes else [()]
                 return {
                     "op": "stage",
@@ -167,7 +166,7 @@ class Writer:
                     "flows": _flows(each),
                     "variants": variants(each, samples),
                 }
-            case Calculate(target, function, operands):
+            case HostOp(target, function, operands):
                 args = list(map(self._operand, operands))
                 return {
                     "op": "calculate",
@@ -175,7 +174,7 @@ class Writer:
                     "args": args,
                     "to": variable(target),
                 }
-            case Read():
+            case Item():
                 return {"op": "read", "from": variable(each.array), "to": variable(each.target)}
             case Assume():
                 test = {"op": "require", "test": variable(each.condition), "is": each.expected}
@@ -193,7 +192,7 @@ class Writer:
 
     def _recipe(self, recipe: Recipe) -> Json:
         made = self._made(recipe)
-        if type(recipe) in (Choice, NewHandle, NewObject, Rows) and self._uses[id(recipe)] > 1:
+        if type(recipe) in (Choice, NewTensor, NewObject, NewList) and self._uses[id(recipe)] > 1:
             return {"shared": [self._shared.setdefault(id(recipe), len(self._shared)), made]}
         return made
 
@@ -205,13 +204,13 @@ class Writer:
                 return self._operand(self.program.arrays[recipe].array)
             case Constant():
                 return self._operand(recipe.value)
-            case NewHandle(link=[base, *path]) if self._has_rows:
+            case NewTensor(link=[base, *path]) if self._has_rows:
                 steps = [x.value if type(x) is Constant else x.items for x in path]
                 at = [[self._operand(getattr(x, "value", x)) for x in each] for each in steps]
                 return {"row": [self._operand(recipe.edge), self._recipe(base), at]}
-            case NewHandle():
+            case NewTensor():
                 return {"array": self._operand(recipe.edge)}
-            case Rows():
+            case NewList():
                 kind = "numbers" if recipe.are_numbers else "rows"
                 rows = {kind: self._operand(recipe.stacked.edge)}
                 first = list(map(self._recipe, recipe.first))
@@ -233,13 +232,13 @@ class Writer:
         raise Uncapturable(f"it returns {what}, which a file cannot hold")
 
 
-def _flows(stage: Stage) -> list[list[int] | None]:
+def _flows(stage: Segment) -> list[list[int] | None]:
     """For each output, the inputs that it has its gradient from. None if it has one anyway."""
     flows: dict[Any, set[int | None]] = {each: {n} for n, each in enumerate(stage.arrays)}
     for step in stage.steps:
         edges = [each for each in step.operands if type(each) is Edge and each.flows]
         behind = {n for each in edges for n in flows.get(each.array, ())} if edges else {None}
-        pairs = zip(step.outputs, step.records, strict=False)
+        pairs = zip(step.outputs, step.grad_fns, strict=False)
         flows |= {output: set(behind) for output, record in pairs if not record.stopped}
     found = [flows.get(each, set()) for each in stage.outputs]
     return [None if None in each else sorted(n or 0 for n in each) for each in found]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jitloom._capture.program.instructions import Step
-from jitloom._capture.replay.expanding import call_like_captured, input_types
-from jitloom._capture.replay.stages import Stage
+from jitloom._capture.program.instructions import Op
+from jitloom._capture.replay.stages import Segment, verified_call
 from jitloom._capture.serialize.graphs import classes_of
 from jitloom._capture.serialize.schema import (
     ELEMENTWISE_OPS,
@@ -124,7 +123,7 @@ class _Variant(NamedTuple):
         return is_of_class and self.matches(list(map(abs, sizes)))
 
 
-def variants(stage: Stage, samples: Iterable[tuple[int, ...]]) -> list[Json]:
+def variants(stage: Segment, samples: Iterable[tuple[int, ...]]) -> list[Json]:
     """Enough to cover each of the `samples` of its sizes at which the stage can run at all."""
     found: list[_Variant] = []
     steps = [step for step in stage.steps if step.sizes()]
@@ -136,20 +135,20 @@ def variants(stage: Stage, samples: Iterable[tuple[int, ...]]) -> list[Json]:
     return [each.document for each in found]
 
 
-def _can_run(stage: Stage, steps: list[Step], sizes: tuple[int, ...]) -> bool:
+def _can_run(stage: Segment, steps: list[Op], sizes: tuple[int, ...]) -> bool:
     size_of = stage.size_of(sizes)
     for n, step in enumerate(steps):
         try:
-            call_like_captured(step, size_of)
+            verified_call(step, size_of)
         except (ArithmeticError, IndexError, ValueError):
             steps.insert(0, steps.pop(n))  # it will probably refuse the next sample too
             return False
     return True
 
 
-def _variant(stage: Stage, sizes: tuple[int, ...]) -> _Variant:
+def _variant(stage: Segment, sizes: tuple[int, ...]) -> _Variant:
     def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
-        types = input_types(stage, stage.size_of(symbolic))
+        types = stage.input_types(symbolic)
         inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
         return inputs, stage.op(*inputs, sizes=tuple(symbolic))
 

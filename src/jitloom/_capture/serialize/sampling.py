@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom._capture.program.instructions import Assume, Block, Calculate, If, Loop, Moves, Read
+from jitloom._capture.program.instructions import Assume, Block, HostOp, If, Item, Loop, Moves
 from jitloom._capture.program.numbers import FUNCTIONS, Number
-from jitloom._capture.replay.stages import Stage
+from jitloom._capture.replay.stages import Segment
 
 MAX_STARTS = 81
 MAX_PATHS = 24
@@ -21,7 +21,7 @@ Known = dict[Number, Any]
 """The numbers on one path. Those that depend on data are None or absent."""
 
 
-def sizes_met(block: Block, extents: Sequence[Number]) -> dict[Stage, list[tuple[int, ...]]]:
+def sizes_met(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
     """The most general sizes come first, so that their graphs cover most of the others."""
     chance = random.Random(0)
     hint = max([int(each.hint) for each in extents], default=0)
@@ -33,7 +33,7 @@ def sizes_met(block: Block, extents: Sequence[Number]) -> dict[Stage, list[tuple
         sizes = [chance.choice([1, hint, 2 * hint, *chance.sample(range(2, hint + 9), 2)])]
         sizes += [chance.randint(2, 9), chance.randint(2, 2 * hint)]
         starts.append(tuple(chance.choices(sizes, k=len(extents))))
-    met: dict[Stage, dict[tuple[int, ...], None]] = defaultdict(dict)
+    met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
     for start in dict.fromkeys(starts):
         _Paths(met, chance).run(block, [dict(zip(extents, start, strict=True))])
     return {stage: sorted(found, key=_generality, reverse=True) for stage, found in met.items()}
@@ -44,7 +44,7 @@ def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
 
 
 class _Paths:
-    def __init__(self, met: dict[Stage, dict[tuple[int, ...], None]], chance: random.Random):
+    def __init__(self, met: dict[Segment, dict[tuple[int, ...], None]], chance: random.Random):
         self.met, self.chance = met, chance
 
     def run(self, block: Block, paths: list[Known]) -> list[Known]:
@@ -58,12 +58,12 @@ class _Paths:
 
     def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
         match instruction:
-            case Stage():
+            case Segment():
                 for known in paths:
                     sizes: Any = tuple(map(known.get, instruction.sizes))
                     if None not in sizes:
                         self.met[instruction][sizes] = None
-            case Calculate() | Read():
+            case HostOp() | Item():
                 return [found for known in paths for found in _with_result(instruction, known)]
             case Assume():
                 return _where(paths, instruction.condition, instruction.expected)
@@ -93,10 +93,10 @@ def _where(paths: list[Known], condition: Number, outcome: bool) -> list[Known]:
     return [known | {condition: outcome} for known in fitting]
 
 
-def _with_result(instruction: Calculate | Read, known: Known) -> list[Known]:
+def _with_result(instruction: HostOp | Item, known: Known) -> list[Known]:
     target = instruction.target
     known[target] = None
-    if isinstance(instruction, Calculate):
+    if isinstance(instruction, HostOp):
         given = [known.get(each) for each in instruction.operands if type(each) is Number]
         if None not in given or instruction.function == "choose":
             try:

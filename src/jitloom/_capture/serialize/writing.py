@@ -11,7 +11,7 @@ from jitloom._capture.errors import ConversionError
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.function import StaticFunction
 from jitloom._capture.modules import unconverted
-from jitloom._capture.program.numbers import Nature
+from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.program import Program
 from jitloom._capture.serialize import container
 from jitloom._capture.serialize.document import Writer
@@ -87,7 +87,7 @@ def _captured(name: str, function: Any, specs: list[Any], front_end: FrontEnd) -
         args = tuple(_example(specs, size, front_end))
         declared = {id(x): spec.dynamic_axes for spec, x in matched(name, "args", specs, args)}
         for peels in (False, True):
-            policy = Policy(Nature.BRANCHED, declared, peels=peels, is_for_saving=True)
+            policy = Policy(BindingTime.BRANCHED, declared, peels=peels, is_for_saving=True)
             outcome = capture(function, args, {}, front_end, Experience(), policy)
             if outcome.program is not None:
                 return outcome.program

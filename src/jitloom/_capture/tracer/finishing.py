@@ -116,13 +116,13 @@ def _rebind(trace: Trace, start: Proxied) -> Rebind | None:
     if start.record.hook is not None:
         raise Uncapturable(f"it gives {source.description} a hook")
     value, record = proxy._tracked()
-    has_new_value, has_new_record = value is not start.value, record is not start.record
+    has_new_value, has_new_grad_fn = value is not start.value, record is not start.record
     is_now_stopped = start.record.stopped and not start.was_stopped
-    if not (has_new_value or has_new_record or is_now_stopped):
+    if not (has_new_value or has_new_grad_fn or is_now_stopped):
         return None
     if trace.front_end.has_written_through(proxy):
         test = trace.front_end.has_no_parent(source.name)
         trace.outside.guards.require(test, f"{source.description} is a part of another array")
-    edge = trace.recorder.edge(value, record if has_new_record else STOPPED)
+    edge = trace.recorder.edge(value, record if has_new_grad_fn else STOPPED)
     rebinder = trace.front_end.rebinder(proxy)
-    return Rebind(source, edge, has_new_value, has_new_record, is_now_stopped, rebinder)
+    return Rebind(source, edge, has_new_value, has_new_grad_fn, is_now_stopped, rebinder)

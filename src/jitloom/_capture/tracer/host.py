@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from jitloom._capture.program.instructions import Assume, Block, Calculate, Instruction
+from jitloom._capture.program.instructions import Assume, Block, HostOp, Instruction
 from jitloom._capture.program.numbers import (
     FUNCTIONS,
+    BindingTime,
     Condition,
     Host,
-    Nature,
     Number,
     hint_of,
     is_same,
@@ -56,7 +56,7 @@ class HostWriter:
         self.has_numbers = False
         self._known: ChainMap[Any, Any] = ChainMap()
         """Calculations by their operands, and the outcomes of conditions, in the open blocks."""
-        self._definitions: dict[Number, Calculate] = {}
+        self._definitions: dict[Number, HostOp] = {}
         self._switches: list[tuple[int, Block]] = [(-1, self.block)]
         """Each block that writing has gone on in, with the serial at which it did."""
 
@@ -86,9 +86,9 @@ class HostWriter:
         self.block += block
         self._switches = [(n, self.block if b is block else b) for n, b in self._switches]
 
-    def number(self, hint: Scalar, nature: Nature) -> Number:
+    def number(self, hint: Scalar, binding_time: BindingTime) -> Number:
         self.has_numbers = True
-        return Number(self.next_index(), hint, nature)
+        return Number(self.next_index(), hint, binding_time)
 
     def calculate(self, name: str, *operands: Any) -> Any:
         """One of `FUNCTIONS`: its result, or a `Number` if only a replay will know that."""
@@ -101,21 +101,25 @@ class HostWriter:
         key = name, *[id(each) if type(each) is Number else repr(each) for each in operands]
         if key in self._known:
             return self._known[key]
-        nature = max(each.nature for each in numbers)
+        binding_time = max(each.binding_time for each in numbers)
         try:
             hint = function(*map(hint_of, operands))
         except (ArithmeticError, ValueError):
-            if nature is Nature.GUARDED:  # the hints are true, and so is the error
+            if binding_time is BindingTime.GUARDED:  # the hints are true, and so is the error
                 return function(*map(self.pin, operands))
             hint = function(*[x.__class__(1) if type(x) is Number else x for x in operands])
         if type(hint) not in (bool, int, float):
             raise Uncapturable(f"a calculation gives a {type(hint).__name__}")
         if name == "pow" and all(isinstance(each, int) for each in operands):
             self.assume_as_hinted(self.calculate("ge", operands[1], 0))  # or it gives a float
-        if nature is Nature.VARYING and type(hint) is int and isinstance(operands[0], float):
+        if (
+            binding_time is BindingTime.VARYING
+            and type(hint) is int
+            and isinstance(operands[0], float)
+        ):
             hint = max(hint, self.guess)  # it may well be a size, which 1 would fix
-        result = self.number(hint, nature)
-        self._definitions[result] = Calculate(result, name, operands)
+        result = self.number(hint, binding_time)
+        self._definitions[result] = HostOp(result, name, operands)
         self.emit(self._definitions[result])
         if name != "choose":  # which is also applied, before a loop, to what the loop changes
             self._known[key] = result
@@ -154,7 +158,11 @@ class HostWriter:
             return bool(condition)
         if (outcome := self.known(condition)) is not None:
             return outcome
-        return self.assume_as_hinted(condition) if condition.nature is Nature.GUARDED else condition
+        return (
+            self.assume_as_hinted(condition)
+            if condition.binding_time is BindingTime.GUARDED
+            else condition
+        )
 
     def assume_as_hinted(self, value: Host) -> bool:
         """The truth of `value` in this call, which a replay is then held to."""
@@ -174,7 +182,7 @@ class HostWriter:
         """The constant that a number is held to from now on."""
         if type(value) is not Number:
             return value
-        if value.nature is Nature.VARYING:
+        if value.binding_time is BindingTime.VARYING:
             raise Uncapturable("Python needs the value of a number that depends on data")
         if self.is_for_saving:
             raise Uncapturable("Python needs the value of an extent that may vary")

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.instructions import Array, Move, Moves
-from jitloom._capture.program.numbers import Nature, Number, hint_of, is_number, is_same
+from jitloom._capture.program.numbers import BindingTime, Number, hint_of, is_number, is_same
 from jitloom._capture.program.shapes import array_type
 from jitloom._capture.tracer import growing
 from jitloom._capture.tracer.forms import Side, rebuilt
@@ -107,17 +107,17 @@ class Join:
     def _number(self, a: Any, b: Any, path: Path | None) -> Any:
         if self.condition is not None and type(a) is bool and type(b) is bool:
             return self.condition if a else self.recorder.calculate("not", self.condition)
-        natures = [x.nature for x in (a, b, self.condition) if type(x) is Number]
-        nature = Nature.VARYING if self.condition is None else max(natures)
+        binding_times = [x.binding_time for x in (a, b, self.condition) if type(x) is Number]
+        binding_time = BindingTime.VARYING if self.condition is None else max(binding_times)
         hints = [hint_of(each) for _, each in self._relevant(a, b)]
-        number = self.recorder.number(self._hint(hints, nature), nature)
+        number = self.recorder.number(self._hint(hints, binding_time), binding_time)
         self._move(number, a, b)
         if self.carried is not None and path is not None:
             self.carried.numbers[path] = number
         return number
 
-    def _hint(self, hints: list[Any], nature: Nature) -> Any:
-        if self.condition is not None and nature is not Nature.VARYING:
+    def _hint(self, hints: list[Any], binding_time: BindingTime) -> Any:
+        if self.condition is not None and binding_time is not BindingTime.VARYING:
             return hints[0 if self.condition.hint else -1]  # the true one, so it can be pinned
         if self.carried is not None and abs(hints[-1]) > 1:
             return hints[-1]  # a loop's later hints agree with each other
@@ -197,7 +197,7 @@ class Join:
         origins = self.trace.origins
         b = b if self.carried is None else _IRRELEVANT  # it comes by the back edge
         codes: list[Any] = [x if x is _IRRELEVANT else origins.of(x) for x in (a, b)]
-        origin = self.recorder.number(0, Nature.VARYING)
+        origin = self.recorder.number(0, BindingTime.VARYING)
         self._move(origin, *codes)
         origins.joined(made, origin, [each for each in codes if each is not _IRRELEVANT])
 

@@ -33,13 +33,13 @@ def guard_classes(trace: Trace) -> None:
 def guard_histories(trace: Trace) -> None:
     """A backward pass inside the function ends at its inputs, and so must have no more to do."""
     guards, inputs = trace.outside.guards, trace.outside.arrays
-    names = {edge.record: edge.array.record_name for edge in inputs.values()}
+    names = {edge.grad_fn: edge.array.grad_fn_name for edge in inputs.values()}
     for behind, wanted in trace.recorder.passes:
         named = "".join(f"{names[each]}, " for each in wanted or () if each in names)
         targets = "None" if wanted is None else f"({named})"
         for source, (array, record) in inputs.items():
             if record in behind and record is not STOPPED:
-                name = array.record_name
+                name = array.grad_fn_name
                 is_leaf = f"{name}.step is None and {name}.hook is None and not {name}.parents"
                 guards.require(
                     f"{is_leaf} or {guards.constant(_ends_a_pass)}({name}, {targets})",
@@ -69,7 +69,7 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
     arrays = [each.source for each in outside.proxies]
     if compares_arrays(trace):
         _require_distinct(guards, "arrays", [f"id({each.name})" for each in arrays])
-    changed, storage = {each.handle for each in rebinds}, trace.front_end.storage
+    changed, storage = {each.tensor for each in rebinds}, trace.front_end.storage
     if changed:
         written = listed(storage(each.name) for each in arrays if each in changed)
         read = listed(storage(each.name) for each in arrays if each not in changed)

@@ -20,7 +20,7 @@ import numpy as np
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.program.guards import Guards, Source
 from jitloom._capture.program.instructions import Edge
-from jitloom._capture.program.numbers import Nature, Number
+from jitloom._capture.program.numbers import BindingTime, Number
 from jitloom._capture.tracer.doubts import Doubts
 from jitloom._capture.tracer.journal import Journal
 from jitloom._capture.tracer.overlays import OutsideDict, OutsideSlots
@@ -126,7 +126,9 @@ class Outside:
         """As an input of the program."""
         self._require_type(value, source)
         hint = value if type(value) is int else float(value)
-        self.numbers[source] = self.recorder.number(hint, self.policy.nature or Nature.GUARDED)
+        self.numbers[source] = self.recorder.number(
+            hint, self.policy.binding_time or BindingTime.GUARDED
+        )
         return self.numbers[source]
 
     def _is_fixed(self, value: Any) -> bool:

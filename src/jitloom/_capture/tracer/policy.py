@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitloom._capture.program.numbers import Nature
+from jitloom._capture.program.numbers import BindingTime
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Experience:
 class Policy:
     """How general a capture tries to be."""
 
-    nature: Nature | None
+    binding_time: BindingTime | None
     """Of the numbers that have been seen to change. None makes them constants."""
     declared: dict[int, frozenset[int]]
     """By the identity of an array, the axes that the user has called dynamic."""
@@ -42,4 +42,4 @@ class Policy:
     @property
     def finds_counters(self) -> bool:
         """Whether numbers from outside that change become inputs."""
-        return self.nature is not None and not self.is_for_saving
+        return self.binding_time is not None and not self.is_for_saving

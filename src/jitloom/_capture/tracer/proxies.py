@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jitloom._capture.marks import dynamic_axes
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import Array, Edge
-from jitloom._capture.program.numbers import Nature, numbers_in
+from jitloom._capture.program.numbers import BindingTime, numbers_in
 from jitloom._capture.program.shapes import DynamicType, array_type
 from jitloom._capture.tracer.recorder import opaque_history
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
@@ -44,7 +44,7 @@ def proxied(outside: Outside, real: TensorBase, source: Source) -> Proxied:
     type = array_type(shape, value.type.dtype, value.type.weak)
     stand_in, array = outside.recorder.placeholder(type)
     outside.guards.run(
-        f"{array.name} = {name}._storage.value; {array.record_name} = {name}._grad_fn",
+        f"{array.name} = {name}._storage.value; {array.grad_fn_name} = {name}._grad_fn",
         f"{what} has changed",
     )
     _guard_type(outside, array, source)
@@ -64,11 +64,11 @@ def proxied(outside: Outside, real: TensorBase, source: Source) -> Proxied:
 def _extent(outside: Outside, real: TensorBase, source: Source, axis: int, size: int) -> Any:
     policy = outside.policy
     has_changed = outside.experience.has_changed((*source.path, ("extent", axis)), size)
-    if policy.nature is None:
+    if policy.binding_time is None:
         return size
     if axis in policy.declared.get(id(real), dynamic_axes(real)):
-        return outside.recorder.number(max(size, policy.least_hint), Nature.BRANCHED)
-    return outside.recorder.number(size, policy.nature) if has_changed and size > 1 else size
+        return outside.recorder.number(max(size, policy.least_hint), BindingTime.BRANCHED)
+    return outside.recorder.number(size, policy.binding_time) if has_changed and size > 1 else size
 
 
 def _guard_type(outside: Outside, array: Array, source: Source) -> None:
@@ -102,12 +102,12 @@ def _history(outside: Outside, record: GradNode, array: Array, what: str) -> Gra
     if outside.policy.is_for_saving:  # whoever loads it decides what is trained
         return GradNode() if tracks_by_default else opaque_history()
     changed = f"whether {what} has a gradient has changed"
-    guards.require(f"{array.record_name}.stopped is {record.stopped}", changed)
+    guards.require(f"{array.grad_fn_name}.stopped is {record.stopped}", changed)
     if record.stopped:
         return STOPPED
     if tracks_by_default:
         return GradNode()
-    guards.require(f"type({array.record_name}) is {guards.constant(type(record))}", changed)
+    guards.require(f"type({array.grad_fn_name}) is {guards.constant(type(record))}", changed)
     return opaque_history() if type(record) is GradNode else type(record)()
 
 

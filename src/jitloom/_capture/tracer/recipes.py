@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.results import Choice, Constant, NewHandle, NewObject, Recipe, Rows
+from jitloom._capture.program.results import Choice, Constant, NewList, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.forms import is_record
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.origins import UNKNOWN
@@ -25,7 +25,7 @@ class Recipes:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.handles: dict[int, tuple[TensorBase, NewHandle]] = {}
+        self.handles: dict[int, tuple[TensorBase, NewTensor]] = {}
         """The new arrays that are given out."""
         self.has_rows = False
         self._made: dict[int, tuple[Any, Recipe]] = {}
@@ -55,9 +55,9 @@ class Recipes:
         if id(base) not in self._made and self.trace.outside.source_of(base) is None:
             value, record = base._tracked()
             edge = self.trace.recorder.edge(value, record if has_history else STOPPED)
-            self._made[id(base)] = base, self._noted(base, NewHandle(type(base), edge, {}))
+            self._made[id(base)] = base, self._noted(base, NewTensor(type(base), edge, {}))
 
-    def _noted(self, handle: TensorBase, recipe: NewHandle) -> Recipe:
+    def _noted(self, handle: TensorBase, recipe: NewTensor) -> Recipe:
         """A joined array gains an option for each other array that it may be."""
         self.handles[id(handle)] = handle, recipe
         origin = self.trace.origins.of_join(handle)
@@ -72,7 +72,7 @@ class Recipes:
         if (stacked := stacked_in(value)) is not None:
             self.has_rows |= not stacked.are_numbers
             first = list(map(self.of, stacked.first))
-            return Rows(self._handle(stacked.handle, {}), stacked.are_numbers, first)
+            return NewList(self._handle(stacked.handle, {}), stacked.are_numbers, first)
         attributes = self.trace.doubts.check(getattr(value, "__dict__", {}))
         if isinstance(value, TensorBase):
             return self._noted(value, self._handle(value, attributes))
@@ -83,14 +83,14 @@ class Recipes:
             return NewObject(kind, None, self._each(attributes | slots_of(value)))
         raise Uncapturable(f"it gives out a new {kind.__name__}")
 
-    def _handle(self, handle: TensorBase, attributes: dict[str, Any]) -> NewHandle:
+    def _handle(self, handle: TensorBase, attributes: dict[str, Any]) -> NewTensor:
         try:
             edge = self.trace.recorder.edge(*handle._tracked())
         except NotImplementedError as error:
             raise Uncapturable("it gives out an array of a kind that is not supported") from error
         structure = self.trace.front_end.structure
         kept = {name: value for name, value in attributes.items() if name not in structure}
-        return NewHandle(type(handle), edge, self._each(kept))
+        return NewTensor(type(handle), edge, self._each(kept))
 
 
 def _items_of(container: Any) -> list[Any]:

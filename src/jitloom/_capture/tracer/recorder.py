@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from jitloom._capture.program.instructions import Array, Edge, Gradient, Read, Step, Unread
-from jitloom._capture.program.numbers import Nature, Number, numbers_in, replace_numbers
+from jitloom._capture.program.instructions import Array, Edge, Gradient, Item, Op, Unread
+from jitloom._capture.program.numbers import BindingTime, Number, numbers_in, replace_numbers
 from jitloom._capture.program.shapes import DynamicCall
 from jitloom._capture.tracer.host import HostWriter
 from jitloom._capture.tracer.policy import Policy
@@ -84,7 +84,7 @@ class Recorder(HostWriter):
         self._start = next_serial()
         self._arrays: dict[Value, Array] = {}
         self._histories: dict[GradNode, tuple[Value, Array]] = {}
-        self._latest: tuple[Call, Step, Sequence[Any]] | None = None
+        self._latest: tuple[Call, Op, Sequence[Any]] | None = None
         """The op that was last recorded, which the engine may be about to tape."""
 
     # The engine's side
@@ -95,7 +95,9 @@ class Recorder(HostWriter):
         shapes = [each.shape for each in operands if each]
         if not (numbers := numbers_in((attributes, *shapes))):
             return None
-        self.saw_small_size |= any(n.nature is Nature.VARYING and abs(n.hint) < 2 for n in numbers)
+        self.saw_small_size |= any(
+            n.binding_time is BindingTime.VARYING and abs(n.hint) < 2 for n in numbers
+        )
 
         def as_size(number: Number) -> Any:
             return number if type(number.hint) is int else self.pin(number)
@@ -118,7 +120,7 @@ class Recorder(HostWriter):
         if PLACEMENT.device is not self.device:
             raise Uncapturable("it changes the device")
         for value in filter(None, outputs):
-            value.history = FAILED  # so that no later flush takes it for pending work
+            value.status = FAILED  # so that no later flush takes it for pending work
         step = self._step(call, self._operands(call, operands, ()))
         for value, array in zip(outputs, step.outputs, strict=True):
             if array is not None:
@@ -142,7 +144,7 @@ class Recorder(HostWriter):
         else:
             step = self._step(call, operands)
             values = [None if n is None else inputs[n] for n in call.forwarded or (0,)]
-        step.records = records
+        step.grad_fns = records
         may_be_stopped = all(map(self.may_be_stopped, parents))
         may_be_stopped &= not all(parent.stopped for parent in parents)
         for value, array, record in zip(values, step.outputs, records, strict=True):
@@ -227,8 +229,8 @@ class Recorder(HostWriter):
     def read(self, value: Value) -> Number:
         dtype = value.type.dtype
         hint = 1.0 if dtype.is_float else self.guess if dtype.is_integer else True
-        number = self.number(hint, Nature.VARYING)
-        self.emit(Read(number, self.edge(value, STOPPED).array))
+        number = self.number(hint, BindingTime.VARYING)
+        self.emit(Item(number, self.edge(value, STOPPED).array))
         return number
 
     def edge(self, value: Value, record: GradNode) -> Edge:
@@ -246,7 +248,7 @@ class Recorder(HostWriter):
         call = call_for(with_history_of, (array.type, own.type), ())
         both = Array(self.next_index(), array.type, may_be_stopped=own.may_be_stopped)
         self.emit(
-            Step(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
+            Op(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
         )
         return Edge(both, record)
 
@@ -274,9 +276,9 @@ class Recorder(HostWriter):
         parents = [self._history_edge(each) for each in behind if each in self._histories]
         call = call_for(first, (array.type, *[each.array.type for each in parents]), ())
         own = Array(self.next_index(), array.type)
-        step = Step(call, [Edge(array, STOPPED), *parents], [own], self.site(), [record])
+        step = Op(call, [Edge(array, STOPPED), *parents], [own], self.site(), [record])
         step.has_python_gradient = record.step is not None
-        step.starts_history = record.step is None
+        step.creates_leaf = record.step is None
         self.block_at(max(record.serial, value.serial)).append(step)
         self._histories[record] = value, own
 
@@ -310,11 +312,11 @@ class Recorder(HostWriter):
             return Unread(value.type)
         return self.edge(value, record) if has_elements else self._history_edge(record)
 
-    def _step(self, call: Call, operands: list[Any]) -> Step:
+    def _step(self, call: Call, operands: list[Any]) -> Op:
         outputs = [Array(self.next_index(), each) if each else None for each in call.outputs]
-        step = Step(call, operands, outputs, self.site())
+        step = Op(call, operands, outputs, self.site())
         self.emit(step)
         return step
 
-    def _position_of(self, step: Step) -> int:
+    def _position_of(self, step: Op) -> int:
         return next(n for n in reversed(range(len(self.block))) if self.block[n] is step)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.results import Choice, Constant, NewHandle, NewObject, Recipe
+from jitloom._capture.program.results import Choice, Constant, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.values import Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.handle import TensorBase
@@ -74,14 +74,14 @@ class Sharing:
         if any(map(self._is_shared, handles)):
             raise Uncapturable(f"it gives out {what}, which may share another array's elements")
 
-    def _link(self, recipe: NewHandle, link: Any) -> NewHandle:
+    def _link(self, recipe: NewTensor, link: Any) -> NewTensor:
         if link is not None:
             base = Constant(None) if link.base is None else self.recipes.of(link.base)
             recipe.link = [base, *map(self._detail, link.details)]
         return recipe
 
     def _choose(
-        self, handle: TensorBase, own: NewHandle, links: dict[int, Any], earlier: list[TensorBase]
+        self, handle: TensorBase, own: NewTensor, links: dict[int, Any], earlier: list[TensorBase]
     ) -> None:
         choice, calculate = self.recipes.of(handle), self.trace.recorder.calculate
         origin, options = choice.selector, {}
@@ -89,7 +89,7 @@ class Sharing:
             if self._is_given(source):
                 options[self.origins.of(source)] = self.recipes.of(source)
             elif (link := links[id(source)]) is not None and link.base is not None:
-                like = NewHandle(type(source), own.edge, own.attributes)
+                like = NewTensor(type(source), own.edge, own.attributes)
                 options[self.origins.of(source)] = self._link(like, link)
         if not self.trace.recorder.is_for_saving:
             lost = self._sources(handle, are_lost=True)

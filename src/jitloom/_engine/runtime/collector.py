@@ -19,21 +19,21 @@ PLANNING_THRESHOLD, RECORDING_THRESHOLD = 10_007, 200_003
 
 
 class Collector:
-    __slots__ = ("_count", "_usual", "is_planning", "is_waiting")
+    __slots__ = ("_count", "_usual", "is_deferred", "is_planning")
 
     def __init__(self) -> None:
-        self.is_waiting = self.is_planning = False
+        self.is_deferred = self.is_planning = False
         self._usual = gc.get_threshold()
         self._count = 0
 
-    def wait(self) -> None:
-        """While a graph is recorded. Whoever finds that it `is_waiting` need do nothing."""
+    def defer(self) -> None:
+        """While a graph is recorded. A nested caller that finds it `is_deferred` does nothing."""
         if not CAPTURES:  # a capture that gives up would not come to `resume`
-            self.is_waiting = True
+            self.is_deferred = True
             self.apply()
 
     def resume(self) -> None:
-        self.is_waiting = False
+        self.is_deferred = False
         self.apply()
 
     def apply(self) -> None:
@@ -43,7 +43,7 @@ class Collector:
         young, middle, old = self._usual
         if young and self.is_planning:
             young, middle, old = PLANNING_THRESHOLD, 1 << 30, 1 << 30
-        elif young and self.is_waiting:
+        elif young and self.is_deferred:
             young = RECORDING_THRESHOLD
         gc.set_threshold(young, middle, old)
 
@@ -61,8 +61,8 @@ os.register_at_fork(after_in_child=COLLECTOR.resume)
 
 
 @contextmanager
-def collecting_only_the_young() -> Iterator[None]:
-    """What survives a moment of planning lasts to its end, so older objects need no look."""
+def young_collections_only() -> Iterator[None]:
+    """What survives a moment of planning lasts to its end, so older objects need no scan."""
     before = COLLECTOR.is_planning
     try:
         COLLECTOR.is_planning = True

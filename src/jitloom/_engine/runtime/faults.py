@@ -15,17 +15,17 @@ from jitloom._engine.backends.base import CheckFailure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
 from jitloom._engine.runtime.sites import describe
-from jitloom._engine.runtime.value import UNCHECKED, Value
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value
 
 FAILED = "failed"
-"""The history of a value that raises when it is read."""
+"""The status of a value that raises when it is read."""
 
 Undo: TypeAlias = Callable[[Any, Value, Value, Any], None]
 """Gets the target, the value to take back if it still has that, the old one, and the detail."""
 
 
-class OtherThreadsFault(Exception):  # noqa: N818 - it never reaches users
-    """Ends a flush that met a fault in work that this thread neither recorded nor asked for."""
+class ForeignCheckFailure(Exception):  # noqa: N818 - it never reaches users
+    """Ends a flush when a check fails that this thread neither recorded nor asked for."""
 
 
 class _Write(NamedTuple):
@@ -37,7 +37,7 @@ class _Write(NamedTuple):
     thread: int
 
 
-class Faults:
+class UndoLog:
     def __init__(self) -> None:
         self.is_logging = True
         """Switched off, under the lock, for writes that have an undo of their own."""
@@ -46,7 +46,7 @@ class Faults:
         """Keeps the old values alive, apart from those that a running flush does."""
 
     def log(self, undo: Undo, target: Any, new: Value, old: Value, detail: Any = None) -> None:
-        """Whoever rebinds an array calls this if anything is `UNCHECKED`."""
+        """Whoever rebinds an array calls this while there are `PENDING_CHECKS`."""
         if new.call is not None:
             with LOCK:
                 self._writes.append(
@@ -62,37 +62,39 @@ class Faults:
             self._pinned = [old for old, new in olds if old and not (old in graph and new in graph)]
 
     def after_flush(self, passed: Iterable[Value]) -> None:
-        done, count = {*passed, None}, len(UNCHECKED)
-        UNCHECKED[:count] = [x for x in UNCHECKED[:count] if _pending(x.value) not in done]
-        self._writes = [x for x in self._writes if UNCHECKED and _pending(x.new) not in done]
+        done, count = {*passed, None}, len(PENDING_CHECKS)
+        PENDING_CHECKS[:count] = [
+            x for x in PENDING_CHECKS[:count] if _pending(x.value) not in done
+        ]
+        self._writes = [x for x in self._writes if PENDING_CHECKS and _pending(x.new) not in done]
         self._pinned = [old for each in self._writes if (old := each.old())]
 
-    def failed(self, calls: list[Value], fault: CheckFailure, *, is_asked: bool) -> Exception:
-        """Mark what depends on the fault, undo what was written from it, and give the error."""
-        culprit, is_foreign = calls[fault.origin], False
-        culprit.history = FAILED
-        for each in UNCHECKED[:]:
-            if (value := _pending(each.value)) and _repeats_check(value, culprit):
-                value.history, is_foreign = FAILED, each.thread != get_ident()
-        _spread([*calls, *[x for each in self._writes if (x := _pending(each.new))]])
+    def failed(self, calls: list[Value], failure: CheckFailure, *, is_asked: bool) -> Exception:
+        """Mark what depends on the failure, undo what was written from it, and give the error."""
+        source, is_foreign = calls[failure.origin], False
+        source.status = FAILED
+        for each in PENDING_CHECKS[:]:
+            if (value := _pending(each.value)) and _repeats_check(value, source):
+                value.status, is_foreign = FAILED, each.thread != get_ident()
+        _propagate_failure([*calls, *[x for each in self._writes if (x := _pending(each.new))]])
         if is_foreign and not is_asked and not self.own_failed_writes():
-            return OtherThreadsFault()
-        self._undo(lambda _, new: new.history is FAILED)
-        return fault.error(getattr(culprit.call, "op", "an op"), describe(culprit.site))
+            return ForeignCheckFailure()
+        self._undo(lambda _, new: new.status is FAILED)
+        return failure.error(getattr(source.call, "op", "an op"), describe(source.site))
 
     def mark_dependents(self, values: list[Value]) -> None:
         """Mark those of the pending `values` that a failed check keeps from being computed."""
-        if any((x := _pending(each.value)) and x.history is FAILED for each in UNCHECKED):
-            _spread(values)
+        if any((x := _pending(each.value)) and x.status is FAILED for each in PENDING_CHECKS):
+            _propagate_failure(values)
 
     def own_failed_writes(self) -> list[Value]:
-        """Those that this thread has yet to be told of."""
+        """Those for which this thread has not yet seen an error."""
         thread = get_ident()
         own = [_pending(each.new) for each in self._writes if each.thread == thread]
-        return [new for new in own if new and new.history is FAILED]
+        return [new for new in own if new and new.status is FAILED]
 
     def undo_since(self, serial: int) -> None:
-        """Take back this thread's pending writes, the good ones too."""
+        """Roll back this thread's pending writes, the good ones too."""
         thread = get_ident()
         with LOCK:
             self._undo(lambda write, new: write.thread == thread and new.serial > serial)
@@ -113,17 +115,15 @@ def _pending(reference: ref[Value]) -> Value | None:
     return None if value is None or value.call is None else value
 
 
-def _repeats_check(value: Value, culprit: Value) -> bool:
+def _repeats_check(value: Value, source: Value) -> bool:
     """A call and its gradient check the same indices, and have the very same site."""
-    return value is culprit or (
-        value.site is culprit.site and bool({*value.args} & {*culprit.args})
-    )
+    return value is source or (value.site is source.site and bool({*value.args} & {*source.args}))
 
 
-def _spread(roots: list[Value]) -> None:
+def _propagate_failure(roots: list[Value]) -> None:
     for value in reachable(roots):
-        if any(arg.history is FAILED for arg in value.args):
-            value.history = FAILED
+        if any(arg.status is FAILED for arg in value.args):
+            value.status = FAILED
 
 
-FAULTS = Faults()
+UNDO_LOG = UndoLog()

@@ -19,17 +19,17 @@ from jitloom._engine.runtime.sites import Site, describe
 if TYPE_CHECKING:
     from jitloom._engine.runtime.value import Value
 
-MOST_MOVES = 8
-FEW_ELEMENTS = 64
+MAX_VIEW_DEPTH = 8
+SMALL_ARRAY = 64
 
 
-def lies_on_host(value: Value) -> bool:
+def is_on_host(value: Value) -> bool:
     """Whether its elements are computed, and in the host's memory."""
     return value.call is None and value.device.pool is HOST_POOL and hasattr(value, "memory")
 
 
-def uncopied(value: Value) -> NDArray[Any]:
-    """The elements of a value that `lies_on_host`. They last only while someone holds `value`."""
+def host_array(value: Value) -> NDArray[Any]:
+    """The elements of a value that `is_on_host`. They last only while someone holds `value`."""
     type = value.type
     flat = value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
     return flat if len(type.shape) == 1 else logical_view(flat, type.shape, value.order)
@@ -40,7 +40,7 @@ def check_on_host(call: Call, operands: Sequence[Value], site: Site | None) -> b
     are_all_made = True
     for check in call.checks:
         if check is None or not (
-            _is_within_bounds(check, call, operands) or _is_evaluated(check, call, operands, site)
+            _is_within_bounds(check, call, operands) or _evaluate_check(check, call, operands, site)
         ):
             are_all_made = False
     return are_all_made
@@ -64,7 +64,7 @@ def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -
     return bool(check.bounds)
 
 
-def _is_evaluated(
+def _evaluate_check(
     check: HostCheck, call: Call, operands: Sequence[Value], site: Site | None
 ) -> bool:
     if any(_source(operands[position]) is None for position in check.operands):
@@ -73,17 +73,17 @@ def _is_evaluated(
         evaluate_nodes(
             check.nodes, {n: _elements(operands[n]) for n in check.operands}, call.symbols
         )
-    except CheckFailure as fault:
-        raise fault.error(call.op, describe(site)) from None
+    except CheckFailure as failure:
+        raise failure.error(call.op, describe(site)) from None
     return True
 
 
 def _source(value: Value) -> Any:
     """The value on the host that this one only casts or moves the elements of, or None."""
-    for _ in range(MOST_MOVES):
+    for _ in range(MAX_VIEW_DEPTH):
         call, args = value.call, value.args
         if call is None:
-            return value if value.type.weak or lies_on_host(value) else None
+            return value if value.type.weak or is_on_host(value) else None
         if not isinstance(call, Call) or call.moves is None or len(args) != 1:
             break
         value = args[0]
@@ -95,12 +95,12 @@ def _elements(value: Value) -> NDArray[Any]:
     args, call = value.args, value.call
     if isinstance(call, Call) and call.moves:
         return evaluate_nodes(call.moves, {call.used[0]: _elements(args[0])}, call.symbols)
-    return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else uncopied(value)
+    return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else host_array(value)
 
 
 def _extremes(array: NDArray[Any]) -> tuple[Any, ...]:
     """The least and the greatest element, or nothing if there is none."""
-    if array.size <= FEW_ELEMENTS and array.dtype.kind == "i":  # quicker than NumPy
+    if array.size <= SMALL_ARRAY and array.dtype.kind == "i":  # quicker than NumPy
         numbers = array.ravel().tolist()
         return (min(numbers), max(numbers)) if numbers else ()
     return (array.min().item(), array.max().item()) if array.size else ()

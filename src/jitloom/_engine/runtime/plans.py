@@ -1,100 +1,117 @@
-"""The plan cache: from the pending calls, and who else refers to them, to something runnable."""
+"""The plan cache of lazy flushes: from a pending graph to its executable."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from jitloom._engine.backends.base import Device, Plan, Run
-from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.backends.base import Device, Plan
 from jitloom._engine.bounded import BoundedCache
-from jitloom._engine.counters import COUNTERS
-from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.call import Call, erase_shape, restore_shape
 from jitloom._engine.ir.sizes import SizeCache
-from jitloom._engine.runtime.collector import collecting_only_the_young
-from jitloom._engine.runtime.pending import Pending, expand, structure_of
-from jitloom._engine.runtime.value import JOINT, Value, is_virtual
+from jitloom._engine.runtime.executable import BoundPlan, CallGraph, CallNode, Executable, Use
+from jitloom._engine.runtime.pending import PendingGraph
+from jitloom._engine.runtime.value import TUPLE, TupleItem, Value, is_virtual
 
 
-@dataclass(frozen=True)
-class Binding:
-    """A plan for exact sizes, with the positions of the calls that it stores and leaves behind."""
-
-    plan: Plan
-    sizes: list[int]
-    outputs: list[int]
-    survivors: list[tuple[int, tuple[_Saved, int]]]
-    """Each call that is computed but stays pending and reachable, and the history it gets."""
-
-
-class Wiring:
-    """All that follows from a `Pending.key` alone."""
-
-    def __init__(self, pending: Pending) -> None:
-        self.slots = pending.wiring()
-        self.structure, self.vector = structure_of(pending, self.slots)
-        self.inner_references = [0] * (len(pending.calls) + len(pending.leaves))
-        """For the calls, and from the end for the leaves: how many of the calls refer to it."""
-        for slots in self.slots:
-            for slot in slots:
-                self.inner_references[slot] += 1
-        calls = enumerate(pending.calls)
-        self.tied = [n for n, value in calls if value.type is JOINT and hasattr(value, "outputs")]
-        """The calls whose outputs are best computed together."""
-        self.saved = _SAVED.get(self.structure) or _SAVED.put(self.structure, _Saved())
-        self.runs: BoundedCache[Any, tuple[Binding, Run]] = BoundedCache(16)
-
-    def bind(
-        self, pending: Pending, device: Device, wanted: Sequence[int], reached: Sequence[int]
-    ) -> Binding:
-        """`wanted` calls are stored; something outside refers to the `reached` values."""
-        _note_recomputation(pending.calls)
-        outputs = sorted({*wanted, *self.saved.intersection(reached)})
-        alive, stored = set(reached), set(outputs)
-        for n in reversed(range(len(self.slots))):
-            if n in alive and n not in stored:
-                alive.update(self.slots[n])
-        leaves = enumerate(pending.leaves)
-        donated = [n for n, leaf in leaves if ~n not in alive and not leaf.type.weak]
-
-        def plan(graph: Graph) -> Plan:
-            COUNTERS.plans += 1
-            return device.plan(graph)
-
-        with collecting_only_the_young():
-            found, sizes = _PLANS.lookup(
-                (device, SETTINGS.plan_key, self.structure, tuple(outputs), tuple(donated)),
-                self.vector,
-                lambda vector: expand(pending, self.slots, vector, outputs, donated),
-                plan,
-            )
-        left = [n for n in alive - stored if n >= 0 and pending.calls[n].type is not JOINT]
-        survivors = [(n, (self.saved, n)) for n in left if not is_virtual(pending.calls[n])]
-        return Binding(found, sizes, outputs, survivors)
-
-
-class _Saved(set[int]):
-    """The calls of one structure that a later flush once had to compute again."""
+class _Recomputed(set[int]):
+    """The calls of one structure that a later flush had to compute again, and so are now stored."""
 
     def __bool__(self) -> bool:
         return True
 
 
-WIRINGS: BoundedCache[tuple[Any, ...], Wiring] = BoundedCache(128)
+class _Entry(NamedTuple):
+    bound: BoundPlan
+    outputs: list[int]
+    """The slots of the calls that it stores."""
+    dropped: list[tuple[int, tuple[_Recomputed, int]]]
+    """Each call that is computed but stays pending and reachable, and the status that it gets."""
+
+
+class _Topology:
+    """All that follows from a `PendingGraph.key` alone. It refers to no value."""
+
+    def __init__(self, pending: PendingGraph) -> None:
+        calls, leaves, _ = pending
+        slot_of = {value: n for n, value in enumerate(calls)}
+        slot_of |= {leaf: ~n for n, leaf in enumerate(leaves)}
+        self.args = tuple([tuple([slot_of[arg] for arg in value.args]) for value in calls])
+        self.use_counts = [0] * len(slot_of)
+        """By slot, how many of the calls refer to the value."""
+        for slots in self.args:
+            for slot in slots:
+                self.use_counts[slot] += 1
+        self.tied = [n for n, x in enumerate(calls) if x.type is TUPLE and hasattr(x, "outputs")]
+        """The calls whose outputs are best computed together."""
+        self.calls: list[Any] = [value.call for value in calls]
+        self.inputs = tuple([erase_shape(leaf.type) for leaf in leaves])
+        self.orders = tuple([leaf.order for leaf in leaves])
+        self.sizes = [extent for leaf in leaves for extent in leaf.type.shape]
+        self.sizes += [n for call in self.calls if isinstance(call, Call) for n in call.sizes]
+        ops = tuple([getattr(call, "structure", call) for call in self.calls])
+        self.structure: Hashable = ops, self.args, self.inputs, self.orders
+        """The key without its `sizes`."""
+        known = _RECOMPUTED.get(self.structure)
+        self.recomputed = known or _RECOMPUTED.put(self.structure, _Recomputed())
+        self.entries: BoundedCache[Any, _Entry] = BoundedCache(16)
+
+    def plan(
+        self, pending: PendingGraph, device: Device, wanted: Sequence[int], shared: Sequence[int]
+    ) -> _Entry:
+        """`wanted` and `shared` are what `_external_uses` gives."""
+        _note_recomputation(pending.calls)
+        live = {n if n < len(self.calls) else n - len(self.use_counts) for n in shared}
+        stored = {*wanted, *(self.recomputed & live)}
+        for n in reversed(range(len(self.args))):
+            if n in live and n not in stored:
+                live.update(self.args[n])
+        donated = [n for n, x in enumerate(pending.leaves) if ~n not in live and not x.type.weak]
+        outputs = sorted(stored)
+        graph_at, structure = partial(self._call_graph, outputs), (self.structure, *outputs)
+        executable = Executable(graph_at, device, _PLANS, structure)
+        bound = executable.plan(self.sizes, self.orders, tuple(donated))
+        left = [n for n in live - stored if n >= 0 and pending.calls[n].type is not TUPLE]
+        dropped = [(n, (self.recomputed, n)) for n in left if not is_virtual(pending.calls[n])]
+        return _Entry(bound, outputs, dropped)
+
+    def _call_graph(self, outputs: list[int], vector: list[int]) -> CallGraph:
+        sizes, nodes = iter(vector), {}
+        inputs: list[Any] = [restore_shape(each, sizes) for each in self.inputs]
+        uses = {~n: Use(~n) for n in range(len(inputs))}
+        is_exact = all(type(size) is int for size in vector)  # so each call's own sizes serve
+        for slot, (call, args) in enumerate(zip(self.calls, self.args, strict=True)):
+            if type(call) is TupleItem:
+                uses[slot] = Use(args[0], call.position)
+                continue
+            attributes, operands = call.attributes, list(call.operands)
+            if call.sizes and not is_exact:
+                _, erased, types, used = call.structure
+                attributes = call.op.with_sizes(erased, sizes)
+                operands = [
+                    None if n in used else restore_shape(x, sizes) for n, x in enumerate(types)
+                ]
+            for position, arg in zip(call.used, args, strict=True):
+                operands[position] = uses[arg]
+            uses[slot], nodes[slot] = Use(slot), CallNode(call.op, attributes, operands)
+        return CallGraph(inputs, nodes, [uses[slot] for slot in outputs])
+
+
+_TOPOLOGIES: BoundedCache[tuple[Any, ...], _Topology] = BoundedCache(128)
 _PLANS: SizeCache[Plan] = SizeCache(capacity=512)
-_SAVED: BoundedCache[object, _Saved] = BoundedCache(512)
+_RECOMPUTED: BoundedCache[Hashable, _Recomputed] = BoundedCache(512)
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:
-    """Where newer calls read what a flush once dropped, have that flush keep it from now on."""
+    """Where newer calls read what a flush once dropped, have that flush store it from now on."""
     for value in calls:
-        for arg in value.args if value.history is None else ():
-            if arg.call is not None and isinstance(arg.history, tuple):
-                saved, position = arg.history
-                saved.add(position)
+        for arg in value.args if value.status is None else ():
+            if arg.call is not None and isinstance(arg.status, tuple):
+                recomputed, slot = arg.status
+                recomputed.add(slot)
 
 
 def clear_plans() -> None:
-    for cache in (WIRINGS, _PLANS, _SAVED):
+    for cache in (_TOPOLOGIES, _PLANS, _RECOMPUTED):
         cache.clear()

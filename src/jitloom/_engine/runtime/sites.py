@@ -1,4 +1,4 @@
-"""Where in the user's program an op was called."""
+"""Call sites: where in the user's program an op was called."""
 
 from __future__ import annotations
 

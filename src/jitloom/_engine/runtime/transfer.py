@@ -32,7 +32,7 @@ def to_numpy(value: Value) -> NDArray[Any]:
 
 
 def move(value: Value, device: Device) -> Any:
-    """Rehouse a computed value, which nobody can tell, and return its new memory."""
+    """Move a computed value to `device` in place, and return its new memory."""
     if not value.type.weak and value.device.pool is not device.pool:
         value.memory = device.upload(_elements(value), value.type.dtype)
     value.device = device

@@ -21,8 +21,8 @@ from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.host import check_on_host
 from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.turns import enqueue
-from jitloom._engine.runtime.watching import WATCHERS
+from jitloom._engine.runtime.turns import enqueue_collective
+from jitloom._engine.runtime.watching import OBSERVERS
 
 next_serial = count().__next__
 
@@ -32,16 +32,16 @@ class Holder(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Pick:
-    """In place of a call: one output of the call with several that is this value's argument."""
+class TupleItem:
+    """In place of a call: one output of the multi-output call that is this value's argument."""
 
     position: int
 
 
-pick = cache(Pick)
+tuple_item = cache(TupleItem)
 
 
-def _nobody() -> None:
+def _no_holder() -> None:
     return None
 
 
@@ -57,13 +57,13 @@ class Value:
         "call",
         "device",
         "extremes",
-        "history",
         "holder",
         "memory",
         "order",
         "outputs",
         "serial",
         "site",
+        "status",
         "type",
     )
 
@@ -76,7 +76,7 @@ class Value:
 
     def __init__(
         self,
-        call: Call | Pick | None,
+        call: Call | TupleItem | None,
         args: tuple[Value, ...],
         type: ArrayType,
         device: Device,
@@ -88,21 +88,21 @@ class Value:
         self.device = device
         self.site = site
         self.serial = next_serial()
-        self.holder: Callable[[], Holder | None] = _nobody
-        """A weak reference to the last handle that was bound to it."""
-        self.history: Any = None
-        """What an earlier flush left on it when it stayed pending; see `flush`."""
+        self.holder: Callable[[], Holder | None] = _no_holder
+        """A weak reference to the last tensor that was bound to it."""
+        self.status: Any = None
+        """Of a pending value: `FAILED`, or which earlier flush computed it without storing it."""
 
 
-class Unchecked(NamedTuple):
+class PendingCheck(NamedTuple):
     value: ref[Value]
     thread: int
 
 
-UNCHECKED: list[Unchecked] = []
-"""The calls with checks that no kernel has passed yet, and who recorded each; see `faults`."""
+PENDING_CHECKS: list[PendingCheck] = []
+"""The calls with checks that no kernel has passed yet, and the thread that recorded each."""
 
-JOINT = ArrayType((0,), BOOL, weak=True)
+TUPLE = ArrayType((0,), BOOL, weak=True)
 """Stands for the type of a call with several outputs, which has no elements of its own."""
 
 WEAK_TYPES = {
@@ -166,9 +166,9 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
     # Each value gets a tuple of its own, since a flush counts references to see who else has one.
     args = tuple(operands if call.uses_all else compress(operands, call.uses))
     if call.returns_tuple:
-        joint = Value(call, args, JOINT, device, site)
+        whole = Value(call, args, TUPLE, device, site)
         outputs = [
-            type and Value(pick(position), (joint,), type, device, site)
+            type and Value(tuple_item(position), (whole,), type, device, site)
             for position, type in enumerate(call.outputs)
         ]
     else:
@@ -177,11 +177,13 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
         recorder.recorded(call, operands, outputs)
         return outputs
     if call.checks and not check_on_host(call, operands, site):
-        UNCHECKED.append(Unchecked(ref(joint if call.returns_tuple else outputs[0]), get_ident()))  # type: ignore[arg-type]
+        PENDING_CHECKS.append(
+            PendingCheck(ref(whole if call.returns_tuple else outputs[0]), get_ident())
+        )  # type: ignore[arg-type]
     if call.start is not None:
-        enqueue(call, outputs)  # type: ignore[arg-type]
-    if WATCHERS.of_ops is not None:
-        WATCHERS.of_ops(call, args, outputs)
+        enqueue_collective(call, outputs)  # type: ignore[arg-type]
+    if OBSERVERS.of_ops is not None:
+        OBSERVERS.of_ops(call, args, outputs)
     return outputs
 
 
@@ -229,7 +231,7 @@ def worth_storing(value: Value) -> list[Value]:
 
 
 def _footprint(value: Value, depth: int) -> float:
-    """The elements of the largest array that it is computed from; endless if that is far away."""
+    """The elements of the largest array that it is computed from; infinite if too deep to tell."""
     call = value.call
     size: int = value.type.size  # type: ignore[assignment]
     if not isinstance(call, Call) or call.kind == "other":

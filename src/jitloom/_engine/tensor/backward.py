@@ -124,10 +124,10 @@ def propagate(
         follower.begin(path)
     for root, seed in seeds:
         grads[root] = walk.summed(grads.get(root), seed)
-    holds_collector = len(path) > LONG_PATH and not COLLECTOR.is_waiting
+    holds_collector = len(path) > LONG_PATH and not COLLECTOR.is_deferred
     try:
         if holds_collector:
-            COLLECTOR.wait()
+            COLLECTOR.defer()
         for each in reversed(order):
             if each.hook is not None and each in grads:
                 grads[each] = call_back(each.hook, grads[each])

@@ -13,11 +13,11 @@ from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.shapes import at_least_1d, identity
-from jitloom._engine.runtime.faults import FAULTS, Undo
+from jitloom._engine.runtime.faults import UNDO_LOG, Undo
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import UNCHECKED, Value, number, record, tie_outputs
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value, number, record, tie_outputs
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, taped
 from jitloom._engine.tensor.storage import Storage, lend
@@ -73,8 +73,8 @@ class TensorBase:
 
     def _rebind(self, value: Value, history: GradNode) -> None:
         """`history` must belong to no other handle."""
-        if UNCHECKED and FAULTS.is_logging:
-            FAULTS.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
+        if PENDING_CHECKS and UNDO_LOG.is_logging:
+            UNDO_LOG.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
         self._storage.value = value
         self._storage.version += 1
         self._grad_fn = history
@@ -143,8 +143,8 @@ def fresh_leaf(dtype: DType) -> GradNode:
 
 def log_binding(undo: Undo, owner: object, handle: TensorBase, detail: Any) -> None:
     """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
-    if UNCHECKED:
-        FAULTS.log(undo, owner, handle._stored, handle._stored, detail)
+    if PENDING_CHECKS:
+        UNDO_LOG.log(undo, owner, handle._stored, handle._stored, detail)
 
 
 def apply(

@@ -23,7 +23,7 @@ from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, 
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.host import lies_on_host, uncopied
+from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
 from jitloom._engine.runtime.value import Value, computed
@@ -175,9 +175,9 @@ def _never_changes(array: Array) -> bool:
 
 
 def _has_bytes_of(value: Value, array: Array) -> bool:
-    if not lies_on_host(value):
+    if not is_on_host(value):
         return False
-    own = uncopied(value)
+    own = host_array(value)
     if array.flags.c_contiguous and own.flags.c_contiguous and array.nbytes > SMALL_BYTES:
         return not _memcmp(array.ctypes.data, value.memory.address, array.nbytes)
     if array.nbytes <= SMALL_BYTES:
@@ -200,7 +200,7 @@ def write_into(array: Array, value: Value, before: Value | None = None) -> None:
 
 
 def _on_host(value: Value) -> Array:
-    return uncopied(value) if lies_on_host(value) else to_numpy(value)
+    return host_array(value) if is_on_host(value) else to_numpy(value)
 
 
 def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
@@ -267,7 +267,7 @@ def _exclusive_memory(cell: Storage, strides: Sequence[int]) -> Memory:
     """Memory that no other value has, with a plain cell's elements at `strides`."""
     type, home = cell.stored.type, getattr(cell, "home", None)
     is_in_place = (
-        lies_on_host(cell.stored)
+        is_on_host(cell.stored)
         and cell.stored.order == _dense_order(type.shape, strides)
         and _references([cell.stored]) <= _HELD_ONCE
         and (
@@ -331,7 +331,7 @@ def address(cell: Storage, strides: Sequence[int]) -> int:
 def reshape_in_place(cell: Storage, type: ArrayType) -> bool:
     """Give a plain cell's own row-major memory another shape, if no other value has it."""
     old = cell.stored.type
-    is_free = _references([cell.stored]) <= _HELD_ONCE and lies_on_host(cell.stored)
+    is_free = _references([cell.stored]) <= _HELD_ONCE and is_on_host(cell.stored)
     if is_free := is_free and cell.stored.order == row_major(old):
         cell.stored.memory.prepacked = None
         cell.value = computed(cell.stored.memory, type, row_major(type), cell.stored.device)

@@ -7,10 +7,10 @@ from typing import Any
 
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
-from jitloom._engine.runtime.faults import FAULTS
+from jitloom._engine.runtime.faults import UNDO_LOG
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
-from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, number, record
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, number, record
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode
@@ -47,10 +47,10 @@ class Updates:
         }
         try:
             with LOCK:
-                if UNCHECKED:  # one entry stands for all of these writes
-                    FAULTS.log(Updates._take_back, self, outputs[0], values[0])
+                if PENDING_CHECKS:  # one entry stands for all of these writes
+                    UNDO_LOG.log(Updates._take_back, self, outputs[0], values[0])
                 try:
-                    FAULTS.is_logging = False
+                    UNDO_LOG.is_logging = False
                     for n, handle in enumerate(state):
                         if n not in borrowed:
                             # The old value is found through the new: a reference forbids its reuse.
@@ -59,7 +59,7 @@ class Updates:
                                 outputs[n], STOPPED if handle._grad_fn.stopped else GradNode()
                             )
                 finally:
-                    FAULTS.is_logging = True
+                    UNDO_LOG.is_logging = True
             if borrowed:  # each write is made at once, so compute them all together first
                 del values
                 LIVE_TENSORS.flush_all([outputs[position] for position in borrowed])
@@ -82,8 +82,8 @@ class Updates:
             self._undo.clear()
 
     def roll_back(self) -> None:
-        if UNCHECKED:
-            FAULTS.undo_since(self._start)
+        if PENDING_CHECKS:
+            UNDO_LOG.undo_since(self._start)
         self._take_back()
 
     def _take_back(self, *_: object) -> None:

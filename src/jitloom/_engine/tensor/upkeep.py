@@ -9,12 +9,12 @@ from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.runtime.faults import FAILED, FAULTS, OtherThreadsFault
+from jitloom._engine.runtime.faults import FAILED, UNDO_LOG, ForeignCheckFailure
 from jitloom._engine.runtime.flush import flush, retained_bytes
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import reachable
-from jitloom._engine.runtime.turns import waiting_values
-from jitloom._engine.runtime.value import UNCHECKED, Value, next_serial, worth_storing
+from jitloom._engine.runtime.turns import collective_outputs
+from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, worth_storing
 from jitloom._engine.tensor.records import GradNode, prune
 
 BUDGET = 4096
@@ -105,13 +105,13 @@ class LiveTensors:
             (reference, value, stored)
             for reference, handle in alive.values()
             if (value := handle._storage.stored).call is not None
-            and value.history is not FAILED
+            and value.status is not FAILED
             and (stored := worth_storing(value))
         ]
         self.recent[:count] = [reference for reference, _, _ in waiting]
         for reference, value, _ in waiting:
             value.holder = reference
-        return [each for _, _, stored in waiting for each in stored] + waiting_values()
+        return [each for _, _, stored in waiting for each in stored] + collective_outputs()
 
 
 def _is_heavy(held: list[Value]) -> bool:
@@ -121,14 +121,14 @@ def _is_heavy(held: list[Value]) -> bool:
 def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
     """A fault is raised once, and only in a thread that recorded it or wrote from it."""
     while True:
-        if UNCHECKED:
-            FAULTS.mark_dependents(held)
-            held = [value for value in held if value.history is not FAILED]
-            if failed := FAULTS.own_failed_writes() + [x for x in asked if x.history is FAILED]:
+        if PENDING_CHECKS:
+            UNDO_LOG.mark_dependents(held)
+            held = [value for value in held if value.status is not FAILED]
+            if failed := UNDO_LOG.own_failed_writes() + [x for x in asked if x.status is FAILED]:
                 flush(failed)
         try:
             return flush(held + asked, is_asked=False)
-        except OtherThreadsFault:
+        except ForeignCheckFailure:
             continue
 
 

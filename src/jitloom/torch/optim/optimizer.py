@@ -10,7 +10,7 @@ from copy import copy, deepcopy
 from typing import Any, TypeAlias
 
 from jitloom._engine.ir.capture import capturing
-from jitloom._engine.runtime.value import UNCHECKED
+from jitloom._engine.runtime.value import PENDING_CHECKS
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._absent import absent, explain_members
@@ -87,13 +87,13 @@ def _wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
             if (replaced := hook(self, (self, *args), kwargs)) is not None:
                 args, kwargs = tuple(replaced[0][1:]), replaced[1]
         self._updates = updates = Step()
-        can_fail_a_check = not capturing() and (args or kwargs or UNCHECKED)
+        can_fail_a_check = not capturing() and (args or kwargs or PENDING_CHECKS)
         before = _shallow_copy(self.state) if can_fail_a_check else None
         try:
             result = step(self, *args, **kwargs)
             updates.commit()
         except BaseException:
-            if before is not None and UNCHECKED:  # what the step added may be unreadable
+            if before is not None and PENDING_CHECKS:  # what the step added may be unreadable
                 self.state.clear()
                 self.state.update(before)
             updates.roll_back()

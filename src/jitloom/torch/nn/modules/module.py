@@ -70,10 +70,10 @@ class Module(Stateful, HookTables):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_call_impl is not None:
             return self._compiled_call_impl(*args, **kwargs)
-        if COLLECTOR.is_waiting:
+        if COLLECTOR.is_deferred:
             return self._call_impl(*args, **kwargs)
         try:
-            COLLECTOR.wait()
+            COLLECTOR.defer()
             return self._call_impl(*args, **kwargs)
         finally:
             COLLECTOR.resume()
