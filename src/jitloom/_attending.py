@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jitloom._engine.ops import attention, heads
-from jitloom._engine.ops.dropout import dropout
+from jitloom._engine.ops import attention
+from jitloom._engine.ops.checks import check_probability
 from jitloom._engine.ops.products import linear
-from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.ops.random import dropout
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.slice_loop import draw
@@ -56,7 +56,7 @@ class AttentionLayer(NamedTuple):
 
 
 def _thirds(kind: type[TensorT], x: TensorT, axis: int) -> Sequence[TensorT]:
-    parts: Sequence[TensorT] = apply(kind, heads.thirds, (x,), (("axis", axis),))
+    parts: Sequence[TensorT] = apply(kind, attention.split_qkv, (x,), (("axis", axis),))
     return parts
 
 
@@ -108,12 +108,18 @@ def multi_head_attention(
     static: Sequence[TensorT | None] = (None, None),
 ) -> tuple[TensorT, TensorT | None]:
     """The output projection's input, and the weights. `causal` makes a mask if none is given."""
-    axis = "batch_axis", heads.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first)
+    axis = (
+        "batch_axis",
+        attention.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first),
+    )
     only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)
     operands = *layer.projections(kind, inputs), layer.bias_k, layer.bias_v, *static, mask, padding
     split = ("heads", layer.num_heads), ("add_zero", bool(layer.add_zero_attn)), axis
     q, k, v, term = apply(
-        kind, heads.split, operands, (*split, ("causal", bool(causal) and not only_causal))
+        kind,
+        attention.split_heads,
+        operands,
+        (*split, ("causal", bool(causal) and not only_causal)),
     )
     if need_weights:
         weights = _attention_weights(
@@ -121,7 +127,7 @@ def multi_head_attention(
         )
         context = apply(kind, attention.attend, (weights, v))
         attributes = ("averaged", bool(averaged)), axis
-        returned = apply(kind, heads.shown_weights, (weights, context), attributes)
+        returned = apply(kind, attention.returned_weights, (weights, context), attributes)
     else:
         context, returned = attend(kind, q, k, v, term, p=p, causal=only_causal), None
-    return apply(kind, heads.join, (context,), (axis,)), returned
+    return apply(kind, attention.merge_heads, (context,), (axis,)), returned

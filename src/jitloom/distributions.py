@@ -10,9 +10,9 @@ import math
 from typing import Any, ClassVar
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ops import densities, incomplete_gamma, indexing
+from jitloom._engine.ops import distributions, indexing, special
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.routines import run_routine
+from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import arange, rand
 from jitloom._var.inspection import finfo
@@ -71,8 +71,8 @@ class _Distribution:
 class Normal(_Distribution):
     """The Gaussian with mean `mu` and standard deviation `sigma`."""
 
-    _parameter_names, _log_prob = ("mu", "sigma"), densities.normal_log_prob
-    _entropy, _divergence = densities.normal_entropy, densities.normal_divergence
+    _parameter_names, _log_prob = ("mu", "sigma"), distributions.normal_log_prob
+    _entropy, _divergence = distributions.normal_entropy, distributions.normal_kl
 
     def __init__(self, mu: VarLike, sigma: VarLike) -> None:
         self.mu, self.sigma = _floats(mu), _floats(sigma)
@@ -86,8 +86,8 @@ class Normal(_Distribution):
 class Uniform(_Distribution):
     """Equally likely from `low` up to, but without, `high`."""
 
-    _parameter_names, _log_prob = ("low", "high"), densities.uniform_log_prob
-    _entropy, _divergence = densities.uniform_entropy, densities.uniform_divergence
+    _parameter_names, _log_prob = ("low", "high"), distributions.uniform_log_prob
+    _entropy, _divergence = distributions.uniform_entropy, distributions.uniform_kl
 
     def __init__(self, low: VarLike, high: VarLike) -> None:
         self.low, self.high = _floats(low), _floats(high)
@@ -103,8 +103,8 @@ class Uniform(_Distribution):
 class GammaDistribution(_Distribution):
     """With a density in proportion to `x ** (concentration - 1) * exp(-rate * x)`."""
 
-    _parameter_names, _log_prob = ("concentration", "rate"), densities.gamma_log_prob
-    _entropy, _divergence = densities.gamma_entropy, densities.gamma_divergence
+    _parameter_names, _log_prob = ("concentration", "rate"), distributions.gamma_log_prob
+    _entropy, _divergence = distributions.gamma_entropy, distributions.gamma_kl
 
     def __init__(self, concentration: VarLike, rate: VarLike) -> None:
         self.concentration, self.rate = _floats(concentration), _floats(rate)
@@ -114,7 +114,7 @@ class GammaDistribution(_Distribution):
         """Gradients reach both parameters through the result. It is drawn at once, on the host."""
         shapes = self.concentration.broadcast(draw_shape("sample", shape, *self._parameters()))
         how = {"stream": GENERATOR.take(1), "least": finfo(shapes.dtype).tiny}
-        drawn: Var = run_routine(Var, incomplete_gamma.DRAW, shapes, **how)[0]
+        drawn: Var = run_host_op(Var, special.STANDARD_GAMMA, shapes, **how)[0]
         return drawn / self.rate
 
     def cdf(self, value: VarLike) -> Var:
@@ -127,7 +127,7 @@ class GammaDistribution(_Distribution):
 
     def mode(self) -> Var:
         """Where the density is greatest."""
-        return record(densities.gamma_mode, *self._parameters())
+        return record(distributions.gamma_mode, *self._parameters())
 
     def variance(self) -> Var:
         """The expected squared distance from the mean."""
@@ -141,7 +141,7 @@ class _OfTrials(_Distribution):
         given, is_logits = _one_of(self, probs, logits), logits is not None
         if not is_logits:
             _require(self, "probs from 0 to 1", (given >= 0) & (given <= 1))
-        logs = record_all(densities.coin_logs, given, is_logits=is_logits)
+        logs = record_all(distributions.bernoulli_logs, given, is_logits=is_logits)
         self._log_failure, self._log_success = logs
         self.probs = given.sigmoid() if is_logits else given
         self.logits = given if is_logits else self._log_success - self._log_failure
@@ -150,8 +150,8 @@ class _OfTrials(_Distribution):
 class Bernoulli(_OfTrials):
     """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
 
-    _log_prob = densities.bernoulli_log_prob
-    _entropy, _divergence = densities.bernoulli_entropy, densities.bernoulli_divergence
+    _log_prob = distributions.bernoulli_log_prob
+    _entropy, _divergence = distributions.bernoulli_entropy, distributions.bernoulli_kl
 
     def sample(self, sample_shape: Any = None) -> Var:
         """Zeros and ones, as floats."""
@@ -162,8 +162,8 @@ class Bernoulli(_OfTrials):
 class Geometric(_OfTrials):
     """The failures before the first success, whose probability is `p` or `sigmoid(logits)`."""
 
-    _log_prob = densities.geometric_log_prob
-    _entropy, _divergence = densities.geometric_entropy, densities.geometric_divergence
+    _log_prob = distributions.geometric_log_prob
+    _entropy, _divergence = distributions.geometric_entropy, distributions.geometric_kl
 
     def __init__(self, p: VarLike | None = None, logits: VarLike | None = None) -> None:
         super().__init__(p, logits)
@@ -173,7 +173,7 @@ class Geometric(_OfTrials):
     def sample(self, sample_shape: Any = None) -> Var:
         """Counts, as int32."""
         unit = rand(draw_shape("Geometric", sample_shape, self.probs), dtype="float64")
-        counts = record(densities.geometric_count, unit, self._log_failure)
+        counts = record(distributions.geometric_count, unit, self._log_failure)
         return counts.clamp(max_v=2**31 - 1).int32()
 
 
@@ -181,14 +181,14 @@ class Categorical(_Distribution):
     """A position on the last axis, in proportion to `probs` or to `exp(logits)`."""
 
     _parameter_names = "probs", "logits"
-    _entropy, _divergence = densities.categorical_entropy, densities.categorical_divergence
+    _entropy, _divergence = distributions.categorical_entropy, distributions.categorical_kl
 
     def __init__(self, probs: VarLike | None = None, logits: VarLike | None = None) -> None:
         given = _one_of(self, probs, logits)
         if logits is None:
             self.probs = given / given.sum(-1, keepdims=True)
             _require(self, "probs of at least 0", (given >= 0) & (self.probs >= 0))
-            self.logits = record(densities.log_of, self.probs)
+            self.logits = record(distributions.log_of, self.probs)
         else:
             self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
 
@@ -214,7 +214,7 @@ class OneHotCategorical(Categorical):
         return (positions == arange(shape[-1])).cast(self.probs.dtype)
 
     def log_prob(self, x: VarLike) -> Var:
-        return record(densities.one_hot_log_prob, as_var(x), self.logits)
+        return record(distributions.one_hot_log_prob, as_var(x), self.logits)
 
 
 def kl_divergence(cur_dist: Any, old_dist: Any) -> Var:

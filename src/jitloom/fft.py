@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.ops.fourier import fourier
+from jitloom._engine.ops.fft import fftn as fourier
 from jitloom._var.complex_number import ComplexNumber, parts_of
 from jitloom._var.recording import Dims, as_var, ints, record_all
 from jitloom._var.tensor import Var

@@ -4,7 +4,7 @@ Functions of `(shape, dtype, ...)` make a Var. Those that end in an underscore r
 they are given, as a leaf of its own dtype, and return it.
 """
 
-from jitloom._engine.ops.gains import calculate_gain
+from jitloom._engine.ops.init import calculate_gain
 from jitloom._var.initialisers import (
     calculate_std,
     constant,

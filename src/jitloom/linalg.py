@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.ops import decompositions, linear_algebra
-from jitloom._engine.ops.routine import Routine
-from jitloom._engine.tensor.routines import run_routine
+from jitloom._engine.ops import linalg
+from jitloom._engine.ops.host import HostOp
+from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._var.complex_number import ComplexNumber, parts_of
 from jitloom._var.inspection import finfo
 from jitloom._var.matrices import einsum
@@ -43,25 +43,25 @@ def _matrices(x: VarLike | ComplexNumber) -> Var | ComplexNumber:
     return as_var(real) if imag is None else ComplexNumber(real, imag)
 
 
-def _run(routine: Routine, *operands: VarLike | ComplexNumber, **settings: Any) -> tuple[Any, ...]:
+def _run(routine: HostOp, *operands: VarLike | ComplexNumber, **settings: Any) -> tuple[Any, ...]:
     arrays = [x if isinstance(x, Var) else parts_of(x) for x in map(_matrices, operands)]
-    results = run_routine(Var, routine, *arrays, **settings)
+    results = run_host_op(Var, routine, *arrays, **settings)
     return tuple(ComplexNumber(*x) if isinstance(x, tuple) else x for x in results)
 
 
 def det(x: VarLike | ComplexNumber) -> Any:
     """The determinant."""
-    return _run(linear_algebra.DETERMINANT, x)[0]
+    return _run(linalg.DETERMINANT, x)[0]
 
 
 def slogdet(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
     """The determinant's sign, and the logarithm of its absolute value."""
-    return _run(linear_algebra.LOG_DETERMINANT, x)
+    return _run(linalg.LOG_DETERMINANT, x)
 
 
 def inv(x: VarLike | ComplexNumber) -> Any:
     """The inverse. A singular matrix raises `numpy.linalg.LinAlgError`."""
-    return _run(linear_algebra.INVERSE, x)[0]
+    return _run(linalg.INVERSE, x)[0]
 
 
 def pinv(x: VarLike | ComplexNumber) -> Any:
@@ -69,25 +69,25 @@ def pinv(x: VarLike | ComplexNumber) -> Any:
     x = _matrices(x)
     is_double = x.dtype in ("float64", "complex128")
     noise = finfo("float64" if is_double else "float32").eps * max(x.shape[-2:])
-    return _run(linear_algebra.PSEUDO_INVERSE, x, relative=noise)[0]
+    return _run(linalg.PSEUDO_INVERSE, x, relative=noise)[0]
 
 
 def solve(a: VarLike | ComplexNumber, b: VarLike | ComplexNumber) -> Any:
     """The `x` with `a @ x == b`. `b` holds matrices, or one vector, or a vector for each `a`."""
     a, b = _matrices(a), _matrices(b)
     if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return _run(linear_algebra.SOLVE, a, b.unsqueeze(-1))[0].squeeze(-1)
-    return _run(linear_algebra.SOLVE, a, b)[0]
+        return _run(linalg.SOLVE, a, b.unsqueeze(-1))[0].squeeze(-1)
+    return _run(linalg.SOLVE, a, b)[0]
 
 
 def cholesky(x: VarLike | ComplexNumber) -> Any:
     """The lower triangular `L` with `L @ L.t() == x`, for a symmetric positive definite `x`."""
-    return _run(decompositions.CHOLESKY, x)[0]
+    return _run(linalg.CHOLESKY, x)[0]
 
 
 def qr(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
     """`q`, with orthonormal columns, and the upper triangular `r`, whose product is `x`."""
-    return _run(decompositions.QR, x)
+    return _run(linalg.QR, x)
 
 
 def svd(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ def svd(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
 
     As in Jittor, `s` is a `ComplexNumber` if `x` is one.
     """
-    u, values, v = _run(decompositions.SVD, x, full_matrices=False)
+    u, values, v = _run(linalg.SVD, x, full_matrices=False)
     return u, values if isinstance(u, Var) else ComplexNumber(values), v
 
 
@@ -104,12 +104,12 @@ def eigh(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
 
     Only the lower triangle is read.
     """
-    return _run(decompositions.EIGH, x)
+    return _run(linalg.EIGH, x)
 
 
 def eig(x: VarLike | ComplexNumber) -> tuple[Any, ...]:
     """The eigenvalues, and the eigenvectors as columns of length 1; both `ComplexNumber`s."""
-    return _run(decompositions.EIG, x)
+    return _run(linalg.EIG, x)
 
 
 complex_eig, complex_inv, complex_qr, complex_svd = eig, inv, qr, svd

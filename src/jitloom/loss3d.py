@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.ops import point_clouds
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops import vision
+from jitloom._engine.ops.checks import check_choice
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn import Module
@@ -34,7 +34,7 @@ def chamfer_loss(
     if bidirectional:
         return chamfer_loss(pc1, pc2, reduction, dims) + chamfer_loss(pc2, pc1, reduction, dims)
     clouds = _points_first("chamfer_loss", dims, pc1, pc2)
-    return _reduced("chamfer_loss", record(point_clouds.chamfer_distances, *clouds), reduction)
+    return _reduced("chamfer_loss", record(vision.chamfer_distances, *clouds), reduction)
 
 
 def earth_mover_distance(
@@ -42,7 +42,7 @@ def earth_mover_distance(
 ) -> Var:
     """For each pair of clouds, the sum of squared distances under an approximate best matching."""
     who = "earth_mover_distance"
-    costs = record(point_clouds.earth_movers_cost, *_points_first(who, dims, pc1, pc2))
+    costs = record(vision.earth_movers_cost, *_points_first(who, dims, pc1, pc2))
     return _reduced(who, costs, reduction)
 
 

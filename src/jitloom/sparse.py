@@ -45,7 +45,7 @@ class SparseVar:
 
     def to_dense(self) -> Var:
         """The same elements as a Var."""
-        return record(maths.to_dense, self.indices, self.values, shape=tuple(self.shape))
+        return record(maths.coo_to_dense, self.indices, self.values, shape=tuple(self.shape))
 
     def __matmul__(self, other: VarLike) -> Var:
         return spmm(self, other)
@@ -66,4 +66,4 @@ def spmm(spase_x: SparseVar, y: VarLike) -> Var:
         raise TypeError(f"spmm takes a SparseVar first, but got a {type(x).__name__}.")
     if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[0]:
         raise ShapeError(f"spmm cannot multiply matrices of shapes {x.shape} and {y.shape}.")
-    return record(maths.times_dense, x.indices, x.values, y, rows=x.shape[0])
+    return record(maths.spmm, x.indices, x.values, y, rows=x.shape[0])

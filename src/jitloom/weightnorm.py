@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from jitloom._engine.ops.norms import with_length
+from jitloom._engine.ops.reductions import weight_norm as with_length
 from jitloom._var.recording import record_all
 from jitloom._var.reductions import chosen_axes
 from jitloom._var.tensor import Var

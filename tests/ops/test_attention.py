@@ -121,8 +121,8 @@ def test_attention_shares_a_trace_between_lengths(device, rng):
 def test_long_attention_in_blocks_and_with_recomputed_weights(
     causal, mask, device, rng, monkeypatch
 ):
-    monkeypatch.setattr(maths, "LEAST_BLOCKED", 9)
-    monkeypatch.setattr(maths, "LEAST_RECOMPUTED", 15)
+    monkeypatch.setattr(maths, "MIN_BLOCKED_QUERIES", 9)
+    monkeypatch.setattr(maths, "MIN_RECOMPUTED_LENGTH", 15)
     for length in (19,) if mask else (13, 19, 22):
         arrays = [rng.standard_normal((2, 3, length, 7), np.float32) for _ in range(4)]
         arrays += [rng.standard_normal((3, length, length), np.float32)] * (mask == "bias")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ops import activations, elementwise, formulas, products, transcendental
+from jitloom._engine.ops import activations, elementwise, products, special
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var.creation import check_fits
@@ -148,17 +148,17 @@ def log1p(x: VarLike) -> Var:
     """log(1 + x), accurate near zero."""
 
 
-@unary_op(transcendental.log2)
+@unary_op(elementwise.log2)
 def log2(x: VarLike) -> Var:
     """The logarithm to base 2."""
 
 
-@unary_op(transcendental.rsqrt)
+@unary_op(elementwise.rsqrt)
 def rsqrt(x: VarLike) -> Var:
     """1 / sqrt(x)."""
 
 
-@unary_op(transcendental.erfinv)
+@unary_op(special.erfinv)
 def erfinv(x: VarLike) -> Var:
     """The inverse error function."""
 
@@ -326,7 +326,7 @@ def pow(x: VarLike, y: VarLike) -> Var:
     """x ** y."""
     if isinstance(x, TensorBase) and type(y) in (int, float) and x._stored.type.dtype.is_float:
         if y in (1, 2, 3, 4, -1, -2):
-            return record(elementwise.small_power, x, exponent=int(y))  # type: ignore[arg-type]
+            return record(elementwise.integer_power, x, exponent=int(y))  # type: ignore[arg-type]
         if y == 0.5:
             return sqrt(x)
     return _power(x, y)
@@ -340,17 +340,17 @@ def sqr(x: VarLike) -> Var:
 
 def hypot(a: VarLike, b: VarLike) -> Var:
     """sqrt(a * a + b * b), without overflow."""
-    return record(transcendental.hypot, as_var(a), b)
+    return record(elementwise.hypot, as_var(a), b)
 
 
 def deg2rad(x: VarLike) -> Var:
     """Degrees as radians."""
-    return record(formulas.radians, as_var(x))
+    return record(elementwise.deg2rad, as_var(x))
 
 
 def rad2deg(x: VarLike) -> Var:
     """Radians as degrees."""
-    return record(formulas.degrees, as_var(x))
+    return record(elementwise.rad2deg, as_var(x))
 
 
 def floor_int(x: VarLike) -> Var:
@@ -387,7 +387,7 @@ def clamp(x: VarLike, min_v: VarLike | None = None, max_v: VarLike | None = None
 
 def safe_clip(x: VarLike, left: float, right: float) -> Var:
     """`clamp`, but the gradient also reaches the elements that were limited."""
-    return _bounded(elementwise.clamp_value_only, as_var(x), left, right)
+    return _bounded(elementwise.clamp_straight_through, as_var(x), left, right)
 
 
 def safe_log(x: VarLike) -> Var:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.layers.complex_arrays import ComplexDriver
-from jitloom._engine.ops import complex_numbers, fourier, planar
+from jitloom._engine.ops import complex_numbers, fft, planar
 from jitloom._var.arithmetic import arctan2, hypot
 from jitloom._var.creation import zeros_like
 from jitloom._var.joining import stack
@@ -150,11 +150,11 @@ class ComplexNumber:
 
     def fft2(self) -> ComplexNumber:
         """The Fourier transform over the last two axes."""
-        return _DRIVER.apply(fourier.fourier, self, inverse=False, **_LAST_TWO)
+        return _DRIVER.apply(fft.fftn, self, inverse=False, **_LAST_TWO)
 
     def ifft2(self) -> ComplexNumber:
         """The inverse of `fft2`."""
-        return _DRIVER.apply(fourier.fourier, self, inverse=True, **_LAST_TWO)
+        return _DRIVER.apply(fft.fftn, self, inverse=True, **_LAST_TWO)
 
     def __getitem__(self, key: Any) -> ComplexNumber:
         return _DRIVER.map(lambda x: x[key], self)

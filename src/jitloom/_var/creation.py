@@ -15,6 +15,7 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ops import creation, elementwise
+from jitloom._engine.ops import random as _random
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase
@@ -145,7 +146,7 @@ def index(shape: Any, dim: int | DTypeLike | None = None, dtype: DTypeLike = "in
     target, axis = engine_dtype(dtype), int(dim)
     if target.is_integer and -len(extents) <= axis < len(extents):
         index_dtype("index", dtype, extents[axis])
-    return record(creation.coordinate, shape=extents, axis=axis, dtype=target)
+    return record(creation.iota, shape=extents, axis=axis, dtype=target)
 
 
 def _number(who: str, value: Any) -> Any:
@@ -167,7 +168,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | No
     if count:
         ends = int(start), int(start + (count - 1) * step)
         check_fits("arange", min(ends), max(ends), target)
-    return record(creation.progression, start, step, count=count, dtype=target)
+    return record(creation.arange, start, step, count=count, dtype=target)
 
 
 def linspace(start: Any, end: Any, steps: int, dtype: DTypeLike = "float32") -> Var:
@@ -175,7 +176,7 @@ def linspace(start: Any, end: Any, steps: int, dtype: DTypeLike = "float32") -> 
     first, last = (float(_number("linspace", each)) for each in (start, end))
     (count,) = ints("linspace", steps)
     check_shape("linspace", [count])
-    return record(creation.evenly_spaced, first, last, count=count, dtype=engine_dtype(dtype))
+    return record(creation.linspace, first, last, count=count, dtype=engine_dtype(dtype))
 
 
 def draw(op: Composite[..., Any], shape: Any, dtype: DTypeLike, *settings: Any) -> Var:
@@ -192,7 +193,7 @@ def random(shape: Any, dtype: DTypeLike = "float32", type: str = "uniform") -> V
     """Numbers that are "uniform" in [0, 1), or standard "normal"."""
     if type not in ("uniform", "normal"):
         raise ValueError(f"random got type={type!r}; use 'uniform' or 'normal'.")
-    return draw(creation.uniform if type == "uniform" else creation.normal, shape, dtype, 0.0, 1.0)
+    return draw(_random.uniform if type == "uniform" else _random.normal, shape, dtype, 0.0, 1.0)
 
 
 def rand(*size: Any, dtype: DTypeLike = "float32", requires_grad: bool = True) -> Var:

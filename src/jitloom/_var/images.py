@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import images
+from jitloom._engine.ops import vision
 from jitloom._var.joining import stack
 from jitloom._var.recording import VarLike, as_var, ints, record
 
@@ -36,10 +36,12 @@ def make_grid(
     batch = batch.reshape((1,) * (4 - batch.ndim) + batch.shape)
     if normalize:
         low, high = range or (None, None)
-        batch = record(images.to_unit_range, batch, low, high, each=bool(scale_each))
+        batch = record(vision.to_unit_range, batch, low, high, each=bool(scale_each))
     if len(batch) == 1:
         return batch.squeeze(0)
-    return record(images.grid, batch, pad_value, columns=min(nrow, len(batch)), padding=padding)
+    return record(
+        vision.make_grid, batch, pad_value, columns=min(nrow, len(batch)), padding=padding
+    )
 
 
 def save_image(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ops import indexing
-from jitloom._engine.ops.subscripts import (
+from jitloom._engine.ops.indexing import (
     LOOKUP,
     WHOLE,
     Key,

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.ops import creation
-from jitloom._engine.ops.gains import fan, kaiming_std, xavier_std
-from jitloom._engine.ops.truncated_normal import is_in_a_tail, truncated_normal
+from jitloom._engine.ops import random
+from jitloom._engine.ops.init import fan, is_in_a_tail, kaiming_std, truncated_normal, xavier_std
 from jitloom._var import tensor
 from jitloom._var.arithmetic import cast
 from jitloom._var.creation import draw, full, index
@@ -47,7 +46,7 @@ def uniform(
     shape: Sequence[int], dtype: DTypeLike = "float32", low: float = 0, high: float = 1
 ) -> Var:
     """Uniform from `low` to `high`."""
-    return draw(creation.uniform, shape, dtype, float(min(low, high)), float(max(low, high)))
+    return draw(random.uniform, shape, dtype, float(min(low, high)), float(max(low, high)))
 
 
 def gauss(
@@ -56,7 +55,7 @@ def gauss(
     """Normal with this mean and standard deviation."""
     if std < 0:
         raise ValueError(f"gauss got std={std}, which cannot be negative.")
-    return draw(creation.normal, shape, dtype, float(mean), float(std))
+    return draw(random.normal, shape, dtype, float(mean), float(std))
 
 
 def invariant_uniform(

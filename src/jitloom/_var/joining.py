@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import indexing, joining
-from jitloom._engine.ops.subscripts import WHOLE
+from jitloom._engine.ops import indexing, manipulation
+from jitloom._engine.ops.indexing import WHOLE
 from jitloom._var.recording import VarLike, as_var, axis_in, ints, record
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def concat(arr: Sequence[VarLike], dim: int = 0) -> Var:
     """Join Vars along an axis that they have."""
     if not isinstance(arr, Sequence):
         raise TypeError(f"concat takes a list of Vars, but got a {type(arr).__name__}.")
-    return record(joining.concat, *_parts("concat", arr), axis=operator.index(dim))
+    return record(manipulation.concat, *_parts("concat", arr), axis=operator.index(dim))
 
 
 cat = concat
@@ -35,7 +35,7 @@ cat = concat
 
 def stack(x: Iterable[VarLike], dim: int = 0) -> Var:
     """Join Vars of one shape along a new axis."""
-    return record(joining.stack, *_parts("stack", x), axis=operator.index(dim))
+    return record(manipulation.stack, *_parts("stack", x), axis=operator.index(dim))
 
 
 def _pieces(x: Var, axis: int, entries: Iterable[Any]) -> list[Var]:

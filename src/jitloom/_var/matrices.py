@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import products, rearranging, tensor_products, vectors
+from jitloom._engine.ops import manipulation, products
 from jitloom._var.recording import VarLike, as_var, ints, record
 
 if TYPE_CHECKING:
@@ -44,19 +44,19 @@ def outer(x: VarLike, y: VarLike) -> Var:
 
 def kron(a: VarLike, b: VarLike) -> Var:
     """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
-    return record(tensor_products.kron, as_var(a), as_var(b))
+    return record(products.kron, as_var(a), as_var(b))
 
 
 def tensordot(a: VarLike, b: VarLike, dims: Any = 2) -> Var:
     """Sum the products over the last `dims` axes of `a` and the first of `b`, or over two lists."""
     is_listed = isinstance(dims, list | tuple) and len(dims) == 2
     axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
-    return record(tensor_products.tensordot, as_var(a), as_var(b), axes=axes)
+    return record(products.tensordot, as_var(a), as_var(b), axes=axes)
 
 
 def cross(input: VarLike, other: VarLike, dim: int = -1) -> Var:
     """The cross product of the 3-vectors along `dim`."""
-    return record(vectors.cross, as_var(input), as_var(other), axis=operator.index(dim))
+    return record(products.cross, as_var(input), as_var(other), axis=operator.index(dim))
 
 
 def einsum(equation: str, *operands: Any) -> Var:
@@ -70,18 +70,20 @@ def einsum(equation: str, *operands: Any) -> Var:
 
 def tril(input: VarLike, diagonal: int = 0) -> Var:
     """Zero above a diagonal of the last two axes."""
-    return record(rearranging.triangle, as_var(input), offset=operator.index(diagonal), upper=False)
+    return record(
+        manipulation.triangle, as_var(input), offset=operator.index(diagonal), upper=False
+    )
 
 
 def triu(input: VarLike, diagonal: int = 0) -> Var:
     """Zero below a diagonal of the last two axes."""
-    return record(rearranging.triangle, as_var(input), offset=operator.index(diagonal), upper=True)
+    return record(manipulation.triangle, as_var(input), offset=operator.index(diagonal), upper=True)
 
 
 def diagonal(x: VarLike, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Var:
     """A diagonal of two axes, which becomes the last axis."""
     axes = ints("diagonal", (dim1, dim2))
-    return record(rearranging.diagonal, as_var(x), offset=operator.index(offset), axes=axes)
+    return record(manipulation.diagonal, as_var(x), offset=operator.index(offset), axes=axes)
 
 
 def diag(x: VarLike, diagonal: int = 0) -> Var:
@@ -90,5 +92,5 @@ def diag(x: VarLike, diagonal: int = 0) -> Var:
     if x.ndim > 2:
         raise ShapeError(f"diag takes a vector or a matrix, but got shape {x.shape}.")
     if x.ndim == 2:
-        return record(rearranging.diagonal, x, offset=offset, axes=(0, 1))
-    return record(rearranging.diagonal_matrix, x, offset=offset)
+        return record(manipulation.diagonal, x, offset=offset, axes=(0, 1))
+    return record(manipulation.diag_embed, x, offset=offset)

@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING
 
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import order_statistics, ordering
+from jitloom._engine.ops import reductions, sorting, statistics
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, axis_in, record, record_all
 from jitloom._var.reductions import position_dtype, total_dtype
@@ -26,7 +26,7 @@ def argsort(
     x = as_var(x)
     target = index_dtype("argsort", dtype, x.shape[axis_in("argsort", x, dim)])
     values, positions = record_all(
-        ordering.sort, x, axis=_axis(dim), descending=bool(descending), dtype=target
+        sorting.sort, x, axis=_axis(dim), descending=bool(descending), dtype=target
     )
     return positions, values
 
@@ -48,7 +48,7 @@ def topk(
     """
     x = as_var(input)
     values, positions = record_all(
-        ordering.topk,
+        sorting.topk,
         x,
         count=operator.index(k),
         axis=_axis(dim),
@@ -64,7 +64,7 @@ def kthvalue(
     """The `k`th smallest value along `dim`, or the last axis, and then its position."""
     x = as_var(input)
     value, position = record_all(
-        ordering.kth_smallest,
+        sorting.kthvalue,
         x,
         rank=operator.index(k),
         axis=_axis(dim),
@@ -80,7 +80,7 @@ def median(
     """The middle value along `dim`, or of all; the lower one, if there are two."""
     x = as_var(x).flatten() if dim is None else as_var(x)
     settings = {"keepdims": bool(keepdim or keepdims), "skips_nan": False, "dtype": INT64}
-    return record_all(order_statistics.median, x, axis=_axis(dim), **settings)[0]
+    return record_all(statistics.median, x, axis=_axis(dim), **settings)[0]
 
 
 def _countable(x: VarLike) -> Var:
@@ -91,9 +91,9 @@ def _countable(x: VarLike) -> Var:
 
 def cumsum(x: VarLike, dim: int | None = None) -> Var:
     """The running sum along `dim`, or the last axis. It has the dtype that `sum` gives."""
-    return record(ordering.cumsum, _countable(x), axis=_axis(dim))
+    return record(reductions.cumsum, _countable(x), axis=_axis(dim))
 
 
 def cumprod(x: VarLike, dim: int | None = None) -> Var:
     """The running product along `dim`, or the last axis."""
-    return record(ordering.cumprod, _countable(x), axis=_axis(dim))
+    return record(reductions.cumprod, _countable(x), axis=_axis(dim))

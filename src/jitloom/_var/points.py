@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from jitloom._engine.ops import histograms, point_clouds
+from jitloom._engine.ops import statistics, vision
 from jitloom._var.custom_code import code
 from jitloom._var.dtypes import DTypeLike, index_dtype
 from jitloom._var.recording import VarLike, as_var, record, record_all
@@ -30,8 +30,8 @@ def histc(input: VarLike, bins: int, min: float = 0.0, max: float = 0.0) -> Var:
 
     If the two are equal, the limits are the least and the greatest finite element.
     """
-    limits = histograms.limits(min, max)
-    return record(histograms.histogram, as_var(input), *limits, bins=operator.index(bins))
+    limits = statistics.histogram_range(min, max)
+    return record(statistics.histogram, as_var(input), *limits, bins=operator.index(bins))
 
 
 def knn(unknown: VarLike, known: VarLike, k: int) -> tuple[Var, ...]:
@@ -39,7 +39,7 @@ def knn(unknown: VarLike, known: VarLike, k: int) -> tuple[Var, ...]:
 
     Both are [batch, points, coordinates], and the results [batch, points, k], nearest first.
     """
-    return record_all(point_clouds.nearest, as_var(unknown), as_var(known), count=operator.index(k))
+    return record_all(vision.knn, as_var(unknown), as_var(known), count=operator.index(k))
 
 
 def candidate(x: VarLike, fail_cond: str, dtype: DTypeLike = "int32") -> Var:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import indexing, rearranging, searching
+from jitloom._engine.ops import indexing, manipulation, sorting
 from jitloom._var.recording import Dims, VarLike, as_var, axis_in, ints, record, spread_ints
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def flip(x: VarLike, dim: Dims = 0) -> Var:
     """Reverse one axis or several."""
-    return record(rearranging.flip, as_var(x), axes=ints("flip", dim))
+    return record(manipulation.flip, as_var(x), axes=ints("flip", dim))
 
 
 def roll(x: VarLike, shifts: int | Sequence[int], dims: Dims = None) -> Var:
@@ -31,13 +31,13 @@ def roll(x: VarLike, shifts: int | Sequence[int], dims: Dims = None) -> Var:
     x = x.clone()
     for step, axis in zip(steps, axes, strict=True):
         shift = step % max(x.shape[axis_in("roll", x, axis)], 1)
-        x = record(rearranging.roll, x, shift=shift, axis=axis)
+        x = record(manipulation.roll, x, shift=shift, axis=axis)
     return x
 
 
 def repeat(x: VarLike, *shape: Any) -> Var:
     """Tile `x`. The counts are for its last axes; more counts than axes add leading ones."""
-    return record(rearranging.tile, as_var(x), counts=spread_ints("repeat", shape))
+    return record(manipulation.tile, as_var(x), counts=spread_ints("repeat", shape))
 
 
 def repeat_interleave(x: VarLike, repeats: VarLike, dim: int | None = None) -> Var:
@@ -45,7 +45,7 @@ def repeat_interleave(x: VarLike, repeats: VarLike, dim: int | None = None) -> V
     x = as_var(x) if dim is not None else as_var(x).flatten()
     axis = axis_in("repeat_interleave", x, 0 if dim is None else dim)
     if not hasattr(repeats, "__len__"):
-        return record(rearranging.repeat_each, x, count=operator.index(repeats), axis=axis)  # type: ignore[arg-type]
+        return record(manipulation.repeat_interleave, x, count=operator.index(repeats), axis=axis)  # type: ignore[arg-type]
     counts = as_var(repeats)
     if counts.shape == [1]:
         return repeat_interleave(x, operator.index(counts), axis)
@@ -54,7 +54,7 @@ def repeat_interleave(x: VarLike, repeats: VarLike, dim: int | None = None) -> V
         raise ShapeError(
             f"repeat_interleave needs {x.shape[axis]} whole counts of at least 0, but got {known}."
         )
-    positions = record(searching.owners, counts, total=int(known.sum()))
+    positions = record(sorting.repeat_indices, counts, total=int(known.sum()))
     return record(indexing.take, x, positions, axis=axis)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
-from jitloom._engine.ops import activations, norms, reductions
+from jitloom._engine.ops import activations, reductions
 from jitloom._var.dtypes import index_dtype
 from jitloom._var.recording import Dims, VarLike, as_var, ints, record, record_all
 
@@ -276,7 +276,7 @@ def _norm(
 ) -> Var:
     if not isinstance(p, Real):
         raise TypeError(f"{op} takes a number as p, but got {p!r}.")
-    (order, power), axes = norms.order_of(float(p)), chosen_axes(op.name, dim)
+    (order, power), axes = reductions.norm_order(float(p)), chosen_axes(op.name, dim)
     return record(op, as_var(x), power, eps or None, order=order, axes=axes, **attributes)
 
 
@@ -297,18 +297,18 @@ def norm(
     if k is not None and p not in (2, k):
         raise TypeError(f"norm takes p or k, but got p={p} and k={k}.")
     keep = bool(keepdims or keepdim)
-    return _norm(norms.norm, x, p if k is None else k, dim, eps, keepdims=keep)
+    return _norm(reductions.norm, x, p if k is None else k, dim, eps, keepdims=keep)
 
 
 def normalize(input: VarLike, p: float = 2, dim: Dims = 1, eps: float = 1e-30) -> Var:
     """`input` divided by its `norm` over `dim`."""
-    return _norm(norms.normalize, input, p, dim, eps)
+    return _norm(reductions.normalize, input, p, dim, eps)
 
 
 def logsumexp(x: VarLike, dim: Dims, keepdims: bool = False, keepdim: bool = False) -> Var:
     """`log(exp(x).sum(dim))`, without overflow."""
     axes, keep = chosen_axes("logsumexp", dim), bool(keepdims or keepdim)
-    return record(activations.log_sum_exp, as_var(x), axes=axes, keepdims=keep)
+    return record(activations.logsumexp, as_var(x), axes=axes, keepdims=keep)
 
 
 def softmax(x: VarLike, dim: Dims = None, log: bool = False) -> Var:

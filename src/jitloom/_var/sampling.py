@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes
-from jitloom._engine.ops import creation, sampling
+from jitloom._engine.ops import random
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.creation import check_fits, draw, rand, randn
@@ -48,7 +48,7 @@ def randint(
     check_fits("randint", low, high - 1, target)
     check_shape("randint", extents)
     stream = GENERATOR.take(math.prod(extents))
-    return record(creation.integers, *stream, low, high - 1, shape=extents, dtype=target)
+    return record(random.randint, *stream, low, high - 1, shape=extents, dtype=target)
 
 
 def randint_like(x: Var, low: int, high: int | None = None) -> Var:
@@ -62,7 +62,7 @@ def randperm(n: int, dtype: DTypeLike = "int32") -> Var:
     count = operator.index(n)
     check_shape("randperm", [count])
     target = index_dtype("randperm", dtype, count)
-    return record(creation.permutation, *GENERATOR.take(count), count=count, dtype=target)
+    return record(random.randperm, *GENERATOR.take(count), count=count, dtype=target)
 
 
 def draw_shape(who: str, size: Any, *parameters: Any) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ def normal(mean: VarLike, std: VarLike, size: Any = None, dtype: DTypeLike = "fl
     if isinstance(std, Real) and std < 0:
         raise ValueError(f"normal needs a std of at least 0, but got {std}.")
     mean, std = (each if isinstance(each, int | float) else as_var(each) for each in (mean, std))
-    return draw(creation.normal, draw_shape("normal", size, mean, std), dtype, mean, std)
+    return draw(random.normal, draw_shape("normal", size, mean, std), dtype, mean, std)
 
 
 def bernoulli(input: VarLike) -> Var:
@@ -88,14 +88,14 @@ def bernoulli(input: VarLike) -> Var:
     x = as_var(input)
     if not x.dtype.is_float():
         raise DTypeError(f"bernoulli takes probabilities as floats, but got {x.dtype}.")
-    return record(creation.bernoulli, *GENERATOR.take(x.numel()), x)
+    return record(random.bernoulli, *GENERATOR.take(x.numel()), x)
 
 
 def multinomial(weights: VarLike, num_samples: int, replacement: bool = False) -> Var:
     """Positions on the last axis, drawn in proportion to `weights`, which are checked at once."""
     x, count = as_var(weights), operator.index(num_samples)
     check_shape("multinomial", [count])
-    choices = record(sampling.fewest_choices, x).item()
+    choices = record(random.min_positive_count, x).item()
     if choices < 0:
         raise ValueError("multinomial got a weight that is negative, infinite or NaN.")
     if choices < (1 if replacement else count):
@@ -103,7 +103,7 @@ def multinomial(weights: VarLike, num_samples: int, replacement: bool = False) -
             f"multinomial cannot draw {count} from a row of {choices} positive weights."
         )
     if replacement or count == 1:
-        op, stream = sampling.with_replacement, GENERATOR.take(x.shape[:-1].numel() * count)
+        op, stream = random.multinomial, GENERATOR.take(x.shape[:-1].numel() * count)
     else:
-        op, stream = sampling.without_replacement, GENERATOR.take(x.numel())
+        op, stream = random.multinomial_without_replacement, GENERATOR.take(x.numel())
     return record(op, *stream, x, count=count, dtype=INT32)

@@ -8,8 +8,8 @@ import numpy as np
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT32
-from jitloom._engine.ops import joining, searching
-from jitloom._engine.ops.boxes import suppress_overlaps
+from jitloom._engine.ops import manipulation, sorting
+from jitloom._engine.ops.vision import nms as suppress_overlaps
 from jitloom._var.arithmetic import ternary
 from jitloom._var.creation import array
 from jitloom._var.dtypes import DTypeLike, index_dtype
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 def coordinates_of(x: Var, dtype: DTypeLike = "int32") -> tuple[Var, ...]:
     """For each axis, the coordinates of the elements that are not zero."""
-    count = record(searching.count_nonzero, x).item()
+    count = record(sorting.count_nonzero, x).item()
     return record_all(
-        searching.nonzero, x, count=count, dtype=index_dtype("where", dtype, max(x.shape))
+        sorting.nonzero, x, count=count, dtype=index_dtype("where", dtype, max(x.shape))
     )
 
 
@@ -43,13 +43,13 @@ def where(cond: VarLike, x: Any = None, y: Any = None, *, dtype: DTypeLike | Non
 
 def nonzero(x: VarLike) -> Var:
     """The coordinates of the elements that are not zero, one row for each."""
-    return record(joining.stack, *coordinates_of(as_var(x)), axis=1)
+    return record(manipulation.stack, *coordinates_of(as_var(x)), axis=1)
 
 
 def searchsorted(sorted: VarLike, values: VarLike, right: bool = False) -> Var:
     """Where each value belongs on the last axis of `sorted`: before equals, or `right` after."""
     return record(
-        searching.searchsorted, as_var(sorted), as_var(values), right=bool(right), dtype=INT32
+        sorting.searchsorted, as_var(sorted), as_var(values), right=bool(right), dtype=INT32
     )
 
 
@@ -57,7 +57,7 @@ def isin(
     elements: VarLike, test_elements: VarLike, assume_unique: bool = False, invert: bool = False
 ) -> Var:
     """Whether each element is among `test_elements`. `assume_unique` is a hint, and not needed."""
-    found = record(searching.isin, as_var(elements), as_var(test_elements))
+    found = record(sorting.isin, as_var(elements), as_var(test_elements))
     return found.logical_not() if invert else found
 
 
@@ -73,10 +73,8 @@ def unique(
     """
     x = as_var(input)
     slices, axis = (x.flatten(), 0) if dim is None else (x, axis_in("unique", x, dim))
-    groups, count = record_all(searching.group_slices, slices, axis=axis, dtype=INT32)
-    values, sizes = record_all(
-        searching.distinct_slices, slices, groups, axis=axis, count=count.item()
-    )
+    groups, count = record_all(sorting.unique_inverse, slices, axis=axis, dtype=INT32)
+    values, sizes = record_all(sorting.unique_values, slices, groups, axis=axis, count=count.item())
     inverse = groups.reshape(x.shape) if dim is None else groups
     extras = [inverse] * bool(return_inverse) + [sizes] * bool(return_counts)
     return (values, *extras) if extras else values

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.ops import gamma, incomplete_gamma
-from jitloom._engine.tensor.routines import run_routine
+from jitloom._engine.ops import special
+from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._var import tensor
 from jitloom._var.recording import VarLike, as_var, record
 
@@ -29,7 +29,7 @@ class lgamma(_AlsoAClass):  # noqa: N801 - Jittor's name
     @staticmethod
     def apply(x: VarLike) -> Var:
         """The same as `lgamma(x)`."""
-        return record(gamma.lgamma, as_var(x))
+        return record(special.lgamma, as_var(x))
 
 
 class digamma(_AlsoAClass):  # noqa: N801 - Jittor's name
@@ -47,10 +47,10 @@ class polygamma(_AlsoAClass):  # noqa: N801 - Jittor's name
     @staticmethod
     def apply(x: VarLike, n: int) -> Var:
         """The same as `polygamma(x, n)`."""
-        return record(gamma.polygamma, as_var(x), order=operator.index(n))
+        return record(special.polygamma, as_var(x), order=operator.index(n))
 
 
 def igamma(alpha: VarLike, x: VarLike) -> Var:
     """The regularised lower incomplete gamma function. It is computed at once, on the host."""
-    lower: Var = run_routine(tensor.Var, incomplete_gamma.TAILS, as_var(alpha), as_var(x))[0]
+    lower: Var = run_host_op(tensor.Var, special.IGAMMA, as_var(alpha), as_var(x))[0]
     return lower

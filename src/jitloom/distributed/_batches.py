@@ -7,7 +7,7 @@ from typing import Any
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.collective import Collective
 from jitloom._engine.ops import normalization
-from jitloom._engine.ops.pooled_statistics import local_statistics, pooled_statistics
+from jitloom._engine.ops.normalization import local_batch_norm_stats, sync_batch_norm_stats
 from jitloom._engine.tensor.handle import TensorT
 from jitloom.distributed._collectives import exchanged, recorded
 from jitloom.distributed._shares import BATCHES
@@ -32,8 +32,10 @@ def batch_norm_training(
     if not (sync and WORLD.is_active):
         operands = x, weight, bias, running_mean, running_variance, eps, momentum
         return recorded(kind, normalization.batch_norm_training, *operands, unbiased=unbiased)  # type: ignore[no-any-return]
-    own = recorded(kind, local_statistics, x, running_mean, BATCHES.counts(x))
+    own = recorded(kind, local_batch_norm_stats, x, running_mean, BATCHES.counts(x))
     pooled = exchanged(kind, own, _GATHER), running_mean, running_variance, momentum
-    centre, spread, mean, variance = recorded(kind, pooled_statistics, *pooled, unbiased=unbiased)
+    centre, spread, mean, variance = recorded(
+        kind, sync_batch_norm_stats, *pooled, unbiased=unbiased
+    )
     y = recorded(kind, normalization.batch_norm_inference, x, weight, bias, centre, spread, eps)
     return y, mean, variance

@@ -36,7 +36,7 @@ def checked_rank(who: str, rank: int, name: str = "root") -> int:
 
 def exchanged(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Collective) -> TensorT:
     """The flat result for `arrays`, which have one dtype."""
-    place = collectives.Place(WORLD.rank, WORLD.size)
+    place = collectives.RankInfo(WORLD.rank, WORLD.size)
     flat: TensorT = recorded(
         kind, collectives.exchange, *arrays, collective=collective, place=place
     )
@@ -49,7 +49,7 @@ def pieces(
     """Each array's part of what `exchanged` gave."""
     offsets = accumulate([x._stored.type.size for x in arrays[:-1]], initial=0)
     return [
-        recorded(kind, collectives.piece, flat, x, offset=offset, divisor=divisor)
+        recorded(kind, collectives.unpack, flat, x, offset=offset, divisor=divisor)
         for x, offset in zip(arrays, offsets, strict=True)
     ]
 

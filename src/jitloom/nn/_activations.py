@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitloom._engine.ops import activations
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 from jitloom._var.arithmetic import sigmoid, tanh
 from jitloom._var.creation import full
 from jitloom._var.recording import Dims, record

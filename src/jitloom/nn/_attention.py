@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitloom import init
 from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.ops.checks import check_probability
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.tensor import Var
 from jitloom.nn._linear import Linear, linear

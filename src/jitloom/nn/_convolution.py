@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from jitloom import init
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops.convolution import convolution, transposed_convolution
-from jitloom._engine.ops.settings import PerAxis, per_axis, sliding, whole
+from jitloom._engine.ops.checks import PerAxis, as_int, per_axis
+from jitloom._engine.ops.convolution import convolution, sliding, transposed_convolution
 from jitloom._var.recording import record
 from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.tensor import Var
@@ -20,13 +20,13 @@ from jitloom.nn._module import Module
 
 def _convolve(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
     who, (stride, padding, dilation, groups) = f"conv{rank}d", settings
-    window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
+    window, groups = sliding(who, rank, stride, padding, dilation), as_int(who, "groups", groups)
     return record(convolution, x, weight, bias, sliding=window, groups=groups)
 
 
 def _transposed(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
     who, (stride, padding, output_padding, groups, dilation) = f"conv_transpose{rank}d", settings
-    window, groups = sliding(who, rank, stride, padding, dilation), whole(who, "groups", groups)
+    window, groups = sliding(who, rank, stride, padding, dilation), as_int(who, "groups", groups)
     extra = per_axis(who, "output_padding", output_padding, rank)
     op, operands = transposed_convolution, (x, weight, bias)
     return record(op, *operands, sliding=window, groups=groups, output_padding=extra)

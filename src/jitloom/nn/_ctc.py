@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from jitloom._engine.tensor import ctc
+from jitloom._engine.tensor import host_ops
 from jitloom._var.recording import VarLike, as_var
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
@@ -25,7 +25,7 @@ def ctc_loss(
     the "mean" does not divide by the targets' lengths. A target that cannot be aligned has no
     gradient, and a loss of infinity or, with `zero_infinity`, of zero. It is computed at once.
     """
-    return ctc.ctc_loss(
+    return host_ops.ctc_loss(
         Var,
         as_var(log_probs),
         targets,

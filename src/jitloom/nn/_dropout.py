@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import dropout as ops
-from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.ops import random as ops
+from jitloom._engine.ops.checks import check_probability
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitloom import init
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ops import embedding as maths
-from jitloom._engine.ops.settings import whole
+from jitloom._engine.ops.checks import as_int
 from jitloom._var.creation import index
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import record
@@ -22,7 +22,7 @@ def one_hot(x: Var, num_classes: int = -1) -> Var:
     """A new last axis that is 1 at each label. By default the greatest label is the last class."""
     if num_classes < -1:
         raise ValueError(f"one_hot got num_classes={num_classes}; give a count, or -1.")
-    classes = whole("one_hot", "num_classes", num_classes)
+    classes = as_int("one_hot", "num_classes", num_classes)
     if classes == -1:
         classes = int(x.max().item()) + 1
     return record(maths.one_hot, x, classes=classes, dtype=INT32)

@@ -6,7 +6,7 @@ import math
 from numbers import Integral
 
 from jitloom import init
-from jitloom._engine.ops import products, shapes, tensor_products
+from jitloom._engine.ops import products, shapes
 from jitloom._var.arithmetic import matmul
 from jitloom._var.dtypes import DTypeLike
 from jitloom._var.recording import ints, record
@@ -63,7 +63,7 @@ class Linear(Module):
 
 def bilinear(in1: Var, in2: Var, weight: Var, bias: Var | None = None) -> Var:
     """out[..., o] = in1[...] @ weight[o] @ in2[...] + bias[o]."""
-    return record(tensor_products.bilinear, in1, in2, weight, bias)
+    return record(products.bilinear, in1, in2, weight, bias)
 
 
 class Bilinear(Module):

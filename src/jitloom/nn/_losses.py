@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitloom._engine.ops import losses
+from jitloom._engine.ops import loss
 from jitloom._var.recording import record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
@@ -21,12 +21,12 @@ def cross_entropy_loss(
     """
     if isinstance(weight, int) and ignore_index is None:  # Jittor 1.1 took ignore_index third
         weight, ignore_index = None, weight
-    return record(losses.cross_entropy, output, target, weight, ignore_index, reduction=reduction)
+    return record(loss.cross_entropy, output, target, weight, ignore_index, reduction=reduction)
 
 
 def mse_loss(output: Var, target: Var, reduction: str = "mean") -> Var:
     """The squared difference."""
-    return record(losses.squared_error, output, target, reduction=reduction)
+    return record(loss.mse_loss, output, target, reduction=reduction)
 
 
 def nll_loss(
@@ -37,18 +37,18 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Var:
     """`cross_entropy_loss` of log-probabilities."""
-    op = losses.negative_log_likelihood
+    op = loss.nll_loss
     return record(op, output, target, weight, ignore_index, reduction=reduction)
 
 
 def l1_loss(output: Var, target: Var, reduction: str = "mean") -> Var:
     """The absolute difference."""
-    return record(losses.absolute_error, output, target, reduction=reduction)
+    return record(loss.l1_loss, output, target, reduction=reduction)
 
 
 def smooth_l1_loss(y_true: Var, y_pred: Var, reduction: str = "mean") -> Var:
     """Half the squared difference up to a difference of 1, and linear beyond."""
-    return record(losses.smooth_absolute_error, y_true, y_pred, 1.0, reduction=reduction)
+    return record(loss.smooth_l1_loss, y_true, y_pred, 1.0, reduction=reduction)
 
 
 def _reduction(size_average: bool) -> str:
@@ -61,7 +61,7 @@ def _reduction(size_average: bool) -> str:
 
 def bce_loss(output: Var, target: Var, weight: Var | None = None, size_average: bool = True) -> Var:
     """The binary cross-entropy of probabilities, which count as no less than 1e-20."""
-    op = losses.binary_cross_entropy
+    op = loss.binary_cross_entropy
     return record(op, output, target, weight, 1e-20, reduction=_reduction(size_average))
 
 
@@ -73,7 +73,7 @@ def binary_cross_entropy_with_logits(
     size_average: bool = True,
 ) -> Var:
     """`bce_loss` of `sigmoid(output)`, computed stably. `pos_weight` scales the positive term."""
-    op = losses.binary_cross_entropy_with_logits
+    op = loss.binary_cross_entropy_with_logits
     return record(op, output, target, weight, pos_weight, reduction=_reduction(size_average))
 
 
@@ -146,5 +146,5 @@ class KLDivLoss(Module):
         self.log_target = log_target
 
     def execute(self, input: Var, target: Var) -> Var:
-        op = losses.kl_divergence
+        op = loss.kl_div
         return record(op, input, target, log_target=bool(self.log_target), reduction=self.reduction)

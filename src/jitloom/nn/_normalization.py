@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization
-from jitloom._engine.ops.settings import whole
+from jitloom._engine.ops.checks import as_int
 from jitloom._var.creation import ones, zeros
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
@@ -82,7 +82,7 @@ def group_norm(
     x: Var, num_groups: int, weight: Factor = 1, bias: Factor = 0, eps: float = 1e-5
 ) -> Var:
     """Standardise each of `num_groups` runs of channels of each sample."""
-    groups = whole("group_norm", "num_groups", num_groups)
+    groups = as_int("group_norm", "num_groups", num_groups)
     return record(normalization.group_norm, x, *_affine(weight, bias), eps, groups=groups)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitloom._engine.ops import padding as maths
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import manipulation as maths
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
@@ -16,8 +16,8 @@ def pad(x: Var, padding: Sequence[int], mode: str = "constant", value: float = 0
 
     The modes are "constant", which fills with `value`, "replicate", "reflect" and "circular".
     """
-    check_choice("pad", "mode", mode, maths.MODES)
-    widths = maths.widths_of(ints("pad", padding))
+    check_choice("pad", "mode", mode, maths.PAD_MODES)
+    widths = maths.pad_widths(ints("pad", padding))
     fill = None if value is None or (not isinstance(value, Var) and value == 0) else value
     if fill is not None and mode != "constant":
         raise ValueError(f"pad got value={value}, which mode {mode!r} has no use for.")

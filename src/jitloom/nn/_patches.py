@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from jitloom._engine.ops import patches
-from jitloom._engine.ops.settings import PerAxis, per_axis, sliding
+from jitloom._engine.ops import convolution
+from jitloom._engine.ops.checks import PerAxis, per_axis
+from jitloom._engine.ops.convolution import sliding
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
@@ -19,7 +20,7 @@ def unfold(
     """Each window of [batch, channels, h, w] as a column of [batch, channels * taps, windows]."""
     kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
     window = sliding("unfold", 2, stride, padding, dilation)
-    return record(patches.unfold, X, kernel=kernel, sliding=window)
+    return record(convolution.unfold, X, kernel=kernel, sliding=window)
 
 
 def fold(
@@ -34,7 +35,7 @@ def fold(
     shape = per_axis("fold", "output_size", output_size, 2)
     kernel = per_axis("fold", "kernel_size", kernel_size, 2)
     window = sliding("fold", 2, stride, padding, dilation)
-    return record(patches.fold, X, shape=shape, kernel=kernel, sliding=window)
+    return record(convolution.fold, X, shape=shape, kernel=kernel, sliding=window)
 
 
 class PixelShuffle(Module):
@@ -44,4 +45,4 @@ class PixelShuffle(Module):
         (self.upscale_factor,) = ints("PixelShuffle", upscale_factor)
 
     def execute(self, x: Var) -> Var:
-        return record(patches.pixel_shuffle, x, factor=self.upscale_factor)
+        return record(convolution.pixel_shuffle, x, factor=self.upscale_factor)

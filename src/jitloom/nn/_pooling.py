@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeAlias
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ops import pooling
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom._engine.ops.convolution import sliding
 from jitloom._var.recording import ints, record, record_all
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module

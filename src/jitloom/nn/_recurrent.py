@@ -8,7 +8,7 @@ from typing import Any
 from jitloom import init
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.layers import recurrent
-from jitloom._engine.ops.settings import check_choice, check_probability
+from jitloom._engine.ops.checks import check_choice, check_probability
 from jitloom._var.creation import zeros
 from jitloom._var.joining import concat, stack, unbind
 from jitloom._var.recording import record_all

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import pooling, resampling
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import pooling, vision
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
 from jitloom.nn._module import Module
@@ -52,7 +52,7 @@ def resize(
             raise ValueError("resize in mode 'area' takes neither align_corners nor tf_mode.")
         return record(pooling.adaptive_average_pool, image, shape=shape)
     align = "corners" if align_corners else "starts" if tf_mode or mode == "nearest" else "edges"
-    return record(resampling.resize, image, shape=shape, mode=_KERNELS[mode], align=align)
+    return record(vision.resize, image, shape=shape, mode=_KERNELS[mode], align=align)
 
 
 def interpolate(
@@ -90,13 +90,13 @@ def grid_sample(
     check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
     check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     how = {"mode": _KERNELS[mode], "padding": padding_mode, "align_corners": bool(align_corners)}
-    return record(resampling.grid_sample, input, grid, **how)
+    return record(vision.grid_sample, input, grid, **how)
 
 
 def affine_grid(theta: Var, size: Sequence[int], align_corners: bool = False) -> Var:
     """The grid for `grid_sample` that applies the matrices `theta` to an image of shape `size`."""
     shape = ints("affine_grid", size)
-    return record(resampling.affine_grid, theta, shape=shape, align_corners=bool(align_corners))
+    return record(vision.affine_grid, theta, shape=shape, align_corners=bool(align_corners))
 
 
 class Resize(Module):

@@ -9,7 +9,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops import optimizers
-from jitloom._engine.ops.gradient_scaling import clip_by_norm, norm_for
+from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates

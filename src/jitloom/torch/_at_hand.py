@@ -15,7 +15,7 @@ import numpy as np
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import BorrowedCell
 from jitloom.torch._aliasing import base_of, borrowing, host_view

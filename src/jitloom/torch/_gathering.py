@@ -10,7 +10,7 @@ from typing import Any
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
-from jitloom._engine.ops.subscripts import LOOKUP, WHOLE
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE
 from jitloom.torch import _views
 from jitloom.torch._autocast import (
     CUDA_PROMOTE,

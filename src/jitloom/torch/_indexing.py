@@ -12,8 +12,8 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
+from jitloom._engine.ops.indexing import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.ops.shapes import overwrite
-from jitloom._engine.ops.subscripts import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.upkeep import compute

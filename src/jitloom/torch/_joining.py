@@ -11,7 +11,7 @@ import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
-from jitloom._engine.ops import joining
+from jitloom._engine.ops import manipulation
 from jitloom.torch import _at_hand
 from jitloom.torch._memory_formats import has_channels_last, in_format_of
 from jitloom.torch._publishing import function
@@ -35,7 +35,7 @@ def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: in
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
-    joined = _join(joining.concat, np.concatenate, tensors, operator.index(dim))
+    joined = _join(manipulation.concat, np.concatenate, tensors, operator.index(dim))
     return in_format_of(joined, tensors[0]) if all(map(has_channels_last, tensors)) else joined
 
 
@@ -43,7 +43,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
         raise ShapeError("stack needs at least one tensor.")
-    return _join(joining.stack, np.stack, tensors, operator.index(dim))
+    return _join(manipulation.stack, np.stack, tensors, operator.index(dim))
 
 
 def _at_least(rank: int, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.ops.subscripts import WHOLE, Key
+from jitloom._engine.ops.indexing import WHOLE, Key
 from jitloom.torch import _dtypes
 
 _remembered = lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import decompositions
+from jitloom._engine.ops import linalg
 from jitloom.torch._autocast import (
     CUDA_FP32,
 )
@@ -52,7 +52,7 @@ def matrix_norm(
         return vector_norm(input, 2, axes, keepdim, dtype=dtype)
     matrices = input.to(dtype or input.dtype).movedim(axes, (-2, -1))
     if ord in ("nuc", 2, -2):
-        (values,) = on_host(decompositions.SINGULAR_VALUES, matrices)
+        (values,) = on_host(linalg.SINGULAR_VALUES, matrices)
     else:
         values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
     result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
-from jitloom._engine.ops.routine import Routine
-from jitloom._engine.tensor.routines import run_routine
+from jitloom._engine.ops.host import HostOp
+from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom.torch._creation import from_array
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
 
 
-def on_host(routine: Routine, *operands: Tensor, **settings: Any) -> list[Tensor]:
+def on_host(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
     for x in tensors_in(routine.name, operands):
         if not x._stored.type.dtype.is_float:
             raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
     if any(x.is_meta for x in operands):
         return _on_meta(routine, operands, settings)
-    results = run_routine(Tensor, routine, *[x._parts or x for x in operands], **settings)
+    results = run_host_op(Tensor, routine, *[x._parts or x for x in operands], **settings)
     return [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
 
 
-def _on_meta(routine: Routine, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
+def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
     """The results' extents are among the operands', so a run on tiny unit matrices shows which."""
     extents = sorted({0, 1, *[extent for x in operands for extent in x.shape]})
     samples = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import order_statistics, ordering
+from jitloom._engine.ops import sorting, statistics
 from jitloom.torch import _creation, return_types
 from jitloom.torch._autocast import (
     CPU_FP32,
@@ -31,7 +31,7 @@ def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:
     """Always stable."""
-    found = _along_dim(ordering.sort, input, dim, descending=bool(descending))
+    found = _along_dim(sorting.sort, input, dim, descending=bool(descending))
     return return_types.sort([laid_out_by(each, input) for each in found])
 
 
@@ -52,20 +52,20 @@ def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:
     """Always sorted."""
-    found = _along_dim(ordering.topk, input, dim, count=operator.index(k), largest=bool(largest))
+    found = _along_dim(sorting.topk, input, dim, count=operator.index(k), largest=bool(largest))
     return return_types.topk(found)
 
 
 @operation()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     settings = {"rank": operator.index(k), "keepdims": bool(keepdim)}
-    return return_types.kthvalue(_along_dim(ordering.kth_smallest, input, dim, **settings))
+    return return_types.kthvalue(_along_dim(sorting.kthvalue, input, dim, **settings))
 
 
 @operation()
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The least of the most frequent values, and its last index."""
-    return return_types.mode(_along_dim(order_statistics.mode, input, dim, keepdims=bool(keepdim)))
+    return return_types.mode(_along_dim(statistics.mode, input, dim, keepdims=bool(keepdim)))
 
 
 def _checked_quantiles(who: str, x: Tensor, q: Any) -> Any:
@@ -87,9 +87,9 @@ def _register_quantiles(prefix: str, *, skips_nan: bool) -> None:
 
     def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
-            return record(order_statistics.median_of_all, input, skips_nan=skips_nan)
+            return record(statistics.median_of_all, input, skips_nan=skips_nan)
         settings = {"keepdims": bool(keepdim), "skips_nan": skips_nan}
-        return pair(_along_dim(order_statistics.median, input, dim, **settings))
+        return pair(_along_dim(statistics.median, input, dim, **settings))
 
     def quantile(
         input: Tensor,
@@ -100,11 +100,11 @@ def _register_quantiles(prefix: str, *, skips_nan: bool) -> None:
         interpolation: str = "linear",
     ) -> Tensor:
         who = f"{prefix}quantile"
-        if interpolation not in order_statistics.INTERPOLATIONS:
+        if interpolation not in statistics.INTERPOLATIONS:
             raise JitloomError(f"{who} has no interpolation {interpolation!r}.")
         axis = None if dim is None else axis_in(who, input, dim)
         return record(
-            order_statistics.quantile,
+            statistics.quantile,
             input,
             _checked_quantiles(who, input, q),
             axis=axis if input.ndim else None,

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from jitloom._engine.errors import DTypeError, JitloomError
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ops import activations, elementwise, formulas, transcendental
+from jitloom._engine.ops import activations, elementwise, special
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.handle import TensorBase, apply
@@ -80,13 +80,19 @@ for _name in ("tan", "sinh", "cosh", "tanh"):
     _unary(UNARY[f"a{_name}"], f"a{_name} arc{_name}")
 for _kind in ("nan", "inf", "posinf", "neginf", "finite"):
     _unary(elementwise.classify, f"is{_kind}", attributes=(("kind", _kind),))
-for _op in (formulas.exp2, formulas.erfc, formulas.sinc, activations.relu, activations.sigmoid):
+for _op in (
+    elementwise.exp2,
+    special.erfc,
+    elementwise.sinc,
+    activations.relu,
+    activations.sigmoid,
+):
     _unary(_op)
-for _op in (formulas.fraction, formulas.radians, formulas.degrees, formulas.sign_bit):
+for _op in (elementwise.frac, elementwise.deg2rad, elementwise.rad2deg, elementwise.signbit):
     _unary(_op)
-for _op in (transcendental.erfinv, transcendental.log2, transcendental.log10, transcendental.rsqrt):
+for _op in (special.erfinv, elementwise.log2, elementwise.log10, elementwise.rsqrt):
     _unary(_op, autocast=CUDA_FP32)
-_unary(formulas.reciprocal, autocast=CUDA_FP32)
+_unary(elementwise.reciprocal, autocast=CUDA_FP32)
 _unary(UNARY["abs"], "abs absolute")
 _unary(UNARY["neg"], "neg negative", linear=True)
 _unary(UNARY["sign"], "sign sgn")
@@ -139,23 +145,23 @@ _binary(BINARY["lt"], "gt greater", swapped=True)
 _binary(BINARY["le"], "ge greater_equal", swapped=True)
 _binary(BINARY["shl"], "bitwise_left_shift")
 _binary(BINARY["shr"], "bitwise_right_shift")
-_binary(formulas.step_function, "heaviside")
+_binary(elementwise.heaviside, "heaviside")
 for _name in ("and", "or", "xor"):
     _bitwise(_name)
     _binary(BINARY[f"logical_{_name}"], f"logical_{_name}")
 for _name in ("maximum", "minimum"):
-    _binary(formulas.extreme_of_two, _name, attributes=(("op", _name),))
-    _binary(formulas.extreme_number, f"f{_name[:3]}", attributes=(("op", _name),))
-for _op in (formulas.log_add_exp, formulas.log_add_exp2, formulas.copy_sign, formulas.ldexp):
+    _binary(elementwise.min_or_max, _name, attributes=(("op", _name),))
+    _binary(elementwise.fmin_or_fmax, f"f{_name[:3]}", attributes=(("op", _name),))
+for _op in (elementwise.logaddexp, elementwise.logaddexp2, elementwise.copysign, elementwise.ldexp):
     _binary(_op)
-_binary(transcendental.hypot)
-_binary(formulas.x_log_y, takes_number=True)
+_binary(elementwise.hypot)
+_binary(elementwise.xlogy, takes_number=True)
 
 
 def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
     if isinstance(alpha, float) and not (_is_float(input) or _is_float(other)):
         raise DTypeError(f"For integers, alpha must be an integer too, but got {alpha}.")
-    return pointwise(formulas.add_scaled, input, other, alpha)
+    return pointwise(elementwise.add_scaled, input, other, alpha)
 
 
 @operation(in_place=True, takes_number=True, scales=("alpha",))
@@ -198,14 +204,14 @@ def remainder(input: Tensor, other: Operand) -> Tensor:
 
 @operation(in_place=True)
 def fmod(input: Tensor, other: Operand) -> Tensor:
-    return _dividing(formulas.truncated_remainder, input, other)
+    return _dividing(elementwise.fmod, input, other)
 
 
 @operation("divide", in_place=True, takes_number=True)
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return pointwise(BINARY["div"], input, other)
-    rounded: dict[str, Op] = {"floor": BINARY["floordiv"], "trunc": formulas.truncated_quotient}
+    rounded: dict[str, Op] = {"floor": BINARY["floordiv"], "trunc": elementwise.trunc_divide}
     if rounding_mode not in rounded:
         raise JitloomError(f"rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}.")
     return _dividing(rounded[rounding_mode], input, other)
@@ -220,9 +226,9 @@ def pow(input: Tensor, exponent: Operand) -> Tensor:
             check_no_wrap(input, exponent)
         elif exponent in (2, 3, 4, -1, -2):
             whole = (("exponent", int(exponent)),)
-            return pointwise(elementwise.small_power, input, attributes=whole)
+            return pointwise(elementwise.integer_power, input, attributes=whole)
         elif exponent in (0.5, -0.5):
-            return pointwise(UNARY["sqrt"] if exponent > 0 else transcendental.rsqrt, input)
+            return pointwise(UNARY["sqrt"] if exponent > 0 else elementwise.rsqrt, input)
     return pointwise(BINARY["pow"], input, exponent)
 
 
@@ -253,7 +259,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if not _is_float(input):
         raise DTypeError(f"round takes decimals only for floats, but got {input.dtype}.")
     which = (("is_fraction", decimals > 0),)
-    return pointwise(formulas.round_to, input, 10.0 ** abs(decimals), attributes=which)
+    return pointwise(elementwise.round_to, input, 10.0 ** abs(decimals), attributes=which)
 
 
 @operation("clip", in_place=True)
@@ -276,24 +282,24 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
 
 @operation(in_place=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    return pointwise(formulas.logit, input, None if eps is None or eps < 0 else eps)
+    return pointwise(elementwise.logit, input, None if eps is None or eps < 0 else eps)
 
 
 @operation(in_place=True)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    return pointwise(formulas.interpolate, input, end, weight)
+    return pointwise(elementwise.lerp, input, end, weight)
 
 
 @operation(in_place=True, scales=("value",))
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
-    return pointwise(formulas.add_product, *operands, attributes=(("op", "mul"),))
+    return pointwise(elementwise.add_product, *operands, attributes=(("op", "mul"),))
 
 
 @operation(in_place=True, scales=("value",))
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
-    return pointwise(formulas.add_product, *operands, attributes=(("op", "div"),))
+    return pointwise(elementwise.add_product, *operands, attributes=(("op", "div"),))
 
 
 @operation(in_place=True)
@@ -304,7 +310,7 @@ def nan_to_num(
         return input.clone()
     limit = finfo(input.dtype).max
     greatest, least = limit if posinf is None else posinf, -limit if neginf is None else neginf
-    return pointwise(formulas.replace_non_finite, input, nan or 0.0, greatest, least)
+    return pointwise(elementwise.nan_to_num, input, nan or 0.0, greatest, least)
 
 
 @operation()
@@ -315,7 +321,7 @@ def isclose(
         raise DTypeError(f"isclose needs one dtype, but got {input.dtype} and {other.dtype}.")
     if rtol < 0 or atol < 0:
         raise JitloomError(f"isclose takes no negative tolerance, but got {rtol} and {atol}.")
-    close = record(formulas.is_close, input, other, rtol, atol, equal_nan=bool(equal_nan))
+    close = record(elementwise.isclose, input, other, rtol, atol, equal_nan=bool(equal_nan))
     return laid_out_by(close, input, other)
 
 

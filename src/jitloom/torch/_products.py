@@ -8,8 +8,8 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ops import norms, products, vectors
-from jitloom._engine.ops.einsum import parse_equation
+from jitloom._engine.ops import products, reductions
+from jitloom._engine.ops.products import parse_equation
 from jitloom._engine.tensor.handle import apply
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._autocast import (
@@ -115,7 +115,7 @@ def add_matmul(
         return kept * beta + product * alpha
     scales = [None if scale == 1 else scale for scale in (beta, alpha)]
     settings = {"ignores_addend": bool(beta == 0), "sums_batch": sums_batch}
-    return record(products.add_matmul, addend, a, b, *scales, **settings)
+    return record(products.addmm, addend, a, b, *scales, **settings)
 
 
 def _factors(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -226,7 +226,7 @@ def trace(input: Tensor) -> Tensor:
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         dim = input.shape.index(3) if 3 in input.shape else -1
-    return record(vectors.cross, input, other, axis=dim)
+    return record(products.cross, input, other, axis=dim)
 
 
 @function(autocast=FP32)
@@ -242,5 +242,7 @@ def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     """Along the last axis. For an infinite `p`, each tie gets the whole gradient."""
     if p < 0:
         raise ShapeError(f"A distance needs a p of at least 0, but got {p}.")
-    differences, (order, power) = floats_for("A distance", a - b), norms.order_of(p)
-    return record(norms.norm, differences, power, None, order=order, axes=(-1,), keepdims=False)
+    differences, (order, power) = floats_for("A distance", a - b), reductions.norm_order(p)
+    return record(
+        reductions.norm, differences, power, None, order=order, axes=(-1,), keepdims=False
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import creation, sampling
+from jitloom._engine.ops import random
 from jitloom._engine.ops.checks import check_shape, checked
 from jitloom.torch import _creation, _dtypes
 from jitloom.torch._creation import finished, shaped_like
@@ -26,10 +26,10 @@ def _sample(
 ) -> Tensor:
     """`a` and `b` are the ends of the range, or the mean and the standard deviation."""
     if dtype.is_complex:
-        b = b * math.sqrt(0.5) if op is creation.normal else b
+        b = b * math.sqrt(0.5) if op is random.normal else b
         parts = [_sample(op, shape, dtype.to_real(), generator, a, b) for _ in range(2)]
         return Tensor._from_parts(*parts)
-    if op is not creation.integers and not dtype.is_floating_point:
+    if op is not random.randint and not dtype.is_floating_point:
         raise NotImplementedError(f"{op.name} numbers are floats, but {dtype} was asked for.")
     check_shape(op.name, shape)
     counter = stream(math.prod(shape), generator)
@@ -50,8 +50,8 @@ def _register_standard(name: str, op: Op) -> None:
     function(name=f"{name}_like")(like)
 
 
-_register_standard("rand", creation.uniform)
-_register_standard("randn", creation.normal)
+_register_standard("rand", random.uniform)
+_register_standard("randn", random.normal)
 
 
 def _floor_to_dtype(number: int, dtype: _dtypes.dtype) -> int:
@@ -74,7 +74,7 @@ def _integers(shape: Any, dtype: _dtypes.dtype, generator: Any, low: int, high: 
     first, last = -_floor_to_dtype(-low, dtype), _floor_to_dtype(high - 1, dtype)
     if first > last:
         raise JitloomError(f"{dtype} holds no integer from {low} up to {high}.")
-    integers = _sample(creation.integers, shape, NAMED["int64"], generator, first, last)
+    integers = _sample(random.randint, shape, NAMED["int64"], generator, first, last)
     return integers.to(dtype)
 
 
@@ -112,7 +112,7 @@ def randperm(n: int, *, generator: Any = None, dtype: Any = None, **options: Any
     _creation.check_fits(max(count - 1, 0), target)
     if target.is_floating_point and count - 1 > _greatest_exact_integer(target):
         raise JitloomError(f"{target} does not hold every integer below {count}.")
-    order = record(creation.permutation, *stream(count, generator), count=count, dtype=INT64)
+    order = record(random.randperm, *stream(count, generator), count=count, dtype=INT64)
     return finished(order.to(target), **options)
 
 
@@ -136,7 +136,7 @@ def normal(
     if isinstance(std, Tensor):
         std = record(checked, std.detach(), what="normal's std", domain="at least 0")
     parameters = [each.detach() if isinstance(each, Tensor) else each for each in (mean, std)]
-    return finished(_sample(creation.normal, shape, target, generator, *parameters), **options)
+    return finished(_sample(random.normal, shape, target, generator, *parameters), **options)
 
 
 @operation()
@@ -156,7 +156,7 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
             checked, probabilities.detach(), what="bernoulli's probabilities", domain="from 0 to 1"
         )
     counter = stream(input.numel(), generator)
-    return record(creation.bernoulli, *counter, probabilities).to(input.dtype)
+    return record(random.bernoulli, *counter, probabilities).to(input.dtype)
 
 
 @operation()
@@ -169,12 +169,12 @@ def multinomial(
         raise ShapeError(f"multinomial cannot draw {count} from {input._stored.type}.")
     if not replacement and count > input.shape[-1]:
         raise ShapeError(f"multinomial cannot draw {count} different ones of {input.shape[-1]}.")
-    if record(sampling.fewest_choices, weights).item() < 1:
+    if record(random.min_positive_count, weights).item() < 1:
         raise JitloomError("multinomial needs finite weights, none negative and some positive.")
     if replacement or count == 1:
-        op, used = sampling.with_replacement, input.shape[:-1].numel() * count
+        op, used = random.multinomial, input.shape[:-1].numel() * count
     else:
-        op, used = sampling.without_replacement, input.numel()
+        op, used = random.multinomial_without_replacement, input.numel()
     return record(op, *stream(used, generator), weights, count=count, dtype=INT64)
 
 
@@ -211,7 +211,7 @@ def uniform_(
         raise JitloomError(f"uniform_ needs from <= to, but got {low} and {high}.")
     if input.is_floating_point() and max(-low, high, high - low) > _dtypes.finfo(input.dtype).max:
         raise JitloomError(f"The range from {low} to {high} is too wide for {input.dtype}.")
-    return input._write(_sample(creation.uniform, input.shape, input.dtype, generator, low, high))
+    return input._write(_sample(random.uniform, input.shape, input.dtype, generator, low, high))
 
 
 @method()
@@ -250,7 +250,7 @@ def random_(
 
 
 def _fill_with_samples(x: Tensor, op: Op, generator: Any, *parameters: float) -> Tensor:
-    if op is not creation.geometric and not x.is_floating_point():
+    if op is not random.geometric and not x.is_floating_point():
         raise DTypeError(f"{op.name} numbers are floats, but the tensor is {x.dtype}.")
     counter = stream(x.numel(), generator)
     return x._write(record(op, *counter, *parameters, shape=shape_of(x), dtype=x.dtype._engine))
@@ -264,14 +264,14 @@ def _check_positive(who: str, name: str, value: float) -> None:
 @method()
 def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
     _check_positive("exponential_", "lambd", lambd)
-    return _fill_with_samples(input, creation.exponential, generator, lambd)
+    return _fill_with_samples(input, random.exponential, generator, lambd)
 
 
 @method()
 def geometric_(input: Tensor, p: float, *, generator: Any = None) -> Tensor:
     if not 0 < p < 1:
         raise JitloomError(f"geometric_ needs a p between 0 and 1, but got {p}.")
-    return _fill_with_samples(input, creation.geometric, generator, p)
+    return _fill_with_samples(input, random.geometric, generator, p)
 
 
 @method()
@@ -279,7 +279,7 @@ def cauchy_(
     input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None
 ) -> Tensor:
     _check_positive("cauchy_", "sigma", sigma)
-    return _fill_with_samples(input, creation.cauchy, generator, median, sigma)
+    return _fill_with_samples(input, random.cauchy, generator, median, sigma)
 
 
 @method()

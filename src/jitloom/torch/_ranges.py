@@ -47,7 +47,7 @@ def arange(
     target = as_dtype(dtype or (NAMED["int64"] if is_whole else DEFAULT.dtype))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     first, stride = _truncated([start, step], target)
-    steps = record(creation.progression, first, stride, count=count, dtype=target._engine)
+    steps = record(creation.arange, first, stride, count=count, dtype=target._engine)
     return finished(steps.to(target), **options)
 
 
@@ -62,7 +62,7 @@ def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
     count = operator.index(steps)
     check_shape("linspace", [count])
     ends = float(start), float(end)
-    return record(creation.evenly_spaced, *ends, count=count, dtype=dtype._engine)
+    return record(creation.linspace, *ends, count=count, dtype=dtype._engine)
 
 
 @function()
@@ -84,7 +84,7 @@ def logspace(
 @function()
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     shape = spread_ints("eye", (n, n if m is None else m))
-    row, column = (record(creation.coordinate, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
+    row, column = (record(creation.iota, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
     return finished(row.eq(column).to(dtype or DEFAULT.dtype), **options)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import rearranging, searching
+from jitloom._engine.ops import manipulation, sorting
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._recording import Dims, axis_in, ints, record, spread_ints
@@ -16,7 +16,7 @@ from jitloom.torch._tensor import Tensor
 
 @operation(linear=True)
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
-    return record(rearranging.tile, input, counts=spread_ints("tile", counts, dims))
+    return record(manipulation.tile, input, counts=spread_ints("tile", counts, dims))
 
 
 @method(linear=True)
@@ -24,19 +24,19 @@ def repeat(input: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     counts = spread_ints("repeat", sizes, repeats)
     if len(counts) < input.ndim:
         raise ShapeError(f"repeat needs a count for each axis of {list(input.shape)}: {counts}.")
-    return record(rearranging.tile, input, counts=counts)
+    return record(manipulation.tile, input, counts=counts)
 
 
 def _repeated_indices(repeats: Tensor) -> Tensor:
     """0 as often as `repeats[0]` says, then 1, and so on. Summing them flushes."""
     if repeats.ndim != 1 or repeats.is_floating_point() or (repeats < 0).any():
         raise ShapeError("repeat_interleave takes repeats as a vector of integers from 0 up.")
-    return record(searching.owners, repeats, total=repeats.sum().item()).to(repeats.dtype)
+    return record(sorting.repeat_indices, repeats, total=repeats.sum().item()).to(repeats.dtype)
 
 
 def _repeated(x: Tensor, repeats: Any, axis: int) -> Tensor:
     if not isinstance(repeats, Tensor) or repeats.numel() == 1:
-        return record(rearranging.repeat_each, x, count=operator.index(repeats), axis=axis)
+        return record(manipulation.repeat_interleave, x, count=operator.index(repeats), axis=axis)
     if repeats.shape != (x.shape[axis],):
         raise ShapeError(
             f"repeat_interleave needs {x.shape[axis]} repeats, but got {list(repeats.shape)}."
@@ -59,7 +59,7 @@ def repeat_interleave(
 @operation(linear=True)
 def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     chosen = [axis_in("flip", input, each) for each in spread_ints("flip", axes, dims)]
-    flipped = record(rearranging.flip, input, axes=tuple(chosen) if input.ndim else ())
+    flipped = record(manipulation.flip, input, axes=tuple(chosen) if input.ndim else ())
     return laid_out_by(flipped, input)
 
 
@@ -95,23 +95,23 @@ def roll(input: Tensor, shifts: Dims, dims: Dims = None) -> Tensor:
     for distance, dim in zip(distances, axes, strict=True):
         axis = axis_in("roll", input, dim)
         shift = distance % (input.shape[axis] or 1)
-        input = record(rearranging.roll, input, shift=shift, axis=axis)
+        input = record(manipulation.roll, input, shift=shift, axis=axis)
     return input
 
 
 @operation(in_place=True, linear=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    return record(rearranging.triangle, input, offset=operator.index(diagonal), upper=False)
+    return record(manipulation.triangle, input, offset=operator.index(diagonal), upper=False)
 
 
 @operation(in_place=True, linear=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    return record(rearranging.triangle, input, offset=operator.index(diagonal), upper=True)
+    return record(manipulation.triangle, input, offset=operator.index(diagonal), upper=True)
 
 
 @operation(linear=True)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
-    matrices = record(rearranging.diagonal_matrix, input, offset=operator.index(offset))
+    matrices = record(manipulation.diag_embed, input, offset=operator.index(offset))
     return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 

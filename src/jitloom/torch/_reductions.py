@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
-from jitloom._engine.ops import activations, differences, ordering, reductions, shapes
+from jitloom._engine.ops import activations, reductions, shapes
 from jitloom.torch import return_types
 from jitloom.torch._autocast import (
     CUDA_FP32,
@@ -115,7 +115,7 @@ _register_logical("any", "or")
 
 @operation(autocast=CUDA_FP32)
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    return reduced("logsumexp", activations.log_sum_exp, as_floats(input), dim, keepdim)
+    return reduced("logsumexp", activations.logsumexp, as_floats(input), dim, keepdim)
 
 
 def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
@@ -149,7 +149,7 @@ def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
 
     def cumulative(input: Tensor, dim: int) -> Any:
         axis, x = axis_in(f"cum{name}", input, dim), input if input.ndim else input[None]
-        found = record_all(ordering.running_extreme, x, axis=axis, largest=name == "max")
+        found = record_all(reductions.cummin_or_cummax, x, axis=axis, largest=name == "max")
         return cumulative_pair([each if input.ndim else each[0] for each in found])
 
     for prefix, plain in (("", overloaded), ("arg", index), ("cum", cumulative), ("a", value)):
@@ -172,7 +172,7 @@ def trapezoid(
     if x is not None and dx is not None:
         raise TypeError("trapezoid takes x or dx, but not both.")
     spacing = x if x is not None else 1.0 if dx is None else dx
-    return record(differences.trapezoid, as_floats(y), spacing, axis=axis_in("trapezoid", y, dim))
+    return record(reductions.trapezoid, as_floats(y), spacing, axis=axis_in("trapezoid", y, dim))
 
 
 def _register_cumulative(op: Op, *, linear: bool = False) -> None:
@@ -184,14 +184,14 @@ def _register_cumulative(op: Op, *, linear: bool = False) -> None:
     operation(name=op.name, in_place=True, autocast=CUDA_FP32, linear=linear)(cumulative)
 
 
-_register_cumulative(ordering.cumsum, linear=True)
-_register_cumulative(ordering.cumprod)
+_register_cumulative(reductions.cumsum, linear=True)
+_register_cumulative(reductions.cumprod)
 
 
 @operation()
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     axis, x = axis_in("logcumsumexp", input, dim), floats_for("logcumsumexp", input)
-    return record(ordering.running_log_sum_exp, x, axis=axis) if x.ndim else x.clone()
+    return record(reductions.logcumsumexp, x, axis=axis) if x.ndim else x.clone()
 
 
 @operation()
@@ -209,7 +209,7 @@ def diff(
     parts = [each for each in (prepend, input, append) if each is not None]
     x: Tensor = FUNCTIONS["cat"](parts, dim)
     for _ in range(min(n, x.shape[dim])):
-        x = record_linear(differences.difference, x, axis=axis_in("diff", x, dim))
+        x = record_linear(reductions.diff, x, axis=axis_in("diff", x, dim))
     return x
 
 

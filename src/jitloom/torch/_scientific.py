@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from jitloom._engine.ops import histograms, tensor_products
+from jitloom._engine.ops import products, statistics
 from jitloom._engine.ops.checks import checked
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._autocast import (
@@ -72,7 +72,7 @@ def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
 
 
 def kron(input: Tensor, other: Tensor) -> Tensor:
-    return record(tensor_products.kron, *tensors_in("kron", (input, other)))
+    return record(products.kron, *tensors_in("kron", (input, other)))
 
 
 @Policy(tensordot_cast, "promote")
@@ -80,12 +80,12 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     is_listed = isinstance(dims, list | tuple) and len(dims) == 2
     axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
-    return record(tensor_products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
+    return record(products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
 
 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    limits = histograms.limits(min, max)
+    limits = statistics.histogram_range(min, max)
     if min == max:
         input = record(checked, input.detach(), what="histc's own range", domain="finite")
-    counts = record(histograms.histogram, input.detach(), *limits, bins=operator.index(bins))
+    counts = record(statistics.histogram, input.detach(), *limits, bins=operator.index(bins))
     return counts.to(input.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT32, INT64
-from jitloom._engine.ops import searching
+from jitloom._engine.ops import sorting
 from jitloom.torch import _creation
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._joining import stack
@@ -20,8 +20,8 @@ from jitloom.torch._tensor import Tensor
 def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
     """The indices along each axis of the nonzero elements. Counting them flushes."""
     x = x if x.ndim else x[None]
-    count = record(searching.count_nonzero, x).item()
-    return record_all(searching.nonzero, x, count=count, dtype=INT64)
+    count = record(sorting.count_nonzero, x).item()
+    return record_all(sorting.nonzero, x, count=count, dtype=INT64)
 
 
 @operation("argwhere")
@@ -57,7 +57,7 @@ def searchsorted(
         raise JitloomError(f"searchsorted got side={side!r} with right={right}.")
     ordered = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
     settings = {"right": bool(right) or side == "right", "dtype": INT32 if out_int32 else INT64}
-    return record(searching.searchsorted, ordered, _as_comparand(ordered, input), **settings)
+    return record(sorting.searchsorted, ordered, _as_comparand(ordered, input), **settings)
 
 
 @function(takes_number=True)
@@ -72,7 +72,7 @@ def isin(
     elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
     operands = _as_comparand(test_elements, elements), _as_comparand(elements, test_elements)
-    found = record(searching.isin, *operands)
+    found = record(sorting.isin, *operands)
     return ~found if invert else found
 
 
@@ -85,7 +85,7 @@ def _unique(
 ) -> Any:
     x, axis = (input.flatten(), 0) if dim is None else (input, axis_in("unique", input, dim))
     groups, count = record_all(grouping, x, axis=axis, dtype=INT64)
-    values, sizes = record_all(searching.distinct_slices, x, groups, axis=axis, count=count.item())
+    values, sizes = record_all(sorting.unique_values, x, groups, axis=axis, count=count.item())
     extras = []
     if with_inverse:
         extras.append(groups.reshape(input.shape) if dim is None else groups)
@@ -103,14 +103,14 @@ def unique(
     dim: int | None = None,
 ) -> Any:
     """Always sorted."""
-    return _unique(searching.group_slices, input, dim, return_inverse, return_counts)
+    return _unique(sorting.unique_inverse, input, dim, return_inverse, return_counts)
 
 
 @operation()
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
-    return _unique(searching.group_runs, input, dim, return_inverse, return_counts)
+    return _unique(sorting.unique_consecutive_inverse, input, dim, return_inverse, return_counts)
 
 
 @operation()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import frames
+from jitloom._engine.ops import fft as frames
 from jitloom.torch import fft
 from jitloom.torch._autocast import (
     CPU_FP32,
@@ -43,7 +43,9 @@ def stft(
     """The spectra of overlapping frames of [batch, time] or [time], as [..., frequency, frame]."""
     window, hop = _window_and_hop("stft", input, n_fft, hop_length, win_length, window)
     margin = n_fft // 2 if center else 0
-    segments = record_linear(frames.cut, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode)
+    segments = record_linear(
+        frames.stft_frames, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode
+    )
     segments = segments * window
     if return_complex is None and not segments.is_complex():
         raise ShapeError("stft of a real signal needs return_complex=True or False.")

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
-from jitloom._engine.ops import covariance, norms, reductions
+from jitloom._engine.ops import reductions, statistics
 from jitloom.torch._absent import lacks
 from jitloom.torch._autocast import (
     CUDA_FP32,
@@ -76,12 +76,12 @@ def cov(
     given = [weights for weights in (fweights, aweights) if weights is not None]
     if given and not (given[0] * given[-1]).any():
         raise JitloomError("cov cannot take weights that sum to zero.")
-    return record_complex(covariance.covariance, as_floats(input), fweights, aweights, correction)
+    return record_complex(statistics.covariance, as_floats(input), fweights, aweights, correction)
 
 
 @operation()
 def corrcoef(input: Tensor) -> Tensor:
-    return record_complex(covariance.correlation, as_floats(input))
+    return record_complex(statistics.correlation, as_floats(input))
 
 
 @operation(autocast=CUDA_FP32)
@@ -95,8 +95,8 @@ def norm(
         return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)
     if math.isinf(power):  # by these, so that ties share the gradient
         return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
-    (order, operand), axes = norms.order_of(power), axes_in("norm", x, dim)
-    return record(norms.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
+    (order, operand), axes = reductions.norm_order(power), axes_in("norm", x, dim)
+    return record(reductions.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
 
 
 @operation(autocast=CUDA_FP32)
@@ -117,7 +117,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
             "renorm needs at least 2 axes, a positive p and a maxnorm of at least 0, but got "
             f"shape {list(input.shape)}, {p} and {maxnorm}."
         )
-    order, power = norms.order_of(p)
+    order, power = reductions.norm_order(p)
     others = tuple([n for n in range(input.ndim) if n != axis])
     x = floats_for("renorm", input)
-    return record(norms.limit_norm, x, power, maxnorm, order=order, axes=others)
+    return record(reductions.renorm, x, power, maxnorm, order=order, axes=others)

@@ -19,9 +19,9 @@ from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import creation, indexing, rearranging, shapes
+from jitloom._engine.ops import creation, indexing, manipulation, shapes
 from jitloom._engine.ops.elementwise import UNARY
-from jitloom._engine.ops.subscripts import LOOKUP, WHOLE, Key
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.value import record, type_only
 from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
@@ -85,7 +85,7 @@ def put_back(kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: T
 
 def _kept(kind: type[TensorT], x: TensorT) -> TensorT:
     """A flush stores no view unasked, so a root that stayed one would pile up all its writes."""
-    result: TensorT = apply(kind, shapes.worth_storing, (x,))
+    result: TensorT = apply(kind, shapes.fusible_copy, (x,))
     return result
 
 
@@ -95,7 +95,7 @@ def _scattered(
     """For any steps at all: taking them on the elements' numbers tells where each one lies."""
     shape = root._stored.type.shape
     flat = (math.prod(shape),)
-    numbers = apply(kind, creation.coordinate, (), (("shape", flat), ("axis", 0), ("dtype", INT64)))
+    numbers = apply(kind, creation.iota, (), (("shape", flat), ("axis", 0), ("dtype", INT64)))
     places = follow(kind, _reshaped(kind, numbers, shape), steps)
     operands = _reshaped(kind, root, flat), new, places
     written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
@@ -118,7 +118,7 @@ def follow_on_host(array: NDArray[Any], steps: Sequence[ViewOp]) -> NDArray[Any]
             kept = [n != 1 for n in array.shape]
             strides = [0] * (len(setting) - array.ndim) + [*map(mul, array.strides, kept)]
             array = as_strided(array, setting, strides)
-        elif op is rearranging.diagonal:
+        elif op is manipulation.diagonal:
             found = array.diagonal(setting, *attributes[1][1])
             found.flags.writeable = array.flags.writeable
             array = found

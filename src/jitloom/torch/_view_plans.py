@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
-from jitloom._engine.ops import indexing, rearranging, shapes
-from jitloom._engine.ops.subscripts import WHOLE, Key
+from jitloom._engine.ops import indexing, manipulation, shapes
+from jitloom._engine.ops.indexing import WHOLE, Key
 from jitloom.torch import _layout
 from jitloom.torch._layout import Layout, axis_among
 from jitloom.torch._steps import ViewOp
@@ -162,7 +162,7 @@ def diagonal(old: Layout, offset: int, dim1: int, dim2: int) -> ViewSpec:
     shape = (*rest.shape, max(min(rows - row, columns - column), 0))
     start += row * down + column * across
     layout = Layout(shape, (*rest.strides, down + across), start, old.is_known)
-    return (rearranging.diagonal, (("offset", offset), ("axes", axes))), layout
+    return (manipulation.diagonal, (("offset", offset), ("axes", axes))), layout
 
 
 def unfold(old: Layout, dimension: int, size: int, step: int) -> ViewSpec:

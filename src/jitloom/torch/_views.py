@@ -9,7 +9,7 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import shapes
-from jitloom._engine.ops.subscripts import out_of_range
+from jitloom._engine.ops.indexing import out_of_range
 from jitloom.torch import _aliasing, _dtypes, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed

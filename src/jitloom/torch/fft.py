@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jitloom._engine.ops.fourier import fourier
+from jitloom._engine.ops.fft import fftn as fourier
 from jitloom.torch._absent import absent, public_names
 from jitloom.torch._autocast import (
     CPU_FP32,

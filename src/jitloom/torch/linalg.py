@@ -12,9 +12,9 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ops import decompositions, linear_algebra, matrix_functions
-from jitloom._engine.ops.settings import check_choice
-from jitloom._engine.tensor.routines import MatrixError as LinAlgError
+from jitloom._engine.ops import linalg
+from jitloom._engine.ops.checks import check_choice
+from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
 from jitloom.torch import _norms, return_types
 from jitloom.torch._absent import absent, lacks, public_names
 from jitloom.torch._autocast import (
@@ -36,19 +36,19 @@ from jitloom.torch._tensor import Tensor
 @public(autocast=CPU_FP32)
 def inv(A: Tensor) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    return column_major(on_host(linear_algebra.INVERSE, A)[0])
+    return column_major(on_host(linalg.INVERSE, A)[0])
 
 
 @public()
 def det(A: Tensor) -> Tensor:
     """The determinant."""
-    return on_host(linear_algebra.DETERMINANT, A)[0]
+    return on_host(linalg.DETERMINANT, A)[0]
 
 
 @public()
 def slogdet(A: Tensor) -> Any:
     """The determinant's sign, and the logarithm of its absolute value."""
-    return return_types.linalg_slogdet(on_host(linear_algebra.LOG_DETERMINANT, A))
+    return return_types.linalg_slogdet(on_host(linalg.LOG_DETERMINANT, A))
 
 
 def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
@@ -58,7 +58,7 @@ def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
         raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
     if not left:
         return _solved(A.mT, B.mT, True).mT
-    return column_major(on_host(linear_algebra.SOLVE, A, B)[0])
+    return column_major(on_host(linalg.SOLVE, A, B)[0])
 
 
 def _are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -104,7 +104,7 @@ def pinv(
     if rcond is not None and (atol, rtol) != (None, None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol if rcond is None else rcond)
-    return on_host(linear_algebra.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
+    return on_host(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
 
 
 @public(autocast=CPU_FP32)
@@ -140,7 +140,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 @public(autocast=CPU_FP32)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
-    lower = on_host(decompositions.CHOLESKY, A.mH if upper else A)[0]
+    lower = on_host(linalg.CHOLESKY, A.mH if upper else A)[0]
     return column_major(lower.mH.contiguous() if upper else lower)
 
 
@@ -164,7 +164,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
-    factors = on_host(decompositions.QR, A, mode="complete" if mode == "complete" else "reduced")
+    factors = on_host(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
     q, r = map(column_major, factors)
     return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
 
@@ -178,7 +178,7 @@ def _check_no_driver(driver: str | None) -> None:
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
-    u, values, vh = on_host(decompositions.SVD, A, full_matrices=bool(full_matrices))
+    u, values, vh = on_host(linalg.SVD, A, full_matrices=bool(full_matrices))
     return return_types.linalg_svd(column_major(u), values, column_major(vh))
 
 
@@ -186,14 +186,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """The singular values, descending."""
     _check_no_driver(driver)
-    return on_host(decompositions.SINGULAR_VALUES, A)[0]
+    return on_host(linalg.SINGULAR_VALUES, A)[0]
 
 
 @public(autocast=CPU_FP32)
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """Ascending eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
-    values, vectors = on_host(decompositions.EIGH, A, UPLO=UPLO.upper())
+    values, vectors = on_host(linalg.EIGH, A, UPLO=UPLO.upper())
     return return_types.linalg_eigh(values, column_major(vectors))
 
 
@@ -206,7 +206,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 @public(autocast=CPU_FP32)
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
-    values, vectors = on_host(decompositions.EIG, A)
+    values, vectors = on_host(linalg.EIG, A)
     return return_types.linalg_eig(values, column_major(vectors))
 
 
@@ -235,14 +235,14 @@ def _power_cast(A: Tensor, n: int) -> Cast:
 def matrix_power(A: Tensor, n: int) -> Tensor:
     """A negative power is one of the inverse."""
     base = inv(A) if n < 0 else A
-    return record_complex(matrix_functions.power, base, exponent=abs(operator.index(n)))
+    return record_complex(linalg.matrix_power, base, exponent=abs(operator.index(n)))
 
 
 @public()
 def matrix_exp(A: Tensor) -> Tensor:
     """The exponential. It flushes for the norm of `A`, which decides the number of squarings."""
-    squarings = record(matrix_functions.most_halvings, *(A._parts or (A, None))).item()
-    return record_complex(matrix_functions.exponential, A, squarings=squarings)
+    squarings = record(linalg.matrix_exp_squarings, *(A._parts or (A, None))).item()
+    return record_complex(linalg.matrix_exp, A, squarings=squarings)
 
 
 @public(autocast=Policy(cuda="lower"))

@@ -67,14 +67,14 @@ class _Coordinates:
         return _Coordinates(indices, sums, self.shape)
 
     def to_dense(self) -> Tensor:
-        return record(sparse.to_dense, self._places, self._entries, shape=tuple(self.shape))
+        return record(sparse.coo_to_dense, self._places, self._entries, shape=tuple(self.shape))
 
     def mm(self, mat2: Tensor) -> Any:
         if self.ndim != 2 or mat2.shape[:1] != self.shape[1:]:
             raise ShapeError(f"Cannot multiply shapes {list(self.shape)} and {list(mat2.shape)}.")
         columns = mat2.reshape(len(mat2), mat2.shape[1:].numel())
         operands = self._places, self._entries, columns
-        product = record(sparse.times_dense, *operands, rows=self.shape[0])
+        product = record(sparse.spmm, *operands, rows=self.shape[0])
         return product.view(self.shape[0], *mat2.shape[1:])
 
     matmul = __matmul__ = mm

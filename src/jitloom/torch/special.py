@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom._engine.ops import error_function, formulas, gamma, incomplete_gamma
+from jitloom._engine.ops import elementwise, special
 from jitloom.torch._absent import absent, public_names
 from jitloom.torch._on_host import on_host
 from jitloom.torch._pointwise import pointwise
@@ -22,13 +22,13 @@ logsumexp, sinc, xlogy = FUNCTIONS["logsumexp"], FUNCTIONS["sinc"], FUNCTIONS["x
 @public()
 def gammaln(input: Tensor) -> Tensor:
     """The logarithm of the gamma function's absolute value."""
-    return pointwise(gamma.lgamma, as_floats(input))
+    return pointwise(special.lgamma, as_floats(input))
 
 
 @public()
 def polygamma(n: int, input: Tensor) -> Tensor:
     """Derivative number `n` of `digamma`."""
-    return pointwise(gamma.polygamma, as_floats(input), attributes=(("order", n),))
+    return pointwise(special.polygamma, as_floats(input), attributes=(("order", n),))
 
 
 @public()
@@ -40,12 +40,12 @@ def digamma(input: Tensor) -> Tensor:
 @public()
 def multigammaln(input: Tensor, p: int) -> Tensor:
     """The logarithm of the gamma function in `p` dimensions."""
-    return pointwise(gamma.multivariate_lgamma, as_floats(input), attributes=(("dimensions", p),))
+    return pointwise(special.multigammaln, as_floats(input), attributes=(("dimensions", p),))
 
 
 def _tails(a: Tensor, x: Tensor) -> Any:
     dtype = FUNCTIONS["result_type"](a, x)
-    return on_host(incomplete_gamma.TAILS, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+    return on_host(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
 
 
 @public()
@@ -63,31 +63,31 @@ def gammaincc(input: Tensor, other: Tensor) -> Tensor:
 @public()
 def entr(input: Tensor) -> Tensor:
     """`-x * log(x)`, which is 0 at 0 and -inf below."""
-    return pointwise(formulas.entropy_term, input)
+    return pointwise(elementwise.entr, input)
 
 
 @public()
 def erfcx(input: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`, without overflow."""
-    return pointwise(error_function.scaled_complement, as_floats(input))
+    return pointwise(special.erfcx, as_floats(input))
 
 
 @public()
 def ndtr(input: Tensor) -> Tensor:
     """The standard normal distribution's probability of at most `input`."""
-    return pointwise(error_function.normal_cdf, as_floats(input))
+    return pointwise(special.ndtr, as_floats(input))
 
 
 @public()
 def log_ndtr(input: Tensor) -> Tensor:
     """`log(ndtr(x))`, without underflow."""
-    return pointwise(error_function.log_normal_cdf, as_floats(input))
+    return pointwise(special.log_ndtr, as_floats(input))
 
 
 @public()
 def ndtri(input: Tensor) -> Tensor:
     """The inverse of `ndtr`."""
-    return pointwise(error_function.normal_quantile, as_floats(input))
+    return pointwise(special.ndtri, as_floats(input))
 
 
 psi = digamma

@@ -14,7 +14,7 @@ from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import indexing
-from jitloom._engine.ops.subscripts import WHOLE
+from jitloom._engine.ops.indexing import WHOLE
 from jitloom._engine.runtime import executable
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.value import PENDING_CHECKS, Value, record

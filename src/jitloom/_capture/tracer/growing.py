@@ -10,7 +10,7 @@ from jitloom._capture.tracer.forms import Side
 from jitloom._capture.tracer.values import Stacked, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ops import creation, joining
+from jitloom._engine.ops import creation, manipulation
 from jitloom._engine.runtime.value import WEAK_TYPES
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.records import STOPPED
@@ -113,11 +113,11 @@ def _row(trace: Trace, item: Any, dtype: DType) -> TensorBase:
     if is_number(item):
         return _full(trace, item, (1,), dtype)
     trace.touch_handle(item)
-    row: TensorBase = apply(trace.front_end.handle, joining.stack, (item,), (("axis", 0),))
+    row: TensorBase = apply(trace.front_end.handle, manipulation.stack, (item,), (("axis", 0),))
     trace.in_place.freeze(item)
     return row
 
 
 def _joined(trace: Trace, rows: list[TensorBase]) -> TensorBase:
-    whole: TensorBase = apply(trace.front_end.handle, joining.concat, rows, (("axis", 0),))
+    whole: TensorBase = apply(trace.front_end.handle, manipulation.concat, rows, (("axis", 0),))
     return whole

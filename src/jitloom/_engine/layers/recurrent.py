@@ -92,7 +92,7 @@ def run_layers(
         for suffix in _suffixes(layer, depth):
             state = next(starts)
             output, *end = ops.record(
-                recurrent.run,
+                recurrent.unrolled,
                 ops.linear(x, *_weights(layer, "ih" + suffix)),
                 *(state if cell == "lstm" else (state[0], None)),
                 *_weights(layer, "hh" + suffix),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 
 
 def cosine_fall(fraction: float) -> float:

@@ -23,9 +23,9 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_channels
-from jitloom._engine.ops.elementwise import clamp
+from jitloom._engine.ops.elementwise import as_float, clamp, like, rounded_once
 from jitloom._engine.ops.indexing import narrow
-from jitloom._engine.ops.reductions import Axes, as_float, like, rounded_once
+from jitloom._engine.ops.reductions import Axes
 from jitloom._engine.ops.shapes import along, sum_to
 
 
@@ -152,7 +152,7 @@ def silu(x: Node) -> Node:
 
 
 @composite
-def gated_linear(x: Node, *, axis: int) -> Node:
+def glu(x: Node, *, axis: int) -> Node:
     """The first half of an axis, times the sigmoid of the second."""
     axis = axis_of("glu", x, axis)
     if x.shape[axis] % 2 != 0:
@@ -222,7 +222,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
 
 @full_precision
 @composite
-def log_sum_exp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
+def logsumexp(x: Node, *, axes: Axes, keepdims: bool) -> Node:
     chosen, working = axes_of("logsumexp", x, axes), as_float(x)
     greatest = detach(reduce("maximum", working, chosen, keepdims=True))
     shift = where(abs(greatest) < math.inf, greatest, 0)

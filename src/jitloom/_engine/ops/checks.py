@@ -1,14 +1,15 @@
-"""Argument checks that several families share."""
+"""Argument checks that several families share, and the settings that layers take."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from jitloom._engine.errors import AxisError, DTypeError, ShapeError
 from jitloom._engine.ir.checks import require
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import DType, promote
 from jitloom._engine.ir.node import Node
 
 
@@ -73,7 +74,37 @@ def checked(x: Node, *, what: str, domain: str) -> Node:
     return require(x, _DOMAINS[domain](x), f"{what} must be {domain}")
 
 
-def in_working_precision(a: Node, b: Node) -> tuple[Node, Node, DType]:
-    """Two factors in the dtype that their products are summed in, and the result's dtype."""
-    dtype = promote(a.dtype, b.dtype)
-    return a.cast(dtype).cast(dtype.working), b.cast(dtype).cast(dtype.working), dtype
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+def per_axis(who: str, name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value,) * rank
+    if type(value) is tuple and len(value) == rank and all(type(n) is int for n in value):
+        return value  # as layers keep it, and pass it on each call
+    given: Any = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        values = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        raise TypeError(f"{who}'s {name} expects integers, but got {value!r}.") from None
+    if len(values) not in (1, rank):
+        raise ShapeError(f"{who} needs one {name} or {rank}, but got {list(values)}.")
+    return values * (rank // len(values))
+
+
+def as_int(who: str, name: str, value: Any) -> int:
+    """A count, which Jittor programs often compute as a float."""
+    count = int(value)
+    if count != value:
+        raise ValueError(f"{who} needs a whole number as {name}, but got {value!r}.")
+    return count
+
+
+def check_choice(who: str, name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{who} got {name}={value!r}; use one of {', '.join(map(repr, choices))}.")
+
+
+def check_probability(who: str, p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{who} needs a probability from 0 to 1, but got {p}.")

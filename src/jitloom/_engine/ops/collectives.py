@@ -18,10 +18,10 @@ from jitloom._engine.ir.elementwise import full_like
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reshape
 from jitloom._engine.ops.indexing import narrow
-from jitloom._engine.ops.shapes import worth_storing
+from jitloom._engine.ops.shapes import fusible_copy
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     size: int
 
@@ -34,7 +34,7 @@ def _carried_as(dtype: DType, collective: Collective) -> DType:
 
 
 @composite
-def exchange(*arrays: Node, collective: Collective, place: Place) -> Node:
+def exchange(*arrays: Node, collective: Collective, place: RankInfo) -> Node:
     """The collective's result for `arrays`, which have one dtype and are laid end to end.
 
     A gather gives those of each rank in turn. A reduction to a root gives zeros elsewhere.
@@ -57,7 +57,7 @@ _ADJOINTS = {
 
 
 @exchange.gradient
-def _(grad: Node, out: Node, *arrays: Node, collective: Collective, place: Place) -> list[Node]:
+def _(grad: Node, out: Node, *arrays: Node, collective: Collective, place: RankInfo) -> list[Node]:
     """That of the sum of all ranks' losses."""
     if collective.op != "add":
         raise GradientError(f"Only a sum or a mean over ranks has a gradient, not {collective}.")
@@ -67,17 +67,17 @@ def _(grad: Node, out: Node, *arrays: Node, collective: Collective, place: Place
     sizes = [x.size for x in arrays]
     first = place.rank * sum(sizes) if collective.kind == "all_gather" else 0
     return [
-        piece(flat, x, offset=offset) if x.size != 0 else full_like(x, 0)
+        unpack(flat, x, offset=offset) if x.size != 0 else full_like(x, 0)
         for x, offset in zip(arrays, accumulate(sizes, initial=first), strict=False)
     ]
 
 
 @composite(sizes=("offset",))
-def piece(flat: Node, like: Node, *, offset: int, divisor: int = 1) -> Node:
+def unpack(flat: Node, like: Node, *, offset: int, divisor: int = 1) -> Node:
     """One array's part of the result of `exchange`. Dividing makes a float of an integer."""
     part = reshape(narrow(flat, 0, offset, like.size), like.shape)
     if divisor == 1:
-        return worth_storing(part.cast(like.dtype))
+        return fusible_copy(part.cast(like.dtype))
     return (part / divisor).cast(like.dtype) if like.dtype.is_float else part / divisor
 
 

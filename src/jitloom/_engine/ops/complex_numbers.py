@@ -7,7 +7,7 @@ import math
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ops.transcendental import hypot
+from jitloom._engine.ops.elementwise import hypot
 
 Parts = tuple[Node, Node]
 

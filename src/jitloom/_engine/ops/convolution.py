@@ -1,16 +1,75 @@
-"""Convolution over any number of spatial axes."""
+"""Sliding windows over any number of spatial axes: convolution, unfold, fold and pixel shuffle."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce
+from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.autocast import low_precision
-from jitloom._engine.ops.checks import check_parameter, in_working_precision
-from jitloom._engine.ops.products import biased
+from jitloom._engine.ops.checks import PerAxis, check_parameter, check_rank, check_shape, per_axis
+from jitloom._engine.ops.elementwise import in_working_precision
+from jitloom._engine.ops.products import add_bias
 from jitloom._engine.ops.shapes import along
-from jitloom._engine.ops.windows import Sliding
+
+
+class Sliding(NamedTuple):
+    """One entry for each spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def check(self, who: str, kernel: Sequence[int]) -> None:
+        if (
+            min(*self.stride, *self.dilation) < 1
+            or min(self.padding) < 0
+            or any(taps < 1 for taps in kernel)
+        ):
+            raise ShapeError(
+                f"{who} needs a positive kernel, stride and dilation and no negative padding, "
+                f"but got kernel {list(kernel)} and {self}."
+            )
+
+    def steps(
+        self, who: str, shape: Sequence[int], kernel: Sequence[int], *, ceil_mode: bool = False
+    ) -> list[int]:
+        """How many places the window takes along each axis."""
+        self.check(who, kernel)
+        counts = []
+        for extent, taps, stride, padding, dilation in zip(
+            shape[-len(kernel) :], kernel, *self, strict=True
+        ):
+            room = extent + 2 * padding - dilation * (taps - 1) - 1
+            if room + (stride - 1 if ceil_mode else 0) < 0:
+                raise ShapeError(
+                    f"{who} cannot fit a kernel of {list(kernel)} with {self} "
+                    f"into an input of shape {list(shape)}."
+                )
+            count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
+            if ceil_mode and (count - 1) * stride >= extent + padding:
+                count -= 1  # the last window must start inside the input
+            counts.append(count)
+        return counts
+
+    def at(self, positions: Sequence[Axis], taps: Sequence[Axis]) -> list[Index]:
+        return [
+            position * stride + tap * dilation - padding
+            for position, tap, stride, padding, dilation in zip(positions, taps, *self, strict=True)
+        ]
+
+
+def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Sliding:
+    return Sliding(
+        per_axis(who, "stride", stride, rank),
+        per_axis(who, "padding", padding, rank),
+        per_axis(who, "dilation", dilation, rank),
+    )
 
 
 @low_precision()
@@ -42,7 +101,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     weights = reindex(weight, space, (filter_, c, *taps), in_bounds=True)
     shape = (x.shape[0], filters, *steps)
     y = reindex_reduce("add", windows * weights, shape, (n, filter_, *positions), in_bounds=True)
-    return biased(y, None if bias is None else along(bias, 1, y.ndim), dtype)
+    return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
 @low_precision()
@@ -82,7 +141,7 @@ def transposed_convolution(
     weights = reindex(weight, space, (channel, f, *taps), in_bounds=True)
     at = (n, g * filters + f, *sliding.at(positions, taps))
     y = reindex_reduce("add", inputs * weights, (x.shape[0], filters * groups, *extents), at)
-    return biased(y, None if bias is None else along(bias, 1, y.ndim), dtype)
+    return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
 def _spread_extents(
@@ -102,3 +161,60 @@ def _spread_extents(
         if extent < 1 or extents[-1] < 1:
             raise ShapeError(f"{who} with {sliding} leaves nothing of shape {list(x.shape)}.")
     return extents
+
+
+@composite
+def unfold(x: Node, *, kernel: Shape, sliding: Sliding) -> Node:
+    """[batch, channels, *space] to [batch, channels * taps, windows]."""
+    rank = len(kernel)
+    check_rank("unfold", x, rank + 2, f"[batch, channels] and {rank} more axes")
+    steps = sliding.steps("unfold", x.shape, kernel)
+    space = axes_over(*x.shape[:2], *kernel, *steps)
+    patches = reindex(x, space, (*space[:2], *sliding.at(space[-rank:], space[2:-rank])))
+    return reshape(patches, (x.shape[0], x.shape[1] * math.prod(kernel), math.prod(steps)))
+
+
+@composite(sizes=("shape",))
+def fold(x: Node, *, shape: Shape, kernel: Shape, sliding: Sliding) -> Node:
+    """The adjoint of `unfold` for an image of `shape`: overlaps add up."""
+    check_shape("fold", shape)
+    rank, taps, steps = len(kernel), math.prod(kernel), sliding.steps("fold", shape, kernel)
+    if x.ndim != 3 or x.shape[1] % taps != 0 or x.shape[2] != math.prod(steps):
+        raise ShapeError(
+            f"fold expects [batch, channels * {taps}, {math.prod(steps)}] for this kernel and "
+            f"output size, but the input has shape {list(x.shape)}."
+        )
+    patches = reshape(x, (x.shape[0], x.shape[1] // taps, *kernel, *steps))
+    space = axes_over(*patches.shape)
+    at = (*space[:2], *sliding.at(space[-rank:], space[2:-rank]))
+    return reindex_reduce("add", patches, (*patches.shape[:2], *shape), at)
+
+
+@composite
+def pixel_shuffle(x: Node, *, factor: int) -> Node:
+    """[..., channels * factor ** 2, h, w] to [..., channels, h * factor, w * factor]."""
+    if factor < 1 or x.ndim < 3 or x.shape[-3] % factor**2 != 0:
+        raise ShapeError(
+            f"PixelShuffle({factor}) needs a positive factor whose square divides the channels, "
+            f"but the input has shape {list(x.shape)}."
+        )
+    *batch, channels, height, width = x.shape
+    channels //= factor**2
+    *n, c, i, di, j, dj = space = axes_over(*batch, channels, height, factor, width, factor)
+    spread = reindex(x, space, (*n, (c * factor + di) * factor + dj, i, j), in_bounds=True)
+    return reshape(spread, (*batch, channels, height * factor, width * factor))
+
+
+@composite
+def pixel_unshuffle(x: Node, *, factor: int) -> Node:
+    """The inverse of `pixel_shuffle`."""
+    if factor < 1 or x.ndim < 3 or x.shape[-2] % factor != 0 or x.shape[-1] % factor != 0:
+        raise ShapeError(
+            f"PixelUnshuffle({factor}) needs a positive factor that divides height and width, "
+            f"but the input has shape {list(x.shape)}."
+        )
+    *batch, channels = x.shape[:-2]
+    size = x.shape[-2] // factor, x.shape[-1] // factor
+    *n, c, di, dj, i, j = space = axes_over(*batch, channels, factor, factor, *size)
+    spread = reindex(x, space, (*n, c, i * factor + di, j * factor + dj), in_bounds=True)
+    return reshape(spread, (*batch, channels * factor**2, *size))

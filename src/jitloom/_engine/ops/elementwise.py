@@ -1,16 +1,54 @@
-"""The element-wise primitives as composites, and the few ops made directly of them."""
+"""Element-wise ops: the primitives as composites, and short formulas of them.
+
+A 16-bit op computes in working precision (float32) and rounds once, at its end.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.dtypes import BOOL, DType
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, promote
+from jitloom._engine.ir.elementwise import common_dtype
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.shapes import sum_to
+
+P = ParamSpec("P")
+
+
+def as_float(x: Node) -> Node:
+    """In the precision that a float result of `x` is computed in."""
+    return x.cast(x.dtype.working if x.dtype.is_float else FLOAT32)
+
+
+def like(result: Node, x: Node) -> Node:
+    """Undo `as_float`, for a float `x`."""
+    return result.cast(x.dtype) if x.dtype.is_float else result
+
+
+def rounded_once(formula: Callable[P, Node]) -> Callable[P, Node]:
+    """For a formula of several steps: where its result is 16-bit, the steps are in float32."""
+
+    @wraps(formula)
+    def body(*operands: Any, **attributes: Any) -> Node:
+        dtype = common_dtype([x for x in operands if x is not None])
+        if dtype is dtype.working:
+            return formula(*operands, **attributes)
+        wide: Any = [x if x is None or x.type.weak else x.cast(dtype.working) for x in operands]
+        return formula(*wide, **attributes).cast(dtype)
+
+    return body
+
+
+def in_working_precision(a: Node, b: Node) -> tuple[Node, Node, DType]:
+    """Two factors in the dtype that their products are summed in, and the result's dtype."""
+    dtype = promote(a.dtype, b.dtype)
+    return a.cast(dtype).cast(dtype.working), b.cast(dtype).cast(dtype.working), dtype
 
 
 def _rounding(op: ops.Elementwise) -> Composite[[Node], Node]:
@@ -58,7 +96,7 @@ def cast(x: Node, *, dtype: DType) -> Node:
 
 @full_precision
 @composite
-def small_power(x: Node, *, exponent: int) -> Node:
+def integer_power(x: Node, *, exponent: int) -> Node:
     """A power with a small whole exponent, by multiplying."""
     working = x.cast(x.dtype.working)
     result = working
@@ -80,12 +118,12 @@ def stop_fuse(x: Node) -> Node:
 
 
 @composite
-def clamp_value_only(x: Node, low: Node | None, high: Node | None) -> Node:
+def clamp_straight_through(x: Node, low: Node | None, high: Node | None) -> Node:
     """`clamp`, but the whole gradient passes as if nothing had been limited."""
     return clamp(x, low, high)
 
 
-@clamp_value_only.gradient
+@clamp_straight_through.gradient
 def _(grad: Node, out: Node, x: Node, *bounds: Node | None) -> list[Node]:
     return [sum_to(grad, x.shape)]
 
@@ -114,3 +152,213 @@ def classify(x: Node, *, kind: str) -> Node:
 for _name in ("exp", "expm1", "log", "log1p", "sinh", "cosh"):
     full_precision(UNARY[_name])
 full_precision(BINARY["pow"])
+
+
+_LN2 = math.log(2)
+
+
+def _of_a_float(name: str, formula: Callable[[Node], Node]) -> Composite[[Node], Node]:
+    return Composite(lambda x: like(formula(as_float(x)), x), name=name)
+
+
+def _of_two_floats(name: str, formula: Callable[[Node, Node], Node]) -> Composite[..., Node]:
+    def body(a: Node, b: Node) -> Node:
+        dtype = ops.common_dtype([a, b])
+        dtype = dtype if dtype.is_float else FLOAT32
+        return formula(a.cast(dtype.working), b.cast(dtype.working)).cast(dtype)
+
+    return Composite(body, name=name)
+
+
+def _sinc(x: Node) -> Node:
+    angle = where(x.eq(0), 1, x * math.pi)
+    return where(x.eq(0), 1, ops.SIN(angle) / angle)
+
+
+def _log_add_exp(a: Node, b: Node) -> Node:
+    greater, lesser = where(a > b, a, b), where(a > b, b, a)
+    is_endless = abs(greater).eq(math.inf) & lesser.eq(lesser)
+    return greater + ops.LOG1P(ops.EXP(where(is_endless, -math.inf, lesser - greater)))
+
+
+def _x_log_y(x: Node, y: Node) -> Node:
+    return x * ops.LOG(where(x.eq(0) & ((y <= 0) | y.eq(math.inf)), 1, y))
+
+
+def _is_negative(x: Node) -> Node:
+    """True for -0.0 too."""
+    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
+
+
+reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
+exp2 = _of_a_float("exp2", lambda x: 2.0**x)
+entr = _of_a_float("entr", lambda x: where(x < 0, -math.inf, -_x_log_y(x, x)))
+sinc = _of_a_float("sinc", _sinc)
+frac = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
+deg2rad = _of_a_float("deg2rad", lambda x: x * (math.pi / 180))
+rad2deg = _of_a_float("rad2deg", lambda x: x * (180 / math.pi))
+logaddexp = _of_two_floats("logaddexp", _log_add_exp)
+logaddexp2 = _of_two_floats("logaddexp2", lambda a, b: _log_add_exp(a * _LN2, b * _LN2) / _LN2)
+ldexp = _of_two_floats("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLOAT64))
+xlogy = _of_two_floats("xlogy", _x_log_y)
+copysign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
+signbit = Composite(_is_negative, name="signbit")
+
+
+@composite
+def logit(x: Node, eps: Node | None) -> Node:
+    """With `eps`, of `x` limited to [eps, 1 - eps]."""
+    p = as_float(x)
+    p = p if eps is None else where(p < eps, eps, where(p > 1 - eps, 1 - eps, p))
+    return like(ops.LOG(p / (1 - p)), x)
+
+
+@entr.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad * (-1 - ops.LOG(as_float(x)))]
+
+
+@copysign.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    return [sum_to(grad * ops.sign(a) * ops.sign(out), a.shape), ops.full_like(b, 0)]
+
+
+@composite
+@rounded_once
+def trunc_divide(a: Node, b: Node) -> Node:
+    if ops.common_dtype([a, b]).is_float:
+        return ops.TRUNC(a / b)
+    floored = a // b
+    return floored + ((a % b).ne(0) & (a < 0).ne(b < 0)).cast(floored.dtype)
+
+
+@composite
+def fmod(a: Node, b: Node) -> Node:
+    """It has the sign of `a`."""
+    magnitude = abs(a) % abs(b)
+    return where(a < 0, -magnitude, magnitude)
+
+
+@fmod.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    return [sum_to(grad, a.shape), sum_to(-grad * trunc_divide(a, b), b.shape)]
+
+
+@composite
+def min_or_max(a: Node, b: Node, *, op: str) -> Node:
+    """`op` is "maximum" or "minimum". A tie gives each half of the gradient."""
+    return ops.OPS[op](a, b)
+
+
+@min_or_max.gradient
+def _(grad: Node, out: Node, a: Node, b: Node, *, op: str) -> list[Node]:
+    share = where(a.eq(b), grad / 2, grad)
+    a_loses, b_loses = (a < b, b < a) if op == "maximum" else (a > b, b > a)
+    return [sum_to(where(a_loses, 0, share), a.shape), sum_to(where(b_loses, 0, share), b.shape)]
+
+
+@composite
+def fmin_or_fmax(a: Node, b: Node, *, op: str) -> Node:
+    """`op` is "maximum" or "minimum". NaN loses."""
+    return where((a >= b if op == "maximum" else a <= b) | b.ne(b), a, b)
+
+
+@composite
+@rounded_once
+def add_scaled(a: Node, b: Node, scale: Node) -> Node:
+    return a + b.cast(ops.common_dtype([a, b])) * scale
+
+
+@composite
+@rounded_once
+def add_product(x: Node, a: Node, b: Node, scale: Node, *, op: str) -> Node:
+    """`op` is "mul" or "div"."""
+    return x + ops.OPS[op](a * scale, b)
+
+
+@composite
+@rounded_once
+def lerp(start: Node, end: Node, weight: Node) -> Node:
+    """From the nearer end, so that both ends are exact."""
+    gap = end - start
+    return where(abs(weight) < 0.5, start + gap * weight, end - gap * (1 - weight))
+
+
+@composite
+def round_to(x: Node, power_of_ten: Node, *, is_fraction: bool) -> Node:
+    """To multiples of `power_of_ten`, or of its reciprocal, which no float would hold exactly."""
+    working = as_float(x)
+    if is_fraction:
+        return like(ops.RINT(working * power_of_ten) / power_of_ten, x)
+    return like(ops.RINT(working / power_of_ten) * power_of_ten, x)
+
+
+@composite
+def heaviside(x: Node, at_zero: Node) -> Node:
+    return where(x.eq(0), at_zero, (x > 0).cast(x.dtype))
+
+
+@composite
+def nan_to_num(x: Node, nan: Node, greatest: Node, least: Node) -> Node:
+    finite = where(x.eq(math.inf), greatest, where(x.eq(-math.inf), least, x))
+    return where(x.ne(x), nan, finite)
+
+
+@composite
+def isclose(a: Node, b: Node, relative: Node, absolute: Node, *, equal_nan: bool) -> Node:
+    x, y = (as_float(each) if each.dtype.is_float else each.cast(FLOAT64) for each in (a, b))
+    gap = abs(x - y)
+    close = a.eq(b) | ((gap < math.inf) & (gap <= abs(y) * relative + absolute))
+    return close | (a.ne(a) & b.ne(b)) if equal_nan else close
+
+
+def _logarithm(x: Node, base: int) -> Node:
+    """Exact at whole powers, where programs round it to find levels and counts of digits."""
+    estimate = ops.LOG(x) * (1 / math.log(base))
+    whole = ops.RINT(estimate)
+    return where((float(base) ** whole).eq(x), whole, estimate)
+
+
+@composite
+def log2(x: Node) -> Node:
+    return like(_logarithm(as_float(x), 2), x)
+
+
+@log2.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad / (as_float(x) * math.log(2))]
+
+
+@composite
+def log10(x: Node) -> Node:
+    working = as_float(x)
+    if working.dtype is FLOAT64:
+        return _logarithm(working, 10)
+    return like((ops.LOG(x.cast(FLOAT64)) / math.log(10)).cast(working.dtype), x)  # rounds to exact
+
+
+@log10.gradient
+def _(grad: Node, out: Node, x: Node) -> list[Node]:
+    return [grad / (as_float(x) * math.log(10))]
+
+
+@composite
+def rsqrt(x: Node) -> Node:
+    return like(1 / ops.SQRT(as_float(x)), x)
+
+
+@composite
+def hypot(a: Node, b: Node) -> Node:
+    """Scaled by the longer side, so that no square overflows."""
+    x, y = abs(a), abs(b)
+    longer, shorter = where(x > y, x, y), as_float(where(x > y, y, x))
+    ratio = shorter / where(longer.eq(0), 1, as_float(longer))
+    length = as_float(longer) * ops.SQRT(1 + ratio * ratio)
+    return like(where(x.eq(math.inf) | y.eq(math.inf), math.inf, length), longer)
+
+
+@hypot.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    """Zero at the origin."""
+    length = where(out.eq(0), 1, as_float(out))
+    return [sum_to(grad * (side / length), side.shape) for side in (a, b)]

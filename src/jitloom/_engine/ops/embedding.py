@@ -10,14 +10,14 @@ from jitloom._engine.ir.elementwise import MAXIMUM, check_index, full_like, wher
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
+from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import take
-from jitloom._engine.ops.norms import limit_norm
-from jitloom._engine.ops.reductions import as_float, like
-from jitloom._engine.ops.searching import insertion_points
+from jitloom._engine.ops.reductions import renorm
 from jitloom._engine.ops.shapes import unsqueeze
+from jitloom._engine.ops.sorting import insertion_points
 
 
-def as_codes(x: Node) -> Node:
+def as_indices(x: Node) -> Node:
     """Signed integers that hold each value of `x`. Floats are truncated."""
     fits = x.dtype is INT32 or x.dtype.itemsize < 4
     return x.cast(INT32 if fits else INT64)
@@ -30,7 +30,7 @@ def embedding(codes: Node, table: Node, *, wrap: bool) -> Node:
         raise ShapeError(f"embedding expects a weight of [rows, width], not {list(table.shape)}.")
     if codes.dtype is BOOL:
         raise DTypeError(f"embedding takes integer indices, but got {codes.type}.")
-    return take(table, as_codes(codes), axis=0, wrap=wrap)
+    return take(table, as_indices(codes), axis=0, wrap=wrap)
 
 
 def _occurrences(codes: Node, rows: int, dtype: DType) -> Node:
@@ -47,8 +47,8 @@ def embedding_with_gradient_rules(
     """Row `frozen` gets no gradient. `by_frequency` divides a row's by how often it is named."""
     rows = embedding(codes, table, wrap=False)
     if by_frequency:
-        counts = _occurrences(as_codes(codes), table.shape[0], table.dtype.working)
-        shared = rows / unsqueeze(take(counts, as_codes(codes), axis=0), axis=-1)
+        counts = _occurrences(as_indices(codes), table.shape[0], table.dtype.working)
+        shared = rows / unsqueeze(take(counts, as_indices(codes), axis=0), axis=-1)
         rows = detach(rows) + (shared - detach(shared)).cast(rows.dtype)
     if frozen is None:
         return rows
@@ -56,13 +56,13 @@ def embedding_with_gradient_rules(
 
 
 @composite
-def limit_rows(table: Node, codes: Node, limit: Node, power: Node | None) -> Node:
+def embedding_renorm(table: Node, codes: Node, limit: Node, power: Node | None) -> Node:
     """`table`, in which each named row is scaled to a `power`-norm of at most `limit`.
 
     Without `power`, the norm is the greatest magnitude.
     """
-    limited = limit_norm(table, power, limit, order="inf" if power is None else "any", axes=(1,))
-    is_named = unsqueeze(_occurrences(as_codes(codes), table.shape[0], INT32), axis=-1) > 0
+    limited = renorm(table, power, limit, order="inf" if power is None else "any", axes=(1,))
+    is_named = unsqueeze(_occurrences(as_indices(codes), table.shape[0], INT32), axis=-1) > 0
     return where(is_named, limited, table)
 
 
@@ -76,7 +76,7 @@ def _checked_starts(starts: Node, count: int) -> Node:
 
 
 @composite
-def pool_bags(
+def embedding_bag(
     rows: Node, starts: Node, counted: Node | None, factors: Node | None, *, op: str, closed: bool
 ) -> Node:
     """The "sum", "mean" or "max" of the `counted` rows from each start to the next; 0 for none.
@@ -107,7 +107,7 @@ def pool_bags(
 
 @composite(sizes=("classes",))
 def one_hot(labels: Node, *, classes: int, dtype: DType) -> Node:
-    labels = as_codes(labels)
+    labels = as_indices(labels)
     labels = check_index(labels, (labels >= 0) & (labels < classes), classes, "label")
     *places, class_ = space = axes_over(*labels.shape, classes)
     chosen = reindex(labels, space, places, in_bounds=True)

@@ -1,4 +1,4 @@
-"""Standardising over axes, which every normalisation layer is a case of."""
+"""Batch, layer, instance, group, RMS and local response normalisation, and SyncBatchNorm."""
 
 from __future__ import annotations
 
@@ -10,12 +10,32 @@ from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import SQRT, where
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex, reshape
 from jitloom._engine.ops.checks import check_channels, check_parameter
-from jitloom._engine.ops.reductions import as_float, count_of, like, mean, variance
-from jitloom._engine.ops.running_statistics import moved
+from jitloom._engine.ops.elementwise import as_float, like
+from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.reductions import count_of, mean, variance
 from jitloom._engine.ops.shapes import along, sum_to
+
+
+def moving_average(running: Node, batch: Node, momentum: Node) -> Node:
+    return (running + (batch - running) * momentum).cast(running.dtype)
+
+
+@composite
+def instance_norm_running_stats(
+    x: Node, running_mean: Node, running_variance: Node, momentum: Node
+) -> tuple[Node, Node]:
+    """Both moved toward the mean over the samples. Each sample's variance is the unbiased one."""
+    check_channels("instance_norm", x, running_mean.size)
+    working, space = as_float(x), tuple(range(2, x.ndim))
+    centres = mean(working, axes=space, keepdims=False)
+    spreads = variance(working, axes=space, keepdims=False, correction=1)
+    return (
+        moving_average(running_mean, mean(centres, axes=(0,), keepdims=False), momentum),
+        moving_average(running_variance, mean(spreads, axes=(0,), keepdims=False), momentum),
+    )
 
 
 def _is_uniform(weight: Node, x: Node, axes: tuple[int, ...]) -> bool:
@@ -53,7 +73,7 @@ def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
 
 
 @composite
-def standardise(
+def standardize(
     x: Node, weight: Node | None, bias: Node | None, eps: Node, *, axes: tuple[int, ...]
 ) -> tuple[Node, Node, Node]:
     """(x - mean) / sqrt(variance + eps) * weight + bias, then the mean and the biased variance."""
@@ -67,7 +87,7 @@ def standardise(
     )
 
 
-@standardise.gradient
+@standardize.gradient
 def _(
     grad: Node,
     out: Node,
@@ -137,13 +157,13 @@ def batch_norm_training(
     count = count_of(x, axes)
     if count == 0:
         raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
-    y, centre, spread = standardise(x, weight, bias, eps, axes=axes)
+    y, centre, spread = standardize(x, weight, bias, eps, axes=axes)
     spread = spread * count / (count - 1) if unbiased else spread
 
     return (
         y,
-        moved(running_mean, reshape(centre, [channels]), momentum),
-        moved(running_variance, reshape(spread, [channels]), momentum),
+        moving_average(running_mean, reshape(centre, [channels]), momentum),
+        moving_average(running_variance, reshape(spread, [channels]), momentum),
     )
 
 
@@ -170,7 +190,7 @@ def layer_norm(
             f"layer_norm expects a shape that ends in {list(shape)}, but got {list(x.shape)}."
         )
     _check_unless_scalar("layer_norm", shape, weight=weight, bias=bias)
-    return standardise(x, weight, bias, eps, axes=tuple(range(x.ndim - len(shape), x.ndim)))[0]
+    return standardize(x, weight, bias, eps, axes=tuple(range(x.ndim - len(shape), x.ndim)))[0]
 
 
 @composite
@@ -179,7 +199,7 @@ def instance_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node) ->
     if x.ndim < 3:
         raise ShapeError(f"instance_norm expects [batch, channels, *space], not {list(x.shape)}.")
     weight, bias = _per_channel("instance_norm", x, x.shape[1], weight=weight, bias=bias)
-    return standardise(x, weight, bias, eps, axes=tuple(range(2, x.ndim)))[0]
+    return standardize(x, weight, bias, eps, axes=tuple(range(2, x.ndim)))[0]
 
 
 @composite
@@ -194,12 +214,12 @@ def group_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node, *, gr
         v if v is None or not v.ndim else along(reshape(v, split), 1, grouped.ndim)
         for v in (weight, bias)
     )
-    y = standardise(grouped, weight, bias, eps, axes=tuple(range(2, grouped.ndim)))[0]
+    y = standardize(grouped, weight, bias, eps, axes=tuple(range(2, grouped.ndim)))[0]
     return reshape(y, x.shape)
 
 
 @composite
-def folded_batch_norm(
+def fold_batch_norm(
     weight: Node,
     bias: Node | None,
     gain: Node | None,
@@ -215,3 +235,68 @@ def folded_batch_norm(
     scaled = weight * along(scale if gain is None else scale * gain, axis, weight.ndim)
     moved_bias = _affine(-centre if bias is None else bias - centre, scale, gain, shift, fold=True)
     return like(scaled, weight), like(moved_bias, weight if bias is None else bias)
+
+
+@composite
+def local_batch_norm_stats(x: Node, like: Node, weight: Node) -> tuple[Node, Node, Node]:
+    """Each channel's mean and variance, and the count behind them, or 0 if `weight` is."""
+    check_channels("batch_norm", x, like.size)
+    axes, working = (0, *range(2, x.ndim)), as_float(x)
+    count = count_of(x, axes)
+    if count == 0:
+        raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
+    centre = mean(working, axes=axes, keepdims=True)
+    # About a fixed point, which spares the gradient a pass over x. The second term is zero, and
+    # restores the higher derivatives.
+    centred, drift = working - detach(centre), centre - detach(centre)
+    spread = mean(centred * centred, axes=axes, keepdims=True) - drift * drift
+    counted = reshape((weight > 0).cast(working.dtype) * count, [1])
+    return reshape(centre, [like.size]), reshape(spread, [like.size]), detach(counted)
+
+
+@composite
+def sync_batch_norm_stats(
+    gathered: Node, running_mean: Node, running_variance: Node, momentum: Node, *, unbiased: bool
+) -> tuple[Node, Node, Node, Node]:
+    """From every rank's `local_statistics`: the whole batch's, and the running ones moved on."""
+    channels = running_mean.size
+    rows = reshape(gathered, [gathered.size // (2 * channels + 1), 2 * channels + 1])
+    centres, spreads = narrow(rows, 1, 0, channels), narrow(rows, 1, channels, channels)
+    counts = detach(narrow(rows, 1, 2 * channels, 1))
+    count = reduce("add", counts, [0])
+    shares = counts / count
+    centre = reduce("add", centres * shares, [0])
+    apart = centres - centre
+    spread = reduce("add", (spreads + apart * apart) * shares, [0])
+
+    tracked = spread * count / (count - 1) if unbiased else spread
+    running = (
+        moving_average(running_mean, centre, momentum),
+        moving_average(running_variance, tracked, momentum),
+    )
+    return centre, spread, detach(running[0]), detach(running[1])
+
+
+@composite(sizes=("shape",))
+def rms_norm(x: Node, weight: Node | None, eps: Node, *, shape: Shape) -> Node:
+    """By the root mean square over the last axes, whose extents are `shape`."""
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(
+            f"rms_norm expects a shape that ends in {list(shape)}, but got {list(x.shape)}."
+        )
+    check_parameter("rms_norm", "weight", weight, shape)
+    working = as_float(x)
+    square = mean(working * working, axes=tuple(range(-len(shape), 0)), keepdims=True)
+    y = working * (1 / SQRT(square + eps))
+    return like(y if weight is None else y * weight, x)
+
+
+@composite
+def local_response_norm(x: Node, alpha: Node, beta: Node, base: Node, *, size: int) -> Node:
+    """By a power of the mean square over `size` neighbouring channels."""
+    if x.ndim < 3:
+        raise ShapeError(f"local_response_norm needs 3 axes or more, but got {list(x.shape)}.")
+    working = as_float(x)
+    n, channel, *rest, tap = space = axes_over(*x.shape, size)
+    neighbours = reindex(working * working, space, (n, channel + tap - size // 2, *rest))
+    return like(working / (reduce("add", neighbours, [x.ndim]) * (alpha / size) + base) ** beta, x)

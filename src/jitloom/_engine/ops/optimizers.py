@@ -1,20 +1,28 @@
-"""Optimiser updates, each written for one parameter and recorded once for a whole group."""
+"""Optimiser updates, gradient clipping and unscaling, and the host side of L-BFGS.
+
+An update is written for one parameter, and `foreach` records it once for a whole group. The strong
+Wolfe line search and the two-loop recursion are Nocedal and Wright's section 3.5 and algorithm 7.4.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
 
 from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.ir.elementwise import MAXIMUM, MINIMUM, SQRT, as_node, sign, where
+from jitloom._engine.ir.elementwise import ADD, AND, MAXIMUM, MINIMUM, SQRT, as_node, sign, where
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
-from jitloom._engine.ops.orthogonalising import orthogonalised
-from jitloom._engine.ops.reductions import as_float
+from jitloom._engine.ops.elementwise import as_float
+from jitloom._engine.ops.products import matmul
+from jitloom._engine.ops.shapes import permute
 
 
-def for_a_group(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[Node, ...]]:
+def foreach(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[Node, ...]]:
     """Lift `rule(state, grad, *settings)`, where `state` starts with the parameter.
 
     The composite takes `count` states of `width` arrays each, `count` gradients, and the settings.
@@ -61,7 +69,7 @@ def _warmth(beta: Node, steps: Node) -> Node:
     return 1 - beta ** _wide(steps)
 
 
-@for_a_group
+@foreach
 def sgd(
     state: list[Node],
     grad: Node,
@@ -82,7 +90,7 @@ def sgd(
     return parameter - (grad + velocity * momentum if nesterov else velocity) * rate, velocity
 
 
-@for_a_group
+@foreach
 def adam(
     state: list[Node],
     grad: Node,
@@ -124,7 +132,7 @@ def _adam(
     return parameter - step, first, second, *peaks
 
 
-@for_a_group
+@foreach
 def lazy_adam(
     state: list[Node],
     grad: Node,
@@ -144,7 +152,7 @@ def lazy_adam(
     return tuple(where(is_used, new, old) for new, old in zip(moved, state, strict=True))
 
 
-@for_a_group
+@foreach
 def adamax(
     state: list[Node],
     grad: Node,
@@ -161,7 +169,7 @@ def adamax(
     return parameter - first * (rate / _warmth(beta1, steps)) / peak, first, peak
 
 
-@for_a_group
+@foreach
 def nadam(
     state: list[Node],
     grad: Node,
@@ -186,7 +194,7 @@ def nadam(
     return parameter - step, product, first, second
 
 
-@for_a_group
+@foreach
 def radam(
     state: list[Node],
     grad: Node,
@@ -210,7 +218,7 @@ def radam(
     return parameter - first * (rate / _warmth(beta1, steps)) * scale, first, second
 
 
-@for_a_group
+@foreach
 def adan(
     state: list[Node],
     grad: Node,
@@ -233,7 +241,7 @@ def adan(
     return (parameter - step) / (1 + rate * weight_decay), mean, square, trend, grad
 
 
-@for_a_group
+@foreach
 def rmsprop(
     state: list[Node],
     grad: Node,
@@ -258,7 +266,7 @@ def rmsprop(
     return parameter - rest[0] * rate, square, *rest
 
 
-@for_a_group
+@foreach
 def adagrad(
     state: list[Node],
     grad: Node,
@@ -275,7 +283,7 @@ def adagrad(
     return parameter - grad * rate / (SQRT(squares) + eps), squares
 
 
-@for_a_group
+@foreach
 def adadelta(
     state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, rho: Node, eps: Node
 ) -> tuple[Node, ...]:
@@ -287,7 +295,7 @@ def adadelta(
     return parameter - step * rate, square, _moved(travel, step * step, rho)
 
 
-@for_a_group
+@foreach
 def averaged_sgd(
     state: list[Node],
     grad: Node,
@@ -306,7 +314,7 @@ def averaged_sgd(
     return parameter, pace, 1 / MAXIMUM(_wide(steps) - start, 1), average
 
 
-@for_a_group
+@foreach
 def rprop(
     state: list[Node], grad: Node, shrink: Node, grow: Node, least: Node, most: Node
 ) -> tuple[Node, ...]:
@@ -318,7 +326,7 @@ def rprop(
     return parameter - sign(grad) * size, grad, size
 
 
-@for_a_group
+@foreach
 def muon(
     state: list[Node],
     grad: Node,
@@ -340,10 +348,148 @@ def muon(
     direction = _moved(average, grad, momentum) if nesterov else average
     rows, columns = map(as_node, grad.shape)
     gain = SQRT(MAXIMUM(rows, columns)) / 5 if matches_adam else SQRT(MAXIMUM(rows / columns, 1))
-    step = orthogonalised(direction, a, b, c, eps, steps=iterations) * (rate * gain)
+    step = newton_schulz(direction, a, b, c, eps, steps=iterations) * (rate * gain)
     return parameter * (1 - rate * weight_decay) - step, average
 
 
 @composite
 def count_step(steps: Node) -> tuple[Node]:
     return (steps + 1,)
+
+
+@composite
+def newton_schulz(x: Node, a: Node, b: Node, c: Node, eps: Node, *, steps: int) -> Node:
+    """Newton and Schulz's iteration, which maps each singular value s to a s + b s^3 + c s^5."""
+    if x.shape[0] > x.shape[1]:
+        wide = newton_schulz(permute(x, axes=(1, 0)), a, b, c, eps, steps=steps)
+        return permute(wide, axes=(1, 0))
+    x = x / MAXIMUM(SQRT(reduce("add", x * x, [0, 1])), eps.cast(x.dtype))
+    for _ in range(steps):
+        gram = matmul(x, permute(x, axes=(1, 0)))
+        x = x * a + matmul(gram * b + matmul(gram, gram) * c, x)
+    return x
+
+
+@composite
+def unscale(scale: Node, *grads: Node) -> tuple[Node, ...]:
+    """Whether every gradient is finite, then each of them divided by `scale`."""
+    finite = _over_all("and", AND, [abs(grad) < math.inf for grad in grads])
+    return finite, *[(as_float(grad) * (1 / scale)).cast(grad.dtype) for grad in grads]
+
+
+def norm_for(power: float) -> str:
+    """The `norm` that `clip_by_norm` takes for this `power`."""
+    return {2.0: "euclidean", math.inf: "maximum"}.get(power, "power")
+
+
+@composite
+def clip_by_norm(limit: Node, power: Node, *grads: Node, norm: str) -> tuple[Node, ...]:
+    """The joint norm of `grads`, then each of them scaled so that it is at most `limit`."""
+    sizes = [abs(as_float(grad)) for grad in grads if grad.size != 0] or [as_float(limit) * 0]
+    if norm == "maximum":
+        total = _over_all("maximum", MAXIMUM, sizes)
+    elif norm == "euclidean":
+        total = SQRT(_over_all("add", ADD, [size * size for size in sizes]))
+    else:
+        total = _over_all("add", ADD, [size**power for size in sizes]) ** (1 / power)
+    return total, *clip_given_norm(limit, total, *grads)
+
+
+@composite
+def clip_given_norm(limit: Node, total: Node, *grads: Node) -> tuple[Node, ...]:
+    """Each of `grads` scaled so that their joint norm, now `total`, is at most `limit`."""
+    scale = MINIMUM(limit / (as_float(total) + 1e-6), 1)
+    return tuple([(as_float(grad) * scale).cast(grad.dtype) for grad in grads])
+
+
+def _over_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -> Node:
+    """Joined in pairs, so that the expression stays shallow for a thousand arrays."""
+    parts = [reduce(op, x, range(x.ndim)) for x in arrays]
+    while len(parts) > 1:
+        parts = [*map(join, parts[::2], parts[1::2]), *parts[len(parts) // 2 * 2 :]]
+    return parts[0]
+
+
+Vector: TypeAlias = NDArray[Any]
+
+DECREASE, FLATNESS, SHORTEST = 1e-4, 0.9, 1e-9
+
+
+class Point(NamedTuple):
+    length: float
+    loss: float
+    slope: float
+    grad: Vector
+
+
+def _lowest(a: Point, b: Point, low: float, high: float) -> float:
+    """The minimum of the cubic through two points, kept from `low` to `high`."""
+    a, b = (a, b) if a.length <= b.length else (b, a)
+    bend = a.slope + b.slope - 3 * (a.loss - b.loss) / (a.length - b.length)
+    square = bend * bend - a.slope * b.slope
+    if not square >= 0 or not (divisor := b.slope - a.slope + 2 * math.sqrt(square)):
+        return (low + high) / 2
+    found = b.length - (b.length - a.length) * (b.slope + math.sqrt(square) - bend) / divisor
+    return min(max(found, low), high)
+
+
+def strong_wolfe(
+    probe: Callable[[float], Point], start: Point, length: float, reach: float, budget: int
+) -> Point:
+    """Tries `length` and at most `budget` more. No element moves more than `reach` a unit."""
+
+    def is_too_high(point: Point) -> bool:
+        return point.loss > start.loss + DECREASE * point.length * start.slope
+
+    def is_flat(point: Point) -> bool:
+        return abs(point.slope) <= -FLATNESS * start.slope
+
+    before, point, tries = start, probe(length), 0
+    while tries < budget:  # lengthen, until a good step must lie between the last two
+        if is_too_high(point) or (tries > 1 and point.loss >= before.loss):
+            break
+        if is_flat(point):
+            return point
+        if point.slope >= 0:
+            break
+        nearest = point.length + (point.length - before.length) / 100
+        before, point = point, probe(_lowest(before, point, nearest, point.length * 10))
+        tries += 1
+    else:
+        before = start
+
+    best, other = (before, point) if before.loss <= point.loss else (point, before)
+    was_near_an_end = False
+    for _ in range(tries, budget):
+        low, high = sorted((best.length, other.length))
+        if (high - low) * reach < SHORTEST:
+            break
+        length, margin = _lowest(best, other, low, high), (high - low) / 10
+        is_near_an_end = min(high - length, length - low) < margin
+        if is_near_an_end and (was_near_an_end or length in (low, high)):
+            length, is_near_an_end = min(max(length, low + margin), high - margin), False
+        was_near_an_end, point = is_near_an_end, probe(length)
+        if is_too_high(point) or point.loss >= best.loss:
+            best, other = (best, point) if best.loss <= point.loss else (point, best)
+        elif is_flat(point):
+            return point
+        else:
+            best, other = point, best if point.slope * (other.length - best.length) >= 0 else other
+    return best
+
+
+def lbfgs_direction(
+    grad: Vector, history: Sequence[tuple[Vector, Vector, float]], scale: float
+) -> Vector:
+    """Minus `grad`, times the inverse Hessian that `history` makes of `scale` times the identity.
+
+    It has, oldest first, each step's change in gradient, its stride, and one over their product.
+    """
+    direction, shares = -grad, []
+    for change, stride, weight in reversed(history):
+        shares.append(stride @ direction * weight)
+        direction -= shares[-1] * change
+    direction *= scale
+    for change, stride, weight in history:
+        direction += (shares.pop() - change @ direction * weight) * stride
+    return direction

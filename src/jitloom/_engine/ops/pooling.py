@@ -23,9 +23,9 @@ from jitloom._engine.ir.reindex import (
     reindex_reduce,
     reshape,
 )
-from jitloom._engine.ops.formulas import truncated_quotient
-from jitloom._engine.ops.reductions import as_float, first_position, like, mean
-from jitloom._engine.ops.windows import Sliding
+from jitloom._engine.ops.convolution import Sliding
+from jitloom._engine.ops.elementwise import as_float, like, trunc_divide
+from jitloom._engine.ops.reductions import first_position, mean
 
 
 def _windows(
@@ -131,9 +131,7 @@ def average_pool(
     total = reduce("add", reindex(x.cast(INT64) if is_whole else as_float(x), space, at), taps)
 
     def divided(count: Any) -> Node:
-        return (
-            truncated_quotient(total, count).cast(x.dtype) if is_whole else like(total / count, x)
-        )
+        return trunc_divide(total, count).cast(x.dtype) if is_whole else like(total / count, x)
 
     if divisor or (not ceil_mode and (count_padding or not any(sliding.padding))):
         return divided(divisor or math.prod(kernel))

@@ -11,10 +11,10 @@ from jitloom._engine.ir.elementwise import TANH, full_like, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, reduce, reindex
 from jitloom._engine.ops.activations import relu, sigmoid
+from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
-from jitloom._engine.ops.joining import stack
+from jitloom._engine.ops.manipulation import stack
 from jitloom._engine.ops.products import linear, matmul
-from jitloom._engine.ops.reductions import as_float, like
 from jitloom._engine.ops.shapes import unsqueeze
 
 
@@ -95,7 +95,7 @@ def _at(x: Node, t: int) -> Node:
 
 
 @composite
-def run(
+def unrolled(
     projected: Node,
     h: Node,
     c: Node | None,

@@ -1,48 +1,28 @@
-"""Sums, extremes and moments over axes."""
+"""Reductions over axes: sums, extremes, moments and norms; and scans and differences along one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, ParamSpec
+from collections.abc import Sequence
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import SQRT, common_dtype, where
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
+from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, common_dtype, where
+from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.ir.row_ops import prefix_reduce
 from jitloom._engine.ops.autocast import full_precision
-from jitloom._engine.ops.checks import axes_of
+from jitloom._engine.ops.checks import axes_of, axis_of
+from jitloom._engine.ops.elementwise import as_float, hypot, like, logaddexp, rounded_once
+from jitloom._engine.ops.indexing import narrow, take_along
+from jitloom._engine.ops.manipulation import flip
+from jitloom._engine.ops.shapes import along, swap_last
 
 Axes = tuple[int, ...] | None
-P = ParamSpec("P")
-
-
-def as_float(x: Node) -> Node:
-    """In the precision that a float result of `x` is computed in."""
-    return x.cast(x.dtype.working if x.dtype.is_float else FLOAT32)
-
-
-def like(result: Node, x: Node) -> Node:
-    """Undo `as_float`, for a float `x`."""
-    return result.cast(x.dtype) if x.dtype.is_float else result
-
-
-def rounded_once(formula: Callable[P, Node]) -> Callable[P, Node]:
-    """For a formula of several steps: where its result is 16-bit, the steps are in float32."""
-
-    @wraps(formula)
-    def body(*operands: Any, **attributes: Any) -> Node:
-        dtype = common_dtype([x for x in operands if x is not None])
-        if dtype is dtype.working:
-            return formula(*operands, **attributes)
-        wide: Any = [x if x is None or x.type.weak else x.cast(dtype.working) for x in operands]
-        return formula(*wide, **attributes).cast(dtype)
-
-    return body
 
 
 def count_of(x: Node, axes: Sequence[int]) -> int:
@@ -144,3 +124,181 @@ def _(grad: Node, out: Node, x: Node, position: Node, *, axes: Axes, **_: object
     flat = ravel([space[axis] for axis in chosen], [x.shape[axis] for axis in chosen])
     is_winner = meta.index(space, flat, position.dtype).eq(meta.reshape(position, kept))
     return [where(is_winner, meta.reshape(grad, kept), 0)]
+
+
+_NORM_OPS = {"inf": "maximum", "-inf": "minimum"}
+
+
+def norm_order(power: float) -> tuple[str, float | None]:
+    """The `order` and the `power` that stand for a p-norm below."""
+    if math.isinf(power):
+        return str(float(power)), None
+    return (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
+
+
+@full_precision
+@composite
+def norm(
+    x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes, keepdims: bool
+) -> Node:
+    """`order` is "0", "1", "2", "inf", "-inf", or "any" for `power`.
+
+    `floor` is the least that the sum of powers may be. At zero, the gradient is zero.
+    """
+    chosen, working = axes_of("norm", x, axes), as_float(x)
+    op, terms = _NORM_OPS.get(order, "add"), working * working if order == "2" else abs(working)
+    if op != "add":
+        check_not_empty("norm", x, chosen)
+    if power is not None:
+        terms = _safe_power(terms, power)
+    elif order == "0":
+        terms = working.ne(0).cast(working.dtype)
+    total = meta.reduce(op, terms, chosen, keepdims=keepdims)
+    total = total if floor is None else MAXIMUM(floor, total)
+    if power is not None:
+        return like(_safe_power(total, 1 / power), x)
+    return like(safe_sqrt(total) if order == "2" else total, x)
+
+
+def _safe_power(x: Node, power: Node) -> Node:
+    is_zero = x.eq(0)
+    return where(is_zero, where(power > 0, 0.0, math.inf), where(is_zero, 1, x) ** power)
+
+
+@full_precision
+@composite
+def normalize(x: Node, power: Node | None, floor: Node | None, *, order: str, axes: Axes) -> Node:
+    working = as_float(x)
+    return like(working / norm(working, power, floor, order=order, axes=axes, keepdims=True), x)
+
+
+@full_precision
+@composite
+def renorm(x: Node, power: Node | None, limit: Node, *, order: str, axes: Axes) -> Node:
+    """`x`, scaled down wherever its `norm` over `axes` is above `limit`."""
+    working = as_float(x)
+    length = norm(working, power, None, order=order, axes=axes, keepdims=True)
+    return like(where(length > limit, working * limit / (length + 1e-7), working), x)
+
+
+def _length(real: Node, imag: Node | None, power: Node | None, order: str, axes: Axes) -> Node:
+    """Of real or complex vectors. Elements that tie for an infinite order share its gradient."""
+    sizes = as_float(real) if imag is None else hypot(real, imag)
+    if order in _NORM_OPS:
+        return shared_extreme(abs(sizes), op=_NORM_OPS[order], axes=axes, keepdims=True)
+    return norm(sizes, power, None, order=order, axes=axes, keepdims=True)
+
+
+@full_precision
+@composite
+def unit_vectors(
+    real: Node, imag: Node | None, power: Node | None, least: Node, *, order: str, axes: Axes
+) -> tuple[Node, Node | None]:
+    """As `normalize`, but with a floor for the length itself."""
+    length = _length(real, imag, power, order, axes)
+    length = where(length < least, least, length)
+    return like(as_float(real) / length, real), None if imag is None else imag / length
+
+
+@full_precision
+@composite
+def weight_norm(
+    real: Node, imag: Node | None, length: Node, *, axes: Axes
+) -> tuple[Node, Node | None]:
+    """The direction of each vector along `axes`, with the 2-norm `length`."""
+    factor = length / _length(real, imag, None, "2", axes)
+    result = (real * factor).cast(common_dtype([real, length]))
+    return result, None if imag is None else imag * factor
+
+
+def _neighbours(x: Node, axis: int) -> tuple[Node, Node]:
+    """All but the last along `axis`, and all but the first."""
+    gaps = max(x.shape[axis] - 1, 0)
+    return narrow(x, axis, 0, gaps), narrow(x, axis, x.shape[axis] - gaps, gaps)
+
+
+@composite
+def diff(x: Node, *, axis: int) -> Node:
+    earlier, later = _neighbours(x, axis_of("diff", x, axis))
+    return later ^ earlier if x.dtype is BOOL else later - earlier
+
+
+@composite
+@rounded_once
+def trapezoid(y: Node, x: Node, *, axis: int) -> Node:
+    """The area under heights `y` at the places `x`. A single `x` is the gap between them."""
+    from_end = axis_of("trapezoid", y, axis) - y.ndim
+    widths = x
+    if x.ndim:
+        places = along(x, 0, -from_end) if x.ndim == 1 else x
+        if places.ndim < -from_end or places.shape[from_end] != y.shape[from_end]:
+            raise ShapeError(
+                f"trapezoid needs a place for each height on axis {axis} of {list(y.shape)}, but "
+                f"got shape {list(x.shape)}."
+            )
+        widths = diff(places, axis=from_end)
+    left, right = _neighbours(y, y.ndim + from_end)
+    areas = (left + right) * widths
+    return meta.reduce("add", areas, [areas.ndim + from_end]) / 2
+
+
+@full_precision
+@composite
+def cumsum(x: Node, *, axis: int) -> Node:
+    axis = axis_of("cumsum", x, axis)
+    return swap_last(prefix_reduce("add", swap_last(x, axis)), axis)
+
+
+@composite
+def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
+    """The extreme so far and its last position, by doubling the span that each one covers."""
+    axis = axis_of("cummax", x, axis)
+    space, best, span = axes_over(*x.shape), detach(x), 1
+    positions = index(space, space[axis])
+    while span < x.shape[axis]:
+        at = [own - span if n == axis else own for n, own in enumerate(space)]
+        earlier = reindex(best, space, at)
+        beats = (earlier > best if largest else earlier < best) | earlier.ne(earlier)
+        wins = beats & best.eq(best) & (index(space, space[axis]) >= span)
+        positions = stored(where(wins, reindex(positions, space, at), positions))
+        best, span = stored(where(wins, earlier, best)), 2 * span
+    return take_along(x, positions, axis), positions
+
+
+@composite
+def logcumsumexp(x: Node, *, axis: int) -> Node:
+    """By doubling the span that each result covers, so that no one shift has to suit them all."""
+    axis = axis_of("logcumsumexp", x, axis)
+    space, total, span = axes_over(*x.shape), as_float(x), 1
+    while span < x.shape[axis]:
+        at = [own - span if n == axis else own for n, own in enumerate(space)]
+        earlier = reindex(total, space, at, fill=-math.inf)
+        total, span = stored(logaddexp(total, earlier)), 2 * span
+    return like(total, x)
+
+
+@full_precision
+@composite
+def cumprod(x: Node, *, axis: int) -> Node:
+    axis = axis_of("cumprod", x, axis)
+    return swap_last(detach(prefix_reduce("mul", swap_last(x, axis))), axis)
+
+
+@cumprod.gradient
+def _(grad: Node, out: Node, x: Node, *, axis: int) -> list[Node]:
+    """Dividing by a factor removes it, unless it is zero: then the product is taken without it.
+
+    Past the first zero all is zero, but the second one still counts in a second derivative.
+    """
+    axis, grad, x = axis_of("cumprod", x, axis), as_float(grad), as_float(x)
+
+    def from_here_on(products: Node) -> Node:
+        return flip(cumsum(flip(grad * products, axes=(axis,)), axis=axis), axes=(axis,))
+
+    is_zero = x.eq(0)
+    zeros = where(is_zero, cumsum(is_zero.cast(INT32), axis=axis), 0)
+    first_zero = meta.reduce("add", where(zeros.eq(1), x, 0), [axis], keepdims=True)
+    at_first = from_here_on(cumprod(where(zeros.eq(1), 1, x), axis=axis))
+    at_second = from_here_on(cumprod(where(is_zero & (zeros <= 2), 1, x), axis=axis)) * first_zero
+    at_zero = where(zeros.eq(1), at_first, where(zeros.eq(2), at_second, 0))
+    return [where(is_zero, at_zero, from_here_on(out) / where(is_zero, 1, x))]

@@ -1,4 +1,4 @@
-"""Ops that rearrange elements without changing them."""
+"""Views: ops that reshape, permute or broadcast, and change no element."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def identity(x: Node) -> Node:
 
 
 @composite
-def worth_storing(x: Node) -> Node:
+def fusible_copy(x: Node) -> Node:
     """`x`, as an element-wise result rather than a view. Unlike a barrier, it fuses."""
     return where(constant(True, BOOL), x, x)
 
@@ -95,6 +95,11 @@ def swap_axes(x: Node, *, first: int, second: int) -> Node:
     order = list(range(x.ndim))
     order[first], order[second] = second, first
     return permute(x, axes=tuple(order))
+
+
+def swap_last(x: Node, axis: int) -> Node:
+    """`axis` and the last axis exchanged, which is its own inverse."""
+    return swap_axes(x, first=axis, second=-1)
 
 
 @composite(sizes=("shape",))

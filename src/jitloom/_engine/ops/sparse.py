@@ -6,10 +6,9 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import constant
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import broadcast_to
-from jitloom._engine.ops.checks import in_working_precision
-from jitloom._engine.ops.indexing import select, take, update
+from jitloom._engine.ops.elementwise import in_working_precision
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, select, take, update
 from jitloom._engine.ops.shapes import unsqueeze
-from jitloom._engine.ops.subscripts import LOOKUP, WHOLE
 
 
 def _coordinates(indices: Node, rank: int) -> list[Node]:
@@ -17,14 +16,14 @@ def _coordinates(indices: Node, rank: int) -> list[Node]:
 
 
 @composite(sizes=("shape",))
-def to_dense(indices: Node, values: Node, *, shape: Shape) -> Node:
+def coo_to_dense(indices: Node, values: Node, *, shape: Shape) -> Node:
     """Values at the same place add up."""
     zeros, rank = broadcast_to(constant(0, values.dtype), shape), len(shape)
     return update(zeros, values, *_coordinates(indices, rank), key=(LOOKUP,) * rank, op="add")
 
 
 @composite(sizes=("rows",))
-def times_dense(indices: Node, values: Node, dense: Node, *, rows: int) -> Node:
+def spmm(indices: Node, values: Node, dense: Node, *, rows: int) -> Node:
     """The matrix product, at a cost in proportion to the number of values."""
     values, dense, dtype = in_working_precision(values, dense)
     row, column = _coordinates(indices, 2)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.layers.trees import sequence_like
-from jitloom._engine.ops.gradient_scaling import unscale
+from jitloom._engine.ops.optimizers import unscale
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch._recording import record_all

@@ -46,18 +46,18 @@ _SAVE_INPUT = frozenset(
         "atan",
         "erf",
         "pow",
-        "small_power",
+        "integer_power",
         "gelu",
     )
 )
 _SAVE_EACH_FOR_THE_OTHER = frozenset(("mul", "matmul", "linear"))
 _SAVE_OPERANDS = (
-    "mul matmul linear add_matmul add_product einsum tensordot bilinear convolution "
-    "transposed_convolution squared_error silu mish softplus prelu"
+    "mul matmul linear addmm add_product einsum tensordot bilinear convolution "
+    "transposed_convolution mse_loss silu mish softplus prelu"
 )
 _NORMS = "layer_norm", "rms_norm", "group_norm", "batch_norm", "batch_norm_training"
 _SAVE_OUTPUT_TOO = (
-    "cumprod exp2 hypot log_sum_exp running_log_sum_exp norm shared_extreme standard_deviation"
+    "cumprod exp2 hypot logsumexp logcumsumexp norm shared_extreme standard_deviation"
 )
 _SAVE_NO_OPERAND = "cross_entropy", "smoothed_cross_entropy", "max_pool", "dropout"
 _SAVE_NOTHING = frozenset(
@@ -72,7 +72,7 @@ _SAVE_NOTHING = frozenset(
         "concat",
         "stack",
         "overwrite",
-        "worth_storing",
+        "fusible_copy",
         "update",
         "reduce",
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import densities, incomplete_gamma
+from jitloom._engine.ops import distributions
+from jitloom._engine.ops import special as incomplete_gamma
 from jitloom.torch import special
 from jitloom.torch._generator import stream
 from jitloom.torch._on_host import on_host
@@ -29,7 +30,7 @@ class Normal(ByFormula):
 
     has_rsample, _parameter_names = True, ("loc", "scale")
     _formulas = Formulas(
-        densities.normal_log_prob, densities.normal_entropy, densities.normal_divergence
+        distributions.normal_log_prob, distributions.normal_entropy, distributions.normal_kl
     )
     mean = mode = property(lambda self: self.loc)
     stddev = property(lambda self: self.scale)
@@ -84,7 +85,7 @@ class Uniform(ByFormula):
 
     has_rsample, _parameter_names = True, ("low", "high")
     _formulas = Formulas(
-        densities.uniform_log_prob, densities.uniform_entropy, densities.uniform_divergence
+        distributions.uniform_log_prob, distributions.uniform_entropy, distributions.uniform_kl
     )
     mean = property(lambda self: (self.low + self.high) / 2)
     variance = property(lambda self: (self.high - self.low).square() / 12)
@@ -109,7 +110,7 @@ class Uniform(ByFormula):
 
 def _standard_gamma(shapes: Tensor) -> Any:
     least = torch.finfo(shapes.dtype).tiny
-    return on_host(incomplete_gamma.DRAW, shapes, stream=stream(1), least=least)[0]
+    return on_host(incomplete_gamma.STANDARD_GAMMA, shapes, stream=stream(1), least=least)[0]
 
 
 class Gamma(ByFormula):
@@ -117,10 +118,10 @@ class Gamma(ByFormula):
 
     has_rsample, _parameter_names = True, ("concentration", "rate")
     _formulas = Formulas(
-        densities.gamma_log_prob, densities.gamma_entropy, densities.gamma_divergence
+        distributions.gamma_log_prob, distributions.gamma_entropy, distributions.gamma_kl
     )
     mean = property(lambda self: self.concentration / self.rate)
-    mode = property(lambda self: record(densities.gamma_mode, self.concentration, self.rate))
+    mode = property(lambda self: record(distributions.gamma_mode, self.concentration, self.rate))
     variance = property(lambda self: self.mean / self.rate)
 
     def __init__(self, concentration: Any, rate: Any, validate_args: bool | None = None) -> None:
@@ -160,9 +161,9 @@ class Dirichlet(ByFormula):
 
     has_rsample, _parameter_names = True, ("concentration",)
     _formulas = Formulas(
-        densities.dirichlet_log_prob,
-        densities.dirichlet_entropy,
-        densities.dirichlet_divergence,
+        distributions.dirichlet_log_prob,
+        distributions.dirichlet_entropy,
+        distributions.dirichlet_kl,
     )
     _total = property(lambda self: self.concentration.sum(-1, keepdim=True))
     mean = property(lambda self: self.concentration / self._total)

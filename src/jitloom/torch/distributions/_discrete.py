@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import densities
+from jitloom._engine.ops import distributions
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints
@@ -40,7 +40,7 @@ class _OfTrials(ByFormula):
         super().__init__(given.shape, (), validate_args)
         self.probs = given.sigmoid() if is_logits else given
         self._require("probs from 0 to 1", lambda: (self.probs >= 0) & (self.probs <= 1))
-        logs = record_all(densities.coin_logs, given, is_logits=is_logits)
+        logs = record_all(distributions.bernoulli_logs, given, is_logits=is_logits)
         self._log_failure, self._log_success = logs
         self.logits = given if is_logits else _off_the_ends(given).logit()
 
@@ -49,9 +49,9 @@ class Bernoulli(_OfTrials):
     """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
 
     _formulas = Formulas(
-        densities.bernoulli_log_prob,
-        densities.bernoulli_entropy,
-        densities.bernoulli_divergence,
+        distributions.bernoulli_log_prob,
+        distributions.bernoulli_entropy,
+        distributions.bernoulli_kl,
     )
     mean = property(lambda self: self.probs)
     variance = property(lambda self: self.probs * (1 - self.probs))
@@ -61,8 +61,8 @@ class Bernoulli(_OfTrials):
 
     def log_prob(self, value: Tensor) -> Any:
         """From `logits`, so that it is finite also where `probs` is 0 or 1."""
-        logs = record_all(densities.coin_logs, self.logits, is_logits=True)
-        return record(densities.bernoulli_log_prob, self._checked(value), *logs)
+        logs = record_all(distributions.bernoulli_logs, self.logits, is_logits=True)
+        return record(distributions.bernoulli_log_prob, self._checked(value), *logs)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         return self.probs.detach().expand(self._extended_shape(sample_shape)).bernoulli()
@@ -72,9 +72,9 @@ class Geometric(_OfTrials):
     """The number of failures before the first success."""
 
     _formulas = Formulas(
-        densities.geometric_log_prob,
-        densities.geometric_entropy,
-        densities.geometric_divergence,
+        distributions.geometric_log_prob,
+        distributions.geometric_entropy,
+        distributions.geometric_kl,
     )
     mean = property(lambda self: 1 / self.probs - 1)
     variance = property(lambda self: self.mean / self.probs)
@@ -90,7 +90,7 @@ class Geometric(_OfTrials):
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         unit = torch.rand(self._extended_shape(sample_shape), dtype=self.probs.dtype)
-        return record(densities.geometric_count, unit, self._log_failure.detach())
+        return record(distributions.geometric_count, unit, self._log_failure.detach())
 
 
 class _OfCategories(ByFormula):
@@ -112,7 +112,7 @@ class _OfCategories(ByFormula):
         else:
             self.probs = given / given.sum(-1, keepdim=True)
             self.logits = _off_the_ends(self.probs).log()
-            self._logs = record(densities.log_of, self.probs)
+            self._logs = record(distributions.log_of, self.probs)
         self._require("probabilities of at least 0, and no NaN", lambda: self.probs >= 0)
 
     def _positions(self, sample_shape: Shape) -> Any:
@@ -122,9 +122,9 @@ class _OfCategories(ByFormula):
 
 
 _BY_CATEGORY = Formulas(
-    densities.one_hot_log_prob,
-    densities.categorical_entropy,
-    densities.categorical_divergence,
+    distributions.one_hot_log_prob,
+    distributions.categorical_entropy,
+    distributions.categorical_kl,
 )
 
 
@@ -163,14 +163,14 @@ class OneHotCategorical(_OfCategories):
         return self._rows(self._positions(sample_shape))
 
     def log_prob(self, value: Tensor) -> Any:
-        return record(densities.one_hot_log_prob, self._checked(value), self.logits)
+        return record(distributions.one_hot_log_prob, self._checked(value), self.logits)
 
 
 class Poisson(ByFormula):
     """The number of events where `rate` are expected."""
 
     _parameter_names = ("rate",)
-    _formulas = Formulas(densities.poisson_log_prob, None, densities.poisson_divergence)
+    _formulas = Formulas(distributions.poisson_log_prob, None, distributions.poisson_kl)
     mean = variance = property(lambda self: self.rate)
 
     def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
@@ -189,7 +189,7 @@ class Binomial(_OfTrials):
     """The number of successes in `total_count` trials."""
 
     _parameter_names = "total_count", *_OfTrials._parameter_names
-    _formulas = Formulas(densities.binomial_log_prob)
+    _formulas = Formulas(distributions.binomial_log_prob)
     mean = property(lambda self: self.total_count * self.probs)
     variance = property(lambda self: self.mean * (1 - self.probs))
 

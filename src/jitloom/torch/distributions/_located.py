@@ -9,7 +9,7 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ops import densities
+from jitloom._engine.ops import distributions
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions._base import Distribution, Shape, broadcast_all
@@ -49,7 +49,7 @@ class _Located(Distribution):
 class Laplace(_Located):
     """With a density in proportion to `exp(-abs(x - loc) / scale)`."""
 
-    _log_density, _entropy = densities.standard_laplace_log_prob, 1 + math.log(2)
+    _log_density, _entropy = distributions.standard_laplace_log_prob, 1 + math.log(2)
     mean = property(lambda self: self.loc)
     variance = property(lambda self: 2 * self.scale.square())
 
@@ -57,13 +57,13 @@ class Laplace(_Located):
         return blank.clone().exponential_() - blank.exponential_()
 
     def _divergence_from(self, other: Any) -> Any:
-        return record(densities.laplace_divergence, self.loc, self.scale, other.loc, other.scale)
+        return record(distributions.laplace_kl, self.loc, self.scale, other.loc, other.scale)
 
 
 class Cauchy(_Located):
     """The ratio of two standard Gaussians. It has no mean."""
 
-    _log_density, _entropy = densities.standard_cauchy_log_prob, math.log(4 * math.pi)
+    _log_density, _entropy = distributions.standard_cauchy_log_prob, math.log(4 * math.pi)
 
     def _standard(self, blank: Tensor) -> Any:
         return blank.cauchy_()
@@ -72,7 +72,7 @@ class Cauchy(_Located):
 class Gumbel(_Located):
     """The limit of the greatest of many draws."""
 
-    _log_density, _entropy = densities.standard_gumbel_log_prob, 1 + np.euler_gamma
+    _log_density, _entropy = distributions.standard_gumbel_log_prob, 1 + np.euler_gamma
     mean = property(lambda self: self.loc + self.scale * np.euler_gamma)
     variance = property(lambda self: (self.scale * math.pi).square() / 6)
 
@@ -83,7 +83,7 @@ class Gumbel(_Located):
 class StudentT(_Located):
     """With `df` degrees of freedom."""
 
-    _log_density = densities.standard_student_log_prob
+    _log_density = distributions.standard_student_log_prob
     mean = property(lambda self: self.loc.masked_fill(self.df <= 1, math.nan))
 
     def __init__(
@@ -101,4 +101,4 @@ class StudentT(_Located):
         return torch.randn_like(blank) * Gamma(half, half, validate_args=False).rsample().rsqrt()
 
     def entropy(self) -> Any:
-        return self.scale.log() + record(densities.standard_student_entropy, self.df)
+        return self.scale.log() + record(distributions.standard_student_entropy, self.df)

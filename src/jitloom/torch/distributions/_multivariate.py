@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import densities
+from jitloom._engine.ops import distributions
 from jitloom.torch import linalg
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -58,13 +58,15 @@ class MultivariateNormal(Distribution):
 
     def log_prob(self, value: Tensor) -> Any:
         scores = self._whitened((value - self.loc).unsqueeze(-1)).squeeze(-1)
-        return (record(densities.normal_log_prob, scores, 0.0, 1.0) - self._scales.log()).sum(-1)
+        return (record(distributions.normal_log_prob, scores, 0.0, 1.0) - self._scales.log()).sum(
+            -1
+        )
 
     def entropy(self) -> Any:
-        return record(densities.normal_entropy, 0.0, self._scales).sum(-1)
+        return record(distributions.normal_entropy, 0.0, self._scales).sum(-1)
 
     def _divergence_from(self, other: Any) -> Any:
         factor = other._whitened(self.scale_tril)
         shift = other._whitened((self.loc - other.loc).unsqueeze(-1)).squeeze(-1)
-        along_axes = record(densities.normal_divergence, shift, linalg.diagonal(factor), 0.0, 1.0)
+        along_axes = record(distributions.normal_kl, shift, linalg.diagonal(factor), 0.0, 1.0)
         return along_axes.sum(-1) + factor.tril(-1).square().sum((-2, -1)) / 2

@@ -10,8 +10,14 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.ir.dtypes import FLOAT64
-from jitloom._engine.ops.gains import calculate_gain, fan, kaiming_std, xavier_std
-from jitloom._engine.ops.truncated_normal import is_in_a_tail, truncated_normal
+from jitloom._engine.ops.init import (
+    calculate_gain,
+    fan,
+    is_in_a_tail,
+    kaiming_std,
+    truncated_normal,
+    xavier_std,
+)
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._dispatch import overridable
 from jitloom.torch._random import stream

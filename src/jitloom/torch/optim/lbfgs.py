@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitloom import torch
-from jitloom._engine.ops.line_search import Point, Vector, strong_wolfe
-from jitloom._engine.ops.quasi_newton import descent
+from jitloom._engine.ops.optimizers import Point, Vector, lbfgs_direction, strong_wolfe
 from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._absent import lacks
 from jitloom.torch.optim.optimizer import (
@@ -141,7 +140,7 @@ class _Descent:
                     state[key] = [*state[key], entry][-self.group["history_size"] :]
                 state["H_diag"] = curvature / float(change @ change)
         history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))
-        return descent(grad, history, state["H_diag"])
+        return lbfgs_direction(grad, history, state["H_diag"])
 
 
 def _flat(tensors: list[Any]) -> Vector:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.layers.schedules import remaining
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.nn.modules.module import Module

@@ -8,8 +8,8 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from jitloom._engine.errors import GradientError
+from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.ops.elementwise import stop_fuse
-from jitloom._engine.ops.settings import check_choice
 from jitloom._engine.runtime.value import next_serial, type_only
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.mode import CONTEXT

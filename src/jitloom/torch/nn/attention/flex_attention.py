@@ -14,7 +14,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops.attention import scale_for, weights_of
+from jitloom._engine.ops.attention import safe_softmax, scale_for
 from jitloom.torch._absent import absent, name_only
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -113,7 +113,7 @@ def flex_attention(
                 f"but there are {list(scores.shape[2:])}."
             )
         scores = scores.masked_fill(~block_mask.mask_mod(*grids), -math.inf)
-    return record(weights_of, scores) @ value
+    return record(safe_softmax, scores) @ value
 
 
 __getattr__ = absent(__name__)

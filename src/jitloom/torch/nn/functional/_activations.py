@@ -8,8 +8,8 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
-from jitloom._engine.ops import activations, sampling
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops import activations, random
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._autocast import (
     CUDA_FP32,
     LOWER,
@@ -187,7 +187,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
-    return laid_out_by(record(activations.gated_linear, input, axis=dim), input)
+    return laid_out_by(record(activations.glu, input, axis=dim), input)
 
 
 def _implicit_axis(who: str, x: Tensor, stacklevel: int) -> int:
@@ -223,7 +223,7 @@ def gumbel_softmax(
     if eps != 1e-10:
         warn("gumbel_softmax has no use for eps.", stacklevel=3)
     axes, drawn = axes_in("gumbel_softmax", logits, dim), stream(logits.numel())
-    return record(sampling.relaxed_choice, *drawn, logits, tau, axes=axes, hard=bool(hard))
+    return record(random.gumbel_softmax, *drawn, logits, tau, axes=axes, hard=bool(hard))
 
 
 def _in_place(function: Any) -> Callable[..., Any]:

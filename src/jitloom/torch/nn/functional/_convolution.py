@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import convolution, patches, products, tensor_products
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis, sliding
+from jitloom._engine.ops import convolution, products
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom._engine.ops.convolution import sliding
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._autocast import (
     CUDA_PROMOTE,
@@ -54,7 +55,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @CUDA_PROMOTE
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return record(tensor_products.bilinear, input1, input2, weight, bias)
+    return record(products.bilinear, input1, input2, weight, bias)
 
 
 def padding_sides(
@@ -154,7 +155,7 @@ def unfold(
         return unfold(input[None], kernel_size, dilation, padding, stride)[0]
     kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
     window = sliding("unfold", 2, stride, padding, dilation)
-    return record(patches.unfold, input, kernel=kernel, sliding=window)
+    return record(convolution.unfold, input, kernel=kernel, sliding=window)
 
 
 def fold(
@@ -169,7 +170,7 @@ def fold(
     if not is_batched("fold", input, 1):
         return fold(input[None], output_size, kernel_size, dilation, padding, stride)[0]
     return record(
-        patches.fold,
+        convolution.fold,
         input,
         shape=per_axis("fold", "output_size", output_size, 2),
         kernel=per_axis("fold", "kernel_size", kernel_size, 2),
@@ -178,12 +179,12 @@ def fold(
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    output = record(patches.pixel_shuffle, input, factor=operator.index(upscale_factor))
+    output = record(convolution.pixel_shuffle, input, factor=operator.index(upscale_factor))
     return in_format_of(output, input)
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    output = record(patches.pixel_unshuffle, input, factor=operator.index(downscale_factor))
+    output = record(convolution.pixel_unshuffle, input, factor=operator.index(downscale_factor))
     return in_format_of(output, input)
 
 

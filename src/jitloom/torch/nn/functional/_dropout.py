@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import dropout as maths
-from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.ops import random as maths
+from jitloom._engine.ops.checks import check_probability
 from jitloom.torch._random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor

@@ -10,7 +10,7 @@ from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import embedding as maths
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._recording import record
 from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor
@@ -47,7 +47,7 @@ def embedding(
     _check_indices("embedding", input)
     if max_norm is not None:
         table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
-        table._write(record(maths.limit_rows, table, input, float(max_norm), power))
+        table._write(record(maths.embedding_renorm, table, input, float(max_norm), power))
     if padding_idx is None and not scale_grad_by_freq:
         rows = record(maths.embedding, input, weight, wrap=False)
     else:
@@ -105,7 +105,7 @@ def embedding_bag(
             raise ShapeError("embedding_bag needs one of per_sample_weights for each code.")
         factors = per_sample_weights.reshape(-1, 1)
     counted = None if padding_idx is None else codes != padding_row(padding_idx, len(weight))
-    return record(maths.pool_bags, rows, starts, counted, factors, op=mode, closed=closed)
+    return record(maths.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import warn
-from jitloom._engine.ops import losses
-from jitloom._engine.tensor import ctc
+from jitloom._engine.ops import loss as losses
+from jitloom._engine.tensor import host_ops
 from jitloom.torch._autocast import (
     CUDA_FP32,
     FP32,
@@ -114,7 +114,7 @@ def nll_loss(
     """`input` holds log-probabilities, with the classes on axis 1."""
     _check_labels("nll_loss", input, target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    op = losses.negative_log_likelihood
+    op = losses.nll_loss
     return _class_loss(op, input, target, weight, ignore_index, reduction=reduction)
 
 
@@ -162,7 +162,7 @@ def mse_loss(
 ) -> Tensor:
     _check_same_shape("mse_loss", input, target, warns=True)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.squared_error, input, target, weight, reduction=reduction)
+    return record(losses.mse_loss, input, target, weight, reduction=reduction)
 
 
 @FP32
@@ -180,7 +180,7 @@ def l1_loss(
     if is_whole and weight is None and reduction in ("none", "sum"):
         gaps: Tensor = abs(input - target)
         return gaps.sum() if reduction == "sum" else gaps
-    return record(losses.absolute_error, input, target, weight, reduction=reduction)
+    return record(losses.l1_loss, input, target, weight, reduction=reduction)
 
 
 @FP32
@@ -197,7 +197,7 @@ def smooth_l1_loss(
     if beta < 0:
         raise RuntimeError(f"smooth_l1_loss got beta={beta}, which cannot be negative.")
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.smooth_absolute_error, input, target, float(beta), reduction=reduction)
+    return record(losses.smooth_l1_loss, input, target, float(beta), reduction=reduction)
 
 
 @FP32
@@ -265,7 +265,7 @@ def kl_div(
 ) -> Tensor:
     """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
     reduction = resolve_reduction(size_average, reduce, reduction)
-    op = losses.kl_divergence
+    op = losses.kl_div
     return record(op, input, target, log_target=bool(log_target), reduction=reduction)
 
 
@@ -282,7 +282,7 @@ def poisson_nll_loss(
 ) -> Tensor:
     reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, None if log_input else eps
-    return record(losses.poisson_loss, *operands, full=bool(full), reduction=reduction)
+    return record(losses.poisson_nll_loss, *operands, full=bool(full), reduction=reduction)
 
 
 @CUDA_FP32
@@ -302,7 +302,7 @@ def gaussian_nll_loss(
     if (var < 0).any():
         raise ValueError("gaussian_nll_loss got a negative variance.")
     operands = input, target, var, eps
-    return record(losses.gaussian_loss, *operands, full=bool(full), reduction=reduction)
+    return record(losses.gaussian_nll_loss, *operands, full=bool(full), reduction=reduction)
 
 
 @FP32
@@ -330,7 +330,7 @@ def margin_ranking_loss(
 ) -> Tensor:
     _check_same_rank("margin_ranking_loss", input1, input2, target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.hinge_loss, input1, input2, target, margin, reduction=reduction)
+    return record(losses.margin_ranking_loss, input1, input2, target, margin, reduction=reduction)
 
 
 @FP32
@@ -415,7 +415,7 @@ def triplet_margin_with_distance_loss(
     far = distance(anchor, negative)
     far = torch.minimum(far, distance(positive, negative)) if swap else far
     near = distance(anchor, positive)
-    return record(losses.hinge_loss, far, near, None, margin, reduction=reduction)
+    return record(losses.margin_ranking_loss, far, near, None, margin, reduction=reduction)
 
 
 @FP32
@@ -459,7 +459,7 @@ def ctc_loss(
         log_probs = log_probs[:, None]
         input_lengths = torch.as_tensor(input_lengths).reshape(1)
         target_lengths = torch.as_tensor(target_lengths).reshape(1)
-    loss = ctc.ctc_loss(
+    loss = host_ops.ctc_loss(
         Tensor,
         log_probs,
         targets,

@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import normalization, norms, rescaling
-from jitloom._engine.ops.running_statistics import track_instances
+from jitloom._engine.ops import normalization, reductions
+from jitloom._engine.ops.normalization import instance_norm_running_stats
 from jitloom.distributed._batches import batch_norm_training
 from jitloom.torch._autocast import (
     CUDA_FP32,
@@ -111,7 +111,9 @@ def instance_norm(
     _check_sample_count("instance_norm", input, math.prod(input.shape[2:]))
     y = record(normalization.instance_norm, input, weight, bias, eps)
     if running_mean is not None and running_var is not None:
-        moved = record_all(track_instances, input.detach(), running_mean, running_var, momentum)
+        moved = record_all(
+            instance_norm_running_stats, input.detach(), running_mean, running_var, momentum
+        )
         _update_running(running_mean, moved[0])
         _update_running(running_var, moved[1])
     return y
@@ -138,7 +140,9 @@ def rms_norm(
 ) -> Tensor:
     """`eps` is by default the precision that the mean is taken in."""
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-    return record(rescaling.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape))
+    return record(
+        normalization.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape)
+    )
 
 
 @CUDA_FP32
@@ -158,7 +162,7 @@ def group_norm(
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    y = record(rescaling.local_response_norm, input, alpha, beta, k, size=operator.index(size))
+    y = record(normalization.local_response_norm, input, alpha, beta, k, size=operator.index(size))
     return laid_out_by(y, input) if input.numel() else input
 
 
@@ -169,11 +173,11 @@ def normalize(
     """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
     x = input if input.is_complex() else floats_for("normalize", input)
     (order, power), axes = (
-        norms.order_of(2 if p in ("fro", None) else p),
+        reductions.norm_order(2 if p in ("fro", None) else p),
         axes_in("normalize", x, dim),
     )
     unit = laid_out_like(
-        record_complex(norms.unit_vectors, x, power, eps, order=order, axes=axes), x
+        record_complex(reductions.unit_vectors, x, power, eps, order=order, axes=axes), x
     )
     return unit if out is None else out.copy_(unit)
 

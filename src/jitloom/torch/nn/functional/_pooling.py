@@ -11,7 +11,8 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
-from jitloom._engine.ops.settings import PerAxis, per_axis, sliding
+from jitloom._engine.ops.checks import PerAxis, per_axis
+from jitloom._engine.ops.convolution import sliding
 from jitloom.torch._autocast import (
     CPU_FP32,
     CUDA_FP32,

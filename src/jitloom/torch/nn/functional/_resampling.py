@@ -9,8 +9,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ir.dtypes import UINT8
-from jitloom._engine.ops import padding, pooling, resampling
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops import manipulation, pooling, vision
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom.torch._autocast import (
     CUDA_FP32,
     Cast,
@@ -52,16 +52,16 @@ def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     """`pad` has the widths before and after each axis, from the last backward. Negatives crop."""
-    widths = padding.widths_of(ints("pad", pad))
-    if mode not in padding.MODES:
-        raise NotImplementedError(f"pad got mode={mode!r}; use one of {padding.MODES}.")
+    widths = manipulation.pad_widths(ints("pad", pad))
+    if mode not in manipulation.PAD_MODES:
+        raise NotImplementedError(f"pad got mode={mode!r}; use one of {manipulation.PAD_MODES}.")
     if value and mode != "constant":
         raise RuntimeError(f"pad in mode {mode!r} takes no value, but got {value}.")
 
     check_fits(value, input.dtype)
 
     def padded(x: Tensor, fill: float | None) -> Tensor:
-        y = record(padding.pad, x, fill or None, widths=widths, mode=mode)
+        y = record(manipulation.pad, x, fill or None, widths=widths, mode=mode)
         keeps_format = mode == "constant" or (mode != "circular" and len(widths) == x.ndim - 2)
         return in_format_of(y, x) if keeps_format else y
 
@@ -71,7 +71,7 @@ def pad(
     return Tensor._from_parts(padded(real, fill.real), padded(imaginary, fill.imag))
 
 
-def _spacing(factor: float, old: int, new: int) -> resampling.Ratio:
+def _spacing(factor: float, old: int, new: int) -> vision.Ratio:
     ratio = 1 / Fraction(factor).limit_denominator(1 << 24)
     return None if ratio * new == old else (ratio.numerator, ratio.denominator)
 
@@ -128,7 +128,7 @@ def interpolate(
         return in_format_of(record(pooling.adaptive_average_pool, input, shape=shape), input)
     align = "corners" if align_corners else "starts" if mode == "nearest" else "edges"
     resized = record(
-        resampling.resize,
+        vision.resize,
         input,
         shape=shape,
         mode=_KERNELS[mode],
@@ -167,7 +167,7 @@ def grid_sample(
     check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
     check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     return record(
-        resampling.grid_sample,
+        vision.grid_sample,
         input,
         grid,
         mode=_KERNELS[mode],
@@ -178,4 +178,4 @@ def grid_sample(
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     shape = ints("affine_grid", size)
-    return record(resampling.affine_grid, theta, shape=shape, align_corners=bool(align_corners))
+    return record(vision.affine_grid, theta, shape=shape, align_corners=bool(align_corners))

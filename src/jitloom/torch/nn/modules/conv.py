@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from jitloom._engine.ops.settings import PerAxis, check_choice, per_axis
+from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.functional._convolution import pad_widths, padding_sides

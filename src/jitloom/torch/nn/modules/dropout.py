@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitloom._engine.ops.settings import check_probability
+from jitloom._engine.ops.checks import check_probability
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules._layer import Layer

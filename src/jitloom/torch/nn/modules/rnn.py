@@ -7,8 +7,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.layers import recurrent
+from jitloom._engine.ops.checks import check_choice, check_probability
 from jitloom._engine.ops.recurrent import gru_step, lstm_step
-from jitloom._engine.ops.settings import check_choice, check_probability
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._dispatch import overridable
 from jitloom.torch._recording import record_all

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from jitloom import torch
-from jitloom._engine.ops.gradient_scaling import clip_by_norm, clip_given_norm, norm_for
+from jitloom._engine.ops.optimizers import clip_by_norm, clip_given_norm, norm_for
 from jitloom._engine.tensor.records import STOPPED
 from jitloom.torch._absent import lacks
 from jitloom.torch._recording import record_all

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from jitloom._engine.ops.normalization import folded_batch_norm
+from jitloom._engine.ops.normalization import fold_batch_norm
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
@@ -29,7 +29,7 @@ def fuse_conv_bn_weights(
     transpose: bool = False,
 ) -> tuple[Parameter, Parameter]:
     operands = conv_w, conv_b, bn_w, bn_b, bn_rm, bn_rv, bn_eps
-    weight, bias = record_all(folded_batch_norm, *operands, axis=int(transpose))
+    weight, bias = record_all(fold_batch_norm, *operands, axis=int(transpose))
     own_bias = conv_w if conv_b is None else conv_b
     return Parameter(weight, conv_w.requires_grad), Parameter(bias, own_bias.requires_grad)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional import pad
 

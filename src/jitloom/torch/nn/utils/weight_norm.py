@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from jitloom._engine.ops.norms import with_length
+from jitloom._engine.ops.reductions import weight_norm as with_length
 from jitloom.torch._recording import record_complex
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter

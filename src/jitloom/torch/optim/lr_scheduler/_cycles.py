@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from jitloom._engine.layers.schedules import on_cosine, remaining
-from jitloom._engine.ops.settings import check_choice
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch.optim.lr_scheduler._base import (
     LRScheduler,
     for_each_group,

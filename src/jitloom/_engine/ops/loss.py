@@ -1,12 +1,21 @@
-"""Loss functions."""
+"""Loss functions.
+
+For CTC (Graves et al., 2006), the device gathers the scores that the targets use. The
+forward-backward sums are a host op, so that a new length costs no compile.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import BOOL, INT32
+from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT32, DType
 from jitloom._engine.ir.elementwise import (
     EXP,
     LOG,
@@ -20,19 +29,21 @@ from jitloom._engine.ir.elementwise import (
     where,
 )
 from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.ops.activations import log_sigmoid, log_softmax, relu
 from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import check_float, check_parameter, checked
-from jitloom._engine.ops.elementwise import clamp_value_only
-from jitloom._engine.ops.embedding import as_codes, one_hot
+from jitloom._engine.ops.elementwise import as_float, clamp_straight_through, like, rounded_once
+from jitloom._engine.ops.embedding import as_indices, one_hot
+from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.indexing import take
-from jitloom._engine.ops.reductions import as_float, like, mean, rounded_once
-from jitloom._engine.ops.shapes import along
+from jitloom._engine.ops.planar import Planar
+from jitloom._engine.ops.reductions import mean
+from jitloom._engine.ops.shapes import along, unsqueeze
 
 
-def reduced(who: str, losses: Node, reduction: str, weights: Node | None = None) -> Node:
+def reduce_losses(who: str, losses: Node, reduction: str, weights: Node | None = None) -> Node:
     """A "mean" divides by the sum of `weights`, or else by the count."""
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"{who} got reduction={reduction!r}; use 'mean', 'sum' or 'none'.")
@@ -65,14 +76,14 @@ def _check_classes(who: str, scores: Node, labels: Node) -> None:
 
 @full_precision
 @composite
-def negative_log_likelihood(
+def nll_loss(
     scores: Node, labels: Node, weight: Node | None, ignored: Node | None, *, reduction: str
 ) -> Node:
     """`scores` are log-probabilities, with the classes on axis 1."""
     _check_classes("nll_loss", scores, labels)
     classes, samples = scores.shape[1], scores.shape[:1] + scores.shape[2:]
     check_parameter("nll_loss", "weight", weight, [classes])
-    given, labels = labels.shape, as_codes(reshape(labels, samples))
+    given, labels = labels.shape, as_indices(reshape(labels, samples))
     valid = (labels >= 0) & (labels < classes)
     counts = None if ignored is None else labels.ne(ignored)
     labels = check_index(
@@ -90,7 +101,7 @@ def negative_log_likelihood(
         weights = of_class if weights is None else of_class * weights
     losses = losses if counts is None else where(counts, losses, 0)
     losses = reshape(losses, given) if reduction == "none" else losses
-    return like(reduced("nll_loss", losses, reduction, weights), scores)
+    return like(reduce_losses("nll_loss", losses, reduction, weights), scores)
 
 
 @full_precision
@@ -100,9 +111,7 @@ def cross_entropy(
 ) -> Node:
     _check_classes("cross_entropy_loss", logits, labels)
     scores = log_softmax(as_float(logits), axes=(1,))
-    return like(
-        negative_log_likelihood(scores, labels, weight, ignored, reduction=reduction), logits
-    )
+    return like(nll_loss(scores, labels, weight, ignored, reduction=reduction), logits)
 
 
 def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
@@ -123,14 +132,12 @@ def smoothed_cross_entropy(
 ) -> Node:
     """The share `smoothing` of each label is spread evenly over all classes."""
     _check_classes("cross_entropy", logits, labels)
-    scores, labels = log_softmax(as_float(logits), axes=(1,)), as_codes(labels)
-    sharp = negative_log_likelihood(scores, labels, weight, ignored, reduction="none")
+    scores, labels = log_softmax(as_float(logits), axes=(1,)), as_indices(labels)
+    sharp = nll_loss(scores, labels, weight, ignored, reduction="none")
     even = -reduce("add", _by_class("cross_entropy", scores, weight), [1]) / logits.shape[1]
     losses = sharp * (1 - smoothing) + where(labels.ne(ignored), even, 0) * smoothing
-    shares = negative_log_likelihood(
-        full_like(scores, -1), labels, weight, ignored, reduction="none"
-    )
-    return like(reduced("cross_entropy", losses, reduction, shares), logits)
+    shares = nll_loss(full_like(scores, -1), labels, weight, ignored, reduction="none")
+    return like(reduce_losses("cross_entropy", losses, reduction, shares), logits)
 
 
 @full_precision
@@ -143,15 +150,13 @@ def soft_cross_entropy(
     scores = _by_class("cross_entropy", log_softmax(as_float(logits), axes=(1,)), weight)
     smoothed = as_float(target) * (1 - smoothing) + smoothing / logits.shape[1]
     losses = -reduce("add", scores * smoothed, [1])
-    return _promoted(reduced("cross_entropy", losses, reduction), logits, target)
+    return _promoted(reduce_losses("cross_entropy", losses, reduction), logits, target)
 
 
 @full_precision
 @composite
 @rounded_once
-def squared_error(
-    output: Node, target: Node, weight: Node | None = None, *, reduction: str
-) -> Node:
+def mse_loss(output: Node, target: Node, weight: Node | None = None, *, reduction: str) -> Node:
     """A "mean" divides by the sum of any `weight`, which has one entry for each loss."""
     difference = output - target
     working = as_float(difference)
@@ -161,9 +166,7 @@ def squared_error(
 @full_precision
 @composite
 @rounded_once
-def absolute_error(
-    output: Node, target: Node, weight: Node | None = None, *, reduction: str
-) -> Node:
+def l1_loss(output: Node, target: Node, weight: Node | None = None, *, reduction: str) -> Node:
     """Weighted as `squared_error` is."""
     difference = output - target
     return like(_weighted_mean("l1_loss", abs(as_float(difference)), weight, reduction), difference)
@@ -172,20 +175,20 @@ def absolute_error(
 def _weighted_mean(who: str, losses: Node, weight: Node | None, reduction: str) -> Node:
     check_parameter(who, "weight", weight, losses.shape)
     weight = None if weight is None else as_float(weight)
-    return reduced(who, _weighted(losses, weight), reduction, weight)
+    return reduce_losses(who, _weighted(losses, weight), reduction, weight)
 
 
 @full_precision
 @composite
 @rounded_once
-def smooth_absolute_error(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
+def smooth_l1_loss(output: Node, target: Node, beta: Node, *, reduction: str) -> Node:
     """Quadratic within `beta` of zero, and of slope 1 beyond."""
     difference = output - target
     working = as_float(difference)
     is_near = abs(working) < beta
     near = where(is_near, working, 0)
     losses = where(is_near, near * near * (0.5 / where(beta > 0, beta, 1)), abs(working) - beta / 2)
-    return like(reduced("smooth_l1_loss", losses, reduction), difference)
+    return like(reduce_losses("smooth_l1_loss", losses, reduction), difference)
 
 
 @full_precision
@@ -199,7 +202,7 @@ def huber_loss(
     working = as_float(difference)
     slope = MINIMUM(MAXIMUM(working, -delta), delta)
     losses = _weighted(slope * (working - slope / 2), weight)
-    return like(reduced("huber_loss", losses, reduction), difference)
+    return like(reduce_losses("huber_loss", losses, reduction), difference)
 
 
 @full_precision
@@ -212,7 +215,7 @@ def binary_cross_entropy(
     p, y = as_float(probabilities), as_float(target)
     losses = -(y * LOG(MAXIMUM(least, p)) + (1 - y) * LOG(MAXIMUM(least, 1 - p)))
     losses = _weighted(losses, weight)
-    return _promoted(reduced("bce_loss", losses, reduction), probabilities, target)
+    return _promoted(reduce_losses("bce_loss", losses, reduction), probabilities, target)
 
 
 @composite
@@ -236,7 +239,7 @@ def saturating_binary_cross_entropy(
     p = checked(as_float(probabilities), what="The input", domain="from 0 to 1")
     y = checked(as_float(target), what="The target", domain="from 0 to 1")
     losses = _weighted(_bounded_log_loss(p, y), weight)
-    return like(reduced("binary_cross_entropy", losses, reduction), probabilities)
+    return like(reduce_losses("binary_cross_entropy", losses, reduction), probabilities)
 
 
 @full_precision
@@ -247,7 +250,7 @@ def binary_cross_entropy_with_logits(
     who = "binary_cross_entropy_with_logits"
     check_float(who, logits)
     losses = _weighted(_logistic_losses(logits, target, positive_weight), weight)
-    return _promoted(reduced(who, losses, reduction), logits, target)
+    return _promoted(reduce_losses(who, losses, reduction), logits, target)
 
 
 def _logistic_losses(logits: Node, target: Node, positive_weight: Node | None = None) -> Node:
@@ -264,44 +267,51 @@ def multilabel_soft_margin_loss(
     """A sample's loss is the mean of the binary ones along the last axis."""
     who = "multilabel_soft_margin_loss"
     losses = mean(_weighted(_logistic_losses(logits, target), weight), axes=(-1,), keepdims=False)
-    return _promoted(reduced(who, losses, reduction), logits, target)
+    return _promoted(reduce_losses(who, losses, reduction), logits, target)
 
 
 @full_precision
 @composite
-def kl_divergence(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
+def kl_div(scores: Node, target: Node, *, log_target: bool, reduction: str) -> Node:
     """`scores` are log-probabilities. "batchmean" divides the sum by the extent of axis 0."""
     check_float("kl_div", scores)
     x, y = as_float(scores), as_float(target)
     losses = EXP(y) * (y - x) if log_target else y * (LOG(where(y.eq(0), 1, y)) - x)
     if reduction == "batchmean":
-        loss = reduced("kl_div", losses, "sum") / math.prod(losses.shape[:1])
+        loss = reduce_losses("kl_div", losses, "sum") / math.prod(losses.shape[:1])
     else:
-        loss = reduced("kl_div", losses, reduction)
+        loss = reduce_losses("kl_div", losses, reduction)
     return _promoted(loss, scores, target)
 
 
 @full_precision
 @composite
-def poisson_loss(rate: Node, target: Node, eps: Node | None, *, full: bool, reduction: str) -> Node:
+def poisson_nll_loss(
+    rate: Node, target: Node, eps: Node | None, *, full: bool, reduction: str
+) -> Node:
     """Without `eps`, `rate` is a logarithm. `full` adds Stirling's estimate of log(target!)."""
     x, k = as_float(rate), as_float(target)
     losses = EXP(x) - k * x if eps is None else x - k * LOG(x + eps)
     if full:
         large = where(k > 1, k, 1)
         losses = losses + where(k > 1, large * LOG(large) - large + LOG(large * math.tau) / 2, 0)
-    return _promoted(reduced("poisson_nll_loss", losses, reduction), rate, target)
+    return _promoted(reduce_losses("poisson_nll_loss", losses, reduction), rate, target)
 
 
 @full_precision
 @composite
-def gaussian_loss(
+def gaussian_nll_loss(
     centre: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
 ) -> Node:
     """The variance counts as no less than `least`. `full` adds the constant term."""
-    error, spread = as_float(centre) - target, clamp_value_only(as_float(variance), least, None)
+    error, spread = (
+        as_float(centre) - target,
+        clamp_straight_through(as_float(variance), least, None),
+    )
     losses = (LOG(spread) + error * error / spread + (math.log(math.tau) if full else 0)) / 2
-    return _promoted(reduced("gaussian_nll_loss", losses, reduction), centre, target, variance)
+    return _promoted(
+        reduce_losses("gaussian_nll_loss", losses, reduction), centre, target, variance
+    )
 
 
 @full_precision
@@ -310,25 +320,25 @@ def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reductio
     """The distance where the target is 1, and how far it falls short of `margin` where it is -1."""
     x = as_float(distance)
     losses = where(target.ne(1), MAXIMUM(0, margin - x), 0) + where(target.ne(-1), x, 0)
-    return like(reduced("hinge_embedding_loss", losses, reduction), distance)
+    return like(reduce_losses("hinge_embedding_loss", losses, reduction), distance)
 
 
 @full_precision
 @composite
-def hinge_loss(
+def margin_ranking_loss(
     ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
 ) -> Node:
     """How far the lead of `ahead` falls short of `margin`. A `target` of -1 swaps the two."""
     lead = as_float(ahead) - as_float(behind)
     shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
-    return _promoted(reduced("A margin loss", shortfall, reduction), ahead, behind)
+    return _promoted(reduce_losses("A margin loss", shortfall, reduction), ahead, behind)
 
 
 @full_precision
 @composite
 def soft_margin_loss(scores: Node, target: Node, *, reduction: str) -> Node:
     losses = -log_sigmoid(as_float(scores) * target)
-    return like(reduced("soft_margin_loss", losses, reduction), scores)
+    return like(reduce_losses("soft_margin_loss", losses, reduction), scores)
 
 
 @full_precision
@@ -338,7 +348,7 @@ def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduc
     squares = (reduce("add", x * x, last) + 1e-12) * (reduce("add", y * y, last) + 1e-12)
     cosine = reduce("add", x * y, last) / SQRT(squares)
     losses = where(target.eq(1), 1 - cosine, where(target.eq(-1), MAXIMUM(0, cosine - margin), 0))
-    return _promoted(reduced("cosine_embedding_loss", losses, reduction), a, b)
+    return _promoted(reduce_losses("cosine_embedding_loss", losses, reduction), a, b)
 
 
 @full_precision
@@ -354,4 +364,115 @@ def multi_margin_loss(
     shortfall = where(is_label, 0, relu(margin - own + x))
     losses = mean(shortfall * shortfall if squared else shortfall, axes=(-1,), keepdims=False)
     losses = losses if weight is None else losses * take(weight, labels, axis=0)
-    return like(reduced("multi_margin_loss", losses, reduction), scores)
+    return like(reduce_losses("multi_margin_loss", losses, reduction), scores)
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Each sample's states: its labels, with a blank before, between and after them."""
+
+    classes: NDArray[Any]
+    skips: NDArray[Any]
+    """For each state, 0 if it may follow the last but one, else -inf."""
+    ends: NDArray[Any]
+    """0 for the states in which an alignment may end, else -inf."""
+    steps: NDArray[Any]
+
+
+def ctc_lattice(
+    shape: Shape, targets: NDArray[Any], steps: NDArray[Any], counts: NDArray[Any], blank: int
+) -> Lattice:
+    """`targets` has a padded row for each sample, or is all of their labels end to end."""
+    if len(shape) != 3 or not steps.shape == counts.shape == shape[1:2]:
+        raise ShapeError(
+            "ctc_loss needs log_probs of [time, batch, classes] and two lengths for each sample, "
+            f"but got shapes {list(shape)}, {list(steps.shape)} and {list(counts.shape)}."
+        )
+    time, batch, classes = shape
+    if any(((x < 0) | (x % 1 != 0)).any() for x in (steps, counts)) or (steps > time).any():
+        raise ValueError(f"ctc_loss needs whole lengths from 0, and input lengths up to {time}.")
+    longest = int(counts.max(initial=0))
+    is_label = np.arange(longest) < counts[:, None]
+    if targets.ndim == 2 and len(targets) == batch and targets.shape[1] >= longest:
+        targets = targets[:, :longest][is_label]
+    if targets.shape != (counts.sum(),):
+        raise ShapeError(
+            f"ctc_loss cannot find labels of lengths {counts.tolist()} in {list(targets.shape)}."
+        )
+    is_bad = (targets < 0) | (targets >= classes) | (targets == blank) | (targets % 1 != 0)
+    if is_bad.any() or not 0 <= blank < classes:
+        raise IndexError(
+            f"ctc_loss needs a blank and other labels among its {classes} classes, but got the "
+            f"blank {blank} and the labels {np.unique(targets[is_bad]).tolist()}."
+        )
+    states = np.full((batch, 2 * longest + 1), blank)
+    states[:, 1::2][is_label] = targets
+    skips = np.where(states == np.roll(states, 2, 1), -math.inf, 0)
+    remaining = 2 * counts[:, None] - np.arange(states.shape[1])
+    ends = np.where((remaining == 0) | (remaining == 1), 0, -math.inf)
+    return Lattice(states, skips, ends, steps.astype(np.int64))
+
+
+@composite
+def ctc_emissions(log_probs: Node, classes: Node) -> Node:
+    """Each state's score at each time, [time, batch, states]."""
+    check_float("ctc_loss", log_probs)
+    t, n, s = space = axes_over(log_probs.shape[0], *classes.shape)
+    return reindex(log_probs, space, (t, n, Lookup(0, n, s)), lookups=[classes]).cast(FLOAT64)
+
+
+def _advance(scores: NDArray[Any], skips: NDArray[Any]) -> Any:
+    """Each state is reached from itself, the one before, and perhaps the one before that."""
+    sources = np.full((3, *scores.shape), -math.inf)
+    sources[0], sources[1, :, 1:] = scores, scores[:, :-1]
+    sources[2, :, 2:] = scores[:, :-2] + skips
+    peak = np.maximum(sources.max(0), -1e300)
+    return np.log(np.exp(sources - peak).sum(0)) + peak
+
+
+def _losses(emitted: NDArray[Any], *, lattice: Lattice) -> tuple[Any, Any]:
+    """Also the table of the prefixes' scores, whose row 0 is before the first step."""
+    time, batch, count = emitted.shape
+    prefixes = np.full((time + 1, batch, count), -math.inf)
+    prefixes[0, :, 0] = 0
+    for t in range(lattice.steps.max(initial=0)):
+        prefixes[t + 1] = _advance(prefixes[t], lattice.skips[:, 2:]) + emitted[t]
+    whole = prefixes[lattice.steps, np.arange(batch)] + lattice.ends
+    return -np.logaddexp.reduce(whole, axis=1), prefixes
+
+
+def _occupancy(
+    emitted: NDArray[Any], losses: NDArray[Any], prefixes: NDArray[Any], *, lattice: Lattice
+) -> Any:
+    """How likely each state is at each time; zero for a target that has no alignment."""
+    shares, suffixes = np.zeros(emitted.shape), np.full(emitted.shape[1:], -math.inf)
+    scale = np.where(losses == math.inf, -math.inf, losses)[:, None]
+    for t in reversed(range(lattice.steps.max(initial=0))):
+        suffixes = np.where((lattice.steps == t + 1)[:, None], lattice.ends, suffixes)
+        shares[t] = np.exp(prefixes[t + 1] + suffixes + scale)
+        suffixes = _advance((suffixes + emitted[t])[:, ::-1], lattice.skips[:, :1:-1])[:, ::-1]
+    return np.where((np.arange(len(shares))[:, None] < lattice.steps)[..., None], shares, 0)
+
+
+_OCCUPANCY = HostOp("ctc_loss", _occupancy)
+
+
+def _losses_rule(grad: Planar, *known: Planar) -> Planar:
+    return -known[-1] * unsqueeze(grad.real, axis=1)
+
+
+CTC_LOSS = HostOp(
+    "ctc_loss",
+    _losses,
+    _losses_rule,
+    lambda run, *known, **settings: run(_OCCUPANCY, *known, **settings),
+)
+
+
+@composite
+def ctc_reduce(
+    losses: Node, divisors: Node | None, *, reduction: str, zero_infinity: bool, dtype: DType
+) -> Node:
+    losses = where(losses.eq(math.inf), 0, losses) if zero_infinity else losses
+    losses = losses if divisors is None else losses / divisors
+    return reduce_losses("ctc_loss", losses, reduction).cast(dtype)

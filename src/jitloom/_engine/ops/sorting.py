@@ -1,4 +1,7 @@
-"""Finding elements. Where the data decides a shape, the caller reads a count and passes it in."""
+"""Sorting and searching: top-k, nonzero, searchsorted and unique.
+
+Where the data decides a shape, the caller reads a count and passes it in.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +24,99 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
-from jitloom._engine.ops.indexing import take, take_along
-from jitloom._engine.ops.shapes import permute
+from jitloom._engine.ops.indexing import narrow, scatter, take, take_along
+from jitloom._engine.ops.shapes import permute, squeeze, swap_last
+
+TOPK_BLOCK = 32
 
 
-def counter_for(count: int) -> DType:
+def _order(x: Node, axis: int, *, descending: bool) -> Node:
+    return swap_last(argsort(swap_last(x, axis), descending=descending), axis)
+
+
+@composite
+def sort(x: Node, *, axis: int, descending: bool, dtype: DType) -> tuple[Node, Node]:
+    """The values and their positions. Ties keep their order, and NaN is the greatest."""
+    axis = axis_of("sort", x, axis)
+    positions = _order(x, axis, descending=descending)
+    return take_along(x, positions, axis), positions.cast(dtype)
+
+
+def topk_indices(x: Node, count: int, *, descending: bool) -> Node:
+    """The first `count` of `argsort(x)`, without sorting all of a long last axis.
+
+    They lie in the `count` blocks whose own best elements come first, so only those are sorted.
+    """
+    *rows, length = x.shape
+    last = x.ndim - 1
+    if count == 0 or length < 4 * TOPK_BLOCK * count:
+        return narrow(argsort(x, descending=descending), last, 0, count)
+    worst = x.dtype.limits[not descending] if descending or not x.dtype.is_float else math.nan
+    fill = constant(worst, x.dtype)
+    *row, block, i = space = axes_over(*rows, (length + TOPK_BLOCK - 1) // TOPK_BLOCK, TOPK_BLOCK)
+    blocks = reindex(x, space, (*row, block * TOPK_BLOCK + i), fill=fill)
+    ranking = argsort(_best(blocks, descending=descending), descending=descending)
+    chosen = narrow(ranking, last, 0, count)
+    chosen = take_along(chosen, argsort(chosen), last)  # in their own order, for the sake of ties
+
+    *row, block, i = space = axes_over(*rows, count, TOPK_BLOCK)
+    position, flat = Lookup(0, *row, block) * TOPK_BLOCK + i, (*rows, count * TOPK_BLOCK)
+    candidates = reshape(reindex(x, space, (*row, position), fill=fill, lookups=[chosen]), flat)
+    winners = narrow(argsort(candidates, descending=descending), last, 0, count)
+    return take_along(reshape(index(space, position, lookups=[chosen]), flat), winners, last)
+
+
+def _best(blocks: Node, *, descending: bool) -> Node:
+    """The element of the last axis that would be sorted first."""
+    axes = [blocks.ndim - 1]
+    if descending or not blocks.dtype.is_float:
+        return reduce("maximum" if descending else "minimum", blocks, axes)
+    is_nan = blocks.ne(blocks)
+    least = reduce("minimum", where(is_nan, math.inf, blocks), axes)
+    return where(reduce("and", is_nan, axes), math.nan, least)
+
+
+@composite(sizes=("count",))
+def topk(x: Node, *, count: int, axis: int, largest: bool, dtype: DType) -> tuple[Node, Node]:
+    axis = axis_of("topk", x, axis)
+    if not 0 <= count <= x.shape[axis]:
+        raise ShapeError(f"topk cannot take {count} from axis {axis} of shape {list(x.shape)}.")
+    positions = swap_last(topk_indices(swap_last(x, axis), count, descending=largest), axis)
+    return take_along(x, positions, axis), positions.cast(dtype)
+
+
+@sort.gradient
+@topk.gradient
+def _(grad: Node, out: Node, x: Node, positions: Node, *, axis: int, **_: object) -> list[Node]:
+    """By the positions that were returned, so that the backward pass need not sort again."""
+    return [scatter(full_like(x, 0), positions, grad, axis=axis, op="set")]
+
+
+@composite(sizes=("rank",))
+def kthvalue(x: Node, *, rank: int, axis: int, keepdims: bool, dtype: DType) -> tuple[Node, Node]:
+    """`rank` counts from 1."""
+    axis = axis_of("kthvalue", x, axis)
+    if not 1 <= rank <= x.shape[axis]:
+        raise ShapeError(f"Axis {axis} of shape {list(x.shape)} has no element of rank {rank}.")
+    position = narrow(_order(x, axis, descending=False), axis, rank - 1, 1)
+    value, position = take_along(x, position, axis), position.cast(dtype)
+    return (
+        (value, position) if keepdims else (squeeze(value, axis=axis), squeeze(position, axis=axis))
+    )
+
+
+def index_dtype(count: int) -> DType:
     return INT32 if count < 1 << 31 else INT64
 
 
 @composite
 def count_nonzero(x: Node) -> Node:
-    return reduce("add", x.cast(BOOL).cast(counter_for(x.size)), range(x.ndim))
+    return reduce("add", x.cast(BOOL).cast(index_dtype(x.size)), range(x.ndim))
 
 
 def flat_nonzero(x: Node, count: int) -> Node:
     """The row-major positions of the `count` elements that are not zero."""
-    chosen, dtype = reshape(x.cast(BOOL), [x.size]), counter_for(x.size)
+    chosen, dtype = reshape(x.cast(BOOL), [x.size]), index_dtype(x.size)
     slots = where(chosen, prefix_reduce("add", chosen.cast(dtype)), 0) - 1
     (i,) = space = axes_over(x.size)
     return reindex_reduce("set", index(space, i, dtype), [count], [Lookup(0, i)], lookups=[slots])
@@ -54,7 +134,7 @@ def nonzero(x: Node, *, count: int, dtype: DType) -> tuple[Node, ...]:
 
 def insertion_points(sorted: Node, values: Node, *, right: bool) -> Node:
     """A binary search of the last axis for all values at once. NaN is the greatest."""
-    length, dtype = sorted.shape[-1], counter_for(2 * sorted.shape[-1])
+    length, dtype = sorted.shape[-1], index_dtype(2 * sorted.shape[-1])
     space = axes_over(*values.shape)
     at = (*space[: sorted.ndim - 1], Lookup(0, *space))
     found, steps = broadcast_to(constant(0, dtype), values.shape), 0
@@ -90,7 +170,7 @@ def isin(x: Node, candidates: Node) -> Node:
 
 
 @composite(sizes=("total",))
-def owners(counts: Node, *, total: int) -> Node:
+def repeat_indices(counts: Node, *, total: int) -> Node:
     """0 as often as `counts[0]` says, then 1, and so on; `total` is their sum."""
     (i,) = space = axes_over(total)
     return insertion_points(prefix_reduce("add", counts.cast(INT64)), index(space, i), right=True)
@@ -106,7 +186,7 @@ def _dense_ranks(x: Node) -> Node:
 
 
 @composite
-def group_slices(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
+def unique_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
     """For each slice along `axis`, its rank among the distinct ones; and how many those are."""
     axis = axis_of("unique", x, axis)
     others = [n for n in range(x.ndim) if n != axis]
@@ -123,7 +203,7 @@ def group_slices(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
 
 
 @composite
-def group_runs(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
+def unique_consecutive_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
     """`group_slices`, where only equal slices that stand together make a group."""
     axis = axis_of("unique_consecutive", x, axis)
     space = axes_over(*x.shape)
@@ -135,7 +215,7 @@ def group_runs(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
 
 
 @composite(sizes=("count",))
-def distinct_slices(x: Node, groups: Node, *, axis: int, count: int) -> tuple[Node, Node]:
+def unique_values(x: Node, groups: Node, *, axis: int, count: int) -> tuple[Node, Node]:
     """The first slice of each of the `groups`, and the size of that group."""
     (i,) = space = axes_over(*groups.shape)
     at, positions = [Lookup(0, i)], index(space, i, groups.dtype)

@@ -1,4 +1,7 @@
-"""Reading an image between its pixels: resizing, and sampling at given points."""
+"""Ops on images, boxes and point clouds: interpolation, grid sampling, NMS and distances.
+
+A point cloud has shape [batch, points, coordinates].
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,35 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
-from jitloom._engine.ir.elementwise import FLOOR, MINIMUM, RINT, as_node, where
+from jitloom._engine.ir.elementwise import (
+    EXP,
+    FLOOR,
+    MAXIMUM,
+    MINIMUM,
+    RINT,
+    as_node,
+    constant,
+    where,
+)
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex
 from jitloom._engine.ops.checks import check_float
+from jitloom._engine.ops.elementwise import as_float, clamp, like
 from jitloom._engine.ops.products import linear
-from jitloom._engine.ops.reductions import as_float, like
+from jitloom._engine.ops.reductions import arg_reduce, safe_sqrt
 from jitloom._engine.ops.shapes import along, swap_axes
+from jitloom._engine.ops.sorting import topk
 
 Ratio = tuple[int, int] | None
 """So many input pixels are as wide as so many output pixels."""
@@ -233,3 +251,101 @@ def affine_grid(theta: Node, *, shape: Shape, align_corners: bool) -> Node:
         unit = index(space, 2 * i + 1 - extent, matrix.dtype) / span
         grid = grid + reindex(matrix, space, (n, row, column), in_bounds=True) * unit
     return like(grid, theta)
+
+
+@composite
+def to_unit_range(images: Node, low: Node | None, high: Node | None, *, each: bool) -> Node:
+    """Without bounds, they are the extremes of `each` image, or of the whole batch."""
+    images, axes = as_float(images), range(each, images.ndim)
+    low = reduce("minimum", images, axes, keepdims=True) if low is None else low
+    high = reduce("maximum", images, axes, keepdims=True) if high is None else high
+    return (clamp(images, low, high) - low) / MAXIMUM(high - low, 1e-30)
+
+
+@composite
+def make_grid(images: Node, fill: Node, *, columns: int, padding: int) -> Node:
+    """`[n, c, h, w]` images as one `[c, height, width]`, with `padding` around each."""
+    count, channels, height, width = images.shape
+    rows, tall, wide = (count + columns - 1) // columns, height + padding, width + padding
+    c, y, x = space = axes_over(channels, rows * tall + padding, columns * wide + padding)
+    number = floordiv(y, tall) * columns + floordiv(x, wide)
+    at = (number, c, mod(y, tall) - padding, mod(x, wide) - padding)
+    return reindex(images, space, at, fill=fill)
+
+
+def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]:
+    """Best first, the boxes whose intersection over union with each better one kept is in `limit`.
+
+    A box is `[left, top, right, bottom]`.
+    """
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    areas = (ends - starts).prod(axis=1)
+    waiting, kept = np.argsort(-scores, kind="stable"), []
+    while waiting.size:
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        sides = np.minimum(ends[waiting], ends[best]) - np.maximum(starts[waiting], starts[best])
+        shared = sides.clip(min=0).prod(axis=1)
+        waiting = waiting[~(shared > limit * (areas[waiting] + areas[best] - shared))]
+    return np.array(kept, np.int64)
+
+
+_SHARPNESSES = (*(4.0**power for power in range(7, -2, -1)), 0.0)
+_TINY = 1e-9
+
+
+def _squared_distances(who: str, a: Node, b: Node) -> Node:
+    """From differences, since expanding the square would cancel away the nearest ones."""
+    if a.ndim != 3 or b.ndim != 3 or a.shape[::2] != b.shape[::2]:
+        raise ShapeError(
+            f"{who} needs two clouds of shape [batch, points, coordinates], but got "
+            f"{list(a.shape)} and {list(b.shape)}."
+        )
+    n, i, j, c = space = axes_over(*a.shape[:2], *b.shape[1:])
+    first = reindex(as_float(a), space, (n, i, c), in_bounds=True)
+    gaps = first - reindex(as_float(b), space, (n, j, c), in_bounds=True)
+    return reduce("add", gaps * gaps, [3])
+
+
+@composite(sizes=("count",))
+def knn(points: Node, known: Node, *, count: int) -> tuple[Node, Node]:
+    """The squared distances of each point's `count` nearest `known` ones, and their positions."""
+    distances = _squared_distances("knn", points, known)
+    if not 0 <= count <= known.shape[1]:
+        raise ShapeError(f"knn cannot find {count} among {known.shape[1]} points.")
+    least, positions = topk(distances, count=count, axis=2, largest=False, dtype=INT32)
+    return like(least, points), positions
+
+
+@composite
+def chamfer_distances(points: Node, others: Node) -> Node:
+    """How far each point is from the nearest of `others`."""
+    distances = detach(_squared_distances("chamfer_loss", points, others))
+    _, positions = arg_reduce(distances, op="minimum", axes=(2,), keepdims=False, dtype=INT32)
+    n, i, c = space = axes_over(*points.shape)
+    partners = reindex(as_float(others), space, (n, Lookup(0, n, i), c), lookups=[positions])
+    gaps = as_float(points) - partners
+    return like(safe_sqrt(reduce("add", gaps * gaps, [2])), points)
+
+
+@composite
+def earth_movers_cost(a: Node, b: Node) -> Node:
+    """The squared distances that `a` travels to cover `b`, by Fan, Su and Guibas's (2017) matching.
+
+    Each round offers what is left of each point to its neighbours, ever farther afield. The
+    matching counts as fixed in the gradient.
+    """
+    distances = _squared_distances("earth_mover_distance", a, b)
+    fixed, (count, others) = detach(distances), distances.shape[1:]
+    one = constant(1, distances.dtype)
+    supply, demand = one * max(others // max(count, 1), 1), one * max(count // max(others, 1), 1)
+    flow = one * 0
+    for sharpness in _SHARPNESSES:
+        appeal = EXP(fixed * -sharpness) * demand
+        offers = appeal * (supply / (reduce("add", appeal, [2], keepdims=True) + _TINY))
+        offered = reduce("add", offers, [1], keepdims=True)
+        taken = offers * MINIMUM(demand / (offered + _TINY), 1)
+        demand = MAXIMUM(demand - offered, 0)
+        supply = MAXIMUM(supply - reduce("add", taken, [2], keepdims=True), 0)
+        flow = flow + taken
+    return like(reduce("add", flow * distances, [1, 2]), a)

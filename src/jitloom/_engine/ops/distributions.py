@@ -12,7 +12,7 @@ from jitloom._engine.ir.elementwise import EXP, LOG, LOG1P, broadcast_together, 
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.ops.activations import log_sigmoid
-from jitloom._engine.ops.gamma import lgamma, polygamma
+from jitloom._engine.ops.special import lgamma, polygamma
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
@@ -48,7 +48,7 @@ def normal_entropy(mean: Node, std: Node) -> Node:
 
 
 @composite
-def normal_divergence(mean: Node, std: Node, other_mean: Node, other_std: Node) -> Node:
+def normal_kl(mean: Node, std: Node, other_mean: Node, other_std: Node) -> Node:
     ratio, shift = std / other_std, (mean - other_mean) / other_std
     return (ratio * ratio + shift * shift - 1) / 2 - LOG(ratio)
 
@@ -64,13 +64,13 @@ def uniform_log_prob(x: Node, low: Node, high: Node) -> Node:
 
 
 @composite
-def uniform_divergence(low: Node, high: Node, other_low: Node, other_high: Node) -> Node:
+def uniform_kl(low: Node, high: Node, other_low: Node, other_high: Node) -> Node:
     is_covered = (other_low <= low) & (high <= other_high)
     return where(is_covered, LOG((other_high - other_low) / (high - low)), math.inf)
 
 
 @composite
-def coin_logs(given: Node, *, is_logits: bool) -> tuple[Node, Node]:
+def bernoulli_logs(given: Node, *, is_logits: bool) -> tuple[Node, Node]:
     """The log-probabilities of failure and of success, which the functions below take."""
     if is_logits:
         return log_sigmoid(-given), log_sigmoid(given)
@@ -89,9 +89,7 @@ def bernoulli_entropy(failure: Node, success: Node) -> Node:
 
 
 @composite
-def bernoulli_divergence(
-    failure: Node, success: Node, other_failure: Node, other_success: Node
-) -> Node:
+def bernoulli_kl(failure: Node, success: Node, other_failure: Node, other_success: Node) -> Node:
     by_failure = _weighted(EXP(failure), failure - other_failure)
     return by_failure + _weighted(EXP(success), success - other_success)
 
@@ -108,10 +106,8 @@ def geometric_entropy(failure: Node, success: Node) -> Node:
 
 
 @composite
-def geometric_divergence(
-    failure: Node, success: Node, other_failure: Node, other_success: Node
-) -> Node:
-    return bernoulli_divergence(failure, success, other_failure, other_success) / EXP(success)
+def geometric_kl(failure: Node, success: Node, other_failure: Node, other_success: Node) -> Node:
+    return bernoulli_kl(failure, success, other_failure, other_success) / EXP(success)
 
 
 @composite
@@ -131,9 +127,7 @@ def categorical_entropy(probs: Node, logits: Node) -> Node:
 
 
 @composite
-def categorical_divergence(
-    probs: Node, logits: Node, other_probs: Node, other_logits: Node
-) -> Node:
+def categorical_kl(probs: Node, logits: Node, other_probs: Node, other_logits: Node) -> Node:
     return one_hot_log_prob(probs, logits - other_logits)
 
 
@@ -154,7 +148,7 @@ def gamma_entropy(shape: Node, rate: Node) -> Node:
 
 
 @composite
-def gamma_divergence(shape: Node, rate: Node, other_shape: Node, other_rate: Node) -> Node:
+def gamma_kl(shape: Node, rate: Node, other_shape: Node, other_rate: Node) -> Node:
     by_shape = (shape - other_shape) * _digamma(shape) - lgamma(shape) + lgamma(other_shape)
     return by_shape + other_shape * LOG(rate / other_rate) + shape * (other_rate / rate - 1)
 
@@ -178,7 +172,7 @@ def dirichlet_entropy(counts: Node) -> Node:
 
 
 @composite
-def dirichlet_divergence(counts: Node, others: Node) -> Node:
+def dirichlet_kl(counts: Node, others: Node) -> Node:
     return (
         _log_beta(others) - _log_beta(counts) + _over_last((counts - others) * _mean_logs(counts))
     )
@@ -201,12 +195,12 @@ def poisson_log_prob(x: Node, rate: Node) -> Node:
 
 
 @composite
-def poisson_divergence(rate: Node, other_rate: Node) -> Node:
+def poisson_kl(rate: Node, other_rate: Node) -> Node:
     return rate * LOG(rate / other_rate) - rate + other_rate
 
 
 @composite
-def laplace_divergence(loc: Node, scale: Node, other_loc: Node, other_scale: Node) -> Node:
+def laplace_kl(loc: Node, scale: Node, other_loc: Node, other_scale: Node) -> Node:
     ratio, gap = scale / other_scale, abs(loc - other_loc)
     return ratio * EXP(-gap / scale) + gap / other_scale - LOG(ratio) - 1
 

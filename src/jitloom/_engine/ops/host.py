@@ -1,4 +1,4 @@
-"""Functions that NumPy computes on the host, since their loops depend on the data."""
+"""Host ops: functions that NumPy computes at once on the host, since their loops depend on data."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ from jitloom._engine.ops.planar import Planar
 
 
 @dataclass(frozen=True)
-class Routine:
+class HostOp:
     name: str
     compute: Callable[..., Any]
     """From arrays of 64-bit precision, and settings as keywords, to an array or a tuple of them."""
-    rule: Callable[..., Any] | None = None
+    gradient_rule: Callable[..., Any] | None = None
     """The gradient of the operand, or a tuple with one for each, in meta-operators.
 
     It takes `Planar`s: a gradient or None for each result, the operands, the results, and what
-    `needs` returned. Without a rule, differentiating raises.
+    `residuals` returned. Without a rule, differentiating raises.
     """
-    needs: Callable[..., tuple[Any, ...]] = lambda run, *arrays, **settings: ()
-    """Takes a function that runs another routine, the operands, the results and the settings."""
+    residuals: Callable[..., tuple[Any, ...]] = lambda run, *arrays, **settings: ()
+    """Takes a function that runs another host op, the operands, the results and the settings."""
 
     @cached_property
     def gradient(self) -> Composite[..., Any]:
-        """`rule`, on the real and the imaginary part of each array in turn."""
+        """`gradient_rule`, on the real and the imaginary part of each array in turn."""
 
         def body(*parts: Node | None) -> tuple[Node | None, ...]:
-            assert self.rule is not None
-            grads = self.rule(*map(_joined, parts[::2], parts[1::2]))
+            assert self.gradient_rule is not None
+            grads = self.gradient_rule(*map(_joined, parts[::2], parts[1::2]))
             listed = grads if isinstance(grads, tuple) else (grads,)
             return tuple(part for grad in listed for part in (grad.real, grad.imag))
 

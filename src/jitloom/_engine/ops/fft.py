@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms of any length, in n log n steps.
+"""Discrete Fourier transforms of any length, in n log n steps, and the STFT's framing.
 
 A length is split into small factors (Cooley and Tukey), each of which is a product with a small
 matrix, so that the transform runs on the device's matrix kernels. A length with a large prime
@@ -19,11 +19,11 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from jitloom._engine.ir.elementwise import COS, where
 from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.checks import axes_of
 from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.manipulation import flip, pad
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.rearranging import flip
 from jitloom._engine.ops.shapes import swap_axes
 
 _GOOD_RADIX = 32
@@ -127,7 +127,7 @@ def _with_mirror_image(x: Planar, axis: int, length: int) -> Planar:
 
 
 @composite
-def fourier(
+def fftn(
     real: Node,
     imag: Node | None,
     *,
@@ -176,3 +176,23 @@ def fourier(
         x *= 1 / math.prod(sizes)
     x = x.map(lambda part: part.cast(dtype))
     return x.real, x.imag
+
+
+@composite(sizes=("hop",))
+def stft_frames(x: Node, *, width: int, hop: int, margin: int, mode: str) -> Node:
+    """[..., time] as [..., frame, width], once it is padded by `margin` at both ends."""
+    if x.ndim not in (1, 2) or x.shape[-1] + 2 * margin < width:
+        raise ShapeError(f"stft cannot cut frames of {width} from signals of {list(x.shape)}.")
+    padded = pad(x, None, widths=((margin, margin),), mode=mode)
+    *batch, frame, i = space = axes_over(
+        *x.shape[:-1], (padded.shape[-1] - width) // hop + 1, width
+    )
+    return reindex(padded, space, (*batch, frame * hop + i), in_bounds=True)
+
+
+@composite(sizes=("hop", "start", "length"))
+def overlap_add(frames: Node, *, hop: int, start: int, length: int) -> Node:
+    """The adjoint of `stft_frames`: `length` samples of the sum of the frames, from `start` on."""
+    *batch, frame, i = axes_over(*frames.shape)
+    at = (*batch, frame * hop + i - start)
+    return reindex_reduce("add", frames, (*frames.shape[:-2], length), at)

@@ -1,0 +1,379 @@
+"""Linear algebra of real and complex matrices.
+
+Inverses, determinants, solves and factorisations are host ops that call LAPACK. Matrix powers and
+exponentials are composites of products. A gradient through eigenvectors or singular vectors needs
+distinct values, and a loss that does not depend on the vectors' arbitrary signs or phases.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import FLOAT64, INT32
+from jitloom._engine.ir.elementwise import CEIL, LOG, broadcast_shapes, constant, full_like, where
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reindex, reshape
+from jitloom._engine.ops.checks import check_float
+from jitloom._engine.ops.host import HostOp
+from jitloom._engine.ops.manipulation import diag_embed, diagonal, triangle
+from jitloom._engine.ops.planar import Planar
+from jitloom._engine.ops.shapes import sum_to, unsqueeze
+
+
+def _matrix_op(name: str, compute: Callable[..., Any], *rules: Any, square: bool = True) -> HostOp:
+    """A host op whose first operand must be matrices."""
+
+    def checked(a: NDArray[Any], *others: Any, **settings: Any) -> Any:
+        if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+            kind = "square matrices" if square else "matrices"
+            raise ShapeError(f"{name} needs {kind}, but got shape {list(a.shape)}.")
+        return compute(a, *others, **settings)
+
+    return HostOp(name, checked, *rules)
+
+
+def svd(a: NDArray[Any], full_matrices: bool = True) -> Any:
+    """NaNs for a matrix with an infinity, on which LAPACK would iterate for ever."""
+    is_infinite = np.isinf(a).any(axis=(-2, -1))
+    factors = np.linalg.svd(np.where(is_infinite[..., None, None], 0, a), full_matrices)
+    for factor in factors:
+        factor[is_infinite] = np.nan
+    return factors
+
+
+def _scaled(matrices: Planar, factors: Planar) -> Planar:
+    return matrices * factors.map(lambda x: reshape(x, (*matrices.real.shape[:-2], 1, 1)))
+
+
+def _inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
+    return -(inverse.adjoint @ grad @ inverse.adjoint)
+
+
+INVERSE = _matrix_op("inv", np.linalg.inv, _inverse_rule)
+
+
+def _with_inverse(run: Callable[..., Any], a: Any, *others: Any) -> Any:
+    return run(INVERSE, a)
+
+
+def _cofactors(a: NDArray[Any]) -> Any:
+    """The derivative of the determinant, which a singular matrix has too."""
+    determinants = np.linalg.det(a)[..., None, None]
+    is_singular = determinants == 0
+    unit = np.eye(a.shape[-1])
+    regular = determinants * np.linalg.inv(np.where(is_singular, unit, a)).mT
+    if not is_singular.any():
+        return regular
+    u, values, vh = svd(np.where(is_singular, a, unit))
+    others = np.where(unit, 1, values[..., None, :]).prod(axis=-1)
+    signs = np.linalg.det(u @ vh)[..., None, None]
+    return np.where(is_singular, signs * ((u * others[..., None, :]) @ vh).conj(), regular)
+
+
+def _cofactors_rule(grad: Planar, a: Planar, cofactors: Planar, inverse: Planar) -> Planar:
+    cofactors, axes = cofactors.conjugate, [a.real.ndim - 2, a.real.ndim - 1]
+    trace = (grad * cofactors).map(lambda x: reduce("add", x, axes, keepdims=True))
+    return inverse.adjoint * trace - cofactors @ grad.transposed @ inverse.adjoint
+
+
+COFACTORS = _matrix_op("det", _cofactors, _cofactors_rule, _with_inverse)
+DETERMINANT = _matrix_op(
+    "det",
+    np.linalg.det,
+    lambda grad, a, determinant, cofactors: _scaled(cofactors.conjugate, grad),
+    lambda run, a, determinant: run(COFACTORS, a),
+)
+
+
+def _log_determinant_rule(
+    by_sign: Planar | None,
+    by_log: Planar | None,
+    a: Planar,
+    sign: Planar,
+    log: Planar,
+    inverse: Planar,
+) -> Planar:
+    by_angle = None if by_sign is None else (by_sign * sign.conjugate).imag
+    grad = Planar(full_like(log.real, 0) if by_log is None else by_log.real, by_angle)
+    return _scaled(inverse.adjoint, grad)
+
+
+LOG_DETERMINANT = _matrix_op("slogdet", np.linalg.slogdet, _log_determinant_rule, _with_inverse)
+"""The sign, and the logarithm of the absolute value."""
+
+
+def _solve(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    if b.shape[-2] != a.shape[-1]:
+        raise ShapeError(f"solve cannot match shape {list(a.shape)} with {list(b.shape)}.")
+    broadcast_shapes("solve", a.shape[:-2], b.shape[:-2])
+    return np.linalg.solve(a, b)
+
+
+def _solve_rule(
+    grad: Planar, a: Planar, b: Planar, solution: Planar, inverse: Planar
+) -> tuple[Planar, Planar]:
+    by_b = inverse.adjoint @ grad
+    by_a = -(by_b @ solution.adjoint)
+    return by_a.map(lambda x: sum_to(x, a.real.shape)), by_b.map(lambda x: sum_to(x, b.real.shape))
+
+
+SOLVE = _matrix_op("solve", _solve, _solve_rule, _with_inverse)
+"""The second operand is matrices too."""
+
+
+def _pseudo_inverse(a: NDArray[Any], *, relative: float, absolute: float = 0) -> Any:
+    """Singular values count as zero up to `absolute`, or `relative` times the greatest."""
+    u, values, vh = svd(a, full_matrices=False)
+    counts = values > np.maximum(absolute, relative * values[..., :1])
+    return ((u * np.where(counts, 1 / values, 0)[..., None, :]) @ vh).conj().mT
+
+
+def _pseudo_inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
+    """Golub and Pereyra's (1973), for changes that keep the rank."""
+    left, right = grad.adjoint @ inverse @ inverse.adjoint, inverse.adjoint @ inverse @ grad.adjoint
+    outside = left - a @ (inverse @ left) + right - right @ inverse @ a
+    return _inverse_rule(grad, a, inverse) + outside
+
+
+PSEUDO_INVERSE = _matrix_op("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)
+
+
+def _or_zeros(grad: Planar | None, like: Planar) -> Planar:
+    return Planar(full_like(like.real, 0)) if grad is None else grad
+
+
+def _lower(x: Planar, offset: int = 0) -> Planar:
+    return x.map(lambda part: triangle(part, offset=offset, upper=False))
+
+
+def _corner(x: Planar, rows: int, columns: int) -> Planar:
+    """Cut, or filled up with zeros."""
+    space = axes_over(*x.real.shape[:-2], rows, columns)
+    return x.map(lambda part: reindex(part, space, space))
+
+
+def _row(vectors: Planar) -> Planar:
+    return vectors.map(lambda x: unsqueeze(x, axis=-2))
+
+
+def _on_diagonal(vectors: Planar) -> Planar:
+    return vectors.map(lambda x: diag_embed(x, offset=0))
+
+
+def _diagonal_of(x: Node) -> Node:
+    return diagonal(x, offset=0, axes=(-2, -1))
+
+
+def _over_gaps(x: Planar, values: Planar) -> Planar:
+    """x[i, j] / (values[j] - values[i]), and zero on the diagonal."""
+    i, j = space = axes_over(*x.real.shape[-2:])
+    is_diagonal, gaps = index(space, i - j, INT32).eq(0), _row(values) - _row(values).transposed
+    quotients = x / Planar(where(is_diagonal, 1, gaps.real), gaps.imag)
+    return quotients.map(lambda part: where(is_diagonal, 0, part))
+
+
+def _cholesky_rule(grad: Planar, a: Planar, factor: Planar, inverse: Planar) -> Planar:
+    inner = factor.adjoint @ grad
+    return inverse.adjoint @ ((_lower(inner) + _lower(inner, -1).adjoint) * 0.5) @ inverse
+
+
+def _cholesky(a: NDArray[Any]) -> Any:
+    factor = np.linalg.cholesky(a)
+    if np.isnan(factor).any():  # which not every LAPACK notices
+        raise np.linalg.LinAlgError("Matrix is not positive definite")
+    return factor
+
+
+CHOLESKY = _matrix_op(
+    "cholesky", _cholesky, _cholesky_rule, lambda run, a, factor: run(INVERSE, factor)
+)
+
+
+def _leading_inverse(r: NDArray[Any]) -> Any:
+    side = min(r.shape[-2:])
+    return np.linalg.inv(r[..., :side, :side])
+
+
+def _leading_inverse_rule(grad: Planar, r: Planar, inverse: Planar) -> Planar:
+    return _corner(-(inverse.adjoint @ grad @ inverse.adjoint), *r.real.shape[-2:])
+
+
+_LEADING_INVERSE = _matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
+
+
+def _qr_rule(
+    by_q: Planar | None, by_r: Planar | None, a: Planar, q: Planar, r: Planar, inverse: Planar
+) -> Planar:
+    (rows, columns), by_q, by_r = a.real.shape[-2:], _or_zeros(by_q, q), _or_zeros(by_r, r)
+    if r.real.shape[-2] > columns:
+        raise GradientError("A complete qr of tall matrices has no gradient; use the reduced one.")
+    inner = q.adjoint @ by_q - by_r @ r.adjoint
+    skew = _lower(inner, -1) - _lower(inner.adjoint, -1)
+    if inner.imag is not None:
+        skew += _on_diagonal(
+            Planar(full_like(_diagonal_of(inner.real), 0), _diagonal_of(inner.imag))
+        )
+    turning = q @ skew + by_q - q @ (q.adjoint @ by_q) if rows > columns else q @ skew
+    return q @ by_r + _corner(turning @ inverse.adjoint, rows, columns)
+
+
+QR = _matrix_op(
+    "qr", np.linalg.qr, _qr_rule, lambda run, a, q, r, **_: run(_LEADING_INVERSE, r), square=False
+)
+
+
+def _svd_rule(
+    by_u: Planar | None,
+    by_values: Planar | None,
+    by_vh: Planar | None,
+    a: Planar,
+    u: Planar,
+    values: Planar,
+    vh: Planar,
+) -> Planar:
+    """The vectors that only full matrices have are arbitrary, and count for nothing."""
+    (rows, columns), count = a.real.shape[-2:], values.real.shape[-1]
+    inner, row = _on_diagonal(_or_zeros(by_values, values)), _row(values)
+    by_u, u = _corner(_or_zeros(by_u, u), rows, count), _corner(u, rows, count)
+    by_v, vh = _corner(_or_zeros(by_vh, vh), count, columns).adjoint, _corner(vh, count, columns)
+    left, right = u.adjoint @ by_u, vh @ by_v
+    turning = (left - left.adjoint) * row + (right - right.adjoint) * row.transposed
+    inner += _over_gaps(turning, values * values)
+    if left.imag is not None:
+        phases = _diagonal_of(left.imag) / values.real
+        inner += _on_diagonal(Planar(full_like(phases, 0), phases))
+    if rows > columns:
+        return (u @ inner + (by_u - u @ left) / row) @ vh
+    outside = ((by_v - vh.adjoint @ right) / row).adjoint
+    return u @ (inner @ vh + outside if rows < columns else inner @ vh)
+
+
+def _values_rule(grad: Planar, u: Planar, vh: Planar) -> Planar:
+    """Finite also where values repeat or are zero."""
+    (*_, rows, _), (*_, columns), count = u.real.shape, vh.real.shape, grad.real.shape[-1]
+    return (_corner(u, rows, count) * _row(grad)) @ _corner(vh, count, columns)
+
+
+def _svd_or_values_rule(*arrays: Any) -> Planar:
+    by_u, by_values, by_vh, _, u, _, vh = arrays
+    return _values_rule(by_values, u, vh) if by_u is by_vh is None else _svd_rule(*arrays)
+
+
+SVD = _matrix_op("svd", svd, _svd_or_values_rule, square=False)
+SINGULAR_VALUES = _matrix_op(
+    "svdvals",
+    np.linalg.svdvals,
+    lambda grad, a, values, u, _, vh: _values_rule(grad, u, vh),
+    lambda run, a, values: run(SVD, a, full_matrices=False),
+    square=False,
+)
+
+
+def _eigh_rule(
+    by_values: Planar | None, by_vectors: Planar | None, a: Planar, values: Planar, vectors: Planar
+) -> Planar:
+    inner = _on_diagonal(_or_zeros(by_values, values))
+    if by_vectors is not None:
+        turning = vectors.adjoint @ by_vectors
+        inner += _over_gaps((turning - turning.adjoint) * 0.5, values)
+    return vectors @ inner @ vectors.adjoint
+
+
+EIGH = _matrix_op("eigh", np.linalg.eigh, _eigh_rule)
+
+
+def _eig_rule(
+    by_values: Planar | None,
+    by_vectors: Planar | None,
+    a: Planar,
+    values: Planar,
+    vectors: Planar,
+    inverse: Planar,
+) -> Planar:
+    inner = _on_diagonal(_or_zeros(by_values, values))
+    if by_vectors is not None:
+        turning = vectors.adjoint @ by_vectors
+        stretching = vectors * _row(Planar(_diagonal_of(turning.real)))  # the length stays 1
+        inner += _over_gaps(turning - vectors.adjoint @ stretching, values.conjugate)
+    return inverse.adjoint @ inner @ vectors.adjoint
+
+
+def _inverse_of_vectors(run: Callable[..., Any], a: Any, values: Any, vectors: Any) -> Any:
+    return run(INVERSE, vectors)
+
+
+EIG = _matrix_op(
+    "eig", lambda a: tuple(x + 0j for x in np.linalg.eig(a)), _eig_rule, _inverse_of_vectors
+)
+"""Its results are complex, also for a real matrix."""
+
+
+_TERMS = 18
+"""Of the exponential series. With a norm of at most 1, the rest is below float64's rounding."""
+
+
+def _check_square(who: str, x: Node) -> None:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"{who} needs square matrices, but got shape {list(x.shape)}.")
+
+
+def _identity_like(x: Node) -> Planar:
+    row, column = space = axes_over(*x.shape[-2:])
+    is_diagonal = index(space, row - column, INT32).eq(0)
+    return Planar(broadcast_to(is_diagonal.cast(x.dtype), x.shape))
+
+
+def _power(x: Planar, exponent: int) -> Planar:
+    if exponent < 2:
+        return x if exponent else _identity_like(x.real)
+    half = _power(x, exponent // 2)
+    return half @ half @ x if exponent % 2 else half @ half
+
+
+@composite
+def matrix_power(real: Node, imag: Node | None, *, exponent: int) -> tuple[Node, Node | None]:
+    """By repeated squaring. `exponent` is at least 0."""
+    _check_square("matrix_power", real)
+    result = _power(Planar(real, imag), exponent)
+    return (result.real, None) if imag is None else result.parts
+
+
+def _halvings(x: Planar) -> Node:
+    """For each matrix, how often to halve it for a norm of at most 1; 0 if that cannot help."""
+    sizes = abs(x.real) if x.imag is None else abs(x.real) + abs(x.imag)
+    columns = reduce("add", detach(sizes).cast(FLOAT64), [sizes.ndim - 2], keepdims=True)
+    norm = reduce("maximum", columns, [sizes.ndim - 1], keepdims=True)
+    return where((norm > 1) & (norm < math.inf), CEIL(LOG(norm) / math.log(2)), 0)
+
+
+@composite
+def matrix_exp_squarings(real: Node, imag: Node | None) -> Node:
+    """The `squarings` of `exponential`."""
+    _check_square("matrix_exp", real)
+    check_float("matrix_exp", real)
+    if real.size == 0:
+        return constant(0, INT32)
+    return reduce("maximum", _halvings(Planar(real, imag)), range(real.ndim)).cast(INT32)
+
+
+@composite
+def matrix_exp(real: Node, imag: Node | None, *, squarings: int) -> tuple[Node, Node | None]:
+    """The series of each matrix scaled down, squared as often as that one was halved."""
+    x = Planar(real, imag).map(lambda part: part.cast(FLOAT64))
+    halvings, unit = _halvings(x), _identity_like(x.real)
+    small, result = x * 0.5**halvings, unit
+    for term in range(_TERMS, 0, -1):
+        result = unit + small @ result * (1 / term)
+    for done in range(squarings):
+        is_due = (halvings > done).cast(FLOAT64)
+        result = result @ (result * is_due + unit * (1 - is_due))
+    result = result.map(lambda part: part.cast(real.dtype))
+    return result.real, result.imag
