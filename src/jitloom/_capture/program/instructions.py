@@ -1,7 +1,7 @@
 """A program is a block of instructions. Its variables are `Array`s and `Number`s.
 
-Each variable is set in one place, except for those that join paths, which `Move`s set. A variable
-stays readable after its block, on the paths that ran the block.
+Each variable is set in one place, except for phis, which a `Move` on each incoming path sets. A
+variable stays readable after its block, on the paths that ran the block.
 """
 
 from __future__ import annotations
@@ -41,19 +41,19 @@ class Array:
 
 
 class Edge(NamedTuple):
-    """A use of an array, with the record that it had in the capture."""
+    """A use of an array, with the autograd node that it had in the capture."""
 
     array: Array
     grad_fn: GradNode
 
     @property
-    def flows(self) -> bool:
+    def requires_grad(self) -> bool:
         """Whether gradients pass. Only the end of the capture tells: a stop acts on the past."""
         return not self.grad_fn.stopped
 
     @property
     def is_detached(self) -> bool:
-        return self.array.type.dtype.is_float and not self.flows
+        return self.array.type.dtype.is_float and not self.requires_grad
 
 
 class Unread(NamedTuple):
@@ -80,7 +80,7 @@ class Op:
     outputs: list[Array | None]
     site: Site | None
     grad_fns: list[GradNode] = field(default_factory=list)
-    """Those of the outputs, if the op was taped."""
+    """The outputs' autograd nodes, if the op was taped."""
     creates_leaf: bool = False
     has_python_gradient: bool = False
     is_always_run: bool = False
@@ -102,11 +102,13 @@ class Op:
 
 @dataclass(eq=False)
 class HostOp:
+    """Arithmetic on Python numbers."""
+
     target: Number
     function: str
     operands: tuple[Host | None, ...]
     may_raise: bool = False
-    """Then it is made even if nothing uses its result."""
+    """Then it runs even if nothing uses its result."""
 
 
 @dataclass(eq=False)
@@ -119,7 +121,7 @@ class Item:
 
 @dataclass(eq=False)
 class Assume:
-    """The replay gives up unless `condition` is `expected`."""
+    """The replay aborts unless `condition` is `expected`."""
 
     condition: Number
     expected: bool
@@ -147,7 +149,7 @@ class Warn:
 
 @dataclass(eq=False)
 class Moves:
-    """Made all at once."""
+    """A parallel copy: all sources are read before any target is written."""
 
     moves: list[Move]
 
@@ -161,16 +163,16 @@ class If:
 
 @dataclass(eq=False)
 class Loop:
-    """Runs `body`, and as long as `again` then holds, `carry` and `body` once more."""
+    """A do-while loop. `back_edge` runs between one iteration of `body` and the next."""
 
     body: Block
-    again: Number
-    carry: Block
+    condition: Number
+    back_edge: Block
 
 
 @dataclass(eq=False)
 class Gradient:
-    """A backward pass whose way leads through a branch or a loop, so that each call finds it."""
+    """A backward pass through a branch or a loop, whose tape each replay must walk."""
 
     seeds: list[tuple[Edge, Edge]]
     """Each root, and its gradient."""
@@ -178,18 +180,18 @@ class Gradient:
     results: list[Array]
     differentiable: bool
     witness: GradNode
-    """Stood for the records that were crossed: if it was freed, so must they be."""
+    """Stood for the nodes that were crossed: if it was freed, so must they be."""
 
 
 Instruction: TypeAlias = Any
-"""One of the classes above or, once steps are grouped, a stage, which has `reads` and `outputs`."""
+"""One of the classes above or, once ops are grouped, a segment, which has `reads` and `outputs`."""
 Block: TypeAlias = list[Instruction]
 
 
 def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
     if type(instruction) is If:
         return instruction.then, instruction.otherwise
-    return (instruction.body, instruction.carry) if type(instruction) is Loop else ()
+    return (instruction.body, instruction.back_edge) if type(instruction) is Loop else ()
 
 
 def walk(block: Block) -> Iterator[Instruction]:
@@ -213,10 +215,8 @@ def reads(instruction: Instruction) -> list[Variable]:
             return variables_in(*instruction.operands)
         case Item():
             return [instruction.array]
-        case Assume() | If():
+        case Assume() | If() | Loop():
             return [instruction.condition]
-        case Loop():
-            return [instruction.again]
         case Moves():
             return variables_in(*[source for _, source in instruction.moves])
         case Gradient():
@@ -230,8 +230,6 @@ def reads(instruction: Instruction) -> list[Variable]:
 def writes(instruction: Instruction) -> list[Variable]:
     """Apart from what its blocks write."""
     match instruction:
-        case Op():
-            return variables_in(*instruction.outputs)
         case HostOp() | Item():
             return [instruction.target]
         case Moves():
@@ -240,4 +238,4 @@ def writes(instruction: Instruction) -> list[Variable]:
             return list(instruction.results)
         case Assume() | If() | Loop() | Warn():
             return []
-    return list(instruction.outputs)
+    return variables_in(*instruction.outputs)

@@ -61,7 +61,10 @@ def _lines(block: Block) -> Iterator[str]:
                 yield from ["else:", *_indented(each.otherwise)] if each.otherwise else ()
             case Loop():
                 yield from ["while True:", *_indented(each.body)]
-                yield from [f"    if not {_text(each.again)}: break", *_indented(each.carry)]
+                yield from [
+                    f"    if not {_text(each.condition)}: break",
+                    *_indented(each.back_edge),
+                ]
             case _:
                 yield _statement(each)
 

@@ -1,4 +1,4 @@
-"""Python numbers that a replay works out on the host: sizes, counters, rates and conditions."""
+"""Python numbers that a replay computes on the host: sizes, counters, rates and conditions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jitloom._engine.ir.dtypes import Scalar
 
 
 class BindingTime(IntEnum):
-    """What a capture does when it must know a number. A result has its operands' greatest."""
+    """When a number becomes known, and so how a test of it is captured. Results get the latest."""
 
     GUARDED = 0
     """Known at the call. A test of it is a guard, so another outcome is another trace."""
@@ -82,7 +82,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "slice_start": _slice_part(0),
     "slice_stop": _slice_part(1),
 }
-"""All that can be worked out. Saved files name these, so none may ever change its meaning."""
+"""All host ops. The keys are stored in saved graphs, so none may ever change its meaning."""
 
 
 def _method(name: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -97,7 +97,7 @@ def _method(name: str, *, reflected: bool = False) -> Callable[..., Any]:
 class Number(SymbolicNumber):
     """A variable of the program. `hint` is what it was, or might be, in the captured call.
 
-    It passes for its kind in `isinstance`, and is hashed by identity.
+    It passes for an int, a float or a bool in `isinstance`, and is hashed by identity.
     """
 
     __slots__ = ("binding_time", "hint", "index")

@@ -37,13 +37,13 @@ class Program:
         return list(all_parts([*self.effects, self.result]))
 
     def escaping(self) -> list[Edge]:
-        """The arrays whose records the caller gets."""
+        """The arrays whose autograd nodes the caller gets."""
         return [
             part.edge
             for part in self.parts()
             if type(part) is NewTensor or (type(part) is Rebind and part.has_new_grad_fn)
         ]
 
-    def needed(self) -> set[Variable]:
+    def live_out(self) -> set[Variable]:
         """The variables that the result and the effects are made of."""
         return set(variables_in(*[getattr(part, "edge", part) for part in self.parts()]))

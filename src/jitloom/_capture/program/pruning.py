@@ -29,40 +29,40 @@ from jitloom._engine.ir.capture import Uncapturable
 
 
 def eliminate_dead_code(program: Program) -> Program:
-    live, count = program.needed(), -1
+    live, count = program.live_out(), -1
     while count != len(live):  # a loop's last instruction may feed its first
-        count, block = len(live), _kept(program.block, live)
+        count, block = len(live), _sweep(program.block, live)
     for each in live:
         if type(each) is Array and each.problem:
             raise Uncapturable(each.problem)
     return replace(program, block=block)
 
 
-def _kept(block: Block, live: set[Variable]) -> Block:
+def _sweep(block: Block, live: set[Variable]) -> Block:
     """Adds to `live` what the kept instructions read."""
     kept = []
     for each in reversed(block):
         if type(each) is If:
-            each = If(each.condition, _kept(each.then, live), _kept(each.otherwise, live))
-            is_needed = bool(each.then or each.otherwise)
+            each = If(each.condition, _sweep(each.then, live), _sweep(each.otherwise, live))
+            is_live = bool(each.then or each.otherwise)
         elif type(each) is Loop:
-            carry = _kept(each.carry, live)
-            each = Loop(_kept(each.body, live), each.again, carry)
-            is_needed = bool(each.body or each.carry)
+            back_edge = _sweep(each.back_edge, live)
+            each = Loop(_sweep(each.body, live), each.condition, back_edge)
+            is_live = bool(each.body or each.back_edge)
         elif type(each) is Moves:
             each = Moves([move for move in each.moves if move.target in live])
-            is_needed = bool(each.moves)
+            is_live = bool(each.moves)
         else:
-            is_needed = _matters_unused(each) or not live.isdisjoint(writes(each))
-        if not is_needed and type(each) is Op and (checks := _for_its_checks(each)):
-            each, is_needed = checks, True
-        if is_needed:
+            is_live = _has_side_effect(each) or not live.isdisjoint(writes(each))
+        if not is_live and type(each) is Op and (checks := _only_checks(each)):
+            each, is_live = checks, True
+        if is_live:
             live.update(reads(each))
             kept.append(each)
     return kept[::-1]
 
 
-def _matters_unused(instruction: Instruction) -> bool:
+def _has_side_effect(instruction: Instruction) -> bool:
     if type(instruction) is Op:
         return instruction.call.start is not None  # the other ranks wait for a collective
     if type(instruction) is HostOp:
@@ -70,16 +70,16 @@ def _matters_unused(instruction: Instruction) -> bool:
     return type(instruction) in (Assume, Item, Warn)  # a read raises if an index is bad
 
 
-def _for_its_checks(step: Op) -> Op | None:
-    """What is left of an unused step: the checks that the function makes at the call.
+def _only_checks(op: Op) -> Op | None:
+    """What is left of an unused op: the checks that the function makes at the call.
 
-    It may also have used shapes that vary, which only a replay's trace of the step checks.
+    It may also have used shapes that vary, which only a replay's trace of the op checks.
     """
-    checked = {n for check in step.call.checks if check for n in check.operands}
-    if not checked and not isinstance(step.call, DynamicCall):
+    checked = {n for check in op.call.checks if check for n in check.operands}
+    if not checked and not isinstance(op.call, DynamicCall):
         return None
     operands = [
         x if n in checked else Unread(x.array.type) if type(x) is Edge else hint_of(x)
-        for n, x in enumerate(step.operands)
+        for n, x in enumerate(op.operands)
     ]
-    return Op(step.call, operands, step.outputs, step.site, is_always_run=bool(checked))
+    return Op(op.call, operands, op.outputs, op.site, is_always_run=bool(checked))

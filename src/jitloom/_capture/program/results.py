@@ -1,4 +1,4 @@
-"""Recipes for what a function returns, and for what it writes to objects that outlive it."""
+"""Recipes that reconstruct a function's result, and its writes to objects that outlive it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run a stage at once, on a plan that is already bound, with nothing recorded or gathered."""
+"""Run a segment on a plan that is already bound, with nothing recorded or gathered."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from jitloom._engine.runtime.value import Value
 MAX_BINDINGS = 256
 MAX_PLANS = 16
 
-_IN_THE_LIST = (lambda values: getrefcount(values[0]))([object()])
+_REFS_IN_A_LIST = (lambda values: getrefcount(values[0]))([object()])
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Clock:
 
 
 @dataclass(frozen=True, slots=True)
-class Bound:
+class Binding:
     """A segment's plan for certain sizes and layouts."""
 
     plan: BoundPlan
@@ -53,36 +53,38 @@ class Bound:
     donated: tuple[int, ...]
 
 
-Receipt: TypeAlias = list[Any]
-"""Gets the `Bound` that is run, and then the outputs' memory as soon as that is filled."""
+RunState: TypeAlias = list[Any]
+"""Gets the `Binding` that is run, and then the outputs' memory as soon as that is committed."""
 
 
 class SegmentRunner:
-    """An output may take the memory of an input that nothing else holds, or only a cell which is
-    about to be `overwritten`. If that is None, no input is written over.
+    """An input is donated if nothing else holds it, or only a storage that is about to be
+    `overwritten`. If that is None, no input is donated.
     """
 
     def __init__(
-        self, stage: Segment, device: Device, clock: Clock, overwritten: set[Array] | None
+        self, segment: Segment, device: Device, clock: Clock, overwritten: set[Array] | None
     ) -> None:
-        self.stage, self.device, self.clock = stage, device, clock
-        self._has_collectives = bool(stage.collectives)
-        self._site = stage.steps[-1].site
-        self._steps = stage.steps
-        bulks = {_bulk(array) for array in stage.outputs}
-        self._spare = [
-            (n, _IN_THE_LIST + (array in overwritten))
-            for n, array in enumerate(stage.arrays)
-            if overwritten is not None and array in stage.spent and _bulk(array) in bulks
+        self.segment, self.device, self.clock = segment, device, clock
+        self._has_collectives = bool(segment.collectives)
+        self._site = segment.ops[-1].site
+        self._ops = segment.ops
+        size_classes = {_size_class(array) for array in segment.outputs}
+        self._donatable = [
+            (n, _REFS_IN_A_LIST + (array in overwritten))
+            for n, array in enumerate(segment.arrays)
+            if overwritten is not None
+            and array in segment.dead
+            and _size_class(array) in size_classes
         ]
-        """The inputs that an output might be written over, and their counts if they are free."""
-        self._executable = Executable(stage.call_graph, device, SizeCache(MAX_PLANS))
-        self._bound: BoundedCache[Any, Bound] = BoundedCache(MAX_BINDINGS)
+        """The inputs that might be donated, and the reference count of each that allows it."""
+        self._executable = Executable(segment.call_graph, device, SizeCache(MAX_PLANS))
+        self._bindings: BoundedCache[Any, Binding] = BoundedCache(MAX_BINDINGS)
         self._latest: tuple[object, Any] = None, None
-        self._unsuited: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
+        self._unsupported: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
 
     def run(
-        self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], receipt: Receipt
+        self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], state: RunState
     ) -> list[Value]:
         """The outputs. Every replay passes through here, so it is written for speed."""
         if self._has_collectives:
@@ -96,25 +98,25 @@ class SegmentRunner:
             inputs.append(value.memory if value.device is device else move(value, device))
         if numbers:
             inputs += numbers
-        if self._spare:
+        if self._donatable:
             del value  # which would count as a holder
-            key[2] = _free_among(values, self._spare)
-        latest, bound = self._latest
+            key[2] = _donated(values, self._donatable)
+        latest, binding = self._latest
         if key != latest:  # which is quicker than hashing it
-            if (bound := self._bound.get(tuple(key))) is None:
-                bound = self._bound.put(tuple(key), SIGNALS.deferred(self._bind, *key))
-            self._latest = key, bound
-        receipt.append(bound)
+            if (binding := self._bindings.get(tuple(key))) is None:
+                binding = self._bindings.put(tuple(key), SIGNALS.deferred(self._bind, *key))
+            self._latest = key, binding
+        state.append(binding)
         try:
-            bound.plan.launch(inputs, receipt.append, self._steps, bound.collectives)
-        except CheckFailure as fault:
-            raise ReplayAborted(f"a check has failed: {fault}") from None
-        return self.outputs(receipt)
+            binding.plan.launch(inputs, state.append, self._ops, binding.collectives)
+        except CheckFailure as failure:
+            raise ReplayAborted(f"a check has failed: {failure}") from None
+        return self.outputs(state)
 
-    def outputs(self, receipt: Receipt) -> list[Value]:
+    def outputs(self, state: RunState) -> list[Value]:
         """Also those of a run that was interrupted after it had overwritten an input."""
-        memories, outputs = receipt[1], []
-        for position, type, order in receipt[0].layouts:
+        memories, outputs = state[1], []
+        for position, type, order in state[0].layouts:
             value = Value(None, (), type, self.device, self._site)
             value.memory, value.order = memories[position], order
             outputs.append(value)
@@ -122,54 +124,56 @@ class SegmentRunner:
 
     @contextmanager
     def tracing_at(self, sizes: tuple[int, ...]) -> Iterator[None]:
-        """Gives up the replay if the stage's ops cannot be traced as they were captured."""
-        if sizes not in self._unsuited:
+        """Aborts the replay if the segment's ops cannot be traced as they were captured."""
+        if sizes not in self._unsupported:
             try:
                 yield
             except (ArithmeticError, IndexError, ValueError) as error:
                 if not sizes:
                     raise
-                self._unsuited.put(sizes, f"its sizes do not suit the capture: {error}")
+                self._unsupported.put(sizes, f"its sizes do not suit the capture: {error}")
             else:
                 return
-        is_known = all(size.binding_time is not BindingTime.VARYING for size in self.stage.sizes)
-        raise (LateGuardMiss if is_known else ReplayAborted)(self._unsuited[sizes])
+        is_known = all(size.binding_time is not BindingTime.VARYING for size in self.segment.sizes)
+        raise (LateGuardMiss if is_known else ReplayAborted)(self._unsupported[sizes])
 
     def _bind(
         self, sizes: tuple[int, ...], _settings: object, donated: tuple[int, ...], *orders: Order
-    ) -> Bound:
-        start, stage, size_of = perf_counter(), self.stage, self.stage.size_of(sizes)
+    ) -> Binding:
+        start, segment, size_of = perf_counter(), self.segment, self.segment.size_of(sizes)
         with self.tracing_at(sizes):
-            bound = self._executable.plan(sizes, orders + ((),) * len(stage.numbers), donated)
+            bound = self._executable.plan(sizes, orders + ((),) * len(segment.numbers), donated)
         bound.load()
         collectives = [
-            expected_collective(call_at(step.call, size_of), step.site, self.device)
-            for step in stage.collectives
+            expected_collective(call_at(op.call, size_of), op.site, self.device)
+            for op in segment.collectives
         ]
-        types = [with_sizes(array.type, size_of) for array in stage.outputs]
+        types = [with_sizes(array.type, size_of) for array in segment.outputs]
         layouts = list(zip(range(len(types)), types, bound.plan.orders, strict=True))
         self.clock.seconds += perf_counter() - start
-        return Bound(bound, layouts, collectives, donated)
+        return Binding(bound, layouts, collectives, donated)
 
 
-def renew_stragglers(bound: Bound, values: list[Value], successors: tuple[Any, ...]) -> None:
-    """Another thread may have taken a handle's old value while it was being written over.
+def refresh_racing_readers(
+    binding: Binding, values: list[Value], successors: tuple[Any, ...]
+) -> None:
+    """Another thread may have taken a tensor's old value while it was being overwritten.
 
     That thread then gets a copy of the new one, as if it had come a moment later.
     """
-    for n in bound.donated:
-        if getrefcount(values[n]) > _IN_THE_LIST and successors[n] is not None:
+    for n in binding.donated:
+        if getrefcount(values[n]) > _REFS_IN_A_LIST and successors[n] is not None:
             old = values[n]
             copy = from_numpy(successors[n]._read(), old.type.dtype, old.device)
             old.memory, old.order = copy.memory, copy.order
 
 
-def _free_among(values: list[Value], spare: list[tuple[int, int]]) -> tuple[int, ...]:
-    """The positions of the `spare` inputs that have no other holder in this call."""
-    return tuple([n for n, count in spare if getrefcount(values[n]) == count])
+def _donated(values: list[Value], candidates: list[tuple[int, int]]) -> tuple[int, ...]:
+    """The positions of the `candidates` inputs that have no other holder in this call."""
+    return tuple([n for n, count in candidates if getrefcount(values[n]) == count])
 
 
-def _bulk(array: Array) -> tuple[int, object]:
+def _size_class(array: Array) -> tuple[int, object]:
     """Equal for arrays that may take the same bytes."""
     type = array.type
     return type.dtype.itemsize, None if isinstance(type, DynamicType) else type.size

@@ -26,7 +26,7 @@ from jitloom._capture.program.numbers import FUNCTIONS, OPERATORS, BindingTime, 
 from jitloom._capture.program.program import Program
 from jitloom._capture.program.results import Rebind, all_parts
 from jitloom._capture.replay import support
-from jitloom._capture.replay.direct import Clock, SegmentRunner, renew_stragglers
+from jitloom._capture.replay.direct import Clock, SegmentRunner, refresh_racing_readers
 from jitloom._capture.replay.ending import Epilogue
 from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
 from jitloom._capture.replay.naming import Names
@@ -44,17 +44,17 @@ def emit(
 ) -> Replay:
     """A replay for a `dry_run` has no effects, and returns a `DryRun`."""
     emitter = _Emitter(program, front_end, device, clock)
-    source, ending = emitter.source, emitter.ending
+    source, epilogue = emitter.source, emitter.epilogue
     emitter.declare()
     if dry_run:
         emitter.write(emitter.block)
-        source.add(f"return {ending.rehearsal(front_end.handle)}")
+        source.add(f"return {epilogue.dry_run(front_end.handle)}")
     else:
         emitter.write_with_effects()
     return source.finish()
 
 
-def _is_alike(a: Array, b: Array) -> bool:
+def _has_same_type(a: Array, b: Array) -> bool:
     old, new = a.type, b.type
     has_same_rank = len(old.shape) == len(new.shape)
     return old.dtype is new.dtype and has_same_rank and all(map(is_same, old.shape, new.shape))
@@ -63,11 +63,11 @@ def _is_alike(a: Array, b: Array) -> bool:
 class _Emitter:
     def __init__(self, program: Program, front_end: FrontEnd, device: Device, clock: Clock) -> None:
         self.program, self.front_end, self.device, self.clock = program, front_end, device, clock
-        self.block, self.last_read_by = partition(program.block, program.needed())
-        self.tape = Activity(program)
+        self.block, self.dead_after = partition(program.block, program.live_out())
+        self.activity = Activity(program)
         self.source = ReplaySource(program.guards, program.guards.lines)
-        self.names = Names(self.source, self.tape)
-        self.ending = Epilogue(program, self.source, self.names, front_end)
+        self.names = Names(self.source, self.activity)
+        self.epilogue = Epilogue(program, self.source, self.names, front_end)
 
     def declare(self) -> None:
         """A variable may be moved or tested on a path that has not set it, to no effect."""
@@ -80,15 +80,15 @@ class _Emitter:
         branches = [each for each in self.block if type(each) in (If, Loop)]
         moves = [each for each in walk(self.block) if type(each) is Moves]
         variables = {x for each in walk([*branches, *moves]) for x in writes(each)}
-        variables |= {x for each in moves for x in reads(each)} | program.needed()
+        variables |= {x for each in moves for x in reads(each)} | program.live_out()
         variables -= {*[edge.array for edge in program.arrays.values()], *program.numbers.values()}
-        names = list(self.ending.shared.values())
+        names = list(self.epilogue.shared.values())
         for each in variables:
             if type(each) is not Array:
                 names.append(each.name)
             elif each.constant is None:
                 names += (
-                    [each.name, each.grad_fn_name] if self.names.has_record(each) else [each.name]
+                    [each.name, each.grad_fn_name] if self.names.has_grad_fn(each) else [each.name]
                 )
         self.source.clear(names)
 
@@ -100,50 +100,50 @@ class _Emitter:
             self._update_in_place(last, rebinds)
             return
         self.write(self.block)
-        if program.effects and program.has_backward_pass and self.tape.results:
+        if program.effects and program.has_backward_pass and self.activity.results:
             written = [each.edge for each in all_parts(program.effects) if hasattr(each, "edge")]
             values = f"[{listed(map(self.names.value, written))}]"
             self.source.add(self.source.call(support.pass_checks, values))
-        self.ending.make_effects()
-        self.source.add(f"return {self.ending.result()}")
+        self.epilogue.make_effects()
+        self.source.add(f"return {self.epilogue.result()}")
 
-    def _update_in_place(self, stage: Segment, rebinds: list[Rebind]) -> None:
-        """Once an input is overwritten, its handle must move on even if an interrupt comes.
+    def _update_in_place(self, segment: Segment, rebinds: list[Rebind]) -> None:
+        """Once an input is overwritten, its tensor must be rebound even if an interrupt comes.
 
         Until then no signal handler may look at it.
         """
-        handles = {
+        tensors = {
             old: each.tensor.name
             for each in rebinds
-            if _is_alike(old := self.program.arrays[each.tensor].array, each.edge.array)
+            if _has_same_type(old := self.program.arrays[each.tensor].array, each.edge.array)
         }
-        source, direct = self.source, SegmentRunner(stage, self.device, self.clock, set(handles))
-        arguments = self._arguments(stage)
-        successors = f"({listed(handles.get(each, 'None') for each in stage.arrays)})"
+        source, runner = self.source, SegmentRunner(segment, self.device, self.clock, set(tensors))
+        arguments = self._arguments(segment)
+        successors = f"({listed(tensors.get(each, 'None') for each in segment.arrays)})"
         source.continue_through(SIGNALS.deferred)
-        source.add("receipt, outputs, interrupt = [], None, None")
+        source.add("state, outputs, interrupt = [], None, None")
         with source.indented("try:"):
-            source.add(f"outputs = {source.call(direct.run, *arguments, 'receipt')}")
-        with source.indented("finally:"), source.indented("while len(receipt) > 1:"):
+            source.add(f"outputs = {source.call(runner.run, *arguments, 'state')}")
+        with source.indented("finally:"), source.indented("while len(state) > 1:"):
             with source.indented("try:"):
-                source.add(f"outputs = outputs or {source.call(direct.outputs, 'receipt')}")
-                self._take_outputs(stage, "outputs")
-                self.ending.make_effects(set(stage.outputs))
-                source.add(source.call(renew_stragglers, "receipt[0]", "values", successors))
-                source.add("receipt = ()")
+                source.add(f"outputs = outputs or {source.call(runner.outputs, 'state')}")
+                self._take_outputs(segment, "outputs")
+                self.epilogue.make_effects(set(segment.outputs))
+                source.add(source.call(refresh_racing_readers, "state[0]", "values", successors))
+                source.add("state = ()")
             source.add("except KeyboardInterrupt as error: interrupt = error")
         source.add("if interrupt: raise interrupt")
-        source.add(f"return {self.ending.result()}")
+        source.add(f"return {self.epilogue.result()}")
 
     def write(self, block: Block) -> None:
         source = self.source
         for each, following in zip_longest(block, block[1:]):
             match each:
                 case Segment() if self._is_taped(each):
-                    self._taped_stage(each, is_read=type(following) is Item)
+                    self._taped_segment(each, is_read=type(following) is Item)
                 case Segment():
-                    direct = SegmentRunner(each, self.device, self.clock, set())
-                    self._take_outputs(each, source.call(direct.run, *self._arguments(each), "[]"))
+                    runner = SegmentRunner(each, self.device, self.clock, set())
+                    self._take_outputs(each, source.call(runner.run, *self._arguments(each), "[]"))
                 case HostOp():
                     source.add(f"{each.target.name} = {self._calculation(each)}")
                 case Item():
@@ -163,8 +163,8 @@ class _Emitter:
                 case Loop():
                     with source.indented("while True:"):
                         self.write(each.body)
-                        source.add(f"if not {each.again.name}: break")
-                        self.write(each.carry)
+                        source.add(f"if not {each.condition.name}: break")
+                        self.write(each.back_edge)
                 case Gradient():
                     self._gradient(each)
 
@@ -185,53 +185,55 @@ class _Emitter:
         for target, origin in moves.moves:
             targets.append(target.name)
             values.append(self.names.value(origin))
-            if type(target) is Array and type(origin) is Edge and self.names.has_record(target):
+            if type(target) is Array and type(origin) is Edge and self.names.has_grad_fn(target):
                 targets.append(target.grad_fn_name)
-                values.append(self.names.record(origin))
+                values.append(self.names.grad_fn(origin))
         self.source.assign(targets, listed(values))
-        self._forget(self.last_read_by[moves])
+        self._release(self.dead_after[moves])
 
-    def _forget(self, arrays: list[Array]) -> None:
+    def _release(self, arrays: list[Array]) -> None:
         self.source.clear([each.name for each in dict.fromkeys(arrays) if each.constant is None])
 
-    def _is_taped(self, stage: Segment) -> bool:
-        return not self.tape.results.isdisjoint(stage.outputs)
+    def _is_taped(self, segment: Segment) -> bool:
+        return not self.activity.results.isdisjoint(segment.outputs)
 
-    def _arguments(self, stage: Segment) -> list[str]:
-        """The list is all that holds a spent input, so its count tells who else does."""
+    def _arguments(self, segment: Segment) -> list[str]:
+        """The list is the replay's only reference to a dead input, so that it can be donated."""
         value = self.names.value
-        self.source.add(f"values = [{listed(map(value, stage.arrays))}]")
-        self._forget(stage.spent)
-        numbers, sizes = listed(map(value, stage.numbers)), listed(map(value, stage.sizes))
+        self.source.add(f"values = [{listed(map(value, segment.arrays))}]")
+        self._release(segment.dead)
+        numbers, sizes = listed(map(value, segment.numbers)), listed(map(value, segment.sizes))
         return ["values", f"[{numbers}]", f"({sizes})"]
 
-    def _take_outputs(self, stage: Segment, outputs: str) -> None:
-        """Of a stage that is not taped, so that whichever needs a record starts a history."""
-        self.source.assign([array.name for array in stage.outputs], outputs)
-        for array in filter(self.names.has_record, stage.outputs):
-            leaf = self.source.call(stage.leaves.get(array, GradNode))
+    def _take_outputs(self, segment: Segment, outputs: str) -> None:
+        """Of a segment off the tape: an output that needs an autograd node becomes a leaf."""
+        self.source.assign([array.name for array in segment.outputs], outputs)
+        for array in filter(self.names.has_grad_fn, segment.outputs):
+            leaf = self.source.call(segment.leaves.get(array, GradNode))
             self.source.add(f"{array.grad_fn_name} = {leaf}")
 
-    def _taped_stage(self, stage: Segment, *, is_read: bool) -> None:
+    def _taped_segment(self, segment: Segment, *, is_read: bool) -> None:
         source, names = self.source, self.names
-        direct = SegmentRunner(stage, self.device, self.clock, None)
-        taped = AutogradRunner(direct, self.tape, self._trials(), is_read)
+        runner = SegmentRunner(segment, self.device, self.clock, None)
+        autograd = AutogradRunner(runner, self.activity, self._probe_calls(), is_read)
         stopped = source.constant(STOPPED)
-        records = listed(x.grad_fn_name if names.has_record(x) else stopped for x in stage.arrays)
-        call = source.call(taped.run, f"[{records}]", *self._arguments(stage))
-        source.assign(names.targets(stage.outputs), call)
+        grad_fns = listed(
+            x.grad_fn_name if names.has_grad_fn(x) else stopped for x in segment.arrays
+        )
+        call = source.call(autograd.run, f"[{grad_fns}]", *self._arguments(segment))
+        source.assign(names.targets(segment.outputs), call)
 
-    def _trials(self) -> int | None:
+    def _probe_calls(self) -> int | None:
         """How many calls run op by op to see whether a backward pass comes. None is all."""
-        if self.tape.is_walked or not self.front_end.tracks_by_default:
+        if self.activity.runs_backward or not self.front_end.tracks_by_default:
             return None
-        tracked = [origin for origin, edge in self.program.arrays.items() if edge.flows]
+        tracked = [origin for origin, edge in self.program.arrays.items() if edge.requires_grad]
         has_parameters = any(len(origin.path) > 2 for origin in tracked)  # beyond `args[n]`
         return 1 if has_parameters else 0
 
     def _gradient(self, gradient: Gradient) -> None:
         source, names = self.source, self.names
-        seeds = [f"({names.record(root)}, {names.tracked(seed)})" for root, seed in gradient.seeds]
+        seeds = [f"({names.grad_fn(root)}, {names.tracked(seed)})" for root, seed in gradient.seeds]
         zeros_on = self.device if self.front_end.tracks_by_default else None
         call = source.call(
             support.gradients,

@@ -29,7 +29,7 @@ from jitloom._engine.tensor.records import STOPPED, GradNode
 
 
 class DryRun(NamedTuple):
-    """What a replay returns that leaves its effects unmade."""
+    """What a replay returns in place of making its effects."""
 
     result: Any
     effects: list[tuple[Write | Rebind, Any, Any, Any]]
@@ -37,13 +37,15 @@ class DryRun(NamedTuple):
 
 
 class Epilogue:
+    """Writes the end of a replay: its effects, and the construction of its result."""
+
     def __init__(
         self, program: Program, source: ReplaySource, names: Names, front_end: FrontEnd
     ) -> None:
         self.program, self.source, self.names = program, source, names
         self._attach = front_end.attach
         moves = [each for each in walk(program.block) if type(each) is Moves]
-        self._joined = {variable for each in moves for variable in writes(each)}
+        self._phis = {variable for each in moves for variable in writes(each)}
         uses = Counter(map(id, program.parts()))
         self.shared = {key: f"t{n}" for n, (key, count) in enumerate(uses.items()) if count > 1}
         """By the identity of a recipe that is used twice, the variable that keeps its object."""
@@ -55,9 +57,11 @@ class Epilogue:
             elif effect.edge.array in computed and self._is_plain_update(effect):
                 self._update(effect)
             elif self._may_be_unwritten(effect):
-                handle, value = effect.tensor.name, self.names.value(effect.edge)
-                record = self._record(effect)
-                is_written = f"{value} is not {handle}._stored or {record} is not {handle}._grad_fn"
+                tensor, value = effect.tensor.name, self.names.value(effect.edge)
+                grad_fn = self._grad_fn(effect)
+                is_written = (
+                    f"{value} is not {tensor}._stored or {grad_fn} is not {tensor}._grad_fn"
+                )
                 with self.source.indented(f"if {is_written}:"):  # on the path that was taken
                     self._rebind(effect)
             else:
@@ -66,15 +70,15 @@ class Epilogue:
     def result(self) -> str:
         return self._built(self.program.result)
 
-    def rehearsal(self, kind: type[TensorBase]) -> str:
+    def dry_run(self, kind: type[TensorBase]) -> str:
         self._attach = None  # or its results would follow the function's own writes
-        effects = listed(self._rehearsed(each, kind) for each in self.program.effects)
+        effects = listed(self._planned_effect(each, kind) for each in self.program.effects)
         return self.source.call(DryRun, self.result(), f"[{effects}]")
 
-    def _rehearsed(self, effect: Write | Rebind, kind: type[TensorBase]) -> str:
+    def _planned_effect(self, effect: Write | Rebind, kind: type[TensorBase]) -> str:
         if isinstance(effect, Rebind):
             owner, key = effect.tensor.name, "None"
-            value = self._handle(NewTensor(kind, Edge(effect.edge.array, STOPPED), {}))
+            value = self._tensor(NewTensor(kind, Edge(effect.edge.array, STOPPED), {}))
         else:
             owner, key = effect.owner.name, self._built(effect.key)
             value = "None" if effect.value is None else self._built(effect.value)
@@ -92,36 +96,38 @@ class Epilogue:
             source.add(f"{owner}[{key}] = {self._built(write.value)}")
 
     def _is_plain_update(self, rebind: Rebind) -> bool:
-        """Whether the handle only takes a value, and keeps its record or becomes a new leaf."""
-        is_leaf = self.names.record(rebind.edge) == self.source.call(GradNode)
+        """Whether the tensor only takes a value, and keeps its `grad_fn` or becomes a new leaf."""
+        is_leaf = self.names.grad_fn(rebind.edge) == self.source.call(GradNode)
         is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
         return is_plain and (is_leaf or not rebind.has_new_grad_fn)
 
     def _update(self, rebind: Rebind) -> None:
-        """`_rebind`, less what only a pending value needs. A step does this for each parameter."""
-        handle, value = rebind.tensor.name, self.names.value(rebind.edge)
-        self.source.add(f"cell = {handle}._storage; cell.value = {value}; cell.version += 1")
+        """`_rebind`, inlined for a computed value: a training step has one for each parameter."""
+        tensor, value = rebind.tensor.name, self.names.value(rebind.edge)
+        self.source.add(
+            f"storage = {tensor}._storage; storage.value = {value}; storage.version += 1"
+        )
         if rebind.has_new_grad_fn:
-            self.source.add(f"{handle}._start_gradient()")
+            self.source.add(f"{tensor}._start_gradient()")
 
     def _may_be_unwritten(self, rebind: Rebind) -> bool:
-        return rebind.has_new_value and rebind.edge.array in self._joined and not rebind.was_stopped
+        return rebind.has_new_value and rebind.edge.array in self._phis and not rebind.was_stopped
 
-    def _record(self, rebind: Rebind) -> str:
+    def _grad_fn(self, rebind: Rebind) -> str:
         own = f"{rebind.tensor.name}._grad_fn"
-        return self.names.record(rebind.edge) if rebind.has_new_grad_fn else own
+        return self.names.grad_fn(rebind.edge) if rebind.has_new_grad_fn else own
 
     def _rebind(self, rebind: Rebind) -> None:
-        source, handle = self.source, rebind.tensor.name
+        source, tensor = self.source, rebind.tensor.name
         if rebind.was_stopped:
-            source.add(f"{handle}._stop_gradient()")
-        record = self._record(rebind)
+            source.add(f"{tensor}._stop_gradient()")
+        grad_fn = self._grad_fn(rebind)
         if rebind.has_new_value and rebind.rebinder is not None:
-            source.add(source.call(rebind.rebinder, handle, self.names.value(rebind.edge), record))
+            source.add(source.call(rebind.rebinder, tensor, self.names.value(rebind.edge), grad_fn))
         elif rebind.has_new_value:
-            source.add(f"{handle}._rebind({self.names.value(rebind.edge)}, {record})")
+            source.add(f"{tensor}._rebind({self.names.value(rebind.edge)}, {grad_fn})")
         elif rebind.has_new_grad_fn:
-            source.add(source.call(support.give_record, handle, record))
+            source.add(source.call(support.assign_grad_fn, tensor, grad_fn))
 
     def _built(self, recipe: Recipe) -> str:
         if type(recipe) is Number or type(recipe) is Source:
@@ -140,18 +146,18 @@ class Epilogue:
             case NewList():
                 stacked = self._built(recipe.stacked)
                 first = map(self._built, recipe.first)
-                return self.source.call(support.rows, stacked, repr(recipe.are_numbers), *first)
+                return self.source.call(support.unstack, stacked, repr(recipe.are_numbers), *first)
             case NewTensor():
-                return self._handle(recipe)
+                return self._tensor(recipe)
         return self._object(recipe)
 
-    def _handle(self, recipe: NewTensor) -> str:
+    def _tensor(self, recipe: NewTensor) -> str:
         source, edge = self.source, recipe.edge
-        record = self.names.record(edge)
-        if edge.flows and edge.array in self._joined:
-            record = source.call(support.unowned, record)
+        grad_fn = self.names.grad_fn(edge)
+        if edge.requires_grad and edge.array in self._phis:
+            grad_fn = source.call(support.unowned, grad_fn)
         kind = source.constant(recipe.kind)
-        code = source.call(support.plain_handle, kind, self.names.value(edge), record)
+        code = source.call(support.plain_tensor, kind, self.names.value(edge), grad_fn)
         if recipe.link and self._attach is not None:
             code = source.call(self._attach, code, *map(self._built, recipe.link))
         if recipe.attributes:

@@ -2,8 +2,8 @@
 
 
 class ReplayAborted(Exception):  # noqa: N818
-    """A replay cannot go on. It has changed nothing, so the function can be run in its place."""
+    """A replay cannot go on. It has changed nothing, so the function can run lazily instead."""
 
 
 class LateGuardMiss(ReplayAborted):
-    """The cause was known at the call, so another capture would do."""
+    """A guard on sizes or numbers that are known at the call has failed: capture again."""

@@ -11,8 +11,10 @@ from jitloom._engine.tensor.records import STOPPED
 
 
 class Names:
-    def __init__(self, source: ReplaySource, tape: Activity) -> None:
-        self._source, self._tape = source, tape
+    """What a program's variables are called in the source of its replay."""
+
+    def __init__(self, source: ReplaySource, activity: Activity) -> None:
+        self._source, self._activity = source, activity
 
     def value(self, operand: object) -> str:
         """Of a variable, an edge or a constant."""
@@ -25,21 +27,21 @@ class Names:
             return self._source.constant(operand.constant) if is_constant else operand.name
         return self._source.constant(operand)
 
-    def has_record(self, variable: Variable) -> bool:
-        return type(variable) is Array and variable in self._tape.arrays
+    def has_grad_fn(self, variable: Variable) -> bool:
+        return type(variable) is Array and variable in self._activity.arrays
 
-    def record(self, edge: Edge) -> str:
-        if not edge.flows:
+    def grad_fn(self, edge: Edge) -> str:
+        if not edge.requires_grad:
             return self._source.constant(STOPPED)
-        if self.has_record(edge.array):
+        if self.has_grad_fn(edge.array):
             return edge.array.grad_fn_name
-        is_freed = edge.array in self._tape.freed
+        is_freed = edge.array in self._activity.freed
         return self._source.call(support.freed if is_freed else type(edge.grad_fn))
 
     def tracked(self, edge: Edge) -> str:
-        return f"({self.value(edge)}, {self.record(edge)})"
+        return f"({self.value(edge)}, {self.grad_fn(edge)})"
 
     def targets(self, arrays: list[Array]) -> list[str]:
-        """For a call that gives the values of `arrays`, and then their records."""
-        records = [each.grad_fn_name if self.has_record(each) else "_" for each in arrays]
-        return [each.name for each in arrays] + records
+        """For a call that gives the values of `arrays`, and then their autograd nodes."""
+        grad_fns = [each.grad_fn_name if self.has_grad_fn(each) else "_" for each in arrays]
+        return [each.name for each in arrays] + grad_fns

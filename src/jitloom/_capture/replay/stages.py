@@ -45,34 +45,34 @@ SizeOf: TypeAlias = Callable[[Number], int]
 
 @dataclass(eq=False)
 class Segment:
-    steps: list[Op]
+    ops: list[Op]
     outputs: list[Array] = field(default_factory=list)
-    spent: list[Array] = field(default_factory=list)
+    dead: list[Array] = field(default_factory=list)
     """The inputs that nothing later reads."""
 
     def __post_init__(self) -> None:
-        made = {each for step in self.steps for each in step.outputs}
-        operands = dict.fromkeys(x for step in self.steps for x in variables_in(*step.operands))
+        made = {each for op in self.ops for each in op.outputs}
+        operands = dict.fromkeys(x for op in self.ops for x in variables_in(*op.operands))
         self.arrays = [x for x in operands if type(x) is Array and x not in made]
         self.numbers = [x for x in operands if type(x) is Number]
-        self.sizes = list(dict.fromkeys(size for step in self.steps for size in step.sizes()))
-        self.collectives = [step for step in self.steps if step.call.start is not None]
+        self.sizes = list(dict.fromkeys(size for op in self.ops for size in op.sizes()))
+        self.collectives = [op for op in self.ops if op.call.start is not None]
         self.inputs: list[Variable] = [*self.arrays, *self.numbers]
         self.reads = [*self.inputs, *self.sizes]
         self.leaves: dict[Array | None, type[GradNode]] = {
-            step.outputs[0]: type(step.grad_fns[0]) for step in self.steps if step.creates_leaf
+            op.outputs[0]: type(op.grad_fns[0]) for op in self.ops if op.creates_leaf
         }
         """The class of the autograd node of each array that it makes a leaf."""
-        self.op = Composite(self._body, ("sizes",), "to_static")
+        self.composite = Composite(self._body, ("sizes",), "to_static")
         """The segment as one differentiable op of its `inputs`, with `sizes` as an attribute."""
 
     def set_live_out(self, live: set[Variable]) -> None:
-        made = [array for step in self.steps for array in step.outputs]
+        made = [array for op in self.ops for array in op.outputs]
         # Other ranks need each collective, and being outputs also keeps them in order.
-        forced = [step for step in self.steps if step.is_always_run]
-        wanted = live.union(*[step.outputs for step in (*self.collectives, *forced)])
+        forced = [op for op in self.ops if op.is_always_run]
+        wanted = live.union(*[op.outputs for op in (*self.collectives, *forced)])
         self.outputs = [array for array in made if array is not None and array in wanted]
-        self.spent = [array for array in self.arrays if array not in live]
+        self.dead = [array for array in self.arrays if array not in live]
 
     def size_of(self, sizes: Sequence[int]) -> SizeOf:
         return dict(zip(self.sizes, sizes, strict=True)).__getitem__
@@ -95,23 +95,21 @@ class Segment:
             return uses[given] if type(given) is Number else given
 
         calls = {}
-        for origin, step in enumerate(self.steps):
-            attributes = replace_numbers(step.attributes, size_of)
-            types = [array and with_sizes(array.type, size_of) for array in step.outputs]
-            calls[origin] = CallNode(
-                step.call.op, attributes, [*map(operand, step.operands)], types
-            )
-            uses |= {array: Use(origin, n) for n, array in enumerate(step.outputs)}
+        for origin, op in enumerate(self.ops):
+            attributes = replace_numbers(op.attributes, size_of)
+            types = [array and with_sizes(array.type, size_of) for array in op.outputs]
+            calls[origin] = CallNode(op.call.op, attributes, [*map(operand, op.operands)], types)
+            uses |= {array: Use(origin, n) for n, array in enumerate(op.outputs)}
         return CallGraph(self.input_types(sizes), calls, [uses[each] for each in self.outputs])
 
     def _body(self, *inputs: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
         return self.call_graph(sizes).apply(inputs)
 
 
-def verified_call(step: Op, size_of: SizeOf) -> Call:
+def verified_call(op: Op, size_of: SizeOf) -> Call:
     """The op's call at these sizes, where it must give the types that the capture expects."""
-    call = call_at(step.call, size_of)
-    if call.outputs != tuple([each and with_sizes(each, size_of) for each in step.call.outputs]):
+    call = call_at(op.call, size_of)
+    if call.outputs != tuple([each and with_sizes(each, size_of) for each in op.call.outputs]):
         raise OutputTypeError(call.op)
     return call
 
@@ -128,51 +126,51 @@ def _is_on_host(instruction: Any) -> bool:
 def partition(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, list[Array]]]:
     """The block with its ops in segments; and for each `Moves`, the arrays that die there."""
     block = _grouped(block)
-    spent: dict[Any, list[Array]] = {}
-    _live_before(block, set(needed), spent)
-    return block, spent
+    dead: dict[Any, list[Array]] = {}
+    _live_before(block, set(needed), dead)
+    return block, dead
 
 
 def _grouped(block: Block) -> Block:
     grouped: Block = []
-    waiting: list[Op] = []
+    open_ops: list[Op] = []
     for each in block:
         if type(each) is Op:
-            waiting.append(each)
+            open_ops.append(each)
             continue
-        if waiting and not _is_on_host(each):
-            grouped.append(Segment(waiting))
-            waiting = []
+        if open_ops and not _is_on_host(each):
+            grouped.append(Segment(open_ops))
+            open_ops = []
         if type(each) is If:
             each = If(each.condition, _grouped(each.then), _grouped(each.otherwise))
         elif type(each) is Loop:
-            each = Loop(_grouped(each.body), each.again, _grouped(each.carry))
+            each = Loop(_grouped(each.body), each.condition, _grouped(each.back_edge))
         grouped.append(each)
-    return grouped + ([Segment(waiting)] if waiting else [])
+    return grouped + ([Segment(open_ops)] if open_ops else [])
 
 
-def _live_before(block: Block, live: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
-    """Liveness analysis. On the way it fills in `spent`, and the segments' outputs."""
+def _live_before(block: Block, live: set[Variable], dead: dict[Any, list[Array]]) -> set[Variable]:
+    """Liveness analysis. On the way it fills in `dead`, and the segments' outputs."""
     live = set(live)
     for each in reversed(block):
         if type(each) is If:
-            live = _live_before(each.then, live, spent) | _live_before(each.otherwise, live, spent)
+            live = _live_before(each.then, live, dead) | _live_before(each.otherwise, live, dead)
         elif type(each) is Loop:
-            live = _live_at_head(each, live, spent)
+            live = _live_at_head(each, live, dead)
             continue
         elif type(each) is Segment:
             each.set_live_out(live)
         elif type(each) is Moves:
-            spent[each] = [x for x in reads(each) if type(x) is Array and x not in live]
+            dead[each] = [x for x in reads(each) if type(x) is Array and x not in live]
         live.difference_update(writes(each))
         live.update(reads(each))
     return live
 
 
-def _live_at_head(loop: Loop, after: set[Variable], spent: dict[Any, list[Array]]) -> set[Variable]:
+def _live_at_head(loop: Loop, after: set[Variable], dead: dict[Any, list[Array]]) -> set[Variable]:
     head: set[Variable] = set()
     while True:
-        end = after | {loop.again} | _live_before(loop.carry, head, spent)
-        if (found := _live_before(loop.body, end, spent)) <= head:
+        end = after | {loop.condition} | _live_before(loop.back_edge, head, dead)
+        if (found := _live_before(loop.body, end, dead)) <= head:
             return head
         head |= found

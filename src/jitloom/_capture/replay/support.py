@@ -1,4 +1,4 @@
-"""What generated code calls, apart from stages."""
+"""The helpers that a replay's generated code calls."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from jitloom._engine.tensor.backward import free, propagate
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
 
-plain_handle = TensorBase._of.__func__  # type: ignore[attr-defined]
+plain_tensor = TensorBase._of.__func__  # type: ignore[attr-defined]
 _ZEROS = Composite(executable.zeros)
 
 
@@ -38,7 +38,7 @@ def element(value: Value) -> Any:
 
 
 def pass_checks(values: list[Value | None]) -> None:
-    """A step raises for a bad index before it has any effect, so a replay must give up by then."""
+    """A step raises for a bad index before it has any effect, so a replay must abort by then."""
     if PENDING_CHECKS:
         flush([each for each in values if each is not None])
 
@@ -51,33 +51,33 @@ def gradients(
     retain: bool,
     zeros_on: Device | None,
 ) -> list[Any]:
-    """Their values and then their records. Given a device, one without a path is zero."""
-    wanted = {history for _, history in targets if not history.stopped}
+    """Their values and then their nodes. Given a device, one without a path is zero."""
+    wanted = {grad_fn for _, grad_fn in targets if not grad_fn.stopped}
     live = [(root, seed) for root, seed in seeds if not root.stopped]
     found, path = propagate(live, wanted, differentiable=differentiable)
     if not retain:
         free(path)
     results = []
-    for value, history in targets:
-        if history in found:
-            results.append(found[history])
+    for value, grad_fn in targets:
+        if grad_fn in found:
+            results.append(found[grad_fn])
         elif zeros_on is None:
             raise ReplayAborted("the loss does not reach a parameter on this path")
         else:
             results.append((zeros(value.type, zeros_on), STOPPED))
-    return [value for value, _ in results] + [history for _, history in results]
+    return [value for value, _ in results] + [grad_fn for _, grad_fn in results]
 
 
 def freed() -> GradNode:
-    """A record that no backward pass may cross."""
+    """An autograd node that no backward pass may cross."""
     return GradNode(None, (), None)
 
 
-def unowned(history: GradNode) -> GradNode:
-    """For a record that, on some paths, is that of an input."""
-    if history.stopped or history.owner() is None:
-        return history
-    return GradNode(lambda grads: grads, (history,), (), (None,))
+def unowned(grad_fn: GradNode) -> GradNode:
+    """A node of its own, for a result whose `grad_fn` is an input's on some paths."""
+    if grad_fn.stopped or grad_fn.owner() is None:
+        return grad_fn
+    return GradNode(lambda grads: grads, (grad_fn,), (), (None,))
 
 
 def new_object(kind: type, items: list[Any] | None, attributes: dict[str, Any]) -> Any:
@@ -103,7 +103,7 @@ def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def rows(stacked: TensorBase, are_numbers: bool, *first: TensorBase) -> list[Any]:
+def unstack(stacked: TensorBase, are_numbers: bool, *first: TensorBase) -> list[Any]:
     if are_numbers:
         return list(stacked._read().tolist())
     count, *others = stacked._stored.type.shape
@@ -111,7 +111,7 @@ def rows(stacked: TensorBase, are_numbers: bool, *first: TensorBase) -> list[Any
     return [*first, *[apply(type(stacked), indexing.select, (stacked,), key) for key in keys]]
 
 
-def give_record(handle: TensorBase, history: GradNode) -> None:
-    handle._grad_fn = history
-    if history is not STOPPED:
-        history.owner = ref(handle)
+def assign_grad_fn(tensor: TensorBase, grad_fn: GradNode) -> None:
+    tensor._grad_fn = grad_fn
+    if grad_fn is not STOPPED:
+        grad_fn.owner = ref(tensor)

@@ -1,4 +1,4 @@
-"""Which arrays need a gradient record in a replay. In a training step, none does."""
+"""Which arrays need a gradient grad_fn in a replay. In a training step, none does."""
 
 from __future__ import annotations
 
@@ -20,18 +20,20 @@ class _Link(NamedTuple):
 
 
 class Activity:
+    """Activity analysis: which arrays need an autograd node. In a training step, none does."""
+
     def __init__(self, program: Program) -> None:
         instructions = list(walk(program.block))
         passes = [each for each in instructions if type(each) is Gradient]
         taped = [x for each in instructions if type(each) is Op for x in _taped_outputs(each)]
         links = [link for each in instructions for link in _links_of(each)]
-        freed = set() if passes else {array for _, array, record in taped if _is_freed(record)}
-        inputs = {edge.array for edge in program.arrays.values() if edge.flows}
-        escaping = {edge.array for edge in program.escaping() if edge.flows} - freed
+        freed = set() if passes else {array for _, array, grad_fn in taped if _is_freed(grad_fn)}
+        inputs = {edge.array for edge in program.arrays.values() if edge.requires_grad}
+        escaping = {edge.array for edge in program.escaping() if edge.requires_grad} - freed
         targets = {edge.array for each in passes for edge in each.targets}
-        seeds = {e.array for each in passes for pair in each.seeds for e in pair if e.flows}
+        seeds = {e.array for each in passes for pair in each.seeds for e in pair if e.requires_grad}
 
-        self.is_walked = bool(passes)
+        self.runs_backward = bool(passes)
         """Whether the replay itself differentiates."""
         self.visible = escaping | targets
         """The arrays that a gradient may be asked for, besides the inputs."""
@@ -40,23 +42,23 @@ class Activity:
         undecided = {each for each in moved if type(each) is Array and each.may_be_stopped}
         crossed = _between(inputs | self.visible | undecided, escaping | seeds, whole)
         self.results = {link.child for link in crossed}
-        """The arrays whose records have parents."""
+        """The arrays whose nodes have parents."""
         self.arrays = inputs | targets | self.results | (undecided & escaping)
-        """All that have a record."""
+        """All that have a node."""
         self.arrays |= {link.parent for link in crossed}
         self.arrays.update(*[each.results for each in passes if each.differentiable])
         self.freed = _reached(freed, links) - self.results
-        """A backward pass has freed their history, so another must be refused."""
+        """A backward pass has freed their graph, so another must be refused."""
 
-        in_python = {x for step, x, record in taped if step.has_python_gradient or record.hook}
+        in_python = {x for op, x, grad_fn in taped if op.has_python_gradient or grad_fn.hook}
         if not in_python.isdisjoint(self.results | escaping | seeds):
             raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")
 
 
-def _taped_outputs(step: Op) -> Iterator[tuple[Op, Array, GradNode]]:
-    for output, record in zip(step.outputs, step.grad_fns, strict=False):
-        if output is not None and not record.stopped:
-            yield step, output, record
+def _taped_outputs(op: Op) -> Iterator[tuple[Op, Array, GradNode]]:
+    for output, grad_fn in zip(op.outputs, op.grad_fns, strict=False):
+        if output is not None and not grad_fn.stopped:
+            yield op, output, grad_fn
 
 
 def _links_of(instruction: object) -> list[_Link]:
@@ -65,10 +67,10 @@ def _links_of(instruction: object) -> list[_Link]:
             return [
                 _Link(origin.array, target)
                 for target, origin in moves
-                if type(target) is Array and type(origin) is Edge and origin.flows
+                if type(target) is Array and type(origin) is Edge and origin.requires_grad
             ]
         case Op(operands=operands):
-            parents = [each.array for each in operands if type(each) is Edge and each.flows]
+            parents = [each.array for each in operands if type(each) is Edge and each.requires_grad]
             return [
                 _Link(x, output) for _, output, _ in _taped_outputs(instruction) for x in parents
             ]
@@ -77,12 +79,12 @@ def _links_of(instruction: object) -> list[_Link]:
     return []
 
 
-def _is_freed(record: GradNode) -> bool:
-    return record.inputs is None or (type(record.step) is int and record.parents[0].inputs is None)
+def _is_freed(node: GradNode) -> bool:
+    return node.inputs is None or (type(node.step) is int and node.parents[0].inputs is None)
 
 
 def _between(starts: set[Array], ends: set[Array], links: list[_Link]) -> list[_Link]:
-    """The links that lie on a way from one of `starts` to one of `ends`."""
+    """The links that lie on a path from one of `starts` to one of `ends`."""
     after = _reached(starts, links)
     before = _reached(ends, [(child, parent) for parent, child in links])
     return [link for link in links if link.parent in after and link.child in before]

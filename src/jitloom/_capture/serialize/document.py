@@ -36,7 +36,7 @@ from jitloom._capture.program.results import (
 )
 from jitloom._capture.replay.stages import Segment, partition
 from jitloom._capture.serialize.lowering import Json, scalar, variants
-from jitloom._capture.serialize.sampling import sizes_met
+from jitloom._capture.serialize.sampling import sample_sizes
 from jitloom._capture.serialize.weights import Weights
 from jitloom._capture.spec import InputSpec
 from jitloom._engine.ir.capture import Uncapturable
@@ -54,7 +54,7 @@ def _plain(value: Any) -> Json:
 class Writer:
     def __init__(self, program: Program, front_end: FrontEnd, module: Any) -> None:
         self.program = program
-        self.block, _ = partition(program.block, program.needed())
+        self.block, _ = partition(program.block, program.live_out())
         self.weights = Weights(front_end, module)
         self._uses = Counter(map(id, all_parts([program.result])))
         self._has_rows = front_end.has_rows
@@ -62,7 +62,7 @@ class Writer:
         self._numbers: dict[Array | Number, int] = {}
         self._inputs = {source.path: edge for source, edge in program.arrays.items()}
         extents = [n for source, n in program.numbers.items() if source.axis is not None]
-        self._samples = sizes_met(self.block, extents)
+        self._samples = sample_sizes(self.block, extents)
 
     def document(self, specs: list[Any], names: list[str]) -> dict[str, Json]:
         program = self.program
@@ -186,8 +186,8 @@ class Writer:
                 paths = {"then": self._block(each.then), "else": self._block(each.otherwise)}
                 return {"op": "if", "test": variable(each.condition), **paths}
             case Loop():
-                blocks = {"body": self._block(each.body), "carry": self._block(each.carry)}
-                return {"op": "loop", "test": variable(each.again), **blocks}
+                blocks = {"body": self._block(each.body), "carry": self._block(each.back_edge)}
+                return {"op": "loop", "test": variable(each.condition), **blocks}
         raise Uncapturable("it takes a gradient through a branch or a loop")
 
     def _recipe(self, recipe: Recipe) -> Json:
@@ -205,8 +205,8 @@ class Writer:
             case Constant():
                 return self._operand(recipe.value)
             case NewTensor(link=[base, *path]) if self._has_rows:
-                steps = [x.value if type(x) is Constant else x.items for x in path]
-                at = [[self._operand(getattr(x, "value", x)) for x in each] for each in steps]
+                indices = [x.value if type(x) is Constant else x.items for x in path]
+                at = [[self._operand(getattr(x, "value", x)) for x in each] for each in indices]
                 return {"row": [self._operand(recipe.edge), self._recipe(base), at]}
             case NewTensor():
                 return {"array": self._operand(recipe.edge)}
@@ -232,15 +232,15 @@ class Writer:
         raise Uncapturable(f"it returns {what}, which a file cannot hold")
 
 
-def _flows(stage: Segment) -> list[list[int] | None]:
+def _flows(segment: Segment) -> list[list[int] | None]:
     """For each output, the inputs that it has its gradient from. None if it has one anyway."""
-    flows: dict[Any, set[int | None]] = {each: {n} for n, each in enumerate(stage.arrays)}
-    for step in stage.steps:
-        edges = [each for each in step.operands if type(each) is Edge and each.flows]
+    flows: dict[Any, set[int | None]] = {each: {n} for n, each in enumerate(segment.arrays)}
+    for op in segment.ops:
+        edges = [each for each in op.operands if type(each) is Edge and each.requires_grad]
         behind = {n for each in edges for n in flows.get(each.array, ())} if edges else {None}
-        pairs = zip(step.outputs, step.grad_fns, strict=False)
-        flows |= {output: set(behind) for output, record in pairs if not record.stopped}
-    found = [flows.get(each, set()) for each in stage.outputs]
+        pairs = zip(op.outputs, op.grad_fns, strict=False)
+        flows |= {output: set(behind) for output, grad_fn in pairs if not grad_fn.stopped}
+    found = [flows.get(each, set()) for each in segment.outputs]
     return [None if None in each else sorted(n or 0 for n in each) for each in found]
 
 

@@ -1,4 +1,4 @@
-"""A saved stage as a composite.
+"""A saved segment as a composite.
 
 Its nodes are built by the constructors that every op uses, from the types of the real operands.
 Those check each dtype and shape, and mask each index that they cannot prove to be in range.
@@ -44,8 +44,8 @@ def classes_of(sizes: Sequence[int]) -> list[int]:
     return [max(min(size, 2), -2) for size in sizes]
 
 
-def stage_op(variants: list[Any]) -> Composite[..., Any]:
-    """It takes the stage's inputs, with its sizes as an attribute."""
+def segment_op(variants: list[Any]) -> Composite[..., Any]:
+    """It takes the segment's inputs, with its sizes as an attribute."""
 
     def body(*operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
         with blaming_the_file("a graph"):

@@ -32,7 +32,7 @@ MAX_RANK = 64
 class IndexReader:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
-        """The magnitudes of the stage's sizes."""
+        """The magnitudes of the segment's sizes."""
 
     def shape(self, given: Any) -> tuple[int, ...]:
         shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])

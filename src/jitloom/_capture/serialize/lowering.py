@@ -1,4 +1,4 @@
-"""A stage as graphs of primitives: one for each class of sizes that its ops tell apart."""
+"""A segment as graphs of primitives: one for each class of sizes that its ops tell apart."""
 
 from __future__ import annotations
 
@@ -123,34 +123,34 @@ class _Variant(NamedTuple):
         return is_of_class and self.matches(list(map(abs, sizes)))
 
 
-def variants(stage: Segment, samples: Iterable[tuple[int, ...]]) -> list[Json]:
-    """Enough to cover each of the `samples` of its sizes at which the stage can run at all."""
+def variants(segment: Segment, samples: Iterable[tuple[int, ...]]) -> list[Json]:
+    """Enough to cover each of the `samples` of its sizes at which the segment can run at all."""
     found: list[_Variant] = []
-    steps = [step for step in stage.steps if step.sizes()]
+    ops = [op for op in segment.ops if op.sizes()]
     for sizes in samples:
         if len(found) == MAX_VARIANTS:
             break
-        if not any(each.covers(sizes) for each in found) and _can_run(stage, steps, sizes):
-            found.append(_variant(stage, sizes))
+        if not any(each.covers(sizes) for each in found) and _can_run(segment, ops, sizes):
+            found.append(_variant(segment, sizes))
     return [each.document for each in found]
 
 
-def _can_run(stage: Segment, steps: list[Op], sizes: tuple[int, ...]) -> bool:
-    size_of = stage.size_of(sizes)
-    for n, step in enumerate(steps):
+def _can_run(segment: Segment, ops: list[Op], sizes: tuple[int, ...]) -> bool:
+    size_of = segment.size_of(sizes)
+    for n, op in enumerate(ops):
         try:
-            verified_call(step, size_of)
+            verified_call(op, size_of)
         except (ArithmeticError, IndexError, ValueError):
-            steps.insert(0, steps.pop(n))  # it will probably refuse the next sample too
+            ops.insert(0, ops.pop(n))  # it will probably refuse the next sample too
             return False
     return True
 
 
-def _variant(stage: Segment, sizes: tuple[int, ...]) -> _Variant:
+def _variant(segment: Segment, sizes: tuple[int, ...]) -> _Variant:
     def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
-        types = stage.input_types(symbolic)
+        types = segment.input_types(symbolic)
         inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
-        return inputs, stage.op(*inputs, sizes=tuple(symbolic))
+        return inputs, segment.composite(*inputs, sizes=tuple(symbolic))
 
     slots: list[Index] = [Symbol(n, abs(x)) if abs(x) > 1 else abs(x) for n, x in enumerate(sizes)]
     (inputs, outputs), slots, guards = traced_with_symbols(trace, sizes, slots)

@@ -177,7 +177,7 @@ class _Parser:
                     graphs.try_out(variant)
                 parts = [self._variables(given[key]) for key in ("inputs", "sizes", "outputs")]
                 flows = _flows(given["flows"], parts[0], parts[2]) if "flows" in given else ()
-                return "stage", graphs.stage_op(given["variants"]), *parts, flows
+                return "stage", graphs.segment_op(given["variants"]), *parts, flows
             case "calculate":
                 operands = tuple(map(self._operand, given["args"]))
                 if any(type(content) is str for _, content in operands):

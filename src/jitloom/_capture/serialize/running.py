@@ -27,8 +27,8 @@ def run(
 ) -> Any:
     """`rows` is the front end, if its arrays may be rows of others."""
     variables: list[Any] = [None] * program.variables
-    for weight, handle in zip(program.weights, weights, strict=True):
-        variables[weight.variable] = handle
+    for weight, tensor in zip(program.weights, weights, strict=True):
+        variables[weight.variable] = tensor
     _take_arguments(program, args, dict(keywords), variables)
     _check_distinct(program, variables)
     for target in program.element_writes:
@@ -142,7 +142,7 @@ def _run_block(block: Any, kind: type[TensorBase], variables: list[Any]) -> None
                     variables[n] = result
                 for n, parents in flows:
                     variables[n] = _stopped_as_saved(variables[n], parents, variables)
-                if len(outputs) > 1:  # together, or each later read would compute the stage again
+                if len(outputs) > 1:  # together, or each later read would compute the segment again
                     LIVE_TENSORS.flush_all()
             case "calculate", name, operands, target:
                 values = [_value(each, kind, variables) for each in operands]
@@ -161,19 +161,19 @@ def _run_block(block: Any, kind: type[TensorBase], variables: list[Any]) -> None
                     _run_block(then, kind, variables)
                 else:
                     _run_block(otherwise, kind, variables)
-            case "loop", test, body, carry:
+            case "loop", test, body, back_edge:
                 _run_block(body, kind, variables)
                 while variables[test]:
-                    _run_block(carry, kind, variables)
+                    _run_block(back_edge, kind, variables)
                     _run_block(body, kind, variables)
 
 
 def _stopped_as_saved(output: TensorBase, parents: Any, variables: list[Any]) -> TensorBase:
-    """A stage is one op, so the engine gives every output a gradient if any input has one."""
-    value, history = output._tracked()
+    """A segment is one op, so the engine gives every output a gradient if any input has one."""
+    value, grad_fn = output._tracked()
     if parents is None:
-        return output._of(value, fresh_leaf(value.type.dtype)) if history.stopped else output
-    if history.stopped or any(not variables[n]._grad_fn.stopped for n in parents):
+        return output._of(value, fresh_leaf(value.type.dtype)) if grad_fn.stopped else output
+    if grad_fn.stopped or any(not variables[n]._grad_fn.stopped for n in parents):
         return output
     return output._of(value, STOPPED)
 
@@ -191,8 +191,8 @@ class _Results:
             case "array", operand:
                 return apply(self.kind, identity, [self.value(operand)])
             case "row", row, base, path:
-                steps = [(self.value(position), self.value(rank)) for position, rank in path]
-                return self.rows.attach(self.built(row), self.built(base), *steps)
+                indices = [(self.value(position), self.value(rank)) for position, rank in path]
+                return self.rows.attach(self.built(row), self.built(base), *indices)
             case "rows", operand:
                 return list(self.value(operand))
             case "numbers", operand:

@@ -1,4 +1,4 @@
-"""The sizes that each stage may meet, found by running only the host's part of a program."""
+"""The sizes that each segment may meet, found by running only the host's part of a program."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from jitloom._capture.replay.stages import Segment
 
 MAX_STARTS = 81
 MAX_PATHS = 24
-ROUNDS = 5
+ITERATIONS = 5
 _READ_INTS = 5, 2, 1, 0
 
 Known = dict[Number, Any]
 """The numbers on one path. Those that depend on data are None or absent."""
 
 
-def sizes_met(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
+def sample_sizes(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
     """The most general sizes come first, so that their graphs cover most of the others."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     hint = max([int(each.hint) for each in extents], default=0)
     starts = list(
         itertools.islice(itertools.product((hint, 2, 1), repeat=len(extents)), MAX_STARTS)
     )
     for _ in range(MAX_STARTS if extents else 0):
         # Extents that must agree are common, so each start draws from only three sizes.
-        sizes = [chance.choice([1, hint, 2 * hint, *chance.sample(range(2, hint + 9), 2)])]
-        sizes += [chance.randint(2, 9), chance.randint(2, 2 * hint)]
-        starts.append(tuple(chance.choices(sizes, k=len(extents))))
+        sizes = [rng.choice([1, hint, 2 * hint, *rng.sample(range(2, hint + 9), 2)])]
+        sizes += [rng.randint(2, 9), rng.randint(2, 2 * hint)]
+        starts.append(tuple(rng.choices(sizes, k=len(extents))))
     met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
     for start in dict.fromkeys(starts):
-        _Paths(met, chance).run(block, [dict(zip(extents, start, strict=True))])
-    return {stage: sorted(found, key=_generality, reverse=True) for stage, found in met.items()}
+        _Paths(met, rng).run(block, [dict(zip(extents, start, strict=True))])
+    return {segment: sorted(found, key=_generality, reverse=True) for segment, found in met.items()}
 
 
 def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
@@ -44,8 +44,8 @@ def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
 
 
 class _Paths:
-    def __init__(self, met: dict[Segment, dict[tuple[int, ...], None]], chance: random.Random):
-        self.met, self.chance = met, chance
+    def __init__(self, met: dict[Segment, dict[tuple[int, ...], None]], rng: random.Random):
+        self.met, self.rng = met, rng
 
     def run(self, block: Block, paths: list[Known]) -> list[Known]:
         for each in block:
@@ -53,7 +53,7 @@ class _Paths:
                 break
             paths = self._after(each, paths)
             if len(paths) > MAX_PATHS:
-                paths = self.chance.sample(paths, MAX_PATHS)
+                paths = self.rng.sample(paths, MAX_PATHS)
         return paths
 
     def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
@@ -74,12 +74,12 @@ class _Paths:
             case If(condition=condition):
                 taken = self.run(instruction.then, _where(paths, condition, True))
                 return taken + self.run(instruction.otherwise, _where(paths, condition, False))
-            case Loop(again=again):
+            case Loop(condition=condition):
                 ended: list[Known] = []
-                for _ in range(ROUNDS):
+                for _ in range(ITERATIONS):
                     paths = self.run(instruction.body, paths)
                     ended += map(dict, paths)
-                    paths = self.run(instruction.carry, _where(paths, again, True))
+                    paths = self.run(instruction.back_edge, _where(paths, condition, True))
                 return ended
         return paths
 

@@ -20,13 +20,13 @@ class Weights:
         self._of_module = {id(x): (name, is_trained) for name, (x, is_trained) in named.items()}
         self._constants = 0
 
-    def add(self, handle: TensorBase, description: str) -> dict[str, Any]:
+    def add(self, tensor: TensorBase, description: str) -> dict[str, Any]:
         """Gives its entry. One that the module does not hold is named for how it was reached."""
         name, is_trained = self._of_module.get(
-            id(handle), (description, not handle._grad_fn.stopped)
+            id(tensor), (description, not tensor._grad_fn.stopped)
         )
         name = self._free_name(name)
-        self.arrays[name] = handle._read()
+        self.arrays[name] = tensor._read()
         return {"name": name, "kind": "parameter" if is_trained else "buffer"}
 
     def add_constant(self, value: Value) -> dict[str, Any]:
