@@ -73,6 +73,8 @@ class FrontEnd:
     """If its handles have any."""
     attach: ClassVar[Any]
     """A function of a new handle, a link's base and its details, which returns the handle."""
+    note_replay: ClassVar[Any] = None
+    """Gets a taped replay's inputs, their values and nodes, and the nodes that it gives out."""
     has_rows: ClassVar[bool] = False
     """Whether its links are those of rows, the only kind that a file holds."""
     tracks_by_default: ClassVar[bool] = True

@@ -48,8 +48,8 @@ class Var(TensorBase, Methods):
         self._become(from_numpy(array, target, PLACEMENT.device), fresh_leaf(target))
 
     def _become(self, value: Any, history: Any) -> None:
-        self._storage = cell = Storage()
-        cell.value, cell.version, self._grad_fn = value, -1, history
+        self._storage, self._grad_fn = Storage(value), history
+        self._storage.version = -1
         self._rebind(value, history)
 
     @classmethod

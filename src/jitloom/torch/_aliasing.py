@@ -1,8 +1,9 @@
-"""Mutable storage with views, made of immutable values.
+"""Aliasing: views and shared storage, on top of immutable values.
 
-A *root* owns a cell; `detach` makes further roots of the same cell. A *view* is a root and some
-steps. Writing to any of them points the cell at a new value, and leaves the views stale: each takes
-its steps again when it is next used. The views of NumPy's memory are always stale.
+A *base* owns a storage, and `detach` makes further bases of the same one. A *view* is a base and
+the view ops that lead from it. All of these form an *alias set*. A write to any of them rebinds the
+storage to a new value, and leaves the views *stale*: each applies its ops again when it is next
+read. The views of borrowed memory are always stale.
 """
 
 from __future__ import annotations
@@ -10,8 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
-from sys import getrefcount
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 from weakref import ref
 
 from numpy.typing import NDArray
@@ -26,43 +26,109 @@ from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor import storage
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
-from jitloom._engine.tensor.storage import BorrowedCell, Storage, adopt, stand_in
+from jitloom._engine.tensor.storage import (
+    Borrowed,
+    Storage,
+    adopt,
+    borrow,
+    placeholder_value,
+    references,
+    reshape_in_place,
+)
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom.torch import _tensor
-from jitloom.torch._layout import Layout
-from jitloom.torch._steps import NEGATION, ViewOp, follow, follow_on_host, take
+from jitloom.torch._layout import Layout, dense, is_dense
+from jitloom.torch._steps import NEGATION, ViewOp, ViewSpec, follow, follow_on_host, take
 
-if TYPE_CHECKING:
-    from jitloom.torch._tensor import Tensor
-    from jitloom.torch._view_plans import ViewSpec
-
-
-class View(NamedTuple):
-    base: Tensor
-    ops: tuple[ViewOp, ...]
-    base_serial: int
-    """The serial of the root's record that the view's own record stems from."""
-
-
+_new = object.__new__
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
 _array_type = lru_cache(maxsize=1024)(ArrayType)
-_ONLY_IN_THE_VIEW = getrefcount([object()][0]) + 1
 _LONGEST_RUN = 1 << 16
 
 
+class View(NamedTuple):
+    base: Any
+    ops: tuple[ViewOp, ...]
+    base_serial: int
+    """The serial of the base's `grad_fn` that the view's own stems from."""
+
+
+class ComplexOperandError(NotImplementedError):
+    """Raised by reading a complex tensor as a real one. Ops that take both catch it."""
+
+
+class _ComplexParts:
+    """The backing of a complex tensor, whose elements are in its parts."""
+
+    def read(self, *_: object) -> NoReturn:
+        raise ComplexOperandError("jitloom does not have this operation for complex tensors yet.")
+
+    write = read
+
+
+class StridedTensor(TensorBase):
+    """A tensor that has strides, and may share its storage with others."""
+
+    _plain: ClassVar[Any]
+    """The front end's class for new tensors, which is not a user's subclass."""
+
+    # Most tensors keep these defaults, and so never pay for setting them.
+    _view: View | None = None
+    _alias_set: AliasSet | None = None
+    _layout: Layout | None = None
+    _parts: tuple[Self, Self] | None = None
+    """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
+    _counts_writes = True
+    """False for an alias whose writes do not count in the storage's version."""
+
+    @classmethod
+    def _from_parts(cls, real: Any, imaginary: Any) -> Self:
+        self = _new(cls)
+        self._storage = Storage(placeholder_value(real._stored.type), _ComplexParts())
+        self._grad_fn, self._parts, self._layout = STOPPED, (real, imaginary), real._layout
+        return self
+
+    def _strided(self) -> Layout:
+        return self._layout or dense(self._storage.stored.type.shape, False)
+
+    def _grad_node(self) -> GradNode:
+        """`_grad_fn`, which for a view must first follow what has been written to its base."""
+        view = self._view
+        if view is not None and view.base._grad_fn.serial != view.base_serial:
+            return self._tracked()[1]
+        return self._grad_fn if self._parts is None else self._parts[0]._grad_node()
+
+    def _bases(self) -> list[Self]:
+        """One for each part."""
+        return [base_of(part) for part in self._parts or (self,)]
+
+
+S = TypeVar("S", bound=StridedTensor)
+
+
+def set_grad_fn(x: StridedTensor, node: GradNode) -> None:
+    x._grad_fn = node
+    if node is not STOPPED:
+        node.owner = ref(x)
+        if x._on_new_grad_fn is not None:
+            x._on_new_grad_fn(node)
+
+
+# Alias sets
+
+
 class AliasSet:
-    """The tensors of one cell, held weakly."""
+    """The bases of one storage and their views, held weakly."""
 
     __slots__ = ("limit", "members")
 
-    def __init__(self, first: Tensor) -> None:
-        self.members: list[Callable[[], Tensor | None]] = [ref(first)]
+    def __init__(self, first: StridedTensor) -> None:
+        self.members: list[Callable[[], Any]] = [ref(first)]
         self.limit = 32
 
-    def living(self) -> list[Tensor]:
+    def living(self) -> list[Any]:
         """Oldest first. Those that have since been given other storage are left out."""
         with LOCK:  # others may append meanwhile, without it
             count = len(self.members)
@@ -72,126 +138,138 @@ class AliasSet:
         return found
 
 
-def base_of(x: Tensor) -> Tensor:
-    return x if x._view is None else x._view.base
+def base_of(x: S) -> S:
+    return x if x._view is None else x._view.base  # type: ignore[no-any-return]
 
 
-def negations(x: Tensor) -> int:
-    """How often a view negates its root's elements, or their imaginary parts."""
-    view = (x._parts[1] if x._parts else x)._view
-    return 0 if view is None else view.ops.count(NEGATION)
+def aliases(x: S) -> list[S]:
+    """The living members of its alias set, itself included."""
+    base = base_of(x)
+    return [base] if base._alias_set is None else base._alias_set.living()
 
 
-def has_aliases(x: Tensor) -> bool:
-    if x._view is not None or type(x._storage) is not Storage:
+def has_aliases(x: StridedTensor) -> bool:
+    if x._view is not None or x._storage.backing is not None:
         return True
     return x._alias_set is not None and len(x._alias_set.living()) > 1
 
 
-def _join(root: Tensor, newcomer: Tensor) -> AliasSet:
-    family = root._alias_set
-    if family is None:
-        made = AliasSet(root)
-        family = root._alias_set = root._alias_set or made  # another thread may have been quicker
-    elif len(family.members) > family.limit and LOCK.acquire(blocking=False):
+def negations(x: StridedTensor) -> int:
+    """How often a view negates its base's elements, or their imaginary parts."""
+    view = (x._parts[1] if x._parts else x)._view
+    return 0 if view is None else view.ops.count(NEGATION)
+
+
+def _join(base: StridedTensor, newcomer: StridedTensor) -> AliasSet:
+    found = base._alias_set
+    if found is None:
+        made = AliasSet(base)
+        found = base._alias_set = base._alias_set or made  # another thread may have been quicker
+    elif len(found.members) > found.limit and LOCK.acquire(blocking=False):
         try:  # a thread that only slices must not wait for another's flush
-            family.living()
+            found.living()
         finally:
             LOCK.release()
-    family.members.append(ref(newcomer))
-    return family
+    found.members.append(ref(newcomer))
+    return found
 
 
-class _StaleCell(Storage):
-    """The cell of a view whose steps are still to be taken, or are to be taken again."""
+# Stale views
 
-    __slots__ = ()
 
-    def _owner(self) -> Tensor:
-        """A cell that changes class cannot gain a slot, so `shared` holds a weak reference."""
-        return self.shared()  # type: ignore[operator,no-any-return]
+class _StaleView:
+    """The backing of a view whose ops are still to be applied, or are to be applied again."""
 
-    @property
-    def value(self) -> Value:
+    __slots__ = ("tensor",)
+
+    def __init__(self, x: StridedTensor) -> None:
+        self.tensor: Callable[[], Any] = ref(x)
+
+    def read(self, storage: Storage) -> Value:
         with LOCK:
-            return self._refreshed() if type(self) is _StaleCell else self.stored
+            return _refresh(self.tensor(), storage) if storage.backing is self else storage.value
 
-    @value.setter
-    def value(self, value: Value) -> None:
-        self._owner()._rebind(value, STOPPED)
-
-    def _refreshed(self) -> Value:
-        x = self._owner()
-        assert x._view is not None
-        root, steps, history = x._view
-        has_new_history = root._grad_fn.serial != history
-        type, whole = x._stored.type, root._stored.type
-        is_small = 2 * type.size < whole.size  # type: ignore[operator]
-        is_plain = adopt(root._storage, may_copy=not is_small)
-        del root
-        if is_plain and type.size == whole.size and _take_over_storage(x):
-            return self.stored
-        root = x._view.base
-        is_copied = _is_short_run(root._stored, x._strided()) if is_plain else is_small
-        array = host_view(x) if is_copied else None
-        if array is not None and not has_new_history:
-            value = from_numpy(array, x._stored.type.dtype, PLACEMENT.device)
-        else:
-            del array  # or the root would seem to share its elements still
-            enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, has_new_history
-            try:
-                value, record = follow(_tensor.Tensor, root, steps)._tracked()
-            finally:
-                CONTEXT.grad_enabled = enabled
-        if has_new_history:
-            x._view = View(root, steps, root._grad_fn.serial)
-            set_grad_fn(x, record)
-        if root._storage.__class__ is Storage:
-            self.__class__ = Storage  # type: ignore[assignment]
-            self.value = value
-        return value
+    def write(self, storage: Storage, value: Value) -> None:
+        self.tensor()._rebind(value, STOPPED)
 
 
-def _take_over_storage(x: Tensor) -> bool:
-    """Make a root of a view that only reshapes storage that nothing else has: a loaded weight."""
-    assert x._view is not None
-    if CAPTURES or getrefcount(x._view.base) > _ONLY_IN_THE_VIEW:
+def make_stale(x: StridedTensor) -> None:
+    storage = x._storage
+    if storage.backing is None:  # dropping the old value lets its memory be reused
+        storage.backing, storage.stored = _StaleView(x), placeholder_value(storage.stored.type)
+
+
+def invalidate_views(base: StridedTensor) -> None:
+    """Before others get at the base's memory: its views must not keep a value of their own."""
+    for member in aliases(base):
+        if member._view is not None:
+            make_stale(member)
+
+
+def _refresh(x: Any, storage: Storage) -> Value:
+    type, whole = storage.stored.type, x._view.base._stored.type
+    is_small = 2 * type.size < whole.size
+    is_plain = adopt(x._view.base._storage, may_copy=not is_small)
+    if is_plain and type.size == whole.size and _take_over_storage(x):
+        return storage.stored
+    base, ops, base_serial = x._view
+    has_new_grad_fn = base._grad_fn.serial != base_serial
+    is_copied = _is_short_run(base._stored, x._strided()) if is_plain else is_small
+    array = host_view(x) if is_copied and not has_new_grad_fn else None
+    if array is not None:
+        value = from_numpy(array, type.dtype, PLACEMENT.device)
+    else:
+        enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, has_new_grad_fn
+        try:
+            value, node = follow(x._plain, base, ops)._tracked()
+        finally:
+            CONTEXT.grad_enabled = enabled
+        if has_new_grad_fn:
+            x._view = View(base, ops, base._grad_fn.serial)
+            set_grad_fn(x, node)
+    if base._storage.backing is None:
+        storage.stored, storage.backing = value, None
+    return value
+
+
+def _take_over_storage(x: Any) -> bool:
+    """Make a base of a view that only reshapes a storage that nothing else has: a loaded weight."""
+    if CAPTURES or references([x._view.base]) > 1:
         return False
-    root, steps, _ = x._view
-    family, old, cell = root._alias_set, root._storage, x._storage
-    is_reshaped = all(op in (reshape, select) for op, _ in steps) and root.is_contiguous()
-    is_only_user = root._grad_fn.stopped and family is not None and len(family.living()) == 2
-    if not (is_reshaped and is_only_user and storage.reshape_in_place(old, cell.stored.type)):
+    (base, ops, _), own = x._view, x._storage
+    is_reshaped = all(op in (reshape, select) for op, _ in ops) and is_dense(*base._strided()[:2])
+    is_only_user = base._grad_fn.stopped and len(aliases(base)) == 2
+    is_unsaved = references([base._storage]) == 2  # by `base` and `own`, and not by the tape
+    if not (is_reshaped and is_only_user and is_unsaved):
         return False
-    x._storage, x._view, x._alias_set, x._counts_writes = old, None, None, root._counts_writes
-    cell.stored, cell.__class__ = old.stored, Storage  # for whoever is waiting to read it
+    if not reshape_in_place(base._storage, own.stored.type):
+        return False
+    x._storage, x._counts_writes, x._view, x._alias_set = (
+        base._storage,
+        base._counts_writes,
+        None,
+        None,
+    )
+    own.stored, own.backing, own.view_ops = x._stored, None, ()  # for whoever still reads it
     return True
 
 
-def make_stale(x: Tensor) -> None:
-    cell = x._storage
-    if type(cell) is Storage:
-        _await_read(x)  # first, since another thread may be reading it
-        cell.stored = stand_in(cell.stored.type)  # the old value's memory can now be reused
+# Making views
 
 
-def _await_read(x: Tensor) -> None:
-    x._storage.shared, x._storage.__class__ = ref(x), _StaleCell  # type: ignore[assignment]
-
-
-def set_grad_fn(x: Tensor, record: GradNode) -> None:
-    x._grad_fn = record
-    if record is not STOPPED:
-        record.owner = ref(x)
-        if x._retains_grad:
-            x.retain_grad()
-
-
-def _placeholder(type: ArrayType) -> Tensor:
-    x = object.__new__(_tensor.Tensor)
-    x._storage = cell = Storage()
-    cell.value, cell.version, x._grad_fn = stand_in(type), 0, STOPPED
+def _unrecorded(kind: type[S], type: ArrayType) -> S:
+    x = _new(kind)
+    x._storage, x._grad_fn = Storage(placeholder_value(type)), STOPPED
     return x
+
+
+def attach_view(x: StridedTensor, base: StridedTensor, ops: tuple[ViewOp, ...]) -> None:
+    """Make `x`, which has the right value and `grad_fn` already, a view of `base`."""
+    x._view = _new_tuple(View, (base, ops, base._grad_fn.serial))
+    x._storage.base, x._storage.view_ops = base._storage, ops
+    _join(base, x)
+    if base._storage.backing is not None:
+        make_stale(x)
 
 
 def _is_short_run(whole: Value, layout: Layout) -> bool:
@@ -200,155 +278,153 @@ def _is_short_run(whole: Value, layout: Layout) -> bool:
     return is_vector and is_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
 
 
-def _can_wait(x: Tensor, whole: Value, plan: ViewSpec) -> bool:
+def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
     """Whether to put off recording a view of `x`, which may then be read on the host instead.
 
     Recording a position that the engine has not seen takes ten times as long, and a data set's
     rows are all at such positions.
     """
-    (op, attributes), layout = plan
-    is_waiting = type(x._storage) is not Storage
-    if is_waiting or (op is select and (op, attributes, x._storage.value.type) not in CALLS):
+    (op, attributes), layout = spec
+    is_stale = x._storage.backing is not None
+    if is_stale or (op is select and (op, attributes, x._storage.stored.type) not in CALLS):
         return is_on_host(whole) and not CAPTURES
     return _is_short_run(whole, layout)
 
 
-def viewed(x: Tensor, plan: ViewSpec) -> Tensor:
-    """The view of `x` that one more step leads to."""
+def viewed(x: S, spec: ViewSpec) -> S:
+    """The view of `x` that one more view op leads to."""
+    kind: type[S] = x._plain
     if x._parts is not None:
-        return _tensor.Tensor._from_parts(*[viewed(part, plan) for part in x._parts])
-    step, layout = plan
-    if x._view is None:
-        root = x
-        steps: tuple[ViewOp, ...] = (step,)
+        return kind._from_parts(*[viewed(part, spec) for part in x._parts])
+    op, layout = spec
+    base, ops = (x, (op,)) if x._view is None else (x._view.base, (*x._view.ops, op))
+    is_untracked, storage = x._grad_fn.stopped and base._grad_fn.stopped, base._storage
+    if is_untracked and (storage.backing is not None or _can_defer(x, storage.stored, spec)):
+        result = _unrecorded(kind, _array_type(layout.shape, storage.stored.type.dtype))
+        result._storage.backing = _StaleView(result)
     else:
-        root, steps = x._view.base, (*x._view.ops, step)
-    is_shared = type(root._storage) is not Storage
-    is_untracked = x._grad_fn.stopped and root._grad_fn.stopped
-    waits = is_untracked and (is_shared or _can_wait(x, root._storage.value, plan))
-    if waits:
-        result = _placeholder(_array_type(layout.shape, x._stored.type.dtype))
-    else:
-        result = take(_tensor.Tensor, x, step)
-    result._view = _new_tuple(View, (root, steps, root._grad_fn.serial))
+        result = take(kind, x, op)
     result._layout = layout
-    _join(root, result)
-    if waits:
-        _await_read(result)
-    elif is_shared:
-        make_stale(result)
+    attach_view(result, base, ops)
     return result
 
 
-def same_view(x: Tensor, root: Tensor) -> Tensor:
-    """What the view `x` is of its own root, of another that has no history."""
+def same_view(x: S, base: S) -> S:
+    """What the view `x` is of its own base, of another that does not require grad."""
     assert x._view is not None
-    result = _placeholder(x._stored.type)
-    result._view, result._layout = View(root, x._view.ops, STOPPED.serial), x._layout
-    _join(root, result)
-    _await_read(result)
+    result: S = _unrecorded(x._plain, x._stored.type)
+    result._layout = x._layout
+    attach_view(result, base, x._view.ops)
+    make_stale(result)
     return result
 
 
-def point_at(x: Tensor, source: Tensor) -> None:
-    """Make `x` another name for the elements of `source`, but not for their history."""
-    if x._alias_set is not None:  # its views stay with the old elements
-        heir = detached(x, _tensor.Tensor)
-        for member in x._alias_set.living():
-            if member._view is not None and member._view.base is x:
-                member._view = View(heir, member._view.ops, STOPPED.serial)
-    x._layout = source._layout
-    if source._view is None:
-        x._storage, x._view, x._alias_set = source._storage, None, None
-        x._alias_set = _join(source, x)
-        if x._stored.call is not None:
-            LIVE_TENSORS.recent.append(ref(x))
-            if type(x) is not _tensor.Tensor:  # a Parameter outlives what it is made of
-                x._stored.holder = ref(x)
-        return
-    root = detached(source._view.base, _tensor.Tensor)
-    x._storage, x._alias_set = Storage(), None
-    x._storage.value, x._storage.version = source._stored, 0
-    x._view = View(root, source._view.ops, STOPPED.serial)
-    _join(root, x)
-    if type(source._storage) is not Storage:
+def _new_base(x: S, node: GradNode) -> S:
+    """An alias that takes over the views of `x`, which is about to leave its storage."""
+    base: S = detached(x, x._plain)
+    base._grad_fn = node
+    for member in aliases(base):
+        if member._view is not None and member._view.base is x:
+            member._view = View(base, member._view.ops, node.serial)
+    return base
+
+
+def _copy_view(x: StridedTensor, source: StridedTensor, base: StridedTensor) -> None:
+    assert source._view is not None
+    x._storage, x._alias_set, x._layout = Storage(source._stored), None, source._layout
+    attach_view(x, base, source._view.ops)
+    if source._storage.backing is not None:
         make_stale(x)
 
 
-def become(x: Tensor, make_view: Callable[[Tensor], Tensor]) -> None:
+def point_at(x: StridedTensor, source: StridedTensor) -> None:
+    """Make `x` another name for the elements of `source`, but not for its `grad_fn`."""
+    if x._alias_set is not None:
+        _new_base(x, STOPPED)
+    if source._view is not None:
+        _copy_view(x, source, detached(source._view.base, x._plain))
+        return
+    x._storage, x._layout, x._view, x._alias_set = source._storage, source._layout, None, None
+    x._alias_set = _join(source, x)
+    if x._stored.call is not None:
+        LIVE_TENSORS.recent.append(ref(x))
+        if type(x) is not x._plain:  # a Parameter outlives what it is made of
+            x._stored.holder = ref(x)
+
+
+def become(x: S, make_view: Callable[[S], S]) -> None:
     """Turn `x` into a view of its former self, as `unsqueeze_` does."""
-    _, record = x._tracked()
-    former = x
-    if x._view is None:
-        former = detached(x, _tensor.Tensor)
-        former._grad_fn = STOPPED if type(record) is Leaf else record
-        for member in former._alias_set.living() if former._alias_set else ():
-            if member._view is not None and member._view.base is x:
-                member._view = View(former, member._view.ops, former._grad_fn.serial)
-    result = make_view(former)
-    x._storage, x._alias_set = Storage(), None
-    x._storage.value, x._storage.version = result._stored, 0
-    x._view, x._layout = result._view, result._layout
+    _, node = x._tracked()
+    result = make_view(x if x._view else _new_base(x, STOPPED if type(node) is Leaf else node))
+    _copy_view(x, result, base_of(result))
     if CONTEXT.grad_enabled:
         set_grad_fn(x, result._grad_fn)
-    if former is not x:
-        _join(former, x)
-    if type(result._storage) is not Storage:
-        make_stale(x)
 
 
-def detached(x: Tensor, kind: type[Tensor]) -> Tensor:
-    result = object.__new__(kind)
+def retyped(x: StridedTensor, kind: type[S]) -> S:
+    """A tensor of the class `kind` that takes the place of `x`, which nobody else may hold."""
+    result, node = _new(kind), x._grad_node()
+    vars(result).update(vars(x), _alias_set=None)
+    if x._parts is not None:
+        result._storage, node = x._storage, STOPPED
+    elif x._view is None:
+        point_at(result, x)
+    else:
+        _copy_view(result, x, x._view.base)
+        LIVE_TENSORS.recent.append(ref(result))
+    set_grad_fn(result, node)
+    return result
+
+
+def detached(x: StridedTensor, kind: type[S]) -> S:
+    result = _new(kind)
     result._grad_fn = STOPPED
     point_at(result, x)
     return result
 
 
-def with_grad_fn(x: Tensor, record: GradNode) -> Tensor:
-    """A tensor with the elements of `x` and a history that is not that of `x` or its root."""
+def with_grad_fn(x: S, node: GradNode) -> S:
+    """A tensor with the elements of `x`, and a `grad_fn` that is not that of `x` or its base."""
+    kind: type[S] = x._plain
     if x._view is not None:
-        return _tensor.Tensor._of(x._storage.value, record)
-    result = detached(x, _tensor.Tensor)
-    set_grad_fn(result, record)
+        return kind._of(x._storage.value, node)
+    result = detached(x, kind)
+    set_grad_fn(result, node)
     return result
 
 
-def is_borrowed(x: Tensor) -> bool:
-    """Whether others reach its memory, so that a write must be made at once."""
-    cell = base_of(x)._storage
-    return type(cell) is BorrowedCell and not adopt(cell)
+# Elements on the host
 
 
-def borrowed_view(x: Tensor) -> NDArray[Any] | None:
-    """The elements of `x` within the NumPy array that its root shares, if it does."""
-    cell = base_of(x)._storage
-    if type(cell) is not BorrowedCell:
-        return None
-    return cell.shared.view() if x._view is None else follow_on_host(cell.shared, x._view.ops)
-
-
-def host_view(x: Tensor) -> NDArray[Any] | None:
-    """The elements of a real tensor, to read at once, if that takes no flush and no transfer."""
-    if CAPTURES:
-        return None
-    root, steps, _ = x._view or (x, (), 0)
-    if type(root._storage) is BorrowedCell:
-        return follow_on_host(root._storage.shared, steps)
-    value = root._stored
-    return follow_on_host(host_array(value), steps) if is_on_host(value) else None
-
-
-def release_views(root: Tensor) -> None:
-    """Before others get at the root's memory: its views must not keep a value of their own."""
-    for member in root._alias_set.living() if root._alias_set else ():
-        if member._view is not None:
-            make_stale(member)
-
-
-def borrowing(array: NDArray[Any], dtype: DType) -> Tensor:
+def borrowing(kind: type[S], array: NDArray[Any], dtype: DType) -> S:
     """A tensor whose elements are those of `array`."""
-    x = _placeholder(_array_type(array.shape, dtype))
-    storage.borrow(x._storage, array)
+    x = _unrecorded(kind, _array_type(array.shape, dtype))
+    borrow(x._storage, array)
     strides = tuple([stride // array.itemsize for stride in array.strides])
     x._layout = _new_tuple(Layout, (array.shape, strides, 0, True))
     return x
+
+
+def is_borrowed(x: StridedTensor) -> bool:
+    """Whether others reach its memory, so that a write must be made at once."""
+    storage = base_of(x)._storage
+    return storage.backing is not None and not adopt(storage)
+
+
+def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
+    """The elements of `x` within the NumPy array that its base borrows, if it does."""
+    array = base_of(x)._storage.array
+    if array is None:
+        return None
+    return array.view() if x._view is None else follow_on_host(array, x._view.ops)
+
+
+def host_view(x: StridedTensor) -> NDArray[Any] | None:
+    """The elements of a real tensor, to read at once, if that takes no flush and no transfer."""
+    if CAPTURES:
+        return None
+    base, ops, _ = x._view or (x, (), 0)
+    if type(backing := base._storage.backing) is Borrowed:
+        return follow_on_host(backing.array, ops)
+    value = base._storage.stored
+    return follow_on_host(host_array(value), ops) if is_on_host(value) else None

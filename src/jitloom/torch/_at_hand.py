@@ -17,7 +17,6 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.storage import BorrowedCell
 from jitloom.torch._aliasing import base_of, borrowing, host_view
 from jitloom.torch._tensor import Tensor
 
@@ -38,12 +37,12 @@ def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) ->
     a, b = _number(left), _number(right)
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
-    return borrowing(np.array(result, np.int64), INT64)
+    return borrowing(Tensor, np.array(result, np.int64), INT64)
 
 
 def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
     """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
-    if type(base_of(x)._storage) is not BorrowedCell or len(lookups) > 1 or CAPTURES:
+    if base_of(x)._storage.array is None or len(lookups) > 1 or CAPTURES:
         return None
     takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
     if not takes_rows or x.requires_grad or (array := host_view(x)) is None:

@@ -26,6 +26,7 @@ from jitloom.torch import (
 from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._saved import note_replay
 from jitloom.torch.nn.modules.module import Module
 
 _MODES = None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
@@ -77,7 +78,6 @@ class _PyTorch(FrontEnd):
     native = (
         "jitloom.torch._aliasing.",
         "jitloom.torch._mutation.",
-        "jitloom.torch._overwriting.",
         "jitloom.torch.compiler.is_compiling",
         "jitloom.torch._layout.axis_order",
         "jitloom.torch._replayed_storage.places",
@@ -107,7 +107,7 @@ class _PyTorch(FrontEnd):
     traits = Traits(storages.traits, storages.set_traits, ("_layout", "is_meta", *storages.LABELS))
     attach, links = staticmethod(storages.attach), staticmethod(storages.links)
     form, take_form = staticmethod(storages.form), staticmethod(storages.take_form)
-    tracks_by_default = False
+    tracks_by_default, note_replay = False, staticmethod(note_replay)
 
     def related(self, handle: Tensor) -> list[Tensor]:
         root = _aliasing.base_of(handle)

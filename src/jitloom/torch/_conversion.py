@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import elementwise, shapes
-from jitloom.torch import _device, _dtypes, _layout
+from jitloom.torch import _device, _dtypes, _layout, _memory_formats
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._publishing import method, operation
 from jitloom.torch._queries import is_contiguous
@@ -27,7 +27,9 @@ def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
         result = record(elementwise.cast, x, dtype=dtype._engine)
     if memory_format is None or memory_format is preserve_format:
         return laid_out_like(result, x)
-    result._layout = _layout.dense(shape_of(x), True, _layout.format_order(memory_format, x.ndim))
+    result._layout = _layout.dense(
+        shape_of(x), True, _memory_formats.format_order(memory_format, x.ndim)
+    )
     return result
 
 

@@ -14,7 +14,7 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import creation, shapes
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch import _aliasing, _device, _dtypes, _layout
+from jitloom.torch import _aliasing, _device, _dtypes, _layout, _memory_formats
 from jitloom.torch._absent import lacks
 from jitloom.torch._dtypes import DEFAULT, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._meta import is_on_meta
@@ -38,7 +38,9 @@ def finished(
         raise lacks(f"the layout {layout}")
     x._label(_device.get_default_device() if device is None else _device.use(device))
     shape = shape_of(x)
-    order = None if memory_format is None else _layout.format_order(memory_format, len(shape))
+    order = (
+        None if memory_format is None else _memory_formats.format_order(memory_format, len(shape))
+    )
     for each in (x, *(x._parts or ())):
         each._layout = _layout.dense(shape, True, order)
     if requires_grad:
@@ -168,7 +170,7 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
         raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
-    x = _aliasing.borrowing(np.asarray(ndarray), dtype._engine)
+    x = _aliasing.borrowing(Tensor, np.asarray(ndarray), dtype._engine)
     if CONTEXT.inference:
         x._is_inference = True
     return x

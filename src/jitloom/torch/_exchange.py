@@ -67,8 +67,8 @@ def shared_array(x: Tensor) -> NDArray[Any]:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)
         root = _aliasing.base_of(x)
-        if type(root._storage) is storage.Storage:
-            _aliasing.release_views(root)
+        if root._storage.backing is None:
+            _aliasing.invalidate_views(root)
         storage.lend(root._storage, root._strided().strides)
         found = _aliasing.borrowed_view(x)
     if found is None:
@@ -99,16 +99,16 @@ def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
     """Move the storage of `x` to new bytes. The two parts of a complex one take turns there."""
     roots = list({id(r._storage): r for r in map(_aliasing.base_of, x._parts or (x,))}.values())
     type, layout = roots[0]._stored.type, roots[0]._strided()
-    has_gaps = not _layout.is_dense(*layout[:2], _layout.axis_order(layout.strides))
+    has_gaps = not _layout.is_compact(*layout[:2])
     strides = [step * (1 if has_gaps else len(roots)) for step in layout.strides]
     itemsize = type.dtype.itemsize
     buffer = allocate((storage.span(layout.shape, strides) + len(roots) - 1) * itemsize)
     for position, root in enumerate(roots):
         array = storage.strided_over(buffer[position * itemsize :], type, strides)
         array[...] = elements(root)
-        _aliasing.release_views(root)
+        _aliasing.invalidate_views(root)
         storage.borrow(root._storage, array)
-        root._storage.home = None
+        root._storage.has_address, root._storage.home = True, None
 
 
 @method()
@@ -120,7 +120,7 @@ def data_ptr(input: Tensor) -> int:
         return int(_shared_complex(input, *input._parts).ctypes.data)
     with LOCK:
         root = _aliasing.base_of(input)
-        _aliasing.release_views(root)
+        _aliasing.invalidate_views(root)
         start = storage.address(root._storage, root._strided().strides)
     return start + (0 if root is input else input._strided().offset * input.itemsize)
 

@@ -1,4 +1,4 @@
-"""The strides that PyTorch would give a tensor.
+"""Layouts: the strides and the offset that a tensor reports.
 
 They decide what aliases what, and nothing else: where the elements lie is the compiler's choice.
 """
@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jitloom._engine.errors import AxisError, ShapeError
+from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import WHOLE, Key
-from jitloom.torch import _dtypes
 
-_remembered = lru_cache(maxsize=4096)
+_cached = lru_cache(maxsize=4096)
 
 
 class Layout(NamedTuple):
@@ -23,7 +22,7 @@ class Layout(NamedTuple):
     strides: Shape
     offset: int
     is_known: bool
-    """Otherwise it assumes that some op's result is row-major, where PyTorch's may not be."""
+    """Otherwise it assumes that some op's result is row-major, which it need not be."""
 
 
 def axis_among(who: str, shape: Shape, dim: Any, extra: int = 0) -> int:
@@ -34,7 +33,7 @@ def axis_among(who: str, shape: Shape, dim: Any, extra: int = 0) -> int:
     return axis % rank
 
 
-@_remembered
+@_cached
 def dense(shape: Shape, is_known: bool = True, order: Shape | None = None) -> Layout:
     """Without gaps, and with the axes in `order` from outermost to innermost."""
     strides, step = [0] * len(shape), 1
@@ -50,13 +49,19 @@ def axis_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -present[axis]))
 
 
-@_remembered
+@_cached
 def is_dense(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
     steps = zip(shape, strides, dense(shape, True, order).strides, strict=True)
     return 0 in shape or all(extent == 1 or own == wanted for extent, own, wanted in steps)
 
 
-@_remembered
+@_cached
+def is_compact(shape: Shape, strides: Shape) -> bool:
+    """Whether it has no gap and no overlap, in whatever order of axes."""
+    return is_dense(shape, strides, axis_order(strides))
+
+
+@_cached
 def packed(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""
     if is_known and is_dense(shape, strides):
@@ -65,17 +70,6 @@ def packed(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
     if (not is_known and order == tuple(range(len(shape)))) or 0 in strides:
         return None
     return dense(shape, is_known, order)
-
-
-def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
-    if format is _dtypes.contiguous_format:
-        return None
-    ranks = {_dtypes.channels_last: 4, _dtypes.channels_last_3d: 5}
-    if format not in ranks:
-        raise TypeError(f"Expected a memory format such as torch.contiguous_format, not {format}.")
-    if rank != ranks[format]:
-        raise ShapeError(f"{format} is for tensors of {ranks[format]} axes, but got {rank}.")
-    return (0, *range(2, rank), 1)
 
 
 def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:

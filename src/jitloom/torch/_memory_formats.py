@@ -9,9 +9,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
+from jitloom.torch import _dtypes
 from jitloom.torch._layout import Layout, axis_order, dense, is_dense
 from jitloom.torch._tensor import Tensor
+
+
+def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
+    if format is _dtypes.contiguous_format:
+        return None
+    ranks = {_dtypes.channels_last: 4, _dtypes.channels_last_3d: 5}
+    if format not in ranks:
+        raise TypeError(f"Expected a memory format such as torch.contiguous_format, not {format}.")
+    if rank != ranks[format]:
+        raise ShapeError(f"{format} is for tensors of {ranks[format]} axes, but got {rank}.")
+    return (0, *range(2, rank), 1)
 
 
 def _ordered(result: Tensor, order: Shape) -> Tensor:

@@ -4,8 +4,8 @@
 from builtins import bool as _bool, float as _float, int as _int, type as _type
 from collections.abc import Callable, Iterator, Sequence
 from jitloom import torch as _t
-from jitloom._engine.tensor.handle import TensorBase
 from jitloom.torch import _dtypes
+from jitloom.torch._aliasing import StridedTensor
 from jitloom.torch._dispatch import Function, Keywords
 from jitloom.torch._hook_tables import RemovableHandle
 from jitloom.torch._recording import Operand
@@ -14,7 +14,7 @@ from jitloom.torch._tensor import Tensor
 from numpy.typing import NDArray
 from typing import Any, overload
 
-class TensorMethods(TensorBase):
+class TensorMethods(StridedTensor):
     H: Tensor
     T: Tensor
     grad_fn: Any

@@ -12,11 +12,12 @@ from jitloom._engine.backends.meta import META
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _indexing, _pointwise, _products  # noqa: F401 - they register functions
+from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
 from jitloom.torch._autocast import policy_of
 from jitloom.torch._dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
 from jitloom.torch._publishing import FUNCTIONS, MEMBERS, add_member, method
-from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch._tensor import Tensor
 
 Operator: TypeAlias = Callable[[Any, Any], Tensor]
 

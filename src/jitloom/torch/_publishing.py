@@ -22,7 +22,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._absent import lacks
-from jitloom.torch._aliasing import has_aliases
+from jitloom.torch._aliasing import ComplexOperandError, has_aliases
 from jitloom.torch._autocast import Policy, policy_of, with_casts, without_casts
 from jitloom.torch._dispatch import (
     MODES_IN_USE,
@@ -33,7 +33,7 @@ from jitloom.torch._dispatch import (
     is_overridden,
 )
 from jitloom.torch._meta import default_for_call, with_default
-from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch._tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

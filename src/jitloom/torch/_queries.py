@@ -6,7 +6,7 @@ import operator
 from typing import Any, overload
 
 from jitloom._engine.errors import AxisError, ShapeError
-from jitloom.torch import _dtypes, _layout
+from jitloom.torch import _dtypes, _layout, _memory_formats
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._publishing import function, method, operation
 from jitloom.torch._recording import axis_in, shape_of
@@ -102,7 +102,7 @@ def is_contiguous(input: Tensor, memory_format: Any = contiguous_format) -> bool
     if memory_format is contiguous_format:
         return input._layout is None or _layout.is_dense(*input._layout[:2])
     try:
-        order = _layout.format_order(memory_format, input.ndim)
+        order = _memory_formats.format_order(memory_format, input.ndim)
     except ShapeError:
         return False
     return _layout.is_dense(*input._strided()[:2], order)

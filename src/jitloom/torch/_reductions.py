@@ -9,6 +9,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, reductions, shapes
 from jitloom.torch import return_types
+from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._autocast import (
     CUDA_FP32,
     FP32,
@@ -28,7 +29,7 @@ from jitloom.torch._recording import (
     shape_of,
     spread_ints,
 )
-from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch._tensor import Tensor
 
 
 def reduced(who: str, op: Op, x: Tensor, dim: Dims, keepdim: bool, /, **attributes: Any) -> Tensor:

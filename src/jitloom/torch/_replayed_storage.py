@@ -11,9 +11,8 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ops import shapes
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.records import GradNode
-from jitloom._engine.tensor.storage import Storage
 from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
-from jitloom.torch._aliasing import View, base_of
+from jitloom.torch._aliasing import base_of
 from jitloom.torch._layout import Layout
 from jitloom.torch._steps import ViewOp
 from jitloom.torch._tensor import Tensor
@@ -160,8 +159,6 @@ def attach(
         if base._view is not None:
             steps = (*base._view.ops, *steps)
             layout = layout._replace(offset=layout.offset + base._strided().offset)
-        x._view, x._layout = View(root, steps, root._grad_fn.serial), layout
-        _aliasing._join(root, x)
-        if type(root._storage) is not Storage:
-            _aliasing.make_stale(x)
+        x._layout = layout
+        _aliasing.attach_view(x, root, steps)
     return x

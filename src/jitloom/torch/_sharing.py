@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.tensor.storage import owner_of
+from jitloom._engine.tensor.storage import RawBytes, owner_of
 from jitloom.torch import _aliasing, _creation, _exchange
 from jitloom.torch._publishing import method
 from jitloom.torch._tensor import Tensor
@@ -22,25 +22,18 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
 
 
-class _Segment:
+class _Segment(RawBytes):
     """The base of arrays in a nameless file. Python's `mmap` would take a second descriptor."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor, size = descriptor, os.fstat(descriptor).st_size
         weakref.finalize(self, os.close, descriptor).atexit = False
         length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
-        self.address = _LIBC.mmap(
-            None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0)
-        )
-        if self.address == -1:
+        address = _LIBC.mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+        if address == -1:
             raise OSError(ctypes.get_errno(), f"{size:,} bytes cannot be shared between processes")
-        weakref.finalize(self, _LIBC.munmap, ctypes.c_void_p(self.address), length).atexit = False
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (self.address, False),
-        }
+        weakref.finalize(self, _LIBC.munmap, ctypes.c_void_p(address), length).atexit = False
+        super().__init__(address, size)
 
 
 def _new_segment(nbytes: int) -> _Segment:

@@ -27,8 +27,11 @@ from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom.torch._layout import Layout
 
 ViewOp: TypeAlias = tuple[Composite[..., Any], Attributes]
+ViewSpec: TypeAlias = tuple[ViewOp, Layout]
+"""A view op, and the layout of its result."""
 
 NEGATION: ViewOp = UNARY["neg"], ()
 """Of a conjugate's imaginary part. No strides describe such a view."""
@@ -42,7 +45,8 @@ def _reshaped(kind: type[TensorT], x: TensorT, shape: Sequence[int]) -> Any:
 
 def take(kind: type[TensorT], x: TensorT, step: ViewOp) -> TensorT:
     """`apply`, less what no step needs. It cannot fail in a kernel, so its line is not sought."""
-    value, (op, attributes) = x._storage.value, step
+    storage, (op, attributes) = x._storage, step
+    value = storage.stored if storage.backing is None else storage.value
     call = CALLS.get((op, attributes, value.type))
     if call is None or CAPTURES or len(LIVE_TENSORS.recent) > LIVE_TENSORS.deadline:
         result: TensorT = apply(kind, op, (x,), attributes)

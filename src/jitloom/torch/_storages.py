@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided as strided_array
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import span
-from jitloom.torch import _aliasing, _creation, _exchange, _layout, _mutation
+from jitloom.torch import _aliasing, _creation, _exchange, _layout, _memory_formats, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import base_of, viewed
 from jitloom.torch._joining import cat
@@ -128,7 +128,9 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: Any = N
         return input
     if input.requires_grad:
         raise JitloomError("A tensor that requires grad cannot be resized.")
-    order = None if memory_format is None else _layout.format_order(memory_format, len(shape))
+    order = (
+        None if memory_format is None else _memory_formats.format_order(memory_format, len(shape))
+    )
     strides = _layout.dense(shape, True, order).strides
     _place(input, input, Layout(shape, strides, input._strided().offset, True))
     return input

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.layers.trees import sequence_like
-from jitloom.torch import _aliasing
 from jitloom.torch._absent import explain_members
+from jitloom.torch._aliasing import retyped
 from jitloom.torch._dispatch import (
     Function,
     Keywords,
@@ -29,25 +29,14 @@ def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise TypeError(f"as_subclass takes a subclass of Tensor, but got {cls!r}.")
     overrides(cls)  # for what it refuses
-    return _recast(Tensor.__getitem__(input, ...), cls)
-
-
-def _recast(fresh: Tensor, cls: type[Tensor]) -> Tensor:
-    try:
-        fresh.__class__ = cls
-    except TypeError:  # the class has slots of its own
-        alias: Tensor = Tensor._make_subclass(cls, fresh)
-        for own, part in zip(alias._parts or (alias,), fresh._parts or (fresh,), strict=True):
-            _aliasing.set_grad_fn(own, part._tracked()[1])
-        return alias
-    return fresh
+    return retyped(Tensor.__getitem__(input, ...), cls)
 
 
 def in_class_of(x: Tensor, fresh: Tensor) -> Tensor:
     """`fresh`, which is to stand for `x`, with the subclass and the attributes of that."""
     if type(x) is Tensor or not overrides(type(x)):
         return fresh
-    result = _recast(fresh, type(x))
+    result = retyped(fresh, type(x))
     vars(result).update({name: each for name, each in vars(x).items() if not hasattr(Tensor, name)})
     return result
 

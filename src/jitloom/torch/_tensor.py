@@ -11,38 +11,21 @@ from jitloom._engine.backends.meta import META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ops.shapes import identity, overwrite
-from jitloom._engine.runtime.value import Value, meta_value
+from jitloom._engine.runtime.value import Value, meta_value, next_serial
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
-from jitloom._engine.tensor.storage import Storage, stand_in
-from jitloom.torch import _aliasing, _device, _dtypes, _mutation, _overwriting
+from jitloom.torch import _aliasing, _device, _dtypes, _mutation
 from jitloom.torch._absent import explain_members
-from jitloom.torch._layout import Layout, dense
+from jitloom.torch._aliasing import ComplexOperandError, StridedTensor
 from jitloom.torch._size import Size
 
 if TYPE_CHECKING:
     from jitloom.torch._methods import TensorMethods  # a stub of what the op registry adds
 else:
-    TensorMethods = TensorBase
+    TensorMethods = StridedTensor
 
 _plain_of = TensorBase._of.__func__  # type: ignore[attr-defined]
-
-
-class ComplexOperandError(NotImplementedError):
-    """Raised by reading a complex tensor as a real one. Ops that take both catch it."""
-
-
-class _ComplexCell(Storage):
-    __slots__ = ()
-
-    @property
-    def value(self) -> Value:
-        raise ComplexOperandError("jitloom does not have this operation for complex tensors yet.")
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        _ = self.value
 
 
 class Tensor(TensorMethods):
@@ -52,25 +35,18 @@ class Tensor(TensorMethods):
     __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
     __hash__ = object.__hash__
     _tracks_by_default = False
+    _saves_storages = True
 
-    # Most tensors never differ from these, and so never pay for setting them.
-    _view: _aliasing.View | None = None
-    _alias_set: _aliasing.AliasSet | None = None
-    _layout: Layout | None = None
-    _parts: tuple[Tensor, Tensor] | None = None
-    """Of a complex tensor: the real and the imaginary part, which hold all of its state."""
     _pairs: Tensor | None = None
     """The real tensor that `view_as_complex` made it of."""
     _leaf: Leaf | None = None
     """Kept while `requires_grad` is off, along with its hooks."""
     _grad: Tensor | None = None
     _retains_grad = False
-    _counts_writes = True
-    """False for `.data`, whose writes autograd overlooks."""
     _is_on_host = False
     """Whether it was asked to be on the CPU, in a process that computes on the GPU."""
     _is_inference = False
-    """Of a root: whether its storage was made in inference mode."""
+    """Of a base: whether its storage was made in inference mode."""
 
     layout = _dtypes.strided
     is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
@@ -85,10 +61,10 @@ class Tensor(TensorMethods):
     _unpickled_meta: ClassVar[Any]
 
     @classmethod
-    def _of(cls, value: Value, history: GradNode) -> Self:
+    def _of(cls, value: Value, node: GradNode) -> Self:
         """Unlike a Var, a new tensor never starts a history unasked."""
-        if history.step is not None:
-            return _plain_of(cls, value, history)  # type: ignore[no-any-return]
+        if node.step is not None:
+            return _plain_of(cls, value, node)  # type: ignore[no-any-return]
         made: Self = _plain_of(cls, value, STOPPED)
         if CONTEXT.inference:
             made._is_inference = True
@@ -106,15 +82,6 @@ class Tensor(TensorMethods):
         if isinstance(operand, np.ndarray):
             return cls._legacy(_dtypes.from_numpy_dtype(operand.dtype), operand)
         raise TypeError(f"Expected a Tensor or a number, but got {type(operand).__name__}.")
-
-    @classmethod
-    def _from_parts(cls, real: Tensor, imaginary: Tensor) -> Self:
-        self = object.__new__(cls)
-        self._storage, self._grad_fn, self._parts = _ComplexCell(), STOPPED, (real, imaginary)
-        self._storage.stored = stand_in(real._stored.type)
-        self._storage.version = 0
-        self._layout = real._layout
-        return self
 
     @staticmethod
     def _make_subclass(cls: Any, data: Tensor, require_grad: bool = False) -> Any:
@@ -156,16 +123,14 @@ class Tensor(TensorMethods):
             result = self._fitted_to_device(result)
         _mutation.check_writable(self)
         _mutation.check_no_overlap(self)
-        history = result._grad_node()
-        since = 0 if history.step is None else history.serial
-        if CONTEXT.grad_enabled and history.stopped and self.requires_grad:
+        node = result._grad_node()
+        since = 0 if node.step is None else node.serial
+        if CONTEXT.grad_enabled and node.stopped and self.requires_grad:
             result = apply(Tensor, overwrite, (self, result))
         elif old.dtype is not new.dtype:
             result = result.to(self.dtype)
-        elif CONTEXT.grad_enabled and type(history) is Leaf:
+        elif CONTEXT.grad_enabled and type(node) is Leaf:
             result = apply(Tensor, identity, (result,))
-        if not _aliasing.base_of(self)._counts_writes:
-            _overwriting.note_write(self)
         _mutation.store(self, result, since)
         return self
 
@@ -178,30 +143,28 @@ class Tensor(TensorMethods):
         dropped: Tensor = result.to(_device.META)
         return dropped
 
-    def _rebind(self, value: Value, history: GradNode) -> None:
+    def _rebind(self, value: Value, node: GradNode) -> None:
         """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
         if value.device is META and not self.is_meta:
             no_data()
-        if not _aliasing.base_of(self)._counts_writes:
-            _overwriting.note_write(self)
-        enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, history.step is not None
+        enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, node.step is not None
         try:
             if self._view is None and not CONTEXT.grad_enabled:
-                _mutation.rebind(self, value, 0)
+                _mutation.rebind(self, value)
             else:
-                _mutation.store(self, Tensor._of(value, history), 0)
+                _mutation.store(self, Tensor._of(value, node))
         finally:
             CONTEXT.grad_enabled = enabled
 
-    def _grad_node(self) -> GradNode:
-        """The record, which for a view follows what has been written to its root."""
-        view = self._view
-        if view is not None and view.base._grad_fn.serial != view.base_serial:
-            return self._tracked()[1]
-        return self._grad_fn if self._parts is None else self._parts[0]._grad_node()
+    def _on_new_grad_fn(self, node: GradNode) -> None:  # type: ignore[override]
+        if self._retains_grad:
+            self.retain_grad()
 
-    def _strided(self) -> Layout:
-        return self._layout or dense(self._storage.stored.type.shape, False)
+    def _detached(self) -> Tensor:
+        """For `detach` and `.data`."""
+        alias: Tensor = Tensor._make_subclass(Tensor, self)
+        self._storage.detached_at = self._storage.detached_at or next_serial()
+        return alias
 
     @property
     def shape(self) -> Size:
@@ -215,9 +178,6 @@ class Tensor(TensorMethods):
     def dtype(self) -> _dtypes.dtype:
         names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
         return names[self._storage.stored.type.dtype]
-
-    def _bases(self) -> list[Tensor]:
-        return [_aliasing.base_of(part) for part in self._parts or (self,)]
 
     @property
     def is_meta(self) -> bool:
@@ -233,8 +193,8 @@ class Tensor(TensorMethods):
         """Put a new tensor on `place`. Apart from meta, that only changes what it reports."""
         if place is _device.META:
             refuse_capture("it makes a meta tensor")
-            for root in self._bases():
-                root._storage.value = meta_value(root._stored.type)
+            for base in self._bases():
+                base._storage.value = meta_value(base._stored.type)
         elif META.is_in_use and self.is_meta:
             no_data()
         elif place is not _device.current():
@@ -262,14 +222,14 @@ class Tensor(TensorMethods):
 
     @property
     def _version(self) -> int:
-        return _aliasing.base_of(self._parts[0] if self._parts else self)._storage.version
+        return self._bases()[0]._storage.version
 
     @property
     def data(self) -> Tensor:
         """The same elements, without the history; autograd does not notice writes to them."""
-        alias: Tensor = Tensor._make_subclass(Tensor, self)
-        for each in alias._parts or (alias,):
-            _aliasing.base_of(each)._counts_writes = False
+        alias = self._detached()
+        for each in alias._bases():
+            each._counts_writes = False
         return alias
 
     @data.setter
@@ -285,7 +245,6 @@ class Tensor(TensorMethods):
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._storage is not self._storage:
-            _overwriting.note_repointing(self)
             _mutation.repoint(self, source)
             self._is_on_host = source._is_on_host
 
@@ -315,8 +274,8 @@ class Tensor(TensorMethods):
 
     @property
     def is_leaf(self) -> bool:
-        history = self._grad_node()
-        return history.stopped or type(history) is Leaf
+        node = self._grad_node()
+        return node.stopped or type(node) is Leaf
 
     @property
     def retains_grad(self) -> bool:
@@ -358,6 +317,7 @@ class Tensor(TensorMethods):
         return int(shape[0])
 
 
+Tensor._plain = Tensor
 explain_members(
     Tensor,
     "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
@@ -17,9 +17,7 @@ from jitloom._engine.ops import indexing, manipulation, shapes
 from jitloom._engine.ops.indexing import WHOLE, Key
 from jitloom.torch import _layout
 from jitloom.torch._layout import Layout, axis_among
-from jitloom.torch._steps import ViewOp
-
-ViewSpec: TypeAlias = tuple[ViewOp, Layout]
+from jitloom.torch._steps import ViewSpec
 
 _remembered = lru_cache(maxsize=4096)
 

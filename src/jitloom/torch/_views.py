@@ -15,6 +15,7 @@ from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed
 from jitloom.torch._publishing import attribute, function, method, named, operation
 from jitloom.torch._recording import Dims, ints, record_linear, shape_of, spread_ints
+from jitloom.torch._steps import ViewSpec
 from jitloom.torch._tensor import Tensor
 
 
@@ -186,7 +187,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple([sliced(input, axis, n) for n in range(shape_of(input)[axis])])
 
 
-def _all_viewed(x: Tensor, chosen: Sequence[plans.ViewSpec]) -> tuple[Tensor, ...]:
+def _all_viewed(x: Tensor, chosen: Sequence[ViewSpec]) -> tuple[Tensor, ...]:
     return tuple([viewed(x, plan) for plan in chosen])
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.runtime.value import next_serial
 from jitloom._engine.tensor.records import ancestry
+from jitloom._engine.tensor.slice_loop import SliceLoop
 from jitloom.torch._absent import absent
-from jitloom.torch._mutation import slice_loop
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
 from jitloom.torch.utils._pytree import (
@@ -180,7 +180,8 @@ def vmap(
         counts = {x.shape[dim] for x, dim in mapped if dim is not None}
         if len(counts) != 1 or 0 in counts:
             raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
-        results, loop = [], slice_loop(randomness, [x for x, dim in mapped if dim is not None])
+        storages = [base._storage for x, dim in mapped if dim is not None for base in x._bases()]
+        results, loop = [], SliceLoop(randomness, storages)
         for n in range(counts.pop()):
             slices = [x if dim is None else x.select(dim, n) for x, dim in mapped]
             with loop.next_slice():

@@ -6,7 +6,7 @@ import enum
 import operator
 import weakref
 from functools import partial, reduce
-from types import MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 from jitloom._capture.interpreter import attributes, classes, containers, natives
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.storage import Storage
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
@@ -77,11 +76,9 @@ _PURE_NUMPY = (
 
 
 def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "")
     if name == "__new__" and args:
         return classes.allocate(trace, function, *args, **keywords)
-    if type(owner) is MemberDescriptorType and owner.__objclass__ is Storage and name == "__get__":
-        return function(*args)  # how a handle finds its stored value
     if isinstance(function, weakref.ref) and trace.outside.source_of(function) is None:
         return function()
     is_getter = isinstance(function, operator.attrgetter | operator.itemgetter)

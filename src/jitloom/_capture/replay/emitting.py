@@ -99,13 +99,25 @@ class _Emitter:
             self.write(self.block[:-1])
             self._update_in_place(last, rebinds)
             return
+        if note := self.activity.results and self.front_end.note_replay:
+            names, edges = self.names, program.arrays.values()
+            read = (
+                [x.name for x in program.arrays],
+                map(names.value, edges),
+                map(names.grad_fn, edges),
+            )
+            self.source.add(f"inputs = {listed(f'[{listed(each)}]' for each in read)}")
         self.write(self.block)
         if program.effects and program.has_backward_pass and self.activity.results:
             written = [each.edge for each in all_parts(program.effects) if hasattr(each, "edge")]
             values = f"[{listed(map(self.names.value, written))}]"
             self.source.add(self.source.call(support.pass_checks, values))
         self.epilogue.make_effects()
-        self.source.add(f"return {self.epilogue.result()}")
+        self.source.add(f"result = {self.epilogue.result()}")
+        if note:
+            given = listed(map(self.names.grad_fn, program.escaping()))
+            self.source.add(self.source.call(note, "*inputs", f"[{given}]"))
+        self.source.add("return result")
 
     def _update_in_place(self, segment: Segment, rebinds: list[Rebind]) -> None:
         """Once an input is overwritten, its tensor must be rebound even if an interrupt comes.

@@ -104,9 +104,9 @@ class Epilogue:
     def _update(self, rebind: Rebind) -> None:
         """`_rebind`, inlined for a computed value: a training step has one for each parameter."""
         tensor, value = rebind.tensor.name, self.names.value(rebind.edge)
-        self.source.add(
-            f"storage = {tensor}._storage; storage.value = {value}; storage.version += 1"
-        )
+        self.source.add(f"storage = {tensor}._storage; storage.version += 1")
+        self.source.add(f"if storage.backing is None: storage.stored = {value}")
+        self.source.add(f"else: storage.value = {value}")
         if rebind.has_new_grad_fn:
             self.source.add(f"{tensor}._start_gradient()")
 

@@ -16,19 +16,17 @@ from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT, modes
 from jitloom._engine.tensor.records import GradNode
-from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.storage import Backing, Storage
 
 T = TypeVar("T")
 
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
 """By the identity of a place: the place, and a state of it."""
 
-_VALUE = Storage.__dict__["value"]
-
 
 class HandleState(NamedTuple):
     cell: Storage
-    cell_kind: type
+    backing: Backing | None
     value: Value
     version: int
     record: GradNode
@@ -134,9 +132,8 @@ class Journal:
                 raise Uncapturable("it works on an array of a kind that is not supported")
             cell, record, own = place._storage, place._grad_fn, vars(place)
             structure = {name: own[name] for name in self.front_end.structure if name in own}
-            value = _VALUE.__get__(cell)
             return HandleState(
-                cell, type(cell), value, cell.version, record, record.stopped, structure
+                cell, cell.backing, cell.stored, cell.version, record, record.stopped, structure
             )
         if place is CONTEXT:
             return modes()
@@ -149,8 +146,8 @@ class Journal:
     def _restore(self, place: Any, state: Any) -> None:
         if isinstance(place, TensorBase):
             place._storage, place._grad_fn = state.cell, state.record
-            state.cell.__class__, state.cell.version = state.cell_kind, state.version
-            _VALUE.__set__(state.cell, state.value)
+            state.cell.backing, state.cell.version = state.backing, state.version
+            state.cell.stored = state.value
             state.record.stopped = state.is_stopped
             for name in self.front_end.structure - {"_alias_set"}:  # a path's views outlive it
                 vars(place).pop(name, None)

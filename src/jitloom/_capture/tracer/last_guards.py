@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,7 +14,7 @@ from jitloom._capture.program.results import Rebind, Write
 from jitloom._capture.tracer.trace import Trace
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
-from jitloom._engine.tensor.storage import BorrowedCell, Storage
+from jitloom._engine.tensor.storage import Storage
 
 
 def guard_classes(trace: Trace) -> None:
@@ -92,15 +93,15 @@ def _require_own_memory(guards: Guards, written: str, read: str, uploads: str) -
     reason = "two of the arrays that it uses share their elements"
     guards.run(f"written = [{written}]", reason)
     guards.require(f"len(set(written).difference([{read}])) == len(written)", reason)
-    is_plain = guards.constant(frozenset([Storage]).issuperset)
+    backing = guards.constant(attrgetter("backing"))
     is_apart = f"{guards.constant(_is_writable_alone)}(written, [{read}], [{uploads}])"
-    guards.require(f"{is_plain}(map(type, written)) or {is_apart}", reason)
+    guards.require(f"not any(map({backing}, written)) or {is_apart}", reason)
 
 
 def _is_writable_alone(written: list[Storage], read: list[Storage], uploads: list[Any]) -> bool:
     """Different cells share bytes only if they borrow them."""
-    targets = [cell.shared for cell in written if type(cell) is BorrowedCell]
-    others = [*uploads, *[cell.shared for cell in read if isinstance(cell, BorrowedCell)]]
+    targets = [x.array for x in written if x.array is not None and x.backing.writes_through]
+    others = [*uploads, *[x.array for x in read if x.array is not None]]
     spans = [(*byte_bounds(each), True) for each in targets if each.size]
     spans += [(*byte_bounds(each), False) for each in others if each.size]
     end_of_any = end_of_written = 0

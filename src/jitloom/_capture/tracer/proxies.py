@@ -44,7 +44,8 @@ def proxied(outside: Outside, real: TensorBase, source: Source) -> Proxied:
     type = array_type(shape, value.type.dtype, value.type.weak)
     stand_in, array = outside.recorder.placeholder(type)
     outside.guards.run(
-        f"{array.name} = {name}._storage.value; {array.grad_fn_name} = {name}._grad_fn",
+        f"held = {name}._storage; {array.grad_fn_name} = {name}._grad_fn; "
+        f"{array.name} = held.stored if held.backing is None else held.value",
         f"{what} has changed",
     )
     _guard_type(outside, array, source)
@@ -53,8 +54,7 @@ def proxied(outside: Outside, real: TensorBase, source: Source) -> Proxied:
     outside.arrays[source] = Edge(array, history)
 
     proxy = object.__new__(real.__class__)
-    proxy._storage, proxy._grad_fn = Storage(), history
-    proxy._storage.value, proxy._storage.version = stand_in, 0
+    proxy._storage, proxy._grad_fn = Storage(stand_in), history
     TensorBase._rebind(proxy, stand_in, history)
     proxy._storage.version = 0
     _copy_traits(outside, real, source, proxy)

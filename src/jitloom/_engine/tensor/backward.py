@@ -90,7 +90,7 @@ def propagate(
     *,
     differentiable: bool,
     boundary: int = 0,
-    inspect: Callable[[GradNode, Collection[GradNode]], None] | None = None,
+    inspect: Callable[[list[GradNode], Collection[GradNode]], None] | None = None,
     follower: Follower | None = None,
 ) -> tuple[dict[GradNode, Tracked], list[GradNode]]:
     """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
@@ -113,10 +113,10 @@ def propagate(
         if each.inputs is None and (is_needed or wanted is None):
             raise _freed()
         if is_needed:
-            if inspect is not None:
-                inspect(each, active)
             active.add(each)
             path.append(each)
+    if inspect is not None:
+        inspect(path, active)
 
     walk, crossed = _Walk(active, differentiable, call_back), set(path)
     grads = walk.grads
@@ -161,7 +161,7 @@ def _freed() -> GradientError:
 def free(path: list[GradNode]) -> None:
     """Let go of what these records have saved."""
     for each in path:
-        each.step, each.inputs, each.outputs = None, None, ()
+        each.step, each.inputs, each.outputs, each.storages = None, None, (), ()
         if each.owner() is None:  # one object fewer for the cycle collector to count
             each.owner = STOPPED.owner
     _recently_freed.append(path)
@@ -212,7 +212,9 @@ class _Walk:
         if not self.differentiable:
             return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
         histories = [*each.parents, *output_nodes(each), *[history for _, history in given]]
-        return self.applied(call, values, histories, site)
+        return self.applied(
+            call, values, histories, site, each.storages[: len(values) - len(given)]
+        )
 
     def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
         if a is None:
@@ -222,10 +224,15 @@ class _Walk:
         return result
 
     def applied(
-        self, call: Call, values: list[Any], histories: list[GradNode], site: Site | None
+        self,
+        call: Call,
+        values: list[Any],
+        histories: list[GradNode],
+        site: Site | None,
+        storages: Any = (),
     ) -> list[Any]:
         outputs = record(call, values, self.device, site)
         if not self.differentiable or not any(outputs):
             return [out and (out, STOPPED) for out in outputs]
-        records = taped(call, histories, values, outputs)
+        records = taped(call, histories, values, outputs, storages)
         return [out and (out, history) for out, history in zip(outputs, records, strict=True)]

@@ -35,14 +35,16 @@ class TensorBase:
     """Whether a 0-d result is given shape [1]."""
     _tracks_by_default: ClassVar[bool] = True
     """Whether a float result that is made from no float array is differentiable."""
+    _saves_storages: ClassVar[bool] = False
+    """Whether its autograd nodes get `storages`."""
     _on_new_grad_fn: Callable[[GradNode], None] | None = None
     """Sees each record that the handle takes from now on."""
 
     @classmethod
     def _of(cls, value: Value, history: GradNode) -> Self:
         self = _new(cls)
-        self._storage = cell = _new(Storage)
-        cell.value, cell.version = value, 0
+        self._storage = storage = _new(Storage)
+        storage.stored, storage.backing, storage.version = value, None, 0
         self._grad_fn = history
         reference = ref(self)
         value.holder = reference
@@ -69,14 +71,19 @@ class TensorBase:
         return self._storage.stored is value
 
     def _tracked(self) -> Tracked:
-        return self._storage.value, self._grad_fn
+        storage = self._storage
+        return storage.stored if storage.backing is None else storage.value, self._grad_fn
 
     def _rebind(self, value: Value, history: GradNode) -> None:
         """`history` must belong to no other handle."""
         if PENDING_CHECKS and UNDO_LOG.is_logging:
             UNDO_LOG.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
-        self._storage.value = value
-        self._storage.version += 1
+        storage = self._storage
+        if storage.backing is None:
+            storage.stored = value
+        else:
+            storage.value = value
+        storage.version += 1
         self._grad_fn = history
         reference = ref(self)
         value.holder = reference
@@ -126,8 +133,7 @@ class TensorBase:
     def _share(self) -> NDArray[Any]:
         """An array whose writes this handle sees, until the handle is pointed elsewhere."""
         with LOCK:
-            lend(self._storage, writes_through=False)
-            return self._storage.shared.view()
+            return lend(self._storage, writes_through=False).view()
 
 
 TensorT = TypeVar("TensorT", bound=TensorBase)
@@ -165,7 +171,8 @@ def apply(
     key: list[Any] = [op, attributes]
     values: list[Any] = []
     parents = []
-    is_tracked = False
+    storages: list[Any] = []
+    is_tracked = has_indices = False
     for operand in operands:
         if type(operand) is not kind and not isinstance(operand, TensorBase):
             if operand is not None and type(operand) not in _NUMBERS:
@@ -175,30 +182,46 @@ def apply(
                 key.append(value and value.type)
                 values.append(value)
                 parents.append(STOPPED)
+                storages.append(None)
                 continue
-        value = operand._storage.value
+        storages.append(storage := operand._storage)
+        value = storage.stored if storage.backing is None else storage.value
         key.append(value.type)
         values.append(value)
         parents.append(parent := operand._grad_fn)
         if not parent.stopped:
             is_tracked = True
+        elif not value.type.dtype.is_float:
+            has_indices = True
 
     call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
     if call.has_0d_output and kind._has_no_0d:
         call = call_for(at_least_1d(op), call.operands, attributes)
     outputs = record(call, values, device, user_site())
+    saves_outputs = False
     if not CONTEXT.grad_enabled:
-        histories = [STOPPED] * len(outputs)
+        nodes = [STOPPED] * len(outputs)
     elif is_tracked:
-        histories = taped(call, parents, values, outputs)
-    elif not kind._tracks_by_default or any(
-        isinstance(x, TensorBase) and x._stored.type.dtype.is_float for x in operands
-    ):
-        histories = [STOPPED] * len(outputs)
-    else:  # made from no float array at all, so it starts a history
-        histories = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
+        saves_outputs = kind._saves_storages and not call.is_linear
+        if saves_outputs:
+            nodes = taped(call, parents, values, outputs, storages)
+        elif has_indices and kind._saves_storages:  # the gradient of a linear op reads no float
+            indices = [None if x is None or x.stored.type.dtype.is_float else x for x in storages]
+            nodes = taped(call, parents, values, outputs, indices)
+        else:
+            nodes = taped(call, parents, values, outputs)
+    elif not kind._tracks_by_default or any(x and x.stored.type.dtype.is_float for x in storages):
+        nodes = [STOPPED] * len(outputs)
+    else:  # made from no float array at all, so it is a new leaf
+        nodes = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
     if not call.returns_tuple:
-        return kind._of(outputs[0], histories[0])
+        result = kind._of(outputs[0], nodes[0])
+        if saves_outputs:
+            storages.append(result._storage)
+        return result
     if call.kind == "other":
         tie_outputs(outputs)
-    return tuple([out and kind._of(out, h) for out, h in zip(outputs, histories, strict=True)])
+    results = [out and kind._of(out, node) for out, node in zip(outputs, nodes, strict=True)]
+    if saves_outputs:
+        storages += [None if each is None else each._storage for each in results]
+    return tuple(results)

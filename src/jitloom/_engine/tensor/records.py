@@ -26,12 +26,12 @@ class GradNode:
         "hook",
         "inputs",
         "outputs",
-        "overwritten",
         "owner",
         "parents",
         "serial",
         "step",
         "stopped",
+        "storages",
     )
 
     def __init__(
@@ -40,6 +40,7 @@ class GradNode:
         parents: Sequence[GradNode] = (),
         inputs: Sequence[Any] | None = (),
         outputs: Sequence[Any] = (),
+        storages: Any = (),
     ) -> None:
         self.step = step
         self.parents = parents
@@ -52,12 +53,12 @@ class GradNode:
         """A weak reference to the only handle that can name this record as a target."""
         self.hook: Callable[[Tracked], Tracked] | None = None
         """Sees, and may replace, the whole gradient that has gathered here."""
-        self.overwritten = 0
-        """The serial at which the array that this record describes was last changed in place."""
+        self.storages = storages
+        """Where the inputs and then the outputs lay, for a front end that checks for writes."""
 
     def cut(self) -> None:
         """Become a leaf."""
-        self.step, self.parents, self.inputs, self.outputs = None, (), (), ()
+        self.step, self.parents, self.inputs, self.outputs, self.storages = None, (), (), (), ()
 
 
 class Leaf(GradNode):
@@ -71,13 +72,17 @@ STOPPED.stopped = True
 
 
 def taped(
-    call: Call, parents: Sequence[GradNode], inputs: Sequence[Any], outputs: Sequence[Any]
+    call: Call,
+    parents: Sequence[GradNode],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    storages: Any = (),
 ) -> list[GradNode]:
     """A record for each output of `call`."""
     saved = inputs
     if call.is_linear:
         saved, outputs = [*map(type_only, inputs)], [*map(type_only, outputs)]
-    step = GradNode(call, parents, saved, outputs)
+    step = GradNode(call, parents, saved, outputs, storages)
     is_usual = not call.returns_tuple and outputs[0].type.dtype.is_float
     records = [step] if is_usual else output_nodes(step)
     if CAPTURES and (recorder := capturing()):

@@ -1,17 +1,18 @@
-"""Storages: the cell in which handles find their value, and the memory that it shares.
+"""Storages: where a tensor finds its current value, and the memory that it shares with others.
 
-A plain cell owns an immutable value. A borrowed one has its elements in a NumPy array that others
-can read and write at any time. Pending work never reads such an array: it reads a snapshot, which
-serves for as long as the bytes stay equal. Once nobody else reaches the array, the cell adopts it.
+A plain storage owns an immutable value. A borrowed one has its elements in a NumPy array that
+others can read and write at any time. Pending work never reads such an array: it reads a snapshot,
+which is reused while the bytes stay equal. Once nobody else reaches the array, it is adopted.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 from collections.abc import Sequence
 from sys import getrefcount
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import ref
 
 import numpy as np
@@ -21,136 +22,172 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, evicted
 from jitloom._engine.ir.capture import refuse_capture
+from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import Value, computed
+from jitloom._engine.runtime.value import Value, computed, next_serial
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.upkeep import compute
 
 Array = NDArray[Any]
 
 SMALL_BYTES = 1 << 14
-"""So few are copied sooner than their memory changes hands."""
+"""Up to this size, copying is quicker than handing memory over."""
 LARGE_BYTES = 1 << 24
-"""The snapshot of so many is kept only from their second read on."""
+"""From this size on, a snapshot is cached only from its second read."""
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
 
 
-def _references(holder: list[object]) -> int:
+def references(holder: list[object]) -> int:
+    """How many references there are to the only item, apart from the list's."""
     only = holder.pop()
-    return getrefcount(only)
+    return getrefcount(only) - _UNHELD
 
 
-_HELD_ONCE = _references([object()]) + 1
+_UNHELD = 0
+_UNHELD = references([object()])  # what a local and an argument count for depends on the Python
+
+
+class Backing(Protocol):
+    """Supplies the value of a storage that does not own one."""
+
+    def read(self, storage: Storage) -> Value: ...
+    def write(self, storage: Storage, value: Value) -> None: ...
 
 
 class Storage:
-    """The one mutable thing: where a handle finds its current value."""
+    """The one mutable object under a tensor. Its aliases share it; a view has one of its own."""
 
-    if not TYPE_CHECKING:  # which would not know that `stored` is one of them
-        __slots__ = ("home", "shared", "snapshot", "value", "version")
+    __slots__ = ("__dict__", "backing", "stored", "version")
 
-    value: Value
-    stored: Value
-    """The slot of `value`, under a name that the special cells leave alone."""
-    version: int
-    home: Memory | None
-    """Set once its address is known to others, and then always the same. None if it is borrowed."""
-    shared: Array
-    snapshot: Value | ref[Value] | None
+    # Most storages keep these defaults, and so never pay for setting them.
+    base: Storage | None = None
+    """Of a view: the storage that `view_ops` lead from."""
+    view_ops: tuple[tuple[Composite[..., Any], Attributes], ...] = ()
+    has_address = False
+    """Whether others know its address, which then never changes."""
+    home: Memory | None = None
+    """The memory at that address, unless it is borrowed."""
+    written_at = 0
+    """The serial of the last write that counted in `version`."""
+    touched_at = 0
+    """The serial of the last write of any kind, or of the last chance for others to write."""
+    detached_at = 0
+    """The serial at which it first got a detached alias."""
+    moved_tensor: ref[Any] | None = None
+    """The last tensor that left it for another storage."""
 
-
-Storage.stored = Storage.__dict__["value"]
-
-
-def stand_in(type: ArrayType) -> Value:
-    """What a special cell stores: it tells the type, and has no elements."""
-    return Value(None, (), type, PLACEMENT.device, None)
-
-
-class BorrowedCell(Storage):
-    """A write is computed at once, and goes to the array."""
-
-    __slots__ = ()
+    def __init__(self, value: Value, backing: Backing | None = None) -> None:
+        self.stored = value
+        """The value or, with a `backing`, a placeholder that has its type and device."""
+        self.backing = backing
+        self.version = 0
 
     @property
     def value(self) -> Value:
-        with LOCK:
-            return self.stored if adopt(self) else self.current_snapshot()
+        """Hot paths inline this test."""
+        return self.stored if self.backing is None else self.backing.read(self)
 
     @value.setter
     def value(self, value: Value) -> None:
-        with LOCK:
-            self._write(value)
+        if self.backing is None:
+            self.stored = value
+        else:
+            self.backing.write(self, value)
 
-    def current_snapshot(self) -> Value:
-        array, kept = self.shared, self.snapshot
-        if type(kept) is Value and (_never_changes(array) or _has_bytes_of(kept, array)):
-            return kept
+    @property
+    def array(self) -> Array | None:
+        """The NumPy array that it borrows, if any."""
+        return self.backing.array if type(self.backing) is Borrowed else None
+
+
+def placeholder_value(type: ArrayType) -> Value:
+    """Has a type, but no elements."""
+    return Value(None, (), type, PLACEMENT.device, None)
+
+
+# Borrowed memory
+
+
+class Borrowed:
+    """A write is computed at once and goes to the array, or else ends the sharing."""
+
+    __slots__ = ("array", "snapshot", "writes_through")
+
+    def __init__(self, array: Array, writes_through: bool) -> None:
+        self.array, self.writes_through = array, writes_through
+        self.snapshot: Value | ref[Value] | None = None
+
+    def read(self, storage: Storage) -> Value:
+        with LOCK:
+            if adopt(storage) or storage.backing is not self:
+                return storage.value
+            return self.current_snapshot(storage.stored.type)
+
+    def current_snapshot(self, type: ArrayType) -> Value:
+        array, cached = self.array, self.snapshot
+        if isinstance(cached, Value) and (
+            _is_immutable(array) or (is_on_host(cached) and same_bytes(host_array(cached), array))
+        ):
+            return cached
         self.snapshot = None
-        fresh = from_numpy(array, self.stored.type.dtype, PLACEMENT.device)
-        self.snapshot = ref(fresh) if kept is None and array.nbytes >= LARGE_BYTES else fresh
+        fresh = from_numpy(array, type.dtype, PLACEMENT.device)
+        self.snapshot = ref(fresh) if cached is None and array.nbytes >= LARGE_BYTES else fresh
         return fresh
 
-    def _write(self, value: Value) -> None:
-        before = self.snapshot() if isinstance(self.snapshot, ref) else self.snapshot
-        write_into(self.shared, value, before if before in value.args else None)
-        if type(self.snapshot) is Value:
-            self.snapshot = value
+    def write(self, storage: Storage, value: Value) -> None:
+        with LOCK:
+            if storage.backing is not self:  # another thread was quicker
+                storage.value = value
+            elif not self.writes_through:
+                storage.stored, storage.backing = value, None
+            else:
+                before = self.snapshot() if isinstance(self.snapshot, ref) else self.snapshot
+                write_into(self.array, value, before if before in value.args else None)
+                if type(self.snapshot) is Value:
+                    self.snapshot = value
 
 
-class _BorrowedUntilAssigned(BorrowedCell):
-    __slots__ = ()
-
-    def _write(self, value: Value) -> None:
-        _own(self, value)
-
-
-def borrow(cell: Storage, array: Array, *, writes_through: bool = True) -> None:
-    """From now on the cell's elements are those of `array`, or else until it is assigned."""
-    cell.stored = Value(None, (), cell.stored.type, cell.stored.device, None)
-    cell.shared, cell.snapshot = array, None
-    cell.__class__ = BorrowedCell if writes_through else _BorrowedUntilAssigned
+def borrow(storage: Storage, array: Array, *, writes_through: bool = True) -> None:
+    """From now on the storage's elements are those of `array`."""
+    placeholder = Value(None, (), storage.stored.type, storage.stored.device, None)
+    storage.backing, storage.stored = Borrowed(array, writes_through), placeholder
 
 
-def _own(cell: Storage, value: Value) -> None:
-    cell.stored = value
-    cell.__class__ = Storage
-    del cell.shared, cell.snapshot
-
-
-def adopt(cell: Storage, *, may_copy: bool = True) -> bool:
-    """Make a borrowed cell a plain one if nobody else reaches its array. Gives whether it is."""
-    if not isinstance(cell, BorrowedCell):
+def adopt(storage: Storage, *, may_copy: bool = True) -> bool:
+    """Take over a borrowed array that nobody else reaches. Returns False if it stays borrowed."""
+    borrowed = storage.backing
+    if not isinstance(borrowed, Borrowed):
         return True
-    if not _is_alone(cell):
+    if not _is_exclusive(borrowed):
         return False
     with LOCK:
-        if not isinstance(cell, BorrowedCell) or not _is_alone(cell):
-            return type(cell) is Storage
-        has_address = hasattr(cell, "home")
-        is_small = cell.shared.nbytes <= SMALL_BYTES and not has_address
-        value = None if is_small else _in_place(cell.shared, cell.stored.type)
-        if value is None and (has_address or not (may_copy or is_small)):
+        if storage.backing is not borrowed or not _is_exclusive(borrowed):
+            return storage.backing is None
+        type = storage.stored.type
+        is_small = borrowed.array.nbytes <= SMALL_BYTES and not storage.has_address
+        value = None if is_small else _value_over(borrowed.array, type)
+        if value is None and (storage.has_address or not (may_copy or is_small)):
             return False
-        if value is not None and has_address:
-            cell.home = value.memory
-        _own(cell, value or cell.current_snapshot())
+        if value is not None and storage.has_address:
+            storage.home = value.memory
+        storage.stored, storage.backing = value or borrowed.current_snapshot(type), None
+        storage.touched_at = next_serial()
         return True
 
 
-def _is_alone(cell: Storage) -> bool:
-    """Every NumPy view refers to its base, so the counts along that chain tell."""
-    link: Any = getattr(cell, "shared", None)
-    while getrefcount(link) <= _HELD_ONCE:
+def _is_exclusive(borrowed: Borrowed) -> bool:
+    """Every NumPy view refers to its base, so the reference counts along that chain tell."""
+    link: Any = borrowed.array
+    while getrefcount(link) <= _UNHELD + 1:
         if not isinstance(link, np.ndarray):
-            return type(link) is _Lent
+            return type(link) is _PoolBytes
         if link.base is None:
             return bool(link.flags.owndata)
         link = link.base
@@ -167,22 +204,19 @@ def owner_of(array: Array) -> Any:
     return owner
 
 
-def _never_changes(array: Array) -> bool:
+def _is_immutable(array: Array) -> bool:
     if array.flags.writeable:
         return False
     owner = owner_of(array)
     return isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly
 
 
-def _has_bytes_of(value: Value, array: Array) -> bool:
-    if not is_on_host(value):
-        return False
-    own = host_array(value)
-    if array.flags.c_contiguous and own.flags.c_contiguous and array.nbytes > SMALL_BYTES:
-        return not _memcmp(array.ctypes.data, value.memory.address, array.nbytes)
-    if array.nbytes <= SMALL_BYTES:
-        return array.tobytes() == own.tobytes()
-    return np.array_equal(_bits(array), _bits(own))
+def same_bytes(a: Array, b: Array) -> bool:
+    if a.nbytes <= SMALL_BYTES:
+        return a.tobytes() == b.tobytes()
+    if a.flags.c_contiguous and b.flags.c_contiguous:
+        return not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
+    return np.array_equal(_bits(a), _bits(b))
 
 
 def _bits(array: Array) -> Array:
@@ -195,19 +229,18 @@ def write_into(array: Array, value: Value, before: Value | None = None) -> None:
         raise RuntimeError("This tensor shares read-only memory, so write to its clone() instead.")
     with LOCK:
         compute([value])
-        new = _on_host(value)
-        np.copyto(array, new, where=before is None or _bits(new) != _bits(_on_host(before)))
+        new = elements_of(value)
+        np.copyto(array, new, where=before is None or _bits(new) != _bits(elements_of(before)))
 
 
-def _on_host(value: Value) -> Array:
+def elements_of(value: Value) -> Array:
+    """The elements of a computed value, to read only."""
     return host_array(value) if is_on_host(value) else to_numpy(value)
 
 
-def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
+def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
     """The order of the axes, if these strides leave no gap and no overlap."""
-    order = sorted(
-        [axis for axis, extent in enumerate(shape) if extent != 1], key=strides.__getitem__
-    )
+    order = sorted([axis for axis, n in enumerate(shape) if n != 1], key=strides.__getitem__)
     step = 1
     for axis in order:
         if strides[axis] != step:
@@ -216,14 +249,14 @@ def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
     return tuple(order[::-1])
 
 
-def _in_place(array: Array, type: ArrayType) -> Value | None:
+def _value_over(array: Array, type: ArrayType) -> Value | None:
     """A value that has the array's own memory, if kernels can work there."""
-    order = _dense_order(array.shape, [step // array.itemsize for step in array.strides])
+    order = _memory_order(array.shape, [step // array.itemsize for step in array.strides])
     if order is None or not (array.flags.writeable and array.flags.aligned and array.size):
         return None
     owner, flat = owner_of(array), array.ravel("K")
-    is_lent = isinstance(owner, _Lent) and owner.memory.address == flat.ctypes.data
-    memory = owner.memory if is_lent else borrowed_memory(flat.view(np.uint8))
+    is_pooled = isinstance(owner, _PoolBytes) and owner.address == flat.ctypes.data
+    memory = owner.memory if is_pooled else borrowed_memory(flat.view(np.uint8))
     if memory is None:
         return None
     memory.prepacked = None
@@ -234,22 +267,31 @@ def _host_device() -> Device:
     return PLACEMENT.device if PLACEMENT.device.pool is HOST_POOL else device_named("cpu")
 
 
-class _Lent:
-    """The base of an array in the pool's memory, which it keeps from being handed out again."""
+# Lending memory to others
 
-    def __init__(self, memory: Memory, nbytes: int) -> None:
-        self.memory = memory
+
+class RawBytes:
+    """The base of the NumPy arrays over some memory, which a subclass keeps alive."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.address, data = address, (address, False)
         self.__array_interface__ = {
             "version": 3,
             "shape": (nbytes,),
             "typestr": "|u1",
-            "data": (memory.address, False),
+            "data": data,
         }
+
+
+class _PoolBytes(RawBytes):
+    def __init__(self, memory: Memory, nbytes: int) -> None:
+        super().__init__(memory.address, nbytes)
+        self.memory = memory
 
 
 def aligned_bytes(count: int) -> Array:
     """Uninitialised, and adopted without a copy."""
-    return np.asarray(_Lent(HOST_POOL.allocate(count), count))
+    return np.asarray(_PoolBytes(HOST_POOL.allocate(count), count))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -263,76 +305,73 @@ def strided_over(buffer: Array, type: ArrayType, strides: Sequence[int]) -> Arra
     return np.ndarray(type.shape, type.dtype.numpy, buffer, strides=steps if type.size else None)
 
 
-def _exclusive_memory(cell: Storage, strides: Sequence[int]) -> Memory:
-    """Memory that no other value has, with a plain cell's elements at `strides`."""
-    type, home = cell.stored.type, getattr(cell, "home", None)
+def _exclusive_memory(storage: Storage, strides: Sequence[int]) -> Memory:
+    """Memory that no other value has, with a plain storage's elements at `strides`."""
+    type = storage.stored.type
     is_in_place = (
-        is_on_host(cell.stored)
-        and cell.stored.order == _dense_order(type.shape, strides)
-        and _references([cell.stored]) <= _HELD_ONCE
+        is_on_host(storage.stored)
+        and storage.stored.order == _memory_order(type.shape, strides)
+        and references([storage.stored]) == 1
         and (
-            cell.stored.memory is home if home else _references([cell.stored.memory]) <= _HELD_ONCE
+            storage.stored.memory is storage.home
+            if storage.home
+            else references([storage.stored.memory]) == 1
         )
     )
     if is_in_place:
-        memory: Memory = cell.stored.memory
+        memory: Memory = storage.stored.memory
     else:
-        del home
-        nbytes = span(type.shape, strides) * type.dtype.itemsize
-        if getattr(cell, "home", None) and _references([cell.home]) > _HELD_ONCE:
-            cell.home = evicted(cell.home)  # type: ignore[arg-type]
-        memory = getattr(cell, "home", None) or HOST_POOL.allocate(nbytes)
-        strided_over(memory.block.owner, type, strides)[...] = _on_host(cell.stored)
+        if storage.home and references([storage.home]) > 1:
+            storage.home = evicted(storage.home)
+        memory = storage.home or HOST_POOL.allocate(span(type.shape, strides) * type.dtype.itemsize)
+        strided_over(memory.block.owner, type, strides)[...] = elements_of(storage.stored)
     memory.prepacked = None
     return memory
 
 
 def lend(
-    cell: Storage, strides: Sequence[int] | None = None, *, writes_through: bool = True
-) -> None:
-    """Have the cell's elements lie in `cell.shared`, at `strides` or else row-major."""
+    storage: Storage, strides: Sequence[int] | None = None, *, writes_through: bool = True
+) -> Array:
+    """Move the elements to an array that the storage borrows, at `strides` or else row-major."""
     with LOCK:
-        if isinstance(cell, BorrowedCell):
-            return refuse_capture("it reads the elements of an array")
-        compute([cell.stored])
-        type = cell.stored.type
-        strides = _row_major_strides(type) if strides is None else strides
+        if (array := storage.array) is not None:
+            refuse_capture("it reads the elements of an array")
+            return array
+        compute([storage.stored])
+        type = storage.stored.type
+        if strides is None:
+            strides = [math.prod(type.shape[n + 1 :]) for n in range(len(type.shape))]
         nbytes = span(type.shape, strides) * type.dtype.itemsize
-        if nbytes <= SMALL_BYTES and not hasattr(cell, "home"):
+        if nbytes <= SMALL_BYTES and not storage.has_address:
             array = strided_over(np.empty(nbytes, np.uint8), type, strides)
-            array[...] = _on_host(cell.stored)
+            array[...] = elements_of(storage.stored)
         else:
-            lent = _Lent(_exclusive_memory(cell, strides), nbytes)
+            lent = _PoolBytes(_exclusive_memory(storage, strides), nbytes)
             array = strided_over(np.asarray(lent), type, strides)
-        return borrow(cell, array, writes_through=writes_through)
+        borrow(storage, array, writes_through=writes_through)
+        return array
 
 
-def _row_major_strides(type: ArrayType) -> list[int]:
-    strides = [1] * len(type.shape)
-    for axis in reversed(range(len(strides) - 1)):
-        strides[axis] = strides[axis + 1] * max(type.shape[axis + 1], 1)
-    return strides
-
-
-def address(cell: Storage, strides: Sequence[int]) -> int:
-    """Where the elements now lie on the host, to be read or written until the cell is next used."""
+def address(storage: Storage, strides: Sequence[int]) -> int:
+    """Where the elements now lie on the host, to be read or written until their next use."""
     with LOCK:
-        order = _dense_order(cell.stored.type.shape, strides)
-        if order is None or not adopt(cell):
-            lend(cell, strides)
-            cell.home = getattr(cell, "home", None)
-            return int(cell.shared.ctypes.data)
-        compute([cell.stored])
-        cell.home = memory = _exclusive_memory(cell, strides)
-        cell.value = computed(memory, cell.stored.type, order, _host_device())
-        return memory.address
+        order = _memory_order(storage.stored.type.shape, strides)
+        if order is None or not adopt(storage):
+            start = int(lend(storage, strides).ctypes.data)
+        else:
+            compute([storage.stored])
+            storage.home = memory = _exclusive_memory(storage, strides)
+            storage.value = computed(memory, storage.stored.type, order, _host_device())
+            start = memory.address
+        storage.has_address, storage.touched_at = True, next_serial()
+        return start
 
 
-def reshape_in_place(cell: Storage, type: ArrayType) -> bool:
-    """Give a plain cell's own row-major memory another shape, if no other value has it."""
-    old = cell.stored.type
-    is_free = _references([cell.stored]) <= _HELD_ONCE and is_on_host(cell.stored)
-    if is_free := is_free and cell.stored.order == row_major(old):
-        cell.stored.memory.prepacked = None
-        cell.value = computed(cell.stored.memory, type, row_major(type), cell.stored.device)
+def reshape_in_place(storage: Storage, type: ArrayType) -> bool:
+    """Give a plain storage's own row-major memory another shape, if no other value has it."""
+    is_free = references([storage.stored]) == 1 and is_on_host(storage.stored)
+    if is_free := is_free and storage.stored.order == row_major(storage.stored.type):
+        old = storage.stored
+        old.memory.prepacked = None
+        storage.value = computed(old.memory, type, row_major(type), old.device)
     return is_free

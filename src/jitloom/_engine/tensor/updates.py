@@ -14,7 +14,6 @@ from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, nu
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode
-from jitloom._engine.tensor.storage import Storage
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 
@@ -34,16 +33,17 @@ class Updates:
     ) -> None:
         """Point `state`, as leaves, at `op(*state, *others)`, which must read all of it."""
         device = PLACEMENT.device
-        values: list[Any] = [handle._storage.value for handle in state]
-        for other in others:
-            if isinstance(other, TensorBase):
-                values.append(other._storage.value)
+        values: list[Any] = []
+        for x in (*state, *others):
+            if isinstance(x, TensorBase):
+                storage = x._storage
+                values.append(storage.stored if storage.backing is None else storage.value)
             else:
-                values.append(None if other is None else number(other, device))
+                values.append(None if x is None else number(x, device))
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
         borrowed = {
-            n: handle for n, handle in enumerate(state) if type(handle._storage) is not Storage
+            n: handle for n, handle in enumerate(state) if handle._storage.backing is not None
         }
         try:
             with LOCK:

@@ -18,7 +18,7 @@ from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._anomaly import watching
 from jitloom.torch.autograd._averaging import DUE, Averaging
-from jitloom.torch.autograd._saved import check_unchanged, saves_nothing
+from jitloom.torch.autograd._saved import check_saved, saves_nothing
 
 
 def as_sequence(tensors: Any) -> Sequence[Any]:
@@ -72,7 +72,7 @@ def run(
                 wanted,
                 differentiable=create_graph,
                 boundary=boundary,
-                inspect=check_unchanged,
+                inspect=check_saved,
                 follower=follower,
             )
     finally:

@@ -154,7 +154,10 @@ class _Step:
             x = outputs[n]
             if _is_among(x, self.ctx._dirty):
                 _mutation.check_writable(x)
-                _mutation.give_history(x, Tensor._of(x._storage.value, record))
+                if x._view is None:  # it has its new elements already
+                    _aliasing.set_grad_fn(x, record)
+                else:
+                    _mutation.store(x, Tensor._of(x._storage.value, record))
             else:
                 results[n] = in_class_of(x, _aliasing.with_grad_fn(x, record))
         for n, x in enumerate(outputs):

@@ -10,9 +10,10 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
 from jitloom._engine.tensor.rules import tensor_for
+from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._publishing import method, operation
-from jitloom.torch._tensor import ComplexOperandError, Tensor
+from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import _backward
 
 
@@ -92,8 +93,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
 
 @operation()
 def detach(input: Tensor) -> Tensor:
-    alias: Tensor = Tensor._make_subclass(Tensor, input)
-    return alias
+    return input._detached()
 
 
 @method()

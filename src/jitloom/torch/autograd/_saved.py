@@ -1,158 +1,58 @@
-"""What PyTorch saves for a backward pass, so that the same programs are refused.
+"""Tensors that change between the forward and the backward pass.
 
-Values are immutable here, so a gradient is right whatever was overwritten in the meantime. An op is
-therefore listed only where PyTorch is sure to refuse: no program that it runs may fail.
-A write through `.data` is another matter: PyTorch goes on with the new elements.
+Values are immutable, so the tape always has the forward pass's elements, where PyTorch's has the
+tensors' memory. To give PyTorch's gradient or an error, a backward pass looks at their storages:
+
+- After an in-place op, PyTorch raises. So does this where it is sure that PyTorch would.
+- After a write that PyTorch does not count (through `.data`, NumPy, `data_ptr` or another process),
+  PyTorch uses the new elements. So does this where its formula is the same, and raises otherwise.
+
+Each op declares which of these applies to it, as its `Saves`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
 
+from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import GradientError
-from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.value import Value
-from jitloom._engine.runtime.value import record as recorded
-from jitloom._engine.tensor.records import GradNode
-from jitloom.torch._overwriting import Overwritten, concerns, is_view, read_by_gradient
+from jitloom._engine.ir.call import Call, call_for
+from jitloom._engine.ir.capture import CAPTURES, refuse_capture
+from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
+from jitloom._engine.runtime.transfer import from_numpy
+from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
+from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
+from jitloom._engine.tensor.upkeep import compute
+from jitloom.torch._steps import follow_on_host
 
-_SAVE_OUTPUT = frozenset(
-    (
-        "exp",
-        "expm1",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "tan",
-        "tanh",
-        "sigmoid",
-        "relu",
-        "softmax",
-        "log_softmax",
-    )
-)
-_SAVE_INPUT = frozenset(
-    (
-        "abs",
-        "log",
-        "log1p",
-        "log2",
-        "sin",
-        "cos",
-        "sinh",
-        "cosh",
-        "asin",
-        "acos",
-        "atan",
-        "erf",
-        "pow",
-        "integer_power",
-        "gelu",
-    )
-)
-_SAVE_EACH_FOR_THE_OTHER = frozenset(("mul", "matmul", "linear"))
-_SAVE_OPERANDS = (
-    "mul matmul linear addmm add_product einsum tensordot bilinear convolution "
-    "transposed_convolution mse_loss silu mish softplus prelu"
-)
-_NORMS = "layer_norm", "rms_norm", "group_norm", "batch_norm", "batch_norm_training"
-_SAVE_OUTPUT_TOO = (
-    "cumprod exp2 hypot logsumexp logcumsumexp norm shared_extreme standard_deviation"
-)
-_SAVE_NO_OPERAND = "cross_entropy", "smoothed_cross_entropy", "max_pool", "dropout"
-_SAVE_NOTHING = frozenset(
-    (
-        "identity",
-        "cast",
-        "add",
-        "sub",
-        "neg",
-        "add_scaled",
-        "mean",
-        "concat",
-        "stack",
-        "overwrite",
-        "fusible_copy",
-        "update",
-        "reduce",
-    )
-)
-
-
-def _may_copy(call: Call, position: int) -> bool:
-    """A batched product reshapes its factors, which for some strides makes a copy."""
-    ranks = [len(type.extents) if type else 0 for type in call.operands[:2]]
-    return {"linear": ranks[position], "matmul": max(ranks)}.get(call.op.name, 0) > 2
-
-
-def _saved_by(record: GradNode, call: Call, active: Collection[GradNode]) -> list[GradNode]:
-    name = call.op.name
-    if name in _SAVE_EACH_FOR_THE_OTHER:
-        factors = record.parents[:2]
-        return [factors[n] for n in (0, 1) if factors[1 - n] in active and not _may_copy(call, n)]
-    return [record] if name in _SAVE_OUTPUT else [record.parents[0]] if name in _SAVE_INPUT else []
-
-
-def _casts(call: Call) -> bool:
-    """Under mixed precision, what is saved may be a copy."""
-    return (
-        len({type.dtype for type in (*call.operands, *call.outputs) if type and not type.weak}) > 1
-    )
-
-
-def check_unchanged(record: GradNode, active: Collection[GradNode]) -> None:
-    step = record.step
-    if type(step) is Call:
-        for saved in _saved_by(record, step, active):
-            if saved.overwritten > record.serial and not _casts(step):
-                raise modified_in_place(step.op.name)
-        if concerns(record, step) and not _casts(step):
-            _take_new_elements(record, step)
-
-
-def _renewed(value: Value, step: GradNode, parent: GradNode, *, as_view: bool = False) -> Value:
-    """What a tensor that `step` saved holds now, if that has been changed through `.data`."""
-    mark, call = value.holder, value.call
-    if type(mark) is Overwritten and (mark.in_place or not as_view):
-        x = mark.successor(step, parent)
-        if x is not None:
-            return x._storage.value
-    if type(call) is Call and is_view(value):
-        whole, behind = value.args[0], parent.parents[0] if parent.step is call else parent
-        renewed = _renewed(whole, step, behind, as_view=True)
-        if renewed is not whole:
-            view: Value = recorded(call, [renewed], value.device, value.site)[0]
-            return view
-    return value
-
-
-def _take_new_elements(record: GradNode, call: Call) -> None:
-    """Refuses where a gradient that is found in another way would not come out as PyTorch's."""
-    name, old = call.op.name, [*(record.inputs or ()), *record.outputs]
-    new, count = list(old), len(call.operands)
-    if name in _SAVE_OUTPUT or name in _SAVE_OUTPUT_TOO.split():
-        new[count] = _renewed(old[count], record, record, as_view=True)
-    if name not in _SAVE_OUTPUT and not name.startswith(_SAVE_NO_OPERAND):
-        for n, parent in enumerate(record.parents):
-            as_view = (
-                name == "einsum" or (name, n) == ("linear", 1) or (n < 2 and _may_copy(call, n))
-            )
-            new[n] = old[n] and _renewed(old[n], record, parent, as_view=as_view)
-    changed = [n for n, value in enumerate(new) if value is not old[n]]
-    if not changed:
-        return
-    read = read_by_gradient(record, call)
-    for n in changed:
-        if n == count:
-            is_alike = name in _SAVE_OUTPUT and n in read and read[0] == n
-        elif n not in read and count not in read:
-            new[n], is_alike = old[n], True
-        else:
-            is_listed = name in _SAVE_INPUT or name in _SAVE_OPERANDS.split()
-            is_alike = is_listed or (n > 0 and name.endswith(_NORMS))
-        if not is_alike or new[n].type is not old[n].type:
-            raise modified_in_place(name)
-    record.inputs, record.outputs = new[:count], new[count:]
+_UNDECLARED, _NOTHING = Saves(), Saves((NO,))
+_BY_NAME = {
+    name: saves
+    for saves, names in {
+        Saves(
+            (NO,), SAME
+        ): "exp expm1 sqrt rsqrt reciprocal tan tanh sigmoid relu softmax log_softmax",
+        Saves(
+            (SAME,)
+        ): "abs log log1p log2 sin cos sinh cosh asin acos atan erf pow integer_power gelu "
+        "mul addmm add_product convolution transposed_convolution mse_loss silu mish "
+        "softplus prelu",
+        Saves((SAME,), NO, True): "matmul tensordot bilinear",
+        Saves((SAME,), NO, True, (1,)): "linear",
+        Saves((SAME,), NO, True, (0, 1)): "einsum",
+        Saves((OTHER, SAME)): "layer_norm rms_norm group_norm batch_norm batch_norm_training",
+        Saves((OTHER,), OTHER): "cumprod exp2 hypot logsumexp logcumsumexp norm "
+        "shared_extreme standard_deviation",
+        Saves((NO, OTHER)): "cross_entropy smoothed_cross_entropy",
+        _NOTHING: "identity cast add sub neg add_scaled mean concat stack overwrite fusible_copy "
+        "update reduce",
+    }.items()
+    for name in names.split()
+}
 
 
 def modified_in_place(who: str) -> GradientError:
@@ -162,9 +62,201 @@ def modified_in_place(who: str) -> GradientError:
     )
 
 
-def saves_nothing(record: GradNode) -> bool:
+def _view_of(storage: Storage, ops: Any, value: Value) -> Storage:
+    view = Storage(value)
+    view.base, view.view_ops = storage.base or storage, (*storage.view_ops, *ops)
+    return view
+
+
+class _Pinned(Storage):
+    """A view of a tensor's storage, with the value that it had when the function `who` saved it."""
+
+    who = ""
+
+
+def saving(who: str, result: Any, *tensors: Any) -> Any:
+    """`result` of a function made of several ops, for whose gradient PyTorch saves `tensors`."""
+    node = result._grad_node()
+    if node.step is not None and not CAPTURES:
+        for x in [part for each in tensors for part in each._parts or (each,)]:
+            pinned, own = _Pinned(x._storage.value), x._storage
+            pinned.who, pinned.base, pinned.view_ops = who, own.base or own, own.view_ops
+            node.storages = [*node.storages, pinned]
+    return result
+
+
+class _Replayed(Storage):
+    """Stands for the storages of all the nodes of one replay, which get theirs only if need be."""
+
+    touched_at: Any = math.inf
+
+    def __init__(self, known: dict[Value, Storage], oldest: int) -> None:
+        self.known, self.oldest = known, oldest
+
+    def bind(self, output: GradNode) -> bool:
+        bases = [storage.base or storage for storage in self.known.values()]
+        if not any(each.touched_at > output.serial or each.backing for each in bases):
+            return False
+        for node in ancestry([output], self.oldest):
+            node.storages = [*map(self._find, (*(node.inputs or ()), *node.outputs))]
+        return True
+
+    def _find(self, value: Any) -> Storage | None:
+        if value is None or value in self.known or (call := _view_call(value)) is None:
+            return self.known.get(value)
+        whole = self._find(value.args[0])
+        return whole and _view_of(whole, [(call.op, call.attributes)], value)
+
+
+def note_replay(
+    inputs: list[Any], values: list[Value], parents: list[GradNode], nodes: list[GradNode]
+) -> None:
+    """A compiled function has read `inputs`, with these values and nodes, and given out `nodes`."""
+    oldest = max([parent.serial for parent in parents], default=0) + 1
+    made = [node for node in nodes if node.serial >= oldest and node.step is not None]
+    outputs = [x for node in made if (x := node.owner()) is not None]
+    storages, values = [x._storage for x in inputs + outputs], values + [x._stored for x in outputs]
+    if made:  # what the function itself has changed in place, it has accounted for
+        pairs = zip(values, storages, strict=True)
+        known = {v: x for v, x in pairs if (x.base or x).written_at < made[0].serial}
+        for node in made:
+            node.storages = (_Replayed(known, oldest),)
+
+
+def check_saved(path: Sequence[GradNode], active: Collection[GradNode]) -> None:
+    """Before a backward pass crosses `path`: raise, or give its nodes the new elements."""
+    is_taped = CONTEXT.grad_enabled  # then `_check` must drop the storages that do not count
+    for node in reversed(path):
+        for storage in node.storages:
+            if storage is not None:
+                base = storage.base or storage
+                if base.touched_at > node.serial or base.backing is not None or is_taped:
+                    _check(node, active)
+                    break
+
+
+def _check(node: GradNode, active: Collection[GradNode]) -> None:
+    if type(replayed := node.storages[0]) is _Replayed and not replayed.bind(node):
+        return
+    call, count = node.step, len(node.parents)
+    values = [*(node.inputs or ()), *node.outputs]
+    for n, storage in enumerate(node.storages):
+        if storage is None:
+            continue
+        base = storage.base or storage
+        is_counted = base.written_at > node.serial  # then PyTorch raises, or has saved a copy
+        is_touched = base.touched_at > node.serial or base.backing is not None
+        if type(storage) is _Pinned:
+            if is_touched and base.written_at < node.serial:
+                _require_same(storage.who, _current(storage), storage.stored)
+        elif type(call) is not Call or (saved := _saved_as(call, n)) is NO:
+            node.storages[n] = None
+        elif is_counted:
+            is_sure = saved is SAME and not _may_copy(call, n) and n in _reads(call, node, active)
+            if is_sure and (n >= count or not node.parents[n].stopped):
+                raise modified_in_place(call.op.name)
+        elif is_touched and _is_read(node, call, n, active):
+            values[n] = _updated(node, call, n, values[n], saved)
+            node.inputs, node.outputs = values[:count], values[count:]
+
+
+def _saves(call: Call) -> Saves:
+    return SAVES.get(call.op) or _BY_NAME.get(call.op.name, _UNDECLARED)
+
+
+def _is_saved_as_view(call: Call, position: int) -> bool:
+    return position in _saves(call).as_views or _may_copy(call, position)
+
+
+def _saved_as(call: Call, position: int) -> Saved:
+    saves, count = _saves(call), len(call.operands)
+    if position >= count:
+        return saves.output if position == count else NO
+    own = call.operands[position]
+    if own and own.dtype.is_float and (first := call.outputs[0]) and first.dtype is not own.dtype:
+        return NO  # PyTorch saves a cast of it
+    saved = saves.operands[min(position, len(saves.operands) - 1)]
+    is_doubtful = saved is SAME and _may_copy(call, position) and own and len(own.shape) > 2
+    return OTHER if is_doubtful else saved
+
+
+def _may_copy(call: Call, position: int) -> bool:
+    """A batched product reshapes its factors, which for some strides makes a copy."""
+    ranks = [len(type.extents) for type in call.operands if type]
+    return _saves(call).reshapes and position < len(call.operands) and max(ranks) > 2
+
+
+def _reads(call: Call, node: GradNode, active: Collection[GradNode]) -> tuple[int, ...]:
+    """The positions, among its operands and then its outputs, of what the gradient reads."""
+    wanted = tuple([parent in active for parent in node.parents])
+    seeded = tuple([type is not None and type.dtype.is_float for type in call.outputs])
+    return call.derivative(wanted, seeded).used
+
+
+def _is_read(node: GradNode, call: Call, position: int, active: Collection[GradNode]) -> bool:
+    """Where this gradient reads the output, PyTorch's may read an operand instead."""
+    count, reads = len(node.parents), _reads(call, node, active)
+    if position in reads or position == count:
+        return True
+    return count in reads and not node.parents[position].stopped
+
+
+def _updated(node: GradNode, call: Call, position: int, old: Value, saved: Saved) -> Value:
+    """The value that the gradient must read in the place of `old`."""
+    refuse_capture("a gradient reads a tensor that has been written through .data")
+    storage = node.storages[position]
+    x = storage.moved_tensor and storage.moved_tensor()
+    if x is not None and position < len(node.parents) and not _is_saved_as_view(call, position):
+        parent = node.parents[position]
+        # PyTorch saves the tensor itself, and so follows `x.data = ...`, unless it got an alias.
+        may_be_alias = parent is STOPPED and 0 < storage.detached_at < node.serial
+        storage = x._storage if x._grad_fn is parent and not may_be_alias else storage
+    new = _current(storage)
+    if saved is SAME and new.type is old.type:
+        return old if _is_same(new, old) else new
+    _require_same(call.op.name, new, old)
+    return old
+
+
+def _current(storage: Storage) -> Value:
+    """Its present value, even if it is of a view that no longer lives."""
+    base, type = storage.base or storage, storage.stored.type
+    if base.array is not None and 2 * type.size < base.stored.type.size:  # type: ignore[operator]
+        part = follow_on_host(base.array, storage.view_ops)
+        if part is not None:
+            return from_numpy(part, type.dtype, PLACEMENT.device)
+    value = base.value
+    for op, attributes in storage.view_ops:
+        call = call_for(op, (value.type,), attributes)
+        (value,) = record(call, [value], PLACEMENT.device, value.site)
+    return value
+
+
+def _view_call(value: Value) -> Call | None:
+    call = value.call
+    return call if type(call) is Call and call.kind == "view" and len(call.operands) == 1 else None
+
+
+def _is_same(new: Value, old: Value) -> bool:
+    """As far as that can be told without a flush."""
+    while new is not old and _view_call(new) and new.call is old.call and new.args:
+        new, old = new.args[0], old.args[0]
+    if new is old or META in (new.device, old.device):
+        return True
+    is_computed = new.call is None and old.call is None and new.type is old.type
+    return is_computed and same_bytes(elements_of(new), elements_of(old))
+
+
+def _require_same(who: str, new: Value, old: Value) -> None:
+    if not _is_same(new, old):
+        compute([new, old])
+        if not _is_same(new, old):
+            raise modified_in_place(who)
+
+
+def saves_nothing(node: GradNode) -> bool:
     """Whether any number of backward passes may cross it."""
-    step = record.step
-    if type(step) is not Call:
-        return False
-    return step.is_linear and (step.kind == "view" or step.op.name in _SAVE_NOTHING)
+    call = node.step
+    return (
+        type(call) is Call and call.is_linear and (call.kind == "view" or _saves(call) == _NOTHING)
+    )
