@@ -71,11 +71,13 @@ _OLD_MODULES: dict[tuple[str, ...], dict[str, str]] = {
 
 _NOT_PUBLIC = {
     "BackwardHooks": "jitloom.nn._backward_hooks.BackwardHooks",
+    "Global": "jitloom.checkpoint._placeholders.Global",
     "HookHandle": "jitloom.nn._hooks.HookHandle",
     "Hooked": "jitloom.torch.nn.modules._hooks.HookTables",
     "Hooks": "jitloom.nn._hooks.Hooks",
     "JITTOR": "jitloom.jit._front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",
+    "ModulePlaceholder": "jitloom.checkpoint.Placeholder",
     "Options": "jitloom._capture.function.Options",
     "PYTORCH": "jitloom.torch._compiling.PYTORCH",
     "Shuffler": "jitloom.dataset._shuffling.Shuffler",

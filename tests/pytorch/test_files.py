@@ -80,3 +80,85 @@ def test_a_call_in_a_file_is_refused(allowed, tmp_path):
     with ours.serialization.safe_globals(allowed), pytest.raises(pickle.UnpicklingError):
         ours.load(tmp_path / "x.pt")
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"), [(ours, real_torch), (real_torch, ours), (ours, ours)]
+)
+@pytest.mark.filterwarnings("ignore:.*[sS]parse")
+def test_a_sparse_tensor_stays_sparse(writer, reader):
+    writer.save(
+        writer.sparse_coo_tensor([[0, 1, 1], [2, 0, 0]], [1.0, 2, 3], (2, 4)), f := io.BytesIO()
+    )
+    loaded = reader.load(io.BytesIO(f.getvalue()))
+    assert (loaded.is_sparse, loaded._nnz()) == (True, 3)
+    assert loaded.to_dense().tolist() == [[0, 0, 1, 0], [5, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_sparse(1),
+        lambda x: real_torch.quantize_per_tensor(x, 0.5, 0, real_torch.qint8),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_an_encoding_that_is_absent_is_refused_by_name(encode):
+    real_torch.save(encode(real_torch.eye(2)), file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"(sparse|quantised) tensor, which .* jitloom\.load"):
+        ours.load(io.BytesIO(file.getvalue()))
+
+
+def placed(torch, map_location):
+    x = real_torch.arange(6.0)
+    real_torch.save({"a": x, "b": x[2:], "c": x * 1j}, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location)
+    return [(x.device.type, tuple(x.shape), x.is_meta or x.tolist()) for x in loaded.values()]
+
+
+@pytest.mark.parametrize(
+    "map_location",
+    [
+        {"cpu": "meta"},
+        {"cuda:0": "meta"},
+        lambda storage, location: storage,
+        lambda storage, location: None,
+        lambda storage, location: storage.clone().fill_(0),
+    ],
+)
+def test_map_location_places_each_storage(map_location):
+    assert placed(ours, map_location) == placed(real_torch, map_location)
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+@pytest.mark.parametrize(
+    ("map_location", "device"),
+    [
+        ("cpu", "cpu"),
+        ({"cpu": "cuda:0"}, "cuda"),
+        (lambda storage, location: storage, "cpu"),
+        (lambda storage, location: storage.cuda(0), "cuda"),
+    ],
+)
+def test_map_location_chooses_between_the_host_and_the_gpu(map_location, device):
+    assert placed(ours, map_location) == [(device, *x[1:]) for x in placed(real_torch, None)]
+
+
+def test_map_location_is_called_once_for_each_storage_with_its_saved_device():
+    calls = []
+    placed(ours, lambda storage, location: calls.append((storage.nbytes(), location)))
+    assert calls == [(24, "cpu"), (48, "cpu")]
+
+
+def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
+    layer = ours.nn.utils.parametrizations.weight_norm(ours.nn.Linear(2, 2))
+    with pytest.raises((pickle.PicklingError, RuntimeError), match="arametrized"):
+        ours.save(layer, tmp_path / "layer.pth")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("reader", [ours, real_torch])
+def test_a_storage_is_saved_as_its_bytes(reader):
+    ours.save(ours.tensor([1, 2], dtype=ours.int16).untyped_storage(), file := io.BytesIO())
+    assert reader.load(io.BytesIO(file.getvalue()), weights_only=False).tolist() == [1, 0, 2, 0]

@@ -27,6 +27,7 @@ def unpack(path):
 ARCHIVES = {path.name[:7]: unpack(path) for path in sorted(Path(__file__).parent.glob("*.tar.xz"))}
 WITHDRAWN = {"jitloom.torch:is_shared", "jitloom.torch.autograd.graph:Node"}
 """A function that PyTorch lacks, and an abstract class: no stored object holds one."""
+MERGED = {"jitloom.checkpoint:ModulePlaceholder": "jitloom.checkpoint:Placeholder"}
 
 
 def each(section):
@@ -79,7 +80,9 @@ def test_the_stored_path_of_each_public_name_leads_to_it(version):
             try:
                 found = inspect.unwrap(by_path(path))
                 is_itself = "._" in path and path.endswith(f":{public.partition(':')[2]}")
-                if is_itself and found is not inspect.unwrap(pkgutil.resolve_name(public)):
+                if is_itself and found is not inspect.unwrap(
+                    pkgutil.resolve_name(MERGED.get(public, public))
+                ):
                     wrong.append(f"{path} is not {public}")
             except (ImportError, AttributeError) as error:
                 wrong.append(f"{public} as {path}: {error}")

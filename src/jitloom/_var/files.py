@@ -19,8 +19,8 @@ from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
 from jitloom._var.execution import sync
 from jitloom._var.nano_vector import NanoVector
 from jitloom._var.tensor import Var
-from jitloom.checkpoint._tensor import Tensor
-from jitloom.distributed._meetings import once_on_this_host
+from jitloom.checkpoint._tensor import FileTensor
+from jitloom.distributed._blocking import once_on_this_host
 
 File: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
@@ -28,7 +28,7 @@ File: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 class StoredTensor:
     """A tensor of a dtype that no Var has, complex or float8. It can be read, cast and saved."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: FileTensor) -> None:
         self._tensor = tensor
         self.shape = NanoVector(tensor.shape)
         self.dtype = tensor.dtype.name
@@ -82,17 +82,17 @@ def _var_of(array: NDArray[Any]) -> Var:
     return Var(np.atleast_1d(array), array.dtype.name)
 
 
-def _construct(loader: Loader, is_lazy: bool, tensor: Tensor) -> Var | StoredTensor:
+def _construct(loader: Loader, is_lazy: bool, tensor: FileTensor) -> Var | StoredTensor:
     dtype = DTYPES.get(tensor.dtype.name)
     if dtype is None:
-        return StoredTensor(tensor if is_lazy else Tensor.of(tensor.read()))
+        return StoredTensor(tensor if is_lazy else FileTensor.of(tensor.read()))
     value = loader.value(tensor.read_into, ArrayType(tensor.shape or (1,), dtype))
     return Var._of(value, fresh_leaf(dtype))
 
 
 def _export(node: Any) -> Any:
     if isinstance(node, Var):
-        return Tensor(engine_dtype(node.dtype).numpy, tuple(node.shape), node.numpy)
+        return FileTensor(engine_dtype(node.dtype).numpy, tuple(node.shape), node.numpy)
     if isinstance(node, StoredTensor):
         return node._tensor
     if isinstance(node, NanoVector):
@@ -108,8 +108,8 @@ def load(path: File, *, weights_only: bool = True, mmap: bool = False) -> Any:
     unless `weights_only` is False. With `mmap=True`, each tensor at a path is read only when it is
     first used, and the file must not be overwritten in place until then.
     """
-    from jitloom.checkpoint._locations import is_path  # noqa: PLC0415
-    from jitloom.checkpoint._reading import read  # noqa: PLC0415 - keeps `import jitloom` quick
+    from jitloom.checkpoint._reader import read  # noqa: PLC0415 - keeps `import jitloom` quick
+    from jitloom.checkpoint._source import is_path  # noqa: PLC0415
 
     if not isinstance(weights_only, bool):  # or None, meant as "the default", would trust the file
         raise TypeError(f"load expects True or False for weights_only, but got {weights_only!r}.")
@@ -129,8 +129,8 @@ def save(params_dict: Any, path: File, *, format: str | None = None) -> None:
     for PyTorch, or Jittor's "pkl", which a path with an unknown extension also gets. If several
     ranks on a host save to one path, one writes and the others wait for it.
     """
-    from jitloom.checkpoint._limits import Survey  # noqa: PLC0415 - keeps `import jitloom` quick
-    from jitloom.checkpoint._writing import write  # noqa: PLC0415
+    from jitloom.checkpoint._context import Survey  # noqa: PLC0415 - keeps `import jitloom` quick
+    from jitloom.checkpoint._writer import write  # noqa: PLC0415
 
     sync([leaf for leaf in Survey(params_dict).leaves if isinstance(leaf, Var)])
     writing = partial(write, params_dict, path, _export, format)

@@ -13,9 +13,9 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.collective import Collective, Kind
 from jitloom._var import tensor
-from jitloom.distributed import _collectives, _meetings
+from jitloom.distributed import _blocking, _collectives
 from jitloom.distributed._collectives import checked_rank
-from jitloom.distributed._shares import BATCHES
+from jitloom.distributed._sharding import BATCHES
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -44,7 +44,9 @@ def _reduced(kind: Kind, x: Var, op: str, root: int = 0) -> Var:
     if op not in _REDUCTIONS:
         raise ValueError(f"{who} got op={op!r}; use one of {', '.join(_REDUCTIONS)}.")
     collective = Collective(kind, _REDUCTIONS[op], checked_rank(who, root))
-    return _collectives.combined(tensor.Var, _checked(who, x), collective, mean=op == "mean")
+    return _collectives.reduce_or_broadcast(
+        tensor.Var, _checked(who, x), collective, mean=op == "mean"
+    )
 
 
 def mpi_all_reduce(x: Var, op: str = "add") -> Var:
@@ -60,12 +62,12 @@ def mpi_reduce(x: Var, op: str = "add", root: int = 0) -> Var:
 def mpi_broadcast(x: Var, root: int = 0) -> Var:
     """The `x` of rank `root`."""
     collective = Collective("broadcast", root=checked_rank("mpi_broadcast", root))
-    return _collectives.combined(tensor.Var, _checked("mpi_broadcast", x), collective)
+    return _collectives.reduce_or_broadcast(tensor.Var, _checked("mpi_broadcast", x), collective)
 
 
 def mpi_all_gather(x: Var) -> Var:
     """Every rank's `x`, joined along axis 0 in the order of the ranks."""
-    return _collectives.gathered(tensor.Var, _checked("mpi_all_gather", x)).flatten(0, 1)
+    return _collectives.all_gather(tensor.Var, _checked("mpi_all_gather", x)).flatten(0, 1)
 
 
 def broadcast_parameters(parameters: Iterable[Var], root: int = 0) -> None:
@@ -82,7 +84,7 @@ class Mpi:
     mpi_reduce = staticmethod(mpi_reduce)
     mpi_broadcast = staticmethod(mpi_broadcast)
     mpi_all_gather = staticmethod(mpi_all_gather)
-    barrier = mpi_barrier = staticmethod(_meetings.barrier)
+    barrier = mpi_barrier = staticmethod(_blocking.barrier)
 
     def world_size(self) -> int:
         return WORLD.size
@@ -105,7 +107,7 @@ class Mpi:
         """Fill a NumPy array with the elements that it has on rank `root`."""
         if not isinstance(array, np.ndarray):
             raise TypeError(f"broadcast takes a NumPy array, but got a {type(array).__name__}.")
-        sent = _meetings.broadcast_object(array, checked_rank("broadcast", root))
+        sent = _blocking.broadcast_object(array, checked_rank("broadcast", root))
         if (sent.shape, sent.dtype) != (array.shape, array.dtype):
             raise ShapeError(
                 f"broadcast got {array.dtype}{list(array.shape)} on rank {WORLD.rank}, "
@@ -151,7 +153,7 @@ class single_process_scope:  # noqa: N801 - Jittor's name
     def __enter__(self) -> bool:
         was_active = WORLD.is_active
         if was_active:
-            _meetings.catch_up()  # the others need not wait for what this rank does alone
+            _blocking.flush_collectives()  # the others need not wait for what this rank does alone
         self._outer.append(was_active)
         WORLD.is_active = False
         return WORLD.rank == self._rank

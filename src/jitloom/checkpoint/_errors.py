@@ -1,4 +1,4 @@
-"""How a file is refused."""
+"""The errors for a file that is refused."""
 
 from __future__ import annotations
 

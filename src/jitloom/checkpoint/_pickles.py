@@ -11,17 +11,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jitloom.checkpoint._builder import Builder, Unfinished, full_name
-from jitloom.checkpoint._context import Context
-from jitloom.checkpoint._dill_objects import dill_functions
+from jitloom.checkpoint._context import ITEM_BYTES, Context, Survey
 from jitloom.checkpoint._errors import CheckpointError, UntrustedError, brief, damaged, truncated
-from jitloom.checkpoint._limits import ITEM_BYTES, Survey
-from jitloom.checkpoint._numpy_objects import numpy_functions
-from jitloom.checkpoint._placeholder import Placeholder
-from jitloom.checkpoint._python_objects import python_functions
-from jitloom.checkpoint._tensor import Tensor
+from jitloom.checkpoint._placeholders import Placeholder
+from jitloom.checkpoint._safe_globals import dill_functions, numpy_functions, python_functions
+from jitloom.checkpoint._tensor import FileTensor
 from jitloom.checkpoint._torch_objects import CONSTANTS, Storage, TorchObjects
-from jitloom.checkpoint._unpickler import unpickle
+from jitloom.checkpoint._unpickler import AwaitingState, Builder, full_name, unpickle
 
 _VARS = ("jittor.Var", "jittor_core.Var", "jittor.jittor_core.Var")
 _OWN_VARS = ("jitloom.Var", "jitloom._var.tensor.Var")  # stored name
@@ -88,7 +84,7 @@ class Pickles:
         surveys = Survey(content), Survey(self._attached)
         items, leaves = sum(x.items for x in surveys), [y for x in surveys for y in x.leaves]
         self.context.budget.spend(ITEM_BYTES * items, "containers that it repeats")
-        if any(isinstance(leaf, Unfinished) for leaf in leaves):
+        if any(isinstance(leaf, AwaitingState) for leaf in leaves):
             raise damaged("a NumPy object in its pickle has no state")
         if any(isinstance(leaf, Storage) for leaf in leaves):
             raise CheckpointError("It holds a bare storage, which is part of no tensor.")
@@ -124,7 +120,7 @@ class Pickles:
     def _var(self, data: Any, *_: Any) -> Any:
         if not isinstance(data, np.ndarray | np.generic):
             raise damaged("a Var in its pickle has no array")
-        return self.context.make(Tensor.of(np.asarray(data)))
+        return self.context.make(FileTensor.of(np.asarray(data)))
 
 
 def _trusting(
@@ -132,7 +128,7 @@ def _trusting(
 ) -> Any:
     """Imports whatever a trusted file names; for another file, only what the user allows."""
     dialect = context.dialect
-    known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, Tensor)
+    known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, FileTensor)
     known |= {**dialect.constants, **dialect.allowed}
     if context.trusted:  # as dill spells them
         known |= {

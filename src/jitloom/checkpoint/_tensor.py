@@ -15,33 +15,33 @@ from jitloom.checkpoint._errors import CheckpointError, damaged
 MAX_RANK = 32
 
 
-class Spelling(NamedTuple):
+class DTypeNames(NamedTuple):
     safetensors: str | None
     storage: str | None
     """PyTorch's storage class. The newer dtypes have none, and use untyped storage."""
 
 
 DTYPES = {
-    "bool": Spelling("BOOL", "BoolStorage"),
-    "uint8": Spelling("U8", "ByteStorage"),
-    "uint16": Spelling("U16", None),
-    "uint32": Spelling("U32", None),
-    "uint64": Spelling("U64", None),
-    "int8": Spelling("I8", "CharStorage"),
-    "int16": Spelling("I16", "ShortStorage"),
-    "int32": Spelling("I32", "IntStorage"),
-    "int64": Spelling("I64", "LongStorage"),
-    "float16": Spelling("F16", "HalfStorage"),
-    "bfloat16": Spelling("BF16", "BFloat16Storage"),
-    "float32": Spelling("F32", "FloatStorage"),
-    "float64": Spelling("F64", "DoubleStorage"),
-    "complex64": Spelling("C64", "ComplexFloatStorage"),
-    "complex128": Spelling(None, "ComplexDoubleStorage"),
-    "float8_e4m3fn": Spelling("F8_E4M3", None),
-    "float8_e5m2": Spelling("F8_E5M2", None),
-    "float8_e4m3fnuz": Spelling("F8_E4M3FNUZ", None),
-    "float8_e5m2fnuz": Spelling("F8_E5M2FNUZ", None),
-    "float8_e8m0fnu": Spelling("F8_E8M0", None),
+    "bool": DTypeNames("BOOL", "BoolStorage"),
+    "uint8": DTypeNames("U8", "ByteStorage"),
+    "uint16": DTypeNames("U16", None),
+    "uint32": DTypeNames("U32", None),
+    "uint64": DTypeNames("U64", None),
+    "int8": DTypeNames("I8", "CharStorage"),
+    "int16": DTypeNames("I16", "ShortStorage"),
+    "int32": DTypeNames("I32", "IntStorage"),
+    "int64": DTypeNames("I64", "LongStorage"),
+    "float16": DTypeNames("F16", "HalfStorage"),
+    "bfloat16": DTypeNames("BF16", "BFloat16Storage"),
+    "float32": DTypeNames("F32", "FloatStorage"),
+    "float64": DTypeNames("F64", "DoubleStorage"),
+    "complex64": DTypeNames("C64", "ComplexFloatStorage"),
+    "complex128": DTypeNames(None, "ComplexDoubleStorage"),
+    "float8_e4m3fn": DTypeNames("F8_E4M3", None),
+    "float8_e5m2": DTypeNames("F8_E5M2", None),
+    "float8_e4m3fnuz": DTypeNames("F8_E4M3FNUZ", None),
+    "float8_e5m2fnuz": DTypeNames("F8_E5M2FNUZ", None),
+    "float8_e8m0fnu": DTypeNames("F8_E8M0", None),
 }
 
 EXTENSION_DTYPES = frozenset(name for name in DTYPES if name.startswith(("bfloat", "float8")))
@@ -100,14 +100,14 @@ def native(stored: NDArray[Any]) -> NDArray[Any]:
 class View(NamedTuple):
     """Where a tensor lies in its storage, counted in the tensor's own elements."""
 
-    storage: Tensor
+    storage: FileTensor
     """All of it, flat. It is one object for all the tensors that share it."""
     offset: int
     strides: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class FileTensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
@@ -116,9 +116,11 @@ class Tensor:
     fill: Callable[[NDArray[Any]], None] | None = None
     """A `read_into` that makes no copy on the way."""
     view: View | None = None
+    location: str = "cpu"
+    """The device that it was saved from."""
 
     @classmethod
-    def of(cls, array: NDArray[Any]) -> Tensor:
+    def of(cls, array: NDArray[Any]) -> FileTensor:
         return cls(numpy_dtype(array.dtype.name), array.shape, lambda: native(array))
 
     @property

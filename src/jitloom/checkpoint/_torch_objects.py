@@ -1,4 +1,7 @@
-"""PyTorch's storages and tensors, as its pickles ask for them."""
+"""PyTorch's storages and tensors, as its pickles ask for them.
+
+Unless a dialect has its own, quantised and sparse tensors are read as their dense values.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,9 @@ from numpy.typing import NDArray
 
 from jitloom.checkpoint._context import Context
 from jitloom.checkpoint._errors import CheckpointError, damaged
-from jitloom.checkpoint._placeholder import Placeholder
-from jitloom.checkpoint._record import Record
-from jitloom.checkpoint._tensor import DTYPES, Tensor, View, checked_shape, counts, numpy_dtype
-from jitloom.checkpoint._torch_encodings import densified, dequantised
+from jitloom.checkpoint._placeholders import Placeholder
+from jitloom.checkpoint._source import Record
+from jitloom.checkpoint._tensor import DTYPES, FileTensor, View, checked_shape, counts, numpy_dtype
 
 
 class StorageType(str):
@@ -50,29 +52,33 @@ class Storage:
     start: int
     nbytes: int
     swapped: bool
+    location: str
 
 
-def storage_fields(saved: Any) -> tuple[str, np.dtype[Any], int]:
-    """The key, the dtype and the size in bytes that a persistent id gives."""
+def storage_fields(saved: Any) -> tuple[str, np.dtype[Any], int, str]:
+    """The key, the dtype, the size in bytes and the device that a persistent id gives."""
     if not (type(saved) is tuple and len(saved) >= 5 and type(saved[0]) is str):
         raise damaged("its pickle refers to something outside it that is not a storage")
-    _, kind, key, _, length = saved[:5]
+    _, kind, key, location, length = saved[:5]
     if type(kind) is not StorageType:
         name = kind.name if isinstance(kind, Placeholder) else type(kind).__name__
         raise CheckpointError(f"It has a storage of the unsupported type {name!a}.")
     if type(key) not in (str, int):
         raise damaged("a storage has no usable key")
     dtype = numpy_dtype(kind)
-    return str(key), dtype, counts("the length of a storage", [length])[0] * dtype.itemsize
+    nbytes = counts("the length of a storage", [length])[0] * dtype.itemsize
+    return str(key), dtype, nbytes, location if type(location) is str else "cpu"
 
 
-def _view(storage: Storage, dtype: np.dtype[Any], offset: Any, shape: Any, strides: Any) -> Tensor:
+def _view(
+    storage: Storage, dtype: np.dtype[Any], offset: Any, shape: Any, strides: Any
+) -> FileTensor:
     shape, strides = checked_shape(shape), counts("strides", strides)
     (offset,) = counts("an offset", [offset])
     if len(shape) != len(strides):
         raise damaged(f"a tensor has the shape {list(shape)} but the strides {list(strides)}")
     if not math.prod(shape):
-        return Tensor.of(np.empty(shape, dtype))
+        return FileTensor.of(np.empty(shape, dtype))
     axes = list(zip(shape, strides, strict=True))
     last = offset + sum((n - 1) * step for n, step in axes)
     length = storage.nbytes // dtype.itemsize
@@ -85,7 +91,7 @@ def _view(storage: Storage, dtype: np.dtype[Any], offset: Any, shape: Any, strid
     return storage.record.tensor(dtype, shape, start, strides, swapped=storage.swapped)
 
 
-def _with_flags(tensor: Tensor, flags: Any) -> Tensor:
+def _with_flags(tensor: FileTensor, flags: Any) -> FileTensor:
     """PyTorch conjugates and negates lazily, and saves such a tensor as it is."""
     if not flags:
         return tensor
@@ -98,15 +104,15 @@ def _with_flags(tensor: Tensor, flags: Any) -> Tensor:
         elements = np.conj(tensor.read()) if conjugated else tensor.read()
         return np.asarray(-elements if negated else elements)
 
-    return Tensor(tensor.dtype, tensor.shape, read)
+    return FileTensor(tensor.dtype, tensor.shape, read)
 
 
 class TorchObjects:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._views: dict[Any, Any] = {}
-        self._storages: dict[Any, Tensor] = {}
-        self._stored: dict[int, Tensor] = {}
+        self._storages: dict[Any, FileTensor] = {}
+        self._stored: dict[int, FileTensor] = {}
         """By the id of the front end's object."""
 
     def functions(self) -> dict[str, Callable[..., Any]]:
@@ -117,7 +123,7 @@ class TorchObjects:
             "parameter": self._parameter,
             "qtensor": self._quantised,
             "sparse_tensor": self._sparse,
-            "device_tensor_from_numpy": lambda x, dtype, *_: self._cast(Tensor.of(x), dtype),
+            "device_tensor_from_numpy": lambda x, dtype, *_: self._cast(FileTensor.of(x), dtype),
             "device_tensor_from_cpu_tensor": self._from_cpu,
             "meta_tensor_no_storage": lambda *args: Placeholder("torch.Tensor (meta)", args),
         }
@@ -147,7 +153,9 @@ class TorchObjects:
         rest: tuple[Any, ...],
     ) -> Any:
         tensor = _with_flags(_view(_storage(storage), dtype, *place), flags)
-        tensor = replace(tensor, requires_grad=bool(rest) and rest[0] is True)
+        tensor = replace(
+            tensor, requires_grad=bool(rest) and rest[0] is True, location=storage.location
+        )
         offset, _, strides = place
         if flags or not tensor.nbytes:
             return self._make_stored(tensor)
@@ -160,12 +168,12 @@ class TorchObjects:
             self._views[key] = self._make_stored(tensor)
         return self._views[key]
 
-    def _make_stored(self, tensor: Tensor) -> Any:
+    def _make_stored(self, tensor: FileTensor) -> Any:
         made = self.context.make(tensor)
         self._stored[id(made)] = tensor
         return made
 
-    def _flat(self, storage: Storage, dtype: np.dtype[Any]) -> Tensor:
+    def _flat(self, storage: Storage, dtype: np.dtype[Any]) -> FileTensor:
         """All of a record, in the dtype of its first tensor."""
         record = storage.record
         key = record, storage.swapped and dtype  # each dtype swaps the bytes in its own way
@@ -177,7 +185,7 @@ class TorchObjects:
             self._storages[key] = record.tensor(dtype, shape, swapped=storage.swapped)
         return self._storages[key]
 
-    def _part(self, made: Any) -> Tensor:
+    def _part(self, made: Any) -> FileTensor:
         """A tensor that another is derived from. It is not derived itself, so chains end."""
         if id(made) not in self._stored:
             raise damaged("a part of a tensor is not a stored tensor")
@@ -197,7 +205,7 @@ class TorchObjects:
     def _from_cpu(self, data: Any, dtype: Any, *_: Any) -> Any:
         return self._cast(self._part(data), dtype)
 
-    def _cast(self, tensor: Tensor, name: Any) -> Any:
+    def _cast(self, tensor: FileTensor, name: Any) -> Any:
         dtype = self._dtype(name)
         if tensor.dtype.kind == "c" and dtype.kind != "c":
             raise damaged("a real tensor is stored as complex numbers")
@@ -206,7 +214,7 @@ class TorchObjects:
             with np.errstate(all="ignore"):
                 return tensor.read().astype(dtype, copy=False)
 
-        return self.context.make(Tensor(dtype, tensor.shape, read))
+        return self.context.make(FileTensor(dtype, tensor.shape, read))
 
     def _quantised(
         self, storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any
@@ -232,3 +240,69 @@ def _size(extents: Any) -> tuple[Any, ...]:
 
 def _device(kind: Any, index: Any = None) -> str:
     return f"{kind:s}" if index is None else f"{kind:s}:{index:d}"
+
+
+def dequantised(codes: FileTensor, scheme: Any, part: Callable[[Any], FileTensor]) -> FileTensor:
+    kind, scale, zero, *axis = scheme
+    along = [1] * len(codes.shape)
+    if kind == "per_tensor_affine":
+        scale, zero = (FileTensor.of(np.array([float(x)])) for x in (scale, zero))
+    elif kind in ("per_channel_affine", "per_channel_affine_float_qparams"):
+        scale, zero = part(scale), part(zero)
+        along[axis[0]] = codes.shape[axis[0]]
+        if not scale.shape == zero.shape == (codes.shape[axis[0]],):
+            raise damaged("a quantised tensor does not have one scale for each channel")
+    else:
+        raise CheckpointError("It has a tensor that is quantised by an unknown scheme.")
+    if codes.dtype.kind not in "iu" or not {scale.dtype.kind, zero.dtype.kind} <= set("iuf"):
+        raise damaged("a quantised tensor has parts of the wrong dtypes")
+
+    def read() -> NDArray[Any]:
+        with np.errstate(all="ignore"):
+            steps = np.subtract(codes.read(), zero.read().reshape(along), dtype=np.float32)
+            scales = scale.read().reshape(along)  # PyTorch multiplies by one scale in float32
+            return np.asarray(steps * (scales if axis else np.float32(scales)), np.float32)
+
+    return FileTensor(np.dtype(np.float32), codes.shape, read)
+
+
+def densified(layout: Any, parts: Any, part: Callable[[Any], FileTensor]) -> FileTensor:
+    if type(layout) is not str or layout not in ("sparse_coo", "sparse_csr", "sparse_csc"):
+        raise CheckpointError("It has a sparse tensor in a layout other than COO, CSR or CSC.")
+    count = 1 if layout == "sparse_coo" else 2
+    *indices, values = map(part, parts[: count + 1])
+    shape = checked_shape(parts[count + 1])
+    if any(index.dtype.kind != "i" or len(index.shape) != 3 - count for index in indices):
+        raise CheckpointError("It has a sparse tensor whose indices are batched or damaged.")
+
+    def coordinates() -> tuple[NDArray[Any], ...]:
+        axes = list(indices[0].read()) if count == 1 else _expanded(layout, *indices)
+        stored = values.shape[:1]
+        fits = 0 < len(axes) <= len(shape) and values.shape[1:] == shape[len(axes) :]
+        if not fits or any(
+            at.shape != stored or ((at < 0) | (at >= extent)).any()
+            for at, extent in zip(axes, shape, strict=False)
+        ):
+            raise damaged("the indices of a sparse tensor do not fit its shape")
+        return tuple(axes)
+
+    def read() -> NDArray[Any]:
+        dense = np.zeros(shape, values.dtype)
+        with np.errstate(all="ignore"):
+            np.add.at(dense, coordinates(), values.read())
+        return dense
+
+    if count == 1 and indices[0].shape[0] > len(shape):
+        raise damaged("a sparse tensor has more indices than axes")
+    coordinates()  # which checks them
+    return FileTensor(values.dtype, shape, read)
+
+
+def _expanded(layout: str, starts: FileTensor, inner: FileTensor) -> list[NDArray[Any]]:
+    bounds = starts.read()
+    if not len(bounds) or bounds[0] or bounds[-1] != inner.shape[0]:
+        raise damaged("the row pointers of a sparse tensor do not span its values")
+    if (bounds[1:] < bounds[:-1]).any():
+        raise damaged("the row pointers of a sparse tensor are out of order")
+    outer = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    return [outer, inner.read()] if layout == "sparse_csr" else [inner.read(), outer]

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from jitloom.checkpoint import ModulePlaceholder, Placeholder
+from jitloom.checkpoint._context import MAX_DEPTH, NAMESPACES, Survey
 from jitloom.checkpoint._errors import brief
-from jitloom.checkpoint._limits import MAX_DEPTH, NAMESPACES, Survey
-from jitloom.checkpoint._reading import read
-from jitloom.checkpoint._tensor import Tensor
-from jitloom.checkpoint._writing import CHOICES, format_named_by, write
+from jitloom.checkpoint._placeholders import Placeholder, is_module
+from jitloom.checkpoint._reader import read
+from jitloom.checkpoint._tensor import FileTensor
+from jitloom.checkpoint._writer import CHOICES, format_named_by, write
 from jitloom.cli._usage import UsageError
 
 MAX_ITEMS = 10_000_000
@@ -60,7 +60,7 @@ def _entry(content: Any, key: str) -> Any:
 
 
 def _has_tensors(data: Any) -> bool:
-    return any(isinstance(x, Tensor | np.ndarray | ModulePlaceholder) for x in Survey(data).leaves)
+    return any(isinstance(x, FileTensor | np.ndarray) or is_module(x) for x in Survey(data).leaves)
 
 
 def _without_placeholders(content: Any) -> Any:
@@ -75,7 +75,7 @@ def _without_placeholders(content: Any) -> Any:
         return done[id(node)][1]
 
     def rebuild(node: Any, depth: int) -> Any:
-        if isinstance(node, ModulePlaceholder):
+        if is_module(node):
             return replace(node.state_dict(), depth)
         if isinstance(node, Placeholder):
             data: list[Any] = [*filter(_has_tensors, (node.state, node.args)), repr(node)]
@@ -94,7 +94,7 @@ def _without_placeholders(content: Any) -> Any:
 
 def _tensors(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
     node = vars(node) if isinstance(node, NAMESPACES) else node
-    if isinstance(node, Tensor | np.ndarray):
+    if isinstance(node, FileTensor | np.ndarray):
         yield brief(".".join(map(str, path)), 1000) or "(top level)", node
     elif isinstance(node, dict | list | tuple):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):

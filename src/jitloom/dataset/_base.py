@@ -18,7 +18,7 @@ from jitloom._var.tensor import Var
 from jitloom.dataset._shuffling import Shuffler
 from jitloom.dataset.sampler import BatchSampler, SkipFirstBatchesSampler
 from jitloom.dataset.utils import collate_batch
-from jitloom.distributed._shares import BATCHES, share_of
+from jitloom.distributed._sharding import BATCHES, shard_of
 
 dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
 
@@ -111,10 +111,10 @@ class Dataset:
         while True:
             _check_setting("num_workers", self.num_workers)
             order = self.__own_order(self.shuffle) if self.sampler is None else self.sampler
-            shares = [share_of(batch) for batch in iter(self.__batched(order))]
+            shares = [shard_of(batch) for batch in iter(self.__batched(order))]
             self.batch_len = len(shares)
             with closing(self.__loaded([share.samples for share in shares])) as batches:
-                yield from BATCHES.followed(self, shares, batches)
+                yield from BATCHES.track(self, shares, batches)
             if not (self.endless and shares):
                 return
 

@@ -1,4 +1,4 @@
-"""Collectives on handles. They are recorded like any op, and in a job of one they copy."""
+"""Collectives on tensors. They are recorded like any op, and in a job of one they copy."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 
 BUCKET_BYTES = 8 << 20
 """Large enough that latency does not count, and small enough that the last one ends soon."""
-BUCKET_ARRAYS = 256
+BUCKET_TENSORS = 256
 """A step of a plan takes a limited number of arguments."""
 
 
@@ -34,7 +34,7 @@ def checked_rank(who: str, rank: int, name: str = "root") -> int:
     return index(rank)
 
 
-def exchanged(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Collective) -> TensorT:
+def exchange(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Collective) -> TensorT:
     """The flat result for `arrays`, which have one dtype."""
     place = collectives.RankInfo(WORLD.rank, WORLD.size)
     flat: TensorT = recorded(
@@ -43,10 +43,10 @@ def exchanged(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Col
     return flat
 
 
-def pieces(
+def unpack(
     kind: type[TensorT], flat: TensorT, arrays: Sequence[TensorBase], divisor: int = 1
 ) -> list[TensorT]:
-    """Each array's part of what `exchanged` gave."""
+    """Each tensor's part of what `exchange` gave."""
     offsets = accumulate([x._stored.type.size for x in arrays[:-1]], initial=0)
     return [
         recorded(kind, collectives.unpack, flat, x, offset=offset, divisor=divisor)
@@ -54,22 +54,22 @@ def pieces(
     ]
 
 
-def combined(
+def reduce_or_broadcast(
     kind: type[TensorT], x: TensorBase, collective: Collective, *, mean: bool = False
 ) -> TensorT:
     """A reduction or a broadcast of one array."""
     if not WORLD.is_active:
         copy: TensorT = recorded(kind, identity, x)
         return copy
-    return pieces(kind, exchanged(kind, [x], collective), [x], WORLD.size if mean else 1)[0]
+    return unpack(kind, exchange(kind, [x], collective), [x], WORLD.size if mean else 1)[0]
 
 
-def gathered(kind: type[TensorT], x: TensorBase) -> TensorT:
+def all_gather(kind: type[TensorT], x: TensorBase) -> TensorT:
     """Every rank's `x`, along a new first axis."""
     if not WORLD.is_active:
         result: TensorT = recorded(kind, unsqueeze, x, axis=0)
     else:
-        flat = exchanged(kind, [x], Collective("all_gather"))
+        flat = exchange(kind, [x], Collective("all_gather"))
         result = recorded(kind, collectives.stacked, flat, x, ranks=WORLD.size)
     return result
 
@@ -90,7 +90,7 @@ def buckets(arrays: Iterable[TensorT], full_at: int = BUCKET_BYTES) -> list[list
         members, nbytes = filling.pop(type.dtype, ([], 0))
         members.append(x)
         nbytes += own
-        if nbytes >= full_at or len(members) == BUCKET_ARRAYS:
+        if nbytes >= full_at or len(members) == BUCKET_TENSORS:
             full.append(members)
         else:
             filling[type.dtype] = members, nbytes
@@ -104,5 +104,5 @@ def broadcasts(
     collective = Collective("broadcast", root=root, subject=subject)
     pairs: list[tuple[TensorT, TensorT]] = []
     for bucket in buckets(arrays) if WORLD.is_active else ():
-        pairs += zip(bucket, pieces(kind, exchanged(kind, bucket, collective), bucket), strict=True)
+        pairs += zip(bucket, unpack(kind, exchange(kind, bucket, collective), bucket), strict=True)
     return pairs

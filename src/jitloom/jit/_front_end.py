@@ -17,7 +17,7 @@ from jitloom._var import creation, execution, joining, shaping
 from jitloom._var.flags import flags
 from jitloom._var.indexing import RowOf, _assignments
 from jitloom._var.tensor import Var
-from jitloom.distributed._shares import BATCHES
+from jitloom.distributed._sharding import BATCHES
 from jitloom.nn._module import Module
 
 _IMPURE = (

@@ -11,7 +11,7 @@ from jitloom._engine.ops.checks import as_int
 from jitloom._var.creation import ones, zeros
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
-from jitloom.distributed._batches import batch_norm_training
+from jitloom.distributed._data_parallel import batch_norm_training
 from jitloom.nn._module import Module
 
 Factor: TypeAlias = Var | float | None

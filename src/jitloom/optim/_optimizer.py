@@ -17,7 +17,7 @@ from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._var.mpi import broadcast_parameters
 from jitloom._var.recording import record_all
 from jitloom._var.tensor import Var
-from jitloom.distributed._gradients import mean_gradients
+from jitloom.distributed._data_parallel import mean_gradients
 from jitloom.optim import _groups, _state
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
 

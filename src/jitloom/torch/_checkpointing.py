@@ -15,9 +15,9 @@ from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.storage import span
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
-from jitloom.checkpoint._pickler import Foreign, Recipe
-from jitloom.checkpoint._torch_writer import Subclassed
-from jitloom.torch import _creation, _dtypes, _layout, _storages
+from jitloom.checkpoint._export import ForeignGlobal, Reduce
+from jitloom.checkpoint._torch_format import Subclassed
+from jitloom.torch import _creation, _device, _dtypes, _layout, _storages
 from jitloom.torch._absent import lacks
 from jitloom.torch._aliasing import base_of
 from jitloom.torch._copying import _own_attributes
@@ -27,10 +27,11 @@ from jitloom.torch._layout import Layout
 from jitloom.torch._steps import follow_on_host
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter, is_lazy
+from jitloom.torch.storage import untyped_storage
 
-_PARAMETER = Foreign("torch._utils", "_rebuild_parameter")
-_PARAMETER_WITH_STATE = Foreign("torch._utils", "_rebuild_parameter_with_state")
-_ON_META = Foreign("torch._utils", "_rebuild_meta_tensor_no_storage")
+_PARAMETER = ForeignGlobal("torch._utils", "_rebuild_parameter")
+_PARAMETER_WITH_STATE = ForeignGlobal("torch._utils", "_rebuild_parameter_with_state")
+_ON_META = ForeignGlobal("torch._utils", "_rebuild_meta_tensor_no_storage")
 
 
 def _is_dense(shape: Shape, strides: Shape) -> bool:
@@ -40,16 +41,16 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 # Saving
 
 
-def row_major(x: Tensor) -> stored.Tensor:
+def row_major(x: Tensor) -> stored.FileTensor:
     plain = Tensor._make_subclass(Tensor, x)
-    return stored.Tensor(plain.dtype._numpy, tuple(plain.shape), lambda: elements(plain))
+    return stored.FileTensor(plain.dtype._numpy, tuple(plain.shape), lambda: elements(plain))
 
 
 class Saver:
     """Gives the tensors of one file their storages, each of which is written once."""
 
     def __init__(self) -> None:
-        self._storages: dict[tuple[Any, ...], stored.Tensor] = {}
+        self._storages: dict[tuple[Any, ...], stored.FileTensor] = {}
         """By the cells that hold them."""
 
     def recipe(self, x: Tensor) -> Any:
@@ -60,7 +61,7 @@ class Saver:
         state = _state(x)
         with DisableTorchFunction():
             if is_lazy(x):
-                return Recipe(kind, (x.requires_grad,))
+                return Reduce(kind, (x.requires_grad,))
             if issubclass(kind, Parameter):
                 arguments: tuple[Any, ...] = (
                     Tensor._make_subclass(Tensor, x),
@@ -68,10 +69,10 @@ class Saver:
                     OrderedDict(),
                 )
                 if state:
-                    return Recipe(_PARAMETER_WITH_STATE, (*arguments, state))
-                return Recipe(_PARAMETER, arguments)
+                    return Reduce(_PARAMETER_WITH_STATE, (*arguments, state))
+                return Reduce(_PARAMETER, arguments)
             if x.is_meta:
-                data: Any = Recipe(_ON_META, (x.dtype, tuple(x.shape), x.stride(), x.requires_grad))
+                data: Any = Reduce(_ON_META, (x.dtype, tuple(x.shape), x.stride(), x.requires_grad))
             else:
                 data = replace(row_major(x), requires_grad=x.requires_grad, view=self._view(x))
         return data if kind is Tensor and not state else Subclassed(data, kind, state)
@@ -113,7 +114,7 @@ def _lies_at_its_strides(x: Tensor) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, found.strides, strict=True))
 
 
-def _storage(root: Tensor) -> stored.Tensor:
+def _storage(root: Tensor) -> stored.FileTensor:
     """The elements of `root` at its strides, with zeros in any gaps."""
     shape, strides, *_ = root._strided()
     whole, count = row_major(root), span(shape, strides)
@@ -126,7 +127,7 @@ def _storage(root: Tensor) -> stored.Tensor:
         np.ndarray(shape, flat.dtype, flat, 0, steps)[...] = whole.read()
         return flat
 
-    return stored.Tensor(whole.dtype, (count,), read)
+    return stored.FileTensor(whole.dtype, (count,), read)
 
 
 def _is_internal(name: str) -> bool:
@@ -147,14 +148,26 @@ def _state(x: Tensor) -> Any:
 class Builder:
     """Makes the tensors of one load."""
 
-    def __init__(self) -> None:
+    def __init__(self, map_location: Any) -> None:
+        if isinstance(map_location, str | _device.device):
+            map_location = _device.use(map_location)
+        elif not (map_location is None or callable(map_location) or isinstance(map_location, dict)):
+            raise TypeError(
+                f"map_location is a device, a dict or a function, but got {map_location!r}."
+            )
+        self._map_location = map_location
         self._loader = Loader()
-        self._wholes: dict[stored.Tensor, Tensor] = {}
+        self._wholes: dict[stored.FileTensor, Tensor] = {}
         """For each storage, a root that has all of it."""
 
-    def construct(self, tensor: stored.Tensor) -> Tensor:
+    def construct(self, tensor: stored.FileTensor) -> Tensor:
         with DisableTorchFunction():
-            data = self._root(tensor) if tensor.view is None else self._placed(tensor, *tensor.view)
+            if self._place(tensor.location) is _device.META:
+                return _without_elements(tensor)
+            if tensor.view is None:
+                data = self._relocated(self._root(tensor), tensor.location)
+            else:
+                data = self._placed(tensor, *tensor.view)
             requires_grad = tensor.requires_grad and data.dtype._engine.is_float
             made: Tensor = Tensor._make_subclass(Tensor, data, requires_grad)
         return made
@@ -165,13 +178,14 @@ class Builder:
             self._loader.read_all()
 
     def _placed(
-        self, tensor: stored.Tensor, storage: stored.Tensor, offset: int, strides: Shape
+        self, tensor: stored.FileTensor, storage: stored.FileTensor, offset: int, strides: Shape
     ) -> Tensor:
         """A weight that fills its storage is the root, since a view costs an op at each use."""
         shape, dtype = tensor.shape, _dtype(tensor)
         if storage not in self._wholes:
             fills = tensor.nbytes == storage.nbytes and _is_dense(shape, strides)
-            self._wholes[storage] = self._root(tensor, strides) if fills else self._root(storage)
+            root = self._root(tensor, strides) if fills else self._root(storage)
+            self._wholes[storage] = self._relocated(root, tensor.location)
         whole = self._wholes[storage]
         if whole.dtype is dtype and whole._strided()[:3] == (shape, strides, offset):
             return whole
@@ -179,7 +193,26 @@ class Builder:
         vector = vector if vector.dtype is dtype else vector.view(dtype)
         return _storages.view_of(vector, shape, strides, offset)
 
-    def _root(self, tensor: stored.Tensor, strides: Shape | None = None) -> Tensor:
+    def _place(self, location: str) -> Any:
+        """The device that a dict or a device as `map_location` gives, or else that itself."""
+        if not isinstance(self._map_location, dict):
+            return self._map_location
+        place = self._map_location.get(location)
+        return None if place is None else _device.use(place)
+
+    def _relocated(self, root: Tensor, location: str) -> Tensor:
+        place = self._place(location)
+        if place is not None:
+            root._label(_device.CPU if callable(place) else place)
+        if not callable(place):
+            return root
+        given = untyped_storage(root)
+        moved = place(given, location)
+        if moved is None or moved is given:
+            return root
+        return _storages.view_of(moved._bytes().view(root.dtype), *root._strided()[:2], 0)
+
+    def _root(self, tensor: stored.FileTensor, strides: Shape | None = None) -> Tensor:
         dtype = _dtype(tensor)
         if dtype.is_complex:
             root = _creation.from_array(tensor.read(), dtype)
@@ -192,7 +225,7 @@ class Builder:
         return root
 
 
-def _dtype(tensor: stored.Tensor) -> _dtypes.dtype:
+def _dtype(tensor: stored.FileTensor) -> _dtypes.dtype:
     if tensor.dtype.name not in _dtypes.NAMED:
         raise lacks(f"the dtype {tensor.dtype.name}, which the file holds,")
     return _dtypes.NAMED[tensor.dtype.name]
@@ -210,7 +243,7 @@ def on_meta(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
     return made
 
 
-def without_elements(tensor: stored.Tensor) -> Tensor:
+def _without_elements(tensor: stored.FileTensor) -> Tensor:
     strides = tensor.view.strides if tensor.view else stored.row_major_strides(tensor.shape)
     return on_meta(_dtype(tensor), tensor.shape, strides, tensor.requires_grad)
 

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import inspect
 import pickle
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import Any, NoReturn
 
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.tensor.upkeep import compute
-from jitloom.checkpoint._context import Dialect
-from jitloom.checkpoint._limits import Survey
-from jitloom.checkpoint._locations import is_path
-from jitloom.checkpoint._pickler import Foreign, Recipe
-from jitloom.checkpoint._reading import read
-from jitloom.checkpoint._tensor import counts
-from jitloom.checkpoint._torch_writer import write_objects
-from jitloom.checkpoint._writing import format_named_by, write
-from jitloom.torch import _device, _dtypes
+from jitloom.checkpoint._context import Dialect, Survey
+from jitloom.checkpoint._errors import CheckpointError, damaged
+from jitloom.checkpoint._export import ForeignGlobal, Reduce
+from jitloom.checkpoint._reader import read
+from jitloom.checkpoint._source import is_path
+from jitloom.checkpoint._tensor import checked_shape, counts
+from jitloom.checkpoint._torch_format import write_objects
+from jitloom.checkpoint._writer import format_named_by, write
+from jitloom.torch import _device, _dtypes, sparse
 from jitloom.torch._absent import absent, lacks
 from jitloom.torch._checkpointing import (
     Builder,
@@ -29,11 +30,11 @@ from jitloom.torch._checkpointing import (
     on_meta,
     restore,
     row_major,
-    without_elements,
 )
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
+from jitloom.torch.storage import UntypedStorage
 
 __all__ = [
     "add_safe_globals",
@@ -85,13 +86,20 @@ def _export(saver: Saver, item: Any) -> Any:
     if isinstance(item, Tensor):
         return saver.recipe(item)
     if isinstance(item, _dtypes._Constant):
-        return Foreign("torch", item._name)
+        return ForeignGlobal("torch", item._name)
     if isinstance(item, Size):
-        return Recipe(Foreign("torch", "Size"), (tuple(item),))
+        return Reduce(ForeignGlobal("torch", "Size"), (tuple(item),))
+    if isinstance(item, sparse._Coordinates):
+        layout = Reduce(ForeignGlobal("torch.serialization", "_get_layout"), ("torch.sparse_coo",))
+        parts = item.indices(), item.values(), item.shape
+        return Reduce(ForeignGlobal("torch._utils", "_rebuild_sparse_tensor"), (layout, parts))
+    if isinstance(item, UntypedStorage):
+        return Reduce(methodcaller("untyped_storage"), (item._bytes(),))
     if callable(item) and str(getattr(item, "__module__", "")).startswith(_PACKAGE):
-        # The pickler finds a method through its class or its object.
-        is_global = "." not in getattr(item, "__qualname__", ".") and not inspect.ismethod(item)
-        return Foreign(*_public_place(item)) if is_global else item
+        # The pickler finds a method through its owner, and refuses a class that has no path.
+        module, name = sys.modules[item.__module__], getattr(item, "__qualname__", "")
+        is_global = vars(module).get(name) is item
+        return ForeignGlobal(*_public_place(item)) if is_global else item
     return item
 
 
@@ -122,6 +130,20 @@ def _parameter(data: Any, requires_grad: Any = True, *_: Any) -> Any:
     return Parameter(data, bool(requires_grad))
 
 
+def _refuse(what: str, *_: Any) -> NoReturn:
+    raise CheckpointError(
+        f"It holds {what}, which jitloom.torch lacks.", hint="jitloom.load reads its dense values."
+    )
+
+
+def _sparse(layout: Any, parts: Any) -> Any:
+    if not all(isinstance(part, Tensor) for part in parts[:2]):
+        raise damaged("a sparse tensor has no indices or values")
+    if layout != "sparse_coo" or parts[1].ndim != 1:
+        _refuse("a compressed or hybrid sparse tensor")
+    return sparse.sparse_coo_tensor(*parts[:2], checked_shape(parts[2]))
+
+
 def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:
     named = [
         each if isinstance(each, tuple) else (each, ".".join(_public_place(each))) for each in _safe
@@ -135,6 +157,8 @@ def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:
             "torch.nn.parameter.Parameter": Parameter,
             "torch._utils._rebuild_parameter": _parameter,
             "torch._utils._rebuild_meta_tensor_no_storage": on_meta,
+            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_qtensor": partial(_refuse, "a quantised tensor"),
         },
         package=_PACKAGE,
         allowed={name: item for item, name in named},
@@ -158,18 +182,15 @@ def load(
     """What a file in any of the formats of `jitloom.load` holds, with Tensors.
 
     None of its code runs unless `weights_only` is False, or a `pickle_module` is given. With
-    `mmap=True`, each tensor at a path is read only when it is first used. A process computes in
-    one place, so `map_location` matters only if it names the GPU or the meta device.
+    `mmap=True`, each tensor at a path is read only when it is first used. A tensor that
+    `map_location` does not place is on the device that the process computes on.
     """
     if pickle_module is not None and weights_only:
         raise RuntimeError("load cannot keep to weights_only=True with a pickle_module.")
-    is_named = isinstance(map_location, str | _device.device)
-    is_meta = is_named and _device.use(map_location).type == "meta"
     refuse_capture("it loads a file")
     trusted = weights_only is False or pickle_module not in (None, pickle)
-    builder, dialect = Builder(), _dialect(pickle_module or pickle, pickle_load_args)
-    construct = without_elements if is_meta else builder.construct
-    content, warning = read(f, construct, trusted=trusted, dialect=dialect)
+    builder, dialect = Builder(map_location), _dialect(pickle_module or pickle, pickle_load_args)
+    content, warning = read(f, builder.construct, trusted=trusted, dialect=dialect)
     builder.finish(is_lazy=bool(mmap) and is_path(f))
     if warning:
         warnings.warn(warning, stacklevel=2)

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jitloom._engine.tensor.storage import aligned_bytes, span
-from jitloom.torch import _aliasing, _creation, _exchange, _sharing, _storages
+from jitloom.torch import _aliasing, _creation, _device, _exchange, _sharing, _storages
 from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._tensor import Tensor
@@ -95,6 +95,17 @@ class UntypedStorage:
     def clone(self) -> UntypedStorage:
         return UntypedStorage._of(_storages.flat(self._root).clone())
 
+    def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
+        if _device.use(device) is self.device:
+            return self
+        return UntypedStorage._of(_storages.flat(self._root).to(device))
+
+    def cpu(self) -> UntypedStorage:
+        return self.to(device="cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> UntypedStorage:
+        return self.to(device="cuda" if device is None else device)
+
     def is_shared(self) -> bool:
         return _sharing.is_shared(self._root)
 
@@ -142,5 +153,5 @@ def untyped_storage(input: Tensor) -> UntypedStorage:
     return storage
 
 
-explain_members(UntypedStorage, "byteswap cpu cuda from_buffer pin_memory resize_ to")
+explain_members(UntypedStorage, "byteswap from_buffer pin_memory resize_")
 __getattr__ = absent(__name__)

@@ -1,5 +1,7 @@
 """However a program draws its uneven batches, it trains as one process does, or raises."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,18 @@ def prefetched(batches):
 def beside_another_loop(batches):
     for batch, _ in zip(batches, data(3), strict=True):
         yield batch
+
+
+def as_arrays():
+    return (x for x, _ in data(2, keep_numpy_array=True))
+
+
+def copied_out():
+    return (x.numpy() for x, _ in data(2))
+
+
+def as_features():
+    return ((x * 2).tolist() for x, _ in data(2))
 
 
 def trained(batches, mode):
@@ -63,17 +77,17 @@ with jt.flag_scope(device="reference"):
         for draw in (list, prefetched, beside_another_loop, lambda batches: [*batches][::-1] * 2):
             as_in_one_process(draw, mode)
     as_in_one_process(iter, "lazy", keep_numpy_array=True)
+    as_in_one_process(lambda batches: ((x.numpy(), y.numpy()) for x, y in batches), "lazy")
 
     first, second = (next(iter(data(size)))[0] for size in (3, 4))
     assert jt.mpi.batch_weight(first * 2) == [4 / 3, 2 / 3][jt.rank]
     assert jt.mpi.batch_weight(second * 2) == 1
     with pytest.raises(DistributedError, match="No one weight fits"):
         jt.mpi.batch_weight(first.mean() + second.mean())
-    for draw in (list, prefetched):
+    for draw, source in product((list, prefetched), (as_arrays, copied_out, as_features)):
         # NumPy's arrays leave no trace, and each rank has one sample of both kinds of batch.
-        batches = iter(draw(data(2, keep_numpy_array=True)))
-        x, _ = next(batches)
-        weight = jt.ones(3)
+        weight, batches = jt.ones(3), iter(draw(source()))
+        optimizer = nn.SGD([weight], 0.1)
         with pytest.raises(DistributedError, match="No one weight fits"):
-            nn.SGD([weight], 0.1).backward(jt.array(x) * weight)
+            [optimizer.backward(jt.array(x) * weight) for x in batches]
 print("finished")

@@ -12,7 +12,7 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.host import usable_cpus
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom.checkpoint import _writing
+from jitloom.checkpoint import _writer
 from jitloom.dataset import Dataset
 
 folder, RANK, SIZE = Path(sys.argv[1]), jt.rank, jt.world_size
@@ -25,7 +25,7 @@ def cores_and_children():
 
 
 def files():
-    with mock.patch.object(_writing, "write", wraps=_writing.write) as write:
+    with mock.patch.object(_writer, "write", wraps=_writer.write) as write:
         for number in range(2):
             jt.save({"number": number}, folder / "common.pkl")
             assert jt.load(folder / "common.pkl")["number"] >= number

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom.checkpoint import _reading, _writing
+from jitloom.checkpoint import _reader, _writer
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._safetensors import is_safetensors
-from jitloom.checkpoint._tensor import Tensor
+from jitloom.checkpoint._tensor import FileTensor
 
 VERSION = 1
 PROGRAM, CHECKSUM = "jitloom:program", "jitloom:sha256"
@@ -26,7 +26,7 @@ def _checksum(arrays: Arrays) -> bytes:
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}\n{array.dtype.name}\n{list(array.shape)}\n".encode())
-        digest.update(Tensor.of(array).row_major_bytes())
+        digest.update(FileTensor.of(array).row_major_bytes())
     return digest.digest()
 
 
@@ -34,8 +34,8 @@ def write(path: str | os.PathLike[str], document: dict[str, Any], arrays: Arrays
     text = json.dumps({"version": VERSION, **document}, separators=(",", ":"), allow_nan=False)
     arrays = arrays | {PROGRAM: np.frombuffer(text.encode(), np.uint8)}
     arrays[CHECKSUM] = np.frombuffer(_checksum(arrays), np.uint8)
-    content = {name: Tensor.of(array) for name, array in arrays.items()}
-    _writing.write(content, path, format="safetensors")
+    content = {name: FileTensor.of(array) for name, array in arrays.items()}
+    _writer.write(content, path, format="safetensors")
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
@@ -45,7 +45,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
             raise CheckpointError("It is not a file that jit.save has written.")
         file.seek(0)
         try:
-            arrays, _ = _reading.read(file, lambda tensor: tensor.read())
+            arrays, _ = _reader.read(file, lambda tensor: tensor.read())
         except CheckpointError as error:
             raise CheckpointError(str(error).removeprefix(f"Cannot load {path}. ")) from None
     if not isinstance(arrays, dict) or PROGRAM not in arrays:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.records import GradNode, Tracked, ancestry
-from jitloom.distributed._gradients import GradientAverage
-from jitloom.distributed._meetings import gather_objects
+from jitloom.distributed._blocking import gather_objects
+from jitloom.distributed._data_parallel import GradientReducer
 from jitloom.torch._tensor import Tensor
 
 
@@ -62,7 +62,7 @@ class Averaging:
                         hint="Pass find_unused_parameters=True to DistributedDataParallel.",
                     )
         size = min([replica.bucket_bytes for replica in self._replicas], default=0)
-        self._average = GradientAverage(Tensor, [*self._parameters.values()], self._earlier, size)
+        self._average = GradientReducer(Tensor, [*self._parameters.values()], self._earlier, size)
 
     def begin(self, path: Sequence[GradNode]) -> None:
         self._average.begin(path)

@@ -11,12 +11,13 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.collective import Collective
-from jitloom.distributed import _meetings
-from jitloom.distributed._collectives import checked_rank, combined, gathered
+from jitloom.distributed import _blocking
+from jitloom.distributed._collectives import all_gather as gathered
+from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.distributed._group import joined
+from jitloom.torch.distributed._group import group_of
 
 __all__ = [
     "ReduceOp",
@@ -41,7 +42,7 @@ class Work:
     """What `async_op=True` gives. A read of the result would wait for it anyway."""
 
     def wait(self, timeout: Any = None) -> bool:
-        _meetings.catch_up()
+        _blocking.flush_collectives()
         return True
 
     def is_completed(self) -> bool:
@@ -54,7 +55,7 @@ def _work(async_op: bool) -> Work | None:
     if async_op:
         return Work()
     if WORLD.is_active and not capturing():  # a replay runs its collectives before it returns
-        _meetings.catch_up()
+        _blocking.flush_collectives()
     return None
 
 
@@ -67,7 +68,7 @@ def _real_parts(who: str, tensor: Tensor) -> Sequence[Tensor]:
 def _combine(tensor: Tensor, collective: Collective, *, mean: bool, keep: bool = True) -> None:
     with Mode(False):
         for part in _real_parts(collective.kind, tensor):
-            result = combined(Tensor, part, collective, mean=mean)
+            result = reduce_or_broadcast(Tensor, part, collective, mean=mean)
             if keep:
                 part._write(result)
 
@@ -86,7 +87,7 @@ def _op_name(who: str, tensor: Tensor, op: ReduceOp) -> str:
 def all_reduce(
     tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    joined(group)
+    group_of(group)
     collective = Collective("all_reduce", _op_name("all_reduce", tensor, op))
     _combine(tensor, collective, mean=op is ReduceOp.AVG)
     return _work(async_op)
@@ -96,7 +97,7 @@ def reduce(
     tensor: Tensor, dst: int, op: ReduceOp = ReduceOp.SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """On the ranks other than `dst`, `tensor` stays as it is."""
-    is_mine = joined(group).rank() == dst
+    is_mine = group_of(group).rank() == dst
     root = checked_rank("reduce", dst, "dst")
     collective = Collective("reduce", _op_name("reduce", tensor, op), root)
     _combine(tensor, collective, mean=op is ReduceOp.AVG, keep=is_mine)
@@ -104,7 +105,7 @@ def reduce(
 
 
 def broadcast(tensor: Tensor, src: int, group: Any = None, async_op: bool = False) -> Work | None:
-    joined(group)
+    group_of(group)
     collective = Collective("broadcast", root=checked_rank("broadcast", src, "src"))
     _combine(tensor, collective, mean=False)
     return _work(async_op)
@@ -127,7 +128,7 @@ def _check_places(who: str, places: Any, tensor: Tensor, count: int) -> None:
 def all_gather(
     tensor_list: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    _check_places("all_gather", tensor_list, tensor, joined(group).size())
+    _check_places("all_gather", tensor_list, tensor, group_of(group).size())
     with Mode(False):
         for place, row in zip(tensor_list, _from_all("all_gather", tensor), strict=True):
             place.copy_(row)
@@ -141,7 +142,7 @@ def gather(
     group: Any = None,
     async_op: bool = False,
 ) -> Work | None:
-    if joined(group).rank() == checked_rank("gather", dst, "dst"):
+    if group_of(group).rank() == checked_rank("gather", dst, "dst"):
         return all_gather(gather_list or [], tensor, group, async_op)
     if gather_list:
         raise ValueError(f"gather takes a gather_list only on rank dst={dst}.")
@@ -153,7 +154,7 @@ def gather(
 def all_gather_into_tensor(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    needed = joined(group).size() * input_tensor.numel(), input_tensor.dtype
+    needed = group_of(group).size() * input_tensor.numel(), input_tensor.dtype
     if (output_tensor.numel(), output_tensor.dtype) != needed:
         raise ShapeError(
             f"all_gather_into_tensor fills {needed[0]} elements of {needed[1]}, but the output is "
@@ -166,25 +167,25 @@ def all_gather_into_tensor(
 
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
-    joined(group)
+    group_of(group)
     for each in device_ids or ():
         torch.cuda.set_device(each)
-    _meetings.barrier()
+    _blocking.barrier()
     return _work(async_op)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> None:
-    if len(object_list) != (count := joined(group).size()):
+    if len(object_list) != (count := group_of(group).size()):
         raise ValueError(f"all_gather_object fills {count} places, but got {len(object_list)}.")
-    object_list[:] = _meetings.gather_objects(obj)
+    object_list[:] = _blocking.gather_objects(obj)
 
 
 def broadcast_object_list(
     object_list: list[Any], src: int = 0, group: Any = None, device: Any = None
 ) -> None:
     """`device` is where PyTorch puts the pickle on its way. Here that is always the host."""
-    joined(group)
+    group_of(group)
     root = checked_rank("broadcast_object_list", src, "src")
-    received = _meetings.broadcast_object(object_list, root)
+    received = _blocking.broadcast_object(object_list, root)
     if WORLD.rank != root:  # which keeps its own objects, not copies
         object_list[:] = received

@@ -8,7 +8,7 @@ from typing import Any
 from jitloom._engine.backends import gpu_count
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError
-from jitloom.distributed._meetings import catch_up
+from jitloom.distributed._blocking import flush_collectives
 from jitloom.torch import _device
 from jitloom.torch._absent import lacks
 
@@ -57,7 +57,7 @@ class group:  # noqa: N801
     WORLD: ProcessGroup | None = None
 
 
-def joined(given: ProcessGroup | None = None) -> ProcessGroup:
+def group_of(given: ProcessGroup | None = None) -> ProcessGroup:
     """The group that a function's `group` argument stands for."""
     if group.WORLD is None:
         raise ValueError("There is no process group yet; call init_process_group first.")
@@ -99,8 +99,8 @@ def init_process_group(
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
-    joined(group)
-    catch_up()
+    group_of(group)
+    flush_collectives()
     _forget()
 
 
@@ -111,7 +111,7 @@ def _forget() -> None:
 def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None) -> ProcessGroup:
     if ranks is not None and sorted(ranks) != list(range(WORLD.size)):
         raise lacks("groups of only some ranks")
-    return joined()
+    return group_of()
 
 
 def is_available() -> bool:
@@ -136,7 +136,7 @@ def is_nccl_available() -> bool:
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:
-    return joined(group).name()
+    return group_of(group).name()
 
 
 def get_default_backend_for_device(device: Any) -> str:
@@ -147,8 +147,8 @@ def get_default_backend_for_device(device: Any) -> str:
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    return joined(group).rank()
+    return group_of(group).rank()
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    return joined(group).size()
+    return group_of(group).size()

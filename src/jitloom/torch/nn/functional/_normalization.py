@@ -11,7 +11,7 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, reductions
 from jitloom._engine.ops.normalization import instance_norm_running_stats
-from jitloom.distributed._batches import batch_norm_training
+from jitloom.distributed._data_parallel import batch_norm_training
 from jitloom.torch._autocast import (
     CUDA_FP32,
     Policy,

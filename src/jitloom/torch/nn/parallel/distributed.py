@@ -8,12 +8,12 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.backends.world import WORLD
+from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
-from jitloom.distributed._meetings import catch_up
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import DUE, Replica
-from jitloom.torch.distributed._group import joined
+from jitloom.torch.distributed._group import group_of
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["DistributedDataParallel"]
@@ -43,7 +43,7 @@ class DistributedDataParallel(Module):
         static_graph: bool = False,
     ) -> None:
         super().__init__()
-        self.process_group = joined(process_group)
+        self.process_group = group_of(process_group)
         trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
         if not trained:
             raise RuntimeError("DistributedDataParallel got a module with nothing to train.")
@@ -64,7 +64,7 @@ class DistributedDataParallel(Module):
         if init_sync:
             _broadcast(module.parameters(), "parameters")
             _broadcast(module.buffers() if broadcast_buffers else (), "buffers")
-            catch_up()
+            flush_collectives()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:

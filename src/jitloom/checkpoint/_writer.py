@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeAlias, cast
 
 from jitloom._engine.runtime.atomic_file import replacing
-from jitloom.checkpoint import _jittor, _safetensors, _torch_writer
+from jitloom.checkpoint import _jittor_format, _safetensors, _torch_format
 from jitloom.checkpoint._errors import CheckpointError
-from jitloom.checkpoint._locations import is_path, is_url, name_of
-from jitloom.checkpoint._source import clear_for_writing
+from jitloom.checkpoint._source import clear_for_writing, is_path, is_url, name_of
 
 Writer: TypeAlias = Callable[[Any, BinaryIO, Callable[[Any], Any]], None]
 WRITERS: dict[str, Writer] = {
     "safetensors": _safetensors.write,
-    "pth": _torch_writer.write,
-    "pkl": _jittor.write,
+    "pth": _torch_format.write,
+    "pkl": _jittor_format.write,
 }
 _EXTENSIONS = {
     "safetensors": (".safetensors", ".safetensor"),

@@ -10,18 +10,18 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jitloom.checkpoint._errors import CheckpointError, damaged
-from jitloom.checkpoint._pickler import Foreign, Pickler
+from jitloom.checkpoint._export import ForeignGlobal, Pickler
 from jitloom.checkpoint._source import Source
-from jitloom.checkpoint._tensor import Tensor
+from jitloom.checkpoint._tensor import FileTensor
 
 MARKER = b"HCAJSLHD"
 _DIGEST_BYTES = 20
 _CHUNK = 1 << 20
 
-_VAR = Foreign("jittor", "Var")
+_VAR = ForeignGlobal("jittor", "Var")
 # Jittor needs NumPy 1, and NumPy 2 still answers to these names.
-_RECONSTRUCT = Foreign("numpy.core.multiarray", "_reconstruct")
-_SCALAR = Foreign("numpy.core.multiarray", "scalar")
+_RECONSTRUCT = ForeignGlobal("numpy.core.multiarray", "_reconstruct")
+_SCALAR = ForeignGlobal("numpy.core.multiarray", "scalar")
 
 
 def verify(source: Source) -> None:
@@ -52,10 +52,10 @@ class _JittorPickler(Pickler):
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         exported = self.export(obj)
         # A tensor is memoised as the object that it came from, which keeps tied weights tied.
-        super().save(obj if isinstance(exported, Tensor) else exported, save_persistent_id)
+        super().save(obj if isinstance(exported, FileTensor) else exported, save_persistent_id)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(tensor := self.export(obj), Tensor):
+        if isinstance(tensor := self.export(obj), FileTensor):
             return _VAR, (np.asarray(tensor.read()),)
         if type(obj) is np.ndarray:
             return _RECONSTRUCT, *obj.__reduce__()[1:]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, TypeGuard
 
 from jitloom.checkpoint._errors import brief, damaged
 
 MAX_MODULES = 100_000
 MAX_PREFIX = 1000
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 class Placeholder:
@@ -30,18 +31,16 @@ class Placeholder:
     def __repr__(self) -> str:
         return f"<placeholder for {brief(self.name)}>"
 
-
-class Global(Placeholder):
-    """A class or a function itself, of which a pickle holds only the name."""
-
-
-class ModulePlaceholder(Placeholder):
-    """A whole `torch.nn.Module`."""
-
-    PARTS = ("_parameters", "_buffers", "_modules")
+    @property
+    def is_module(self) -> bool:
+        """Whether it stands for a whole `torch.nn.Module`."""
+        state = self.state
+        return type(state) is dict and all(isinstance(state.get(x), dict) for x in _MODULE_PARTS)
 
     def state_dict(self) -> dict[str, Any]:
-        """Its parameters and buffers, under PyTorch's names."""
+        """A module's parameters and buffers, under PyTorch's names."""
+        if not self.is_module:
+            raise TypeError(f"{self!r} is not a torch.nn.Module, so it has no state dict.")
         return dict(self._named_tensors("", count()))
 
     def _named_tensors(self, prefix: str, visits: Iterator[int]) -> Iterator[tuple[str, Any]]:
@@ -49,12 +48,20 @@ class ModulePlaceholder(Placeholder):
             raise damaged("its modules nest without end")
         parameters, buffers, children = (
             {name: x for name, x in self.state[part].items() if isinstance(name, str)}
-            for part in self.PARTS
+            for part in _MODULE_PARTS
         )
         unsaved = self.state.get("_non_persistent_buffers_set")
         for name, tensor in (parameters | buffers).items():
             if tensor is not None and not (isinstance(unsaved, set) and name in unsaved):
                 yield prefix + name, tensor
         for name, child in children.items():
-            if isinstance(child, ModulePlaceholder):
+            if is_module(child):
                 yield from child._named_tensors(f"{prefix}{name}.", visits)
+
+
+class Global(Placeholder):
+    """A class or a function itself, of which a pickle holds only the name."""
+
+
+def is_module(item: object) -> TypeGuard[Placeholder]:
+    return isinstance(item, Placeholder) and item.is_module

@@ -1,25 +1,27 @@
-"""Averaging gradients over the ranks, in buckets that leave while the backward pass goes on."""
+"""Data parallelism: bucketed gradient all-reduce during the backward pass, and SyncBatchNorm."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Generic
+from typing import Any, Generic
 
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.collective import Collective
+from jitloom._engine.ops import normalization
 from jitloom._engine.ops.creation import ones_like, zeros_like
 from jitloom._engine.ops.elementwise import BINARY
+from jitloom._engine.ops.normalization import local_batch_norm_stats, sync_batch_norm_stats
 from jitloom._engine.tensor.backward import gradients
 from jitloom._engine.tensor.handle import TensorT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
-from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchanged, pieces, recorded
-from jitloom.distributed._shares import BATCHES
+from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchange, recorded, unpack
+from jitloom.distributed._sharding import BATCHES
 
 _SUM = Collective("all_reduce", subject="gradients", can_wait=True)
 
 
-class GradientAverage(Generic[TensorT]):
+class GradientReducer(Generic[TensorT]):
     """Follows one backward pass. A parameter that it does not reach contributes zeros.
 
     The buckets depend on the parameters alone, so they are the same on every rank.
@@ -37,7 +39,7 @@ class GradientAverage(Generic[TensorT]):
         self._earlier = earlier or {}
         self._buckets = buckets(reversed(parameters), bucket_bytes)
         self._complete_at: list[float] = []
-        """For each bucket, the serial of the last record that adds to it."""
+        """For each bucket, the serial of the last autograd node that adds to it."""
         self._sent: list[tuple[TensorT, list[TensorT]]] = []
 
     def begin(self, path: Sequence[GradNode]) -> None:
@@ -55,18 +57,18 @@ class GradientAverage(Generic[TensorT]):
             self._send(grads)
 
     def finish(self, grads: Mapping[GradNode, Tracked]) -> dict[GradNode, Tracked]:
-        """The mean gradient for each parameter's record."""
+        """The mean gradient for each parameter's autograd node."""
         while len(self._sent) < len(self._buckets):
             self._send(grads)
         return {
             x._grad_fn: (mean._stored, STOPPED)
             for bucket, (flat, own) in zip(self._buckets, self._sent, strict=True)
-            for x, mean in zip(bucket, pieces(self._kind, flat, own, WORLD.size), strict=True)
+            for x, mean in zip(bucket, unpack(self._kind, flat, own, WORLD.size), strict=True)
         }
 
     def _send(self, grads: Mapping[GradNode, Tracked]) -> None:
         own = [self._own(x, grads.get(x._grad_fn)) for x in self._buckets[len(self._sent)]]
-        self._sent.append((exchanged(self._kind, own, _SUM), own))
+        self._sent.append((exchange(self._kind, own, _SUM), own))
 
     def _own(self, parameter: TensorT, found: Tracked | None) -> TensorT:
         kind, earlier = self._kind, self._earlier.get(parameter._grad_fn)
@@ -86,16 +88,45 @@ def mean_gradients(
     *,
     retain: bool,
 ) -> list[Tracked | None]:
-    """Those of `parameters`, for the ranks' losses weighted by their shares of the batch.
+    """Those of `parameters`, for the ranks' losses weighted by their shards of the batch.
 
     The pass also goes as far as `others`.
     """
     targets = [*parameters, *others]
     if not WORLD.is_active:
         return gradients(loss, targets, differentiable=False, retain=retain)
-    average = GradientAverage(kind, [each for each in parameters if not each._grad_fn.stopped])
-    weight = BATCHES.weight(loss, trains=True)
+    average = GradientReducer(kind, [each for each in parameters if not each._grad_fn.stopped])
+    weight = BATCHES.weight(loss, parameters)
     seed = recorded(kind, BINARY["mul"], recorded(kind, ones_like, loss), weight)
     own = gradients(loss, targets, seed, differentiable=False, retain=retain, follower=average)
     means = average.finish({x._grad_fn: g for x, g in zip(targets, own, strict=True) if g})
     return [means.get(each._grad_fn) for each in parameters]
+
+
+_GATHER = Collective("all_gather", subject="batch statistics")
+
+
+def batch_norm_training(
+    kind: type[TensorT],
+    x: TensorT,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_variance: Any,
+    eps: float,
+    momentum: Any,
+    *,
+    unbiased: bool,
+    sync: bool,
+) -> tuple[TensorT, TensorT, TensorT]:
+    """With `sync`, the batch is the one that all ranks' `x` make together."""
+    if not (sync and WORLD.is_active):
+        operands = x, weight, bias, running_mean, running_variance, eps, momentum
+        return recorded(kind, normalization.batch_norm_training, *operands, unbiased=unbiased)  # type: ignore[no-any-return]
+    own = recorded(kind, local_batch_norm_stats, x, running_mean, BATCHES.counts(x))
+    pooled = exchange(kind, own, _GATHER), running_mean, running_variance, momentum
+    centre, spread, mean, variance = recorded(
+        kind, sync_batch_norm_stats, *pooled, unbiased=unbiased
+    )
+    y = recorded(kind, normalization.batch_norm_inference, x, weight, bias, centre, spread, eps)
+    return y, mean, variance

@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from jitloom.checkpoint._context import ITEM_BYTES
 from jitloom.checkpoint._errors import CheckpointError, brief, truncated
-from jitloom.checkpoint._limits import ITEM_BYTES
-from jitloom.checkpoint._numpy_objects import from_bytes
 from jitloom.checkpoint._pickles import Pickles
-from jitloom.checkpoint._record import Record
+from jitloom.checkpoint._safe_globals import from_bytes
+from jitloom.checkpoint._source import Archive, Record
 from jitloom.checkpoint._tensor import DTYPES, checked_shape, native, numpy_dtype, row_major_strides
-from jitloom.checkpoint._zip import Archive
 
 MAGIC = npy.MAGIC_PREFIX
 _LONGEST_HEADER = 10_100
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
-_HEADER_FAULTS = (
+_HEADER_ERRORS = (
     *(ArithmeticError, LookupError, MemoryError, RecursionError, SyntaxError),
     *(TypeError, ValueError, tokenize.TokenError),
 )
@@ -34,7 +33,7 @@ def _header(stream: io.BytesIO) -> tuple[Any, bool, np.dtype[Any]]:
             version = npy.read_magic(stream)
             if version in _HEADER_READERS:
                 return _HEADER_READERS[version](stream)
-    except _HEADER_FAULTS as error:
+    except _HEADER_ERRORS as error:
         raise truncated(f"the header of an array cannot be read ({brief(error)})") from None
     raise CheckpointError(f"Version {version[0]}.{version[1]} of .npy is not supported.")
 

@@ -1,0 +1,109 @@
+"""Collectives that run at once rather than being recorded: barriers and Python objects.
+
+`once_on_this_host` needs none, since no rank knows which others will ask. The host's shared file
+has a slot for each name, which holds the request that was served last.
+"""
+
+from __future__ import annotations
+
+import atexit
+import fcntl
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.backends.world import WORLD, Fingerprint
+from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.sites import describe, user_site
+from jitloom._engine.runtime.turns import collective_count, collective_outputs
+from jitloom._engine.tensor.upkeep import compute
+
+
+def flush_collectives() -> None:
+    """Run the collectives that this rank has recorded, since others may be waiting for them."""
+    compute(collective_outputs())
+
+
+@contextmanager
+def _blocking_collective(action: str) -> Iterator[Any]:
+    with LOCK:
+        flush_collectives()
+        WORLD.sequence_number += 1
+        with WORLD.communicating():
+            WORLD.communicator.match(Fingerprint(action, (), partial(describe, user_site())))
+            yield WORLD.communicator.data
+
+
+def barrier() -> None:
+    if WORLD.is_active:
+        with _blocking_collective("a barrier"):
+            pass
+
+
+def broadcast_object(content: Any, root: int) -> Any:
+    if not WORLD.is_active:
+        return content
+    with _blocking_collective(f"a broadcast of an object from rank {root}") as ranks:
+        return ranks.bcast(content, root)
+
+
+def gather_objects(content: Any) -> list[Any]:
+    if not WORLD.is_active:
+        return [content]
+    with _blocking_collective("a gather of objects") as ranks:
+        return list(ranks.allgather(content))
+
+
+def once_on_this_host(name: str, work: Callable[[], None]) -> None:
+    """Do `work`, or wait for another rank that has asked for `name` at the same place."""
+    if not WORLD.is_active:
+        work()
+        return
+    flush_collectives()  # `work` may need one, which a rank that waits for it could not join
+    _run_once(name, collective_count(), work)
+
+
+def _flush_at_exit() -> None:
+    try:
+        if WORLD.can_communicate:
+            flush_collectives()
+    except BaseException as error:
+        WORLD.abort(type(error), error, error.__traceback__)
+
+
+if WORLD.is_launched:
+    atexit.register(_flush_at_exit)  # so it runs before MPI is finalized
+
+
+SLOTS = 1 << 16
+"""Two names in one slot only make some work be done twice."""
+
+_REQUESTS: Counter[tuple[str, int]] = Counter()
+_LOCK = threading.Lock()
+
+
+def _run_once(name: str, sequence_number: int, work: Callable[[], None]) -> None:
+    """Do `work`, or wait for the rank that has made the same request first.
+
+    Requests are the same if they are a rank's nth for `name` after that many collectives.
+    """
+    key = int.from_bytes(blake2b(os.fsencode(name), digest_size=7).digest())
+    with _LOCK:
+        _REQUESTS[name, sequence_number] += 1
+        request = np.array([key, sequence_number, _REQUESTS[name, sequence_number]], np.int64)
+        file, size, offset = WORLD.host_file, request.nbytes, key % SLOTS * request.nbytes
+        fcntl.lockf(file, fcntl.LOCK_EX, size, offset)
+        try:
+            served = np.frombuffer(os.pread(file, size, offset), np.int64).tolist()
+            if served[:1] != [key] or served < request.tolist():
+                work()
+                os.pwrite(file, request.tobytes(), offset)
+        finally:
+            fcntl.lockf(file, fcntl.LOCK_UN, size, offset)
