@@ -46,8 +46,8 @@ def test_the_contributors_examples_run_and_their_pass_works(monkeypatch):
         return jt.explain(jt.negative(-x).exp(), device="cpu").kernels[0].ops
 
     cancel_negations = run_examples("docs/contributing.md")["cancel_negations"]
-    first = pipeline.drop_empty_work
-    monkeypatch.setattr(pipeline, "drop_empty_work", lambda graph: first(cancel_negations(graph)))
+    added = pipeline.Pass("cancel_negations", cancel_negations)
+    monkeypatch.setattr(pipeline, "PASSES", [added, *pipeline.PASSES])
     x = jt.ones(3, 1, 5, 1, 7).sync()  # of a rank that no cached plan has
     assert fused_ops() == ["exp"]
 

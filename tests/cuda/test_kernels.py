@@ -11,7 +11,7 @@ from random_programs import compare_with_reference
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.compiler.codegen import simt
+from jitloom._engine.compiler.loop_passes import simt_schedule
 from jitloom._engine.runtime.plans import clear_plans
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -246,7 +246,7 @@ def test_random_programs_as_sizes_change():
 
 
 def test_random_programs_with_64_bit_indices(monkeypatch):
-    monkeypatch.setattr(simt, "_is_narrow", lambda nest: False)
+    monkeypatch.setattr(simt_schedule, "_has_32_bit_indices", lambda nest: False)
     outcome = run_emulated(random_programs(range(60, 70)))
     outcome.raise_failures()
     assert any("namespace wide" in source.text for source in outcome.sources)

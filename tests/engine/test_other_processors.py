@@ -11,9 +11,9 @@ from functools import cache
 import pytest
 from processes import run
 
+from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu import host
 from jitloom._engine.backends.cpu.toolchain import FLAGS
-from jitloom._engine.compiler.codegen.writer import header
 
 UNITS = """
 import contextlib, json, jitloom as jt, numpy as np

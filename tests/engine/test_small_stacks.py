@@ -78,7 +78,7 @@ def test_the_routines_have_small_frames_with_the_widest_vectors(monkeypatch, tmp
     with monkeypatch.context() as patch:
         patch.setattr(launch, "instruction_set", lambda: host.AVX512)
         for module in (gemm, winograd):
-            patch.setattr(module, "routine_source", launch.library_source.__wrapped__)
+            patch.setattr(module, "library_source", launch.library_source.__wrapped__)
         sources = [
             winograd._source("forward", "winograd_conv", 4),
             winograd._source("gradient", "winograd_weight_grad", 4),

@@ -66,7 +66,7 @@ def pending():
     return y
 
 expected, y = pending().numpy(), pending()
-print(interrupted(y.sync, flushing(), 0.05), bool(BACKGROUND.walk.results))
+print(interrupted(y.sync, flushing(), 0.05), not BACKGROUND.run._progress.is_cancelled)
 print(np.array_equal(y.numpy(), expected), (y * 0 + 1).max().item())"""
     assert run(code, OMP_NUM_THREADS=threads).split() == ["True", "True", "True", "1.0"]
 

@@ -100,7 +100,7 @@ def expose_buffers(patch):
         patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
     patch(HOST_POOL, "_acquire", acquire)
     patch(HOST_POOL, "limit", 0)
-    patch(memory_planning, "_pack", apart)
+    patch(memory_planning, "_assign_offsets", apart)
     patch(stored_plans, "MIN_STORED_NODES", math.inf)  # a stored plan would not pass through `bind`
     patch(CpuPlan, "bind", bind)
     patch(CBuilder, "compile", compile_unit)

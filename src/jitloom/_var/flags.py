@@ -63,6 +63,10 @@ def _set_amp(level: int, bits: int, dtype: str) -> None:
     set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))
 
 
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def _forwarded(owner: object, name: str) -> Any:
     return property(lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value))
 
@@ -158,6 +162,19 @@ class Flags:
     @allow_winograd.setter
     def allow_winograd(self, value: int) -> None:
         SETTINGS.allow_winograd = bool(value)
+
+    debug_passes = _forwarded(SETTINGS, "debug_passes")
+    """Words for the compiler: "time", "print", "verify", and "-fuse" to skip the pass "fuse"."""
+
+    @property
+    def exclude_pass(self) -> str:
+        """The passes that `debug_passes` skips, as "fuse,unroll"."""
+        return ",".join(word[1:] for word in _words(self.debug_passes) if word[0] == "-")
+
+    @exclude_pass.setter
+    def exclude_pass(self, names: str) -> None:
+        others = [word for word in _words(self.debug_passes) if word[0] != "-"]
+        self.debug_passes = ",".join([*others, *(f"-{name}" for name in _words(names))])
 
     @property
     def amp_level(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.runtime.flush import preview
@@ -30,11 +30,16 @@ class KernelReport:
     """The recorded ops that have a part in this kernel, in the order of recording."""
     lines: list[str]
     """Where the program called them, as "file:line"."""
+    schedule: Any = field(default=None, compare=False)
+    """How its loops run: vectors, blocking, threads. None if it has no loops of its own."""
+    library_call: Any = field(default=None, compare=False)
+    """The GEMM, convolution, sort or collective that it calls, if any."""
 
     def __str__(self) -> str:
-        return "\n".join(
-            [", ".join(self.ops), *(f"  at {line}" for line in self.lines), "", self.source]
-        )
+        details = [f"at {line}" for line in self.lines]
+        details += [f"calls {self.library_call}"] if self.library_call else []
+        details += [f"runs {self.schedule}"] if self.schedule else []
+        return "\n  ".join([", ".join(self.ops), *details]) + f"\n\n{self.source}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,6 +96,8 @@ def explain(*vars: TensorBase, device: str | None = None) -> Explanation:
     kernels = []
     for kernel, box in zip(binding.plan.kernels, boxes, strict=True):
         ops = [vertex for vertex in box.vertices if not vertex.is_input]
-        lines = dict.fromkeys(op.line for op in ops)
-        kernels.append(KernelReport(kernel.source, [op.name for op in ops], list(lines)))
+        names, lines = [op.name for op in ops], list(dict.fromkeys(op.line for op in ops))
+        kernels.append(
+            KernelReport(kernel.source, names, lines, kernel.schedule, kernel.library_call)
+        )
     return Explanation(kernels, binding.plan.temporary_bytes(binding.sizes), boxes)

@@ -12,8 +12,7 @@ from jitloom._engine.runtime.sites import Site, describe
 from jitloom._engine.runtime.watching import PlanRun
 
 if TYPE_CHECKING:
-    from jitloom._engine.compiler.loop_passes.lowering import ExternCall
-    from jitloom._engine.compiler.pipeline import LoopProgram
+    from jitloom._engine.compiler.nest import ExternCall, LoopProgram
 
 MAX_OPERANDS = 3
 

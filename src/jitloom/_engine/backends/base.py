@@ -44,6 +44,8 @@ class CheckFailure(Exception):  # noqa: N818 - the runtime turns it into the err
 class KernelText:
     source: str
     origins: frozenset[int]
+    schedule: object = None
+    library_call: object = None
 
 
 class Plan(ABC):

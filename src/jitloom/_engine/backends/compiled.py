@@ -9,11 +9,13 @@ from __future__ import annotations
 import struct
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from functools import cache
+from pathlib import Path
 
 from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
 from jitloom._engine.backends.memory import capacity_for
-from jitloom._engine.compiler.pipeline import LoopProgram
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted
+from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.compiler.terms import Buffer, Check
 from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.graph import Graph
@@ -23,18 +25,10 @@ LITERAL, IN_FRAME, FAULT = -1, -2, -3
 """The sources that are no slot: zero, the frame's own address, and that of the fault record."""
 
 
-class FaultRecord:
-    """As an argument: where a kernel reports a failed check."""
-
-
-class Shifted(NamedTuple):
-    """As an argument: the address of an element other than the first."""
-
-    buffer: Buffer
-    elements: Index
-
-
-Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
+@cache
+def header(*names: str) -> str:
+    """C files of this package, joined into one text."""
+    return "\n".join((Path(__file__).parent / name).read_text("utf-8") for name in names)
 
 
 class CompiledPlan(Plan):
@@ -54,8 +48,10 @@ class CompiledPlan(Plan):
 
     @property
     def kernels(self) -> list[KernelText]:
-        pairs = zip(self.texts(), self.program.kernels, strict=True)
-        return [KernelText(text, kernel.origins) for text, kernel in pairs]
+        return [
+            KernelText(text, each.origins, each.schedule, each.extern and each.extern.primitive)
+            for text, each in zip(self.texts(), self.program.kernels, strict=True)
+        ]
 
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
         return self._arena_bytes(sizes)[0]

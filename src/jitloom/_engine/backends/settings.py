@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ _IN_PLANS = (
     "deterministic",
     "cudnn_deterministic",
     "allow_winograd",
+    "debug_passes",
 )
 
 
@@ -36,12 +38,18 @@ class Settings:
     """The same for convolutions alone."""
     allow_winograd: bool = True
     """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
+    debug_passes: str = os.environ.get("JITLOOM_DEBUG_PASSES", "")
+    """What the compiler times, prints, verifies and skips; see `pipeline.parse_options`."""
     observer: Callable[[list[KernelTiming]], None] | None = None
     """If set, each run is timed kernel by kernel and reported to it."""
-    plan_key: tuple[bool, ...] = field(init=False)
+    plan_key: tuple[bool | str, ...] = field(init=False)
     """The settings that a plan depends on. Every run reads it, so it is kept up to date."""
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "debug_passes" and value != "":
+            from jitloom._engine.compiler.pipeline import parse_options  # noqa: PLC0415 - slow
+
+            parse_options(value)
         object.__setattr__(self, name, value)
         object.__setattr__(
             self, "plan_key", tuple(getattr(self, each, False) for each in _IN_PLANS)

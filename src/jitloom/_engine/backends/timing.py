@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 from jitloom._engine.backends.compiled import CompiledPlan
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.compiler.nest import Kernel, Nest
-from jitloom._engine.compiler.target import LibraryCall
 from jitloom._engine.compiler.terms import Accumulator, Apply, Term
 from jitloom._engine.ir.expr import Index, product, total
+from jitloom._engine.ir.node import LibraryCall
 from jitloom._engine.ir.sizes import compile_sizes
 
 _METADATA: WeakKeyDictionary[
@@ -63,4 +63,4 @@ def _evaluations(term: Term, nest: Nest) -> Index:
         return nest.points
     if not isinstance(term, Apply):
         return 0
-    return product(axis.extent for axis in term.axes if axis != nest.part)
+    return product(axis.extent for axis in term.axes if axis != nest.split)

@@ -1,13 +1,16 @@
-"""The loop IR that every device's code is written from."""
+"""The loop IR. A graph is lowered to `Stages`, which are fused into a `LoopProgram`.
+
+Each of its kernels has a `Nest`, and at last a `Schedule`, from which a writer prints the code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.loop_passes.lowering import ExternCall
 from jitloom._engine.compiler.terms import (
     Accumulator,
     Buffer,
@@ -17,7 +20,63 @@ from jitloom._engine.compiler.terms import (
     Term,
     is_inner,
 )
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, product
+from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along
+from jitloom._engine.ir.graph import Order
+from jitloom._engine.ir.node import Node, Primitive
+
+
+@dataclass(eq=False)
+class Stage:
+    """buffer[offset] = value at each point of `axes`, or its `op` over the points of `reduced`."""
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    offset: Index
+    value: Term
+    origins: set[int]
+    op: str | None = None
+    reduced: tuple[Axis, ...] = ()
+    split: Axis | None = None
+    """Counts the partial results of a split reduction; each has its own place in the buffer."""
+    base: Buffer | None = None
+    """Makes this a scatter: it updates this buffer, which then becomes `buffer`."""
+    mask: Mask = ()
+    colliding: tuple[Axis, ...] = ()
+    """The axes of a scatter that must run in order, since two of their points may hit one place."""
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return terms.topological([self.value, *terms.indirect_terms((self.offset, *self.mask))])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [term for term in self.terms if isinstance(term, Load)]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in self.loads] + ([self.base] if self.base else [])
+
+
+@dataclass(eq=False)
+class ExternCall:
+    """A node that is no loop nest: a library call, an op along rows or a collective."""
+
+    buffer: Buffer
+    node: Node
+    reads: list[Buffer]
+
+    @property
+    def primitive(self) -> Primitive:
+        return self.node.primitive
+
+
+class Stages(NamedTuple):
+    stages: list[Stage | ExternCall]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    orders: list[Order]
+    donated: set[Buffer]
 
 
 @dataclass(frozen=True)
@@ -27,7 +86,7 @@ class Store:
     value: Term
     mask: Mask = ()
     combine: str | None = None
-    """In a scatter, how the value meets the one that is there."""
+    """In a scatter, the op that combines the value with the old one."""
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -49,15 +108,15 @@ class Store:
 
 @dataclass(frozen=True)
 class Sweep:
-    """One run through the inner loops."""
+    """One pass through the inner loops."""
 
-    totals: tuple[Accumulator, ...]
+    accumulators: tuple[Accumulator, ...]
     stores: tuple[Store, ...]
 
     @property
     def roots(self) -> list[Term]:
         """What it needs at each element."""
-        return [t.args[0] for t in self.totals] + [x for s in self.stores for x in s.inputs]
+        return [t.args[0] for t in self.accumulators] + [x for s in self.stores for x in s.inputs]
 
 
 @dataclass(frozen=True)
@@ -67,16 +126,16 @@ class Nest:
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     stores: tuple[Store, ...]
-    part: Axis | None = None
-    """An outer axis that says which share of the first inner loop to run."""
+    split: Axis | None = None
+    """An outer axis that says which slice of the first inner loop to run."""
     vector: Axis | None = None
-    """The last outer or the last inner axis: the one whose neighbours lie together."""
-    start: Buffer | None = None
+    """The last outer or the last inner axis: the one that vector lanes run along."""
+    base: Buffer | None = None
     """The buffer that a scatter updates."""
 
     @cached_property
     def terms(self) -> list[Term]:
-        return terms.walk(term for store in self.stores for term in store.inputs)
+        return terms.topological(term for store in self.stores for term in store.inputs)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -97,24 +156,42 @@ class Nest:
 
     @property
     def points(self) -> Index:
-        return product(axis.extent for axis in self.outer + self.inner if axis != self.part)
+        return product(axis.extent for axis in self.outer + self.inner if axis != self.split)
+
+    @property
+    def reduction_length(self) -> Index:
+        return product(axis.extent for axis in self.inner)
+
+    @property
+    def splits(self) -> int:
+        return hint(self.split.extent) if self.split else 1
+
+    @property
+    def loops_text(self) -> str:
+        outer, inner = (
+            ", ".join(f"{a.name} < {a.extent}" + " in vectors" * (a == self.vector) for a in axes)
+            for axes in (self.outer, self.inner)
+        )
+        return f"{outer}; reduce {inner}".lstrip("; ") if inner else outer or "one point"
 
     @cached_property
     def sweeps(self) -> list[Sweep]:
-        """Each total goes in the first sweep after those that it depends on."""
+        """Each accumulator goes in the first sweep after those that it depends on."""
         ready: dict[Term, int] = {}
         for term in self.terms:
             ready[term] = max((ready[x] for x in term.inputs), default=0) + isinstance(
                 term, Accumulator
             )
-        totals = {term: ready[term] - 1 for term in self.terms if isinstance(term, Accumulator)}
+        accumulators = {
+            term: ready[term] - 1 for term in self.terms if isinstance(term, Accumulator)
+        }
         stores = {s: max(ready[x] for x in s.inputs) for s in self.stores if s.is_per_element}
         return [
             Sweep(
-                tuple(total for total in totals if totals[total] == number),
+                tuple(acc for acc in accumulators if accumulators[acc] == number),
                 tuple(store for store in stores if stores[store] == number),
             )
-            for number in range(max((*totals.values(), *stores.values()), default=-1) + 1)
+            for number in range(max((*accumulators.values(), *stores.values()), default=-1) + 1)
         ]
 
     def reindexed(
@@ -126,13 +203,48 @@ class Nest:
         return replace(self, outer=outer, inner=inner, stores=stores)
 
 
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """Every decision about how a nest runs. The SIMD and SIMT schedules add their own fields."""
+
+    nest: Nest
+    """After register blocking, so it may hold several copies of the kernel's."""
+    blocked_rows: int = 1
+    """The rows that are reduced side by side, and share their loads."""
+    float64_sums: bool = False
+    """Whether float32 sums are so long that they accumulate in float64."""
+    has_tail: bool = False
+    """Whether the vector axis may end in less than a whole vector."""
+    unrolled: tuple[Axis, ...] = ()
+
+    def is_widened(self, acc: Accumulator) -> bool:
+        return self.float64_sums and acc.op == "add" and acc.dtype is FLOAT32
+
+    @property
+    def strided_accesses(self) -> list[Load | Store]:
+        """The gathers and scatters: those whose lanes are not adjacent in memory."""
+        axis = self.nest.vector
+        return [
+            x for x in self.nest.accesses if axis and stride_along(x.offset, axis) not in {0, 1}
+        ]
+
+    def __repr__(self) -> str:
+        """The loops, and each decision that differs from its default."""
+        values = ((each, getattr(self, each.name)) for each in fields(self)[1:])
+        decisions = (f"{each.name}={value}" for each, value in values if value != each.default)
+        return f"for {self.nest.loops_text}: {', '.join(decisions)}"
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """One launch: a nest, a routine, or a routine with a nest as its epilogue."""
+    """One launch: a nest, an extern call, or a library call with a nest as its epilogue."""
 
     nest: Nest | None
     extern: ExternCall | None
     origins: frozenset[int]
+    is_operand_copy: bool = False
+    """Whether a pass has made it to lay an operand out for the next kernel."""
+    schedule: Schedule | None = None
 
     @property
     def reads(self) -> list[Buffer]:
@@ -140,7 +252,7 @@ class Kernel:
         buffers = list(self.extern.reads) if self.extern else []
         if self.nest:
             buffers += [load.buffer for load in self.nest.loads if load.buffer is not own]
-            buffers += [self.nest.start] if self.nest.start else []
+            buffers += [self.nest.base] if self.nest.base else []
         return buffers
 
     @property
@@ -149,3 +261,44 @@ class Kernel:
             return [store.buffer for store in self.nest.stores]
         assert self.extern is not None
         return [self.extern.buffer]
+
+
+class Place(NamedTuple):
+    region: Literal["input", "output", "arena"]
+    number: int = 0
+    offset: Index = 0
+
+
+class MemoryPlan(NamedTuple):
+    places: dict[Buffer, Place]
+    arena_bytes: Index
+
+
+class LoopProgram(NamedTuple):
+    kernels: list[Kernel]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    orders: list[Order]
+    donated: set[Buffer]
+    memory: MemoryPlan = MemoryPlan({}, 0)
+
+    def overwrites_input(self, kernel: Kernel) -> bool:
+        return any(self.memory.places[buffer].region == "input" for buffer in kernel.writes)
+
+
+S = TypeVar("S", bound=Schedule)
+T = TypeVar("T")
+
+
+def schedule_pass(rule: Callable[[S, T], S]) -> Callable[[LoopProgram, T], LoopProgram]:
+    """A pass that applies `rule` to each kernel's schedule."""
+
+    def run(program: LoopProgram, target: T) -> LoopProgram:
+        def scheduled(kernel: Kernel) -> Kernel:
+            old: Any = kernel.schedule
+            new = old and rule(old, target)
+            return kernel if new is old else replace(kernel, schedule=new)
+
+        return program._replace(kernels=list(map(scheduled, program.kernels)))
+
+    return run

@@ -20,12 +20,15 @@ from jitloom._engine.ir.node import Constant
 
 @dataclass(eq=False)
 class Buffer:
-    """A flat run of memory that one kernel writes."""
+    """Contiguous memory that one kernel writes."""
 
     dtype: DType
     size: Index
     is_barrier: bool = False
-    """Its readers may not share a kernel with its writer."""
+    """Its readers may not be fused with its writer."""
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{self.size}]"
 
     @property
     def nbytes(self) -> Index:
@@ -73,6 +76,8 @@ class Position(Term):
 
 @dataclass(eq=False)
 class Predicate(Term):
+    """Whether the mask holds."""
+
     mask: Mask
 
     @property
@@ -118,7 +123,7 @@ class Accumulator(Term):
 
 
 class Indirect(Atom):
-    """An integer term, inside an index expression."""
+    """Indirect indexing: an integer term, inside an index expression."""
 
     __slots__ = ("__weakref__", "term")
     _names: ClassVar[WeakValueDictionary[int, Indirect]] = WeakValueDictionary()
@@ -190,7 +195,7 @@ def masked(value: Term, mask: Mask) -> Term:
     return make(Apply, value.dtype, (predicate(mask), value, literal(0, value.dtype)), WHERE)
 
 
-def walk(roots: Iterable[Term]) -> list[Term]:
+def topological(roots: Iterable[Term]) -> list[Term]:
     """Every term under `roots`, each after its inputs. A kernel's size limit bounds the depth."""
     order: dict[Term, None] = {}
 
@@ -206,7 +211,7 @@ def walk(roots: Iterable[Term]) -> list[Term]:
 
 
 class Substitution:
-    """Replaces axes by expressions, loads by what `forward` gives, if any, and `given` terms."""
+    """Replaces axes by expressions, loads by the values that `forward` knows, and `given` terms."""
 
     def __init__(
         self,

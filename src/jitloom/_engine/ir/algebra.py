@@ -1,6 +1,7 @@
-"""Range analysis: what can be proved of an index expression for every size and loop position.
+"""Index algebra: range analysis, and the constructors that simplify with its help.
 
-Simplifying constructors for index expressions: division, conditions and substitution.
+A proof holds for every size and loop position. Division, conditions and substitution need such
+proofs, and the bounds of a quotient need division.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from jitloom._engine.ir.expr import (
     hint,
     polynomial,
     product,
+    stride_along,
     terms_of,
     total,
 )
@@ -415,3 +417,44 @@ def unravel(position: Index, extents: Sequence[Index]) -> tuple[Index, ...]:
         index.append(mod(digit, extent) if number > outermost else digit)
         stride = stride * extent
     return tuple(reversed(index))
+
+
+def split_axes(
+    axes: Sequence[Axis], exprs: Iterable[Index]
+) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
+    """Split axes so that their divisions and remainders in `exprs` become plain coordinates.
+
+    Gives the finer axes over the same points, in the same order, and the old ones in their terms.
+    """
+    current = list(axes)
+    values: dict[Axis, Index] = {}
+    pending = [expr for expr in exprs if _divides(expr)]
+    while found := _first_split(current, pending):
+        axis, base, count = found
+        high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", base)
+        position = current.index(axis)
+        current[position : position + 1] = high, low
+        step = {axis: high * base + low}
+        values = step | {old: substitute(value, step) for old, value in values.items()}
+        pending = [new for expr in pending if _divides(new := substitute(expr, step))]
+    return tuple(current), values
+
+
+def _divides(expr: Index) -> bool:
+    return any(_is_division(atom) for atom in atoms_in(expr))
+
+
+def _is_division(atom: object) -> bool:
+    return isinstance(atom, Function) and atom.name in ("floordiv", "mod") and not atom.is_size
+
+
+def _first_split(axes: list[Axis], exprs: list[Index]) -> tuple[Axis, Index, Index] | None:
+    for atom in (atom for expr in exprs for atom in atoms_in(expr) if _is_division(atom)):
+        dividend, divisor = atom.args
+        for axis in axes:
+            stride = stride_along(dividend, axis)
+            base = divide_exactly(divisor, stride) if stride else None
+            count = divide_exactly(axis.extent, base) if base and hint(base) > 1 else None
+            if base and count and count != 1:
+                return axis, base, count
+    return None

@@ -92,6 +92,20 @@ class Stored(Primitive):
         return (grad,)
 
 
+class LibraryCall(Primitive):
+    """A device's own kernel, such as a GEMM. It reads stored operands and writes row-major."""
+
+    @property
+    def epilogue_space(self) -> tuple[Index, ...] | None:
+        """The loops of an epilogue over the result, if this call can run one."""
+        return None
+
+    @property
+    def operations(self) -> Index:
+        """The arithmetic that it does, for reports."""
+        return 0
+
+
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand], Node]:
     def method(self: Node, other: Operand) -> Node:
         op = elementwise.OPS[name]

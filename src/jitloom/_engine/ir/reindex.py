@@ -172,6 +172,14 @@ class ReindexReduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Reduce(Primitive):
+    """A reduction over the last `count` axes. Only the compiler makes these."""
+
+    op: str
+    count: int
+
+
+@dataclass(frozen=True)
 class IndexValue(Primitive):
     """out[i] = expr(i). The args are index operands."""
 

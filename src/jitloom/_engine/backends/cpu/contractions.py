@@ -1,7 +1,4 @@
-"""Which contractions the CPU's routines take, and in what form.
-
-The contractions that run faster as loop nests than on `Multiply`, and their form as such.
-"""
+"""How the CPU lowers a contraction: to Winograd's method, to a GEMM, or to a loop nest."""
 
 from __future__ import annotations
 
@@ -9,163 +6,158 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from jitloom._engine.backends.cpu.gemm import BLOCK_COLUMNS, BLOCK_ROWS, Gemm, Matrices
+from jitloom._engine.backends.cpu.gemm import BLOCK_M, BLOCK_N, Gemm, Matrices
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import by_stride, strided
-from jitloom._engine.backends.cpu.winograd import by_winograd
+from jitloom._engine.backends.cpu.winograd import as_winograd
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.decompose import polyphase, split_k
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.padding import in_memory
-from jitloom._engine.compiler.graph_passes.scatter_to_gather import LONGEST_UNROLLED, Reduce
+from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ir.expr import Axis, axes_of, hint, product, stride_along
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
-from jitloom._engine.ir.reindex import reindex
+from jitloom._engine.ir.reindex import Reduce, reindex
 
-FEW_ROWS = 16
-LEAST_EXTENT = 3
-"""With fewer rows, columns or steps of depth there is too little reuse to pay for packing."""
-LEAST_BLOCKS = 16
-"""A result of fewer blocks may leave threads idle. It is no function of their number, or the
-sums would be."""
-LEAST_PART_DEPTH = 1024
+SMALL_M, LARGE_M = 16, 1024
+MIN_EXTENT = 3
+"""With a smaller M, N or K there is too little reuse to pay for packing."""
+MIN_BLOCKS = 16
+"""A result of fewer blocks may leave threads idle, so it gets split-K."""
+MIN_SPLIT_K = 1024
+L1_ELEMENTS = 6144
+MIN_NARROW_SIZE = 1 << 16
+"""Of the lhs. With less, the wasted tiles cost less than compiling a nest."""
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     taps = tuple(window.tap for window in contraction.windows)
-    if _is_few(contraction.m) or _is_few(contraction.k + taps):
+    if _is_tiny(contraction.m) or _is_tiny(contraction.k + taps):
         return None
-    if _is_few(contraction.n):
-        return polyphase(contraction, as_depthwise) if contraction.windows else None
+    if _is_tiny(contraction.n):
+        return polyphase(contraction, _as_depthwise) if contraction.windows else None
     if contraction.windows:
-        return polyphase(contraction, partial(_contract, layouts=layouts))
-    return _contract(contraction, layouts)
+        return polyphase(contraction, partial(_lower, layouts=layouts))
+    return _lower(contraction, layouts)
 
 
-def _is_few(axes: Sequence[Axis]) -> bool:
-    return all(isinstance(axis.extent, int) for axis in axes) and extent_hint(axes) < LEAST_EXTENT
+def _is_tiny(axes: Sequence[Axis]) -> bool:
+    return all(isinstance(axis.extent, int) for axis in axes) and extent_hint(axes) < MIN_EXTENT
 
 
-def _contract(contraction: Contraction, layouts: Layouts) -> Node:
+def _lower(contraction: Contraction, layouts: Layouts) -> Node:
     dtype = contraction.dtype
-    left, right = contraction.lhs.cast(dtype), contraction.rhs.cast(dtype)
-    contraction = replace(contraction, lhs=left, rhs=right)
-    for special in (by_winograd, as_narrow):
+    lhs, rhs = contraction.lhs.cast(dtype), contraction.rhs.cast(dtype)
+    contraction = replace(contraction, lhs=lhs, rhs=rhs)
+    for special in (as_winograd, _as_narrow):
         if (result := special(contraction, layouts)) is not None:
             return result
     if not _is_better_transposed(contraction, layouts):
-        return _in_enough_blocks(contraction, layouts)
+        return _with_split_k(contraction, layouts)
     swapped = contraction.transposed()
-    result = _in_enough_blocks(swapped, layouts)
+    result = _with_split_k(swapped, layouts)
     return reindex(result, contraction.result_axes, swapped.result_axes, in_bounds=True)
 
 
 def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
-    left, right = contraction.lhs, contraction.rhs
-    if left.is_windowed:
+    lhs, rhs = contraction.lhs, contraction.rhs
+    if lhs.is_windowed:
         # A convolution's weight gradient then has its filters first, as the weight does.
-        offset = layouts.offset(left.node, left.index)
+        offset = layouts.offset(lhs.node, lhs.index)
         channels = [axis for axis in contraction.m if stride_along(offset, axis) == 1]
-        sliding = axes_of(*(index for index in left.index if len(axes_of(index)) > 1))
-        return sliding.isdisjoint(channels) and extent_hint(channels) >= FEW_ROWS
-    # With few rows and much depth, packing the right factor costs more than transposing the result.
-    rows = product(axis.extent for axis in contraction.m)
-    is_deep = extent_hint(contraction.k) >= 32 * FEW_ROWS
-    if not isinstance(rows, int) or rows > (FEW_ROWS if is_deep else FEW_ROWS // 2):
+        sliding = axes_of(*(index for index in lhs.index if len(axes_of(index)) > 1))
+        return sliding.isdisjoint(channels) and extent_hint(channels) >= SMALL_M
+    # With a small M and a large K, packing the rhs costs more than transposing the result.
+    m = product(axis.extent for axis in contraction.m)
+    has_large_k = extent_hint(contraction.k) >= 32 * SMALL_M
+    if not isinstance(m, int) or m > (SMALL_M if has_large_k else SMALL_M // 2):
         return False
-    offset = layouts.offset(right.node, right.index)
-    reads_along_depth = any(stride_along(offset, axis) == 1 for axis in contraction.k)
-    return reads_along_depth and extent_hint(contraction.n) >= 16 * FEW_ROWS
+    offset = layouts.offset(rhs.node, rhs.index)
+    is_k_major = any(stride_along(offset, axis) == 1 for axis in contraction.k)
+    return is_k_major and extent_hint(contraction.n) >= 16 * SMALL_M
 
 
-def _in_enough_blocks(contraction: Contraction, layouts: Layouts) -> Node:
-    batch, rows, columns, depth = contraction.hints
-    blocks = batch * -(-rows // BLOCK_ROWS) * -(-columns // BLOCK_COLUMNS)
-    most = min(LEAST_BLOCKS // blocks, depth // LEAST_PART_DEPTH)
-    return split_k(contraction, most, layouts, partial(_multiplied, layouts=layouts))
+def _with_split_k(contraction: Contraction, layouts: Layouts) -> Node:
+    batch, m, n, k = contraction.hints
+    blocks = batch * -(-m // BLOCK_M) * -(-n // BLOCK_N)
+    max_splits = min(MIN_BLOCKS // blocks, k // MIN_SPLIT_K)
+    return split_k(contraction, max_splits, layouts, partial(_as_gemm, layouts=layouts))
 
 
-def _multiplied(contraction: Contraction, layouts: Layouts) -> Node:
-    if (result := as_tiles(contraction, layouts)) is not None:
+def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
+    if (result := _as_tiled_nest(contraction, layouts)) is not None:
         return result
-    left, right = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
-    left_strides, left_start = layouts.strides(left.node, left.index)
-    right_strides, right_start = layouts.strides(right.node, right.index)
-    batch, rows, depth = (
-        by_stride(axes, left_strides) for axes in (contraction.batch, contraction.m, contraction.k)
+    lhs, rhs = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
+    lhs_strides, lhs_start = layouts.strides(lhs.node, lhs.index)
+    rhs_strides, rhs_start = layouts.strides(rhs.node, rhs.index)
+    batch, m, k = (
+        by_stride(axes, lhs_strides) for axes in (contraction.batch, contraction.m, contraction.k)
     )
-    columns = by_stride(contraction.n, right_strides)
-    lefts = Matrices(*(strided(each, left_strides) for each in (batch, rows, depth)))
-    rights = Matrices(*(strided(each, right_strides) for each in (batch, columns, depth)))
-    axes = batch + rows + columns
-    type = ArrayType([axis.extent for axis in axes], left.node.dtype)
-    result = Node(Gemm(lefts, rights, (left_start, right_start)), (left.node, right.node), type)
+    n = by_stride(contraction.n, rhs_strides)
+    a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
+    b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
+    axes = batch + m + n
+    type = ArrayType([axis.extent for axis in axes], lhs.node.dtype)
+    result = Node(Gemm(a, b, (lhs_start, rhs_start)), (lhs.node, rhs.node), type)
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
 
-MANY_ROWS = 1024
-SMALL_FACTOR = 6144
-"""In elements: what stays in the first-level cache."""
-LEAST_NARROW_SIZE = 1 << 16
-"""Of the left factor. With less, the wasted tiles cost less than compiling a nest."""
-
-
-def as_depthwise(contraction: Contraction) -> Node:
+def _as_depthwise(contraction: Contraction) -> Node:
     """Its vectors run along the groups, and its only masks are those of its loads."""
-    left, right = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
-    right = right.stored_with_last(contraction.batch, row_major(right.node.type))
-    return _sum_of_products(left, right, contraction.result_axes, contraction.k)
+    lhs, rhs = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
+    rhs = rhs.stored_with_last(contraction.batch, row_major(rhs.node.type))
+    return _sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
 
 
-def as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
-    """If its columns would leave most of a tile empty, and vectors can run some other way."""
-    lanes, columns = instruction_set().lanes, product(a.extent for a in contraction.n)
-    is_large = hint(contraction.lhs.node.type.size) >= LEAST_NARROW_SIZE
-    if not (is_large and isinstance(columns, int) and columns <= lanes):
+def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
+    """If its N would leave max_splits of a tile empty, and vectors can run some other way."""
+    lanes, n = instruction_set().lanes, product(a.extent for a in contraction.n)
+    is_large = hint(contraction.lhs.node.type.size) >= MIN_NARROW_SIZE
+    if not (is_large and isinstance(n, int) and n <= lanes):
         return None
-    left, right = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
-    batch, rows, _, depth = contraction.hints
-    innermost = hint(left.node.extents[layouts.order(left.node)[-1]])
-    is_filter_gradient = columns == lanes and batch > 1 and depth > rows
-    if is_filter_gradient or (2 * columns <= lanes and innermost >= 4 * lanes):
-        return _sum_of_products(left, right, contraction.result_axes, contraction.k)
+    lhs, rhs = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
+    batch, m, _, k = contraction.hints
+    innermost = hint(lhs.node.extents[layouts.order(lhs.node)[-1]])
+    is_filter_gradient = n == lanes and batch > 1 and k > m
+    if is_filter_gradient or (2 * n <= lanes and innermost >= 4 * lanes):
+        return _sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
     return None
 
 
-def as_tiles(contraction: Contraction, layouts: Layouts) -> Node | None:
-    """If many rows meet a right factor so small that `Multiply` would spend its time between
-    tiles. A nest has its sizes compiled in, and runs its epilogue in registers."""
-    if not _has_small_right_factor(contraction):
+def _as_tiled_nest(contraction: Contraction, layouts: Layouts) -> Node | None:
+    """If M is large and the rhs so small that `Gemm` would spend its time between tiles.
+
+    A nest has its sizes compiled in, and runs its epilogue in registers.
+    """
+    if not _has_small_rhs(contraction):
         return None
-    left = in_memory(contraction.lhs, layouts)
-    strides, _ = layouts.strides(left.node, left.index)
-    depth = by_stride(contraction.k, strides)
-    if strides[depth[-1]] != 1:
+    lhs = in_memory(contraction.lhs, layouts)
+    strides, _ = layouts.strides(lhs.node, lhs.index)
+    k = by_stride(contraction.k, strides)
+    if strides[k[-1]] != 1:
         return None
-    columns = [axis for axis in contraction.n if axis.extent != 1]
-    right = contraction.rhs.over([*contraction.batch, *depth, *columns])
-    right = replace(right, node=stored(right.node, row_major(right.node.type)))
-    axes = by_stride(contraction.batch + contraction.m, strides) + columns
-    result = _sum_of_products(left, right, axes, depth)
+    n = [axis for axis in contraction.n if axis.extent != 1]
+    rhs = contraction.rhs.over([*contraction.batch, *k, *n])
+    rhs = replace(rhs, node=stored(rhs.node, row_major(rhs.node.type)))
+    axes = by_stride(contraction.batch + contraction.m, strides) + n
+    result = _sum_of_products(lhs, rhs, axes, k)
     result = stored(result, row_major(result.type))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
 
-def _has_small_right_factor(contraction: Contraction) -> bool:
+def _has_small_rhs(contraction: Contraction) -> bool:
     groups = contraction.m, contraction.n, contraction.k
-    rows, columns, depth = (product(axis.extent for axis in axes) for axes in groups)
-    if not (isinstance(rows, int) and isinstance(columns, int) and isinstance(depth, int)):
+    m, n, k = (product(axis.extent for axis in axes) for axes in groups)
+    if not (isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return False
-    fills_vectors = contraction.dtype is FLOAT32 and columns % instruction_set().lanes == 0
-    is_small = LONGEST_UNROLLED < depth <= SMALL_FACTOR // max(columns, 16)
-    return fills_vectors and is_small and rows >= MANY_ROWS
+    fills_vectors = contraction.dtype is FLOAT32 and n % instruction_set().lanes == 0
+    is_small = Target.max_unrolled_reduction < k <= L1_ELEMENTS // max(n, 16)
+    return fills_vectors and is_small and m >= LARGE_M
 
 
-def _sum_of_products(
-    left: Factor, right: Factor, axes: Sequence[Axis], depth: Sequence[Axis]
-) -> Node:
-    products = left.over([*axes, *depth]).node * right.over([*axes, *depth]).node
+def _sum_of_products(lhs: Factor, rhs: Factor, axes: Sequence[Axis], k: Sequence[Axis]) -> Node:
+    products = lhs.over([*axes, *k]).node * rhs.over([*axes, *k]).node
     type = ArrayType([axis.extent for axis in axes], products.dtype)
-    return Node(Reduce("add", len(depth)), (products,), type)
+    return Node(Reduce("add", len(k)), (products,), type)

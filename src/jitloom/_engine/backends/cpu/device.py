@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from jitloom._engine.backends.base import HostDevice, Plan
 from jitloom._engine.backends.cpu import contractions
-from jitloom._engine.backends.cpu.collectives import CollectiveSteps, collective_launch
+from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
+from jitloom._engine.backends.cpu.gemm import merge_gemms
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.cpu.launch import CpuLibraryCall, Launch
+from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, nest_launch
 from jitloom._engine.backends.cpu.plan import CpuPlan, stored_or_planned
-from jitloom._engine.backends.cpu.prepack import forget_forms
-from jitloom._engine.backends.cpu.regrouping import regroup
-from jitloom._engine.backends.cpu.row_ops import PartialSort, row_op_launch
+from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
+from jitloom._engine.backends.cpu.row_ops import partial_sort, row_op_launch
 from jitloom._engine.backends.cpu.runner import Runner
-from jitloom._engine.compiler.codegen.simd import epilogue_launch, nest_launch
+from jitloom._engine.backends.memory import CACHE_LINE
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
-from jitloom._engine.compiler.target import ReductionShape, Target
+from jitloom._engine.compiler.target import ReductionShape, SimdTarget
+from jitloom._engine.compiler.terms import Apply
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.row_ops import PrefixReduce
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 CACHED_ELEMENTS = 1 << 15
 """Of each of two or three arrays, in a core's own cache."""
@@ -29,31 +34,33 @@ class CpuDevice(HostDevice):
     name = "cpu"
 
     def __init__(self) -> None:
-        self.target = Target(
+        self.target = SimdTarget(
             lanes=instruction_set().lanes,
             recompute_limit=16,
             claim=contractions.claim,
-            reduction_parts=_reduction_parts,
-            regroup=regroup,
+            reduction_splits=_reduction_splits,
+            graph_passes={each.__name__: each for each in (merge_gemms, prepack, partial_sort)},
+            cache_line=CACHE_LINE,
+            gemm_tile_rows=TILE_M,
         )
         self.runner = Runner(self.pool)
-        self._collectives = CollectiveSteps(self.runner)
+        self._collectives = CollectiveCommands(self.runner)
 
     def plan(self, graph: Graph) -> Plan:
         return stored_or_planned(graph, self.runner, self._planned)
 
     def _planned(self, graph: Graph) -> CpuPlan:
-        program = compile_graph(graph, self.target)
+        program = compile_graph(graph, self.target, SETTINGS.debug_passes)
         return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
 
     def release_cache(self) -> None:
-        forget_forms()
+        clear_prepack_cache()
         self.runner.arena.drop()
         super().release_cache()
 
 
-def _reduction_parts(reduction: ReductionShape) -> int:
-    """Cut a reduction to give threads work, or so that a part's strided rows stay in cache."""
+def _reduction_splits(reduction: ReductionShape) -> int:
+    """Split a reduction to give threads work, or so that a split's strided rows stay in cache."""
     rows, length, along_memory, footprint = reduction
     if along_memory:
         if hint(rows) >= 8:
@@ -70,16 +77,18 @@ def _reduction_parts(reduction: ReductionShape) -> int:
 
 
 def _launch(kernel: Kernel) -> Launch:
-    stage = kernel.extern
-    if stage is None:
-        assert kernel.nest is not None
-        return nest_launch(kernel.nest)
-    match stage.primitive:
-        case CpuLibraryCall() as routine:
-            epilogue = epilogue_launch(kernel.nest, stage.buffer) if kernel.nest else None
-            return routine.launch(stage.reads, stage.buffer, epilogue)
-        case PrefixReduce() | PartialSort() as primitive:
-            return row_op_launch(stage, primitive)
+    extern, nest, loops = kernel.extern, kernel.nest, None
+    if nest:
+        cost = len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
+        loops = nest_launch(cast("SimdSchedule", kernel.schedule), nest.points * cost)
+    if extern is None:
+        assert loops is not None
+        return loops
+    match extern.primitive:
+        case CpuLibraryCall() as call:
+            return call.launch(extern.reads, extern.buffer, epilogue=loops)
+        case PrefixReduce() | ArgSort() as primitive:
+            return row_op_launch(extern, primitive)
         case Start() | Wait() as primitive:
-            return collective_launch(stage, primitive)
-    raise NotImplementedError(f"The cpu device cannot run {stage.node}.")
+            return collective_launch(extern, primitive)
+    raise NotImplementedError(f"The cpu device cannot run {extern.node}.")

@@ -1,81 +1,83 @@
-"""The routines of gemm.h, and how their work is cut into tasks."""
+"""The library calls of gemm.h, their division into tasks, and the pass that merges them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from jitloom._engine.backends.compiled import Shifted
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import (
-    TILE_ROWS,
+    TILE_M,
     CpuLibraryCall,
     Launch,
     LaunchArgument,
     Prepackable,
     Strided,
     library_source,
-    sink,
+    output_arguments,
     size_of,
-    tile_columns,
+    tile_n,
 )
 from jitloom._engine.backends.kernel_cache import KernelSource
+from jitloom._engine.compiler.codegen.writer import Shifted
+from jitloom._engine.compiler.graph_passes.simplify import reader_counts
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.reindex import Reindex
 
-BLOCK_ROWS = 192
-BLOCK_COLUMNS = 128
-BLOCK_DEPTH = 256
-PACK_COLUMNS = 64
+BLOCK_M = 192
+BLOCK_N = 128
+BLOCK_K = 256
+PACK_N = 64
+MAX_MERGED = 64
 
 
 def _source(function: str, dtype: DType) -> KernelSource:
-    return library_source(
-        ("gemm.h",),
-        function,
-        dtype,
-        BLOCK_M=BLOCK_ROWS,
-        BLOCK_K=BLOCK_DEPTH,
-        PACK_N=PACK_COLUMNS,
-    )
+    sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N}
+    return library_source(("gemm.h",), function, dtype, **sizes)
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """Where a factor's elements lie. `free` is the rows of the left, or the right's columns."""
+    """Where an operand's elements lie. `free` is M for the lhs, and N for the rhs."""
 
     batch: Strided
     free: Strided
-    depth: Strided
+    k: Strided
 
     @property
     def arguments(self) -> list[Index]:
-        groups = self.batch, self.free, self.depth
-        return [n for axes in groups for n in (len(axes), *(x for pair in axes for x in pair))]
+        groups = self.batch, self.free, self.k
+        return [
+            word for axes in groups for word in (len(axes), *(x for pair in axes for x in pair))
+        ]
 
 
 @dataclass(frozen=True)
 class PackRhs(CpuLibraryCall):
-    """The right factor, rearranged into the panels that `Multiply` streams through."""
+    """The rhs, packed into the panels that `Gemm` streams through."""
 
-    right: Matrices
+    rhs: Matrices
     start: Index
 
     def size(self, dtype: DType) -> Index:
-        right, tile = self.right, tile_columns(dtype)
-        return size_of(right.batch + right.depth) * ceildiv(size_of(right.free), tile) * tile
+        rhs, tile = self.rhs, tile_n(dtype)
+        return size_of(rhs.batch + rhs.k) * ceildiv(size_of(rhs.free), tile) * tile
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
-        right = self.right
-        across = ceildiv(size_of(right.free), PACK_COLUMNS)
+        rhs = self.rhs
+        across = ceildiv(size_of(rhs.free), PACK_N)
         return Launch(
             _source("pack_rhs", result.dtype),
-            [Shifted(reads[0], self.start), result, *right.arguments],
-            tasks=size_of(right.batch) * across * ceildiv(size_of(right.depth), BLOCK_DEPTH),
+            [Shifted(reads[0], self.start), result, *rhs.arguments],
+            tasks=size_of(rhs.batch) * across * ceildiv(size_of(rhs.k), BLOCK_K),
             work=result.size * 4,
-            rearranges=True,
+            is_prepack=True,
         )
 
 
@@ -83,73 +85,119 @@ class PackRhs(CpuLibraryCall):
 class Gemm(Prepackable):
     """The sum of the products of pairs of operands, which are all laid out alike."""
 
-    left: Matrices
-    right: Matrices
+    lhs: Matrices
+    rhs: Matrices
     starts: tuple[Index, ...]
-    """For each operand, where its factor starts."""
+    """The offset of each operand's first element."""
 
     @property
     def repeats(self) -> int:
-        return -(-hint(size_of(self.left.free)) // BLOCK_ROWS)
+        return -(-hint(size_of(self.lhs.free)) // BLOCK_M)
 
-    def packer(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        pack = PackRhs(self.right, self.starts[1])
+    def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
+        pack = PackRhs(self.rhs, self.starts[1])
         return (pack, pack.size(dtype)) if len(self.starts) == 2 else None
 
     @property
     def epilogue_space(self) -> tuple[Index, ...]:
-        return size_of(self.left.batch), size_of(self.left.free), size_of(self.right.free)
+        return size_of(self.lhs.batch), size_of(self.lhs.free), size_of(self.rhs.free)
 
     @property
     def operations(self) -> Index:
-        return product(self.epilogue_space) * size_of(self.left.depth) * len(self.starts)
+        return product(self.epilogue_space) * size_of(self.lhs.k) * len(self.starts)
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
-        batch, rows, columns = self.epilogue_space
-        left, right = self.left, self.right
-        block_rows, block_columns = self._block(tile_columns(result.dtype))
+        batch, m, n = self.epilogue_space
+        lhs, rhs = self.lhs, self.rhs
+        block_m, block_n = self._block(tile_n(result.dtype))
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
         arguments: list[LaunchArgument] = [
-            *sink(result, epilogue),
-            *(block_rows, block_columns, int(self._gathers)),
+            *output_arguments(result, epilogue),
+            *(block_m, block_n, int(self._packs_lhs)),
             reads[-1] if len(reads) % 2 else 0,
             len(factors) // 2,
             *(factors[::2] + factors[1::2]),
-            *left.arguments,
-            *right.arguments,
+            *lhs.arguments,
+            *rhs.arguments,
             *(epilogue.arguments if epilogue else ()),
         ]
         return Launch(
             _source("gemm", result.dtype),
             arguments,
-            tasks=batch * ceildiv(rows, block_rows) * ceildiv(columns, block_columns),
-            work=batch * rows * columns * (size_of(left.depth) * (len(factors) // 2) + 8),
+            tasks=batch * ceildiv(m, block_m) * ceildiv(n, block_n),
+            work=batch * m * n * (size_of(lhs.k) * (len(factors) // 2) + 8),
         )
 
     @property
-    def _gathers(self) -> bool:
-        return bool(self.left.depth) and self.left.depth[-1][1] != 1
+    def _packs_lhs(self) -> bool:
+        return bool(self.lhs.k) and self.lhs.k[-1][1] != 1
 
     def _block(self, tile: int) -> tuple[int, int]:
         """Even blocks, as large as the caches allow while every thread still gets several."""
-        batch, rows, columns = self.epilogue_space
-        tall = hint(rows) if isinstance(rows, int) else max(hint(rows), BLOCK_ROWS)
-        wide = hint(columns) if isinstance(columns, int) else max(hint(columns), BLOCK_COLUMNS)
-        depth = size_of(self.left.depth) * (len(self.starts) // 2)
-        # A shallow block can be wider in the same cache, and a wider one shares its gathering.
-        widening = min(BLOCK_DEPTH // depth, 8) if isinstance(depth, int) else 1
-        widest = BLOCK_COLUMNS * max(widening, 1 + self._gathers)
-        down, across = -(-tall // BLOCK_ROWS), -(-wide // widest)
+        batch, m, n = self.epilogue_space
+        tall = hint(m) if isinstance(m, int) else max(hint(m), BLOCK_M)
+        wide = hint(n) if isinstance(n, int) else max(hint(n), BLOCK_N)
+        k = size_of(self.lhs.k) * (len(self.starts) // 2)
+        # With a small K a block can be wider in the same cache, and a wider one shares its lhs.
+        widening = min(BLOCK_K // k, 8) if isinstance(k, int) else 1
+        widest = BLOCK_N * max(widening, 1 + self._packs_lhs)
+        down, across = -(-tall // BLOCK_M), -(-wide // widest)
         threads = thread_count()
         while threads > 1 and (tasks := hint(batch) * down * across) < 8 * threads:
             if tasks >= 2 * threads and tasks % threads == 0:
                 break
-            can_lower, can_narrow = tall // down > 8 * TILE_ROWS, wide // across > 2 * tile
-            # Each block down reads all of the right factor, and each across all of the left.
+            can_lower, can_narrow = tall // down > 8 * TILE_M, wide // across > 2 * tile
+            # Each block down reads all of the rhs, and each across all of the lhs.
             if can_lower and (not can_narrow or tall // down > wide // across):
                 down += 1
             elif can_narrow:
                 across += 1
             else:
                 break
-        return -(-tall // (down * TILE_ROWS)) * TILE_ROWS, -(-wide // (across * tile)) * tile
+        return -(-tall // (down * TILE_M)) * TILE_M, -(-wide // (across * tile)) * tile
+
+
+def merge_gemms(graph: Graph) -> Graph:
+    """Make one GEMM of a sum of those with a small K, as an unrolled loop's weight gradient is."""
+    if sum(map(_has_small_k, graph.nodes)) < 2:
+        return graph
+    readers = reader_counts(graph)
+    shared: set[Node] = set()
+
+    def merged(a: Node, b: Node) -> Node | None:
+        first, second = a.primitive, b.primitive
+        if a in shared or b in shared or a is b or a.type is not b.type:
+            return None
+        if isinstance(first, Reindex) and first == second and len(a.args) == 1:
+            inner = merged(a.args[0], b.args[0])
+            return None if inner is None else Node(first, (inner,), a.type)
+        if not (isinstance(first, Gemm) and isinstance(second, Gemm) and _has_small_k(a)):
+            return None
+        both = replace(first, starts=first.starts + second.starts)
+        fits = replace(second, starts=both.starts) == both and len(both.starts) <= 2 * MAX_MERGED
+        return Node(both, a.args + b.args, a.type) if fits else None
+
+    def summed(a: Node, b: Node) -> Node | None:
+        result = merged(a, b)
+        if result is None and a.primitive is ADD and a not in shared:
+            last = merged(a.args[1], b)
+            return None if last is None else Node(ADD, (a.args[0], last), a.type)
+        return result
+
+    def rule(node: Node, old: Node) -> Node:
+        result = summed(*node.args) if node.primitive is ADD else None
+        result = node if result is None else result
+        if readers[old] > 1:
+            shared.add(result)
+        return result
+
+    return graph.rewritten(rule)
+
+
+def _has_small_k(node: Node) -> bool:
+    """Whether its factors are smaller than its result, so that keeping them longer costs little."""
+    gemm = node.primitive
+    if not isinstance(gemm, Gemm):
+        return False
+    _, m, n = map(hint, gemm.epilogue_space)
+    return hint(size_of(gemm.lhs.k)) * (m + n) <= m * n

@@ -1,7 +1,4 @@
-"""One step of a CPU plan, before its sizes are known.
-
-What the CPU's contraction routines have in common.
-"""
+"""Launches, which are the commands of a CPU plan, and what its library calls have in common."""
 
 from __future__ import annotations
 
@@ -11,36 +8,50 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from jitloom._engine.backends.compiled import Argument
+from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
-from jitloom._engine.compiler.codegen.writer import header, short_name
-from jitloom._engine.compiler.target import LibraryCall
+from jitloom._engine.compiler.codegen.simd import write_c
+from jitloom._engine.compiler.codegen.writer import Argument, short_name
+from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.expr import Axis, Index, hint, product
+from jitloom._engine.ir.node import LibraryCall
+
+TILE_M = 6
+"""The rows of the GEMM micro-kernel's register tile."""
+SIGNATURE = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
 
 LaunchArgument: TypeAlias = "Argument | KernelSource"
+Strided = tuple[tuple[Index, Index], ...]
+"""An extent and a stride for each axis, outermost first."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`source` defines `void KERNEL(const index_t *args, begin, end, void *scratch)`."""
+    """`source` defines a function of `SIGNATURE`, or an epilogue. The sizes may be symbolic."""
 
     source: KernelSource
-    arguments: list[LaunchArgument]
+    arguments: Sequence[LaunchArgument]
     """A `KernelSource` among them is passed as a function pointer."""
     tasks: Index
     work: Index
     """Roughly, in additions of one element. It decides how many threads are worth waking."""
-    rearranges: bool = False
-    """Whether it only rearranges one array, so that its result holds while that array does."""
+    is_prepack: bool = False
+    """Whether it only packs one array, so that its result is valid until that array changes."""
 
 
-TILE_ROWS = 6
+def nest_launch(schedule: SimdSchedule, work: Index) -> Launch:
+    text, arguments = write_c(schedule, NAME)
+    return Launch(KernelSource(text, _prelude(schedule.lanes)), arguments, schedule.tasks, work)
 
-Strided = tuple[tuple[Index, Index], ...]
-"""An extent and a stride for each axis, outermost first."""
+
+@cache
+def _prelude(lanes: int) -> str:
+    halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
+    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/vector_math.h"
+    return halved * (lanes != instruction_set().lanes) + header(*files)
 
 
 class CpuLibraryCall(LibraryCall, ABC):
@@ -50,24 +61,24 @@ class CpuLibraryCall(LibraryCall, ABC):
 
 
 class Prepackable(CpuLibraryCall, ABC):
-    """A routine that rearranges its second operand as it goes, unless that is done beforehand."""
+    """A call that packs its second operand as it goes, unless that is prepacked."""
 
     @property
     @abstractmethod
     def repeats(self) -> int:
-        """About how many times it would rearrange each element."""
+        """About how many times it would pack each element."""
 
     @abstractmethod
-    def packer(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        """The routine that does it beforehand, and the size of its result. Given that as one more
-        operand, this routine gives the same bits."""
+    def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
+        """The call that prepacks it, and the size of the result. Given that as one more operand,
+        this call gives the same bits."""
 
 
 def _tile_vectors() -> int:
     return 2 if instruction_set().registers == 16 else 4
 
 
-def tile_columns(dtype: DType) -> int:
+def tile_n(dtype: DType) -> int:
     return _tile_vectors() * instruction_set().lanes * 4 // dtype.itemsize
 
 
@@ -75,10 +86,10 @@ def tile_columns(dtype: DType) -> int:
 def library_source(
     files: tuple[str, ...], function: str, dtype: DType, **constants: int
 ) -> KernelSource:
-    """A kernel that is `function` of `files`, which build on tile.h and pack.h."""
+    """A kernel that is `function` of `files`, which build on microkernel.h."""
     name = short_name(dtype)
     macros = {
-        "TILE_M": TILE_ROWS,
+        "TILE_M": TILE_M,
         "TILE_VECTORS": _tile_vectors(),
         "real": f"{name}_t",
         "vec": f"native_{name}",
@@ -86,19 +97,18 @@ def library_source(
         **constants,
     }
     defines = "".join(f"#define {key} {value}\n" for key, value in macros.items())
-    signature = f"void {NAME}(const index_t *args, index_t begin, index_t end, void *scratch)"
     prelude = (
         header("cpu/base.h", "index.h")
         + defines
         + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
     )
     return KernelSource(
-        f"{signature} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude
+        f"{SIGNATURE} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude
     )
 
 
-def sink(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:
-    """The arguments that start a `sink_t`."""
+def output_arguments(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:
+    """The arguments that start an `output_t`."""
     return [0, epilogue.source] if epilogue else [result, 0]
 
 
@@ -111,7 +121,7 @@ def by_stride(axes: Sequence[Axis], strides: dict[Axis, Index]) -> list[Axis]:
 
 
 def strided(axes: Sequence[Axis], strides: dict[Axis, Index]) -> Strided:
-    """Neighbours that run on in memory become one axis."""
+    """Adjacent axes that are contiguous in memory become one."""
     merged: list[tuple[Index, Index]] = []
     for axis in axes:
         extent, stride = axis.extent, strides.get(axis, 0)

@@ -1,7 +1,4 @@
-"""A CPU plan: its launches, and the `Walk` that they make at any sizes.
-
-Large plans on disk, so that a program's second run does not plan them again.
-"""
+"""A CPU plan, and the disk cache that spares a program's next run the planning of large ones."""
 
 from __future__ import annotations
 
@@ -15,15 +12,17 @@ from pathlib import Path
 
 from jitloom import _engine
 from jitloom._engine.backends.base import KernelText, Plan, Run
-from jitloom._engine.backends.compiled import LITERAL, Argument, CompiledPlan, Shifted
+from jitloom._engine.backends.compiled import LITERAL, CompiledPlan
 from jitloom._engine.backends.cpu.host import instruction_set, thread_count
 from jitloom._engine.backends.cpu.launch import Launch
-from jitloom._engine.backends.cpu.prepack import LEAST_KEPT_SIZE, Form
+from jitloom._engine.backends.cpu.prepack import MIN_CACHED_SIZE, Prepack
 from jitloom._engine.backends.cpu.runner import CommandBuffer, Linked, Runner
 from jitloom._engine.backends.kernel_cache import KernelSource, digest, kernel_cache
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.timing import report_timings
-from jitloom._engine.compiler.pipeline import LoopProgram
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted
+from jitloom._engine.compiler.nest import LoopProgram
+from jitloom._engine.compiler.pipeline import parse_options
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import floordiv
 from jitloom._engine.ir.expr import SYMBOL_MARK, Expr, Index, hint
@@ -32,6 +31,8 @@ from jitloom._engine.ir.sizes import compile_sizes
 
 CHUNK_WORK = 1 << 16
 """The least work that is worth handing to another thread."""
+MIN_STORED_NODES = 200
+"""A smaller graph is planned in a few hundredths of a second."""
 
 
 class CpuPlan(CompiledPlan):
@@ -39,13 +40,13 @@ class CpuPlan(CompiledPlan):
         super().__init__(graph, program)
         self.runner = runner
         self.launches = launches
-        self._keepable: dict[Buffer, tuple[int, Launch]] = {}
+        self._cacheable: dict[Buffer, tuple[int, Launch]] = {}
         for kernel, launch in zip(program.kernels, launches, strict=True):
-            if launch.rearranges and hint(kernel.writes[0].size) >= LEAST_KEPT_SIZE:
+            if launch.is_prepack and hint(kernel.writes[0].size) >= MIN_CACHED_SIZE:
                 region, number, _ = program.memory.places[kernel.reads[0]]
                 if region == "input" and not graph.inputs[number].donated:
-                    self._keepable[kernel.writes[0]] = number, launch
-        self._slots = {b: self.frame.size // 8 + 2 * n for n, b in enumerate(self._keepable)}
+                    self._cacheable[kernel.writes[0]] = number, launch
+        self._slots = {b: self.frame.size // 8 + 2 * n for n, b in enumerate(self._cacheable)}
 
     def texts(self) -> list[str]:
         return ["\n".join(s.named_text for s in _sources(launch)) for launch in self.launches]
@@ -57,20 +58,20 @@ class CpuPlan(CompiledPlan):
 
     def bind(self, sizes: Sequence[int]) -> Run:
         report = partial(report_timings, self, sizes)
-        return self.runner.prepare(self.walk(sizes), self._linked, report)
+        return self.runner.prepare(self.command_buffer(sizes), self._linked, report)
 
-    def walk(self, sizes: Sequence[int]) -> CommandBuffer:
+    def command_buffer(self, sizes: Sequence[int]) -> CommandBuffer:
         words, kernels = self._encoded
-        numbers = [(number, name, evaluate(sizes)) for number, name, evaluate in self._forms]
+        numbers = [(number, name, evaluate(sizes)) for number, name, evaluate in self._prepacks]
         return CommandBuffer(
             words(sizes),
             kernels,
             f"{self.frame.format}{2 * len(numbers)}q",
             self.temporary_bytes(sizes),
             self.output_blocks(sizes),
-            [Form(number, f"{name}{each[3:]}", *each[:3]) for number, name, each in numbers],
+            [Prepack(number, f"{name}{each[3:]}", *each[:3]) for number, name, each in numbers],
             [(check.origin, check.what) for check in self.checks],
-            self._harmless_steps,
+            self._cancellable,
         )
 
     @cached_property
@@ -78,10 +79,9 @@ class CpuPlan(CompiledPlan):
         return self.runner.link(self._encoded[1])
 
     @cached_property
-    def _harmless_steps(self) -> int:
-        kernels, places = self.program.kernels, self.program.memory.places
-        overwrite = (any(places[b].region == "input" for b in each.writes) for each in kernels)
-        return next((n for n, does in enumerate(overwrite) if does), len(kernels))
+    def _cancellable(self) -> int:
+        overwrites = map(self.program.overwrites_input, self.program.kernels)
+        return next((n for n, does in enumerate(overwrites) if does), len(self.launches))
 
     @cached_property
     def _encoded(
@@ -101,49 +101,50 @@ class CpuPlan(CompiledPlan):
         return compile_sizes(words), kernels
 
     @cached_property
-    def _forms(self) -> list[tuple[int, str, Callable[[Sequence[int]], list[int]]]]:
-        """For each: its input, its kernel, and a `Form`'s numbers followed by the kernel's."""
-        forms = []
-        for buffer, (number, launch) in self._keepable.items():
+    def _prepacks(self) -> list[tuple[int, str, Callable[[Sequence[int]], list[int]]]]:
+        """For each: its input, its kernel, and a `Prepack`'s numbers followed by the kernel's."""
+        prepacks = []
+        for buffer, (number, launch) in self._cacheable.items():
             given = [x.elements if isinstance(x, Shifted) else x for x in launch.arguments]
             numbers = [buffer.nbytes, launch.tasks, self.program.memory.places[buffer].offset]
             numbers += [each for each in given if isinstance(each, int | Expr)]
-            forms.append((number, launch.source.name, compile_sizes(numbers)))
-        return forms
+            prepacks.append((number, launch.source.name, compile_sizes(numbers)))
+        return prepacks
 
 
 def _sources(launch: Launch) -> list[KernelSource]:
     return [launch.source, *(each for each in launch.arguments if isinstance(each, KernelSource))]
 
 
-MIN_STORED_NODES = 200
-"""A smaller graph is planned in a few hundredths of a second."""
-
-
 def stored_or_planned(graph: Graph, runner: Runner, plan: Callable[[Graph], CpuPlan]) -> Plan:
     """A graph with symbolic sizes is always planned, since planning leaves guards on them."""
-    key = _key(graph) if len(graph.nodes) >= MIN_STORED_NODES else None
+    is_watched = not parse_options(SETTINGS.debug_passes).isdisjoint(("time", "print"))
+    key = _key(graph) if len(graph.nodes) >= MIN_STORED_NODES and not is_watched else None
     if key is None:
         return plan(graph)
     if path := kernel_cache().find(key):
         with suppress(OSError):  # another process may have pruned the cache
             return _StoredPlan(*_decoded(path.read_bytes()), runner, lambda: plan(graph))
     planned = plan(graph)
-    walk = planned.walk(())
-    kernel_cache().store([key], _encoded(walk, planned.orders))
-    stored = _StoredPlan(walk, planned.orders, runner, lambda: plan(graph))
+    commands = planned.command_buffer(())
+    kernel_cache().store([key], _encoded(commands, planned.orders))
+    stored = _StoredPlan(commands, planned.orders, runner, lambda: plan(graph))
     stored.planned = planned
     return stored
 
 
 class _StoredPlan(Plan):
-    """It runs from its `Walk` alone, and is planned only if someone looks inside."""
+    """It runs from its `CommandBuffer` alone, and is planned only if someone looks inside."""
 
     def __init__(
-        self, walk: CommandBuffer, orders: list[Order], runner: Runner, plan: Callable[[], CpuPlan]
+        self,
+        commands: CommandBuffer,
+        orders: list[Order],
+        runner: Runner,
+        plan: Callable[[], CpuPlan],
     ) -> None:
         self.orders = orders
-        self._walk, self._runner, self._plan = walk, runner, plan
+        self._commands, self._runner, self._plan = commands, runner, plan
 
     @cached_property
     def planned(self) -> CpuPlan:
@@ -154,12 +155,14 @@ class _StoredPlan(Plan):
         return self.planned.kernels
 
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
-        return self._walk.arena_bytes
+        return self._commands.arena_bytes
 
     def bind(self, sizes: Sequence[int]) -> Run:
         vars(self).pop("planned", None)  # its nests take megabytes, and seldom does anyone look
-        walk, linked = self._walk, self._runner.link(self._walk.kernels)
-        return self._runner.prepare(walk, linked, lambda t: report_timings(self.planned, sizes, t))
+        commands, linked = self._commands, self._runner.link(self._commands.kernels)
+        return self._runner.prepare(
+            commands, linked, lambda t: report_timings(self.planned, sizes, t)
+        )
 
 
 @cache
@@ -178,9 +181,9 @@ def _compiler_version() -> str:
 
 def _key(graph: Graph) -> str | None:
     numbers = {node: number for number, node in enumerate(graph.nodes)}
-    spelled = {each: repr(each) for each in {node.primitive for node in graph.nodes}}
+    texts = {each: repr(each) for each in {node.primitive for node in graph.nodes}}
     nodes = [
-        (spelled[n.primitive], n.extents, n.dtype, n.origin, [numbers[arg] for arg in n.args])
+        (texts[n.primitive], n.extents, n.dtype, n.origin, [numbers[arg] for arg in n.args])
         for n in graph.nodes
     ]
     inputs = [
@@ -191,18 +194,18 @@ def _key(graph: Graph) -> str | None:
     return None if SYMBOL_MARK in text else digest(_compiler_version(), host, text)
 
 
-def _encoded(walk: CommandBuffer, orders: list[Order]) -> bytes:
+def _encoded(commands: CommandBuffer, orders: list[Order]) -> bytes:
     texts: dict[str, int] = {}
     kernels = [
         (position, *(texts.setdefault(text, len(texts)) for text in (source.text, source.prelude)))
-        for position, source in walk.kernels
+        for position, source in commands.kernels
     ]
-    content = list(texts), orders, walk._asdict() | {"kernels": kernels}
+    content = list(texts), orders, commands._asdict() | {"kernels": kernels}
     return zlib.compress(json.dumps(content).encode(), 1)
 
 
 def _decoded(content: bytes) -> tuple[CommandBuffer, list[Order]]:
     texts, orders, fields = json.loads(zlib.decompress(content))
     fields["kernels"] = [(at, KernelSource(texts[a], texts[b])) for at, a, b in fields["kernels"]]
-    fields["prepacked"] = [Form(*form) for form in fields["prepacked"]]
+    fields["prepacks"] = [Prepack(*each) for each in fields["prepacks"]]
     return CommandBuffer(**fields), list(map(tuple, orders))

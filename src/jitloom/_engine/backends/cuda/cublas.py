@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitloom._engine.backends.compiled import Argument, Shifted
 from jitloom._engine.backends.cuda.cudnn import as_convolution
 from jitloom._engine.backends.cuda.driver import Library, Resource, driver
-from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, fits_int32, one_and_zero
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_and_zero
 from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.decompose import polyphase, split_k
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
 from jitloom._engine.ir.algebra import is_nonnegative

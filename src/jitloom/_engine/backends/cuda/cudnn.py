@@ -11,9 +11,10 @@ from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jitloom._engine.backends.cuda.driver import Library, driver
-from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, fits_int32, one_and_zero
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_and_zero
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
+from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.errors import DeviceError, OutOfMemoryError
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, floordiv, ravel
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType

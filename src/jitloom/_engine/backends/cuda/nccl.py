@@ -12,7 +12,7 @@ from typing import Any
 from jitloom._engine.backends.cuda.driver import Event, Library, driver
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, LibraryStep, Prepared
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.compiler.loop_passes.lowering import ExternCall
+from jitloom._engine.compiler.nest import ExternCall
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index

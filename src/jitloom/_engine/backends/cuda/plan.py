@@ -22,8 +22,7 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import interrupts_deferred
 from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.bounded import BoundedCache
-from jitloom._engine.compiler.nest import Kernel
-from jitloom._engine.compiler.pipeline import LoopProgram
+from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.dtypes import INT64
@@ -36,10 +35,6 @@ MAX_GRAPHS = 16
 FAULT_BYTES = 24
 
 Launch = Callable[[], None]
-
-
-def overwrites_input(kernel: Kernel, program: LoopProgram) -> bool:
-    return any(program.memory.places[buffer].region == "input" for buffer in kernel.writes)
 
 
 class Runner:
@@ -67,7 +62,7 @@ class CudaPlan(CompiledPlan):
         super().__init__(graph, program)
         self.runner = runner
         self.steps = steps
-        self.overwrites = any(overwrites_input(kernel, program) for kernel in program.kernels)
+        self.overwrites = any(map(program.overwrites_input, program.kernels))
         routines = [step.routine for step in steps if isinstance(step, LibraryStep)]
         self.can_be_captured = all(routine.can_be_captured for routine in routines)
 

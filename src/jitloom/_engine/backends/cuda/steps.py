@@ -9,22 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitloom._engine.backends.compiled import Argument
+from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.kernel_cache import KernelSource
-from jitloom._engine.compiler.codegen.writer import header
-from jitloom._engine.compiler.target import LibraryCall
+from jitloom._engine.compiler.codegen.writer import Argument
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.dtypes import FLOAT64, DType
 from jitloom._engine.ir.expr import Index
-from jitloom._engine.ir.sizes import as_size
-
-INT32_LIMIT = (1 << 31) - (1 << 20)
-"""Leaves room for the last block's threads to count past the end."""
-
-
-def fits_int32(*sizes: Index) -> bool:
-    """Leaves a guard on any size that is symbolic."""
-    return all(as_size(size) < INT32_LIMIT for size in sizes)
+from jitloom._engine.ir.node import LibraryCall
 
 
 @cache

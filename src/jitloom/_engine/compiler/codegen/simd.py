@@ -1,37 +1,25 @@
-"""Write terms and stores as operations on vectors, whose lanes run along the nest's vector axis.
+"""The C writer: a `SimdSchedule` as loops over vectors, with GCC's and Clang's extensions.
 
-Every value is a vector. One that does not vary along that axis has the same number in each lane.
-
-Write a nest's loops as a C function over a range of tasks, or as a contraction's epilogue.
+Every value is a vector, whose lanes run along the nest's vector axis. One that does not vary along
+that axis is a splat.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
+from contextlib import contextmanager, nullcontext
 
-from jitloom._engine.backends.compiled import FaultRecord
-from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.cpu.launch import Launch, LaunchArgument
-from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.writer import (
     INFIX,
     STORAGE,
+    Argument,
+    FaultRecord,
     NestWriter,
     c_literal,
-    header,
     short_name,
 )
-from jitloom._engine.compiler.loop_passes import prefetching
-from jitloom._engine.compiler.loop_passes.register_blocking import (
-    MAX_ACCUMULATORS,
-    Blocked,
-    blocked,
-)
-from jitloom._engine.compiler.loop_passes.simd_schedule import carried_terms, interior_of
-from jitloom._engine.compiler.nest import Nest, Store, Sweep
+from jitloom._engine.compiler.loop_passes.simd_schedule import Prefetch, SimdSchedule
+from jitloom._engine.compiler.nest import Store, Sweep
 from jitloom._engine.compiler.terms import (
     Accumulator,
     Apply,
@@ -47,14 +35,24 @@ from jitloom._engine.compiler.terms import (
     is_inner,
     predicate,
 )
-from jitloom._engine.ir.algebra import ceildiv, divide_exactly
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import CAST, EXPENSIVE, MUL, OPS
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along
+from jitloom._engine.ir.elementwise import CAST, MUL, OPS
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, stride_along
 from jitloom._engine.ir.reindex import identity_of
-from jitloom._engine.ir.sizes import as_size
 
 ALL_LANES = "LANES"
+
+
+def write_c(schedule: SimdSchedule, name: str) -> tuple[str, list[Argument]]:
+    """A function over a range of tasks, or an `epilogue_t`, and what it expects in `args`."""
+    writer = _LoopWriter(schedule)
+    if schedule.epilogue_of is None:
+        writer.write_tasks()
+        return writer.function(name, "index_t begin, index_t end, void *scratch")
+    writer.write_epilogue()
+    block = f"const {short_name(schedule.epilogue_of.dtype)}_t *block, index_t pitch, index_t i0"
+    ranges = "index_t row, index_t rows, index_t column, index_t columns"
+    return writer.function(name, f"{block}, {ranges}")
 
 
 def splat(text: str, dtype: DType) -> str:
@@ -83,9 +81,8 @@ def conversion(value: str, source: DType, target: DType) -> str:
     if source is BOOL:
         value, source = f"-{value}", INT32
     if source.is_float and target.is_integer and target not in (INT32, INT64):
-        value = (
-            f"CONVERT({value}, {'i32' if target.itemsize < 4 else 'i64'})"  # wrap, as NumPy does
-        )
+        # Wrap, as NumPy does.
+        value = f"CONVERT({value}, {'i32' if target.itemsize < 4 else 'i64'})"
     elif source.is_integer and source.itemsize < 4 and target.is_float:
         value = f"CONVERT({value}, i32)"
     if source.working is not target.working:
@@ -94,9 +91,12 @@ def conversion(value: str, source: DType, target: DType) -> str:
     return value if target is target.working else f"decode_{name}(encode_{name}({value}))"
 
 
-class LaneWriter(NestWriter):
-    def __init__(self, nest: Nest) -> None:
-        super().__init__(nest)
+class _VectorWriter(NestWriter):
+    """The statements of a loop's body."""
+
+    def __init__(self, schedule: SimdSchedule) -> None:
+        super().__init__(schedule)
+        self.schedule = schedule
         self.lanes = ALL_LANES
         """How many lanes are in use: fewer than all in a loop's tail."""
         self.assumed: frozenset[Index] = frozenset()
@@ -106,7 +106,7 @@ class LaneWriter(NestWriter):
     def varies(self, *indices: Index) -> bool:
         return self.nest.vector in axes_of(*indices)
 
-    def in_doubt(self, mask: Mask) -> Mask:
+    def unproven(self, mask: Mask) -> Mask:
         return tuple([condition for condition in mask if condition not in self.assumed])
 
     def stride(self, index: Index) -> Index | None:
@@ -147,9 +147,9 @@ class LaneWriter(NestWriter):
             case Apply():
                 return self.declare(term.dtype, operation(term.op.name, term.args[-1].dtype, args))
             case Load():
-                return self.load(term.buffer, term.offset, self.in_doubt(term.mask))
+                return self.load(term.buffer, term.offset, self.unproven(term.mask))
             case Predicate():
-                return self.declare(BOOL, self.lanes_where(self.in_doubt(term.mask)))
+                return self.declare(BOOL, self.lanes_where(self.unproven(term.mask)))
             case Position():
                 return self.position(term)
             case Check():
@@ -185,6 +185,9 @@ class LaneWriter(NestWriter):
         return " & ".join(parts) or "splat_i32(-1)"
 
     def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
+        if buffer is self.schedule.epilogue_of:
+            address = "block + (i1 - row) * pitch + (i2 - column)"
+            return self.declare(buffer.dtype, f"load_{short_name(buffer.dtype)}({address})")
         storage = STORAGE.get(buffer.dtype, buffer.dtype)
         kind, pointer, stride = short_name(storage), self.argument(buffer), self.stride(offset)
         if stride == 1 or not self.varies(offset, *mask):
@@ -226,7 +229,7 @@ class LaneWriter(NestWriter):
             return f"if ({self.condition(store.mask)}) " if store.mask else ""
 
         if not self.varies(*store.indices) and any(indirect_terms(store.mask)):
-            # A branch on data is hard to foresee, so what the mask refuses goes to a spare place.
+            # A branch on data is hard to predict, so a masked store goes to scratch memory.
             held = " & ".join(f"({self.condition((each,))})" for each in store.mask)
             place = f"select_address({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
             self.line(f"*({short_name(storage)}_t *){place} = {value}[0];")
@@ -243,138 +246,48 @@ class LaneWriter(NestWriter):
                 self.line(f"{loop} {guard()}{pointer}[{offset()}] = {value}[l];")
 
 
-TASK_ELEMENTS = 2048
-LONGEST_NARROW_SUM = 128
-"""A float32 accumulator that might take more terms than this is kept in float64."""
-MOST_CARRIED_STEPS = 1 << 14
-"""Each carried term has scratch memory for so many of the widest vectors."""
-
-
-def nest_launch(nest: Nest) -> Launch:
-    if _scatters_across_rows(nest):
-        nest = replace(nest, vector=None)
-    writer = _LoopWriter(nest, blocked(nest, _lanes_for(nest)))
-    tasks = writer.write_tasks()
-    work = nest.points * (
-        len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
-    )
-    return writer.finish("index_t begin, index_t end, void *scratch", tasks, work)
-
-
-def epilogue_launch(nest: Nest, tile: Buffer) -> Launch:
-    writer = _EpilogueWriter(replace(nest, vector=nest.outer[-1]), tile)
-    writer.write_block()
-    parameters = f"const {short_name(tile.dtype)}_t *block, index_t pitch, index_t i0, "
-    return writer.finish(
-        parameters + "index_t row, index_t rows, index_t column, index_t columns", 1, 0
-    )
-
-
-def _is_dear(term: Term) -> bool:
-    return isinstance(term, Apply) and term.op.cost >= EXPENSIVE
-
-
-def _lanes_for(nest: Nest) -> int:
-    """Half as many for 64-bit work: a vector that takes two registers ends up in memory."""
-    lanes, axis = instruction_set().lanes, nest.vector
-    varying = [
-        t for t in nest.terms if isinstance(t, Accumulator) or (axis in t.axes if axis else t.axes)
-    ]
-    wide = [term for term in varying if term.dtype.itemsize == 8]
-    is_wide = any(isinstance(t, Accumulator) or t.dtype.is_float or _is_dear(t) for t in wide)
-    is_serial = axis is None and bool(wide)
-    return max(lanes // 2, 4) if is_wide or is_serial else lanes
-
-
-def _scatters_across_rows(nest: Nest) -> bool:
-    """Then each lane would have a cache line of its own, and only dear arithmetic repays that."""
-    if not (nest.start and nest.inner and nest.vector):
-        return False
-    is_dear = any(map(_is_dear, nest.terms))
-    return stride_along(nest.stores[0].offset, nest.vector) != 1 and not is_dear
-
-
-def _has_long_sums(nest: Nest, lanes: int) -> bool:
-    length = product(axis.extent for axis in nest.inner)
-    sharers = hint(nest.part.extent) if nest.part else 1
-    sharers *= lanes if nest.vector and is_inner(nest.vector) else 1
-    # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
-    if hint(nest.points) >= 8 * max(hint(access.buffer.size) for access in nest.accesses):
-        sharers *= 8
-    return not isinstance(length, int) or length > LONGEST_NARROW_SUM * sharers
-
-
-@cache
-def _prelude(lanes: int) -> str:
-    halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
-    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/vector_math.h"
-    return halved * (lanes != instruction_set().lanes) + header(*files)
-
-
-class _LoopWriter(LaneWriter):
-    def __init__(self, unblocked: Nest, blocked: Blocked) -> None:
-        nest = blocked.nest
-        super().__init__(nest)
-        self.blocked = blocked
-        self.step = blocked.step
-        self.sums_are_long = _has_long_sums(unblocked, blocked.lanes)
-        self.interior = interior_of(nest)
-        self.row_prefetches = prefetching.in_row(blocked)
-        self.carried = carried_terms(nest)
-        steps = product(
-            ceildiv(axis.extent, self.blocked.lanes if axis == nest.vector else 1)
-            for axis in nest.inner
-        )
-        if self.carried and as_size(steps) > MOST_CARRIED_STEPS:
-            self.carried = {}
-
-    def finish(self, parameters: str, tasks: Index, work: Index) -> Launch:
-        arguments: list[LaunchArgument] = [*self.passed()]
-        head = []
-        for number, (what, name) in enumerate(self.arguments.items()):
+class _LoopWriter(_VectorWriter):
+    def function(self, name: str, parameters: str) -> tuple[str, list[Argument]]:
+        arguments, head = self.argument_values(), []
+        for number, (what, local) in enumerate(self.arguments.items()):
             if isinstance(what, Buffer):
                 kind = self.pointer_type(what)
-                head.append(f"    {kind}{name} = ({kind})args[{number}];")
+                head.append(f"    {kind}{local} = ({kind})args[{number}];")
             else:
-                head.append(f"    const index_t {name} = args[{number}];")
+                head.append(f"    const index_t {local} = args[{number}];")
         if any(isinstance(what, Check) for what in arguments):
             head.append(f"    fault_t *fault = (fault_t *)args[{len(arguments)}];")
             arguments.append(FaultRecord)
-        text = "\n".join(
-            [f"void {NAME}(const index_t *args, {parameters}) {{", *head, *self.lines, "}\n"]
-        )
-        return Launch(KernelSource(text, _prelude(self.blocked.lanes)), arguments, tasks, work)
+        opening = f"void {name}(const index_t *args, {parameters}) {{"
+        return "\n".join([opening, *head, *self.lines, "}\n"]), arguments
 
-    def write_tasks(self) -> Index:
-        """A task is one point of the outer loops, or a run of them along the vector axis."""
-        nest = self.nest
-        wide = nest.vector if nest.vector and not is_inner(nest.vector) else None
-        counters = [axis for axis in nest.outer if axis != wide]
-        length = hint(product(axis.extent for axis in nest.inner)) // hint(
-            nest.part.extent if nest.part else 1
-        )
-        run = max(TASK_ELEMENTS // max(length, 1) // self.step, 1) * self.step
-        is_cut = wide and not (counters and isinstance(wide.extent, int) and wide.extent <= run)
-        if wide and is_cut:
-            counters.append(Axis("segment", ceildiv(wide.extent, run)))
+    def write_epilogue(self) -> None:
+        """Its loops are batch, M and N, of which the library call gives it one block."""
+        _, row, column = self.nest.outer
+        result = [load for load in self.nest.loads if load.buffer is self.schedule.epilogue_of]
+        self.hoist([t for t in self.nest.terms if not (t.axes or t.inputs or t in result)], ())
+        with self.block(f"for (index_t {row.name} = row; {row.name} < row + rows; {row.name}++)"):
+            self.write_vector_loop(column, "column", "column + columns", self.write_row)
 
-        for number, term in enumerate(self.carried):
-            kind, start = short_name(term.dtype), number * (MOST_CARRIED_STEPS + 1) * 128
-            self.line(f"{kind} *restrict cached{number} = ({kind} *)((char *)scratch + {start});")
+    def write_tasks(self) -> None:
+        nest, segment, vector = self.nest, self.schedule.segment, self.nest.vector
+        for number, (term, _, offset) in enumerate(self.schedule.cached):
+            kind = short_name(term.dtype)
+            self.line(f"{kind} *restrict cached{number} = ({kind} *)((char *)scratch + {offset});")
         self.hoist_from_stores(nest.outer + nest.inner)
-        self.start_counters(counters)
+        self.start_counters(self.schedule.task_axes)
         with self.block("for (index_t task = begin; task < end; task++)"):
-            if wide is None:
+            if vector is None or is_inner(vector):
                 self.write_row()
             else:
-                self.hoist_from_stores((wide, *nest.inner))
-                # Passing the extent lets arrays of any length share a kernel.
-                extent = self.argument(wide.extent) if is_cut else self.size(wide.extent)
-                first = f"segment * {run}" if is_cut else "0"
-                stop = f"index_minimum({first} + {run}, {extent})" if is_cut else extent
-                self.write_vector_loop(wide, first, stop, self.write_row)
-            self.advance_counters(counters)
-        return product(axis.extent for axis in counters)
+                self.hoist_from_stores((vector, *nest.inner))
+                first = f"segment * {segment}" if segment else "0"
+                if segment:  # passing the extent lets arrays of any length share a kernel
+                    stop = f"index_minimum({first} + {segment}, {self.argument(vector.extent)})"
+                else:
+                    stop = self.size(vector.extent)
+                self.write_vector_loop(vector, first, stop, self.write_row)
+            self.advance_counters(self.schedule.task_axes)
 
     def hoist_from_stores(self, unbound: Sequence[Axis]) -> None:
         self.hoist((term for store in self.nest.stores for term in store.inputs), unbound)
@@ -398,17 +311,16 @@ class _LoopWriter(LaneWriter):
     def write_vector_loop(
         self, axis: Axis, first: str, stop: str, body: Callable[[], None]
     ) -> None:
-        """Whole vectors, then a tail, leaving out either where the extent shows it cannot occur."""
-        name, step = axis.name, self.blocked.lanes if is_inner(axis) else self.step
+        name, step = axis.name, self.schedule.step
         with self.block(""):
             self.line(f"index_t {name} = {first};")
             if not stop.isidentifier() and not stop.isdigit():
                 self.line(f"const index_t {name}_stop = {stop};")
                 stop = f"{name}_stop"
-            if not isinstance(axis.extent, int) or axis.extent >= step:
+            if self.schedule.has_main_loop:
                 with self.block(f"for (; {name} + {step} <= {stop}; {name} += {step})"):
                     body()
-            if divide_exactly(axis.extent, step) is None:
+            if self.schedule.has_tail:
                 with self.block(f"if ({name} < {stop})"):
                     self.lanes = "lanes"
                     self.line(f"const int lanes = {stop} - {name};")
@@ -416,142 +328,99 @@ class _LoopWriter(LaneWriter):
                     self.lanes = ALL_LANES
 
     def write_row(self) -> None:
-        self.write_prefetches(self.row_prefetches)
+        self.write_prefetches(self.schedule.row_prefetches)
         for number, sweep in enumerate(self.nest.sweeps):
             self.write_sweep(number, sweep)
         self.write_stores([store for store in self.nest.stores if not store.is_per_element])
 
     def write_sweep(self, number: int, sweep: Sweep) -> None:
-        nest = self.nest
+        nest, schedule = self.nest, self.schedule
         across_lanes = nest.vector is not None and is_inner(nest.vector)
-        sums = {total: self.fresh("acc") for total in sweep.totals}
-        for total, name in sums.items():
-            start = "wide_acc", "{0}"
-            if not self.is_wide(total):
-                start = short_name(total.dtype), self.identity(total)
-            self.line(f"{start[0]} {name} = {start[1]};")
-
-        if self.carried:
+        names = {acc: self.fresh("acc") for acc in sweep.accumulators}
+        for acc, name in names.items():
+            if schedule.is_widened(acc):
+                self.line(f"wide_acc {name} = {{0}};")
+            else:
+                identity = splat(c_literal(identity_of(acc.op, acc.dtype), acc.dtype), acc.dtype)
+                self.line(f"{short_name(acc.dtype)} {name} = {identity};")
+        if schedule.cached:
             self.line(f"index_t step{number} = 0;")
-        slots = {term: f"cached{n}[step{number}]" for n, term in enumerate(self.carried)}
 
         def body() -> None:
-            self.write_prefetches(prefetching.in_sweep(self.blocked, number))
-            for term, first in self.carried.items():
+            if schedule.sweep_prefetches:
+                self.write_prefetches(schedule.sweep_prefetches[number])
+            for slot, (term, first, _) in enumerate(schedule.cached):
                 if first < number:
-                    self.define(term, self.declare(term.dtype, slots[term]))
+                    self.define(term, self.declare(term.dtype, f"cached{slot}[step{number}]"))
                 elif first == number:
-                    self.line(f"{slots[term]} = {self.value(term)};")
-            for total, name in sums.items():
-                self.line(f"{name} = {self.accumulated(total, name, across_lanes)};")
+                    self.line(f"cached{slot}[step{number}] = {self.value(term)};")
+            for acc, name in names.items():
+                self.line(f"{name} = {self.accumulated(acc, name, across_lanes)};")
             self.write_stores(sweep.stores)
-            if self.carried:
+            if schedule.cached:
                 self.line(f"step{number}++;")
 
-        def loops(axes: Sequence[Axis]) -> None:
+        def loops(axes: Sequence[Axis], unrolled: Sequence[Axis]) -> None:
             if not axes:
                 return body()
             self.hoist(sweep.roots, axes)
             axis, (first, stop) = axes[0], self.inner_range(axes[0])
             if axis == nest.vector:
                 return self.write_vector_loop(axis, first, stop, body)
-            is_few = isinstance(axis.extent, int) and axis.extent <= 3
-            if is_few and (len(axes) == 1 or (self.assumed and len(axes) == 2)):
-                self.line("#pragma GCC unroll 3")
-            with self.block(
-                f"for (index_t {axis.name} = {first}; {axis.name} < {stop}; {axis.name}++)"
-            ):
-                return loops(axes[1:])
+            if axis in unrolled:
+                self.line(f"#pragma GCC unroll {schedule.unroll_factor}")
+            name = axis.name
+            with self.block(f"for (index_t {name} = {first}; {name} < {stop}; {name}++)"):
+                return loops(axes[1:], unrolled)
 
-        self.write_inside_and_at_edges(lambda: loops(nest.inner))
-        for total, name in sums.items():
-            self.define(total, self.finish_total(total, name, across_lanes))
+        if interior := schedule.interior:
+            with self.block(f"if ({self.condition(interior.where)})"):
+                self.assumed = interior.implied
+                loops(nest.inner, interior.unrolled)
+                self.assumed = frozenset()
+        with self.block("else") if interior else nullcontext():
+            loops(nest.inner, schedule.unrolled)
+        for acc, name in names.items():
+            self.define(acc, self.reduced(acc, name, across_lanes))
 
-    def write_inside_and_at_edges(self, loops: Callable[[], None]) -> None:
-        if self.interior is None:
-            return loops()
-        with self.block(f"if ({self.condition(self.interior.where)})"):
-            self.assumed = self.interior.implied
-            loops()
-            self.assumed = frozenset()
-        with self.block("else"):
-            return loops()
-
-    def accumulated(self, total: Accumulator, name: str, across_lanes: bool) -> str:
-        (term,), is_tail = total.args, across_lanes and self.lanes != ALL_LANES
-        is_product = isinstance(term, Apply) and term.op is MUL and term not in self.carried
-        is_narrow_sum = total.op == "add" and total.dtype is FLOAT32 and not self.is_wide(total)
-        if is_narrow_sum and is_product:
-            a, b = map(self.value, term.args)
-            updated = f"fma_f32({a}, {b}, {name})"
-        elif is_narrow_sum and len(self.nest.sweeps[0].totals) >= MAX_ACCUMULATORS:
-            # The same bits as an addition, from the multipliers, which would otherwise stand idle.
-            updated = f"fma_f32({self.value(term)}, splat_f32(1), {name})"
-        elif self.is_wide(total):
+    def accumulated(self, acc: Accumulator, name: str, across_lanes: bool) -> str:
+        (term,), is_tail = acc.args, across_lanes and self.lanes != ALL_LANES
+        if self.schedule.is_widened(acc):
             value = self.value(term)
             if is_tail:
                 value = f"select_f32(tail_mask({self.lanes}), {value}, splat_f32(0))"
             return f"wide_acc_add({name}, {value})"
+        is_sum = acc.op == "add" and acc.dtype is FLOAT32
+        is_cached = any(each.term is term for each in self.schedule.cached)
+        if is_sum and isinstance(term, Apply) and term.op is MUL and not is_cached:
+            updated = f"fma_f32({', '.join(map(self.value, term.args))}, {name})"
+        elif is_sum and self.schedule.adds_by_fma:
+            updated = f"fma_f32({self.value(term)}, splat_f32(1), {name})"
         else:
-            updated = operation(total.op, total.dtype, [name, self.value(term)])
+            updated = operation(acc.op, acc.dtype, [name, self.value(term)])
         choice = [f"tail_mask({self.lanes})", updated, name]
-        return operation("where", total.dtype, choice) if is_tail else updated
+        return operation("where", acc.dtype, choice) if is_tail else updated
 
-    def write_prefetches(self, wanted: list[prefetching.Prefetch]) -> None:
-        for buffer, offset in wanted if self.lanes == ALL_LANES else ():
+    def write_prefetches(self, prefetches: Sequence[Prefetch]) -> None:
+        for buffer, offset in prefetches if self.lanes == ALL_LANES else ():
             address = f"{self.argument(buffer)} + ({self.offset(buffer, offset)})"
             self.line(f"__builtin_prefetch({address}, 0, 2);")
 
     def inner_range(self, axis: Axis) -> tuple[str, str]:
-        part = self.nest.part
-        if part is None or axis != self.nest.inner[0]:
+        if self.schedule.split_length is None or axis != self.nest.inner[0]:
             return "0", self.size(axis.extent)
-        unit = self.blocked.lanes if axis == self.nest.vector else 1
-        share = self.argument(ceildiv(axis.extent, part.extent * unit) * unit)
-        return (
-            f"part * {share}",
-            f"index_minimum((part + 1) * {share}, {self.argument(axis.extent)})",
-        )
+        length, extent = self.argument(self.schedule.split_length), self.argument(axis.extent)
+        return f"part * {length}", f"index_minimum((part + 1) * {length}, {extent})"
 
-    def identity(self, total: Accumulator) -> str:
-        return splat(c_literal(identity_of(total.op, total.dtype), total.dtype), total.dtype)
-
-    def is_wide(self, total: Accumulator) -> bool:
-        return self.sums_are_long and total.op == "add" and total.dtype is FLOAT32
-
-    def finish_total(self, total: Accumulator, name: str, across_lanes: bool) -> str:
-        if self.is_wide(total):
+    def reduced(self, acc: Accumulator, name: str, across_lanes: bool) -> str:
+        if self.schedule.is_widened(acc):
             return self.declare(
-                total.dtype, f"wide_acc_{'reduce' if across_lanes else 'lanes'}({name})"
+                acc.dtype, f"wide_acc_{'reduce' if across_lanes else 'lanes'}({name})"
             )
-        distance = self.blocked.lanes // 2 if across_lanes else 0
-        bits = 32 if total.dtype is BOOL else 8 * total.dtype.itemsize
+        distance = self.schedule.lanes // 2 if across_lanes else 0
+        bits = 32 if acc.dtype is BOOL else 8 * acc.dtype.itemsize
         while distance:
             swapped = f"SWAP_LANES(i{bits}, {name}, {distance})"
-            self.line(f"{name} = {operation(total.op, total.dtype, [name, swapped])};")
+            self.line(f"{name} = {operation(acc.op, acc.dtype, [name, swapped])};")
             distance //= 2
         return name
-
-
-class _EpilogueWriter(_LoopWriter):
-    """Its loops are batch, row and column, and it finds the contraction's result in `block`."""
-
-    def __init__(self, nest: Nest, tile: Buffer) -> None:
-        lanes = _lanes_for(nest)
-        super().__init__(nest, Blocked(nest, lanes, lanes))
-        self.tile = tile
-        self.row_prefetches = prefetching.in_epilogue(nest, tile)
-
-    def load(self, buffer: Buffer, offset: Index, mask: Mask) -> str:
-        if buffer is not self.tile:
-            return super().load(buffer, offset, mask)
-        address = "block + (i1 - row) * pitch + (i2 - column)"
-        return self.declare(buffer.dtype, f"load_{short_name(buffer.dtype)}({address})")
-
-    def write_block(self) -> None:
-        _, row, column = self.nest.outer
-        tile = [load for load in self.nest.loads if load.buffer is self.tile]
-        invariant = [t for t in self.nest.terms if not t.axes and not t.inputs and t not in tile]
-        self.hoist(invariant, ())
-        with self.block(f"for (index_t {row.name} = row; {row.name} < row + rows; {row.name}++)"):
-            self.write_vector_loop(column, "column", "column + columns", self.write_row)

@@ -1,30 +1,24 @@
-"""Write terms and stores as one thread's statements.
+"""The CUDA writer: a `SimtSchedule` as a kernel, with a thread group for each row.
 
-A thread takes `width` neighbours along the nest's vector axis. A value that varies along that axis
-is an array of so many lanes, and any other a plain scalar.
-
-Write a nest as a CUDA kernel: a team of threads for each row.
+A thread takes `lanes` adjacent elements along the nest's vector axis. A value that varies along
+that axis is an array of that length, and any other a scalar.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from jitloom._engine.backends.compiled import FaultRecord
-from jitloom._engine.backends.cuda.steps import KernelStep, fits_int32, prelude
-from jitloom._engine.backends.kernel_cache import NAME, KernelSource
-from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.codegen.writer import (
     INFIX,
     STORAGE,
+    Argument,
+    FaultRecord,
     NestWriter,
     c_literal,
     short_name,
 )
-from jitloom._engine.compiler.loop_passes.register_blocking import block_rows
-from jitloom._engine.compiler.loop_passes.simt_schedule import FULL_GPU, Geometry, choose_geometry
-from jitloom._engine.compiler.nest import Nest, Store, Sweep
+from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
+from jitloom._engine.compiler.nest import Store, Sweep
 from jitloom._engine.compiler.terms import (
     Accumulator,
     Apply,
@@ -37,22 +31,49 @@ from jitloom._engine.compiler.terms import (
     Predicate,
     Term,
 )
-from jitloom._engine.ir.algebra import bounds, ceildiv, divide_exactly, mod, substitute
+from jitloom._engine.ir.algebra import ceildiv, mod, substitute
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import CAST, OPS
 from jitloom._engine.ir.expr import (
     Axis,
     Index,
     Mask,
-    atoms_in,
     axes_of,
-    hint,
     product,
     stride_along,
 )
 from jitloom._engine.ir.reindex import identity_of
 
 _OWN_FLOAT_OPS = ("maximum", "minimum", "floordiv", "mod", "pow")
+
+
+def write_cuda(schedule: SimtSchedule, name: str) -> tuple[str, list[Argument]]:
+    """A kernel whose parameters are all 8 bytes wide, and what it expects in them."""
+    writer = _KernelWriter(schedule)
+    if schedule.skips_after_fault:
+        writer.line("if (fault->check) return;")
+    writer.write_rows()
+
+    arguments, parameters = writer.argument_values(), []
+    head = [f"    using namespace {'narrow' if schedule.index_bits == 32 else 'wide'};"]
+    for what, local in writer.arguments.items():
+        if isinstance(what, Buffer):
+            qualifier = "" if schedule.in_place else "__restrict__ "
+            parameters.append(f"{writer.pointer_type(what)}{qualifier}{local}")
+        elif isinstance(what, Check):
+            parameters.append(f"u64 {local}")
+        else:
+            parameters.append(f"i64 {local}_given")
+            head.append(f"    const index_t {local} = {local}_given;")
+    if schedule.skips_after_fault or schedule.nest.checks:
+        parameters.append("fault_t *fault")
+        arguments.append(FaultRecord)
+    opening = signature(name, schedule.threads, ", ".join(parameters))
+    return "\n".join([f"{opening} {{", *head, *writer.lines, "}\n"]), arguments
+
+
+def signature(name: str, threads: int, parameters: str) -> str:
+    return f'extern "C" __global__ void __launch_bounds__({threads}) {name}(\n        {parameters})'
 
 
 def operation(name: str, dtype: DType, args: list[str]) -> str:
@@ -94,15 +115,17 @@ def encoded(text: str, dtype: DType) -> str:
 
 
 class _ThreadWriter(NestWriter):
-    def __init__(self, nest: Nest, width: int, *, collides: bool) -> None:
-        super().__init__(nest)
-        self.width = width
-        self.collides = collides
-        """Whether two threads of a scatter may update one element."""
+    """The statements of a loop's body."""
+
+    def __init__(self, schedule: SimtSchedule) -> None:
+        super().__init__(schedule)
+        self.schedule = schedule
+        self.lanes = schedule.lanes
+        """It is 1 in a tail."""
         self._in_lane_loop = False
 
     def varies(self, axes: frozenset[Axis]) -> bool:
-        return self.width > 1 and self.nest.vector in axes
+        return self.lanes > 1 and self.nest.vector in axes
 
     def lane(self, term: Term) -> str:
         """The term's value in lane `l`."""
@@ -117,13 +140,13 @@ class _ThreadWriter(NestWriter):
     def statement(self, axes: frozenset[Axis], text: Callable[[], str]) -> None:
         """Write `text` for each lane if it depends on `axes` that vary, and else once."""
         self._in_lane_loop = True
-        self.line(f"EACH_LANE({self.width}) " * self.varies(axes) + text())
+        self.line(f"EACH_LANE({self.lanes}) " * self.varies(axes) + text())
         self._in_lane_loop = False
 
     def declare(self, dtype: DType, axes: frozenset[Axis], text: Callable[[], str]) -> str:
         name, kind = self.fresh(), short_name(dtype)
         if self.varies(axes):
-            self.line(f"{kind} {name}[{self.width}];")
+            self.line(f"{kind} {name}[{self.lanes}];")
             self.statement(axes, lambda: f"{name}[l] = {text()};")
         else:
             self.line(f"const {kind} {name} = {text()};")
@@ -148,10 +171,8 @@ class _ThreadWriter(NestWriter):
             case Apply():
                 return operation(term.op.name, term.args[-1].dtype, args)
             case Load():
-                text = decoded(
-                    f"{self.argument(term.buffer)}[{self.offset(term.buffer, term.offset)}]",
-                    term.dtype,
-                )
+                element = f"{self.argument(term.buffer)}[{self.offset(term.buffer, term.offset)}]"
+                text = decoded(element, term.dtype)
                 return f"{self.condition(term.mask)} ? {text} : 0" if term.mask else text
             case Predicate():
                 return self.condition(term.mask)
@@ -162,20 +183,20 @@ class _ThreadWriter(NestWriter):
         raise AssertionError(f"{term} is computed by its loop")
 
     def is_packed(self, offset: Index, mask: Mask) -> bool:
-        """Whether the lanes are neighbours in memory, from an address that is aligned for them."""
+        """Whether the lanes are adjacent in memory, from an address that is aligned for them."""
         vector = self.nest.vector
-        if self.width == 1 or vector is None or self.varies(axes_of(*mask)):
+        if self.lanes == 1 or vector is None or self.varies(axes_of(*mask)):
             return False
         first = substitute(offset, {vector: 0})
-        return stride_along(offset, vector) == 1 and mod(first, self.width) == 0
+        return stride_along(offset, vector) == 1 and mod(first, self.lanes) == 0
 
     def pack_type(self, dtype: DType) -> str:
-        return f"Pack<{short_name(dtype)}_t, {self.width}>"
+        return f"Pack<{short_name(dtype)}_t, {self.lanes}>"
 
     def load_pack(self, term: Load) -> str:
         pack = self.fresh("pack")
         address = f"{self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)})"
-        text = f"load_pack<{self.width}>({address})"
+        text = f"load_pack<{self.lanes}>({address})"
         if term.mask:
             text = f"{self.condition(term.mask)} ? {text} : {self.pack_type(term.dtype)}()"
         self.line(f"const auto {pack} = {text};")
@@ -209,7 +230,7 @@ class _ThreadWriter(NestWriter):
         def combined(old: str) -> str:
             return encoded(operation(op, dtype, [decoded(old, dtype), value]), dtype)
 
-        if not self.collides:
+        if not self.schedule.is_atomic:
             return f"{element} = {combined(element)};"
         if op == "add" and (dtype.is_float or dtype is INT32):
             return f"atomicAdd(&{element}, {value});"
@@ -218,113 +239,46 @@ class _ThreadWriter(NestWriter):
         return f"update_atomically(&{element}, {change});"
 
 
-LONGEST_NARROW_SUM = 128
-"""A thread's float32 sum that might take more terms than this is kept in float64."""
-MOST_UNROLLED = 9
-
-
-def nest_step(nest: Nest, *, in_place: bool, after_checks: bool) -> KernelStep:
-    """With `after_checks`, the kernel does nothing if an earlier one has reported a fault."""
-    collides = nest.start is not None and bool(nest.inner)
-    in_order = collides and SETTINGS.deterministic
-    if in_order:  # points that may meet are then taken by one thread
-        collides = False
-    elif nest.start:  # every point of a scatter gets a thread
-        nest = replace(nest, outer=nest.inner + nest.outer, inner=())
-    elif nest.inner and not nest.part:  # a tile in registers, if that leaves enough threads
-        nest = block_rows(nest, min(hint(product(a.extent for a in nest.outer)) // FULL_GPU, 4))
-    writer = _KernelWriter(
-        nest, Geometry(1) if in_order else choose_geometry(nest), collides=collides
-    )
-    if after_checks:
-        writer.line("if (fault->check) return;")
-    rows = writer.write_rows()
-
-    arguments = writer.passed()
-    parameters, head = [], [f"    using namespace {'narrow' if _is_narrow(nest) else 'wide'};"]
-    for what, name in writer.arguments.items():
-        if isinstance(what, Buffer):
-            parameters.append(
-                f"{writer.pointer_type(what)}{'' if in_place else '__restrict__ '}{name}"
-            )
-        elif isinstance(what, Check):
-            parameters.append(f"u64 {name}")
-        else:
-            parameters.append(f"i64 {name}_given")
-            head.append(f"    const index_t {name} = {name}_given;")
-    if after_checks or nest.checks:
-        parameters.append("fault_t *fault")
-        arguments.append(FaultRecord)
-    threads = writer.geometry.threads
-    opening = f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}(\n        '
-    text = "\n".join([f"{opening}{', '.join(parameters)}) {{", *head, *writer.lines, "}\n"])
-    return KernelStep(
-        KernelSource(text, prelude()), arguments, ceildiv(rows, writer.geometry.rows), threads
-    )
-
-
-def _is_narrow(nest: Nest) -> bool:
-    """Whether every index, and every part of one, stays within 32 bits."""
-    nested = [arg for index in nest.indices for atom in atoms_in(index) for arg in atom.args]
-    limits = [bounds(index) for index in (*nest.indices, *nested)]
-    counts = [product(axis.extent for axis in axes) for axes in (nest.outer, nest.inner)]
-    return fits_int32(*counts) and all(
-        low is not None and high is not None and fits_int32(-low, high) for low, high in limits
-    )
-
-
 class _KernelWriter(_ThreadWriter):
-    def __init__(self, nest: Nest, geometry: Geometry, *, collides: bool) -> None:
-        super().__init__(nest, geometry.width, collides=collides)
-        self.geometry = geometry
-
-    def steps(self, axis: Axis) -> Index:
-        """How many times a thread can stand somewhere along `axis`."""
-        if axis != self.nest.vector:
-            return axis.extent
-        return divide_exactly(axis.extent, self.width) or ceildiv(axis.extent, self.width)
-
     def unravel(self, position: str, axes: Sequence[Axis]) -> None:
         for axis in reversed(axes):
-            extent = self.size(self.steps(axis)) if axis != axes[0] else ""
+            extent = self.size(self.schedule.steps(axis)) if axis != axes[0] else ""
             text = f"{position} % {extent}" if extent else position
-            scale = f" * {self.width}" if axis == self.nest.vector and self.width > 1 else ""
+            scale = f" * {self.lanes}" if axis == self.nest.vector and self.lanes > 1 else ""
             self.line(f"const index_t {axis.name} = {text}{scale};")
             position += f" / {extent}"
 
-    def write_rows(self) -> Index:
-        nest, shape = self.nest, self.geometry
-        rows = product(map(self.steps, nest.outer))
-        near, far = f"threadIdx.x % {shape.team}", f"threadIdx.x / {shape.team}"
-        if not shape.team_is_adjacent:
-            near, far = f"threadIdx.x / {shape.rows}", f"threadIdx.x % {shape.rows}"
-        row = f"(index_t)blockIdx.x * {shape.rows} + {far if shape.team > 1 else 'threadIdx.x'}"
-        if shape.team == 1:
+    def write_rows(self) -> None:
+        schedule, vector = self.schedule, self.nest.vector
+        group, per_block = schedule.group, schedule.rows_per_block
+        rows = self.argument(schedule.rows)
+        in_group, in_block = f"threadIdx.x % {group}", f"threadIdx.x / {group}"
+        if not schedule.group_is_adjacent:
+            in_group, in_block = f"threadIdx.x / {per_block}", f"threadIdx.x % {per_block}"
+        row = f"(index_t)blockIdx.x * {per_block} + {in_block if group > 1 else 'threadIdx.x'}"
+        if group == 1:
             self.line(f"const uindex_t row = {row};")
-            self.line(f"if (row >= {self.argument(rows)}) return;")
+            self.line(f"if (row >= {rows}) return;")
         else:  # spare threads repeat the last row, since all must reach the barriers
-            self.line(f"const uindex_t row = index_minimum({row}, {self.argument(rows)} - 1);")
-            self.line(f"const uindex_t tid = {near};")
-        self.unravel("row", nest.outer)
+            self.line(f"const uindex_t row = index_minimum({row}, {rows} - 1);")
+            self.line(f"const uindex_t tid = {in_group};")
+        self.unravel("row", self.nest.outer)
 
-        vector = nest.vector
-        if vector is None or divide_exactly(vector.extent, self.width) is not None:
-            self.write_row()
-            return rows
+        if vector is None or not schedule.has_tail:
+            return self.write_row()
         extent, name = self.argument(vector.extent), vector.name
-        with self.block(f"if ({name} + {self.width} <= {extent})"):
+        with self.block(f"if ({name} + {self.lanes} <= {extent})"):
             self.write_row()
-        self.width = 1
+        self.lanes = 1
         with self.block(f"else for (index_t rest = {name}; rest < {extent}; rest++)"):
             self.line(f"const index_t {name} = rest;")
-            self.write_row()
-        return rows
+            return self.write_row()
 
     def write_row(self) -> None:
         for sweep in self.nest.sweeps if self.nest.inner else ():
             self.write_sweep(sweep)
         stores = [s for s in self.nest.stores if not (self.nest.inner and s.is_per_element)]
-        if self.geometry.team == 1:
+        if self.schedule.group == 1:
             self.write_stores(stores)
         elif stores:
             with self.block("if (tid == 0)"):
@@ -332,87 +286,80 @@ class _KernelWriter(_ThreadWriter):
 
     def write_sweep(self, sweep: Sweep) -> None:
         self.hoist(sweep.roots, self.nest.inner)
-        sums = {total: self.start_sum(total) for total in sweep.totals}
+        names = {acc: self.start_accumulator(acc) for acc in sweep.accumulators}
         across = frozenset(axis for axis in self.nest.inner if axis == self.nest.vector)
 
-        def accumulate(total: Accumulator, name: str) -> None:
-            running = name + "[l]" * self.varies(total.axes)
-            step = operation(total.op, self.sum_type(total), [running, self.lane(total.args[0])])
-            self.statement(total.axes | across, lambda: f"{running} = {step};")
+        def accumulate(acc: Accumulator, name: str) -> None:
+            running = name + "[l]" * self.varies(acc.axes)
+            step = operation(acc.op, self.dtype_of(acc), [running, self.lane(acc.args[0])])
+            self.statement(acc.axes | across, lambda: f"{running} = {step};")
 
         def body() -> None:
-            for total, name in sums.items():
-                accumulate(total, name)
+            for acc, name in names.items():
+                accumulate(acc, name)
             self.write_stores(sweep.stores)
 
-        if self.geometry.team == 1 and not self.nest.part:
+        if not self.schedule.shares_loop:
             self.write_own_loops(self.nest.inner, body)
         else:
             self.write_shared_loop(body)
-        for total, name in sums.items():
-            self.define(total, self.finish_sum(total, name))
+        for acc, name in names.items():
+            self.define(acc, self.reduced(acc, name))
 
     def write_own_loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
         if not axes:
             return body()
-        axis, step = axes[0], self.width if axes[0] == self.nest.vector else 1
-        points = product(each.extent for each in axes)
-        if isinstance(points, int) and points <= MOST_UNROLLED * step:
+        axis, name = axes[0], axes[0].name
+        step, stop = self.lanes if axis == self.nest.vector else 1, self.size(axis.extent)
+        if axis in self.schedule.unrolled:
             self.line("#pragma unroll")
-        name = axis.name
-        with self.block(
-            f"for (index_t {name} = 0; {name} < {self.size(axis.extent)}; {name} += {step})"
-        ):
+        with self.block(f"for (index_t {name} = 0; {name} < {stop}; {name} += {step})"):
             return self.write_own_loops(axes[1:], body)
 
     def write_shared_loop(self, body: Callable[[], None]) -> None:
-        """The inner loops as one, in which a team's members take turns."""
-        nest, team = self.nest, self.geometry.team
-        length = product(map(self.steps, nest.inner))
-        member = "tid" if team > 1 else "0"
-        if nest.part is None and isinstance(length, int) and length <= MOST_UNROLLED * team:
+        """The inner loops as one, which the threads of a group stride through."""
+        nest, schedule, group = self.nest, self.schedule, self.schedule.group
+        length, tid = product(map(schedule.steps, nest.inner)), "tid" if group > 1 else "0"
+        if trips := schedule.shared_trips:
             self.line("#pragma unroll")
-            loop = f"for (uindex_t iter = 0; iter < {-(-length // team)}; iter++)"
-            first = [f"const uindex_t at = iter * {team} + {member};"]
-            first += [f"if (at >= {length}) break;"] * (length % team != 0)
+            loop = f"for (uindex_t iter = 0; iter < {trips}; iter++)"
+            first = [f"const uindex_t at = iter * {group} + {tid};"]
+            first += [f"if (at >= {length}) break;"] * (length != trips * group)
         else:
-            start, stop, first = member, self.size(length), []
-            if nest.part:
-                share = self.argument(ceildiv(length, nest.part.extent))
-                start = f"part * {share} + {member}"
+            start, stop, first = tid, self.size(length), []
+            if nest.split:
+                share = self.argument(ceildiv(length, nest.split.extent))
+                start = f"part * {share} + {tid}"
                 stop = f"index_minimum((part + 1) * {share}, {self.argument(length)})"
-            self.line("#pragma unroll 4")
-            loop = f"for (uindex_t at = {start}, stop = {stop}; at < stop; at += {team})"
+            self.line(f"#pragma unroll {schedule.unroll_factor}")
+            loop = f"for (uindex_t at = {start}, stop = {stop}; at < stop; at += {group})"
         with self.block(loop):
             for line in first:
                 self.line(line)
             self.unravel("at", nest.inner)
             body()
 
-    def sum_type(self, total: Accumulator) -> DType:
-        nest = self.nest
-        length = product(axis.extent for axis in nest.inner)
-        sharers = self.geometry.team * (nest.part.extent if nest.part else 1)
-        is_short = isinstance(length, int) and length <= LONGEST_NARROW_SUM * sharers  # type: ignore[operator]
-        is_wide = total.op == "add" and total.dtype is FLOAT32 and not is_short
-        return FLOAT64 if is_wide else total.dtype
+    def dtype_of(self, acc: Accumulator) -> DType:
+        return FLOAT64 if self.schedule.is_widened(acc) else acc.dtype
 
-    def start_sum(self, total: Accumulator) -> str:
-        name, dtype = self.fresh("acc"), self.sum_type(total)
-        identity = c_literal(identity_of(total.op, dtype), dtype)
-        if self.varies(total.axes):
-            self.line(f"{short_name(dtype)} {name}[{self.width}];")
-            self.statement(total.axes, lambda: f"{name}[l] = {identity};")
+    def start_accumulator(self, acc: Accumulator) -> str:
+        name, dtype = self.fresh("acc"), self.dtype_of(acc)
+        identity = c_literal(identity_of(acc.op, dtype), dtype)
+        if self.varies(acc.axes):
+            self.line(f"{short_name(dtype)} {name}[{self.lanes}];")
+            self.statement(acc.axes, lambda: f"{name}[l] = {identity};")
         else:
             self.line(f"{short_name(dtype)} {name} = {identity};")
         return name
 
-    def finish_sum(self, total: Accumulator, name: str) -> str:
-        shape, dtype = self.geometry, self.sum_type(total)
-        text = name + "[l]" * self.varies(total.axes)
-        op = combiner(total.op, dtype)
-        if shape.team_is_adjacent and shape.team > 1:
-            text = f"group_reduce<{shape.team}>({text}, {combiner(total.op, dtype)})"
-        elif shape.team > 1:
-            text = f"group_reduce_strided<{shape.team}, {shape.rows}>({text}, {op})"
-        return self.declare(total.dtype, total.axes, lambda: text)
+    def reduced(self, acc: Accumulator, name: str) -> str:
+        schedule, dtype = self.schedule, self.dtype_of(acc)
+        text = name + "[l]" * self.varies(acc.axes)
+        op = combiner(acc.op, dtype)
+        if schedule.group_is_adjacent and schedule.group > 1:
+            text = f"group_reduce<{schedule.group}>({text}, {op})"
+        elif schedule.group > 1:
+            text = (
+                f"group_reduce_strided<{schedule.group}, {schedule.rows_per_block}>({text}, {op})"
+            )
+        return self.declare(acc.dtype, acc.axes, lambda: text)

@@ -1,4 +1,4 @@
-"""What writing C and writing CUDA from a nest have in common. It decides nothing."""
+"""What the C writer and the CUDA writer have in common."""
 
 from __future__ import annotations
 
@@ -6,18 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from jitloom._engine.backends.compiled import Argument, Shifted
-from jitloom._engine.compiler.nest import Nest, Store
+from jitloom._engine.compiler.nest import Schedule, Store
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Indirect, Term
 from jitloom._engine.ir.algebra import is_nonnegative
 from jitloom._engine.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, UINT8, UINT16, DType, Scalar
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, coefficients, to_infix
-
-Named: TypeAlias = "Buffer | Check | Index"
 
 INFIX = {
     "add": "+",
@@ -33,16 +28,25 @@ INFIX = {
     "ne": "!=",
 }
 STORAGE = {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}
-"""The dtypes that have another form in memory than in registers."""
+"""The dtypes that have another representation in memory than in registers."""
 _BITWISE = {"bitand": "&", "bitor": "|", "bitxor": "^"}
 
 
-@cache
-def header(*names: str) -> str:
-    """Files of this package, joined into one text."""
-    return "\n".join(
-        (Path(__file__).parents[2] / "backends" / name).read_text("utf-8") for name in names
-    )
+class FaultRecord:
+    """As an argument: where a kernel reports a failed check."""
+
+
+class Shifted(NamedTuple):
+    """As an argument: the address of an element other than the first."""
+
+    buffer: Buffer
+    elements: Index
+
+
+Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
+
+
+Named: TypeAlias = "Buffer | Check | Index"
 
 
 def short_name(dtype: DType) -> str:
@@ -69,8 +73,8 @@ def c_literal(value: Scalar, dtype: DType) -> str:
 class NestWriter(ABC):
     """Owns indentation, names, arguments, and the scope in which each term is computed."""
 
-    def __init__(self, nest: Nest) -> None:
-        self.nest = nest
+    def __init__(self, schedule: Schedule) -> None:
+        self.nest = nest = schedule.nest
         self.lines: list[str] = []
         self.arguments: dict[Named, str] = {}
         self._scopes: list[dict[Term, str]] = [{}]
@@ -79,10 +83,12 @@ class NestWriter(ABC):
         self._starts = {
             a.buffer: coefficients(a.offset).get((), 0) for a in reversed(nest.accesses)
         }
-        self._totals_under: dict[Term, frozenset[Term]] = {}
+        self._accumulators_under: dict[Term, frozenset[Term]] = {}
         for term in nest.terms:
             own = frozenset([term] if isinstance(term, Accumulator) else [])
-            self._totals_under[term] = own.union(*(self._totals_under[x] for x in term.inputs))
+            self._accumulators_under[term] = own.union(
+                *(self._accumulators_under[x] for x in term.inputs)
+            )
 
     @abstractmethod
     def compute(self, term: Term) -> str:
@@ -117,7 +123,7 @@ class NestWriter(ABC):
         """Counted from the pointer that the kernel is given for `buffer`."""
         return self.index(offset - self._starts[buffer])
 
-    def passed(self) -> list[Argument]:
+    def argument_values(self) -> list[Argument]:
         """What to pass for each of `arguments`."""
         return [
             Shifted(what, self._starts[what]) if isinstance(what, Buffer) else what
@@ -144,14 +150,14 @@ class NestWriter(ABC):
         return name
 
     def hoist(self, roots: Iterable[Term], unbound: Iterable[Axis]) -> None:
-        """Compute now whatever under `roots` does not depend on the loops still to be opened."""
+        """Compute now whatever under `roots` is invariant in the loops still to be opened."""
         axes, seen = frozenset(unbound), set()
 
         def visit(term: Term) -> None:
             if term in seen or self.known(term):
                 return
             seen.add(term)
-            if axes.isdisjoint(term.axes) and all(map(self.known, self._totals_under[term])):
+            if axes.isdisjoint(term.axes) and all(map(self.known, self._accumulators_under[term])):
                 self.value(term)
             elif not isinstance(term, Accumulator):
                 for each in term.inputs:
@@ -171,7 +177,7 @@ class NestWriter(ABC):
         return to_infix(index, self._atom)
 
     def size(self, size: Index) -> str:
-        """A loop bound: a number, or one argument however it is made up."""
+        """A loop bound: a number, or one argument for a whole size expression."""
         return str(size) if isinstance(size, int) else self.argument(size)
 
     def condition(self, mask: Mask) -> str:

@@ -1,7 +1,4 @@
-"""Splitting a loop axis in two, which turns its division and modulo into plain coordinates.
-
-Recognise a sum of products by its structure, whatever wrote it: matmuls and convolutions.
-"""
+"""Pattern matching of contractions: matmuls and convolutions, found by their structure alone."""
 
 from __future__ import annotations
 
@@ -12,66 +9,25 @@ from functools import cached_property
 from jitloom._engine.ir.algebra import (
     bounds_mask,
     coordinates,
-    divide_exactly,
     indices,
     mask_of,
+    split_axes,
     substitute,
 )
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
 from jitloom._engine.ir.expr import (
     Axis,
-    Function,
     Index,
     Mask,
     affine,
-    atoms_in,
     axes_of,
     hint,
     product,
     step_hint,
-    stride_along,
 )
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
-
-
-def split_axes(
-    axes: Sequence[Axis], exprs: Iterable[Index]
-) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
-    """Finer axes over the same points, in the same order, and the old ones in terms of them."""
-    current = list(axes)
-    values: dict[Axis, Index] = {}
-    pending = [expr for expr in exprs if _divides(expr)]
-    while found := _first_split(current, pending):
-        axis, base, count = found
-        high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", base)
-        position = current.index(axis)
-        current[position : position + 1] = high, low
-        step = {axis: high * base + low}
-        values = step | {old: substitute(value, step) for old, value in values.items()}
-        pending = [new for expr in pending if _divides(new := substitute(expr, step))]
-    return tuple(current), values
-
-
-def _divides(expr: Index) -> bool:
-    return any(_is_division(atom) for atom in atoms_in(expr))
-
-
-def _is_division(atom: object) -> bool:
-    return isinstance(atom, Function) and atom.name in ("floordiv", "mod") and not atom.is_size
-
-
-def _first_split(axes: list[Axis], exprs: list[Index]) -> tuple[Axis, Index, Index] | None:
-    for atom in (atom for expr in exprs for atom in atoms_in(expr) if _is_division(atom)):
-        dividend, divisor = atom.args
-        for axis in axes:
-            stride = stride_along(dividend, axis)
-            base = divide_exactly(divisor, stride) if stride else None
-            count = divide_exactly(axis.extent, base) if base and hint(base) > 1 else None
-            if base and count and count != 1:
-                return axis, base, count
-    return None
 
 
 @dataclass(frozen=True)
@@ -127,11 +83,11 @@ class Window:
 
 @dataclass(frozen=True)
 class Contraction:
-    """result[batch, rows, columns] = the sum over `depth` of left * right.
+    """result[batch, m, n] = the sum over k of lhs * rhs, where each name is a group of axes.
 
-    Only `left` has the rows, and only `right` the columns. In a convolution, groups are batch
-    axes and `left` is the image: its index adds a row and a depth axis. Each of the `windows`
-    gives the result one of its rows, from a position in `left` and a tap in `right`.
+    Only `lhs` has M, and only `rhs` has N. In a convolution, groups are batch axes and `lhs` is the
+    image: its index adds an M and a K axis. Each of the `windows` gives the result one of its M
+    axes, from a position in `lhs` and a tap in `rhs`.
     """
 
     lhs: Factor
@@ -157,7 +113,7 @@ class Contraction:
 
     @property
     def hints(self) -> tuple[int, ...]:
-        """How long the batch, the rows, the columns and the depth were when first seen."""
+        """The sizes of batch, M, N and K when first seen."""
         return tuple(map(extent_hint, (self.batch, self.m, self.n, self.k)))
 
     def transposed(self) -> Contraction:
@@ -200,22 +156,22 @@ def find_factors(node: Node) -> tuple[Factor, Factor] | None:
     """The arrays that a product multiplies, seen through their reindexes."""
     if node.primitive is not MUL or not node.dtype.is_float:
         return None
-    *_, left = _views(node.args[0])
-    *_, right = _views(node.args[1])
-    return left, right
+    *_, lhs = _views(node.args[0])
+    *_, rhs = _views(node.args[1])
+    return lhs, rhs
 
 
 def match_contraction(node: Node, map: IndexMap) -> tuple[Contraction, IndexMap] | None:
-    """The sum of `node` along `map` as a contraction, and the map that takes its result on."""
+    """The sum of `node` along `map` as a contraction, and the map from its result to the sum's."""
     if node.primitive is not MUL or not node.dtype.is_float:
         return None
-    for left, right in _factor_choices(node, axes_of(*map.index)):
-        axes, values = split_axes(map.axes, [*left.index, *right.index, *map.index])
-        left, right = left.substituted(values), right.substituted(values)
+    for lhs, rhs in _factor_choices(node, axes_of(*map.index)):
+        axes, values = split_axes(map.axes, [*lhs.index, *rhs.index, *map.index])
+        lhs, rhs = lhs.substituted(values), rhs.substituted(values)
         index = [substitute(i, values) for i in map.index]
         mask = mask_of(substitute(condition, values) for condition in map.mask)
-        if all(affine(i) for i in (*left.index, *right.index, *index)):
-            found = _classify(axes, left, right, index, mask, map.target)
+        if all(affine(i) for i in (*lhs.index, *rhs.index, *index)):
+            found = _classify(axes, lhs, rhs, index, mask, map.target)
             if found:
                 return found
     return None
@@ -226,57 +182,56 @@ def _factor_choices(node: Node, kept: frozenset[Axis]) -> Iterator[tuple[Factor,
     such as the gradient of a sum, or leaves an awkward reshape to be copied."""
     live = {axis for axis in indices(*node.extents) if axis.extent != 1}
     size = hint(node.type.size)
-    lefts, rights = (
+    lhs_views, rhs_views = (
         [view for view in _views(arg) if 2 * hint(view.node.type.size) <= size][::-1]
         for arg in node.args
     )
-    for left, right in ((left, right) for left in lefts for right in rights):
-        if all((a in left.axes) + (a in right.axes) + (a in kept) >= 2 for a in live):
-            yield left, right
+    for lhs, rhs in ((lhs, rhs) for lhs in lhs_views for rhs in rhs_views):
+        if all((a in lhs.axes) + (a in rhs.axes) + (a in kept) >= 2 for a in live):
+            yield lhs, rhs
 
 
 def _classify(
     axes: Sequence[Axis],
-    left: Factor,
-    right: Factor,
+    lhs: Factor,
+    rhs: Factor,
     index: list[Index],
     mask: Mask,
     target: tuple[Index, ...],
 ) -> tuple[Contraction, IndexMap] | None:
     kept = [axis for i in index for axis in axes if axis in axes_of(i)]
-    shared = left.axes & right.axes
-    depth = tuple(axis for axis in axes if axis.extent != 1 and axis not in kept)
-    if not (set(depth) <= shared and set(kept) <= left.axes | right.axes):
+    shared = lhs.axes & rhs.axes
+    k = tuple(axis for axis in axes if axis.extent != 1 and axis not in kept)
+    if not (set(k) <= shared and set(kept) <= lhs.axes | rhs.axes):
         return None
-    if _belongs_on_the_left(right, left, index):
-        left, right = right, left
+    if _should_be_lhs(rhs, lhs, index):
+        lhs, rhs = rhs, lhs
 
-    windows = [_window(n, index, target, left, right) for n in range(len(index))]
+    windows = [_window(n, index, target, lhs, rhs) for n in range(len(index))]
     placed = [i if w is None else w.axis for i, w in zip(index, windows, strict=True)]
     sliding = axes_of(*(i for i, w in zip(index, windows, strict=True) if w))
     implied = {c for n, w in enumerate(windows) if w for c in bounds_mask([index[n]], [target[n]])}
     remaining = [condition for condition in mask if condition not in implied]
-    if axes_of(*remaining, *placed) & (sliding | set(depth)):
+    if axes_of(*remaining, *placed) & (sliding | set(k)):
         return None
 
     free = [axis for axis in dict.fromkeys(kept) if axis not in sliding]
     contraction = Contraction(
-        left,
-        right,
+        lhs,
+        rhs,
         batch=tuple(axis for axis in free if axis in shared),
-        m=tuple(axis for axis in free if axis not in right.axes),
-        n=tuple(axis for axis in free if axis not in left.axes),
-        k=depth,
+        m=tuple(axis for axis in free if axis not in rhs.axes),
+        n=tuple(axis for axis in free if axis not in lhs.axes),
+        k=k,
         windows=tuple(window for window in windows if window),
     )
-    rows = contraction.m + tuple(window.axis for window in contraction.windows)
-    contraction = replace(contraction, m=rows)
-    onward = index_map(contraction.result_axes, target, placed, where=remaining, in_bounds=True)
-    return contraction, onward
+    contraction = replace(contraction, m=contraction.m + tuple(w.axis for w in contraction.windows))
+    output_map = index_map(contraction.result_axes, target, placed, where=remaining, in_bounds=True)
+    return contraction, output_map
 
 
-def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
-    """The image goes left, so that channels, or else the result's last axis, are the columns."""
+def _should_be_lhs(a: Factor, b: Factor, index: list[Index]) -> bool:
+    """The image is the lhs, so that channels, or else the result's last axis, are N."""
     if a.is_windowed != b.is_windowed:
         return a.is_windowed
     mixed = axes_of(*(i for i in index if axes_of(i) - a.axes and axes_of(i) - b.axes))
@@ -292,7 +247,7 @@ def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
         return not own_a
     if len(own_a) != len(own_b):
         return len(own_a) > len(own_b)
-    if own_a[-1:] == own_b[-1:] != []:  # they share a result axis: the coarser steps go left
+    if own_a[-1:] == own_b[-1:] != []:  # they share a result axis: the coarser steps are the lhs
         last = index[own_a[-1]]
         finest_a, finest_b = (
             min(step_hint(last, x) for x in axes_of(last) - o.axes) for o in (b, a)
@@ -302,12 +257,12 @@ def _belongs_on_the_left(a: Factor, b: Factor, index: list[Index]) -> bool:
 
 
 def _window(
-    number: int, index: list[Index], target: tuple[Index, ...], left: Factor, right: Factor
+    number: int, index: list[Index], target: tuple[Index, ...], lhs: Factor, rhs: Factor
 ) -> Window | None:
     """The window that result axis `number` slides by, if its steps overlap."""
     strides, offset = affine(index[number]) or ({}, 0)
-    positions = [axis for axis in strides if axis not in right.axes]
-    taps = [axis for axis in strides if axis not in left.axes]
+    positions = [axis for axis in strides if axis not in rhs.axes]
+    taps = [axis for axis in strides if axis not in lhs.axes]
     if (len(strides), len(positions), len(taps)) != (2, 1, 1) or target[number] == 1:
         return None
     (position,), (tap,) = positions, taps

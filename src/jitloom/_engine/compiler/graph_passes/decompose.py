@@ -1,7 +1,4 @@
-"""Cut a contraction's long sum into parts, so that a small result still has parallel work.
-
-Turn a contraction that scatters through windows into gathers, one for each phase of stride.
-"""
+"""Decompositions of a contraction that a device may ask for: split-K and polyphase."""
 
 from __future__ import annotations
 
@@ -17,62 +14,63 @@ from jitloom._engine.compiler.graph_passes.contraction import (
     extent_hint,
 )
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.compiler.graph_passes.scatter_to_gather import Reduce
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, coordinates, floordiv, mod, nonnegative
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import constant, where
 from jitloom._engine.ir.expr import Axis, Index, hint, product, step_hint
 from jitloom._engine.ir.node import ArrayType, Node
-from jitloom._engine.ir.reindex import broadcast_to, index, reindex
+from jitloom._engine.ir.reindex import Reduce, broadcast_to, index, reindex
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 
 def split_k(
-    contraction: Contraction, most: int, layouts: Layouts, contract: Callable[[Contraction], Node]
+    gemm: Contraction, max_splits: int, layouts: Layouts, lower: Callable[[Contraction], Node]
 ) -> Node:
-    """The result, from `contract` of at most about `most` shares of the outermost depth axis."""
-    left, right = contraction.lhs, contraction.rhs
-    if most < 2:
-        return contract(contraction)
-    larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
+    """Give a GEMM with a small M x N and a long K more parallel work.
+
+    The outermost K axis is cut into equal slices, which become a batch axis, and the partial
+    results are summed. Their count never depends on the threads, or the result's bits would.
+    """
+    if max_splits < 2:
+        return lower(gemm)
+    larger = max(gemm.lhs, gemm.rhs, key=lambda factor: extent_hint(factor.axes))
     offset = layouts.offset(larger.node, larger.index)
-    whole = max(contraction.k, key=lambda axis: step_hint(offset, axis))
-    count: Index = whole.extent if hint(whole.extent) <= 4 * most else 1
-    if isinstance(whole.extent, int):
-        count = next(n for n in range(most, 0, -1) if whole.extent % n == 0)
-    if count == 1:
-        return contract(contraction)
+    k = max(gemm.k, key=lambda axis: step_hint(offset, axis))
+    splits: Index = k.extent if hint(k.extent) <= 4 * max_splits else 1
+    if isinstance(k.extent, int):
+        splits = next(n for n in range(max_splits, 0, -1) if k.extent % n == 0)
+    if splits == 1:
+        return lower(gemm)
 
-    part, within = Axis("share", count), Axis(whole.name, floordiv(whole.extent, count))
-    values = {whole: part * within.extent + coordinates([within])[0]}
-    shares = replace(
-        contraction,
-        lhs=left.substituted(values),
-        rhs=right.substituted(values),
-        batch=(part, *contraction.batch),
-        k=tuple(within if axis == whole else axis for axis in contraction.k),
-        rounded_to=None,
+    k_outer, k_inner = Axis("slice", splits), Axis(k.name, floordiv(k.extent, splits))
+    values = {k: k_outer * k_inner.extent + coordinates([k_inner])[0]}
+    batched = replace(
+        gemm,
+        lhs=gemm.lhs.substituted(values),
+        rhs=gemm.rhs.substituted(values),
+        batch=(k_outer, *gemm.batch),
+        k=tuple(k_inner if axis == k else axis for axis in gemm.k),
+        rounded_to=None,  # partial sums stay in the accumulator's dtype
     )
-    space = (*contraction.result_axes, part)
-    return sum_last_axis(reindex(contract(shares), space, shares.result_axes, in_bounds=True))
+    space = (*gemm.result_axes, k_outer)
+    return sum_last_axis(reindex(lower(batched), space, batched.result_axes, in_bounds=True))
 
 
-def sum_last_axis(parts: Node) -> Node:
-    """Over the last axis."""
-    return Node(Reduce("add", 1), (parts,), ArrayType(parts.extents[:-1], parts.dtype))
+def sum_last_axis(x: Node) -> Node:
+    return Node(Reduce("add", 1), (x,), ArrayType(x.extents[:-1], x.dtype))
 
 
-def polyphase(contraction: Contraction, contract: Callable[[Contraction], Node]) -> Node:
-    """The result, interleaved from `contract` of contractions that have no windows.
+def polyphase(contraction: Contraction, lower: Callable[[Contraction], Node]) -> Node:
+    """A contraction that scatters through windows, as one gather for each phase of the stride.
 
     Result positions that are equal modulo the stride receive the same subset of the taps.
     """
     windows, space = contraction.windows, contraction.result_axes
-    left = contraction.lhs
+    lhs = contraction.lhs
     positions = tuple(window.position for window in windows)
-    plain = [axis for axis in space + contraction.k if axis in left.axes]
-    left = left.over([*(a for a in plain if a not in contraction.k), *positions, *contraction.k])
-    contraction = replace(contraction, lhs=left)
+    plain = [axis for axis in space + contraction.k if axis in lhs.axes]
+    lhs = lhs.over([*(a for a in plain if a not in contraction.k), *positions, *contraction.k])
+    contraction = replace(contraction, lhs=lhs)
 
     dtype = contraction.dtype
     result = broadcast_to(constant(0, dtype), [axis.extent for axis in space])
@@ -84,7 +82,7 @@ def polyphase(contraction: Contraction, contract: Callable[[Contraction], Node])
         rests = [mod(w.axis, w.stride) - phase for w, phase in zip(windows, phases, strict=True)]
         mask = [condition for rest in rests for condition in (rest, -rest) if condition != 0]
         at = [within.get(axis, axis) for axis in space]
-        part = reindex(contract(gather), space, at, where=mask, in_bounds=True)
+        part = reindex(lower(gather), space, at, where=mask, in_bounds=True)
         chosen = index(space, product(nonnegative(condition) for condition in mask), BOOL)
         result = where(chosen, part, result) if mask else part
     return result
@@ -101,10 +99,10 @@ def _gather_form(contraction: Contraction, phases: Sequence[int]) -> Contraction
         rows[window.axis], tap, solved = solution
         taps.append(tap)
         values |= solved
-    left = contraction.lhs.substituted(values)
+    lhs = contraction.lhs.substituted(values)
     return replace(
         contraction,
-        lhs=Factor(left.node, left.index, bounds_mask(left.index, left.node.extents)),
+        lhs=Factor(lhs.node, lhs.index, bounds_mask(lhs.index, lhs.node.extents)),
         rhs=contraction.rhs.substituted(values),
         m=tuple(rows.values()),
         k=(*taps, *contraction.k),
@@ -131,6 +129,6 @@ def _solve(window: Window, phase: int) -> tuple[Axis, Axis, dict[Axis, Index]] |
         return None
     # Taps are counted backward, so that the image is read forward.
     row_at, tap_at = coordinates((row, tap))
-    turn = tap.extent - 1 - tap_at
-    position = row_at + floordiv(reach - first * dilation, stride) - turn * (dilation // common)
-    return row, tap, {window.position: position, window.tap: turn * step + first}
+    flipped = tap.extent - 1 - tap_at
+    position = row_at + floordiv(reach - first * dilation, stride) - flipped * (dilation // common)
+    return row, tap, {window.position: position, window.tap: flipped * step + first}

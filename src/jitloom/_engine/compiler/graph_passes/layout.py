@@ -1,7 +1,7 @@
-"""The order in which each node's axes would lie in memory.
+"""Layout propagation: the order in which each node's axes would lie in memory.
 
-Logical shapes never change. A routine writes in the order that suits it, and that order spreads
-to whatever is computed from its result, so a network settles into one layout with no transposes.
+Logical shapes never change. A library call writes in the order that suits it, and that order
+propagates to whatever is computed from its result, so a network needs no transposes.
 """
 
 from __future__ import annotations
@@ -10,20 +10,18 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from jitloom._engine.compiler.graph_passes.scatter_to_gather import Reduce
-from jitloom._engine.compiler.target import LibraryCall
 from jitloom._engine.ir.algebra import indices, ravel
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, step_hint
 from jitloom._engine.ir.graph import Input, Order, row_major
-from jitloom._engine.ir.node import Node, Stored, topological
-from jitloom._engine.ir.reindex import IndexMap, Reindex, ReindexReduce
+from jitloom._engine.ir.node import LibraryCall, Node, Stored, topological
+from jitloom._engine.ir.reindex import IndexMap, Reduce, Reindex, ReindexReduce
 
 
 class _Layout(NamedTuple):
     footprint: int
-    """How many distinct elements stand behind it. A broadcast has little say in a layout."""
-    from_routine: bool
+    """Its distinct elements. The argument with the largest footprint decides a node's layout."""
+    from_library: bool
     order: Order
 
 
@@ -56,18 +54,18 @@ class Layouts:
             case Elementwise() | CheckIndex():
                 return max(layouts, key=lambda layout: layout[:2])
             case Reindex(map=map):
-                footprint, from_routine, order = layouts[0]
-                # Padding, or a gather, leaves a source that was full with its full say.
+                footprint, from_library, order = layouts[0]
+                # Padding, or a gather, of a source that is no broadcast keeps the whole footprint.
                 footprint = size if 4 * footprint >= size else footprint
-                return _Layout(footprint, from_routine, _through(map, order))
+                return _Layout(footprint, from_library, _order_through(map, order))
             case Reduce():
                 order = tuple([axis for axis in layouts[0].order if axis < node.ndim])
-                return _Layout(size, layouts[0].from_routine, order)
+                return _Layout(size, layouts[0].from_library, order)
             case Stored(order=None):
                 return layouts[0]._replace(footprint=size)
             case Stored(order=tuple() as order):
                 order = tuple([axis for axis in order if axis in natural])
-                return _Layout(size, layouts[0].from_routine, order)
+                return _Layout(size, layouts[0].from_library, order)
             case ReindexReduce(onto=True):
                 return layouts[-1]._replace(footprint=size)
             case ReindexReduce(map=map) if _keeps_axes(map) and {*layouts[0].order} == {*natural}:
@@ -88,7 +86,7 @@ def _keeps_axes(map: IndexMap) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _through(map: IndexMap, source_order: Order) -> Order:
+def _order_through(map: IndexMap, source_order: Order) -> Order:
     """Sort the axes by how far they move in the source. Those that do not move stay in place."""
     offset = offset_in(source_order, map.target, map.index)
     unit = indices(*map.target)

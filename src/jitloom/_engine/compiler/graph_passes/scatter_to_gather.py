@@ -5,9 +5,7 @@ A gather has one writer for each element, so it threads, vectorises and fuses wi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from jitloom._engine.compiler.graph_passes.contraction import split_axes
+from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.algebra import (
     bounds_mask,
     ceildiv,
@@ -18,14 +16,16 @@ from jitloom._engine.ir.algebra import (
     is_within,
     mod,
     nonnegative,
+    split_axes,
     substitute,
 )
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import OPS, constant, where
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product, total
-from jitloom._engine.ir.node import ArrayType, Node, Primitive
+from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.reindex import (
     IndexMap,
+    Reduce,
     ReindexReduce,
     identity_of,
     index,
@@ -33,28 +33,8 @@ from jitloom._engine.ir.reindex import (
     reindex,
 )
 
-LONGEST_UNROLLED = 4
-SPARSE = 8
-"""A scatter stays one when the gather would visit this many times as many points."""
 
-
-@dataclass(frozen=True)
-class Reduce(Primitive):
-    """Combine over the last `count` axes."""
-
-    op: str
-    count: int
-
-
-def unrolled_length(node: Node) -> int | None:
-    """The length of a reduction that is short enough to be written out, as an element-wise op."""
-    if not isinstance(node.primitive, Reduce):
-        return None
-    length = product(node.args[0].extents[node.ndim :])
-    return length if isinstance(length, int) and length <= LONGEST_UNROLLED else None
-
-
-def as_gather(node: Node) -> Node:
+def as_gather(node: Node, target: Target) -> Node:
     """The same values without a scatter, or `node` itself."""
     primitive = node.primitive
     assert isinstance(primitive, ReindexReduce)
@@ -64,7 +44,8 @@ def as_gather(node: Node) -> Node:
         return node
     count = len(inverse.space) - node.ndim
     unavoidable = source.type.size + (0 if primitive.onto else node.type.size)
-    if hint(product(inverse.space)) >= SPARSE * hint(unavoidable) or (count and op == "set"):
+    is_sparse = hint(product(inverse.space)) >= target.sparse_ratio * hint(unavoidable)
+    if is_sparse or (count and op == "set"):
         return node
 
     identity = identity_of(op, node.dtype)
@@ -124,11 +105,11 @@ class _Solver:
             if is_within(total(a * s for a, s in rest), stride):  # a digit of a mixed radix
                 self.assign(axis, floordiv(goal, stride))
                 terms, goal = rest, mod(goal, stride)
-            elif len(rest) == 1 and rest[0][1] == 1 and _is_short(rest[0][0], axis, stride):
+            elif len(rest) == 1 and rest[0][1] == 1 and _is_short_window(rest[0][0], axis, stride):
                 tap = rest[0][0]  # a window: only every `stride`th tap can land here
-                turn = self.fresh(ceildiv(tap.extent, stride))
-                self.assign(axis, floordiv(goal, stride) - turn)
-                self.assign(tap, mod(goal, stride) + turn * stride)
+                repeat = self.fresh(ceildiv(tap.extent, stride))
+                self.assign(axis, floordiv(goal, stride) - repeat)
+                self.assign(tap, mod(goal, stride) + repeat * stride)
                 return
             else:
                 shortest, its_stride = min(terms, key=lambda pair: hint(pair[0].extent))
@@ -138,7 +119,7 @@ class _Solver:
         self.conditions += goal, -goal
 
 
-def _is_short(tap: Axis, position: Axis, stride: Index) -> bool:
+def _is_short_window(tap: Axis, position: Axis, stride: Index) -> bool:
     return hint(tap.extent) <= hint(position.extent) * hint(stride)
 
 

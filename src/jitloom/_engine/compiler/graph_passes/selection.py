@@ -1,4 +1,4 @@
-"""Give each `reindex_reduce` to the best thing that can do it: a routine, a gather, a scatter."""
+"""Instruction selection: a `reindex_reduce` becomes a library call or a gather, if it can."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jitloom._engine.ir.reindex import Reindex, ReindexReduce
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 
-def select_routines(graph: Graph, target: Target) -> Graph:
+def select_library_calls(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
     readers = readers_of(graph)
@@ -31,16 +31,20 @@ def select_routines(graph: Graph, target: Target) -> Graph:
             return node
         is_sum = primitive.op == "add" and len(node.args) == 1
         if is_sum and (found := match_contraction(node.args[0], primitive.map)):
-            contraction, onward = found
-            if product(onward.space) == node.type.size:
+            contraction, output_map = found
+            if product(output_map.space) == node.type.size:
                 contraction = replace(contraction, rounded_to=_common_rounding(readers[old]))
                 if len(readers[old]) == 1 and _adds_bias(biased := readers[old][0], old):
                     contraction = replace(contraction, biased_to=_common_rounding(readers[biased]))
             if (result := target.claim(contraction, layouts)) is not None:
-                node = Node(ReindexReduce("add", onward), (result,), node.type)
-        return as_gather(node)
+                node = Node(ReindexReduce("add", output_map), (result,), node.type)
+        return as_gather(node, target)
 
     return graph.rewritten(rule)
+
+
+def without_library_calls(graph: Graph, target: Target) -> Graph:
+    return select_library_calls(graph, replace(target, claim=lambda *_: None))
 
 
 def _adds_bias(reader: Node, total: Node) -> bool:

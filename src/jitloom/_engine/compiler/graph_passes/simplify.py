@@ -1,11 +1,11 @@
-"""Rewrites that change no value and make the later passes simpler."""
+"""Algebraic simplifications, which make the later passes simpler."""
 
 from __future__ import annotations
 
 from collections import Counter
 
 from jitloom._engine.compiler.graph_passes.contraction import find_factors
-from jitloom._engine.compiler.graph_passes.scatter_to_gather import SPARSE
+from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.algebra import NEVER, mask_of
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Axis, axes_of, hint, product
@@ -14,9 +14,8 @@ from jitloom._engine.ir.node import Constant, Node, Parameter
 from jitloom._engine.ir.reindex import IndexMap, Reindex, ReindexReduce, identity_of
 
 
-def drop_empty_work(graph: Graph) -> Graph:
+def drop_empty_work(graph: Graph, target: Target) -> Graph:
     """Make constants of the nodes that read nothing, so that no later loop has zero steps."""
-
     if all(_without_work(node) is node for node in graph.nodes):
         return graph
     return graph.rewritten(lambda node, _: _without_work(node))
@@ -34,11 +33,11 @@ def _without_work(node: Node) -> Node:
     return Node(Constant(identity_of(primitive.op, node.dtype)), (), node.type)
 
 
-def merge_sums(graph: Graph) -> Graph:
+def merge_sums(graph: Graph, target: Target) -> Graph:
     """Join `product.sum(a).sum(b)` into one sum, so that it can be seen as one contraction.
 
     Only sums over axes that both factors share are joined; others would multiply the work.
-    A small scatter stays apart, for `accumulate_sparsely` to find.
+    A sparse scatter stays apart, for `accumulate_in_place` to find.
     """
     if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
         return graph
@@ -47,7 +46,7 @@ def merge_sums(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node:
         outer = _plain_sum(node)
         inner = outer and readers[old.args[0]] == 1 and _plain_sum(node.args[0])
-        if not outer or not inner or _is_sparse(node):
+        if not outer or not inner or _is_sparse(node, target):
             return node
         terms = node.args[0].args[0]
         factors = find_factors(terms)
@@ -63,9 +62,9 @@ def merge_sums(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
-def accumulate_sparsely(graph: Graph) -> Graph:
-    """Add a small scatter, such as a slice's gradient, onto its partner rather than onto zeros."""
-    sparse = set(filter(_is_sparse, graph.nodes))
+def accumulate_in_place(graph: Graph, target: Target) -> Graph:
+    """Add a sparse scatter, such as a slice's gradient, onto the other addend instead of zeros."""
+    sparse = {node for node in graph.nodes if _is_sparse(node, target)}
     if not sparse:
         return graph
     readers = reader_counts(graph)
@@ -81,9 +80,9 @@ def accumulate_sparsely(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
-def _is_sparse(node: Node) -> bool:
+def _is_sparse(node: Node, target: Target) -> bool:
     map = _plain_sum(node)
-    return map is not None and SPARSE * hint(product(map.space)) <= hint(node.type.size)
+    return bool(map and target.sparse_ratio * hint(product(map.space)) <= hint(node.type.size))
 
 
 def reader_counts(graph: Graph) -> Counter[Node]:

@@ -1,31 +1,38 @@
-"""Gather stages into groups that can share their loops, and put the groups in order.
+"""Loop fusion: gather stages into groups that share their loops, and make each group a kernel.
 
 A group loops over rows, and within a row over the axes that its reductions share. A stage can
 join if it runs once for each row or once for each element, and reads what the group writes only
 at the point where it is written. That covers element-wise chains, the producers and consumers of
-a reduction, dependent reductions such as softmax, siblings, and a routine's epilogue.
+a reduction, dependent reductions such as softmax, siblings, and a library call's epilogue.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jitloom._engine.compiler.loop_passes.lowering import ExternCall, Stage, Staged
-from jitloom._engine.compiler.target import LibraryCall
-from jitloom._engine.compiler.terms import Buffer, Check, Substitution
-from jitloom._engine.ir.algebra import coordinates, indices, ravel, unravel
+from jitloom._engine.compiler import terms
+from jitloom._engine.compiler.nest import (
+    ExternCall,
+    Kernel,
+    LoopProgram,
+    Nest,
+    Stage,
+    Stages,
+    Store,
+)
+from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Substitution, Term, make
+from jitloom._engine.ir.algebra import coordinates, indices, ravel, substitute, unravel
 from jitloom._engine.ir.collective import Wait
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
-
-MAX_TERMS = 192
-MAX_SIBLINGS = 4
+from jitloom._engine.ir.node import LibraryCall
 
 Placement = dict[Axis, Index]
 """A stage's axes in terms of its group's."""
-StandIns = dict[Buffer, Buffer]
-"""For a buffer, the first that was written beside it, element for element."""
+Leaders = dict[Buffer, Buffer]
+"""For a buffer, the first that its group writes at the same offsets."""
 
 
 @dataclass(eq=False)
@@ -33,7 +40,7 @@ class Group:
     number: int
     axes: tuple[Axis, ...] = ()
     inner: frozenset[Axis] = frozenset()
-    part: Axis | None = None
+    split: Axis | None = None
     extern: ExternCall | None = None
     members: list[tuple[Stage, Placement]] = field(default_factory=list)
     is_open: bool = True
@@ -43,7 +50,7 @@ class Group:
     needs: set[Group] = field(default_factory=set)
     ancestors: int = 0
     """A bit for each group that must run first, directly or not."""
-    has_followers: bool = False
+    has_successors: bool = False
 
     @property
     def reads(self) -> set[Buffer]:
@@ -51,36 +58,56 @@ class Group:
         return fused.union(self.extern.reads if self.extern else ())
 
 
-def fuse(staged: Staged, donated: set[Buffer]) -> list[Group]:
+def fuse(ir: Stages, target: Target) -> LoopProgram:
+    groups = _in_order(_group(ir, target), ir.donated, set(ir.outputs))
+    needed = {b for group in groups for b in group.reads if b not in group.writes}.union(ir.outputs)
+    kernels = []
+    for group in groups:
+        origins = {origin for stage, _ in group.members for origin in stage.origins}
+        if group.extern:
+            origins.add(group.extern.node.origin)
+        nest = _assemble(group, needed) if group.members else None
+        kernels.append(Kernel(nest, group.extern, frozenset(origins)))
+    return LoopProgram(kernels, ir.inputs, ir.outputs, ir.orders, ir.donated)
+
+
+def without_fusion(ir: Stages, target: Target) -> LoopProgram:
+    """A kernel for each stage."""
+    return fuse(ir, replace(target, max_fused_terms=0))
+
+
+def _group(ir: Stages, target: Target) -> list[Group]:
     groups: list[Group] = []
     writers: dict[Buffer, Group] = {}
     readers: dict[Buffer, list[Group]] = {}
-    stand_ins: StandIns = {}
-    for stage in staged.stages:
+    leaders: Leaders = {}
+    recent = slice(-target.max_siblings, None)
+    for stage in ir.stages:
         needs = dict.fromkeys(writers[buffer] for buffer in stage.reads if buffer in writers)
         group = None
-        if isinstance(stage, Stage) and stage.start is None:
+        if isinstance(stage, Stage) and stage.base is None:
             large = [b for b in stage.reads if b.size == _size(stage.axes + stage.reduced) != 1]
-            siblings = [
-                g for b in large for g in readers.get(stand_ins.get(b, b), ())[-MAX_SIBLINGS:]
-            ]
+            siblings = [g for b in large for g in readers.get(leaders.get(b, b), [])[recent]]
             producers = sorted(needs, key=lambda group: -group.number)
-            # An update stays out of a routine, where it would run too early to be done in place.
-            updates = any(buffer in donated for buffer in large)
-            candidates = (g for g in producers + siblings if not (updates and g.extern))
-            group = next((g for g in candidates if _join(stage, g, needs, stand_ins)), None)
+            # An update is no epilogue, which would run too early for it to be done in place.
+            updates = not ir.donated.isdisjoint(large)
+            room = target.max_fused_terms - len(stage.terms)
+            fit = (
+                g for g in producers + siblings if g.terms <= room and not (updates and g.extern)
+            )
+            group = next((g for g in fit if _join(stage, g, needs, leaders)), None)
         if group is None:
             group = _start(stage, len(groups))
             groups.append(group)
         _depend(group, needs, groups)
         writers[stage.buffer] = group
-        if group.part:  # partial totals that are made together are finished together
+        if group.split:  # partial results that are made together are combined together
             place = group.writes[stage.buffer]
-            stand_ins[stage.buffer] = next(b for b, at in group.writes.items() if at == place)
+            leaders[stage.buffer] = next(b for b, at in group.writes.items() if at == place)
         for buffer in stage.reads:
-            if group not in readers.setdefault(buffer, [])[-MAX_SIBLINGS:]:
+            if group not in readers.setdefault(buffer, [])[recent]:
                 readers[buffer].append(group)
-    return _in_order(groups, donated, set(staged.outputs))
+    return groups
 
 
 def _size(axes: Iterable[Axis]) -> Index:
@@ -96,7 +123,7 @@ def _start(stage: Stage | ExternCall, number: int) -> Group:
         return group
     own = stage.axes + stage.reduced
     axes = indices(*(axis.extent for axis in own), prefix="g")
-    group = Group(number, axes, is_open=stage.start is None)
+    group = Group(number, axes, is_open=stage.base is None)
     _admit(stage, group, dict(zip(own, axes, strict=True)))
     return group
 
@@ -106,7 +133,7 @@ def _admit(stage: Stage, group: Group, placement: Placement) -> None:
     group.members.append((stage, placement))
     group.terms += len(stage.terms)
     if stage.reduced:
-        group.inner, group.part = axes_of(*(placement[a] for a in stage.reduced)), stage.part
+        group.inner, group.split = axes_of(*(placement[a] for a in stage.reduced)), stage.split
     for load in stage.loads:
         if load.buffer not in group.touches and _dense_axes(load.offset, load.buffer):
             group.touches[load.buffer] = placed.index(load.offset)
@@ -122,38 +149,38 @@ def _dense_axes(offset: Index, buffer: Buffer) -> list[Axis] | None:
     return None
 
 
-def _join(stage: Stage, group: Group, needs: Iterable[Group], stand_ins: StandIns) -> bool:
-    if not group.is_open or group.terms + len(stage.terms) > MAX_TERMS:
+def _join(stage: Stage, group: Group, needs: Iterable[Group], leaders: Leaders) -> bool:
+    if not group.is_open:
         return False
     if any(other.ancestors >> group.number & 1 for other in needs):
         return False  # the stage needs something that needs the group
-    for placement in _placements(stage, group, stand_ins):
+    for placement in _placements(stage, group, leaders):
         if _fits(stage, group, placement):
             _admit(stage, group, placement)
             return True
     return False
 
 
-def _placements(stage: Stage, group: Group, stand_ins: StandIns) -> Iterator[Placement]:
-    """Line the stage up with the group through a buffer that both walk, the largest first."""
-    walks = (
-        (load, group.touches.get(stand_ins.get(load.buffer, load.buffer))) for load in stage.loads
+def _placements(stage: Stage, group: Group, leaders: Leaders) -> Iterator[Placement]:
+    """Line the stage up with the group through a buffer that both traverse, the largest first."""
+    accesses = (
+        (load, group.touches.get(leaders.get(load.buffer, load.buffer))) for load in stage.loads
     )
-    shared = [(load, theirs) for load, theirs in walks if theirs is not None]
+    shared = [(load, theirs) for load, theirs in accesses if theirs is not None]
     for load, theirs in sorted(shared, key=lambda pair: -hint(pair[0].buffer.size))[:2]:
         dense = _dense_axes(load.offset, load.buffer)
-        if dense is None or group.part in axes_of(theirs):
+        if dense is None or group.split in axes_of(theirs):
             continue
-        placement = _spread(theirs, dense)
+        placement = _unravelled(theirs, dense)
         rest = [axis for axis in stage.axes + stage.reduced if axis not in dense]
         spare = [axis for axis in group.axes if axis not in axes_of(theirs)]
         if rest and _size(rest) != _size(spare):
             continue
         position = ravel(coordinates(spare), [axis.extent for axis in spare])
-        yield placement | _spread(position, rest)
+        yield placement | _unravelled(position, rest)
 
 
-def _spread(position: Index, axes: Sequence[Axis]) -> Placement:
+def _unravelled(position: Index, axes: Sequence[Axis]) -> Placement:
     return dict(zip(axes, unravel(position, [axis.extent for axis in axes]), strict=True))
 
 
@@ -166,9 +193,9 @@ def _fits(stage: Stage, group: Group, placement: Placement) -> bool:
     if stage.reduced:
         if group.extern or kept & reduced or kept | reduced != everything:
             return False
-        if group.inner and (reduced, stage.part) != (group.inner, group.part):
+        if group.inner and (reduced, stage.split) != (group.inner, group.split):
             return False
-    elif kept != everything and (group.part or kept != everything - group.inner):
+    elif kept != everything and (group.split or kept != everything - group.inner):
         return False
     placed = Substitution(placement)
     written = (load for load in stage.loads if load.buffer in group.writes)
@@ -184,8 +211,8 @@ def _depend(group: Group, needs: Iterable[Group], groups: list[Group]) -> None:
         if other is not group:
             group.needs.add(other)
             group.ancestors |= other.ancestors | 1 << other.number
-            other.has_followers = True
-    if group.has_followers and group.ancestors != before:
+            other.has_successors = True
+    if group.has_successors and group.ancestors != before:
         for other in groups:
             if other.ancestors >> group.number & 1:
                 other.ancestors |= group.ancestors
@@ -198,22 +225,54 @@ def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -
     def priority(group: Group) -> tuple[int, int]:
         if group.extern and group.extern.primitive == Wait(can_wait=True):
             return 1, group.number
-        is_update = not group.has_followers and not group.extern and not group.inner
+        is_update = not group.has_successors and not group.extern and not group.inner
         checks = any(isinstance(t, Check) for stage, _ in group.members for t in stage.terms)
         overwrites = bool(group.reads & donated) and not outputs.isdisjoint(group.writes)
         return 2 * (is_update and overwrites and not checks), group.number
 
     waiting = {group: len(group.needs) for group in groups}
-    followers: dict[Group, list[Group]] = {}
+    successors: dict[Group, list[Group]] = {}
     for group in groups:
         for other in group.needs:
-            followers.setdefault(other, []).append(group)
+            successors.setdefault(other, []).append(group)
     ready = sorted(priority(group) for group in groups if not group.needs)
     order = []
     while ready:
         order.append(groups[heapq.heappop(ready)[1]])
-        for follower in followers.get(order[-1], ()):
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                heapq.heappush(ready, priority(follower))
+        for successor in successors.get(order[-1], ()):
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                heapq.heappush(ready, priority(successor))
     return order
+
+
+def _assemble(group: Group, needed: set[Buffer]) -> Nest:
+    """Forward each stage's value to its readers, and store only those that are needed elsewhere."""
+    first = group.members[0][0]
+    inner_axes = group.inner
+    if first.base:
+        inner_axes = axes_of(*(group.members[0][1][axis] for axis in first.colliding))
+    outer = indices(*(axis.extent for axis in group.axes if axis not in inner_axes))
+    inner = indices(*(axis.extent for axis in group.axes if axis in inner_axes), prefix="r")
+    old = sorted(group.axes, key=lambda axis: axis in inner_axes)
+    renamed = dict(zip(old, coordinates(outer + inner), strict=True))
+
+    values: dict[Buffer, Term] = {}
+    stores = []
+    if group.extern and group.extern.buffer in needed:
+        tile = group.extern.buffer
+        offset = ravel(coordinates(outer), [axis.extent for axis in outer])
+        stores.append(Store(tile, offset, terms.load(tile, offset)))
+    for stage, placement in group.members:
+        by = Substitution({a: substitute(i, renamed) for a, i in placement.items()}, values.get)
+        value = by.term(stage.value)
+        if stage.reduced:
+            value = make(Accumulator, value.dtype, (value,), stage.op)
+        values[stage.buffer] = value
+        if stage.buffer in needed:
+            combine = stage.op if stage.base else None
+            stores.append(
+                Store(stage.buffer, by.index(stage.offset), value, by.mask(stage.mask), combine)
+            )
+    split = (group.split,) if group.split else ()
+    return Nest(split + outer, inner, tuple(stores), group.split, base=first.base)

@@ -1,6 +1,7 @@
-"""Decide which nodes get a stage of their own. All others are computed inside their readers.
+"""Lowering: choose the nodes that are materialised, and write each as a stage.
 
-Lower the graph to stages: for each stored node, the term that gives one of its elements.
+A stage has the scalar term that gives one element. All other nodes are inlined into their readers.
+Long reductions are split here, as the target says.
 """
 
 from __future__ import annotations
@@ -8,11 +9,11 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.graph_passes.layout import Layouts, offset_in
-from jitloom._engine.compiler.graph_passes.scatter_to_gather import Reduce, unrolled_length
+from jitloom._engine.compiler.nest import ExternCall, Stage, Stages
 from jitloom._engine.compiler.target import ReductionShape, Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Indirect, Load, Term, make
 from jitloom._engine.ir.algebra import NEVER, bounds_mask, coordinates, indices, mask_of, rewrite
@@ -37,55 +38,67 @@ from jitloom._engine.ir.expr import (
     product,
     stride_along,
 )
-from jitloom._engine.ir.graph import Graph, Order
-from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Primitive, Stored
-from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce, identity_of, reindex
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
+from jitloom._engine.ir.reindex import (
+    IndexValue,
+    Reduce,
+    Reindex,
+    ReindexReduce,
+    identity_of,
+    reindex,
+)
 
-MAX_DEPTH = 48
-MAX_TERMS = 128
-MAX_TANGLES = 3
-EXPANSION = 4
-"""A node this many times larger than all it reads is a product of broadcasts: never stored."""
-LARGEST_TABLE = 1 << 22
-"""Unless it is dear, read again and again, and of at most this many bytes."""
-LOOKUP_REPEATS = 4
-"""A gather goes element by element, so one that is read so many times over is stored."""
+Point = tuple[Index, ...]
 
 
-@dataclass(frozen=True)
-class _Price:
-    """What it takes to compute one element of a node in place."""
+def lower(graph: Graph, target: Target) -> Stages:
+    return _Lowering(graph, target).run()
+
+
+def _unrolled_length(node: Node, target: Target) -> int | None:
+    """The length of a reduction that is short enough to be written out, as an element-wise op."""
+    if not isinstance(node.primitive, Reduce):
+        return None
+    length = product(node.args[0].extents[node.ndim :])
+    return length if isinstance(length, int) and length <= target.max_unrolled_reduction else None
+
+
+class _InlineCost(NamedTuple):
+    """What it takes to recompute one element of a node inside its reader."""
 
     reads: dict[object, int]
     """The bytes of each distinct pass over a stored array."""
     cost: int = 0
     terms: int = 1
     depth: int = 1
-    tangles: int = 0
-    """The most tangled maps that one of its indices passes through."""
+    non_affine_maps: int = 0
+    """The most non-affine maps that one of its indices passes through."""
 
 
-def choose_stages(graph: Graph, forced: set[Node], recompute_limit: int) -> set[Node]:
+def _choose_stored(graph: Graph, forced: set[Node], target: Target) -> set[Node]:
     """`forced`, the nodes that cannot be inlined, and those that are cheaper stored."""
-    readers, repeats = _demand(graph)
+    readers, repeats = _reuse(graph)
     stages = set(forced)
-    prices: dict[Node, _Price] = {}
+    costs: dict[Node, _InlineCost] = {}
     for node in graph.nodes:
-        inlinable = unrolled_length(node) or isinstance(
+        inlinable = _unrolled_length(node, target) or isinstance(
             node.primitive, Elementwise | CheckIndex | Reindex | IndexValue | Constant
         )
         nbytes = hint(node.type.size) * node.dtype.itemsize
         if inlinable and node not in stages:
-            prices[node] = price = _price(node, [prices[arg] for arg in node.args], nbytes)
+            costs[node] = inline = _inline_cost(
+                node, [costs[arg] for arg in node.args], nbytes, target
+            )
             demand = readers[node], repeats.get(node, 1)
-            if not _is_worth_storing(node, price, nbytes, *demand, recompute_limit):
+            if not _is_worth_storing(node, inline, nbytes, *demand, target):
                 continue
         stages.add(node)
-        prices[node] = _Price({node: nbytes} if node.type.size != 1 else {})
+        costs[node] = _InlineCost({node: nbytes} if node.type.size != 1 else {})
     return stages
 
 
-def _demand(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
+def _reuse(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
     """How many nodes read each node, and how often each element is read, seen through views."""
     readers: dict[Node, int] = dict.fromkeys(graph.outputs, 1)
     repeats: dict[Node, float] = {}
@@ -99,7 +112,7 @@ def _demand(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
     return readers, repeats
 
 
-def _price(node: Node, args: list[_Price], nbytes: int) -> _Price:
+def _inline_cost(node: Node, args: list[_InlineCost], nbytes: int, target: Target) -> _InlineCost:
     reads = {key: size for arg in args for key, size in arg.reads.items()}
     primitive = node.primitive
     if isinstance(primitive, Reindex):
@@ -108,118 +121,63 @@ def _price(node: Node, args: list[_Price], nbytes: int) -> _Price:
     own += EXPENSIVE * isinstance(primitive, CheckIndex)
     if node.args and node.args[0].type.size == 1 and isinstance(primitive, Reindex):
         # What is the same for every element is computed once, outside the loops.
-        return _Price(reads, 0, args[0].terms, args[0].depth + 1)
-    if length := unrolled_length(node):
+        return _InlineCost(reads, 0, args[0].terms, args[0].depth + 1)
+    if length := _unrolled_length(node, target):
         (each,) = args
         cost, terms = (each.cost + 1) * length, (each.terms + 1) * length
-        return _Price(reads, cost, terms, each.depth + length, each.tangles)
+        return _InlineCost(reads, cost, terms, each.depth + length, each.non_affine_maps)
     distinct = list({id(arg): arg for arg in args}.values())
-    return _Price(
+    return _InlineCost(
         reads,
         own + sum(arg.cost for arg in distinct),
         1 + sum(arg.terms for arg in distinct),
         1 + max((arg.depth for arg in args), default=0),
-        max((arg.tangles for arg in args), default=0)
+        max((arg.non_affine_maps for arg in args), default=0)
         + (isinstance(primitive, Reindex) and primitive.map.is_non_affine),
     )
 
 
 def _is_worth_storing(
-    node: Node, price: _Price, nbytes: int, readers: int, repeats: float, recompute_limit: int
+    node: Node, inline: _InlineCost, nbytes: int, readers: int, repeats: float, target: Target
 ) -> bool:
-    traffic = sum(price.reads.values())
-    is_expanded = 0 < traffic * EXPANSION < nbytes
+    traffic = sum(inline.reads.values())
+    is_expanded = 0 < traffic * target.expansion_ratio < nbytes
     slack = 4 if is_expanded or isinstance(node.primitive, Reindex) else 1
-    if price.depth > MAX_DEPTH * min(slack, 2) or price.terms > MAX_TERMS * slack:
+    if (
+        inline.depth > target.max_inline_depth * min(slack, 2)
+        or inline.terms > target.max_inline_terms * slack
+    ):
         return True
-    if price.tangles >= MAX_TANGLES + is_expanded:
+    if inline.non_affine_maps >= target.max_non_affine_maps + is_expanded:
         return True
-    is_table = repeats >= 2 and price.cost >= EXPENSIVE and nbytes <= LARGEST_TABLE
+    is_table = repeats >= 2 and inline.cost >= EXPENSIVE and nbytes <= target.max_table_bytes
     if isinstance(node.primitive, Reindex) and len(node.args) > 1:
-        return repeats >= LOOKUP_REPEATS and nbytes <= LARGEST_TABLE
+        return repeats >= target.min_gather_repeats and nbytes <= target.max_table_bytes
     if (is_expanded and not is_table) or isinstance(node.primitive, Reindex):
         return False
-    if repeats >= 2 and price.cost >= (EXPENSIVE if node.type.size == 1 else 1):
+    if repeats >= 2 and inline.cost >= (EXPENSIVE if node.type.size == 1 else 1):
         return True
-    is_dear = price.cost >= recompute_limit
-    return readers > 1 and (is_dear or readers * traffic >= traffic + (1 + readers) * nbytes)
+    is_expensive = inline.cost >= target.recompute_limit
+    return readers > 1 and (is_expensive or readers * traffic >= traffic + (1 + readers) * nbytes)
 
 
-Point = tuple[Index, ...]
-
-
-@dataclass(eq=False)
-class Stage:
-    """buffer[offset] = value at each point of `axes`, or its `op` over the points of `reduced`."""
-
-    buffer: Buffer
-    axes: tuple[Axis, ...]
-    offset: Index
-    value: Term
-    origins: set[int]
-    op: str | None = None
-    reduced: tuple[Axis, ...] = ()
-    part: Axis | None = None
-    """Counts the parts that the reduction is cut into; each has its own place in the buffer."""
-    start: Buffer | None = None
-    """Makes this a scatter: it updates this buffer, which then becomes `buffer`."""
-    mask: Mask = ()
-    colliding: tuple[Axis, ...] = ()
-    """The axes of a scatter that must run in turn, since two of their points may hit one place."""
-
-    @functools.cached_property
-    def terms(self) -> list[Term]:
-        return terms.walk([self.value, *terms.indirect_terms((self.offset, *self.mask))])
-
-    @functools.cached_property
-    def loads(self) -> list[Load]:
-        return [term for term in self.terms if isinstance(term, Load)]
-
-    @property
-    def reads(self) -> list[Buffer]:
-        return [load.buffer for load in self.loads] + ([self.start] if self.start else [])
-
-
-@dataclass(eq=False)
-class ExternCall:
-    """A node that the device computes by its own means, from whole buffers."""
-
-    buffer: Buffer
-    node: Node
-    reads: list[Buffer]
-
-    @property
-    def primitive(self) -> Primitive:
-        return self.node.primitive
-
-
-@dataclass
-class Staged:
-    stages: list[Stage | ExternCall] = field(default_factory=list)
-    inputs: list[Buffer] = field(default_factory=list)
-    outputs: list[Buffer] = field(default_factory=list)
-    orders: list[Order] = field(default_factory=list)
-
-
-def lower_to_stages(graph: Graph, target: Target) -> Staged:
-    return _Lowering(graph, target).run()
-
-
-def _follows(index: Index, axis: Axis) -> bool:
+def _is_injective(index: Index, axis: Axis) -> bool:
     """Whether `index` tells the points of `axis` apart, whatever the other axes do."""
     stride = stride_along(index, axis)
     return axes_of(index) == {axis} and isinstance(stride, int) and stride != 0
 
 
-def _ends_short(reduced: tuple[Axis, ...]) -> bool:
+def _has_short_inner_axis(reduced: tuple[Axis, ...]) -> bool:
     """Whether the innermost is too short for vectors, as a group norm's channels are, while the
     others are long."""
     *others, last = (hint(axis.extent) for axis in reduced)
     return last <= 16 and math.prod(others) >= 64
 
 
-def _needed(stages: list[Stage | ExternCall], outputs: list[Buffer]) -> list[Stage | ExternCall]:
-    """Composing two masks can show that a node which the graph needs is never read."""
+def _live_stages(
+    stages: list[Stage | ExternCall], outputs: list[Buffer]
+) -> list[Stage | ExternCall]:
+    """Dead code elimination. Composing two masks can show that a node is never read."""
     live = set(outputs)
     for stage in reversed(stages):
         if stage.buffer in live:
@@ -233,36 +191,37 @@ class _Lowering:
         self.target = target
         self.layouts = Layouts(graph.inputs)
         self.buffers = {i.node: Buffer(i.node.dtype, i.node.type.size) for i in graph.inputs}
-        self.result = Staged(inputs=list(self.buffers.values()))
+        self.stages: list[Stage | ExternCall] = []
         self.memo: dict[tuple[Node, Point, Mask], Term] = {}
         self.origins: set[int] = set()
         self.from_inputs = set(self.buffers)
-        """Only these tell of an op: equal constants are one node, whichever op came first."""
+        """Only these add their origin: equal constants are one node, whichever op came first."""
         self.from_inputs.update(n for n in graph.nodes if not self.from_inputs.isdisjoint(n.args))
 
-    def run(self) -> Staged:
+    def run(self) -> Stages:
         graph, order = self.graph, self.layouts.order
         forced = set(graph.outputs)
         for node in graph.nodes:
             order(node)
             if isinstance(node.primitive, Stored) and order(node) == order(node.args[0]):
                 forced.add(node.args[0])
-        chosen = choose_stages(graph, forced, self.target.recompute_limit)
+        chosen = _choose_stored(graph, forced, self.target)
         for node in graph.nodes:
             if node in chosen and not isinstance(node.primitive, Parameter):
                 self.memo, self.origins = {}, {node.origin}
                 self.buffers[node] = self.stage(node)
 
-        taken = set(self.result.inputs)
+        inputs, outputs = [self.buffers[each.node] for each in graph.inputs], []
+        taken = set(inputs)
         for node in graph.outputs:  # each needs a buffer of its own
             self.origins = {node.origin}
             buffer = self.buffers[node]
             buffer = self.pointwise(node, node, copy=True) if buffer in taken else buffer
             taken.add(buffer)
-            self.result.outputs.append(buffer)
-            self.result.orders.append(order(node))
-        self.result.stages = _needed(self.result.stages, self.result.outputs)
-        return self.result
+            outputs.append(buffer)
+        donated = {self.buffers[each.node] for each in graph.inputs if each.donated}
+        orders = list(map(order, graph.outputs))
+        return Stages(_live_stages(self.stages, outputs), inputs, outputs, orders, donated)
 
     def stage(self, node: Node) -> Buffer:
         match node.primitive:
@@ -270,23 +229,23 @@ class _Lowering:
                 buffer = self.pointwise(node.args[0], node)
                 buffer.is_barrier |= order is None
                 return buffer
-            case Reduce(op=op) if not unrolled_length(node):
+            case Reduce(op=op) if not _unrolled_length(node, self.target):
                 return self.reduction(node, op)
             case ReindexReduce() as scatter:
                 return self.scatter(node, scatter)
             case Elementwise() | CheckIndex() | Reindex() | IndexValue() | Constant() | Reduce():
                 return self.pointwise(node, node)
         buffer = Buffer(node.dtype, node.type.size)
-        self.result.stages.append(ExternCall(buffer, node, [self.buffers[a] for a in node.args]))
+        self.stages.append(ExternCall(buffer, node, [self.buffers[a] for a in node.args]))
         return buffer
 
-    def add(self, like: Node, axes: tuple[Axis, ...], value: Term, **rest: object) -> Buffer:
+    def add(self, like: Node, axes: tuple[Axis, ...], value: Term, **rest: Any) -> Buffer:
         """A stage that fills a buffer in the layout of `like`."""
         buffer = Buffer(like.dtype, like.type.size)
         offset = self.layouts.offset(like, axes)
         loops = tuple([axes[number] for number in self.layouts.order(like)])
         if like.type.size != 0:
-            self.result.stages.append(Stage(buffer, loops, offset, value, self.origins, **rest))  # type: ignore[arg-type]
+            self.stages.append(Stage(buffer, loops, offset, value, self.origins, **rest))
         return buffer
 
     def pointwise(self, node: Node, like: Node, *, copy: bool = False) -> Buffer:
@@ -309,26 +268,29 @@ class _Lowering:
         reduced = tuple([inner[number - node.ndim] for number in order if number >= node.ndim])
         length = product(axis.extent for axis in reduced)
         along_memory = bool(order) and order[-1] >= node.ndim
-        sizes = [hint(x.buffer.size) for x in terms.walk([value]) if isinstance(x, Load)]
-        outline = ReductionShape(node.type.size, length, along_memory, max(sizes, default=0))
-        if outline.streams and along_memory and _ends_short(reduced) and order[-2] < node.ndim:
-            return self.reduction(self.without_last(node, op, order[-1]), op)
-        parts = self.target.reduction_parts(outline)
-        if parts == 1 or not reduced:
+        sizes = [hint(x.buffer.size) for x in terms.topological([value]) if isinstance(x, Load)]
+        shape = ReductionShape(node.type.size, length, along_memory, max(sizes, default=0))
+        if (
+            shape.streams
+            and along_memory
+            and _has_short_inner_axis(reduced)
+            and order[-2] < node.ndim
+        ):
+            return self.reduction(self.in_two_steps(node, op, order[-1]), op)
+        splits = self.target.reduction_splits(shape)
+        if splits == 1 or not reduced:
             return self.add(node, axes, value, op=op if reduced else None, reduced=reduced)
 
-        partial = Buffer(node.dtype, node.type.size * parts)
+        partial = Buffer(node.dtype, node.type.size * splits)
         offset = self.layouts.offset(node, axes)
         loops = tuple([axes[number] for number in self.layouts.order(node)])
-        part, each = Axis("part", parts), Axis("r0", parts)
-        place = offset + part * node.type.size
-        self.result.stages.append(
-            Stage(partial, loops, place, value, self.origins, op, reduced, part)
-        )
+        split, each = Axis("part", splits), Axis("r0", splits)
+        place = offset + split * node.type.size
+        self.stages.append(Stage(partial, loops, place, value, self.origins, op, reduced, split))
         value = terms.load(partial, offset + each * node.type.size)
         return self.add(node, axes, value, op=op, reduced=(each,))
 
-    def without_last(self, node: Node, op: str, last: int) -> Node:
+    def in_two_steps(self, node: Node, op: str, last: int) -> Node:
         """`node` as the reduction of only axis `last`, over a stage that reduces the others."""
         (source,) = node.args
         axes = indices(*source.extents)
@@ -341,10 +303,10 @@ class _Lowering:
 
     def scatter(self, node: Node, scatter: ReindexReduce) -> Buffer:
         if scatter.onto:
-            start = self.pointwise(node.args[-1], node, copy=True)
+            base = self.pointwise(node.args[-1], node, copy=True)
         else:
             identity = terms.literal(identity_of(scatter.op, node.dtype), node.dtype)
-            start = self.add(node, indices(*node.extents), identity)
+            base = self.add(node, indices(*node.extents), identity)
         source, map = node.args[0], scatter.map
         point = coordinates(map.axes)
         index, mask = self.resolve(node, map.index, map.mask, point, ())
@@ -352,9 +314,9 @@ class _Lowering:
         axes = tuple([axis for axis in map.axes if axis.extent != 1])
         buffer = Buffer(node.dtype, node.type.size)
         offset = offset_in(self.layouts.order(node), node.extents, index)
-        stage = Stage(buffer, axes, offset, value, self.origins, scatter.op, start=start, mask=mask)
-        stage.colliding = tuple([a for a in axes if not any(_follows(i, a) for i in index)])
-        self.result.stages.append(stage)
+        stage = Stage(buffer, axes, offset, value, self.origins, scatter.op, base=base, mask=mask)
+        stage.colliding = tuple([a for a in axes if not any(_is_injective(i, a) for i in index)])
+        self.stages.append(stage)
         return buffer
 
     def term(self, node: Node, point: Point, mask: Mask) -> Term:

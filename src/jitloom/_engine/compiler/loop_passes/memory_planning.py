@@ -1,12 +1,9 @@
-"""Give every buffer a place: in an input, in an output, or in the plan's arena."""
+"""Memory planning: reuse dying buffers in place, and pack the other temporaries into one arena."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-from jitloom._engine.compiler.loop_passes.lowering import ExternCall
-from jitloom._engine.compiler.nest import Kernel, Store
+from jitloom._engine.compiler.nest import ExternCall, Kernel, LoopProgram, MemoryPlan, Place, Store
+from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer, Load
 from jitloom._engine.ir.algebra import ceildiv, maximum
 from jitloom._engine.ir.collective import Start, Wait
@@ -16,50 +13,39 @@ from jitloom._engine.ir.node import Node
 ALIGNMENT = 256
 
 
-class Place(NamedTuple):
-    region: Literal["input", "output", "arena"]
-    number: int = 0
-    offset: Index = 0
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    places: dict[Buffer, Place]
-    arena_bytes: Index
-
-
-def plan_memory(
-    kernels: list[Kernel], inputs: list[Buffer], outputs: list[Buffer], donated: set[Buffer]
-) -> tuple[list[Kernel], MemoryPlan]:
+def plan_memory(program: LoopProgram, target: Target) -> LoopProgram:
     """Also drops the copies that would land on their own source."""
+    kernels, inputs, outputs, _, donated, _ = program
     last_read = {buffer: n for n, kernel in enumerate(kernels) for buffer in kernel.reads}
     last_read |= dict.fromkeys([*outputs, *(set(inputs) - donated)], len(kernels))
     # A failure must leave the inputs whole, so none is overwritten while one can still come.
     last_check = max((n for n, kernel in enumerate(kernels) if _can_fail(kernel)), default=-1)
 
-    home = {buffer: buffer for buffer in inputs}
-    spans: dict[Buffer, list[int]] = {}
+    owner = {buffer: buffer for buffer in inputs}
+    lifetimes: dict[Buffer, list[int]] = {}
     kept = []
     for number, kernel in enumerate(kernels):
         dying = [
             buffer
             for buffer in dict.fromkeys(kernel.reads)
-            if last_read[buffer] == number and (number > last_check or home[buffer] not in donated)
+            if last_read[buffer] == number and (number > last_check or owner[buffer] not in donated)
         ]
-        dying.sort(key=lambda buffer: home[buffer] not in donated)
+        dying.sort(key=lambda buffer: owner[buffer] not in donated)
         reused = _in_place(kernel, dying)
         for buffer in kernel.writes:
-            home[buffer] = home[reused[buffer]] if buffer in reused else buffer
-            spans.setdefault(home[buffer], [number, number])[1] = last_read.get(buffer, number)
+            owner[buffer] = owner[reused[buffer]] if buffer in reused else buffer
+            lifetimes.setdefault(owner[buffer], [number, number])[1] = last_read.get(buffer, number)
         if not _is_copy_onto_itself(kernel, reused):
             kept.append(kernel)
 
-    places = {home.setdefault(b, b): Place("output", n) for n, b in enumerate(outputs)}
+    places = {owner.setdefault(b, b): Place("output", n) for n, b in enumerate(outputs)}
     places |= {buffer: Place("input", n) for n, buffer in enumerate(inputs)}
-    offsets, arena_bytes = _pack({b: span for b, span in spans.items() if b not in places})
+    offsets, arena_bytes = _assign_offsets(
+        {b: span for b, span in lifetimes.items() if b not in places}
+    )
     places |= {buffer: Place("arena", offset=offset) for buffer, offset in offsets.items()}
-    everything = {buffer: places[first] for buffer, first in home.items()}
-    return kept, MemoryPlan(everything, arena_bytes)
+    everything = {buffer: places[first] for buffer, first in owner.items()}
+    return program._replace(kernels=kept, memory=MemoryPlan(everything, arena_bytes))
 
 
 def _can_fail(kernel: Kernel) -> bool:
@@ -71,8 +57,8 @@ def _can_fail(kernel: Kernel) -> bool:
 def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     """For each result that can overwrite a buffer that is read here for the last time, which."""
     nest = kernel.nest
-    if nest and nest.start:
-        return {nest.stores[0].buffer: nest.start}
+    if nest and nest.base:
+        return {nest.stores[0].buffer: nest.base}
     match kernel.extern:
         case ExternCall(result, Node(primitive=Wait()), [started]):
             return {result: started}
@@ -98,7 +84,7 @@ def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
 
 
 def _is_copy_onto_itself(kernel: Kernel, reused: dict[Buffer, Buffer]) -> bool:
-    if kernel.extern or not kernel.nest or kernel.nest.start:
+    if kernel.extern or not kernel.nest or kernel.nest.base:
         return False
     return all(
         isinstance(store.value, Load)
@@ -108,16 +94,16 @@ def _is_copy_onto_itself(kernel: Kernel, reused: dict[Buffer, Buffer]) -> bool:
     )
 
 
-def _pack(spans: dict[Buffer, list[int]]) -> tuple[dict[Buffer, Index], Index]:
+def _assign_offsets(lifetimes: dict[Buffer, list[int]]) -> tuple[dict[Buffer, Index], Index]:
     """Offsets at which buffers that are alive together do not overlap, and the bytes needed."""
-    sizes = {buffer: ceildiv(buffer.nbytes, ALIGNMENT) * ALIGNMENT for buffer in spans}
+    sizes = {buffer: ceildiv(buffer.nbytes, ALIGNMENT) * ALIGNMENT for buffer in lifetimes}
     offsets: dict[Buffer, Index] = {}
 
     # Fixed sizes, largest first, each in the lowest gap that holds it.
     placed: list[tuple[int, int, int, int]] = []
     fixed = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
     for buffer in sorted(fixed, key=lambda buffer: -fixed[buffer]):
-        first, last = spans[buffer]
+        first, last = lifetimes[buffer]
         offset = 0
         for start, end in sorted((s, e) for s, e, f, l in placed if f <= last and first <= l):  # noqa: E741
             if start >= offset + fixed[buffer]:
@@ -127,10 +113,10 @@ def _pack(spans: dict[Buffer, list[int]]) -> tuple[dict[Buffer, Index], Index]:
         placed.append((offset, offset + fixed[buffer], first, last))
     end_of_arena: Index = max((end for _, end, _, _ in placed), default=0)
 
-    # Symbolic sizes take turns in slots, each as large as the largest that it will hold.
+    # Symbolic sizes share slots, each as large as the largest that it will hold.
     slots: list[list[Buffer]] = []
-    for buffer in (buffer for buffer in spans if buffer not in fixed):
-        idle = [slot for slot in slots if spans[slot[-1]][1] < spans[buffer][0]]
+    for buffer in (buffer for buffer in lifetimes if buffer not in fixed):
+        idle = [slot for slot in slots if lifetimes[slot[-1]][1] < lifetimes[buffer][0]]
         nearest = min(idle, key=lambda s: abs(hint(sizes[s[0]] - sizes[buffer])), default=None)
         if nearest is None:
             slots.append([buffer])

@@ -1,74 +1,229 @@
-"""Which values a row keeps from one sweep for a later one, rather than compute them again.
-
-Where a sliding window lies wholly inside its array, its taps need no mask.
-"""
+"""The schedule of a nest on a CPU, and the passes that fill it in."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jitloom._engine.compiler.nest import Nest
-from jitloom._engine.compiler.terms import Apply, Load, Predicate, Term, indirect_terms, is_inner
-from jitloom._engine.ir.algebra import NEVER, mask_of, substitute
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, stride_along
+from jitloom._engine.compiler.loop_passes.register_blocking import block_for_vectors
+from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Schedule, schedule_pass
+from jitloom._engine.compiler.target import SimdTarget
+from jitloom._engine.compiler.terms import (
+    Accumulator,
+    Apply,
+    Buffer,
+    Load,
+    Predicate,
+    Term,
+    indirect_terms,
+    is_inner,
+)
+from jitloom._engine.ir.algebra import NEVER, ceildiv, divide_exactly, mask_of, substitute
+from jitloom._engine.ir.elementwise import EXPENSIVE
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along
+from jitloom._engine.ir.sizes import as_size
 
-LEAST_COST = 6
-"""In additions. Less is done about as soon as it is stored and loaded."""
-MOST_CARRIED = 4
+Prefetch = tuple[Buffer, Index]
 
 
-def carried_terms(nest: Nest) -> dict[Term, int]:
-    """Each, with the number of the sweep that computes it first."""
+class Interior(NamedTuple):
+    """The rows whose windows lie wholly inside their arrays. They get loops without masks."""
+
+    where: Mask
+    """Of the outer axes, and alike in every lane."""
+    implied: frozenset[Index]
+    """The conditions that then hold at every tap."""
+    unrolled: tuple[Axis, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"({len(self.implied)} masks dropped, unrolled={self.unrolled})"
+
+
+class Cached(NamedTuple):
+    """A term that a row keeps in scratch memory, rather than compute it again in a later sweep."""
+
+    term: Term
+    sweep: int
+    """The one that computes it."""
+    scratch_offset: int
+
+    def __repr__(self) -> str:
+        return f"{getattr(self.term, 'op', self.term.dtype)} from sweep {self.sweep}"
+
+
+@dataclass(frozen=True, repr=False)
+class SimdSchedule(Schedule):
+    lanes: int = 0
+    epilogue_of: Buffer | None = None
+    """The library call's result, which the nest then reads from a block in cache."""
+    blocked_vectors: int = 1
+    """Along an outer vector axis."""
+    is_tile: bool = False
+    """Whether its accumulators are the outer product of a few vectors and a few scalars."""
+    adds_by_fma: bool = False
+    """Whether sums run on the multipliers, which give the same bits and would else stand idle."""
+    task_axes: tuple[Axis, ...] = ()
+    """Threads divide the points of these among them."""
+    segment: int | None = None
+    """If the vector axis is among those, how much of it a task takes."""
+    split_length: Index | None = None
+    """How much of the first inner loop each split of a reduction takes."""
+    has_main_loop: bool = True
+    """Whether the vector axis may have a whole step."""
+    cached: tuple[Cached, ...] = ()
+    interior: Interior | None = None
+    unroll_factor: int = 1
+    row_prefetches: tuple[Prefetch, ...] = ()
+    sweep_prefetches: tuple[tuple[Prefetch, ...], ...] = ()
+
+    @property
+    def step(self) -> int:
+        """Of the loop along the vector axis."""
+        return self.lanes * self.blocked_vectors
+
+    @property
+    def tasks(self) -> Index:
+        return product(axis.extent for axis in self.task_axes)
+
+
+def choose_lanes(program: LoopProgram, target: SimdTarget) -> LoopProgram:
+    """Start each schedule, with the width of its vectors and the dtype of its accumulators."""
+
+    def scheduled(kernel: Kernel, nest: Nest) -> Kernel:
+        if kernel.extern:
+            nest = replace(nest, vector=nest.outer[-1])
+        elif _scatters_across_rows(nest):
+            nest = replace(nest, vector=None)
+        lanes = _lanes_for(nest, target.lanes)
+        result = kernel.extern.buffer if kernel.extern else None
+        is_long = _has_long_sums(nest, lanes, target)
+        schedule = SimdSchedule(nest, float64_sums=is_long, lanes=lanes, epilogue_of=result)
+        return replace(kernel, schedule=schedule)
+
+    return program._replace(
+        kernels=[scheduled(k, k.nest) if k.nest else k for k in program.kernels]
+    )
+
+
+def _is_expensive(term: Term) -> bool:
+    return isinstance(term, Apply) and term.op.cost >= EXPENSIVE
+
+
+def _scatters_across_rows(nest: Nest) -> bool:
+    """Each lane would then have a cache line of its own, which only expensive ops repay."""
+    if not (nest.base and nest.inner and nest.vector) or any(map(_is_expensive, nest.terms)):
+        return False
+    return stride_along(nest.stores[0].offset, nest.vector) != 1
+
+
+def _lanes_for(nest: Nest, lanes: int) -> int:
+    """Half as many for 64-bit work: a vector that takes two registers is spilled."""
+    axis = nest.vector
+    wide = [
+        t
+        for t in nest.terms
+        if t.dtype.itemsize == 8
+        and (isinstance(t, Accumulator) or (axis in t.axes if axis else t.axes))
+    ]
+    is_wide = any(isinstance(t, Accumulator) or t.dtype.is_float or _is_expensive(t) for t in wide)
+    return max(lanes // 2, 4) if is_wide or (wide and axis is None) else lanes
+
+
+def _has_long_sums(nest: Nest, lanes: int, target: SimdTarget) -> bool:
+    length = nest.reduction_length
+    partial_sums = nest.splits * (lanes if nest.vector and is_inner(nest.vector) else 1)
+    # Where data is reused, arithmetic is the cost; such a sum is as exact as a matmul's.
+    if hint(nest.points) >= 8 * max(hint(access.buffer.size) for access in nest.accesses):
+        partial_sums *= 8
+    return not isinstance(length, int) or length > target.max_float32_sum * partial_sums
+
+
+@schedule_pass
+def block_registers(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    if not old.nest.inner:
+        return old
+    nest, rows, count, is_tile = block_for_vectors(old.nest, old.lanes, target)
+    new = replace(old, nest=nest, blocked_rows=rows, blocked_vectors=count, is_tile=is_tile)
+    is_busy = any(len(each.accumulators) >= target.max_accumulators for each in nest.sweeps[:1])
+    return replace(new, adds_by_fma=is_busy)
+
+
+@schedule_pass
+def partition(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    """Divide the outer loops into tasks, and the vector axis into whole steps and a tail."""
+    nest, vector, step = old.nest, old.nest.vector, old.step
+    axes, segment, split_length = [axis for axis in nest.outer if axis != vector], None, None
+    if vector and not is_inner(vector):
+        row = max(hint(nest.reduction_length) // nest.splits, 1)
+        length = max(target.task_elements // row // step, 1) * step
+        if not (axes and isinstance(vector.extent, int) and vector.extent <= length):
+            axes.append(Axis("segment", ceildiv(vector.extent, segment := length)))
+    if nest.split and nest.inner:
+        unit = old.lanes if nest.inner[0] == vector else 1
+        split_length = ceildiv(nest.inner[0].extent, nest.split.extent * unit) * unit
+    extent = vector.extent if vector else step
+    new = replace(
+        old,
+        has_main_loop=not isinstance(extent, int) or extent >= step,
+        has_tail=divide_exactly(extent, step) is None,
+        split_length=split_length,
+    )
+    return new if old.epilogue_of else replace(new, task_axes=tuple(axes), segment=segment)
+
+
+@schedule_pass
+def cache_subexpressions(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    """Keep the costly terms that several sweeps of a row need, such as a softmax's exponentials."""
+    nest = old.nest
+    if len(nest.sweeps) < 2:
+        return old
     first_sweep: dict[Term, int] = {}
-    carried: dict[Term, int] = {}
+    cached: list[Term] = []
+
+    def is_new(term: Term, seen: set[Term]) -> bool:
+        return term not in seen and term not in cached and any(map(is_inner, term.axes))
 
     def cost(term: Term, seen: set[Term]) -> int:
-        """What computing `term` takes at each element."""
-        if term in seen or term in carried or not any(map(is_inner, term.axes)):
+        if not is_new(term, seen):
             return 0
         seen.add(term)
         own = term.op.cost if isinstance(term, Apply) else 0
         return own + sum(cost(each, seen) for each in term.inputs)
 
-    def visit(term: Term, sweep: int, seen: set[Term]) -> None:
-        if term in seen or term in carried or not any(map(is_inner, term.axes)):
-            return
-        seen.add(term)
-        is_repeated = first_sweep.setdefault(term, sweep) < sweep
-        if is_repeated and len(carried) < MOST_CARRIED and cost(term, set()) >= LEAST_COST:
-            carried[term] = first_sweep[term]
-            return
-        for each in term.inputs:
-            visit(each, sweep, seen)
+    def visit(roots: Sequence[Term], sweep: int, seen: set[Term]) -> None:
+        for term in (term for term in roots if is_new(term, seen)):
+            seen.add(term)
+            is_repeated = first_sweep.setdefault(term, sweep) < sweep
+            fits = is_repeated and len(cached) < target.max_cached_terms
+            if fits and cost(term, set()) >= target.min_cached_cost:
+                cached.append(term)
+            else:
+                visit(term.inputs, sweep, seen)
 
-    for number, sweep in enumerate(nest.sweeps if len(nest.sweeps) > 1 else ()):
-        seen: set[Term] = set()
-        for root in sweep.roots:
-            visit(root, number, seen)
-    return carried
-
-
-MIN_PEEL_POINTS = 1 << 18
-"""Fewer do not repay compiling the loops twice."""
+    for number, sweep in enumerate(nest.sweeps):
+        visit(sweep.roots, number, set())
+    steps = product(ceildiv(a.extent, old.lanes if a == nest.vector else 1) for a in nest.inner)
+    if not cached or as_size(steps) > target.max_cached_steps:
+        return old
+    stride = (target.max_cached_steps + 1) * 128  # the bytes of the widest vector
+    slots = (Cached(term, first_sweep[term], n * stride) for n, term in enumerate(cached))
+    return replace(old, cached=tuple(slots))
 
 
-class Interior(NamedTuple):
-    where: Mask
-    """Of the outer axes, and alike in every lane."""
-    implied: frozenset[Index]
-    """The conditions that then hold at every tap."""
+@schedule_pass
+def peel_loops(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    """Peel the rows at a sliding window's edges off the interior, which then needs no masks."""
+    nest = old.nest
+    if nest.split or len(nest.sweeps) != 1 or hint(nest.points) < target.min_peeled_points:
+        return old
+    conditions = {c for t in nest.terms if isinstance(t, Load | Predicate) for c in t.mask}
+    worst = {each: least for each in conditions if (least := _at_worst_tap(each, nest)) is not None}
+    where = mask_of(worst.values())
+    return old if where in ((), NEVER) else replace(old, interior=Interior(where, frozenset(worst)))
 
 
-def interior_of(nest: Nest) -> Interior | None:
-    if nest.part or len(nest.sweeps) != 1 or hint(nest.points) < MIN_PEEL_POINTS:
-        return None
-    conditions = {c for term in nest.terms if isinstance(term, Load | Predicate) for c in term.mask}
-    hardest = {each: least for each in conditions if (least := _least(each, nest)) is not None}
-    where = mask_of(hardest.values())
-    return Interior(where, frozenset(hardest)) if where not in ((), NEVER) else None
-
-
-def _least(condition: Index, nest: Nest) -> Index | None:
+def _at_worst_tap(condition: Index, nest: Nest) -> Index | None:
     """Its value at the tap that is nearest to failing, if that tap is always the same."""
     axes = axes_of(condition)
     if nest.vector in axes or not any(map(is_inner, axes)) or any(indirect_terms([condition])):
@@ -80,3 +235,16 @@ def _least(condition: Index, nest: Nest) -> Index | None:
             return None
         taps[tap] = 0 if stride > 0 else tap.extent - 1
     return substitute(condition, taps)
+
+
+@schedule_pass
+def unroll(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    """The innermost loop if it is very short, and in an interior the next one too."""
+    nest, limit = old.nest, target.max_unrolled_trips
+    last_two = (axis for axis in nest.inner[-2:] if axis != nest.vector)
+    short = tuple(a for a in last_two if isinstance(a.extent, int) and a.extent <= limit)
+    if not short:
+        return old
+    innermost = tuple(axis for axis in short if axis == nest.inner[-1])
+    interior = old.interior and old.interior._replace(unrolled=short)
+    return replace(old, unrolled=innermost, interior=interior, unroll_factor=limit)
