@@ -144,8 +144,7 @@ def top_level():
     stub, exports, lines = Stub([*ops, *others]), [], []
     for name in others:
         value = getattr(torch, name)
-        module = f"{torch.__name__}.{HOMES[name]}" if name in HOMES else None
-        module = module or origin(torch.__name__, name)[0]
+        module = HOMES.get(name) or origin(torch.__name__, name)[0]
         if module != torch.__name__ or inspect.ismodule(value):
             exports.append((module, name))
         elif isinstance(value, type):

@@ -10,8 +10,8 @@ from jitloom.torch._dispatch import overridable
 from jitloom.torch._publishing import add_member
 
 _METHODS = (
-    "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve kron histc "
-    "lgamma digamma igamma igammac mvlgamma stft istft cholesky cholesky_inverse qr"
+    "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve "
+    "lgamma digamma igamma igammac mvlgamma cholesky cholesky_inverse qr"
 )
 """The names below that are also methods."""
 FOREACH = (
@@ -19,23 +19,23 @@ FOREACH = (
     "pow reciprocal rsqrt sign sqrt sub zero log log1p expm1 sigmoid tanh atan max round"
 )
 _NAMES_BY_MODULE = {
-    "_scientific": f"{_METHODS} polygamma tensordot vander",
-    "nn.functional": (
+    "jitloom.torch._scientific": f"{_METHODS} polygamma vander dropout embedding",
+    "jitloom.torch._short_time": "stft istft",
+    "jitloom.torch.nn.functional": (
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
         "group_norm rms_norm max_pool1d max_pool2d avg_pool1d cosine_similarity "
         "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu bilinear hardshrink "
         "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
-    "_reordered": "dropout embedding",
-    "func": "vmap",
-    "cuda": "Event Stream",
-    "sparse": "sparse_coo_tensor spmm to_sparse",
-    "autograd": "is_anomaly_enabled",
-    "serialization": "save load",
-    "_compiling": "compile",
-    "_foreach": " ".join(f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()),
-    "storage": "UntypedStorage untyped_storage",
-    "amp": (
+    "jitloom.torch.func": "vmap",
+    "jitloom.torch.cuda": "Event Stream",
+    "jitloom.torch.sparse": "sparse_coo_tensor spmm to_sparse",
+    "jitloom.torch.autograd": "is_anomaly_enabled",
+    "jitloom.torch.serialization": "save load",
+    "jitloom.torch._compiling": "compile",
+    "jitloom.torch._foreach": " ".join(f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()),
+    "jitloom.torch.storage": "UntypedStorage untyped_storage",
+    "jitloom.torch.amp": (
         "autocast GradScaler is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
         "get_autocast_gpu_dtype get_autocast_cpu_dtype"
     ),
@@ -46,16 +46,12 @@ HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in 
 _FOUND: dict[str, Callable[..., Any]] = {}
 """Kept, since `__torch_function__` tells functions apart by their identity."""
 
-_WITHOUT_DISPATCH = "_scientific", "_reordered", "_foreach"
+_NEED_DISPATCH = "jitloom.torch._scientific", "jitloom.torch._short_time", "jitloom.torch._foreach"
 """The modules whose functions are not yet overridable under their names at the top level."""
 _UNLIKE_FUNCTIONAL = (
     "layer_norm group_norm rms_norm max_pool1d max_pool2d max_pool3d selu celu threshold rrelu"
 )
 """In PyTorch the other names from `nn.functional` are the very same functions."""
-
-
-def _load(name: str) -> Any:
-    return getattr(importlib.import_module(f"jitloom.torch.{HOMES[name]}"), name)
 
 
 def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any]:
@@ -67,8 +63,8 @@ def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any
 def find(name: str) -> Any:
     found = _FOUND.get(name)
     if found is None:
-        found = _load(name)
-        if HOMES[name] in _WITHOUT_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
+        found = getattr(importlib.import_module(HOMES[name]), name)
+        if HOMES[name] in _NEED_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
             found = _public(found, name)
         found = _FOUND.setdefault(name, found)
     return found
@@ -78,5 +74,5 @@ def _method(name: str) -> Callable[..., Any]:
     return _public(lambda *args, **keywords: find(name)(*args, **keywords), f"Tensor.{name}")
 
 
-for _name in (*_METHODS.split(), "untyped_storage", "to_sparse"):
+for _name in (*_METHODS.split(), "stft", "istft", "untyped_storage", "to_sparse"):
     add_member(_name, _method(_name))

@@ -141,7 +141,7 @@ class TensorMethods(StridedTensor):
     def _reinterpreted(self, dtype: _dtypes.dtype) -> Tensor:
         """`view(dtype)`. Kernels cannot reinterpret bits, so both tensors move to NumPy's memory."""
     def apply_(self, callable: Callable[[Any], Any]) -> Tensor: ...
-    def as_subclass(self, cls: _type[Tensor]) -> Any:
+    def as_subclass(self, cls: _type[Tensor]) -> Tensor:
         """A view of the whole tensor, of the class `cls`."""
     def as_var(self) -> Any:
         """A Var with the same value and history. Nothing is copied or computed."""

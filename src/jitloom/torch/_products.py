@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Sequence, Sized
 from string import ascii_lowercase, ascii_uppercase
@@ -22,7 +23,7 @@ from jitloom.torch._autocast import (
 )
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, operation
-from jitloom.torch._recording import Number, record, shape_of, tensors_in
+from jitloom.torch._recording import Number, ints, record, shape_of, tensors_in
 from jitloom.torch._reductions import floats_for
 from jitloom.torch._tensor import Tensor
 
@@ -90,14 +91,14 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input[:, None] * vec2
 
 
-def tensordot_cast(a: Tensor, b: Tensor, dims: Any = 2) -> Cast:
+def _tensordot_cast(a: Tensor, b: Tensor, dims: Any = 2) -> Cast:
     """On the CPU, a product that leaves no axis is a dot product, which is not cast."""
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     summed = dims if isinstance(dims, int) else len(dims[0]) if isinstance(dims[0], Sized) else 1
     return "fused" if a.ndim + b.ndim > 2 * summed else "off"
 
 
-@operation(autocast=Policy(lambda input, other: tensordot_cast(input, other, 1), "promote"))
+@operation(autocast=Policy(lambda input, other: _tensordot_cast(input, other, 1), "promote"))
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if not (input.ndim and other.ndim):
         return input * other
@@ -213,6 +214,19 @@ def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
             x = x.diagonal(0, first, second)
             labels = [each for n, each in enumerate(labels) if n not in (first, second)] + [label]
     return x.permute([labels.index(label) for label in output])
+
+
+@operation()
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    return record(products.kron, *tensors_in("kron", (input, other)))
+
+
+@function(autocast=Policy(_tensordot_cast, "promote"))
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    is_listed = isinstance(dims, list | tuple) and len(dims) == 2
+    axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
+    return record(products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
 
 
 @operation(autocast=Policy("float32", "off"))

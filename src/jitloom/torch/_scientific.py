@@ -1,24 +1,20 @@
-"""The top level's names for what `linalg`, `special` and `fft` do. It is imported when needed."""
+"""The top level's own forms of functions in `linalg`, `special` and `nn.functional`.
+
+They are older, and differ in name or signature. This module is imported on first use.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
-from jitloom._engine.ops import products, statistics
-from jitloom._engine.ops.checks import checked
+from jitloom import torch
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._autocast import (
     CPU_FP32,
     Policy,
 )
-from jitloom.torch._products import tensordot_cast
-from jitloom.torch._recording import ints, record, tensors_in
-from jitloom.torch._short_time import istft, stft
 from jitloom.torch._tensor import Tensor
-
-__all__ = ["istft", "stft"]
 
 inverse, det, slogdet = linalg.inv, linalg.det, linalg.slogdet
 matrix_power, matrix_exp = linalg.matrix_power, linalg.matrix_exp
@@ -71,21 +67,18 @@ def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
     return powers if increasing else powers.flip(-1)
 
 
-def kron(input: Tensor, other: Tensor) -> Tensor:
-    return record(products.kron, *tensors_in("kron", (input, other)))
+def dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
+    return torch.nn.functional.dropout(input, p, train)
 
 
-@Policy(tensordot_cast, "promote")
-def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    dims = dims.tolist() if isinstance(dims, Tensor) else dims
-    is_listed = isinstance(dims, list | tuple) and len(dims) == 2
-    axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
-    return record(products.tensordot, *tensors_in("tensordot", (a, b)), axes=axes)
-
-
-def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    limits = statistics.histogram_range(min, max)
-    if min == max:
-        input = record(checked, input.detach(), what="histc's own range", domain="finite")
-    counts = record(statistics.histogram, input.detach(), *limits, bins=operator.index(bins))
-    return counts.to(input.dtype)
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    padding = None if padding_idx < 0 else padding_idx
+    return torch.nn.functional.embedding(
+        indices, weight, padding, None, 2, scale_grad_by_freq, sparse
+    )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ops import reductions, statistics
+from jitloom._engine.ops.checks import checked
 from jitloom.torch._absent import lacks
 from jitloom.torch._autocast import (
     CUDA_FP32,
@@ -77,6 +79,15 @@ def cov(
     if given and not (given[0] * given[-1]).any():
         raise JitloomError("cov cannot take weights that sum to zero.")
     return record_complex(statistics.covariance, as_floats(input), fweights, aweights, correction)
+
+
+@operation()
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    limits = statistics.histogram_range(min, max)
+    if min == max:
+        input = record(checked, input.detach(), what="histc's own range", domain="finite")
+    counts = record(statistics.histogram, input.detach(), *limits, bins=operator.index(bins))
+    return counts.to(input.dtype)
 
 
 @operation()

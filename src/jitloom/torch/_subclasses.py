@@ -20,20 +20,20 @@ from jitloom.torch._publishing import add_member, method
 from jitloom.torch._tensor import Tensor
 
 NOWRAP = frozenset(vars(Tensor)[name].__get__ for name in ("_base", "grad"))
-"""These give a tensor that is kept somewhere, and so must give the same one each time."""
+"""Getters of a stored tensor, which must not be converted to the subclass."""
 
 
 @method()
-def as_subclass(input: Tensor, cls: type[Tensor]) -> Any:
+def as_subclass(input: Tensor, cls: type[Tensor]) -> Tensor:
     """A view of the whole tensor, of the class `cls`."""
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise TypeError(f"as_subclass takes a subclass of Tensor, but got {cls!r}.")
-    overrides(cls)  # for what it refuses
+    overrides(cls)  # raises if it defines __torch_dispatch__
     return retyped(Tensor.__getitem__(input, ...), cls)
 
 
 def in_class_of(x: Tensor, fresh: Tensor) -> Tensor:
-    """`fresh`, which is to stand for `x`, with the subclass and the attributes of that."""
+    """`fresh`, which replaces `x`, with the subclass and the attributes of `x`."""
     if type(x) is Tensor or not overrides(type(x)):
         return fresh
     result = retyped(fresh, type(x))
