@@ -4,6 +4,7 @@ import inspect
 import json
 import pickle
 import pkgutil
+import re
 import subprocess
 import sys
 import tarfile
@@ -25,8 +26,8 @@ def unpack(path):
 
 
 ARCHIVES = {path.name[:7]: unpack(path) for path in sorted(Path(__file__).parent.glob("*.tar.xz"))}
-WITHDRAWN = {"jitloom.torch:is_shared", "jitloom.torch.autograd.graph:Node"}
-"""A function that PyTorch lacks, and an abstract class: no stored object holds one."""
+WITHDRAWN = r"torch:is_shared$|_methods:Node$|_hooks:Hooked$"
+"""A function that PyTorch lacks, and two abstract classes: no stored object holds one."""
 MERGED = {"jitloom.checkpoint:ModulePlaceholder": "jitloom.checkpoint:Placeholder"}
 
 
@@ -76,7 +77,7 @@ def test_a_saved_graph_opens_and_runs(version, name):
 def test_the_stored_path_of_each_public_name_leads_to_it(version):
     wrong = []
     for public, stored in ARCHIVES[version]["paths"].items():
-        for path in (x for x in stored if x.startswith("jitloom") and public not in WITHDRAWN):
+        for path in (x for x in stored if x.startswith("jitloom") and not re.search(WITHDRAWN, x)):
             try:
                 found = inspect.unwrap(by_path(path))
                 is_itself = "._" in path and path.endswith(f":{public.partition(':')[2]}")

@@ -7,6 +7,7 @@ could also be an earlier one of another weight, that is an error.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,21 +40,30 @@ def shard_of(batch: Sequence[Any]) -> Shard:
     return Shard(list(samples), count * WORLD.size / len(batch))
 
 
+class _Kind(NamedTuple):
+    """What an untraceable copy of a shard is recognised by."""
+
+    length: int
+    size: int | None
+    """The elements of one of its arrays. None matches any number."""
+    weight: float
+
+
 @dataclass(eq=False)
 class _Epoch:
     dataset: int
-    kinds: set[tuple[int, float]] = field(default_factory=set)
-    """The length and the weight of each shard that it has given."""
+    kinds: set[_Kind] = field(default_factory=set)
     weight: float = 1.0
-    """That of the latest."""
+    """That of the latest shard."""
     backlog: int = 0
     """The batches drawn since the last backward pass."""
     is_ahead: bool = False
     """Whether batches may be prefetched: more than one was once drawn for a backward pass."""
 
 
-class _Drawn(NamedTuple):
-    dataset: int
+@dataclass(eq=False)
+class _Drawn:
+    epoch: _Epoch
     weight: float
 
 
@@ -64,7 +74,7 @@ class BatchTracker:
         self._by_array: dict[int, _Drawn] = {}
         self._open: dict[_Epoch, None] = {}
         """The epochs of the open loops. The one that has drawn last is at the end."""
-        self._past: set[tuple[int, float]] = set()
+        self._past: set[_Kind] = set()
         """The kinds of shard of the epochs that have ended, which the program may have copied."""
         self._is_even = True
 
@@ -80,16 +90,20 @@ class BatchTracker:
         try:
             for shard, batch in zip(shards, batches, strict=True):
                 self._open[epoch] = self._open.pop(epoch, None)
-                epoch.kinds.add((len(shard.samples), shard.weight))
                 epoch.weight, epoch.backlog = shard.weight, epoch.backlog + 1
-                self._mark(batch, _Drawn(epoch.dataset, shard.weight))
+                self._mark(batch, len(shard.samples), _Drawn(epoch, shard.weight))
                 yield batch
         finally:
             self._open.pop(epoch, None)
-            self._past |= epoch.kinds
+            # Batches that the program has kept whole are likely to be trained on, in any form.
+            kept = {each for each in [*self._by_array.values()] if each.epoch is epoch}
+            is_kept = epoch.backlog == len(shards) and len(kept) >= min(len(shards), 2)
+            self._past |= {kind for kind in epoch.kinds if is_kept or kind.size is not None}
 
-    def _mark(self, batch: Any, drawn: _Drawn) -> None:
+    def _mark(self, batch: Any, length: int, drawn: _Drawn) -> None:
+        drawn.epoch.kinds.add(_Kind(length, None, drawn.weight))
         for array in _arrays(batch):
+            drawn.epoch.kinds.add(_Kind(length, _length_and_size(array)[1], drawn.weight))
             self._by_array[id(array)] = drawn
             finalize(array, self._by_array.pop, id(array), None).atexit = False
 
@@ -138,7 +152,7 @@ class BatchTracker:
         found = [*filter(None, map(self._by_array.get, map(id, operands)))]
         # Running statistics lead on to older batches, so only a data set's nearest counts.
         for drawn in filter(None, map(self._by_array.get, map(id, behind))):
-            if all(drawn.dataset != each.dataset for each in found):
+            if all(drawn.epoch.dataset != each.epoch.dataset for each in found):
                 found.append(drawn)
         if found:
             return tuple(sorted({each.weight for each in found}))
@@ -148,8 +162,8 @@ class BatchTracker:
         else:  # a copy of a past batch is an input of the graph, never computed by it
             current, earlier = 1.0, self._past
             arrays = [x for x in arrays if getattr(x, "call", None) is None]
-        lengths = {n for x in arrays for n in getattr(x, "type", x).shape[:1]}
-        return tuple(sorted({current, *(weight for n, weight in earlier if n in lengths)}))
+        seen = {(n, each) for n, size in map(_length_and_size, arrays) for each in (size, None)}
+        return tuple(sorted({current, *(kind.weight for kind in earlier if kind[:2] in seen)}))
 
 
 BATCHES = BatchTracker()
@@ -158,6 +172,11 @@ BATCHES = BatchTracker()
 def _arrays(batch: Any) -> list[Any]:
     leaves = [x._stored if isinstance(x, TensorBase) else x for x in tree_leaves(batch)]
     return [x for x in leaves if isinstance(x, Value | np.ndarray)]
+
+
+def _length_and_size(array: Any) -> tuple[int | None, int]:
+    shape = (array.type if isinstance(array, Value) else array).shape
+    return shape[0] if shape else None, math.prod(shape)
 
 
 def _behind(values: Sequence[Value], skipped: set[Value]) -> list[Value]:

@@ -40,7 +40,7 @@ def copied_out():
     return (x.numpy() for x, _ in data(2))
 
 
-def as_features():
+def transformed():
     return ((x * 2).tolist() for x, _ in data(2))
 
 
@@ -84,7 +84,7 @@ with jt.flag_scope(device="reference"):
     assert jt.mpi.batch_weight(second * 2) == 1
     with pytest.raises(DistributedError, match="No one weight fits"):
         jt.mpi.batch_weight(first.mean() + second.mean())
-    for draw, source in product((list, prefetched), (as_arrays, copied_out, as_features)):
+    for draw, source in product((list, prefetched), (as_arrays, copied_out, transformed)):
         # NumPy's arrays leave no trace, and each rank has one sample of both kinds of batch.
         weight, batches = jt.ones(3), iter(draw(source()))
         optimizer = nn.SGD([weight], 0.1)
