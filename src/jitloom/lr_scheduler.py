@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
-from jitloom._engine.layers import schedules
+from jitloom._engine.layers import optimization
 from jitloom.optim._optimizer import Optimizer
 from jitloom.optim._schedule import LambdaLR, LRScheduler, Schedule
 
@@ -69,7 +69,7 @@ class CosineAnnealingLR(_ByEpoch):
     def _next(self, rate: float, base: float) -> float:
         if self.last_epoch == 0:
             return base
-        return schedules.next_on_cosine(rate, base, self.eta_min, self.last_epoch, self.T_max)
+        return optimization.next_on_cosine(rate, base, self.eta_min, self.last_epoch, self.T_max)
 
 
 class ExponentialLR(_ByEpoch):
@@ -135,7 +135,7 @@ class ReduceLROnPlateau(Schedule):
         min_lr: float | Sequence[float] = 0,
         eps: float = 1e-8,
     ) -> None:
-        schedules.check_plateau_modes(mode, threshold_mode)
+        optimization.check_plateau_modes(mode, threshold_mode)
         if not 0 <= factor < 1:
             raise ValueError(f"ReduceLROnPlateau needs a factor in [0, 1), but got {factor}.")
         super().__init__(optimizer, 0)
@@ -151,7 +151,9 @@ class ReduceLROnPlateau(Schedule):
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         if improved := self._improves(metric):
             self.loss_best = metric
-        due, self.n_bad, self.n_cd = schedules.plateau_step(self, improved, self.n_bad, self.n_cd)
+        due, self.n_bad, self.n_cd = optimization.plateau_step(
+            self, improved, self.n_bad, self.n_cd
+        )
         if due:
             self._reduce()
 
@@ -164,7 +166,7 @@ class ReduceLROnPlateau(Schedule):
     def _reduce(self) -> None:
         groups, rates = self.optimizer.param_groups, self.get_last_lr()
         floors = self.min_lrs + self.min_lrs[-1:] * (len(groups) - len(self.min_lrs))
-        shared, reduced = None, schedules.reduced_rates(self, rates, floors)
+        shared, reduced = None, optimization.reduced_rates(self, rates, floors)
         for number, (group, rate, new) in enumerate(zip(groups, rates, reduced, strict=True)):
             if "lr" not in group and shared in (None, new):
                 self.optimizer.lr = shared = new

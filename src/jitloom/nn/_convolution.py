@@ -148,11 +148,7 @@ class _ConvBase(Module):
     _rank: ClassVar[int] = 2
 
     def _set_window(
-        self,
-        channels: tuple[int, int],
-        groups: int,
-        kernel_size: PerAxis,
-        *window: PerAxis,
+        self, channels: tuple[int, int], groups: int, kernel_size: PerAxis, *window: PerAxis
     ) -> None:
         who = type(self).__name__
         if groups < 1 or any(count < 0 or count % groups for count in channels):

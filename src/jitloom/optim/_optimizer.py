@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import GradientError
-from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.runtime.lock import LOCK
@@ -20,16 +20,6 @@ from jitloom._var.tensor import Var
 from jitloom.distributed._data_parallel import mean_gradients
 from jitloom.optim import _groups, _state
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
-
-
-class Rule(NamedTuple):
-    """How one group is updated."""
-
-    op: Composite[..., Any]
-    keys: tuple[str, ...]
-    """The group's lists that `op` updates beside "params"."""
-    settings: tuple[Any, ...]
-    attributes: Attributes = ()
 
 
 class Optimizer:
@@ -208,10 +198,12 @@ class Optimizer:
 
     def __record(self) -> None:
         """Every group is checked before the first is changed."""
-        planned = [_arguments(group, self._fused_rule(group)) for group in self.param_groups]
+        rules = [self._fused_rule(group) for group in self.param_groups]
+        operands = [_operands(g, rule) for g, rule in zip(self.param_groups, rules, strict=True)]
         updates = self.__updates = self.__updates or Updates()
-        for arguments in filter(None, planned):
-            updates.add(*arguments)
+        for rule, (state, grads) in zip(rules, operands, strict=True):
+            if grads:
+                rule.apply(updates, state, grads)
 
     def _settings_in_order(self, group: Group) -> list[Any]:
         return [group.get(name, getattr(self, name)) for name in self._setting_names]
@@ -237,16 +229,11 @@ def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> V
     return _groups.unused_gradient(parameter) if is_stopped else _groups.zero_gradient(parameter)
 
 
-def _arguments(group: Group, rule: Rule) -> tuple[Any, ...] | None:
-    """What `Updates.add` takes for the group's parameters that are not stopped, if any."""
+def _operands(group: Group, rule: Rule) -> tuple[list[Var], list[Var]]:
+    """The state and the gradients of the group's parameters that are not stopped."""
     params = group["params"]
     chosen = [n for n, each in enumerate(params) if not each._grad_fn.stopped]
-    if not chosen:
-        return None
-    for key in ("grads", *rule.keys):
+    for key in ("grads", *rule.keys) if chosen else ():
         _groups.check_per_parameter(params, key, group.get(key))
-    lists = [params, *[group[key] for key in rule.keys]]
-    state = [each[n] for n in chosen for each in lists]
-    numbers = [x if x is None or isinstance(x, Var) else float(x) for x in rule.settings]
-    layout = ("count", len(chosen)), ("width", len(lists))
-    return rule.op, state, [group["grads"][n] for n in chosen] + numbers, layout + rule.attributes
+    state = [group[key][n] for n in chosen for key in ("params", *rule.keys)]
+    return state, [group["grads"][n] for n in chosen]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
-from jitloom._engine.layers.schedules import per_group
+from jitloom._engine.layers.optimization import per_group
 from jitloom.optim._optimizer import Optimizer
 
 

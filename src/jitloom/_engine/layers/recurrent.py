@@ -15,7 +15,7 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import recurrent
 from jitloom._engine.tensor.handle import TensorBase
 
-_GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
+GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 _EXACT_LENGTHS = 3
 """Each sequence length needs a plan. After this many, a layer pads new ones to length buckets."""
 
@@ -42,7 +42,7 @@ def check_sizes(who: str, cell: str, hidden: int, proj_size: int, layers: int = 
 
 
 def weight_shapes(layer: Any, cell: str, inputs: int) -> dict[str, Shape]:
-    rows, width = _GATES[cell] * layer.hidden_size, layer.proj_size or layer.hidden_size
+    rows, width = GATES[cell] * layer.hidden_size, layer.proj_size or layer.hidden_size
     shapes: dict[str, Shape] = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
     if layer.bias:
         shapes.update(bias_ih=(rows,), bias_hh=(rows,))

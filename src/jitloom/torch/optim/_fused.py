@@ -3,44 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from jitloom import torch
 from jitloom._engine.ir.capture import capturing
-from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops.optimizers import count_step
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim.optimizer import (
-    Optimizer,
-    ParamsT,
-    Step,
-    cannot_intercept,
-    settings_in,
-)
+from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step, cannot_intercept, settings_in
 from jitloom.torch.overrides import _is_intercepted
 
 Group: TypeAlias = dict[str, Any]
 Switch: TypeAlias = bool | None
 
-_NEVER_NEGATIVE = (
-    "lr",
-    "eps",
-    "weight_decay",
-    "momentum",
-    "momentum_decay",
-    "lr_decay",
-    "alpha",
-    "initial_accumulator_value",
+_NON_NEGATIVE = (
+    "lr eps weight_decay momentum momentum_decay lr_decay alpha initial_accumulator_value"
 )
-
-
-class Rule(NamedTuple):
-    op: Composite[..., Any]
-    keys: tuple[str, ...]
-    """The entries of a parameter's state that `op` updates beside it."""
-    settings: tuple[Any, ...]
-    attributes: Attributes = ()
 
 
 def filled_like(parameter: Tensor, value: float) -> Any:
@@ -65,7 +44,7 @@ class FusedOptimizer(Optimizer):
         who, defaults = type(self).__name__, settings_in(arguments)
         if defaults.get("differentiable"):
             raise lacks(f"differentiable=True in {who}")
-        for name in _NEVER_NEGATIVE:
+        for name in _NON_NEGATIVE.split():
             if not defaults.get(name, 0) >= 0:
                 raise ValueError(f"{who} got {name}={defaults[name]}, which cannot be negative.")
         betas = defaults.get("betas", (0, 0))
@@ -171,10 +150,7 @@ class FusedOptimizer(Optimizer):
                         group, steps, parameter, -grad if group.get("maximize") else grad
                     )
             return
-        settings = [x if x is None or isinstance(x, Tensor) else float(x) for x in rule.settings]
-        layout = ("count", len(grads)), ("width", 1 + len(rule.keys))
-        attributes = (*layout, ("maximize", bool(group.get("maximize"))), *rule.attributes)
-        updates.add(rule.op, state, grads + settings, attributes)
+        rule.apply(updates, state, grads, ("maximize", bool(group.get("maximize"))))
 
     def _split_complex(self, arrays: list[Any]) -> list[Any]:
         """A complex parameter is updated as two real ones."""

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import (
-    FusedOptimizer,
-    Group,
-    Rule,
-    Switch,
-    filled_like,
-    new_step_count,
-)
+from jitloom.torch.optim._fused import FusedOptimizer, Group, Switch, filled_like, new_step_count
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Adagrad"]

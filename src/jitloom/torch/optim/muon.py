@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule
+from jitloom.torch.optim._fused import FusedOptimizer, Group
 from jitloom.torch.optim.optimizer import ParamsT
 
 __all__ = ["Muon"]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom.torch._sparse_gradients import follow_lookups, looked_up
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.optim._fused import FusedOptimizer, Group, Rule
+from jitloom.torch.optim._fused import FusedOptimizer, Group
 from jitloom.torch.optim.optimizer import ParamsT, Step
 
 __all__ = ["SparseAdam"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.layers.schedules import remaining
+from jitloom._engine.layers.optimization import remaining
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm

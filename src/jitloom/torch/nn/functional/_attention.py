@@ -7,9 +7,7 @@ from typing import Any, TypeAlias
 
 from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
-from jitloom.torch._autocast import (
-    FUSED,
-)
+from jitloom.torch._autocast import FUSED
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import check_same_dtype
 from jitloom.torch.nn.functional._convolution import linear

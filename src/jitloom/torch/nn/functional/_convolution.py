@@ -11,10 +11,7 @@ from jitloom._engine.ops import convolution, products
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._engine.ops.convolution import sliding
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch._autocast import (
-    CUDA_PROMOTE,
-    FUSED,
-)
+from jitloom.torch._autocast import CUDA_PROMOTE, FUSED
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._products import add_matmul

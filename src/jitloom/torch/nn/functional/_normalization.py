@@ -12,10 +12,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, reductions
 from jitloom._engine.ops.normalization import instance_norm_running_stats
 from jitloom.distributed._data_parallel import batch_norm_training
-from jitloom.torch._autocast import (
-    CUDA_FP32,
-    Policy,
-)
+from jitloom.torch._autocast import CUDA_FP32, Policy
 from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._products import distances

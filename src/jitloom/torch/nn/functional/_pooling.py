@@ -13,11 +13,7 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
 from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom._engine.ops.convolution import sliding
-from jitloom.torch._autocast import (
-    CPU_FP32,
-    CUDA_FP32,
-    FP32,
-)
+from jitloom.torch._autocast import CPU_FP32, CUDA_FP32, FP32
 from jitloom.torch._memory_formats import in_format_of, is_reordered
 from jitloom.torch._recording import ints, record, record_all
 from jitloom.torch._tensor import Tensor
@@ -45,21 +41,14 @@ __all__ = [
 ]
 
 
-def _window(
-    who: str,
-    rank: int,
-    x: Tensor,
-    kernel: PerAxis,
-    stride: Any,
-    padding: PerAxis,
-    dilation: PerAxis,
-) -> dict[str, Any]:
+def _window(who: str, rank: int, x: Tensor, kernel: PerAxis, stride: Any, *rest: PerAxis) -> Any:
+    """The attributes of a pooling op. `rest` is the padding and the dilation."""
     if not is_batched(who, x, rank) and not x._stored.type.shape[0]:
         raise ShapeError(f"{who} needs at least one channel, but got shape {list(x.shape)}.")
     stride = kernel if stride is None or stride in ((), []) else stride
     return {
         "kernel": per_axis(who, "kernel_size", kernel, rank),
-        "sliding": sliding(who, rank, stride, padding, dilation),
+        "sliding": sliding(who, rank, stride, *rest),
     }
 
 

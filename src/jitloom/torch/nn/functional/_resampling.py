@@ -11,11 +11,7 @@ from jitloom import torch
 from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.ops import manipulation, pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
-from jitloom.torch._autocast import (
-    CUDA_FP32,
-    Cast,
-    Policy,
-)
+from jitloom.torch._autocast import CUDA_FP32, Cast, Policy
 from jitloom.torch._creation import check_fits
 from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._recording import ints, record

@@ -29,10 +29,7 @@ class Unfold(Layer):
 
 
 class Fold(Layer):
-    _repr_format = (
-        "output_size={output_size}, kernel_size={kernel_size}, "
-        "dilation={dilation}, padding={padding}, stride={stride}"
-    )
+    _repr_format = "output_size={output_size}, " + Unfold._repr_format
 
     def __init__(
         self,

@@ -204,7 +204,7 @@ class HingeEmbeddingLoss(_Loss):
         return functional.hinge_embedding_loss(input, target, **self._keywords("margin"))
 
 
-class MarginRankingLoss(_Loss):
+class _PairLoss(_Loss):
     def __init__(
         self,
         margin: float = 0.0,
@@ -215,21 +215,13 @@ class MarginRankingLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self.margin = margin
 
+
+class MarginRankingLoss(_PairLoss):
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
         return functional.margin_ranking_loss(input1, input2, target, **self._keywords("margin"))
 
 
-class CosineEmbeddingLoss(_Loss):
-    def __init__(
-        self,
-        margin: float = 0.0,
-        size_average: Legacy = None,
-        reduce: Legacy = None,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(size_average, reduce, reduction)
-        self.margin = margin
-
+class CosineEmbeddingLoss(_PairLoss):
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
         return functional.cosine_embedding_loss(input1, input2, target, **self._keywords("margin"))
 

@@ -32,6 +32,7 @@ __all__ = [
 
 
 class _PoolNd(Layer):
+    _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
     _rank: ClassVar[int]
 
     def _pool(self, name: str, *args: Any) -> Any:
@@ -39,10 +40,7 @@ class _PoolNd(Layer):
 
 
 class _MaxPoolNd(_PoolNd):
-    _repr_format = (
-        "kernel_size={kernel_size}, stride={stride}, padding={padding}, "
-        "dilation={dilation}, ceil_mode={ceil_mode}"
-    )
+    _repr_format = _PoolNd._repr_format + ", dilation={dilation}, ceil_mode={ceil_mode}"
 
     def __init__(
         self,
@@ -63,8 +61,6 @@ class _MaxPoolNd(_PoolNd):
 
 
 class _MaxUnpoolNd(_PoolNd):
-    _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
-
     def __init__(
         self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0
     ) -> None:
@@ -77,8 +73,6 @@ class _MaxUnpoolNd(_PoolNd):
 
 
 class _AvgPoolNd(_PoolNd):
-    _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
-
     def __init__(
         self,
         kernel_size: PerAxis,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.layers import recurrent
@@ -189,7 +189,9 @@ class RNNCell(RNNCellBase):
         return super().extra_repr() + non_default_repr(self, nonlinearity="tanh")
 
 
-class GRUCell(RNNCellBase):
+class _GatedCell(RNNCellBase):
+    _kind: ClassVar[str]
+
     def __init__(
         self,
         input_size: int,
@@ -198,22 +200,15 @@ class GRUCell(RNNCellBase):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, bias, 3, device, dtype)
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Any:
-        return recurrent.run_cell(_OPS, self, "gru", input, hx)
-
-
-class LSTMCell(RNNCellBase):
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, bias, 4, device, dtype)
+        super().__init__(input_size, hidden_size, bias, recurrent.GATES[self._kind], device, dtype)
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        return recurrent.run_cell(_OPS, self, "lstm", input, hx)
+        return recurrent.run_cell(_OPS, self, self._kind, input, hx)
+
+
+class GRUCell(_GatedCell):
+    _kind = "gru"
+
+
+class LSTMCell(_GatedCell):
+    _kind = "lstm"

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jitloom._engine.layers.schedules import per_group
+from jitloom._engine.layers.optimization import per_group
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from jitloom._engine.layers.schedules import on_cosine, remaining
+from jitloom._engine.layers.optimization import on_cosine, remaining
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch.optim.lr_scheduler._base import (
     LRScheduler,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from jitloom._engine.layers.schedules import next_on_cosine, on_cosine
+from jitloom._engine.layers.optimization import next_on_cosine, on_cosine
 from jitloom.torch.optim.lr_scheduler._base import LRScheduler
 from jitloom.torch.optim.optimizer import Optimizer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitloom._engine.layers.schedules import check_plateau_modes, plateau_step, reduced_rates
+from jitloom._engine.layers.optimization import check_plateau_modes, plateau_step, reduced_rates
 from jitloom.torch.optim.lr_scheduler._base import LRScheduler, checked, for_each_group
 from jitloom.torch.optim.optimizer import Optimizer
 

@@ -1,12 +1,31 @@
-"""The formulas of learning-rate schedules, on Python numbers."""
+"""An optimiser's fused update, and the formulas of learning-rate schedules."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops.checks import check_choice
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.updates import Updates
+
+
+class Rule(NamedTuple):
+    """How the parameters of one group are updated."""
+
+    op: Composite[..., Any]
+    keys: tuple[str, ...]
+    """The names of the state tensors that `op` updates along with each parameter."""
+    settings: tuple[Any, ...]
+    attributes: Attributes = ()
+
+    def apply(self, updates: Updates, state: list[Any], grads: list[Any], *attributes: Any) -> None:
+        """`state` holds each parameter in turn, followed by its tensors for `keys`."""
+        numbers = [x if x is None or isinstance(x, TensorBase) else float(x) for x in self.settings]
+        layout = ("count", len(grads)), ("width", 1 + len(self.keys))
+        updates.add(self.op, state, grads + numbers, (*layout, *attributes, *self.attributes))
 
 
 def cosine_fall(fraction: float) -> float:
