@@ -14,7 +14,7 @@ from jitloom.torch._autocast import (
     CUDA_FP32,
     FP32,
 )
-from jitloom.torch._dtypes import as_dtype
+from jitloom.torch._dtypes import DEFAULT, as_dtype
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import FUNCTIONS, function, method, operation
 from jitloom.torch._recording import (
@@ -173,7 +173,9 @@ def trapezoid(
     if x is not None and dx is not None:
         raise TypeError("trapezoid takes x or dx, but not both.")
     spacing = x if x is not None else 1.0 if dx is None else dx
-    return record(reductions.trapezoid, as_floats(y), spacing, axis=axis_in("trapezoid", y, dim))
+    is_integer = y._stored.type.dtype.is_integer
+    y, axis = y if is_integer else as_floats(y), axis_in("trapezoid", y, dim)
+    return record(reductions.trapezoid, y, spacing, axis=axis, default=DEFAULT.dtype._engine)
 
 
 def _register_cumulative(op: Op, *, linear: bool = False) -> None:

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+from jitloom import torch
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ops import reductions, statistics
 from jitloom._engine.ops.checks import checked
@@ -78,6 +79,8 @@ def cov(
     given = [weights for weights in (fweights, aweights) if weights is not None]
     if given and not (given[0] * given[-1]).any():
         raise JitloomError("cov cannot take weights that sum to zero.")
+    if aweights is not None:
+        input = input.to(torch.promote_types(input.dtype, aweights.dtype))
     return record_complex(statistics.covariance, as_floats(input), fweights, aweights, correction)
 
 

@@ -318,6 +318,7 @@ def gaussian_nll_loss(
 @composite
 def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reduction: str) -> Node:
     """The distance where the target is 1, and how far it falls short of `margin` where it is -1."""
+    check_float("hinge_embedding_loss", distance)
     x = as_float(distance)
     losses = where(target.ne(1), MAXIMUM(0, margin - x), 0) + where(target.ne(-1), x, 0)
     return like(reduce_losses("hinge_embedding_loss", losses, reduction), distance)
@@ -329,8 +330,11 @@ def margin_ranking_loss(
     ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
 ) -> Node:
     """How far the lead of `ahead` falls short of `margin`. A `target` of -1 swaps the two."""
-    lead = as_float(ahead) - as_float(behind)
-    shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
+    if common_dtype([ahead, behind]).is_integer and target is not None:  # they wrap, as in PyTorch
+        shortfall = MAXIMUM(0, as_float(-target * (ahead - behind)) + margin)
+    else:
+        lead = as_float(ahead) - as_float(behind)
+        shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
     return _promoted(reduce_losses("A margin loss", shortfall, reduction), ahead, behind)
 
 

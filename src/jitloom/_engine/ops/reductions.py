@@ -225,9 +225,17 @@ def diff(x: Node, *, axis: int) -> Node:
 
 @composite
 @rounded_once
-def trapezoid(y: Node, x: Node, *, axis: int) -> Node:
-    """The area under heights `y` at the places `x`. A single `x` is the gap between them."""
-    from_end = axis_of("trapezoid", y, axis) - y.ndim
+def trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node:
+    """The area under heights `y` at the places `x`. A single `x` is the gap between them.
+
+    Integers wrap in the steps in which PyTorch's do, and give the float dtype `default`.
+    """
+    axis = axis_of("trapezoid", y, axis)
+    from_end, count = axis - y.ndim, y.shape[axis]
+    if y.dtype.is_integer and x.ndim == 0 and count != 0:
+        ends = narrow(y, axis, 0, 1) + narrow(y, axis, count - 1, 1)
+        total = meta.reduce("add", y.cast(INT64), [axis]).cast(default)
+        return (total - meta.reshape(ends, total.shape).cast(default) / 2) * x
     widths = x
     if x.ndim:
         places = along(x, 0, -from_end) if x.ndim == 1 else x
@@ -237,9 +245,11 @@ def trapezoid(y: Node, x: Node, *, axis: int) -> Node:
                 f"got shape {list(x.shape)}."
             )
         widths = diff(places, axis=from_end)
-    left, right = _neighbours(y, y.ndim + from_end)
+    left, right = _neighbours(y, axis)
     areas = (left + right) * widths
-    return meta.reduce("add", areas, [areas.ndim + from_end]) / 2
+    if areas.dtype.is_float:
+        return meta.reduce("add", areas, [areas.ndim + from_end]) / 2
+    return meta.reduce("add", areas.cast(INT64), [areas.ndim + from_end]).cast(default) / 2
 
 
 @full_precision

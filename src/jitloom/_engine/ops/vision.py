@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
+from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType, promote
 from jitloom._engine.ir.elementwise import (
+    CEIL,
     EXP,
     FLOOR,
+    LOG,
     MAXIMUM,
     MINIMUM,
     RINT,
@@ -30,13 +33,13 @@ from jitloom._engine.ir.elementwise import (
     where,
 )
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
-from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex
 from jitloom._engine.ops.checks import check_float
-from jitloom._engine.ops.elementwise import as_float, clamp, like
+from jitloom._engine.ops.elementwise import as_float, clamp, like, round_half_away
 from jitloom._engine.ops.products import linear
 from jitloom._engine.ops.reductions import arg_reduce, safe_sqrt
-from jitloom._engine.ops.shapes import along, swap_axes
+from jitloom._engine.ops.shapes import along, swap_last
 from jitloom._engine.ops.sorting import topk
 
 Ratio = tuple[int, int] | None
@@ -121,24 +124,53 @@ def _pick_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str
     return reindex(x, space, at, lookups=[pixels], in_bounds=True)
 
 
-def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
-    """As Pillow resizes: when shrinking, the kernel widens to cover every pixel."""
-    old = x.shape[axis]
-    if new == old:
-        return x
+def _filter_weights(old: int, new: int, ratio: Ratio, mode: str, align: str, dtype: DType) -> Node:
+    """[new, old], as Pillow antialiases: when shrinking, the kernel widens to cover every pixel."""
     span, count = (old - 1, max(new - 1, 1)) if align == "corners" else ratio or (old, new)
     span = 0 if align == "corners" and new == 1 else span
     i, j = pairs = axes_over(new, old)
-    offset = index(pairs, (2 * j + 1) * count - (2 * i + 1) * span, x.dtype)
+    offset = index(pairs, (2 * j + 1) * count - (2 * i + 1) * span, dtype)
     distance = abs(offset) / (2 * max(span, count))
     if mode == "linear":
         weights = where(distance < 1, 1 - distance, 0)
     else:
         beyond = where(distance < 2, _far(distance, _FILTER_SLOPE), 0)
         weights = where(distance < 1, _near(distance, _FILTER_SLOPE), beyond)
-    weights = weights / reduce("add", weights, [1], keepdims=True)
-    last = swap_axes(x, first=axis, second=-1)
-    return swap_axes(linear(last, weights, None), first=axis, second=-1)
+    return weights / reduce("add", weights, [1], keepdims=True)
+
+
+def _filter_axis(x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str) -> Node:
+    if new == x.shape[axis]:
+        return x
+    weights = _filter_weights(x.shape[axis], new, ratio, mode, align, x.dtype)
+    return swap_last(linear(swap_last(x, axis), weights, None), axis)
+
+
+def _fixed_point(weights: Node) -> Node:
+    """Rounded to the binary places at which the greatest still fits an int16."""
+    peak = reduce("maximum", weights, [0, 1])
+    scale = 2.0 ** MINIMUM(CEIL(LOG(32767.5 / peak) / math.log(2)) - 1, 22)
+    return round_half_away(weights * scale) / scale
+
+
+def _bytes_axis(
+    x: Node, axis: int, new: int, ratio: Ratio, mode: str, align: str, *, antialias: bool
+) -> Node:
+    """As Pillow and PyTorch resize uint8: in fixed point, which float64 holds exactly."""
+    old = x.shape[axis]
+    if new == old:
+        return x
+    x = swap_last(x, axis).cast(FLOAT64)
+    if antialias:
+        y = linear(x, _fixed_point(_filter_weights(old, new, ratio, mode, align, FLOAT64)), None)
+    else:  # the matrix is a band, whose taps past an edge have been added to the edge's
+        i, j = square = axes_over(old, old)
+        matrix = _resize_axis(index(square, i - j).eq(0).cast(FLOAT64), 0, new, ratio, mode, align)
+        *rest, i, tap = space = axes_over(*x.shape[:-1], new, 2 if mode == "linear" else 4)
+        at = floordiv(*_source(i, *(ratio or (old, new)), align)) + tap - int(mode == "cubic")
+        taps = reindex(stored(reindex(_fixed_point(matrix), (i, tap), (i, at))), space, (i, tap))
+        y = reduce("add", reindex(x, space, (*rest, at)) * taps, [x.ndim])
+    return swap_last(_clipped(FLOOR(y + 0.5), 0, 255).cast(UINT8), axis)
 
 
 @composite(sizes=("shape",))
@@ -150,20 +182,25 @@ def resize(
     align: str,
     ratios: tuple[Ratio, ...] | None = None,
     antialias: bool = False,
-    picks_in_float32: bool = False,
+    like_pytorch: bool = False,
 ) -> Node:
     """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
 
     `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer
     "edges", or the "starts". "nearest" takes the pixel at or before the point. `ratios` give the
-    grids' spacing where that is not the ratio of the extents.
+    grids' spacing where that is not the ratio of the extents. `like_pytorch` takes its roundings:
+    nearest pixels are found in float32, and uint8 stays uint8.
     """
     first = x.ndim - len(shape)
     if first < 0 or any(extent < 1 for extent in (*shape, *x.shape[first:])):
         raise ShapeError(f"resize cannot turn shape {list(x.shape)} into size {list(shape)}.")
-    y = x if mode in _COPYING else as_float(x)
-    one_axis = _filter_axis if antialias else _resize_axis
-    one_axis = _pick_axis if picks_in_float32 and mode in _COPYING else one_axis
+    one_axis: Callable[..., Node]
+    if mode in _COPYING:
+        y, one_axis = x, _pick_axis if like_pytorch else _resize_axis
+    elif like_pytorch and x.dtype is UINT8:
+        y, one_axis = x, functools.partial(_bytes_axis, antialias=antialias)
+    else:
+        y, one_axis = as_float(x), _filter_axis if antialias else _resize_axis
     for axis, extent in reversed(list(enumerate(shape, first))):
         y = one_axis(y, axis, extent, ratios[axis - first] if ratios else None, mode, align)
     return like(y, x)

@@ -8,7 +8,6 @@ from fractions import Fraction
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.ir.dtypes import UINT8
 from jitloom._engine.ops import manipulation, pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom.torch._autocast import CUDA_FP32, Cast, Policy
@@ -131,10 +130,8 @@ def interpolate(
         align=align,
         ratios=ratios,
         antialias=bool(antialias),
-        picks_in_float32=True,
+        like_pytorch=True,
     )
-    if mode in _RANKS and input._stored.type.dtype is UINT8:  # an image stays bytes
-        resized = resized.round().clamp(0, 255).byte()
     return in_format_of(resized, input)
 
 
