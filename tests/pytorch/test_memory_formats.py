@@ -1,3 +1,4 @@
+# ruff: noqa: E501 - a row is one line
 """Results have PyTorch's order of axes, so `reshape` copies them just where it does there."""
 
 import pytest
@@ -18,6 +19,26 @@ ROWS = """
     x > plain; plain > x; torch.where(plain[0, 0] > 0, x, 0); x.flip(2); x.sort(1).values
     x.masked_fill(x > 0, 0); x[:1].expand(2, 4, 6, 6) + 1; torch.linalg.qr(plain).Q
     torch.linalg.inv(torch.eye(3)); torch.linalg.cholesky(torch.eye(3), upper=True)
+    x[:, :, [0, 2]]; x[[0, 1]]; x[:, [0, 1], :, [1, 2]]; x[1, :, [[0, 1], [2, 3]]]; x[x > 0]
+    plain[:, w[0, 0].long().t()]; x[:, 1:, torch.arange(6) > 2]; x.mT[..., [1, 2]]; x.nonzero()
+    torch.fft.fft(plain, dim=1); torch.fft.fft(x); torch.fft.fftn(x, dim=(3, 0)); torch.fft.ifft2(x)
+    torch.fft.fft(x, 8); torch.fft.fft(x, 4, 2); torch.fft.rfftn(x); torch.fft.rfft2(x, (4, 8))
+    torch.fft.irfft2(x, dim=(2, 0)); torch.fft.irfft(x, 20); torch.fft.ihfft2(x, dim=(0, 2))
+    torch.fft.hfftn(x, (4, 6)); torch.stft(plain.view(2, -1), 8, window=plain.flatten()[:8], return_complex=True)
+    torch.einsum("bchw,ocij->bohw", plain, w); torch.einsum("bchw,ocij->obhw", x, w)
+    torch.einsum("bchw,bchv->bvcw", plain, x); torch.einsum("bchw,bchw->bwhc", plain, plain)
+    torch.einsum("bchw,c", x, w[0, :, 0, 0]); torch.einsum("bchw->wbc", x); torch.einsum("bchw,ocij->o...", x, w)
+    torch.einsum("ij,jk->ki", x[0, 0], x[0, 0]); torch.einsum("bchw,ocij,bcxy->hoxb", x, w, plain)
+    torch.einsum("...hw,...xw->...xh", x, plain); torch.einsum("bh,ci->icbh", x[:, 0, 0], w[0, 0].t())
+    F.mse_loss(x, plain, reduction="none"); F.l1_loss(plain, x, reduction="none")
+    F.l1_loss(x, plain, reduction="none"); F.smooth_l1_loss(x, plain, reduction="none")
+    F.huber_loss(x, plain, reduction="none"); F.binary_cross_entropy(x, plain, reduction="none")
+    F.binary_cross_entropy_with_logits(x, plain, reduction="none"); F.kl_div(x, plain, reduction="none")
+    F.binary_cross_entropy_with_logits(plain, x, reduction="none"); F.kl_div(plain, x, reduction="none")
+    F.poisson_nll_loss(x, plain, reduction="none"); F.hinge_embedding_loss(x, plain, reduction="none")
+    F.soft_margin_loss(x, plain, reduction="none"); F.gaussian_nll_loss(x, plain, plain, reduction="none")
+    F.margin_ranking_loss(x, x, plain, reduction="none"); F.poisson_nll_loss(plain, x, reduction="none")
+    F.cross_entropy(x, plain[:, 0].long(), reduction="none"); F.cross_entropy(x.mT, x.mT, reduction="none")
 """
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jitloom._engine.errors import GradientError
+from jitloom._engine.layers.trees import sequence_like
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.rules import tensor_for, with_backward
+from jitloom._engine.tensor.rules import CustomGradient, tensor_for, with_backward
 from jitloom._var import tensor
 
 if TYPE_CHECKING:
@@ -72,52 +71,27 @@ class _Invocation:
         return result
 
     def forward(self, args: Sequence[Any], kw: dict[str, Any]) -> Any:
-        self.is_var = [isinstance(arg, TensorBase) for arg in args]
+        rule = CustomGradient(f"{self.name}.grad", tensor.Var, args, self.backward)
         given = [arg for arg in args if isinstance(arg, TensorBase)]
-        self.inputs = [arg._tracked() for arg in given]
-        # Handles of its own, so that later assignments to the arguments do not reach `grad`.
-        own = [tensor_for(tensor.Var, each) for each in self.inputs]
-        result = self.run(self.state.execute, *_merged(args, self.is_var, own), **kw)
-        for arg, handle, (value, history) in zip(given, own, self.inputs, strict=True):
-            if history.stopped and handle._storage.value is not value:  # such as running statistics
-                arg._assign(handle)
+        inputs = [arg._tracked() for arg in given]
+        # Vars of its own, so that later assignments to the arguments do not reach `grad`.
+        own = [tensor_for(tensor.Var, each) for each in inputs]
+        is_var = [isinstance(arg, TensorBase) for arg in args]
+        result = self.run(self.state.execute, *_merged(args, is_var, own), **kw)
+        for arg, copy, (value, node) in zip(given, own, inputs, strict=True):
+            if node.stopped and copy._storage.value is not value:  # such as running statistics
+                arg._assign(copy)
 
         results = list(result) if isinstance(result, list | tuple) else [result]
         self.is_var_result = [isinstance(each, TensorBase) for each in results]
-        self.outputs = [each for each in results if isinstance(each, TensorBase)]
-        self.values = [each._storage.value for each in self.outputs]
-        self.private = [each for each in self.outputs if _is_newer(each, own)]
-        results = _merged(results, self.is_var_result, self.attached())
-        if not isinstance(result, list | tuple):
-            return results[0]
-        return getattr(result, "_make", type(result))(results)
+        outputs = [each for each in results if isinstance(each, TensorBase)]
+        saved = [each if _is_newer(each, own) else None for each in outputs]
+        results = _merged(results, self.is_var_result, rule.attach(outputs, saved))
+        return sequence_like(result, results) if isinstance(result, list | tuple) else results[0]
 
-    def attached(self) -> list[Var]:
-        inputs = [tensor_for(tensor.Var, each) for each in self.inputs]
-        outputs = [tensor.Var._of(value, STOPPED) for value in self.values]
-        return with_backward(f"{self.name}.grad", tensor.Var, inputs, outputs, self.backward)
-
-    def backward(self, seeds: list[Var | None]) -> list[Var | None]:
-        # A saved result must be differentiated by `grad` too. It gets that history only for
-        # now, since a lasting one would be a reference cycle around every activation.
-        histories = [each._grad_fn for each in self.outputs]
-        try:
-            for saved, outer, value in zip(self.outputs, self.attached(), self.values, strict=True):
-                if saved._holds(value) and any(saved is each for each in self.private):
-                    saved._grad_fn = outer._grad_fn
-            absent = [None] * len(self.is_var_result)
-            result = self.run(self.state.grad, *_merged(absent, self.is_var_result, seeds))
-        finally:
-            for saved, history in zip(self.outputs, histories, strict=True):
-                saved._grad_fn = history
-        grads = _gradients(f"{self.name}.grad", result, len(self.is_var))
-        for number, (grad, is_var) in enumerate(zip(grads, self.is_var, strict=True)):
-            if grad is not None and not is_var:
-                raise GradientError(
-                    f"{self.name}.grad gave a gradient for argument {number}, which is not a Var.",
-                    hint="Return None in its place.",
-                )
-        return [grad for grad, is_var in zip(grads, self.is_var, strict=True) if is_var]
+    def backward(self, seeds: list[Any]) -> Any:
+        absent = [None] * len(self.is_var_result)
+        return self.run(self.state.grad, *_merged(absent, self.is_var_result, seeds))
 
 
 def _is_newer(output: TensorBase, inputs: Sequence[TensorBase]) -> bool:
@@ -130,19 +104,8 @@ def _merged(items: Sequence[Any], replaced: Sequence[bool], others: Sequence[Any
     return [next(remaining) if flag else item for item, flag in zip(items, replaced, strict=True)]
 
 
-def _gradients(who: str, result: Any, count: int) -> list[Var | None]:
-    """What a user's rule returned, as exactly `count` gradients."""
-    grads = list(result) if isinstance(result, list | tuple) else [result]
-    for grad in grads:
-        if grad is not None and not isinstance(grad, TensorBase):
-            raise TypeError(f"{who} must return Vars or None, but gave a {type(grad).__name__}.")
-    if any(grad is not None for grad in grads[count:]):
-        raise GradientError(f"{who} gave {len(grads)} gradients for {count} arguments.")
-    return (grads + [None] * count)[:count]
-
-
 def tape(x: Var) -> Var:
-    """Another handle to `x`, to pass to `tape_together`."""
+    """A clone of `x`, to pass to `tape_together`."""
     return x.clone()
 
 
@@ -150,14 +113,12 @@ def tape_together(
     taped_inputs: Sequence[Var], taped_outputs: Sequence[Var], grad_callback: Callable[..., Any]
 ) -> None:
     """From now on, `grad_callback(*output_grads)` gives the inputs their gradients."""
-    who, count = "The callback of tape_together", len(taped_inputs)
     for each in (*taped_inputs, *taped_outputs):
         if not isinstance(each, TensorBase):
             raise TypeError(f"tape_together takes Vars, but got a {type(each).__name__}.")
-
-    def backward(seeds: list[Var | None]) -> list[Var | None]:
-        return _gradients(who, grad_callback(*seeds), count)
-
-    results = with_backward(who, tensor.Var, taped_inputs, taped_outputs, backward)
+    who = "the callback of tape_together"
+    results = with_backward(
+        who, tensor.Var, taped_inputs, taped_outputs, lambda seeds: grad_callback(*seeds)
+    )
     for output, result in zip(taped_outputs, results, strict=True):
         output._rebind(*result._tracked())

@@ -18,6 +18,7 @@ from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.upkeep import compute
 from jitloom.torch import _aliasing, _at_hand, _creation, _view_plans, _views
+from jitloom.torch._memory_formats import laid_out_by_index
 from jitloom.torch._publishing import method
 from jitloom.torch._ranges import arange
 from jitloom.torch._recording import Operand, record, shape_of
@@ -122,7 +123,8 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     key, lookups = _parse(input, subscript)
     if lookups:
         rows = _at_hand.gather_rows(input, key, lookups)
-        return record(indexing.select, input, *lookups, key=key) if rows is None else rows
+        found = record(indexing.select, input, *lookups, key=key) if rows is None else rows
+        return laid_out_by_index(found, input, key, lookups)
     view = _aliasing.viewed(input, _view_plans.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view

@@ -1,6 +1,7 @@
-"""The order of axes that PyTorch gives a result, which decides whether `reshape` copies it.
+"""Memory formats: the order of axes that PyTorch gives an op's result.
 
-These layouts count as not known, so `view` accepts a result that PyTorch's would refuse.
+It decides whether `reshape` copies the result. These layouts count as not known, so `view` accepts
+a result that PyTorch's would refuse.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
+from jitloom._engine.ops.products import parse_equation
 from jitloom.torch import _dtypes
-from jitloom.torch._layout import Layout, axis_order, dense, is_dense
+from jitloom.torch._layout import Layout, axis_order, dense, is_dense, selected
 from jitloom.torch._tensor import Tensor
 
 
@@ -28,7 +31,7 @@ def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
 
 
 def _ordered(result: Tensor, order: Shape) -> Tensor:
-    if order != tuple(range(len(order))):
+    if order != tuple(range(len(order))) or result._layout is not None:
         for each in (result, *(result._parts or ())):
             each._layout = dense(result._stored.type.shape, False, order)
     return result
@@ -75,6 +78,63 @@ def laid_out_by(result: Tensor, *operands: Any) -> Tensor:
         return result
     places = [_places(x._strided(), result.ndim) for x in operands if isinstance(x, Tensor)]
     return _ordered(result, _joint_order(tuple(places)))
+
+
+def laid_out_by_index(result: Tensor, x: Tensor, key: Key, indices: Sequence[Tensor]) -> Tensor:
+    """For `x[key]`: as an element-wise op on `indices`, and on `x` without their axes."""
+    if not is_reordered(x) and not any(map(is_reordered, indices)):
+        return result
+    shape, strides, *_ = selected(x._strided(), tuple([WHOLE if e is LOOKUP else e for e in key]))
+    kept = [entry for entry in key if entry in (None, WHOLE, LOOKUP) or type(entry) is tuple]
+    axes = [axis for axis, entry in enumerate(kept) if entry is LOOKUP]
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # apart, they move to the front
+    own = _places(Layout(shape, strides, 0, False), len(shape))
+    rest = tuple([place for axis, place in enumerate(own) if axis not in axes])
+    count = result.ndim - len(rest)
+    places = [rest[:first] + (0,) * count + rest[first:]]
+    places += [_places(i._strided(), first + count) + (0,) * (len(rest) - first) for i in indices]
+    return _ordered(result, _joint_order(tuple(places)))
+
+
+def laid_out_by_fft(result: Tensor, x: Tensor, passes: Sequence[Sequence[int]]) -> Tensor:
+    """Each pass puts the axes that it transforms innermost."""
+    order = list(axis_order(x._strided().strides))
+    for axes in passes:
+        order = [axis for axis in order if axis not in axes] + [a for a in order if a in axes]
+    return _ordered(result, tuple(order))
+
+
+def laid_out_by_einsum(result: Tensor, equation: str, operands: Sequence[Tensor]) -> Tensor:
+    places = tuple([_places(x._strided(), x.ndim) for x in operands])
+    return _ordered(result, _einsum_order(equation, places))
+
+
+@lru_cache(maxsize=1024)
+def _einsum_order(equation: str, places: tuple[Shape, ...]) -> Shape:
+    """Operands join from the left: by a batched product, or element-wise if nothing is summed."""
+    inputs, output = parse_equation(equation, places)
+    labels = list(dict.fromkeys([*output, *sorted({x for each in inputs for x in each})]))
+    left, *others = [
+        {label: place for label, place in zip(*pair, strict=False) if place}
+        for pair in zip(inputs, places, strict=True)
+    ]
+    order = labels
+    for n, right in enumerate(others):
+        needed = set(output).union(*others[n + 1 :])
+        kept = [x for x in labels if x in needed]
+        if (left.keys() & right.keys()) <= needed:
+            sides = [tuple([side.get(x, 0) for x in kept]) for side in (left, right)]
+            order = [kept[axis] for axis in _joint_order(tuple(sides))]
+        else:
+            batch = [x for x in kept if x in left and x in right]
+            rows = [x for x in kept if x in left and x not in right]
+            columns = [x for x in kept if x not in left]
+            # The factors are swapped where that makes the result row-major.
+            unused = [x for x in labels if x not in left or x not in needed | right.keys()]
+            is_swapped = rows and unused and labels.index(unused[-1]) < labels.index(rows[0])
+            order = batch + (columns + rows if is_swapped else rows + columns)
+        left = {x: len(order) - depth for depth, x in enumerate(order) if x in left or x in right}
+    return tuple([labels.index(x) for x in order if x in output])
 
 
 def _places(layout: Layout, rank: int) -> Shape:

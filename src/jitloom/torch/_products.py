@@ -21,6 +21,7 @@ from jitloom.torch._autocast import (
     Cast,
     Policy,
 )
+from jitloom.torch._memory_formats import laid_out_by_einsum
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._publishing import function, operation
 from jitloom.torch._recording import Number, ints, record, shape_of, tensors_in
@@ -192,7 +193,8 @@ def einsum(equation: Any, *operands: Any) -> Tensor:
         return view
     if tensors and tensors[0].dtype._category < 2 and _sums_unshared_axis(equation, tensors):
         tensors = [x if x.is_floating_point() else x.long() for x in tensors]  # as `sum` would
-    return record(products.einsum, *tensors, equation=equation)
+    result = record(products.einsum, *tensors, equation=equation)
+    return laid_out_by_einsum(result, equation, tensors)
 
 
 def _sums_unshared_axis(equation: str, operands: Sequence[Tensor]) -> bool:

@@ -10,6 +10,7 @@ from jitloom._engine.ops import sorting
 from jitloom.torch import _creation
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._joining import stack
+from jitloom.torch._memory_formats import column_major
 from jitloom.torch._publishing import function, operation
 from jitloom.torch._queries import result_type
 from jitloom.torch._recording import Op, Operand, axis_in, ints, record, record_all
@@ -27,7 +28,7 @@ def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
 @operation("argwhere")
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     found = coordinates_of(input)
-    return found if as_tuple else stack(found, 1)[:, : input.ndim].contiguous()
+    return found if as_tuple else column_major(stack(found, 1)[:, : input.ndim].clone())
 
 
 @function()

@@ -11,6 +11,7 @@ from jitloom.torch._autocast import (
     CPU_FP32,
 )
 from jitloom.torch._dtypes import DEFAULT
+from jitloom.torch._memory_formats import in_format_of, laid_out_by_fft
 from jitloom.torch._publishing import named, public
 from jitloom.torch._ranges import arange
 from jitloom.torch._recording import Dims, as_floats, ints, record_complex, tensors_in
@@ -28,7 +29,18 @@ def _family(
         (x,) = tensors_in(name, [input])
         lengths, axes = (None if each is None else ints(name, each) for each in (s, dim))
         settings = {"inverse": inverse, "norm": norm, "half": half}
-        return record_complex(fourier, as_floats(x), axes=axes, lengths=lengths, **settings)
+        result = record_complex(fourier, as_floats(x), axes=axes, lengths=lengths, **settings)
+        *others, last = [n % x.ndim for n in axes or range(-len(lengths or x.shape), 0)]
+        read = list(result.shape)
+        read[last] = read[last] // 2 + 1 if half == "input" else read[last]
+        if half == "output" and lengths:
+            read[last] = lengths[-1]
+        is_padded = any(n > own for n, own in zip(read, x.shape, strict=True))
+        passes = [[*others, last]] if half is None else [others, [last]]
+        source = in_format_of(result, x) if is_padded else x
+        return laid_out_by_fft(
+            result, source, passes[::-1] if half == "output" and inverse else passes
+        )
 
     def over_one(
         input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None

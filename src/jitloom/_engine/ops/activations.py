@@ -26,9 +26,11 @@ from jitloom._engine.ops.checks import axes_of, axis_of, check_channels
 from jitloom._engine.ops.elementwise import as_float, clamp, like, rounded_once
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.reductions import Axes
+from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, sum_to
 
 
+@saves(output=SAME)
 @composite
 def relu(x: Node) -> Node:
     return MAXIMUM(0, x)
@@ -49,6 +51,7 @@ def leaky_relu(x: Node, slope: Node) -> Node:
     return where(x > 0, x, x * slope)
 
 
+@saves(SAME)
 @composite
 def prelu(x: Node, slopes: Node) -> Node:
     """`leaky_relu` with one slope, or with one for each channel on axis 1."""
@@ -111,6 +114,7 @@ def shrink(x: Node, radius: Node, *, soft: bool) -> Node:
     return where(abs(x) <= radius, 0, x - sign(x) * radius if soft else x)
 
 
+@saves(NO)
 @composite
 def tanh_shrink(x: Node) -> Node:
     working = as_float(x)
@@ -123,6 +127,7 @@ def softsign(x: Node) -> Node:
     return like(working / (abs(working) + 1), x)
 
 
+@saves(output=SAME)
 @composite
 def sigmoid(x: Node) -> Node:
     return like(1 / (1 + EXP(-as_float(x))), x)
@@ -145,6 +150,7 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * sigmoid(-as_float(x))]
 
 
+@saves(SAME)
 @composite
 def silu(x: Node) -> Node:
     working = as_float(x)
@@ -161,6 +167,7 @@ def glu(x: Node, *, axis: int) -> Node:
     return like(narrow(working, axis, 0, half) * sigmoid(narrow(working, axis, half, half)), x)
 
 
+@saves(SAME)
 @composite
 def gelu(x: Node, *, approximate: bool) -> Node:
     y = as_float(x)
@@ -171,6 +178,7 @@ def gelu(x: Node, *, approximate: bool) -> Node:
     return like(y * 0.5 * (1 + odd), x)
 
 
+@saves(SAME)
 @full_precision
 @composite
 def softplus(x: Node, beta: Node, threshold: Node) -> Node:
@@ -181,6 +189,7 @@ def softplus(x: Node, beta: Node, threshold: Node) -> Node:
     )
 
 
+@saves(SAME)
 @composite
 def mish(x: Node) -> Node:
     working = as_float(x)
@@ -193,6 +202,7 @@ def _shifted(who: str, x: Node, axes: Axes) -> tuple[Node, tuple[int, ...]]:
     return working - detach(reduce("maximum", working, chosen, keepdims=True)), chosen
 
 
+@saves(output=SAME)
 @full_precision
 @composite
 def softmax(x: Node, *, axes: Axes) -> Node:
@@ -207,6 +217,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
     return [out * (grad - reduce("add", grad * out, axes_of("softmax", x, axes), keepdims=True))]
 
 
+@saves(output=SAME)
 @full_precision
 @composite
 def log_softmax(x: Node, *, axes: Axes) -> Node:
@@ -220,6 +231,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes) -> list[Node]:
     return [grad - EXP(as_float(out)) * reduce("add", grad, chosen, keepdims=True)]
 
 
+@saves(OTHER, output=OTHER)
 @full_precision
 @composite
 def logsumexp(x: Node, *, axes: Axes, keepdims: bool) -> Node:

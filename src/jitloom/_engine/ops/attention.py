@@ -25,6 +25,7 @@ from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.manipulation import concat
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.reductions import mean
+from jitloom._engine.ops.saved import OTHER, saves
 from jitloom._engine.ops.shapes import flatten, permute, squeeze, swap_axes, unsqueeze
 
 Span: TypeAlias = tuple[int, int] | None
@@ -106,6 +107,7 @@ def attend(weights: Node, value: Node) -> Node:
     return matmul(like(weights, value), value)
 
 
+@saves(OTHER, output=OTHER)
 @low_precision(operands=3)
 @composite
 def attention(

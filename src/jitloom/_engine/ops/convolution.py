@@ -15,6 +15,7 @@ from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import PerAxis, check_parameter, check_rank, check_shape, per_axis
 from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.products import add_bias
+from jitloom._engine.ops.saved import SAME, saves
 from jitloom._engine.ops.shapes import along
 
 
@@ -72,6 +73,7 @@ def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: Pe
     )
 
 
+@saves(SAME)
 @low_precision()
 @composite
 def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int) -> Node:
@@ -104,6 +106,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
+@saves(SAME)
 @low_precision()
 @composite
 def transposed_convolution(

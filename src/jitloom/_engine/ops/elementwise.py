@@ -16,6 +16,7 @@ from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, promote
 from jitloom._engine.ir.elementwise import common_dtype
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ops.autocast import full_precision
+from jitloom._engine.ops.saved import NO, OTHER, SAME, saves, saves_nothing
 from jitloom._engine.ops.shapes import sum_to
 
 P = ParamSpec("P")
@@ -89,11 +90,13 @@ BINARY: dict[str, Composite[..., Any]] = {
 where = Composite(ops.where)
 
 
+@saves_nothing
 @composite
 def cast(x: Node, *, dtype: DType) -> Node:
     return x.cast(dtype)
 
 
+@saves(SAME)
 @full_precision
 @composite
 def integer_power(x: Node, *, exponent: int) -> Node:
@@ -152,6 +155,14 @@ def classify(x: Node, *, kind: str) -> Node:
 for _name in ("exp", "expm1", "log", "log1p", "sinh", "cosh"):
     full_precision(UNARY[_name])
 full_precision(BINARY["pow"])
+for _name in ("exp", "expm1", "sqrt", "tan", "tanh"):
+    saves(output=SAME)(UNARY[_name])
+for _name in ("abs", "log", "log1p", "sin", "cos", "sinh", "cosh", "asin", "acos", "atan", "erf"):
+    saves(SAME)(UNARY[_name])
+for _op in (BINARY["mul"], BINARY["pow"]):
+    saves(SAME)(_op)
+for _op in (BINARY["add"], BINARY["sub"], UNARY["neg"]):
+    saves_nothing(_op)
 
 
 _LN2 = math.log(2)
@@ -203,6 +214,10 @@ ldexp = _of_two_floats("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLO
 xlogy = _of_two_floats("xlogy", _x_log_y)
 copysign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 signbit = Composite(_is_negative, name="signbit")
+saves(output=OTHER)(reciprocal)
+saves(output=OTHER)(exp2)
+saves(NO, OTHER, output=OTHER)(ldexp)
+saves(OTHER, NO, output=OTHER)(copysign)
 
 
 @composite
@@ -263,12 +278,14 @@ def fmin_or_fmax(a: Node, b: Node, *, op: str) -> Node:
     return where((a >= b if op == "maximum" else a <= b) | b.ne(b), a, b)
 
 
+@saves_nothing
 @composite
 @rounded_once
 def add_scaled(a: Node, b: Node, scale: Node) -> Node:
     return a + b.cast(ops.common_dtype([a, b])) * scale
 
 
+@saves(SAME)
 @composite
 @rounded_once
 def add_product(x: Node, a: Node, b: Node, scale: Node, *, op: str) -> Node:
@@ -319,6 +336,7 @@ def _logarithm(x: Node, base: int) -> Node:
     return where((float(base) ** whole).eq(x), whole, estimate)
 
 
+@saves(SAME)
 @composite
 def log2(x: Node) -> Node:
     return like(_logarithm(as_float(x), 2), x)
@@ -342,11 +360,13 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad / (as_float(x) * math.log(10))]
 
 
+@saves(output=OTHER)
 @composite
 def rsqrt(x: Node) -> Node:
     return like(1 / ops.SQRT(as_float(x)), x)
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def hypot(a: Node, b: Node) -> Node:
     """Scaled by the longer side, so that no square overflows."""

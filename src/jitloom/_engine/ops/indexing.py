@@ -27,6 +27,7 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.sizes import as_size
 from jitloom._engine.ops.checks import axis_of
+from jitloom._engine.ops.saved import OTHER, saves, saves_nothing
 from jitloom._engine.runtime.sites import describe, user_site
 
 WHOLE = "whole"
@@ -187,6 +188,7 @@ def _fitted(value: Node, shape: Sequence[int]) -> Node:
     return broadcast_to(reshape(value, value.shape[spare:]), shape)
 
 
+@saves_nothing
 @composite(sizes=("key",))
 def update(x: Node, value: Node, *lookups: Node, key: Key, op: str, wrap: bool = True) -> Node:
     """`x` with `value` written to `x[key]`: "set", or combined by one of the reductions."""
@@ -263,6 +265,7 @@ def scatter(
     return reindex_reduce(op, source, x.shape, _along(space, axis), onto=x, lookups=lookups)
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def scatter_reduce(
     x: Node,

@@ -40,6 +40,7 @@ from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.indexing import take
 from jitloom._engine.ops.planar import Planar
 from jitloom._engine.ops.reductions import mean
+from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, unsqueeze
 
 
@@ -104,6 +105,7 @@ def nll_loss(
     return like(reduce_losses("nll_loss", losses, reduction, weights), scores)
 
 
+@saves(NO, OTHER)
 @full_precision
 @composite
 def cross_entropy(
@@ -119,6 +121,7 @@ def _by_class(who: str, scores: Node, weight: Node | None) -> Node:
     return scores if weight is None else scores * along(as_float(weight), 1, scores.ndim)
 
 
+@saves(NO, OTHER)
 @full_precision
 @composite
 def smoothed_cross_entropy(
@@ -140,6 +143,7 @@ def smoothed_cross_entropy(
     return like(reduce_losses("cross_entropy", losses, reduction, shares), logits)
 
 
+@saves(NO, OTHER)
 @full_precision
 @composite
 def soft_cross_entropy(
@@ -153,6 +157,7 @@ def soft_cross_entropy(
     return _promoted(reduce_losses("cross_entropy", losses, reduction), logits, target)
 
 
+@saves(SAME)
 @full_precision
 @composite
 @rounded_once
@@ -163,6 +168,7 @@ def mse_loss(output: Node, target: Node, weight: Node | None = None, *, reductio
     return like(_weighted_mean("mse_loss", working * working, weight, reduction), difference)
 
 
+@saves(NO, NO, OTHER)
 @full_precision
 @composite
 @rounded_once
@@ -284,6 +290,7 @@ def kl_div(scores: Node, target: Node, *, log_target: bool, reduction: str) -> N
     return _promoted(loss, scores, target)
 
 
+@saves(NO, OTHER)
 @full_precision
 @composite
 def poisson_nll_loss(
@@ -298,6 +305,7 @@ def poisson_nll_loss(
     return _promoted(reduce_losses("poisson_nll_loss", losses, reduction), rate, target)
 
 
+@saves(NO)
 @full_precision
 @composite
 def gaussian_nll_loss(
@@ -314,6 +322,7 @@ def gaussian_nll_loss(
     )
 
 
+@saves(NO)
 @full_precision
 @composite
 def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reduction: str) -> Node:
@@ -324,6 +333,7 @@ def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reductio
     return like(reduce_losses("hinge_embedding_loss", losses, reduction), distance)
 
 
+@saves(NO)
 @full_precision
 @composite
 def margin_ranking_loss(
@@ -345,6 +355,7 @@ def soft_margin_loss(scores: Node, target: Node, *, reduction: str) -> Node:
     return like(reduce_losses("soft_margin_loss", losses, reduction), scores)
 
 
+@saves(OTHER, OTHER, NO)
 @full_precision
 @composite
 def cosine_embedding_loss(a: Node, b: Node, target: Node, margin: Node, *, reduction: str) -> Node:

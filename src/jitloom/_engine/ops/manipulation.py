@@ -16,6 +16,7 @@ from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.checks import axes_of, axis_of, check_shape
 from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.saved import saves_nothing
 from jitloom._engine.ops.shapes import unsqueeze
 
 
@@ -28,6 +29,7 @@ def _listed(parts: tuple[Node, ...]) -> str:
     return ", ".join(dict.fromkeys(str(list(part.shape)) for part in parts))
 
 
+@saves_nothing
 @composite
 def concat(*parts: Node, axis: int) -> Node:
     dtype = reduce(promote, [part.dtype for part in parts])
@@ -63,6 +65,7 @@ def _(grad: Node, out: Node, *parts: Node, axis: int) -> list[Node]:
     ]
 
 
+@saves_nothing
 @composite
 def stack(*parts: Node, axis: int) -> Node:
     if any(part.shape != parts[0].shape for part in parts):

@@ -16,6 +16,7 @@ from jitloom._engine.ops.checks import check_channels, check_parameter
 from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.reductions import count_of, mean, variance
+from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, sum_to
 
 
@@ -130,6 +131,7 @@ def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> li
     return [None if v is None else along(v, 1, x.ndim) for v in vectors.values()]
 
 
+@saves(OTHER, SAME)
 @composite
 def batch_norm_training(
     x: Node,
@@ -167,6 +169,7 @@ def batch_norm_training(
     )
 
 
+@saves(OTHER, SAME)
 @composite
 def batch_norm_inference(
     x: Node, weight: Node | None, bias: Node | None, centre: Node, spread: Node, eps: Node
@@ -180,6 +183,7 @@ def batch_norm_inference(
     return like(_affine(as_float(x) - means, scale, weight, bias, fold=True), x)
 
 
+@saves(OTHER, SAME)
 @composite(sizes=("shape",))
 def layer_norm(
     x: Node, weight: Node | None, bias: Node | None, eps: Node, *, shape: tuple[int, ...]
@@ -193,6 +197,7 @@ def layer_norm(
     return standardize(x, weight, bias, eps, axes=tuple(range(x.ndim - len(shape), x.ndim)))[0]
 
 
+@saves(OTHER, NO)
 @composite
 def instance_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node) -> Node:
     """Standardise each channel of each sample."""
@@ -202,6 +207,7 @@ def instance_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node) ->
     return standardize(x, weight, bias, eps, axes=tuple(range(2, x.ndim)))[0]
 
 
+@saves(OTHER, SAME)
 @composite
 def group_norm(x: Node, weight: Node | None, bias: Node | None, eps: Node, *, groups: int) -> Node:
     """Standardise each of `groups` runs of channels of each sample."""
@@ -277,6 +283,7 @@ def sync_batch_norm_stats(
     return centre, spread, detach(running[0]), detach(running[1])
 
 
+@saves(OTHER, SAME)
 @composite(sizes=("shape",))
 def rms_norm(x: Node, weight: Node | None, eps: Node, *, shape: Shape) -> Node:
     """By the root mean square over the last axes, whose extents are `shape`."""

@@ -26,6 +26,7 @@ from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_parameter
 from jitloom._engine.ops.elementwise import in_working_precision, rounded_once
 from jitloom._engine.ops.manipulation import roll
+from jitloom._engine.ops.saved import SAME, saves
 
 Labels = tuple[str, ...]
 """Letters; the axes under an ellipsis are numbered from the last."""
@@ -123,6 +124,7 @@ def einstein_sum(equation: str, operands: Sequence[Node]) -> Node:
     return _contract(factors, output, extents).x.cast(dtype)
 
 
+@saves(SAME, reshapes=True)
 @low_precision()
 @composite
 def matmul(a: Node, b: Node) -> Node:
@@ -155,6 +157,7 @@ def add_bias(total: Node, bias: Node | None, dtype: DType) -> Node:
     return (total if bias is None else total + bias).cast(dtype)
 
 
+@saves(SAME)
 @composite
 def addmm(
     addend: Node,
@@ -177,6 +180,7 @@ def addmm(
     return add_bias(total, addend if beta is None else addend * beta.cast(total.dtype), dtype)
 
 
+@saves(SAME, reshapes=True, as_views=(1,))
 @low_precision()
 @composite
 def linear(x: Node, weight: Node, bias: Node | None) -> Node:
@@ -194,6 +198,7 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     return add_bias(y, bias, dtype)
 
 
+@saves(SAME, reshapes=True, as_views=(0, 1))
 @low_precision()
 @composite
 def einsum(*operands: Node, equation: str) -> Node:
@@ -209,6 +214,7 @@ def kron(a: Node, b: Node) -> Node:
     return reshape(blocks * within, [m * n for m, n in zip(outer, inner, strict=True)])
 
 
+@saves(SAME, reshapes=True)
 @low_precision()
 @composite
 def tensordot(a: Node, b: Node, *, axes: int | tuple[tuple[int, ...], tuple[int, ...]]) -> Node:
@@ -231,6 +237,7 @@ def tensordot(a: Node, b: Node, *, axes: int | tuple[tuple[int, ...], tuple[int,
     return einstein_sum(f"{left},{right}->{kept}", [a, b])
 
 
+@saves(SAME, reshapes=True)
 @low_precision(is_contraction=False)
 @composite
 def bilinear(x: Node, y: Node, weight: Node, bias: Node | None) -> Node:

@@ -20,6 +20,7 @@ from jitloom._engine.ops.checks import axes_of, axis_of
 from jitloom._engine.ops.elementwise import as_float, hypot, like, logaddexp, rounded_once
 from jitloom._engine.ops.indexing import narrow, take_along
 from jitloom._engine.ops.manipulation import flip
+from jitloom._engine.ops.saved import NO, OTHER, saves, saves_nothing
 from jitloom._engine.ops.shapes import along, swap_last
 
 Axes = tuple[int, ...] | None
@@ -34,6 +35,7 @@ def check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
         raise ShapeError(f"{who} over axes {list(axes)} of shape {list(x.shape)} has no elements.")
 
 
+@saves(OTHER, output=OTHER, nothing_if_linear=True)
 @full_precision
 @composite
 def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None = None) -> Node:
@@ -44,6 +46,7 @@ def reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType | None 
     return meta.reduce(op, x if dtype is None else x.cast(dtype), chosen, keepdims=keepdims)
 
 
+@saves(OTHER, output=OTHER)
 @full_precision
 @composite
 def shared_extreme(x: Node, *, op: str, axes: Axes, keepdims: bool) -> Node:
@@ -60,6 +63,7 @@ def _(grad: Node, out: Node, x: Node, *, axes: Axes, **_: object) -> list[Node]:
     return [where(wins, meta.reshape(grad, kept) / winners, 0)]
 
 
+@saves_nothing
 @full_precision
 @composite
 def mean(x: Node, *, axes: Axes, keepdims: bool) -> Node:
@@ -84,6 +88,7 @@ def safe_sqrt(x: Node) -> Node:
     return where(is_zero, 0, SQRT(where(is_zero, 1, x)))
 
 
+@saves(OTHER, output=OTHER)
 @full_precision
 @composite
 def standard_deviation(x: Node, *, axes: Axes, keepdims: bool, correction: int) -> Node:
@@ -136,6 +141,7 @@ def norm_order(power: float) -> tuple[str, float | None]:
     return (str(int(power)), None) if power in (0, 1, 2) else ("any", float(power))
 
 
+@saves(OTHER, output=OTHER)
 @full_precision
 @composite
 def norm(
@@ -223,6 +229,7 @@ def diff(x: Node, *, axis: int) -> Node:
     return later ^ earlier if x.dtype is BOOL else later - earlier
 
 
+@saves(NO)
 @composite
 @rounded_once
 def trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node:
@@ -275,6 +282,7 @@ def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
     return take_along(x, positions, axis), positions
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def logcumsumexp(x: Node, *, axis: int) -> Node:
     """By doubling the span that each result covers, so that no one shift has to suit them all."""
@@ -287,6 +295,7 @@ def logcumsumexp(x: Node, *, axis: int) -> Node:
     return like(total, x)
 
 
+@saves(OTHER, output=OTHER)
 @full_precision
 @composite
 def cumprod(x: Node, *, axis: int) -> Node:

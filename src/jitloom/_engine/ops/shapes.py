@@ -15,13 +15,16 @@ from jitloom._engine.ir.elementwise import broadcast_shapes, constant, full_like
 from jitloom._engine.ir.expr import total
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ops.checks import axes_of, axis_of, check_shape
+from jitloom._engine.ops.saved import saves_nothing
 
 
+@saves_nothing
 @composite
 def identity(x: Node) -> Node:
     return x
 
 
+@saves_nothing
 @composite
 def fusible_copy(x: Node) -> Node:
     """`x`, as an element-wise result rather than a view. Unlike a barrier, it fuses."""
@@ -144,6 +147,7 @@ def at_least_1d(op: Composite[..., Any]) -> Composite[..., Any]:
     return Composite(body, tuple(op.sizes), op.name)
 
 
+@saves_nothing
 @composite
 def overwrite(old: Node, new: Node) -> Node:
     """`new`, in the shape and dtype of `old`, whose gradient is zero rather than absent."""

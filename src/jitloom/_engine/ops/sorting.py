@@ -25,6 +25,7 @@ from jitloom._engine.ir.reindex import (
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.indexing import narrow, scatter, take, take_along
+from jitloom._engine.ops.saved import NO, saves
 from jitloom._engine.ops.shapes import permute, squeeze, swap_last
 
 TOPK_BLOCK = 32
@@ -92,6 +93,7 @@ def _(grad: Node, out: Node, x: Node, positions: Node, *, axis: int, **_: object
     return [scatter(full_like(x, 0), positions, grad, axis=axis, op="set")]
 
 
+@saves(NO)
 @composite(sizes=("rank",))
 def kthvalue(x: Node, *, rank: int, axis: int, keepdims: bool, dtype: DType) -> tuple[Node, Node]:
     """`rank` counts from 1."""

@@ -38,6 +38,7 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ops.elementwise import as_float, integer_power, like
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.planar import Planar
+from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import sum_to
 
 # From M. Giles, "Approximating the erfinv function" (2010): highest power first.
@@ -99,6 +100,7 @@ _ROOT_PI, _ROOT_TAU, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(math.tau), math.
 _TAIL, _DEPTH = 2.5, 36
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def erfcx(x: Node) -> Node:
     """exp(x * x) * erfc(x); in the tail by Laplace's continued fraction."""
@@ -122,6 +124,7 @@ def _log_tail(x: Node) -> Node:
     return LOG(erfcx(abs(x) * _ROOT_HALF) / 2) - x * x / 2
 
 
+@saves(NO)
 @composite
 def ndtr(x: Node) -> Node:
     tail = EXP(_log_tail(x.cast(FLOAT64)))
@@ -134,6 +137,7 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * EXP(working * working * -0.5) / _ROOT_TAU]
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def log_ndtr(x: Node) -> Node:
     tail = _log_tail(x.cast(FLOAT64))
@@ -150,6 +154,7 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad / _mills_ratio(x.cast(FLOAT64))]
 
 
+@saves(output=OTHER)
 @composite
 def ndtri(p: Node) -> Node:
     """Newton's method on the logarithm, from Abramowitz and Stegun's estimate 26.2.22."""

@@ -32,6 +32,7 @@ from jitloom._engine.ops.indexing import narrow, take_along
 from jitloom._engine.ops.manipulation import diagonal
 from jitloom._engine.ops.planar import Planar
 from jitloom._engine.ops.reductions import arg_reduce, count_of
+from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import permute
 from jitloom._engine.ops.sorting import index_dtype, insertion_points
 
@@ -57,6 +58,7 @@ def _picked(rows: Node, positions: Node, shape: list[int], dtype: DType) -> tupl
     return reshape(take_along(rows, positions, 1), shape), reshape(positions.cast(dtype), shape)
 
 
+@saves(NO)
 @composite
 def median(
     x: Node, *, axis: int | None, keepdims: bool, skips_nan: bool, dtype: DType
@@ -74,6 +76,7 @@ def median(
     return _picked(rows, where(first_nan < rows.shape[1], first_nan, middle), shape, dtype)
 
 
+@saves(OTHER, output=OTHER)
 @composite
 def median_of_all(x: Node, *, skips_nan: bool) -> Node:
     """Its gradient is divided among the elements that equal it. That of no floats is NaN."""
@@ -88,6 +91,7 @@ def _(grad: Node, out: Node, x: Node, **_: object) -> list[Node]:
     return [where(ties, grad / reduce("add", ties.cast(INT64), range(x.ndim)), 0)]
 
 
+@saves(NO)
 @composite
 def mode(x: Node, *, axis: int | None, keepdims: bool, dtype: DType) -> tuple[Node, Node]:
     """The least of the most frequent values, and its last position."""
@@ -99,6 +103,7 @@ def mode(x: Node, *, axis: int | None, keepdims: bool, dtype: DType) -> tuple[No
     return _picked(rows, take_along(order, take_along(ends, longest, 1) - 1, 1), shape, dtype)
 
 
+@saves(NO)
 @composite
 def quantile(
     x: Node, levels: Node, *, axis: int | None, keepdims: bool, interpolation: str, skips_nan: bool
@@ -169,6 +174,7 @@ def _scatter_matrix(rows: Planar, weights: Node, total: Node) -> Planar:
     return (centred * weights) @ centred.adjoint
 
 
+@saves(NO, OTHER)
 @composite
 def covariance(
     real: Node, imag: Node | None, counts: Node | None, trust: Node | None, correction: Node
@@ -188,6 +194,7 @@ def covariance(
     return _results(_scatter_matrix(rows, weights, total) / Planar(freedom), real)
 
 
+@saves(NO)
 @composite
 def correlation(real: Node, imag: Node | None) -> tuple[Node, Node | None]:
     """Pearson's coefficients, which rounding cannot take past 1."""

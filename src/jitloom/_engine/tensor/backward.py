@@ -16,13 +16,12 @@ from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, record
-from jitloom._engine.tensor.handle import TensorBase, TensorT
+from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import (
     STOPPED,
     GradNode,
     Leaf,
-    Rule,
     Tracked,
     ancestry,
     output_nodes,
@@ -140,15 +139,6 @@ def propagate(
             COLLECTOR.resume()
     LIVE_TENSORS.postpone()  # the update should be in the same flush
     return {each: grads[each] for each in targets if each in grads}, path
-
-
-def attach_rule(
-    kind: type[TensorT], inputs: Sequence[TensorBase], outputs: Sequence[TensorT], rule: Rule
-) -> list[TensorT]:
-    """New handles for `outputs`, whose gradients reach `inputs` through Python's `rule`."""
-    values = [output._storage.value for output in outputs]
-    step = GradNode(rule, [each._grad_fn for each in inputs], (), values)
-    return [kind._of(v, history) for v, history in zip(values, output_nodes(step), strict=True)]
 
 
 def _freed() -> GradientError:

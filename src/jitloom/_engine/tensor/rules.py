@@ -1,31 +1,119 @@
-"""Gradient rules that are written in Python, on handles."""
+"""Ops whose gradient is written in Python: each front end's `Function`, and external ops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, Generic
 
-from jitloom._engine.errors import ShapeError
+from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.ops.elementwise import cast
-from jitloom._engine.ops.shapes import identity
-from jitloom._engine.tensor.backward import attach_rule
+from jitloom._engine.ops.shapes import identity, summed_to
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply, fresh_leaf
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Tracked
-
-Backward: TypeAlias = Callable[[list[TensorT | None]], Sequence[TensorT | None]]
-"""From the gradient of each output to that of each input. None stands for no gradient."""
+from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, output_nodes
 
 
 def tensor_for(kind: type[TensorT], tracked: Tracked) -> TensorT:
-    """A handle that passes its gradient on to the record, which keeps its owner."""
-    value, history = tracked
-    handle = kind._of(value, STOPPED)
-    if not history.stopped:
-        handle._grad_fn = history
-        handle = apply(kind, identity, [handle])
-    return handle
+    """A tensor that passes its gradient on to the node, which keeps its owner."""
+    value, node = tracked
+    x = kind._of(value, STOPPED)
+    if not node.stopped:
+        x._grad_fn = node
+        x = apply(kind, identity, [x])
+    return x
+
+
+def fitted(what: str, grad: TensorBase, wanted: ArrayType, *, may_sum: bool = False) -> Tracked:
+    """A gradient that a user gave, in the type that is due. With `may_sum`, it may be broadcast."""
+    shape = grad._stored.type.shape
+    pairs = zip(reversed(wanted.shape), reversed(shape), strict=False)
+    is_broadcast = len(shape) >= len(wanted.shape) and all(own in (1, n) for own, n in pairs)
+    if shape != wanted.shape and not (may_sum and is_broadcast):
+        raise ShapeError(f"{what} has shape {list(shape)}, but must have {list(wanted.shape)}.")
+    settings = ("shape", wanted.shape), ("dtype", wanted.dtype)
+    result: TensorBase = apply(type(grad), summed_to, [grad], settings)
+    return result._tracked()
+
+
+class CustomGradient(Generic[TensorT]):
+    """The gradient rule of one call. It holds no output's node, which would be a reference cycle.
+
+    `backward` takes a gradient or None for each output, and returns one for each of `args`. It may
+    leave out trailing Nones.
+    """
+
+    def __init__(
+        self,
+        who: str,
+        kind: type[TensorT],
+        args: Sequence[Any],
+        backward: Callable[[list[TensorT | None]], Any],
+        *,
+        may_sum: bool = False,
+    ) -> None:
+        self.who, self.kind, self.backward, self.may_sum = who, kind, backward, may_sum
+        inputs = [x._tracked() if isinstance(x, TensorBase) else None for x in args]
+        self.types = [None if each is None else each[0].type for each in inputs]
+        self.parents = [STOPPED if each is None else each[1] for each in inputs]
+        self.values: list[Value] = []
+        self.saved: list[tuple[TensorBase, int]] = []
+
+    def nodes(self, outputs: Sequence[TensorT], saved: Sequence[Any] = ()) -> list[GradNode]:
+        """One for each output. `saved` has, for each, the tensor that `backward` may read, if any.
+
+        For a second derivative, those tensors have their `grad_fn` only while `backward` runs: a
+        lasting one would be a reference cycle around every activation.
+        """
+        self.values = [x._storage.value for x in outputs]
+        self.saved = [(x, position) for position, x in enumerate(saved) if x is not None]
+        return self._new_nodes()
+
+    def attach(self, outputs: Sequence[TensorT], saved: Sequence[Any] = ()) -> list[TensorT]:
+        """New tensors for `outputs`. Those that depend on no float at all are new leaves."""
+        is_tracked = any(not parent.stopped for parent in self.parents)
+        if CONTEXT.grad_enabled and is_tracked:
+            nodes = self.nodes(outputs, saved)
+        elif any(type and type.dtype.is_float for type in self.types):
+            nodes = [STOPPED] * len(outputs)
+        else:
+            nodes = [fresh_leaf(x._stored.type.dtype) for x in outputs]
+        return [*map(self.kind._of, [x._storage.value for x in outputs], nodes)]
+
+    def _new_nodes(self) -> list[GradNode]:
+        return output_nodes(GradNode(self, self.parents, (), self.values)) if self.values else []
+
+    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+        before = [x._grad_fn for x, _ in self.saved]
+        try:
+            nodes = self._new_nodes() if CONTEXT.grad_enabled and self.saved else ()
+            for x, position in self.saved if nodes else ():
+                if x._storage.backing is not None or x._holds(self.values[position]):
+                    x._grad_fn = nodes[position]
+            result = self.backward([seed and tensor_for(self.kind, seed) for seed in seeds])
+        finally:
+            for (x, _), node in zip(self.saved, before, strict=True):
+                x._grad_fn = node
+        grads, count = [*result] if isinstance(result, list | tuple) else [result], len(self.types)
+        if any(grad is not None for grad in grads[count:]):
+            raise GradientError(f"{self.who} gave {len(grads)} gradients for {count} arguments.")
+        return [*map(self._checked, range(count), grads + [None] * count)]
+
+    def _checked(self, position: int, grad: Any) -> Tracked | None:
+        who, name, wanted = self.who, self.kind.__name__, self.types[position]
+        if grad is None:
+            return None
+        if not isinstance(grad, TensorBase):
+            raise TypeError(f"{who} must return {name}s or None, but gave a {type(grad).__name__}.")
+        if wanted is None:
+            raise GradientError(
+                f"{who} gave a gradient for argument {position}, which is not a {name}.",
+                hint="Return None in its place.",
+            )
+        if self.parents[position].stopped:
+            return None
+        what = f"The gradient that {who} gave for argument {position}"
+        return fitted(what, grad, wanted, may_sum=self.may_sum)
 
 
 def with_backward(
@@ -33,36 +121,12 @@ def with_backward(
     kind: type[TensorT],
     inputs: Sequence[TensorBase],
     outputs: Sequence[TensorT],
-    backward: Backward[TensorT] | None,
+    backward: Callable[[list[TensorT | None]], Any] | None,
 ) -> list[TensorT]:
-    """New handles for `outputs`, as if one op with the gradient `backward` had made them.
+    """New tensors for `outputs`, as if one op with the gradient `backward` had made them.
 
-    Without `backward`, they start a history of their own.
+    Without `backward` they are new leaves, unless all float inputs are stopped.
     """
-    floats = [each for each in inputs if each._stored.type.dtype.is_float]
-    is_tracked = any(not each._grad_fn.stopped for each in floats)
-    if not outputs or not CONTEXT.grad_enabled or backward is None or not is_tracked:
-        values = [each._storage.value for each in outputs]
-        is_stopped = bool(floats) and not is_tracked
-        return [kind._of(v, STOPPED if is_stopped else fresh_leaf(v.type.dtype)) for v in values]
-    expected = [(each._stored.type, each._grad_fn) for each in inputs]
-
-    def rule(seeds: list[Tracked | None]) -> list[Tracked | None]:
-        grads = backward([seed and tensor_for(kind, seed) for seed in seeds])
-        return [
-            None
-            if grad is None or parent.stopped
-            else fitted(f"The gradient that {who} gave for input {number}", grad, wanted)
-            for number, (grad, (wanted, parent)) in enumerate(zip(grads, expected, strict=False))
-        ]
-
-    return attach_rule(kind, inputs, outputs, rule)
-
-
-def fitted(what: str, grad: TensorBase, wanted: ArrayType) -> Tracked:
-    """A gradient that a user gave, in the dtype that is due."""
-    shape = grad._stored.type.shape
-    if shape != wanted.shape:
-        raise ShapeError(f"{what} has shape {list(shape)}, but must have {list(wanted.shape)}.")
-    result: TensorBase = apply(type(grad), cast, [grad], (("dtype", wanted.dtype),))
-    return result._tracked()
+    if backward is None:
+        inputs = inputs if all(x._grad_fn.stopped for x in inputs) else ()
+    return CustomGradient(who, kind, inputs, backward or list).attach(outputs)

@@ -7,13 +7,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.ops.shapes import summed_to
-from jitloom._engine.tensor.handle import apply
+from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, output_nodes
-from jitloom._engine.tensor.rules import tensor_for
+from jitloom._engine.tensor.rules import CustomGradient
 from jitloom.torch import _aliasing, _mutation
 from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL
@@ -82,8 +78,7 @@ class Function:
             args, keywords = _by_position(cls.forward, args, keywords, takes_ctx)
         ctx = FunctionCtx()
         ctx._name = cls.__name__
-        parents = [x._grad_node() if isinstance(x, Tensor) else STOPPED for x in args]
-        ctx.needs_input_grad = tuple(not parent.stopped for parent in parents)
+        ctx.needs_input_grad = tuple([isinstance(x, Tensor) and x.requires_grad for x in args])
         with Mode(False):
             if takes_ctx:
                 result = cls.forward(ctx, *args, **keywords)
@@ -93,7 +88,7 @@ class Function:
         if not CONTEXT.grad_enabled or not any(ctx.needs_input_grad):
             return result
         outputs = result if isinstance(result, tuple) else (result,)
-        attached = _Step(cls, ctx, args, outputs).attach(parents, outputs)
+        attached = _Backward(cls, ctx, outputs).attach(args, outputs)
         return tuple(attached) if isinstance(result, tuple) else attached[0]
 
 
@@ -111,103 +106,57 @@ def _is_among(x: Any, tensors: Sequence[Any]) -> bool:
     return any(x is each for each in tensors)
 
 
-class _Step:
-    """The rule of one call. It holds no output's record, which would be a reference cycle."""
+class _Backward:
+    """The `backward` of one call, with its `ctx`."""
 
-    def __init__(
-        self,
-        function: type[Function],
-        ctx: FunctionCtx,
-        args: Sequence[Any],
-        outputs: Sequence[Any],
-    ) -> None:
-        self.function, self.ctx, self.name = function, ctx, function.__name__
-        self.input_types, self.output_types = (
-            [x._tracked()[0].type if isinstance(x, Tensor) else None for x in each]
-            for each in (args, outputs)
-        )
+    def __init__(self, function: type[Function], ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
+        self.function, self.ctx = function, ctx
+        self.output_types = [x._stored.type if isinstance(x, Tensor) else None for x in outputs]
         self.differentiable = [
             n
             for n, x in enumerate(outputs)
             if isinstance(x, Tensor) and not _is_among(x, ctx._constant)
         ]
-        self.saved_outputs: list[tuple[Tensor, int]] = []
-        ctx._saved = [
-            (self._kept(x, args, outputs), 0 if x is None else x._version) for x in ctx._to_save
-        ]
-        ctx._to_save = ()
 
-    def _kept(self, x: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        if _is_among(x, args) and not _is_among(x, self.ctx._dirty):
-            return x
-        for position, n in enumerate(self.differentiable):
-            if outputs[n] is x:
-                self.saved_outputs.append((x.detach(), position))
-                return self.saved_outputs[-1][0]
-        return x
+    def attach(self, args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        ctx, chosen = self.ctx, [outputs[n] for n in self.differentiable]
+        # An output is saved as a detached alias, unless it is an argument that was passed through.
+        aliases: list[Any] = [None] * len(chosen)
+        saved = []
+        for x in ctx._to_save:
+            found = [n for n, output in enumerate(chosen) if output is x]
+            if is_output := bool(found) and (_is_among(x, ctx._dirty) or not _is_among(x, args)):
+                aliases[found[0]] = x.detach() if aliases[found[0]] is None else aliases[found[0]]
+            saved.append((aliases[found[0]] if is_output else x, 0 if x is None else x._version))
+        ctx._saved, ctx._to_save = saved, ()
 
-    def attach(self, parents: list[GradNode], outputs: Sequence[Any]) -> list[Any]:
-        self.parents = parents
-        self.values = [outputs[n]._storage.value for n in self.differentiable]
-        results = list(outputs)
-        for n, record in zip(self.differentiable, self._records(), strict=True):
-            x = outputs[n]
-            if _is_among(x, self.ctx._dirty):
-                _mutation.check_writable(x)
-                if x._view is None:  # it has its new elements already
-                    _aliasing.set_grad_fn(x, record)
-                else:
-                    _mutation.store(x, Tensor._of(x._storage.value, record))
+        rule = CustomGradient(f"{ctx._name}.backward", Tensor, args, self.backward, may_sum=True)
+        results = [x.detach() if _is_among(x, ctx._constant) else x for x in outputs]
+        for n, x, node in zip(
+            self.differentiable, chosen, rule.nodes(chosen, aliases), strict=True
+        ):
+            if not _is_among(x, ctx._dirty):
+                results[n] = in_class_of(x, _aliasing.with_grad_fn(x, node))
+                continue
+            _mutation.check_writable(x)
+            if x._view is None:  # it has its new elements already
+                _aliasing.set_grad_fn(x, node)
             else:
-                results[n] = in_class_of(x, _aliasing.with_grad_fn(x, record))
-        for n, x in enumerate(outputs):
-            if _is_among(x, self.ctx._constant):
-                results[n] = x.detach()
-        self.ctx._dirty = self.ctx._constant = ()
+                _mutation.store(x, Tensor._of(x._storage.value, node))
+        ctx._dirty = ctx._constant = ()
         return results
 
-    def _records(self) -> list[GradNode]:
-        return output_nodes(GradNode(self, self.parents, (), self.values)) if self.values else []
-
-    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+    def backward(self, seeds: list[Tensor | None]) -> Any:
         given: list[Any] = [None] * len(self.output_types)
         for n, seed in zip(self.differentiable, seeds, strict=True):
-            given[n] = seed and tensor_for(Tensor, seed)
+            given[n] = seed
         for n, type in enumerate(self.output_types if self.ctx._materializes else ()):
             if given[n] is None and type is not None:
                 given[n] = filled(type.shape, 0, REAL[type.dtype])
-        result, count = self._run_backward(given), len(self.parents)
-        grads = result if isinstance(result, tuple | list) else (result,)
-        if len(grads) < count or any(each is not None for each in grads[count:]):
-            raise GradientError(f"{self.name}.backward gave {len(grads)} gradients, not {count}.")
-        return [self._fitted(n, grads[n], self.input_types[n]) for n in range(count)]
-
-    def _run_backward(self, grads: list[Any]) -> Any:
-        """For a second derivative, the saved outputs have their history while it runs."""
-        try:
-            if CONTEXT.grad_enabled and self.saved_outputs:
-                records = self._records()
-                for saved, position in self.saved_outputs:
-                    saved._grad_fn = records[position]
-            return self.function.backward(self.ctx, *grads)
-        finally:
-            for saved, _ in self.saved_outputs:
-                saved._grad_fn = STOPPED
-
-    def _fitted(self, number: int, grad: Any, wanted: ArrayType | None) -> Tracked | None:
-        what = f"The gradient that {self.name}.backward gave for argument {number}"
-        if grad is not None and wanted is None:
-            raise GradientError(f"{what} must be None, since that is not a Tensor.")
-        if grad is None or wanted is None or self.parents[number].stopped:
-            return None
-        if not isinstance(grad, Tensor):
-            raise TypeError(f"{what} must be a Tensor or None, not a {type(grad).__name__}.")
-        pairs = zip(reversed(wanted.shape), reversed(grad.shape), strict=False)
-        if grad.ndim < len(wanted.shape) or any(own not in (1, given) for own, given in pairs):
-            raise ShapeError(f"{what} has shape {list(grad.shape)}, not {list(wanted.shape)}.")
-        settings = ("shape", wanted.shape), ("dtype", wanted.dtype)
-        fitted: Tensor = apply(Tensor, summed_to, (grad,), settings)
-        return fitted._tracked()
+        result, count = self.function.backward(self.ctx, *given), len(self.ctx.needs_input_grad)
+        if (found := len(result) if isinstance(result, tuple | list) else 1) < count:
+            raise GradientError(f"{self.ctx._name}.backward gave {found} gradients, not {count}.")
+        return result
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,8 +36,7 @@ class Node:
         record = vars(self).get("_grad_fn")
         if name == "variable" and type(record) is Leaf:
             return record.owner()
-        ctx = getattr(getattr(record, "step", None), "ctx", None)
-        if ctx is not None and hasattr(ctx, name):
+        if record is not None and (ctx := _ctx_of(record)) is not None and hasattr(ctx, name):
             return getattr(ctx, name)
         raise no_such_name(f"{type(self).__name__}.{name}")
 
@@ -46,6 +45,11 @@ class Node:
 
 
 _NODES: WeakValueDictionary[GradNode, Node] = WeakValueDictionary()
+
+
+def _ctx_of(record: GradNode) -> Any:
+    owner = getattr(getattr(record.step, "backward", None), "__self__", None)
+    return getattr(owner, "ctx", None)
 
 
 @cache
@@ -58,7 +62,7 @@ def _name_of(record: GradNode) -> str:
         return "AccumulateGrad"
     if isinstance(record.step, Call):
         return f"{record.step.op.name.title().replace('_', '')}Backward0"
-    return f"{getattr(record.step, 'name', '')}Backward"
+    return f"{getattr(record.step, 'who', '').partition('.')[0]}Backward"
 
 
 def node_of(record: GradNode) -> Node:

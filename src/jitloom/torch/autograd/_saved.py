@@ -23,36 +23,14 @@ from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.tensor.handle import TensorBase, TensorT
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
 from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
 from jitloom._engine.tensor.upkeep import compute
 from jitloom.torch._steps import follow_on_host
 
-_UNDECLARED, _NOTHING = Saves(), Saves((NO,))
-_BY_NAME = {
-    name: saves
-    for saves, names in {
-        Saves(
-            (NO,), SAME
-        ): "exp expm1 sqrt rsqrt reciprocal tan tanh sigmoid relu softmax log_softmax",
-        Saves(
-            (SAME,)
-        ): "abs log log1p log2 sin cos sinh cosh asin acos atan erf pow integer_power gelu "
-        "mul addmm add_product convolution transposed_convolution mse_loss silu mish "
-        "softplus prelu",
-        Saves((SAME,), NO, True): "matmul tensordot bilinear",
-        Saves((SAME,), NO, True, (1,)): "linear",
-        Saves((SAME,), NO, True, (0, 1)): "einsum",
-        Saves((OTHER, SAME)): "layer_norm rms_norm group_norm batch_norm batch_norm_training",
-        Saves((OTHER,), OTHER): "cumprod exp2 hypot logsumexp logcumsumexp norm "
-        "shared_extreme standard_deviation",
-        Saves((NO, OTHER)): "cross_entropy smoothed_cross_entropy",
-        _NOTHING: "identity cast add sub neg add_scaled mean concat stack overwrite fusible_copy "
-        "update reduce",
-    }.items()
-    for name in names.split()
-}
+_UNDECLARED = Saves()
 
 
 def modified_in_place(who: str) -> GradientError:
@@ -71,17 +49,16 @@ def _view_of(storage: Storage, ops: Any, value: Value) -> Storage:
 class _Pinned(Storage):
     """A view of a tensor's storage, with the value that it had when the function `who` saved it."""
 
-    who = ""
+    def __init__(self, who: str, x: TensorBase) -> None:
+        super().__init__(x._storage.value)
+        self.who, self.base, self.view_ops = who, x._storage.base or x._storage, x._storage.view_ops
 
 
-def saving(who: str, result: Any, *tensors: Any) -> Any:
-    """`result` of a function made of several ops, for whose gradient PyTorch saves `tensors`."""
-    node = result._grad_node()
+def saving(who: str, result: TensorT, *tensors: Any) -> TensorT:
+    """`result`, for whose gradient PyTorch saves `tensors` rather than what its last op would."""
+    node = result._grad_fn
     if node.step is not None and not CAPTURES:
-        for x in [part for each in tensors for part in each._parts or (each,)]:
-            pinned, own = _Pinned(x._storage.value), x._storage
-            pinned.who, pinned.base, pinned.view_ops = who, own.base or own, own.view_ops
-            node.storages = [*node.storages, pinned]
+        node.storages = [_Pinned(who, part) for x in tensors for part in x._parts or (x,)]
     return result
 
 
@@ -161,7 +138,7 @@ def _check(node: GradNode, active: Collection[GradNode]) -> None:
 
 
 def _saves(call: Call) -> Saves:
-    return SAVES.get(call.op) or _BY_NAME.get(call.op.name, _UNDECLARED)
+    return SAVES.get(call.op, _UNDECLARED)
 
 
 def _is_saved_as_view(call: Call, position: int) -> bool:
@@ -171,7 +148,8 @@ def _is_saved_as_view(call: Call, position: int) -> bool:
 def _saved_as(call: Call, position: int) -> Saved:
     saves, count = _saves(call), len(call.operands)
     if position >= count:
-        return saves.output if position == count else NO
+        own = call.outputs[position - count]
+        return saves.output if position == count else OTHER if own and own.dtype.is_integer else NO
     own = call.operands[position]
     if own and own.dtype.is_float and (first := call.outputs[0]) and first.dtype is not own.dtype:
         return NO  # PyTorch saves a cast of it
@@ -196,7 +174,7 @@ def _reads(call: Call, node: GradNode, active: Collection[GradNode]) -> tuple[in
 def _is_read(node: GradNode, call: Call, position: int, active: Collection[GradNode]) -> bool:
     """Where this gradient reads the output, PyTorch's may read an operand instead."""
     count, reads = len(node.parents), _reads(call, node, active)
-    if position in reads or position == count:
+    if position in reads or position >= count:
         return True
     return count in reads and not node.parents[position].stopped
 
@@ -258,5 +236,7 @@ def saves_nothing(node: GradNode) -> bool:
     """Whether any number of backward passes may cross it."""
     call = node.step
     return (
-        type(call) is Call and call.is_linear and (call.kind == "view" or _saves(call) == _NOTHING)
+        type(call) is Call
+        and call.is_linear
+        and (call.kind == "view" or _saves(call).nothing_if_linear)
     )

@@ -58,7 +58,7 @@ def _random_state() -> tuple[int, int, int]:
 class _Recomputation:
     """Stands in the history for all that one call of the function recorded."""
 
-    name = "Checkpoint"
+    who = "Checkpoint"
 
     def __init__(
         self, function: Callable[..., Any], args: Any, context: Context, *, same_random: bool

@@ -11,6 +11,7 @@ from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import loss as losses
 from jitloom._engine.tensor import host_ops
 from jitloom.torch._autocast import CUDA_FP32, FP32
+from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._precision import rounded_once
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
@@ -76,6 +77,12 @@ def _check_no_larger(who: str, input: Tensor, **others: Weight) -> None:
                 f"{who} cannot broadcast a {name} of shape {list(x.shape)} to the input's, "
                 f"{list(input.shape)}."
             )
+
+
+def _pointwise_loss(op: Any, *operands: Any, first: Any = None, **attributes: Any) -> Tensor:
+    """`first` is the operand that PyTorch's formula starts with, so that its strides win."""
+    loss = record(op, *operands, **attributes)
+    return laid_out_by(loss, first, *operands) if attributes["reduction"] == "none" else loss
 
 
 def _class_loss(op: Any, scores: Tensor, target: Tensor, *operands: Any, reduction: str) -> Tensor:
@@ -159,7 +166,7 @@ def mse_loss(
 ) -> Tensor:
     _check_same_shape("mse_loss", input, target, warns=True)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.mse_loss, input, target, weight, reduction=reduction)
+    return _pointwise_loss(losses.mse_loss, input, target, weight, reduction=reduction)
 
 
 @FP32
@@ -177,7 +184,7 @@ def l1_loss(
     if is_whole and weight is None and reduction in ("none", "sum"):
         gaps: Tensor = abs(input - target)
         return gaps.sum() if reduction == "sum" else gaps
-    return record(losses.l1_loss, input, target, weight, reduction=reduction)
+    return _pointwise_loss(losses.l1_loss, input, target, weight, reduction=reduction)
 
 
 @FP32
@@ -194,7 +201,7 @@ def smooth_l1_loss(
     if beta < 0:
         raise RuntimeError(f"smooth_l1_loss got beta={beta}, which cannot be negative.")
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.smooth_l1_loss, input, target, float(beta), reduction=reduction)
+    return _pointwise_loss(losses.smooth_l1_loss, input, target, float(beta), reduction=reduction)
 
 
 @FP32
@@ -213,7 +220,9 @@ def huber_loss(
         raise ShapeError(
             f"huber_loss needs a weight of {list(input.shape)}, not {list(weight.shape)}."
         )
-    return record(losses.huber_loss, input, target, weight, float(delta), reduction=reduction)
+    return _pointwise_loss(
+        losses.huber_loss, input, target, weight, float(delta), reduction=reduction
+    )
 
 
 @FP32
@@ -229,7 +238,7 @@ def binary_cross_entropy(
     _check_no_larger("binary_cross_entropy", input, weight=weight)
     reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.saturating_binary_cross_entropy
-    return record(op, input, target, weight, reduction=reduction)
+    return _pointwise_loss(op, input, target, weight, reduction=reduction)
 
 
 @FP32
@@ -248,7 +257,7 @@ def binary_cross_entropy_with_logits(
     )
     reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.binary_cross_entropy_with_logits
-    return record(op, input, target, weight, pos_weight, reduction=reduction)
+    return _pointwise_loss(op, input, target, weight, pos_weight, reduction=reduction, first=target)
 
 
 @FP32
@@ -263,7 +272,9 @@ def kl_div(
     """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
     reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.kl_div
-    return record(op, input, target, log_target=bool(log_target), reduction=reduction)
+    return _pointwise_loss(
+        op, input, target, log_target=bool(log_target), reduction=reduction, first=target
+    )
 
 
 @FP32
@@ -279,7 +290,7 @@ def poisson_nll_loss(
 ) -> Tensor:
     reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, None if log_input else eps
-    return record(losses.poisson_nll_loss, *operands, full=bool(full), reduction=reduction)
+    return _pointwise_loss(losses.poisson_nll_loss, *operands, full=bool(full), reduction=reduction)
 
 
 @CUDA_FP32
@@ -299,7 +310,9 @@ def gaussian_nll_loss(
     if (var < 0).any():
         raise ValueError("gaussian_nll_loss got a negative variance.")
     operands = input, target, var, eps
-    return record(losses.gaussian_nll_loss, *operands, full=bool(full), reduction=reduction)
+    return _pointwise_loss(
+        losses.gaussian_nll_loss, *operands, full=bool(full), reduction=reduction, first=var
+    )
 
 
 @FP32
@@ -312,7 +325,9 @@ def hinge_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.hinge_embedding_loss, input, target, margin, reduction=reduction)
+    return _pointwise_loss(
+        losses.hinge_embedding_loss, input, target, margin, reduction=reduction, first=target
+    )
 
 
 @FP32
@@ -327,7 +342,15 @@ def margin_ranking_loss(
 ) -> Tensor:
     _check_same_rank("margin_ranking_loss", input1, input2, target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.margin_ranking_loss, input1, input2, target, margin, reduction=reduction)
+    return _pointwise_loss(
+        losses.margin_ranking_loss,
+        input1,
+        input2,
+        target,
+        margin,
+        reduction=reduction,
+        first=target,
+    )
 
 
 @FP32
@@ -340,7 +363,7 @@ def soft_margin_loss(
 ) -> Tensor:
     _check_no_larger("soft_margin_loss", input, target=target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return record(losses.soft_margin_loss, input, target, reduction=reduction)
+    return _pointwise_loss(losses.soft_margin_loss, input, target, reduction=reduction)
 
 
 @CUDA_FP32
