@@ -12,6 +12,20 @@ from jitloom._engine.errors import (
     OutOfMemoryError,
     ShapeError,
 )
+from jitloom._jittor.log import LOG
+from jitloom._jittor.memory import (
+    clean_graph,
+    display_max_memory_info,
+    display_memory_info,
+    gc,
+    get_max_memory_info,
+    get_mem_info,
+    liveness_info,
+    number_of_hold_vars,
+    number_of_lived_ops,
+    number_of_lived_vars,
+)
+from jitloom._jittor.profiler import profile_mark, profiler
 from jitloom._var.custom_code import code
 from jitloom._var.custom_ops import compile_custom_op, compile_custom_ops
 from jitloom._var.dtypes import NanoString
@@ -39,15 +53,3 @@ from jitloom._var.scopes import find_vars, make_var, var_scope
 from jitloom._var.tensor import Var
 from jitloom.checkpoint import CheckpointError
 from jitloom.insight import NanError, detect_nan, explain, profile, profile_memory, stats
-from jitloom.insight._log import LOG
-from jitloom.insight._memory import (
-    clean_graph,
-    display_memory_info,
-    gc,
-    liveness_info,
-    number_of_hold_vars,
-    number_of_lived_ops,
-    number_of_lived_vars,
-)
-from jitloom.insight._memory_info import display_max_memory_info, get_max_memory_info, get_mem_info
-from jitloom.insight._profiler import profile_mark, profiler

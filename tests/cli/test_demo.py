@@ -8,7 +8,7 @@ from data_files import bars, idx, write_mnist
 from PIL import Image, ImageColor
 
 from jitloom.cli import _demo_plot, main
-from jitloom.cli._demo_data import Images
+from jitloom.cli._demo import Images
 
 IMAGES, LABELS = bars(192)
 

@@ -11,7 +11,7 @@ from data_files import idx
 from fuzzing.mutation import ROUNDS, mutated
 
 import jitloom as jt
-from jitloom._data.idx import read_idx
+from jitloom._data.mnist import read_idx
 from jitloom._jittor.custom.cuda_split import split
 from jitloom._jittor.custom.macros import Macros
 

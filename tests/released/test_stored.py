@@ -80,10 +80,9 @@ def test_the_stored_path_of_each_public_name_leads_to_it(version):
         for path in (x for x in stored if x.startswith("jitloom") and not re.search(WITHDRAWN, x)):
             try:
                 found = inspect.unwrap(by_path(path))
+                today = inspect.unwrap(pkgutil.resolve_name(MERGED.get(public, public)))
                 is_itself = "._" in path and path.endswith(f":{public.partition(':')[2]}")
-                if is_itself and found is not inspect.unwrap(
-                    pkgutil.resolve_name(MERGED.get(public, public))
-                ):
+                if is_itself and found is not today:
                     wrong.append(f"{path} is not {public}")
             except (ImportError, AttributeError) as error:
                 wrong.append(f"{public} as {path}: {error}")

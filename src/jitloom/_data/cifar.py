@@ -34,7 +34,7 @@ def images_and_labels(
     data, labels = record.get("data"), record.get(key)
     if not isinstance(labels, list) or not all(type(label) is int for label in labels):
         raise ValueError(f"{path} is not a CIFAR batch: it has no list of {key}.")
-    pixels = data.content() if isinstance(data, _Recorded) else None
+    pixels = data.content() if isinstance(data, _NumpyStub) else None
     if pixels is None or len(pixels) != len(labels) * 3 * SIDE * SIDE:
         raise ValueError(f"{path} is not a CIFAR batch: its data are not {len(labels)} images.")
     return np.frombuffer(pixels, np.uint8).reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), labels
@@ -66,7 +66,7 @@ def _record(content: bytes, path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} cannot be read as a CIFAR file: {error}") from None
 
 
-class _Recorded:
+class _NumpyStub:
     """Stands in for NumPy's constructors, and only notes what they were given."""
 
     arguments: tuple[Any, ...] = ()
@@ -82,7 +82,7 @@ class _Recorded:
         """The elements, if this stands for a row-major array of bytes."""
         match self.state, self.arguments:
             case ((_, _, dtype, 0, raw), _) | ((), (raw, dtype, _, "C")):
-                code = dtype.arguments[:1] if isinstance(dtype, _Recorded) else None
+                code = dtype.arguments[:1] if isinstance(dtype, _NumpyStub) else None
                 if code in (("u1",), (b"u1",)) and isinstance(raw, bytes | bytearray):
                     return raw
         return None
@@ -94,5 +94,5 @@ class _Unpickler(pickle.Unpickler):
             return lambda text, encoding: text.encode("latin1")  # Python 3's bytes in protocol 2
         is_numpy = module.partition(".")[0] == "numpy"
         if is_numpy and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return type(name, (_Recorded,), {})  # its own class, since a pickle may alter it
+            return type(name, (_NumpyStub,), {})  # its own class, since a pickle may alter it
         raise pickle.UnpicklingError(f"it asks to call {module}.{name}, which is refused.")

@@ -11,24 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-EXTENSIONS = frozenset(
-    (
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    )
-)
+_EXTENSIONS = ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+EXTENSIONS = frozenset(_EXTENSIONS.split())
 _NEED_PLUGINS = frozenset((".heic", ".heif", ".jxl"))
 """Photos too, which count unless a converted copy lies beside them."""
 
@@ -78,7 +62,9 @@ def in_bytes(image: Image.Image) -> Image.Image:
 
 def classified_images(root: Path, allow_empty: bool) -> tuple[list[str], list[tuple[str, int]]]:
     """The classes in sorted order, and each image's path with the number of its class."""
-    classes = sorted(each.name for each in root.iterdir() if each.is_dir() and _counts(each.name))
+    classes = sorted(
+        each.name for each in root.iterdir() if each.is_dir() and _is_visible(each.name)
+    )
     found = {name: _images_below(root / name) for name in classes}
     if not any(found.values()):
         raise FileNotFoundError(
@@ -92,7 +78,7 @@ def classified_images(root: Path, allow_empty: bool) -> tuple[list[str], list[tu
     return classes, [(path, n) for n, name in enumerate(classes) for path in found[name]]
 
 
-def _counts(name: str) -> bool:
+def _is_visible(name: str) -> bool:
     """Not what macOS, Jupyter and Synology leave beside the pictures."""
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
@@ -106,7 +92,9 @@ def _images_below(top: Path) -> list[str]:
         if real in above:  # a link back up
             continue
         with os.scandir(folder) as listing:
-            entries = sorted((each for each in listing if _counts(each.name)), key=lambda e: e.name)
+            entries = sorted(
+                (each for each in listing if _is_visible(each.name)), key=lambda e: e.name
+            )
         waiting += [(Path(each), above | {real}) for each in reversed(entries) if each.is_dir()]
         found += _images_among([each.path for each in entries if not each.is_dir()])
     return found

@@ -1,4 +1,8 @@
-"""Worker processes that load batches ahead of the program, which gets them in order."""
+"""Worker processes that load batches ahead of the program, which gets them in order.
+
+Each has a pipe for messages and shared memory for their arrays. A worker's exception or death
+reaches the program as a `WorkerError`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import enum
 import faulthandler
 import gc
 import math
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -14,6 +19,7 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,16 +32,107 @@ from weakref import WeakSet
 
 import numpy as np
 
-from jitloom._data.channel import Channel
-from jitloom._data.failures import Failure, WorkerError, death
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import HostDevice
+from jitloom._engine.errors import JitloomError
 from jitloom._engine.runtime.transfer import move
 from jitloom._engine.runtime.turns import collective_outputs
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
+
+
+class WorkerError(JitloomError):
+    """A loader's worker raised or died. Where it raised, this is also of that exception's class."""
+
+
+class Failure:
+    """An exception on its way out of a worker. Only its class and its traceback are sent."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.text = "".join(traceback.format_exception(error))
+        self.kind = next(filter(_is_picklable, type(error).__mro__), Exception)
+
+    def as_error(self, worker: int) -> WorkerError:
+        message = f"Loader worker {worker} raised:\n{self.text}"
+        members = {"__init__": RuntimeError.__init__, "__str__": RuntimeError.__str__}
+        try:
+            both: Any = type(WorkerError.__name__, (WorkerError, self.kind), members)
+            both.__module__ = WorkerError.__module__
+            error: WorkerError = both(message)
+        except TypeError:  # the class admits no such subclass
+            return WorkerError(message)
+        return error
+
+
+def _is_picklable(kind: type) -> bool:
+    # A StopIteration would pass for the end of the data.
+    if not issubclass(kind, Exception) or issubclass(kind, StopIteration):
+        return False
+    try:
+        pickle.dumps(kind)
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return True
+
+
+def _death_error(worker: int, code: int | None, fault_log: str) -> WorkerError:
+    if code is not None and code < 0:
+        cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    else:
+        cause = f"exited with code {code}"
+    hint = "The system may have run out of memory." if code == -signal.SIGKILL else ""
+    return WorkerError(f"Loader worker {worker} died: it {cause}.\n{fault_log}".strip(), hint=hint)
+
+
+class _Channel:
+    """Made before the fork. The memory has no name, so nothing is left behind by a crash.
+
+    Its pages cost nothing until they are written. An array that finds no room takes the pipe.
+    No more than `slots` messages may be waiting at a time.
+    """
+
+    def __init__(self, size: int, slots: int) -> None:
+        self._slots, self._slot_size = slots, max(size // slots, 1)
+        self._memory = mmap.mmap(-1, slots * self._slot_size)
+        self._count = 0
+
+    def send(self, pipe: Connection, message: Any) -> None:
+        try:
+            packed = self._pack(message)
+        except Exception as error:  # it cannot be pickled, or holds an array that fails to compute
+            packed = self._pack(Failure(error))
+        pipe.send(packed)
+        self._count += 1
+
+    def _pack(self, message: Any) -> tuple[bytes, list[tuple[int, int]]]:
+        free = self._count % self._slots * self._slot_size
+        end = free + self._slot_size
+        spans: list[tuple[int, int]] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            nonlocal free
+            raw = buffer.raw()
+            if free + raw.nbytes > end:
+                return True
+            spans.append((free, free + raw.nbytes))
+            self._memory[free : free + raw.nbytes] = raw
+            free += raw.nbytes
+            return False
+
+        return pickle.dumps(message, protocol=5, buffer_callback=stays_in_band), spans
+
+    def receive(self, pipe: Connection) -> tuple[bytes, list[bytearray]]:
+        """A pickle and its buffers. Raises `EOFError` or `OSError` if the worker has gone."""
+        payload, spans = pipe.recv()
+        with memoryview(self._memory) as memory:
+            buffers = [bytearray(memory[start:end]) for start, end in spans]
+        return payload, buffers
+
+    def close(self) -> None:
+        self._memory.close()
+
 
 POLL_SECONDS = 0.5
 GRACE_SECONDS = 2.0
@@ -51,7 +148,7 @@ def can_have_workers() -> bool:
 
 
 def bring_to_host(items: Iterable[Any]) -> None:
-    """Compute the arrays among `items` into host memory, the only kind that a fork can read.
+    """Compute the tensors among `items` into host memory, the only kind that a fork can read.
 
     Nor can a fork run a collective, so those that are pending run too.
     """
@@ -62,7 +159,7 @@ def bring_to_host(items: Iterable[Any]) -> None:
             move(value, device_named("cpu"))
 
 
-def arrays_within(dataset: object, kind: type) -> Iterator[Any]:
+def tensors_within(dataset: object, kind: type) -> Iterator[Any]:
     """Those among its attributes, in their containers, and in the data sets of `kind` there."""
     waiting, seen = [dataset], {id(dataset)}
     for holder in waiting:
@@ -106,7 +203,7 @@ class WorkerPool:
         self._ahead, self._timeout, self._owner = ahead, timeout, os.getpid()
         self._workers: list[_Worker] = []
         self._busy: deque[_Worker] = deque()
-        """Who has each task that has been handed out, oldest first."""
+        """The worker of each task in flight, oldest first."""
         seeds = np.random.SeedSequence([entropy[0] % (1 << 64), entropy[1]])
         try:
             for number, seed in enumerate(seeds.generate_state(count, np.uint64).tolist()):
@@ -121,13 +218,13 @@ class WorkerPool:
         return [worker.process.pid for worker in self._workers]
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """`load(task)` for each task, in order. The workers take turns. Ends any earlier pass."""
+        """`load(task)` for each task, in order, dealt round-robin. Ends any earlier pass."""
         while self._busy:
             self._busy.popleft().receive(self._timeout)
         self._busy = busy = deque[_Worker]()
         waiting = iter(tasks)
 
-        def hand_out(worker: _Worker) -> None:
+        def submit(worker: _Worker) -> None:
             for task in islice(waiting, 1):
                 worker.ask(task)
                 busy.append(worker)
@@ -142,11 +239,11 @@ class WorkerPool:
                 if isinstance(result, Failure):
                     raise result.as_error(worker.number)
                 if result is not EXHAUSTED:
-                    hand_out(worker)
+                    submit(worker)
                     yield result
 
         for worker in self._workers * self._ahead:
-            hand_out(worker)
+            submit(worker)
         return results()
 
     def map_and_close(self, tasks: Iterable[Any]) -> Iterator[Any]:
@@ -175,7 +272,7 @@ class WorkerPool:
             worker.end(0 if self._busy else GRACE_SECONDS)
 
 
-class Workers(WorkerPool):
+class EpochWorkers(WorkerPool):
     """One pass over tasks that are known before the fork, and so need not be picklable."""
 
     def __init__(
@@ -195,8 +292,8 @@ class _Worker:
     def __init__(self, number: int, buffer_size: int, slots: int) -> None:
         self.number = number
         self.process: Any = None
-        self._channel = Channel(buffer_size, slots)
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `end`
+        self._channel = _Channel(buffer_size, slots)
+        self._fault_log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `end`
         self.pipe, self._far_end = multiprocessing.Pipe()
         _PARENT_ENDS.add(self.pipe)
 
@@ -228,23 +325,23 @@ class _Worker:
             if isinstance(error, TimeoutError):  # raised by the program's own alarm
                 raise
             self.process.join(GRACE_SECONDS)
-            self._last_words.seek(0)
-            words = self._last_words.read().decode(errors="replace")
-            raise death(self.number, self.process.exitcode, words) from None
+            self._fault_log.seek(0)
+            words = self._fault_log.read().decode(errors="replace")
+            raise _death_error(self.number, self.process.exitcode, words) from None
         return pickle.loads(payload, buffers=buffers)
 
-    def end(self, patience: float) -> None:
+    def end(self, timeout: float) -> None:
         if self.process is not None:
-            self.process.join(patience)
+            self.process.join(timeout)
             self.process.kill()
             self.process.join()
             self.process.close()
         self._channel.close()
-        self._last_words.close()
+        self._fault_log.close()
 
     def _serve(self, load: Callable[[Any], Any], seed: int, prepare: Any) -> None:
-        _leave_parent_behind()
-        faulthandler.enable(self._last_words, all_threads=False)
+        _reset_after_fork()
+        faulthandler.enable(self._fault_log, all_threads=False)
         GENERATOR.reseed(seed)
         random.seed(seed)
         np.random.seed([seed >> 32, seed % (1 << 32)])  # noqa: NPY002 - data sets draw from it
@@ -269,7 +366,7 @@ class _Worker:
         tasks.put(b"")
 
 
-def _leave_parent_behind() -> None:
+def _reset_after_fork() -> None:
     gc.freeze()  # collecting the parent's objects would copy their pages, and run their finalisers
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

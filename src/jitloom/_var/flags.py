@@ -15,11 +15,11 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._jittor.log import LOG
+from jitloom._jittor.memory import PEAK_RECORDER
+from jitloom._jittor.profiler import profiler
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.placement import SELECTOR, is_gpu
-from jitloom.insight._log import LOG
-from jitloom.insight._memory_info import PEAK_RECORDER
-from jitloom.insight._profiler import profiler
 
 WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(("cc_flags", "cc_path", "cc_type", "nvcc_flags", "nvcc_path"), ""),

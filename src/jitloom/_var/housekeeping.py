@@ -6,8 +6,8 @@ import gc as collector
 
 from jitloom._engine.tensor.fetches import FETCHES
 from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._jittor.memory import clean_graph, gc
 from jitloom._var.scopes import forget_all
-from jitloom.insight._memory import clean_graph, gc
 
 
 def clean() -> None:

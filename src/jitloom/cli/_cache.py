@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitloom._engine.backends.kernel_cache import LIMIT_BYTES, OWN_FILE, kernel_cache
-from jitloom.cli._usage import UsageError
+from jitloom.cli._main import UsageError
 from jitloom.insight._tables import counted, in_units
 
 

@@ -17,7 +17,7 @@ from jitloom.checkpoint._placeholders import Placeholder, is_module
 from jitloom.checkpoint._reader import read
 from jitloom.checkpoint._tensor import FileTensor
 from jitloom.checkpoint._writer import CHOICES, format_named_by, write
-from jitloom.cli._usage import UsageError
+from jitloom.cli._main import UsageError
 
 MAX_ITEMS = 10_000_000
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from jitloom.cli._demo_data import Images
-from jitloom.cli._usage import UsageError
+from jitloom.cli._demo import Images
+from jitloom.cli._main import UsageError
 
 WIDTH, HEIGHT = 2000, 860
 LEFT, RIGHT, TOP, BOTTOM = 130, 980, 120, 740

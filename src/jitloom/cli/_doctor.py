@@ -32,7 +32,7 @@ from jitloom._engine.backends.kernel_cache import kernel_cache
 from jitloom._engine.errors import CompileError, DeviceError
 from jitloom._version import __version__
 from jitloom.cli._cache import cached_files, summary
-from jitloom.cli._usage import UsageError
+from jitloom.cli._main import UsageError
 from jitloom.insight._tables import counted, in_units
 
 WIDTH = 100

@@ -9,7 +9,11 @@ from collections.abc import Sequence
 
 from jitloom._engine.errors import JitloomError
 from jitloom._version import __version__
-from jitloom.cli._usage import UsageError
+
+
+class UsageError(Exception):
+    """Shown as one line, without a traceback."""
+
 
 COMMANDS = {
     "demo": "train a small net on handwritten digits",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from jitloom._alias import PACKAGES, alias
-from jitloom.cli._usage import UsageError
+from jitloom.cli._main import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

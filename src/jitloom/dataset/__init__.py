@@ -1,6 +1,6 @@
 """Data sets, each of which is its own loader."""
 
-from jitloom._data.failures import WorkerError
+from jitloom._data.workers import WorkerError
 from jitloom.dataset import cifar, dataset, mnist, sampler, utils, voc
 from jitloom.dataset.cifar import CIFAR10, CIFAR100
 from jitloom.dataset.dataset import (

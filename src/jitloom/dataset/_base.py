@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jitloom._data.workers import Workers, arrays_within, bring_to_host, can_have_workers
+from jitloom._data.workers import EpochWorkers, bring_to_host, can_have_workers, tensors_within
 from jitloom._engine.backends.host import home_folder
 from jitloom._var.creation import array
 from jitloom._var.gradients import detach
@@ -23,7 +23,7 @@ from jitloom.distributed._sharding import BATCHES, shard_of
 dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
 
 _LEAST = {"batch_size": 1, "num_workers": 0, "buffer_size": 1, "total_len": 0}
-_PASSES: WeakKeyDictionary[Workers, int] = WeakKeyDictionary()
+_PASSES: WeakKeyDictionary[EpochWorkers, int] = WeakKeyDictionary()
 """The workers of each pass that is under way, and the id of its data set, which stays copyable."""
 
 
@@ -141,8 +141,8 @@ class Dataset:
 
     def __from_workers(self, batches: list[list[Any]]) -> Iterator[Any]:
         _check_setting("buffer_size", self.buffer_size)
-        bring_to_host(arrays_within(self, Dataset))
-        workers = Workers(self.__load_batch__, batches, self.num_workers, self.buffer_size)
+        bring_to_host(tensors_within(self, Dataset))
+        workers = EpochWorkers(self.__load_batch__, batches, self.num_workers, self.buffer_size)
         try:
             _PASSES[workers] = id(self)
             for batch in workers:
@@ -151,7 +151,7 @@ class Dataset:
             _PASSES.pop(workers, None)
             workers.close()
 
-    def __passes(self) -> list[Workers]:
+    def __passes(self) -> list[EpochWorkers]:
         return [workers for workers, owner in list(_PASSES.items()) if owner == id(self)]
 
     def terminate(self) -> None:

@@ -3,8 +3,7 @@
 from jitloom.insight._explain import Explanation, KernelReport, explain
 from jitloom.insight._nan import NanError, detect_nan
 from jitloom.insight._peak_memory import LineMemory, MemoryProfile, profile_memory
-from jitloom.insight._profile import KernelProfile, Profile, profile
-from jitloom.insight._stats import Stats, stats
+from jitloom.insight._profile import KernelProfile, Profile, Stats, profile, stats
 
 __all__ = [
     "Explanation",

@@ -11,7 +11,6 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.runtime.flush import preview
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.pending import gather
-from jitloom._engine.runtime.watching import PlanRun
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom.insight._tables import counted
 
@@ -53,7 +52,7 @@ class Explanation:
 
     def html(self) -> str:
         """One self-contained page that draws the fused graph beside the kernels' source."""
-        from jitloom.insight._page import page
+        from jitloom.insight._diagram import page
 
         return page(self._summary(), self._boxes, [kernel.source for kernel in self.kernels])
 
@@ -66,7 +65,7 @@ class Explanation:
         return "\n\n".join([self._summary(), *kernels])
 
     def _repr_html_(self) -> str:
-        from jitloom.insight._page import inline
+        from jitloom.insight._diagram import inline
 
         return inline(self.html(), self._boxes)
 
@@ -90,8 +89,7 @@ def explain(*vars: TensorBase, device: str | None = None) -> Explanation:
         if found is None:
             return Explanation([], 0)
         binding, calls = found
-        origins = [(value.call, value.site) for value in calls]
-        run = PlanRun(calls[-1].device, binding.plan, binding.sizes, origins)
+        run = binding.describe(calls)
         boxes = diagram(run, gather(root for root in roots if root.call is not None))
     kernels = []
     for kernel, box in zip(binding.plan.kernels, boxes, strict=True):

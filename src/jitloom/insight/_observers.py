@@ -15,13 +15,13 @@ Observer: TypeAlias = Callable[[list[KernelTiming]], None]
 _observers: list[Observer] = []
 
 
-def observe(observer: Observer, wanted: bool) -> None:
+def observe_kernels(observer: Observer, wanted: bool) -> None:
     """Start or stop reporting kernels to `observer`. With no observer left, none is timed."""
     _observers[:] = [each for each in _observers if each != observer] + [observer] * wanted
     SETTINGS.observer = _report if _observers else None
 
 
-def watch_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wanted: bool) -> None:
+def observe_runs(watcher: Callable[[PlanRun], AbstractContextManager[None]], wanted: bool) -> None:
     OBSERVERS.of_runs = [each for each in OBSERVERS.of_runs if each != watcher] + [watcher] * wanted
 
 

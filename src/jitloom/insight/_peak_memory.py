@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc as collector
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.memory import Memory
@@ -15,8 +17,7 @@ from jitloom._engine.runtime.value import Value
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom.insight import _origins
-from jitloom.insight._memory import living
-from jitloom.insight._observers import measuring, watch_runs
+from jitloom.insight._observers import measuring, observe_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, in_units, table
 
 
@@ -80,7 +81,7 @@ class MemoryProfile:
         with LOCK:
             if wanted:
                 self._device.release_cache()  # the arena of an earlier plan is not the block's
-            watch_runs(self._around, wanted)
+            observe_runs(self._around, wanted)
             self._measure()
 
     @contextmanager
@@ -93,8 +94,6 @@ class MemoryProfile:
 
     def _measure(self) -> None:
         """Only a new peak is taken apart, since that scans Python's heap."""
-        from jitloom.insight._buffers import temporaries_at_their_peak  # noqa: PLC0415 - start-up
-
         pool = self._device.pool
         if pool.used_bytes <= self.peak_bytes:
             return
@@ -110,8 +109,8 @@ class MemoryProfile:
             nbytes = math.prod(value.type.shape) * value.type.dtype.itemsize
             counted_for(_origins.line_of(value.site)).held_bytes += nbytes
         if self._widest is not None:
-            fused = _origins.fused_in(self._widest)
-            for each in temporaries_at_their_peak(self._widest):
+            fused = _origins.fused_ops(self._widest)
+            for each in _origins.peak_temporaries(self._widest):
                 line = _origins.line_of(fused[each.writer].site)
                 counted_for(line).temporary_bytes += each.nbytes
         self.lines = sorted(lines.values(), key=lambda each: -each.nbytes)
@@ -119,7 +118,7 @@ class MemoryProfile:
     def _held(self) -> list[Value]:
         """A value for each block in use: the newest, where one was written over another."""
         newest = {}
-        for value in sorted(living(Value), key=attrgetter("serial")):
+        for value in sorted(live_instances(Value), key=attrgetter("serial")):
             memory = getattr(value, "memory", None)
             if isinstance(memory, Memory) and memory.pool is self._device.pool:
                 newest[memory.address] = value
@@ -135,3 +134,14 @@ def profile_memory() -> Iterator[MemoryProfile]:
     measured = MemoryProfile(PLACEMENT.device)
     with measuring(measured._enable):
         yield measured
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    direct: list[type] = kind.__subclasses__()
+    return [kind, *(each for sub in direct for each in _with_subclasses(sub))]
+
+
+def live_instances(*kinds: type) -> list[Any]:
+    """Every instance, found through its reference to its class: recording keeps no count."""
+    classes = [each for kind in kinds for each in _with_subclasses(kind)]
+    return [each for each in collector.get_referrers(*classes) if type(each) in classes]

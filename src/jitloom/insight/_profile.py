@@ -1,4 +1,4 @@
-"""The time and throughput of each kernel, by the line that recorded it."""
+"""The engine's counters, each kernel's time by the line that recorded it, and Chrome traces."""
 
 from __future__ import annotations
 
@@ -6,19 +6,53 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins
-from jitloom.insight._observers import measuring, observe, watch_runs
+from jitloom.insight._observers import measuring, observe_kernels, observe_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, counted, table
-from jitloom.insight._trace import Launch, write_trace
+
+
+@dataclass(frozen=True)
+class Stats(Mapping[str, int]):
+    """Counts since the process began. Read them as attributes or keys; subtract two to compare."""
+
+    traces: int
+    """Composite bodies that were run in Python."""
+    plans: int
+    """Graphs that went through the compiler's passes."""
+    compiles: int
+    """Kernels that were in neither the memory nor the disk cache."""
+    launches: int
+    """Kernels that were run."""
+    flushes: int
+
+    def __getitem__(self, name: str) -> int:
+        count: int = vars(self)[name]
+        return count
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __sub__(self, earlier: Stats) -> Stats:
+        return Stats(**{name: count - earlier[name] for name, count in self.items()})
+
+
+def stats() -> Stats:
+    """How many traces, plans, compiles, kernel launches and flushes there have been so far."""
+    return Stats(**asdict(COUNTERS))
+
 
 MAX_LAUNCHES = 500_000
 """A trace keeps the latest so many. The table counts all."""
@@ -29,7 +63,7 @@ class KernelProfile:
     """All the launches of one kernel, on arrays of the same sizes, for the same line."""
 
     name: str
-    """The routine and the primitives in it."""
+    """The library call and the primitives in it."""
     op: str
     """The recorded op that it is mainly for."""
     signature: str
@@ -131,8 +165,8 @@ class Profile:
 
     def _enable(self, wanted: bool) -> None:
         self._spent, self._enabled_at = self._totals(), _clocks() if wanted else None
-        observe(self._add, wanted)
-        watch_runs(self._around, wanted)
+        observe_kernels(self._add, wanted)
+        observe_runs(self._around, wanted)
 
     @contextmanager
     def _around(self, run: PlanRun) -> Iterator[None]:
@@ -145,20 +179,20 @@ class Profile:
     def _add(self, timings: list[KernelTiming]) -> None:
         if self._running is None:  # custom code, which runs at its call and has just ended
             start = time.perf_counter_ns() - sum(timing.nanoseconds for timing in timings)
-            fused = [_origins.Fused([], [], None, user_site())] * len(timings)
+            fused = [_origins.FusedOps([], [], None, user_site())] * len(timings)
         else:
             run, start = self._running
-            fused = _origins.fused_in(run)
+            fused = _origins.fused_ops(run)
         thread = threading.current_thread().name
         for timing, calls in zip(timings, fused, strict=True):
-            if not timing.nanoseconds:  # it was skipped, as the packing of a kept weight is
+            if not timing.nanoseconds:  # it was skipped, as packing is for a prepacked weight
                 continue
             kernel = self._kernel(timing, calls)
             kernel._add(timing)
             self._launches.append(Launch(kernel, thread, start, timing.nanoseconds))
             start += timing.nanoseconds
 
-    def _kernel(self, timing: KernelTiming, fused: _origins.Fused) -> KernelProfile:
+    def _kernel(self, timing: KernelTiming, fused: _origins.FusedOps) -> KernelProfile:
         call, site = fused.leading, fused.site
         work = timing.bytes_read, timing.bytes_written, timing.operations
         key = timing.name, timing.source, work, call, site
@@ -203,3 +237,39 @@ def profile() -> Iterator[Profile]:
     measured = Profile()
     with measuring(measured._enable):
         yield measured
+
+
+class Launch(NamedTuple):
+    kernel: KernelProfile
+    thread: str
+    start: int
+    nanoseconds: int
+
+
+def write_trace(path: str | os.PathLike[str], launches: Collection[Launch]) -> None:
+    import json  # noqa: PLC0415 - every program imports this module
+
+    with Path(path).open("w", encoding="utf-8") as file:
+        json.dump({"displayTimeUnit": "ns", "traceEvents": list(_events(launches))}, file)
+
+
+def _events(launches: Collection[Launch]) -> Iterator[dict[str, Any]]:
+    """Each thread that ran kernels gets a track. Times are in microseconds from the first."""
+    pid, zero = os.getpid(), min((launch.start for launch in launches), default=0)
+    threads = dict.fromkeys(launch.thread for launch in launches)
+    tracks = {thread: {"pid": pid, "tid": tid} for tid, thread in enumerate(threads, 1)}
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": "jitloom"}}
+    for thread, track in tracks.items():
+        yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"Kernels of {thread}"}}
+    for kernel, thread, start, nanoseconds in launches:
+        per_nanosecond = 1 / (kernel.count * max(nanoseconds, 1))  # its figures sum its launches
+        details = {
+            "line": kernel.line,
+            "op": kernel.signature,
+            "fused ops": ", ".join(kernel.ops),
+            "kernel": kernel.name,
+            "GFLOP/s": round(kernel.operations * per_nanosecond, 2),
+            "GB/s": round((kernel.bytes_read + kernel.bytes_written) * per_nanosecond, 2),
+        }
+        span = {"ts": (start - zero) / 1e3, "dur": nanoseconds / 1e3, **tracks[thread]}
+        yield {"ph": "X", "cat": "kernel", "name": kernel.op, **span, "args": details}

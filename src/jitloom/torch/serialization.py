@@ -141,7 +141,7 @@ def _sparse(layout: Any, parts: Any) -> Any:
         raise damaged("a sparse tensor has no indices or values")
     if layout != "sparse_coo" or parts[1].ndim != 1:
         _refuse("a compressed or hybrid sparse tensor")
-    return sparse.sparse_coo_tensor(*parts[:2], checked_shape(parts[2]))
+    return sparse.sparse_coo_tensor(parts[0], parts[1], checked_shape(parts[2]))
 
 
 def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:

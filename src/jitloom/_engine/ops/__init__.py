@@ -1,1 +1,1 @@
-"""Every op, layer, loss and optimiser update, once, as a composite of meta-operators."""
+"""Every op, layer, loss and optimiser update, once, by family, as composites of primitives."""

@@ -92,8 +92,8 @@ def _weights(query: Node, key: Node, mask: Node | None, scale: Node, first: int 
 @composite
 def safe_softmax(scores: Node) -> Node:
     """A softmax, but with zeros for a query that sees no key."""
-    is_blind = reduce("maximum", scores, [scores.ndim - 1], keepdims=True).eq(-math.inf)
-    return where(is_blind, 0, softmax(where(is_blind, 0, scores), axes=(-1,)))
+    is_all_masked = reduce("maximum", scores, [scores.ndim - 1], keepdims=True).eq(-math.inf)
+    return where(is_all_masked, 0, softmax(where(is_all_masked, 0, scores), axes=(-1,)))
 
 
 @low_precision()
@@ -145,13 +145,13 @@ def _(
     causal: bool,
 ) -> Gradients:
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
-    again = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
-    targets = [x for x in again[:4] if isinstance(x, Node) and x.dtype.is_float]
+    recomputed = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
+    targets = [x for x in recomputed[:4] if isinstance(x, Node) and x.dtype.is_float]
     totals: list[Any] = []
-    for span in again.spans():  # each is done with before the next begins
+    for span in recomputed.spans():  # each is done with before the next begins
         seed = grad if span is None else _rows(grad, *span)
-        shares: list[Any] = backpropagate([(again.block(span), seed)], targets, {})
-        totals = [stored(a + b) for a, b in zip(totals, shares, strict=True)] if totals else shares
+        grads: list[Any] = backpropagate([(recomputed.block(span), seed)], targets, {})
+        totals = [stored(a + b) for a, b in zip(totals, grads, strict=True)] if totals else grads
     return totals
 
 
@@ -165,7 +165,7 @@ class _Attention(NamedTuple):
 
     def spans(self) -> list[Span]:
         """Their count doubles with the length, so a block's weights grow no faster than that."""
-        if not self._can_be_cut():
+        if not self._can_be_blocked():
             return [None]
         length, count = self.query.shape[-2], 4
         while count < MAX_BLOCKS and length >= count * MIN_BLOCKED_QUERIES:
@@ -186,7 +186,7 @@ class _Attention(NamedTuple):
                 mask = narrow(mask, mask.ndim - 1, 0, stop)
         return attend(_weights(query, key, mask, scale, start if causal else None), value)
 
-    def _can_be_cut(self) -> bool:
+    def _can_be_blocked(self) -> bool:
         """Shapes that do not fit stay whole, so that the error names them."""
         if any(isinstance(x, Node) and x.ndim < 2 for x in self[:4]):
             return False
@@ -253,8 +253,8 @@ def split_heads(
         mask = index(space, j - i, INT32) > 0
     if padding is not None and batch_axis is None:
         padding = unsqueeze(padding, axis=0)
-    term = _joint_mask(mask, padding, scores)
-    key, value = _extended(key, bias_k, add_zero), _extended(value, bias_v, add_zero)
+    term = _merged_mask(mask, padding, scores)
+    key, value = _with_extra_keys(key, bias_k, add_zero), _with_extra_keys(value, bias_v, add_zero)
     if term is not None:
         space = axes_over(*term.shape[:-1], key.shape[2])
         term = reindex(term, space, space)  # zeros for the further keys
@@ -307,9 +307,9 @@ def _replaced(x: Node, static: Node | None) -> Node:
     return reshape(static, (batch, heads, *static.shape[1:]))
 
 
-def _extended(x: Node, learnt: Node | None, add_zero: bool) -> Node:
+def _with_extra_keys(x: Node, bias: Node | None, add_zero: bool) -> Node:
     batch, heads, _, width = x.shape
-    rows = [] if learnt is None else [reshape(learnt, (heads, 1, width))]
+    rows = [] if bias is None else [reshape(bias, (heads, 1, width))]
     if add_zero:
         rows.append(constant(0, x.dtype))
     if not rows:
@@ -317,7 +317,7 @@ def _extended(x: Node, learnt: Node | None, add_zero: bool) -> Node:
     return concat(x, *(broadcast_to(row, (batch, heads, 1, width)) for row in rows), axis=2)
 
 
-def _joint_mask(mask: Node | None, padding: Node | None, scores: Shape) -> Node | None:
+def _merged_mask(mask: Node | None, padding: Node | None, scores: Shape) -> Node | None:
     batch, heads, queries, keys = scores
     if mask is not None:
         mask = _additive("attn_mask", mask, (queries, keys), (batch * heads, queries, keys))

@@ -26,7 +26,7 @@ class RankInfo(NamedTuple):
     size: int
 
 
-def _carried_as(dtype: DType, collective: Collective) -> DType:
+def _wire_dtype(dtype: DType, collective: Collective) -> DType:
     """MPI and NCCL do not both reduce 16-bit types or bools."""
     if not collective.kind.endswith("reduce") or (dtype.itemsize != 2 and dtype is not BOOL):
         return dtype
@@ -39,7 +39,7 @@ def exchange(*arrays: Node, collective: Collective, place: RankInfo) -> Node:
 
     A gather gives those of each rank in turn. A reduction to a root gives zeros elsewhere.
     """
-    dtype = _carried_as(arrays[0].dtype, collective)
+    dtype = _wire_dtype(arrays[0].dtype, collective)
     parts = [stored(x.cast(dtype), range(x.ndim)) for x in arrays if x.size != 0]
     # Even with nothing to send, the other ranks must find that this one agrees.
     length = sum(x.size for x in parts) if parts else 1

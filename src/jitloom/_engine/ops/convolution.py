@@ -134,7 +134,7 @@ def transposed_convolution(
         )
     channels, filters, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     check_parameter(who, "bias", bias, [filters * groups])
-    extents = _spread_extents(who, x, kernel, sliding, output_padding)
+    extents = _transposed_extents(who, x, kernel, sliding, output_padding)
     x, weight, dtype = in_working_precision(x, weight)
 
     space = axes_over(x.shape[0], groups, channels, filters, *x.shape[2:], *kernel)
@@ -147,7 +147,7 @@ def transposed_convolution(
     return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
-def _spread_extents(
+def _transposed_extents(
     who: str, x: Node, kernel: Shape, sliding: Sliding, output_padding: tuple[int, ...]
 ) -> list[int]:
     sliding.check(who, kernel)

@@ -1,6 +1,6 @@
 """Log-densities, entropies and Kullback-Leibler divergences of the common distributions.
 
-A divergence takes the parameters of the distribution that it averages over first.
+For KL(p || q), the parameters of p come first.
 """
 
 from __future__ import annotations
@@ -153,28 +153,30 @@ def gamma_kl(shape: Node, rate: Node, other_shape: Node, other_rate: Node) -> No
     return by_shape + other_shape * LOG(rate / other_rate) + shape * (other_rate / rate - 1)
 
 
-def _log_beta(counts: Node) -> Node:
-    return _over_last(lgamma(counts)) - lgamma(_over_last(counts))
+def _log_beta(alpha: Node) -> Node:
+    return _over_last(lgamma(alpha)) - lgamma(_over_last(alpha))
 
 
-def _mean_logs(counts: Node) -> Node:
-    return _digamma(counts) - _digamma(reduce("add", counts, [counts.ndim - 1], keepdims=True))
-
-
-@composite
-def dirichlet_log_prob(x: Node, counts: Node) -> Node:
-    return one_hot_log_prob(counts - 1, log_of(x)) - _log_beta(counts)
+def _mean_logs(alpha: Node) -> Node:
+    return _digamma(alpha) - _digamma(reduce("add", alpha, [alpha.ndim - 1], keepdims=True))
 
 
 @composite
-def dirichlet_entropy(counts: Node) -> Node:
-    return _log_beta(counts) - _over_last((counts - 1) * _mean_logs(counts))
+def dirichlet_log_prob(x: Node, alpha: Node) -> Node:
+    return one_hot_log_prob(alpha - 1, log_of(x)) - _log_beta(alpha)
 
 
 @composite
-def dirichlet_kl(counts: Node, others: Node) -> Node:
+def dirichlet_entropy(alpha: Node) -> Node:
+    return _log_beta(alpha) - _over_last((alpha - 1) * _mean_logs(alpha))
+
+
+@composite
+def dirichlet_kl(alpha: Node, other_alpha: Node) -> Node:
     return (
-        _log_beta(others) - _log_beta(counts) + _over_last((counts - others) * _mean_logs(counts))
+        _log_beta(other_alpha)
+        - _log_beta(alpha)
+        + _over_last((alpha - other_alpha) * _mean_logs(alpha))
     )
 
 
@@ -221,14 +223,14 @@ def standard_gumbel_log_prob(x: Node) -> Node:
 
 
 @composite
-def standard_student_log_prob(x: Node, freedom: Node) -> Node:
-    half = (freedom + 1) / 2
-    peak = lgamma(half) - lgamma(freedom / 2) - LOG(freedom * math.pi) / 2
-    return peak - half * LOG1P(x * x / freedom)
+def standard_student_log_prob(x: Node, df: Node) -> Node:
+    half = (df + 1) / 2
+    peak = lgamma(half) - lgamma(df / 2) - LOG(df * math.pi) / 2
+    return peak - half * LOG1P(x * x / df)
 
 
 @composite
-def standard_student_entropy(freedom: Node) -> Node:
-    half = (freedom + 1) / 2
-    at_peak = standard_student_log_prob(full_like(freedom, 0), freedom)
-    return half * (_digamma(half) - _digamma(freedom / 2)) - at_peak
+def standard_student_entropy(df: Node) -> Node:
+    half = (df + 1) / 2
+    at_peak = standard_student_log_prob(full_like(df, 0), df)
+    return half * (_digamma(half) - _digamma(df / 2)) - at_peak

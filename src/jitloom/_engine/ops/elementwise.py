@@ -188,8 +188,8 @@ def _sinc(x: Node) -> Node:
 
 def _log_add_exp(a: Node, b: Node) -> Node:
     greater, lesser = where(a > b, a, b), where(a > b, b, a)
-    is_endless = abs(greater).eq(math.inf) & lesser.eq(lesser)
-    return greater + ops.LOG1P(ops.EXP(where(is_endless, -math.inf, lesser - greater)))
+    is_infinite = abs(greater).eq(math.inf) & lesser.eq(lesser)
+    return greater + ops.LOG1P(ops.EXP(where(is_infinite, -math.inf, lesser - greater)))
 
 
 def _x_log_y(x: Node, y: Node) -> Node:

@@ -52,19 +52,19 @@ def _cosine(
     return COS(phase.cast(FLOAT64) * (math.tau / (4 * period))).cast(dtype)
 
 
-def _roots(space: Sequence[Axis], steps: Index, period: int, dtype: DType) -> Node:
+def _twiddles(space: Sequence[Axis], steps: Index, period: int, dtype: DType) -> Node:
     """exp(1j * tau * steps / period), where axis 1 of `space` is the part."""
     return _cosine(space, steps, period, -space[1], dtype)
 
 
-def _times(z: Node, w: Node) -> Node:
+def _complex_multiply(z: Node, w: Node) -> Node:
     """The complex product. `w` broadcasts to `z`."""
     _, part, *_ = space = axes_over(1, 2, *(1,) * (z.ndim - 2))
     signs = index(space, part * 2 - 1, z.dtype)
     return z * narrow(w, 1, 0, 1) + flip(z, axes=(1,)) * (narrow(w, 1, 1, 1) * signs)
 
 
-def _by_factors(z: Node, radices: list[int], sign: int) -> Node:
+def _cooley_tukey(z: Node, radices: list[int], sign: int) -> Node:
     """Each stage puts its digit of the frequency in front of those found, so none is reordered."""
     batch, parts, rest = z.shape
     found = 1
@@ -79,7 +79,7 @@ def _by_factors(z: Node, radices: list[int], sign: int) -> Node:
         z = reduce("add", inputs * weights, [5, 6])
         if rest > 1:
             _, _, k, _, r = space = axes_over(1, 2, radix, 1, rest)
-            z = _times(z, _roots(space, k * r * sign, radix * rest, z.dtype))
+            z = _complex_multiply(z, _twiddles(space, k * r * sign, radix * rest, z.dtype))
         found, parts = found * radix, 2
     return reshape(z, (batch, parts, found))
 
@@ -90,21 +90,25 @@ def _fitted(z: Node, length: int) -> Node:
     return reindex(z, space, space)
 
 
-def _by_convolution(z: Node, length: int, sign: int) -> Node:
+def _bluestein(z: Node, length: int, sign: int) -> Node:
     """By j * k = (j * j + k * k - (k - j) ** 2) / 2."""
     padded = 1 << (2 * length - 2).bit_length()
     radices = _radices(padded) or []
     *_, j = space = axes_over(1, 2, length)
-    chirp = _roots(space, j * j * sign, 2 * length, z.dtype)
+    chirp = _twiddles(space, j * j * sign, 2 * length, z.dtype)
     *_, j = space = axes_over(1, 2, padded)
-    ahead, behind = (_roots(space, n * n * -sign, 2 * length, z.dtype) for n in (j + 0, padded - j))
+    ahead, behind = (
+        _twiddles(space, n * n * -sign, 2 * length, z.dtype) for n in (j + 0, padded - j)
+    )
     kernel = where(index(space, j) < length, ahead, behind) / padded
-    spectrum = _by_factors(_fitted(_times(_fitted(z, length), chirp), padded), radices, -1)
-    product = _times(spectrum, _by_factors(kernel, radices, -1))
-    return _times(_fitted(_by_factors(product, radices, 1), length), chirp)
+    spectrum = _cooley_tukey(
+        _fitted(_complex_multiply(_fitted(z, length), chirp), padded), radices, -1
+    )
+    product = _complex_multiply(spectrum, _cooley_tukey(kernel, radices, -1))
+    return _complex_multiply(_fitted(_cooley_tukey(product, radices, 1), length), chirp)
 
 
-def _along(x: Planar, axis: int, length: int, sign: int) -> Planar:
+def _fft_axis(x: Planar, axis: int, length: int, sign: int) -> Planar:
     """The unscaled transform of one axis, which is first cut or filled up to `length`."""
     x = x.map(lambda part: swap_axes(part, first=axis, second=-1))
     *leading, extent = x.real.shape
@@ -113,12 +117,12 @@ def _along(x: Planar, axis: int, length: int, sign: int) -> Planar:
     x = x.map(lambda each: reindex(reshape(each, (batch, extent)), space, (n, j)))
     z = x.real if x.imag is None else where(index(space, part, INT32).eq(0), x.real, x.imag)
     radices = _radices(length)
-    z = _by_convolution(z, length, sign) if radices is None else _by_factors(z, radices, sign)
+    z = _bluestein(z, length, sign) if radices is None else _cooley_tukey(z, radices, sign)
     parts = (reshape(narrow(_fitted(z, length), 1, n, 1), (*leading, length)) for n in (0, 1))
     return Planar(*(swap_axes(each, first=axis, second=-1) for each in parts))
 
 
-def _with_mirror_image(x: Planar, axis: int, length: int) -> Planar:
+def _hermitian_weighted(x: Planar, axis: int, length: int) -> Planar:
     """Half a spectrum, with each frequency doubled that also stands for its negative."""
     space = axes_over(*(n if a == axis else 1 for a, n in enumerate(x.real.shape)))
     twice = index(space, space[axis] * 2)
@@ -163,13 +167,13 @@ def fftn(
     x, sign = Planar(real, imag).map(lambda part: part.cast(dtype.working)), 1 if inverse else -1
     *others, (last, length) = zip(chosen, sizes, strict=True)
     if half != "input":
-        x = _along(x, last, length, sign)
+        x = _fft_axis(x, last, length, sign)
     if half == "output":
         x = x.map(lambda part: narrow(part, last, 0, length // 2 + 1))
     for axis, size in others:
-        x = _along(x, axis, size, sign)
+        x = _fft_axis(x, axis, size, sign)
     if half == "input":
-        x = Planar(_along(_with_mirror_image(x, last, length), last, length, sign).real)
+        x = Planar(_fft_axis(_hermitian_weighted(x, last, length), last, length, sign).real)
     if norm == "ortho":
         x *= math.prod(sizes) ** -0.5
     elif inverse != (norm == "forward"):

@@ -171,7 +171,7 @@ def _addresses(
 
 @composite(sizes=("key",))
 def select(x: Node, *lookups: Node, key: Key) -> Node:
-    """`x[key]`, for a key from `subscripts.resolve`."""
+    """`x[key]`, for a key from `resolve`."""
     space, at, checked = _addresses(x, key, lookups)
     return reindex(x, space, at, lookups=checked, in_bounds=not lookups)
 

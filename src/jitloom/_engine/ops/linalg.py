@@ -154,7 +154,7 @@ def _lower(x: Planar, offset: int = 0) -> Planar:
     return x.map(lambda part: triangle(part, offset=offset, upper=False))
 
 
-def _corner(x: Planar, rows: int, columns: int) -> Planar:
+def _resized(x: Planar, rows: int, columns: int) -> Planar:
     """Cut, or filled up with zeros."""
     space = axes_over(*x.real.shape[:-2], rows, columns)
     return x.map(lambda part: reindex(part, space, space))
@@ -172,7 +172,7 @@ def _diagonal_of(x: Node) -> Node:
     return diagonal(x, offset=0, axes=(-2, -1))
 
 
-def _over_gaps(x: Planar, values: Planar) -> Planar:
+def _divide_by_gaps(x: Planar, values: Planar) -> Planar:
     """x[i, j] / (values[j] - values[i]), and zero on the diagonal."""
     i, j = space = axes_over(*x.real.shape[-2:])
     is_diagonal, gaps = index(space, i - j, INT32).eq(0), _row(values) - _row(values).transposed
@@ -203,7 +203,7 @@ def _leading_inverse(r: NDArray[Any]) -> Any:
 
 
 def _leading_inverse_rule(grad: Planar, r: Planar, inverse: Planar) -> Planar:
-    return _corner(-(inverse.adjoint @ grad @ inverse.adjoint), *r.real.shape[-2:])
+    return _resized(-(inverse.adjoint @ grad @ inverse.adjoint), *r.real.shape[-2:])
 
 
 _LEADING_INVERSE = _matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
@@ -221,8 +221,8 @@ def _qr_rule(
         skew += _on_diagonal(
             Planar(full_like(_diagonal_of(inner.real), 0), _diagonal_of(inner.imag))
         )
-    turning = q @ skew + by_q - q @ (q.adjoint @ by_q) if rows > columns else q @ skew
-    return q @ by_r + _corner(turning @ inverse.adjoint, rows, columns)
+    rotation = q @ skew + by_q - q @ (q.adjoint @ by_q) if rows > columns else q @ skew
+    return q @ by_r + _resized(rotation @ inverse.adjoint, rows, columns)
 
 
 QR = _matrix_op(
@@ -242,11 +242,11 @@ def _svd_rule(
     """The vectors that only full matrices have are arbitrary, and count for nothing."""
     (rows, columns), count = a.real.shape[-2:], values.real.shape[-1]
     inner, row = _on_diagonal(_or_zeros(by_values, values)), _row(values)
-    by_u, u = _corner(_or_zeros(by_u, u), rows, count), _corner(u, rows, count)
-    by_v, vh = _corner(_or_zeros(by_vh, vh), count, columns).adjoint, _corner(vh, count, columns)
+    by_u, u = _resized(_or_zeros(by_u, u), rows, count), _resized(u, rows, count)
+    by_v, vh = _resized(_or_zeros(by_vh, vh), count, columns).adjoint, _resized(vh, count, columns)
     left, right = u.adjoint @ by_u, vh @ by_v
-    turning = (left - left.adjoint) * row + (right - right.adjoint) * row.transposed
-    inner += _over_gaps(turning, values * values)
+    rotation = (left - left.adjoint) * row + (right - right.adjoint) * row.transposed
+    inner += _divide_by_gaps(rotation, values * values)
     if left.imag is not None:
         phases = _diagonal_of(left.imag) / values.real
         inner += _on_diagonal(Planar(full_like(phases, 0), phases))
@@ -259,7 +259,7 @@ def _svd_rule(
 def _values_rule(grad: Planar, u: Planar, vh: Planar) -> Planar:
     """Finite also where values repeat or are zero."""
     (*_, rows, _), (*_, columns), count = u.real.shape, vh.real.shape, grad.real.shape[-1]
-    return (_corner(u, rows, count) * _row(grad)) @ _corner(vh, count, columns)
+    return (_resized(u, rows, count) * _row(grad)) @ _resized(vh, count, columns)
 
 
 def _svd_or_values_rule(*arrays: Any) -> Planar:
@@ -282,8 +282,8 @@ def _eigh_rule(
 ) -> Planar:
     inner = _on_diagonal(_or_zeros(by_values, values))
     if by_vectors is not None:
-        turning = vectors.adjoint @ by_vectors
-        inner += _over_gaps((turning - turning.adjoint) * 0.5, values)
+        rotation = vectors.adjoint @ by_vectors
+        inner += _divide_by_gaps((rotation - rotation.adjoint) * 0.5, values)
     return vectors @ inner @ vectors.adjoint
 
 
@@ -300,9 +300,9 @@ def _eig_rule(
 ) -> Planar:
     inner = _on_diagonal(_or_zeros(by_values, values))
     if by_vectors is not None:
-        turning = vectors.adjoint @ by_vectors
-        stretching = vectors * _row(Planar(_diagonal_of(turning.real)))  # the length stays 1
-        inner += _over_gaps(turning - vectors.adjoint @ stretching, values.conjugate)
+        rotation = vectors.adjoint @ by_vectors
+        scaling = vectors * _row(Planar(_diagonal_of(rotation.real)))  # the length stays 1
+        inner += _divide_by_gaps(rotation - vectors.adjoint @ scaling, values.conjugate)
     return inverse.adjoint @ inner @ vectors.adjoint
 
 
@@ -346,7 +346,7 @@ def matrix_power(real: Node, imag: Node | None, *, exponent: int) -> tuple[Node,
     return (result.real, None) if imag is None else result.parts
 
 
-def _halvings(x: Planar) -> Node:
+def _squarings(x: Planar) -> Node:
     """For each matrix, how often to halve it for a norm of at most 1; 0 if that cannot help."""
     sizes = abs(x.real) if x.imag is None else abs(x.real) + abs(x.imag)
     columns = reduce("add", detach(sizes).cast(FLOAT64), [sizes.ndim - 2], keepdims=True)
@@ -356,24 +356,24 @@ def _halvings(x: Planar) -> Node:
 
 @composite
 def matrix_exp_squarings(real: Node, imag: Node | None) -> Node:
-    """The `squarings` of `exponential`."""
+    """The `squarings` of `matrix_exp`."""
     _check_square("matrix_exp", real)
     check_float("matrix_exp", real)
     if real.size == 0:
         return constant(0, INT32)
-    return reduce("maximum", _halvings(Planar(real, imag)), range(real.ndim)).cast(INT32)
+    return reduce("maximum", _squarings(Planar(real, imag)), range(real.ndim)).cast(INT32)
 
 
 @composite
 def matrix_exp(real: Node, imag: Node | None, *, squarings: int) -> tuple[Node, Node | None]:
     """The series of each matrix scaled down, squared as often as that one was halved."""
     x = Planar(real, imag).map(lambda part: part.cast(FLOAT64))
-    halvings, unit = _halvings(x), _identity_like(x.real)
-    small, result = x * 0.5**halvings, unit
+    counts, unit = _squarings(x), _identity_like(x.real)
+    small, result = x * 0.5**counts, unit
     for term in range(_TERMS, 0, -1):
         result = unit + small @ result * (1 / term)
     for done in range(squarings):
-        is_due = (halvings > done).cast(FLOAT64)
+        is_due = (counts > done).cast(FLOAT64)
         result = result @ (result * is_due + unit * (1 - is_due))
     result = result.map(lambda part: part.cast(real.dtype))
     return result.real, result.imag

@@ -309,17 +309,15 @@ def poisson_nll_loss(
 @full_precision
 @composite
 def gaussian_nll_loss(
-    centre: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
+    mu: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
 ) -> Node:
     """The variance counts as no less than `least`. `full` adds the constant term."""
-    error, spread = (
-        as_float(centre) - target,
+    error, var = (
+        as_float(mu) - target,
         clamp_straight_through(as_float(variance), least, None),
     )
-    losses = (LOG(spread) + error * error / spread + (math.log(math.tau) if full else 0)) / 2
-    return _promoted(
-        reduce_losses("gaussian_nll_loss", losses, reduction), centre, target, variance
-    )
+    losses = (LOG(var) + error * error / var + (math.log(math.tau) if full else 0)) / 2
+    return _promoted(reduce_losses("gaussian_nll_loss", losses, reduction), mu, target, variance)
 
 
 @saves(NO)
@@ -337,15 +335,15 @@ def hinge_embedding_loss(distance: Node, target: Node, margin: Node, *, reductio
 @full_precision
 @composite
 def margin_ranking_loss(
-    ahead: Node, behind: Node, target: Node | None, margin: Node, *, reduction: str
+    x1: Node, x2: Node, target: Node | None, margin: Node, *, reduction: str
 ) -> Node:
-    """How far the lead of `ahead` falls short of `margin`. A `target` of -1 swaps the two."""
-    if common_dtype([ahead, behind]).is_integer and target is not None:  # they wrap, as in PyTorch
-        shortfall = MAXIMUM(0, as_float(-target * (ahead - behind)) + margin)
+    """max(0, margin - target * (x1 - x2)), where an absent `target` is 1."""
+    if common_dtype([x1, x2]).is_integer and target is not None:  # they wrap, as in PyTorch
+        shortfall = MAXIMUM(0, as_float(-target * (x1 - x2)) + margin)
     else:
-        lead = as_float(ahead) - as_float(behind)
+        lead = as_float(x1) - as_float(x2)
         shortfall = MAXIMUM(0, margin - (lead if target is None else lead * target))
-    return _promoted(reduce_losses("A margin loss", shortfall, reduction), ahead, behind)
+    return _promoted(reduce_losses("A margin loss", shortfall, reduction), x1, x2)
 
 
 @full_precision
@@ -445,42 +443,42 @@ def _advance(scores: NDArray[Any], skips: NDArray[Any]) -> Any:
     return np.log(np.exp(sources - peak).sum(0)) + peak
 
 
-def _losses(emitted: NDArray[Any], *, lattice: Lattice) -> tuple[Any, Any]:
-    """Also the table of the prefixes' scores, whose row 0 is before the first step."""
+def _ctc_forward(emitted: NDArray[Any], *, lattice: Lattice) -> tuple[Any, Any]:
+    """The losses, and the forward variables, whose row 0 is before the first step."""
     time, batch, count = emitted.shape
-    prefixes = np.full((time + 1, batch, count), -math.inf)
-    prefixes[0, :, 0] = 0
+    alpha = np.full((time + 1, batch, count), -math.inf)
+    alpha[0, :, 0] = 0
     for t in range(lattice.steps.max(initial=0)):
-        prefixes[t + 1] = _advance(prefixes[t], lattice.skips[:, 2:]) + emitted[t]
-    whole = prefixes[lattice.steps, np.arange(batch)] + lattice.ends
-    return -np.logaddexp.reduce(whole, axis=1), prefixes
+        alpha[t + 1] = _advance(alpha[t], lattice.skips[:, 2:]) + emitted[t]
+    whole = alpha[lattice.steps, np.arange(batch)] + lattice.ends
+    return -np.logaddexp.reduce(whole, axis=1), alpha
 
 
-def _occupancy(
-    emitted: NDArray[Any], losses: NDArray[Any], prefixes: NDArray[Any], *, lattice: Lattice
+def _posteriors(
+    emitted: NDArray[Any], losses: NDArray[Any], alpha: NDArray[Any], *, lattice: Lattice
 ) -> Any:
     """How likely each state is at each time; zero for a target that has no alignment."""
-    shares, suffixes = np.zeros(emitted.shape), np.full(emitted.shape[1:], -math.inf)
+    shares, beta = np.zeros(emitted.shape), np.full(emitted.shape[1:], -math.inf)
     scale = np.where(losses == math.inf, -math.inf, losses)[:, None]
     for t in reversed(range(lattice.steps.max(initial=0))):
-        suffixes = np.where((lattice.steps == t + 1)[:, None], lattice.ends, suffixes)
-        shares[t] = np.exp(prefixes[t + 1] + suffixes + scale)
-        suffixes = _advance((suffixes + emitted[t])[:, ::-1], lattice.skips[:, :1:-1])[:, ::-1]
+        beta = np.where((lattice.steps == t + 1)[:, None], lattice.ends, beta)
+        shares[t] = np.exp(alpha[t + 1] + beta + scale)
+        beta = _advance((beta + emitted[t])[:, ::-1], lattice.skips[:, :1:-1])[:, ::-1]
     return np.where((np.arange(len(shares))[:, None] < lattice.steps)[..., None], shares, 0)
 
 
-_OCCUPANCY = HostOp("ctc_loss", _occupancy)
+_CTC_POSTERIORS = HostOp("ctc_loss", _posteriors)
 
 
-def _losses_rule(grad: Planar, *known: Planar) -> Planar:
+def _ctc_rule(grad: Planar, *known: Planar) -> Planar:
     return -known[-1] * unsqueeze(grad.real, axis=1)
 
 
 CTC_LOSS = HostOp(
     "ctc_loss",
-    _losses,
-    _losses_rule,
-    lambda run, *known, **settings: run(_OCCUPANCY, *known, **settings),
+    _ctc_forward,
+    _ctc_rule,
+    lambda run, *known, **settings: run(_CTC_POSTERIORS, *known, **settings),
 )
 
 

@@ -28,18 +28,18 @@ def moving_average(running: Node, batch: Node, momentum: Node) -> Node:
 def instance_norm_running_stats(
     x: Node, running_mean: Node, running_variance: Node, momentum: Node
 ) -> tuple[Node, Node]:
-    """Both moved toward the mean over the samples. Each sample's variance is the unbiased one."""
+    """Both updated with the mean over the samples. Each sample's variance is the unbiased one."""
     check_channels("instance_norm", x, running_mean.size)
     working, space = as_float(x), tuple(range(2, x.ndim))
-    centres = mean(working, axes=space, keepdims=False)
-    spreads = variance(working, axes=space, keepdims=False, correction=1)
+    means = mean(working, axes=space, keepdims=False)
+    variances = variance(working, axes=space, keepdims=False, correction=1)
     return (
-        moving_average(running_mean, mean(centres, axes=(0,), keepdims=False), momentum),
-        moving_average(running_variance, mean(spreads, axes=(0,), keepdims=False), momentum),
+        moving_average(running_mean, mean(means, axes=(0,), keepdims=False), momentum),
+        moving_average(running_variance, mean(variances, axes=(0,), keepdims=False), momentum),
     )
 
 
-def _is_uniform(weight: Node, x: Node, axes: tuple[int, ...]) -> bool:
+def _is_constant_along(weight: Node, x: Node, axes: tuple[int, ...]) -> bool:
     """Whether `weight` is the same all along `axes`, as it is in a batch norm."""
     padded = (1,) * (x.ndim - weight.ndim) + weight.shape
     return all(padded[axis] == 1 for axis in axes)
@@ -60,8 +60,8 @@ def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     float64, and about one of its own elements, so that a large mean cancels nothing.
     """
     if 0 not in axes or x.dtype is FLOAT64:
-        centre = mean(x, axes=axes, keepdims=True)
-        return centre, variance(x, axes=axes, keepdims=True, correction=0)
+        mu = mean(x, axes=axes, keepdims=True)
+        return mu, variance(x, axes=axes, keepdims=True, correction=0)
     space = axes_over(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
     first = reindex(detach(x), space, space)
     origin, everywhere = (  # broadcast first, or the origin would be a kernel of its own
@@ -79,12 +79,12 @@ def standardize(
 ) -> tuple[Node, Node, Node]:
     """(x - mean) / sqrt(variance + eps) * weight + bias, then the mean and the biased variance."""
     working = as_float(x)
-    centre, spread = _moments(working, axes)
-    fold = weight is not None and _is_uniform(weight, x, axes)
+    mu, var = _moments(working, axes)
+    fold = weight is not None and _is_constant_along(weight, x, axes)
     return (
-        like(_affine(working - centre, 1 / SQRT(spread + eps), weight, bias, fold), x),
-        centre,
-        spread,
+        like(_affine(working - mu, 1 / SQRT(var + eps), weight, bias, fold), x),
+        mu,
+        var,
     )
 
 
@@ -96,14 +96,14 @@ def _(
     weight: Node | None,
     bias: Node | None,
     eps: Node,
-    centre: Node,
-    spread: Node,
+    mu: Node,
+    var: Node,
     *,
     axes: tuple[int, ...],
 ) -> list[Node | None]:
-    grad, centred, scale = as_float(grad), as_float(x) - centre, 1 / SQRT(spread + eps)
+    grad, centred, scale = as_float(grad), as_float(x) - mu, 1 / SQRT(var + eps)
     # A weight that is uniform along the axes moves outside the sums, and shares them.
-    inside = weight is not None and not _is_uniform(weight, x, axes)
+    inside = weight is not None and not _is_constant_along(weight, x, axes)
     weighted = grad * weight if inside and weight is not None else grad
     total = reduce("add", weighted, axes, keepdims=True)
     moment = reduce("add", weighted * centred, axes, keepdims=True)
@@ -111,7 +111,7 @@ def _(
     factor = scale if inside or weight is None else scale * weight
     by_x = (weighted - total / count - centred * (moment * scale * scale / count)) * factor
     by_weight = grad * centred * scale if inside else moment * scale
-    is_shared = bias is not None and not inside and _is_uniform(bias, x, axes)
+    is_shared = bias is not None and not inside and _is_constant_along(bias, x, axes)
     return [
         by_x,
         None if weight is None else sum_to(by_weight, weight.shape),
@@ -144,7 +144,7 @@ def batch_norm_training(
     *,
     unbiased: bool,
 ) -> tuple[Node, Node, Node]:
-    """The output, and the running mean and variance moved toward this batch's."""
+    """The output, and the running mean and variance updated with this batch's."""
     channels = running_mean.size
     weight, bias, *_ = _per_channel(
         "batch_norm",
@@ -159,23 +159,23 @@ def batch_norm_training(
     count = count_of(x, axes)
     if count == 0:
         raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
-    y, centre, spread = standardize(x, weight, bias, eps, axes=axes)
-    spread = spread * count / (count - 1) if unbiased else spread
+    y, mu, var = standardize(x, weight, bias, eps, axes=axes)
+    var = var * count / (count - 1) if unbiased else var
 
     return (
         y,
-        moving_average(running_mean, reshape(centre, [channels]), momentum),
-        moving_average(running_variance, reshape(spread, [channels]), momentum),
+        moving_average(running_mean, reshape(mu, [channels]), momentum),
+        moving_average(running_variance, reshape(var, [channels]), momentum),
     )
 
 
 @saves(OTHER, SAME)
 @composite
 def batch_norm_inference(
-    x: Node, weight: Node | None, bias: Node | None, centre: Node, spread: Node, eps: Node
+    x: Node, weight: Node | None, bias: Node | None, mu: Node, var: Node, eps: Node
 ) -> Node:
     weight, bias, means, variances = _per_channel(
-        "batch_norm", x, centre.size, weight=weight, bias=bias, mean=centre, variance=spread
+        "batch_norm", x, mu.size, weight=weight, bias=bias, mean=mu, variance=var
     )
     assert means is not None
     assert variances is not None
@@ -230,17 +230,17 @@ def fold_batch_norm(
     bias: Node | None,
     gain: Node | None,
     shift: Node | None,
-    centre: Node,
-    spread: Node,
+    mu: Node,
+    var: Node,
     eps: Node,
     *,
     axis: int,
 ) -> tuple[Node, Node]:
     """A layer's weight and bias, with the batch norm after it folded into the outputs on `axis`."""
-    scale = 1 / SQRT(as_float(spread) + eps)
+    scale = 1 / SQRT(as_float(var) + eps)
     scaled = weight * along(scale if gain is None else scale * gain, axis, weight.ndim)
-    moved_bias = _affine(-centre if bias is None else bias - centre, scale, gain, shift, fold=True)
-    return like(scaled, weight), like(moved_bias, weight if bias is None else bias)
+    folded_bias = _affine(-mu if bias is None else bias - mu, scale, gain, shift, fold=True)
+    return like(scaled, weight), like(folded_bias, weight if bias is None else bias)
 
 
 @composite
@@ -251,36 +251,36 @@ def local_batch_norm_stats(x: Node, like: Node, weight: Node) -> tuple[Node, Nod
     count = count_of(x, axes)
     if count == 0:
         raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
-    centre = mean(working, axes=axes, keepdims=True)
+    mu = mean(working, axes=axes, keepdims=True)
     # About a fixed point, which spares the gradient a pass over x. The second term is zero, and
     # restores the higher derivatives.
-    centred, drift = working - detach(centre), centre - detach(centre)
-    spread = mean(centred * centred, axes=axes, keepdims=True) - drift * drift
+    centred, drift = working - detach(mu), mu - detach(mu)
+    var = mean(centred * centred, axes=axes, keepdims=True) - drift * drift
     counted = reshape((weight > 0).cast(working.dtype) * count, [1])
-    return reshape(centre, [like.size]), reshape(spread, [like.size]), detach(counted)
+    return reshape(mu, [like.size]), reshape(var, [like.size]), detach(counted)
 
 
 @composite
 def sync_batch_norm_stats(
     gathered: Node, running_mean: Node, running_variance: Node, momentum: Node, *, unbiased: bool
 ) -> tuple[Node, Node, Node, Node]:
-    """From every rank's `local_statistics`: the whole batch's, and the running ones moved on."""
+    """From every rank's `local_batch_norm_stats`: the whole batch's, and the new running ones."""
     channels = running_mean.size
     rows = reshape(gathered, [gathered.size // (2 * channels + 1), 2 * channels + 1])
-    centres, spreads = narrow(rows, 1, 0, channels), narrow(rows, 1, channels, channels)
+    means, variances = narrow(rows, 1, 0, channels), narrow(rows, 1, channels, channels)
     counts = detach(narrow(rows, 1, 2 * channels, 1))
     count = reduce("add", counts, [0])
     shares = counts / count
-    centre = reduce("add", centres * shares, [0])
-    apart = centres - centre
-    spread = reduce("add", (spreads + apart * apart) * shares, [0])
+    mu = reduce("add", means * shares, [0])
+    delta = means - mu
+    var = reduce("add", (variances + delta * delta) * shares, [0])
 
-    tracked = spread * count / (count - 1) if unbiased else spread
+    tracked = var * count / (count - 1) if unbiased else var
     running = (
-        moving_average(running_mean, centre, momentum),
+        moving_average(running_mean, mu, momentum),
         moving_average(running_variance, tracked, momentum),
     )
-    return centre, spread, detach(running[0]), detach(running[1])
+    return mu, var, detach(running[0]), detach(running[1])
 
 
 @saves(OTHER, SAME)

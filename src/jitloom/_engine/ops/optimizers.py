@@ -44,19 +44,19 @@ def foreach(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[Node,
     return Composite(update, name=rule.__name__)
 
 
-def _decayed(grad: Node, parameter: Node, weight_decay: Node | None) -> Node:
+def _with_weight_decay(grad: Node, parameter: Node, weight_decay: Node | None) -> Node:
     return grad if weight_decay is None else grad + parameter * weight_decay
 
 
-def _decayed_either(
-    parameter: Node, grad: Node, rate: Node, weight_decay: Node | None, decoupled: bool
+def _apply_weight_decay(
+    parameter: Node, grad: Node, lr: Node, weight_decay: Node | None, decoupled: bool
 ) -> tuple[Node, Node]:
     if decoupled and weight_decay is not None:
-        return parameter * (1 - rate * weight_decay), grad
-    return parameter, _decayed(grad, parameter, weight_decay)
+        return parameter * (1 - lr * weight_decay), grad
+    return parameter, _with_weight_decay(grad, parameter, weight_decay)
 
 
-def _moved(average: Node, sample: Node, beta: Node) -> Node:
+def _ema(average: Node, sample: Node, beta: Node) -> Node:
     return average * beta + sample * (1 - beta)
 
 
@@ -64,8 +64,8 @@ def _wide(steps: Node) -> Node:
     return steps if steps.type.weak else steps.cast(FLOAT64)
 
 
-def _warmth(beta: Node, steps: Node) -> Node:
-    """The share of a running average that comes from samples, and not from its start at zero."""
+def _bias_correction(beta: Node, steps: Node) -> Node:
+    """The weight of the samples in a moving average that started at zero."""
     return 1 - beta ** _wide(steps)
 
 
@@ -73,7 +73,7 @@ def _warmth(beta: Node, steps: Node) -> Node:
 def sgd(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     momentum: Node,
     dampening: Node | None,
@@ -82,19 +82,19 @@ def sgd(
 ) -> tuple[Node, ...]:
     """The state has a velocity only where there is momentum."""
     parameter, *velocities = state
-    grad = _decayed(grad, parameter, weight_decay)
+    grad = _with_weight_decay(grad, parameter, weight_decay)
     step = grad if dampening is None else grad * (1 - dampening)
     if not velocities:
-        return (parameter - (grad if nesterov else step) * rate,)
+        return (parameter - (grad if nesterov else step) * lr,)
     velocity = velocities[0] * momentum + step
-    return parameter - (grad + velocity * momentum if nesterov else velocity) * rate, velocity
+    return parameter - (grad + velocity * momentum if nesterov else velocity) * lr, velocity
 
 
 @foreach
 def adam(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     beta1: Node,
     beta2: Node,
@@ -108,14 +108,14 @@ def adam(
 
     A fourth array in the state is AMSGrad's greatest second moment so far.
     """
-    parameter, grad = _decayed_either(state[0], grad, rate, weight_decay, decoupled)
-    return _adam([parameter, *state[1:]], grad, rate, beta1, beta2, eps, steps, corrects_eps)
+    parameter, grad = _apply_weight_decay(state[0], grad, lr, weight_decay, decoupled)
+    return _adam([parameter, *state[1:]], grad, lr, beta1, beta2, eps, steps, corrects_eps)
 
 
 def _adam(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     beta1: Node,
     beta2: Node,
     eps: Node,
@@ -123,12 +123,12 @@ def _adam(
     corrects_eps: bool,
 ) -> tuple[Node, ...]:
     parameter, first, second, *peaks = state
-    first, second = _moved(first, grad, beta1), _moved(second, grad * grad, beta2)
+    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
     peaks = [MAXIMUM(peak, second) for peak in peaks]
-    correction = SQRT(_warmth(beta2, steps))
+    correction = SQRT(_bias_correction(beta2, steps))
     floor = eps if corrects_eps else eps * correction
     root = SQRT(peaks[0] if peaks else second)
-    step = first * (rate * correction / _warmth(beta1, steps)) / (root + floor)
+    step = first * (lr * correction / _bias_correction(beta1, steps)) / (root + floor)
     return parameter - step, first, second, *peaks
 
 
@@ -136,7 +136,7 @@ def _adam(
 def lazy_adam(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     beta1: Node,
     beta2: Node,
     eps: Node,
@@ -148,7 +148,7 @@ def lazy_adam(
         is_used = reduce("add", abs(grad), range(1, grad.ndim), keepdims=True).ne(0)
     else:
         is_used = looked_up | grad.ne(0)
-    moved = _adam(state, grad, rate, beta1, beta2, eps, steps, corrects_eps=True)
+    moved = _adam(state, grad, lr, beta1, beta2, eps, steps, corrects_eps=True)
     return tuple(where(is_used, new, old) for new, old in zip(moved, state, strict=True))
 
 
@@ -156,7 +156,7 @@ def lazy_adam(
 def adamax(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     beta1: Node,
     beta2: Node,
@@ -164,16 +164,16 @@ def adamax(
     steps: Node,
 ) -> tuple[Node, ...]:
     parameter, first, peak = state
-    grad = _decayed(grad, parameter, weight_decay)
-    first, peak = _moved(first, grad, beta1), MAXIMUM(peak * beta2, abs(grad) + eps)
-    return parameter - first * (rate / _warmth(beta1, steps)) / peak, first, peak
+    grad = _with_weight_decay(grad, parameter, weight_decay)
+    first, peak = _ema(first, grad, beta1), MAXIMUM(peak * beta2, abs(grad) + eps)
+    return parameter - first * (lr / _bias_correction(beta1, steps)) / peak, first, peak
 
 
 @foreach
 def nadam(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     beta1: Node,
     beta2: Node,
@@ -185,12 +185,12 @@ def nadam(
 ) -> tuple[Node, ...]:
     """The state has the product of the momenta so far, and then the two moments."""
     parameter, product, first, second = state
-    parameter, grad = _decayed_either(parameter, grad, rate, weight_decay, decoupled)
-    first, second = _moved(first, grad, beta1), _moved(second, grad * grad, beta2)
+    parameter, grad = _apply_weight_decay(parameter, grad, lr, weight_decay, decoupled)
+    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
     now, then = (beta1 * (1 - 0.96 ** ((_wide(steps) + n) * momentum_decay) / 2) for n in (0, 1))
     product = product * now
     ahead = grad * ((1 - now) / (1 - product)) + first * (then / (1 - product * then))
-    step = ahead * rate / (SQRT(second / _warmth(beta2, steps)) + eps)
+    step = ahead * lr / (SQRT(second / _bias_correction(beta2, steps)) + eps)
     return parameter - step, product, first, second
 
 
@@ -198,7 +198,7 @@ def nadam(
 def radam(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     beta1: Node,
     beta2: Node,
@@ -209,20 +209,20 @@ def radam(
 ) -> tuple[Node, ...]:
     """Plain momentum, until the second moment rests on enough samples to divide by."""
     parameter, first, second = state
-    parameter, grad = _decayed_either(parameter, grad, rate, weight_decay, decoupled)
-    first, second = _moved(first, grad, beta1), _moved(second, grad * grad, beta2)
-    warmth, most = _warmth(beta2, steps), 2 / (1 - beta2) - 1
-    samples = most - 2 * _wide(steps) * (1 - warmth) / warmth
-    trust = (samples - 4) * (samples - 2) * most / ((most - 4) * (most - 2) * samples)
-    scale = where(samples > 5, SQRT(trust * warmth) / (SQRT(second) + eps), 1)
-    return parameter - first * (rate / _warmth(beta1, steps)) * scale, first, second
+    parameter, grad = _apply_weight_decay(parameter, grad, lr, weight_decay, decoupled)
+    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
+    correction, most = _bias_correction(beta2, steps), 2 / (1 - beta2) - 1
+    samples = most - 2 * _wide(steps) * (1 - correction) / correction
+    rectifier = (samples - 4) * (samples - 2) * most / ((most - 4) * (most - 2) * samples)
+    scale = where(samples > 5, SQRT(rectifier * correction) / (SQRT(second) + eps), 1)
+    return parameter - first * (lr / _bias_correction(beta1, steps)) * scale, first, second
 
 
 @foreach
 def adan(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node,
     beta1: Node,
     beta2: Node,
@@ -234,18 +234,20 @@ def adan(
     parameter, mean, square, trend, previous = state
     change = grad - previous
     ahead = grad + change * beta2
-    mean, trend = _moved(mean, grad, beta1), _moved(trend, change, beta2)
-    square = _moved(square, ahead * ahead, beta3)
-    step = mean * (rate / _warmth(beta1, steps)) + trend * (rate * beta2 / _warmth(beta2, steps))
-    step = step / (SQRT(square / _warmth(beta3, steps)) + eps)
-    return (parameter - step) / (1 + rate * weight_decay), mean, square, trend, grad
+    mean, trend = _ema(mean, grad, beta1), _ema(trend, change, beta2)
+    square = _ema(square, ahead * ahead, beta3)
+    step = mean * (lr / _bias_correction(beta1, steps)) + trend * (
+        lr * beta2 / _bias_correction(beta2, steps)
+    )
+    step = step / (SQRT(square / _bias_correction(beta3, steps)) + eps)
+    return (parameter - step) / (1 + lr * weight_decay), mean, square, trend, grad
 
 
 @foreach
 def rmsprop(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     alpha: Node,
     eps: Node,
     weight_decay: Node | None = None,
@@ -255,63 +257,65 @@ def rmsprop(
 ) -> tuple[Node, ...]:
     """After the mean square, the state has a velocity if there is momentum, then any mean."""
     parameter, square, *rest = state
-    grad = _decayed(grad, parameter, weight_decay)
-    spread = square = _moved(square, grad * grad, alpha)
+    grad = _with_weight_decay(grad, parameter, weight_decay)
+    variance = square = _ema(square, grad * grad, alpha)
     if centered:
-        rest[-1] = _moved(rest[-1], grad, alpha)
-        spread = square - rest[-1] * rest[-1]
+        rest[-1] = _ema(rest[-1], grad, alpha)
+        variance = square - rest[-1] * rest[-1]
     if momentum is None:
-        return parameter - grad * rate / (SQRT(spread) + eps), square, *rest
-    rest[0] = rest[0] * momentum + grad / (SQRT(spread) + eps)
-    return parameter - rest[0] * rate, square, *rest
+        return parameter - grad * lr / (SQRT(variance) + eps), square, *rest
+    rest[0] = rest[0] * momentum + grad / (SQRT(variance) + eps)
+    return parameter - rest[0] * lr, square, *rest
 
 
 @foreach
 def adagrad(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
-    rate_decay: Node,
+    lr_decay: Node,
     eps: Node,
     steps: Node,
 ) -> tuple[Node, ...]:
     parameter, squares = state
-    grad = _decayed(grad, parameter, weight_decay)
+    grad = _with_weight_decay(grad, parameter, weight_decay)
     squares = squares + grad * grad
-    rate = rate / (1 + (_wide(steps) - 1) * rate_decay)
-    return parameter - grad * rate / (SQRT(squares) + eps), squares
+    lr = lr / (1 + (_wide(steps) - 1) * lr_decay)
+    return parameter - grad * lr / (SQRT(squares) + eps), squares
 
 
 @foreach
 def adadelta(
-    state: list[Node], grad: Node, rate: Node, weight_decay: Node | None, rho: Node, eps: Node
+    state: list[Node], grad: Node, lr: Node, weight_decay: Node | None, rho: Node, eps: Node
 ) -> tuple[Node, ...]:
     """The state has the mean squares of the gradients, then of the steps."""
-    parameter, square, travel = state
-    grad = _decayed(grad, parameter, weight_decay)
-    square = _moved(square, grad * grad, rho)
-    step = SQRT(travel + eps) / SQRT(square + eps) * grad
-    return parameter - step * rate, square, _moved(travel, step * step, rho)
+    parameter, square, acc_delta = state
+    grad = _with_weight_decay(grad, parameter, weight_decay)
+    square = _ema(square, grad * grad, rho)
+    step = SQRT(acc_delta + eps) / SQRT(square + eps) * grad
+    return parameter - step * lr, square, _ema(acc_delta, step * step, rho)
 
 
 @foreach
 def averaged_sgd(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node | None,
     decay: Node,
     power: Node,
     start: Node,
     steps: Node,
 ) -> tuple[Node, ...]:
-    """The state has this step's rate, its share in the average, and the average."""
-    parameter, pace, share, average = state
-    parameter = parameter * (1 - decay * pace) - _decayed(grad, parameter, weight_decay) * pace
+    """The state has this step's learning rate, its share in the average, and the average."""
+    parameter, eta, share, average = state
+    parameter = (
+        parameter * (1 - decay * eta) - _with_weight_decay(grad, parameter, weight_decay) * eta
+    )
     average = where(share.eq(1), parameter, average + (parameter - average) * share)
-    pace = rate / (1 + decay * rate * _wide(steps)) ** power
-    return parameter, pace, 1 / MAXIMUM(_wide(steps) - start, 1), average
+    eta = lr / (1 + decay * lr * _wide(steps)) ** power
+    return parameter, eta, 1 / MAXIMUM(_wide(steps) - start, 1), average
 
 
 @foreach
@@ -330,7 +334,7 @@ def rprop(
 def muon(
     state: list[Node],
     grad: Node,
-    rate: Node,
+    lr: Node,
     weight_decay: Node,
     momentum: Node,
     a: Node,
@@ -344,12 +348,12 @@ def muon(
 ) -> tuple[Node, ...]:
     """A matrix's momentum, made nearly orthogonal. `matches_adam` gives it the size of Adam's."""
     parameter, average = state
-    average = _moved(average, grad, momentum)
-    direction = _moved(average, grad, momentum) if nesterov else average
+    average = _ema(average, grad, momentum)
+    direction = _ema(average, grad, momentum) if nesterov else average
     rows, columns = map(as_node, grad.shape)
     gain = SQRT(MAXIMUM(rows, columns)) / 5 if matches_adam else SQRT(MAXIMUM(rows / columns, 1))
-    step = newton_schulz(direction, a, b, c, eps, steps=iterations) * (rate * gain)
-    return parameter * (1 - rate * weight_decay) - step, average
+    step = newton_schulz(direction, a, b, c, eps, steps=iterations) * (lr * gain)
+    return parameter * (1 - lr * weight_decay) - step, average
 
 
 @composite
@@ -373,7 +377,7 @@ def newton_schulz(x: Node, a: Node, b: Node, c: Node, eps: Node, *, steps: int) 
 @composite
 def unscale(scale: Node, *grads: Node) -> tuple[Node, ...]:
     """Whether every gradient is finite, then each of them divided by `scale`."""
-    finite = _over_all("and", AND, [abs(grad) < math.inf for grad in grads])
+    finite = _reduce_all("and", AND, [abs(grad) < math.inf for grad in grads])
     return finite, *[(as_float(grad) * (1 / scale)).cast(grad.dtype) for grad in grads]
 
 
@@ -387,11 +391,11 @@ def clip_by_norm(limit: Node, power: Node, *grads: Node, norm: str) -> tuple[Nod
     """The joint norm of `grads`, then each of them scaled so that it is at most `limit`."""
     sizes = [abs(as_float(grad)) for grad in grads if grad.size != 0] or [as_float(limit) * 0]
     if norm == "maximum":
-        total = _over_all("maximum", MAXIMUM, sizes)
+        total = _reduce_all("maximum", MAXIMUM, sizes)
     elif norm == "euclidean":
-        total = SQRT(_over_all("add", ADD, [size * size for size in sizes]))
+        total = SQRT(_reduce_all("add", ADD, [size * size for size in sizes]))
     else:
-        total = _over_all("add", ADD, [size**power for size in sizes]) ** (1 / power)
+        total = _reduce_all("add", ADD, [size**power for size in sizes]) ** (1 / power)
     return total, *clip_given_norm(limit, total, *grads)
 
 
@@ -402,7 +406,7 @@ def clip_given_norm(limit: Node, total: Node, *grads: Node) -> tuple[Node, ...]:
     return tuple([(as_float(grad) * scale).cast(grad.dtype) for grad in grads])
 
 
-def _over_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -> Node:
+def _reduce_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -> Node:
     """Joined in pairs, so that the expression stays shallow for a thousand arrays."""
     parts = [reduce(op, x, range(x.ndim)) for x in arrays]
     while len(parts) > 1:
@@ -412,7 +416,7 @@ def _over_all(op: str, join: Callable[[Node, Node], Node], arrays: list[Node]) -
 
 Vector: TypeAlias = NDArray[Any]
 
-DECREASE, FLATNESS, SHORTEST = 1e-4, 0.9, 1e-9
+C1, C2, MIN_STEP = 1e-4, 0.9, 1e-9
 
 
 class Point(NamedTuple):
@@ -422,7 +426,7 @@ class Point(NamedTuple):
     grad: Vector
 
 
-def _lowest(a: Point, b: Point, low: float, high: float) -> float:
+def _cubic_minimum(a: Point, b: Point, low: float, high: float) -> float:
     """The minimum of the cubic through two points, kept from `low` to `high`."""
     a, b = (a, b) if a.length <= b.length else (b, a)
     bend = a.slope + b.slope - 3 * (a.loss - b.loss) / (a.length - b.length)
@@ -438,22 +442,22 @@ def strong_wolfe(
 ) -> Point:
     """Tries `length` and at most `budget` more. No element moves more than `reach` a unit."""
 
-    def is_too_high(point: Point) -> bool:
-        return point.loss > start.loss + DECREASE * point.length * start.slope
+    def fails_armijo(point: Point) -> bool:
+        return point.loss > start.loss + C1 * point.length * start.slope
 
-    def is_flat(point: Point) -> bool:
-        return abs(point.slope) <= -FLATNESS * start.slope
+    def meets_curvature(point: Point) -> bool:
+        return abs(point.slope) <= -C2 * start.slope
 
     before, point, tries = start, probe(length), 0
     while tries < budget:  # lengthen, until a good step must lie between the last two
-        if is_too_high(point) or (tries > 1 and point.loss >= before.loss):
+        if fails_armijo(point) or (tries > 1 and point.loss >= before.loss):
             break
-        if is_flat(point):
+        if meets_curvature(point):
             return point
         if point.slope >= 0:
             break
         nearest = point.length + (point.length - before.length) / 100
-        before, point = point, probe(_lowest(before, point, nearest, point.length * 10))
+        before, point = point, probe(_cubic_minimum(before, point, nearest, point.length * 10))
         tries += 1
     else:
         before = start
@@ -462,16 +466,16 @@ def strong_wolfe(
     was_near_an_end = False
     for _ in range(tries, budget):
         low, high = sorted((best.length, other.length))
-        if (high - low) * reach < SHORTEST:
+        if (high - low) * reach < MIN_STEP:
             break
-        length, margin = _lowest(best, other, low, high), (high - low) / 10
+        length, margin = _cubic_minimum(best, other, low, high), (high - low) / 10
         is_near_an_end = min(high - length, length - low) < margin
         if is_near_an_end and (was_near_an_end or length in (low, high)):
             length, is_near_an_end = min(max(length, low + margin), high - margin), False
         was_near_an_end, point = is_near_an_end, probe(length)
-        if is_too_high(point) or point.loss >= best.loss:
+        if fails_armijo(point) or point.loss >= best.loss:
             best, other = (best, point) if best.loss <= point.loss else (point, best)
-        elif is_flat(point):
+        elif meets_curvature(point):
             return point
         else:
             best, other = point, best if point.slope * (other.length - best.length) >= 0 else other

@@ -34,7 +34,7 @@ Labels = tuple[str, ...]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class _Factor(NamedTuple):
+class _Operand(NamedTuple):
     x: Node
     labels: Labels
 
@@ -69,7 +69,7 @@ def parse_equation(equation: str, shapes: Sequence[Shape]) -> tuple[list[Labels]
     return inputs, output
 
 
-def _extents(equation: str, factors: Sequence[_Factor]) -> dict[str, int]:
+def _extents(equation: str, factors: Sequence[_Operand]) -> dict[str, int]:
     """An extent of 1 broadcasts between operands, but not within one."""
     extents: dict[str, int] = {}
     for x, labels in factors:
@@ -84,17 +84,17 @@ def _extents(equation: str, factors: Sequence[_Factor]) -> dict[str, int]:
     return extents
 
 
-def _contract(factors: Sequence[_Factor], kept: Labels, extents: dict[str, int]) -> _Factor:
+def _contract(factors: Sequence[_Operand], kept: Labels, extents: dict[str, int]) -> _Operand:
     """The product of `factors`, summed over every label but those `kept`."""
     labels = list(dict.fromkeys([*kept, *(label for each in factors for label in each.labels)]))
     space = meta.axes_over(*(extents[label] for label in labels))
     axis = dict(zip(labels, space, strict=True))
     spread = [meta.reindex(x, space, [axis[k] for k in own], in_bounds=True) for x, own in factors]
     product = functools.reduce(Node.__mul__, spread)
-    return _Factor(meta.reduce("add", product, range(len(kept), len(labels))), kept)
+    return _Operand(meta.reduce("add", product, range(len(kept), len(labels))), kept)
 
 
-def _needed(factors: Sequence[_Factor], chosen: Collection[int], output: Labels) -> Labels:
+def _needed(factors: Sequence[_Operand], chosen: Collection[int], output: Labels) -> Labels:
     """The labels of the `chosen` factors that the others or the output still use."""
     others = [label for n, each in enumerate(factors) if n not in chosen for label in each.labels]
     own = {label for n in chosen for label in factors[n].labels}
@@ -105,7 +105,7 @@ def einstein_sum(equation: str, operands: Sequence[Node]) -> Node:
     inputs, output = parse_equation(equation, [x.shape for x in operands])
     dtype = functools.reduce(promote, [x.dtype for x in operands])
     factors = [
-        _Factor((x if labels else meta.reshape(x, ())).cast(dtype).cast(dtype.working), labels)
+        _Operand((x if labels else meta.reshape(x, ())).cast(dtype).cast(dtype.working), labels)
         for x, labels in zip(operands, inputs, strict=True)
     ]
     extents = _extents(equation, factors)

@@ -161,7 +161,7 @@ def gumbel_softmax(
     return like(one_hot + (soft - detach(soft)), logits)
 
 
-def _survives(x: Node, key: Node, offset: Node, p: Node, independent: int) -> Node:
+def _keep_mask(x: Node, key: Node, offset: Node, p: Node, independent: int) -> Node:
     shape = x.shape[:independent] + (1,) * (x.ndim - independent)
     return unit_interval(key, offset, shape, FLOAT32) >= p
 
@@ -175,7 +175,7 @@ def dropout(x: Node, key: Node, offset: Node, p: Node, *, independent: int) -> N
     """
     check_float("dropout", x)
     scale = 1 / where(p < 1, 1 - p, 1)
-    return like(where(_survives(x, key, offset, p, independent), as_float(x) * scale, 0), x)
+    return like(where(_keep_mask(x, key, offset, p, independent), as_float(x) * scale, 0), x)
 
 
 _SELU_FLOOR = -1.7580993408473766
@@ -186,5 +186,5 @@ def alpha_dropout(x: Node, key: Node, offset: Node, p: Node, *, independent: int
     """Drop to SELU's floor, then restore the mean 0 and variance 1 that SELU gives."""
     check_float("alpha_dropout", x)
     scale = where(p < 1, 1 / SQRT((1 - p) * (1 + p * _SELU_FLOOR**2)), 0.0)
-    kept = where(_survives(x, key, offset, p, independent), as_float(x), _SELU_FLOOR)
+    kept = where(_keep_mask(x, key, offset, p, independent), as_float(x), _SELU_FLOOR)
     return like((kept - p * _SELU_FLOOR) * scale, x)

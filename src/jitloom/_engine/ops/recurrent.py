@@ -114,7 +114,7 @@ def unrolled(
     sample's state stands still at the times past its entry of `lengths`. The graph has
     `steps` steps; given `lengths`, those may be more than the times, which can then vary.
     """
-    inputs = _first_times(as_float(projected), steps)
+    inputs = _first_steps(as_float(projected), steps)
     h, c = as_float(h), None if c is None else as_float(c)
     addends = full_like(inputs, 0) if cell == "gru" else inputs
     product = _StateProduct(addends if bias is None else addends + bias, weight)
@@ -123,21 +123,21 @@ def unrolled(
         if c is not None:
             new_h, new_c = _lstm(product(t, h), c)
             new_h = new_h if projection is None else linear(new_h, projection, None)
-            c = _unless_over(t, lengths, new_c, c)
+            c = _masked_update(t, lengths, new_c, c)
         elif cell == "gru":
             new_h = _gru(_at(inputs, t), product(t, h), h)
         else:
             new_h = _elman(product(t, h), cell)
-        outputs[t] = h = _unless_over(t, lengths, new_h, h)
-    every_h = _first_times(stack(*[outputs[t] for t in range(steps)], axis=0), projected.shape[0])
+        outputs[t] = h = _masked_update(t, lengths, new_h, h)
+    every_h = _first_steps(stack(*[outputs[t] for t in range(steps)], axis=0), projected.shape[0])
     return like(every_h, projected), like(h, projected), None if c is None else like(c, projected)
 
 
-def _first_times(x: Node, count: int) -> Node:
+def _first_steps(x: Node, count: int) -> Node:
     """Zeros follow the last."""
     space = axes_over(count, *x.shape[1:])
     return reindex(x, space, space)
 
 
-def _unless_over(t: int, lengths: Node | None, new: Node, old: Node) -> Node:
+def _masked_update(t: int, lengths: Node | None, new: Node, old: Node) -> Node:
     return new if lengths is None else where(unsqueeze(lengths, axis=-1) > t, new, old)

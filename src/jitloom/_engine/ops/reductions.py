@@ -268,7 +268,7 @@ def cumsum(x: Node, *, axis: int) -> Node:
 
 @composite
 def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
-    """The extreme so far and its last position, by doubling the span that each one covers."""
+    """The extreme so far and its last position, by a Hillis-Steele scan."""
     axis = axis_of("cummax", x, axis)
     space, best, span = axes_over(*x.shape), detach(x), 1
     positions = index(space, space[axis])
@@ -285,7 +285,7 @@ def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
 @saves(OTHER, output=OTHER)
 @composite
 def logcumsumexp(x: Node, *, axis: int) -> Node:
-    """By doubling the span that each result covers, so that no one shift has to suit them all."""
+    """A Hillis-Steele scan, so that no one shift has to suit them all."""
     axis = axis_of("logcumsumexp", x, axis)
     space, total, span = axes_over(*x.shape), as_float(x), 1
     while span < x.shape[axis]:

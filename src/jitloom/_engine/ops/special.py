@@ -97,7 +97,7 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
 
 
 _ROOT_PI, _ROOT_TAU, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(math.tau), math.sqrt(0.5)
-_TAIL, _DEPTH = 2.5, 36
+_TAIL, _FRACTION_TERMS = 2.5, 36
 
 
 @saves(OTHER, output=OTHER)
@@ -107,7 +107,7 @@ def erfcx(x: Node) -> Node:
     wide = x.cast(FLOAT64)
     near, far = MINIMUM(wide, _TAIL), MAXIMUM(wide, _TAIL)
     fraction = far
-    for level in range(_DEPTH, 0, -1):
+    for level in range(_FRACTION_TERMS, 0, -1):
         fraction = far + level / 2 / fraction
     direct = EXP(near * near) * (1 - ERF(near))
     return like(where(wide < _TAIL, direct, 1 / (fraction * _ROOT_PI)), x)
@@ -191,15 +191,15 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 """The numbers B(2), B(4) and so on."""
-_FAR = 10
+_ASYMPTOTIC_FROM = 10
 
 
 def _rounded(result: Node, x: Node) -> Node:
     return result.cast(x.dtype if x.dtype.is_float else FLOAT32)
 
 
-def _half_turns(x: Node) -> Node:
-    """pi * x, less the whole half turns, which would cost digits."""
+def _reduced_angle(x: Node) -> Node:
+    """pi * x modulo pi, reduced first so that no digits are lost."""
     return (x - RINT(x)) * math.pi
 
 
@@ -208,13 +208,13 @@ def lgamma(x: Node) -> Node:
     wide = x.cast(FLOAT64)
     size = abs(wide)
     rising = size
-    for step in range(1, _FAR):
+    for step in range(1, _ASYMPTOTIC_FROM):
         rising = rising * (size + step)
-    far = where(size < _FAR, size + _FAR, size)
+    far = where(size < _ASYMPTOTIC_FROM, size + _ASYMPTOTIC_FROM, size)
     terms = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
     stirling = (far - 0.5) * LOG(far) - far + polynomial(terms[::-1], 1 / (far * far)) / far
-    positive = stirling + math.log(math.tau) / 2 - LOG(where(size < _FAR, rising, 1))
-    negative = math.log(math.pi) - LOG(size) - LOG(abs(SIN(_half_turns(wide)))) - positive
+    positive = stirling + math.log(math.tau) / 2 - LOG(where(size < _ASYMPTOTIC_FROM, rising, 1))
+    negative = math.log(math.pi) - LOG(size) - LOG(abs(SIN(_reduced_angle(wide)))) - positive
     result = where(wide < 0, negative, where(wide.eq(1) | wide.eq(2), 0, positive))
     return _rounded(where(size.eq(math.inf), size, result), x)
 
@@ -236,7 +236,7 @@ def multigammaln(x: Node, *, dimensions: int) -> Node:
 
 
 def _positive_polygamma(x: Node, order: int) -> Node:
-    shift, factorial = _FAR + order, math.factorial
+    shift, factorial = _ASYMPTOTIC_FROM + order, math.factorial
     near = integer_power(x, exponent=-order - 1)
     for step in range(1, shift):
         near = near + integer_power(x + step, exponent=-order - 1)
@@ -257,7 +257,7 @@ def _cotangent_derivative(x: Node, order: int) -> Node:
     powers = np.polynomial.Polynomial([0, math.pi])
     for _ in range(order):
         powers = powers.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
-    angle = _half_turns(x)
+    angle = _reduced_angle(x)
     return polynomial(powers.coef[::-1].astype(float).tolist(), COS(angle) / SIN(angle))
 
 
@@ -280,7 +280,7 @@ def _(grad: Node, out: Node, x: Node, *, order: int) -> list[Node]:
 
 _PRECISION = 1e-15
 _LARGE = 1e4
-"""The loops take about sqrt(a) rounds, so from this shape on an asymptotic expansion is used."""
+"""The loops take about sqrt(a) iterations, so larger shapes use an asymptotic expansion."""
 _TEMME = (
     (
         -1 / 3,
@@ -325,13 +325,13 @@ def _upper_fraction(a: NDArray[Any], x: NDArray[Any]) -> Any:
     return value
 
 
-def _log_front(a: NDArray[Any], x: NDArray[Any]) -> Any:
+def _log_prefactor(a: NDArray[Any], x: NDArray[Any]) -> Any:
     """The logarithm of `x` times the density."""
     return a * np.log(x) - x - _lgamma(a)
 
 
 def _smaller_tail(a: NDArray[Any], x: NDArray[Any], is_lower: NDArray[Any]) -> NDArray[Any]:
-    """The probability below `x` or above it, divided by `exp(_log_front(a, x))`."""
+    """The probability below `x` or above it, divided by `exp(_log_prefactor(a, x))`."""
     tail = np.empty(a.shape)
     tail[is_lower] = _lower_series(a[is_lower], x[is_lower])
     tail[~is_lower] = _upper_fraction(a[~is_lower], x[~is_lower])
@@ -363,36 +363,36 @@ def _tails(a: NDArray[Any], x: NDArray[Any]) -> tuple[Any, Any]:
     is_lower = np.where(is_large, point < shape, point < shape + 1)
     tail, small = np.empty(shape.shape), (shape[~is_large], point[~is_large])
     tail[is_large] = _temme_tail(shape[is_large], point[is_large])
-    tail[~is_large] = _smaller_tail(*small, is_lower[~is_large]) * np.exp(_log_front(*small))
+    tail[~is_large] = _smaller_tail(*small, is_lower[~is_large]) * np.exp(_log_prefactor(*small))
     limit = np.where((np.minimum(a, x) >= 0) & (a != x), x > a, math.nan)
     lower, upper = np.where(is_lower, tail, 1 - tail), np.where(is_lower, 1 - tail, tail)
     return np.where(is_inside, lower, limit), np.where(is_inside, upper, 1 - limit)
 
 
-def _drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+def _dx_da(a: NDArray[Any], x: NDArray[Any]) -> Any:
     """How fast `x` must grow with `a` to keep its probability."""
     is_inside, a, x = _inside(a, x)
-    is_large, drift = a >= _LARGE, np.empty(a.shape)
-    drift[is_large] = _asymptotic_drift(a[is_large], x[is_large])
-    drift[~is_large] = _differenced_drift(a[~is_large], x[~is_large])
-    return np.where(is_inside, drift, 0)
+    is_large, dx_da = a >= _LARGE, np.empty(a.shape)
+    dx_da[is_large] = _asymptotic_dx_da(a[is_large], x[is_large])
+    dx_da[~is_large] = _differenced_dx_da(a[~is_large], x[~is_large])
+    return np.where(is_inside, dx_da, 0)
 
 
-def _asymptotic_drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+def _asymptotic_dx_da(a: NDArray[Any], x: NDArray[Any]) -> Any:
     ratio = x / a
     return np.where(ratio == 1, 1, ratio * np.log(ratio) / (ratio - 1)) + 1 / (6 * a)
 
 
-def _differenced_drift(a: NDArray[Any], x: NDArray[Any]) -> Any:
+def _differenced_dx_da(a: NDArray[Any], x: NDArray[Any]) -> Any:
     is_lower, step = x < a + 1, 1e-5 * np.minimum(a, np.sqrt(a))
     before, after = (
-        _smaller_tail(near, x, is_lower) * np.exp(_log_front(near, x) - _log_front(a, x))
+        _smaller_tail(near, x, is_lower) * np.exp(_log_prefactor(near, x) - _log_prefactor(a, x))
         for near in (a - step, a + step)
     )
     return np.where(is_lower, -x, x) * (after - before) / (2 * step)
 
 
-_DRIFT = HostOp("igamma for its first argument", _drift)
+_DX_DA = HostOp("igamma for its first argument", _dx_da)
 
 
 def _tails_rule(
@@ -406,7 +406,7 @@ def _tails_rule(
     return Planar(sum_to(by_a, a.real.shape)), Planar(sum_to(by_x, x.real.shape))
 
 
-IGAMMA = HostOp("igamma", _tails, _tails_rule, lambda run, a, x, *tails: run(_DRIFT, a, x))
+IGAMMA = HostOp("igamma", _tails, _tails_rule, lambda run, a, x, *tails: run(_DX_DA, a, x))
 """Of a shape `a` and a point `x`: the regularised lower and upper incomplete gamma functions."""
 
 
@@ -418,7 +418,7 @@ def _draw(a: NDArray[Any], *, stream: tuple[int, int], least: float) -> Any:
 STANDARD_GAMMA = HostOp(
     "a gamma sample",
     _draw,
-    lambda grad, a, drawn, drift: grad * drift,
-    lambda run, a, drawn, **settings: run(_DRIFT, a, drawn),
+    lambda grad, a, drawn, dx_da: grad * dx_da,
+    lambda run, a, drawn, **settings: run(_DX_DA, a, drawn),
 )
 """Differentiable in the shape by implicit reparameterisation (Figurnov et al., 2018)."""

@@ -177,21 +177,21 @@ def _scatter_matrix(rows: Planar, weights: Node, total: Node) -> Planar:
 @saves(NO, OTHER)
 @composite
 def covariance(
-    real: Node, imag: Node | None, counts: Node | None, trust: Node | None, correction: Node
+    real: Node, imag: Node | None, fweights: Node | None, aweights: Node | None, correction: Node
 ) -> tuple[Node, Node | None]:
-    """Each column was seen `counts` times, and weighs in proportion to its `trust`."""
+    """Each column was seen `fweights` times, and weighs in proportion to its `aweights`."""
     rows = _as_rows("cov", real, imag)
     columns, dtype = rows.real.shape[1], rows.real.dtype
     weights, total = as_node(1), as_node(columns).cast(dtype)
-    for given in counts, trust:
+    for given in fweights, aweights:
         check_parameter("cov", "weight", given, [columns])
         if given is not None:
             weights = weights * given.cast(dtype)
             total = reduce("add", weights, [0])
-    if trust is not None:
-        correction = correction * reduce("add", weights * trust.cast(dtype), [0]) / total
-    freedom = MAXIMUM(total - correction, 0)
-    return _results(_scatter_matrix(rows, weights, total) / Planar(freedom), real)
+    if aweights is not None:
+        correction = correction * reduce("add", weights * aweights.cast(dtype), [0]) / total
+    dof = MAXIMUM(total - correction, 0)
+    return _results(_scatter_matrix(rows, weights, total) / Planar(dof), real)
 
 
 @saves(NO)
@@ -200,6 +200,6 @@ def correlation(real: Node, imag: Node | None) -> tuple[Node, Node | None]:
     """Pearson's coefficients, which rounding cannot take past 1."""
     rows = _as_rows("corrcoef", real, imag)
     scatter = _scatter_matrix(rows, as_node(1), as_node(rows.real.shape[1]))
-    spread = SQRT(diagonal(scatter.real, offset=0, axes=(0, 1)))
-    column, low, high = reshape(spread, (spread.size, 1)), as_node(-1), as_node(1)
-    return _results(scatter.map(lambda x: clamp(x / spread / column, low, high)), real)
+    std = SQRT(diagonal(scatter.real, offset=0, axes=(0, 1)))
+    column, low, high = reshape(std, (std.size, 1)), as_node(-1), as_node(1)
+    return _results(scatter.map(lambda x: clamp(x / std / column, low, high)), real)

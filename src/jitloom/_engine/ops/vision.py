@@ -210,7 +210,7 @@ def _clipped(x: Node, low: int, high: int) -> Node:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _folded_in(x: Node, extent: int, padding: str, align_corners: bool) -> Node:
+def _padded_coordinate(x: Node, extent: int, padding: str, align_corners: bool) -> Node:
     """A coordinate in pixels, brought inside the image if `padding` says so."""
     if padding == "reflection" and extent > 1:
         margin, span = (0.0, extent - 1) if align_corners else (0.5, extent)
@@ -225,10 +225,10 @@ def _taps(
     """The pixels that one coordinate in [-1, 1] reads along an axis, with their weights."""
     x = (unit + 1) / 2 * (extent - 1) if align_corners else ((unit + 1) * extent - 1) / 2
     if mode != "cubic":
-        x = _folded_in(x, extent, padding, align_corners)
+        x = _padded_coordinate(x, extent, padding, align_corners)
 
     def pixel(at: Node) -> Node:
-        at = _folded_in(at, extent, padding, align_corners) if mode == "cubic" else at
+        at = _padded_coordinate(at, extent, padding, align_corners) if mode == "cubic" else at
         return where((at > -1) & (at < extent), at, -1).cast(INT32)  # -1 reads as zero
 
     if mode == "nearest":

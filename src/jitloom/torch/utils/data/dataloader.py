@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jitloom import torch
-from jitloom._data.failures import Failure, WorkerError
 from jitloom._data.workers import (
     EXHAUSTED,
+    Failure,
+    WorkerError,
     WorkerPool,
-    arrays_within,
     bring_to_host,
     can_have_workers,
+    tensors_within,
 )
 from jitloom.torch._absent import lacks
 from jitloom.torch._generator import stream
@@ -196,7 +197,7 @@ class DataLoader(Generic[T_co]):
             if self.worker_init_fn is not None:
                 self.worker_init_fn(number)
 
-        tensors = arrays_within(self.dataset, Dataset)
+        tensors = tensors_within(self.dataset, Dataset)
         bring_to_host([x if x._base is None else x._base for x in tensors if torch.is_tensor(x)])
         ahead = self.prefetch_factor or 2
         return WorkerPool(

@@ -12,7 +12,7 @@ from typing import NoReturn, TypeAlias
 
 from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.errors import JitloomError
-from jitloom.insight._observers import observe
+from jitloom.insight._observers import observe_kernels
 
 Message: TypeAlias = dict[str, str]
 """Has the keys "msg", "level", "verbose", "name" (the caller's file), "lineno" and "pid"."""
@@ -36,7 +36,7 @@ class Log:
 
     @verbosity.setter
     def verbosity(self, level: int) -> None:
-        observe(self._log_kernels, level >= 1)
+        observe_kernels(self._log_kernels, level >= 1)
         self._verbosity = level
 
     @property

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from jitloom._engine.backends.kernel_cache import kernel_cache
 from jitloom._engine.backends.settings import KernelTiming
-from jitloom.insight._log import LOG
+from jitloom._jittor.log import LOG
 from jitloom.insight._profile import KernelProfile, Profile, profile
 
 COLUMNS = (
