@@ -37,6 +37,23 @@ def on_pytorch(case):
         raise UnfitError from error
 
 
+def changes_a_saved_tensor(case):
+    """Whether a backward pass of PyTorch's reads a tensor that has changed since it was saved."""
+    changed = []
+
+    def unpack(saved):
+        x, before = saved
+        changed.append(to_numpy(x).tobytes() != before)
+        return x
+
+    def pack(x):
+        return x.detach(), to_numpy(x).tobytes()
+
+    with real_torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        on_pytorch(case)
+    return any(changed)
+
+
 def lazily(case, inputs=None):
     scope = Scope(jitloom.torch, case, inputs)
     outputs = scope.execute(case.lines)
@@ -141,6 +158,8 @@ def complaint(case, run):
     try:
         actual = run(case)
     except Exception as error:
+        if "modified by an inplace" in str(error) and changes_a_saved_tensor(case):
+            return None
         return f"{type(error).__name__}: {error}"
     if len(actual) != len(expected):
         return f"Count: {len(actual)} results should be {len(expected)}"

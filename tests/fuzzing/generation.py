@@ -138,9 +138,8 @@ class Writer:
 
     def read(self, name):
         """Flush, share memory, copy, or meet an error and go on."""
-        self.pick([self.peek, self.borrow, self.lend, self.write_behind, self.copy, self.fail])(
-            name
-        )
+        steps = self.peek, self.borrow, self.lend, self.copy, self.fail
+        self.pick([*steps, self.write_behind, self.write_behind])(name)
 
     def peek(self, name):
         self.add(f"peek({name})")
@@ -148,7 +147,7 @@ class Writer:
     def borrow(self, name):
         array = f"a{len(self.lines)}"
         if self.add(f"{array} = array(#, {name}.shape, 'grid')"):
-            for _ in range(1 if self.case.order else self.pick([1, 2])):  # see `write_behind`
+            for _ in range(self.pick([1, 2])):
                 part = self.pick(["", "", ".T", "[..., ::2]"])
                 self.assign(f"torch.from_numpy({array}{part})", True)
             if self.chance(0.3):
@@ -163,10 +162,10 @@ class Writer:
             self.add(f"a{len(self.lines)} = {name}.detach().numpy()")
 
     def write_behind(self, name):
-        """Not under a gradient, which in PyTorch would silently use the new elements."""
+        """A write that autograd does not count."""
         arrays = [known for known in self.scope.names if re.fullmatch(r"a\d+", known)]
-        if self.case.order:
-            self.lend(name)
+        if self.chance(0.3):
+            self.add(f"{name}.{self.pick(['data', 'detach().numpy()'])}[..., ::2] += 1")
         elif arrays and self.chance(0.7):
             self.add(
                 self.pick(["$[..., ::2] += 1", "$[..., ::2] += 1", "del $"]).replace(
