@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import pickle
 import tarfile
 import zlib
 from collections.abc import Sequence
@@ -12,6 +11,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from jitloom.checkpoint import CheckpointError
+from jitloom.checkpoint._context import Context
+from jitloom.checkpoint._errors import TRUST
+from jitloom.checkpoint._pickles import Pickles
 
 SIDE = 32
 
@@ -31,17 +35,17 @@ def images_and_labels(
     record: dict[str, Any], key: str, path: Path
 ) -> tuple[NDArray[np.uint8], list[int]]:
     """The images are [count, 32, 32, 3]."""
-    data, labels = record.get("data"), record.get(key)
+    data, labels = record.get("data", ()), record.get(key)
     if not isinstance(labels, list) or not all(type(label) is int for label in labels):
         raise ValueError(f"{path} is not a CIFAR batch: it has no list of {key}.")
-    pixels = data.content() if isinstance(data, _NumpyStub) else None
-    if pixels is None or len(pixels) != len(labels) * 3 * SIDE * SIDE:
+    is_bytes = isinstance(data, np.ndarray) and data.dtype == np.uint8
+    if not is_bytes or np.size(data) != len(labels) * 3 * SIDE * SIDE:
         raise ValueError(f"{path} is not a CIFAR batch: its data are not {len(labels)} images.")
-    return np.frombuffer(pixels, np.uint8).reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), labels
+    return np.reshape(data, (-1, 3, SIDE, SIDE)).transpose(0, 2, 3, 1), labels
 
 
 def as_text(item: Any) -> str:
-    """Python 2 wrote the files, so their strings arrive as bytes."""
+    """A file that was read as Python 2's bytes and saved again has bytes for strings."""
     return item.decode("latin1") if isinstance(item, bytes) else str(item)
 
 
@@ -59,40 +63,10 @@ def _members(archive: Path, names: Sequence[str]) -> dict[str, bytes]:
 
 
 def _record(content: bytes, path: Path) -> dict[str, Any]:
+    pickles = Pickles(Context(lambda tensor: tensor, len(content), trusted=False))
     try:
-        record = _Unpickler(io.BytesIO(content), encoding="bytes").load()
+        record = pickles.finish(pickles.read(io.BytesIO(content)))
         return {as_text(key): value for key, value in record.items()}
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"{path} cannot be read as a CIFAR file: {error}") from None
-
-
-class _NumpyStub:
-    """Stands in for NumPy's constructors, and only notes what they were given."""
-
-    arguments: tuple[Any, ...] = ()
-    state: Any = ()
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def content(self) -> bytes | bytearray | None:
-        """The elements, if this stands for a row-major array of bytes."""
-        match self.state, self.arguments:
-            case ((_, _, dtype, 0, raw), _) | ((), (raw, dtype, _, "C")):
-                code = dtype.arguments[:1] if isinstance(dtype, _NumpyStub) else None
-                if code in (("u1",), (b"u1",)) and isinstance(raw, bytes | bytearray):
-                    return raw
-        return None
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):
-            return lambda text, encoding: text.encode("latin1")  # Python 3's bytes in protocol 2
-        is_numpy = module.partition(".")[0] == "numpy"
-        if is_numpy and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return type(name, (_NumpyStub,), {})  # its own class, since a pickle may alter it
-        raise pickle.UnpicklingError(f"it asks to call {module}.{name}, which is refused.")
+    except (CheckpointError, AttributeError) as error:
+        cause = str(error).removesuffix(TRUST).strip()
+        raise ValueError(f"{path} cannot be read as a CIFAR file: {cause}") from None

@@ -7,11 +7,7 @@ import math
 from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64, INT64, DType
-from jitloom._engine.ir.elementwise import (
-    COS,
-    full_like,
-    where,
-)
+from jitloom._engine.ir.elementwise import COS, full_like, where
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
 from jitloom._engine.ops.checks import check_shape

@@ -312,10 +312,7 @@ def gaussian_nll_loss(
     mu: Node, target: Node, variance: Node, least: Node, *, full: bool, reduction: str
 ) -> Node:
     """The variance counts as no less than `least`. `full` adds the constant term."""
-    error, var = (
-        as_float(mu) - target,
-        clamp_straight_through(as_float(variance), least, None),
-    )
+    error, var = (as_float(mu) - target, clamp_straight_through(as_float(variance), least, None))
     losses = (LOG(var) + error * error / var + (math.log(math.tau) if full else 0)) / 2
     return _promoted(reduce_losses("gaussian_nll_loss", losses, reduction), mu, target, variance)
 

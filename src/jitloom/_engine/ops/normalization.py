@@ -81,11 +81,7 @@ def standardize(
     working = as_float(x)
     mu, var = _moments(working, axes)
     fold = weight is not None and _is_constant_along(weight, x, axes)
-    return (
-        like(_affine(working - mu, 1 / SQRT(var + eps), weight, bias, fold), x),
-        mu,
-        var,
-    )
+    return (like(_affine(working - mu, 1 / SQRT(var + eps), weight, bias, fold), x), mu, var)
 
 
 @standardize.gradient
@@ -125,6 +121,11 @@ def _check_unless_scalar(who: str, shape: Sequence[int], **parameters: Node | No
             check_parameter(who, name, parameter, shape)
 
 
+def _check_trailing(who: str, x: Node, shape: Shape) -> None:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"{who} expects a shape that ends in {list(shape)}, not {list(x.shape)}.")
+
+
 def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> list[Node | None]:
     check_channels(who, x, channels)
     _check_unless_scalar(who, [channels], **vectors)
@@ -146,15 +147,8 @@ def batch_norm_training(
 ) -> tuple[Node, Node, Node]:
     """The output, and the running mean and variance updated with this batch's."""
     channels = running_mean.size
-    weight, bias, *_ = _per_channel(
-        "batch_norm",
-        x,
-        channels,
-        weight=weight,
-        bias=bias,
-        mean=running_mean,
-        variance=running_variance,
-    )
+    running = {"mean": running_mean, "variance": running_variance}
+    weight, bias, *_ = _per_channel("batch_norm", x, channels, weight=weight, bias=bias, **running)
     axes = (0, *range(2, x.ndim))
     count = count_of(x, axes)
     if count == 0:
@@ -189,10 +183,7 @@ def layer_norm(
     x: Node, weight: Node | None, bias: Node | None, eps: Node, *, shape: tuple[int, ...]
 ) -> Node:
     """Standardise over the last axes, whose extents are `shape`."""
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(
-            f"layer_norm expects a shape that ends in {list(shape)}, but got {list(x.shape)}."
-        )
+    _check_trailing("layer_norm", x, shape)
     _check_unless_scalar("layer_norm", shape, weight=weight, bias=bias)
     return standardize(x, weight, bias, eps, axes=tuple(range(x.ndim - len(shape), x.ndim)))[0]
 
@@ -287,10 +278,7 @@ def sync_batch_norm_stats(
 @composite(sizes=("shape",))
 def rms_norm(x: Node, weight: Node | None, eps: Node, *, shape: Shape) -> Node:
     """By the root mean square over the last axes, whose extents are `shape`."""
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(
-            f"rms_norm expects a shape that ends in {list(shape)}, but got {list(x.shape)}."
-        )
+    _check_trailing("rms_norm", x, shape)
     check_parameter("rms_norm", "weight", weight, shape)
     working = as_float(x)
     square = mean(working * working, axes=tuple(range(-len(shape), 0)), keepdims=True)

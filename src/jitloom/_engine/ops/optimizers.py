@@ -21,6 +21,10 @@ from jitloom._engine.ops.elementwise import as_float
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.shapes import permute
 
+State: TypeAlias = list[Node]
+Update: TypeAlias = tuple[Node, ...]
+"""The new state."""
+
 
 def foreach(rule: Callable[..., tuple[Node, ...]]) -> Composite[..., tuple[Node, ...]]:
     """Lift `rule(state, grad, *settings)`, where `state` starts with the parameter.
@@ -48,14 +52,6 @@ def _with_weight_decay(grad: Node, parameter: Node, weight_decay: Node | None) -
     return grad if weight_decay is None else grad + parameter * weight_decay
 
 
-def _apply_weight_decay(
-    parameter: Node, grad: Node, lr: Node, weight_decay: Node | None, decoupled: bool
-) -> tuple[Node, Node]:
-    if decoupled and weight_decay is not None:
-        return parameter * (1 - lr * weight_decay), grad
-    return parameter, _with_weight_decay(grad, parameter, weight_decay)
-
-
 def _ema(average: Node, sample: Node, beta: Node) -> Node:
     return average * beta + sample * (1 - beta)
 
@@ -71,7 +67,7 @@ def _bias_correction(beta: Node, steps: Node) -> Node:
 
 @foreach
 def sgd(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     weight_decay: Node | None,
@@ -79,7 +75,7 @@ def sgd(
     dampening: Node | None,
     *,
     nesterov: bool,
-) -> tuple[Node, ...]:
+) -> Update:
     """The state has a velocity only where there is momentum."""
     parameter, *velocities = state
     grad = _with_weight_decay(grad, parameter, weight_decay)
@@ -90,137 +86,103 @@ def sgd(
     return parameter - (grad + velocity * momentum if nesterov else velocity) * lr, velocity
 
 
+class _AdamSettings(NamedTuple):
+    """What Adam and its variants take after the gradient, in this order."""
+
+    lr: Node
+    weight_decay: Node | None
+    beta1: Node
+    beta2: Node
+    eps: Node
+    steps: Node
+
+    def decay(self, parameter: Node, grad: Node, decoupled: bool) -> tuple[Node, Node]:
+        if decoupled and self.weight_decay is not None:
+            return parameter * (1 - self.lr * self.weight_decay), grad
+        return parameter, _with_weight_decay(grad, parameter, self.weight_decay)
+
+    def moments(self, first: Node, second: Node, grad: Node) -> tuple[Node, Node]:
+        return _ema(first, grad, self.beta1), _ema(second, grad * grad, self.beta2)
+
+    def correction(self, beta: Node) -> Node:
+        return _bias_correction(beta, self.steps)
+
+
 @foreach
-def adam(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    weight_decay: Node | None,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    steps: Node,
-    *,
-    decoupled: bool,
-    corrects_eps: bool,
-) -> tuple[Node, ...]:
+def adam(state: State, grad: Node, *settings: Any, decoupled: bool, corrects_eps: bool) -> Update:
     """With `corrects_eps`, `eps` is added before the bias correction, and so is scaled by it.
 
     A fourth array in the state is AMSGrad's greatest second moment so far.
     """
-    parameter, grad = _apply_weight_decay(state[0], grad, lr, weight_decay, decoupled)
-    return _adam([parameter, *state[1:]], grad, lr, beta1, beta2, eps, steps, corrects_eps)
+    h = _AdamSettings(*settings)
+    parameter, grad = h.decay(state[0], grad, decoupled)
+    return _adam([parameter, *state[1:]], grad, h, corrects_eps)
 
 
-def _adam(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    steps: Node,
-    corrects_eps: bool,
-) -> tuple[Node, ...]:
+def _adam(state: State, grad: Node, h: _AdamSettings, corrects_eps: bool) -> Update:
     parameter, first, second, *peaks = state
-    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
+    first, second = h.moments(first, second, grad)
     peaks = [MAXIMUM(peak, second) for peak in peaks]
-    correction = SQRT(_bias_correction(beta2, steps))
-    floor = eps if corrects_eps else eps * correction
+    correction = SQRT(h.correction(h.beta2))
+    floor = h.eps if corrects_eps else h.eps * correction
     root = SQRT(peaks[0] if peaks else second)
-    step = first * (lr * correction / _bias_correction(beta1, steps)) / (root + floor)
+    step = first * (h.lr * correction / h.correction(h.beta1)) / (root + floor)
     return parameter - step, first, second, *peaks
 
 
 @foreach
-def lazy_adam(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    steps: Node,
-    looked_up: Node | None,
-) -> tuple[Node, ...]:
-    """Adam for what was `looked_up` or has a gradient. The rest, and its moments, stand still."""
-    if looked_up is None:
+def lazy_adam(state: State, grad: Node, lr: Node, *settings: Any) -> Update:
+    """Adam without weight decay, for the elements that have a gradient. The rest stand still.
+
+    The last setting is None, or a mask of the elements that were looked up, which also move.
+    """
+    if (looked_up := settings[-1]) is None:
         is_used = reduce("add", abs(grad), range(1, grad.ndim), keepdims=True).ne(0)
     else:
         is_used = looked_up | grad.ne(0)
-    moved = _adam(state, grad, lr, beta1, beta2, eps, steps, corrects_eps=True)
+    moved = _adam(state, grad, _AdamSettings(lr, None, *settings[:-1]), corrects_eps=True)
     return tuple(where(is_used, new, old) for new, old in zip(moved, state, strict=True))
 
 
 @foreach
-def adamax(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    weight_decay: Node | None,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    steps: Node,
-) -> tuple[Node, ...]:
-    parameter, first, peak = state
-    grad = _with_weight_decay(grad, parameter, weight_decay)
-    first, peak = _ema(first, grad, beta1), MAXIMUM(peak * beta2, abs(grad) + eps)
-    return parameter - first * (lr / _bias_correction(beta1, steps)) / peak, first, peak
+def adamax(state: State, grad: Node, *settings: Any) -> Update:
+    (parameter, first, peak), h = state, _AdamSettings(*settings)
+    grad = _with_weight_decay(grad, parameter, h.weight_decay)
+    first, peak = _ema(first, grad, h.beta1), MAXIMUM(peak * h.beta2, abs(grad) + h.eps)
+    return parameter - first * (h.lr / h.correction(h.beta1)) / peak, first, peak
 
 
 @foreach
-def nadam(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    weight_decay: Node | None,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    momentum_decay: Node,
-    steps: Node,
-    *,
-    decoupled: bool,
-) -> tuple[Node, ...]:
+def nadam(state: State, grad: Node, *settings: Any, decoupled: bool) -> Update:
     """The state has the product of the momenta so far, and then the two moments."""
     parameter, product, first, second = state
-    parameter, grad = _apply_weight_decay(parameter, grad, lr, weight_decay, decoupled)
-    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
-    now, then = (beta1 * (1 - 0.96 ** ((_wide(steps) + n) * momentum_decay) / 2) for n in (0, 1))
+    *shared, momentum_decay, steps = settings
+    h = _AdamSettings._make([*shared, steps])
+    parameter, grad = h.decay(parameter, grad, decoupled)
+    first, second = h.moments(first, second, grad)
+    now, then = (h.beta1 * (1 - 0.96 ** ((_wide(steps) + n) * momentum_decay) / 2) for n in (0, 1))
     product = product * now
     ahead = grad * ((1 - now) / (1 - product)) + first * (then / (1 - product * then))
-    step = ahead * lr / (SQRT(second / _bias_correction(beta2, steps)) + eps)
+    step = ahead * h.lr / (SQRT(second / h.correction(h.beta2)) + h.eps)
     return parameter - step, product, first, second
 
 
 @foreach
-def radam(
-    state: list[Node],
-    grad: Node,
-    lr: Node,
-    weight_decay: Node | None,
-    beta1: Node,
-    beta2: Node,
-    eps: Node,
-    steps: Node,
-    *,
-    decoupled: bool,
-) -> tuple[Node, ...]:
+def radam(state: State, grad: Node, *settings: Any, decoupled: bool) -> Update:
     """Plain momentum, until the second moment rests on enough samples to divide by."""
-    parameter, first, second = state
-    parameter, grad = _apply_weight_decay(parameter, grad, lr, weight_decay, decoupled)
-    first, second = _ema(first, grad, beta1), _ema(second, grad * grad, beta2)
-    correction, most = _bias_correction(beta2, steps), 2 / (1 - beta2) - 1
-    samples = most - 2 * _wide(steps) * (1 - correction) / correction
-    rectifier = (samples - 4) * (samples - 2) * most / ((most - 4) * (most - 2) * samples)
-    scale = where(samples > 5, SQRT(rectifier * correction) / (SQRT(second) + eps), 1)
-    return parameter - first * (lr / _bias_correction(beta1, steps)) * scale, first, second
+    (parameter, first, second), h = state, _AdamSettings(*settings)
+    parameter, grad = h.decay(parameter, grad, decoupled)
+    first, second = h.moments(first, second, grad)
+    correction, rho_inf = h.correction(h.beta2), 2 / (1 - h.beta2) - 1
+    rho = rho_inf - 2 * _wide(h.steps) * (1 - correction) / correction
+    rectifier = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
+    scale = where(rho > 5, SQRT(rectifier * correction) / (SQRT(second) + h.eps), 1)
+    return parameter - first * (h.lr / h.correction(h.beta1)) * scale, first, second
 
 
 @foreach
 def adan(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     weight_decay: Node,
@@ -229,7 +191,7 @@ def adan(
     beta3: Node,
     eps: Node,
     steps: Node,
-) -> tuple[Node, ...]:
+) -> Update:
     """Adaptive Nesterov momentum (Xie et al., 2022)."""
     parameter, mean, square, trend, previous = state
     change = grad - previous
@@ -245,7 +207,7 @@ def adan(
 
 @foreach
 def rmsprop(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     alpha: Node,
@@ -254,7 +216,7 @@ def rmsprop(
     momentum: Node | None = None,
     *,
     centered: bool = False,
-) -> tuple[Node, ...]:
+) -> Update:
     """After the mean square, the state has a velocity if there is momentum, then any mean."""
     parameter, square, *rest = state
     grad = _with_weight_decay(grad, parameter, weight_decay)
@@ -270,14 +232,14 @@ def rmsprop(
 
 @foreach
 def adagrad(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     weight_decay: Node | None,
     lr_decay: Node,
     eps: Node,
     steps: Node,
-) -> tuple[Node, ...]:
+) -> Update:
     parameter, squares = state
     grad = _with_weight_decay(grad, parameter, weight_decay)
     squares = squares + grad * grad
@@ -287,8 +249,8 @@ def adagrad(
 
 @foreach
 def adadelta(
-    state: list[Node], grad: Node, lr: Node, weight_decay: Node | None, rho: Node, eps: Node
-) -> tuple[Node, ...]:
+    state: State, grad: Node, lr: Node, weight_decay: Node | None, rho: Node, eps: Node
+) -> Update:
     """The state has the mean squares of the gradients, then of the steps."""
     parameter, square, acc_delta = state
     grad = _with_weight_decay(grad, parameter, weight_decay)
@@ -299,7 +261,7 @@ def adadelta(
 
 @foreach
 def averaged_sgd(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     weight_decay: Node | None,
@@ -307,7 +269,7 @@ def averaged_sgd(
     power: Node,
     start: Node,
     steps: Node,
-) -> tuple[Node, ...]:
+) -> Update:
     """The state has this step's learning rate, its share in the average, and the average."""
     parameter, eta, share, average = state
     parameter = (
@@ -319,9 +281,7 @@ def averaged_sgd(
 
 
 @foreach
-def rprop(
-    state: list[Node], grad: Node, shrink: Node, grow: Node, least: Node, most: Node
-) -> tuple[Node, ...]:
+def rprop(state: State, grad: Node, shrink: Node, grow: Node, least: Node, most: Node) -> Update:
     """Each element's step grows while its gradient keeps its sign."""
     parameter, previous, size = state
     agreement = grad * previous
@@ -332,7 +292,7 @@ def rprop(
 
 @foreach
 def muon(
-    state: list[Node],
+    state: State,
     grad: Node,
     lr: Node,
     weight_decay: Node,
@@ -345,7 +305,7 @@ def muon(
     nesterov: bool,
     iterations: int,
     matches_adam: bool,
-) -> tuple[Node, ...]:
+) -> Update:
     """A matrix's momentum, made nearly orthogonal. `matches_adam` gives it the size of Adam's."""
     parameter, average = state
     average = _ema(average, grad, momentum)

@@ -31,7 +31,7 @@ from jitloom._engine.ops.elementwise import as_float, clamp, lerp, like
 from jitloom._engine.ops.indexing import narrow, take_along
 from jitloom._engine.ops.manipulation import diagonal
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.reductions import arg_reduce, count_of
+from jitloom._engine.ops.reductions import arg_reduce, check_not_empty, count_of
 from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import permute
 from jitloom._engine.ops.sorting import index_dtype, insertion_points
@@ -43,8 +43,7 @@ INTERPOLATIONS = ("linear", "midpoint", *_ROUNDINGS)
 def _rows(who: str, x: Node, axis: int | None, keepdims: bool) -> tuple[Node, list[int]]:
     """A matrix with a row for each result, and the shape of the results. None is all axes."""
     axes = axes_of(who, x, None if axis is None else [axis])
-    if count_of(x, axes) == 0:
-        raise ShapeError(f"{who} over axes {list(axes)} of shape {list(x.shape)} has no elements.")
+    check_not_empty(who, x, axes)
     others = [n for n in range(x.ndim) if n not in axes]
     rows = reshape(permute(x, axes=(*others, *axes)), (count_of(x, others), count_of(x, axes)))
     return rows, [1 if n in axes else e for n, e in enumerate(x.shape) if keepdims or n in others]

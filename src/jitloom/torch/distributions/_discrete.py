@@ -122,9 +122,7 @@ class _OfCategories(ByFormula):
 
 
 _BY_CATEGORY = Formulas(
-    distributions.one_hot_log_prob,
-    distributions.categorical_entropy,
-    distributions.categorical_kl,
+    distributions.one_hot_log_prob, distributions.categorical_entropy, distributions.categorical_kl
 )
 
 
