@@ -45,12 +45,8 @@ class FrontEnd:
     mode: ClassVar[str]
     """The attribute that says whether a module is training."""
 
-    pure: ClassVar[tuple[str, ...]] = ()
-    """Prefixes of the full names of functions that, given arrays and plain values, only record."""
-    impure: ClassVar[tuple[str, ...]] = ()
-    """The exceptions. Like all other Python they are interpreted, which guards what they read."""
-    native: ClassVar[tuple[str, ...]] = ()
-    """Pure ones that are not interpreted even where sizes vary, since they only pass those on."""
+    op_modules: ClassVar[tuple[str, ...]] = ()
+    """The modules that publish its ops. These and the tensor's methods are pure unless marked."""
     uploaders: ClassVar[tuple[Any, ...]] = ()
     """The functions that make a copy of a NumPy array, which is then an input like any other."""
     substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}

@@ -3,10 +3,13 @@
 from itertools import islice
 from typing import TypeVar
 
+from jitloom._engine.purity import opaque
+
 K = TypeVar("K")
 V = TypeVar("V")
 
 
+@opaque
 class BoundedCache(dict[K, V]):
     """Reads are plain dict reads, because they are on the hot path; only `put` pays."""
 

@@ -1,6 +1,9 @@
 """The errors that jitloom raises. Each is also the built-in kind that a caller would expect."""
 
+from jitloom._engine.purity import opaque
 
+
+@opaque
 class JitloomError(RuntimeError):
     """Says who expected what and what came; `hint` says what to try."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.storage import borrow
 from jitloom._var.creation import array, empty
 from jitloom._var.flags import PREFER_16_BITS, flags
@@ -24,6 +25,7 @@ def new(x: Var, *args: Any) -> Var:
     return empty(args or (0,), x.dtype)
 
 
+@pure
 def automatic_float() -> str:
     return flags.amp_dtype if flags.amp_reg & PREFER_16_BITS else "float32"
 

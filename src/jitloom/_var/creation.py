@@ -17,6 +17,7 @@ from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ops import creation, elementwise
 from jitloom._engine.ops import random as _random
 from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._var import tensor
@@ -40,6 +41,7 @@ def check_fits(who: str, least: int, greatest: int, dtype: DType) -> None:
         )
 
 
+@pure
 def host_array(data: Any, dtype: DTypeLike | None) -> tuple[NDArray[Any], DType]:
     """`data` as an array of at least one axis, and the dtype that its Var gets."""
     values = np.asarray(data)
@@ -216,6 +218,7 @@ def seed(seed: int) -> None:
 set_seed = seed
 
 
+@impure
 def get_seed() -> int:
     """The seed that the random stream last started from."""
     return GENERATOR.seed

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, DType, dtype_named
+from jitloom._engine.purity import pure
 
 if TYPE_CHECKING:
     from jitloom._var.tensor import Var
@@ -17,6 +18,7 @@ DTypeLike: TypeAlias = "str | type | np.dtype[Any]"
 _ALIASES = {"float": "float32", "int": "int32", "double": "float64", "half": "float16"}
 
 
+@pure
 class NanoString(str):
     """A dtype. It equals its name, and calling it casts a Var or builds one from data."""
 
@@ -63,6 +65,7 @@ def is_dtype_name(name: str) -> bool:
     return name in DTYPES or name in _ALIASES
 
 
+@pure
 def engine_dtype(dtype: DTypeLike | DType) -> DType:
     if isinstance(dtype, DType):
         return dtype

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jitloom._engine.purity import impure
 from jitloom._var import tensor
 from jitloom._var.flags import flags
 
@@ -65,6 +66,7 @@ def cuda_array_interface(x: Var) -> dict[str, Any]:
     return shared.interface(shared.dtype.numpy.str)
 
 
+@impure
 def from_dlpack(x: Any) -> Var:
     """A copy, in its own dtype, of an array with `__dlpack__` or `__cuda_array_interface__`."""
     if isinstance(x, tensor.Var):
@@ -80,6 +82,7 @@ def from_dlpack(x: Any) -> Var:
     return imported(tensor.Var, x)
 
 
+@impure
 def from_torch(x: Any) -> Var:
     """A copy of a PyTorch tensor, narrowed as by `array`."""
     x = x.detach().cpu()
@@ -88,17 +91,20 @@ def from_torch(x: Any) -> Var:
     return tensor.Var(x.numpy())
 
 
+@impure
 def cpu(x: Var) -> Var:
     """A clone: a Var has no device of its own."""
     return x.clone()
 
 
+@impure
 def cuda(x: Var) -> Var:
     """Set `flags.use_cuda`, which holds for all Vars, and return `x`."""
     flags.use_cuda = 1
     return x
 
 
+@impure
 def to(x: Var, *args: Any, **keywords: Any) -> Var:
     """Cast to a dtype, or to that of a Var. A device of "cuda" sets `flags.use_cuda`."""
     if unknown := keywords.keys() - {"dtype", "device", "other", "non_blocking", "copy"}:

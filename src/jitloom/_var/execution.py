@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.fetches import FETCHES
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
 
+@impure
 def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: bool = True) -> None:
     """Compute these Vars now. With `device_sync`, also wait until the device has finished.
 
@@ -32,6 +34,7 @@ def sync(vh: Var | Iterable[Var] = (), device_sync: bool = False, weak_sync: boo
         FETCHES.deliver(wait=True)
 
 
+@impure
 def sync_all(device_sync: bool = False) -> None:
     """Compute every Var that is held, apart from views and products of broadcasts."""
     LIVE_TENSORS.flush_all()
@@ -40,16 +43,19 @@ def sync_all(device_sync: bool = False) -> None:
     FETCHES.deliver(wait=device_sync)
 
 
+@impure
 def numpy(x: Var) -> NDArray[Any]:
     """A copy of the elements."""
     return x._read()
 
 
+@impure
 def tolist(x: Var) -> Any:
     """The elements as nested lists."""
     return x._read().tolist()
 
 
+@impure
 def item(x: Var) -> Any:
     """The only element, as a Python number."""
     if x.numel() != 1:

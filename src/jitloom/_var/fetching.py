@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.fetches import FETCHES
 from jitloom._engine.tensor.handle import TensorBase
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
 
+@impure
 def fetch(*args: Any) -> None:
     """`fetch(a, b, f)` calls `f(a, b)`, with an array for each Var, once they have been read.
 
@@ -36,6 +38,7 @@ def fetch_list(inputs: Sequence[Any], func: Callable[..., object]) -> None:
     FETCHES.add([each._storage.value for each in inputs if isinstance(each, TensorBase)], call)
 
 
+@impure
 def fetch_sync(vh: Var | Sequence[Var]) -> Any:
     """The elements of a Var as an array, or a list of arrays for several Vars, read now."""
     if isinstance(vh, TensorBase):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.mapped import Loader
 from jitloom._engine.tensor.handle import fresh_leaf
 from jitloom._var.dtypes import DTypeLike, NanoString, engine_dtype
@@ -122,6 +123,7 @@ def load(path: File, *, weights_only: bool = True, mmap: bool = False) -> Any:
     return content
 
 
+@impure
 def save(params_dict: Any, path: File, *, format: str | None = None) -> None:
     """Write Vars, and the containers and numbers around them, all or nothing.
 

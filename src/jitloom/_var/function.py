@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.layers.trees import sequence_like
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.rules import CustomGradient, tensor_for, with_backward
@@ -104,6 +105,7 @@ def _merged(items: Sequence[Any], replaced: Sequence[bool], others: Sequence[Any
     return [next(remaining) if flag else item for item, flag in zip(items, replaced, strict=True)]
 
 
+@impure
 def tape(x: Var) -> Var:
     """A clone of `x`, to pass to `tape_together`."""
     return x.clone()

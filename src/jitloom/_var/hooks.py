@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from jitloom._engine.errors import GradientError
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import GradNode, Tracked
 from jitloom._engine.tensor.rules import fitted, tensor_for
@@ -45,6 +46,7 @@ class _Keeper:
             record.hook = self.hooks
 
 
+@impure
 def register_hook(v: Var, hook: Hook) -> Var:
     """Call `hook` on the gradient that flows back from later uses of `v`, and return `v`.
 

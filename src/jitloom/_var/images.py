@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import vision
+from jitloom._engine.purity import impure
 from jitloom._var.joining import stack
 from jitloom._var.recording import VarLike, as_var, ints, record
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from jitloom._var.tensor import Var
 
 
+@impure
 def make_grid(
     x: VarLike | Sequence[Var],
     nrow: int = 8,
@@ -44,6 +46,7 @@ def make_grid(
     )
 
 
+@impure
 def save_image(
     x: VarLike | Sequence[Var],
     filepath: Any,

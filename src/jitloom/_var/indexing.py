@@ -20,6 +20,7 @@ from jitloom._engine.ops.indexing import (
     out_of_range,
     resolve,
 )
+from jitloom._engine.purity import pure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._var import tensor
@@ -135,6 +136,7 @@ def setitem(x: Var, slices: Any, y: VarLike, op: str = "void") -> Var:
     return record(indexing.update, x, y, *lookups, key=key, op=op)
 
 
+@pure
 def write(x: Var, slices: Any, value: VarLike) -> None:
     """`x[slices] = value`. If `x` is `parent[i]`, the write reaches `parent` too."""
     with LOCK:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
+from jitloom._engine.purity import impure
 from jitloom._var import tensor
 from jitloom._var.dtypes import DTypeLike, engine_dtype
 from jitloom._var.recording import axis_in
@@ -45,6 +46,7 @@ def summary(x: Any) -> str:
     return f"[{', '.join(map(summary, x))}]" if isinstance(x, list | tuple) else repr(x)
 
 
+@impure
 def peek(x: Any) -> None:
     """Print the dtype and shape of a Var, or of each one in nested containers."""
     print(summary(x))

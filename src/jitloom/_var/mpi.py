@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.collective import Collective, Kind
+from jitloom._engine.purity import impure
 from jitloom._var import tensor
 from jitloom.distributed import _blocking, _collectives
 from jitloom.distributed._collectives import checked_rank
@@ -49,27 +50,32 @@ def _reduced(kind: Kind, x: Var, op: str, root: int = 0) -> Var:
     )
 
 
+@impure
 def mpi_all_reduce(x: Var, op: str = "add") -> Var:
     """The "add", "mean", "multiply", "maximum" or "minimum" of `x` over all ranks."""
     return _reduced("all_reduce", x, op)
 
 
+@impure
 def mpi_reduce(x: Var, op: str = "add", root: int = 0) -> Var:
     """`mpi_all_reduce` on rank `root`, and zeros on the others."""
     return _reduced("reduce", x, op, root)
 
 
+@impure
 def mpi_broadcast(x: Var, root: int = 0) -> Var:
     """The `x` of rank `root`."""
     collective = Collective("broadcast", root=checked_rank("mpi_broadcast", root))
     return _collectives.reduce_or_broadcast(tensor.Var, _checked("mpi_broadcast", x), collective)
 
 
+@impure
 def mpi_all_gather(x: Var) -> Var:
     """Every rank's `x`, joined along axis 0 in the order of the ranks."""
     return _collectives.all_gather(tensor.Var, _checked("mpi_all_gather", x)).flatten(0, 1)
 
 
+@impure
 def broadcast_parameters(parameters: Iterable[Var], root: int = 0) -> None:
     """Give each the value that it has on rank `root`. Who has a gradient stays as it was."""
     root = checked_rank("mpi_param_broadcast", root)

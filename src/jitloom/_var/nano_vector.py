@@ -6,7 +6,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, overload
 
+from jitloom._engine.purity import pure
 
+
+@pure
 class NanoVector(tuple[int, ...]):
     """A tuple of ints that also equals, and concatenates with, a list."""
 

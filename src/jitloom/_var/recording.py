@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._var import tensor
 
@@ -20,11 +21,13 @@ VarLike: TypeAlias = "Var | ArrayLike"
 Dims: TypeAlias = "SupportsIndex | Sequence[SupportsIndex] | None"
 
 
+@pure
 def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Var:
     result: Var = apply(tensor.Var, op, operands, tuple(attributes.items()))
     return result
 
 
+@pure
 def record_all(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> tuple[Var, ...]:
     """`record` for an op that has several outputs."""
     results: tuple[Var, ...] = apply(tensor.Var, op, operands, tuple(attributes.items()))
@@ -35,6 +38,7 @@ def as_var(x: VarLike) -> Var:
     return x if isinstance(x, tensor.Var) else tensor.Var(x)
 
 
+@pure
 def ints(who: str, values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, given as one int or as a sequence."""
     try:

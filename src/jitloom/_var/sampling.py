@@ -12,6 +12,7 @@ from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes
 from jitloom._engine.ops import random
 from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._var.creation import check_fits, draw, rand, randn
 from jitloom._var.dtypes import DTypeLike, engine_dtype, index_dtype
@@ -65,6 +66,7 @@ def randperm(n: int, dtype: DTypeLike = "int32") -> Var:
     return record(random.randperm, *GENERATOR.take(count), count=count, dtype=target)
 
 
+@pure
 def draw_shape(who: str, size: Any, *parameters: Any) -> tuple[int, ...]:
     """`size`, which the parameters must broadcast to; without it, their own shape."""
     shapes = [each.shape for each in parameters if hasattr(each, "shape")]

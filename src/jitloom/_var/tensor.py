@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 from jitloom._engine.tensor.mode import PLACEMENT
@@ -122,6 +123,7 @@ class Var(TensorBase, Methods):
         """Raises: use `jitloom.grad`, or `optimizer.backward`."""
         raise GradientError("A Var keeps no gradient.", hint=_HOW_TO_DIFFERENTIATE)
 
+    @impure
     def name(self, s: str | None = None) -> Any:
         """Get the name or, given one, set it and return this Var."""
         if s is None:

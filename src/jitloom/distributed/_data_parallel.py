@@ -12,6 +12,7 @@ from jitloom._engine.ops import normalization
 from jitloom._engine.ops.creation import ones_like, zeros_like
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.ops.normalization import local_batch_norm_stats, sync_batch_norm_stats
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.backward import gradients
 from jitloom._engine.tensor.handle import TensorT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
@@ -106,6 +107,7 @@ def mean_gradients(
 _GATHER = Collective("all_gather", subject="batch statistics")
 
 
+@impure
 def batch_norm_training(
     kind: type[TensorT],
     x: TensorT,

@@ -20,27 +20,6 @@ from jitloom._var.tensor import Var
 from jitloom.distributed._sharding import BATCHES
 from jitloom.nn._module import Module
 
-_IMPURE = (
-    "creation.get_seed",
-    "custom",
-    "exchange.",
-    "execution.",
-    "fetching.",
-    "files.",
-    "flags.",
-    "function.",
-    "hooks.",
-    "housekeeping.",
-    "images.",
-    "inspection.peek",
-    "mpi.",
-    "numpy_code.",
-    "placement.",
-    "random_state.",
-    "scopes.",
-    "tensor.Var.name",
-)
-
 
 def _nothing(*args: Any, **keywords: Any) -> None:
     """A replay computes all that it gives out."""
@@ -113,11 +92,7 @@ def _write_elements(x: Var, value: Value, record: GradNode) -> None:
 class _Jittor(FrontEnd):
     handle, module, forward = Var, Module, "execute"
     mode = "is_train"
-    pure = "jitloom._var.", "jitloom.nn.", "jitloom.init.", "jitloom.linalg."
-    impure = (
-        *[f"jitloom._var.{name}" for name in _IMPURE],
-        "jitloom.nn._normalization.batch_norm",  # which reads the weight of a rank's batch
-    )
+    op_modules = "jitloom._var.functions", "jitloom.nn", "jitloom.init", "jitloom.linalg"
     uploaders = (creation.array,)
     substitutes = {  # noqa: RUF012
         execution.sync: _nothing,

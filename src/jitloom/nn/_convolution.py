@@ -11,6 +11,7 @@ from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import PerAxis, as_int, per_axis
 from jitloom._engine.ops.convolution import convolution, sliding, transposed_convolution
+from jitloom._engine.purity import pure
 from jitloom._var.recording import record
 from jitloom._var.scopes import make_var, var_scope
 from jitloom._var.tensor import Var
@@ -18,12 +19,14 @@ from jitloom.nn._linear import initial_bias
 from jitloom.nn._module import Module
 
 
+@pure
 def _convolve(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
     who, (stride, padding, dilation, groups) = f"conv{rank}d", settings
     window, groups = sliding(who, rank, stride, padding, dilation), as_int(who, "groups", groups)
     return record(convolution, x, weight, bias, sliding=window, groups=groups)
 
 
+@pure
 def _transposed(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
     who, (stride, padding, output_padding, groups, dilation) = f"conv_transpose{rank}d", settings
     window, groups = sliding(who, rank, stride, padding, dilation), as_int(who, "groups", groups)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization
 from jitloom._engine.ops.checks import as_int
+from jitloom._engine.purity import impure
 from jitloom._var.creation import ones, zeros
 from jitloom._var.recording import ints, record
 from jitloom._var.tensor import Var
@@ -25,6 +26,7 @@ def _affine(weight: Factor, bias: Factor) -> tuple[Factor, Factor]:
     )
 
 
+@impure
 def batch_norm(
     x: Var,
     running_mean: Var,

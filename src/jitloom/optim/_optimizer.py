@@ -10,6 +10,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
@@ -213,6 +214,7 @@ class Optimizer:
         return Rule(optimizers.sgd, (), settings, (("nesterov", False),))
 
 
+@impure
 def opt_grad(v: Var, opt: Optimizer) -> Var:
     """The gradient that `opt.backward` has accumulated for `v`."""
     return opt.find_grad(v)

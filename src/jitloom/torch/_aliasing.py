@@ -22,6 +22,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy
@@ -68,6 +69,7 @@ class _ComplexParts:
     write = read
 
 
+@intrinsic
 class StridedTensor(TensorBase):
     """A tensor that has strides, and may share its storage with others."""
 
@@ -108,6 +110,7 @@ class StridedTensor(TensorBase):
 S = TypeVar("S", bound=StridedTensor)
 
 
+@intrinsic
 def set_grad_fn(x: StridedTensor, node: GradNode) -> None:
     x._grad_fn = node
     if node is not STOPPED:
@@ -119,6 +122,7 @@ def set_grad_fn(x: StridedTensor, node: GradNode) -> None:
 # Alias sets
 
 
+@intrinsic
 class AliasSet:
     """The bases of one storage and their views, held weakly."""
 
@@ -138,6 +142,7 @@ class AliasSet:
         return found
 
 
+@intrinsic
 def base_of(x: S) -> S:
     return x if x._view is None else x._view.base  # type: ignore[no-any-return]
 
@@ -148,12 +153,14 @@ def aliases(x: S) -> list[S]:
     return [base] if base._alias_set is None else base._alias_set.living()
 
 
+@intrinsic
 def has_aliases(x: StridedTensor) -> bool:
     if x._view is not None or x._storage.backing is not None:
         return True
     return x._alias_set is not None and len(x._alias_set.living()) > 1
 
 
+@intrinsic
 def negations(x: StridedTensor) -> int:
     """How often a view negates its base's elements, or their imaginary parts."""
     view = (x._parts[1] if x._parts else x)._view
@@ -199,6 +206,7 @@ def make_stale(x: StridedTensor) -> None:
         storage.backing, storage.stored = _StaleView(x), placeholder_value(storage.stored.type)
 
 
+@intrinsic
 def invalidate_views(base: StridedTensor) -> None:
     """Before others get at the base's memory: its views must not keep a value of their own."""
     for member in aliases(base):
@@ -263,6 +271,7 @@ def _unrecorded(kind: type[S], type: ArrayType) -> S:
     return x
 
 
+@intrinsic
 def attach_view(x: StridedTensor, base: StridedTensor, ops: tuple[ViewOp, ...]) -> None:
     """Make `x`, which has the right value and `grad_fn` already, a view of `base`."""
     x._view = _new_tuple(View, (base, ops, base._grad_fn.serial))
@@ -291,6 +300,7 @@ def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
     return _is_short_run(whole, layout)
 
 
+@intrinsic
 def viewed(x: S, spec: ViewSpec) -> S:
     """The view of `x` that one more view op leads to."""
     kind: type[S] = x._plain
@@ -309,6 +319,7 @@ def viewed(x: S, spec: ViewSpec) -> S:
     return result
 
 
+@intrinsic
 def same_view(x: S, base: S) -> S:
     """What the view `x` is of its own base, of another that does not require grad."""
     assert x._view is not None
@@ -337,6 +348,7 @@ def _copy_view(x: StridedTensor, source: StridedTensor, base: StridedTensor) -> 
         make_stale(x)
 
 
+@intrinsic
 def point_at(x: StridedTensor, source: StridedTensor) -> None:
     """Make `x` another name for the elements of `source`, but not for its `grad_fn`."""
     if x._alias_set is not None:
@@ -352,6 +364,7 @@ def point_at(x: StridedTensor, source: StridedTensor) -> None:
             x._stored.holder = ref(x)
 
 
+@intrinsic
 def become(x: S, make_view: Callable[[S], S]) -> None:
     """Turn `x` into a view of its former self, as `unsqueeze_` does."""
     _, node = x._tracked()
@@ -361,6 +374,7 @@ def become(x: S, make_view: Callable[[S], S]) -> None:
         set_grad_fn(x, result._grad_fn)
 
 
+@intrinsic
 def retyped(x: StridedTensor, kind: type[S]) -> S:
     """A tensor of the class `kind` that takes the place of `x`, which nobody else may hold."""
     result, node = _new(kind), x._grad_node()
@@ -376,6 +390,7 @@ def retyped(x: StridedTensor, kind: type[S]) -> S:
     return result
 
 
+@intrinsic
 def detached(x: StridedTensor, kind: type[S]) -> S:
     result = _new(kind)
     result._grad_fn = STOPPED
@@ -383,6 +398,7 @@ def detached(x: StridedTensor, kind: type[S]) -> S:
     return result
 
 
+@intrinsic
 def with_grad_fn(x: S, node: GradNode) -> S:
     """A tensor with the elements of `x`, and a `grad_fn` that is not that of `x` or its base."""
     kind: type[S] = x._plain
@@ -396,6 +412,7 @@ def with_grad_fn(x: S, node: GradNode) -> S:
 # Elements on the host
 
 
+@intrinsic
 def borrowing(kind: type[S], array: NDArray[Any], dtype: DType) -> S:
     """A tensor whose elements are those of `array`."""
     x = _unrecorded(kind, _array_type(array.shape, dtype))
@@ -405,12 +422,14 @@ def borrowing(kind: type[S], array: NDArray[Any], dtype: DType) -> S:
     return x
 
 
+@intrinsic
 def is_borrowed(x: StridedTensor) -> bool:
     """Whether others reach its memory, so that a write must be made at once."""
     storage = base_of(x)._storage
     return storage.backing is not None and not adopt(storage)
 
 
+@intrinsic
 def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
     """The elements of `x` within the NumPy array that its base borrows, if it does."""
     array = base_of(x)._storage.array
@@ -419,6 +438,7 @@ def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
     return array.view() if x._view is None else follow_on_host(array, x._view.ops)
 
 
+@intrinsic
 def host_view(x: StridedTensor) -> NDArray[Any] | None:
     """The elements of a real tensor, to read at once, if that takes no flush and no transfer."""
     if CAPTURES:

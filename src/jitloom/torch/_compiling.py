@@ -59,29 +59,11 @@ def _change_device(device: Any) -> None:
 class _PyTorch(FrontEnd):
     handle, module, forward = Tensor, Module, "forward"
     mode = "training"
-    pure = (
-        "jitloom.torch._",
-        "jitloom.torch.nn.functional.",
-        "jitloom.torch.linalg.",
-        "jitloom.torch.special.",
-    )
-    impure = (
-        *[f"jitloom.torch._{name}." for name in ("grad_modes", "settings", "printing", "exchange")],
-        *[
-            f"jitloom.torch._{name}."
-            for name in ("hook_tables", "copying", "sharing", "generator", "autocast")
-        ],
-        *[f"jitloom.torch._tensor.Tensor.{name}" for name in ("grad", "retains_grad")],
-        *("jitloom.torch._dtypes.set_default_", "jitloom.torch._device.set_default_"),
-        "jitloom.torch._device.device.__enter__",
-    )
-    native = (
-        "jitloom.torch._aliasing.",
-        "jitloom.torch._mutation.",
-        "jitloom.torch.compiler.is_compiling",
-        "jitloom.torch._layout.axis_order",
-        "jitloom.torch._replayed_storage.places",
-        "jitloom.torch._tensor.Tensor._from_parts",
+    op_modules = (
+        "jitloom.torch",
+        "jitloom.torch.nn.functional",
+        "jitloom.torch.linalg",
+        "jitloom.torch.special",
     )
     substitutes = {  # noqa: RUF012
         _joining.stack: _stack,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import complex_numbers
+from jitloom._engine.purity import pure
 from jitloom.torch import _aliasing, _creation
 from jitloom.torch._autocast import (
     CPU_FP32,
@@ -41,6 +42,7 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
 
 
 @function(autocast=CPU_FP32)
+@pure
 def view_as_complex(input: Tensor) -> Tensor:
     if input.shape[-1:] != (2,):
         raise ShapeError(f"view_as_complex needs a last axis of 2, not {list(input.shape)}.")
@@ -51,6 +53,7 @@ def view_as_complex(input: Tensor) -> Tensor:
 
 
 @function()
+@pure
 def view_as_real(input: Tensor) -> Tensor:
     if input._parts is None:
         raise DTypeError(f"view_as_real takes a complex tensor, but got {input.dtype}.")
@@ -64,11 +67,13 @@ def view_as_real(input: Tensor) -> Tensor:
 
 
 @function()
+@pure
 def real(input: Tensor) -> Tensor:
     return input if input._parts is None else input._parts[0][...]
 
 
 @function()
+@pure
 def imag(input: Tensor) -> Tensor:
     if input._parts is None:
         raise DTypeError(f"Only a complex tensor has imag, but this one is {input.dtype}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import elementwise, shapes
+from jitloom._engine.purity import pure
 from jitloom.torch import _device, _dtypes, _layout, _memory_formats
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._publishing import method, operation
@@ -34,6 +35,7 @@ def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
 
 
 @operation()
+@pure
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
     return _copied(input, input.dtype, memory_format)
 
@@ -45,6 +47,7 @@ def contiguous(input: Tensor, memory_format: Any = contiguous_format) -> Tensor:
     return _copied(input, input.dtype, memory_format)
 
 
+@pure
 def parse_to(
     *args: Any,
     device: Any = None,

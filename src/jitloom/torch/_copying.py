@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.purity import impure
 from jitloom.torch import _aliasing, _creation, _device, _layout, _storages
 from jitloom.torch._conversion import clone
 from jitloom.torch._exchange import shared_array
@@ -33,6 +34,7 @@ _ENGINE_STATE = frozenset(
 )
 
 
+@impure
 def _own_attributes(x: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if name not in _ENGINE_STATE}
 
@@ -61,6 +63,7 @@ def _on_copied_storage(x: Tensor, memo: dict[Any, Any]) -> Tensor:
 
 
 @method()
+@impure
 def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
     """As in PyTorch, a parameter gets storage of its own and no gradient."""
     if not input.is_leaf:
@@ -77,6 +80,7 @@ def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
 
 
 @method()
+@impure
 def __copy__(input: Tensor) -> Tensor:  # noqa: N807
     made: Tensor = Tensor._make_subclass(type(input), input, input.requires_grad)
     vars(made).update(_own_attributes(input))
@@ -84,6 +88,7 @@ def __copy__(input: Tensor) -> Tensor:  # noqa: N807
 
 
 @method()
+@impure
 def __reduce_ex__(input: Tensor, protocol: int) -> tuple[Any, ...]:  # noqa: N807
     shape, strides, *_ = input._strided()
     is_row_major = 0 in strides or _layout.is_dense(shape, strides)

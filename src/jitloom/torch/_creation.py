@@ -12,6 +12,7 @@ from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import creation, shapes
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _aliasing, _device, _dtypes, _layout, _memory_formats
@@ -56,6 +57,7 @@ def check_fits(value: Any, dtype: _dtypes.dtype) -> None:
             raise DTypeError(f"The value {value} cannot be converted to {dtype} without overflow.")
 
 
+@pure
 def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
     """A copy."""
     if dtype.is_complex:
@@ -113,6 +115,7 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
 
 
 @function()
+@pure
 def tensor(data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     if isinstance(data, Tensor) and data.is_meta and options.get("device") is None:
         options["device"] = _device.META
@@ -125,6 +128,7 @@ def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
 
 
 @function()
+@pure
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Without a copy where possible. A Var keeps its value and its autograd node."""
     if isinstance(data, np.ndarray) and min(data.strides, default=0) >= 0:
@@ -209,6 +213,7 @@ def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
     return legacy(input.dtype, *args, device=input.device if device is None else device)
 
 
+@pure
 def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
     if isinstance(value, Tensor | np.generic):
         value = value.item()
@@ -247,6 +252,7 @@ def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: A
 
 
 @function()
+@pure
 def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     return shaped_like(input, full, dtype, fill_value=fill_value, **options)
 

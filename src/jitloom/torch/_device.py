@@ -8,12 +8,14 @@ from typing import Any
 from jitloom._engine.backends import device_named, meta
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
+from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom.torch._absent import lacks
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")
 
 
+@pure
 class device:  # noqa: N801
     __slots__ = ("index", "type")
     __module__ = "jitloom.torch"
@@ -45,6 +47,7 @@ class device:  # noqa: N801
     def __reduce__(self) -> tuple[Any, ...]:
         return device, (str(self),)
 
+    @impure
     def __enter__(self) -> device:
         CONTEXT.default_devices = (*CONTEXT.default_devices, _as_default(self))
         return self
@@ -57,6 +60,7 @@ CPU, GPU = device("cpu"), device("cuda", WORLD.local_rank)
 META = device("meta")
 
 
+@pure
 def current() -> device:
     return GPU if PLACEMENT.device.name == "cuda" else CPU
 
@@ -98,6 +102,7 @@ def get_default_device() -> device:
     return META if isinstance(CONTEXT.default_devices[-1], MetaDefault) else current()
 
 
+@impure
 def set_default_device(device: Any) -> None:
     chosen = None if device is None else _as_default(device)
     CONTEXT.default_devices = (chosen, *CONTEXT.default_devices[1:])

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, promote
+from jitloom._engine.purity import impure, pure
 from jitloom.torch._absent import lacks
 
 
@@ -35,6 +36,7 @@ class memory_format(_Constant):  # noqa: N801
     __module__ = "jitloom.torch"
 
 
+@pure
 class dtype(_Constant):  # noqa: N801
     __module__ = "jitloom.torch"
 
@@ -109,6 +111,7 @@ class _Default:
 DEFAULT = _Default()
 
 
+@pure
 def as_dtype(given: Any) -> dtype:
     if isinstance(given, dtype):
         return given
@@ -137,6 +140,7 @@ def get_default_dtype() -> dtype:
     return DEFAULT.dtype
 
 
+@impure
 def set_default_dtype(d: dtype) -> None:
     if not as_dtype(d).is_floating_point:
         raise DTypeError(f"The default dtype must be a floating-point one, but got {d}.")

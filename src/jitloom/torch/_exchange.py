@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ops import shapes
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor import storage
 from jitloom._engine.tensor.handle import apply
@@ -34,6 +35,7 @@ def _reinterpreted(input: Tensor, dtype: _dtypes.dtype) -> Tensor:
         ) from None
 
 
+@impure
 def elements(x: Tensor) -> NDArray[Any]:
     """The elements, for reading only."""
     if x._parts is not None:
@@ -57,6 +59,7 @@ def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
     return convert(elements(x) if found is None or root._stored is not held else found)
 
 
+@impure
 def shared_array(x: Tensor) -> NDArray[Any]:
     """An array over the tensor's own memory, or a copy where that holds negated elements."""
     if x.is_meta:
@@ -112,6 +115,7 @@ def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
 
 
 @method()
+@impure
 def data_ptr(input: Tensor) -> int:
     """Where the elements lie on the host. Ask again after the tensor has been used."""
     if input.is_meta or not numel(input):
@@ -126,6 +130,7 @@ def data_ptr(input: Tensor) -> int:
 
 
 @method()
+@impure
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """An array that shares the tensor's elements."""
     if input.requires_grad and not force:
@@ -136,33 +141,39 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
 
 
 @method()
+@impure
 def __array__(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:  # noqa: N807
     return np.array(numpy(input), dtype, copy=copy)
 
 
 @method()
+@impure
 def __array_wrap__(input: Tensor, array: NDArray[Any], *context: Any) -> Tensor:  # noqa: N807
     """So that NumPy's element-wise functions give tensors."""
     return _creation.from_numpy(array.view(np.uint8) if array.dtype == bool else array)
 
 
 @method()
+@impure
 def __dlpack__(input: Tensor, **options: Any) -> Any:  # noqa: N807
     """Of the elements on the host, which it shares."""
     return numpy(input).__dlpack__(**{k: v for k, v in options.items() if v is not None})
 
 
 @method()
+@impure
 def __dlpack_device__(input: Tensor) -> tuple[int, int]:  # noqa: N807
     return np.empty(0).__dlpack_device__()
 
 
 @function()
+@impure
 def from_dlpack(ext_tensor: Any) -> Tensor:
     return _creation.from_numpy(np.from_dlpack(ext_tensor))
 
 
 @method()
+@impure
 def as_var(input: Tensor) -> Any:
     """A Var with the same value and history. Nothing is copied or computed."""
     from jitloom._var.tensor import Var  # noqa: PLC0415 - most programs never need it
@@ -171,11 +182,13 @@ def as_var(input: Tensor) -> Any:
 
 
 @method()
+@impure
 def tolist(input: Tensor) -> Any:
     return _read(input, lambda array: array.tolist())
 
 
 @method()
+@impure
 def item(input: Tensor) -> Any:
     if numel(input) != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
@@ -187,6 +200,7 @@ for _kind in (bool, int, float, complex):
 
 
 @method()
+@impure
 def __index__(input: Tensor) -> int:  # noqa: N807
     type = input._stored.type
     if type.dtype.is_float or type.size != 1:
@@ -195,5 +209,6 @@ def __index__(input: Tensor) -> int:  # noqa: N807
 
 
 @operation()
+@impure
 def is_nonzero(input: Tensor) -> bool:
     return bool(input)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import JitloomError
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor import generator as engine
 from jitloom._engine.tensor.slice_loop import draw
 from jitloom.torch import _creation, _device
@@ -62,6 +63,7 @@ default_generator = Generator()
 default_generator._stream = engine.GENERATOR
 
 
+@impure
 def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
     """Reserve `count` numbers: the key and the offset that a random composite takes."""
     if generator is not None and not isinstance(generator, Generator):
@@ -70,30 +72,36 @@ def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
 
 
 @function()
+@impure
 def manual_seed(seed: int) -> Generator:
     return default_generator.manual_seed(int(seed))
 
 
 @function()
+@impure
 def seed() -> int:
     return default_generator.seed()
 
 
 @function()
+@impure
 def initial_seed() -> int:
     return default_generator.initial_seed()
 
 
 @function()
+@impure
 def get_rng_state() -> Tensor:
     return default_generator.get_state()
 
 
 @function()
+@impure
 def set_rng_state(new_state: Tensor) -> None:
     default_generator.set_state(new_state)
 
 
+@impure
 def host_generator(generator: Generator | None) -> np.random.Generator:
     """NumPy's generator, which needs no kernel, seeded by the next number of ours."""
     key, offset = stream(1, generator)

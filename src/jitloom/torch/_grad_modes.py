@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.mode import CONTEXT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,9 +100,11 @@ class set_grad_enabled(Mode):  # noqa: N801
         return super().__call__(function)
 
 
+@impure
 def is_grad_enabled() -> bool:
     return CONTEXT.grad_enabled
 
 
+@impure
 def is_inference_mode_enabled() -> bool:
     return CONTEXT.inference

@@ -12,6 +12,7 @@ import numpy as np
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.ops import manipulation
+from jitloom._engine.purity import pure
 from jitloom.torch import _at_hand
 from jitloom.torch._memory_formats import has_channels_last, in_format_of
 from jitloom.torch._publishing import function
@@ -32,6 +33,7 @@ def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: in
 
 
 @function("concat", "concatenate", linear=True)
+@pure
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
         raise ShapeError("cat needs at least one tensor.")
@@ -40,6 +42,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @function(linear=True)
+@pure
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
         raise ShapeError("stack needs at least one tensor.")

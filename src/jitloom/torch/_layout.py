@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import WHOLE, Key
+from jitloom._engine.purity import intrinsic
 
 _cached = lru_cache(maxsize=4096)
 
@@ -43,6 +44,7 @@ def dense(shape: Shape, is_known: bool = True, order: Shape | None = None) -> La
     return Layout(shape, tuple(strides), 0, is_known)
 
 
+@intrinsic
 def axis_order(strides: Sequence[int]) -> Shape:
     """Strides that vary in a capture keep their order, so their present values decide it."""
     present = [getattr(stride, "hint", stride) for stride in strides]

@@ -7,6 +7,7 @@ from weakref import ref
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.faults import UNDO_LOG
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial
@@ -28,6 +29,7 @@ from jitloom.torch._layout import Layout
 from jitloom.torch._steps import put_back
 
 
+@intrinsic
 def check_writable(x: StridedTensor) -> None:
     if CONTEXT.grad_enabled and Leaf in (type(x._grad_fn), type(base_of(x)._grad_fn)):
         what = "a leaf Variable" if type(x._grad_fn) is Leaf else "a view of a leaf Variable"
@@ -37,6 +39,7 @@ def check_writable(x: StridedTensor) -> None:
         )
 
 
+@intrinsic
 def check_no_overlap(x: StridedTensor) -> None:
     layout = x._layout
     if layout is not None and 0 in layout.strides and 0 not in layout.shape:
@@ -48,6 +51,7 @@ def check_no_overlap(x: StridedTensor) -> None:
             )
 
 
+@intrinsic
 def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
     """Write `new`, which has the type of `x`.
 
@@ -73,6 +77,7 @@ def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
             set_grad_fn(base, new._grad_fn)
 
 
+@intrinsic
 def rebind(base: StridedTensor, value: Value, since: int = 0) -> None:
     storage = base._storage
     before = None
@@ -124,6 +129,7 @@ def _undo_write(x: StridedTensor, new: Value, old: Value, before: _Before) -> No
         set_grad_fn(base, before.grad_fn)
 
 
+@intrinsic
 def repoint(x: StridedTensor, source: StridedTensor) -> None:
     """`point_at`, for a tensor that has had elements, which the tape may have saved."""
     with LOCK:

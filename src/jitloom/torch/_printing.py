@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.purity import impure
 from jitloom.torch._dtypes import DEFAULT, NAMED
 from jitloom.torch._exchange import elements
 from jitloom.torch._publishing import function, method
@@ -33,6 +34,7 @@ _OPTIONS = _Options()
 
 
 @function()
+@impure
 def set_printoptions(
     precision: int | None = None,
     threshold: float | None = None,
@@ -129,6 +131,7 @@ def _suffixes(x: Tensor) -> list[str]:
 
 
 @method()
+@impure
 def __repr__(input: Tensor) -> str:  # noqa: N807
     opening = "tensor(" if type(input) is Tensor else f"{type(input).__name__}("
     text = opening + "[]"
@@ -144,5 +147,6 @@ def __repr__(input: Tensor) -> str:  # noqa: N807
 
 
 @method()
+@impure
 def __format__(input: Tensor, spec: str) -> str:  # noqa: N807
     return object.__format__(input, spec) if input.ndim else format(input.item(), spec)

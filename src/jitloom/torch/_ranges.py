@@ -13,6 +13,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import FLOAT64, INT64
 from jitloom._engine.ops import creation
 from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.purity import pure
 from jitloom.torch import _dtypes
 from jitloom.torch._creation import finished, tensor
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
@@ -33,6 +34,7 @@ def _truncated(numbers: list[Any], dtype: Any) -> list[Any]:
 
 
 @function()
+@pure
 def arange(
     start: Any = None, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any
 ) -> Tensor:
@@ -82,6 +84,7 @@ def logspace(
 
 
 @function()
+@pure
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     shape = spread_ints("eye", (n, n if m is None else m))
     row, column = (record(creation.iota, shape=shape, axis=a, dtype=INT64) for a in (0, 1))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.handle import apply
 from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._layout import axis_among, packed
@@ -26,6 +27,7 @@ def record(op: Op, /, *operands: Any, **attributes: Any) -> Tensor:
     return result
 
 
+@pure
 def record_all(op: Op, /, *operands: Any, **attributes: Any) -> tuple[Tensor, ...]:
     """`record` for an op that has several outputs."""
     results: tuple[Tensor, ...] = apply(Tensor, op, operands, tuple(attributes.items()))
@@ -63,6 +65,7 @@ def shape_of(x: Tensor) -> Shape:
     return shape
 
 
+@pure
 def ints(who: str, values: Any) -> tuple[int, ...]:
     """A shape or a list of axes, given as one int or as a sequence."""
     try:

@@ -9,6 +9,7 @@ from jitloom._capture.front_end import Link
 from jitloom._capture.program.numbers import hint_of, is_same, numbers_in, replace_numbers
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ops import shapes
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.records import GradNode
 from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
@@ -60,6 +61,7 @@ def rebind_counting(writes: int, x: Tensor, value: Value, record: GradNode) -> N
     root._storage.version += counts * max(writes - 1, 0)
 
 
+@intrinsic
 def places(layout: Layout, rank: int) -> tuple[int, ...]:
     """The order of a result's axes must not turn on whether an extent that varies is 1."""
     shape, strides = (replace_numbers(x, lambda n: max(n.hint, 2)) for x in layout[:2])

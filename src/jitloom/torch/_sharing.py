@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.storage import RawBytes, owner_of
 from jitloom.torch import _aliasing, _creation, _exchange
@@ -55,11 +56,13 @@ def _segment_of(x: Tensor) -> _Segment | None:
 
 
 @method()
+@impure
 def is_shared(input: Tensor) -> bool:
     return _segment_of(input) is not None
 
 
 @method()
+@impure
 def share_memory_(input: Tensor) -> Tensor:
     with LOCK:
         if _segment_of(input) is None and not input.is_meta:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jitloom._engine.purity import pure
 
+
+@pure
 class Size(tuple[int, ...]):
     __slots__ = ()
     __module__ = "jitloom.torch"

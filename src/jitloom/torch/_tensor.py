@@ -11,6 +11,7 @@ from jitloom._engine.backends.meta import META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ops.shapes import identity, overwrite
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import Value, meta_value, next_serial
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.mode import CONTEXT
@@ -278,10 +279,12 @@ class Tensor(TensorMethods):
         return node.stopped or type(node) is Leaf
 
     @property
+    @impure
     def retains_grad(self) -> bool:
         return self._retains_grad
 
     @property
+    @impure
     def grad(self) -> Tensor | None:
         if self._parts is None:
             return self._grad
@@ -291,6 +294,7 @@ class Tensor(TensorMethods):
         return Tensor._from_parts(*grads)
 
     @grad.setter
+    @impure
     def grad(self, grad: Tensor | None) -> None:
         if grad is not None:
             if not isinstance(grad, Tensor):
@@ -307,6 +311,7 @@ class Tensor(TensorMethods):
                 part._grad = None if grad is None or grad._parts is None else grad._parts[n]
 
     @grad.deleter
+    @impure
     def grad(self) -> None:
         self.grad = None
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from jitloom import torch
 from jitloom._engine.ir.capture import capturing
+from jitloom._engine.purity import intrinsic
 from jitloom.torch._absent import absent
 
 __all__ = [
@@ -31,6 +32,7 @@ def compile(*args: Any, **keywords: Any) -> Any:
     return torch.compile(*args, **keywords)
 
 
+@intrinsic
 def is_compiling() -> bool:
     recorder = capturing()
     if not recorder:

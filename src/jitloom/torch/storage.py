@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.storage import aligned_bytes, span
 from jitloom.torch import _aliasing, _creation, _device, _exchange, _sharing, _storages
 from jitloom.torch._absent import absent, explain_members
@@ -133,6 +134,7 @@ _BY_CELL: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
 """Each keeps its cell alive, and so its key."""
 
 
+@impure
 def untyped_storage(input: Tensor) -> UntypedStorage:
     """The same object for all the tensors that share it."""
     roots = [_aliasing.base_of(part) for part in input._parts or (input,)]

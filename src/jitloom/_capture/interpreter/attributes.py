@@ -33,6 +33,7 @@ from jitloom._capture.tracer.values import (
     Raised,
     Union,
     is_constant,
+    is_engine_class,
     is_engine_object,
     is_written_in_python,
     stacked_in,
@@ -93,7 +94,7 @@ def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> 
 
 
 def _may_change(kind: type) -> bool:
-    return is_written_in_python(kind) and not kind.__module__.startswith("jitloom._engine.")
+    return is_written_in_python(kind) and not is_engine_class(kind)
 
 
 def _guarded_owner(trace: Trace, kind: type, name: str, after: type | None = None) -> type | None:

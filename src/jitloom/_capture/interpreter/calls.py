@@ -26,12 +26,14 @@ from jitloom._capture.interpreter import (
     natives,
     queries,
 )
+from jitloom._capture.interpreter.purity import purity_of
 from jitloom._capture.interpreter.source import full_name, is_ours
 from jitloom._capture.marks import Converted, is_ignored, is_left_as_python
 from jitloom._capture.program.guards import Source
 from jitloom._capture.tracer.control import split
 from jitloom._capture.tracer.values import MISSING, Raised, Union
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.purity import Purity
 from jitloom._engine.tensor.mode import CONTEXT, scope_modes, set_mode
 
 if TYPE_CHECKING:
@@ -39,13 +41,6 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _CAPTURES_OWN = "jitloom._capture.interpreter.", "jitloom._capture.tracer."
-_TAKES_NUMBERS = (
-    "jitloom._engine.tensor.",
-    "jitloom._engine.runtime.",
-    "jitloom._engine.ir.call.",
-    "jitloom._engine.ir.capture.",
-)
-"""The engine's own entrances, which report to the capture."""
 
 
 def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -131,12 +126,12 @@ def _shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) 
     """For one of jitloom's own functions. Gives `MISSING` if it must be interpreted as it is."""
     front_end, name = trace.front_end, full_name(function)
     queries.check_answerable(trace, function.__name__, [*args, *keywords.values()])
-    if name.startswith(_TAKES_NUMBERS + front_end.native):
+    purity = purity_of(trace, function)
+    if purity is Purity.INTRINSIC:
         if function in (set_mode, scope_modes):
             trace.journal.touch(CONTEXT)
         return natives.call_recording(trace, function, *args, **keywords)
-    is_pure = name.startswith(("jitloom._engine.", *front_end.pure))
-    is_pure = is_pure and not name.startswith(front_end.impure)
+    is_pure = purity is Purity.PURE
     if is_pure and (result := _natively(trace, function, args, keywords)) is not MISSING:
         return result
     if type(function) is attributes.CACHED:

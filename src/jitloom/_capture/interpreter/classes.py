@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.interpreter import attributes, builtins, calls, iteration, natives
 from jitloom._capture.interpreter.source import is_ours
-from jitloom._capture.tracer.values import MISSING
+from jitloom._capture.tracer.values import MISSING, is_engine_class
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.handle import TensorBase
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if issubclass(kind, enum.Enum) or natives.is_builtin(kind):
         return builtins.call(trace, kind, *args, **keywords)
-    if issubclass(kind, TensorBase) or kind.__module__.startswith("jitloom._engine."):
+    if issubclass(kind, TensorBase) or is_engine_class(kind):
         return _natively(trace, kind, args, keywords)
     if (of_metaclass := attributes.special(trace, kind, "__call__")) is not None:
         return calls.call(trace, of_metaclass, *args, **keywords)

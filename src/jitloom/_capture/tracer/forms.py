@@ -11,14 +11,14 @@ from jitloom._capture.program.instructions import Block
 from jitloom._capture.program.numbers import is_number
 from jitloom._capture.tracer.doubts import Spoiled
 from jitloom._capture.tracer.journal import Changes
-from jitloom._capture.tracer.values import Stacked, is_written_in_python
+from jitloom._capture.tracer.values import Stacked, is_engine_class, is_written_in_python
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import Tracked
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace
 
-_NOT_RECORDS = "jitloom._capture.", "jitloom._engine.", "collections.", "functools.", "_thread."
+_NOT_RECORDS = "jitloom._capture.", "collections.", "functools.", "_thread."
 """The modules whose classes keep state that a copy of their attributes would not carry on."""
 
 
@@ -95,7 +95,9 @@ def is_record(kind: type) -> bool:
     if kind is object or issubclass(kind, TensorBase):
         return False
     return all(
-        is_written_in_python(base) and not f"{base.__module__}.".startswith(_NOT_RECORDS)
+        is_written_in_python(base)
+        and not is_engine_class(base)
+        and not f"{base.__module__}.".startswith(_NOT_RECORDS)
         for base in kind.__mro__[:-1]
     )
 

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from jitloom._capture.program.guards import Guards, listed
 from jitloom._capture.program.results import Rebind, Write
 from jitloom._capture.tracer.trace import Trace
+from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
 from jitloom._engine.tensor.storage import Storage
@@ -24,7 +25,7 @@ def guard_classes(trace: Trace) -> None:
     mixins = {*front_end.module.__mro__[1:], *front_end.handle.__mro__[1:]}
     held = {base for kind in kinds for base in kind.__mro__} - mixins
     for kind, names in trace.absent_names.items():
-        if kind.__module__.startswith("jitloom.") and kind not in held:
+        if is_jitloom_module(kind.__module__) and kind not in held:
             continue
         own = trace.class_dict(kind)
         test = " and ".join(f"{guards.constant(name)} not in {own}" for name in sorted(names))

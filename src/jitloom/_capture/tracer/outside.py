@@ -30,6 +30,7 @@ from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.values import BY_VALUE, is_constant, is_engine_object
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
+from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
@@ -341,7 +342,7 @@ class Outside:
 
 def _is_made_once(function: FunctionType) -> bool:
     """Unlike a user's closure, whatever name `wraps` has given that."""
-    is_ours = str(function.__module__).startswith("jitloom.") and "<" not in function.__qualname__
+    is_ours = is_jitloom_module(function.__module__) and "<" not in function.__qualname__
     return is_ours or "<" not in function.__code__.co_qualname
 
 

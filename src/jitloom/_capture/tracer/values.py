@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from jitloom._capture.program.numbers import Host, Number
-from jitloom._engine.tensor.generator import Generator
+from jitloom._engine.purity import Purity, declared_purity, is_opaque
 from jitloom._engine.tensor.handle import TensorBase
 
 
@@ -141,9 +141,12 @@ def is_written_in_python(kind: type) -> bool:
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
+def is_engine_class(kind: type) -> bool:
+    return is_opaque(kind) or declared_purity(kind) is Purity.INTRINSIC
+
+
 def is_engine_object(value: object) -> bool:
-    kind = type(value)
-    return kind.__module__.startswith("jitloom._engine.") and kind is not Generator
+    return is_opaque(type(value))
 
 
 def is_constant(value: object, others: tuple[type, ...] = ()) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.errors import DeviceError
+from jitloom._engine.purity import pure
 
 _CLASSES = {
     "cpu": ("cpu.device", "CpuDevice"),
@@ -16,6 +17,7 @@ _CLASSES = {
 
 
 @cache
+@pure
 def device_named(name: str) -> Device:
     if name not in _CLASSES:
         raise DeviceError(
@@ -26,6 +28,7 @@ def device_named(name: str) -> Device:
     return device
 
 
+@pure
 def gpu_count() -> int:
     """How many GPUs can be used: none without the driver and NVIDIA's wheels."""
     try:

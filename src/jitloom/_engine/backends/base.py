@@ -15,6 +15,7 @@ from jitloom._engine.errors import DomainError
 from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, Order
+from jitloom._engine.purity import opaque
 
 Commit: TypeAlias = Callable[[list[Memory]], None]
 Run: TypeAlias = Callable[[list[Any], Commit], None]
@@ -80,6 +81,7 @@ class Download:
         return self._array
 
 
+@opaque
 class Device(ABC):
     name: str
     pool: Pool

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jitloom._engine.purity import opaque
+
 _IN_PLANS = (
     "allow_tf32",
     "cudnn_allow_tf32",
@@ -26,6 +28,7 @@ class KernelTiming:
     operations: int
 
 
+@opaque
 @dataclass(slots=True)
 class Settings:
     allow_tf32: bool = False

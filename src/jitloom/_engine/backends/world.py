@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import DistributedError
+from jitloom._engine.purity import opaque
 
 if TYPE_CHECKING:
     from jitloom._engine.backends.communicator import Communicator
@@ -110,6 +111,7 @@ class Fingerprint(NamedTuple):
     where: Callable[[], str] = str
 
 
+@opaque
 class World:
     communicator: Communicator
     host_file: int

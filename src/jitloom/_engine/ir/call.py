@@ -19,6 +19,7 @@ from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE,
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import Reindex, ReindexReduce
 from jitloom._engine.ir.sizes import SizeCache, compile_sizes
+from jitloom._engine.purity import intrinsic, opaque
 
 ErasedType: TypeAlias = "tuple[int, DType, bool] | None"
 """A type without its extents: rank, dtype and weakness."""
@@ -50,6 +51,8 @@ class _Signature:
     moves: list[Node] | None
 
 
+@opaque
+@intrinsic
 class Call:
     """Calls are interned, so a plan's key can hold them by identity."""
 
@@ -139,6 +142,7 @@ CALLS: BoundedCache[tuple[Any, ...], Call] = BoundedCache(capacity=32768)
 """By `(op, attributes, *operand types)`."""
 
 
+@intrinsic
 def call_for(op: Composite[..., Any], operands: OperandTypes, attributes: Attributes) -> Call:
     """Raises if the operands do not suit `op`."""
     key = (op, attributes, *operands)

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
+from jitloom._engine.purity import intrinsic, opaque
+
 CAPTURES: dict[int, Any] = {}
 """The recorder of each thread that is capturing. Hot paths test only whether there is any."""
 
 
+@opaque
 class Uncapturable(BaseException):
     """Ends a capture before something happens that a replay would not repeat.
 
@@ -27,6 +30,7 @@ class SymbolicNumber:
     __slots__ = ()
 
 
+@intrinsic
 def capturing() -> Any:
     """This thread's recorder, if it has one."""
     return CAPTURES.get(get_ident()) if CAPTURES else None
@@ -46,12 +50,14 @@ def reporting_to(recorder: Any) -> Iterator[None]:
             CAPTURES[get_ident()] = outer
 
 
+@intrinsic
 def refuse_capture(reason: str) -> None:
     """`reason` completes "It cannot be captured, because ..."."""
     if CAPTURES and capturing():
         raise Uncapturable(reason)
 
 
+@intrinsic
 def warn(message: str, stacklevel: int) -> None:
     """`warnings.warn` for an op, whose warning each replay must give again."""
     if recorder := capturing():

@@ -12,10 +12,12 @@ from typing import Literal, TypeAlias
 
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Primitive
+from jitloom._engine.purity import opaque
 
 Kind: TypeAlias = Literal["all_reduce", "reduce", "broadcast", "all_gather"]
 
 
+@opaque
 @dataclass(frozen=True)
 class Collective:
     """What every process must agree on, beside the shapes."""

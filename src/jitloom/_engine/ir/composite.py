@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 from jitloom._engine.ir.autodiff import WithGradient, backpropagate, value_inputs
 from jitloom._engine.ir.elementwise import as_node
 from jitloom._engine.ir.node import ArrayType, Gradients, Node, Parameter, topological
+from jitloom._engine.purity import opaque
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,6 +20,7 @@ Attributes: TypeAlias = tuple[tuple[str, Any], ...]
 OperandTypes: TypeAlias = tuple["ArrayType | None", ...]
 
 
+@opaque
 @dataclass(frozen=True)
 class Body:
     """A composite traced for certain operand types."""
@@ -35,6 +37,7 @@ class Body:
         return cls(sorted(nodes, key=attrgetter("serial")), outputs, isinstance(result, tuple))
 
 
+@opaque
 class Composite(Generic[P, R]):
     """A pure function from nodes to a node or a tuple of them.
 

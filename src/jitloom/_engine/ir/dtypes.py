@@ -10,10 +10,12 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 
 from jitloom._engine.errors import DTypeError
+from jitloom._engine.purity import opaque, pure
 
 Scalar: TypeAlias = bool | int | float
 
 
+@opaque
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
@@ -84,6 +86,7 @@ DTYPES = {
 }
 
 
+@pure
 def dtype_named(name: str) -> DType:
     if name not in DTYPES:
         raise DTypeError(f"There is no dtype {name!r}.", hint=f"Use one of {', '.join(DTYPES)}.")

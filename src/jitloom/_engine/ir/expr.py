@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitloom._engine.purity import opaque
+
 Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = tuple["Atom", ...]
 Mask: TypeAlias = tuple[Index, ...]
@@ -21,6 +23,7 @@ SYMBOL_MARK = "~"
 """It is in the text of every expression that has a symbol."""
 
 
+@opaque
 class Expr:
     """A sum of products of atoms. `key` spells it out, and is what makes two of them equal."""
 

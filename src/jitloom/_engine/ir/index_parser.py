@@ -16,6 +16,7 @@ from jitloom._engine.ir import algebra
 from jitloom._engine.ir.algebra import bounds, nonnegative
 from jitloom._engine.ir.expr import Index, Lookup, as_index, coefficients, is_size, terms_of
 from jitloom._engine.ir.sizes import as_size
+from jitloom._engine.purity import opaque, pure
 
 Tree: TypeAlias = Any
 """A literal, a name, or a tuple of an operator and its operand trees."""
@@ -31,6 +32,7 @@ _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops.spli
 
 
 @lru_cache(maxsize=4096)
+@pure
 def parse(text: str) -> Tree:
     return _Parser(text).whole()
 
@@ -176,6 +178,7 @@ _OPERATORS: dict[str, Callable[..., Index]] = {
 }
 
 
+@opaque
 class Scope:
     """The names and index operands that a set of strings may use."""
 

@@ -11,12 +11,14 @@ from weakref import WeakValueDictionary
 from jitloom._engine.ir.dtypes import DType, Scalar
 from jitloom._engine.ir.expr import Index, as_index, product
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
+from jitloom._engine.purity import opaque
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | Scalar"
 Gradients: TypeAlias = Sequence["Node | None"]
 
 
+@opaque
 class ArrayType:
     """Extents and dtype. Equal types are one object, so they hash and compare by identity.
 
@@ -52,6 +54,7 @@ def specialized_extents(shape: Iterable[Index]) -> tuple[Index, ...]:
     return tuple([specialize_zero_one(as_index(extent)) for extent in shape])
 
 
+@opaque
 class Primitive:
     """One of the few operations that everything else is written in."""
 
@@ -117,6 +120,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand]
 _next_serial = count().__next__
 
 
+@opaque
 class Node:
     """A primitive applied to other nodes. `==` is identity; `eq` and `ne` compare elements."""
 

@@ -33,8 +33,10 @@ from jitloom._engine.ir.node import (
     specialized_extents,
 )
 from jitloom._engine.ir.sizes import as_size
+from jitloom._engine.purity import opaque
 
 
+@opaque
 @dataclass(frozen=True)
 class IndexMap:
     """Takes each point of `space` to `index` in `target`, where `mask` holds.

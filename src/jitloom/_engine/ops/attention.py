@@ -27,6 +27,7 @@ from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.reductions import mean
 from jitloom._engine.ops.saved import OTHER, saves
 from jitloom._engine.ops.shapes import flatten, permute, squeeze, swap_axes, unsqueeze
+from jitloom._engine.purity import pure
 
 Span: TypeAlias = tuple[int, int] | None
 """The first query of a block and the first after it, or None for all."""
@@ -39,6 +40,7 @@ MIN_RECOMPUTED_LENGTH = 2048
 """From this many queries and keys on, the weights outweigh all else that a layer keeps."""
 
 
+@pure
 def scale_for(width: int, given: float | None) -> float:
     """By default, the one that keeps the variance of the scores the same at any width."""
     return 1 / math.sqrt(max(width, 1)) if given is None else given
@@ -202,6 +204,7 @@ def _rows(x: Node, start: int, stop: int) -> Node:
     return narrow(x, x.ndim - 2, start, stop - start)
 
 
+@pure
 def batch_axis_of(rank: int, batch_first: bool) -> int | None:
     if rank == 2:
         return None

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.node import Node
+from jitloom._engine.purity import intrinsic, opaque
 
 Op: TypeAlias = Composite[..., Any]
 OpT = TypeVar("OpT", bound=Op)
 
 
+@opaque
 class _Policy(NamedTuple):
     is_low: bool
     """Whether the operands become 16-bit, or else float32."""
@@ -51,12 +53,14 @@ def full_precision(op: OpT) -> OpT:
 
 # Each gives the same object every time, since a replay compares the setting by identity.
 @cache
+@intrinsic
 def autocast_to(low: DType | None) -> Callable[[Op], Op] | None:
     """The `Context.autocast` that follows the policies with the 16-bit dtype `low`, if any."""
     return None if low is None else partial(_substitute, _POLICIES, low)
 
 
 @cache
+@intrinsic
 def contractions_in(low: DType) -> Callable[[Op], Op]:
     """One that casts contractions only, for a front end that has policies of its own."""
     return partial(_substitute, _CONTRACTIONS, low)

@@ -11,6 +11,7 @@ from jitloom._engine.errors import AxisError, DTypeError, ShapeError
 from jitloom._engine.ir.checks import require
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node
+from jitloom._engine.purity import pure
 
 
 def axis_of(who: str, x: Node, axis: int, *, extra: int = 0) -> int:
@@ -31,6 +32,7 @@ def axes_of(who: str, x: Node, axes: Iterable[int] | None, *, extra: int = 0) ->
     return found
 
 
+@pure
 def check_shape(who: str, shape: Sequence[int]) -> None:
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"{who} got shape {list(shape)}, but an extent cannot be negative.")
@@ -77,6 +79,7 @@ def checked(x: Node, *, what: str, domain: str) -> Node:
 PerAxis: TypeAlias = int | Sequence[int]
 
 
+@pure
 def per_axis(who: str, name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
     if type(value) is int:
         return (value,) * rank

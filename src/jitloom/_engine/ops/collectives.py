@@ -19,8 +19,10 @@ from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reshape
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.shapes import fusible_copy
+from jitloom._engine.purity import opaque
 
 
+@opaque
 class RankInfo(NamedTuple):
     rank: int
     size: int

@@ -17,8 +17,10 @@ from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.products import add_bias
 from jitloom._engine.ops.saved import SAME, saves
 from jitloom._engine.ops.shapes import along
+from jitloom._engine.purity import opaque, pure
 
 
+@opaque
 class Sliding(NamedTuple):
     """One entry for each spatial axis."""
 
@@ -65,6 +67,7 @@ class Sliding(NamedTuple):
         ]
 
 
+@pure
 def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Sliding:
     return Sliding(
         per_axis(who, "stride", stride, rank),

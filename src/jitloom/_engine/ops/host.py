@@ -11,8 +11,10 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.elementwise import full_like
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ops.planar import Planar
+from jitloom._engine.purity import opaque
 
 
+@opaque
 @dataclass(frozen=True)
 class HostOp:
     name: str

@@ -28,6 +28,7 @@ from jitloom._engine.ir.reindex import (
 from jitloom._engine.ir.sizes import as_size
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.saved import OTHER, saves, saves_nothing
+from jitloom._engine.purity import opaque
 from jitloom._engine.runtime.sites import describe, user_site
 
 WHOLE = "whole"
@@ -38,6 +39,7 @@ Key: TypeAlias = tuple[Any, ...]
 the next index operand. None inserts an axis. Positions and starts count from the front."""
 
 
+@opaque
 class MaskOf(NamedTuple):
     """Stands for a boolean array, which becomes an index operand for each of its axes."""
 

@@ -11,6 +11,7 @@ from jitloom._engine.ir.elementwise import ERF, MAXIMUM, MINIMUM
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ops.random import uniform
 from jitloom._engine.ops.special import erfinv
+from jitloom._engine.purity import pure
 
 _LINEAR = ("linear", *(f"{op}{rank}d" for op in ("conv", "conv_transpose") for rank in (1, 2, 3)))
 _GAINS = {**dict.fromkeys(_LINEAR, 1), "sigmoid": 1, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
@@ -26,6 +27,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return _GAINS[nonlinearity]
 
 
+@pure
 def fan(shape: Sequence[int], mode: str) -> int:
     """How many inputs meet in an output, or the reverse, for [outputs, inputs, *kernel]."""
     if mode not in ("fan_in", "fan_out"):
@@ -35,10 +37,12 @@ def fan(shape: Sequence[int], mode: str) -> int:
     return max(shape[mode == "fan_in"] * math.prod(shape[2:]), 1)
 
 
+@pure
 def xavier_std(shape: Sequence[int], gain: float) -> float:
     return gain * math.sqrt(2 / (fan(shape, "fan_in") + fan(shape, "fan_out")))
 
 
+@pure
 def kaiming_std(shape: Sequence[int], mode: str, nonlinearity: str, slope: float) -> float:
     return calculate_gain(nonlinearity, slope) / math.sqrt(fan(shape, mode))
 

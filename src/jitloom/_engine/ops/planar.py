@@ -12,8 +12,10 @@ from jitloom._engine.ir.node import Node, Operand
 from jitloom._engine.ops import complex_numbers
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.shapes import swap_axes
+from jitloom._engine.purity import opaque
 
 
+@opaque
 @dataclass(frozen=True)
 class Planar:
     """`real + imag * 1j`. A real array has no `imag`, and then costs no more than a node."""

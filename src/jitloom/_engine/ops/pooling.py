@@ -26,6 +26,7 @@ from jitloom._engine.ir.reindex import (
 from jitloom._engine.ops.convolution import Sliding
 from jitloom._engine.ops.elementwise import as_float, like, trunc_divide
 from jitloom._engine.ops.reductions import first_position, mean
+from jitloom._engine.purity import pure
 
 
 def _windows(
@@ -92,6 +93,7 @@ def extreme_pool_with_positions(
     return y, flat
 
 
+@pure
 def unpooled_shape(pooled: Shape, kernel: Shape, stride: Shape, padding: Shape) -> Shape:
     """The least extents that pool to the last ones of `pooled`."""
     sides = zip(pooled[-len(kernel) :], kernel, stride, padding, strict=False)

@@ -10,12 +10,14 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from jitloom._engine.ops.autocast import Op, OpT
+from jitloom._engine.purity import opaque
 
 Saved = Enum("Saved", "NO SAME OTHER")
 NO, SAME, OTHER = Saved
 """It is not saved; it is, for the same formula as the composite's gradient; or for another."""
 
 
+@opaque
 class Saves(NamedTuple):
     operands: tuple[Saved, ...] = (OTHER,)
     """The last stands for the rest too."""

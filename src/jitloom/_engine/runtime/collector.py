@@ -13,11 +13,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jitloom._engine.ir.capture import CAPTURES
+from jitloom._engine.purity import intrinsic, opaque
 
 PLANNING_THRESHOLD, RECORDING_THRESHOLD = 10_007, 200_003
 """In objects. Nobody else would choose these numbers, so they show whose setting is in force."""
 
 
+@opaque
+@intrinsic
 class Collector:
     __slots__ = ("_count", "_usual", "is_deferred", "is_planning")
 

@@ -23,6 +23,7 @@ from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.purity import opaque
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value, computed
 
@@ -57,6 +58,7 @@ class _FileDevice(Device):
 _FILE = _FileDevice()
 
 
+@opaque
 class Loader:
     """Makes the values of one load, and can then read them all."""
 

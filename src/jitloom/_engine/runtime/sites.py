@@ -8,6 +8,8 @@ import sys
 from types import CodeType
 from typing import TypeAlias
 
+from jitloom._engine.purity import intrinsic
+
 Site: TypeAlias = tuple[CodeType, int]
 """A code object and an offset in it; the line is worked out only if someone asks."""
 
@@ -25,6 +27,7 @@ class _IsOurs(dict[str, bool]):
 _IS_OURS = _IsOurs()
 
 
+@intrinsic
 def user_site() -> Site:
     frame = sys._getframe(2)
     while _IS_OURS[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
@@ -32,6 +35,7 @@ def user_site() -> Site:
     return frame.f_code, frame.f_lasti
 
 
+@intrinsic
 def describe(site: Site | None) -> str:
     if site is None:
         return "an unknown line"

@@ -16,6 +16,7 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.collective import Start
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.sites import Site, describe
 
 if TYPE_CHECKING:
@@ -42,10 +43,12 @@ def enqueue_collective(call: Call, outputs: Sequence[Value | None]) -> None:
     PENDING_COLLECTIVES.append(PendingCollective(call, carrier.serial, present))
 
 
+@intrinsic
 def collective_outputs() -> list[Value]:
     return [output for each in PENDING_COLLECTIVES for output in each.outputs]
 
 
+@intrinsic
 def collective_count() -> int:
     """How many the program has recorded, which is equal at the same place on every rank."""
     return WORLD.sequence_number + len(PENDING_COLLECTIVES)

@@ -19,6 +19,7 @@ from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.host import check_on_host
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.turns import enqueue_collective
@@ -45,6 +46,8 @@ def _no_holder() -> None:
     return None
 
 
+@opaque
+@intrinsic
 class Value:
     """A computed value has `memory`, and has dropped its `call` and `args`.
 
@@ -111,12 +114,14 @@ WEAK_TYPES = {
 }
 
 
+@intrinsic
 def computed(memory: Any, type: ArrayType, order: Order, device: Device) -> Value:
     value = Value(None, (), type, device, None)
     value.memory, value.order = memory, order
     return value
 
 
+@intrinsic
 def type_only(value: Any) -> Any:
     """Stands in for a float array whose elements will not be read, so that they can be freed."""
     if value is None or value.type.weak or not value.type.dtype.is_float:
@@ -135,6 +140,7 @@ def number(scalar: Scalar, device: Device) -> Value:
     return value
 
 
+@intrinsic
 def meta_value(type: ArrayType, site: Site | None = None) -> Value:
     value = Value(None, (), type, META, site)
     value.memory, value.order = None, ()
@@ -157,6 +163,7 @@ def _meta_outputs(call: Call, operands: Sequence[Any], site: Site | None) -> lis
     return [type and meta_value(type, site) for type in call.outputs]
 
 
+@intrinsic
 def record(call: Call, operands: Sequence[Any], device: Device, site: Site | None) -> list[Any]:
     """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
     if call.forwarded is not None:

@@ -13,6 +13,7 @@ from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.ops.creation import ones_like
 from jitloom._engine.ops.elementwise import BINARY
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.sites import Site
 from jitloom._engine.runtime.value import Value, record
@@ -48,6 +49,7 @@ class Follower(Protocol):
     def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None: ...
 
 
+@intrinsic
 def gradients(
     loss: TensorBase,
     targets: Sequence[TensorBase],
@@ -78,11 +80,13 @@ def gradients(
     return [grads.get(target._grad_fn) for target in targets]
 
 
+@intrinsic
 def ones_for(value: Value) -> Tracked:
     call = call_for(ones_like, (value.type,), ())
     return record(call, [value], PLACEMENT.device, value.site)[0], STOPPED
 
 
+@intrinsic
 def propagate(
     seeds: Sequence[tuple[GradNode, Tracked]],
     wanted: Collection[GradNode] | None,
@@ -148,6 +152,7 @@ def _freed() -> GradientError:
     )
 
 
+@intrinsic
 def free(path: list[GradNode]) -> None:
     """Let go of what these records have saved."""
     for each in path:

@@ -13,6 +13,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ops.elementwise import BINARY
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.transfer import from_numpy, move, to_numpy
 from jitloom._engine.runtime.value import Value, record
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
@@ -25,6 +26,7 @@ Partial: TypeAlias = Callable[[list[Value], list[Value], int, Value], Value]
 """The gradient of one input, from the inputs, the outputs, and one output's number and gradient."""
 
 
+@opaque
 class Output(NamedTuple):
     shape: Shape
     dtype: DType
@@ -39,6 +41,7 @@ def _row_major_copy(x: Node) -> Node:
     return stored(x, row_major(x.type))
 
 
+@intrinsic
 def dense(values: Sequence[Value], device: Device) -> list[Value]:
     """Computed values with the same elements, row-major, in the memory of `device`."""
     compute(values)
@@ -56,6 +59,7 @@ def dense(values: Sequence[Value], device: Device) -> list[Value]:
     return [results.get(value, value) for value in values]
 
 
+@intrinsic
 def with_partials(
     who: str,
     kind: type[TensorT],

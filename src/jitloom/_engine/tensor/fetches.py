@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.base import Download
 from jitloom._engine.ir.graph import Order, logical_view
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.upkeep import compute
@@ -27,6 +28,8 @@ class _Arrival(NamedTuple):
         return logical_view(self.reading.result(), self.shape, self.order).copy()
 
 
+@opaque
+@intrinsic
 class Fetches:
     """Callbacks run in the order of their requests, on a thread that calls `add` or `deliver`."""
 

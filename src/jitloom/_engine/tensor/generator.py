@@ -6,9 +6,11 @@ import hashlib
 import os
 
 from jitloom._engine.ir.capture import capturing, refuse_capture
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.lock import LOCK
 
 
+@intrinsic
 class Generator:
     def __init__(self, seed: int | None = None) -> None:
         self.reseed(int.from_bytes(os.urandom(4)) if seed is None else seed)

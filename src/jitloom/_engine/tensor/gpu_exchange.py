@@ -12,12 +12,14 @@ from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.shapes import contiguous, strided
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.sites import user_site
 from jitloom._engine.runtime.value import Value, computed, record
 from jitloom._engine.tensor.handle import TensorBase, TensorT, fresh_leaf
 from jitloom._engine.tensor.upkeep import compute
 
 
+@intrinsic
 def exported(handle: TensorBase, earlier: Value | None) -> DeviceArray:
     """Point `handle` at a row-major value that nothing else has, so that writes harm no other.
 
@@ -34,6 +36,7 @@ def exported(handle: TensorBase, earlier: Value | None) -> DeviceArray:
     return DeviceArray(address, value.type.shape, None, value.type.dtype, value)
 
 
+@intrinsic
 def imported(kind: type[TensorT], array: Any) -> TensorT:
     """A copy of another library's GPU array."""
     source = (from_dlpack if hasattr(array, "__dlpack__") else from_array_interface)(array)

@@ -13,6 +13,7 @@ from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.shapes import at_least_1d, identity
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.faults import UNDO_LOG, Undo
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
@@ -24,6 +25,7 @@ from jitloom._engine.tensor.storage import Storage, lend
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 
+@intrinsic
 class TensorBase:
     """The base of each front end's array class. Its members are the engine's, not the user's."""
 
@@ -143,16 +145,19 @@ _recent = LIVE_TENSORS.recent
 _NUMBERS = frozenset((bool, int, float))
 
 
+@intrinsic
 def fresh_leaf(dtype: DType) -> GradNode:
     return GradNode() if dtype.is_float and CONTEXT.grad_enabled else STOPPED
 
 
+@intrinsic
 def log_binding(undo: Undo, owner: object, handle: TensorBase, detail: Any) -> None:
     """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
     if PENDING_CHECKS:
         UNDO_LOG.log(undo, owner, handle._stored, handle._stored, detail)
 
 
+@intrinsic
 def apply(
     kind: type[TensorT],
     op: Composite[..., Any],

@@ -13,6 +13,7 @@ from jitloom._engine.errors import GradientError, JitloomError
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
 from jitloom._engine.ops import loss
 from jitloom._engine.ops.host import HostOp
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.transfer import to_numpy
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 from jitloom._engine.tensor.records import STOPPED
@@ -27,6 +28,7 @@ class MatrixError(JitloomError, np.linalg.LinAlgError):
     """A matrix is singular, is not positive definite, or could not be decomposed."""
 
 
+@intrinsic
 def run_host_op(
     kind: type[TensorT], op: HostOp, *operands: Array[TensorT], **settings: Any
 ) -> list[Any]:
@@ -87,6 +89,7 @@ def _grouped(parts: Sequence[Any], is_complex: Sequence[bool]) -> list[Any]:
     return [(next(rest), next(rest)) if flag else next(rest) for flag in is_complex]
 
 
+@intrinsic
 def ctc_loss(
     kind: type[TensorT],
     log_probs: TensorT,

@@ -11,8 +11,10 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.purity import intrinsic, opaque
 
 
+@opaque
 class Context(threading.local):
     """A thread's modes, all immutable values. One that it has not set is the class's."""
 
@@ -31,6 +33,8 @@ class Context(threading.local):
     """The modes that `set_mode` sets for this thread alone."""
 
 
+@opaque
+@intrinsic
 class Placement:
     """The device that the process computes on."""
 
@@ -43,6 +47,7 @@ CONTEXT = Context()
 PLACEMENT = Placement()
 
 
+@intrinsic
 def set_mode(name: str, value: Any) -> None:
     """For every thread, unless this one has scoped the mode."""
     if name in CONTEXT.scoped or capturing():
@@ -52,6 +57,7 @@ def set_mode(name: str, value: Any) -> None:
         vars(CONTEXT).pop(name, None)
 
 
+@intrinsic
 def scope_modes(names: frozenset[str]) -> None:
     """Make just these modes the thread's own. Those that no longer are follow the process again."""
     for name in CONTEXT.scoped - names:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import Value, next_serial, type_only
 
 Tracked: TypeAlias = "tuple[Value, GradNode]"
@@ -19,6 +20,8 @@ def _nobody() -> None:
     return None
 
 
+@opaque
+@intrinsic
 class GradNode:
     """A leaf has no `step`. For one output of a step with several, `step` is its position."""
 
@@ -61,6 +64,7 @@ class GradNode:
         self.step, self.parents, self.inputs, self.outputs, self.storages = None, (), (), (), ()
 
 
+@intrinsic
 class Leaf(GradNode):
     """A leaf that the program asked for, rather than one that is left where history was cut."""
 
@@ -90,6 +94,7 @@ def taped(
     return records
 
 
+@intrinsic
 def output_nodes(step: GradNode) -> list[GradNode]:
     """A record for each output of `step`: the step itself if it has only one."""
     if len(step.outputs) == 1:
@@ -100,6 +105,7 @@ def output_nodes(step: GradNode) -> list[GradNode]:
     ]
 
 
+@intrinsic
 def ancestry(roots: Iterable[GradNode], oldest: int = 0) -> list[GradNode]:
     """`roots` and the unstopped records behind them back to serial `oldest`, oldest first."""
     seen = set(roots)
@@ -113,6 +119,7 @@ def ancestry(roots: Iterable[GradNode], oldest: int = 0) -> list[GradNode]:
     return found
 
 
+@intrinsic
 def prune(roots: Iterable[GradNode]) -> int:
     """Cut the history that leads to no living handle, since no gradient can be asked of it.
 

@@ -8,12 +8,14 @@ from typing import Any, Generic
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.shapes import identity, summed_to
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply, fresh_leaf
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, output_nodes
 
 
+@intrinsic
 def tensor_for(kind: type[TensorT], tracked: Tracked) -> TensorT:
     """A tensor that passes its gradient on to the node, which keeps its owner."""
     value, node = tracked
@@ -24,6 +26,7 @@ def tensor_for(kind: type[TensorT], tracked: Tracked) -> TensorT:
     return x
 
 
+@intrinsic
 def fitted(what: str, grad: TensorBase, wanted: ArrayType, *, may_sum: bool = False) -> Tracked:
     """A gradient that a user gave, in the type that is due. With `may_sum`, it may be broadcast."""
     shape = grad._stored.type.shape
@@ -36,6 +39,8 @@ def fitted(what: str, grad: TensorBase, wanted: ArrayType, *, may_sum: bool = Fa
     return result._tracked()
 
 
+@opaque
+@intrinsic
 class CustomGradient(Generic[TensorT]):
     """The gradient rule of one call. It holds no output's node, which would be a reference cycle.
 
@@ -116,6 +121,7 @@ class CustomGradient(Generic[TensorT]):
         return fitted(what, grad, wanted, may_sum=self.may_sum)
 
 
+@intrinsic
 def with_backward(
     who: str,
     kind: type[TensorT],

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from jitloom._engine.errors import JitloomError
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.tensor.generator import Generator
 
 
@@ -17,6 +18,7 @@ class _Innermost(threading.local):
 _INNERMOST = _Innermost()
 
 
+@intrinsic
 def draw(generator: Generator, count: int) -> tuple[int, int]:
     """`generator.take(count)`, as the enclosing mappings allow."""
     mapping = _INNERMOST.mapping
@@ -29,6 +31,8 @@ def before_write(storage: object) -> None:
         mapping.before_write(storage)
 
 
+@opaque
+@intrinsic
 class SliceLoop:
     """With `randomness` "same", each slice gets the numbers of the first; "error" refuses any."""
 

@@ -25,6 +25,7 @@ from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.host import host_array, is_on_host
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.transfer import from_numpy, to_numpy
@@ -61,6 +62,8 @@ class Backing(Protocol):
     def write(self, storage: Storage, value: Value) -> None: ...
 
 
+@opaque
+@intrinsic
 class Storage:
     """The one mutable object under a tensor. Its aliases share it; a view has one of its own."""
 
@@ -115,6 +118,8 @@ def placeholder_value(type: ArrayType) -> Value:
 # Borrowed memory
 
 
+@opaque
+@intrinsic
 class Borrowed:
     """A write is computed at once and goes to the array, or else ends the sharing."""
 
@@ -154,6 +159,7 @@ class Borrowed:
                     self.snapshot = value
 
 
+@intrinsic
 def borrow(storage: Storage, array: Array, *, writes_through: bool = True) -> None:
     """From now on the storage's elements are those of `array`."""
     placeholder = Value(None, (), storage.stored.type, storage.stored.device, None)
@@ -194,6 +200,7 @@ def _is_exclusive(borrowed: Borrowed) -> bool:
     return False
 
 
+@intrinsic
 def owner_of(array: Array) -> Any:
     """The object that keeps the array's memory alive."""
     owner: Any = array
@@ -211,6 +218,7 @@ def _is_immutable(array: Array) -> bool:
     return isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly
 
 
+@intrinsic
 def same_bytes(a: Array, b: Array) -> bool:
     if a.nbytes <= SMALL_BYTES:
         return a.tobytes() == b.tobytes()
@@ -233,6 +241,7 @@ def write_into(array: Array, value: Value, before: Value | None = None) -> None:
         np.copyto(array, new, where=before is None or _bits(new) != _bits(elements_of(before)))
 
 
+@intrinsic
 def elements_of(value: Value) -> Array:
     """The elements of a computed value, to read only."""
     return host_array(value) if is_on_host(value) else to_numpy(value)
@@ -289,17 +298,20 @@ class _PoolBytes(RawBytes):
         self.memory = memory
 
 
+@intrinsic
 def aligned_bytes(count: int) -> Array:
     """Uninitialised, and adopted without a copy."""
     return np.asarray(_PoolBytes(HOST_POOL.allocate(count), count))
 
 
+@intrinsic
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first to the last."""
     reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
     return 0 if 0 in shape else 1 + sum(reaches)
 
 
+@intrinsic
 def strided_over(buffer: Array, type: ArrayType, strides: Sequence[int]) -> Array:
     steps = [step * type.dtype.itemsize for step in strides]
     return np.ndarray(type.shape, type.dtype.numpy, buffer, strides=steps if type.size else None)
@@ -329,6 +341,7 @@ def _exclusive_memory(storage: Storage, strides: Sequence[int]) -> Memory:
     return memory
 
 
+@intrinsic
 def lend(
     storage: Storage, strides: Sequence[int] | None = None, *, writes_through: bool = True
 ) -> Array:
@@ -352,6 +365,7 @@ def lend(
         return array
 
 
+@intrinsic
 def address(storage: Storage, strides: Sequence[int]) -> int:
     """Where the elements now lie on the host, to be read or written until their next use."""
     with LOCK:

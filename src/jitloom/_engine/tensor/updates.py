@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.faults import UNDO_LOG
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.runtime.sites import user_site
@@ -17,6 +18,8 @@ from jitloom._engine.tensor.records import STOPPED, GradNode
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 
+@opaque
+@intrinsic
 class Updates:
     """What the step writes in other ways, once this is made, is undone as well if a check fails."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
+from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.faults import FAILED, UNDO_LOG, ForeignCheckFailure
 from jitloom._engine.runtime.flush import flush, retained_bytes
@@ -27,6 +28,8 @@ MOST_RETAINED_BYTES = 4 << 20
 """Of arrays that the program has let go of, and that only pending work still needs."""
 
 
+@opaque
+@intrinsic
 class LiveTensors:
     def __init__(self) -> None:
         self.recent: list[Callable[[], Any]] = []
@@ -135,6 +138,7 @@ def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
 LIVE_TENSORS = LiveTensors()
 
 
+@intrinsic
 def compute(values: Sequence[Value]) -> None:
     refuse_capture("it has an op that runs outside the compiler")
     flush(values)

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import ref
 
 from jitloom._engine.errors import GradientError
+from jitloom._engine.purity import impure
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
 from jitloom._engine.tensor.rules import tensor_for
@@ -55,12 +56,14 @@ def _watchers(who: str, x: Tensor) -> _Watchers:
 
 
 @method()
+@impure
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` on the tensor's gradient. If it returns a tensor, that flows on instead."""
     return add_hook(_watchers("register_hook", input).before, hook)
 
 
 @method()
+@impure
 def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], None]) -> Any:
     if not input.is_leaf:
         raise GradientError("Only a leaf accumulates its gradient.")
@@ -68,6 +71,7 @@ def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], N
 
 
 @method()
+@impure
 def retain_grad(input: Tensor) -> None:
     if type(input._grad_node()) is not Leaf:
         _watchers("retain_grad", input).retainer = ref(input)
@@ -75,6 +79,7 @@ def retain_grad(input: Tensor) -> None:
 
 
 @method()
+@impure
 def backward(
     input: Tensor,
     gradient: Tensor | None = None,
@@ -86,17 +91,20 @@ def backward(
 
 
 @method()
+@impure
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     input.requires_grad = requires_grad
     return input
 
 
 @operation()
+@impure
 def detach(input: Tensor) -> Tensor:
     return input._detached()
 
 
 @method()
+@impure
 def detach_(input: Tensor) -> Tensor:
     for each in input._parts or (input,):
         if each._view is not None and not each._view.base._grad_fn.stopped:

@@ -21,6 +21,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, record
 from jitloom._engine.tensor.handle import TensorBase, TensorT
@@ -46,6 +47,7 @@ def _view_of(storage: Storage, ops: Any, value: Value) -> Storage:
     return view
 
 
+@impure
 class _Pinned(Storage):
     """A view of a tensor's storage, with the value that it had when the function `who` saved it."""
 
@@ -62,6 +64,7 @@ def saving(who: str, result: TensorT, *tensors: Any) -> TensorT:
     return result
 
 
+@impure
 class _Replayed(Storage):
     """Stands for the storages of all the nodes of one replay, which get theirs only if need be."""
 

@@ -10,6 +10,7 @@ from copy import copy, deepcopy
 from typing import Any, TypeAlias
 
 from jitloom._engine.ir.capture import capturing
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import PENDING_CHECKS
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.updates import Updates
@@ -46,6 +47,7 @@ def cannot_intercept(optimizer: Optimizer) -> NotImplementedError:
     )
 
 
+@impure
 class Step(Updates):
     """Can also mirror one tensor's new value into others, so that equal counts share one op."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from jitloom._engine.purity import impure
 from jitloom.torch._absent import absent
 from jitloom.torch.return_types import _Result
 
@@ -118,6 +119,7 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
     return treespec._filled(iter(given))
 
 
+@impure
 def tree_leaves(tree: PyTree, is_leaf: IsLeaf = None) -> list[Any]:
     return tree_flatten(tree, is_leaf)[0]
 

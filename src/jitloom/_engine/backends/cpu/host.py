@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from jitloom._engine.backends.host import usable_cpus
+from jitloom._engine.purity import pure
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def instruction_set() -> InstructionSet:
 
 
 @cache
+@pure
 def thread_count() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if setting.isdecimal() and int(setting) > 0:

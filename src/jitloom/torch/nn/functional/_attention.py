@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.purity import pure
 from jitloom.torch._autocast import FUSED
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import check_same_dtype
@@ -38,6 +39,7 @@ def scaled_dot_product_attention(
     return attend(Tensor, query, key, value, attn_mask, p=dropout_p, causal=is_causal, scale=scale)
 
 
+@pure
 def checked_attention(
     layer: AttentionLayer,
     inputs: Sequence[Tensor],

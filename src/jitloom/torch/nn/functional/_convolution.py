@@ -10,6 +10,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import convolution, products
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._engine.ops.convolution import sliding
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._autocast import CUDA_PROMOTE, FUSED
 from jitloom.torch._dtypes import contiguous_format
@@ -55,6 +56,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return record(products.bilinear, input1, input2, weight, bias)
 
 
+@pure
 def padding_sides(
     who: str,
     padding: str | Sequence[int],
@@ -74,6 +76,7 @@ def padding_sides(
     return [(span // 2, span - span // 2) for span in spans]
 
 
+@pure
 def pad_widths(widths: Sequence[tuple[int, int]]) -> list[int]:
     """In the order that `pad` takes them."""
     return [width for sides in reversed(widths) for width in sides]
