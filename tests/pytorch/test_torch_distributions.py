@@ -150,3 +150,13 @@ def test_a_programs_own_divergence_and_the_longer_paths():
 )
 def test_refusals(snippet):
     agree(lambda torch: eval(snippet, {"torch": torch, "d": torch.distributions}), raises=True)
+
+
+def test_each_class_is_also_at_pytorchs_longer_path():
+    ours, theirs = map(
+        importlib.import_module, ("jitloom.torch.distributions", "torch.distributions")
+    )
+    assert len(ours.__all__) > 30
+    for name in ours.__all__:
+        path = getattr(theirs, name).__module__
+        assert getattr(importlib.import_module(f"jitloom.{path}"), name) is getattr(ours, name)

@@ -1,14 +1,22 @@
 """Probability distributions."""
 
+import re as _re
+import sys as _sys
+
 from jitloom.torch._absent import absent as _absent
 from jitloom.torch.distributions._base import Distribution, Independent, kl_divergence, register_kl
 from jitloom.torch.distributions._continuous import (
     Beta,
+    Cauchy,
     Dirichlet,
     Exponential,
     Gamma,
+    Gumbel,
+    Laplace,
     LogNormal,
+    MultivariateNormal,
     Normal,
+    StudentT,
     Uniform,
 )
 from jitloom.torch.distributions._derived import MixtureSameFamily, Pareto, TransformedDistribution
@@ -20,49 +28,14 @@ from jitloom.torch.distributions._discrete import (
     OneHotCategorical,
     Poisson,
 )
-from jitloom.torch.distributions._located import Cauchy, Gumbel, Laplace, StudentT
-from jitloom.torch.distributions._multivariate import MultivariateNormal
-from jitloom.torch.distributions.transforms import (
-    AffineTransform,
-    ComposeTransform,
-    ExpTransform,
-    SigmoidTransform,
-    TanhTransform,
-    Transform,
-)
+from jitloom.torch.distributions.transforms import *  # noqa: F403
 
-__all__ = [
-    "AffineTransform",
-    "Bernoulli",
-    "Beta",
-    "Binomial",
-    "Categorical",
-    "Cauchy",
-    "ComposeTransform",
-    "Dirichlet",
-    "Distribution",
-    "ExpTransform",
-    "Exponential",
-    "Gamma",
-    "Geometric",
-    "Gumbel",
-    "Independent",
-    "Laplace",
-    "LogNormal",
-    "MixtureSameFamily",
-    "MultivariateNormal",
-    "Normal",
-    "OneHotCategorical",
-    "Pareto",
-    "Poisson",
-    "SigmoidTransform",
-    "StudentT",
-    "TanhTransform",
-    "Transform",
-    "TransformedDistribution",
-    "Uniform",
-    "kl_divergence",
-    "register_kl",
-]
+__all__ = [name for name in dir() if name[0].isupper() or "kl" in name.split("_")]
+
+# PyTorch has a module for each class, such as `one_hot_categorical`. Each is this package.
+_classes = [name for name in __all__ if name[0].isupper() and not name.endswith("Transform")]
+for _name in ("kl", *_classes):
+    _path = _re.sub("[A-Z](?=[a-z])", lambda capital: f"_{capital[0].lower()}", _name).lstrip("_")
+    globals()[_path] = _sys.modules[f"{__name__}.{_path}"] = _sys.modules[__name__]
 
 __getattr__ = _absent(__name__)

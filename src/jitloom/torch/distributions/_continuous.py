@@ -1,14 +1,18 @@
-"""Distributions of real numbers, and of points on a simplex."""
+"""Distributions of real numbers and vectors, and of points on a simplex."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, ClassVar
+
+import numpy as np
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import distributions
-from jitloom._engine.ops import special as incomplete_gamma
-from jitloom.torch import special
+from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ops import distributions as ops
+from jitloom._engine.ops.special import STANDARD_GAMMA
+from jitloom.torch import linalg, special
 from jitloom.torch._generator import stream
 from jitloom.torch._on_host import on_host
 from jitloom.torch._recording import record
@@ -29,9 +33,7 @@ class Normal(ByFormula):
     """The Gaussian with mean `loc` and standard deviation `scale`."""
 
     has_rsample, _parameter_names = True, ("loc", "scale")
-    _formulas = Formulas(
-        distributions.normal_log_prob, distributions.normal_entropy, distributions.normal_kl
-    )
+    _formulas = Formulas(ops.normal_log_prob, ops.normal_entropy, ops.normal_kl)
     mean = mode = property(lambda self: self.loc)
     stddev = property(lambda self: self.scale)
     variance = property(lambda self: self.scale.square())
@@ -84,9 +86,7 @@ class Uniform(ByFormula):
     """Equally likely from `low` up to, but without, `high`."""
 
     has_rsample, _parameter_names = True, ("low", "high")
-    _formulas = Formulas(
-        distributions.uniform_log_prob, distributions.uniform_entropy, distributions.uniform_kl
-    )
+    _formulas = Formulas(ops.uniform_log_prob, ops.uniform_entropy, ops.uniform_kl)
     mean = property(lambda self: (self.low + self.high) / 2)
     variance = property(lambda self: (self.high - self.low).square() / 12)
 
@@ -110,18 +110,16 @@ class Uniform(ByFormula):
 
 def _standard_gamma(shapes: Tensor) -> Any:
     least = torch.finfo(shapes.dtype).tiny
-    return on_host(incomplete_gamma.STANDARD_GAMMA, shapes, stream=stream(1), least=least)[0]
+    return on_host(STANDARD_GAMMA, shapes, stream=stream(1), least=least)[0]
 
 
 class Gamma(ByFormula):
     """With a density in proportion to `x ** (concentration - 1) * exp(-rate * x)`."""
 
     has_rsample, _parameter_names = True, ("concentration", "rate")
-    _formulas = Formulas(
-        distributions.gamma_log_prob, distributions.gamma_entropy, distributions.gamma_kl
-    )
+    _formulas = Formulas(ops.gamma_log_prob, ops.gamma_entropy, ops.gamma_kl)
     mean = property(lambda self: self.concentration / self.rate)
-    mode = property(lambda self: record(distributions.gamma_mode, self.concentration, self.rate))
+    mode = property(lambda self: record(ops.gamma_mode, self.concentration, self.rate))
     variance = property(lambda self: self.mean / self.rate)
 
     def __init__(self, concentration: Any, rate: Any, validate_args: bool | None = None) -> None:
@@ -160,11 +158,7 @@ class Dirichlet(ByFormula):
     """Shares on the last axis that sum to 1, whose means are in proportion to `concentration`."""
 
     has_rsample, _parameter_names = True, ("concentration",)
-    _formulas = Formulas(
-        distributions.dirichlet_log_prob,
-        distributions.dirichlet_entropy,
-        distributions.dirichlet_kl,
-    )
+    _formulas = Formulas(ops.dirichlet_log_prob, ops.dirichlet_entropy, ops.dirichlet_kl)
     _total = property(lambda self: self.concentration.sum(-1, keepdim=True))
     mean = property(lambda self: self.concentration / self._total)
     variance = property(lambda self: self.mean * (1 - self.mean) / (self._total + 1))
@@ -215,3 +209,151 @@ class Beta(Distribution):
 
     def _divergence_from(self, other: Any) -> Any:
         return kl_divergence(self._pair, other._pair)
+
+
+class _LocationScale(Distribution):
+    """A standard distribution, shifted by `loc` and stretched by `scale`."""
+
+    has_rsample = True
+    mode = property(lambda self: self.loc)
+    _log_density: ClassVar[Composite[..., Any]]
+    _entropy: ClassVar[float]
+
+    def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = broadcast_all(loc, scale)
+        super().__init__(self.loc.shape, (), validate_args)
+        self._require("a positive scale and no NaN", lambda: (self.scale > 0) & ~self.loc.isnan())
+
+    def _standard(self, blank: Tensor) -> Any:
+        """Fill `blank` with draws for a `loc` of 0 and a `scale` of 1."""
+        raise NotImplementedError
+
+    def _shape_parameters(self) -> tuple[Tensor, ...]:
+        return ()
+
+    def rsample(self, sample_shape: Shape = ()) -> Any:
+        blank = self.loc.new_empty(self._extended_shape(sample_shape))
+        return self.loc + self.scale * self._standard(blank)
+
+    def log_prob(self, value: Tensor) -> Any:
+        score = (value - self.loc) / self.scale
+        return record(self._log_density, score, *self._shape_parameters()) - self.scale.log()
+
+    def entropy(self) -> Any:
+        return self.scale.log() + self._entropy
+
+
+class Laplace(_LocationScale):
+    """With a density in proportion to `exp(-abs(x - loc) / scale)`."""
+
+    _log_density, _entropy = ops.standard_laplace_log_prob, 1 + math.log(2)
+    mean = property(lambda self: self.loc)
+    variance = property(lambda self: 2 * self.scale.square())
+
+    def _standard(self, blank: Tensor) -> Any:
+        return blank.clone().exponential_() - blank.exponential_()
+
+    def _divergence_from(self, other: Any) -> Any:
+        return record(ops.laplace_kl, self.loc, self.scale, other.loc, other.scale)
+
+
+class Cauchy(_LocationScale):
+    """The ratio of two standard Gaussians. It has no mean."""
+
+    _log_density, _entropy = ops.standard_cauchy_log_prob, math.log(4 * math.pi)
+
+    def _standard(self, blank: Tensor) -> Any:
+        return blank.cauchy_()
+
+
+class Gumbel(_LocationScale):
+    """The limit of the greatest of many draws."""
+
+    _log_density, _entropy = ops.standard_gumbel_log_prob, 1 + np.euler_gamma
+    mean = property(lambda self: self.loc + self.scale * np.euler_gamma)
+    variance = property(lambda self: (self.scale * math.pi).square() / 6)
+
+    def _standard(self, blank: Tensor) -> Any:
+        return -blank.exponential_().log()
+
+
+class StudentT(_LocationScale):
+    """With `df` degrees of freedom."""
+
+    _log_density = ops.standard_student_log_prob
+    mean = property(lambda self: self.loc.masked_fill(self.df <= 1, math.nan))
+
+    def __init__(
+        self, df: Any, loc: Any = 0.0, scale: Any = 1.0, validate_args: bool | None = None
+    ) -> None:
+        self.df, loc, scale = broadcast_all(df, loc, scale)
+        super().__init__(loc, scale, validate_args)
+        self._require("a positive df", lambda: self.df > 0)
+
+    def _shape_parameters(self) -> tuple[Tensor, ...]:
+        return (self.df,)
+
+    def _standard(self, blank: Tensor) -> Any:
+        half = self.df.expand(blank.shape) / 2
+        return torch.randn_like(blank) * Gamma(half, half, validate_args=False).rsample().rsqrt()
+
+    def entropy(self) -> Any:
+        return self.scale.log() + record(ops.standard_student_entropy, self.df)
+
+
+class MultivariateNormal(Distribution):
+    """Takes the covariance, its inverse, or its Cholesky factor `scale_tril`."""
+
+    has_rsample = True
+    mean = mode = property(lambda self: self.loc)
+    variance = property(lambda self: self.scale_tril.square().sum(-1))
+    covariance_matrix = property(lambda self: self.scale_tril @ self.scale_tril.mT)
+    precision_matrix = property(lambda self: linalg.inv(self.covariance_matrix))
+    _scales = property(lambda self: linalg.diagonal(self.scale_tril))
+
+    def __init__(
+        self,
+        loc: Tensor,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        given = [x for x in (covariance_matrix, precision_matrix, scale_tril) if x is not None]
+        if len(given) != 1 or loc.ndim < 1 or given[0].shape[-2:] != (loc.shape[-1],) * 2:
+            raise ShapeError(
+                f"MultivariateNormal needs one square matrix for a loc of {list(loc.shape)}, "
+                f"but got shapes {[list(x.shape) for x in given]}."
+            )
+        (matrix,) = given
+        batch = torch.broadcast_shapes(loc.shape[:-1], matrix.shape[:-2])
+        super().__init__(batch, loc.shape[-1:], validate_args)
+        if scale_tril is None:
+            self._require("a symmetric matrix", lambda: matrix.isclose(matrix.mT, atol=1e-6))
+            matrix = linalg.cholesky(matrix if precision_matrix is None else linalg.inv(matrix))
+        # Not broadcast, so that one matrix is inverted only once. The tuple hides it from `expand`.
+        self._factor = (matrix,)
+        self.loc, self.scale_tril = loc.expand(*batch, -1), matrix.expand(*batch, -1, -1)
+        self._require("a lower triangular scale_tril", lambda: matrix.triu(1) == 0)
+        self._require("a positive diagonal", lambda: self._scales > 0)
+
+    def _whitened(self, columns: Tensor) -> Any:
+        return linalg.inv(self._factor[0].tril()) @ columns
+
+    def rsample(self, sample_shape: Shape = ()) -> Any:
+        noise = torch.randn((*self._extended_shape(sample_shape), 1), dtype=self.loc.dtype)
+        return self.loc + (self.scale_tril @ noise).squeeze(-1)
+
+    def log_prob(self, value: Tensor) -> Any:
+        scores = self._whitened((value - self.loc).unsqueeze(-1)).squeeze(-1)
+        standard = record(ops.normal_log_prob, scores, 0.0, 1.0)
+        return (standard - self._scales.log()).sum(-1)
+
+    def entropy(self) -> Any:
+        return record(ops.normal_entropy, 0.0, self._scales).sum(-1)
+
+    def _divergence_from(self, other: Any) -> Any:
+        factor = other._whitened(self.scale_tril)
+        shift = other._whitened((self.loc - other.loc).unsqueeze(-1)).squeeze(-1)
+        along_axes = record(ops.normal_kl, shift, linalg.diagonal(factor), 0.0, 1.0)
+        return along_axes.sum(-1) + factor.tril(-1).square().sum((-2, -1)) / 2

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import distributions
+from jitloom._engine.ops import distributions as ops
 from jitloom.torch._recording import record, record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints
@@ -40,7 +40,7 @@ class _OfTrials(ByFormula):
         super().__init__(given.shape, (), validate_args)
         self.probs = given.sigmoid() if is_logits else given
         self._require("probs from 0 to 1", lambda: (self.probs >= 0) & (self.probs <= 1))
-        logs = record_all(distributions.bernoulli_logs, given, is_logits=is_logits)
+        logs = record_all(ops.bernoulli_logs, given, is_logits=is_logits)
         self._log_failure, self._log_success = logs
         self.logits = given if is_logits else _off_the_ends(given).logit()
 
@@ -48,11 +48,7 @@ class _OfTrials(ByFormula):
 class Bernoulli(_OfTrials):
     """1 with probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
 
-    _formulas = Formulas(
-        distributions.bernoulli_log_prob,
-        distributions.bernoulli_entropy,
-        distributions.bernoulli_kl,
-    )
+    _formulas = Formulas(ops.bernoulli_log_prob, ops.bernoulli_entropy, ops.bernoulli_kl)
     mean = property(lambda self: self.probs)
     variance = property(lambda self: self.probs * (1 - self.probs))
 
@@ -61,8 +57,8 @@ class Bernoulli(_OfTrials):
 
     def log_prob(self, value: Tensor) -> Any:
         """From `logits`, so that it is finite also where `probs` is 0 or 1."""
-        logs = record_all(distributions.bernoulli_logs, self.logits, is_logits=True)
-        return record(distributions.bernoulli_log_prob, self._checked(value), *logs)
+        logs = record_all(ops.bernoulli_logs, self.logits, is_logits=True)
+        return record(ops.bernoulli_log_prob, self._checked(value), *logs)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         return self.probs.detach().expand(self._extended_shape(sample_shape)).bernoulli()
@@ -71,11 +67,7 @@ class Bernoulli(_OfTrials):
 class Geometric(_OfTrials):
     """The number of failures before the first success."""
 
-    _formulas = Formulas(
-        distributions.geometric_log_prob,
-        distributions.geometric_entropy,
-        distributions.geometric_kl,
-    )
+    _formulas = Formulas(ops.geometric_log_prob, ops.geometric_entropy, ops.geometric_kl)
     mean = property(lambda self: 1 / self.probs - 1)
     variance = property(lambda self: self.mean / self.probs)
 
@@ -90,7 +82,7 @@ class Geometric(_OfTrials):
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         unit = torch.rand(self._extended_shape(sample_shape), dtype=self.probs.dtype)
-        return record(distributions.geometric_count, unit, self._log_failure.detach())
+        return record(ops.geometric_count, unit, self._log_failure.detach())
 
 
 class _OfCategories(ByFormula):
@@ -112,7 +104,7 @@ class _OfCategories(ByFormula):
         else:
             self.probs = given / given.sum(-1, keepdim=True)
             self.logits = _off_the_ends(self.probs).log()
-            self._logs = record(distributions.log_of, self.probs)
+            self._logs = record(ops.log_of, self.probs)
         self._require("probabilities of at least 0, and no NaN", lambda: self.probs >= 0)
 
     def _positions(self, sample_shape: Shape) -> Any:
@@ -121,9 +113,7 @@ class _OfCategories(ByFormula):
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
 
-_BY_CATEGORY = Formulas(
-    distributions.one_hot_log_prob, distributions.categorical_entropy, distributions.categorical_kl
-)
+_BY_CATEGORY = Formulas(ops.one_hot_log_prob, ops.categorical_entropy, ops.categorical_kl)
 
 
 class Categorical(_OfCategories):
@@ -161,14 +151,14 @@ class OneHotCategorical(_OfCategories):
         return self._rows(self._positions(sample_shape))
 
     def log_prob(self, value: Tensor) -> Any:
-        return record(distributions.one_hot_log_prob, self._checked(value), self.logits)
+        return record(ops.one_hot_log_prob, self._checked(value), self.logits)
 
 
 class Poisson(ByFormula):
     """The number of events where `rate` are expected."""
 
     _parameter_names = ("rate",)
-    _formulas = Formulas(distributions.poisson_log_prob, None, distributions.poisson_kl)
+    _formulas = Formulas(ops.poisson_log_prob, None, ops.poisson_kl)
     mean = variance = property(lambda self: self.rate)
 
     def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
@@ -187,7 +177,7 @@ class Binomial(_OfTrials):
     """The number of successes in `total_count` trials."""
 
     _parameter_names = "total_count", *_OfTrials._parameter_names
-    _formulas = Formulas(distributions.binomial_log_prob)
+    _formulas = Formulas(ops.binomial_log_prob)
     mean = property(lambda self: self.total_count * self.probs)
     variance = property(lambda self: self.mean * (1 - self.probs))
 

@@ -13,7 +13,7 @@ from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
 from jitloom.torch._absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import DUE, Replica
-from jitloom.torch.distributed._group import group_of
+from jitloom.torch.distributed.distributed_c10d import group_of
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["DistributedDataParallel"]

@@ -1,52 +1,16 @@
 """Data sets, samplers and the loader that makes batches of them."""
 
 from jitloom.torch._absent import absent as _absent
-from jitloom.torch.utils.data.dataloader import (
-    DataLoader,
-    default_collate,
-    default_convert,
-    get_worker_info,
-)
-from jitloom.torch.utils.data.dataset import (
-    ChainDataset,
-    ConcatDataset,
-    Dataset,
-    IterableDataset,
-    StackDataset,
-    Subset,
-    TensorDataset,
-    random_split,
-)
-from jitloom.torch.utils.data.distributed import DistributedSampler
-from jitloom.torch.utils.data.sampler import (
-    BatchSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from jitloom.torch.utils.data import dataloader, dataset, distributed, sampler
+from jitloom.torch.utils.data.dataloader import *  # noqa: F403
+from jitloom.torch.utils.data.dataset import *  # noqa: F403
+from jitloom.torch.utils.data.distributed import *  # noqa: F403
+from jitloom.torch.utils.data.sampler import *  # noqa: F403
 
-__all__ = [
-    "BatchSampler",
-    "ChainDataset",
-    "ConcatDataset",
-    "DataLoader",
-    "Dataset",
-    "DistributedSampler",
-    "IterableDataset",
-    "RandomSampler",
-    "Sampler",
-    "SequentialSampler",
-    "StackDataset",
-    "Subset",
-    "SubsetRandomSampler",
-    "TensorDataset",
-    "WeightedRandomSampler",
-    "default_collate",
-    "default_convert",
-    "get_worker_info",
-    "random_split",
-]
+__all__: list[str] = []
+__all__ += dataloader.__all__
+__all__ += dataset.__all__
+__all__ += distributed.__all__
+__all__ += sampler.__all__
 
 __getattr__ = _absent(__name__)
