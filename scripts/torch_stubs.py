@@ -15,8 +15,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import jitloom.torch as torch
-from jitloom.torch._elsewhere import HOMES
-from jitloom.torch._publishing import FUNCTIONS, MEMBERS
+from jitloom.torch._compat.lazy import HOMES
+from jitloom.torch._ops.registry import FUNCTIONS, MEMBERS
 
 PACKAGE = Path(torch.__file__).parent
 HEADER = """\
@@ -178,7 +178,7 @@ def methods():
     return stub.text([f"class TensorMethods({base.__name__}):\n    {body}"])
 
 
-STUBS = {PACKAGE / "__init__.pyi": top_level, PACKAGE / "_methods.pyi": methods}
+STUBS = {PACKAGE / "__init__.pyi": top_level, PACKAGE / "_ops/methods.pyi": methods}
 
 if __name__ == "__main__":
     for path, generate in STUBS.items():

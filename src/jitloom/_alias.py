@@ -68,7 +68,7 @@ class _Alias:
         """Libraries ask `importlib.metadata` whether PyTorch is installed, and which release."""
         if self.name != "torch" or context.name != self.name:
             return []
-        return [importlib.import_module("jitloom.torch._metadata").Distribution()]
+        return [importlib.import_module("jitloom.torch._compat.metadata").Distribution()]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

@@ -17,13 +17,14 @@ from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.checkpoint._torch_format import Subclassed
-from jitloom.torch import _creation, _device, _dtypes, _layout, _storages
-from jitloom.torch._absent import lacks
+from jitloom.torch import _device, _dtypes, _layout, _storages
 from jitloom.torch._aliasing import base_of
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._copying import _own_attributes
-from jitloom.torch._dispatch import DisableTorchFunction
 from jitloom.torch._exchange import elements
 from jitloom.torch._layout import Layout
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._steps import follow_on_host
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter, is_lazy
@@ -215,7 +216,7 @@ class Builder:
     def _root(self, tensor: stored.FileTensor, strides: Shape | None = None) -> Tensor:
         dtype = _dtype(tensor)
         if dtype.is_complex:
-            root = _creation.from_array(tensor.read(), dtype)
+            root = creation.from_array(tensor.read(), dtype)
         else:
             value = self._loader.value(tensor.read_into, ArrayType(tensor.shape, dtype._engine))
             root = Tensor._of(value, STOPPED)
@@ -236,7 +237,7 @@ def on_meta(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
     if not isinstance(dtype, _dtypes.dtype):
         raise damaged("a meta tensor has no dtype")
     with DisableTorchFunction():
-        vector = _creation.empty(span(shape, strides), dtype=dtype, device="meta")
+        vector = creation.empty(span(shape, strides), dtype=dtype, device="meta")
         view = _storages.view_of(vector, shape, strides, 0)
         view._label(vector.device)
         made: Tensor = Tensor._make_subclass(Tensor, view, requires_grad is True)

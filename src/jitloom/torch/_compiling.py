@@ -14,17 +14,10 @@ from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import GradNode
-from jitloom.torch import (
-    _aliasing,
-    _device,
-    _dispatch,
-    _dtypes,
-    _joining,
-    _memory_formats,
-    _mutation,
-)
+from jitloom.torch import _aliasing, _device, _dtypes, _memory_formats, _mutation
 from jitloom.torch import _replayed_storage as storages
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
+from jitloom.torch._ops import dispatch, manipulation
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._saved import note_replay
 from jitloom.torch.nn.modules.module import Module
@@ -66,8 +59,8 @@ class _PyTorch(FrontEnd):
         "jitloom.torch.special",
     )
     substitutes = {  # noqa: RUF012
-        _joining.stack: _stack,
-        _joining.cat: _cat,
+        manipulation.stack: _stack,
+        manipulation.cat: _cat,
         _memory_formats._places: _places,
         _device.device.__enter__: _change_device,
         _device.set_default_device: _change_device,
@@ -79,8 +72,8 @@ class _PyTorch(FrontEnd):
         (_dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
         (CONTEXT, "autocast_regions"),
-        (_dispatch.STATE, "has_modes"),
-        (_dispatch.STATE, "disabled"),
+        (dispatch.STATE, "has_modes"),
+        (dispatch.STATE, "disabled"),
     )
     constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
     structure = frozenset(

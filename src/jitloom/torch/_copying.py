@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import impure
-from jitloom.torch import _aliasing, _creation, _device, _layout, _storages
-from jitloom.torch._conversion import clone
+from jitloom.torch import _aliasing, _device, _layout, _storages
 from jitloom.torch._exchange import shared_array
-from jitloom.torch._publishing import method
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.conversion import clone
+from jitloom.torch._ops.registry import method
 from jitloom.torch._sharing import Elements
 from jitloom.torch._tensor import Tensor
 
@@ -47,7 +48,7 @@ def _copied_root(root: Tensor, memo: dict[Any, Any]) -> Tensor:
         other = memo.setdefault(("bytes", byte_bounds(array)), whole)
         if other.dtype is not whole.dtype:
             place = _storages.flat(other).view(whole.dtype), *root._strided()[:2], 0
-            return _creation.from_numpy(shared_array(_storages.view_of(*place)))
+            return creation.from_numpy(shared_array(_storages.view_of(*place)))
     return whole
 
 
@@ -101,14 +102,14 @@ def _unpickled(
     kind: type[Tensor], data: NDArray[Any] | Tensor, requires_grad: bool, order: Shape | None = None
 ) -> Any:
     if not isinstance(data, Tensor):
-        data = _creation.tensor(data, device=_device.current())
+        data = creation.tensor(data, device=_device.current())
         for each in (data, *(data._parts or ())):
             each._layout = _layout.dense(tuple(data.shape), True, order)
     return Tensor._make_subclass(kind, data, requires_grad)
 
 
 def _unpickled_meta(shape: Shape, dtype: Any) -> Tensor:
-    return _creation.empty(shape, dtype=dtype, device="meta")
+    return creation.empty(shape, dtype=dtype, device="meta")
 
 
 # Pickles name them by these paths, which must therefore stay.

@@ -10,7 +10,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")
 

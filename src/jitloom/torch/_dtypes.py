@@ -10,7 +10,7 @@ import numpy as np
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, promote
 from jitloom._engine.purity import impure, pure
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 
 
 class _Constant:

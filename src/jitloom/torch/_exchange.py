@@ -16,9 +16,10 @@ from jitloom._engine.purity import impure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor import storage
 from jitloom._engine.tensor.handle import apply
-from jitloom.torch import _aliasing, _creation, _dtypes, _layout
-from jitloom.torch._publishing import function, method, named, operation
-from jitloom.torch._queries import numel
+from jitloom.torch import _aliasing, _dtypes, _layout
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.queries import numel
+from jitloom.torch._ops.registry import function, method, named, operation
 from jitloom.torch._tensor import Tensor
 
 
@@ -28,7 +29,7 @@ def _reinterpreted(input: Tensor, dtype: _dtypes.dtype) -> Tensor:
     if dtype is input.dtype:
         return input.detach()  # type: ignore[no-any-return]
     try:
-        return _creation.from_numpy(shared_array(input).view(dtype._numpy))
+        return creation.from_numpy(shared_array(input).view(dtype._numpy))
     except ValueError as error:
         raise ShapeError(
             f"A tensor of {input.dtype} cannot be viewed as {dtype}: {error}"
@@ -150,7 +151,7 @@ def __array__(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDA
 @impure
 def __array_wrap__(input: Tensor, array: NDArray[Any], *context: Any) -> Tensor:  # noqa: N807
     """So that NumPy's element-wise functions give tensors."""
-    return _creation.from_numpy(array.view(np.uint8) if array.dtype == bool else array)
+    return creation.from_numpy(array.view(np.uint8) if array.dtype == bool else array)
 
 
 @method()
@@ -169,7 +170,7 @@ def __dlpack_device__(input: Tensor) -> tuple[int, int]:  # noqa: N807
 @function()
 @impure
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    return _creation.from_numpy(np.from_dlpack(ext_tensor))
+    return creation.from_numpy(np.from_dlpack(ext_tensor))
 
 
 @method()

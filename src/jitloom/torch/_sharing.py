@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.storage import RawBytes, owner_of
-from jitloom.torch import _aliasing, _creation, _exchange
-from jitloom.torch._publishing import method
+from jitloom.torch import _aliasing, _exchange
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.registry import method
 from jitloom.torch._tensor import Tensor
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -96,7 +97,7 @@ def _sent(elements: Elements) -> Any:
 
 def _received(ticket: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Tensor:
     buffer: NDArray[Any] = np.asarray(_Segment(ticket.detach()))
-    return _creation.from_numpy(np.ndarray(shape, dtype, buffer, offset, strides))
+    return creation.from_numpy(np.ndarray(shape, dtype, buffer, offset, strides))
 
 
 reduction.ForkingPickler.register(Elements, _sent)

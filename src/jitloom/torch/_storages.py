@@ -11,12 +11,13 @@ from numpy.lib.stride_tricks import as_strided as strided_array
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import span
-from jitloom.torch import _aliasing, _creation, _exchange, _layout, _memory_formats, _mutation
+from jitloom.torch import _aliasing, _exchange, _layout, _memory_formats, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import base_of, viewed
-from jitloom.torch._joining import cat
 from jitloom.torch._layout import Layout
-from jitloom.torch._publishing import method, operation
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.manipulation import cat
+from jitloom.torch._ops.registry import method, operation
 from jitloom.torch._recording import ints, spread_ints
 from jitloom.torch._steps import NEGATION
 from jitloom.torch._tensor import Tensor
@@ -54,7 +55,7 @@ def _spanning(root: Tensor) -> Tensor:
     """For a root that has the gaps of a NumPy array: its elements and all that lies between."""
     array = _exchange.shared_array(root)
     count = span(array.shape, [step // array.itemsize for step in array.strides])
-    return _creation.from_numpy(strided_array(array, (count,), (array.itemsize,)))
+    return creation.from_numpy(strided_array(array, (count,), (array.itemsize,)))
 
 
 def view_of(vector: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.layers.trees import sequence_like
-from jitloom.torch._absent import explain_members
 from jitloom.torch._aliasing import retyped
-from jitloom.torch._dispatch import (
+from jitloom.torch._compat.absent import explain_members
+from jitloom.torch._ops.dispatch import (
     Function,
     Keywords,
     disabled_torch_dispatch,
@@ -16,7 +16,7 @@ from jitloom.torch._dispatch import (
     intercept_properties,
     overrides,
 )
-from jitloom.torch._publishing import add_member, method
+from jitloom.torch._ops.registry import add_member, method
 from jitloom.torch._tensor import Tensor
 
 NOWRAP = frozenset(vars(Tensor)[name].__get__ for name in ("_base", "grad"))

@@ -1,4 +1,4 @@
-"""The `Tensor` class: its state. Its operations are added by `_publishing`."""
+"""The `Tensor` class: its state. Its operations are added by `_ops/registry.py`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
 from jitloom.torch import _aliasing, _device, _dtypes, _mutation
-from jitloom.torch._absent import explain_members
 from jitloom.torch._aliasing import ComplexOperandError, StridedTensor
+from jitloom.torch._compat.absent import explain_members
 from jitloom.torch._size import Size
 
 if TYPE_CHECKING:
-    from jitloom.torch._methods import TensorMethods  # a stub of what the op registry adds
+    from jitloom.torch._ops.methods import TensorMethods  # a stub of what the op registry adds
 else:
     TensorMethods = StridedTensor
 

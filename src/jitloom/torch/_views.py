@@ -13,7 +13,7 @@ from jitloom._engine.ops.indexing import out_of_range
 from jitloom.torch import _aliasing, _dtypes, _mutation
 from jitloom.torch import _view_plans as plans
 from jitloom.torch._aliasing import viewed
-from jitloom.torch._publishing import attribute, function, method, named, operation
+from jitloom.torch._ops.registry import attribute, function, method, named, operation
 from jitloom.torch._recording import Dims, ints, record_linear, shape_of, spread_ints
 from jitloom.torch._steps import ViewSpec
 from jitloom.torch._tensor import Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitloom.torch import _device
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch.cuda import current_device as current_device_index
 from jitloom.torch.cuda import device as device_index
 from jitloom.torch.cuda import device_count, is_available, synchronize

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from jitloom import torch
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.purity import intrinsic
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = [
     "allow_in_graph",

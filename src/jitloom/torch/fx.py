@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from jitloom.torch._absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only
 
 __all__ = ["GraphModule", "Proxy", "Tracer", "wrap"]
 

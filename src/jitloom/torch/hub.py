@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 from jitloom import torch
 from jitloom._data.download import download
 from jitloom._engine.backends.host import home_folder
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = ["HASH_REGEX", "download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
 

@@ -10,26 +10,28 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import linalg
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
-from jitloom.torch import _norms, return_types
-from jitloom.torch._absent import absent, lacks, public_names
-from jitloom.torch._autocast import (
+from jitloom.torch import return_types
+from jitloom.torch._compat.absent import absent, lacks, public_names
+from jitloom.torch._dtypes import NAMED, finfo
+from jitloom.torch._memory_formats import column_major
+from jitloom.torch._ops.autocast import (
     CPU_FP32,
+    CUDA_FP32,
     CUDA_PROMOTE,
     FUSED,
     LOWER,
     Cast,
     Policy,
+    rounded_once,
 )
-from jitloom.torch._memory_formats import column_major
-from jitloom.torch._on_host import on_host
-from jitloom.torch._precision import rounded_once
-from jitloom.torch._publishing import public
-from jitloom.torch._recording import record, record_complex, tensors_in
+from jitloom.torch._ops.creation import arange
+from jitloom.torch._ops.host_routines import on_host
+from jitloom.torch._ops.registry import public
+from jitloom.torch._recording import Dims, axis_in, ints, record, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
 
 
@@ -88,7 +90,7 @@ def _identity(A: Tensor) -> Tensor:
 
 def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, float]:
     absolute = float(atol or 0)
-    noise = 0 if absolute else torch.finfo(A.real.dtype).eps * max(A.shape[-2:], default=0)
+    noise = 0 if absolute else finfo(A.real.dtype).eps * max(A.shape[-2:], default=0)
     return {"absolute": absolute, "relative": noise if rtol is None else float(rtol)}
 
 
@@ -148,7 +150,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     """`cholesky`, and for each matrix 0, or else the order of its first minor that fails."""
     pair = return_types.linalg_cholesky_ex
-    info = A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    info = A.new_zeros(A.shape[:-2], dtype=NAMED["int32"])
     try:
         return pair(cholesky(A, upper=upper), info)
     except LinAlgError:
@@ -200,7 +202,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Any:
 @public(autocast=CPU_FP32)
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`."""
-    return eigh(A, UPLO)[0]
+    return eigh(A, UPLO)[0]  # type: ignore[no-any-return]
 
 
 @public(autocast=CPU_FP32)
@@ -213,7 +215,7 @@ def eig(A: Tensor) -> Any:
 @public(autocast=CPU_FP32)
 def eigvals(A: Tensor) -> Tensor:
     """The eigenvalues of `eig`."""
-    return eig(A)[0]
+    return eig(A)[0]  # type: ignore[no-any-return]
 
 
 @public(autocast=Policy("float32", "off"))
@@ -291,12 +293,67 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> T
 @public(autocast=Policy(cuda="off"))
 def vander(x: Tensor, N: int | None = None) -> Tensor:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
-    bases = torch.atleast_1d(x)
-    return (bases.unsqueeze(-1) ** torch.arange(bases.shape[-1] if N is None else N)).contiguous()
+    bases = x if x.ndim else x[None]
+    return (bases.unsqueeze(-1) ** arange(bases.shape[-1] if N is None else N)).contiguous()
 
 
-vector_norm, matrix_norm, norm = map(
-    public(), (_norms.vector_norm, _norms.matrix_norm, _norms.norm)
-)  # type: ignore
-__all__ = [*public_names(globals()), "LinAlgError", "vector_norm", "matrix_norm", "norm"]
+_MATRIX_ORDERS = "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf
+
+
+def _magnitudes(x: Tensor, dtype: Any) -> Tensor:
+    x = x if dtype is None else x.to(dtype)
+    return x.abs() if x.is_complex() else x
+
+
+@public(autocast=CUDA_FP32)
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """The `ord`-norm over `dim`, or over all elements."""
+    if isinstance(ord, str):
+        raise ShapeError(f"A vector has no norm of order {ord!r}.")
+    return _magnitudes(x, dtype).norm(ord, dim, keepdim)
+
+
+@public(autocast=CUDA_FP32)
+def matrix_norm(
+    input: Tensor,
+    ord: Any = "fro",
+    dim: Dims = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    """A norm of the matrices whose rows and columns are the two axes `dim`."""
+    axes = [axis_in("matrix_norm", input, each) for each in ints("matrix_norm", dim)]
+    if len(axes) != 2 or axes[0] == axes[1] or ord not in _MATRIX_ORDERS:
+        raise ShapeError(
+            f"matrix_norm needs two different axes and an order among {_MATRIX_ORDERS}, but got "
+            f"dim={dim} and ord={ord!r} for shape {list(input.shape)}."
+        )
+    if ord == "fro":
+        return vector_norm(input, 2, axes, keepdim, dtype=dtype)
+    matrices = input.to(dtype or input.dtype).movedim(axes, (-2, -1))
+    if ord in ("nuc", 2, -2):
+        (values,) = on_host(linalg.SINGULAR_VALUES, matrices)
+    else:
+        values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
+    result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)
+    kept = [1 if axis in axes else extent for axis, extent in enumerate(input.shape)]
+    return result.reshape(kept) if keepdim else result
+
+
+@public(autocast=CUDA_FP32)
+def norm(
+    input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """`vector_norm` over one axis, and `matrix_norm` over two. By default, the 2-norm of all."""
+    axes = tuple(range(input.ndim)) if dim is None else ints("norm", dim)
+    if ord is None and (dim is None or len(axes) <= 2):
+        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
+    of_axes = vector_norm if len(axes) == 1 else matrix_norm
+    return of_axes(input, ord, axes, keepdim, dtype=dtype)
+
+
+__all__ = [*public_names(globals()), "LinAlgError"]
 __getattr__ = absent(__name__)

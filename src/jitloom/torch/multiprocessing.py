@@ -4,7 +4,7 @@ import multiprocessing
 import resource
 from typing import Any
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = [*multiprocessing.__all__, "set_sharing_strategy"]
 

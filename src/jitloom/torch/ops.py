@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom.torch._absent import no_such_name
+from jitloom.torch._compat.absent import no_such_name
 
 __all__: list[str] = []
 

@@ -7,9 +7,10 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from jitloom.torch import _dispatch, _subclasses
-from jitloom.torch._absent import absent, public_names
-from jitloom.torch._dispatch import Function, Keywords, handle_torch_function
+from jitloom.torch import _subclasses
+from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._ops import dispatch
+from jitloom.torch._ops.dispatch import Function, Keywords, handle_torch_function
 from jitloom.torch._tensor import Tensor
 
 _NAMESPACES = "", ".nn.functional", ".nn.init", ".linalg", ".fft", ".special", ".autograd"
@@ -24,11 +25,11 @@ class TorchFunctionMode:
         raise NotImplementedError("A TorchFunctionMode must define __torch_function__.")
 
     def __enter__(self) -> Self:
-        _dispatch.push_mode(self)
+        dispatch.push_mode(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        _dispatch.pop_mode()
+        dispatch.pop_mode()
 
 
 class BaseTorchFunctionMode(TorchFunctionMode):
@@ -45,11 +46,11 @@ _IN_PLACE_UPDATES = "add_", "mul_", "lerp_", "addcmul_", "addcdiv_"
 
 def _is_intercepted(tensors: list[Any]) -> bool:
     """Whether a mode or a subclass has code of its own that a fused update would bypass."""
-    kinds = {type(each) for each in tensors} - _dispatch.PLAIN
-    modes = _dispatch.STATE.modes if _dispatch.is_mode_enabled() else ()
+    kinds = {type(each) for each in tensors} - dispatch.PLAIN
+    modes = dispatch.STATE.modes if dispatch.is_mode_enabled() else ()
     if not kinds and not modes:
         return False
-    handling = [] if _dispatch.STATE.disabled else [*filter(_dispatch.overrides, kinds)]
+    handling = [] if dispatch.STATE.disabled else [*filter(dispatch.overrides, kinds)]
     return any(
         next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
         not in (Tensor, BaseTorchFunctionMode)
@@ -59,7 +60,7 @@ def _is_intercepted(tensors: list[Any]) -> bool:
 
 def has_torch_function_variadic(*args: Any) -> bool:
     """Whether a function of these arguments should call `handle_torch_function`."""
-    return _dispatch.is_overridden(args)
+    return dispatch.is_overridden(args)
 
 
 has_torch_function_unary = has_torch_function_variadic

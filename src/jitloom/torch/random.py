@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jitloom.torch._absent import absent
-from jitloom.torch._generator import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from jitloom.torch._compat.absent import absent
+from jitloom.torch._ops.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 

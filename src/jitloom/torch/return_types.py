@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
-from jitloom.torch._absent import public_names
+from jitloom.torch._compat.absent import public_names
 from jitloom.torch._tensor import Tensor
 
 

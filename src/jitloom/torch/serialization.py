@@ -23,8 +23,8 @@ from jitloom.checkpoint._tensor import checked_shape, counts
 from jitloom.checkpoint._torch_format import write_objects
 from jitloom.checkpoint._writer import format_named_by, write
 from jitloom.torch import _device, _dtypes, sparse
-from jitloom.torch._absent import absent, lacks
 from jitloom.torch._checkpointing import Builder, Saver, on_meta, restore, row_major
+from jitloom.torch._compat.absent import absent, lacks
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter

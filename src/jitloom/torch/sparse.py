@@ -7,7 +7,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import sparse
-from jitloom.torch._absent import absent, no_such_name
+from jitloom.torch._compat.absent import absent, no_such_name
 from jitloom.torch._recording import record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from jitloom._engine.ops import elementwise, special
-from jitloom.torch._absent import absent, public_names
-from jitloom.torch._on_host import on_host
-from jitloom.torch._pointwise import pointwise
-from jitloom.torch._publishing import FUNCTIONS, public
+from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._ops.host_routines import on_host
+from jitloom.torch._ops.pointwise import pointwise
+from jitloom.torch._ops.registry import FUNCTIONS, public
 from jitloom.torch._recording import as_floats
 from jitloom.torch._tensor import Tensor
 
@@ -43,7 +41,7 @@ def multigammaln(input: Tensor, p: int) -> Tensor:
     return pointwise(special.multigammaln, as_floats(input), attributes=(("dimensions", p),))
 
 
-def _tails(a: Tensor, x: Tensor) -> Any:
+def _tails(a: Tensor, x: Tensor) -> list[Tensor]:
     dtype = FUNCTIONS["result_type"](a, x)
     return on_host(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
 

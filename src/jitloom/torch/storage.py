@@ -11,9 +11,10 @@ import numpy as np
 
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.storage import aligned_bytes, span
-from jitloom.torch import _aliasing, _creation, _device, _exchange, _sharing, _storages
-from jitloom.torch._absent import absent, explain_members
+from jitloom.torch import _aliasing, _device, _exchange, _sharing, _storages
+from jitloom.torch._compat.absent import absent, explain_members
 from jitloom.torch._dtypes import NAMED
+from jitloom.torch._ops import creation
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["UntypedStorage"]
@@ -26,7 +27,7 @@ class UntypedStorage:
     """A tensor over the whole of it, in any dtype and shape."""
 
     def __init__(self, size: int | Sequence[int] = 0, *, device: Any = None) -> None:
-        make: Any = _creation.zeros if isinstance(size, int) else _creation.tensor
+        make: Any = creation.zeros if isinstance(size, int) else creation.tensor
         self._root = make(size, dtype=_BYTE, device=device)
 
     @classmethod
@@ -41,7 +42,7 @@ class UntypedStorage:
     ) -> UntypedStorage:
         if not nbytes:
             return UntypedStorage()
-        root = _creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
+        root = creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
         return (UntypedStorage if shared else _PrivateFile)._of(root)
 
     def _bytes(self) -> Tensor:
@@ -75,7 +76,7 @@ class UntypedStorage:
 
     def __getitem__(self, index: int | slice) -> Any:
         part = _exchange.shared_array(self._bytes())[index]
-        return UntypedStorage._of(_creation.from_numpy(part)) if part.ndim else int(part)
+        return UntypedStorage._of(creation.from_numpy(part)) if part.ndim else int(part)
 
     def __setitem__(self, index: int | slice, value: int) -> None:
         self._bytes()[index] = value
@@ -127,7 +128,7 @@ class _PrivateFile(UntypedStorage):
             return int(part)
         copy = aligned_bytes(len(part))
         copy[...] = part
-        return UntypedStorage._of(_creation.from_numpy(copy))
+        return UntypedStorage._of(creation.from_numpy(copy))
 
 
 _BY_CELL: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()

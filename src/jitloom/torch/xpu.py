@@ -1,6 +1,6 @@
 """Intel's GPUs, which jitloom does not use."""
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = ["device_count", "is_available"]
 

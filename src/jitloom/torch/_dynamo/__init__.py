@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch.compiler import (
     allow_in_graph,
     assume_constant_result,

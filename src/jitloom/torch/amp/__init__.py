@@ -1,6 +1,6 @@
 """Mixed precision."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.amp.autocast_mode import (
     autocast,
     custom_bwd,

@@ -11,8 +11,8 @@ from typing import Any, Self
 from jitloom import torch
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device
-from jitloom.torch._absent import public_names
-from jitloom.torch._autocast import DEFAULT_DTYPES, set_regions, setting
+from jitloom.torch._compat.absent import public_names
+from jitloom.torch._ops.autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import Tensor
 
 
@@ -108,3 +108,4 @@ def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> An
 
 
 __all__ = public_names(globals())
+__all__ += ["get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "is_autocast_cpu_enabled"]

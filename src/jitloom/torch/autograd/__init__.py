@@ -1,8 +1,8 @@
 """Automatic differentiation, by PyTorch's names."""
 
-from jitloom.torch._absent import absent as _absent
-from jitloom.torch._dispatch import overridable as _overridable
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch._grad_modes import enable_grad, inference_mode, no_grad, set_grad_enabled
+from jitloom.torch._ops.dispatch import overridable as _overridable
 from jitloom.torch.autograd import _backward, _methods, _nodes, functional
 from jitloom.torch.autograd._anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from jitloom.torch.autograd._checking import gradcheck

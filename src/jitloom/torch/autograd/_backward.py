@@ -13,7 +13,7 @@ from jitloom._engine.tensor.handle import log_binding
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked
 from jitloom._engine.tensor.rules import tensor_for
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._anomaly import watching

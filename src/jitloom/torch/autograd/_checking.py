@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from jitloom._engine.errors import GradientError
-from jitloom.torch._complex import view_as_complex, view_as_real
-from jitloom.torch._joining import cat, stack
+from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
+from jitloom.torch._ops.manipulation import cat, stack
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence
 from jitloom.torch.autograd._products import unit_seeds

@@ -11,9 +11,9 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.rules import CustomGradient
 from jitloom.torch import _aliasing, _mutation
-from jitloom.torch._creation import filled
 from jitloom.torch._dtypes import REAL
 from jitloom.torch._grad_modes import Mode
+from jitloom.torch._ops.creation import filled
 from jitloom.torch._subclasses import in_class_of
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._saved import modified_in_place

@@ -13,7 +13,7 @@ from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
 from jitloom._engine.tensor.rules import tensor_for
 from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
-from jitloom.torch._publishing import method, operation
+from jitloom.torch._ops.registry import method, operation
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import _backward
 

@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.tensor.records import GradNode, Leaf
-from jitloom.torch._absent import no_such_name
-from jitloom.torch._publishing import attribute
+from jitloom.torch._compat.absent import no_such_name
+from jitloom.torch._ops.registry import attribute
 
 
 class Node:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom.torch._creation import full_like
 from jitloom.torch._grad_modes import inference_mode
-from jitloom.torch._joining import stack
-from jitloom.torch._ranges import eye
+from jitloom.torch._ops.creation import eye, full_like
+from jitloom.torch._ops.manipulation import stack
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import grad
 

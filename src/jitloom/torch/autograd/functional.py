@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch._grad_modes import inference_mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence

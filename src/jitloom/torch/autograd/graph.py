@@ -1,6 +1,6 @@
 """The steps of a tensor's history, and where they keep what they save."""
 
-from jitloom.torch._absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only
 from jitloom.torch.autograd._nodes import Node
 
 __all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]

@@ -1,7 +1,7 @@
 """Settings of the libraries behind the devices."""
 
 from jitloom._engine.backends.settings import SETTINGS as _SETTINGS
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 
 __all__ = ["cuda", "cudnn", "mps"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from jitloom.torch._absent import absent, public_names
+from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch.backends import _setting
 
 

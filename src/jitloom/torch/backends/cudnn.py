@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 
 from jitloom.torch import cuda
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch.backends import _setting
 
 __all__ = ["benchmark", "deterministic", "enabled", "is_available"]

@@ -10,10 +10,11 @@ from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom.torch import _device, _generator, _typed
-from jitloom.torch._absent import absent, name_only, public_names
+from jitloom.torch import _device
+from jitloom.torch._compat.absent import absent, name_only, public_names
+from jitloom.torch._ops import conversion, random
 
-globals().update(_typed.ON_GPU)
+globals().update(conversion.ON_GPU)
 CUDAGraph, graph = name_only("cuda.CUDAGraph"), name_only("cuda.graph")
 
 
@@ -56,7 +57,7 @@ class device:  # noqa: N801
         return None
 
 
-class _DeviceProperties(NamedTuple):
+class Properties(NamedTuple):
     name: str
     major: int
     minor: int
@@ -78,25 +79,25 @@ def get_device_capability(device: Any = None) -> tuple[int, int]:
     return divmod(int(driver.driver().architecture.removeprefix("sm_")), 10)
 
 
-def get_device_properties(device: Any = None) -> _DeviceProperties:
-    return _DeviceProperties(get_device_name(), *get_device_capability(), mem_get_info()[1])
+def get_device_properties(device: Any = None) -> Properties:
+    return Properties(get_device_name(), *get_device_capability(), mem_get_info()[1])
 
 
 def manual_seed(seed: int) -> None:
     """The GPU draws from the default generator, which this seeds once the GPU is in use."""
     if is_initialized():
-        _generator.manual_seed(seed)
+        random.manual_seed(seed)
 
 
 manual_seed_all = manual_seed
 
 
 def get_rng_state(device: Any = None) -> Any:
-    return _generator.get_rng_state()
+    return random.get_rng_state()
 
 
 def set_rng_state(new_state: Any, device: Any = None) -> None:
-    _generator.set_rng_state(new_state)
+    random.set_rng_state(new_state)
 
 
 def get_rng_state_all() -> list[Any]:
@@ -207,5 +208,5 @@ class StreamContext(nullcontext[None]):
 current_stream = default_stream = Stream
 stream = StreamContext
 
-__all__ = [*public_names(globals()), *_typed.ON_GPU, "OutOfMemoryError"]
+__all__ = [*public_names(globals()), *conversion.ON_GPU, "OutOfMemoryError"]
 __getattr__ = absent(__name__)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jitloom import torch
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 

@@ -1,6 +1,6 @@
 """Collectives among the ranks that an MPI launcher has started. There is one group, the world."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.distributed.distributed_c10d import *  # noqa: F403
 
 __getattr__ = _absent(__name__)

@@ -1,6 +1,6 @@
 """Grids of devices, which libraries name in their annotations."""
 
-from jitloom.torch._absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only
 
 __all__ = ["DeviceMesh"]
 

@@ -20,7 +20,7 @@ from jitloom.distributed import _blocking, _collectives
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
 from jitloom.torch import _device
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor

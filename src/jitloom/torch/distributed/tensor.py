@@ -1,6 +1,6 @@
 """Sharded tensors, which libraries test for."""
 
-from jitloom.torch._absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only
 
 __all__ = ["DTensor", "Partial", "Replicate", "Shard"]
 

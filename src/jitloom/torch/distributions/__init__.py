@@ -3,7 +3,7 @@
 import re as _re
 import sys as _sys
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.distributions._base import Distribution, Independent, kl_divergence, register_kl
 from jitloom.torch.distributions._continuous import (
     Beta,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._recording import Op, record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor

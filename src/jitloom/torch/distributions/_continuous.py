@@ -13,8 +13,8 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import distributions as ops
 from jitloom._engine.ops.special import STANDARD_GAMMA
 from jitloom.torch import linalg, special
-from jitloom.torch._generator import stream
-from jitloom.torch._on_host import on_host
+from jitloom.torch._ops.host_routines import on_host
+from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.distributions import constraints

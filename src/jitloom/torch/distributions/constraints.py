@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom.torch import linalg
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = [
     "Constraint",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any, Final, TypeVar, Union, cast, get_args, get_origin
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = [
     "Final",

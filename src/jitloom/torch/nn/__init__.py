@@ -1,6 +1,6 @@
 """Layers, losses and the `Module` that holds their parameters."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn import functional, init, modules, parallel, parameter, utils
 from jitloom.torch.nn.modules import *  # noqa: F403
 from jitloom.torch.nn.parallel import DataParallel

@@ -18,9 +18,9 @@ from jitloom._engine.ops.init import (
     truncated_normal,
     xavier_std,
 )
-from jitloom.torch._absent import absent, lacks
-from jitloom.torch._dispatch import overridable
-from jitloom.torch._random import stream
+from jitloom.torch._compat.absent import absent, lacks
+from jitloom.torch._ops.dispatch import overridable
+from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 

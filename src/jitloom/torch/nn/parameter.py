@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom.torch._dispatch import PLAIN, disabled_torch_function, overrides
+from jitloom.torch._ops.dispatch import PLAIN, disabled_torch_function, overrides
 from jitloom.torch._tensor import Tensor
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]

@@ -1,6 +1,6 @@
 """Optimisers and learning-rate schedules."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.optim import lr_scheduler
 from jitloom.torch.optim.adadelta import Adadelta
 from jitloom.torch.optim.adagrad import Adagrad

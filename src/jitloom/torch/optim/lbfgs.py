@@ -10,7 +10,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.ops.optimizers import Point, Vector, lbfgs_direction, strong_wolfe
 from jitloom._engine.tensor.updates import Updates
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT, cannot_intercept, settings_in
 from jitloom.torch.overrides import _is_intercepted
 

@@ -14,8 +14,8 @@ from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import PENDING_CHECKS
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.updates import Updates
-from jitloom.torch._absent import absent, explain_members
 from jitloom.torch._aliasing import has_aliases
+from jitloom.torch._compat.absent import absent, explain_members
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 

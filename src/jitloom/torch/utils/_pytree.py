@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from jitloom._engine.purity import impure
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch.return_types import _Result
 
 PyTree: TypeAlias = Any

@@ -8,7 +8,7 @@ from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.records import STOPPED
 from jitloom.torch import _aliasing
-from jitloom.torch._dispatch import DisableTorchFunction
+from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._tensor import Tensor
 
 _SHARING = "_view", "_alias_set", "_layout"

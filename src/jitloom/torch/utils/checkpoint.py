@@ -14,7 +14,7 @@ from jitloom._engine.runtime.value import next_serial, type_only
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import GradNode, Leaf, Tracked, ancestry, output_nodes
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import record
 from jitloom.torch._subclasses import in_class_of

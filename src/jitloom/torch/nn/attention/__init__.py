@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 
 __all__ = ["SDPBackend", "sdpa_kernel"]
 

@@ -15,7 +15,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
-from jitloom.torch._absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 

@@ -1,8 +1,8 @@
 """The layers and losses as functions."""
 
 # ruff: noqa: F403, F405
-from jitloom.torch._absent import absent as _absent
-from jitloom.torch._dispatch import overridable as _overridable
+from jitloom.torch._compat.absent import absent as _absent
+from jitloom.torch._ops.dispatch import overridable as _overridable
 from jitloom.torch.nn.functional._activations import *
 from jitloom.torch.nn.functional._attention import *
 from jitloom.torch.nn.functional._convolution import *

@@ -10,10 +10,10 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import activations, random
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._autocast import CUDA_FP32, LOWER
-from jitloom.torch._generator import stream
 from jitloom.torch._memory_formats import laid_out_by
-from jitloom.torch._pointwise import check_no_wrap
+from jitloom.torch._ops.autocast import CUDA_FP32, LOWER
+from jitloom.torch._ops.pointwise import check_no_wrap
+from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import axes_in, record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import maybe_in_place, published

@@ -8,7 +8,7 @@ from typing import Any
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import random as maths
 from jitloom._engine.ops.checks import check_probability
-from jitloom.torch._random import stream
+from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional._common import is_batched, maybe_in_place

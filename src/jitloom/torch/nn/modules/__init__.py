@@ -1,7 +1,7 @@
 """The layers, each family in the module where PyTorch has it."""
 
 # ruff: noqa: F403, F405
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.modules.activation import *
 from jitloom.torch.nn.modules.batchnorm import *
 from jitloom.torch.nn.modules.channelshuffle import *

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._attending import AttentionLayer
-from jitloom.torch._dispatch import overridable
+from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._attention import checked_attention

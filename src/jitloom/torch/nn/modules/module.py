@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from jitloom import torch
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom.torch._absent import absent
-from jitloom.torch._conversion import parse_to
+from jitloom.torch._compat.absent import absent
+from jitloom.torch._ops.conversion import parse_to
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules._hooks import GLOBAL_HOOKS, HookTables, call_with_hooks
 from jitloom.torch.nn.modules._state import (  # noqa: F401 - libraries look for them here

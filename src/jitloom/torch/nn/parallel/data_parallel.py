@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom import torch
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 

@@ -10,7 +10,7 @@ from jitloom import torch
 from jitloom._engine.backends.world import WORLD
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
-from jitloom.torch._absent import lacks
+from jitloom.torch._compat.absent import lacks
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import DUE, Replica
 from jitloom.torch.distributed.distributed_c10d import group_of

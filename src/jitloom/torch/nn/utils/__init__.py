@@ -1,7 +1,7 @@
 """Gradient clipping, packed sequences, and other ways to hold a module's weights."""
 
 # ruff: noqa: F403, F405
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.utils.clip_grad import *
 from jitloom.torch.nn.utils.convert_parameters import *
 from jitloom.torch.nn.utils.fusion import *

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom.torch._absent import absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional import normalize
 from jitloom.torch.nn.modules.module import Module

@@ -1,6 +1,6 @@
 """Learning-rate schedules. Their attributes have PyTorch's names, so state dicts interchange."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.optim.lr_scheduler._base import (
     ChainedScheduler,
     LambdaLR,

@@ -1,6 +1,6 @@
 """Data sets, samplers and the loader that makes batches of them."""
 
-from jitloom.torch._absent import absent as _absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.utils.data import dataloader, dataset, distributed, sampler
 from jitloom.torch.utils.data.dataloader import *  # noqa: F403
 from jitloom.torch.utils.data.dataset import *  # noqa: F403

@@ -20,8 +20,8 @@ from jitloom._data.workers import (
     can_have_workers,
     tensors_within,
 )
-from jitloom.torch._absent import lacks
-from jitloom.torch._generator import stream
+from jitloom.torch._compat.absent import lacks
+from jitloom.torch._ops.random import stream
 from jitloom.torch.utils.data._utils.collate import default_collate, default_convert
 from jitloom.torch.utils.data.dataset import (
     Dataset,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
-from jitloom.torch._generator import host_generator
+from jitloom.torch._ops.random import host_generator
 from jitloom.torch._tensor import Tensor
 
 __all__ = [

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sized
 import numpy as np
 
 from jitloom import torch
-from jitloom.torch._generator import host_generator
+from jitloom.torch._ops.random import host_generator
 from jitloom.torch.utils.data.sampler import Sampler
 
 __all__ = ["DistributedSampler"]

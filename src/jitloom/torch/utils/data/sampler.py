@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from jitloom import torch
-from jitloom.torch._generator import host_generator
+from jitloom.torch._ops.random import host_generator
 
 __all__ = [
     "BatchSampler",

@@ -1,0 +1,84 @@
+"""Top-level functions and methods whose modules are imported on first use."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from jitloom.torch._ops.dispatch import overridable
+from jitloom.torch._ops.registry import add_member
+
+_METHODS = (
+    "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve "
+    "lgamma digamma igamma igammac mvlgamma cholesky cholesky_inverse qr"
+)
+"""The names below that are also methods."""
+FOREACH = (
+    "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp maximum minimum mul neg norm "
+    "pow reciprocal rsqrt sign sqrt sub zero log log1p expm1 sigmoid tanh atan max round"
+)
+_NAMES_BY_MODULE = {
+    "jitloom.torch._ops.top_level_forms": f"{_METHODS} polygamma vander dropout embedding",
+    "jitloom.torch._ops.spectral": "stft istft",
+    "jitloom.torch.nn.functional": (
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "
+        "group_norm rms_norm max_pool1d max_pool2d avg_pool1d cosine_similarity "
+        "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu bilinear hardshrink "
+        "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
+    ),
+    "jitloom.torch.func": "vmap",
+    "jitloom.torch.cuda": "Event Stream",
+    "jitloom.torch.sparse": "sparse_coo_tensor spmm to_sparse",
+    "jitloom.torch.autograd": "is_anomaly_enabled",
+    "jitloom.torch.serialization": "save load",
+    "jitloom.torch._compiling": "compile",
+    "jitloom.torch._ops.foreach": " ".join(
+        f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()
+    ),
+    "jitloom.torch.storage": "UntypedStorage untyped_storage",
+    "jitloom.torch.amp": (
+        "autocast GradScaler is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
+        "get_autocast_gpu_dtype get_autocast_cpu_dtype"
+    ),
+}
+"""The top-level names that each module defines."""
+
+HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+_FOUND: dict[str, Callable[..., Any]] = {}
+"""Kept, since `__torch_function__` tells functions apart by their identity."""
+
+_NEED_DISPATCH = (
+    "jitloom.torch._ops.top_level_forms",
+    "jitloom.torch._ops.spectral",
+    "jitloom.torch._ops.foreach",
+)
+"""The modules whose functions are not yet overridable under their names at the top level."""
+_UNLIKE_FUNCTIONAL = (
+    "layer_norm group_norm rms_norm max_pool1d max_pool2d max_pool3d selu celu threshold rrelu"
+)
+"""In PyTorch the other names from `nn.functional` are the very same functions."""
+
+
+def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any]:
+    public = overridable(plain, "jitloom.torch")
+    public.__name__, public.__qualname__ = qualified_name.rpartition(".")[2], qualified_name
+    return public
+
+
+def find(name: str) -> Any:
+    found = _FOUND.get(name)
+    if found is None:
+        found = getattr(importlib.import_module(HOMES[name]), name)
+        if HOMES[name] in _NEED_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
+            found = _public(found, name)
+        found = _FOUND.setdefault(name, found)
+    return found
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return _public(lambda *args, **keywords: find(name)(*args, **keywords), f"Tensor.{name}")
+
+
+for _name in (*_METHODS.split(), "stft", "istft", "untyped_storage", "to_sparse"):
+    add_member(_name, _method(_name))

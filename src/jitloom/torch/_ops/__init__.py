@@ -1,0 +1,1 @@
+"""PyTorch's ops by family, and the registry and dispatch that they share."""

@@ -1,0 +1,28 @@
+"""Imports every family of ops, which registers it."""
+
+# ruff: noqa: F401
+from jitloom.torch import _copying, _dtypes, _exchange, _sharing, _storages, _subclasses, _views
+from jitloom.torch._ops import (
+    complex_ops,
+    conversion,
+    creation,
+    gather_scatter,
+    indexing,
+    manipulation,
+    operators,
+    pointwise,
+    printing,
+    products,
+    queries,
+    random,
+    reductions,
+    registry,
+    settings,
+    sorting,
+)
+
+NAMESPACE = _dtypes.NAMED | _dtypes.FLOAT8 | conversion.ON_CPU | registry.FUNCTIONS
+"""The dtypes, tensor types and functions at the top level of `torch`."""
+for _short, _name in conversion.SHORT_NAMES.items():
+    if _short not in ("byte", "char"):  # only methods have these names
+        NAMESPACE[_short] = _dtypes.NAMED[_name]

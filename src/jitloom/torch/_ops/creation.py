@@ -1,0 +1,414 @@
+"""Factories: tensors from data, from NumPy's memory, from a shape, and from ranges."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitloom._engine.backends.meta import META
+from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.dtypes import FLOAT64, INT64
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.ops import creation, shapes
+from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.purity import pure
+from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.mode import CONTEXT
+from jitloom.torch import _aliasing, _device, _dtypes, _layout, _memory_formats
+from jitloom.torch._compat.absent import lacks
+from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
+from jitloom.torch._ops.dispatch import is_on_meta
+from jitloom.torch._ops.registry import function, method
+from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
+from jitloom.torch._size import Size
+from jitloom.torch._tensor import Tensor
+
+
+def finished(
+    x: Tensor,
+    *,
+    device: Any = None,
+    requires_grad: bool = False,
+    layout: Any = None,
+    pin_memory: bool = False,
+    memory_format: Any = None,
+) -> Tensor:
+    """A new tensor, with the options that all factories take. The engine does its own pinning."""
+    if layout is not None and layout is not _dtypes.strided:
+        raise lacks(f"the layout {layout}")
+    x._label(_device.get_default_device() if device is None else _device.use(device))
+    shape = shape_of(x)
+    order = (
+        None if memory_format is None else _memory_formats.format_order(memory_format, len(shape))
+    )
+    for each in (x, *(x._parts or ())):
+        each._layout = _layout.dense(shape, True, order)
+    if requires_grad:
+        x.requires_grad = True
+    return x
+
+
+def check_fits(value: Any, dtype: _dtypes.dtype) -> None:
+    """Refuse a number that would wrap around on its way into `dtype`."""
+    if dtype._engine.is_integer and isinstance(value, int | float):
+        least, greatest = dtype._engine.limits
+        if not (least or -greatest) <= value < greatest + 1:
+            raise DTypeError(f"The value {value} cannot be converted to {dtype} without overflow.")
+
+
+@pure
+def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
+    """A copy."""
+    if dtype.is_complex:
+        parts = [Tensor._from_numpy(part, dtype._engine) for part in (array.real, array.imag)]
+        return Tensor._from_parts(*parts)
+    if array.dtype.kind == "c":
+        raise DTypeError(f"Complex numbers cannot be converted to {dtype}.")
+    if array.dtype == dtype._numpy:  # the usual case, spared the cost of `errstate`
+        return Tensor._from_numpy(array, dtype._engine)
+    with np.errstate(all="ignore"):
+        return Tensor._from_numpy(array, dtype._engine)
+
+
+def _leaf_dtypes(data: Any, found: set[_dtypes.dtype]) -> None:
+    if isinstance(data, Tensor):
+        found.add(data.dtype)
+    elif isinstance(data, np.ndarray | np.generic):
+        found.add(from_numpy_dtype(data.dtype))
+    elif isinstance(data, int | float | complex):
+        found.add(dtype_of_number(data))
+    elif not isinstance(data, Sequence) or isinstance(data, str):
+        raise DTypeError(f"A tensor cannot be made from a {type(data).__name__}.")
+    else:
+        samples = dict(zip(map(type, data), data, strict=True))  # one number stands for its type
+        for each in samples.values() if samples.keys() <= {bool, int, float} else data:
+            _leaf_dtypes(each, found)
+
+
+def _numbers_for_tensors(data: Any) -> Any:
+    """Within a list, a tensor stands for its one element."""
+    if isinstance(data, Tensor):
+        return data.item()
+    if isinstance(data, list | tuple) and not {bool, int, float}.issuperset(map(type, data)):
+        return [_numbers_for_tensors(each) for each in data]
+    return data
+
+
+def _from_data(data: Any, dtype: Any) -> Tensor:
+    if isinstance(data, TensorBase):
+        source = (data if isinstance(data, Tensor) else record(shapes.identity, data)).detach()
+        return source.to(dtype or source.dtype, copy=True)
+    if not isinstance(data, Sequence | np.ndarray) and hasattr(data, "__array__"):
+        data = np.asarray(data)
+    found: set[_dtypes.dtype] = set()
+    _leaf_dtypes(data, found)
+    target = as_dtype(dtype) if dtype else _dtypes.common_dtype(list(found) or [DEFAULT.dtype])
+    array = np.asarray(_numbers_for_tensors(data))
+    if array.dtype.kind == "O":
+        raise OverflowError("An integer in the data does not fit in 64 bits.")
+    is_narrowed = target._engine.is_integer and array.dtype != target._numpy
+    if is_narrowed and array.size and not isinstance(data, np.ndarray):
+        check_fits(array.min().item(), target)
+        check_fits(array.max().item(), target)
+    return from_array(array, target)
+
+
+@function()
+@pure
+def tensor(data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    if isinstance(data, Tensor) and data.is_meta and options.get("device") is None:
+        options["device"] = _device.META
+    return finished(_from_data(data, dtype), **options)
+
+
+@function()
+def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    return full((), s, dtype=dtype or DEFAULT.dtype, **options)
+
+
+@function()
+@pure
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """Without a copy where possible. A Var keeps its value and its autograd node."""
+    if isinstance(data, np.ndarray) and min(data.strides, default=0) >= 0:
+        data = from_numpy(data)
+    elif isinstance(data, TensorBase) and not isinstance(data, Tensor):
+        data = record(shapes.identity, data)
+    if not isinstance(data, Tensor):
+        return tensor(data, dtype=dtype, device=device)
+    if device is None and _device.get_default_device() is _device.META:
+        device = _device.META
+    return data.to(device=device, dtype=dtype)
+
+
+@function()
+def asarray(
+    obj: Any,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    if hasattr(obj, "untyped"):  # a storage, whose bytes are taken as they are
+        obj = obj._bytes().view(dtype or DEFAULT.dtype)
+    x = as_tensor(obj, dtype, device)
+    if copy is False and not (x is obj or _aliasing.borrowed_view(x) is not None):
+        raise ValueError(f"asarray needs a copy to make {x.dtype} of this {type(obj).__name__}.")
+    x = x.clone() if copy else x
+    if requires_grad not in (None, x.requires_grad):
+        x = x.detach().requires_grad_(requires_grad)
+    return x
+
+
+@function()
+def from_numpy(ndarray: NDArray[Any]) -> Tensor:
+    """A tensor that shares the array's memory."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"from_numpy takes an ndarray, but got a {type(ndarray).__name__}.")
+    dtype = from_numpy_dtype(ndarray.dtype)
+    if min(ndarray.strides, default=0) < 0 or not ndarray.dtype.isnative:
+        raise ValueError("from_numpy cannot share negative strides or swapped bytes; pass a copy.")
+    if any(step % ndarray.itemsize for step in ndarray.strides):
+        raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
+    if dtype.is_complex:
+        return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
+    x = _aliasing.borrowing(Tensor, np.asarray(ndarray), dtype._engine)
+    if CONTEXT.inference:
+        x._is_inference = True
+    return x
+
+
+@function()
+def frombuffer(
+    buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False
+) -> Tensor:
+    if not memoryview(buffer).nbytes or not count:
+        raise ValueError("frombuffer needs a buffer and a count that are not empty.")
+    x = from_numpy(np.frombuffer(buffer, as_dtype(dtype)._numpy, count, offset))
+    x.requires_grad = requires_grad
+    return x
+
+
+def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
+    """The legacy constructors, which take extents or data, and ignore a default device of meta."""
+    device = _device.current() if device is None else device
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
+            raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
+        return args[0][...]
+    if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
+        if isinstance(args[0], float):
+            raise TypeError("This constructor takes extents or a sequence. Use torch.tensor.")
+        return tensor(args[0], dtype=dtype, device=device)
+    return full(spread_ints("Tensor", args or (0,)), 0, dtype=dtype, device=device)
+
+
+Tensor._legacy = staticmethod(legacy)
+
+
+@method()
+def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
+    return legacy(input.dtype, *args, device=input.device if device is None else device)
+
+
+@pure
+def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
+    if isinstance(value, Tensor | np.generic):
+        value = value.item()
+    if dtype.is_complex:
+        parts = [filled(shape, part, dtype.to_real()) for part in (value.real, value.imag)]
+        return Tensor._from_parts(*parts)
+    check_fits(value, dtype)
+    x = record(creation.full, value, shape=shape, dtype=dtype._engine)
+    if META.is_in_use and is_on_meta():
+        x._label(_device.META)
+    return x
+
+
+@function()
+def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    value = fill_value.item() if isinstance(fill_value, Tensor) else fill_value
+    target = as_dtype(dtype) if dtype else dtype_of_number(value)
+    return finished(filled(spread_ints("full", [size]), value, target), **options)
+
+
+def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+    device = options.get("device")
+    return options | {"dtype": dtype or x.dtype, "device": x.device if device is None else device}
+
+
+def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: Any) -> Tensor:
+    """`make(shape, dtype=..., ...)`, with whatever is not given taken from `x`."""
+    keeps_layout = options.get("memory_format") in (None, _dtypes.preserve_format)
+    if keeps_layout:
+        options.pop("memory_format", None)
+    result = make(shape_of(x), **_options_like(x, dtype, options))
+    if keeps_layout:
+        result._layout = None
+        laid_out_like(result, x)
+    return result
+
+
+@function()
+@pure
+def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    return shaped_like(input, full, dtype, fill_value=fill_value, **options)
+
+
+@method()
+def new_full(
+    input: Tensor, size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    return full(size, fill_value, **_options_like(input, dtype, options))
+
+
+@method()
+def new_tensor(input: Tensor, data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    return tensor(data, **_options_like(input, dtype, options))
+
+
+def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
+    """Register `zeros`, `zeros_like` and `new_zeros`, or the like."""
+
+    def make(*extents: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+        shape, target = spread_ints(name, extents, size), as_dtype(dtype or DEFAULT.dtype)
+        return finished(filled(shape, value, target), **options)
+
+    def like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
+        return shaped_like(input, make, dtype, **options)
+
+    def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
+        return make(*extents, **_options_like(input, dtype, options))
+
+    function(name=f"{name}_like")(like)
+    method(name=f"new_{name}")(new)
+    return function(name=name)(make)
+
+
+zeros, ones, empty = (
+    _register_constant("zeros", 0),
+    _register_constant("ones", 1),
+    _register_constant("empty", 0),
+)
+
+
+# Ranges and windows
+
+
+def _as_numbers(*values: Any) -> list[Any]:
+    return [each.item() if isinstance(each, Tensor | np.generic) else each for each in values]
+
+
+def _truncated(numbers: list[Any], dtype: Any) -> list[Any]:
+    """PyTorch takes the bounds of a range of integers as integers."""
+    if not as_dtype(dtype)._engine.is_integer:
+        return numbers
+    return [int(x) if isinstance(x, float) and math.isfinite(x) else x for x in numbers]
+
+
+@function()
+@pure
+def arange(
+    start: Any = None, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    start, end = (0, start) if end is None else (0 if start is None else start, end)
+    numbers = _as_numbers(start, end, step)
+    if dtype is not None and as_dtype(dtype) is NAMED["int64"]:  # the count too is of integers
+        numbers = _truncated(numbers, dtype)
+    start, end, step = numbers
+    if not all(map(math.isfinite, numbers)) or step == 0 or (end - start) * step < 0:
+        raise ShapeError(f"arange cannot go from {start} to {end} in steps of {step}.")
+    is_whole = all(isinstance(each, int) for each in numbers)
+    target = as_dtype(dtype or (NAMED["int64"] if is_whole else DEFAULT.dtype))
+    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    first, stride = _truncated([start, step], target)
+    steps = record(creation.arange, first, stride, count=count, dtype=target._engine)
+    return finished(steps.to(target), **options)
+
+
+@function(name="range")
+def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    """The old form, which includes `end` and gives floats."""
+    steps = arange(math.floor((end - start) / step) + 1, dtype=NAMED["float64"])
+    return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
+
+
+def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
+    count = operator.index(steps)
+    check_shape("linspace", [count])
+    ends = float(start), float(end)
+    return record(creation.linspace, *ends, count=count, dtype=dtype._engine)
+
+
+@function()
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
+    target = as_dtype(dtype or DEFAULT.dtype)
+    start, end = _truncated(_as_numbers(start, end), target)
+    return finished(_linspace(start, end, steps, target).to(target), **options)
+
+
+@function()
+def logspace(
+    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    start, end = _truncated(_as_numbers(start, end), dtype or DEFAULT.dtype)
+    powers = base ** _linspace(start, end, steps, _dtypes.REAL[FLOAT64])
+    return finished(powers.to(dtype or DEFAULT.dtype), **options)
+
+
+@function()
+@pure
+def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
+    shape = spread_ints("eye", (n, n if m is None else m))
+    row, column = (record(creation.iota, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
+    return finished(row.eq(column).to(dtype or DEFAULT.dtype), **options)
+
+
+def _register_triangle_indices(name: str, keep: Callable[..., Any]) -> None:
+    def indices(
+        row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any
+    ) -> Tensor:
+        return tensor(np.stack(keep(row, offset, col)), dtype=dtype or NAMED["int64"], **options)
+
+    function(name=name)(indices)
+
+
+_register_triangle_indices("tril_indices", np.tril_indices)
+_register_triangle_indices("triu_indices", np.triu_indices)
+
+
+def _window(
+    length: int, periodic: bool, *coefficients: float, dtype: Any = None, **options: Any
+) -> Tensor:
+    target = as_dtype(dtype or DEFAULT.dtype)
+    if not target.is_floating_point:
+        raise DTypeError(f"A window holds floats, but {target} was asked for.")
+    settings = {"count": operator.index(length), "is_periodic": bool(periodic)}
+    return finished(record(creation.cosine_window, *coefficients, **settings).to(target), **options)
+
+
+@function()
+def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _window(window_length, periodic, 0.5, -0.5, **options)
+
+
+@function()
+def hamming_window(
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    **options: Any,
+) -> Tensor:
+    return _window(window_length, periodic, alpha, -beta, **options)
+
+
+@function()
+def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _window(window_length, periodic, 0.42, -0.5, 0.08, **options)

@@ -1,0 +1,40 @@
+"""Running the engine's host routines, such as LAPACK's, on real or complex tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.ops.host import HostOp
+from jitloom._engine.tensor.host_ops import run_host_op
+from jitloom.torch._ops.creation import from_array
+from jitloom.torch._recording import tensors_in
+from jitloom.torch._tensor import Tensor
+
+
+def on_host(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
+    for x in tensors_in(routine.name, operands):
+        if not x._stored.type.dtype.is_float:
+            raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
+    if any(x.is_meta for x in operands):
+        return _on_meta(routine, operands, settings)
+    results = run_host_op(Tensor, routine, *[x._parts or x for x in operands], **settings)
+    return [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
+
+
+def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
+    """The results' extents are among the operands', so a run on tiny unit matrices shows which."""
+    extents = sorted({0, 1, *[extent for x in operands for extent in x.shape]})
+    samples = []
+    for x in operands:
+        shape = [extents.index(extent) for extent in x.shape]
+        array = np.broadcast_to(np.eye(shape[-2], shape[-1]) if x.ndim > 1 else 1.0, shape)
+        samples.append(from_array(array, x.dtype))
+    anchor: Any = sum([x.real.sum() for x in operands])  # gives the results a grad_fn
+    return [
+        anchor.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
+        for result in on_host(routine, *samples, **settings)
+    ]

@@ -1,0 +1,230 @@
+"""Sorting, order statistics, searching and counting."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from jitloom._engine.errors import JitloomError, ShapeError
+from jitloom._engine.ir.dtypes import INT32, INT64
+from jitloom._engine.ops import sorting, statistics
+from jitloom.torch import return_types
+from jitloom.torch._dtypes import NAMED
+from jitloom.torch._memory_formats import column_major, laid_out_by
+from jitloom.torch._ops import creation
+from jitloom.torch._ops.autocast import CPU_FP32
+from jitloom.torch._ops.manipulation import stack
+from jitloom.torch._ops.queries import result_type
+from jitloom.torch._ops.registry import function, operation
+from jitloom.torch._recording import Op, Operand, axis_in, ints, record, record_all
+from jitloom.torch._size import Size
+from jitloom.torch._tensor import Tensor
+from jitloom.torch.return_types import ValuesAndIndices
+
+
+def _along_dim(op: Op, x: Tensor, dim: int, **attributes: Any) -> list[Tensor]:
+    """Values and indices, also of a 0-d tensor."""
+    axis = axis_in(op.name, x, dim)
+    found = record_all(op, x if x.ndim else x[None], axis=axis, dtype=INT64, **attributes)
+    return list(found) if x.ndim else [each.squeeze() for each in found]
+
+
+@operation()
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> ValuesAndIndices:
+    """Always stable."""
+    found = _along_dim(sorting.sort, input, dim, descending=bool(descending))
+    return return_types.sort([laid_out_by(each, input) for each in found])
+
+
+@operation()
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
+    return sort(input, dim, descending).indices
+
+
+@operation()
+def msort(input: Tensor) -> Tensor:
+    return sort(input, 0).values
+
+
+@operation()
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
+    """Always sorted."""
+    found = _along_dim(sorting.topk, input, dim, count=operator.index(k), largest=bool(largest))
+    return return_types.topk(found)
+
+
+@operation()
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    settings = {"rank": operator.index(k), "keepdims": bool(keepdim)}
+    return return_types.kthvalue(_along_dim(sorting.kthvalue, input, dim, **settings))
+
+
+@operation()
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """The least of the most frequent values, and its last index."""
+    return return_types.mode(_along_dim(statistics.mode, input, dim, keepdims=bool(keepdim)))
+
+
+def _checked_quantiles(who: str, x: Tensor, q: Any) -> Any:
+    """A number is checked without a flush."""
+    if isinstance(q, int | float):
+        levels: Any = float(q)
+        are_valid = 0 <= q <= 1
+    else:
+        levels = creation.as_tensor(q, dtype=x.dtype)
+        are_valid = levels.ndim <= 1 and bool(((levels >= 0) & (levels <= 1)).all())
+    if not are_valid:
+        raise JitloomError(f"{who} takes a number or a vector of them, from 0 to 1.")
+    return levels
+
+
+def _register_quantiles(prefix: str, *, skips_nan: bool) -> None:
+    """Register `median` and `quantile`, with `prefix` before their names."""
+    pair = return_types.nanmedian if skips_nan else return_types.median
+
+    def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return record(statistics.median_of_all, input, skips_nan=skips_nan)
+        settings = {"keepdims": bool(keepdim), "skips_nan": skips_nan}
+        return pair(_along_dim(statistics.median, input, dim, **settings))
+
+    def quantile(
+        input: Tensor,
+        q: Any,
+        dim: int | None = None,
+        keepdim: bool = False,
+        *,
+        interpolation: str = "linear",
+    ) -> Tensor:
+        who = f"{prefix}quantile"
+        if interpolation not in statistics.INTERPOLATIONS:
+            raise JitloomError(f"{who} has no interpolation {interpolation!r}.")
+        axis = None if dim is None else axis_in(who, input, dim)
+        return record(
+            statistics.quantile,
+            input,
+            _checked_quantiles(who, input, q),
+            axis=axis if input.ndim else None,
+            keepdims=bool(keepdim),
+            interpolation=interpolation,
+            skips_nan=skips_nan,
+        )
+
+    operation(name=f"{prefix}median")(median)
+    operation(name=f"{prefix}quantile", autocast=CPU_FP32)(quantile)
+
+
+_register_quantiles("", skips_nan=False)
+_register_quantiles("nan", skips_nan=True)
+
+
+def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
+    """The indices along each axis of the nonzero elements. Counting them flushes."""
+    x = x if x.ndim else x[None]
+    count = record(sorting.count_nonzero, x).item()
+    return record_all(sorting.nonzero, x, count=count, dtype=INT64)
+
+
+@operation("argwhere")
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    found = coordinates_of(input)
+    return found if as_tuple else column_major(stack(found, 1)[:, : input.ndim].clone())
+
+
+@function()
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    extents = Size(ints("unravel_index", shape))
+    indices = indices if indices.is_floating_point() else indices.long()
+    return tuple(indices // extents[n + 1 :].numel() % extent for n, extent in enumerate(extents))
+
+
+def _as_comparand(other: Any, given: Any) -> Tensor:
+    """A Python float is not rounded to the default dtype if `other` is more precise."""
+    is_number = isinstance(given, float) and isinstance(other, Tensor)
+    return creation.as_tensor(given, result_type(other, given) if is_number else None)
+
+
+@function()
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise JitloomError(f"searchsorted got side={side!r} with right={right}.")
+    ordered = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
+    settings = {"right": bool(right) or side == "right", "dtype": INT32 if out_int32 else INT64}
+    return record(sorting.searchsorted, ordered, _as_comparand(ordered, input), **settings)
+
+
+@function(takes_number=True)
+def bucketize(
+    input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+@function()
+def isin(
+    elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    operands = _as_comparand(test_elements, elements), _as_comparand(elements, test_elements)
+    found = record(sorting.isin, *operands)
+    return ~found if invert else found
+
+
+def _unique(
+    grouping: Op, input: Tensor, dim: int | None, with_inverse: bool, with_counts: bool
+) -> Any:
+    x, axis = (input.flatten(), 0) if dim is None else (input, axis_in("unique", input, dim))
+    groups, count = record_all(grouping, x, axis=axis, dtype=INT64)
+    values, sizes = record_all(sorting.unique_values, x, groups, axis=axis, count=count.item())
+    extras = []
+    if with_inverse:
+        extras.append(groups.reshape(input.shape) if dim is None else groups)
+    if with_counts:
+        extras.append(sizes)
+    return (values, *extras) if extras else values
+
+
+@operation()
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """Always sorted."""
+    return _unique(sorting.unique_inverse, input, dim, return_inverse, return_counts)
+
+
+@operation()
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    return _unique(sorting.unique_consecutive_inverse, input, dim, return_inverse, return_counts)
+
+
+@operation()
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if input.ndim != 1 or not input._stored.type.dtype.is_integer:
+        raise ShapeError(f"bincount takes a vector of integers, but got {input._stored.type}.")
+    least, greatest = stack(input.aminmax()).tolist() if len(input) else (0, -1)
+    if least < 0 or minlength < 0:
+        raise JitloomError(f"bincount cannot take a negative number, {min(least, minlength)}.")
+    if weights is None:
+        weights = creation.full_like(input, 1, dtype=NAMED["int64"])
+    elif weights.dtype is not NAMED["float32"]:
+        weights = weights.double()
+    return weights.new_zeros(max(greatest + 1, minlength)).index_add(0, input.long(), weights)
