@@ -7,6 +7,8 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from functools import cache
@@ -15,8 +17,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import jitloom
-
 
 class Written(str):
     """Appears in a signature as it is, without quotes."""
@@ -24,17 +24,18 @@ class Written(str):
     __repr__ = str.__str__
 
 
-def public_modules(package: ModuleType = jitloom) -> Iterator[ModuleType]:
-    yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not found.name.startswith("_"):
-            name = f"{package.__name__}.{found.name}"
-            try:
-                module = importlib.import_module(name)
-            except ModuleNotFoundError as error:
-                print(f"{name} is left out, since {error.name} is not installed.")
-            else:
-                yield from public_modules(module)
+def public_modules(name: str = "jitloom") -> Iterator[tuple[str, ModuleType]]:
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        print(f"{name} is left out, since {error.name} is not installed.")
+        return
+    yield name, module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        inner = f"{name}.{found.name}"
+        is_published = module.__name__ == name or hasattr(sys.modules.get(inner), "__all__")
+        if is_published and not found.name.startswith("_"):
+            yield from public_modules(inner)
 
 
 def public_members(module: ModuleType) -> dict[str, Any]:
@@ -56,8 +57,8 @@ class Reference:
     def __init__(self) -> None:
         self._links: dict[int, tuple[str, Any]] = {}
 
-    def page(self, module: ModuleType) -> str:
-        title, members = module.__name__, public_members(module)
+    def page(self, title: str, module: ModuleType) -> str:
+        members = public_members(module)
         parts = [f"# {title}", inspect.getdoc(module) or ""]
         parts.append(" · ".join(f"[`{name}`](#{name})" for name in members))
         for name, value in members.items():
@@ -101,7 +102,9 @@ class Reference:
 
 def _signature(name: str, function: Any) -> str:
     def plain(annotation: Any) -> Any:
-        return Written(annotation) if isinstance(annotation, str) else annotation
+        if not isinstance(annotation, str):
+            return annotation
+        return Written(re.sub(r"\bV\b", "Var", annotation.replace("VarLike[V]", "VarLike")))
 
     def brief(default: Any) -> Any:
         has_address = " at 0x" in repr(default)
@@ -149,9 +152,9 @@ def main() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     reference, index = Reference(), ["# API reference\n", "| Module | Contents |", "|---|---|"]
-    for module in public_modules():
-        name, summary = module.__name__, (inspect.getdoc(module) or "").partition("\n")[0]
-        (folder / f"{name}.md").write_text(reference.page(module), "utf-8")
+    for name, module in public_modules():
+        summary = (inspect.getdoc(module) or "").partition("\n")[0]
+        (folder / f"{name}.md").write_text(reference.page(name, module), "utf-8")
         index.append(f"| [{name}]({name}.md) | {summary} |")
     (folder / "README.md").write_text("\n".join(index) + "\n", "utf-8")
     print(f"Wrote {folder / 'README.md'}")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import jitloom as jt
-from jitloom._var.files import StoredTensor
+from jitloom._jittor.files import StoredTensor
 
 TORCH_DTYPES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),

@@ -21,15 +21,39 @@ MODULES = sorted(
 
 @cache
 def source_of(module):
-    return ast.parse(Path(importlib.import_module(module).__file__).read_text("utf-8"))
+    """By its path, since the module object of a public path may be a private one."""
+    path = Path(jt.__path__[0], *module.split(".")[1:])
+    file = path / "__init__.py" if (path / "__init__.py").exists() else path.with_suffix(".py")
+    return ast.parse(file.read_text("utf-8"))
+
+
+def static_names(module, *, for_star=False):
+    """The names that an editor finds in a module, or by a star import of it."""
+    names = set()
+    for node in ast.walk(source_of(module)):
+        match node:
+            case ast.Assign([ast.Name("__all__")], ast.List() as listed) if for_star:
+                return set(ast.literal_eval(listed))
+            case ast.ImportFrom(origin, [ast.alias("*")]):
+                names |= static_names(origin, for_star=True)
+            case ast.alias(name, asname):
+                names.add(asname or name)
+            case ast.Name(name, ast.Store()) | ast.FunctionDef(name) | ast.ClassDef(name):
+                names.add(name)
+    return names
+
+
+@cache
+def documented():
+    """The name of each function and class with a docstring, and the docstring."""
+    trees = [ast.parse(p.read_text("utf-8")) for p in Path(jt.__path__[0]).rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    defined = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    return {(node.name, text) for node in defined if (text := ast.get_docstring(node))}
 
 
 def written_docstring(value):
-    """Of any definition of its name: there are several for an overload or a property."""
-    nodes = [source_of(value.__module__)]
-    for name in value.__qualname__.split("."):
-        nodes = [each for node in nodes for each in node.body if getattr(each, "name", "") == name]
-    return any(map(ast.get_docstring, nodes))
+    return (value.__name__, inspect.cleandoc(value.__doc__ or "")) in documented()
 
 
 def imports_in(node):
@@ -51,7 +75,7 @@ def test_the_lazy_names_are_declared():
     tree = source_of("jitloom")
     declared = {alias.name for alias in imports_in(tree) if alias.asname == alias.name}
     declared |= {each.target.id for each in ast.walk(tree) if isinstance(each, ast.AnnAssign)}
-    declared |= set(vars(importlib.import_module("jitloom._names")))
+    declared |= static_names("jitloom._jittor.names")
     assert {*dir(jt), *MODULES} - declared == set()
 
 
@@ -59,6 +83,7 @@ def test_the_lazy_names_are_declared():
 def test_a_module_exports_what_it_imports_for_others(name):
     """In an installed package, an import counts as private unless it is marked as an export."""
     module, tree = importlib.import_module(f"jitloom.{name}"), source_of(f"jitloom.{name}")
+    assert set(getattr(module, "__all__", ())) - static_names(f"jitloom.{name}") == set()
     used = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
     plain = {each.asname or each.name for each in imports_in(tree) if each.asname != each.name}
     offered = {each for each in plain - used if each[0] not in "_*"}

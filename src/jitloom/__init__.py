@@ -1,4 +1,15 @@
-"""A just-in-time deep-learning framework: array code, differentiated, fused and compiled."""
+"""A just-in-time deep-learning framework: array code, differentiated, fused and compiled.
+
+What lies in this package, from the bottom up:
+
+    _engine/                                    The engine: IR, compiler, backends, runtime, ops
+    checkpoint/, distributed/, insight/, _data/ Services, which know no front end
+    _capture/                                   The converter behind `to_static` and `torch.compile`
+    _jittor/, torch/                            The two front ends; neither imports the other
+    cli/                                        The `jitloom` command
+
+`nn`, `optim`, `models` and the other one-file modules are thin public paths into `_jittor/`.
+"""
 
 import importlib.util as _util
 import os as _os
@@ -41,7 +52,8 @@ if _typing.TYPE_CHECKING:
         transform as transform,
         weightnorm as weightnorm,
     )
-    from jitloom._names import *  # noqa: F403
+    from jitloom._alias import alias as alias
+    from jitloom._jittor.names import *  # noqa: F403
     from jitloom.jit import (
         ConversionError as ConversionError,
         InputSpec as InputSpec,
@@ -59,12 +71,14 @@ if _typing.TYPE_CHECKING:
     in_mpi: _bool
     """Whether this process works together with the other ranks of a job."""
 
-_ELSEWHERE = {
+_HOMES = {
+    "alias": "jitloom._alias",
     **dict.fromkeys(("Module", "make_module"), "jitloom.nn._module"),
     **dict.fromkeys(("CTCLoss", "ctc_loss"), "jitloom.nn._ctc"),
     **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),
     **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
 }
+"""The names that `_jittor.names` leaves out, so that it loads no more than arrays need."""
 _namespace = globals()
 _pickle_paths.install()
 
@@ -74,7 +88,9 @@ if [name for name in _os.environ if name.startswith(("PMI", "OMPI_"))]:
 
 
 def _api() -> dict[str, _typing.Any]:
-    return {k: v for k, v in vars(_import("jitloom._names")).items() if not k.startswith("_")}
+    return {
+        k: v for k, v in vars(_import("jitloom._jittor.names")).items() if not k.startswith("_")
+    }
 
 
 def _keep(name: str, value: _typing.Any) -> _typing.Any:
@@ -83,13 +99,13 @@ def _keep(name: str, value: _typing.Any) -> _typing.Any:
 
 def __getattr__(name: str) -> _typing.Any:
     if name == "__all__":
-        return [*_api(), *_ELSEWHERE, "in_mpi", "init", "nn", "optim"]
+        return [*_api(), *_HOMES, "in_mpi", "init", "nn", "optim"]
     if name == "has_cuda":
-        return _import("jitloom._var.placement").has_cuda()
+        return _import("jitloom._jittor.flags").has_cuda()
     if name == "in_mpi":
-        return _import("jitloom._var.mpi").is_in_mpi()
-    if name in _ELSEWHERE:
-        return _keep(name, getattr(_import(_ELSEWHERE[name]), name))
+        return _import("jitloom._jittor.mpi").is_in_mpi()
+    if name in _HOMES:
+        return _keep(name, getattr(_import(_HOMES[name]), name))
     if name.isidentifier() and not name.startswith("_"):
         if _util.find_spec(f"jitloom.{name}"):
             return _import(f"jitloom.{name}")

@@ -26,21 +26,29 @@ def alias(name: str) -> None:
     sys.meta_path.insert(0, _Alias(name))
 
 
-def publish(name: str, *, submodules: bool = False) -> None:
+def front_end(name: str) -> ModuleType:
+    """A front end's public package, for the other one to hand a tensor over to."""
+    return importlib.import_module(PACKAGES[name])
+
+
+def publish(name: str) -> None:
     """Make the public path `name` the very module of `_jittor` that it has just re-exported.
 
     With one module under both names, the front end sees a patch such as `nn.Conv = ...`, and the
-    paths of its submodules need no files. Unless it has an `__all__`, `import *` gives its public
-    names, and its own submodules only if `submodules` is set.
+    paths of its submodules need no files. Those are public if they have an `__all__`. A package
+    without one exports all that it imports, apart from its other submodules.
     """
     private = name.replace(".", "._jittor.", 1)
-    inner = {k: v for k, v in sys.modules.copy().items() if f"{k}.".startswith(f"{private}.")}
-    namespace = vars(inner[private])
-    names = [
-        k for k, v in namespace.items() if submodules or v is not inner.get(f"{private}.{k}", k)
-    ]
-    namespace.setdefault("__all__", [each for each in names if not each.startswith("_")])
-    sys.modules.update({name + k.removeprefix(private): v for k, v in inner.items()})
+    modules = {
+        name + key.removeprefix(private): module
+        for key, module in sys.modules.copy().items()
+        if f"{key}.".startswith(f"{private}.")
+    }
+    namespace = vars(modules[name])
+    hidden = [module for module in modules.values() if "__all__" not in vars(module)]
+    names = [k for k, v in namespace.items() if k[0] != "_" and not any(v is m for m in hidden)]
+    namespace.setdefault("__all__", names)
+    sys.modules.update(modules)
 
 
 class _Alias:
@@ -79,5 +87,5 @@ class _Alias:
         sys.modules[module.__name__] = importlib.import_module(real)
         # Importing a submodule again would bind it over a function of its name, as `alexnet` is.
         for name, loaded in list(sys.modules.items()):
-            if name.rpartition(".")[0] == real:
+            if name.startswith(f"{real}."):
                 sys.modules.setdefault(module.__name__ + name.removeprefix(real), loaded)

@@ -80,7 +80,7 @@ _NOT_PUBLIC = {
     "ModulePlaceholder": "jitloom.checkpoint.Placeholder",
     "Options": "jitloom._capture.function.Options",
     "PYTORCH": "jitloom.torch._compiling.PYTORCH",
-    "Shuffler": "jitloom.dataset._shuffling.Shuffler",
+    "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",
     "StaticFunction": "jitloom._capture.function.StaticFunction",
     "_IncompatibleKeys": "jitloom.torch.nn.modules._state._IncompatibleKeys",
     "_twin": "jitloom._capture.modules._twin",

@@ -1,7 +1,7 @@
 """An older home of the functions on Vars, which are all in `jitloom` too."""
 
-from jitloom._var.functions import *  # noqa: F403
-from jitloom._var.recording import ntuple as _ntuple
+from jitloom._jittor.arguments import ntuple as _ntuple
+from jitloom._jittor.functions import *  # noqa: F403
 from jitloom.nn._ctc import CTCLoss as CTCLoss
 from jitloom.nn._ctc import ctc_loss as ctc_loss
 

@@ -1,49 +1,23 @@
 """Jittor's older path to the pooling layers of `nn`."""
 
-from jitloom.nn import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-    MaxUnpool2d,
-    MaxUnpool3d,
-    Pool,
-    Pool3d,
-    avg_pool2d,
-    max_pool2d,
-    max_pool3d,
-    pool,
-    pool2d,
-    pool3d,
-)
-
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "MaxUnpool2d",
-    "MaxUnpool3d",
-    "Pool",
-    "Pool3d",
-    "avg_pool2d",
-    "max_pool2d",
-    "max_pool3d",
-    "pool",
-    "pool2d",
-    "pool3d",
-]
+from jitloom.nn import AdaptiveAvgPool1d as AdaptiveAvgPool1d
+from jitloom.nn import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from jitloom.nn import AdaptiveAvgPool3d as AdaptiveAvgPool3d
+from jitloom.nn import AdaptiveMaxPool2d as AdaptiveMaxPool2d
+from jitloom.nn import AdaptiveMaxPool3d as AdaptiveMaxPool3d
+from jitloom.nn import AvgPool1d as AvgPool1d
+from jitloom.nn import AvgPool2d as AvgPool2d
+from jitloom.nn import AvgPool3d as AvgPool3d
+from jitloom.nn import MaxPool1d as MaxPool1d
+from jitloom.nn import MaxPool2d as MaxPool2d
+from jitloom.nn import MaxPool3d as MaxPool3d
+from jitloom.nn import MaxUnpool2d as MaxUnpool2d
+from jitloom.nn import MaxUnpool3d as MaxUnpool3d
+from jitloom.nn import Pool as Pool
+from jitloom.nn import Pool3d as Pool3d
+from jitloom.nn import avg_pool2d as avg_pool2d
+from jitloom.nn import max_pool2d as max_pool2d
+from jitloom.nn import max_pool3d as max_pool3d
+from jitloom.nn import pool as pool
+from jitloom.nn import pool2d as pool2d
+from jitloom.nn import pool3d as pool3d

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from jitloom._engine.ops.reductions import weight_norm as with_length
-from jitloom._var.recording import record_all
-from jitloom._var.reductions import chosen_axes
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import chosen_axes
+from jitloom._jittor.var import Var, record_all
 from jitloom.nn import Module
 
 __all__ = ["WeightNorm", "remove_weight_norm", "weight_norm"]

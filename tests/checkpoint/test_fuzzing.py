@@ -23,7 +23,7 @@ from checkpoint_tools import legacy_bytes, torch_bytes, unzipped, zipped
 
 import jitloom as jt
 import jitloom.torch
-from jitloom._var.files import StoredTensor
+from jitloom._jittor.files import StoredTensor
 from jitloom.checkpoint._context import FREE_BYTES, Survey
 from jitloom.checkpoint._placeholders import is_module
 

@@ -8,7 +8,7 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._var.placement import SELECTOR
+from jitloom._jittor.flags import SELECTOR
 
 
 @pytest.mark.skipif(jt.get_device_count() > 0, reason="this machine has a GPU")

@@ -7,7 +7,7 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.elementwise import full_like
-from jitloom._var.recording import record
+from jitloom._jittor.var import record
 
 
 def test_any_order(device):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jitloom as jt
 from jitloom import models, nn
-from jitloom._var import files
+from jitloom._jittor import files
 from jitloom.models import inception
 from jitloom.models.googlenet import Inception
 from jitloom.models.res2net import Bottle2neck, Res2Net

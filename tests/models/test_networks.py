@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import jitloom as jt
 from jitloom import models, nn
-from jitloom._var import files
+from jitloom._jittor import files
 from jitloom.models.resnet import BasicBlock, Bottleneck
 
 # As torchvision publishes them.

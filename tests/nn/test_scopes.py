@@ -4,7 +4,7 @@ import torch
 
 import jitloom as jt
 from jitloom import init, nn
-from jitloom._var.scopes import forget_all
+from jitloom._jittor.scopes import forget_all
 
 
 @pytest.fixture(autouse=True)

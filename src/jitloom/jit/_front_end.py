@@ -13,10 +13,12 @@ from jitloom._capture.tracer.values import Growing
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import GradNode
-from jitloom._var import creation, execution, joining, shaping
-from jitloom._var.flags import flags
-from jitloom._var.indexing import RowOf, _assignments
-from jitloom._var.tensor import Var
+from jitloom._jittor import array_ops, functions
+from jitloom._jittor import creation as _creation
+from jitloom._jittor import execution as _execution
+from jitloom._jittor.flags import flags
+from jitloom._jittor.methods.indexing import RowOf, _assignments
+from jitloom._jittor.var import Var
 from jitloom.distributed._sharding import BATCHES
 from jitloom.nn._module import Module
 
@@ -28,7 +30,7 @@ def _nothing(*args: Any, **keywords: Any) -> None:
 def _array(data: Any, dtype: Any = None) -> Any:
     """Numbers that vary become operands, where NumPy would need their values."""
     if isinstance(data, Growing):
-        return _narrowed(data.stacked if data.are_numbers else creation.array(data), dtype)
+        return _narrowed(data.stacked if data.are_numbers else _creation.array(data), dtype)
     items = data if isinstance(data, list | tuple) else [data]
     if not items or not all(isinstance(each, int | float) for each in items):
         return NotImplemented
@@ -36,7 +38,7 @@ def _array(data: Any, dtype: Any = None) -> Any:
         kind = "float64"
     else:
         kind = "bool" if all(isinstance(each, bool) for each in items) else "int64"
-    return _narrowed(joining.concat([creation.full([1], each, kind) for each in items]), dtype)
+    return _narrowed(array_ops.concat([_creation.full([1], each, kind) for each in items]), dtype)
 
 
 def _narrowed(x: Var, dtype: Any) -> Var:
@@ -51,14 +53,14 @@ def _stack(x: Any, dim: int = 0) -> Any:
         raise ValueError("stack needs at least one Var.")
     axes = list(range(1, x.stacked.ndim))
     axes.insert(dim % x.stacked.ndim, 0)
-    return shaping.transpose(x.stacked, axes)
+    return functions.transpose(x.stacked, axes)
 
 
 def _concat(arr: Any, dim: int = 0) -> Any:
     if not isinstance(arr, Growing) or arr.are_numbers:
         return NotImplemented
     axis = dim % (arr.stacked.ndim - 1)
-    return shaping.flatten(_stack(arr, axis), axis, axis + 1)
+    return functions.flatten(_stack(arr, axis), axis, axis + 1)
 
 
 def _link(row: Var, is_out: Callable[[Var], bool]) -> Link | None:
@@ -92,14 +94,19 @@ def _write_elements(x: Var, value: Value, record: GradNode) -> None:
 class _Jittor(FrontEnd):
     handle, module, forward = Var, Module, "execute"
     mode = "is_train"
-    op_modules = "jitloom._var.functions", "jitloom.nn", "jitloom.init", "jitloom.linalg"
-    uploaders = (creation.array,)
+    op_modules = (
+        "jitloom._jittor.functions",
+        "jitloom.nn",
+        "jitloom._jittor.init",
+        "jitloom._jittor.linalg",
+    )
+    uploaders = (_creation.array,)
     substitutes = {  # noqa: RUF012
-        execution.sync: _nothing,
-        execution.sync_all: _nothing,
-        creation.array: _array,
-        joining.stack: _stack,
-        joining.concat: _concat,
+        _execution.sync: _nothing,
+        _execution.sync_all: _nothing,
+        _creation.array: _array,
+        functions.stack: _stack,
+        array_ops.concat: _concat,
     }
     history_queries = frozenset(("is_stop_grad", "requires_grad"))
     settings = ((CONTEXT, "narrows_64_bits"),)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from jitloom._capture.serialize import reading, running, writing
 from jitloom._capture.serialize.container import Arrays
 from jitloom._engine.errors import JitloomError
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var
 from jitloom.jit._front_end import JITTOR
 from jitloom.nn._module import Module
 

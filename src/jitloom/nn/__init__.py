@@ -1,11 +1,10 @@
 """Layers, activations and losses."""
 
 from jitloom import init
-from jitloom._var.arithmetic import matmul, sigmoid, sign, tanh
-from jitloom._var.complex_number import ComplexNumber, polar, view_as_complex, view_as_real
-from jitloom._var.matrices import baddbmm, bmm, bmm_transpose, kron, tensordot
-from jitloom._var.recording import ntuple as _ntuple
-from jitloom._var.shaping import flatten
+from jitloom._jittor.arguments import ntuple as _ntuple
+from jitloom._jittor.array_ops import baddbmm, bmm, bmm_transpose, kron, tensordot
+from jitloom._jittor.complex_number import ComplexNumber, polar, view_as_complex, view_as_real
+from jitloom._jittor.functions import flatten, matmul, sigmoid, sign, tanh
 from jitloom.nn._activations import (
     ELU,
     GELU,

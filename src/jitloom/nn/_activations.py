@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from jitloom._engine.ops import activations
 from jitloom._engine.ops.checks import check_choice
-from jitloom._var.arithmetic import sigmoid, tanh
-from jitloom._var.creation import full
-from jitloom._var.recording import Dims, record
-from jitloom._var.reductions import log_sigmoid, log_softmax, logsumexp, softmax  # noqa: F401
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import Dims
+from jitloom._jittor.array_ops import log_sigmoid, log_softmax, logsumexp, softmax  # noqa: F401
+from jitloom._jittor.creation import full
+from jitloom._jittor.functions import sigmoid, tanh
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

@@ -6,8 +6,8 @@ from jitloom import init
 from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import check_probability
-from jitloom._var.dtypes import DTypeLike
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import DTypeLike
+from jitloom._jittor.var import Var
 from jitloom.nn._linear import Linear, linear
 from jitloom.nn._module import Module
 

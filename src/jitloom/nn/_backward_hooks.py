@@ -8,7 +8,7 @@ from typing import Any
 
 from jitloom._engine.layers.hooks import Hook, run_hooks
 from jitloom._engine.layers.trees import sequence_like
-from jitloom._var.function import Function
+from jitloom._jittor.autograd import Function
 
 
 class _BackwardHookFunction(Function):

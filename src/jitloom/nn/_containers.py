@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self
 
-from jitloom._var.recording import VarLike, as_var
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var, VarLike, as_var
 from jitloom.nn._module import Module
 
 

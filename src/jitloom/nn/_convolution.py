@@ -12,9 +12,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import PerAxis, as_int, per_axis
 from jitloom._engine.ops.convolution import convolution, sliding, transposed_convolution
 from jitloom._engine.purity import pure
-from jitloom._var.recording import record
-from jitloom._var.scopes import make_var, var_scope
-from jitloom._var.tensor import Var
+from jitloom._jittor.scopes import make_var, var_scope
+from jitloom._jittor.var import Var, record
 from jitloom.nn._linear import initial_bias
 from jitloom.nn._module import Module
 

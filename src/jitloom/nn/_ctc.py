@@ -5,8 +5,7 @@ from __future__ import annotations
 import operator
 
 from jitloom._engine.tensor import host_ops
-from jitloom._var.recording import VarLike, as_var
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var, VarLike, as_var
 from jitloom.nn._module import Module
 
 

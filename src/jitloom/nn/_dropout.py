@@ -8,8 +8,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import random as ops
 from jitloom._engine.ops.checks import check_probability
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._var.recording import record
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

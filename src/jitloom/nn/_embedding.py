@@ -6,10 +6,9 @@ from jitloom import init
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ops import embedding as maths
 from jitloom._engine.ops.checks import as_int
-from jitloom._var.creation import index
-from jitloom._var.dtypes import DTypeLike
-from jitloom._var.recording import record
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import DTypeLike
+from jitloom._jittor.functions import index
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

@@ -7,12 +7,10 @@ from numbers import Integral
 
 from jitloom import init
 from jitloom._engine.ops import products, shapes
-from jitloom._var.arithmetic import matmul
-from jitloom._var.dtypes import DTypeLike
-from jitloom._var.recording import ints, record
-from jitloom._var.scopes import make_var, var_scope
-from jitloom._var.shaping import flatten
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import DTypeLike, ints
+from jitloom._jittor.functions import flatten, matmul
+from jitloom._jittor.scopes import make_var, var_scope
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

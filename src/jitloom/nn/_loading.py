@@ -10,8 +10,8 @@ import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.state_keys import KeyReport, Slot, compare_keys
-from jitloom._var.creation import array
-from jitloom._var.tensor import Var
+from jitloom._jittor.creation import array
+from jitloom._jittor.var import Var
 
 _BATCH_COUNTER = "num_batches_tracked"
 """PyTorch's norms save this, and Jittor's have no use for it."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from jitloom._engine.ops import loss
-from jitloom._var.recording import record
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

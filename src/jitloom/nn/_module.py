@@ -11,12 +11,11 @@ import numpy as np
 from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.state_keys import KeyReport, Slot, qualified
-from jitloom._var import files
-from jitloom._var.adopting import automatic_float
-from jitloom._var.dtypes import DTypeLike
-from jitloom._var.flags import flags
-from jitloom._var.mpi import broadcast_parameters
-from jitloom._var.tensor import Var
+from jitloom._jittor import files
+from jitloom._jittor.arguments import DTypeLike
+from jitloom._jittor.flags import automatic_float, flags
+from jitloom._jittor.mpi import broadcast_parameters
+from jitloom._jittor.var import Var
 from jitloom.nn._hooks import HookHandle, Hooks
 from jitloom.nn._loading import load_into
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from jitloom._engine.ops import manipulation as maths
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
-from jitloom._var.recording import ints, record
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import ints
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from jitloom._engine.ops import convolution
 from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom._engine.ops.convolution import sliding
-from jitloom._var.recording import ints, record
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import ints
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 

@@ -9,10 +9,10 @@ from jitloom import init
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.layers import recurrent
 from jitloom._engine.ops.checks import check_choice, check_probability
-from jitloom._var.creation import zeros
-from jitloom._var.joining import concat, stack, unbind
-from jitloom._var.recording import record_all
-from jitloom._var.tensor import Var
+from jitloom._jittor.array_ops import concat
+from jitloom._jittor.creation import zeros
+from jitloom._jittor.functions import stack, unbind
+from jitloom._jittor.var import Var, record_all
 from jitloom.nn._dropout import dropout
 from jitloom.nn._linear import linear
 from jitloom.nn._module import Module

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
-from jitloom._var.recording import ints, record
-from jitloom._var.tensor import Var
+from jitloom._jittor.arguments import ints
+from jitloom._jittor.var import Var, record
 from jitloom.nn._module import Module
 
 Factors: TypeAlias = float | Sequence[float]

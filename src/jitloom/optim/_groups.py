@@ -10,8 +10,8 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.records import STOPPED
-from jitloom._var.creation import zeros
-from jitloom._var.tensor import Var
+from jitloom._jittor.creation import zeros
+from jitloom._jittor.var import Var
 
 Parameters: TypeAlias = Iterable[Var] | Iterable[Mapping[str, Any]]
 Group: TypeAlias = dict[str, Any]

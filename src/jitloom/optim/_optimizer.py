@@ -15,9 +15,8 @@ from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom._var.mpi import broadcast_parameters
-from jitloom._var.recording import record_all
-from jitloom._var.tensor import Var
+from jitloom._jittor.mpi import broadcast_parameters
+from jitloom._jittor.var import Var, record_all
 from jitloom.distributed._data_parallel import mean_gradients
 from jitloom.optim import _groups, _state
 from jitloom.optim._groups import Group, Parameters, accepting_parameters

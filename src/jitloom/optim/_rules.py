@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
-from jitloom._var.tensor import Var
+from jitloom._jittor.var import Var
 from jitloom.optim._groups import Group, Parameters, accepting_parameters
 from jitloom.optim._optimizer import Optimizer
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitloom._engine.layers.trees import tree_map
-from jitloom._var.gradients import detach
-from jitloom._var.tensor import Var
+from jitloom._jittor.functions import detach
+from jitloom._jittor.var import Var
 from jitloom.optim._groups import Group, check_per_parameter
 
 if TYPE_CHECKING:

@@ -177,7 +177,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 @impure
 def as_var(input: Tensor) -> Any:
     """A Var with the same value and history. Nothing is copied or computed."""
-    from jitloom._var.tensor import Var  # noqa: PLC0415 - most programs never need it
+    from jitloom._jittor.var import Var  # noqa: PLC0415 - most programs never need it
 
     return apply(Var, shapes.identity, (input,))
 

@@ -174,8 +174,8 @@ class HostRunner:
         return Array(memory, shape, dtype)
 
     def differs(self, a: Array, b: Array) -> bool:
-        bits = (self.device.read(x.memory, x.dtype, x.shape[0]) for x in (as_bits(a), as_bits(b)))
-        return not np.array_equal(*bits)
+        x, y = (self.device.read(x.memory, x.dtype, x.shape[0]) for x in (as_bits(a), as_bits(b)))
+        return not np.array_equal(x, y)
 
     def run(
         self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]

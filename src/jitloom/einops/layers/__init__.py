@@ -1,5 +1,0 @@
-"""einops's operations as layers."""
-
-from jitloom.einops.layers.jittor import EinMix, Rearrange, Reduce
-
-__all__ = ["EinMix", "Rearrange", "Reduce"]
