@@ -138,7 +138,7 @@ class StaticFunction(Insight, Converted):
             self._check_arguments(args, keywords)
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > LIVE_TENSORS.deadline:
-                LIVE_TENSORS.run()
+                LIVE_TENSORS.auto_flush()
             if (latest := self._quickest) is None or SWITCHES.checks or WORLD.is_active:
                 result = self._replayed(self._entries, args, keywords)
             else:  # the same, written for speed

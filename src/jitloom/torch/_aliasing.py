@@ -147,6 +147,7 @@ def base_of(x: S) -> S:
     return x if x._view is None else x._view.base  # type: ignore[no-any-return]
 
 
+@intrinsic
 def aliases(x: S) -> list[S]:
     """The living members of its alias set, itself included."""
     base = base_of(x)

@@ -33,7 +33,7 @@ def _number(x: Any) -> int | None:
 
 
 def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) -> Tensor | None:
-    """`function` of two integers, if both are at hand and the result does not overflow."""
+    """`function` of two integers, if both are on the host and the result does not overflow."""
     a, b = _number(left), _number(right)
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
@@ -54,7 +54,7 @@ def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None
 
 
 def join_on_host(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:
-    """NumPy's `join` of many small parts, if all are at hand and suit it."""
+    """NumPy's `join` of many small parts, if all are on the host and have one dtype."""
     if len(parts) < _FEWEST_PARTS:
         return None
     dtype, arrays, count = parts[0]._stored.type.dtype, [], 0

@@ -18,9 +18,8 @@ from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.checkpoint._torch_format import Subclassed
 from jitloom.torch import _device, _dtypes, _layout, _storages
-from jitloom.torch._aliasing import base_of
 from jitloom.torch._compat.absent import lacks
-from jitloom.torch._copying import _own_attributes
+from jitloom.torch._copying import is_internal, own_attributes
 from jitloom.torch._exchange import elements
 from jitloom.torch._layout import Layout
 from jitloom.torch._ops import creation
@@ -33,10 +32,6 @@ from jitloom.torch.storage import untyped_storage
 _PARAMETER = ForeignGlobal("torch._utils", "_rebuild_parameter")
 _PARAMETER_WITH_STATE = ForeignGlobal("torch._utils", "_rebuild_parameter_with_state")
 _ON_META = ForeignGlobal("torch._utils", "_rebuild_meta_tensor_no_storage")
-
-
-def _is_dense(shape: Shape, strides: Shape) -> bool:
-    return _layout.is_dense(shape, strides, _layout.axis_order(strides))
 
 
 # Saving
@@ -52,7 +47,7 @@ class Saver:
 
     def __init__(self) -> None:
         self._storages: dict[tuple[Any, ...], stored.FileTensor] = {}
-        """By the cells that hold them."""
+        """By the storages that hold them."""
 
     def recipe(self, x: Tensor) -> Any:
         """What to pickle for `x`, as PyTorch would."""
@@ -64,11 +59,7 @@ class Saver:
             if is_lazy(x):
                 return Reduce(kind, (x.requires_grad,))
             if issubclass(kind, Parameter):
-                arguments: tuple[Any, ...] = (
-                    Tensor._make_subclass(Tensor, x),
-                    x.requires_grad,
-                    OrderedDict(),
-                )
+                arguments: Any = Tensor._make_subclass(Tensor, x), x.requires_grad, OrderedDict()
                 if state:
                     return Reduce(_PARAMETER_WITH_STATE, (*arguments, state))
                 return Reduce(_PARAMETER, arguments)
@@ -83,21 +74,23 @@ class Saver:
         if 0 in shape:
             return None
         parts = x._parts or (x,)
-        roots = [base_of(part) for part in parts]
-        if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *roots)):
-            return stored.View(_storage(x), 0, strides) if _is_dense(shape, strides) else None
-        key = tuple(root._storage for root in roots)
+        bases = x._bases()
+        if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *bases)):
+            return (
+                stored.View(_stored(x), 0, strides) if _layout.is_compact(shape, strides) else None
+            )
+        key = tuple(base._storage for base in bases)
         if key not in self._storages:
-            self._storages[key] = _storage(Tensor._from_parts(*roots) if x._parts else roots[0])
+            self._storages[key] = _stored(Tensor._from_parts(*bases) if x._parts else bases[0])
         return stored.View(self._storages[key], offset, strides)
 
 
 def _is_planar(x: Tensor, real: Tensor, imaginary: Tensor) -> bool:
-    """Whether each part of a complex tensor is the same view of a dense root of its own."""
+    """Whether each part of a complex tensor is the same view of a dense base of its own."""
     assert x._parts is not None
     whole = real._strided()[:3]
     is_alike = all(part._strided()[:3] == x._strided()[:3] for part in x._parts)
-    return is_alike and whole == imaginary._strided()[:3] and _is_dense(*whole[:2])
+    return is_alike and whole == imaginary._strided()[:3] and _layout.is_compact(*whole[:2])
 
 
 def _lies_at_its_strides(x: Tensor) -> bool:
@@ -115,13 +108,13 @@ def _lies_at_its_strides(x: Tensor) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, found.strides, strict=True))
 
 
-def _storage(root: Tensor) -> stored.FileTensor:
-    """The elements of `root` at its strides, with zeros in any gaps."""
-    shape, strides, *_ = root._strided()
-    whole, count = row_major(root), span(shape, strides)
+def _stored(base: Tensor) -> stored.FileTensor:
+    """The elements of `base` at its strides, with zeros in any gaps."""
+    shape, strides, *_ = base._strided()
+    whole, count = row_major(base), span(shape, strides)
 
     def read() -> NDArray[Any]:
-        if _is_dense(shape, strides):
+        if _layout.is_compact(shape, strides):
             return whole.read().transpose(_layout.axis_order(strides)).reshape(count)
         flat = np.zeros(count, whole.dtype)
         steps = [stride * flat.itemsize for stride in strides]
@@ -131,16 +124,12 @@ def _storage(root: Tensor) -> stored.FileTensor:
     return stored.FileTensor(whole.dtype, (count,), read)
 
 
-def _is_internal(name: str) -> bool:
-    return name == "is_meta" or (name.startswith("_") and hasattr(Tensor, name))
-
-
 def _state(x: Tensor) -> Any:
     has_own = type(x).__getstate__ is not Tensor.__getstate__
-    state = x.__getstate__() if has_own else _own_attributes(x)
+    state = x.__getstate__() if has_own else own_attributes(x)
     if type(state) is not dict:
         return state
-    return {k: each for k, each in state.items() if not (type(k) is str and _is_internal(k))}
+    return {k: each for k, each in state.items() if not is_internal(k)}
 
 
 # Loading
@@ -159,14 +148,14 @@ class Builder:
         self._map_location = map_location
         self._loader = Loader()
         self._wholes: dict[stored.FileTensor, Tensor] = {}
-        """For each storage, a root that has all of it."""
+        """For each storage, a base that has all of it."""
 
     def construct(self, tensor: stored.FileTensor) -> Tensor:
         with DisableTorchFunction():
             if self._place(tensor.location) is _device.META:
                 return _without_elements(tensor)
             if tensor.view is None:
-                data = self._relocated(self._root(tensor), tensor.location)
+                data = self._relocated(self._base(tensor), tensor.location)
             else:
                 data = self._placed(tensor, *tensor.view)
             requires_grad = tensor.requires_grad and data.dtype._engine.is_float
@@ -181,12 +170,12 @@ class Builder:
     def _placed(
         self, tensor: stored.FileTensor, storage: stored.FileTensor, offset: int, strides: Shape
     ) -> Tensor:
-        """A weight that fills its storage is the root, since a view costs an op at each use."""
+        """A weight that fills its storage is the base, since a view costs an op at each use."""
         shape, dtype = tensor.shape, _dtype(tensor)
         if storage not in self._wholes:
-            fills = tensor.nbytes == storage.nbytes and _is_dense(shape, strides)
-            root = self._root(tensor, strides) if fills else self._root(storage)
-            self._wholes[storage] = self._relocated(root, tensor.location)
+            fills = tensor.nbytes == storage.nbytes and _layout.is_compact(shape, strides)
+            base = self._base(tensor, strides) if fills else self._base(storage)
+            self._wholes[storage] = self._relocated(base, tensor.location)
         whole = self._wholes[storage]
         if whole.dtype is dtype and whole._strided()[:3] == (shape, strides, offset):
             return whole
@@ -201,29 +190,29 @@ class Builder:
         place = self._map_location.get(location)
         return None if place is None else _device.use(place)
 
-    def _relocated(self, root: Tensor, location: str) -> Tensor:
+    def _relocated(self, base: Tensor, location: str) -> Tensor:
         place = self._place(location)
         if place is not None:
-            root._label(_device.CPU if callable(place) else place)
+            base._label(_device.CPU if callable(place) else place)
         if not callable(place):
-            return root
-        given = untyped_storage(root)
+            return base
+        given = untyped_storage(base)
         moved = place(given, location)
         if moved is None or moved is given:
-            return root
-        return _storages.view_of(moved._bytes().view(root.dtype), *root._strided()[:2], 0)
+            return base
+        return _storages.view_of(moved._bytes().view(base.dtype), *base._strided()[:2], 0)
 
-    def _root(self, tensor: stored.FileTensor, strides: Shape | None = None) -> Tensor:
+    def _base(self, tensor: stored.FileTensor, strides: Shape | None = None) -> Tensor:
         dtype = _dtype(tensor)
         if dtype.is_complex:
-            root = creation.from_array(tensor.read(), dtype)
+            base = creation.from_array(tensor.read(), dtype)
         else:
             value = self._loader.value(tensor.read_into, ArrayType(tensor.shape, dtype._engine))
-            root = Tensor._of(value, STOPPED)
-        if strides is not None and strides != root._strided().strides:
-            for each in (root, *(root._parts or ())):
+            base = Tensor._of(value, STOPPED)
+        if strides is not None and strides != base._strided().strides:
+            for each in (base, *(base._parts or ())):
                 each._layout = Layout(tensor.shape, strides, 0, True)
-        return root
+        return base
 
 
 def _dtype(tensor: stored.FileTensor) -> _dtypes.dtype:
@@ -260,7 +249,7 @@ def restore(x: Any, kind: Any, state: Any) -> Any:
         return x
     for attributes in state if type(state) is tuple else (state,):  # the second are its slots
         for name, each in (attributes or {}).items():
-            if _is_internal(name):
+            if is_internal(name) or name == "is_meta":
                 raise CheckpointError(f"A tensor has the attribute {brief(name)}, a name in use.")
             setattr(x, name, each)
     return x

@@ -19,35 +19,25 @@ from jitloom.torch._ops.registry import method
 from jitloom.torch._sharing import Elements
 from jitloom.torch._tensor import Tensor
 
-_ENGINE_STATE = frozenset(
-    (
-        "_view",
-        "_alias_set",
-        "_layout",
-        "_parts",
-        "_pairs",
-        "_leaf",
-        "_grad",
-        "_retains_grad",
-        "_counts_writes",
-        "_is_inference",
-    )
-)
+
+def is_internal(name: object) -> bool:
+    """Whether an instance attribute is the tensor's own state rather than the user's."""
+    return type(name) is str and name.startswith("_") and hasattr(Tensor, name)
 
 
 @impure
-def _own_attributes(x: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in _ENGINE_STATE}
+def own_attributes(x: Tensor) -> dict[str, Any]:
+    return {k: each for k, each in vars(x).items() if k == "_is_on_host" or not is_internal(k)}
 
 
-def _copied_root(root: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """The two sides of a `view(dtype)` are roots that borrow the same bytes."""
-    whole = clone(_aliasing.detached(root, Tensor))
-    whole._layout = root._layout
-    if (array := _aliasing.borrowed_view(root)) is not None:
+def _copied_base(base: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """The two sides of a `view(dtype)` are bases that borrow the same bytes."""
+    whole = clone(_aliasing.detached(base, Tensor))
+    whole._layout = base._layout
+    if (array := _aliasing.borrowed_view(base)) is not None:
         other = memo.setdefault(("bytes", byte_bounds(array)), whole)
         if other.dtype is not whole.dtype:
-            place = _storages.flat(other).view(whole.dtype), *root._strided()[:2], 0
+            place = _storages.flat(other).view(whole.dtype), *base._strided()[:2], 0
             return creation.from_numpy(shared_array(_storages.view_of(*place)))
     return whole
 
@@ -56,9 +46,9 @@ def _on_copied_storage(x: Tensor, memo: dict[Any, Any]) -> Tensor:
     """`x` as a view of the copy of its storage, of which `memo` gets one."""
     if x._parts is not None:
         return Tensor._from_parts(*[_on_copied_storage(part, memo) for part in x._parts])
-    root = _aliasing.base_of(x)
-    if (key := ("storage", id(root._storage))) not in memo:
-        memo[key] = _copied_root(root, memo), root._storage  # which must outlive its key
+    base = _aliasing.base_of(x)
+    if (key := ("storage", id(base._storage))) not in memo:
+        memo[key] = _copied_base(base, memo), base._storage  # which must outlive its key
     whole = memo[key][0]
     return whole if x._view is None else _aliasing.same_view(x, whole)
 
@@ -76,7 +66,7 @@ def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
     memo[id(input)] = made
     if input.grad is not None and not is_parameter:
         made.grad = copy.deepcopy(input.grad.detach(), memo)
-    vars(made).update(copy.deepcopy(_own_attributes(input), memo))
+    vars(made).update(copy.deepcopy(own_attributes(input), memo))
     return made
 
 
@@ -84,7 +74,7 @@ def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
 @impure
 def __copy__(input: Tensor) -> Tensor:  # noqa: N807
     made: Tensor = Tensor._make_subclass(type(input), input, input.requires_grad)
-    vars(made).update(_own_attributes(input))
+    vars(made).update(own_attributes(input))
     return made
 
 
@@ -95,7 +85,7 @@ def __reduce_ex__(input: Tensor, protocol: int) -> tuple[Any, ...]:  # noqa: N80
     is_row_major = 0 in strides or _layout.is_dense(shape, strides)
     order = None if is_row_major else _layout.axis_order(strides)
     arguments = type(input), Elements(input), input.requires_grad, order
-    return Tensor._unpickled, arguments, _own_attributes(input) or None
+    return Tensor._unpickled, arguments, own_attributes(input) or None
 
 
 def _unpickled(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from jitloom._alias import front_end
 from jitloom._engine.backends.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ops import shapes
@@ -48,16 +49,16 @@ def elements(x: Tensor) -> NDArray[Any]:
 
 
 def peek_elements(x: Tensor) -> NDArray[Any]:
-    """`elements`, with no flush or copy if they are at hand. A write to `x` may change them."""
+    """`elements`, with no flush or copy if they are on the host. A write to `x` may change them."""
     found = _aliasing.host_view(x)
     return elements(x) if found is None else found
 
 
 def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
-    root = _aliasing.base_of(x)
-    held = root._stored  # so that no other thread's flush reuses its memory meanwhile
+    base = _aliasing.base_of(x)
+    held = base._stored  # so that no other thread's flush reuses its memory meanwhile
     found = _aliasing.host_view(x)
-    return convert(elements(x) if found is None or root._stored is not held else found)
+    return convert(elements(x) if found is None or base._stored is not held else found)
 
 
 @impure
@@ -70,10 +71,10 @@ def shared_array(x: Tensor) -> NDArray[Any]:
     with LOCK:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)
-        root = _aliasing.base_of(x)
-        if root._storage.backing is None:
-            _aliasing.invalidate_views(root)
-        storage.lend(root._storage, root._strided().strides)
+        base = _aliasing.base_of(x)
+        if base._storage.backing is None:
+            _aliasing.invalidate_views(base)
+        storage.lend(base._storage, base._strided().strides)
         found = _aliasing.borrowed_view(x)
     if found is None:
         raise ShapeError(
@@ -84,35 +85,35 @@ def shared_array(x: Tensor) -> NDArray[Any]:
 
 
 def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
-    roots = [_aliasing.base_of(part) for part in (real, imaginary)]
-    if roots[0]._storage is not roots[1]._storage and not _are_interleaved(roots):
+    bases = x._bases()
+    if bases[0]._storage is not bases[1]._storage and not _are_interleaved(bases):
         relocate(x, lambda nbytes: np.empty(nbytes, np.uint8))
     first = shared_array(real)
     pairs = as_strided(first, (*first.shape, 2), (*first.strides, first.itemsize))
     return pairs.view(x.dtype._numpy)[..., 0]
 
 
-def _are_interleaved(roots: list[Tensor]) -> bool:
-    first, second = map(_aliasing.borrowed_view, roots)
+def _are_interleaved(bases: list[Tensor]) -> bool:
+    first, second = map(_aliasing.borrowed_view, bases)
     if first is None or second is None:
         return False
     return second.ctypes.data - first.ctypes.data == first.itemsize or not first.size
 
 
 def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
-    """Move the storage of `x` to new bytes. The two parts of a complex one take turns there."""
-    roots = list({id(r._storage): r for r in map(_aliasing.base_of, x._parts or (x,))}.values())
-    type, layout = roots[0]._stored.type, roots[0]._strided()
+    """Move the storage of `x` to new bytes, where the parts of a complex one are interleaved."""
+    bases = list({id(r._storage): r for r in x._bases()}.values())
+    type, layout = bases[0]._stored.type, bases[0]._strided()
     has_gaps = not _layout.is_compact(*layout[:2])
-    strides = [step * (1 if has_gaps else len(roots)) for step in layout.strides]
+    strides = [step * (1 if has_gaps else len(bases)) for step in layout.strides]
     itemsize = type.dtype.itemsize
-    buffer = allocate((storage.span(layout.shape, strides) + len(roots) - 1) * itemsize)
-    for position, root in enumerate(roots):
+    buffer = allocate((storage.span(layout.shape, strides) + len(bases) - 1) * itemsize)
+    for position, base in enumerate(bases):
         array = storage.strided_over(buffer[position * itemsize :], type, strides)
-        array[...] = elements(root)
-        _aliasing.invalidate_views(root)
-        storage.borrow(root._storage, array)
-        root._storage.has_address, root._storage.home = True, None
+        array[...] = elements(base)
+        _aliasing.invalidate_views(base)
+        storage.borrow(base._storage, array)
+        base._storage.has_address, base._storage.home = True, None
 
 
 @method()
@@ -124,10 +125,10 @@ def data_ptr(input: Tensor) -> int:
     if input._parts is not None:
         return int(_shared_complex(input, *input._parts).ctypes.data)
     with LOCK:
-        root = _aliasing.base_of(input)
-        _aliasing.invalidate_views(root)
-        start = storage.address(root._storage, root._strided().strides)
-    return start + (0 if root is input else input._strided().offset * input.itemsize)
+        base = _aliasing.base_of(input)
+        _aliasing.invalidate_views(base)
+        start = storage.address(base._storage, base._strided().strides)
+    return start + (0 if base is input else input._strided().offset * input.itemsize)
 
 
 @method()
@@ -176,10 +177,8 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 @method()
 @impure
 def as_var(input: Tensor) -> Any:
-    """A Var with the same value and history. Nothing is copied or computed."""
-    from jitloom._jittor.var import Var  # noqa: PLC0415 - most programs never need it
-
-    return apply(Var, shapes.identity, (input,))
+    """A Var with the same value and `grad_fn`. Nothing is copied or computed."""
+    return apply(front_end("jittor").Var, shapes.identity, (input,))
 
 
 @method()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, Self
+from typing import Any
+
+from jitloom._engine.layers.hooks import Removable, check_hook
 
 
-class RemovableHandle:
+class RemovableHandle(Removable):
     """Takes a hook out of the dictionaries that it was put in under `id`."""
 
     __module__ = "jitloom.torch.utils.hooks"
@@ -23,19 +25,12 @@ class RemovableHandle:
         for table in self._tables:
             table.pop(self.id, None)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
-
 
 def add_hook(
     hooks: Any, hook: Any, prepend: bool = False, marks: Sequence[dict[int, bool]] = ()
 ) -> RemovableHandle:
     """Each of `marks` is a table of the hooks that have some option."""
-    if not callable(hook):
-        raise TypeError(f"A hook must be a function, but got a {type(hook).__name__}.")
+    check_hook(hook)
     handle = RemovableHandle(hooks, extra_dict=marks)
     hooks[handle.id] = hook
     for table in marks:

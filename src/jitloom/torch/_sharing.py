@@ -51,7 +51,7 @@ def _new_segment(nbytes: int) -> _Segment:
 
 
 def _segment_of(x: Tensor) -> _Segment | None:
-    array = _aliasing.borrowed_view(_aliasing.base_of(x._parts[0] if x._parts else x))
+    array = _aliasing.borrowed_view(x._bases()[0])
     owner = None if array is None else owner_of(array)
     return owner if isinstance(owner, _Segment) else None
 

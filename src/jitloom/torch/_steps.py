@@ -1,6 +1,6 @@
-"""The steps that lead from a tensor to a view of it: how to take each, and how to undo it.
+"""View ops: how to apply them, how to write back through them, and the same views in NumPy.
 
-A step is one of the engine's ordinary composites, so a view that is only read costs nothing extra.
+Each is an ordinary composite, so a view that is only read costs nothing extra.
 """
 
 from __future__ import annotations
@@ -43,9 +43,9 @@ def _reshaped(kind: type[TensorT], x: TensorT, shape: Sequence[int]) -> Any:
     return apply(kind, shapes.reshape, (x,), (("shape", shape),))
 
 
-def take(kind: type[TensorT], x: TensorT, step: ViewOp) -> TensorT:
-    """`apply`, less what no step needs. It cannot fail in a kernel, so its line is not sought."""
-    storage, (op, attributes) = x._storage, step
+def take(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
+    """A fast path of `apply`. A view cannot fail in a kernel, so its call site is not looked up."""
+    storage, (op, attributes) = x._storage, view_op
     value = storage.stored if storage.backing is None else storage.value
     call = CALLS.get((op, attributes, value.type))
     if call is None or CAPTURES or len(LIVE_TENSORS.recent) > LIVE_TENSORS.deadline:
@@ -54,29 +54,29 @@ def take(kind: type[TensorT], x: TensorT, step: ViewOp) -> TensorT:
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
     if x._grad_fn.stopped or not CONTEXT.grad_enabled:
         return kind._of(moved, STOPPED)
-    # A step is linear, so its gradient needs no elements.
+    # A view op is linear, so its gradient needs no elements.
     return kind._of(moved, GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)]))
 
 
-def follow(kind: type[TensorT], x: TensorT, steps: Sequence[ViewOp]) -> TensorT:
-    for step in steps:
-        x = take(kind, x, step)
+def follow(kind: type[TensorT], x: TensorT, ops: Sequence[ViewOp]) -> TensorT:
+    for op in ops:
+        x = take(kind, x, op)
     return x
 
 
-def put_back(kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: TensorT) -> TensorT:
-    """`root`, with `new` in the place of the view that `steps` lead to."""
-    if NEGATION in steps:
-        new = take(kind, new, NEGATION) if steps.count(NEGATION) % 2 else new
-        steps = [step for step in steps if step != NEGATION]
-        if not steps:
+def put_back(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: TensorT) -> TensorT:
+    """`base`, with `new` in the place of the view that `ops` lead to."""
+    if NEGATION in ops:
+        new = take(kind, new, NEGATION) if ops.count(NEGATION) % 2 else new
+        ops = [op for op in ops if op != NEGATION]
+        if not ops:
             return new
-    if not all(op in _INVERTIBLE for op, _ in steps):
-        return _scattered(kind, root, steps, new)
-    stages = [root]
-    for step in steps[:-1]:
-        stages.append(take(kind, stages[-1], step))
-    for old, (op, ((_, setting),)) in zip(reversed(stages), reversed(steps), strict=True):
+    if not all(op in _INVERTIBLE for op, _ in ops):
+        return _scattered(kind, base, ops, new)
+    chain = [base]
+    for each in ops[:-1]:
+        chain.append(take(kind, chain[-1], each))
+    for old, (op, ((_, setting),)) in zip(reversed(chain), reversed(ops), strict=True):
         if op is indexing.select:
             new = apply(kind, indexing.update, (old, new), (("key", setting), ("op", "set")))
         elif op is shapes.reshape:
@@ -84,31 +84,29 @@ def put_back(kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: T
         else:
             inverse = tuple(sorted(range(len(setting)), key=setting.__getitem__))
             new = apply(kind, op, (new,), (("axes", inverse),))
-    return new if steps[0][0] is indexing.select else _kept(kind, new)
+    return new if ops[0][0] is indexing.select else _storable(kind, new)
 
 
-def _kept(kind: type[TensorT], x: TensorT) -> TensorT:
-    """A flush stores no view unasked, so a root that stayed one would pile up all its writes."""
+def _storable(kind: type[TensorT], x: TensorT) -> TensorT:
+    """A flush stores no view unasked, so a base that stayed one would pile up all its writes."""
     result: TensorT = apply(kind, shapes.fusible_copy, (x,))
     return result
 
 
-def _scattered(
-    kind: type[TensorT], root: TensorT, steps: Sequence[ViewOp], new: TensorT
-) -> TensorT:
-    """For any steps at all: taking them on the elements' numbers tells where each one lies."""
-    shape = root._stored.type.shape
+def _scattered(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: TensorT) -> TensorT:
+    """For any view ops: applied to the elements' positions, they tell where each one lies."""
+    shape = base._stored.type.shape
     flat = (math.prod(shape),)
     numbers = apply(kind, creation.iota, (), (("shape", flat), ("axis", 0), ("dtype", INT64)))
-    places = follow(kind, _reshaped(kind, numbers, shape), steps)
-    operands = _reshaped(kind, root, flat), new, places
+    places = follow(kind, _reshaped(kind, numbers, shape), ops)
+    operands = _reshaped(kind, base, flat), new, places
     written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
-    return _kept(kind, _reshaped(kind, written, shape))
+    return _storable(kind, _reshaped(kind, written, shape))
 
 
-def follow_on_host(array: NDArray[Any], steps: Sequence[ViewOp]) -> NDArray[Any] | None:
+def follow_on_host(array: NDArray[Any], ops: Sequence[ViewOp]) -> NDArray[Any] | None:
     """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
-    for op, attributes in steps:
+    for op, attributes in ops:
         setting: Any = attributes[0][1] if attributes else None
         if op is indexing.select:
             array = array[_subscripts(setting)]

@@ -12,7 +12,7 @@ from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.storage import span
 from jitloom.torch import _aliasing, _exchange, _layout, _memory_formats, _mutation
-from jitloom.torch import _view_plans as plans
+from jitloom.torch import _view_plans as specs
 from jitloom.torch._aliasing import base_of, viewed
 from jitloom.torch._layout import Layout
 from jitloom.torch._ops import creation
@@ -30,40 +30,34 @@ def flat(x: Tensor) -> Tensor:
         real, imaginary = x._parts
         if base_of(real)._storage is base_of(imaginary)._storage:
             pairs = flat(real)
-            first, count = (
-                real._strided().offset % 2,
-                (len(pairs) - real._strided().offset % 2) // 2,
-            )
+            first = real._strided().offset % 2
+            count = (len(pairs) - first) // 2
             return Tensor._from_parts(*[sliced(pairs, 0, (first + n, count, 2)) for n in (0, 1)])
-        if not _is_dense(base_of(real)._strided()):  # NumPy's complex numbers
+        if not _layout.is_compact(*base_of(real)._strided()[:2]):  # NumPy's complex numbers
             return _spanning(Tensor._from_parts(base_of(real), base_of(imaginary)))
         return Tensor._from_parts(flat(real), flat(imaginary))
-    root = base_of(x)
-    layout = root._strided()
-    if not _is_dense(layout):
-        return _spanning(root)
+    base = base_of(x)
+    layout = base._strided()
+    if not _layout.is_compact(*layout[:2]):
+        return _spanning(base)
     order = _layout.axis_order(layout.strides)
-    in_memory = root if order == tuple(range(len(order))) else permute(root, order)
+    in_memory = base if order == tuple(range(len(order))) else permute(base, order)
     return in_memory if len(order) == 1 else reshaped(in_memory, (-1,), must_alias=True)
 
 
-def _is_dense(layout: Layout) -> bool:
-    return _layout.is_dense(layout.shape, layout.strides, _layout.axis_order(layout.strides))
-
-
-def _spanning(root: Tensor) -> Tensor:
-    """For a root that has the gaps of a NumPy array: its elements and all that lies between."""
-    array = _exchange.shared_array(root)
+def _spanning(base: Tensor) -> Tensor:
+    """For a base that has the gaps of a NumPy array: its elements and all that lies between."""
+    array = _exchange.shared_array(base)
     count = span(array.shape, [step // array.itemsize for step in array.strides])
     return creation.from_numpy(strided_array(array, (count,), (array.itemsize,)))
 
 
 def view_of(vector: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """A dense block is a slice that is reshaped and permuted, so that it costs what those do."""
-    plan = plans.as_strided(len(vector), tuple(shape), tuple(strides), offset)
-    layout = plan[1]
-    if 0 in shape or not _is_dense(layout):
-        return viewed(vector, plan)
+    spec = specs.as_strided(len(vector), tuple(shape), tuple(strides), offset)
+    layout = spec[1]
+    if 0 in shape or not _layout.is_compact(*layout[:2]):
+        return viewed(vector, spec)
     order, count = _layout.axis_order(strides), span(shape, strides)
     block = vector if count == len(vector) else sliced(vector, 0, (offset, count, 1))
     result = reshaped(block, tuple([shape[axis] for axis in order]), must_alias=True)
@@ -81,7 +75,7 @@ def as_strided(
     place = ints("as_strided", size), ints("as_strided", stride), offset
     view = view_of(flat(input), *place)
     if CONTEXT.grad_enabled and input.requires_grad and not view.requires_grad:
-        # The history starts at `input`, which is a view of storage that has none.
+        # `input` is a leaf, but a view of a storage that does not require grad.
         tracked = flat(input).clone()
         view_of(tracked, *input._strided()[:3]).copy_(input)
         tracked = view_of(tracked, *place)
@@ -113,9 +107,7 @@ def _grown(whole: Tensor, vector: Tensor, count: int) -> Tensor:
         raise JitloomError("A storage that is shared with NumPy or another process cannot grow.")
     longer = cat([vector, vector.new_zeros(count - len(vector))])
     for old, new in zip(vector._parts or (vector,), longer._parts or (longer,), strict=True):
-        family = base_of(old)._alias_set
-        members = [(x, x._strided()) for x in family.living()] if family else []
-        for member, layout in members:
+        for member, layout in [(x, x._strided()) for x in _aliasing.aliases(old)]:
             _aliasing.point_at(member, view_of(new, *layout[:3]))
     return longer
 
@@ -155,7 +147,7 @@ def set_(
     if source is None or (isinstance(source, Tensor) and size is None):
         input.data = input.new_empty(0) if source is None else source
         return input
-    other: Tensor = source if isinstance(source, Tensor) else source._root
+    other: Tensor = source if isinstance(source, Tensor) else source._whole
     if size is None:
         size = (source.nbytes() // input.itemsize - storage_offset,)
     shape = ints("set_", size)
@@ -167,5 +159,5 @@ def set_(
 
 @method()
 def is_set_to(input: Tensor, tensor: Tensor) -> bool:
-    ours, theirs = [base_of(x._parts[0] if x._parts else x) for x in (input, tensor)]
+    ours, theirs = input._bases()[0], tensor._bases()[0]
     return ours._storage is theirs._storage and input._strided()[:3] == tensor._strided()[:3]

@@ -63,7 +63,7 @@ class Tensor(TensorMethods):
 
     @classmethod
     def _of(cls, value: Value, node: GradNode) -> Self:
-        """Unlike a Var, a new tensor never starts a history unasked."""
+        """Unlike a Var, a new tensor is never a leaf that requires grad unasked."""
         if node.step is not None:
             return _plain_of(cls, value, node)  # type: ignore[no-any-return]
         made: Self = _plain_of(cls, value, STOPPED)
@@ -93,7 +93,7 @@ class Tensor(TensorMethods):
             made = _aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
-        if _aliasing.base_of(data._parts[0] if data._parts else data)._is_inference:
+        if data._bases()[0]._is_inference:
             made._bases()[0]._is_inference = True
         if data._is_on_host:
             made._is_on_host = True
@@ -102,7 +102,7 @@ class Tensor(TensorMethods):
         return made
 
     def _write(self, result: Tensor) -> Self:
-        """Take the elements of `result` and, in grad mode, its history. Aliases see them."""
+        """Take the elements of `result` and, in grad mode, its `grad_fn`. Aliases see them."""
         old, new = self._storage.stored.type, result._storage.stored.type
         if old.shape != new.shape:
             raise ShapeError(
@@ -227,7 +227,7 @@ class Tensor(TensorMethods):
 
     @property
     def data(self) -> Tensor:
-        """The same elements, without the history; autograd does not notice writes to them."""
+        """The same elements, detached. Writes to them do not count in `_version`."""
         alias = self._detached()
         for each in alias._bases():
             each._counts_writes = False

@@ -1,4 +1,4 @@
-"""From a tensor's layout and a view's arguments to the step that takes the view, and its layout.
+"""From a tensor's layout and a view's arguments to the view op and the layout of its result.
 
 A program takes the same few views over and over, so each is checked and worked out only once.
 """
@@ -19,10 +19,10 @@ from jitloom.torch import _layout
 from jitloom.torch._layout import Layout, axis_among
 from jitloom.torch._steps import ViewSpec
 
-_remembered = lru_cache(maxsize=4096)
+_cached = lru_cache(maxsize=4096)
 
 
-@_remembered
+@_cached
 def select(old: Layout, key: Key) -> ViewSpec:
     """For a key without index operands."""
     return (indexing.select, (("key", key),)), _layout.selected(old, key)
@@ -42,7 +42,7 @@ def pieces(old: Layout, axis: int, bounds: Sequence[int]) -> tuple[ViewSpec, ...
     return tuple([select_along(old, axis, (a, max(b - a, 0), 1)) for a, b in pairwise(bounds)])
 
 
-@lru_cache(maxsize=256)  # fewer, since each may hold many plans
+@lru_cache(maxsize=256)  # fewer, since each may hold many specs
 def split(old: Layout, sizes: int | Shape, dim: int) -> tuple[ViewSpec, ...]:
     """Into pieces of one size, of which the last may be shorter, or of the sizes listed."""
     axis = existing_axis("split", old.shape, dim)
@@ -71,7 +71,7 @@ def _resolved(old: Shape, new: Shape) -> Shape:
     return shape
 
 
-@_remembered
+@_cached
 def reshape(old: Layout, wanted: Shape) -> tuple[ViewSpec, bool]:
     """Also whether strides can say it. If they cannot, the layout is that of a copy."""
     shape = _resolved(old.shape, wanted)
@@ -81,7 +81,7 @@ def reshape(old: Layout, wanted: Shape) -> tuple[ViewSpec, bool]:
     return _reshape_to(Layout(shape, strides, old.offset, old.is_known)), True
 
 
-@_remembered
+@_cached
 def flattened(shape: Shape, start_dim: int, end_dim: int) -> Shape:
     first, last = axis_among("flatten", shape, start_dim), axis_among("flatten", shape, end_dim)
     if first > last:
@@ -94,12 +94,12 @@ def unflattened(shape: Shape, dim: int, sizes: Shape) -> Shape:
     return (*shape[:axis], *_resolved(shape[axis : axis + 1], sizes), *shape[axis + 1 :])
 
 
-@_remembered
+@_cached
 def unsqueeze(old: Layout, dim: int) -> ViewSpec:
     return _reshape_to(_layout.unsqueezed(old, axis_among("unsqueeze", old.shape, dim, 1)))
 
 
-@_remembered
+@_cached
 def squeeze(old: Layout, dims: Shape | None) -> ViewSpec:
     axes = range(len(old.shape))
     chosen = axes if dims is None else [axis_among("squeeze", old.shape, dim) for dim in dims]
@@ -107,7 +107,7 @@ def squeeze(old: Layout, dims: Shape | None) -> ViewSpec:
     return _reshape_to(_layout.permuted(old, kept))
 
 
-@_remembered
+@_cached
 def permute(old: Layout, dims: Shape) -> ViewSpec:
     axes = tuple([axis_among("permute", old.shape, dim) for dim in dims])
     if not len(axes) == len(set(axes)) == len(old.shape):
@@ -115,14 +115,14 @@ def permute(old: Layout, dims: Shape) -> ViewSpec:
     return (shapes.permute, (("axes", axes),)), _layout.permuted(old, axes)
 
 
-@_remembered
+@_cached
 def transpose(old: Layout, dim0: int, dim1: int) -> ViewSpec:
     a, b = axis_among("transpose", old.shape, dim0), axis_among("transpose", old.shape, dim1)
     swapped = {a: b, b: a}
     return permute(old, tuple([swapped.get(axis, axis) for axis in range(len(old.shape))]))
 
 
-@_remembered
+@_cached
 def movedim(old: Layout, source: Shape, destination: Shape) -> ViewSpec:
     moved = [axis_among("movedim", old.shape, dim) for dim in source]
     places = [axis_among("movedim", old.shape, dim) for dim in destination]
@@ -134,7 +134,7 @@ def movedim(old: Layout, source: Shape, destination: Shape) -> ViewSpec:
     return permute(old, tuple(axes))
 
 
-@_remembered
+@_cached
 def expand(old: Layout, wanted: Shape) -> ViewSpec:
     spare = len(wanted) - len(old.shape)
     extents, steps = (1,) * spare + old.shape, (0,) * spare + old.strides
@@ -183,5 +183,5 @@ def as_strided(count: int, shape: Shape, strides: Shape, offset: int) -> ViewSpe
             f"as_strided cannot find shape {list(shape)} with strides {list(strides)} from "
             f"{offset} on, in {count} elements."
         )
-    step = shapes.strided, (("shape", shape), ("strides", strides), ("offset", offset))
-    return step, Layout(shape, strides, offset, True)
+    op = shapes.strided, (("shape", shape), ("strides", strides), ("offset", offset))
+    return op, Layout(shape, strides, offset, True)

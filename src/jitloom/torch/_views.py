@@ -11,7 +11,7 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import shapes
 from jitloom._engine.ops.indexing import out_of_range
 from jitloom.torch import _aliasing, _dtypes, _mutation
-from jitloom.torch import _view_plans as plans
+from jitloom.torch import _view_plans as specs
 from jitloom.torch._aliasing import viewed
 from jitloom.torch._ops.registry import attribute, function, method, named, operation
 from jitloom.torch._recording import Dims, ints, record_linear, shape_of, spread_ints
@@ -20,16 +20,16 @@ from jitloom.torch._tensor import Tensor
 
 
 def sliced(x: Tensor, axis: int, entry: Any) -> Tensor:
-    return viewed(x, plans.select_along(x._strided(), axis, entry))
+    return viewed(x, specs.select_along(x._strided(), axis, entry))
 
 
 def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
     """A view where strides allow one, and otherwise a copy."""
     old = x._strided()
-    plan, can_alias = plans.reshape(old, wanted)
+    spec, can_alias = specs.reshape(old, wanted)
     if can_alias or (must_alias and not old.is_known):
-        return viewed(x, plan)
-    shape = plan[1].shape
+        return viewed(x, spec)
+    shape = spec[1].shape
     if must_alias:
         raise ShapeError(
             f"view cannot turn shape {list(old.shape)} with strides {list(old.strides)} into "
@@ -65,7 +65,7 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 @operation()
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     old = shape_of(input)
-    shape = plans.flattened(old, as_int(start_dim), as_int(end_dim))
+    shape = specs.flattened(old, as_int(start_dim), as_int(end_dim))
     return input if len(shape) == len(old) else reshaped(input, shape)
 
 
@@ -76,28 +76,28 @@ def ravel(input: Tensor) -> Tensor:
 
 @operation()
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    return reshaped(input, plans.unflattened(shape_of(input), dim, ints("unflatten", sizes)))
+    return reshaped(input, specs.unflattened(shape_of(input), dim, ints("unflatten", sizes)))
 
 
 @operation()
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    return viewed(input, plans.unsqueeze(input._strided(), as_int(dim)))
+    return viewed(input, specs.unsqueeze(input._strided(), as_int(dim)))
 
 
 @operation()
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     chosen = spread_ints("squeeze", dims, dim) if dims or dim is not None else None
-    return viewed(input, plans.squeeze(input._strided(), chosen))
+    return viewed(input, specs.squeeze(input._strided(), chosen))
 
 
 @operation()
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
-    return viewed(input, plans.permute(input._strided(), spread_ints("permute", order, dims)))
+    return viewed(input, specs.permute(input._strided(), spread_ints("permute", order, dims)))
 
 
 @operation("swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    return viewed(input, plans.transpose(input._strided(), as_int(dim0), as_int(dim1)))
+    return viewed(input, specs.transpose(input._strided(), as_int(dim0), as_int(dim1)))
 
 
 @operation()
@@ -141,12 +141,12 @@ attribute("mH", adjoint)
 @operation("moveaxis")
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     dims = ints("movedim", source), ints("movedim", destination)
-    return viewed(input, plans.movedim(input._strided(), *dims))
+    return viewed(input, specs.movedim(input._strided(), *dims))
 
 
 @method()
 def expand(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    return viewed(input, plans.expand(input._strided(), spread_ints("expand", sizes, size)))
+    return viewed(input, specs.expand(input._strided(), spread_ints("expand", sizes, size)))
 
 
 @method()
@@ -161,7 +161,7 @@ def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
 
 @operation()
 def select(input: Tensor, dim: int, index: int) -> Tensor:
-    axis, position = plans.existing_axis("select", shape_of(input), dim), as_int(index)
+    axis, position = specs.existing_axis("select", shape_of(input), dim), as_int(index)
     extent = shape_of(input)[axis]
     if not -extent <= position < extent:
         raise out_of_range(position, axis, extent)
@@ -170,7 +170,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 @operation()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    axis = plans.existing_axis("narrow", shape_of(input), dim)
+    axis = specs.existing_axis("narrow", shape_of(input), dim)
     first, count = ints("narrow", (start, length))
     extent = shape_of(input)[axis]
     if not -extent <= first <= extent:
@@ -183,12 +183,12 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 @operation()
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    axis = plans.existing_axis("unbind", shape_of(input), dim)
+    axis = specs.existing_axis("unbind", shape_of(input), dim)
     return tuple([sliced(input, axis, n) for n in range(shape_of(input)[axis])])
 
 
 def _all_viewed(x: Tensor, chosen: Sequence[ViewSpec]) -> tuple[Tensor, ...]:
-    return tuple([viewed(x, plan) for plan in chosen])
+    return tuple([viewed(x, spec) for spec in chosen])
 
 
 @operation()
@@ -200,7 +200,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 def split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     is_listed = isinstance(split_size, (tuple, list))
     sizes = ints("split", split_size) if is_listed else as_int(split_size)
-    return _all_viewed(input, plans.split(input._strided(), sizes, as_int(dim)))
+    return _all_viewed(input, specs.split(input._strided(), sizes, as_int(dim)))
 
 
 def _split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
@@ -212,7 +212,7 @@ function()(named("split", _split))
 
 @operation()
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    axis = plans.existing_axis("chunk", shape_of(input), dim)
+    axis = specs.existing_axis("chunk", shape_of(input), dim)
     if chunks < 1:
         raise ShapeError(f"chunk needs at least one chunk, but got {chunks}.")
     extent = shape_of(input)[axis]
@@ -221,7 +221,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 @operation()
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    axis, cuts = plans.existing_axis("tensor_split", shape_of(input), dim), indices_or_sections
+    axis, cuts = specs.existing_axis("tensor_split", shape_of(input), dim), indices_or_sections
     extent = shape_of(input)[axis]
     cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
     if isinstance(cuts, tuple | list):
@@ -231,7 +231,7 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
     else:
         size, longer = divmod(extent, cuts)
         inner = [n * size + min(n, longer) for n in range(1, cuts)]
-    return _all_viewed(input, plans.pieces(input._strided(), axis, [0, *inner, extent]))
+    return _all_viewed(input, specs.pieces(input._strided(), axis, [0, *inner, extent]))
 
 
 def _even_split(name: str, axis: int) -> None:
@@ -250,14 +250,14 @@ for _axis, _name in enumerate(("vsplit", "hsplit", "dsplit")):
 
 @operation()
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    return viewed(input, plans.diagonal(input._strided(), as_int(offset), dim1, dim2))
+    return viewed(input, specs.diagonal(input._strided(), as_int(offset), dim1, dim2))
 
 
 @method()
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not shape_of(input) and dimension in (0, -1):
         return select(unfold(reshaped(input, (1,)), 0, size, step), 0, 0)
-    return viewed(input, plans.unfold(input._strided(), dimension, as_int(size), as_int(step)))
+    return viewed(input, specs.unfold(input._strided(), dimension, as_int(size), as_int(step)))
 
 
 def _changing_shape(plain: Any) -> None:

@@ -1,4 +1,4 @@
-"""Transforms of functions, which compose. They take and give nests of tensors."""
+"""Transforms of functions, which compose. They take and give pytrees of tensors."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ ArgNums = int | tuple[int, ...]
 
 
 class _Point:
-    """A function's result at some arguments, and the history that leads from them to it."""
+    """A function's result at some arguments, and the tape that leads from them to it."""
 
     def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
         given, self.input_spec = tree_flatten(tuple(primals))
@@ -57,7 +57,7 @@ class _Point:
         return self.released(tree_unflatten(self.outputs, self.output_spec))
 
     def released(self, tree: Any) -> Any:
-        """For the caller, who needs a history only if it leads to something from before."""
+        """For the caller, who needs a `grad_fn` only if it leads to something from before."""
 
         def release(x: Tensor) -> Any:
             return x if self.is_recorded and self._reaches_back(x) else x.detach()
@@ -86,8 +86,8 @@ def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: boo
 
 
 def _as_arguments(point: _Point, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
-    nests = point.released(tree_unflatten(tensors, point.input_spec))
-    return nests[0] if isinstance(argnums, int) else nests
+    trees = point.released(tree_unflatten(tensors, point.input_spec))
+    return trees[0] if isinstance(argnums, int) else trees
 
 
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.storage import aligned_bytes, span
-from jitloom.torch import _aliasing, _device, _exchange, _sharing, _storages
+from jitloom.torch import _device, _exchange, _sharing, _storages
 from jitloom.torch._compat.absent import absent, explain_members
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._ops import creation
@@ -23,17 +23,17 @@ _BYTE = NAMED["uint8"]
 
 
 class UntypedStorage:
-    _root: Tensor
+    _whole: Tensor
     """A tensor over the whole of it, in any dtype and shape."""
 
     def __init__(self, size: int | Sequence[int] = 0, *, device: Any = None) -> None:
         make: Any = creation.zeros if isinstance(size, int) else creation.tensor
-        self._root = make(size, dtype=_BYTE, device=device)
+        self._whole = make(size, dtype=_BYTE, device=device)
 
     @classmethod
-    def _of(cls, root: Tensor) -> Self:
+    def _of(cls, base: Tensor) -> Self:
         self = object.__new__(cls)
-        self._root = root
+        self._whole = base
         return self
 
     @staticmethod
@@ -42,16 +42,16 @@ class UntypedStorage:
     ) -> UntypedStorage:
         if not nbytes:
             return UntypedStorage()
-        root = creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
-        return (UntypedStorage if shared else _PrivateFile)._of(root)
+        base = creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
+        return (UntypedStorage if shared else _PrivateFile)._of(base)
 
     def _bytes(self) -> Tensor:
-        vector: Tensor = _storages.flat(self._root).view(_BYTE)
+        vector: Tensor = _storages.flat(self._whole).view(_BYTE)
         return vector
 
     @property
     def device(self) -> Any:
-        return self._root.device
+        return self._whole.device
 
     @property
     def _cdata(self) -> int:
@@ -61,16 +61,14 @@ class UntypedStorage:
         return self
 
     def data_ptr(self) -> int:
-        return _exchange.data_ptr(self._root)
+        return _exchange.data_ptr(self._whole)
 
     def element_size(self) -> int:
         return 1
 
     def nbytes(self) -> int:
-        roots = {
-            id(x._storage): x for x in map(_aliasing.base_of, self._root._parts or (self._root,))
-        }
-        return sum(span(*x._strided()[:2]) * x.itemsize for x in roots.values())
+        bases = {id(x._storage): x for x in self._whole._bases()}
+        return sum(span(*x._strided()[:2]) * x.itemsize for x in bases.values())
 
     size = __len__ = nbytes
 
@@ -95,12 +93,12 @@ class UntypedStorage:
         return self
 
     def clone(self) -> UntypedStorage:
-        return UntypedStorage._of(_storages.flat(self._root).clone())
+        return UntypedStorage._of(_storages.flat(self._whole).clone())
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
         if _device.use(device) is self.device:
             return self
-        return UntypedStorage._of(_storages.flat(self._root).to(device))
+        return UntypedStorage._of(_storages.flat(self._whole).to(device))
 
     def cpu(self) -> UntypedStorage:
         return self.to(device="cpu")
@@ -109,10 +107,10 @@ class UntypedStorage:
         return self.to(device="cuda" if device is None else device)
 
     def is_shared(self) -> bool:
-        return _sharing.is_shared(self._root)
+        return _sharing.is_shared(self._whole)
 
     def share_memory_(self) -> Self:
-        _sharing.share_memory_(self._root)
+        _sharing.share_memory_(self._whole)
         return self
 
 
@@ -123,7 +121,7 @@ class _PrivateFile(UntypedStorage):
     """A slice is a copy, so the tensors that `safetensors` cuts out owe nothing to the file."""
 
     def __getitem__(self, index: int | slice) -> Any:
-        part = _exchange.shared_array(self._root)[index]
+        part = _exchange.shared_array(self._whole)[index]
         if not part.ndim:
             return int(part)
         copy = aligned_bytes(len(part))
@@ -131,28 +129,23 @@ class _PrivateFile(UntypedStorage):
         return UntypedStorage._of(creation.from_numpy(copy))
 
 
-_BY_CELL: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
-"""Each keeps its cell alive, and so its key."""
+_BY_STORAGE: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
+"""Each keeps its storage alive, and so its key."""
 
 
 @impure
 def untyped_storage(input: Tensor) -> UntypedStorage:
     """The same object for all the tensors that share it."""
-    roots = [_aliasing.base_of(part) for part in input._parts or (input,)]
-    known = _BY_CELL.get(id(roots[0]._storage))
-    if (
-        known is not None
-        and _aliasing.base_of((known._root._parts or [known._root])[0])._storage
-        is roots[0]._storage
-    ):
+    bases = input._bases()
+    known = _BY_STORAGE.get(id(bases[0]._storage))
+    if known is not None and known._whole._bases()[0]._storage is bases[0]._storage:
         return known
-    is_planar = roots[0]._storage is not roots[-1]._storage
-    whole = Tensor._from_parts(*roots) if is_planar else roots[0]
-    storage = _BY_CELL[id(roots[0]._storage)] = UntypedStorage._of(
-        Tensor._make_subclass(Tensor, whole)
-    )
+    is_planar = bases[0]._storage is not bases[-1]._storage
+    whole = Tensor._from_parts(*bases) if is_planar else bases[0]
+    storage = UntypedStorage._of(Tensor._make_subclass(Tensor, whole))
+    _BY_STORAGE[id(bases[0]._storage)] = storage
     if input.is_meta or input._is_on_host:
-        storage._root._label(input.device)
+        storage._whole._label(input.device)
     return storage
 
 

@@ -1,1 +1,1 @@
-"""What a user holds: mutable cells, the gradient tape, and grad mode."""
+"""What both front ends' tensors are made of: storage, views, the tape and the thread's context."""

@@ -1,4 +1,4 @@
-"""The backward walk over gradient records."""
+"""The backward pass over the tape."""
 
 from __future__ import annotations
 
@@ -35,16 +35,16 @@ _VALUE = operator.itemgetter(0)
 
 _recently_freed: deque[list[GradNode]] = deque()
 LONG_PATH = 64
-"""From so many records on, the cycle collector waits for the end of the pass."""
+"""From so many nodes on, the cycle collector waits for the end of the pass."""
 REMEMBERED_PASSES = 8
-"""Freed records keep their links for this long, so that crossing one again can be refused."""
+"""Freed nodes keep their links for this long, so that crossing one again can be refused."""
 
 
 class Follower(Protocol):
     """Acts on gradients as soon as they are complete, while the pass goes on."""
 
     def begin(self, path: Sequence[GradNode]) -> None:
-        """Gets the records that will be crossed, oldest first."""
+        """Gets the nodes that will be crossed, oldest first."""
 
     def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None: ...
 
@@ -69,7 +69,7 @@ def gradients(
     if root.stopped or not wanted:
         return [None] * len(targets)
 
-    if differentiable:  # an update by hand makes each step's tape part of the next one's history
+    if differentiable:  # an update by hand makes each step's tape part of the next one's
         LIVE_TENSORS.prune([root])
     start = ones_for(value) if seed is None else seed._tracked()
     grads, path = propagate(
@@ -96,10 +96,10 @@ def propagate(
     inspect: Callable[[list[GradNode], Collection[GradNode]], None] | None = None,
     follower: Follower | None = None,
 ) -> tuple[dict[GradNode, Tracked], list[GradNode]]:
-    """The gradients of the `wanted` records, or of every `Leaf`; and the records crossed.
+    """The gradients of the `wanted` nodes, or of every `Leaf`; and the nodes crossed.
 
-    Records older than `boundary` only gather gradient. `inspect` sees each record that is to be
-    crossed, with those that need a gradient, and may refuse it before anything has happened.
+    Nodes older than `boundary` only accumulate gradient. `inspect` sees the nodes that are to be
+    crossed, and those that need a gradient, and may refuse before anything has happened.
     """
     call_back = operator.call
     if CAPTURES and (recorder := capturing()):
@@ -121,12 +121,12 @@ def propagate(
     if inspect is not None:
         inspect(path, active)
 
-    walk, crossed = _Walk(active, differentiable, call_back), set(path)
-    grads = walk.grads
+    backward, crossed = _Pass(active, differentiable, call_back), set(path)
+    grads = backward.grads
     if follower is not None:
         follower.begin(path)
     for root, seed in seeds:
-        grads[root] = walk.summed(grads.get(root), seed)
+        grads[root] = backward.summed(grads.get(root), seed)
     holds_collector = len(path) > LONG_PATH and not COLLECTOR.is_deferred
     try:
         if holds_collector:
@@ -135,7 +135,7 @@ def propagate(
             if each.hook is not None and each in grads:
                 grads[each] = call_back(each.hook, grads[each])
             if each in crossed:
-                walk.cross(each)
+                backward.cross(each)
                 if follower is not None:
                     follower.crossed(each, grads)
     finally:
@@ -154,7 +154,7 @@ def _freed() -> GradientError:
 
 @intrinsic
 def free(path: list[GradNode]) -> None:
-    """Let go of what these records have saved."""
+    """Release what these nodes have saved."""
     for each in path:
         each.step, each.inputs, each.outputs, each.storages = None, None, (), ()
         if each.owner() is None:  # one object fewer for the cycle collector to count
@@ -165,7 +165,7 @@ def free(path: list[GradNode]) -> None:
             each.parents = ()
 
 
-class _Walk:
+class _Pass:
     def __init__(
         self, active: set[GradNode], differentiable: bool, call_back: Callable[[Any, Any], Any]
     ) -> None:
@@ -174,19 +174,19 @@ class _Walk:
         self.differentiable = differentiable
         self.device = PLACEMENT.device
         self.grads: dict[GradNode, Tracked] = {}
-        self.shares: dict[GradNode, list[Tracked | None]] = {}
-        """For a step with several outputs, the gradient of each."""
+        self.output_grads: dict[GradNode, list[Tracked | None]] = {}
+        """For an op with several outputs, the gradient of each."""
 
     def cross(self, each: GradNode) -> None:
-        """Pass the gradient that has gathered at a record on to its parents."""
+        """Pass the gradient that has accumulated at a node on to its parents."""
         step, grad = each.step, self.grads.get(each)
         if isinstance(step, int):
             if grad is not None:
-                (joint,) = each.parents
-                shares = self.shares.setdefault(joint, [None] * len(joint.outputs))
-                shares[step] = self.summed(shares[step], grad)
+                (op,) = each.parents
+                grads = self.output_grads.setdefault(op, [None] * len(op.outputs))
+                grads[step] = self.summed(grads[step], grad)
             return
-        seeds = self.shares.pop(each, [grad])
+        seeds = self.output_grads.pop(each, [grad])
         if not any(seeds) or step is None:
             return
         parents = each.parents
@@ -206,10 +206,9 @@ class _Walk:
         site = next(filter(None, each.outputs)).site
         if not self.differentiable:
             return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
-        histories = [*each.parents, *output_nodes(each), *[history for _, history in given]]
-        return self.applied(
-            call, values, histories, site, each.storages[: len(values) - len(given)]
-        )
+        nodes = [*each.parents, *output_nodes(each), *[node for _, node in given]]
+        storages = each.storages[: len(values) - len(given)]
+        return self.applied(call, values, nodes, site, storages)
 
     def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
         if a is None:
@@ -219,15 +218,10 @@ class _Walk:
         return result
 
     def applied(
-        self,
-        call: Call,
-        values: list[Any],
-        histories: list[GradNode],
-        site: Site | None,
-        storages: Any = (),
+        self, call: Call, values: Any, parents: Any, site: Site | None, storages: Any = ()
     ) -> list[Any]:
         outputs = record(call, values, self.device, site)
         if not self.differentiable or not any(outputs):
             return [out and (out, STOPPED) for out in outputs]
-        records = taped(call, histories, values, outputs, storages)
-        return [out and (out, history) for out, history in zip(outputs, records, strict=True)]
+        nodes = taped(call, parents, values, outputs, storages)
+        return [out and (out, node) for out, node in zip(outputs, nodes, strict=True)]

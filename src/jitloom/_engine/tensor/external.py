@@ -67,7 +67,7 @@ def with_partials(
     outputs: list[Value],
     partials: Sequence[Partial | None],
 ) -> list[TensorT]:
-    """Handles for `outputs`. `partials` differentiate them for the first inputs, once only."""
+    """Tensors for `outputs`. `partials` differentiate them for the first inputs, once only."""
     values = [value for value, _ in inputs]
 
     def refuse(_: object) -> list[TensorT | None]:
@@ -90,10 +90,10 @@ def with_partials(
     def backward(seeds: list[TensorT | None]) -> list[TensorT | None]:
         padded = [*partials, *[None] * (len(inputs) - len(partials))]
         return [
-            None if partial is None or history.stopped else gradient(partial, seeds)
-            for partial, (_, history) in zip(padded, inputs, strict=True)
+            None if partial is None or node.stopped else gradient(partial, seeds)
+            for partial, (_, node) in zip(padded, inputs, strict=True)
         ]
 
-    handles = [tensor_for(kind, each) for each in inputs]
+    tensors = [tensor_for(kind, each) for each in inputs]
     results = [kind._of(value, STOPPED) for value in outputs]
-    return with_backward(who, kind, handles, results, backward if any(partials) else None)
+    return with_backward(who, kind, tensors, results, backward if any(partials) else None)

@@ -1,4 +1,4 @@
-"""Handles that share their GPU memory with another library, or copy that library's."""
+"""Tensors that share their GPU memory with another library, or copy that library's."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from jitloom._engine.tensor.upkeep import compute
 
 
 @intrinsic
-def exported(handle: TensorBase, earlier: Value | None) -> DeviceArray:
-    """Point `handle` at a row-major value that nothing else has, so that writes harm no other.
+def exported(tensor: TensorBase, earlier: Value | None) -> DeviceArray:
+    """Point `tensor` at a row-major value that nothing else has, so that writes harm no other.
 
     That costs no copy if nothing else has its present one. `earlier` is the last export's owner.
     """
     device = device_named("cuda")
-    if handle._stored is not earlier:
-        call = call_for(contiguous, (handle._stored.type,), ())
-        handle._storage.value = record(call, [handle._storage.value], device, user_site())[0]
-    value = handle._stored
+    if tensor._stored is not earlier:
+        call = call_for(contiguous, (tensor._stored.type,), ())
+        tensor._storage.value = record(call, [tensor._storage.value], device, user_site())[0]
+    value = tensor._stored
     compute([value])
     device.synchronize()
     address = value.memory.address if value.type.size else 0

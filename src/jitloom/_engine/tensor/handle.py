@@ -1,4 +1,4 @@
-"""Handles: a name for a value that can be pointed at another, with its gradient record."""
+"""The base class of tensors, which pairs a storage with a `grad_fn`, and the recording of an op."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
-from jitloom._engine.ir.composite import Attributes, Composite
+from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ops.autocast import Op
 from jitloom._engine.ops.shapes import at_least_1d, identity
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.faults import UNDO_LOG, Undo
@@ -27,7 +28,7 @@ from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 @intrinsic
 class TensorBase:
-    """The base of each front end's array class. Its members are the engine's, not the user's."""
+    """The base of each front end's tensor class. Its members are the engine's, not the user's."""
 
     __slots__ = ("__weakref__", "_grad_fn", "_storage")
 
@@ -40,18 +41,18 @@ class TensorBase:
     _saves_storages: ClassVar[bool] = False
     """Whether its autograd nodes get `storages`."""
     _on_new_grad_fn: Callable[[GradNode], None] | None = None
-    """Sees each record that the handle takes from now on."""
+    """Sees each node that the tensor takes from now on."""
 
     @classmethod
-    def _of(cls, value: Value, history: GradNode) -> Self:
+    def _of(cls, value: Value, node: GradNode) -> Self:
         self = _new(cls)
         self._storage = storage = _new(Storage)
         storage.stored, storage.backing, storage.version = value, None, 0
-        self._grad_fn = history
+        self._grad_fn = node
         reference = ref(self)
         value.holder = reference
-        if history is not STOPPED:
-            history.owner = reference
+        if node is not STOPPED:
+            node.owner = reference
         _recent.append(reference)
         return self
 
@@ -61,12 +62,12 @@ class TensorBase:
 
     @classmethod
     def _operand(cls, operand: Any) -> Any:
-        """A handle or a Python number for whatever else the front end accepts as an operand."""
+        """A tensor or a Python number for whatever else the front end accepts as an operand."""
         raise NotImplementedError
 
     @property
     def _stored(self) -> Value:
-        """The value, without taking a snapshot of a shared cell: good for its type and device."""
+        """The value or a placeholder, without reading a backing: good for its type and device."""
         return self._storage.stored
 
     def _holds(self, value: Value) -> bool:
@@ -76,8 +77,8 @@ class TensorBase:
         storage = self._storage
         return storage.stored if storage.backing is None else storage.value, self._grad_fn
 
-    def _rebind(self, value: Value, history: GradNode) -> None:
-        """`history` must belong to no other handle."""
+    def _rebind(self, value: Value, node: GradNode) -> None:
+        """`node` must belong to no other tensor."""
         if PENDING_CHECKS and UNDO_LOG.is_logging:
             UNDO_LOG.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
         storage = self._storage
@@ -86,30 +87,30 @@ class TensorBase:
         else:
             storage.value = value
         storage.version += 1
-        self._grad_fn = history
+        self._grad_fn = node
         reference = ref(self)
         value.holder = reference
-        if history is not STOPPED:
-            history.owner = reference
+        if node is not STOPPED:
+            node.owner = reference
             if self._on_new_grad_fn is not None:
-                self._on_new_grad_fn(history)
+                self._on_new_grad_fn(node)
         _recent.append(reference)
 
-    def _undo(self, new: Value, old: Value, history: GradNode) -> None:
+    def _undo(self, new: Value, old: Value, node: GradNode) -> None:
         if self._stored is new:
-            self._rebind(old, history)
+            self._rebind(old, node)
 
     def _assign(self, source: TensorBase, *, keep_history: bool = True) -> None:
-        """Take `source`'s value. A float handle that is stopped stays so."""
-        value, history = source._tracked()
+        """Take `source`'s value. A float tensor that is stopped stays so."""
+        value, node = source._tracked()
         is_stopped = self._grad_fn.stopped and self._stored.type.dtype.is_float
         if is_stopped or not value.type.dtype.is_float:
-            history = STOPPED
-        elif history.stopped or not keep_history or not CONTEXT.grad_enabled:
-            history = GradNode()
+            node = STOPPED
+        elif node.stopped or not keep_history or not CONTEXT.grad_enabled:
+            node = GradNode()
         else:
-            (history,) = taped(call_for(identity, (value.type,), ()), [history], [value], [value])
-        self._rebind(value, history)
+            (node,) = taped(call_for(identity, (value.type,), ()), [node], [value], [value])
+        self._rebind(value, node)
 
     def _stop_gradient(self) -> None:
         """Also in the graphs that have already been recorded."""
@@ -133,7 +134,7 @@ class TensorBase:
             return to_numpy(value)
 
     def _share(self) -> NDArray[Any]:
-        """An array whose writes this handle sees, until the handle is pointed elsewhere."""
+        """An array whose writes this tensor sees, until the tensor is rebound."""
         with LOCK:
             return lend(self._storage, writes_through=False).view()
 
@@ -141,6 +142,8 @@ class TensorBase:
 TensorT = TypeVar("TensorT", bound=TensorBase)
 
 _new = object.__new__
+_of = TensorBase._of.__func__  # type: ignore[attr-defined]
+"""Outside inference mode, a front end's own `_of` adds nothing for an op's result."""
 _recent = LIVE_TENSORS.recent
 _NUMBERS = frozenset((bool, int, float))
 
@@ -151,33 +154,28 @@ def fresh_leaf(dtype: DType) -> GradNode:
 
 
 @intrinsic
-def log_binding(undo: Undo, owner: object, handle: TensorBase, detail: Any) -> None:
-    """`owner` has been given `handle`. If that turns out to be lost, `undo` takes it back."""
+def log_binding(undo: Undo, owner: object, tensor: TensorBase, detail: Any) -> None:
+    """`owner` has been given `tensor`. If a check that it depends on fails, `undo` runs."""
     if PENDING_CHECKS:
-        UNDO_LOG.log(undo, owner, handle._stored, handle._stored, detail)
+        UNDO_LOG.log(undo, owner, tensor._stored, tensor._stored, detail)
 
 
 @intrinsic
-def apply(
-    kind: type[TensorT],
-    op: Composite[..., Any],
-    operands: Sequence[Any],
-    attributes: Attributes = (),
-) -> Any:
-    """Record `op`, and return a handle of `kind`, or a tuple of them if the op returns a tuple.
+def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attributes = ()) -> Any:
+    """Record `op`, and return a tensor of `kind`, or a tuple of them if the op returns a tuple.
 
     Every op of every program passes through here, so it is written for speed.
     """
     if len(_recent) > LIVE_TENSORS.deadline:
-        LIVE_TENSORS.run_if_in_step((op, attributes, user_site()))
+        LIVE_TENSORS.auto_flush_at((op, attributes, user_site()))
     if CONTEXT.autocast is not None:
         op = CONTEXT.autocast(op)
     device = PLACEMENT.device
     key: list[Any] = [op, attributes]
     values: list[Any] = []
     parents = []
-    storages: list[Any] = []
-    is_tracked = has_indices = False
+    storages: Any = []
+    is_tracked = has_indices = has_constants = False
     for operand in operands:
         if type(operand) is not kind and not isinstance(operand, TensorBase):
             if operand is not None and type(operand) not in _NUMBERS:
@@ -196,37 +194,35 @@ def apply(
         parents.append(parent := operand._grad_fn)
         if not parent.stopped:
             is_tracked = True
-        elif not value.type.dtype.is_float:
+        elif value.type.dtype.is_float:
+            has_constants = True
+        else:
             has_indices = True
 
     call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
     if call.has_0d_output and kind._has_no_0d:
         call = call_for(at_least_1d(op), call.operands, attributes)
     outputs = record(call, values, device, user_site())
-    saves_outputs = False
-    if not CONTEXT.grad_enabled:
-        nodes = [STOPPED] * len(outputs)
-    elif is_tracked:
+    nodes, saves_outputs = None, False
+    if is_tracked and CONTEXT.grad_enabled:
         saves_outputs = kind._saves_storages and not call.is_linear
-        if saves_outputs:
-            nodes = taped(call, parents, values, outputs, storages)
-        elif has_indices and kind._saves_storages:  # the gradient of a linear op reads no float
-            indices = [None if x is None or x.stored.type.dtype.is_float else x for x in storages]
-            nodes = taped(call, parents, values, outputs, indices)
-        else:
-            nodes = taped(call, parents, values, outputs)
-    elif not kind._tracks_by_default or any(x and x.stored.type.dtype.is_float for x in storages):
-        nodes = [STOPPED] * len(outputs)
-    else:  # made from no float array at all, so it is a new leaf
+        if has_indices and call.is_linear:  # whose gradient reads no float
+            storages = [None if x is None or x.stored.type.dtype.is_float else x for x in storages]
+        is_saved = saves_outputs or (has_indices and kind._saves_storages)
+        nodes = taped(call, parents, values, outputs, storages if is_saved else ())
+    elif kind._tracks_by_default and not has_constants:  # from no float array, so a new leaf
         nodes = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
     if not call.returns_tuple:
-        result = kind._of(outputs[0], nodes[0])
+        node = nodes[0] if nodes else STOPPED
+        result = kind._of(outputs[0], node) if CONTEXT.inference else _of(kind, outputs[0], node)
         if saves_outputs:
             storages.append(result._storage)
         return result
     if call.kind == "other":
         tie_outputs(outputs)
-    results = [out and kind._of(out, node) for out, node in zip(outputs, nodes, strict=True)]
+    results = [
+        out and kind._of(out, nodes[n] if nodes else STOPPED) for n, out in enumerate(outputs)
+    ]
     if saves_outputs:
         storages += [None if each is None else each._storage for each in results]
     return tuple(results)

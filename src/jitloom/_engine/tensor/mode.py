@@ -1,4 +1,4 @@
-"""The settings that recording reads."""
+"""The thread's context: grad mode, autocast and the default device, which recording reads."""
 
 from __future__ import annotations
 

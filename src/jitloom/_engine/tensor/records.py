@@ -1,4 +1,4 @@
-"""Gradient records: how each differentiable result came about."""
+"""The tape: a graph of autograd nodes, which tell how each differentiable result was computed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ def _nobody() -> None:
 @opaque
 @intrinsic
 class GradNode:
-    """A leaf has no `step`. For one output of a step with several, `step` is its position."""
+    """An autograd node. `step` is a call or a Python rule, and None for a leaf.
+
+    An op with several outputs has one node for itself, and one for each output, whose `step` is
+    the output's position.
+    """
 
     __slots__ = (
         "hook",
@@ -53,9 +57,9 @@ class GradNode:
         self.serial = next_serial()
         self.stopped = False
         self.owner: Callable[[], Any] = _nobody
-        """A weak reference to the only handle that can name this record as a target."""
+        """A weak reference to the only tensor that can name this node as a target."""
         self.hook: Callable[[Tracked], Tracked] | None = None
-        """Sees, and may replace, the whole gradient that has gathered here."""
+        """Sees, and may replace, the whole gradient that has accumulated here."""
         self.storages = storages
         """Where the inputs and then the outputs lay, for a front end that checks for writes."""
 
@@ -66,7 +70,7 @@ class GradNode:
 
 @intrinsic
 class Leaf(GradNode):
-    """A leaf that the program asked for, rather than one that is left where history was cut."""
+    """A leaf that the program asked for, rather than one that is left where the tape was cut."""
 
     __slots__ = ()
 
@@ -76,27 +80,23 @@ STOPPED.stopped = True
 
 
 def taped(
-    call: Call,
-    parents: Sequence[GradNode],
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    storages: Any = (),
+    call: Call, parents: Sequence[GradNode], inputs: Any, outputs: Any, storages: Any = ()
 ) -> list[GradNode]:
-    """A record for each output of `call`."""
+    """A node for each output of `call`."""
     saved = inputs
     if call.is_linear:
         saved, outputs = [*map(type_only, inputs)], [*map(type_only, outputs)]
     step = GradNode(call, parents, saved, outputs, storages)
     is_usual = not call.returns_tuple and outputs[0].type.dtype.is_float
-    records = [step] if is_usual else output_nodes(step)
+    nodes = [step] if is_usual else output_nodes(step)
     if CAPTURES and (recorder := capturing()):
-        recorder.taped(call, parents, inputs, records)
-    return records
+        recorder.taped(call, parents, inputs, nodes)
+    return nodes
 
 
 @intrinsic
 def output_nodes(step: GradNode) -> list[GradNode]:
-    """A record for each output of `step`: the step itself if it has only one."""
+    """A node for each output of `step`: the step itself if it has only one."""
     if len(step.outputs) == 1:
         return [step if step.outputs[0].type.dtype.is_float else STOPPED]
     return [
@@ -107,11 +107,11 @@ def output_nodes(step: GradNode) -> list[GradNode]:
 
 @intrinsic
 def ancestry(roots: Iterable[GradNode], oldest: int = 0) -> list[GradNode]:
-    """`roots` and the unstopped records behind them back to serial `oldest`, oldest first."""
+    """`roots` and their ancestors that are not stopped, back to serial `oldest`, in order."""
     seen = set(roots)
     found = list(seen)
-    for record in found:
-        for parent in record.parents:
+    for node in found:
+        for parent in node.parents:
             if parent not in seen and not parent.stopped and parent.serial >= oldest:
                 seen.add(parent)
                 found.append(parent)
@@ -121,20 +121,20 @@ def ancestry(roots: Iterable[GradNode], oldest: int = 0) -> list[GradNode]:
 
 @intrinsic
 def prune(roots: Iterable[GradNode]) -> int:
-    """Cut the history that leads to no living handle, since no gradient can be asked of it.
+    """Cut the part of the tape that leads to no living tensor: no gradient can be asked of it.
 
-    This keeps `total += loss` from growing without end. Returns how many records remain.
+    This keeps `total += loss` from growing without end. Returns how many nodes remain.
     """
     useful: set[GradNode] = set()
-    for record in ancestry(roots):
-        owner = record.owner()
-        if not useful.isdisjoint(record.parents):
-            useful.add(record)
+    for node in ancestry(roots):
+        owner = node.owner()
+        if not useful.isdisjoint(node.parents):
+            useful.add(node)
             continue
-        if record.inputs is None:
-            record.parents = ()
+        if node.inputs is None:
+            node.parents = ()
         else:
-            record.cut()
-        if owner is not None and owner._grad_fn is record:
-            useful.add(record)
+            node.cut()
+        if owner is not None and owner._grad_fn is node:
+            useful.add(node)
     return len(useful)

@@ -1,4 +1,4 @@
-"""The effects of a function that `vmap` calls once for each slice: its draws, and its writes."""
+"""Random draws and in-place writes inside `vmap`, which calls its function once for each slice."""
 
 from __future__ import annotations
 

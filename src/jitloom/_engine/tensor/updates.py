@@ -1,4 +1,4 @@
-"""An optimiser's step as a transaction: every handle moves on, or none does."""
+"""An optimiser's step as a transaction: every tensor is updated, or none is."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Updates:
         others: Sequence[TensorBase | float | None],
         attributes: Attributes = (),
     ) -> None:
-        """Point `state`, as leaves, at `op(*state, *others)`, which must read all of it."""
+        """Rebind `state`, as leaves, to `op(*state, *others)`, which must read all of it."""
         device = PLACEMENT.device
         values: list[Any] = []
         for x in (*state, *others):
@@ -45,31 +45,25 @@ class Updates:
                 values.append(None if x is None else number(x, device))
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
-        borrowed = {
-            n: handle for n, handle in enumerate(state) if handle._storage.backing is not None
-        }
+        borrowed = {n: x for n, x in enumerate(state) if x._storage.backing is not None}
         try:
             with LOCK:
                 if PENDING_CHECKS:  # one entry stands for all of these writes
-                    UNDO_LOG.log(Updates._take_back, self, outputs[0], values[0])
+                    UNDO_LOG.log(Updates._restore, self, outputs[0], values[0])
                 try:
                     UNDO_LOG.is_logging = False
-                    for n, handle in enumerate(state):
+                    for n, x in enumerate(state):
                         if n not in borrowed:
                             # The old value is found through the new: a reference forbids its reuse.
-                            self._undo.append((handle, handle._grad_fn, outputs[n], n))
-                            handle._rebind(
-                                outputs[n], STOPPED if handle._grad_fn.stopped else GradNode()
-                            )
+                            self._undo.append((x, x._grad_fn, outputs[n], n))
+                            x._rebind(outputs[n], STOPPED if x._grad_fn.stopped else GradNode())
                 finally:
                     UNDO_LOG.is_logging = True
             if borrowed:  # each write is made at once, so compute them all together first
                 del values
                 LIVE_TENSORS.flush_all([outputs[position] for position in borrowed])
-            for position, handle in borrowed.items():
-                handle._rebind(
-                    outputs[position], STOPPED if handle._grad_fn.stopped else GradNode()
-                )
+            for position, x in borrowed.items():
+                x._rebind(outputs[position], STOPPED if x._grad_fn.stopped else GradNode())
         except BaseException:  # Ctrl-C, or a bad index
             self.roll_back()
             raise
@@ -87,10 +81,10 @@ class Updates:
     def roll_back(self) -> None:
         if PENDING_CHECKS:
             UNDO_LOG.undo_since(self._start)
-        self._take_back()
+        self._restore()
 
-    def _take_back(self, *_: object) -> None:
-        for handle, history, output, position in reversed(self._undo):
-            if output.call is not None and handle._stored is not output.args[0].args[position]:
-                handle._rebind(output.args[0].args[position], history)
+    def _restore(self, *_: object) -> None:
+        for x, node, output, position in reversed(self._undo):
+            if output.call is not None and x._stored is not output.args[0].args[position]:
+                x._rebind(output.args[0].args[position], node)
         self._undo.clear()

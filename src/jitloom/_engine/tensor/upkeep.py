@@ -1,4 +1,4 @@
-"""Keeps the pending graph and the tape bounded in programs that never stop to read anything."""
+"""Flushing live tensors: on request, and automatically, to bound the pending graph and the tape."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, wo
 from jitloom._engine.tensor.records import GradNode, prune
 
 BUDGET = 4096
-"""How many handles may be made before the pending graph is looked at."""
-FEW = 256
-"""How many may be made before a read forgets the dead, so that they start no cycle collection."""
+"""How many tensors may be made before the pending graph is measured."""
+SWEEP_AFTER = 256
+"""How many may be made before a read drops the dead references, which would start a collection."""
 BYTE_BUDGET = 4 << 20
-"""How many bytes may be allocated before it is."""
+"""How many bytes may be allocated before the pending graph is measured."""
 MOST_RETAINED_BYTES = 4 << 20
-"""Of arrays that the program has let go of, and that only pending work still needs."""
+"""Of arrays that the program has released, and that only pending work still needs."""
 
 
 @opaque
@@ -33,47 +33,47 @@ MOST_RETAINED_BYTES = 4 << 20
 class LiveTensors:
     def __init__(self) -> None:
         self.recent: list[Callable[[], Any]] = []
-        """Weak references to the handles made or rebound since everything was last computed."""
+        """Weak references to the tensors made or rebound since everything was last computed."""
         self.deadline = BUDGET
-        """Once `recent` is longer than this, whoever records must call one of the `run`s."""
-        self._look_after = FEW
+        """Once `recent` is longer than this, whoever records an op must call `auto_flush`."""
+        self._sweep_after = SWEEP_AFTER
         self._prune_after = 0
-        self._last_cut: object = None
-        ALLOCATION_METER.bytes_left, ALLOCATION_METER.on_expiry = BYTE_BUDGET, self._hurry
+        self._last_site: object = None
+        ALLOCATION_METER.bytes_left, ALLOCATION_METER.on_expiry = BYTE_BUDGET, self._expire
 
-    def _hurry(self) -> None:
+    def _expire(self) -> None:
         self.deadline = -1
 
     def postpone(self) -> None:
         self.deadline = -1 if ALLOCATION_METER.bytes_left < 0 else len(self.recent) + BUDGET
 
     def after_read(self) -> None:
-        """Count from the read, so that a loop is cut, if at all, at the same place each round."""
-        if len(self.recent) > self._look_after or ALLOCATION_METER.bytes_left < 0:
-            self.run()
+        """Count from the read, so that a loop flushes, if at all, at the same op each time."""
+        if len(self.recent) > self._sweep_after or ALLOCATION_METER.bytes_left < 0:
+            self.auto_flush()
         self.postpone()
         COLLECTOR.between_graphs()
 
-    def run_if_in_step(self, place: object) -> None:
-        """Wait a little for the place of the last cut, so that a loop's pieces share one plan."""
-        if self.deadline < 0:  # just after an upload or a read, which is in step already
-            self.run()
-        elif len(self.recent) > self.deadline + BUDGET // 4 or self._last_cut in (None, place):
-            self._last_cut = place
-            self.run()
+    def auto_flush_at(self, site: object) -> None:
+        """Wait a little for the site of the last one, so that a loop's flushes share a plan."""
+        if self.deadline < 0:  # just after an upload or a read, which is a regular site already
+            self.auto_flush()
+        elif len(self.recent) > self.deadline + BUDGET // 4 or self._last_site in (None, site):
+            self._last_site = site
+            self.auto_flush()
 
-    def run(self) -> None:
+    def auto_flush(self) -> None:
         if not capturing():
             SIGNALS.deferred(self._flush, None, may_interrupt=True)
 
     def flush_all(self, also: Iterable[Value] = ()) -> None:
-        """Compute `also` and every value that a handle holds, or views, apart from failures."""
+        """Compute `also` and every value that a tensor holds or views, except failed ones."""
         if not capturing():
             SIGNALS.deferred(self._flush, also, may_interrupt=True)
             COLLECTOR.between_graphs()
 
     def prune(self, roots: Iterable[GradNode]) -> None:
-        """Unless so little has been recorded since the last time that it would not pay."""
+        """Prune the tape, if enough has been recorded since the last time to pay for that."""
         if next_serial() > self._prune_after and not capturing():
             remaining = prune(roots)
             self._prune_after = next_serial() + 2 * remaining
@@ -85,44 +85,39 @@ class LiveTensors:
             calls = len(reachable(held)) if asked is None else 0
             if asked is not None or calls > BUDGET // 2 or _is_heavy(held):
                 calls = 0
-                _flush_apart_from_failures(held, [*(asked or ())])
+                _flush_except_failed(held, [*(asked or ())])
                 count = len(self.recent)
-                self.recent[:count] = [
-                    r
-                    for r in self.recent[:count]
-                    if (h := r()) is not None and h._storage.stored.call is not None
-                ]
-            ALLOCATION_METER.bytes_left, self._look_after = (
-                BYTE_BUDGET,
-                len(self.recent) + calls + FEW,
-            )
+                live = [(r, x) for r in self.recent[:count] if (x := r()) is not None]
+                self.recent[:count] = [r for r, x in live if x._storage.stored.call is not None]
+            ALLOCATION_METER.bytes_left = BYTE_BUDGET
+            self._sweep_after = len(self.recent) + calls + SWEEP_AFTER
             self.postpone()
 
     def _held(self) -> list[Value]:
-        """The values worth computing; forgets the handles that hold none."""
+        """The values worth computing; drops the references to tensors that hold none."""
         count = len(self.recent)
-        alive = {id(h): (r, h) for r in self.recent[:count] if (h := r()) is not None}
+        alive = {id(x): (r, x) for r in self.recent[:count] if (x := r()) is not None}
         if next_serial() > self._prune_after + 4 * BUDGET:
-            self.prune([handle._grad_fn for _, handle in alive.values()])
-        waiting = [
+            self.prune([tensor._grad_fn for _, tensor in alive.values()])
+        pending = [
             (reference, value, stored)
-            for reference, handle in alive.values()
-            if (value := handle._storage.stored).call is not None
+            for reference, tensor in alive.values()
+            if (value := tensor._storage.stored).call is not None
             and value.status is not FAILED
             and (stored := worth_storing(value))
         ]
-        self.recent[:count] = [reference for reference, _, _ in waiting]
-        for reference, value, _ in waiting:
+        self.recent[:count] = [reference for reference, _, _ in pending]
+        for reference, value, _ in pending:
             value.holder = reference
-        return [each for _, _, stored in waiting for each in stored] + collective_outputs()
+        return [each for _, _, stored in pending for each in stored] + collective_outputs()
 
 
 def _is_heavy(held: list[Value]) -> bool:
     return ALLOCATION_METER.bytes_left < 0 and retained_bytes(held) > MOST_RETAINED_BYTES
 
 
-def _flush_apart_from_failures(held: list[Value], asked: list[Value]) -> None:
-    """A fault is raised once, and only in a thread that recorded it or wrote from it."""
+def _flush_except_failed(held: list[Value], asked: list[Value]) -> None:
+    """A failed check is raised once, and only in a thread that recorded it or wrote from it."""
     while True:
         if PENDING_CHECKS:
             UNDO_LOG.mark_dependents(held)

@@ -10,6 +10,7 @@ from jitloom._engine.tensor.records import GradNode, Tracked, ancestry
 from jitloom.distributed._blocking import gather_objects
 from jitloom.distributed._data_parallel import GradientReducer
 from jitloom.torch._tensor import Tensor
+from jitloom.torch.autograd._backward import DUE
 
 
 @dataclass(eq=False)
@@ -23,30 +24,15 @@ class Replica:
     """Whether `.grad` may hold what passes under `no_sync` have gathered."""
 
 
-class Due:
-    """Plain state, so that `torch.compile` can replay the changes to it."""
-
-    def __init__(self) -> None:
-        self.replicas: tuple[Replica, ...] = ()
-        """Those that have run since their gradients were last averaged."""
-
-    def mark(self, replica: Replica, *, is_due: bool) -> None:
-        others = tuple([each for each in self.replicas if each is not replica])
-        self.replicas = (*others, replica) if is_due else others
-
-
-DUE = Due()
-
-
 class Averaging:
     """Follows one backward pass, for the replicas that are due and that it reaches."""
 
     def __init__(self, roots: Sequence[GradNode], wanted: Collection[GradNode] | None) -> None:
-        behind = {each for each in ancestry(roots) if wanted is None or each in wanted}
+        reached = {each for each in ancestry(roots) if wanted is None or each in wanted}
         self._replicas = [
             replica
             for replica in DUE.replicas
-            if any(x._grad_fn in behind for x in replica.parameters.values())
+            if any(x._grad_fn in reached for x in replica.parameters.values())
         ]
         self._earlier: dict[GradNode, Tensor] = {}
         self._parameters: dict[GradNode, Tensor] = {}
@@ -56,7 +42,7 @@ class Averaging:
                 self._parameters[x._grad_fn] = x
                 if replica.has_own_gradients and x._grad is not None:
                     self._earlier[x._grad_fn] = x._grad
-                elif x._grad_fn not in behind and not replica.may_be_unused:
+                elif x._grad_fn not in reached and not replica.may_be_unused:
                     raise GradientError(
                         f"The loss does not depend on the parameter {name}.",
                         hint="Pass find_unused_parameters=True to DistributedDataParallel.",
@@ -67,8 +53,8 @@ class Averaging:
     def begin(self, path: Sequence[GradNode]) -> None:
         self._average.begin(path)
 
-    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
-        self._average.crossed(record, grads)
+    def crossed(self, node: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
+        self._average.crossed(node, grads)
 
     def finish(self, grads: dict[GradNode, Tracked]) -> None:
         """Put the means in `grads`. What no rank has used keeps its `.grad`."""
@@ -76,10 +62,10 @@ class Averaging:
         used = [each in grads or each in self._earlier for each in self._parameters]
         if any(replica.may_be_unused for replica in self._replicas):
             used = list(map(any, zip(*gather_objects(used), strict=True)))
-        for (record, x), is_used in zip(self._parameters.items(), used, strict=True):
+        for (node, x), is_used in zip(self._parameters.items(), used, strict=True):
             if is_used:
-                grads[record] = means[record]
-            if record in self._earlier:
+                grads[node] = means[node]
+            if node in self._earlier:
                 x._grad = None  # the mean includes it
         for replica in self._replicas:
             replica.has_own_gradients = False

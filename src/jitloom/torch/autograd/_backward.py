@@ -17,8 +17,22 @@ from jitloom.torch._compat.absent import lacks
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._anomaly import watching
-from jitloom.torch.autograd._averaging import DUE, Averaging
 from jitloom.torch.autograd._saved import check_saved, saves_nothing
+
+
+class _DueReplicas:
+    """Of `DistributedDataParallel`. Plain state, so that `torch.compile` can replay its changes."""
+
+    def __init__(self) -> None:
+        self.replicas: tuple[Any, ...] = ()
+        """Those that have run since their gradients were last averaged."""
+
+    def mark(self, replica: Any, *, is_due: bool) -> None:
+        others = tuple([each for each in self.replicas if each is not replica])
+        self.replicas = (*others, replica) if is_due else others
+
+
+DUE = _DueReplicas()
 
 
 def as_sequence(tensors: Any) -> Sequence[Any]:
@@ -121,16 +135,20 @@ def backward(
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
     wanted = None if inputs is None else {x._grad_node(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
-    averaging = Averaging([root for root, _ in seeds], wanted) if DUE.replicas else None
+    averaging = None
+    if DUE.replicas:
+        from jitloom.torch.autograd._averaging import Averaging  # noqa: PLC0415 - slow to import
+
+        averaging = Averaging([root for root, _ in seeds], wanted)
     grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
     if averaging is not None:
         averaging.finish(grads)
-    for record, grad in grads.items():
-        x = record.owner()
-        if isinstance(x, Tensor) and x._grad_fn is record and not x._retains_grad:
+    for node, grad in grads.items():
+        x = node.owner()
+        if isinstance(x, Tensor) and x._grad_fn is node and not x._retains_grad:
             accumulate(x, grad, differentiable=create_graph)
-            if type(record) is Leaf and record.hook is not None:
-                record.hook.accumulated(x)  # type: ignore[attr-defined]
+            if type(node) is Leaf and node.hook is not None:
+                node.hook.accumulated(x)  # type: ignore[attr-defined]
 
 
 def grad(

@@ -1,4 +1,4 @@
-"""The methods of `Tensor` that concern its history: detaching, hooks and `grad_fn`."""
+"""The autograd methods of `Tensor`: `backward`, `detach`, hooks and `retain_grad`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd import _backward
 
 
-class _Watchers:
-    """What waits for the gradient of one record."""
+class _TensorHooks:
+    """The hooks on the gradient of one node."""
 
     def __init__(self) -> None:
         self.before: dict[int, Callable[[Tensor], Tensor | None]] = {}
@@ -44,22 +44,22 @@ class _Watchers:
             hook(x)
 
 
-def _watchers(who: str, x: Tensor) -> _Watchers:
+def _hooks_of(who: str, x: Tensor) -> _TensorHooks:
     if x._parts is not None:
         raise ComplexOperandError
-    record = x._grad_node()
-    if record.stopped:
+    node = x._grad_node()
+    if node.stopped:
         raise GradientError(f"{who} needs a tensor that requires grad.")
-    if not isinstance(record.hook, _Watchers):
-        record.hook = _Watchers()
-    return record.hook
+    if not isinstance(node.hook, _TensorHooks):
+        node.hook = _TensorHooks()
+    return node.hook
 
 
 @method()
 @impure
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` on the tensor's gradient. If it returns a tensor, that flows on instead."""
-    return add_hook(_watchers("register_hook", input).before, hook)
+    return add_hook(_hooks_of("register_hook", input).before, hook)
 
 
 @method()
@@ -67,14 +67,14 @@ def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Rem
 def register_post_accumulate_grad_hook(input: Tensor, hook: Callable[[Tensor], None]) -> Any:
     if not input.is_leaf:
         raise GradientError("Only a leaf accumulates its gradient.")
-    return add_hook(_watchers("register_post_accumulate_grad_hook", input).after, hook)
+    return add_hook(_hooks_of("register_post_accumulate_grad_hook", input).after, hook)
 
 
 @method()
 @impure
 def retain_grad(input: Tensor) -> None:
     if type(input._grad_node()) is not Leaf:
-        _watchers("retain_grad", input).retainer = ref(input)
+        _hooks_of("retain_grad", input).retainer = ref(input)
         input._retains_grad = True
 
 

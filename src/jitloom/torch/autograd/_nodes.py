@@ -1,4 +1,4 @@
-"""`grad_fn`: the steps of a tensor's history, to look at."""
+"""`grad_fn`: the nodes of the tape, as users see them."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jitloom.torch._ops.registry import attribute
 class Node:
     """Its class is named after its op. That of a `Function` shows what was kept on the `ctx`."""
 
-    def __init__(self, record: GradNode) -> None:
-        self._grad_fn = record
+    def __init__(self, node: GradNode) -> None:
+        self._grad_fn = node
 
     def name(self) -> str:
         name = type(self).__name__
@@ -33,10 +33,10 @@ class Node:
         )
 
     def __getattr__(self, name: str) -> Any:
-        record = vars(self).get("_grad_fn")
-        if name == "variable" and type(record) is Leaf:
-            return record.owner()
-        if record is not None and (ctx := _ctx_of(record)) is not None and hasattr(ctx, name):
+        node = vars(self).get("_grad_fn")
+        if name == "variable" and type(node) is Leaf:
+            return node.owner()
+        if node is not None and (ctx := _ctx_of(node)) is not None and hasattr(ctx, name):
             return getattr(ctx, name)
         raise no_such_name(f"{type(self).__name__}.{name}")
 
@@ -47,8 +47,8 @@ class Node:
 _NODES: WeakValueDictionary[GradNode, Node] = WeakValueDictionary()
 
 
-def _ctx_of(record: GradNode) -> Any:
-    owner = getattr(getattr(record.step, "backward", None), "__self__", None)
+def _ctx_of(node: GradNode) -> Any:
+    owner = getattr(getattr(node.step, "backward", None), "__self__", None)
     return getattr(owner, "ctx", None)
 
 
@@ -57,17 +57,17 @@ def _class_named(name: str) -> type[Node]:
     return type(name, (Node,), {})
 
 
-def _name_of(record: GradNode) -> str:
-    if type(record) is Leaf:
+def _name_of(node: GradNode) -> str:
+    if type(node) is Leaf:
         return "AccumulateGrad"
-    if isinstance(record.step, Call):
-        return f"{record.step.op.name.title().replace('_', '')}Backward0"
-    return f"{getattr(record.step, 'who', '').partition('.')[0]}Backward"
+    if isinstance(node.step, Call):
+        return f"{node.step.op.name.title().replace('_', '')}Backward0"
+    return f"{getattr(node.step, 'who', '').partition('.')[0]}Backward"
 
 
-def node_of(record: GradNode) -> Node:
+def node_of(node: GradNode) -> Node:
     """The same one for as long as anyone holds it."""
-    step = record.parents[0] if isinstance(record.step, int) else record
+    step = node.parents[0] if isinstance(node.step, int) else node
     return _NODES.setdefault(step, _class_named(_name_of(step))(step))
 
 

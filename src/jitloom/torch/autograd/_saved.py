@@ -21,7 +21,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
-from jitloom._engine.purity import impure
+from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.transfer import from_numpy
 from jitloom._engine.runtime.value import Value, record
 from jitloom._engine.tensor.handle import TensorBase, TensorT
@@ -56,6 +56,7 @@ class _Pinned(Storage):
         self.who, self.base, self.view_ops = who, x._storage.base or x._storage, x._storage.view_ops
 
 
+@intrinsic
 def saving(who: str, result: TensorT, *tensors: Any) -> TensorT:
     """`result`, for whose gradient PyTorch saves `tensors` rather than what its last op would."""
     node = result._grad_fn

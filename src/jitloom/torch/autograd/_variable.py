@@ -1,4 +1,4 @@
-"""The wrapper that tensors once needed in order to have a history."""
+"""The wrapper that tensors once needed in order to require grad."""
 
 from __future__ import annotations
 

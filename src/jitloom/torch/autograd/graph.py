@@ -1,4 +1,4 @@
-"""The steps of a tensor's history, and where they keep what they save."""
+"""The nodes of the tape, and where they keep what they save."""
 
 from jitloom.torch._compat.absent import absent, name_only
 from jitloom.torch.autograd._nodes import Node

@@ -17,21 +17,21 @@ _SHARING = "_view", "_alias_set", "_layout"
 
 def _move(target: Tensor, source: Tensor) -> None:
     """`target` becomes all that `source` is. Its own views stay with its old elements."""
-    record = source._grad_node()
+    node = source._grad_node()
     _aliasing.point_at(target, source if source._parts is None else source._parts[0])
     attributes = {name: x for name, x in vars(source).items() if name not in _SHARING}
     if source._parts is None:
         attributes |= {name: getattr(target, name) for name in _SHARING}
     else:
-        target._storage, attributes["_layout"], record = source._storage, source._layout, STOPPED
+        target._storage, attributes["_layout"], node = source._storage, source._layout, STOPPED
     target.__dict__ = attributes
-    _aliasing.set_grad_fn(target, record)
+    _aliasing.set_grad_fn(target, node)
     if target._leaf is not None:
         target._leaf.owner = ref(target)
 
 
 def swap_tensors(t1: Tensor, t2: Tensor) -> None:
-    """Exchange their elements, histories, gradients, classes and attributes."""
+    """Exchange their elements, `grad_fn`s, gradients, classes and attributes."""
     refuse_capture("it swaps two tensors")
     if not (isinstance(t1, Tensor) and isinstance(t2, Tensor)):
         kinds = f"{type(t1).__name__} and {type(t2).__name__}"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from jitloom._engine.errors import GradientError
+from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.ops.elementwise import stop_fuse
 from jitloom._engine.runtime.value import next_serial, type_only
@@ -27,27 +28,25 @@ __all__ = ["checkpoint", "checkpoint_sequential"]
 Context: TypeAlias = contextlib.AbstractContextManager[Any]
 
 
+def _is_leaf(tree: Any) -> bool:
+    """Any other mapping would lose its class."""
+    return isinstance(tree, Mapping) and type(tree) is not dict
+
+
 def _mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
     """`tree` with each real tensor that requires grad changed."""
-    if isinstance(tree, Tensor):
-        if tree._parts is not None:
-            return Tensor._from_parts(*_mapped(change, tree._parts))
-        return change(tree) if tree.requires_grad else tree
-    if type(tree) is dict:
-        return {key: _mapped(change, each) for key, each in tree.items()}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([_mapped(change, each) for each in tree])
-    return tree
+
+    def changed(x: Any) -> Any:
+        if isinstance(x, Tensor) and x._parts is not None:
+            return Tensor._from_parts(*map(changed, x._parts))
+        return change(x) if isinstance(x, Tensor) and x.requires_grad else x
+
+    return tree_map(changed, tree, _is_leaf)
 
 
 def _tracked_in(tree: Any) -> list[Tensor]:
     found: list[Tensor] = []
-
-    def note(x: Tensor) -> Tensor:
-        found.append(x)
-        return x
-
-    _mapped(note, tree)
+    _mapped(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
     return found
 
 
@@ -56,7 +55,7 @@ def _random_state() -> tuple[int, int, int]:
 
 
 class _Recomputation:
-    """Stands in the history for all that one call of the function recorded."""
+    """Stands on the tape for all that one call of the function recorded."""
 
     who = "Checkpoint"
 
@@ -73,16 +72,16 @@ class _Recomputation:
         start = next_serial()
         result = self.function(*self.args)
         outputs = _tracked_in(result)
-        histories = [x._grad_node() for x in outputs]
-        inner = [each for each in ancestry(histories, start) if each.serial > start]
-        reached = [*histories, *[parent for each in inner for parent in each.parents]]
+        nodes = [x._grad_node() for x in outputs]
+        inner = [each for each in ancestry(nodes, start) if each.serial > start]
+        reached = [*nodes, *[parent for each in inner for parent in each.parents]]
         if not outputs or any(type(each) is Leaf for each in inner):
             return result  # a second run would make other leaves
         self.parents = list({r: None for r in reached if r.serial < start and not r.stopped})
         self.types = [x._stored.type for x in outputs]
         values = [x._storage.value for x in outputs]
-        records = output_nodes(GradNode(self, self.parents, (), [type_only(v) for v in values]))
-        replacements = map(Tensor._of, values, records)
+        nodes = output_nodes(GradNode(self, self.parents, (), [type_only(v) for v in values]))
+        replacements = map(Tensor._of, values, nodes)
         return _mapped(lambda x: in_class_of(x, next(replacements)), result)
 
     @contextlib.contextmanager

@@ -12,7 +12,8 @@ from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
 from jitloom.torch._compat.absent import lacks
 from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._averaging import DUE, Replica
+from jitloom.torch.autograd._averaging import Replica
+from jitloom.torch.autograd._backward import DUE
 from jitloom.torch.distributed.distributed_c10d import group_of
 from jitloom.torch.nn.modules.module import Module
 
