@@ -73,7 +73,7 @@ _NOT_PUBLIC = {
     "BackwardHooks": "jitloom.nn._backward_hooks.BackwardHooks",
     "Global": "jitloom.checkpoint._placeholders.Global",
     "HookHandle": "jitloom.nn._hooks.HookHandle",
-    "Hooked": "jitloom.torch.nn.modules._hooks.HookTables",
+    "Hooked": "jitloom.torch.nn.modules._module_hooks.HookTables",
     "Hooks": "jitloom.nn._hooks.Hooks",
     "JITTOR": "jitloom.jit._front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",
@@ -82,8 +82,9 @@ _NOT_PUBLIC = {
     "PYTORCH": "jitloom.torch._compiling.PYTORCH",
     "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",
     "StaticFunction": "jitloom._capture.function.StaticFunction",
-    "_IncompatibleKeys": "jitloom.torch.nn.modules._state._IncompatibleKeys",
+    "_IncompatibleKeys": "jitloom.torch.nn.modules.module._IncompatibleKeys",
     "_twin": "jitloom._capture.modules._twin",
+    "_without_module": "jitloom.torch.nn.modules.module._without_module",
 }
 """Where the objects are today whose stored name is not a public one."""
 

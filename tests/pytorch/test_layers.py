@@ -1,6 +1,6 @@
 """Each layer beside PyTorch's: outputs, gradients, keys, running statistics and printing."""
 
-from inspect import ismodule
+from importlib import import_module
 from operator import attrgetter
 
 import numpy as np
@@ -331,10 +331,15 @@ def test_an_image_of_bytes_is_resized_to_bytes(on_reference):
 @pytest.mark.parametrize(
     "name", ["nn", "nn.modules", "nn.functional", "nn.utils", "optim", "optim.lr_scheduler"]
 )
-def test_a_package_exports_all_that_it_gathers(name):
-    package = attrgetter(name)(ours)
-    gathered = {key for key, x in vars(package).items() if key[0] != "_" and not ismodule(x)}
-    assert gathered == {key for key in package.__all__ if not ismodule(getattr(package, key))}
+def test_a_package_exports_pytorchs_names_and_pickles_name_them_by_pytorchs_paths(name):
+    package, real = (attrgetter(name)(torch) for torch in (ours, real_torch))
+    assert len(package.__all__) > 10
+    for key in package.__all__:
+        found, expected = getattr(package, key), getattr(real, key)
+        if isinstance(found, type):
+            path = expected.__module__
+            assert getattr(import_module(f"jitloom.{path}"), key) is found
+            assert found.__module__.partition("._")[0] == f"jitloom.{path}"
 
 
 def test_what_is_absent_is_refused_by_name():

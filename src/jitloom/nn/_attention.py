@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from jitloom import init
-from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.layers.attention import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.ops.checks import check_probability
 from jitloom._jittor.arguments import DTypeLike
 from jitloom._jittor.var import Var

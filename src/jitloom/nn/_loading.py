@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
-from jitloom._engine.state_keys import KeyReport, Slot, compare_keys
+from jitloom._engine.layers.state_dicts import KeyReport, Slot, compare_keys
 from jitloom._jittor.creation import array
 from jitloom._jittor.var import Var
 

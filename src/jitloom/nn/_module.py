@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from jitloom._engine.layers.hooks import Hook
+from jitloom._engine.layers.state_dicts import KeyReport, Slot, qualified
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.state_keys import KeyReport, Slot, qualified
 from jitloom._jittor import files
 from jitloom._jittor.arguments import DTypeLike
 from jitloom._jittor.flags import automatic_float, flags

@@ -18,40 +18,11 @@ from jitloom._engine.ops.init import (
     truncated_normal,
     xavier_std,
 )
-from jitloom.torch._compat.absent import absent, lacks
+from jitloom.torch._compat.absent import absent, lacks, public_names
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
-
-__all__ = [
-    "calculate_gain",
-    "constant",
-    "constant_",
-    "dirac",
-    "dirac_",
-    "eye",
-    "eye_",
-    "kaiming_normal",
-    "kaiming_normal_",
-    "kaiming_uniform",
-    "kaiming_uniform_",
-    "normal",
-    "normal_",
-    "ones_",
-    "orthogonal",
-    "orthogonal_",
-    "sparse",
-    "sparse_",
-    "trunc_normal_",
-    "uniform",
-    "uniform_",
-    "xavier_normal",
-    "xavier_normal_",
-    "xavier_uniform",
-    "xavier_uniform_",
-    "zeros_",
-]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -200,4 +171,5 @@ constant, dirac, eye, normal, uniform = constant_, dirac_, eye_, normal_, unifor
 kaiming_normal, kaiming_uniform, orthogonal = kaiming_normal_, kaiming_uniform_, orthogonal_
 xavier_normal, xavier_uniform, sparse = xavier_normal_, xavier_uniform_, sparse_
 
+__all__ = [*public_names(globals()), "calculate_gain"]
 __getattr__ = absent(__name__)

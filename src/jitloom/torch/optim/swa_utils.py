@@ -9,21 +9,12 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.layers.optimization import remaining
 from jitloom._engine.ops.checks import check_choice
+from jitloom.torch._compat.absent import public_names
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.nn.modules.module import Module
-from jitloom.torch.optim.lr_scheduler._base import LRScheduler, for_each_group
+from jitloom.torch.optim.lr_scheduler import LRScheduler, _for_each_group
 from jitloom.torch.optim.optimizer import Optimizer
-
-__all__ = [
-    "SWALR",
-    "AveragedModel",
-    "get_ema_avg_fn",
-    "get_ema_multi_avg_fn",
-    "get_swa_avg_fn",
-    "get_swa_multi_avg_fn",
-    "update_bn",
-]
 
 
 def get_swa_avg_fn() -> Callable[..., Any]:
@@ -131,7 +122,7 @@ class SWALR(LRScheduler):
         check_choice("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
         if anneal_epochs < 0:
             raise ValueError(f"SWALR got anneal_epochs={anneal_epochs}, which cannot be negative.")
-        targets = for_each_group(optimizer, "swa_lr", swa_lr)
+        targets = _for_each_group(optimizer, "swa_lr", swa_lr)
         for group, target in zip(optimizer.param_groups, targets, strict=True):
             group["swa_lr"] = target
         self._anneal_strategy, self.anneal_epochs = anneal_strategy, anneal_epochs
@@ -146,3 +137,6 @@ class SWALR(LRScheduler):
         share = now / before if before else 0
         groups = self.optimizer.param_groups
         return [each["swa_lr"] + (each["lr"] - each["swa_lr"]) * share for each in groups]
+
+
+__all__ = public_names(globals())

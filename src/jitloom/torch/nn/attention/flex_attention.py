@@ -15,19 +15,9 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
-from jitloom.torch._compat.absent import absent, name_only
+from jitloom.torch._compat.absent import absent, name_only, public_names
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
-
-__all__ = [
-    "AuxRequest",
-    "BlockMask",
-    "and_masks",
-    "create_block_mask",
-    "create_mask",
-    "flex_attention",
-    "or_masks",
-]
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 AuxRequest = name_only("nn.attention.flex_attention.AuxRequest")
@@ -116,4 +106,5 @@ def flex_attention(
     return record(safe_softmax, scores) @ value
 
 
+__all__ = public_names(globals())
 __getattr__ = absent(__name__)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jitloom._attending import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.layers.attention import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.purity import pure
 from jitloom.torch._ops.autocast import FUSED
 from jitloom.torch._tensor import Tensor

@@ -1,181 +1,37 @@
-"""The layers, each family in the module where PyTorch has it."""
+"""The layers, by family. Each module path that PyTorch has for them can be imported."""
 
-# ruff: noqa: F403, F405
+# ruff: noqa: F403
+from jitloom.torch import _packages
 from jitloom.torch._compat.absent import absent as _absent
+from jitloom.torch.nn.modules import _reshaping, batchnorm, loss
+from jitloom.torch.nn.modules._reshaping import *
 from jitloom.torch.nn.modules.activation import *
 from jitloom.torch.nn.modules.batchnorm import *
-from jitloom.torch.nn.modules.channelshuffle import *
 from jitloom.torch.nn.modules.container import *
 from jitloom.torch.nn.modules.conv import *
-from jitloom.torch.nn.modules.distance import *
 from jitloom.torch.nn.modules.dropout import *
-from jitloom.torch.nn.modules.flatten import *
-from jitloom.torch.nn.modules.fold import *
-from jitloom.torch.nn.modules.instancenorm import *
 from jitloom.torch.nn.modules.linear import *
 from jitloom.torch.nn.modules.loss import *
-from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.modules.module import Module as Module
 from jitloom.torch.nn.modules.normalization import *
 from jitloom.torch.nn.modules.padding import *
-from jitloom.torch.nn.modules.pixelshuffle import *
 from jitloom.torch.nn.modules.pooling import *
 from jitloom.torch.nn.modules.rnn import *
 from jitloom.torch.nn.modules.sparse import *
 from jitloom.torch.nn.modules.transformer import *
-from jitloom.torch.nn.modules.upsampling import *
 
-__all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "GRU",
-    "LSTM",
-    "RNN",
-    "SELU",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AlphaDropout",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "Bilinear",
-    "CTCLoss",
-    "ChannelShuffle",
-    "CircularPad1d",
-    "CircularPad2d",
-    "CircularPad3d",
-    "ConstantPad1d",
-    "ConstantPad2d",
-    "ConstantPad3d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "CosineEmbeddingLoss",
-    "CosineSimilarity",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Dropout1d",
-    "Dropout2d",
-    "Dropout3d",
-    "Embedding",
-    "EmbeddingBag",
-    "FeatureAlphaDropout",
-    "Flatten",
-    "Fold",
-    "GRUCell",
-    "GaussianNLLLoss",
-    "GroupNorm",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "HingeEmbeddingLoss",
-    "HuberLoss",
-    "Identity",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "KLDivLoss",
-    "L1Loss",
-    "LPPool1d",
-    "LPPool2d",
-    "LPPool3d",
-    "LSTMCell",
-    "LayerNorm",
-    "LazyBatchNorm1d",
-    "LazyBatchNorm2d",
-    "LazyBatchNorm3d",
-    "LazyConv1d",
-    "LazyConv2d",
-    "LazyConv3d",
-    "LazyConvTranspose1d",
-    "LazyConvTranspose2d",
-    "LazyConvTranspose3d",
-    "LazyLinear",
-    "LeakyReLU",
-    "Linear",
-    "LocalResponseNorm",
-    "LogSigmoid",
-    "LogSoftmax",
-    "MSELoss",
-    "MarginRankingLoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "MaxUnpool1d",
-    "MaxUnpool2d",
-    "MaxUnpool3d",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiLabelSoftMarginLoss",
-    "MultiMarginLoss",
-    "MultiheadAttention",
-    "NLLLoss",
-    "PReLU",
-    "PairwiseDistance",
-    "ParameterDict",
-    "ParameterList",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "PoissonNLLLoss",
-    "RMSNorm",
-    "RNNBase",
-    "RNNCell",
-    "RNNCellBase",
-    "RReLU",
-    "ReLU",
-    "ReLU6",
-    "ReflectionPad1d",
-    "ReflectionPad2d",
-    "ReflectionPad3d",
-    "ReplicationPad1d",
-    "ReplicationPad2d",
-    "ReplicationPad3d",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "SmoothL1Loss",
-    "SoftMarginLoss",
-    "Softmax",
-    "Softmax2d",
-    "Softmin",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "SyncBatchNorm",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "TripletMarginLoss",
-    "TripletMarginWithDistanceLoss",
-    "Unflatten",
-    "Unfold",
-    "Upsample",
-    "UpsamplingBilinear2d",
-    "UpsamplingNearest2d",
-    "ZeroPad1d",
-    "ZeroPad2d",
-    "ZeroPad3d",
-]
-
+_packages.export_all(globals())
+_packages.alias_submodules(
+    __name__, batchnorm, instancenorm="InstanceNorm1d InstanceNorm2d InstanceNorm3d _InstanceNorm"
+)
+_packages.alias_submodules(__name__, loss, distance="CosineSimilarity PairwiseDistance")
+_packages.alias_submodules(
+    __name__,
+    _reshaping,
+    channelshuffle="ChannelShuffle",
+    flatten="Flatten Unflatten",
+    fold="Fold Unfold",
+    pixelshuffle="PixelShuffle PixelUnshuffle",
+    upsampling="Upsample UpsamplingBilinear2d UpsamplingNearest2d",
+)
 __getattr__ = _absent(__name__)

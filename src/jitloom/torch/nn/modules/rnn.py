@@ -16,7 +16,7 @@ from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module
-from jitloom.torch.nn.utils.rnn import PackedSequence, packed_like, pad_packed_sequence
+from jitloom.torch.nn.utils.rnn import PackedSequence, _pack_like, pad_packed_sequence
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
@@ -101,7 +101,7 @@ class RNNBase(_Recurrent):
             return recurrent.run_layers(_OPS, self, _CELLS[self.mode], input, hx)
         x, lengths = pad_packed_sequence(input)
         output, state = recurrent.run_layers(_OPS, self, _CELLS[self.mode], x, hx, lengths)
-        return packed_like(output, input), state
+        return _pack_like(output, input), state
 
     def extra_repr(self) -> str:
         sizes = non_default_repr(self, proj_size=0, num_layers=1)

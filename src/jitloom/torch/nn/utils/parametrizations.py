@@ -8,16 +8,17 @@ from jitloom.torch._compat.absent import absent
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional import normalize
 from jitloom.torch.nn.modules.module import Module
-from jitloom.torch.nn.utils.parametrize import register_parametrization
-from jitloom.torch.nn.utils.spectral_norm import (
+from jitloom.torch.nn.utils._weight_norms import (
     as_matrix,
     check_iterations,
+    combined_weight,
+    magnitude,
     output_axis,
     power_iteration,
     random_unit_vectors,
     singular_value,
 )
-from jitloom.torch.nn.utils.weight_norm import combined_weight, magnitude
+from jitloom.torch.nn.utils.parametrize import register_parametrization
 
 __all__ = ["spectral_norm", "weight_norm"]
 

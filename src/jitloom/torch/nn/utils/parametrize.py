@@ -7,19 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from jitloom import torch
+from jitloom.torch._compat.absent import public_names
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.modules.container import ModuleDict, ModuleList
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.parameter import Parameter
-
-__all__ = [
-    "ParametrizationList",
-    "cached",
-    "is_parametrized",
-    "register_parametrization",
-    "remove_parametrizations",
-    "type_before_parametrizations",
-]
 
 _CACHES: list[dict[Any, Tensor]] = []
 
@@ -171,3 +163,6 @@ def remove_parametrizations(
     _rebuild_class(module, base)
     _register(module, tensor_name, kept)
     return module
+
+
+__all__ = public_names(globals())

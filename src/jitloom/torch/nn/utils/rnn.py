@@ -10,19 +10,9 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import check_choice
+from jitloom.torch._compat.absent import public_names
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.functional import pad
-
-__all__ = [
-    "PackedSequence",
-    "invert_permutation",
-    "pack_padded_sequence",
-    "pack_sequence",
-    "pad_packed_sequence",
-    "pad_sequence",
-    "unpack_sequence",
-    "unpad_sequence",
-]
 
 
 def invert_permutation(permutation: Tensor | None) -> Any:
@@ -78,7 +68,7 @@ def _coordinates(packed: PackedSequence) -> tuple[Any, Any]:
     return times, ranks if order is None else np.array(order.tolist())[ranks]
 
 
-def packed_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
+def _pack_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
     """The rows of [time, batch, ...] that `packed` has."""
     times, samples = _coordinates(packed)
     rows = torch.tensor(times * padded.shape[1] + samples)
@@ -99,7 +89,7 @@ def pack_padded_sequence(
         raise ShapeError("The lengths must not increase.", hint="Or pass enforce_sorted=False.")
     sizes = torch.tensor((counts > np.arange(counts.max())[:, None]).sum(1), device="cpu")
     order = None if enforce_sorted else torch.tensor(np.argsort(-counts, kind="stable"))
-    return packed_like(padded, PackedSequence(padded, sizes, order))
+    return _pack_like(padded, PackedSequence(padded, sizes, order))
 
 
 def pad_packed_sequence(
@@ -163,3 +153,6 @@ def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> P
 
 def unpack_sequence(packed_sequences: PackedSequence) -> list[Any]:
     return unpad_sequence(*pad_packed_sequence(packed_sequences))
+
+
+__all__ = public_names(globals())

@@ -1,10 +1,12 @@
-"""Folding a batch norm's running statistics into the layer before it."""
+"""A module's parameters in other forms: one vector, folded with a batch norm, or uninitialised."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
+from jitloom import torch
 from jitloom._engine.ops.normalization import fold_batch_norm
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
@@ -15,7 +17,22 @@ __all__ = [
     "fuse_conv_bn_weights",
     "fuse_linear_bn_eval",
     "fuse_linear_bn_weights",
+    "parameters_to_vector",
+    "skip_init",
+    "vector_to_parameters",
 ]
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Any:
+    return torch.cat([parameter.reshape(-1) for parameter in parameters])
+
+
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Each becomes a view of its stretch of `vec`."""
+    start = 0
+    for parameter in parameters:
+        parameter.data = vec.data[start : start + parameter.numel()].view_as(parameter)
+        start += parameter.numel()
 
 
 def fuse_conv_bn_weights(
@@ -59,3 +76,9 @@ def fuse_linear_bn_weights(
 
 def fuse_linear_bn_eval(linear: Any, bn: Any) -> Any:
     return fuse_conv_bn_eval(linear, bn)
+
+
+def skip_init(module_cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is built on the meta device, so it draws no random numbers."""
+    device = kwargs.pop("device", None) or "cpu"
+    return module_cls(*args, **kwargs, device="meta").to_empty(device=device)

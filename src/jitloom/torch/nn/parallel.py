@@ -1,7 +1,8 @@
-"""`DistributedDataParallel`."""
+"""`DataParallel`, for the one device that a process has, and `DistributedDataParallel`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,14 +11,39 @@ from jitloom import torch
 from jitloom._engine.backends.world import WORLD
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import absent, lacks
+from jitloom.torch._packages import alias_submodules
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import Replica
 from jitloom.torch.autograd._backward import DUE
 from jitloom.torch.distributed.distributed_c10d import group_of
 from jitloom.torch.nn.modules.module import Module
 
-__all__ = ["DistributedDataParallel"]
+__all__ = ["DataParallel", "DistributedDataParallel"]
+
+
+class DataParallel(Module):
+    """Runs `module` on the GPU if there is one. Its keys begin with "module.", as PyTorch's do."""
+
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
+        dim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.module, self.dim, self.output_device = module, dim, output_device
+        self.device_ids = list(device_ids or [0]) if torch.cuda.is_available() else []
+        if len(self.device_ids) > 1:
+            raise lacks("DataParallel over several device_ids")
+        if self.device_ids:
+            module.to(self.device_ids[0])
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            inputs = tuple(x.to(self.device_ids[0]) if isinstance(x, Tensor) else x for x in inputs)
+        return self.module(*inputs, **kwargs)
 
 
 class DistributedDataParallel(Module):
@@ -91,3 +117,13 @@ def _broadcast(tensors: Iterable[Tensor], subject: str) -> None:
     parts = [part.detach() for x in tensors for part in x._parts or (x,)]
     for part, value in broadcasts(Tensor, parts, 0, subject):
         part._rebind(*value._tracked())
+
+
+__path__: list[str] = []
+alias_submodules(
+    __name__,
+    sys.modules[__name__],
+    data_parallel="DataParallel",
+    distributed="DistributedDataParallel",
+)
+__getattr__ = absent(__name__)
