@@ -15,7 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import jitloom.torch as torch
-from jitloom.torch._compat.lazy import HOMES
+from jitloom.torch._compat.lazy import LAZY_NAMES
 from jitloom.torch._ops.registry import FUNCTIONS, MEMBERS
 
 PACKAGE = Path(torch.__file__).parent
@@ -138,13 +138,13 @@ def definitions(stub, forms, **options):
 
 def top_level():
     submodules = [each.name for each in pkgutil.iter_modules([PACKAGE]) if each.name[0] != "_"]
-    lazy = {name: getattr(torch, name) for name in HOMES}
+    lazy = {name: getattr(torch, name) for name in LAZY_NAMES}
     ops = FUNCTIONS | {name: lazy[name] for name in lazy if name.startswith("_foreach")}
     others = sorted({*torch.__all__, *submodules, "_C", "_dynamo", "__version__"} - set(ops))
     stub, exports, lines = Stub([*ops, *others]), [], []
     for name in others:
         value = getattr(torch, name)
-        module = HOMES.get(name) or origin(torch.__name__, name)[0]
+        module = LAZY_NAMES.get(name) or origin(torch.__name__, name)[0]
         if module != torch.__name__ or inspect.ismodule(value):
             exports.append((module, name))
         elif isinstance(value, type):
@@ -159,7 +159,7 @@ def top_level():
 def methods():
     stub, shared, own, lines = Stub(MEMBERS), [], {}, []
     for name, member in sorted(MEMBERS.items()):
-        function = name in HOMES or (name in FUNCTIONS and definition_of(FUNCTIONS[name]))
+        function = name in LAZY_NAMES or (name in FUNCTIONS and definition_of(FUNCTIONS[name]))
         if isinstance(member, property):
             result = member.fget.__annotations__["return"]
             lines.append(f"{name}: {result if result == 'Tensor' else 'Any'}")

@@ -74,6 +74,15 @@ def test_a_region_holds_for_its_own_device_only():
         assert ((there @ there).dtype, (here @ here).dtype) == (torch.float16, torch.float32)
 
 
+@pytest.mark.parametrize("call", ["x.pinverse()", "x.cholesky_solve(x)", "x.qr().R", "x.svd().S"])
+def test_a_lazy_method_has_the_policy_of_its_function(call):
+    def snippet(torch):
+        with torch.autocast("cpu"):
+            return eval(call, {"x": torch.eye(2, dtype=torch.bfloat16)}).dtype
+
+    assert snippet(torch) is torch.float32
+
+
 def test_gradients_pass_back_through_the_casts():
     def snippet(torch):
         w = torch.tensor([[1.0, 0.5], [-2.0, 0.25]], requires_grad=True)

@@ -48,13 +48,13 @@ from jitloom.torch.version import __version__
 e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None
 
 globals().update(_NAMESPACE)
-__all__ = sorted({name for name in (*globals(), *_lazy.HOMES) if name[0] != "_"})
+__all__ = sorted({name for name in (*globals(), *_lazy.LAZY_NAMES) if name[0] != "_"})
 _find_submodule = _absent(__name__)
 
 
 def __getattr__(name: str) -> _typing.Any:
-    return _lazy.find(name) if name in _lazy.HOMES else _find_submodule(name)
+    return _lazy.find(name) if name in _lazy.LAZY_NAMES else _find_submodule(name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_lazy.HOMES})
+    return sorted({*globals(), *_lazy.LAZY_NAMES})

@@ -18,7 +18,7 @@ from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.checkpoint._torch_format import Subclassed
 from jitloom.torch import _device, _dtypes, _layout, _storages
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._copying import is_internal, own_attributes
 from jitloom.torch._exchange import elements
 from jitloom.torch._layout import Layout
@@ -217,7 +217,7 @@ class Builder:
 
 def _dtype(tensor: stored.FileTensor) -> _dtypes.dtype:
     if tensor.dtype.name not in _dtypes.NAMED:
-        raise lacks(f"the dtype {tensor.dtype.name}, which the file holds,")
+        raise unsupported(f"the dtype {tensor.dtype.name}, which the file holds,")
     return _dtypes.NAMED[tensor.dtype.name]
 
 

@@ -16,7 +16,7 @@ from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import GradNode
 from jitloom.torch import _aliasing, _device, _dtypes, _memory_formats, _mutation
 from jitloom.torch import _replayed_storage as storages
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import dispatch, manipulation
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._saved import note_replay
@@ -137,9 +137,9 @@ def compile(
     if mode not in _MODES or dynamic not in (None, True, False):
         raise ValueError(f"compile got mode={mode!r} and dynamic={dynamic!r}.")
     if options:
-        raise lacks(f"the option {next(iter(options))!r} of compile")
+        raise unsupported(f"the option {next(iter(options))!r} of compile")
     if backend not in _BACKENDS:
-        raise lacks(f"backend={backend!r} in compile")
+        raise unsupported(f"backend={backend!r} in compile")
     if disable:
         return (lambda function: function) if model is None else model
     return convert(model, PYTORCH, Options(None, fullgraph, _BACKENDS[backend]))

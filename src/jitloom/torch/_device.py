@@ -10,7 +10,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")
 
@@ -73,7 +73,7 @@ def use(given: Any) -> device:
     if wanted.type == "cpu":
         return CPU
     if wanted.type != "cuda":
-        raise lacks(f"the device {wanted.type!r}")
+        raise unsupported(f"the device {wanted.type!r}")
     if wanted.index not in (None, 0, GPU.index):
         raise DeviceError(
             f"A process uses one GPU, {str(GPU)!r}, but {str(wanted)!r} was asked for.",

@@ -10,7 +10,7 @@ import numpy as np
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, promote
 from jitloom._engine.purity import impure, pure
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 
 
 class _Constant:
@@ -84,7 +84,7 @@ class _Float8(dtype):
 
     @property
     def _engine(self) -> DType:  # type: ignore[override]
-        raise lacks(f"tensors of {self}")
+        raise unsupported(f"tensors of {self}")
 
 
 FLOAT8 = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.layers.trees import sequence_like
 from jitloom.torch._aliasing import retyped
-from jitloom.torch._compat.absent import explain_members
+from jitloom.torch._compat.absent import declare_absent
 from jitloom.torch._ops.dispatch import (
     Function,
     Keywords,
@@ -72,4 +72,4 @@ def _init_subclass(cls: Any, /, **keywords: Any) -> None:
 add_member("__torch_function__", classmethod(_torch_function))
 add_member("__torch_dispatch__", staticmethod(disabled_torch_dispatch))
 add_member("__init_subclass__", classmethod(_init_subclass))
-explain_members(Tensor, "_make_wrapper_subclass")
+declare_absent(Tensor, "_make_wrapper_subclass")

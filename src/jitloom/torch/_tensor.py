@@ -18,7 +18,7 @@ from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
 from jitloom.torch import _aliasing, _device, _dtypes, _mutation
 from jitloom.torch._aliasing import ComplexOperandError, StridedTensor
-from jitloom.torch._compat.absent import explain_members
+from jitloom.torch._compat.absent import declare_absent
 from jitloom.torch._size import Size
 
 if TYPE_CHECKING:
@@ -323,7 +323,7 @@ class Tensor(TensorMethods):
 
 
 Tensor._plain = Tensor
-explain_members(
+declare_absent(
     Tensor,
     "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "
     "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced lcm lu "

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from jitloom.torch._compat.absent import absent, name_only
+from jitloom.torch._compat.absent import absent, placeholder_class
 
 __all__ = ["GraphModule", "Proxy", "Tracer", "wrap"]
 
 T = TypeVar("T")
 
 
-Proxy, Tracer, GraphModule = map(name_only, ("fx.Proxy", "fx.Tracer", "fx.GraphModule"))
+Proxy, Tracer, GraphModule = map(placeholder_class, ("fx.Proxy", "fx.Tracer", "fx.GraphModule"))
 
 
 def wrap(fn_or_name: T) -> T:

@@ -15,7 +15,7 @@ from jitloom._engine.ops import linalg
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
 from jitloom.torch import return_types
-from jitloom.torch._compat.absent import absent, lacks, public_names
+from jitloom.torch._compat.absent import absent, public_names, unsupported
 from jitloom.torch._dtypes import NAMED, finfo
 from jitloom.torch._memory_formats import column_major
 from jitloom.torch._ops.autocast import (
@@ -29,7 +29,7 @@ from jitloom.torch._ops.autocast import (
     rounded_once,
 )
 from jitloom.torch._ops.creation import arange
-from jitloom.torch._ops.host_routines import on_host
+from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.registry import public
 from jitloom.torch._recording import Dims, axis_in, ints, record, record_complex, tensors_in
 from jitloom.torch._tensor import Tensor
@@ -38,19 +38,19 @@ from jitloom.torch._tensor import Tensor
 @public(autocast=CPU_FP32)
 def inv(A: Tensor) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    return column_major(on_host(linalg.INVERSE, A)[0])
+    return column_major(call_routine(linalg.INVERSE, A)[0])
 
 
 @public()
 def det(A: Tensor) -> Tensor:
     """The determinant."""
-    return on_host(linalg.DETERMINANT, A)[0]
+    return call_routine(linalg.DETERMINANT, A)[0]
 
 
 @public()
 def slogdet(A: Tensor) -> Any:
     """The determinant's sign, and the logarithm of its absolute value."""
-    return return_types.linalg_slogdet(on_host(linalg.LOG_DETERMINANT, A))
+    return return_types.linalg_slogdet(call_routine(linalg.LOG_DETERMINANT, A))
 
 
 def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
@@ -60,7 +60,7 @@ def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
         raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
     if not left:
         return _solved(A.mT, B.mT, True).mT
-    return column_major(on_host(linalg.SOLVE, A, B)[0])
+    return column_major(call_routine(linalg.SOLVE, A, B)[0])
 
 
 def _are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -106,7 +106,7 @@ def pinv(
     if rcond is not None and (atol, rtol) != (None, None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol if rcond is None else rcond)
-    return on_host(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
+    return call_routine(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
 
 
 @public(autocast=CPU_FP32)
@@ -142,7 +142,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 @public(autocast=CPU_FP32)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
-    lower = on_host(linalg.CHOLESKY, A.mH if upper else A)[0]
+    lower = call_routine(linalg.CHOLESKY, A.mH if upper else A)[0]
     return column_major(lower.mH.contiguous() if upper else lower)
 
 
@@ -166,21 +166,21 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
-    factors = on_host(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
+    factors = call_routine(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
     q, r = map(column_major, factors)
     return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
 
 
 def _check_no_driver(driver: str | None) -> None:
     if driver is not None:
-        raise lacks("a choice of cuSOLVER's drivers")
+        raise unsupported("a choice of cuSOLVER's drivers")
 
 
 @public(autocast=CPU_FP32)
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
-    u, values, vh = on_host(linalg.SVD, A, full_matrices=bool(full_matrices))
+    u, values, vh = call_routine(linalg.SVD, A, full_matrices=bool(full_matrices))
     return return_types.linalg_svd(column_major(u), values, column_major(vh))
 
 
@@ -188,14 +188,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """The singular values, descending."""
     _check_no_driver(driver)
-    return on_host(linalg.SINGULAR_VALUES, A)[0]
+    return call_routine(linalg.SINGULAR_VALUES, A)[0]
 
 
 @public(autocast=CPU_FP32)
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """Ascending eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
-    values, vectors = on_host(linalg.EIGH, A, UPLO=UPLO.upper())
+    values, vectors = call_routine(linalg.EIGH, A, UPLO=UPLO.upper())
     return return_types.linalg_eigh(values, column_major(vectors))
 
 
@@ -208,7 +208,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 @public(autocast=CPU_FP32)
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
-    values, vectors = on_host(linalg.EIG, A)
+    values, vectors = call_routine(linalg.EIG, A)
     return return_types.linalg_eig(values, column_major(vectors))
 
 
@@ -335,7 +335,7 @@ def matrix_norm(
         return vector_norm(input, 2, axes, keepdim, dtype=dtype)
     matrices = input.to(dtype or input.dtype).movedim(axes, (-2, -1))
     if ord in ("nuc", 2, -2):
-        (values,) = on_host(linalg.SINGULAR_VALUES, matrices)
+        (values,) = call_routine(linalg.SINGULAR_VALUES, matrices)
     else:
         values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
     result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)

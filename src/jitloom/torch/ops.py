@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom.torch._compat.absent import no_such_name
+from jitloom.torch._compat.absent import absent_name
 
 __all__: list[str] = []
 
@@ -17,7 +17,7 @@ class _Namespace:
 
     def __getattr__(self, name: str) -> Any:
         if f"{self._name}::{name}" not in DEFINED:
-            raise no_such_name(f"torch.ops.{self._name}.{name}")
+            raise absent_name(f"torch.ops.{self._name}.{name}")
         return DEFINED[f"{self._name}::{name}"]
 
 

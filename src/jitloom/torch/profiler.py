@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom.torch._compat.absent import absent, name_only
+from jitloom.torch._compat.absent import absent, placeholder_class
 
 __all__ = ["profile", "record_function"]
 
-profile = name_only("profiler.profile")
+profile = placeholder_class("profiler.profile")
 
 
 @contextmanager

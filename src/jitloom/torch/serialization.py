@@ -24,7 +24,7 @@ from jitloom.checkpoint._torch_format import write_objects
 from jitloom.checkpoint._writer import format_named_by, write
 from jitloom.torch import _device, _dtypes, sparse
 from jitloom.torch._checkpointing import Builder, Saver, on_meta, restore, row_major
-from jitloom.torch._compat.absent import absent, lacks
+from jitloom.torch._compat.absent import absent, unsupported
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
@@ -107,9 +107,9 @@ def save(
     """Write `obj`, all or nothing: as PyTorch would, or as safetensors if the name ends so."""
     base = pickle_module.Pickler
     if base is not pickle.Pickler and not issubclass(base, pickle._Pickler):
-        raise lacks("save with a pickle_module whose Pickler is written in C")
+        raise unsupported("save with a pickle_module whose Pickler is written in C")
     if pickle_protocol in (0, 1) or not _use_new_zipfile_serialization:
-        raise lacks("save with a pickle_protocol below 2, or in the format before zip,")
+        raise unsupported("save with a pickle_protocol below 2, or in the format before zip,")
     refuse_capture("it saves a file")
     tensors = [leaf for leaf in Survey(obj).leaves if isinstance(leaf, Tensor) and not leaf.is_meta]
     compute([part._stored for x in tensors for part in x._parts or (x,)])

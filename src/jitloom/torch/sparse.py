@@ -7,7 +7,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import sparse
-from jitloom.torch._compat.absent import absent, no_such_name
+from jitloom.torch._compat.absent import absent, absent_name
 from jitloom.torch._recording import record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
@@ -29,7 +29,7 @@ class _Coordinates:
         self._places, self._entries, self.shape = places, entries, Size(shape)
 
     def __getattr__(self, name: str) -> Any:
-        raise no_such_name(f"{name} for sparse tensors")
+        raise absent_name(f"{name} for sparse tensors")
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

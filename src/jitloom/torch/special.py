@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitloom._engine.ops import elementwise, special
 from jitloom.torch._compat.absent import absent, public_names
-from jitloom.torch._ops.host_routines import on_host
+from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, public
 from jitloom.torch._recording import as_floats
@@ -43,7 +43,7 @@ def multigammaln(input: Tensor, p: int) -> Tensor:
 
 def _tails(a: Tensor, x: Tensor) -> list[Tensor]:
     dtype = FUNCTIONS["result_type"](a, x)
-    return on_host(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+    return call_routine(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
 
 
 @public()

@@ -12,7 +12,7 @@ import numpy as np
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.storage import aligned_bytes, span
 from jitloom.torch import _device, _exchange, _sharing, _storages
-from jitloom.torch._compat.absent import absent, explain_members
+from jitloom.torch._compat.absent import absent, declare_absent
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._ops import creation
 from jitloom.torch._tensor import Tensor
@@ -149,5 +149,5 @@ def untyped_storage(input: Tensor) -> UntypedStorage:
     return storage
 
 
-explain_members(UntypedStorage, "byteswap from_buffer pin_memory resize_")
+declare_absent(UntypedStorage, "byteswap from_buffer pin_memory resize_")
 __getattr__ = absent(__name__)

@@ -9,11 +9,11 @@ from inspect import isfunction
 from typing import Any
 
 
-def lacks(what: str) -> NotImplementedError:
+def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"jitloom does not have {what} yet.")
 
 
-def no_such_name(name: str) -> AttributeError:
+def absent_name(name: str) -> AttributeError:
     return AttributeError(f"jitloom does not have {name} yet.")
 
 
@@ -25,7 +25,7 @@ def absent(module: str) -> Callable[[str], Any]:
         is_name = name.isidentifier() and not name.startswith("__")
         if is_package and is_name and importlib.util.find_spec(f"{module}.{name}"):
             return importlib.import_module(f"{module}.{name}")
-        raise no_such_name(f"{module.removeprefix('jitloom.')}.{name}")
+        raise absent_name(f"{module.removeprefix('jitloom.')}.{name}")
 
     return look_up
 
@@ -45,20 +45,20 @@ class _AbsentMember:
         self._name = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        raise no_such_name(self._name)
+        raise absent_name(self._name)
 
 
-def explain_members(owner: type, names: str) -> None:
+def declare_absent(owner: type, names: str) -> None:
     """Have `owner` say that it lacks these members of PyTorch's class."""
     for name in names.split():
         setattr(owner, name, _AbsentMember(f"{owner.__name__}.{name}"))
 
 
-def name_only(name: str) -> type[Any]:
+def placeholder_class(name: str) -> type[Any]:
     """A class for libraries to annotate with, test for and extend. It has no instances."""
 
     def refuse(*args: Any, **keywords: Any) -> None:
-        raise lacks(f"torch.{name}")
+        raise unsupported(f"torch.{name}")
 
     module, _, title = f"jitloom.torch.{name}".rpartition(".")
     return type(title, (), {"__init__": refuse, "__module__": module})

@@ -44,7 +44,7 @@ _NAMES_BY_MODULE = {
 }
 """The top-level names that each module defines."""
 
-HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+LAZY_NAMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 _FOUND: dict[str, Callable[..., Any]] = {}
 """Kept, since `__torch_function__` tells functions apart by their identity."""
 
@@ -69,8 +69,8 @@ def _public(plain: Callable[..., Any], qualified_name: str) -> Callable[..., Any
 def find(name: str) -> Any:
     found = _FOUND.get(name)
     if found is None:
-        found = getattr(importlib.import_module(HOMES[name]), name)
-        if HOMES[name] in _NEED_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
+        found = getattr(importlib.import_module(LAZY_NAMES[name]), name)
+        if LAZY_NAMES[name] in _NEED_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
             found = _public(found, name)
         found = _FOUND.setdefault(name, found)
     return found

@@ -7,7 +7,7 @@ from typing import Any
 from jitloom._engine.ops import elementwise, shapes
 from jitloom._engine.purity import pure
 from jitloom.torch import _device, _dtypes, _layout, _memory_formats
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import is_contiguous
@@ -154,7 +154,9 @@ class TensorType(type):
     is_cuda: bool
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
-        return creation.legacy(cls.dtype, *args, device=_device.GPU if cls.is_cuda else device)
+        return creation.construct_legacy(
+            cls.dtype, *args, device=_device.GPU if cls.is_cuda else device
+        )
 
     def __instancecheck__(cls, x: Any) -> bool:
         return isinstance(x, Tensor) and x.dtype is cls.dtype and x.is_cuda == cls.is_cuda
@@ -188,7 +190,7 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
         names = [name for name, kind in _BY_NAME.items() if isinstance(input, kind)]
         if not names:
-            raise lacks(f"a type for tensors of {input.dtype}")
+            raise unsupported(f"a type for tensors of {input.dtype}")
         return names[0]
     if isinstance(dtype, _dtypes.dtype):
         return input.to(dtype)

@@ -20,7 +20,7 @@ from jitloom._engine.purity import pure
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _aliasing, _device, _dtypes, _layout, _memory_formats
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.registry import function, method
@@ -29,7 +29,7 @@ from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
 
 
-def finished(
+def with_options(
     x: Tensor,
     *,
     device: Any = None,
@@ -40,7 +40,7 @@ def finished(
 ) -> Tensor:
     """A new tensor, with the options that all factories take. The engine does its own pinning."""
     if layout is not None and layout is not _dtypes.strided:
-        raise lacks(f"the layout {layout}")
+        raise unsupported(f"the layout {layout}")
     x._label(_device.get_default_device() if device is None else _device.use(device))
     shape = shape_of(x)
     order = (
@@ -123,7 +123,7 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
 def tensor(data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     if isinstance(data, Tensor) and data.is_meta and options.get("device") is None:
         options["device"] = _device.META
-    return finished(_from_data(data, dtype), **options)
+    return with_options(_from_data(data, dtype), **options)
 
 
 @function()
@@ -195,7 +195,7 @@ def frombuffer(
     return x
 
 
-def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
+def construct_legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
     """The legacy constructors, which take extents or data, and ignore a default device of meta."""
     device = _device.current() if device is None else device
     if len(args) == 1 and isinstance(args[0], Tensor):
@@ -209,12 +209,12 @@ def legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
     return full(spread_ints("Tensor", args or (0,)), 0, dtype=dtype, device=device)
 
 
-Tensor._legacy = staticmethod(legacy)
+Tensor._legacy = staticmethod(construct_legacy)
 
 
 @method()
 def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
-    return legacy(input.dtype, *args, device=input.device if device is None else device)
+    return construct_legacy(input.dtype, *args, device=input.device if device is None else device)
 
 
 @pure
@@ -235,7 +235,7 @@ def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     value = fill_value.item() if isinstance(fill_value, Tensor) else fill_value
     target = as_dtype(dtype) if dtype else dtype_of_number(value)
-    return finished(filled(spread_ints("full", [size]), value, target), **options)
+    return with_options(filled(spread_ints("full", [size]), value, target), **options)
 
 
 def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -278,7 +278,7 @@ def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
 
     def make(*extents: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
         shape, target = spread_ints(name, extents, size), as_dtype(dtype or DEFAULT.dtype)
-        return finished(filled(shape, value, target), **options)
+        return with_options(filled(shape, value, target), **options)
 
     def like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
         return shaped_like(input, make, dtype, **options)
@@ -329,14 +329,14 @@ def arange(
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     first, stride = _truncated([start, step], target)
     steps = record(creation.arange, first, stride, count=count, dtype=target._engine)
-    return finished(steps.to(target), **options)
+    return with_options(steps.to(target), **options)
 
 
 @function(name="range")
 def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     """The old form, which includes `end` and gives floats."""
     steps = arange(math.floor((end - start) / step) + 1, dtype=NAMED["float64"])
-    return finished((steps * step + start).to(dtype or DEFAULT.dtype), **options)
+    return with_options((steps * step + start).to(dtype or DEFAULT.dtype), **options)
 
 
 def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
@@ -350,7 +350,7 @@ def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     target = as_dtype(dtype or DEFAULT.dtype)
     start, end = _truncated(_as_numbers(start, end), target)
-    return finished(_linspace(start, end, steps, target).to(target), **options)
+    return with_options(_linspace(start, end, steps, target).to(target), **options)
 
 
 @function()
@@ -359,7 +359,7 @@ def logspace(
 ) -> Tensor:
     start, end = _truncated(_as_numbers(start, end), dtype or DEFAULT.dtype)
     powers = base ** _linspace(start, end, steps, _dtypes.REAL[FLOAT64])
-    return finished(powers.to(dtype or DEFAULT.dtype), **options)
+    return with_options(powers.to(dtype or DEFAULT.dtype), **options)
 
 
 @function()
@@ -367,7 +367,7 @@ def logspace(
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     shape = spread_ints("eye", (n, n if m is None else m))
     row, column = (record(creation.iota, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
-    return finished(row.eq(column).to(dtype or DEFAULT.dtype), **options)
+    return with_options(row.eq(column).to(dtype or DEFAULT.dtype), **options)
 
 
 def _register_triangle_indices(name: str, keep: Callable[..., Any]) -> None:
@@ -390,7 +390,9 @@ def _window(
     if not target.is_floating_point:
         raise DTypeError(f"A window holds floats, but {target} was asked for.")
     settings = {"count": operator.index(length), "is_periodic": bool(periodic)}
-    return finished(record(creation.cosine_window, *coefficients, **settings).to(target), **options)
+    return with_options(
+        record(creation.cosine_window, *coefficients, **settings).to(target), **options
+    )
 
 
 @function()

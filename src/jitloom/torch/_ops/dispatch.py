@@ -21,7 +21,7 @@ from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch import _device, _dtypes
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import policy_of, tensors_among, with_casts
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
@@ -93,7 +93,7 @@ def disabled_torch_function(
 
 
 def disabled_torch_dispatch(*args: Any, **keywords: Any) -> Any:
-    raise lacks("__torch_dispatch__")
+    raise unsupported("__torch_dispatch__")
 
 
 def push_mode(mode: Any) -> None:
@@ -127,7 +127,7 @@ def overrides(kind: Any) -> bool:
     if getattr(kind, "__torch_dispatch__", disabled_torch_dispatch) is not disabled_torch_dispatch:
         if not issubclass(kind, Tensor):  # one of PyTorch's own tensors
             return False
-        raise lacks(f"__torch_dispatch__, which {kind.__name__} defines,")
+        raise unsupported(f"__torch_dispatch__, which {kind.__name__} defines,")
     return handler is not disabled_torch_function
 
 
@@ -170,7 +170,9 @@ def _collect(values: Iterable[Any], found: list[Any]) -> list[Any]:
     return found
 
 
-def offer(func: Function, operands: Iterable[Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def try_handlers(
+    func: Function, operands: Iterable[Any], args: tuple[Any, ...], kwargs: Keywords
+) -> Any:
     """Offer a call to the innermost mode, and then to `operands`. All may give `NotImplemented`."""
     refuse_capture("it uses __torch_function__")
     overloaded = [] if STATE.disabled else _collect(operands, [])
@@ -195,7 +197,7 @@ def handle_torch_function(
 ) -> Any:
     """Have a mode or one of `relevant_args` compute `public_api(*args, **kwargs)`."""
     operands = tuple(relevant_args)
-    result = offer(public_api, operands, args, kwargs)
+    result = try_handlers(public_api, operands, args, kwargs)
     if result is NotImplemented:
         asked = [type(each).__name__ for each in (*STATE.modes[-1:], *_collect(operands, []))]
         raise TypeError(

@@ -13,10 +13,10 @@ from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE
 from jitloom.torch import _views
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
-from jitloom.torch._ops.indexing import with_written, writable
+from jitloom.torch._ops.indexing import checked_value, index_update
 from jitloom.torch._ops.manipulation import broadcast_shapes, broadcast_tensors
 from jitloom.torch._ops.registry import method, operation
-from jitloom.torch._ops.sorting import coordinates_of
+from jitloom.torch._ops.sorting import nonzero_indices
 from jitloom.torch._recording import Op, Operand, axis_in, laid_out_like, record
 from jitloom.torch._sparse_gradients import note_lookup
 from jitloom.torch._tensor import Tensor
@@ -26,7 +26,7 @@ from jitloom.torch._tensor import Tensor
 def index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    written = with_written(input, tuple(indices), values, "add" if accumulate else "set")
+    written = index_update(input, tuple(indices), values, "add" if accumulate else "set")
     return laid_out_like(written, input)
 
 
@@ -42,7 +42,7 @@ def _checked_mask(who: str, mask: Tensor) -> Tensor:
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise ShapeError(f"masked_fill takes one value, but got shape {list(value.shape)}.")
-    operands = input, _checked_mask("masked_fill", mask), writable(input, value)
+    operands = input, _checked_mask("masked_fill", mask), checked_value(input, value)
     return record(indexing.masked_fill, *operands)
 
 
@@ -57,10 +57,10 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = broadcast_tensors(input, _checked_mask("masked_scatter", mask))
     if not input.ndim:
         return masked_scatter(input[None], mask, source)[0]
-    indices = coordinates_of(mask)
+    indices = nonzero_indices(mask)
     if source.numel() < len(indices[0]):
         raise ShapeError(f"masked_scatter needs {len(indices[0])} values, not {source.numel()}.")
-    return with_written(input, indices, source.flatten()[: len(indices[0])], "set")
+    return index_update(input, indices, source.flatten()[: len(indices[0])], "set")
 
 
 def _index_vector(who: str, index: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     axis, x = axis_in("index_fill", input, dim), input if input.ndim else input[None]
     none = x.new_zeros(x.shape[axis], dtype=bool)
-    chosen = with_written(none, (_index_vector("index_fill", index),), True, "set")
+    chosen = index_update(none, (_index_vector("index_fill", index),), True, "set")
     filled = masked_fill(x, chosen.view(len(none), *[1] * (x.ndim - axis - 1)), value)
     return laid_out_like(filled, input) if input.ndim else filled[0]
 
@@ -232,7 +232,7 @@ def _scatter(
                 f"{who} needs a source no smaller than the index, {list(index.shape)}, but got "
                 f"{list(source.shape)}."
             )
-    return record(op, x, index, writable(x, source), axis=axis, **attributes)
+    return record(op, x, index, checked_value(x, source), axis=axis, **attributes)
 
 
 def _reduction(who: str, name: Any, choices: dict[Any, str]) -> str:

@@ -15,7 +15,7 @@ from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
 
 
-def on_host(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
+def call_routine(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
     for x in tensors_in(routine.name, operands):
         if not x._stored.type.dtype.is_float:
             raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
@@ -36,5 +36,5 @@ def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, An
     anchor: Any = sum([x.real.sum() for x in operands])  # gives the results a grad_fn
     return [
         anchor.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
-        for result in on_host(routine, *samples, **settings)
+        for result in call_routine(routine, *samples, **settings)
     ]

@@ -22,7 +22,7 @@ from jitloom.torch._memory_formats import laid_out_by_index
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.registry import method
-from jitloom.torch._ops.sorting import coordinates_of
+from jitloom.torch._ops.sorting import nonzero_indices
 from jitloom.torch._recording import Operand, record, shape_of
 from jitloom.torch._tensor import Tensor
 
@@ -100,7 +100,7 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
             lookups.append(item)
         elif item.ndim:
             marks.append(MaskOf(tuple(item.shape)))
-            lookups += coordinates_of(item) if isinstance(item, Tensor) else item.nonzero()
+            lookups += nonzero_indices(item) if isinstance(item, Tensor) else item.nonzero()
         elif item:
             marks.append(None)
         else:
@@ -131,7 +131,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     return view.clone() if has_mask else view
 
 
-def writable(x: Tensor, value: Any) -> Any:
+def checked_value(x: Tensor, value: Any) -> Any:
     """`value` as an operand that loses nothing on its way into `x`."""
     if isinstance(value, Tensor):
         return value
@@ -141,7 +141,7 @@ def writable(x: Tensor, value: Any) -> Any:
     return value
 
 
-def with_written(x: Tensor, subscript: Any, value: Any, op: str) -> Tensor:
+def index_update(x: Tensor, subscript: Any, value: Any, op: str) -> Tensor:
     is_one_value = not isinstance(value, Tensor) or not value.ndim
     if op == "set" and is_one_value and _is_mask(subscript):
         # One value for all needs no indices, so nothing has to be computed now.
@@ -164,14 +164,14 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
     if is_indirect and _BASIC.issuperset(map(type, _items(subscript))):
         target = input[subscript]
         if not isinstance(value, Tensor) or not value.ndim:
-            fill_(target, writable(input, value))
+            fill_(target, checked_value(input, value))
             return
         while value.ndim > target.ndim and len(value) == 1:
             value = value[0]
         copy_(target, value)
     else:
         with LOCK:
-            input._write(with_written(input, subscript, writable(input, value), "set"))
+            input._write(index_update(input, subscript, checked_value(input, value), "set"))
 
 
 @method()
@@ -214,7 +214,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     target = input
     if input._layout is not None and 0 in input._layout.strides:  # each shared element once
         target = input[tuple([slice(None if step else 1) for step in input._layout.strides])]
-    target._write(record(overwrite, _write_target(target), writable(input, value)))
+    target._write(record(overwrite, _write_target(target), checked_value(input, value)))
     return input
 
 

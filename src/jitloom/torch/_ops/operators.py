@@ -15,7 +15,7 @@ from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
 from jitloom.torch._ops import indexing, pointwise, products  # noqa: F401 - they register functions
 from jitloom.torch._ops.autocast import policy_of
-from jitloom.torch._ops.dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, offer
+from jitloom.torch._ops.dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, try_handlers
 from jitloom.torch._ops.registry import FUNCTIONS, MEMBERS, add_member, method
 from jitloom.torch._tensor import Tensor
 
@@ -78,7 +78,7 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
 def _overridden(func: Operator, *operands: Any) -> Tensor:
     """An operand that the method refuses may still define the reflected operator."""
     try:
-        return offer(func, operands, operands, {})  # type: ignore[no-any-return]
+        return try_handlers(func, operands, operands, {})  # type: ignore[no-any-return]
     except TypeError:
         if isinstance(operands[1], _OPERANDS):
             raise

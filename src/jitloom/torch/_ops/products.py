@@ -15,7 +15,7 @@ from jitloom._engine.tensor.handle import apply
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._memory_formats import laid_out_by_einsum
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, FP32, FUSED, LOWER, Cast, Policy, rounded_once
-from jitloom.torch._ops.reductions import floats_for
+from jitloom.torch._ops.reductions import require_floats
 from jitloom.torch._ops.registry import function, operation
 from jitloom.torch._recording import Number, ints, record, shape_of, tensors_in
 from jitloom.torch._tensor import Tensor
@@ -255,7 +255,7 @@ def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     """Along the last axis. For an infinite `p`, each tie gets the whole gradient."""
     if p < 0:
         raise ShapeError(f"A distance needs a p of at least 0, but got {p}.")
-    differences, (order, power) = floats_for("A distance", a - b), reductions.norm_order(p)
+    differences, (order, power) = require_floats("A distance", a - b), reductions.norm_order(p)
     return record(
         reductions.norm, differences, power, None, order=order, axes=(-1,), keepdims=False
     )

@@ -21,7 +21,7 @@ from jitloom._engine.tensor.slice_loop import draw
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
 from jitloom.torch._ops import creation
-from jitloom.torch._ops.creation import finished, shaped_like
+from jitloom.torch._ops.creation import shaped_like, with_options
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.manipulation import broadcast_shapes
 from jitloom.torch._ops.registry import function, method, operation
@@ -137,7 +137,7 @@ def _register_standard(name: str, op: Op) -> None:
         *extents: Any, size: Any = None, generator: Any = None, dtype: Any = None, **options: Any
     ) -> Tensor:
         shape, target = spread_ints(name, extents, size), as_dtype(dtype or DEFAULT.dtype)
-        return finished(_sample(op, shape, target, generator, 0.0, 1.0), **options)
+        return with_options(_sample(op, shape, target, generator, 0.0, 1.0), **options)
 
     def like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
         return shaped_like(input, draw, dtype, **options)
@@ -189,7 +189,7 @@ def randint(
         raise TypeError("randint takes (high, size) or (low, high, size), where size is a tuple.")
     low, high, size = [0, *given][-3:]
     target = as_dtype(dtype or NAMED["int64"])
-    return finished(_integers(ints("randint", size), target, generator, low, high), **options)
+    return with_options(_integers(ints("randint", size), target, generator, low, high), **options)
 
 
 @function()
@@ -209,7 +209,7 @@ def randperm(n: int, *, generator: Any = None, dtype: Any = None, **options: Any
     if target.is_floating_point and count - 1 > _greatest_exact_integer(target):
         raise JitloomError(f"{target} does not hold every integer below {count}.")
     order = record(random.randperm, *stream(count, generator), count=count, dtype=INT64)
-    return finished(order.to(target), **options)
+    return with_options(order.to(target), **options)
 
 
 @function()
@@ -232,7 +232,7 @@ def normal(
     if isinstance(std, Tensor):
         std = record(checked, std.detach(), what="normal's std", domain="at least 0")
     parameters = [each.detach() if isinstance(each, Tensor) else each for each in (mean, std)]
-    return finished(_sample(random.normal, shape, target, generator, *parameters), **options)
+    return with_options(_sample(random.normal, shape, target, generator, *parameters), **options)
 
 
 @operation()

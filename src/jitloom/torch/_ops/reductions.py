@@ -14,7 +14,7 @@ from jitloom._engine.ops import activations, reductions, shapes, statistics
 from jitloom._engine.ops.checks import checked
 from jitloom.torch import return_types
 from jitloom.torch._aliasing import ComplexOperandError
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import DEFAULT, as_dtype
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
@@ -47,7 +47,7 @@ def _accumulator_dtype(x: Tensor, dtype: Any) -> DType:
     return as_dtype(dtype)._engine
 
 
-def floats_for(who: str, x: Tensor, dtype: Any = None) -> Tensor:
+def require_floats(who: str, x: Tensor, dtype: Any = None) -> Tensor:
     x = x if dtype is None else x.to(dtype)
     if not x._stored.type.dtype.is_float:
         raise DTypeError(f"{who} takes floats, but got {x.dtype}.", hint="Use float() first.")
@@ -68,7 +68,7 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 
 @operation(linear=True)
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return reduced("mean", reductions.mean, floats_for("mean", input, dtype), dim, keepdim)
+    return reduced("mean", reductions.mean, require_floats("mean", input, dtype), dim, keepdim)
 
 
 @method()
@@ -88,7 +88,7 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 @operation()
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _mean_of_numbers(floats_for("nanmean", input, dtype), dim, keepdim)
+    return _mean_of_numbers(require_floats("nanmean", input, dtype), dim, keepdim)
 
 
 @rounded_once
@@ -195,7 +195,7 @@ _register_cumulative(reductions.cumprod)
 
 @operation()
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    axis, x = axis_in("logcumsumexp", input, dim), floats_for("logcumsumexp", input)
+    axis, x = axis_in("logcumsumexp", input, dim), require_floats("logcumsumexp", input)
     return record(reductions.logcumsumexp, x, axis=axis) if x.ndim else x.clone()
 
 
@@ -249,8 +249,10 @@ def _register_dispersion(name: str, op: Op) -> None:
         elif unbiased is not None:
             raise TypeError(f"{name} takes unbiased or correction, but not both.")
         if correction != int(correction):
-            raise lacks(f"a fractional correction in {name}")
-        return reduced(name, op, floats_for(name, input), dim, keepdim, correction=int(correction))
+            raise unsupported(f"a fractional correction in {name}")
+        return reduced(
+            name, op, require_floats(name, input), dim, keepdim, correction=int(correction)
+        )
 
     def with_mean(
         input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **options: Any
@@ -305,7 +307,7 @@ def corrcoef(input: Tensor) -> Tensor:
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    x, power = floats_for("norm", input, dtype), 2 if p in ("fro", None) else p
+    x, power = require_floats("norm", input, dtype), 2 if p in ("fro", None) else p
     if isinstance(power, str):
         from jitloom.torch.linalg import matrix_norm  # noqa: PLC0415 - it brings in LAPACK's rules
 
@@ -336,5 +338,5 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         )
     order, power = reductions.norm_order(p)
     others = tuple([n for n in range(input.ndim) if n != axis])
-    x = floats_for("renorm", input)
+    x = require_floats("renorm", input)
     return record(reductions.renorm, x, power, maxnorm, order=order, axes=others)

@@ -22,7 +22,7 @@ from jitloom._engine.errors import GradientError
 from jitloom._engine.runtime.lock import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._aliasing import ComplexOperandError, has_aliases
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import Policy, policy_of, with_casts, without_casts
 from jitloom.torch._ops.dispatch import (
     MODES_IN_USE,
@@ -112,7 +112,7 @@ def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     if getattr(plain, "linear", False):
         return partial(COMPLEX_RULES["linear"], FUNCTIONS.get(name) or MEMBERS[name])
     if plain.__name__ not in COMPLEX_RULES:
-        raise lacks(f"{name} for complex tensors") from None
+        raise unsupported(f"{name} for complex tensors") from None
     return COMPLEX_RULES[plain.__name__]
 
 

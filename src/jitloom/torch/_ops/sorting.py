@@ -124,7 +124,7 @@ _register_quantiles("", skips_nan=False)
 _register_quantiles("nan", skips_nan=True)
 
 
-def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
+def nonzero_indices(x: Tensor) -> tuple[Tensor, ...]:
     """The indices along each axis of the nonzero elements. Counting them flushes."""
     x = x if x.ndim else x[None]
     count = record(sorting.count_nonzero, x).item()
@@ -133,7 +133,7 @@ def coordinates_of(x: Tensor) -> tuple[Tensor, ...]:
 
 @operation("argwhere")
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    found = coordinates_of(input)
+    found = nonzero_indices(input)
     return found if as_tuple else column_major(stack(found, 1)[:, : input.ndim].clone())
 
 

@@ -13,7 +13,7 @@ from jitloom._engine.tensor.handle import log_binding
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked
 from jitloom._engine.tensor.rules import tensor_for
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._anomaly import watching
@@ -164,7 +164,7 @@ def grad(
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the outputs for each input. No `.grad` of a leaf changes."""
     if is_grads_batched or not only_inputs:
-        raise lacks("autograd.grad with is_grads_batched=True or only_inputs=False")
+        raise unsupported("autograd.grad with is_grads_batched=True or only_inputs=False")
     inputs = as_sequence(inputs)
     wanted = {x._grad_node(): None for x in _targets(inputs)}
     grads = run(_seeds(outputs, grad_outputs), wanted, retain_graph, create_graph)

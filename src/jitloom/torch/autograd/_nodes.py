@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.tensor.records import GradNode, Leaf
-from jitloom.torch._compat.absent import no_such_name
+from jitloom.torch._compat.absent import absent_name
 from jitloom.torch._ops.registry import attribute
 
 
@@ -38,7 +38,7 @@ class Node:
             return node.owner()
         if node is not None and (ctx := _ctx_of(node)) is not None and hasattr(ctx, name):
             return getattr(ctx, name)
-        raise no_such_name(f"{type(self).__name__}.{name}")
+        raise absent_name(f"{type(self).__name__}.{name}")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"

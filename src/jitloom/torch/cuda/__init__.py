@@ -11,11 +11,11 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom.torch import _device
-from jitloom.torch._compat.absent import absent, name_only, public_names
+from jitloom.torch._compat.absent import absent, placeholder_class, public_names
 from jitloom.torch._ops import conversion, random
 
 globals().update(conversion.ON_GPU)
-CUDAGraph, graph = name_only("cuda.CUDAGraph"), name_only("cuda.graph")
+CUDAGraph, graph = placeholder_class("cuda.CUDAGraph"), placeholder_class("cuda.graph")
 
 
 def device_count() -> int:

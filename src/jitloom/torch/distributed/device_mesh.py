@@ -1,9 +1,9 @@
 """Grids of devices, which libraries name in their annotations."""
 
-from jitloom.torch._compat.absent import absent, name_only
+from jitloom.torch._compat.absent import absent, placeholder_class
 
 __all__ = ["DeviceMesh"]
 
-DeviceMesh = name_only("distributed.device_mesh.DeviceMesh")
+DeviceMesh = placeholder_class("distributed.device_mesh.DeviceMesh")
 
 __getattr__ = absent(__name__)

@@ -20,7 +20,7 @@ from jitloom.distributed import _blocking, _collectives
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
 from jitloom.torch import _device
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._grad_modes import Mode
 from jitloom.torch._recording import tensors_in
 from jitloom.torch._tensor import Tensor
@@ -105,7 +105,7 @@ def init_process_group(
     if group.WORLD is not None:
         raise ValueError("init_process_group has been called already.")
     if store is not None or pg_options is not None:
-        raise lacks("store and pg_options in init_process_group")
+        raise unsupported("store and pg_options in init_process_group")
     backend = get_default_backend_for_device(_device.current()) if backend is None else backend
     names = {each.split(":")[-1] for each in backend.lower().split(",")}
     if not names <= {Backend.GLOO, Backend.MPI, Backend.NCCL}:
@@ -134,7 +134,7 @@ def _forget() -> None:
 
 def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None) -> ProcessGroup:
     if ranks is not None and sorted(ranks) != list(range(WORLD.size)):
-        raise lacks("groups of only some ranks")
+        raise unsupported("groups of only some ranks")
     return group_of()
 
 

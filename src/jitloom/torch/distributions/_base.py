@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._recording import Op, record
 from jitloom.torch._size import Size
 from jitloom.torch._tensor import Tensor
@@ -56,7 +56,7 @@ class Distribution:
         return Size((*sample_shape, *self.batch_shape, *self.event_shape))
 
     def _lacks(self, what: str) -> NotImplementedError:
-        return lacks(f"{type(self).__name__}.{what}")
+        return unsupported(f"{type(self).__name__}.{what}")
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         """Draws of `sample_shape + batch_shape + event_shape`, with no gradient."""
@@ -194,7 +194,7 @@ class Independent(Distribution):
 
     def _divergence_from(self, other: Any) -> Any:
         if self.reinterpreted_batch_ndims != other.reinterpreted_batch_ndims:
-            raise lacks(f"kl_divergence from {self!r} to {other!r}")
+            raise unsupported(f"kl_divergence from {self!r} to {other!r}")
         return self._summed(kl_divergence(self.base_dist, other.base_dist))
 
 
@@ -220,5 +220,5 @@ def kl_divergence(p: Distribution, q: Distribution) -> Any:
     # The nearest class that defines the divergence says what counts as the same kind.
     own = next(k for k in type(p).__mro__ if {"_formulas", "_divergence_from"} & vars(k).keys())
     if own is Distribution or not isinstance(q, own):
-        raise lacks(f"kl_divergence from {type(p).__name__} to {type(q).__name__}")
+        raise unsupported(f"kl_divergence from {type(p).__name__} to {type(q).__name__}")
     return p._divergence_from(q)

@@ -18,7 +18,7 @@ from jitloom._engine.ops.init import (
     truncated_normal,
     xavier_std,
 )
-from jitloom.torch._compat.absent import absent, lacks, public_names
+from jitloom.torch._compat.absent import absent, public_names, unsupported
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
@@ -145,7 +145,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
     if tensor.ndim < 2:
         raise ValueError(f"orthogonal_ needs two axes, but the shape is {list(tensor.shape)}.")
     if tensor.is_complex():
-        raise lacks("orthogonal_ for complex tensors")
+        raise unsupported("orthogonal_ for complex tensors")
     if tensor.numel() == 0 or tensor.is_meta:
         return tensor
     sides = tensor.shape[0], tensor.numel() // tensor.shape[0]

@@ -11,7 +11,7 @@ from jitloom import torch
 from jitloom._engine.backends.world import WORLD
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
-from jitloom.torch._compat.absent import absent, lacks
+from jitloom.torch._compat.absent import absent, unsupported
 from jitloom.torch._packages import alias_submodules
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.autograd._averaging import Replica
@@ -36,7 +36,7 @@ class DataParallel(Module):
         self.module, self.dim, self.output_device = module, dim, output_device
         self.device_ids = list(device_ids or [0]) if torch.cuda.is_available() else []
         if len(self.device_ids) > 1:
-            raise lacks("DataParallel over several device_ids")
+            raise unsupported("DataParallel over several device_ids")
         if self.device_ids:
             module.to(self.device_ids[0])
 
@@ -75,7 +75,7 @@ class DistributedDataParallel(Module):
         if not trained:
             raise RuntimeError("DistributedDataParallel got a module with nothing to train.")
         if any(x.is_complex() for x in trained.values()):
-            raise lacks("complex parameters in DistributedDataParallel")
+            raise unsupported("complex parameters in DistributedDataParallel")
         if len(device_ids or ()) > 1:
             raise ValueError(f"A rank has one device, but device_ids is {device_ids}.")
         for each in device_ids or ():

@@ -9,7 +9,7 @@ from jitloom import torch
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops.optimizers import count_step
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step, cannot_intercept, settings_in
 from jitloom.torch.overrides import _is_intercepted
@@ -43,7 +43,7 @@ class FusedOptimizer(Optimizer):
     def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         who, defaults = type(self).__name__, settings_in(arguments)
         if defaults.get("differentiable"):
-            raise lacks(f"differentiable=True in {who}")
+            raise unsupported(f"differentiable=True in {who}")
         for name in _NON_NEGATIVE.split():
             if not defaults.get(name, 0) >= 0:
                 raise ValueError(f"{who} got {name}={defaults[name]}, which cannot be negative.")
@@ -155,7 +155,7 @@ class FusedOptimizer(Optimizer):
     def _split_complex(self, arrays: list[Any]) -> list[Any]:
         """A complex parameter is updated as two real ones."""
         if any(array._parts is None for array in arrays):
-            raise lacks(f"complex parameters in {type(self).__name__}")
+            raise unsupported(f"complex parameters in {type(self).__name__}")
         return list(zip(*[array._parts for array in arrays], strict=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

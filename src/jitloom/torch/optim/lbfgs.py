@@ -10,7 +10,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.ops.optimizers import Point, Vector, lbfgs_direction, strong_wolfe
 from jitloom._engine.tensor.updates import Updates
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT, cannot_intercept, settings_in
 from jitloom.torch.overrides import _is_intercepted
 
@@ -48,7 +48,7 @@ class LBFGS(Optimizer):
         if len(self.param_groups) != 1:
             raise ValueError("LBFGS takes one group of parameters.")
         if any(each.is_complex() for each in self.param_groups[0]["params"]):
-            raise lacks("complex parameters in LBFGS")
+            raise unsupported("complex parameters in LBFGS")
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Returns the loss from before the step."""

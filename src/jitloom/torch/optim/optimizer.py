@@ -15,7 +15,7 @@ from jitloom._engine.runtime.value import PENDING_CHECKS
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._aliasing import has_aliases
-from jitloom.torch._compat.absent import absent, explain_members
+from jitloom.torch._compat.absent import absent, declare_absent
 from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._tensor import Tensor
 
@@ -220,7 +220,7 @@ class Optimizer:
         return f"{type(self).__name__} ({''.join(blocks)})"
 
 
-explain_members(
+declare_absent(
     Optimizer,
     "register_state_dict_pre_hook register_state_dict_post_hook "
     "register_load_state_dict_pre_hook register_load_state_dict_post_hook",

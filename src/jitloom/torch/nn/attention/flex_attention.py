@@ -15,12 +15,12 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
-from jitloom.torch._compat.absent import absent, name_only, public_names
+from jitloom.torch._compat.absent import absent, placeholder_class, public_names
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-AuxRequest = name_only("nn.attention.flex_attention.AuxRequest")
+AuxRequest = placeholder_class("nn.attention.flex_attention.AuxRequest")
 _DEFAULT_SPARSE_BLOCK_SIZE = 128
 
 

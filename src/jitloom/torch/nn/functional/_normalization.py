@@ -15,7 +15,7 @@ from jitloom.distributed._data_parallel import batch_norm_training
 from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._ops.autocast import CUDA_FP32, Policy, rounded_once
 from jitloom.torch._ops.products import distances
-from jitloom.torch._ops.reductions import floats_for
+from jitloom.torch._ops.reductions import require_floats
 from jitloom.torch._recording import (
     axes_in,
     ints,
@@ -167,7 +167,7 @@ def normalize(
     input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Any:
     """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
-    x = input if input.is_complex() else floats_for("normalize", input)
+    x = input if input.is_complex() else require_floats("normalize", input)
     (order, power), axes = (
         reductions.norm_order(2 if p in ("fro", None) else p),
         axes_in("normalize", x, dim),

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from jitloom import torch
 from jitloom._engine.ops.optimizers import clip_by_norm, clip_given_norm, norm_for
 from jitloom._engine.tensor.records import STOPPED
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._recording import record_all
 from jitloom.torch._tensor import Tensor
 from jitloom.torch.overrides import _is_intercepted
@@ -56,7 +56,7 @@ def _clipped(
             norm = torch.linalg.vector_norm
             total = norm(torch.stack([norm(each, power) for each in tensors]), power)
         elif power != 2 and len(parts) > len(tensors):  # only the 2-norm is also that of the parts
-            raise lacks(f"norm_type={norm_type} for complex gradients")
+            raise unsupported(f"norm_type={norm_type} for complex gradients")
         else:
             operands = float(limit), power, *parts
             total, *scaled = record_all(clip_by_norm, *operands, norm=norm_for(power))

@@ -20,7 +20,7 @@ from jitloom._data.workers import (
     can_have_workers,
     tensors_within,
 )
-from jitloom.torch._compat.absent import lacks
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.random import stream
 from jitloom.torch.utils.data._utils.collate import default_collate, default_convert
 from jitloom.torch.utils.data.dataset import (
@@ -70,7 +70,7 @@ def _check_start_method(workers: int, context: Any) -> None:
         raise ValueError("multiprocessing_context needs workers.")
     method = context if isinstance(context, str) else context.get_start_method()
     if method != "fork":
-        raise lacks(f"multiprocessing_context={method!r} in DataLoader")
+        raise unsupported(f"multiprocessing_context={method!r} in DataLoader")
 
 
 class DataLoader(Generic[T_co]):
