@@ -17,8 +17,7 @@ from checkpoint_tools import legacy_bytes, load_bytes, torch_bytes, unzipped, zi
 
 import jitloom as jt
 import jitloom.torch as ours
-from jitloom._engine.runtime import mapped
-from jitloom.checkpoint import _reader
+from jitloom.checkpoint import _file_values, _reader
 
 FORMATS = "safetensors", "pth", "pkl"
 ROWS = np.arange(2 << 18, dtype=np.int32).reshape(2, -1)
@@ -27,7 +26,7 @@ ROWS = np.arange(2 << 18, dtype=np.int32).reshape(2, -1)
 @pytest.fixture(autouse=True)
 def _every_file_is_large(monkeypatch):
     monkeypatch.setattr(_reader, "LARGEST_IN_MEMORY", 0)
-    monkeypatch.setattr(mapped, "_BYTES_FOR_A_THREAD", 1 << 20)
+    monkeypatch.setattr(_file_values, "_BYTES_FOR_A_THREAD", 1 << 20)
 
 
 def write_legacy(content, path):

@@ -9,7 +9,7 @@ import jitloom as jt
 import jitloom.torch as torch
 from jitloom import nn
 from jitloom._engine.backends.cuda import cudnn
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 
 @pytest.fixture

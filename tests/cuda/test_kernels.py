@@ -12,7 +12,7 @@ from random_programs import compare_with_reference
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.compiler.loop_passes import simt_schedule
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.cuda import cublas, cudnn
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 STEPS = 10
 

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 from jitloom._engine.tensor.fetches import FETCHES
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 

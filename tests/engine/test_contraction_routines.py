@@ -7,7 +7,7 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 
 def sources(*results):

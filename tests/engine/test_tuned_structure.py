@@ -8,7 +8,7 @@ import pytest
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 LANES = instruction_set().lanes
 

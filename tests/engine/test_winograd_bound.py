@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.cpu.host import thread_count
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 BOUND = 1e-3
 """Of the sum of the absolute values of a result's own products."""

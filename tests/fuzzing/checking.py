@@ -14,7 +14,7 @@ import jitloom as jt
 import jitloom.torch
 from fuzzing.generation import REFUSALS
 from fuzzing.program import MOST_ELEMENTS, Scope, gradients, to_numpy
-from jitloom._capture.serialize import reading, running, writing
+from jitloom._capture.serialize import reader, writer
 from jitloom.jit import RetraceWarning
 from jitloom.torch._compiling import PYTORCH
 
@@ -79,11 +79,11 @@ def from_a_file(case):
         return program({int(tag): x for tag, x in named.items()}, case.sizes)
 
     with tempfile.TemporaryDirectory() as folder:
-        writing.save(by_name, f"{folder}/program.jit", [specs], PYTORCH)
-        saved, arrays = reading.read(f"{folder}/program.jit", torch.nn.Module)
+        writer.save(by_name, f"{folder}/program.jit", [specs], PYTORCH)
+        saved, arrays = reader.read(f"{folder}/program.jit", torch.nn.Module)
         weights = [torch.tensor(arrays[name]) for name, _, _ in saved.weights]
     named = {str(tag): x for tag, x in inputs.items()}
-    outputs = running.run(saved, torch.Tensor, weights, [named], {})
+    outputs = reader.run(saved, torch.Tensor, weights, [named], {})
     # It may give a gradient of zero where the function has none, but must not lack one.
     plain = program(inputs, case.sizes)
     outputs = [y if z.requires_grad else y.detach() for y, z in zip(outputs, plain, strict=True)]

@@ -11,7 +11,7 @@ from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, statica
 from fuzzing.generation import LargeWriter, UnreadWriter, cases
 from fuzzing.shrinking import shrink
 from jitloom._engine.backends.cpu.host import thread_count
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 
 def _reports(all_cases, run):

@@ -10,7 +10,7 @@ from op_table import OpCase, booleans, check_case, given, normal
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.ops import attention as maths
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 
 def row(

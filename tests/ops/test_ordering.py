@@ -6,7 +6,7 @@ from op_table import OpCase, booleans, check_case, given, integers, normal
 
 import jitloom as jt
 from jitloom._engine.backends.cpu import device as cpu_device
-from jitloom._engine.runtime.plans import clear_plans
+from jitloom._engine.runtime.flush import clear_plans
 
 NAN, INF = np.nan, np.inf
 WITH_ZEROS = given([[2, 0, 3, 4, 5], [2, 0, 3, 0, 5], [0, 0, 0, 2, 3], [1, 2, -3, 4, 0]])

@@ -6,7 +6,7 @@ import pytest
 import jitloom as jt
 import jitloom.torch as torch
 from jitloom._engine.ir.call import CALLS
-from jitloom._engine.runtime.pending import reachable
+from jitloom._engine.runtime.value import reachable
 
 
 def test_a_view_that_is_only_read_records_what_a_var_would():

@@ -13,7 +13,7 @@ from both_ways import DOWN, UP, assert_same, frozen, normal, samples
 
 import jitloom as jt
 from jitloom import InputSpec, nn
-from jitloom._capture.serialize import container, schema
+from jitloom._capture.serialize import file_format
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -265,7 +265,7 @@ def test_bad_files_are_refused_by_cause(tmp_path, monkeypatch):
     safetensors.numpy.save_file({"a": np.ones(1)}, path)
     refused("no program")
     with monkeypatch.context() as later:
-        later.setattr(container, "VERSION", 2)
+        later.setattr(file_format, "VERSION", 2)
         jt.jit.save(nn.Relu(), path, [InputSpec([1])])
     refused("version 2 .* Upgrade")
 
@@ -280,8 +280,8 @@ def leaves(node, path=()):
 
 def test_no_edit_of_a_program_reads_out_of_bounds(tmp_path, rng):
     """The reference device asserts that each index is in range."""
-    document, arrays = container.read(FIXTURES / "version-1-layers.jit")
-    del document["version"], arrays[container.PROGRAM]
+    document, arrays = file_format.read_file(FIXTURES / "version-1-layers.jit")
+    del document["version"], arrays[file_format.PROGRAM]
     paths, refusals = list(leaves(document)), 0
     edits = [-1, 0, 1, 2, 7, 1 << 62, "x); abort(", None, ["axis", 0], ["lookup", 0], 0.5, True]
     for _ in range(150):
@@ -290,7 +290,7 @@ def test_no_edit_of_a_program_reads_out_of_bounds(tmp_path, rng):
         for key in parents:
             node = node[key]
         node[last] = edits[rng.integers(len(edits))]
-        container.write(tmp_path / "edited.jit", edited, arrays)
+        file_format.write_file(tmp_path / "edited.jit", edited, arrays)
         try:
             jt.jit.load(tmp_path / "edited.jit")(normal(2, 2, 8, 8)).numpy()
         except (jt.CheckpointError, jt.ShapeError):
@@ -392,11 +392,11 @@ def test_every_primitive_of_the_first_version_keeps_its_name():
     x, n = jt.array([[0.25, -0.5, 0.75], [0.5, 0.125, -0.25]]), jt.array([2, 0, 1])
     loaded = jt.jit.load(FIXTURES / "version-1-primitives.jit")
     assert_same(values(loaded(x, n)), values(every_primitive(x, n)))
-    document, _ = container.read(FIXTURES / "version-1-primitives.jit")
+    document, _ = file_format.read_file(FIXTURES / "version-1-primitives.jit")
     text = json.dumps(document)
-    assert [name for name in schema.ELEMENTWISE_OPS if f'"op": "{name}"' not in text] == []
-    assert [name for name in schema.REDUCTIONS if f'"by": "{name}"' not in text] == []
-    assert [name for name in schema.INDEX_FUNCTIONS if f'["{name}", ' not in text] == []
+    assert [name for name in file_format.ELEMENTWISE_OPS if f'"op": "{name}"' not in text] == []
+    assert [name for name in file_format.REDUCTIONS if f'"by": "{name}"' not in text] == []
+    assert [name for name in file_format.INDEX_FUNCTIONS if f'["{name}", ' not in text] == []
 
 
 @pytest.mark.parametrize("convert", [lambda f: f, jt.to_static(full_graph=True)])

@@ -12,9 +12,8 @@ from typing import Any
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.interpreter import calls, natives
 from jitloom._capture.program.guards import GuardLine, Guards, Source
-from jitloom._capture.program.program import Program
-from jitloom._capture.program.pruning import eliminate_dead_code
-from jitloom._capture.replay.tape import Activity
+from jitloom._capture.program.program import Program, eliminate_dead_code
+from jitloom._capture.replay.autograd import Activity
 from jitloom._capture.tracer.finishing import CounterFoundError, finish
 from jitloom._capture.tracer.outside import Outside
 from jitloom._capture.tracer.policy import Experience, Policy

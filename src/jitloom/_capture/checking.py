@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jitloom._capture.program.results import Rebind
-from jitloom._capture.replay.ending import DryRun
+from jitloom._capture.program.program import Rebind
+from jitloom._capture.replay.codegen import DryRun
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.tensor.handle import TensorBase

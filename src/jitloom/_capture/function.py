@@ -21,19 +21,17 @@ from jitloom._capture.insight import Insight
 from jitloom._capture.marks import SWITCHES, Converted
 from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.program import Program
-from jitloom._capture.replay.emitting import emit
-from jitloom._capture.replay.ending import DryRun
-from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
-from jitloom._capture.replay.source import GuardMiss, Replay, guarded
+from jitloom._capture.replay.codegen import DryRun, GuardMiss, Replay, emit, guarded
+from jitloom._capture.replay.runner import LateGuardMiss, ReplayAborted
 from jitloom._capture.spec import matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError
 from jitloom._engine.ir.capture import CAPTURES, capturing
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.turns import collective_count
-from jitloom._engine.runtime.watching import OBSERVERS
+from jitloom._engine.runtime.collectives import collective_count
+from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 

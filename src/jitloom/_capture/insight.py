@@ -10,7 +10,7 @@ from typing import Any
 from jitloom._capture.capturing import Outcome
 from jitloom._capture.program.listing import listing
 from jitloom._capture.program.program import Program
-from jitloom._capture.replay.direct import Clock
+from jitloom._capture.replay.runner import Clock
 
 ATTRIBUTES = (
     "trace_count",

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
-from jitloom._engine.runtime.atomic_file import replacing
+from jitloom._engine.atomic_file import replacing
 
 TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20

@@ -35,8 +35,8 @@ import numpy as np
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import HostDevice
 from jitloom._engine.errors import JitloomError
-from jitloom._engine.runtime.transfer import move
-from jitloom._engine.runtime.turns import collective_outputs
+from jitloom._engine.runtime.collectives import collective_outputs
+from jitloom._engine.runtime.value import move
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT

@@ -26,9 +26,7 @@ from jitloom._engine.errors import DeviceError, DTypeError, GradientError, Shape
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.checks import check_shape
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import LOCK, Value, from_numpy, to_numpy
 from jitloom._engine.tensor.external import with_partials
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT

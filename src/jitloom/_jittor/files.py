@@ -14,12 +14,12 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.mapped import Loader
 from jitloom._engine.tensor.handle import fresh_leaf
 from jitloom._jittor.arguments import DTypeLike, engine_dtype
 from jitloom._jittor.execution import sync
 from jitloom._jittor.methods.base import NanoString, NanoVector
 from jitloom._jittor.var import Var
+from jitloom.checkpoint._file_values import Loader
 from jitloom.checkpoint._tensor import FileTensor
 from jitloom.distributed._blocking import once_on_this_host
 

@@ -16,7 +16,7 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import pure
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._jittor.arguments import DTypeLike, engine_dtype

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import GradNode, prune

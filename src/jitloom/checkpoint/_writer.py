@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeAlias, cast
 
-from jitloom._engine.runtime.atomic_file import replacing
+from jitloom._engine.atomic_file import replacing
 from jitloom.checkpoint import _jittor_format, _safetensors, _torch_format
 from jitloom.checkpoint._errors import CheckpointError
 from jitloom.checkpoint._source import clear_for_writing, is_path, is_url, name_of

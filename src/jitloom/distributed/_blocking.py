@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.backends.world import WORLD, Fingerprint
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.sites import describe, user_site
-from jitloom._engine.runtime.turns import collective_count, collective_outputs
+from jitloom._engine.runtime.call_sites import describe, user_site
+from jitloom._engine.runtime.collectives import collective_count, collective_outputs
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.upkeep import compute
 
 

@@ -14,9 +14,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jitloom._engine.ir.call import Call
+from jitloom._engine.runtime.observers import PlanRun
 from jitloom._engine.runtime.pending import PendingGraph
 from jitloom._engine.runtime.value import TupleItem, Value
-from jitloom._engine.runtime.watching import PlanRun
 from jitloom.insight import _origins
 from jitloom.insight._origins import buffer_accesses, short_line, source_at
 from jitloom.insight._tables import counted, in_units

@@ -12,9 +12,8 @@ from typing import Any
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.memory import Memory
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import Value
-from jitloom._engine.runtime.watching import PlanRun
+from jitloom._engine.runtime.observers import PlanRun
+from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom.insight import _origins
 from jitloom.insight._observers import measuring, observe_runs

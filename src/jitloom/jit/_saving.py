@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Self
 
-from jitloom._capture.serialize import reading, running, writing
-from jitloom._capture.serialize.container import Arrays
+from jitloom._capture.serialize import reader, writer
+from jitloom._capture.serialize.file_format import Arrays
 from jitloom._engine.errors import JitloomError
 from jitloom._jittor.var import Var
 from jitloom.jit._front_end import JITTOR
@@ -21,12 +21,12 @@ def save(fn: Any, path: str | os.PathLike[str], input_spec: Any = None) -> None:
     `input_spec` has an `InputSpec` for each array and the value of each other argument. Without
     it, the one that `to_static` was given is used.
     """
-    writing.save(fn, path, input_spec, JITTOR)
+    writer.save(fn, path, input_spec, JITTOR)
 
 
 def load(path: str | os.PathLike[str]) -> SavedModule:
     """What `save` has written. A file that is damaged, or too new, raises `CheckpointError`."""
-    return SavedModule(*reading.read(path, Module))
+    return SavedModule(*reader.read(path, Module))
 
 
 class SavedModule(Module):
@@ -35,7 +35,7 @@ class SavedModule(Module):
     If the function depends on the mode, it has only the one that it was saved in.
     """
 
-    def __init__(self, program: reading.SavedProgram, arrays: Arrays) -> None:
+    def __init__(self, program: reader.SavedProgram, arrays: Arrays) -> None:
         self._program = program
         self._constants: dict[str, Var] = {}
         for name, kind, _ in program.weights:
@@ -85,4 +85,4 @@ class SavedModule(Module):
             for module in self.modules():
                 self._check_mode(vars(module).get("is_train"))
         weights = [self._weight(name, kind) for name, kind, _ in self._program.weights]
-        return running.run(self._program, Var, weights, args, keywords, JITTOR)
+        return reader.run(self._program, Var, weights, args, keywords, JITTOR)

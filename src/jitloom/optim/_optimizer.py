@@ -11,7 +11,7 @@ from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS

@@ -23,10 +23,7 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.host import host_array, is_on_host
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import LOCK, Value, from_numpy, host_array, is_on_host
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.node import ArrayType, Shape
-from jitloom._engine.runtime.mapped import Loader
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.storage import span
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
+from jitloom.checkpoint._file_values import Loader
 from jitloom.checkpoint._torch_format import Subclassed
 from jitloom.torch import _device, _dtypes, _layout, _storages
 from jitloom.torch._compat.absent import unsupported

@@ -14,7 +14,7 @@ from jitloom._engine.backends.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ops import shapes
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import storage
 from jitloom._engine.tensor.handle import apply
 from jitloom.torch import _aliasing, _dtypes, _layout

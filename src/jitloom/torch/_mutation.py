@@ -8,9 +8,8 @@ from weakref import ref
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.faults import UNDO_LOG
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial
+from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
+from jitloom._engine.runtime.value import LOCK, Value, next_serial
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
 from jitloom._engine.tensor.slice_loop import before_write

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.storage import RawBytes, owner_of
 from jitloom.torch import _aliasing, _exchange
 from jitloom.torch._ops import creation

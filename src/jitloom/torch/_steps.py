@@ -22,7 +22,8 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import creation, indexing, manipulation, shapes
 from jitloom._engine.ops.elementwise import UNARY
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
-from jitloom._engine.runtime.value import record, type_only
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import type_only
 from jitloom._engine.tensor.handle import TensorT, apply
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode

@@ -21,7 +21,7 @@ from jitloom._capture.interpreter.frames import Frame
 from jitloom._capture.tracer.control import branch
 from jitloom._capture.tracer.values import MISSING, STATUS, AlwaysRaises, Raised, Status
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 
 
 def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:

@@ -33,7 +33,7 @@ from jitloom._capture.interpreter import (
 from jitloom._capture.program.numbers import MATHS, OPERATORS, Number, is_number
 from jitloom._capture.tracer.values import MISSING, Counted, Growing, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.runtime.sites import describe, user_site
+from jitloom._engine.runtime.call_sites import describe, user_site
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor.handle import TensorBase
 

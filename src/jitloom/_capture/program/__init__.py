@@ -1,1 +1,1 @@
-"""What a capture yields: instructions on arrays and numbers, and how to build the results."""
+"""The IR of a capture: guards, instructions on arrays and numbers, and the result's recipe."""

@@ -1,4 +1,4 @@
-"""The flat Python that finds a call's inputs, and checks all else that the function has read."""
+"""Guards: the flat Python that finds a call's inputs, and checks all else that it has read."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from jitloom._capture.program.numbers import Host, Number, numbers_in
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.records import GradNode
 

@@ -22,13 +22,13 @@ from jitloom._capture.program.instructions import (
     Warn,
 )
 from jitloom._capture.program.numbers import OPERATORS, Number
-from jitloom._capture.program.program import Program
-from jitloom._capture.program.results import (
+from jitloom._capture.program.program import (
     Choice,
     Constant,
     NewList,
     NewObject,
     NewTensor,
+    Program,
     Rebind,
     Write,
 )

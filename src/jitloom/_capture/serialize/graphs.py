@@ -1,83 +1,254 @@
-"""A saved segment as a composite.
+"""A segment in a file: one graph of primitives for each class of sizes that its ops tell apart.
 
-Its nodes are built by the constructors that every op uses, from the types of the real operands.
-Those check each dtype and shape, and mask each index that they cannot prove to be in range.
+Loading makes it a composite again, which a flush or a replay expands and runs like any other. Its
+nodes are built by the constructors that every op uses, from the types of the real operands. Those
+check each dtype and shape, and mask each index that they cannot prove to be in range. Index
+expressions are rebuilt so that none can overflow or divide by zero.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from jitloom._capture.serialize.indices import IndexReader
-from jitloom._capture.serialize.schema import (
+from jitloom._capture.program.instructions import Op
+from jitloom._capture.replay.segments import Segment, verified_call
+from jitloom._capture.serialize.file_format import (
     BINARY_OPS,
+    ELEMENTWISE_OPS,
+    INDEX_FUNCTIONS,
     REDUCTIONS,
     UNARY_OPS,
-    blaming_the_file,
+    encode_scalar,
+    integer,
     named,
     number,
     of_type,
     one_of,
     position,
-    whole,
+    stored_name,
+    validating,
 )
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import algebra, elementwise, reindex, row_ops
-from jitloom._engine.ir.autodiff import WithGradient, detach
+from jitloom._engine.ir.autodiff import WithGradient, detach, value_inputs
+from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, dtype_named
+from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
 from jitloom._engine.ir.expr import (
+    Atom,
     Axis,
+    Function,
     Index,
+    Lookup,
+    Symbol,
+    as_index,
+    hint,
+    is_size,
+    product,
+    terms_of,
+    total,
 )
-from jitloom._engine.ir.node import ArrayType, Node, Parameter, stored
-from jitloom._engine.ir.sizes import as_size
+from jitloom._engine.ir.index_parser import allowing_for_overflow
+from jitloom._engine.ir.node import (
+    ArrayType,
+    Constant,
+    Node,
+    Parameter,
+    Stored,
+    stored,
+    topological,
+)
+from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, Reshape
+from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
+from jitloom._engine.ir.sizes import as_size, collect_guards, matcher, traced_with_symbols
+
+MAX_VARIANTS = 24
+RULE_DEPTH = 2
+"""Declared gradients are written out to this order. Beyond it, the one of the body is taken."""
+
+Json = Any
+
+
+def _expression(index: Index) -> Json:
+    terms = []
+    for atoms, factor in terms_of(index):
+        factors = [*map(_atom, atoms)] if factor == 1 and atoms else [factor, *map(_atom, atoms)]
+        terms.append(factors[0] if len(factors) == 1 else ["*", *factors])
+    return terms[0] if len(terms) == 1 else ["+", *terms]
+
+
+def _atom(atom: Atom) -> Json:
+    if isinstance(atom, Symbol):
+        return ["size", atom.slot]
+    if isinstance(atom, Axis):
+        return ["axis", int(atom.name[1:])]
+    args = list(map(_expression, atom.args))
+    if isinstance(atom, Lookup):
+        return ["lookup", atom.operand, *args]
+    assert isinstance(atom, Function)
+    return [stored_name(INDEX_FUNCTIONS, atom.name), *args]
+
+
+def _expressions(indices: Iterable[Index]) -> Json:
+    return list(map(_expression, indices))
+
+
+def _map(map: IndexMap) -> dict[str, Json]:
+    return {"index": _expressions(map.index), "mask": _expressions(map.mask)}
+
+
+def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -> Json:
+    def needed(node: Node) -> Sequence[Node]:
+        return node.args if depth < RULE_DEPTH else value_inputs(node)
+
+    numbers = {node: n for n, node in enumerate(inputs)}
+    nodes: list[Json] = []
+    for node in topological([each for each in outputs if each is not None], needed):
+        if node in numbers:
+            continue
+        if depth == RULE_DEPTH and getattr(node.primitive, "rule", None):
+            numbers[node] = numbers[node.args[0]]
+        else:
+            numbers[node] = len(inputs) + len(nodes)
+            nodes.append(_node(node, depth) | {"args": [numbers[arg] for arg in node.args]})
+    return {"nodes": nodes, "outputs": [None if x is None else numbers[x] for x in outputs]}
+
+
+def _node(node: Node, depth: int) -> dict[str, Json]:
+    shape, dtype = _expressions(node.extents), node.dtype.name
+    match node.primitive:
+        case Constant(value=value):
+            return {"op": "constant", "value": encode_scalar(value), "dtype": dtype, "shape": shape}
+        case Elementwise() as primitive:
+            name = stored_name(ELEMENTWISE_OPS, primitive)
+            return {"op": name} | ({"dtype": dtype} if name == "cast" else {})
+        case Reshape():
+            return {"op": "reshape", "shape": shape}
+        case Reindex(map=map):
+            return {"op": "reindex", "shape": shape, **_map(map)}
+        case ReindexReduce(op=op, map=map, onto=onto):
+            by = stored_name(REDUCTIONS, op)
+            return {"op": "reindex_reduce", "by": by, "onto": onto, "shape": shape, **_map(map)}
+        case IndexValue(expr=expr):
+            return {"op": "index", "value": _expression(expr), "dtype": dtype, "shape": shape}
+        case CheckIndex(what=what):
+            return {"op": "check", "what": what}
+        case Stored(order=order):
+            return {"op": "stored", "order": order}
+        case PrefixReduce(op=op):
+            return {"op": "scan", "by": stored_name(REDUCTIONS, op)}
+        case ArgSort(descending=descending):
+            return {"op": "argsort", "descending": descending}
+        case WithGradient(rule=None):
+            return {"op": "detach"}
+        case WithGradient(rule=rule) if rule is not None:
+            like = node, node, *node.args[1:]
+            inputs = [Node(Parameter(n), (), each.type) for n, each in enumerate(like)]
+            return {"op": "with_gradient", "rule": _graph(inputs, rule(*inputs), depth + 1)}
+    raise Uncapturable(f"the format has no primitive for {node.primitive}")
+
+
+class _Variant(NamedTuple):
+    document: Json
+    matches: Callable[[list[int]], bool]
+    """Whether its guards hold for these magnitudes."""
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        is_of_class = size_classes(sizes) == self.document["classes"]
+        return is_of_class and self.matches(list(map(abs, sizes)))
+
+
+def encode_variants(segment: Segment, samples: Iterable[tuple[int, ...]]) -> list[Json]:
+    """Enough to cover each of the `samples` of its sizes at which the segment can run at all."""
+    found: list[_Variant] = []
+    ops = [op for op in segment.ops if op.sizes()]
+    for sizes in samples:
+        if len(found) == MAX_VARIANTS:
+            break
+        if not any(each.covers(sizes) for each in found) and _can_run(segment, ops, sizes):
+            found.append(_variant(segment, sizes))
+    return [each.document for each in found]
+
+
+def _can_run(segment: Segment, ops: list[Op], sizes: tuple[int, ...]) -> bool:
+    size_of = segment.size_of(sizes)
+    for n, op in enumerate(ops):
+        try:
+            verified_call(op, size_of)
+        except (ArithmeticError, IndexError, ValueError):
+            ops.insert(0, ops.pop(n))  # it will probably refuse the next sample too
+            return False
+    return True
+
+
+def _variant(segment: Segment, sizes: tuple[int, ...]) -> _Variant:
+    def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
+        types = segment.input_types(symbolic)
+        inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
+        return inputs, segment.composite(*inputs, sizes=tuple(symbolic))
+
+    slots: list[Index] = [Symbol(n, abs(x)) if abs(x) > 1 else abs(x) for n, x in enumerate(sizes)]
+    (inputs, outputs), slots, guards = traced_with_symbols(trace, sizes, slots)
+    with collect_guards() as of_gradients:
+        graph = _graph(inputs, outputs, 0)
+    guards = guards | of_gradients
+    document = {
+        "classes": size_classes(sizes),
+        "sizes": _expressions(slots),
+        "guards": [[_expression(each.expr), each.relation] for each in guards],
+        "inputs": [{"dtype": x.dtype.name, "shape": _expressions(x.extents)} for x in inputs],
+        "example": sizes,
+        **graph,
+    }
+    return _Variant(document, matcher(slots, guards))
+
 
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
-def classes_of(sizes: Sequence[int]) -> list[int]:
+def size_classes(sizes: Sequence[int]) -> list[int]:
     """The engine has no symbols for -1, 0 and 1, and one symbol is of one sign."""
     return [max(min(size, 2), -2) for size in sizes]
 
 
-def segment_op(variants: list[Any]) -> Composite[..., Any]:
+def load_segment(variants: list[Any]) -> Composite[..., Any]:
     """It takes the segment's inputs, with its sizes as an attribute."""
 
     def body(*operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
-        with blaming_the_file("a graph"):
+        with validating("a graph"):
             operands = tuple([of_type(Node, each) for each in operands])
             for variant in variants:
-                builder = _Builder([abs(size) for size in sizes])
-                if builder.fits(variant, sizes, operands):
-                    return tuple([of_type(Node, x) for x in builder.graph(variant, operands)])
+                reader = _GraphReader([abs(size) for size in sizes])
+                if reader.fits(variant, sizes, operands):
+                    return tuple([of_type(Node, x) for x in reader.graph(variant, operands)])
         shapes = ", ".join(str(each.type) for each in operands if not each.type.weak)
         raise ShapeError(f"The saved function cannot work on arrays of {shapes}.")
 
     return Composite(body, ("sizes",), "saved")
 
 
-def try_out(variant: Any) -> None:
+def validate_variant(variant: Any) -> None:
     """Build a graph at the sizes that it was made for."""
-    sizes = [abs(whole(each)) for each in variant["example"]]
-    builder = _Builder(sizes)
+    sizes = [abs(integer(each)) for each in variant["example"]]
+    reader = _GraphReader(sizes)
     types = [
-        ArrayType(builder.shape(x["shape"]), dtype_named(x["dtype"])) for x in variant["inputs"]
+        ArrayType(reader.shape(x["shape"]), dtype_named(x["dtype"])) for x in variant["inputs"]
     ]
-    builder.graph(variant, [Node(Parameter(n), (), each) for n, each in enumerate(types)])
+    reader.graph(variant, [Node(Parameter(n), (), each) for n, each in enumerate(types)])
 
 
-class _Builder:
+class _GraphReader:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
-        reader = IndexReader(sizes)
+        reader = _IndexReader(sizes)
         self.index, self.shape = reader.index, reader.shape
 
     def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
-        if classes_of(signed) != variant["classes"]:
+        if size_classes(signed) != variant["classes"]:
             return False
         # In order, since an early guard may keep a later one from dividing by zero.
         for expression, relation in variant["guards"]:
@@ -122,7 +293,7 @@ class _Builder:
                 checked = elementwise.broadcast_together(what, together)
                 return Node(elementwise.CheckIndex(what), checked, checked[0].type)
             case "stored", [x]:
-                order = list(map(whole, given["order"] or ()))
+                order = list(map(integer, given["order"] or ()))
                 return stored(x, order if order and sorted(order) == [*range(x.ndim)] else None)
             case "scan", [x] if x.ndim and x.dtype is not BOOL:
                 return row_ops.prefix_reduce(REDUCTIONS[one_of(("add", "mul"), given["by"])], x)
@@ -156,9 +327,85 @@ class _Builder:
         return reindex.reindex_reduce(op, x, shape, at, onto=onto, where=mask, lookups=others)
 
     def _gradient(self, rule: Any, *inputs: Node) -> list[Node | None]:
-        with blaming_the_file("a gradient"):
+        with validating("a gradient"):
             grads = self.graph(rule, inputs)
             for grad, operand in zip(grads, inputs[2:], strict=False):
                 if grad is not None and grad.shape != operand.shape:
                     raise ValueError("its shape is not that of its operand")
             return grads
+
+
+MAX_TERMS = 1024
+MAX_MAGNITUDE = 1 << 62
+"""Range analysis reasons about true integers, so no part of an index may overflow."""
+
+MAX_RANK = 64
+
+
+class _IndexReader:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        """The magnitudes of the segment's sizes."""
+
+    def shape(self, given: Any) -> tuple[int, ...]:
+        shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])
+        if len(shape) > MAX_RANK or any(extent < 0 for extent in shape):
+            raise ValueError("a shape is impossible")
+        _checked(product(as_index(extent) + 1 for extent in shape) * 8)  # as bytes
+        return shape
+
+    def index(self, given: Any, axes: Sequence[Axis] = (), lookups: Sequence[Node] = ()) -> Index:
+        if type(given) is not list:
+            return _checked(integer(given))
+        name, *rest = given
+        if name == "size":
+            return as_index(self.sizes[position(rest[0], len(self.sizes))])
+        if name == "axis":
+            return algebra.coordinates(axes)[position(rest[0], len(axes))]
+        if name == "lookup":
+            operand = position(rest[0], len(lookups))
+            at = [self.index(each, axes, lookups) for each in rest[1:]]
+            return _clamped_lookup(operand, lookups[operand], at)
+        return _applied(name, [self.index(each, axes, lookups) for each in rest])
+
+
+def _clamped_lookup(operand: int, table: Node, at: list[Index]) -> Index:
+    if 0 in table.extents:
+        return 0
+    limits = zip(at, table.extents, strict=True)
+    return Lookup(operand, *[algebra.maximum(algebra.minimum(i, n - 1), 0) for i, n in limits])
+
+
+def _applied(name: Any, args: list[Index]) -> Index:
+    if name == "+":
+        return allowing_for_overflow(_checked(total(args)))
+    if name == "*":
+        result: Index = 1
+        for each in args:
+            result = allowing_for_overflow(_checked(result * each))
+        return result
+    function = named(INDEX_FUNCTIONS, name)
+    if len(args) != (1 if name == "nonnegative" else 2):
+        raise TypeError(f"{name} has {len(args)} arguments")
+    if name in ("floordiv", "mod") and not (is_size(args[1]) and as_size(args[1]) > 0):
+        raise ValueError("a divisor is not positive")
+    return algebra.function(function, *args)
+
+
+def _checked(index: Index) -> Index:
+    terms = terms_of(index)
+    if len(terms) > MAX_TERMS or _magnitude(index) >= MAX_MAGNITUDE:
+        raise ValueError("an index is too large")
+    return index
+
+
+def _magnitude(index: Index) -> int:
+    found = 0
+    for atoms, factor in terms_of(index):
+        for atom in atoms:
+            if isinstance(atom, Axis):
+                factor *= max(hint(atom.extent), 1)
+            elif not isinstance(atom, Lookup):  # which is never taken to be in range
+                factor *= max([1, *map(_magnitude, atom.args)]) if atom.args else hint(atom)
+        found += abs(factor)
+    return found

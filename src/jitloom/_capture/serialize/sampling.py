@@ -10,7 +10,7 @@ from typing import Any
 
 from jitloom._capture.program.instructions import Assume, Block, HostOp, If, Item, Loop, Moves
 from jitloom._capture.program.numbers import FUNCTIONS, Number
-from jitloom._capture.replay.stages import Segment
+from jitloom._capture.replay.segments import Segment
 
 MAX_STARTS = 81
 MAX_PATHS = 24

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.numbers import is_same
-from jitloom._capture.program.program import Program
-from jitloom._capture.program.results import Rebind, Write
+from jitloom._capture.program.program import Program, Rebind, Write
 from jitloom._capture.tracer.last_guards import (
     compares_arrays,
     guard_classes,

@@ -6,8 +6,14 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.instructions import Array, Move, Moves
-from jitloom._capture.program.numbers import BindingTime, Number, hint_of, is_number, is_same
-from jitloom._capture.program.shapes import array_type
+from jitloom._capture.program.numbers import (
+    BindingTime,
+    Number,
+    array_type,
+    hint_of,
+    is_number,
+    is_same,
+)
 from jitloom._capture.tracer import growing
 from jitloom._capture.tracer.forms import Side, rebuilt
 from jitloom._capture.tracer.overlays import Overlay

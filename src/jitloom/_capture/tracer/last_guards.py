@@ -10,7 +10,7 @@ from typing import Any
 from numpy.lib.array_utils import byte_bounds
 
 from jitloom._capture.program.guards import Guards, listed
-from jitloom._capture.program.results import Rebind, Write
+from jitloom._capture.program.program import Rebind, Write
 from jitloom._capture.tracer.trace import Trace
 from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.tensor.handle import TensorBase

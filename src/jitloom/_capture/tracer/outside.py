@@ -31,7 +31,7 @@ from jitloom._capture.tracer.values import BY_VALUE, is_constant, is_engine_obje
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.purity import is_jitloom_module
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 

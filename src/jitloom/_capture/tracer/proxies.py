@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jitloom._capture.marks import dynamic_axes
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import Array, Edge
-from jitloom._capture.program.numbers import BindingTime, numbers_in
-from jitloom._capture.program.shapes import DynamicType, array_type
+from jitloom._capture.program.numbers import BindingTime, DynamicType, array_type, numbers_in
 from jitloom._capture.tracer.recorder import opaque_history
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.node import ArrayType

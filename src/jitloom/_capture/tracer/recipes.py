@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.results import Choice, Constant, NewList, NewObject, NewTensor, Recipe
+from jitloom._capture.program.program import Choice, Constant, NewList, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.forms import is_record
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.origins import UNKNOWN

@@ -7,8 +7,13 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from jitloom._capture.program.instructions import Array, Edge, Gradient, Item, Op, Unread
-from jitloom._capture.program.numbers import BindingTime, Number, numbers_in, replace_numbers
-from jitloom._capture.program.shapes import DynamicCall
+from jitloom._capture.program.numbers import (
+    BindingTime,
+    DynamicCall,
+    Number,
+    numbers_in,
+    replace_numbers,
+)
 from jitloom._capture.tracer.host import HostWriter
 from jitloom._capture.tracer.policy import Policy
 from jitloom._engine.ir.autodiff import WithGradient
@@ -16,8 +21,8 @@ from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes, composite
 from jitloom._engine.ir.node import ArrayType, Node
-from jitloom._engine.runtime.faults import FAILED
-from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.call_sites import Site
+from jitloom._engine.runtime.checks import FAILED
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked, ancestry

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.results import Choice, Constant, NewObject, NewTensor, Recipe
+from jitloom._capture.program.program import Choice, Constant, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.values import Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.handle import TensorBase

@@ -20,7 +20,7 @@ from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.values import is_constant, is_engine_object
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import modes

@@ -1,1 +1,1 @@
-"""Recorded values, and the flush that turns them into a cached plan and runs it."""
+"""Lazy execution: values and their pending graph, flushes, checks, and the `Executable`."""

@@ -23,10 +23,10 @@ from jitloom._engine.ir.graph import Graph, GraphBuilder, Input, Order
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, topological
 from jitloom._engine.ir.reindex import broadcast_to
 from jitloom._engine.ir.sizes import SizeCache, SymbolicSize
+from jitloom._engine.runtime.call_sites import Site
+from jitloom._engine.runtime.collectives import ExpectedCollective
 from jitloom._engine.runtime.collector import young_collections_only
-from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.turns import ExpectedCollective
-from jitloom._engine.runtime.watching import OBSERVERS, PlanRun
+from jitloom._engine.runtime.observers import OBSERVERS, PlanRun
 
 
 class Use(NamedTuple):

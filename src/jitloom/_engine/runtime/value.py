@@ -1,31 +1,41 @@
-"""Immutable arrays that are either computed or still a recorded call."""
+"""Values: immutable arrays that are either computed, or pending as a recorded call."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import compress, count
-from threading import get_ident
-from typing import Any, NamedTuple, Protocol
-from weakref import ref
+from itertools import count
+from operator import attrgetter
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.meta import META
-from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.call import Call
-from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing
-from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, Scalar
-from jitloom._engine.ir.graph import Order
+from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber
+from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, DType, Scalar
+from jitloom._engine.ir.graph import Order, logical_view, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import intrinsic, opaque
-from jitloom._engine.runtime.host import check_on_host
-from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.turns import enqueue_collective
-from jitloom._engine.runtime.watching import OBSERVERS
+from jitloom._engine.runtime.call_sites import Site, user_site
+
+LOCK = threading.RLock()
+"""The one lock under which threads flush, and write to tensors."""
+os.register_at_fork(
+    before=LOCK.acquire,
+    after_in_parent=LOCK.release,
+    after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
 
 next_serial = count().__next__
+_SERIAL = attrgetter("serial")
 
 
 class Holder(Protocol):
@@ -97,14 +107,6 @@ class Value:
         """Of a pending value: `FAILED`, or which earlier flush computed it without storing it."""
 
 
-class PendingCheck(NamedTuple):
-    value: ref[Value]
-    thread: int
-
-
-PENDING_CHECKS: list[PendingCheck] = []
-"""The calls with checks that no kernel has passed yet, and the thread that recorded each."""
-
 TUPLE = ArrayType((0,), BOOL, weak=True)
 """Stands for the type of a call with several outputs, which has no elements of its own."""
 
@@ -148,57 +150,29 @@ def meta_value(type: ArrayType, site: Site | None = None) -> Value:
     return value
 
 
-def _meta_outputs(call: Call, operands: Sequence[Any], site: Site | None) -> list[Any]:
-    """Single numbers and indices may have elements, and so may what is written to a part."""
-    read = [operands[position] for position in call.used]
-    if call.op.name != "update" and any(value.device is META for value in read):
-        for value in read:
-            is_mixed = value.type.shape and (value.type.dtype.is_float or call.kind == "pointwise")
-            if is_mixed and value.device is not META:
-                raise DeviceError(
-                    f"{call.op.name} expected all tensors to be on the same device, but got one "
-                    f"on meta and one of {value.type} that has data.",
-                    hint="A layer that is still on meta has had no weights loaded.",
-                )
-    return [type and meta_value(type, site) for type in call.outputs]
+def reachable(roots: Iterable[Value]) -> list[Value]:
+    """The pending values that `roots` depend on, themselves included, in the order of recording."""
+    seen = set(roots)
+    found = list(seen)
+    for value in found:
+        for arg in value.args:
+            if arg.call is not None and arg not in seen:
+                seen.add(arg)
+                found.append(arg)
+    found.sort(key=_SERIAL)
+    return found
 
 
-@intrinsic
-def record(call: Call, operands: Sequence[Any], device: Device, site: Site | None) -> list[Any]:
-    """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
-    if call.forwarded is not None:
-        return [None if position is None else operands[position] for position in call.forwarded]
-    if META.is_in_use and any(value and value.device is META for value in operands):
-        return _meta_outputs(call, operands, site)
-    # Each value gets a tuple of its own, since a flush counts references to see who else has one.
-    args = tuple(operands if call.uses_all else compress(operands, call.uses))
-    if call.returns_tuple:
-        whole = Value(call, args, TUPLE, device, site)
-        outputs = [
-            type and Value(tuple_item(position), (whole,), type, device, site)
-            for position, type in enumerate(call.outputs)
-        ]
-    else:
-        outputs = [Value(call, args, call.outputs[0], device, site)]  # type: ignore[arg-type]
-    if CAPTURES and (recorder := capturing()):
-        recorder.recorded(call, operands, outputs)
-        return outputs
-    if call.checks and not check_on_host(call, operands, site):
-        PENDING_CHECKS.append(
-            PendingCheck(ref(whole if call.returns_tuple else outputs[0]), get_ident())
-        )  # type: ignore[arg-type]
-    if call.start is not None:
-        enqueue_collective(call, outputs)  # type: ignore[arg-type]
-    if OBSERVERS.of_ops is not None:
-        OBSERVERS.of_ops(call, args, outputs)
-    return outputs
+def is_on_host(value: Value) -> bool:
+    """Whether its elements are computed, and in the host's memory."""
+    return value.call is None and value.device.pool is HOST_POOL and hasattr(value, "memory")
 
 
-def tie_outputs(outputs: Sequence[Value | None]) -> None:
-    """Have a flush that computes one of a call's `outputs` compute those that are held too."""
-    present = [output for output in outputs if output is not None]
-    if present[0].device is not META:
-        present[0].args[0].outputs = list(map(ref, present))
+def host_array(value: Value) -> NDArray[Any]:
+    """The elements of a value that `is_on_host`. They last only while someone holds `value`."""
+    type = value.type
+    flat = value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
+    return flat if len(type.shape) == 1 else logical_view(flat, type.shape, value.order)
 
 
 def is_held(value: Value) -> bool:
@@ -251,3 +225,30 @@ def _footprint(value: Value, depth: int) -> float:
         if call.kind == "pointwise" and largest >= size:
             return size
     return largest
+
+
+@intrinsic
+def from_numpy(array: NDArray[Any], dtype: DType, device: Device) -> Value:
+    """A snapshot: later writes to `array` do not reach it."""
+    type = ArrayType(array.shape, dtype)
+    value = computed(device.upload(array, dtype), type, row_major(type), device)
+    value.site = user_site()
+    return value
+
+
+def _flat(value: Value) -> NDArray[Any]:
+    return value.device.read(value.memory, value.type.dtype, value.type.size)  # type: ignore[arg-type]
+
+
+@intrinsic
+def to_numpy(value: Value) -> NDArray[Any]:
+    """A row-major copy of a computed value."""
+    return logical_view(_flat(value), value.type.shape, value.order).copy()
+
+
+def move(value: Value, device: Device) -> Any:
+    """Move a computed value to `device` in place, and return its new memory."""
+    if not value.type.weak and value.device.pool is not device.pool:
+        value.memory = device.upload(_flat(value), value.type.dtype)
+    value.device = device
+    return value.memory

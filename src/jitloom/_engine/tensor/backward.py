@@ -14,9 +14,10 @@ from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.ops.creation import ones_like
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.runtime.sites import Site
-from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import (

@@ -14,8 +14,8 @@ from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.purity import intrinsic, opaque
-from jitloom._engine.runtime.transfer import from_numpy, move, to_numpy
-from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import Value, from_numpy, move, to_numpy
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, Tracked

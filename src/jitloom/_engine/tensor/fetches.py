@@ -14,8 +14,7 @@ from jitloom._engine.backends.base import Download
 from jitloom._engine.ir.graph import Order, logical_view
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import intrinsic, opaque
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.upkeep import compute
 
 

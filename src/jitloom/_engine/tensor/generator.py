@@ -7,7 +7,7 @@ import os
 
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 
 
 @intrinsic

@@ -13,8 +13,9 @@ from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.shapes import contiguous, strided
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.sites import user_site
-from jitloom._engine.runtime.value import Value, computed, record
+from jitloom._engine.runtime.call_sites import user_site
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import Value, computed
 from jitloom._engine.tensor.handle import TensorBase, TensorT, fresh_leaf
 from jitloom._engine.tensor.upkeep import compute
 

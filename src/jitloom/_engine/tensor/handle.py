@@ -15,11 +15,10 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.autocast import Op
 from jitloom._engine.ops.shapes import at_least_1d, identity
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.faults import UNDO_LOG, Undo
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.sites import user_site
-from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value, number, record, tie_outputs
+from jitloom._engine.runtime.call_sites import user_site
+from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
+from jitloom._engine.runtime.pending import record, tie_outputs
+from jitloom._engine.runtime.value import LOCK, Value, from_numpy, number, to_numpy
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, taped
 from jitloom._engine.tensor.storage import Storage, lend

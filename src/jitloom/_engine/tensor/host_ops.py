@@ -14,7 +14,7 @@ from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
 from jitloom._engine.ops import loss
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.transfer import to_numpy
+from jitloom._engine.runtime.value import to_numpy
 from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.rules import tensor_for, with_backward

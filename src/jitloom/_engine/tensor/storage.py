@@ -26,10 +26,16 @@ from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import intrinsic, opaque
-from jitloom._engine.runtime.host import host_array, is_on_host
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.transfer import from_numpy, to_numpy
-from jitloom._engine.runtime.value import Value, computed, next_serial
+from jitloom._engine.runtime.value import (
+    LOCK,
+    Value,
+    computed,
+    from_numpy,
+    host_array,
+    is_on_host,
+    next_serial,
+    to_numpy,
+)
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.upkeep import compute
 

@@ -8,10 +8,10 @@ from typing import Any
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.purity import intrinsic, opaque
-from jitloom._engine.runtime.faults import UNDO_LOG
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.sites import user_site
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, number, record
+from jitloom._engine.runtime.call_sites import user_site
+from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import LOCK, Value, next_serial, number
 from jitloom._engine.tensor.handle import TensorBase
 from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode

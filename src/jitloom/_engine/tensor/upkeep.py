@@ -9,13 +9,11 @@ from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.purity import intrinsic, opaque
+from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG, ForeignCheckFailure
+from jitloom._engine.runtime.collectives import collective_outputs
 from jitloom._engine.runtime.collector import COLLECTOR
-from jitloom._engine.runtime.faults import FAILED, UNDO_LOG, ForeignCheckFailure
 from jitloom._engine.runtime.flush import flush, retained_bytes
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.pending import reachable
-from jitloom._engine.runtime.turns import collective_outputs
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value, next_serial, worth_storing
+from jitloom._engine.runtime.value import LOCK, Value, next_serial, reachable, worth_storing
 from jitloom._engine.tensor.records import GradNode, prune
 
 BUDGET = 4096

@@ -19,7 +19,7 @@ from jitloom._engine.ir.dtypes import DTYPES, DType
 from jitloom._engine.ops import creation, elementwise
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.purity import impure, pure
-from jitloom._engine.runtime.transfer import from_numpy
+from jitloom._engine.runtime.value import from_numpy
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.handle import TensorBase, apply, fresh_leaf
 from jitloom._engine.tensor.mode import PLACEMENT

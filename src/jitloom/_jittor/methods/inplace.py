@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from jitloom._engine.ops import random
 from jitloom._engine.ops.init import fan, is_in_a_tail, kaiming_std, truncated_normal, xavier_std
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._jittor.methods.base import NanoVector, VarBase, VarLike, draw, filled
 from jitloom._jittor.methods.elementwise import Elementwise
 from jitloom._jittor.methods.indexing import Indexing

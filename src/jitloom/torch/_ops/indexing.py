@@ -14,7 +14,7 @@ from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.ops.shapes import overwrite
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom._engine.tensor.upkeep import compute
 from jitloom.torch import _aliasing, _at_hand, _view_plans, _views

@@ -19,7 +19,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import GradientError
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.mode import CONTEXT
 from jitloom.torch._aliasing import ComplexOperandError, has_aliases
 from jitloom.torch._compat.absent import unsupported

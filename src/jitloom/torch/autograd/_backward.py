@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
 from jitloom._engine.tensor.handle import log_binding
 from jitloom._engine.tensor.mode import CONTEXT

@@ -22,8 +22,8 @@ from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
-from jitloom._engine.runtime.transfer import from_numpy
-from jitloom._engine.runtime.value import Value, record
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import Value, from_numpy
 from jitloom._engine.tensor.handle import TensorBase, TensorT
 from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry

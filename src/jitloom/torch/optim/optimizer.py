@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.value import PENDING_CHECKS
+from jitloom._engine.runtime.checks import PENDING_CHECKS
 from jitloom._engine.tensor.records import STOPPED
 from jitloom._engine.tensor.updates import Updates
 from jitloom.torch._aliasing import has_aliases

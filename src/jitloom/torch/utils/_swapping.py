@@ -5,7 +5,7 @@ from __future__ import annotations
 from weakref import ref
 
 from jitloom._engine.ir.capture import refuse_capture
-from jitloom._engine.runtime.lock import LOCK
+from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.records import STOPPED
 from jitloom.torch import _aliasing
 from jitloom.torch._ops.dispatch import DisableTorchFunction

@@ -1,14 +1,22 @@
-"""A program as the JSON document of a file."""
+"""Save a function: capture it for every size that its specs allow, and write the document."""
 
 from __future__ import annotations
 
 import builtins
 import dataclasses
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
+from types import MethodType
 from typing import Any
 
+from jitloom._capture.capturing import capture
+from jitloom._capture.errors import ConversionError
 from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.function import StaticFunction
+from jitloom._capture.modules import unconverted
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import (
     Array,
@@ -21,26 +29,104 @@ from jitloom._capture.program.instructions import (
     Loop,
     Moves,
 )
-from jitloom._capture.program.numbers import Number
-from jitloom._capture.program.program import Program
-from jitloom._capture.program.results import (
+from jitloom._capture.program.numbers import BindingTime, Number
+from jitloom._capture.program.program import (
     Choice,
     Constant,
     NewList,
     NewObject,
     NewTensor,
+    Program,
     Rebind,
     Recipe,
     Write,
     all_parts,
 )
-from jitloom._capture.replay.stages import Segment, partition
-from jitloom._capture.serialize.lowering import Json, scalar, variants
+from jitloom._capture.replay.segments import Segment, partition
+from jitloom._capture.serialize import file_format
+from jitloom._capture.serialize.file_format import Arrays, encode_scalar
+from jitloom._capture.serialize.graphs import Json, encode_variants
 from jitloom._capture.serialize.sampling import sample_sizes
-from jitloom._capture.serialize.weights import Weights
-from jitloom._capture.spec import InputSpec
+from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
+from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._engine.layers.trees import tree_map
+from jitloom._engine.ops import creation
+from jitloom._engine.runtime.value import LOCK, Value, to_numpy
 from jitloom._engine.tensor.generator import GENERATOR
+from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom._engine.tensor.mode import CONTEXT
+
+EXAMPLE_SIZES = 224, 64, 32, 12, 4, 2
+"""Tried in turn for the extents that may vary, until the function's ops accept one. The largest
+comes first, since an extent that shrinks to 1 on the way would be taken to be always 1."""
+
+
+def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: FrontEnd) -> None:
+    function, module, own_spec = _unwrapped(target, front_end)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    input_spec = own_spec if input_spec is None else input_spec
+    if input_spec is None:
+        raise TypeError(f"save needs an input_spec, since {name} has none of its own.")
+    specs = normalised("save", input_spec)
+    signed = getattr(function, front_end.forward) if function is module else function
+    enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, True
+    try:
+        with LOCK:
+            program = _captured(name, function, specs, front_end)
+            writer = _Writer(program, front_end, module)
+            document = writer.document(specs, parameter_names(signed))
+    except Uncapturable as error:
+        where = f", at {error.where}" if error.where else ""
+        raise ConversionError(f"{name} cannot be saved, because {error}{where}.") from None
+    finally:
+        CONTEXT.grad_enabled = enabled
+    file_format.write_file(path, document, writer.weights.arrays)
+
+
+def _unwrapped(target: Any, front_end: FrontEnd) -> tuple[Any, Any, Any]:
+    """The plain function, the module that names its weights, and the specs that it was given."""
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"save takes a function or a module, but got {target!r}.")
+    if isinstance(target, front_end.module):
+        kind: Any = type(target)
+        converted = [kind.__call__, getattr(kind, front_end.forward)]
+        specs = [each.input_spec for each in converted if isinstance(each, StaticFunction)]
+        module = unconverted(target)
+        return module, module, next(filter(None, specs), None)
+    inner = target.__func__ if isinstance(target, MethodType) else target
+    spec = inner.input_spec if isinstance(inner, StaticFunction) else None
+    function = target.__wrapped__ if isinstance(target, StaticFunction) else target
+    owner = getattr(function, "__self__", None)
+    return function, owner if isinstance(owner, front_end.module) else None, spec
+
+
+def _example(spec: Any, size: int, front_end: FrontEnd) -> Any:
+    if not isinstance(spec, InputSpec):
+        return spec
+    shape = tuple([size if extent is None else extent for extent in spec.shape])
+    attributes = ("shape", shape), ("dtype", dtype_named(spec.dtype))
+    return apply(front_end.handle, creation.full, (0,), attributes)
+
+
+def _captured(name: str, function: Any, specs: list[Any], front_end: FrontEnd) -> Program:
+    refusals = []
+    for size in EXAMPLE_SIZES:
+        args = tuple(tree_map(partial(_example, size=size, front_end=front_end), specs))
+        declared = {id(x): spec.dynamic_axes for spec, x in matched(name, "args", specs, args)}
+        for peels in (False, True):
+            policy = Policy(BindingTime.BRANCHED, declared, peels=peels, is_for_saving=True)
+            outcome = capture(function, args, {}, front_end, Experience(), policy)
+            if outcome.program is not None:
+                return outcome.program
+            refusals.append(outcome)
+        if not any(declared.values()):
+            break
+    error = Uncapturable(refusals[0].reason)
+    error.where = refusals[0].where
+    raise error
+
 
 _VAGUE_ERRORS = "RuntimeError", "Exception", "BaseException", "object"
 
@@ -48,14 +134,14 @@ _VAGUE_ERRORS = "RuntimeError", "Exception", "BaseException", "object"
 def _plain(value: Any) -> Json:
     if value is not None and not isinstance(value, bool | int | float | str):
         raise Uncapturable(f"it takes or gives a {type(value).__name__}, which a file cannot hold")
-    return scalar(value)
+    return encode_scalar(value)
 
 
-class Writer:
+class _Writer:
     def __init__(self, program: Program, front_end: FrontEnd, module: Any) -> None:
         self.program = program
         self.block, _ = partition(program.block, program.live_out())
-        self.weights = Weights(front_end, module)
+        self.weights = _Weights(front_end, module)
         self._uses = Counter(map(id, all_parts([program.result])))
         self._has_rows = front_end.has_rows
         self._shared: dict[int, int] = {}
@@ -147,8 +233,8 @@ class Writer:
 
     def _effect(self, rebind: Rebind) -> Json:
         target = self.program.arrays[rebind.tensor].array
-        keeps_history = rebind.tensor.path[0] == "args"
-        return [self._variable(target), self._operand(rebind.edge), keeps_history]
+        keeps_grad_fn = rebind.tensor.path[0] == "args"
+        return [self._variable(target), self._operand(rebind.edge), keeps_grad_fn]
 
     def _block(self, block: Block) -> Json:
         return [self._instruction(each) for each in block]
@@ -164,7 +250,7 @@ class Writer:
                     "sizes": self._variables(each.sizes),
                     "outputs": self._variables(each.outputs),
                     "flows": _flows(each),
-                    "variants": variants(each, samples),
+                    "variants": encode_variants(each, samples),
                 }
             case HostOp(target, function, operands):
                 args = list(map(self._operand, operands))
@@ -252,3 +338,40 @@ def _error(error: BaseException | None) -> dict[str, str]:
     # Our own errors are also the built-in that callers catch, which may come after RuntimeError.
     specific = [name for name in names if name not in _VAGUE_ERRORS]
     return {"error": (specific or names)[0], "message": str(error)}
+
+
+class _Weights:
+    def __init__(self, front_end: FrontEnd, module: Any) -> None:
+        self.arrays: Arrays = {}
+        self._module_class = front_end.module
+        named = {} if module is None else front_end.weights(module)
+        self._of_module = {id(x): (name, is_trained) for name, (x, is_trained) in named.items()}
+        self._constants = 0
+
+    def add(self, tensor: TensorBase, description: str) -> dict[str, Any]:
+        """Gives its entry. One that the module does not hold is named for how it was reached."""
+        name, is_trained = self._of_module.get(
+            id(tensor), (description, not tensor._grad_fn.stopped)
+        )
+        name = self._free_name(name)
+        self.arrays[name] = tensor._read()
+        return {"name": name, "kind": "parameter" if is_trained else "buffer"}
+
+    def add_constant(self, value: Value) -> dict[str, Any]:
+        name = f"jitloom:constant:{self._constants}"
+        self._constants += 1
+        self.arrays[name] = to_numpy(value)
+        return {"name": name, "kind": "constant"}
+
+    def _free_name(self, wanted: str) -> str:
+        """Dotted, so that each part can be an attribute of a module."""
+        parts = [each.lstrip("_") or "p" for each in re.findall(r"\w+", wanted) if each != "_items"]
+        name = ".".join(f"{each}_" if hasattr(self._module_class, each) else each for each in parts)
+        while any(_collide(name, other) for other in self.arrays):
+            name = f"more_{name}" if "more" in self.arrays else f"more.{name}"
+        return name
+
+
+def _collide(a: str, b: str) -> bool:
+    """An attribute cannot be both an array and a module."""
+    return f"{a}.".startswith(f"{b}.") or b.startswith(f"{a}.")

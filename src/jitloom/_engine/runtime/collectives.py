@@ -10,18 +10,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.sites import Site, describe
-
-if TYPE_CHECKING:
-    from jitloom._engine.runtime.value import Value
-
+from jitloom._engine.runtime.call_sites import Site, describe
+from jitloom._engine.runtime.value import Value
 
 ExpectedCollective: TypeAlias = tuple[Fingerprint, Start]
 

@@ -1,4 +1,4 @@
-"""Run a segment on a plan that is already bound, with nothing recorded or gathered."""
+"""Run a segment on its `Executable`, with nothing recorded or gathered."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from jitloom._capture.program.instructions import Array
-from jitloom._capture.program.numbers import BindingTime
-from jitloom._capture.program.shapes import DynamicType, call_at, with_sizes
-from jitloom._capture.replay.errors import LateGuardMiss, ReplayAborted
-from jitloom._capture.replay.stages import Segment
+from jitloom._capture.program.numbers import BindingTime, DynamicType, call_at, with_sizes
+from jitloom._capture.replay.segments import Segment
 from jitloom._engine.backends.base import CheckFailure, Device
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
@@ -21,15 +19,23 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ir.sizes import SizeCache
-from jitloom._engine.runtime.executable import BoundPlan, Executable
-from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.transfer import from_numpy, move
-from jitloom._engine.runtime.turns import (
+from jitloom._engine.runtime.collectives import (
     ExpectedCollective,
     collective_outputs,
     expected_collective,
 )
-from jitloom._engine.runtime.value import Value
+from jitloom._engine.runtime.executable import BoundPlan, Executable
+from jitloom._engine.runtime.flush import flush
+from jitloom._engine.runtime.value import Value, from_numpy, move
+
+
+class ReplayAborted(Exception):  # noqa: N818
+    """A replay cannot go on. It has changed nothing, so the function can run lazily instead."""
+
+
+class LateGuardMiss(ReplayAborted):
+    """A guard on sizes or numbers that are known at the call has failed: capture again."""
+
 
 MAX_BINDINGS = 256
 MAX_PLANS = 16

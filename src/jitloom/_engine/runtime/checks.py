@@ -1,27 +1,116 @@
-"""Checks that only a kernel can make, and the undo log for what is written before they have run.
+"""Run-time checks of indices and domains, and the undo log that keeps a failure from spreading.
 
-When one fails, whatever depends on it raises when it is read, and each array that was rebound to
-such a value gets its last good one back. While no check is outstanding, nothing is logged.
+A check whose operands are computed on the host is made at the call. Otherwise a kernel makes it,
+and until then each write is logged. When it fails, whatever depends on it raises when it is read,
+and each tensor that was rebound to such a value gets its last good one back.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple, TypeAlias
 from weakref import ref
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jitloom._engine.backends.base import CheckFailure
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.pending import reachable
-from jitloom._engine.runtime.sites import describe
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value
+from jitloom._engine.backends.reference import evaluate_nodes
+from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.checks import HostCheck
+from jitloom._engine.runtime.call_sites import Site, describe
+from jitloom._engine.runtime.value import LOCK, Value, host_array, is_on_host, reachable
+
+MAX_VIEW_DEPTH = 8
+SMALL_ARRAY = 64
+
+
+def check_on_host(call: Call, operands: Sequence[Value], site: Site | None) -> bool:
+    """Raise if a computed operand fails a check of `call`. Gives whether all could be made."""
+    are_all_made = True
+    for check in call.checks:
+        if check is None or not (
+            _is_within_bounds(check, call, operands) or _evaluate_check(check, call, operands, site)
+        ):
+            are_all_made = False
+    return are_all_made
+
+
+def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -> bool:
+    for position, compare, limit_at in check.bounds or ():
+        extremes = getattr(operands[position], "extremes", None)
+        if extremes is None:
+            if (source := _source(operands[position])) is None:
+                return False
+            extremes = source.extremes = getattr(source, "extremes", None) or _extremes(
+                _elements(source)
+            )
+        if check.ignored is not None and (ignored := operands[check.ignored].memory) in extremes:
+            elements = _elements(_source(operands[position]))
+            extremes = _extremes(elements[elements != ignored])
+        (limit,) = limit_at(call.symbols)
+        if extremes and not (compare(extremes[0], limit) and compare(extremes[1], limit)):
+            return False
+    return bool(check.bounds)
+
+
+def _evaluate_check(
+    check: HostCheck, call: Call, operands: Sequence[Value], site: Site | None
+) -> bool:
+    if any(_source(operands[position]) is None for position in check.operands):
+        return False
+    try:
+        evaluate_nodes(
+            check.nodes, {n: _elements(operands[n]) for n in check.operands}, call.symbols
+        )
+    except CheckFailure as failure:
+        raise failure.error(call.op, describe(site)) from None
+    return True
+
+
+def _source(value: Value) -> Any:
+    """The value on the host that this one only casts or moves the elements of, or None."""
+    for _ in range(MAX_VIEW_DEPTH):
+        call, args = value.call, value.args
+        if call is None:
+            return value if value.type.weak or is_on_host(value) else None
+        if not isinstance(call, Call) or call.moves is None or len(args) != 1:
+            break
+        value = args[0]
+    return None
+
+
+def _elements(value: Value) -> NDArray[Any]:
+    """Of a value that has a `_source`."""
+    args, call = value.args, value.call
+    if isinstance(call, Call) and call.moves:
+        return evaluate_nodes(call.moves, {call.used[0]: _elements(args[0])}, call.symbols)
+    return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else host_array(value)
+
+
+def _extremes(array: NDArray[Any]) -> tuple[Any, ...]:
+    """The least and the greatest element, or nothing if there is none."""
+    if array.size <= SMALL_ARRAY and array.dtype.kind == "i":  # quicker than NumPy
+        numbers = array.ravel().tolist()
+        return (min(numbers), max(numbers)) if numbers else ()
+    return (array.min().item(), array.max().item()) if array.size else ()
+
 
 FAILED = "failed"
 """The status of a value that raises when it is read."""
 
 Undo: TypeAlias = Callable[[Any, Value, Value, Any], None]
 """Gets the target, the value to take back if it still has that, the old one, and the detail."""
+
+
+class PendingCheck(NamedTuple):
+    value: ref[Value]
+    thread: int
+
+
+PENDING_CHECKS: list[PendingCheck] = []
+"""The calls with checks that no kernel has passed yet, and the thread that recorded each."""
 
 
 class ForeignCheckFailure(Exception):  # noqa: N818 - it never reaches users

@@ -7,7 +7,7 @@ from types import MemberDescriptorType
 from typing import Any
 from weakref import ref
 
-from jitloom._capture.replay.errors import ReplayAborted
+from jitloom._capture.replay.runner import ReplayAborted
 from jitloom._capture.tracer.values import is_written_in_python
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import call_for
@@ -16,8 +16,10 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import WHOLE
 from jitloom._engine.runtime import executable
+from jitloom._engine.runtime.checks import PENDING_CHECKS
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.value import PENDING_CHECKS, Value, record
+from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.backward import free, propagate
 from jitloom._engine.tensor.handle import TensorBase, apply
 from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked

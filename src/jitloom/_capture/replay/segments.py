@@ -24,8 +24,7 @@ from jitloom._capture.program.instructions import (
     walk,
     writes,
 )
-from jitloom._capture.program.numbers import Number, replace_numbers
-from jitloom._capture.program.shapes import call_at, with_sizes
+from jitloom._capture.program.numbers import Number, call_at, replace_numbers, with_sizes
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import ArrayType, Node
@@ -97,7 +96,7 @@ class Segment:
         calls = {}
         for origin, op in enumerate(self.ops):
             attributes = replace_numbers(op.attributes, size_of)
-            types = [array and with_sizes(array.type, size_of) for array in op.outputs]
+            types = [None if x is None else with_sizes(x.type, size_of) for x in op.outputs]
             calls[origin] = CallNode(op.call.op, attributes, [*map(operand, op.operands)], types)
             uses |= {array: Use(origin, n) for n, array in enumerate(op.outputs)}
         return CallGraph(self.input_types(sizes), calls, [uses[each] for each in self.outputs])

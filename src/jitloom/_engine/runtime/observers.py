@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.backends.base import Device, Plan
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.sites import Site
+from jitloom._engine.runtime.call_sites import Site
 
 Origin: TypeAlias = "tuple[object, Site | None]"
 """What was recorded, which is a `Call` if it does any work, and where."""

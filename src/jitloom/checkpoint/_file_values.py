@@ -24,8 +24,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import opaque
-from jitloom._engine.runtime.lock import LOCK
-from jitloom._engine.runtime.value import Value, computed
+from jitloom._engine.runtime.value import LOCK, Value, computed
 
 Fill: TypeAlias = Callable[[NDArray[Any]], object]
 """Writes the elements to a flat array, in row-major order."""

@@ -1,19 +1,82 @@
-"""The names of format version 1, and the validation of the values that a file holds.
+"""The container and the names of format version 1, and validation of what a file holds.
 
+The file is a safetensors file of weights, with the program and a checksum as two more tensors.
 A stored name is a string literal of this package and never changes. None is derived from the name
 of a class, a field, a composite or a primitive, so the engine is free to rename those.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir import elementwise
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom.checkpoint import _reader, _writer
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
+from jitloom.checkpoint._safetensors import is_safetensors
+from jitloom.checkpoint._tensor import FileTensor
+
+VERSION = 1
+PROGRAM, CHECKSUM = "jitloom:program", "jitloom:sha256"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _checksum(arrays: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}\n{array.dtype.name}\n{list(array.shape)}\n".encode())
+        digest.update(FileTensor.of(array).row_major_bytes())
+    return digest.digest()
+
+
+def write_file(path: str | os.PathLike[str], document: dict[str, Any], arrays: Arrays) -> None:
+    text = json.dumps({"version": VERSION, **document}, separators=(",", ":"), allow_nan=False)
+    arrays = arrays | {PROGRAM: np.frombuffer(text.encode(), np.uint8)}
+    arrays[CHECKSUM] = np.frombuffer(_checksum(arrays), np.uint8)
+    content = {name: FileTensor.of(array) for name, array in arrays.items()}
+    _writer.write(content, path, format="safetensors")
+
+
+def read_file(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+    """Raises `CheckpointError` with the cause alone, and the caller names the file."""
+    with Path(path).open("rb") as file:
+        if not is_safetensors(file.read(9)):
+            raise CheckpointError("It is not a file that jit.save has written.")
+        file.seek(0)
+        try:
+            arrays, _ = _reader.read(file, lambda tensor: tensor.read())
+        except CheckpointError as error:
+            raise CheckpointError(str(error).removeprefix(f"Cannot load {path}. ")) from None
+    if not isinstance(arrays, dict) or PROGRAM not in arrays:
+        raise CheckpointError("It holds weights, but no program.", hint="Open it with load.")
+    if not all(isinstance(each, np.ndarray) for each in arrays.values()):
+        raise damaged("it holds something other than tensors")
+    try:
+        document = json.loads(arrays[PROGRAM].tobytes())
+        version = document["version"]
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
+        raise damaged(f"its program cannot be read ({brief(error)})") from None
+    if type(version) is int and version > VERSION:
+        raise CheckpointError(
+            f"It is in version {version} of the format, and this jitloom reads up to {VERSION}.",
+            hint="Upgrade jitloom.",
+        )
+    stored = arrays.pop(CHECKSUM, np.zeros(0))
+    if type(version) is not int or version < 1 or stored.tobytes() != _checksum(arrays):
+        raise damaged("its checksum does not match")
+    return document, arrays
+
 
 T = TypeVar("T")
 
@@ -95,7 +158,7 @@ def named(table: Mapping[str, T], name: Any) -> T:
 
 
 @contextmanager
-def blaming_the_file(what: str) -> Iterator[None]:
+def validating(what: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -119,7 +182,7 @@ def of_type(kind: type[T], value: Any) -> T:
     return value
 
 
-def whole(value: Any) -> int:
+def integer(value: Any) -> int:
     if not -(1 << 63) <= of_type(int, value) < 1 << 64:
         raise ValueError("an integer has more than 64 bits")
     return int(value)
@@ -139,11 +202,15 @@ def one_of(names: Collection[str], value: Any) -> str:
     raise ValueError(f"{value!r} is not known")
 
 
+def encode_scalar(value: Any) -> Any:
+    return {"float": value.hex()} if isinstance(value, float) else value
+
+
 def scalar(value: Any) -> Any:
     """A bool, an int, a float, a str or None."""
     if type(value) is dict:
         return float.fromhex(value["float"])
-    return value if value is None or type(value) in (bool, str) else whole(value)
+    return value if value is None or type(value) in (bool, str) else integer(value)
 
 
 def number(value: Any) -> Any:
