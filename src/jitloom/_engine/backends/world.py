@@ -10,7 +10,6 @@ import faulthandler
 import importlib
 import os
 import sys
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -144,6 +143,8 @@ class World:
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         self.sharing_cores = sum(not cores.isdisjoint(each) for each in host.allgather(cores))
         self.communicator = Communicator(mpi, spans_hosts=self.local_size < self.size)
+        import tempfile  # noqa: PLC0415 - slow to import
+
         with tempfile.NamedTemporaryFile(prefix="jitloom-") as own:
             self.host_file = os.open(host.bcast(own.name), os.O_RDWR)
             host.Barrier()
