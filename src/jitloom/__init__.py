@@ -62,8 +62,8 @@ if _typing.TYPE_CHECKING:
         not_to_static as not_to_static,
         to_static as to_static,
     )
-    from jitloom.nn._ctc import CTCLoss as CTCLoss, ctc_loss as ctc_loss
-    from jitloom.nn._module import Module as Module, make_module as make_module
+    from jitloom._jittor.nn.losses import CTCLoss as CTCLoss, ctc_loss as ctc_loss
+    from jitloom._jittor.nn.module import Module as Module, make_module as make_module
     # isort: on
 
     has_cuda: _bool
@@ -73,8 +73,8 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "alias": "jitloom._alias",
-    **dict.fromkeys(("Module", "make_module"), "jitloom.nn._module"),
-    **dict.fromkeys(("CTCLoss", "ctc_loss"), "jitloom.nn._ctc"),
+    **dict.fromkeys(("Module", "make_module"), "jitloom._jittor.nn.module"),
+    **dict.fromkeys(("CTCLoss", "ctc_loss"), "jitloom._jittor.nn.losses"),
     **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),
     **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
 }

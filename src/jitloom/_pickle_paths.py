@@ -70,11 +70,11 @@ _OLD_MODULES: dict[tuple[str, ...], dict[str, str]] = {
 `jitloom`. These are stored names, which no move changes."""
 
 _NOT_PUBLIC = {
-    "BackwardHooks": "jitloom.nn._backward_hooks.BackwardHooks",
+    "BackwardHooks": "jitloom._jittor.nn.hooks.BackwardHooks",
     "Global": "jitloom.checkpoint._placeholders.Global",
-    "HookHandle": "jitloom.nn._hooks.HookHandle",
+    "HookHandle": "jitloom._jittor.nn.hooks.HookHandle",
     "Hooked": "jitloom.torch.nn.modules._module_hooks.HookTables",
-    "Hooks": "jitloom.nn._hooks.Hooks",
+    "Hooks": "jitloom._jittor.nn.hooks.Hooks",
     "JITTOR": "jitloom.jit._front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",
     "ModulePlaceholder": "jitloom.checkpoint.Placeholder",

@@ -2,8 +2,8 @@
 
 from jitloom._jittor.array_ops import cat, concat
 from jitloom._jittor.functions import getitem
+from jitloom._jittor.nn import pool
 from jitloom._jittor.var import Var
-from jitloom.nn import pool
 
 __all__ = ["argmax_pool", "cat", "concat", "getitem", "setitem"]
 

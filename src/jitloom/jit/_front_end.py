@@ -18,9 +18,9 @@ from jitloom._jittor import creation as _creation
 from jitloom._jittor import execution as _execution
 from jitloom._jittor.flags import flags
 from jitloom._jittor.methods.indexing import RowOf, _assignments
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var
 from jitloom.distributed._sharding import BATCHES
-from jitloom.nn._module import Module
 
 
 def _nothing(*args: Any, **keywords: Any) -> None:
@@ -96,7 +96,7 @@ class _Jittor(FrontEnd):
     mode = "is_train"
     op_modules = (
         "jitloom._jittor.functions",
-        "jitloom.nn",
+        "jitloom._jittor.nn",
         "jitloom._jittor.init",
         "jitloom._jittor.linalg",
     )

@@ -24,10 +24,10 @@ from jitloom.torch._ops.random import stream
 from jitloom.torch._recording import record
 from jitloom.torch._tensor import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _overridable(plain: F) -> F:
+def _overridable(plain: _F) -> _F:
     """Only four are. Of the others, `__torch_function__` is shown the methods that they call."""
     return overridable(plain, all_by_keyword=True)
 

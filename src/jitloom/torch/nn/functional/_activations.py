@@ -10,7 +10,6 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import activations, random
-from jitloom._engine.ops import random as maths
 from jitloom._engine.ops.checks import check_choice, check_probability
 from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._ops.autocast import CUDA_FP32, LOWER
@@ -255,14 +254,14 @@ def _dropout(
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and divide the others by 1 - p."""
-    return _dropout(maths.dropout, input, p, training, inplace)
+    return _dropout(random.dropout, input, p, training, inplace)
 
 
 def dropout1d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     return _dropout(
-        maths.dropout, input, p, training, inplace, 1 + is_batched("dropout1d", input, 1)
+        random.dropout, input, p, training, inplace, 1 + is_batched("dropout1d", input, 1)
     )
 
 
@@ -272,23 +271,23 @@ def dropout2d(
     """The first two axes are always the batch and the channels."""
     if input.ndim < 2:
         raise ShapeError(f"dropout2d needs a batch and channels, not shape {list(input.shape)}.")
-    return _dropout(maths.dropout, input, p, training, inplace, 2)
+    return _dropout(random.dropout, input, p, training, inplace, 2)
 
 
 def dropout3d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    return _dropout(maths.dropout, input, p, training, inplace, 1 + (input.ndim == 5))
+    return _dropout(random.dropout, input, p, training, inplace, 1 + (input.ndim == 5))
 
 
 def alpha_dropout(
     input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
     """Keeps the mean and the variance that SELU gives."""
-    return _dropout(maths.alpha_dropout, input, p, training, inplace)
+    return _dropout(random.alpha_dropout, input, p, training, inplace)
 
 
 def feature_alpha_dropout(
     input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
-    return _dropout(maths.alpha_dropout, input, p, training, inplace, 2)
+    return _dropout(random.alpha_dropout, input, p, training, inplace, 2)

@@ -9,7 +9,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import embedding as maths
+from jitloom._engine.ops import embedding as embedding_ops
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._recording import record
 from jitloom.torch._sparse_gradients import note_lookup
@@ -47,12 +47,12 @@ def embedding(
     _check_indices("embedding", input)
     if max_norm is not None:
         table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
-        table._write(record(maths.embedding_renorm, table, input, float(max_norm), power))
+        table._write(record(embedding_ops.embedding_renorm, table, input, float(max_norm), power))
     if padding_idx is None and not scale_grad_by_freq:
-        rows = record(maths.embedding, input, weight, wrap=False)
+        rows = record(embedding_ops.embedding, input, weight, wrap=False)
     else:
         operands = input, weight, padding_row(padding_idx, len(weight))
-        op = maths.embedding_with_gradient_rules
+        op = embedding_ops.embedding_with_gradient_rules
         rows = record(op, *operands, by_frequency=bool(scale_grad_by_freq))
     if sparse:
         note_lookup(weight, rows, lambda: _rows_looked_up(input, weight, padding_idx))
@@ -105,7 +105,9 @@ def embedding_bag(
             raise ShapeError("embedding_bag needs one of per_sample_weights for each code.")
         factors = per_sample_weights.reshape(-1, 1)
     counted = None if padding_idx is None else codes != padding_row(padding_idx, len(weight))
-    return record(maths.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed)
+    return record(
+        embedding_ops.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed
+    )
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -114,4 +116,4 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < -1:
         raise ShapeError(f"one_hot got num_classes={num_classes}; give a count, or -1.")
     classes = int(tensor.max()) + 1 if num_classes == -1 else operator.index(num_classes)
-    return record(maths.one_hot, tensor, classes=classes, dtype=INT64)
+    return record(embedding_ops.one_hot, tensor, classes=classes, dtype=INT64)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self
 
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, VarLike, as_var
-from jitloom.nn._module import Module
 
 
 def Parameter(data: VarLike, requires_grad: bool = True) -> Var:  # noqa: N802 - Jittor's name

@@ -11,8 +11,8 @@ from jitloom._engine.ops import pooling
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._engine.ops.convolution import sliding
 from jitloom._jittor.arguments import ints
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record, record_all
-from jitloom.nn._module import Module
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 

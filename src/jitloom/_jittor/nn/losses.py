@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+
 from jitloom._engine.ops import loss
-from jitloom._jittor.var import Var, record
-from jitloom.nn._module import Module
+from jitloom._engine.tensor import host_ops
+from jitloom._jittor.nn.module import Module
+from jitloom._jittor.var import Var, VarLike, as_var, record
 
 
 def cross_entropy_loss(
@@ -147,3 +150,46 @@ class KLDivLoss(Module):
     def execute(self, input: Var, target: Var) -> Var:
         op = loss.kl_div
         return record(op, input, target, log_target=bool(self.log_target), reduction=self.reduction)
+
+
+def ctc_loss(
+    log_probs: VarLike,
+    targets: VarLike,
+    input_lengths: VarLike,
+    target_lengths: VarLike,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Var:
+    """Connectionist temporal classification of `log_probs`, [time, batch, classes].
+
+    `targets` has a padded row for each sample, or is all labels end to end. Unlike PyTorch's,
+    the "mean" does not divide by the targets' lengths. A target that cannot be aligned has no
+    gradient, and a loss of infinity or, with `zero_infinity`, of zero. It is computed at once.
+    """
+    return host_ops.ctc_loss(
+        Var,
+        as_var(log_probs),
+        targets,
+        input_lengths,
+        target_lengths,
+        per_label=False,
+        blank=operator.index(blank),
+        reduction=reduction,
+        zero_infinity=zero_infinity,
+    )
+
+
+class CTCLoss(Module):
+    """`ctc_loss` as a layer."""
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def execute(
+        self, log_probs: VarLike, targets: VarLike, input_lengths: VarLike, target_lengths: VarLike
+    ) -> Var:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)

@@ -1,4 +1,4 @@
-"""Resizing images, and sampling them at given points."""
+"""Padding images, cutting them into patches, resizing them and sampling them at given points."""
 
 from __future__ import annotations
 
@@ -6,11 +6,99 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.ops import pooling, vision
+from jitloom._engine.ops import convolution, manipulation, pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom._engine.ops.convolution import sliding
 from jitloom._jittor.arguments import ints
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record
-from jitloom.nn._module import Module
+
+
+def pad(x: Var, padding: Sequence[int], mode: str = "constant", value: float = 0) -> Var:
+    """`padding` is (left, right, top, bottom, ...), from the last axis back. Negatives crop.
+
+    The modes are "constant", which fills with `value`, "replicate", "reflect" and "circular".
+    """
+    check_choice("pad", "mode", mode, manipulation.PAD_MODES)
+    widths = manipulation.pad_widths(ints("pad", padding))
+    fill = None if value is None or (not isinstance(value, Var) and value == 0) else value
+    if fill is not None and mode != "constant":
+        raise ValueError(f"pad got value={value}, which mode {mode!r} has no use for.")
+    return record(manipulation.pad, x, fill, widths=widths, mode=mode)
+
+
+class _Pad2d(Module):
+    _mode = "constant"
+    value: float = 0
+
+    def __init__(self, padding: PerAxis) -> None:
+        self.padding = per_axis(type(self).__name__, "padding", padding, 4)
+
+    def execute(self, x: Var) -> Var:
+        return pad(x, self.padding, self._mode, self.value)
+
+
+class ZeroPad2d(_Pad2d):
+    """Zeros around the last two axes: one width, or (left, right, top, bottom)."""
+
+
+class ConstantPad2d(_Pad2d):
+    """As `ZeroPad2d`, with `value`."""
+
+    def __init__(self, padding: PerAxis, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+
+class ReflectionPad2d(_Pad2d):
+    """As `ZeroPad2d`, mirroring about the edge."""
+
+    _mode = "reflect"
+
+
+class ReplicationPad2d(_Pad2d):
+    """As `ZeroPad2d`, repeating the edge."""
+
+    _mode = "replicate"
+
+
+def unfold(
+    X: Var,  # noqa: N803 - Jittor's name
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> Var:
+    """Each window of [batch, channels, h, w] as a column of [batch, channels * taps, windows]."""
+    kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
+    window = sliding("unfold", 2, stride, padding, dilation)
+    return record(convolution.unfold, X, kernel=kernel, sliding=window)
+
+
+def fold(
+    X: Var,  # noqa: N803
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> Var:
+    """Puts the columns of `unfold` back into an image, and adds them where they overlap."""
+    shape = per_axis("fold", "output_size", output_size, 2)
+    kernel = per_axis("fold", "kernel_size", kernel_size, 2)
+    window = sliding("fold", 2, stride, padding, dilation)
+    return record(convolution.fold, X, shape=shape, kernel=kernel, sliding=window)
+
+
+class PixelShuffle(Module):
+    """Trades a factor of `upscale_factor ** 2` in channels for height and width."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        (self.upscale_factor,) = ints("PixelShuffle", upscale_factor)
+
+    def execute(self, x: Var) -> Var:
+        return record(convolution.pixel_shuffle, x, factor=self.upscale_factor)
+
 
 Factors: TypeAlias = float | Sequence[float]
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.layers.attention import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.ops.checks import check_probability
+from jitloom._jittor import init
 from jitloom._jittor.arguments import DTypeLike
+from jitloom._jittor.nn.dense import Linear, linear
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var
-from jitloom.nn._linear import Linear, linear
-from jitloom.nn._module import Module
 
 
 def scaled_dot_product_attention(

@@ -1,15 +1,19 @@
-"""Activations, as functions and as layers."""
+"""Activations and dropout, as functions and as layers. Dropout needs `is_train` to be set."""
 
 from __future__ import annotations
 
-from jitloom._engine.ops import activations
-from jitloom._engine.ops.checks import check_choice
+import math
+
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ops import activations, random
+from jitloom._engine.ops.checks import check_choice, check_probability
+from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._jittor.arguments import Dims
 from jitloom._jittor.array_ops import log_sigmoid, log_softmax, logsumexp, softmax  # noqa: F401
 from jitloom._jittor.creation import full
 from jitloom._jittor.functions import sigmoid, tanh
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record
-from jitloom.nn._module import Module
 
 
 def relu(x: Var) -> Var:
@@ -176,3 +180,56 @@ class LogSoftmax(Module):
 
     def execute(self, x: Var) -> Var:
         return log_softmax(x, self.dim)
+
+
+def _dropout(who: str, x: Var, p: float, is_train: bool, independent: int) -> Var:
+    check_probability(who, p)
+    if not is_train or p == 0:
+        return x.clone()
+    key, offset = GENERATOR.take(math.prod(x.shape[:independent]))
+    return record(random.dropout, x, key, offset, float(p), independent=independent)
+
+
+def dropout(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """Zero each element with probability `p`, and divide the others by 1 - p."""
+    return _dropout("dropout", x, p, is_train, x.ndim)
+
+
+def dropout2d(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """`dropout` of whole channels of [batch, channels, height, width]; the batch is optional."""
+    if x.ndim not in (3, 4):
+        raise ShapeError(f"dropout2d expects 3 or 4 axes, but the input has shape {x.shape}.")
+    return _dropout("dropout2d", x, p, is_train, x.ndim - 2)
+
+
+def droppath(x: Var, p: float = 0.5, is_train: bool = False) -> Var:
+    """`dropout` of whole samples: stochastic depth."""
+    return _dropout("droppath", x, p, is_train, 1)
+
+
+class _DropoutBase(Module):
+    def __init__(self, p: float = 0.5, is_train: bool = False) -> None:
+        check_probability(type(self).__name__, p)
+        self.p = p
+        self.is_train = is_train
+
+
+class Dropout(_DropoutBase):
+    """`dropout` as a layer. It starts outside training mode."""
+
+    def execute(self, input: Var) -> Var:
+        return dropout(input, self.p, self.is_train)
+
+
+class Dropout2d(_DropoutBase):
+    """`dropout2d` as a layer. It starts outside training mode."""
+
+    def execute(self, input: Var) -> Var:
+        return dropout2d(input, self.p, self.is_train)
+
+
+class DropPath(_DropoutBase):
+    """`droppath` as a layer. It starts outside training mode."""
+
+    def execute(self, x: Var) -> Var:
+        return droppath(x, self.p, self.is_train)

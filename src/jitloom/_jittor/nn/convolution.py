@@ -7,15 +7,15 @@ from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar
 
-from jitloom import init
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import PerAxis, as_int, per_axis
 from jitloom._engine.ops.convolution import convolution, sliding, transposed_convolution
 from jitloom._engine.purity import pure
+from jitloom._jittor import init
+from jitloom._jittor.nn.dense import initial_bias
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.scopes import make_var, var_scope
 from jitloom._jittor.var import Var, record
-from jitloom.nn._linear import initial_bias
-from jitloom.nn._module import Module
 
 
 @pure

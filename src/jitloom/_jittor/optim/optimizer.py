@@ -1,25 +1,49 @@
-"""The base of the optimisers: the gradients accumulated for parameter groups, and the step."""
+"""The base of the optimisers: parameter groups, accumulated gradients, the step and the state dict.
+
+The state dict has Jittor's layout, so that its files load.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, wraps
+from typing import Any, ClassVar, ParamSpec, TypeAlias
+
+import numpy as np
 
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.errors import GradientError
+from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.layers.optimization import Rule
+from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.value import LOCK
+from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.records import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
 from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._jittor.creation import zeros
+from jitloom._jittor.functions import detach
 from jitloom._jittor.mpi import broadcast_parameters
 from jitloom._jittor.var import Var, record_all
 from jitloom.distributed._data_parallel import mean_gradients
-from jitloom.optim import _groups, _state
-from jitloom.optim._groups import Group, Parameters, accepting_parameters
+
+Parameters: TypeAlias = Iterable[Var] | Iterable[Mapping[str, Any]]
+Group: TypeAlias = dict[str, Any]
+P = ParamSpec("P")
+
+
+def accepting_parameters(constructor: Callable[P, None]) -> Callable[P, None]:
+    """Jittor 1.1 calls the first argument `parameters`."""
+
+    @wraps(constructor)
+    def construct(*args: P.args, **keywords: P.kwargs) -> None:
+        if "parameters" in keywords and "params" not in keywords:
+            keywords["params"] = keywords.pop("parameters")
+        constructor(*args, **keywords)
+
+    return construct
 
 
 class Optimizer:
@@ -57,7 +81,7 @@ class Optimizer:
             Optimizer.add_param_group(self, group)
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        self.param_groups.append(_groups.new_group(group, self.param_groups, self._state_keys))
+        self.param_groups.append(_new_group(group, self.param_groups, self._state_keys))
         broadcast_parameters(self.param_groups[-1]["params"])
 
     def set_input_into_param_group(self, inputs: Var | Iterable[Any]) -> None:
@@ -72,11 +96,11 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of all but the parameters, as dicts, lists, numbers and Vars."""
-        return _state.state_of(self)
+        return _state_of(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`. One that does not fit raises, and changes nothing."""
-        _state.restore(self, state)
+        _restore(self, state)
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has accumulated."""
@@ -167,7 +191,7 @@ class Optimizer:
             self._passes_gathered = 1
         for group in self.param_groups:
             if "grads" not in group:
-                group["grads"] = [*map(_groups.zero_gradient, group["params"])]
+                group["grads"] = [*map(_zero_gradient, group["params"])]
         self.__updates = Updates()  # which can undo whatever a subclass writes from here on
 
     def post_step(self) -> None:
@@ -227,7 +251,7 @@ def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> V
     if before is not None:
         return before
     is_stopped = parameter._grad_fn.stopped
-    return _groups.unused_gradient(parameter) if is_stopped else _groups.zero_gradient(parameter)
+    return _unused_gradient(parameter) if is_stopped else _zero_gradient(parameter)
 
 
 def _operands(group: Group, rule: Rule) -> tuple[list[Var], list[Var]]:
@@ -235,6 +259,113 @@ def _operands(group: Group, rule: Rule) -> tuple[list[Var], list[Var]]:
     params = group["params"]
     chosen = [n for n, each in enumerate(params) if not each._grad_fn.stopped]
     for key in ("grads", *rule.keys) if chosen else ():
-        _groups.check_per_parameter(params, key, group.get(key))
+        _check_per_parameter(params, key, group.get(key))
     state = [group[key][n] for n in chosen for key in ("params", *rule.keys)]
     return state, [group["grads"][n] for n in chosen]
+
+
+def _new_group(given: Mapping[str, Any], others: Sequence[Group], keys: Sequence[str]) -> Group:
+    """A checked copy of `given`, with zeros for each parameter under each of `keys`."""
+    if not isinstance(given, Mapping) or "params" not in given:
+        raise TypeError('A parameter group must be a dict with the key "params".')
+    if isinstance(given["params"], set | frozenset):
+        raise TypeError("An optimiser needs its parameters in a fixed order, but got a set.")
+    params = [given["params"]] if isinstance(given["params"], Var) else list(given["params"])
+    for parameter in params:
+        if not isinstance(parameter, Var):
+            raise TypeError(f"An optimiser takes Vars, but got a {type(parameter).__name__}.")
+    known = {id(each) for other in others for each in other["params"]}
+    if any(id(parameter) in known for parameter in params):
+        raise ValueError("A parameter appears in more than one of the optimiser's groups.")
+    distinct = list({id(parameter): parameter for parameter in params}.values())
+    return {**given, "params": distinct, **{key: [*map(_new_state, distinct)] for key in keys}}
+
+
+def _new_state(parameter: Var) -> Var:
+    """State is never kept in 16 bits, where small averages would vanish."""
+    return zeros(parameter.shape, parameter._stored.type.dtype.working.name).stop_grad()
+
+
+def _zero_gradient(parameter: Var) -> Var:
+    return zeros(parameter.shape, parameter.dtype).stop_grad()
+
+
+def _unused_gradient(parameter: Var) -> Var:
+    """The zeros that stand for a stopped Var's gradient, which cost no recording at each step."""
+    return Var._of(_zeros(parameter._stored.type), STOPPED)
+
+
+@lru_cache(maxsize=256)
+def _zeros(type: ArrayType) -> Value:
+    return zeros(type.shape, type.dtype.name)._stored
+
+
+def _check_per_parameter(params: Sequence[Var], key: str, entries: Any) -> None:
+    """Programs write to a group's lists, and a stray shape would broadcast into the parameter."""
+    if entries is None or len(entries) != len(params):
+        found = "none" if entries is None else len(entries)
+        raise ValueError(f'A group of {len(params)} parameters has {found} under "{key}".')
+    for number, (parameter, entry) in enumerate(zip(params, entries, strict=True)):
+        if not isinstance(entry, Var):
+            raise TypeError(f'Entry {number} of "{key}" is a {type(entry).__name__}, not a Var.')
+        if entry._storage.stored.type.extents != parameter._storage.stored.type.extents:
+            raise ShapeError(
+                f'Entry {number} of "{key}" has shape {entry.shape}, '
+                f"but its parameter has {parameter.shape}."
+            )
+
+
+def _state_of(optimizer: Optimizer) -> dict[str, Any]:
+    groups = optimizer.param_groups
+    state = {"defaults": {**optimizer.defaults, "param_groups": [*map(_own_entries, groups)]}}
+    # Jittor leaves stale gradients in its groups, so those not yet applied get their own key.
+    due = {"gradients": [g.get("grads") for g in groups]} if optimizer._passes_gathered else {}
+    copied: dict[str, Any] = _copied(state | due)
+    return copied
+
+
+def _restore(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """Nothing changes unless all of `state` fits."""
+    name = type(optimizer).__name__
+    defaults = state.get("defaults") if isinstance(state, Mapping) else None
+    if not isinstance(defaults, Mapping) or "param_groups" not in defaults:
+        raise ValueError(f"{name}.load_state_dict expects what an optimiser's state_dict returns.")
+    if missing := [key for key in optimizer._setting_names if key not in defaults]:
+        raise ValueError(f"The state has no {', '.join(missing)}, so it is not from {name}.")
+    groups, saved = optimizer.param_groups, defaults["param_groups"]
+    if len(saved) != len(groups):
+        raise ValueError(f"The state has {len(saved)} groups, but {name} has {len(groups)}.")
+
+    loaded = [_copied(_own_entries(group)) for group in saved]
+    gradients = _copied(state.get("gradients")) or [None] * len(groups)
+    for group, new, grads in zip(groups, loaded, gradients, strict=True):
+        for key in optimizer._state_keys:
+            _check_per_parameter(group["params"], key, new.get(key))
+        if grads is not None:
+            _check_per_parameter(group["params"], "grads", grads)
+            new["grads"] = grads
+    settings = {key: _copied(value) for key, value in defaults.items() if key != "param_groups"}
+
+    for key, value in settings.items():
+        setattr(optimizer, key, value)
+    for group, new in zip(groups, loaded, strict=True):
+        new["params"] = group["params"]
+        group.clear()
+        group.update(new)
+    optimizer._passes_gathered = int(any("grads" in group for group in groups))
+
+
+def _own_entries(group: Mapping[str, Any]) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "grads")}
+
+
+def _copied(tree: Any) -> Any:
+    """A snapshot that later steps do not change."""
+    return tree_map(_copied_leaf, tree)
+
+
+def _copied_leaf(item: Any) -> Any:
+    """Arrays become stopped Vars of the same dtype."""
+    if isinstance(item, np.ndarray | np.generic):
+        return Var(item, item.dtype.name).stop_grad() if item.ndim else item.item()
+    return detach(item).stop_grad() if isinstance(item, Var) else item

@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from jitloom._engine.layers.optimization import per_group
-from jitloom.optim._optimizer import Optimizer
+from jitloom._jittor.optim.optimizer import Optimizer
 
 
 class Schedule:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
+from jitloom._jittor.optim.optimizer import Group, Optimizer, Parameters, accepting_parameters
 from jitloom._jittor.var import Var
-from jitloom.optim._groups import Group, Parameters, accepting_parameters
-from jitloom.optim._optimizer import Optimizer
 
 
 class SGD(Optimizer):

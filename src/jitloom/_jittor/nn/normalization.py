@@ -11,9 +11,9 @@ from jitloom._engine.ops.checks import as_int
 from jitloom._engine.purity import impure
 from jitloom._jittor.arguments import ints
 from jitloom._jittor.creation import ones, zeros
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record
 from jitloom.distributed._data_parallel import batch_norm_training
-from jitloom.nn._module import Module
 
 Factor: TypeAlias = Var | float | None
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jitloom import init
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.layers import recurrent
 from jitloom._engine.ops.checks import check_choice, check_probability
+from jitloom._jittor import init
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.creation import zeros
 from jitloom._jittor.functions import stack, unbind
+from jitloom._jittor.nn.activations import dropout
+from jitloom._jittor.nn.dense import linear
+from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record_all
-from jitloom.nn._dropout import dropout
-from jitloom.nn._linear import linear
-from jitloom.nn._module import Module
 
 
 def _zero_state(shape: Shape, x: Var, weight: Var) -> Var:
