@@ -9,7 +9,7 @@ import io
 import numpy as np
 
 import jitloom as jt
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 UP = [1.0, 2.0, 3.0]
 DOWN = [-1.0, -2.5, -0.5]

@@ -17,7 +17,7 @@ from emulated_gpu.nvrtc import nvrtc_bindings
 from emulated_gpu.runtime_state import isolated_runtime
 from jitloom._engine.backends import cuda, device_named
 from jitloom._engine.backends.cuda import driver, nvrtc
-from jitloom._engine.tensor.fetches import FETCHES
+from jitloom._engine.tensor.flushing import FETCHES
 
 
 @cache

@@ -3,8 +3,7 @@
 from contextlib import contextmanager
 
 from jitloom._engine.runtime.flush import clear_plans
-from jitloom._engine.tensor.fetches import FETCHES
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.flushing import FETCHES, LIVE_TENSORS
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
 from jitloom._engine.runtime import flush
-from jitloom._engine.tensor import upkeep
-from jitloom._engine.tensor.records import ancestry
+from jitloom._engine.tensor import flushing
+from jitloom._engine.tensor.tape import ancestry
 
 
 def footprint(device):
@@ -67,7 +67,7 @@ def test_a_loop_that_never_reads_keeps_a_bounded_graph(device):
 
 
 def test_the_pieces_of_a_loop_that_never_reads_share_a_plan(monkeypatch):
-    monkeypatch.setattr(upkeep, "BUDGET", 100)
+    monkeypatch.setattr(flushing, "BUDGET", 100)
     jt.sync_all()
     x, counts = jt.array([0.0, 1.0]), []
     for step in range(400):

@@ -11,7 +11,7 @@ import jitloom.torch as torch
 from jitloom._engine.errors import DomainError
 from jitloom._engine.ir.checks import require
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.tensor.handle import apply
+from jitloom._engine.tensor.base import apply
 from jitloom.torch import nn
 from jitloom.torch.nn import functional
 

@@ -17,7 +17,7 @@ from both_ways import DOWN, UP, both_ways, normal, outcome
 import jitloom as jt
 from jitloom import InputSpec, nn
 from jitloom._capture import function
-from jitloom._engine.tensor.upkeep import BUDGET, LIVE_TENSORS
+from jitloom._engine.tensor.flushing import BUDGET, LIVE_TENSORS
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 

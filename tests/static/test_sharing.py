@@ -6,7 +6,7 @@ from both_ways import DOWN, MIXED, TINY, UP, assert_same, both_ways, frozen, out
 
 import jitloom as jt
 from jitloom import torch
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 

@@ -22,7 +22,7 @@ from jitloom._capture.tracer.values import AlwaysRaises, Raised
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, modes
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, modes
 
 EXTRA_FRAMES = 8000
 """Each interpreted call takes a few dozen of Python's own."""

@@ -11,7 +11,7 @@ from jitloom._capture.program.program import Rebind
 from jitloom._capture.replay.codegen import DryRun
 from jitloom._capture.tracer.journal import slots_of
 from jitloom._capture.tracer.values import is_constant
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By a float's bytes. Fusing rounds differently, so they are relative to an array's largest."""

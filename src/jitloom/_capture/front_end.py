@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import GradNode
 
 
 class Traits(NamedTuple):

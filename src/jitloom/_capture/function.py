@@ -32,8 +32,8 @@ from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.collectives import collective_count
 from jitloom._engine.runtime.observers import OBSERVERS
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 
 MAX_CAPTURES = 32
 """After so many, a call that fits none runs lazily; with `full_graph` the oldest makes room."""

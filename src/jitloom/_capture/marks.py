@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from jitloom._engine.errors import AxisError
-from jitloom._engine.tensor.handle import TensorBase, TensorT
+from jitloom._engine.tensor.base import TensorBase, TensorT
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ import numpy as np
 from jitloom._capture.tracer.values import Immutable
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import dtype_named
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 
 @dataclass(frozen=True, init=False)

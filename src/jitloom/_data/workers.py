@@ -37,10 +37,10 @@ from jitloom._engine.backends.base import HostDevice
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.runtime.collectives import collective_outputs
 from jitloom._engine.runtime.value import move
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
 
 
 class WorkerError(JitloomError):

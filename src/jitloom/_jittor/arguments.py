@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from jitloom._engine.errors import AxisError, DTypeError
 from jitloom._engine.ir.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, dtype_named
 from jitloom._engine.purity import pure
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
 
 DTypeLike: TypeAlias = "str | type | np.dtype[Any]"
 Dims: TypeAlias = "SupportsIndex | Sequence[SupportsIndex] | None"

@@ -9,10 +9,10 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.layers.trees import sequence_like
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.rules import CustomGradient, tensor_for, with_backward
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.function import CustomGradient, tensor_for, with_backward
+from jitloom._engine.tensor.tape import STOPPED
 from jitloom._jittor.creation import zeros_like
 from jitloom._jittor.var import Var
 

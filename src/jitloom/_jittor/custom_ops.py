@@ -27,11 +27,11 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.runtime.value import LOCK, Value, from_numpy, to_numpy
-from jitloom._engine.tensor.external import with_partials
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import Tracked
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import compute
+from jitloom._engine.tensor.function import with_partials
+from jitloom._engine.tensor.tape import Tracked
 from jitloom._jittor.arguments import engine_dtype, ints
 from jitloom._jittor.flags import compiler_options, is_gpu
 from jitloom._jittor.var import Var, as_var

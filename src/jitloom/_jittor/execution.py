@@ -8,10 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.fetches import FETCHES
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import FETCHES, LIVE_TENSORS, compute
 from jitloom._jittor.memory import gc
 
 

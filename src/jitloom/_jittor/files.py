@@ -14,7 +14,7 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.handle import fresh_leaf
+from jitloom._engine.tensor.base import fresh_leaf
 from jitloom._jittor.arguments import DTypeLike, engine_dtype
 from jitloom._jittor.execution import sync
 from jitloom._jittor.methods.base import NanoString, NanoVector

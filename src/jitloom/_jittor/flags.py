@@ -17,8 +17,8 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import pure
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT, scope_modes, set_mode
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, scope_modes, set_mode
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._jittor.arguments import DTypeLike, engine_dtype
 from jitloom._jittor.log import LOG
 from jitloom._jittor.memory import PEAK_RECORDER

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.rules import tensor_for
+from jitloom._engine.tensor.function import tensor_for
 from jitloom._jittor.creation import ones_like, zeros_like
 from jitloom._jittor.flags import enable_grad
 from jitloom._jittor.var import Var

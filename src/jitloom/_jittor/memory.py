@@ -9,9 +9,9 @@ from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import Call
 from jitloom._engine.runtime.value import LOCK, Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import GradNode, prune
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.tape import GradNode, prune
 from jitloom._jittor.log import LOG
 from jitloom.insight._peak_memory import MemoryProfile, live_instances
 

@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import GradNode, Tracked
-from jitloom._engine.tensor.rules import fitted, tensor_for
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.function import fitted, tensor_for
+from jitloom._engine.tensor.tape import GradNode, Tracked
 from jitloom._jittor import execution, mpi
 from jitloom._jittor.arguments import DTypeLike, index_dtype, shape_and_dtype
 from jitloom._jittor.flags import compiler_options, enable_grad, flags

@@ -23,7 +23,7 @@ from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.runtime.call_sites import describe, user_site
 from jitloom._engine.runtime.collectives import collective_count, collective_outputs
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.flushing import compute
 
 
 def flush_collectives() -> None:

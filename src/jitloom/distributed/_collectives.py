@@ -14,7 +14,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import collectives
 from jitloom._engine.ops.shapes import identity, unsqueeze
-from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
+from jitloom._engine.tensor.base import TensorBase, TensorT, apply
 
 BUCKET_BYTES = 8 << 20
 """Large enough that latency does not count, and small enough that the last one ends soon."""

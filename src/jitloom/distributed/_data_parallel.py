@@ -14,8 +14,8 @@ from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.ops.normalization import local_batch_norm_stats, sync_batch_norm_stats
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.backward import gradients
-from jitloom._engine.tensor.handle import TensorT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
+from jitloom._engine.tensor.base import TensorT
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchange, recorded, unpack
 from jitloom.distributed._sharding import BATCHES
 

@@ -20,8 +20,8 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError
 from jitloom._engine.layers.trees import tree_leaves
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import ancestry
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import ancestry
 
 
 class Shard(NamedTuple):

@@ -11,7 +11,7 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.runtime.flush import preview
 from jitloom._engine.runtime.pending import gather
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 from jitloom.insight._tables import counted
 
 # The drawing is imported on first use, so that every other program starts sooner.

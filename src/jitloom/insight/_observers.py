@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.runtime.observers import OBSERVERS, PlanRun
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]
 

@@ -14,7 +14,7 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.runtime.observers import PlanRun
 from jitloom._engine.runtime.value import LOCK, Value
-from jitloom._engine.tensor.mode import PLACEMENT
+from jitloom._engine.tensor.context import PLACEMENT
 from jitloom.insight import _origins
 from jitloom.insight._observers import measuring, observe_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, in_units, table

@@ -11,8 +11,8 @@ from weakref import ref
 from jitloom._capture.front_end import FrontEnd, Link, Writes
 from jitloom._capture.tracer.values import Growing
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.tape import GradNode
 from jitloom._jittor import array_ops, functions
 from jitloom._jittor import creation as _creation
 from jitloom._jittor import execution as _execution

@@ -5,7 +5,7 @@
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops import dispatch
 from jitloom.torch._ops.dispatch import DisableTorchFunction, DisableTorchFunctionSubclass
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["DisableTorchFunction", "DisableTorchFunctionSubclass"]
 

@@ -3,10 +3,6 @@
 The ops come from `_ops/registry.py`. Type checkers read the generated `__init__.pyi`.
 """
 
-# `_tensor` comes first, since it and `_aliasing` refer to each other.
-from jitloom.torch._tensor import Tensor
-
-# isort: split
 import math as _math
 import typing as _typing
 
@@ -32,7 +28,10 @@ from jitloom.torch._dtypes import (
     sparse_coo,
     strided,
 )
-from jitloom.torch._grad_modes import (
+from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
+from jitloom.torch._ops.random import Generator, default_generator
+from jitloom.torch._size import Size
+from jitloom.torch._tensor.grad_mode import (
     enable_grad,
     inference_mode,
     is_grad_enabled,
@@ -40,9 +39,7 @@ from jitloom.torch._grad_modes import (
     no_grad,
     set_grad_enabled,
 )
-from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
-from jitloom.torch._ops.random import Generator, default_generator
-from jitloom.torch._size import Size
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.version import __version__
 
 e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None

@@ -22,10 +22,6 @@ from jitloom.torch._dtypes import dtype as dtype, finfo as finfo, get_default_dt
 from jitloom.torch._dtypes import layout as layout, memory_format as memory_format, preserve_format as preserve_format
 from jitloom.torch._dtypes import promote_types as promote_types, set_default_dtype as set_default_dtype
 from jitloom.torch._dtypes import sparse_coo as sparse_coo, strided as strided
-from jitloom.torch._grad_modes import enable_grad as enable_grad, inference_mode as inference_mode
-from jitloom.torch._grad_modes import is_grad_enabled as is_grad_enabled
-from jitloom.torch._grad_modes import is_inference_mode_enabled as is_inference_mode_enabled, no_grad as no_grad
-from jitloom.torch._grad_modes import set_grad_enabled as set_grad_enabled
 from jitloom.torch._ops.random import Generator as Generator, default_generator as default_generator
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
 from jitloom.torch._ops.top_level_forms import cholesky as cholesky, cholesky_inverse as cholesky_inverse
@@ -35,9 +31,13 @@ from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as in
 from jitloom.torch._ops.top_level_forms import logdet as logdet, matrix_exp as matrix_exp, matrix_power as matrix_power
 from jitloom.torch._ops.top_level_forms import mvlgamma as mvlgamma, pinverse as pinverse, polygamma as polygamma
 from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, vander as vander
-from jitloom.torch._recording import Dims, Number, Operand
 from jitloom.torch._size import Size as Size
-from jitloom.torch._tensor import Tensor as Tensor
+from jitloom.torch._tensor.grad_mode import enable_grad as enable_grad, inference_mode as inference_mode
+from jitloom.torch._tensor.grad_mode import is_grad_enabled as is_grad_enabled
+from jitloom.torch._tensor.grad_mode import is_inference_mode_enabled as is_inference_mode_enabled, no_grad as no_grad
+from jitloom.torch._tensor.grad_mode import set_grad_enabled as set_grad_enabled
+from jitloom.torch._tensor.recording import Dims, Number, Operand
+from jitloom.torch._tensor.tensor import Tensor as Tensor
 from jitloom.torch.amp import GradScaler as GradScaler, autocast as autocast
 from jitloom.torch.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype, get_autocast_dtype as get_autocast_dtype
 from jitloom.torch.amp import get_autocast_gpu_dtype as get_autocast_gpu_dtype

@@ -12,14 +12,16 @@ from jitloom._capture.modules import convert, unconverted
 from jitloom._capture.tracer.values import Growing
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import GradNode
-from jitloom.torch import _aliasing, _device, _dtypes, _memory_formats, _mutation
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.saved import note_replay
+from jitloom._engine.tensor.tape import GradNode
+from jitloom.torch import _device, _dtypes
 from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import dispatch, manipulation
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._saved import note_replay
+from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 
 _MODES = None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
@@ -61,7 +63,7 @@ class _PyTorch(FrontEnd):
     substitutes = {  # noqa: RUF012
         manipulation.stack: _stack,
         manipulation.cat: _cat,
-        _memory_formats._places: _places,
+        memory_formats._places: _places,
         _device.device.__enter__: _change_device,
         _device.set_default_device: _change_device,
     }
@@ -85,16 +87,16 @@ class _PyTorch(FrontEnd):
     tracks_by_default, note_replay = False, staticmethod(note_replay)
 
     def related(self, handle: Tensor) -> list[Tensor]:
-        root = _aliasing.base_of(handle)
+        root = aliasing.base_of(handle)
         return [root] if root._alias_set is None else root._alias_set.living()
 
     def is_view(self, handle: Tensor) -> bool:
         return handle._view is not None
 
     def overwrite(self, handle: Tensor, value: Value, record: GradNode) -> None:
-        _mutation.rebind(handle, value, 0)
+        aliasing.rebind(handle, value, 0)
         if record is not handle._grad_fn:
-            _aliasing.set_grad_fn(handle, record)
+            aliasing.set_grad_fn(handle, record)
 
     def rebinder(self, proxy: Tensor) -> Any:
         writes = proxy._storage.version

@@ -9,7 +9,7 @@ from jitloom._engine.backends import device_named, meta
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import impure, pure
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom.torch._compat.absent import unsupported
 
 _SPELLING = re.compile(r"(cpu|cuda|meta|mps|xpu|xla|hpu|mtia)(?::(\d+))?")

@@ -11,12 +11,14 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ops import shapes
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.records import GradNode
-from jitloom.torch import _aliasing, _layout, _memory_formats, _mutation
-from jitloom.torch._aliasing import base_of
-from jitloom.torch._layout import Layout
-from jitloom.torch._steps import ViewOp
-from jitloom.torch._tensor import Tensor
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor import layout as _layout
+from jitloom._engine.tensor.aliasing import base_of
+from jitloom._engine.tensor.layout import Layout
+from jitloom._engine.tensor.tape import GradNode
+from jitloom._engine.tensor.view_ops import ViewOp
+from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor.tensor import Tensor
 
 LABELS = ("_is_on_host",)
 
@@ -44,7 +46,7 @@ def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
 def rebind(x: Tensor, value: Value, record: GradNode) -> None:
     """`x._rebind`, but quicker for parameters and optimiser state."""
     if x._view is None and record.step is None:
-        _mutation.rebind(x, value, 0)
+        aliasing.rebind(x, value, 0)
     else:
         x._rebind(value, record)
 
@@ -65,7 +67,7 @@ def rebind_counting(writes: int, x: Tensor, value: Value, record: GradNode) -> N
 def places(layout: Layout, rank: int) -> tuple[int, ...]:
     """The order of a result's axes must not turn on whether an extent that varies is 1."""
     shape, strides = (replace_numbers(x, lambda n: max(n.hint, 2)) for x in layout[:2])
-    return _memory_formats._places(Layout(shape, strides, 0, False), rank)
+    return memory_formats._places(Layout(shape, strides, 0, False), rank)
 
 
 # Joins
@@ -153,7 +155,7 @@ def attach(
     if base is None:
         x._layout = layout
     elif steps is None:
-        _aliasing.point_at(x, base)
+        aliasing.point_at(x, base)
         base_of(x)._counts_writes = counts_writes
     else:
         assert layout is not None
@@ -162,5 +164,5 @@ def attach(
             steps = (*base._view.ops, *steps)
             layout = layout._replace(offset=layout.offset + base._strided().offset)
         x._layout = layout
-        _aliasing.attach_view(x, root, steps)
+        aliasing.attach_view(x, root, steps)
     return x

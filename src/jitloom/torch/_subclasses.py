@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.layers.trees import sequence_like
-from jitloom.torch._aliasing import retyped
+from jitloom._engine.tensor.aliasing import retyped
 from jitloom.torch._compat.absent import declare_absent
 from jitloom.torch._ops.dispatch import (
     Function,
@@ -17,7 +17,7 @@ from jitloom.torch._ops.dispatch import (
     overrides,
 )
 from jitloom.torch._ops.registry import add_member, method
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 NOWRAP = frozenset(vars(Tensor)[name].__get__ for name in ("_base", "grad"))
 """Getters of a stored tensor, which must not be converted to the subclass."""

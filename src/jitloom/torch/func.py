@@ -9,11 +9,11 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.runtime.value import next_serial
-from jitloom._engine.tensor.records import ancestry
-from jitloom._engine.tensor.slice_loop import SliceLoop
+from jitloom._engine.tensor.tape import ancestry
+from jitloom._engine.tensor.vmap import SliceLoop
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.autograd.functional import jacobians_of, pulled_back, pushed_forward
 from jitloom.torch.utils._pytree import (
     tree_flatten,
     tree_leaves,

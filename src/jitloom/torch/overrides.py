@@ -11,7 +11,7 @@ from jitloom.torch import _subclasses
 from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch._ops import dispatch
 from jitloom.torch._ops.dispatch import Function, Keywords, handle_torch_function
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 _NAMESPACES = "", ".nn.functional", ".nn.init", ".linalg", ".fft", ".special", ".autograd"
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self
 
 from jitloom.torch._compat.absent import public_names
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 class _Result(tuple[Tensor, ...]):

@@ -13,7 +13,7 @@ from operator import methodcaller
 from typing import Any, NoReturn
 
 from jitloom._engine.ir.capture import refuse_capture
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.flushing import compute
 from jitloom.checkpoint._context import Dialect, Survey
 from jitloom.checkpoint._errors import CheckpointError, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
@@ -23,10 +23,10 @@ from jitloom.checkpoint._tensor import checked_shape, counts
 from jitloom.checkpoint._torch_format import write_objects
 from jitloom.checkpoint._writer import format_named_by, write
 from jitloom.torch import _device, _dtypes, sparse
-from jitloom.torch._checkpointing import Builder, Saver, on_meta, restore, row_major
 from jitloom.torch._compat.absent import absent, unsupported
 from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.serialization import Builder, Saver, on_meta, restore, row_major
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 from jitloom.torch.storage import UntypedStorage
 

@@ -7,8 +7,8 @@ from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, public
-from jitloom.torch._recording import as_floats
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import as_floats
+from jitloom.torch._tensor.tensor import Tensor
 
 erf, erfc, erfinv = FUNCTIONS["erf"], FUNCTIONS["erfc"], FUNCTIONS["erfinv"]
 exp2, expm1, log1p = FUNCTIONS["exp2"], FUNCTIONS["expm1"], FUNCTIONS["log1p"]

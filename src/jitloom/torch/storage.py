@@ -10,12 +10,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.storage import aligned_bytes, span
-from jitloom.torch import _device, _exchange, _sharing, _storages
+from jitloom._engine.tensor.layout import span
+from jitloom._engine.tensor.storage import aligned_bytes
+from jitloom.torch import _device
 from jitloom.torch._compat.absent import absent, declare_absent
 from jitloom.torch._dtypes import NAMED
 from jitloom.torch._ops import creation
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import copying, exchange, storages
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["UntypedStorage"]
 
@@ -46,7 +48,7 @@ class UntypedStorage:
         return (UntypedStorage if shared else _PrivateFile)._of(base)
 
     def _bytes(self) -> Tensor:
-        vector: Tensor = _storages.flat(self._whole).view(_BYTE)
+        vector: Tensor = storages.flat(self._whole).view(_BYTE)
         return vector
 
     @property
@@ -61,7 +63,7 @@ class UntypedStorage:
         return self
 
     def data_ptr(self) -> int:
-        return _exchange.data_ptr(self._whole)
+        return exchange.data_ptr(self._whole)
 
     def element_size(self) -> int:
         return 1
@@ -73,7 +75,7 @@ class UntypedStorage:
     size = __len__ = nbytes
 
     def __getitem__(self, index: int | slice) -> Any:
-        part = _exchange.shared_array(self._bytes())[index]
+        part = exchange.shared_array(self._bytes())[index]
         return UntypedStorage._of(creation.from_numpy(part)) if part.ndim else int(part)
 
     def __setitem__(self, index: int | slice, value: int) -> None:
@@ -93,12 +95,12 @@ class UntypedStorage:
         return self
 
     def clone(self) -> UntypedStorage:
-        return UntypedStorage._of(_storages.flat(self._whole).clone())
+        return UntypedStorage._of(storages.flat(self._whole).clone())
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
         if _device.use(device) is self.device:
             return self
-        return UntypedStorage._of(_storages.flat(self._whole).to(device))
+        return UntypedStorage._of(storages.flat(self._whole).to(device))
 
     def cpu(self) -> UntypedStorage:
         return self.to(device="cpu")
@@ -107,10 +109,10 @@ class UntypedStorage:
         return self.to(device="cuda" if device is None else device)
 
     def is_shared(self) -> bool:
-        return _sharing.is_shared(self._whole)
+        return copying.is_shared(self._whole)
 
     def share_memory_(self) -> Self:
-        _sharing.share_memory_(self._whole)
+        copying.share_memory_(self._whole)
         return self
 
 
@@ -121,7 +123,7 @@ class _PrivateFile(UntypedStorage):
     """A slice is a copy, so the tensors that `safetensors` cuts out owe nothing to the file."""
 
     def __getitem__(self, index: int | slice) -> Any:
-        part = _exchange.shared_array(self._whole)[index]
+        part = exchange.shared_array(self._whole)[index]
         if not part.ndim:
             return int(part)
         copy = aligned_bytes(len(part))

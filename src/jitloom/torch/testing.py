@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._exchange import elements
 from jitloom.torch._ops.creation import as_tensor
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.exchange import elements
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["assert_allclose", "assert_close"]
 

@@ -40,10 +40,10 @@ from jitloom._capture.tracer.values import (
 )
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.tape import GradNode
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

@@ -34,7 +34,7 @@ from jitloom._capture.tracer.control import split
 from jitloom._capture.tracer.values import MISSING, Raised, Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.purity import Purity
-from jitloom._engine.tensor.mode import CONTEXT, scope_modes, set_mode
+from jitloom._engine.tensor.context import CONTEXT, scope_modes, set_mode
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

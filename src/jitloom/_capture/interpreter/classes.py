@@ -15,7 +15,7 @@ from jitloom._capture.interpreter import attributes, builtins, calls, iteration,
 from jitloom._capture.interpreter.source import is_ours
 from jitloom._capture.tracer.values import MISSING, is_engine_class
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

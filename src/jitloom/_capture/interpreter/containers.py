@@ -32,7 +32,7 @@ from jitloom._capture.tracer.values import (
     stacked_in,
 )
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

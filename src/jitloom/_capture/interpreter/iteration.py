@@ -14,7 +14,7 @@ from jitloom._capture.program.numbers import BindingTime, Host, Number
 from jitloom._capture.tracer.control import split
 from jitloom._capture.tracer.values import Counted, Raised, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

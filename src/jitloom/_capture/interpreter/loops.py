@@ -17,7 +17,7 @@ from jitloom._capture.tracer.control import branch, loop, narrowed, split
 from jitloom._capture.tracer.journal import Journal
 from jitloom._capture.tracer.values import MISSING, STATUS, Counted, Raised, Scope, Status, Union
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 MAX_UNROLLED = 100_000
 FEW = 8

@@ -35,7 +35,7 @@ from jitloom._capture.tracer.values import MISSING, Counted, Growing, Union, sta
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.call_sites import describe, user_site
 from jitloom._engine.runtime.value import Value, next_serial
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

@@ -25,7 +25,7 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
 )
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom._engine.tensor.base import TensorBase, apply
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

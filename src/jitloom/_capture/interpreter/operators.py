@@ -15,7 +15,7 @@ from jitloom._capture.tracer.control import is_option, split
 from jitloom._capture.tracer.overlays import OutsideDict
 from jitloom._capture.tracer.values import Counted, Raised, Union, is_constant, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

@@ -17,7 +17,7 @@ from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.tape import GradNode
 
 
 @dataclass(eq=False, slots=True)

@@ -32,7 +32,7 @@ from jitloom._capture.program.instructions import (
 )
 from jitloom._capture.program.numbers import DynamicCall, Number, hint_of
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 Recipe: TypeAlias = Any
 """One of the classes here, a `Number`, or the `Source` of something that the caller already had."""

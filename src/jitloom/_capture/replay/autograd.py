@@ -24,7 +24,7 @@ from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, is_virtual, number
-from jitloom._engine.tensor.records import STOPPED, GradNode, taped
+from jitloom._engine.tensor.tape import STOPPED, GradNode, taped
 
 
 class _Link(NamedTuple):

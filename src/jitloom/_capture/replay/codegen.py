@@ -54,8 +54,8 @@ from jitloom._capture.replay.runner import (
 from jitloom._capture.replay.segments import Segment, partition
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.signals import SIGNALS
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 
 def emit(

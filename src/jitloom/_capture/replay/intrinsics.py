@@ -21,8 +21,8 @@ from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.backward import free, propagate
-from jitloom._engine.tensor.handle import TensorBase, apply
-from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
+from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 
 plain_tensor = TensorBase._of.__func__  # type: ignore[attr-defined]
 _ZEROS = Composite(executable.zeros)

@@ -37,7 +37,7 @@ from jitloom._engine.runtime.executable import (
     Zeros,
 )
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.tape import GradNode
 
 SizeOf: TypeAlias = Callable[[Number], int]
 

@@ -26,10 +26,10 @@ from jitloom._capture.spec import InputSpec
 from jitloom._capture.tracer.values import Immutable
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ops.shapes import identity
+from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import TensorBase, apply, fresh_leaf
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.tape import STOPPED
 from jitloom.checkpoint._errors import CheckpointError, brief
 
 MAX_VARIABLES = 1 << 22

@@ -54,9 +54,9 @@ from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import creation
 from jitloom._engine.runtime.value import LOCK, Value, to_numpy
+from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import TensorBase, apply
-from jitloom._engine.tensor.mode import CONTEXT
 
 EXAMPLE_SIZES = 224, 64, 32, 12, 4, 2
 """Tried in turn for the extents that may vary, until the function's ops accept one. The largest

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from weakref import ref
 
 from jitloom._capture.program.numbers import Number
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 Terms: TypeAlias = "tuple[tuple[Number, bool], ...] | None"
 """The outcomes under which two handles are one. None if that is not known, as in a loop."""

@@ -20,9 +20,9 @@ from jitloom._capture.tracer.sides import (
     translated,
 )
 from jitloom._capture.tracer.values import LOST, Scope, Union
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 
 class _TooNarrowError(Exception):

@@ -21,7 +21,7 @@ from jitloom._capture.tracer.sharing import Sharing
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import LOST, MISSING
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.tape import STOPPED
 
 
 class CounterFoundError(Exception):

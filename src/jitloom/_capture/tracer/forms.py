@@ -12,8 +12,8 @@ from jitloom._capture.program.numbers import is_number
 from jitloom._capture.tracer.doubts import Spoiled
 from jitloom._capture.tracer.journal import Changes
 from jitloom._capture.tracer.values import Stacked, is_engine_class, is_written_in_python
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import Tracked
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import Tracked
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

@@ -12,8 +12,8 @@ from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import creation, manipulation
 from jitloom._engine.runtime.value import WEAK_TYPES
-from jitloom._engine.tensor.handle import TensorBase, apply
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.tape import STOPPED
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

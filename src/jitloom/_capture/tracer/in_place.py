@@ -11,8 +11,8 @@ from jitloom._capture.tracer.aliases import Terms
 from jitloom._capture.tracer.control import branch
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

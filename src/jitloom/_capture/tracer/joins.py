@@ -33,9 +33,9 @@ from jitloom._capture.tracer.sides import (
 )
 from jitloom._capture.tracer.values import LOST, MISSING, Scope, Union, is_constant
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.trace import Trace

@@ -13,10 +13,10 @@ from weakref import ref
 from jitloom._capture.front_end import FrontEnd, Writes
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT, modes
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT, modes
 from jitloom._engine.tensor.storage import Backing, Storage
+from jitloom._engine.tensor.tape import GradNode
 
 T = TypeVar("T")
 

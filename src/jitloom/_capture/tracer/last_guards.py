@@ -13,9 +13,9 @@ from jitloom._capture.program.guards import Guards, listed
 from jitloom._capture.program.program import Rebind, Write
 from jitloom._capture.tracer.trace import Trace
 from jitloom._engine.purity import is_jitloom_module
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
 
 
 def guard_classes(trace: Trace) -> None:

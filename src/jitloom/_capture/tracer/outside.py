@@ -32,8 +32,8 @@ from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.runtime.value import LOCK
+from jitloom._engine.tensor.base import TensorBase, fresh_leaf
 from jitloom._engine.tensor.generator import Generator
-from jitloom._engine.tensor.handle import TensorBase, fresh_leaf
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from jitloom._capture.tracer.recorder import opaque_history
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import STOPPED, GradNode
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.outside import Outside

@@ -14,8 +14,8 @@ from jitloom._capture.tracer.origins import UNKNOWN
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import LOST, Union, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import STOPPED
 
 _CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
 

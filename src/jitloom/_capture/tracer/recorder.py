@@ -24,8 +24,8 @@ from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.checks import FAILED
 from jitloom._engine.runtime.value import Value, next_serial
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked, ancestry
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf, Tracked, ancestry
 
 
 @composite

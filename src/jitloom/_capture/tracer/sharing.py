@@ -9,7 +9,7 @@ from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.program import Choice, Constant, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.values import Union
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 if TYPE_CHECKING:
     from jitloom._capture.tracer.recipes import Recipes

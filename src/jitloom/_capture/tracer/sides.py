@@ -14,8 +14,8 @@ from jitloom._capture.tracer.overlays import Overlay
 from jitloom._capture.tracer.values import LOST, MISSING, RESULT, STATUS, Scope, Status, Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.records import GradNode
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.tape import GradNode
 
 Path: TypeAlias = tuple[Hashable, ...]
 """Leads to a value from the place that holds it."""

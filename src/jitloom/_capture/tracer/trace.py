@@ -21,9 +21,9 @@ from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.values import is_constant, is_engine_object
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.call_sites import Site
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import modes
 from jitloom._engine.tensor.generator import Generator
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import modes
 
 if TYPE_CHECKING:
     from jitloom._capture.interpreter.frames import Frame

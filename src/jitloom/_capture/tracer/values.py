@@ -21,7 +21,7 @@ import numpy as np
 
 from jitloom._capture.program.numbers import Host, Number
 from jitloom._engine.purity import Purity, declared_purity, is_opaque
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 
 class Marker(enum.Enum):

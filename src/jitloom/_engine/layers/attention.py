@@ -14,9 +14,9 @@ from jitloom._engine.ops import attention
 from jitloom._engine.ops.checks import check_probability
 from jitloom._engine.ops.products import linear
 from jitloom._engine.ops.random import dropout
+from jitloom._engine.tensor.base import TensorT, apply
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import TensorT, apply
-from jitloom._engine.tensor.slice_loop import draw
+from jitloom._engine.tensor.vmap import draw
 
 
 class AttentionLayer(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops.checks import check_choice
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.updates import Updates
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import recurrent
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 
 GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 _EXACT_LENGTHS = 3

@@ -18,9 +18,10 @@ from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import (
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.tape import (
     STOPPED,
     GradNode,
     Leaf,
@@ -29,7 +30,6 @@ from jitloom._engine.tensor.records import (
     output_nodes,
     taped,
 )
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 
 _ADD = BINARY["add"]
 _VALUE = operator.itemgetter(0)

@@ -16,8 +16,8 @@ from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, computed
-from jitloom._engine.tensor.handle import TensorBase, TensorT, fresh_leaf
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.base import TensorBase, TensorT, fresh_leaf
+from jitloom._engine.tensor.flushing import compute
 
 
 @intrinsic

@@ -15,10 +15,10 @@ from jitloom._engine.ops import loss
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.value import to_numpy
-from jitloom._engine.tensor.handle import TensorBase, TensorT, apply
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.rules import tensor_for, with_backward
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.base import TensorBase, TensorT, apply
+from jitloom._engine.tensor.flushing import compute
+from jitloom._engine.tensor.function import tensor_for, with_backward
+from jitloom._engine.tensor.tape import STOPPED
 
 Array: TypeAlias = TensorT | tuple[TensorT, TensorT]
 """A real array, or the real and the imaginary part of a complex one."""

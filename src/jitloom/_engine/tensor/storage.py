@@ -8,7 +8,6 @@ which is reused while the bytes stay equal. Once nobody else reaches the array, 
 from __future__ import annotations
 
 import ctypes
-import math
 import mmap
 from collections.abc import Sequence
 from sys import getrefcount
@@ -36,8 +35,9 @@ from jitloom._engine.runtime.value import (
     next_serial,
     to_numpy,
 )
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.upkeep import compute
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import compute
+from jitloom._engine.tensor.layout import axis_order, dense, is_compact, span
 
 Array = NDArray[Any]
 
@@ -255,13 +255,8 @@ def elements_of(value: Value) -> Array:
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
     """The order of the axes, if these strides leave no gap and no overlap."""
-    order = sorted([axis for axis, n in enumerate(shape) if n != 1], key=strides.__getitem__)
-    step = 1
-    for axis in order:
-        if strides[axis] != step:
-            return None
-        step *= shape[axis]
-    return tuple(order[::-1])
+    is_dense = is_compact(tuple(shape), tuple(strides))
+    return tuple([axis for axis in axis_order(strides) if shape[axis] != 1]) if is_dense else None
 
 
 def _value_over(array: Array, type: ArrayType) -> Value | None:
@@ -311,13 +306,6 @@ def aligned_bytes(count: int) -> Array:
 
 
 @intrinsic
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first to the last."""
-    reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
-    return 0 if 0 in shape else 1 + sum(reaches)
-
-
-@intrinsic
 def strided_over(buffer: Array, type: ArrayType, strides: Sequence[int]) -> Array:
     steps = [step * type.dtype.itemsize for step in strides]
     return np.ndarray(type.shape, type.dtype.numpy, buffer, strides=steps if type.size else None)
@@ -358,8 +346,7 @@ def lend(
             return array
         compute([storage.stored])
         type = storage.stored.type
-        if strides is None:
-            strides = [math.prod(type.shape[n + 1 :]) for n in range(len(type.shape))]
+        strides = dense(type.shape).strides if strides is None else strides
         nbytes = span(type.shape, strides) * type.dtype.itemsize
         if nbytes <= SMALL_BYTES and not storage.has_address:
             array = strided_over(np.empty(nbytes, np.uint8), type, strides)

@@ -12,10 +12,10 @@ from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import LOCK, Value, next_serial, number
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 
 @opaque

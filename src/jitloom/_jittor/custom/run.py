@@ -14,7 +14,7 @@ from jitloom._engine.errors import CompileError
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.value import LOCK, Value, computed
-from jitloom._engine.tensor.external import dense
+from jitloom._engine.tensor.function import dense
 from jitloom._jittor.custom.code import Code, HostRunner, const_inputs, signature_of
 from jitloom._jittor.custom.cuda import GpuRunner, gpu_runner
 from jitloom._jittor.custom.frame import Array, OutputType

@@ -20,9 +20,9 @@ from jitloom._engine.ops import creation, elementwise
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.runtime.value import from_numpy
+from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
+from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.handle import TensorBase, apply, fresh_leaf
-from jitloom._engine.tensor.mode import PLACEMENT
 from jitloom._engine.tensor.storage import Storage
 from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, engine_dtype, host_array, ints
 

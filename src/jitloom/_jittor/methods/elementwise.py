@@ -18,7 +18,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import activations, elementwise, products, special
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._jittor.arguments import DTypeLike, check_fits, engine_dtype, is_dtype_name
 from jitloom._jittor.flags import automatic_float
 from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record

@@ -30,7 +30,7 @@ from jitloom._engine.ops.indexing import (
 )
 from jitloom._engine.purity import pure
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.handle import TensorBase, apply
+from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, index_dtype, ints
 from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record, record_all
 from jitloom._jittor.methods.elementwise import Elementwise

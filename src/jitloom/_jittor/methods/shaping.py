@@ -15,7 +15,7 @@ import numpy as np
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import creation, indexing, manipulation, products, shapes, sorting
 from jitloom._engine.ops.indexing import WHOLE
-from jitloom._engine.tensor.handle import TensorBase
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._jittor.arguments import (
     Dims,
     DTypeLike,

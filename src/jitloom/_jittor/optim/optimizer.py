@@ -20,9 +20,9 @@ from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import LOCK, Value
-from jitloom._engine.tensor.records import STOPPED, Tracked
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.tape import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
 from jitloom._jittor.creation import zeros
 from jitloom._jittor.functions import detach
 from jitloom._jittor.mpi import broadcast_parameters

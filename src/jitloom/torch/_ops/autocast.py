@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ops.autocast import contractions_in
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._dtypes import NAMED, REAL
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 Regions: TypeAlias = tuple[tuple[str, bool, Any], ...]

@@ -1,7 +1,7 @@
 """Imports every family of ops, which registers it."""
 
 # ruff: noqa: F401
-from jitloom.torch import _copying, _dtypes, _exchange, _sharing, _storages, _subclasses, _views
+from jitloom.torch import _dtypes, _subclasses
 from jitloom.torch._ops import (
     complex_ops,
     conversion,
@@ -20,6 +20,7 @@ from jitloom.torch._ops import (
     settings,
     sorting,
 )
+from jitloom.torch._tensor import copying, exchange, storages, views
 
 NAMESPACE = _dtypes.NAMED | _dtypes.FLOAT8 | conversion.ON_CPU | registry.FUNCTIONS
 """The dtypes, tensor types and functions at the top level of `torch`."""

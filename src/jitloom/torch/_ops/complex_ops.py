@@ -16,14 +16,14 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.layers.complex_arrays import ComplexDriver
 from jitloom._engine.ops import complex_numbers, planar
 from jitloom._engine.purity import pure
-from jitloom.torch import _aliasing
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.view_ops import NEGATION
 from jitloom.torch._dtypes import COMPLEX, as_dtype
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.registry import COMPLEX_RULES, FUNCTIONS, F, attribute, function, operation
-from jitloom.torch._recording import record_all, tensors_in
-from jitloom.torch._steps import NEGATION
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_all, tensors_in
+from jitloom.torch._tensor.tensor import Tensor
 
 _from_parts = Tensor._from_parts
 
@@ -65,7 +65,7 @@ def view_as_real(input: Tensor) -> Tensor:
     if input._pairs is not None:
         return input._pairs[...]
     pairs: Tensor = FUNCTIONS["stack"](input._parts, -1)
-    if not pairs.requires_grad and not any(map(_aliasing.has_aliases, input._parts)):
+    if not pairs.requires_grad and not any(map(aliasing.has_aliases, input._parts)):
         for part, view in zip(input._parts, pairs.unbind(-1), strict=True):
             part.data = view  # so that each sees what is written to the other
     return pairs
@@ -95,7 +95,7 @@ def conj(input: Tensor) -> Tensor:
     if input._parts is None:
         return input
     real, imaginary = input._parts
-    result = _from_parts(real[...], _aliasing.viewed(imaginary, (NEGATION, imaginary._strided())))
+    result = _from_parts(real[...], aliasing.viewed(imaginary, (NEGATION, imaginary._strided())))
     result._layout = input._layout
     return result
 
@@ -107,12 +107,12 @@ def conj_physical(input: Tensor) -> Tensor:
 
 @operation()
 def is_conj(input: Tensor) -> bool:
-    return input._parts is not None and _aliasing.negations(input) % 2 == 1
+    return input._parts is not None and aliasing.negations(input) % 2 == 1
 
 
 @operation()
 def is_neg(input: Tensor) -> bool:
-    return input._parts is None and _aliasing.negations(input) % 2 == 1
+    return input._parts is None and aliasing.negations(input) % 2 == 1
 
 
 @operation()

@@ -6,14 +6,16 @@ from typing import Any
 
 from jitloom._engine.ops import elementwise, shapes
 from jitloom._engine.purity import pure
-from jitloom.torch import _device, _dtypes, _layout, _memory_formats
+from jitloom._engine.tensor import layout
+from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import is_contiguous
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._recording import laid_out_like, record, shape_of
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor.recording import laid_out_like, record, shape_of
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
@@ -30,8 +32,8 @@ def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
         result = record(elementwise.cast, x, dtype=dtype._engine)
     if memory_format is None or memory_format is preserve_format:
         return laid_out_like(result, x)
-    result._layout = _layout.dense(
-        shape_of(x), True, _memory_formats.format_order(memory_format, x.ndim)
+    result._layout = layout.dense(
+        shape_of(x), True, memory_formats.format_order(memory_format, x.ndim)
     )
     return result
 

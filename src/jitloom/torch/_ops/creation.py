@@ -17,16 +17,19 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import creation, shapes
 from jitloom._engine.ops.checks import check_shape
 from jitloom._engine.purity import pure
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch import _aliasing, _device, _dtypes, _layout, _memory_formats
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor import layout as _layout
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.registry import function, method
-from jitloom.torch._recording import laid_out_like, record, shape_of, spread_ints
 from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor.recording import laid_out_like, record, shape_of, spread_ints
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def with_options(
@@ -44,7 +47,7 @@ def with_options(
     x._label(_device.get_default_device() if device is None else _device.use(device))
     shape = shape_of(x)
     order = (
-        None if memory_format is None else _memory_formats.format_order(memory_format, len(shape))
+        None if memory_format is None else memory_formats.format_order(memory_format, len(shape))
     )
     for each in (x, *(x._parts or ())):
         each._layout = _layout.dense(shape, True, order)
@@ -158,7 +161,7 @@ def asarray(
     if hasattr(obj, "untyped"):  # a storage, whose bytes are taken as they are
         obj = obj._bytes().view(dtype or DEFAULT.dtype)
     x = as_tensor(obj, dtype, device)
-    if copy is False and not (x is obj or _aliasing.borrowed_view(x) is not None):
+    if copy is False and not (x is obj or aliasing.borrowed_view(x) is not None):
         raise ValueError(f"asarray needs a copy to make {x.dtype} of this {type(obj).__name__}.")
     x = x.clone() if copy else x
     if requires_grad not in (None, x.requires_grad):
@@ -178,7 +181,7 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
         raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
-    x = _aliasing.borrowing(Tensor, np.asarray(ndarray), dtype._engine)
+    x = aliasing.borrowing(Tensor, np.asarray(ndarray), dtype._engine)
     if CONTEXT.inference:
         x._is_inference = True
     return x

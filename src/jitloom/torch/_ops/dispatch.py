@@ -19,12 +19,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import policy_of, tensors_among, with_casts
 from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function: TypeAlias = Callable[..., Any]

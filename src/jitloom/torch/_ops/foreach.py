@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom.torch._compat.lazy import FOREACH
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 _METHODS = {
     "maximum_": "clamp_min_",

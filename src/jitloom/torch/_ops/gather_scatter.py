@@ -11,15 +11,15 @@ from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE
-from jitloom.torch import _views
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
 from jitloom.torch._ops.indexing import checked_value, index_update
 from jitloom.torch._ops.manipulation import broadcast_shapes, broadcast_tensors
 from jitloom.torch._ops.registry import method, operation
 from jitloom.torch._ops.sorting import nonzero_indices
-from jitloom.torch._recording import Op, Operand, axis_in, laid_out_like, record
-from jitloom.torch._sparse_gradients import note_lookup
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import views
+from jitloom.torch._tensor.recording import Op, Operand, axis_in, laid_out_like, record
+from jitloom.torch._tensor.sparse_gradients import note_lookup
+from jitloom.torch._tensor.tensor import Tensor
 
 
 @operation(in_place=True, autocast=CUDA_PROMOTE)
@@ -163,7 +163,7 @@ def _scatter_into_view(x: Tensor, source: Tensor, find: Callable[[Tensor], Tenso
 
 @operation()
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    return _scatter_into_view(input, src, lambda x: _views.select(x, dim, index))
+    return _scatter_into_view(input, src, lambda x: views.select(x, dim, index))
 
 
 @operation()
@@ -178,7 +178,7 @@ def slice_scatter(
 def diagonal_scatter(
     input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    return _scatter_into_view(input, src, lambda x: _views.diagonal(x, offset, dim1, dim2))
+    return _scatter_into_view(input, src, lambda x: views.diagonal(x, offset, dim1, dim2))
 
 
 @method()

@@ -11,8 +11,8 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom.torch._ops.creation import from_array
-from jitloom.torch._recording import tensors_in
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import tensors_in
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def call_routine(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:

@@ -15,16 +15,17 @@ from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import LOOKUP, Key, MaskOf, index_error, out_of_range, resolve
 from jitloom._engine.ops.shapes import overwrite
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.upkeep import compute
-from jitloom.torch import _aliasing, _at_hand, _view_plans, _views
-from jitloom.torch._memory_formats import laid_out_by_index
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.flushing import compute
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.registry import method
 from jitloom.torch._ops.sorting import nonzero_indices
-from jitloom.torch._recording import Operand, record, shape_of
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import exchange, view_specs, views
+from jitloom.torch._tensor.memory_formats import laid_out_by_index
+from jitloom.torch._tensor.recording import Operand, record, shape_of
+from jitloom.torch._tensor.tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
 _NOT_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
@@ -118,15 +119,15 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     layout = input._strided()
     items = subscript if type(subscript) is tuple else (subscript,)
     if _is_basic(items):
-        return _aliasing.viewed(input, _view_plans.select(layout, resolve(items, layout.shape)))
+        return aliasing.viewed(input, view_specs.select(layout, resolve(items, layout.shape)))
     if _is_false(subscript):
         return input[None][:0].clone()
     key, lookups = _parse(input, subscript)
     if lookups:
-        rows = _at_hand.gather_rows(input, key, lookups)
+        rows = exchange.gather_rows(input, key, lookups)
         found = record(indexing.select, input, *lookups, key=key) if rows is None else rows
         return laid_out_by_index(found, input, key, lookups)
-    view = _aliasing.viewed(input, _view_plans.select(layout, key))
+    view = aliasing.viewed(input, view_specs.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
 
@@ -160,7 +161,7 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
         return
     # Through a view, only the selection is touched: that matters in NumPy's memory, and in an
     # expanded tensor.
-    is_indirect = input._view is not None or _aliasing.is_borrowed(input)
+    is_indirect = input._view is not None or aliasing.is_borrowed(input)
     if is_indirect and _BASIC.issuperset(map(type, _items(subscript))):
         target = input[subscript]
         if not isinstance(value, Tensor) or not value.ndim:
@@ -177,8 +178,8 @@ def __setitem__(input: Tensor, subscript: Any, value: Any) -> None:  # noqa: N80
 @method()
 def __iter__(input: Tensor) -> Iterator[Tensor]:  # noqa: N807
     if input.ndim == 1 and input._stored.type.dtype.is_integer and not CAPTURES:
-        compute([_aliasing.base_of(input)._stored])  # so that each item can be read without a flush
-    return (_views.sliced(input, 0, index) for index in range(len(input)))
+        compute([aliasing.base_of(input)._stored])  # so that each item can be read without a flush
+    return (views.sliced(input, 0, index) for index in range(len(input)))
 
 
 @method()
@@ -202,7 +203,7 @@ def copy_(input: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
 
 def _write_target(x: Tensor) -> Tensor:
     """What `overwrite` needs of `x`, without taking a snapshot of NumPy's memory."""
-    if x.requires_grad or x._parts or not _aliasing.is_borrowed(x):
+    if x.requires_grad or x._parts or not aliasing.is_borrowed(x):
         return x
     return creation.filled(shape_of(x), 0, x.dtype)
 

@@ -13,10 +13,11 @@ from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.ops import manipulation, sorting
 from jitloom._engine.purity import pure
-from jitloom.torch import _at_hand
-from jitloom.torch._memory_formats import has_channels_last, in_format_of, laid_out_by
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._recording import (
+from jitloom.torch._size import Size
+from jitloom.torch._tensor import exchange
+from jitloom.torch._tensor.memory_formats import has_channels_last, in_format_of, laid_out_by
+from jitloom.torch._tensor.recording import (
     Dims,
     Op,
     axis_in,
@@ -26,12 +27,11 @@ from jitloom.torch._recording import (
     spread_ints,
     tensors_in,
 )
-from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor:
-    done = _at_hand.join_on_host(on_host, parts, axis)
+    done = exchange.join_on_host(on_host, parts, axis)
     return record(op, *parts, axis=axis) if done is None else done
 
 

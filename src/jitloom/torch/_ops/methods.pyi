@@ -4,13 +4,13 @@
 from builtins import bool as _bool, float as _float, int as _int, type as _type
 from collections.abc import Callable, Iterator, Sequence
 from jitloom import torch as _t
+from jitloom._engine.tensor.aliasing import StridedTensor
 from jitloom.torch import _dtypes
-from jitloom.torch._aliasing import StridedTensor
-from jitloom.torch._hook_tables import RemovableHandle
 from jitloom.torch._ops.dispatch import Function, Keywords
-from jitloom.torch._recording import Operand
 from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import Operand
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.utils.hooks import RemovableHandle
 from numpy.typing import NDArray
 from typing import Any, overload
 

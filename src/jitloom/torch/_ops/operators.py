@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitloom._engine.backends.meta import META
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch._aliasing import ComplexOperandError
-from jitloom.torch._at_hand import ONE_INTEGER, fold_integers
+from jitloom._engine.tensor.aliasing import ComplexOperandError
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._ops import indexing, pointwise, products  # noqa: F401 - they register functions
 from jitloom.torch._ops.autocast import policy_of
 from jitloom.torch._ops.dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, try_handlers
 from jitloom.torch._ops.registry import FUNCTIONS, MEMBERS, add_member, method
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.exchange import ONE_INTEGER, fold_integers
+from jitloom.torch._tensor.tensor import Tensor
 
 Operator: TypeAlias = Callable[[Any, Any], Tensor]
 

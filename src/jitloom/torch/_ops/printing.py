@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from jitloom._engine.purity import impure
 from jitloom.torch._dtypes import DEFAULT, NAMED
-from jitloom.torch._exchange import elements
 from jitloom.torch._ops.registry import function, method
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.exchange import elements
+from jitloom.torch._tensor.tensor import Tensor
 
 
 @dataclass

@@ -11,14 +11,14 @@ from typing import Any
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import products, reductions
 from jitloom._engine.ops.products import parse_equation
-from jitloom._engine.tensor.handle import apply
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch._memory_formats import laid_out_by_einsum
+from jitloom._engine.tensor.base import apply
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, FP32, FUSED, LOWER, Cast, Policy, rounded_once
 from jitloom.torch._ops.reductions import require_floats
 from jitloom.torch._ops.registry import function, operation
-from jitloom.torch._recording import Number, ints, record, shape_of, tensors_in
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.memory_formats import laid_out_by_einsum
+from jitloom.torch._tensor.recording import Number, ints, record, shape_of, tensors_in
+from jitloom.torch._tensor.tensor import Tensor
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 

@@ -6,12 +6,14 @@ import operator
 from typing import Any, overload
 
 from jitloom._engine.errors import AxisError, ShapeError
-from jitloom.torch import _dtypes, _layout, _memory_formats
+from jitloom._engine.tensor import layout
+from jitloom.torch import _dtypes
 from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._recording import axis_in, shape_of
 from jitloom.torch._size import Size
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor.recording import axis_in, shape_of
+from jitloom.torch._tensor.tensor import Tensor
 
 
 @overload
@@ -100,9 +102,9 @@ def result_type(tensor: Any, other: Any) -> _dtypes.dtype:
 @method()
 def is_contiguous(input: Tensor, memory_format: Any = contiguous_format) -> bool:
     if memory_format is contiguous_format:
-        return input._layout is None or _layout.is_dense(*input._layout[:2])
+        return input._layout is None or layout.is_dense(*input._layout[:2])
     try:
-        order = _memory_formats.format_order(memory_format, input.ndim)
+        order = memory_formats.format_order(memory_format, input.ndim)
     except ShapeError:
         return False
-    return _layout.is_dense(*input._strided()[:2], order)
+    return layout.is_dense(*input._strided()[:2], order)

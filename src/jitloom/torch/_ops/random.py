@@ -17,7 +17,7 @@ from jitloom._engine.ops import random
 from jitloom._engine.ops.checks import check_shape, checked
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor import generator as engine
-from jitloom._engine.tensor.slice_loop import draw
+from jitloom._engine.tensor.vmap import draw
 from jitloom.torch import _device, _dtypes
 from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
 from jitloom.torch._ops import creation
@@ -25,8 +25,8 @@ from jitloom.torch._ops.creation import shaped_like, with_options
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.manipulation import broadcast_shapes
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._recording import Op, ints, record, shape_of, spread_ints
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import Op, ints, record, shape_of, spread_ints
+from jitloom.torch._tensor.tensor import Tensor
 
 _STATE = struct.Struct("<QQ")
 """The seed, and the offset into its stream."""

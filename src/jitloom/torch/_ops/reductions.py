@@ -12,13 +12,13 @@ from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, reductions, shapes, statistics
 from jitloom._engine.ops.checks import checked
+from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom.torch import return_types
-from jitloom.torch._aliasing import ComplexOperandError
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._dtypes import DEFAULT, as_dtype
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
-from jitloom.torch._recording import (
+from jitloom.torch._tensor.recording import (
     Dims,
     Op,
     as_floats,
@@ -31,7 +31,7 @@ from jitloom.torch._recording import (
     shape_of,
     spread_ints,
 )
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def reduced(who: str, op: Op, x: Tensor, dim: Dims, keepdim: bool, /, **attributes: Any) -> Tensor:

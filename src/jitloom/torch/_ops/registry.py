@@ -20,8 +20,8 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from jitloom._engine.backends.meta import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch._aliasing import ComplexOperandError, has_aliases
+from jitloom._engine.tensor.aliasing import ComplexOperandError, has_aliases
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import Policy, policy_of, with_casts, without_casts
 from jitloom.torch._ops.dispatch import (
@@ -34,7 +34,7 @@ from jitloom.torch._ops.dispatch import (
     is_overridden,
     with_default,
 )
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ from jitloom._engine.ops import fft as frames
 from jitloom.torch import fft
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.registry import FUNCTIONS
-from jitloom.torch._recording import record_linear
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_linear
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def _window_and_hop(

@@ -11,7 +11,7 @@ from typing import Any, cast
 from jitloom import torch
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._ops.autocast import CPU_FP32, Policy
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 inverse, det, slogdet = linalg.inv, linalg.det, linalg.slogdet
 matrix_power, matrix_exp = linalg.matrix_power, linalg.matrix_exp

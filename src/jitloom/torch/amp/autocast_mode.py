@@ -9,11 +9,11 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch import _device
 from jitloom.torch._compat.absent import public_names
 from jitloom.torch._ops.autocast import DEFAULT_DTYPES, set_regions, setting
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def is_autocast_available(device_type: str) -> bool:

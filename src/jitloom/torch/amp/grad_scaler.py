@@ -8,10 +8,10 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.layers.trees import sequence_like
 from jitloom._engine.ops.optimizers import unscale
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom.torch._recording import record_all
-from jitloom.torch._tensor import Tensor
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.tape import STOPPED
+from jitloom.torch._tensor.recording import record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.amp.autocast_mode import _is_usable
 
 __all__ = ["GradScaler"]

@@ -1,13 +1,13 @@
 """Automatic differentiation, by PyTorch's names."""
 
 from jitloom.torch._compat.absent import absent as _absent
-from jitloom.torch._grad_modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 from jitloom.torch._ops.dispatch import overridable as _overridable
-from jitloom.torch.autograd import _backward, _methods, _nodes, functional
-from jitloom.torch.autograd._anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
-from jitloom.torch.autograd._checking import gradcheck
-from jitloom.torch.autograd._function import Function
-from jitloom.torch.autograd._variable import Variable
+from jitloom.torch._tensor.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from jitloom.torch.autograd import _backward, _methods, functional, graph
+from jitloom.torch.autograd._backward import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
+from jitloom.torch.autograd.function import Function
+from jitloom.torch.autograd.functional import gradcheck
+from jitloom.torch.autograd.variable import Variable
 
 __all__ = [
     "Function",

@@ -1,22 +1,56 @@
-"""Backward passes: `backward`, which fills `.grad`, and `grad`, which returns gradients."""
+"""Backward passes: `backward`, which fills `.grad`, and `grad`, which returns gradients.
+
+Under anomaly detection they run op by op, and stop at the first NaN.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
-from jitloom._engine.tensor.handle import log_binding
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf, Tracked
-from jitloom._engine.tensor.rules import tensor_for
+from jitloom._engine.tensor.base import log_binding
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.function import tensor_for
+from jitloom._engine.tensor.saved import check_saved, saves_nothing
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf, Tracked
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._grad_modes import Mode
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._anomaly import watching
-from jitloom.torch.autograd._saved import check_saved, saves_nothing
+from jitloom.torch._tensor.grad_mode import Mode
+from jitloom.torch._tensor.tensor import Tensor
+
+
+class set_detect_anomaly:  # noqa: N801
+    """Takes effect as soon as it is made, and ends with its `with` block if it has one."""
+
+    _settings: ClassVar[tuple[bool, bool]] = False, True
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        self._outer, set_detect_anomaly._settings = self._settings, (mode, check_nan)
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *error: object) -> None:
+        set_detect_anomaly._settings = self._outer
+
+
+def detect_anomaly(check_nan: bool = True) -> set_detect_anomaly:
+    return set_detect_anomaly(True, check_nan)
+
+
+def is_anomaly_enabled() -> bool:
+    return set_detect_anomaly._settings[0]
+
+
+def _anomaly_detection() -> AbstractContextManager[None]:
+    if not all(set_detect_anomaly._settings):
+        return nullcontext()
+    from jitloom.insight import detect_nan  # noqa: PLC0415 - keeps the import of torch quick
+
+    return detect_nan()
 
 
 class _DueReplicas:
@@ -79,7 +113,7 @@ def run(
     outer = CONTEXT.grad_enabled  # restored here: Ctrl-C can cut a context manager's exit short
     try:
         CONTEXT.grad_enabled = create_graph  # for the Python that runs on the way
-        with watching():
+        with _anomaly_detection():
             grads, path = propagate(
                 seeds,
                 wanted,
@@ -136,7 +170,7 @@ def backward(
     seeds = _seeds(tensors, grad_tensors)
     averaging = None
     if DUE.replicas:
-        from jitloom.torch.autograd._averaging import Averaging  # noqa: PLC0415 - slow to import
+        from jitloom.torch.autograd._ddp import Averaging  # noqa: PLC0415 - slow to import
 
         averaging = Averaging([root for root, _ in seeds], wanted)
     grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)

@@ -8,14 +8,14 @@ from weakref import ref
 
 from jitloom._engine.errors import GradientError
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, Leaf, Tracked
-from jitloom._engine.tensor.rules import tensor_for
-from jitloom.torch._aliasing import ComplexOperandError
-from jitloom.torch._hook_tables import RemovableHandle, add_hook
+from jitloom._engine.tensor.aliasing import ComplexOperandError
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.function import tensor_for
+from jitloom._engine.tensor.tape import STOPPED, Leaf, Tracked
 from jitloom.torch._ops.registry import method, operation
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd import _backward
+from jitloom.torch.utils.hooks import RemovableHandle, add_hook
 
 
 class _TensorHooks:

@@ -1,5 +1,180 @@
 """Ops whose gradient the user writes."""
 
-from jitloom.torch.autograd._function import Function, FunctionCtx, once_differentiable
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitloom._engine.errors import GradientError
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.function import CustomGradient
+from jitloom._engine.tensor.saved import modified_in_place
+from jitloom.torch._dtypes import REAL
+from jitloom.torch._ops.creation import filled
+from jitloom.torch._subclasses import in_class_of
+from jitloom.torch._tensor.grad_mode import Mode
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
+
+
+class FunctionCtx:
+    """What one call's `forward` leaves for its `backward`."""
+
+    needs_input_grad: tuple[bool, ...] = ()
+    _name = ""
+    _to_save: Sequence[Any] = ()
+    _saved: Sequence[tuple[Any, int]] = ()
+    _dirty: Sequence[Tensor] = ()
+    _constant: Sequence[Tensor] = ()
+    _materializes = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        for each in tensors:
+            if each is not None and not isinstance(each, Tensor):
+                raise TypeError(f"save_for_backward takes Tensors, not a {type(each).__name__}.")
+        self._to_save = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materializes = value
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if any(x is not None and x._version != version for x, version in self._saved):
+            raise modified_in_place(self._name)
+        return tuple(x for x, _ in self._saved)
+
+
+class Function:
+    """Define static `forward(ctx, ...)` and `backward(ctx, ...)`, and call `apply`."""
+
+    @staticmethod
+    def forward(*args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError("An autograd.Function must define forward.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        """If this is defined, `forward` takes no `ctx`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError("An autograd.Function must define backward to be differentiated.")
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        raise GradientError(f"Call {type(self).__name__}.apply(...), not an instance.")
+
+    @classmethod
+    def apply(cls, *args: Any, **keywords: Any) -> Any:
+        takes_ctx = cls.setup_context is Function.setup_context
+        if keywords or (not takes_ctx and getattr(cls.forward, "__defaults__", None)):
+            args, keywords = _by_position(cls.forward, args, keywords, takes_ctx)
+        ctx = FunctionCtx()
+        ctx._name = cls.__name__
+        ctx.needs_input_grad = tuple([isinstance(x, Tensor) and x.requires_grad for x in args])
+        with Mode(False):
+            if takes_ctx:
+                result = cls.forward(ctx, *args, **keywords)
+            else:
+                result = cls.forward(*args, **keywords)
+                cls.setup_context(ctx, (*args, *keywords.values()), result)
+        if not CONTEXT.grad_enabled or not any(ctx.needs_input_grad):
+            return result
+        outputs = result if isinstance(result, tuple) else (result,)
+        attached = _Backward(cls, ctx, outputs).attach(args, outputs)
+        return tuple(attached) if isinstance(result, tuple) else attached[0]
+
+
+def _by_position(
+    forward: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any], takes_ctx: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Gradients go by position, and `setup_context` sees the defaults too."""
+    given = inspect.signature(forward).bind(*[None] * takes_ctx, *args, **keywords)
+    if not takes_ctx:
+        given.apply_defaults()
+    return given.args[takes_ctx:], given.kwargs
+
+
+def _is_among(x: Any, tensors: Sequence[Any]) -> bool:
+    return any(x is each for each in tensors)
+
+
+class _Backward:
+    """The `backward` of one call, with its `ctx`."""
+
+    def __init__(self, function: type[Function], ctx: FunctionCtx, outputs: Sequence[Any]) -> None:
+        self.function, self.ctx = function, ctx
+        self.output_types = [x._stored.type if isinstance(x, Tensor) else None for x in outputs]
+        self.differentiable = [
+            n
+            for n, x in enumerate(outputs)
+            if isinstance(x, Tensor) and not _is_among(x, ctx._constant)
+        ]
+
+    def attach(self, args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        ctx, chosen = self.ctx, [outputs[n] for n in self.differentiable]
+        # An output is saved as a detached alias, unless it is an argument that was passed through.
+        aliases: list[Any] = [None] * len(chosen)
+        saved = []
+        for x in ctx._to_save:
+            found = [n for n, output in enumerate(chosen) if output is x]
+            if is_output := bool(found) and (_is_among(x, ctx._dirty) or not _is_among(x, args)):
+                aliases[found[0]] = x.detach() if aliases[found[0]] is None else aliases[found[0]]
+            saved.append((aliases[found[0]] if is_output else x, 0 if x is None else x._version))
+        ctx._saved, ctx._to_save = saved, ()
+
+        rule = CustomGradient(f"{ctx._name}.backward", Tensor, args, self.backward, may_sum=True)
+        results = [x.detach() if _is_among(x, ctx._constant) else x for x in outputs]
+        for n, x, node in zip(
+            self.differentiable, chosen, rule.nodes(chosen, aliases), strict=True
+        ):
+            if not _is_among(x, ctx._dirty):
+                results[n] = in_class_of(x, aliasing.with_grad_fn(x, node))
+                continue
+            aliasing.check_writable(x)
+            if x._view is None:  # it has its new elements already
+                aliasing.set_grad_fn(x, node)
+            else:
+                aliasing.store(x, Tensor._of(x._storage.value, node))
+        ctx._dirty = ctx._constant = ()
+        return results
+
+    def backward(self, seeds: list[Tensor | None]) -> Any:
+        given: list[Any] = [None] * len(self.output_types)
+        for n, seed in zip(self.differentiable, seeds, strict=True):
+            given[n] = seed
+        for n, type in enumerate(self.output_types if self.ctx._materializes else ()):
+            if given[n] is None and type is not None:
+                given[n] = filled(type.shape, 0, REAL[type.dtype])
+        result, count = self.function.backward(self.ctx, *given), len(self.ctx.needs_input_grad)
+        if (found := len(result) if isinstance(result, tuple | list) else 1) < count:
+            raise GradientError(f"{self.ctx._name}.backward gave {found} gradients, not {count}.")
+        return result
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a `backward` that cannot itself be differentiated: trying raises an error."""
+
+    class Refusal(Function):
+        @staticmethod
+        def forward(ctx: Any, call: Callable[[], Any], *grads: Any) -> Any:
+            return call()
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            raise GradientError("A backward that is once_differentiable was differentiated.")
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        return Refusal.apply(lambda: backward(ctx, *grads), *grads)
+
+    return guarded

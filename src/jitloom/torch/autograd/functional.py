@@ -1,17 +1,65 @@
-"""Derivatives of a function at a point."""
+"""Derivatives of a function at a point, and `gradcheck`, which compares them with differences."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from jitloom._engine.errors import GradientError
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._grad_modes import inference_mode
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._backward import as_sequence
-from jitloom.torch.autograd._products import jacobians_of, pulled_back, pushed_forward
+from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
+from jitloom.torch._ops.creation import eye, full_like
+from jitloom.torch._ops.manipulation import cat, stack
+from jitloom.torch._tensor.grad_mode import inference_mode
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.autograd._backward import as_sequence, grad
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
+
+
+def pulled_back(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    seeds: Any,
+    create_graph: bool,
+    strict: bool = False,
+) -> tuple[Any, ...]:
+    pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad or strict]
+    if not pairs:
+        return tuple(full_like(x, 0) for x in inputs)
+    chosen, given = zip(*pairs, strict=True)
+    return grad(chosen, inputs, given, True, create_graph, materialize_grads=not strict)
+
+
+@inference_mode(False)
+def pushed_forward(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    tangents: Any,
+    create_graph: bool,
+    strict: bool = False,
+) -> tuple[Any, ...]:
+    """A pull-back is linear in its seed, so its own pull-back is the push-forward."""
+    seeds = [full_like(y, 0, requires_grad=True) for y in outputs]
+    grads = pulled_back(outputs, inputs, seeds, True, strict)
+    return pulled_back(grads, seeds, tangents, create_graph, strict)
+
+
+def unit_seeds(y: Tensor) -> Any:
+    """A seed for each element of `y`."""
+    return eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
+
+
+def jacobians_of(
+    y: Tensor, inputs: Sequence[Tensor], create_graph: bool, strict: bool = False
+) -> list[Tensor]:
+    """One for each input, by a backward pass for each element of `y`."""
+    if not y.numel():
+        return [x.new_zeros(y.shape + x.shape) for x in inputs]
+    rows = [pulled_back([y], inputs, [unit], create_graph, strict) for unit in unit_seeds(y)]
+    columns = zip(inputs, zip(*rows, strict=True), strict=True)
+    return [stack(each).view(y.shape + x.shape) for x, each in columns]
 
 
 def _variables(inputs: Any, create_graph: bool) -> list[Tensor]:
@@ -103,6 +151,44 @@ def hvp(
 
 
 vhp = hvp
+
+
+def _as_real(x: Tensor) -> Any:
+    return view_as_real(x) if x.is_complex() else x
+
+
+def _flat_result(func: Callable[..., Any], args: Sequence[Any], n: int, x: Tensor) -> Tensor:
+    """All that can be differentiated, in real numbers, with `x` in the place of argument `n`."""
+    given = view_as_complex(x) if args[n].is_complex() else x
+    outputs = map(_as_real, as_sequence(func(*args[:n], given, *args[n + 1 :])))
+    return cat([y.flatten() for y in outputs if y.is_floating_point()])
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+) -> bool:
+    """Whether the Jacobian for each input that requires grad matches central differences."""
+    args = as_sequence(inputs)
+    checked = [n for n, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad]
+    if not checked:
+        raise ValueError("gradcheck needs an input that requires grad.")
+    for n in checked:
+        flat, x = partial(_flat_result, func, args, n), _as_real(args[n].detach().clone())
+        nudges = unit_seeds(x) * eps
+        numerical = stack([flat(x + nudge) - flat(x - nudge) for nudge in nudges], 1) / (2 * eps)
+        analytical = jacobian(flat, x).reshape(numerical.shape).to(numerical.dtype)
+        if not analytical.allclose(numerical, rtol, atol):
+            if raise_exception:
+                raise GradientError(
+                    f"Input {n} has the Jacobian\n{analytical}\nbut differences give\n{numerical}"
+                )
+            return False
+    return True
 
 
 __getattr__ = absent(__name__)

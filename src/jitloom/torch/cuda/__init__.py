@@ -9,7 +9,7 @@ from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom.torch import _device
 from jitloom.torch._compat.absent import absent, placeholder_class, public_names
 from jitloom.torch._ops import conversion, random

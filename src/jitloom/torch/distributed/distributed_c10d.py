@@ -21,9 +21,9 @@ from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
 from jitloom.torch import _device
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._grad_modes import Mode
-from jitloom.torch._recording import tensors_in
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.grad_mode import Mode
+from jitloom.torch._tensor.recording import tensors_in
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = [
     "Backend",

@@ -15,8 +15,8 @@ from jitloom._engine.ops.special import STANDARD_GAMMA
 from jitloom.torch import linalg, special
 from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.random import stream
-from jitloom.torch._recording import record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import (
     ByFormula,

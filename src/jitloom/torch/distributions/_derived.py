@@ -7,7 +7,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions._base import Distribution, Shape, broadcast_all, summed_over_last
 from jitloom.torch.distributions._continuous import Exponential
 from jitloom.torch.distributions._discrete import Categorical

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import distributions as ops
-from jitloom.torch._recording import record, record_all
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record, record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import ByFormula, Formulas, Shape, broadcast_all
 

@@ -9,7 +9,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops.activations import log_sigmoid
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._recording import record
+from jitloom.torch._tensor.recording import record
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import Shape, as_tensor, summed_over_last
 

@@ -21,8 +21,8 @@ from jitloom._engine.ops.init import (
 from jitloom.torch._compat.absent import absent, public_names, unsupported
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.random import stream
-from jitloom.torch._recording import record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.tensor import Tensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

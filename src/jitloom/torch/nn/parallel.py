@@ -13,9 +13,9 @@ from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
 from jitloom.torch._compat.absent import absent, unsupported
 from jitloom.torch._packages import alias_submodules
-from jitloom.torch._tensor import Tensor
-from jitloom.torch.autograd._averaging import Replica
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import DUE
+from jitloom.torch.autograd._ddp import Replica
 from jitloom.torch.distributed.distributed_c10d import group_of
 from jitloom.torch.nn.modules.module import Module
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from jitloom import torch
 from jitloom.torch._ops.dispatch import PLAIN, disabled_torch_function, overrides
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 

@@ -8,8 +8,8 @@ from jitloom import torch
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._sparse_gradients import follow_lookups, looked_up
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.sparse_gradients import follow_lookups, looked_up
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.optim._fused import FusedOptimizer, Group, Switch, filled_like, new_step_count
 from jitloom.torch.optim.optimizer import ParamsT, Step, settings_in
 

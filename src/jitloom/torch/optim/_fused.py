@@ -10,7 +10,7 @@ from jitloom._engine.ir.capture import capturing
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops.optimizers import count_step
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer, ParamsT, Step, cannot_intercept, settings_in
 from jitloom.torch.overrides import _is_intercepted
 

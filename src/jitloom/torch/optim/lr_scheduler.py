@@ -21,7 +21,7 @@ from jitloom._engine.layers.optimization import (
 )
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import absent, public_names
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer
 
 

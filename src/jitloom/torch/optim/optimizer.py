@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.checks import PENDING_CHECKS
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.aliasing import has_aliases
+from jitloom._engine.tensor.tape import STOPPED
 from jitloom._engine.tensor.updates import Updates
-from jitloom.torch._aliasing import has_aliases
 from jitloom.torch._compat.absent import absent, declare_absent
-from jitloom.torch._hook_tables import RemovableHandle, add_hook
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.utils.hooks import RemovableHandle, add_hook
 
 __all__ = ["Optimizer", "ParamsT", "StateDict", "required"]
 

@@ -10,7 +10,7 @@ from jitloom import torch
 from jitloom._engine.layers.optimization import remaining
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import public_names
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.optim.lr_scheduler import LRScheduler, _for_each_group

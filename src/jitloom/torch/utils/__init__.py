@@ -1,7 +1,7 @@
 """Data loading, activation checkpoints, hook handles and swapping tensors."""
 
 from jitloom.torch._compat.absent import absent as _absent
-from jitloom.torch.utils._swapping import swap_tensors
+from jitloom.torch._tensor.copying import swap_tensors
 
 __all__ = ["checkpoint", "data", "hooks", "model_zoo", "swap_tensors"]
 

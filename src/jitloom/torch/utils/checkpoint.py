@@ -12,16 +12,16 @@ from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.ops.elementwise import stop_fuse
 from jitloom._engine.runtime.value import next_serial, type_only
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import GradNode, Leaf, Tracked, ancestry, output_nodes
+from jitloom._engine.tensor.saved import modified_in_place
+from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._grad_modes import Mode
-from jitloom.torch._recording import record
 from jitloom.torch._subclasses import in_class_of
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.grad_mode import Mode
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import run
-from jitloom.torch.autograd._saved import modified_in_place
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 

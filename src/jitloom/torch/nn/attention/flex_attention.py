@@ -16,8 +16,8 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
 from jitloom.torch._compat.absent import absent, placeholder_class, public_names
-from jitloom.torch._recording import record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.tensor import Tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 AuxRequest = placeholder_class("nn.attention.flex_attention.AuxRequest")

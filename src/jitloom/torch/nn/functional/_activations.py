@@ -11,12 +11,12 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import activations, random
 from jitloom._engine.ops.checks import check_choice, check_probability
-from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._ops.autocast import CUDA_FP32, LOWER
 from jitloom.torch._ops.pointwise import check_no_wrap
 from jitloom.torch._ops.random import stream
-from jitloom.torch._recording import axes_in, record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.memory_formats import laid_out_by
+from jitloom.torch._tensor.recording import axes_in, record
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional._common import is_batched, maybe_in_place, published
 
 __all__ = [

@@ -9,7 +9,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.layers.attention import AttentionLayer, attend, multi_head_attention
 from jitloom._engine.purity import pure
 from jitloom.torch._ops.autocast import FUSED
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional._common import check_same_dtype
 from jitloom.torch.nn.functional._convolution import linear
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom.torch._recording import laid_out_like
-from jitloom.torch._tensor import Tensor
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom.torch._tensor.recording import laid_out_like
+from jitloom.torch._tensor.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,9 +11,9 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import embedding as embedding_ops
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._recording import record
-from jitloom.torch._sparse_gradients import note_lookup
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.sparse_gradients import note_lookup
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 

@@ -10,10 +10,10 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import loss as losses
 from jitloom._engine.tensor import host_ops
-from jitloom.torch._memory_formats import laid_out_by
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
-from jitloom.torch._recording import record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.memory_formats import laid_out_by
+from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional._normalization import pairwise_distance
 
 __all__ = [

@@ -12,11 +12,11 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, reductions
 from jitloom._engine.ops.normalization import instance_norm_running_stats
 from jitloom.distributed._data_parallel import batch_norm_training
-from jitloom.torch._memory_formats import in_format_of, laid_out_by
 from jitloom.torch._ops.autocast import CUDA_FP32, Policy, rounded_once
 from jitloom.torch._ops.products import distances
 from jitloom.torch._ops.reductions import require_floats
-from jitloom.torch._recording import (
+from jitloom.torch._tensor.memory_formats import in_format_of, laid_out_by
+from jitloom.torch._tensor.recording import (
     axes_in,
     ints,
     laid_out_like,
@@ -24,7 +24,7 @@ from jitloom.torch._recording import (
     record_all,
     record_complex,
 )
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = [
     "batch_norm",

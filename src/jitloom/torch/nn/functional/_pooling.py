@@ -13,10 +13,10 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
 from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom._engine.ops.convolution import sliding
-from jitloom.torch._memory_formats import in_format_of, is_reordered
 from jitloom.torch._ops.autocast import CPU_FP32, CUDA_FP32, FP32
-from jitloom.torch._recording import ints, record, record_all
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.memory_formats import in_format_of, is_reordered
+from jitloom.torch._tensor.recording import ints, record, record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional._common import is_batched, with_rank
 
 __all__ = [

@@ -10,11 +10,11 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops import manipulation, pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
-from jitloom.torch._memory_formats import in_format_of
 from jitloom.torch._ops.autocast import CUDA_FP32, Cast, Policy
 from jitloom.torch._ops.creation import check_fits
-from jitloom.torch._recording import ints, record
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.memory_formats import in_format_of
+from jitloom.torch._tensor.recording import ints, record
+from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = [
     "affine_grid",

@@ -9,10 +9,10 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.layers.hooks import Hook, as_arguments, run_hooks
 from jitloom._engine.ops import convolution, normalization, products
-from jitloom._engine.tensor.records import STOPPED, GradNode
-from jitloom.torch._hook_tables import RemovableHandle, add_hook
-from jitloom.torch._tensor import Tensor
+from jitloom._engine.tensor.tape import STOPPED, GradNode
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd import Function
+from jitloom.torch.utils.hooks import RemovableHandle, add_hook
 
 
 class HookTables:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.ops.checks import PerAxis
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules._layer import Layer
 from jitloom.torch.nn.modules.module import Module

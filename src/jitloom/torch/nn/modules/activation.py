@@ -6,7 +6,7 @@ from typing import Any
 
 from jitloom._engine.layers.attention import AttentionLayer
 from jitloom.torch._ops.dispatch import overridable
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._attention import checked_attention
 from jitloom.torch.nn.modules._layer import Layer, empty_parameter

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom import torch
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributed.distributed_c10d import group_of, is_initialized
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping
 from itertools import groupby
 from typing import Any, Self
 
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.parameter import Parameter
 

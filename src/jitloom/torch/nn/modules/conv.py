@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.functional._convolution import pad_widths, padding_sides
 from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr

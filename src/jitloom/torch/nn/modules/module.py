@@ -13,11 +13,11 @@ from jitloom._engine.layers.hooks import Hook, run_hooks
 from jitloom._engine.layers.state_dicts import KeyReport, qualified
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._hook_tables import RemovableHandle, add_hook
 from jitloom.torch._ops.conversion import parse_to
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules._module_hooks import GLOBAL_HOOKS, HookTables, call_with_hooks
 from jitloom.torch.nn.parameter import Parameter, is_lazy
+from jitloom.torch.utils.hooks import RemovableHandle, add_hook
 
 _TABLES = "_parameters", "_buffers", "_modules"
 _EXTRA_STATE_KEY_SUFFIX = "_extra_state"

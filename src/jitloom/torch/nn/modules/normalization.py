@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom.torch._recording import ints
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import ints
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules._layer import Layer, empty_parameter
 from jitloom.torch.nn.modules.module import Module

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from jitloom._engine.ops.checks import PerAxis
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules._layer import Layer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom._engine.ops.checks import PerAxis
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules._layer import Layer
 

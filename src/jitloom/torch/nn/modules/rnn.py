@@ -9,10 +9,10 @@ from jitloom import torch
 from jitloom._engine.layers import recurrent
 from jitloom._engine.ops.checks import check_choice, check_probability
 from jitloom._engine.ops.recurrent import gru_step, lstm_step
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._ops.dispatch import overridable
-from jitloom.torch._recording import record_all
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module

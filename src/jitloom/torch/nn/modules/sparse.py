@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 from jitloom import torch
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._embedding import padding_row
 from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr

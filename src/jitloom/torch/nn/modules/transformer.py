@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from jitloom import torch
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules.activation import GELU, MultiheadAttention, ReLU
 from jitloom.torch.nn.modules.container import ModuleList

@@ -8,8 +8,8 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ops.normalization import fold_batch_norm
-from jitloom.torch._recording import record_all
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 
 __all__ = [

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from jitloom import torch
 from jitloom._engine.ops.reductions import weight_norm as with_length
-from jitloom.torch._recording import record_complex
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_complex
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional import normalize
 from jitloom.torch.nn.parameter import Parameter
 

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 from jitloom import torch
 from jitloom._engine.ops.optimizers import clip_by_norm, clip_given_norm, norm_for
-from jitloom._engine.tensor.records import STOPPED
+from jitloom._engine.tensor.tape import STOPPED
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._recording import record_all
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.recording import record_all
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.overrides import _is_intercepted
 
 __all__ = [

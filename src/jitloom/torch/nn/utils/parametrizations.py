@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional import normalize
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.utils._weight_norms import (

@@ -8,7 +8,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom.torch._compat.absent import public_names
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.container import ModuleDict, ModuleList
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.parameter import Parameter

@@ -11,7 +11,7 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import public_names
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional import pad
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
-from jitloom._engine.tensor.upkeep import compute
-from jitloom.torch._exchange import peek_elements
-from jitloom.torch._tensor import Tensor
+from jitloom._engine.tensor.flushing import compute
+from jitloom.torch._tensor.exchange import peek_elements
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def _like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:

@@ -10,22 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.node import ArrayType, Shape
-from jitloom._engine.tensor.records import STOPPED
-from jitloom._engine.tensor.storage import span
+from jitloom._engine.tensor import layout
+from jitloom._engine.tensor.layout import Layout, span
+from jitloom._engine.tensor.tape import STOPPED
+from jitloom._engine.tensor.view_ops import follow_on_host
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.checkpoint._file_values import Loader
 from jitloom.checkpoint._torch_format import Subclassed
-from jitloom.torch import _device, _dtypes, _layout, _storages
+from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._copying import is_internal, own_attributes
-from jitloom.torch._exchange import elements
-from jitloom.torch._layout import Layout
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.dispatch import DisableTorchFunction
-from jitloom.torch._steps import follow_on_host
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import storages
+from jitloom.torch._tensor.copying import is_internal, own_attributes
+from jitloom.torch._tensor.exchange import elements
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter, is_lazy
 from jitloom.torch.storage import untyped_storage
 
@@ -77,7 +78,7 @@ class Saver:
         bases = x._bases()
         if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *bases)):
             return (
-                stored.View(_stored(x), 0, strides) if _layout.is_compact(shape, strides) else None
+                stored.View(_stored(x), 0, strides) if layout.is_compact(shape, strides) else None
             )
         key = tuple(base._storage for base in bases)
         if key not in self._storages:
@@ -90,7 +91,7 @@ def _is_planar(x: Tensor, real: Tensor, imaginary: Tensor) -> bool:
     assert x._parts is not None
     whole = real._strided()[:3]
     is_alike = all(part._strided()[:3] == x._strided()[:3] for part in x._parts)
-    return is_alike and whole == imaginary._strided()[:3] and _layout.is_compact(*whole[:2])
+    return is_alike and whole == imaginary._strided()[:3] and layout.is_compact(*whole[:2])
 
 
 def _lies_at_its_strides(x: Tensor) -> bool:
@@ -114,8 +115,8 @@ def _stored(base: Tensor) -> stored.FileTensor:
     whole, count = row_major(base), span(shape, strides)
 
     def read() -> NDArray[Any]:
-        if _layout.is_compact(shape, strides):
-            return whole.read().transpose(_layout.axis_order(strides)).reshape(count)
+        if layout.is_compact(shape, strides):
+            return whole.read().transpose(layout.axis_order(strides)).reshape(count)
         flat = np.zeros(count, whole.dtype)
         steps = [stride * flat.itemsize for stride in strides]
         np.ndarray(shape, flat.dtype, flat, 0, steps)[...] = whole.read()
@@ -173,15 +174,15 @@ class Builder:
         """A weight that fills its storage is the base, since a view costs an op at each use."""
         shape, dtype = tensor.shape, _dtype(tensor)
         if storage not in self._wholes:
-            fills = tensor.nbytes == storage.nbytes and _layout.is_compact(shape, strides)
+            fills = tensor.nbytes == storage.nbytes and layout.is_compact(shape, strides)
             base = self._base(tensor, strides) if fills else self._base(storage)
             self._wholes[storage] = self._relocated(base, tensor.location)
         whole = self._wholes[storage]
         if whole.dtype is dtype and whole._strided()[:3] == (shape, strides, offset):
             return whole
-        vector = _storages.flat(whole)
+        vector = storages.flat(whole)
         vector = vector if vector.dtype is dtype else vector.view(dtype)
-        return _storages.view_of(vector, shape, strides, offset)
+        return storages.view_of(vector, shape, strides, offset)
 
     def _place(self, location: str) -> Any:
         """The device that a dict or a device as `map_location` gives, or else that itself."""
@@ -200,7 +201,7 @@ class Builder:
         moved = place(given, location)
         if moved is None or moved is given:
             return base
-        return _storages.view_of(moved._bytes().view(base.dtype), *base._strided()[:2], 0)
+        return storages.view_of(moved._bytes().view(base.dtype), *base._strided()[:2], 0)
 
     def _base(self, tensor: stored.FileTensor, strides: Shape | None = None) -> Tensor:
         dtype = _dtype(tensor)
@@ -227,7 +228,7 @@ def on_meta(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
         raise damaged("a meta tensor has no dtype")
     with DisableTorchFunction():
         vector = creation.empty(span(shape, strides), dtype=dtype, device="meta")
-        view = _storages.view_of(vector, shape, strides, 0)
+        view = storages.view_of(vector, shape, strides, 0)
         view._label(vector.device)
         made: Tensor = Tensor._make_subclass(Tensor, view, requires_grad is True)
     return made

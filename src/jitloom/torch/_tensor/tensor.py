@@ -13,11 +13,12 @@ from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ops.shapes import identity, overwrite
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import Value, meta_value, next_serial
-from jitloom._engine.tensor.handle import TensorBase, apply
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
-from jitloom.torch import _aliasing, _device, _dtypes, _mutation
-from jitloom.torch._aliasing import ComplexOperandError, StridedTensor
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.aliasing import ComplexOperandError, StridedTensor
+from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf
+from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import declare_absent
 from jitloom.torch._size import Size
 
@@ -90,9 +91,9 @@ class Tensor(TensorMethods):
         if not isinstance(data, Tensor):
             raise TypeError(f"{cls.__name__} takes a Tensor, but got {type(data).__name__}.")
         if data._parts is None:
-            made = _aliasing.detached(data, cls)
+            made = aliasing.detached(data, cls)
         else:
-            made = cls._from_parts(*[_aliasing.detached(part, Tensor) for part in data._parts])
+            made = cls._from_parts(*[aliasing.detached(part, Tensor) for part in data._parts])
         if data._bases()[0]._is_inference:
             made._bases()[0]._is_inference = True
         if data._is_on_host:
@@ -122,8 +123,8 @@ class Tensor(TensorMethods):
             return self
         if META.is_in_use:
             result = self._fitted_to_device(result)
-        _mutation.check_writable(self)
-        _mutation.check_no_overlap(self)
+        aliasing.check_writable(self)
+        aliasing.check_no_overlap(self)
         node = result._grad_node()
         since = 0 if node.step is None else node.serial
         if CONTEXT.grad_enabled and node.stopped and self.requires_grad:
@@ -132,7 +133,7 @@ class Tensor(TensorMethods):
             result = result.to(self.dtype)
         elif CONTEXT.grad_enabled and type(node) is Leaf:
             result = apply(Tensor, identity, (result,))
-        _mutation.store(self, result, since)
+        aliasing.store(self, result, since)
         return self
 
     def _fitted_to_device(self, result: Tensor) -> Tensor:
@@ -151,9 +152,9 @@ class Tensor(TensorMethods):
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, node.step is not None
         try:
             if self._view is None and not CONTEXT.grad_enabled:
-                _mutation.rebind(self, value)
+                aliasing.rebind(self, value)
             else:
-                _mutation.store(self, Tensor._of(value, node))
+                aliasing.store(self, Tensor._of(value, node))
         finally:
             CONTEXT.grad_enabled = enabled
 
@@ -246,7 +247,7 @@ class Tensor(TensorMethods):
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._storage is not self._storage:
-            _mutation.repoint(self, source)
+            aliasing.repoint(self, source)
             self._is_on_host = source._is_on_host
 
     @property

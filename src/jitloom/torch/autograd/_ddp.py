@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from jitloom._engine.errors import GradientError
-from jitloom._engine.tensor.records import GradNode, Tracked, ancestry
+from jitloom._engine.tensor.tape import GradNode, Tracked, ancestry
 from jitloom.distributed._blocking import gather_objects
 from jitloom.distributed._data_parallel import GradientReducer
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import DUE
 
 

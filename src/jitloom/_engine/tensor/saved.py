@@ -24,12 +24,12 @@ from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, from_numpy
-from jitloom._engine.tensor.handle import TensorBase, TensorT
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode, ancestry
+from jitloom._engine.tensor.base import TensorBase, TensorT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
-from jitloom._engine.tensor.upkeep import compute
-from jitloom.torch._steps import follow_on_host
+from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
+from jitloom._engine.tensor.view_ops import follow_on_host
 
 _UNDECLARED = Saves()
 

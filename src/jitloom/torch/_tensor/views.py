@@ -10,13 +10,14 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import shapes
 from jitloom._engine.ops.indexing import out_of_range
-from jitloom.torch import _aliasing, _dtypes, _mutation
-from jitloom.torch import _view_plans as specs
-from jitloom.torch._aliasing import viewed
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.aliasing import viewed
+from jitloom._engine.tensor.view_ops import ViewSpec
+from jitloom.torch import _dtypes
 from jitloom.torch._ops.registry import attribute, function, method, named, operation
-from jitloom.torch._recording import Dims, ints, record_linear, shape_of, spread_ints
-from jitloom.torch._steps import ViewSpec
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor import view_specs as specs
+from jitloom.torch._tensor.recording import Dims, ints, record_linear, shape_of, spread_ints
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def sliced(x: Tensor, axis: int, entry: Any) -> Tensor:
@@ -264,8 +265,8 @@ def _changing_shape(plain: Any) -> None:
     """Publish the form of a view that turns the tensor itself into the view."""
 
     def change(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        _mutation.check_writable(input)
-        _aliasing.become(input, lambda former: plain(former, *args, **keywords))
+        aliasing.check_writable(input)
+        aliasing.become(input, lambda former: plain(former, *args, **keywords))
         return input
 
     method()(named(f"{plain.__name__}_", change))

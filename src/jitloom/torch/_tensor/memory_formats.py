@@ -14,9 +14,9 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.ops.products import parse_equation
+from jitloom._engine.tensor.layout import Layout, axis_order, dense, is_dense, selected
 from jitloom.torch import _dtypes
-from jitloom.torch._layout import Layout, axis_order, dense, is_dense, selected
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import pure
-from jitloom._engine.tensor.handle import apply
+from jitloom._engine.tensor.base import apply
+from jitloom._engine.tensor.layout import axis_among, packed
 from jitloom.torch._dtypes import DEFAULT
-from jitloom.torch._layout import axis_among, packed
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 Op: TypeAlias = Composite[..., Any]
 Dims: TypeAlias = int | Sequence[int] | None

@@ -12,7 +12,7 @@ from functools import reduce
 from typing import Any
 
 from jitloom._engine.ir.capture import refuse_capture
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 class _Entries:

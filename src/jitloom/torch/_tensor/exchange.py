@@ -1,8 +1,8 @@
-"""A tensor's elements as Python numbers, or as another library's array."""
+"""A tensor's elements on the host: as Python numbers, as another library's array, or as a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,23 @@ from numpy.typing import NDArray
 from jitloom._alias import front_end
 from jitloom._engine.backends.meta import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
+from jitloom._engine.ir.capture import CAPTURES
+from jitloom._engine.ir.dtypes import INT64
+from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import shapes
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor import storage
-from jitloom._engine.tensor.handle import apply
-from jitloom.torch import _aliasing, _dtypes, _layout
+from jitloom._engine.tensor import aliasing, storage
+from jitloom._engine.tensor import layout as _layout
+from jitloom._engine.tensor.aliasing import base_of, borrowing, host_view
+from jitloom._engine.tensor.base import apply
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom.torch import _dtypes
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import numel
 from jitloom.torch._ops.registry import function, method, named, operation
-from jitloom.torch._tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor
 
 
 @method()
@@ -44,20 +51,20 @@ def elements(x: Tensor) -> NDArray[Any]:
         joined = elements(x._parts[0]).astype(x.dtype._numpy)
         joined.imag = elements(x._parts[1])
         return joined
-    array = _aliasing.borrowed_view(x)
+    array = aliasing.borrowed_view(x)
     return x._read() if array is None else array
 
 
 def peek_elements(x: Tensor) -> NDArray[Any]:
     """`elements`, with no flush or copy if they are on the host. A write to `x` may change them."""
-    found = _aliasing.host_view(x)
+    found = aliasing.host_view(x)
     return elements(x) if found is None else found
 
 
 def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
-    base = _aliasing.base_of(x)
+    base = aliasing.base_of(x)
     held = base._stored  # so that no other thread's flush reuses its memory meanwhile
-    found = _aliasing.host_view(x)
+    found = aliasing.host_view(x)
     return convert(elements(x) if found is None or base._stored is not held else found)
 
 
@@ -66,16 +73,16 @@ def shared_array(x: Tensor) -> NDArray[Any]:
     """An array over the tensor's own memory, or a copy where that holds negated elements."""
     if x.is_meta:
         no_data()
-    if _aliasing.negations(x):
+    if aliasing.negations(x):
         return np.array(elements(x))
     with LOCK:
         if x._parts is not None:
             return _shared_complex(x, *x._parts)
-        base = _aliasing.base_of(x)
+        base = aliasing.base_of(x)
         if base._storage.backing is None:
-            _aliasing.invalidate_views(base)
+            aliasing.invalidate_views(base)
         storage.lend(base._storage, base._strided().strides)
-        found = _aliasing.borrowed_view(x)
+        found = aliasing.borrowed_view(x)
     if found is None:
         raise ShapeError(
             f"No strides describe this view of shape {list(x.shape)}.",
@@ -94,7 +101,7 @@ def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
 
 
 def _are_interleaved(bases: list[Tensor]) -> bool:
-    first, second = map(_aliasing.borrowed_view, bases)
+    first, second = map(aliasing.borrowed_view, bases)
     if first is None or second is None:
         return False
     return second.ctypes.data - first.ctypes.data == first.itemsize or not first.size
@@ -107,11 +114,11 @@ def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
     has_gaps = not _layout.is_compact(*layout[:2])
     strides = [step * (1 if has_gaps else len(bases)) for step in layout.strides]
     itemsize = type.dtype.itemsize
-    buffer = allocate((storage.span(layout.shape, strides) + len(bases) - 1) * itemsize)
+    buffer = allocate((_layout.span(layout.shape, strides) + len(bases) - 1) * itemsize)
     for position, base in enumerate(bases):
         array = storage.strided_over(buffer[position * itemsize :], type, strides)
         array[...] = elements(base)
-        _aliasing.invalidate_views(base)
+        aliasing.invalidate_views(base)
         storage.borrow(base._storage, array)
         base._storage.has_address, base._storage.home = True, None
 
@@ -125,8 +132,8 @@ def data_ptr(input: Tensor) -> int:
     if input._parts is not None:
         return int(_shared_complex(input, *input._parts).ctypes.data)
     with LOCK:
-        base = _aliasing.base_of(input)
-        _aliasing.invalidate_views(base)
+        base = aliasing.base_of(input)
+        aliasing.invalidate_views(base)
         start = storage.address(base._storage, base._strided().strides)
     return start + (0 if base is input else input._strided().offset * input.itemsize)
 
@@ -212,3 +219,58 @@ def __index__(input: Tensor) -> int:  # noqa: N807
 @impure
 def is_nonzero(input: Tensor) -> bool:
     return bool(input)
+
+
+# Batching on the host, without a flush. Programs write `stack([data[i : i + n] for i in starts])`.
+# As recorded ops, each of those numbers would cost a flush, and each count of parts a plan. Copying
+# elements and adding integers round nothing, so doing this much eagerly changes no result.
+
+ONE_INTEGER = ArrayType((), INT64)
+_FEWEST_PARTS = 4
+_MOST_ELEMENTS = 1 << 20
+
+
+def _number(x: Any) -> int | None:
+    if type(x) is int:
+        return x
+    found = host_view(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
+    return None if found is None else int(found)
+
+
+def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) -> Tensor | None:
+    """`function` of two integers, if both are on the host and the result does not overflow."""
+    a, b = _number(left), _number(right)
+    if a is None or b is None or (result := function(a, b)).bit_length() > 63:
+        return None
+    return borrowing(Tensor, np.array(result, np.int64), INT64)
+
+
+def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
+    """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
+    if base_of(x)._storage.array is None or len(lookups) > 1 or CAPTURES:
+        return None
+    takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
+    if not takes_rows or x.requires_grad or (array := host_view(x)) is None:
+        return None
+    try:
+        return Tensor._from_numpy(array[lookups[0]._read()], x._stored.type.dtype)
+    except IndexError:  # the recorded op explains what is wrong
+        return None
+
+
+def join_on_host(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:
+    """NumPy's `join` of many small parts, if all are on the host and have one dtype."""
+    if len(parts) < _FEWEST_PARTS:
+        return None
+    dtype, arrays, count = parts[0]._stored.type.dtype, [], 0
+    for part in parts:
+        array = None if CONTEXT.grad_enabled and part.requires_grad else host_view(part)
+        if array is None or part._stored.type.dtype is not dtype:
+            return None
+        if (count := count + array.size) > _MOST_ELEMENTS:
+            return None
+        arrays.append(array)
+    try:
+        return Tensor._from_numpy(join(arrays, axis), dtype)
+    except ValueError:  # the recorded op explains what is wrong
+        return None

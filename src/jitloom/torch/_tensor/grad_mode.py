@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.mode import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -63,6 +63,13 @@ def is_compact(shape: Shape, strides: Shape) -> bool:
     return is_dense(shape, strides, axis_order(strides))
 
 
+@intrinsic
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first to the last."""
+    reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
+    return 0 if 0 in shape else 1 + sum(reaches)
+
+
 @_cached
 def packed(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""

@@ -15,9 +15,9 @@ from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import indexing, manipulation, shapes
 from jitloom._engine.ops.indexing import WHOLE, Key
-from jitloom.torch import _layout
-from jitloom.torch._layout import Layout, axis_among
-from jitloom.torch._steps import ViewSpec
+from jitloom._engine.tensor import layout as _layout
+from jitloom._engine.tensor.layout import Layout, axis_among
+from jitloom._engine.tensor.view_ops import ViewSpec
 
 _cached = lru_cache(maxsize=4096)
 

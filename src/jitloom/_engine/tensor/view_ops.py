@@ -24,11 +24,11 @@ from jitloom._engine.ops.elementwise import UNARY
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import type_only
-from jitloom._engine.tensor.handle import TensorT, apply
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom.torch._layout import Layout
+from jitloom._engine.tensor.base import TensorT, apply
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.layout import Layout
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 ViewOp: TypeAlias = tuple[Composite[..., Any], Attributes]
 ViewSpec: TypeAlias = tuple[ViewOp, Layout]

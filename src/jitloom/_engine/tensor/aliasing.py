@@ -1,9 +1,9 @@
-"""Aliasing: views and shared storage, on top of immutable values.
+"""Aliasing and in-place writes, on top of immutable values.
 
 A *base* owns a storage, and `detach` makes further bases of the same one. A *view* is a base and
 the view ops that lead from it. All of these form an *alias set*. A write to any of them rebinds the
 storage to a new value, and leaves the views *stale*: each applies its ops again when it is next
-read. The views of borrowed memory are always stale.
+read. The views of borrowed memory are always stale. A write is undone if a pending check fails.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
+from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
@@ -23,10 +24,19 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.value import LOCK, Value, from_numpy, host_array, is_on_host
-from jitloom._engine.tensor.handle import TensorBase
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Leaf
+from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
+from jitloom._engine.runtime.value import (
+    LOCK,
+    Value,
+    from_numpy,
+    host_array,
+    is_on_host,
+    next_serial,
+)
+from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.layout import Layout, dense, is_dense
 from jitloom._engine.tensor.storage import (
     Borrowed,
     Storage,
@@ -35,10 +45,19 @@ from jitloom._engine.tensor.storage import (
     placeholder_value,
     references,
     reshape_in_place,
+    write_into,
 )
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS
-from jitloom.torch._layout import Layout, dense, is_dense
-from jitloom.torch._steps import NEGATION, ViewOp, ViewSpec, follow, follow_on_host, take
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf
+from jitloom._engine.tensor.view_ops import (
+    NEGATION,
+    ViewOp,
+    ViewSpec,
+    follow,
+    follow_on_host,
+    put_back,
+    take,
+)
+from jitloom._engine.tensor.vmap import before_write
 
 _new = object.__new__
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
@@ -446,3 +465,122 @@ def host_view(x: StridedTensor) -> NDArray[Any] | None:
         return follow_on_host(backing.array, ops)
     value = base._storage.stored
     return follow_on_host(host_array(value), ops) if is_on_host(value) else None
+
+
+# In-place writes
+
+
+@intrinsic
+def check_writable(x: StridedTensor) -> None:
+    if CONTEXT.grad_enabled and Leaf in (type(x._grad_fn), type(base_of(x)._grad_fn)):
+        what = "a leaf Variable" if type(x._grad_fn) is Leaf else "a view of a leaf Variable"
+        raise GradientError(
+            f"An in-place operation cannot change {what} that requires grad.",
+            hint="Do it under torch.no_grad(), or on a clone().",
+        )
+
+
+@intrinsic
+def check_no_overlap(x: StridedTensor) -> None:
+    layout = x._layout
+    if layout is not None and 0 in layout.strides and 0 not in layout.shape:
+        pairs = zip(layout.shape, layout.strides, strict=True)
+        if any(extent > 1 and stride == 0 for extent, stride in pairs):
+            raise ShapeError(
+                "An in-place operation cannot write to a tensor whose elements share memory.",
+                hint="Use a clone() of the expanded tensor.",
+            )
+
+
+@intrinsic
+def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
+    """Write `new`, which has the type of `x`.
+
+    The ops that were recorded before the serial `since` saw the old elements. 0 stands for now.
+    """
+    with LOCK:
+        base = base_of(x)
+        before_write(base._storage)
+        is_tracked = CONTEXT.grad_enabled and not (new._grad_fn.stopped and base._grad_fn.stopped)
+        array = None if is_tracked or base is x or not is_borrowed(x) else borrowed_view(x)
+        if array is not None:
+            write_into(array, new._storage.value)
+            _mark_written(base, since)
+            return
+        if (saved := new._grad_fn.storages) and new._grad_fn.serial == since:
+            # An in-place op has saved a copy of `x`, and its output now lies there.
+            moves = {x._storage: None, new._storage: x._storage}
+            new._grad_fn.storages = [moves.get(each, each) for each in saved]
+        if x._view is not None:
+            new = put_back(x._plain, base, x._view.ops, new)
+        rebind(base, new._storage.value, since)
+        if is_tracked:
+            set_grad_fn(base, new._grad_fn)
+
+
+@intrinsic
+def rebind(base: StridedTensor, value: Value, since: int = 0) -> None:
+    storage = base._storage
+    before = None
+    if PENDING_CHECKS and UNDO_LOG.is_logging:
+        before = _Before(ref(base), base._grad_fn, storage.version, storage.written_at)
+    if storage.backing is None or (adopt(storage) and storage.backing is None):
+        old, storage.stored = storage.stored, value
+    else:
+        old, storage.value = storage.stored, value
+    # The oldest base is the likeliest to outlive the write: `p`, rather than `p.data`.
+    oldest = _mark_written(base, since)
+    value.holder = holder = ref(oldest)
+    LIVE_TENSORS.recent.append(holder)
+    if before is not None:
+        UNDO_LOG.log(_undo_write, oldest, value, old, before)
+
+
+def _mark_written(base: StridedTensor, since: int) -> StridedTensor:
+    """Count the write and invalidate the views. Returns the oldest base of the alias set."""
+    storage = base._storage
+    storage.touched_at = since or next_serial()
+    if base._counts_writes:
+        storage.version += 1
+        storage.written_at = storage.touched_at
+    if base._alias_set is None:
+        return base
+    members: list[StridedTensor] = base._alias_set.living()
+    for member in members:
+        if member._view is not None:
+            make_stale(member)
+    return base_of(members[0])
+
+
+class _Before(NamedTuple):
+    """What a write changes beside the elements."""
+
+    base: ref[StridedTensor]
+    grad_fn: GradNode
+    version: int
+    written_at: int
+
+
+def _undo_write(x: StridedTensor, new: Value, old: Value, before: _Before) -> None:
+    if x._stored is not new:
+        return
+    rebind(x, old)
+    x._storage.version, x._storage.written_at = before.version, before.written_at
+    if (base := before.base()) is not None and base._grad_fn is not before.grad_fn:
+        set_grad_fn(base, before.grad_fn)
+
+
+@intrinsic
+def repoint(x: StridedTensor, source: StridedTensor) -> None:
+    """`point_at`, for a tensor that has had elements, which the tape may have saved."""
+    with LOCK:
+        if PENDING_CHECKS and not CAPTURES:
+            UNDO_LOG.log(_undo_repoint, x, base_of(source)._stored, x._storage.value, x._layout)
+        x._storage.moved_tensor, base_of(x)._storage.touched_at = ref(x), next_serial()
+        point_at(x, source)
+
+
+def _undo_repoint(x: StridedTensor, new: Value, old: Value, layout: Layout | None) -> None:
+    if base_of(x)._stored is new:
+        point_at(x, x._plain._of(old, STOPPED))
+        x._layout = layout

@@ -19,10 +19,10 @@ from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
 from jitloom._engine.runtime.value import LOCK, Value, from_numpy, number, to_numpy
-from jitloom._engine.tensor.mode import CONTEXT, PLACEMENT
-from jitloom._engine.tensor.records import STOPPED, GradNode, Tracked, taped
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.storage import Storage, lend
-from jitloom._engine.tensor.upkeep import LIVE_TENSORS, compute
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked, taped
 
 
 @intrinsic

@@ -9,19 +9,20 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided as strided_array
 
 from jitloom._engine.errors import JitloomError, ShapeError
-from jitloom._engine.tensor.mode import CONTEXT
-from jitloom._engine.tensor.storage import span
-from jitloom.torch import _aliasing, _exchange, _layout, _memory_formats, _mutation
-from jitloom.torch import _view_plans as specs
-from jitloom.torch._aliasing import base_of, viewed
-from jitloom.torch._layout import Layout
+from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor import layout as _layout
+from jitloom._engine.tensor.aliasing import base_of, viewed
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.layout import Layout, span
+from jitloom._engine.tensor.view_ops import NEGATION
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.manipulation import cat
 from jitloom.torch._ops.registry import method, operation
-from jitloom.torch._recording import ints, spread_ints
-from jitloom.torch._steps import NEGATION
-from jitloom.torch._tensor import Tensor
-from jitloom.torch._views import permute, reshaped, sliced
+from jitloom.torch._tensor import exchange, memory_formats
+from jitloom.torch._tensor import view_specs as specs
+from jitloom.torch._tensor.recording import ints, spread_ints
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch._tensor.views import permute, reshaped, sliced
 
 
 def flat(x: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def flat(x: Tensor) -> Tensor:
 
 def _spanning(base: Tensor) -> Tensor:
     """For a base that has the gaps of a NumPy array: its elements and all that lies between."""
-    array = _exchange.shared_array(base)
+    array = exchange.shared_array(base)
     count = span(array.shape, [step // array.itemsize for step in array.strides])
     return creation.from_numpy(strided_array(array, (count,), (array.itemsize,)))
 
@@ -80,15 +81,15 @@ def as_strided(
         view_of(tracked, *input._strided()[:3]).copy_(input)
         tracked = view_of(tracked, *place)
         for part, source in zip(view._parts or (view,), tracked._parts or (tracked,), strict=True):
-            _aliasing.set_grad_fn(part, source._tracked()[1])
-    if _aliasing.negations(input) % 2:
+            aliasing.set_grad_fn(part, source._tracked()[1])
+    if aliasing.negations(input) % 2:
         return view.conj() if view._parts else viewed(view, (NEGATION, view._strided()))
     return view
 
 
 def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
     """Have `x` lie at `layout` in the storage of `other`, which grows if it must."""
-    if _aliasing.negations(other) % 2:
+    if aliasing.negations(other) % 2:
         raise JitloomError("A conjugate view cannot be moved.", hint="Call resolve_conj() first.")
     whole = other.detach() if other._parts else base_of(other).detach()
     if whole.dtype is x.dtype and whole._strided()[:3] == layout[:3]:
@@ -103,12 +104,12 @@ def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
 
 def _grown(whole: Tensor, vector: Tensor, count: int) -> Tensor:
     """Longer storage, to which all the tensors of the old one move."""
-    if _aliasing.is_borrowed(whole._parts[0] if whole._parts else whole) and len(vector):
+    if aliasing.is_borrowed(whole._parts[0] if whole._parts else whole) and len(vector):
         raise JitloomError("A storage that is shared with NumPy or another process cannot grow.")
     longer = cat([vector, vector.new_zeros(count - len(vector))])
     for old, new in zip(vector._parts or (vector,), longer._parts or (longer,), strict=True):
-        for member, layout in [(x, x._strided()) for x in _aliasing.aliases(old)]:
-            _aliasing.point_at(member, view_of(new, *layout[:3]))
+        for member, layout in [(x, x._strided()) for x in aliasing.aliases(old)]:
+            aliasing.point_at(member, view_of(new, *layout[:3]))
     return longer
 
 
@@ -122,7 +123,7 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: Any = N
     if input.requires_grad:
         raise JitloomError("A tensor that requires grad cannot be resized.")
     order = (
-        None if memory_format is None else _memory_formats.format_order(memory_format, len(shape))
+        None if memory_format is None else memory_formats.format_order(memory_format, len(shape))
     )
     strides = _layout.dense(shape, True, order).strides
     _place(input, input, Layout(shape, strides, input._strided().offset, True))
@@ -143,7 +144,7 @@ def set_(
     stride: Sequence[int] | None = None,
 ) -> Tensor:
     """Share the elements of `source`, which is a tensor or a storage."""
-    _mutation.check_writable(input)
+    aliasing.check_writable(input)
     if source is None or (isinstance(source, Tensor) and size is None):
         input.data = input.new_empty(0) if source is None else source
         return input

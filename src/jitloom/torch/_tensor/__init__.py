@@ -1,0 +1,3 @@
+"""The `Tensor` class, with its views, strides, storage and copies."""
+
+from jitloom.torch._tensor.tensor import Tensor as Tensor
