@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-from functools import cached_property
 
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.purity import intrinsic
@@ -17,14 +17,9 @@ class Generator:
 
     def reseed(self, seed: int) -> None:
         refuse_capture("it seeds a random stream")
-        self.seed, self.offset = seed, 0
-        vars(self).pop("key", None)
-
-    @cached_property
-    def key(self) -> int:
-        import hashlib  # noqa: PLC0415 - slow to import
-
-        return int.from_bytes(hashlib.sha256(str(self.seed).encode()).digest()[:8], signed=True)
+        self.seed = seed
+        self.key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], signed=True)
+        self.offset = 0
 
     def take(self, count: int) -> tuple[int, int]:
         """Reserve `count` numbers, and return the key and the position of the first."""
