@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import jitloom as jt
 import jitloom.torch as torch
-from jitloom.torch import _device
+from jitloom.torch._tensor import devices
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
@@ -50,7 +50,7 @@ def test_the_lists_for_the_cpu(first):
 
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(_device, "current", lambda: _device.GPU)
+    monkeypatch.setattr(devices, "current", lambda: devices.GPU)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 

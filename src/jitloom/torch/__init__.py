@@ -10,8 +10,10 @@ from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import autograd
 from jitloom.torch._compat import lazy as _lazy
 from jitloom.torch._compat.absent import absent as _absent
-from jitloom.torch._device import device, get_default_device, set_default_device
-from jitloom.torch._dtypes import (
+from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
+from jitloom.torch._ops.random import Generator, default_generator
+from jitloom.torch._tensor.devices import device, get_default_device, set_default_device
+from jitloom.torch._tensor.dtypes import (
     can_cast,
     channels_last,
     channels_last_3d,
@@ -28,9 +30,6 @@ from jitloom.torch._dtypes import (
     sparse_coo,
     strided,
 )
-from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
-from jitloom.torch._ops.random import Generator, default_generator
-from jitloom.torch._size import Size
 from jitloom.torch._tensor.grad_mode import (
     enable_grad,
     inference_mode,
@@ -39,6 +38,7 @@ from jitloom.torch._tensor.grad_mode import (
     no_grad,
     set_grad_enabled,
 )
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.version import __version__
 

@@ -4,24 +4,15 @@
 from builtins import bool as _bool, float as _float, int as _int
 from collections.abc import Callable, Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
-from jitloom.torch import _dtypes, _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp
-from jitloom.torch import autograd as autograd, backends as backends, compiler as compiler, cuda as cuda
-from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func, fx as fx
-from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, mps as mps
-from jitloom.torch import multiprocessing as multiprocessing, nn as nn, ops as ops, optim as optim
-from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
-from jitloom.torch import serialization as serialization, sparse as sparse, special as special, storage as storage
-from jitloom.torch import testing as testing, torch_version as torch_version, types as types, utils as utils
-from jitloom.torch import version as version, xpu as xpu
+from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
+from jitloom.torch import backends as backends, compiler as compiler, cuda as cuda, distributed as distributed
+from jitloom.torch import distributions as distributions, fft as fft, func as func, fx as fx, hub as hub, jit as jit
+from jitloom.torch import library as library, linalg as linalg, mps as mps, multiprocessing as multiprocessing, nn as nn
+from jitloom.torch import ops as ops, optim as optim, overrides as overrides, profiler as profiler, random as random
+from jitloom.torch import return_types as return_types, serialization as serialization, sparse as sparse
+from jitloom.torch import special as special, storage as storage, testing as testing, torch_version as torch_version
+from jitloom.torch import types as types, utils as utils, version as version, xpu as xpu
 from jitloom.torch._compiling import compile as compile
-from jitloom.torch._device import device as device, get_default_device as get_default_device
-from jitloom.torch._device import set_default_device as set_default_device
-from jitloom.torch._dtypes import can_cast as can_cast, channels_last as channels_last
-from jitloom.torch._dtypes import channels_last_3d as channels_last_3d, contiguous_format as contiguous_format
-from jitloom.torch._dtypes import dtype as dtype, finfo as finfo, get_default_dtype as get_default_dtype, iinfo as iinfo
-from jitloom.torch._dtypes import layout as layout, memory_format as memory_format, preserve_format as preserve_format
-from jitloom.torch._dtypes import promote_types as promote_types, set_default_dtype as set_default_dtype
-from jitloom.torch._dtypes import sparse_coo as sparse_coo, strided as strided
 from jitloom.torch._ops.random import Generator as Generator, default_generator as default_generator
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
 from jitloom.torch._ops.top_level_forms import cholesky as cholesky, cholesky_inverse as cholesky_inverse
@@ -31,12 +22,22 @@ from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as in
 from jitloom.torch._ops.top_level_forms import logdet as logdet, matrix_exp as matrix_exp, matrix_power as matrix_power
 from jitloom.torch._ops.top_level_forms import mvlgamma as mvlgamma, pinverse as pinverse, polygamma as polygamma
 from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, vander as vander
-from jitloom.torch._size import Size as Size
+from jitloom.torch._tensor import dtypes
+from jitloom.torch._tensor.devices import device as device, get_default_device as get_default_device
+from jitloom.torch._tensor.devices import set_default_device as set_default_device
+from jitloom.torch._tensor.dtypes import can_cast as can_cast, channels_last as channels_last
+from jitloom.torch._tensor.dtypes import channels_last_3d as channels_last_3d, contiguous_format as contiguous_format
+from jitloom.torch._tensor.dtypes import dtype as dtype, finfo as finfo, get_default_dtype as get_default_dtype
+from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout, memory_format as memory_format
+from jitloom.torch._tensor.dtypes import preserve_format as preserve_format, promote_types as promote_types
+from jitloom.torch._tensor.dtypes import set_default_dtype as set_default_dtype, sparse_coo as sparse_coo
+from jitloom.torch._tensor.dtypes import strided as strided
 from jitloom.torch._tensor.grad_mode import enable_grad as enable_grad, inference_mode as inference_mode
 from jitloom.torch._tensor.grad_mode import is_grad_enabled as is_grad_enabled
 from jitloom.torch._tensor.grad_mode import is_inference_mode_enabled as is_inference_mode_enabled, no_grad as no_grad
 from jitloom.torch._tensor.grad_mode import set_grad_enabled as set_grad_enabled
 from jitloom.torch._tensor.recording import Dims, Number, Operand
+from jitloom.torch._tensor.size import Size as Size
 from jitloom.torch._tensor.tensor import Tensor as Tensor
 from jitloom.torch.amp import GradScaler as GradScaler, autocast as autocast
 from jitloom.torch.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype, get_autocast_dtype as get_autocast_dtype
@@ -371,7 +372,7 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: _int | None = Non
 def reshape(input: Tensor, *extents: Any, shape: Any = None, out: Any = None) -> Tensor: ...
 def resolve_conj(input: Tensor, *, out: Any = None) -> Tensor: ...
 def resolve_neg(input: Tensor, *, out: Any = None) -> Tensor: ...
-def result_type(tensor: Any, other: Any) -> _dtypes.dtype: ...
+def result_type(tensor: Any, other: Any) -> dtypes.dtype: ...
 def roll(input: Tensor, shifts: Dims, dims: Dims = None, *, out: Any = None) -> Tensor: ...
 def rot90(input: Tensor, k: _int = 1, dims: Sequence[_int] = ..., *, out: Any = None) -> Tensor: ...
 def round(input: Tensor, *, decimals: _int = 0, out: Any = None) -> Tensor: ...

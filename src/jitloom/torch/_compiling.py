@@ -16,11 +16,10 @@ from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.saved import note_replay
 from jitloom._engine.tensor.tape import GradNode
-from jitloom.torch import _device, _dtypes
 from jitloom.torch import _replayed_storage as storages
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import dispatch, manipulation
-from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor import devices, dtypes, memory_formats
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 
@@ -64,20 +63,20 @@ class _PyTorch(FrontEnd):
         manipulation.stack: _stack,
         manipulation.cat: _cat,
         memory_formats._places: _places,
-        _device.device.__enter__: _change_device,
-        _device.set_default_device: _change_device,
+        devices.device.__enter__: _change_device,
+        devices.set_default_device: _change_device,
     }
     history_queries = frozenset(("requires_grad", "is_leaf", "grad_fn"))
     storage_queries = frozenset(("_base", "as_strided", "storage_offset", "untyped_storage"))
     state_queries = frozenset(("_version", "is_set_to", "is_shared"))
     settings = (
-        (_dtypes.DEFAULT, "dtype"),
+        (dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
         (CONTEXT, "autocast_regions"),
         (dispatch.STATE, "has_modes"),
         (dispatch.STATE, "disabled"),
     )
-    constants = _dtypes.dtype, _dtypes.layout, _dtypes.memory_format, _device.device
+    constants = dtypes.dtype, dtypes.layout, dtypes.memory_format, devices.device
     structure = frozenset(
         ("_view", "_alias_set", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jitloom.torch import _device
 from jitloom.torch._compat.absent import absent
+from jitloom.torch._tensor import devices
 from jitloom.torch.cuda import current_device as current_device_index
 from jitloom.torch.cuda import device as device_index
 from jitloom.torch.cuda import device_count, is_available, synchronize
@@ -20,8 +20,8 @@ __all__ = [
 ]
 
 
-def current_accelerator(check_available: bool = False) -> _device.device | None:
-    return _device.device("cuda") if is_available() else None
+def current_accelerator(check_available: bool = False) -> devices.device | None:
+    return devices.device("cuda") if is_available() else None
 
 
 __getattr__ = absent(__name__)

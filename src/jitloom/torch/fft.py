@@ -7,10 +7,10 @@ from typing import Any
 
 from jitloom._engine.ops.fft import fftn as fourier
 from jitloom.torch._compat.absent import absent, public_names
-from jitloom.torch._dtypes import DEFAULT
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.registry import named, public
+from jitloom.torch._tensor.dtypes import DEFAULT
 from jitloom.torch._tensor.memory_formats import in_format_of, laid_out_by_fft
 from jitloom.torch._tensor.recording import Dims, as_floats, ints, record_complex, tensors_in
 from jitloom.torch._tensor.tensor import Tensor

@@ -16,7 +16,6 @@ from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
 from jitloom.torch import return_types
 from jitloom.torch._compat.absent import absent, public_names, unsupported
-from jitloom.torch._dtypes import NAMED, finfo
 from jitloom.torch._ops.autocast import (
     CPU_FP32,
     CUDA_FP32,
@@ -30,6 +29,7 @@ from jitloom.torch._ops.autocast import (
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.registry import public
+from jitloom.torch._tensor.dtypes import NAMED, finfo
 from jitloom.torch._tensor.memory_formats import column_major
 from jitloom.torch._tensor.recording import Dims, axis_in, ints, record, record_complex, tensors_in
 from jitloom.torch._tensor.tensor import Tensor

@@ -7,10 +7,10 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from jitloom.torch import _subclasses
 from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch._ops import dispatch
 from jitloom.torch._ops.dispatch import Function, Keywords, handle_torch_function
+from jitloom.torch._tensor import subclasses
 from jitloom.torch._tensor.tensor import Tensor
 
 _NAMESPACES = "", ".nn.functional", ".nn.init", ".linalg", ".fft", ".special", ".autograd"
@@ -91,7 +91,7 @@ def is_tensor_like(inp: Any) -> bool:
 
 
 def get_default_nowrap_functions() -> set[Function]:
-    return set(_subclasses.NOWRAP)
+    return set(subclasses.NOWRAP)
 
 
 def resolve_name(f: Any) -> str | None:

@@ -22,10 +22,11 @@ from jitloom.checkpoint._source import is_path
 from jitloom.checkpoint._tensor import checked_shape, counts
 from jitloom.checkpoint._torch_format import write_objects
 from jitloom.checkpoint._writer import format_named_by, write
-from jitloom.torch import _device, _dtypes, sparse
+from jitloom.torch import sparse
 from jitloom.torch._compat.absent import absent, unsupported
-from jitloom.torch._size import Size
+from jitloom.torch._tensor import devices, dtypes
 from jitloom.torch._tensor.serialization import Builder, Saver, on_meta, restore, row_major
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 from jitloom.torch.storage import UntypedStorage
@@ -79,7 +80,7 @@ def _public_place(item: Any) -> tuple[str, str]:
 def _export(saver: Saver, item: Any) -> Any:
     if isinstance(item, Tensor):
         return saver.recipe(item)
-    if isinstance(item, _dtypes._Constant):
+    if isinstance(item, dtypes._Constant):
         return ForeignGlobal("torch", item._name)
     if isinstance(item, Size):
         return Reduce(ForeignGlobal("torch", "Size"), (tuple(item),))
@@ -143,11 +144,11 @@ def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:
         each if isinstance(each, tuple) else (each, ".".join(_public_place(each))) for each in _safe
     ]
     return Dialect(
-        constants={f"torch.{name}": dtype for name, dtype in _dtypes.NAMED.items()}
+        constants={f"torch.{name}": dtype for name, dtype in dtypes.NAMED.items()}
         | dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Buffer"), Tensor),
         functions={
             "torch.Size": lambda extents: Size(counts("a torch.Size", extents)),
-            "torch.device": _device.device,
+            "torch.device": devices.device,
             "torch.nn.parameter.Parameter": Parameter,
             "torch._utils._rebuild_parameter": _parameter,
             "torch._utils._rebuild_meta_tensor_no_storage": on_meta,

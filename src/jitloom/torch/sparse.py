@@ -8,8 +8,8 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import sparse
 from jitloom.torch._compat.absent import absent, absent_name
-from jitloom.torch._size import Size
 from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["FloatTensor", "mm"]

@@ -12,11 +12,10 @@ import numpy as np
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.layout import span
 from jitloom._engine.tensor.storage import aligned_bytes
-from jitloom.torch import _device
 from jitloom.torch._compat.absent import absent, declare_absent
-from jitloom.torch._dtypes import NAMED
 from jitloom.torch._ops import creation
-from jitloom.torch._tensor import copying, exchange, storages
+from jitloom.torch._tensor import copying, devices, exchange, storages
+from jitloom.torch._tensor.dtypes import NAMED
 from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["UntypedStorage"]
@@ -98,7 +97,7 @@ class UntypedStorage:
         return UntypedStorage._of(storages.flat(self._whole).clone())
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
-        if _device.use(device) is self.device:
+        if devices.use(device) is self.device:
             return self
         return UntypedStorage._of(storages.flat(self._whole).to(device))
 

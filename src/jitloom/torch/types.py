@@ -2,9 +2,9 @@
 
 from typing import TypeAlias
 
-from jitloom.torch._device import device as _device
-from jitloom.torch._dtypes import dtype as _dtype  # noqa: F401
-from jitloom.torch._size import Size
+from jitloom.torch._tensor.devices import device as _device
+from jitloom.torch._tensor.dtypes import dtype as _dtype  # noqa: F401
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["Device", "Number", "Tensor"]

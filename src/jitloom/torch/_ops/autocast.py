@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ops.autocast import contractions_in
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch import _device
-from jitloom.torch._dtypes import NAMED, REAL
+from jitloom.torch._tensor import devices
+from jitloom.torch._tensor.dtypes import NAMED, REAL
 from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,7 +67,7 @@ def _engine_hook(enabled: bool, dtype: Any) -> Any:
 
 def set_regions(regions: Regions) -> None:
     CONTEXT.autocast_regions = regions
-    CONTEXT.autocast = _engine_hook(*setting(_device.current().type))
+    CONTEXT.autocast = _engine_hook(*setting(devices.current().type))
 
 
 def _call_outside_regions(

@@ -1,7 +1,6 @@
 """Imports every family of ops, which registers it."""
 
 # ruff: noqa: F401
-from jitloom.torch import _dtypes, _subclasses
 from jitloom.torch._ops import (
     complex_ops,
     conversion,
@@ -20,10 +19,10 @@ from jitloom.torch._ops import (
     settings,
     sorting,
 )
-from jitloom.torch._tensor import copying, exchange, storages, views
+from jitloom.torch._tensor import copying, dtypes, exchange, storages, subclasses, views
 
-NAMESPACE = _dtypes.NAMED | _dtypes.FLOAT8 | conversion.ON_CPU | registry.FUNCTIONS
+NAMESPACE = dtypes.NAMED | dtypes.FLOAT8 | conversion.ON_CPU | registry.FUNCTIONS
 """The dtypes, tensor types and functions at the top level of `torch`."""
 for _short, _name in conversion.SHORT_NAMES.items():
     if _short not in ("byte", "char"):  # only methods have these names
-        NAMESPACE[_short] = _dtypes.NAMED[_name]
+        NAMESPACE[_short] = dtypes.NAMED[_name]

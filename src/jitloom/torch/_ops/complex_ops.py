@@ -18,10 +18,10 @@ from jitloom._engine.ops import complex_numbers, planar
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.view_ops import NEGATION
-from jitloom.torch._dtypes import COMPLEX, as_dtype
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.registry import COMPLEX_RULES, FUNCTIONS, F, attribute, function, operation
+from jitloom.torch._tensor.dtypes import COMPLEX, as_dtype
 from jitloom.torch._tensor.recording import record_all, tensors_in
 from jitloom.torch._tensor.tensor import Tensor
 

@@ -7,18 +7,17 @@ from typing import Any
 from jitloom._engine.ops import elementwise, shapes
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor import layout
-from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import is_contiguous
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor import devices, dtypes, memory_formats
+from jitloom.torch._tensor.dtypes import NAMED, as_dtype, contiguous_format, preserve_format
 from jitloom.torch._tensor.recording import laid_out_like, record, shape_of
 from jitloom.torch._tensor.tensor import Tensor
 
 
-def _copied(x: Tensor, dtype: _dtypes.dtype, memory_format: Any) -> Tensor:
+def _copied(x: Tensor, dtype: dtypes.dtype, memory_format: Any) -> Tensor:
     """No element is copied: the new tensor has the same immutable value."""
     if dtype.is_complex:
         real, imaginary = x._parts or (x, x.new_zeros(x.shape))
@@ -59,16 +58,16 @@ def parse_to(
     memory_format: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
-) -> tuple[_device.device | None, _dtypes.dtype | None, Any]:
+) -> tuple[devices.device | None, dtypes.dtype | None, Any]:
     """The device, dtype and memory format that the arguments of `to` ask for."""
     for given in args:
-        if isinstance(given, _dtypes.dtype | type):
+        if isinstance(given, dtypes.dtype | type):
             dtype = given
         elif isinstance(given, Tensor):
             device, dtype = given.device, given.dtype
         elif given is not None and not isinstance(given, bool):
             device = given
-    target = None if device is None else _device.device(device)
+    target = None if device is None else devices.device(device)
     return target, None if dtype is None else as_dtype(dtype), memory_format
 
 
@@ -77,7 +76,7 @@ def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     device, dtype, format = parse_to(*args, **keywords)
     flags = [each for each in args if isinstance(each, bool)]  # non_blocking, then copy
     must_copy = keywords.get("copy") or any(flags[1:])
-    target = input.device if device is None else _device.use(device)
+    target = input.device if device is None else devices.use(device)
     keeps_layout = format in (None, preserve_format) or is_contiguous(input, format)
     if dtype in (None, input.dtype) and target is input.device and keeps_layout and not must_copy:
         return input
@@ -86,7 +85,7 @@ def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     return result
 
 
-def _register_cast(name: str, dtype: _dtypes.dtype) -> None:
+def _register_cast(name: str, dtype: dtypes.dtype) -> None:
     def cast(input: Tensor, memory_format: Any = None) -> Tensor:
         if memory_format is not None:
             return to(input, dtype, memory_format=memory_format)
@@ -120,14 +119,14 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
 
 @method()
 def cpu(input: Tensor, memory_format: Any = None) -> Tensor:
-    return to(input, _device.CPU, memory_format=memory_format)
+    return to(input, devices.CPU, memory_format=memory_format)
 
 
 @method()
 def cuda(
     input: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
 ) -> Tensor:
-    return to(input, _device.GPU if device is None else device, memory_format=memory_format)
+    return to(input, devices.GPU if device is None else device, memory_format=memory_format)
 
 
 @method()
@@ -152,12 +151,12 @@ _TITLES = {"bfloat16": "BFloat16", "cfloat": "ComplexFloat", "cdouble": "Complex
 
 
 class TensorType(type):
-    dtype: _dtypes.dtype
+    dtype: dtypes.dtype
     is_cuda: bool
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         return creation.construct_legacy(
-            cls.dtype, *args, device=_device.GPU if cls.is_cuda else device
+            cls.dtype, *args, device=devices.GPU if cls.is_cuda else device
         )
 
     def __instancecheck__(cls, x: Any) -> bool:
@@ -168,7 +167,7 @@ def _types_of(module: str) -> dict[str, TensorType]:
     found = {}
     for short, name in SHORT_NAMES.items():
         title = f"{_TITLES.get(short, short.title())}Tensor"
-        members = {"dtype": _dtypes.NAMED[name], "is_cuda": module != "torch", "__module__": module}
+        members = {"dtype": dtypes.NAMED[name], "is_cuda": module != "torch", "__module__": module}
         found[title] = TensorType(title, (), members)
     return found
 
@@ -179,7 +178,7 @@ _BY_NAME = {f"{t.__module__}.{t.__name__}": t for t in (*ON_CPU.values(), *ON_GP
 
 def _tensor_type(given: Any) -> TensorType:
     if given is Tensor:
-        given = next(each for each in ON_CPU.values() if each.dtype is _dtypes.DEFAULT.dtype)
+        given = next(each for each in ON_CPU.values() if each.dtype is dtypes.DEFAULT.dtype)
     found = _BY_NAME.get(given) if isinstance(given, str) else given
     if not isinstance(found, TensorType):
         kind = ValueError if isinstance(given, str) else TypeError
@@ -194,10 +193,10 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         if not names:
             raise unsupported(f"a type for tensors of {input.dtype}")
         return names[0]
-    if isinstance(dtype, _dtypes.dtype):
+    if isinstance(dtype, dtypes.dtype):
         return input.to(dtype)
     kind = _tensor_type(dtype)
-    return input.to(_device.GPU if kind.is_cuda else _device.CPU, kind.dtype)
+    return input.to(devices.GPU if kind.is_cuda else devices.CPU, kind.dtype)
 
 
 @function()
@@ -209,5 +208,5 @@ def typename(obj: Any) -> str:
 def set_default_tensor_type(t: Any) -> None:
     kind = _tensor_type(t)
     if kind.is_cuda:
-        _device.use(_device.GPU)
-    _dtypes.set_default_dtype(kind.dtype)
+        devices.use(devices.GPU)
+    dtypes.set_default_dtype(kind.dtype)

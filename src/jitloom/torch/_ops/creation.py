@@ -21,14 +21,13 @@ from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.registry import function, method
-from jitloom.torch._size import Size
-from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor import devices, dtypes, memory_formats
+from jitloom.torch._tensor.dtypes import DEFAULT, NAMED, as_dtype, dtype_of_number, from_numpy_dtype
 from jitloom.torch._tensor.recording import laid_out_like, record, shape_of, spread_ints
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -42,9 +41,9 @@ def with_options(
     memory_format: Any = None,
 ) -> Tensor:
     """A new tensor, with the options that all factories take. The engine does its own pinning."""
-    if layout is not None and layout is not _dtypes.strided:
+    if layout is not None and layout is not dtypes.strided:
         raise unsupported(f"the layout {layout}")
-    x._label(_device.get_default_device() if device is None else _device.use(device))
+    x._label(devices.get_default_device() if device is None else devices.use(device))
     shape = shape_of(x)
     order = (
         None if memory_format is None else memory_formats.format_order(memory_format, len(shape))
@@ -56,7 +55,7 @@ def with_options(
     return x
 
 
-def check_fits(value: Any, dtype: _dtypes.dtype) -> None:
+def check_fits(value: Any, dtype: dtypes.dtype) -> None:
     """Refuse a number that would wrap around on its way into `dtype`."""
     if dtype._engine.is_integer and isinstance(value, int | float):
         least, greatest = dtype._engine.limits
@@ -65,7 +64,7 @@ def check_fits(value: Any, dtype: _dtypes.dtype) -> None:
 
 
 @pure
-def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
+def from_array(array: NDArray[Any], dtype: dtypes.dtype) -> Tensor:
     """A copy."""
     if dtype.is_complex:
         parts = [Tensor._from_numpy(part, dtype._engine) for part in (array.real, array.imag)]
@@ -78,7 +77,7 @@ def from_array(array: NDArray[Any], dtype: _dtypes.dtype) -> Tensor:
         return Tensor._from_numpy(array, dtype._engine)
 
 
-def _leaf_dtypes(data: Any, found: set[_dtypes.dtype]) -> None:
+def _leaf_dtypes(data: Any, found: set[dtypes.dtype]) -> None:
     if isinstance(data, Tensor):
         found.add(data.dtype)
     elif isinstance(data, np.ndarray | np.generic):
@@ -108,9 +107,9 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
         return source.to(dtype or source.dtype, copy=True)
     if not isinstance(data, Sequence | np.ndarray) and hasattr(data, "__array__"):
         data = np.asarray(data)
-    found: set[_dtypes.dtype] = set()
+    found: set[dtypes.dtype] = set()
     _leaf_dtypes(data, found)
-    target = as_dtype(dtype) if dtype else _dtypes.common_dtype(list(found) or [DEFAULT.dtype])
+    target = as_dtype(dtype) if dtype else dtypes.common_dtype(list(found) or [DEFAULT.dtype])
     array = np.asarray(_numbers_for_tensors(data))
     if array.dtype.kind == "O":
         raise OverflowError("An integer in the data does not fit in 64 bits.")
@@ -125,7 +124,7 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
 @pure
 def tensor(data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     if isinstance(data, Tensor) and data.is_meta and options.get("device") is None:
-        options["device"] = _device.META
+        options["device"] = devices.META
     return with_options(_from_data(data, dtype), **options)
 
 
@@ -144,8 +143,8 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         data = record(shapes.identity, data)
     if not isinstance(data, Tensor):
         return tensor(data, dtype=dtype, device=device)
-    if device is None and _device.get_default_device() is _device.META:
-        device = _device.META
+    if device is None and devices.get_default_device() is devices.META:
+        device = devices.META
     return data.to(device=device, dtype=dtype)
 
 
@@ -198,9 +197,9 @@ def frombuffer(
     return x
 
 
-def construct_legacy(dtype: _dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
+def construct_legacy(dtype: dtypes.dtype, *args: Any, device: Any = None) -> Tensor:
     """The legacy constructors, which take extents or data, and ignore a default device of meta."""
-    device = _device.current() if device is None else device
+    device = devices.current() if device is None else device
     if len(args) == 1 and isinstance(args[0], Tensor):
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
             raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
@@ -221,7 +220,7 @@ def new(input: Tensor, *args: Any, device: Any = None) -> Tensor:
 
 
 @pure
-def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
+def filled(shape: Shape, value: Any, dtype: dtypes.dtype) -> Tensor:
     if isinstance(value, Tensor | np.generic):
         value = value.item()
     if dtype.is_complex:
@@ -230,7 +229,7 @@ def filled(shape: Shape, value: Any, dtype: _dtypes.dtype) -> Tensor:
     check_fits(value, dtype)
     x = record(creation.full, value, shape=shape, dtype=dtype._engine)
     if META.is_in_use and is_on_meta():
-        x._label(_device.META)
+        x._label(devices.META)
     return x
 
 
@@ -248,7 +247,7 @@ def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, A
 
 def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: Any) -> Tensor:
     """`make(shape, dtype=..., ...)`, with whatever is not given taken from `x`."""
-    keeps_layout = options.get("memory_format") in (None, _dtypes.preserve_format)
+    keeps_layout = options.get("memory_format") in (None, dtypes.preserve_format)
     if keeps_layout:
         options.pop("memory_format", None)
     result = make(shape_of(x), **_options_like(x, dtype, options))
@@ -342,7 +341,7 @@ def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options:
     return with_options((steps * step + start).to(dtype or DEFAULT.dtype), **options)
 
 
-def _linspace(start: Any, end: Any, steps: int, dtype: _dtypes.dtype) -> Tensor:
+def _linspace(start: Any, end: Any, steps: int, dtype: dtypes.dtype) -> Tensor:
     count = operator.index(steps)
     check_shape("linspace", [count])
     ends = float(start), float(end)
@@ -361,7 +360,7 @@ def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
 ) -> Tensor:
     start, end = _truncated(_as_numbers(start, end), dtype or DEFAULT.dtype)
-    powers = base ** _linspace(start, end, steps, _dtypes.REAL[FLOAT64])
+    powers = base ** _linspace(start, end, steps, dtypes.REAL[FLOAT64])
     return with_options(powers.to(dtype or DEFAULT.dtype), **options)
 
 

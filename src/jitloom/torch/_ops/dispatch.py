@@ -20,10 +20,10 @@ from typing import Any, TypeAlias, TypeVar
 from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import policy_of, tensors_among, with_casts
-from jitloom.torch._size import Size
+from jitloom.torch._tensor import devices, dtypes
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ class _State(threading.local):
 STATE = _State()
 MODES_IN_USE: list[None] = []
 """An item for each mode of any thread: quicker to test than this thread's own."""
-PLAIN: set[type] = {Tensor, Size, _dtypes.dtype, _device.device}
+PLAIN: set[type] = {Tensor, Size, dtypes.dtype, devices.device}
 """Types that are known not to override `__torch_function__`."""
 PLAIN.update((bool, int, float, complex, str, slice, NoneType, EllipsisType))
 
@@ -342,7 +342,7 @@ def intercept_properties() -> None:
 # The default device of a call
 
 
-class _MetaCall(_device.MetaDefault):
+class _MetaCall(devices.MetaDefault):
     """The default that a call has set, rather than the program."""
 
 
@@ -353,9 +353,9 @@ def is_on_meta() -> bool:
 
 def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """The default device that a call needs, or None if it has that already."""
-    has_default = META.is_in_use and _device.get_default_device() is _device.META
+    has_default = META.is_in_use and devices.get_default_device() is devices.META
     if keywords.get("device") is not None:
-        wants_meta = _device.use(keywords["device"]) is _device.META
+        wants_meta = devices.use(keywords["device"]) is devices.META
     elif not has_default and capturing():  # which takes no meta tensor in
         return None
     elif tensors := tensors_among((*args, *keywords.values())):
@@ -364,7 +364,7 @@ def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         wants_meta = has_default
     if wants_meta:
         return None if is_on_meta() else _MetaCall()
-    return _device.CPU if has_default else None
+    return devices.CPU if has_default else None
 
 
 def with_default(

@@ -14,7 +14,6 @@ from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.ops import manipulation, sorting
 from jitloom._engine.purity import pure
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._size import Size
 from jitloom.torch._tensor import exchange
 from jitloom.torch._tensor.memory_formats import has_channels_last, in_format_of, laid_out_by
 from jitloom.torch._tensor.recording import (
@@ -27,6 +26,7 @@ from jitloom.torch._tensor.recording import (
     spread_ints,
     tensors_in,
 )
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 

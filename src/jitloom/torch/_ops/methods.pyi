@@ -5,10 +5,10 @@ from builtins import bool as _bool, float as _float, int as _int, type as _type
 from collections.abc import Callable, Iterator, Sequence
 from jitloom import torch as _t
 from jitloom._engine.tensor.aliasing import StridedTensor
-from jitloom.torch import _dtypes
 from jitloom.torch._ops.dispatch import Function, Keywords
-from jitloom.torch._size import Size
+from jitloom.torch._tensor import dtypes
 from jitloom.torch._tensor.recording import Operand
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.utils.hooks import RemovableHandle
 from numpy.typing import NDArray
@@ -138,7 +138,7 @@ class TensorMethods(StridedTensor):
     @classmethod
     def __torch_function__(cls, func: Function, types: Sequence[_type], args: Sequence[Any] = ..., kwargs: Keywords | None = None) -> Any:
         """Call `func` as on plain tensors, and give its results the class `cls`."""
-    def _reinterpreted(self, dtype: _dtypes.dtype) -> Tensor:
+    def _reinterpreted(self, dtype: dtypes.dtype) -> Tensor:
         """`view(dtype)`. Kernels cannot reinterpret bits, so both tensors move to NumPy's memory."""
     def apply_(self, callable: Callable[[Any], Any]) -> Tensor: ...
     def as_subclass(self, cls: _type[Tensor]) -> Tensor:

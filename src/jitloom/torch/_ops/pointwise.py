@@ -11,10 +11,10 @@ from jitloom._engine.ops import activations, elementwise, special
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
-from jitloom.torch._dtypes import DEFAULT, finfo
 from jitloom.torch._ops.autocast import CUDA_FP32
 from jitloom.torch._ops.creation import check_fits, filled
 from jitloom.torch._ops.registry import Options, dispatched, function, method, operation
+from jitloom.torch._tensor.dtypes import DEFAULT, finfo
 from jitloom.torch._tensor.memory_formats import is_reordered, laid_out_by
 from jitloom.torch._tensor.recording import Number, Op, Operand, laid_out_like, record
 from jitloom.torch._tensor.tensor import Tensor

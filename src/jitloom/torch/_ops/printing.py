@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.purity import impure
-from jitloom.torch._dtypes import DEFAULT, NAMED
 from jitloom.torch._ops.registry import function, method
+from jitloom.torch._tensor.dtypes import DEFAULT, NAMED
 from jitloom.torch._tensor.exchange import elements
 from jitloom.torch._tensor.tensor import Tensor
 

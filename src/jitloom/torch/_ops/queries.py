@@ -7,12 +7,11 @@ from typing import Any, overload
 
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.tensor import layout
-from jitloom.torch import _dtypes
-from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._ops.registry import function, method, operation
-from jitloom.torch._size import Size
-from jitloom.torch._tensor import memory_formats
+from jitloom.torch._tensor import dtypes, memory_formats
+from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.recording import axis_in, shape_of
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -92,11 +91,11 @@ def get_device(input: Tensor) -> int | None:
 
 
 @function()
-def result_type(tensor: Any, other: Any) -> _dtypes.dtype:
+def result_type(tensor: Any, other: Any) -> dtypes.dtype:
     tensors = [x for x in (tensor, other) if isinstance(x, Tensor)]
-    numbers = [_dtypes.dtype_of_number(x) for x in (tensor, other) if not isinstance(x, Tensor)]
+    numbers = [dtypes.dtype_of_number(x) for x in (tensor, other) if not isinstance(x, Tensor)]
     tiers = ([x.dtype for x in tensors if bool(x.ndim) == has_axes] for has_axes in (True, False))
-    return _dtypes.common_dtype(*tiers, numbers)
+    return dtypes.common_dtype(*tiers, numbers)
 
 
 @method()

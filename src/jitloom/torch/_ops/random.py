@@ -18,13 +18,13 @@ from jitloom._engine.ops.checks import check_shape, checked
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor import generator as engine
 from jitloom._engine.tensor.vmap import draw
-from jitloom.torch import _device, _dtypes
-from jitloom.torch._dtypes import DEFAULT, NAMED, as_dtype
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.creation import shaped_like, with_options
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.manipulation import broadcast_shapes
 from jitloom.torch._ops.registry import function, method, operation
+from jitloom.torch._tensor import devices, dtypes
+from jitloom.torch._tensor.dtypes import DEFAULT, NAMED, as_dtype
 from jitloom.torch._tensor.recording import Op, ints, record, shape_of, spread_ints
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -37,7 +37,7 @@ class Generator:
     __module__ = "jitloom.torch"
 
     def __init__(self, device: Any = "cpu") -> None:
-        self.device = _device.device(device)
+        self.device = devices.device(device)
         self._stream = engine.Generator(_DEFAULT_SEED)
 
     def manual_seed(self, seed: int) -> Generator:
@@ -118,7 +118,7 @@ def host_generator(generator: Generator | None) -> np.random.Generator:
 
 
 def _sample(
-    op: Op, shape: Sequence[int], dtype: _dtypes.dtype, generator: Any, a: Any, b: Any
+    op: Op, shape: Sequence[int], dtype: dtypes.dtype, generator: Any, a: Any, b: Any
 ) -> Tensor:
     """`a` and `b` are the ends of the range, or the mean and the standard deviation."""
     if dtype.is_complex:
@@ -150,7 +150,7 @@ _register_standard("rand", random.uniform)
 _register_standard("randn", random.normal)
 
 
-def _floor_to_dtype(number: int, dtype: _dtypes.dtype) -> int:
+def _floor_to_dtype(number: int, dtype: dtypes.dtype) -> int:
     """The greatest integer up to `number` that `dtype` represents, so no sample rounds past it."""
     if not dtype.is_floating_point:
         return number
@@ -158,13 +158,13 @@ def _floor_to_dtype(number: int, dtype: _dtypes.dtype) -> int:
     return number // spacing * spacing
 
 
-def _integers(shape: Any, dtype: _dtypes.dtype, generator: Any, low: int, high: int) -> Tensor:
+def _integers(shape: Any, dtype: dtypes.dtype, generator: Any, low: int, high: int) -> Tensor:
     low, high = ints("randint", (low, high))
     if low >= high:
         raise JitloomError(f"Random integers need low < high, but got {low} and {high}.")
     least, greatest = dtype._engine.limits
     if dtype.is_floating_point:
-        least, greatest = _dtypes.finfo(dtype).min, _dtypes.finfo(dtype).max
+        least, greatest = dtypes.finfo(dtype).min, dtypes.finfo(dtype).max
     if low < least or high - 1 > greatest:
         raise JitloomError(f"{dtype} does not hold the integers from {low} up to {high}.")
     first, last = -_floor_to_dtype(-low, dtype), _floor_to_dtype(high - 1, dtype)
@@ -305,7 +305,7 @@ def uniform_(
     low, high = ends.get("from", a), ends.get("to", b)
     if not low <= high:
         raise JitloomError(f"uniform_ needs from <= to, but got {low} and {high}.")
-    if input.is_floating_point() and max(-low, high, high - low) > _dtypes.finfo(input.dtype).max:
+    if input.is_floating_point() and max(-low, high, high - low) > dtypes.finfo(input.dtype).max:
         raise JitloomError(f"The range from {low} to {high} is too wide for {input.dtype}.")
     return input._write(_sample(random.uniform, input.shape, input.dtype, generator, low, high))
 
@@ -320,9 +320,9 @@ def bernoulli_(input: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
     return input._write(bernoulli(input, p, generator=generator))
 
 
-def _greatest_exact_integer(dtype: _dtypes.dtype) -> int:
+def _greatest_exact_integer(dtype: dtypes.dtype) -> int:
     if dtype.is_floating_point:
-        return round(2 / _dtypes.finfo(dtype).eps)
+        return round(2 / dtypes.finfo(dtype).eps)
     return int(dtype._engine.limits[1])
 
 
@@ -383,5 +383,5 @@ def log_normal_(
     input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None
 ) -> Tensor:
     _check_positive("log_normal_", "std", std)
-    working = _dtypes.REAL[input.dtype._engine.working]
+    working = dtypes.REAL[input.dtype._engine.working]
     return input._write(normal(mean, std, input.shape, generator=generator, dtype=working).exp())

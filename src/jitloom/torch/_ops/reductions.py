@@ -15,9 +15,9 @@ from jitloom._engine.ops.checks import checked
 from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom.torch import return_types
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._dtypes import DEFAULT, as_dtype
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
+from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype
 from jitloom.torch._tensor.recording import (
     Dims,
     Op,

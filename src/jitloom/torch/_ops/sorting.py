@@ -9,15 +9,15 @@ from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT32, INT64
 from jitloom._engine.ops import sorting, statistics
 from jitloom.torch import return_types
-from jitloom.torch._dtypes import NAMED
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.manipulation import stack
 from jitloom.torch._ops.queries import result_type
 from jitloom.torch._ops.registry import function, operation
-from jitloom.torch._size import Size
+from jitloom.torch._tensor.dtypes import NAMED
 from jitloom.torch._tensor.memory_formats import column_major, laid_out_by
 from jitloom.torch._tensor.recording import Op, Operand, axis_in, ints, record, record_all
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.return_types import ValuesAndIndices
 

@@ -26,12 +26,11 @@ from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing, layout
 from jitloom._engine.tensor.storage import RawBytes, owner_of
 from jitloom._engine.tensor.tape import STOPPED
-from jitloom.torch import _device
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.conversion import clone
 from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._ops.registry import method
-from jitloom.torch._tensor import exchange, storages
+from jitloom.torch._tensor import devices, exchange, storages
 from jitloom.torch._tensor.exchange import shared_array
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -190,7 +189,7 @@ def _unpickled(
     kind: type[Tensor], data: NDArray[Any] | Tensor, requires_grad: bool, order: Shape | None = None
 ) -> Any:
     if not isinstance(data, Tensor):
-        data = creation.tensor(data, device=_device.current())
+        data = creation.tensor(data, device=devices.current())
         for each in (data, *(data._parts or ())):
             each._layout = layout.dense(tuple(data.shape), True, order)
     return Tensor._make_subclass(kind, data, requires_grad)

@@ -24,15 +24,15 @@ from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.aliasing import base_of, borrowing, host_view
 from jitloom._engine.tensor.base import apply
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch import _dtypes
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import numel
 from jitloom.torch._ops.registry import function, method, named, operation
+from jitloom.torch._tensor import dtypes
 from jitloom.torch._tensor.tensor import Tensor
 
 
 @method()
-def _reinterpreted(input: Tensor, dtype: _dtypes.dtype) -> Tensor:
+def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     """`view(dtype)`. Kernels cannot reinterpret bits, so both tensors move to NumPy's memory."""
     if dtype is input.dtype:
         return input.detach()  # type: ignore[no-any-return]

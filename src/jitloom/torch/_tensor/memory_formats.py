@@ -15,14 +15,14 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.ops.products import parse_equation
 from jitloom._engine.tensor.layout import Layout, axis_order, dense, is_dense, selected
-from jitloom.torch import _dtypes
+from jitloom.torch._tensor import dtypes
 from jitloom.torch._tensor.tensor import Tensor
 
 
-def format_order(format: _dtypes.memory_format, rank: int) -> Shape | None:
-    if format is _dtypes.contiguous_format:
+def format_order(format: dtypes.memory_format, rank: int) -> Shape | None:
+    if format is dtypes.contiguous_format:
         return None
-    ranks = {_dtypes.channels_last: 4, _dtypes.channels_last_3d: 5}
+    ranks = {dtypes.channels_last: 4, dtypes.channels_last_3d: 5}
     if format not in ranks:
         raise TypeError(f"Expected a memory format such as torch.contiguous_format, not {format}.")
     if rank != ranks[format]:

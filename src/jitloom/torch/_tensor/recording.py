@@ -11,7 +11,7 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor.base import apply
 from jitloom._engine.tensor.layout import axis_among, packed
-from jitloom.torch._dtypes import DEFAULT
+from jitloom.torch._tensor.dtypes import DEFAULT
 from jitloom.torch._tensor.tensor import Tensor
 
 Op: TypeAlias = Composite[..., Any]

@@ -19,11 +19,10 @@ from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.checkpoint._file_values import Loader
 from jitloom.checkpoint._torch_format import Subclassed
-from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.dispatch import DisableTorchFunction
-from jitloom.torch._tensor import storages
+from jitloom.torch._tensor import devices, dtypes, storages
 from jitloom.torch._tensor.copying import is_internal, own_attributes
 from jitloom.torch._tensor.exchange import elements
 from jitloom.torch._tensor.tensor import Tensor
@@ -140,8 +139,8 @@ class Builder:
     """Makes the tensors of one load."""
 
     def __init__(self, map_location: Any) -> None:
-        if isinstance(map_location, str | _device.device):
-            map_location = _device.use(map_location)
+        if isinstance(map_location, str | devices.device):
+            map_location = devices.use(map_location)
         elif not (map_location is None or callable(map_location) or isinstance(map_location, dict)):
             raise TypeError(
                 f"map_location is a device, a dict or a function, but got {map_location!r}."
@@ -153,7 +152,7 @@ class Builder:
 
     def construct(self, tensor: stored.FileTensor) -> Tensor:
         with DisableTorchFunction():
-            if self._place(tensor.location) is _device.META:
+            if self._place(tensor.location) is devices.META:
                 return _without_elements(tensor)
             if tensor.view is None:
                 data = self._relocated(self._base(tensor), tensor.location)
@@ -189,12 +188,12 @@ class Builder:
         if not isinstance(self._map_location, dict):
             return self._map_location
         place = self._map_location.get(location)
-        return None if place is None else _device.use(place)
+        return None if place is None else devices.use(place)
 
     def _relocated(self, base: Tensor, location: str) -> Tensor:
         place = self._place(location)
         if place is not None:
-            base._label(_device.CPU if callable(place) else place)
+            base._label(devices.CPU if callable(place) else place)
         if not callable(place):
             return base
         given = untyped_storage(base)
@@ -216,15 +215,15 @@ class Builder:
         return base
 
 
-def _dtype(tensor: stored.FileTensor) -> _dtypes.dtype:
-    if tensor.dtype.name not in _dtypes.NAMED:
+def _dtype(tensor: stored.FileTensor) -> dtypes.dtype:
+    if tensor.dtype.name not in dtypes.NAMED:
         raise unsupported(f"the dtype {tensor.dtype.name}, which the file holds,")
-    return _dtypes.NAMED[tensor.dtype.name]
+    return dtypes.NAMED[tensor.dtype.name]
 
 
 def on_meta(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
     shape, strides = stored.checked_shape(shape), stored.counts("strides", strides)
-    if not isinstance(dtype, _dtypes.dtype):
+    if not isinstance(dtype, dtypes.dtype):
         raise damaged("a meta tensor has no dtype")
     with DisableTorchFunction():
         vector = creation.empty(span(shape, strides), dtype=dtype, device="meta")

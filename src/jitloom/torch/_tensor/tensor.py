@@ -18,9 +18,9 @@ from jitloom._engine.tensor.aliasing import ComplexOperandError, StridedTensor
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf
-from jitloom.torch import _device, _dtypes
 from jitloom.torch._compat.absent import declare_absent
-from jitloom.torch._size import Size
+from jitloom.torch._tensor import devices, dtypes
+from jitloom.torch._tensor.size import Size
 
 if TYPE_CHECKING:
     from jitloom.torch._ops.methods import TensorMethods  # a stub of what the op registry adds
@@ -50,12 +50,12 @@ class Tensor(TensorMethods):
     _is_inference = False
     """Of a base: whether its storage was made in inference mode."""
 
-    layout = _dtypes.strided
+    layout = dtypes.strided
     is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         """`Tensor(2, 3)` or `Tensor(data)`, in the default dtype."""
-        made = cls._legacy(_dtypes.DEFAULT.dtype, *args, **keywords)
+        made = cls._legacy(dtypes.DEFAULT.dtype, *args, **keywords)
         return made if cls is Tensor else made.as_subclass(cls)  # type: ignore[no-any-return]
 
     _legacy: ClassVar[Any]
@@ -82,7 +82,7 @@ class Tensor(TensorMethods):
             if isinstance(operand, number):
                 return number(operand)
         if isinstance(operand, np.ndarray):
-            return cls._legacy(_dtypes.from_numpy_dtype(operand.dtype), operand)
+            return cls._legacy(dtypes.from_numpy_dtype(operand.dtype), operand)
         raise TypeError(f"Expected a Tensor or a number, but got {type(operand).__name__}.")
 
     @staticmethod
@@ -142,7 +142,7 @@ class Tensor(TensorMethods):
             return result
         if result.is_meta:
             no_data()
-        dropped: Tensor = result.to(_device.META)
+        dropped: Tensor = result.to(devices.META)
         return dropped
 
     def _rebind(self, value: Value, node: GradNode) -> None:
@@ -177,8 +177,8 @@ class Tensor(TensorMethods):
         return len(self._storage.stored.type.shape)
 
     @property
-    def dtype(self) -> _dtypes.dtype:
-        names = _dtypes.REAL if self._parts is None else _dtypes.COMPLEX
+    def dtype(self) -> dtypes.dtype:
+        names = dtypes.REAL if self._parts is None else dtypes.COMPLEX
         return names[self._storage.stored.type.dtype]
 
     @property
@@ -186,29 +186,29 @@ class Tensor(TensorMethods):
         return META.is_in_use and self._bases()[0]._storage.stored.device is META
 
     @property
-    def device(self) -> _device.device:
+    def device(self) -> devices.device:
         if META.is_in_use and self.is_meta:
-            return _device.META
-        return _device.CPU if self._is_on_host else _device.current()
+            return devices.META
+        return devices.CPU if self._is_on_host else devices.current()
 
-    def _label(self, place: _device.device) -> None:
+    def _label(self, place: devices.device) -> None:
         """Put a new tensor on `place`. Apart from meta, that only changes what it reports."""
-        if place is _device.META:
+        if place is devices.META:
             refuse_capture("it makes a meta tensor")
             for base in self._bases():
                 base._storage.value = meta_value(base._stored.type)
         elif META.is_in_use and self.is_meta:
             no_data()
-        elif place is not _device.current():
+        elif place is not devices.current():
             self._is_on_host = True
 
     @property
     def is_cuda(self) -> bool:
-        return self.device is _device.GPU
+        return self.device is devices.GPU
 
     @property
     def is_cpu(self) -> bool:
-        return self.device is _device.CPU
+        return self.device is devices.CPU
 
     @property
     def itemsize(self) -> int:

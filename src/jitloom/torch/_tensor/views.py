@@ -13,8 +13,8 @@ from jitloom._engine.ops.indexing import out_of_range
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.aliasing import viewed
 from jitloom._engine.tensor.view_ops import ViewSpec
-from jitloom.torch import _dtypes
 from jitloom.torch._ops.registry import attribute, function, method, named, operation
+from jitloom.torch._tensor import dtypes
 from jitloom.torch._tensor import view_specs as specs
 from jitloom.torch._tensor.recording import Dims, ints, record_linear, shape_of, spread_ints
 from jitloom.torch._tensor.tensor import Tensor
@@ -42,7 +42,7 @@ def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
 
 @method()
 def view(input: Tensor, *shape: Any, size: Any = None, dtype: Any = None) -> Tensor:
-    if dtype is not None or (shape and type(shape[0]) is _dtypes.dtype):
+    if dtype is not None or (shape and type(shape[0]) is dtypes.dtype):
         reinterpreted: Tensor = input._reinterpreted(dtype or shape[0])
         return reinterpreted
     return reshaped(input, spread_ints("view", shape, size), must_alias=True)

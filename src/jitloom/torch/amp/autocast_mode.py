@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from jitloom import torch
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch import _device
 from jitloom.torch._compat.absent import public_names
 from jitloom.torch._ops.autocast import DEFAULT_DTYPES, set_regions, setting
+from jitloom.torch._tensor import devices
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -52,7 +52,7 @@ class autocast(ContextDecorator):  # noqa: N801
     ) -> None:
         if not isinstance(device_type, str):
             raise ValueError(f"autocast takes a device's type as a string, not {device_type!r}.")
-        self.device = _device.device(device_type).type
+        self.device = devices.device(device_type).type
         if not is_autocast_available(self.device):
             raise RuntimeError(f"autocast works on 'cpu' and 'cuda', not on {device_type!r}.")
         self.fast_dtype = get_autocast_dtype(self.device) if dtype is None else dtype
@@ -63,7 +63,7 @@ class autocast(ContextDecorator):  # noqa: N801
 
     def __enter__(self) -> Self:
         if self._enabled and self.device == "cuda":
-            _device.use("cuda")
+            devices.use("cuda")
         set_regions((*CONTEXT.autocast_regions, (self.device, self._enabled, self.fast_dtype)))
         return self
 

@@ -12,10 +12,10 @@ from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.function import CustomGradient
 from jitloom._engine.tensor.saved import modified_in_place
-from jitloom.torch._dtypes import REAL
 from jitloom.torch._ops.creation import filled
-from jitloom.torch._subclasses import in_class_of
+from jitloom.torch._tensor.dtypes import REAL
 from jitloom.torch._tensor.grad_mode import Mode
+from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]

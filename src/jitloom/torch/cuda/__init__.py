@@ -10,9 +10,9 @@ from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
-from jitloom.torch import _device
 from jitloom.torch._compat.absent import absent, placeholder_class, public_names
 from jitloom.torch._ops import conversion, random
+from jitloom.torch._tensor import devices
 
 globals().update(conversion.ON_GPU)
 CUDAGraph, graph = placeholder_class("cuda.CUDAGraph"), placeholder_class("cuda.graph")
@@ -28,7 +28,7 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return _device.current() is _device.GPU
+    return devices.current() is devices.GPU
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -42,7 +42,7 @@ def current_device() -> int:
 
 def set_device(device: Any) -> None:
     if not isinstance(device, int) or device >= 0:
-        _device.use(device)
+        devices.use(device)
 
 
 class device:  # noqa: N801
@@ -176,7 +176,7 @@ class Event:
 
 class Stream:
     def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.device = _device.use(_device.GPU if device is None else device)
+        self.device = devices.use(devices.GPU if device is None else device)
         self.priority = priority
 
     def synchronize(self) -> None:

@@ -19,8 +19,8 @@ from jitloom._engine.ir.collective import Collective
 from jitloom.distributed import _blocking, _collectives
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
-from jitloom.torch import _device
 from jitloom.torch._compat.absent import unsupported
+from jitloom.torch._tensor import devices
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import tensors_in
 from jitloom.torch._tensor.tensor import Tensor
@@ -106,7 +106,7 @@ def init_process_group(
         raise ValueError("init_process_group has been called already.")
     if store is not None or pg_options is not None:
         raise unsupported("store and pg_options in init_process_group")
-    backend = get_default_backend_for_device(_device.current()) if backend is None else backend
+    backend = get_default_backend_for_device(devices.current()) if backend is None else backend
     names = {each.split(":")[-1] for each in backend.lower().split(",")}
     if not names <= {Backend.GLOO, Backend.MPI, Backend.NCCL}:
         raise ValueError(f"init_process_group got backend={backend!r}; use gloo, mpi or nccl.")
@@ -118,7 +118,7 @@ def init_process_group(
             hint=_LAUNCH,
         )
     if device_id is not None:
-        _device.use(device_id)
+        devices.use(device_id)
     group.WORLD = ProcessGroup(backend.lower())
 
 
@@ -164,7 +164,7 @@ def get_backend(group: ProcessGroup | None = None) -> str:
 
 
 def get_default_backend_for_device(device: Any) -> str:
-    kind = _device.device(device).type
+    kind = devices.device(device).type
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"There is no backend for the device {kind!r}.")
     return Backend.NCCL if kind == "cuda" else Backend.GLOO

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._size import Size
 from jitloom.torch._tensor.recording import Op, record
+from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 
 Shape = Sequence[int]

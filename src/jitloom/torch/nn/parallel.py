@@ -12,7 +12,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
 from jitloom.torch._compat.absent import absent, unsupported
-from jitloom.torch._packages import alias_submodules
+from jitloom.torch._compat.packages import alias_submodules
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import DUE
 from jitloom.torch.autograd._ddp import Replica

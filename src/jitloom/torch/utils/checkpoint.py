@@ -17,9 +17,9 @@ from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._subclasses import in_class_of
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import run
 

@@ -2,8 +2,8 @@
 
 # ruff: noqa: F403
 from jitloom.torch._compat.absent import absent as _absent
+from jitloom.torch._compat.packages import export_all as _export_all
 from jitloom.torch._ops.dispatch import overridable as _overridable
-from jitloom.torch._packages import export_all as _export_all
 from jitloom.torch.nn.functional._activations import *
 from jitloom.torch.nn.functional._attention import *
 from jitloom.torch.nn.functional._convolution import *

@@ -12,9 +12,9 @@ from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
 from jitloom._engine.ops.convolution import sliding
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch._dtypes import contiguous_format
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, FUSED
 from jitloom.torch._ops.products import add_matmul
+from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.memory_formats import in_format_of
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
