@@ -19,6 +19,7 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.errors import DeviceError
 
 DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")
+jt.flags.debug_passes += " verify"  # after each pass
 
 
 def pytest_addoption(parser):

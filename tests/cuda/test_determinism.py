@@ -42,10 +42,11 @@ def test_no_atomic_is_left_once_determinism_is_asked_for(is_asked, request):
         request.getfixturevalue("deterministic")
     with planning_only() as sources:
         table, rows = jt.rand(50, 64), jt.randint(0, 50, (8, 40))
-        jt.sync(
-            [jt.grad(nn.embedding(rows, table).sqr(), table), jt.grad(table[rows, rows], table)]
-        )
-    assert any("atomic" in source.text for source in sources) != is_asked
+        grads = [jt.grad(y, table) for y in (nn.embedding(rows, table).sqr(), table[rows, rows])]
+        schedules = [kernel.schedule for kernel in jt.explain(*grads).kernels]
+        jt.sync(grads)
+    assert any(each.is_atomic for each in schedules) != is_asked
+    assert any(each.is_ordered for each in schedules) == is_asked
     assert_nvrtc_compiles(sources, optimised=False)
 
 

@@ -1,6 +1,5 @@
 """Generated kernels against the reference device, at sizes that the op tables do not reach."""
 
-import re
 from functools import partial
 
 import numpy as np
@@ -106,9 +105,10 @@ def read_from_copies(data):
     return [depthwise, jt.grad(depthwise.sin(), x), distances.mean([2, 5, 6]), normed]
 
 
-def product_in_parts(data):
+def split_k(data):
     product = data.normal(1 << 15, 3).transpose() @ data.normal(1 << 15, 5)
-    assert any("batch=32" in kernel.source for kernel in jt.explain(product, device="cuda").kernels)
+    calls = [kernel.library_call for kernel in jt.explain(product, device="cuda").kernels]
+    assert [call.batch for call in calls if call] == [32]
     return [product / 256]
 
 
@@ -122,7 +122,7 @@ def each_of(program, *arguments):
 
 
 GROUPS = {
-    "copies and parts": [(read_from_copies,), (product_in_parts,)],
+    "copies and split-K": [(read_from_copies,), (split_k,)],
     "elementwise": [
         *each_of(elementwise, *[(8203, dtype) for dtype in FLOATS]),
         *each_of(broadcasts, (130, 64, "float32"), (67, 126, "float16"), (100, 88, "bfloat16")),
@@ -210,22 +210,41 @@ def test_kernels_compile(outcome):
     assert_nvrtc_compiles(outcome.sources, optimised=False)
 
 
-@pytest.mark.parametrize(
-    ("group", "signs"),
-    [
-        ("elementwise", ["load_pack<4>", "load_pack<8>", "store_pack", "index_t rest"]),
-        ("reductions along rows", ["group_reduce<(2|4|8|16)>", "<32>", "<1024>", "part"]),
-        ("reductions down columns", ["group_reduce_strided", "part"]),
-        ("scatters", ["atomicAdd", "update_atomically"]),
-    ],
-)
-def test_the_sizes_reach_each_kind_of_kernel(group, signs):
-    with planning_only() as sources:
+KINDS = {
+    "elementwise": {
+        "4 lanes": lambda s: s.lanes == 4,
+        "8 lanes": lambda s: s.lanes == 8,
+        "a tail": lambda s: s.has_tail,
+    },
+    "reductions along rows": {
+        "part of a warp": lambda s: s.group_is_adjacent and 1 < s.group < 32,
+        "a warp": lambda s: s.group_is_adjacent and s.group == 32,
+        "a block": lambda s: s.group_is_adjacent and s.group == 1024,
+        "a split": lambda s: s.nest.split,
+    },
+    "reductions down columns": {
+        "a strided group": lambda s: s.group > 1 and not s.group_is_adjacent,
+        "a split": lambda s: s.nest.split,
+    },
+    "scatters": {
+        "an atomic sum": lambda s: s.is_atomic and s.nest.stores[0].combine == "add",
+        "a compare-and-swap": lambda s: s.is_atomic and s.nest.stores[0].combine == "maximum",
+    },
+}
+
+
+def schedules_of(results):
+    return [kernel.schedule for kernel in jt.explain(*results).kernels if kernel.schedule]
+
+
+@pytest.mark.parametrize("group", KINDS)
+def test_the_sizes_reach_each_kind_of_kernel(group):
+    schedules = []
+    with planning_only():
         for program, *arguments in GROUPS[group]:
             clear_plans()
-            jt.sync(program(Data(), *arguments))
-    text = "".join(source.text for source in sources)
-    assert [sign for sign in signs if not re.search(sign, text)] == []
+            schedules += schedules_of(program(Data(), *arguments))
+    assert [kind for kind, test in KINDS[group].items() if not any(map(test, schedules))] == []
 
 
 def random_programs(seeds, size_seeds=1):
@@ -247,14 +266,15 @@ def test_random_programs_as_sizes_change():
 
 def test_random_programs_with_64_bit_indices(monkeypatch):
     monkeypatch.setattr(simt_schedule, "_has_32_bit_indices", lambda nest: False)
-    outcome = run_emulated(random_programs(range(60, 70)))
-    outcome.raise_failures()
-    assert any("namespace wide" in source.text for source in outcome.sources)
+    run_emulated(random_programs(range(60, 70))).raise_failures()
+    with planning_only():
+        assert [each.index_bits for each in schedules_of([jt.ones(3)])] == [64]
 
 
 def test_arrays_of_billions_of_elements_get_64_bit_indices():
     with planning_only() as sources:
         x = jt.ones(1 << 16, 3 << 14).sync()
-        jt.sync([x.transpose() + 1, x.sum(1), nn.softmax(x, 1)])
-    assert all("namespace wide" in source.text for source in sources)
+        results = [x.transpose() + 1, x.sum(1), nn.softmax(x, 1)]
+        assert {each.index_bits for each in schedules_of(results)} == {64}
+        jt.sync(results)
     assert_nvrtc_compiles(sources)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from library_calls import library_calls
 
 import jitloom as jt
 from jitloom import nn
@@ -89,8 +90,7 @@ def test_a_hand_written_convolution_gets_the_built_in_kernels(geometry, rng, dev
 
 def test_the_gradient_of_a_plain_sum_is_still_a_contraction(rng):
     x, w = normal(rng, 2, 8, 9, 9), normal(rng, 16, 8, 3, 3)
-    report = jt.explain(*jt.grad(nn.conv2d(x, w).sum(), [x, w]))
-    assert sum("gemm(" in kernel.source for kernel in report.kernels) == 2
+    assert library_calls(*jt.grad(nn.conv2d(x, w).sum(), [x, w]))["Gemm"] == 2
 
 
 def test_a_product_of_broadcasts_is_not_stored_whatever_its_op(rng, device):
@@ -133,8 +133,9 @@ def test_a_scatter_that_two_masks_hide_is_dropped(device):
 def test_a_short_sum_is_written_out_inside_its_reader(rng, device):
     a, b = normal(rng, 300, 1, 3), normal(rng, 1, 400, 3)
     nearest = (a - b).sqr().sum(2).min(1)
-    aligned_copy, _ = jt.explain(nearest).kernels
-    assert "sum" not in aligned_copy.source
+    copy, reader = jt.explain(nearest).kernels
+    assert not copy.schedule.nest.inner
+    assert reader.schedule.nest.reduction_length == 400
     assert jt.explain(nearest).temporary_bytes < b.nbytes + 256
     want = ((a.numpy() - b.numpy()) ** 2).sum(2).min(1)
     np.testing.assert_allclose(nearest.numpy(), want, rtol=1e-5)

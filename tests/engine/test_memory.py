@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from library_calls import library_calls
 
 import jitloom as jt
 from jitloom import nn
@@ -137,7 +138,7 @@ def test_activations_that_were_recomputed_once_are_saved_from_then_on(rng):
     def matmuls_in_backward():
         loss = ((x @ a).tanh() @ b).sum().sync()
         grad = jt.grad(loss, b)
-        count = sum("gemm(" in kernel.source for kernel in jt.explain(grad).kernels)
+        count = library_calls(grad)["Gemm"]
         grad.sync()
         return count
 

@@ -1,13 +1,13 @@
-"""What makes common layers fast, checked on the kernels, and their values beside the reference."""
-
-import re
+"""What makes common layers fast, checked on the schedules, and their values."""
 
 import numpy as np
 import pytest
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.backends.cpu.gemm import Gemm
 from jitloom._engine.backends.cpu.host import instruction_set
+from jitloom._engine.compiler.terms import Apply, Load, Predicate, terms_under
 from jitloom._engine.runtime.flush import clear_plans
 
 LANES = instruction_set().lanes
@@ -23,20 +23,35 @@ def channels_last(normal, batch, channels, side):
     return normal(batch, side, side, channels).permute(0, 3, 1, 2)
 
 
-def sources(compute):
-    """Of the kernels for `compute()`, whose results must be the reference device's."""
+def kernels(compute):
+    """For `compute()`, whose results must be the reference device's."""
     with jt.flag_scope(device="reference"):
         expected = [each.numpy() for each in compute()]
     results = compute()
-    found = [kernel.source for kernel in jt.explain(*results).kernels]
+    found = jt.explain(*results).kernels
     jt.sync(results)
     for got, want in zip(results, expected, strict=True):
         np.testing.assert_allclose(got.numpy(), want, rtol=1e-4, atol=1e-5 * np.abs(want).max())
     return found
 
 
-def gathers(source):
-    return "GATHER" in source or "EACH_LANE" in source
+def schedules(compute):
+    """Of a computation that needs no library call."""
+    found = kernels(compute)
+    assert [kernel.library_call for kernel in found] == [None] * len(found)
+    return [kernel.schedule for kernel in found]
+
+
+def ops(schedule):
+    return [term.op.name for term in schedule.nest.terms if isinstance(term, Apply)]
+
+
+def gathers(schedule):
+    return any(isinstance(each, Load) for each in schedule.strided_accesses)
+
+
+def accumulators(schedule):
+    return sum(len(sweep.accumulators) for sweep in schedule.nest.sweeps)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -48,22 +63,21 @@ def test_a_depthwise_convolution_reads_whole_vectors_both_ways(stride, normal):
         y = nn.conv2d(x.permute(0, 3, 1, 2), weight, stride=stride, padding=1, groups=32)
         return y, jt.grad(y * seed, x)
 
-    multiplying = [s for s in sources(both_ways) if re.search(r"fma_f32\(|v\d+ \* v\d+", s)]
+    multiplying = [each for each in schedules(both_ways) if "mul" in ops(each)]
     assert len(multiplying) >= 2
-    assert not any(map(gathers, multiplying))
+    assert not any(each.strided_accesses for each in multiplying)
 
 
-def test_an_invented_convolution_has_no_mask_in_its_loops(normal):
+def test_a_custom_convolution_has_no_mask_in_its_loops(normal):
     x, weight, space = normal(1, 24, 16, 16), normal(16, 24, 3, 3), [1, 16, 24, 16, 16, 3, 3]
 
     def distances():
         windows = x.reindex(space, ["i0", "i2", "i3-1+i5", "i4-1+i6"])
         return [(windows - weight.broadcast(space, [0, 3, 4])).abs().sum([2, 5, 6])]
 
-    _padding, *_, summing = found = sources(distances)
-    assert ["acc" in source for source in found].count(True) == 1
-    assert ">= 0" not in summing
-    assert "ramp_mask" not in summing
+    _padding, *_, summing = found = schedules(distances)
+    assert [each for each in found if accumulators(each)] == [summing]
+    assert not any(term.mask for term in summing.nest.terms if isinstance(term, Load | Predicate))
 
 
 def test_a_row_computes_each_exponential_once(normal):
@@ -73,29 +87,31 @@ def test_a_row_computes_each_exponential_once(normal):
         y = x * nn.silu(gate)
         return [nn.softmax(y / (y * y).mean(-1, keepdims=True).sqrt(), -1)]
 
-    (source,) = sources(gated)
-    assert source.count("exp_f32(") == 2
+    (schedule,) = schedules(gated)
+    exponentials = {t for t in schedule.nest.terms if isinstance(t, Apply) and t.op.name == "exp"}
+    assert len(exponentials) == 2
+    assert exponentials <= set(terms_under(each.term for each in schedule.cached))
 
 
 def test_a_group_norm_fills_its_vectors_with_the_channels_last(normal):
     x, weight, bias = channels_last(normal, 2, 32, 24), normal(32), normal(32)
-    found = sources(lambda: [nn.group_norm(x, 8, weight, bias)])
-    long_loops = [source for source in found if re.search(r"\b(576|18432)\b", source)]
+    found = schedules(lambda: [nn.group_norm(x, 8, weight, bias)])
+    long_loops = [each for each in found if each.nest.reduction_length >= 576 or each is found[-1]]
     assert len(long_loops) == 3
-    assert not any("tail_mask" in source or gathers(source) for source in long_loops)
+    assert not any(each.has_tail or each.strided_accesses for each in long_loops)
 
 
 def test_upsampling_keeps_the_channels_last(normal):
     x = channels_last(normal, 2, 16, 8)
     for mode in ("nearest", "bilinear"):
-        found = sources(lambda mode=mode: [nn.interpolate(x, scale_factor=2, mode=mode) * 2])
-        assert not gathers(found[-1])
+        found = schedules(lambda mode=mode: [nn.interpolate(x, scale_factor=2, mode=mode) * 2])
+        assert not found[-1].strided_accesses
 
 
 def test_a_table_of_sines_is_made_once_for_all_heads(normal):
     x, positions, rates = normal(6, 32, 16), normal(32, 1), normal(16)
-    table, product = sources(lambda: [x * (positions * rates).sin()])
-    assert ("sin_f32" in table, "sin_f32" in product) == (True, False)
+    table, product = schedules(lambda: [x * (positions * rates).sin()])
+    assert ("sin" in ops(table), "sin" in ops(product)) == (True, False)
 
 
 def test_the_weight_gradients_of_an_unrolled_loop_are_one_product(normal):
@@ -108,8 +124,8 @@ def test_the_weight_gradients_of_an_unrolled_loop_are_one_product(normal):
         return [jt.grad(h, weight)]
 
     for steps in (6, 70):
-        products = sum("gemm(" in s for s in sources(lambda steps=steps: through_time(steps)))
-        assert products <= 2 * steps + 3
+        found = kernels(lambda steps=steps: through_time(steps))
+        assert steps < sum(isinstance(k.library_call, Gemm) for k in found) <= 2 * steps + 3
 
 
 def test_a_weights_update_after_flattening_needs_no_transposition(normal):
@@ -122,8 +138,8 @@ def test_a_weights_update_after_flattening_needs_no_transposition(normal):
 @pytest.mark.parametrize("rows", [7, 13, 53])
 def test_rows_that_no_block_divides_still_share_their_loads(rows, normal):
     matrix, vector = normal(rows, 4096), normal(4096)
-    (source,) = sources(lambda: [matrix @ vector])
-    assert len(set(re.findall(r"acc\d+", source))) >= 7
+    (schedule,) = schedules(lambda: [matrix @ vector])
+    assert schedule.blocked_rows == accumulators(schedule) >= 7
 
 
 def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
@@ -132,7 +148,7 @@ def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
     def through_slices():
         return [jt.grad(sum((row @ weight).tanh() for row in inputs.unbind(0)), inputs)]
 
-    assert max(source.count("select_f32") for source in sources(through_slices)) <= 1
+    assert all(ops(k.schedule).count("where") <= 1 for k in kernels(through_slices) if k.schedule)
 
 
 @pytest.mark.parametrize(
@@ -142,19 +158,19 @@ def test_the_gradients_of_a_loops_slices_each_touch_only_their_slice(normal):
 def test_a_small_weight_meets_many_rows_in_one_nest(channels, filters, taps, groups, normal):
     x, bias = channels_last(normal, 1, channels, 37), normal(filters)
     weight = normal(filters, channels // groups, taps, taps)
-    found = sources(lambda: [nn.relu6(nn.conv2d(x, weight, bias, 1, taps // 2, groups=groups))])
-    assert "gemm(" not in "".join(found)
-    assert "minimum_f32" in found[-1]
-    assert "wide_acc_add" not in found[-1]
-    assert len(set(re.findall(r"acc\d+", found[-1]))) >= 8
-    assert not gathers(found[-1])
+    found = schedules(lambda: [nn.relu6(nn.conv2d(x, weight, bias, 1, taps // 2, groups=groups))])
+    assert "minimum" in ops(found[-1])
+    assert not found[-1].float64_sums
+    assert accumulators(found[-1]) >= 8
+    assert not found[-1].strided_accesses
 
 
 def test_a_window_has_no_masks_away_from_the_edges(normal):
     x, weight = channels_last(normal, 8, 32, 29), normal(32, 1, 3, 3)
-    *_, source = sources(lambda: [nn.conv2d(x, weight, padding=1, groups=32)])
-    inside, at_edges = (part.count(" ? load_f32") for part in source.split("else {")[:2])
-    assert inside == 0 < at_edges
+    *_, schedule = schedules(lambda: [nn.conv2d(x, weight, padding=1, groups=32)])
+    conditions = {condition for load in schedule.nest.loads for condition in load.mask}
+    assert conditions
+    assert conditions <= schedule.interior.implied
 
 
 @pytest.mark.parametrize(("side", "stride"), [(4, 1), (8, 2), (48, 1)])
@@ -166,15 +182,14 @@ def test_the_gradients_of_a_wide_depthwise_filter_stay_in_vectors(side, stride, 
         y = nn.conv2d(x.permute(0, 3, 1, 2), weight, stride=stride, padding=2, groups=32)
         return jt.grad(y * seed, [x, weight])
 
-    found = "".join(sources(backward))
-    assert "gemm(" not in found
-    assert "wide_acc_add" not in found
-    assert not any("GATHER" in kernel for kernel in found.split("void ") if "fma_f32(" in kernel)
+    reducing = [each for each in schedules(backward) if accumulators(each)]
+    assert not any(each.float64_sums for each in reducing)
+    assert not any(gathers(each) for each in reducing if "mul" in ops(each))
 
 
 def test_a_gathered_table_is_looked_up_once_for_all_windows(normal, rng):
     scores, table, at = normal(8, 16, 16), normal(31), jt.array(rng.integers(0, 31, (16, 16)))
-    assert not gathers(sources(lambda: [nn.softmax(scores + table[at], -1)])[-1])
+    assert not schedules(lambda: [nn.softmax(scores + table[at], -1)])[-1].strided_accesses
 
 
 def test_the_gradient_of_upsampling_keeps_the_channels_last(normal):
@@ -184,7 +199,7 @@ def test_the_gradient_of_upsampling_keeps_the_channels_last(normal):
         y = nn.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
         return [jt.grad(y * seed, x)]
 
-    assert "GATHER" not in "".join(sources(backward))
+    assert not any(map(gathers, schedules(backward)))
 
 
 @pytest.mark.parametrize(("filters", "groups"), [(3, 1), (64, 16)])
@@ -196,17 +211,18 @@ def test_a_convolution_of_few_filters_wastes_no_tile(filters, groups, normal):
         y = nn.conv2d(x, weight, padding=1, groups=groups)
         return y, jt.grad(y * seed, weight)
 
-    assert "gemm(" not in "".join(sources(with_gradient))
+    assert not any(kernel.library_call for kernel in kernels(with_gradient))
 
 
 def test_work_on_doubles_keeps_its_vectors_in_one_register(normal):
     x = normal(9, 50).float64().sync()
     half = max(LANES // 2, 4)
-    (source,) = sources(lambda: [nn.softmax(x, 1)])
-    assert set(re.findall(r"r0 \+= (\d+)", source)) == {str(half)}
+    (schedule,) = schedules(lambda: [nn.softmax(x, 1)])
+    assert schedule.lanes == schedule.step == half
 
 
 def test_a_scatter_within_rows_takes_one_row_at_a_time(normal):
     x, seed = normal(3, 8, 16, 16), normal(3, 8, 20, 20)
-    *_, source = sources(lambda: [jt.grad(nn.pad(x, [2] * 4, "reflect") * seed, x)])
-    assert not gathers(source)
+    *_, schedule = schedules(lambda: [jt.grad(nn.pad(x, [2] * 4, "reflect") * seed, x)])
+    assert schedule.nest.base
+    assert schedule.nest.vector is None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from library_calls import library_calls
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jitloom as jt
@@ -101,8 +102,8 @@ KINDS = [normal, level, rectified, sparse, boxed, faded, heavy_tailed, with_outl
 
 def test_these_sizes_take_the_method(rng):
     results = ours(*(normal(shape, rng).astype(np.float32) for shape in (IMAGE, WEIGHT, GRAD)))
-    text = "".join(kernel.source for kernel in jt.explain(*results).kernels)
-    assert (text.count("winograd_conv("), text.count("winograd_weight_grad(")) == (2, 1)
+    calls = library_calls(*results)
+    assert (calls["Winograd"], calls["WinogradGradient"]) == (2, 1)
 
 
 @pytest.mark.parametrize("of_image", [*KINDS, tiny])

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, cast
 
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.terms import (
@@ -21,7 +21,7 @@ from jitloom._engine.compiler.terms import (
     is_inner,
 )
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along, volume
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import Node, Primitive
 
@@ -47,7 +47,7 @@ class Stage:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return terms.topological([self.value, *terms.indirect_terms((self.offset, *self.mask))])
+        return terms.terms_under([self.value, *terms.indirect_terms((self.offset, *self.mask))])
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -135,7 +135,7 @@ class Nest:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return terms.topological(term for store in self.stores for term in store.inputs)
+        return terms.terms_under(term for store in self.stores for term in store.inputs)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -160,7 +160,7 @@ class Nest:
 
     @property
     def reduction_length(self) -> Index:
-        return product(axis.extent for axis in self.inner)
+        return volume(self.inner)
 
     @property
     def splits(self) -> int:
@@ -282,6 +282,11 @@ class LoopProgram(NamedTuple):
     donated: set[Buffer]
     memory: MemoryPlan = MemoryPlan({}, 0)
 
+    def with_schedules(self, schedule: Callable[[Kernel, Nest], Schedule]) -> LoopProgram:
+        pairs = ((each, schedule(each, each.nest) if each.nest else None) for each in self.kernels)
+        kernels = [k if new is k.schedule else replace(k, schedule=new) for k, new in pairs]
+        return self._replace(kernels=kernels)
+
     def overwrites_input(self, kernel: Kernel) -> bool:
         return any(self.memory.places[buffer].region == "input" for buffer in kernel.writes)
 
@@ -292,13 +297,4 @@ T = TypeVar("T")
 
 def schedule_pass(rule: Callable[[S, T], S]) -> Callable[[LoopProgram, T], LoopProgram]:
     """A pass that applies `rule` to each kernel's schedule."""
-
-    def run(program: LoopProgram, target: T) -> LoopProgram:
-        def scheduled(kernel: Kernel) -> Kernel:
-            old: Any = kernel.schedule
-            new = old and rule(old, target)
-            return kernel if new is old else replace(kernel, schedule=new)
-
-        return program._replace(kernels=list(map(scheduled, program.kernels)))
-
-    return run
+    return lambda ir, target: ir.with_schedules(lambda k, _: rule(cast("S", k.schedule), target))

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from jitloom._engine.compiler.graph_passes import padding, selection, simplify
+from jitloom._engine.compiler.graph_passes import rewrites, selection, simplify
 from jitloom._engine.compiler.loop_passes import fusion, loop_order, lowering, memory_planning
 from jitloom._engine.compiler.loop_passes import simd_schedule as simd
 from jitloom._engine.compiler.loop_passes import simt_schedule as simt
-from jitloom._engine.compiler.loop_passes.prefetching import prefetch
 from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.compiler.target import SimdTarget, SimtTarget, Target
 from jitloom._engine.ir.graph import Graph
@@ -46,7 +45,7 @@ PASSES = [
     _device_pass("prepack"),
     _device_pass("partial_sort"),
     Pass("drop_empty_work", simplify.drop_empty_work, None),  # an inverted map may hit nothing
-    Pass("pad_windows", padding.pad_windows),
+    Pass("pad_windows", rewrites.pad_windows),
     # To `Stages`, and from those to a `LoopProgram`
     Pass("lower", lowering.lower, None),
     Pass("fuse", fusion.fuse, fusion.without_fusion),
@@ -67,7 +66,7 @@ PASSES = [
     Pass("cache_subexpressions", simd.cache_subexpressions, applies_to=SimdTarget),
     Pass("peel_loops", simd.peel_loops, applies_to=SimdTarget),
     Pass("unroll", simd.unroll, applies_to=SimdTarget),
-    Pass("prefetch", prefetch, applies_to=SimdTarget),
+    Pass("prefetch", simd.prefetch, applies_to=SimdTarget),
     Pass("find_hazards", simt.find_hazards, None, SimtTarget),
     Pass("block_registers", simt.block_registers, applies_to=SimtTarget),
     Pass("map_to_threads", simt.map_to_threads, None, SimtTarget),

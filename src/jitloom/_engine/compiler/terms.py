@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,7 @@ from jitloom._engine.ir.algebra import NEVER, mask_of, recombine, rewrite
 from jitloom._engine.ir.dtypes import BOOL, DType, Scalar
 from jitloom._engine.ir.elementwise import CAST, WHERE, Elementwise
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, Mask, atoms_in, axes_of
-from jitloom._engine.ir.node import Constant
+from jitloom._engine.ir.node import Constant, topological
 
 
 @dataclass(eq=False)
@@ -195,19 +196,9 @@ def masked(value: Term, mask: Mask) -> Term:
     return make(Apply, value.dtype, (predicate(mask), value, literal(0, value.dtype)), WHERE)
 
 
-def topological(roots: Iterable[Term]) -> list[Term]:
-    """Every term under `roots`, each after its inputs. A kernel's size limit bounds the depth."""
-    order: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in order:
-            for each in term.inputs:
-                visit(each)
-            order[term] = None
-
-    for root in roots:
-        visit(root)
-    return list(order)
+def terms_under(roots: Iterable[Term]) -> list[Term]:
+    """Each after its inputs."""
+    return topological(roots, attrgetter("inputs"))
 
 
 class Substitution:

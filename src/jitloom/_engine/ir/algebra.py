@@ -292,7 +292,7 @@ def remainder(a: Index, b: Index) -> Index:
 
 
 def nonnegative(index: Index) -> Index:
-    """1 where `index >= 0`, else 0. Every comparison is spelled with this."""
+    """1 where `index >= 0`, else 0. Every comparison is written with this."""
     index = as_index(index)
     if is_nonnegative(index):
         return 1

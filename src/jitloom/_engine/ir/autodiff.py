@@ -35,7 +35,7 @@ def backpropagate(
 ) -> list[Node | None]:
     """The gradient of each target, given pairs of an output and its gradient.
 
-    `saved` names nodes whose value is at hand, so that the rules need not compute them again.
+    `saved` names nodes that are already computed, so that the rules need not compute them again.
     """
     order = topological(output for output, _ in seeds)
     active = set(targets)

@@ -29,15 +29,15 @@ def erase_shape(type: ArrayType | None) -> ErasedType:
     return None if type is None else (len(type.extents), type.dtype, type.weak)
 
 
-def restore_shape(outline: ErasedType, extents: Iterator[int]) -> ArrayType | None:
-    if outline is None:
+def restore_shape(erased: ErasedType, extents: Iterator[int]) -> ArrayType | None:
+    if erased is None:
         return None
-    return ArrayType(islice(extents, outline[0]), outline[1], outline[2])
+    return ArrayType(islice(extents, erased[0]), erased[1], erased[2])
 
 
 @dataclass(frozen=True)
 class _Signature:
-    """What a trace tells about every call that it covers."""
+    """The shape-erased summary of a trace, which holds for every call that it covers."""
 
     outputs: list[ErasedType]
     extents: Callable[[Sequence[int]], list[int]]
@@ -80,16 +80,16 @@ class Call:
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
         erased, sizes = op.erase_sizes(attributes)
-        outlines = tuple(map(erase_shape, operands))
+        types = tuple(map(erase_shape, operands))
 
         def trace(vector: list[int]) -> Body:
             COUNTERS.traces += 1
             remaining = iter(vector)
             symbolic = op.with_sizes(erased, remaining)
-            return op.trace(tuple([restore_shape(each, remaining) for each in outlines]), symbolic)
+            return op.trace(tuple([restore_shape(each, remaining) for each in types]), symbolic)
 
         vector = sizes + [n for type in operands if type for n in type.shape]
-        signature, symbols = _SIGNATURES.lookup((op, erased, outlines), vector, trace, _summarise)
+        signature, symbols = _SIGNATURES.lookup((op, erased, types), vector, trace, _summarise)
         extents = iter(signature.extents(symbols))
 
         self.op = op
@@ -114,7 +114,7 @@ class Call:
         """Its nodes, with the output last, if they only cast and move elements."""
         self.symbols = symbols
         """The values of the symbols in `checks` and `moves`."""
-        self.structure: CallStructure = op, erased, outlines, self.used
+        self.structure: CallStructure = op, erased, types, self.used
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
         """This call's share of a plan's side vector."""

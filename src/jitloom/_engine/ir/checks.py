@@ -28,7 +28,7 @@ from jitloom._engine.ir.sizes import compile_sizes
 
 NO_SIZE = -1
 """As the size in a `CheckIndex`: it checks a value, and its `what` is the whole message."""
-MOST_NODES = 64
+MAX_NODES = 64
 _CHEAP = Elementwise, Reindex, IndexValue, Constant, Parameter, CheckIndex, WithGradient
 
 
@@ -63,7 +63,7 @@ def host_checks(nodes: Sequence[Node]) -> tuple[HostCheck | None, ...]:
 
 def _host_check(check: Node) -> HostCheck | None:
     nodes = topological([check], value_inputs)
-    if len(nodes) > MOST_NODES or not all(isinstance(n.primitive, _CHEAP) for n in nodes):
+    if len(nodes) > MAX_NODES or not all(isinstance(n.primitive, _CHEAP) for n in nodes):
         return None
     operands = tuple([n.primitive.position for n in nodes if isinstance(n.primitive, Parameter)])
     bounds = _sufficient_bounds(check.args[1])

@@ -124,29 +124,29 @@ class Composite(Generic[P, R]):
         return grads[0] if len(grads) == 1 else tuple(grads)
 
     def erase_sizes(self, attributes: Attributes) -> tuple[Attributes, list[int]]:
-        """Take the ints out of the size attributes, and leave `int` itself in their place."""
+        """The attributes with `int` itself in place of each size, and those sizes."""
         found: list[int] = []
 
-        def hollow(value: Any) -> Any:
+        def erase(value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple([hollow(item) for item in value])
+                return tuple([erase(item) for item in value])
             if type(value) is int:
                 found.append(value)
                 return int
             return value
 
-        erased = [(k, hollow(v) if k in self.sizes else v) for k, v in attributes]
+        erased = [(k, erase(v) if k in self.sizes else v) for k, v in attributes]
         return tuple(erased), found
 
     def with_sizes(self, erased: Attributes, sizes: Iterator[int]) -> Attributes:
         """The inverse of `erase_sizes`."""
 
-        def fill(value: Any) -> Any:
+        def restore(value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple([fill(item) for item in value])
+                return tuple([restore(item) for item in value])
             return next(sizes) if value is int else value
 
-        return tuple([(k, fill(v) if k in self.sizes else v) for k, v in erased])
+        return tuple([(k, restore(v) if k in self.sizes else v) for k, v in erased])
 
 
 def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> Iterator[Any]:

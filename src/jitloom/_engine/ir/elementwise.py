@@ -18,7 +18,7 @@ from jitloom._engine.ir.sizes import SymbolicSize
 OPS: dict[str, Elementwise] = {}
 
 EXPENSIVE = 8
-"""The cost, in additions, of a square root; `Elementwise.cost` is measured against it."""
+"""The cost, in additions, from which an op counts as expensive: that of a square root."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,7 @@
 """Index expressions: integer polynomials over loop axes, size symbols and a few functions.
 
-A polynomial has one spelling, so equal sums cancel and compare equal without any search.
-Constants are plain ints. `algebra` adds division and substitution; `ranges` adds proofs.
+A polynomial has one canonical form, so equal sums cancel and compare equal without any search.
+Constants are plain ints. `algebra` adds range analysis, division and substitution.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ SYMBOL_MARK = "~"
 
 @opaque
 class Expr:
-    """A sum of products of atoms. `key` spells it out, and is what makes two of them equal."""
+    """A sum of products of atoms. `key` is its canonical text, which decides equality."""
 
     __slots__ = ("axes", "is_size", "key", "terms")
 
@@ -205,6 +205,10 @@ def product(indices: Iterable[Index]) -> Index:
     for index in indices:
         result = result * index
     return result
+
+
+def volume(axes: Iterable[Axis]) -> Index:
+    return product(axis.extent for axis in axes)
 
 
 def coefficients(index: Index) -> dict[Monomial, Index]:

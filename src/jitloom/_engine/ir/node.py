@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, ClassVar, TypeAlias
+from operator import attrgetter
+from typing import Any, ClassVar, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.dtypes import DType, Scalar
 from jitloom._engine.ir.expr import Index, as_index, product
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 from jitloom._engine.purity import opaque
+
+T = TypeVar("T")
+_ARGS = attrgetter("args")
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | Scalar"
@@ -191,12 +195,10 @@ def stored(x: Node, order: Sequence[int] | None = None) -> Node:
     return Node(Stored(None if order is None else tuple(order)), (x,), x.type)
 
 
-def topological(
-    roots: Iterable[Node], inputs: Callable[[Node], Sequence[Node]] = lambda node: node.args
-) -> list[Node]:
+def topological(roots: Iterable[T], inputs: Callable[[T], Iterable[T]] = _ARGS) -> list[T]:
     """Every node that `roots` depend on, each after its inputs."""
-    order: list[Node] = []
-    seen: set[Node] = set()
+    order: list[T] = []
+    seen: set[T] = set()
     stack: list[tuple[Any, Any]] = [(None, iter(roots))]
     while stack:
         node, remaining = stack[-1]

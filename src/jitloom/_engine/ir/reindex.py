@@ -1,7 +1,4 @@
-"""The map from one array's coordinates to another's, shared by `reindex` and its adjoint.
-
-The meta-operators that move data: `reindex`, its adjoint `reindex_reduce`, and `index`.
-"""
+"""The meta-operators that move data: `reindex`, its adjoint `reindex_reduce`, and `index`."""
 
 from __future__ import annotations
 
@@ -219,7 +216,7 @@ def _as_indices(lookups: Iterable[Node]) -> list[Node]:
     return [node if node.dtype.is_integer else node.cast(INT64) for node in lookups]
 
 
-def _settled_axes(axes: Sequence[Axis], *exprs: Index) -> tuple[tuple[Axis, ...], list[Index]]:
+def _specialized_axes(axes: Sequence[Axis], *exprs: Index) -> tuple[tuple[Axis, ...], list[Index]]:
     fresh = axes_over(*(axis.extent for axis in axes))
     renamed = dict(zip(axes, coordinates(fresh), strict=True))
     return fresh, [substitute(as_index(expr), renamed) for expr in exprs]
@@ -239,7 +236,7 @@ def reindex(
 
     `Lookup(n, ...)` in an index reads `lookups[n]`, and must stay inside it.
     """
-    space, exprs = _settled_axes(space, *at, *where)
+    space, exprs = _specialized_axes(space, *at, *where)
     at, where = exprs[: len(at)], exprs[len(at) :]
     map = index_map(space, x.extents, at, where=where, in_bounds=in_bounds)
     lookups = _as_indices(lookups)
@@ -272,7 +269,7 @@ def index(
     space: Sequence[Axis], expr: Index, dtype: DType = INT64, *, lookups: Sequence[Node] = ()
 ) -> Node:
     """out[space] = expr."""
-    space, (expr,) = _settled_axes(space, expr)
+    space, (expr,) = _specialized_axes(space, expr)
     type = ArrayType([axis.extent for axis in space], dtype)
     return Node(IndexValue(expr), tuple(_as_indices(lookups)), type)
 

@@ -1,4 +1,4 @@
-"""What the meta-operators cannot say: ops whose elements depend on order along the last axis."""
+"""Prefix reductions and sorts along the last axis, which the meta-operators cannot express."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from jitloom._engine.ir.reindex import reindex
 
 @dataclass(frozen=True)
 class PrefixReduce(Primitive):
-    """The running "add" or "mul" along the last axis."""
+    """The inclusive prefix sum ("add") or product ("mul") along the last axis."""
 
     op: str
 
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         if self.op != "add":
-            raise NotImplementedError("A running product's gradient is declared by its composite.")
+            raise NotImplementedError("A prefix product's gradient is declared by its composite.")
         return (_reversed(prefix_reduce("add", _reversed(grad))),)
 
 

@@ -1,9 +1,8 @@
-"""Sizes that stand for many values while a body is traced.
+"""Symbolic sizes, their guards, and the cache that specialises on them.
 
 A `SymbolicSize` passes for an int. Arithmetic on it stays symbolic. A comparison is answered from
 the sizes first seen, and leaves a guard: the trace is reused only where the answer is the same.
-
-The cache behind both traces and plans: specialise on first sight, generalise on change.
+Traces and plans share `SizeCache`, which specialises at first and generalises when a size changes.
 """
 
 from __future__ import annotations
@@ -132,7 +131,7 @@ class SymbolicSize:
         return not _is_zero(self.expr)
 
     def __index__(self) -> int:
-        """Whoever needs the number itself pins the trace to it."""
+        """Specialises the trace to this value."""
         value = hint(self.expr)
         _is_zero(self.expr - value)
         return value
@@ -145,7 +144,7 @@ class SymbolicSize:
 
 
 def specialize_zero_one(extent: Index) -> Index:
-    """Pin an extent of 0 or 1, so that every symbolic extent is at least 2."""
+    """Make an extent of 0 or 1 static, so that every symbolic extent is at least 2."""
     if isinstance(extent, Expr) and not _at_least_zero(extent - 2):
         return SymbolicSize(extent).__index__()
     return extent
@@ -187,7 +186,7 @@ MAX_VARIANTS = 32
 MAX_RETRACES = 4
 
 
-class _Family(Generic[Result]):
+class _Variants(Generic[Result]):
     """Everything built for one structure, and what its side vectors have had in common."""
 
     def __init__(self, first: Sequence[int]) -> None:
@@ -214,10 +213,10 @@ class SizeCache(Generic[Result]):
     """Results by structure and side vector. Slots that have changed are traced as symbols."""
 
     def __init__(self, capacity: int) -> None:
-        self._families: BoundedCache[Hashable, _Family[Result]] = BoundedCache(capacity)
+        self._by_structure: BoundedCache[Hashable, _Variants[Result]] = BoundedCache(capacity)
 
     def clear(self) -> None:
-        self._families.clear()
+        self._by_structure.clear()
 
     def lookup(
         self,
@@ -233,21 +232,21 @@ class SizeCache(Generic[Result]):
         """
         key = structure, tuple([n if -2 < n < 2 else 2 if n > 0 else -2 for n in vector])
         sizes = list(map(abs, vector))
-        family = self._families.get(key) or _Family(sizes)
-        for matches, result in family.variants:
+        entry = self._by_structure.get(key) or _Variants(sizes)
+        for matches, result in entry.variants:
             if matches(sizes):
                 return result, sizes
 
-        leaders, slots = family.slots_for(sizes)
+        leaders, slots = entry.slots_for(sizes)
         fixed = [slot if isinstance(slot, int) else None for slot in slots]
         traced, slots, guards = traced_with_symbols(trace, vector, slots)
         with collect_guards() as later_guards:
             result = finish(traced)
 
-        family.fixed, family.leaders = fixed, leaders
-        family.variants.append((matcher(slots, guards | later_guards), result))
-        del family.variants[:-MAX_VARIANTS]
-        self._families.put(key, family)
+        entry.fixed, entry.leaders = fixed, leaders
+        entry.variants.append((matcher(slots, guards | later_guards), result))
+        del entry.variants[:-MAX_VARIANTS]
+        self._by_structure.put(key, entry)
         return result, sizes
 
 

@@ -11,12 +11,11 @@ from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import by_stride, strided
 from jitloom._engine.backends.cpu.winograd import as_winograd
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.graph_passes.decompose import polyphase, split_k
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.compiler.graph_passes.padding import in_memory
+from jitloom._engine.compiler.graph_passes.rewrites import in_memory, polyphase, split_k
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, axes_of, hint, product, stride_along
+from jitloom._engine.ir.expr import Axis, axes_of, hint, stride_along, volume
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import Reduce, reindex
@@ -70,7 +69,7 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
         sliding = axes_of(*(index for index in lhs.index if len(axes_of(index)) > 1))
         return sliding.isdisjoint(channels) and extent_hint(channels) >= SMALL_M
     # With a small M and a large K, packing the rhs costs more than transposing the result.
-    m = product(axis.extent for axis in contraction.m)
+    m = volume(contraction.m)
     has_large_k = extent_hint(contraction.k) >= 32 * SMALL_M
     if not isinstance(m, int) or m > (SMALL_M if has_large_k else SMALL_M // 2):
         return False
@@ -112,8 +111,8 @@ def _as_depthwise(contraction: Contraction) -> Node:
 
 
 def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
-    """If its N would leave max_splits of a tile empty, and vectors can run some other way."""
-    lanes, n = instruction_set().lanes, product(a.extent for a in contraction.n)
+    """If its N would leave most of a tile empty, and vectors can run some other way."""
+    lanes, n = instruction_set().lanes, volume(contraction.n)
     is_large = hint(contraction.lhs.node.type.size) >= MIN_NARROW_SIZE
     if not (is_large and isinstance(n, int) and n <= lanes):
         return None
@@ -149,7 +148,7 @@ def _as_tiled_nest(contraction: Contraction, layouts: Layouts) -> Node | None:
 
 def _has_small_rhs(contraction: Contraction) -> bool:
     groups = contraction.m, contraction.n, contraction.k
-    m, n, k = (product(axis.extent for axis in axes) for axes in groups)
+    m, n, k = (volume(axes) for axes in groups)
     if not (isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return False
     fills_vectors = contraction.dtype is FLOAT32 and n % instruction_set().lanes == 0

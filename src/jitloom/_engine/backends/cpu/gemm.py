@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import (
@@ -53,9 +54,7 @@ class Matrices:
     @property
     def arguments(self) -> list[Index]:
         groups = self.batch, self.free, self.k
-        return [
-            word for axes in groups for word in (len(axes), *(x for pair in axes for x in pair))
-        ]
+        return [word for axes in groups for word in (len(axes), *chain(*axes))]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -33,6 +34,7 @@ CHUNK_WORK = 1 << 16
 """The least work that is worth handing to another thread."""
 MIN_STORED_NODES = 200
 """A smaller graph is planned in a few hundredths of a second."""
+Evaluator = Callable[[Sequence[int]], list[int]]
 
 
 class CpuPlan(CompiledPlan):
@@ -84,9 +86,7 @@ class CpuPlan(CompiledPlan):
         return next((n for n, does in enumerate(overwrites) if does), len(self.launches))
 
     @cached_property
-    def _encoded(
-        self,
-    ) -> tuple[Callable[[Sequence[int]], list[int]], list[tuple[int, KernelSource]]]:
+    def _encoded(self) -> tuple[Evaluator, list[tuple[int, KernelSource]]]:
         words: list[Index] = [thread_count(), len(self.launches)]
         kernels = []
         for kernel, launch in zip(self.program.kernels, self.launches, strict=True):
@@ -101,7 +101,7 @@ class CpuPlan(CompiledPlan):
         return compile_sizes(words), kernels
 
     @cached_property
-    def _prepacks(self) -> list[tuple[int, str, Callable[[Sequence[int]], list[int]]]]:
+    def _prepacks(self) -> list[tuple[int, str, Evaluator]]:
         """For each: its input, its kernel, and a `Prepack`'s numbers followed by the kernel's."""
         prepacks = []
         for buffer, (number, launch) in self._cacheable.items():
@@ -133,36 +133,30 @@ def stored_or_planned(graph: Graph, runner: Runner, plan: Callable[[Graph], CpuP
     return stored
 
 
+@dataclass(eq=False, repr=False)
 class _StoredPlan(Plan):
     """It runs from its `CommandBuffer` alone, and is planned only if someone looks inside."""
 
-    def __init__(
-        self,
-        commands: CommandBuffer,
-        orders: list[Order],
-        runner: Runner,
-        plan: Callable[[], CpuPlan],
-    ) -> None:
-        self.orders = orders
-        self._commands, self._runner, self._plan = commands, runner, plan
+    commands: CommandBuffer
+    orders: list[Order]
+    runner: Runner
+    plan: Callable[[], CpuPlan]
 
     @cached_property
     def planned(self) -> CpuPlan:
-        return self._plan()
+        return self.plan()
 
     @property
     def kernels(self) -> list[KernelText]:
         return self.planned.kernels
 
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
-        return self._commands.arena_bytes
+        return self.commands.arena_bytes
 
     def bind(self, sizes: Sequence[int]) -> Run:
         vars(self).pop("planned", None)  # its nests take megabytes, and seldom does anyone look
-        commands, linked = self._commands, self._runner.link(self._commands.kernels)
-        return self._runner.prepare(
-            commands, linked, lambda t: report_timings(self.planned, sizes, t)
-        )
+        buffer, linked = self.commands, self.runner.link(self.commands.kernels)
+        return self.runner.prepare(buffer, linked, lambda t: report_timings(self.planned, sizes, t))
 
 
 @cache

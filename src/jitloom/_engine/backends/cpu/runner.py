@@ -35,6 +35,8 @@ HALTED = -1
 
 Linked: TypeAlias = list[tuple[int, int]]
 """Which address goes in which word of a command buffer. Each keeps its library loaded."""
+Report: TypeAlias = Callable[[list[int]], None]
+"""While runs are observed, it gets each command's time."""
 
 
 class Progress(ctypes.Structure):
@@ -58,7 +60,7 @@ class CommandBuffer(NamedTuple):
     checks: list[tuple[int, str]]
     """The origin of each, and what it checks."""
     cancellable: int
-    """How many come before the first that overwrites an input. They include every check."""
+    """How many commands come before the first that overwrites an input. All checks do."""
 
 
 class Runner:
@@ -71,53 +73,39 @@ class Runner:
         self._source = KernelSource(header("cpu/runner.c"), prelude="")
         self.halted_by: list[BaseException] = []
         """What a command that runs in Python has raised."""
-        self._entry: int | None = None
+        self.entry: int | None = None
         """Held for good, since its library has threads running in it."""
 
     def link(self, kernels: list[tuple[int, KernelSource]]) -> Linked:
         """Compiles what is missing."""
         addresses = self.builder.build([*(source for _, source in kernels), self._source])
-        self._entry = self._entry or addresses[self._source]
+        self.entry = self.entry or addresses[self._source]
         return [(position, addresses[source]) for position, source in kernels]
 
-    def prepare(
-        self, buffer: CommandBuffer, linked: Linked, report: Callable[[list[int]], None]
-    ) -> Run:
-        """While runs are observed, `report` gets each command's time."""
-        assert self._entry is not None
-        words = buffer.words.copy()
-        for position, address in linked:
-            words[position] = address
-        packed = struct.pack(f"{len(words)}q", *words)
-        run = _BoundBuffer(self, buffer, _ENTRY(self._entry), packed, linked, report).run
+    def prepare(self, buffer: CommandBuffer, linked: Linked, report: Report) -> Run:
+        run = _BoundBuffer(self, buffer, linked, report).run
         # A brief run is one native call on memory that it holds, so a handler cannot disturb it.
-        is_brief = not buffer.prepacks and not any(
-            words[start + 1] for start in _command_starts(words)
-        )
+        is_brief = not buffer.prepacks and not any(_costs(buffer.words))
         return run if is_brief else partial(SIGNALS.deferred, run, may_interrupt=True)
 
 
-def _command_starts(words: list[int]) -> Iterator[int]:
+def _costs(words: list[int]) -> Iterator[int]:
     position = 2
     for _ in range(words[1]):
-        yield position
+        yield words[position + 1]
         position += 5 + 2 * words[position + 2]
 
 
 class _BoundBuffer:
-    """A command buffer whose kernels stay loaded for as long as `libraries` is alive."""
+    """A command buffer whose kernels stay loaded for as long as `linked` is alive."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        buffer: CommandBuffer,
-        enter: Callable[..., None],
-        words: bytes,
-        libraries: object,
-        report: Callable[[list[int]], None],
-    ) -> None:
-        self.runner, self.buffer, self.libraries, self.report = runner, buffer, libraries, report
-        self.enter, self.words = enter, words
+    def __init__(self, runner: Runner, buffer: CommandBuffer, linked: Linked, report: Report):
+        assert runner.entry is not None
+        words = buffer.words.copy()
+        for position, address in linked:
+            words[position] = address
+        self.enter, self.words = _ENTRY(runner.entry), struct.pack(f"{len(words)}q", *words)
+        self.runner, self.buffer, self.linked, self.report = runner, buffer, linked, report
         self.pool, self.arena = runner.pool, runner.arena
         self.pack_frame = struct.Struct(buffer.frame).pack
         self.arena_bytes, self.outputs = buffer.arena_bytes, buffer.outputs
@@ -151,20 +139,18 @@ class _BoundBuffer:
             for position in self.overwritten:
                 inputs[position].prepacked = None
         times = SETTINGS.observer and (ctypes.c_int64 * self.commands)()
-        progress, background = Progress(), None
+        progress, rest = Progress(), None
         arguments = self.words, self.pack_frame(*frame), byref(progress), times
         try:
             self.enter(*arguments)
             if (outcome := progress.outcome) == UNFINISHED:
-                background = self._in_background(arguments, progress, inputs, results, fresh)
-                outcome = background.finish(partial(commit, results))
+                rest = self._continued(arguments, progress, inputs, results, fresh)
+                outcome = rest.finish(partial(commit, results))
             if outcome == FINISHED:
                 commit(results)
         except BaseException:
-            background = background or self._in_background(
-                arguments, progress, inputs, results, fresh
-            )
-            if background.leave(results):
+            rest = rest or self._continued(arguments, progress, inputs, results, fresh)
+            if rest.leave(results):
                 commit(results)
             raise
         COUNTERS.launches += self.commands
@@ -175,13 +161,13 @@ class _BoundBuffer:
         if times is not None:
             self.report(list(times))
 
-    def _in_background(
+    def _continued(
         self, arguments: tuple[Any, ...], progress: Progress, inputs: list[Any], *written: object
     ) -> BackgroundRun:
-        kept = [inputs[each.input].prepacked for each in self.prepacks]
-        needs = inputs, written, kept, self.arena.memory, self.libraries
+        copies = [inputs[each.input].prepacked for each in self.prepacks]
+        needs = inputs, written, copies, self.arena.memory, self.linked
         resume = partial(self.enter, *arguments)
-        return BackgroundRun(resume, progress, self.buffer.cancellable, self.commands, needs)
+        return BackgroundRun(resume, progress, self.buffer, needs)
 
     def _failure(self, progress: Progress) -> BaseException:
         if progress.check == HALTED:
@@ -216,16 +202,11 @@ class BackgroundRun:
     """`resume` enters runner.c again, and `needs` is all that the kernels touch."""
 
     def __init__(
-        self,
-        resume: Callable[[], None],
-        progress: Progress,
-        cancellable: int,
-        commands: int,
-        needs: object,
+        self, resume: Callable[[], None], progress: Progress, buffer: CommandBuffer, needs: object
     ) -> None:
         self._resume, self._progress, self._needs = resume, progress, needs
-        self._cancellable, self._commands = cancellable, commands
-        self._may_overwrite: bool = progress.commands_begun > cancellable
+        self._cancellable, self._commands = buffer.cancellable, buffer.words[1]
+        self._may_overwrite: bool = progress.commands_begun > buffer.cancellable
         self._one_at_a_time = threading.Lock()
         self._arrived = threading.Event()
 

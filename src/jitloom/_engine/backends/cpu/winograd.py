@@ -23,12 +23,12 @@ from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.graph_passes.decompose import sum_last_axis
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.graph_passes.rewrites import sum_last_axis
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
 from jitloom._engine.ir.dtypes import FLOAT32, DType
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product, volume
 from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.reindex import reindex
 from jitloom._engine.ir.sizes import as_size
@@ -41,7 +41,7 @@ K_PATCHES = 64
 CACHED_BYTES = 1 << 18
 """What a block's points may take of a core's own cache."""
 MIN_SAVING = 1 << 21
-"""In multiply-adds. Less does not repay compiling the routines."""
+"""In multiply-adds. Less does not repay compiling the kernels."""
 MIN_GRADIENT_PATCHES = 18
 """With fewer, a trained network's sparse channels leave too many taps to be summed again."""
 MAX_IMBALANCE = {"forward": 256, "gradient": 2048}
@@ -239,7 +239,7 @@ def as_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
         for axes in (contraction.m, contraction.k)[:: 1 if is_forward else -1]
     )
     groups = samples, positions[:1], positions[1:], channels, contraction.n
-    shape = Shape(*(product(axis.extent for axis in axes) for axes in groups))
+    shape = Shape(*(volume(axes) for axes in groups))
     patch = shape.best_patch()
     if patch is None or any(as_size(n) > MAX_CHANNELS for n in (shape.channels, shape.filters)):
         return None

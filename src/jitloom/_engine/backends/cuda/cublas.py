@@ -15,8 +15,8 @@ from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_a
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
-from jitloom._engine.compiler.graph_passes.decompose import polyphase, split_k
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.graph_passes.rewrites import polyphase, split_k
 from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.errors import DeviceError, OutOfMemoryError

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.codegen.writer import (
     INFIX,
     STORAGE,
@@ -20,21 +21,7 @@ from jitloom._engine.compiler.codegen.writer import (
 )
 from jitloom._engine.compiler.loop_passes.simd_schedule import Prefetch, SimdSchedule
 from jitloom._engine.compiler.nest import Store, Sweep
-from jitloom._engine.compiler.terms import (
-    Accumulator,
-    Apply,
-    Buffer,
-    Check,
-    Indirect,
-    Literal,
-    Load,
-    Position,
-    Predicate,
-    Term,
-    indirect_terms,
-    is_inner,
-    predicate,
-)
+from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Indirect, Term
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import CAST, MUL, OPS
 from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, stride_along
@@ -139,20 +126,20 @@ class _VectorWriter(NestWriter):
     def compute(self, term: Term) -> str:
         args = [self.value(arg) for arg in term.args]
         match term:
-            case Literal():
+            case terms.Literal():
                 text = c_literal(term.constant.value, term.dtype)
                 return self.declare(term.dtype, splat(text, term.dtype))
-            case Apply() if term.op is CAST:
+            case terms.Apply() if term.op is CAST:
                 return self.declare(term.dtype, conversion(args[0], term.args[0].dtype, term.dtype))
-            case Apply():
+            case terms.Apply():
                 return self.declare(term.dtype, operation(term.op.name, term.args[-1].dtype, args))
-            case Load():
+            case terms.Load():
                 return self.load(term.buffer, term.offset, self.unproven(term.mask))
-            case Predicate():
+            case terms.Predicate():
                 return self.declare(BOOL, self.lanes_where(self.unproven(term.mask)))
-            case Position():
+            case terms.Position():
                 return self.position(term)
-            case Check():
+            case terms.Check():
                 value, failed, size = args
                 count = self.lanes if self.nest.vector in term.axes else "1"
                 report = f"report_fault(fault, {self.argument(term)}, {value}[l], {size}[l])"
@@ -160,7 +147,7 @@ class _VectorWriter(NestWriter):
                 return value
         raise AssertionError(f"{term} is computed by its loop")
 
-    def position(self, term: Position) -> str:
+    def position(self, term: terms.Position) -> str:
         dtype = INT32 if term.dtype is INT32 else INT64
         stride, kind = self.stride(term.expr), short_name(dtype)
         if stride is None:
@@ -195,7 +182,7 @@ class _VectorWriter(NestWriter):
             if stride == 0:
                 text = f"splat_{kind}({pointer}[{self.offset(buffer, offset)}])"
             elif self.varies(*mask) or self.lanes != ALL_LANES:
-                wanted = [self.value(predicate(mask))] if self.varies(*mask) else []
+                wanted = [self.value(terms.predicate(mask))] if self.varies(*mask) else []
                 wanted += [f"tail_mask({self.lanes})"] * (self.lanes != ALL_LANES)
                 text = f"load_masked_{kind}({address}, {' & '.join(wanted)})"
             else:
@@ -228,7 +215,7 @@ class _VectorWriter(NestWriter):
         def guard() -> str:
             return f"if ({self.condition(store.mask)}) " if store.mask else ""
 
-        if not self.varies(*store.indices) and any(indirect_terms(store.mask)):
+        if not self.varies(*store.indices) and any(terms.indirect_terms(store.mask)):
             # A branch on data is hard to predict, so a masked store goes to scratch memory.
             held = " & ".join(f"({self.condition((each,))})" for each in store.mask)
             place = f"select_address({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
@@ -277,7 +264,7 @@ class _LoopWriter(_VectorWriter):
         self.hoist_from_stores(nest.outer + nest.inner)
         self.start_counters(self.schedule.task_axes)
         with self.block("for (index_t task = begin; task < end; task++)"):
-            if vector is None or is_inner(vector):
+            if vector is None or terms.is_inner(vector):
                 self.write_row()
             else:
                 self.hoist_from_stores((vector, *nest.inner))
@@ -335,7 +322,7 @@ class _LoopWriter(_VectorWriter):
 
     def write_sweep(self, number: int, sweep: Sweep) -> None:
         nest, schedule = self.nest, self.schedule
-        across_lanes = nest.vector is not None and is_inner(nest.vector)
+        across_lanes = nest.vector is not None and terms.is_inner(nest.vector)
         names = {acc: self.fresh("acc") for acc in sweep.accumulators}
         for acc, name in names.items():
             if schedule.is_widened(acc):
@@ -392,7 +379,7 @@ class _LoopWriter(_VectorWriter):
             return f"wide_acc_add({name}, {value})"
         is_sum = acc.op == "add" and acc.dtype is FLOAT32
         is_cached = any(each.term is term for each in self.schedule.cached)
-        if is_sum and isinstance(term, Apply) and term.op is MUL and not is_cached:
+        if is_sum and isinstance(term, terms.Apply) and term.op is MUL and not is_cached:
             updated = f"fma_f32({', '.join(map(self.value, term.args))}, {name})"
         elif is_sum and self.schedule.adds_by_fma:
             updated = f"fma_f32({self.value(term)}, splat_f32(1), {name})"
@@ -414,9 +401,8 @@ class _LoopWriter(_VectorWriter):
 
     def reduced(self, acc: Accumulator, name: str, across_lanes: bool) -> str:
         if self.schedule.is_widened(acc):
-            return self.declare(
-                acc.dtype, f"wide_acc_{'reduce' if across_lanes else 'lanes'}({name})"
-            )
+            function = "wide_acc_reduce" if across_lanes else "wide_acc_lanes"
+            return self.declare(acc.dtype, f"{function}({name})")
         distance = self.schedule.lanes // 2 if across_lanes else 0
         bits = 32 if acc.dtype is BOOL else 8 * acc.dtype.itemsize
         while distance:

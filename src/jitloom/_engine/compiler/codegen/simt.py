@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.codegen.writer import (
     INFIX,
     STORAGE,
@@ -19,29 +20,11 @@ from jitloom._engine.compiler.codegen.writer import (
 )
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
 from jitloom._engine.compiler.nest import Store, Sweep
-from jitloom._engine.compiler.terms import (
-    Accumulator,
-    Apply,
-    Buffer,
-    Check,
-    Indirect,
-    Literal,
-    Load,
-    Position,
-    Predicate,
-    Term,
-)
+from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Indirect, Term
 from jitloom._engine.ir.algebra import ceildiv, mod, substitute
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import CAST, OPS
-from jitloom._engine.ir.expr import (
-    Axis,
-    Index,
-    Mask,
-    axes_of,
-    product,
-    stride_along,
-)
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, product, stride_along
 from jitloom._engine.ir.reindex import identity_of
 
 _OWN_FLOAT_OPS = ("maximum", "minimum", "floordiv", "mod", "pow")
@@ -153,7 +136,7 @@ class _ThreadWriter(NestWriter):
         return name
 
     def compute(self, term: Term) -> str:
-        if isinstance(term, Load) and self.is_packed(term.offset, term.mask):
+        if isinstance(term, terms.Load) and self.is_packed(term.offset, term.mask):
             return self.load_pack(term)
         if isinstance(term, Check):
             value, failed, size = map(self.lane, term.args)
@@ -164,21 +147,21 @@ class _ThreadWriter(NestWriter):
     def expression(self, term: Term) -> str:
         args = [self.lane(arg) for arg in term.args]
         match term:
-            case Literal():
+            case terms.Literal():
                 return c_literal(term.constant.value, term.dtype)
-            case Apply() if term.op is CAST:
+            case terms.Apply() if term.op is CAST:
                 return conversion(args[0], term.args[0].dtype, term.dtype)
-            case Apply():
+            case terms.Apply():
                 return operation(term.op.name, term.args[-1].dtype, args)
-            case Load():
+            case terms.Load():
                 element = f"{self.argument(term.buffer)}[{self.offset(term.buffer, term.offset)}]"
                 text = decoded(element, term.dtype)
                 return f"{self.condition(term.mask)} ? {text} : 0" if term.mask else text
-            case Predicate():
+            case terms.Predicate():
                 return self.condition(term.mask)
-            case Position():
+            case terms.Position():
                 return conversion(f"({self.index(term.expr)})", INT64, term.dtype)
-            case Check():
+            case terms.Check():
                 return args[0]
         raise AssertionError(f"{term} is computed by its loop")
 
@@ -193,7 +176,7 @@ class _ThreadWriter(NestWriter):
     def pack_type(self, dtype: DType) -> str:
         return f"Pack<{short_name(dtype)}_t, {self.lanes}>"
 
-    def load_pack(self, term: Load) -> str:
+    def load_pack(self, term: terms.Load) -> str:
         pack = self.fresh("pack")
         address = f"{self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)})"
         text = f"load_pack<{self.lanes}>({address})"

@@ -44,8 +44,6 @@ class Shifted(NamedTuple):
 
 
 Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
-
-
 Named: TypeAlias = "Buffer | Check | Index"
 
 
@@ -83,12 +81,11 @@ class NestWriter(ABC):
         self._starts = {
             a.buffer: coefficients(a.offset).get((), 0) for a in reversed(nest.accesses)
         }
-        self._accumulators_under: dict[Term, frozenset[Term]] = {}
+        self._awaited: dict[Term, frozenset[Term]] = {}
+        """The accumulators that each term depends on."""
         for term in nest.terms:
             own = frozenset([term] if isinstance(term, Accumulator) else [])
-            self._accumulators_under[term] = own.union(
-                *(self._accumulators_under[x] for x in term.inputs)
-            )
+            self._awaited[term] = own.union(*(self._awaited[x] for x in term.inputs))
 
     @abstractmethod
     def compute(self, term: Term) -> str:
@@ -157,7 +154,7 @@ class NestWriter(ABC):
             if term in seen or self.known(term):
                 return
             seen.add(term)
-            if axes.isdisjoint(term.axes) and all(map(self.known, self._accumulators_under[term])):
+            if axes.isdisjoint(term.axes) and all(map(self.known, self._awaited[term])):
                 self.value(term)
             elif not isinstance(term, Accumulator):
                 for each in term.inputs:

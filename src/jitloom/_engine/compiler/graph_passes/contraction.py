@@ -16,16 +16,7 @@ from jitloom._engine.ir.algebra import (
 )
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
-from jitloom._engine.ir.expr import (
-    Axis,
-    Index,
-    Mask,
-    affine,
-    axes_of,
-    hint,
-    product,
-    step_hint,
-)
+from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
 
@@ -55,9 +46,9 @@ class Factor:
         return replace(self, node=self.node.cast(dtype))
 
     def stored_with_last(self, axes: Iterable[Axis], order: Sequence[int]) -> Factor:
-        """The same values, stored in `order` but with those that `axes` walk moved to its end."""
-        walked = set(axes)
-        order = sorted(order, key=lambda number: not walked.isdisjoint(axes_of(self.index[number])))
+        """The same values, stored in `order` but with those that `axes` index moved to its end."""
+        moved = set(axes)
+        order = sorted(order, key=lambda number: not moved.isdisjoint(axes_of(self.index[number])))
         return replace(self, node=stored(self.node, order))
 
     def over(self, axes: Sequence[Axis]) -> Factor:
@@ -126,7 +117,7 @@ def is_widening(source: DType, target: DType) -> bool:
 
 
 def extent_hint(axes: Iterable[Axis]) -> int:
-    return hint(product(axis.extent for axis in axes))
+    return hint(volume(axes))
 
 
 def _views(node: Node) -> Iterator[Factor]:

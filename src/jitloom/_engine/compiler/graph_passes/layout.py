@@ -93,7 +93,7 @@ def _order_through(map: IndexMap, source_order: Order) -> Order:
     strides = [step_hint(offset_in(source_order, map.target, unit), axis) for axis in unit]
 
     def step(axis: Axis) -> int:
-        """An axis that moves now and then, or as data says, counts as the one that it moves."""
+        """A non-affine or indirect axis gets the stride of the source axis that it indexes."""
         pairs = zip(map.index, strides, strict=True)
         return step_hint(offset, axis) or min(
             (s for i, s in pairs if axis in axes_of(i)), default=0

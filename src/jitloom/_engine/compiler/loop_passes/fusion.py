@@ -26,7 +26,7 @@ from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Substitution, Term, make
 from jitloom._engine.ir.algebra import coordinates, indices, ravel, substitute, unravel
 from jitloom._engine.ir.collective import Wait
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, volume
 from jitloom._engine.ir.node import LibraryCall
 
 Placement = dict[Axis, Index]
@@ -86,7 +86,7 @@ def _group(ir: Stages, target: Target) -> list[Group]:
         needs = dict.fromkeys(writers[buffer] for buffer in stage.reads if buffer in writers)
         group = None
         if isinstance(stage, Stage) and stage.base is None:
-            large = [b for b in stage.reads if b.size == _size(stage.axes + stage.reduced) != 1]
+            large = [b for b in stage.reads if b.size == volume(stage.axes + stage.reduced) != 1]
             siblings = [g for b in large for g in readers.get(leaders.get(b, b), [])[recent]]
             producers = sorted(needs, key=lambda group: -group.number)
             # An update is no epilogue, which would run too early for it to be done in place.
@@ -108,10 +108,6 @@ def _group(ir: Stages, target: Target) -> list[Group]:
             if group not in readers.setdefault(buffer, [])[recent]:
                 readers[buffer].append(group)
     return groups
-
-
-def _size(axes: Iterable[Axis]) -> Index:
-    return product(axis.extent for axis in axes)
 
 
 def _start(stage: Stage | ExternCall, number: int) -> Group:
@@ -144,7 +140,7 @@ def _dense_axes(offset: Index, buffer: Buffer) -> list[Axis] | None:
     """The axes, outermost first, if `offset` visits each element of `buffer` exactly once."""
     strides, constant = affine(offset) or ({}, 1)
     axes = sorted(strides, key=lambda axis: -hint(strides[axis]))
-    if constant == 0 and _size(axes) == buffer.size:
+    if constant == 0 and volume(axes) == buffer.size:
         return axes if ravel(axes, [axis.extent for axis in axes]) == offset else None
     return None
 
@@ -174,7 +170,7 @@ def _placements(stage: Stage, group: Group, leaders: Leaders) -> Iterator[Placem
         placement = _unravelled(theirs, dense)
         rest = [axis for axis in stage.axes + stage.reduced if axis not in dense]
         spare = [axis for axis in group.axes if axis not in axes_of(theirs)]
-        if rest and _size(rest) != _size(spare):
+        if rest and volume(rest) != volume(spare):
             continue
         position = ravel(coordinates(spare), [axis.extent for axis in spare])
         yield placement | _unravelled(position, rest)
@@ -188,7 +184,7 @@ def _fits(stage: Stage, group: Group, placement: Placement) -> bool:
     everything = frozenset(axis for axis in group.axes if axis.extent != 1)
     kept = axes_of(*(placement[axis] for axis in stage.axes))
     reduced = axes_of(*(placement[axis] for axis in stage.reduced))
-    if _size(kept) != _size(stage.axes) or _size(reduced) != _size(stage.reduced):
+    if volume(kept) != volume(stage.axes) or volume(reduced) != volume(stage.reduced):
         return False
     if stage.reduced:
         if group.extern or kept & reduced or kept | reduced != everything:

@@ -11,14 +11,7 @@ from dataclasses import replace
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Store
 from jitloom._engine.compiler.target import Target
-from jitloom._engine.compiler.terms import (
-    Accumulator,
-    Buffer,
-    Load,
-    Substitution,
-    Term,
-    is_inner,
-)
+from jitloom._engine.compiler.terms import Accumulator, Buffer, Load, Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import (
     bounds,
     bounds_mask,
@@ -40,6 +33,7 @@ from jitloom._engine.ir.expr import (
     product,
     step_hint,
     stride_along,
+    volume,
 )
 
 Copied = tuple[Nest, list[Nest]]
@@ -122,7 +116,7 @@ def _merged(nest: Nest, target: Target) -> Nest:
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
-        merged = [Axis(run[-1].name, product(axis.extent for axis in run)) for run in runs]
+        merged = [Axis(run[-1].name, volume(run)) for run in runs]
         for run, whole in zip(runs, merged, strict=True):
             if len(run) > 1:
                 values.update(dict.fromkeys(run[:-1], 0) | {run[-1]: whole})
@@ -275,7 +269,7 @@ def expand_operands(nest: Nest, target: Target) -> Copied:
         return [*(axis for axis in (*others, *nest.inner) if axis in load.axes), far, near]
 
     def is_small(load: Load) -> bool:
-        size = hint(product(axis.extent for axis in axes_for(load)))
+        size = hint(volume(axes_for(load)))
         fits = _is_reused(load, nest, target) and target.min_copy_reuse * size <= hint(nest.points)
         return fits and not load.mask and affine(load.offset) is not None
 
@@ -307,7 +301,7 @@ def _span(loads: Sequence[Load], vector: Axis) -> tuple[int, int] | None:
 
 def _is_compact(load: Load) -> bool:
     """Whether a copy with an element for each point of its axes is no larger than its source."""
-    size = hint(product(axis.extent for axis in load.axes))
+    size = hint(volume(load.axes))
     return affine(load.offset) is not None and size <= hint(load.buffer.size)
 
 

@@ -37,6 +37,7 @@ from jitloom._engine.ir.expr import (
     hint,
     product,
     stride_along,
+    volume,
 )
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
@@ -266,9 +267,9 @@ class _Lowering:
         value = self.term(source, coordinates(axes + inner), ())
         order = self.layouts.order(source)
         reduced = tuple([inner[number - node.ndim] for number in order if number >= node.ndim])
-        length = product(axis.extent for axis in reduced)
+        length = volume(reduced)
         along_memory = bool(order) and order[-1] >= node.ndim
-        sizes = [hint(x.buffer.size) for x in terms.topological([value]) if isinstance(x, Load)]
+        sizes = [hint(x.buffer.size) for x in terms.terms_under([value]) if isinstance(x, Load)]
         shape = ReductionShape(node.type.size, length, along_memory, max(sizes, default=0))
         if (
             shape.streams

@@ -9,7 +9,7 @@ from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Schedule, s
 from jitloom._engine.compiler.target import ReductionShape, SimtTarget
 from jitloom._engine.compiler.terms import is_inner
 from jitloom._engine.ir.algebra import bounds, ceildiv, divide_exactly
-from jitloom._engine.ir.expr import Axis, Index, atoms_in, hint, product, stride_along
+from jitloom._engine.ir.expr import Axis, Index, atoms_in, hint, product, stride_along, volume
 from jitloom._engine.ir.sizes import as_size
 
 INT32_LIMIT = (1 << 31) - (1 << 20)
@@ -82,23 +82,20 @@ def find_hazards(program: LoopProgram, target: SimtTarget) -> LoopProgram:
     places = program.memory.places
     has_checks = any(kernel.nest and kernel.nest.checks for kernel in program.kernels)
 
-    def scheduled(kernel: Kernel, nest: Nest) -> Kernel:
+    def scheduled(kernel: Kernel, nest: Nest) -> SimtSchedule:
         collides = bool(nest.base and nest.inner)
         is_ordered = collides and target.deterministic
         if nest.base and not is_ordered:  # every point of the scatter gets a thread
             nest = replace(nest, outer=nest.inner + nest.outer, inner=())
-        schedule = SimtSchedule(
+        return SimtSchedule(
             nest,
             in_place=bool({places[b] for b in kernel.reads} & {places[b] for b in kernel.writes}),
             skips_after_fault=has_checks and program.overwrites_input(kernel),
             is_atomic=collides and not is_ordered,
             is_ordered=is_ordered,
         )
-        return replace(kernel, schedule=schedule)
 
-    return program._replace(
-        kernels=[scheduled(k, k.nest) if k.nest else k for k in program.kernels]
-    )
+    return program.with_schedules(scheduled)
 
 
 @schedule_pass
@@ -106,7 +103,7 @@ def block_registers(old: SimtSchedule, target: SimtTarget) -> SimtSchedule:
     """Only as far as enough threads are left."""
     if not old.nest.inner or old.nest.split:
         return old
-    waves = hint(product(axis.extent for axis in old.nest.outer)) // target.resident_threads
+    waves = hint(volume(old.nest.outer)) // target.resident_threads
     nest, rows = block_rows(old.nest, min(waves, target.max_blocked_rows), target)
     return replace(old, nest=nest, blocked_rows=rows)
 
@@ -134,7 +131,7 @@ def _geometry(nest: Nest, target: SimtTarget) -> tuple[int, int, bool]:
     lanes, warp, resident = _lanes_for(nest), target.warp, target.resident_threads
     if not nest.inner:
         return lanes if hint(nest.points) >= 4 * target.block * lanes else 1, 1, False
-    rows = hint(product(axis.extent for axis in nest.outer))
+    rows = hint(volume(nest.outer))
     is_static = isinstance(nest.reduction_length, int)
     length = hint(nest.reduction_length) // nest.splits
     if not is_static and nest.split:
@@ -175,7 +172,7 @@ def _has_32_bit_indices(nest: Nest) -> bool:
     """Whether every index, and every part of one, stays within 32 bits."""
     nested = [arg for index in nest.indices for atom in atoms_in(index) for arg in atom.args]
     limits = [bounds(index) for index in (*nest.indices, *nested)]
-    counts = [product(axis.extent for axis in axes) for axes in (nest.outer, nest.inner)]
+    counts = [volume(axes) for axes in (nest.outer, nest.inner)]
     return fits_int32(*counts) and all(
         low is not None and high is not None and fits_int32(-low, high) for low, high in limits
     )
@@ -191,7 +188,7 @@ def unroll(old: SimtSchedule, target: SimtTarget) -> SimtSchedule:
         return replace(old, unroll_factor=target.unroll_factor)
 
     def is_short(number: int, axis: Axis) -> bool:
-        points = product(each.extent for each in inner[number:])
+        points = volume(inner[number:])
         step = old.lanes if axis == nest.vector else 1
         return isinstance(points, int) and points <= limit * step
 

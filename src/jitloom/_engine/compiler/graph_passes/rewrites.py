@@ -1,4 +1,4 @@
-"""Decompositions of a contraction that a device may ask for: split-K and polyphase."""
+"""Rewrites that prepare a contraction for a GEMM or a nest: split-K, polyphase and padding."""
 
 from __future__ import annotations
 
@@ -14,12 +14,23 @@ from jitloom._engine.compiler.graph_passes.contraction import (
     extent_hint,
 )
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.ir.algebra import bounds_mask, ceildiv, coordinates, floordiv, mod, nonnegative
+from jitloom._engine.compiler.target import Target
+from jitloom._engine.ir.algebra import (
+    bounds,
+    bounds_mask,
+    ceildiv,
+    coordinates,
+    floordiv,
+    indices,
+    mod,
+    nonnegative,
+)
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import constant, where
-from jitloom._engine.ir.expr import Axis, Index, hint, product, step_hint
-from jitloom._engine.ir.node import ArrayType, Node
-from jitloom._engine.ir.reindex import Reduce, broadcast_to, index, reindex
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product, step_hint
+from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.reindex import Reduce, Reindex, broadcast_to, index, reindex
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 
@@ -132,3 +143,71 @@ def _solve(window: Window, phase: int) -> tuple[Axis, Axis, dict[Axis, Index]] |
     flipped = tap.extent - 1 - tap_at
     position = row_at + floordiv(reach - first * dilation, stride) - flipped * (dilation // common)
     return row, tap, {window.position: position, window.tap: flipped * step + first}
+
+
+def _is_padded(factor: Factor, number: int) -> bool:
+    edges = bounds_mask([factor.index[number]], [factor.node.extents[number]])
+    return not set(edges).isdisjoint(factor.mask)
+
+
+def padded(factor: Factor) -> Factor:
+    """The same values, from a view that reaches as far as the index does."""
+    ranges = []
+    for number, (i, extent) in enumerate(zip(factor.index, factor.node.extents, strict=True)):
+        low, high = bounds(i) if _is_padded(factor, number) else (0, extent - 1)
+        assert low is not None
+        assert high is not None
+        ranges.append((low, high - low + 1))
+    space = indices(*(extent for _, extent in ranges))
+    at = [axis + low for axis, (low, _) in zip(coordinates(space), ranges, strict=True)]
+    shifted = tuple([i - low for i, (low, _) in zip(factor.index, ranges, strict=True)])
+    return Factor(reindex(factor.node, space, at), shifted)
+
+
+def in_memory(factor: Factor, layouts: Layouts) -> Factor:
+    """The same values, from a stored node and with no mask."""
+    if not factor.mask:
+        return replace(factor, node=stored(factor.node, layouts.order(factor.node)))
+    # A copy is made anyway, so put the channels last: adjacent taps are then contiguous.
+    copy = padded(factor)
+    order = layouts.order(copy.node)
+
+    def is_plain(number: int) -> bool:
+        overlaps = extent_hint(axes_of(copy.index[number])) > hint(copy.node.extents[number])
+        return not (overlaps or _is_padded(factor, number))
+
+    channels = [copy.index[number] for number in order if is_plain(number)][-1:]
+    return copy.stored_with_last(axes_of(*channels), order)
+
+
+def pad_windows(graph: Graph, target: Target) -> Graph:
+    """Materialise the padding of a much reused window, which then needs no mask.
+
+    This is for those that no library call has claimed, such as a custom convolution's.
+    """
+    if not any(_is_reused_window(node, target) for node in graph.nodes):
+        return graph
+
+    def rule(node: Node, old: Node) -> Node:
+        if not _is_reused_window(node, target):
+            return node
+        assert isinstance(node.primitive, Reindex)
+        map = node.primitive.map
+        copy = padded(Factor(node.args[0], map.index, map.mask))
+        if hint(node.type.size) < target.min_padded_reads * hint(copy.node.type.size):
+            return node
+        return reindex(stored(copy.node), map.axes, copy.index, in_bounds=True)
+
+    return graph.rewritten(rule)
+
+
+def _is_reused_window(node: Node, target: Target) -> bool:
+    if not isinstance(node.primitive, Reindex) or len(node.args) > 1:
+        return False
+    map, (source,) = node.primitive.map, node.args
+    return (
+        bool(map.mask)
+        and hint(node.type.size) >= target.min_padded_reads * hint(source.type.size)
+        and all(affine(index) for index in map.index)
+        and set(map.mask) <= set(bounds_mask(map.index, source.extents))
+    )

@@ -1,17 +1,14 @@
-"""The CPU's routines: Winograd's method, sums in parts, and weights that stay packed."""
+"""The CPU's library calls: Winograd's method, split-K, and the prepack cache."""
 
 import numpy as np
 import pytest
+from library_calls import library_calls
 
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.runtime.flush import clear_plans
-
-
-def sources(*results):
-    return "".join(kernel.source for kernel in jt.explain(*results).kernels)
 
 
 def convolved_both_ways(x, weight, seed, padding):
@@ -47,8 +44,8 @@ def test_winograd_gives_a_convolution_and_both_gradients(sizes, rng):
         grown = 2 * padding - 2
         seed = rng.standard_normal((batch, filters, height + grown, width + grown), np.float32)
         ours = convolved_both_ways(x, weight, seed, padding)
-        text = sources(*ours)
-        assert (text.count("winograd_conv("), text.count("winograd_weight_grad(")) == (2, 1)
+        calls = library_calls(*ours)
+        assert (calls["Winograd"], calls["WinogradGradient"]) == (2, 1)
         jt.sync(ours)
         for got, want in zip(ours, exactly(x, weight, seed, padding), strict=True):
             assert np.abs(got.numpy() - want).max() < 2e-5 * want.std()
@@ -60,7 +57,7 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
     x[1, 5, 9, 10] = special
     weight = rng.uniform(-1, 1, (64, 64, 3, 3)).astype(np.float32)
     y = nn.conv2d(jt.array(x), jt.array(weight), padding=1)
-    assert "winograd_conv(" in sources(y)
+    assert "Winograd" in library_calls(y)
     want = exactly(x, weight, x, 1)[0]
     np.testing.assert_allclose(y.numpy(), want, rtol=1e-5, atol=3e-4)
 
@@ -68,10 +65,10 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
 def test_winograd_can_be_switched_off(monkeypatch):
     x, weight = jt.rand(2, 64, 23, 24).sync(), jt.rand(64, 64, 3, 3).sync()
     monkeypatch.setattr(SETTINGS, "allow_winograd", False)
-    assert "winograd_conv(" not in sources(nn.conv2d(x, weight, padding=1))
+    assert "Winograd" not in library_calls(nn.conv2d(x, weight, padding=1))
 
 
-def test_a_small_result_of_a_long_sum_is_made_in_parts(rng):
+def test_a_small_result_of_a_long_sum_gets_split_k(rng):
     for length in (4096, 6000, 4099):
         a, b = (rng.standard_normal((length, n), np.float32) for n in (7, 20))
         clear_plans()
@@ -84,15 +81,15 @@ def test_a_weight_stays_packed_until_it_changes(rng):
     x, layer = jt.array(rng.standard_normal((40, 200), np.float32)), nn.Linear(200, 96, bias=False)
     optimizer = nn.SGD([layer.weight.sync()], 0.1)
 
-    def bytes_kept():
+    def bytes_cached():
         before = HOST_POOL.used_bytes
         np.testing.assert_allclose(layer(x).numpy(), x.numpy() @ layer.weight.numpy().T, atol=1e-4)
         return HOST_POOL.used_bytes - before
 
     for _ in range(3):
-        bytes_kept()
-        assert bytes_kept() >= layer.weight.nbytes
-        assert bytes_kept() == 0
+        bytes_cached()
+        assert bytes_cached() >= layer.weight.nbytes
+        assert bytes_cached() == 0
         optimizer.step(layer(x).sqr().mean())
 
 
@@ -104,7 +101,7 @@ def test_a_product_may_end_anywhere_in_a_panel(dtype, is_transposed, rng):
         right = rng.integers(-4, 5, (300, columns)).astype(dtype)
         x = jt.array(left, dtype)
         product = (x.t() if is_transposed else x) @ jt.array(right, dtype)
-        assert "gemm(" in sources(product)
+        assert "Gemm" in library_calls(product)
         np.testing.assert_array_equal(product.numpy(), (left.T if is_transposed else left) @ right)
 
 
