@@ -168,7 +168,7 @@ def test_a_kernel_that_was_pruned_after_it_was_found_is_compiled_again(own_cache
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_kernels_that_nothing_holds_are_unloaded(own_cache, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MOST_LOADED", 2)
+    monkeypatch.setattr(kernel_cache, "MAX_LOADED", 2)
     builder = CBuilder()
     held = builder.build([returning(0)])[returning(0)]
     for number in range(1, 7):

@@ -4,7 +4,7 @@ import pytest
 from processes import run
 
 import jitloom as jt
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 
 TRAINING = """
 import io, signal, jitloom.torch as torch

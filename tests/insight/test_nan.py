@@ -7,7 +7,7 @@ import pytest
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom.insight import NanError, detect_nan
 
 pytestmark = pytest.mark.usefixtures("device")

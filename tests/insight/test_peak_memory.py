@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom.insight import profile_memory
 
 MIB = 1 << 20

@@ -7,7 +7,7 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom.insight import profile
 
 

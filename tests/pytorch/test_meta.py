@@ -10,7 +10,7 @@ from differential import agree
 
 import jitloom as jt
 import jitloom.torch as torch
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 

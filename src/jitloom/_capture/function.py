@@ -30,7 +30,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.collectives import collective_count
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS

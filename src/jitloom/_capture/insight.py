@@ -8,8 +8,7 @@ from collections import deque
 from typing import Any
 
 from jitloom._capture.capturing import Outcome
-from jitloom._capture.program.listing import listing
-from jitloom._capture.program.program import Program
+from jitloom._capture.program.program import Program, listing
 from jitloom._capture.replay.runner import Clock
 
 ATTRIBUTES = (

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.observers import PlanRun
+from jitloom._engine.runtime.executable import PlanRun
 from jitloom._engine.runtime.pending import PendingGraph
 from jitloom._engine.runtime.value import TupleItem, Value
 from jitloom.insight import _origins

@@ -13,8 +13,8 @@ from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.runtime.call_sites import describe
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.flush import flush
-from jitloom._engine.runtime.observers import OBSERVERS
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, is_virtual, to_numpy
 from jitloom.insight._origins import source_at

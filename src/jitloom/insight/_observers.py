@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
-from jitloom._engine.runtime.observers import OBSERVERS, PlanRun
+from jitloom._engine.runtime.executable import OBSERVERS, PlanRun
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 
 Observer: TypeAlias = Callable[[list[KernelTiming]], None]

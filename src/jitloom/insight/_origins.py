@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.sizes import compile_sizes
 from jitloom._engine.runtime.call_sites import Site, describe
-from jitloom._engine.runtime.observers import PlanRun
+from jitloom._engine.runtime.executable import PlanRun
 
 if TYPE_CHECKING:
     from jitloom._engine.compiler.nest import ExternCall, LoopProgram

@@ -12,7 +12,7 @@ from typing import Any
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.memory import Memory
-from jitloom._engine.runtime.observers import PlanRun
+from jitloom._engine.runtime.executable import PlanRun
 from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom.insight import _origins

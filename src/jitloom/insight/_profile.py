@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.runtime.call_sites import user_site
-from jitloom._engine.runtime.observers import PlanRun
+from jitloom._engine.runtime.executable import PlanRun
 from jitloom.insight import _origins
 from jitloom.insight._observers import measuring, observe_kernels, observe_runs
 from jitloom.insight._tables import MAX_ROWS, check_limit, counted, table

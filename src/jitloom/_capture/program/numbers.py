@@ -62,25 +62,8 @@ OPERATORS = {
     "eq": "==",
     "ne": "!=",
 }
-MATHS = (
-    "floor",
-    "ceil",
-    "trunc",
-    "sqrt",
-    "exp",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "isnan",
-    "isinf",
-    "isfinite",
-    "fabs",
-)
+_MATHS = "floor ceil trunc sqrt exp log log2 log10 log1p sin cos tan tanh isnan isinf isfinite fabs"
+MATHS = tuple(_MATHS.split())
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*OPERATORS, "neg", "invert", "not")},

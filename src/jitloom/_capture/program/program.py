@@ -1,4 +1,4 @@
-"""A captured program: its guards, instructions, result and effects, and dead-code elimination.
+"""A captured program, with its dead-code elimination and its listing.
 
 The result and the effects (writes to objects that outlive the call) are recipes, from which a
 replay reconstructs Python objects.
@@ -6,32 +6,16 @@ replay reconstructs Python objects.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import Guards, Source
-from jitloom._capture.program.instructions import (
-    Array,
-    Assume,
-    Block,
-    Edge,
-    HostOp,
-    If,
-    Instruction,
-    Item,
-    Loop,
-    Moves,
-    Op,
-    Unread,
-    Variable,
-    Warn,
-    reads,
-    variables_in,
-    writes,
-)
-from jitloom._capture.program.numbers import DynamicCall, Number, hint_of
+from jitloom._capture.program.instructions import Array, Block, Edge, Variable, reads, writes
+from jitloom._capture.program.numbers import OPERATORS, DynamicCall, Number, hint_of
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.tensor.base import TensorBase
 
 Recipe: TypeAlias = Any
@@ -165,7 +149,7 @@ class Program:
 
     def live_out(self) -> set[Variable]:
         """The variables that the result and the effects are made of."""
-        return set(variables_in(*[getattr(part, "edge", part) for part in self.parts()]))
+        return set(ir.variables_in(*[getattr(part, "edge", part) for part in self.parts()]))
 
 
 def eliminate_dead_code(program: Program) -> Program:
@@ -182,19 +166,19 @@ def _sweep(block: Block, live: set[Variable]) -> Block:
     """Adds to `live` what the kept instructions read."""
     kept = []
     for each in reversed(block):
-        if type(each) is If:
-            each = If(each.condition, _sweep(each.then, live), _sweep(each.otherwise, live))
+        if type(each) is ir.If:
+            each = ir.If(each.condition, _sweep(each.then, live), _sweep(each.otherwise, live))
             is_live = bool(each.then or each.otherwise)
-        elif type(each) is Loop:
+        elif type(each) is ir.Loop:
             back_edge = _sweep(each.back_edge, live)
-            each = Loop(_sweep(each.body, live), each.condition, back_edge)
+            each = ir.Loop(_sweep(each.body, live), each.condition, back_edge)
             is_live = bool(each.body or each.back_edge)
-        elif type(each) is Moves:
-            each = Moves([move for move in each.moves if move.target in live])
+        elif type(each) is ir.Moves:
+            each = ir.Moves([move for move in each.moves if move.target in live])
             is_live = bool(each.moves)
         else:
             is_live = _has_side_effect(each) or not live.isdisjoint(writes(each))
-        if not is_live and type(each) is Op and (checks := _only_checks(each)):
+        if not is_live and type(each) is ir.Op and (checks := _only_checks(each)):
             each, is_live = checks, True
         if is_live:
             live.update(reads(each))
@@ -202,15 +186,15 @@ def _sweep(block: Block, live: set[Variable]) -> Block:
     return kept[::-1]
 
 
-def _has_side_effect(instruction: Instruction) -> bool:
-    if type(instruction) is Op:
+def _has_side_effect(instruction: ir.Instruction) -> bool:
+    if type(instruction) is ir.Op:
         return instruction.call.start is not None  # the other ranks wait for a collective
-    if type(instruction) is HostOp:
+    if type(instruction) is ir.HostOp:
         return instruction.may_raise
-    return type(instruction) in (Assume, Item, Warn)  # a read raises if an index is bad
+    return type(instruction) in (ir.Assume, ir.Item, ir.Warn)  # a read raises if an index is bad
 
 
-def _only_checks(op: Op) -> Op | None:
+def _only_checks(op: ir.Op) -> ir.Op | None:
     """What is left of an unused op: the checks that the function makes at the call.
 
     It may also have used shapes that vary, which only a replay's trace of the op checks.
@@ -219,7 +203,108 @@ def _only_checks(op: Op) -> Op | None:
     if not checked and not isinstance(op.call, DynamicCall):
         return None
     operands = [
-        x if n in checked else Unread(x.array.type) if type(x) is Edge else hint_of(x)
+        x if n in checked else ir.Unread(x.array.type) if type(x) is Edge else hint_of(x)
         for n, x in enumerate(op.operands)
     ]
-    return Op(op.call, operands, op.outputs, op.site, is_always_run=bool(checked))
+    return ir.Op(op.call, operands, op.outputs, op.site, is_always_run=bool(checked))
+
+
+def listing(name: str, program: Program) -> str:
+    lines = [
+        f"{_text(edge)}: {_text(edge.array.type)} = {source.description}"
+        for source, edge in program.arrays.items()
+    ]
+    for source, number in program.numbers.items():
+        axis = "" if source.axis is None else f".shape[{source.axis}]"
+        lines.append(f"{number.name} = {source.description}{axis}")
+    lines += [*_lines(program.block), *map(_effect, program.effects)]
+    lines.append(f"return {_text(program.result)}")
+    return "\n    ".join([f"def {name}(...):", *lines]) + "\n"
+
+
+def _indented(block: Block) -> list[str]:
+    return [f"    {line}" for line in _lines(block)]
+
+
+def _lines(block: Block) -> Iterator[str]:
+    for each in block:
+        match each:
+            case ir.If():
+                yield f"if {_text(each.condition)}:"
+                yield from _indented(each.then) or ["    pass"]
+                yield from ["else:", *_indented(each.otherwise)] if each.otherwise else ()
+            case ir.Loop():
+                yield from ["while True:", *_indented(each.body)]
+                yield from [
+                    f"    if not {_text(each.condition)}: break",
+                    *_indented(each.back_edge),
+                ]
+            case _:
+                yield _statement(each)
+
+
+def _joined(items: Any) -> str:
+    return ", ".join(map(_text, items))
+
+
+def _statement(instruction: ir.Instruction) -> str:
+    match instruction:
+        case ir.Op(operands=operands, outputs=outputs):
+            op = "leaf" if instruction.creates_leaf else instruction.call.op
+            return f"{_joined(outputs)} = {op}({_arguments(operands, instruction.attributes)})"
+        case ir.HostOp(target, function, operands) if function in OPERATORS:
+            return f"{target.name} = " + f" {OPERATORS[function]} ".join(map(_text, operands))
+        case ir.HostOp(target, function, operands):
+            return f"{target.name} = {function}({_joined(operands)})"
+        case ir.Item(target, array):
+            return f"{target.name} = {array.name}.item()"
+        case ir.Assume(condition, expected):
+            return f"assert {'' if expected else 'not '}{condition.name}"
+        case ir.Warn(message):
+            return f"warn({message!r})"
+        case ir.Moves(moves):
+            return " = ".join(map(_joined, zip(*moves, strict=True)))
+    roots, targets = _joined(root for root, _ in instruction.seeds), _joined(instruction.targets)
+    return f"{_joined(instruction.results)} = grad([{roots}], [{targets}])"
+
+
+def _effect(effect: Write | Rebind) -> str:
+    if isinstance(effect, Rebind):
+        return f"{_text(effect.tensor)}.assign({_text(effect.edge)})"
+    target = f"{_text(effect.owner) or 'globals()'}[{_text(effect.key)}]"
+    return f"del {target}" if effect.value is None else f"{target} = {_text(effect.value)}"
+
+
+def _arguments(positional: Iterable[Any], named: Iterable[tuple[str, Any]]) -> str:
+    return ", ".join([*map(_text, positional), *[f"{name}={_text(x)}" for name, x in named]])
+
+
+def _text(item: Any) -> str:
+    """Of an operand, an attribute or a recipe."""
+    if type(item) in (Array, Number):
+        return str(item.name)
+    match item:
+        case Edge(array=array) | NewTensor(edge=Edge(array=array)):
+            return array.name
+        case ArrayType():
+            return f"{item.dtype}[{_joined(item.shape)}]"
+        case ir.Unread():
+            return "_"
+        case Source():
+            return item.description
+        case Constant():
+            return repr(item.value)
+        case NewObject():
+            return f"{item.kind.__name__}({_arguments(item.items or (), item.attributes.items())})"
+        case NewList():
+            return f"list({_text(item.stacked)})"
+        case Choice() if len(item.options) == 1:
+            return _text(*item.options.values())
+        case Choice():
+            options = ", ".join(f"{code}: {_text(each)}" for code, each in item.options.items())
+            return f"{{{options}}}[{item.selector.name}]"
+        case (only,) if isinstance(item, tuple):
+            return f"({_text(only)},)"
+        case tuple():
+            return f"({_joined(item)})"
+    return repr(item)

@@ -11,24 +11,9 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import GuardLine, Guards, Source, listed
-from jitloom._capture.program.instructions import (
-    Array,
-    Assume,
-    Block,
-    Edge,
-    Gradient,
-    HostOp,
-    If,
-    Item,
-    Loop,
-    Moves,
-    Variable,
-    Warn,
-    reads,
-    walk,
-    writes,
-)
+from jitloom._capture.program.instructions import Array, Block, Edge, Variable, reads, walk, writes
 from jitloom._capture.program.numbers import FUNCTIONS, OPERATORS, BindingTime, Number, is_same
 from jitloom._capture.program.program import (
     Choice,
@@ -96,8 +81,8 @@ class _Emitter:
             self.source.add(
                 f"{number.name} = {f'float({origin.name})' if is_float else origin.name}"
             )
-        branches = [each for each in self.block if type(each) in (If, Loop)]
-        moves = [each for each in walk(self.block) if type(each) is Moves]
+        branches = [each for each in self.block if type(each) in (ir.If, ir.Loop)]
+        moves = [each for each in walk(self.block) if type(each) is ir.Moves]
         variables = {x for each in walk([*branches, *moves]) for x in writes(each)}
         variables |= {x for each in moves for x in reads(each)} | program.live_out()
         variables -= {*[edge.array for edge in program.arrays.values()], *program.numbers.values()}
@@ -171,47 +156,47 @@ class _Emitter:
         for each, following in zip_longest(block, block[1:]):
             match each:
                 case Segment() if self._is_taped(each):
-                    self._taped_segment(each, is_read=type(following) is Item)
+                    self._taped_segment(each, is_read=type(following) is ir.Item)
                 case Segment():
                     runner = SegmentRunner(each, self.device, self.clock, set())
                     self._take_outputs(each, source.call(runner.run, *self._arguments(each), "[]"))
-                case HostOp():
+                case ir.HostOp():
                     source.add(f"{each.target.name} = {self._calculation(each)}")
-                case Item():
+                case ir.Item():
                     element = source.call(intrinsics.element, self.names.value(each.array))
                     source.add(f"{each.target.name} = {element}")
-                case Assume():
+                case ir.Assume():
                     self._assumption(each)
-                case Warn():
+                case ir.Warn():
                     source.add(source.call(each.give))
-                case Moves():
+                case ir.Moves():
                     self._moves(each)
-                case If():
+                case ir.If():
                     with source.indented(f"if {each.condition.name}:"):
                         self.write(each.then)
                     with source.indented("else:"):
                         self.write(each.otherwise)
-                case Loop():
+                case ir.Loop():
                     with source.indented("while True:"):
                         self.write(each.body)
                         source.add(f"if not {each.condition.name}: break")
                         self.write(each.back_edge)
-                case Gradient():
+                case ir.Gradient():
                     self._gradient(each)
 
-    def _calculation(self, calculate: HostOp) -> str:
+    def _calculation(self, calculate: ir.HostOp) -> str:
         operands = [f"({self.names.value(each)})" for each in calculate.operands]
         if calculate.function in OPERATORS:
             return f" {OPERATORS[calculate.function]} ".join(operands)
         return self.source.call(FUNCTIONS[calculate.function], *operands)
 
-    def _assumption(self, assume: Assume) -> None:
+    def _assumption(self, assume: ir.Assume) -> None:
         source, condition = self.source, assume.condition
         kind = ReplayAborted if condition.binding_time is BindingTime.VARYING else LateGuardMiss
         fails = f"not {condition.name}" if assume.expected else condition.name
         source.add(f"if {fails}: raise {source.call(kind, source.constant(assume.reason))}")
 
-    def _moves(self, moves: Moves) -> None:
+    def _moves(self, moves: ir.Moves) -> None:
         targets, values = [], []
         for target, origin in moves.moves:
             targets.append(target.name)
@@ -262,7 +247,7 @@ class _Emitter:
         has_parameters = any(len(origin.path) > 2 for origin in tracked)  # beyond `args[n]`
         return 1 if has_parameters else 0
 
-    def _gradient(self, gradient: Gradient) -> None:
+    def _gradient(self, gradient: ir.Gradient) -> None:
         source, names = self.source, self.names
         seeds = [f"({names.grad_fn(root)}, {names.tracked(seed)})" for root, seed in gradient.seeds]
         zeros_on = self.device if self.front_end.tracks_by_default else None
@@ -293,7 +278,7 @@ class Epilogue:
     ) -> None:
         self.program, self.source, self.names = program, source, names
         self._attach = front_end.attach
-        moves = [each for each in walk(program.block) if type(each) is Moves]
+        moves = [each for each in walk(program.block) if type(each) is ir.Moves]
         self._phis = {variable for each in moves for variable in writes(each)}
         uses = Counter(map(id, program.parts()))
         self.shared = {key: f"t{n}" for n, (key, count) in enumerate(uses.items()) if count > 1}

@@ -175,7 +175,7 @@ def refresh_racing_readers(
 
 
 def _donated(values: list[Value], candidates: list[tuple[int, int]]) -> tuple[int, ...]:
-    """The positions of the `candidates` inputs that have no other holder in this call."""
+    """The positions of the `candidates` that have no other holder in this call."""
     return tuple([n for n, count in candidates if getrefcount(values[n]) == count])
 
 

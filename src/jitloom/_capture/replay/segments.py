@@ -6,24 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from jitloom._capture.program.instructions import (
-    Array,
-    Assume,
-    Block,
-    Edge,
-    HostOp,
-    If,
-    Loop,
-    Moves,
-    Op,
-    Unread,
-    Variable,
-    Warn,
-    reads,
-    variables_in,
-    walk,
-    writes,
-)
+from jitloom._capture.program import instructions as ir
+from jitloom._capture.program.instructions import Array, Block, Edge, Variable, reads, walk, writes
 from jitloom._capture.program.numbers import Number, call_at, replace_numbers, with_sizes
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Composite
@@ -44,14 +28,14 @@ SizeOf: TypeAlias = Callable[[Number], int]
 
 @dataclass(eq=False)
 class Segment:
-    ops: list[Op]
+    ops: list[ir.Op]
     outputs: list[Array] = field(default_factory=list)
     dead: list[Array] = field(default_factory=list)
     """The inputs that nothing later reads."""
 
     def __post_init__(self) -> None:
         made = {each for op in self.ops for each in op.outputs}
-        operands = dict.fromkeys(x for op in self.ops for x in variables_in(*op.operands))
+        operands = dict.fromkeys(x for op in self.ops for x in ir.variables_in(*op.operands))
         self.arrays = [x for x in operands if type(x) is Array and x not in made]
         self.numbers = [x for x in operands if type(x) is Number]
         self.sizes = list(dict.fromkeys(size for op in self.ops for size in op.sizes()))
@@ -89,7 +73,7 @@ class Segment:
         def operand(given: Any) -> Operand:
             if type(given) is Edge:
                 return uses[given.array]._replace(is_detached=given.is_detached)
-            if type(given) is Unread:
+            if type(given) is ir.Unread:
                 return Zeros(with_sizes(given.type, size_of))
             return uses[given] if type(given) is Number else given
 
@@ -105,7 +89,7 @@ class Segment:
         return self.call_graph(sizes).apply(inputs)
 
 
-def verified_call(op: Op, size_of: SizeOf) -> Call:
+def verified_call(op: ir.Op, size_of: SizeOf) -> Call:
     """The op's call at these sizes, where it must give the types that the capture expects."""
     call = call_at(op.call, size_of)
     if call.outputs != tuple([each and with_sizes(each, size_of) for each in op.call.outputs]):
@@ -116,7 +100,7 @@ def verified_call(op: Op, size_of: SizeOf) -> Call:
 def _is_on_host(instruction: Any) -> bool:
     """Whether it reads no array, and so can be hoisted above the ops of the open segment."""
     return all(
-        type(each) in (HostOp, Assume, If, Loop, Moves, Warn)
+        type(each) in (ir.HostOp, ir.Assume, ir.If, ir.Loop, ir.Moves, ir.Warn)
         and not any(type(variable) is Array for variable in reads(each))
         for each in walk([instruction])
     )
@@ -132,18 +116,18 @@ def partition(block: Block, needed: set[Variable]) -> tuple[Block, dict[Any, lis
 
 def _grouped(block: Block) -> Block:
     grouped: Block = []
-    open_ops: list[Op] = []
+    open_ops: list[ir.Op] = []
     for each in block:
-        if type(each) is Op:
+        if type(each) is ir.Op:
             open_ops.append(each)
             continue
         if open_ops and not _is_on_host(each):
             grouped.append(Segment(open_ops))
             open_ops = []
-        if type(each) is If:
-            each = If(each.condition, _grouped(each.then), _grouped(each.otherwise))
-        elif type(each) is Loop:
-            each = Loop(_grouped(each.body), each.condition, _grouped(each.back_edge))
+        if type(each) is ir.If:
+            each = ir.If(each.condition, _grouped(each.then), _grouped(each.otherwise))
+        elif type(each) is ir.Loop:
+            each = ir.Loop(_grouped(each.body), each.condition, _grouped(each.back_edge))
         grouped.append(each)
     return grouped + ([Segment(open_ops)] if open_ops else [])
 
@@ -152,21 +136,23 @@ def _live_before(block: Block, live: set[Variable], dead: dict[Any, list[Array]]
     """Liveness analysis. On the way it fills in `dead`, and the segments' outputs."""
     live = set(live)
     for each in reversed(block):
-        if type(each) is If:
+        if type(each) is ir.If:
             live = _live_before(each.then, live, dead) | _live_before(each.otherwise, live, dead)
-        elif type(each) is Loop:
+        elif type(each) is ir.Loop:
             live = _live_at_head(each, live, dead)
             continue
         elif type(each) is Segment:
             each.set_live_out(live)
-        elif type(each) is Moves:
+        elif type(each) is ir.Moves:
             dead[each] = [x for x in reads(each) if type(x) is Array and x not in live]
         live.difference_update(writes(each))
         live.update(reads(each))
     return live
 
 
-def _live_at_head(loop: Loop, after: set[Variable], dead: dict[Any, list[Array]]) -> set[Variable]:
+def _live_at_head(
+    loop: ir.Loop, after: set[Variable], dead: dict[Any, list[Array]]
+) -> set[Variable]:
     head: set[Variable] = set()
     while True:
         end = after | {loop.condition} | _live_before(loop.back_edge, head, dead)

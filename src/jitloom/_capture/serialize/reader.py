@@ -33,20 +33,11 @@ from jitloom._engine.tensor.tape import STOPPED
 from jitloom.checkpoint._errors import CheckpointError, brief
 
 MAX_VARIABLES = 1 << 22
-_ERRORS = (
-    "ArithmeticError",
-    "AssertionError",
-    "AttributeError",
-    "IndexError",
-    "KeyError",
-    "NameError",
-    "NotImplementedError",
-    "OverflowError",
-    "TypeError",
-    "UnboundLocalError",
-    "ValueError",
-    "ZeroDivisionError",
+_ERROR_KINDS = (
+    "Arithmetic Assertion Attribute Index Key Name NotImplemented Overflow Type UnboundLocal Value "
+    "ZeroDivision"
 )
+_ERRORS = [f"{kind}Error" for kind in _ERROR_KINDS.split()]
 
 
 class Weight(NamedTuple):

@@ -1,13 +1,15 @@
-"""Save a function: capture it for every size that its specs allow, and write the document."""
+"""Save a function: capture it, sample the sizes of its segments, and write the document."""
 
 from __future__ import annotations
 
 import builtins
 import dataclasses
+import itertools
 import os
+import random
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,19 +19,10 @@ from jitloom._capture.errors import ConversionError
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.function import StaticFunction
 from jitloom._capture.modules import unconverted
+from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import Source
-from jitloom._capture.program.instructions import (
-    Array,
-    Assume,
-    Block,
-    Edge,
-    HostOp,
-    If,
-    Item,
-    Loop,
-    Moves,
-)
-from jitloom._capture.program.numbers import BindingTime, Number
+from jitloom._capture.program.instructions import Array, Block, Edge
+from jitloom._capture.program.numbers import FUNCTIONS, BindingTime, Number
 from jitloom._capture.program.program import (
     Choice,
     Constant,
@@ -46,7 +39,6 @@ from jitloom._capture.replay.segments import Segment, partition
 from jitloom._capture.serialize import file_format
 from jitloom._capture.serialize.file_format import Arrays, encode_scalar
 from jitloom._capture.serialize.graphs import Json, encode_variants
-from jitloom._capture.serialize.sampling import sample_sizes
 from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.ir.capture import Uncapturable
@@ -252,7 +244,7 @@ class _Writer:
                     "flows": _flows(each),
                     "variants": encode_variants(each, samples),
                 }
-            case HostOp(target, function, operands):
+            case ir.HostOp(target, function, operands):
                 args = list(map(self._operand, operands))
                 return {
                     "op": "calculate",
@@ -260,18 +252,18 @@ class _Writer:
                     "args": args,
                     "to": variable(target),
                 }
-            case Item():
+            case ir.Item():
                 return {"op": "read", "from": variable(each.array), "to": variable(each.target)}
-            case Assume():
+            case ir.Assume():
                 test = {"op": "require", "test": variable(each.condition), "is": each.expected}
                 return test | _error(each.error)
-            case Moves():
+            case ir.Moves():
                 moves = [[variable(target), self._operand(origin)] for target, origin in each.moves]
                 return {"op": "move", "moves": moves}
-            case If():
+            case ir.If():
                 paths = {"then": self._block(each.then), "else": self._block(each.otherwise)}
                 return {"op": "if", "test": variable(each.condition), **paths}
-            case Loop():
+            case ir.Loop():
                 blocks = {"body": self._block(each.body), "carry": self._block(each.back_edge)}
                 return {"op": "loop", "test": variable(each.condition), **blocks}
         raise Uncapturable("it takes a gradient through a branch or a loop")
@@ -375,3 +367,103 @@ class _Weights:
 def _collide(a: str, b: str) -> bool:
     """An attribute cannot be both an array and a module."""
     return f"{a}.".startswith(f"{b}.") or b.startswith(f"{a}.")
+
+
+MAX_STARTS = 81
+MAX_PATHS = 24
+ITERATIONS = 5
+_READ_INTS = 5, 2, 1, 0
+
+Known = dict[Number, Any]
+"""The numbers on one path. Those that depend on data are None or absent."""
+
+
+def sample_sizes(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
+    """The sizes that each segment may meet, found by running only the host's instructions.
+
+    The most general come first, so that their graphs cover most of the others.
+    """
+    rng = random.Random(0)
+    hint = max([int(each.hint) for each in extents], default=0)
+    starts = list(
+        itertools.islice(itertools.product((hint, 2, 1), repeat=len(extents)), MAX_STARTS)
+    )
+    for _ in range(MAX_STARTS if extents else 0):
+        # Extents that must agree are common, so each start draws from only three sizes.
+        sizes = [rng.choice([1, hint, 2 * hint, *rng.sample(range(2, hint + 9), 2)])]
+        sizes += [rng.randint(2, 9), rng.randint(2, 2 * hint)]
+        starts.append(tuple(rng.choices(sizes, k=len(extents))))
+    met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
+    for start in dict.fromkeys(starts):
+        _Paths(met, rng).run(block, [dict(zip(extents, start, strict=True))])
+    return {segment: sorted(found, key=_generality, reverse=True) for segment, found in met.items()}
+
+
+def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
+    return -sum(abs(size) < 8 for size in sizes), len({size for size in sizes if abs(size) > 1})
+
+
+class _Paths:
+    def __init__(self, met: dict[Segment, dict[tuple[int, ...], None]], rng: random.Random):
+        self.met, self.rng = met, rng
+
+    def run(self, block: Block, paths: list[Known]) -> list[Known]:
+        for each in block:
+            if not paths:
+                break
+            paths = self._after(each, paths)
+            if len(paths) > MAX_PATHS:
+                paths = self.rng.sample(paths, MAX_PATHS)
+        return paths
+
+    def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
+        match instruction:
+            case Segment():
+                for known in paths:
+                    sizes: Any = tuple(map(known.get, instruction.sizes))
+                    if None not in sizes:
+                        self.met[instruction][sizes] = None
+            case ir.HostOp() | ir.Item():
+                return [found for known in paths for found in _with_result(instruction, known)]
+            case ir.Assume():
+                return _where(paths, instruction.condition, instruction.expected)
+            case ir.Moves():
+                moves = [(a, b) for a, b in instruction.moves if type(a) is Number]
+                for known in paths:
+                    known.update([(a, _value(known, b)) for a, b in moves])
+            case ir.If(condition=condition):
+                taken = self.run(instruction.then, _where(paths, condition, True))
+                return taken + self.run(instruction.otherwise, _where(paths, condition, False))
+            case ir.Loop(condition=condition):
+                ended: list[Known] = []
+                for _ in range(ITERATIONS):
+                    paths = self.run(instruction.body, paths)
+                    ended += map(dict, paths)
+                    paths = self.run(instruction.back_edge, _where(paths, condition, True))
+                return ended
+        return paths
+
+
+def _value(known: Known, operand: Any) -> Any:
+    return known.get(operand) if type(operand) is Number else operand
+
+
+def _where(paths: list[Known], condition: Number, outcome: bool) -> list[Known]:
+    fitting = [known for known in paths if known.get(condition) in (None, outcome)]
+    return [known | {condition: outcome} for known in fitting]
+
+
+def _with_result(instruction: ir.HostOp | ir.Item, known: Known) -> list[Known]:
+    target = instruction.target
+    known[target] = None
+    if isinstance(instruction, ir.HostOp):
+        given = [known.get(each) for each in instruction.operands if type(each) is Number]
+        if None not in given or instruction.function == "choose":
+            try:
+                operands = [_value(known, each) for each in instruction.operands]
+                known[target] = FUNCTIONS[instruction.function](*operands)
+            except (ArithmeticError, LookupError, ValueError):
+                return []
+    if known[target] is None and type(target.hint) is int:
+        return [known | {target: value} for value in _READ_INTS]
+    return [known]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.memory import HOST_POOL, Memory, Pool
-from jitloom._engine.errors import DomainError
+from jitloom._engine.errors import DeviceError, DomainError
 from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, Order
@@ -125,3 +126,41 @@ class HostDevice(Device, ABC):
 
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
         return np.ndarray(count, dtype.numpy, memory.block.owner)
+
+
+_EMPTY: frozenset[Any] = frozenset()
+
+
+class NoDataError(DeviceError, NotImplementedError, TypeError):
+    """PyTorch raises one or another of these, by the way in which the elements are asked for."""
+
+
+def no_data(*args: Any, **keywords: Any) -> NoReturn:
+    raise NoDataError(
+        "Cannot copy out of meta tensor; no data! It has only a shape and a dtype.",
+        hint="Give a module memory with to_empty(), or with load_state_dict(assign=True).",
+    )
+
+
+class _Meta(Device):
+    """The device of values that have a type and no elements."""
+
+    name = "meta"
+    pool: Any = None
+    plan = upload = read = no_data
+
+    def __init__(self) -> None:
+        self.is_in_use = False
+        """Whether any of its users is alive. Until then, ops need not look for its values."""
+        self._users: set[ref[Any]] = set()
+
+    def add_user(self, user: object) -> None:
+        self._users.add(ref(user, self._remove_user))
+        self.is_in_use = True
+
+    def _remove_user(self, user: ref[Any]) -> None:
+        self._users.discard(user)
+        self.is_in_use = self._users != _EMPTY  # with no call, at which threads could switch
+
+
+META = _Meta()

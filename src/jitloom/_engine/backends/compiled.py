@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import struct
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
 from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
 from jitloom._engine.backends.memory import capacity_for
+from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
-from jitloom._engine.compiler.nest import LoopProgram
-from jitloom._engine.compiler.terms import Buffer, Check
-from jitloom._engine.ir.expr import Index
+from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest
+from jitloom._engine.compiler.terms import Accumulator, Apply, Buffer, Check, Term
+from jitloom._engine.ir.expr import Index, product, total
 from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.node import LibraryCall
 from jitloom._engine.ir.sizes import compile_sizes
 
 LITERAL, IN_FRAME, FAULT = -1, -2, -3
@@ -52,6 +54,13 @@ class CompiledPlan(Plan):
             KernelText(text, each.origins, each.schedule, each.extern and each.extern.primitive)
             for text, each in zip(self.texts(), self.program.kernels, strict=True)
         ]
+
+    @cached_property
+    def profile(self) -> tuple[list[tuple[str, str]], Callable[[Sequence[int]], list[int]]]:
+        """Each kernel's name and source, and a function that gives three counts for each."""
+        kernels = self.program.kernels
+        counts = compile_sizes([count for kernel in kernels for count in _counts(kernel)])
+        return list(zip(map(_name, kernels), self.texts(), strict=True)), counts
 
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
         return self._arena_bytes(sizes)[0]
@@ -87,3 +96,46 @@ class CompiledPlan(Plan):
         """The error for a fault record's three words."""
         failed = self.checks[check - 1]
         return CheckFailure(failed.origin, failed.what, value, size)
+
+
+def report_timings(plan: CompiledPlan, sizes: Sequence[int], nanoseconds: Sequence[int]) -> None:
+    labels, counts = plan.profile
+    figures = counts(sizes)
+    timings = [
+        KernelTiming(name, source, elapsed, *figures[3 * n : 3 * n + 3])
+        for n, ((name, source), elapsed) in enumerate(zip(labels, nanoseconds, strict=True))
+    ]
+    if SETTINGS.observer is not None:
+        SETTINGS.observer(timings)
+
+
+def _counts(kernel: Kernel) -> list[Index]:
+    traffic = [total(b.nbytes for b in set(each)) for each in (kernel.reads, kernel.writes)]
+    return [*traffic, _operations(kernel)]
+
+
+def _name(kernel: Kernel) -> str:
+    """The library call, and the distinct ops of the nest."""
+    names = [type(kernel.extern.primitive).__name__] if kernel.extern else []
+    for term in kernel.nest.terms if kernel.nest else ():
+        if isinstance(term, Apply | Accumulator):
+            names.append(f"reduce_{term.op}" if isinstance(term, Accumulator) else term.op.name)
+    return " ".join(dict.fromkeys(names)) or "copy"
+
+
+def _operations(kernel: Kernel) -> Index:
+    count: Index = 0
+    if kernel.extern and isinstance(kernel.extern.primitive, LibraryCall):
+        count += kernel.extern.primitive.operations
+    if kernel.nest:
+        count += total(_evaluations(term, kernel.nest) for term in kernel.nest.terms)
+    return count
+
+
+def _evaluations(term: Term, nest: Nest) -> Index:
+    """How often arithmetic is done: once for each point of the loops that it depends on."""
+    if isinstance(term, Accumulator):
+        return nest.points
+    if not isinstance(term, Apply):
+        return 0
+    return product(axis.extent for axis in term.axes if axis != nest.split)

@@ -160,7 +160,7 @@ def kernel_cache() -> DiskCache:
 Handle = TypeVar("Handle")
 
 BATCH_CHARACTERS = 60_000
-MOST_LOADED = 4096
+MAX_LOADED = 4096
 NAME = "KERNEL"
 """Stands in a kernel's text for its name, which is a hash of that text."""
 
@@ -185,7 +185,7 @@ class Builder(ABC, Generic[Handle]):
     """The caching and batching; a device supplies the compiler and the loader."""
 
     def __init__(self) -> None:
-        self._loaded: BoundedCache[KernelSource, Handle] = BoundedCache(MOST_LOADED)
+        self._loaded: BoundedCache[KernelSource, Handle] = BoundedCache(MAX_LOADED)
         self.provided: dict[KernelSource, Handle] = {}
         """Sources that stand for functions which this process already has."""
 

@@ -58,11 +58,7 @@ class _ReferencePlan(Plan):
                 else:
                     flat = device.read(given, node.dtype, math.prod(shape))
                     arrays[node] = logical_view(flat, shape, input.order)
-            with np.errstate(all="ignore"):
-                for node in graph.nodes:
-                    if node not in arrays:
-                        result = interpreter.run(node, [arrays[arg] for arg in node.args])
-                        arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
+            interpreter.evaluate(graph.nodes, arrays)
             commit([device.upload(arrays[node], node.dtype) for node in graph.outputs])
 
         return run
@@ -70,25 +66,26 @@ class _ReferencePlan(Plan):
 
 def evaluate_nodes(nodes: list[Node], operands: Mapping[int, Array], sizes: Sequence[int]) -> Array:
     """The last of some nodes of a composite's body. Raises `CheckFailure` if a check fails."""
-    interpreter, arrays = _Interpreter(sizes), dict[Node, Array]()
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            match node.primitive:
-                case Parameter(position=position):
-                    result = operands[position]
-                case WithGradient():
-                    result = arrays[node.args[0]]
-                case Reindex(map=map) if not map.index and not map.mask:  # far quicker
-                    result = np.broadcast_to(arrays[node.args[0]], interpreter.shape(node.extents))
-                case _:
-                    result = interpreter.run(node, [arrays[arg] for arg in node.args])
-            arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
+    arrays = {
+        node: operands[node.primitive.position].astype(node.dtype.numpy, copy=False)
+        for node in nodes
+        if isinstance(node.primitive, Parameter)
+    }
+    _Interpreter(sizes).evaluate(nodes, arrays)
     return arrays[nodes[-1]]
 
 
 class _Interpreter:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
+
+    def evaluate(self, nodes: list[Node], arrays: dict[Node, Array]) -> None:
+        """Add to `arrays` the nodes that it lacks."""
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                if node not in arrays:
+                    result = self.run(node, [arrays[arg] for arg in node.args])
+                    arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
 
     def size(self, size: Index) -> int:
         return size if type(size) is int else int(self.over((), size, ()))
@@ -130,12 +127,14 @@ class _Interpreter:
         match node.primitive:
             case Constant(value=value):
                 return np.full(shape, value, dtype)
-            case Stored() | Wait():
+            case Stored() | Wait() | WithGradient():
                 return args[0]
             case Elementwise() as op:
                 return op.evaluate(*args)
             case IndexValue(expr=expr):
                 return self.over(node.extents, expr, args)
+            case Reindex(map=map) if not map.index and not map.mask:  # far quicker
+                return np.broadcast_to(args[0], shape)
             case Reindex(map=map):
                 valid, flat = self.positions(map, args[1:])
                 result = np.zeros(shape, dtype)

@@ -4,18 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from jitloom._engine.purity import opaque
-
-_IN_PLANS = (
-    "allow_tf32",
-    "cudnn_allow_tf32",
-    "deterministic",
-    "cudnn_deterministic",
-    "allow_winograd",
-    "debug_passes",
-)
 
 
 @dataclass(frozen=True)
@@ -32,7 +23,7 @@ class KernelTiming:
 @dataclass(slots=True)
 class Settings:
     allow_tf32: bool = False
-    """Whether a GPU may round the factors of a float32 matrix product to 10 bits of fraction."""
+    """Whether a GPU may round the operands of a float32 matrix product to 10 bits of fraction."""
     cudnn_allow_tf32: bool = False
     """The same for a convolution."""
     deterministic: bool = False
@@ -43,10 +34,10 @@ class Settings:
     """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
     debug_passes: str = os.environ.get("JITLOOM_DEBUG_PASSES", "")
     """What the compiler times, prints, verifies and skips; see `pipeline.parse_options`."""
-    observer: Callable[[list[KernelTiming]], None] | None = None
+    observer: Callable[[list[KernelTiming]], None] | None = field(default=None, compare=False)
     """If set, each run is timed kernel by kernel and reported to it."""
-    plan_key: tuple[bool | str, ...] = field(init=False)
-    """The settings that a plan depends on. Every run reads it, so it is kept up to date."""
+    plan_key: tuple[bool | str, ...] = field(init=False, compare=False)
+    """The compared settings, on which a plan depends. Every run reads it, so it is precomputed."""
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "debug_passes" and value != "":
@@ -54,9 +45,8 @@ class Settings:
 
             parse_options(value)
         object.__setattr__(self, name, value)
-        object.__setattr__(
-            self, "plan_key", tuple(getattr(self, each, False) for each in _IN_PLANS)
-        )
+        key = [getattr(self, each.name, False) for each in fields(self) if each.compare]
+        object.__setattr__(self, "plan_key", tuple(key))
 
 
 SETTINGS = Settings()

@@ -1,14 +1,15 @@
 """From calls of composites to a run on a device: expand, plan, bind and launch.
 
-A lazy flush, a replay's segment and a saved graph's segment all come here. Each describes its work
-as a `CallGraph` at given sizes, and decides which inputs it donates and what a failed check means.
+A lazy flush and a replay's segment each describe their work as a `CallGraph` at given sizes, and
+decide which inputs they donate and what a failed check means. A saved graph's segment is a
+composite, and comes here through either of them. Profilers and debuggers attach to `OBSERVERS`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jitloom._engine.backends.base import Commit, Device, Plan, Run
@@ -16,6 +17,7 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import detach
+from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Attributes, Body, Composite
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.ir.elementwise import constant
@@ -26,7 +28,6 @@ from jitloom._engine.ir.sizes import SizeCache, SymbolicSize
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.collectives import ExpectedCollective
 from jitloom._engine.runtime.collector import young_collections_only
-from jitloom._engine.runtime.observers import OBSERVERS, PlanRun
 
 
 class Use(NamedTuple):
@@ -229,3 +230,26 @@ class BoundPlan:
                     scopes.enter_context(observer(description))
             self._run(inputs, commit)
         return None
+
+
+Origin: TypeAlias = "tuple[object, Site | None]"
+"""What was recorded, which is a `Call` if it does any work, and where."""
+
+
+class PlanRun(NamedTuple):
+    device: Device
+    plan: Plan
+    sizes: Sequence[int]
+    origins: Sequence[Origin]
+    """Indexed by the origins of the plan's kernels. One plan serves many call sites."""
+
+
+@dataclass(slots=True)
+class Observers:
+    of_ops: Callable[[Call, Sequence[Any], Sequence[Any]], None] | None = None
+    """Gets each call with the values that it reads and its outputs, and may compute them."""
+    of_runs: list[Callable[[PlanRun], AbstractContextManager[None]]] = field(default_factory=list)
+    """Each is entered before a plan runs, and left after its outputs are committed."""
+
+
+OBSERVERS = Observers()

@@ -137,9 +137,8 @@ def _run(
                 value.device, value.call, value.args = device, None, ()
 
     inputs = [x.memory if x.device is device else move(x, device) for x in pending.leaves]
-    bound.launch(
-        inputs, commit, calls, dequeue_collectives(collectives, device) if collectives else ()
-    )
+    expected = dequeue_collectives(collectives, device) if collectives else ()
+    bound.launch(inputs, commit, calls, expected)
     for n, status in dropped:
         calls[n].status = status
 
@@ -289,11 +288,10 @@ class _Topology:
                 continue
             attributes, operands = call.attributes, list(call.operands)
             if call.sizes and not is_exact:
-                _, erased, types, used = call.structure
-                attributes = call.op.with_sizes(erased, sizes)
-                operands = [
-                    None if n in used else restore_shape(x, sizes) for n, x in enumerate(types)
-                ]
+                attributes = call.op.with_sizes(call.structure[1], sizes)
+                for position, is_read in enumerate(call.uses):
+                    if not is_read:
+                        operands[position] = restore_shape(erase_shape(operands[position]), sizes)
             for position, arg in zip(call.used, args, strict=True):
                 operands[position] = uses[arg]
             uses[slot], nodes[slot] = Use(slot), CallNode(call.op, attributes, operands)

@@ -8,8 +8,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 from weakref import ref
 
-from jitloom._engine.backends.base import Device
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META, Device
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
@@ -17,7 +16,7 @@ from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, PendingCheck, check_on_host
 from jitloom._engine.runtime.collectives import enqueue_collective
-from jitloom._engine.runtime.observers import OBSERVERS
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.value import TUPLE, Value, meta_value, reachable, tuple_item
 
 

@@ -14,9 +14,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.base import META, Device
 from jitloom._engine.backends.memory import HOST_POOL
-from jitloom._engine.backends.meta import META
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, DType, Scalar
@@ -170,9 +169,8 @@ def is_on_host(value: Value) -> bool:
 
 def host_array(value: Value) -> NDArray[Any]:
     """The elements of a value that `is_on_host`. They last only while someone holds `value`."""
-    type = value.type
-    flat = value.device.read(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
-    return flat if len(type.shape) == 1 else logical_view(flat, type.shape, value.order)
+    flat, shape = read_flat(value), value.type.shape
+    return flat if len(shape) == 1 else logical_view(flat, shape, value.order)
 
 
 def is_held(value: Value) -> bool:
@@ -236,19 +234,19 @@ def from_numpy(array: NDArray[Any], dtype: DType, device: Device) -> Value:
     return value
 
 
-def _flat(value: Value) -> NDArray[Any]:
+def read_flat(value: Value) -> NDArray[Any]:
     return value.device.read(value.memory, value.type.dtype, value.type.size)  # type: ignore[arg-type]
 
 
 @intrinsic
 def to_numpy(value: Value) -> NDArray[Any]:
     """A row-major copy of a computed value."""
-    return logical_view(_flat(value), value.type.shape, value.order).copy()
+    return logical_view(read_flat(value), value.type.shape, value.order).copy()
 
 
 def move(value: Value, device: Device) -> Any:
     """Move a computed value to `device` in place, and return its new memory."""
     if not value.type.weak and value.device.pool is not device.pool:
-        value.memory = device.upload(_flat(value), value.type.dtype)
+        value.memory = device.upload(read_flat(value), value.type.dtype)
     value.device = device
     return value.memory

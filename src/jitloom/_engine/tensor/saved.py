@@ -16,7 +16,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import FLOAT64, INT64
 from jitloom._engine.ir.node import Shape

@@ -17,7 +17,7 @@ from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
 from typing import Any, TypeAlias, TypeVar
 
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported

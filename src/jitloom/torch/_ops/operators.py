@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from jitloom._engine.backends.meta import META
+from jitloom._engine.backends.base import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.aliasing import ComplexOperandError, has_aliases

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from jitloom._engine.backends import device_named, meta
+from jitloom._engine.backends import base, device_named
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import impure, pure
@@ -90,7 +90,7 @@ class MetaDefault:
     """Stands for meta among a thread's default devices, which keeps it in use."""
 
     def __init__(self) -> None:
-        meta.META.add_user(self)
+        base.META.add_user(self)
 
 
 def _as_default(given: Any) -> device | MetaDefault:

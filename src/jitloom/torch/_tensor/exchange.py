@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from jitloom._alias import front_end
-from jitloom._engine.backends.meta import no_data
+from jitloom._engine.backends.base import no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64

@@ -7,7 +7,7 @@ from weakref import ref
 
 import numpy as np
 
-from jitloom._engine.backends.meta import META, no_data
+from jitloom._engine.backends.base import META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ops.shapes import identity, overwrite

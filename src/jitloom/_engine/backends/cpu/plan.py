@@ -13,14 +13,13 @@ from pathlib import Path
 
 from jitloom import _engine
 from jitloom._engine.backends.base import KernelText, Plan, Run
-from jitloom._engine.backends.compiled import LITERAL, CompiledPlan
+from jitloom._engine.backends.compiled import LITERAL, CompiledPlan, report_timings
 from jitloom._engine.backends.cpu.host import instruction_set, thread_count
 from jitloom._engine.backends.cpu.launch import Launch
 from jitloom._engine.backends.cpu.prepack import MIN_CACHED_SIZE, Prepack
 from jitloom._engine.backends.cpu.runner import CommandBuffer, Linked, Runner
 from jitloom._engine.backends.kernel_cache import KernelSource, digest, kernel_cache
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.backends.timing import report_timings
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.compiler.pipeline import parse_options

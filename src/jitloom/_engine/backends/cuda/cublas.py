@@ -19,7 +19,6 @@ from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.rewrites import polyphase, split_k
 from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.errors import DeviceError, OutOfMemoryError
 from jitloom._engine.ir.algebra import is_nonnegative
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product
@@ -30,7 +29,6 @@ _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
-_ALLOC_FAILED = 3
 WORKSPACE_BYTES = 32 << 20
 """What NVIDIA recommends for Hopper. With one of our own, a graph captures no allocation."""
 
@@ -49,18 +47,16 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 class Cublas(Library):
+    out_of_memory = (3,)
+
     def __init__(self) -> None:
-        super().__init__("cublas", "nvidia-cublas", _SIGNATURES)
+        super().__init__("cublas", "nvidia-cublas", _SIGNATURES, "cublasGetStatusString")
         gpu, self.handle = driver(), c_void_p()
         self._workspace = Resource(gpu, gpu.cuMemAlloc(WORKSPACE_BYTES), "cuMemFree")
         self.cublasCreate_v2(ctypes.pointer(self.handle))
         self.cublasSetStream_v2(self.handle, int(gpu.stream))  # which resets the workspace
         self.cublasSetWorkspace_v2(self.handle, int(self._workspace.handle), WORKSPACE_BYTES)
         self.cublasSetMathMode(self.handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
-
-    def failure(self, name: str, status: int) -> Exception:
-        kind = OutOfMemoryError if status == _ALLOC_FAILED else DeviceError
-        return kind(f"{name} failed: {self.status_text('cublasGetStatusString', status)}.")
 
 
 cublas = cache(Cublas)
@@ -186,9 +182,9 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     wanted = given if contraction.rounded_to is given else contraction.dtype
     tf32 = SETTINGS.allow_tf32 and given is FLOAT32
     extents = _size(batch), _size(rows), _size(columns), _size(depth)
-    routine = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
+    gemm = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
     axes = batch + rows + columns
-    result = Node(routine, (left_node, right_node), ArrayType([a.extent for a in axes], wanted))
+    result = Node(gemm, (left_node, right_node), ArrayType([a.extent for a in axes], wanted))
     return reindex(result, contraction.result_axes, axes, in_bounds=True).cast(contraction.dtype)
 
 

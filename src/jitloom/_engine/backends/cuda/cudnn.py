@@ -15,7 +15,7 @@ from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_a
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
-from jitloom._engine.errors import DeviceError, OutOfMemoryError
+from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, floordiv, ravel
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product
@@ -30,7 +30,6 @@ _TENSOR_OP_MATH, _FMA_MATH = 1, 3
 _NCHW, _NHWC = 0, 1
 _CROSS_CORRELATION = 1
 _DETERMINISTIC = 1
-_ALLOCATION_FAILURES = (4003, 4004)
 _DIRECT_ALGORITHMS = {"Forward": (0, 1, 2), "BackwardData": (0, 1), "BackwardFilter": (0, 1, 3)}
 """The others go through an FFT or Winograd's transform, which spread NaN and lose digits."""
 MAX_WORKSPACE_BYTES = 1 << 30
@@ -74,15 +73,13 @@ for _kind in _DIRECT_ALGORITHMS:
 
 
 class Cudnn(Library):
+    out_of_memory = 4003, 4004
+
     def __init__(self) -> None:
-        super().__init__("cudnn", "nvidia-cudnn-cu13", _SIGNATURES)
+        super().__init__("cudnn", "nvidia-cudnn-cu13", _SIGNATURES, "cudnnGetErrorString")
         gpu, self.handle = driver(), c_void_p()
         self.cudnnCreate(ctypes.pointer(self.handle))
         self.cudnnSetStream(self.handle, int(gpu.stream))
-
-    def failure(self, name: str, status: int) -> Exception:
-        kind = OutOfMemoryError if status in _ALLOCATION_FAILURES else DeviceError
-        return kind(f"{name} failed: {self.status_text('cudnnGetErrorString', status)}.")
 
 
 cudnn = cache(Cudnn)
@@ -380,7 +377,7 @@ def _convolution_node(
         return None
     dtype, filler = operands[0][0].node.dtype, len(windows) == 1
     tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.cudnn_allow_tf32)
-    routine = Convolution(
+    convolution = Convolution(
         kind,
         x,
         w,
@@ -392,7 +389,7 @@ def _convolution_node(
         tensor_cores=tensor_cores,
         deterministic=SETTINGS.deterministic or SETTINGS.cudnn_deterministic,
     )
-    order = routine.order
+    order = convolution.order
 
     def packed(factor: Factor, dimensions: Dimensions) -> Node:
         axes = [axis for group in dimensions for axis in group if axis.extent != 1]
@@ -400,7 +397,7 @@ def _convolution_node(
 
     extents = {"Forward": y, "BackwardData": x, "BackwardFilter": w}[kind]
     args = tuple(packed(*operand) for operand in operands)
-    result = Node(routine, args, ArrayType([extents[n] for n in order], dtype))
+    result = Node(convolution, args, ArrayType([extents[n] for n in order], dtype))
     logical = [Axis(f"d{n}", extent) for n, extent in enumerate(extents)]
     return reindex(result, logical, [logical[n] for n in order], in_bounds=True)
 

@@ -45,9 +45,15 @@ def shared_library(name: str, wheel: str) -> Any:
 class Library:
     """Typed functions of a C library whose every call returns a status, which is checked."""
 
-    def __init__(self, name: str, wheel: str, signatures: dict[str, list[Any]]) -> None:
-        self.library = shared_library(name, wheel)
-        self._signatures = signatures
+    out_of_memory: tuple[int, ...] = ()
+    """The statuses that mean it."""
+    hint = ""
+
+    def __init__(self, name: str, wheel: str, signatures: dict[str, list[Any]], text: str) -> None:
+        """`text` names the function that describes a status."""
+        self.library, self._signatures = shared_library(name, wheel), signatures
+        self._text = getattr(self.library, text)
+        self._text.argtypes, self._text.restype = [ctypes.c_int], ctypes.c_char_p
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self.library, name)
@@ -55,18 +61,11 @@ class Library:
 
         def checked(*args: Any) -> None:
             if status := function(*args):
-                raise self.failure(name, status)
+                kind = OutOfMemoryError if status in self.out_of_memory else DeviceError
+                raise kind(f"{name} failed: {self._text(status).decode()}.", hint=self.hint)
 
         setattr(self, name, checked)
         return checked
-
-    def failure(self, name: str, status: int) -> Exception:
-        raise NotImplementedError
-
-    def status_text(self, function_name: str, status: int) -> str:
-        function = getattr(self.library, function_name)
-        function.argtypes, function.restype = [ctypes.c_int], ctypes.c_char_p
-        return str(function(status).decode())
 
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100

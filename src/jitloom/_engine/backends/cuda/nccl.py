@@ -13,20 +13,11 @@ from jitloom._engine.backends.cuda.driver import Event, Library, driver
 from jitloom._engine.backends.cuda.steps import CudaLibraryCall, LibraryStep, Prepared
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.compiler.nest import ExternCall
-from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index
 
-_DATA_TYPES = {
-    "int8": 0,
-    "uint8": 1,
-    "int32": 2,
-    "uint32": 3,
-    "int64": 4,
-    "uint64": 5,
-    "float32": 7,
-    "float64": 8,
-}
+_TYPE_ENUM = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64"
+_DATA_TYPES = {name: n for n, name in enumerate(_TYPE_ENUM.split())}
 _BYTES = _DATA_TYPES["uint8"]
 _OPS = {"add": 0, "mul": 1, "maximum": 2, "minimum": 3}
 
@@ -50,8 +41,10 @@ _SIGNATURES: dict[str, list[Any]] = {
 class Nccl(Library):
     """Every rank creates it at the same collective."""
 
+    hint = "Each rank needs a GPU of its own. With NCCL_DEBUG=WARN, NCCL says more."
+
     def __init__(self) -> None:
-        super().__init__("nccl", "nvidia-nccl-cu13", _SIGNATURES)
+        super().__init__("nccl", "nvidia-nccl-cu13", _SIGNATURES, "ncclGetErrorString")
         self.stream = driver().new_stream()
         self.communicator, name = c_void_p(), UniqueId()
         if WORLD.rank == 0:
@@ -60,12 +53,6 @@ class Nccl(Library):
         self.ncclCommInitRank(ctypes.pointer(self.communicator), WORLD.size, name, WORLD.rank)
         self.ends: dict[int, Event] = {}
         """The completion event of each collective in flight, by the address of its result."""
-
-    def failure(self, name: str, status: int) -> Exception:
-        return DeviceError(
-            f"{name} failed: {self.status_text('ncclGetErrorString', status)}.",
-            hint="Each rank needs a GPU of its own. With NCCL_DEBUG=WARN, NCCL says more.",
-        )
 
     def queue(self, start: Start, own: int, result: int, nbytes: int) -> None:
         """In place: `own` is this rank's `nbytes` within the result."""

@@ -76,5 +76,5 @@ class CudaLibraryCall(LibraryCall, ABC):
 
 @dataclass(frozen=True)
 class LibraryStep:
-    routine: CudaLibraryCall
+    call: CudaLibraryCall
     arguments: list[Argument]
