@@ -75,15 +75,15 @@ _NOT_PUBLIC = {
     "HookHandle": "jitloom._jittor.nn.hooks.HookHandle",
     "Hooked": "jitloom.torch.nn.modules._module_hooks.HookTables",
     "Hooks": "jitloom._jittor.nn.hooks.Hooks",
-    "JITTOR": "jitloom.jit._front_end.JITTOR",
+    "JITTOR": "jitloom._jittor.jit.front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",
     "ModulePlaceholder": "jitloom.checkpoint.Placeholder",
     "Options": "jitloom._capture.function.Options",
-    "PYTORCH": "jitloom.torch._compiling.PYTORCH",
+    "PYTORCH": "jitloom.torch._compat.compile.PYTORCH",
     "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",
     "StaticFunction": "jitloom._capture.function.StaticFunction",
     "_IncompatibleKeys": "jitloom.torch.nn.modules.module._IncompatibleKeys",
-    "_twin": "jitloom._capture.modules._twin",
+    "_twin": "jitloom._capture.function._twin",
     "_without_module": "jitloom.torch.nn.modules.module._without_module",
 }
 """Where the objects are today whose stored name is not a public one."""

@@ -16,7 +16,7 @@ from fuzzing.generation import REFUSALS
 from fuzzing.program import MOST_ELEMENTS, Scope, gradients, to_numpy
 from jitloom._capture.serialize import reader, writer
 from jitloom.jit import RetraceWarning
-from jitloom.torch._compiling import PYTORCH
+from jitloom.torch._compat.compile import PYTORCH
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 

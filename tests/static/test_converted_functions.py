@@ -16,7 +16,7 @@ from both_ways import DOWN, UP, both_ways, normal, outcome
 
 import jitloom as jt
 from jitloom import InputSpec, nn
-from jitloom._capture import function
+from jitloom._capture import directives, function
 from jitloom._engine.tensor.flushing import BUDGET, LIVE_TENSORS
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -229,7 +229,7 @@ def test_functions_that_are_left_alone(monkeypatch):
     assert (len(calls), converted.trace_count) == (2, 0)
     assert "not_to_static" in converted.explain()
 
-    monkeypatch.setattr(jt.static._marks.SWITCHES, "ignored", set())
+    monkeypatch.setattr(directives.SWITCHES, "ignored", set())
     jt.ignore_module([statistics])
     assert jt.to_static(lambda x: x * statistics.stdev([1, 3, 5]), full_graph=True)(jt.ones(1)) == 2
 
@@ -259,7 +259,7 @@ def test_the_check_runs_both_ways_and_finds_a_difference(monkeypatch):
         total.assign(total + x + jt.rand(3) * statistics.fmean([0]))
         return x * 2
 
-    monkeypatch.setattr(jt.static._marks.SWITCHES, "ignored", {"statistics."})
+    monkeypatch.setattr(directives.SWITCHES, "ignored", {"statistics."})
     for _ in range(2):
         step(jt.array(UP))
     assert total.tolist() == [2, 4, 6]

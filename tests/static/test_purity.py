@@ -5,7 +5,7 @@ import types
 import pytest
 
 import jitloom as jt
-from jitloom._capture.interpreter import functions
+from jitloom._capture.interpreter import calls
 from jitloom._engine import purity
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -28,9 +28,9 @@ def doubled(x):
 def test_a_function_is_treated_alike_in_any_module(monkeypatch, module, mark, is_interpreted):
     moved = mark(types.FunctionType(doubled.__code__, globals()))
     moved.__module__ = module
-    interpreted, definition_of = [], functions.definition_of
+    interpreted, definition_of = [], calls.definition_of
     monkeypatch.setattr(
-        functions, "definition_of", lambda each: interpreted.append(each) or definition_of(each)
+        calls, "definition_of", lambda each: interpreted.append(each) or definition_of(each)
     )
     result = jt.to_static(lambda x: moved(x), full_graph=True)(jt.array([1.0, 2.0]))
     assert result.tolist() == [2.0, 4.0]

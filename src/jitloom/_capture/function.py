@@ -1,39 +1,124 @@
-"""A converted function: its cache of captures, and the lazy run that stands behind them."""
+"""What the converter raises and warns.
+
+What a converted function can tell about itself.
+
+A converted function: its cache of captures, and the lazy run that stands behind them.
+
+`to_static` for whatever it is given.
+"""
 
 from __future__ import annotations
 
 import inspect
 import struct
+import textwrap
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from types import MethodType
 from typing import Any, TypeAlias
 
-from jitloom._capture.capturing import Outcome, capture
-from jitloom._capture.checking import differences
-from jitloom._capture.errors import ConversionError, RetraceWarning
+from jitloom._capture.capture import Outcome, capture
+from jitloom._capture.check import differences
+from jitloom._capture.directives import SWITCHES, Converted
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.insight import Insight
-from jitloom._capture.marks import SWITCHES, Converted
 from jitloom._capture.program.numbers import BindingTime
-from jitloom._capture.program.program import Program
+from jitloom._capture.program.program import Program, listing
 from jitloom._capture.replay.codegen import DryRun, GuardMiss, Replay, emit, guarded
-from jitloom._capture.replay.runner import LateGuardMiss, ReplayAborted
+from jitloom._capture.replay.runner import Clock, LateGuardMiss, ReplayAborted
 from jitloom._capture.spec import matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.errors import DistributedError, GradientError
+from jitloom._engine.errors import DistributedError, GradientError, JitloomError
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.collectives import collective_count
 from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
+
+
+class ConversionError(JitloomError):
+    """A function cannot be captured whole, or a check has found that a replay differs from it."""
+
+
+class RetraceWarning(UserWarning):
+    """A converted function keeps being captured again."""
+
+
+ATTRIBUTES = (
+    "trace_count",
+    "fallback_count",
+    "reasons",
+    "code",
+    "explain",
+    "conversion_seconds",
+    "compile_seconds",
+)
+_MAX_REASONS = 32
+
+
+class Insight:
+    """`trace_count` counts its captures, `fallback_count` the calls that ran lazily, and `reasons`
+    holds the latest causes of both.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._shown = shown = getattr(function, "func", function)
+        """The function that the user thinks of as the converted one."""
+        self.__name__: str = getattr(shown, "__name__", type(shown).__name__)
+        self.__qualname__: str = getattr(shown, "__qualname__", self.__name__)
+        self.__module__, self.__doc__ = shown.__module__, shown.__doc__
+        self.trace_count = self.fallback_count = 0
+        self.conversion_seconds = 0.0
+        self.reasons: deque[str] = deque(maxlen=_MAX_REASONS)
+        self._clock = Clock()
+        self._latest: Program | None = None
+
+    def __repr__(self) -> str:
+        return f"to_static({self.__qualname__})"
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent planning and compiling for replays."""
+        return self._clock.seconds
+
+    @property
+    def code(self) -> str:
+        """The latest capture, or the function's source as long as there is none."""
+        if self._latest is not None:
+            return listing(self.__name__, self._latest)
+        try:
+            return textwrap.dedent(inspect.getsource(self._shown))
+        except (OSError, TypeError):
+            return f"# {self.__name__} has not been captured\n"
+
+    def explain(self) -> str:
+        summary = (
+            f"{self.__qualname__}: {self.trace_count} traces, {self.fallback_count} lazy calls, "
+            f"{self.conversion_seconds:.3f} s converting, {self.compile_seconds:.3f} s compiling"
+        )
+        return "\n  ".join([summary, *self.reasons])
+
+    def _note_capture(self, program: Program | None, why: str) -> None:
+        self.trace_count += 1
+        self.reasons.append(f"traced, because {why}")
+        self._latest = program
+
+    def _note(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+
+    def _cause(self, outcome: Outcome) -> str:
+        code = getattr(self._shown, "__code__", None)
+        start = f"{code.co_filename}:{code.co_firstlineno}" if code else "the call"
+        return f"{outcome.reason}, at {outcome.where or start}"
+
 
 MAX_CAPTURES = 32
 """After so many, a call that fits none runs lazily; with `full_graph` the oldest makes room."""
@@ -297,3 +382,52 @@ class StaticFunction(Insight, Converted):
         if (difference := next(differences(rehearsal, result), None)) is not None:
             raise ConversionError(f"The replay of {self.__qualname__} differs: {difference}.")
         return result
+
+
+class _Forwarded:
+    """An attribute of the converted call, unless the module has one of that name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        return getattr(vars(owner)["__call__"], self.name)
+
+
+def convert(target: Any, front_end: FrontEnd, options: Options) -> Any:
+    if target is None:
+        return partial(convert, front_end=front_end, options=options)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(convert(target.__func__, front_end, options))
+    if isinstance(target, StaticFunction):
+        target = target.__wrapped__
+    if isinstance(target, front_end.module):
+        return _twin(unconverted(target), front_end, options)
+    return StaticFunction(target, front_end, options)
+
+
+def _sharing(kind: type, module: Any) -> Any:
+    twin: Any = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
+def unconverted(module: Any) -> Any:
+    original = vars(type(module)).get("_unconverted_class")
+    return module if original is None else _sharing(original, module)
+
+
+def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
+    """Another module with the very same attributes, of a subclass whose calls are converted."""
+    kind: Any = type(module)
+    function = StaticFunction(kind.__call__, front_end, options)
+    function.describe_as(module)
+    members = {
+        **{name: _Forwarded(name) for name in ATTRIBUTES if not hasattr(kind, name)},
+        **front_end.converted_members(kind),
+        "__call__": function,
+        "__module__": kind.__module__,
+        "__reduce_ex__": lambda self, _: (_twin, (unconverted(self), front_end, options)),
+        "_unconverted_class": kind,
+    }
+    return _sharing(type(kind)(kind.__name__, (kind,), members), module)

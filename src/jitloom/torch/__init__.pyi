@@ -12,7 +12,7 @@ from jitloom.torch import ops as ops, optim as optim, overrides as overrides, pr
 from jitloom.torch import return_types as return_types, serialization as serialization, sparse as sparse
 from jitloom.torch import special as special, storage as storage, testing as testing, torch_version as torch_version
 from jitloom.torch import types as types, utils as utils, version as version, xpu as xpu
-from jitloom.torch._compiling import compile as compile
+from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.random import Generator as Generator, default_generator as default_generator
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
 from jitloom.torch._ops.top_level_forms import cholesky as cholesky, cholesky_inverse as cholesky_inverse

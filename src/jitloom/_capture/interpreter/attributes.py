@@ -16,25 +16,30 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jitloom._capture.interpreter import calls, functions, natives
-from jitloom._capture.marks import Converted
+from jitloom._capture.directives import Converted
+from jitloom._capture.interpreter.frames import Closure
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.tracer.control import split
-from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.tracer import in_place
+from jitloom._capture.tracer.control_flow import split
+from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     BY_VALUE,
     MISSING,
     Counted,
     Growing,
+    Internal,
     Raised,
     Union,
+    attempt,
     is_constant,
     is_engine_class,
     is_engine_object,
+    is_internal,
     is_written_in_python,
     stacked_in,
 )
@@ -45,16 +50,13 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.storage import Storage
 from jitloom._engine.tensor.tape import GradNode
 
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
-
 CACHED = type(functools.cache(len))
 _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _METHODS: Any = FunctionType, MethodDescriptorType, WrapperDescriptorType, CACHED, Converted
 
 
 @dataclass(eq=False)
-class Super:
+class Super(Internal):
     kind: type
     instance: Any
 
@@ -126,7 +128,7 @@ def _is_descriptor(value: Any) -> bool:
 def special(trace: Trace, obj: Any, name: str) -> Any:
     """The method of that name, bound, if it is written in Python."""
     kind = type(obj)
-    if not is_written_in_python(kind) or kind.__module__.startswith("jitloom._capture."):
+    if not is_written_in_python(kind) or is_internal(kind):
         return None
     if not isinstance(lookup(kind, name), FunctionType | Converted):
         definition(trace, kind, name)
@@ -166,7 +168,7 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         raise Uncapturable(f"it asks for .{name} of a sequence whose length depends on data")
     if isinstance(obj, type):
         return _of_type(trace, obj, name)
-    if kind is functions.Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
+    if kind is Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
         raise Uncapturable(f"it asks for the {name} of a function that it has defined")
     if obj is SETTINGS:
         return trace.outside.attribute(obj, trace.outside.guards.root(obj, "flags"), name)
@@ -174,9 +176,9 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         guards, at_start = trace.outside.guards, trace.modes[name]
         test = f"{guards.constant(CONTEXT)}.{name} == {guards.constant(at_start)}"
         guards.require(test, f"the mode {name} has changed")
-    if is_engine_object(obj) or kind.__module__.startswith("jitloom._capture.interpreter"):
+    if is_engine_object(obj) or issubclass(kind, Internal):
         trace.doubts.check(getattr(obj, "__dict__", None))
-        return natives.attempt(getattr, obj, name)
+        return attempt(getattr, obj, name)
     return _of_instance(trace, obj, name)
 
 
@@ -199,12 +201,12 @@ def _of_type(trace: Trace, kind: type, name: str) -> Any:
 def _of_instance(trace: Trace, obj: Any, name: str) -> Any:
     hook = special(trace, obj, "__getattribute__")
     try:
-        return get_plainly(trace, obj, name) if hook is None else calls.call(trace, hook, name)
+        return get_plainly(trace, obj, name) if hook is None else trace.call(hook, name)
     except Raised as raised:
         fallback = special(trace, obj, "__getattr__")
         if fallback is None or not isinstance(raised.error, AttributeError):
             raise
-    return calls.call(trace, fallback, name)
+    return trace.call(fallback, name)
 
 
 def get_or(trace: Trace, obj: Any, name: str, default: Any) -> Any:
@@ -259,13 +261,13 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
     if isinstance(found, _METHODS):
         return MethodType(found, obj)
     if isinstance(found, property):
-        return calls.call(trace, root(found.fget, name), obj)
+        return trace.call(root(found.fget, name), obj)
     if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
         return _stored(trace, found, obj, name)
     if (getter := special(trace, found, "__get__")) is not None:
-        return calls.call(trace, getter, obj, kind)
+        return trace.call(getter, obj, kind)
     if type(found) is functools.partial:  # which binds from Python 3.14 on
-        return natives.attempt(found.__get__, obj, kind) if hasattr(found, "__get__") else found
+        return attempt(found.__get__, obj, kind) if hasattr(found, "__get__") else found
     if type(found) is not MethodType and hasattr(type(found), "__get__"):
         raise Uncapturable(f"{kind.__name__}.{name} is a descriptor that cannot be looked into")
     return found
@@ -274,7 +276,7 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
     outside = trace.outside
     if isinstance(obj, TensorBase) or (source := outside.source_of(obj)) is None:
-        return natives.attempt(descriptor.__get__, trace.doubts.check(obj))
+        return attempt(descriptor.__get__, trace.doubts.check(obj))
     if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
         raise Uncapturable(f"it reads the NumPy array {source.description}")
     value = outside.slots(obj).get(name, MISSING)
@@ -287,14 +289,14 @@ def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
     is_lazy = module.__name__.partition(".")[0] in ("jitloom", "numpy", "torch")
     if name not in vars(module) and is_lazy:
         with reporting_to(None):  # these import what is asked for
-            value = natives.attempt(getattr, module, name)
+            value = attempt(getattr, module, name)
         if name not in vars(module):
             return trace.outside.take_root(value, f"{module.__name__}.{name}")
     elif name not in vars(module) and "__getattr__" in vars(module):
         raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
     trace.outside.take_root(module, module.__name__)
     value = trace.outside.namespace(module).get(name, MISSING)
-    return natives.attempt(getattr, module, name) if value is MISSING else value
+    return attempt(getattr, module, name) if value is MISSING else value
 
 
 def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
@@ -308,13 +310,13 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     is_read_natively = any(obj is x and name == own for x, own in settings)
     if is_read_natively or is_engine_object(obj) or isinstance(obj, type):
         raise Uncapturable(f"it sets the global setting or class attribute {name}")
-    if type(obj) is functions.Closure:
+    if type(obj) is Closure:
         trace.touch(vars(obj))
         return setattr(obj, name, value)
     hook = special(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
     if hook is None:
         return set_plainly(trace, obj, name, value)
-    calls.call(trace, hook, name, *([] if value is MISSING else [value]))
+    trace.call(hook, name, *([] if value is MISSING else [value]))
     return None
 
 
@@ -327,14 +329,14 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
         setter = defined.fset if given else defined.fdel
         if setter is None:
             raise Raised(AttributeError(f"{name!r} of {kind.__name__!r} cannot be changed"))
-        calls.call(trace, trace.outside.take_root(setter, name), obj, *given)
+        trace.call(trace.outside.take_root(setter, name), obj, *given)
     elif type(defined) is MemberDescriptorType:
         _set_slot(trace, obj, name, value)
     elif hasattr(type(defined), "__set__"):
         setter = special(trace, of_class(trace, kind, name), "__set__" if given else "__delete__")
         if setter is None:
             raise Uncapturable(f"it sets {kind.__name__}.{name}")
-        calls.call(trace, setter, obj, *given)
+        trace.call(setter, obj, *given)
     elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
         raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
     else:
@@ -346,7 +348,7 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
             del own[name]
         if is_structure:
             trace.keep_joined_relatives(obj)
-            trace.in_place.check_written_through(obj)
+            in_place.check_written_through(trace, obj)
 
 
 def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
@@ -355,6 +357,6 @@ def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
         return
     trace.touch(obj)
     if value is MISSING:
-        natives.attempt(object.__delattr__, obj, name)
+        attempt(object.__delattr__, obj, name)
     else:
         object.__setattr__(obj, name, value)

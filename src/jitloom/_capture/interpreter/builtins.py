@@ -1,115 +1,370 @@
-"""Code that has neither source nor a model. It runs only if it is known to be pure."""
+"""Models of `range`, and of the built-in functions that take iterables and give iterators.
+
+Models of the built-in functions that look into their arguments. Each takes the trace first.
+"""
 
 from __future__ import annotations
 
-import enum
+import builtins
+import functools
+import itertools
+import math
 import operator
+import sys
+import threading
+import typing
 import weakref
-from functools import partial, reduce
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from jitloom._capture.interpreter import attributes, classes, containers, natives
-from jitloom._capture.tracer.values import is_constant
+from jitloom._capture.interpreter import (
+    attributes,
+    c_functions,
+    containers,
+    native,
+    operators,
+    polyfills,
+)
+from jitloom._capture.program.numbers import MATHS, OPERATORS, BindingTime, Host, Number, is_number
+from jitloom._capture.tracer.trace import Trace
+from jitloom._capture.tracer.values import (
+    MISSING,
+    Counted,
+    Growing,
+    Internal,
+    Union,
+    attempt,
+    stacked_in,
+)
 from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.runtime.call_sites import describe, user_site
+from jitloom._engine.runtime.value import Value, next_serial
+from jitloom._engine.tensor.base import TensorBase
 
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
 
-_PURE_MODULES = "math", "cmath", "_operator", "unicodedata"
-_PURE_BUILTINS = (
-    "ascii",
-    "bin",
-    "bytes",
-    "chr",
-    "complex",
-    "format",
-    "hash",
-    "hex",
-    "issubclass",
-    "object",
-    "oct",
-    "ord",
-    "repr",
-    "str",
+def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
+    return attempt(next, containers.iterate(trace, iterator), *default)
+
+
+def _range(trace: Trace, *args: Any) -> Any:
+    bounds = [operators.index(trace, each) for each in args]
+    if all(type(each) is not Number for each in bounds):
+        return attempt(range, *bounds)
+    start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+    count = attempt(trace.recorder.calculate, "range_length", start, stop, step)
+    return containers.progression(trace, start, step, count)
+
+
+def _open_ended(trace: Trace, iterables: Sequence[Any]) -> list[Counted]:
+    """Them as `Counted`, if all can be and a loop over them might be captured as a loop."""
+    found = [x for each in iterables if (x := containers.counted(trace, each)) is not None]
+    lengths = [each.length for each in found]
+    is_open = any(type(n) is Number and n.binding_time is not BindingTime.GUARDED for n in lengths)
+    if not is_open or len(found) < len(iterables):
+        return []
+    for each in iterables:
+        containers.use_up(trace, each)
+    return found
+
+
+def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
+    if not (found := _open_ended(trace, [iterable])):
+        return trace.born(enumerate(containers.iterate(trace, iterable), trace.recorder.pin(start)))
+
+    def item(position: Host) -> tuple[Host, Any]:
+        return trace.recorder.calculate("add", position, start), found[0].item(position)
+
+    return Counted(found[0].length, item, is_iterator=True)
+
+
+def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
+    if not (found := _open_ended(trace, iterables)):
+        return trace.born(zip(*[containers.iterate(trace, x) for x in iterables], strict=strict))
+    recorder, lengths = trace.recorder, [each.length for each in found]
+    if strict:
+        for length in lengths[1:]:
+            recorder.assume_as_hinted(recorder.calculate("eq", length, lengths[0]))
+    length = recorder.calculate("min", lengths[0], *lengths)
+    return Counted(length, lambda n: tuple([each.item(n) for each in found]), is_iterator=True)
+
+
+def _reversed(trace: Trace, sequence: Any) -> Any:
+    if found := _open_ended(trace, [sequence]):
+        (items,), calculate = found, trace.recorder.calculate
+        last = calculate("sub", items.length, 1)
+        return Counted(items.length, lambda n: items.item(calculate("sub", last, n)), True)
+    if (bound := attributes.special(trace, sequence, "__reversed__")) is not None:
+        return trace.call(bound)
+    if attributes.special(trace, sequence, "__getitem__") is not None:
+        return trace.inline(polyfills.backward, sequence)
+    return trace.born(iter(containers.items_of(trace, sequence)[::-1]))
+
+
+def _accumulate(trace: Trace, items: Any, func: Any = operator.add, *, initial: Any = None) -> Any:
+    step = partial(trace.call, func)
+    return trace.born(itertools.accumulate(containers.iterate(trace, items), step, initial=initial))
+
+
+def _chained(trace: Trace, iterables: Any) -> Any:
+    inner = map(partial(containers.iterate, trace), containers.iterate(trace, iterables))
+    return trace.born(itertools.chain.from_iterable(inner))
+
+
+def _passing_on(function: Any, count: int | None, trace: Trace, *args: Any, **keywords: Any) -> Any:
+    """For a function that only passes on the items of its first `count` arguments, or of all."""
+    iterators = [containers.iterate(trace, each) for each in args[:count]]
+    others = args[len(iterators) :]
+    others, keywords = native.concrete(trace, (others, keywords), keeps_opaque=True)
+    return trace.born(attempt(function, *iterators, *others, **keywords))
+
+
+_OF_MANY = itertools.chain, itertools.product, itertools.zip_longest
+_OF_ONE = (
+    itertools.combinations,
+    itertools.cycle,
+    itertools.islice,
+    itertools.pairwise,
+    itertools.permutations,
 )
-_PURE_NUMPY = (
-    "arange",
-    "argsort",
-    "array",
-    "asarray",
-    "can_cast",
-    "clip",
-    "concatenate",
-    "cumsum",
-    "diag",
-    "dtype",
-    "eye",
-    "finfo",
-    "full",
-    "iinfo",
-    "isscalar",
-    "linspace",
-    "max",
-    "mean",
-    "meshgrid",
-    "min",
-    "ndim",
-    "ones",
-    "outer",
-    "prod",
-    "repeat",
-    "reshape",
-    "round",
-    "shape",
-    "stack",
-    "sum",
-    "tile",
-    "transpose",
-    "tril",
-    "triu",
-    "where",
-    "zeros",
+
+_ITERATOR_HANDLERS: dict[Any, Callable[..., Any]] = {
+    enumerate: _enumerate,
+    next: _next,
+    range: _range,
+    reversed: _reversed,
+    zip: _zip,
+    itertools.accumulate: _accumulate,
+    itertools.chain.from_iterable: _chained,
+    itertools.count: partial(_passing_on, itertools.count, 0),
+    **{each: partial(_passing_on, each, 1) for each in _OF_ONE},
+    **{each: partial(_passing_on, each, None) for each in _OF_MANY},
+}
+
+
+Model: TypeAlias = Callable[..., Any]
+
+_SHALLOW = (
+    callable,
+    slice,
+    partial,
+    MethodType,
+    weakref.ref,
+    threading.get_ident,
+    operator.attrgetter,
+    operator.itemgetter,
+    itertools.repeat,
+    functools.update_wrapper,
+    user_site,
+    describe,
+    next_serial,
 )
+"""They look no further than the identity or the class of their arguments."""
+
+_HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType
+_WRITTEN_OUT = {
+    any: polyfills.any_,
+    all: polyfills.all_,
+    filter: polyfills.filter_,
+    divmod: polyfills.divmod_,
+    math.prod: polyfills.product,
+    functools.cached_property.__get__: polyfills.cached_property,
+}
 
 
-def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    name = getattr(function, "__name__", "")
-    if name == "__new__" and args:
-        return classes.allocate(trace, function, *args, **keywords)
-    if isinstance(function, weakref.ref) and trace.outside.source_of(function) is None:
-        return function()
-    is_getter = isinstance(function, operator.attrgetter | operator.itemgetter)
-    if not is_getter and not _is_pure(function, len(args)):
-        raise Uncapturable(f"it calls {getattr(function, '__qualname__', type(function).__name__)}")
-    trace.outside.pin(function)
-    return (_get if is_getter else natives.call_pure)(trace, function, *args, **keywords)
+def model_of(function: Any) -> Model | None:
+    return _HANDLERS.get(function) if isinstance(function, _HASHED_NATIVELY) else None
 
 
-def _is_pure(function: Any, arguments: int) -> bool:
-    if isinstance(function, type) and issubclass(function, BaseException | np.generic | enum.Enum):
-        return True
-    if isinstance(function, np.ufunc):
-        return arguments <= function.nin  # any more would be written to
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if isinstance(owner, ModuleType):
-        module = owner.__name__
-    elif owner is not None:
-        return is_constant(owner) or type(owner) is frozenset
+def _operators() -> Iterator[tuple[Any, Model]]:
+    for name in (*OPERATORS, "matmul"):
+        yield getattr(operator, f"__{name}__"), partial(_binary, name, False)
+        if hasattr(operator, f"__i{name}__"):
+            yield getattr(operator, f"__i{name}__"), partial(_binary, name, True)
+
+
+def _binary(name: str, in_place: bool, trace: Trace, a: Any, b: Any) -> Any:
+    return operators.binary(trace, name, a, b, in_place=in_place)
+
+
+def _natively(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    return attempt(function, *args, **keywords)
+
+
+def _interpreted(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    return trace.inline(function, *args, **keywords)
+
+
+def _with_newer_keywords(
+    builtin: Any, written: Any, trace: Trace, /, *args: Any, **keywords: Any
+) -> Any:
+    attempt(builtin, max, (0,), **dict.fromkeys(keywords, 0))  # this Python may lack them
+    return trace.inline(written, *args, **keywords)
+
+
+def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12 on, the numbers that come before anything else are summed more exactly."""
+    attempt(sum, (), start)  # which refuses text
+    stacked = stacked_in(items)
+    are_arrays = isinstance(items, TensorBase) or (stacked is not None and not stacked.are_numbers)
+    if sys.version_info < (3, 12) or are_arrays or not _is_summed_exactly(start):
+        return trace.inline(polyfills.sum_, items, start)
+    if stacked is not None or type(items) is Counted:
+        return trace.inline(polyfills.compensated_sum, items, start)
+    numbers, rest = [], containers.iterate(trace, items)
+    while _is_summed_exactly(item := attempt(next, rest, MISSING)):
+        numbers.append(item)
+    kinds = set(map(type, (start, *numbers)))
+    if complex in kinds or kinds.isdisjoint((Number, Union)):
+        total = native.call_pure(trace, sum, numbers, start)
     else:
-        module = getattr(function, "__module__", None) or type(function).__module__
-    if module.partition(".")[0] == "numpy":
-        return name in _PURE_NUMPY and "random" not in module
-    return module in _PURE_MODULES or (module == "builtins" and name in _PURE_BUILTINS)
+        total = trace.inline(polyfills.compensated_sum, tuple(numbers), start)
+    if item is MISSING:
+        return total
+    return trace.inline(polyfills.sum_, rest, operators.binary(trace, "add", total, item))
 
 
-def _get(trace: Trace, getter: Any, owner: Any) -> Any:
-    def part(key: Any) -> Any:
-        if isinstance(getter, operator.itemgetter):
-            return containers.get_item(trace, owner, key)
-        return reduce(partial(attributes.get, trace), key.split("."), owner)
+def _is_summed_exactly(value: Any) -> bool:
+    if type(value) is Union:
+        return all(map(is_number, value.options.values()))
+    return is_number(value) or type(value) is complex
 
-    _, keys = getter.__reduce__()
-    return part(keys[0]) if len(keys) == 1 else tuple(map(part, keys))
+
+def _float_power(trace: Trace, base: Any, exponent: Any) -> Any:
+    base, exponent = _numeric(float, trace, base), _numeric(float, trace, exponent)
+    if Number in (type(base), type(exponent)):
+        return operators.binary(trace, "pow", base, exponent)
+    return attempt(math.pow, base, exponent)
+
+
+def _isinstance(trace: Trace, value: Any, kinds: Any) -> Any:
+    if kinds is Growing:
+        return stacked_in(value) is not None
+    for kind in kinds if isinstance(kinds, tuple) else typing.get_args(kinds) or [kinds]:
+        if getattr(kind, "_is_protocol", False) and kind.__module__ != "typing":
+            raise Uncapturable(f"it checks the attributes of an object against {kind.__name__}")
+    return attempt(isinstance, range(0) if type(value) is Counted else value, kinds)
+
+
+def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
+    return (attributes.get_or if default else attributes.get)(trace, owner, name, *default)
+
+
+def _id(trace: Trace, value: Any) -> int:
+    operators.check_identity(trace, value)
+    return trace.outside.identity_of(value)
+
+
+def _list(trace: Trace, items: Any = ()) -> Any:
+    if stacked_in(items) is not None:
+        return trace.journal.born(trace.doubts.check(items)[:])
+    return trace.journal.born(containers.items_of(trace, items))
+
+
+def _set(kind: type, trace: Trace, items: Any = ()) -> Any:
+    return trace.born(kind(containers.keys(trace, items)))
+
+
+def _dict(kind: type, trace: Trace, given: Any = (), /, **keywords: Any) -> Any:
+    return trace.born(attempt(kind, c_functions.entries(trace, given), **keywords))
+
+
+def _from_keys(trace: Trace, keys: Any, value: Any = None) -> Any:
+    return trace.born(dict.fromkeys(containers.keys(trace, keys), value))
+
+
+def _defaultdict(trace: Trace, factory: Any) -> Any:
+    return trace.born(defaultdict(partial(trace.call, factory)))
+
+
+def _sorted(trace: Trace, items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    items = containers.items_of(trace, items)
+    ranks = native.concrete(trace, [trace.call(key, x) for x in items] if key else items)
+    order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
+    return trace.journal.born([items[n] for n in order])
+
+
+def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> Any:
+    """`int`, `float`, `round` and the functions of `math`, which may give a `Number`."""
+    name = function.__name__
+    if (own := attributes.special(trace, first, f"__{name}__")) is not None:
+        return trace.call(own, *others)
+    takes_floats = function not in (int, round, math.trunc)
+    if takes_floats and (as_float := attributes.special(trace, first, "__float__")) is not None:
+        first = trace.call(as_float)
+    if all(map(is_number, (first, *others))):
+        return operators.calculated(trace, name, first, *others)
+    return native.call_pure(trace, function, first, *others)
+
+
+def _extreme(function: Any, trace: Trace, *args: Any, **keywords: Any) -> Any:
+    is_listed = len(args) == 1 and isinstance(args[0], tuple | list)
+    items = tuple(containers.settled(trace, args[0])) if is_listed else args
+    # Among ints and floats, the class of the result depends on which one wins.
+    are_alike = all(map(is_number, items)) and len({each.__class__ for each in items}) == 1
+    if len(items) > 1 and are_alike and not keywords:
+        return trace.recorder.calculate(function.__name__, *items)
+    return trace.inline(polyfills.extreme, function is builtins.max, *args, **keywords)
+
+
+@dataclass
+class Unfetched(Internal):
+    """The elements of an array, of which a capture can give only a single one, as a number."""
+
+    trace: Trace
+    value: Value
+
+    def __getattr__(self, name: str) -> Any:
+        raise Uncapturable("it reads the elements of an array")
+
+    def item(self) -> Number:
+        if self.value.type.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return self.trace.recorder.read(self.value)
+
+
+_NUMERIC = int, float, round, *[getattr(math, name) for name in MATHS]
+_HANDLERS: dict[Any, Model] = {
+    **{each: partial(_natively, each) for each in _SHALLOW},
+    **{each: partial(_interpreted, written) for each, written in _WRITTEN_OUT.items()},
+    **dict(_operators()),
+    **{each: partial(_numeric, each) for each in _NUMERIC},
+    **{each: partial(_extreme, each) for each in (min, max)},
+    **{each: partial(_set, each) for each in (set, frozenset)},
+    **{each: partial(_dict, each) for each in (dict, OrderedDict)},
+    **_ITERATOR_HANDLERS,
+    abs: lambda trace, x: operators.unary(trace, "abs", x),
+    bool: lambda trace, x=False: operators.truth(trace, x),
+    delattr: lambda trace, x, name: attributes.set(trace, x, name, MISSING),
+    getattr: _getattr,
+    hasattr: lambda trace, x, name: attributes.get_or(trace, x, name, MISSING) is not MISSING,
+    id: _id,
+    isinstance: _isinstance,
+    iter: containers.iterate,
+    len: containers.length,
+    list: _list,
+    map: partial(_with_newer_keywords, map, polyfills.map_),
+    pow: partial(_binary, "pow", False),
+    setattr: attributes.set,
+    sorted: _sorted,
+    sum: _sum,
+    super: lambda trace, kind, instance: attributes.Super(kind, instance),
+    tuple: lambda trace, x=(): tuple(containers.items_of(trace, x)),
+    type: lambda trace, x: range if type(x) is Counted else x.__class__,
+    vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
+    defaultdict: _defaultdict,
+    dict.fromkeys: _from_keys,
+    functools.reduce: partial(_with_newer_keywords, functools.reduce, polyfills.reduce),
+    math.pow: _float_power,
+    operator.delitem: lambda trace, x, key: containers.set_item(trace, x, key, MISSING),
+    operator.getitem: containers.get_item,
+    operator.index: operators.index,
+    operator.neg: lambda trace, x: operators.unary(trace, "neg", x),
+    operator.setitem: containers.set_item,
+    typing.cast: lambda trace, _, x: x,
+    SimpleNamespace: lambda trace, **parts: trace.born(SimpleNamespace(**parts)),
+    TensorBase._read: lambda trace, handle: Unfetched(trace, handle._storage.value),
+}

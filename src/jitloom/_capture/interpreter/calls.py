@@ -1,9 +1,18 @@
-"""Calls: which code is interpreted, which runs natively, and which is refused."""
+"""Calls: which code is interpreted, which runs natively, and which is refused.
+
+Interpreted functions and generators, and the binding of their parameters.
+
+Making instances.
+"""
 
 from __future__ import annotations
 
+import ast
+import dataclasses
+import enum
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -14,60 +23,83 @@ from types import (
     MethodWrapperType,
     WrapperDescriptorType,
 )
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jitloom._capture.directives import Converted, is_ignored, is_left_as_python
 from jitloom._capture.interpreter import (
     attributes,
     builtins,
-    classes,
-    functions,
-    methods,
-    models,
-    natives,
-    queries,
+    c_functions,
+    expressions,
+    library,
+    native,
+    statements,
 )
-from jitloom._capture.interpreter.purity import purity_of
-from jitloom._capture.interpreter.source import full_name, is_ours
-from jitloom._capture.marks import Converted, is_ignored, is_left_as_python
+from jitloom._capture.interpreter.frames import Closure, Frame, Running, exhaust, resumable
+from jitloom._capture.interpreter.source import (
+    FunctionNode,
+    definition_of,
+    enclosing_definition,
+    full_name,
+    is_ours,
+)
 from jitloom._capture.program.guards import Source
-from jitloom._capture.tracer.control import split
-from jitloom._capture.tracer.values import MISSING, Raised, Union
+from jitloom._capture.tracer.control_flow import split
+from jitloom._capture.tracer.trace import Trace
+from jitloom._capture.tracer.values import (
+    MISSING,
+    RESULT,
+    STATUS,
+    AlwaysRaises,
+    Internal,
+    Raised,
+    Status,
+    Union,
+    attempt,
+    is_engine_class,
+)
 from jitloom._engine.ir.capture import Uncapturable
-from jitloom._engine.purity import Purity
-from jitloom._engine.tensor.context import CONTEXT, scope_modes, set_mode
-
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
+from jitloom._engine.tensor.base import TensorBase
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
-_CAPTURES_OWN = "jitloom._capture.interpreter.", "jitloom._capture.tracer."
 
 
-def call(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
+class Interpreter(Trace):
+    """Gives the trace its calls, through which the object model below re-enters the interpreter."""
+
+    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        return _call(self, function, args, keywords)
+
+    def inline(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        root = self.outside.take_root(function, function.__name__)
+        return interpret(self, root, args, keywords)
+
+
+def _call(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     kind = type(function)
     if kind is MethodType:
-        return call(trace, function.__func__, function.__self__, *args, **keywords)
+        return trace.call(function.__func__, function.__self__, *args, **keywords)
     if kind is Union:
-        return split(trace, function, lambda option: call(trace, option, *args, **keywords))
-    if kind is functions.Closure:
-        return functions.interpret(trace, function, args, keywords)
+        return split(trace, function, lambda option: trace.call(option, *args, **keywords))
+    if kind is Closure:
+        return interpret(trace, function, args, keywords)
     if kind is GenericAlias:
-        return call(trace, function.__origin__, *args, **keywords)
+        return trace.call(function.__origin__, *args, **keywords)
     if kind is partial:
-        return call(trace, function.func, *_filled(function, args), **function.keywords | keywords)
+        return trace.call(function.func, *_filled(function, args), **function.keywords | keywords)
     if isinstance(function, Converted):
         source = _source_of(trace, function)
         trace.outside.pin(function)
-        natives.attempt(function._check_arguments, args, keywords)
+        attempt(function._check_arguments, args, keywords)
         inner = trace.outside.attribute(function, source, "__wrapped__")
-        return call(trace, inner, *args, **keywords)
+        return trace.call(inner, *args, **keywords)
     takes_unions = kind is FunctionType and not is_ours(function)
     position = next((n for n, arg in enumerate(args) if type(arg) is Union), None)
     if position is None or takes_unions:
         return _dispatch(trace, function, args, keywords)
     before, after = args[:position], args[position + 1 :]
     return split(
-        trace, args[position], lambda each: call(trace, function, *before, each, *after, **keywords)
+        trace, args[position], lambda each: trace.call(function, *before, each, *after, **keywords)
     )
 
 
@@ -82,80 +114,49 @@ def _filled(function: partial[Any], args: Sequence[Any]) -> list[Any]:
 
 def _dispatch(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     kind = type(function)
-    if (model := models.model_of(function)) is not None:
+    if (model := builtins.model_of(function)) is not None:
         trace.outside.pin(function)
         return model(trace, *args, **keywords)
     if kind is FunctionType or kind is attributes.CACHED:
         return _call_function(trace, function, args, keywords)
     if isinstance(function, type):
-        return classes.construct(trace, function, args, keywords)
+        return construct(trace, function, args, keywords)
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         trace.outside.pin(function)
-        return methods.call(trace, function, *args, **keywords)
-    if kind not in (BuiltinFunctionType, MethodWrapperType) and not natives.is_builtin(kind):
+        return c_functions.call_method(trace, function, *args, **keywords)
+    if kind not in (BuiltinFunctionType, MethodWrapperType) and not native.is_builtin(kind):
         _check_not_left_as_python(function)
         if (bound := attributes.special(trace, function, "__call__")) is not None:
-            return call(trace, bound, *args, **keywords)
-    return builtins.call(trace, function, *args, **keywords)
+            return trace.call(bound, *args, **keywords)
+    return c_functions.call_function(trace, function, *args, **keywords)
 
 
 def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     name = full_name(function)
-    if name.startswith(_CAPTURES_OWN):
-        return natives.attempt(function, *args, **keywords)
+    if is_ours(function) and _is_internal(function):
+        return attempt(function, *args, **keywords)
     _check_not_left_as_python(function)
     if name.startswith("numpy."):
-        return builtins.call(trace, function, *args, **keywords)
+        return c_functions.call_function(trace, function, *args, **keywords)
     if is_ignored(function):
         trace.outside.pin(function)
-        args, keywords = natives.concrete(trace, (args, keywords), keeps_opaque=True)
-        return natives.call_recording(trace, function, *args, **keywords)
-    made = _shortcut(trace, function, args, keywords) if is_ours(function) else MISSING
+        args, keywords = native.concrete(trace, (args, keywords), keeps_opaque=True)
+        return native.call_recording(trace, function, *args, **keywords)
+    made = library.call_shortcut(trace, function, args, keywords) if is_ours(function) else MISSING
     if made is not MISSING:
         trace.outside.pin(function)
         return made
     if type(function) is attributes.CACHED:
         raise Uncapturable(f"it calls {function.__qualname__}, which has a cache")
-    if (made := classes.call_generated(trace, function, args, keywords)) is not MISSING:
+    if (made := call_generated(trace, function, args, keywords)) is not MISSING:
         return made
     _guard_code(trace, function)
-    return functions.interpret(trace, function, args, keywords)
+    return interpret(trace, function, args, keywords)
 
 
-def _shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
-    """For one of jitloom's own functions. Gives `MISSING` if it must be interpreted as it is."""
-    front_end, name = trace.front_end, full_name(function)
-    queries.check_answerable(trace, function.__name__, [*args, *keywords.values()])
-    purity = purity_of(trace, function)
-    if purity is Purity.INTRINSIC:
-        if function in (set_mode, scope_modes):
-            trace.journal.touch(CONTEXT)
-        return natives.call_recording(trace, function, *args, **keywords)
-    is_pure = purity is Purity.PURE
-    if is_pure and (result := _natively(trace, function, args, keywords)) is not MISSING:
-        return result
-    if type(function) is attributes.CACHED:
-        return call(trace, trace.outside.take_root(function.__wrapped__, name), *args, **keywords)
-    is_uploader = function in front_end.uploaders
-    if is_uploader and (result := natives.uploaded(trace, function, args, keywords)) is not None:
-        return result
-    if function in front_end.substitutes:
-        result = functions.call_own(trace, front_end.substitutes[function], *args, **keywords)
-        return MISSING if result is NotImplemented else result
-    return MISSING
-
-
-def _natively(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
-    """`MISSING` if it must be interpreted after all, to see the numbers that it works with."""
-    if not natives.survey(trace, (*args, *keywords.values())).is_plain:
-        return MISSING
-    with trace.journal.region() as region:
-        try:
-            result = natives.call_recording(trace, function, *args, **keywords)
-        except Uncapturable:
-            return MISSING
-        trace.journal.commit(region)
-    return result
+def _is_internal(function: Any) -> bool:
+    owner = enclosing_definition(function)
+    return owner is native.call_back or (isinstance(owner, type) and issubclass(owner, Internal))
 
 
 def _check_not_left_as_python(function: Any) -> None:
@@ -181,3 +182,159 @@ def _guard_code(trace: Trace, function: FunctionType) -> None:
     elif is_ours(function):
         return
     guards.require(test, f"{source.description} is another function")
+
+
+MAX_FRAMES = 200
+
+
+def interpret(
+    trace: Trace, function: FunctionType | Closure, args: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    if len(trace.frames) > MAX_FRAMES:
+        raise Uncapturable(f"its calls are nested more than {MAX_FRAMES} deep")
+    if isinstance(function, Closure):
+        definition, parent = function.definition, function.frame
+        frame = Frame(trace, parent.function, definition.locals, definition, parent)
+    else:
+        definition = definition_of(function)
+        frame = Frame(trace, function, definition.locals, definition, None)
+    frame.scope.update(_parameters(trace, definition.node.args, function, args, keywords))
+    running = _running(frame, definition.node)
+    if definition.is_generator:
+        frame.scope.is_of_generator = True
+        return resumable(trace, running, frame)
+    trace.frames.append(frame)
+    try:
+        return exhaust(running)
+    except (Uncapturable, Raised, AlwaysRaises) as error:
+        error.where = error.where or trace.where()
+        raise
+    finally:
+        trace.frames.pop()
+
+
+def _running(frame: Frame, node: FunctionNode) -> Running:
+    if isinstance(node, ast.Lambda):
+        return expressions.evaluate(frame, node.body)
+    yield from statements.run_block(frame, node.body)
+    result = frame.scope[RESULT]
+    return split(frame.trace, frame.scope[STATUS], lambda s: result if s is Status.RETURN else None)
+
+
+def _parameters(
+    trace: Trace, own: ast.arguments, function: Any, args: Sequence[Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """The value of each. Its errors need no care, since the function itself then raises them."""
+
+    def error(problem: str) -> Raised:
+        return Raised(TypeError(f"{function.__qualname__}() {problem}"))
+
+    positional = [each.arg for each in (*own.posonlyargs, *own.args)]
+    nameable = {each.arg for each in (*own.args, *own.kwonlyargs)}
+    values = dict(zip(positional, args, strict=False))
+    if own.vararg is not None:
+        values[own.vararg.arg] = tuple(args[len(positional) :])
+    elif len(args) > len(positional):
+        raise error("got too many positional arguments")
+    extra: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name in nameable and name not in values:
+            values[name] = value
+        elif name not in nameable and own.kwarg is not None:
+            extra[name] = value
+        else:
+            raise error(f"cannot take the keyword {name!r}")
+    if own.kwarg is not None:
+        values[own.kwarg.arg] = trace.journal.born(extra)
+    for name in (*positional, *[each.arg for each in own.kwonlyargs]):
+        if name not in values:
+            values[name] = _default(trace, function, positional, name)
+            if values[name] is MISSING:
+                raise error(f"lacks the argument {name!r}")
+    return values
+
+
+def _default(trace: Trace, function: Any, positional: list[str], name: str) -> Any:
+    is_fixed = type(function) is Closure or is_ours(function)
+    get: Callable[[Any, str], Any] = getattr if is_fixed else partial(attributes.get, trace)
+    if name not in positional:
+        named = get(function, "__kwdefaults__")
+        return MISSING if named is None else named.get(name, MISSING)
+    defaults = get(function, "__defaults__") or ()
+    from_end = len(positional) - positional.index(name)
+    return defaults[-from_end] if from_end <= len(defaults) else MISSING
+
+
+def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if issubclass(kind, enum.Enum) or native.is_builtin(kind):
+        return c_functions.call_function(trace, kind, *args, **keywords)
+    if issubclass(kind, TensorBase) or is_engine_class(kind):
+        return _construct_natively(trace, kind, args, keywords)
+    if (of_metaclass := attributes.special(trace, kind, "__call__")) is not None:
+        return trace.call(of_metaclass, *args, **keywords)
+    if attributes.definition(trace, kind, "__del__") is not MISSING:
+        raise Uncapturable(f"it makes a {kind.__name__}, which has a __del__")
+    new = attributes.get(trace, kind, "__new__")
+    make = trace.call if isinstance(new, FunctionType) else partial(c_functions.allocate, trace)
+    made = make(new, kind, *args, **keywords)
+    has_init = attributes.definition(trace, kind, "__init__") is not object.__init__
+    if isinstance(made, kind) and has_init:
+        trace.call(attributes.get(trace, kind, "__init__"), made, *args, **keywords)
+    return made
+
+
+def _construct_natively(
+    trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    if issubclass(kind, TensorBase):
+        if not is_ours(kind):
+            raise Uncapturable(f"it makes a {kind.__name__}, which is a subclass of an array")
+        if (made := native.uploaded(trace, kind, args, keywords)) is not None:
+            return made
+        native.check_convertible(trace, [*args, *keywords.values()])
+    elif issubclass(kind, tuple):  # which only holds its numbers
+        return native.call_recording(trace, kind, *args, **keywords)
+    args, keywords = native.concrete(trace, (args, keywords), keeps_opaque=True)
+    return native.call_recording(trace, kind, *args, **keywords)
+
+
+def call_generated(
+    trace: Trace, function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    """The constructors of named tuples and dataclasses have no source. Else gives `MISSING`."""
+    if not args or not function.__code__.co_filename.startswith("<"):
+        return MISSING
+    if function.__name__ == "__new__" and hasattr(args[0], "_fields"):
+        return attempt(function, *args, **keywords)
+    if function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
+        return _initialise_dataclass(trace, function, args, keywords)
+    return MISSING
+
+
+def _initialise_dataclass(
+    trace: Trace, init: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
+) -> None:
+    instance, signature = args[0], inspect.signature(init)
+    kind: Any = next(each for each in type(instance).__mro__ if vars(each).get("__init__") is init)
+    given = attempt(signature.bind, *args, **keywords).arguments
+    store = attributes.set_plainly if kind.__dataclass_params__.frozen else attributes.set
+    stored = {each.name for each in dataclasses.fields(kind)}
+    init_only = []
+    for name, field in kind.__dataclass_fields__.items():
+        if name not in stored and name not in signature.parameters:  # a class variable
+            continue
+        value = given[name] if name in given else _field_default(trace, field)
+        if name not in stored:
+            init_only.append(value)
+        elif value is not MISSING:
+            store(trace, instance, name, value)
+    if hasattr(kind, "__post_init__"):
+        trace.call(attributes.get(trace, instance, "__post_init__"), *init_only)
+
+
+def _field_default(trace: Trace, field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return trace.call(trace.outside.take_root(field.default_factory, field.name))
+    if field.default is not dataclasses.MISSING:
+        return trace.outside.take_root(field.default, field.name)
+    return MISSING

@@ -1,32 +1,33 @@
-"""Items, keys and lengths."""
+"""Items, keys and lengths.
+
+Going through the items of a value.
+"""
 
 from __future__ import annotations
 
+import itertools
 import operator
+import re
+import sys
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jitloom._capture.interpreter import (
-    attributes,
-    calls,
-    functions,
-    iteration,
-    natives,
-    operators,
-    prelude,
-)
-from jitloom._capture.program.numbers import BindingTime, Condition, Number
-from jitloom._capture.tracer.control import branch, split
-from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.interpreter import attributes, native, operators, polyfills
+from jitloom._capture.program.numbers import BindingTime, Condition, Host, Number
+from jitloom._capture.tracer.control_flow import branch, split
+from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
     Counted,
     Raised,
     Union,
+    attempt,
     is_constant,
     is_engine_object,
     stacked_in,
@@ -34,16 +35,13 @@ from jitloom._capture.tracer.values import (
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.base import TensorBase
 
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
-
 MAX_CHOICES = 64
 
 
 def settled(trace: Trace, value: Any) -> Any:
     """`value`, in a form whose items native code may move about."""
     if stacked_in(value) is not None:
-        raise Uncapturable(iteration.OF_UNKNOWN_LENGTH)
+        raise Uncapturable(OF_UNKNOWN_LENGTH)
     source = trace.outside.source_of(value)
     if source is None or type(value) in (list, set, OutsideDict):
         return trace.doubts.check(value)
@@ -74,7 +72,7 @@ def key(trace: Trace, value: Any) -> Any:
 
 
 def keys(trace: Trace, iterable: Any) -> list[Any]:
-    return [key(trace, each) for each in iteration.iterate(trace, iterable)]
+    return [key(trace, each) for each in iterate(trace, iterable)]
 
 
 def length(trace: Trace, value: Any) -> Any:
@@ -86,16 +84,16 @@ def length(trace: Trace, value: Any) -> Any:
         trace.doubts.check(value)
         return stacked.handle._stored.type.shape[0]
     if (bound := attributes.special(trace, value, "__len__")) is not None:
-        return calls.call(trace, bound)
+        return trace.call(bound)
     if isinstance(value, np.ndarray):
         return attributes.get(trace, value, "shape")[0]
-    return natives.attempt(len, settled(trace, value))
+    return attempt(len, settled(trace, value))
 
 
 def entries_of(trace: Trace, mapping: Any) -> list[tuple[Any, Any]]:
     if type(mapping) in (dict, OrderedDict, OutsideDict):
         return list(trace.doubts.check(mapping).items())
-    keys = iteration.items_of(trace, calls.call(trace, attributes.get(trace, mapping, "keys")))
+    keys = items_of(trace, trace.call(attributes.get(trace, mapping, "keys")))
     return [(each, get_item(trace, mapping, each)) for each in keys]
 
 
@@ -114,16 +112,16 @@ def get_item(trace: Trace, owner: Any, where: Any) -> Any:
     if type(where) is Union:
         return split(trace, where, partial(get_item, trace, owner))
     if (bound := attributes.special(trace, owner, "__getitem__")) is not None:
-        return calls.call(trace, bound, where)
+        return trace.call(bound, where)
     return get_builtin_item(trace, owner, where)
 
 
 def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
     if (stacked := stacked_in(owner)) is not None and type(where) is not slice:
         trace.doubts.check(owner)
-        row = functions.call_own(trace, prelude.row, stacked.handle, where, stacked.are_numbers)
+        row = trace.inline(polyfills.row, stacked.handle, where, stacked.are_numbers)
         if isinstance(row, TensorBase):
-            trace.in_place.freeze(row)
+            trace.aliases.freeze(row)
         return row
     if type(owner) is Counted:
         raise Uncapturable("it takes an item of a range whose length depends on data")
@@ -134,15 +132,15 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
         if type(where) is Number and where.binding_time is BindingTime.VARYING:
             return _one_of(trace, owner, where)
         base: Any = list if isinstance(owner, list) else tuple
-        return trace.born(natives.attempt(base.__getitem__, owner, trace.recorder.pin(where)))
+        return trace.born(attempt(base.__getitem__, owner, trace.recorder.pin(where)))
     if isinstance(owner, dict | MappingProxyType):
         base, where = _dict_base(owner), key(trace, where)
-        if missing is not None and not natives.attempt(base.__contains__, owner, where):
-            return calls.call(trace, missing, where)
+        if missing is not None and not attempt(base.__contains__, owner, where):
+            return trace.call(missing, where)
         if isinstance(owner, defaultdict) and where not in owner:
             trace.touch(owner)
-        return trace.born(natives.attempt(base.__getitem__, owner, where))
-    found = natives.attempt(operator.getitem, *natives.concrete(trace, (owner, where)))
+        return trace.born(attempt(base.__getitem__, owner, where))
+    found = attempt(operator.getitem, *native.concrete(trace, (owner, where)))
     return trace.born(found)
 
 
@@ -174,7 +172,7 @@ def set_item(trace: Trace, owner: Any, where: Any, value: Any) -> None:
     name, given = ("__delitem__", []) if value is MISSING else ("__setitem__", [value])
     if (bound := attributes.special(trace, owner, name)) is None:
         return set_builtin_item(trace, owner, where, value)
-    calls.call(trace, bound, where, *given)
+    trace.call(bound, where, *given)
     return None
 
 
@@ -183,17 +181,17 @@ def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING)
     if isinstance(owner, list):
         where = trace.recorder.pin(_position(trace, where))
         if type(where) is slice and value is not MISSING:
-            value = iteration.items_of(trace, value)
+            value = items_of(trace, value)
     elif isinstance(owner, dict):
         where = key(trace, where)
     else:
-        where, value = natives.concrete(trace, (where, value))
-    natives.about_to_change(trace, owner)
-    base: Any = next(k for k in type(owner).__mro__ if k is OutsideDict or natives.is_builtin(k))
+        where, value = native.concrete(trace, (where, value))
+    native.about_to_change(trace, owner)
+    base: Any = next(k for k in type(owner).__mro__ if k is OutsideDict or native.is_builtin(k))
     if value is MISSING:
-        natives.attempt(lambda: base.__delitem__(owner, where))
+        attempt(lambda: base.__delitem__(owner, where))
     else:
-        natives.attempt(lambda: base.__setitem__(owner, where, value))
+        attempt(lambda: base.__setitem__(owner, where, value))
 
 
 def contains(trace: Trace, owner: Any, item: Any) -> Condition:
@@ -202,14 +200,112 @@ def contains(trace: Trace, owner: Any, item: Any) -> Condition:
     if type(item) is Union:
         return split(trace, item, partial(contains, trace, owner))
     if (bound := attributes.special(trace, owner, "__contains__")) is not None:
-        return operators.truth(trace, calls.call(trace, bound, item))
+        return operators.truth(trace, trace.call(bound, item))
     is_varying = type(item) is Number and item.binding_time is not BindingTime.GUARDED
     if isinstance(owner, dict | set | frozenset) and not is_varying:
         owner = settled(trace, owner)
-        return bool(natives.attempt(_dict_base(owner).__contains__, owner, key(trace, item)))
+        return bool(attempt(_dict_base(owner).__contains__, owner, key(trace, item)))
     trace.doubts.check(owner)
     is_plain = type(owner) in (list, tuple) and all(map(is_constant, (item, *owner)))
     if is_plain or (isinstance(owner, str | bytes | range) and not is_varying):
-        return bool(natives.attempt(operator.contains, owner, natives.concrete(trace, item)))
-    found: Condition = functions.call_own(trace, prelude.contains, owner, item)
+        return bool(attempt(operator.contains, owner, native.concrete(trace, item)))
+    found: Condition = trace.inline(polyfills.contains, owner, item)
     return found
+
+
+OF_UNKNOWN_LENGTH = "it needs every item of a sequence whose length depends on data"
+LEFT_MIDWAY = "an iterator whose position depends on data"
+
+
+def counted(trace: Trace, value: Any) -> Counted | None:
+    """`value` as a length and a way to each item, if any position will do for that."""
+    trace.doubts.check(value)
+    if type(value) is Counted:
+        return value
+    if type(value) is range:
+        return progression(trace, value.start, value.step, len(value))
+    if type(value) is itertools.count and trace.outside.source_of(value) is None:
+        # It shows its state in no other way.
+        if state := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value)):
+            return progression(trace, int(state[1]), int(state[2] or 1), sys.maxsize)
+    elif isinstance(value, TensorBase) or stacked_in(value) is not None:
+        return Counted(length(trace, value), partial(get_item, trace, value))
+    return None
+
+
+def use_up(trace: Trace, value: Any) -> None:
+    """After its items were taken by position, which leaves an iterator where it was."""
+    if type(value) is itertools.count or (type(value) is Counted and value.is_iterator):
+        trace.doubts.spoil(value, LEFT_MIDWAY)
+
+
+def progression(trace: Trace, start: Host, step: Host, count: Host) -> Counted:
+    calculate = trace.recorder.calculate
+    return Counted(count, lambda n: calculate("add", calculate("mul", n, step), start))
+
+
+def as_range(trace: Trace, progression: Counted) -> range:
+    pin = trace.recorder.pin
+    start, second, stop = [pin(progression.item(n)) for n in (0, 1, progression.length)]
+    return range(start, stop, second - start)
+
+
+def items_of(trace: Trace, value: Any) -> list[Any]:
+    if type(value) is tuple:
+        return list(value)
+    return attempt(list, iterate(trace, value))
+
+
+def iterate(trace: Trace, value: Any) -> Iterator[Any]:
+    """`iter(value)`. If that is `value` itself, the trace is told each time that it moves on."""
+    iterator = iterator_of(trace, value)
+    if iterator is not value:
+        return iterator
+    return trace.journal.born(map(partial(_noted, trace, value), iterator))
+
+
+def _noted(trace: Trace, iterator: Iterator[Any], item: Any) -> Any:
+    trace.advanced.append(trace.doubts.check(iterator))
+    return item
+
+
+def iterator_of(trace: Trace, value: Any) -> Iterator[Any]:
+    if type(value) is Union:
+        value = split(trace, value, lambda option: tuple(iterate(trace, option)))
+        if type(value) is Union:
+            raise Uncapturable(OF_UNKNOWN_LENGTH)
+    if type(value) is Counted:
+        return _by_position(trace, value)
+    if isinstance(value, TensorBase) and type(length(trace, value)) is Number:
+        return _by_position(trace, value)
+    if (bound := attributes.special(trace, value, "__iter__")) is not None:
+        value = trace.call(bound)
+    if (following := attributes.special(trace, value, "__next__")) is not None:
+        return _stepping(trace, following)
+    if attributes.special(trace, value, "__getitem__") and not hasattr(value, "__iter__"):
+        value = trace.inline(polyfills.by_position, value)
+    iterator: Iterator[Any] = attempt(iter, settled(trace, value))
+    if iterator is value:
+        trace.check_resumable(value)
+    else:
+        trace.journal.born(iterator)
+    return iterator
+
+
+def _by_position(trace: Trace, value: Counted | TensorBase) -> Iterator[Any]:
+    sequence = counted(trace, value)
+    assert sequence is not None
+    if type(sequence.length) is Number and sequence.length.binding_time is BindingTime.VARYING:
+        raise Uncapturable(OF_UNKNOWN_LENGTH)
+    use_up(trace, value)
+    return trace.journal.born(map(sequence.item, range(trace.recorder.pin(sequence.length))))
+
+
+def _stepping(trace: Trace, following: Any) -> Iterator[Any]:
+    while True:
+        try:
+            yield trace.call(following)
+        except Raised as raised:
+            if isinstance(raised.error, StopIteration):
+                return
+            raise

@@ -1,26 +1,20 @@
-"""Evaluates expressions."""
+"""Evaluates expressions.
+
+Assigning to names, attributes and items, and deleting them.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from jitloom._capture.interpreter import (
-    assignments,
-    attributes,
-    calls,
-    containers,
-    functions,
-    iteration,
-    natives,
-    operators,
-)
-from jitloom._capture.interpreter.frames import Frame
+from jitloom._capture.interpreter import attributes, containers, native, operators
+from jitloom._capture.interpreter.frames import Closure, Frame, resumable
 from jitloom._capture.program.numbers import Condition, Number
-from jitloom._capture.tracer.control import branch, split
-from jitloom._capture.tracer.values import Raised
+from jitloom._capture.tracer.control_flow import branch, split
+from jitloom._capture.tracer.values import MISSING, Raised, attempt
 from jitloom._engine.ir.capture import Uncapturable
 
 BINARY = {
@@ -90,12 +84,12 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
             frame.store(node.target.id, value := evaluate(frame, node.value))
             return value
         case ast.Lambda():
-            return functions.Closure(frame, node)
+            return Closure(frame, node, partial(evaluate, frame))
         case ast.JoinedStr():
             parts = [_formatted(frame, each) for each in node.values]
             return reduce(partial(operators.binary, trace, "add"), parts, "")
         case ast.GeneratorExp():
-            return functions.resumable(trace, _comprehension(frame, node))
+            return resumable(trace, _comprehension(frame, node))
         case ast.ListComp():
             return trace.journal.born(list(_comprehension(frame, node)))
         case ast.SetComp():
@@ -158,7 +152,7 @@ def _spread(frame: Frame, nodes: list[ast.expr]) -> list[Any]:
     items: list[Any] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            items += iteration.items_of(frame.trace, evaluate(frame, node.value))
+            items += containers.items_of(frame.trace, evaluate(frame, node.value))
         else:
             items.append(evaluate(frame, node))
     return items
@@ -189,7 +183,7 @@ def _call(frame: Frame, node: ast.Call) -> Any:
     if function is super and not args:
         args = _arguments_of_super(frame)
     frame.line = node.lineno
-    return calls.call(trace, function, *args, **keywords)
+    return trace.call(function, *args, **keywords)
 
 
 def _arguments_of_super(frame: Frame) -> list[Any]:
@@ -209,10 +203,10 @@ def _formatted(frame: Frame, node: Any) -> Any:
     spec = evaluate(frame, node.format_spec) if node.format_spec else ""
 
     def text(option: Any) -> Any:
-        value = natives.concrete(frame.trace, option)
+        value = native.concrete(frame.trace, option)
         if node.conversion in _CONVERSIONS:
             value = _CONVERSIONS[node.conversion](value)
-        return natives.attempt(format, value, natives.concrete(frame.trace, spec))
+        return attempt(format, value, native.concrete(frame.trace, spec))
 
     return split(frame.trace, given, text)
 
@@ -232,15 +226,64 @@ def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:
 
     def run(depth: int, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:
-            assignments.assign(frame, clauses[depth].target, item)
+            assign(frame, clauses[depth].target, item)
             if not all(map(passes, clauses[depth].ifs)):
                 continue
             if depth + 1 < len(clauses):
-                inner = iteration.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
+                inner = containers.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
                 yield from run(depth + 1, inner)
             elif isinstance(node, ast.DictComp):
                 yield evaluate(frame, node.key), evaluate(frame, node.value)
             else:
                 yield evaluate(frame, node.elt)
 
-    return run(0, iteration.iterate(trace, evaluate(outer, clauses[0].iter)))
+    return run(0, containers.iterate(trace, evaluate(outer, clauses[0].iter)))
+
+
+def assign(frame: Frame, target: ast.expr, value: Any) -> None:
+    """`MISSING` deletes."""
+    trace, value_of = frame.trace, partial(evaluate, frame)
+    match target:
+        case ast.Name():
+            if value is MISSING:
+                frame.load(target.id)  # which raises if it is not set
+            frame.store(target.id, value)
+        case ast.Attribute():
+            attributes.set(trace, value_of(target.value), target.attr, value)
+        case ast.Subscript():
+            containers.set_item(trace, value_of(target.value), value_of(target.slice), value)
+        case ast.Starred():
+            assign(frame, target.value, value)
+        case ast.Tuple(elts=targets) | ast.List(elts=targets):
+            items = [value] * len(targets) if value is MISSING else unpacked(frame, targets, value)
+            if len(items) != len(targets):
+                raise Raised(ValueError(f"cannot unpack {len(items)} values into {len(targets)}"))
+            for each, item in zip(targets, items, strict=True):
+                assign(frame, each, item)
+
+
+def unpacked(frame: Frame, targets: Sequence[ast.AST], value: Any) -> list[Any]:
+    """The items of `value`, with those that a starred target takes gathered in a list."""
+    items = containers.items_of(frame.trace, value)
+    for start, target in enumerate(targets):
+        if isinstance(target, ast.Starred | ast.MatchStar) and len(items) >= len(targets) - 1:
+            end = start + len(items) - len(targets) + 1
+            items[start:end] = [frame.trace.journal.born(items[start:end])]
+    return items
+
+
+def update(frame: Frame, node: ast.AugAssign) -> None:
+    trace, target, value_of = frame.trace, node.target, partial(evaluate, frame)
+
+    def updated(old: Any) -> Any:
+        name = BINARY[type(node.op)]
+        return operators.binary(trace, name, old, value_of(node.value), in_place=True)
+
+    if isinstance(target, ast.Name):
+        frame.store(target.id, updated(frame.load(target.id)))
+    elif isinstance(target, ast.Attribute):
+        owner, name = value_of(target.value), target.attr
+        attributes.set(trace, owner, name, updated(attributes.get(trace, owner, name)))
+    else:
+        owner, key = value_of(target.value), value_of(target.slice)
+        containers.set_item(trace, owner, key, updated(containers.get_item(trace, owner, key)))

@@ -1,18 +1,35 @@
-"""Frames, and where each name lives."""
+"""Frames, and where each name lives.
+
+Runners: generators that run statements, so that an interpreted `yield` can pass through them.
+
+`break`, `continue` and `return` set the frame's status. After a branch that may be a union, and
+the statements that follow then run in a branch of their own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from jitloom._capture.interpreter.source import Definition, is_library_file, is_the_users
-from jitloom._capture.tracer.control import split
+from jitloom._capture.interpreter.source import (
+    Definition,
+    FunctionNode,
+    analysed,
+    is_library_file,
+    is_the_users,
+)
+from jitloom._capture.program.numbers import Condition, Number
+from jitloom._capture.tracer.control_flow import branch, is_option, narrowed, split
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     LOST,
     MISSING,
     RESULT,
     STATUS,
+    Internal,
     Raised,
     Scope,
     Status,
@@ -21,9 +38,6 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
 )
 from jitloom._engine.ir.capture import Uncapturable
-
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
 
 
 class Frame:
@@ -129,3 +143,102 @@ class Frame:
             self._cell(name)["cell_contents"] = value
         else:
             self.trace.outside.globals(self.function.__globals__)[name] = value
+
+
+class Closure(Internal):
+    """A function that interpreted code has defined."""
+
+    # Slots, since `functools.wraps` copies the `__dict__` of one function to another.
+    __slots__ = ("__defaults__", "__dict__", "__kwdefaults__", "definition", "frame")
+
+    def __init__(
+        self, frame: Frame, node: FunctionNode, evaluate: Callable[[ast.expr], Any]
+    ) -> None:
+        frame.scope.outlives_return = True
+        self.frame, self.definition = frame, analysed(node)
+        self.__name__ = self.__qualname__ = getattr(node, "name", "<lambda>")
+        own = node.args
+        self.__defaults__ = tuple(map(evaluate, own.defaults))
+        pairs = zip(own.kwonlyargs, own.kw_defaults, strict=True)
+        self.__kwdefaults__ = {name.arg: evaluate(given) for name, given in pairs if given}
+        frame.trace.journal.born(vars(self))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.frame.trace.call(self, *args, **keywords)
+
+
+class Resumable(Internal, Generator[Any, Any, Any]):
+    """An interpreted generator, as the code that drives it sees it."""
+
+    def __init__(self, trace: Trace, running: Any, frame: Frame | None) -> None:
+        self._trace, self._running, self._frame = trace, running, frame
+
+    def _resume(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        trace = self._trace
+        trace.check_resumable(self)
+        depth = len(trace.frames)
+        if self._frame is not None:
+            trace.frames.append(self._frame)
+        try:
+            return method(argument)
+        except Uncapturable as error:
+            error.where = error.where or trace.where()
+            raise
+        finally:
+            del trace.frames[depth:]
+
+    def send(self, value: Any) -> Any:
+        return self._resume(self._running.send, value)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        error = error if value is None else value
+        return self._resume(self._running.throw, error if type(error) is Raised else Raised(error))
+
+
+def resumable(trace: Trace, running: Iterator[Any], frame: Frame | None = None) -> Resumable:
+    return trace.journal.born(Resumable(trace, running, frame))
+
+
+Running: TypeAlias = Generator[Any, Any, Any]
+
+
+def exhaust(running: Running) -> Any:
+    """Run to its end where no `yield` can pass, and give what it returns."""
+    try:
+        next(running)
+    except StopIteration as stop:
+        return stop.value
+    raise Uncapturable("a generator yields behind a condition that depends on data")
+
+
+def giving(value: Any) -> Running:
+    yield from ()
+    return value
+
+
+def choose(
+    frame: Frame, test: Condition, then: Callable[[], Running], otherwise: Callable[[], Running]
+) -> Running:
+    """`branch` for runners."""
+    outcome = frame.trace.recorder.decide(test)
+    if type(outcome) is not Number:
+        return (yield from (then if outcome else otherwise)())
+    return branch(frame.trace, outcome, lambda: exhaust(then()), lambda: exhaust(otherwise()))
+
+
+def unless_left(frame: Frame, run: Callable[[], Running], default: Any = None) -> Running:
+    """Run on the paths whose status is still normal."""
+    status = frame.scope[STATUS]
+    if type(status) is not Union:
+        return (yield from run()) if status is Status.NORMAL else default
+
+    def on(is_normal: bool) -> Running:
+        frame.set(STATUS, narrowed(status, lambda each: (each is Status.NORMAL) is is_normal))
+        return (yield from run()) if is_normal else default
+
+    test = is_option(frame.trace, status, lambda each: each is Status.NORMAL)
+    return (yield from choose(frame, test, partial(on, True), partial(on, False)))

@@ -8,14 +8,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from jitloom._capture.interpreter import assignments, expressions, iteration, natives, statements
-from jitloom._capture.interpreter.flow import Running, exhaust, giving, unless_left
-from jitloom._capture.interpreter.frames import Frame
+from jitloom._capture.interpreter import containers, expressions, statements
+from jitloom._capture.interpreter.frames import Frame, Running, exhaust, giving, unless_left
 from jitloom._capture.program.instructions import Block
 from jitloom._capture.program.numbers import BindingTime, Condition, Number
-from jitloom._capture.tracer.control import branch, loop, narrowed, split
-from jitloom._capture.tracer.journal import Journal
-from jitloom._capture.tracer.values import MISSING, STATUS, Counted, Raised, Scope, Status, Union
+from jitloom._capture.tracer.control_flow import branch, loop, narrowed, split
+from jitloom._capture.tracer.side_effects import Journal
+from jitloom._capture.tracer.values import (
+    MISSING,
+    STATUS,
+    Counted,
+    Raised,
+    Scope,
+    Status,
+    Union,
+    attempt,
+)
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.base import TensorBase
 
@@ -105,33 +113,33 @@ def run_for(frame: Frame, node: ast.For) -> Running:
 
 def _run_over(frame: Frame, node: ast.For, iterable: Any) -> Running:
     trace = frame.trace
-    counted = iteration.counted(trace, iterable)
+    counted = containers.counted(trace, iterable)
     if counted is not None and type(length := counted.length) is Number:
         must = length.binding_time is BindingTime.VARYING
         if length.binding_time is not BindingTime.GUARDED and _try_loop(
             frame, node, counted, 0, must=must
         ):
-            iteration.use_up(trace, iterable)
+            containers.use_up(trace, iterable)
             return
     overdrawn: list[Iterator[Any]] = []
     yield from _unrolled(frame, node, iterable, counted, overdrawn)
     for iterator in overdrawn:
-        trace.doubts.spoil(iterator, iteration.LEFT_MIDWAY)
+        trace.doubts.spoil(iterator, containers.LEFT_MIDWAY)
 
 
 def _unrolled(
     frame: Frame, node: ast.For, iterable: Any, counted: Counted | None, overdrawn: list[Any]
 ) -> Running:
     """`overdrawn` gets the iterators that have moved on further than they do on some paths."""
-    items, is_endless = iteration.iterate(frame.trace, iterable), type(iterable) is itertools.count
+    items, is_endless = containers.iterate(frame.trace, iterable), type(iterable) is itertools.count
     for done in range(MAX_UNROLLED):
         status = frame.scope[STATUS]
         if status is Status.NORMAL:
-            item = natives.attempt(next, items, _END)
+            item = attempt(next, items, _END)
         elif type(status) is Union and Status.NORMAL in status.options.values():
             if counted is not None and frame.trace.recorder.pin(counted.length) - done > FEW:
                 if _try_loop(frame, node, counted, done, must=is_endless):
-                    iteration.use_up(frame.trace, iterable)
+                    containers.use_up(frame.trace, iterable)
                     return
                 counted = None
             item = _speculated(frame, items, overdrawn)
@@ -144,7 +152,7 @@ def _unrolled(
 
 
 def _round(frame: Frame, node: ast.For, item: Any) -> Running:
-    assignments.assign(frame, node.target, item)
+    expressions.assign(frame, node.target, item)
     yield from _body(frame, node)
 
 
@@ -154,7 +162,7 @@ def _speculated(frame: Frame, items: Iterator[Any], overdrawn: list[Any]) -> Any
     count = len(trace.advanced)
     with journal.region() as region:
         try:
-            item = natives.attempt(next, items, _END)
+            item = attempt(next, items, _END)
         except Raised as raised:
             raise Uncapturable("a generator raises in a loop whose end depends on data") from raised
         if any(_is_an_effect(journal, *each) for each in region.before.values()):

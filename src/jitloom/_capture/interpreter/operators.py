@@ -5,20 +5,25 @@ from __future__ import annotations
 import operator
 from collections.abc import ItemsView, KeysView, Set
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jitloom._capture.interpreter import attributes, calls, containers, functions, natives, prelude
+from jitloom._capture.interpreter import attributes, containers, native, polyfills
 from jitloom._capture.program.numbers import Condition, Number, is_number
-from jitloom._capture.tracer.control import is_option, split
-from jitloom._capture.tracer.overlays import OutsideDict
-from jitloom._capture.tracer.values import Counted, Raised, Union, is_constant, stacked_in
+from jitloom._capture.tracer.control_flow import is_option, split
+from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.trace import Trace
+from jitloom._capture.tracer.values import (
+    Counted,
+    Raised,
+    Union,
+    attempt,
+    is_constant,
+    stacked_in,
+)
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.base import TensorBase
-
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
 
 _SHARED_INTS = range(-5, 257)
 """Python has one object for each."""
@@ -34,7 +39,7 @@ def binary(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = False) -
         return calculated(trace, name, a, b)
     for own, method, other in _methods_to_try(name, a, b, in_place):
         if (bound := attributes.special(trace, own, method)) is not None:
-            result = calls.call(trace, bound, other)
+            result = trace.call(bound, other)
             if result is not NotImplemented:
                 return result
     if name == "ne" and any(attributes.special(trace, each, "__eq__") for each in (a, b)):
@@ -43,7 +48,7 @@ def binary(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = False) -
 
 
 def calculated(trace: Trace, name: str, *numbers: Any) -> Any:
-    result = natives.attempt(trace.recorder.calculate, name, *numbers)
+    result = attempt(trace.recorder.calculate, name, *numbers)
     if not trace.is_in_library:
         trace.recorder.keep_for_its_error(result)
     return result
@@ -67,7 +72,7 @@ def of_builtins(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = Fal
     if name in ("eq", "ne") and (equal := _are_equal(trace, a, b)) is not None:
         return equal if name == "eq" else trace.recorder.calculate("not", equal)
     if in_place and isinstance(a, list | dict) and name in ("add", "or"):
-        calls.call(trace, attributes.get(trace, a, "extend" if name == "add" else "update"), b)
+        trace.call(attributes.get(trace, a, "extend" if name == "add" else "update"), b)
         return a
     if name == "add" and stacked_in(a) is not None:
         return binary(trace, name, trace.journal.born(list(a)), b, in_place=True)
@@ -77,11 +82,11 @@ def of_builtins(trace: Trace, name: str, a: Any, b: Any, *, in_place: bool = Fal
     elif name == "or" and isinstance(a, dict) and isinstance(b, dict):
         a, b = [dict(containers.entries_of(trace, each)) for each in (a, b)]
     elif not all(type(each) in (set, frozenset) for each in (a, b)):
-        a, b = natives.concrete(trace, a, is_changed=in_place), natives.concrete(trace, b)
+        a, b = native.concrete(trace, a, is_changed=in_place), native.concrete(trace, b)
     if in_place:
-        natives.about_to_change(trace, a)
+        native.about_to_change(trace, a)
     function = getattr(operator, f"__i{name}__" if in_place else f"__{name}__")
-    return trace.born(natives.attempt(function, a, b))
+    return trace.born(attempt(function, a, b))
 
 
 def _as_set(trace: Trace, operand: Any, *, is_compared: bool) -> Any:
@@ -98,7 +103,7 @@ def _are_equal(trace: Trace, a: Any, b: Any) -> Any:
     if any(type(each) is Counted for each in pair):
         raise Uncapturable("it compares a sequence whose length depends on data")
     if any(all(isinstance(each, kind) for each in pair) for kind in (list, tuple)):
-        return functions.call_own(trace, prelude.are_equal, a, b)
+        return trace.inline(polyfills.are_equal, a, b)
     if type(a) is MethodType and type(b) is MethodType:
         same = identical(trace, a.__func__, b.__func__), identical(trace, a.__self__, b.__self__)
         return trace.recorder.calculate("both", *same)
@@ -122,8 +127,8 @@ def unary(trace: Trace, name: str, value: Any) -> Any:
         calculate = trace.recorder.calculate
         return calculate("mul", value, 1) if name == "pos" else calculate(name, value)
     if (bound := attributes.special(trace, value, f"__{name}__")) is not None:
-        return calls.call(trace, bound)
-    return natives.attempt(getattr(operator, name), natives.concrete(trace, value))
+        return trace.call(bound)
+    return attempt(getattr(operator, name), native.concrete(trace, value))
 
 
 def truth(trace: Trace, value: Any) -> Condition:
@@ -136,12 +141,12 @@ def truth(trace: Trace, value: Any) -> Condition:
         return condition
     for name in ("__bool__", "__len__"):
         if (bound := attributes.special(trace, value, name)) is not None:
-            return truth(trace, calls.call(trace, bound))
+            return truth(trace, trace.call(bound))
     if isinstance(value, list | dict | Counted | OutsideDict):
         return truth(trace, containers.length(trace, value))
     if trace.outside.source_of(value) and any(hasattr(value, n) for n in ("__bool__", "__len__")):
-        value = natives.concrete(trace, value)
-    return natives.attempt(bool, trace.doubts.check(value))
+        value = native.concrete(trace, value)
+    return attempt(bool, trace.doubts.check(value))
 
 
 def identical(trace: Trace, a: Any, b: Any) -> Condition:
@@ -186,9 +191,9 @@ def index(trace: Trace, value: Any) -> Any:
     if type(value) is Union:
         return split(trace, value, lambda option: index(trace, option))
     if (bound := attributes.special(trace, value, "__index__")) is not None:
-        value = calls.call(trace, bound)
+        value = trace.call(bound)
     if type(value) is not Number:
-        return natives.attempt(operator.index, natives.concrete(trace, value, keeps_opaque=True))
+        return attempt(operator.index, native.concrete(trace, value, keeps_opaque=True))
     if isinstance(value, float):
         raise Raised(TypeError("'float' object cannot be interpreted as an integer"))
     return trace.recorder.calculate("int", value)

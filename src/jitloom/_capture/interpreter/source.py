@@ -56,6 +56,13 @@ def full_name(function: Any) -> str:
     return f"{module}.{function.__qualname__}"
 
 
+def enclosing_definition(function: Any) -> Any:
+    """The top-level class or function that it is written in, which may be itself."""
+    if not hasattr(function, "__code__"):  # it has a cache
+        function = function.__wrapped__
+    return function.__globals__.get(function.__code__.co_qualname.partition(".")[0])
+
+
 def is_ours(function_or_class: Any) -> bool:
     return full_name(function_or_class).startswith("jitloom.")
 

@@ -1,29 +1,41 @@
-"""Runs statements."""
+"""Runs statements.
+
+`raise`, `assert`, `try` and `with`.
+
+The patterns of `match`.
+"""
 
 from __future__ import annotations
 
 import ast
 import importlib
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from jitloom._capture.interpreter import (
-    assignments,
     attributes,
-    calls,
-    exceptions,
+    containers,
     expressions,
-    functions,
-    iteration,
     loops,
-    natives,
-    patterns,
+    native,
+    operators,
+    polyfills,
 )
-from jitloom._capture.interpreter.flow import Running, choose, unless_left
-from jitloom._capture.interpreter.frames import Frame
-from jitloom._capture.tracer.control import branch
-from jitloom._capture.tracer.values import MISSING, RESULT, STATUS, Status
+from jitloom._capture.interpreter.frames import Closure, Frame, Running, choose, unless_left
+from jitloom._capture.program.numbers import Condition
+from jitloom._capture.tracer.control_flow import branch, split
+from jitloom._capture.tracer.values import (
+    MISSING,
+    RESULT,
+    STATUS,
+    AlwaysRaises,
+    Raised,
+    Status,
+    attempt,
+)
 from jitloom._engine.ir.capture import Uncapturable, reporting_to
+from jitloom._engine.runtime.value import LOCK
 
 
 def run_block(frame: Frame, nodes: list[ast.stmt]) -> Running:
@@ -44,11 +56,11 @@ def _run(frame: Frame, node: ast.stmt) -> Running:
         case ast.Assign():
             value = yield from _value(frame, node.value)
             for target in node.targets:
-                assignments.assign(frame, target, value)
+                expressions.assign(frame, target, value)
         case ast.AnnAssign(value=ast.expr() as given):
-            assignments.assign(frame, node.target, evaluate(given))
+            expressions.assign(frame, node.target, evaluate(given))
         case ast.AugAssign():
-            assignments.update(frame, node)
+            expressions.update(frame, node)
         case ast.If():
             paths = [partial(run_block, frame, each) for each in (node.body, node.orelse)]
             yield from choose(frame, expressions.condition(frame, node.test), *paths)
@@ -62,18 +74,18 @@ def _run(frame: Frame, node: ast.stmt) -> Running:
         case ast.Break() | ast.Continue():
             frame.set(STATUS, Status.BREAK if isinstance(node, ast.Break) else Status.CONTINUE)
         case ast.With():
-            yield from exceptions.run_with(frame, node.items, node.body)
+            yield from run_with(frame, node.items, node.body)
         case ast.Try():
-            yield from exceptions.run_try(frame, node)
+            yield from run_try(frame, node)
         case ast.Match():
             yield from _match(frame, evaluate(node.subject), node.cases)
         case ast.Raise():
-            exceptions.run_raise(frame, node)
+            run_raise(frame, node)
         case ast.Assert() if __debug__:
-            exceptions.run_assert(frame, node)
+            run_assert(frame, node)
         case ast.Delete():
             for target in node.targets:
-                assignments.assign(frame, target, MISSING)
+                expressions.assign(frame, target, MISSING)
         case ast.FunctionDef():
             _define(frame, node)
         case ast.Import():
@@ -92,7 +104,7 @@ def _value(frame: Frame, node: ast.expr) -> Running:
         return (yield node.value and expressions.evaluate(frame, node.value))
     if isinstance(node, ast.YieldFrom):
         iterable = expressions.evaluate(frame, node.value)
-        return (yield from iteration.iterator_of(frame.trace, iterable))
+        return (yield from containers.iterator_of(frame.trace, iterable))
     return expressions.evaluate(frame, node)
 
 
@@ -100,7 +112,7 @@ def _match(frame: Frame, subject: Any, cases: list[ast.match_case]) -> Running:
     if not cases:
         return
     case, trace = cases[0], frame.trace
-    test = patterns.matches(frame, case.pattern, subject)
+    test = matches(frame, case.pattern, subject)
     if (guard := case.guard) is not None:
         test = branch(trace, test, partial(expressions.condition, frame, guard), lambda: False)
     rest = partial(_match, frame, subject, cases[1:])
@@ -111,9 +123,9 @@ def _define(frame: Frame, node: ast.FunctionDef) -> None:
     if getattr(node, "type_params", None):
         raise Uncapturable(f"it defines {node.name}, which has type parameters")
     decorators = [expressions.evaluate(frame, each) for each in node.decorator_list]
-    function: Any = functions.Closure(frame, node)
+    function: Any = Closure(frame, node, partial(expressions.evaluate, frame))
     for decorator in reversed(decorators):
-        function = calls.call(frame.trace, decorator, function)
+        function = frame.trace.call(decorator, function)
     frame.store(node.name, function)
 
 
@@ -134,5 +146,191 @@ def _import_from(frame: Frame, node: ast.ImportFrom) -> None:
 def _imported(frame: Frame, name: str) -> Any:
     package = frame.function.__globals__.get("__package__")
     with reporting_to(None):
-        module = natives.attempt(importlib.import_module, name, package)
+        module = attempt(importlib.import_module, name, package)
     return frame.trace.outside.take_root(module, name)
+
+
+def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
+    if node.exc is None:
+        error = frame.handling[-1] if frame.handling else RuntimeError("nothing to raise")
+        raise Raised(error, is_exact=bool(frame.handling))
+    try:
+        error = expressions.evaluate(frame, node.exc)
+    except Uncapturable:
+        if not isinstance(node.exc, ast.Call):
+            raise
+        _raise_unworded(expressions.evaluate(frame, node.exc.func), node.exc)
+    error = frame.trace.call(error) if isinstance(error, type) else error
+    raise Raised(error, is_exact=frame.code.co_filename != polyfills.__file__)
+
+
+def run_assert(frame: Frame, node: ast.Assert) -> None:
+    def fail() -> None:
+        if node.msg is None:
+            raise Raised(AssertionError(), is_exact=True)
+        try:
+            text = native.concrete(frame.trace, expressions.evaluate(frame, node.msg))
+        except Uncapturable:
+            _raise_unworded(AssertionError, node.msg)
+        raise Raised(AssertionError(text), is_exact=True)
+
+    branch(frame.trace, expressions.condition(frame, node.test), lambda: None, fail)
+
+
+def _raise_unworded(kind: Any, message: ast.expr) -> NoReturn:
+    """The message depends on data. The function itself will word it, if it comes to that."""
+    is_error = isinstance(kind, type) and issubclass(kind, Exception)
+    error = kind.__new__(kind) if is_error else RuntimeError()
+    error.args = (ast.unparse(message),)
+    raise AlwaysRaises(error)
+
+
+def run_try(frame: Frame, node: ast.Try) -> Running:
+    if not node.finalbody:
+        return (yield from _try_and_handle(frame, node))
+    frame.scope.outlives_return = True
+    pending = None
+    try:
+        yield from _try_and_handle(frame, node)
+    except Raised as raised:
+        pending = raised
+    status = frame.scope[STATUS]
+    frame.set(STATUS, Status.NORMAL)
+    yield from run_block(frame, node.finalbody)
+    if frame.scope[STATUS] is not Status.NORMAL:
+        raise Uncapturable("it leaves a `finally` block by `return`, `break` or `continue`")
+    frame.set(STATUS, status)
+    if pending is not None:
+        raise pending
+
+
+def _try_and_handle(frame: Frame, node: ast.Try) -> Running:
+    try:
+        yield from _watched_body(frame, node)
+    except Raised as raised:
+        error = raised.error
+        if not raised.is_exact:
+            frame.trace.doubts.spoil(error, "an error that Python itself would word")
+        handler = next((each for each in node.handlers if _catches(frame, each, error)), None)
+        if handler is None:
+            raise
+    else:
+        return (yield from unless_left(frame, partial(run_block, frame, node.orelse)))
+    if handler.name:
+        frame.store(handler.name, error)
+    frame.handling.append(error)
+    try:
+        yield from run_block(frame, handler.body)
+    finally:
+        frame.handling.pop()
+    if handler.name:
+        frame.store(handler.name, MISSING)
+
+
+def _watched_body(frame: Frame, node: ast.Try) -> Running:
+    recorder = frame.trace.recorder
+    recorder.handlers += bool(node.handlers)
+    try:
+        yield from run_block(frame, node.body)
+    finally:
+        recorder.handlers -= bool(node.handlers)
+
+
+def _catches(frame: Frame, handler: ast.ExceptHandler, error: BaseException) -> bool:
+    return handler.type is None or isinstance(error, expressions.evaluate(frame, handler.type))
+
+
+def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> Running:
+    if not items:
+        return (yield from run_block(frame, body))
+    trace, manager = frame.trace, expressions.evaluate(frame, items[0].context_expr)
+    if manager is LOCK:  # which a capture and a replay hold throughout
+        return (yield from run_with(frame, items[1:], body))
+    leave = attributes.get(trace, manager, "__exit__")
+    entered = trace.call(attributes.get(trace, manager, "__enter__"))
+    try:
+        if items[0].optional_vars is not None:
+            expressions.assign(frame, items[0].optional_vars, entered)
+        yield from run_with(frame, items[1:], body)
+    except Raised as raised:
+        swallows = trace.call(leave, type(raised.error), raised.error, None)
+        if not trace.recorder.pin(operators.truth(trace, swallows)):
+            raise
+    else:
+        trace.call(leave, None, None, None)
+
+
+_MATCH_THEMSELVES = bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple
+
+
+def matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Condition:
+    return split(frame.trace, subject, lambda option: _matches(frame, pattern, option))
+
+
+def _matches(frame: Frame, pattern: ast.pattern, subject: Any) -> Condition:
+    trace = frame.trace
+    match pattern:
+        case ast.MatchValue():
+            wanted = expressions.evaluate(frame, pattern.value)
+            return operators.truth(trace, operators.binary(trace, "eq", subject, wanted))
+        case ast.MatchSingleton():
+            return operators.identical(trace, subject, pattern.value)
+        case ast.MatchAs() | ast.MatchStar():
+            if pattern.name:
+                frame.store(pattern.name, subject)
+            inner = getattr(pattern, "pattern", None)
+            return inner is None or _matches(frame, inner, subject)
+        case ast.MatchOr(patterns=[first, *others]):
+            return branch(
+                trace,
+                _matches(frame, first, subject),
+                lambda: True,
+                lambda: bool(others) and _matches(frame, ast.MatchOr(others), subject),
+            )
+        case ast.MatchSequence():
+            return _sequence(frame, pattern.patterns, subject)
+        case ast.MatchMapping():
+            return _mapping(frame, pattern, subject)
+    assert isinstance(pattern, ast.MatchClass)
+    return _instance(frame, pattern, subject)
+
+
+def _all(frame: Frame, patterns: Iterable[ast.pattern], parts: Sequence[Any]) -> Condition:
+    pairs = list(zip(patterns, parts, strict=True))
+
+    def following(n: int) -> Condition:
+        if n == len(pairs):
+            return True
+        return branch(
+            frame.trace, matches(frame, *pairs[n]), lambda: following(n + 1), lambda: False
+        )
+
+    return all(part is not MISSING for part in parts) and following(0)
+
+
+def _sequence(frame: Frame, patterns: list[ast.pattern], subject: Any) -> Condition:
+    if not isinstance(subject, Sequence) or isinstance(subject, str | bytes | bytearray):
+        return False
+    items = expressions.unpacked(frame, patterns, subject)
+    return len(items) == len(patterns) and _all(frame, patterns, items)
+
+
+def _mapping(frame: Frame, pattern: ast.MatchMapping, subject: Any) -> Condition:
+    if not isinstance(subject, Mapping):
+        return False
+    entries = dict(containers.entries_of(frame.trace, subject))
+    parts = [entries.pop(expressions.evaluate(frame, key), MISSING) for key in pattern.keys]
+    if pattern.rest:
+        frame.store(pattern.rest, frame.trace.journal.born(entries))
+    return _all(frame, pattern.patterns, parts)
+
+
+def _instance(frame: Frame, pattern: ast.MatchClass, subject: Any) -> Condition:
+    kind = expressions.evaluate(frame, pattern.cls)
+    if not isinstance(subject, kind):
+        return False
+    if pattern.patterns and kind in _MATCH_THEMSELVES:
+        return _all(frame, pattern.patterns, [subject])
+    names = [*getattr(kind, "__match_args__", ())[: len(pattern.patterns)], *pattern.kwd_attrs]
+    parts = [attributes.get_or(frame.trace, subject, name, MISSING) for name in names]
+    return _all(frame, [*pattern.patterns, *pattern.kwd_patterns], parts)

@@ -14,11 +14,9 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from jitloom._capture.capturing import capture
-from jitloom._capture.errors import ConversionError
+from jitloom._capture.capture import capture
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.function import StaticFunction
-from jitloom._capture.modules import unconverted
+from jitloom._capture.function import ConversionError, StaticFunction, unconverted
 from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import Array, Block, Edge

@@ -1,12 +1,17 @@
-"""After `y = a if c else b`, `y` is one of two arrays, and a write to it must reach that one."""
+"""After `y = a if c else b`, `y` is one of two arrays, and a write to it must reach that one.
+
+Which array a joined one is, as a number that a replay carries only if a result needs it.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 from weakref import ref
 
-from jitloom._capture.program.numbers import Number
+from jitloom._capture.program.numbers import Host, Number
+from jitloom._capture.tracer.side_effects import Journal
 from jitloom._engine.tensor.base import TensorBase
 
 Terms: TypeAlias = "tuple[tuple[Number, bool], ...] | None"
@@ -29,6 +34,15 @@ class Aliases:
         self._kept: list[TensorBase] = []
         self._owners: dict[int, Callable[[], TensorBase | None]] = {}
         """Handles are held weakly, so these tell whether an identity is still the same one's."""
+        self.frozen: dict[int, TensorBase] = {}
+        """The items of tensor lists. A list holds copies, so these must not be mutated."""
+        self.listed: list[TensorBase] = []
+        """The tensors of which a returned tensor list would give out a copy."""
+        self.up_to_date: set[int] = set()
+        """While a mutation is being propagated, the tensors that it has reached."""
+
+    def freeze(self, handle: TensorBase) -> None:
+        self.frozen[id(handle)] = handle
 
     def link(self, joined: TensorBase, source: TensorBase, terms: Terms, *, is_real: bool) -> None:
         """A source that is not real, from a round that was only tried, is never written."""
@@ -73,3 +87,59 @@ class Aliases:
         for reference, terms in table[id(handle)] if self.has_links(handle) else ():
             if (other := reference()) is not None:
                 yield other, terms
+
+
+UNKNOWN = 0
+"""The origin of an array from an earlier round of a loop: this round's has taken its code."""
+
+
+class Origins:
+    """A handle's code is the time of its birth, or negative if it is older than the call."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._of: dict[int, tuple[Callable[[], TensorBase | None], Host]] = {}
+        self._handles: dict[int, Callable[[], TensorBase | None]] = {}
+        self._kept: list[TensorBase] = []
+        self._feeds: dict[Number, list[tuple[Host, int | None]]] = defaultdict(list)
+        """What may be moved to each; with the start of the round, if by a loop's back edge."""
+
+    def of_join(self, handle: TensorBase) -> Number | None:
+        reference, origin = self._of.get(id(handle), (None, None))
+        return origin if reference and reference() is handle and type(origin) is Number else None
+
+    def of(self, handle: TensorBase) -> Host:
+        reference, origin = self._of.get(id(handle), (None, UNKNOWN))
+        if reference is None or reference() is not handle:
+            origin = self._journal.birth(handle) or -1 - len(self._handles)
+            self._of[id(handle)], self._handles[origin] = (ref(handle), origin), ref(handle)
+        if any(each is not handle for each in self._journal.front_end.related(handle)):
+            self._kept.append(handle)  # what it shares its elements with may be given out
+        return origin
+
+    def joined(self, handle: TensorBase, origin: Number, sources: list[Host]) -> None:
+        self._of[id(handle)] = ref(handle), origin
+        self._feeds[origin] += [(each, None) for each in sources]
+
+    def carried(self, origin: Number, source: TensorBase, round_start: int) -> Host:
+        """Note that a back edge assigns `source` to the phi of `origin`, and give its code."""
+        self._feeds[origin].append((code := self.of(source), round_start))
+        return code
+
+    def handle(self, code: int) -> TensorBase | None:
+        return self._handles[code]()
+
+    def possible(self, origin: Number) -> tuple[set[int], set[int]]:
+        """The codes that it may be, and those for which it may be `UNKNOWN` instead."""
+        known: set[int] = set()
+        lost: set[int] = set()
+        seen: set[tuple[int, float]] = set()
+        waiting: list[tuple[Host, float]] = [(origin, float("inf"))]
+        while waiting:
+            each, latest = waiting.pop()
+            if type(each) is not Number:
+                (known if each <= latest else lost).add(int(each))
+            elif (id(each), latest) not in seen:
+                seen.add((id(each), latest))
+                waiting += [(x, min(latest, start or latest)) for x, start in self._feeds[each]]
+        return known, lost

@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from types import CodeType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FunctionType
+from typing import Any, Protocol
 
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.program.instructions import Warn
-from jitloom._capture.tracer.aliases import Aliases
-from jitloom._capture.tracer.in_place import InPlace
-from jitloom._capture.tracer.journal import Journal
-from jitloom._capture.tracer.origins import Origins
-from jitloom._capture.tracer.outside import Outside
-from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.tracer.aliases import Aliases, Origins
+from jitloom._capture.tracer.environment import Outside
+from jitloom._capture.tracer.guarded_dict import OutsideDict
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._capture.tracer.recorder import Recorder
-from jitloom._capture.tracer.values import is_constant, is_engine_object
+from jitloom._capture.tracer.side_effects import Journal
+from jitloom._capture.tracer.values import Internal, is_constant, is_engine_object
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import modes
 from jitloom._engine.tensor.generator import Generator
 
-if TYPE_CHECKING:
-    from jitloom._capture.interpreter.frames import Frame
+
+class CallFrame(Protocol):
+    """What the trace needs of an interpreter frame, to attribute ops and errors to a line."""
+
+    function: FunctionType
+    code: CodeType
+    line: int
+    is_library: bool
+    is_the_users: bool
 
 
-class Trace:
+class Trace(Internal, ABC):
     def __init__(self, front_end: FrontEnd, experience: Experience, policy: Policy) -> None:
         self.front_end = front_end
         self.modes = modes()
         """The thread's, as the capture starts."""
-        self.frames: list[Frame] = []
+        self.frames: list[CallFrame] = []
         """The interpreter's, outermost first."""
         self.recorder = Recorder(self.where, self._site, policy)
         self.journal = Journal(front_end)
@@ -44,8 +50,7 @@ class Trace:
         self.outside = Outside(self.recorder, self.journal, experience, policy)
         self.doubts = self.outside.doubts
         self.aliases = Aliases()
-        self.origins = Origins(self)
-        self.in_place = InPlace(self)
+        self.origins = Origins(self.journal)
         self.class_attributes: dict[tuple[type, str, type | None], Any] = {}
         """What `attributes.of_class` has found and guarded."""
         self.absent_names: dict[type, set[str]] = defaultdict(set)
@@ -55,6 +60,14 @@ class Trace:
         """The variables of closures that have been guarded, by function and name."""
         self.advanced: list[Iterator[Any]] = []
         """For each item that was taken from an iterator which the code holds, that iterator."""
+
+    @abstractmethod
+    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Call anything, as interpreted code would."""
+
+    @abstractmethod
+    def inline(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Interpret a polyfill or a substitute, whatever its purity."""
 
     def is_constant(self, value: object) -> bool:
         return is_constant(value, self.front_end.constants)
@@ -68,7 +81,7 @@ class Trace:
         """Whether the code that is being interpreted is jitloom's own, or Python's."""
         return bool(self.frames) and not self.frames[-1].is_the_users
 
-    def _user_frame(self) -> Frame | None:
+    def _user_frame(self) -> CallFrame | None:
         own = (frame for frame in reversed(self.frames) if frame.is_the_users)
         return next(own, self.frames[0] if self.frames else None)
 

@@ -15,13 +15,24 @@ from types import (
     NotImplementedType,
     UnionType,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jitloom._capture.directives import Converted
 from jitloom._capture.program.numbers import Host, Number
 from jitloom._engine.purity import Purity, declared_purity, is_opaque
 from jitloom._engine.tensor.base import TensorBase
+
+T = TypeVar("T")
+
+
+class Internal:
+    """The base of the capture's own objects that interpreted code may hold. Their methods run
+    natively, and are never taken for those of the value that they stand for.
+    """
+
+    __slots__ = ()
 
 
 class Marker(enum.Enum):
@@ -53,7 +64,7 @@ class Scope(dict[str, Any]):
 
 
 @dataclass(eq=False)
-class Union:
+class Union(Internal):
     """One of several values that cannot be joined. Whatever looks at it branches on `selector`."""
 
     selector: Number
@@ -61,7 +72,7 @@ class Union:
 
 
 @dataclass(eq=False)
-class Counted:
+class Counted(Internal):
     """A sequence, such as a `range`, whose length only a replay knows."""
 
     length: Host
@@ -71,7 +82,7 @@ class Counted:
 
 
 @dataclass(eq=False)
-class Stacked:
+class Stacked(Internal):
     """The only item of a list whose length depends on data: the real items, in one array."""
 
     handle: TensorBase
@@ -101,6 +112,16 @@ class Raised(Exception):  # noqa: N818
         self.error = error
         self.is_exact = is_exact or getattr(error, "__traceback__", None) is not None
         """Otherwise the interpreter has worded it, and each Python does so in its own way."""
+
+
+def attempt(function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
+    """Call it. What it raises is the interpreted code's to handle."""
+    try:
+        return function(*args, **keywords)
+    except (Raised, RecursionError):
+        raise
+    except Exception as error:
+        raise Raised(error) from None
 
 
 class AlwaysRaises(BaseException):
@@ -139,6 +160,10 @@ _BY_IDENTITY = (
 def is_written_in_python(kind: type) -> bool:
     """Whether a `class` statement could have made it, and so its attributes can be changed."""
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def is_internal(kind: type) -> bool:
+    return issubclass(kind, Internal | Number | Converted | Immutable)
 
 
 def is_engine_class(kind: type) -> bool:

@@ -32,7 +32,7 @@ _NAMES_BY_MODULE = {
     "jitloom.torch.sparse": "sparse_coo_tensor spmm to_sparse",
     "jitloom.torch.autograd": "is_anomaly_enabled",
     "jitloom.torch.serialization": "save load",
-    "jitloom.torch._compiling": "compile",
+    "jitloom.torch._compat.compile": "compile",
     "jitloom.torch._ops.foreach": " ".join(
         f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()
     ),

@@ -8,7 +8,7 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
-from jitloom._capture.modules import unconverted
+from jitloom._capture.function import unconverted
 from jitloom._engine.errors import JitloomError
 from jitloom.torch.nn.modules.module import Module, register_module_forward_pre_hook
 

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from jitloom._capture.program.instructions import Assume, If, Loop
 from jitloom._capture.program.numbers import Condition, Host, Number
-from jitloom._capture.tracer.carrying import carry
-from jitloom._capture.tracer.forms import Side
-from jitloom._capture.tracer.joins import Join
-from jitloom._capture.tracer.sides import Carried
+from jitloom._capture.tracer.branch_state import Carried, Side
+from jitloom._capture.tracer.phis import Join, carry
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised, Scope, Union
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.runtime.value import next_serial
-
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
 
 T = TypeVar("T")
 

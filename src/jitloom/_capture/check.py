@@ -9,7 +9,7 @@ import numpy as np
 
 from jitloom._capture.program.program import Rebind
 from jitloom._capture.replay.codegen import DryRun
-from jitloom._capture.tracer.journal import slots_of
+from jitloom._capture.tracer.side_effects import slots_of
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.tensor.base import TensorBase
 

@@ -1,4 +1,7 @@
-"""What the converter must know of Vars."""
+"""What the converter must know of Vars.
+
+The entrances, for Vars and Jittor's modules.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any
 from weakref import ref
 
 from jitloom._capture.front_end import FrontEnd, Link, Writes
+from jitloom._capture.function import Options, convert
 from jitloom._capture.tracer.values import Growing
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.context import CONTEXT
@@ -154,3 +158,20 @@ class _Jittor(FrontEnd):
 
 
 JITTOR = _Jittor()
+
+
+def to_static(
+    fn_or_module: Any = None,
+    input_spec: Any = None,
+    full_graph: bool = False,
+    backend: str | None = None,
+    *,
+    check: bool = False,
+) -> Any:
+    """A function or module that gives the same results, but runs no Python once it is warm.
+
+    What cannot be captured runs lazily or, with `full_graph`, raises `ConversionError`.
+    `input_spec` has an `InputSpec` for each argument, and is checked at each call.
+    `backend="unfused"` runs op by op in NumPy, and `check` runs both ways and compares.
+    """
+    return convert(fn_or_module, JITTOR, Options(input_spec, full_graph, backend, check))

@@ -4,45 +4,32 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitloom._capture.interpreter import calls, containers, iteration
+from jitloom._capture.interpreter import containers
 from jitloom._capture.interpreter.source import is_ours
 from jitloom._capture.program.numbers import Number, is_number, numbers_in
-from jitloom._capture.tracer.control import split
-from jitloom._capture.tracer.overlays import OutsideDict
+from jitloom._capture.tracer import in_place
+from jitloom._capture.tracer.control_flow import split
+from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     Counted,
-    Raised,
     Stacked,
     Union,
+    attempt,
     is_constant,
     is_engine_object,
 )
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.tensor.base import TensorBase, apply
 
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
-
-T = TypeVar("T")
-
 _DICT_VIEWS = KeysView, ValuesView, ItemsView
-
-
-def attempt(function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
-    """Call it. What it raises is the interpreted code's to handle."""
-    try:
-        return function(*args, **keywords)
-    except (Raised, RecursionError):
-        raise
-    except Exception as error:
-        raise Raised(error) from None
 
 
 def is_builtin(kind: type) -> bool:
@@ -72,7 +59,7 @@ def concrete(
     if kind is Number:
         return trace.recorder.pin(value)
     if kind is BuiltinFunctionType:
-        return partial(_call_back, trace, value)
+        return partial(call_back, trace, value)
     if trace.is_constant(value) or is_engine_object(value):
         return value
     if kind is slice:
@@ -90,14 +77,14 @@ def concrete(
         pairs = [(inner(key), inner(item)) for key, item in trace.doubts.check(value).items()]
         return OrderedDict(pairs) if value.__class__ is OrderedDict else dict(pairs)
     if kind is Counted and not value.is_iterator:
-        return iteration.as_range(trace, value)
+        return containers.as_range(trace, value)
     if trace.outside.source_of(value) is None:
         if isinstance(value, np.ndarray | BaseException):
             return trace.doubts.check(value)
         if kind is Counted or isinstance(value, Iterator):
-            return map(inner, iteration.iterate(trace, value))
+            return map(inner, containers.iterate(trace, value))
         if isinstance(value, _DICT_VIEWS):
-            return _view_like(value, list(map(inner, iteration.iterate(trace, value))))
+            return _view_like(value, list(map(inner, containers.iterate(trace, value))))
     return _concrete_object(trace, value, keeps_opaque)
 
 
@@ -109,7 +96,7 @@ def _view_like(view: object, items: list[Any]) -> Any:
 
 def _concrete_object(trace: Trace, value: Any, keeps_opaque: bool) -> Any:
     if _is_code(value):
-        return partial(_call_back, trace, value)
+        return partial(call_back, trace, value)
     if keeps_opaque and not isinstance(value, np.ndarray):
         return value
     if isinstance(value, TensorBase):
@@ -119,8 +106,8 @@ def _concrete_object(trace: Trace, value: Any, keeps_opaque: bool) -> Any:
     raise Uncapturable(f"it hands {what} to code that cannot be looked into")
 
 
-def _call_back(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    result = calls.call(trace, function, *trace.born(args), **keywords)
+def call_back(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    result = trace.call(function, *trace.born(args), **keywords)
     return concrete(trace, result, keeps_opaque=True)
 
 
@@ -128,7 +115,7 @@ def call_rule(trace: Trace, rule: Any, gradients: Any) -> Any:
     """A hook or a rule may reach the user's code, unless native code has made it as a closure."""
     if type(rule) is FunctionType and trace.outside.source_of(rule) is None:
         return rule(gradients)
-    return _call_back(trace, rule, gradients)
+    return call_back(trace, rule, gradients)
 
 
 def call_pure(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -206,7 +193,7 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
     if function is apply:
         check_convertible(trace, args[2])
     passed = partial(_passed, trace, args[0] if function is apply else None)
-    with trace.in_place.changing(survey(trace, (*args, *keywords.values())).handles):
+    with in_place.changing(trace, survey(trace, (*args, *keywords.values())).handles):
         named = {name: passed(each) for name, each in keywords.items()}
         result = attempt(function, *map(passed, args), **named)
     return trace.born(result)
@@ -221,7 +208,7 @@ def _passed(trace: Trace, operand_of: type[TensorBase] | None, value: Any) -> An
     if type(value) in (tuple, list):
         items = [_passed(trace, operand_of, each) for each in containers.settled(trace, value)]
         return value if all(map(operator.is_, items, value)) else type(value)(items)
-    return partial(calls.call, trace, value) if _is_code(value) else value
+    return partial(trace.call, value) if _is_code(value) else value
 
 
 def _first_union(value: Any) -> Union | None:

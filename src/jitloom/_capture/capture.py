@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.interpreter import calls, natives
+from jitloom._capture.interpreter import native
+from jitloom._capture.interpreter.calls import Interpreter
 from jitloom._capture.program.guards import GuardLine, Guards, Source
 from jitloom._capture.program.program import Program, eliminate_dead_code
 from jitloom._capture.replay.autograd import Activity
-from jitloom._capture.tracer.finishing import CounterFoundError, finish
-from jitloom._capture.tracer.outside import Outside
+from jitloom._capture.tracer.environment import Outside
+from jitloom._capture.tracer.finalize import CounterFoundError, finish
 from jitloom._capture.tracer.policy import Experience, Policy
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised
@@ -62,14 +63,14 @@ def capture(
     while True:
         with suppress(CounterFoundError):
             # What a signal's handler computes would otherwise be captured too.
-            trace = Trace(front_end, experience, policy)
+            trace = Interpreter(front_end, experience, policy)
             return SIGNALS.deferred(_attempt, trace, function, args, keywords)
 
 
 def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Outcome:
     guards, read_count = trace.outside.guards, None
     outcome = Outcome(guards)
-    trace.recorder.call_back = partial(natives.call_rule, trace)
+    trace.recorder.call_back = partial(native.call_rule, trace)
     try:
         with _sandbox(trace):
             result = _call(trace, function, args, keywords)
@@ -122,7 +123,7 @@ def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str
     root = outside.take_root(
         function, "self" if is_bound else getattr(function, "__name__", "self")
     )
-    return calls.call(trace, root, *positional, **named)
+    return trace.call(root, *positional, **named)
 
 
 def _guard_settings(guards: Guards, front_end: FrontEnd) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.program import SeenKeys
-from jitloom._capture.tracer.values import MISSING
+from jitloom._capture.tracer.values import MISSING, Internal
 from jitloom._engine.ir.capture import Uncapturable
 
 if TYPE_CHECKING:
-    from jitloom._capture.tracer.outside import Outside
+    from jitloom._capture.tracer.environment import Outside
 
 _CHANGING_NAMES = frozenset(("lr", "n_step"))
 """Keys and attributes whose numbers are inputs from the first capture on."""
@@ -24,7 +24,7 @@ class Overlay(dict[Any, Any]):
     owner: OutsideDict
 
 
-class OutsideDict(MutableMapping[Any, Any]):
+class OutsideDict(Internal, MutableMapping[Any, Any]):
     """Guards only the items that are asked for. It passes for the real one in `isinstance`."""
 
     is_slots = False

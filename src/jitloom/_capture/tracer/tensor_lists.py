@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jitloom._capture.program.numbers import is_number
-from jitloom._capture.tracer.forms import Side
+from jitloom._capture.tracer.branch_state import Side
+from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import Stacked, stacked_in
 from jitloom._engine.ir.capture import Uncapturable
 from jitloom._engine.ir.dtypes import DType
@@ -14,9 +15,6 @@ from jitloom._engine.ops import creation, manipulation
 from jitloom._engine.runtime.value import WEAK_TYPES
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.tape import STOPPED
-
-if TYPE_CHECKING:
-    from jitloom._capture.tracer.trace import Trace
 
 
 class _Kind(NamedTuple):
@@ -68,7 +66,7 @@ def contents_as_stacks(
             trace.journal.apply(side.changes)
             stacked = stacked_in(items)
             if not are_numbers:
-                trace.in_place.listed += (stacked.first if stacked else items)[len(first) :]
+                trace.aliases.listed += (stacked.first if stacked else items)[len(first) :]
             if stacked is not None:
                 items = [Stacked(stacked.handle, are_numbers, first)]
             else:
@@ -86,7 +84,7 @@ def appended(trace: Trace, stacked: Stacked, item: Any) -> Stacked:
     if kind is None or not kind.may_equal(own):
         raise Uncapturable("a list whose length depends on data gets items of several kinds")
     whole = _joined(trace, [stacked.handle, _row(trace, item, own.dtype)])
-    trace.in_place.listed += [] if stacked.are_numbers else [item]
+    trace.aliases.listed += [] if stacked.are_numbers else [item]
     return Stacked(trace.born(whole), stacked.are_numbers, stacked.first)
 
 
@@ -114,7 +112,7 @@ def _row(trace: Trace, item: Any, dtype: DType) -> TensorBase:
         return _full(trace, item, (1,), dtype)
     trace.touch_handle(item)
     row: TensorBase = apply(trace.front_end.handle, manipulation.stack, (item,), (("axis", 0),))
-    trace.in_place.freeze(item)
+    trace.aliases.freeze(item)
     return row
 
 

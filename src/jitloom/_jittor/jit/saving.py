@@ -8,9 +8,9 @@ from typing import Any, Self
 from jitloom._capture.serialize import reader, writer
 from jitloom._capture.serialize.file_format import Arrays
 from jitloom._engine.errors import JitloomError
+from jitloom._jittor.jit.front_end import JITTOR
 from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var
-from jitloom.jit._front_end import JITTOR
 
 _MODES = {True: "train", False: "eval"}
 
