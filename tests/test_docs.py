@@ -78,7 +78,8 @@ def test_the_api_reference_has_every_name_and_no_broken_link(tmp_path, monkeypat
     pages = {path.name: path.read_text("utf-8") for path in tmp_path.glob("build/reference/*.md")}
     names = [name for name in jt.__all__ if not isinstance(getattr(jt, name), type(jt))]
     assert [name for name in names if f'id="{name}"' not in pages["jitloom.md"]] == []
-    assert "explain(*vars: Handle, device: str | None = None) -> Explanation" in pages["jitloom.md"]
+    assert "explain(*vars: TensorBase, device: str | None = None) -> Expl" in pages["jitloom.md"]
+    assert "exp(x: VarLike) -> Var" in pages["jitloom.md"]
     assert "The recorded op that it is mainly for." in pages["jitloom.insight.md"]
     assert "- `execute(self" in pages["jitloom.nn.md"]
     for text in pages.values():

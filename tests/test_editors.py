@@ -29,18 +29,20 @@ def source_of(module):
 
 def static_names(module, *, for_star=False):
     """The names that an editor finds in a module, or by a star import of it."""
-    names = set()
+    names, listed = set(), set()
     for node in ast.walk(source_of(module)):
         match node:
-            case ast.Assign([ast.Name("__all__")], ast.List() as listed) if for_star:
-                return set(ast.literal_eval(listed))
+            case ast.Assign([ast.Name("__all__")], ast.List() as more) | ast.AugAssign(
+                ast.Name("__all__"), _, ast.List() as more
+            ):
+                listed.update(ast.literal_eval(more))
             case ast.ImportFrom(origin, [ast.alias("*")]):
                 names |= static_names(origin, for_star=True)
             case ast.alias(name, asname):
                 names.add(asname or name)
             case ast.Name(name, ast.Store()) | ast.FunctionDef(name) | ast.ClassDef(name):
                 names.add(name)
-    return names
+    return listed if for_star and listed else names
 
 
 @cache

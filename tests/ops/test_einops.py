@@ -67,5 +67,6 @@ def test_shapes_and_errors():
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "einops", None)
     monkeypatch.delitem(sys.modules, "jitloom.einops")
+    monkeypatch.delitem(sys.modules, "jitloom._jittor.einops")
     with pytest.raises(ModuleNotFoundError, match=r"jitloom\[einops\]"):
         importlib.import_module("jitloom.einops")

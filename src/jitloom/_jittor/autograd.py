@@ -120,7 +120,7 @@ class _Invocation:
 
         results = list(result) if isinstance(result, list | tuple) else [result]
         self.is_var_result = [isinstance(each, TensorBase) for each in results]
-        outputs = [each for each in results if isinstance(each, TensorBase)]
+        outputs: list[Any] = [each for each in results if isinstance(each, TensorBase)]
         saved = [each if _is_newer(each, own) else None for each in outputs]
         results = _merged(results, self.is_var_result, rule.attach(outputs, saved))
         return sequence_like(result, results) if isinstance(result, list | tuple) else results[0]

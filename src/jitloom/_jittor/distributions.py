@@ -19,16 +19,8 @@ from jitloom._jittor.creation import arange, bernoulli, draw_shape, multinomial,
 from jitloom._jittor.functions import ternary
 from jitloom._jittor.var import Var, VarLike, as_var, record, record_all
 
-__all__ = [
-    "Bernoulli",
-    "Categorical",
-    "GammaDistribution",
-    "Geometric",
-    "Normal",
-    "OneHotCategorical",
-    "Uniform",
-    "kl_divergence",
-]
+__all__ = ["GammaDistribution", "Normal", "Uniform", "kl_divergence"]
+__all__ += ["Bernoulli", "Categorical", "Geometric", "OneHotCategorical"]
 
 
 def _floats(x: VarLike) -> Var:

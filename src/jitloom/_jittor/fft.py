@@ -13,20 +13,8 @@ from jitloom._jittor.arguments import Dims, ints
 from jitloom._jittor.complex_number import ComplexNumber, parts_of
 from jitloom._jittor.var import Var, as_var, record_all
 
-__all__ = [
-    "fft",
-    "fft2",
-    "fftn",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "irfft",
-    "irfft2",
-    "irfftn",
-    "rfft",
-    "rfft2",
-    "rfftn",
-]
+__all__ = ["fft", "fft2", "fftn", "ifft", "ifft2", "ifftn"]
+__all__ += ["irfft", "irfft2", "irfftn", "rfft", "rfft2", "rfftn"]
 
 
 def _transform(

@@ -42,6 +42,7 @@ PREFER_16_BITS = 2
 _STATE_OF_FLAG = {
     **dict.fromkeys(("device", "use_cuda", "use_device"), "_placement"),
     **dict.fromkeys(("amp_level", "auto_mixed_precision_level", "amp_reg", "amp_dtype"), "_amp"),
+    "exclude_pass": "debug_passes",
     "use_tensorcore": "cuda_allow_tf32",
 }
 """Flags that share one state, which a scope saves and restores as a whole."""
@@ -112,6 +113,11 @@ def _forwarded(owner: object, name: str) -> Any:
     return property(lambda _: getattr(owner, name), lambda _, value: setattr(owner, name, value))
 
 
+def _switch(owner: object, name: str) -> Any:
+    """A bool elsewhere, which Jittor shows as 0 or 1."""
+    return property(lambda _: int(getattr(owner, name)), lambda _, x: setattr(owner, name, bool(x)))
+
+
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
@@ -126,7 +132,7 @@ class Flags:
 
     @property
     def no_grad(self) -> int:
-        """Whether results are stopped. Each thread has its own."""
+        """Whether autograd is off. Each thread has its own."""
         return int(not CONTEXT.grad_enabled)
 
     @no_grad.setter
@@ -186,7 +192,7 @@ class Flags:
 
     @property
     def cuda_allow_tf32(self) -> int:
-        """Whether a GPU may round the factors of float32 contractions to 10 bits of fraction."""
+        """Whether a GPU may round the operands of float32 contractions to TF32."""
         return int(SETTINGS.allow_tf32)
 
     @cuda_allow_tf32.setter
@@ -195,15 +201,8 @@ class Flags:
 
     use_tensorcore = cuda_allow_tf32
 
-    @property
-    def allow_winograd(self) -> int:
-        """Whether a convolution may use Winograd's algorithm, which rounds differently."""
-        return int(SETTINGS.allow_winograd)
-
-    @allow_winograd.setter
-    def allow_winograd(self, value: int) -> None:
-        SETTINGS.allow_winograd = bool(value)
-
+    allow_winograd = _switch(SETTINGS, "allow_winograd")
+    """Whether a convolution may use Winograd's algorithm, which rounds differently."""
     debug_passes = _forwarded(SETTINGS, "debug_passes")
     """Words for the compiler: "time", "print", "verify", and "-fuse" to skip the pass "fuse"."""
 
@@ -252,15 +251,8 @@ class Flags:
             raise ValueError(f"amp_dtype is float16 or bfloat16, but got {chosen}.")
         _set_amp(self.amp_level, self.amp_reg, chosen.name)
 
-    @property
-    def profiler_enable(self) -> int:
-        """Whether `profiler` is timing kernels."""
-        return int(profiler.enabled)
-
-    @profiler_enable.setter
-    def profiler_enable(self, value: int) -> None:
-        profiler.enabled = bool(value)
-
+    profiler_enable = _switch(profiler, "enabled")
+    """Whether `profiler` is timing kernels."""
     profile_memory_enable = _forwarded(PEAK_RECORDER, "enabled")
     """Whether the peak is recorded."""
     log_v = _forwarded(LOG, "verbosity")
@@ -358,7 +350,7 @@ def _close_shared(saved: dict[str, Any]) -> None:
 
 
 class no_grad(flag_scope):  # noqa: N801
-    """A scope whose results are stopped: no gradient can be taken through them."""
+    """A scope that turns autograd off: no gradient can be taken through its results."""
 
     def __init__(self, **jt_flags: Any) -> None:
         super().__init__(**jt_flags, no_grad=1)

@@ -14,35 +14,11 @@ from jitloom._jittor.creation import full
 from jitloom._jittor.methods.inplace import calculate_std as calculate_std
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "calculate_gain",
-    "calculate_std",
-    "constant",
-    "constant_",
-    "eye",
-    "eye_",
-    "fill",
-    "gauss",
-    "gauss_",
-    "invariant_uniform",
-    "invariant_uniform_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "one",
-    "one_",
-    "random_",
-    "relu_invariant_gauss",
-    "relu_invariant_gauss_",
-    "trunc_normal_",
-    "uniform",
-    "uniform_",
-    "xavier_gauss",
-    "xavier_gauss_",
-    "xavier_uniform",
-    "xavier_uniform_",
-    "zero",
-    "zero_",
-]
+__all__ = ["constant", "constant_", "eye", "eye_", "fill", "one", "one_", "zero", "zero_"]
+__all__ += ["invariant_uniform", "invariant_uniform_", "random_", "uniform", "uniform_"]
+__all__ += ["gauss", "gauss_", "relu_invariant_gauss", "relu_invariant_gauss_", "trunc_normal_"]
+__all__ += ["xavier_gauss", "xavier_gauss_", "xavier_uniform", "xavier_uniform_"]
+__all__ += ["calculate_gain", "calculate_std", "kaiming_normal_", "kaiming_uniform_"]
 constant_ = fill = Var.constant_
 zero_, one_, eye_, random_ = Var.zero_, Var.one_, Var.eye_, Var.random_
 uniform_, gauss_, trunc_normal_ = Var.uniform_, Var.gauss_, Var.trunc_normal_

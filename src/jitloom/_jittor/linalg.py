@@ -15,23 +15,9 @@ from jitloom._jittor.array_ops import einsum, finfo
 from jitloom._jittor.complex_number import ComplexNumber, parts_of
 from jitloom._jittor.var import Var, VarLike, as_var
 
-__all__ = [
-    "cholesky",
-    "complex_eig",
-    "complex_inv",
-    "complex_qr",
-    "complex_svd",
-    "det",
-    "eig",
-    "eigh",
-    "einsum",
-    "inv",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "svd",
-]
+__all__ = ["det", "einsum", "inv", "pinv", "slogdet", "solve"]
+__all__ += ["cholesky", "eig", "eigh", "qr", "svd"]
+__all__ += ["complex_eig", "complex_inv", "complex_qr", "complex_svd"]
 
 
 def _matrices(x: VarLike | ComplexNumber) -> Var | ComplexNumber:
@@ -41,9 +27,9 @@ def _matrices(x: VarLike | ComplexNumber) -> Var | ComplexNumber:
     return as_var(real) if imag is None else ComplexNumber(real, imag)
 
 
-def _run(routine: HostOp, *operands: VarLike | ComplexNumber, **settings: Any) -> tuple[Any, ...]:
+def _run(op: HostOp, *operands: VarLike | ComplexNumber, **settings: Any) -> tuple[Any, ...]:
     arrays = [x if isinstance(x, Var) else parts_of(x) for x in map(_matrices, operands)]
-    results = run_host_op(Var, routine, *arrays, **settings)
+    results = run_host_op(Var, op, *arrays, **settings)
     return tuple(ComplexNumber(*x) if isinstance(x, tuple) else x for x in results)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from jitloom._engine.ops import vision
 from jitloom._engine.ops.checks import check_choice
+from jitloom._jittor.nn import Module
 from jitloom._jittor.var import Var, record
-from jitloom.nn import Module
 
 __all__ = ["ChamferLoss", "EarthMoverDistance", "chamfer_loss", "earth_mover_distance"]
 

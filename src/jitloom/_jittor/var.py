@@ -1,4 +1,4 @@
-"""The `Var` class, and the way in which the functions above it record ops."""
+"""The `Var` class, and the helpers of `methods.base` with `Var` as their result type."""
 
 # ruff: noqa: N805, PLC0415 - Jittor's names for `self`; what the GPU needs is imported on first use
 

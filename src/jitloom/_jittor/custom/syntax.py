@@ -156,8 +156,8 @@ def items(mask: str, start: int, end: int) -> Iterator[Item]:
 def blanked(text: str) -> str:
     """Only the line breaks of `text`, and the preprocessor lines that what follows may need."""
 
-    def kept(match: re.Match[str]) -> str:
+    def replacement(match: re.Match[str]) -> str:
         is_needed = re.match(r"\s*#(?!\s*(pragma|include))", match[0])
         return match[0] if is_needed else "\n" * match[0].count("\n")
 
-    return re.sub(rf"{DIRECTIVE}|[^\n]+", kept, text)
+    return re.sub(rf"{DIRECTIVE}|[^\n]+", replacement, text)

@@ -23,15 +23,8 @@ from jitloom._jittor.functions import detach
 from jitloom._jittor.var import Var, VarLike, as_var
 from jitloom.distributed._sharding import BATCHES, shard_of
 
-__all__ = [
-    "DataLoader",
-    "Dataset",
-    "ImageFolder",
-    "TensorDataset",
-    "VarDataset",
-    "collate_batch",
-    "dataset_root",
-]
+__all__ = ["Dataset", "ImageFolder", "TensorDataset", "VarDataset"]
+__all__ += ["DataLoader", "collate_batch", "dataset_root"]
 
 dataset_root = str(home_folder() / ".cache" / "jitloom" / "dataset")
 

@@ -10,14 +10,8 @@ import numpy as np
 
 from jitloom._engine.backends.world import WORLD
 
-__all__ = [
-    "BatchSampler",
-    "RandomSampler",
-    "Sampler",
-    "SequentialSampler",
-    "SkipFirstBatchesSampler",
-    "SubsetRandomSampler",
-]
+__all__ = ["RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler"]
+__all__ += ["BatchSampler", "SkipFirstBatchesSampler"]
 
 
 class Shuffler:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
@@ -25,6 +25,13 @@ _OPS = {
     **dict.fromkeys(("minimum", "min"), "minimum"),
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
 }
+
+
+class _Synonyms(TypedDict, total=False):
+    """The other spellings of a reduction's `dim` and `keepdims`."""
+
+    dims: Dims
+    keepdim: bool
 
 
 def reduction_named(who: str, op: str) -> str:
@@ -92,126 +99,57 @@ class Reductions(Shaping[V]):
         return record(reductions.reduce, x, op=name, axes=axes, keepdims=keep, dtype=dtype)
 
     # Each has its own `def`, so that editors can show its signature.
-    def sum(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def sum(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """The sum over `dim`, or over all axes."""
-        return Reductions.reduce(x, "add", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "add", dim, keepdims, **kw)
 
-    def mean(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def mean(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """The mean over `dim`, or over all axes."""
-        return Reductions.reduce(x, "mean", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "mean", dim, keepdims, **kw)
 
-    def prod(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def prod(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """The product over `dim`, or over all axes."""
-        return Reductions.reduce(x, "multiply", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "multiply", dim, keepdims, **kw)
 
-    def max(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def max(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """The greatest values. Each tied element gets the whole gradient."""
-        return Reductions.reduce(x, "maximum", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "maximum", dim, keepdims, **kw)
 
-    def min(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def min(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """The least values. Each tied element gets the whole gradient."""
-        return Reductions.reduce(x, "minimum", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "minimum", dim, keepdims, **kw)
 
-    def all(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def all(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """Whether no element is zero, over `dim` or all axes."""
-        return Reductions.reduce(x, "logical_and", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "logical_and", dim, keepdims, **kw)
 
-    def any(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
-    ) -> V:
+    def any(x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]) -> V:
         """Whether some element is not zero, over `dim` or all axes."""
-        return Reductions.reduce(x, "logical_or", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "logical_or", dim, keepdims, **kw)
 
     def reduce_logical_xor(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
+        x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]
     ) -> V:
         """Whether an odd number of elements is not zero."""
-        return Reductions.reduce(x, "logical_xor", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "logical_xor", dim, keepdims, **kw)
 
     def reduce_bitwise_and(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
+        x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]
     ) -> V:
         """The bits that are set in every element."""
-        return Reductions.reduce(x, "bitwise_and", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "bitwise_and", dim, keepdims, **kw)
 
     def reduce_bitwise_or(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
+        x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]
     ) -> V:
         """The bits that are set in some element."""
-        return Reductions.reduce(x, "bitwise_or", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "bitwise_or", dim, keepdims, **kw)
 
     def reduce_bitwise_xor(
-        x: VarLike[V],
-        dim: Dims = None,
-        keepdims: bool = False,
-        *,
-        dims: Dims = None,
-        keepdim: bool = False,
+        x: VarLike[V], dim: Dims = None, keepdims: bool = False, **kw: Unpack[_Synonyms]
     ) -> V:
         """The bits that are set in an odd number of elements."""
-        return Reductions.reduce(x, "bitwise_xor", dim, keepdims, dims=dims, keepdim=keepdim)
+        return Reductions.reduce(x, "bitwise_xor", dim, keepdims, **kw)
 
     product = reduce_multiply = prod
     reduce_add, reduce_maximum, reduce_minimum = sum, max, min

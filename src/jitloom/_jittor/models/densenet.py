@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, convolution, variant
 from jitloom._jittor.var import Var

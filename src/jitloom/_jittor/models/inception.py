@@ -5,22 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import BasicConv2d, initialise_for_relu, refuse_pretrained
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "BasicConv2d",
-    "Inception3",
-    "InceptionA",
-    "InceptionAux",
-    "InceptionB",
-    "InceptionC",
-    "InceptionD",
-    "InceptionE",
-    "inception_v3",
-]
+__all__ = ["InceptionA", "InceptionB", "InceptionC", "InceptionD", "InceptionE"]
+__all__ += ["BasicConv2d", "Inception3", "InceptionAux", "inception_v3"]
 
 Block: TypeAlias = Callable[..., nn.Module]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.models.parts import conv_bn, rounded_channels, small_init_linear, variant
 from jitloom._jittor.var import Var
 

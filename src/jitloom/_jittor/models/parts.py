@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from jitloom import init, nn
-from jitloom._jittor import files
+from jitloom._jittor import files, init, nn
 from jitloom._jittor.var import Var
 
 M = TypeVar("M", bound=nn.Module, covariant=True)

@@ -5,24 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, conv_bn, convolution, variant
 from jitloom._jittor.models.resnet import ResNet
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "Bottle2neck",
-    "Res2Net",
-    "res2net50",
-    "res2net50_14w_8s",
-    "res2net50_26w_4s",
-    "res2net50_26w_6s",
-    "res2net50_26w_8s",
-    "res2net50_48w_2s",
-    "res2net101",
-    "res2net101_26w_4s",
-]
+__all__ = ["Bottle2neck", "Res2Net", "res2net50", "res2net101"]
+__all__ += ["res2net50_26w_4s", "res2net50_26w_6s", "res2net50_26w_8s", "res2net101_26w_4s"]
+__all__ += ["res2net50_14w_8s", "res2net50_48w_2s"]
 
 
 class Bottle2neck(nn.Module):

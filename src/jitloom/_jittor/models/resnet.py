@@ -6,39 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from jitloom import init, nn
+from jitloom._jittor import init, nn
 from jitloom._jittor.models.parts import Variant, convolution, variant
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "BasicBlock",
-    "Bottleneck",
-    "ResNet",
-    "Resnet18",
-    "Resnet26",
-    "Resnet34",
-    "Resnet38",
-    "Resnet50",
-    "Resnet101",
-    "Resnet152",
-    "Resnext50_32x4d",
-    "Resnext101_32x8d",
-    "Wide_resnet50_2",
-    "Wide_resnet101_2",
-    "conv1x1",
-    "conv3x3",
-    "resnet18",
-    "resnet26",
-    "resnet34",
-    "resnet38",
-    "resnet50",
-    "resnet101",
-    "resnet152",
-    "resnext50_32x4d",
-    "resnext101_32x8d",
-    "wide_resnet50_2",
-    "wide_resnet101_2",
-]
+__all__ = ["BasicBlock", "Bottleneck", "ResNet", "conv1x1", "conv3x3"]
+__all__ += ["resnet18", "resnet26", "resnet34", "resnet38", "resnet50", "resnet101", "resnet152"]
+__all__ += ["resnext50_32x4d", "resnext101_32x8d", "wide_resnet50_2", "wide_resnet101_2"]
+__all__ += ["Resnet18", "Resnet26", "Resnet34", "Resnet38", "Resnet50", "Resnet101", "Resnet152"]
+__all__ += ["Resnext50_32x4d", "Resnext101_32x8d", "Wide_resnet50_2", "Wide_resnet101_2"]
 
 Norm: TypeAlias = Callable[[int], nn.Module]
 

@@ -6,20 +6,13 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, conv_bn, variant
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "InvertedResidual",
-    "ShuffleNetV2",
-    "channel_shuffle",
-    "shufflenet_v2_x0_5",
-    "shufflenet_v2_x1_0",
-    "shufflenet_v2_x1_5",
-    "shufflenet_v2_x2_0",
-]
+__all__ = ["InvertedResidual", "ShuffleNetV2", "channel_shuffle"]
+__all__ += ["shufflenet_v2_x0_5", "shufflenet_v2_x1_0", "shufflenet_v2_x1_5", "shufflenet_v2_x2_0"]
 
 
 def channel_shuffle(x: Var, groups: int) -> Var:

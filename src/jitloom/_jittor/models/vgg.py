@@ -5,21 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jitloom import nn
+from jitloom._jittor import nn
 from jitloom._jittor.models.parts import Variant, convolution, small_init_linear, variant
 from jitloom._jittor.var import Var
 
-__all__ = [
-    "VGG",
-    "vgg11",
-    "vgg11_bn",
-    "vgg13",
-    "vgg13_bn",
-    "vgg16",
-    "vgg16_bn",
-    "vgg19",
-    "vgg19_bn",
-]
+__all__ = ["VGG", "vgg11", "vgg13", "vgg16", "vgg19"]
+__all__ += ["vgg11_bn", "vgg13_bn", "vgg16_bn", "vgg19_bn"]
 
 _WIDTHS = 64, 128, 256, 512, 512
 _TIMM_NAMES = {

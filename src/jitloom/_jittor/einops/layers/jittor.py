@@ -8,7 +8,7 @@ from typing import Any
 from einops.layers import RearrangeMixin, ReduceMixin
 from einops.layers._einmix import _EinmixMixin
 
-from jitloom import init, nn
+from jitloom._jittor import init, nn
 from jitloom._jittor.array_ops import einsum
 from jitloom._jittor.var import Var
 
