@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+from jitloom._engine.purity import pure
 from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch._ops import dispatch
 from jitloom.torch._ops.dispatch import Function, Keywords, handle_torch_function
@@ -44,6 +45,7 @@ class BaseTorchFunctionMode(TorchFunctionMode):
 _IN_PLACE_UPDATES = "add_", "mul_", "lerp_", "addcmul_", "addcdiv_"
 
 
+@pure
 def _is_intercepted(tensors: list[Any]) -> bool:
     """Whether a mode or a subclass has code of its own that a fused update would bypass."""
     kinds = {type(each) for each in tensors} - dispatch.PLAIN

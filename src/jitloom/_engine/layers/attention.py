@@ -1,7 +1,7 @@
 """Scaled dot-product attention with dropout, and multi-head attention.
 
-`kind` is the front end's tensor class. None of this is pure, since the count of random numbers that
-dropout reserves depends on the sequence lengths.
+`kind` is the front end's tensor class. These are no composites, since dropout reserves a count of
+random numbers that depends on the sequence lengths.
 """
 
 from __future__ import annotations
@@ -46,21 +46,21 @@ class AttentionLayer(NamedTuple):
         query, key, value = inputs
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key is value:
-            return _thirds(kind, apply(kind, linear, (query, packed, bias)), -1)
+            return _split_qkv(kind, apply(kind, linear, (query, packed, bias)), -1)
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         if packed is None and any(each is None for each in separate):
             raise TypeError("Attention needs in_proj_weight, or all three separate weights.")
-        weights = separate if packed is None else _thirds(kind, packed, 0)
-        biases = [None] * 3 if bias is None else _thirds(kind, bias, 0)
+        weights = separate if packed is None else _split_qkv(kind, packed, 0)
+        biases = [None] * 3 if bias is None else _split_qkv(kind, bias, 0)
         return [apply(kind, linear, each) for each in zip(inputs, weights, biases, strict=True)]
 
 
-def _thirds(kind: type[TensorT], x: TensorT, axis: int) -> Sequence[TensorT]:
+def _split_qkv(kind: type[TensorT], x: TensorT, axis: int) -> Sequence[TensorT]:
     parts: Sequence[TensorT] = apply(kind, attention.split_qkv, (x,), (("axis", axis),))
     return parts
 
 
-def _attention_weights(
+def _softmax_weights(
     kind: type[TensorT], operands: Sequence[Any], p: float, causal: bool
 ) -> TensorT:
     check_probability("dropout", p)
@@ -86,7 +86,7 @@ def attend(
     """`p` is the probability with which a weight is dropped."""
     scale, causal = attention.scale_for(query.shape[-1], scale), bool(causal)
     if p:
-        weights = _attention_weights(kind, (query, key, mask, scale), p, causal)
+        weights = _softmax_weights(kind, (query, key, mask, scale), p, causal)
         result: TensorT = apply(kind, attention.attend, (weights, value))
     else:
         operands = query, key, value, mask, scale
@@ -108,26 +108,19 @@ def multi_head_attention(
     static: Sequence[TensorT | None] = (None, None),
 ) -> tuple[TensorT, TensorT | None]:
     """The output projection's input, and the weights. `causal` makes a mask if none is given."""
-    axis = (
-        "batch_axis",
-        attention.batch_axis_of(len(inputs[0]._stored.type.shape), layer.batch_first),
-    )
+    rank = len(inputs[0]._stored.type.shape)
+    axis = "batch_axis", attention.batch_axis_of(rank, layer.batch_first)
     only_causal = bool(causal) and mask is None and layer.can_skip_mask(padding, need_weights)
     operands = *layer.projections(kind, inputs), layer.bias_k, layer.bias_v, *static, mask, padding
     split = ("heads", layer.num_heads), ("add_zero", bool(layer.add_zero_attn)), axis
-    q, k, v, term = apply(
-        kind,
-        attention.split_heads,
-        operands,
-        (*split, ("causal", bool(causal) and not only_causal)),
-    )
+    makes_mask = "causal", bool(causal) and not only_causal
+    q, k, v, bias = apply(kind, attention.split_heads, operands, (*split, makes_mask))
     if need_weights:
-        weights = _attention_weights(
-            kind, (q, k, term, attention.scale_for(q.shape[-1], None)), p, False
-        )
+        scale = attention.scale_for(q.shape[-1], None)
+        weights = _softmax_weights(kind, (q, k, bias, scale), p, False)
         context = apply(kind, attention.attend, (weights, v))
         attributes = ("averaged", bool(averaged)), axis
         returned = apply(kind, attention.returned_weights, (weights, context), attributes)
     else:
-        context, returned = attend(kind, q, k, v, term, p=p, causal=only_causal), None
+        context, returned = attend(kind, q, k, v, bias, p=p, causal=only_causal), None
     return apply(kind, attention.merge_heads, (context,), (axis,)), returned

@@ -159,7 +159,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
 
 
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
-    """Normal, with the share `sparsity` of each column set to zero."""
+    """Normal, with the fraction `sparsity` of each column set to zero."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_ fills a matrix, but the shape is {list(tensor.shape)}.")
     ranks = torch.rand(tensor.shape, generator=generator, device=tensor.device).argsort(0)

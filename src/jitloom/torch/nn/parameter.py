@@ -35,14 +35,14 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
         if type(source) is Tensor or not overrides(type(source)):
             made: Self = Tensor._make_subclass(cls, source, requires_grad)
             return made
-        made = source.detach().requires_grad_(requires_grad)
-        if type(made) is not type(source):
+        marked = source.detach().requires_grad_(requires_grad)
+        if type(marked) is not type(source):
             raise RuntimeError(
                 f"A {type(source).__name__} can be a Parameter only if its detach() gives another, "
-                f"but that gave a {type(made).__name__}."
+                f"but that gave a {type(marked).__name__}."
             )
-        vars(made)["_is_param"] = True
-        return made
+        vars(marked)["_is_param"] = True
+        return marked  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"

@@ -339,7 +339,7 @@ class LinearLR(_Scaling):
 
 
 class PolynomialLR(_Scaling):
-    """The rate times the share of `total_iters` that remains, to the `power`."""
+    """The rate times the fraction of `total_iters` that remains, to the `power`."""
 
     def __init__(
         self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
@@ -528,7 +528,7 @@ def _phases(total: int, pct_start: float, three_phase: bool) -> list[dict[str, A
 
 
 class OneCycleLR(_CyclingMomentum):
-    """Rises to `max_lr` over the share `pct_start` of the steps, then falls far below its start."""
+    """Rises to `max_lr` over `pct_start` of the steps, then falls far below its start."""
 
     def __init__(
         self,

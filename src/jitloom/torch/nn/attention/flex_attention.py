@@ -56,7 +56,7 @@ def create_mask(
     Q_LEN: int,  # noqa: N803
     KV_LEN: int,  # noqa: N803
     device: Any = None,
-) -> Any:
+) -> Tensor:
     """True where a mask function lets a key be seen, or a score function leaves it above -inf."""
     shape = B or 1, H or 1, Q_LEN, KV_LEN
     required = [p for p in inspect.signature(mod_fn).parameters.values() if p.default is p.empty]
@@ -74,7 +74,7 @@ def or_masks(*mask_mods: MaskMod) -> MaskMod:
 
 
 def _combined(join: Callable[..., Tensor], mask_mods: Sequence[MaskMod], start: bool) -> MaskMod:
-    def combined(*places: Tensor) -> Any:
+    def combined(*places: Tensor) -> Tensor:
         return reduce(join, [each(*places) for each in mask_mods], torch.full((), start))
 
     return combined
@@ -88,7 +88,7 @@ def flex_attention(
     block_mask: BlockMask | None = None,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     """Of [batch, heads, length, width]. Both functions get the batch, head, query and key."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))

@@ -97,7 +97,7 @@ def rrelu(
     if lower > upper:
         raise RuntimeError(f"rrelu got lower={lower}, which is above upper={upper}.")
     slope = torch.empty_like(input).uniform_(lower, upper) if training else (lower + upper) / 2
-    return leaky_relu(input, slope, inplace)
+    return maybe_in_place(input, record(activations.leaky_relu, input, slope), inplace)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
@@ -163,7 +163,7 @@ def logsigmoid(input: Tensor) -> Tensor:
     return laid_out_by(record(activations.log_sigmoid, input), input)
 
 
-def tanh(input: Tensor) -> Any:
+def tanh(input: Tensor) -> Tensor:
     return torch.tanh(input)
 
 
@@ -201,20 +201,24 @@ def _implicit_axis(who: str, x: Tensor, stacklevel: int) -> int:
 
 
 @CUDA_FP32
-def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Tensor:
     axis = _implicit_axis("softmax", input, _stacklevel) if dim is None else dim
     return input.softmax(axis, dtype=dtype)
 
 
 @CUDA_FP32
-def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+def softmin(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Tensor:
     return softmax(-input, dim, _stacklevel + 1, dtype)
 
 
 @CUDA_FP32
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
-) -> Any:
+) -> Tensor:
     axis = _implicit_axis("log_softmax", input, _stacklevel) if dim is None else dim
     return input.log_softmax(axis, dtype=dtype)
 
@@ -222,7 +226,7 @@ def log_softmax(
 @CUDA_FP32
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
-) -> Any:
+) -> Tensor:
     """A relaxed draw of a class. If `hard` it is one-hot, but has the relaxed draw's gradient."""
     if eps != 1e-10:
         warn("gumbel_softmax has no use for eps.", stacklevel=3)

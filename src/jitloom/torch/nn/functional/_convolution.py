@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import convolution, products
@@ -91,7 +90,7 @@ def convolve(
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
-) -> Any:
+) -> Tensor:
     """`weight` is [filters, channels / groups, *kernel]. `padding` may be "valid" or "same"."""
     who = f"conv{rank}d"
     check_same_dtype(who, input, weight)
@@ -118,7 +117,7 @@ def convolve_transposed(
     output_padding: PerAxis = 0,
     groups: int = 1,
     dilation: PerAxis = 1,
-) -> Any:
+) -> Tensor:
     """`weight` is [channels, filters / groups, *kernel]."""
     who = f"conv_transpose{rank}d"
     check_same_dtype(who, input, weight)
@@ -149,7 +148,7 @@ def unfold(
     dilation: PerAxis = 1,
     padding: PerAxis = 0,
     stride: PerAxis = 1,
-) -> Any:
+) -> Tensor:
     """[batch, channels, height, width] to [batch, channels * taps, windows]."""
     if not is_batched("unfold", input, 2):
         return unfold(input[None], kernel_size, dilation, padding, stride)[0]
@@ -165,7 +164,7 @@ def fold(
     dilation: PerAxis = 1,
     padding: PerAxis = 0,
     stride: PerAxis = 1,
-) -> Any:
+) -> Tensor:
     """The adjoint of `unfold`: overlaps add up."""
     if not is_batched("fold", input, 1):
         return fold(input[None], output_size, kernel_size, dilation, padding, stride)[0]
@@ -188,6 +187,6 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return in_format_of(output, input)
 
 
-def channel_shuffle(input: Tensor, groups: int) -> Any:
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     shuffled = input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
     return in_format_of(shuffled.clone(memory_format=contiguous_format), input)

@@ -1,10 +1,9 @@
-"""Turning integer codes into vectors."""
+"""Embedding lookups and one-hot encoding."""
 
 from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import DTypeError, ShapeError
@@ -18,11 +17,11 @@ from jitloom.torch._tensor.tensor import Tensor
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 
 
-def _check_indices(who: str, codes: Tensor) -> None:
-    if not isinstance(codes, Tensor):
-        raise TypeError(f"{who} takes a Tensor of integers, but got a {type(codes).__name__}.")
-    if not codes._stored.type.dtype.is_integer:
-        raise DTypeError(f"{who} takes integers, but got {codes.dtype}.", hint="Call .long().")
+def _check_indices(who: str, indices: Tensor) -> None:
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"{who} takes a Tensor of integers, but got a {type(indices).__name__}.")
+    if not indices._stored.type.dtype.is_integer:
+        raise DTypeError(f"{who} takes integers, but got {indices.dtype}.", hint="Call .long().")
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -40,7 +39,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """Row `padding_idx` gets no gradient. `max_norm` shrinks the named rows of `weight` itself.
+    """Row `padding_idx` gets no gradient. `max_norm` shrinks the looked-up rows of `weight` itself.
 
     The gradient is dense, whatever `sparse` allows.
     """
@@ -59,11 +58,11 @@ def embedding(
     return rows
 
 
-def _rows_looked_up(codes: Tensor, weight: Tensor, padding_idx: int | None) -> Any:
-    named = weight.new_zeros(len(weight), 1, dtype=bool).index_fill(0, codes.flatten(), True)
+def _rows_looked_up(indices: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+    used = weight.new_zeros(len(weight), 1, dtype=bool).index_fill(0, indices.flatten(), True)
     if padding_idx is not None:
-        named[padding_idx] = False
-    return named
+        used[padding_idx] = False
+    return used
 
 
 def embedding_bag(
@@ -79,32 +78,32 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """Pools the rows for each row of a matrix of codes, or for each run that `offsets` starts."""
+    """Pools each bag: a row of a matrix of indices, or a run that `offsets` starts."""
     check_choice("embedding_bag", "mode", mode, ("sum", "mean", "max"))
     if mode == "max" and scale_grad_by_freq:
         raise ValueError("embedding_bag in mode 'max' cannot scale the gradient by frequency.")
     if input.ndim != (2 if offsets is None else 1):
         raise ShapeError(
-            "embedding_bag takes a matrix of codes, or a vector and offsets, "
-            f"but the codes have shape {list(input.shape)}."
+            "embedding_bag takes a matrix of indices, or a vector and offsets, "
+            f"but the indices have shape {list(input.shape)}."
         )
     if offsets is not None:
         _check_indices("embedding_bag", offsets)
         if offsets.ndim != 1:
             raise ShapeError(f"embedding_bag takes a vector of offsets, not {list(offsets.shape)}.")
-    codes, closed = input.flatten(), bool(include_last_offset) and offsets is not None
+    indices, closed = input.flatten(), bool(include_last_offset) and offsets is not None
     starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
-    rows = embedding(codes, weight, None, max_norm, norm_type, scale_grad_by_freq)
+    rows = embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq)
     if sparse:
-        note_lookup(weight, rows, lambda: _rows_looked_up(codes, weight, padding_idx))
+        note_lookup(weight, rows, lambda: _rows_looked_up(indices, weight, padding_idx))
     factors = None
     if per_sample_weights is not None:
         if mode != "sum":
             raise NotImplementedError("embedding_bag takes per_sample_weights in mode 'sum' only.")
         if per_sample_weights.shape != input.shape:
-            raise ShapeError("embedding_bag needs one of per_sample_weights for each code.")
+            raise ShapeError("embedding_bag needs one of per_sample_weights for each index.")
         factors = per_sample_weights.reshape(-1, 1)
-    counted = None if padding_idx is None else codes != padding_row(padding_idx, len(weight))
+    counted = None if padding_idx is None else indices != padding_row(padding_idx, len(weight))
     return record(
         embedding_ops.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed
     )

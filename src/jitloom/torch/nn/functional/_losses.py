@@ -471,7 +471,7 @@ def ctc_loss(
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
-) -> Any:
+) -> Tensor:
     """Of [time, batch, classes] or [time, classes]. A mean divides each by its target's length."""
     is_alone = log_probs.ndim == 2
     if is_alone:

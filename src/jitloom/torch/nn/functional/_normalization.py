@@ -80,7 +80,7 @@ def batch_norm(
     if not _sync:
         _check_sample_count("batch_norm", input, math.prod(shape[:1] + shape[2:]))
         if 0 in shape:
-            return input.clone()  # type: ignore[no-any-return]
+            return input.clone()
     if running_mean is None or running_var is None:
         unused = input.new_zeros(shape[1:2])
         operands = input, weight, bias, unused, unused, eps
@@ -165,7 +165,7 @@ def local_response_norm(
 @CUDA_FP32
 def normalize(
     input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
-) -> Any:
+) -> Tensor:
     """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
     x = input if input.is_complex() else require_floats("normalize", input)
     (order, power), axes = (
@@ -180,7 +180,7 @@ def normalize(
 
 @CUDA_FP32
 @rounded_once
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     a, b = torch.broadcast_tensors(x1, x2)
     return (normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim)
 
@@ -188,12 +188,12 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 @rounded_once
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
-) -> Any:
+) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 
 @CUDA_FP32
-def pdist(input: Tensor, p: float = 2) -> Any:
+def pdist(input: Tensor, p: float = 2) -> Tensor:
     """The distance between each row and each later one."""
     if input.ndim != 2:
         raise ShapeError(f"pdist takes a matrix, but the input has shape {list(input.shape)}.")

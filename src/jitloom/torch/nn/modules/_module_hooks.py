@@ -75,7 +75,9 @@ GLOBAL_HOOKS = HookTables()
 
 def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     owners = GLOBAL_HOOKS, module
-    remaining = [(owner, *entry) for owner in owners for entry in owner._forward_hooks.items()]
+    remaining: list[Any] = [
+        (owner, *each) for owner in owners for each in owner._forward_hooks.items()
+    ]
     output = None
 
     def after(owner: HookTables, number: int, hook: Hook) -> Any:
@@ -229,7 +231,7 @@ class _BackwardHooks:
         return getattr(output, "_make", tuple)(hooked)
 
     def _on_grad_output(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        grads = self._grad_output = run_hooks(self._before, grads, (self._module,))
+        self._grad_output = grads = tuple(run_hooks(self._before, grads, (self._module,)))
         if self._untracked_inputs is not None:
             self._on_grad_input((None,) * self._untracked_inputs)
         return grads

@@ -32,7 +32,7 @@ class Flatten(Layer):
         super().__init__()
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_dim, self.end_dim)
 
 
@@ -43,7 +43,7 @@ class Unflatten(Layer):
         super().__init__()
         self.dim, self.unflattened_size = dim, unflattened_size
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return input.unflatten(self.dim, self.unflattened_size)
 
 
@@ -59,7 +59,7 @@ class Unfold(Layer):
         self.kernel_size, self.dilation, self.padding = kernel_size, dilation, padding
         self.stride = stride
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
 
 
@@ -78,7 +78,7 @@ class Fold(Layer):
         self.output_size, self.kernel_size, self.dilation = output_size, kernel_size, dilation
         self.padding, self.stride = padding, stride
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.dilation, self.padding, self.stride
         return functional.fold(input, self.output_size, *window)
 
@@ -90,7 +90,7 @@ class PixelShuffle(Layer):
         super().__init__()
         self.upscale_factor = upscale_factor
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.pixel_shuffle(input, self.upscale_factor)
 
 
@@ -101,7 +101,7 @@ class PixelUnshuffle(Layer):
         super().__init__()
         self.downscale_factor = downscale_factor
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.pixel_unshuffle(input, self.downscale_factor)
 
 
@@ -112,7 +112,7 @@ class ChannelShuffle(Layer):
         super().__init__()
         self.groups = groups
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.channel_shuffle(input, self.groups)
 
 
@@ -130,7 +130,7 @@ class Upsample(Module):
         self.scale_factor = float(scale_factor) if isinstance(scale_factor, int) else scale_factor
         self.recompute_scale_factor = recompute_scale_factor
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         options = self.mode, self.align_corners, self.recompute_scale_factor
         return functional.interpolate(input, self.size, self.scale_factor, *options)
 

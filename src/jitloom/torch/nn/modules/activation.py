@@ -121,7 +121,7 @@ class LogSigmoid(Module):
 
 
 class Tanh(Module):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.tanh(input)
 
 
@@ -156,22 +156,22 @@ class Softshrink(_Shrink):
 
 
 class Softmax(_AlongAxis):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.softmax(input, self.dim)
 
 
 class Softmin(_AlongAxis):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.softmin(input, self.dim)
 
 
 class LogSoftmax(_AlongAxis):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.log_softmax(input, self.dim)
 
 
 class Softmax2d(Module):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.softmax(input, -3)
 
 

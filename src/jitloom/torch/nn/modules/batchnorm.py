@@ -201,7 +201,7 @@ class _InstanceNorm(_NormBase):
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, device, dtype, bias=bias)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         is_unbatched = input.ndim in self._ranks[:1]
         state = self.running_mean, self.running_var, self.weight, self.bias

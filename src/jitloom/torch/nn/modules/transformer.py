@@ -193,7 +193,7 @@ class TransformerEncoder(Module):
         mask: Mask = None,
         src_key_padding_mask: Mask = None,
         is_causal: bool | None = None,
-    ) -> Any:
+    ) -> Tensor:
         padding, dropped = src_key_padding_mask, None
         if padding is not None and mask is None and self._would_nest(src):
             padding, dropped = self._nested_padding(padding)
@@ -239,7 +239,7 @@ class TransformerDecoder(Module):
         memory_key_padding_mask: Mask = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
-    ) -> Any:
+    ) -> Tensor:
         for layer in self.layers:
             tgt = layer(
                 tgt,
@@ -329,6 +329,6 @@ class Transformer(Module):
         )
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Any:
+    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
         """Minus infinity where a position would see a later one, and zero elsewhere."""
         return torch.full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)

@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 
-def parameters_to_vector(parameters: Iterable[Tensor]) -> Any:
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
     return torch.cat([parameter.reshape(-1) for parameter in parameters])
 
 

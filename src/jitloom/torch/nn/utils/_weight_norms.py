@@ -27,12 +27,12 @@ def _slice_axes(weight: Tensor, dim: int | None) -> tuple[int, ...] | None:
     return tuple([axis for axis in range(weight.ndim) if axis != dim % weight.ndim])
 
 
-def magnitude(weight: Tensor, dim: int | None) -> Any:
+def magnitude(weight: Tensor, dim: int | None) -> Tensor:
     axes = _slice_axes(weight, dim)
     return weight.abs() if axes == () else weight.norm(2, axes, keepdim=axes is not None)
 
 
-def combined_weight(length: Tensor, direction: Tensor, dim: int | None) -> Any:
+def combined_weight(length: Tensor, direction: Tensor, dim: int | None) -> Tensor:
     return record_complex(with_length, direction, length, axes=_slice_axes(direction, dim))
 
 
@@ -42,7 +42,7 @@ class WeightNorm:
     def __init__(self, name: str, dim: int | None) -> None:
         self.name, self.dim = name, dim
 
-    def compute_weight(self, module: Any) -> Any:
+    def compute_weight(self, module: Any) -> Tensor:
         length, direction = (getattr(module, f"{self.name}_{part}") for part in "gv")
         return combined_weight(length, direction, self.dim)
 
@@ -88,7 +88,7 @@ def output_axis(module: Any, dim: int | None) -> int:
     return int(getattr(module, "transposed", False)) if dim is None else dim
 
 
-def as_matrix(weight: Tensor, dim: int) -> Any:
+def as_matrix(weight: Tensor, dim: int) -> Tensor:
     return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
@@ -104,7 +104,7 @@ def power_iteration(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float
             u.copy_(normalize(matrix @ v, dim=0, eps=eps))
 
 
-def singular_value(matrix: Tensor, u: Tensor, v: Tensor) -> Any:
+def singular_value(matrix: Tensor, u: Tensor, v: Tensor) -> Tensor:
     """Of copies of the vectors, which a second call may turn before this one's backward pass."""
     return u.clone() @ (matrix @ v.clone())
 

@@ -30,7 +30,7 @@ class _WeightNorm(Module):
         super().__init__()
         self.name, self.dim = name, dim
 
-    def forward(self, weight_g: Tensor, weight_v: Tensor) -> Any:
+    def forward(self, weight_g: Tensor, weight_v: Tensor) -> Tensor:
         return combined_weight(weight_g, weight_v, self.dim)
 
     def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,7 @@ class _SpectralNorm(Module):
                 self.register_buffer(name, vector)
             power_iteration(matrix.T, self._v, self._u, _FIRST_ITERATIONS, eps)
 
-    def forward(self, weight: Tensor) -> Any:
+    def forward(self, weight: Tensor) -> Tensor:
         if weight.ndim == 1:
             return normalize(weight, dim=0, eps=self.eps)
         matrix = as_matrix(weight, self.dim)

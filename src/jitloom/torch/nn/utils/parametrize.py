@@ -91,7 +91,7 @@ class ParametrizationList(ModuleList):
 
 
 def _property(name: str) -> property:
-    def read(module: Module) -> Any:
+    def read(module: Module) -> Tensor:
         steps, cache = module.parametrizations[name], _CACHES[0] if _CACHES else {}
         if steps not in cache:
             cache[steps] = steps()

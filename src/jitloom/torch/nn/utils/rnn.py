@@ -118,7 +118,7 @@ def pad_sequence(
     batch_first: bool = False,
     padding_value: float = 0.0,
     padding_side: str = "right",
-) -> Any:
+) -> Tensor:
     """Stack sequences of [length, ...], each padded to the longest."""
     check_choice("pad_sequence", "padding_side", padding_side, ("right", "left"))
     parts = list(sequences)
