@@ -6,15 +6,14 @@ Those are each front end's `Function`, and external ops, whose work is done outs
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 from jitloom._engine.backends.base import Device
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import row_major
-from jitloom._engine.ir.node import ArrayType, Node, Shape, stored
+from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.ops.shapes import identity, summed_to
 from jitloom._engine.purity import intrinsic, opaque
@@ -154,15 +153,6 @@ Partial: TypeAlias = Callable[[list[Value], list[Value], int, Value], Value]
 
 
 @opaque
-class Output(NamedTuple):
-    shape: Shape
-    dtype: DType
-    start: Value | None = None
-    """The elements that it starts with, in place of zeros."""
-    overwrites: Sequence[int] = ()
-    """The positions of the inputs that are this same array."""
-
-
 @composite
 def _row_major_copy(x: Node) -> Node:
     return stored(x, row_major(x.type))
