@@ -1,13 +1,13 @@
 """Optimisers and learning-rate schedules."""
 
-from jitloom.torch._compat import packages
+from jitloom.torch._compat import packages as _packages
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.optim import _algorithms, lr_scheduler
 from jitloom.torch.optim._algorithms import *  # noqa: F403
 from jitloom.torch.optim.lbfgs import LBFGS as LBFGS
 from jitloom.torch.optim.optimizer import Optimizer as Optimizer
 
-packages.export_all(globals(), "lr_scheduler")
+_packages.export_all(globals(), "lr_scheduler")
 _PATHS = {name.lower(): name for name in _algorithms.__all__ if name not in ("SparseAdam", "Muon")}
-packages.alias_submodules(__name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="")
+_packages.alias_submodules(__name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="")
 __getattr__ = _absent(__name__)

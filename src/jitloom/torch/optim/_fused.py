@@ -86,15 +86,10 @@ class FusedOptimizer(Optimizer):
         for parameter in distinct.values():
             if parameter.grad is not None:
                 buckets.setdefault(self._bucket_key(parameter, is_captured), []).append(parameter)
-        found = (
-            self._merge_equal_counts(buckets.values())
-            if self._counts_steps
-            else list(buckets.items())
-        )
+        found = self._merged(buckets.values()) if self._counts_steps else list(buckets.items())
         if len(distinct) < len(params):
-            found += self._buckets(
-                [each for each in params if distinct.pop(id(each), None) is None]
-            )
+            repeated = [each for each in params if distinct.pop(id(each), None) is None]
+            found += self._buckets(repeated)
         return found
 
     def _bucket_key(self, parameter: Tensor, is_captured: bool) -> Any:
@@ -106,10 +101,8 @@ class FusedOptimizer(Optimizer):
             own["step"] = new_step_count(own.get("step", 0))
         return id(own["step"] if is_captured else own["step"]._storage.value)
 
-    def _merge_equal_counts(
-        self, buckets: Collection[list[Tensor]]
-    ) -> list[tuple[Any, list[Tensor]]]:
-        """Counts that were loaded are equal without sharing a value."""
+    def _merged(self, buckets: Collection[list[Tensor]]) -> list[tuple[Any, list[Tensor]]]:
+        """Merges the buckets whose counts are equal without sharing a value, as loaded ones are."""
         joined: dict[Any, tuple[Any, list[Tensor]]] = {}
         for params in buckets:
             steps = self.state[params[0]]["step"]

@@ -1,7 +1,7 @@
 """The layers, by family. Each module path that PyTorch has for them can be imported."""
 
 # ruff: noqa: F403
-from jitloom.torch._compat import packages
+from jitloom.torch._compat import packages as _packages
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.modules import _reshaping, batchnorm, loss
 from jitloom.torch.nn.modules._reshaping import *
@@ -20,12 +20,12 @@ from jitloom.torch.nn.modules.rnn import *
 from jitloom.torch.nn.modules.sparse import *
 from jitloom.torch.nn.modules.transformer import *
 
-packages.export_all(globals())
-packages.alias_submodules(
+_packages.export_all(globals())
+_packages.alias_submodules(
     __name__, batchnorm, instancenorm="InstanceNorm1d InstanceNorm2d InstanceNorm3d _InstanceNorm"
 )
-packages.alias_submodules(__name__, loss, distance="CosineSimilarity PairwiseDistance")
-packages.alias_submodules(
+_packages.alias_submodules(__name__, loss, distance="CosineSimilarity PairwiseDistance")
+_packages.alias_submodules(
     __name__,
     _reshaping,
     channelshuffle="ChannelShuffle",
