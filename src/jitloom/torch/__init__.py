@@ -6,11 +6,15 @@ The ops come from `_ops/registry.py`. Type checkers read the generated `__init__
 import math as _math
 import typing as _typing
 
+from jitloom._engine.runtime.collector import young_collections_only as _young_collections_only
+
+with _young_collections_only():  # what importing makes is never garbage
+    from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
+
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom.torch import autograd
 from jitloom.torch._compat import lazy as _lazy
 from jitloom.torch._compat.absent import absent as _absent
-from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
 from jitloom.torch._ops.random import Generator, default_generator
 from jitloom.torch._tensor.devices import device, get_default_device, set_default_device
 from jitloom.torch._tensor.dtypes import (

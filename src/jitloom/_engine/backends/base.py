@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 from weakref import ref
 
 import numpy as np
@@ -42,8 +41,7 @@ class CheckFailure(Exception):  # noqa: N818 - the runtime turns it into the err
         return DomainError(f"{str(self).removesuffix('.')}, at {place}.")
 
 
-@dataclass(frozen=True)
-class KernelText:
+class KernelText(NamedTuple):
     source: str
     origins: frozenset[int]
     schedule: object = None

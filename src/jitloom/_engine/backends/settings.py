@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 from jitloom._engine.purity import opaque
 
 
-@dataclass(frozen=True)
-class KernelTiming:
+class KernelTiming(NamedTuple):
     name: str
     source: str
     nanoseconds: int

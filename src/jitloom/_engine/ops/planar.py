@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from jitloom._engine.ir.composite import Composite
@@ -16,12 +15,11 @@ from jitloom._engine.purity import opaque
 
 
 @opaque
-@dataclass(frozen=True)
 class Planar:
     """`real + imag * 1j`. A real array has no `imag`, and then costs no more than a node."""
 
-    real: Node
-    imag: Node | None = None
+    def __init__(self, real: Node, imag: Node | None = None) -> None:
+        self.real, self.imag = real, imag
 
     def map(self, linear: Callable[[Node], Node]) -> Planar:
         return Planar(linear(self.real), None if self.imag is None else linear(self.imag))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,13 @@ from jitloom.torch._tensor.dtypes import DEFAULT, NAMED
 from jitloom.torch._tensor.exchange import elements
 from jitloom.torch._tensor.tensor import Tensor
 
-
-@dataclass
-class _Options:
-    precision: int = 4
-    threshold: float = 1000
-    edgeitems: int = 3
-    linewidth: int = 80
-    sci_mode: bool | None = None
-
-
-_PROFILES = {
-    "default": _Options(),
-    "short": _Options(precision=2, edgeitems=2),
-    "full": _Options(threshold=math.inf),
+_DEFAULTS = {"precision": 4, "threshold": 1000, "edgeitems": 3, "linewidth": 80, "sci_mode": None}
+_PROFILES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "short": {"precision": 2, "edgeitems": 2},
+    "full": {"threshold": math.inf},
 }
-_OPTIONS = _Options()
+_OPTIONS = SimpleNamespace(**_DEFAULTS)
 
 
 @function()
@@ -45,16 +36,10 @@ def set_printoptions(
 ) -> None:
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"There is no profile {profile!r}; use one of {list(_PROFILES)}.")
-    given = {
-        "precision": precision,
-        "threshold": threshold,
-        "edgeitems": edgeitems,
-        "linewidth": linewidth,
-    }
-    options = vars(_OPTIONS)
     if profile is not None:
-        options.update(vars(_PROFILES[profile]))
-    options.update({name: value for name, value in given.items() if value is not None})
+        vars(_OPTIONS).update(_DEFAULTS | _PROFILES[profile])
+    given = zip(_DEFAULTS, (precision, threshold, edgeitems, linewidth), strict=False)
+    vars(_OPTIONS).update({name: value for name, value in given if value is not None})
     _OPTIONS.sci_mode = sci_mode
 
 

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from jitloom import torch
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, reductions, shapes, statistics
@@ -17,7 +16,7 @@ from jitloom.torch import return_types
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
-from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype
+from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype, promote_types
 from jitloom.torch._tensor.recording import (
     Dims,
     Op,
@@ -285,7 +284,7 @@ def cov(
     if given and not (given[0] * given[-1]).any():
         raise JitloomError("cov cannot take weights that sum to zero.")
     if aweights is not None:
-        input = input.to(torch.promote_types(input.dtype, aweights.dtype))
+        input = input.to(promote_types(input.dtype, aweights.dtype))
     return record_complex(statistics.covariance, as_floats(input), fweights, aweights, correction)
 
 
