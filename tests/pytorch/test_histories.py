@@ -1,9 +1,11 @@
-"""What a history shows of itself, and what it makes of tensors that are changed later."""
+"""`grad_fn`, and what a backward pass makes of tensors that have changed since they were saved."""
 
+import ctypes
 import importlib
 
+import numpy as np
 import pytest
-from differential import agree
+from differential import agree, real_torch
 
 import jitloom.torch as torch
 
@@ -86,10 +88,63 @@ THROUGH_DATA = [
 ]
 
 
+BEHIND_AUTOGRAD = [
+    "y = x * b[:2]; a[0] = 7",
+    "y = x @ b.t(); a *= 2",
+    "y = x @ b.t(); a *= 2; del a; b.tolist()",
+    "y = F.linear(b, w); a[...] = 0",
+    "y = x * w; w.detach().numpy()[0] = 7",
+    "y = x @ w.t(); poke(w, 7)",
+    "y = x * u; poke(u, 7)",
+    "y = x * u; c = u.clone(); u.numpy()[0] = 7",
+    "y = x.tanh(); y.detach().numpy()[0] = 0.5",
+    "y = (x * 1).sigmoid_(); y.detach().numpy()[0] = 0.5",
+    "y = x * b[0]; torch.from_numpy(a).add_(1)",
+    "y = torch.compile(lambda x, b: x @ b.t(), backend='eager')(x, b); a *= 2",
+    # These change nothing that is saved.
+    "y = x * b[:2].clone(); a[...] = 0",
+    "y = x * b[:2].double().float(); a[...] = 0",
+    "y = x + b[:2]; a[...] = 0",
+    "c = u.clone(); y = x * u; c.numpy()[0] = 7",
+    "y = x * u.detach(); u.data = u + 1",
+    "y = torch.cdist(x, b[:2]); a[2] = 0",
+    "y = torch.cdist(x, b.clone()); a[...] = 0",
+    "y = F.layer_norm(x, [2]); x.detach().numpy(), x.data_ptr()",
+    "y = F.l1_loss(x, b[:2]); a[...] = 0",
+    "y = x.median(0).values; x.data.neg_()",
+    "y = x.abs() ** 0.5; y.add_(1)",
+    "y = x[k.clone()]; i[...] = 0",
+    "y = torch.compile(lambda x, b: x @ b.t(), backend='eager')(x, b.clone()); a *= 2",
+]
+REFUSED = [
+    "y = F.layer_norm(x, [2]); x.data.mul_(2)",
+    "y = x.norm(); y.data.add_(1)",
+    "y = x[k]; i[...] = 0",
+    "m = u > 1; y = x[m]; m.numpy()[:] = True, False",
+    "y = F.cross_entropy(x, k); i[...] = 0",
+    "y, j = x.max(0); j.numpy()[:] = 0",
+    "y = torch.cdist(x, b); a[0] = 0",
+    *(f"y = {f}(x, w); w.data.add_(1)" for f in ("torch.cdist", "torch.dist", "torch.hypot")),
+    *(f"y = {f}(x, w); w.data.add_(1)" for f in ("torch.logaddexp", "F.cosine_similarity")),
+    *(f"y = {f}(w); poke(w, 7)" for f in ("F.pdist", "torch.pinverse", "torch.prod")),
+    *(f"y = {f}(x); y.data.add_(1)" for f in ("torch.prod", "torch.median", "torch.inverse")),
+    *(
+        f"y = {f}(x.abs(), w); y.data.add_(1)"
+        for f in ("torch.pow", "torch.copysign", "torch.ldexp")
+    ),
+]
+
+
+def poke(x, number):
+    ctypes.c_float.from_address(x.data_ptr()).value = number
+
+
 def gradients_after(torch, source, flushes=False):
     x = torch.tensor([[0.5, -1.0], [2.0, 0.25]], requires_grad=True)
     w = torch.tensor([[1.5, 2.0], [-3.0, 0.5]], requires_grad=True)
     names = {"x": x, "w": w, "u": torch.tensor([1.0, 2.0]), "F": torch.nn.functional}
+    a, i = np.float32([[1, 2], [3, -4], [5, 6]]), np.array([1, 0])
+    names |= {"a": a, "b": torch.from_numpy(a), "i": i, "k": torch.from_numpy(i), "poke": poke}
     for statement in source.split("; "):
         exec(statement, {"torch": torch}, names)
         if flushes and "y" in names:
@@ -100,17 +155,29 @@ def gradients_after(torch, source, flushes=False):
 
 
 @pytest.mark.parametrize("flushes", [False, True])
-@pytest.mark.parametrize("source", THROUGH_DATA)
-def test_a_gradient_follows_writes_through_data(source, flushes):
+@pytest.mark.parametrize("source", THROUGH_DATA + BEHIND_AUTOGRAD)
+def test_a_gradient_follows_writes_that_autograd_does_not_count(source, flushes):
     agree(lambda torch: gradients_after(torch, source, flushes))
 
 
-@pytest.mark.parametrize(
-    "source", ["y = F.layer_norm(x, [2]); x.data.mul_(2)", "y = x.norm(); y.data.add_(1)"]
-)
+@pytest.mark.parametrize("source", REFUSED)
 def test_what_could_not_follow_such_a_write_is_refused(source):
+    plain, changed = (gradients_after(real_torch, s) for s in (source.rpartition("; ")[0], source))
+    assert str(plain) != str(changed)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         gradients_after(torch, source)
+
+
+def test_a_buffer_may_be_refilled_after_each_backward_pass():
+    def snippet(torch):
+        buffer, w = np.zeros((2, 2), "f"), torch.ones(2, requires_grad=True)
+        batch = torch.from_numpy(buffer)
+        for step in range(3):
+            buffer[...] = [[step, 1], [2, -step]]
+            torch.cdist(batch, w[None]).sum().backward()
+        return w.grad
+
+    agree(snippet)
 
 
 def test_inference_mode_marks_its_tensors_and_records_nothing():

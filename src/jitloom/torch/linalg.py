@@ -14,6 +14,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import linalg
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
 from jitloom.torch._compat.absent import absent, public_names, unsupported
 from jitloom.torch._ops.autocast import (
@@ -71,7 +72,7 @@ def _are_vectors(A: Tensor, B: Tensor) -> bool:
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """The `X` with `A @ X == B`, or unless `left`, with `X @ A == B`."""
     if left and _are_vectors(A, B):
-        return _solved(A, B.unsqueeze(-1), left).squeeze(-1)
+        return column_major(_solved(A, B.unsqueeze(-1), left).squeeze(-1).clone())
     return _solved(A, B, left)
 
 
@@ -81,7 +82,8 @@ def solve_triangular(
 ) -> Tensor:
     """`solve` with one triangle of `A`, whose diagonal counts as ones if it is `unitriangular`."""
     used = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
-    return _solved(used + _identity(A) if unitriangular else used, B, left)
+    result = _solved(used + _identity(A) if unitriangular else used, B, left)
+    return saving("solve_triangular", column_major(result), A, result)
 
 
 def _identity(A: Tensor) -> Tensor:
@@ -106,7 +108,8 @@ def pinv(
     if rcond is not None and (atol, rtol) != (None, None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol if rcond is None else rcond)
-    return call_routine(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)[0]
+    (result,) = call_routine(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)
+    return saving("pinv", result, A, result)
 
 
 @public(autocast=CPU_FP32)
@@ -127,7 +130,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     driver = driver or "gelsy"
     check_choice("lstsq", "driver", driver, ("gels", "gelsy", "gelsd", "gelss"))
     columns = B.unsqueeze(-1) if _are_vectors(A, B) else B
-    solution, rank = pinv(A, rcond) @ columns, matrix_rank(A, rtol=rcond)
+    solution, rank = column_major(pinv(A, rcond) @ columns), matrix_rank(A, rtol=rcond)
     residuals = values = A.real.new_empty(0)
     if driver != "gelsy" and A.shape[-2] > A.shape[-1] and (rank == A.shape[-1]).all():
         residuals = vector_norm(A @ solution - columns, dim=-2).square()
@@ -143,7 +146,8 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
     lower = call_routine(linalg.CHOLESKY, A.mH if upper else A)[0]
-    return column_major(lower.mH.contiguous() if upper else lower)
+    factor = lower.mH.contiguous() if upper else lower
+    return saving("cholesky", column_major(factor), factor)
 
 
 @public(autocast=CPU_FP32)
@@ -237,6 +241,8 @@ def _power_cast(A: Tensor, n: int) -> Cast:
 def matrix_power(A: Tensor, n: int) -> Tensor:
     """A negative power is one of the inverse."""
     base = inv(A) if n < 0 else A
+    if n == -1:
+        return base
     return record_complex(linalg.matrix_power, base, exponent=abs(operator.index(n)))
 
 
@@ -294,7 +300,8 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> T
 def vander(x: Tensor, N: int | None = None) -> Tensor:
     """The powers of the last axis, from 0 to `N - 1`, as columns."""
     bases = x if x.ndim else x[None]
-    return (bases.unsqueeze(-1) ** arange(bases.shape[-1] if N is None else N)).contiguous()
+    powers = bases.unsqueeze(-1) ** arange(bases.shape[-1] if N is None else N)
+    return saving("vander", powers, x).contiguous()
 
 
 _MATRIX_ORDERS = "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf

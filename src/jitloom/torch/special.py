@@ -7,7 +7,8 @@ from jitloom.torch._compat.absent import absent, public_names
 from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, public
-from jitloom.torch._tensor.recording import as_floats
+from jitloom.torch._tensor.memory_formats import laid_out_by
+from jitloom.torch._tensor.recording import as_floats, record
 from jitloom.torch._tensor.tensor import Tensor
 
 erf, erfc, erfinv = FUNCTIONS["erf"], FUNCTIONS["erfc"], FUNCTIONS["erfinv"]
@@ -38,12 +39,13 @@ def digamma(input: Tensor) -> Tensor:
 @public()
 def multigammaln(input: Tensor, p: int) -> Tensor:
     """The logarithm of the gamma function in `p` dimensions."""
-    return pointwise(special.multigammaln, as_floats(input), attributes=(("dimensions", p),))
+    return record(special.multigammaln, as_floats(input), dimensions=p)
 
 
 def _tails(a: Tensor, x: Tensor) -> list[Tensor]:
     dtype = FUNCTIONS["result_type"](a, x)
-    return call_routine(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+    tails = call_routine(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+    return [laid_out_by(each, a, x) for each in tails]
 
 
 @public()

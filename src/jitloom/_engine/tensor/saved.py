@@ -24,7 +24,7 @@ from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, from_numpy
-from jitloom._engine.tensor.base import TensorBase, TensorT
+from jitloom._engine.tensor.aliasing import S, StridedTensor
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
@@ -51,17 +51,17 @@ def _view_of(storage: Storage, ops: Any, value: Value) -> Storage:
 class _Pinned(Storage):
     """A view of a tensor's storage, with the value that it had when the function `who` saved it."""
 
-    def __init__(self, who: str, x: TensorBase) -> None:
+    def __init__(self, who: str, x: StridedTensor) -> None:
         super().__init__(x._storage.value)
         self.who, self.base, self.view_ops = who, x._storage.base or x._storage, x._storage.view_ops
 
 
 @intrinsic
-def saving(who: str, result: TensorT, *tensors: Any) -> TensorT:
+def saving(who: str, result: S, *tensors: StridedTensor) -> S:
     """`result`, for whose gradient PyTorch saves `tensors` rather than what its last op would."""
-    node = result._grad_fn
-    if node.step is not None and not CAPTURES:
-        node.storages = [_Pinned(who, part) for x in tensors for part in x._parts or (x,)]
+    for each in result._parts or (result,):
+        if each._grad_fn.step is not None and not CAPTURES:
+            each._grad_fn.storages = [_Pinned(who, y) for x in tensors for y in x._parts or (x,)]
     return result
 
 

@@ -17,11 +17,13 @@ from jitloom._engine.layers.complex_arrays import ComplexDriver
 from jitloom._engine.ops import complex_numbers, planar
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor import aliasing
+from jitloom._engine.tensor.layout import axis_order
 from jitloom._engine.tensor.view_ops import NEGATION
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.registry import COMPLEX_RULES, FUNCTIONS, F, attribute, function, operation
 from jitloom.torch._tensor.dtypes import COMPLEX, as_dtype
+from jitloom.torch._tensor.memory_formats import laid_out_by, with_axis_order
 from jitloom.torch._tensor.recording import record_all, tensors_in
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -38,12 +40,14 @@ def _checked_parts(who: str, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
 
 @function(name="complex")
 def _complex(real: Tensor, imag: Tensor) -> Tensor:
-    return _from_parts(*[part.clone() for part in _checked_parts("complex", real, imag)])
+    result = _from_parts(*[part.clone() for part in _checked_parts("complex", real, imag)])
+    return laid_out_by(result, real, imag)
 
 
 @function(autocast=CPU_FP32)
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
-    return _from_parts(*record_all(complex_numbers.polar, *_checked_parts("polar", abs, angle)))
+    result = _from_parts(*record_all(complex_numbers.polar, *_checked_parts("polar", abs, angle)))
+    return laid_out_by(result, abs, angle)
 
 
 @function(autocast=CPU_FP32)
@@ -64,7 +68,8 @@ def view_as_real(input: Tensor) -> Tensor:
         raise DTypeError(f"view_as_real takes a complex tensor, but got {input.dtype}.")
     if input._pairs is not None:
         return input._pairs[...]
-    pairs: Tensor = FUNCTIONS["stack"](input._parts, -1)
+    order = (*axis_order(input._strided().strides), input.ndim)
+    pairs = with_axis_order(FUNCTIONS["stack"](input._parts, -1), order)
     if not pairs.requires_grad and not any(map(aliasing.has_aliases, input._parts)):
         for part, view in zip(input._parts, pairs.unbind(-1), strict=True):
             part.data = view  # so that each sees what is written to the other

@@ -13,6 +13,7 @@ from jitloom.torch._ops.queries import is_contiguous
 from jitloom.torch._ops.registry import function, method, operation
 from jitloom.torch._tensor import devices, dtypes, memory_formats
 from jitloom.torch._tensor.dtypes import NAMED, as_dtype, contiguous_format, preserve_format
+from jitloom.torch._tensor.memory_formats import has_channels_last
 from jitloom.torch._tensor.recording import laid_out_like, record, shape_of
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -78,6 +79,7 @@ def to(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
     must_copy = keywords.get("copy") or any(flags[1:])
     target = input.device if device is None else devices.use(device)
     keeps_layout = format in (None, preserve_format) or is_contiguous(input, format)
+    keeps_layout |= format is contiguous_format and not has_channels_last(input)  # as in PyTorch
     if dtype in (None, input.dtype) and target is input.device and keeps_layout and not must_copy:
         return input
     result = _copied(input, dtype or input.dtype, format)

@@ -11,6 +11,7 @@ from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
 from jitloom.torch._ops.indexing import checked_value, index_update
 from jitloom.torch._ops.manipulation import broadcast_shapes, broadcast_tensors
@@ -49,7 +50,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 @operation()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = broadcast_tensors(input, _checked_mask("masked_select", mask))
-    return input.flatten()[mask.flatten()]
+    return saving("masked_select", input.flatten()[mask.flatten()], mask)
 
 
 @operation(in_place=True)
@@ -60,7 +61,8 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     indices = nonzero_indices(mask)
     if source.numel() < len(indices[0]):
         raise ShapeError(f"masked_scatter needs {len(indices[0])} values, not {source.numel()}.")
-    return index_update(input, indices, source.flatten()[: len(indices[0])], "set")
+    result = index_update(input, indices, source.flatten()[: len(indices[0])], "set")
+    return saving("masked_scatter", result, mask)
 
 
 def _index_vector(who: str, index: Tensor) -> Tensor:
@@ -210,7 +212,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return index_select(input.flatten(), 0, indices.flatten())
-    x, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    x, indices = input.movedim(dim, -1), indices.clone().movedim(dim, -1)  # as PyTorch saves a copy
     rows = broadcast_shapes(x.shape[:-1], indices.shape[:-1])
     x, indices = x.expand(*rows, -1), indices.expand(*rows, -1)
     return record(indexing.gather, x, indices, axis=-1).movedim(-1, dim).contiguous()

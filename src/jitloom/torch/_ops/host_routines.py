@@ -9,7 +9,9 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ops.host import HostOp
+from jitloom._engine.ops.linalg import LOG_DETERMINANT
 from jitloom._engine.tensor.host_ops import run_host_op
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops.creation import from_array
 from jitloom.torch._tensor.recording import tensors_in
 from jitloom.torch._tensor.tensor import Tensor
@@ -22,7 +24,9 @@ def call_routine(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Te
     if any(x.is_meta for x in operands):
         return _on_meta(routine, operands, settings)
     results = run_host_op(Tensor, routine, *[x._parts or x for x in operands], **settings)
-    return [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
+    tensors = [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
+    saved = tensors[:1] if routine is LOG_DETERMINANT else tensors  # of which only the sign
+    return [saving(routine.name, x, *saved) for x in tensors]
 
 
 def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import compute
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.registry import method
@@ -76,6 +77,14 @@ def _items(subscript: Any) -> tuple[Any, ...]:
     return (subscript,)
 
 
+def _saving_masks(result: Tensor, subscript: Any) -> Tensor:
+    """The op saves the positions in a mask, where PyTorch saves the mask."""
+    items = _items(subscript) if result._grad_fn.step else ()
+    if not any(map(_is_mask, items)):
+        return result
+    return saving("indexing", result, *[x for x in items if isinstance(x, Tensor)])
+
+
 def _is_basic(items: tuple[Any, ...]) -> bool:
     """Whether there is nothing to convert, and no step to check."""
     for item in items:
@@ -126,7 +135,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     if lookups:
         rows = exchange.gather_rows(input, key, lookups)
         found = record(indexing.select, input, *lookups, key=key) if rows is None else rows
-        return laid_out_by_index(found, input, key, lookups)
+        return _saving_masks(laid_out_by_index(found, input, key, lookups), subscript)
     view = aliasing.viewed(input, view_specs.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
@@ -152,7 +161,8 @@ def index_update(x: Tensor, subscript: Any, value: Any, op: str) -> Tensor:
     key, lookups = _parse(x, subscript)
     if lookups and not is_one_value and value.dtype is not x.dtype:
         raise DTypeError(f"Values of {value.dtype} cannot be put into a tensor of {x.dtype}.")
-    return record(indexing.update, x, value, *lookups, key=key, op=op)
+    result = record(indexing.update, x, value, *lookups, key=key, op=op)
+    return _saving_masks(result, subscript) if lookups else result
 
 
 @method()

@@ -214,7 +214,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
         raise ShapeError(f"rot90 needs two different dims, but got {dims}.")
     first, second = axes
     flipped = flip(input, [(), (second,), (first, second), (first,)][k % 4])
-    return flipped.transpose(first, second) if k % 2 else flipped
+    return flipped.transpose(first, second) if k % 2 else flipped if k % 4 else flipped.contiguous()
 
 
 @operation(linear=True)

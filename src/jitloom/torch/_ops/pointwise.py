@@ -11,6 +11,7 @@ from jitloom._engine.ops import activations, elementwise, special
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops.autocast import CUDA_FP32
 from jitloom.torch._ops.creation import check_fits, filled
 from jitloom.torch._ops.registry import Options, dispatched, function, method, operation
@@ -226,8 +227,12 @@ def pow(input: Tensor, exponent: Operand) -> Tensor:
             whole = (("exponent", int(exponent)),)
             return pointwise(elementwise.integer_power, input, attributes=whole)
         elif exponent in (0.5, -0.5):
-            return pointwise(UNARY["sqrt"] if exponent > 0 else elementwise.rsqrt, input)
-    return pointwise(BINARY["pow"], input, exponent)
+            op = UNARY["sqrt"] if exponent > 0 else elementwise.rsqrt
+            return saving("pow", pointwise(op, input), input)
+    result = pointwise(BINARY["pow"], input, exponent)
+    if isinstance(exponent, Tensor) and exponent.requires_grad:
+        saving("pow", result, *[x for x in (input, exponent, result) if isinstance(x, Tensor)])
+    return result
 
 
 @operation(in_place=True, autocast=CUDA_FP32)

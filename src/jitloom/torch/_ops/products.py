@@ -13,10 +13,11 @@ from jitloom._engine.ops import products, reductions
 from jitloom._engine.ops.products import parse_equation
 from jitloom._engine.tensor.base import apply
 from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, FP32, FUSED, LOWER, Cast, Policy, rounded_once
 from jitloom.torch._ops.reductions import require_floats
 from jitloom.torch._ops.registry import function, operation
-from jitloom.torch._tensor.memory_formats import laid_out_by_einsum
+from jitloom.torch._tensor.memory_formats import laid_out_by, laid_out_by_einsum
 from jitloom.torch._tensor.recording import Number, ints, record, shape_of, tensors_in
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -142,7 +143,7 @@ def addr(
     input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     _check_ranks("addr", vec1, vec2, (1, 1))
-    return add_matmul(input, vec1[:, None], vec2[None], beta, alpha)
+    return laid_out_by(add_matmul(input, vec1[:, None], vec2[None], beta, alpha), input)
 
 
 @operation(in_place=True, autocast=LOWER)
@@ -217,7 +218,7 @@ def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
 
 @operation()
 def kron(input: Tensor, other: Tensor) -> Tensor:
-    return record(products.kron, *tensors_in("kron", (input, other)))
+    return laid_out_by(record(products.kron, *tensors_in("kron", (input, other))), input, other)
 
 
 @function(autocast=Policy(_tensordot_cast, "promote"))
@@ -247,7 +248,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Ten
     """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
         raise ShapeError(f"cdist cannot take shapes {list(x1.shape)} and {list(x2.shape)}.")
-    return distances(x1.unsqueeze(-2), x2.unsqueeze(-3), p)
+    result = distances(x1.unsqueeze(-2), x2.unsqueeze(-3), p)
+    return saving("cdist", result, x1, x2, result)
 
 
 @rounded_once

@@ -12,6 +12,7 @@ from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, reductions, shapes, statistics
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.tensor.aliasing import ComplexOperandError
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
@@ -312,14 +313,16 @@ def norm(
 
         return matrix_norm(x, power, (-2, -1) if dim is None else dim, keepdim)
     if math.isinf(power):  # by these, so that ties share the gradient
-        return (amax if power > 0 else amin)(x.abs(), dim, keepdim)
+        result = (amax if power > 0 else amin)(x.abs(), dim, keepdim)
+        return saving("norm", result, x, result)
     (order, operand), axes = reductions.norm_order(power), axes_in("norm", x, dim)
     return record(reductions.norm, x, operand, None, order=order, axes=axes, keepdims=bool(keepdim))
 
 
 @operation(autocast=CUDA_FP32)
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
-    return _distance(input, other, p)
+    result = _distance(input, other, p)
+    return saving("dist", result, input, other, result)
 
 
 @rounded_once

@@ -15,7 +15,7 @@ from jitloom.torch._ops.manipulation import stack
 from jitloom.torch._ops.queries import result_type
 from jitloom.torch._ops.registry import function, operation
 from jitloom.torch._tensor.dtypes import NAMED
-from jitloom.torch._tensor.memory_formats import column_major, laid_out_by
+from jitloom.torch._tensor.memory_formats import column_major, laid_out_by, with_axis_order
 from jitloom.torch._tensor.recording import Op, Operand, axis_in, ints, record, record_all
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
@@ -106,15 +106,18 @@ def _register_quantiles(prefix: str, *, skips_nan: bool) -> None:
         if interpolation not in statistics.INTERPOLATIONS:
             raise JitloomError(f"{who} has no interpolation {interpolation!r}.")
         axis = None if dim is None else axis_in(who, input, dim)
-        return record(
+        levels = _checked_quantiles(who, input, q)
+        result = record(
             statistics.quantile,
             input,
-            _checked_quantiles(who, input, q),
+            levels,
             axis=axis if input.ndim else None,
             keepdims=bool(keepdim),
             interpolation=interpolation,
             skips_nan=skips_nan,
         )
+        has_levels = getattr(levels, "ndim", 0)
+        return with_axis_order(result, (*range(1, result.ndim), 0)) if has_levels else result
 
     operation(name=f"{prefix}median")(median)
     operation(name=f"{prefix}quantile", autocast=CPU_FP32)(quantile)

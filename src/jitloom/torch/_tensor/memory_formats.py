@@ -30,7 +30,8 @@ def format_order(format: dtypes.memory_format, rank: int) -> Shape | None:
     return (0, *range(2, rank), 1)
 
 
-def _ordered(result: Tensor, order: Shape) -> Tensor:
+def with_axis_order(result: Tensor, order: Shape) -> Tensor:
+    """`order` is from outermost to innermost."""
     if order != tuple(range(len(order))) or result._layout is not None:
         for each in (result, *(result._parts or ())):
             each._layout = dense(result._stored.type.shape, False, order)
@@ -59,14 +60,16 @@ def in_format_of(result: Tensor, *operands: Tensor, ranks: Sequence[int] = (4, 5
     """For a layer: its result has its channels last if any of `operands` has."""
     for x in operands:
         if x._layout is not None and has_channels_last(x, ranks):
-            return _ordered(result, (0, *range(2, result.ndim), 1))
+            return with_axis_order(result, (0, *range(2, result.ndim), 1))
     return result
 
 
 def column_major(matrices: Tensor) -> Tensor:
     """As LAPACK leaves them."""
     rank = matrices.ndim
-    return _ordered(matrices, (*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else matrices
+    return (
+        with_axis_order(matrices, (*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else matrices
+    )
 
 
 def laid_out_by(result: Tensor, *operands: Any) -> Tensor:
@@ -77,7 +80,7 @@ def laid_out_by(result: Tensor, *operands: Any) -> Tensor:
     else:
         return result
     places = [_places(x._strided(), result.ndim) for x in operands if isinstance(x, Tensor)]
-    return _ordered(result, _joint_order(tuple(places)))
+    return with_axis_order(result, _joint_order(tuple(places)))
 
 
 def laid_out_by_index(result: Tensor, x: Tensor, key: Key, indices: Sequence[Tensor]) -> Tensor:
@@ -93,7 +96,7 @@ def laid_out_by_index(result: Tensor, x: Tensor, key: Key, indices: Sequence[Ten
     count = result.ndim - len(rest)
     places = [rest[:first] + (0,) * count + rest[first:]]
     places += [_places(i._strided(), first + count) + (0,) * (len(rest) - first) for i in indices]
-    return _ordered(result, _joint_order(tuple(places)))
+    return with_axis_order(result, _joint_order(tuple(places)))
 
 
 def laid_out_by_fft(result: Tensor, x: Tensor, passes: Sequence[Sequence[int]]) -> Tensor:
@@ -101,12 +104,12 @@ def laid_out_by_fft(result: Tensor, x: Tensor, passes: Sequence[Sequence[int]]) 
     order = list(axis_order(x._strided().strides))
     for axes in passes:
         order = [axis for axis in order if axis not in axes] + [a for a in order if a in axes]
-    return _ordered(result, tuple(order))
+    return with_axis_order(result, tuple(order))
 
 
 def laid_out_by_einsum(result: Tensor, equation: str, operands: Sequence[Tensor]) -> Tensor:
     places = tuple([_places(x._strided(), x.ndim) for x in operands])
-    return _ordered(result, _einsum_order(equation, places))
+    return with_axis_order(result, _einsum_order(equation, places))
 
 
 @lru_cache(maxsize=1024)

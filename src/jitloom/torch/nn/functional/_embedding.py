@@ -10,6 +10,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import embedding as embedding_ops
 from jitloom._engine.ops.checks import check_choice
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.sparse_gradients import note_lookup
 from jitloom.torch._tensor.tensor import Tensor
@@ -102,7 +103,7 @@ def embedding_bag(
             raise NotImplementedError("embedding_bag takes per_sample_weights in mode 'sum' only.")
         if per_sample_weights.shape != input.shape:
             raise ShapeError("embedding_bag needs one of per_sample_weights for each index.")
-        factors = per_sample_weights.reshape(-1, 1)
+        factors = saving("embedding_bag", per_sample_weights.reshape(-1, 1), weight)
     counted = None if padding_idx is None else indices != padding_row(padding_idx, len(weight))
     return record(
         embedding_ops.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed

@@ -10,6 +10,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import loss as losses
 from jitloom._engine.tensor import host_ops
+from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import record
@@ -271,9 +272,9 @@ def kl_div(
     """`input` holds log-probabilities. "batchmean" gives the divergence of a mean sample."""
     reduction = resolve_reduction(size_average, reduce, reduction)
     op = losses.kl_div
-    return _pointwise_loss(
-        op, input, target, log_target=bool(log_target), reduction=reduction, first=target
-    )
+    settings = {"log_target": bool(log_target), "reduction": reduction}
+    loss = _pointwise_loss(op, input, target, first=target, **settings)
+    return saving("kl_div", loss) if log_target else loss
 
 
 @FP32

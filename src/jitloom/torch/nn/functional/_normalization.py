@@ -11,6 +11,7 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, reductions
 from jitloom._engine.ops.normalization import instance_norm_running_stats
+from jitloom._engine.tensor.saved import saving
 from jitloom.distributed._data_parallel import batch_norm_training
 from jitloom.torch._ops.autocast import CUDA_FP32, Policy, rounded_once
 from jitloom.torch._ops.products import distances
@@ -198,4 +199,5 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2:
         raise ShapeError(f"pdist takes a matrix, but the input has shape {list(input.shape)}.")
     first, second = torch.triu_indices(len(input), len(input), 1)
-    return distances(input[first], input[second], p)
+    result = distances(input[first], input[second], p)
+    return saving("pdist", result, input, result)
