@@ -139,7 +139,7 @@ class Shaping(Casts[V]):
         known = counts.numpy()
         if counts.shape != [x.shape[axis]] or known.dtype.kind not in "iu" or (known < 0).any():
             raise ShapeError(
-                f"repeat_interleave needs {x.shape[axis]} whole counts from 0 up, but got {known}."
+                f"repeat_interleave needs {x.shape[axis]} whole counts of at least 0, not {known}."
             )
         positions = record(sorting.repeat_indices, counts, total=int(known.sum()))
         return record(indexing.take, x, positions, axis=axis)
