@@ -86,9 +86,7 @@ def _links_of(instruction: object) -> list[_Link]:
             ]
         case Op(operands=operands):
             parents = [each.array for each in operands if type(each) is Edge and each.requires_grad]
-            return [
-                _Link(x, output) for _, output, _ in _taped_outputs(instruction) for x in parents
-            ]
+            return [_Link(x, y) for _, y, _ in _taped_outputs(instruction) for x in parents]
         case Gradient(differentiable=True, seeds=seeds, results=results):
             return [_Link(root.array, result) for root, _ in seeds for result in results]
     return []
@@ -156,12 +154,9 @@ class OpByOp:
                 if type(operand) not in (Edge, Number):
                     self._slots[op, position] = len(self._slots)
                     self._constants.append(self._constant(operand))
-        self._tape_ops = []
-        count = len(self._slots)
-        for op in segment.ops:
-            self._tape_ops.append(self._tape_op(op))
-            self._slots |= {array: slot for slot, array in enumerate(op.outputs, count)}
-            count += len(op.outputs)
+        outputs = [array for op in segment.ops for array in op.outputs]
+        self._slots |= {array: slot for slot, array in enumerate(outputs, len(self._slots))}
+        self._tape_ops = list(map(self._tape_op, segment.ops))
         self._outputs = [self._slots[array] for array in segment.outputs]
 
     def _constant(self, operand: Any) -> Value | None:
@@ -169,15 +164,13 @@ class OpByOp:
             return zeros(with_sizes(operand.type, self._size_of), self._device)
         return None if operand is None else number(operand, self._device)
 
-    def _slot(self, op: Op, position: int) -> int:
-        operand = op.operands[position]
-        if type(operand) is Edge:
-            return self._slots[operand.array]
-        return self._slots[operand if type(operand) is Number else (op, position)]
-
     def _tape_op(self, op: Op) -> _TapeOp:
         call, active = verified_call(op, self._size_of), active_operands(op, self._activity)
-        slots = [self._slot(op, position) for position in range(len(op.operands))]
+        keys = [
+            x.array if type(x) is Edge else x if type(x) is Number else (op, position)
+            for position, x in enumerate(op.operands)
+        ]
+        slots = [self._slots[key] for key in keys]
         if not active and self._activity.arrays.isdisjoint(op.outputs):
             return _TapeOp(call, op.site, slots, None, None)
         if not active and len(op.outputs) == 1:
@@ -258,11 +251,7 @@ class AutogradRunner:
         """For each output that is a leaf, the class of its autograd node."""
 
     def run(
-        self,
-        nodes: list[GradNode],
-        values: list[Value],
-        numbers: list[Any],
-        sizes: tuple[int, ...],
+        self, nodes: list[GradNode], values: list[Value], numbers: list[Any], sizes: tuple[int, ...]
     ) -> list[Any]:
         """The outputs' values, and then their autograd nodes."""
         if self._probes.left != 0:
@@ -286,11 +275,7 @@ class AutogradRunner:
         return self._calls.put(sizes, call_for(self._whole, types, (("sizes", sizes),)))
 
     def _op_by_op(
-        self,
-        nodes: list[GradNode],
-        values: list[Value],
-        numbers: list[Any],
-        sizes: tuple[int, ...],
+        self, nodes: list[GradNode], values: list[Value], numbers: list[Any], sizes: tuple[int, ...]
     ) -> list[Any]:
         if (recorder := self._recorders.get(sizes)) is None:
             with self.runner.tracing_at(sizes):

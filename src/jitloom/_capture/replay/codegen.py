@@ -78,9 +78,8 @@ class _Emitter:
         program = self.program
         for origin, number in program.numbers.items():
             is_float = number.__class__ is float  # it may arrive as NumPy's
-            self.source.add(
-                f"{number.name} = {f'float({origin.name})' if is_float else origin.name}"
-            )
+            value = f"float({origin.name})" if is_float else origin.name
+            self.source.add(f"{number.name} = {value}")
         branches = [each for each in self.block if type(each) in (ir.If, ir.Loop)]
         moves = [each for each in walk(self.block) if type(each) is ir.Moves]
         variables = {x for each in walk([*branches, *moves]) for x in writes(each)}
@@ -88,12 +87,10 @@ class _Emitter:
         variables -= {*[edge.array for edge in program.arrays.values()], *program.numbers.values()}
         names = list(self.epilogue.shared.values())
         for each in variables:
-            if type(each) is not Array:
+            if type(each) is not Array or each.constant is None:
                 names.append(each.name)
-            elif each.constant is None:
-                names += (
-                    [each.name, each.grad_fn_name] if self.names.has_grad_fn(each) else [each.name]
-                )
+                if type(each) is Array and self.names.has_grad_fn(each):
+                    names.append(each.grad_fn_name)
         self.source.clear(names)
 
     def write_with_effects(self) -> None:
@@ -105,11 +102,8 @@ class _Emitter:
             return
         if note := self.activity.results and self.front_end.note_replay:
             names, edges = self.names, program.arrays.values()
-            read = (
-                [x.name for x in program.arrays],
-                map(names.value, edges),
-                map(names.grad_fn, edges),
-            )
+            tensors = [source.name for source in program.arrays]
+            read = tensors, map(names.value, edges), map(names.grad_fn, edges)
             self.source.add(f"inputs = {listed(f'[{listed(each)}]' for each in read)}")
         self.write(self.block)
         if program.effects and program.has_backward_pass and self.activity.results:
@@ -232,10 +226,7 @@ class _Emitter:
         source, names = self.source, self.names
         runner = SegmentRunner(segment, self.device, self.clock, None)
         autograd = AutogradRunner(runner, self.activity, self._probe_calls(), is_read)
-        stopped = source.constant(STOPPED)
-        grad_fns = listed(
-            x.grad_fn_name if names.has_grad_fn(x) else stopped for x in segment.arrays
-        )
+        grad_fns = listed(names.grad_fn_or(source.constant(STOPPED), segment.arrays))
         call = source.call(autograd.run, f"[{grad_fns}]", *self._arguments(segment))
         source.assign(names.targets(segment.outputs), call)
 
@@ -293,10 +284,8 @@ class Epilogue:
             elif self._may_be_unwritten(effect):
                 tensor, value = effect.tensor.name, self.names.value(effect.edge)
                 grad_fn = self._grad_fn(effect)
-                is_written = (
-                    f"{value} is not {tensor}._stored or {grad_fn} is not {tensor}._grad_fn"
-                )
-                with self.source.indented(f"if {is_written}:"):  # on the path that was taken
+                test = f"{value} is not {tensor}._stored or {grad_fn} is not {tensor}._grad_fn"
+                with self.source.indented(f"if {test}:"):  # written on the path that was taken
                     self._rebind(effect)
             else:
                 self._rebind(effect)
@@ -378,11 +367,9 @@ class Epilogue:
                 tests = [f"{self._built(x)} if {selector.name} == {n} else " for n, x in others]
                 return f"({''.join(tests)}{self._built(last)})"
             case NewList():
-                stacked = self._built(recipe.stacked)
-                first = map(self._built, recipe.first)
-                return self.source.call(
-                    intrinsics.unstack, stacked, repr(recipe.are_numbers), *first
-                )
+                stacked, *first = map(self._built, (recipe.stacked, *recipe.first))
+                are_numbers = repr(recipe.are_numbers)
+                return self.source.call(intrinsics.unstack, stacked, are_numbers, *first)
             case NewTensor():
                 return self._tensor(recipe)
         return self._object(recipe)
@@ -448,8 +435,10 @@ class Names:
 
     def targets(self, arrays: list[Array]) -> list[str]:
         """For a call that gives the values of `arrays`, and then their autograd nodes."""
-        grad_fns = [each.grad_fn_name if self.has_grad_fn(each) else "_" for each in arrays]
-        return [each.name for each in arrays] + grad_fns
+        return [each.name for each in arrays] + self.grad_fn_or("_", arrays)
+
+    def grad_fn_or(self, default: str, arrays: list[Array]) -> list[str]:
+        return [each.grad_fn_name if self.has_grad_fn(each) else default for each in arrays]
 
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]

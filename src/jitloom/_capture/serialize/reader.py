@@ -332,9 +332,8 @@ def _value(operand: Any, kind: type[TensorBase], variables: list[Any]) -> Any:
     if how == "value":
         return content
     value = variables[content]
-    return (
-        kind._of(value._storage.value, STOPPED) if how == "stopped" and value is not None else value
-    )
+    is_stopped = how == "stopped" and value is not None
+    return kind._of(value._storage.value, STOPPED) if is_stopped else value
 
 
 def _host_op(name: str, operands: list[Any]) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
-import itertools
 import os
 import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice, product
 from types import MethodType
 from typing import Any
 
@@ -340,9 +340,8 @@ class _Weights:
 
     def add(self, tensor: TensorBase, description: str) -> dict[str, Any]:
         """Gives its entry. One that the module does not hold is named for how it was reached."""
-        name, is_trained = self._of_module.get(
-            id(tensor), (description, not tensor._grad_fn.stopped)
-        )
+        default = description, not tensor._grad_fn.stopped
+        name, is_trained = self._of_module.get(id(tensor), default)
         name = self._free_name(name)
         self.arrays[name] = tensor._read()
         return {"name": name, "kind": "parameter" if is_trained else "buffer"}
@@ -383,9 +382,7 @@ def sample_sizes(block: Block, extents: Sequence[Number]) -> dict[Segment, list[
     """
     rng = random.Random(0)
     hint = max([int(each.hint) for each in extents], default=0)
-    starts = list(
-        itertools.islice(itertools.product((hint, 2, 1), repeat=len(extents)), MAX_STARTS)
-    )
+    starts = list(islice(product((hint, 2, 1), repeat=len(extents)), MAX_STARTS))
     for _ in range(MAX_STARTS if extents else 0):
         # Extents that must agree are common, so each start draws from only three sizes.
         sizes = [rng.choice([1, hint, 2 * hint, *rng.sample(range(2, hint + 9), 2)])]

@@ -31,9 +31,8 @@ class CheckFailure(Exception):  # noqa: N818 - the runtime turns it into the err
 
     def __init__(self, origin: int, what: str, value: int, size: int) -> None:
         self.origin, self._is_index = origin, size != NO_SIZE
-        super().__init__(
-            f"{what} {value} is out of range for size {size}" if self._is_index else what
-        )
+        out_of_range = f"{what} {value} is out of range for size {size}"
+        super().__init__(out_of_range if self._is_index else what)
 
     def error(self, op: object, place: str) -> Exception:
         if self._is_index:

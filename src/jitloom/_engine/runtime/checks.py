@@ -43,9 +43,8 @@ def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -
         if extremes is None:
             if (source := _source(operands[position])) is None:
                 return False
-            extremes = source.extremes = getattr(source, "extremes", None) or _extremes(
-                _elements(source)
-            )
+            extremes = getattr(source, "extremes", None) or _extremes(_elements(source))
+            source.extremes = extremes
         if check.ignored is not None and (ignored := operands[check.ignored].memory) in extremes:
             elements = _elements(_source(operands[position]))
             extremes = _extremes(elements[elements != ignored])
@@ -61,9 +60,8 @@ def _evaluate_check(
     if any(_source(operands[position]) is None for position in check.operands):
         return False
     try:
-        evaluate_nodes(
-            check.nodes, {n: _elements(operands[n]) for n in check.operands}, call.symbols
-        )
+        arrays = {position: _elements(operands[position]) for position in check.operands}
+        evaluate_nodes(check.nodes, arrays, call.symbols)
     except CheckFailure as failure:
         raise failure.error(call.op, describe(site)) from None
     return True
@@ -137,10 +135,9 @@ class UndoLog:
     def log(self, undo: Undo, target: Any, new: Value, old: Value, detail: Any = None) -> None:
         """Whoever rebinds an array calls this while there are `PENDING_CHECKS`."""
         if new.call is not None:
+            write = _Write(undo, ref(target), ref(new), ref(old), detail, get_ident())
             with LOCK:
-                self._writes.append(
-                    _Write(undo, ref(target), ref(new), ref(old), detail, get_ident())
-                )
+                self._writes.append(write)
                 self._pinned.append(old)
 
     def before_flush(self, calls: list[Value], leaves: list[Value]) -> None:

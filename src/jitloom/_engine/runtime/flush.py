@@ -113,10 +113,7 @@ def _flush(roots: Sequence[Value], is_asked: bool, may_split: bool = True) -> No
 
 
 def _run(
-    pending: PendingGraph,
-    topology: _Topology,
-    roots: list[Value],
-    collectives: Sequence[PendingCollective],
+    pending: PendingGraph, topology: _Topology, roots: list[Value], due: Sequence[PendingCollective]
 ) -> None:
     calls = pending.calls
     device = calls[-1].device
@@ -137,7 +134,7 @@ def _run(
                 value.device, value.call, value.args = device, None, ()
 
     inputs = [x.memory if x.device is device else move(x, device) for x in pending.leaves]
-    expected = dequeue_collectives(collectives, device) if collectives else ()
+    expected = dequeue_collectives(due, device) if due else ()
     bound.launch(inputs, commit, calls, expected)
     for n, status in dropped:
         calls[n].status = status

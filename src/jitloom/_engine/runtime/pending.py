@@ -56,9 +56,8 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
         recorder.recorded(call, operands, outputs)
         return outputs
     if call.checks and not check_on_host(call, operands, site):
-        PENDING_CHECKS.append(
-            PendingCheck(ref(whole if call.returns_tuple else outputs[0]), get_ident())
-        )  # type: ignore[arg-type]
+        carrier: Any = whole if call.returns_tuple else outputs[0]
+        PENDING_CHECKS.append(PendingCheck(ref(carrier), get_ident()))
     if call.start is not None:
         enqueue_collective(call, outputs)
     if OBSERVERS.of_ops is not None:

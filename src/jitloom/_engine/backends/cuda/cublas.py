@@ -66,8 +66,8 @@ class Matrix(NamedTuple):
     """A GEMM operand. Either K or its other axis has stride 1."""
 
     start: Index
-    batch_stride: Index
-    leading_dimension: Index
+    strides: tuple[Index, Index]
+    """The leading dimension, and the stride of the batch."""
     is_k_major: bool
 
 
@@ -91,10 +91,7 @@ class Gemm(CudaLibraryCall):
 
     @property
     def sizes(self) -> list[Index]:
-        strides = [
-            n for x in (self.left, self.right) for n in (x.leading_dimension, x.batch_stride)
-        ]
-        return [self.batch, self.m, self.n, self.k, *strides]
+        return [self.batch, self.m, self.n, self.k, *self.left.strides, *self.right.strides]
 
     def addresses(self, operands: Sequence[Buffer], result: Buffer) -> list[Argument]:
         left, right = operands
@@ -203,7 +200,7 @@ def _as_matrix(
             (free_stride, k_stride, _size(free), False),
         ):
             if unit == 1 and leading and is_nonnegative(leading - extent) and fits_int32(leading):
-                return node, Matrix(start, batch_stride, leading, is_k_major)
+                return node, Matrix(start, (leading, batch_stride), is_k_major)
 
     def least_stride(axes: Axes) -> float:
         return min((abs(hint(strides.get(axis, 0))) for axis in axes), default=float("inf"))
@@ -211,7 +208,7 @@ def _as_matrix(
     is_k_major = least_stride(depth) <= least_stride(free)
     slow, fast = (free, depth) if is_k_major else (depth, free)
     view = factor.over([*batch, *slow, *fast]).node
-    matrix = Matrix(0, _size(slow) * _size(fast), _size(fast), is_k_major)
+    matrix = Matrix(0, (_size(fast), _size(slow) * _size(fast)), is_k_major)
     return stored(view, range(view.ndim)), matrix
 
 

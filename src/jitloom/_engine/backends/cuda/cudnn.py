@@ -240,6 +240,9 @@ class _Window(NamedTuple):
     extent: Index
     """The image's."""
 
+    def transposed(self) -> _Window:
+        return _Window(self.tap, self.position, self.dilation, self.stride, *self[4:])
+
     def spatial_axis(self, name: str) -> _SpatialAxis:
         """cuDNN pads both ends alike and derives the number of positions.
 
@@ -282,9 +285,7 @@ def _windows_of(contraction: Contraction, image: Factor) -> dict[int, _Window] |
         elsewhere = axes_of(*image.index[:number], *image.index[number + 1 :])
         if set(strides) - {position, tap} or not elsewhere.isdisjoint(strides):
             return None
-        if not (
-            isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0
-        ):
+        if not (isinstance(stride, int) and isinstance(dilation, int)) or min(stride, dilation) < 1:
             return None
         found[number] = _Window(position, tap, stride, dilation, offset, extent)
     return found if 1 <= len(found) <= 3 else None
@@ -304,9 +305,7 @@ def _forward_or_weight_gradient(
     is_forward = extent_hint(positions) >= extent_hint(taps)
     if not is_forward:
         samples, channels = channels, samples
-        windows = [
-            _Window(s.tap, s.position, s.dilation, s.stride, s.offset, s.extent) for s in windows
-        ]
+        windows = [window.transposed() for window in windows]
 
     index = list(image.index)
     spatial = [window.spatial_axis(f"x{n}") for n, window in enumerate(windows)]
@@ -334,12 +333,10 @@ def _data_gradient(contraction: Contraction, grad: Factor, weight: Factor) -> No
         for window, (axis, start, _) in zip(contraction.windows, spatial, strict=True)
     }
     samples = [a for a in contraction.m if all(a != w.axis for w in contraction.windows)]
-    x, w, y = _dimensions(
-        contraction.batch, samples, contraction.n, contraction.k, windows, spatial
-    )
-    result = _convolution_node(
-        "BackwardData", ((weight, w), (grad, y)), (x, w, y), windows, spatial
-    )
+    groups = contraction.batch, samples, contraction.n, contraction.k
+    x, w, y = _dimensions(*groups, windows, spatial)
+    operands = (weight, w), (grad, y)
+    result = _convolution_node("BackwardData", operands, (x, w, y), windows, spatial)
     return None if result is None else _unpacked(result, x, contraction, shifted)
 
 
