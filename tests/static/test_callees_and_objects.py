@@ -208,8 +208,8 @@ def test_ranges_and_views_keep_their_kind_in_native_code(to_static):
 
 
 @pytest.mark.parametrize("use", [jt.Var, lambda window: jt.ones(3) * window])
-@both_ways(traces=0, lazy=2, because="an array of a deque")
-def test_an_array_is_made_of_an_object(to_static, use):
+@both_ways(traces=0, lazy=2, because="a tensor of a deque")
+def test_a_tensor_is_made_of_an_object(to_static, use):
     window, converted = collections.deque(UP, maxlen=3), to_static(lambda items: use(items))
     for newest in (4.0, 5.0):
         window.append(newest)

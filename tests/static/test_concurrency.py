@@ -138,9 +138,9 @@ def test_a_timeout_ends_a_loop():
 
 
 @pytest.mark.usefixtures("on_reference")
-@pytest.mark.parametrize("keeps_history", [False, True])
+@pytest.mark.parametrize("keeps_grad_fn", [False, True])
 @pytest.mark.parametrize("shift", [lambda labels: labels, lambda labels: labels + 1 - 1])
-def test_a_bad_label_leaves_a_step_as_it_leaves_the_plain_one(keeps_history, shift):
+def test_a_bad_label_leaves_a_step_as_it_leaves_the_plain_one(keeps_grad_fn, shift):
     def states(convert):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
@@ -150,7 +150,7 @@ def test_a_bad_label_leaves_a_step_as_it_leaves_the_plain_one(keeps_history, shi
         def step(labels):
             optimiser.zero_grad()
             loss = nn.functional.cross_entropy(net(x), shift(labels))
-            loss.backward(retain_graph=keeps_history)
+            loss.backward(retain_graph=keeps_grad_fn)
             optimiser.step()
             return loss
 

@@ -243,7 +243,7 @@ def test_a_loop_writes_in_place(x):
 
 
 @over_samples()
-def test_an_array_grows_in_a_loop(x):
+def test_a_tensor_grows_in_a_loop(x):
     chain = x[:1]
     while chain.abs().sum() < 12:
         chain = jt.concat([chain, chain[-2:].sum() * 1.5])
@@ -293,7 +293,7 @@ def test_a_write_reaches_whichever_array_was_chosen(x):
 
 
 @over_samples()
-def test_only_the_first_round_writes_to_the_argument(x):
+def test_only_the_first_iteration_writes_to_the_argument(x):
     while x.abs().sum() < 20:
         x += 3
         x = x * 2
@@ -384,7 +384,7 @@ def test_random_numbers_follow_the_path(to_static):
 
 
 @both_ways()
-def test_ranges_of_arrays(to_static):
+def test_ranges_of_tensors(to_static):
     @to_static
     def weighted(x, start, stop):
         total = jt.zeros(1)

@@ -170,7 +170,7 @@ def test_specs_are_checked_at_each_call():
         converted(jt.ones(3), extra)
     with pytest.raises(jt.DTypeError, match=r"extra\['ids'\] to be int32"):
         converted(jt.ones(3, 2), extra={"ids": jt.ones(2)})
-    with pytest.raises(TypeError, match="array"):
+    with pytest.raises(TypeError, match="tensor"):
         converted(3, extra)
 
 

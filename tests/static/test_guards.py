@@ -250,7 +250,7 @@ def test_results_keep_their_identity(to_static):
         yield a is x, b is settings, c is d, c
 
 
-@both_ways(traces=1, lazy=1, because="part of another array")
+@both_ways(traces=1, lazy=1, because="part of another tensor")
 def test_a_write_to_a_row_reaches_its_parent(to_static):
     @to_static
     def clear(row):
@@ -463,7 +463,7 @@ def test_a_class_gains_a_member(name, depth):
 
 
 @both_ways(traces=2)
-def test_an_operator_of_arrays_is_replaced(to_static, monkeypatch):
+def test_an_operator_of_tensors_is_replaced(to_static, monkeypatch):
     doubled = to_static(lambda x: x * 2)
     yield doubled(jt.array(UP))
     with monkeypatch.context() as patched:

@@ -55,7 +55,7 @@ def test_a_generator_changes_a_variable(x):
 
 
 @lazily("a generator with effects")
-def test_a_generator_changes_an_array(x):
+def test_a_generator_changes_a_tensor(x):
     def raised():
         for _ in range(4):
             yield x.assign(x + 1)
@@ -83,7 +83,7 @@ def test_an_operator_on_a_set(x):
 
 
 @lazily("a list whose length depends on data")
-def test_such_a_list_is_joined_with_another(x):
+def test_such_a_list_is_merged_with_another(x):
     tags = ["a"]
     if x.sum() > 0:
         tags.append("b")
@@ -159,7 +159,7 @@ def test_the_identity_of_a_list(x):
 
 
 @lazily("the identity of an object")
-def test_the_id_of_an_array(x):
+def test_the_id_of_a_tensor(x):
     return x * (2 if id(x if x.sum() > 0 else -x) == id(x) else 3)
 
 
@@ -194,7 +194,7 @@ def test_a_loop_stops_what_it_carries(x):
     return y + 1
 
 
-@over_samples(traces=0, lazy=5, because="whether an array has a gradient")
+@over_samples(traces=0, lazy=5, because="whether a tensor has a gradient")
 def test_it_asks_what_is_stopped_on_some_paths(x):
     y = (x * 2).stop_grad() if x.sum() > 0 else x * 3
     return y.is_stop_grad()

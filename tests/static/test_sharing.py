@@ -201,7 +201,7 @@ def test_a_stored_view_follows_its_buffer(compile):
 
 
 @both_ways(to_static=torch.compile)
-def test_a_view_keeps_its_place_in_the_history(compile):
+def test_a_view_keeps_its_place_on_the_tape(compile):
     weight = torch.tensor(UP, requires_grad=True)
     parts = compile(lambda x: (y := weight * x, view := y[1:], view.square().sum()))
     for data in (UP, DOWN):

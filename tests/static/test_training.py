@@ -228,7 +228,7 @@ def test_an_optimiser_of_the_user(to_static, on_reference):
         yield net.weight.clone()
 
 
-@both_ways(traces=1, lazy=1, because="history")
+@both_ways(traces=1, lazy=1, because="grad_fn")
 def test_a_gradient_that_goes_on_outside(to_static, on_reference):
     encoder, head = nn.Linear(3, 3), nn.Linear(3, 2)
     optimiser = nn.SGD(encoder.parameters() + head.parameters(), 0.1)
@@ -240,7 +240,7 @@ def test_a_gradient_that_goes_on_outside(to_static, on_reference):
 
 
 @both_ways()
-def test_a_freed_history_is_refused(to_static, on_reference):
+def test_a_freed_tape_is_refused(to_static, on_reference):
     weight = jt.array(UP)
     optimiser = nn.SGD([weight], 0.1)
 

@@ -1,4 +1,4 @@
-"""Capture one call of a function."""
+"""The driver: interpret one call under a trace, and produce a program or a graph break."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from jitloom._capture.interpreter.calls import Interpreter
 from jitloom._capture.program.guards import GuardLine, Guards, Source
 from jitloom._capture.program.program import Program, eliminate_dead_code
 from jitloom._capture.replay.autograd import Activity
-from jitloom._capture.tracer.environment import Outside
+from jitloom._capture.tracer.environment import Environment
 from jitloom._capture.tracer.finalize import CounterFoundError, finish
-from jitloom._capture.tracer.policy import Experience, Policy
+from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.ir.capture import Uncapturable, reporting_to
+from jitloom._engine.ir.capture import GraphBreak, reporting_to
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, modes
 
 EXTRA_FRAMES = 8000
@@ -37,19 +37,20 @@ _MODES = (
 
 
 @dataclass
-class Outcome:
+class CaptureResult:
     guards: Guards
     reads: list[GuardLine] = field(default_factory=list)
-    """The guards on what the function has read, under which another capture would end alike."""
+    """The guards on what the function read. While they hold, a new capture would end the same way.
+    """
     had_numbers: bool = False
-    """Otherwise another policy would make no difference."""
+    """Whether any number was symbolic. If none was, another policy would make no difference."""
     program: Program | None = None
     reason: str = ""
-    """Why there is no program."""
+    """The cause of the graph break, if there is no program."""
     where: str = ""
     cause: BaseException | None = None
     has_raised: bool = False
-    """Whether the interpreted code has, as the function itself then should."""
+    """Whether the interpreted code raised, in which case the function itself should too."""
 
 
 def capture(
@@ -57,19 +58,19 @@ def capture(
     args: tuple[Any, ...],
     keywords: dict[str, Any],
     front_end: FrontEnd,
-    experience: Experience,
+    profile: ValueProfile,
     policy: Policy,
-) -> Outcome:
+) -> CaptureResult:
     while True:
         with suppress(CounterFoundError):
             # What a signal's handler computes would otherwise be captured too.
-            trace = Interpreter(front_end, experience, policy)
+            trace = Interpreter(front_end, profile, policy)
             return SIGNALS.deferred(_attempt, trace, function, args, keywords)
 
 
-def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Outcome:
-    guards, read_count = trace.outside.guards, None
-    outcome = Outcome(guards)
+def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> CaptureResult:
+    guards, read_count = trace.env.guards, None
+    outcome = CaptureResult(guards)
     trace.recorder.call_back = partial(native.call_rule, trace)
     try:
         with _sandbox(trace):
@@ -80,7 +81,7 @@ def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -
         outcome.program = program
     except CounterFoundError:
         raise
-    except Uncapturable as error:
+    except GraphBreak as error:
         outcome.reason, outcome.where = str(error), error.where
     except (Raised, AlwaysRaises) as raised:
         outcome.reason, outcome.where = f"its capture raised {raised.error!r}", raised.where
@@ -99,7 +100,7 @@ def _sandbox(trace: Trace) -> Iterator[None]:
         with reporting_to(trace.recorder):
             yield
         if modes() != trace.modes:
-            raise Uncapturable("it leaves a flag changed")
+            raise GraphBreak("it leaves a flag changed")
     finally:
         trace.recorder.close()
         vars(CONTEXT).clear()
@@ -108,7 +109,7 @@ def _sandbox(trace: Trace) -> Iterator[None]:
 
 
 def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    outside, guards = trace.outside, trace.outside.guards
+    env, guards = trace.env, trace.env.guards
     _guard_settings(guards, trace.front_end)
     test = f"tuple(keywords) == {guards.constant(tuple(keywords))}" if keywords else "not keywords"
     guards.require(f"len(args) == {len(args)} and {test}", "it is called with other arguments")
@@ -116,18 +117,15 @@ def _call(trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str
     is_bound, code = hasattr(function, "__self__"), getattr(function, "__code__", None)
     names = dict(enumerate(code.co_varnames[is_bound : code.co_argcount] if code else ()))
     positional = [
-        _argument(outside, "args", n, each, names.get(n, f"args[{n}]"))
-        for n, each in enumerate(args)
+        _argument(env, "args", n, each, names.get(n, f"args[{n}]")) for n, each in enumerate(args)
     ]
-    named = {key: _argument(outside, "keywords", key, each, key) for key, each in keywords.items()}
-    root = outside.take_root(
-        function, "self" if is_bound else getattr(function, "__name__", "self")
-    )
+    named = {key: _argument(env, "keywords", key, each, key) for key, each in keywords.items()}
+    root = env.wrap_root(function, "self" if is_bound else getattr(function, "__name__", "self"))
     return trace.call(root, *positional, **named)
 
 
 def _guard_settings(guards: Guards, front_end: FrontEnd) -> None:
-    """What recording reads, though no interpreted code need do so."""
+    """Guard the global settings that ops read natively, unseen by the interpreter."""
     for owner, name, what in (*_MODES, *[(x, name, name) for x, name in front_end.settings]):
         value = getattr(owner, name)
         operator = "==" if isinstance(value, int | tuple) else "is"
@@ -135,7 +133,7 @@ def _guard_settings(guards: Guards, front_end: FrontEnd) -> None:
         guards.require(test, f"{what} has changed")
 
 
-def _argument(outside: Outside, holder: str, key: int | str, value: Any, what: str) -> Any:
-    """`holder` is a parameter of the replay."""
-    code = f"{holder}[{outside.guards.constant(key)}]"
-    return outside.take(value, outside.guards.fetch(Source(holder, (holder,), ""), key, code, what))
+def _argument(env: Environment, holder: str, key: int | str, value: Any, what: str) -> Any:
+    """Wrap one argument. `holder` is "args" or "keywords", a parameter of the replay."""
+    code = f"{holder}[{env.guards.constant(key)}]"
+    return env.wrap(value, env.guards.fetch(Source(holder, (holder,), ""), key, code, what))

@@ -1,4 +1,4 @@
-"""Compare what a replay would have done with what the function itself does."""
+"""`check=True`: compare a replay's dry run with what the function itself does."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.tensor.base import TensorBase
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
-"""By a float's bytes. Fusing rounds differently, so they are relative to an array's largest."""
+"""By item size. Fusion changes rounding, so they are relative to a tensor's largest element."""
 
 
-def differences(rehearsal: DryRun, result: Any) -> Iterator[str]:
-    """Call this once the function has run, and has made its effects."""
-    yield from _between("the result", result, rehearsal.result)
-    for effect, owner, key, value in rehearsal.effects:
+def differences(dry_run: DryRun, result: Any) -> Iterator[str]:
+    """The mismatches. Call this after the function itself has run and made its side effects."""
+    yield from _between("the result", result, dry_run.result)
+    for effect, owner, key, value in dry_run.effects:
         if isinstance(effect, Rebind):
             yield from _between(effect.tensor.description, owner, value)
         elif effect.value is not None:

@@ -1,4 +1,4 @@
-"""Ways to tell the converter about a function, a module of Python, or an array."""
+"""What a user can tell the converter about a function, a Python module or a tensor."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Converted:
-    """The base of what `to_static` returns. A capture looks through it."""
+    """The base class of what `to_static` returns. A capture inlines the wrapped function."""
 
     __wrapped__: Any
     __name__: str
@@ -74,11 +74,11 @@ def is_ignored(function: Any) -> bool:
 def mark_dynamic(x: TensorT, dims: int | Iterable[int]) -> TensorT:
     """Have a capture that reads `x` treat these axes as varying from the start. Returns `x`."""
     if not isinstance(x, TensorBase):
-        raise TypeError(f"mark_dynamic takes an array, but got a {type(x).__name__}.")
+        raise TypeError(f"mark_dynamic takes a tensor, but got a {type(x).__name__}.")
     shape = x._stored.type.shape
     axes = [operator.index(each) for each in (dims if isinstance(dims, Iterable) else [dims])]
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
-        raise AxisError(f"mark_dynamic got axes {axes}, but the array has shape {list(shape)}.")
+        raise AxisError(f"mark_dynamic got axes {axes}, but the tensor has shape {list(shape)}.")
     vars(x)["_dynamic_axes"] = dynamic_axes(x) | {axis % len(shape) for axis in axes}
     return x
 

@@ -1,4 +1,4 @@
-"""What a front end tells the converter about itself."""
+"""The interface through which the converter handles a front end's tensors, ops and modules."""
 
 from __future__ import annotations
 
@@ -11,34 +11,34 @@ from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.tape import GradNode
 
 
-class Traits(NamedTuple):
-    """What ops ask of a handle besides its value and its history, such as its strides."""
+class Metadata(NamedTuple):
+    """Access to what ops read of a tensor besides its value and grad_fn, such as its strides."""
 
     get: Callable[[Any], Any]
-    """As plain data, or None for a handle that is as a new one."""
+    """Gives plain data, or None if the tensor has the default metadata."""
     set: Callable[[Any, Any], None]
     attributes: tuple[str, ...]
     """What `get` reads. A guard need not call it while these are the same objects."""
 
 
-class Link(NamedTuple):
-    """Where a result lies, in terms for `FrontEnd.attach`."""
+class ViewLink(NamedTuple):
+    """The place of a result in its base's storage: the arguments of `FrontEnd.attach`."""
 
     base: TensorBase | None
-    """The handle whose elements it shares."""
+    """The tensor whose elements it shares."""
     details: tuple[Any, ...]
     """Nested tuples of constants and numbers."""
 
 
 class Writes(NamedTuple):
-    """How often a handle has been changed."""
+    """A tensor's version counter, with the attributes that count its other writes."""
 
     version: int
-    structure: Mapping[str, Any]
+    view_info: Mapping[str, Any]
 
 
 class FrontEnd:
-    handle: ClassVar[type[TensorBase]]
+    tensor_class: ClassVar[type[TensorBase]]
     module: ClassVar[type]
     forward: ClassVar[str]
     """The method that a module defines."""
@@ -48,89 +48,94 @@ class FrontEnd:
     op_modules: ClassVar[tuple[str, ...]] = ()
     """The modules that publish its ops. These and the tensor's methods are pure unless marked."""
     uploaders: ClassVar[tuple[Any, ...]] = ()
-    """The functions that make a copy of a NumPy array, which is then an input like any other."""
+    """The functions that copy a NumPy array into a tensor. The array becomes a program input."""
     substitutes: ClassVar[Mapping[Any, Callable[..., Any]]] = {}
-    """What is interpreted in place of a function."""
-    history_queries: ClassVar[frozenset[str]] = frozenset()
+    """By function, a substitute to interpret. It returns `NotImplemented` to decline."""
+    grad_queries: ClassVar[frozenset[str]] = frozenset()
     """The names of its functions that tell whether their argument has a gradient."""
     storage_queries: ClassVar[frozenset[str]] = frozenset()
-    """Those that look at the storage around their argument, which is all of it unless a view."""
+    """The names of those that depend on their argument's whole storage."""
     state_queries: ClassVar[frozenset[str]] = frozenset()
-    """Those that tell what has been done to a storage, or who else has it."""
+    """The names of those that read a storage's version or its sharing."""
     settings: ClassVar[tuple[tuple[object, str], ...]] = ()
     """The global attributes that pure functions read."""
     setters: ClassVar[tuple[tuple[object, str], ...]] = ()
-    """The properties that change those, and so cannot be set in a capture either."""
+    """The properties that change the settings, and so break the graph when they are set."""
     constants: ClassVar[tuple[type, ...]] = ()
     """Classes whose instances never change."""
-    structure: ClassVar[frozenset[str]] = frozenset()
-    """The attributes of a handle that say which others share its elements."""
-    traits: ClassVar[Traits | None] = None
-    """If its handles have any."""
+    view_info: ClassVar[frozenset[str]] = frozenset()
+    """The attributes of a tensor that describe its layout, its base and its aliases."""
+    metadata: ClassVar[Metadata | None] = None
+    """If its tensors have any."""
     attach: ClassVar[Any]
-    """A function of a new handle, a link's base and its details, which returns the handle."""
+    """`attach(tensor, base, *details)` makes a new tensor the view that a `ViewLink` describes."""
     note_replay: ClassVar[Any] = None
-    """Gets a taped replay's inputs, their values and nodes, and the nodes that it gives out."""
+    """Gets a taped replay's inputs, their values and nodes, and the nodes that it returns."""
     has_rows: ClassVar[bool] = False
-    """Whether its links are those of rows, the only kind that a file holds."""
+    """Whether its views are rows of their base, the only kind that a saved graph can hold."""
     tracks_by_default: ClassVar[bool] = True
-    """Whether arrays have gradients unasked. A history then promises no backward pass, a leaf is
-    nothing special, and a gradient that is not reached is zero."""
+    """Whether float tensors require a gradient by default, as in Jittor.
+
+    A grad_fn then promises no backward pass, a leaf is nothing special, and a gradient that is not
+    reached is zero.
+    """
 
     def in_job(self, arguments: Any) -> AbstractContextManager[None]:
         """Around each capture and replay in a job of several ranks."""
         return nullcontext()
 
-    def related(self, handle: Any) -> Iterable[TensorBase]:
-        """The other handles that a write to `handle` may change."""
+    def aliases_of(self, tensor: Any) -> Iterable[TensorBase]:
+        """The other tensors that a write to `tensor` may change."""
         return ()
 
-    def is_view(self, handle: Any) -> bool:
-        """Whether its value follows from that of another handle."""
+    def is_view(self, tensor: Any) -> bool:
+        """Whether its value is derived from that of its base."""
         return False
 
-    def overwrite(self, handle: Any, value: Value, record: GradNode) -> None:
-        """Give a handle that is no view the state in which two paths join."""
-        handle._storage.value, handle._grad_fn = value, record
+    def overwrite(self, tensor: Any, value: Value, grad_fn: GradNode) -> None:
+        """Bind a tensor that is not a view to the value and grad_fn of a phi."""
+        tensor._storage.value, tensor._grad_fn = value, grad_fn
 
-    def count_writes(self, handle: Any, states: Sequence[Writes]) -> None:
-        """After `overwrite`: it counts as written if any path has written it."""
-        handle._storage.version = max(each.version for each in states)
+    def count_writes(self, tensor: Any, states: Sequence[Writes]) -> None:
+        """After `overwrite`: advance its version if either arm has written it."""
+        tensor._storage.version = max(each.version for each in states)
 
     def rebinder(self, proxy: Any) -> Callable[[Any, Value, GradNode], None] | None:
-        """What repeats the writes to `proxy` on the real handle, unless one `_rebind` does."""
+        """What repeats the writes to `proxy` on the real tensor, unless one `_rebind` does."""
         return None
 
-    def form(self, structure: Mapping[str, Any]) -> Hashable:
-        """Equal for handles whose structures can be joined."""
+    def signature(self, view_info: Mapping[str, Any]) -> Hashable:
+        """Equal for tensors whose `view_info` can be merged."""
         return None
 
-    def take_form(self, joined: Any, structures: Sequence[Mapping[str, Any]]) -> None:
-        """Make a new handle like those that it joins."""
+    def merge_view_info(self, merged: Any, view_infos: Sequence[Mapping[str, Any]]) -> None:
+        """Give a phi's tensor the layout of the tensors that it merges."""
 
-    def links(self, handles: Sequence[Any], is_out: Callable[[Any], bool]) -> list[Link | None]:
-        """For each handle that is given out, unless it is as a new one."""
+    def links(
+        self, tensors: Sequence[Any], escapes: Callable[[Any], bool]
+    ) -> list[ViewLink | None]:
+        """A link for each tensor that is returned, or None if it needs no base or layout."""
         raise NotImplementedError
 
-    def storage(self, handle: str) -> str:
-        """Code for the object that the aliases of a handle have in common."""
-        return f"{handle}._storage"
+    def storage(self, tensor: str) -> str:
+        """Guard code for the storage that a tensor's aliases share."""
+        return f"{tensor}._storage"
 
-    def has_written_through(self, handle: Any) -> bool:
-        """Whether what was done to a handle would reach its parent, as rebinding it does not."""
+    def has_written_through(self, tensor: Any) -> bool:
+        """Whether a tensor's writes would reach its base. Rebinding it does not."""
         return False
 
-    def has_no_parent(self, handle: str) -> str:
-        """Code that tests it."""
+    def has_no_parent(self, tensor: str) -> str:
+        """Guard code that tests that a tensor is not a view."""
         raise NotImplementedError
 
-    def has_parent(self, handle: Any) -> bool:
+    def has_parent(self, tensor: Any) -> bool:
         raise NotImplementedError
 
     def converted_members(self, kind: Any) -> dict[str, Any]:
-        """What a converted module of this class has besides."""
+        """Extra class attributes for the converted form of a module of this class."""
         return {}
 
     def weights(self, module: Any) -> dict[str, tuple[TensorBase, bool]]:
-        """Its arrays by name, each with whether it is trained."""
+        """Its tensors by name, each with whether it is trained."""
         raise NotImplementedError

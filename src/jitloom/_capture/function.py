@@ -1,10 +1,7 @@
-"""What the converter raises and warns.
+"""`StaticFunction`, which `to_static` returns, and converted modules.
 
-What a converted function can tell about itself.
-
-A converted function: its cache of captures, and the lazy run that stands behind them.
-
-`to_static` for whatever it is given.
+A call replays the first cached capture whose guards pass, or else is captured. After a graph break
+it falls back on the function itself, which runs lazily.
 """
 
 from __future__ import annotations
@@ -22,7 +19,7 @@ from time import perf_counter
 from types import MethodType
 from typing import Any, TypeAlias
 
-from jitloom._capture.capture import Outcome, capture
+from jitloom._capture.capture import CaptureResult, capture
 from jitloom._capture.check import differences
 from jitloom._capture.directives import SWITCHES, Converted
 from jitloom._capture.front_end import FrontEnd
@@ -31,7 +28,7 @@ from jitloom._capture.program.program import Program, listing
 from jitloom._capture.replay.codegen import DryRun, GuardMiss, Replay, emit, guarded
 from jitloom._capture.replay.runner import Clock, LateGuardMiss, ReplayAborted
 from jitloom._capture.spec import matched, normalised, parameter_names
-from jitloom._capture.tracer.policy import Experience, Policy
+from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError, JitloomError
@@ -63,7 +60,7 @@ ATTRIBUTES = (
 _MAX_REASONS = 32
 
 
-class Insight:
+class Diagnostics:
     """`trace_count` counts its captures, `fallback_count` the calls that ran lazily, and `reasons`
     holds the latest causes of both.
     """
@@ -114,19 +111,19 @@ class Insight:
         if reason not in self.reasons:
             self.reasons.append(reason)
 
-    def _cause(self, outcome: Outcome) -> str:
+    def _cause(self, outcome: CaptureResult) -> str:
         code = getattr(self._shown, "__code__", None)
         start = f"{code.co_filename}:{code.co_firstlineno}" if code else "the call"
         return f"{outcome.reason}, at {outcome.where or start}"
 
 
 MAX_CAPTURES = 32
-"""After so many, a call that fits none runs lazily; with `full_graph` the oldest makes room."""
+"""Beyond this, a call that misses every guard runs lazily; `full_graph` evicts the oldest."""
 WARN_AFTER = 16
 GENERALISE_AFTER = 6
-"""From then on, a test of a size or a number that varies is a branch rather than a guard."""
-MAX_REFUSALS = 3
-"""A function that is refused so often for one cause is not captured again."""
+"""After so many captures, a test of a symbolic size or number is a branch, not a guard."""
+MAX_GRAPH_BREAKS = 3
+"""After so many graph breaks with one cause, a function is not captured again."""
 BACKENDS = None, "unfused"
 
 Args: TypeAlias = tuple[Any, ...]
@@ -142,7 +139,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Lazily:
+class Fallback:
     """What a replay returns where the function must run itself."""
 
     reason: str
@@ -152,11 +149,11 @@ class Lazily:
 class _Entry:
     replay: Replay
     program: Program | None = None
-    """None if it only recognises calls that were refused."""
-    rehearse: Replay | None = None
+    """None if the entry only recognises the calls that end in a graph break."""
+    dry_run: Replay | None = None
 
 
-_GIVING_UP = (
+_ABORTS = (
     ReplayAborted,
     ArithmeticError,
     GradientError,
@@ -166,13 +163,13 @@ _GIVING_UP = (
     Warning,
     struct.error,
 )
-"""What the host's part of a replay may raise. The function itself then shows where and why."""
-_SIGNALS = frozenset((GuardMiss, Lazily, DryRun))
+"""What a replay's host code may raise. The function then runs itself, for a true traceback."""
+_SIGNALS = frozenset((GuardMiss, Fallback, DryRun))
 """What may come back in place of the function's result."""
 _recent = LIVE_TENSORS.recent
 
 
-class StaticFunction(Insight, Converted):
+class StaticFunction(Diagnostics, Converted):
     """Calls a function by replaying a capture of it."""
 
     def __init__(self, function: Any, front_end: FrontEnd, options: Options) -> None:
@@ -187,11 +184,11 @@ class StaticFunction(Insight, Converted):
         self._specs = None if specs is None else normalised("to_static", specs)
         self._parameters = parameter_names(function) if self._specs else []
         self._is_method = False
-        self._experience = Experience()
+        self._experience = ValueProfile()
         self._entries: list[_Entry] = []
-        self._quickest: Replay | None = None
-        """That of the first entry, if it is a capture and nothing is to be checked."""
-        self._refusals: Counter[str] = Counter()
+        self._fast_path: Replay | None = None
+        """The first entry's replay, if it is a capture and `check` is off."""
+        self._graph_breaks: Counter[str] = Counter()
 
     def describe_as(self, module: Any) -> None:
         """For the `__call__` of a module's class."""
@@ -222,22 +219,22 @@ class StaticFunction(Insight, Converted):
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > LIVE_TENSORS.deadline:
                 LIVE_TENSORS.auto_flush()
-            if (latest := self._quickest) is None or SWITCHES.checks or WORLD.is_active:
+            if (latest := self._fast_path) is None or SWITCHES.checks or WORLD.is_active:
                 result = self._replayed(self._entries, args, keywords)
             else:  # the same, written for speed
                 try:
                     result = latest(args, keywords)
-                except _GIVING_UP as error:
-                    result = self._given_up(error, 0)
+                except _ABORTS as error:
+                    result = self._on_abort(error, 0)
                 if type(result) is GuardMiss:
                     result = self._replayed(self._entries[1:], args, keywords, result)
             if type(result) not in _SIGNALS:
                 return result
             if type(result) is GuardMiss:
                 result = self._captured(args, keywords, result.reason)
-        if type(result) is Lazily:
+        if type(result) is Fallback:
             return self._run_lazily(result, args, keywords)
-        if type(result) is Outcome:
+        if type(result) is CaptureResult:
             return self._run_for_its_error(result, args, keywords)
         return self._run_both_ways(result, args, keywords) if type(result) is DryRun else result
 
@@ -249,7 +246,7 @@ class StaticFunction(Insight, Converted):
     def _check_arguments(
         self, args: Sequence[Any], keywords: Keywords
     ) -> dict[int, frozenset[int]]:
-        """Also gives the dynamic axes of each array, by its identity."""
+        """Also gives the dynamic axes of each tensor, by its identity."""
         found, names = {}, self._parameters
         for n, spec in enumerate(self._specs or (), start=self._is_method):
             name = names[n] if n < len(names) else f"argument {n}"
@@ -264,37 +261,37 @@ class StaticFunction(Insight, Converted):
     def _replayed(
         self, entries: list[_Entry], args: Args, keywords: Keywords, miss: GuardMiss | None = None
     ) -> Any:
-        """What the first that fits returns, or else the first `Miss`."""
-        rehearses = self._options.check or SWITCHES.checks
-        turns = WORLD.is_active and collective_count()
+        """The result of the first entry whose guards pass, or else the first `GuardMiss`."""
+        is_dry_run = self._options.check or SWITCHES.checks
+        collectives = WORLD.is_active and collective_count()
         for entry in entries:
-            replay = self._rehearsal(entry) if rehearses else entry.replay
+            replay = self._dry_run(entry) if is_dry_run else entry.replay
             try:
                 result = replay(args, keywords)
-            except _GIVING_UP as error:
-                result = self._given_up(error, turns)
+            except _ABORTS as error:
+                result = self._on_abort(error, collectives)
             if type(result) is not GuardMiss:
                 return result
             miss = miss or result
         return miss or GuardMiss("it had not been called")
 
-    def _given_up(self, error: Exception, turns: int) -> GuardMiss | Lazily:
+    def _on_abort(self, error: Exception, collectives: int) -> GuardMiss | Fallback:
         reason = str(error) if isinstance(error, ReplayAborted) else f"it met {error!r}"
-        if WORLD.is_active and collective_count() != turns:
+        if WORLD.is_active and collective_count() != collectives:
             raise DistributedError(
                 f"The replay of {self.__qualname__} cannot go on, because {reason}.",
                 hint="Running it lazily instead would repeat its collectives.",
             ) from error
-        return GuardMiss(reason) if type(error) is LateGuardMiss else Lazily(reason)
+        return GuardMiss(reason) if type(error) is LateGuardMiss else Fallback(reason)
 
-    def _rehearsal(self, entry: _Entry) -> Replay:
-        if entry.program is not None and entry.rehearse is None:
-            entry.rehearse = self._emitted(entry.program, rehearses=True)
-        return entry.rehearse or entry.replay
+    def _dry_run(self, entry: _Entry) -> Replay:
+        if entry.program is not None and entry.dry_run is None:
+            entry.dry_run = self._emitted(entry.program, is_dry_run=True)
+        return entry.dry_run or entry.replay
 
-    def _emitted(self, program: Program, *, rehearses: bool = False) -> Replay:
+    def _emitted(self, program: Program, *, is_dry_run: bool = False) -> Replay:
         device = device_named("reference") if self._options.backend else PLACEMENT.device
-        return emit(program, self._front_end, device, self._clock, dry_run=rehearses)
+        return emit(program, self._front_end, device, self._clock, dry_run=is_dry_run)
 
     # Capturing
 
@@ -303,35 +300,35 @@ class StaticFunction(Insight, Converted):
         binding_time = (
             BindingTime.BRANCHED if self.trace_count >= GENERALISE_AFTER else BindingTime.GUARDED
         )
-        general = Policy(binding_time, self._check_arguments(args, keywords), least_hint=2)
-        exact = replace(general, least_hint=0, guess=0, peels=True)
+        general = Policy(binding_time, self._check_arguments(args, keywords), min_hint=2)
+        exact = replace(general, min_hint=0, item_hint=0, peels=True)
         return [general, exact, replace(general, binding_time=None)]
 
     def _captured(self, args: Args, keywords: Keywords, why: str) -> Any:
-        """Capture the call and replay it. Gives the `Outcome` if the function has raised."""
-        for reason, count in self._refusals.items():
-            if count >= MAX_REFUSALS:
-                return Lazily(reason)
+        """Capture the call and replay it. Gives the `CaptureResult` if the function has raised."""
+        for reason, count in self._graph_breaks.items():
+            if count >= MAX_GRAPH_BREAKS:
+                return Fallback(reason)
         if len(self._entries) >= MAX_CAPTURES and not self._options.full_graph:
-            return Lazily(f"it has been captured {MAX_CAPTURES} times, and now {why}")
-        refused: list[Outcome] = []
+            return Fallback(f"it has been captured {MAX_CAPTURES} times, and now {why}")
+        failed: list[CaptureResult] = []
         for policy in self._policies(args, keywords):
             outcome, entry = self._attempt(args, keywords, policy)
             if entry is not None:
-                self._warn_if_restless(why)
+                self._warn_if_retracing(why)
                 result = self._replayed([entry], args, keywords)
                 if type(result) is not GuardMiss:
-                    self._keep(entry, why, refused)
+                    self._keep(entry, why, failed)
                     return result
                 outcome = replace(outcome, reason=result.reason)
-            refused.append(outcome)
+            failed.append(outcome)
             if not outcome.had_numbers:
                 break
-        return refused[-1] if refused[-1].has_raised else self._refused(refused[0])
+        return failed[-1] if failed[-1].has_raised else self._on_graph_break(failed[0])
 
     def _attempt(
         self, args: Args, keywords: Keywords, policy: Policy
-    ) -> tuple[Outcome, _Entry | None]:
+    ) -> tuple[CaptureResult, _Entry | None]:
         start, function = perf_counter(), self.__wrapped__
         outcome = capture(function, args, keywords, self._front_end, self._experience, policy)
         program = outcome.program
@@ -339,47 +336,47 @@ class StaticFunction(Insight, Converted):
         self.conversion_seconds += perf_counter() - start
         return outcome, entry
 
-    def _keep(self, entry: _Entry, why: str, refused: list[Outcome]) -> None:
+    def _keep(self, entry: _Entry, why: str, failed: list[CaptureResult]) -> None:
         self._entries = [entry, *self._entries[: MAX_CAPTURES - 1]]
-        self._quickest = None if self._options.check else entry.replay
+        self._fast_path = None if self._options.check else entry.replay
         self._note_capture(entry.program, why)
-        if refused:
-            self._note(f"was less general, because {self._cause(refused[0])}")
+        if failed:
+            self._note(f"was less general, because {self._cause(failed[0])}")
 
-    def _warn_if_restless(self, why: str) -> None:
+    def _warn_if_retracing(self, why: str) -> None:
         if self.trace_count + 1 == WARN_AFTER:
             message = f"{self.__qualname__} has been traced {WARN_AFTER} times, now because {why}."
             warnings.warn(message, RetraceWarning, stacklevel=4)
 
-    def _refused(self, outcome: Outcome) -> Lazily:
+    def _on_graph_break(self, outcome: CaptureResult) -> Fallback:
         reason = self._cause(outcome)
         if self._options.full_graph:
             raise ConversionError(
                 f"{self.__qualname__} cannot be captured whole, because {reason}.",
                 hint="Without full_graph=True it would run lazily.",
             ) from outcome.cause
-        self._refusals[reason] += 1
-        lazily = Lazily(reason)
-        self._entries = [*self._entries, _Entry(guarded(outcome.guards, outcome.reads, lazily))]
-        return lazily
+        self._graph_breaks[reason] += 1
+        fallback = Fallback(reason)
+        self._entries = [*self._entries, _Entry(guarded(outcome.guards, outcome.reads, fallback))]
+        return fallback
 
     # Running the function itself
 
-    def _run_lazily(self, lazily: Lazily, args: Args, keywords: Keywords) -> Any:
+    def _run_lazily(self, fallback: Fallback, args: Args, keywords: Keywords) -> Any:
         self.fallback_count += 1
-        self._note(f"ran lazily, because {lazily.reason}")
+        self._note(f"ran lazily, because {fallback.reason}")
         return self.__wrapped__(*args, **keywords)
 
-    def _run_for_its_error(self, outcome: Outcome, args: Args, keywords: Keywords) -> Any:
-        """It raises with a true traceback, if the error that ended the capture is its own."""
+    def _run_for_its_error(self, outcome: CaptureResult, args: Args, keywords: Keywords) -> Any:
+        """Run the function, so that an error of its own is raised with a true traceback."""
         self.fallback_count += 1
         result = self.__wrapped__(*args, **keywords)
-        self._note(f"ran lazily, because {self._refused(outcome).reason}")
+        self._note(f"ran lazily, because {self._on_graph_break(outcome).reason}")
         return result
 
-    def _run_both_ways(self, rehearsal: DryRun, args: Args, keywords: Keywords) -> Any:
+    def _run_both_ways(self, dry_run: DryRun, args: Args, keywords: Keywords) -> Any:
         result = self.__wrapped__(*args, **keywords)
-        if (difference := next(differences(rehearsal, result), None)) is not None:
+        if (difference := next(differences(dry_run, result), None)) is not None:
             raise ConversionError(f"The replay of {self.__qualname__} differs: {difference}.")
         return result
 
@@ -418,7 +415,7 @@ def unconverted(module: Any) -> Any:
 
 
 def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
-    """Another module with the very same attributes, of a subclass whose calls are converted."""
+    """A module that shares the `__dict__` of `module`, of a subclass with a converted call."""
     kind: Any = type(module)
     function = StaticFunction(kind.__call__, front_end, options)
     function.describe_as(module)

@@ -1,4 +1,4 @@
-"""Declaring what the arguments of a function look like."""
+"""`InputSpec`: the declared shapes and dtypes of a function's arguments."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import numpy as np
 from jitloom._capture.tracer.values import Immutable
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.tensor.base import TensorBase
 
 
 @dataclass(frozen=True, init=False)
 class InputSpec(Immutable):
-    """The shape and dtype of an array. An extent of None or -1 may differ from call to call."""
+    """The shape and dtype of a tensor. An extent of None or -1 may differ from call to call."""
 
     shape: tuple[int | None, ...]
     dtype: str
@@ -48,7 +49,7 @@ class InputSpec(Immutable):
     def check(self, who: str, what: str, x: Any) -> None:
         what = self.name or what
         if not isinstance(x, TensorBase):
-            raise TypeError(f"{who} expects an array as {what}, but got a {type(x).__name__}.")
+            raise TypeError(f"{who} expects a tensor as {what}, but got a {type(x).__name__}.")
         shape, dtype = x._stored.type.shape, x._stored.type.dtype
         pairs = zip(self.shape, shape, strict=False)
         if len(shape) != len(self.shape) or any(n not in (None, size) for n, size in pairs):
@@ -60,22 +61,16 @@ class InputSpec(Immutable):
 
 
 def normalised(who: str, specs: Any) -> list[Any]:
-    """An entry for each argument, in which arrays have become the specs that they fit."""
+    """An entry for each argument, in which tensors have become the specs that they fit."""
     if isinstance(specs, InputSpec | TensorBase):
         specs = [specs]
     if not isinstance(specs, list | tuple):
         raise TypeError(f"{who} takes a list as input_spec, but got a {type(specs).__name__}.")
-    return [_normalised(each) for each in specs]
+    return [tree_map(_as_spec, each) for each in specs]
 
 
-def _normalised(spec: Any) -> Any:
-    if isinstance(spec, TensorBase):
-        return InputSpec.from_tensor(spec)
-    if isinstance(spec, Mapping):
-        return {key: _normalised(each) for key, each in spec.items()}
-    if isinstance(spec, list | tuple):
-        return getattr(spec, "_make", type(spec))(map(_normalised, spec))
-    return spec
+def _as_spec(leaf: Any) -> Any:
+    return InputSpec.from_tensor(leaf) if isinstance(leaf, TensorBase) else leaf
 
 
 def parameter_names(function: Any) -> list[str]:
@@ -87,7 +82,7 @@ def parameter_names(function: Any) -> list[str]:
 
 
 def matched(who: str, what: str, spec: Any, value: Any) -> Iterator[tuple[InputSpec, TensorBase]]:
-    """Each spec with its array, once that has been checked. Other entries say nothing."""
+    """Check `value` against `spec`, and yield each `InputSpec` with its tensor."""
     if isinstance(spec, InputSpec):
         spec.check(who, what, value)
         yield spec, value

@@ -1,4 +1,4 @@
-"""Python's rules for attributes, with a guard on each step that depends on something outside."""
+"""Python's attribute protocol, with a guard on each lookup that reads external state."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from jitloom._capture.interpreter.frames import Closure
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.tracer import in_place
 from jitloom._capture.tracer.control_flow import split
-from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     BY_VALUE,
     MISSING,
-    Counted,
-    Growing,
+    DynamicSequence,
     Internal,
     Raised,
+    TensorList,
     Union,
     attempt,
     is_constant,
@@ -44,7 +44,7 @@ from jitloom._capture.tracer.values import (
     stacked_in,
 )
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._engine.ir.capture import Uncapturable, reporting_to
+from jitloom._engine.ir.capture import GraphBreak, reporting_to
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.storage import Storage
@@ -79,7 +79,7 @@ def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> 
 
 
 def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> Any:
-    outside, guards = trace.outside, trace.outside.guards
+    env, guards = trace.env, trace.env.guards
     found, what = lookup(kind, name, after), f"{kind.__name__}.{name}"
     is_direct = after is None and found is not MISSING and getattr(kind, name, MISSING) is found
     if is_direct and name.isidentifier() and _may_change(kind):
@@ -87,12 +87,12 @@ def _guarded_lookup(trace: Trace, kind: type, name: str, after: type | None) -> 
     elif (owner := _guarded_owner(trace, kind, name, after)) is not None:
         code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
     else:
-        return found if _is_descriptor(found) else outside.take_root(found, what)
+        return found if _is_descriptor(found) else env.wrap_root(found, what)
     source = guards.fetch(guards.root(kind, what), (name, after), code, what)
     if _is_descriptor(found):
-        outside.require_identity(found, source)
+        env.require_identity(found, source)
         return found
-    return outside.take(found, source)
+    return env.wrap(found, source)
 
 
 def _may_change(kind: type) -> bool:
@@ -112,7 +112,7 @@ def _guarded_owner(trace: Trace, kind: type, name: str, after: type | None = Non
 
 def definition(trace: Trace, kind: type, name: str) -> Any:
     """`lookup`, with a guard on only the class of what it finds."""
-    found, guards = lookup(kind, name), trace.outside.guards
+    found, guards = lookup(kind, name), trace.env.guards
     if (owner := _guarded_owner(trace, kind, name)) is not None:
         code = f"{trace.class_dict(owner)}[{guards.constant(name)}]"
         test = f"type({code}) is {guards.constant(type(found))}"
@@ -125,8 +125,8 @@ def _is_descriptor(value: Any) -> bool:
     return isinstance(value, (*kinds, MethodDescriptorType, WrapperDescriptorType))
 
 
-def special(trace: Trace, obj: Any, name: str) -> Any:
-    """The method of that name, bound, if it is written in Python."""
+def special_method(trace: Trace, obj: Any, name: str) -> Any:
+    """The bound special method, or None unless it is written in Python."""
     kind = type(obj)
     if not is_written_in_python(kind) or is_internal(kind):
         return None
@@ -140,11 +140,11 @@ def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any
     """Its `__dict__`, if it has one."""
     if lookup(type(obj), "__dict__") is MISSING and not hasattr(obj, "__dict__"):
         return None
-    is_structure = isinstance(obj, TensorBase) and name in trace.front_end.structure
-    if trace.outside.source_of(obj) is not None and not is_structure:
-        return trace.outside.namespace(obj)
+    is_view_info = isinstance(obj, TensorBase) and name in trace.front_end.view_info
+    if trace.env.source_of(obj) is not None and not is_view_info:
+        return trace.env.namespace(obj)
     own: dict[str, Any] = object.__getattribute__(obj, "__dict__")
-    return trace.doubts.check(own)
+    return trace.poison.check(own)
 
 
 def get(trace: Trace, obj: Any, name: str) -> Any:
@@ -157,27 +157,27 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         return _of_super(trace, obj, name)
     if name == "__class__":
         return obj.__class__
-    if name in Growing.__annotations__ and (stacked := stacked_in(obj)) is not None:
-        trace.doubts.check(obj)
-        return stacked.handle if name == "stacked" else stacked.are_numbers
-    if kind is OutsideDict:
+    if name in TensorList.__annotations__ and (stacked := stacked_in(obj)) is not None:
+        trace.poison.check(obj)
+        return stacked.tensor if name == "stacked" else stacked.are_numbers
+    if kind is GuardedDict:
         return _bound(trace, lookup(dict, name), obj, kind, name)
     if kind is Number:
-        return get(trace, trace.recorder.pin(obj), name)
-    if kind is Counted:
-        raise Uncapturable(f"it asks for .{name} of a sequence whose length depends on data")
+        return get(trace, trace.recorder.specialize(obj), name)
+    if kind is DynamicSequence:
+        raise GraphBreak(f"it asks for .{name} of a sequence whose length depends on data")
     if isinstance(obj, type):
         return _of_type(trace, obj, name)
     if kind is Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
-        raise Uncapturable(f"it asks for the {name} of a function that it has defined")
+        raise GraphBreak(f"it asks for the {name} of a function that it has defined")
     if obj is SETTINGS:
-        return trace.outside.attribute(obj, trace.outside.guards.root(obj, "flags"), name)
+        return trace.env.attribute(obj, trace.env.guards.root(obj, "flags"), name)
     if obj is CONTEXT:
-        guards, at_start = trace.outside.guards, trace.modes[name]
+        guards, at_start = trace.env.guards, trace.modes[name]
         test = f"{guards.constant(CONTEXT)}.{name} == {guards.constant(at_start)}"
         guards.require(test, f"the mode {name} has changed")
     if is_engine_object(obj) or issubclass(kind, Internal):
-        trace.doubts.check(getattr(obj, "__dict__", None))
+        trace.poison.check(getattr(obj, "__dict__", None))
         return attempt(getattr, obj, name)
     return _of_instance(trace, obj, name)
 
@@ -191,7 +191,7 @@ def _of_super(trace: Trace, proxy: Super, name: str) -> Any:
 
 def _of_type(trace: Trace, kind: type, name: str) -> Any:
     if name == "__dict__" and is_written_in_python(kind) and not trace.is_in_library:
-        raise Uncapturable(f"it reads the __dict__ of the class {kind.__name__}")
+        raise GraphBreak(f"it reads the __dict__ of the class {kind.__name__}")
     found = of_class(trace, kind, name)
     if found is MISSING or name in ("__dict__", "__doc__", "__module__"):
         return _of_instance(trace, kind, name)  # of its metaclass
@@ -199,11 +199,11 @@ def _of_type(trace: Trace, kind: type, name: str) -> Any:
 
 
 def _of_instance(trace: Trace, obj: Any, name: str) -> Any:
-    hook = special(trace, obj, "__getattribute__")
+    hook = special_method(trace, obj, "__getattribute__")
     try:
         return get_plainly(trace, obj, name) if hook is None else trace.call(hook, name)
     except Raised as raised:
-        fallback = special(trace, obj, "__getattr__")
+        fallback = special_method(trace, obj, "__getattr__")
         if fallback is None or not isinstance(raised.error, AttributeError):
             raise
     return trace.call(fallback, name)
@@ -240,19 +240,19 @@ def _of_constant(trace: Trace, obj: Any, name: str) -> Any:
     """Enums, and the subclasses of strings and numbers, may have attributes that do change."""
     if not isinstance(obj, (enum.Enum, *BY_VALUE)):
         return vars(obj)[name]
-    return trace.outside.attribute(obj, trace.outside.guards.root(obj, repr(obj)), name)
+    return trace.env.attribute(obj, trace.env.guards.root(obj, repr(obj)), name)
 
 
 def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
-    """What the class attribute `found` gives for an instance or, if that is None, the class."""
-    root = trace.outside.take_root
+    """Apply the descriptor protocol to `found`, for an instance or, if that is None, the class."""
+    root = trace.env.wrap_root
     if found is MISSING:
         raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
     if isinstance(found, staticmethod):
         return root(found.__func__, name)
     if isinstance(found, classmethod):
         if not isinstance(found.__func__, _METHODS):  # each Python treats these in its own way
-            raise Uncapturable(f"{kind.__name__}.{name} is a class method that is no function")
+            raise GraphBreak(f"{kind.__name__}.{name} is a class method that is no function")
         return MethodType(root(found.__func__, name), kind)
     if type(found).__name__ == "classmethod_descriptor":
         return found.__get__(None, kind)
@@ -264,22 +264,22 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
         return trace.call(root(found.fget, name), obj)
     if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
         return _stored(trace, found, obj, name)
-    if (getter := special(trace, found, "__get__")) is not None:
+    if (getter := special_method(trace, found, "__get__")) is not None:
         return trace.call(getter, obj, kind)
     if type(found) is functools.partial:  # which binds from Python 3.14 on
         return attempt(found.__get__, obj, kind) if hasattr(found, "__get__") else found
     if type(found) is not MethodType and hasattr(type(found), "__get__"):
-        raise Uncapturable(f"{kind.__name__}.{name} is a descriptor that cannot be looked into")
+        raise GraphBreak(f"{kind.__name__}.{name} is a descriptor that cannot be looked into")
     return found
 
 
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
-    outside = trace.outside
-    if isinstance(obj, TensorBase) or (source := outside.source_of(obj)) is None:
-        return attempt(descriptor.__get__, trace.doubts.check(obj))
+    env = trace.env
+    if isinstance(obj, TensorBase) or (source := env.source_of(obj)) is None:
+        return attempt(descriptor.__get__, trace.poison.check(obj))
     if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
-        raise Uncapturable(f"it reads the NumPy array {source.description}")
-    value = outside.slots(obj).get(name, MISSING)
+        raise GraphBreak(f"it reads the NumPy array {source.description}")
+    value = env.slots(obj).get(name, MISSING)
     if value is MISSING:
         raise Raised(AttributeError(name))
     return value
@@ -291,11 +291,11 @@ def _of_module(trace: Trace, module: ModuleType, name: str) -> Any:
         with reporting_to(None):  # these import what is asked for
             value = attempt(getattr, module, name)
         if name not in vars(module):
-            return trace.outside.take_root(value, f"{module.__name__}.{name}")
+            return trace.env.wrap_root(value, f"{module.__name__}.{name}")
     elif name not in vars(module) and "__getattr__" in vars(module):
-        raise Uncapturable(f"{module.__name__}.{name} is made by the module's __getattr__")
-    trace.outside.take_root(module, module.__name__)
-    value = trace.outside.namespace(module).get(name, MISSING)
+        raise GraphBreak(f"{module.__name__}.{name} is made by the module's __getattr__")
+    trace.env.wrap_root(module, module.__name__)
+    value = trace.env.namespace(module).get(name, MISSING)
     return attempt(getattr, module, name) if value is MISSING else value
 
 
@@ -304,16 +304,16 @@ def set(trace: Trace, obj: Any, name: str, value: Any) -> None:
     if type(obj) is Union:
         return split(trace, obj, lambda option: set(trace, option, name, value))
     if obj is CONTEXT or isinstance(obj, Storage | GradNode):
-        trace.journal.touch(obj)
-        return setattr(obj, name, trace.recorder.pin(value))
+        trace.effects.will_mutate(obj)
+        return setattr(obj, name, trace.recorder.specialize(value))
     settings = *trace.front_end.settings, *trace.front_end.setters
     is_read_natively = any(obj is x and name == own for x, own in settings)
     if is_read_natively or is_engine_object(obj) or isinstance(obj, type):
-        raise Uncapturable(f"it sets the global setting or class attribute {name}")
+        raise GraphBreak(f"it sets the global setting or class attribute {name}")
     if type(obj) is Closure:
-        trace.touch(vars(obj))
+        trace.will_mutate(vars(obj))
         return setattr(obj, name, value)
-    hook = special(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
+    hook = special_method(trace, obj, "__delattr__" if value is MISSING else "__setattr__")
     if hook is None:
         return set_plainly(trace, obj, name, value)
     trace.call(hook, name, *([] if value is MISSING else [value]))
@@ -329,33 +329,35 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
         setter = defined.fset if given else defined.fdel
         if setter is None:
             raise Raised(AttributeError(f"{name!r} of {kind.__name__!r} cannot be changed"))
-        trace.call(trace.outside.take_root(setter, name), obj, *given)
+        trace.call(trace.env.wrap_root(setter, name), obj, *given)
     elif type(defined) is MemberDescriptorType:
         _set_slot(trace, obj, name, value)
     elif hasattr(type(defined), "__set__"):
-        setter = special(trace, of_class(trace, kind, name), "__set__" if given else "__delete__")
+        setter = special_method(
+            trace, of_class(trace, kind, name), "__set__" if given else "__delete__"
+        )
         if setter is None:
-            raise Uncapturable(f"it sets {kind.__name__}.{name}")
+            raise GraphBreak(f"it sets {kind.__name__}.{name}")
         trace.call(setter, obj, *given)
     elif (own := namespace(trace, obj, name)) is None or (not given and name not in own):
         raise Raised(AttributeError(f"{kind.__name__!r} object has no attribute {name!r}"))
     else:
-        is_structure = name in trace.front_end.structure and isinstance(obj, TensorBase)
-        trace.touch(obj if is_structure else own)
+        is_view_info = name in trace.front_end.view_info and isinstance(obj, TensorBase)
+        trace.will_mutate(obj if is_view_info else own)
         if given:
             own[name] = value
         else:
             del own[name]
-        if is_structure:
-            trace.keep_joined_relatives(obj)
+        if is_view_info:
+            trace.keep_phi_aliases(obj)
             in_place.check_written_through(trace, obj)
 
 
 def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:
-    if trace.outside.source_of(obj) is not None and not isinstance(obj, TensorBase):
-        trace.outside.slots(obj)[name] = value
+    if trace.env.source_of(obj) is not None and not isinstance(obj, TensorBase):
+        trace.env.slots(obj)[name] = value
         return
-    trace.touch(obj)
+    trace.will_mutate(obj)
     if value is MISSING:
         attempt(object.__delattr__, obj, name)
     else:

@@ -1,7 +1,4 @@
-"""Models of `range`, and of the built-in functions that take iterables and give iterators.
-
-Models of the built-in functions that look into their arguments. Each takes the trace first.
-"""
+"""Handlers for the built-in functions that inspect their arguments. Each takes the trace first."""
 
 from __future__ import annotations
 
@@ -33,14 +30,14 @@ from jitloom._capture.program.numbers import MATHS, OPERATORS, BindingTime, Host
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
-    Counted,
-    Growing,
+    DynamicSequence,
     Internal,
+    TensorList,
     Union,
     attempt,
     stacked_in,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.runtime.call_sites import describe, user_site
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor.base import TensorBase
@@ -59,67 +56,75 @@ def _range(trace: Trace, *args: Any) -> Any:
     return containers.progression(trace, start, step, count)
 
 
-def _open_ended(trace: Trace, iterables: Sequence[Any]) -> list[Counted]:
-    """Them as `Counted`, if all can be and a loop over them might be captured as a loop."""
-    found = [x for each in iterables if (x := containers.counted(trace, each)) is not None]
+def _open_ended(trace: Trace, iterables: Sequence[Any]) -> list[DynamicSequence]:
+    """The iterables as dynamic sequences, if a loop over them may become a captured loop."""
+    found = [x for each in iterables if (x := containers.as_sequence(trace, each)) is not None]
     lengths = [each.length for each in found]
     is_open = any(type(n) is Number and n.binding_time is not BindingTime.GUARDED for n in lengths)
     if not is_open or len(found) < len(iterables):
         return []
     for each in iterables:
-        containers.use_up(trace, each)
+        containers.mark_consumed(trace, each)
     return found
 
 
 def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
     if not (found := _open_ended(trace, [iterable])):
-        return trace.born(enumerate(containers.iterate(trace, iterable), trace.recorder.pin(start)))
+        return trace.track_new(
+            enumerate(containers.iterate(trace, iterable), trace.recorder.specialize(start))
+        )
 
     def item(position: Host) -> tuple[Host, Any]:
         return trace.recorder.calculate("add", position, start), found[0].item(position)
 
-    return Counted(found[0].length, item, is_iterator=True)
+    return DynamicSequence(found[0].length, item, is_iterator=True)
 
 
 def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
     if not (found := _open_ended(trace, iterables)):
-        return trace.born(zip(*[containers.iterate(trace, x) for x in iterables], strict=strict))
+        return trace.track_new(
+            zip(*[containers.iterate(trace, x) for x in iterables], strict=strict)
+        )
     recorder, lengths = trace.recorder, [each.length for each in found]
     if strict:
         for length in lengths[1:]:
-            recorder.assume_as_hinted(recorder.calculate("eq", length, lengths[0]))
+            recorder.guard_bool(recorder.calculate("eq", length, lengths[0]))
     length = recorder.calculate("min", lengths[0], *lengths)
-    return Counted(length, lambda n: tuple([each.item(n) for each in found]), is_iterator=True)
+    return DynamicSequence(
+        length, lambda n: tuple([each.item(n) for each in found]), is_iterator=True
+    )
 
 
 def _reversed(trace: Trace, sequence: Any) -> Any:
     if found := _open_ended(trace, [sequence]):
         (items,), calculate = found, trace.recorder.calculate
         last = calculate("sub", items.length, 1)
-        return Counted(items.length, lambda n: items.item(calculate("sub", last, n)), True)
-    if (bound := attributes.special(trace, sequence, "__reversed__")) is not None:
+        return DynamicSequence(items.length, lambda n: items.item(calculate("sub", last, n)), True)
+    if (bound := attributes.special_method(trace, sequence, "__reversed__")) is not None:
         return trace.call(bound)
-    if attributes.special(trace, sequence, "__getitem__") is not None:
+    if attributes.special_method(trace, sequence, "__getitem__") is not None:
         return trace.inline(polyfills.backward, sequence)
-    return trace.born(iter(containers.items_of(trace, sequence)[::-1]))
+    return trace.track_new(iter(containers.items_of(trace, sequence)[::-1]))
 
 
 def _accumulate(trace: Trace, items: Any, func: Any = operator.add, *, initial: Any = None) -> Any:
     step = partial(trace.call, func)
-    return trace.born(itertools.accumulate(containers.iterate(trace, items), step, initial=initial))
+    return trace.track_new(
+        itertools.accumulate(containers.iterate(trace, items), step, initial=initial)
+    )
 
 
 def _chained(trace: Trace, iterables: Any) -> Any:
     inner = map(partial(containers.iterate, trace), containers.iterate(trace, iterables))
-    return trace.born(itertools.chain.from_iterable(inner))
+    return trace.track_new(itertools.chain.from_iterable(inner))
 
 
 def _passing_on(function: Any, count: int | None, trace: Trace, *args: Any, **keywords: Any) -> Any:
-    """For a function that only passes on the items of its first `count` arguments, or of all."""
+    """For a function that only forwards the items of its first `count` arguments, or of all."""
     iterators = [containers.iterate(trace, each) for each in args[:count]]
     others = args[len(iterators) :]
     others, keywords = native.concrete(trace, (others, keywords), keeps_opaque=True)
-    return trace.born(attempt(function, *iterators, *others, **keywords))
+    return trace.track_new(attempt(function, *iterators, *others, **keywords))
 
 
 _OF_MANY = itertools.chain, itertools.product, itertools.zip_longest
@@ -145,7 +150,7 @@ _ITERATOR_HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-Model: TypeAlias = Callable[..., Any]
+Handler: TypeAlias = Callable[..., Any]
 
 _SHALLOW = (
     callable,
@@ -162,10 +167,10 @@ _SHALLOW = (
     describe,
     next_serial,
 )
-"""They look no further than the identity or the class of their arguments."""
+"""These use only the identity or the class of their arguments, and so run natively."""
 
 _HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType
-_WRITTEN_OUT = {
+_POLYFILLS = {
     any: polyfills.any_,
     all: polyfills.all_,
     filter: polyfills.filter_,
@@ -175,11 +180,11 @@ _WRITTEN_OUT = {
 }
 
 
-def model_of(function: Any) -> Model | None:
+def handler_for(function: Any) -> Handler | None:
     return _HANDLERS.get(function) if isinstance(function, _HASHED_NATIVELY) else None
 
 
-def _operators() -> Iterator[tuple[Any, Model]]:
+def _operators() -> Iterator[tuple[Any, Handler]]:
     for name in (*OPERATORS, "matmul"):
         yield getattr(operator, f"__{name}__"), partial(_binary, name, False)
         if hasattr(operator, f"__i{name}__"):
@@ -212,7 +217,7 @@ def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
     are_arrays = isinstance(items, TensorBase) or (stacked is not None and not stacked.are_numbers)
     if sys.version_info < (3, 12) or are_arrays or not _is_summed_exactly(start):
         return trace.inline(polyfills.sum_, items, start)
-    if stacked is not None or type(items) is Counted:
+    if stacked is not None or type(items) is DynamicSequence:
         return trace.inline(polyfills.compensated_sum, items, start)
     numbers, rest = [], containers.iterate(trace, items)
     while _is_summed_exactly(item := attempt(next, rest, MISSING)):
@@ -241,12 +246,12 @@ def _float_power(trace: Trace, base: Any, exponent: Any) -> Any:
 
 
 def _isinstance(trace: Trace, value: Any, kinds: Any) -> Any:
-    if kinds is Growing:
+    if kinds is TensorList:
         return stacked_in(value) is not None
     for kind in kinds if isinstance(kinds, tuple) else typing.get_args(kinds) or [kinds]:
         if getattr(kind, "_is_protocol", False) and kind.__module__ != "typing":
-            raise Uncapturable(f"it checks the attributes of an object against {kind.__name__}")
-    return attempt(isinstance, range(0) if type(value) is Counted else value, kinds)
+            raise GraphBreak(f"it checks the attributes of an object against {kind.__name__}")
+    return attempt(isinstance, range(0) if type(value) is DynamicSequence else value, kinds)
 
 
 def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
@@ -255,45 +260,48 @@ def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
 
 def _id(trace: Trace, value: Any) -> int:
     operators.check_identity(trace, value)
-    return trace.outside.identity_of(value)
+    return trace.env.identity_of(value)
 
 
 def _list(trace: Trace, items: Any = ()) -> Any:
     if stacked_in(items) is not None:
-        return trace.journal.born(trace.doubts.check(items)[:])
-    return trace.journal.born(containers.items_of(trace, items))
+        return trace.effects.track_new(trace.poison.check(items)[:])
+    return trace.effects.track_new(containers.items_of(trace, items))
 
 
 def _set(kind: type, trace: Trace, items: Any = ()) -> Any:
-    return trace.born(kind(containers.keys(trace, items)))
+    return trace.track_new(kind(containers.keys(trace, items)))
 
 
 def _dict(kind: type, trace: Trace, given: Any = (), /, **keywords: Any) -> Any:
-    return trace.born(attempt(kind, c_functions.entries(trace, given), **keywords))
+    return trace.track_new(attempt(kind, c_functions.entries(trace, given), **keywords))
 
 
 def _from_keys(trace: Trace, keys: Any, value: Any = None) -> Any:
-    return trace.born(dict.fromkeys(containers.keys(trace, keys), value))
+    return trace.track_new(dict.fromkeys(containers.keys(trace, keys), value))
 
 
 def _defaultdict(trace: Trace, factory: Any) -> Any:
-    return trace.born(defaultdict(partial(trace.call, factory)))
+    return trace.track_new(defaultdict(partial(trace.call, factory)))
 
 
 def _sorted(trace: Trace, items: Any, *, key: Any = None, reverse: bool = False) -> Any:
     items = containers.items_of(trace, items)
     ranks = native.concrete(trace, [trace.call(key, x) for x in items] if key else items)
     order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
-    return trace.journal.born([items[n] for n in order])
+    return trace.effects.track_new([items[n] for n in order])
 
 
 def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> Any:
     """`int`, `float`, `round` and the functions of `math`, which may give a `Number`."""
     name = function.__name__
-    if (own := attributes.special(trace, first, f"__{name}__")) is not None:
+    if (own := attributes.special_method(trace, first, f"__{name}__")) is not None:
         return trace.call(own, *others)
     takes_floats = function not in (int, round, math.trunc)
-    if takes_floats and (as_float := attributes.special(trace, first, "__float__")) is not None:
+    if (
+        takes_floats
+        and (as_float := attributes.special_method(trace, first, "__float__")) is not None
+    ):
         first = trace.call(as_float)
     if all(map(is_number, (first, *others))):
         return operators.calculated(trace, name, first, *others)
@@ -302,7 +310,7 @@ def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> An
 
 def _extreme(function: Any, trace: Trace, *args: Any, **keywords: Any) -> Any:
     is_listed = len(args) == 1 and isinstance(args[0], tuple | list)
-    items = tuple(containers.settled(trace, args[0])) if is_listed else args
+    items = tuple(containers.realized(trace, args[0])) if is_listed else args
     # Among ints and floats, the class of the result depends on which one wins.
     are_alike = all(map(is_number, items)) and len({each.__class__ for each in items}) == 1
     if len(items) > 1 and are_alike and not keywords:
@@ -311,14 +319,14 @@ def _extreme(function: Any, trace: Trace, *args: Any, **keywords: Any) -> Any:
 
 
 @dataclass
-class Unfetched(Internal):
-    """The elements of an array, of which a capture can give only a single one, as a number."""
+class SymbolicElements(Internal):
+    """What reading a tensor gives in a capture. Only `item()` works, and is symbolic."""
 
     trace: Trace
     value: Value
 
     def __getattr__(self, name: str) -> Any:
-        raise Uncapturable("it reads the elements of an array")
+        raise GraphBreak("it reads the elements of a tensor")
 
     def item(self) -> Number:
         if self.value.type.size != 1:
@@ -327,9 +335,9 @@ class Unfetched(Internal):
 
 
 _NUMERIC = int, float, round, *[getattr(math, name) for name in MATHS]
-_HANDLERS: dict[Any, Model] = {
+_HANDLERS: dict[Any, Handler] = {
     **{each: partial(_natively, each) for each in _SHALLOW},
-    **{each: partial(_interpreted, written) for each, written in _WRITTEN_OUT.items()},
+    **{each: partial(_interpreted, written) for each, written in _POLYFILLS.items()},
     **dict(_operators()),
     **{each: partial(_numeric, each) for each in _NUMERIC},
     **{each: partial(_extreme, each) for each in (min, max)},
@@ -353,7 +361,7 @@ _HANDLERS: dict[Any, Model] = {
     sum: _sum,
     super: lambda trace, kind, instance: attributes.Super(kind, instance),
     tuple: lambda trace, x=(): tuple(containers.items_of(trace, x)),
-    type: lambda trace, x: range if type(x) is Counted else x.__class__,
+    type: lambda trace, x: range if type(x) is DynamicSequence else x.__class__,
     vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
     defaultdict: _defaultdict,
     dict.fromkeys: _from_keys,
@@ -365,6 +373,6 @@ _HANDLERS: dict[Any, Model] = {
     operator.neg: lambda trace, x: operators.unary(trace, "neg", x),
     operator.setitem: containers.set_item,
     typing.cast: lambda trace, _, x: x,
-    SimpleNamespace: lambda trace, **parts: trace.born(SimpleNamespace(**parts)),
-    TensorBase._read: lambda trace, handle: Unfetched(trace, handle._storage.value),
+    SimpleNamespace: lambda trace, **parts: trace.track_new(SimpleNamespace(**parts)),
+    TensorBase._read: lambda trace, tensor: SymbolicElements(trace, tensor._storage.value),
 }

@@ -1,6 +1,6 @@
-"""Code that has neither source nor a model. It runs only if it is known to be pure.
+"""Functions and methods that are written in C and have no handler.
 
-The methods of built-in classes.
+They run on concrete arguments if they are known to be pure. Any other is a graph break.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import numpy as np
 from jitloom._capture.interpreter import attributes, containers, native, operators
 from jitloom._capture.program.numbers import Number, is_same
 from jitloom._capture.tracer import tensor_lists
-from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
@@ -27,7 +27,7 @@ from jitloom._capture.tracer.values import (
     is_constant,
     stacked_in,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase
 
 _PURE_MODULES = "math", "cmath", "_operator", "unicodedata"
@@ -45,12 +45,12 @@ def call_function(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -
     name = getattr(function, "__name__", "")
     if name == "__new__" and args:
         return allocate(trace, function, *args, **keywords)
-    if isinstance(function, weakref.ref) and trace.outside.source_of(function) is None:
+    if isinstance(function, weakref.ref) and trace.env.source_of(function) is None:
         return function()
     is_getter = isinstance(function, operator.attrgetter | operator.itemgetter)
     if not is_getter and not _is_pure(function, len(args)):
-        raise Uncapturable(f"it calls {getattr(function, '__qualname__', type(function).__name__)}")
-    trace.outside.pin(function)
+        raise GraphBreak(f"it calls {getattr(function, '__qualname__', type(function).__name__)}")
+    trace.env.guard_object(function)
     return (_get if is_getter else native.call_pure)(trace, function, *args, **keywords)
 
 
@@ -88,10 +88,10 @@ def allocate(trace: Trace, new: Any, kind: type, /, *args: Any, **keywords: Any)
         return tuple.__new__(kind, containers.items_of(trace, args[0]) if args else ())
     if base in (object, dict, list, OrderedDict, SimpleNamespace):
         made = attempt(new, kind)
-        return made if issubclass(kind, TensorBase) else trace.born(made)
+        return made if issubclass(kind, TensorBase) else trace.track_new(made)
     if issubclass(base, BaseException | str | int | float):
         return native.call_pure(trace, partial(new, kind), *args, **keywords)
-    raise Uncapturable(f"it makes a {kind.__name__}")
+    raise GraphBreak(f"it makes a {kind.__name__}")
 
 
 _READING = frozenset(
@@ -121,28 +121,28 @@ def call_method(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: 
         if not isinstance(args[0], owner):
             return NotImplemented
         return operators.of_builtins(trace, name.strip("_"), own, *args)
-    if name == "__init__" and trace.outside.source_of(own) is None:
+    if name == "__init__" and trace.env.source_of(own) is None:
         if owner is object or issubclass(owner, BaseException):
             return attempt(method, own, *args, **keywords)
         name = "update" if issubclass(owner, dict) else "extend" if owner is list else name
     if owner is slice and name == "indices":
         return _indices(trace, own, *args)
     if issubclass(owner, dict | set | frozenset):
-        return _of_mapping(trace, owner, name, containers.settled(trace, own), args, keywords)
+        return _of_mapping(trace, owner, name, containers.realized(trace, own), args, keywords)
     if owner in (list, tuple):
         return _of_sequence(trace, owner, name, own, args, keywords)
-    is_new = trace.outside.source_of(own) is None
+    is_new = trace.env.source_of(own) is None
     is_pure = is_constant(own) or (is_new and isinstance(own, re.Match | BaseException))
     if is_pure or (owner is np.ndarray and name in _OF_NUMPY):
         own = native.concrete(trace, own) if owner is np.ndarray else own
         return native.call_pure(trace, method.__get__(own), *args, **keywords)
-    raise Uncapturable(f"it calls {owner.__name__}.{name}, which cannot be looked into")
+    raise GraphBreak(f"it calls {owner.__name__}.{name}, which cannot be looked into")
 
 
 def _indices(trace: Trace, bounds: slice, extent: Any) -> tuple[Any, ...]:
     parts = bounds.start, bounds.stop, bounds.step
     start, stop, step = [each if each is None else operators.index(trace, each) for each in parts]
-    step = 1 if step is None else trace.recorder.pin(step)
+    step = 1 if step is None else trace.recorder.specialize(step)
     end = partial(attempt, trace.recorder.calculate)
     if type(extent) is Number and step == 1:  # the usual cases, with no new numbers
         if start is None or is_same(start, 0):
@@ -157,21 +157,21 @@ def _of_mapping(
     trace: Trace, owner: Any, name: str, own: Any, args: Any, keywords: dict[str, Any]
 ) -> Any:
     if name not in _READING:
-        native.about_to_change(trace, own)
+        native.will_mutate(trace, own)
     if name in _WITH_A_KEY:
         args = containers.key(trace, args[0]), *args[1:]
     elif issubclass(owner, dict):
         args = [entries(trace, each) for each in args]
     else:
         args = [containers.keys(trace, each) for each in args]
-    method: Any = getattr(OutsideDict if type(own) is OutsideDict else owner, name, MISSING)
-    if method is MISSING or (type(own) is OutsideDict and name == "popitem"):
-        raise Uncapturable(f"it calls {name} of a dict from outside")
-    if name == "update" and owner is OrderedDict and type(own) is not OutsideDict:
+    method: Any = getattr(GuardedDict if type(own) is GuardedDict else owner, name, MISSING)
+    if method is MISSING or (type(own) is GuardedDict and name == "popitem"):
+        raise GraphBreak(f"it calls {name} of a dict from outside")
+    if name == "update" and owner is OrderedDict and type(own) is not GuardedDict:
         for key, value in [*(args[0] if args else ()), *keywords.items()]:
             containers.set_item(trace, own, key, value)
         return None
-    return trace.born(attempt(method, own, *args, **keywords))
+    return trace.track_new(attempt(method, own, *args, **keywords))
 
 
 def entries(trace: Trace, given: Any) -> list[tuple[Any, Any]]:
@@ -186,17 +186,17 @@ def _of_sequence(
     trace: Trace, owner: type, name: str, own: Any, args: Any, keywords: dict[str, Any]
 ) -> Any:
     if name not in _READING:
-        native.about_to_change(trace, own)
+        native.will_mutate(trace, own)
     if name == "extend":
         args = [containers.items_of(trace, *args)]
     if (stacked := stacked_in(own)) is not None and name in ("append", "extend"):
         for item in args if name == "append" else args[0]:
             own[0] = stacked = tensor_lists.appended(trace, stacked, item)
         return None
-    own = containers.settled(trace, own)
+    own = containers.realized(trace, own)
     if name in ("insert", "pop") and args:
-        args = trace.recorder.pin(operators.index(trace, args[0])), *args[1:]
+        args = trace.recorder.specialize(operators.index(trace, args[0])), *args[1:]
     elif name in ("index", "count", "remove", "sort", "__contains__"):
         own = native.concrete(trace, own, is_changed=name not in _READING)
         args, keywords = native.concrete(trace, (args, keywords))
-    return trace.born(attempt(getattr(owner, name), own, *args, **keywords))
+    return trace.track_new(attempt(getattr(owner, name), own, *args, **keywords))

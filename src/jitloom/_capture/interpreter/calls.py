@@ -1,9 +1,4 @@
-"""Calls: which code is interpreted, which runs natively, and which is refused.
-
-Interpreted functions and generators, and the binding of their parameters.
-
-Making instances.
-"""
+"""Calls of functions and classes: each is interpreted, runs natively, or is a graph break."""
 
 from __future__ import annotations
 
@@ -35,7 +30,7 @@ from jitloom._capture.interpreter import (
     native,
     statements,
 )
-from jitloom._capture.interpreter.frames import Closure, Frame, Running, exhaust, resumable
+from jitloom._capture.interpreter.frames import Closure, Frame, Runner, exhaust, resumable
 from jitloom._capture.interpreter.source import (
     FunctionNode,
     definition_of,
@@ -58,20 +53,20 @@ from jitloom._capture.tracer.values import (
     attempt,
     is_engine_class,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 
 
 class Interpreter(Trace):
-    """Gives the trace its calls, through which the object model below re-enters the interpreter."""
+    """A trace that can make calls. The object model re-enters the interpreter through it."""
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return _call(self, function, args, keywords)
 
     def inline(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        root = self.outside.take_root(function, function.__name__)
+        root = self.env.wrap_root(function, function.__name__)
         return interpret(self, root, args, keywords)
 
 
@@ -89,9 +84,9 @@ def _call(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, 
         return trace.call(function.func, *_filled(function, args), **function.keywords | keywords)
     if isinstance(function, Converted):
         source = _source_of(trace, function)
-        trace.outside.pin(function)
+        trace.env.guard_object(function)
         attempt(function._check_arguments, args, keywords)
-        inner = trace.outside.attribute(function, source, "__wrapped__")
+        inner = trace.env.attribute(function, source, "__wrapped__")
         return trace.call(inner, *args, **keywords)
     takes_unions = kind is FunctionType and not is_ours(function)
     position = next((n for n, arg in enumerate(args) if type(arg) is Union), None)
@@ -114,19 +109,19 @@ def _filled(function: partial[Any], args: Sequence[Any]) -> list[Any]:
 
 def _dispatch(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     kind = type(function)
-    if (model := builtins.model_of(function)) is not None:
-        trace.outside.pin(function)
-        return model(trace, *args, **keywords)
+    if (handler := builtins.handler_for(function)) is not None:
+        trace.env.guard_object(function)
+        return handler(trace, *args, **keywords)
     if kind is FunctionType or kind is attributes.CACHED:
         return _call_function(trace, function, args, keywords)
     if isinstance(function, type):
         return construct(trace, function, args, keywords)
     if kind in (MethodDescriptorType, WrapperDescriptorType):
-        trace.outside.pin(function)
+        trace.env.guard_object(function)
         return c_functions.call_method(trace, function, *args, **keywords)
     if kind not in (BuiltinFunctionType, MethodWrapperType) and not native.is_builtin(kind):
         _check_not_left_as_python(function)
-        if (bound := attributes.special(trace, function, "__call__")) is not None:
+        if (bound := attributes.special_method(trace, function, "__call__")) is not None:
             return trace.call(bound, *args, **keywords)
     return c_functions.call_function(trace, function, *args, **keywords)
 
@@ -139,15 +134,15 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
     if name.startswith("numpy."):
         return c_functions.call_function(trace, function, *args, **keywords)
     if is_ignored(function):
-        trace.outside.pin(function)
+        trace.env.guard_object(function)
         args, keywords = native.concrete(trace, (args, keywords), keeps_opaque=True)
         return native.call_recording(trace, function, *args, **keywords)
     made = library.call_shortcut(trace, function, args, keywords) if is_ours(function) else MISSING
     if made is not MISSING:
-        trace.outside.pin(function)
+        trace.env.guard_object(function)
         return made
     if type(function) is attributes.CACHED:
-        raise Uncapturable(f"it calls {function.__qualname__}, which has a cache")
+        raise GraphBreak(f"it calls {function.__qualname__}, which has a cache")
     if (made := call_generated(trace, function, args, keywords)) is not MISSING:
         return made
     _guard_code(trace, function)
@@ -162,20 +157,20 @@ def _is_internal(function: Any) -> bool:
 def _check_not_left_as_python(function: Any) -> None:
     if is_left_as_python(function):
         name = getattr(function, "__qualname__", type(function).__name__)
-        raise Uncapturable(f"it calls {name}, which is marked not_to_static")
+        raise GraphBreak(f"it calls {name}, which is marked not_to_static")
 
 
 def _source_of(trace: Trace, function: Any) -> Source:
-    if trace.outside.source_of(function) is None:
-        trace.outside.take_root(function, function.__qualname__)
-    source = trace.outside.source_of(function)
+    if trace.env.source_of(function) is None:
+        trace.env.wrap_root(function, function.__qualname__)
+    source = trace.env.source_of(function)
     assert source is not None
     return source
 
 
 def _guard_code(trace: Trace, function: FunctionType) -> None:
-    """Another function with the same code will do, so a closure may be made for each call."""
-    source, guards = _source_of(trace, function), trace.outside.guards
+    """Guard on the code object, not the function, so that each call may pass a new closure."""
+    source, guards = _source_of(trace, function), trace.env.guards
     test = f"{source.name}.__code__ is {guards.constant(function.__code__)}"
     if not source.is_root:
         test += f" and {source.name}.__globals__ is {guards.constant(function.__globals__)}"
@@ -191,7 +186,7 @@ def interpret(
     trace: Trace, function: FunctionType | Closure, args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     if len(trace.frames) > MAX_FRAMES:
-        raise Uncapturable(f"its calls are nested more than {MAX_FRAMES} deep")
+        raise GraphBreak(f"its calls are nested more than {MAX_FRAMES} deep")
     if isinstance(function, Closure):
         definition, parent = function.definition, function.frame
         frame = Frame(trace, parent.function, definition.locals, definition, parent)
@@ -199,21 +194,21 @@ def interpret(
         definition = definition_of(function)
         frame = Frame(trace, function, definition.locals, definition, None)
     frame.scope.update(_parameters(trace, definition.node.args, function, args, keywords))
-    running = _running(frame, definition.node)
+    runner = _runner(frame, definition.node)
     if definition.is_generator:
         frame.scope.is_of_generator = True
-        return resumable(trace, running, frame)
+        return resumable(trace, runner, frame)
     trace.frames.append(frame)
     try:
-        return exhaust(running)
-    except (Uncapturable, Raised, AlwaysRaises) as error:
+        return exhaust(runner)
+    except (GraphBreak, Raised, AlwaysRaises) as error:
         error.where = error.where or trace.where()
         raise
     finally:
         trace.frames.pop()
 
 
-def _running(frame: Frame, node: FunctionNode) -> Running:
+def _runner(frame: Frame, node: FunctionNode) -> Runner:
     if isinstance(node, ast.Lambda):
         return expressions.evaluate(frame, node.body)
     yield from statements.run_block(frame, node.body)
@@ -224,7 +219,7 @@ def _running(frame: Frame, node: FunctionNode) -> Running:
 def _parameters(
     trace: Trace, own: ast.arguments, function: Any, args: Sequence[Any], keywords: dict[str, Any]
 ) -> dict[str, Any]:
-    """The value of each. Its errors need no care, since the function itself then raises them."""
+    """Bind arguments to parameters. Errors are terse, since the function itself then raises."""
 
     def error(problem: str) -> Raised:
         return Raised(TypeError(f"{function.__qualname__}() {problem}"))
@@ -245,7 +240,7 @@ def _parameters(
         else:
             raise error(f"cannot take the keyword {name!r}")
     if own.kwarg is not None:
-        values[own.kwarg.arg] = trace.journal.born(extra)
+        values[own.kwarg.arg] = trace.effects.track_new(extra)
     for name in (*positional, *[each.arg for each in own.kwonlyargs]):
         if name not in values:
             values[name] = _default(trace, function, positional, name)
@@ -270,10 +265,10 @@ def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str,
         return c_functions.call_function(trace, kind, *args, **keywords)
     if issubclass(kind, TensorBase) or is_engine_class(kind):
         return _construct_natively(trace, kind, args, keywords)
-    if (of_metaclass := attributes.special(trace, kind, "__call__")) is not None:
+    if (of_metaclass := attributes.special_method(trace, kind, "__call__")) is not None:
         return trace.call(of_metaclass, *args, **keywords)
     if attributes.definition(trace, kind, "__del__") is not MISSING:
-        raise Uncapturable(f"it makes a {kind.__name__}, which has a __del__")
+        raise GraphBreak(f"it makes a {kind.__name__}, which has a __del__")
     new = attributes.get(trace, kind, "__new__")
     make = trace.call if isinstance(new, FunctionType) else partial(c_functions.allocate, trace)
     made = make(new, kind, *args, **keywords)
@@ -288,7 +283,7 @@ def _construct_natively(
 ) -> Any:
     if issubclass(kind, TensorBase):
         if not is_ours(kind):
-            raise Uncapturable(f"it makes a {kind.__name__}, which is a subclass of an array")
+            raise GraphBreak(f"it makes a {kind.__name__}, which is a subclass of a tensor")
         if (made := native.uploaded(trace, kind, args, keywords)) is not None:
             return made
         native.check_convertible(trace, [*args, *keywords.values()])
@@ -301,7 +296,7 @@ def _construct_natively(
 def call_generated(
     trace: Trace, function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """The constructors of named tuples and dataclasses have no source. Else gives `MISSING`."""
+    """Run the sourceless constructor of a named tuple or a dataclass. Else gives `MISSING`."""
     if not args or not function.__code__.co_filename.startswith("<"):
         return MISSING
     if function.__name__ == "__new__" and hasattr(args[0], "_fields"):
@@ -334,7 +329,7 @@ def _initialise_dataclass(
 
 def _field_default(trace: Trace, field: dataclasses.Field[Any]) -> Any:
     if field.default_factory is not dataclasses.MISSING:
-        return trace.call(trace.outside.take_root(field.default_factory, field.name))
+        return trace.call(trace.env.wrap_root(field.default_factory, field.name))
     if field.default is not dataclasses.MISSING:
-        return trace.outside.take_root(field.default, field.name)
+        return trace.env.wrap_root(field.default, field.name)
     return MISSING

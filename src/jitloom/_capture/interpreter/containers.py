@@ -1,7 +1,4 @@
-"""Items, keys and lengths.
-
-Going through the items of a value.
-"""
+"""The container and iterator protocols: length, subscripts, membership and iteration."""
 
 from __future__ import annotations
 
@@ -20,11 +17,11 @@ import numpy as np
 from jitloom._capture.interpreter import attributes, native, operators, polyfills
 from jitloom._capture.program.numbers import BindingTime, Condition, Host, Number
 from jitloom._capture.tracer.control_flow import branch, split
-from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
-    Counted,
+    DynamicSequence,
     Raised,
     Union,
     attempt,
@@ -32,30 +29,30 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
     stacked_in,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase
 
 MAX_CHOICES = 64
 
 
-def settled(trace: Trace, value: Any) -> Any:
-    """`value`, in a form whose items native code may move about."""
+def realized(trace: Trace, value: Any) -> Any:
+    """`value` as a container whose items native code may read and move."""
     if stacked_in(value) is not None:
-        raise Uncapturable(OF_UNKNOWN_LENGTH)
-    source = trace.outside.source_of(value)
-    if source is None or type(value) in (list, set, OutsideDict):
-        return trace.doubts.check(value)
+        raise GraphBreak(OF_UNKNOWN_LENGTH)
+    source = trace.env.source_of(value)
+    if source is None or type(value) in (list, set, GuardedDict):
+        return trace.poison.check(value)
     if isinstance(value, dict):
-        return trace.outside.dict_part(value)
+        return trace.env.dict_part(value)
     if hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__"):
-        raise Uncapturable(f"it reads {source.description}, which is a {type(value).__name__}")
+        raise GraphBreak(f"it reads {source.description}, which is a {type(value).__name__}")
     return value
 
 
 def key(trace: Trace, value: Any) -> Any:
     """`value`, in a form that a dict or a set may hash."""
     if type(value) is Number:
-        return trace.recorder.pin(value)
+        return trace.recorder.specialize(value)
     if type(value) is slice:  # which has a hash from Python 3.12 on
         return slice(*[key(trace, each) for each in (value.start, value.stop, value.step)])
     if isinstance(value, tuple):
@@ -63,11 +60,11 @@ def key(trace: Trace, value: Any) -> Any:
         return value if all(map(operator.is_, parts, value)) else tuple(parts)
     if trace.is_constant(value) or is_engine_object(value):
         return value
-    if type(value) is Union or attributes.special(trace, value, "__hash__"):
-        raise Uncapturable("it uses a key that depends on data, or whose hash is written in Python")
+    if type(value) is Union or attributes.special_method(trace, value, "__hash__"):
+        raise GraphBreak("it uses a key that depends on data, or whose hash is written in Python")
     operators.check_identity(trace, value)
-    if trace.outside.source_of(value) is not None:
-        trace.outside.compared.add(value.__class__)
+    if trace.env.source_of(value) is not None:
+        trace.env.compared.add(value.__class__)
     return value
 
 
@@ -78,21 +75,21 @@ def keys(trace: Trace, iterable: Any) -> list[Any]:
 def length(trace: Trace, value: Any) -> Any:
     if type(value) is Union:
         return split(trace, value, partial(length, trace))
-    if type(value) is Counted:
+    if type(value) is DynamicSequence:
         return value.length
     if (stacked := stacked_in(value)) is not None:
-        trace.doubts.check(value)
-        return stacked.handle._stored.type.shape[0]
-    if (bound := attributes.special(trace, value, "__len__")) is not None:
+        trace.poison.check(value)
+        return stacked.tensor._stored.type.shape[0]
+    if (bound := attributes.special_method(trace, value, "__len__")) is not None:
         return trace.call(bound)
     if isinstance(value, np.ndarray):
         return attributes.get(trace, value, "shape")[0]
-    return attempt(len, settled(trace, value))
+    return attempt(len, realized(trace, value))
 
 
 def entries_of(trace: Trace, mapping: Any) -> list[tuple[Any, Any]]:
-    if type(mapping) in (dict, OrderedDict, OutsideDict):
-        return list(trace.doubts.check(mapping).items())
+    if type(mapping) in (dict, OrderedDict, GuardedDict):
+        return list(trace.poison.check(mapping).items())
     keys = items_of(trace, trace.call(attributes.get(trace, mapping, "keys")))
     return [(each, get_item(trace, mapping, each)) for each in keys]
 
@@ -102,7 +99,7 @@ def _position(trace: Trace, where: Any) -> Any:
         return operators.index(trace, where)
     parts = where.start, where.stop, where.step
     return slice(
-        *[x if x is None else trace.recorder.pin(operators.index(trace, x)) for x in parts]
+        *[x if x is None else trace.recorder.specialize(operators.index(trace, x)) for x in parts]
     )
 
 
@@ -111,48 +108,48 @@ def get_item(trace: Trace, owner: Any, where: Any) -> Any:
         return split(trace, owner, lambda option: get_item(trace, option, where))
     if type(where) is Union:
         return split(trace, where, partial(get_item, trace, owner))
-    if (bound := attributes.special(trace, owner, "__getitem__")) is not None:
+    if (bound := attributes.special_method(trace, owner, "__getitem__")) is not None:
         return trace.call(bound, where)
     return get_builtin_item(trace, owner, where)
 
 
 def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
     if (stacked := stacked_in(owner)) is not None and type(where) is not slice:
-        trace.doubts.check(owner)
-        row = trace.inline(polyfills.row, stacked.handle, where, stacked.are_numbers)
+        trace.poison.check(owner)
+        row = trace.inline(polyfills.row, stacked.tensor, where, stacked.are_numbers)
         if isinstance(row, TensorBase):
             trace.aliases.freeze(row)
         return row
-    if type(owner) is Counted:
-        raise Uncapturable("it takes an item of a range whose length depends on data")
-    missing = attributes.special(trace, owner, "__missing__")
-    owner = settled(trace, owner)
+    if type(owner) is DynamicSequence:
+        raise GraphBreak("it takes an item of a range whose length depends on data")
+    missing = attributes.special_method(trace, owner, "__missing__")
+    owner = realized(trace, owner)
     if isinstance(owner, list | tuple):
         where = _position(trace, where)
         if type(where) is Number and where.binding_time is BindingTime.VARYING:
             return _one_of(trace, owner, where)
         base: Any = list if isinstance(owner, list) else tuple
-        return trace.born(attempt(base.__getitem__, owner, trace.recorder.pin(where)))
+        return trace.track_new(attempt(base.__getitem__, owner, trace.recorder.specialize(where)))
     if isinstance(owner, dict | MappingProxyType):
         base, where = _dict_base(owner), key(trace, where)
         if missing is not None and not attempt(base.__contains__, owner, where):
             return trace.call(missing, where)
         if isinstance(owner, defaultdict) and where not in owner:
-            trace.touch(owner)
-        return trace.born(attempt(base.__getitem__, owner, where))
+            trace.will_mutate(owner)
+        return trace.track_new(attempt(base.__getitem__, owner, where))
     found = attempt(operator.getitem, *native.concrete(trace, (owner, where)))
-    return trace.born(found)
+    return trace.track_new(found)
 
 
 def _dict_base(owner: Any) -> Any:
-    """Whose methods reach its items, whatever a subclass overrides."""
+    """The class whose methods reach its items, whatever a subclass overrides."""
     return dict if issubclass(type(owner), dict) else type(owner)
 
 
 def _one_of(trace: Trace, items: Any, position: Number) -> Any:
     calculate, count = trace.recorder.calculate, len(items)
     if count > MAX_CHOICES:
-        raise Uncapturable("a position that depends on data is used in a long list")
+        raise GraphBreak("a position that depends on data is used in a long list")
 
     def fail() -> None:
         raise Raised(IndexError("index out of range"))
@@ -170,24 +167,24 @@ def set_item(trace: Trace, owner: Any, where: Any, value: Any) -> None:
     if type(owner) is Union:
         return split(trace, owner, lambda option: set_item(trace, option, where, value))
     name, given = ("__delitem__", []) if value is MISSING else ("__setitem__", [value])
-    if (bound := attributes.special(trace, owner, name)) is None:
+    if (bound := attributes.special_method(trace, owner, name)) is None:
         return set_builtin_item(trace, owner, where, value)
     trace.call(bound, where, *given)
     return None
 
 
 def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING) -> None:
-    owner = settled(trace, owner)
+    owner = realized(trace, owner)
     if isinstance(owner, list):
-        where = trace.recorder.pin(_position(trace, where))
+        where = trace.recorder.specialize(_position(trace, where))
         if type(where) is slice and value is not MISSING:
             value = items_of(trace, value)
     elif isinstance(owner, dict):
         where = key(trace, where)
     else:
         where, value = native.concrete(trace, (where, value))
-    native.about_to_change(trace, owner)
-    base: Any = next(k for k in type(owner).__mro__ if k is OutsideDict or native.is_builtin(k))
+    native.will_mutate(trace, owner)
+    base: Any = next(k for k in type(owner).__mro__ if k is GuardedDict or native.is_builtin(k))
     if value is MISSING:
         attempt(lambda: base.__delitem__(owner, where))
     else:
@@ -199,13 +196,13 @@ def contains(trace: Trace, owner: Any, item: Any) -> Condition:
         return split(trace, owner, lambda option: contains(trace, option, item))
     if type(item) is Union:
         return split(trace, item, partial(contains, trace, owner))
-    if (bound := attributes.special(trace, owner, "__contains__")) is not None:
+    if (bound := attributes.special_method(trace, owner, "__contains__")) is not None:
         return operators.truth(trace, trace.call(bound, item))
     is_varying = type(item) is Number and item.binding_time is not BindingTime.GUARDED
     if isinstance(owner, dict | set | frozenset) and not is_varying:
-        owner = settled(trace, owner)
+        owner = realized(trace, owner)
         return bool(attempt(_dict_base(owner).__contains__, owner, key(trace, item)))
-    trace.doubts.check(owner)
+    trace.poison.check(owner)
     is_plain = type(owner) in (list, tuple) and all(map(is_constant, (item, *owner)))
     if is_plain or (isinstance(owner, str | bytes | range) and not is_varying):
         return bool(attempt(operator.contains, owner, native.concrete(trace, item)))
@@ -217,35 +214,35 @@ OF_UNKNOWN_LENGTH = "it needs every item of a sequence whose length depends on d
 LEFT_MIDWAY = "an iterator whose position depends on data"
 
 
-def counted(trace: Trace, value: Any) -> Counted | None:
-    """`value` as a length and a way to each item, if any position will do for that."""
-    trace.doubts.check(value)
-    if type(value) is Counted:
+def as_sequence(trace: Trace, value: Any) -> DynamicSequence | None:
+    """`value` as a length and an item getter, or None if it has no random access."""
+    trace.poison.check(value)
+    if type(value) is DynamicSequence:
         return value
     if type(value) is range:
         return progression(trace, value.start, value.step, len(value))
-    if type(value) is itertools.count and trace.outside.source_of(value) is None:
+    if type(value) is itertools.count and trace.env.source_of(value) is None:
         # It shows its state in no other way.
         if state := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value)):
             return progression(trace, int(state[1]), int(state[2] or 1), sys.maxsize)
     elif isinstance(value, TensorBase) or stacked_in(value) is not None:
-        return Counted(length(trace, value), partial(get_item, trace, value))
+        return DynamicSequence(length(trace, value), partial(get_item, trace, value))
     return None
 
 
-def use_up(trace: Trace, value: Any) -> None:
-    """After its items were taken by position, which leaves an iterator where it was."""
-    if type(value) is itertools.count or (type(value) is Counted and value.is_iterator):
-        trace.doubts.spoil(value, LEFT_MIDWAY)
+def mark_consumed(trace: Trace, value: Any) -> None:
+    """Poison an iterator whose items were read by index, since that has not advanced it."""
+    if type(value) is itertools.count or (type(value) is DynamicSequence and value.is_iterator):
+        trace.poison.mark(value, LEFT_MIDWAY)
 
 
-def progression(trace: Trace, start: Host, step: Host, count: Host) -> Counted:
+def progression(trace: Trace, start: Host, step: Host, count: Host) -> DynamicSequence:
     calculate = trace.recorder.calculate
-    return Counted(count, lambda n: calculate("add", calculate("mul", n, step), start))
+    return DynamicSequence(count, lambda n: calculate("add", calculate("mul", n, step), start))
 
 
-def as_range(trace: Trace, progression: Counted) -> range:
-    pin = trace.recorder.pin
+def as_range(trace: Trace, progression: DynamicSequence) -> range:
+    pin = trace.recorder.specialize
     start, second, stop = [pin(progression.item(n)) for n in (0, 1, progression.length)]
     return range(start, stop, second - start)
 
@@ -257,15 +254,15 @@ def items_of(trace: Trace, value: Any) -> list[Any]:
 
 
 def iterate(trace: Trace, value: Any) -> Iterator[Any]:
-    """`iter(value)`. If that is `value` itself, the trace is told each time that it moves on."""
+    """`iter(value)`. If that is `value` itself, each step is logged in `trace.advanced`."""
     iterator = iterator_of(trace, value)
     if iterator is not value:
         return iterator
-    return trace.journal.born(map(partial(_noted, trace, value), iterator))
+    return trace.effects.track_new(map(partial(_noted, trace, value), iterator))
 
 
 def _noted(trace: Trace, iterator: Iterator[Any], item: Any) -> Any:
-    trace.advanced.append(trace.doubts.check(iterator))
+    trace.advanced.append(trace.poison.check(iterator))
     return item
 
 
@@ -273,32 +270,34 @@ def iterator_of(trace: Trace, value: Any) -> Iterator[Any]:
     if type(value) is Union:
         value = split(trace, value, lambda option: tuple(iterate(trace, option)))
         if type(value) is Union:
-            raise Uncapturable(OF_UNKNOWN_LENGTH)
-    if type(value) is Counted:
+            raise GraphBreak(OF_UNKNOWN_LENGTH)
+    if type(value) is DynamicSequence:
         return _by_position(trace, value)
     if isinstance(value, TensorBase) and type(length(trace, value)) is Number:
         return _by_position(trace, value)
-    if (bound := attributes.special(trace, value, "__iter__")) is not None:
+    if (bound := attributes.special_method(trace, value, "__iter__")) is not None:
         value = trace.call(bound)
-    if (following := attributes.special(trace, value, "__next__")) is not None:
+    if (following := attributes.special_method(trace, value, "__next__")) is not None:
         return _stepping(trace, following)
-    if attributes.special(trace, value, "__getitem__") and not hasattr(value, "__iter__"):
+    if attributes.special_method(trace, value, "__getitem__") and not hasattr(value, "__iter__"):
         value = trace.inline(polyfills.by_position, value)
-    iterator: Iterator[Any] = attempt(iter, settled(trace, value))
+    iterator: Iterator[Any] = attempt(iter, realized(trace, value))
     if iterator is value:
         trace.check_resumable(value)
     else:
-        trace.journal.born(iterator)
+        trace.effects.track_new(iterator)
     return iterator
 
 
-def _by_position(trace: Trace, value: Counted | TensorBase) -> Iterator[Any]:
-    sequence = counted(trace, value)
+def _by_position(trace: Trace, value: DynamicSequence | TensorBase) -> Iterator[Any]:
+    sequence = as_sequence(trace, value)
     assert sequence is not None
     if type(sequence.length) is Number and sequence.length.binding_time is BindingTime.VARYING:
-        raise Uncapturable(OF_UNKNOWN_LENGTH)
-    use_up(trace, value)
-    return trace.journal.born(map(sequence.item, range(trace.recorder.pin(sequence.length))))
+        raise GraphBreak(OF_UNKNOWN_LENGTH)
+    mark_consumed(trace, value)
+    return trace.effects.track_new(
+        map(sequence.item, range(trace.recorder.specialize(sequence.length)))
+    )
 
 
 def _stepping(trace: Trace, following: Any) -> Iterator[Any]:

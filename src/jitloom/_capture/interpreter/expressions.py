@@ -1,7 +1,4 @@
-"""Evaluates expressions.
-
-Assigning to names, attributes and items, and deleting them.
-"""
+"""Expressions, and the assignment and deletion of names, attributes and items."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from jitloom._capture.interpreter.frames import Closure, Frame, resumable
 from jitloom._capture.program.numbers import Condition, Number
 from jitloom._capture.tracer.control_flow import branch, split
 from jitloom._capture.tracer.values import MISSING, Raised, attempt
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 
 BINARY = {
     ast.Add: "add",
@@ -73,11 +70,11 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.Tuple():
             return tuple(_spread(frame, node.elts))
         case ast.List():
-            return trace.journal.born(_spread(frame, node.elts))
+            return trace.effects.track_new(_spread(frame, node.elts))
         case ast.Set():
             return _set(frame, _spread(frame, node.elts))
         case ast.Dict():
-            return trace.journal.born(dict(_pairs(frame, node)))
+            return trace.effects.track_new(dict(_pairs(frame, node)))
         case ast.Slice():
             return slice(*[x and evaluate(frame, x) for x in (node.lower, node.upper, node.step)])
         case ast.NamedExpr():
@@ -91,17 +88,19 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.GeneratorExp():
             return resumable(trace, _comprehension(frame, node))
         case ast.ListComp():
-            return trace.journal.born(list(_comprehension(frame, node)))
+            return trace.effects.track_new(list(_comprehension(frame, node)))
         case ast.SetComp():
             return _set(frame, _comprehension(frame, node))
         case ast.DictComp():
             pairs = _comprehension(frame, node)
-            return trace.journal.born({containers.key(trace, key): value for key, value in pairs})
-    raise Uncapturable(f"`{ast.unparse(node)}` is a kind of expression that is not converted")
+            return trace.effects.track_new(
+                {containers.key(trace, key): value for key, value in pairs}
+            )
+    raise GraphBreak(f"`{ast.unparse(node)}` is a kind of expression that is not converted")
 
 
 def condition(frame: Frame, node: ast.expr) -> Condition:
-    """The truth of an expression, for which `and` and `or` need not join their operands."""
+    """The truth of an expression. Unlike its value, this needs no phi for `and` and `or`."""
     truth: Condition
     if isinstance(node, ast.BoolOp):
         truth = _short_circuit(frame, node, node.values, condition)
@@ -159,7 +158,7 @@ def _spread(frame: Frame, nodes: list[ast.expr]) -> list[Any]:
 
 
 def _set(frame: Frame, items: Iterable[Any]) -> set[Any]:
-    return frame.trace.journal.born({containers.key(frame.trace, each) for each in items})
+    return frame.trace.effects.track_new({containers.key(frame.trace, each) for each in items})
 
 
 def _pairs(frame: Frame, node: ast.Dict) -> Iterator[tuple[Any, Any]]:
@@ -221,7 +220,7 @@ def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:
     def passes(test: ast.expr) -> bool:
         outcome = trace.recorder.decide(condition(frame, test))
         if type(outcome) is Number:
-            raise Uncapturable("the filter of a comprehension depends on data")
+            raise GraphBreak("the filter of a comprehension depends on data")
         return bool(outcome)
 
     def run(depth: int, items: Iterator[Any]) -> Iterator[Any]:
@@ -268,7 +267,7 @@ def unpacked(frame: Frame, targets: Sequence[ast.AST], value: Any) -> list[Any]:
     for start, target in enumerate(targets):
         if isinstance(target, ast.Starred | ast.MatchStar) and len(items) >= len(targets) - 1:
             end = start + len(items) - len(targets) + 1
-            items[start:end] = [frame.trace.journal.born(items[start:end])]
+            items[start:end] = [frame.trace.effects.track_new(items[start:end])]
     return items
 
 

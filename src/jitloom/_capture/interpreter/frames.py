@@ -1,9 +1,8 @@
-"""Frames, and where each name lives.
+"""Frames and name resolution, closures, generators, and the runners that execute statements.
 
-Runners: generators that run statements, so that an interpreted `yield` can pass through them.
-
-`break`, `continue` and `return` set the frame's status. After a branch that may be a union, and
-the statements that follow then run in a branch of their own.
+A runner is a generator, so that an interpreted `yield` can pass through it. `break`, `continue` and
+`return` set the frame's status. After a branch the status may be a `Union`, and the statements that
+follow are then predicated on it.
 """
 
 from __future__ import annotations
@@ -19,14 +18,14 @@ from jitloom._capture.interpreter.source import (
     FunctionNode,
     analysed,
     is_library_file,
-    is_the_users,
+    is_user_code,
 )
 from jitloom._capture.program.numbers import Condition, Number
 from jitloom._capture.tracer.control_flow import branch, is_option, narrowed, split
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
-    LOST,
     MISSING,
+    NOT_CARRIED,
     RESULT,
     STATUS,
     Internal,
@@ -37,11 +36,11 @@ from jitloom._capture.tracer.values import (
     is_constant,
     is_engine_object,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 
 
 class Frame:
-    """Of a call of `function`, or of a function or a comprehension that is written inside it."""
+    """The frame of a call of `function`, or of a closure or a comprehension inside it."""
 
     def __init__(
         self,
@@ -57,13 +56,13 @@ class Frame:
         self.code = function.__code__
         self.line: int = parent.line if parent else self.code.co_firstlineno
         self.is_library = is_library_file(self.code.co_filename)
-        self.is_the_users = is_the_users(self.code)
-        self.scope: Scope = trace.journal.born(Scope({STATUS: Status.NORMAL, RESULT: MISSING}))
+        self.is_user_code = is_user_code(self.code)
+        self.scope: Scope = trace.effects.track_new(Scope({STATUS: Status.NORMAL, RESULT: MISSING}))
         self.handling: list[BaseException] = []
         """The errors whose handlers are running."""
 
     def set(self, key: str, value: Any) -> None:
-        self.trace.journal.touch(self.scope)
+        self.trace.effects.will_mutate(self.scope)
         self.scope[key] = value
 
     def _owner(self, name: str) -> Frame | Literal["closure", "global"]:
@@ -77,27 +76,27 @@ class Frame:
         return "closure" if name in self.code.co_freevars else "global"
 
     def _cell(self, name: str) -> Any:
-        outside, function = self.trace.outside, self.function
-        source, number = outside.source_of(function), self.code.co_freevars.index(name)
+        env, function = self.trace.env, self.function
+        source, number = env.source_of(function), self.code.co_freevars.index(name)
         assert source is not None
         cell = (function.__closure__ or ())[number]
         if (id(function), name) not in self.trace.cells:
             code = f"{source.name}.__closure__[{number}]"
-            outside.take(cell, outside.guards.fetch(source, name, code, name))
+            env.wrap(cell, env.guards.fetch(source, name, code, name))
             self.trace.cells.add((id(function), name))
-        return outside.slots(cell)
+        return env.slots(cell)
 
     def _enclosed(self, name: str) -> Any:
-        source = self.trace.outside.source_of(self.function)
+        source = self.trace.env.source_of(self.function)
         if self.is_library and source is not None and source.is_root:  # never rebound
             cell = (self.function.__closure__ or ())[self.code.co_freevars.index(name)]
             return self._of_library(cell.cell_contents, name)
         return self._cell(name).get("cell_contents", MISSING)
 
     def _of_library(self, value: Any, name: str) -> Any:
-        """Its sets are tables, which are filled as it is imported."""
+        """Wrap a global of jitloom's. Its sets are constant tables, and need no guard."""
         is_table = type(value) in (set, frozenset) and all(map(is_constant, value))
-        return value if is_table else self.trace.outside.take_root(value, name)
+        return value if is_table else self.trace.env.wrap_root(value, name)
 
     def load(self, name: str) -> Any:
         owner = self._owner(name)
@@ -112,26 +111,28 @@ class Frame:
             if option is MISSING:
                 kind = UnboundLocalError if owner is self else NameError
                 raise Raised(kind(f"{name!r} is used before it is given a value"))
-            if option is LOST:
-                raise Uncapturable(f"{name} may be {LOST.value}")
+            if option is NOT_CARRIED:
+                raise GraphBreak(f"{name} may be {NOT_CARRIED.value}")
             return option
 
-        if type(value) is Union and any(x is MISSING or x is LOST for x in value.options.values()):
+        if type(value) is Union and any(
+            x is MISSING or x is NOT_CARRIED for x in value.options.values()
+        ):
             return split(self.trace, value, bound)
         return bound(value)
 
     def _global(self, name: str) -> Any:
-        outside, own = self.trace.outside, self.function.__globals__
+        env, own = self.trace.env, self.function.__globals__
         builtins: dict[str, Any] = getattr(self.function, "__builtins__", {})
-        if self.is_library and name not in outside.globals(own).writes:
+        if self.is_library and name not in env.globals(own).writes:
             value = own.get(name, builtins.get(name, MISSING))
             if not isinstance(value, int | float | str) and value is not None:  # never rebound
                 return value if value is MISSING else self._of_library(value, name)
-        value = outside.globals(own).get(name, MISSING)
+        value = env.globals(own).get(name, MISSING)
         if value is MISSING and name in builtins:
             value = builtins[name]
             if not (is_constant(value) or is_engine_object(value)):
-                return outside.globals(builtins)[name]
+                return env.globals(builtins)[name]
         return value
 
     def store(self, name: str, value: Any) -> None:
@@ -142,7 +143,7 @@ class Frame:
         elif owner == "closure":
             self._cell(name)["cell_contents"] = value
         else:
-            self.trace.outside.globals(self.function.__globals__)[name] = value
+            self.trace.env.globals(self.function.__globals__)[name] = value
 
 
 class Closure(Internal):
@@ -161,7 +162,7 @@ class Closure(Internal):
         self.__defaults__ = tuple(map(evaluate, own.defaults))
         pairs = zip(own.kwonlyargs, own.kw_defaults, strict=True)
         self.__kwdefaults__ = {name.arg: evaluate(given) for name, given in pairs if given}
-        frame.trace.journal.born(vars(self))
+        frame.trace.effects.track_new(vars(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -174,8 +175,8 @@ class Closure(Internal):
 class Resumable(Internal, Generator[Any, Any, Any]):
     """An interpreted generator, as the code that drives it sees it."""
 
-    def __init__(self, trace: Trace, running: Any, frame: Frame | None) -> None:
-        self._trace, self._running, self._frame = trace, running, frame
+    def __init__(self, trace: Trace, runner: Any, frame: Frame | None) -> None:
+        self._trace, self._runner, self._frame = trace, runner, frame
 
     def _resume(self, method: Callable[[Any], Any], argument: Any) -> Any:
         trace = self._trace
@@ -185,44 +186,44 @@ class Resumable(Internal, Generator[Any, Any, Any]):
             trace.frames.append(self._frame)
         try:
             return method(argument)
-        except Uncapturable as error:
+        except GraphBreak as error:
             error.where = error.where or trace.where()
             raise
         finally:
             del trace.frames[depth:]
 
     def send(self, value: Any) -> Any:
-        return self._resume(self._running.send, value)
+        return self._resume(self._runner.send, value)
 
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
         error = error if value is None else value
-        return self._resume(self._running.throw, error if type(error) is Raised else Raised(error))
+        return self._resume(self._runner.throw, error if type(error) is Raised else Raised(error))
 
 
-def resumable(trace: Trace, running: Iterator[Any], frame: Frame | None = None) -> Resumable:
-    return trace.journal.born(Resumable(trace, running, frame))
+def resumable(trace: Trace, runner: Iterator[Any], frame: Frame | None = None) -> Resumable:
+    return trace.effects.track_new(Resumable(trace, runner, frame))
 
 
-Running: TypeAlias = Generator[Any, Any, Any]
+Runner: TypeAlias = Generator[Any, Any, Any]
 
 
-def exhaust(running: Running) -> Any:
-    """Run to its end where no `yield` can pass, and give what it returns."""
+def exhaust(runner: Runner) -> Any:
+    """Run a runner to its end, where a `yield` is a graph break, and give its result."""
     try:
-        next(running)
+        next(runner)
     except StopIteration as stop:
         return stop.value
-    raise Uncapturable("a generator yields behind a condition that depends on data")
+    raise GraphBreak("a generator yields behind a condition that depends on data")
 
 
-def giving(value: Any) -> Running:
+def returning(value: Any) -> Runner:
     yield from ()
     return value
 
 
 def choose(
-    frame: Frame, test: Condition, then: Callable[[], Running], otherwise: Callable[[], Running]
-) -> Running:
+    frame: Frame, test: Condition, then: Callable[[], Runner], otherwise: Callable[[], Runner]
+) -> Runner:
     """`branch` for runners."""
     outcome = frame.trace.recorder.decide(test)
     if type(outcome) is not Number:
@@ -230,13 +231,13 @@ def choose(
     return branch(frame.trace, outcome, lambda: exhaust(then()), lambda: exhaust(otherwise()))
 
 
-def unless_left(frame: Frame, run: Callable[[], Running], default: Any = None) -> Running:
+def unless_exited(frame: Frame, run: Callable[[], Runner], default: Any = None) -> Runner:
     """Run on the paths whose status is still normal."""
     status = frame.scope[STATUS]
     if type(status) is not Union:
         return (yield from run()) if status is Status.NORMAL else default
 
-    def on(is_normal: bool) -> Running:
+    def on(is_normal: bool) -> Runner:
         frame.set(STATUS, narrowed(status, lambda each: (each is Status.NORMAL) is is_normal))
         return (yield from run()) if is_normal else default
 

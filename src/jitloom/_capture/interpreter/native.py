@@ -1,4 +1,4 @@
-"""Code that is not interpreted: it gets only arguments through which it can do nothing unseen."""
+"""Native calls: uninterpreted code gets only arguments through which it has no unseen effect."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from jitloom._capture.interpreter.source import is_ours
 from jitloom._capture.program.numbers import Number, is_number, numbers_in
 from jitloom._capture.tracer import in_place
 from jitloom._capture.tracer.control_flow import split
-from jitloom._capture.tracer.guarded_dict import OutsideDict
+from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
-    Counted,
+    DynamicSequence,
     Stacked,
     Union,
     attempt,
     is_constant,
     is_engine_object,
 )
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase, apply
 
 _DICT_VIEWS = KeysView, ValuesView, ItemsView
@@ -40,9 +40,9 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | MethodType | partial)
 
 
-def about_to_change(trace: Trace, value: Any) -> None:
+def will_mutate(trace: Trace, value: Any) -> None:
     if isinstance(value, list | dict | set):
-        trace.touch(value)
+        trace.will_mutate(value)
     elif not is_constant(value) and not isinstance(value, tuple | frozenset):
         trace.check_resumable(value)
 
@@ -50,14 +50,14 @@ def about_to_change(trace: Trace, value: Any) -> None:
 def concrete(
     trace: Trace, value: Any, *, keeps_opaque: bool = False, is_changed: bool = False
 ) -> Any:
-    """`value` with its numbers pinned, as plain data. It is itself if it has no such numbers.
+    """`value` with its numbers specialized, as plain data. It is itself if it has no such numbers.
 
     `keeps_opaque` lets other objects through, for code that only passes them on. `is_changed`
     refuses to make a copy, for code that writes to it.
     """
     kind, inner = type(value), partial(concrete, trace, keeps_opaque=keeps_opaque)
     if kind is Number:
-        return trace.recorder.pin(value)
+        return trace.recorder.specialize(value)
     if kind is BuiltinFunctionType:
         return partial(call_back, trace, value)
     if trace.is_constant(value) or is_engine_object(value):
@@ -65,23 +65,23 @@ def concrete(
     if kind is slice:
         return slice(inner(value.start), inner(value.stop), inner(value.step))
     if kind in (Union, Stacked):
-        raise Uncapturable("Python needs a value whose kind depends on data")
+        raise GraphBreak("Python needs a value whose kind depends on data")
     if isinstance(value, tuple) or kind in (list, set, frozenset):
-        items = [inner(each) for each in trace.doubts.check(value)]
+        items = [inner(each) for each in trace.poison.check(value)]
         if all(map(operator.is_, items, value)):
             return value
         if is_changed:
-            raise Uncapturable("a built-in changes a list of numbers that vary")
+            raise GraphBreak("a built-in changes a list of numbers that vary")
         return tuple.__new__(kind, items) if isinstance(value, tuple) else kind(items)
-    if kind in (dict, OrderedDict, OutsideDict):
-        pairs = [(inner(key), inner(item)) for key, item in trace.doubts.check(value).items()]
+    if kind in (dict, OrderedDict, GuardedDict):
+        pairs = [(inner(key), inner(item)) for key, item in trace.poison.check(value).items()]
         return OrderedDict(pairs) if value.__class__ is OrderedDict else dict(pairs)
-    if kind is Counted and not value.is_iterator:
+    if kind is DynamicSequence and not value.is_iterator:
         return containers.as_range(trace, value)
-    if trace.outside.source_of(value) is None:
+    if trace.env.source_of(value) is None:
         if isinstance(value, np.ndarray | BaseException):
-            return trace.doubts.check(value)
-        if kind is Counted or isinstance(value, Iterator):
+            return trace.poison.check(value)
+        if kind is DynamicSequence or isinstance(value, Iterator):
             return map(inner, containers.iterate(trace, value))
         if isinstance(value, _DICT_VIEWS):
             return _view_like(value, list(map(inner, containers.iterate(trace, value))))
@@ -100,57 +100,57 @@ def _concrete_object(trace: Trace, value: Any, keeps_opaque: bool) -> Any:
     if keeps_opaque and not isinstance(value, np.ndarray):
         return value
     if isinstance(value, TensorBase):
-        raise Uncapturable("it reads the elements of an array")
-    kind, source = type(value).__name__, trace.outside.source_of(value)
+        raise GraphBreak("it reads the elements of a tensor")
+    kind, source = type(value).__name__, trace.env.source_of(value)
     what = f"a {kind}" if source is None else f"{source.description}, a {kind},"
-    raise Uncapturable(f"it hands {what} to code that cannot be looked into")
+    raise GraphBreak(f"it hands {what} to code that cannot be looked into")
 
 
 def call_back(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    result = trace.call(function, *trace.born(args), **keywords)
+    result = trace.call(function, *trace.track_new(args), **keywords)
     return concrete(trace, result, keeps_opaque=True)
 
 
 def call_rule(trace: Trace, rule: Any, gradients: Any) -> Any:
-    """A hook or a rule may reach the user's code, unless native code has made it as a closure."""
-    if type(rule) is FunctionType and trace.outside.source_of(rule) is None:
+    """Call a gradient hook or rule. It is interpreted, unless native code made it as a closure."""
+    if type(rule) is FunctionType and trace.env.source_of(rule) is None:
         return rule(gradients)
     return call_back(trace, rule, gradients)
 
 
 def call_pure(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    """For a function of plain data without effects."""
+    """Call a function without side effects on concrete arguments."""
     if "out" in keywords:
-        raise Uncapturable("it lets NumPy write into an array")
-    return trace.born(attempt(function, *concrete(trace, args), **concrete(trace, keywords)))
+        raise GraphBreak("it lets NumPy write into an array")
+    return trace.track_new(attempt(function, *concrete(trace, args), **concrete(trace, keywords)))
 
 
 def uploaded(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """For a function that copies its first argument. None unless that is NumPy's and outside."""
+    """Call a function that copies its first argument. None unless that is an external ndarray."""
     if not args or not all(map(trace.is_constant, (*args[1:], *keywords.values()))):
         return None
-    return trace.outside.uploaded(partial(function, **keywords), *args)
+    return trace.env.uploaded(partial(function, **keywords), *args)
 
 
-class Survey(NamedTuple):
-    handles: list[TensorBase]
+class ArgumentScan(NamedTuple):
+    tensors: list[TensorBase]
     is_plain: bool
-    """Whether all else is plain data, and all sizes are known."""
+    """Whether all other leaves are constants, and all shapes are static."""
 
 
-def survey(trace: Trace, values: Sequence[Any]) -> Survey:
-    """Of nested arguments."""
+def scan_arguments(trace: Trace, values: Sequence[Any]) -> ArgumentScan:
+    """Find the tensors among nested arguments."""
     leaves = list(_leaves(trace, values))
-    handles = [each for each in leaves if isinstance(each, TensorBase)]
-    return Survey(handles, all(_is_plain(trace, each) for each in leaves))
+    tensors = [each for each in leaves if isinstance(each, TensorBase)]
+    return ArgumentScan(tensors, all(_is_plain(trace, each) for each in leaves))
 
 
 def check_convertible(trace: Trace, values: Sequence[Any]) -> None:
-    """For what native code will turn into an array, by methods that the capture would not see."""
+    """Break the graph if native code would make a tensor of an object by calling its methods."""
     for each in _leaves(trace, values):
-        is_seen = isinstance(each, TensorBase | np.ndarray | Counted) or is_number(each)
+        is_seen = isinstance(each, TensorBase | np.ndarray | DynamicSequence) or is_number(each)
         if not is_seen and not trace.is_constant(each):
-            raise Uncapturable(f"it makes an array of a {each.__class__.__name__}")
+            raise GraphBreak(f"it makes a tensor of a {each.__class__.__name__}")
 
 
 def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
@@ -161,9 +161,9 @@ def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
             continue
         seen.add(id(each))
         if isinstance(each, tuple) or type(each) is list:
-            waiting.extend(trace.doubts.check(each))
+            waiting.extend(trace.poison.check(each))
         elif type(each) is dict:
-            waiting += trace.doubts.check(each).values()
+            waiting += trace.poison.check(each).values()
         elif type(each) is slice:
             waiting += each.start, each.stop, each.step
         else:
@@ -172,17 +172,17 @@ def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
 
 def _is_plain(trace: Trace, value: Any) -> bool:
     if isinstance(value, TensorBase):
-        structure = [vars(value).get(name) for name in trace.front_end.structure]
-        return is_ours(type(value)) and not numbers_in((value._stored.type.shape, *structure))
+        view_info = [vars(value).get(name) for name in trace.front_end.view_info]
+        return is_ours(type(value)) and not numbers_in((value._stored.type.shape, *view_info))
     if isinstance(value, type):
         return is_ours(value) or is_builtin(value)
     if type(value) is np.ndarray:
-        return trace.outside.source_of(value) is None
+        return trace.env.source_of(value) is None
     return trace.is_constant(value) or is_engine_object(value)
 
 
 def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    """For a function that records ops, and may change the handles that it is given."""
+    """Call a function that records ops, and may mutate the tensors that it is given."""
     if (union := _first_union((*args, *keywords.values()))) is not None:
 
         def call_on(option: Any) -> Any:
@@ -193,20 +193,20 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
     if function is apply:
         check_convertible(trace, args[2])
     passed = partial(_passed, trace, args[0] if function is apply else None)
-    with in_place.changing(trace, survey(trace, (*args, *keywords.values())).handles):
+    with in_place.mutating(trace, scan_arguments(trace, (*args, *keywords.values())).tensors):
         named = {name: passed(each) for name, each in keywords.items()}
         result = attempt(function, *map(passed, args), **named)
-    return trace.born(result)
+    return trace.track_new(result)
 
 
 def _passed(trace: Trace, operand_of: type[TensorBase] | None, value: Any) -> Any:
-    """What native code gets for an argument. As an op's operand, NumPy's array is an input."""
-    if operand_of and (operand := trace.outside.uploaded(operand_of._operand, value)) is not None:
+    """What native code gets for an argument. An ndarray operand becomes a program input."""
+    if operand_of and (operand := trace.env.uploaded(operand_of._operand, value)) is not None:
         return operand
-    if isinstance(value, np.ndarray | OutsideDict):
+    if isinstance(value, np.ndarray | GuardedDict):
         return concrete(trace, value)
     if type(value) in (tuple, list):
-        items = [_passed(trace, operand_of, each) for each in containers.settled(trace, value)]
+        items = [_passed(trace, operand_of, each) for each in containers.realized(trace, value)]
         return value if all(map(operator.is_, items, value)) else type(value)(items)
     return partial(trace.call, value) if _is_code(value) else value
 

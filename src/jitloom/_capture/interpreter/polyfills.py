@@ -1,4 +1,4 @@
-"""Built-in functions that call back into their arguments, written out so as to be interpreted."""
+"""Polyfills: Python versions of the built-ins that call back into their arguments."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 _PACKAGE = __file__.rsplit(os.sep, 3)[0] + os.sep
@@ -36,7 +36,7 @@ class _Rewriter(NamedTuple):
     config: object
 
 
-def is_the_users(code: CodeType) -> bool:
+def is_user_code(code: CodeType) -> bool:
     """Whether it is neither jitloom's nor the standard library's."""
     name = code.co_filename
     is_standard = name.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" not in name
@@ -48,10 +48,10 @@ def is_library_file(filename: str) -> bool:
 
 
 def full_name(function: Any) -> str:
-    """With its module. That of a user's wrapper is its own, whatever `wraps` has copied."""
+    """The qualified name with its module. A user's wrapper keeps its own module despite `wraps`."""
     module = function.__module__
     is_wrapper = type(function) is FunctionType and "__wrapped__" in vars(function)
-    if is_wrapper and is_the_users(function.__code__):
+    if is_wrapper and is_user_code(function.__code__):
         module = function.__globals__.get("__name__")
     return f"{module}.{function.__qualname__}"
 
@@ -76,7 +76,7 @@ def definition_of(function: FunctionType) -> Definition:
     config = pytest and getattr(function.__globals__.get("__loader__"), "config", None)
     found = _find(code, filename, pytest and _Rewriter(pytest.rewrite_asserts, config))
     if isinstance(found, str):
-        raise Uncapturable(f"the source of {function.__qualname__} {found}")
+        raise GraphBreak(f"the source of {function.__qualname__} {found}")
     return found
 
 
@@ -99,7 +99,7 @@ def _find(code: CodeType, filename: str, rewriter: _Rewriter | None) -> Definiti
 
 @lru_cache(maxsize=128)
 def _functions(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
-    """By name and first line. Private names are mangled as the compiler does it."""
+    """The function nodes by name and first line, with private names mangled as CPython does."""
     found: dict[tuple[str, int], list[FunctionNode]] = {}
     with warnings.catch_warnings(action="ignore"):
         stack: list[tuple[Any, str]] = [(ast.parse(text), "")]
@@ -166,7 +166,7 @@ def _compiled(
 
 
 def _own_nodes(roots: list[Any]) -> Iterator[Any]:
-    """Those that run in one function's frame, and not in that of a function inside it."""
+    """The nodes that run in one function's frame, and not in that of a nested function."""
     stack = list(roots)
     while stack:
         yield (node := stack.pop())

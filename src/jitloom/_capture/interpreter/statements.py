@@ -1,9 +1,4 @@
-"""Runs statements.
-
-`raise`, `assert`, `try` and `with`.
-
-The patterns of `match`.
-"""
+"""Statements, including exception handling and `match`. Loops are in `loops`."""
 
 from __future__ import annotations
 
@@ -22,7 +17,7 @@ from jitloom._capture.interpreter import (
     operators,
     polyfills,
 )
-from jitloom._capture.interpreter.frames import Closure, Frame, Running, choose, unless_left
+from jitloom._capture.interpreter.frames import Closure, Frame, Runner, choose, unless_exited
 from jitloom._capture.program.numbers import Condition
 from jitloom._capture.tracer.control_flow import branch, split
 from jitloom._capture.tracer.values import (
@@ -34,21 +29,21 @@ from jitloom._capture.tracer.values import (
     Status,
     attempt,
 )
-from jitloom._engine.ir.capture import Uncapturable, reporting_to
+from jitloom._engine.ir.capture import GraphBreak, reporting_to
 from jitloom._engine.runtime.value import LOCK
 
 
-def run_block(frame: Frame, nodes: list[ast.stmt]) -> Running:
+def run_block(frame: Frame, nodes: list[ast.stmt]) -> Runner:
     for n, node in enumerate(nodes):
         frame.line = node.lineno
         yield from _run(frame, node)
         if frame.scope[STATUS] is not Status.NORMAL:
             if nodes[n + 1 :]:
-                yield from unless_left(frame, partial(run_block, frame, nodes[n + 1 :]))
+                yield from unless_exited(frame, partial(run_block, frame, nodes[n + 1 :]))
             return
 
 
-def _run(frame: Frame, node: ast.stmt) -> Running:
+def _run(frame: Frame, node: ast.stmt) -> Runner:
     evaluate = partial(expressions.evaluate, frame)
     match node:
         case ast.Expr():
@@ -95,10 +90,10 @@ def _run(frame: Frame, node: ast.stmt) -> Running:
         case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.AnnAssign() | ast.Assert():
             pass
         case _:
-            raise Uncapturable(f"a statement of the kind {type(node).__name__} is not converted")
+            raise GraphBreak(f"a statement of the kind {type(node).__name__} is not converted")
 
 
-def _value(frame: Frame, node: ast.expr) -> Running:
+def _value(frame: Frame, node: ast.expr) -> Runner:
     """Only the whole value of a statement may be a `yield`."""
     if isinstance(node, ast.Yield):
         return (yield node.value and expressions.evaluate(frame, node.value))
@@ -108,7 +103,7 @@ def _value(frame: Frame, node: ast.expr) -> Running:
     return expressions.evaluate(frame, node)
 
 
-def _match(frame: Frame, subject: Any, cases: list[ast.match_case]) -> Running:
+def _match(frame: Frame, subject: Any, cases: list[ast.match_case]) -> Runner:
     if not cases:
         return
     case, trace = cases[0], frame.trace
@@ -121,7 +116,7 @@ def _match(frame: Frame, subject: Any, cases: list[ast.match_case]) -> Running:
 
 def _define(frame: Frame, node: ast.FunctionDef) -> None:
     if getattr(node, "type_params", None):
-        raise Uncapturable(f"it defines {node.name}, which has type parameters")
+        raise GraphBreak(f"it defines {node.name}, which has type parameters")
     decorators = [expressions.evaluate(frame, each) for each in node.decorator_list]
     function: Any = Closure(frame, node, partial(expressions.evaluate, frame))
     for decorator in reversed(decorators):
@@ -147,7 +142,7 @@ def _imported(frame: Frame, name: str) -> Any:
     package = frame.function.__globals__.get("__package__")
     with reporting_to(None):
         module = attempt(importlib.import_module, name, package)
-    return frame.trace.outside.take_root(module, name)
+    return frame.trace.env.wrap_root(module, name)
 
 
 def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
@@ -156,10 +151,10 @@ def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
         raise Raised(error, is_exact=bool(frame.handling))
     try:
         error = expressions.evaluate(frame, node.exc)
-    except Uncapturable:
+    except GraphBreak:
         if not isinstance(node.exc, ast.Call):
             raise
-        _raise_unworded(expressions.evaluate(frame, node.exc.func), node.exc)
+        _raise_without_message(expressions.evaluate(frame, node.exc.func), node.exc)
     error = frame.trace.call(error) if isinstance(error, type) else error
     raise Raised(error, is_exact=frame.code.co_filename != polyfills.__file__)
 
@@ -170,22 +165,22 @@ def run_assert(frame: Frame, node: ast.Assert) -> None:
             raise Raised(AssertionError(), is_exact=True)
         try:
             text = native.concrete(frame.trace, expressions.evaluate(frame, node.msg))
-        except Uncapturable:
-            _raise_unworded(AssertionError, node.msg)
+        except GraphBreak:
+            _raise_without_message(AssertionError, node.msg)
         raise Raised(AssertionError(text), is_exact=True)
 
     branch(frame.trace, expressions.condition(frame, node.test), lambda: None, fail)
 
 
-def _raise_unworded(kind: Any, message: ast.expr) -> NoReturn:
-    """The message depends on data. The function itself will word it, if it comes to that."""
+def _raise_without_message(kind: Any, message: ast.expr) -> NoReturn:
+    """For a message that depends on data. If the path is taken, the function itself raises."""
     is_error = isinstance(kind, type) and issubclass(kind, Exception)
     error = kind.__new__(kind) if is_error else RuntimeError()
     error.args = (ast.unparse(message),)
     raise AlwaysRaises(error)
 
 
-def run_try(frame: Frame, node: ast.Try) -> Running:
+def run_try(frame: Frame, node: ast.Try) -> Runner:
     if not node.finalbody:
         return (yield from _try_and_handle(frame, node))
     frame.scope.outlives_return = True
@@ -198,24 +193,24 @@ def run_try(frame: Frame, node: ast.Try) -> Running:
     frame.set(STATUS, Status.NORMAL)
     yield from run_block(frame, node.finalbody)
     if frame.scope[STATUS] is not Status.NORMAL:
-        raise Uncapturable("it leaves a `finally` block by `return`, `break` or `continue`")
+        raise GraphBreak("it leaves a `finally` block by `return`, `break` or `continue`")
     frame.set(STATUS, status)
     if pending is not None:
         raise pending
 
 
-def _try_and_handle(frame: Frame, node: ast.Try) -> Running:
+def _try_and_handle(frame: Frame, node: ast.Try) -> Runner:
     try:
         yield from _watched_body(frame, node)
     except Raised as raised:
         error = raised.error
         if not raised.is_exact:
-            frame.trace.doubts.spoil(error, "an error that Python itself would word")
+            frame.trace.poison.mark(error, "an error that Python itself would word")
         handler = next((each for each in node.handlers if _catches(frame, each, error)), None)
         if handler is None:
             raise
     else:
-        return (yield from unless_left(frame, partial(run_block, frame, node.orelse)))
+        return (yield from unless_exited(frame, partial(run_block, frame, node.orelse)))
     if handler.name:
         frame.store(handler.name, error)
     frame.handling.append(error)
@@ -227,7 +222,7 @@ def _try_and_handle(frame: Frame, node: ast.Try) -> Running:
         frame.store(handler.name, MISSING)
 
 
-def _watched_body(frame: Frame, node: ast.Try) -> Running:
+def _watched_body(frame: Frame, node: ast.Try) -> Runner:
     recorder = frame.trace.recorder
     recorder.handlers += bool(node.handlers)
     try:
@@ -240,7 +235,7 @@ def _catches(frame: Frame, handler: ast.ExceptHandler, error: BaseException) -> 
     return handler.type is None or isinstance(error, expressions.evaluate(frame, handler.type))
 
 
-def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> Running:
+def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> Runner:
     if not items:
         return (yield from run_block(frame, body))
     trace, manager = frame.trace, expressions.evaluate(frame, items[0].context_expr)
@@ -254,7 +249,7 @@ def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> R
         yield from run_with(frame, items[1:], body)
     except Raised as raised:
         swallows = trace.call(leave, type(raised.error), raised.error, None)
-        if not trace.recorder.pin(operators.truth(trace, swallows)):
+        if not trace.recorder.specialize(operators.truth(trace, swallows)):
             raise
     else:
         trace.call(leave, None, None, None)
@@ -321,7 +316,7 @@ def _mapping(frame: Frame, pattern: ast.MatchMapping, subject: Any) -> Condition
     entries = dict(containers.entries_of(frame.trace, subject))
     parts = [entries.pop(expressions.evaluate(frame, key), MISSING) for key in pattern.keys]
     if pattern.rest:
-        frame.store(pattern.rest, frame.trace.journal.born(entries))
+        frame.store(pattern.rest, frame.trace.effects.track_new(entries))
     return _all(frame, pattern.patterns, parts)
 
 

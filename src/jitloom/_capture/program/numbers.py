@@ -114,13 +114,13 @@ class Number(SymbolicNumber):
         return str(self.hint)
 
     def __bool__(self) -> bool:
-        return bool(capturing().assume_as_hinted(self))
+        return bool(capturing().guard_bool(self))
 
     def __index__(self) -> int:
-        return operator.index(capturing().pin(self))
+        return operator.index(capturing().specialize(self))
 
     def __float__(self) -> float:
-        return float(capturing().pin(self))
+        return float(capturing().specialize(self))
 
     __hash__ = object.__hash__
     __add__, __radd__ = _method("add"), _method("add", reflected=True)

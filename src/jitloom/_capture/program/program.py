@@ -14,7 +14,7 @@ from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import Guards, Source
 from jitloom._capture.program.instructions import Array, Block, Edge, Variable, reads, writes
 from jitloom._capture.program.numbers import OPERATORS, DynamicCall, Number, hint_of
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.tensor.base import TensorBase
 
@@ -158,7 +158,7 @@ def eliminate_dead_code(program: Program) -> Program:
         count, block = len(live), _sweep(program.block, live)
     for each in live:
         if type(each) is Array and each.problem:
-            raise Uncapturable(each.problem)
+            raise GraphBreak(each.problem)
     return replace(program, block=block)
 
 

@@ -17,7 +17,7 @@ from jitloom._capture.replay.segments import Segment, verified_call
 from jitloom._engine.backends.base import Device
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.call import Call, call_for
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops.shapes import identity
 from jitloom._engine.runtime.call_sites import Site
@@ -67,7 +67,7 @@ class Activity:
 
         in_python = {x for op, x, grad_fn in taped if op.has_python_gradient or grad_fn.hook}
         if not in_python.isdisjoint(self.results | escaping | seeds):
-            raise Uncapturable("its result's gradient needs a hook or a Function, which are Python")
+            raise GraphBreak("its result's gradient needs a hook or a Function, which are Python")
 
 
 def _taped_outputs(op: Op) -> Iterator[tuple[Op, Array, GradNode]]:

@@ -52,7 +52,7 @@ def emit(
     emitter.declare()
     if dry_run:
         emitter.write(emitter.block)
-        source.add(f"return {epilogue.dry_run(front_end.handle)}")
+        source.add(f"return {epilogue.dry_run(front_end.tensor_class)}")
     else:
         emitter.write_with_effects()
     return source.finish()

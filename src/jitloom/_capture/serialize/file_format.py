@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.ir import elementwise
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom.checkpoint import _reader, _writer
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._safetensors import is_safetensors
@@ -150,7 +150,7 @@ def stored_name(table: Mapping[str, T], item: T) -> str:
     for name, each in table.items():
         if each == item:
             return name
-    raise Uncapturable(f"the format has no name for {item}")
+    raise GraphBreak(f"the format has no name for {item}")
 
 
 def named(table: Mapping[str, T], name: Any) -> T:

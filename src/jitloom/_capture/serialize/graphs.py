@@ -34,7 +34,7 @@ from jitloom._capture.serialize.file_format import (
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import algebra, elementwise, reindex, row_ops
 from jitloom._engine.ir.autodiff import WithGradient, detach, value_inputs
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, dtype_named
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
@@ -149,7 +149,7 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
             like = node, node, *node.args[1:]
             inputs = [Node(Parameter(n), (), each.type) for n, each in enumerate(like)]
             return {"op": "with_gradient", "rule": _graph(inputs, rule(*inputs), depth + 1)}
-    raise Uncapturable(f"the format has no primitive for {node.primitive}")
+    raise GraphBreak(f"the format has no primitive for {node.primitive}")
 
 
 class _Variant(NamedTuple):

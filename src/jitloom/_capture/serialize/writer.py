@@ -38,8 +38,8 @@ from jitloom._capture.serialize import file_format
 from jitloom._capture.serialize.file_format import Arrays, encode_scalar
 from jitloom._capture.serialize.graphs import Json, encode_variants
 from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
-from jitloom._capture.tracer.policy import Experience, Policy
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._capture.tracer.policy import Policy, ValueProfile
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import creation
@@ -67,7 +67,7 @@ def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: 
             program = _captured(name, function, specs, front_end)
             writer = _Writer(program, front_end, module)
             document = writer.document(specs, parameter_names(signed))
-    except Uncapturable as error:
+    except GraphBreak as error:
         where = f", at {error.where}" if error.where else ""
         raise ConversionError(f"{name} cannot be saved, because {error}{where}.") from None
     finally:
@@ -97,7 +97,7 @@ def _example(spec: Any, size: int, front_end: FrontEnd) -> Any:
         return spec
     shape = tuple([size if extent is None else extent for extent in spec.shape])
     attributes = ("shape", shape), ("dtype", dtype_named(spec.dtype))
-    return apply(front_end.handle, creation.full, (0,), attributes)
+    return apply(front_end.tensor_class, creation.full, (0,), attributes)
 
 
 def _captured(name: str, function: Any, specs: list[Any], front_end: FrontEnd) -> Program:
@@ -107,13 +107,13 @@ def _captured(name: str, function: Any, specs: list[Any], front_end: FrontEnd) -
         declared = {id(x): spec.dynamic_axes for spec, x in matched(name, "args", specs, args)}
         for peels in (False, True):
             policy = Policy(BindingTime.BRANCHED, declared, peels=peels, is_for_saving=True)
-            outcome = capture(function, args, {}, front_end, Experience(), policy)
+            outcome = capture(function, args, {}, front_end, ValueProfile(), policy)
             if outcome.program is not None:
                 return outcome.program
             refusals.append(outcome)
         if not any(declared.values()):
             break
-    error = Uncapturable(refusals[0].reason)
+    error = GraphBreak(refusals[0].reason)
     error.where = refusals[0].where
     raise error
 
@@ -123,7 +123,7 @@ _VAGUE_ERRORS = "RuntimeError", "Exception", "BaseException", "object"
 
 def _plain(value: Any) -> Json:
     if value is not None and not isinstance(value, bool | int | float | str):
-        raise Uncapturable(f"it takes or gives a {type(value).__name__}, which a file cannot hold")
+        raise GraphBreak(f"it takes or gives a {type(value).__name__}, which a file cannot hold")
     return encode_scalar(value)
 
 
@@ -214,7 +214,7 @@ class _Writer:
                 continue
             if write.owner.path != stream or write.key.value != "offset":
                 what = write.owner.description or "a global"
-                raise Uncapturable(f"it writes to {what}, which would not be saved")
+                raise GraphBreak(f"it writes to {what}, which would not be saved")
             end = write.value
         if end is None:
             return None
@@ -264,7 +264,7 @@ class _Writer:
             case ir.Loop():
                 blocks = {"body": self._block(each.body), "carry": self._block(each.back_edge)}
                 return {"op": "loop", "test": variable(each.condition), **blocks}
-        raise Uncapturable("it takes a gradient through a branch or a loop")
+        raise GraphBreak("it takes a gradient through a branch or a loop")
 
     def _recipe(self, recipe: Recipe) -> Json:
         made = self._made(recipe)
@@ -305,7 +305,7 @@ class _Writer:
                 kind = "list" if issubclass(recipe.kind, list) else "tuple"
                 return {kind: list(map(self._recipe, items))}
         what = recipe.description if isinstance(recipe, Source) else f"a {recipe.kind.__name__}"
-        raise Uncapturable(f"it returns {what}, which a file cannot hold")
+        raise GraphBreak(f"it returns {what}, which a file cannot hold")
 
 
 def _flows(segment: Segment) -> list[list[int] | None]:

@@ -1,5 +1,5 @@
-"""The state of a capture: what was recorded, what was read from outside, and paths that join.
+"""The state of a capture: recorded ops, guards, side effects, and SSA form for control flow.
 
-A capture changes nothing outside itself. It works on proxies and overlays, so it can be dropped
+A capture changes no external object. It works on proxies and buffered writes, so it can be dropped
 at any point.
 """

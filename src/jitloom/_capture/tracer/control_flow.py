@@ -1,4 +1,4 @@
-"""Branches and loops whose conditions only a replay knows."""
+"""Data-dependent branches and loops: trace each arm or iteration, and merge the states."""
 
 from __future__ import annotations
 
@@ -8,84 +8,86 @@ from typing import Any, TypeVar
 
 from jitloom._capture.program.instructions import Assume, If, Loop
 from jitloom._capture.program.numbers import Condition, Host, Number
-from jitloom._capture.tracer.branch_state import Carried, Side
-from jitloom._capture.tracer.phis import Join, carry
+from jitloom._capture.tracer.branch_state import Arm, LoopCarried
+from jitloom._capture.tracer.phis import Merge, close_back_edge
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised, Scope, Union
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.runtime.value import next_serial
 
 T = TypeVar("T")
 
 MAX_DEPTH = 40
-MAX_ROUNDS = 8
-SMALL_ROUNDS = 3
-"""For how many rounds a loop is followed in the hope that its sizes grow past 1."""
+MAX_WIDENINGS = 8
+SMALL_SIZE_WIDENINGS = 3
+"""How often a loop is traced again in the hope that its size hints grow past 1."""
 
 
-def _explore(trace: Trace, path: Callable[[], Any], fact: tuple[Number, bool] | None) -> Side:
-    """Run `path`, and undo it. If it raises, the side's value is an `AlwaysRaises`."""
-    recorder, side = trace.recorder, Side(trace, [])
+def _trace_arm(trace: Trace, path: Callable[[], Any], fact: tuple[Number, bool] | None) -> Arm:
+    """Trace `path`, then roll it back. If it raises, the arm's value is an `AlwaysRaises`."""
+    recorder, arm = trace.recorder, Arm(trace, [])
     if len(recorder.open_branches) >= MAX_DEPTH:
-        raise Uncapturable("its recursion depends on data")
+        raise GraphBreak("its recursion depends on data")
     recorder.open_branches.append(next_serial())
     try:
         with (
-            trace.journal.region(is_path=True) as region,
-            recorder.writing(side.block),
-            trace.doubts.on_a_path() as side.spoiled,
+            trace.effects.transaction(is_arm=True) as transaction,
+            recorder.emitting_to(arm.block),
+            trace.poison.in_arm() as arm.poisoned,
         ):
-            side.start = region.start
+            arm.start = transaction.start
             if fact is not None:
                 recorder.learn(*fact)
             try:
-                side.value = path()
+                arm.value = path()
             except (Raised, AlwaysRaises) as raised:
-                side.value = AlwaysRaises(raised.error)
-            side.changes = trace.journal.changes(region)
+                arm.value = AlwaysRaises(raised.error)
+            arm.changes = trace.effects.changes(transaction)
     finally:
         recorder.open_branches.pop()
-    return side
+    return arm
 
 
 def branch(trace: Trace, test: Host, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`then() if test else otherwise()`. If only a replay knows which, both are run and joined."""
+    """`then() if test else otherwise()`. A symbolic test traces both arms and merges them."""
     condition = trace.recorder.decide(test)
     if type(condition) is not Number:
         return then() if condition else otherwise()
-    joined: T = _both_paths(trace, condition, then, otherwise)
-    return joined
+    merged: T = _both_arms(trace, condition, then, otherwise)
+    return merged
 
 
-def _both_paths(
+def _both_arms(
     trace: Trace, condition: Number, then: Callable[[], Any], otherwise: Callable[[], Any]
 ) -> Any:
-    first = _explore(trace, then, (condition, True))
-    second = _explore(trace, otherwise, (condition, False))
+    first = _trace_arm(trace, then, (condition, True))
+    second = _trace_arm(trace, otherwise, (condition, False))
     match type(first.value) is AlwaysRaises, type(second.value) is AlwaysRaises:
         case True, True:
             raise first.value
         case True, False:
-            return _go_on_alone(second, first.value.error, condition, False)
+            return _continue_in_arm(second, first.value.error, condition, False)
         case False, True:
-            return _go_on_alone(first, second.value.error, condition, True)
+            return _continue_in_arm(first, second.value.error, condition, True)
     trace.recorder.emit(If(condition, first.block, second.block))
-    value = Join(first, second, condition).run()
-    trace.doubts.adopt(first.spoiled | second.spoiled)
+    value = Merge(first, second, condition).run()
+    trace.poison.merge(first.poisoned | second.poisoned)
     return value
 
 
-def _go_on_alone(side: Side, error: BaseException | None, condition: Number, outcome: bool) -> Any:
-    """On the other path, which raises `error`, the replay gives up and the function itself runs."""
-    recorder = side.trace.recorder
+def _continue_in_arm(
+    arm: Arm, error: BaseException | None, condition: Number, outcome: bool
+) -> Any:
+    """The other arm raises `error`, so assume this one. A replay aborts where that fails."""
+    recorder = arm.trace.recorder
     if recorder.handlers and recorder.is_for_saving:
-        raise Uncapturable("it catches an error that depends on data")
+        raise GraphBreak("it catches an error that depends on data")
     reason = f"it raises {type(error).__name__} behind the condition at {recorder.where()}"
     recorder.assume(Assume(condition, outcome, reason, error if recorder.is_for_saving else None))
-    recorder.inline(side.block)
-    side.trace.journal.apply(side.changes)
-    side.trace.doubts.adopt(side.spoiled)
-    return side.value
+    recorder.inline(arm.block)
+    arm.trace.effects.apply(arm.changes)
+    arm.trace.poison.merge(arm.poisoned)
+    return arm.value
 
 
 def is_option(trace: Trace, union: Union, wanted: Callable[[Any], bool]) -> Condition:
@@ -128,35 +130,36 @@ def split(trace: Trace, value: Any, use: Callable[[Any], T]) -> T:
     )
 
 
-def loop(trace: Trace, scope: Scope, run_round: Callable[[], Host]) -> None:
-    """Call `run_round` once, and again for as long as it returns true.
+def loop(trace: Trace, scope: Scope, run_iteration: Callable[[], Host]) -> None:
+    """Capture a do-while loop, whose `run_iteration` returns whether to go on.
 
-    A round is captured on the state at the head. If it changes something that the head has no
-    variable for, the head is joined with the state at the end, and the round is captured again.
+    The iteration is traced on the state at the header. If it changes something that has no phi
+    there, the header is widened by merging it with the final state, and the iteration is traced
+    again, until a fixed point.
     """
-    recorder, carried = trace.recorder, Carried(scope)
+    recorder, carried = trace.recorder, LoopCarried(scope)
     saw_small_size = recorder.saw_small_size
-    for attempt in range(MAX_ROUNDS):
+    for attempt in range(MAX_WIDENINGS):
         recorder.saw_small_size = False
-        end = _explore(trace, run_round, None)
+        end = _trace_arm(trace, run_iteration, None)
         if type(end.value) is AlwaysRaises:
             raise end.value
-        trace.doubts.adopt(end.spoiled)
-        head, back = Side(trace, recorder.block), Side(trace, [], end.changes, start=end.start)
+        trace.poison.merge(end.poisoned)
+        head, back = Arm(trace, recorder.block), Arm(trace, [], end.changes, start=end.start)
         again = end.value
         if type(again) is not Number:
             if again:
-                raise Uncapturable("a loop never ends on one of its paths")
+                raise GraphBreak("a loop never ends on one of its paths")
             recorder.inline(end.block)
-            trace.journal.apply(end.changes)
+            trace.effects.apply(end.changes)
             break
         end.value = None
-        wants_more = recorder.saw_small_size and attempt < SMALL_ROUNDS
-        if not wants_more and carry(head, back, carried):
+        wants_more = recorder.saw_small_size and attempt < SMALL_SIZE_WIDENINGS
+        if not wants_more and close_back_edge(head, back, carried):
             recorder.emit(Loop(end.block, again, back.block))
-            trace.journal.apply(end.changes)
+            trace.effects.apply(end.changes)
             break
-        Join(head, end, None, carried).run()
+        Merge(head, end, None, carried).run()
     else:
-        raise Uncapturable("what a loop carries from round to round has no fixed form")
+        raise GraphBreak("its loop-carried state reaches no fixed point")
     recorder.saw_small_size |= saw_small_size

@@ -1,4 +1,4 @@
-"""Dicts and slots from outside: each is read through guards, and written in an overlay."""
+"""Proxies for external dicts and slots: reads are guarded, and writes are buffered."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.program import SeenKeys
 from jitloom._capture.tracer.values import MISSING, Internal
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 
 if TYPE_CHECKING:
-    from jitloom._capture.tracer.environment import Outside
+    from jitloom._capture.tracer.environment import Environment
 
 _CHANGING_NAMES = frozenset(("lr", "n_step"))
 """Keys and attributes whose numbers are inputs from the first capture on."""
 
 
-class Overlay(dict[Any, Any]):
-    """What has been written to an `OutsideDict`. `MISSING` stands for what was deleted."""
+class PendingWrites(dict[Any, Any]):
+    """The buffered writes of a `GuardedDict`. `MISSING` stands for a deletion."""
 
-    owner: OutsideDict
+    owner: GuardedDict
 
 
-class OutsideDict(Internal, MutableMapping[Any, Any]):
+class GuardedDict(Internal, MutableMapping[Any, Any]):
     """Guards only the items that are asked for. It passes for the real one in `isinstance`."""
 
     is_slots = False
@@ -32,21 +32,21 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
     always_inputs: frozenset[str] = frozenset()
     """The keys whose numbers are inputs under every policy."""
 
-    def __init__(self, outside: Outside, real: Any, source: Source, separator: str = "[") -> None:
-        self.outside, self.real, self.source, self.separator = outside, real, source, separator
+    def __init__(self, env: Environment, real: Any, source: Source, separator: str = "[") -> None:
+        self.env, self.real, self.source, self.separator = env, real, source, separator
         """The separator is "[" for items, and otherwise what stands before an attribute's name."""
         self.loaded: dict[Any, Any] = {}
         self.paths: dict[Any, Hashable] = {}
-        self.writes = Overlay()
+        self.writes = PendingWrites()
         self.writes.owner = self
         self._keys: tuple[Any, ...] | None = None
         self._key_views: list[object] = []
         self._value_views: list[object] = []
-        outside.dicts.append(self)
+        env.dicts.append(self)
 
     @property
     def seen_keys(self) -> SeenKeys | None:
-        """What the function knows of its keys, beyond that it has those whose items were read."""
+        """What the function has observed of its keys, beyond those whose items it has read."""
         if self._keys is not None:
             return "order"
         return "absence" if any(each is MISSING for each in self.loaded.values()) else None
@@ -61,19 +61,19 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
             self.loaded[key] = self._load(key)
         return self.loaded[key]
 
-    def _take(self, key: Any, value: Any, source: Source) -> Any:
+    def _wrap(self, key: Any, value: Any, source: Source) -> Any:
         self.paths[key] = source.path
         if key in self.always_inputs:
-            return self.outside.take_number(value, source)
+            return self.env.wrap_number(value, source)
         if type(key) is str and key in _CHANGING_NAMES:
-            self.outside.experience.changing.add(source.path)
-        return self.outside.take(value, source)
+            self.env.profile.changing.add(source.path)
+        return self.env.wrap(value, source)
 
     def _load(self, key: Any) -> Any:
-        outside, guards, name = self.outside, self.outside.guards, self.source.name
-        real_key, source = outside.real(key), outside.source_of(key)
-        if isinstance(key, tuple) and any(map(outside.source_of, key)):
-            raise Uncapturable("it looks up a tuple of objects in a dict from outside")
+        env, guards, name = self.env, self.env.guards, self.source.name
+        real_key, source = env.real(key), env.source_of(key)
+        if isinstance(key, tuple) and any(map(env.source_of, key)):
+            raise GraphBreak("it looks up a tuple of objects in a dict from outside")
         code = guards.constant(key) if source is None else source.name
         shown = source.description if source else repr(key)
         what = self.source.description + (
@@ -85,7 +85,7 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
         if type(self.real) is defaultdict:
             guards.require(f"{code} in {name}", f"{what} is gone")
         fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
-        return self._take(key, self.real[real_key], fetched)
+        return self._wrap(key, self.real[real_key], fetched)
 
     def get(self, key: Any, default: Any = None) -> Any:
         value = self.writes[key] if key in self.writes else self.original(key)
@@ -97,30 +97,30 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         if key not in self and getattr(self.real, "default_factory", None) is not None:
             if self.real.default_factory not in (dict, list, int, float):
-                raise Uncapturable("a defaultdict from outside would call its factory")
-            self[key] = self.outside.journal.born(self.real.default_factory())
+                raise GraphBreak("a defaultdict from outside would call its factory")
+            self[key] = self.env.effects.track_new(self.real.default_factory())
         if key not in self:
             raise KeyError(key)
         return self.get(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self.is_writable:
-            raise Uncapturable(f"it writes to {self.source.description}")
-        self.outside.journal.touch(self.writes)
+            raise GraphBreak(f"it writes to {self.source.description}")
+        self.env.effects.will_mutate(self.writes)
         was_deleted = self.writes.get(key) is MISSING
         if was_deleted and self.original(key) is MISSING:
             del self.writes[key]  # it comes last again
         elif was_deleted and self.separator == "[":
-            raise Uncapturable(f"it changes the order of {self.source.description}")
+            raise GraphBreak(f"it changes the order of {self.source.description}")
         self._outdate(self._value_views)
         if self._key_views and (value is MISSING or key not in self):
             self._outdate(self._key_views)
         self.writes[key] = value
 
     def _outdate(self, views: list[object]) -> None:
-        """They are copies, where a real dict's views would follow it."""
+        """Poison them: they are snapshots, where a real dict's views would follow the change."""
         while views:
-            self.outside.doubts.spoil(views.pop(), "a view of a dict that has since changed")
+            self.env.poison.mark(views.pop(), "a view of a dict that has since changed")
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -141,14 +141,14 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
 
     def _present(self) -> list[Any]:
         if self._keys is None:
-            guards, name, keys = self.outside.guards, self.source.name, tuple(self.real)
+            guards, name, keys = self.env.guards, self.source.name, tuple(self.real)
             if all(type(key) is str for key in keys):
                 test = f"tuple({name}) == {guards.constant(keys)}" if keys else f"not {name}"
                 guards.require(test, f"the keys of {self.source.description} have changed")
                 self._keys = keys
             else:
-                source = self.outside.derived(self.source, "tuple")
-                self._keys = tuple(map(self.outside.recorder.pin, self.outside.take(keys, source)))
+                source = self.env.derived(self.source, "tuple")
+                self._keys = tuple(map(self.env.recorder.specialize, self.env.wrap(keys, source)))
         keys = tuple(dict.fromkeys((*self._keys, *self.writes)))
         return [key for key in keys if self.writes.get(key) is not MISSING]
 
@@ -178,26 +178,26 @@ class OutsideDict(Internal, MutableMapping[Any, Any]):
 
     def copy(self) -> Any:
         if type(self.real) is defaultdict:
-            raise Uncapturable("it copies a defaultdict from outside")
+            raise GraphBreak("it copies a defaultdict from outside")
         return type(self.real)(self._snapshot())
 
     __hash__ = object.__hash__
 
 
-class OutsideSlots(OutsideDict):
+class GuardedSlots(GuardedDict):
     """The slots of an object, or the content of a closure's cell."""
 
     is_slots = True
 
     def _load(self, key: Any) -> Any:
-        guards, source = self.outside.guards, self.source
+        guards, source = self.env.guards, self.source
         what = source.description + ("" if key == "cell_contents" else f".{key}")
         code = f"{guards.constant(_read_slot)}({source.name}, {key!r})"
         value = _read_slot(self.real, key)
         if value is not MISSING and key == "cell_contents":
             code = f"{source.name}.cell_contents"
         fetched = guards.fetch(source, key, code, what)
-        return self._take(key, value, fetched)
+        return self._wrap(key, value, fetched)
 
 
 def _read_slot(obj: object, name: str) -> Any:

@@ -1,6 +1,6 @@
-"""Where two paths meet: one state in place of two, with new variables where they differ.
+"""Phi insertion: merge the states of two arms, and close a loop's back edge.
 
-The way from the end of a loop's round back to its head.
+A phi is a new variable, which a `Move` at the end of each predecessor block assigns.
 """
 
 from __future__ import annotations
@@ -20,66 +20,69 @@ from jitloom._capture.program.numbers import (
 )
 from jitloom._capture.tracer import tensor_lists
 from jitloom._capture.tracer.branch_state import (
-    Carried,
-    JoinedArray,
+    Arm,
+    LoopCarried,
     Path,
-    Side,
     State,
-    changed_handles,
+    TensorPhi,
     entry,
-    form_in_union,
     is_reordered,
+    mutated_tensors,
+    option_signature,
     options_of,
     rebuilt,
     relevant,
     translated,
 )
-from jitloom._capture.tracer.guarded_dict import Overlay
-from jitloom._capture.tracer.recorder import opaque_history
+from jitloom._capture.tracer.guarded_dict import PendingWrites
+from jitloom._capture.tracer.recorder import opaque_grad_fn
 from jitloom._capture.tracer.trace import Trace
-from jitloom._capture.tracer.values import LOST, MISSING, Scope, Union, is_constant
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._capture.tracer.values import MISSING, NOT_CARRIED, Scope, Union, is_constant
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 
 _IRRELEVANT = object()
-"""In place of a value, on a path on which nobody will look at it."""
+"""Stands for a value that is dead in one arm."""
 
 
-class Join:
-    """With a `condition`, of the two sides of a branch. With `carried`, at the head of a loop,
-    of the state before a round and the state after it; only the first then gets moves.
+class Merge:
+    """Merges two states, with a phi for each difference.
+
+    With a `condition`, they are the arms of a branch. With `carried`, they are the states before
+    and after an iteration, and only the first gets moves: the back edge supplies the others.
     """
 
     def __init__(
-        self, first: Side, second: Side, condition: Number | None, carried: Carried | None = None
+        self, first: Arm, second: Arm, condition: Number | None, carried: LoopCarried | None = None
     ) -> None:
         self.trace: Trace = first.trace
         self.recorder = self.trace.recorder
-        self.sides = first, second
+        self.arms = first, second
         self.condition, self.carried = condition, carried
         self.moves: tuple[list[Move], list[Move]] = [], []
         self._made: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
-        """By the identities of two objects: what joins them, and they themselves."""
+        """By the `id`s of two objects: their merged object, and the two, to keep the `id`s valid.
+        """
 
     def run(self) -> Any:
-        """Set the joined state, and return the joined value."""
-        first, second = self.sides
+        """Set the merged state, and return the merged value."""
+        first, second = self.arms
         places = [place for place, _ in (first.changes | second.changes).values()]
         value = self.value(first.value, second.value, ())
         others = [(p, self._place(p)) for p in places if not isinstance(p, TensorBase | GradNode)]
-        handles = [(h, self._in_place(h)) for h in changed_handles(places, self.sides)]
-        for side, moves in zip(self.sides, self.moves, strict=True):
+        tensors = [(h, self._in_place(h)) for h in mutated_tensors(places, self.arms)]
+        for arm, moves in zip(self.arms, self.moves, strict=True):
             if moves:
-                side.block.append(Moves(moves))
+                arm.block.append(Moves(moves))
         for place, state in others:
-            self.trace.journal.set(place, state)
-        for handle, tracked in handles:
-            writes = [side.state(handle).writes for side in self.sides]
-            self.trace.touch_handle(handle)
-            self.trace.front_end.overwrite(handle, *tracked)
-            self.trace.front_end.count_writes(handle, writes)
+            self.trace.effects.set(place, state)
+        for tensor, tracked in tensors:
+            writes = [arm.state(tensor).writes for arm in self.arms]
+            self.trace.will_mutate_tensor(tensor)
+            self.trace.front_end.overwrite(tensor, *tracked)
+            self.trace.front_end.count_writes(tensor, writes)
         return value
 
     def value(self, a: Any, b: Any, path: Path) -> Any:
@@ -87,10 +90,10 @@ class Join:
             return a
         if a is _IRRELEVANT and self.carried is None:
             return b
-        is_alike = len({side.form(each) for side, each in self._relevant(a, b)}) == 1
-        if not is_alike and (lists := tensor_lists.as_stacks(self.sides, a, b)):
+        is_alike = len({arm.signature(each) for arm, each in self._relevant(a, b)}) == 1
+        if not is_alike and (lists := tensor_lists.as_stacks(self.arms, a, b)):
             made = self.value(*lists, path)
-            self._entangle(made, a, b)
+            self._may_alias(made, a, b)
             return made
         if not is_alike or Union in (type(a), type(b)):
             return self._union(a, b, path)
@@ -98,20 +101,20 @@ class Join:
         if is_number(like):
             return self._number(a, b, path)
         if (id(a), id(b)) not in self._made:
-            made = self._handle(a, b) if isinstance(like, TensorBase) else self._parts(a, b, path)
+            made = self._tensor(a, b) if isinstance(like, TensorBase) else self._parts(a, b, path)
             self._made[id(a), id(b)] = made, a, b
         made = self._made[id(a), id(b)][0]
         if self.carried is not None and not is_constant(made):
             self.carried.paths.setdefault(id(made), (made, set()))[1].add(path)
         return made
 
-    def _relevant(self, a: Any, b: Any) -> list[tuple[Side, Any]]:
-        pairs = zip(self.sides, (a, b), strict=True)
-        return [(side, each) for side, each in pairs if each is not _IRRELEVANT]
+    def _relevant(self, a: Any, b: Any) -> list[tuple[Arm, Any]]:
+        pairs = zip(self.arms, (a, b), strict=True)
+        return [(arm, each) for arm, each in pairs if each is not _IRRELEVANT]
 
-    def _entangle(self, made: Any, a: Any, b: Any) -> None:
-        for side, original in self._relevant(a, b):
-            self.trace.doubts.entangle(made, original, side.spoiled)
+    def _may_alias(self, made: Any, a: Any, b: Any) -> None:
+        for arm, original in self._relevant(a, b):
+            self.trace.poison.may_alias(made, original, arm.poisoned)
 
     def _number(self, a: Any, b: Any, path: Path | None) -> Any:
         if self.condition is not None and type(a) is bool and type(b) is bool:
@@ -127,7 +130,7 @@ class Join:
 
     def _hint(self, hints: list[Any], binding_time: BindingTime) -> Any:
         if self.condition is not None and binding_time is not BindingTime.VARYING:
-            return hints[0 if self.condition.hint else -1]  # the true one, so it can be pinned
+            return hints[0 if self.condition.hint else -1]  # the true one, so it can be specialized
         if self.carried is not None and abs(hints[-1]) > 1:
             return hints[-1]  # a loop's later hints agree with each other
         return max(hints)  # sizes of 0 and 1 fix shapes
@@ -139,32 +142,34 @@ class Join:
             self.moves[1].append(Move(target, b))
 
     def _parts(self, a: Any, b: Any, path: Path) -> Any:
-        side, like = self._relevant(a, b)[0]
-        keys = side.parts(like)
+        arm, like = self._relevant(a, b)[0]
+        keys = arm.parts(like)
         if keys is None:
-            is_old = self.trace.outside.source_of(like) or is_constant(like)
-            return like if is_old or b is _IRRELEVANT else LOST
+            is_old = self.trace.env.source_of(like) or is_constant(like)
+            return like if is_old or b is _IRRELEVANT else NOT_CARRIED
         absent = dict.fromkeys(keys, _IRRELEVANT)
         first = absent if a is _IRRELEVANT else keys
-        second = absent if b is _IRRELEVANT else self.sides[1].parts(b) or {}
+        second = absent if b is _IRRELEVANT else self.arms[1].parts(b) or {}
         parts = {key: self.value(first[key], second[key], (*path, key)) for key in keys}
-        made = self.trace.born(rebuilt(like, parts))
+        made = self.trace.track_new(rebuilt(like, parts))
         if not isinstance(like, tuple | slice):
-            self._entangle(made, a, b)
+            self._may_alias(made, a, b)
         return made
 
     def _paired(self, a: Any, b: Any) -> tuple[list[list[Any]], list[dict[int, int]]]:
-        """The options of both sides in pairs of one form, and each side's codes for the pairs."""
+        """Pair the options of both arms by signature, and give each arm's selector table."""
         pairs: dict[Hashable, list[Any]] = {}
         tables: list[dict[int, int]] = [{}, {}]
-        for side, given in self._relevant(a, b):
-            n = 0 if side is self.sides[0] else 1
+        for arm, given in self._relevant(a, b):
+            n = 0 if arm is self.arms[0] else 1
             for code, option in options_of(given).items():
-                form = form_in_union(side, option, is_carried=self.carried is not None)
-                while form in pairs and not _has_room(pairs[form][n], option):
-                    form = form, "again"
-                pairs.setdefault(form, [_IRRELEVANT] * 2)[n] = LOST if form is LOST else option
-                tables[n][code] = list(pairs).index(form)
+                signature = option_signature(arm, option, is_carried=self.carried is not None)
+                while signature in pairs and not _has_room(pairs[signature][n], option):
+                    signature = signature, "again"
+                pairs.setdefault(signature, [_IRRELEVANT] * 2)[n] = (
+                    NOT_CARRIED if signature is NOT_CARRIED else option
+                )
+                tables[n][code] = list(pairs).index(signature)
         return list(pairs.values()), tables
 
     def _union(self, a: Any, b: Any, path: Path) -> Any:
@@ -172,65 +177,65 @@ class Join:
         options = {n: self.value(x, y, (*path, n)) for n, (x, y) in enumerate(pairs)}
         if len(options) == 1:
             return options[0]
-        codes = [self._code(*each) for each in zip(self.sides, (a, b), tables, strict=True)]
+        codes = [self._code(*each) for each in zip(self.arms, (a, b), tables, strict=True)]
         if self.condition is not None and all(map(is_same, codes, (0, 1))):
             selector = self.recorder.calculate("not", self.condition)
         else:
             selector = self._number(codes[0], codes[1], (*path, "selector"))
         return Union(selector, options)
 
-    def _code(self, side: Side, value: Any, table: dict[int, int]) -> Any:
-        return _IRRELEVANT if value is _IRRELEVANT else translated(side, value, table)
+    def _code(self, arm: Arm, value: Any, table: dict[int, int]) -> Any:
+        return _IRRELEVANT if value is _IRRELEVANT else translated(arm, value, table)
 
-    def _handle(self, a: Any, b: Any) -> TensorBase:
-        first = None if a is _IRRELEVANT else self.sides[0].tracked(a)
-        second = None if b is _IRRELEVANT else self.sides[1].tracked(b)
-        joined = self._array(first, second)
-        assert joined.record is not None
-        made: TensorBase = self.trace.born(
-            self.trace.front_end.handle._of(joined.value, joined.record)
+    def _tensor(self, a: Any, b: Any) -> TensorBase:
+        first = None if a is _IRRELEVANT else self.arms[0].tracked(a)
+        second = None if b is _IRRELEVANT else self.arms[1].tracked(b)
+        merged = self._array(first, second)
+        assert merged.grad_fn is not None
+        made: TensorBase = self.trace.track_new(
+            self.trace.front_end.tensor_class._of(merged.value, merged.grad_fn)
         )
         if self.carried is not None:
-            self.carried.arrays[id(made._storage)] = joined
-        structures = [side.state(source).structure for side, source in self._relevant(a, b)]
-        self.trace.front_end.take_form(made, structures)
-        self._join_origins(made, a, b)
-        for side, source in self._relevant(a, b):
-            terms = None if self.condition is None else ((self.condition, side is self.sides[0]),)
-            self.trace.aliases.link(made, source, terms, is_real=self._is_real(side, source))
-            if any(each is not source for each in self.trace.front_end.related(source)):
+            self.carried.arrays[id(made._storage)] = merged
+        view_infos = [arm.state(source).view_info for arm, source in self._relevant(a, b)]
+        self.trace.front_end.merge_view_info(made, view_infos)
+        self._merge_origins(made, a, b)
+        for arm, source in self._relevant(a, b):
+            condition = None if self.condition is None else ((self.condition, arm is self.arms[0]),)
+            self.trace.aliases.link(made, source, condition, is_real=self._is_real(arm, source))
+            if any(each is not source for each in self.trace.front_end.aliases_of(source)):
                 self.trace.aliases.keep(source)
         return made
 
-    def _join_origins(self, made: TensorBase, a: Any, b: Any) -> None:
+    def _merge_origins(self, made: TensorBase, a: Any, b: Any) -> None:
         origins = self.trace.origins
         b = b if self.carried is None else _IRRELEVANT  # it comes by the back edge
         codes: list[Any] = [x if x is _IRRELEVANT else origins.of(x) for x in (a, b)]
         origin = self.recorder.number(0, BindingTime.VARYING)
         self._move(origin, *codes)
-        origins.joined(made, origin, [each for each in codes if each is not _IRRELEVANT])
+        origins.add_phi(made, origin, [each for each in codes if each is not _IRRELEVANT])
 
-    def _is_real(self, side: Side, handle: TensorBase) -> bool:
-        """A loop's handles are not, if they stem from a round that was only tried."""
+    def _is_real(self, arm: Arm, tensor: TensorBase) -> bool:
+        """False for a tensor from a trial iteration, which the program does not contain."""
         if self.carried is None:
             return True
-        is_from_the_round = (self.trace.journal.birth(handle) or 0) > self.sides[1].start
-        is_from_an_earlier_join = side is self.sides[0] and id(handle) in self.carried.paths
-        return not (is_from_the_round or is_from_an_earlier_join)
+        is_from_the_iteration = (self.trace.effects.created_at(tensor) or 0) > self.arms[1].start
+        is_from_an_earlier_merge = arm is self.arms[0] and id(tensor) in self.carried.paths
+        return not (is_from_the_iteration or is_from_an_earlier_merge)
 
-    def _in_place(self, handle: TensorBase) -> Tracked:
-        a, b = [side.tracked(handle) for side in self.sides]
-        if self.sides[0].form(handle) != self.sides[1].form(handle):
-            raise Uncapturable("an array is given another dtype or rank in place, on one path")
-        joined = self._array(a, b, keeps_record=a[1] is b[1])
+    def _in_place(self, tensor: TensorBase) -> Tracked:
+        a, b = [arm.tracked(tensor) for arm in self.arms]
+        if self.arms[0].signature(tensor) != self.arms[1].signature(tensor):
+            raise GraphBreak("a tensor is given another dtype or rank in place, in one branch")
+        merged = self._array(a, b, keeps_grad_fn=a[1] is b[1])
         if self.carried is not None:
-            self.carried.arrays[id(handle._storage)] = joined
-        return joined.value, joined.record or a[1]
+            self.carried.arrays[id(tensor._storage)] = merged
+        return merged.value, merged.grad_fn or a[1]
 
     def _array(
-        self, a: Tracked | None, b: Tracked | None, *, keeps_record: bool = False
-    ) -> JoinedArray:
-        """None stands for an array that is irrelevant."""
+        self, a: Tracked | None, b: Tracked | None, *, keeps_grad_fn: bool = False
+    ) -> TensorPhi:
+        """A phi for two tensors. None stands for one that is dead."""
         given = [each for each in (a, b) if each is not None]
         like = given[0][0].type
         extents = [self._extent(a, b, axis) for axis in range(len(like.shape))]
@@ -238,19 +243,19 @@ class Join:
             size if new is None else new for size, new in zip(like.shape, extents, strict=True)
         ]
         value, array = self.recorder.placeholder(array_type(shape, like.dtype))
-        first, second = self.sides
-        self._move(array, _edge(first, a, keeps_record), _edge(second, b, keeps_record))
-        if keeps_record:
-            return JoinedArray(value, array, None, extents)
-        history = opaque_history(*[record for _, record in given])
-        record = history if history.parents else STOPPED
+        first, second = self.arms
+        self._move(array, _edge(first, a, keeps_grad_fn), _edge(second, b, keeps_grad_fn))
+        if keeps_grad_fn:
+            return TensorPhi(value, array, None, extents)
+        node = opaque_grad_fn(*[grad_fn for _, grad_fn in given])
+        grad_fn = node if node.parents else STOPPED
         stops = [self.recorder.may_be_stopped(each) for _, each in given]
-        array.may_be_stopped = any(stops) and not record.stopped
-        self.recorder.joined(record, value, array, is_carried=self.carried is not None)
-        return JoinedArray(value, array, record, extents)
+        array.may_be_stopped = any(stops) and not grad_fn.stopped
+        self.recorder.add_phi(grad_fn, value, array, is_carried=self.carried is not None)
+        return TensorPhi(value, array, grad_fn, extents)
 
     def _extent(self, a: Tracked | None, b: Tracked | None, axis: int) -> Any:
-        """A new number, or None if the extent needs none."""
+        """A phi for an extent, or None if it needs none."""
         first, second = [_IRRELEVANT if x is None else x[0].type.shape[axis] for x in (a, b)]
         if a is None or b is None:
             is_fixed = Number not in (type(first), type(second))
@@ -259,33 +264,33 @@ class Join:
         return None if is_fixed else self._number(first, second, None)
 
     def _place(self, place: Any) -> Any:
-        """The joined state of a container, a scope, an object or a flag."""
-        a, b = [side.state(place) for side in self.sides]
+        """The merged state of a container, a scope, an object or a flag."""
+        a, b = [arm.state(place) for arm in self.arms]
         if isinstance(a, list):
             return self._list(place, a, b)
         if isinstance(a, set):
             if a != b:
-                self.trace.doubts.spoil(place, "a set that depends on data")
+                self.trace.poison.mark(place, "a set that depends on data")
             return a
         if place is CONTEXT:
             if a != b:
-                raise Uncapturable("it changes a flag on one path only")
+                raise GraphBreak("it changes a flag in one branch only")
             return a
         if type(place) is Scope:
             return self._entries(place, *relevant(place, a, b, self.carried))
         state = self._entries(place, a, b)
         may_lack_keys = any(map(_may_be_missing, state.values()))
-        if may_lack_keys and type(place) is Overlay:
-            raise Uncapturable(f"it sets something in {place.owner.source.description} on one path")
+        if may_lack_keys and type(place) is PendingWrites:
+            raise GraphBreak(f"it sets something in {place.owner.source.description} in one branch")
         if may_lack_keys or is_reordered(place, a, b):
-            self.trace.doubts.spoil(place, "a dict or an object whose keys depend on data")
+            self.trace.poison.mark(place, "a dict or an object whose keys depend on data")
         return state
 
     def _list(self, place: Any, a: list[Any], b: list[Any]) -> list[Any]:
         if len(a) != len(b) or tensor_lists.are_stacked_differently(a, b):
-            a, b = tensor_lists.contents_as_stacks(self.sides, place, a, b) or (a, b)
+            a, b = tensor_lists.contents_as_stacks(self.arms, place, a, b) or (a, b)
         if len(a) != len(b):
-            self.trace.doubts.spoil(place, "a list whose length depends on data")
+            self.trace.poison.mark(place, "a list whose length depends on data")
             return a
         return [self.value(a[n], b[n], (id(place), n)) for n in range(len(a))]
 
@@ -304,59 +309,59 @@ def _may_be_missing(value: Any) -> bool:
     return type(value) is Union and any(each is MISSING for each in value.options.values())
 
 
-def _edge(side: Side, tracked: Tracked | None, without_history: bool) -> Any:
+def _edge(arm: Arm, tracked: Tracked | None, without_grad_fn: bool) -> Any:
     if tracked is None:
         return _IRRELEVANT
-    value, record = tracked
-    with side.trace.recorder.writing(side.block):
-        return side.trace.recorder.edge(value, STOPPED if without_history else record)
+    value, grad_fn = tracked
+    with arm.trace.recorder.emitting_to(arm.block):
+        return arm.trace.recorder.edge(value, STOPPED if without_grad_fn else grad_fn)
 
 
-class _TooNarrowError(Exception):
-    """The state at the head has no variable for something that the round has changed."""
+class _MissingPhiError(Exception):
+    """The loop's header has no phi for something that the iteration has changed."""
 
 
-def carry(head: Side, end: Side, carried: Carried) -> bool:
-    """Write the moves that lead from `end` to `head` into the end's block, if there are such."""
+def close_back_edge(head: Arm, end: Arm, carried: LoopCarried) -> bool:
+    """Emit the back edge's moves into the block of `end`. False if the header lacks a phi."""
     try:
         _BackEdge(head, end, carried).run()
-    except _TooNarrowError:
+    except _MissingPhiError:
         return False
     return True
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _TooNarrowError
+        raise _MissingPhiError
 
 
 class _BackEdge:
-    def __init__(self, head: Side, end: Side, carried: Carried) -> None:
+    def __init__(self, head: Arm, end: Arm, carried: LoopCarried) -> None:
         self.head, self.end, self.carried = head, end, carried
         self.trace = head.trace
         self.moves: list[Move] = []
         self.parents: list[tuple[GradNode, GradNode]] = []
-        """Each carried record, with the parent that it gains if the way back is found."""
+        """Each loop-carried grad_fn, with the parent that it gains if the back edge closes."""
         self.replaced: dict[int, Any] = {}
-        """By the identity of an object that a join has made, what the round leaves in its place."""
+        """By the `id` of a merged object, what the iteration leaves in its place."""
         self.visited: dict[int, set[Path]] = defaultdict(set)
 
     def run(self) -> None:
         places = [place for place, _ in self.end.changes.values()]
         self._places([p for p in places if type(p) is Scope])
         self._places([p for p in places if not isinstance(p, TensorBase | GradNode | Scope)])
-        for handle in changed_handles(places, (self.head, self.end)):
-            if id(handle) not in self.replaced:
-                self._array(handle, handle)
+        for tensor in mutated_tensors(places, (self.head, self.end)):
+            if id(tensor) not in self.replaced:
+                self._array(tensor, tensor)
         for key in self.replaced:  # everywhere, or the head would keep aliases that have parted
             _require(self.visited[key] == self.carried.paths[key][1])
         self.end.block.append(Moves(self.moves))
-        for record, parent in self.parents:
-            record.parents = [*record.parents, parent]
+        for grad_fn, parent in self.parents:
+            grad_fn.parents = [*grad_fn.parents, parent]
 
     def _places(self, places: list[Any]) -> None:
         for place in places:
-            if id(place) in self.replaced or self.trace.doubts.is_spoiled(place):
+            if id(place) in self.replaced or self.trace.poison.is_poisoned(place):
                 continue
             a, b = self.head.state(place), self.end.state(place)
             if place is CONTEXT or isinstance(a, set):
@@ -372,13 +377,13 @@ class _BackEdge:
                 self._value(entry(place, a, key), entry(place, b, key), (id(place), key))
 
     def _value(self, a: Any, b: Any, path: Path) -> None:
-        """`a` is what the head has at `path`, and `b` what the round leaves there."""
-        if is_same(a, b) or a is LOST:
+        """`a` is the header's value at `path`, and `b` the value at the end of the iteration."""
+        if is_same(a, b) or a is NOT_CARRIED:
             return
         if type(a) is Union:
             self._union(a, b, path)
             return
-        _require(self.head.form(a) == self.end.form(b))
+        _require(self.head.signature(a) == self.end.signature(b))
         if is_number(a):
             _require(self.carried.numbers.get(path) is a)
             self.moves.append(Move(a, b))
@@ -395,54 +400,57 @@ class _BackEdge:
         if isinstance(a, TensorBase):
             self._array(a, b)
             origins = self.trace.origins
-            if (origin := origins.of_join(a)) is not None:
+            if (origin := origins.of_phi(a)) is not None:
                 code, calculate = (
                     origins.carried(origin, b, self.end.start),
                     self.trace.recorder.calculate,
                 )
-                with self.trace.recorder.writing(self.end.block):
+                with self.trace.recorder.emitting_to(self.end.block):
                     is_older = calculate("le", code, self.end.start)  # or else it is UNKNOWN
                     self.moves.append(Move(origin, calculate("mul", code, is_older)))
             return
-        _require(self.trace.doubts.is_spoiled(a) or not self.trace.doubts.is_spoiled(b))
+        _require(self.trace.poison.is_poisoned(a) or not self.trace.poison.is_poisoned(b))
         old, new = self.head.parts(a) or {}, self.end.parts(b) or {}
         for key in old:
             self._value(old[key], new[key], (*path, key))
 
     def _union(self, a: Union, b: Any, path: Path) -> None:
         _require(self.carried.numbers.get((*path, "selector")) is a.selector)
-        codes = {form_in_union(self.head, x, is_carried=True): n for n, x in a.options.items()}
+        codes = {option_signature(self.head, x, is_carried=True): n for n, x in a.options.items()}
         table: dict[int, int] = {}
         taken: dict[int, Any] = {}
         for code, option in options_of(b).items():
-            form = form_in_union(self.end, option, is_carried=True)
-            _require(form in codes)
-            table[code] = n = codes[form]
+            signature = option_signature(self.end, option, is_carried=True)
+            _require(signature in codes)
+            table[code] = n = codes[signature]
             if n in taken:
-                _require(form is LOST or is_same(taken[n], option))
+                _require(signature is NOT_CARRIED or is_same(taken[n], option))
             else:
                 taken[n] = option
                 self._value(a.options[n], option, (*path, n))
         self.moves.append(Move(a.selector, translated(self.end, b, table)))
 
     def _array(self, a: TensorBase, b: TensorBase) -> None:
-        _require(id(a._storage) in self.carried.arrays and self.head.form(a) == self.end.form(b))
-        value, array, record, extents = self.carried.arrays[id(a._storage)]
-        (old, old_record), (new, new_record) = self.head.tracked(a), self.end.tracked(b)
+        _require(
+            id(a._storage) in self.carried.arrays
+            and self.head.signature(a) == self.end.signature(b)
+        )
+        value, array, grad_fn, extents = self.carried.arrays[id(a._storage)]
+        (old, old_grad_fn), (new, new_grad_fn) = self.head.tracked(a), self.end.tracked(b)
         _require(old is value)
-        if record is None:
-            _require(new_record is old_record)
-            new_record = STOPPED
+        if grad_fn is None:
+            _require(new_grad_fn is old_grad_fn)
+            new_grad_fn = STOPPED
         else:
-            _require(old_record is record and (new_record.stopped or not record.stopped))
+            _require(old_grad_fn is grad_fn and (new_grad_fn.stopped or not grad_fn.stopped))
             may_be_stopped = self.trace.recorder.may_be_stopped
-            _require(may_be_stopped(record) or not may_be_stopped(new_record))
-            if not new_record.stopped:
-                self.parents.append((record, new_record))
+            _require(may_be_stopped(grad_fn) or not may_be_stopped(new_grad_fn))
+            if not new_grad_fn.stopped:
+                self.parents.append((grad_fn, new_grad_fn))
         for extent, before, after in zip(extents, old.type.shape, new.type.shape, strict=True):
             if extent is None:
                 _require(is_same(before, after))
             else:
                 self.moves.append(Move(extent, after))
-        with self.trace.recorder.writing(self.end.block):
-            self.moves.append(Move(array, self.trace.recorder.edge(new, new_record)))
+        with self.trace.recorder.emitting_to(self.end.block):
+            self.moves.append(Move(array, self.trace.recorder.edge(new, new_grad_fn)))

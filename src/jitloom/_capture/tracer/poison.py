@@ -1,6 +1,6 @@
-"""Objects whose state depends on the path that was taken, in a way that no variable holds.
+"""Poison: objects whose state depends on the path taken, in a way that no phi can express.
 
-Such an object is *spoiled*. That costs nothing unless the function looks into it again.
+A poisoned object costs nothing unless the function uses it again, which is a graph break.
 """
 
 from __future__ import annotations
@@ -10,69 +10,69 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 from jitloom._capture.program.guards import Source
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 
 T = TypeVar("T")
 
-Spoiled: TypeAlias = dict[int, tuple[Any, str]]
-"""By its identity: an object, and what it has become."""
+Poisoned: TypeAlias = dict[int, tuple[Any, str]]
+"""By `id`: an object, and a description of what it has become."""
 
 _Links: TypeAlias = dict[int, list[Any]]
 """By the identity of an object's `_place`."""
 
 
-class Doubts:
+class Poison:
     def __init__(self, source_of: Callable[[Any], Source | None]) -> None:
         self._source_of = source_of
-        self._spoiled: Spoiled = {}
+        self._poisoned: Poisoned = {}
         self._originals: _Links = {}
         self._copies: _Links = {}
 
-    def spoil(self, value: Any, what: str) -> None:
-        """From now on, nothing may look into `value`, which has become `what`."""
+    def mark(self, value: Any, what: str) -> None:
+        """Poison `value`. `what` describes it in the graph break that a later use causes."""
         if (source := self._source_of(value)) is not None:
-            raise Uncapturable(f"it makes {source.description} {what}")
+            raise GraphBreak(f"it makes {source.description} {what}")
         for each in (value, _place(value)):
-            self._spoiled[id(each)] = each, what
+            self._poisoned[id(each)] = each, what
 
-    def is_spoiled(self, value: Any) -> bool:
-        return id(value) in self._spoiled
+    def is_poisoned(self, value: Any) -> bool:
+        return id(value) in self._poisoned
 
     def check(self, value: T) -> T:
-        if id(value) in self._spoiled:
-            raise Uncapturable(f"it uses {self._spoiled[id(value)][1]}")
+        if id(value) in self._poisoned:
+            raise GraphBreak(f"it uses {self._poisoned[id(value)][1]}")
         return value
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
-        """If the block is given up, what it has spoiled is whole again."""
-        spoiled = dict(self._spoiled)
+        """Undo what the block has poisoned if it ends in a graph break."""
+        poisoned = dict(self._poisoned)
         try:
             yield
-        except Uncapturable:
-            self._spoiled.clear()
-            self._spoiled.update(spoiled)
+        except GraphBreak:
+            self._poisoned.clear()
+            self._poisoned.update(poisoned)
             raise
 
     @contextmanager
-    def on_a_path(self) -> Iterator[Spoiled]:
-        """What the block spoils stays whole for the other path, until it is given to `adopt`."""
-        before, self._spoiled = self._spoiled, dict(self._spoiled)
+    def in_arm(self) -> Iterator[Poisoned]:
+        """Keep what the block poisons from the other arm, until it is passed to `merge`."""
+        before, self._poisoned = self._poisoned, dict(self._poisoned)
         try:
-            yield self._spoiled
+            yield self._poisoned
         finally:
-            self._spoiled = before
+            self._poisoned = before
 
-    def adopt(self, spoiled: Spoiled) -> None:
-        self._spoiled.update(spoiled)
+    def merge(self, poisoned: Poisoned) -> None:
+        self._poisoned.update(poisoned)
 
-    def entangle(self, copy: Any, original: Any, on_its_path: Spoiled) -> None:
-        """On some path `copy` stands for `original`, so neither may change alone."""
+    def may_alias(self, copy: Any, original: Any, in_its_arm: Poisoned) -> None:
+        """`copy` is `original` on some path, so mutating either poisons the other."""
         key = id(_place(original))
         self._originals.setdefault(id(_place(copy)), []).append(original)
         self._copies.setdefault(key, []).append(copy)
-        if found := on_its_path.get(key) or self._spoiled.get(key):
-            self.spoil(copy, found[1])
+        if found := in_its_arm.get(key) or self._poisoned.get(key):
+            self.mark(copy, found[1])
 
     def is_copy(self, value: Any) -> bool:
         return id(_place(value)) in self._originals
@@ -86,11 +86,11 @@ class Doubts:
     def before_change(self, place: Any) -> None:
         self.check(place)
         for other in self.others(place):
-            self.spoil(other, "an object that may or may not be one that was changed")
+            self.mark(other, "an object that may or may not be one that was changed")
 
 
 def _place(value: Any) -> Any:
-    """What is touched when `value` changes."""
+    """The object that is mutated when `value` is: its `__dict__`, or itself."""
     has_attributes = type(value).__dictoffset__ and not isinstance(value, list | dict | type)
     return object.__getattribute__(value, "__dict__") if has_attributes else value
 

@@ -1,4 +1,4 @@
-"""What a capture takes for a constant, and what for an input."""
+"""Which numbers and extents a capture specializes on, and which it makes symbolic."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from jitloom._capture.program.numbers import BindingTime
 
 
 @dataclass
-class Experience:
-    """What the captures of one function have seen of its numbers and extents, by their paths."""
+class ValueProfile:
+    """The numbers and extents that a function's captures have seen, by source path."""
 
     seen: dict[Hashable, Any] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
@@ -27,19 +27,19 @@ class Policy:
     """How general a capture tries to be."""
 
     binding_time: BindingTime | None
-    """Of the numbers that have been seen to change. None makes them constants."""
+    """That of the numbers which have been seen to change. None makes them constants."""
     declared: dict[int, frozenset[int]]
-    """By the identity of an array, the axes that the user has called dynamic."""
-    least_hint: int = 0
-    """For a declared extent. At 0 or 1, ops would take it for a constant."""
-    guess: int = 2
-    """The hint for an int that is read from an array."""
+    """By the identity of a tensor, the axes that the user has called dynamic."""
+    min_hint: int = 0
+    """The least hint of a declared extent. Ops would specialize on 0 or 1."""
+    item_hint: int = 2
+    """The hint for an int that is read from a tensor."""
     peels: bool = False
-    """Whether the first round of a loop is captured on its own."""
+    """Whether the first iteration of a loop is captured on its own."""
     is_for_saving: bool = False
-    """Then there will be no function to fall back on, and no other capture."""
+    """A saved graph has no function to fall back on, and is never captured again."""
 
     @property
     def finds_counters(self) -> bool:
-        """Whether numbers from outside that change become inputs."""
+        """Whether external numbers that change become inputs."""
         return self.binding_time is not None and not self.is_for_saving

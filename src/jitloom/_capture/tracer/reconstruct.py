@@ -1,6 +1,6 @@
-"""From the objects that a capture gives out to the recipes by which a replay makes them anew.
+"""Recipes by which a replay reconstructs the objects that a function returns or stores.
 
-Have the arrays that a replay gives out share their elements as the function's own do.
+The rebuilt tensors alias each other, and the arguments, as the function's own do.
 """
 
 from __future__ import annotations
@@ -13,58 +13,58 @@ from typing import Any
 from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.program import Choice, Constant, NewList, NewObject, NewTensor, Recipe
 from jitloom._capture.tracer.aliases import UNKNOWN
-from jitloom._capture.tracer.branch_state import is_record
+from jitloom._capture.tracer.branch_state import is_plain_object
 from jitloom._capture.tracer.side_effects import slots_of
 from jitloom._capture.tracer.trace import Trace
-from jitloom._capture.tracer.values import LOST, Union, stacked_in
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._capture.tracer.values import NOT_CARRIED, Union, stacked_in
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.tape import STOPPED
 
 _CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
 
 
-class Recipes:
-    """Gives one recipe for one object, so that a replay's results share what the function's do."""
+class Reconstructor:
+    """Makes one recipe for each object, so that a replay preserves identities."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.handles: dict[int, tuple[TensorBase, NewTensor]] = {}
-        """The new arrays that are given out."""
+        self.tensors: dict[int, tuple[TensorBase, NewTensor]] = {}
+        """The new tensors that are returned."""
         self.has_rows = False
         self._made: dict[int, tuple[Any, Recipe]] = {}
 
     def of(self, value: Any) -> Recipe:
         trace = self.trace
-        if value is LOST:
-            raise Uncapturable(f"it gives out {LOST.value}")
+        if value is NOT_CARRIED:
+            raise GraphBreak(f"it returns {NOT_CARRIED.value}")
         if type(value) is Number:
             return value
-        if (source := trace.outside.source_of(value)) is not None:
+        if (source := trace.env.source_of(value)) is not None:
             return source
         is_kept = isinstance(value, tuple | frozenset) and not trace.recorder.is_for_saving
-        if is_kept and (sources := trace.outside.found_at(value)):
+        if is_kept and (sources := trace.env.sources_of_value(value)):
             return sources[0]
         if trace.is_constant(value):
             return Constant(value)
         if id(value) not in self._made:
             self._made[id(value)] = value, None  # while its parts are looked at
-            self._made[id(value)] = value, self._new(trace.doubts.check(value))
+            self._made[id(value)] = value, self._new(trace.poison.check(value))
         if (recipe := self._made[id(value)][1]) is None:
-            raise Uncapturable("it gives out an object that contains itself")
+            raise GraphBreak("it returns an object that contains itself")
         return recipe
 
-    def of_base(self, base: TensorBase, *, has_history: bool) -> None:
-        """It may be given out only for its elements, which another array shares."""
-        if id(base) not in self._made and self.trace.outside.source_of(base) is None:
-            value, record = base._tracked()
-            edge = self.trace.recorder.edge(value, record if has_history else STOPPED)
+    def of_base(self, base: TensorBase, *, has_grad_fn: bool) -> None:
+        """Add a base that is returned only as the storage of a view."""
+        if id(base) not in self._made and self.trace.env.source_of(base) is None:
+            value, grad_fn = base._tracked()
+            edge = self.trace.recorder.edge(value, grad_fn if has_grad_fn else STOPPED)
             self._made[id(base)] = base, self._noted(base, NewTensor(type(base), edge, {}))
 
-    def _noted(self, handle: TensorBase, recipe: NewTensor) -> Recipe:
-        """A joined array gains an option for each other array that it may be."""
-        self.handles[id(handle)] = handle, recipe
-        origin = self.trace.origins.of_join(handle)
+    def _noted(self, tensor: TensorBase, recipe: NewTensor) -> Recipe:
+        """Register a new tensor. A phi becomes a `Choice`, which `OutputAliasing` completes."""
+        self.tensors[id(tensor)] = tensor, recipe
+        origin = self.trace.origins.of_phi(tensor)
         return recipe if origin is None else Choice(origin, {UNKNOWN: recipe})
 
     def _each(self, parts: dict[Any, Any]) -> dict[Any, Recipe]:
@@ -76,128 +76,131 @@ class Recipes:
         if (stacked := stacked_in(value)) is not None:
             self.has_rows |= not stacked.are_numbers
             first = list(map(self.of, stacked.first))
-            return NewList(self._handle(stacked.handle, {}), stacked.are_numbers, first)
-        attributes = self.trace.doubts.check(getattr(value, "__dict__", {}))
+            return NewList(self._tensor(stacked.tensor, {}), stacked.are_numbers, first)
+        attributes = self.trace.poison.check(getattr(value, "__dict__", {}))
         if isinstance(value, TensorBase):
-            return self._noted(value, self._handle(value, attributes))
+            return self._noted(value, self._tensor(value, attributes))
         kind = type(value)
         if issubclass(kind, _CONTAINERS) and not issubclass(kind, defaultdict):
             return NewObject(kind, list(map(self.of, _items_of(value))), self._each(attributes))
-        if is_record(kind) or kind is SimpleNamespace:
+        if is_plain_object(kind) or kind is SimpleNamespace:
             return NewObject(kind, None, self._each(attributes | slots_of(value)))
-        raise Uncapturable(f"it gives out a new {kind.__name__}")
+        raise GraphBreak(f"it returns a new {kind.__name__}")
 
-    def _handle(self, handle: TensorBase, attributes: dict[str, Any]) -> NewTensor:
+    def _tensor(self, tensor: TensorBase, attributes: dict[str, Any]) -> NewTensor:
         try:
-            edge = self.trace.recorder.edge(*handle._tracked())
+            edge = self.trace.recorder.edge(*tensor._tracked())
         except NotImplementedError as error:
-            raise Uncapturable("it gives out an array of a kind that is not supported") from error
-        structure = self.trace.front_end.structure
-        kept = {name: value for name, value in attributes.items() if name not in structure}
-        return NewTensor(type(handle), edge, self._each(kept))
+            raise GraphBreak("it returns a tensor of a kind that is not supported") from error
+        view_info = self.trace.front_end.view_info
+        kept = {name: value for name, value in attributes.items() if name not in view_info}
+        return NewTensor(type(tensor), edge, self._each(kept))
 
 
 def _items_of(container: Any) -> list[Any]:
-    """Whatever methods its class overrides. Of a dict, the keys and values in turn."""
+    """The items, bypassing a subclass's methods. For a dict, keys and values alternate."""
     base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
     if issubclass(base, dict):
         return [each for pair in base.items(container) for each in pair]
     return list(base.__iter__(container))
 
 
-class Sharing:
-    """Completes the recipes, once all that is given out is known."""
+class OutputAliasing:
+    """Adds view links and phi choices to the recipes, once all outputs are known."""
 
-    def __init__(self, recipes: Recipes) -> None:
-        self.recipes, self.trace = recipes, recipes.trace
+    def __init__(self, outputs: Reconstructor) -> None:
+        self.outputs, self.trace = outputs, outputs.trace
         self.origins, self.front_end = self.trace.origins, self.trace.front_end
         self._possible: dict[int, TensorBase] = {}
-        """The handles that are given out only if a joined one turns out to be them."""
+        """The tensors that are returned only if a phi turns out to be one of them."""
 
     def complete(self) -> None:
         count = -1
-        while count != len(self.recipes.handles) + len(self._possible):  # a base is given out too
-            count = len(self.recipes.handles) + len(self._possible)
-            for handle, _ in list(self.recipes.handles.values()):
-                sources = self._sources(handle)
-                self._possible |= {id(x): x for x in sources if not self._is_given(x)}
-            handles = [*[x for x, _ in self.recipes.handles.values()], *self._possible.values()]
+        while count != len(self.outputs.tensors) + len(self._possible):  # a base is returned too
+            count = len(self.outputs.tensors) + len(self._possible)
+            for tensor, _ in list(self.outputs.tensors.values()):
+                sources = self._sources(tensor)
+                self._possible |= {id(x): x for x in sources if not self._is_returned(x)}
+            tensors = [*[x for x, _ in self.outputs.tensors.values()], *self._possible.values()]
             links = dict(
-                zip(map(id, handles), self.front_end.links(handles, self._is_out), strict=True)
+                zip(map(id, tensors), self.front_end.links(tensors, self._escapes), strict=True)
             )
-            for handle in handles:
-                if (link := links[id(handle)]) and link.base is not None:
-                    self.recipes.of_base(link.base, has_history=not handle._grad_fn.stopped)
+            for tensor in tensors:
+                if (link := links[id(tensor)]) and link.base is not None:
+                    self.outputs.of_base(link.base, has_grad_fn=not tensor._grad_fn.stopped)
         earlier: list[TensorBase] = []
-        for handle, recipe in self.recipes.handles.values():
-            self._link(recipe, links[id(handle)])
-            if self.origins.of_join(handle) is not None:
-                self._choose(handle, recipe, links, earlier)
-                earlier.append(handle)
-        if self.recipes.has_rows and not self.trace.recorder.is_for_saving:
-            items, form = self.trace.aliases.listed, self.front_end.form
+        for tensor, recipe in self.outputs.tensors.values():
+            self._link(recipe, links[id(tensor)])
+            if self.origins.of_phi(tensor) is not None:
+                self._choose(tensor, recipe, links, earlier)
+                earlier.append(tensor)
+        if self.outputs.has_rows and not self.trace.recorder.is_for_saving:
+            items, signature = self.trace.aliases.listed, self.front_end.signature
             self._refuse_shared(items, "an item of a list that grows")
-            if any(form(vars(each)) != form({}) for each in items):
-                raise Uncapturable("it gives out a list that grows, of arrays with other strides")
+            if any(signature(vars(each)) != signature({}) for each in items):
+                raise GraphBreak("it returns a list that grows, of tensors with other strides")
 
-    def _sources(self, handle: TensorBase, *, are_lost: bool = False) -> list[TensorBase]:
-        """The living handles that a joined one may be."""
-        if (origin := self.origins.of_join(handle)) is None:
+    def _sources(self, tensor: TensorBase, *, are_lost: bool = False) -> list[TensorBase]:
+        """The live tensors that a phi may be."""
+        if (origin := self.origins.of_phi(tensor)) is None:
             return []
         codes = sorted(self.origins.possible(origin)[are_lost])
-        return [each for each in map(self.origins.handle, codes) if each is not None]
+        return [each for each in map(self.origins.tensor, codes) if each is not None]
 
-    def _is_given(self, handle: TensorBase) -> bool:
-        is_outside = self.trace.outside.source_of(handle) is not None
-        return is_outside or id(handle) in self.recipes.handles
+    def _is_returned(self, tensor: TensorBase) -> bool:
+        is_outside = self.trace.env.source_of(tensor) is not None
+        return is_outside or id(tensor) in self.outputs.tensors
 
-    def _is_out(self, handle: TensorBase) -> bool:
-        """Whether the caller may get it, or an array that it shares its elements with."""
-        if self._is_given(handle) or id(handle) in self._possible:
+    def _escapes(self, tensor: TensorBase) -> bool:
+        """Whether the caller may get this tensor or an alias of it."""
+        if self._is_returned(tensor) or id(tensor) in self._possible:
             return True
-        return any(map(self._is_shared, self._sources(handle)))
+        return any(map(self._is_shared, self._sources(tensor)))
 
-    def _is_shared(self, handle: TensorBase) -> bool:
-        return any(map(self._is_out, (handle, *self.front_end.related(handle))))
+    def _is_shared(self, tensor: TensorBase) -> bool:
+        return any(map(self._escapes, (tensor, *self.front_end.aliases_of(tensor))))
 
-    def _refuse_shared(self, handles: Iterable[TensorBase], what: str) -> None:
-        if any(map(self._is_shared, handles)):
-            raise Uncapturable(f"it gives out {what}, which may share another array's elements")
+    def _refuse_shared(self, tensors: Iterable[TensorBase], what: str) -> None:
+        if any(map(self._is_shared, tensors)):
+            raise GraphBreak(f"it returns {what}, which may share another tensor's elements")
 
     def _link(self, recipe: NewTensor, link: Any) -> NewTensor:
         if link is not None:
-            base = Constant(None) if link.base is None else self.recipes.of(link.base)
+            base = Constant(None) if link.base is None else self.outputs.of(link.base)
             recipe.link = [base, *map(self._detail, link.details)]
         return recipe
 
     def _choose(
-        self, handle: TensorBase, own: NewTensor, links: dict[int, Any], earlier: list[TensorBase]
+        self, tensor: TensorBase, own: NewTensor, links: dict[int, Any], earlier: list[TensorBase]
     ) -> None:
-        choice, calculate = self.recipes.of(handle), self.trace.recorder.calculate
+        choice, calculate = self.outputs.of(tensor), self.trace.recorder.calculate
         origin, options = choice.selector, {}
-        for source in self._sources(handle):
-            if self._is_given(source):
-                options[self.origins.of(source)] = self.recipes.of(source)
+        for source in self._sources(tensor):
+            if self._is_returned(source):
+                options[self.origins.of(source)] = self.outputs.of(source)
             elif (link := links[id(source)]) is not None and link.base is not None:
                 like = NewTensor(type(source), own.edge, own.attributes)
                 options[self.origins.of(source)] = self._link(like, link)
         if not self.trace.recorder.is_for_saving:
-            lost = self._sources(handle, are_lost=True)
-            others = [x for each in lost for x in self.front_end.related(each) if x is not each]
-            outside = [each for each in others if self.trace.outside.source_of(each)]
-            self._refuse_shared(outside, "an array from an earlier round of a loop")
+            lost = self._sources(tensor, are_lost=True)
+            others = [x for each in lost for x in self.front_end.aliases_of(each) if x is not each]
+            env = [each for each in others if self.trace.env.source_of(each)]
+            self._refuse_shared(env, "a tensor from an earlier iteration of a loop")
         choice.options = {**options, **choice.options}
         for other in earlier:
-            theirs = self.origins.of_join(other)
+            theirs = self.origins.of_phi(other)
             assert theirs is not None
             if self.origins.possible(origin)[0] & self.origins.possible(theirs)[0]:
-                are_one = calculate("both", calculate("eq", origin, theirs), origin)
+                are_identical = calculate("both", calculate("eq", origin, theirs), origin)
                 apart = Choice(choice.selector, choice.options)
-                choice.selector, choice.options = are_one, {1: self.recipes.of(other), 0: apart}
+                choice.selector, choice.options = (
+                    are_identical,
+                    {1: self.outputs.of(other), 0: apart},
+                )
 
     def _detail(self, value: Any) -> Recipe:
         if type(value) in (Number, Union):
-            return self.recipes.of(value)
+            return self.outputs.of(value)
         parts = list(map(self._detail, value)) if isinstance(value, tuple) else []
         is_fixed = all(type(each) is Constant for each in parts)
         return Constant(value) if is_fixed else NewObject(type(value), parts, {})

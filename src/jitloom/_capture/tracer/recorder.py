@@ -1,7 +1,4 @@
-"""The block that is being written, and the work on numbers that goes into it.
-
-Turns what the engine records into steps. The engine calls the methods of its first part.
-"""
+"""The program builder: calculations on symbolic numbers, and the ops that the engine records."""
 
 from __future__ import annotations
 
@@ -40,7 +37,7 @@ from jitloom._capture.program.numbers import (
 from jitloom._capture.tracer.policy import Policy
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.call import Call, call_for
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes, composite
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.ir.node import ArrayType, Node
@@ -57,24 +54,24 @@ _FALLIBLE = frozenset(
 _OF_EQUAL_INTS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
 
 
-class HostWriter:
+class BlockBuilder:
     def __init__(self, where: Callable[[], str], policy: Policy) -> None:
-        self.is_for_saving, self.guess = policy.is_for_saving, policy.guess
+        self.is_for_saving, self.item_hint = policy.is_for_saving, policy.item_hint
         self.block: Block = []
         self.where = where
         self.next_index = count().__next__
         self.has_numbers = False
         self._known: ChainMap[Any, Any] = ChainMap()
-        """Calculations by their operands, and the outcomes of conditions, in the open blocks."""
+        """Common subexpressions and known conditions, scoped by the open blocks."""
         self._definitions: dict[Number, HostOp] = {}
         self._switches: list[tuple[int, Block]] = [(-1, self.block)]
-        """Each block that writing has gone on in, with the serial at which it did."""
+        """Each change of the insertion block, with the serial at which it happened."""
 
     def emit(self, instruction: Instruction) -> None:
         self.block.append(instruction)
 
     @contextmanager
-    def writing(self, block: Block) -> Iterator[None]:
+    def emitting_to(self, block: Block) -> Iterator[None]:
         outer, known = self.block, self._known
         self._switch(block)
         self._known = known.new_child()
@@ -89,7 +86,7 @@ class HostWriter:
         self._switches.append((next_serial(), block))
 
     def block_at(self, serial: int) -> Block:
-        """The block that was being written when the engine gave out this serial."""
+        """The insertion block at the time when the engine issued this serial."""
         return self._switches[bisect_right(self._switches, serial, key=lambda s: s[0]) - 1][1]
 
     def inline(self, block: Block) -> None:
@@ -116,18 +113,18 @@ class HostWriter:
             hint = function(*map(hint_of, operands))
         except (ArithmeticError, ValueError):
             if binding_time is BindingTime.GUARDED:  # the hints are true, and so is the error
-                return function(*map(self.pin, operands))
+                return function(*map(self.specialize, operands))
             hint = function(*[x.__class__(1) if type(x) is Number else x for x in operands])
         if type(hint) not in (bool, int, float):
-            raise Uncapturable(f"a calculation gives a {type(hint).__name__}")
+            raise GraphBreak(f"a calculation gives a {type(hint).__name__}")
         if name == "pow" and all(isinstance(each, int) for each in operands):
-            self.assume_as_hinted(self.calculate("ge", operands[1], 0))  # or it gives a float
+            self.guard_bool(self.calculate("ge", operands[1], 0))  # or it gives a float
         if (
             binding_time is BindingTime.VARYING
             and type(hint) is int
             and isinstance(operands[0], float)
         ):
-            hint = max(hint, self.guess)  # it may well be a size, which 1 would fix
+            hint = max(hint, self.item_hint)  # it may well be a size, which 1 would fix
         result = self.number(hint, binding_time)
         self._definitions[result] = HostOp(result, name, operands)
         self.emit(self._definitions[result])
@@ -162,20 +159,20 @@ class HostWriter:
         return outcome
 
     def decide(self, value: Host) -> Condition:
-        """The truth of `value`: a bool if it is known or can be guarded."""
+        """The truth of `value`: a bool if it is known or can be guarded, and else a `Number`."""
         condition = self.calculate("bool", value)
         if type(condition) is not Number:
             return bool(condition)
         if (outcome := self.known(condition)) is not None:
             return outcome
         return (
-            self.assume_as_hinted(condition)
+            self.guard_bool(condition)
             if condition.binding_time is BindingTime.GUARDED
             else condition
         )
 
-    def assume_as_hinted(self, value: Host) -> bool:
-        """The truth of `value` in this call, which a replay is then held to."""
+    def guard_bool(self, value: Host) -> bool:
+        """The truth of `value` in this call, with a guard that a replay finds the same."""
         condition = self.calculate("bool", value)
         if type(condition) is not Number:
             return bool(condition)
@@ -188,21 +185,21 @@ class HostWriter:
         self.emit(assumption)
         self.learn(assumption.condition, assumption.expected)
 
-    def pin(self, value: Any) -> Any:
-        """The constant that a number is held to from now on."""
+    def specialize(self, value: Any) -> Any:
+        """The hint of a symbolic number, with a guard that a replay finds the same."""
         if type(value) is not Number:
             return value
         if value.binding_time is BindingTime.VARYING:
-            raise Uncapturable("Python needs the value of a number that depends on data")
+            raise GraphBreak("Python needs the value of a number that depends on data")
         if self.is_for_saving:
-            raise Uncapturable("Python needs the value of an extent that may vary")
+            raise GraphBreak("Python needs the value of an extent that may vary")
         test = "same" if type(value.hint) is float else "eq"
-        self.assume_as_hinted(self.calculate(test, value, value.hint))
+        self.guard_bool(self.calculate(test, value, value.hint))
         return value.hint
 
 
 def _simplified(name: str, operands: tuple[Any, ...]) -> Any:
-    """The result, if it takes no calculation. Otherwise None."""
+    """The result, if an algebraic identity gives it. Otherwise None."""
     first, last = operands[0], operands[-1]
     if len(operands) == 1 and name == first.__class__.__name__:
         return first
@@ -220,15 +217,15 @@ def first(x: Node, *others: Node) -> Node:
 
 
 @composite
-def with_history_of(x: Node, history: Node) -> Node:
-    return Node(WithGradient(lambda grad, out, _: (grad,)), (x, history), x.type)
+def with_grad_fn_of(x: Node, node: Node) -> Node:
+    return Node(WithGradient(lambda grad, out, _: (grad,)), (x, node), x.type)
 
 
-def opaque_history(*parents: GradNode) -> GradNode:
-    """Stands for a history that only a replay knows."""
+def opaque_grad_fn(*parents: GradNode) -> GradNode:
+    """Stands for a grad_fn that only a replay knows."""
 
     def rule(_: object) -> Any:
-        raise Uncapturable("a gradient leaves the function through the history of an input")
+        raise GraphBreak("a gradient leaves the function through the grad_fn of an input")
 
     return GradNode(rule, [parent for parent in parents if not parent.stopped])
 
@@ -237,20 +234,20 @@ def _dropped(gradients: Any) -> Any:
     raise AssertionError("A replay calls no rule in Python.")
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     """A backward pass inside the function."""
 
     behind: set[GradNode]
-    """The records behind its roots."""
+    """The autograd nodes behind its roots."""
     targets: list[GradNode] | None
     """None if it is for every leaf."""
 
 
-class Recorder(HostWriter):
-    # These need more than recording knows, so whoever sets up the capture supplies them.
+class Recorder(BlockBuilder):
+    # Callbacks into the trace, which sets them.
     draw: Callable[..., tuple[Any, Any]]
     """Stands in for `Generator.take`."""
-    touch: Callable[[Any], None]
+    will_mutate: Callable[[Any], None]
     warn: Callable[[str], None]
     stack: Callable[[], list[CodeType]]
     """The code that is being interpreted, outermost first."""
@@ -269,16 +266,16 @@ class Recorder(HostWriter):
         """How many `try` blocks are open."""
         self.saw_small_size = False
         """Whether a size that varies was taken for 0 or 1, which may have fixed a shape."""
-        self.joins: dict[GradNode, bool] = {}
-        """The records at which paths join, each with whether a loop carries it."""
-        self.passes: list[Pass] = []
+        self.phis: dict[GradNode, bool] = {}
+        """The grad_fns of phis, each with whether it is loop-carried."""
+        self.passes: list[BackwardPass] = []
         self._start = next_serial()
         self._arrays: dict[Value, Array] = {}
-        self._histories: dict[GradNode, tuple[Value, Array]] = {}
+        self._grad_fns: dict[GradNode, tuple[Value, Array]] = {}
         self._latest: tuple[Call, Op, Sequence[Any]] | None = None
         """The op that was last recorded, which the engine may be about to tape."""
 
-    # The engine's side
+    # Called by the engine
 
     def symbolic_call(
         self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes
@@ -291,10 +288,13 @@ class Recorder(HostWriter):
         )
 
         def as_size(number: Number) -> Any:
-            return number if type(number.hint) is int else self.pin(number)
+            return number if type(number.hint) is int else self.specialize(number)
 
         attributes = tuple(
-            [(k, replace_numbers(v, as_size if k in op.sizes else self.pin)) for k, v in attributes]
+            [
+                (k, replace_numbers(v, as_size if k in op.sizes else self.specialize))
+                for k, v in attributes
+            ]
         )
         if not numbers_in((attributes, *shapes)):
             return call_for(op, operands, attributes)
@@ -302,45 +302,45 @@ class Recorder(HostWriter):
             return DynamicCall(op, operands, attributes, self.calculate)
         except Exception as error:
             if self.is_for_saving:
-                raise Uncapturable(f"{op} fails: {error}".rstrip(".")) from error
+                raise GraphBreak(f"{op} fails: {error}".rstrip(".")) from error
             if self.handlers:
-                raise Uncapturable(f"{op} may fail at some sizes, inside `try`") from error
+                raise GraphBreak(f"{op} may fail at some sizes, inside `try`") from error
             raise
 
     def recorded(self, call: Call, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         if PLACEMENT.device is not self.device:
-            raise Uncapturable("it changes the device")
+            raise GraphBreak("it changes the device")
         for value in filter(None, outputs):
             value.status = FAILED  # so that no later flush takes it for pending work
-        step = self._step(call, self._operands(call, operands, ()))
-        for value, array in zip(outputs, step.outputs, strict=True):
+        op = self._emit_op(call, self._operands(call, operands, ()))
+        for value, array in zip(outputs, op.outputs, strict=True):
             if array is not None:
                 self._arrays[value] = array
-        self._latest = call, step, outputs
+        self._latest = call, op, outputs
 
     def taped(
         self,
         call: Call,
         parents: Sequence[GradNode],
         inputs: Sequence[Any],
-        records: list[GradNode],
+        grad_fns: list[GradNode],
     ) -> None:
         operands = self._operands(call, inputs, parents)
         latest, self._latest = self._latest, None
         if latest is not None and latest[0] is call and call.forwarded is None:
-            _, step, values = latest
+            _, op, values = latest
             # An operand's leaf may only just have been written down.
-            self.block.append(self.block.pop(self._position_of(step)))
-            step.operands = operands
+            self.block.append(self.block.pop(self._position_of(op)))
+            op.operands = operands
         else:
-            step = self._step(call, operands)
+            op = self._emit_op(call, operands)
             values = [None if n is None else inputs[n] for n in call.forwarded or (0,)]
-        step.grad_fns = records
+        op.grad_fns = grad_fns
         may_be_stopped = all(map(self.may_be_stopped, parents))
         may_be_stopped &= not all(parent.stopped for parent in parents)
-        for value, array, record in zip(values, step.outputs, records, strict=True):
-            if array is not None and record is not STOPPED:
-                self._histories[record] = value, array
+        for value, array, grad_fn in zip(values, op.outputs, grad_fns, strict=True):
+            if array is not None and grad_fn is not STOPPED:
+                self._grad_fns[grad_fn] = value, array
                 array.may_be_stopped = may_be_stopped
 
     def propagate(
@@ -350,25 +350,25 @@ class Recorder(HostWriter):
         *,
         differentiable: bool,
     ) -> tuple[dict[GradNode, Tracked], list[GradNode]] | None:
-        """None lets the engine walk the records, and so record the backward pass op by op."""
+        """None lets the engine walk the tape, and so record the backward pass op by op."""
         behind = ancestry([root for root, _ in seeds])
         asked = {each for each in behind if type(each) is Leaf} if wanted is None else set(wanted)
-        targets = [record for record in behind if record in asked]
-        self.passes.append(Pass(set(behind), None if wanted is None else list(wanted)))
-        if self._crosses_a_join(behind, targets):
+        targets = [grad_fn for grad_fn in behind if grad_fn in asked]
+        self.passes.append(BackwardPass(set(behind), None if wanted is None else list(wanted)))
+        if self._crosses_a_phi(behind, targets):
             return self._gradient_in_replay(seeds, targets, differentiable)
-        for record in behind:
-            if self.open_branches and record.serial < self.open_branches[-1]:
-                self.touch(record)  # the other path must find it whole, even if it is freed
+        for grad_fn in behind:
+            if self.open_branches and grad_fn.serial < self.open_branches[-1]:
+                self.will_mutate(grad_fn)  # the other arm needs it, even if this one frees it
         return None
 
-    def _crosses_a_join(self, behind: list[GradNode], targets: list[GradNode]) -> bool:
+    def _crosses_a_phi(self, behind: list[GradNode], targets: list[GradNode]) -> bool:
         active = set(targets)
-        for record in behind:
-            if not active.isdisjoint(record.parents):
-                active.add(record)
-        # What a loop carries may gain parents once its round has ended.
-        return any(self.joins[each] or each in active for each in behind if each in self.joins)
+        for grad_fn in behind:
+            if not active.isdisjoint(grad_fn.parents):
+                active.add(grad_fn)
+        # What a loop carries may gain parents once its iteration has ended.
+        return any(self.phis[each] or each in active for each in behind if each in self.phis)
 
     def _gradient_in_replay(
         self,
@@ -376,15 +376,15 @@ class Recorder(HostWriter):
         targets: list[GradNode],
         differentiable: bool,
     ) -> tuple[dict[GradNode, Tracked], list[GradNode]]:
-        roots = [(self._history_edge(root), self.edge(*seed)) for root, seed in seeds]
-        edges = [self._history_edge(target) for target in targets]
+        roots = [(self._grad_edge(root), self.edge(*seed)) for root, seed in seeds]
+        edges = [self._grad_edge(target) for target in targets]
         found = [self.placeholder(edge.array.type) for edge in edges]
         gradient = Gradient(roots, edges, [array for _, array in found], differentiable, GradNode())
         self.emit(gradient)
         grads: dict[GradNode, Tracked] = {}
         for target, (value, array) in zip(targets, found, strict=True):
-            record = opaque_history(*[root for root, _ in seeds]) if differentiable else STOPPED
-            grads[target] = value, self.joined(record, value, array, is_carried=True)
+            grad_fn = opaque_grad_fn(*[root for root, _ in seeds]) if differentiable else STOPPED
+            grads[target] = value, self.add_phi(grad_fn, value, array, is_carried=True)
         return grads, [gradient.witness]
 
     # Variables
@@ -395,88 +395,90 @@ class Recorder(HostWriter):
         return value, array
 
     def unknown(self, type: ArrayType) -> Value:
-        """For a handle that may or may not have been written. The program must not need it."""
-        problem = "it changes in place an array that, in a loop, may or may not be another"
+        """A poison value, for a tensor that may have been written. The program must not use it."""
+        problem = "it changes in place a tensor that, in a loop, may or may not be another"
         return self.placeholder(type, problem)[0]
 
-    def name_history(self, record: GradNode, value: Value, array: Array) -> None:
-        if not record.stopped:
-            self._histories[record] = value, array
+    def name_grad_fn(self, grad_fn: GradNode, value: Value, array: Array) -> None:
+        if not grad_fn.stopped:
+            self._grad_fns[grad_fn] = value, array
 
-    def joined(self, record: GradNode, value: Value, array: Array, *, is_carried: bool) -> GradNode:
-        self.name_history(record, value, array)
-        if not record.stopped:
-            self.joins[record] = is_carried
-        return record
+    def add_phi(
+        self, grad_fn: GradNode, value: Value, array: Array, *, is_carried: bool
+    ) -> GradNode:
+        self.name_grad_fn(grad_fn, value, array)
+        if not grad_fn.stopped:
+            self.phis[grad_fn] = is_carried
+        return grad_fn
 
-    def may_be_stopped(self, record: GradNode) -> bool:
-        """Whether it is, on some path."""
-        named = self._histories.get(record)
-        return record.stopped or (named is not None and named[1].may_be_stopped)
+    def may_be_stopped(self, grad_fn: GradNode) -> bool:
+        """Whether its gradient is stopped on some path."""
+        named = self._grad_fns.get(grad_fn)
+        return grad_fn.stopped or (named is not None and named[1].may_be_stopped)
 
-    def is_partly_stopped(self, record: GradNode) -> bool:
-        return not record.stopped and self.may_be_stopped(record)
+    def is_partly_stopped(self, grad_fn: GradNode) -> bool:
+        return not grad_fn.stopped and self.may_be_stopped(grad_fn)
 
     def read(self, value: Value) -> Number:
         dtype = value.type.dtype
-        hint = 1.0 if dtype.is_float else self.guess if dtype.is_integer else True
+        hint = 1.0 if dtype.is_float else self.item_hint if dtype.is_integer else True
         number = self.number(hint, BindingTime.VARYING)
         self.emit(Item(number, self.edge(value, STOPPED).array))
         return number
 
-    def edge(self, value: Value, record: GradNode) -> Edge:
-        """A use of the array that has the elements of `value` and the history of `record`."""
+    def edge(self, value: Value, grad_fn: GradNode) -> Edge:
+        """An operand that has the elements of `value`, and whose gradient goes to `grad_fn`."""
         array = self._array_of(value)
         if array is None:
-            raise Uncapturable("it reaches an array in a way that cannot be guarded")
-        if record.stopped:
+            raise GraphBreak("it reaches a tensor in a way that cannot be guarded")
+        if grad_fn.stopped:
             return Edge(array, STOPPED)
-        if record not in self._histories:
-            self._name_new_history(value, array, record)
-        own_value, own = self._histories[record]
+        if grad_fn not in self._grad_fns:
+            self._name_new_grad_fn(value, array, grad_fn)
+        own_value, own = self._grad_fns[grad_fn]
         if own_value is value:
-            return Edge(own, record)
-        call = call_for(with_history_of, (array.type, own.type), ())
+            return Edge(own, grad_fn)
+        call = call_for(with_grad_fn_of, (array.type, own.type), ())
         both = Array(self.next_index(), array.type, may_be_stopped=own.may_be_stopped)
         self.emit(
-            Op(call, [Edge(array, STOPPED), Edge(own, record)], [both], self.site(), [record])
+            Op(call, [Edge(array, STOPPED), Edge(own, grad_fn)], [both], self.site(), [grad_fn])
         )
-        return Edge(both, record)
+        return Edge(both, grad_fn)
 
     def check_late_stops(self) -> None:
-        """Stopping a record acts on its earlier uses, but must not reach a finished pass."""
-        if self.joins and any(each.stopped for one in self.passes for each in one.behind):
-            raise Uncapturable("it stops a gradient that has already been taken through a branch")
+        """Stopping a node acts on its earlier uses, but must not reach a finished backward pass."""
+        if self.phis and any(each.stopped for one in self.passes for each in one.behind):
+            raise GraphBreak("it stops a gradient that has already been taken through a branch")
 
     def close(self) -> None:
-        """No value that was captured is pending work, whatever the engine has noted about it."""
+        """Detach the captured values from their calls, so that no flush takes them for pending."""
         for value in self._arrays:
             value.call, value.args = None, ()
 
     def drop_python(self) -> None:
-        """Hooks and rules would keep the capture alive, and with it the call's arguments."""
-        for record in ancestry(self._histories):
-            if record.hook is not None:
-                record.hook = _dropped
-            if not isinstance(record.step, Call | int | None):
-                record.step, record.inputs = _dropped, record.inputs and ()
+        """Drop hooks and rules, which would keep the capture and the call's arguments alive."""
+        for grad_fn in ancestry(self._grad_fns):
+            if grad_fn.hook is not None:
+                grad_fn.hook = _dropped
+            if not isinstance(grad_fn.step, Call | int | None):
+                grad_fn.step, grad_fn.inputs = _dropped, grad_fn.inputs and ()
 
-    def _name_new_history(self, value: Value, array: Array, record: GradNode) -> None:
-        """A leaf or a rule in Python is first seen when it is used, perhaps on one path only."""
-        behind = record.parents[0].parents if type(record.step) is int else record.parents
-        parents = [self._history_edge(each) for each in behind if each in self._histories]
+    def _name_new_grad_fn(self, value: Value, array: Array, grad_fn: GradNode) -> None:
+        """A leaf or a Python gradient rule is first seen at a use, which may be inside a branch."""
+        behind = grad_fn.parents[0].parents if type(grad_fn.step) is int else grad_fn.parents
+        parents = [self._grad_edge(each) for each in behind if each in self._grad_fns]
         call = call_for(first, (array.type, *[each.array.type for each in parents]), ())
         own = Array(self.next_index(), array.type)
-        step = Op(call, [Edge(array, STOPPED), *parents], [own], self.site(), [record])
-        step.has_python_gradient = record.step is not None
-        step.creates_leaf = record.step is None
-        self.block_at(max(record.serial, value.serial)).append(step)
-        self._histories[record] = value, own
+        op = Op(call, [Edge(array, STOPPED), *parents], [own], self.site(), [grad_fn])
+        op.has_python_gradient = grad_fn.step is not None
+        op.creates_leaf = grad_fn.step is None
+        self.block_at(max(grad_fn.serial, value.serial)).append(op)
+        self._grad_fns[grad_fn] = value, own
 
-    def _history_edge(self, record: GradNode) -> Edge:
-        if record not in self._histories:
-            raise Uncapturable("a gradient that is written in Python meets a branch or a loop")
-        return Edge(self._histories[record][1], record)
+    def _grad_edge(self, grad_fn: GradNode) -> Edge:
+        if grad_fn not in self._grad_fns:
+            raise GraphBreak("a gradient that is written in Python meets a branch or a loop")
+        return Edge(self._grad_fns[grad_fn][1], grad_fn)
 
     def _array_of(self, value: Value) -> Array | None:
         array = self._arrays.get(value)
@@ -492,22 +494,22 @@ class Recorder(HostWriter):
             for n, value in enumerate(values)
         ]
 
-    def _operand(self, value: Value | None, record: GradNode, *, is_read: bool) -> Any:
+    def _operand(self, value: Value | None, grad_fn: GradNode, *, is_read: bool) -> Any:
         if value is None:
             return None
         if value.type.weak and value not in self._arrays:
             return value.memory
         # Of some operands the tape has kept only the type.
         has_elements = value in self._arrays or value.call is not None or hasattr(value, "memory")
-        if record.stopped and not (is_read and has_elements):
+        if grad_fn.stopped and not (is_read and has_elements):
             return Unread(value.type)
-        return self.edge(value, record) if has_elements else self._history_edge(record)
+        return self.edge(value, grad_fn) if has_elements else self._grad_edge(grad_fn)
 
-    def _step(self, call: Call, operands: list[Any]) -> Op:
+    def _emit_op(self, call: Call, operands: list[Any]) -> Op:
         outputs = [Array(self.next_index(), each) if each else None for each in call.outputs]
-        step = Op(call, operands, outputs, self.site())
-        self.emit(step)
-        return step
+        op = Op(call, operands, outputs, self.site())
+        self.emit(op)
+        return op
 
-    def _position_of(self, step: Op) -> int:
-        return next(n for n in reversed(range(len(self.block))) if self.block[n] is step)
+    def _position_of(self, op: Op) -> int:
+        return next(n for n in reversed(range(len(self.block))) if self.block[n] is op)

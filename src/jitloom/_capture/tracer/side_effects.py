@@ -1,4 +1,4 @@
-"""Remembers what a stretch of code changes, so that another path can start from the same state."""
+"""An undo log of mutations, so that both arms of a branch can start from the same state."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import ref
 
 from jitloom._capture.front_end import FrontEnd, Writes
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT, modes
@@ -21,24 +21,24 @@ from jitloom._engine.tensor.tape import GradNode
 T = TypeVar("T")
 
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
-"""By the identity of a place: the place, and a state of it."""
+"""By the `id` of a place: the place, and a snapshot of it."""
 
 
-class HandleState(NamedTuple):
-    cell: Storage
+class TensorState(NamedTuple):
+    storage: Storage
     backing: Backing | None
     value: Value
     version: int
-    record: GradNode
+    grad_fn: GradNode
     is_stopped: bool
-    structure: dict[str, Any]
+    view_info: dict[str, Any]
 
     @property
     def writes(self) -> Writes:
-        return Writes(self.version, self.structure)
+        return Writes(self.version, self.view_info)
 
-    def differs_from(self, other: HandleState) -> bool:
-        return self.value is not other.value or self.record is not other.record
+    def differs_from(self, other: TensorState) -> bool:
+        return self.value is not other.value or self.grad_fn is not other.grad_fn
 
 
 def slots_of(obj: object) -> dict[str, Any]:
@@ -51,89 +51,97 @@ def slots_of(obj: object) -> dict[str, Any]:
     return found
 
 
-class Region:
-    """A stretch of code, with the state that each older place had before the stretch changed it."""
+class Transaction:
+    """A span of interpretation, with the earlier state of each older place that it has mutated."""
 
-    def __init__(self, start: int, is_path: bool) -> None:
+    def __init__(self, start: int, is_arm: bool) -> None:
         self.start = start
-        self.is_path = is_path
+        self.is_arm = is_arm
         self.before: Changes = {}
 
 
-class Journal:
-    """A place is a list, a dict, a set, a handle, or an object with slots."""
+class SideEffects:
+    """Tracks creation and mutation of places: lists, dicts, sets, tensors, objects with slots."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         self.front_end = front_end
-        self._regions: list[Region] = []
+        self._transactions: list[Transaction] = []
         self._tick = count(1).__next__
-        self._births: dict[int, tuple[Any, int]] = {}
-        """Whatever is not listed is older than every region. Handles are held weakly."""
+        self._created_at: dict[int, tuple[Any, int]] = {}
+        """What is not listed is older than every transaction. Tensors are held weakly."""
 
-    def born(self, obj: T, *, is_old: bool = False) -> T:
+    def track_new(self, obj: T, *, is_old: bool = False) -> T:
         held = ref(obj) if isinstance(obj, TensorBase) else obj
-        self._births[id(obj)] = held, 0 if is_old else self._tick()
+        self._created_at[id(obj)] = held, 0 if is_old else self._tick()
         return obj
 
-    def birth(self, obj: Any) -> int | None:
-        held, tick = self._births.get(id(obj), (None, None))
+    def created_at(self, obj: Any) -> int | None:
+        held, tick = self._created_at.get(id(obj), (None, None))
         if isinstance(obj, TensorBase) and isinstance(held, ref):  # an identity may be used again
             held = held()
         return tick if held is obj else None
 
-    def is_younger(self, obj: Any, region: Region) -> bool:
-        return (self.birth(obj) or 0) > region.start
+    def is_younger(self, obj: Any, transaction: Transaction) -> bool:
+        return (self.created_at(obj) or 0) > transaction.start
 
     def is_older_than_branch(self, obj: Any) -> bool:
-        paths = [region for region in self._regions if region.is_path]
+        paths = [transaction for transaction in self._transactions if transaction.is_arm]
         return bool(paths) and not self.is_younger(obj, paths[-1])
 
-    def touch(self, place: Any) -> None:
+    def will_mutate(self, place: Any) -> None:
         """Call this before `place` is changed."""
-        if self._regions:
-            self._keep(self._regions[-1], place, None)
+        if self._transactions:
+            self._keep(self._transactions[-1], place, None)
 
-    def _keep(self, region: Region, place: Any, state: Any) -> None:
-        if id(place) not in region.before and not self.is_younger(place, region):
-            region.before[id(place)] = place, self.state_of(place) if state is None else state
+    def _keep(self, transaction: Transaction, place: Any, state: Any) -> None:
+        if id(place) not in transaction.before and not self.is_younger(place, transaction):
+            transaction.before[id(place)] = place, self.state_of(place) if state is None else state
 
     @contextmanager
-    def region(self, *, is_path: bool = False) -> Iterator[Region]:
-        """What the block changes is undone, unless it calls `commit` last."""
-        region = Region(self._tick(), is_path)
-        self._regions.append(region)
+    def transaction(self, *, is_arm: bool = False) -> Iterator[Transaction]:
+        """Roll back what the block mutates, unless it ends by calling `commit`."""
+        transaction = Transaction(self._tick(), is_arm)
+        self._transactions.append(transaction)
         try:
-            yield region
+            yield transaction
         finally:
-            self._regions.pop()
-            for place, state in region.before.values():
+            self._transactions.pop()
+            for place, state in transaction.before.values():
                 self._restore(place, state)
 
-    def commit(self, region: Region) -> None:
-        if len(self._regions) > 1:
-            for place, state in region.before.values():
-                self._keep(self._regions[-2], place, state)
-        region.before = {}
+    def commit(self, transaction: Transaction) -> None:
+        if len(self._transactions) > 1:
+            for place, state in transaction.before.values():
+                self._keep(self._transactions[-2], place, state)
+        transaction.before = {}
 
-    def changes(self, region: Region) -> Changes:
-        return {key: (place, self.state_of(place)) for key, (place, _) in region.before.items()}
+    def changes(self, transaction: Transaction) -> Changes:
+        return {
+            key: (place, self.state_of(place)) for key, (place, _) in transaction.before.items()
+        }
 
     def apply(self, changes: Changes) -> None:
         for place, state in changes.values():
             self.set(place, state)
 
     def set(self, place: Any, state: Any) -> None:
-        self.touch(place)
+        self.will_mutate(place)
         self._restore(place, state)
 
     def state_of(self, place: Any) -> Any:
         if isinstance(place, TensorBase):
             if not hasattr(place._storage, "version"):  # a complex one keeps its state in its parts
-                raise Uncapturable("it works on an array of a kind that is not supported")
-            cell, record, own = place._storage, place._grad_fn, vars(place)
-            structure = {name: own[name] for name in self.front_end.structure if name in own}
-            return HandleState(
-                cell, cell.backing, cell.stored, cell.version, record, record.stopped, structure
+                raise GraphBreak("it works on a tensor of a kind that is not supported")
+            storage, grad_fn, own = place._storage, place._grad_fn, vars(place)
+            view_info = {name: own[name] for name in self.front_end.view_info if name in own}
+            return TensorState(
+                storage,
+                storage.backing,
+                storage.stored,
+                storage.version,
+                grad_fn,
+                grad_fn.stopped,
+                view_info,
             )
         if place is CONTEXT:
             return modes()
@@ -145,13 +153,13 @@ class Journal:
 
     def _restore(self, place: Any, state: Any) -> None:
         if isinstance(place, TensorBase):
-            place._storage, place._grad_fn = state.cell, state.record
-            state.cell.backing, state.cell.version = state.backing, state.version
-            state.cell.stored = state.value
-            state.record.stopped = state.is_stopped
-            for name in self.front_end.structure - {"_alias_set"}:  # a path's views outlive it
+            place._storage, place._grad_fn = state.storage, state.grad_fn
+            state.storage.backing, state.storage.version = state.backing, state.version
+            state.storage.stored = state.value
+            state.grad_fn.stopped = state.is_stopped
+            for name in self.front_end.view_info - {"_alias_set"}:  # a path's views outlive it
                 vars(place).pop(name, None)
-            vars(place).update(state.structure)
+            vars(place).update(state.view_info)
         elif isinstance(place, list):
             list.__setitem__(place, slice(None), state)
         elif isinstance(place, dict | set):

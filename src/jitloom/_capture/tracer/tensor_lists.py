@@ -1,4 +1,4 @@
-"""Lists whose length depends on data, kept as one array with an axis for the items."""
+"""Tensor lists: a list whose length depends on data is one tensor, stacked along axis 0."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from jitloom._capture.program.numbers import is_number
-from jitloom._capture.tracer.branch_state import Side
+from jitloom._capture.tracer.branch_state import Arm
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import Stacked, stacked_in
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import creation, manipulation
 from jitloom._engine.runtime.value import WEAK_TYPES
@@ -18,14 +18,14 @@ from jitloom._engine.tensor.tape import STOPPED
 
 
 class _Kind(NamedTuple):
-    """Of an item."""
+    """The type of an item."""
 
     shape: tuple[Any, ...]
     dtype: DType
     is_number: bool
 
     def may_equal(self, other: _Kind) -> bool:
-        """Extents that vary are compared when the items are joined."""
+        """Symbolic extents are compared later, when the items are concatenated."""
         if (len(self.shape), self.dtype, self.is_number) != (len(other.shape), *other[1:]):
             return False
         pairs = zip(self.shape, other.shape, strict=True)
@@ -37,22 +37,22 @@ def are_stacked_differently(a: list[Any], b: list[Any]) -> bool:
     return starts[0] != starts[1]
 
 
-def as_stacks(sides: tuple[Side, Side], a: Any, b: Any) -> tuple[list[Any], list[Any]] | None:
-    """Two lists of different lengths in a form that can be joined, if their items are alike."""
+def as_stacks(arms: tuple[Arm, Arm], a: Any, b: Any) -> tuple[list[Any], list[Any]] | None:
+    """Two lists of different lengths as tensor lists, if their items have one type."""
     if type(a) is not list or type(b) is not list:
         return None
-    if any(side.trace.outside.source_of(x) for side, x in zip(sides, (a, b), strict=True)):
+    if any(arm.trace.env.source_of(x) for arm, x in zip(arms, (a, b), strict=True)):
         return None
-    return contents_as_stacks(sides, a, sides[0].state(a), sides[1].state(b))
+    return contents_as_stacks(arms, a, arms[0].state(a), arms[1].state(b))
 
 
 def contents_as_stacks(
-    sides: tuple[Side, Side], place: Any, a: list[Any], b: list[Any]
+    arms: tuple[Arm, Arm], place: Any, a: list[Any], b: list[Any]
 ) -> tuple[list[Any], list[Any]] | None:
-    """The same, for the two states `a` and `b` of the list `place`."""
-    trace = sides[0].trace
-    kinds = [_kind(side, item) for side, items in zip(sides, (a, b), strict=True) for item in items]
-    if trace.outside.source_of(place) or not kinds or kinds[0] is None:
+    """`as_stacks` for the two states `a` and `b` of the list `place`."""
+    trace = arms[0].trace
+    kinds = [_kind(arm, item) for arm, items in zip(arms, (a, b), strict=True) for item in items]
+    if trace.env.source_of(place) or not kinds or kinds[0] is None:
         return None
     if not all(kind is not None and kind.may_equal(kinds[0]) for kind in kinds):
         return None
@@ -61,47 +61,47 @@ def contents_as_stacks(
     common = takewhile(lambda pair: pair[0] is pair[1], zip(*starts, strict=False))
     first = () if are_numbers else tuple([item for item, _ in common])
     stacks = []
-    for side, items in zip(sides, (a, b), strict=True):
-        with trace.journal.region(), trace.recorder.writing(side.block):
-            trace.journal.apply(side.changes)
+    for arm, items in zip(arms, (a, b), strict=True):
+        with trace.effects.transaction(), trace.recorder.emitting_to(arm.block):
+            trace.effects.apply(arm.changes)
             stacked = stacked_in(items)
             if not are_numbers:
                 trace.aliases.listed += (stacked.first if stacked else items)[len(first) :]
             if stacked is not None:
-                items = [Stacked(stacked.handle, are_numbers, first)]
+                items = [Stacked(stacked.tensor, are_numbers, first)]
             else:
                 rows = [_row(trace, item, dtype) for item in items]
-                whole = _joined(trace, rows) if rows else _full(trace, 0, (0, *shape), dtype)
-                items = [Stacked(trace.born(whole), are_numbers, first)]
-        stacks.append(trace.born(items))
+                whole = _concatenated(trace, rows) if rows else _full(trace, 0, (0, *shape), dtype)
+                items = [Stacked(trace.track_new(whole), are_numbers, first)]
+        stacks.append(trace.track_new(items))
     return stacks[0], stacks[1]
 
 
 def appended(trace: Trace, stacked: Stacked, item: Any) -> Stacked:
-    side = Side(trace, trace.recorder.block)
-    own, kind = _kind(side, stacked), _kind(side, item)
+    arm = Arm(trace, trace.recorder.block)
+    own, kind = _kind(arm, stacked), _kind(arm, item)
     assert own is not None
     if kind is None or not kind.may_equal(own):
-        raise Uncapturable("a list whose length depends on data gets items of several kinds")
-    whole = _joined(trace, [stacked.handle, _row(trace, item, own.dtype)])
+        raise GraphBreak("a list whose length depends on data gets items of several kinds")
+    whole = _concatenated(trace, [stacked.tensor, _row(trace, item, own.dtype)])
     trace.aliases.listed += [] if stacked.are_numbers else [item]
-    return Stacked(trace.born(whole), stacked.are_numbers, stacked.first)
+    return Stacked(trace.track_new(whole), stacked.are_numbers, stacked.first)
 
 
-def _kind(side: Side, item: Any) -> _Kind | None:
+def _kind(arm: Arm, item: Any) -> _Kind | None:
     if is_number(item):
         return _Kind((), WEAK_TYPES[item.__class__].dtype, is_number=True)
     if type(item) is Stacked:
-        whole = side.state(item.handle).value.type
+        whole = arm.state(item.tensor).value.type
         return _Kind(whole.shape[1:], whole.dtype, item.are_numbers)
     if isinstance(item, TensorBase):
-        own = side.state(item).value.type
+        own = arm.state(item).value.type
         return _Kind(own.shape, own.dtype, is_number=False)
     return None
 
 
 def _full(trace: Trace, number: Any, shape: tuple[Any, ...], dtype: DType) -> TensorBase:
-    kind = trace.front_end.handle
+    kind = trace.front_end.tensor_class
     made: TensorBase = apply(kind, creation.full, (number,), (("shape", shape), ("dtype", dtype)))
     made._grad_fn = STOPPED
     return made
@@ -110,12 +110,16 @@ def _full(trace: Trace, number: Any, shape: tuple[Any, ...], dtype: DType) -> Te
 def _row(trace: Trace, item: Any, dtype: DType) -> TensorBase:
     if is_number(item):
         return _full(trace, item, (1,), dtype)
-    trace.touch_handle(item)
-    row: TensorBase = apply(trace.front_end.handle, manipulation.stack, (item,), (("axis", 0),))
+    trace.will_mutate_tensor(item)
+    row: TensorBase = apply(
+        trace.front_end.tensor_class, manipulation.stack, (item,), (("axis", 0),)
+    )
     trace.aliases.freeze(item)
     return row
 
 
-def _joined(trace: Trace, rows: list[TensorBase]) -> TensorBase:
-    whole: TensorBase = apply(trace.front_end.handle, manipulation.concat, rows, (("axis", 0),))
+def _concatenated(trace: Trace, rows: list[TensorBase]) -> TensorBase:
+    whole: TensorBase = apply(
+        trace.front_end.tensor_class, manipulation.concat, rows, (("axis", 0),)
+    )
     return whole

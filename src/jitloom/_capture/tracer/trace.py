@@ -1,4 +1,4 @@
-"""One capture, with all of its state."""
+"""`Trace`: the state of one capture, which the interpreter passes everywhere."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Any, Protocol
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.program.instructions import Warn
 from jitloom._capture.tracer.aliases import Aliases, Origins
-from jitloom._capture.tracer.environment import Outside
-from jitloom._capture.tracer.guarded_dict import OutsideDict
-from jitloom._capture.tracer.policy import Experience, Policy
+from jitloom._capture.tracer.environment import Environment
+from jitloom._capture.tracer.guarded_dict import GuardedDict
+from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._capture.tracer.recorder import Recorder
-from jitloom._capture.tracer.side_effects import Journal
+from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import Internal, is_constant, is_engine_object
-from jitloom._engine.ir.capture import Uncapturable
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import modes
@@ -32,25 +32,25 @@ class CallFrame(Protocol):
     code: CodeType
     line: int
     is_library: bool
-    is_the_users: bool
+    is_user_code: bool
 
 
 class Trace(Internal, ABC):
-    def __init__(self, front_end: FrontEnd, experience: Experience, policy: Policy) -> None:
+    def __init__(self, front_end: FrontEnd, profile: ValueProfile, policy: Policy) -> None:
         self.front_end = front_end
         self.modes = modes()
-        """The thread's, as the capture starts."""
+        """The thread's modes at the start of the capture."""
         self.frames: list[CallFrame] = []
-        """The interpreter's, outermost first."""
+        """The interpreter's call stack, outermost first."""
         self.recorder = Recorder(self.where, self._site, policy)
-        self.journal = Journal(front_end)
-        self.recorder.draw, self.recorder.touch = self._draw, self.journal.touch
+        self.effects = SideEffects(front_end)
+        self.recorder.draw, self.recorder.will_mutate = self._draw, self.effects.will_mutate
         self.recorder.warn = self._warn
         self.recorder.stack = lambda: [frame.code for frame in self.frames]
-        self.outside = Outside(self.recorder, self.journal, experience, policy)
-        self.doubts = self.outside.doubts
+        self.env = Environment(self.recorder, self.effects, profile, policy)
+        self.poison = self.env.poison
         self.aliases = Aliases()
-        self.origins = Origins(self.journal)
+        self.origins = Origins(self.effects)
         self.class_attributes: dict[tuple[type, str, type | None], Any] = {}
         """What `attributes.of_class` has found and guarded."""
         self.absent_names: dict[type, set[str]] = defaultdict(set)
@@ -59,7 +59,7 @@ class Trace(Internal, ABC):
         self.cells: set[tuple[int, str]] = set()
         """The variables of closures that have been guarded, by function and name."""
         self.advanced: list[Iterator[Any]] = []
-        """For each item that was taken from an iterator which the code holds, that iterator."""
+        """The iterators that interpreted code has advanced, once for each item."""
 
     @abstractmethod
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -74,15 +74,15 @@ class Trace(Internal, ABC):
 
     def class_dict(self, kind: type) -> str:
         """Code for its `__dict__`."""
-        return self.outside.guards.constant(self._class_dicts.setdefault(kind, vars(kind)))
+        return self.env.guards.constant(self._class_dicts.setdefault(kind, vars(kind)))
 
     @property
     def is_in_library(self) -> bool:
         """Whether the code that is being interpreted is jitloom's own, or Python's."""
-        return bool(self.frames) and not self.frames[-1].is_the_users
+        return bool(self.frames) and not self.frames[-1].is_user_code
 
     def _user_frame(self) -> CallFrame | None:
-        own = (frame for frame in reversed(self.frames) if frame.is_the_users)
+        own = (frame for frame in reversed(self.frames) if frame.is_user_code)
         return next(own, self.frames[0] if self.frames else None)
 
     def where(self) -> str:
@@ -104,59 +104,59 @@ class Trace(Internal, ABC):
             self.recorder.emit(warning)
 
     def _draw(self, generator: Generator, count: Any) -> tuple[Any, Any]:
-        state = self.outside.namespace(self.outside.take_root(generator, "the random stream"))
+        state = self.env.namespace(self.env.wrap_root(generator, "the random stream"))
         key, offset = state["key"], state["offset"]
         state["offset"] = self.recorder.calculate("add", offset, count)
         return key, offset
 
-    # What is new, and what changes
+    # Creation and mutation
 
-    def born(self, value: Any) -> Any:
-        """Note the objects in `value` that have not been seen before."""
+    def track_new(self, value: Any) -> Any:
+        """Register the objects in `value` that have not been seen before as newly created."""
         stack = [value]
         while stack:
             each = stack.pop()
             if isinstance(each, tuple):
                 stack.extend(each)
-            elif not is_constant(each) and self.journal.birth(each) is None:
-                self.journal.born(each)
+            elif not is_constant(each) and self.effects.created_at(each) is None:
+                self.effects.track_new(each)
                 if isinstance(each, TensorBase):
-                    self.keep_joined_relatives(each)
-                    stack += [*self.front_end.related(each), vars(each)]
+                    self.keep_phi_aliases(each)
+                    stack += [*self.front_end.aliases_of(each), vars(each)]
                 elif type(each) in (list, dict):
                     stack += each.values() if type(each) is dict else each
                 elif type(each).__dictoffset__ and not is_engine_object(each):
-                    self.journal.born(object.__getattribute__(each, "__dict__"))
+                    self.effects.track_new(object.__getattribute__(each, "__dict__"))
         return value
 
-    def keep_joined_relatives(self, handle: TensorBase) -> None:
-        """A write to `handle` reaches the arrays that those may be, though no name holds them."""
-        for each in self.front_end.related(handle):
-            if each is not handle and self.origins.of_join(each) is not None:
+    def keep_phi_aliases(self, tensor: TensorBase) -> None:
+        """Keep alive the phis that alias `tensor`, since a write to it reaches their sources."""
+        for each in self.front_end.aliases_of(tensor):
+            if each is not tensor and self.origins.of_phi(each) is not None:
                 self.aliases.keep(each)
 
-    def touch(self, place: Any) -> None:
+    def will_mutate(self, place: Any) -> None:
         """Call this before a container or an object's attributes are changed."""
-        self.doubts.before_change(place)
-        self.journal.touch(place.writes if type(place) is OutsideDict else place)
+        self.poison.before_change(place)
+        self.effects.will_mutate(place.writes if type(place) is GuardedDict else place)
 
-    def touch_handle(self, handle: TensorBase) -> list[TensorBase]:
-        """Call this before it is changed. Gives it, and those that may change with it."""
-        handles = [handle, *self.front_end.related(handle)]
-        for each in handles:
-            self.journal.touch(each)
-        return handles
+    def will_mutate_tensor(self, tensor: TensorBase) -> list[TensorBase]:
+        """Call this before a tensor is mutated. Gives the tensor and its aliases."""
+        tensors = [tensor, *self.front_end.aliases_of(tensor)]
+        for each in tensors:
+            self.effects.will_mutate(each)
+        return tensors
 
     def may_be_another(self, value: Any) -> bool:
-        """Whether it stands for one of several objects, and so has no identity of its own."""
+        """Whether it is a phi of several objects, and so has no identity of its own."""
         if isinstance(value, TensorBase):
-            return self.aliases.is_joined(value)
-        return self.doubts.is_copy(value)
+            return self.aliases.is_phi(value)
+        return self.poison.is_copy(value)
 
     def check_resumable(self, value: Any) -> None:
-        """For an object whose state cannot be put back, such as an iterator."""
-        if self.journal.is_older_than_branch(value):
-            raise Uncapturable(f"a {type(value).__name__} would move on along one path only")
+        """Break the graph if an arm advances an older iterator, which cannot be rolled back."""
+        if self.effects.is_older_than_branch(value):
+            raise GraphBreak(f"a {type(value).__name__} would move on along one path only")
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""What interpreted code may hold besides ordinary objects."""
+"""The symbolic values that interpreted code holds besides ordinary objects, and its errors."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class Internal:
 
 class Marker(enum.Enum):
     MISSING = "a name, an item or an attribute that is not set"
-    LOST = "a value from an earlier round of a loop that cannot be carried"
+    NOT_CARRIED = "a value from an earlier iteration of a loop that cannot be carried"
 
 
-MISSING, LOST = Marker.MISSING, Marker.LOST
+MISSING, NOT_CARRIED = Marker.MISSING, Marker.NOT_CARRIED
 
 
 class Status(enum.Enum):
-    """How a frame's current statement was left."""
+    """How control has left a frame's current statement."""
 
     NORMAL = enum.auto()
     BREAK = enum.auto()
@@ -65,34 +65,34 @@ class Scope(dict[str, Any]):
 
 @dataclass(eq=False)
 class Union(Internal):
-    """One of several values that cannot be joined. Whatever looks at it branches on `selector`."""
+    """A tagged union of values that no phi can merge. Each use branches on `selector`."""
 
     selector: Number
     options: dict[int, Any]
 
 
 @dataclass(eq=False)
-class Counted(Internal):
+class DynamicSequence(Internal):
     """A sequence, such as a `range`, whose length only a replay knows."""
 
     length: Host
     item: Callable[[Host], Any]
     is_iterator: bool = False
-    """Then it can be gone through only once."""
+    """Whether it can be iterated only once."""
 
 
 @dataclass(eq=False)
 class Stacked(Internal):
-    """The only item of a list whose length depends on data: the real items, in one array."""
+    """The only item of a tensor list's proxy: the real items, stacked in one tensor."""
 
-    handle: TensorBase
+    tensor: TensorBase
     are_numbers: bool
     first: tuple[TensorBase, ...] = ()
-    """The arrays that it starts with on every path."""
+    """The tensors that it starts with on every path."""
 
 
-class Growing:
-    """In interpreted code, a list whose length depends on data is an instance of this too."""
+class TensorList:
+    """In interpreted code, `isinstance` finds a list of data-dependent length to be this."""
 
     stacked: Any
     are_numbers: bool
@@ -111,11 +111,11 @@ class Raised(Exception):  # noqa: N818
     def __init__(self, error: BaseException, *, is_exact: bool = False) -> None:
         self.error = error
         self.is_exact = is_exact or getattr(error, "__traceback__", None) is not None
-        """Otherwise the interpreter has worded it, and each Python does so in its own way."""
+        """False if the message is the interpreter's own, and may differ from Python's."""
 
 
 def attempt(function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
-    """Call it. What it raises is the interpreted code's to handle."""
+    """Call a function natively, and pass what it raises to the interpreted code."""
     try:
         return function(*args, **keywords)
     except (Raised, RecursionError):
@@ -125,7 +125,7 @@ def attempt(function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
 
 
 class AlwaysRaises(BaseException):
-    """Every path from here raises, though not all alike, so no handler can be interpreted."""
+    """Every path from here raises, but not the same error, so no handler can be interpreted."""
 
     where = ""
 

@@ -15,7 +15,7 @@ CAPTURES: dict[int, Any] = {}
 
 
 @opaque
-class Uncapturable(BaseException):
+class GraphBreak(BaseException):
     """Ends a capture before something happens that a replay would not repeat.
 
     It is no `Exception`, so that code which handles errors lets it pass.
@@ -54,7 +54,7 @@ def reporting_to(recorder: Any) -> Iterator[None]:
 def refuse_capture(reason: str) -> None:
     """`reason` completes "It cannot be captured, because ..."."""
     if CAPTURES and capturing():
-        raise Uncapturable(reason)
+        raise GraphBreak(reason)
 
 
 @intrinsic

@@ -1,7 +1,4 @@
-"""What the converter must know of Vars.
-
-The entrances, for Vars and Jittor's modules.
-"""
+"""`to_static` for Jittor, and the `FrontEnd` that describes Vars to the converter."""
 
 from __future__ import annotations
 
@@ -11,16 +8,15 @@ from types import NoneType
 from typing import Any
 from weakref import ref
 
-from jitloom._capture.front_end import FrontEnd, Link, Writes
+from jitloom._capture.front_end import FrontEnd, ViewLink, Writes
 from jitloom._capture.function import Options, convert
-from jitloom._capture.tracer.values import Growing
+from jitloom._capture.tracer.values import TensorList
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.tape import GradNode
-from jitloom._jittor import array_ops, functions
-from jitloom._jittor import creation as _creation
-from jitloom._jittor import execution as _execution
+from jitloom._jittor import array_ops, creation, execution, functions
 from jitloom._jittor.flags import flags
+from jitloom._jittor.methods.base import copy_of
 from jitloom._jittor.methods.indexing import RowOf, _assignments
 from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var
@@ -28,13 +24,13 @@ from jitloom.distributed._sharding import BATCHES
 
 
 def _nothing(*args: Any, **keywords: Any) -> None:
-    """A replay computes all that it gives out."""
+    """Replaces `sync`: a replay computes its results at once."""
 
 
 def _array(data: Any, dtype: Any = None) -> Any:
-    """Numbers that vary become operands, where NumPy would need their values."""
-    if isinstance(data, Growing):
-        return _narrowed(data.stacked if data.are_numbers else _creation.array(data), dtype)
+    """Replaces `array` for symbolic numbers, whose values NumPy would need."""
+    if isinstance(data, TensorList):
+        return _narrowed(data.stacked if data.are_numbers else creation.array(data), dtype)
     items = data if isinstance(data, list | tuple) else [data]
     if not items or not all(isinstance(each, int | float) for each in items):
         return NotImplemented
@@ -42,7 +38,7 @@ def _array(data: Any, dtype: Any = None) -> Any:
         kind = "float64"
     else:
         kind = "bool" if all(isinstance(each, bool) for each in items) else "int64"
-    return _narrowed(array_ops.concat([_creation.full([1], each, kind) for each in items]), dtype)
+    return _narrowed(array_ops.concat([creation.full([1], each, kind) for each in items]), dtype)
 
 
 def _narrowed(x: Var, dtype: Any) -> Var:
@@ -51,7 +47,7 @@ def _narrowed(x: Var, dtype: Any) -> Var:
 
 
 def _stack(x: Any, dim: int = 0) -> Any:
-    if not isinstance(x, Growing) or x.are_numbers:
+    if not isinstance(x, TensorList) or x.are_numbers:
         return NotImplemented
     if not x:
         raise ValueError("stack needs at least one Var.")
@@ -61,14 +57,14 @@ def _stack(x: Any, dim: int = 0) -> Any:
 
 
 def _concat(arr: Any, dim: int = 0) -> Any:
-    if not isinstance(arr, Growing) or arr.are_numbers:
+    if not isinstance(arr, TensorList) or arr.are_numbers:
         return NotImplemented
     axis = dim % (arr.stacked.ndim - 1)
     return functions.flatten(_stack(arr, axis), axis, axis + 1)
 
 
-def _link(row: Var, is_out: Callable[[Var], bool]) -> Link | None:
-    """To the nearest array that the caller has, and that a write to `row` would reach."""
+def _link(row: Var, escapes: Callable[[Var], bool]) -> ViewLink | None:
+    """A link to the nearest base that the caller has, and that a write to `row` would reach."""
     origin, path = None if _assignments(row) else row._row_of, []
     while origin is not None:
         reference, assignments, position, rank, origin = origin
@@ -76,8 +72,8 @@ def _link(row: Var, is_out: Callable[[Var], bool]) -> Link | None:
         if (parent := reference()) is not None:
             if _assignments(parent) != assignments:
                 break
-            if is_out(parent):
-                return Link(parent, tuple(path[::-1]))
+            if escapes(parent):
+                return ViewLink(parent, tuple(path[::-1]))
     return None
 
 
@@ -90,13 +86,13 @@ def _attach(row: Var, parent: Var, *path: tuple[int, int]) -> Var:
     return row
 
 
-def _write_elements(x: Var, value: Value, record: GradNode) -> None:
-    x._rebind(value, record)
+def _write_elements(x: Var, value: Value, grad_fn: GradNode) -> None:
+    x._rebind(value, grad_fn)
     x._element_writes += 1
 
 
 class _Jittor(FrontEnd):
-    handle, module, forward = Var, Module, "execute"
+    tensor_class, module, forward = Var, Module, "execute"
     mode = "is_train"
     op_modules = (
         "jitloom._jittor.functions",
@@ -104,50 +100,53 @@ class _Jittor(FrontEnd):
         "jitloom._jittor.init",
         "jitloom._jittor.linalg",
     )
-    uploaders = (_creation.array,)
+    uploaders = creation.array, copy_of
     substitutes = {  # noqa: RUF012
-        _execution.sync: _nothing,
-        _execution.sync_all: _nothing,
-        _creation.array: _array,
+        execution.sync: _nothing,
+        execution.sync_all: _nothing,
+        creation.array: _array,
+        copy_of: _array,
         functions.stack: _stack,
         array_ops.concat: _concat,
     }
-    history_queries = frozenset(("is_stop_grad", "requires_grad"))
+    grad_queries = frozenset(("is_stop_grad", "requires_grad"))
     settings = ((CONTEXT, "narrows_64_bits"),)
     setters = ((flags, "auto_convert_64_to_32"),)
     attach, has_rows = staticmethod(_attach), True
-    structure = frozenset(("_row_of", "_element_writes", "_unfused_version"))
+    view_info = frozenset(("_row_of", "_element_writes", "_unfused_version"))
 
     def in_job(self, arguments: Any) -> AbstractContextManager[None]:
         return BATCHES.of_arguments(arguments)
 
-    def related(self, handle: Var) -> Iterator[Var]:
-        origin = vars(handle).get("_row_of")
+    def aliases_of(self, tensor: Var) -> Iterator[Var]:
+        origin = vars(tensor).get("_row_of")
         while origin is not None:
             if (parent := origin[0]()) is not None:
                 yield parent
             origin = origin[-1]
 
-    def has_written_through(self, handle: Var) -> bool:
-        return bool(handle._element_writes)
+    def has_written_through(self, tensor: Var) -> bool:
+        return bool(tensor._element_writes)
 
-    def has_no_parent(self, handle: str) -> str:
-        return f"{handle}._row_of is None or {handle}._row_of[0]() is None"
+    def has_no_parent(self, tensor: str) -> str:
+        return f"{tensor}._row_of is None or {tensor}._row_of[0]() is None"
 
-    def has_parent(self, handle: Var) -> bool:
-        return handle._row_of is not None and handle._row_of[0]() is not None
+    def has_parent(self, tensor: Var) -> bool:
+        return tensor._row_of is not None and tensor._row_of[0]() is not None
 
-    def count_writes(self, handle: Var, states: Sequence[Writes]) -> None:
-        counts = [(each.version, each.structure.get("_element_writes", 0)) for each in states]
-        handle._element_writes = max(writes for _, writes in counts)
-        handle._storage.version = handle._element_writes + max(a - b for a, b in counts)
+    def count_writes(self, tensor: Var, states: Sequence[Writes]) -> None:
+        counts = [(each.version, each.view_info.get("_element_writes", 0)) for each in states]
+        tensor._element_writes = max(writes for _, writes in counts)
+        tensor._storage.version = tensor._element_writes + max(a - b for a, b in counts)
 
     def rebinder(self, proxy: Var) -> Any:
         """Its rows stay its rows if only elements were written."""
         return _write_elements if proxy._element_writes and not _assignments(proxy) else None
 
-    def links(self, handles: Sequence[Var], is_out: Callable[[Var], bool]) -> list[Link | None]:
-        return [_link(each, is_out) for each in handles]
+    def links(
+        self, tensors: Sequence[Var], escapes: Callable[[Var], bool]
+    ) -> list[ViewLink | None]:
+        return [_link(each, escapes) for each in tensors]
 
     def weights(self, module: Module) -> dict[str, tuple[Any, bool]]:
         trained = set(map(id, module._trained()))

@@ -1,7 +1,4 @@
-"""What the converter must know of strides and views, to give results their storage.
-
-`torch.compile`, which is `to_static` for Tensors.
-"""
+"""`torch.compile`, and the `FrontEnd` that describes Tensors, with their strides and views."""
 
 from __future__ import annotations
 
@@ -9,11 +6,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jitloom._capture.front_end import FrontEnd, Link, Traits
+from jitloom._capture.front_end import FrontEnd, Metadata, ViewLink
 from jitloom._capture.function import Options, convert, unconverted
 from jitloom._capture.program.numbers import hint_of, is_same, numbers_in, replace_numbers
-from jitloom._capture.tracer.values import Growing
-from jitloom._engine.ir.capture import Uncapturable, refuse_capture
+from jitloom._capture.tracer.values import TensorList
+from jitloom._engine.ir.capture import GraphBreak, refuse_capture
 from jitloom._engine.ops import shapes
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.value import Value
@@ -31,44 +28,44 @@ from jitloom.torch._tensor import devices, dtypes, memory_formats
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 
-LABELS = ("_is_on_host",)
+_FLAGS = ("_is_on_host",)
 
 # Arguments
 
 
-def traits(x: Tensor) -> tuple[Any, ...] | None:
-    """Its strides decide whether an op gives a view or a copy."""
+def metadata(x: Tensor) -> tuple[Any, ...] | None:
+    """The strides, which decide whether an op gives a view or a copy, and the device flags."""
     layout, strides = x._layout, None
     if layout is not None and not _layout.is_dense(layout.shape, layout.strides):
         strides = layout.strides, layout.is_known
     return (strides, x.is_meta, x._is_on_host) if strides or x.is_meta or x._is_on_host else None
 
 
-def set_traits(x: Tensor, found: tuple[Any, ...]) -> None:
+def set_metadata(x: Tensor, found: tuple[Any, ...]) -> None:
     layout, is_meta, x._is_on_host = found
     if is_meta:
-        raise Uncapturable("it uses a meta tensor")
+        raise GraphBreak("it uses a meta tensor")
     if layout is not None:
         shape, (strides, is_known) = x._stored.type.shape, layout
         # Results ask whether a known layout is dense, which would fix the strides that vary.
         x._layout = Layout(shape, strides, 0, is_known and not numbers_in((shape, strides)))
 
 
-def rebind(x: Tensor, value: Value, record: GradNode) -> None:
+def rebind(x: Tensor, value: Value, grad_fn: GradNode) -> None:
     """`x._rebind`, but quicker for parameters and optimiser state."""
-    if x._view is None and record.step is None:
+    if x._view is None and grad_fn.step is None:
         aliasing.rebind(x, value, 0)
     else:
-        x._rebind(value, record)
+        x._rebind(value, grad_fn)
 
 
-def rebind_counting(writes: int, x: Tensor, value: Value, record: GradNode) -> None:
+def rebind_counting(writes: int, x: Tensor, value: Value, grad_fn: GradNode) -> None:
     """One write that stands for several, or for those through `.data`, which do not count."""
     root = base_of(x)
     counts = root._counts_writes
     root._counts_writes = counts and writes > 0
     try:
-        x._rebind(value, record)
+        x._rebind(value, grad_fn)
     finally:
         root._counts_writes = counts
     root._storage.version += counts * max(writes - 1, 0)
@@ -76,12 +73,12 @@ def rebind_counting(writes: int, x: Tensor, value: Value, record: GradNode) -> N
 
 @intrinsic
 def places(layout: Layout, rank: int) -> tuple[int, ...]:
-    """The order of a result's axes must not turn on whether an extent that varies is 1."""
+    """The order of a result's axes must not depend on whether a symbolic extent is 1."""
     shape, strides = (replace_numbers(x, lambda n: max(n.hint, 2)) for x in layout[:2])
     return memory_formats._places(Layout(shape, strides, 0, False), rank)
 
 
-# Joins
+# Phis
 
 
 def _arrangement(layout: Layout | None) -> tuple[tuple[int, ...], bool] | None:
@@ -95,62 +92,62 @@ def _arrangement(layout: Layout | None) -> tuple[tuple[int, ...], bool] | None:
     return order, _layout.is_dense(shape, strides, order)
 
 
-def form(structure: Mapping[str, Any]) -> Hashable:
-    """Strides with gaps count too, unless they vary: a loop would then never settle."""
-    layout = structure.get("_layout")
-    arrangement, labels = _arrangement(layout), [bool(structure.get(x)) for x in LABELS]
+def signature(view_info: Mapping[str, Any]) -> Hashable:
+    """Strides with gaps count too, unless they are symbolic: a loop would reach no fixed point."""
+    layout = view_info.get("_layout")
+    arrangement, flags = _arrangement(layout), [bool(view_info.get(x)) for x in _FLAGS]
     strides = layout.strides if layout and arrangement and not arrangement[1] else ()
-    return arrangement, tuple([None if numbers_in(each) else each for each in strides]), *labels
+    return arrangement, tuple([None if numbers_in(each) else each for each in strides]), *flags
 
 
-def take_form(joined: Tensor, structures: Sequence[Mapping[str, Any]]) -> None:
-    first, last = structures[0], structures[-1]
-    vars(joined).update({name: True for name in LABELS if first.get(name)})
+def merge_view_info(merged: Tensor, view_infos: Sequence[Mapping[str, Any]]) -> None:
+    first, last = view_infos[0], view_infos[-1]
+    vars(merged).update({name: True for name in _FLAGS if first.get(name)})
     if (arrangement := _arrangement(first.get("_layout"))) is None:
         return
-    (order, has_no_gaps), shape = arrangement, joined._stored.type.shape
+    (order, has_no_gaps), shape = arrangement, merged._stored.type.shape
     strides, step = list(first["_layout"].strides), 1
     for axis in reversed(order):
         if has_no_gaps or not is_same(strides[axis], last["_layout"].strides[axis]):
             strides[axis] = step if has_no_gaps else step + 1
         step = strides[axis] * shape[axis]
-    joined._layout = Layout(shape, tuple(strides), 0, False)
+    merged._layout = Layout(shape, tuple(strides), 0, False)
 
 
 # Results
 
 
-def links(handles: Sequence[Tensor], is_out: Callable[[Tensor], bool]) -> list[Link | None]:
-    """A view needs its root, unless it has all of a storage that nothing else is given out of."""
-    views = [x for x in handles if x._view is not None]
-    needed = {id(base_of(x)) for x in views if not _is_all_alone(x, is_out)}
-    return [_link(x, lambda y: id(y) in needed or is_out(y)) for x in handles]
+def links(tensors: Sequence[Tensor], escapes: Callable[[Tensor], bool]) -> list[ViewLink | None]:
+    """A view needs its base, unless it covers a storage of which nothing else is returned."""
+    views = [x for x in tensors if x._view is not None]
+    needed = {id(base_of(x)) for x in views if not _owns_storage(x, escapes)}
+    return [_link(x, lambda y: id(y) in needed or escapes(y)) for x in tensors]
 
 
-def _family(x: Tensor) -> list[Tensor]:
+def _alias_set(x: Tensor) -> list[Tensor]:
     root = base_of(x)
     return [root] if root._alias_set is None else root._alias_set.living()
 
 
-def _is_all_alone(x: Tensor, is_out: Callable[[Tensor], bool]) -> bool:
+def _owns_storage(x: Tensor, escapes: Callable[[Tensor], bool]) -> bool:
     assert x._view is not None
     is_whole = all(op in (shapes.reshape, shapes.permute) for op, _ in x._view.ops)
-    return is_whole and not any(is_out(each) for each in _family(x) if each is not x)
+    return is_whole and not any(escapes(each) for each in _alias_set(x) if each is not x)
 
 
-def _link(x: Tensor, is_out: Callable[[Tensor], bool]) -> Link | None:
+def _link(x: Tensor, escapes: Callable[[Tensor], bool]) -> ViewLink | None:
     root, base, steps = base_of(x), None, None
-    marks: tuple[Any, ...] = tuple([(name, True) for name in LABELS if getattr(x, name)])
+    marks: tuple[Any, ...] = tuple([(name, True) for name in _FLAGS if getattr(x, name)])
     arrangement = _arrangement(x._layout)
     layout = x._layout if arrangement and arrangement[1] else None
-    if x._view is not None and is_out(root):
+    if x._view is not None and escapes(root):
         base, steps, layout = root, x._view.ops, x._layout
     elif x._view is None:
-        oldest = next(each for each in _family(x) if each._view is None and is_out(each))
+        oldest = next(each for each in _alias_set(x) if each._view is None and escapes(each))
         base = None if oldest is x else oldest
     if base is None and layout is None and not marks:
         return None
-    return Link(base, (steps, layout, marks, x._counts_writes))
+    return ViewLink(base, (steps, layout, marks, x._counts_writes))
 
 
 def attach(
@@ -161,7 +158,7 @@ def attach(
     marks: tuple[tuple[str, bool], ...],
     counts_writes: bool,
 ) -> Tensor:
-    """`x` has the right elements and history, and now gets its place in the storage of `base`."""
+    """`x` has the right elements and grad_fn, and now gets its place in the storage of `base`."""
     vars(x).update(marks)
     if base is None:
         x._layout = layout
@@ -184,7 +181,7 @@ _BACKENDS = {"inductor": None, "cudagraphs": None, "eager": "unfused", "aot_eage
 
 
 def _stack(tensors: Any, dim: int = 0) -> Any:
-    if not isinstance(tensors, Growing) or tensors.are_numbers:
+    if not isinstance(tensors, TensorList) or tensors.are_numbers:
         return NotImplemented
     if not tensors:
         raise ValueError("stack needs at least one tensor.")
@@ -192,7 +189,7 @@ def _stack(tensors: Any, dim: int = 0) -> Any:
 
 
 def _cat(tensors: Any, dim: int = 0) -> Any:
-    if not isinstance(tensors, Growing) or tensors.are_numbers:
+    if not isinstance(tensors, TensorList) or tensors.are_numbers:
         return NotImplemented
     axis = dim % (tensors.stacked.ndim - 1)
     return _stack(tensors, axis).flatten(axis, axis + 1)
@@ -211,7 +208,7 @@ def _make_meta_default(*args: Any) -> None:
 
 
 class _PyTorch(FrontEnd):
-    handle, module, forward = Tensor, Module, "forward"
+    tensor_class, module, forward = Tensor, Module, "forward"
     mode = "training"
     op_modules = (
         "jitloom.torch",
@@ -227,7 +224,7 @@ class _PyTorch(FrontEnd):
         devices.MetaDefault.__init__: _make_meta_default,
         devices.set_default_device: _change_device,
     }
-    history_queries = frozenset(("requires_grad", "is_leaf", "grad_fn"))
+    grad_queries = frozenset(("requires_grad", "is_leaf", "grad_fn"))
     storage_queries = frozenset(("_base", "as_strided", "storage_offset", "untyped_storage"))
     state_queries = frozenset(("_version", "is_set_to", "is_shared"))
     settings = (
@@ -238,35 +235,35 @@ class _PyTorch(FrontEnd):
         (dispatch.STATE, "disabled"),
     )
     constants = dtypes.dtype, dtypes.layout, dtypes.memory_format, devices.device
-    structure = frozenset(
+    view_info = frozenset(
         ("_view", "_alias_set", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )
-    traits = Traits(traits, set_traits, ("_layout", "is_meta", *LABELS))
+    metadata = Metadata(metadata, set_metadata, ("_layout", "is_meta", *_FLAGS))
     attach, links = staticmethod(attach), staticmethod(links)
-    form, take_form = staticmethod(form), staticmethod(take_form)
+    signature, merge_view_info = staticmethod(signature), staticmethod(merge_view_info)
     tracks_by_default, note_replay = False, staticmethod(note_replay)
 
-    def related(self, handle: Tensor) -> list[Tensor]:
-        root = aliasing.base_of(handle)
+    def aliases_of(self, tensor: Tensor) -> list[Tensor]:
+        root = aliasing.base_of(tensor)
         return [root] if root._alias_set is None else root._alias_set.living()
 
-    def is_view(self, handle: Tensor) -> bool:
-        return handle._view is not None
+    def is_view(self, tensor: Tensor) -> bool:
+        return tensor._view is not None
 
-    def overwrite(self, handle: Tensor, value: Value, record: GradNode) -> None:
-        aliasing.rebind(handle, value, 0)
-        if record is not handle._grad_fn:
-            aliasing.set_grad_fn(handle, record)
+    def overwrite(self, tensor: Tensor, value: Value, grad_fn: GradNode) -> None:
+        aliasing.rebind(tensor, value, 0)
+        if grad_fn is not tensor._grad_fn:
+            aliasing.set_grad_fn(tensor, grad_fn)
 
     def rebinder(self, proxy: Tensor) -> Any:
         writes = proxy._storage.version
         return rebind if writes == 1 else partial(rebind_counting, writes)
 
-    def has_no_parent(self, handle: str) -> str:
-        return f"{handle}._view is None"
+    def has_no_parent(self, tensor: str) -> str:
+        return f"{tensor}._view is None"
 
-    def storage(self, handle: str) -> str:
-        return f"({handle} if {handle}._view is None else {handle}._view.base)._storage"
+    def storage(self, tensor: str) -> str:
+        return f"({tensor} if {tensor}._view is None else {tensor}._view.base)._storage"
 
     def converted_members(self, kind: Any) -> dict[str, Any]:
         """PyTorch wraps the module as `_orig_mod`, and so has that prefix in its checkpoints."""
