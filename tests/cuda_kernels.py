@@ -1,4 +1,4 @@
-"""Compile the CUDA kernels of many checks together, since starting a compiler is the dear part."""
+"""Compile the CUDA kernels of many checks together, since starting a compiler is expensive."""
 
 from contextlib import contextmanager
 from functools import cache

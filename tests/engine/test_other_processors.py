@@ -1,4 +1,4 @@
-"""The generated C, with every routine, compiles for processors that this machine may lack."""
+"""The generated C, with every library call, compiles for processors that this machine may lack."""
 
 import importlib.util
 import json

@@ -28,7 +28,7 @@ assert not libc.pthread_setattr_default_np(attributes)  # for the pool
 
 def convolutions():
     x, weight = jt.rand(3, 70, 19, 18), jt.rand(67, 70, 3, 3)
-    x[0, 0, 0, 0] = 1e9  # which is summed plainly
+    x[0, 0, 0, 0] = 1e9  # which is summed directly
     y = nn.conv2d(x, weight, padding=1)
     return [y, *jt.grad(y.sqr(), [x, weight])]
 
@@ -73,7 +73,7 @@ def test_threads_with_small_stacks_compute():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The widest vectors are x86's.")
-def test_the_routines_have_small_frames_with_the_widest_vectors(monkeypatch, tmp_path):
+def test_the_library_calls_have_small_frames_with_the_widest_vectors(monkeypatch, tmp_path):
     """This host may not run them, but it can compile them."""
     with monkeypatch.context() as patch:
         patch.setattr(launch, "instruction_set", lambda: host.AVX512)
@@ -86,9 +86,9 @@ def test_the_routines_have_small_frames_with_the_widest_vectors(monkeypatch, tmp
         ]
     flags = [*(flag for flag in toolchain.FLAGS if flag != "-w"), *host.AVX512.flags, "-DLANES=16"]
     for source in sources:
-        (tmp_path / "routine.c").write_text(source.prelude + source.text)
+        (tmp_path / "kernel.c").write_text(source.prelude + source.text)
         done = subprocess.run(
-            [*find_compiler(), *flags, "-Wframe-larger-than=20000", "routine.c"],
+            [*find_compiler(), *flags, "-Wframe-larger-than=20000", "kernel.c"],
             cwd=tmp_path,
             capture_output=True,
             text=True,

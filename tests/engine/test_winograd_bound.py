@@ -132,7 +132,7 @@ def test_one_pixel_of_a_gradient_beside_an_outlier(rng):
             assert max(worst_errors(x, level(WEIGHT, rng), grad)) < BOUND
 
 
-def test_ordinary_data_is_not_summed_plainly(rng):
+def test_ordinary_data_is_not_summed_directly(rng):
     """A plain sum of small integers is exact, and the method's seldom is."""
     kinds = (rectified, IMAGE), (normal, WEIGHT), (rectified, GRAD)
     arrays = [np.round(4 * kind(shape, rng)).astype(np.float32) for kind, shape in kinds]
@@ -140,7 +140,7 @@ def test_ordinary_data_is_not_summed_plainly(rng):
         assert (got.numpy() == want).take(range(16), axis).all(axis).mean() < 0.05
 
 
-def test_any_number_of_threads_sums_the_same_results_plainly(rng, monkeypatch):
+def test_any_number_of_threads_sums_the_same_results_directly(rng, monkeypatch):
     arrays = with_outliers(IMAGE, rng), faded(WEIGHT, rng), sparse(GRAD, rng)
     runs = []
     for threads in ("1", "5"):
