@@ -87,10 +87,8 @@ if [name for name in _os.environ if name.startswith(("PMI", "OMPI_"))]:
     _import("jitloom._engine.backends.world")
 
 
-def _api() -> dict[str, _typing.Any]:
-    return {
-        k: v for k, v in vars(_import("jitloom._jittor.names")).items() if not k.startswith("_")
-    }
+def _api(module: str = "jitloom._jittor.names") -> dict[str, _typing.Any]:
+    return {k: v for k, v in vars(_import(module)).items() if not k.startswith("_")}
 
 
 def _keep(name: str, value: _typing.Any) -> _typing.Any:
@@ -109,8 +107,9 @@ def __getattr__(name: str) -> _typing.Any:
     if name.isidentifier() and not name.startswith("_"):
         if _util.find_spec(f"jitloom.{name}"):
             return _import(f"jitloom.{name}")
-        if name in _api():
-            return _keep(name, _api()[name])
+        for module in ("jitloom._jittor.functions", "jitloom._jittor.names"):  # the lighter first
+            if name in (found := _api(module)):
+                return _keep(name, found[name])
     raise AttributeError(f"module 'jitloom' has no attribute {name!r}")
 
 
