@@ -35,3 +35,8 @@ def test_a_function_is_treated_alike_in_any_module(monkeypatch, module, mark, is
     result = jt.to_static(lambda x: moved(x), full_graph=True)(jt.array([1.0, 2.0]))
     assert result.tolist() == [2.0, 4.0]
     assert (moved in interpreted) == is_interpreted
+
+
+def test_a_pure_method_that_cannot_run_natively_is_interpreted():
+    synced = jt.to_static(lambda x: (x + 1).sync() * 2, full_graph=True)
+    assert synced(jt.array([1.0, 2.0])).tolist() == [4.0, 6.0]

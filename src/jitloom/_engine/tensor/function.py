@@ -152,7 +152,6 @@ Partial: TypeAlias = Callable[[list[Value], list[Value], int, Value], Value]
 """The gradient of one input, from the inputs, the outputs, and one output's number and gradient."""
 
 
-@opaque
 @composite
 def _row_major_copy(x: Node) -> Node:
     return stored(x, row_major(x.type))

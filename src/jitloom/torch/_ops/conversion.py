@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.ops import elementwise, shapes
-from jitloom._engine.purity import pure
+from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor import layout
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation
@@ -207,6 +207,7 @@ def typename(obj: Any) -> str:
 
 
 @function()
+@impure
 def set_default_tensor_type(t: Any) -> None:
     kind = _tensor_type(t)
     if kind.is_cuda:
