@@ -24,18 +24,12 @@ Operator: TypeAlias = Callable[[Any, Any], Tensor]
 _OPERANDS = TensorBase, int, float, complex, np.ndarray, np.generic
 _UNARY = {"neg": "neg", "pos": "positive", "abs": "abs"}
 _ARITHMETIC = {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
+    **{name: name for name in ("add", "sub", "mul", "pow")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{f"{side[0]}shift": f"bitwise_{side}_shift" for side in ("left", "right")},
     "truediv": "div",
     "floordiv": "floor_divide",
     "mod": "remainder",
-    "pow": "pow",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
 }
 _ON_HOST = {"add": python.add, "sub": python.sub, "mul": python.mul}
 _DISPATCH_AS_METHODS = (

@@ -54,7 +54,7 @@ class Options(TypedDict, total=False):
 
     autocast: Policy | None
     linear: bool
-    """It is linear in its first operand, so it takes a complex one a part at a time."""
+    """It is linear in its first operand, so a complex operand's parts go through it separately."""
     takes_number: bool
     """Its `input` may be a Python number."""
     scales: tuple[str, ...]

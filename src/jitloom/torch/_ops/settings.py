@@ -8,7 +8,11 @@ from typing import Any
 
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.purity import impure
-from jitloom.torch._ops.registry import function
+from jitloom.torch._ops.registry import F, function
+
+
+def _impure_function(plain: F) -> F:
+    return function()(impure(plain))
 
 
 class _Requested:
@@ -18,8 +22,7 @@ class _Requested:
     matmul_precision = "high"
 
 
-@function()
-@impure
+@_impure_function
 def set_float32_matmul_precision(precision: str) -> None:
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"precision is 'highest', 'high' or 'medium', but got {precision!r}.")
@@ -28,27 +31,23 @@ def set_float32_matmul_precision(precision: str) -> None:
         _Requested.matmul_precision = precision
 
 
-@function()
-@impure
+@_impure_function
 def get_float32_matmul_precision() -> str:
     return _Requested.matmul_precision if SETTINGS.allow_tf32 else "highest"
 
 
-@function()
-@impure
+@_impure_function
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """CPU kernels always are. Every op has a deterministic form, so none has to warn."""
     SETTINGS.deterministic, _Requested.warn_only = bool(mode), bool(warn_only)
 
 
-@function()
-@impure
+@_impure_function
 def are_deterministic_algorithms_enabled() -> bool:
     return SETTINGS.deterministic
 
 
-@function()
-@impure
+@_impure_function
 def is_deterministic_algorithms_warn_only_enabled() -> bool:
     return _Requested.warn_only
 
@@ -59,8 +58,7 @@ def _thread_count() -> Any:
     return thread_count
 
 
-@function()
-@impure
+@_impure_function
 def set_num_threads(count: int) -> None:
     """For the graphs that are planned from now on."""
     if count < 1:
@@ -69,42 +67,36 @@ def set_num_threads(count: int) -> None:
     _thread_count().cache_clear()
 
 
-@function()
-@impure
+@_impure_function
 def get_num_threads() -> int:
     return int(_thread_count()())
 
 
-@function()
-@impure
+@_impure_function
 def set_num_interop_threads(count: int) -> None:
     """Graphs run one after another, so any count is enough."""
     if count < 1:
         raise RuntimeError(f"set_num_interop_threads needs at least one thread, but got {count}.")
 
 
-@function()
-@impure
+@_impure_function
 def get_num_interop_threads() -> int:
     return 1
 
 
-@function()
-@impure
+@_impure_function
 def set_flush_denormal(mode: bool) -> bool:
     """False, which is how PyTorch says that denormal numbers cannot be flushed."""
     return False
 
 
-@function()
-@impure
+@_impure_function
 def _check(cond: Any, message: Callable[[], str] | None = None) -> None:
     if not cond:
         raise RuntimeError(message() if message else "The condition of torch._check is false.")
 
 
-@function()
-@impure
+@_impure_function
 def _assert(condition: Any, message: str) -> None:
     if not condition:
         raise AssertionError(message)

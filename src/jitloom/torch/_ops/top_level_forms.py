@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from typing import Any, cast
 
-from jitloom import torch
 from jitloom.torch import linalg, return_types, special
 from jitloom.torch._ops.autocast import CPU_FP32, Policy
 from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.nn import functional
 
 inverse, det, slogdet = linalg.inv, linalg.det, linalg.slogdet
 matrix_power, matrix_exp = linalg.matrix_power, linalg.matrix_exp
@@ -65,7 +65,7 @@ def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
-    return torch.nn.functional.dropout(input, p, train)
+    return functional.dropout(input, p, train)
 
 
 def embedding(
@@ -76,6 +76,4 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     padding = None if padding_idx < 0 else padding_idx
-    return torch.nn.functional.embedding(
-        indices, weight, padding, None, 2, scale_grad_by_freq, sparse
-    )
+    return functional.embedding(indices, weight, padding, None, 2, scale_grad_by_freq, sparse)
