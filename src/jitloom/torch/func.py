@@ -13,7 +13,7 @@ from jitloom._engine.tensor.tape import ancestry
 from jitloom._engine.tensor.vmap import SliceLoop
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.autograd.functional import jacobians_of, pulled_back, pushed_forward
+from jitloom.torch.autograd.functional import jacobians_of, jvp_of, vjp_of
 from jitloom.torch.utils._pytree import (
     tree_flatten,
     tree_leaves,
@@ -70,7 +70,7 @@ class _Point:
         return any(not each.stopped and each.serial < self._start for each in reached)
 
     def pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        return pulled_back(self.outputs, self.inputs, cotangents, self.is_recorded)
+        return vjp_of(self.outputs, self.inputs, cotangents, self.is_recorded)
 
 
 def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool) -> _Point:
@@ -106,7 +106,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -
     """The result, and its derivative along `tangents`."""
     point = _Point(func, primals, has_aux)
     directions = point.input_spec.flatten_up_to(tuple(tangents))
-    pushed = pushed_forward(point.outputs, point.inputs, directions, point.is_recorded)
+    pushed = jvp_of(point.outputs, point.inputs, directions, point.is_recorded)
     return point.result(), point.released(tree_unflatten(pushed, point.output_spec)), *point.aux
 
 

@@ -52,10 +52,10 @@ from jitloom._engine.tensor.view_ops import (
     NEGATION,
     ViewOp,
     ViewSpec,
-    follow,
-    follow_on_host,
-    put_back,
-    take,
+    apply_view,
+    apply_views,
+    numpy_view,
+    write_back,
 )
 from jitloom._engine.tensor.vmap import before_write
 
@@ -120,7 +120,7 @@ class StridedTensor(TensorBase):
 
     def _bases(self) -> list[Self]:
         """One for each part."""
-        return [base_of(part) for part in self._parts or (self,)]
+        return [base_of(self)] if self._parts is None else [*map(base_of, self._parts)]
 
 
 S = TypeVar("S", bound=StridedTensor)
@@ -160,7 +160,7 @@ class AliasSet:
 
 @intrinsic
 def base_of(x: S) -> S:
-    return x if x._view is None else x._view.base  # type: ignore[no-any-return]
+    return x if x._view is None else x._view.base
 
 
 @intrinsic
@@ -246,7 +246,7 @@ def _refresh(x: Any, storage: Storage) -> Value:
     else:
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, has_new_grad_fn
         try:
-            value, node = follow(x._plain, base, ops)._tracked()
+            value, node = apply_views(x._plain, base, ops)._tracked()
         finally:
             CONTEXT.grad_enabled = enabled
         if has_new_grad_fn:
@@ -292,9 +292,10 @@ def _unrecorded(kind: type[S], type: ArrayType) -> S:
 def attach_view(x: StridedTensor, base: StridedTensor, ops: tuple[ViewOp, ...]) -> None:
     """Make `x`, which has the right value and `grad_fn` already, a view of `base`."""
     x._view = _new_tuple(View, (base, ops, base._grad_fn.serial))
-    x._storage.base, x._storage.view_ops = base._storage, ops
+    own, shared = x._storage, base._storage
+    own.base, own.view_ops = shared, ops
     _join(base, x)
-    if base._storage.backing is not None:
+    if shared.backing is not None:
         make_stale(x)
 
 
@@ -318,11 +319,11 @@ def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
 
 
 @intrinsic
-def viewed(x: S, spec: ViewSpec) -> S:
+def make_view(x: S, spec: ViewSpec) -> S:
     """The view of `x` that one more view op leads to."""
     kind: type[S] = x._plain
     if x._parts is not None:
-        return kind._from_parts(*[viewed(part, spec) for part in x._parts])
+        return kind._from_parts(*[make_view(part, spec) for part in x._parts])
     op, layout = spec
     base, ops = (x, (op,)) if x._view is None else (x._view.base, (*x._view.ops, op))
     is_untracked, storage = x._grad_fn.stopped and base._grad_fn.stopped, base._storage
@@ -330,7 +331,7 @@ def viewed(x: S, spec: ViewSpec) -> S:
         result = _unrecorded(kind, _array_type(layout.shape, storage.stored.type.dtype))
         result._storage.backing = _StaleView(result)
     else:
-        result = take(kind, x, op)
+        result = apply_view(kind, x, op)
     result._layout = layout
     attach_view(result, base, ops)
     return result
@@ -366,7 +367,7 @@ def _copy_view(x: StridedTensor, source: StridedTensor, base: StridedTensor) -> 
 
 
 @intrinsic
-def point_at(x: StridedTensor, source: StridedTensor) -> None:
+def share_storage(x: StridedTensor, source: StridedTensor) -> None:
     """Make `x` another name for the elements of `source`, but not for its `grad_fn`."""
     if x._alias_set is not None:
         _new_base(x, STOPPED)
@@ -382,10 +383,10 @@ def point_at(x: StridedTensor, source: StridedTensor) -> None:
 
 
 @intrinsic
-def become(x: S, make_view: Callable[[S], S]) -> None:
+def become_view(x: S, view_of: Callable[[S], S]) -> None:
     """Turn `x` into a view of its former self, as `unsqueeze_` does."""
     _, node = x._tracked()
-    result = make_view(x if x._view else _new_base(x, STOPPED if type(node) is Leaf else node))
+    result = view_of(x if x._view else _new_base(x, STOPPED if type(node) is Leaf else node))
     _copy_view(x, result, base_of(result))
     if CONTEXT.grad_enabled:
         set_grad_fn(x, result._grad_fn)
@@ -399,7 +400,7 @@ def retyped(x: StridedTensor, kind: type[S]) -> S:
     if x._parts is not None:
         result._storage, node = x._storage, STOPPED
     elif x._view is None:
-        point_at(result, x)
+        share_storage(result, x)
     else:
         _copy_view(result, x, x._view.base)
         LIVE_TENSORS.recent.append(ref(result))
@@ -411,7 +412,7 @@ def retyped(x: StridedTensor, kind: type[S]) -> S:
 def detached(x: StridedTensor, kind: type[S]) -> S:
     result = _new(kind)
     result._grad_fn = STOPPED
-    point_at(result, x)
+    share_storage(result, x)
     return result
 
 
@@ -452,7 +453,7 @@ def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
     array = base_of(x)._storage.array
     if array is None:
         return None
-    return array.view() if x._view is None else follow_on_host(array, x._view.ops)
+    return array.view() if x._view is None else numpy_view(array, x._view.ops)
 
 
 @intrinsic
@@ -462,9 +463,9 @@ def host_view(x: StridedTensor) -> NDArray[Any] | None:
         return None
     base, ops, _ = x._view or (x, (), 0)
     if type(backing := base._storage.backing) is Borrowed:
-        return follow_on_host(backing.array, ops)
+        return numpy_view(backing.array, ops)
     value = base._storage.stored
-    return follow_on_host(host_array(value), ops) if is_on_host(value) else None
+    return numpy_view(host_array(value), ops) if is_on_host(value) else None
 
 
 # In-place writes
@@ -512,7 +513,7 @@ def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
             moves = {x._storage: None, new._storage: x._storage}
             new._grad_fn.storages = [moves.get(each, each) for each in saved]
         if x._view is not None:
-            new = put_back(x._plain, base, x._view.ops, new)
+            new = write_back(x._plain, base, x._view.ops, new)
         rebind(base, new._storage.value, since)
         if is_tracked:
             set_grad_fn(base, new._grad_fn)
@@ -571,16 +572,16 @@ def _undo_write(x: StridedTensor, new: Value, old: Value, before: _Before) -> No
 
 
 @intrinsic
-def repoint(x: StridedTensor, source: StridedTensor) -> None:
-    """`point_at`, for a tensor that has had elements, which the tape may have saved."""
+def set_data(x: StridedTensor, source: StridedTensor) -> None:
+    """`share_storage`, for a tensor that has had elements, which the tape may have saved."""
     with LOCK:
         if PENDING_CHECKS and not CAPTURES:
-            UNDO_LOG.log(_undo_repoint, x, base_of(source)._stored, x._storage.value, x._layout)
+            UNDO_LOG.log(_undo_set_data, x, base_of(source)._stored, x._storage.value, x._layout)
         x._storage.moved_tensor, base_of(x)._storage.touched_at = ref(x), next_serial()
-        point_at(x, source)
+        share_storage(x, source)
 
 
-def _undo_repoint(x: StridedTensor, new: Value, old: Value, layout: Layout | None) -> None:
+def _undo_set_data(x: StridedTensor, new: Value, old: Value, layout: Layout | None) -> None:
     if base_of(x)._stored is new:
-        point_at(x, x._plain._of(old, STOPPED))
+        share_storage(x, x._plain._of(old, STOPPED))
         x._layout = layout

@@ -9,7 +9,7 @@ from weakref import ref
 from numpy.typing import NDArray
 
 from jitloom._engine.ir.call import CALLS, call_for
-from jitloom._engine.ir.capture import SymbolicNumber, refuse_capture
+from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.autocast import Op
@@ -18,7 +18,7 @@ from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
-from jitloom._engine.runtime.value import LOCK, Value, from_numpy, number, to_numpy
+from jitloom._engine.runtime.value import LOCK, Value, from_numpy, next_serial, number, to_numpy
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.storage import Storage, lend
@@ -141,7 +141,7 @@ class TensorBase:
 TensorT = TypeVar("TensorT", bound=TensorBase)
 
 _new = object.__new__
-_of = TensorBase._of.__func__  # type: ignore[attr-defined]
+new_tensor = TensorBase._of.__func__  # type: ignore[attr-defined]
 """Outside inference mode, a front end's own `_of` adds nothing for an op's result."""
 _recent = LIVE_TENSORS.recent
 _NUMBERS = frozenset((bool, int, float))
@@ -202,26 +202,35 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
     if call.has_0d_output and kind._has_no_0d:
         call = call_for(at_least_1d(op), call.operands, attributes)
     outputs = record(call, values, device, user_site())
-    nodes, saves_outputs = None, False
+    nodes: Any = None
     if is_tracked and CONTEXT.grad_enabled:
-        saves_outputs = kind._saves_storages and not call.is_linear
-        if has_indices and call.is_linear:  # whose gradient reads no float
-            storages = [None if x is None or x.stored.type.dtype.is_float else x for x in storages]
-        is_saved = saves_outputs or (has_indices and kind._saves_storages)
-        nodes = taped(call, parents, values, outputs, storages if is_saved else ())
+        if not kind._saves_storages or (call.is_linear and not has_indices):
+            storages = ()
+        elif call.is_linear:  # whose gradient reads no float
+            storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
+        if call.is_linear or call.returns_tuple or CAPTURES or not outputs[0].type.dtype.is_float:
+            nodes = taped(call, parents, values, outputs, storages)
+        else:  # the usual case of `taped` and of the node's constructor, spared their calls
+            node = _new(GradNode)
+            node.step, node.parents, node.inputs = call, parents, values
+            node.outputs, node.storages, node.hook = outputs, storages, None
+            node.serial, node.stopped = next_serial(), False
+            result = new_tensor(kind, outputs[0], node)
+            if storages:
+                storages.append(result._storage)
+            return result
     elif kind._tracks_by_default and not has_constants:  # from no float array, so a new leaf
-        nodes = [STOPPED if out is None else fresh_leaf(out.type.dtype) for out in outputs]
-    if not call.returns_tuple:
-        node = nodes[0] if nodes else STOPPED
-        result = kind._of(outputs[0], node) if CONTEXT.inference else _of(kind, outputs[0], node)
-        if saves_outputs:
-            storages.append(result._storage)
-        return result
-    if call.kind == "other":
-        tie_outputs(outputs)
-    results = [
-        out and kind._of(out, nodes[n] if nodes else STOPPED) for n, out in enumerate(outputs)
-    ]
-    if saves_outputs:
-        storages += [None if each is None else each._storage for each in results]
-    return tuple(results)
+        nodes = [x and fresh_leaf(x.type.dtype) for x in outputs]
+    if call.returns_tuple:
+        if call.kind == "other":
+            tie_outputs(outputs)
+        made = [x and kind._of(x, nodes[n] if nodes else STOPPED) for n, x in enumerate(outputs)]
+    elif nodes:
+        made = [new_tensor(kind, outputs[0], nodes[0])]
+    elif CONTEXT.inference:
+        return kind._of(outputs[0], STOPPED)
+    else:
+        return new_tensor(kind, outputs[0], STOPPED)
+    if nodes and storages and not call.is_linear:
+        storages += [None if each is None else each._storage for each in made]
+    return tuple(made) if call.returns_tuple else made[0]

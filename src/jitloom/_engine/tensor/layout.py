@@ -71,7 +71,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 @_cached
-def packed(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
+def dense_like(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""
     if is_known and is_dense(shape, strides):
         return dense(shape)

@@ -29,7 +29,7 @@ from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
 from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
-from jitloom._engine.tensor.view_ops import follow_on_host
+from jitloom._engine.tensor.view_ops import numpy_view
 
 _UNDECLARED = Saves()
 
@@ -204,7 +204,7 @@ def _current(storage: Storage) -> Value:
     """Its present value, even if it is of a view that no longer lives."""
     base, type = storage.base or storage, storage.stored.type
     if base.array is not None and 2 * type.size < base.stored.type.size:  # type: ignore[operator]
-        part = follow_on_host(base.array, storage.view_ops)
+        part = numpy_view(base.array, storage.view_ops)
         if part is not None:
             return from_numpy(part, type.dtype, PLACEMENT.device)
     value = base.value

@@ -24,7 +24,7 @@ from jitloom._engine.ops.elementwise import UNARY
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import type_only
-from jitloom._engine.tensor.base import TensorT, apply
+from jitloom._engine.tensor.base import TensorT, apply, new_tensor
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.layout import Layout
@@ -44,7 +44,7 @@ def _reshaped(kind: type[TensorT], x: TensorT, shape: Sequence[int]) -> Any:
     return apply(kind, shapes.reshape, (x,), (("shape", shape),))
 
 
-def take(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
+def apply_view(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
     """A fast path of `apply`. A view cannot fail in a kernel, so its call site is not looked up."""
     storage, (op, attributes) = x._storage, view_op
     value = storage.stored if storage.backing is None else storage.value
@@ -56,19 +56,20 @@ def take(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
     if x._grad_fn.stopped or not CONTEXT.grad_enabled:
         return kind._of(moved, STOPPED)
     # A view op is linear, so its gradient needs no elements.
-    return kind._of(moved, GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)]))
+    node = GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)])
+    return new_tensor(kind, moved, node)  # type: ignore[no-any-return]
 
 
-def follow(kind: type[TensorT], x: TensorT, ops: Sequence[ViewOp]) -> TensorT:
+def apply_views(kind: type[TensorT], x: TensorT, ops: Sequence[ViewOp]) -> TensorT:
     for op in ops:
-        x = take(kind, x, op)
+        x = apply_view(kind, x, op)
     return x
 
 
-def put_back(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: TensorT) -> TensorT:
+def write_back(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: TensorT) -> TensorT:
     """`base`, with `new` in the place of the view that `ops` lead to."""
     if NEGATION in ops:
-        new = take(kind, new, NEGATION) if ops.count(NEGATION) % 2 else new
+        new = apply_view(kind, new, NEGATION) if ops.count(NEGATION) % 2 else new
         ops = [op for op in ops if op != NEGATION]
         if not ops:
             return new
@@ -76,7 +77,7 @@ def put_back(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: Ten
         return _scattered(kind, base, ops, new)
     chain = [base]
     for each in ops[:-1]:
-        chain.append(take(kind, chain[-1], each))
+        chain.append(apply_view(kind, chain[-1], each))
     for old, (op, ((_, setting),)) in zip(reversed(chain), reversed(ops), strict=True):
         if op is indexing.select:
             new = apply(kind, indexing.update, (old, new), (("key", setting), ("op", "set")))
@@ -99,13 +100,13 @@ def _scattered(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: T
     shape = base._stored.type.shape
     flat = (math.prod(shape),)
     numbers = apply(kind, creation.iota, (), (("shape", flat), ("axis", 0), ("dtype", INT64)))
-    places = follow(kind, _reshaped(kind, numbers, shape), ops)
+    places = apply_views(kind, _reshaped(kind, numbers, shape), ops)
     operands = _reshaped(kind, base, flat), new, places
     written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
     return _storable(kind, _reshaped(kind, written, shape))
 
 
-def follow_on_host(array: NDArray[Any], ops: Sequence[ViewOp]) -> NDArray[Any] | None:
+def numpy_view(array: NDArray[Any], ops: Sequence[ViewOp]) -> NDArray[Any] | None:
     """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
     for op, attributes in ops:
         setting: Any = attributes[0][1] if attributes else None

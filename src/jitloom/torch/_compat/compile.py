@@ -163,7 +163,7 @@ def attach(
     if base is None:
         x._layout = layout
     elif steps is None:
-        aliasing.point_at(x, base)
+        aliasing.share_storage(x, base)
         base_of(x)._counts_writes = counts_writes
     else:
         assert layout is not None

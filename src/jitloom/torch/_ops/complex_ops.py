@@ -100,7 +100,7 @@ def conj(input: Tensor) -> Tensor:
     if input._parts is None:
         return input
     real, imaginary = input._parts
-    result = _from_parts(real[...], aliasing.viewed(imaginary, (NEGATION, imaginary._strided())))
+    result = _from_parts(real[...], aliasing.make_view(imaginary, (NEGATION, imaginary._strided())))
     result._layout = input._layout
     return result
 

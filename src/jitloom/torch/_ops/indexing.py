@@ -128,7 +128,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     layout = input._strided()
     items = subscript if type(subscript) is tuple else (subscript,)
     if _is_basic(items):
-        return aliasing.viewed(input, view_specs.select(layout, resolve(items, layout.shape)))
+        return aliasing.make_view(input, view_specs.select(layout, resolve(items, layout.shape)))
     if _is_false(subscript):
         return input[None][:0].clone()
     key, lookups = _parse(input, subscript)
@@ -136,7 +136,7 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
         rows = exchange.gather_rows(input, key, lookups)
         found = record(indexing.select, input, *lookups, key=key) if rows is None else rows
         return _saving_masks(laid_out_by_index(found, input, key, lookups), subscript)
-    view = aliasing.viewed(input, view_specs.select(layout, key))
+    view = aliasing.make_view(input, view_specs.select(layout, key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
 

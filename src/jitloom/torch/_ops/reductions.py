@@ -18,6 +18,7 @@ from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype, promote_types
+from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import (
     Dims,
     Op,
@@ -215,7 +216,7 @@ def diff(
     x: Tensor = FUNCTIONS["cat"](parts, dim)
     for _ in range(min(n, x.shape[dim])):
         x = record_linear(reductions.diff, x, axis=axis_in("diff", x, dim))
-    return x
+    return laid_out_by(x, input) if len(parts) == 1 else x
 
 
 def _register_softmax(op: Op) -> None:

@@ -206,13 +206,13 @@ for _function in (_unpickled, _unpickled_meta):
 
 
 _SHARING = "_view", "_alias_set", "_layout"
-"""The attributes that `point_at` looks after."""
+"""The attributes that `share_storage` sets."""
 
 
 def _move(target: Tensor, source: Tensor) -> None:
     """`target` becomes all that `source` is. Its own views stay with its old elements."""
     node = source._grad_node()
-    aliasing.point_at(target, source if source._parts is None else source._parts[0])
+    aliasing.share_storage(target, source if source._parts is None else source._parts[0])
     attributes = {name: x for name, x in vars(source).items() if name not in _SHARING}
     if source._parts is None:
         attributes |= {name: getattr(target, name) for name in _SHARING}

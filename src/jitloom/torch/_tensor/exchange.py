@@ -21,7 +21,6 @@ from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing, storage
 from jitloom._engine.tensor import layout as _layout
-from jitloom._engine.tensor.aliasing import base_of, borrowing, host_view
 from jitloom._engine.tensor.base import apply
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._ops import creation
@@ -35,7 +34,7 @@ from jitloom.torch._tensor.tensor import Tensor
 def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     """`view(dtype)`. Kernels cannot reinterpret bits, so both tensors move to NumPy's memory."""
     if dtype is input.dtype:
-        return input.detach()  # type: ignore[no-any-return]
+        return input.detach()
     try:
         return creation.from_numpy(shared_array(input).view(dtype._numpy))
     except ValueError as error:
@@ -77,7 +76,7 @@ def shared_array(x: Tensor) -> NDArray[Any]:
         return np.array(elements(x))
     with LOCK:
         if x._parts is not None:
-            return _shared_complex(x, *x._parts)
+            return _shared_complex(x, x._parts[0])
         base = aliasing.base_of(x)
         if base._storage.backing is None:
             aliasing.invalidate_views(base)
@@ -91,7 +90,7 @@ def shared_array(x: Tensor) -> NDArray[Any]:
     return found
 
 
-def _shared_complex(x: Tensor, real: Tensor, imaginary: Tensor) -> NDArray[Any]:
+def _shared_complex(x: Tensor, real: Tensor) -> NDArray[Any]:
     bases = x._bases()
     if bases[0]._storage is not bases[1]._storage and not _are_interleaved(bases):
         relocate(x, lambda nbytes: np.empty(nbytes, np.uint8))
@@ -130,7 +129,7 @@ def data_ptr(input: Tensor) -> int:
     if input.is_meta or not numel(input):
         return 0
     if input._parts is not None:
-        return int(_shared_complex(input, *input._parts).ctypes.data)
+        return int(_shared_complex(input, input._parts[0]).ctypes.data)
     with LOCK:
         base = aliasing.base_of(input)
         aliasing.invalidate_views(base)
@@ -233,7 +232,9 @@ _MOST_ELEMENTS = 1 << 20
 def _number(x: Any) -> int | None:
     if type(x) is int:
         return x
-    found = host_view(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
+    found = (
+        aliasing.host_view(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
+    )
     return None if found is None else int(found)
 
 
@@ -242,15 +243,15 @@ def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) ->
     a, b = _number(left), _number(right)
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
-    return borrowing(Tensor, np.array(result, np.int64), INT64)
+    return aliasing.borrowing(Tensor, np.array(result, np.int64), INT64)
 
 
 def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
     """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
-    if base_of(x)._storage.array is None or len(lookups) > 1 or CAPTURES:
+    if aliasing.base_of(x)._storage.array is None or len(lookups) > 1 or CAPTURES:
         return None
     takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
-    if not takes_rows or x.requires_grad or (array := host_view(x)) is None:
+    if not takes_rows or x.requires_grad or (array := aliasing.host_view(x)) is None:
         return None
     try:
         return Tensor._from_numpy(array[lookups[0]._read()], x._stored.type.dtype)
@@ -264,7 +265,7 @@ def join_on_host(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -
         return None
     dtype, arrays, count = parts[0]._stored.type.dtype, [], 0
     for part in parts:
-        array = None if CONTEXT.grad_enabled and part.requires_grad else host_view(part)
+        array = None if CONTEXT.grad_enabled and part.requires_grad else aliasing.host_view(part)
         if array is None or part._stored.type.dtype is not dtype:
             return None
         if (count := count + array.size) > _MOST_ELEMENTS:

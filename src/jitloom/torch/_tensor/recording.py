@@ -10,7 +10,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor.base import apply
-from jitloom._engine.tensor.layout import axis_among, packed
+from jitloom._engine.tensor.layout import axis_among, dense_like
 from jitloom.torch._tensor.dtypes import DEFAULT
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -56,7 +56,7 @@ def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
     """Give an element-wise result the order of axes that its operand has."""
     layout = x._layout
     if layout is not None and layout.shape == result._stored.type.shape:
-        result._layout = packed(layout.shape, layout.strides, layout.is_known)
+        result._layout = dense_like(layout.shape, layout.strides, layout.is_known)
     return result
 
 

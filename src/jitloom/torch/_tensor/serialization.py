@@ -13,7 +13,7 @@ from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.tensor import layout
 from jitloom._engine.tensor.layout import Layout, span
 from jitloom._engine.tensor.tape import STOPPED
-from jitloom._engine.tensor.view_ops import follow_on_host
+from jitloom._engine.tensor.view_ops import numpy_view
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
@@ -100,9 +100,7 @@ def _lies_at_its_strides(x: Tensor) -> bool:
         return offset == 0
     whole = x._view.base._strided()
     untouched = np.empty(span(whole.shape, whole.strides), np.uint8)
-    found = follow_on_host(
-        np.ndarray(whole.shape, np.uint8, untouched, 0, whole.strides), x._view.ops
-    )
+    found = numpy_view(np.ndarray(whole.shape, np.uint8, untouched, 0, whole.strides), x._view.ops)
     if found is None or found.ctypes.data - untouched.ctypes.data != offset:
         return False
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, found.strides, strict=True))

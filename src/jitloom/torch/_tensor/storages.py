@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided as strided_array
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor import layout as _layout
-from jitloom._engine.tensor.aliasing import base_of, viewed
+from jitloom._engine.tensor.aliasing import base_of, make_view
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.layout import Layout, span
 from jitloom._engine.tensor.view_ops import NEGATION
@@ -58,7 +58,7 @@ def view_of(vector: Tensor, shape: Sequence[int], strides: Sequence[int], offset
     spec = specs.as_strided(len(vector), tuple(shape), tuple(strides), offset)
     layout = spec[1]
     if 0 in shape or not _layout.is_compact(*layout[:2]):
-        return viewed(vector, spec)
+        return make_view(vector, spec)
     order, count = _layout.axis_order(strides), span(shape, strides)
     block = vector if count == len(vector) else sliced(vector, 0, (offset, count, 1))
     result = reshaped(block, tuple([shape[axis] for axis in order]), must_alias=True)
@@ -83,7 +83,7 @@ def as_strided(
         for part, source in zip(view._parts or (view,), tracked._parts or (tracked,), strict=True):
             aliasing.set_grad_fn(part, source._tracked()[1])
     if aliasing.negations(input) % 2:
-        return view.conj() if view._parts else viewed(view, (NEGATION, view._strided()))
+        return view.conj() if view._parts else make_view(view, (NEGATION, view._strided()))
     return view
 
 
@@ -109,7 +109,7 @@ def _grown(whole: Tensor, vector: Tensor, count: int) -> Tensor:
     longer = cat([vector, vector.new_zeros(count - len(vector))])
     for old, new in zip(vector._parts or (vector,), longer._parts or (longer,), strict=True):
         for member, layout in [(x, x._strided()) for x in aliasing.aliases(old)]:
-            aliasing.point_at(member, view_of(new, *layout[:3]))
+            aliasing.share_storage(member, view_of(new, *layout[:3]))
     return longer
 
 

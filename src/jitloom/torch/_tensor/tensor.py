@@ -15,7 +15,7 @@ from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import Value, meta_value, next_serial
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.aliasing import ComplexOperandError, StridedTensor
-from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.base import apply, new_tensor
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf
 from jitloom.torch._compat.absent import declare_absent
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from jitloom.torch._ops.methods import TensorMethods  # a stub of what the op registry adds
 else:
     TensorMethods = StridedTensor
-
-_plain_of = TensorBase._of.__func__  # type: ignore[attr-defined]
 
 
 class Tensor(TensorMethods):
@@ -66,8 +64,8 @@ class Tensor(TensorMethods):
     def _of(cls, value: Value, node: GradNode) -> Self:
         """Unlike a Var, a new tensor is never a leaf that requires grad unasked."""
         if node.step is not None:
-            return _plain_of(cls, value, node)  # type: ignore[no-any-return]
-        made: Self = _plain_of(cls, value, STOPPED)
+            return new_tensor(cls, value, node)  # type: ignore[no-any-return]
+        made: Self = new_tensor(cls, value, STOPPED)
         if CONTEXT.inference:
             made._is_inference = True
         return made
@@ -94,7 +92,7 @@ class Tensor(TensorMethods):
             made = aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[aliasing.detached(part, Tensor) for part in data._parts])
-        if data._bases()[0]._is_inference:
+        if aliasing.base_of(data._parts[0] if data._parts else data)._is_inference:
             made._bases()[0]._is_inference = True
         if data._is_on_host:
             made._is_on_host = True
@@ -142,8 +140,7 @@ class Tensor(TensorMethods):
             return result
         if result.is_meta:
             no_data()
-        dropped: Tensor = result.to(devices.META)
-        return dropped
+        return result.to(devices.META)
 
     def _rebind(self, value: Value, node: GradNode) -> None:
         """The engine's way to write, as in an optimiser's step. A leaf stays the leaf it is."""
@@ -158,14 +155,15 @@ class Tensor(TensorMethods):
         finally:
             CONTEXT.grad_enabled = enabled
 
-    def _on_new_grad_fn(self, node: GradNode) -> None:  # type: ignore[override]
+    def _on_new_grad_fn(self, node: GradNode) -> None:
         if self._retains_grad:
             self.retain_grad()
 
     def _detached(self) -> Tensor:
         """For `detach` and `.data`."""
         alias: Tensor = Tensor._make_subclass(Tensor, self)
-        self._storage.detached_at = self._storage.detached_at or next_serial()
+        if not self._storage.detached_at:
+            self._storage.detached_at = next_serial()
         return alias
 
     @property
@@ -247,7 +245,7 @@ class Tensor(TensorMethods):
         elif self._parts is not None or source._parts is not None:
             raise DTypeError(f"A tensor of {self.dtype} cannot take data of {source.dtype}.")
         elif source._storage is not self._storage:
-            aliasing.repoint(self, source)
+            aliasing.set_data(self, source)
             self._is_on_host = source._is_on_host
 
     @property

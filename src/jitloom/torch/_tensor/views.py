@@ -11,7 +11,7 @@ from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import shapes
 from jitloom._engine.ops.indexing import out_of_range
 from jitloom._engine.tensor import aliasing
-from jitloom._engine.tensor.aliasing import viewed
+from jitloom._engine.tensor.aliasing import make_view
 from jitloom._engine.tensor.view_ops import ViewSpec
 from jitloom.torch._ops.registry import attribute, function, method, named, operation
 from jitloom.torch._tensor import dtypes
@@ -21,7 +21,7 @@ from jitloom.torch._tensor.tensor import Tensor
 
 
 def sliced(x: Tensor, axis: int, entry: Any) -> Tensor:
-    return viewed(x, specs.select_along(x._strided(), axis, entry))
+    return make_view(x, specs.select_along(x._strided(), axis, entry))
 
 
 def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
@@ -29,7 +29,7 @@ def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
     old = x._strided()
     spec, can_alias = specs.reshape(old, wanted)
     if can_alias or (must_alias and not old.is_known):
-        return viewed(x, spec)
+        return make_view(x, spec)
     shape = spec[1].shape
     if must_alias:
         raise ShapeError(
@@ -43,8 +43,7 @@ def reshaped(x: Tensor, wanted: Shape, *, must_alias: bool = False) -> Tensor:
 @method()
 def view(input: Tensor, *shape: Any, size: Any = None, dtype: Any = None) -> Tensor:
     if dtype is not None or (shape and type(shape[0]) is dtypes.dtype):
-        reinterpreted: Tensor = input._reinterpreted(dtype or shape[0])
-        return reinterpreted
+        return input._reinterpreted(dtype or shape[0])
     return reshaped(input, spread_ints("view", shape, size), must_alias=True)
 
 
@@ -82,23 +81,23 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @operation()
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    return viewed(input, specs.unsqueeze(input._strided(), as_int(dim)))
+    return make_view(input, specs.unsqueeze(input._strided(), as_int(dim)))
 
 
 @operation()
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     chosen = spread_ints("squeeze", dims, dim) if dims or dim is not None else None
-    return viewed(input, specs.squeeze(input._strided(), chosen))
+    return make_view(input, specs.squeeze(input._strided(), chosen))
 
 
 @operation()
 def permute(input: Tensor, *order: Any, dims: Any = None) -> Tensor:
-    return viewed(input, specs.permute(input._strided(), spread_ints("permute", order, dims)))
+    return make_view(input, specs.permute(input._strided(), spread_ints("permute", order, dims)))
 
 
 @operation("swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    return viewed(input, specs.transpose(input._strided(), as_int(dim0), as_int(dim1)))
+    return make_view(input, specs.transpose(input._strided(), as_int(dim0), as_int(dim1)))
 
 
 @operation()
@@ -142,12 +141,12 @@ attribute("mH", adjoint)
 @operation("moveaxis")
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     dims = ints("movedim", source), ints("movedim", destination)
-    return viewed(input, specs.movedim(input._strided(), *dims))
+    return make_view(input, specs.movedim(input._strided(), *dims))
 
 
 @method()
 def expand(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    return viewed(input, specs.expand(input._strided(), spread_ints("expand", sizes, size)))
+    return make_view(input, specs.expand(input._strided(), spread_ints("expand", sizes, size)))
 
 
 @method()
@@ -189,7 +188,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def _all_viewed(x: Tensor, chosen: Sequence[ViewSpec]) -> tuple[Tensor, ...]:
-    return tuple([viewed(x, spec) for spec in chosen])
+    return tuple([make_view(x, spec) for spec in chosen])
 
 
 @operation()
@@ -251,14 +250,14 @@ for _axis, _name in enumerate(("vsplit", "hsplit", "dsplit")):
 
 @operation()
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    return viewed(input, specs.diagonal(input._strided(), as_int(offset), dim1, dim2))
+    return make_view(input, specs.diagonal(input._strided(), as_int(offset), dim1, dim2))
 
 
 @method()
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not shape_of(input) and dimension in (0, -1):
         return select(unfold(reshaped(input, (1,)), 0, size, step), 0, 0)
-    return viewed(input, specs.unfold(input._strided(), dimension, as_int(size), as_int(step)))
+    return make_view(input, specs.unfold(input._strided(), dimension, as_int(size), as_int(step)))
 
 
 def _changing_shape(plain: Any) -> None:
@@ -266,7 +265,7 @@ def _changing_shape(plain: Any) -> None:
 
     def change(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
         aliasing.check_writable(input)
-        aliasing.become(input, lambda former: plain(former, *args, **keywords))
+        aliasing.become_view(input, lambda former: plain(former, *args, **keywords))
         return input
 
     method()(named(f"{plain.__name__}_", change))

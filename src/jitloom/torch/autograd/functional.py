@@ -17,13 +17,13 @@ from jitloom.torch.autograd._backward import as_sequence, grad
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
+Function = Callable[..., Any]
+Pair = tuple[Any, Any]
+Tensors = Sequence[Tensor]
 
-def pulled_back(
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    seeds: Any,
-    create_graph: bool,
-    strict: bool = False,
+
+def vjp_of(
+    outputs: Tensors, inputs: Tensors, seeds: Any, create_graph: bool, strict: bool = False
 ) -> tuple[Any, ...]:
     pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad or strict]
     if not pairs:
@@ -33,17 +33,13 @@ def pulled_back(
 
 
 @inference_mode(False)
-def pushed_forward(
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    tangents: Any,
-    create_graph: bool,
-    strict: bool = False,
+def jvp_of(
+    outputs: Tensors, inputs: Tensors, tangents: Any, create_graph: bool, strict: bool = False
 ) -> tuple[Any, ...]:
-    """A pull-back is linear in its seed, so its own pull-back is the push-forward."""
+    """A VJP is linear in its seed, so its own VJP is the JVP."""
     seeds = [full_like(y, 0, requires_grad=True) for y in outputs]
-    grads = pulled_back(outputs, inputs, seeds, True, strict)
-    return pulled_back(grads, seeds, tangents, create_graph, strict)
+    grads = vjp_of(outputs, inputs, seeds, True, strict)
+    return vjp_of(grads, seeds, tangents, create_graph, strict)
 
 
 def unit_seeds(y: Tensor) -> Any:
@@ -57,7 +53,7 @@ def jacobians_of(
     """One for each input, by a backward pass for each element of `y`."""
     if not y.numel():
         return [x.new_zeros(y.shape + x.shape) for x in inputs]
-    rows = [pulled_back([y], inputs, [unit], create_graph, strict) for unit in unit_seeds(y)]
+    rows = [vjp_of([y], inputs, [unit], create_graph, strict) for unit in unit_seeds(y)]
     columns = zip(inputs, zip(*rows, strict=True), strict=True)
     return [stack(each).view(y.shape + x.shape) for x, each in columns]
 
@@ -73,41 +69,46 @@ def _like(model: Any, items: Sequence[Any]) -> Any:
     return items[0] if isinstance(model, Tensor) else tuple(items)
 
 
-def _returned(model: Any, tensors: Sequence[Tensor], create_graph: bool) -> Any:
-    return _like(model, [x if create_graph else x.detach() for x in tensors])
-
-
 @inference_mode(False)
+def _product(
+    mode: Function, func: Function, inputs: Any, v: Any, create_graph: bool, strict: bool
+) -> Pair:
+    variables = _variables(inputs, create_graph)
+    outputs = as_sequence(result := func(*variables))
+    product = mode(outputs, variables, as_sequence(v), create_graph, strict)
+    value = _like(result, [y if create_graph else y.detach() for y in outputs])
+    return value, _like(result if mode is jvp_of else inputs, product)
+
+
 def vjp(
-    func: Callable[..., Any],
-    inputs: Any,
-    v: Any = None,
-    create_graph: bool = False,
-    strict: bool = False,
-) -> tuple[Any, Any]:
-    variables = _variables(inputs, create_graph)
-    outputs = as_sequence(result := func(*variables))
-    grads = pulled_back(outputs, variables, as_sequence(v), create_graph, strict)
-    return _returned(result, outputs, create_graph), _like(inputs, grads)
+    func: Function, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> Pair:
+    return _product(vjp_of, func, inputs, v, create_graph, strict)
 
 
-@inference_mode(False)
 def jvp(
-    func: Callable[..., Any],
-    inputs: Any,
-    v: Any = None,
-    create_graph: bool = False,
-    strict: bool = False,
-) -> tuple[Any, Any]:
-    variables = _variables(inputs, create_graph)
-    outputs = as_sequence(result := func(*variables))
-    pushed = pushed_forward(outputs, variables, as_sequence(v), create_graph, strict)
-    return _returned(result, outputs, create_graph), _like(result, pushed)
+    func: Function, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> Pair:
+    return _product(jvp_of, func, inputs, v, create_graph, strict)
+
+
+def hvp(
+    func: Function, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> Pair:
+    """The function's value, and its Hessian times `v`."""
+
+    def of_gradient(outputs: Any, variables: Any, *others: Any) -> Any:
+        return vjp_of(vjp_of(outputs, variables, [None], True, strict), variables, *others)
+
+    return _product(of_gradient, func, inputs, v, create_graph, strict)
+
+
+vhp = hvp
 
 
 @inference_mode(False)
 def jacobian(
-    func: Callable[..., Any],
+    func: Function,
     inputs: Any,
     create_graph: bool = False,
     strict: bool = False,
@@ -120,12 +121,12 @@ def jacobian(
     return _like(result, [_like(inputs, block) for block in blocks])
 
 
-def _gradient_of(func: Callable[..., Any], inputs: Any, strict: bool) -> Callable[..., Any]:
-    return lambda *xs: _like(inputs, pulled_back([func(*xs)], xs, [None], True, strict))
+def _gradient_of(func: Function, inputs: Any, strict: bool) -> Function:
+    return lambda *xs: _like(inputs, vjp_of([func(*xs)], xs, [None], True, strict))
 
 
 def hessian(
-    func: Callable[..., Any],
+    func: Function,
     inputs: Any,
     create_graph: bool = False,
     strict: bool = False,
@@ -134,30 +135,11 @@ def hessian(
     return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize)
 
 
-@inference_mode(False)
-def hvp(
-    func: Callable[..., Any],
-    inputs: Any,
-    v: Any = None,
-    create_graph: bool = False,
-    strict: bool = False,
-) -> tuple[Any, Any]:
-    """The function's value, and its Hessian times `v`."""
-    variables = _variables(inputs, create_graph)
-    value = func(*variables)
-    grads = pulled_back([value], variables, [None], True, strict)
-    product = pulled_back(grads, variables, as_sequence(v), create_graph, strict)
-    return _returned(value, [value], create_graph), _like(inputs, product)
-
-
-vhp = hvp
-
-
 def _as_real(x: Tensor) -> Any:
     return view_as_real(x) if x.is_complex() else x
 
 
-def _flat_result(func: Callable[..., Any], args: Sequence[Any], n: int, x: Tensor) -> Tensor:
+def _flat_result(func: Function, args: Sequence[Any], n: int, x: Tensor) -> Tensor:
     """All that can be differentiated, in real numbers, with `x` in the place of argument `n`."""
     given = view_as_complex(x) if args[n].is_complex() else x
     outputs = map(_as_real, as_sequence(func(*args[:n], given, *args[n + 1 :])))
@@ -165,7 +147,7 @@ def _flat_result(func: Callable[..., Any], args: Sequence[Any], n: int, x: Tenso
 
 
 def gradcheck(
-    func: Callable[..., Any],
+    func: Function,
     inputs: Any,
     eps: float = 1e-6,
     atol: float = 1e-5,
