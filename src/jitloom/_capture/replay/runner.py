@@ -106,7 +106,9 @@ class SegmentRunner:
             inputs += numbers
         if self._donatable:
             del value  # which would count as a holder
-            key[2] = _donated(values, self._donatable)
+            for n, count in self._donatable:
+                if getrefcount(values[n]) == count:
+                    key[2] += (n,)
         latest, binding = self._latest
         if key != latest:  # which is quicker than hashing it
             if (binding := self._bindings.get(tuple(key))) is None:
@@ -172,11 +174,6 @@ def refresh_racing_readers(
             old = values[n]
             copy = from_numpy(successors[n]._read(), old.type.dtype, old.device)
             old.memory, old.order = copy.memory, copy.order
-
-
-def _donated(values: list[Value], candidates: list[tuple[int, int]]) -> tuple[int, ...]:
-    """The positions of the `candidates` that have no other holder in this call."""
-    return tuple([n for n, count in candidates if getrefcount(values[n]) == count])
 
 
 def _size_class(array: Array) -> tuple[int, object]:
