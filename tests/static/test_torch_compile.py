@@ -423,7 +423,7 @@ def test_arithmetic_on_a_transposed_tensor_that_grows_in_a_loop(compile):
 
 @both_ways(traces=0, lazy=3, because="global setting")
 def test_the_default_tensor_type_is_set_at_each_call(compile):
-    widen = compile(lambda: torch.set_default_tensor_type(torch.DoubleTensor))
+    widen = compile(lambda: torch.set_default_tensor_type("torch.DoubleTensor"))
     for _ in range(3):
         try:
             widen()

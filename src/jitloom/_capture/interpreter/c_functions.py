@@ -166,7 +166,7 @@ def _of_mapping(
         args = [containers.keys(trace, each) for each in args]
     method: Any = getattr(GuardedDict if type(own) is GuardedDict else owner, name, MISSING)
     if method is MISSING or (type(own) is GuardedDict and name == "popitem"):
-        raise GraphBreak(f"it calls {name} of a dict from outside")
+        raise GraphBreak(f"it calls {name} of an external dict")
     if name == "update" and owner is OrderedDict and type(own) is not GuardedDict:
         for key, value in [*(args[0] if args else ()), *keywords.items()]:
             containers.set_item(trace, own, key, value)

@@ -242,8 +242,8 @@ def progression(trace: Trace, start: Host, step: Host, count: Host) -> DynamicSe
 
 
 def as_range(trace: Trace, progression: DynamicSequence) -> range:
-    pin = trace.recorder.specialize
-    start, second, stop = [pin(progression.item(n)) for n in (0, 1, progression.length)]
+    specialize = trace.recorder.specialize
+    start, second, stop = [specialize(progression.item(n)) for n in (0, 1, progression.length)]
     return range(start, stop, second - start)
 
 

@@ -179,7 +179,7 @@ def _speculated(frame: Frame, items: Iterator[Any], overrun: list[Any]) -> Any:
 
 
 def _is_an_effect(effects: SideEffects, place: Any, before: Any) -> bool:
-    if isinstance(place, TensorBase):  # which each op touches, in case it works in place
+    if isinstance(place, TensorBase):  # which each op logs, in case it works in place
         return bool(effects.state_of(place).differs_from(before))
     return not (type(place) is Scope and place.is_of_generator)
 

@@ -19,7 +19,7 @@ from jitloom._capture.tracer.values import MISSING, NOT_CARRIED
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.tensor.base import TensorBase
-from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.storage import Borrowed, Storage
 from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
 
 
@@ -207,7 +207,8 @@ def _require_own_memory(guards: Guards, written: str, read: str, uploads: str) -
 
 def _is_writable_alone(written: list[Storage], read: list[Storage], uploads: list[Any]) -> bool:
     """Different storages share bytes only if they borrow them."""
-    targets = [x.array for x in written if x.array is not None and x.backing.writes_through]
+    backings = [x.backing for x in written]
+    targets = [x.array for x in backings if type(x) is Borrowed and x.writes_through]
     others = [*uploads, *[x.array for x in read if x.array is not None]]
     spans = [(*byte_bounds(each), True) for each in targets if each.size]
     spans += [(*byte_bounds(each), False) for each in others if each.size]

@@ -73,7 +73,7 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
         env, guards, name = self.env, self.env.guards, self.source.name
         real_key, source = env.real(key), env.source_of(key)
         if isinstance(key, tuple) and any(map(env.source_of, key)):
-            raise GraphBreak("it looks up a tuple of objects in a dict from outside")
+            raise GraphBreak("it looks up a tuple of objects in an external dict")
         code = guards.constant(key) if source is None else source.name
         shown = source.description if source else repr(key)
         what = self.source.description + (
@@ -97,7 +97,7 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         if key not in self and getattr(self.real, "default_factory", None) is not None:
             if self.real.default_factory not in (dict, list, int, float):
-                raise GraphBreak("a defaultdict from outside would call its factory")
+                raise GraphBreak("an external defaultdict would call its factory")
             self[key] = self.env.effects.track_new(self.real.default_factory())
         if key not in self:
             raise KeyError(key)
@@ -178,7 +178,7 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
 
     def copy(self) -> Any:
         if type(self.real) is defaultdict:
-            raise GraphBreak("it copies a defaultdict from outside")
+            raise GraphBreak("it copies an external defaultdict")
         return type(self.real)(self._snapshot())
 
     __hash__ = object.__hash__

@@ -61,14 +61,14 @@ def rebind(x: Tensor, value: Value, grad_fn: GradNode) -> None:
 
 def rebind_counting(writes: int, x: Tensor, value: Value, grad_fn: GradNode) -> None:
     """One write that stands for several, or for those through `.data`, which do not count."""
-    root = base_of(x)
-    counts = root._counts_writes
-    root._counts_writes = counts and writes > 0
+    base = base_of(x)
+    counts = base._counts_writes
+    base._counts_writes = counts and writes > 0
     try:
         x._rebind(value, grad_fn)
     finally:
-        root._counts_writes = counts
-    root._storage.version += counts * max(writes - 1, 0)
+        base._counts_writes = counts
+    base._storage.version += counts * max(writes - 1, 0)
 
 
 @intrinsic
@@ -125,8 +125,8 @@ def links(tensors: Sequence[Tensor], escapes: Callable[[Tensor], bool]) -> list[
 
 
 def _alias_set(x: Tensor) -> list[Tensor]:
-    root = base_of(x)
-    return [root] if root._alias_set is None else root._alias_set.living()
+    base = base_of(x)
+    return [base] if base._alias_set is None else base._alias_set.living()
 
 
 def _owns_storage(x: Tensor, escapes: Callable[[Tensor], bool]) -> bool:
@@ -136,24 +136,24 @@ def _owns_storage(x: Tensor, escapes: Callable[[Tensor], bool]) -> bool:
 
 
 def _link(x: Tensor, escapes: Callable[[Tensor], bool]) -> ViewLink | None:
-    root, base, steps = base_of(x), None, None
+    root, base, view_ops = base_of(x), None, None
     marks: tuple[Any, ...] = tuple([(name, True) for name in _FLAGS if getattr(x, name)])
     arrangement = _arrangement(x._layout)
     layout = x._layout if arrangement and arrangement[1] else None
     if x._view is not None and escapes(root):
-        base, steps, layout = root, x._view.ops, x._layout
+        base, view_ops, layout = root, x._view.ops, x._layout
     elif x._view is None:
         oldest = next(each for each in _alias_set(x) if each._view is None and escapes(each))
         base = None if oldest is x else oldest
     if base is None and layout is None and not marks:
         return None
-    return ViewLink(base, (steps, layout, marks, x._counts_writes))
+    return ViewLink(base, (view_ops, layout, marks, x._counts_writes))
 
 
 def attach(
     x: Tensor,
     base: Tensor | None,
-    steps: tuple[ViewOp, ...] | None,
+    view_ops: tuple[ViewOp, ...] | None,
     layout: Layout | None,
     marks: tuple[tuple[str, bool], ...],
     counts_writes: bool,
@@ -162,17 +162,17 @@ def attach(
     vars(x).update(marks)
     if base is None:
         x._layout = layout
-    elif steps is None:
+    elif view_ops is None:
         aliasing.share_storage(x, base)
         base_of(x)._counts_writes = counts_writes
     else:
         assert layout is not None
         root = base_of(base)
         if base._view is not None:
-            steps = (*base._view.ops, *steps)
+            view_ops = (*base._view.ops, *view_ops)
             layout = layout._replace(offset=layout.offset + base._strided().offset)
         x._layout = layout
-        aliasing.attach_view(x, root, steps)
+        aliasing.attach_view(x, root, view_ops)
     return x
 
 
@@ -244,8 +244,7 @@ class _PyTorch(FrontEnd):
     tracks_by_default, note_replay = False, staticmethod(note_replay)
 
     def aliases_of(self, tensor: Tensor) -> list[Tensor]:
-        root = aliasing.base_of(tensor)
-        return [root] if root._alias_set is None else root._alias_set.living()
+        return _alias_set(tensor)
 
     def is_view(self, tensor: Tensor) -> bool:
         return tensor._view is not None
