@@ -22,6 +22,10 @@ def functions():
         delattr(torch.Tensor, name)
 
 
+def test_every_registered_function_is_at_the_top_level():
+    assert registry.FUNCTIONS.items() <= vars(torch).items()
+
+
 def test_function_method_alias_and_in_place_form(functions):
     x, out = torch.ones(2), torch.empty(0)
     assert functions["doubled"](x, axis=0, out=out) is out

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom._engine.ops.fft import fftn as fourier
-from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.registry import named, public
@@ -105,5 +105,4 @@ def rfftfreq(
     return _frequencies(arange(n // 2 + 1, **options), n * d, dtype, requires_grad)
 
 
-__all__ = public_names(globals())
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -13,10 +13,10 @@ from typing import Any
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import linalg
 from jitloom._engine.ops.checks import check_choice
-from jitloom._engine.tensor.host_ops import MatrixError as LinAlgError
+from jitloom._engine.tensor.host_ops import MatrixError
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
-from jitloom.torch._compat.absent import absent, public_names, unsupported
+from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._ops.autocast import (
     CPU_FP32,
     CUDA_FP32,
@@ -34,6 +34,8 @@ from jitloom.torch._tensor.dtypes import NAMED, finfo
 from jitloom.torch._tensor.memory_formats import column_major
 from jitloom.torch._tensor.recording import Dims, axis_in, ints, record, record_complex, tensors_in
 from jitloom.torch._tensor.tensor import Tensor
+
+LinAlgError = MatrixError
 
 
 @public(autocast=CPU_FP32)
@@ -362,5 +364,4 @@ def norm(
     return of_axes(input, ord, axes, keepdim, dtype=dtype)
 
 
-__all__ = [*public_names(globals()), "LinAlgError"]
-__getattr__ = absent(__name__)
+publish_module(globals(), "LinAlgError")

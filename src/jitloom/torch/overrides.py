@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from jitloom._engine.purity import pure
-from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops import dispatch
-from jitloom.torch._ops.dispatch import Function, Keywords, handle_torch_function
+from jitloom.torch._ops.dispatch import Function, Keywords
+from jitloom.torch._ops.dispatch import handle_torch_function as handle_torch_function
 from jitloom.torch._tensor import subclasses
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -114,5 +115,4 @@ def is_tensor_method_or_property(func: Any) -> bool:
     return (resolve_name(func) or "").startswith("torch.Tensor.")
 
 
-__all__ = [*public_names(globals()), "handle_torch_function"]
-__getattr__ = absent(__name__)
+publish_module(globals(), "handle_torch_function")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
-from jitloom.torch._compat.absent import public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -51,4 +51,4 @@ linalg_qr = named("linalg_qr", "Q R")
 linalg_slogdet = named("linalg_slogdet", "sign logabsdet")
 linalg_svd = named("linalg_svd", "U S Vh")
 
-__all__ = public_names(globals())
+publish_module(globals())

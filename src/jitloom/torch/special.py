@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from jitloom._engine.ops import elementwise, special
-from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.host_routines import call_routine
 from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, public
@@ -11,11 +13,12 @@ from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import as_floats, record
 from jitloom.torch._tensor.tensor import Tensor
 
-erf, erfc, erfinv = FUNCTIONS["erf"], FUNCTIONS["erfc"], FUNCTIONS["erfinv"]
-exp2, expm1, log1p = FUNCTIONS["exp2"], FUNCTIONS["expm1"], FUNCTIONS["log1p"]
-expit, logit, round = FUNCTIONS["sigmoid"], FUNCTIONS["logit"], FUNCTIONS["round"]
-softmax, log_softmax = FUNCTIONS["softmax"], FUNCTIONS["log_softmax"]
-logsumexp, sinc, xlogy = FUNCTIONS["logsumexp"], FUNCTIONS["sinc"], FUNCTIONS["xlogy"]
+_OPS: dict[str, Callable[..., Tensor]] = FUNCTIONS
+erf, erfc, erfinv = _OPS["erf"], _OPS["erfc"], _OPS["erfinv"]
+exp2, expm1, log1p = _OPS["exp2"], _OPS["expm1"], _OPS["log1p"]
+expit, logit, round = _OPS["sigmoid"], _OPS["logit"], _OPS["round"]
+softmax, log_softmax = _OPS["softmax"], _OPS["log_softmax"]
+logsumexp, sinc, xlogy = _OPS["logsumexp"], _OPS["sinc"], _OPS["xlogy"]
 
 
 @public()
@@ -43,7 +46,7 @@ def multigammaln(input: Tensor, p: int) -> Tensor:
 
 
 def _tails(a: Tensor, x: Tensor) -> list[Tensor]:
-    dtype = FUNCTIONS["result_type"](a, x)
+    dtype = _OPS["result_type"](a, x)
     tails = call_routine(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
     return [laid_out_by(each, a, x) for each in tails]
 
@@ -91,5 +94,4 @@ def ndtri(input: Tensor) -> Tensor:
 
 
 psi = digamma
-__all__ = public_names(globals())
-__getattr__ = absent(__name__)
+publish_module(globals())

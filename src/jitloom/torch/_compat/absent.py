@@ -30,14 +30,19 @@ def absent(module: str) -> Callable[[str], Any]:
     return look_up
 
 
-def public_names(namespace: dict[str, Any]) -> list[str]:
-    """An `__all__`: the functions and classes that a module defines, and the ops that it takes."""
+def publish_module(namespace: dict[str, Any], *others: str) -> None:
+    """End a public module: set its `__getattr__` to `absent`, and its `__all__`.
+
+    That is `others`, the functions and classes that it defines, and the ops that it re-exports.
+    Type checkers see neither, so they follow the definitions and report a misspelt name.
+    """
 
     def is_public(value: Any) -> bool:
         home = getattr(value, "__module__", None)
         return home == namespace["__name__"] or (home == "jitloom.torch" and isfunction(value))
 
-    return [name for name, value in namespace.items() if name[0] != "_" and is_public(value)]
+    names = [name for name, value in namespace.items() if name[0] != "_" and is_public(value)]
+    namespace.update(__all__=[*names, *others], __getattr__=absent(namespace["__name__"]))
 
 
 class _AbsentMember:

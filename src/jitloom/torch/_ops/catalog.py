@@ -1,6 +1,7 @@
 """Imports every family of ops, which registers it."""
 
 # ruff: noqa: F401
+from jitloom.torch import autograd
 from jitloom.torch._ops import (
     complex_ops,
     conversion,

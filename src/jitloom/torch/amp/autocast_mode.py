@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from jitloom import torch
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch._compat.absent import public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import DEFAULT_DTYPES, set_regions, setting
 from jitloom.torch._tensor import devices
 from jitloom.torch._tensor.tensor import Tensor
@@ -107,5 +107,6 @@ def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> An
     return backward
 
 
-__all__ = public_names(globals())
-__all__ += ["get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "is_autocast_cpu_enabled"]
+publish_module(
+    globals(), "get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "is_autocast_cpu_enabled"
+)

@@ -7,6 +7,8 @@ from typing import Any
 
 from jitloom.torch._tensor.tensor import Tensor
 
+__all__ = ["Variable"]
+
 
 class _EveryTensor(type):
     def __instancecheck__(cls, x: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch.backends import _setting
 
 
@@ -37,5 +37,4 @@ def sdp_kernel(
     yield
 
 
-__all__ = public_names(globals())
-__getattr__ = absent(__name__)
+publish_module(globals())

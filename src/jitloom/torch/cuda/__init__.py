@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.errors import OutOfMemoryError
+from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
-from jitloom.torch._compat.absent import absent, placeholder_class, public_names
+from jitloom.torch._compat.absent import placeholder_class, publish_module
 from jitloom.torch._ops import conversion, random
 from jitloom.torch._tensor import devices
 
@@ -208,5 +208,4 @@ class StreamContext(nullcontext[None]):
 current_stream = default_stream = Stream
 stream = StreamContext
 
-__all__ = [*public_names(globals()), *conversion.ON_GPU, "OutOfMemoryError"]
-__getattr__ = absent(__name__)
+publish_module(globals(), *conversion.ON_GPU, "OutOfMemoryError")

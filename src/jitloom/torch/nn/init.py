@@ -10,15 +10,15 @@ import numpy as np
 
 from jitloom import torch
 from jitloom._engine.ir.dtypes import FLOAT64
+from jitloom._engine.ops.init import calculate_gain as calculate_gain
 from jitloom._engine.ops.init import (
-    calculate_gain,
     fan,
     is_in_a_tail,
     kaiming_std,
     truncated_normal,
     xavier_std,
 )
-from jitloom.torch._compat.absent import absent, public_names, unsupported
+from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.random import stream
 from jitloom.torch._tensor.recording import record
@@ -171,5 +171,4 @@ constant, dirac, eye, normal, uniform = constant_, dirac_, eye_, normal_, unifor
 kaiming_normal, kaiming_uniform, orthogonal = kaiming_normal_, kaiming_uniform_, orthogonal_
 xavier_normal, xavier_uniform, sparse = xavier_normal_, xavier_uniform_, sparse_
 
-__all__ = [*public_names(globals()), "calculate_gain"]
-__getattr__ = absent(__name__)
+publish_module(globals(), "calculate_gain")

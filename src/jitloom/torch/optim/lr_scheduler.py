@@ -20,7 +20,7 @@ from jitloom._engine.layers.optimization import (
     remaining,
 )
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._compat.absent import absent, public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.optim.optimizer import Optimizer
 
@@ -636,6 +636,5 @@ class ReduceLROnPlateau(LRScheduler):
         return metric > bar if self.mode == "max" else metric < bar
 
 
-__all__ = public_names(globals())
+publish_module(globals())
 __path__: list[str] = []  # pickles may name submodules that it used to have
-__getattr__ = absent(__name__)

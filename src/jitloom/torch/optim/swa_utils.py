@@ -9,7 +9,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.layers.optimization import remaining
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._compat.absent import public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.nn.modules.module import Module
@@ -139,4 +139,4 @@ class SWALR(LRScheduler):
         return [each["swa_lr"] + (each["lr"] - each["swa_lr"]) * share for each in groups]
 
 
-__all__ = public_names(globals())
+publish_module(globals())

@@ -15,7 +15,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
-from jitloom.torch._compat.absent import absent, placeholder_class, public_names
+from jitloom.torch._compat.absent import placeholder_class, publish_module
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -106,5 +106,4 @@ def flex_attention(
     return record(safe_softmax, scores) @ value
 
 
-__all__ = public_names(globals())
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from jitloom import torch
-from jitloom.torch._compat.absent import public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.container import ModuleDict, ModuleList
 from jitloom.torch.nn.modules.module import Module
@@ -165,4 +165,4 @@ def remove_parametrizations(
     return module
 
 
-__all__ = public_names(globals())
+publish_module(globals())

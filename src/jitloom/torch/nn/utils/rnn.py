@@ -10,7 +10,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.checks import check_choice
-from jitloom.torch._compat.absent import public_names
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional import pad
 
@@ -155,4 +155,4 @@ def unpack_sequence(packed_sequences: PackedSequence) -> list[Any]:
     return unpad_sequence(*pad_packed_sequence(packed_sequences))
 
 
-__all__ = public_names(globals())
+publish_module(globals())
