@@ -47,7 +47,7 @@ def ops(schedule):
 
 
 def gathers(schedule):
-    return any(isinstance(each, Load) for each in schedule.strided_accesses)
+    return any(isinstance(each, Load) for each in schedule.nest.strided_accesses)
 
 
 def accumulators(schedule):
@@ -65,7 +65,7 @@ def test_a_depthwise_convolution_reads_whole_vectors_both_ways(stride, normal):
 
     multiplying = [each for each in schedules(both_ways) if "mul" in ops(each)]
     assert len(multiplying) >= 2
-    assert not any(each.strided_accesses for each in multiplying)
+    assert not any(each.nest.strided_accesses for each in multiplying)
 
 
 def test_a_custom_convolution_has_no_mask_in_its_loops(normal):
@@ -98,14 +98,14 @@ def test_a_group_norm_fills_its_vectors_with_the_channels_last(normal):
     found = schedules(lambda: [nn.group_norm(x, 8, weight, bias)])
     long_loops = [each for each in found if each.nest.reduction_length >= 576 or each is found[-1]]
     assert len(long_loops) == 3
-    assert not any(each.has_tail or each.strided_accesses for each in long_loops)
+    assert not any(each.has_tail or each.nest.strided_accesses for each in long_loops)
 
 
 def test_upsampling_keeps_the_channels_last(normal):
     x = channels_last(normal, 2, 16, 8)
     for mode in ("nearest", "bilinear"):
         found = schedules(lambda mode=mode: [nn.interpolate(x, scale_factor=2, mode=mode) * 2])
-        assert not found[-1].strided_accesses
+        assert not found[-1].nest.strided_accesses
 
 
 def test_a_table_of_sines_is_made_once_for_all_heads(normal):
@@ -162,7 +162,7 @@ def test_a_small_weight_meets_many_rows_in_one_nest(channels, filters, taps, gro
     assert "minimum" in ops(found[-1])
     assert not found[-1].float64_sums
     assert accumulators(found[-1]) >= 8
-    assert not found[-1].strided_accesses
+    assert not found[-1].nest.strided_accesses
 
 
 def test_a_window_has_no_masks_away_from_the_edges(normal):
@@ -189,7 +189,7 @@ def test_the_gradients_of_a_wide_depthwise_filter_stay_in_vectors(side, stride, 
 
 def test_a_gathered_table_is_looked_up_once_for_all_windows(normal, rng):
     scores, table, at = normal(8, 16, 16), normal(31), jt.array(rng.integers(0, 31, (16, 16)))
-    assert not schedules(lambda: [nn.softmax(scores + table[at], -1)])[-1].strided_accesses
+    assert not schedules(lambda: [nn.softmax(scores + table[at], -1)])[-1].nest.strided_accesses
 
 
 def test_the_gradient_of_upsampling_keeps_the_channels_last(normal):

@@ -21,7 +21,7 @@ from jitloom._engine.compiler.terms import (
     is_inner,
 )
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, product, stride_along, volume
+from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, hint, stride_along, volume
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import Node, Primitive
 
@@ -106,6 +106,10 @@ class Store:
         return Store(self.buffer, offset, value, mask, self.combine)
 
 
+def is_strided(access: Store | Load, axis: Axis) -> bool:
+    return stride_along(access.offset, axis) not in {0, 1}
+
+
 @dataclass(frozen=True)
 class Sweep:
     """One pass through the inner loops."""
@@ -155,8 +159,18 @@ class Nest:
         return [*self.stores, *self.loads]
 
     @property
+    def strided_accesses(self) -> list[Store | Load]:
+        """The gathers and scatters: those whose lanes are not adjacent in memory."""
+        return [x for x in self.accesses if self.vector and is_strided(x, self.vector)]
+
+    @property
+    def rows(self) -> tuple[Axis, ...]:
+        """The outer axes but `split`, which is always the first."""
+        return self.outer[self.split is not None :]
+
+    @property
     def points(self) -> Index:
-        return product(axis.extent for axis in self.outer + self.inner if axis != self.split)
+        return volume(self.rows + self.inner)
 
     @property
     def reduction_length(self) -> Index:
@@ -178,13 +192,12 @@ class Nest:
     def sweeps(self) -> list[Sweep]:
         """Each accumulator goes in the first sweep after those that it depends on."""
         ready: dict[Term, int] = {}
+        accumulators: dict[Accumulator, int] = {}
         for term in self.terms:
-            ready[term] = max((ready[x] for x in term.inputs), default=0) + isinstance(
-                term, Accumulator
-            )
-        accumulators = {
-            term: ready[term] - 1 for term in self.terms if isinstance(term, Accumulator)
-        }
+            ready[term] = max((ready[x] for x in term.inputs), default=0)
+            if isinstance(term, Accumulator):
+                accumulators[term] = ready[term]
+                ready[term] += 1
         stores = {s: max(ready[x] for x in s.inputs) for s in self.stores if s.is_per_element}
         return [
             Sweep(
@@ -195,11 +208,12 @@ class Nest:
         ]
 
     def reindexed(
-        self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], values: Mapping[Axis, Index]
+        self, rows: tuple[Axis, ...], inner: tuple[Axis, ...], values: Mapping[Axis, Index]
     ) -> Nest:
         """The same work over other loops, given the old axes in terms of the new."""
         by = Substitution(values)
         stores = tuple([store.substituted(by) for store in self.stores]) if values else self.stores
+        outer = (self.split, *rows) if self.split else rows
         return replace(self, outer=outer, inner=inner, stores=stores)
 
 
@@ -219,14 +233,6 @@ class Schedule:
 
     def is_widened(self, acc: Accumulator) -> bool:
         return self.float64_sums and acc.op == "add" and acc.dtype is FLOAT32
-
-    @property
-    def strided_accesses(self) -> list[Load | Store]:
-        """The gathers and scatters: those whose lanes are not adjacent in memory."""
-        axis = self.nest.vector
-        return [
-            x for x in self.nest.accesses if axis and stride_along(x.offset, axis) not in {0, 1}
-        ]
 
     def __repr__(self) -> str:
         """The loops, and each decision that differs from its default."""

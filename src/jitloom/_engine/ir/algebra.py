@@ -428,7 +428,7 @@ def split_axes(
     """
     current = list(axes)
     values: dict[Axis, Index] = {}
-    pending = [expr for expr in exprs if _divides(expr)]
+    pending = [expr for expr in exprs if _divisions(expr)]
     while found := _first_split(current, pending):
         axis, base, count = found
         high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", base)
@@ -436,21 +436,17 @@ def split_axes(
         current[position : position + 1] = high, low
         step = {axis: high * base + low}
         values = step | {old: substitute(value, step) for old, value in values.items()}
-        pending = [new for expr in pending if _divides(new := substitute(expr, step))]
+        pending = [new for expr in pending if _divisions(new := substitute(expr, step))]
     return tuple(current), values
 
 
-def _divides(expr: Index) -> bool:
-    return any(_is_division(atom) for atom in atoms_in(expr))
-
-
-def _is_division(atom: object) -> bool:
-    return isinstance(atom, Function) and atom.name in ("floordiv", "mod") and not atom.is_size
+def _divisions(expr: Index) -> list[Function]:
+    functions = (atom for atom in atoms_in(expr) if isinstance(atom, Function))
+    return [each for each in functions if each.name in ("floordiv", "mod") and not each.is_size]
 
 
 def _first_split(axes: list[Axis], exprs: list[Index]) -> tuple[Axis, Index, Index] | None:
-    for atom in (atom for expr in exprs for atom in atoms_in(expr) if _is_division(atom)):
-        dividend, divisor = atom.args
+    for dividend, divisor in (atom.args for expr in exprs for atom in _divisions(expr)):
         for axis in axes:
             stride = stride_along(dividend, axis)
             base = divide_exactly(divisor, stride) if stride else None

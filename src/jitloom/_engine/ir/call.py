@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +10,7 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.capture import CAPTURES, capturing
-from jitloom._engine.ir.checks import HostCheck, host_checks
+from jitloom._engine.ir.checks import host_checks
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
@@ -35,20 +34,26 @@ def restore_shape(erased: ErasedType, extents: Iterator[int]) -> ArrayType | Non
     return ArrayType(islice(extents, erased[0]), erased[1], erased[2])
 
 
-@dataclass(frozen=True)
 class _Signature:
     """The shape-erased summary of a trace, which holds for every call that it covers."""
 
-    outputs: list[ErasedType]
-    extents: Callable[[Sequence[int]], list[int]]
-    returns_tuple: bool
-    used: tuple[int, ...]
-    forwarded: tuple[int | None, ...] | None
-    kind: Literal["view", "pointwise", "other"]
-    is_linear: bool
-    start: Start | None
-    checks: tuple[HostCheck | None, ...]
-    moves: list[Node] | None
+    def __init__(self, body: Body) -> None:
+        types = [None if output is None else output.type for output in body.outputs]
+        positions = {
+            n: n.primitive.position for n in body.nodes if isinstance(n.primitive, Parameter)
+        }
+        self.outputs = [erase_shape(type) for type in types]
+        self.extents = compile_sizes([extent for type in types if type for extent in type.extents])
+        self.returns_tuple = body.returns_tuple
+        self.used = tuple(sorted(positions.values()))
+        self.forwarded = None
+        if all(output is None or output in positions for output in body.outputs):
+            self.forwarded = tuple(None if o is None else positions[o] for o in body.outputs)
+        self.kind = _kind(body.nodes)
+        self.is_linear = _is_linear(body.nodes)
+        self.start = start_in(body)
+        self.checks = host_checks(body.nodes)
+        self.moves = body.nodes if _casts_and_moves(body) else None
 
 
 @opaque
@@ -89,7 +94,7 @@ class Call:
             return op.trace(tuple([restore_shape(each, remaining) for each in types]), symbolic)
 
         vector = sizes + [n for type in operands if type for n in type.shape]
-        signature, symbols = _SIGNATURES.lookup((op, erased, types), vector, trace, _summarise)
+        signature, symbols = _SIGNATURES.lookup((op, erased, types), vector, trace, _Signature)
         extents = iter(signature.extents(symbols))
 
         self.op = op
@@ -150,30 +155,6 @@ def call_for(op: Composite[..., Any], operands: OperandTypes, attributes: Attrib
     if call is None and CAPTURES and (recorder := capturing()):
         call = recorder.symbolic_call(op, operands, attributes)
     return call or CALLS.put(key, Call(op, operands, attributes))
-
-
-def _summarise(body: Body) -> _Signature:
-    types = [None if output is None else output.type for output in body.outputs]
-    positions = {
-        node: node.primitive.position
-        for node in body.nodes
-        if isinstance(node.primitive, Parameter)
-    }
-    forwards = all(output is None or output in positions for output in body.outputs)
-    return _Signature(
-        outputs=[erase_shape(type) for type in types],
-        extents=compile_sizes([extent for type in types if type for extent in type.extents]),
-        returns_tuple=body.returns_tuple,
-        used=tuple(sorted(positions.values())),
-        forwarded=tuple(None if o is None else positions[o] for o in body.outputs)
-        if forwards
-        else None,
-        kind=_kind(body.nodes),
-        is_linear=_is_linear(body.nodes),
-        start=start_in(body),
-        checks=host_checks(body.nodes),
-        moves=body.nodes if _casts_and_moves(body) else None,
-    )
 
 
 def start_in(body: Body) -> Start | None:

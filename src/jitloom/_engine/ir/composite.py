@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
@@ -117,8 +118,8 @@ class Composite(Generic[P, R]):
         result: Any = self(*operands, **attributes)
         outputs = result if isinstance(result, tuple) else (result,)
         grads = backpropagate(
-            list(zip(_chosen(outputs, seeded), seeds, strict=True)),
-            list(_chosen(operands, wanted)),
+            list(zip(compress(outputs, seeded), seeds, strict=True)),
+            list(compress(operands, wanted)),
             {out: saved for out, saved in zip(outputs, given, strict=True) if out is not None},
         )
         return grads[0] if len(grads) == 1 else tuple(grads)
@@ -128,29 +129,22 @@ class Composite(Generic[P, R]):
         found: list[int] = []
 
         def erase(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple([erase(item) for item in value])
-            if type(value) is int:
-                found.append(value)
-                return int
-            return value
+            if type(value) is not int:
+                return value
+            found.append(value)
+            return int
 
-        erased = [(k, erase(v) if k in self.sizes else v) for k, v in attributes]
-        return tuple(erased), found
+        return self._map_sizes(erase, attributes), found
 
     def with_sizes(self, erased: Attributes, sizes: Iterator[int]) -> Attributes:
         """The inverse of `erase_sizes`."""
+        return self._map_sizes(lambda value: next(sizes) if value is int else value, erased)
 
-        def restore(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple([restore(item) for item in value])
-            return next(sizes) if value is int else value
+    def _map_sizes(self, leaf: Callable[[Any], Any], attributes: Attributes) -> Attributes:
+        def mapped(value: Any) -> Any:
+            return tuple(map(mapped, value)) if isinstance(value, tuple) else leaf(value)
 
-        return tuple([(k, restore(v) if k in self.sizes else v) for k, v in erased])
-
-
-def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> Iterator[Any]:
-    return (item for item, flag in zip(items, flags, strict=True) if flag)
+        return tuple([(k, mapped(v) if k in self.sizes else v) for k, v in attributes])
 
 
 @overload

@@ -7,7 +7,7 @@ Constants are plain ints. `algebra` adds range analysis, division and substituti
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -207,17 +207,17 @@ def product(indices: Iterable[Index]) -> Index:
     return result
 
 
+def extents_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    return tuple([axis.extent for axis in axes])
+
+
 def volume(axes: Iterable[Axis]) -> Index:
-    return product(axis.extent for axis in axes)
-
-
-def coefficients(index: Index) -> dict[Monomial, Index]:
-    """Group the terms by their varying factors. The key `()` holds the part that is a size."""
-    return _coefficients(index).copy()
+    return product(extents_of(axes))
 
 
 @lru_cache(maxsize=1 << 11)
-def _coefficients(index: Index) -> dict[Monomial, Index]:
+def coefficients(index: Index) -> Mapping[Monomial, Index]:
+    """Group the terms by their varying factors. The key `()` holds the part that is a size."""
     grouped: dict[Monomial, Index] = {}
     for atoms, factor in terms_of(index):
         varying = tuple([atom for atom in atoms if not atom.is_size])
@@ -231,7 +231,7 @@ def _coefficients(index: Index) -> dict[Monomial, Index]:
 def affine(index: Index) -> tuple[dict[Axis, Index], Index] | None:
     """The stride of each axis and the constant part, if that is all there is to `index`."""
     strides: dict[Axis, Index] = {}
-    grouped = coefficients(index)
+    grouped = dict(coefficients(index))
     constant = grouped.pop((), 0)
     for atoms, scale in grouped.items():
         if len(atoms) > 1 or not isinstance(atoms[0], Axis):
@@ -245,7 +245,7 @@ def stride_along(index: Index, axis: Axis) -> Index | None:
     """What one step along `axis` adds to `index`; None if that varies."""
     if axis not in axes_of(index):
         return 0
-    grouped = coefficients(index)
+    grouped = dict(coefficients(index))
     stride = grouped.pop((axis,), None)
     return None if any(axis in atom.axes for atoms in grouped for atom in atoms) else stride
 

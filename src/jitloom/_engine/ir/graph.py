@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.autodiff import WithGradient, value_inputs
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Body
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, Primitive, topological
@@ -35,6 +35,14 @@ class Graph:
     nodes: list[Node]
     """Each after its arguments, and otherwise in the order of recording."""
     outputs: tuple[Node, ...]
+
+    def readers(self) -> dict[Node, list[Node]]:
+        """Each node's readers, once for each use. An output counts as a reader of itself."""
+        readers = {output: [output] for output in self.outputs}
+        for node in self.nodes:
+            for arg in node.args:
+                readers.setdefault(arg, []).append(node)
+        return readers
 
     def rewritten(self, rule: Callable[[Node, Node], Node]) -> Graph:
         """Replace each node by `rule(node with its arguments replaced, node as it was)`.
@@ -88,14 +96,12 @@ class GraphBuilder:
         for node in body.nodes:
             if isinstance(node.primitive, Parameter):
                 new[node] = operands[node.primitive.position]
-            elif isinstance(node.primitive, WithGradient):
-                new[node] = new[node.args[0]]
-            elif isinstance(node.primitive, Start):  # a chain keeps collectives apart and in order
-                args = (*[new[arg] for arg in node.args], *self._last_start)
-                new[node] = self.add(node.primitive, args, node.type, origin)
+                continue
+            args = tuple([new[arg] for arg in value_inputs(node)])
+            if isinstance(node.primitive, Start):  # a chain keeps collectives apart and in order
+                new[node] = self.add(node.primitive, args + self._last_start, node.type, origin)
                 self._last_start = (new[node],)
             else:
-                args = tuple([new[arg] for arg in node.args])
                 new[node] = self.add(node.primitive, args, node.type, origin)
         return [None if output is None else new[output] for output in body.outputs]
 

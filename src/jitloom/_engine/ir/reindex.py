@@ -20,7 +20,16 @@ from jitloom._engine.ir.algebra import (
     unravel,
 )
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
-from jitloom._engine.ir.expr import Axis, Function, Index, Mask, as_index, atoms_in, product
+from jitloom._engine.ir.expr import (
+    Axis,
+    Function,
+    Index,
+    Mask,
+    as_index,
+    atoms_in,
+    extents_of,
+    product,
+)
 from jitloom._engine.ir.node import (
     ArrayType,
     Gradients,
@@ -86,7 +95,7 @@ def index_map(
 
     `in_bounds` is the caller's promise that `at` stays inside `target` wherever `where` holds.
     """
-    space = tuple([axis.extent for axis in axes])
+    space = extents_of(axes)
     target = tuple(map(as_index, target))
     if 0 in space or 0 in target:
         return IndexMap(space, target, (0,) * len(target), NEVER)
@@ -178,6 +187,10 @@ class Reduce(Primitive):
     count: int
 
 
+def reduce_last(op: str, x: Node, count: int = 1, origin: int = -1) -> Node:
+    return Node(Reduce(op, count), (x,), ArrayType(x.extents[: x.ndim - count], x.dtype), origin)
+
+
 @dataclass(frozen=True)
 class IndexValue(Primitive):
     """out[i] = expr(i). The args are index operands."""
@@ -217,7 +230,7 @@ def _as_indices(lookups: Iterable[Node]) -> list[Node]:
 
 
 def _specialized_axes(axes: Sequence[Axis], *exprs: Index) -> tuple[tuple[Axis, ...], list[Index]]:
-    fresh = axes_over(*(axis.extent for axis in axes))
+    fresh = axes_over(*extents_of(axes))
     renamed = dict(zip(axes, coordinates(fresh), strict=True))
     return fresh, [substitute(as_index(expr), renamed) for expr in exprs]
 
@@ -243,7 +256,7 @@ def reindex(
     gathered = _gather(x, map, lookups)
     if fill is None or not map.mask:
         return gathered
-    inside = index(map.axes, product(nonnegative(c) for c in map.mask), BOOL, lookups=lookups)
+    inside = mask_holds(map.axes, map.mask, lookups)
     return elementwise.where(inside, gathered, elementwise.as_node(fill).cast(x.dtype))
 
 
@@ -270,8 +283,11 @@ def index(
 ) -> Node:
     """out[space] = expr."""
     space, (expr,) = _specialized_axes(space, expr)
-    type = ArrayType([axis.extent for axis in space], dtype)
-    return Node(IndexValue(expr), tuple(_as_indices(lookups)), type)
+    return Node(IndexValue(expr), tuple(_as_indices(lookups)), ArrayType(extents_of(space), dtype))
+
+
+def mask_holds(space: Sequence[Axis], mask: Iterable[Index], lookups: Sequence[Node] = ()) -> Node:
+    return index(space, product(map(nonnegative, mask)), BOOL, lookups=lookups)
 
 
 def reshape(x: Node, shape: Sequence[Index]) -> Node:
@@ -312,5 +328,4 @@ def reduce(op: str, x: Node, axes: Iterable[int], *, keepdims: bool = False) -> 
         for number, axis in enumerate(indices(*x.extents))
         if keepdims or number not in reduced
     ]
-    shape = [axis.extent for axis in kept]
-    return reindex_reduce(op, x, shape, coordinates(kept), in_bounds=True)
+    return reindex_reduce(op, x, extents_of(kept), coordinates(kept), in_bounds=True)

@@ -71,20 +71,11 @@ def as_size(index: Index) -> int:
     return cast("int", SymbolicSize(index)) if isinstance(index, Expr) else index
 
 
-def _arithmetic(operation: Callable[[Index, Index], Index]) -> Callable[[Any, Any], Any]:
+def _operator(operation: Callable[[Index, Index], Index]) -> Callable[[Any, Any], Any]:
     def method(self: SymbolicSize, other: Any) -> Any:
         if not isinstance(other, int | SymbolicSize):
             return NotImplemented
         return as_size(operation(self.expr, as_index(other)))
-
-    return method
-
-
-def _comparison(test: Callable[[Index], bool]) -> Callable[[Any, Any], bool]:
-    def method(self: SymbolicSize, other: Any) -> Any:
-        if not isinstance(other, int | SymbolicSize):
-            return NotImplemented
-        return test(self.expr - as_index(other))
 
     return method
 
@@ -105,21 +96,21 @@ class SymbolicSize:
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
 
-    __add__ = __radd__ = _arithmetic(lambda a, b: a + b)
-    __mul__ = __rmul__ = _arithmetic(lambda a, b: a * b)
-    __sub__ = _arithmetic(lambda a, b: a - b)
-    __rsub__ = _arithmetic(lambda a, b: b - a)
-    __floordiv__ = _arithmetic(_signed_floordiv)
-    __rfloordiv__ = _arithmetic(lambda a, b: _signed_floordiv(b, a))
-    __mod__ = _arithmetic(_signed_mod)
-    __rmod__ = _arithmetic(lambda a, b: _signed_mod(b, a))
+    __add__ = __radd__ = _operator(lambda a, b: a + b)
+    __mul__ = __rmul__ = _operator(lambda a, b: a * b)
+    __sub__ = _operator(lambda a, b: a - b)
+    __rsub__ = _operator(lambda a, b: b - a)
+    __floordiv__ = _operator(_signed_floordiv)
+    __rfloordiv__ = _operator(lambda a, b: _signed_floordiv(b, a))
+    __mod__ = _operator(_signed_mod)
+    __rmod__ = _operator(lambda a, b: _signed_mod(b, a))
 
-    __eq__ = _comparison(_is_zero)
-    __ne__ = _comparison(lambda difference: not _is_zero(difference))
-    __ge__ = _comparison(_at_least_zero)
-    __gt__ = _comparison(lambda difference: _at_least_zero(difference - 1))
-    __le__ = _comparison(lambda difference: _at_least_zero(-difference))
-    __lt__ = _comparison(lambda difference: _at_least_zero(-difference - 1))
+    __eq__ = _operator(lambda a, b: _is_zero(a - b))
+    __ne__ = _operator(lambda a, b: not _is_zero(a - b))
+    __ge__ = _operator(lambda a, b: _at_least_zero(a - b))
+    __gt__ = _operator(lambda a, b: _at_least_zero(a - b - 1))
+    __le__ = _operator(lambda a, b: _at_least_zero(b - a))
+    __lt__ = _operator(lambda a, b: _at_least_zero(b - a - 1))
 
     def __neg__(self) -> int:
         return as_size(-self.expr)
@@ -195,14 +186,6 @@ class _Variants(Generic[Result]):
         self.leaders = _leaders(first)
         """For each slot, the first slot that has always agreed with it."""
 
-    def slots_for(self, sizes: Sequence[int]) -> tuple[list[int], list[Index]]:
-        leaders = _leaders(zip(self.leaders, sizes, strict=True))
-        slots: list[Index] = [
-            size if fixed == size else Symbol(leader, size)
-            for size, fixed, leader in zip(sizes, self.fixed, leaders, strict=True)
-        ]
-        return leaders, slots
-
 
 def _leaders(labels: Iterable[Hashable]) -> list[int]:
     first: dict[Hashable, int] = {}
@@ -237,7 +220,11 @@ class SizeCache(Generic[Result]):
             if matches(sizes):
                 return result, sizes
 
-        leaders, slots = entry.slots_for(sizes)
+        leaders = _leaders(zip(entry.leaders, sizes, strict=True))
+        slots: list[Index] = [
+            size if fixed == size else Symbol(leader, size)
+            for size, fixed, leader in zip(sizes, entry.fixed, leaders, strict=True)
+        ]
         fixed = [slot if isinstance(slot, int) else None for slot in slots]
         traced, slots, guards = traced_with_symbols(trace, vector, slots)
         with collect_guards() as later_guards:

@@ -15,7 +15,7 @@ from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.rewrites import in_memory, polyphase, split_k
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.dtypes import FLOAT32
-from jitloom._engine.ir.expr import Axis, axes_of, hint, stride_along, volume
+from jitloom._engine.ir.expr import Axis, axes_of, extents_of, hint, stride_along, volume
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import Reduce, reindex
@@ -98,7 +98,7 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
     axes = batch + m + n
-    type = ArrayType([axis.extent for axis in axes], lhs.node.dtype)
+    type = ArrayType(extents_of(axes), lhs.node.dtype)
     result = Node(Gemm(a, b, (lhs_start, rhs_start)), (lhs.node, rhs.node), type)
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
@@ -158,5 +158,4 @@ def _has_small_rhs(contraction: Contraction) -> bool:
 
 def _sum_of_products(lhs: Factor, rhs: Factor, axes: Sequence[Axis], k: Sequence[Axis]) -> Node:
     products = lhs.over([*axes, *k]).node * rhs.over([*axes, *k]).node
-    type = ArrayType([axis.extent for axis in axes], products.dtype)
-    return Node(Reduce("add", len(k)), (products,), type)
+    return Node(Reduce("add", len(k)), (products,), ArrayType(extents_of(axes), products.dtype))

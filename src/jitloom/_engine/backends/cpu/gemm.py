@@ -21,7 +21,6 @@ from jitloom._engine.backends.cpu.launch import (
 )
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
-from jitloom._engine.compiler.graph_passes.simplify import reader_counts
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import DType
@@ -160,7 +159,7 @@ def merge_gemms(graph: Graph) -> Graph:
     """Make one GEMM of a sum of those with a small K, as an unrolled loop's weight gradient is."""
     if sum(map(_has_small_k, graph.nodes)) < 2:
         return graph
-    readers = reader_counts(graph)
+    readers = graph.readers()
     shared: set[Node] = set()
 
     def merged(a: Node, b: Node) -> Node | None:
@@ -186,7 +185,7 @@ def merge_gemms(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node:
         result = summed(*node.args) if node.primitive is ADD else None
         result = node if result is None else result
-        if readers[old] > 1:
+        if len(readers[old]) > 1:
             shared.add(result)
         return result
 

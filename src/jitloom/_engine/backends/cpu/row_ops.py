@@ -9,7 +9,6 @@ from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu.launch import SIGNATURE, Launch, LaunchArgument
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import INFIX, short_name
-from jitloom._engine.compiler.graph_passes.simplify import readers_of
 from jitloom._engine.compiler.nest import ExternCall
 from jitloom._engine.ir.algebra import Bound, bounds, maximum, minimum
 from jitloom._engine.ir.dtypes import DType
@@ -35,7 +34,7 @@ def partial_sort(graph: Graph) -> Graph:
     """Where only a slice of a sort is read, as for the top k or a median, sort no more than it."""
     if not any(isinstance(node.primitive, ArgSort) for node in graph.nodes):
         return graph
-    readers = readers_of(graph)
+    readers = graph.readers()
 
     def range_read(node: Node, axis: int, depth: int) -> tuple[Index, Index]:
         last = node.extents[axis] - 1

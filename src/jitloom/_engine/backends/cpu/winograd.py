@@ -24,13 +24,12 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.compiler.graph_passes.rewrites import sum_last_axis
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
 from jitloom._engine.ir.dtypes import FLOAT32, DType
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product, volume
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, product, volume
 from jitloom._engine.ir.node import ArrayType, Node
-from jitloom._engine.ir.reindex import reindex
+from jitloom._engine.ir.reindex import reduce_last, reindex
 from jitloom._engine.ir.sizes import as_size
 
 MAX_CHANNELS = 1024
@@ -266,7 +265,7 @@ def as_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
             return None
         weights = Operand(start, (by_filter[0][1], by_channel[0][1], *(strides[t] for t in taps)))
         call, axes = Winograd(patch, shape, image, weights), samples + positions + filters
-        result = Node(call, (node, other), ArrayType([a.extent for a in axes], FLOAT32))
+        result = Node(call, (node, other), ArrayType(extents_of(axes), FLOAT32))
         return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
     grad = _image(start, strides, samples, positions, filters, [(0, a.extent) for a in positions])
@@ -275,9 +274,9 @@ def as_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     gradient = WinogradGradient(patch, shape, image, grad)
     split = [Axis("part", gradient.splits)] if gradient.splits != 1 else []
     axes = split + filters + channels + taps
-    result = Node(gradient, (node, other), ArrayType([a.extent for a in axes], FLOAT32))
+    result = Node(gradient, (node, other), ArrayType(extents_of(axes), FLOAT32))
     result = reindex(result, (*contraction.result_axes, *split), axes, in_bounds=True)
-    return sum_last_axis(result) if split else result
+    return reduce_last("add", result) if split else result
 
 
 def _windows(contraction: Contraction) -> list[_Window] | None:

@@ -17,6 +17,8 @@ from jitloom._engine.compiler.codegen.writer import (
     FaultRecord,
     NestWriter,
     c_literal,
+    decoded,
+    encoded,
     short_name,
 )
 from jitloom._engine.compiler.loop_passes.simd_schedule import Prefetch, SimdSchedule
@@ -74,8 +76,7 @@ def conversion(value: str, source: DType, target: DType) -> str:
         value = f"CONVERT({value}, i32)"
     if source.working is not target.working:
         value = f"CONVERT({value}, {short_name(target.working)})"
-    name = short_name(target)
-    return value if target is target.working else f"decode_{name}(encode_{name}({value}))"
+    return value if target is target.working else decoded(encoded(value, target), target)
 
 
 class _VectorWriter(NestWriter):
@@ -196,9 +197,7 @@ class _VectorWriter(NestWriter):
             with self.each_lane() as loop:
                 guarded = f"{loop} if ({self.condition(mask)})" if mask else loop
                 text = self.by_lane(storage, f"{pointer}[{self.offset(buffer, offset)}]", guarded)
-        if storage is not buffer.dtype:
-            text = f"decode_{short_name(buffer.dtype)}({text})"
-        return self.declare(buffer.dtype, text)
+        return self.declare(buffer.dtype, decoded(text, buffer.dtype))
 
     def store(self, store: Store) -> None:
         dtype, value = store.buffer.dtype, self.value(store.value)
@@ -207,13 +206,10 @@ class _VectorWriter(NestWriter):
             value = self.declare(dtype, operation(store.combine, dtype, [old, value]))
         storage, pointer = STORAGE.get(dtype, dtype), self.argument(store.buffer)
         if storage is not dtype:
-            value = self.declare(storage, f"encode_{short_name(dtype)}({value})")
+            value = self.declare(storage, encoded(value, dtype))
 
         def offset() -> str:
             return self.offset(store.buffer, store.offset)
-
-        def guard() -> str:
-            return f"if ({self.condition(store.mask)}) " if store.mask else ""
 
         if not self.varies(*store.indices) and any(terms.indirect_terms(store.mask)):
             # A branch on data is hard to predict, so a masked store goes to scratch memory.
@@ -221,16 +217,17 @@ class _VectorWriter(NestWriter):
             place = f"select_address({held}, {pointer}, ({offset()}) * {storage.itemsize}, scratch)"
             self.line(f"*({short_name(storage)}_t *){place} = {value}[0];")
         elif not self.varies(*store.indices):
-            self.line(f"{guard()}{pointer}[{offset()}] = {value}[0];")
+            self.line(f"{self.guard(store.mask)}{pointer}[{offset()}] = {value}[0];")
         elif self.stride(store.offset) == 1 and not self.varies(*store.mask):
             address, kind = f"{pointer} + ({offset()})", short_name(storage)
             if self.lanes == ALL_LANES:
-                self.line(f"{guard()}store_{kind}({address}, {value});")
+                call = f"store_{kind}({address}, {value})"
             else:
-                self.line(f"{guard()}store_partial_{kind}({address}, {value}, {self.lanes});")
+                call = f"store_partial_{kind}({address}, {value}, {self.lanes})"
+            self.line(f"{self.guard(store.mask)}{call};")
         else:
             with self.each_lane() as loop:
-                self.line(f"{loop} {guard()}{pointer}[{offset()}] = {value}[l];")
+                self.line(f"{loop} {self.guard(store.mask)}{pointer}[{offset()}] = {value}[l];")
 
 
 class _LoopWriter(_VectorWriter):
@@ -390,8 +387,7 @@ class _LoopWriter(_VectorWriter):
 
     def write_prefetches(self, prefetches: Sequence[Prefetch]) -> None:
         for buffer, offset in prefetches if self.lanes == ALL_LANES else ():
-            address = f"{self.argument(buffer)} + ({self.offset(buffer, offset)})"
-            self.line(f"__builtin_prefetch({address}, 0, 2);")
+            self.line(f"__builtin_prefetch({self.address(buffer, offset)}, 0, 2);")
 
     def inner_range(self, axis: Axis) -> tuple[str, str]:
         if self.schedule.split_length is None or axis != self.nest.inner[0]:

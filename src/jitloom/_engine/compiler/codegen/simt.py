@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.codegen.writer import (
     INFIX,
-    STORAGE,
     Argument,
     FaultRecord,
     NestWriter,
     c_literal,
+    decoded,
+    encoded,
     short_name,
 )
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
@@ -81,20 +82,11 @@ def combiner(name: str, dtype: DType) -> str:
 
 
 def conversion(value: str, source: DType, target: DType) -> str:
-    name = short_name(target)
     if target is not target.working:
-        return f"decode_{name}(encode_{name}((f32){value}))"
+        return decoded(encoded(f"(f32){value}", target), target)
     if source.is_float and target.is_integer and target not in (INT32, INT64):
         value = f"({'i32' if target.itemsize < 4 else 'i64'}){value}"  # wrap, as NumPy does
-    return f"({name}){value}"
-
-
-def decoded(text: str, dtype: DType) -> str:
-    return f"decode_{short_name(dtype)}({text})" if dtype in STORAGE else text
-
-
-def encoded(text: str, dtype: DType) -> str:
-    return f"encode_{short_name(dtype)}({text})" if dtype in STORAGE else text
+    return f"({short_name(target)}){value}"
 
 
 class _ThreadWriter(NestWriter):
@@ -126,13 +118,15 @@ class _ThreadWriter(NestWriter):
         self.line(f"EACH_LANE({self.lanes}) " * self.varies(axes) + text())
         self._in_lane_loop = False
 
-    def declare(self, dtype: DType, axes: frozenset[Axis], text: Callable[[], str]) -> str:
-        name, kind = self.fresh(), short_name(dtype)
+    def declare(
+        self, dtype: DType, axes: frozenset[Axis], text: Callable[[], str], const: bool = True
+    ) -> str:
+        name, kind = self.fresh("v" if const else "acc"), short_name(dtype)
         if self.varies(axes):
             self.line(f"{kind} {name}[{self.lanes}];")
             self.statement(axes, lambda: f"{name}[l] = {text()};")
         else:
-            self.line(f"const {kind} {name} = {text()};")
+            self.line("const " * const + f"{kind} {name} = {text()};")
         return name
 
     def compute(self, term: Term) -> str:
@@ -154,8 +148,7 @@ class _ThreadWriter(NestWriter):
             case terms.Apply():
                 return operation(term.op.name, term.args[-1].dtype, args)
             case terms.Load():
-                element = f"{self.argument(term.buffer)}[{self.offset(term.buffer, term.offset)}]"
-                text = decoded(element, term.dtype)
+                text = decoded(self.element(term.buffer, term.offset), term.dtype)
                 return f"{self.condition(term.mask)} ? {text} : 0" if term.mask else text
             case terms.Predicate():
                 return self.condition(term.mask)
@@ -178,34 +171,26 @@ class _ThreadWriter(NestWriter):
 
     def load_pack(self, term: terms.Load) -> str:
         pack = self.fresh("pack")
-        address = f"{self.argument(term.buffer)} + ({self.offset(term.buffer, term.offset)})"
-        text = f"load_pack<{self.lanes}>({address})"
+        text = f"load_pack<{self.lanes}>({self.address(term.buffer, term.offset)})"
         if term.mask:
             text = f"{self.condition(term.mask)} ? {text} : {self.pack_type(term.dtype)}()"
         self.line(f"const auto {pack} = {text};")
         return self.declare(term.dtype, term.axes, lambda: decoded(f"{pack}.lane[l]", term.dtype))
 
     def store(self, store: Store) -> None:
-        dtype, pointer = store.buffer.dtype, self.argument(store.buffer)
+        dtype = store.buffer.dtype
+        self.argument(store.buffer)  # its parameter comes before the sizes of its mask
         value, axes = self.lane(store.value), axes_of(*store.indices)
         if self.is_packed(store.offset, store.mask):
             pack = self.fresh("pack")
             self.line(f"{self.pack_type(dtype)} {pack};")
             self.statement(axes, lambda: f"{pack}.lane[l] = {encoded(value, dtype)};")
-            self.line(
-                f"store_pack({pointer} + ({self.offset(store.buffer, store.offset)}), {pack});"
-            )
-            return
+            self.line(f"store_pack({self.address(store.buffer, store.offset)}, {pack});")
+        else:
+            self.statement(axes, lambda: self.guard(store.mask) + self.update(store, value))
 
-        def text() -> str:
-            guard = f"if ({self.condition(store.mask)}) " if store.mask else ""
-            return guard + self.update(
-                f"{pointer}[{self.offset(store.buffer, store.offset)}]", value, store
-            )
-
-        self.statement(axes, text)
-
-    def update(self, element: str, value: str, store: Store) -> str:
+    def update(self, store: Store, value: str) -> str:
+        element = self.element(store.buffer, store.offset)
         dtype, op = store.buffer.dtype, store.combine
         if op is None or op not in OPS:
             return f"{element} = {encoded(value, dtype)};"
@@ -326,23 +311,16 @@ class _KernelWriter(_ThreadWriter):
         return FLOAT64 if self.schedule.is_widened(acc) else acc.dtype
 
     def start_accumulator(self, acc: Accumulator) -> str:
-        name, dtype = self.fresh("acc"), self.dtype_of(acc)
+        dtype = self.dtype_of(acc)
         identity = c_literal(identity_of(acc.op, dtype), dtype)
-        if self.varies(acc.axes):
-            self.line(f"{short_name(dtype)} {name}[{self.lanes}];")
-            self.statement(acc.axes, lambda: f"{name}[l] = {identity};")
-        else:
-            self.line(f"{short_name(dtype)} {name} = {identity};")
-        return name
+        return self.declare(dtype, acc.axes, lambda: identity, const=False)
 
     def reduced(self, acc: Accumulator, name: str) -> str:
-        schedule, dtype = self.schedule, self.dtype_of(acc)
+        schedule, group = self.schedule, self.schedule.group
         text = name + "[l]" * self.varies(acc.axes)
-        op = combiner(acc.op, dtype)
-        if schedule.group_is_adjacent and schedule.group > 1:
-            text = f"group_reduce<{schedule.group}>({text}, {op})"
-        elif schedule.group > 1:
-            text = (
-                f"group_reduce_strided<{schedule.group}, {schedule.rows_per_block}>({text}, {op})"
-            )
+        op = combiner(acc.op, self.dtype_of(acc))
+        if schedule.group_is_adjacent and group > 1:
+            text = f"group_reduce<{group}>({text}, {op})"
+        elif group > 1:
+            text = f"group_reduce_strided<{group}, {schedule.rows_per_block}>({text}, {op})"
         return self.declare(acc.dtype, acc.axes, lambda: text)

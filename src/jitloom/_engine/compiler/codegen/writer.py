@@ -54,6 +54,14 @@ def short_name(dtype: DType) -> str:
     return f"{dtype.kind[0]}{8 * dtype.itemsize}"
 
 
+def decoded(text: str, dtype: DType) -> str:
+    return f"decode_{short_name(dtype)}({text})" if dtype in STORAGE else text
+
+
+def encoded(text: str, dtype: DType) -> str:
+    return f"encode_{short_name(dtype)}({text})" if dtype in STORAGE else text
+
+
 def c_literal(value: Scalar, dtype: DType) -> str:
     """Floats are written in hexadecimal where decimal would not be exact."""
     if not dtype.is_float:
@@ -115,6 +123,12 @@ class NestWriter(ABC):
     def argument(self, what: Named) -> str:
         prefix = "p" if isinstance(what, Buffer) else "check" if isinstance(what, Check) else "n"
         return self.arguments.setdefault(what, f"{prefix}{len(self.arguments)}")
+
+    def element(self, buffer: Buffer, offset: Index) -> str:
+        return f"{self.argument(buffer)}[{self.offset(buffer, offset)}]"
+
+    def address(self, buffer: Buffer, offset: Index) -> str:
+        return f"{self.argument(buffer)} + ({self.offset(buffer, offset)})"
 
     def offset(self, buffer: Buffer, offset: Index) -> str:
         """Counted from the pointer that the kernel is given for `buffer`."""
@@ -179,6 +193,9 @@ class NestWriter(ABC):
 
     def condition(self, mask: Mask) -> str:
         return " && ".join(f"{self.index(each)} >= 0" for each in mask)
+
+    def guard(self, mask: Mask) -> str:
+        return f"if ({self.condition(mask)}) " if mask else ""
 
     def _atom(self, atom: Atom) -> str:
         if atom.is_size:

@@ -16,7 +16,16 @@ from jitloom._engine.ir.algebra import (
 )
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
-from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
+from jitloom._engine.ir.expr import (
+    Axis,
+    Index,
+    Mask,
+    affine,
+    axes_of,
+    hint,
+    step_hint,
+    volume,
+)
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
 
@@ -198,10 +207,11 @@ def _classify(
     if _should_be_lhs(rhs, lhs, index):
         lhs, rhs = rhs, lhs
 
-    windows = [_window(n, index, target, lhs, rhs) for n in range(len(index))]
-    placed = [i if w is None else w.axis for i, w in zip(index, windows, strict=True)]
-    sliding = axes_of(*(i for i, w in zip(index, windows, strict=True) if w))
-    implied = {c for n, w in enumerate(windows) if w for c in bounds_mask([index[n]], [target[n]])}
+    found = {n: _window(n, index, target, lhs, rhs) for n in range(len(index))}
+    windows = {n: window for n, window in found.items() if window}
+    placed = [windows[n].axis if n in windows else i for n, i in enumerate(index)]
+    sliding = axes_of(*(index[n] for n in windows))
+    implied = {c for n in windows for c in bounds_mask([index[n]], [target[n]])}
     remaining = [condition for condition in mask if condition not in implied]
     if axes_of(*remaining, *placed) & (sliding | set(k)):
         return None
@@ -211,12 +221,11 @@ def _classify(
         lhs,
         rhs,
         batch=tuple(axis for axis in free if axis in shared),
-        m=tuple(axis for axis in free if axis not in rhs.axes),
+        m=(*(axis for axis in free if axis not in rhs.axes), *(w.axis for w in windows.values())),
         n=tuple(axis for axis in free if axis not in lhs.axes),
         k=k,
-        windows=tuple(window for window in windows if window),
+        windows=tuple(windows.values()),
     )
-    contraction = replace(contraction, m=contraction.m + tuple(w.axis for w in contraction.windows))
     output_map = index_map(contraction.result_axes, target, placed, where=remaining, in_bounds=True)
     return contraction, output_map
 

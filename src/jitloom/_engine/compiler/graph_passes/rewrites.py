@@ -23,14 +23,26 @@ from jitloom._engine.ir.algebra import (
     floordiv,
     indices,
     mod,
-    nonnegative,
 )
-from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import constant, where
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, product, step_hint
+from jitloom._engine.ir.expr import (
+    Axis,
+    Index,
+    affine,
+    axes_of,
+    extents_of,
+    hint,
+    step_hint,
+)
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import ArrayType, Node, stored
-from jitloom._engine.ir.reindex import Reduce, Reindex, broadcast_to, index, reindex
+from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.reindex import (
+    Reindex,
+    broadcast_to,
+    mask_holds,
+    reduce_last,
+    reindex,
+)
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 
@@ -64,11 +76,7 @@ def split_k(
         rounded_to=None,  # partial sums stay in the accumulator's dtype
     )
     space = (*gemm.result_axes, k_outer)
-    return sum_last_axis(reindex(lower(batched), space, batched.result_axes, in_bounds=True))
-
-
-def sum_last_axis(x: Node) -> Node:
-    return Node(Reduce("add", 1), (x,), ArrayType(x.extents[:-1], x.dtype))
+    return reduce_last("add", reindex(lower(batched), space, batched.result_axes, in_bounds=True))
 
 
 def polyphase(contraction: Contraction, lower: Callable[[Contraction], Node]) -> Node:
@@ -83,8 +91,7 @@ def polyphase(contraction: Contraction, lower: Callable[[Contraction], Node]) ->
     lhs = lhs.over([*(a for a in plain if a not in contraction.k), *positions, *contraction.k])
     contraction = replace(contraction, lhs=lhs)
 
-    dtype = contraction.dtype
-    result = broadcast_to(constant(0, dtype), [axis.extent for axis in space])
+    result = broadcast_to(constant(0, contraction.dtype), extents_of(space))
     for phases in itertools.product(*(range(window.stride) for window in windows)):
         gather = _gather_form(contraction, phases)
         if gather is None:
@@ -94,8 +101,7 @@ def polyphase(contraction: Contraction, lower: Callable[[Contraction], Node]) ->
         mask = [condition for rest in rests for condition in (rest, -rest) if condition != 0]
         at = [within.get(axis, axis) for axis in space]
         part = reindex(lower(gather), space, at, where=mask, in_bounds=True)
-        chosen = index(space, product(nonnegative(condition) for condition in mask), BOOL)
-        result = where(chosen, part, result) if mask else part
+        result = where(mask_holds(space, mask), part, result) if mask else part
     return result
 
 
@@ -130,12 +136,9 @@ def _solve(window: Window, phase: int) -> tuple[Axis, Axis, dict[Axis, Index]] |
     first = next((k for k in range(step) if as_size(reach - k * dilation) % stride == 0), None)
     if first is None:
         return None
-    row = Axis(
-        f"{window.axis.name}q", specialize_zero_one(ceildiv(window.axis.extent - phase, stride))
-    )
-    tap = Axis(
-        f"{window.axis.name}t", specialize_zero_one(ceildiv(window.tap.extent - first, step))
-    )
+    name, rows = window.axis.name, ceildiv(window.axis.extent - phase, stride)
+    row = Axis(f"{name}q", specialize_zero_one(rows))
+    tap = Axis(f"{name}t", specialize_zero_one(ceildiv(window.tap.extent - first, step)))
     if as_size(row.extent) <= 0 or as_size(tap.extent) <= 0:
         return None
     # Taps are counted backward, so that the image is read forward.

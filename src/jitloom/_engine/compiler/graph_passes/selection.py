@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from jitloom._engine.compiler.graph_passes.contraction import match_contraction
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.compiler.graph_passes.simplify import readers_of
+from jitloom._engine.compiler.graph_passes.simplify import plain_sum
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir import algebra
-from jitloom._engine.ir.dtypes import BOOL, DType
+from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD, CAST, OPS, constant, where
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product, total
 from jitloom._engine.ir.graph import Graph, row_major
@@ -24,8 +24,8 @@ from jitloom._engine.ir.reindex import (
     Reindex,
     ReindexReduce,
     identity_of,
-    index,
     index_map,
+    mask_holds,
     reindex,
 )
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
@@ -34,7 +34,7 @@ from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 def select_library_calls(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
-    readers = readers_of(graph)
+    readers = graph.readers()
 
     def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive
@@ -42,8 +42,7 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
             return Node(primitive, (stored(node.args[0], row_major(node.type)),), node.type)
         if not isinstance(primitive, ReindexReduce):
             return node
-        is_sum = primitive.op == "add" and len(node.args) == 1
-        if is_sum and (found := match_contraction(node.args[0], primitive.map)):
+        if plain_sum(node) and (found := match_contraction(node.args[0], primitive.map)):
             contraction, output_map = found
             if product(output_map.space) == node.type.size:
                 contraction = replace(contraction, rounded_to=_common_rounding(readers[old]))
@@ -97,8 +96,7 @@ def as_gather(node: Node, target: Target) -> Node:
         return result
     if op != "set":
         return OPS[op](node.args[-1], result)
-    written = index(inverse.axes, product(algebra.nonnegative(c) for c in inverse.mask), BOOL)
-    return where(written, result, node.args[-1])
+    return where(mask_holds(inverse.axes, inverse.mask), result, node.args[-1])
 
 
 class _Solver:

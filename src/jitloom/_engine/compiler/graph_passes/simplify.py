@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from jitloom._engine.compiler.graph_passes.contraction import find_factors
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.ir.algebra import NEVER, mask_of
@@ -39,13 +37,13 @@ def merge_sums(graph: Graph, target: Target) -> Graph:
     Only sums over axes that both factors share are joined; others would multiply the work.
     A sparse scatter stays apart, for `accumulate_in_place` to find.
     """
-    if not any(_plain_sum(node) and _plain_sum(node.args[0]) for node in graph.nodes):
+    if not any(plain_sum(node) and plain_sum(node.args[0]) for node in graph.nodes):
         return graph
-    readers = reader_counts(graph)
+    readers = graph.readers()
 
     def rule(node: Node, old: Node) -> Node:
-        outer = _plain_sum(node)
-        inner = outer and readers[old.args[0]] == 1 and _plain_sum(node.args[0])
+        outer = plain_sum(node)
+        inner = outer and len(readers[old.args[0]]) == 1 and plain_sum(node.args[0])
         if not outer or not inner or _is_sparse(node, target):
             return node
         terms = node.args[0].args[0]
@@ -67,12 +65,12 @@ def accumulate_in_place(graph: Graph, target: Target) -> Graph:
     sparse = {node for node in graph.nodes if _is_sparse(node, target)}
     if not sparse:
         return graph
-    readers = reader_counts(graph)
+    readers = graph.readers()
 
     def rule(node: Node, old: Node) -> Node:
         for side in (1, 0) if node.primitive is ADD else ():
-            scatter, map = node.args[side], _plain_sum(node.args[side])
-            if map and old.args[side] in sparse and readers[old.args[side]] == 1:
+            scatter, map = node.args[side], plain_sum(node.args[side])
+            if map and old.args[side] in sparse and len(readers[old.args[side]]) == 1:
                 args = scatter.args[0], node.args[1 - side]
                 return Node(ReindexReduce("add", map, onto=True), args, node.type)
         return node
@@ -81,24 +79,12 @@ def accumulate_in_place(graph: Graph, target: Target) -> Graph:
 
 
 def _is_sparse(node: Node, target: Target) -> bool:
-    map = _plain_sum(node)
+    map = plain_sum(node)
     return bool(map and target.sparse_ratio * hint(product(map.space)) <= hint(node.type.size))
 
 
-def reader_counts(graph: Graph) -> Counter[Node]:
-    return Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
-
-
-def readers_of(graph: Graph) -> dict[Node, list[Node]]:
-    """An output counts as a reader of itself."""
-    readers = {output: [output] for output in graph.outputs}
-    for node in graph.nodes:
-        for arg in node.args:
-            readers.setdefault(arg, []).append(node)
-    return readers
-
-
-def _plain_sum(node: Node) -> IndexMap | None:
+def plain_sum(node: Node) -> IndexMap | None:
+    """The map of a sum that starts from zero and has no index operands."""
     primitive = node.primitive
     if isinstance(primitive, ReindexReduce) and primitive.op == "add" and len(node.args) == 1:
         return primitive.map

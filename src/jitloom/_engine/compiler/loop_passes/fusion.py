@@ -26,7 +26,7 @@ from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Substitution, Term, make
 from jitloom._engine.ir.algebra import coordinates, indices, ravel, substitute, unravel
 from jitloom._engine.ir.collective import Wait
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, volume
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, volume
 from jitloom._engine.ir.node import LibraryCall
 
 Placement = dict[Axis, Index]
@@ -92,9 +92,8 @@ def _group(ir: Stages, target: Target) -> list[Group]:
             # An update is no epilogue, which would run too early for it to be done in place.
             updates = not ir.donated.isdisjoint(large)
             room = target.max_fused_terms - len(stage.terms)
-            fit = (
-                g for g in producers + siblings if g.terms <= room and not (updates and g.extern)
-            )
+            candidates = (g for g in producers + siblings if g.is_open and g.terms <= room)
+            fit = (g for g in candidates if not (updates and g.extern))
             group = next((g for g in fit if _join(stage, g, needs, leaders)), None)
         if group is None:
             group = _start(stage, len(groups))
@@ -118,7 +117,7 @@ def _start(stage: Stage | ExternCall, number: int) -> Group:
         group.writes[stage.buffer] = group.touches[stage.buffer] = offset
         return group
     own = stage.axes + stage.reduced
-    axes = indices(*(axis.extent for axis in own), prefix="g")
+    axes = indices(*extents_of(own), prefix="g")
     group = Group(number, axes, is_open=stage.base is None)
     _admit(stage, group, dict(zip(own, axes, strict=True)))
     return group
@@ -141,13 +140,11 @@ def _dense_axes(offset: Index, buffer: Buffer) -> list[Axis] | None:
     strides, constant = affine(offset) or ({}, 1)
     axes = sorted(strides, key=lambda axis: -hint(strides[axis]))
     if constant == 0 and volume(axes) == buffer.size:
-        return axes if ravel(axes, [axis.extent for axis in axes]) == offset else None
+        return axes if ravel(axes, extents_of(axes)) == offset else None
     return None
 
 
 def _join(stage: Stage, group: Group, needs: Iterable[Group], leaders: Leaders) -> bool:
-    if not group.is_open:
-        return False
     if any(other.ancestors >> group.number & 1 for other in needs):
         return False  # the stage needs something that needs the group
     for placement in _placements(stage, group, leaders):
@@ -172,12 +169,12 @@ def _placements(stage: Stage, group: Group, leaders: Leaders) -> Iterator[Placem
         spare = [axis for axis in group.axes if axis not in axes_of(theirs)]
         if rest and volume(rest) != volume(spare):
             continue
-        position = ravel(coordinates(spare), [axis.extent for axis in spare])
+        position = ravel(coordinates(spare), extents_of(spare))
         yield placement | _unravelled(position, rest)
 
 
 def _unravelled(position: Index, axes: Sequence[Axis]) -> Placement:
-    return dict(zip(axes, unravel(position, [axis.extent for axis in axes]), strict=True))
+    return dict(zip(axes, unravel(position, extents_of(axes)), strict=True))
 
 
 def _fits(stage: Stage, group: Group, placement: Placement) -> bool:
@@ -244,10 +241,8 @@ def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -
 
 def _assemble(group: Group, needed: set[Buffer]) -> Nest:
     """Forward each stage's value to its readers, and store only those that are needed elsewhere."""
-    first = group.members[0][0]
-    inner_axes = group.inner
-    if first.base:
-        inner_axes = axes_of(*(group.members[0][1][axis] for axis in first.colliding))
+    first, placement = group.members[0]
+    inner_axes = axes_of(*(placement[a] for a in first.colliding)) if first.base else group.inner
     outer = indices(*(axis.extent for axis in group.axes if axis not in inner_axes))
     inner = indices(*(axis.extent for axis in group.axes if axis in inner_axes), prefix="r")
     old = sorted(group.axes, key=lambda axis: axis in inner_axes)
@@ -257,7 +252,7 @@ def _assemble(group: Group, needed: set[Buffer]) -> Nest:
     stores = []
     if group.extern and group.extern.buffer in needed:
         tile = group.extern.buffer
-        offset = ravel(coordinates(outer), [axis.extent for axis in outer])
+        offset = ravel(coordinates(outer), extents_of(outer))
         stores.append(Store(tile, offset, terms.load(tile, offset)))
     for stage, placement in group.members:
         by = Substitution({a: substitute(i, renamed) for a, i in placement.items()}, values.get)
@@ -267,8 +262,7 @@ def _assemble(group: Group, needed: set[Buffer]) -> Nest:
         values[stage.buffer] = value
         if stage.buffer in needed:
             combine = stage.op if stage.base else None
-            stores.append(
-                Store(stage.buffer, by.index(stage.offset), value, by.mask(stage.mask), combine)
-            )
+            offset, mask = by.index(stage.offset), by.mask(stage.mask)
+            stores.append(Store(stage.buffer, offset, value, mask, combine))
     split = (group.split,) if group.split else ()
     return Nest(split + outer, inner, tuple(stores), group.split, base=first.base)

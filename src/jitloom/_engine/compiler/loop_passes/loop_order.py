@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Store
+from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Store, is_strided
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Load, Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import (
@@ -29,6 +29,7 @@ from jitloom._engine.ir.expr import (
     affine,
     axes_of,
     coefficients,
+    extents_of,
     hint,
     product,
     step_hint,
@@ -71,11 +72,9 @@ def _copying_pass(rule: Callable[[Nest, Target], Copied]) -> LoopPass:
 @_nest_pass
 def split_loops(nest: Nest, target: Target) -> Nest:
     """Split each axis that an index divides, which makes the index affine."""
-    free = tuple(axis for axis in nest.outer + nest.inner if axis != nest.split)
-    axes, values = split_axes(free, nest.indices)
-    outer = tuple(axis for axis in axes if not is_inner(axis))
-    split = (nest.split,) if nest.split else ()
-    return nest.reindexed(split + outer, tuple(filter(is_inner, axes)), values)
+    axes, values = split_axes(nest.rows + nest.inner, nest.indices)
+    rows = tuple(axis for axis in axes if not is_inner(axis))
+    return nest.reindexed(rows, tuple(filter(is_inner, axes)), values)
 
 
 @_nest_pass
@@ -87,11 +86,8 @@ def reorder_loops(nest: Nest, target: Target) -> Nest:
         offset = next((a.offset for a in accesses if axes_of(a.offset).issuperset(axes)), 0)
         return tuple(sorted(axes, key=lambda axis: -step_hint(offset, axis)))
 
-    split = nest.outer[: nest.split is not None]
-    outer = split + outermost_first(nest.outer[len(split) :])
-    return replace(
-        nest, outer=outer, inner=nest.inner if nest.base else outermost_first(nest.inner)
-    )
+    inner = nest.inner if nest.base else outermost_first(nest.inner)
+    return nest.reindexed(outermost_first(nest.rows), inner, {})
 
 
 def _merged(nest: Nest, target: Target) -> Nest:
@@ -105,7 +101,7 @@ def _merged(nest: Nest, target: Target) -> Nest:
                 return False
             if grouped.get((a,), 0) != grouped.get((b,), 0) * b.extent:
                 return False
-        return nest.split not in (a, b)
+        return True
 
     values: dict[Axis, Index] = {}
 
@@ -122,7 +118,7 @@ def _merged(nest: Nest, target: Target) -> Nest:
                 values.update(dict.fromkeys(run[:-1], 0) | {run[-1]: whole})
         return tuple(merged)
 
-    return nest.reindexed(merge(nest.outer), merge(nest.inner), values)
+    return nest.reindexed(merge(nest.rows), merge(nest.inner), values)
 
 
 def _vectorized(nest: Nest, target: Target) -> Nest:
@@ -134,16 +130,12 @@ def _vectorized(nest: Nest, target: Target) -> Nest:
         work = 0.5 * len(nest.terms)
         for access in nest.accesses:
             rate = 1 if not nest.inner or any(map(is_inner, axes_of(access.offset))) else 1 / length
-            is_strided = stride_along(access.offset, axis) not in {0, 1}
-            if (
-                is_strided
-                and isinstance(access, Load)
-                and _can_transpose(access, nest, axis, target)
-            ):
+            strided = is_strided(access, axis)
+            if strided and isinstance(access, Load) and _can_transpose(access, nest, axis, target):
                 rate /= hint(nest.points) / hint(access.buffer.size)
                 work += 1
             penalty = target.gather_cost * (1.25 if isinstance(access, Store) else 1)
-            work += rate * (penalty * is_strided + 1)
+            work += rate * (penalty * strided + 1)
         extent = hint(axis.extent)
         if not isinstance(axis.extent, int):
             extent = max(extent, 4 * lanes)  # it has changed before, and may well grow
@@ -152,7 +144,7 @@ def _vectorized(nest: Nest, target: Target) -> Nest:
         )
         return work * -(-extent // lanes) / extent + across_lanes
 
-    candidates = [a for a in nest.outer + (() if nest.base else nest.inner) if a != nest.split]
+    candidates = nest.rows + (() if nest.base else nest.inner)
     if not candidates:
         return nest
     vector = min(reversed(candidates), key=cost)
@@ -171,7 +163,7 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
     vector = nest.vector
     if nest.inner or vector is None:
         return nest
-    strided = [a.offset for a in nest.accesses if stride_along(a.offset, vector) not in {0, 1}]
+    strided = [access.offset for access in nest.strided_accesses]
     unit = next((a for i in strided for a in nest.outer if stride_along(i, a) == 1), None)
     if unit is None:
         return nest
@@ -197,19 +189,17 @@ def canonicalize(nest: Nest, target: Target) -> Nest:
 
     The first inner loop of a split reduction absorbs all but the last, to be long enough.
     """
-    old = tuple(axis for axis in nest.outer if axis != nest.split)
-    outer = indices(*(axis.extent for axis in old))
-    values: dict[Axis, Index] = dict(zip(old, outer, strict=True))
+    outer = indices(*extents_of(nest.rows))
+    values: dict[Axis, Index] = dict(zip(nest.rows, outer, strict=True))
     joined = max(len(nest.inner) - 1, 1) if nest.split else 1
-    leading = [axis.extent for axis in nest.inner[:joined]]
-    extents = [product(leading)] * bool(leading) + [axis.extent for axis in nest.inner[joined:]]
+    leading = extents_of(nest.inner[:joined])
+    extents = (product(leading),) * bool(leading) + extents_of(nest.inner[joined:])
     inner = indices(*extents, prefix="r")
     if inner:
         values.update(zip(nest.inner, (*unravel(inner[0], leading), *inner[1:]), strict=True))
     vector = nest.vector and (inner if is_inner(nest.vector) else outer)[-1]
     changed = {axis: value for axis, value in values.items() if axis != value}
-    split = (nest.split,) if nest.split else ()
-    return replace(nest.reindexed(split + outer, inner, changed), vector=vector)
+    return replace(nest.reindexed(outer, inner, changed), vector=vector)
 
 
 def _is_reused(load: Load, nest: Nest, target: Target) -> bool:
@@ -231,20 +221,19 @@ def transpose_operands(nest: Nest, target: Target) -> Copied:
         return nest, []
     alike: dict[tuple[Buffer, Index | None], list[Load]] = {}
     for load in nest.loads:
-        stride = stride_along(load.offset, vector)
-        if stride not in {0, 1} and _is_reused(load, nest, target):
-            alike.setdefault((load.buffer, stride), []).append(load)
+        if is_strided(load, vector) and _is_reused(load, nest, target):
+            alike.setdefault((load.buffer, stride_along(load.offset, vector)), []).append(load)
 
     replaced: dict[Term, Term] = {}
-    copies = []
+    copies: list[Nest] = []
     for (buffer, stride), loads in alike.items():
         if stride is not None and (span := _span(loads, vector)) is not None:
             first, count = span
             row, lane = indices(count, vector.extent)
-            copies.append(_copying(buffer, first + row + lane * stride, (row, lane)))
+            copy = _add_copy(buffer, first + row + lane * stride, (row, lane), copies)
             for load in loads:
                 at = (substitute(load.offset, {vector: 0}) - first) * vector.extent + vector
-                replaced[load] = terms.load(copies[-1].stores[0].buffer, at, load.mask)
+                replaced[load] = terms.load(copy, at, load.mask)
             continue
         for load in filter(_is_compact, loads):
             axes = [a for a in nest.outer + nest.inner if a in load.axes and a != vector]
@@ -255,7 +244,7 @@ def transpose_operands(nest: Nest, target: Target) -> Copied:
 @_copying_pass
 def expand_operands(nest: Nest, target: Target) -> Copied:
     """Broadcast small operands into copies, so that a short last loop can merge with the next."""
-    if len(nest.outer) < 2 + bool(nest.split) or nest.base:
+    if len(nest.rows) < 2 or nest.base:
         return nest, []
     lanes, (*others, far, near) = target.lanes, nest.outer
     if not isinstance(near.extent, int) or near.extent >= 4 * lanes or near.extent % lanes == 0:
@@ -275,11 +264,8 @@ def expand_operands(nest: Nest, target: Target) -> Copied:
 
     blockers = [load for load in nest.loads if not is_contiguous(load.offset)]
     streams = any(stride_along(x.offset, near) == 1 for x in nest.loads if x not in blockers)
-    if not (
-        streams
-        and all(map(is_small, blockers))
-        and all(is_contiguous(s.offset) for s in nest.stores)
-    ):
+    stores_merge = all(is_contiguous(store.offset) for store in nest.stores)
+    if not (streams and stores_merge and all(map(is_small, blockers))):
         return nest, []
     copies: list[Nest] = []
     replaced: dict[Term, Term] = {x: _expanded(x, axes_for(x), copies) for x in blockers}
@@ -306,18 +292,17 @@ def _is_compact(load: Load) -> bool:
 
 
 def _expanded(load: Load, axes: Sequence[Axis], copies: list[Nest]) -> Term:
-    extents = [axis.extent for axis in axes]
-    own = indices(*extents)
+    own = indices(*extents_of(axes))
     offset = substitute(load.offset, dict(zip(axes, own, strict=True)))
-    copies.append(_copying(load.buffer, offset, own))
-    return terms.load(copies[-1].stores[0].buffer, ravel(axes, extents), load.mask)
+    copy = _add_copy(load.buffer, offset, own, copies)
+    return terms.load(copy, ravel(axes, extents_of(axes)), load.mask)
 
 
-def _copying(source: Buffer, offset: Index, axes: Sequence[Axis]) -> Nest:
-    extents = [axis.extent for axis in axes]
+def _add_copy(source: Buffer, offset: Index, axes: tuple[Axis, ...], copies: list[Nest]) -> Buffer:
+    copy = Buffer(source.dtype, volume(axes))
     value = terms.load(source, offset, bounds_mask([offset], [source.size]))
-    store = Store(Buffer(source.dtype, product(extents)), ravel(axes, extents), value)
-    return Nest(tuple(axes), (), (store,))
+    copies.append(Nest(axes, (), (Store(copy, ravel(axes, extents_of(axes)), value),)))
+    return copy
 
 
 def _reading(nest: Nest, replaced: dict[Term, Term]) -> Nest:

@@ -12,7 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.graph_passes.layout import Layouts, offset_in
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.nest import ExternCall, Stage, Stages
 from jitloom._engine.compiler.target import ReductionShape, Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Indirect, Load, Term, make
@@ -40,13 +40,14 @@ from jitloom._engine.ir.expr import (
     volume,
 )
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
+from jitloom._engine.ir.node import Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import (
     IndexValue,
     Reduce,
     Reindex,
     ReindexReduce,
     identity_of,
+    reduce_last,
     reindex,
 )
 
@@ -63,6 +64,11 @@ def _unrolled_length(node: Node, target: Target) -> int | None:
         return None
     length = product(node.args[0].extents[node.ndim :])
     return length if isinstance(length, int) and length <= target.max_unrolled_reduction else None
+
+
+def _is_pointwise(node: Node, target: Target) -> bool:
+    kinds = Elementwise, CheckIndex, Reindex, IndexValue, Constant
+    return isinstance(node.primitive, kinds) or bool(_unrolled_length(node, target))
 
 
 class _InlineCost(NamedTuple):
@@ -83,20 +89,17 @@ def _choose_stored(graph: Graph, forced: set[Node], target: Target) -> set[Node]
     stages = set(forced)
     costs: dict[Node, _InlineCost] = {}
     for node in graph.nodes:
-        inlinable = _unrolled_length(node, target) or isinstance(
-            node.primitive, Elementwise | CheckIndex | Reindex | IndexValue | Constant
-        )
-        nbytes = hint(node.type.size) * node.dtype.itemsize
-        if inlinable and node not in stages:
-            costs[node] = inline = _inline_cost(
-                node, [costs[arg] for arg in node.args], nbytes, target
-            )
-            demand = readers[node], repeats.get(node, 1)
-            if not _is_worth_storing(node, inline, nbytes, *demand, target):
+        if _is_pointwise(node, target) and node not in stages:
+            costs[node] = cost = _inline_cost(node, [costs[arg] for arg in node.args], target)
+            if not _is_worth_storing(node, cost, readers[node], repeats.get(node, 1), target):
                 continue
         stages.add(node)
-        costs[node] = _InlineCost({node: nbytes} if node.type.size != 1 else {})
+        costs[node] = _InlineCost({node: _nbytes(node)} if node.type.size != 1 else {})
     return stages
+
+
+def _nbytes(node: Node) -> int:
+    return hint(node.type.size) * node.dtype.itemsize
 
 
 def _reuse(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
@@ -113,11 +116,11 @@ def _reuse(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
     return readers, repeats
 
 
-def _inline_cost(node: Node, args: list[_InlineCost], nbytes: int, target: Target) -> _InlineCost:
+def _inline_cost(node: Node, args: list[_InlineCost], target: Target) -> _InlineCost:
     reads = {key: size for arg in args for key, size in arg.reads.items()}
     primitive = node.primitive
     if isinstance(primitive, Reindex):
-        reads = {(key, node): min(size, nbytes) for key, size in reads.items()}
+        reads = {(key, node): min(size, _nbytes(node)) for key, size in reads.items()}
     own = 0 if primitive is CAST else getattr(primitive, "cost", 0)
     own += EXPENSIVE * isinstance(primitive, CheckIndex)
     if node.args and node.args[0].type.size == 1 and isinstance(primitive, Reindex):
@@ -139,9 +142,9 @@ def _inline_cost(node: Node, args: list[_InlineCost], nbytes: int, target: Targe
 
 
 def _is_worth_storing(
-    node: Node, inline: _InlineCost, nbytes: int, readers: int, repeats: float, target: Target
+    node: Node, inline: _InlineCost, readers: int, repeats: float, target: Target
 ) -> bool:
-    traffic = sum(inline.reads.values())
+    traffic, nbytes = sum(inline.reads.values()), _nbytes(node)
     is_expanded = 0 < traffic * target.expansion_ratio < nbytes
     slack = 4 if is_expanded or isinstance(node.primitive, Reindex) else 1
     if (
@@ -173,17 +176,6 @@ def _has_short_inner_axis(reduced: tuple[Axis, ...]) -> bool:
     others are long."""
     *others, last = (hint(axis.extent) for axis in reduced)
     return last <= 16 and math.prod(others) >= 64
-
-
-def _live_stages(
-    stages: list[Stage | ExternCall], outputs: list[Buffer]
-) -> list[Stage | ExternCall]:
-    """Dead code elimination. Composing two masks can show that a node is never read."""
-    live = set(outputs)
-    for stage in reversed(stages):
-        if stage.buffer in live:
-            live.update(stage.reads)
-    return [stage for stage in stages if stage.buffer in live]
 
 
 class _Lowering:
@@ -221,21 +213,25 @@ class _Lowering:
             taken.add(buffer)
             outputs.append(buffer)
         donated = {self.buffers[each.node] for each in graph.inputs if each.donated}
-        orders = list(map(order, graph.outputs))
-        return Stages(_live_stages(self.stages, outputs), inputs, outputs, orders, donated)
+        live = set(outputs)  # composing two masks can show that a node is never read
+        for stage in reversed(self.stages):
+            if stage.buffer in live:
+                live.update(stage.reads)
+        stages = [stage for stage in self.stages if stage.buffer in live]
+        return Stages(stages, inputs, outputs, list(map(order, graph.outputs)), donated)
 
     def stage(self, node: Node) -> Buffer:
+        if _is_pointwise(node, self.target):
+            return self.pointwise(node, node)
         match node.primitive:
             case Stored(order=order):
                 buffer = self.pointwise(node.args[0], node)
                 buffer.is_barrier |= order is None
                 return buffer
-            case Reduce(op=op) if not _unrolled_length(node, self.target):
+            case Reduce(op=op):
                 return self.reduction(node, op)
             case ReindexReduce() as scatter:
                 return self.scatter(node, scatter)
-            case Elementwise() | CheckIndex() | Reindex() | IndexValue() | Constant() | Reduce():
-                return self.pointwise(node, node)
         buffer = Buffer(node.dtype, node.type.size)
         self.stages.append(ExternCall(buffer, node, [self.buffers[a] for a in node.args]))
         return buffer
@@ -252,13 +248,10 @@ class _Lowering:
     def pointwise(self, node: Node, like: Node, *, copy: bool = False) -> Buffer:
         axes = indices(*node.extents)
         value = self.term(node, coordinates(axes), ())
-        if (
-            not copy
-            and isinstance(value, Load)
-            and (value.offset, value.mask) == (self.layouts.offset(like, axes), ())
-            and value.buffer.size == node.type.size
-        ):
-            return value.buffer  # a view that leaves every element where it is
+        if not copy and isinstance(value, Load) and not value.mask:
+            is_whole = value.buffer.size == node.type.size
+            if is_whole and value.offset == self.layouts.offset(like, axes):
+                return value.buffer  # a view that leaves every element where it is
         return self.add(like, axes, value)
 
     def reduction(self, node: Node, op: str) -> Buffer:
@@ -271,12 +264,8 @@ class _Lowering:
         along_memory = bool(order) and order[-1] >= node.ndim
         sizes = [hint(x.buffer.size) for x in terms.terms_under([value]) if isinstance(x, Load)]
         shape = ReductionShape(node.type.size, length, along_memory, max(sizes, default=0))
-        if (
-            shape.streams
-            and along_memory
-            and _has_short_inner_axis(reduced)
-            and order[-2] < node.ndim
-        ):
+        is_interleaved = along_memory and _has_short_inner_axis(reduced) and order[-2] < node.ndim
+        if shape.streams and is_interleaved:
             return self.reduction(self.in_two_steps(node, op, order[-1]), op)
         splits = self.target.reduction_splits(shape)
         if splits == 1 or not reduced:
@@ -297,8 +286,7 @@ class _Lowering:
         axes = indices(*source.extents)
         kept = (*axes[: node.ndim], axes[last])
         moved = reindex(source, (*kept, *(a for a in axes if a not in kept)), coordinates(axes))
-        type = ArrayType(moved.extents[: len(kept)], node.dtype)
-        first = Node(Reduce(op, source.ndim - len(kept)), (moved,), type, node.origin)
+        first = reduce_last(op, moved, source.ndim - len(kept), node.origin)
         self.buffers[first] = self.reduction(first, op)
         return Node(Reduce(op, 1), (first,), node.type, node.origin)
 
@@ -314,7 +302,7 @@ class _Lowering:
         value = self.term(source, point, ())
         axes = tuple([axis for axis in map.axes if axis.extent != 1])
         buffer = Buffer(node.dtype, node.type.size)
-        offset = offset_in(self.layouts.order(node), node.extents, index)
+        offset = self.layouts.offset(node, index)
         stage = Stage(buffer, axes, offset, value, self.origins, scatter.op, base=base, mask=mask)
         stage.colliding = tuple([a for a in axes if not any(_is_injective(i, a) for i in index)])
         self.stages.append(stage)

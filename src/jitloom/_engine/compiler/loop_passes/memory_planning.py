@@ -69,10 +69,8 @@ def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     free = [b for b in dying if not kernel.extern or b not in kernel.extern.reads]
 
     def can_overwrite(store: Store, buffer: Buffer) -> bool:
-        alike = (buffer.dtype.itemsize, buffer.size) == (
-            store.buffer.dtype.itemsize,
-            store.buffer.size,
-        )
+        result = store.buffer
+        alike = buffer.size == result.size and buffer.dtype.itemsize == result.dtype.itemsize
         return alike and all(x.offset == store.offset for x in nest.loads if x.buffer is buffer)
 
     reused = {}

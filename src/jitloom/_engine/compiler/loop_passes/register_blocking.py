@@ -23,7 +23,7 @@ def block_for_vectors(nest: Nest, lanes: int, target: SimdTarget) -> tuple[Nest,
         rows = min(target.max_tile_accumulators, 2 * room, target.max_accumulators * count) // count
         return *_with_rows(_with_vectors(nest, count, lanes), rows), count, True
     count = 1
-    if nest.inner and vector and not is_inner(vector):
+    if vector and not is_inner(vector):
         # Without loads to share, only a short body waits on its own accumulators.
         hiding_latency = min(4, target.short_body_terms // max(len(_per_element(nest)), 1))
         limit = 2 if _axis_with_reuse(nest) else hiding_latency
@@ -85,9 +85,7 @@ def _axis_with_reuse(nest: Nest) -> Axis | None:
     if nest.base or any(store.is_per_element for store in nest.stores):
         return None
     loads = [x for x in nest.loads if nest.vector in x.axes and any(map(is_inner, x.axes))]
-    fixed = [
-        a for a in nest.outer if a not in (nest.split, nest.vector) and isinstance(a.extent, int)
-    ]
+    fixed = [a for a in nest.rows if a != nest.vector and isinstance(a.extent, int)]
     return next((a for a in reversed(fixed) if any(a not in load.axes for load in loads)), None)
 
 
