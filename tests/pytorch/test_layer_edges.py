@@ -129,9 +129,10 @@ def test_vmap_repeats_no_write_to_a_tensor_from_outside(compiled):
     x, calls = ours.ones(3, 2), ours.zeros(1)
     assert mapped(lambda row: row.mul_(2).clone().add_(1))(x).tolist() == [[3, 3]] * 3
     assert x.tolist() == [[2, 2]] * 3
-    with pytest.raises(RuntimeError, match="does not map over"):
-        mapped(lambda row: row + calls.add_(1))(x)
+    assert mapped(lambda row: row + calls.add_(1))(x).tolist() == [[3, 3]] * 3
     assert calls.item() == 1
+    with pytest.raises(RuntimeError, match="does not map over"):
+        mapped(lambda row: calls.add_(row[0]))(x)
 
 
 @pytest.mark.parametrize(("outer", "inner"), [("same", "different"), ("different", "same")])

@@ -10,8 +10,9 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.runtime.value import next_serial
 from jitloom._engine.tensor.tape import ancestry
-from jitloom._engine.tensor.vmap import SliceLoop
 from jitloom.torch._compat.absent import absent
+from jitloom.torch._ops.dispatch import pop_mode, push_mode
+from jitloom.torch._tensor.batching import Batching, per_slice
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd.functional import jacobians_of, jvp_of, vjp_of
 from jitloom.torch.utils._pytree import (
@@ -39,6 +40,14 @@ Function = Callable[..., Any]
 ArgNums = int | tuple[int, ...]
 
 
+@per_slice
+def _reaches_back(x: Tensor, start: int) -> bool:
+    """Whether its `grad_fn` leads to a node from before the serial `start`."""
+    own = ancestry([part._grad_node() for part in x._parts or (x,)], start)
+    reached = [*own, *[parent for each in own for parent in each.parents]]
+    return any(not each.stopped and each.serial < start for each in reached)
+
+
 class _Point:
     """A function's result at some arguments, and the tape that leads from them to it."""
 
@@ -60,14 +69,9 @@ class _Point:
         """For the caller, who needs a `grad_fn` only if it leads to something from before."""
 
         def release(x: Tensor) -> Any:
-            return x if self.is_recorded and self._reaches_back(x) else x.detach()
+            return x if self.is_recorded and _reaches_back(x, self._start) else x.detach()
 
         return tree_map_only(Tensor, release, tree)
-
-    def _reaches_back(self, x: Tensor) -> bool:
-        own = ancestry([part._grad_node() for part in x._parts or (x,)], self._start)
-        reached = [*own, *[parent for each in own for parent in each.parents]]
-        return any(not each.stopped and each.serial < self._start for each in reached)
 
     def pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         return vjp_of(self.outputs, self.inputs, cotangents, self.is_recorded)
@@ -169,7 +173,7 @@ def vmap(
     *,
     chunk_size: int | None = None,
 ) -> Function:
-    """Calls `func` for each slice, which meets any `chunk_size`."""
+    """Calls `func` once, and each op in it for each slice, which meets any `chunk_size`."""
     if randomness not in ("error", "different", "same"):
         raise RuntimeError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
 
@@ -180,29 +184,26 @@ def vmap(
         counts = {x.shape[dim] for x, dim in mapped if dim is not None}
         if len(counts) != 1 or 0 in counts:
             raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
-        storages = [base._storage for x, dim in mapped if dim is not None for base in x._bases()]
-        results, loop = [], SliceLoop(randomness, storages)
-        for n in range(counts.pop()):
-            slices = [x if dim is None else x.select(dim, n) for x, dim in mapped]
-            with loop.next_slice():
-                results.append(func(*tree_unflatten(slices, spec), **keywords))
-        dims = iter(_dims_for(out_dims, results[0]))
-        return tree_map(lambda *parts: _stacked(parts, next(dims)), *results)
+        mode = Batching(counts.pop(), randomness, [x for x, dim in mapped if dim is not None])
+        given = [x if dim is None else mode.batched("vmap", x.unbind(dim)) for x, dim in mapped]
+        push_mode(mode)
+        try:
+            result = func(*tree_unflatten(given, spec), **keywords)
+        finally:
+            pop_mode()
+        dims = iter(_dims_for(out_dims, result))
+        return tree_map(lambda y: _stacked(mode, y, next(dims)), result)
 
     return transformed
 
 
-def _stacked(parts: Sequence[Tensor], dim: int | None) -> Any:
+def _stacked(mode: Batching, y: Any, dim: int | None) -> Any:
+    slices = mode.slices_of(y)
     if dim is not None:
-        return torch.stack(parts, dim)
-    first = parts[0]
-    if any(
-        x is not first and not x.allclose(first, 0, 0, equal_nan=True)
-        for x in parts
-        if torch.is_tensor(x)
-    ):
+        return torch.stack(slices or [y] * mode.count, dim)
+    if slices:
         raise ValueError("vmap got None in out_dims for a result that differs between the slices.")
-    return first
+    return y
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""Random draws and in-place writes inside `vmap`, which calls its function once for each slice."""
+"""Random draws and in-place writes inside `vmap`, which applies each op once for each slice."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from jitloom._engine.errors import JitloomError
@@ -31,17 +31,30 @@ def before_write(storage: object) -> None:
         mapping.before_write(storage)
 
 
+def unmapped_write() -> JitloomError:
+    return JitloomError(
+        "vmap met an in-place write of each slice to a tensor that it does not map over.",
+        hint="Write to one made by new_zeros of a mapped one. For a batch norm, call eval() first.",
+    )
+
+
 @opaque
 @intrinsic
 class SliceLoop:
-    """With `randomness` "same", each slice gets the numbers of the first; "error" refuses any."""
+    """Of one op. With `randomness` "same", each slice gets the numbers of the first; "error"
+    refuses any. `mapped` has the storages of which each slice has a part.
+    """
 
-    def __init__(self, randomness: str, mapped_storages: Iterable[object]) -> None:
+    def __init__(self, randomness: str, mapped: Collection[object]) -> None:
         self._randomness, self._outer = randomness, _INNERMOST.mapping
         self._positions: list[tuple[int, int]] = []
         self._used = 0
         self._slice = -1
-        self._mapped, self._written_by_first = set(mapped_storages), set[object]()
+        self._mapped, self._written_by_first = mapped, set[object]()
+
+    @property
+    def draws_differ(self) -> bool:
+        return self._randomness == "different" and bool(self._positions)
 
     @contextmanager
     def next_slice(self) -> Iterator[None]:
@@ -53,12 +66,9 @@ class SliceLoop:
             _INNERMOST.mapping = self._outer
 
     def before_write(self, storage: object) -> None:
-        """What two slices write was there before them, and a batched call would write it once."""
+        """What two slices write is not batched, and so has no room for both."""
         if self._slice and storage in self._written_by_first:
-            raise JitloomError(
-                "vmap met an in-place write to a tensor that it does not map over.",
-                hint="Write outside the function. For a batch norm, call eval() first.",
-            )
+            raise unmapped_write()
         if not self._slice and storage not in self._mapped:
             self._written_by_first.add(storage)
         if self._outer is not None:

@@ -13,6 +13,7 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.function import CustomGradient
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom.torch._ops.creation import filled
+from jitloom.torch._tensor.batching import per_slice
 from jitloom.torch._tensor.dtypes import REAL
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.subclasses import in_class_of
@@ -74,6 +75,7 @@ class Function:
         raise GradientError(f"Call {type(self).__name__}.apply(...), not an instance.")
 
     @classmethod
+    @per_slice
     def apply(cls, *args: Any, **keywords: Any) -> Any:
         takes_ctx = cls.setup_context is Function.setup_context
         if keywords or (not takes_ctx and getattr(cls.forward, "__defaults__", None)):

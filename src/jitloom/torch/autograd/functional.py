@@ -11,6 +11,7 @@ from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
 from jitloom.torch._ops.creation import eye, full_like
 from jitloom.torch._ops.manipulation import cat, stack
+from jitloom.torch._tensor.batching import per_slice
 from jitloom.torch._tensor.grad_mode import inference_mode
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence, grad
@@ -22,6 +23,7 @@ Pair = tuple[Any, Any]
 Tensors = Sequence[Tensor]
 
 
+@per_slice
 def vjp_of(
     outputs: Tensors, inputs: Tensors, seeds: Any, create_graph: bool, strict: bool = False
 ) -> tuple[Any, ...]:
@@ -32,6 +34,7 @@ def vjp_of(
     return grad(chosen, inputs, given, True, create_graph, materialize_grads=not strict)
 
 
+@per_slice
 @inference_mode(False)
 def jvp_of(
     outputs: Tensors, inputs: Tensors, tangents: Any, create_graph: bool, strict: bool = False
@@ -47,6 +50,7 @@ def unit_seeds(y: Tensor) -> Any:
     return eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
 
 
+@per_slice
 def jacobians_of(
     y: Tensor, inputs: Sequence[Tensor], create_graph: bool, strict: bool = False
 ) -> list[Tensor]:
