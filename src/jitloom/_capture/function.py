@@ -1,4 +1,4 @@
-"""`StaticFunction`, which `to_static` returns, and converted modules.
+"""`StaticFunction`, which `to_static` returns, converted modules, and `check=True`.
 
 A call replays the first cached capture whose guards pass, or else is captured. After a graph break
 it falls back on the function itself, which runs lazily.
@@ -11,7 +11,7 @@ import struct
 import textwrap
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,16 +19,19 @@ from time import perf_counter
 from types import MethodType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from jitloom._capture.capture import CaptureResult, capture
-from jitloom._capture.check import differences
 from jitloom._capture.directives import SWITCHES, Converted
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.program.numbers import BindingTime
-from jitloom._capture.program.program import Program, listing
+from jitloom._capture.program.program import Program, Rebind, listing
 from jitloom._capture.replay.codegen import DryRun, GuardMiss, Replay, emit, guarded
 from jitloom._capture.replay.runner import Clock, LateGuardMiss, ReplayAborted
 from jitloom._capture.spec import matched, normalised, parameter_names
 from jitloom._capture.tracer.policy import Policy, ValueProfile
+from jitloom._capture.tracer.side_effects import slots_of
+from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError, JitloomError
@@ -36,6 +39,7 @@ from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.collectives import collective_count
 from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.value import LOCK
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 
@@ -48,15 +52,8 @@ class RetraceWarning(UserWarning):
     """A converted function keeps being captured again."""
 
 
-ATTRIBUTES = (
-    "trace_count",
-    "fallback_count",
-    "reasons",
-    "code",
-    "explain",
-    "conversion_seconds",
-    "compile_seconds",
-)
+_COUNTERS = "trace_count", "fallback_count", "conversion_seconds", "compile_seconds"
+ATTRIBUTES = (*_COUNTERS, "reasons", "code", "explain")
 _MAX_REASONS = 32
 
 
@@ -297,9 +294,8 @@ class StaticFunction(Diagnostics, Converted):
 
     def _policies(self, args: Args, keywords: Keywords) -> list[Policy]:
         """From the most general capture to the one that is likeliest to succeed."""
-        binding_time = (
-            BindingTime.BRANCHED if self.trace_count >= GENERALISE_AFTER else BindingTime.GUARDED
-        )
+        is_unstable = self.trace_count >= GENERALISE_AFTER
+        binding_time = BindingTime.BRANCHED if is_unstable else BindingTime.GUARDED
         general = Policy(binding_time, self._check_arguments(args, keywords), min_hint=2)
         exact = replace(general, min_hint=0, item_hint=0, peels=True)
         return [general, exact, replace(general, binding_time=None)]
@@ -428,3 +424,58 @@ def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
         "_unconverted_class": kind,
     }
     return _sharing(type(kind)(kind.__name__, (kind,), members), module)
+
+
+TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
+"""By item size. Fusion changes rounding, so they are relative to a tensor's largest element."""
+
+
+def differences(dry_run: DryRun, result: Any) -> Iterator[str]:
+    """The mismatches. Call this after the function itself has run and made its side effects."""
+    yield from _between("the result", result, dry_run.result)
+    for effect, owner, key, value in dry_run.effects:
+        if isinstance(effect, Rebind):
+            yield from _between(effect.tensor.description, owner, value)
+        elif effect.value is not None:
+            found = getattr(owner, key) if effect.is_slot else owner[key]
+            yield from _between(f"{effect.owner.description}[{key!r}]", found, value)
+
+
+def _between(what: str, wanted: Any, got: Any) -> Iterator[str]:
+    if wanted is got:
+        return
+    if isinstance(wanted, TensorBase) and isinstance(got, TensorBase):
+        if wanted._stored.type is not got._stored.type:
+            yield f"{what} is {wanted._stored.type}, but {got._stored.type} in the replay"
+        elif not _are_close(wanted._read(), got._read()):
+            yield f"{what} is {wanted._read()}, but {got._read()} in the replay"
+    elif isinstance(wanted, float) and isinstance(got, float):
+        if not _are_close(np.float32(wanted), np.float32(got)):
+            yield f"{what} is {wanted}, but {got} in the replay"
+    elif type(wanted) is not type(got):
+        yield f"{what} is {wanted!r}, but {got!r} in the replay"
+    elif is_constant(wanted) or isinstance(wanted, set | frozenset):
+        if wanted != got:
+            yield f"{what} is {wanted!r}, but {got!r} in the replay"
+    elif (parts := _parts(wanted)).keys() != (others := _parts(got)).keys():
+        yield f"{what} has the parts {list(parts)}, but {list(others)} in the replay"
+    else:
+        for key, part in parts.items():
+            yield from _between(f"{what}[{key!r}]", part, others[key])
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return {**getattr(value, "__dict__", {}), **slots_of(value)}
+
+
+def _are_close(wanted: Any, got: Any) -> bool:
+    if wanted.dtype.kind in "biu":
+        return bool(np.array_equal(wanted, got))
+    tolerance = TOLERANCES[wanted.dtype.itemsize]
+    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    scale = np.abs(np.where(np.isfinite(wanted), wanted, 0)).max(initial=1e-2)
+    return bool(np.allclose(got, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True))

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import types
 from collections import namedtuple
 from collections.abc import MutableMapping
 from dataclasses import dataclass
-from types import (
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodDescriptorType,
-    MethodType,
-    ModuleType,
-    WrapperDescriptorType,
-)
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +16,7 @@ import numpy as np
 from jitloom._capture.directives import Converted
 from jitloom._capture.interpreter.frames import Closure
 from jitloom._capture.program.numbers import Number
-from jitloom._capture.tracer import in_place
+from jitloom._capture.tracer import control_flow
 from jitloom._capture.tracer.control_flow import split
 from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
@@ -52,7 +45,9 @@ from jitloom._engine.tensor.tape import GradNode
 
 CACHED = type(functools.cache(len))
 _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
-_METHODS: Any = FunctionType, MethodDescriptorType, WrapperDescriptorType, CACHED, Converted
+_C_METHODS = types.MethodDescriptorType, types.WrapperDescriptorType
+_METHODS: Any = FunctionType, *_C_METHODS, CACHED, Converted
+_SLOTS = types.GetSetDescriptorType, types.MemberDescriptorType, _FIELD
 
 
 @dataclass(eq=False)
@@ -121,8 +116,7 @@ def definition(trace: Trace, kind: type, name: str) -> Any:
 
 
 def _is_descriptor(value: Any) -> bool:
-    kinds = property, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType, _FIELD
-    return isinstance(value, (*kinds, MethodDescriptorType, WrapperDescriptorType))
+    return isinstance(value, (property, staticmethod, classmethod, *_SLOTS, *_C_METHODS))
 
 
 def special_method(trace: Trace, obj: Any, name: str) -> Any:
@@ -262,7 +256,7 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
         return MethodType(found, obj)
     if isinstance(found, property):
         return trace.call(root(found.fget, name), obj)
-    if isinstance(found, GetSetDescriptorType | MemberDescriptorType | _FIELD):
+    if isinstance(found, _SLOTS):
         return _stored(trace, found, obj, name)
     if (getter := special_method(trace, found, "__get__")) is not None:
         return trace.call(getter, obj, kind)
@@ -330,12 +324,11 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
         if setter is None:
             raise Raised(AttributeError(f"{name!r} of {kind.__name__!r} cannot be changed"))
         trace.call(trace.env.wrap_root(setter, name), obj, *given)
-    elif type(defined) is MemberDescriptorType:
+    elif type(defined) is types.MemberDescriptorType:
         _set_slot(trace, obj, name, value)
     elif hasattr(type(defined), "__set__"):
-        setter = special_method(
-            trace, of_class(trace, kind, name), "__set__" if given else "__delete__"
-        )
+        descriptor = of_class(trace, kind, name)
+        setter = special_method(trace, descriptor, "__set__" if given else "__delete__")
         if setter is None:
             raise GraphBreak(f"it sets {kind.__name__}.{name}")
         trace.call(setter, obj, *given)
@@ -350,7 +343,7 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
             del own[name]
         if is_view_info:
             trace.keep_phi_aliases(obj)
-            in_place.check_written_through(trace, obj)
+            control_flow.check_written_through(trace, obj)
 
 
 def _set_slot(trace: Trace, obj: Any, name: str, value: Any) -> None:

@@ -18,14 +18,7 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, TypeAlias
 
-from jitloom._capture.interpreter import (
-    attributes,
-    c_functions,
-    containers,
-    native,
-    operators,
-    polyfills,
-)
+from jitloom._capture.interpreter import attributes, native, operators, polyfills
 from jitloom._capture.program.numbers import MATHS, OPERATORS, BindingTime, Host, Number, is_number
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
@@ -44,7 +37,7 @@ from jitloom._engine.tensor.base import TensorBase
 
 
 def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
-    return attempt(next, containers.iterate(trace, iterator), *default)
+    return attempt(next, operators.iterate(trace, iterator), *default)
 
 
 def _range(trace: Trace, *args: Any) -> Any:
@@ -53,26 +46,25 @@ def _range(trace: Trace, *args: Any) -> Any:
         return attempt(range, *bounds)
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     count = attempt(trace.recorder.calculate, "range_length", start, stop, step)
-    return containers.progression(trace, start, step, count)
+    return operators.progression(trace, start, step, count)
 
 
 def _open_ended(trace: Trace, iterables: Sequence[Any]) -> list[DynamicSequence]:
     """The iterables as dynamic sequences, if a loop over them may become a captured loop."""
-    found = [x for each in iterables if (x := containers.as_sequence(trace, each)) is not None]
+    found = [x for each in iterables if (x := operators.as_sequence(trace, each)) is not None]
     lengths = [each.length for each in found]
     is_open = any(type(n) is Number and n.binding_time is not BindingTime.GUARDED for n in lengths)
     if not is_open or len(found) < len(iterables):
         return []
     for each in iterables:
-        containers.mark_consumed(trace, each)
+        operators.mark_consumed(trace, each)
     return found
 
 
 def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
     if not (found := _open_ended(trace, [iterable])):
-        return trace.track_new(
-            enumerate(containers.iterate(trace, iterable), trace.recorder.specialize(start))
-        )
+        items = operators.iterate(trace, iterable)
+        return trace.track_new(enumerate(items, trace.recorder.specialize(start)))
 
     def item(position: Host) -> tuple[Host, Any]:
         return trace.recorder.calculate("add", position, start), found[0].item(position)
@@ -82,9 +74,7 @@ def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
 
 def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
     if not (found := _open_ended(trace, iterables)):
-        return trace.track_new(
-            zip(*[containers.iterate(trace, x) for x in iterables], strict=strict)
-        )
+        return _passing_on(zip, None, trace, *iterables, strict=strict)
     recorder, lengths = trace.recorder, [each.length for each in found]
     if strict:
         for length in lengths[1:]:
@@ -104,24 +94,23 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
         return trace.call(bound)
     if attributes.special_method(trace, sequence, "__getitem__") is not None:
         return trace.inline(polyfills.backward, sequence)
-    return trace.track_new(iter(containers.items_of(trace, sequence)[::-1]))
+    return trace.track_new(iter(operators.items_of(trace, sequence)[::-1]))
 
 
 def _accumulate(trace: Trace, items: Any, func: Any = operator.add, *, initial: Any = None) -> Any:
     step = partial(trace.call, func)
-    return trace.track_new(
-        itertools.accumulate(containers.iterate(trace, items), step, initial=initial)
-    )
+    items = operators.iterate(trace, items)
+    return trace.track_new(itertools.accumulate(items, step, initial=initial))
 
 
 def _chained(trace: Trace, iterables: Any) -> Any:
-    inner = map(partial(containers.iterate, trace), containers.iterate(trace, iterables))
+    inner = map(partial(operators.iterate, trace), operators.iterate(trace, iterables))
     return trace.track_new(itertools.chain.from_iterable(inner))
 
 
 def _passing_on(function: Any, count: int | None, trace: Trace, *args: Any, **keywords: Any) -> Any:
     """For a function that only forwards the items of its first `count` arguments, or of all."""
-    iterators = [containers.iterate(trace, each) for each in args[:count]]
+    iterators = [operators.iterate(trace, each) for each in args[:count]]
     others = args[len(iterators) :]
     others, keywords = native.concrete(trace, (others, keywords), keeps_opaque=True)
     return trace.track_new(attempt(function, *iterators, *others, **keywords))
@@ -135,20 +124,6 @@ _OF_ONE = (
     itertools.pairwise,
     itertools.permutations,
 )
-
-_ITERATOR_HANDLERS: dict[Any, Callable[..., Any]] = {
-    enumerate: _enumerate,
-    next: _next,
-    range: _range,
-    reversed: _reversed,
-    zip: _zip,
-    itertools.accumulate: _accumulate,
-    itertools.chain.from_iterable: _chained,
-    itertools.count: partial(_passing_on, itertools.count, 0),
-    **{each: partial(_passing_on, each, 1) for each in _OF_ONE},
-    **{each: partial(_passing_on, each, None) for each in _OF_MANY},
-}
-
 
 Handler: TypeAlias = Callable[..., Any]
 
@@ -219,7 +194,7 @@ def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
         return trace.inline(polyfills.sum_, items, start)
     if stacked is not None or type(items) is DynamicSequence:
         return trace.inline(polyfills.compensated_sum, items, start)
-    numbers, rest = [], containers.iterate(trace, items)
+    numbers, rest = [], operators.iterate(trace, items)
     while _is_summed_exactly(item := attempt(next, rest, MISSING)):
         numbers.append(item)
     kinds = set(map(type, (start, *numbers)))
@@ -265,20 +240,20 @@ def _id(trace: Trace, value: Any) -> int:
 
 def _list(trace: Trace, items: Any = ()) -> Any:
     if stacked_in(items) is not None:
-        return trace.effects.track_new(trace.poison.check(items)[:])
-    return trace.effects.track_new(containers.items_of(trace, items))
+        return trace.effects.register(trace.poison.check(items)[:])
+    return trace.effects.register(operators.items_of(trace, items))
 
 
 def _set(kind: type, trace: Trace, items: Any = ()) -> Any:
-    return trace.track_new(kind(containers.keys(trace, items)))
+    return trace.track_new(kind(operators.keys(trace, items)))
 
 
 def _dict(kind: type, trace: Trace, given: Any = (), /, **keywords: Any) -> Any:
-    return trace.track_new(attempt(kind, c_functions.entries(trace, given), **keywords))
+    return trace.track_new(attempt(kind, native.entries(trace, given), **keywords))
 
 
 def _from_keys(trace: Trace, keys: Any, value: Any = None) -> Any:
-    return trace.track_new(dict.fromkeys(containers.keys(trace, keys), value))
+    return trace.track_new(dict.fromkeys(operators.keys(trace, keys), value))
 
 
 def _defaultdict(trace: Trace, factory: Any) -> Any:
@@ -286,10 +261,10 @@ def _defaultdict(trace: Trace, factory: Any) -> Any:
 
 
 def _sorted(trace: Trace, items: Any, *, key: Any = None, reverse: bool = False) -> Any:
-    items = containers.items_of(trace, items)
+    items = operators.items_of(trace, items)
     ranks = native.concrete(trace, [trace.call(key, x) for x in items] if key else items)
     order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
-    return trace.effects.track_new([items[n] for n in order])
+    return trace.effects.register([items[n] for n in order])
 
 
 def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> Any:
@@ -310,7 +285,7 @@ def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> An
 
 def _extreme(function: Any, trace: Trace, *args: Any, **keywords: Any) -> Any:
     is_listed = len(args) == 1 and isinstance(args[0], tuple | list)
-    items = tuple(containers.realized(trace, args[0])) if is_listed else args
+    items = tuple(operators.realized(trace, args[0])) if is_listed else args
     # Among ints and floats, the class of the result depends on which one wins.
     are_alike = all(map(is_number, items)) and len({each.__class__ for each in items}) == 1
     if len(items) > 1 and are_alike and not keywords:
@@ -343,7 +318,16 @@ _HANDLERS: dict[Any, Handler] = {
     **{each: partial(_extreme, each) for each in (min, max)},
     **{each: partial(_set, each) for each in (set, frozenset)},
     **{each: partial(_dict, each) for each in (dict, OrderedDict)},
-    **_ITERATOR_HANDLERS,
+    enumerate: _enumerate,
+    next: _next,
+    range: _range,
+    reversed: _reversed,
+    zip: _zip,
+    itertools.accumulate: _accumulate,
+    itertools.chain.from_iterable: _chained,
+    itertools.count: partial(_passing_on, itertools.count, 0),
+    **{each: partial(_passing_on, each, 1) for each in _OF_ONE},
+    **{each: partial(_passing_on, each, None) for each in _OF_MANY},
     abs: lambda trace, x: operators.unary(trace, "abs", x),
     bool: lambda trace, x=False: operators.truth(trace, x),
     delattr: lambda trace, x, name: attributes.set(trace, x, name, MISSING),
@@ -351,8 +335,8 @@ _HANDLERS: dict[Any, Handler] = {
     hasattr: lambda trace, x, name: attributes.get_or(trace, x, name, MISSING) is not MISSING,
     id: _id,
     isinstance: _isinstance,
-    iter: containers.iterate,
-    len: containers.length,
+    iter: operators.iterate,
+    len: operators.length,
     list: _list,
     map: partial(_with_newer_keywords, map, polyfills.map_),
     pow: partial(_binary, "pow", False),
@@ -360,18 +344,18 @@ _HANDLERS: dict[Any, Handler] = {
     sorted: _sorted,
     sum: _sum,
     super: lambda trace, kind, instance: attributes.Super(kind, instance),
-    tuple: lambda trace, x=(): tuple(containers.items_of(trace, x)),
+    tuple: lambda trace, x=(): tuple(operators.items_of(trace, x)),
     type: lambda trace, x: range if type(x) is DynamicSequence else x.__class__,
     vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
     defaultdict: _defaultdict,
     dict.fromkeys: _from_keys,
     functools.reduce: partial(_with_newer_keywords, functools.reduce, polyfills.reduce),
     math.pow: _float_power,
-    operator.delitem: lambda trace, x, key: containers.set_item(trace, x, key, MISSING),
-    operator.getitem: containers.get_item,
+    operator.delitem: lambda trace, x, key: operators.set_item(trace, x, key, MISSING),
+    operator.getitem: operators.get_item,
     operator.index: operators.index,
     operator.neg: lambda trace, x: operators.unary(trace, "neg", x),
-    operator.setitem: containers.set_item,
+    operator.setitem: operators.set_item,
     typing.cast: lambda trace, _, x: x,
     SimpleNamespace: lambda trace, **parts: trace.track_new(SimpleNamespace(**parts)),
     TensorBase._read: lambda trace, tensor: SymbolicElements(trace, tensor._storage.value),

@@ -1,4 +1,7 @@
-"""Calls of functions and classes: each is interpreted, runs natively, or is a graph break."""
+"""Calls of functions and classes: each is interpreted, runs natively, or is a graph break.
+
+For jitloom's own functions, the purity that they declare decides.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +10,16 @@ import dataclasses
 import enum
 import functools
 import inspect
+import sys
+import types
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    GenericAlias,
-    MethodDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    WrapperDescriptorType,
-)
+from types import FunctionType
 from typing import Any
 
 from jitloom._capture.directives import Converted, is_ignored, is_left_as_python
-from jitloom._capture.interpreter import (
-    attributes,
-    builtins,
-    c_functions,
-    expressions,
-    library,
-    native,
-    statements,
-)
+from jitloom._capture.front_end import FrontEnd
+from jitloom._capture.interpreter import attributes, builtins, expressions, native, statements
 from jitloom._capture.interpreter.frames import Closure, Frame, Runner, exhaust, resumable
 from jitloom._capture.interpreter.source import (
     FunctionNode,
@@ -54,7 +44,9 @@ from jitloom._capture.tracer.values import (
     is_engine_class,
 )
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.purity import Purity, declared_purity, is_opaque
 from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import CONTEXT, scope_modes, set_mode
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 
@@ -63,39 +55,37 @@ class Interpreter(Trace):
     """A trace that can make calls. The object model re-enters the interpreter through it."""
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        return _call(self, function, args, keywords)
+        kind = type(function)
+        if kind is types.MethodType:
+            return self.call(function.__func__, function.__self__, *args, **keywords)
+        if kind is Union:
+            return split(self, function, lambda option: self.call(option, *args, **keywords))
+        if kind is Closure:
+            return interpret(self, function, args, keywords)
+        if kind is types.GenericAlias:
+            return self.call(function.__origin__, *args, **keywords)
+        if kind is partial:
+            return self.call(
+                function.func, *_filled(function, args), **function.keywords | keywords
+            )
+        if isinstance(function, Converted):
+            source = _source_of(self, function)
+            self.env.guard_object(function)
+            attempt(function._check_arguments, args, keywords)
+            inner = self.env.attribute(function, source, "__wrapped__")
+            return self.call(inner, *args, **keywords)
+        takes_unions = kind is FunctionType and not is_ours(function)
+        position = next((n for n, arg in enumerate(args) if type(arg) is Union), None)
+        if position is None or takes_unions:
+            return _dispatch(self, function, args, keywords)
+        before, union, after = args[:position], args[position], args[position + 1 :]
+        return split(
+            self, union, lambda each: self.call(function, *before, each, *after, **keywords)
+        )
 
     def inline(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         root = self.env.wrap_root(function, function.__name__)
         return interpret(self, root, args, keywords)
-
-
-def _call(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    kind = type(function)
-    if kind is MethodType:
-        return trace.call(function.__func__, function.__self__, *args, **keywords)
-    if kind is Union:
-        return split(trace, function, lambda option: trace.call(option, *args, **keywords))
-    if kind is Closure:
-        return interpret(trace, function, args, keywords)
-    if kind is GenericAlias:
-        return trace.call(function.__origin__, *args, **keywords)
-    if kind is partial:
-        return trace.call(function.func, *_filled(function, args), **function.keywords | keywords)
-    if isinstance(function, Converted):
-        source = _source_of(trace, function)
-        trace.env.guard_object(function)
-        attempt(function._check_arguments, args, keywords)
-        inner = trace.env.attribute(function, source, "__wrapped__")
-        return trace.call(inner, *args, **keywords)
-    takes_unions = kind is FunctionType and not is_ours(function)
-    position = next((n for n, arg in enumerate(args) if type(arg) is Union), None)
-    if position is None or takes_unions:
-        return _dispatch(trace, function, args, keywords)
-    before, after = args[:position], args[position + 1 :]
-    return split(
-        trace, args[position], lambda each: trace.call(function, *before, each, *after, **keywords)
-    )
 
 
 def _filled(function: partial[Any], args: Sequence[Any]) -> list[Any]:
@@ -116,14 +106,15 @@ def _dispatch(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[s
         return _call_function(trace, function, args, keywords)
     if isinstance(function, type):
         return construct(trace, function, args, keywords)
-    if kind in (MethodDescriptorType, WrapperDescriptorType):
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
         trace.env.guard_object(function)
-        return c_functions.call_method(trace, function, *args, **keywords)
-    if kind not in (BuiltinFunctionType, MethodWrapperType) and not native.is_builtin(kind):
+        return native.call_method(trace, function, *args, **keywords)
+    is_c_function = kind in (types.BuiltinFunctionType, types.MethodWrapperType)
+    if not is_c_function and not native.is_builtin(kind):
         _check_not_left_as_python(function)
         if (bound := attributes.special_method(trace, function, "__call__")) is not None:
             return trace.call(bound, *args, **keywords)
-    return c_functions.call_function(trace, function, *args, **keywords)
+    return native.call_function(trace, function, *args, **keywords)
 
 
 def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -132,12 +123,12 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
         return attempt(function, *args, **keywords)
     _check_not_left_as_python(function)
     if name.startswith("numpy."):
-        return c_functions.call_function(trace, function, *args, **keywords)
+        return native.call_function(trace, function, *args, **keywords)
     if is_ignored(function):
         trace.env.guard_object(function)
         args, keywords = native.concrete(trace, (args, keywords), keeps_opaque=True)
         return native.call_recording(trace, function, *args, **keywords)
-    made = library.call_shortcut(trace, function, args, keywords) if is_ours(function) else MISSING
+    made = call_shortcut(trace, function, args, keywords) if is_ours(function) else MISSING
     if made is not MISSING:
         trace.env.guard_object(function)
         return made
@@ -240,7 +231,7 @@ def _parameters(
         else:
             raise error(f"cannot take the keyword {name!r}")
     if own.kwarg is not None:
-        values[own.kwarg.arg] = trace.effects.track_new(extra)
+        values[own.kwarg.arg] = trace.effects.register(extra)
     for name in (*positional, *[each.arg for each in own.kwonlyargs]):
         if name not in values:
             values[name] = _default(trace, function, positional, name)
@@ -262,7 +253,7 @@ def _default(trace: Trace, function: Any, positional: list[str], name: str) -> A
 
 def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if issubclass(kind, enum.Enum) or native.is_builtin(kind):
-        return c_functions.call_function(trace, kind, *args, **keywords)
+        return native.call_function(trace, kind, *args, **keywords)
     if issubclass(kind, TensorBase) or is_engine_class(kind):
         return _construct_natively(trace, kind, args, keywords)
     if (of_metaclass := attributes.special_method(trace, kind, "__call__")) is not None:
@@ -270,7 +261,7 @@ def construct(trace: Trace, kind: type, args: Sequence[Any], keywords: dict[str,
     if attributes.definition(trace, kind, "__del__") is not MISSING:
         raise GraphBreak(f"it makes a {kind.__name__}, which has a __del__")
     new = attributes.get(trace, kind, "__new__")
-    make = trace.call if isinstance(new, FunctionType) else partial(c_functions.allocate, trace)
+    make = trace.call if isinstance(new, FunctionType) else partial(native.allocate, trace)
     made = make(new, kind, *args, **keywords)
     has_init = attributes.definition(trace, kind, "__init__") is not object.__init__
     if isinstance(made, kind) and has_init:
@@ -333,3 +324,100 @@ def _field_default(trace: Trace, field: dataclasses.Field[Any]) -> Any:
     if field.default is not dataclasses.MISSING:
         return trace.env.wrap_root(field.default, field.name)
     return MISSING
+
+
+def purity_of(trace: Trace, function: Any) -> Purity:
+    """An undeclared helper is as pure as its caller, which would have run it natively anyway."""
+    if (purity := _own_purity(trace.front_end, function)) is not None:
+        return purity
+    for frame in reversed(trace.frames):
+        if not frame.is_library:
+            break
+        if (purity := _own_purity(trace.front_end, frame.function)) is not None:
+            return purity
+    return Purity.IMPURE
+
+
+def _own_purity(front_end: FrontEnd, function: Any) -> Purity | None:
+    if (purity := declared_purity(function)) is not None:
+        return purity
+    if _is_op(front_end, function):
+        return Purity.PURE
+    enclosing = enclosing_definition(function)
+    if (purity := declared_purity(enclosing)) is not None or not isinstance(enclosing, type):
+        return purity
+    return Purity.PURE if is_opaque(enclosing) else Purity.IMPURE
+
+
+def _is_op(front_end: FrontEnd, function: Any) -> bool:
+    name = function.__name__
+    bases = front_end.tensor_class.__mro__
+    owners: list[object] = [each for each in bases if not declared_purity(each)]
+    if not name.startswith("_"):
+        owners += filter(None, map(sys.modules.get, front_end.op_modules))
+    return any(
+        getattr(member, part, member) is function
+        for member in [vars(owner).get(name) for owner in owners]
+        for part in ("__func__", "fget", "fset")  # of a static method or a property
+    )
+
+
+def call_shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """Call it natively or through a substitute. Gives `MISSING` if it must be interpreted."""
+    front_end, name = trace.front_end, full_name(function)
+    check_answerable(trace, function.__name__, [*args, *keywords.values()])
+    purity = purity_of(trace, function)
+    if purity is Purity.INTRINSIC:
+        if function in (set_mode, scope_modes):
+            trace.effects.will_mutate(CONTEXT)
+        return native.call_recording(trace, function, *args, **keywords)
+    is_pure = purity is Purity.PURE
+    if is_pure and (result := _try_natively(trace, function, args, keywords)) is not MISSING:
+        return result
+    if type(function) is attributes.CACHED:
+        return trace.call(trace.env.wrap_root(function.__wrapped__, name), *args, **keywords)
+    is_uploader = function in front_end.uploaders
+    if is_uploader and (result := native.uploaded(trace, function, args, keywords)) is not None:
+        return result
+    if function in front_end.substitutes:
+        result = trace.inline(front_end.substitutes[function], *args, **keywords)
+        return MISSING if result is NotImplemented else result
+    return MISSING
+
+
+def _try_natively(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """Gives `MISSING` if it must be interpreted after all, as when it uses symbolic numbers."""
+    if not native.scan_arguments(trace, (*args, *keywords.values())).is_plain:
+        return MISSING
+    with trace.effects.transaction() as transaction:
+        try:
+            result = native.call_recording(trace, function, *args, **keywords)
+        except GraphBreak:
+            return MISSING
+        trace.effects.commit(transaction)
+    return result
+
+
+def check_answerable(trace: Trace, name: str, args: list[Any]) -> None:
+    """Break the graph if user code asks a tensor what its proxy cannot know."""
+    front_end = trace.front_end
+    if trace.is_in_library:
+        return
+    for tensor in (each for each in args if isinstance(each, TensorBase)):
+        is_asked = name in front_end.grad_queries
+        if is_asked and trace.recorder.is_partly_stopped(tensor._tracked()[1]):
+            raise GraphBreak("it asks whether a tensor has a gradient, which depends on data")
+        if name in front_end.storage_queries or name in front_end.state_queries:
+            for each in front_end.aliases_of(tensor):
+                _check_storage(trace, name, each)
+
+
+def _check_storage(trace: Trace, name: str, tensor: TensorBase) -> None:
+    if trace.origins.of_phi(tensor) is not None:
+        raise GraphBreak(f"it uses {name} on a tensor whose storage depends on data")
+    if (source := trace.env.source_of(tensor)) is None:
+        return
+    if name in trace.front_end.state_queries:
+        raise GraphBreak(f"it uses {name} on {source.description}")
+    reason = f"it uses {name} on {source.description}, which is a view"
+    trace.env.guards.require(trace.front_end.has_no_parent(source.name), reason)

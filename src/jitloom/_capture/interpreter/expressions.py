@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from jitloom._capture.interpreter import attributes, containers, native, operators
+from jitloom._capture.interpreter import attributes, native, operators
 from jitloom._capture.interpreter.frames import Closure, Frame, resumable
 from jitloom._capture.program.numbers import Condition, Number
 from jitloom._capture.tracer.control_flow import branch, split
@@ -52,7 +52,7 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
             return _call(frame, node)
         case ast.Subscript():
             owner = evaluate(frame, node.value)
-            return containers.get_item(trace, owner, evaluate(frame, node.slice))
+            return operators.get_item(trace, owner, evaluate(frame, node.slice))
         case ast.BinOp():
             left, right = evaluate(frame, node.left), evaluate(frame, node.right)
             return operators.binary(trace, BINARY[type(node.op)], left, right)
@@ -70,11 +70,11 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.Tuple():
             return tuple(_spread(frame, node.elts))
         case ast.List():
-            return trace.effects.track_new(_spread(frame, node.elts))
+            return trace.effects.register(_spread(frame, node.elts))
         case ast.Set():
             return _set(frame, _spread(frame, node.elts))
         case ast.Dict():
-            return trace.effects.track_new(dict(_pairs(frame, node)))
+            return trace.effects.register(dict(_pairs(frame, node)))
         case ast.Slice():
             return slice(*[x and evaluate(frame, x) for x in (node.lower, node.upper, node.step)])
         case ast.NamedExpr():
@@ -88,13 +88,13 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
         case ast.GeneratorExp():
             return resumable(trace, _comprehension(frame, node))
         case ast.ListComp():
-            return trace.effects.track_new(list(_comprehension(frame, node)))
+            return trace.effects.register(list(_comprehension(frame, node)))
         case ast.SetComp():
             return _set(frame, _comprehension(frame, node))
         case ast.DictComp():
             pairs = _comprehension(frame, node)
-            return trace.effects.track_new(
-                {containers.key(trace, key): value for key, value in pairs}
+            return trace.effects.register(
+                {operators.key(trace, key): value for key, value in pairs}
             )
     raise GraphBreak(f"`{ast.unparse(node)}` is a kind of expression that is not converted")
 
@@ -132,7 +132,7 @@ def _chain(frame: Frame, left: Any, node: ast.Compare, n: int, *, is_test: bool 
     if isinstance(op, ast.Is | ast.IsNot):
         result = operators.identical(trace, left, right)
     elif isinstance(op, ast.In | ast.NotIn):
-        result = containers.contains(trace, right, left)
+        result = operators.contains(trace, right, left)
     else:
         result = operators.binary(trace, BINARY[type(op)], left, right)
     if isinstance(op, ast.IsNot | ast.NotIn):
@@ -151,22 +151,22 @@ def _spread(frame: Frame, nodes: list[ast.expr]) -> list[Any]:
     items: list[Any] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            items += containers.items_of(frame.trace, evaluate(frame, node.value))
+            items += operators.items_of(frame.trace, evaluate(frame, node.value))
         else:
             items.append(evaluate(frame, node))
     return items
 
 
 def _set(frame: Frame, items: Iterable[Any]) -> set[Any]:
-    return frame.trace.effects.track_new({containers.key(frame.trace, each) for each in items})
+    return frame.trace.effects.register({operators.key(frame.trace, each) for each in items})
 
 
 def _pairs(frame: Frame, node: ast.Dict) -> Iterator[tuple[Any, Any]]:
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:
-            yield from containers.entries_of(frame.trace, evaluate(frame, value))
+            yield from operators.entries_of(frame.trace, evaluate(frame, value))
         else:
-            yield containers.key(frame.trace, evaluate(frame, key)), evaluate(frame, value)
+            yield operators.key(frame.trace, evaluate(frame, key)), evaluate(frame, value)
 
 
 def _call(frame: Frame, node: ast.Call) -> Any:
@@ -175,7 +175,7 @@ def _call(frame: Frame, node: ast.Call) -> Any:
     keywords: dict[str, Any] = {}
     for each in node.keywords:
         value = evaluate(frame, each.value)
-        for name, item in [(each.arg, value)] if each.arg else containers.entries_of(trace, value):
+        for name, item in [(each.arg, value)] if each.arg else operators.entries_of(trace, value):
             if name in keywords:
                 raise Raised(TypeError(f"got multiple values for the argument {name!r}"))
             keywords[name] = item
@@ -229,14 +229,14 @@ def _comprehension(outer: Frame, node: Any) -> Iterator[Any]:
             if not all(map(passes, clauses[depth].ifs)):
                 continue
             if depth + 1 < len(clauses):
-                inner = containers.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
+                inner = operators.iterate(trace, evaluate(frame, clauses[depth + 1].iter))
                 yield from run(depth + 1, inner)
             elif isinstance(node, ast.DictComp):
                 yield evaluate(frame, node.key), evaluate(frame, node.value)
             else:
                 yield evaluate(frame, node.elt)
 
-    return run(0, containers.iterate(trace, evaluate(outer, clauses[0].iter)))
+    return run(0, operators.iterate(trace, evaluate(outer, clauses[0].iter)))
 
 
 def assign(frame: Frame, target: ast.expr, value: Any) -> None:
@@ -250,7 +250,7 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
         case ast.Attribute():
             attributes.set(trace, value_of(target.value), target.attr, value)
         case ast.Subscript():
-            containers.set_item(trace, value_of(target.value), value_of(target.slice), value)
+            operators.set_item(trace, value_of(target.value), value_of(target.slice), value)
         case ast.Starred():
             assign(frame, target.value, value)
         case ast.Tuple(elts=targets) | ast.List(elts=targets):
@@ -263,11 +263,11 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
 
 def unpacked(frame: Frame, targets: Sequence[ast.AST], value: Any) -> list[Any]:
     """The items of `value`, with those that a starred target takes gathered in a list."""
-    items = containers.items_of(frame.trace, value)
+    items = operators.items_of(frame.trace, value)
     for start, target in enumerate(targets):
         if isinstance(target, ast.Starred | ast.MatchStar) and len(items) >= len(targets) - 1:
             end = start + len(items) - len(targets) + 1
-            items[start:end] = [frame.trace.effects.track_new(items[start:end])]
+            items[start:end] = [frame.trace.effects.register(items[start:end])]
     return items
 
 
@@ -285,4 +285,4 @@ def update(frame: Frame, node: ast.AugAssign) -> None:
         attributes.set(trace, owner, name, updated(attributes.get(trace, owner, name)))
     else:
         owner, key = value_of(target.value), value_of(target.slice)
-        containers.set_item(trace, owner, key, updated(containers.get_item(trace, owner, key)))
+        operators.set_item(trace, owner, key, updated(operators.get_item(trace, owner, key)))

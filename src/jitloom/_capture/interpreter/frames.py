@@ -57,7 +57,7 @@ class Frame:
         self.line: int = parent.line if parent else self.code.co_firstlineno
         self.is_library = is_library_file(self.code.co_filename)
         self.is_user_code = is_user_code(self.code)
-        self.scope: Scope = trace.effects.track_new(Scope({STATUS: Status.NORMAL, RESULT: MISSING}))
+        self.scope: Scope = trace.effects.register(Scope({STATUS: Status.NORMAL, RESULT: MISSING}))
         self.handling: list[BaseException] = []
         """The errors whose handlers are running."""
 
@@ -162,7 +162,7 @@ class Closure(Internal):
         self.__defaults__ = tuple(map(evaluate, own.defaults))
         pairs = zip(own.kwonlyargs, own.kw_defaults, strict=True)
         self.__kwdefaults__ = {name.arg: evaluate(given) for name, given in pairs if given}
-        frame.trace.effects.track_new(vars(self))
+        frame.trace.effects.register(vars(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -201,7 +201,7 @@ class Resumable(Internal, Generator[Any, Any, Any]):
 
 
 def resumable(trace: Trace, runner: Iterator[Any], frame: Frame | None = None) -> Resumable:
-    return trace.effects.track_new(Resumable(trace, runner, frame))
+    return trace.effects.register(Resumable(trace, runner, frame))
 
 
 Runner: TypeAlias = Generator[Any, Any, Any]

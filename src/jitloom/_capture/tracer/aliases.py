@@ -73,6 +73,10 @@ class Aliases:
             self._sources[id(own)], self._phis[id(own)] = [], []
         table[id(own)].append((ref(other), condition))
 
+    def is_watched(self, tensor: TensorBase) -> bool:
+        """Whether a mutation of it must be propagated or refused."""
+        return self.has_links(tensor) or id(tensor) in self.frozen
+
     def is_phi(self, tensor: TensorBase) -> bool:
         return any(self._living(self._sources, tensor))
 

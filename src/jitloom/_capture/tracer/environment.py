@@ -137,9 +137,8 @@ class Environment:
         """Make a number a symbolic input of the program."""
         self._require_type(value, source)
         hint = value if type(value) is int else float(value)
-        self.numbers[source] = self.recorder.number(
-            hint, self.policy.binding_time or BindingTime.GUARDED
-        )
+        binding_time = self.policy.binding_time or BindingTime.GUARDED
+        self.numbers[source] = self.recorder.number(hint, binding_time)
         return self.numbers[source]
 
     def _is_fixed(self, value: Any) -> bool:
@@ -202,7 +201,7 @@ class Environment:
             real = convert(array, *settings)
         value = self.wrap(real, fetched)._storage.value
         kind: type[TensorBase] = type(real)
-        return self.effects.track_new(kind._of(value, fresh_leaf(value.type.dtype)))
+        return self.effects.register(kind._of(value, fresh_leaf(value.type.dtype)))
 
     def namespace(self, obj: Any) -> GuardedDict:
         """Its `__dict__`."""
@@ -224,9 +223,8 @@ class Environment:
     def _namespace(self, real: Any, source: Source) -> GuardedDict:
         has_hook = type(type(real).__getattribute__) is FunctionType
         own = object.__getattribute__(real, "__dict__") if has_hook else real.__dict__
-        fetched = self.guards.fetch(
-            source, "__dict__", f"{source.name}.__dict__", source.description
-        )
+        code = f"{source.name}.__dict__"
+        fetched = self.guards.fetch(source, "__dict__", code, source.description)
         if type(own) is dict and id(own) not in self._by_real:
             view = GuardedDict(self, own, fetched, separator=".")
             if type(real) is Generator:
@@ -330,7 +328,7 @@ class Environment:
 
     def _register(self, real: Any, proxy: T, source: Source) -> T:
         self._by_real[id(real)] = self._by_proxy[id(proxy)] = _Known(real, proxy, source)
-        return self.effects.track_new(proxy, is_old=True)
+        return self.effects.register(proxy, is_old=True)
 
     def _items(self, value: Any, source: Source) -> list[Any]:
         guards, name = self.guards, source.name
@@ -341,9 +339,8 @@ class Environment:
             test = f"list({name}) == {items} and list(map(type, {name})) == {kinds}"
             guards.require(test, f"{source.description} has changed")
             return list(value)
-        guards.require(
-            f"len({name}) == {len(value)}", f"the length of {source.description} has changed"
-        )
+        reason = f"the length of {source.description} has changed"
+        guards.require(f"len({name}) == {len(value)}", reason)
         return [
             self.wrap(item, guards.fetch(source, n, f"{name}[{n}]", f"{source.description}[{n}]"))
             for n, item in enumerate(value)
@@ -419,18 +416,12 @@ def _guard_type(env: Environment, array: Array, source: Source) -> None:
     if not isinstance(wanted, DynamicType):
         guards.require(f"{found} is {guards.constant(wanted)}", f"{what} is no longer {wanted}")
         return
-    dynamic: dict[int, Any] = {
-        axis: size for axis, size in enumerate(wanted.shape) if numbers_in(size)
-    }
+    dynamic: dict[int, Any] = {n: x for n, x in enumerate(wanted.shape) if numbers_in(x)}
     tests = [
         f"len({found}.shape) == {len(wanted.shape)}",
         f"{found}.dtype is {guards.constant(wanted.dtype)}",
-        *[
-            f"{found}.shape[{n}] == {size}"
-            for n, size in enumerate(wanted.shape)
-            if n not in dynamic
-        ],
     ]
+    tests += [f"{found}.shape[{n}] == {x}" for n, x in enumerate(wanted.shape) if n not in dynamic]
     guards.require(" and ".join(tests), f"{what} is no longer like {wanted}")
     for axis, size in dynamic.items():
         extent = guards.fetch(source, ("extent", axis), f"{found}.shape[{axis}]", what)

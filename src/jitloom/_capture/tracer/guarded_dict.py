@@ -98,7 +98,7 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
         if key not in self and getattr(self.real, "default_factory", None) is not None:
             if self.real.default_factory not in (dict, list, int, float):
                 raise GraphBreak("an external defaultdict would call its factory")
-            self[key] = self.env.effects.track_new(self.real.default_factory())
+            self[key] = self.env.effects.register(self.real.default_factory())
         if key not in self:
             raise KeyError(key)
         return self.get(key)

@@ -18,7 +18,7 @@ from jitloom._capture.program.numbers import (
     is_number,
     is_same,
 )
-from jitloom._capture.tracer import tensor_lists
+from jitloom._capture.tracer import branch_state
 from jitloom._capture.tracer.branch_state import (
     Arm,
     LoopCarried,
@@ -91,7 +91,7 @@ class Merge:
         if a is _IRRELEVANT and self.carried is None:
             return b
         is_alike = len({arm.signature(each) for arm, each in self._relevant(a, b)}) == 1
-        if not is_alike and (lists := tensor_lists.as_stacks(self.arms, a, b)):
+        if not is_alike and (lists := branch_state.as_stacks(self.arms, a, b)):
             made = self.value(*lists, path)
             self._may_alias(made, a, b)
             return made
@@ -166,9 +166,8 @@ class Merge:
                 signature = option_signature(arm, option, is_carried=self.carried is not None)
                 while signature in pairs and not _has_room(pairs[signature][n], option):
                     signature = signature, "again"
-                pairs.setdefault(signature, [_IRRELEVANT] * 2)[n] = (
-                    NOT_CARRIED if signature is NOT_CARRIED else option
-                )
+                pair = pairs.setdefault(signature, [_IRRELEVANT] * 2)
+                pair[n] = NOT_CARRIED if signature is NOT_CARRIED else option
                 tables[n][code] = list(pairs).index(signature)
         return list(pairs.values()), tables
 
@@ -192,9 +191,8 @@ class Merge:
         second = None if b is _IRRELEVANT else self.arms[1].tracked(b)
         merged = self._array(first, second)
         assert merged.grad_fn is not None
-        made: TensorBase = self.trace.track_new(
-            self.trace.front_end.tensor_class._of(merged.value, merged.grad_fn)
-        )
+        made = self.trace.front_end.tensor_class._of(merged.value, merged.grad_fn)
+        self.trace.track_new(made)
         if self.carried is not None:
             self.carried.arrays[id(made._storage)] = merged
         view_infos = [arm.state(source).view_info for arm, source in self._relevant(a, b)]
@@ -239,9 +237,7 @@ class Merge:
         given = [each for each in (a, b) if each is not None]
         like = given[0][0].type
         extents = [self._extent(a, b, axis) for axis in range(len(like.shape))]
-        shape = [
-            size if new is None else new for size, new in zip(like.shape, extents, strict=True)
-        ]
+        shape = [old if new is None else new for old, new in zip(like.shape, extents, strict=True)]
         value, array = self.recorder.placeholder(array_type(shape, like.dtype))
         first, second = self.arms
         self._move(array, _edge(first, a, keeps_grad_fn), _edge(second, b, keeps_grad_fn))
@@ -287,8 +283,8 @@ class Merge:
         return state
 
     def _list(self, place: Any, a: list[Any], b: list[Any]) -> list[Any]:
-        if len(a) != len(b) or tensor_lists.are_stacked_differently(a, b):
-            a, b = tensor_lists.contents_as_stacks(self.arms, place, a, b) or (a, b)
+        if len(a) != len(b) or branch_state.are_stacked_differently(a, b):
+            a, b = branch_state.contents_as_stacks(self.arms, place, a, b) or (a, b)
         if len(a) != len(b):
             self.trace.poison.mark(place, "a list whose length depends on data")
             return a
@@ -401,10 +397,8 @@ class _BackEdge:
             self._array(a, b)
             origins = self.trace.origins
             if (origin := origins.of_phi(a)) is not None:
-                code, calculate = (
-                    origins.carried(origin, b, self.end.start),
-                    self.trace.recorder.calculate,
-                )
+                code = origins.carried(origin, b, self.end.start)
+                calculate = self.trace.recorder.calculate
                 with self.trace.recorder.emitting_to(self.end.block):
                     is_older = calculate("le", code, self.end.start)  # or else it is UNKNOWN
                     self.moves.append(Move(origin, calculate("mul", code, is_older)))
@@ -431,10 +425,8 @@ class _BackEdge:
         self.moves.append(Move(a.selector, translated(self.end, b, table)))
 
     def _array(self, a: TensorBase, b: TensorBase) -> None:
-        _require(
-            id(a._storage) in self.carried.arrays
-            and self.head.signature(a) == self.end.signature(b)
-        )
+        _require(id(a._storage) in self.carried.arrays)
+        _require(self.head.signature(a) == self.end.signature(b))
         value, array, grad_fn, extents = self.carried.arrays[id(a._storage)]
         (old, old_grad_fn), (new, new_grad_fn) = self.head.tracked(a), self.end.tracked(b)
         _require(old is value)

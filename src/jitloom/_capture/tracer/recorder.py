@@ -165,11 +165,8 @@ class BlockBuilder:
             return bool(condition)
         if (outcome := self.known(condition)) is not None:
             return outcome
-        return (
-            self.guard_bool(condition)
-            if condition.binding_time is BindingTime.GUARDED
-            else condition
-        )
+        is_guarded = condition.binding_time is BindingTime.GUARDED
+        return self.guard_bool(condition) if is_guarded else condition
 
     def guard_bool(self, value: Host) -> bool:
         """The truth of `value` in this call, with a guard that a replay finds the same."""
@@ -291,10 +288,8 @@ class Recorder(BlockBuilder):
             return number if type(number.hint) is int else self.specialize(number)
 
         attributes = tuple(
-            [
-                (k, replace_numbers(v, as_size if k in op.sizes else self.specialize))
-                for k, v in attributes
-            ]
+            (k, replace_numbers(v, as_size if k in op.sizes else self.specialize))
+            for k, v in attributes
         )
         if not numbers_in((attributes, *shapes)):
             return call_for(op, operands, attributes)

@@ -70,7 +70,7 @@ class SideEffects:
         self._created_at: dict[int, tuple[Any, int]] = {}
         """What is not listed is older than every transaction. Tensors are held weakly."""
 
-    def track_new(self, obj: T, *, is_old: bool = False) -> T:
+    def register(self, obj: T, *, is_old: bool = False) -> T:
         held = ref(obj) if isinstance(obj, TensorBase) else obj
         self._created_at[id(obj)] = held, 0 if is_old else self._tick()
         return obj
@@ -116,9 +116,8 @@ class SideEffects:
         transaction.before = {}
 
     def changes(self, transaction: Transaction) -> Changes:
-        return {
-            key: (place, self.state_of(place)) for key, (place, _) in transaction.before.items()
-        }
+        places = [place for place, _ in transaction.before.values()]
+        return {id(place): (place, self.state_of(place)) for place in places}
 
     def apply(self, changes: Changes) -> None:
         for place, state in changes.values():
@@ -134,15 +133,8 @@ class SideEffects:
                 raise GraphBreak("it works on a tensor of a kind that is not supported")
             storage, grad_fn, own = place._storage, place._grad_fn, vars(place)
             view_info = {name: own[name] for name in self.front_end.view_info if name in own}
-            return TensorState(
-                storage,
-                storage.backing,
-                storage.stored,
-                storage.version,
-                grad_fn,
-                grad_fn.stopped,
-                view_info,
-            )
+            contents = storage.backing, storage.stored, storage.version
+            return TensorState(storage, *contents, grad_fn, grad_fn.stopped, view_info)
         if place is CONTEXT:
             return modes()
         if isinstance(place, dict):

@@ -119,14 +119,14 @@ class Trace(Internal, ABC):
             if isinstance(each, tuple):
                 stack.extend(each)
             elif not is_constant(each) and self.effects.created_at(each) is None:
-                self.effects.track_new(each)
+                self.effects.register(each)
                 if isinstance(each, TensorBase):
                     self.keep_phi_aliases(each)
                     stack += [*self.front_end.aliases_of(each), vars(each)]
                 elif type(each) in (list, dict):
                     stack += each.values() if type(each) is dict else each
                 elif type(each).__dictoffset__ and not is_engine_object(each):
-                    self.effects.track_new(object.__getattribute__(each, "__dict__"))
+                    self.effects.register(object.__getattribute__(each, "__dict__"))
         return value
 
     def keep_phi_aliases(self, tensor: TensorBase) -> None:

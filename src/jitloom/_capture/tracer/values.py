@@ -4,17 +4,9 @@ from __future__ import annotations
 
 import enum
 import re
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import (
-    BuiltinFunctionType,
-    EllipsisType,
-    GenericAlias,
-    MethodWrapperType,
-    NoneType,
-    NotImplementedType,
-    UnionType,
-)
 from typing import Any, TypeVar
 
 import numpy as np
@@ -141,18 +133,18 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
 _BY_IDENTITY = (
-    NoneType,
-    EllipsisType,
-    NotImplementedType,
+    types.NoneType,
+    types.EllipsisType,
+    types.NotImplementedType,
     type,
     enum.Enum,
     np.dtype,
     np.ufunc,
     re.Pattern,
-    BuiltinFunctionType,
-    MethodWrapperType,
-    GenericAlias,
-    UnionType,
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    types.GenericAlias,
+    types.UnionType,
     Immutable,
 )
 
