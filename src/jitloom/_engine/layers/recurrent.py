@@ -63,9 +63,9 @@ def stacked_weight_shapes(layer: Any, cell: str) -> list[dict[str, Shape]]:
 
 def run_cell(ops: TensorOps, layer: Any, cell: str, x: Any, hx: Any) -> Any:
     """One time step: the next `h`, or an LSTM's `(h, c)`."""
-    _check_input(layer, x, (1, 2))
+    batch = _leading_shape(layer, x, (1, 2))
     recurrence = _weights(layer, "hh")
-    state = _initial_state(ops, layer, cell, hx, tuple(x.shape[:-1]), 0, (x, recurrence[0]))
+    state = _initial_state(ops, layer, cell, hx, batch, 0, (x, recurrence[0]))
     operands = ops.linear(x, *_weights(layer, "ih")), *state, *recurrence
     if cell in ("tanh", "relu"):
         return ops.record(recurrent.elman_step, *operands, nonlinearity=cell)
@@ -76,15 +76,15 @@ def run_layers(
     ops: TensorOps, layer: Any, cell: str, input: Any, hx: Any, lengths: Any = None
 ) -> tuple[Any, Any]:
     """The top layer's outputs and the final state. With `lengths`, `input` is time-major."""
-    _check_input(layer, input, (2, 3))
-    swaps = layer.batch_first and input.ndim == 3 and lengths is None
-    x = input.transpose(0, 1) if swaps else input
-    if x.shape[0] == 0:
+    shape = _leading_shape(layer, input, (2, 3))
+    swaps = layer.batch_first and len(shape) == 2 and lengths is None
+    x, (length, *batch) = (input.transpose(0, 1), shape[::-1]) if swaps else (input, shape)
+    if length == 0:
         raise ShapeError(f"{type(layer).__name__} got no time steps in shape {list(input.shape)}.")
-    steps = _length_bucket(layer, x.shape[0])
+    steps = _length_bucket(layer, length)
     if steps is not None and lengths is None:
-        lengths = x.shape[0]
-    leading = (layer.num_layers * (2 if layer.bidirectional else 1), *x.shape[1:-1])
+        lengths = length
+    leading = (layer.num_layers * (2 if layer.bidirectional else 1), *batch)
     first = _initial_state(ops, layer, cell, hx, leading, layer.proj_size, (x, layer.weight_hh_l0))
     starts, ends = zip(*[ops.unbind(part) for part in first], strict=True), []
     for depth in range(layer.num_layers):
@@ -99,7 +99,7 @@ def run_layers(
                 getattr(layer, "weight_hr" + suffix) if layer.proj_size else None,
                 lengths,
                 cell=cell,
-                steps=x.shape[0] if steps is None else steps,
+                steps=length if steps is None else steps,
                 reverse=suffix.endswith("_reverse"),
             )
             outputs.append(output)
@@ -128,12 +128,15 @@ def _length_bucket(layer: Any, length: int) -> int | None:
     return max(math.ceil(length / unit) * unit, 8)  # 8, 12, 16, 24, 32, 48 and so on
 
 
-def _check_input(layer: Any, x: Any, ranks: tuple[int, int]) -> None:
-    if x.ndim not in ranks or x.shape[-1] != layer.input_size:
+def _leading_shape(layer: Any, x: Any, ranks: tuple[int, int]) -> Shape:
+    """Check the input, and give its shape without the feature axis."""
+    shape = tuple(x.shape)
+    if len(shape) not in ranks or shape[-1] != layer.input_size:
         raise ShapeError(
             f"{type(layer).__name__} expects {ranks[0]} or {ranks[1]} axes, the last of extent "
-            f"{layer.input_size}, but the input has shape {list(x.shape)}."
+            f"{layer.input_size}, but the input has shape {list(shape)}."
         )
+    return shape[:-1]
 
 
 def _initial_state(

@@ -28,7 +28,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def _overridable(plain: _F) -> _F:
-    """Only four are. Of the others, `__torch_function__` is shown the methods that they call."""
+    """Only four are overridable. For the others, `__torch_function__` sees the methods called."""
     return overridable(plain, all_by_keyword=True)
 
 

@@ -8,6 +8,7 @@ from jitloom.torch.optim.lbfgs import LBFGS as LBFGS
 from jitloom.torch.optim.optimizer import Optimizer as Optimizer
 
 _packages.export_all(globals(), "lr_scheduler")
-_PATHS = {name.lower(): name for name in _algorithms.__all__ if name not in ("SparseAdam", "Muon")}
+_NAMES = vars(_algorithms)["__all__"]
+_PATHS = {name.lower(): name for name in _NAMES if name not in ("SparseAdam", "Muon")}
 _packages.alias_submodules(__name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="")
 __getattr__ = _absent(__name__)

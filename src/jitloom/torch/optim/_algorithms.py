@@ -8,26 +8,11 @@ from jitloom import torch
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.checks import check_choice
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.sparse_gradients import follow_lookups, looked_up
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.optim._fused import FusedOptimizer, Group, Switch, filled_like, new_step_count
 from jitloom.torch.optim.optimizer import ParamsT, Step, settings_in
-
-__all__ = [
-    "ASGD",
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Muon",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "SparseAdam",
-]
 
 
 class SGD(FusedOptimizer):
@@ -146,7 +131,7 @@ class AdamW(Adam):
 
 
 class Adamax(FusedOptimizer):
-    """Adam, dividing by the greatest recent gradient."""
+    """Adam with the infinity norm in place of the second moment."""
 
     def __init__(
         self,
@@ -202,7 +187,7 @@ class NAdam(FusedOptimizer):
 
 
 class RAdam(FusedOptimizer):
-    """Adam that warms up by itself."""
+    """Rectified Adam, which needs no warm-up."""
 
     def __init__(
         self,
@@ -440,3 +425,6 @@ class Muon(FusedOptimizer):
         )
         settings = *rates, *group["ns_coefficients"], group["eps"]
         return Rule(optimizers.muon, ("momentum_buffer",), settings, attributes)
+
+
+publish_module(globals())

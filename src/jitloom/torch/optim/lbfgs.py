@@ -16,7 +16,7 @@ from jitloom.torch.overrides import _is_intercepted
 
 __all__ = ["LBFGS"]
 
-_LEAST_CURVATURE = 1e-10
+_MIN_CURVATURE = 1e-10
 _VECTORS = "d", "prev_flat_grad", "old_dirs", "old_stps"
 
 
@@ -97,18 +97,18 @@ class _Descent:
         return Point(length, loss, float(grad @ self.state["d"]), grad)
 
     def run(self) -> Any:
-        group, state, least = self.group, self.state, self.group["tolerance_change"]
+        group, state, tolerance = self.group, self.state, self.group["tolerance_change"]
         first, loss, grad = self.evaluate()
         for remaining in reversed(range(group["max_iter"])):
             if abs(grad).max() <= group["tolerance_grad"]:
                 break
             state["n_iter"] += 1
             direction = self.direction(grad)
-            caution = min(1.0, 1 / float(abs(grad).sum())) if state["n_iter"] == 1 else 1
-            length = float(group["lr"]) * caution
+            scale = min(1.0, 1 / float(abs(grad).sum())) if state["n_iter"] == 1 else 1
+            length = float(group["lr"]) * scale
             state.update(d=direction, t=length, prev_flat_grad=grad, prev_loss=loss)
             start = Point(0.0, loss, float(grad @ direction), grad)
-            if start.slope > -least:
+            if start.slope > -tolerance:
                 break
             reach = float(abs(direction).max())
             if group["line_search_fn"]:
@@ -118,20 +118,22 @@ class _Descent:
             self.move(self.position)
             if remaining and not group["line_search_fn"]:
                 _, loss, grad = self.evaluate()
-            is_stuck = reach * abs(state["t"]) <= least or abs(loss - start.loss) < least
-            if is_stuck or self.evaluations >= group["max_eval"]:
+            has_converged = (
+                reach * abs(state["t"]) <= tolerance or abs(loss - start.loss) < tolerance
+            )
+            if has_converged or self.evaluations >= group["max_eval"]:
                 break
         return first
 
     def direction(self, grad: Vector) -> Vector:
-        """Add the last step to the history, and descend by it."""
+        """Add the last step to the history, and give the descent direction."""
         state = self.state
         if state["n_iter"] == 1:
             state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1.0)
         else:
-            change, stride = grad - state["prev_flat_grad"], state["d"] * state["t"]
-            if (curvature := float(change @ stride)) > _LEAST_CURVATURE:
-                for key, entry in ("old_dirs", change), ("old_stps", stride), ("ro", 1 / curvature):
+            change, step = grad - state["prev_flat_grad"], state["d"] * state["t"]
+            if (curvature := float(change @ step)) > _MIN_CURVATURE:
+                for key, entry in ("old_dirs", change), ("old_stps", step), ("ro", 1 / curvature):
                     state[key] = [*state[key], entry][-self.group["history_size"] :]
                 state["H_diag"] = curvature / float(change @ change)
         history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))

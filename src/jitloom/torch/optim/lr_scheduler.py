@@ -499,9 +499,8 @@ class CyclicLR(_CyclingMomentum):
         return [low + (high - low) * height for low, high in pairs]
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "_scale_fn_custom": _state_of_function(self._scale_fn_custom)
-        }
+        state = _state_of_function(self._scale_fn_custom)
+        return super().state_dict() | {"_scale_fn_custom": state}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict({**state_dict, "_scale_fn_custom": self._scale_fn_custom})

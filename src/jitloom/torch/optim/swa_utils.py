@@ -13,7 +13,7 @@ from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.nn.modules.module import Module
-from jitloom.torch.optim.lr_scheduler import LRScheduler, _for_each_group
+from jitloom.torch.optim.lr_scheduler import LRScheduler, _store
 from jitloom.torch.optim.optimizer import Optimizer
 
 
@@ -122,9 +122,7 @@ class SWALR(LRScheduler):
         check_choice("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
         if anneal_epochs < 0:
             raise ValueError(f"SWALR got anneal_epochs={anneal_epochs}, which cannot be negative.")
-        targets = _for_each_group(optimizer, "swa_lr", swa_lr)
-        for group, target in zip(optimizer.param_groups, targets, strict=True):
-            group["swa_lr"] = target
+        _store(optimizer, swa_lr=swa_lr)
         self._anneal_strategy, self.anneal_epochs = anneal_strategy, anneal_epochs
         super().__init__(optimizer, last_epoch)
 

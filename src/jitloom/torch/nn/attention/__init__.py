@@ -6,9 +6,7 @@ import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom.torch._compat.absent import absent
-
-__all__ = ["SDPBackend", "sdpa_kernel"]
+from jitloom.torch._compat.absent import publish_module
 
 
 class SDPBackend(enum.Enum):
@@ -26,4 +24,4 @@ def sdpa_kernel(
     yield
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -11,58 +11,14 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import activations, random
 from jitloom._engine.ops.checks import check_choice, check_probability
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CUDA_FP32, LOWER
 from jitloom.torch._ops.pointwise import check_no_wrap
 from jitloom.torch._ops.random import stream
 from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import axes_in, record
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.nn.functional._common import is_batched, maybe_in_place, published
-
-__all__ = [
-    "alpha_dropout",
-    "celu",
-    "celu_",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "elu",
-    "elu_",
-    "feature_alpha_dropout",
-    "gelu",
-    "glu",
-    "gumbel_softmax",
-    "hardshrink",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "hardtanh_",
-    "leaky_relu",
-    "leaky_relu_",
-    "log_softmax",
-    "logsigmoid",
-    "mish",
-    "prelu",
-    "relu",
-    "relu6",
-    "relu_",
-    "rrelu",
-    "rrelu_",
-    "selu",
-    "selu_",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "softmin",
-    "softplus",
-    "softshrink",
-    "softsign",
-    "tanh",
-    "tanhshrink",
-    "threshold",
-    "threshold_",
-]
+from jitloom.torch.nn.functional._common import is_batched, maybe_in_place, variant
 
 _SELU = 1.6732632423543772, 1.0507009873554805
 
@@ -227,7 +183,7 @@ def log_softmax(
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
 ) -> Tensor:
-    """A relaxed draw of a class. If `hard` it is one-hot, but has the relaxed draw's gradient."""
+    """A Gumbel-softmax sample. If `hard` it is one-hot, with a straight-through gradient."""
     if eps != 1e-10:
         warn("gumbel_softmax has no use for eps.", stacklevel=3)
     axes, drawn = axes_in("gumbel_softmax", logits, dim), stream(logits.numel())
@@ -238,7 +194,7 @@ def _in_place(function: Any) -> Callable[..., Any]:
     def in_place(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return function(input, *args, **kwargs, inplace=True)
 
-    return published(in_place, f"{function.__name__}_", function.__doc__)
+    return variant(in_place, function, "_")
 
 
 relu_, leaky_relu_, rrelu_, threshold_ = map(_in_place, (relu, leaky_relu, rrelu, threshold))
@@ -264,9 +220,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 def dropout1d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    return _dropout(
-        random.dropout, input, p, training, inplace, 1 + is_batched("dropout1d", input, 1)
-    )
+    independent = 1 + is_batched("dropout1d", input, 1)
+    return _dropout(random.dropout, input, p, training, inplace, independent)
 
 
 def dropout2d(
@@ -295,3 +250,6 @@ def feature_alpha_dropout(
     input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
     return _dropout(random.alpha_dropout, input, p, training, inplace, 2)
+
+
+publish_module(globals())

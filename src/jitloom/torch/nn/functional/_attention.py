@@ -49,7 +49,7 @@ def checked_attention(
     causal: bool,
     **how: Any,
 ) -> tuple[Tensor, MaybeTensor]:
-    """`attend_with_heads` by PyTorch's rules: one dtype, and `causal` as a promise about `mask`."""
+    """`multi_head_attention` by PyTorch's rules: one dtype, and `causal` a hint about `mask`."""
     separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
     weights = separate if layer.in_proj_weight is None else [layer.in_proj_weight] * 3
     for x, weight in zip(inputs, weights, strict=True):

@@ -1,33 +1,35 @@
-"""What the families of functions share."""
+"""What the families of functions share with each other and with the layers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ops.checks import check_choice
+from jitloom._engine.purity import pure
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._tensor.recording import laid_out_like
 from jitloom.torch._tensor.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Legacy: TypeAlias = bool | None
 
 
-def with_rank(function: Callable[Concatenate[int, P], R], name: str) -> Callable[P, R]:
-    """The public function `name`, whose digit says over how many axes `function` works."""
-    rank = int(next(filter(str.isdigit, name)))
+def with_rank(function: Callable[Concatenate[int, P], R], rank: int) -> Callable[P, R]:
+    """The public form of `function` over `rank` axes, such as `conv2d` of `_conv`."""
 
     def ranked(*args: P.args, **kwargs: P.kwargs) -> R:
         return function(rank, *args, **kwargs)
 
-    return published(ranked, name, function.__doc__)
+    return variant(ranked, function, f"{rank}d")
 
 
-def published(function: Callable[P, R], name: str, doc: str | None) -> Callable[P, R]:
-    """Named so that it can be pickled, as a model's activation is."""
-    function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = __package__, doc
+def variant(function: Callable[P, R], base: Callable[..., object], suffix: str) -> Callable[P, R]:
+    """Name `function` after `base`, so that it can be pickled, as a model's activation is."""
+    function.__name__ = function.__qualname__ = base.__name__.lstrip("_") + suffix
+    function.__module__, function.__doc__ = base.__module__, base.__doc__
     return function
 
 
@@ -54,3 +56,37 @@ def check_same_dtype(who: str, x: Tensor, weight: Tensor) -> None:
 
 def maybe_in_place(x: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return x._write(result) if inplace else laid_out_like(result, x)
+
+
+@pure
+def padding_sides(
+    who: str,
+    padding: str | Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+) -> list[tuple[int, int]]:
+    """The widths before and after each axis."""
+    if not isinstance(padding, str):
+        return [(width, width) for width in padding]
+    check_choice(who, "padding", padding, ("valid", "same"))
+    if padding == "valid":
+        return [(0, 0)] * len(kernel)
+    if max(stride) > 1:
+        raise ShapeError(f"{who} cannot have padding='same' with stride {list(stride)}.")
+    spans = [(taps - 1) * gap for taps, gap in zip(kernel, dilation, strict=True)]
+    return [(span // 2, span - span // 2) for span in spans]
+
+
+@pure
+def pad_widths(widths: Sequence[tuple[int, int]]) -> list[int]:
+    """In the order that `pad` takes them."""
+    return [width for sides in reversed(widths) for width in sides]
+
+
+def resolve_reduction(size_average: Legacy, reduce: Legacy, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"

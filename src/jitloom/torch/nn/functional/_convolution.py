@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
-from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import convolution, products
-from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom._engine.ops.convolution import sliding
-from jitloom._engine.purity import pure
 from jitloom._engine.tensor.context import CONTEXT
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, FUSED
 from jitloom.torch._ops.products import add_matmul
 from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.memory_formats import in_format_of
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.nn.functional._common import check_same_dtype, is_batched, with_rank
+from jitloom.torch.nn.functional._common import (
+    check_same_dtype,
+    is_batched,
+    pad_widths,
+    padding_sides,
+    with_rank,
+)
 from jitloom.torch.nn.functional._resampling import pad
-
-__all__ = [
-    "bilinear",
-    "channel_shuffle",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "fold",
-    "linear",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "unfold",
-]
 
 
 @FUSED
@@ -55,33 +43,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return record(products.bilinear, input1, input2, weight, bias)
 
 
-@pure
-def padding_sides(
-    who: str,
-    padding: str | Sequence[int],
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    dilation: Sequence[int],
-) -> list[tuple[int, int]]:
-    """The widths before and after each axis."""
-    if not isinstance(padding, str):
-        return [(width, width) for width in padding]
-    check_choice(who, "padding", padding, ("valid", "same"))
-    if padding == "valid":
-        return [(0, 0)] * len(kernel)
-    if max(stride) > 1:
-        raise ShapeError(f"{who} cannot have padding='same' with stride {list(stride)}.")
-    spans = [(taps - 1) * gap for taps, gap in zip(kernel, dilation, strict=True)]
-    return [(span // 2, span - span // 2) for span in spans]
-
-
-@pure
-def pad_widths(widths: Sequence[tuple[int, int]]) -> list[int]:
-    """In the order that `pad` takes them."""
-    return [width for sides in reversed(widths) for width in sides]
-
-
-def convolve(
+def _conv(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -95,7 +57,7 @@ def convolve(
     who = f"conv{rank}d"
     check_same_dtype(who, input, weight)
     if not is_batched(who, input, rank):
-        return convolve(rank, input[None], weight, bias, stride, padding, dilation, groups)[0]
+        return _conv(rank, input[None], weight, bias, stride, padding, dilation, groups)[0]
     if isinstance(padding, str):
         window = sliding(who, rank, stride, 0, dilation)
         widths = padding_sides(who, padding, weight.shape[-rank:], window.stride, window.dilation)
@@ -107,7 +69,7 @@ def convolve(
     return in_format_of(output, input, weight)
 
 
-def convolve_transposed(
+def _conv_transpose(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -136,9 +98,9 @@ def convolve_transposed(
     return output if has_batch else output[0]
 
 
-conv1d, conv2d, conv3d = (FUSED(with_rank(convolve, f"conv{n}d")) for n in (1, 2, 3))
+conv1d, conv2d, conv3d = (FUSED(with_rank(_conv, n)) for n in (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = (
-    FUSED(with_rank(convolve_transposed, f"conv_transpose{n}d")) for n in (1, 2, 3)
+    FUSED(with_rank(_conv_transpose, n)) for n in (1, 2, 3)
 )
 
 
@@ -190,3 +152,6 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     shuffled = input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
     return in_format_of(shuffled.clone(memory_format=contiguous_format), input)
+
+
+publish_module(globals())

@@ -11,45 +11,15 @@ from jitloom._engine.ir.capture import warn
 from jitloom._engine.ops import loss as losses
 from jitloom._engine.tensor import host_ops
 from jitloom._engine.tensor.saved import saving
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.nn.functional._common import Legacy, resolve_reduction
 from jitloom.torch.nn.functional._normalization import pairwise_distance
 
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cosine_embedding_loss",
-    "cross_entropy",
-    "ctc_loss",
-    "gaussian_nll_loss",
-    "hinge_embedding_loss",
-    "huber_loss",
-    "kl_div",
-    "l1_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "multi_margin_loss",
-    "multilabel_soft_margin_loss",
-    "nll_loss",
-    "poisson_nll_loss",
-    "smooth_l1_loss",
-    "soft_margin_loss",
-    "triplet_margin_loss",
-    "triplet_margin_with_distance_loss",
-]
-
-Legacy: TypeAlias = bool | None
 Weight: TypeAlias = Tensor | None
-
-
-def resolve_reduction(size_average: Legacy, reduce: Legacy, reduction: str) -> str:
-    if size_average is None and reduce is None:
-        return reduction
-    if reduce is not None and not reduce:
-        return "none"
-    return "mean" if size_average is None or size_average else "sum"
 
 
 def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = False) -> None:
@@ -64,7 +34,7 @@ def _check_same_shape(who: str, input: Tensor, target: Tensor, *, warns: bool = 
 
 
 def _check_same_rank(who: str, *tensors: Tensor) -> None:
-    """Or a column would silently be paired with every element of a vector."""
+    """Otherwise a column would silently broadcast against a vector."""
     if len({x.ndim for x in tensors}) > 1:
         shapes = ", ".join(str(list(x.shape)) for x in tensors)
         raise ShapeError(f"{who} needs tensors with as many axes, but got shapes {shapes}.")
@@ -118,8 +88,7 @@ def nll_loss(
     """`input` holds log-probabilities, with the classes on axis 1."""
     _check_labels("nll_loss", input, target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    op = losses.nll_loss
-    return _class_loss(op, input, target, weight, ignore_index, reduction=reduction)
+    return _class_loss(losses.nll_loss, input, target, weight, ignore_index, reduction=reduction)
 
 
 @FP32
@@ -136,10 +105,8 @@ def cross_entropy(
     """`target` holds a label for each sample, or a probability for each class."""
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
-    reduction, smoothing = (
-        resolve_reduction(size_average, reduce, reduction),
-        float(label_smoothing),
-    )
+    reduction = resolve_reduction(size_average, reduce, reduction)
+    smoothing = float(label_smoothing)
     if input._stored.type.shape == target._stored.type.shape:
         if not target.is_floating_point() or ignore_index >= 0:
             raise DTypeError(
@@ -180,8 +147,8 @@ def l1_loss(
 ) -> Tensor:
     _check_same_shape("l1_loss", input, target, warns=True)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    is_whole = not (input.is_floating_point() or target.is_floating_point())
-    if is_whole and weight is None and reduction in ("none", "sum"):
+    is_integer = not (input.is_floating_point() or target.is_floating_point())
+    if is_integer and weight is None and reduction in ("none", "sum"):
         gaps: Tensor = abs(input - target)
         return gaps.sum() if reduction == "sum" else gaps
     return _pointwise_loss(losses.l1_loss, input, target, weight, reduction=reduction)
@@ -342,15 +309,8 @@ def margin_ranking_loss(
 ) -> Tensor:
     _check_same_rank("margin_ranking_loss", input1, input2, target)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return _pointwise_loss(
-        losses.margin_ranking_loss,
-        input1,
-        input2,
-        target,
-        margin,
-        reduction=reduction,
-        first=target,
-    )
+    op = losses.margin_ranking_loss
+    return _pointwise_loss(op, input1, input2, target, margin, reduction=reduction, first=target)
 
 
 @FP32
@@ -427,7 +387,7 @@ def triplet_margin_with_distance_loss(
     swap: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
-    """With `swap`, the negative counts as near as it is to either of the others."""
+    """With `swap`, the negative's distance is the smaller of those to anchor and positive."""
     if margin <= 0:
         raise ValueError(f"A triplet loss needs a positive margin, but got {margin}.")
     _check_same_rank("A triplet loss", anchor, positive, negative)
@@ -474,8 +434,8 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     """Of [time, batch, classes] or [time, classes]. A mean divides each by its target's length."""
-    is_alone = log_probs.ndim == 2
-    if is_alone:
+    is_unbatched = log_probs.ndim == 2
+    if is_unbatched:
         log_probs = log_probs[:, None]
         input_lengths = torch.as_tensor(input_lengths).reshape(1)
         target_lengths = torch.as_tensor(target_lengths).reshape(1)
@@ -490,4 +450,7 @@ def ctc_loss(
         zero_infinity=zero_infinity,
         per_label=True,
     )
-    return loss.reshape(()) if is_alone else loss
+    return loss.reshape(()) if is_unbatched else loss
+
+
+publish_module(globals())

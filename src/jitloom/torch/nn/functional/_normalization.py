@@ -10,9 +10,9 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import normalization, reductions
-from jitloom._engine.ops.normalization import instance_norm_running_stats
 from jitloom._engine.tensor.saved import saving
 from jitloom.distributed._data_parallel import batch_norm_training
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CUDA_FP32, Policy, rounded_once
 from jitloom.torch._ops.products import distances
 from jitloom.torch._ops.reductions import require_floats
@@ -27,19 +27,6 @@ from jitloom.torch._tensor.recording import (
 )
 from jitloom.torch._tensor.tensor import Tensor
 
-__all__ = [
-    "batch_norm",
-    "cosine_similarity",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "local_response_norm",
-    "normalize",
-    "pairwise_distance",
-    "pdist",
-    "rms_norm",
-]
-
 
 def _check_sample_count(who: str, x: Tensor, count: int) -> None:
     if count == 1:
@@ -51,9 +38,10 @@ def _check_paired(who: str, running_mean: Tensor | None, running_var: Tensor | N
         raise ValueError(f"{who} needs both of running_mean and running_var, or neither.")
 
 
-def _update_running(running: Tensor, moved: Tensor) -> None:
+def _update_running(mean: Tensor, variance: Tensor, averages: Sequence[Tensor]) -> None:
     """No earlier step's gradient reads the running statistics, so autograd is not told."""
-    running.data._write(moved.detach())
+    mean.data._write(averages[0].detach())
+    variance.data._write(averages[1].detach())
 
 
 def batch_norm(
@@ -85,10 +73,9 @@ def batch_norm(
     if running_mean is None or running_var is None:
         unused = input.new_zeros(shape[1:2])
         operands = input, weight, bias, unused, unused, eps
-    y, *moved = batch_norm_training(Tensor, *operands, momentum, unbiased=True, sync=_sync)
+    y, *averages = batch_norm_training(Tensor, *operands, momentum, unbiased=True, sync=_sync)
     if running_mean is not None and running_var is not None:
-        _update_running(running_mean, moved[0])
-        _update_running(running_var, moved[1])
+        _update_running(running_mean, running_var, averages)
     return in_format_of(y, input)
 
 
@@ -108,11 +95,9 @@ def instance_norm(
     _check_sample_count("instance_norm", input, math.prod(input.shape[2:]))
     y = record(normalization.instance_norm, input, weight, bias, eps)
     if running_mean is not None and running_var is not None:
-        moved = record_all(
-            instance_norm_running_stats, input.detach(), running_mean, running_var, momentum
-        )
-        _update_running(running_mean, moved[0])
-        _update_running(running_var, moved[1])
+        operands = input.detach(), running_mean, running_var, momentum
+        averages = record_all(normalization.instance_norm_running_stats, *operands)
+        _update_running(running_mean, running_var, averages)
     return y
 
 
@@ -169,13 +154,10 @@ def normalize(
 ) -> Tensor:
     """Divide by the `p`-norm over `dim`, which counts as no less than `eps`."""
     x = input if input.is_complex() else require_floats("normalize", input)
-    (order, power), axes = (
-        reductions.norm_order(2 if p in ("fro", None) else p),
-        axes_in("normalize", x, dim),
-    )
-    unit = laid_out_like(
-        record_complex(reductions.unit_vectors, x, power, eps, order=order, axes=axes), x
-    )
+    order, power = reductions.norm_order(2 if p in ("fro", None) else p)
+    axes = axes_in("normalize", x, dim)
+    unit = record_complex(reductions.unit_vectors, x, power, eps, order=order, axes=axes)
+    unit = laid_out_like(unit, x)
     return unit if out is None else out.copy_(unit)
 
 
@@ -201,3 +183,6 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(input), len(input), 1)
     result = distances(input[first], input[second], p)
     return saving("pdist", result, input, result)
+
+
+publish_module(globals())

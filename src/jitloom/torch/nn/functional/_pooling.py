@@ -5,54 +5,36 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from functools import wraps
 from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
 from jitloom._engine.ops.checks import PerAxis, per_axis
-from jitloom._engine.ops.convolution import sliding
+from jitloom._engine.ops.convolution import Sliding, sliding
+from jitloom._engine.tensor.base import apply
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CPU_FP32, CUDA_FP32, FP32
 from jitloom.torch._tensor.memory_formats import in_format_of, is_reordered
 from jitloom.torch._tensor.recording import ints, record, record_all
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.nn.functional._common import is_batched, with_rank
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "lp_pool1d",
-    "lp_pool2d",
-    "lp_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "max_unpool1d",
-    "max_unpool2d",
-    "max_unpool3d",
-]
+from jitloom.torch.nn.functional._common import is_batched, variant, with_rank
 
 
-def _window(who: str, rank: int, x: Tensor, kernel: PerAxis, stride: Any, *rest: PerAxis) -> Any:
-    """The attributes of a pooling op. `rest` is the padding and the dilation."""
+def _window(
+    who: str, rank: int, x: Tensor, kernel: Any, stride: Any, padding: Any = 0, dilation: Any = 1
+) -> tuple[tuple[int, ...], Sliding]:
+    """The kernel's extents, and how it slides."""
     if not is_batched(who, x, rank) and not x._stored.type.shape[0]:
         raise ShapeError(f"{who} needs at least one channel, but got shape {list(x.shape)}.")
-    stride = kernel if stride is None or stride in ((), []) else stride
-    return {
-        "kernel": per_axis(who, "kernel_size", kernel, rank),
-        "sliding": sliding(who, rank, stride, *rest),
-    }
+    if type(kernel) is type(stride) is type(padding) is type(dilation) is int:  # spares five calls
+        return (kernel,) * rank, Sliding((stride,) * rank, (padding,) * rank, (dilation,) * rank)
+    extents = per_axis(who, "kernel_size", kernel, rank)
+    stride = extents if stride is None or stride in ((), []) else stride
+    return extents, sliding(who, rank, stride, padding, dilation)
 
 
-def max_pool(
+def _max_pool(
     rank: int,
     input: Tensor,
     kernel_size: PerAxis,
@@ -62,14 +44,15 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    window = _window("max_pool", rank, input, kernel_size, stride, padding, dilation)
-    window.update(op="maximum", ceil_mode=bool(ceil_mode))
+    kernel, steps = _window("max_pool", rank, input, kernel_size, stride, padding, dilation)
+    how = ("kernel", kernel), ("sliding", steps), ("op", "maximum"), ("ceil_mode", bool(ceil_mode))
     if return_indices:
-        return record_all(pooling.extreme_pool_with_positions, input, dtype=INT64, **window)
-    return record_all(pooling.extreme_pool, input, **window)[0]
+        op = pooling.extreme_pool_with_positions
+        return apply(Tensor, op, (input,), (("dtype", INT64), *how))
+    return apply(Tensor, pooling.extreme_pool, (input,), how)[0]
 
 
-def max_unpool(
+def _max_unpool(
     rank: int,
     input: Tensor,
     indices: Tensor,
@@ -79,16 +62,14 @@ def max_unpool(
     output_size: Sequence[int] | None = None,
 ) -> Tensor:
     """Zeros, with each element at the position that `max_pool` gave for it."""
-    window = _window("max_unpool", rank, input, kernel_size, stride, padding, 1)
+    kernel, steps = _window("max_unpool", rank, input, kernel_size, stride, padding)
     if output_size is None:
-        steps = window["sliding"]
-        output_size = pooling.unpooled_shape(
-            tuple(input.shape), window["kernel"], steps.stride, steps.padding
-        )
+        shape = tuple(input.shape)
+        output_size = pooling.unpooled_shape(shape, kernel, steps.stride, steps.padding)
     return record(pooling.unpool, input, indices, shape=ints("max_unpool", output_size)[-rank:])
 
 
-def avg_pool(
+def _avg_pool(
     rank: int,
     input: Tensor,
     kernel_size: PerAxis,
@@ -100,6 +81,7 @@ def avg_pool(
 ) -> Tensor:
     if divisor_override == 0:
         raise RuntimeError("avg_pool cannot divide by divisor_override=0.")
+    kernel, steps = _window("avg_pool", rank, input, kernel_size, stride, padding)
     return record(
         pooling.average_pool,
         input,
@@ -107,11 +89,12 @@ def avg_pool(
         count_padding=bool(count_include_pad),
         divisor=divisor_override,
         truncates=True,
-        **_window("avg_pool", rank, input, kernel_size, stride, padding, 1),
+        kernel=kernel,
+        sliding=steps,
     )
 
 
-def lp_pool(
+def _lp_pool(
     rank: int,
     input: Tensor,
     norm_type: float,
@@ -124,25 +107,28 @@ def lp_pool(
         raise ValueError("lp_pool cannot take norm_type=0.")
     if norm_type in (math.inf, -math.inf):
         sign = 1 if norm_type > 0 else -1
-        return sign * max_pool(rank, sign * input.abs(), kernel_size, stride, 0, 1, ceil_mode)
-    window = _window("lp_pool", rank, input, kernel_size, stride, 0, 1)
-    return record(pooling.power_pool, input, norm_type, ceil_mode=bool(ceil_mode), **window)
+        return sign * _max_pool(rank, sign * input.abs(), kernel_size, stride, 0, 1, ceil_mode)
+    kernel, steps = _window("lp_pool", rank, input, kernel_size, stride)
+    op = pooling.power_pool
+    return record(op, input, norm_type, ceil_mode=bool(ceil_mode), kernel=kernel, sliding=steps)
 
 
 def _extents(who: str, rank: int, x: Tensor, size: Any) -> tuple[int | None, ...]:
     is_batched(who, x, rank)
+    if type(size) is int:
+        return (size,) * rank
     extents = list(size) if isinstance(size, Iterable) else [size] * rank
     if len(extents) != rank:
         raise ShapeError(f"{who} needs one output size or {rank}, but got {extents}.")
     return tuple([None if n is None else operator.index(n) for n in extents])
 
 
-def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     shape = _extents("adaptive_avg_pool", rank, input, output_size)
     return record(pooling.adaptive_average_pool, input, shape=shape)
 
 
-def adaptive_max_pool(
+def _adaptive_max_pool(
     rank: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
     shape = _extents("adaptive_max_pool", rank, input, output_size)
@@ -150,34 +136,36 @@ def adaptive_max_pool(
     return found if return_indices else found[0]
 
 
-def _in_format(pool: Any) -> Any:
-    """With a batch, the results have their channels last if the input has."""
+def _keeping_format(pool: Any, rank: int) -> Any:
+    """As `with_rank`, but with a batch the results have their channels last if the input has."""
 
-    @wraps(pool)
-    def formatted(rank: int, input: Tensor, *args: Any, **keywords: Any) -> Any:
-        found = pool(rank, input, *args, **keywords)
-        if is_reordered(input):
+    def formatted(*args: Any, **kwargs: Any) -> Any:
+        found = pool(rank, *args, **kwargs)
+        input = args[0] if args else kwargs["input"]
+        if input._layout is not None and is_reordered(input):
             for each in found if isinstance(found, tuple) else (found,):
                 in_format_of(each, input, ranks=(rank + 2,))
         return found
 
-    return formatted
+    return variant(formatted, pool, f"{rank}d")
 
 
-def _family(pool: Any, keeping_format: Sequence[int]) -> list[Any]:
+def _family(pool: Any, formatted: Sequence[int]) -> list[Any]:
     """For ranks 1 to 3. PyTorch's CPU kernels keep the input's format for only some of them."""
-    forms = {rank: _in_format(pool) if rank in keeping_format else pool for rank in (1, 2, 3)}
-    return [with_rank(form, f"{pool.__name__}{rank}d") for rank, form in forms.items()]
+    return [(_keeping_format if n in formatted else with_rank)(pool, n) for n in (1, 2, 3)]
 
 
-max_pool1d, max_pool2d, max_pool3d = _family(max_pool, (2, 3))
-max_unpool1d, max_unpool2d, max_unpool3d = _family(max_unpool, (2,))
-avg_pool1d, avg_pool2d, avg_pool3d = _family(avg_pool, (1, 2))
-lp_pool1d, lp_pool2d, lp_pool3d = _family(lp_pool, (1, 2))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(adaptive_avg_pool, (1, 2))
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(adaptive_max_pool, (1, 2))
+max_pool1d, max_pool2d, max_pool3d = _family(_max_pool, (2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = _family(_max_unpool, (2,))
+avg_pool1d, avg_pool2d, avg_pool3d = _family(_avg_pool, (1, 2))
+lp_pool1d, lp_pool2d, lp_pool3d = _family(_lp_pool, (1, 2))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(_adaptive_avg_pool, (1, 2))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(_adaptive_max_pool, (1, 2))
 for _pool in (avg_pool3d, max_pool3d, adaptive_avg_pool3d, adaptive_max_pool3d):
     CPU_FP32(_pool)
 for _pool in (max_unpool1d, max_unpool2d, max_unpool3d):
     CPU_FP32(_pool)
 lp_pool1d, lp_pool2d, lp_pool3d = CUDA_FP32(lp_pool1d), CUDA_FP32(lp_pool2d), FP32(lp_pool3d)
+
+
+publish_module(globals())

@@ -10,21 +10,12 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.ops import manipulation, pooling, vision
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.autocast import CUDA_FP32, Cast, Policy
 from jitloom.torch._ops.creation import check_fits
 from jitloom.torch._tensor.memory_formats import in_format_of
 from jitloom.torch._tensor.recording import ints, record
 from jitloom.torch._tensor.tensor import Tensor
-
-__all__ = [
-    "affine_grid",
-    "grid_sample",
-    "interpolate",
-    "pad",
-    "upsample",
-    "upsample_bilinear",
-    "upsample_nearest",
-]
 
 _KERNELS = {
     "nearest": "nearest",
@@ -172,3 +163,6 @@ def grid_sample(
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     shape = ints("affine_grid", size)
     return record(vision.affine_grid, theta, shape=shape, align_corners=bool(align_corners))
+
+
+publish_module(globals())

@@ -134,13 +134,8 @@ def _with_grad_callback(
             raise RuntimeError(f"A backward hook returned {len(changed)} gradients, not {count}.")
         return [changed[n] for n in positions]
 
-    hooked = dict(
-        zip(
-            positions,
-            _BackwardHookFunction.apply(scatter, *[items[n] for n in positions]),
-            strict=True,
-        )
-    )
+    copies = _BackwardHookFunction.apply(scatter, *[items[n] for n in positions])
+    hooked = dict(zip(positions, copies, strict=True))
     return tuple(hooked.get(n, item) for n, item in enumerate(items))
 
 

@@ -6,23 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitloom._engine.ops.checks import PerAxis
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.modules._layer import Layer
 from jitloom.torch.nn.modules.module import Module
-
-__all__ = [
-    "ChannelShuffle",
-    "Flatten",
-    "Fold",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "Unflatten",
-    "Unfold",
-    "Upsample",
-    "UpsamplingBilinear2d",
-    "UpsamplingNearest2d",
-]
+from jitloom.torch.nn.modules.utils import Layer
 
 
 class Flatten(Layer):
@@ -147,3 +135,6 @@ class UpsamplingNearest2d(Upsample):
 class UpsamplingBilinear2d(Upsample):
     def __init__(self, size: PerAxis | None = None, scale_factor: Any = None) -> None:
         super().__init__(size, scale_factor, "bilinear", align_corners=True)
+
+
+publish_module(globals())

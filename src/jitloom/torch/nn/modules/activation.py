@@ -5,45 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from jitloom._engine.layers.attention import AttentionLayer
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._attention import checked_attention
-from jitloom.torch.nn.modules._layer import Layer, empty_parameter
 from jitloom.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jitloom.torch.nn.modules.module import Module
-
-__all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "SELU",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "MultiheadAttention",
-    "PReLU",
-    "RReLU",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softmax2d",
-    "Softmin",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
-]
+from jitloom.torch.nn.modules.utils import Layer, empty_parameter
 
 
 class _InPlace(Layer):
@@ -175,12 +144,11 @@ class Softmax2d(Module):
         return functional.softmax(input, -3)
 
 
-class GLU(Layer):
-    _repr_format = "dim={dim}"
+class GLU(_AlongAxis):
+    dim: int
 
     def __init__(self, dim: int = -1) -> None:
-        super().__init__()
-        self.dim = dim
+        super().__init__(dim)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.glu(input, self.dim)
@@ -355,3 +323,6 @@ class MultiheadAttention(Module):
             averaged=average_attn_weights,
         )
         return functional.linear(context, self.out_proj.weight, self.out_proj.bias), weights
+
+
+publish_module(globals())

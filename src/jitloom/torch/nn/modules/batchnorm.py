@@ -5,25 +5,13 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom import torch
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributed.distributed_c10d import group_of, is_initialized
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.modules.normalization import add_affine, reset_affine
-
-__all__ = [
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "LazyBatchNorm1d",
-    "LazyBatchNorm2d",
-    "LazyBatchNorm3d",
-    "SyncBatchNorm",
-]
 
 
 class _NormBase(Module):
@@ -220,3 +208,6 @@ class InstanceNorm2d(_InstanceNorm):
 
 class InstanceNorm3d(_InstanceNorm):
     _ranks = 4, 5
+
+
+publish_module(globals())

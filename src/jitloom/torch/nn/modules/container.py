@@ -40,9 +40,6 @@ class _ModuleSequence(Module):
     def _name_at(self, index: Any) -> str:
         return list(self._modules)[_position(self, index)]
 
-    def _at(self, index: Any) -> Any:
-        return self._modules[self._name_at(index)]
-
     def __setitem__(self, index: int, module: Module) -> None:
         setattr(self, self._name_at(index), module)
 
@@ -96,7 +93,7 @@ class Sequential(_ModuleSequence):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return type(self)(OrderedDict(list(self._modules.items())[index]))
-        return self._at(index)
+        return self._modules[self._name_at(index)]
 
     def __add__(self, other: Sequential) -> Sequential:
         if not isinstance(other, Sequential):
@@ -120,7 +117,9 @@ class ModuleList(_ModuleSequence):
         self.extend(() if modules is None else modules)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return type(self)(list(self)[index]) if isinstance(index, slice) else self._at(index)
+        if isinstance(index, slice):
+            return type(self)(list(self)[index])
+        return self._modules[self._name_at(index)]
 
     def _name_at(self, index: Any) -> str:
         return str(_position(self, index))

@@ -7,31 +7,19 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from jitloom._engine.ops.checks import PerAxis, check_choice, per_axis
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.functional._convolution import pad_widths, padding_sides
-from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
+from jitloom.torch.nn.functional._common import pad_widths, padding_sides
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.linear import reset_by_fan_in
 from jitloom.torch.nn.modules.module import Module
-
-__all__ = [
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "LazyConv1d",
-    "LazyConv2d",
-    "LazyConv3d",
-    "LazyConvTranspose1d",
-    "LazyConvTranspose2d",
-    "LazyConvTranspose3d",
-]
+from jitloom.torch.nn.modules.utils import empty_parameter, non_default_repr
 
 
 class _ConvNd(Module):
+    _rank: ClassVar[int]
+
     def __init__(
         self,
         in_channels: int,
@@ -95,8 +83,6 @@ def _window(layer: Any, *settings: Any) -> list[Any]:
 
 
 class _Conv(_ConvNd):
-    _rank: ClassVar[int]
-
     def __init__(
         self,
         in_channels: int,
@@ -130,8 +116,6 @@ class _Conv(_ConvNd):
 
 
 class _ConvTransposeNd(_ConvNd):
-    _rank: ClassVar[int]
-
     def __init__(
         self,
         in_channels: int,
@@ -228,3 +212,6 @@ class LazyConvTranspose2d(_LazyConv, ConvTranspose2d):
 
 class LazyConvTranspose3d(_LazyConv, ConvTranspose3d):
     cls_to_become = ConvTranspose3d
+
+
+publish_module(globals())

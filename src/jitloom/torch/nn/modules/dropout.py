@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitloom._engine.ops.checks import check_probability
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.modules._layer import Layer
+from jitloom.torch.nn.modules.utils import Layer
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import empty_parameter
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.modules.utils import empty_parameter
 
 __all__ = ["Bilinear", "Identity", "LazyLinear", "Linear"]
 

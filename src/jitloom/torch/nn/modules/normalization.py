@@ -8,8 +8,8 @@ from typing import Any
 from jitloom.torch._tensor.recording import ints
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import Layer, empty_parameter
 from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.modules.utils import Layer, empty_parameter
 
 __all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
 

@@ -2,31 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import ClassVar
 
 from jitloom._engine.ops.checks import PerAxis
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.modules._layer import Layer
-
-__all__ = [
-    "CircularPad1d",
-    "CircularPad2d",
-    "CircularPad3d",
-    "ConstantPad1d",
-    "ConstantPad2d",
-    "ConstantPad3d",
-    "ReflectionPad1d",
-    "ReflectionPad2d",
-    "ReflectionPad3d",
-    "ReplicationPad1d",
-    "ReplicationPad2d",
-    "ReplicationPad3d",
-    "ZeroPad1d",
-    "ZeroPad2d",
-    "ZeroPad3d",
-]
+from jitloom.torch.nn.modules.utils import Layer, _ntuple
 
 
 class _PadNd(Layer):
@@ -37,9 +19,7 @@ class _PadNd(Layer):
 
     def __init__(self, padding: PerAxis) -> None:
         super().__init__()
-        self.padding = tuple(
-            padding if isinstance(padding, Iterable) else [padding] * 2 * self._rank
-        )
+        self.padding = _ntuple(2 * self._rank)(padding)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.pad(input, self.padding, self._mode, self.value)
@@ -111,3 +91,6 @@ class CircularPad2d(_PadNd):
 
 class CircularPad3d(_PadNd):
     _rank, _mode = 3, "circular"
+
+
+publish_module(globals())

@@ -5,38 +5,18 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom._engine.ops.checks import PerAxis
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
-from jitloom.torch.nn.modules._layer import Layer
-
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "LPPool1d",
-    "LPPool2d",
-    "LPPool3d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "MaxUnpool1d",
-    "MaxUnpool2d",
-    "MaxUnpool3d",
-]
+from jitloom.torch.nn.modules.utils import Layer
 
 
 class _PoolNd(Layer):
     _repr_format = "kernel_size={kernel_size}, stride={stride}, padding={padding}"
     _rank: ClassVar[int]
 
-    def _pool(self, name: str, *args: Any) -> Any:
-        return getattr(functional, f"{name}{self._rank}d")(*args)
+    def _function(self, name: str) -> Any:
+        return getattr(functional, f"{name}{self._rank}d")
 
 
 class _MaxPoolNd(_PoolNd):
@@ -57,7 +37,7 @@ class _MaxPoolNd(_PoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return self._pool("max_pool", input, *window, self.ceil_mode, self.return_indices)
+        return self._function("max_pool")(input, *window, self.ceil_mode, self.return_indices)
 
 
 class _MaxUnpoolNd(_PoolNd):
@@ -69,7 +49,7 @@ class _MaxUnpoolNd(_PoolNd):
 
     def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Any:
         window = self.kernel_size, self.stride, self.padding
-        return self._pool("max_unpool", input, indices, *window, output_size)
+        return self._function("max_unpool")(input, indices, *window, output_size)
 
 
 class _AvgPoolNd(_PoolNd):
@@ -90,7 +70,7 @@ class _AvgPoolNd(_PoolNd):
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
         divisor = self.count_include_pad, self.divisor_override
-        return self._pool("avg_pool", input, *window, *divisor)
+        return self._function("avg_pool")(input, *window, *divisor)
 
 
 class _LPPoolNd(_PoolNd):
@@ -111,7 +91,7 @@ class _LPPoolNd(_PoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.ceil_mode
-        return self._pool("lp_pool", input, self.norm_type, *window)
+        return self._function("lp_pool")(input, self.norm_type, *window)
 
 
 class _AdaptiveMaxPoolNd(_PoolNd):
@@ -122,7 +102,7 @@ class _AdaptiveMaxPoolNd(_PoolNd):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Tensor) -> Any:
-        return self._pool("adaptive_max_pool", input, self.output_size, self.return_indices)
+        return self._function("adaptive_max_pool")(input, self.output_size, self.return_indices)
 
 
 class _AdaptiveAvgPoolNd(_PoolNd):
@@ -133,7 +113,7 @@ class _AdaptiveAvgPoolNd(_PoolNd):
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Any:
-        return self._pool("adaptive_avg_pool", input, self.output_size)
+        return self._function("adaptive_avg_pool")(input, self.output_size)
 
 
 class MaxPool1d(_MaxPoolNd):
@@ -206,3 +186,6 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
     _rank = 3
+
+
+publish_module(globals())

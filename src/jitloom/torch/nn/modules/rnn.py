@@ -6,16 +6,17 @@ import math
 from typing import Any, ClassVar
 
 from jitloom import torch
+from jitloom._engine.ir.composite import Composite
 from jitloom._engine.layers import recurrent
 from jitloom._engine.ops.checks import check_choice, check_probability
 from jitloom._engine.ops.recurrent import gru_step, lstm_step
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch._ops.dispatch import overridable
+from jitloom.torch._ops.dispatch import PLAIN, overridable
 from jitloom.torch._tensor.recording import record_all
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
-from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.modules.utils import empty_parameter, non_default_repr
 from jitloom.torch.nn.utils.rnn import PackedSequence, _pack_like, pad_packed_sequence
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
@@ -23,6 +24,7 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "R
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "GRU": "gru", "LSTM": "lstm"}
 
 _record_all = overridable(record_all)
+PLAIN.add(Composite)  # the op is among the arguments that are searched for overrides
 
 
 def _record(op: Any, projected: Tensor, h: Tensor, *operands: Any, **attributes: Any) -> Any:

@@ -8,8 +8,8 @@ from jitloom import torch
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.functional._embedding import padding_row
-from jitloom.torch.nn.modules._layer import empty_parameter, non_default_repr
 from jitloom.torch.nn.modules.module import Module
+from jitloom.torch.nn.modules.utils import empty_parameter, non_default_repr
 from jitloom.torch.nn.parameter import Parameter
 
 __all__ = ["Embedding", "EmbeddingBag"]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from jitloom import torch
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional, init
 from jitloom.torch.nn.modules.activation import GELU, MultiheadAttention, ReLU
@@ -16,14 +17,6 @@ from jitloom.torch.nn.modules.dropout import Dropout
 from jitloom.torch.nn.modules.linear import Linear
 from jitloom.torch.nn.modules.module import Module
 from jitloom.torch.nn.modules.normalization import LayerNorm
-
-__all__ = [
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]
 
 Mask: TypeAlias = Tensor | None
 
@@ -332,3 +325,6 @@ class Transformer(Module):
     def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
         """Minus infinity where a position would see a later one, and zero elsewhere."""
         return torch.full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)
+
+
+publish_module(globals())

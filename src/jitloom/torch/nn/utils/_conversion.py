@@ -8,19 +8,10 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ops.normalization import fold_batch_norm
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.recording import record_all
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
-
-__all__ = [
-    "fuse_conv_bn_eval",
-    "fuse_conv_bn_weights",
-    "fuse_linear_bn_eval",
-    "fuse_linear_bn_weights",
-    "parameters_to_vector",
-    "skip_init",
-    "vector_to_parameters",
-]
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
@@ -28,7 +19,7 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
-    """Each becomes a view of its stretch of `vec`."""
+    """Each becomes a view of its slice of `vec`."""
     start = 0
     for parameter in parameters:
         parameter.data = vec.data[start : start + parameter.numel()].view_as(parameter)
@@ -82,3 +73,6 @@ def skip_init(module_cls: Any, *args: Any, **kwargs: Any) -> Any:
     """It is built on the meta device, so it draws no random numbers."""
     device = kwargs.pop("device", None) or "cpu"
     return module_cls(*args, **kwargs, device="meta").to_empty(device=device)
+
+
+publish_module(globals())

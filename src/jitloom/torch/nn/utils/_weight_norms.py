@@ -1,7 +1,7 @@
 """Weight and spectral normalisation as forward pre-hooks.
 
 The first holds a weight as a magnitude and a direction, under the keys "weight_g" and "weight_v".
-The second divides it by its greatest singular value, which power iteration estimates.
+The second divides it by its largest singular value, which power iteration estimates.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def combined_weight(length: Tensor, direction: Tensor, dim: int | None) -> Tenso
 
 
 class WeightNorm:
-    """The hook that makes the weight anew before each call."""
+    """The hook that recomputes the weight before each call."""
 
     def __init__(self, name: str, dim: int | None) -> None:
         self.name, self.dim = name, dim
@@ -97,7 +97,7 @@ def random_unit_vectors(matrix: Tensor, eps: float) -> list[Any]:
 
 
 def power_iteration(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> None:
-    """Turn `v` and then `u` toward the greatest singular vectors, in place."""
+    """Update the estimates `v` and then `u` of the leading singular vectors, in place."""
     with torch.no_grad():
         for _ in range(count):
             v.copy_(normalize(u @ matrix, dim=0, eps=eps))
@@ -105,7 +105,7 @@ def power_iteration(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float
 
 
 def singular_value(matrix: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    """Of copies of the vectors, which a second call may turn before this one's backward pass."""
+    """Clones the vectors, which a second call may update before this one's backward pass."""
     return u.clone() @ (matrix @ v.clone())
 
 
@@ -115,7 +115,7 @@ def check_iterations(count: int) -> None:
 
 
 class SpectralNorm:
-    """The hook that makes the weight anew before each call."""
+    """The hook that recomputes the weight before each call."""
 
     def __init__(self, name: str, n_power_iterations: int, dim: int, eps: float) -> None:
         check_iterations(n_power_iterations)
@@ -148,10 +148,9 @@ def spectral_norm(
     hook = SpectralNorm(name, n_power_iterations, output_axis(module, dim), eps)
     weight = take_parameter(layer, name)
     layer.register_parameter(f"{name}_orig", weight)
-    for part, vector in zip(
-        "uv", random_unit_vectors(as_matrix(weight, hook.dim), eps), strict=True
-    ):
-        layer.register_buffer(f"{name}_{part}", vector)
+    u, v = random_unit_vectors(as_matrix(weight, hook.dim), eps)
+    layer.register_buffer(f"{name}_u", u)
+    layer.register_buffer(f"{name}_v", v)
     setattr(layer, name, weight.data)
     layer.register_forward_pre_hook(hook)
     layer.register_state_dict_post_hook(hook.note_version)

@@ -10,18 +10,10 @@ from typing import Any, TypeAlias
 from jitloom import torch
 from jitloom._engine.ops.optimizers import clip_by_norm, clip_given_norm, norm_for
 from jitloom._engine.tensor.tape import STOPPED
-from jitloom.torch._compat.absent import unsupported
+from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._tensor.recording import record_all
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.overrides import _is_intercepted
-
-__all__ = [
-    "clip_grad_norm",
-    "clip_grad_norm_",
-    "clip_grad_value_",
-    "clip_grads_with_norm_",
-    "get_total_norm",
-]
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
 
@@ -118,3 +110,6 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     with torch.no_grad():
         for grad in _gradients(parameters):
             grad.clamp_(-float(clip_value), float(clip_value))
+
+
+publish_module(globals())

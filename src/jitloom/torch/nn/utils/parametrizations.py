@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional import normalize
 from jitloom.torch.nn.modules.module import Module
@@ -19,8 +19,6 @@ from jitloom.torch.nn.utils._weight_norms import (
     singular_value,
 )
 from jitloom.torch.nn.utils.parametrize import register_parametrization
-
-__all__ = ["spectral_norm", "weight_norm"]
 
 _FIRST_ITERATIONS = 15
 
@@ -83,4 +81,4 @@ def spectral_norm(
     return register_parametrization(module, name, step)
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -65,6 +65,9 @@ class ParametrizationList(ModuleList):
             for name, part in zip(self._names, parts, strict=True):
                 _register(self, name, _of_same_kind(part, original))
 
+    def _originals(self) -> list[Any]:
+        return [getattr(self, name) for name in self._names]
+
     def right_inverse(self, value: Tensor) -> None:
         """Set the originals so that they give `value`."""
         with torch.no_grad():
@@ -74,9 +77,7 @@ class ParametrizationList(ModuleList):
                         f"{type(step).__name__} has no right_inverse, so its tensor cannot be set."
                     )
                 value = step.right_inverse(value)
-        pairs = list(
-            zip([getattr(self, name) for name in self._names], _listed(value), strict=True)
-        )
+        pairs = list(zip(self._originals(), _listed(value), strict=True))
         for original, part in pairs:
             if part.dtype != original.dtype:
                 raise ValueError(f"An original of {original.dtype} cannot become {part.dtype}.")
@@ -84,7 +85,7 @@ class ParametrizationList(ModuleList):
             original.data = part.detach()
 
     def forward(self) -> Any:
-        values = [getattr(self, name) for name in self._names]
+        values = self._originals()
         for step in self:
             values = [step(*values)]
         return values[0]
@@ -150,7 +151,7 @@ def remove_parametrizations(
     if not is_parametrized(module, tensor_name):
         raise ValueError(f"{type(module).__name__} has no parametrization on {tensor_name!r}.")
     steps, base = module.parametrizations[tensor_name], type_before_parametrizations(module)
-    kept, *others = (getattr(steps, name) for name in steps._names)
+    kept, *others = steps._originals()
     if others and not leave_parametrized:
         raise ValueError(f"{tensor_name!r} has several originals, so none to go back to.")
     if others:
