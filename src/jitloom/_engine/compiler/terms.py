@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.algebra import NEVER, mask_of, recombine, rewrite
@@ -124,20 +124,15 @@ class Accumulator(Term):
 
 
 class Indirect(Atom):
-    """Indirect indexing: an integer term, inside an index expression."""
+    """Indirect indexing: an integer term, inside an index expression. `make` interns it too."""
 
     __slots__ = ("__weakref__", "term")
-    _names: ClassVar[WeakValueDictionary[int, Indirect]] = WeakValueDictionary()
     _serials = count()
 
     def __init__(self, term: Term) -> None:
         super().__init__(f"data{next(self._serials):012}")
         self.term = term
         self.axes = term.axes
-
-    @classmethod
-    def of(cls, term: Term) -> Indirect:
-        return cls._names.get(id(term)) or cls._names.setdefault(id(term), cls(term))
 
 
 def indirect_terms(indices: Iterable[Index]) -> Iterator[Term]:
@@ -146,7 +141,7 @@ def indirect_terms(indices: Iterable[Index]) -> Iterator[Term]:
             yield from (atom.term for atom in atoms_in(index) if isinstance(atom, Indirect))
 
 
-T = TypeVar("T", bound=Term)
+T = TypeVar("T", bound=Term | Indirect)
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
@@ -217,7 +212,7 @@ class Substitution:
 
     def _leaf(self, atom: Atom) -> Index:
         if isinstance(atom, Indirect):
-            return Indirect.of(self.term(atom.term))
+            return make(Indirect, self.term(atom.term))
         return self._values.get(atom, atom) if isinstance(atom, Axis) else atom
 
     def index(self, index: Index) -> Index:

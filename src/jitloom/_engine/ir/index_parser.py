@@ -34,7 +34,10 @@ _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops.spli
 @lru_cache(maxsize=4096)
 @pure
 def parse(text: str) -> Tree:
-    return _Parser(text).whole()
+    parser = _Parser(text)
+    tree = parser.conditional()
+    parser.expect("")
+    return tree
 
 
 class _Parser:
@@ -68,11 +71,6 @@ class _Parser:
     def unexpected(self, wanted: str) -> NoReturn:
         found = f"has {self.tokens[-1]!r}" if self.tokens[-1] else "ends"
         self.fail(f"{found} where {wanted} should be")
-
-    def whole(self) -> Tree:
-        tree = self.conditional()
-        self.expect("")
-        return tree
 
     def conditional(self) -> Tree:
         condition = self.binary(0)
@@ -197,8 +195,7 @@ class Scope:
     def resolve(self, tree: Tree) -> Index:
         if isinstance(tree, str):
             if tree not in self.names:
-                known = ", ".join(self.names)
-                self.fail(f"uses {tree!r}, but the names are {known}")
+                self.fail(f"uses {tree!r}, but the names are {', '.join(self.names)}")
             return self.names[tree]
         if not isinstance(tree, tuple):
             return as_index(tree)
@@ -216,8 +213,7 @@ class Scope:
 
     def _lookup(self, number: int, args: list[Index]) -> Index:
         if number >= len(self.operands):
-            count = len(self.operands)
-            self.fail(f"reads @e{number}, but has {count} extras")
+            self.fail(f"reads @e{number}, but has {len(self.operands)} extras")
         extents = self.operands[number]
         if len(args) != len(extents):
             self.fail(

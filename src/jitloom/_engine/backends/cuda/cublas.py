@@ -21,7 +21,7 @@ from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import is_nonnegative
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from jitloom._engine.ir.expr import Axis, Index, affine, hint, product
+from jitloom._engine.ir.expr import Axis, Index, extents_of, hint, volume
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reindex
 
@@ -128,7 +128,7 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     """A matrix-vector product is left to a loop nest, which can fuse."""
     taps = tuple(window.tap for window in contraction.windows)
     groups = contraction.m, contraction.n, contraction.k + taps
-    sizes = map(_size, (contraction.batch, *groups))
+    sizes = map(volume, (contraction.batch, *groups))
     if min(map(extent_hint, groups)) < 2 or not fits_int32(*sizes):
         return None
     left, right, dtype = contraction.lhs, contraction.rhs, contraction.dtype
@@ -149,39 +149,26 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     return split_k(contraction, splits, layouts, lambda part: _as_gemm(part, layouts))
 
 
-def _size(axes: Axes) -> Index:
-    return product(axis.extent for axis in axes)
-
-
-def _strides(factor: Factor, layouts: Layouts) -> tuple[dict[Axis, Index], Index]:
-    form = affine(layouts.offset(factor.node, factor.index))
-    assert form is not None
-    return form
-
-
 def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     left, right = contraction.lhs, contraction.rhs
 
     def in_memory_order(axes: Axes, factor: Factor) -> list[Axis]:
-        strides = _strides(factor, layouts)[0]
+        strides = layouts.strides(factor.node, factor.index)[0]
         return sorted((a for a in axes if a.extent != 1), key=lambda a: -hint(strides.get(a, 0)))
 
     larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
     batch, depth = (in_memory_order(axes, larger) for axes in (contraction.batch, contraction.k))
-    rows, columns = (
-        in_memory_order(contraction.m, left),
-        in_memory_order(contraction.n, right),
-    )
+    rows, columns = in_memory_order(contraction.m, left), in_memory_order(contraction.n, right)
     left_node, left_matrix = _as_matrix(left, batch, rows, depth, layouts)
     right_node, right_matrix = _as_matrix(right, batch, columns, depth, layouts)
 
     given = left_node.dtype
     wanted = given if contraction.rounded_to is given else contraction.dtype
     tf32 = SETTINGS.allow_tf32 and given is FLOAT32
-    extents = _size(batch), _size(rows), _size(columns), _size(depth)
+    extents = volume(batch), volume(rows), volume(columns), volume(depth)
     gemm = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
     axes = batch + rows + columns
-    result = Node(gemm, (left_node, right_node), ArrayType([a.extent for a in axes], wanted))
+    result = Node(gemm, (left_node, right_node), ArrayType(extents_of(axes), wanted))
     return reindex(result, contraction.result_axes, axes, in_bounds=True).cast(contraction.dtype)
 
 
@@ -189,15 +176,15 @@ def _as_matrix(
     factor: Factor, batch: Axes, free: Axes, depth: Axes, layouts: Layouts
 ) -> tuple[Node, Matrix]:
     """The operand in place, if cuBLAS can read its strides, and else a copy."""
-    strides, start = _strides(factor, layouts)
+    strides, start = layouts.strides(factor.node, factor.index)
     batch_stride, free_stride, k_stride = (
         _merged_stride(axes, strides) for axes in (batch, free, depth)
     )
     if not factor.mask and batch_stride is not None and is_nonnegative(batch_stride):
         node = stored(factor.node, layouts.order(factor.node))
         for unit, leading, extent, is_k_major in (
-            (k_stride, free_stride, _size(depth), True),
-            (free_stride, k_stride, _size(free), False),
+            (k_stride, free_stride, volume(depth), True),
+            (free_stride, k_stride, volume(free), False),
         ):
             if unit == 1 and leading and is_nonnegative(leading - extent) and fits_int32(leading):
                 return node, Matrix(start, (leading, batch_stride), is_k_major)
@@ -208,7 +195,7 @@ def _as_matrix(
     is_k_major = least_stride(depth) <= least_stride(free)
     slow, fast = (free, depth) if is_k_major else (depth, free)
     view = factor.over([*batch, *slow, *fast]).node
-    matrix = Matrix(0, (_size(fast), _size(slow) * _size(fast)), is_k_major)
+    matrix = Matrix(0, (volume(fast), volume(slow) * volume(fast)), is_k_major)
     return stored(view, range(view.ndim)), matrix
 
 

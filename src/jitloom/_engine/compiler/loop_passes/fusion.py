@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.nest import (
@@ -223,19 +224,15 @@ def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -
         overwrites = bool(group.reads & donated) and not outputs.isdisjoint(group.writes)
         return 2 * (is_update and overwrites and not checks), group.number
 
-    waiting = {group: len(group.needs) for group in groups}
-    successors: dict[Group, list[Group]] = {}
-    for group in groups:
-        for other in group.needs:
-            successors.setdefault(other, []).append(group)
-    ready = sorted(priority(group) for group in groups if not group.needs)
+    sorter = TopologicalSorter({group: group.needs for group in groups})
+    sorter.prepare()
+    ready: list[tuple[int, int]] = []
     order = []
-    while ready:
+    while sorter.is_active():
+        for group in sorter.get_ready():
+            heapq.heappush(ready, priority(group))
         order.append(groups[heapq.heappop(ready)[1]])
-        for successor in successors.get(order[-1], ()):
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                heapq.heappush(ready, priority(successor))
+        sorter.done(order[-1])
     return order
 
 

@@ -366,7 +366,7 @@ class _Lowering:
         def leaf(atom: Atom) -> Index:
             if isinstance(atom, Lookup):
                 at = tuple([rewrite(arg, leaf) for arg in atom.args])
-                return Indirect.of(self.term(operands[atom.operand], at, mask))
+                return make(Indirect, self.term(operands[atom.operand], at, mask))
             return values.get(atom, atom)
 
         inside = mask_of([rewrite(c, leaf) for c in conditions]) if conditions else ()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from jitloom._engine.compiler.nest import ExternCall, Kernel, LoopProgram, MemoryPlan, Place, Store
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer, Load
@@ -40,9 +42,8 @@ def plan_memory(program: LoopProgram, target: Target) -> LoopProgram:
 
     places = {owner.setdefault(b, b): Place("output", n) for n, b in enumerate(outputs)}
     places |= {buffer: Place("input", n) for n, buffer in enumerate(inputs)}
-    offsets, arena_bytes = _assign_offsets(
-        {b: span for b, span in lifetimes.items() if b not in places}
-    )
+    temporaries = {buffer: span for buffer, span in lifetimes.items() if buffer not in places}
+    offsets, arena_bytes = _assign_offsets(temporaries)
     places |= {buffer: Place("arena", offset=offset) for buffer, offset in offsets.items()}
     everything = {buffer: places[first] for buffer, first in owner.items()}
     return program._replace(kernels=kept, memory=MemoryPlan(everything, arena_bytes))
@@ -122,8 +123,5 @@ def _assign_offsets(lifetimes: dict[Buffer, list[int]]) -> tuple[dict[Buffer, In
             nearest.append(buffer)
     for slot in slots:
         offsets |= dict.fromkeys(slot, end_of_arena)
-        width = sizes[slot[0]]
-        for size in dict.fromkeys(sizes[buffer] for buffer in slot):
-            width = maximum(width, size)
-        end_of_arena += width
+        end_of_arena += reduce(maximum, dict.fromkeys(sizes[buffer] for buffer in slot))
     return offsets, end_of_arena

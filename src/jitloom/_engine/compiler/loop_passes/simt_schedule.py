@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from jitloom._engine.compiler.loop_passes.register_blocking import block_rows
@@ -149,7 +150,7 @@ def _geometry(nest: Nest, target: SimtTarget) -> tuple[int, int, bool]:
 
 
 def _power_of_two(least: float) -> int:
-    return 1 << max(int(-(-least // 1)) - 1, 0).bit_length()
+    return 1 << max(math.ceil(least) - 1, 0).bit_length()
 
 
 def _lanes_for(nest: Nest) -> int:
