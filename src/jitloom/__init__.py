@@ -69,7 +69,7 @@ if _typing.TYPE_CHECKING:
     has_cuda: _bool
     """Whether a GPU can be used."""
     in_mpi: _bool
-    """Whether this process works together with the other ranks of a job."""
+    """Whether this process works with the other ranks of a job: not in `single_process_scope`."""
 
 _HOMES = {
     "alias": "jitloom._alias",
@@ -91,25 +91,21 @@ def _api(module: str = "jitloom._jittor.names") -> dict[str, _typing.Any]:
     return {k: v for k, v in vars(_import(module)).items() if not k.startswith("_")}
 
 
-def _keep(name: str, value: _typing.Any) -> _typing.Any:
-    return _namespace.setdefault(name, value)
-
-
 def __getattr__(name: str) -> _typing.Any:
     if name == "__all__":
         return [*_api(), *_HOMES, "in_mpi", "init", "nn", "optim"]
     if name == "has_cuda":
-        return _import("jitloom._jittor.flags").has_cuda()
+        return _import("jitloom._jittor.flags").get_device_count() > 0
     if name == "in_mpi":
-        return _import("jitloom._jittor.mpi").is_in_mpi()
+        return _import("jitloom._engine.backends.world").WORLD.is_active
     if name in _HOMES:
-        return _keep(name, getattr(_import(_HOMES[name]), name))
+        return _namespace.setdefault(name, getattr(_import(_HOMES[name]), name))
     if name.isidentifier() and not name.startswith("_"):
         if _util.find_spec(f"jitloom.{name}"):
             return _import(f"jitloom.{name}")
         for module in ("jitloom._jittor.functions", "jitloom._jittor.names"):  # the lighter first
             if name in (found := _api(module)):
-                return _keep(name, found[name])
+                return _namespace.setdefault(name, found[name])
     raise AttributeError(f"module 'jitloom' has no attribute {name!r}")
 
 

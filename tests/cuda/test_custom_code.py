@@ -11,7 +11,7 @@ import jitloom as jt
 from jitloom._engine.backends.cuda.nvrtc import compile_cubin, version
 from jitloom._engine.ir.dtypes import FLOAT16, FLOAT32
 from jitloom._jittor.custom.code import Code
-from jitloom._jittor.custom.cuda import Runtime, _builder
+from jitloom._jittor.custom.cuda import GpuRunner, _builder
 from jitloom._jittor.custom.frame import Array
 
 PRODUCT = """
@@ -107,7 +107,7 @@ def nvrtc():
         pytest.skip(str(error))
 
 
-class Recorder(Runtime):
+class Recorder(GpuRunner):
     """Compiles each kernel that is launched, and notes every call in place of making it."""
 
     def __init__(self, *parameter_types):

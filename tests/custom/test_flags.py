@@ -8,12 +8,11 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends.settings import SETTINGS
-from jitloom._jittor.flags import SELECTOR
 
 
 @pytest.mark.skipif(jt.get_device_count() > 0, reason="this machine has a GPU")
 def test_use_cuda_without_a_gpu_warns_once_and_stays_put(monkeypatch):
-    monkeypatch.setattr(SELECTOR, "has_warned", False)
+    monkeypatch.setattr(jt.flags, "_has_warned", False)
     with jt.flag_scope(device="reference"):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -4,13 +4,12 @@ import torch
 
 import jitloom as jt
 from jitloom import init, nn
-from jitloom._jittor.scopes import forget_all
 
 
 @pytest.fixture(autouse=True)
 def _fresh():
     yield
-    forget_all()
+    jt.clean()
 
 
 @jt.var_scope("model", unique=True)

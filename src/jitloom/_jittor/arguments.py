@@ -48,6 +48,11 @@ def index_dtype(who: str, dtype: DTypeLike, extent: int) -> DType:
     return target
 
 
+def check_type(who: str, value: object, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{who} takes {expected}, but got a {type(value).__name__}.")
+
+
 def check_fits(who: str, least: int, greatest: int, dtype: DType) -> None:
     low, high = dtype.limits
     if dtype.is_integer and not low <= least <= greatest <= high:

@@ -15,7 +15,7 @@ from jitloom._engine.ops import manipulation, products, sorting, special, statis
 from jitloom._engine.ops.vision import nms as suppress_overlaps
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.host_ops import run_host_op
-from jitloom._jittor.arguments import DTypeLike, engine_dtype, ints
+from jitloom._jittor.arguments import DTypeLike, check_type, engine_dtype, ints
 from jitloom._jittor.creation import array
 from jitloom._jittor.methods.shaping import nonempty_vars
 from jitloom._jittor.var import Var, VarLike, as_var, record, record_all, summary
@@ -26,8 +26,7 @@ softmax, log_softmax = Var.softmax, Var.log_softmax
 
 def concat(arr: Sequence[VarLike], dim: int = 0) -> Var:
     """Join Vars along an axis that they have."""
-    if not isinstance(arr, Sequence):
-        raise TypeError(f"concat takes a list of Vars, but got a {type(arr).__name__}.")
+    check_type("concat", arr, Sequence, "a list of Vars")
     return record(manipulation.concat, *nonempty_vars("concat", arr), axis=operator.index(dim))
 
 
@@ -82,8 +81,7 @@ def tensordot(a: VarLike, b: VarLike, dims: Any = 2) -> Var:
 
 def einsum(equation: str, *operands: Any) -> Var:
     """Einstein summation as in NumPy. The cheapest pair of operands is multiplied first."""
-    if not isinstance(equation, str):
-        raise TypeError(f"einsum takes an equation first, but got a {type(equation).__name__}.")
+    check_type("einsum", equation, str, "an equation first")
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     return record(products.einsum, *map(as_var, operands), equation=equation)

@@ -13,6 +13,7 @@ from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.function import CustomGradient, tensor_for, with_backward
 from jitloom._engine.tensor.tape import STOPPED
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import zeros_like
 from jitloom._jittor.var import Var
 
@@ -30,8 +31,7 @@ def grad(loss: Var, targets: Var | Sequence[Var], retain_graph: bool = True) -> 
     """
     wanted = [targets] if isinstance(targets, TensorBase) else list(targets)
     for each in (loss, *wanted):
-        if not isinstance(each, TensorBase):
-            raise TypeError(f"grad takes Vars, but got a {type(each).__name__}.")
+        check_type("grad", each, TensorBase, "Vars")
         if not each._stored.type.dtype.is_float:
             raise DTypeError(f"grad takes floats, but got {each._stored.type}.")
     found = gradients(loss, wanted, differentiable=CONTEXT.grad_enabled, retain=retain_graph)
@@ -148,8 +148,7 @@ def tape_together(
 ) -> None:
     """From now on, `grad_callback(*output_grads)` gives the inputs their gradients."""
     for each in (*taped_inputs, *taped_outputs):
-        if not isinstance(each, TensorBase):
-            raise TypeError(f"tape_together takes Vars, but got a {type(each).__name__}.")
+        check_type("tape_together", each, TensorBase, "Vars")
     who = "the callback of tape_together"
     results = with_backward(
         who, Var, taped_inputs, taped_outputs, lambda seeds: grad_callback(*seeds)

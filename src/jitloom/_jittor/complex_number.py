@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.layers.complex_arrays import ComplexDriver
 from jitloom._engine.ops import complex_numbers, fft, planar
-from jitloom._jittor.arguments import Dims
+from jitloom._jittor.arguments import Dims, check_type
 from jitloom._jittor.creation import zeros_like
 from jitloom._jittor.functions import arctan2, hypot, stack
 from jitloom._jittor.methods.base import NanoVector
@@ -188,6 +188,5 @@ def view_as_complex(x: VarLike) -> ComplexNumber:
 
 def view_as_real(x: ComplexNumber) -> Var:
     """The real and imaginary parts on a new last axis."""
-    if not isinstance(x, ComplexNumber):
-        raise TypeError(f"view_as_real takes a ComplexNumber, but got a {type(x).__name__}.")
+    check_type("view_as_real", x, ComplexNumber, "a ComplexNumber")
     return x.value.clone()

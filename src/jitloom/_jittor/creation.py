@@ -21,7 +21,7 @@ from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes
 from jitloom._engine.ops import creation
 from jitloom._engine.ops import random as random_ops
-from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.ops.checks import check_choice, check_shape
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.storage import borrow
@@ -154,11 +154,9 @@ def linspace(start: Any, end: Any, steps: int, dtype: DTypeLike = "float32") -> 
 
 def random(shape: Any, dtype: DTypeLike = "float32", type: str = "uniform") -> Var:
     """Numbers that are "uniform" in [0, 1), or standard "normal"."""
-    if type not in ("uniform", "normal"):
-        raise ValueError(f"random got type={type!r}; use 'uniform' or 'normal'.")
-    return draw(
-        random_ops.uniform if type == "uniform" else random_ops.normal, shape, dtype, 0.0, 1.0
-    )
+    check_choice("random", "type", type, ("uniform", "normal"))
+    op = random_ops.uniform if type == "uniform" else random_ops.normal
+    return draw(op, shape, dtype, 0.0, 1.0)
 
 
 def rand(*size: Any, dtype: DTypeLike = "float32", requires_grad: bool = True) -> Var:
@@ -307,7 +305,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         _restore_rng_state(before)
         raise ValueError(
-            f"set_rng_state expects what get_rng_state returned, but met {error!r}."
+            f"set_rng_state expects what get_rng_state returned, but reading it raised {error!r}."
         ) from error
 
 

@@ -11,9 +11,10 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from inspect import Parameter, Signature
+from itertools import zip_longest
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.errors import DeviceError, DTypeError, GradientError, ShapeError
+from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.checks import check_shape
@@ -31,21 +32,19 @@ from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.function import with_partials
-from jitloom._engine.tensor.tape import Tracked
-from jitloom._jittor.arguments import engine_dtype, ints
-from jitloom._jittor.flags import compiler_options, is_gpu
+from jitloom._jittor.arguments import check_type, engine_dtype, ints
+from jitloom._jittor.flags import compiler_options
 from jitloom._jittor.var import Var, as_var
 
 if TYPE_CHECKING:
-    from jitloom._jittor.custom.frame import OutputType
     from jitloom._jittor.custom.op_class import Kind
-    from jitloom._jittor.custom.run import Operand, Results
 
+OutputType: TypeAlias = tuple[Shape, DType]
 Body: TypeAlias = Callable[[Any, dict[str, Any]], object]
 _HEADERS, _SOURCES = (".h", ".hpp"), (".cc", ".cpp")
 
 
-def _output_types(who: str, shapes: Any, dtypes: Any) -> tuple[list[tuple[Shape, DType]], bool]:
+def _output_types(who: str, shapes: Any, dtypes: Any) -> tuple[list[OutputType], bool]:
     """From one shape and dtype, or from a list of each; and whether they were lists."""
     is_list = isinstance(dtypes, list | tuple)
     shapes, dtypes = (list(shapes), list(dtypes)) if is_list else ([shapes], [dtypes])
@@ -62,9 +61,7 @@ def _var_list(who: str, name: str, given: Any) -> list[Any]:
     if not isinstance(given, Sequence):
         raise TypeError(f"{who} takes {name} as a list of Vars, not a {type(given).__name__}.")
     for each in given:
-        if not isinstance(each, TensorBase) and (
-            name == "outputs" or not isinstance(each, np.ndarray)
-        ):
+        if not isinstance(each, TensorBase if name == "outputs" else TensorBase | np.ndarray):
             raise TypeError(f"{who} takes Vars as {name}, but got a {type(each).__name__}.")
     return [as_var(each) for each in given]
 
@@ -105,7 +102,7 @@ def _arrays(values: Sequence[Value]) -> list[NDArray[Any]]:
         return [to_numpy(value) for value in values]
 
 
-def _run_numpy(body: Body, types: Sequence[tuple[Shape, DType]], **data: Any) -> list[Value]:
+def _run_numpy(body: Body, types: Sequence[OutputType], **data: Any) -> list[Value]:
     for shape, _ in types:
         check_shape("numpy_code", shape)
     data["outputs"] = [np.zeros(shape, dtype.numpy) for shape, dtype in types]
@@ -128,51 +125,6 @@ def _numpy_gradient(
     wanted = [(inputs[position].type.shape, inputs[position].type.dtype)]
     own, results = arrays[: len(inputs)], arrays[len(inputs) :]
     return _run_numpy(body, wanted, inputs=own, dout=dout, out_index=number, f_outputs=results)[0]
-
-
-@dataclass(frozen=True)
-class _Sources:
-    """The text for each device: "cpu" and "cuda"."""
-
-    bodies: dict[str, str]
-    headers: dict[str, str]
-    options: tuple[str, ...]
-    data: dict[str, float]
-    label: str = "src"
-
-    def run(
-        self,
-        inputs: Sequence[Operand],
-        new_outputs: Sequence[OutputType],
-        given_outputs: Sequence[Operand] = (),
-        aliases: Mapping[str, str] | None = None,
-    ) -> Results:
-        from jitloom._jittor.custom.code import Code  # noqa: PLC0415
-        from jitloom._jittor.custom.run import run_code  # noqa: PLC0415
-
-        kind = "cuda" if is_gpu(PLACEMENT.device) and self.bodies["cuda"] else "cpu"
-        if not self.bodies[kind]:
-            raise DeviceError(
-                f"code has only cuda_{self.label}, but the device is {PLACEMENT.device.name}.",
-                hint=f"Set flags.use_cuda = 1 on a machine with a GPU, or give cpu_{self.label}.",
-            )
-        texts = self.bodies[kind], f"{kind}_{self.label}", self.headers[kind], f"{kind}_header"
-        code = Code(*texts, self.options, tuple((aliases or {}).items()))
-        return run_code(code, inputs, new_outputs, given_outputs, self.data, kind == "cuda")
-
-    def gradient(
-        self, position: int, inputs: list[Value], outputs: list[Value], number: int, seed: Value
-    ) -> Value:
-        aliases = {f"pout{n}": f"in{len(inputs) + 1 + n}" for n in range(len(outputs))}
-        aliases |= {"dout": f"in{len(inputs)}", "pout": aliases[f"pout{number}"]}
-        wanted, operands = inputs[position].type, list(enumerate([*inputs, seed, *outputs]))
-        results = self.run(operands, [(wanted.shape, wanted.dtype)], (), aliases)
-        if results.written.keys() - {len(inputs)}:  # `dout` may serve as scratch memory
-            raise GradientError(
-                f"code's {self.label} wrote to an input or an output of the forward pass.",
-                hint="A gradient source may write only to `out` and `dout`.",
-            )
-        return results.outputs[0]
 
 
 @overload
@@ -253,49 +205,30 @@ def _run_code(
     cuda_header: str = "",
     data: Mapping[str, float] | None = None,
 ) -> list[Var]:
+    from jitloom._jittor.custom.run import Sources, run_code  # noqa: PLC0415
+
     _check_gradient_count("code", "cpu_grad_src", cpu_grad_src, len(inputs))
     _check_gradient_count("code", "cuda_grad_src", cuda_grad_src, len(inputs))
     for text in (cpu_src, cpu_header, cuda_src, cuda_header, *cpu_grad_src, *cuda_grad_src):
-        if not isinstance(text, str):
-            raise TypeError(f"code takes its sources as strings, but got a {type(text).__name__}.")
+        check_type("code", text, str, "its sources as strings")
     if not (cpu_src or cuda_src):
         raise ValueError("code needs cpu_src or cuda_src.")
     given = [*inputs, *given_outputs]
-    sources = _Sources(
+    sources = Sources(
         {"cpu": cpu_src, "cuda": cuda_src},
         {"cpu": cpu_header, "cuda": cuda_header},
         compiler_options(*(vars(each).get("_compile_options", {}) for each in given)),
         _numbers(data or {}),
     )
-
-    with LOCK:
-        ran = sources.run(_operands_of(inputs), new_outputs, _operands_of(given_outputs))
-        tracked = _after_writes(inputs, ran)
-
+    tracked, outputs = run_code(sources, inputs, new_outputs, given_outputs)
     partials = []
-    for n in range(len(inputs)):
-        bodies = {
-            "cpu": "".join(cpu_grad_src[n : n + 1]),
-            "cuda": "".join(cuda_grad_src[n : n + 1]),
-        }
-        rule = replace(sources, bodies=bodies, label=f"grad_src[{n}]")
-        partials.append(partial(rule.gradient, n) if any(bodies.values()) else None)
-    results = with_partials("code", Var, tracked, ran.outputs, partials)
+    for n, (cpu, cuda) in enumerate(zip_longest(cpu_grad_src, cuda_grad_src, fillvalue="")):
+        rule = replace(sources, bodies={"cpu": cpu, "cuda": cuda}, label=f"grad_src[{n}]")
+        partials.append(partial(rule.gradient, n) if cpu or cuda else None)
+    results = with_partials("code", Var, tracked, outputs, partials)
     for result in results:
         vars(result)["_compiled_with"] = sources.options
     return results
-
-
-def _operands_of(given: Sequence[Var]) -> list[Operand]:
-    return [(id(each), each._storage.value) for each in given]
-
-
-def _after_writes(inputs: Sequence[Var], results: Results) -> list[Tracked]:
-    """Give each input what the code wrote to it. As in Jittor, autograd does not notice."""
-    for each in inputs:
-        if id(each) in results.written:
-            each._rebind(results.written.pop(id(each)), each._grad_fn)
-    return [each._tracked() for each in inputs]
 
 
 def _numbers(data: Mapping[str, float]) -> dict[str, float]:
@@ -368,10 +301,7 @@ def _op_function(
             key: _converted(f"{name}'s {key}", kinds[key], value, inputs)
             for key, value in signature.bind(*args, **kwargs).arguments.items()
         }
-        with LOCK:
-            ran = run_op(op, _operands_of(inputs), arguments)
-            tracked = _after_writes(inputs, ran)
-        results = with_partials(name, Var, tracked, ran.outputs, ())
+        results = with_partials(name, Var, *run_op(op, inputs, arguments), ())
         return results[0] if len(results) == 1 else results
 
     call.__name__ = call.__qualname__ = name

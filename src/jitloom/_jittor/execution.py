@@ -11,6 +11,7 @@ from jitloom._engine.purity import impure
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import FETCHES, LIVE_TENSORS, compute
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.memory import gc
 
 
@@ -24,8 +25,7 @@ def sync(
     """
     wanted = [vh] if isinstance(vh, TensorBase) else list(vh)
     for each in wanted:
-        if not isinstance(each, TensorBase):
-            raise TypeError(f"sync takes Vars, but got a {type(each).__name__}.")
+        check_type("sync", each, TensorBase, "Vars")
     compute([each._stored for each in wanted])
     if device_sync:
         PLACEMENT.device.synchronize()

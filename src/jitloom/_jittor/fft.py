@@ -4,6 +4,8 @@ The signal is first cut or filled up with zeros to `n`, or to the lengths `s`. `
 direction divides by the length: "backward", "forward", or with "ortho" both by its root.
 """
 
+# mypy: disable-error-code="no-any-return"
+
 from __future__ import annotations
 
 from typing import Any
@@ -30,26 +32,22 @@ def _transform(
 
 def fftn(x: Any, s: Dims = None, dim: Dims = None, norm: str | None = None) -> ComplexNumber:
     """The transform over the axes `dim`; by default over the last `len(s)`, or all."""
-    spectrum: ComplexNumber = _transform(x, s, dim, norm, inverse=False)
-    return spectrum
+    return _transform(x, s, dim, norm, inverse=False)
 
 
 def ifftn(x: Any, s: Dims = None, dim: Dims = None, norm: str | None = None) -> ComplexNumber:
     """The inverse of `fftn`."""
-    signal: ComplexNumber = _transform(x, s, dim, norm, inverse=True)
-    return signal
+    return _transform(x, s, dim, norm, inverse=True)
 
 
 def rfftn(x: Any, s: Dims = None, dim: Dims = None, norm: str | None = None) -> ComplexNumber:
     """`fftn` of a real signal, without the negative frequencies of the last of the axes."""
-    spectrum: ComplexNumber = _transform(x, s, dim, norm, inverse=False, half="output")
-    return spectrum
+    return _transform(x, s, dim, norm, inverse=False, half="output")
 
 
 def irfftn(x: Any, s: Dims = None, dim: Dims = None, norm: str | None = None) -> Var:
     """The inverse of `rfftn`. Without `s`, the last length is taken to be even."""
-    signal: Var = _transform(x, s, dim, norm, inverse=True, half="input")
-    return signal
+    return _transform(x, s, dim, norm, inverse=True, half="input")
 
 
 def fft(x: Any, n: int | None = None, dim: int = -1, norm: str | None = None) -> ComplexNumber:

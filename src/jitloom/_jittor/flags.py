@@ -56,39 +56,6 @@ _OPEN_SCOPES: list[dict[str, Any]] = []
 """What each open scope of any thread will restore of the other states, oldest first."""
 
 
-class _DeviceSelector:
-    """Remembers the host device, so that leaving the GPU goes back to it."""
-
-    def __init__(self) -> None:
-        self.host = "cpu"
-        self.has_warned = False
-
-    def select(self, name: str) -> None:
-        device = device_named(name)
-        device.check_available()
-        PLACEMENT.device = device
-        if not is_gpu(device):
-            self.host = name
-
-    def use_gpu(self, wanted: bool) -> None:
-        if wanted == is_gpu(PLACEMENT.device):
-            return
-        if not wanted:
-            self.select(self.host)
-            return
-        try:
-            self.select("cuda")
-        except DeviceError as error:
-            if not self.has_warned:
-                self.has_warned = True
-                warnings.warn(
-                    f"use_cuda is set, but jitloom stays on the CPU: {error}", stacklevel=3
-                )
-
-
-SELECTOR = _DeviceSelector()
-
-
 def is_gpu(device: Device) -> bool:
     return device.name == "cuda"
 
@@ -96,10 +63,6 @@ def is_gpu(device: Device) -> bool:
 def get_device_count() -> int:
     """How many GPUs can be used."""
     return gpu_count()
-
-
-def has_cuda() -> bool:
-    return gpu_count() > 0
 
 
 def _set_amp(level: int, bits: int, dtype: str) -> None:
@@ -121,12 +84,15 @@ def _switch(owner: object, name: str) -> Any:
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
-    __slots__ = ("_device_id", "compile_options", *WITHOUT_EFFECT)
+    __slots__ = ("_device_id", "_has_warned", "_host", "compile_options", *WITHOUT_EFFECT)
 
     def __init__(self) -> None:
         self.compile_options: dict[str, Any] = {}
         """Each key of the form "FLAGS: -O2" gives the compiler of `code` those arguments."""
         self._device_id = -1
+        self._has_warned = False
+        self._host = "cpu"
+        """The device that leaving the GPU goes back to."""
         for name, default in WITHOUT_EFFECT.items():
             setattr(self, name, copy.copy(default))
 
@@ -155,7 +121,11 @@ class Flags:
 
     @device.setter
     def device(self, name: str) -> None:
-        SELECTOR.select(name)
+        device = device_named(name)
+        device.check_available()
+        PLACEMENT.device = device
+        if not is_gpu(device):
+            self._host = name
 
     @property
     def use_cuda(self) -> int:
@@ -164,17 +134,27 @@ class Flags:
 
     @use_cuda.setter
     def use_cuda(self, value: int) -> None:
-        SELECTOR.use_gpu(bool(value))
+        if bool(value) == is_gpu(PLACEMENT.device):
+            return
+        try:
+            self.device = "cuda" if value else self._host
+        except DeviceError as error:
+            if not value:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
+                message = f"use_cuda is set, but jitloom stays on the CPU: {error}"
+                warnings.warn(message, stacklevel=2)
 
     use_device = use_cuda
 
     @property
     def _placement(self) -> tuple[Device, str]:
-        return PLACEMENT.device, SELECTOR.host
+        return PLACEMENT.device, self._host
 
     @_placement.setter
     def _placement(self, state: tuple[Device, str]) -> None:
-        PLACEMENT.device, SELECTOR.host = state
+        PLACEMENT.device, self._host = state
 
     @property
     def device_id(self) -> int:

@@ -60,7 +60,7 @@ def jvp(
 def _listed(who: str, given: Any) -> list[Var]:
     listed = list(given) if isinstance(given, list | tuple) else [given]
     if not listed or not all(isinstance(x, Var) and x.dtype.is_float() for x in listed):
-        raise TypeError(f"{who} takes functions from float Vars to float Vars, but met {given!r}.")
+        raise TypeError(f"{who} takes functions from float Vars to float Vars, but got {given!r}.")
     return listed
 
 

@@ -141,7 +141,7 @@ class ReduceLROnPlateau(Schedule):
         super().__init__(optimizer, 0)
         self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
         self.factor, self.patience, self.cooldown = factor, patience, cooldown
-        self.min_lrs = self._for_each_group("min_lr", min_lr)
+        self.min_lrs = optimization.per_group("min_lr", min_lr, len(optimizer.param_groups))
         self.verbose, self.eps = verbose, eps
         self.loss_best: float | None = None
         self.n_bad = self.n_cd = 0

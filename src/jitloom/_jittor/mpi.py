@@ -15,6 +15,7 @@ from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.collective import Collective, Kind
 from jitloom._engine.purity import impure
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.methods.base import VarBase
 from jitloom._jittor.methods.shaping import Shaping
 from jitloom.distributed import _blocking, _collectives
@@ -34,20 +35,13 @@ _REDUCTIONS = {
 }
 
 
-def _checked(who: str, x: V) -> V:
-    if not isinstance(x, VarBase):
-        raise TypeError(f"{who} takes a Var, but got a {type(x).__name__}.")
-    return x
-
-
 def _reduced(kind: Kind, x: V, op: str, root: int = 0) -> V:
     who = f"mpi_{kind}"
     if op not in _REDUCTIONS:
         raise ValueError(f"{who} got op={op!r}; use one of {', '.join(_REDUCTIONS)}.")
     collective = Collective(kind, _REDUCTIONS[op], checked_rank(who, root))
-    return _collectives.reduce_or_broadcast(
-        VarBase._Var, _checked(who, x), collective, mean=op == "mean"
-    )
+    check_type(who, x, VarBase, "a Var")
+    return _collectives.reduce_or_broadcast(VarBase._Var, x, collective, mean=op == "mean")
 
 
 @impure
@@ -66,13 +60,15 @@ def mpi_reduce(x: V, op: str = "add", root: int = 0) -> V:
 def mpi_broadcast(x: V, root: int = 0) -> V:
     """The `x` of rank `root`."""
     collective = Collective("broadcast", root=checked_rank("mpi_broadcast", root))
-    return _collectives.reduce_or_broadcast(VarBase._Var, _checked("mpi_broadcast", x), collective)
+    check_type("mpi_broadcast", x, VarBase, "a Var")
+    return _collectives.reduce_or_broadcast(VarBase._Var, x, collective)
 
 
 @impure
 def mpi_all_gather(x: V) -> V:
     """Every rank's `x`, joined along axis 0 in the order of the ranks."""
-    return _collectives.all_gather(VarBase._Var, _checked("mpi_all_gather", x)).flatten(0, 1)
+    check_type("mpi_all_gather", x, VarBase, "a Var")
+    return _collectives.all_gather(VarBase._Var, x).flatten(0, 1)
 
 
 @impure
@@ -107,12 +103,12 @@ class Mpi:
 
         The batch is the one that `x` is computed from, or else the one that a loop is at.
         """
-        return BATCHES.weight(None if x is None else _checked("batch_weight", x))
+        check_type("batch_weight", x, VarBase | None, "a Var")
+        return BATCHES.weight(x)
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> None:
         """Fill a NumPy array with the elements that it has on rank `root`."""
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"broadcast takes a NumPy array, but got a {type(array).__name__}.")
+        check_type("broadcast", array, np.ndarray, "a NumPy array")
         sent = _blocking.broadcast_object(array, checked_rank("broadcast", root))
         if (sent.shape, sent.dtype) != (array.shape, array.dtype):
             raise ShapeError(
@@ -138,11 +134,6 @@ rank = WORLD.rank
 """This process's number in the job, from 0."""
 world_size = WORLD.size
 """How many processes the job has."""
-
-
-def is_in_mpi() -> bool:
-    """`jt.in_mpi`, which is false inside a `single_process_scope`."""
-    return WORLD.is_active
 
 
 class single_process_scope:  # noqa: N801 - Jittor's name

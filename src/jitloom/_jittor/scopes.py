@@ -91,14 +91,10 @@ def find_vars(path: str | None = None) -> list[Var]:
     return [v for name, v in _VARS.items() if not prefix or f"{name}/".startswith(f"{prefix}/")]
 
 
-def forget_all() -> None:
-    _VARS.clear()
-    _SCOPE.uses.clear()
-
-
 def clean() -> None:
     """Forget the Vars of `make_var`, and run Python's collector, `clean_graph` and `gc`."""
-    forget_all()
+    _VARS.clear()
+    _SCOPE.uses.clear()
     collector.collect()
     clean_graph()
     gc()

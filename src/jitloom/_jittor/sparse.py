@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ops import sparse as maths
 from jitloom._engine.ops.checks import check_shape
-from jitloom._jittor.arguments import ints
+from jitloom._jittor.arguments import check_type, ints
 from jitloom._jittor.methods.base import NanoVector
 from jitloom._jittor.var import Var, VarLike, as_var, record
 
@@ -62,8 +62,7 @@ def sparse_array(indices: VarLike, values: VarLike, shape: Sequence[int]) -> Spa
 def spmm(spase_x: SparseVar, y: VarLike) -> Var:
     """A sparse matrix times a dense one. The first argument is spelt as in Jittor."""
     x, y = spase_x, as_var(y)
-    if not isinstance(x, SparseVar):
-        raise TypeError(f"spmm takes a SparseVar first, but got a {type(x).__name__}.")
+    check_type("spmm", x, SparseVar, "a SparseVar first")
     if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[0]:
         raise ShapeError(f"spmm cannot multiply matrices of shapes {x.shape} and {y.shape}.")
     return record(maths.spmm, x.indices, x.values, y, rows=x.shape[0])

@@ -21,7 +21,7 @@ from jitloom._engine.tensor.function import fitted, tensor_for
 from jitloom._engine.tensor.tape import GradNode, Tracked
 from jitloom._jittor import execution, mpi
 from jitloom._jittor.arguments import DTypeLike, index_dtype, shape_and_dtype
-from jitloom._jittor.flags import compiler_options, enable_grad, flags
+from jitloom._jittor.flags import compiler_options, enable_grad, flags, is_gpu
 from jitloom._jittor.methods import base
 from jitloom._jittor.methods.inplace import InPlace
 
@@ -116,7 +116,7 @@ class Var(InPlace["Var"]):
         """Where the elements are: "cpu", "device" for the GPU, or "none" while pending."""
         if x._stored.call is not None:
             return "none"
-        return "device" if x._stored.device.name == "cuda" else "cpu"
+        return "device" if is_gpu(x._stored.device) else "cpu"
 
     @property
     def grad(self) -> NoReturn:
@@ -148,14 +148,12 @@ class Var(InPlace["Var"]):
             raise TypeError(f"register_hook takes a function, but got a {type(hook).__name__}.")
         if v.is_stop_grad():
             raise GradientError("register_hook got a stopped Var, which no gradient reaches.")
-        installer = v._on_new_grad_fn
-        earlier = installer.hooks.hooks if isinstance(installer, _HookInstaller) else ()
-        is_leaf = v._grad_fn.step is None or (
-            isinstance(installer, _HookInstaller) and installer.was_leaf
-        )
-        v._on_new_grad_fn = installer = _HookInstaller(_Hooks(hook, *earlier), is_leaf)
+        hooks, is_leaf = _Hooks(hook), v._grad_fn.step is None
+        if isinstance(earlier := v._on_new_grad_fn, _HookInstaller):
+            hooks, is_leaf = _Hooks(hook, *earlier.hooks.hooks), is_leaf or earlier.was_leaf
+        v._on_new_grad_fn = _HookInstaller(hooks, is_leaf)
         if is_leaf:
-            v._grad_fn.hook = installer.hooks
+            v._grad_fn.hook = hooks
         else:
             with enable_grad():
                 v.assign(v)  # a node that only later uses reach
@@ -229,7 +227,7 @@ class Var(InPlace["Var"]):
 
     @impure
     def __dlpack_device__(x: Var) -> tuple[int, int]:
-        if not _is_on_gpu(x):
+        if not is_gpu(x._stored.device):
             return _HOST
         from jitloom._engine.backends.cuda import exchange
 
@@ -241,7 +239,7 @@ class Var(InPlace["Var"]):
         must_copy, wanted = options.pop("copy", None), options.get("dl_device")
         if wanted not in (None, _HOST, own := x.__dlpack_device__()):
             raise BufferError(f"A Var on the DLPack device {own} cannot be exported to {wanted}.")
-        if _is_on_gpu(x) and wanted != _HOST:
+        if is_gpu(x._stored.device) and wanted != _HOST:
             return _exported(x.detach() if must_copy else x).capsule()  # it is ready for any stream
         if x.dtype == "bfloat16":
             raise BufferError("A Var of bfloat16 cannot be exported. Cast it to float32 first.")
@@ -252,7 +250,7 @@ class Var(InPlace["Var"]):
     @impure
     def __cuda_array_interface__(x: Var) -> dict[str, Any]:
         """Describes the Var's GPU memory, whose writes the Var sees until it is assigned."""
-        if not _is_on_gpu(x) or x.dtype == "bfloat16":
+        if not is_gpu(x._stored.device) or x.dtype == "bfloat16":
             raise AttributeError(
                 "Only a Var on the GPU, not of bfloat16, has a CUDA array interface."
             )
@@ -289,10 +287,6 @@ record_all: Callable[..., tuple[Var, ...]] = base.record_all
 copy_of: Callable[..., Var] = base.copy_of
 filled: Callable[[Any, Any, DTypeLike], Var] = base.filled
 draw: Callable[..., Var] = base.draw
-
-
-def _is_on_gpu(x: Var) -> bool:
-    return x._stored.device.name == "cuda"
 
 
 def _exported(x: Var) -> DeviceArray:

@@ -149,13 +149,9 @@ def as_bits(array: Array) -> Array:
 def _compiled(code: Code, signature: Signature) -> int:
     with quoting(code.texts):
         expansion = Expansion(code, signature)
-        unit = [
-            preamble(signature.index_type, "host.h"),
-            "#define JIT_cpu 1\n",
-            expansion.definitions,
-        ]
-        unit += [expansion.header, expansion.function(expansion.body)]
-        return entry_point("".join(unit), CALL_BODY, code.options)
+        unit = preamble(signature.index_type, "host.h") + "#define JIT_cpu 1\n"
+        unit += expansion.definitions + expansion.header + expansion.function(expansion.body)
+        return entry_point(unit, CALL_BODY, code.options)
 
 
 class HostRunner:
@@ -165,7 +161,7 @@ class HostRunner:
     def device(self) -> Device:
         return device_named("cpu")
 
-    def allocate(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
+    def new_array(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
         """An output that holds zeros, or a copy of `start`."""
         device, count = self.device, frame.capacity_of(shape)
         memory = device.pool.allocate(count * dtype.itemsize)
@@ -179,11 +175,10 @@ class HostRunner:
 
     def run(
         self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]
-    ) -> list[Shape]:
-        """Returns the shapes that the outputs end with."""
+    ) -> list[Array]:
+        """Returns the outputs, in their final shapes."""
         address = _compiled(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
         with frame.profiled(code.label, code.body, inputs, outputs):
             frame.enter(code.label, address, table, data)
-        frame.check_input_shapes(code.label, table, inputs)
-        return [each.final_shape(code.label) for each in table[len(inputs) :]]
+        return frame.with_final_shapes(code.label, table[:], inputs, outputs)

@@ -108,8 +108,8 @@ class _Callbacks(ctypes.Structure):
     )
 
 
-class Runtime:
-    """What the host part calls. The runtime's lock lets one op run at a time."""
+class GpuRunner:
+    """`HostRunner` for `cuda_src`, and its callbacks. The runtime's lock serialises the ops."""
 
     program: Program
 
@@ -131,9 +131,28 @@ class Runtime:
 
         return call
 
+    @property
+    def device(self) -> Device:
+        return device_named("cuda")
+
+    def new_array(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
+        nbytes = frame.capacity_of(shape) * dtype.itemsize
+        memory = self.device.pool.allocate(nbytes)
+        if start is None:
+            self.fill(memory.address, 0, nbytes)
+        else:
+            self.copy(memory.address, start.memory.address, nbytes, _DEVICE_TO_DEVICE)
+        return Array(memory, shape, dtype)
+
+    def differs(self, a: Array, b: Array) -> bool:
+        flag = self.new_array((1,), INT32)
+        comparison = Code(_DIFFERS, "compare_input", "", "header")
+        self.run(comparison, [as_bits(a), as_bits(b)], [flag], {})
+        return bool(self.device.read(flag.memory, INT32, 1)[0])
+
     def run(
         self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]
-    ) -> list[Shape]:
+    ) -> list[Array]:
         self.program = translate(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
         try:
@@ -146,8 +165,7 @@ class Runtime:
             del self._failures[1:]
             with quoting(code.texts):
                 raise self._failures.pop()  # a local name for it would keep the arrays in a cycle
-        frame.check_input_shapes(code.label, table, inputs)
-        return [each.final_shape(code.label) for each in table[len(inputs) :]]
+        return frame.with_final_shapes(code.label, table[:], inputs, outputs)
 
     def launch(self, name: bytes, shape: Any, arguments: int | None) -> None:
         *extents, shared = shape[:7]
@@ -190,34 +208,6 @@ class Runtime:
 
     def synchronize(self) -> None:
         driver().synchronize()
-
-
-class GpuRunner:
-    """`HostRunner`, for `cuda_src`."""
-
-    def __init__(self) -> None:
-        self.runtime = Runtime()
-        self.run = self.runtime.run
-
-    @property
-    def device(self) -> Device:
-        return device_named("cuda")
-
-    def allocate(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
-        nbytes = frame.capacity_of(shape) * dtype.itemsize
-        memory = self.device.pool.allocate(nbytes)
-        if start is None:
-            self.runtime.fill(memory.address, 0, nbytes)
-        else:
-            self.runtime.copy(memory.address, start.memory.address, nbytes, _DEVICE_TO_DEVICE)
-        return Array(memory, shape, dtype)
-
-    def differs(self, a: Array, b: Array) -> bool:
-        flag = self.allocate((1,), INT32)
-        self.run(
-            Code(_DIFFERS, "compare_input", "", "header"), [as_bits(a), as_bits(b)], [flag], {}
-        )
-        return bool(self.device.read(flag.memory, INT32, 1)[0])
 
 
 gpu_runner = cache(GpuRunner)

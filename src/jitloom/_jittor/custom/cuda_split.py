@@ -1,4 +1,4 @@
-"""Divide CUDA source between NVRTC and the host's C++ compiler, as nvcc would.
+"""Split CUDA source between NVRTC and the host's C++ compiler, as nvcc would.
 
 On the host each kernel becomes a function that passes its name and its arguments to the driver, so
 C++ itself converts the arguments and deduces template parameters.
@@ -45,13 +45,13 @@ def split(header: str, body: str, folders: Sequence[Path]) -> Split:
     """Both texts have had their macros expanded. Quoted includes are looked for in `folders`."""
     seen: set[Path] = set()
     header, body = (_with_includes(text, folders, seen) for text in (header, body))
-    spaces = _Spaces(header + body)
+    spaces = _ExecutionSpaces(header + body)
     hoisted, body = _hoist(body, spaces)
     includes = "".join(f"{match[0]}\n" for match in _INCLUDE.finditer(hoisted))
     shared = f"{header}\n{includes}namespace jittor {{{_INCLUDE.sub('', hoisted)}}}\n"
     # Names with internal linkage cannot be asked of the driver.
     shared = re.sub(r"\bnamespace(\s*\{)", r"inline namespace jitloom_unnamed\1", shared)
-    device, host = _Divider(shared, spaces).divided(0, len(shared), "")
+    device, host = _Splitter(shared, spaces).split(0, len(shared), "")
     return Split(_INCLUDE.sub("", device), _with_launches(host), _with_launches(body))
 
 
@@ -67,7 +67,7 @@ def _error(text: str, position: int, problem: str) -> CompileError:
 
 
 def _with_includes(text: str, folders: Sequence[Path], seen: set[Path]) -> str:
-    """The user's own headers are pasted in, once each, since they need dividing too."""
+    """The user's own headers are pasted in, once each, since they need splitting too."""
 
     def pasted(match: re.Match[str]) -> str:
         name = match[1]
@@ -97,8 +97,8 @@ def _with_launches(text: str) -> str:
     return _LAUNCH.sub(call, text)
 
 
-class _Spaces:
-    """Tells where a function runs, also when a macro says so."""
+class _ExecutionSpaces:
+    """Finds CUDA's execution space specifiers, also those that a macro expands to."""
 
     def __init__(self, text: str) -> None:
         self.words = {word: {word} for word in ("__host__", "__device__", "__global__")}
@@ -114,7 +114,7 @@ class _Spaces:
         return {space for space, words in self.words.items() if words & found}
 
 
-def _hoist(body: str, spaces: _Spaces) -> tuple[str, str]:
+def _hoist(body: str, spaces: _ExecutionSpaces) -> tuple[str, str]:
     """The device code of a body, with the declarations before it, and then what remains."""
     mask = masked(body)
     every = list(items(mask, 0, len(body)))
@@ -131,12 +131,12 @@ def _hoist(body: str, spaces: _Spaces) -> tuple[str, str]:
     return "".join([*hoisted, body[done:]]), _INCLUDE.sub("", "".join([*remaining, body[done:]]))
 
 
-class _Divider:
-    def __init__(self, text: str, spaces: _Spaces) -> None:
+class _Splitter:
+    def __init__(self, text: str, spaces: _ExecutionSpaces) -> None:
         self.text, self.mask, self.spaces = text, masked(text), spaces
 
-    def divided(self, start: int, end: int, scope: str | None) -> tuple[str, str]:
-        """A stretch as the device and as the host see it. Inside a class, `scope` is None."""
+    def split(self, start: int, end: int, scope: str | None) -> tuple[str, str]:
+        """A span as the device and as the host see it. Inside a class, `scope` is None."""
         device, host = [], []
         for item in items(self.mask, start, end):
             gap = self.text[start : item.start]
@@ -153,7 +153,7 @@ class _Divider:
             close = closing(self.mask, item.brace) or item.end
             inner = f"{scope}::{block[1]}" if block and block[1] else scope if block else None
             before, after = self.text[item.start : item.brace + 1], self.text[close : item.end]
-            device, host = self.divided(item.brace + 1, close, inner)
+            device, host = self.split(item.brace + 1, close, inner)
             return before + device + after, before + host + after
         if "__global__" in spaces:
             head = re.sub(r"\b(static|inline)\b", "", text[: len(item.head)])

@@ -64,14 +64,6 @@ class Descriptor(ctypes.Structure):
     def shape(self) -> Shape:
         return tuple(self.extents[: self.rank])
 
-    def final_shape(self, who: str) -> Shape:
-        if not self.is_shaped:
-            raise ShapeError(
-                f"{who} left an output with a negative extent.",
-                hint="That is only an upper bound; fix it with out->set_shape({n}).",
-            )
-        return self.shape or (1,)
-
 
 class _Frame(ctypes.Structure):
     _fields_ = (
@@ -94,10 +86,20 @@ def descriptors(arrays: Sequence[Array]) -> ctypes.Array[Descriptor]:
     return table
 
 
-def check_input_shapes(who: str, table: ctypes.Array[Descriptor], inputs: Sequence[Array]) -> None:
+def with_final_shapes(
+    who: str, table: Sequence[Descriptor], inputs: Sequence[Array], outputs: Sequence[Array]
+) -> list[Array]:
+    """The outputs as the code left them. `table` describes the inputs and then the outputs."""
     for number, array in enumerate(inputs):
         if table[number].shape != array.shape:
             raise ShapeError(f"{who} changed the shape of input {number}; only an output's can.")
+    described = table[len(inputs) :]
+    if not all(each.is_shaped for each in described):
+        raise ShapeError(
+            f"{who} left an output with a negative extent.",
+            hint="That is only an upper bound; fix it with out->set_shape({n}).",
+        )
+    return [a._replace(shape=d.shape or (1,)) for a, d in zip(outputs, described, strict=True)]
 
 
 def enter(

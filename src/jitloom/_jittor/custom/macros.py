@@ -42,7 +42,7 @@ class Macros:
         self._declared: set[str] = set()
         self._label = ""
         self._repeats = 1
-        """Of the loops that are being expanded, together."""
+        """The product of the trip counts of the loops that are being expanded."""
         self._directives: dict[str, Callable[[list[_Piece]], str]] = {
             "alias": self._alias,
             "define": self._define,
@@ -76,9 +76,8 @@ class Macros:
         for match in _MACRO.finditer(text):
             if match["name"] is not None and match.start() >= done:
                 parts.append(text[done : match.start()])
-                result, done = self._macro(
-                    text, match, piece.line + text.count("\n", 0, match.end())
-                )
+                line = piece.line + text.count("\n", 0, match.end())
+                result, done = self._macro(text, match, line)
                 parts.append(result)
                 if len(result) > MAX_CHARACTERS:
                     self._fail(piece.line, f"a macro gives over {MAX_CHARACTERS:,} characters")

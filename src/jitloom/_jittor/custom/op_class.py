@@ -151,9 +151,7 @@ class OpClass:
                 address = self._jit_entry(instance.definitions.decode(), index)
             with frame.profiled(self.name, "\n".join(self.texts.values()), arrays, outputs):
                 frame.enter(self.name, address, data={"run": 1}, context=instance)
-            frame.check_input_shapes(self.name, table, arrays)
-            shapes = [each.final_shape(self.name) for each in described]
-            return [a._replace(shape=shape) for a, shape in zip(outputs, shapes, strict=True)]
+            return frame.with_final_shapes(self.name, [*table, *described], arrays, outputs)
         finally:
             if instance.op:
                 frame.enter(self.name, self._manager, context=instance)
@@ -161,7 +159,7 @@ class OpClass:
     def _allocate(self, output: Descriptor) -> Array:
         if not output.is_shaped and not output.rank:
             raise ShapeError(f"{self.name} has an output whose shape infer_shape did not set.")
-        array = HostRunner().allocate(output.shape, dtype_named(output.dtype.decode()))
+        array = HostRunner().new_array(output.shape, dtype_named(output.dtype.decode()))
         output.describe(array)
         return array
 

@@ -104,10 +104,9 @@ class Item:
         """The list of template parameters, with its keyword and brackets, or ""."""
         if _TEMPLATE.match(self.head):
             for end, character in enumerate(self.head, 1):
-                if character == ">" and self.head.count("<", 0, end) == self.head.count(
-                    ">", 0, end
-                ):
-                    return self.head[:end]
+                prefix = self.head[:end]
+                if character == ">" and prefix.count("<") == prefix.count(">"):
+                    return prefix
         return ""
 
     @property
@@ -131,7 +130,7 @@ def masked(text: str) -> str:
 
 
 def items(mask: str, start: int, end: int) -> Iterator[Item]:
-    """The outermost items in a stretch of masked text. A bracket left open takes all the rest."""
+    """The outermost items in a span of masked text. A bracket left open takes all the rest."""
     while (start := _GAP.match(mask, start, end).end()) < end:  # type: ignore[union-attr]
         position, item = start, None
         while item is None:

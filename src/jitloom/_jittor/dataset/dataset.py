@@ -16,6 +16,7 @@ from jitloom._data.images import classified_images, read_rgb
 from jitloom._data.workers import EpochWorkers, bring_to_host, can_have_workers, tensors_within
 from jitloom._engine.backends.host import home_folder
 from jitloom._engine.errors import ShapeError
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import array
 from jitloom._jittor.dataset.sampler import BatchSampler, Shuffler, SkipFirstBatchesSampler
 from jitloom._jittor.dataset.utils import collate_batch
@@ -192,8 +193,7 @@ class Dataset:
 
 def DataLoader(dataset: Dataset, *args: Any, **kargs: Any) -> Dataset:  # noqa: N802
     """Set the data set's attributes, given as to `Dataset`, and return it."""
-    if not isinstance(dataset, Dataset):
-        raise TypeError(f"DataLoader takes a Dataset, but got a {type(dataset).__name__}.")
+    check_type("DataLoader", dataset, Dataset, "a Dataset")
     names = ("batch_size", "shuffle", "drop_last", "num_workers")
     if len(args) > len(names):
         raise TypeError(f"DataLoader takes only {', '.join(names)} by position.")

@@ -24,7 +24,15 @@ from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.storage import Storage
-from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, engine_dtype, host_array, ints
+from jitloom._jittor.arguments import (
+    DTypeLike,
+    axis_in,
+    check_fits,
+    check_type,
+    engine_dtype,
+    host_array,
+    ints,
+)
 
 V = TypeVar("V", bound="VarBase[Any]")
 VarLike: TypeAlias = "V | ArrayLike"
@@ -236,8 +244,7 @@ class VarBase(TensorBase, Generic[V]):
 
     def swap(self, v: V) -> Self:
         """Exchange values and autograd nodes with `v`."""
-        if not isinstance(v, VarBase):
-            raise TypeError(f"swap takes a Var, but got a {type(v).__name__}.")
+        check_type("swap", v, VarBase, "a Var")
         mine, theirs = self._tracked(), v._tracked()
         self._rebind(*theirs)
         v._rebind(*mine)

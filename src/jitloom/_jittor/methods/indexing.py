@@ -147,10 +147,6 @@ def _parsed(who: str, x: V, strings: Sequence[str]) -> tuple[Tree, ...]:
         raise IndexSyntaxError(f"{who} of shape {x.shape}: {error}") from None
 
 
-def _fill(overflow_value: float) -> float | None:
-    return None if overflow_value == 0 else overflow_value
-
-
 def _reindex(
     x: VarLike[V],
     shape: Any,
@@ -163,7 +159,7 @@ def _reindex(
     return record(
         meta.reindex,
         x,
-        _fill(overflow_value),
+        None if overflow_value == 0 else overflow_value,
         *map(as_var, extras),
         shape=ints("reindex", shape),
         index=_parsed("reindex", x, indexes),
@@ -183,19 +179,13 @@ class Indexing(Reductions[V]):
             position, assignments = slices % shape[0], _assignments(x)
             key: Key = (position,) + (WHOLE,) * (len(shape) - 1)
             row: V = apply(VarBase._Var, indexing.select, (x,), (("key", key),))
-            row._row_of = (
-                ref(x),
-                assignments,
-                position,
-                len(shape),
-                None if assignments else x._row_of,
-            )
+            origin = None if assignments else x._row_of
+            row._row_of = ref(x), assignments, position, len(shape), origin
             return row
         if isinstance(slices, np.integer):
             return Indexing.getitem(x, int(slices))
         key, lookups = _parse(x, slices)
-        result: V = apply(VarBase._Var, indexing.select, (x, *lookups), (("key", key),))
-        return result
+        return apply(VarBase._Var, indexing.select, (x, *lookups), (("key", key),))
 
     __getitem__ = slice_var = getitem
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from jitloom._engine.ops import random
 from jitloom._engine.ops.init import fan, is_in_a_tail, kaiming_std, truncated_normal, xavier_std
 from jitloom._engine.runtime.value import LOCK
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.methods.base import NanoVector, VarBase, VarLike, draw, filled
 from jitloom._jittor.methods.elementwise import Elementwise
 from jitloom._jittor.methods.indexing import Indexing
@@ -30,8 +31,7 @@ def _update(function: Callable[..., V], x: V, *args: Any) -> V:
 
 
 def _shape(var: V) -> NanoVector:
-    if not isinstance(var, VarBase):
-        raise TypeError(f"An in-place initialiser takes a Var, but got a {type(var).__name__}.")
+    check_type("An in-place initialiser", var, VarBase, "a Var")
     return var.shape
 
 

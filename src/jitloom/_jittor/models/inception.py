@@ -23,12 +23,8 @@ def _same_padded(size: int, across: int | None = None) -> dict[str, Any]:
 
 
 _1X1, _3X3, _5X5 = _same_padded(1), _same_padded(3), _same_padded(5)
-_1X3, _3X1, _1X7, _7X1 = (
-    _same_padded(1, 3),
-    _same_padded(3, 1),
-    _same_padded(1, 7),
-    _same_padded(7, 1),
-)
+_1X3, _3X1 = _same_padded(1, 3), _same_padded(3, 1)
+_1X7, _7X1 = _same_padded(1, 7), _same_padded(7, 1)
 _STRIDE_2 = {"kernel_size": 3, "stride": 2}
 
 

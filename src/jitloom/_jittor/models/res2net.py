@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jitloom._engine.ops.checks import check_choice
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, conv_bn, convolution, variant
@@ -34,8 +35,7 @@ class Bottle2neck(nn.Module):
         scale: int = 4,
         stype: str = "normal",
     ) -> None:
-        if stype not in ("normal", "stage"):
-            raise ValueError(f"Bottle2neck got stype={stype!r}; use 'normal' or 'stage'.")
+        check_choice("Bottle2neck", "stype", stype, ("normal", "stage"))
         width, count = planes * baseWidth // 64, max(scale - 1, 1)
         self.width, self.scale, self.stype = width, scale, stype
         self.conv1, self.bn1 = conv_bn(inplanes, width * scale, 1)

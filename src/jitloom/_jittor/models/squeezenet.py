@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitloom._engine.ops.checks import check_choice
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import variant
@@ -37,8 +38,7 @@ class SqueezeNet(nn.Module):
     """`version` is "1_0", or "1_1", which pools earlier and so costs less."""
 
     def __init__(self, version: str = "1_0", num_classes: int = 1000) -> None:
-        if version not in _VERSIONS:
-            raise ValueError(f"SqueezeNet got version={version!r}; use '1_0' or '1_1'.")
+        check_choice("SqueezeNet", "version", version, list(_VERSIONS))
         self.num_classes = num_classes
         channels, kernel, stages = _VERSIONS[version]
         self.features = nn.Sequential(nn.Conv(3, channels, kernel, stride=2), nn.ReLU())

@@ -24,11 +24,9 @@ def linear(
 
     Jittor 1.1's `linear(x, n)` takes the number of outputs, and gets its Vars from `make_var`.
     """
-    if isinstance(weight, Var) and n is None:
-        return record(products.linear, x, weight, bias)
     if (weight is None) == (n is None):
         raise TypeError("linear needs either a weight or a number of outputs.")
-    if n is None and not isinstance(weight, Integral):
+    if n is None and (isinstance(weight, Var) or not isinstance(weight, Integral)):
         return record(products.linear, x, weight, bias)
     if bias is not None:
         raise TypeError("linear makes its own bias when it is given a number of outputs.")

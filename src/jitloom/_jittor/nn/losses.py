@@ -39,8 +39,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Var:
     """`cross_entropy_loss` of log-probabilities."""
-    op = loss.nll_loss
-    return record(op, output, target, weight, ignore_index, reduction=reduction)
+    return record(loss.nll_loss, output, target, weight, ignore_index, reduction=reduction)
 
 
 def l1_loss(output: Var, target: Var, reduction: str = "mean") -> Var:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.layers.state_dicts import KeyReport, Slot, compare_keys, qualified
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._jittor import files
-from jitloom._jittor.arguments import DTypeLike
+from jitloom._jittor.arguments import DTypeLike, check_type
 from jitloom._jittor.creation import array
 from jitloom._jittor.flags import automatic_float, flags
 from jitloom._jittor.mpi import broadcast_parameters
@@ -74,8 +74,7 @@ class Module:
 
     def register_buffer(self, key: str, value: Var | None, persistent: bool = True) -> Var | None:
         """Hold a Var that is not trained. Unless `persistent`, state dicts leave it out."""
-        if value is not None and not isinstance(value, Var):
-            raise TypeError(f"register_buffer takes a Var, but got a {type(value).__name__}.")
+        check_type("register_buffer", value, Var | None, "a Var")
         setattr(self, key, None if value is None else value.stop_grad())
         self.__buffers |= {key}
         self.__unsaved = self.__unsaved - {key} if persistent else self.__unsaved | {key}
@@ -331,7 +330,7 @@ class Module:
         `strict=True` makes any of them an error, and `strict=False` accepts them. A wrong shape
         is always an error. After an error the module is unchanged.
         """
-        return load_into(type(self).__name__, self.__targets(), params, strict)
+        return self.__load(params, strict)
 
     load_state_dict = load_parameters
 
@@ -341,8 +340,35 @@ class Module:
 
     def load(self, path: Any, strict: bool | None = None, **options: Any) -> KeyReport:
         """`load_parameters` of what `jt.load(path, **options)` reads."""
-        state = files.load(path, **options)
-        return load_into(type(self).__name__, self.__targets(), state, strict)
+        return self.__load(files.load(path, **options), strict)
+
+    def __load(self, state: Any, strict: bool | None) -> KeyReport:
+        who, targets = type(self).__name__, self.__targets()
+        if callable(getattr(type(state), "state_dict", None)):  # a module, live or from a file
+            state = state.state_dict()
+        if not isinstance(state, Mapping):
+            kind = type(state).__name__
+            raise TypeError(f"{who} loads a dict of names and arrays, but got {kind}.")
+        known = {name for slot, _ in targets for name in slot.names}
+        given = {
+            str(key): _as_numeric(value)
+            for key, value in state.items()
+            if key in known or str(key).rpartition(".")[2] != _BATCH_COUNTER
+        }
+        shapes = {key: None if v is None else tuple(v.shape) or (1,) for key, v in given.items()}
+        report = compare_keys([slot for slot, _ in targets], shapes)
+        nested = [key for key, value in state.items() if isinstance(value, Mapping)]
+        _report_mismatches(who, report, len(given), nested, strict)
+
+        updates = []
+        for slot, target in targets:
+            keys = [name for name in slot.names if given.get(name) is not None]
+            if keys:
+                _check_ties_agree(who, {key: given[key] for key in keys})
+                updates.append((target, _converted(given[keys[0]], target)))
+        for target, source in updates:
+            target._assign(source, keep_history=False)
+        return report
 
     # Printing
 
@@ -418,35 +444,6 @@ _BATCH_COUNTER = "num_batches_tracked"
 
 class StateDictError(JitloomError, ValueError):
     """The keys of a state dict do not fit the module."""
-
-
-def load_into(
-    who: str, targets: Sequence[tuple[Slot, Var]], state: Any, strict: bool | None
-) -> KeyReport:
-    if callable(getattr(type(state), "state_dict", None)):  # a whole module, live or from a file
-        state = state.state_dict()
-    if not isinstance(state, Mapping):
-        raise TypeError(f"{who} loads a dict of names and arrays, but got {type(state).__name__}.")
-    known = {name for slot, _ in targets for name in slot.names}
-    given = {
-        str(key): _as_numeric(value)
-        for key, value in state.items()
-        if key in known or str(key).rpartition(".")[2] != _BATCH_COUNTER
-    }
-    shapes = {key: None if v is None else tuple(v.shape) or (1,) for key, v in given.items()}
-    report = compare_keys([slot for slot, _ in targets], shapes)
-    nested = [key for key, value in state.items() if isinstance(value, Mapping)]
-    _report_mismatches(who, report, len(given), nested, strict)
-
-    updates = []
-    for slot, target in targets:
-        keys = [name for name in slot.names if given.get(name) is not None]
-        if keys:
-            _check_ties_agree(who, {key: given[key] for key in keys})
-            updates.append((target, _converted(given[keys[0]], target)))
-    for target, source in updates:
-        target._assign(source, keep_history=False)
-    return report
 
 
 def _report_mismatches(

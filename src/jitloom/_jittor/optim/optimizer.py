@@ -23,6 +23,7 @@ from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.tape import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import zeros
 from jitloom._jittor.functions import detach
 from jitloom._jittor.mpi import broadcast_parameters
@@ -96,11 +97,43 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of all but the parameters, as dicts, lists, numbers and Vars."""
-        return _state_of(self)
+        groups = self.param_groups
+        state = {"defaults": {**self.defaults, "param_groups": [*map(_own_entries, groups)]}}
+        # Jittor leaves stale gradients in its groups, so those not yet applied get their own key.
+        due = {"gradients": [g.get("grads") for g in groups]} if self._passes_gathered else {}
+        return dict(_copied(state | due))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`. One that does not fit raises, and changes nothing."""
-        _restore(self, state)
+        name = type(self).__name__
+        defaults = state.get("defaults") if isinstance(state, Mapping) else None
+        if not isinstance(defaults, Mapping) or "param_groups" not in defaults:
+            raise ValueError(
+                f"{name}.load_state_dict expects what an optimiser's state_dict returns."
+            )
+        if missing := [key for key in self._setting_names if key not in defaults]:
+            raise ValueError(f"The state has no {', '.join(missing)}, so it is not from {name}.")
+        groups, saved = self.param_groups, defaults["param_groups"]
+        if len(saved) != len(groups):
+            raise ValueError(f"The state has {len(saved)} groups, but {name} has {len(groups)}.")
+
+        loaded = [_copied(_own_entries(group)) for group in saved]
+        gradients = _copied(state.get("gradients")) or [None] * len(groups)
+        for group, new, grads in zip(groups, loaded, gradients, strict=True):
+            for key in self._state_keys:
+                _check_per_parameter(group["params"], key, new.get(key))
+            if grads is not None:
+                _check_per_parameter(group["params"], "grads", grads)
+                new["grads"] = grads
+        settings = _copied({k: v for k, v in defaults.items() if k != "param_groups"})
+
+        for key, value in settings.items():
+            setattr(self, key, value)
+        for group, new in zip(groups, loaded, strict=True):
+            new["params"] = group["params"]
+            group.clear()
+            group.update(new)
+        self._passes_gathered = int(any("grads" in group for group in groups))
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has accumulated."""
@@ -250,8 +283,9 @@ def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> V
         return grad if before is None else before.assign(before + grad)
     if before is not None:
         return before
-    is_stopped = parameter._grad_fn.stopped
-    return _unused_gradient(parameter) if is_stopped else _zero_gradient(parameter)
+    if parameter._grad_fn.stopped:  # cached zeros, which cost no recording at each step
+        return Var._of(_zeros(parameter._stored.type), STOPPED)
+    return _zero_gradient(parameter)
 
 
 def _operands(group: Group, rule: Rule) -> tuple[list[Var], list[Var]]:
@@ -272,8 +306,7 @@ def _new_group(given: Mapping[str, Any], others: Sequence[Group], keys: Sequence
         raise TypeError("An optimiser needs its parameters in a fixed order, but got a set.")
     params = [given["params"]] if isinstance(given["params"], Var) else list(given["params"])
     for parameter in params:
-        if not isinstance(parameter, Var):
-            raise TypeError(f"An optimiser takes Vars, but got a {type(parameter).__name__}.")
+        check_type("An optimiser", parameter, Var, "Vars")
     known = {id(each) for other in others for each in other["params"]}
     if any(id(parameter) in known for parameter in params):
         raise ValueError("A parameter appears in more than one of the optimiser's groups.")
@@ -288,11 +321,6 @@ def _new_state(parameter: Var) -> Var:
 
 def _zero_gradient(parameter: Var) -> Var:
     return zeros(parameter.shape, parameter.dtype).stop_grad()
-
-
-def _unused_gradient(parameter: Var) -> Var:
-    """The zeros that stand for a stopped Var's gradient, which cost no recording at each step."""
-    return Var._of(_zeros(parameter._stored.type), STOPPED)
 
 
 @lru_cache(maxsize=256)
@@ -313,46 +341,6 @@ def _check_per_parameter(params: Sequence[Var], key: str, entries: Any) -> None:
                 f'Entry {number} of "{key}" has shape {entry.shape}, '
                 f"but its parameter has {parameter.shape}."
             )
-
-
-def _state_of(optimizer: Optimizer) -> dict[str, Any]:
-    groups = optimizer.param_groups
-    state = {"defaults": {**optimizer.defaults, "param_groups": [*map(_own_entries, groups)]}}
-    # Jittor leaves stale gradients in its groups, so those not yet applied get their own key.
-    due = {"gradients": [g.get("grads") for g in groups]} if optimizer._passes_gathered else {}
-    copied: dict[str, Any] = _copied(state | due)
-    return copied
-
-
-def _restore(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Nothing changes unless all of `state` fits."""
-    name = type(optimizer).__name__
-    defaults = state.get("defaults") if isinstance(state, Mapping) else None
-    if not isinstance(defaults, Mapping) or "param_groups" not in defaults:
-        raise ValueError(f"{name}.load_state_dict expects what an optimiser's state_dict returns.")
-    if missing := [key for key in optimizer._setting_names if key not in defaults]:
-        raise ValueError(f"The state has no {', '.join(missing)}, so it is not from {name}.")
-    groups, saved = optimizer.param_groups, defaults["param_groups"]
-    if len(saved) != len(groups):
-        raise ValueError(f"The state has {len(saved)} groups, but {name} has {len(groups)}.")
-
-    loaded = [_copied(_own_entries(group)) for group in saved]
-    gradients = _copied(state.get("gradients")) or [None] * len(groups)
-    for group, new, grads in zip(groups, loaded, gradients, strict=True):
-        for key in optimizer._state_keys:
-            _check_per_parameter(group["params"], key, new.get(key))
-        if grads is not None:
-            _check_per_parameter(group["params"], "grads", grads)
-            new["grads"] = grads
-    settings = {key: _copied(value) for key, value in defaults.items() if key != "param_groups"}
-
-    for key, value in settings.items():
-        setattr(optimizer, key, value)
-    for group, new in zip(groups, loaded, strict=True):
-        new["params"] = group["params"]
-        group.clear()
-        group.update(new)
-    optimizer._passes_gathered = int(any("grads" in group for group in groups))
 
 
 def _own_entries(group: Mapping[str, Any]) -> Group:

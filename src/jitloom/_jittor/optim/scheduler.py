@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from jitloom._engine.layers.optimization import per_group
+from jitloom._jittor.arguments import check_type
 from jitloom._jittor.optim.optimizer import Optimizer
 
 
@@ -14,9 +15,7 @@ class Schedule:
     _unsaved: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(self, optimizer: Optimizer, last_epoch: int) -> None:
-        if not isinstance(optimizer, Optimizer):
-            name = type(self).__name__
-            raise TypeError(f"{name} takes an Optimizer, but got a {type(optimizer).__name__}.")
+        check_type(type(self).__name__, optimizer, Optimizer, "an Optimizer")
         self.optimizer = optimizer
         self.last_epoch = last_epoch
 
@@ -45,9 +44,6 @@ class Schedule:
                 group.pop("lr", None)
             else:
                 group["lr"] = rate
-
-    def _for_each_group(self, name: str, given: Any) -> list[Any]:
-        return per_group(name, given, len(self.optimizer.param_groups))
 
 
 class LRScheduler(Schedule):
@@ -90,7 +86,7 @@ class LambdaLR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         Schedule.__init__(self, optimizer, last_epoch)
-        self.lr_lambdas = self._for_each_group("lr_lambda", lr_lambda)
+        self.lr_lambdas = per_group("lr_lambda", lr_lambda, len(optimizer.param_groups))
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:

@@ -21,14 +21,14 @@ class Transform:
 
 
 class RandomTransform(Transform):
-    """A transform that acts with probability `p`, drawn from Python's `random`."""
+    """A transform that is applied with probability `p`, drawn from Python's `random`."""
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
             raise ValueError(f"{type(self).__name__} needs p from 0 to 1, but got {p}.")
         self.p = p
 
-    def _acts(self) -> bool:
+    def _is_applied(self) -> bool:
         return random.random() < self.p
 
 
@@ -71,7 +71,7 @@ class RandomApply(RandomTransform):
         self.transforms = _checked(self, transforms)
 
     def __call__(self, img: Any) -> Any:
-        return Compose(self.transforms)(img) if self._acts() else img
+        return Compose(self.transforms)(img) if self._is_applied() else img
 
 
 class RandomChoice(Compose):

@@ -86,7 +86,7 @@ class RandomGray(RandomTransform):
         super().__init__(p)
 
     def __call__(self, img: Any) -> Image.Image:
-        return adjust_saturation(img, 0) if self._acts() else _in_colours(img)
+        return adjust_saturation(img, 0) if self._is_applied() else _in_colours(img)
 
 
 class ColorJitter(Transform):

@@ -85,7 +85,7 @@ def vflip(img: Any) -> Image.Image:
     return as_image(img).transpose(Image.Transpose.FLIP_TOP_BOTTOM)
 
 
-def _slack(who: object, image: Image.Image, size: tuple[int, int]) -> tuple[int, int]:
+def _max_offsets(who: object, image: Image.Image, size: tuple[int, int]) -> tuple[int, int]:
     if size[0] > image.height or size[1] > image.width:
         raise ShapeError(
             f"{type(who).__name__} cannot cut {size} out of {(image.height, image.width)}."
@@ -130,7 +130,7 @@ class RandomCrop(_Sized):
 
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
-        down, across = _slack(self, image, self.size)
+        down, across = _max_offsets(self, image, self.size)
         return crop(image, random.randint(0, down), random.randint(0, across), *self.size)
 
 
@@ -139,7 +139,7 @@ class FiveCrop(_Sized):
 
     def __call__(self, img: Any) -> tuple[Image.Image, ...]:
         image = as_image(img)
-        down, across = _slack(self, image, self.size)
+        down, across = _max_offsets(self, image, self.size)
         corners = [crop(image, top, left, *self.size) for top in (0, down) for left in (0, across)]
         return *corners, center_crop(image, self.size)
 
@@ -192,14 +192,14 @@ class RandomHorizontalFlip(RandomTransform):
     """`hflip` with probability `p`."""
 
     def __call__(self, img: Any) -> Image.Image:
-        return hflip(img) if self._acts() else as_image(img)
+        return hflip(img) if self._is_applied() else as_image(img)
 
 
 class RandomVerticalFlip(RandomTransform):
     """`vflip` with probability `p`."""
 
     def __call__(self, img: Any) -> Image.Image:
-        return vflip(img) if self._acts() else as_image(img)
+        return vflip(img) if self._is_applied() else as_image(img)
 
 
 class RandomRotation(Transform):
@@ -301,7 +301,7 @@ class RandomPerspective(RandomTransform):
 
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
-        if not self._acts():
+        if not self._is_applied():
             return image
         corners, moved = self.get_params(*image.size, self.distortion_scale)
         equations = []
