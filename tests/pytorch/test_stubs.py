@@ -21,6 +21,8 @@ assert_type(2 * x + x @ x.T, Tensor)
 assert_type(x == x, Tensor)
 assert_type(x[0].float().exp(), Tensor)
 assert_type(torch.sum(x, 0, out=x), Tensor)
+assert_type(torch.topk(x, 1, out=(x, x)).values, Tensor)
+assert_type(torch.reshape(x, (6,)).view(2, 3), Tensor)
 assert_type(torch.pow(2, x), Tensor)
 assert_type(torch.linalg.inv(x).inverse(), Tensor)
 assert_type(x.size(), torch.Size)
@@ -28,6 +30,7 @@ assert_type(x.size(0) + x.numel(), int)
 x.sum(dims=1)  # call-arg
 x.add_()  # call-arg
 x.softmax("last")  # arg-type
+x.unfold(0, 1)  # call-arg
 torch.cat(x.ndim)  # arg-type
 x.no_such_method()  # attr-defined
 torch.no_such_function(x)  # attr-defined

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from jitloom.torch._compat.absent import absent, placeholder_class
+from jitloom.torch._compat.absent import placeholder_class, publish_module
 
-__all__ = ["GraphModule", "Proxy", "Tracer", "wrap"]
-
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
 Proxy, Tracer, GraphModule = map(placeholder_class, ("fx.Proxy", "fx.Tracer", "fx.GraphModule"))
 
 
-def wrap(fn_or_name: T) -> T:
+def wrap(fn_or_name: _T) -> _T:
     return fn_or_name
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

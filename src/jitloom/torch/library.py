@@ -7,11 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch.autograd import Function
 from jitloom.torch.ops import DEFINED
-
-__all__ = ["CustomOpDef", "custom_op", "register_autograd", "register_fake"]
 
 
 class CustomOpDef:
@@ -74,4 +72,4 @@ def register_autograd(
     _found(op).register_autograd(backward, setup_context=setup_context)
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

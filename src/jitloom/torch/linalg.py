@@ -28,7 +28,7 @@ from jitloom.torch._ops.autocast import (
     rounded_once,
 )
 from jitloom.torch._ops.creation import arange
-from jitloom.torch._ops.host_routines import call_routine
+from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._ops.registry import public
 from jitloom.torch._tensor.dtypes import NAMED, finfo
 from jitloom.torch._tensor.memory_formats import column_major
@@ -41,19 +41,19 @@ LinAlgError = MatrixError
 @public(autocast=CPU_FP32)
 def inv(A: Tensor) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    return column_major(call_routine(linalg.INVERSE, A)[0])
+    return column_major(call_host_op(linalg.INVERSE, A)[0])
 
 
 @public()
 def det(A: Tensor) -> Tensor:
     """The determinant."""
-    return call_routine(linalg.DETERMINANT, A)[0]
+    return call_host_op(linalg.DETERMINANT, A)[0]
 
 
 @public()
 def slogdet(A: Tensor) -> Any:
     """The determinant's sign, and the logarithm of its absolute value."""
-    return return_types.linalg_slogdet(call_routine(linalg.LOG_DETERMINANT, A))
+    return return_types.linalg_slogdet(call_host_op(linalg.LOG_DETERMINANT, A))
 
 
 def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
@@ -63,7 +63,7 @@ def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
         raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
     if not left:
         return _solved(A.mT, B.mT, True).mT
-    return column_major(call_routine(linalg.SOLVE, A, B)[0])
+    return column_major(call_host_op(linalg.SOLVE, A, B)[0])
 
 
 def _are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -110,7 +110,7 @@ def pinv(
     if rcond is not None and (atol, rtol) != (None, None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol if rcond is None else rcond)
-    (result,) = call_routine(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)
+    (result,) = call_host_op(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)
     return saving("pinv", result, A, result)
 
 
@@ -147,7 +147,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
 @public(autocast=CPU_FP32)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == A`, or with `upper` its adjoint."""
-    lower = call_routine(linalg.CHOLESKY, A.mH if upper else A)[0]
+    lower = call_host_op(linalg.CHOLESKY, A.mH if upper else A)[0]
     factor = lower.mH.contiguous() if upper else lower
     return saving("cholesky", column_major(factor), factor)
 
@@ -172,7 +172,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 def qr(A: Tensor, mode: str = "reduced") -> Any:
     """`Q`, with orthonormal columns, and the upper triangular `R`, whose product is `A`."""
     check_choice("qr", "mode", mode, ("reduced", "complete", "r"))
-    factors = call_routine(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
+    factors = call_host_op(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
     q, r = map(column_major, factors)
     return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
 
@@ -186,7 +186,7 @@ def _check_no_driver(driver: str | None) -> None:
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """`U`, the descending singular values `S`, and `Vh`."""
     _check_no_driver(driver)
-    u, values, vh = call_routine(linalg.SVD, A, full_matrices=bool(full_matrices))
+    u, values, vh = call_host_op(linalg.SVD, A, full_matrices=bool(full_matrices))
     return return_types.linalg_svd(column_major(u), values, column_major(vh))
 
 
@@ -194,14 +194,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """The singular values, descending."""
     _check_no_driver(driver)
-    return call_routine(linalg.SINGULAR_VALUES, A)[0]
+    return call_host_op(linalg.SINGULAR_VALUES, A)[0]
 
 
 @public(autocast=CPU_FP32)
 def eigh(A: Tensor, UPLO: str = "L") -> Any:
     """Ascending eigenvalues and the eigenvectors of a Hermitian matrix, read from one triangle."""
     check_choice("eigh", "UPLO", UPLO.upper(), ("L", "U"))
-    values, vectors = call_routine(linalg.EIGH, A, UPLO=UPLO.upper())
+    values, vectors = call_host_op(linalg.EIGH, A, UPLO=UPLO.upper())
     return return_types.linalg_eigh(values, column_major(vectors))
 
 
@@ -214,7 +214,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 @public(autocast=CPU_FP32)
 def eig(A: Tensor) -> Any:
     """The complex eigenvalues, and the eigenvectors as columns of length 1."""
-    values, vectors = call_routine(linalg.EIG, A)
+    values, vectors = call_host_op(linalg.EIG, A)
     return return_types.linalg_eig(values, column_major(vectors))
 
 
@@ -276,13 +276,9 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 @public(autocast=LOWER)
+@rounded_once
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """The dot products along `dim`, with `x` conjugated."""
-    return _dot_products(x, y, dim)
-
-
-@rounded_once
-def _dot_products(x: Tensor, y: Tensor, dim: int) -> Tensor:
     return (x.conj() * y).sum(dim)
 
 
@@ -344,7 +340,7 @@ def matrix_norm(
         return vector_norm(input, 2, axes, keepdim, dtype=dtype)
     matrices = input.to(dtype or input.dtype).movedim(axes, (-2, -1))
     if ord in ("nuc", 2, -2):
-        (values,) = call_routine(linalg.SINGULAR_VALUES, matrices)
+        (values,) = call_host_op(linalg.SINGULAR_VALUES, matrices)
     else:
         values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
     result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)

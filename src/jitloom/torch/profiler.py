@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom.torch._compat.absent import absent, placeholder_class
-
-__all__ = ["profile", "record_function"]
+from jitloom.torch._compat.absent import placeholder_class, publish_module
 
 profile = placeholder_class("profiler.profile")
 
@@ -18,4 +16,4 @@ def record_function(name: str, args: str | None = None) -> Iterator[None]:
     yield
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jitloom._engine.ops import elementwise, special
 from jitloom.torch._compat.absent import publish_module
-from jitloom.torch._ops.host_routines import call_routine
+from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, public
 from jitloom.torch._tensor.memory_formats import laid_out_by
@@ -47,7 +47,7 @@ def multigammaln(input: Tensor, p: int) -> Tensor:
 
 def _tails(a: Tensor, x: Tensor) -> list[Tensor]:
     dtype = _OPS["result_type"](a, x)
-    tails = call_routine(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
+    tails = call_host_op(special.IGAMMA, as_floats(a.to(dtype)), as_floats(x.to(dtype)))
     return [laid_out_by(each, a, x) for each in tails]
 
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.creation import as_tensor
 from jitloom.torch._tensor.exchange import elements
 from jitloom.torch._tensor.tensor import Tensor
-
-__all__ = ["assert_allclose", "assert_close"]
 
 _TOLERANCES = {
     "float16": (1e-3, 1e-5),
@@ -108,4 +106,4 @@ def assert_allclose(
     )
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

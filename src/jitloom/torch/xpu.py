@@ -1,8 +1,6 @@
 """Intel's GPUs, which jitloom does not use."""
 
-from jitloom.torch._compat.absent import absent
-
-__all__ = ["device_count", "is_available"]
+from jitloom.torch._compat.absent import publish_module
 
 
 def is_available() -> bool:
@@ -13,4 +11,4 @@ def device_count() -> int:
     return 0
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -19,6 +19,8 @@ from jitloom.torch._tensor.dtypes import NAMED, REAL
 from jitloom.torch._tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+Function: TypeAlias = Callable[..., Any]
+Keywords: TypeAlias = Mapping[str, Any]
 Regions: TypeAlias = tuple[tuple[str, bool, Any], ...]
 Cast: TypeAlias = Literal["lower", "fused", "float32", "promote", "off"]
 """To the region's 16-bit dtype; the same inside the recorded op, which spares recording the casts;
@@ -49,7 +51,7 @@ FP32, CPU_FP32, CUDA_FP32 = Policy("float32", "float32"), Policy("float32"), Pol
 CUDA_PROMOTE = Policy(cuda="promote")
 
 
-def policy_of(function: Callable[..., Any]) -> Policy | None:
+def policy_of(function: Function) -> Policy | None:
     return getattr(function, "autocast", None)
 
 
@@ -71,7 +73,7 @@ def set_regions(regions: Regions) -> None:
 
 
 def _call_outside_regions(
-    hook: Any, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+    hook: Any, function: Function, args: Sequence[Any], keywords: Keywords
 ) -> Any:
     outer = CONTEXT.autocast, CONTEXT.autocast_regions
     try:
@@ -81,9 +83,7 @@ def _call_outside_regions(
         CONTEXT.autocast, CONTEXT.autocast_regions = outer
 
 
-def without_casts(
-    function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
-) -> Any:
+def without_casts(function: Function, args: Sequence[Any], keywords: Keywords) -> Any:
     """For a call whose result has its dtype given, as in place or with `out=`."""
     if not CONTEXT.autocast_regions:
         return function(*args, **keywords)
@@ -107,9 +107,7 @@ def _cast(value: Any, dtype: Any) -> Any:
     return value.to(dtype) if is_eligible and value.dtype is not dtype else value
 
 
-def with_casts(
-    policy: Policy, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
-) -> Any:
+def with_casts(policy: Policy, function: Function, args: Sequence[Any], keywords: Keywords) -> Any:
     """Call `function` inside a region."""
     tensors = tensors_among((*args, *keywords.values()))
     kinds = [x.device.type for x in tensors]

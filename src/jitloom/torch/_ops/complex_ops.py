@@ -90,8 +90,12 @@ def imag(input: Tensor) -> Tensor:
     return input._parts[1][...]
 
 
-attribute("real", real, lambda input, value: real(input).__setitem__(..., value))
-attribute("imag", imag, lambda input, value: imag(input).__setitem__(..., value))
+def _assign(view: Tensor, value: Any) -> None:
+    view[...] = value
+
+
+attribute("real", real, lambda input, value: _assign(real(input), value))
+attribute("imag", imag, lambda input, value: _assign(imag(input), value))
 
 
 @operation()
@@ -261,7 +265,7 @@ def _isclose(
     return close | (input.isnan() & other.isnan()) if equal_nan else close
 
 
-_rule("ne")(lambda input, other: ~_eq(input, other))
+_rule("ne")(lambda input, other: operator.invert(_eq(input, other)))
 _rule("ldexp")(lambda input, other: input * 2.0**other)
 _rule("square")(lambda input: input * input)
 _rule("reciprocal")(lambda input: 1 / input)

@@ -293,11 +293,9 @@ def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
     return function(name=name)(make)
 
 
-zeros, ones, empty = (
-    _register_constant("zeros", 0),
-    _register_constant("ones", 1),
-    _register_constant("empty", 0),
-)
+zeros = _register_constant("zeros", 0)
+ones = _register_constant("ones", 1)
+empty = _register_constant("empty", 0)
 
 
 # Ranges and windows

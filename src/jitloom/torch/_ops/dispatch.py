@@ -12,23 +12,19 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from jitloom._engine.backends.base import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._ops.autocast import policy_of, tensors_among, with_casts
+from jitloom.torch._ops.autocast import F, Function, Keywords, policy_of, tensors_among, with_casts
 from jitloom.torch._tensor import devices, dtypes
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
-
-F = TypeVar("F", bound=Callable[..., Any])
-Function: TypeAlias = Callable[..., Any]
-Keywords: TypeAlias = Mapping[str, Any]
 
 NOTHING, SUBCLASSES, EVERYTHING = range(3)
 """What is disabled."""
@@ -326,7 +322,7 @@ def intercept_properties() -> None:
                 accessors: Any = [
                     f and _accessor(f, func) for f, func in zip(plain, funcs, strict=True)
                 ]
-                # In device, as handlers may have `Tensor.shape.__get__` in their tables already.
+                # In place, as handlers may have `Tensor.shape.__get__` in their tables already.
                 property.__init__(member, *accessors)
                 setattr(Tensor, name, member)
         members = {
@@ -351,7 +347,7 @@ def is_on_meta() -> bool:
     return type(CONTEXT.default_devices[-1]) is _MetaCall
 
 
-def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def default_for_call(args: Sequence[Any], keywords: Keywords) -> Any:
     """The default device that a call needs, or None if it has that already."""
     has_default = META.is_in_use and devices.get_default_device() is devices.META
     if keywords.get("device") is not None:
@@ -367,9 +363,7 @@ def default_for_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     return devices.CPU if has_default else None
 
 
-def with_default(
-    device: Any, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
-) -> Any:
+def with_default(device: Any, function: Function, args: Sequence[Any], keywords: Keywords) -> Any:
     outer = CONTEXT.default_devices
     try:
         CONTEXT.default_devices = (*outer, device)

@@ -1,4 +1,4 @@
-"""`torch._foreach_add` and its kin, which optimisers use: an operation on each tensor of a list."""
+"""`torch._foreach_add` and the like, which optimisers use: an op on each tensor of a list."""
 
 from __future__ import annotations
 

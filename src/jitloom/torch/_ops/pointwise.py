@@ -79,16 +79,10 @@ for _name in ("tan", "sinh", "cosh", "tanh"):
     _unary(UNARY[f"a{_name}"], f"a{_name} arc{_name}")
 for _kind in ("nan", "inf", "posinf", "neginf", "finite"):
     _unary(elementwise.classify, f"is{_kind}", attributes=(("kind", _kind),))
-for _op in (
-    elementwise.exp2,
-    special.erfc,
-    elementwise.sinc,
-    activations.relu,
-    activations.sigmoid,
-):
+for _op in (special.erfc, activations.relu, activations.sigmoid):
     _unary(_op)
-for _op in (elementwise.frac, elementwise.deg2rad, elementwise.rad2deg, elementwise.signbit):
-    _unary(_op)
+for _name in ("exp2", "sinc", "frac", "deg2rad", "rad2deg", "signbit"):
+    _unary(getattr(elementwise, _name))
 for _op in (special.erfinv, elementwise.log2, elementwise.log10, elementwise.rsqrt):
     _unary(_op, autocast=CUDA_FP32)
 _unary(elementwise.reciprocal, autocast=CUDA_FP32)

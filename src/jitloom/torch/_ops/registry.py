@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, Unpack
 
 from jitloom._engine.backends.base import META
 from jitloom._engine.errors import GradientError
@@ -23,7 +23,7 @@ from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.aliasing import ComplexOperandError, has_aliases
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._ops.autocast import Policy, policy_of, with_casts, without_casts
+from jitloom.torch._ops.autocast import F, Function, Policy, policy_of, with_casts, without_casts
 from jitloom.torch._ops.dispatch import (
     MODES_IN_USE,
     PLAIN,
@@ -36,13 +36,11 @@ from jitloom.torch._ops.dispatch import (
 )
 from jitloom.torch._tensor.tensor import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+FUNCTIONS: dict[str, Function] = {}
 """The top level of `torch`."""
 MEMBERS: dict[str, Any] = {}
 """The methods and properties that `Tensor` has been given."""
-COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
+COMPLEX_RULES: dict[str, Function] = {}
 """By an op's name, what to call instead when it meets a complex operand."""
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
@@ -61,7 +59,7 @@ class Options(TypedDict, total=False):
     """Keywords that the deprecated overload takes right after `input`: `x.add_(alpha, y)`."""
 
 
-def _wrap(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _wrap(plain: Function, name: str) -> Function:
     must_dispatch = is_data_overridden if name in TAKE_DATA else is_overridden
     policy, scales = policy_of(plain), getattr(plain, "scales", ())
     starts_with_tensor = plain.__code__.co_varnames[:1] == ("input",)
@@ -108,7 +106,7 @@ def _wrap(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     return call
 
 
-def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _complex_rule(plain: Function, name: str) -> Function:
     if getattr(plain, "linear", False):
         return partial(COMPLEX_RULES["linear"], FUNCTIONS.get(name) or MEMBERS[name])
     if plain.__name__ not in COMPLEX_RULES:
@@ -116,7 +114,7 @@ def _complex_rule(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     return COMPLEX_RULES[plain.__name__]
 
 
-def _number_first(plain: Callable[..., Any], name: str, first: Any, *others: Any) -> Any:
+def _number_first(plain: Function, name: str, first: Any, *others: Any) -> Any:
     if not getattr(plain, "takes_number", False):
         raise TypeError(f"{name} takes a Tensor, but got a {type(first).__name__}.")
     if not others or isinstance(others[0], Tensor):
@@ -156,7 +154,7 @@ def add_member(name: str, member: Any) -> None:
     setattr(Tensor, name, member)
 
 
-def _forms(plain: Callable[..., Any], name: str, in_place: bool) -> dict[str, Callable[..., Any]]:
+def _forms(plain: Function, name: str, in_place: bool) -> dict[str, Function]:
     forms = {name: _wrap(plain, name)}
     if in_place:
         forms[f"{name}_"] = _in_place(forms[name], f"{name}_")

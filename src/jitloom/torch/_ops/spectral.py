@@ -81,6 +81,5 @@ def istft(
     envelope = record_linear(frames.overlap_add, window.square().expand(count, n_fft), **span)
     if (envelope[: whole - start].abs() < 1e-11).any():
         raise ShapeError("istft cannot invert this window: it leaves some samples uncovered.")
-    return record_linear(frames.overlap_add, segments, **span) / envelope.masked_fill(
-        envelope.eq(0), 1
-    )
+    signal = record_linear(frames.overlap_add, segments, **span)
+    return signal / envelope.masked_fill(envelope.eq(0), 1)

@@ -13,7 +13,7 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import distributions as ops
 from jitloom._engine.ops.special import STANDARD_GAMMA
 from jitloom.torch import linalg, special
-from jitloom.torch._ops.host_routines import call_routine
+from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._ops.random import stream
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
@@ -110,7 +110,7 @@ class Uniform(ByFormula):
 
 def _standard_gamma(shapes: Tensor) -> Any:
     least = torch.finfo(shapes.dtype).tiny
-    return call_routine(STANDARD_GAMMA, shapes, stream=stream(1), least=least)[0]
+    return call_host_op(STANDARD_GAMMA, shapes, stream=stream(1), least=least)[0]
 
 
 class Gamma(ByFormula):

@@ -1,4 +1,4 @@
-"""Running the engine's host routines, such as LAPACK's, on real or complex tensors."""
+"""Running the engine's host ops, such as LAPACK's, on real or complex tensors."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from jitloom.torch._tensor.recording import tensors_in
 from jitloom.torch._tensor.tensor import Tensor
 
 
-def call_routine(routine: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
-    for x in tensors_in(routine.name, operands):
+def call_host_op(op: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]:
+    for x in tensors_in(op.name, operands):
         if not x._stored.type.dtype.is_float:
-            raise DTypeError(f"{routine.name} takes floats or complex numbers, not {x.dtype}.")
+            raise DTypeError(f"{op.name} takes floats or complex numbers, not {x.dtype}.")
     if any(x.is_meta for x in operands):
-        return _on_meta(routine, operands, settings)
-    results = run_host_op(Tensor, routine, *[x._parts or x for x in operands], **settings)
+        return _on_meta(op, operands, settings)
+    results = run_host_op(Tensor, op, *[x._parts or x for x in operands], **settings)
     tensors = [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
-    saved = tensors[:1] if routine is LOG_DETERMINANT else tensors  # of which only the sign
-    return [saving(routine.name, x, *saved) for x in tensors]
+    saved = tensors[:1] if op is LOG_DETERMINANT else tensors  # of which only the sign
+    return [saving(op.name, x, *saved) for x in tensors]
 
 
-def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
+def _on_meta(op: HostOp, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Any]:
     """The results' extents are among the operands', so a run on tiny unit matrices shows which."""
     extents = sorted({0, 1, *[extent for x in operands for extent in x.shape]})
     samples = []
@@ -40,5 +40,5 @@ def _on_meta(routine: HostOp, operands: Sequence[Tensor], settings: dict[str, An
     anchor: Any = sum([x.real.sum() for x in operands])  # gives the results a grad_fn
     return [
         anchor.expand([extents[n] for n in result.shape]).to(result.dtype, copy=True)
-        for result in call_routine(routine, *samples, **settings)
+        for result in call_host_op(op, *samples, **settings)
     ]
