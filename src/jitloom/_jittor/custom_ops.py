@@ -188,7 +188,7 @@ def _into_outputs(
         raise ValueError("code needs at least one output.")
     results = _run_code(_var_list("code", "inputs", inputs), [], targets, *args, **kwargs)
     for target, result in zip(targets, results, strict=True):
-        target._assign(result, keep_history=result._grad_fn.step is not None)
+        target._assign(result, keep_grad_fn=result._grad_fn.step is not None)
     return targets
 
 

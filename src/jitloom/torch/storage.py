@@ -24,17 +24,17 @@ _BYTE = NAMED["uint8"]
 
 
 class UntypedStorage:
-    _whole: Tensor
-    """A tensor over the whole of it, in any dtype and shape."""
+    _root: Tensor
+    """A tensor over the whole of it, in any dtype and shape. Pickles hold this name."""
 
     def __init__(self, size: int | Sequence[int] = 0, *, device: Any = None) -> None:
         make: Any = creation.zeros if isinstance(size, int) else creation.tensor
-        self._whole = make(size, dtype=_BYTE, device=device)
+        self._root = make(size, dtype=_BYTE, device=device)
 
     @classmethod
     def _of(cls, base: Tensor) -> Self:
         self = object.__new__(cls)
-        self._whole = base
+        self._root = base
         return self
 
     @staticmethod
@@ -47,12 +47,12 @@ class UntypedStorage:
         return (UntypedStorage if shared else _PrivateFile)._of(base)
 
     def _bytes(self) -> Tensor:
-        vector: Tensor = storages.flat(self._whole).view(_BYTE)
+        vector: Tensor = storages.flat(self._root).view(_BYTE)
         return vector
 
     @property
     def device(self) -> Any:
-        return self._whole.device
+        return self._root.device
 
     @property
     def _cdata(self) -> int:
@@ -62,13 +62,13 @@ class UntypedStorage:
         return self
 
     def data_ptr(self) -> int:
-        return exchange.data_ptr(self._whole)
+        return exchange.data_ptr(self._root)
 
     def element_size(self) -> int:
         return 1
 
     def nbytes(self) -> int:
-        bases = {id(x._storage): x for x in self._whole._bases()}
+        bases = {id(x._storage): x for x in self._root._bases()}
         return sum(span(*x._strided()[:2]) * x.itemsize for x in bases.values())
 
     size = __len__ = nbytes
@@ -94,12 +94,12 @@ class UntypedStorage:
         return self
 
     def clone(self) -> UntypedStorage:
-        return UntypedStorage._of(storages.flat(self._whole).clone())
+        return UntypedStorage._of(storages.flat(self._root).clone())
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
         if devices.use(device) is self.device:
             return self
-        return UntypedStorage._of(storages.flat(self._whole).to(device))
+        return UntypedStorage._of(storages.flat(self._root).to(device))
 
     def cpu(self) -> UntypedStorage:
         return self.to(device="cpu")
@@ -108,10 +108,10 @@ class UntypedStorage:
         return self.to(device="cuda" if device is None else device)
 
     def is_shared(self) -> bool:
-        return copying.is_shared(self._whole)
+        return copying.is_shared(self._root)
 
     def share_memory_(self) -> Self:
-        copying.share_memory_(self._whole)
+        copying.share_memory_(self._root)
         return self
 
 
@@ -122,7 +122,7 @@ class _PrivateFile(UntypedStorage):
     """A slice is a copy, so the tensors that `safetensors` cuts out owe nothing to the file."""
 
     def __getitem__(self, index: int | slice) -> Any:
-        part = exchange.shared_array(self._whole)[index]
+        part = exchange.shared_array(self._root)[index]
         if not part.ndim:
             return int(part)
         copy = aligned_bytes(len(part))
@@ -139,14 +139,14 @@ def untyped_storage(input: Tensor) -> UntypedStorage:
     """The same object for all the tensors that share it."""
     bases = input._bases()
     known = _BY_STORAGE.get(id(bases[0]._storage))
-    if known is not None and known._whole._bases()[0]._storage is bases[0]._storage:
+    if known is not None and known._root._bases()[0]._storage is bases[0]._storage:
         return known
     is_planar = bases[0]._storage is not bases[-1]._storage
     whole = Tensor._from_parts(*bases) if is_planar else bases[0]
     storage = UntypedStorage._of(Tensor._make_subclass(Tensor, whole))
     _BY_STORAGE[id(bases[0]._storage)] = storage
     if input.is_meta or input._is_on_host:
-        storage._whole._label(input.device)
+        storage._root._label(input.device)
     return storage
 
 

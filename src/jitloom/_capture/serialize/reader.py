@@ -256,7 +256,7 @@ def run(
         GENERATOR.take(variables[end] - variables[start])
     sources = [results.built(("array", source)) for _, source, _ in program.effects]
     for (target, _, keeps_grad_fn), source in zip(program.effects, sources, strict=True):
-        variables[target]._assign(source, keep_history=keeps_grad_fn)
+        variables[target]._assign(source, keep_grad_fn=keeps_grad_fn)
     for target in program.element_writes:
         variables[target]._element_writes += 1
     return result

@@ -99,13 +99,13 @@ class TensorBase:
         if self._stored is new:
             self._rebind(old, node)
 
-    def _assign(self, source: TensorBase, *, keep_history: bool = True) -> None:
+    def _assign(self, source: TensorBase, *, keep_grad_fn: bool = True) -> None:
         """Take `source`'s value. A float tensor that is stopped stays so."""
         value, node = source._tracked()
         is_stopped = self._grad_fn.stopped and self._stored.type.dtype.is_float
         if is_stopped or not value.type.dtype.is_float:
             node = STOPPED
-        elif node.stopped or not keep_history or not CONTEXT.grad_enabled:
+        elif node.stopped or not keep_grad_fn or not CONTEXT.grad_enabled:
             node = GradNode()
         else:
             (node,) = taped(call_for(identity, (value.type,), ()), [node], [value], [value])

@@ -53,10 +53,9 @@ def apply_view(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
         result: TensorT = apply(kind, op, (x,), attributes)
         return result
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
-    if x._grad_fn.stopped or not CONTEXT.grad_enabled:
-        return kind._of(moved, STOPPED)
-    # A view op is linear, so its gradient needs no elements.
-    node = GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)])
+    node = STOPPED
+    if not x._grad_fn.stopped and CONTEXT.grad_enabled:  # it is linear, so saves no elements
+        node = GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)])
     return new_tensor(kind, moved, node)  # type: ignore[no-any-return]
 
 

@@ -36,7 +36,7 @@ def _shape(var: V) -> NanoVector:
 
 
 def _refill(var: V, values: V) -> V:
-    var._assign(values, keep_history=False)
+    var._assign(values, keep_grad_fn=False)
     return var
 
 

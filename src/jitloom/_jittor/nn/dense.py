@@ -130,7 +130,7 @@ class Embedding(Module):
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise IndexError(f"padding_idx={padding_idx} is outside {num_embeddings} rows.")
             is_padding = index((num_embeddings, 1), 0) == padding_idx % num_embeddings
-            self.weight._assign(is_padding.ternary(0, self.weight), keep_history=False)
+            self.weight._assign(is_padding.ternary(0, self.weight), keep_grad_fn=False)
 
     def execute(self, x: Var) -> Var:
         return embedding(x, self.weight)

@@ -216,7 +216,7 @@ class Module:
     def __cast(self, dtype: DTypeLike) -> Self:
         for _, parameter in self.named_parameters():
             if parameter.dtype.is_float() and parameter.dtype != dtype:
-                parameter._assign(parameter.cast(dtype), keep_history=False)
+                parameter._assign(parameter.cast(dtype), keep_grad_fn=False)
         return self
 
     def float16(self) -> Self:
@@ -367,7 +367,7 @@ class Module:
                 _check_ties_agree(who, {key: given[key] for key in keys})
                 updates.append((target, _converted(given[keys[0]], target)))
         for target, source in updates:
-            target._assign(source, keep_history=False)
+            target._assign(source, keep_grad_fn=False)
         return report
 
     # Printing

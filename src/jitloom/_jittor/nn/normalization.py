@@ -46,8 +46,8 @@ def batch_norm(
     if not training:
         return record(normalization.batch_norm_inference, *operands)
     y, mean, variance = batch_norm_training(Var, *operands, momentum, unbiased=False, sync=sync)
-    running_mean._assign(mean, keep_history=False)
-    running_var._assign(variance, keep_history=False)
+    running_mean._assign(mean, keep_grad_fn=False)
+    running_var._assign(variance, keep_grad_fn=False)
     return y
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,11 +22,11 @@ from jitloom.torch._ops.dispatch import MODES_IN_USE, STATE, F, handle_torch_fun
 from jitloom.torch._tensor.tensor import Tensor
 
 
-class _Slices(NamedTuple):
+class _Slices:
     """The backing of a batched tensor, which has no value of its own."""
 
-    level: Batching
-    tensors: Sequence[Tensor]
+    def __init__(self, level: Batching, tensors: Sequence[Tensor]) -> None:
+        self.level, self.tensors = level, tensors
 
     def read(self, *_: object) -> NoReturn:
         raise JitloomError(

@@ -148,7 +148,7 @@ def set_(
     if source is None or (isinstance(source, Tensor) and size is None):
         input.data = input.new_empty(0) if source is None else source
         return input
-    other: Tensor = source if isinstance(source, Tensor) else source._whole
+    other: Tensor = source if isinstance(source, Tensor) else source._root
     if size is None:
         size = (source.nbytes() // input.itemsize - storage_offset,)
     shape = ints("set_", size)
