@@ -17,6 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jitloom
+
 
 class Written(str):
     """Appears in a signature as it is, without quotes."""
@@ -128,11 +130,18 @@ def _docstring(value: Any) -> str:
 
 
 @cache
+def _class_definitions() -> dict[tuple[str, str], ast.ClassDef]:
+    """By name and docstring, since a public class's `__module__` is not the file that it is in."""
+    files = sorted(Path(jitloom.__file__).parent.rglob("*.py"), reverse=True)
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))
+    return {(x.name, ast.get_docstring(x) or ""): x for x in nodes if isinstance(x, ast.ClassDef)}
+
+
+@cache
 def _attribute_docstrings(kind: type) -> dict[str, Written]:
     """The strings that follow assignments in a class or its methods, which Python does not keep."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
-    except (OSError, TypeError, SyntaxError):
+    tree = _class_definitions().get((kind.__name__, inspect.cleandoc(kind.__doc__ or "")))
+    if tree is None:
         return {}
     found = {}
     scopes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.FunctionDef))

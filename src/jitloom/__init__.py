@@ -73,8 +73,8 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "alias": "jitloom._alias",
-    **dict.fromkeys(("Module", "make_module"), "jitloom._jittor.nn.module"),
-    **dict.fromkeys(("CTCLoss", "ctc_loss"), "jitloom._jittor.nn.losses"),
+    "make_module": "jitloom._jittor.nn.module",
+    **dict.fromkeys(("Module", "CTCLoss", "ctc_loss"), "jitloom.nn"),
     **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),
     **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
 }
@@ -99,7 +99,9 @@ def __getattr__(name: str) -> _typing.Any:
     if name == "in_mpi":
         return _import("jitloom._engine.backends.world").WORLD.is_active
     if name in _HOMES:
-        return _namespace.setdefault(name, getattr(_import(_HOMES[name]), name))
+        value = getattr(_import(_HOMES[name]), name)
+        _pickle_paths.set_public_module({name: value}, __name__)
+        return _namespace.setdefault(name, value)
     if name.isidentifier() and not name.startswith("_"):
         if _util.find_spec(f"jitloom.{name}"):
             return _import(f"jitloom.{name}")

@@ -5,9 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from functools import cache
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from jitloom._pickle_paths import set_public_module
 
 PACKAGES = {"jittor": "jitloom", "torch": "jitloom.torch"}
 """The package that stands in for each name."""
@@ -49,6 +53,18 @@ def publish(name: str) -> None:
     names = [k for k, v in namespace.items() if k[0] != "_" and not any(v is m for m in hidden)]
     namespace.setdefault("__all__", names)
     sys.modules.update(modules)
+    # Also for those that it uses, whose objects it may hold. They are listed as they were finished,
+    # so a module names its own classes before another that re-exports them.
+    for key, module in sys.modules.copy().items():
+        if key.startswith("jitloom._jittor."):
+            top, _, inner = key.removeprefix("jitloom._jittor.").partition(".")
+            if (not inner or "__all__" in vars(module)) and top in _public_modules():
+                set_public_module(vars(module), key.replace("._jittor", "", 1))
+
+
+@cache
+def _public_modules() -> set[str]:
+    return {path.stem for path in Path(__file__).parent.glob("*.py")}
 
 
 class _Alias:

@@ -1,20 +1,25 @@
 """The paths by which pickles name jitloom's classes and functions.
 
-A new pickle names public paths, which `set_public_module` sees to. An old one may name a private
-module that is gone. Importing such a name gives a stand-in that looks attributes up where they are
-public, so that plain `pickle.loads` finds them too.
+A new pickle names a public path (`set_public_module`), or one under `jitloom.stored` for a private
+class (`stored`), so moving code changes no file. An old one may name a private module that is gone.
+Importing such a name gives a stand-in that looks attributes up where they are public, so that plain
+`pickle.loads` finds them too.
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _OLD_MODULES: dict[tuple[str, ...], dict[str, str]] = {
+    (): {"": "stored"},
     ("", ".nn", ".init", ":Var"): {
         "": "_alias",
         "._engine": "errors",
@@ -88,6 +93,9 @@ _NOT_PUBLIC = {
 }
 """Where the objects are today whose stored name is not a public one."""
 
+_ERRORS = "jitloom._engine.errors"  # stored name
+"""Both front ends export its classes, so they keep this path, which the table above lists."""
+
 
 def _resolve(namespaces: tuple[str, ...], name: str) -> Any:
     if name in _NOT_PUBLIC:
@@ -131,15 +139,24 @@ def install() -> None:
     sys.meta_path.append(_OldModules())
 
 
-def set_public_module(namespace: dict[str, Any], module: str | None = None) -> None:
-    """Give the private classes and functions that a public module exports that module's name.
+def stored(target: T) -> T:
+    """Give a private class or function that pickles hold a lasting path. It needs a row above."""
+    target.__module__ = "jitloom.stored"
+    return target
 
-    `namespace` is its `globals()`. Only those in its `__all__` count, if it has one.
+
+def set_public_module(namespace: Mapping[str, Any], module: str = "", prefix: str = "") -> None:
+    """Have the classes and functions that a public module exports name it as their `__module__`.
+
+    `namespace` is its `globals()`, or the members of its class `prefix`. One that is public already
+    stays as it is, and one with several names takes its own, if that is among them.
     """
     module = module or namespace["__name__"]
-    for name in namespace.get("__all__") or [name for name in namespace if name[0] != "_"]:
-        found = namespace.get(name)
-        if isinstance(found, type | FunctionType) and found.__name__ == name:
-            home = found.__module__
-            if home.startswith("jitloom.") and "._" in home and "._engine." not in home:
-                found.__module__, found.__qualname__ = module, name
+    exported = set(namespace.get("__all__") or (name for name in namespace if name[0] != "_"))
+    found = [(k, x) for k, x in namespace.items() if isinstance(x, type | FunctionType)]
+    for name, each in sorted(found, key=lambda pair: pair[0] != pair[1].__name__):
+        home = each.__module__
+        is_own = home == namespace.get("__name__") and isinstance(each, type)
+        is_private = home.startswith("jitloom.") and "._" in home and home != _ERRORS
+        if is_private and (name in exported or is_own):
+            each.__module__, each.__qualname__ = module, prefix + name

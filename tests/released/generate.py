@@ -89,7 +89,8 @@ def public_objects():
     """The classes and functions of the public modules, by the public `module:name` of each."""
     names = [each.name for each in pkgutil.walk_packages(jt.__path__, "jitloom.")]
     public = [name for name in names if "._" not in name and ".static" not in name]
-    for module in map(importlib.import_module, ["jitloom", *(public)]):
+    for path in "jitloom", *public:
+        module = importlib.import_module(path)
         exported = getattr(module, "__all__", None)
         is_package = hasattr(module, "__path__")
         for name in exported or [name for name in dir(module) if name[0] != "_"]:
@@ -97,7 +98,7 @@ def public_objects():
             home = getattr(found, "__module__", None) or ""
             is_own = exported or is_package or home == module.__name__
             if callable(found) and is_own and home.startswith("jitloom"):
-                yield f"{module.__name__}:{name}", found
+                yield f"{path}:{name}", found
 
 
 def nameable():

@@ -131,3 +131,49 @@ def test_safe_globals_admit_a_class_by_its_stored_path(version, name, tmp_path):
     with torch.serialization.safe_globals(allowed):
         result = generate.result_of(f"torch.{name}", torch.load(path))
     assert_same(result, ARCHIVES[version]["results"][f"torch.{name}"]["torch.pth"])
+
+
+def private_among(paths):
+    """Leaves out PyTorch's own private paths, and the errors', which is in the table already."""
+    modules = {path: path.partition(":")[0] for path in paths if path.startswith("jitloom")}
+    allowed = "jitloom.torch.utils.data._utils.collate", "jitloom._engine.errors"
+    return sorted(
+        path for path, module in modules.items() if "._" in module and module not in allowed
+    )
+
+
+def test_a_new_pickle_of_a_public_name_has_no_private_path():
+    nameable = {
+        public: paths for public, paths in generate.nameable() if "register_module" not in public
+    }
+    assert len(nameable) > 1500
+    assert private_among(path for paths in nameable.values() for path in paths) == []
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in objects.CASES if name in ARCHIVES["403d040"]["results"]]
+)
+def test_a_new_pickle_has_no_private_path_and_opens(name):
+    stored = generate.store(name)
+    assert stored.keys() >= ARCHIVES["403d040"]["results"][name].keys()
+    assert private_among(set().union(*map(generate.globals_in, stored.values()))) == []
+    for way in stored.keys() & {"pickle", "jt.pkl", "torch.pth"}:
+        generate.WAYS[way][1](stored[way])  # raises for a path that leads nowhere
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "jt.ones(1)",
+        "jt.Module()",
+        "jt.models.squeezenet1_1()",
+        "jt.weightnorm.WeightNorm",
+        "jt.dataset.RandomSampler(jt.dataset.VarDataset(jt.ones(2)))",
+        "jt.torch.compile(jt.torch.nn.Linear(1, 1)), jt.torch.no_grad, jt.torch.compile",
+    ],
+)
+def test_a_path_is_public_whatever_the_program_has_imported(source):
+    program = f"import pickle, sys, jitloom as jt; pickle.dump(({source}), sys.stdout.buffer)"
+    paths = generate.globals_in(subprocess.check_output([sys.executable, "-c", program]))
+    assert paths
+    assert private_among(paths) == []

@@ -42,6 +42,7 @@ from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._pickle_paths import stored
 
 
 class ConversionError(JitloomError):
@@ -127,6 +128,7 @@ Args: TypeAlias = tuple[Any, ...]
 Keywords: TypeAlias = dict[str, Any]
 
 
+@stored
 @dataclass(frozen=True)
 class Options:
     input_spec: Any = None
@@ -166,6 +168,7 @@ _SIGNALS = frozenset((GuardMiss, Fallback, DryRun))
 _recent = LIVE_TENSORS.recent
 
 
+@stored
 class StaticFunction(Diagnostics, Converted):
     """Calls a function by replaying a capture of it."""
 
@@ -410,6 +413,7 @@ def unconverted(module: Any) -> Any:
     return module if original is None else _sharing(original, module)
 
 
+@stored
 def _twin(module: Any, front_end: FrontEnd, options: Options) -> Any:
     """A module that shares the `__dict__` of `module`, of a subclass with a converted call."""
     kind: Any = type(module)

@@ -76,7 +76,9 @@ from jitloom._jittor.creation import float32 as float
 from jitloom._jittor.creation import float64 as double
 from jitloom._jittor.creation import int32 as int
 from jitloom._jittor.execution import sync, sync_all
+from jitloom._jittor.methods import base as _methods
 from jitloom._jittor.var import Var, from_dlpack, from_torch
+from jitloom._pickle_paths import set_public_module as _set_public_module
 
 # A function that is also a method is defined once, as the method.
 float_auto = Var.float_auto
@@ -136,3 +138,9 @@ reduce_bitwise_xor, reduce_logical_and, reduce_logical_or = Var.reduce_bitwise_x
 reduce_logical_xor, reduce_maximum, reduce_minimum = Var.reduce_logical_xor, Var.max, Var.min
 reduce_multiply, std, sum, var, numpy_cumprod = Var.prod, Var.std, Var.sum, Var.var, Var.cumprod
 numpy_cumsum = Var.cumsum
+
+_set_public_module(
+    globals() | {"NanoString": _methods.NanoString, "NanoVector": _methods.NanoVector}, "jitloom"
+)
+for _base in Var.__mro__:
+    _set_public_module(vars(_base), "jitloom", "Var.")

@@ -45,7 +45,10 @@ from jitloom._jittor.mpi import mpi, rank, single_process_scope, world_size
 from jitloom._jittor.profiler import profile_mark, profiler
 from jitloom._jittor.scopes import clean, find_vars, make_var, var_scope
 from jitloom._jittor.var import Var
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.checkpoint import CheckpointError
 from jitloom.insight import NanError, detect_nan, explain, profile, profile_memory, stats
 
 register_hook = Var.register_hook
+
+_set_public_module(globals(), "jitloom")

@@ -1,5 +1,6 @@
 """Ways to look inside: what a flush would run, what running it cost, and where a NaN came from."""
 
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.insight._explain import Explanation, KernelReport, explain
 from jitloom.insight._nan import NanError, detect_nan
 from jitloom.insight._peak_memory import LineMemory, MemoryProfile, profile_memory
@@ -20,3 +21,4 @@ __all__ = [
     "profile_memory",
     "stats",
 ]
+_set_public_module(globals())

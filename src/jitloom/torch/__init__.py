@@ -7,6 +7,7 @@ import math as _math
 import typing as _typing
 
 from jitloom._engine.runtime.collector import young_collections_only as _young_collections_only
+from jitloom._pickle_paths import set_public_module as _set_public_module
 
 with _young_collections_only():  # what importing makes is never garbage
     from jitloom.torch._ops.catalog import NAMESPACE as _NAMESPACE
@@ -50,6 +51,7 @@ e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None
 
 globals().update(_NAMESPACE)
 __all__ = sorted({name for name in (*globals(), *_lazy.LAZY_NAMES) if name[0] != "_"})
+_set_public_module(globals())
 _find_submodule = _absent(__name__)
 
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
@@ -25,4 +26,5 @@ def fork_rng(
             set_rng_state(state)
 
 
+_set_public_module(globals())
 __getattr__ = absent(__name__)

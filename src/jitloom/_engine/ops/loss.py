@@ -139,8 +139,8 @@ def smoothed_cross_entropy(
     sharp = nll_loss(scores, labels, weight, ignored, reduction="none")
     even = -reduce("add", _by_class("cross_entropy", scores, weight), [1]) / logits.shape[1]
     losses = sharp * (1 - smoothing) + where(labels.ne(ignored), even, 0) * smoothing
-    shares = nll_loss(full_like(scores, -1), labels, weight, ignored, reduction="none")
-    return like(reduce_losses("cross_entropy", losses, reduction, shares), logits)
+    weights = nll_loss(full_like(scores, -1), labels, weight, ignored, reduction="none")
+    return like(reduce_losses("cross_entropy", losses, reduction, weights), logits)
 
 
 @saves(NO, OTHER)
@@ -455,13 +455,13 @@ def _posteriors(
     emitted: NDArray[Any], losses: NDArray[Any], alpha: NDArray[Any], *, lattice: Lattice
 ) -> Any:
     """How likely each state is at each time; zero for a target that has no alignment."""
-    shares, beta = np.zeros(emitted.shape), np.full(emitted.shape[1:], -math.inf)
+    gamma, beta = np.zeros(emitted.shape), np.full(emitted.shape[1:], -math.inf)
     scale = np.where(losses == math.inf, -math.inf, losses)[:, None]
     for t in reversed(range(lattice.steps.max(initial=0))):
         beta = np.where((lattice.steps == t + 1)[:, None], lattice.ends, beta)
-        shares[t] = np.exp(alpha[t + 1] + beta + scale)
+        gamma[t] = np.exp(alpha[t + 1] + beta + scale)
         beta = _advance((beta + emitted[t])[:, ::-1], lattice.skips[:, :1:-1])[:, ::-1]
-    return np.where((np.arange(len(shares))[:, None] < lattice.steps)[..., None], shares, 0)
+    return np.where((np.arange(len(gamma))[:, None] < lattice.steps)[..., None], gamma, 0)
 
 
 _CTC_POSTERIORS = HostOp("ctc_loss", _posteriors)

@@ -447,13 +447,13 @@ def lbfgs_direction(
 ) -> Vector:
     """Minus `grad`, times the inverse Hessian that `history` makes of `scale` times the identity.
 
-    It has, oldest first, each step's change in gradient, its stride, and one over their product.
+    It has, oldest first, each step's change in gradient y, its displacement s, and 1 / (y . s).
     """
-    direction, shares = -grad, []
-    for change, stride, weight in reversed(history):
-        shares.append(stride @ direction * weight)
-        direction -= shares[-1] * change
+    direction, alphas = -grad, []
+    for y, s, rho in reversed(history):
+        alphas.append(s @ direction * rho)
+        direction -= alphas[-1] * y
     direction *= scale
-    for change, stride, weight in history:
-        direction += (shares.pop() - change @ direction * weight) * stride
+    for y, s, rho in history:
+        direction += (alphas.pop() - y @ direction * rho) * s
     return direction

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from jitloom._engine.backends.world import WORLD
+from jitloom._pickle_paths import stored
 
 __all__ = ["RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler"]
 __all__ += ["BatchSampler", "SkipFirstBatchesSampler"]
 
 
+@stored
 class Shuffler:
     """A data set's or a sampler's own generator. It ignores seeds, and its state is `passes`."""
 

@@ -20,6 +20,7 @@ from jitloom._jittor.methods.base import copy_of
 from jitloom._jittor.methods.indexing import RowOf, _assignments
 from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var
+from jitloom._pickle_paths import stored
 from jitloom.distributed._sharding import BATCHES
 
 
@@ -91,6 +92,7 @@ def _write_elements(x: Var, value: Value, grad_fn: GradNode) -> None:
     x._element_writes += 1
 
 
+@stored
 class _Jittor(FrontEnd):
     tensor_class, module, forward = Var, Module, "execute"
     mode = "is_train"

@@ -9,6 +9,7 @@ from typing import Any
 from jitloom._engine.layers.hooks import Hook, Removable, as_arguments, check_hook, run_hooks
 from jitloom._engine.layers.trees import sequence_like
 from jitloom._jittor.autograd import Function
+from jitloom._pickle_paths import stored
 
 
 class _BackwardHookFunction(Function):
@@ -28,6 +29,7 @@ def _as_gradients(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
+@stored
 class BackwardHooks:
     def __init__(self) -> None:
         self.on_inputs: list[Hook] = []
@@ -55,6 +57,7 @@ class BackwardHooks:
         return sequence_like(result, outputs(*result))
 
 
+@stored
 class HookHandle(Removable):
     """`remove` takes one hook off again, as does leaving a `with` block."""
 
@@ -69,6 +72,7 @@ class HookHandle(Removable):
             self._hooks.remove(self._hook)
 
 
+@stored
 class Hooks:
     def __init__(self) -> None:
         self.before: list[Hook] = []

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from inspect import isfunction
 from typing import Any
 
+from jitloom._pickle_paths import set_public_module
+
 
 def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"jitloom does not have {what} yet.")
@@ -43,6 +45,7 @@ def publish_module(namespace: dict[str, Any], *others: str) -> None:
 
     names = [name for name, value in namespace.items() if name[0] != "_" and is_public(value)]
     namespace.update(__all__=[*names, *others], __getattr__=absent(namespace["__name__"]))
+    set_public_module(namespace)
 
 
 class _AbsentMember:

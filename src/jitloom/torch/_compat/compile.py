@@ -22,6 +22,7 @@ from jitloom._engine.tensor.layout import Layout
 from jitloom._engine.tensor.saved import note_replay
 from jitloom._engine.tensor.tape import GradNode
 from jitloom._engine.tensor.view_ops import ViewOp
+from jitloom._pickle_paths import stored
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import dispatch, manipulation
 from jitloom.torch._tensor import devices, dtypes, memory_formats
@@ -207,6 +208,7 @@ def _make_meta_default(*args: Any) -> None:
     refuse_capture("it uses a meta tensor")
 
 
+@stored
 class _PyTorch(FrontEnd):
     tensor_class, module, forward = Tensor, Module, "forward"
     mode = "training"

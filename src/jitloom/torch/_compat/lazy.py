@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from jitloom._pickle_paths import set_public_module
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.registry import add_member
 
@@ -72,6 +73,7 @@ def find(name: str) -> Any:
         found = getattr(importlib.import_module(LAZY_NAMES[name]), name)
         if LAZY_NAMES[name] in _NEED_DISPATCH or name in _UNLIKE_FUNCTIONAL.split():
             found = _public(found, name)
+        set_public_module({name: found}, "jitloom.torch")
         found = _FOUND.setdefault(name, found)
     return found
 

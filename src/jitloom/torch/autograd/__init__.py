@@ -1,5 +1,6 @@
 """Automatic differentiation, by PyTorch's names."""
 
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch._ops.dispatch import overridable as _overridable
 from jitloom.torch._tensor.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -28,4 +29,5 @@ __all__ = [
 backward = _overridable(_backward.backward, __name__, optional_by_keyword=True)
 grad = _overridable(_backward.grad, __name__, optional_by_keyword=True)
 
+_set_public_module(globals())
 __getattr__ = _absent(__name__)

@@ -3,6 +3,7 @@
 import re as _re
 import sys as _sys
 
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.distributions._base import Distribution, Independent, kl_divergence, register_kl
 from jitloom.torch.distributions._continuous import (
@@ -38,4 +39,5 @@ for _name in ("kl", *_classes):
     _path = _re.sub("[A-Z](?=[a-z])", lambda capital: f"_{capital[0].lower()}", _name).lstrip("_")
     globals()[_path] = _sys.modules[f"{__name__}.{_path}"] = _sys.modules[__name__]
 
+_set_public_module(globals())
 __getattr__ = _absent(__name__)

@@ -1,5 +1,6 @@
 """Optimisers and learning-rate schedules."""
 
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat import packages as _packages
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.optim import _algorithms, lr_scheduler
@@ -11,4 +12,5 @@ _packages.export_all(globals(), "lr_scheduler")
 _NAMES = vars(_algorithms)["__all__"]
 _PATHS = {name.lower(): name for name in _NAMES if name not in ("SparseAdam", "Muon")}
 _packages.alias_submodules(__name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="")
+_set_public_module(globals())
 __getattr__ = _absent(__name__)

@@ -1,6 +1,7 @@
 """Gradient clipping, packed sequences, and other ways to hold a module's weights."""
 
 # ruff: noqa: F403
+from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat import packages as _packages
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.utils import _conversion, _weight_norms
@@ -13,4 +14,5 @@ _packages.alias_submodules(__name__, _conversion, convert_parameters="", fusion=
 _packages.alias_submodules(
     __name__, _weight_norms, weight_norm="WeightNorm", spectral_norm="SpectralNorm"
 )
+_set_public_module(globals())
 __getattr__ = _absent(__name__)
