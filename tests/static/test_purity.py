@@ -1,5 +1,6 @@
 """How a capture treats one of jitloom's functions follows from its marks, not from its module."""
 
+import operator
 import types
 
 import pytest
@@ -40,3 +41,10 @@ def test_a_function_is_treated_alike_in_any_module(monkeypatch, module, mark, is
 def test_a_pure_method_that_cannot_run_natively_is_interpreted():
     synced = jt.to_static(lambda x: (x + 1).sync() * 2, full_graph=True)
     assert synced(jt.array([1.0, 2.0])).tolist() == [4.0, 6.0]
+
+
+def test_a_module_class_is_made_inside_a_capture():
+    scaled = jt.to_static(lambda x, k: jt.make_module(operator.mul)(k)(x), full_graph=True)
+    for k in (2.0, 3.0, 4.0):
+        assert scaled(jt.array([1.0, k]), k).tolist() == [k, k * k]
+    assert (scaled.trace_count, scaled.fallback_count) == (2, 0)

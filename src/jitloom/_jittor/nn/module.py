@@ -12,6 +12,7 @@ import numpy as np
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.layers.state_dicts import KeyReport, Slot, compare_keys, qualified
+from jitloom._engine.purity import impure, pure
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._jittor import files
 from jitloom._jittor.arguments import DTypeLike, check_type
@@ -398,6 +399,7 @@ class Module:
         return self._printed(())
 
 
+@pure
 def make_module(func: Callable[..., Any], exec_n_args: int = 1) -> type[Module]:
     """A module class that passes its constructor's arguments on to `func`, after the inputs.
 
@@ -408,6 +410,7 @@ def make_module(func: Callable[..., Any], exec_n_args: int = 1) -> type[Module]:
         def __init__(self, *args: Any, **kw: Any) -> None:
             self.args, self.kw = args, kw
 
+        @impure  # or `func` would count as a helper of a pure function
         def execute(self, *inputs: Any, **keywords: Any) -> Any:
             return func(*inputs, *self.args, **{**self.kw, **keywords})
 
