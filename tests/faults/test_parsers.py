@@ -12,8 +12,8 @@ from fuzzing.mutation import ROUNDS, mutated
 
 import jitloom as jt
 from jitloom._data.mnist import read_idx
-from jitloom._jittor.custom.cuda_split import split
-from jitloom._jittor.custom.macros import Macros
+from jitloom._jittor.custom.cuda import split
+from jitloom._jittor.custom.preprocessor import Macros
 
 
 @pytest.fixture(autouse=True)

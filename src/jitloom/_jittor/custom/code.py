@@ -16,8 +16,7 @@ from jitloom._engine.ir.dtypes import DType, dtype_named
 from jitloom._engine.ir.node import Shape
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.frame import Array
-from jitloom._jittor.custom.macros import Macros
-from jitloom._jittor.custom.syntax import quoting
+from jitloom._jittor.custom.preprocessor import Macros, quoting
 from jitloom._jittor.custom.toolchain import entry_point, preamble
 
 

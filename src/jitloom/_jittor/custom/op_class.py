@@ -13,8 +13,8 @@ from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.code import HostRunner
 from jitloom._jittor.custom.frame import Array, Descriptor
-from jitloom._jittor.custom.macros import Macros
-from jitloom._jittor.custom.syntax import (
+from jitloom._jittor.custom.preprocessor import (
+    Macros,
     closing,
     line_marker,
     parameters,

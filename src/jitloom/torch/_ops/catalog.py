@@ -6,7 +6,6 @@ from jitloom.torch._ops import (
     complex_ops,
     conversion,
     creation,
-    gather_scatter,
     indexing,
     manipulation,
     operators,

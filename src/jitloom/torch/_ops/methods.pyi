@@ -5,7 +5,7 @@ from builtins import type as _type
 from collections.abc import Sequence
 from jitloom import torch as _t
 from jitloom._engine.tensor.aliasing import StridedTensor
-from jitloom.torch._ops import conversion, creation, gather_scatter, indexing, manipulation, operators, pointwise
+from jitloom.torch._ops import conversion, creation, indexing as gather_scatter, indexing, manipulation, operators, pointwise
 from jitloom.torch._ops import printing, queries, random, reductions
 from jitloom.torch._ops.dispatch import Function, Keywords
 from jitloom.torch._tensor import copying, exchange, storages, subclasses, views

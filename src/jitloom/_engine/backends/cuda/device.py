@@ -17,11 +17,16 @@ from jitloom._engine.backends.base import Commit, Device, Download, Plan, Run
 from jitloom._engine.backends.compiled import CompiledPlan, report_timings
 from jitloom._engine.backends.cuda import cublas
 from jitloom._engine.backends.cuda.driver import Driver, Event, Resource, driver
-from jitloom._engine.backends.cuda.kernels import nest_step, row_op_step
 from jitloom._engine.backends.cuda.memory import Transfers, device_pool
 from jitloom._engine.backends.cuda.nccl import collective_step
 from jitloom._engine.backends.cuda.nvrtc import CudaBuilder
-from jitloom._engine.backends.cuda.steps import CudaLibraryCall, KernelStep, LibraryStep
+from jitloom._engine.backends.cuda.steps import (
+    CudaLibraryCall,
+    KernelStep,
+    LibraryStep,
+    nest_step,
+    row_op_step,
+)
 from jitloom._engine.backends.memory import Arena, Memory
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import interrupts_deferred
