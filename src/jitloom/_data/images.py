@@ -105,13 +105,12 @@ def _images_among(paths: list[str]) -> list[str]:
     converted = {stem for _, stem, extension in parts if extension in EXTENSIONS}
     images = []
     for path, stem, extension in parts:
-        if extension in _NEED_PLUGINS and stem not in converted:
-            if extension not in Image.registered_extensions():
-                raise OSError(
-                    f"{path} is a photo that Pillow reads only with a plugin, such as pillow-heif. "
-                    "Register one, or convert the photo to JPEG."
-                )
-            images.append(path)
-        elif extension in EXTENSIONS:
+        needs_plugin = extension in _NEED_PLUGINS and stem not in converted
+        if needs_plugin and extension not in Image.registered_extensions():
+            raise OSError(
+                f"{path} is a photo that Pillow reads only with a plugin, such as pillow-heif. "
+                "Register one, or convert the photo to JPEG."
+            )
+        if needs_plugin or extension in EXTENSIONS:
             images.append(path)
     return images

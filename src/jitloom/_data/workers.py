@@ -95,7 +95,7 @@ class _Channel:
 
     def __init__(self, size: int, slots: int) -> None:
         self._slots, self._slot_size = slots, max(size // slots, 1)
-        self._memory = mmap.mmap(-1, slots * self._slot_size)
+        self.memory = mmap.mmap(-1, slots * self._slot_size)
         self._count = 0
 
     def send(self, pipe: Connection, message: Any) -> None:
@@ -117,7 +117,7 @@ class _Channel:
             if free + raw.nbytes > end:
                 return True
             spans.append((free, free + raw.nbytes))
-            self._memory[free : free + raw.nbytes] = raw
+            self.memory[free : free + raw.nbytes] = raw
             free += raw.nbytes
             return False
 
@@ -126,12 +126,9 @@ class _Channel:
     def receive(self, pipe: Connection) -> tuple[bytes, list[bytearray]]:
         """A pickle and its buffers. Raises `EOFError` or `OSError` if the worker has gone."""
         payload, spans = pipe.recv()
-        with memoryview(self._memory) as memory:
+        with memoryview(self.memory) as memory:
             buffers = [bytearray(memory[start:end]) for start, end in spans]
         return payload, buffers
-
-    def close(self) -> None:
-        self._memory.close()
 
 
 POLL_SECONDS = 0.5
@@ -336,7 +333,7 @@ class _Worker:
             self.process.kill()
             self.process.join()
             self.process.close()
-        self._channel.close()
+        self._channel.memory.close()
         self._fault_log.close()
 
     def _serve(self, load: Callable[[Any], Any], seed: int, prepare: Any) -> None:

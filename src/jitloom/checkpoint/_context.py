@@ -118,28 +118,24 @@ class Dialect:
 PLAIN = Dialect()
 
 
+@dataclass(eq=False)
 class Context:
-    def __init__(
-        self,
-        construct: Callable[[FileTensor], Any],
-        size: int,
-        *,
-        trusted: bool,
-        dialect: Dialect = PLAIN,
-    ) -> None:
-        self.trusted = trusted
-        self.dialect = dialect
-        self.budget = Budget(size, trusted=trusted)
+    construct: Callable[[FileTensor], Any]
+    size: int
+    trusted: bool
+    dialect: Dialect = PLAIN
+
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.size, trusted=self.trusted)
         self.notes: list[str] = []
         """For the one warning that a load may give."""
-        self._construct = construct
         self._made: dict[int, Any] = {}
         """Kept alive, so that no other object gets one of their ids."""
 
     def make(self, tensor: FileTensor) -> Any:
         """The front end's object for a tensor."""
         self.budget.spend(tensor.nbytes, f"a tensor of shape {list(tensor.shape)}")
-        made = self._construct(tensor)
+        made = self.construct(tensor)
         self._made[id(made)] = made
         return made
 

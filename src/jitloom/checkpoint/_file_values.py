@@ -7,6 +7,7 @@ privately written pages of its mappings, and would take a trained parameter with
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,23 +76,18 @@ class Loader:
         with LOCK:
             values = [x for each in self._made if (x := each()) is not None and x.device is _FILE]
             fills: dict[Value, Fill] = {value: value.memory.block.owner for value in values}
-        sizes = [_count(value) * value.type.dtype.itemsize for value in values]
+        sizes = [math.prod(value.type.shape) * value.type.dtype.itemsize for value in values]
         memories = [host.pool.allocate(nbytes) for nbytes in sizes]
 
-        def read(value: Value, memory: Memory) -> None:
-            fills.pop(value)(host.read(memory, value.type.dtype, _count(value)))
+        def read(value: Value, memory: Memory) -> tuple[Value, Memory]:
+            fills.pop(value)(host.read(memory, value.type.dtype, math.prod(value.type.shape)))
+            return value, memory
 
         with _mapper(min(sum(sizes) // _BYTES_FOR_A_THREAD, _MOST_THREADS)) as each:
-            for value, memory, _ in zip(
-                values, memories, each(read, values, memories), strict=True
-            ):
+            for value, memory in each(read, values, memories):
                 with LOCK:
                     if value.device is _FILE:  # or another thread's flush has needed it
                         value.memory, value.device = memory, host
-
-
-def _count(value: Value) -> int:
-    return value.type.size  # type: ignore[return-value]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from jitloom.checkpoint._context import ITEM_BYTES
 from jitloom.checkpoint._errors import CheckpointError, brief, truncated
 from jitloom.checkpoint._pickles import Pickles
 from jitloom.checkpoint._safe_globals import from_bytes
-from jitloom.checkpoint._source import Archive, Record
+from jitloom.checkpoint._source import Record
 from jitloom.checkpoint._tensor import DTYPES, checked_shape, native, numpy_dtype, row_major_strides
 
 MAGIC = npy.MAGIC_PREFIX
@@ -57,14 +57,3 @@ def read_npy(record: Record, pickles: Pickles) -> Any:
     return pickles.context.make(
         record.tensor(numpy_dtype(dtype.name), shape, start, strides, swapped=not dtype.isnative)
     )
-
-
-def is_npz(archive: Archive) -> bool:
-    return all(name.endswith(".npy") for name in archive.entries)
-
-
-def read_npz(archive: Archive, pickles: Pickles) -> dict[str, Any]:
-    return {
-        name.removesuffix(".npy"): read_npy(archive.locate(name), pickles)
-        for name in archive.entries
-    }

@@ -131,10 +131,8 @@ def _trusting(
     known = CONSTANTS | foreign | dict.fromkeys(_TENSOR_CLASSES, FileTensor)
     known |= {**dialect.constants, **dialect.allowed}
     if context.trusted:  # as dill spells them
-        known |= {
-            "builtins.NoneType": type(None),
-            "builtins.__main__": vars(sys.modules["__main__"]),
-        }
+        known["builtins.NoneType"] = type(None)
+        known["builtins.__main__"] = vars(sys.modules["__main__"])
 
     def find(usual: Callable[[str, str], Any], module: str, name: str) -> Any:
         whole = full_name(module, name)
@@ -155,9 +153,8 @@ def _trusting(
         outer, *inner = name.split(".")  # protocol 2 would not look into a class
         return reduce(getattr, inner, usual(module, outer))
 
-    unpickler = _hooked(dialect.unpickler)(
-        stream, **{"encoding": "latin1", **dialect.unpickler_options}
-    )
+    options = {"encoding": "latin1", **dialect.unpickler_options}
+    unpickler = _hooked(dialect.unpickler)(stream, **options)
     unpickler.hooks = find, persistent
     return unpickler
 

@@ -13,22 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from jitloom.checkpoint import _jittor_format, _numpy_format, _safetensors, _source, _torch_format
+from jitloom.checkpoint import _jittor_format, _safetensors, _source, _torch_format
 from jitloom.checkpoint._context import PLAIN, Context, Dialect
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
+from jitloom.checkpoint._numpy_format import MAGIC, read_npy
 from jitloom.checkpoint._pickles import Pickles
-from jitloom.checkpoint._source import (
-    LARGEST_IN_MEMORY,
-    Local,
-    OnHub,
-    Record,
-    Source,
-    is_path,
-    locate,
-    name_of,
-    open_source,
-    source_of,
-)
+from jitloom.checkpoint._source import LARGEST_IN_MEMORY, Local, OnHub, Record, Source
 from jitloom.checkpoint._tensor import FileTensor
 
 _PICKLE_STARTS = b"\x80", b"(", b"}", b"]", b"ccollections\n", b"ccopy_reg\n", b"cnumpy"
@@ -47,11 +37,11 @@ def read(
     No tensor is read until it is asked for its elements, and a large file stays open until then.
     """
     reader = _Reader(construct, trusted, dialect, LARGEST_IN_MEMORY)
-    name = name_of(file)
+    name = _source.name_of(file)
     shown = name or "the file object"
     try:
-        if is_path(file):
-            location = locate(name)
+        if _source.is_path(file):
+            location = _source.locate(name)
             content = reader.read(reader.open(location), location)
         else:
             content = reader.read(_open_object(file, name), Local(Path(name)) if name else None)
@@ -65,7 +55,7 @@ def _open_object(file: Any, name: str) -> Source:
         raise TypeError(f"load takes a path or a file object, but got a {type(file).__name__}.")
     if not isinstance(file.read(0), bytes):
         raise TypeError("load needs a file that is open in binary mode, 'rb'.")
-    return source_of(file, name, LARGEST_IN_MEMORY)
+    return _source.source_of(file, name, LARGEST_IN_MEMORY)
 
 
 @dataclass
@@ -78,7 +68,7 @@ class _Reader:
     notes: dict[str, None] = field(default_factory=dict)
 
     def open(self, location: Local | OnHub) -> Source:
-        source = open_source(location.fetch(), self.allowance)
+        source = _source.open_source(location.fetch(), self.allowance)
         if type(source) is Source:  # the allowance is for all the shards together
             self.allowance = max(self.allowance - source.size, 0)
         return source
@@ -117,10 +107,9 @@ def _with_pickles(source: Source, pickles: Pickles) -> Any:
     head = source.read(0, HEAD_BYTES)
     if head.startswith((_source.ZIP_SIGNATURE, _EMPTY_ZIP)):
         return _from_zip(_source.Archive(source, trusted=pickles.context.trusted), pickles)
-    if head.startswith(_numpy_format.MAGIC):
-        return _numpy_format.read_npy(Record(source, 0, source.size), pickles)
+    if head.startswith(MAGIC):
+        return read_npy(Record(source, 0, source.size), pickles)
     if not head.startswith(_PICKLE_STARTS):
-        refuse_other_formats(head)
         raise unrecognised(head)
     _jittor_format.verify(source)
     stream = source.stream()
@@ -134,8 +123,10 @@ def _from_zip(archive: _source.Archive, pickles: Pickles) -> Any:
     folder = _torch_format.top_folder(archive)
     if folder is not None:
         return _torch_format.read_zip(archive, folder, pickles)
-    if _numpy_format.is_npz(archive):
-        return _numpy_format.read_npz(archive, pickles)
+    if all(name.endswith(".npy") for name in archive.entries):
+        return {
+            x.removesuffix(".npy"): read_npy(archive.locate(x), pickles) for x in archive.entries
+        }
     raise CheckpointError(
         "It is a zip file but not a checkpoint, which would hold a data.pkl or only .npy files. "
         f"It holds {brief(', '.join(archive.entries))}.",
@@ -196,23 +187,21 @@ def text_start(head: bytes) -> bytes:
     return head.removeprefix(b"\xef\xbb\xbf").lstrip()
 
 
-def refuse_other_formats(head: bytes) -> None:
+def unrecognised(head: bytes) -> CheckpointError:
+    """The error for a file that is no checkpoint, which says what it is instead."""
     if not head:
-        raise CheckpointError("The file is empty.", hint="A download or a save may have failed.")
+        return CheckpointError("The file is empty.", hint="A download or a save may have failed.")
     text = text_start(head)
     for signature, (what, hint) in _SIGNATURES.items():
         if text.startswith(signature):
-            raise CheckpointError(f"It is {what}.", hint=hint)
+            return CheckpointError(f"It is {what}.", hint=hint)
     if text.startswith(b"<"):
-        raise CheckpointError("It is a web page (HTML or XML), not a checkpoint.", hint=_AGAIN)
+        return CheckpointError("It is a web page (HTML or XML), not a checkpoint.", hint=_AGAIN)
     if head[257:262] == b"ustar":
-        raise CheckpointError(
+        return CheckpointError(
             "It is a tar archive, or in the tar format of PyTorch's earliest releases.",
             hint="Unpack it, or load it with PyTorch and save it again.",
         )
-
-
-def unrecognised(head: bytes) -> CheckpointError:
     if len(head) < 9:
         return truncated(f"it has only {len(head)} bytes")
     if not any(head):

@@ -209,7 +209,7 @@ def from_bytes(data: Any, dtype: Any, shape: Any, order: Any) -> NDArray[Any]:
 
 
 def _own(view: NDArray[Any]) -> NDArray[Any]:
-    return view.astype(view.dtype.newbyteorder("=") if not view.dtype.isnative else view.dtype)
+    return view.astype(view.dtype if view.dtype.isnative else view.dtype.newbyteorder("="))
 
 
 def _array(builder: Builder, state: Any) -> NDArray[Any]:

@@ -18,6 +18,7 @@ import weakref
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -278,11 +279,8 @@ class Record:
     def _read_and_check(self, offset: int, out: memoryview) -> None:
         """The bytes around those that are wanted are read only for the checksum."""
         crc, end = 0, offset + len(out)
-        for first, last, is_wanted in (
-            (0, offset, False),
-            (offset, end, True),
-            (end, self.nbytes, False),
-        ):
+        for first, last in pairwise((0, offset, end, self.nbytes)):
+            is_wanted = (first, last) == (offset, end)
             for at in range(first, last, _CRC_CHUNK):
                 length = min(_CRC_CHUNK, last - at)
                 chunk = out[at - offset :][:length] if is_wanted else memoryview(bytearray(length))

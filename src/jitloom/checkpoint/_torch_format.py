@@ -174,8 +174,9 @@ class _StorageId:
 
 
 class _TorchPickler(Pickler):
-    def __init__(self, file: BinaryIO, protocol: int = 2) -> None:
-        super().__init__(file, protocol=protocol)
+    def __init__(self, protocol: int = 2) -> None:
+        self.buffer = io.BytesIO()
+        super().__init__(self.buffer, protocol=protocol)
         self.storages: dict[FileTensor, _StorageId] = {}
 
     def persistent_id(self, obj: Any) -> Any:
@@ -193,30 +194,21 @@ class _TorchPickler(Pickler):
         storage, offset, strides = tensor.view or View(tensor, 0, row_major_strides(shape))
         kind = DTYPES[name].storage
         if storage not in self.storages:
-            declared = (
-                ForeignGlobal("torch", kind)
-                if kind
-                else ForeignGlobal("torch.storage", "UntypedStorage")
-            )
+            declared = ("torch", kind) if kind else ("torch.storage", "UntypedStorage")
             length = math.prod(storage.shape) if kind else storage.nbytes
             key = str(len(self.storages))
-            self.storages[storage] = _StorageId(("storage", declared, key, "cpu", length))
-        view: tuple[Any, ...] = (
-            self.storages[storage],
-            offset,
-            shape,
-            strides,
-            tensor.requires_grad,
-            OrderedDict(),
-        )
+            fields = "storage", ForeignGlobal(*declared), key, "cpu", length
+            self.storages[storage] = _StorageId(fields)
+        hooks: Any = OrderedDict()
+        view = self.storages[storage], offset, shape, strides, tensor.requires_grad, hooks
         return (_TYPED, view) if kind else (_UNTYPED, (*view, ForeignGlobal("torch", name)))
 
 
 class _ObjectPickler(_TorchPickler):
     """Pickles any object, as PyTorch does. `export` speaks for those of the front end."""
 
-    def __init__(self, file: BinaryIO, export: Callable[[Any], Any], protocol: int) -> None:
-        super().__init__(file, protocol)
+    def __init__(self, export: Callable[[Any], Any], protocol: int) -> None:
+        super().__init__(protocol)
         self._export = export
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
@@ -245,23 +237,21 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> None:
 
 
 def write(content: Any, file: BinaryIO, export: Callable[[Any], Any]) -> None:
-    buffer = io.BytesIO()
-    _archive(_TorchPickler(buffer), plain(content, export), buffer, file)
+    _archive(_TorchPickler(), plain(content, export), file)
 
 
 def write_objects(
     content: Any, file: BinaryIO, export: Callable[[Any], Any], *, base: type[Any], protocol: int
 ) -> None:
-    """`export` may also give a `Foreign`, `Recipe` or `Subclassed`. `base` is a pickler class."""
-    buffer = io.BytesIO()
+    """`export` may also give a `ForeignGlobal`, `Reduce` or `Subclassed`. `base` is a pickler."""
     kind = _ObjectPickler if base is pickle.Pickler else type("Pickler", (_ObjectPickler, base), {})
-    _archive(kind(buffer, export, protocol), content, buffer, file)
+    _archive(kind(export, protocol), content, file)
 
 
-def _archive(pickler: _TorchPickler, content: Any, buffer: io.BytesIO, file: BinaryIO) -> None:
+def _archive(pickler: _TorchPickler, content: Any, file: BinaryIO) -> None:
     pickler.dump(content)
     with zipfile.ZipFile(file, "w") as archive:
-        _add(archive, "data.pkl", buffer.getvalue())
+        _add(archive, "data.pkl", pickler.buffer.getvalue())
         _add(archive, "byteorder", sys.byteorder.encode())
         for key, storage in enumerate(pickler.storages):
             _add(archive, f"data/{key}", storage.row_major_bytes())

@@ -124,7 +124,7 @@ class TorchObjects:
             "qtensor": self._quantised,
             "sparse_tensor": self._sparse,
             "device_tensor_from_numpy": lambda x, dtype, *_: self._cast(FileTensor.of(x), dtype),
-            "device_tensor_from_cpu_tensor": self._from_cpu,
+            "device_tensor_from_cpu_tensor": lambda x, to, *_: self._cast(self._part(x), to),
             "meta_tensor_no_storage": lambda *args: Placeholder("torch.Tensor (meta)", args),
         }
         return {
@@ -144,18 +144,10 @@ class TorchObjects:
         flags = rest[3] if len(rest) > 3 else None
         return self._tensor(storage, self._dtype(rest[2]), (offset, shape, strides), flags, rest)
 
-    def _tensor(
-        self,
-        storage: Any,
-        dtype: Any,
-        place: tuple[Any, Any, Any],
-        flags: Any,
-        rest: tuple[Any, ...],
-    ) -> Any:
+    def _tensor(self, storage: Any, dtype: Any, place: Any, flags: Any, rest: Any) -> Any:
         tensor = _with_flags(_view(_storage(storage), dtype, *place), flags)
-        tensor = replace(
-            tensor, requires_grad=bool(rest) and rest[0] is True, location=storage.location
-        )
+        requires_grad = bool(rest) and rest[0] is True
+        tensor = replace(tensor, requires_grad=requires_grad, location=storage.location)
         offset, _, strides = place
         if flags or not tensor.nbytes:
             return self._make_stored(tensor)
@@ -201,9 +193,6 @@ class TorchObjects:
 
     def _parameter(self, data: Any, *_: Any) -> Any:
         return data
-
-    def _from_cpu(self, data: Any, dtype: Any, *_: Any) -> Any:
-        return self._cast(self._part(data), dtype)
 
     def _cast(self, tensor: FileTensor, name: Any) -> Any:
         dtype = self._dtype(name)

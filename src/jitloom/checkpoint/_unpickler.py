@@ -8,6 +8,7 @@ a pickle may build, fill and call. The opcodes' arguments are decoded by `pickle
 from __future__ import annotations
 
 import codecs
+import pickle
 import pickletools
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -176,9 +177,6 @@ class Builder:
         self.context.budget.spend(nbytes, "objects that it builds repeatedly")
 
 
-HIGHEST_PROTOCOL = 5
-
-
 class _Machine:
     def __init__(self, builder: Builder, persistent: Callable[[Any], Any]) -> None:
         self.builder = builder
@@ -210,7 +208,7 @@ class _Machine:
         self.stack.append(value.result if type(value) is AwaitingState and value.is_done else value)
 
     def protocol(self, version: int) -> None:
-        if version > HIGHEST_PROTOCOL:
+        if version > pickle.HIGHEST_PROTOCOL:
             raise damaged(f"there is no pickle protocol {version}")
 
     def fill(self, items: list[Any], method: Callable[[Any, list[Any]], None]) -> None:
@@ -220,9 +218,6 @@ class _Machine:
         method(container, self.marked())
         return container
 
-    def set_state(self, _: None) -> None:
-        self.push(self.builder.set_state(*self.take(2)))
-
     def old_instance(self, name: str | None) -> None:
         args = self.marked()
         kind = args.pop(0) if name is None else self.builder.find(*name.split(" ", 1))
@@ -230,10 +225,6 @@ class _Machine:
 
 
 _Step = Callable[[_Machine, Any], object]
-
-
-def _pushing(compute: Callable[[_Machine], Any]) -> _Step:
-    return lambda m, _: m.push(compute(m))
 
 
 _LITERALS = (
@@ -252,7 +243,7 @@ _STEPS: dict[str, _Step] = {
     "MARK": _Machine.mark,
     "POP": lambda m, _: m.stack.pop() if m.stack else m.marked(),
     "POP_MARK": lambda m, _: m.marked(),
-    "DUP": _pushing(lambda m: m.stack[-1]),
+    "DUP": lambda m, _: m.push(m.stack[-1]),
     "NEWTRUE": lambda m, _: m.push(True),
     "NEWFALSE": lambda m, _: m.push(False),
     "EMPTY_TUPLE": lambda m, _: m.push(()),
@@ -260,26 +251,26 @@ _STEPS: dict[str, _Step] = {
     "EMPTY_DICT": lambda m, _: m.push({}),
     "EMPTY_SET": lambda m, _: m.push(set()),
     "TUPLE1": lambda m, _: m.push((m.stack.pop(),)),
-    "TUPLE2": _pushing(lambda m: tuple(m.take(2))),
-    "TUPLE3": _pushing(lambda m: tuple(m.take(3))),
-    "TUPLE": _pushing(lambda m: tuple(m.marked())),
-    "LIST": _pushing(_Machine.marked),
-    "DICT": _pushing(lambda m: m.filled({}, m.builder.set_items)),
-    "FROZENSET": _pushing(lambda m: frozenset(m.filled(set(), m.builder.add))),
+    "TUPLE2": lambda m, _: m.push(tuple(m.take(2))),
+    "TUPLE3": lambda m, _: m.push(tuple(m.take(3))),
+    "TUPLE": lambda m, _: m.push(tuple(m.marked())),
+    "LIST": lambda m, _: m.push(m.marked()),
+    "DICT": lambda m, _: m.push(m.filled({}, m.builder.set_items)),
+    "FROZENSET": lambda m, _: m.push(frozenset(m.filled(set(), m.builder.add))),
     "APPEND": lambda m, _: m.fill(m.take(1), m.builder.append),
     "APPENDS": lambda m, _: m.fill(m.marked(), m.builder.append),
     "SETITEM": lambda m, _: m.fill(m.take(2), m.builder.set_items),
     "SETITEMS": lambda m, _: m.fill(m.marked(), m.builder.set_items),
     "ADDITEMS": lambda m, _: m.fill(m.marked(), m.builder.add),
     "GLOBAL": lambda m, name: m.push(m.builder.find(*name.split(" ", 1))),
-    "STACK_GLOBAL": _pushing(lambda m: m.builder.find(*m.take(2))),
-    "REDUCE": _pushing(lambda m: m.builder.call(*m.take(2))),
-    "NEWOBJ": _pushing(lambda m: m.builder.instance(*m.take(2))),
-    "NEWOBJ_EX": _pushing(lambda m: m.builder.instance(*m.take(3))),
+    "STACK_GLOBAL": lambda m, _: m.push(m.builder.find(*m.take(2))),
+    "REDUCE": lambda m, _: m.push(m.builder.call(*m.take(2))),
+    "NEWOBJ": lambda m, _: m.push(m.builder.instance(*m.take(2))),
+    "NEWOBJ_EX": lambda m, _: m.push(m.builder.instance(*m.take(3))),
     "INST": _Machine.old_instance,
     "OBJ": _Machine.old_instance,
-    "BUILD": _Machine.set_state,
-    "BINPERSID": _pushing(lambda m: m.persistent(m.stack.pop())),
+    "BUILD": lambda m, _: m.push(m.builder.set_state(*m.take(2))),
+    "BINPERSID": lambda m, _: m.push(m.persistent(m.stack.pop())),
     "READONLY_BUFFER": lambda m, _: None,
 }
 
@@ -298,12 +289,8 @@ def _two_lines(stream: BinaryIO) -> str:
 
 
 _DECODERS = {"STRING": _python2_string, "GLOBAL": _two_lines, "INST": _two_lines}
-_OPCODES: dict[bytes, tuple[str, Any, _Step | None]] = {
-    op.code.encode("latin-1"): (
-        op.name,
-        _DECODERS.get(op.name, op.arg and op.arg.reader),
-        _STEPS.get(op.name),
-    )
+_OPCODES: dict[bytes, tuple[str, Any]] = {
+    op.code.encode("latin-1"): (op.name, _DECODERS.get(op.name, op.arg and op.arg.reader))
     for op in pickletools.opcodes
 }
 
@@ -316,8 +303,8 @@ def unpickle(stream: BinaryIO, builder: Builder, persistent: Callable[[Any], Any
     while (code := stream.read(1)) != b".":
         if not code:
             raise truncated("its pickle has no end")
-        name, decode, step = _OPCODES.get(code, (f"0x{code.hex()}", None, None))
-        if step is None:
+        name, decode = _OPCODES.get(code, (f"0x{code.hex()}", None))
+        if (step := _STEPS.get(name)) is None:
             raise damaged(f"its pickle has the unusable opcode {name} at byte {stream.tell() - 1}")
         try:
             step(machine, decode and decode(stream))

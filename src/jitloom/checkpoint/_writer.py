@@ -42,7 +42,7 @@ def write(
     *,
     writer: Writer | None = None,
 ) -> None:
-    """`export` gives a `Tensor`, a str or a tuple for the front end's objects, and others as is.
+    """`export` gives a `FileTensor`, str or tuple for the front end's objects, and others as is.
 
     `writer` takes the place of the format's own.
     """

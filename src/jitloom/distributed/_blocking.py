@@ -61,15 +61,6 @@ def gather_objects(content: Any) -> list[Any]:
         return list(ranks.allgather(content))
 
 
-def once_on_this_host(name: str, work: Callable[[], None]) -> None:
-    """Do `work`, or wait for another rank that has asked for `name` at the same place."""
-    if not WORLD.is_active:
-        work()
-        return
-    flush_collectives()  # `work` may need one, which a rank that waits for it could not join
-    _run_once(name, collective_count(), work)
-
-
 def _flush_at_exit() -> None:
     try:
         if WORLD.can_communicate:
@@ -89,11 +80,16 @@ _REQUESTS: Counter[tuple[str, int]] = Counter()
 _LOCK = threading.Lock()
 
 
-def _run_once(name: str, sequence_number: int, work: Callable[[], None]) -> None:
+def once_on_this_host(name: str, work: Callable[[], None]) -> None:
     """Do `work`, or wait for the rank that has made the same request first.
 
-    Requests are the same if they are a rank's nth for `name` after that many collectives.
+    Requests are the same if they are a rank's nth for `name` after the same number of collectives.
     """
+    if not WORLD.is_active:
+        work()
+        return
+    flush_collectives()  # `work` may need one, which a rank that waits for it could not join
+    sequence_number = collective_count()
     key = int.from_bytes(blake2b(os.fsencode(name), digest_size=7).digest())
     with _LOCK:
         _REQUESTS[name, sequence_number] += 1

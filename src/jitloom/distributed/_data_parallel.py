@@ -126,9 +126,7 @@ def batch_norm_training(
         operands = x, weight, bias, running_mean, running_variance, eps, momentum
         return recorded(kind, normalization.batch_norm_training, *operands, unbiased=unbiased)  # type: ignore[no-any-return]
     own = recorded(kind, local_batch_norm_stats, x, running_mean, BATCHES.counts(x))
-    pooled = exchange(kind, own, _GATHER), running_mean, running_variance, momentum
-    centre, spread, mean, variance = recorded(
-        kind, sync_batch_norm_stats, *pooled, unbiased=unbiased
-    )
-    y = recorded(kind, normalization.batch_norm_inference, x, weight, bias, centre, spread, eps)
-    return y, mean, variance
+    gathered = exchange(kind, own, _GATHER), running_mean, running_variance, momentum
+    mean, variance, *running = recorded(kind, sync_batch_norm_stats, *gathered, unbiased=unbiased)
+    y = recorded(kind, normalization.batch_norm_inference, x, weight, bias, mean, variance, eps)
+    return y, *running

@@ -52,15 +52,11 @@ def _fused(run: PlanRun, origins: Collection[int], library_call: ExternCall | No
     calls = {n: call for n, call in recorded.items() if isinstance(call, Call)}
     if not calls:
         return FusedOps([], [], None, None)
-    of_library, name = (
-        (library_call.node.origin, type(library_call.primitive).__name__)
-        if library_call
-        else (-1, "")
-    )
+    of_library = library_call.node.origin if library_call else -1
+    name = type(library_call.primitive).__name__ if library_call else ""
     leading = max(calls, key=lambda n: (n == of_library, calls[n].kind == "other", n))
-    return FusedOps(
-        list(calls), list(calls.values()), calls[leading], run.origins[leading][1], name
-    )
+    site = run.origins[leading][1]
+    return FusedOps(list(calls), list(calls.values()), calls[leading], site, name)
 
 
 def signature(call: Call) -> str:

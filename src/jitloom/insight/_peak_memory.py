@@ -17,7 +17,7 @@ from jitloom._engine.runtime.value import LOCK, Value
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom.insight import _origins
 from jitloom.insight._observers import measuring, observe_runs
-from jitloom.insight._tables import MAX_ROWS, check_limit, in_units, table
+from jitloom.insight._tables import MAX_ROWS, in_units, split_at, table
 
 
 @dataclass
@@ -51,8 +51,7 @@ class MemoryProfile:
 
     def table(self, limit: int | None = MAX_ROWS) -> str:
         """A row for each of the largest `limit` lines."""
-        check_limit(limit)
-        shown, rest = self.lines[:limit], self.lines[len(self.lines[:limit]) :]
+        shown, rest = split_at(self.lines, limit)
         rows = [
             [
                 *self._share(each.nbytes),

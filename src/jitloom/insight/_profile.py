@@ -18,7 +18,7 @@ from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.executable import PlanRun
 from jitloom.insight import _origins
 from jitloom.insight._observers import measuring, observe_kernels, observe_runs
-from jitloom.insight._tables import MAX_ROWS, check_limit, counted, table
+from jitloom.insight._tables import MAX_ROWS, counted, split_at, table
 
 
 @dataclass(frozen=True)
@@ -121,13 +121,12 @@ class Profile:
         """A row for each kernel, line or op, the slowest `limit` of them."""
         if by not in _GROUPINGS:
             raise ValueError(f"A profile is tabled by {', '.join(_GROUPINGS)}, not by {by!r}.")
-        check_limit(limit)
         names, key = _GROUPINGS[by]
         groups: dict[tuple[Any, ...], list[KernelProfile]] = {}
         for kernel in self._kernels.values():
             groups.setdefault(key(kernel), []).append(kernel)
         ranked = sorted(groups.items(), key=lambda item: -_nanoseconds(item[1]))
-        shown, rest = ranked[:limit], ranked[len(ranked[:limit]) :]
+        shown, rest = split_at(ranked, limit)
         total = _nanoseconds(self.kernels)
         rows = [
             [*_figures(group, total), _origins.short_line(first), *others[: len(names) - 1]]
@@ -141,7 +140,10 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write each launch in Chrome's trace format, which Perfetto opens."""
-        write_trace(path, self._launches)
+        import json  # noqa: PLC0415 - every program imports this module
+
+        with Path(path).open("w", encoding="utf-8") as file:
+            json.dump({"displayTimeUnit": "ns", "traceEvents": list(_events(self._launches))}, file)
 
     def __repr__(self) -> str:
         return self.table()
@@ -244,13 +246,6 @@ class Launch(NamedTuple):
     thread: str
     start: int
     nanoseconds: int
-
-
-def write_trace(path: str | os.PathLike[str], launches: Collection[Launch]) -> None:
-    import json  # noqa: PLC0415 - every program imports this module
-
-    with Path(path).open("w", encoding="utf-8") as file:
-        json.dump({"displayTimeUnit": "ns", "traceEvents": list(_events(launches))}, file)
 
 
 def _events(launches: Collection[Launch]) -> Iterator[dict[str, Any]]:

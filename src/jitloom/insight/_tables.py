@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+T = TypeVar("T")
 MAX_ROWS = 30
 
 
@@ -30,6 +32,8 @@ def in_units(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def check_limit(limit: int | None) -> None:
+def split_at(rows: list[T], limit: int | None) -> tuple[list[T], list[T]]:
+    """The rows that are shown, and the rest."""
     if limit is not None and limit < 0:
         raise ValueError(f"limit is a number of rows, or None for all, but got {limit}.")
+    return rows[:limit], [] if limit is None else rows[limit:]

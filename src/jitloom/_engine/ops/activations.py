@@ -23,7 +23,7 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
 from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_channels
-from jitloom._engine.ops.elementwise import as_float, clamp, like, rounded_once
+from jitloom._engine.ops.elementwise import as_float, clamp, like, rounded_once, unary_float
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.reductions import Axes
 from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
@@ -97,40 +97,22 @@ def threshold(x: Node, limit: Node, value: Node) -> Node:
 
 
 @composite
-def hard_sigmoid(x: Node) -> Node:
-    return like(relu6(as_float(x) + 3) / 6, x)
-
-
-@composite
-def hard_swish(x: Node) -> Node:
-    working = as_float(x)
-    return like(working * hard_sigmoid(working), x)
-
-
-@composite
 @rounded_once
 def shrink(x: Node, radius: Node, *, soft: bool) -> Node:
     """Zero within `radius` of zero. Beyond it `x`, moved that much closer if `soft`."""
     return where(abs(x) <= radius, 0, x - sign(x) * radius if soft else x)
 
 
-@saves(NO)
-@composite
-def tanh_shrink(x: Node) -> Node:
-    working = as_float(x)
-    return like(working - TANH(working), x)
-
-
-@composite
-def softsign(x: Node) -> Node:
-    working = as_float(x)
-    return like(working / (abs(working) + 1), x)
-
-
-@saves(output=SAME)
-@composite
-def sigmoid(x: Node) -> Node:
-    return like(1 / (1 + EXP(-as_float(x))), x)
+hard_sigmoid = unary_float("hard_sigmoid", lambda x: relu6(x + 3) / 6)
+hard_swish = unary_float("hard_swish", lambda x: x * hard_sigmoid(x))
+softsign = unary_float("softsign", lambda x: x / (abs(x) + 1))
+tanh_shrink = saves(NO)(unary_float("tanh_shrink", lambda x: x - TANH(x)))
+sigmoid = saves(output=SAME)(unary_float("sigmoid", lambda x: 1 / (1 + EXP(-x))))
+silu = saves(SAME)(unary_float("silu", lambda x: x * sigmoid(x)))
+mish = saves(SAME)(
+    unary_float("mish", lambda x: x * TANH(softplus(x, as_node(1.0), as_node(20.0))))
+)
+log_sigmoid = unary_float("log_sigmoid", lambda x: where(x > 0, 0, x) - LOG1P(EXP(-abs(x))))
 
 
 @sigmoid.gradient
@@ -139,22 +121,9 @@ def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * out * (1 - out)]
 
 
-@composite
-def log_sigmoid(x: Node) -> Node:
-    working = as_float(x)
-    return like(where(working > 0, 0, working) - LOG1P(EXP(-abs(working))), x)
-
-
 @log_sigmoid.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad * sigmoid(-as_float(x))]
-
-
-@saves(SAME)
-@composite
-def silu(x: Node) -> Node:
-    working = as_float(x)
-    return like(working * sigmoid(working), x)
 
 
 @composite
@@ -187,13 +156,6 @@ def softplus(x: Node, beta: Node, threshold: Node) -> Node:
     return like(
         where(is_linear, working, LOG1P(EXP(where(is_linear, 0, working * beta))) / beta), x
     )
-
-
-@saves(SAME)
-@composite
-def mish(x: Node) -> Node:
-    working = as_float(x)
-    return like(working * TANH(softplus(working, 1.0, 20.0)), x)  # type: ignore[arg-type]
 
 
 def _shifted(who: str, x: Node, axes: Axes) -> tuple[Node, tuple[int, ...]]:

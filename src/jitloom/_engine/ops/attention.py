@@ -16,7 +16,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes, constant, where
 from jitloom._engine.ir.node import Gradients, Node, Shape, stored
-from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reindex, reshape
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reshape
 from jitloom._engine.ops.activations import softmax
 from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import check_float
@@ -26,7 +26,7 @@ from jitloom._engine.ops.manipulation import concat
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.reductions import mean
 from jitloom._engine.ops.saved import OTHER, saves
-from jitloom._engine.ops.shapes import flatten, permute, squeeze, swap_axes, unsqueeze
+from jitloom._engine.ops.shapes import crop_or_pad, flatten, permute, squeeze, swap_axes, unsqueeze
 from jitloom._engine.purity import pure
 
 Span: TypeAlias = tuple[int, int] | None
@@ -123,10 +123,8 @@ def attention(
     return (_recomputing if is_long else _in_blocks)(query, key, value, mask, scale, causal=causal)
 
 
-def _in_blocks(
-    query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *, causal: bool
-) -> Node:
-    whole = _Attention(query, key, value, mask, scale, causal)
+def _in_blocks(*operands: Any, causal: bool) -> Node:
+    whole = _Attention._make([*operands, causal])
     blocks = [whole.block(span) for span in whole.spans()]
     return concat(*blocks, axis=-2) if len(blocks) > 1 else blocks[0]
 
@@ -135,17 +133,8 @@ _recomputing = composite(_in_blocks)
 
 
 @_recomputing.gradient
-def _(
-    grad: Node,
-    out: Node,
-    query: Node,
-    key: Node,
-    value: Node,
-    mask: Node | None,
-    scale: Node,
-    *,
-    causal: bool,
-) -> Gradients:
+def _(grad: Node, out: Node, *operands: Any, causal: bool) -> Gradients:
+    query, key, value, mask, scale = operands
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
     recomputed = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
     targets = [x for x in recomputed[:4] if isinstance(x, Node) and x.dtype.is_float]
@@ -259,8 +248,7 @@ def split_heads(
     term = _merged_mask(mask, padding, scores)
     key, value = _with_extra_keys(key, bias_k, add_zero), _with_extra_keys(value, bias_v, add_zero)
     if term is not None:
-        space = axes_over(*term.shape[:-1], key.shape[2])
-        term = reindex(term, space, space)  # zeros for the further keys
+        term = crop_or_pad(term, *term.shape[:-1], key.shape[2])  # zeros for the further keys
     return query, key, value, term
 
 

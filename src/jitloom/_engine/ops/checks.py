@@ -38,11 +38,6 @@ def check_shape(who: str, shape: Sequence[int]) -> None:
         raise ShapeError(f"{who} got shape {list(shape)}, but an extent cannot be negative.")
 
 
-def check_rank(who: str, x: Node, rank: int, layout: str) -> None:
-    if x.ndim != rank:
-        raise ShapeError(f"{who} expects {layout}, but the input has shape {list(x.shape)}.")
-
-
 def check_channels(who: str, x: Node, expected: int) -> None:
     if x.ndim < 2 or x.shape[1] != expected:
         raise ShapeError(

@@ -12,7 +12,7 @@ from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.autocast import low_precision
-from jitloom._engine.ops.checks import PerAxis, check_parameter, check_rank, check_shape, per_axis
+from jitloom._engine.ops.checks import PerAxis, check_parameter, check_shape, per_axis
 from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.products import add_bias
 from jitloom._engine.ops.saved import SAME, saves
@@ -76,6 +76,23 @@ def sliding(who: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: Pe
     )
 
 
+def _check_weight(
+    who: str, x: Node, weight: Node, rank: int, groups: int, transposed: bool
+) -> None:
+    if (
+        not x.ndim == weight.ndim == rank + 2
+        or groups < 1
+        or x.shape[1] != (weight.shape[0] if transposed else weight.shape[1] * groups)
+        or weight.shape[0] % groups != 0
+    ):
+        layout = "channels, filters" if transposed else "filters, channels"
+        raise ShapeError(
+            f"{who} with groups={groups} cannot apply a weight of shape {list(weight.shape)} "
+            f"to an input of shape {list(x.shape)}.",
+            hint=f"They are [{layout} / groups, *kernel] and [batch, channels, *space].",
+        )
+
+
 @saves(SAME)
 @low_precision()
 @composite
@@ -83,17 +100,7 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     """x is [batch, channels, *space] and weight is [filters, channels / groups, *kernel]."""
     rank = len(sliding.stride)
     who = f"conv{rank}d"
-    if (
-        not x.ndim == weight.ndim == rank + 2
-        or groups < 1
-        or x.shape[1] != weight.shape[1] * groups
-        or weight.shape[0] % groups != 0
-    ):
-        raise ShapeError(
-            f"{who} with groups={groups} cannot apply a weight of shape {list(weight.shape)} "
-            f"to an input of shape {list(x.shape)}.",
-            hint="They are [filters, channels / groups, *kernel] and [batch, channels, *space].",
-        )
+    _check_weight(who, x, weight, rank, groups, transposed=False)
     filters, channels, *kernel = weight.shape
     check_parameter(who, "bias", bias, [filters])
     steps = sliding.steps(who, x.shape, kernel)
@@ -124,17 +131,7 @@ def transposed_convolution(
     """The adjoint of `convolution`. Here weight is [channels, filters / groups, *kernel]."""
     rank = len(sliding.stride)
     who = f"conv_transpose{rank}d"
-    if (
-        not x.ndim == weight.ndim == rank + 2
-        or groups < 1
-        or x.shape[1] != weight.shape[0]
-        or weight.shape[0] % groups != 0
-    ):
-        raise ShapeError(
-            f"{who} with groups={groups} cannot apply a weight of shape {list(weight.shape)} "
-            f"to an input of shape {list(x.shape)}.",
-            hint="They are [channels, filters / groups, *kernel] and [batch, channels, *space].",
-        )
+    _check_weight(who, x, weight, rank, groups, transposed=True)
     channels, filters, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     check_parameter(who, "bias", bias, [filters * groups])
     extents = _transposed_extents(who, x, kernel, sliding, output_padding)
@@ -173,7 +170,11 @@ def _transposed_extents(
 def unfold(x: Node, *, kernel: Shape, sliding: Sliding) -> Node:
     """[batch, channels, *space] to [batch, channels * taps, windows]."""
     rank = len(kernel)
-    check_rank("unfold", x, rank + 2, f"[batch, channels] and {rank} more axes")
+    if x.ndim != rank + 2:
+        raise ShapeError(
+            f"unfold expects [batch, channels] and {rank} more axes, "
+            f"but the input has shape {list(x.shape)}."
+        )
     steps = sliding.steps("unfold", x.shape, kernel)
     space = axes_over(*x.shape[:2], *kernel, *steps)
     patches = reindex(x, space, (*space[:2], *sliding.at(space[-rank:], space[2:-rank])))

@@ -180,14 +180,11 @@ def dirichlet_kl(alpha: Node, other_alpha: Node) -> Node:
     )
 
 
-def _log_choose(total: Node, count: Node) -> Node:
-    return lgamma(total + 1) - lgamma(count + 1) - lgamma(total - count + 1)
-
-
 @composite
 def binomial_log_prob(x: Node, total: Node, failure: Node, success: Node) -> Node:
     x, total = x.cast(success.dtype), total.cast(success.dtype)
-    return _log_choose(total, x) + _weighted(total - x, failure) + _weighted(x, success)
+    log_choose = lgamma(total + 1) - lgamma(x + 1) - lgamma(total - x + 1)
+    return log_choose + _weighted(total - x, failure) + _weighted(x, success)
 
 
 @composite

@@ -168,13 +168,14 @@ for _op in (BINARY["add"], BINARY["sub"], UNARY["neg"]):
 _LN2 = math.log(2)
 
 
-def _of_a_float(name: str, formula: Callable[[Node], Node]) -> Composite[[Node], Node]:
+def unary_float(name: str, formula: Callable[[Node], Node]) -> Composite[[Node], Node]:
+    """The composite that applies `formula` in working precision."""
     return Composite(lambda x: like(formula(as_float(x)), x), name=name)
 
 
-def _of_two_floats(name: str, formula: Callable[[Node, Node], Node]) -> Composite[..., Node]:
+def _binary_float(name: str, formula: Callable[[Node, Node], Node]) -> Composite[..., Node]:
     def body(a: Node, b: Node) -> Node:
-        dtype = ops.common_dtype([a, b])
+        dtype = common_dtype([a, b])
         dtype = dtype if dtype.is_float else FLOAT32
         return formula(a.cast(dtype.working), b.cast(dtype.working)).cast(dtype)
 
@@ -201,21 +202,22 @@ def _is_negative(x: Node) -> Node:
     return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
 
 
-reciprocal = _of_a_float("reciprocal", lambda x: 1 / x)
-exp2 = _of_a_float("exp2", lambda x: 2.0**x)
-entr = _of_a_float("entr", lambda x: where(x < 0, -math.inf, -_x_log_y(x, x)))
-sinc = _of_a_float("sinc", _sinc)
-frac = _of_a_float("frac", lambda x: x - ops.TRUNC(x))
-deg2rad = _of_a_float("deg2rad", lambda x: x * (math.pi / 180))
-rad2deg = _of_a_float("rad2deg", lambda x: x * (180 / math.pi))
-logaddexp = _of_two_floats("logaddexp", _log_add_exp)
-logaddexp2 = _of_two_floats("logaddexp2", lambda a, b: _log_add_exp(a * _LN2, b * _LN2) / _LN2)
-ldexp = _of_two_floats("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLOAT64))
-xlogy = _of_two_floats("xlogy", _x_log_y)
-copysign = _of_two_floats("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
+reciprocal = unary_float("reciprocal", lambda x: 1 / x)
+rsqrt = unary_float("rsqrt", lambda x: 1 / ops.SQRT(x))
+exp2 = unary_float("exp2", lambda x: 2.0**x)
+entr = unary_float("entr", lambda x: where(x < 0, -math.inf, -_x_log_y(x, x)))
+sinc = unary_float("sinc", _sinc)
+frac = unary_float("frac", lambda x: x - ops.TRUNC(x))
+deg2rad = unary_float("deg2rad", lambda x: x * (math.pi / 180))
+rad2deg = unary_float("rad2deg", lambda x: x * (180 / math.pi))
+logaddexp = _binary_float("logaddexp", _log_add_exp)
+logaddexp2 = _binary_float("logaddexp2", lambda a, b: _log_add_exp(a * _LN2, b * _LN2) / _LN2)
+ldexp = _binary_float("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLOAT64))
+xlogy = _binary_float("xlogy", _x_log_y)
+copysign = _binary_float("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 signbit = Composite(_is_negative, name="signbit")
-saves(output=OTHER)(reciprocal)
-saves(output=OTHER)(exp2)
+for _op in (reciprocal, rsqrt, exp2):
+    saves(output=OTHER)(_op)
 saves(NO, OTHER, output=OTHER)(ldexp)
 saves(OTHER, NO, output=OTHER)(copysign)
 
@@ -241,7 +243,7 @@ def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
 @composite
 @rounded_once
 def trunc_divide(a: Node, b: Node) -> Node:
-    if ops.common_dtype([a, b]).is_float:
+    if common_dtype([a, b]).is_float:
         return ops.TRUNC(a / b)
     floored = a // b
     return floored + ((a % b).ne(0) & (a < 0).ne(b < 0)).cast(floored.dtype)
@@ -282,7 +284,7 @@ def fmin_or_fmax(a: Node, b: Node, *, op: str) -> Node:
 @composite
 @rounded_once
 def add_scaled(a: Node, b: Node, scale: Node) -> Node:
-    return a + b.cast(ops.common_dtype([a, b])) * scale
+    return a + b.cast(common_dtype([a, b])) * scale
 
 
 @saves(SAME)
@@ -336,10 +338,7 @@ def _logarithm(x: Node, base: int) -> Node:
     return where((float(base) ** whole).eq(x), whole, estimate)
 
 
-@saves(SAME)
-@composite
-def log2(x: Node) -> Node:
-    return like(_logarithm(as_float(x), 2), x)
+log2 = saves(SAME)(unary_float("log2", lambda x: _logarithm(x, 2)))
 
 
 @log2.gradient
@@ -358,12 +357,6 @@ def log10(x: Node) -> Node:
 @log10.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     return [grad / (as_float(x) * math.log(10))]
-
-
-@saves(output=OTHER)
-@composite
-def rsqrt(x: Node) -> Node:
-    return like(1 / ops.SQRT(as_float(x)), x)
 
 
 @saves(OTHER, output=OTHER)

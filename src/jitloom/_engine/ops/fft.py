@@ -24,7 +24,7 @@ from jitloom._engine.ops.checks import axes_of
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.manipulation import flip, pad
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.shapes import swap_axes
+from jitloom._engine.ops.shapes import crop_or_pad, sliding_windows, swap_axes
 
 _GOOD_RADIX = 32
 _GREATEST_RADIX = 128
@@ -85,9 +85,8 @@ def _cooley_tukey(z: Node, radices: list[int], sign: int) -> Node:
 
 
 def _fitted(z: Node, length: int) -> Node:
-    """Cut, or filled up with zeros, to two parts of `length`."""
-    space = axes_over(z.shape[0], 2, length)
-    return reindex(z, space, space)
+    """Cropped or zero-padded to two parts of `length`."""
+    return crop_or_pad(z, z.shape[0], 2, length)
 
 
 def _bluestein(z: Node, length: int, sign: int) -> Node:
@@ -188,10 +187,7 @@ def stft_frames(x: Node, *, width: int, hop: int, margin: int, mode: str) -> Nod
     if x.ndim not in (1, 2) or x.shape[-1] + 2 * margin < width:
         raise ShapeError(f"stft cannot cut frames of {width} from signals of {list(x.shape)}.")
     padded = pad(x, None, widths=((margin, margin),), mode=mode)
-    *batch, frame, i = space = axes_over(
-        *x.shape[:-1], (padded.shape[-1] - width) // hop + 1, width
-    )
-    return reindex(padded, space, (*batch, frame * hop + i), in_bounds=True)
+    return sliding_windows(padded, axis=x.ndim - 1, size=width, step=hop)
 
 
 @composite(sizes=("hop", "start", "length"))

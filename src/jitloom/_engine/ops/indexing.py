@@ -13,7 +13,7 @@ from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.algebra import coordinates
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32, INT64
+from jitloom._engine.ir.dtypes import INT32, INT64, DType
 from jitloom._engine.ir.elementwise import MAXIMUM, broadcast_shapes, check_index, constant, where
 from jitloom._engine.ir.expr import Axis, Index, Lookup, as_index
 from jitloom._engine.ir.node import Node
@@ -113,6 +113,10 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
     return tuple(key) + (WHOLE,) * (rank - axis)
 
 
+def index_dtype(count: int) -> DType:
+    return INT32 if count < 1 << 31 else INT64
+
+
 def checked_positions(positions: Node, extent: int, *, wrap: bool = True) -> Node:
     """Positions in an axis of `extent`, counted from the front. The flush raises for a bad one."""
     if not positions.dtype.is_integer:
@@ -120,8 +124,7 @@ def checked_positions(positions: Node, extent: int, *, wrap: bool = True) -> Nod
     if extent == 0 and positions.size != 0:
         raise index_error("no index is in range for an axis of size 0")
     wrap = wrap and positions.dtype.kind == "int"
-    is_narrow = positions.dtype is INT32 and extent < 1 << 31
-    positions = positions.cast(INT32 if is_narrow else INT64)
+    positions = positions.cast(index_dtype(extent) if positions.dtype is INT32 else INT64)
     valid = (positions >= (-extent if wrap else 0)) & (positions < extent)
     positions = check_index(positions, valid, extent, "index")
     return where(positions < 0, positions + extent, positions) if wrap else positions
@@ -207,6 +210,13 @@ def masked_fill(x: Node, mask: Node, value: Node) -> Node:
 def narrow(x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
     """`count` slices along `axis`, which counts from the front. They must lie inside `x`."""
     return select(x, key=tuple((start, count, step) if n == axis else WHOLE for n in range(x.ndim)))
+
+
+def shifted(x: Node, axis: int, steps: int, fill: float | None = None) -> Node:
+    """out[i] = x[i - steps] along `axis`, and `fill` or 0 before the start."""
+    space = axes_over(*x.shape)
+    at = [own - steps if n == axis else own for n, own in enumerate(space)]
+    return reindex(x, space, at, fill=fill)
 
 
 @composite

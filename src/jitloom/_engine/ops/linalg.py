@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,21 +20,28 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT64, INT32
 from jitloom._engine.ir.elementwise import CEIL, LOG, broadcast_shapes, constant, full_like, where
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reindex, reshape
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reshape
 from jitloom._engine.ops.checks import check_float
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.manipulation import diag_embed, diagonal, triangle
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.shapes import sum_to, unsqueeze
+from jitloom._engine.ops.shapes import crop_or_pad, sum_to, unsqueeze
+
+Grad: TypeAlias = Planar | None
+"""The gradient of a result, which is None if the loss does not depend on it."""
+
+
+def _check_matrices(who: str, a: Node | NDArray[Any], square: bool = True) -> None:
+    if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+        kind = "square matrices" if square else "matrices"
+        raise ShapeError(f"{who} needs {kind}, but got shape {list(a.shape)}.")
 
 
 def _matrix_op(name: str, compute: Callable[..., Any], *rules: Any, square: bool = True) -> HostOp:
     """A host op whose first operand must be matrices."""
 
     def checked(a: NDArray[Any], *others: Any, **settings: Any) -> Any:
-        if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
-            kind = "square matrices" if square else "matrices"
-            raise ShapeError(f"{name} needs {kind}, but got shape {list(a.shape)}.")
+        _check_matrices(name, a, square)
         return compute(a, *others, **settings)
 
     return HostOp(name, checked, *rules)
@@ -94,12 +101,7 @@ DETERMINANT = _matrix_op(
 
 
 def _log_determinant_rule(
-    by_sign: Planar | None,
-    by_log: Planar | None,
-    a: Planar,
-    sign: Planar,
-    log: Planar,
-    inverse: Planar,
+    by_sign: Grad, by_log: Grad, a: Planar, sign: Planar, log: Planar, inverse: Planar
 ) -> Planar:
     by_angle = None if by_sign is None else (by_sign * sign.conjugate).imag
     grad = Planar(full_like(log.real, 0) if by_log is None else by_log.real, by_angle)
@@ -146,7 +148,7 @@ def _pseudo_inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
 PSEUDO_INVERSE = _matrix_op("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)
 
 
-def _or_zeros(grad: Planar | None, like: Planar) -> Planar:
+def _or_zeros(grad: Grad, like: Planar) -> Planar:
     return Planar(full_like(like.real, 0)) if grad is None else grad
 
 
@@ -155,9 +157,7 @@ def _lower(x: Planar, offset: int = 0) -> Planar:
 
 
 def _resized(x: Planar, rows: int, columns: int) -> Planar:
-    """Cut, or filled up with zeros."""
-    space = axes_over(*x.real.shape[:-2], rows, columns)
-    return x.map(lambda part: reindex(part, space, space))
+    return x.map(lambda part: crop_or_pad(part, *part.shape[:-2], rows, columns))
 
 
 def _row(vectors: Planar) -> Planar:
@@ -203,15 +203,13 @@ def _leading_inverse(r: NDArray[Any]) -> Any:
 
 
 def _leading_inverse_rule(grad: Planar, r: Planar, inverse: Planar) -> Planar:
-    return _resized(-(inverse.adjoint @ grad @ inverse.adjoint), *r.real.shape[-2:])
+    return _resized(_inverse_rule(grad, r, inverse), *r.real.shape[-2:])
 
 
 _LEADING_INVERSE = _matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
 
 
-def _qr_rule(
-    by_q: Planar | None, by_r: Planar | None, a: Planar, q: Planar, r: Planar, inverse: Planar
-) -> Planar:
+def _qr_rule(by_q: Grad, by_r: Grad, a: Planar, q: Planar, r: Planar, inverse: Planar) -> Planar:
     (rows, columns), by_q, by_r = a.real.shape[-2:], _or_zeros(by_q, q), _or_zeros(by_r, r)
     if r.real.shape[-2] > columns:
         raise GradientError("A complete qr of tall matrices has no gradient; use the reduced one.")
@@ -231,15 +229,11 @@ QR = _matrix_op(
 
 
 def _svd_rule(
-    by_u: Planar | None,
-    by_values: Planar | None,
-    by_vh: Planar | None,
-    a: Planar,
-    u: Planar,
-    values: Planar,
-    vh: Planar,
+    by_u: Grad, by_values: Grad, by_vh: Grad, a: Planar, u: Planar, values: Planar, vh: Planar
 ) -> Planar:
     """The vectors that only full matrices have are arbitrary, and count for nothing."""
+    if by_u is by_vh is None:
+        return _values_rule(_or_zeros(by_values, values), u, vh)
     (rows, columns), count = a.real.shape[-2:], values.real.shape[-1]
     inner, row = _on_diagonal(_or_zeros(by_values, values)), _row(values)
     by_u, u = _resized(_or_zeros(by_u, u), rows, count), _resized(u, rows, count)
@@ -262,12 +256,7 @@ def _values_rule(grad: Planar, u: Planar, vh: Planar) -> Planar:
     return (_resized(u, rows, count) * _row(grad)) @ _resized(vh, count, columns)
 
 
-def _svd_or_values_rule(*arrays: Any) -> Planar:
-    by_u, by_values, by_vh, _, u, _, vh = arrays
-    return _values_rule(by_values, u, vh) if by_u is by_vh is None else _svd_rule(*arrays)
-
-
-SVD = _matrix_op("svd", svd, _svd_or_values_rule, square=False)
+SVD = _matrix_op("svd", svd, _svd_rule, square=False)
 SINGULAR_VALUES = _matrix_op(
     "svdvals",
     np.linalg.svdvals,
@@ -278,7 +267,7 @@ SINGULAR_VALUES = _matrix_op(
 
 
 def _eigh_rule(
-    by_values: Planar | None, by_vectors: Planar | None, a: Planar, values: Planar, vectors: Planar
+    by_values: Grad, by_vectors: Grad, a: Planar, values: Planar, vectors: Planar
 ) -> Planar:
     inner = _on_diagonal(_or_zeros(by_values, values))
     if by_vectors is not None:
@@ -291,12 +280,7 @@ EIGH = _matrix_op("eigh", np.linalg.eigh, _eigh_rule)
 
 
 def _eig_rule(
-    by_values: Planar | None,
-    by_vectors: Planar | None,
-    a: Planar,
-    values: Planar,
-    vectors: Planar,
-    inverse: Planar,
+    by_values: Grad, by_vectors: Grad, a: Planar, values: Planar, vectors: Planar, inverse: Planar
 ) -> Planar:
     inner = _on_diagonal(_or_zeros(by_values, values))
     if by_vectors is not None:
@@ -306,23 +290,16 @@ def _eig_rule(
     return inverse.adjoint @ inner @ vectors.adjoint
 
 
-def _inverse_of_vectors(run: Callable[..., Any], a: Any, values: Any, vectors: Any) -> Any:
-    return run(INVERSE, vectors)
+def _eig(a: NDArray[Any]) -> Any:
+    return tuple(x + 0j for x in np.linalg.eig(a))
 
 
-EIG = _matrix_op(
-    "eig", lambda a: tuple(x + 0j for x in np.linalg.eig(a)), _eig_rule, _inverse_of_vectors
-)
+EIG = _matrix_op("eig", _eig, _eig_rule, lambda run, a, _, vectors: run(INVERSE, vectors))
 """Its results are complex, also for a real matrix."""
 
 
 _TERMS = 18
 """Of the exponential series. With a norm of at most 1, the rest is below float64's rounding."""
-
-
-def _check_square(who: str, x: Node) -> None:
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ShapeError(f"{who} needs square matrices, but got shape {list(x.shape)}.")
 
 
 def _identity_like(x: Node) -> Planar:
@@ -341,7 +318,7 @@ def _power(x: Planar, exponent: int) -> Planar:
 @composite
 def matrix_power(real: Node, imag: Node | None, *, exponent: int) -> tuple[Node, Node | None]:
     """By repeated squaring. `exponent` is at least 0."""
-    _check_square("matrix_power", real)
+    _check_matrices("matrix_power", real)
     result = _power(Planar(real, imag), exponent)
     return (result.real, None) if imag is None else result.parts
 
@@ -357,7 +334,7 @@ def _squarings(x: Planar) -> Node:
 @composite
 def matrix_exp_squarings(real: Node, imag: Node | None) -> Node:
     """The `squarings` of `matrix_exp`."""
-    _check_square("matrix_exp", real)
+    _check_matrices("matrix_exp", real)
     check_float("matrix_exp", real)
     if real.size == 0:
         return constant(0, INT32)

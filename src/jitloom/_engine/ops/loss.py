@@ -87,9 +87,8 @@ def nll_loss(
     given, labels = labels.shape, as_indices(reshape(labels, samples))
     valid = (labels >= 0) & (labels < classes)
     counts = None if ignored is None else labels.ne(ignored)
-    labels = check_index(
-        labels, valid if ignored is None else valid | labels.eq(ignored), classes, "label"
-    )
+    valid = valid if ignored is None else valid | labels.eq(ignored)
+    labels = check_index(labels, valid, classes, "label")
 
     n, class_, *rest = space = axes_over(*scores.shape)
     chosen = reindex(labels.cast(INT32), space, (n, *rest), in_bounds=True)
@@ -173,7 +172,7 @@ def mse_loss(output: Node, target: Node, weight: Node | None = None, *, reductio
 @composite
 @rounded_once
 def l1_loss(output: Node, target: Node, weight: Node | None = None, *, reduction: str) -> Node:
-    """Weighted as `squared_error` is."""
+    """Weighted as `mse_loss` is."""
     difference = output - target
     return like(_weighted_mean("l1_loss", abs(as_float(difference)), weight, reduction), difference)
 

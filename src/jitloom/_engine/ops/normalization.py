@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.autodiff import detach
@@ -15,9 +16,9 @@ from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex,
 from jitloom._engine.ops.checks import check_channels, check_parameter
 from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
-from jitloom._engine.ops.reductions import count_of, mean, variance
+from jitloom._engine.ops.reductions import count_of, keepdims_shape, mean, variance
 from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
-from jitloom._engine.ops.shapes import along, sum_to
+from jitloom._engine.ops.shapes import along, crop_or_pad, sum_to
 
 
 def moving_average(running: Node, batch: Node, momentum: Node) -> Node:
@@ -62,8 +63,7 @@ def _moments(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     if 0 not in axes or x.dtype is FLOAT64:
         mu = mean(x, axes=axes, keepdims=True)
         return mu, variance(x, axes=axes, keepdims=True, correction=0)
-    space = axes_over(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
-    first = reindex(detach(x), space, space)
+    first = crop_or_pad(detach(x), *keepdims_shape(x, axes))
     origin, everywhere = (  # broadcast first, or the origin would be a kernel of its own
         where(abs(each) < math.inf, each, 0).cast(FLOAT64)
         for each in (first, broadcast_to(first, x.shape))
@@ -126,10 +126,19 @@ def _check_trailing(who: str, x: Node, shape: Shape) -> None:
         raise ShapeError(f"{who} expects a shape that ends in {list(shape)}, not {list(x.shape)}.")
 
 
-def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> list[Node | None]:
+def _per_channel(who: str, x: Node, channels: int, **vectors: Node | None) -> list[Any]:
     check_channels(who, x, channels)
     _check_unless_scalar(who, [channels], **vectors)
     return [None if v is None else along(v, 1, x.ndim) for v in vectors.values()]
+
+
+def _batch_axes(x: Node) -> tuple[tuple[int, ...], int]:
+    """The axes that a batch norm reduces, and the count of elements along them."""
+    axes = (0, *range(2, x.ndim))
+    count = count_of(x, axes)
+    if count == 0:
+        raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
+    return axes, count
 
 
 @saves(OTHER, SAME)
@@ -149,10 +158,7 @@ def batch_norm_training(
     channels = running_mean.size
     running = {"mean": running_mean, "variance": running_variance}
     weight, bias, *_ = _per_channel("batch_norm", x, channels, weight=weight, bias=bias, **running)
-    axes = (0, *range(2, x.ndim))
-    count = count_of(x, axes)
-    if count == 0:
-        raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
+    axes, count = _batch_axes(x)
     y, mu, var = standardize(x, weight, bias, eps, axes=axes)
     var = var * count / (count - 1) if unbiased else var
 
@@ -171,8 +177,6 @@ def batch_norm_inference(
     weight, bias, means, variances = _per_channel(
         "batch_norm", x, mu.size, weight=weight, bias=bias, mean=mu, variance=var
     )
-    assert means is not None
-    assert variances is not None
     scale = 1 / SQRT(as_float(variances) + eps)
     return like(_affine(as_float(x) - means, scale, weight, bias, fold=True), x)
 
@@ -238,10 +242,7 @@ def fold_batch_norm(
 def local_batch_norm_stats(x: Node, like: Node, weight: Node) -> tuple[Node, Node, Node]:
     """Each channel's mean and variance, and the count behind them, or 0 if `weight` is."""
     check_channels("batch_norm", x, like.size)
-    axes, working = (0, *range(2, x.ndim)), as_float(x)
-    count = count_of(x, axes)
-    if count == 0:
-        raise ShapeError(f"batch_norm has no statistics for an input of shape {list(x.shape)}.")
+    (axes, count), working = _batch_axes(x), as_float(x)
     mu = mean(working, axes=axes, keepdims=True)
     # About a fixed point, which spares the gradient a pass over x. The second term is zero, and
     # restores the higher derivatives.
@@ -267,11 +268,9 @@ def sync_batch_norm_stats(
     var = reduce("add", (variances + delta * delta) * shares, [0])
 
     tracked = var * count / (count - 1) if unbiased else var
-    running = (
-        moving_average(running_mean, mu, momentum),
-        moving_average(running_variance, tracked, momentum),
-    )
-    return mu, var, detach(running[0]), detach(running[1])
+    running_mean = moving_average(running_mean, mu, momentum)
+    running_variance = moving_average(running_variance, tracked, momentum)
+    return mu, var, detach(running_mean), detach(running_variance)
 
 
 @saves(OTHER, SAME)

@@ -198,9 +198,8 @@ def adan(
     ahead = grad + change * beta2
     mean, trend = _ema(mean, grad, beta1), _ema(trend, change, beta2)
     square = _ema(square, ahead * ahead, beta3)
-    step = mean * (lr / _bias_correction(beta1, steps)) + trend * (
-        lr * beta2 / _bias_correction(beta2, steps)
-    )
+    step = mean * (lr / _bias_correction(beta1, steps))
+    step = step + trend * (lr * beta2 / _bias_correction(beta2, steps))
     step = step / (SQRT(square / _bias_correction(beta3, steps)) + eps)
     return (parameter - step) / (1 + lr * weight_decay), mean, square, trend, grad
 
@@ -272,9 +271,8 @@ def averaged_sgd(
 ) -> Update:
     """The state has this step's learning rate, its share in the average, and the average."""
     parameter, eta, share, average = state
-    parameter = (
-        parameter * (1 - decay * eta) - _with_weight_decay(grad, parameter, weight_decay) * eta
-    )
+    decayed = parameter * (1 - decay * eta)
+    parameter = decayed - _with_weight_decay(grad, parameter, weight_decay) * eta
     average = where(share.eq(1), parameter, average + (parameter - average) * share)
     eta = lr / (1 + decay * lr * _wide(steps)) ** power
     return parameter, eta, 1 / MAXIMUM(_wide(steps) - start, 1), average

@@ -61,20 +61,10 @@ def extreme_pool(
 
 
 @extreme_pool.gradient
-def _(
-    grad: Node,
-    out: Node,
-    x: Node,
-    winner: Node,
-    *,
-    op: str,
-    kernel: Shape,
-    sliding: Sliding,
-    ceil_mode: bool,
-) -> list[Node]:
-    space, at, _ = _windows(x, kernel, sliding, ceil_mode)
+def _(grad: Node, out: Node, x: Node, winner: Node, *, op: str, **window: Any) -> list[Node]:
+    space, at, _ = _windows(x, **window)
     grad, winner = (reindex(y, space, space[: x.ndim], in_bounds=True) for y in (grad, winner))
-    won = index(space, ravel(space[x.ndim :], kernel), INT32).eq(winner)
+    won = index(space, ravel(space[x.ndim :], window["kernel"]), INT32).eq(winner)
     return [reindex_reduce("add", where(won, grad, 0), x.shape, at)]
 
 

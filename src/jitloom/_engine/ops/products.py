@@ -16,7 +16,6 @@ from string import ascii_letters
 from typing import NamedTuple
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import DType, promote
 from jitloom._engine.ir.elementwise import as_node, broadcast_shapes, where
@@ -87,11 +86,11 @@ def _extents(equation: str, factors: Sequence[_Operand]) -> dict[str, int]:
 def _contract(factors: Sequence[_Operand], kept: Labels, extents: dict[str, int]) -> _Operand:
     """The product of `factors`, summed over every label but those `kept`."""
     labels = list(dict.fromkeys([*kept, *(label for each in factors for label in each.labels)]))
-    space = meta.axes_over(*(extents[label] for label in labels))
+    space = axes_over(*(extents[label] for label in labels))
     axis = dict(zip(labels, space, strict=True))
-    spread = [meta.reindex(x, space, [axis[k] for k in own], in_bounds=True) for x, own in factors]
+    spread = [reindex(x, space, [axis[k] for k in own], in_bounds=True) for x, own in factors]
     product = functools.reduce(Node.__mul__, spread)
-    return _Operand(meta.reduce("add", product, range(len(kept), len(labels))), kept)
+    return _Operand(reduce("add", product, range(len(kept), len(labels))), kept)
 
 
 def _needed(factors: Sequence[_Operand], chosen: Collection[int], output: Labels) -> Labels:
@@ -105,7 +104,7 @@ def einstein_sum(equation: str, operands: Sequence[Node]) -> Node:
     inputs, output = parse_equation(equation, [x.shape for x in operands])
     dtype = functools.reduce(promote, [x.dtype for x in operands])
     factors = [
-        _Operand((x if labels else meta.reshape(x, ())).cast(dtype).cast(dtype.working), labels)
+        _Operand((x if labels else reshape(x, ())).cast(dtype).cast(dtype.working), labels)
         for x, labels in zip(operands, inputs, strict=True)
     ]
     extents = _extents(equation, factors)
@@ -261,8 +260,5 @@ def cross(a: Node, b: Node, *, axis: int) -> Node:
         raise ShapeError(
             f"cross needs extent 3 on axis {axis}, but got {list(a.shape)} and {list(b.shape)}."
         )
-
-    def turned(x: Node, shift: int) -> Node:
-        return roll(x, shift=shift, axis=axis)
-
-    return turned(a, 2) * turned(b, 1) - turned(a, 1) * turned(b, 2)
+    rolled = functools.partial(roll, axis=axis)
+    return rolled(a, shift=2) * rolled(b, shift=1) - rolled(a, shift=1) * rolled(b, shift=2)

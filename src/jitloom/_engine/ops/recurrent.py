@@ -15,7 +15,7 @@ from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.manipulation import stack
 from jitloom._engine.ops.products import linear, matmul
-from jitloom._engine.ops.shapes import unsqueeze
+from jitloom._engine.ops.shapes import crop_or_pad, unsqueeze
 
 
 def _gates(x: Node, count: int) -> list[Node]:
@@ -114,7 +114,7 @@ def unrolled(
     sample's state stands still at the times past its entry of `lengths`. The graph has
     `steps` steps; given `lengths`, those may be more than the times, which can then vary.
     """
-    inputs = _first_steps(as_float(projected), steps)
+    inputs = crop_or_pad(as_float(projected), steps, *projected.shape[1:])
     h, c = as_float(h), None if c is None else as_float(c)
     addends = full_like(inputs, 0) if cell == "gru" else inputs
     product = _StateProduct(addends if bias is None else addends + bias, weight)
@@ -129,14 +129,9 @@ def unrolled(
         else:
             new_h = _elman(product(t, h), cell)
         outputs[t] = h = _masked_update(t, lengths, new_h, h)
-    every_h = _first_steps(stack(*[outputs[t] for t in range(steps)], axis=0), projected.shape[0])
+    every_h = stack(*[outputs[t] for t in range(steps)], axis=0)
+    every_h = crop_or_pad(every_h, projected.shape[0], *every_h.shape[1:])
     return like(every_h, projected), like(h, projected), None if c is None else like(c, projected)
-
-
-def _first_steps(x: Node, count: int) -> Node:
-    """Zeros follow the last."""
-    space = axes_over(count, *x.shape[1:])
-    return reindex(x, space, space)
 
 
 def _masked_update(t: int, lengths: Node | None, new: Node, old: Node) -> Node:

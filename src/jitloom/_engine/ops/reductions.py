@@ -13,12 +13,12 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, common_dtype, where
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.ir.reindex import axes_over, index
 from jitloom._engine.ir.row_ops import prefix_reduce
 from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of
 from jitloom._engine.ops.elementwise import as_float, hypot, like, logaddexp, rounded_once
-from jitloom._engine.ops.indexing import narrow, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, shifted, take_along
 from jitloom._engine.ops.manipulation import flip
 from jitloom._engine.ops.saved import NO, OTHER, saves, saves_nothing
 from jitloom._engine.ops.shapes import along, swap_last
@@ -28,6 +28,10 @@ Axes = tuple[int, ...] | None
 
 def count_of(x: Node, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
+
+
+def keepdims_shape(x: Node, axes: Sequence[int]) -> list[int]:
+    return [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
 
 
 def check_not_empty(who: str, x: Node, axes: Sequence[int]) -> None:
@@ -57,7 +61,7 @@ def shared_extreme(x: Node, *, op: str, axes: Axes, keepdims: bool) -> Node:
 @shared_extreme.gradient
 def _(grad: Node, out: Node, x: Node, *, axes: Axes, **_: object) -> list[Node]:
     chosen = axes_of("max", x, axes)
-    kept = [1 if axis in chosen else extent for axis, extent in enumerate(x.shape)]
+    kept = keepdims_shape(x, chosen)
     wins = x.eq(meta.reshape(out, kept)) | x.ne(x)
     winners = meta.reduce("add", wins.cast(INT32), chosen, keepdims=True)
     return [where(wins, meta.reshape(grad, kept) / winners, 0)]
@@ -96,11 +100,11 @@ def standard_deviation(x: Node, *, axes: Axes, keepdims: bool, correction: int) 
     return like(safe_sqrt(spread), x)
 
 
-def position_over(x: Node, axes: Sequence[int]) -> Node:
+def position_over(x: Node, axes: Sequence[int], dtype: DType | None = None) -> Node:
     """Each element's own position, counted row-major over `axes`."""
     space = meta.axes_over(*x.shape)
     flat = ravel([space[axis] for axis in axes], [x.shape[axis] for axis in axes])
-    return meta.index(space, flat, INT32 if count_of(x, axes) < 1 << 31 else INT64)
+    return meta.index(space, flat, dtype or index_dtype(count_of(x, axes)))
 
 
 def first_position(x: Node, extreme: Node, axes: Sequence[int]) -> Node:
@@ -124,10 +128,9 @@ def arg_reduce(x: Node, *, op: str, axes: Axes, keepdims: bool, dtype: DType) ->
 
 @arg_reduce.gradient
 def _(grad: Node, out: Node, x: Node, position: Node, *, axes: Axes, **_: object) -> list[Node]:
-    chosen, space = axes_of("arg_reduce", x, axes), meta.axes_over(*x.shape)
-    kept = [1 if axis in chosen else extent for axis, extent in enumerate(x.shape)]
-    flat = ravel([space[axis] for axis in chosen], [x.shape[axis] for axis in chosen])
-    is_winner = meta.index(space, flat, position.dtype).eq(meta.reshape(position, kept))
+    chosen = axes_of("arg_reduce", x, axes)
+    kept = keepdims_shape(x, chosen)
+    is_winner = position_over(x, chosen, position.dtype).eq(meta.reshape(position, kept))
     return [where(is_winner, meta.reshape(grad, kept), 0)]
 
 
@@ -273,11 +276,10 @@ def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
     space, best, span = axes_over(*x.shape), detach(x), 1
     positions = index(space, space[axis])
     while span < x.shape[axis]:
-        at = [own - span if n == axis else own for n, own in enumerate(space)]
-        earlier = reindex(best, space, at)
+        earlier = shifted(best, axis, span)
         beats = (earlier > best if largest else earlier < best) | earlier.ne(earlier)
         wins = beats & best.eq(best) & (index(space, space[axis]) >= span)
-        positions = stored(where(wins, reindex(positions, space, at), positions))
+        positions = stored(where(wins, shifted(positions, axis, span), positions))
         best, span = stored(where(wins, earlier, best)), 2 * span
     return take_along(x, positions, axis), positions
 
@@ -287,10 +289,9 @@ def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
 def logcumsumexp(x: Node, *, axis: int) -> Node:
     """A Hillis-Steele scan, so that no one shift has to suit them all."""
     axis = axis_of("logcumsumexp", x, axis)
-    space, total, span = axes_over(*x.shape), as_float(x), 1
+    total, span = as_float(x), 1
     while span < x.shape[axis]:
-        at = [own - span if n == axis else own for n, own in enumerate(space)]
-        earlier = reindex(total, space, at, fill=-math.inf)
+        earlier = shifted(total, axis, span, fill=-math.inf)
         total, span = stored(logaddexp(total, earlier)), 2 * span
     return like(total, x)
 

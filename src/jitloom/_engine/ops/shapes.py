@@ -121,6 +121,12 @@ def along(vector: Node, axis: int, rank: int) -> Node:
     return meta.reshape(vector, (*vector.shape, *(1,) * (rank - axis - vector.ndim)))
 
 
+def crop_or_pad(x: Node, *shape: int) -> Node:
+    """`x` with each axis cropped, or padded with zeros, at its end."""
+    space = meta.axes_over(*shape)
+    return meta.reindex(x, space, space)
+
+
 def sum_to(x: Node, shape: Sequence[int]) -> Node:
     """The adjoint of broadcasting an array of `shape` to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + tuple(shape)

@@ -9,7 +9,7 @@ import math
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
+from jitloom._engine.ir.dtypes import BOOL, INT64, DType
 from jitloom._engine.ir.elementwise import MINIMUM, constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node
@@ -24,7 +24,7 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
-from jitloom._engine.ops.indexing import narrow, scatter, take, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, scatter, shifted, take, take_along
 from jitloom._engine.ops.saved import NO, saves
 from jitloom._engine.ops.shapes import permute, squeeze, swap_last
 
@@ -102,13 +102,9 @@ def kthvalue(x: Node, *, rank: int, axis: int, keepdims: bool, dtype: DType) -> 
         raise ShapeError(f"Axis {axis} of shape {list(x.shape)} has no element of rank {rank}.")
     position = narrow(_order(x, axis, descending=False), axis, rank - 1, 1)
     value, position = take_along(x, position, axis), position.cast(dtype)
-    return (
-        (value, position) if keepdims else (squeeze(value, axis=axis), squeeze(position, axis=axis))
-    )
-
-
-def index_dtype(count: int) -> DType:
-    return INT32 if count < 1 << 31 else INT64
+    if keepdims:
+        return value, position
+    return squeeze(value, axis=axis), squeeze(position, axis=axis)
 
 
 @composite
@@ -116,18 +112,14 @@ def count_nonzero(x: Node) -> Node:
     return reduce("add", x.cast(BOOL).cast(index_dtype(x.size)), range(x.ndim))
 
 
-def flat_nonzero(x: Node, count: int) -> Node:
-    """The row-major positions of the `count` elements that are not zero."""
-    chosen, dtype = reshape(x.cast(BOOL), [x.size]), index_dtype(x.size)
-    slots = where(chosen, prefix_reduce("add", chosen.cast(dtype)), 0) - 1
-    (i,) = space = axes_over(x.size)
-    return reindex_reduce("set", index(space, i, dtype), [count], [Lookup(0, i)], lookups=[slots])
-
-
 @composite(sizes=("count",))
 def nonzero(x: Node, *, count: int, dtype: DType) -> tuple[Node, ...]:
     """For each axis, the coordinates of the `count` elements that are not zero."""
-    flat, found = flat_nonzero(x, count), []
+    chosen, counter = reshape(x.cast(BOOL), [x.size]), index_dtype(x.size)
+    slots = where(chosen, prefix_reduce("add", chosen.cast(counter)), 0) - 1
+    (i,) = space = axes_over(x.size)
+    flat = reindex_reduce("set", index(space, i, counter), [count], [Lookup(0, i)], lookups=[slots])
+    found = []
     for axis, extent in enumerate(x.shape):
         coordinate = flat // math.prod(x.shape[axis + 1 :]) if axis < x.ndim - 1 else flat
         found.append((coordinate % extent if axis else coordinate).cast(dtype))
@@ -206,11 +198,9 @@ def unique_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
 
 @composite
 def unique_consecutive_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
-    """`group_slices`, where only equal slices that stand together make a group."""
+    """`unique_inverse`, where only equal slices that stand together make a group."""
     axis = axis_of("unique_consecutive", x, axis)
-    space = axes_over(*x.shape)
-    earlier = reindex(x, space, [own - 1 if n == axis else own for n, own in enumerate(space)])
-    differs = reduce("or", x.ne(earlier), [n for n in range(x.ndim) if n != axis])
+    differs = reduce("or", x.ne(shifted(x, axis, 1)), [n for n in range(x.ndim) if n != axis])
     (i,) = line = axes_over(x.shape[axis])
     starts = (differs | index(line, i).eq(0)).cast(dtype)
     return prefix_reduce("add", starts) - 1, reduce("add", starts, [0])

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64
 from jitloom._engine.ir.elementwise import (
@@ -64,7 +63,7 @@ _ERFINV_TAIL = (
     1.00167406,
     2.83297682,
 )
-_HALF_ROOT_PI = math.sqrt(math.pi) / 2
+_ROOT_PI, _ROOT_TAU, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(math.tau), math.sqrt(0.5)
 
 
 def polynomial(coefficients: Sequence[float], x: Node) -> Node:
@@ -85,7 +84,7 @@ def erfinv(x: Node) -> Node:
         # The polynomials end where float32 does; beyond, start from the asymptote.
         y = where(w < 16, y, sign(working) * SQRT(w - LOG((w - 1) * (math.pi / 4)) / 2))
         for _ in range(2):  # Halley's method
-            step = (ERF(y) - working) * EXP(y * y) * _HALF_ROOT_PI
+            step = (ERF(y) - working) * EXP(y * y) * (_ROOT_PI / 2)
             y = y - step / (1 + y * step)
     return like(where(abs(working).eq(1), working * math.inf, y), x)
 
@@ -93,10 +92,9 @@ def erfinv(x: Node) -> Node:
 @erfinv.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     out = as_float(out)
-    return [grad * EXP(out * out) * _HALF_ROOT_PI]
+    return [grad * EXP(out * out) * (_ROOT_PI / 2)]
 
 
-_ROOT_PI, _ROOT_TAU, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(math.tau), math.sqrt(0.5)
 _TAIL, _FRACTION_TERMS = 2.5, 36
 
 
@@ -179,14 +177,14 @@ def _(grad: Node, out: Node, p: Node) -> list[Node]:
 def erfc(x: Node) -> Node:
     """`1 - erf` would have no digits left in the tail."""
     wide = x.cast(FLOAT64)
-    tail = ops.EXP(-wide * wide) * erfcx(abs(wide))
+    tail = EXP(-wide * wide) * erfcx(abs(wide))
     return like(where(wide < 0, 2 - tail, tail).cast(as_float(x).dtype), x)
 
 
 @erfc.gradient
 def _(grad: Node, out: Node, x: Node) -> list[Node]:
     working = as_float(x)
-    return [grad * ops.EXP(-working * working) * (-2 / math.sqrt(math.pi))]
+    return [grad * EXP(-working * working) * (-2 / _ROOT_PI)]
 
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)

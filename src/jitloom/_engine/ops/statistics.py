@@ -28,13 +28,13 @@ from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex_reduce,
 from jitloom._engine.ir.row_ops import argsort
 from jitloom._engine.ops.checks import axes_of, check_float, check_parameter
 from jitloom._engine.ops.elementwise import as_float, clamp, lerp, like
-from jitloom._engine.ops.indexing import narrow, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, take_along
 from jitloom._engine.ops.manipulation import diagonal
 from jitloom._engine.ops.planar import Planar
 from jitloom._engine.ops.reductions import arg_reduce, check_not_empty, count_of
 from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import permute
-from jitloom._engine.ops.sorting import index_dtype, insertion_points
+from jitloom._engine.ops.sorting import insertion_points
 
 _ROUNDINGS = {"lower": FLOOR, "higher": CEIL, "nearest": RINT}
 INTERPOLATIONS = ("linear", "midpoint", *_ROUNDINGS)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -50,8 +49,7 @@ _COPYING = "nearest", "closest"
 
 
 def _sum(terms: Iterable[Node]) -> Node:
-    total: Node = functools.reduce(operator.add, terms)
-    return total
+    return functools.reduce(Node.__add__, terms)
 
 
 def _near(distance: Node, slope: float = _CUBIC_SLOPE) -> Node:
@@ -264,7 +262,7 @@ def grid_sample(x: Node, grid: Node, *, mode: str, padding: str, align_corners: 
         weights = [weight for _, weight in corner if weight is not None]
         if not weights:
             return values
-        weight = functools.reduce(operator.mul, weights)
+        weight = functools.reduce(Node.__mul__, weights)
         return values * reindex(weight, space, (n, *point), in_bounds=True)
 
     return _sum(map(term, itertools.product(*taps))).cast(dtype)
