@@ -66,7 +66,7 @@ def get_device_count() -> int:
 
 
 def _set_amp(level: int, bits: int, dtype: str) -> None:
-    from jitloom._engine.ops.autocast import autocast_to  # noqa: PLC0415 - rarely needed
+    from jitloom._engine.ops.traits import autocast_to  # noqa: PLC0415 - rarely needed
 
     set_mode("amp_flags", (level, bits, dtype))
     set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))

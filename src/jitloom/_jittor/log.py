@@ -12,7 +12,7 @@ from typing import NoReturn, TypeAlias
 
 from jitloom._engine.backends.settings import KernelTiming
 from jitloom._engine.errors import JitloomError
-from jitloom.insight._observers import observe_kernels
+from jitloom.insight._profile import observe_kernels
 
 Message: TypeAlias = dict[str, str]
 """Has the keys "msg", "level", "verbose", "name" (the caller's file), "lineno" and "pid"."""

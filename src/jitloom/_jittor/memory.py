@@ -13,7 +13,7 @@ from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.tape import GradNode, prune
 from jitloom._jittor.log import LOG
-from jitloom.insight._peak_memory import MemoryProfile, live_instances
+from jitloom.insight._profile import MemoryProfile, live_instances
 
 
 def liveness_info() -> dict[str, int]:

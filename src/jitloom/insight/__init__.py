@@ -3,8 +3,16 @@
 from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.insight._explain import Explanation, KernelReport, explain
 from jitloom.insight._nan import NanError, detect_nan
-from jitloom.insight._peak_memory import LineMemory, MemoryProfile, profile_memory
-from jitloom.insight._profile import KernelProfile, Profile, Stats, profile, stats
+from jitloom.insight._profile import (
+    KernelProfile,
+    LineMemory,
+    MemoryProfile,
+    Profile,
+    Stats,
+    profile,
+    profile_memory,
+    stats,
+)
 
 __all__ = [
     "Explanation",

@@ -21,13 +21,12 @@ from jitloom._engine.ir.elementwise import (
 )
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import reduce, reshape
-from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_channels
 from jitloom._engine.ops.elementwise import as_float, clamp, like, rounded_once, unary_float
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.reductions import Axes
-from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, sum_to
+from jitloom._engine.ops.traits import NO, OTHER, SAME, full_precision, saves
 
 
 @saves(output=SAME)

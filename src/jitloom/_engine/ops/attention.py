@@ -18,15 +18,14 @@ from jitloom._engine.ir.elementwise import broadcast_shapes, constant, where
 from jitloom._engine.ir.node import Gradients, Node, Shape, stored
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reshape
 from jitloom._engine.ops.activations import softmax
-from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import check_float
 from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.manipulation import concat
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.reductions import mean
-from jitloom._engine.ops.saved import OTHER, saves
 from jitloom._engine.ops.shapes import crop_or_pad, flatten, permute, squeeze, swap_axes, unsqueeze
+from jitloom._engine.ops.traits import OTHER, low_precision, saves
 from jitloom._engine.purity import pure
 
 Span: TypeAlias = tuple[int, int] | None

@@ -11,12 +11,11 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce, reshape
-from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import PerAxis, check_parameter, check_shape, per_axis
 from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.products import add_bias
-from jitloom._engine.ops.saved import SAME, saves
 from jitloom._engine.ops.shapes import along
+from jitloom._engine.ops.traits import SAME, low_precision, saves
 from jitloom._engine.purity import opaque, pure
 
 

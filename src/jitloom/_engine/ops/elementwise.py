@@ -15,9 +15,8 @@ from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, promote
 from jitloom._engine.ir.elementwise import common_dtype
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ops.autocast import full_precision
-from jitloom._engine.ops.saved import NO, OTHER, SAME, saves, saves_nothing
 from jitloom._engine.ops.shapes import sum_to
+from jitloom._engine.ops.traits import NO, OTHER, SAME, full_precision, saves, saves_nothing
 
 P = ParamSpec("P")
 

@@ -27,7 +27,7 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.sizes import as_size
 from jitloom._engine.ops.checks import axis_of
-from jitloom._engine.ops.saved import OTHER, saves, saves_nothing
+from jitloom._engine.ops.traits import OTHER, saves, saves_nothing
 from jitloom._engine.purity import opaque
 from jitloom._engine.runtime.call_sites import describe, user_site
 

@@ -32,7 +32,6 @@ from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
 from jitloom._engine.ops.activations import log_sigmoid, log_softmax, relu
-from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import check_float, check_parameter, checked
 from jitloom._engine.ops.elementwise import as_float, clamp_straight_through, like, rounded_once
 from jitloom._engine.ops.embedding import as_indices, one_hot
@@ -40,8 +39,8 @@ from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.indexing import take
 from jitloom._engine.ops.planar import Planar
 from jitloom._engine.ops.reductions import mean
-from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, unsqueeze
+from jitloom._engine.ops.traits import NO, OTHER, SAME, full_precision, saves
 
 
 def reduce_losses(who: str, losses: Node, reduction: str, weights: Node | None = None) -> Node:

@@ -16,8 +16,8 @@ from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.checks import axes_of, axis_of, check_shape
 from jitloom._engine.ops.indexing import narrow
-from jitloom._engine.ops.saved import saves_nothing
 from jitloom._engine.ops.shapes import unsqueeze
+from jitloom._engine.ops.traits import saves_nothing
 
 
 def _is_placeholder(x: Node) -> bool:

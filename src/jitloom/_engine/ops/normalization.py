@@ -17,8 +17,8 @@ from jitloom._engine.ops.checks import check_channels, check_parameter
 from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import narrow
 from jitloom._engine.ops.reductions import count_of, keepdims_shape, mean, variance
-from jitloom._engine.ops.saved import NO, OTHER, SAME, saves
 from jitloom._engine.ops.shapes import along, crop_or_pad, sum_to
+from jitloom._engine.ops.traits import NO, OTHER, SAME, saves
 
 
 def moving_average(running: Node, batch: Node, momentum: Node) -> Node:

@@ -21,11 +21,10 @@ from jitloom._engine.ir.dtypes import DType, promote
 from jitloom._engine.ir.elementwise import as_node, broadcast_shapes, where
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reduce, reindex, reshape
-from jitloom._engine.ops.autocast import low_precision
 from jitloom._engine.ops.checks import axes_of, axis_of, check_parameter
 from jitloom._engine.ops.elementwise import in_working_precision, rounded_once
 from jitloom._engine.ops.manipulation import roll
-from jitloom._engine.ops.saved import SAME, saves
+from jitloom._engine.ops.traits import SAME, low_precision, saves
 
 Labels = tuple[str, ...]
 """Letters; the axes under an ellipsis are numbered from the last."""

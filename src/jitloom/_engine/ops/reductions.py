@@ -15,13 +15,12 @@ from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, common_dtype, where
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import axes_over, index
 from jitloom._engine.ir.row_ops import prefix_reduce
-from jitloom._engine.ops.autocast import full_precision
 from jitloom._engine.ops.checks import axes_of, axis_of
 from jitloom._engine.ops.elementwise import as_float, hypot, like, logaddexp, rounded_once
 from jitloom._engine.ops.indexing import index_dtype, narrow, shifted, take_along
 from jitloom._engine.ops.manipulation import flip
-from jitloom._engine.ops.saved import NO, OTHER, saves, saves_nothing
 from jitloom._engine.ops.shapes import along, swap_last
+from jitloom._engine.ops.traits import NO, OTHER, full_precision, saves, saves_nothing
 
 Axes = tuple[int, ...] | None
 

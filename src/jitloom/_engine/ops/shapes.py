@@ -15,7 +15,7 @@ from jitloom._engine.ir.elementwise import broadcast_shapes, constant, full_like
 from jitloom._engine.ir.expr import total
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ops.checks import axes_of, axis_of, check_shape
-from jitloom._engine.ops.saved import saves_nothing
+from jitloom._engine.ops.traits import saves_nothing
 
 
 @saves_nothing

@@ -25,8 +25,8 @@ from jitloom._engine.ir.reindex import (
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
 from jitloom._engine.ops.indexing import index_dtype, narrow, scatter, shifted, take, take_along
-from jitloom._engine.ops.saved import NO, saves
 from jitloom._engine.ops.shapes import permute, squeeze, swap_last
+from jitloom._engine.ops.traits import NO, saves
 
 TOPK_BLOCK = 32
 

@@ -37,8 +37,8 @@ from jitloom._engine.ir.node import Node
 from jitloom._engine.ops.elementwise import as_float, integer_power, like
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import sum_to
+from jitloom._engine.ops.traits import NO, OTHER, saves
 
 # From M. Giles, "Approximating the erfinv function" (2010): highest power first.
 _ERFINV_CENTRE = (

@@ -32,9 +32,9 @@ from jitloom._engine.ops.indexing import index_dtype, narrow, take_along
 from jitloom._engine.ops.manipulation import diagonal
 from jitloom._engine.ops.planar import Planar
 from jitloom._engine.ops.reductions import arg_reduce, check_not_empty, count_of
-from jitloom._engine.ops.saved import NO, OTHER, saves
 from jitloom._engine.ops.shapes import permute
 from jitloom._engine.ops.sorting import insertion_points
+from jitloom._engine.ops.traits import NO, OTHER, saves
 
 _ROUNDINGS = {"lower": FLOOR, "higher": CEIL, "nearest": RINT}
 INTERPOLATIONS = ("linear", "midpoint", *_ROUNDINGS)

@@ -12,8 +12,8 @@ from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ops.autocast import Op
 from jitloom._engine.ops.shapes import at_least_1d, identity
+from jitloom._engine.ops.traits import Op
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo

@@ -20,7 +20,7 @@ from jitloom._engine.backends.base import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture
-from jitloom._engine.ops.saved import NO, OTHER, SAME, SAVES, Saved, Saves
+from jitloom._engine.ops.traits import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, from_numpy

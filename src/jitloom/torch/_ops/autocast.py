@@ -12,7 +12,7 @@ from functools import reduce, wraps
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from jitloom._engine.ir.dtypes import promote
-from jitloom._engine.ops.autocast import contractions_in
+from jitloom._engine.ops.traits import contractions_in
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._tensor import devices
 from jitloom.torch._tensor.dtypes import NAMED, REAL

@@ -1,12 +1,16 @@
-"""Mixed precision: composites declare here whether autocast casts their operands, and to what.
+"""What a composite declares about itself: its autocast policy, and the tensors that it saves.
 
-The casts are inside the recorded op, so they fuse, and a gradient has its operand's own dtype.
-Normalisations declare nothing: they take their statistics in float32 whatever their input is.
+Autocast's casts are inside the recorded op, so they fuse, and a gradient has its operand's dtype.
+Normalisations have no policy: they take their statistics in float32 whatever their input is.
+
+The saved tensors are those that an eager framework keeps for the gradient. They decide what a
+later write to one of them does to the backward pass of `jitloom.torch`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import Enum
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -86,3 +90,39 @@ def _casting(op: Op, dtype: DType, count: int | None) -> Op:
         return op(*map(cast, chosen), *operands[len(chosen) :], **attributes)
 
     return Composite(body, tuple(op.sizes), op.name)
+
+
+Saved = Enum("Saved", "NO SAME OTHER")
+NO, SAME, OTHER = Saved
+"""It is not saved; it is, for the same formula as the composite's gradient; or for another."""
+
+
+@opaque
+class Saves(NamedTuple):
+    operands: tuple[Saved, ...] = (OTHER,)
+    """The last stands for the rest too."""
+    output: Saved = NO
+    """Of the first output. Any other is saved if it holds indices."""
+    reshapes: bool = False
+    """Whether it saves reshaped operands, which may be copies, where there is a batch axis."""
+    as_views: tuple[int, ...] = ()
+    """The operands of which it always saves a view."""
+    nothing_if_linear: bool = False
+    """Not even a number, so that any number of backward passes may cross it."""
+
+
+SAVES: dict[Op, Saves] = {}
+
+
+def saves(*operands: Saved, **others: Any) -> Callable[[OpT], OpT]:
+    """A composite that declares nothing has `OTHER` for each operand that its gradient needs."""
+
+    def declare(op: OpT) -> OpT:
+        SAVES[op] = Saves(operands or (NO,), **others)
+        return op
+
+    return declare
+
+
+saves_nothing = saves(OTHER, nothing_if_linear=True)
+"""For a linear op, which at most saves its indices."""
