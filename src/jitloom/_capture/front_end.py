@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.storage import Backing, Storage
 from jitloom._engine.tensor.tape import GradNode
 
 
@@ -30,11 +31,19 @@ class ViewLink(NamedTuple):
     """Nested tuples of constants and numbers."""
 
 
-class Writes(NamedTuple):
-    """A tensor's version counter, with the attributes that count its other writes."""
+class TensorState(NamedTuple):
+    """A snapshot of a tensor, from which a capture can restore it."""
 
+    storage: Storage
+    backing: Backing | None
+    value: Value
     version: int
-    view_info: Mapping[str, Any]
+    grad_fn: GradNode
+    is_stopped: bool
+    view_info: dict[str, Any]
+
+    def differs_from(self, other: TensorState) -> bool:
+        return self.value is not other.value or self.grad_fn is not other.grad_fn
 
 
 class FrontEnd:
@@ -96,7 +105,7 @@ class FrontEnd:
         """Bind a tensor that is not a view to the value and grad_fn of a phi."""
         tensor._storage.value, tensor._grad_fn = value, grad_fn
 
-    def count_writes(self, tensor: Any, states: Sequence[Writes]) -> None:
+    def count_writes(self, tensor: Any, states: Sequence[TensorState]) -> None:
         """After `overwrite`: advance its version if either arm has written it."""
         tensor._storage.version = max(each.version for each in states)
 

@@ -100,11 +100,6 @@ class Diagnostics:
         )
         return "\n  ".join([summary, *self.reasons])
 
-    def _note_capture(self, program: Program | None, why: str) -> None:
-        self.trace_count += 1
-        self.reasons.append(f"traced, because {why}")
-        self._latest = program
-
     def _note(self, reason: str) -> None:
         if reason not in self.reasons:
             self.reasons.append(reason)
@@ -184,7 +179,7 @@ class StaticFunction(Diagnostics, Converted):
         self._specs = None if specs is None else normalised("to_static", specs)
         self._parameters = parameter_names(function) if self._specs else []
         self._is_method = False
-        self._experience = ValueProfile()
+        self._profile = ValueProfile()
         self._entries: list[_Entry] = []
         self._fast_path: Replay | None = None
         """The first entry's replay, if it is a capture and `check` is off."""
@@ -252,8 +247,8 @@ class StaticFunction(Diagnostics, Converted):
             name = names[n] if n < len(names) else f"argument {n}"
             if n < len(args) or name in keywords:
                 value = args[n] if n < len(args) else keywords[name]
-                for each, array in matched(self.__qualname__, name, spec, value):
-                    found[id(array)] = each.dynamic_axes
+                for each, tensor in matched(self.__qualname__, name, spec, value):
+                    found[id(tensor)] = each.dynamic_axes
         return found
 
     # Replaying
@@ -329,7 +324,7 @@ class StaticFunction(Diagnostics, Converted):
         self, args: Args, keywords: Keywords, policy: Policy
     ) -> tuple[CaptureResult, _Entry | None]:
         start, function = perf_counter(), self.__wrapped__
-        outcome = capture(function, args, keywords, self._front_end, self._experience, policy)
+        outcome = capture(function, args, keywords, self._front_end, self._profile, policy)
         program = outcome.program
         entry = None if program is None else _Entry(self._emitted(program), program)
         self.conversion_seconds += perf_counter() - start
@@ -338,7 +333,9 @@ class StaticFunction(Diagnostics, Converted):
     def _keep(self, entry: _Entry, why: str, failed: list[CaptureResult]) -> None:
         self._entries = [entry, *self._entries[: MAX_CAPTURES - 1]]
         self._fast_path = None if self._options.check else entry.replay
-        self._note_capture(entry.program, why)
+        self.trace_count += 1
+        self.reasons.append(f"traced, because {why}")
+        self._latest = entry.program
         if failed:
             self._note(f"was less general, because {self._cause(failed[0])}")
 

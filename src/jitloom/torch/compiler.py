@@ -37,7 +37,7 @@ def is_compiling() -> bool:
     recorder = capturing()
     if not recorder:
         return False
-    names = [code.co_name if code.co_filename == __file__ else "" for code in recorder.stack()]
+    names = [x.code.co_name if x.code.co_filename == __file__ else "" for x in recorder.frames]
     return "disabled" not in names and names[-2:-1] != ["disabled_alone"]
 
 

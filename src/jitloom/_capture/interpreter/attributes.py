@@ -34,6 +34,7 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
     is_internal,
     is_written_in_python,
+    lookup,
     stacked_in,
 )
 from jitloom._engine.backends.settings import SETTINGS
@@ -54,15 +55,6 @@ _SLOTS = types.GetSetDescriptorType, types.MemberDescriptorType, _FIELD
 class Super(Internal):
     kind: type
     instance: Any
-
-
-def lookup(kind: type, name: str, after: type | None = None) -> Any:
-    """What a class or its bases define under this name."""
-    bases = kind.__mro__
-    for base in bases if after is None else bases[bases.index(after) + 1 :]:
-        if name in vars(base):
-            return vars(base)[name]
-    return MISSING
 
 
 def of_class(trace: Trace, kind: type, name: str, after: type | None = None) -> Any:
@@ -219,10 +211,10 @@ def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
         return own
     defined = lookup(kind, name)
     is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")
-    is_method_of_array = isinstance(obj, TensorBase) and type(defined) is FunctionType
+    is_tensor_method = isinstance(obj, TensorBase) and type(defined) is FunctionType
     if trace.is_constant(obj) and name in getattr(obj, "__dict__", ()):
         return _of_constant(trace, obj, name)
-    if not (is_data or is_method_of_array or is_constant(obj)):
+    if not (is_data or is_tensor_method or is_constant(obj)):
         own = namespace(trace, obj, name)
         if own is not None and (value := own.get(name, MISSING)) is not MISSING:
             definition(trace, kind, name)  # or a property might come to hide it

@@ -273,10 +273,7 @@ def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> An
     if (own := attributes.special_method(trace, first, f"__{name}__")) is not None:
         return trace.call(own, *others)
     takes_floats = function not in (int, round, math.trunc)
-    if (
-        takes_floats
-        and (as_float := attributes.special_method(trace, first, "__float__")) is not None
-    ):
+    if takes_floats and (as_float := attributes.special_method(trace, first, "__float__")):
         first = trace.call(as_float)
     if all(map(is_number, (first, *others))):
         return operators.calculated(trace, name, first, *others)

@@ -65,9 +65,8 @@ class Interpreter(Trace):
         if kind is types.GenericAlias:
             return self.call(function.__origin__, *args, **keywords)
         if kind is partial:
-            return self.call(
-                function.func, *_filled(function, args), **function.keywords | keywords
-            )
+            keywords = function.keywords | keywords
+            return self.call(function.func, *_filled(function, args), **keywords)
         if isinstance(function, Converted):
             source = _source_of(self, function)
             self.env.guard_object(function)
@@ -79,9 +78,7 @@ class Interpreter(Trace):
         if position is None or takes_unions:
             return _dispatch(self, function, args, keywords)
         before, union, after = args[:position], args[position], args[position + 1 :]
-        return split(
-            self, union, lambda each: self.call(function, *before, each, *after, **keywords)
-        )
+        return split(self, union, lambda x: self.call(function, *before, x, *after, **keywords))
 
     def inline(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         root = self.env.wrap_root(function, function.__name__)
@@ -193,7 +190,7 @@ def interpret(
     try:
         return exhaust(runner)
     except (GraphBreak, Raised, AlwaysRaises) as error:
-        error.where = error.where or trace.where()
+        error.where = error.where or trace.recorder.where()
         raise
     finally:
         trace.frames.pop()
@@ -387,7 +384,7 @@ def call_shortcut(trace: Trace, function: Any, args: Any, keywords: dict[str, An
 
 def _try_natively(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     """Gives `MISSING` if it must be interpreted after all, as when it uses symbolic numbers."""
-    if not native.scan_arguments(trace, (*args, *keywords.values())).is_plain:
+    if not native.are_plain(trace, (*args, *keywords.values())):
         return MISSING
     with trace.effects.transaction() as transaction:
         try:

@@ -9,32 +9,18 @@ from typing import Any
 
 from jitloom._capture.interpreter import attributes, native, operators
 from jitloom._capture.interpreter.frames import Closure, Frame, resumable
-from jitloom._capture.program.numbers import Condition, Number
+from jitloom._capture.program.numbers import OPERATORS, Condition, Number
 from jitloom._capture.tracer.control_flow import branch, split
 from jitloom._capture.tracer.values import MISSING, Raised, attempt
 from jitloom._engine.ir.capture import GraphBreak
 
-BINARY = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.MatMult: "matmul",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.BitXor: "xor",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
+
+def _operator_class(symbol: str) -> type:
+    node: Any = ast.parse(f"a {symbol} b", mode="eval").body
+    return type(node.ops[0] if isinstance(node, ast.Compare) else node.op)
+
+
+BINARY = {_operator_class(symbol): name for name, symbol in (OPERATORS | {"matmul": "@"}).items()}
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -93,9 +79,7 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
             return _set(frame, _comprehension(frame, node))
         case ast.DictComp():
             pairs = _comprehension(frame, node)
-            return trace.effects.register(
-                {operators.key(trace, key): value for key, value in pairs}
-            )
+            return trace.effects.register({operators.key(trace, k): v for k, v in pairs})
     raise GraphBreak(f"`{ast.unparse(node)}` is a kind of expression that is not converted")
 
 

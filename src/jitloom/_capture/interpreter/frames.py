@@ -29,6 +29,7 @@ from jitloom._capture.tracer.values import (
     RESULT,
     STATUS,
     Internal,
+    Marker,
     Raised,
     Scope,
     Status,
@@ -115,9 +116,7 @@ class Frame:
                 raise GraphBreak(f"{name} may be {NOT_CARRIED.value}")
             return option
 
-        if type(value) is Union and any(
-            x is MISSING or x is NOT_CARRIED for x in value.options.values()
-        ):
+        if type(value) is Union and any(type(x) is Marker for x in value.options.values()):
             return split(self.trace, value, bound)
         return bound(value)
 
@@ -187,7 +186,7 @@ class Resumable(Internal, Generator[Any, Any, Any]):
         try:
             return method(argument)
         except GraphBreak as error:
-            error.where = error.where or trace.where()
+            error.where = error.where or trace.recorder.where()
             raise
         finally:
             del trace.frames[depth:]

@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from functools import partial, reduce
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -140,17 +140,9 @@ def uploaded(trace: Trace, function: Any, args: Sequence[Any], keywords: dict[st
     return trace.env.uploaded(partial(function, **keywords), *args)
 
 
-class ArgumentScan(NamedTuple):
-    tensors: list[TensorBase]
-    is_plain: bool
-    """Whether all other leaves are constants, and all shapes are static."""
-
-
-def scan_arguments(trace: Trace, values: Sequence[Any]) -> ArgumentScan:
-    """Find the tensors among nested arguments."""
-    leaves = list(_leaves(trace, values))
-    tensors = [each for each in leaves if isinstance(each, TensorBase)]
-    return ArgumentScan(tensors, all(_is_plain(trace, each) for each in leaves))
+def are_plain(trace: Trace, values: Sequence[Any]) -> bool:
+    """Whether nested arguments hold only constants, and tensors of static shapes."""
+    return all(_is_plain(trace, each) for each in list(_leaves(trace, values)))
 
 
 def check_convertible(trace: Trace, values: Sequence[Any]) -> None:
@@ -201,7 +193,8 @@ def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) 
     if function is apply:
         check_convertible(trace, args[2])
     passed = partial(_passed, trace, args[0] if function is apply else None)
-    with control_flow.mutating(trace, scan_arguments(trace, (*args, *keywords.values())).tensors):
+    leaves = _leaves(trace, (*args, *keywords.values()))
+    with control_flow.mutating(trace, [each for each in leaves if isinstance(each, TensorBase)]):
         named = {name: passed(each) for name, each in keywords.items()}
         result = attempt(function, *map(passed, args), **named)
     return trace.track_new(result)

@@ -189,7 +189,8 @@ def _may_be_identical(trace: Trace, a: Any, b: Any) -> bool:
 
 def check_identity(trace: Trace, value: Any) -> None:
     """Break the graph if user code needs the `id` or the hash of a phi."""
-    if trace.may_be_another(value) and not trace.is_in_library:
+    is_phi = trace.aliases.is_phi if isinstance(value, TensorBase) else trace.poison.is_copy
+    if is_phi(value) and not trace.is_in_library:
         raise GraphBreak("it needs the identity of an object, which depends on data")
 
 
@@ -467,9 +468,8 @@ def _by_position(trace: Trace, value: DynamicSequence | TensorBase) -> Iterator[
     if type(sequence.length) is Number and sequence.length.binding_time is BindingTime.VARYING:
         raise GraphBreak(OF_UNKNOWN_LENGTH)
     mark_consumed(trace, value)
-    return trace.effects.register(
-        map(sequence.item, range(trace.recorder.specialize(sequence.length)))
-    )
+    positions = range(trace.recorder.specialize(sequence.length))
+    return trace.effects.register(map(sequence.item, positions))
 
 
 def _stepping(trace: Trace, following: Any) -> Iterator[Any]:

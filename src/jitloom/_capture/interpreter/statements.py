@@ -212,7 +212,7 @@ def _try_and_handle(frame: Frame, node: ast.Try) -> Runner:
     except Raised as raised:
         error = raised.error
         if not raised.is_exact:
-            frame.trace.poison.mark(error, "an error that Python itself would word")
+            frame.trace.poison.mark(error, "an error whose message may differ from Python's")
         handler = next((each for each in node.handlers if _catches(frame, each, error)), None)
         if handler is None:
             raise
@@ -303,9 +303,8 @@ def _all(frame: Frame, patterns: Iterable[ast.pattern], parts: Sequence[Any]) ->
     def following(n: int) -> Condition:
         if n == len(pairs):
             return True
-        return branch(
-            frame.trace, matches(frame, *pairs[n]), lambda: following(n + 1), lambda: False
-        )
+        test = matches(frame, *pairs[n])
+        return branch(frame.trace, test, lambda: following(n + 1), lambda: False)
 
     return all(part is not MISSING for part in parts) and following(0)
 
@@ -428,9 +427,8 @@ def _run_over(frame: Frame, node: ast.For, iterable: Any) -> Runner:
     sequence = operators.as_sequence(trace, iterable)
     if sequence is not None and type(length := sequence.length) is Number:
         must = length.binding_time is BindingTime.VARYING
-        if length.binding_time is not BindingTime.GUARDED and _try_loop(
-            frame, node, sequence, 0, must=must
-        ):
+        may = length.binding_time is not BindingTime.GUARDED
+        if may and _try_loop(frame, node, sequence, 0, must=must):
             operators.mark_consumed(trace, iterable)
             return
     overrun: list[Iterator[Any]] = []
@@ -443,18 +441,16 @@ def _unrolled(
     frame: Frame, node: ast.For, iterable: Any, sequence: DynamicSequence | None, overrun: list[Any]
 ) -> Runner:
     """`overrun` collects the iterators that speculation has advanced too far for some paths."""
-    items, is_endless = operators.iterate(frame.trace, iterable), type(iterable) is itertools.count
+    trace, is_endless = frame.trace, type(iterable) is itertools.count
+    items = operators.iterate(trace, iterable)
     for done in range(MAX_UNROLLED):
         status = frame.scope[STATUS]
         if status is Status.NORMAL:
             item = attempt(next, items, _END)
         elif type(status) is Union and Status.NORMAL in status.options.values():
-            if (
-                sequence is not None
-                and frame.trace.recorder.specialize(sequence.length) - done > FEW
-            ):
+            if sequence is not None and trace.recorder.specialize(sequence.length) - done > FEW:
                 if _try_loop(frame, node, sequence, done, must=is_endless):
-                    operators.mark_consumed(frame.trace, iterable)
+                    operators.mark_consumed(trace, iterable)
                     return
                 sequence = None
             item = _speculated(frame, items, overrun)
@@ -500,9 +496,8 @@ def _try_loop(
     trace, name = frame.trace, f"<position {node.lineno}:{node.col_offset}>"
     recorder, depth = trace.recorder, len(trace.frames)
 
-    def test() -> Condition:
-        goes_on: Condition = recorder.calculate("lt", frame.scope[name], sequence.length)
-        return goes_on
+    def test() -> Any:
+        return recorder.calculate("lt", frame.scope[name], sequence.length)
 
     def run_iteration() -> Runner:
         position = frame.scope[name]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._capture.program.numbers import Host, Number, numbers_in
 from jitloom._engine.ir.call import Call
-from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.value import Value
@@ -87,17 +86,13 @@ class Op:
     """Even if nothing reads its outputs."""
 
     @property
-    def attributes(self) -> Attributes:
-        return self.call.attributes
-
-    @property
     def may_be_stopped(self) -> bool:
         return any(each is not None and each.may_be_stopped for each in self.outputs)
 
     def sizes(self) -> list[Number]:
         """The numbers that its attributes and the types of its arrays are written in."""
         types = (*self.call.operands, *self.call.outputs)
-        return numbers_in((self.attributes, *[each.shape for each in types if each]))
+        return numbers_in((self.call.attributes, *[each.shape for each in types if each]))
 
 
 @dataclass(eq=False)
@@ -188,17 +183,13 @@ Instruction: TypeAlias = Any
 Block: TypeAlias = list[Instruction]
 
 
-def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
-    if type(instruction) is If:
-        return instruction.then, instruction.otherwise
-    return (instruction.body, instruction.back_edge) if type(instruction) is Loop else ()
-
-
 def walk(block: Block) -> Iterator[Instruction]:
     for instruction in block:
         yield instruction
-        for inner in blocks_of(instruction):
-            yield from walk(inner)
+        if type(instruction) is If:
+            yield from walk(instruction.then + instruction.otherwise)
+        elif type(instruction) is Loop:
+            yield from walk(instruction.body + instruction.back_edge)
 
 
 def variables_in(*operands: Any) -> list[Variable]:

@@ -235,10 +235,8 @@ def _lines(block: Block) -> Iterator[str]:
                 yield from ["else:", *_indented(each.otherwise)] if each.otherwise else ()
             case ir.Loop():
                 yield from ["while True:", *_indented(each.body)]
-                yield from [
-                    f"    if not {_text(each.condition)}: break",
-                    *_indented(each.back_edge),
-                ]
+                yield f"    if not {_text(each.condition)}: break"
+                yield from _indented(each.back_edge)
             case _:
                 yield _statement(each)
 
@@ -249,9 +247,9 @@ def _joined(items: Any) -> str:
 
 def _statement(instruction: ir.Instruction) -> str:
     match instruction:
-        case ir.Op(operands=operands, outputs=outputs):
-            op = "leaf" if instruction.creates_leaf else instruction.call.op
-            return f"{_joined(outputs)} = {op}({_arguments(operands, instruction.attributes)})"
+        case ir.Op(call, operands, outputs):
+            op = "leaf" if instruction.creates_leaf else call.op
+            return f"{_joined(outputs)} = {op}({_arguments(operands, call.attributes)})"
         case ir.HostOp(target, function, operands) if function in OPERATORS:
             return f"{target.name} = " + f" {OPERATORS[function]} ".join(map(_text, operands))
         case ir.HostOp(target, function, operands):

@@ -19,6 +19,7 @@ from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.composite import Composite
+from jitloom._engine.ir.node import topological
 from jitloom._engine.ops.shapes import identity
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.flush import flush
@@ -107,13 +108,7 @@ def _reached(starts: set[Array], links: Iterable[tuple[Array, Array]]) -> set[Ar
     following = defaultdict(list)
     for a, b in links:
         following[a].append(b)
-    seen, waiting = set(starts), list(starts)
-    while waiting:
-        for each in following[waiting.pop()]:
-            if each not in seen:
-                seen.add(each)
-                waiting.append(each)
-    return seen
+    return set(topological(starts, following.__getitem__))
 
 
 class _TapeOp(NamedTuple):

@@ -37,9 +37,10 @@ from jitloom._capture.replay.runner import (
     refresh_racing_readers,
 )
 from jitloom._capture.replay.segments import Segment, partition
+from jitloom._capture.tracer.side_effects import with_attributes
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.signals import SIGNALS
-from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.base import TensorBase, new_tensor
 from jitloom._engine.tensor.tape import STOPPED, GradNode
 
 
@@ -69,9 +70,8 @@ class _Emitter:
         self.program, self.front_end, self.device, self.clock = program, front_end, device, clock
         self.block, self.dead_after = partition(program.block, program.live_out())
         self.activity = Activity(program)
-        self.source = ReplaySource(program.guards, program.guards.lines)
-        self.names = Names(self.source, self.activity)
-        self.epilogue = Epilogue(program, self.source, self.names, front_end)
+        self.source = ProgramSource(program.guards, self.activity)
+        self.epilogue = Epilogue(program, self.source, front_end)
 
     def declare(self) -> None:
         """A variable may be moved or tested on a path that has not set it, to no effect."""
@@ -89,7 +89,7 @@ class _Emitter:
         for each in variables:
             if type(each) is not Array or each.constant is None:
                 names.append(each.name)
-                if type(each) is Array and self.names.has_grad_fn(each):
+                if type(each) is Array and self.source.has_grad_fn(each):
                     names.append(each.grad_fn_name)
         self.source.clear(names)
 
@@ -101,19 +101,19 @@ class _Emitter:
             self._update_in_place(last, rebinds)
             return
         if note := self.activity.results and self.front_end.note_replay:
-            names, edges = self.names, program.arrays.values()
+            edges = program.arrays.values()
             tensors = [source.name for source in program.arrays]
-            read = tensors, map(names.value, edges), map(names.grad_fn, edges)
+            read = tensors, map(self.source.value, edges), map(self.source.grad_fn, edges)
             self.source.add(f"inputs = {listed(f'[{listed(each)}]' for each in read)}")
         self.write(self.block)
         if program.effects and program.has_backward_pass and self.activity.results:
             written = [each.edge for each in all_parts(program.effects) if hasattr(each, "edge")]
-            values = f"[{listed(map(self.names.value, written))}]"
+            values = f"[{listed(map(self.source.value, written))}]"
             self.source.add(self.source.call(intrinsics.pass_checks, values))
         self.epilogue.make_effects()
         self.source.add(f"result = {self.epilogue.result()}")
         if note:
-            given = listed(map(self.names.grad_fn, program.escaping()))
+            given = listed(map(self.source.grad_fn, program.escaping()))
             self.source.add(self.source.call(note, "*inputs", f"[{given}]"))
         self.source.add("return result")
 
@@ -157,7 +157,7 @@ class _Emitter:
                 case ir.HostOp():
                     source.add(f"{each.target.name} = {self._calculation(each)}")
                 case ir.Item():
-                    element = source.call(intrinsics.element, self.names.value(each.array))
+                    element = source.call(intrinsics.element, self.source.value(each.array))
                     source.add(f"{each.target.name} = {element}")
                 case ir.Assume():
                     self._assumption(each)
@@ -179,7 +179,7 @@ class _Emitter:
                     self._gradient(each)
 
     def _calculation(self, calculate: ir.HostOp) -> str:
-        operands = [f"({self.names.value(each)})" for each in calculate.operands]
+        operands = [f"({self.source.value(each)})" for each in calculate.operands]
         if calculate.function in OPERATORS:
             return f" {OPERATORS[calculate.function]} ".join(operands)
         return self.source.call(FUNCTIONS[calculate.function], *operands)
@@ -194,10 +194,10 @@ class _Emitter:
         targets, values = [], []
         for target, origin in moves.moves:
             targets.append(target.name)
-            values.append(self.names.value(origin))
-            if type(target) is Array and type(origin) is Edge and self.names.has_grad_fn(target):
+            values.append(self.source.value(origin))
+            if type(target) is Array and type(origin) is Edge and self.source.has_grad_fn(target):
                 targets.append(target.grad_fn_name)
-                values.append(self.names.grad_fn(origin))
+                values.append(self.source.grad_fn(origin))
         self.source.assign(targets, listed(values))
         self._release(self.dead_after[moves])
 
@@ -209,7 +209,7 @@ class _Emitter:
 
     def _arguments(self, segment: Segment) -> list[str]:
         """The list is the replay's only reference to a dead input, so that it can be donated."""
-        value = self.names.value
+        value = self.source.value
         self.source.add(f"values = [{listed(map(value, segment.arrays))}]")
         self._release(segment.dead)
         numbers, sizes = listed(map(value, segment.numbers)), listed(map(value, segment.sizes))
@@ -218,17 +218,17 @@ class _Emitter:
     def _take_outputs(self, segment: Segment, outputs: str) -> None:
         """Of a segment off the tape: an output that needs an autograd node becomes a leaf."""
         self.source.assign([array.name for array in segment.outputs], outputs)
-        for array in filter(self.names.has_grad_fn, segment.outputs):
+        for array in filter(self.source.has_grad_fn, segment.outputs):
             leaf = self.source.call(segment.leaves.get(array, GradNode))
             self.source.add(f"{array.grad_fn_name} = {leaf}")
 
     def _taped_segment(self, segment: Segment, *, is_read: bool) -> None:
-        source, names = self.source, self.names
+        source = self.source
         runner = SegmentRunner(segment, self.device, self.clock, None)
         autograd = AutogradRunner(runner, self.activity, self._probe_calls(), is_read)
-        grad_fns = listed(names.grad_fn_or(source.constant(STOPPED), segment.arrays))
+        grad_fns = listed(source.grad_fn_or(source.constant(STOPPED), segment.arrays))
         call = source.call(autograd.run, f"[{grad_fns}]", *self._arguments(segment))
-        source.assign(names.targets(segment.outputs), call)
+        source.assign(source.targets(segment.outputs), call)
 
     def _probe_calls(self) -> int | None:
         """How many calls run op by op to see whether a backward pass comes. None is all."""
@@ -239,18 +239,20 @@ class _Emitter:
         return 1 if has_parameters else 0
 
     def _gradient(self, gradient: ir.Gradient) -> None:
-        source, names = self.source, self.names
-        seeds = [f"({names.grad_fn(root)}, {names.tracked(seed)})" for root, seed in gradient.seeds]
+        source = self.source
+        seeds = [
+            f"({source.grad_fn(root)}, {source.tracked(seed)})" for root, seed in gradient.seeds
+        ]
         zeros_on = self.device if self.front_end.tracks_by_default else None
         call = source.call(
             intrinsics.gradients,
             f"[{listed(seeds)}]",
-            f"[{listed(map(names.tracked, gradient.targets))}]",
+            f"[{listed(map(source.tracked, gradient.targets))}]",
             f"differentiable={gradient.differentiable}",
             f"retain={gradient.witness.inputs is not None}",
             f"zeros_on={source.constant(zeros_on)}",
         )
-        source.assign(names.targets(gradient.results), call)
+        source.assign(source.targets(gradient.results), call)
 
 
 class DryRun(NamedTuple):
@@ -264,11 +266,8 @@ class DryRun(NamedTuple):
 class Epilogue:
     """Writes the end of a replay: its effects, and the construction of its result."""
 
-    def __init__(
-        self, program: Program, source: ReplaySource, names: Names, front_end: FrontEnd
-    ) -> None:
-        self.program, self.source, self.names = program, source, names
-        self._attach = front_end.attach
+    def __init__(self, program: Program, source: ProgramSource, front_end: FrontEnd) -> None:
+        self.program, self.source, self._attach = program, source, front_end.attach
         moves = [each for each in walk(program.block) if type(each) is ir.Moves]
         self._phis = {variable for each in moves for variable in writes(each)}
         uses = Counter(map(id, program.parts()))
@@ -282,7 +281,7 @@ class Epilogue:
             elif effect.edge.array in computed and self._is_plain_update(effect):
                 self._update(effect)
             elif self._may_be_unwritten(effect):
-                tensor, value = effect.tensor.name, self.names.value(effect.edge)
+                tensor, value = effect.tensor.name, self.source.value(effect.edge)
                 grad_fn = self._grad_fn(effect)
                 test = f"{value} is not {tensor}._stored or {grad_fn} is not {tensor}._grad_fn"
                 with self.source.indented(f"if {test}:"):  # written on the path that was taken
@@ -320,13 +319,13 @@ class Epilogue:
 
     def _is_plain_update(self, rebind: Rebind) -> bool:
         """Whether the tensor only takes a value, and keeps its `grad_fn` or becomes a new leaf."""
-        is_leaf = self.names.grad_fn(rebind.edge) == self.source.call(GradNode)
+        is_leaf = self.source.grad_fn(rebind.edge) == self.source.call(GradNode)
         is_plain = rebind.has_new_value and rebind.rebinder is None and not rebind.was_stopped
         return is_plain and (is_leaf or not rebind.has_new_grad_fn)
 
     def _update(self, rebind: Rebind) -> None:
         """`_rebind`, inlined for a computed value: a training step has one for each parameter."""
-        tensor, value = rebind.tensor.name, self.names.value(rebind.edge)
+        tensor, value = rebind.tensor.name, self.source.value(rebind.edge)
         self.source.add(f"storage = {tensor}._storage; storage.version += 1")
         self.source.add(f"if storage.backing is None: storage.stored = {value}")
         self.source.add(f"else: storage.value = {value}")
@@ -338,7 +337,7 @@ class Epilogue:
 
     def _grad_fn(self, rebind: Rebind) -> str:
         own = f"{rebind.tensor.name}._grad_fn"
-        return self.names.grad_fn(rebind.edge) if rebind.has_new_grad_fn else own
+        return self.source.grad_fn(rebind.edge) if rebind.has_new_grad_fn else own
 
     def _rebind(self, rebind: Rebind) -> None:
         source, tensor = self.source, rebind.tensor.name
@@ -346,9 +345,11 @@ class Epilogue:
             source.add(f"{tensor}._stop_gradient()")
         grad_fn = self._grad_fn(rebind)
         if rebind.has_new_value and rebind.rebinder is not None:
-            source.add(source.call(rebind.rebinder, tensor, self.names.value(rebind.edge), grad_fn))
+            source.add(
+                source.call(rebind.rebinder, tensor, self.source.value(rebind.edge), grad_fn)
+            )
         elif rebind.has_new_value:
-            source.add(f"{tensor}._rebind({self.names.value(rebind.edge)}, {grad_fn})")
+            source.add(f"{tensor}._rebind({self.source.value(rebind.edge)}, {grad_fn})")
         elif rebind.has_new_grad_fn:
             source.add(source.call(intrinsics.assign_grad_fn, tensor, grad_fn))
 
@@ -376,15 +377,15 @@ class Epilogue:
 
     def _tensor(self, recipe: NewTensor) -> str:
         source, edge = self.source, recipe.edge
-        grad_fn = self.names.grad_fn(edge)
+        grad_fn = self.source.grad_fn(edge)
         if edge.requires_grad and edge.array in self._phis:
             grad_fn = source.call(intrinsics.unowned, grad_fn)
         kind = source.constant(recipe.kind)
-        code = source.call(intrinsics.plain_tensor, kind, self.names.value(edge), grad_fn)
+        code = source.call(new_tensor, kind, self.source.value(edge), grad_fn)
         if recipe.link and self._attach is not None:
             code = source.call(self._attach, code, *map(self._built, recipe.link))
         if recipe.attributes:
-            return source.call(intrinsics.with_attributes, code, self._attributes(recipe))
+            return source.call(with_attributes, code, self._attributes(recipe))
         return code
 
     def _object(self, recipe: NewObject) -> str:
@@ -400,45 +401,6 @@ class Epilogue:
     def _attributes(self, recipe: NewTensor | NewObject) -> str:
         constant, pairs = self.source.constant, recipe.attributes.items()
         return "{" + listed(f"{constant(name)}: {self._built(x)}" for name, x in pairs) + "}"
-
-
-class Names:
-    """What a program's variables are called in the source of its replay."""
-
-    def __init__(self, source: ReplaySource, activity: Activity) -> None:
-        self._source, self._activity = source, activity
-
-    def value(self, operand: object) -> str:
-        """Of a variable, an edge or a constant."""
-        if type(operand) is Edge:
-            operand = operand.array
-        if type(operand) is Number:
-            return operand.name
-        if type(operand) is Array:
-            is_constant = operand.constant is not None
-            return self._source.constant(operand.constant) if is_constant else operand.name
-        return self._source.constant(operand)
-
-    def has_grad_fn(self, variable: Variable) -> bool:
-        return type(variable) is Array and variable in self._activity.arrays
-
-    def grad_fn(self, edge: Edge) -> str:
-        if not edge.requires_grad:
-            return self._source.constant(STOPPED)
-        if self.has_grad_fn(edge.array):
-            return edge.array.grad_fn_name
-        is_freed = edge.array in self._activity.freed
-        return self._source.call(intrinsics.freed if is_freed else type(edge.grad_fn))
-
-    def tracked(self, edge: Edge) -> str:
-        return f"({self.value(edge)}, {self.grad_fn(edge)})"
-
-    def targets(self, arrays: list[Array]) -> list[str]:
-        """For a call that gives the values of `arrays`, and then their autograd nodes."""
-        return [each.name for each in arrays] + self.grad_fn_or("_", arrays)
-
-    def grad_fn_or(self, default: str, arrays: list[Array]) -> list[str]:
-        return [each.grad_fn_name if self.has_grad_fn(each) else default for each in arrays]
 
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -507,6 +469,46 @@ class ReplaySource:
         exec(compile("\n".join(lines), "<to_static>", "exec"), namespace)
         replay: Replay = namespace["replay"]
         return replay
+
+
+class ProgramSource(ReplaySource):
+    """Also knows what the program's variables are called in it."""
+
+    def __init__(self, guards: Guards, activity: Activity) -> None:
+        super().__init__(guards, guards.lines)
+        self._activity = activity
+
+    def value(self, operand: object) -> str:
+        """Of a variable, an edge or a constant."""
+        if type(operand) is Edge:
+            operand = operand.array
+        if type(operand) is Number:
+            return operand.name
+        if type(operand) is Array:
+            is_constant = operand.constant is not None
+            return self.constant(operand.constant) if is_constant else operand.name
+        return self.constant(operand)
+
+    def has_grad_fn(self, variable: Variable) -> bool:
+        return type(variable) is Array and variable in self._activity.arrays
+
+    def grad_fn(self, edge: Edge) -> str:
+        if not edge.requires_grad:
+            return self.constant(STOPPED)
+        if self.has_grad_fn(edge.array):
+            return edge.array.grad_fn_name
+        is_freed = edge.array in self._activity.freed
+        return self.call(intrinsics.freed if is_freed else type(edge.grad_fn))
+
+    def tracked(self, edge: Edge) -> str:
+        return f"({self.value(edge)}, {self.grad_fn(edge)})"
+
+    def targets(self, arrays: list[Array]) -> list[str]:
+        """For a call that gives the values of `arrays`, and then their autograd nodes."""
+        return [each.name for each in arrays] + self.grad_fn_or("_", arrays)
+
+    def grad_fn_or(self, default: str, arrays: list[Array]) -> list[str]:
+        return [each.grad_fn_name if self.has_grad_fn(each) else default for each in arrays]
 
 
 def _variables(lines: list[str]) -> set[str]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import MemberDescriptorType
 from typing import Any
 from weakref import ref
 
 from jitloom._capture.replay.runner import ReplayAborted
+from jitloom._capture.tracer.side_effects import with_attributes
 from jitloom._capture.tracer.values import is_written_in_python
 from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.call import call_for
@@ -24,7 +24,6 @@ from jitloom._engine.tensor.backward import free, propagate
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 
-plain_tensor = TensorBase._of.__func__  # type: ignore[attr-defined]
 _ZEROS = Composite(executable.zeros)
 
 
@@ -94,15 +93,6 @@ def new_object(kind: type, items: list[Any] | None, attributes: dict[str, Any]) 
     elif items:
         base.__init__(made, items)
     return with_attributes(made, attributes)
-
-
-def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
-    for name, value in attributes.items():
-        if type(getattr(type(made), name, None)) is MemberDescriptorType:
-            object.__setattr__(made, name, value)
-        else:
-            vars(made)[name] = value
-    return made
 
 
 def unstack(stacked: TensorBase, are_numbers: bool, *first: TensorBase) -> list[Any]:

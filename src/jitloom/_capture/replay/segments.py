@@ -79,7 +79,7 @@ class Segment:
 
         calls = {}
         for origin, op in enumerate(self.ops):
-            attributes = replace_numbers(op.attributes, size_of)
+            attributes = replace_numbers(op.call.attributes, size_of)
             types = [None if x is None else with_sizes(x.type, size_of) for x in op.outputs]
             calls[origin] = CallNode(op.call.op, attributes, [*map(operand, op.operands)], types)
             uses |= {array: Use(origin, n) for n, array in enumerate(op.outputs)}

@@ -241,11 +241,38 @@ def validate_variant(variant: Any) -> None:
     reader.graph(variant, [Node(Parameter(n), (), each) for n, each in enumerate(types)])
 
 
+MAX_TERMS = 1024
+MAX_MAGNITUDE = 1 << 62
+"""Range analysis reasons about true integers, so no part of an index may overflow."""
+
+MAX_RANK = 64
+
+
 class _GraphReader:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
-        reader = _IndexReader(sizes)
-        self.index, self.shape = reader.index, reader.shape
+        """The magnitudes of the segment's sizes."""
+
+    def shape(self, given: Any) -> tuple[int, ...]:
+        shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])
+        if len(shape) > MAX_RANK or any(extent < 0 for extent in shape):
+            raise ValueError("a shape is impossible")
+        _checked(product(as_index(extent) + 1 for extent in shape) * 8)  # as bytes
+        return shape
+
+    def index(self, given: Any, axes: Sequence[Axis] = (), lookups: Sequence[Node] = ()) -> Index:
+        if type(given) is not list:
+            return _checked(integer(given))
+        name, *rest = given
+        if name == "size":
+            return as_index(self.sizes[position(rest[0], len(self.sizes))])
+        if name == "axis":
+            return algebra.coordinates(axes)[position(rest[0], len(axes))]
+        if name == "lookup":
+            operand = position(rest[0], len(lookups))
+            at = [self.index(each, axes, lookups) for each in rest[1:]]
+            return _clamped_lookup(operand, lookups[operand], at)
+        return _applied(name, [self.index(each, axes, lookups) for each in rest])
 
     def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
         if size_classes(signed) != variant["classes"]:
@@ -333,40 +360,6 @@ class _GraphReader:
                 if grad is not None and grad.shape != operand.shape:
                     raise ValueError("its shape is not that of its operand")
             return grads
-
-
-MAX_TERMS = 1024
-MAX_MAGNITUDE = 1 << 62
-"""Range analysis reasons about true integers, so no part of an index may overflow."""
-
-MAX_RANK = 64
-
-
-class _IndexReader:
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.sizes = sizes
-        """The magnitudes of the segment's sizes."""
-
-    def shape(self, given: Any) -> tuple[int, ...]:
-        shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])
-        if len(shape) > MAX_RANK or any(extent < 0 for extent in shape):
-            raise ValueError("a shape is impossible")
-        _checked(product(as_index(extent) + 1 for extent in shape) * 8)  # as bytes
-        return shape
-
-    def index(self, given: Any, axes: Sequence[Axis] = (), lookups: Sequence[Node] = ()) -> Index:
-        if type(given) is not list:
-            return _checked(integer(given))
-        name, *rest = given
-        if name == "size":
-            return as_index(self.sizes[position(rest[0], len(self.sizes))])
-        if name == "axis":
-            return algebra.coordinates(axes)[position(rest[0], len(axes))]
-        if name == "lookup":
-            operand = position(rest[0], len(lookups))
-            at = [self.index(each, axes, lookups) for each in rest[1:]]
-            return _clamped_lookup(operand, lookups[operand], at)
-        return _applied(name, [self.index(each, axes, lookups) for each in rest])
 
 
 def _clamped_lookup(operand: int, table: Node, at: list[Index]) -> Index:

@@ -243,13 +243,8 @@ class _Writer:
                     "variants": encode_variants(each, samples),
                 }
             case ir.HostOp(target, function, operands):
-                args = list(map(self._operand, operands))
-                return {
-                    "op": "calculate",
-                    "function": function,
-                    "args": args,
-                    "to": variable(target),
-                }
+                call = {"function": function, "args": list(map(self._operand, operands))}
+                return {"op": "calculate", **call, "to": variable(target)}
             case ir.Item():
                 return {"op": "read", "from": variable(each.array), "to": variable(each.target)}
             case ir.Assume():

@@ -7,8 +7,8 @@ return the very tensor; the number is computed only if a result needs it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 from weakref import ref
 
 from jitloom._capture.program.numbers import Host, Number
@@ -21,20 +21,28 @@ PathCondition: TypeAlias = "tuple[tuple[Number, bool], ...] | None"
 _Link: TypeAlias = tuple[Callable[[], TensorBase | None], PathCondition]
 
 
+class _Links(NamedTuple):
+    owner: Callable[[], TensorBase | None]
+    """A weak reference, which tells whether an `id` still belongs to the same tensor."""
+    sources: list[_Link]
+    """The tensors that it may be, if it is a phi."""
+    phis: list[_Link]
+    """The phis that may be it."""
+
+
+def _living(links: list[_Link]) -> list[tuple[TensorBase, PathCondition]]:
+    return [(x, condition) for reference, condition in links if (x := reference()) is not None]
+
+
 def _both(a: PathCondition, b: PathCondition) -> PathCondition:
     return None if a is None or b is None else a + b
 
 
 class Aliases:
     def __init__(self) -> None:
-        self._sources: dict[int, list[_Link]] = {}
-        """By the `id` of a phi, the tensors that it may be."""
-        self._phis: dict[int, list[_Link]] = {}
-        """By the `id` of a tensor, the phis that may be it."""
+        self._links: dict[int, _Links] = {}
         self._unreal: dict[int, TensorBase] = {}
         self._kept: list[TensorBase] = []
-        self._owners: dict[int, Callable[[], TensorBase | None]] = {}
-        """Weak references, which tell whether an `id` still belongs to the same tensor."""
         self.frozen: dict[int, TensorBase] = {}
         """The items of tensor lists. A list holds copies, so these must not be mutated."""
         self.listed: list[TensorBase] = []
@@ -51,53 +59,36 @@ class Aliases:
         """A source from a discarded trial iteration is not real, and is never written."""
         if not is_real:
             self._unreal[id(source)] = source
-        if any(self._living(self._phis, source)):
+        if _living(self._of(source).phis):
             self.keep(source)  # only it links the two phis
-        for each, more in [(source, ()), *self._living(self._sources, source)]:
-            self._add(self._sources, merged, each, _both(condition, more))
-            self._add(self._phis, each, merged, _both(condition, more))
+        for each, more in [(source, ()), *_living(self._of(source).sources)]:
+            self._of(merged).sources.append((ref(each), _both(condition, more)))
+            self._of(each).phis.append((ref(merged), _both(condition, more)))
 
     def keep(self, source: TensorBase) -> None:
         """Keep a source alive: a write to it shows in its aliases, though no name holds it."""
         self._kept.append(source)
 
-    def _add(
-        self,
-        table: dict[int, list[_Link]],
-        own: TensorBase,
-        other: TensorBase,
-        condition: PathCondition,
-    ) -> None:
-        if not self.has_links(own):
-            self._owners[id(own)] = ref(own)
-            self._sources[id(own)], self._phis[id(own)] = [], []
-        table[id(own)].append((ref(other), condition))
+    def _of(self, tensor: TensorBase) -> _Links:
+        if id(tensor) not in self._links or self._links[id(tensor)].owner() is not tensor:
+            self._links[id(tensor)] = _Links(ref(tensor), [], [])
+        return self._links[id(tensor)]
 
     def is_watched(self, tensor: TensorBase) -> bool:
         """Whether a mutation of it must be propagated or refused."""
-        return self.has_links(tensor) or id(tensor) in self.frozen
+        links = self._of(tensor)
+        return bool(links.sources or links.phis) or id(tensor) in self.frozen
 
     def is_phi(self, tensor: TensorBase) -> bool:
-        return any(self._living(self._sources, tensor))
-
-    def has_links(self, tensor: TensorBase) -> bool:
-        owner = self._owners.get(id(tensor))
-        return owner is not None and owner() is tensor
+        return bool(_living(self._of(tensor).sources))
 
     def others(self, tensor: TensorBase) -> list[tuple[TensorBase, PathCondition]]:
         """The tensors that `tensor` may be."""
-        found = list(self._living(self._sources, tensor))
+        found = _living(self._of(tensor).sources)
         for source, condition in [(tensor, ()), *found]:
-            phis = self._living(self._phis, source)
+            phis = _living(self._of(source).phis)
             found += [(each, _both(more, condition)) for each, more in phis if each is not tensor]
         return [(each, condition) for each, condition in found if id(each) not in self._unreal]
-
-    def _living(
-        self, table: dict[int, list[_Link]], tensor: TensorBase
-    ) -> Iterator[tuple[TensorBase, PathCondition]]:
-        for reference, condition in table[id(tensor)] if self.has_links(tensor) else ():
-            if (other := reference()) is not None:
-                yield other, condition
 
 
 UNKNOWN = 0
@@ -110,7 +101,7 @@ class Origins:
     def __init__(self, effects: SideEffects) -> None:
         self._effects = effects
         self._of: dict[int, tuple[Callable[[], TensorBase | None], Host]] = {}
-        self._handles: dict[int, Callable[[], TensorBase | None]] = {}
+        self._tensors: dict[int, Callable[[], TensorBase | None]] = {}
         self._kept: list[TensorBase] = []
         self._feeds: dict[Number, list[tuple[Host, int | None]]] = defaultdict(list)
         """The incoming codes of each phi, with the iteration's start if they come by a back edge.
@@ -123,8 +114,8 @@ class Origins:
     def of(self, tensor: TensorBase) -> Host:
         reference, origin = self._of.get(id(tensor), (None, UNKNOWN))
         if reference is None or reference() is not tensor:
-            origin = self._effects.created_at(tensor) or -1 - len(self._handles)
-            self._of[id(tensor)], self._handles[origin] = (ref(tensor), origin), ref(tensor)
+            origin = self._effects.created_at(tensor) or -1 - len(self._tensors)
+            self._of[id(tensor)], self._tensors[origin] = (ref(tensor), origin), ref(tensor)
         if any(each is not tensor for each in self._effects.front_end.aliases_of(tensor)):
             self._kept.append(tensor)  # what it shares its elements with may be returned
         return origin
@@ -139,7 +130,7 @@ class Origins:
         return code
 
     def tensor(self, code: int) -> TensorBase | None:
-        return self._handles[code]()
+        return self._tensors[code]()
 
     def possible(self, origin: Number) -> tuple[set[int], set[int]]:
         """The codes that it may be, and those for which it may be `UNKNOWN` instead."""

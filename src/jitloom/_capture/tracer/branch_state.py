@@ -6,26 +6,17 @@ Lists of different lengths merge as a tensor list: one tensor, stacked along axi
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from jitloom._capture.program.instructions import Array, Block
-from jitloom._capture.program.numbers import Host, Number, is_number
-from jitloom._capture.tracer.guarded_dict import PendingWrites
+from jitloom._capture.program.instructions import Block
+from jitloom._capture.program.numbers import is_number
 from jitloom._capture.tracer.poison import Poisoned
-from jitloom._capture.tracer.side_effects import Changes, TensorState
+from jitloom._capture.tracer.side_effects import Changes
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
-    MISSING,
-    NOT_CARRIED,
-    RESULT,
-    STATUS,
-    Scope,
     Stacked,
-    Status,
-    Union,
     is_engine_class,
     is_internal,
     is_written_in_python,
@@ -34,16 +25,12 @@ from jitloom._capture.tracer.values import (
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import creation, manipulation
-from jitloom._engine.runtime.value import WEAK_TYPES, Value
+from jitloom._engine.runtime.value import WEAK_TYPES
 from jitloom._engine.tensor.base import TensorBase, apply
-from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
+from jitloom._engine.tensor.tape import STOPPED, Tracked
 
 _STATEFUL_MODULES = "collections.", "functools.", "_thread."
 """The modules whose classes keep state that a copy of their attributes would not carry on."""
-
-
-class _Slot(NamedTuple):
-    name: str
 
 
 @dataclass
@@ -88,8 +75,7 @@ class Arm:
         if self.trace.is_constant(value) or not is_plain_object(kind):
             return None
         attributes = self.state(vars(value)) if hasattr(value, "__dict__") else {}
-        slots = {_Slot(name): part for name, part in self.state(value).items()}
-        return attributes | slots
+        return {**attributes, **self.state(value)}
 
     def signature(self, value: Any) -> Any:
         """Equal for values that can be merged."""
@@ -102,12 +88,8 @@ class Arm:
         if is_number(value):
             return value.__class__
         if (parts := self.parts(value)) is not None:
-            return value.__class__, *map(_key_signature, parts)
+            return value.__class__, *[id(x) if isinstance(x, TensorBase) else x for x in parts]
         return (str, value) if isinstance(value, str) else id(value)
-
-
-def _key_signature(key: Any) -> Hashable:
-    return id(key) if isinstance(key, TensorBase) else key
 
 
 def is_plain_object(kind: type) -> bool:
@@ -120,130 +102,6 @@ def is_plain_object(kind: type) -> bool:
         and not f"{base.__module__}.".startswith(_STATEFUL_MODULES)
         for base in kind.__mro__[:-1]
     )
-
-
-def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
-    """The inverse of `Arm.parts`."""
-    kind = type(like)
-    if issubclass(kind, tuple):
-        return tuple.__new__(kind, parts.values())
-    if kind is slice:
-        return slice(*parts.values())
-    if kind is Stacked:
-        return Stacked(parts[0], like.are_numbers, like.first)
-    if kind in (list, dict, OrderedDict):
-        return list(parts.values()) if kind is list else kind(parts)
-    made = object.__new__(kind)
-    for key, value in parts.items():
-        if type(key) is _Slot:
-            object.__setattr__(made, key.name, value)
-        else:
-            vars(made)[key] = value
-    return made
-
-
-Path: TypeAlias = tuple[Hashable, ...]
-"""The access path to a value, from the container or scope that holds it."""
-
-State: TypeAlias = dict[Any, Any]
-"""The entries of a dict, a scope or an object."""
-
-
-class TensorPhi(NamedTuple):
-    value: Value
-    array: Array
-    grad_fn: GradNode | None
-    """None if both arms have the same one, which then needs no phi."""
-    extents: list[Number | None]
-    """A phi for each extent, or None where both arms agree."""
-
-
-@dataclass
-class LoopCarried:
-    """The phis at a loop's header, and where each is stored."""
-
-    scope: Scope
-    """The scope of the frame that the loop is in."""
-    numbers: dict[Path, Number] = field(default_factory=dict)
-    arrays: dict[int, TensorPhi] = field(default_factory=dict)
-    """By the identity of a storage."""
-    paths: dict[int, tuple[Any, set[Path]]] = field(default_factory=dict)
-    """By the identity of a new tensor or container: itself, and the paths to it."""
-
-
-def entry(place: Any, state: State, key: Any) -> Any:
-    if key in state:
-        return state[key]
-    return place.owner.original(key) if type(place) is PendingWrites else MISSING
-
-
-def is_reordered(place: Any, a: State, b: State) -> bool:
-    """Whether a loop over a dict would meet the keys that both states have in different orders."""
-    if type(place) in (Scope, PendingWrites) or not isinstance(place, dict):
-        return False
-    positions = {key: n for n, key in enumerate(b)}
-    order = [positions[key] for key in a if key in positions]
-    return order != sorted(order)
-
-
-def relevant(scope: Scope, a: State, b: State, carried: LoopCarried | None) -> tuple[State, State]:
-    """The two states of a scope, with what is dead in one arm copied from the other."""
-    if carried is not None:  # only an iteration that ends normally leads to another
-        return (a, b | _outcome(a)) if scope is carried.scope else (a, b)
-    if not scope.outlives_return:
-        a = b | _outcome(a) if a[STATUS] is Status.RETURN else a
-        b = a | _outcome(b) if b[STATUS] is Status.RETURN else b
-    if a[RESULT] is MISSING or b[RESULT] is MISSING:
-        result = {RESULT: b[RESULT] if a[RESULT] is MISSING else a[RESULT]}
-        return a | result, b | result
-    return a, b
-
-
-def _outcome(state: State) -> State:
-    return {STATUS: state[STATUS], RESULT: state[RESULT]}
-
-
-def options_of(value: Any) -> dict[int, Any]:
-    return value.options if type(value) is Union else {0: value}
-
-
-def option_signature(arm: Arm, option: Any, *, is_carried: bool) -> Hashable:
-    """An atomic object that each iteration creates anew cannot be loop-carried."""
-    signature = arm.signature(option)
-    is_opaque = signature == id(option) and not arm.trace.is_constant(option)
-    is_new = is_opaque and arm.trace.env.source_of(option) is None
-    return NOT_CARRIED if option is NOT_CARRIED or (is_carried and is_new) else signature
-
-
-def translated(arm: Arm, value: Any, table: dict[int, int]) -> Host:
-    """The selector of `value`, renumbered by `table` for another union."""
-    if type(value) is not Union:
-        return table[0]
-    with arm.trace.recorder.emitting_to(arm.block):
-        codes = [table.get(code, 0) for code in range(max(table) + 1)]
-        code: Host = arm.trace.recorder.calculate("choose", value.selector, *codes)
-    return code
-
-
-def mutated_tensors(places: list[Any], arms: tuple[Arm, Arm]) -> list[TensorBase]:
-    """One tensor for each storage whose value or grad_fn either arm has changed."""
-    trace = arms[0].trace
-    found: dict[int, TensorBase] = {}
-    for tensor in places:
-        if not isinstance(tensor, TensorBase):
-            continue
-        before: TensorState = trace.effects.state_of(tensor)
-        states: list[TensorState] = [arm.state(tensor) for arm in arms]
-        if any(x.storage is not before.storage for x in states):
-            raise GraphBreak("a tensor is given other storage in one branch")
-        if any(x.grad_fn is before.grad_fn and x.is_stopped != before.is_stopped for x in states):
-            raise GraphBreak("it stops the gradient of an older tensor in one branch")
-        is_changed = any(x.differs_from(before) for x in states)
-        # Of several that share a storage, one that has a grad_fn represents it.
-        is_best = id(before.storage) not in found or not all(x.is_stopped for x in states)
-        if is_changed and is_best and not trace.front_end.is_view(tensor):
-            found[id(before.storage)] = tensor
-    return list(found.values())
 
 
 class _Kind(NamedTuple):

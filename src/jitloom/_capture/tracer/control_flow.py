@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from jitloom._capture.program.instructions import Assume, If, Loop
 from jitloom._capture.program.numbers import Condition, Host, Number
 from jitloom._capture.tracer.aliases import PathCondition
-from jitloom._capture.tracer.branch_state import Arm, LoopCarried
-from jitloom._capture.tracer.phis import Merge, close_back_edge
+from jitloom._capture.tracer.branch_state import Arm
+from jitloom._capture.tracer.phis import LoopCarried, Merge, close_back_edge
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised, Scope, Union
 from jitloom._engine.ir.capture import GraphBreak
@@ -60,41 +60,30 @@ def branch(trace: Trace, test: Host, then: Callable[[], T], otherwise: Callable[
     condition = trace.recorder.decide(test)
     if type(condition) is not Number:
         return then() if condition else otherwise()
-    merged: T = _both_arms(trace, condition, then, otherwise)
-    return merged
-
-
-def _both_arms(
-    trace: Trace, condition: Number, then: Callable[[], Any], otherwise: Callable[[], Any]
-) -> Any:
     first = _trace_arm(trace, then, (condition, True))
     second = _trace_arm(trace, otherwise, (condition, False))
-    match type(first.value) is AlwaysRaises, type(second.value) is AlwaysRaises:
-        case True, True:
-            raise first.value
-        case True, False:
-            return _continue_in_arm(second, first.value.error, condition, False)
-        case False, True:
-            return _continue_in_arm(first, second.value.error, condition, True)
+    for arm, other in ((first, second), (second, first)):
+        if type(other.value) is AlwaysRaises:
+            if type(arm.value) is AlwaysRaises:
+                raise arm.value
+            _continue_in_arm(arm, other.value.error, condition, arm is first)
+            return cast(T, arm.value)
     trace.recorder.emit(If(condition, first.block, second.block))
-    value = Merge(first, second, condition).run()
+    value: T = Merge(first, second, condition).run()
     trace.poison.merge(first.poisoned | second.poisoned)
     return value
 
 
-def _continue_in_arm(
-    arm: Arm, error: BaseException | None, condition: Number, outcome: bool
-) -> Any:
+def _continue_in_arm(arm: Arm, error: BaseException | None, test: Number, outcome: bool) -> None:
     """The other arm raises `error`, so assume this one. A replay aborts where that fails."""
     recorder = arm.trace.recorder
     if recorder.handlers and recorder.is_for_saving:
         raise GraphBreak("it catches an error that depends on data")
     reason = f"it raises {type(error).__name__} behind the condition at {recorder.where()}"
-    recorder.assume(Assume(condition, outcome, reason, error if recorder.is_for_saving else None))
+    recorder.assume(Assume(test, outcome, reason, error if recorder.is_for_saving else None))
     recorder.inline(arm.block)
     arm.trace.effects.apply(arm.changes)
     arm.trace.poison.merge(arm.poisoned)
-    return arm.value
 
 
 def is_option(trace: Trace, union: Union, wanted: Callable[[Any], bool]) -> Condition:
@@ -205,7 +194,7 @@ def check_written_through(trace: Trace, tensor: TensorBase) -> None:
         if [*front_end.aliases_of(other)]:
             raise GraphBreak("it writes to a tensor that may or may not be a row of another")
         effects.will_mutate(other)
-        front_end.count_writes(other, [effects.state_of(x).writes for x in (other, tensor)])
+        front_end.count_writes(other, [effects.state_of(x) for x in (other, tensor)])
 
 
 def _propagate(trace: Trace, tensor: TensorBase) -> None:
@@ -230,17 +219,15 @@ def _update_alias(
 ) -> None:
     recorder = trace.recorder
     if condition is None:
-        _assign(trace, other, recorder.unknown(other._stored.type), STOPPED)
+        problem = "it changes in place a tensor that, in a loop, may or may not be another"
+        poison, _ = recorder.placeholder(other._stored.type, problem)
+        _assign(trace, other, poison, STOPPED)
         return
     are_identical: Any = True
     for number, outcome in condition:
         term = number if outcome else recorder.calculate("not", number)
         are_identical = recorder.calculate("both", are_identical, term)
-    branch(trace, are_identical, partial(_copy, trace, other, changed), lambda: None)
-
-
-def _copy(trace: Trace, target: TensorBase, source: TensorBase) -> None:
-    _assign(trace, target, *source._tracked())
+    branch(trace, are_identical, lambda: _assign(trace, other, *changed._tracked()), lambda: None)
 
 
 def _assign(trace: Trace, tensor: TensorBase, value: Value, grad_fn: GradNode) -> None:

@@ -142,8 +142,8 @@ class Environment:
         return self.numbers[source]
 
     def _is_fixed(self, value: Any) -> bool:
-        is_engines = is_engine_object(value) or value is LOCK
-        return is_engines or is_constant(value, self.front_end.constants)
+        is_opaque = is_engine_object(value) or value is LOCK
+        return is_opaque or is_constant(value, self.front_end.constants)
 
     def _wrap_parts(self, value: Any, source: Source) -> Any:
         kind = type(value)
@@ -167,11 +167,11 @@ class Environment:
             return copy
         if kind in _DICTS:
             return self._register(value, GuardedDict(self, value, source), source)
+        part = partial(self.attribute, value, source)
         if kind is MethodType:
-            return MethodType(*self._attributes(value, source, "__func__", "__self__"))
+            return MethodType(part("__func__"), part("__self__"))
         if kind is partial:
-            function, args, keywords = self._attributes(value, source, "func", "args", "keywords")
-            return partial(function, *args, **keywords)
+            return partial(part("func"), *part("args"), **part("keywords"))
         return self._register(value, value, source)
 
     def _members(self, value: set[Any] | frozenset[Any], source: Source) -> Any:
@@ -179,9 +179,6 @@ class Environment:
             return self.wrap(tuple(value), self.derived(source, "tuple"))
         self._require_equal(type(value)(value), source)
         return value
-
-    def _attributes(self, owner: Any, source: Source, *names: str) -> list[Any]:
-        return [self.attribute(owner, source, name) for name in names]
 
     def attribute(self, owner: Any, source: Source, name: str) -> Any:
         """Wrap an attribute whose lookup runs no Python code."""

@@ -5,9 +5,10 @@ A phi is a new variable, which a `Move` at the end of each predecessor block ass
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._capture.program.instructions import Array, Move, Moves
 from jitloom._capture.program.numbers import (
@@ -19,32 +20,59 @@ from jitloom._capture.program.numbers import (
     is_same,
 )
 from jitloom._capture.tracer import branch_state
-from jitloom._capture.tracer.branch_state import (
-    Arm,
-    LoopCarried,
-    Path,
-    State,
-    TensorPhi,
-    entry,
-    is_reordered,
-    mutated_tensors,
-    option_signature,
-    options_of,
-    rebuilt,
-    relevant,
-    translated,
-)
+from jitloom._capture.tracer.branch_state import Arm
 from jitloom._capture.tracer.guarded_dict import PendingWrites
 from jitloom._capture.tracer.recorder import opaque_grad_fn
+from jitloom._capture.tracer.side_effects import with_attributes
 from jitloom._capture.tracer.trace import Trace
-from jitloom._capture.tracer.values import MISSING, NOT_CARRIED, Scope, Union, is_constant
+from jitloom._capture.tracer.values import (
+    MISSING,
+    NOT_CARRIED,
+    RESULT,
+    STATUS,
+    Scope,
+    Stacked,
+    Status,
+    Union,
+    is_constant,
+)
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 
 _IRRELEVANT = object()
 """Stands for a value that is dead in one arm."""
+
+
+Path: TypeAlias = tuple[Hashable, ...]
+"""The access path to a value, from the container or scope that holds it."""
+
+State: TypeAlias = dict[Any, Any]
+"""The entries of a dict, a scope or an object."""
+
+
+class TensorPhi(NamedTuple):
+    value: Value
+    array: Array
+    grad_fn: GradNode | None
+    """None if both arms have the same one, which then needs no phi."""
+    extents: list[Number | None]
+    """A phi for each extent, or None where both arms agree."""
+
+
+@dataclass
+class LoopCarried:
+    """The phis at a loop's header, and where each is stored."""
+
+    scope: Scope
+    """The scope of the frame that the loop is in."""
+    numbers: dict[Path, Number] = field(default_factory=dict)
+    arrays: dict[int, TensorPhi] = field(default_factory=dict)
+    """By the identity of a storage."""
+    paths: dict[int, tuple[Any, set[Path]]] = field(default_factory=dict)
+    """By the identity of a new tensor or container: itself, and the paths to it."""
 
 
 class Merge:
@@ -72,14 +100,14 @@ class Merge:
         places = [place for place, _ in (first.changes | second.changes).values()]
         value = self.value(first.value, second.value, ())
         others = [(p, self._place(p)) for p in places if not isinstance(p, TensorBase | GradNode)]
-        tensors = [(h, self._in_place(h)) for h in mutated_tensors(places, self.arms)]
+        tensors = [(h, self._in_place(h)) for h in _mutated_tensors(places, self.arms)]
         for arm, moves in zip(self.arms, self.moves, strict=True):
             if moves:
                 arm.block.append(Moves(moves))
         for place, state in others:
             self.trace.effects.set(place, state)
         for tensor, tracked in tensors:
-            writes = [arm.state(tensor).writes for arm in self.arms]
+            writes = [arm.state(tensor) for arm in self.arms]
             self.trace.will_mutate_tensor(tensor)
             self.trace.front_end.overwrite(tensor, *tracked)
             self.trace.front_end.count_writes(tensor, writes)
@@ -151,7 +179,7 @@ class Merge:
         first = absent if a is _IRRELEVANT else keys
         second = absent if b is _IRRELEVANT else self.arms[1].parts(b) or {}
         parts = {key: self.value(first[key], second[key], (*path, key)) for key in keys}
-        made = self.trace.track_new(rebuilt(like, parts))
+        made = self.trace.track_new(_rebuilt(like, parts))
         if not isinstance(like, tuple | slice):
             self._may_alias(made, a, b)
         return made
@@ -162,8 +190,8 @@ class Merge:
         tables: list[dict[int, int]] = [{}, {}]
         for arm, given in self._relevant(a, b):
             n = 0 if arm is self.arms[0] else 1
-            for code, option in options_of(given).items():
-                signature = option_signature(arm, option, is_carried=self.carried is not None)
+            for code, option in _options_of(given).items():
+                signature = _option_signature(arm, option, is_carried=self.carried is not None)
                 while signature in pairs and not _has_room(pairs[signature][n], option):
                     signature = signature, "again"
                 pair = pairs.setdefault(signature, [_IRRELEVANT] * 2)
@@ -176,15 +204,12 @@ class Merge:
         options = {n: self.value(x, y, (*path, n)) for n, (x, y) in enumerate(pairs)}
         if len(options) == 1:
             return options[0]
-        codes = [self._code(*each) for each in zip(self.arms, (a, b), tables, strict=True)]
+        codes = [_translated(*each) for each in zip(self.arms, (a, b), tables, strict=True)]
         if self.condition is not None and all(map(is_same, codes, (0, 1))):
             selector = self.recorder.calculate("not", self.condition)
         else:
             selector = self._number(codes[0], codes[1], (*path, "selector"))
         return Union(selector, options)
-
-    def _code(self, arm: Arm, value: Any, table: dict[int, int]) -> Any:
-        return _IRRELEVANT if value is _IRRELEVANT else translated(arm, value, table)
 
     def _tensor(self, a: Any, b: Any) -> TensorBase:
         first = None if a is _IRRELEVANT else self.arms[0].tracked(a)
@@ -273,12 +298,12 @@ class Merge:
                 raise GraphBreak("it changes a flag in one branch only")
             return a
         if type(place) is Scope:
-            return self._entries(place, *relevant(place, a, b, self.carried))
+            return self._entries(place, *_relevant(place, a, b, self.carried))
         state = self._entries(place, a, b)
         may_lack_keys = any(map(_may_be_missing, state.values()))
         if may_lack_keys and type(place) is PendingWrites:
             raise GraphBreak(f"it sets something in {place.owner.source.description} in one branch")
-        if may_lack_keys or is_reordered(place, a, b):
+        if may_lack_keys or _is_reordered(place, a, b):
             self.trace.poison.mark(place, "a dict or an object whose keys depend on data")
         return state
 
@@ -292,7 +317,7 @@ class Merge:
 
     def _entries(self, place: Any, a: State, b: State) -> State:
         return {
-            key: self.value(entry(place, a, key), entry(place, b, key), (id(place), key))
+            key: self.value(_entry(place, a, key), _entry(place, b, key), (id(place), key))
             for key in a | b
         }
 
@@ -311,6 +336,94 @@ def _edge(arm: Arm, tracked: Tracked | None, without_grad_fn: bool) -> Any:
     value, grad_fn = tracked
     with arm.trace.recorder.emitting_to(arm.block):
         return arm.trace.recorder.edge(value, STOPPED if without_grad_fn else grad_fn)
+
+
+def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    """The inverse of `Arm.parts`."""
+    kind = type(like)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts.values())
+    if kind is slice:
+        return slice(*parts.values())
+    if kind is Stacked:
+        return Stacked(parts[0], like.are_numbers, like.first)
+    if kind in (list, dict, OrderedDict):
+        return list(parts.values()) if kind is list else kind(parts)
+    return with_attributes(object.__new__(kind), parts)
+
+
+def _entry(place: Any, state: State, key: Any) -> Any:
+    if key in state:
+        return state[key]
+    return place.owner.original(key) if type(place) is PendingWrites else MISSING
+
+
+def _is_reordered(place: Any, a: State, b: State) -> bool:
+    """Whether a loop over a dict would meet the keys that both states have in different orders."""
+    if type(place) in (Scope, PendingWrites) or not isinstance(place, dict):
+        return False
+    positions = {key: n for n, key in enumerate(b)}
+    order = [positions[key] for key in a if key in positions]
+    return order != sorted(order)
+
+
+def _relevant(scope: Scope, a: State, b: State, carried: LoopCarried | None) -> tuple[State, State]:
+    """The two states of a scope, with what is dead in one arm copied from the other."""
+    if carried is not None:  # only an iteration that ends normally leads to another
+        return (a, b | _outcome(a)) if scope is carried.scope else (a, b)
+    if not scope.outlives_return:
+        a = b | _outcome(a) if a[STATUS] is Status.RETURN else a
+        b = a | _outcome(b) if b[STATUS] is Status.RETURN else b
+    if a[RESULT] is MISSING or b[RESULT] is MISSING:
+        result = {RESULT: b[RESULT] if a[RESULT] is MISSING else a[RESULT]}
+        return a | result, b | result
+    return a, b
+
+
+def _outcome(state: State) -> State:
+    return {STATUS: state[STATUS], RESULT: state[RESULT]}
+
+
+def _options_of(value: Any) -> dict[int, Any]:
+    return value.options if type(value) is Union else {0: value}
+
+
+def _option_signature(arm: Arm, option: Any, *, is_carried: bool) -> Hashable:
+    """An atomic object that each iteration creates anew cannot be loop-carried."""
+    signature = arm.signature(option)
+    is_opaque = signature == id(option) and not arm.trace.is_constant(option)
+    is_new = is_opaque and arm.trace.env.source_of(option) is None
+    return NOT_CARRIED if option is NOT_CARRIED or (is_carried and is_new) else signature
+
+
+def _translated(arm: Arm, value: Any, table: dict[int, int]) -> Any:
+    """The selector of `value`, renumbered by `table` for another union."""
+    if type(value) is not Union:
+        return value if value is _IRRELEVANT else table[0]
+    with arm.trace.recorder.emitting_to(arm.block):
+        codes = [table.get(code, 0) for code in range(max(table) + 1)]
+        return arm.trace.recorder.calculate("choose", value.selector, *codes)
+
+
+def _mutated_tensors(places: list[Any], arms: tuple[Arm, Arm]) -> list[TensorBase]:
+    """One tensor for each storage whose value or grad_fn either arm has changed."""
+    trace = arms[0].trace
+    found: dict[int, TensorBase] = {}
+    for tensor in places:
+        if not isinstance(tensor, TensorBase):
+            continue
+        before = trace.effects.state_of(tensor)
+        states = [arm.state(tensor) for arm in arms]
+        if any(x.storage is not before.storage for x in states):
+            raise GraphBreak("a tensor is given other storage in one branch")
+        if any(x.grad_fn is before.grad_fn and x.is_stopped != before.is_stopped for x in states):
+            raise GraphBreak("it stops the gradient of an older tensor in one branch")
+        is_changed = any(x.differs_from(before) for x in states)
+        # Of several that share a storage, one that has a grad_fn represents it.
+        is_best = id(before.storage) not in found or not all(x.is_stopped for x in states)
+        if is_changed and is_best and not trace.front_end.is_view(tensor):
+            found[id(before.storage)] = tensor
+    return list(found.values())
 
 
 class _MissingPhiError(Exception):
@@ -346,7 +459,7 @@ class _BackEdge:
         places = [place for place, _ in self.end.changes.values()]
         self._places([p for p in places if type(p) is Scope])
         self._places([p for p in places if not isinstance(p, TensorBase | GradNode | Scope)])
-        for tensor in mutated_tensors(places, (self.head, self.end)):
+        for tensor in _mutated_tensors(places, (self.head, self.end)):
             if id(tensor) not in self.replaced:
                 self._array(tensor, tensor)
         for key in self.replaced:  # everywhere, or the head would keep aliases that have parted
@@ -367,10 +480,10 @@ class _BackEdge:
                 _require(len(a) == len(b))
                 a, b = dict(enumerate(a)), dict(enumerate(b))
             elif type(place) is Scope:
-                a, b = relevant(place, a, b, self.carried)
-            _require(not is_reordered(place, a, b))
+                a, b = _relevant(place, a, b, self.carried)
+            _require(not _is_reordered(place, a, b))
             for key in {**a, **b}:
-                self._value(entry(place, a, key), entry(place, b, key), (id(place), key))
+                self._value(_entry(place, a, key), _entry(place, b, key), (id(place), key))
 
     def _value(self, a: Any, b: Any, path: Path) -> None:
         """`a` is the header's value at `path`, and `b` the value at the end of the iteration."""
@@ -410,11 +523,11 @@ class _BackEdge:
 
     def _union(self, a: Union, b: Any, path: Path) -> None:
         _require(self.carried.numbers.get((*path, "selector")) is a.selector)
-        codes = {option_signature(self.head, x, is_carried=True): n for n, x in a.options.items()}
+        codes = {_option_signature(self.head, x, is_carried=True): n for n, x in a.options.items()}
         table: dict[int, int] = {}
         taken: dict[int, Any] = {}
-        for code, option in options_of(b).items():
-            signature = option_signature(self.end, option, is_carried=True)
+        for code, option in _options_of(b).items():
+            signature = _option_signature(self.end, option, is_carried=True)
             _require(signature in codes)
             table[code] = n = codes[signature]
             if n in taken:
@@ -422,7 +535,7 @@ class _BackEdge:
             else:
                 taken[n] = option
                 self._value(a.options[n], option, (*path, n))
-        self.moves.append(Move(a.selector, translated(self.end, b, table)))
+        self.moves.append(Move(a.selector, _translated(self.end, b, table)))
 
     def _array(self, a: TensorBase, b: TensorBase) -> None:
         _require(id(a._storage) in self.carried.arrays)

@@ -6,9 +6,10 @@ from bisect import bisect_right
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import count
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, Protocol
 
 from jitloom._capture.program.instructions import (
     Array,
@@ -21,6 +22,7 @@ from jitloom._capture.program.instructions import (
     Item,
     Op,
     Unread,
+    Warn,
 )
 from jitloom._capture.program.numbers import (
     FUNCTIONS,
@@ -34,7 +36,6 @@ from jitloom._capture.program.numbers import (
     numbers_in,
     replace_numbers,
 )
-from jitloom._capture.tracer.policy import Policy
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import GraphBreak
@@ -54,11 +55,31 @@ _FALLIBLE = frozenset(
 _OF_EQUAL_INTS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
 
 
+class CallFrame(Protocol):
+    """What the recorder needs of an interpreter frame, to attribute ops and errors to a line."""
+
+    function: FunctionType
+    code: CodeType
+    line: int
+    is_library: bool
+    is_user_code: bool
+
+
+@lru_cache(maxsize=4096)
+def _site_of(code: CodeType, line: int) -> Site | None:
+    for start, _, own in code.co_lines():
+        if own == line:
+            return code, start
+    inner = (_site_of(each, line) for each in code.co_consts if isinstance(each, CodeType))
+    return next(filter(None, inner), None)
+
+
 class BlockBuilder:
-    def __init__(self, where: Callable[[], str], policy: Policy) -> None:
-        self.is_for_saving, self.item_hint = policy.is_for_saving, policy.item_hint
+    def __init__(self, is_for_saving: bool, item_hint: int) -> None:
+        self.is_for_saving, self.item_hint = is_for_saving, item_hint
         self.block: Block = []
-        self.where = where
+        self.frames: list[CallFrame] = []
+        """The interpreter's call stack, outermost first."""
         self.next_index = count().__next__
         self.has_numbers = False
         self._known: ChainMap[Any, Any] = ChainMap()
@@ -66,6 +87,18 @@ class BlockBuilder:
         self._definitions: dict[Number, HostOp] = {}
         self._switches: list[tuple[int, Block]] = [(-1, self.block)]
         """Each change of the insertion block, with the serial at which it happened."""
+
+    def _user_frame(self) -> CallFrame | None:
+        own = (frame for frame in reversed(self.frames) if frame.is_user_code)
+        return next(own, self.frames[0] if self.frames else None)
+
+    def where(self) -> str:
+        frame = self._user_frame()
+        return "the call" if frame is None else f"{frame.code.co_filename}:{frame.line}"
+
+    def site(self) -> Site | None:
+        frame = self._user_frame()
+        return None if frame is None else _site_of(frame.code, frame.line)
 
     def emit(self, instruction: Instruction) -> None:
         self.block.append(instruction)
@@ -119,11 +152,8 @@ class BlockBuilder:
             raise GraphBreak(f"a calculation gives a {type(hint).__name__}")
         if name == "pow" and all(isinstance(each, int) for each in operands):
             self.guard_bool(self.calculate("ge", operands[1], 0))  # or it gives a float
-        if (
-            binding_time is BindingTime.VARYING
-            and type(hint) is int
-            and isinstance(operands[0], float)
-        ):
+        is_rounded = type(hint) is int and isinstance(operands[0], float)
+        if is_rounded and binding_time is BindingTime.VARYING:
             hint = max(hint, self.item_hint)  # it may well be a size, which 1 would fix
         result = self.number(hint, binding_time)
         self._definitions[result] = HostOp(result, name, operands)
@@ -138,25 +168,21 @@ class BlockBuilder:
         if definition is not None and definition.function in _FALLIBLE:
             definition.may_raise = True
 
-    def _negated(self, condition: Number) -> Number | None:
-        """`x`, if the condition is `not x`."""
-        definition = self._definitions.get(condition)
-        if definition is None or definition.function != "not":
-            return None
-        (operand,) = definition.operands
-        return operand if type(operand) is Number else None
+    def _without_negation(self, condition: Number) -> tuple[Number, bool]:
+        """`x`, if the condition is `not x`, and whether it is negated an odd number of times."""
+        op = self._definitions.get(condition)
+        if op is None or op.function != "not" or type(operand := op.operands[0]) is not Number:
+            return condition, False
+        inner, is_negated = self._without_negation(operand)
+        return inner, not is_negated
 
     def learn(self, condition: Number, outcome: bool) -> None:
-        self._known[id(condition)] = outcome
-        if (opposite := self._negated(condition)) is not None:
-            self.learn(opposite, not outcome)
+        inner, is_negated = self._without_negation(condition)
+        self._known[id(inner)] = outcome != is_negated
 
     def known(self, condition: Number) -> bool | None:
-        outcome: bool | None = self._known.get(id(condition))
-        if outcome is None and (opposite := self._negated(condition)) is not None:
-            found = self.known(opposite)
-            return None if found is None else not found
-        return outcome
+        inner, is_negated = self._without_negation(condition)
+        return self._known[id(inner)] != is_negated if id(inner) in self._known else None
 
     def decide(self, value: Host) -> Condition:
         """The truth of `value`: a bool if it is known or can be guarded, and else a `Number`."""
@@ -245,17 +271,11 @@ class Recorder(BlockBuilder):
     draw: Callable[..., tuple[Any, Any]]
     """Stands in for `Generator.take`."""
     will_mutate: Callable[[Any], None]
-    warn: Callable[[str], None]
-    stack: Callable[[], list[CodeType]]
-    """The code that is being interpreted, outermost first."""
     call_back: Callable[[Any, Any], Any]
     """Calls a hook, or a gradient's rule in Python, for the backward walk."""
 
-    def __init__(
-        self, where: Callable[[], str], site: Callable[[], Site | None], policy: Policy
-    ) -> None:
-        super().__init__(where, policy)
-        self.site = site
+    def __init__(self, is_for_saving: bool, item_hint: int) -> None:
+        super().__init__(is_for_saving, item_hint)
         self.device = PLACEMENT.device
         self.open_branches: list[int] = []
         """The serial at which each began."""
@@ -273,6 +293,16 @@ class Recorder(BlockBuilder):
         """The op that was last recorded, which the engine may be about to tape."""
 
     # Called by the engine
+
+    def warn(self, message: str) -> None:
+        frame = self._user_frame()
+        warning = Warn(message, "<to_static>", 1, {"__name__": "jitloom"})
+        if frame is not None:
+            warning = Warn(message, frame.code.co_filename, frame.line, frame.function.__globals__)
+        if self.is_for_saving:
+            warning.give()
+        else:
+            self.emit(warning)
 
     def symbolic_call(
         self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes
@@ -324,8 +354,9 @@ class Recorder(BlockBuilder):
         latest, self._latest = self._latest, None
         if latest is not None and latest[0] is call and call.forwarded is None:
             _, op, values = latest
-            # An operand's leaf may only just have been written down.
-            self.block.append(self.block.pop(self._position_of(op)))
+            # An operand's leaf may have been emitted after the op.
+            position = next(n for n in reversed(range(len(self.block))) if self.block[n] is op)
+            self.block.append(self.block.pop(position))
             op.operands = operands
         else:
             op = self._emit_op(call, operands)
@@ -389,11 +420,6 @@ class Recorder(BlockBuilder):
         self._arrays[value] = array = Array(self.next_index(), type, problem=problem)
         return value, array
 
-    def unknown(self, type: ArrayType) -> Value:
-        """A poison value, for a tensor that may have been written. The program must not use it."""
-        problem = "it changes in place a tensor that, in a loop, may or may not be another"
-        return self.placeholder(type, problem)[0]
-
     def name_grad_fn(self, grad_fn: GradNode, value: Value, array: Array) -> None:
         if not grad_fn.stopped:
             self._grad_fns[grad_fn] = value, array
@@ -435,9 +461,8 @@ class Recorder(BlockBuilder):
             return Edge(own, grad_fn)
         call = call_for(with_grad_fn_of, (array.type, own.type), ())
         both = Array(self.next_index(), array.type, may_be_stopped=own.may_be_stopped)
-        self.emit(
-            Op(call, [Edge(array, STOPPED), Edge(own, grad_fn)], [both], self.site(), [grad_fn])
-        )
+        operands = [Edge(array, STOPPED), Edge(own, grad_fn)]
+        self.emit(Op(call, operands, [both], self.site(), [grad_fn]))
         return Edge(both, grad_fn)
 
     def check_late_stops(self) -> None:
@@ -502,9 +527,5 @@ class Recorder(BlockBuilder):
 
     def _emit_op(self, call: Call, operands: list[Any]) -> Op:
         outputs = [Array(self.next_index(), each) if each else None for each in call.outputs]
-        op = Op(call, operands, outputs, self.site())
-        self.emit(op)
+        self.emit(op := Op(call, operands, outputs, self.site()))
         return op
-
-    def _position_of(self, op: Op) -> int:
-        return next(n for n in reversed(range(len(self.block))) if self.block[n] is op)

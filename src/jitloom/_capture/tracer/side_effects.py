@@ -7,38 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from types import MemberDescriptorType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from weakref import ref
 
-from jitloom._capture.front_end import FrontEnd, Writes
+from jitloom._capture.front_end import FrontEnd, TensorState
+from jitloom._capture.tracer.values import lookup
 from jitloom._engine.ir.capture import GraphBreak
-from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT, modes
-from jitloom._engine.tensor.storage import Backing, Storage
-from jitloom._engine.tensor.tape import GradNode
 
 T = TypeVar("T")
 
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
 """By the `id` of a place: the place, and a snapshot of it."""
-
-
-class TensorState(NamedTuple):
-    storage: Storage
-    backing: Backing | None
-    value: Value
-    version: int
-    grad_fn: GradNode
-    is_stopped: bool
-    view_info: dict[str, Any]
-
-    @property
-    def writes(self) -> Writes:
-        return Writes(self.version, self.view_info)
-
-    def differs_from(self, other: TensorState) -> bool:
-        return self.value is not other.value or self.grad_fn is not other.grad_fn
 
 
 def slots_of(obj: object) -> dict[str, Any]:
@@ -49,6 +30,16 @@ def slots_of(obj: object) -> dict[str, Any]:
                 with suppress(AttributeError):
                     found[name] = member.__get__(obj)
     return found
+
+
+def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+    """Fill in its slots and its `__dict__`, running no code of its class."""
+    for name, value in attributes.items():
+        if type(lookup(type(made), name)) is MemberDescriptorType:
+            object.__setattr__(made, name, value)
+        else:
+            vars(made)[name] = value
+    return made
 
 
 class Transaction:

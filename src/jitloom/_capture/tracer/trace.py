@@ -5,12 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
-from types import CodeType, FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.program.instructions import Warn
 from jitloom._capture.tracer.aliases import Aliases, Origins
 from jitloom._capture.tracer.environment import Environment
 from jitloom._capture.tracer.guarded_dict import GuardedDict
@@ -19,20 +16,9 @@ from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import Internal, is_constant, is_engine_object
 from jitloom._engine.ir.capture import GraphBreak
-from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import modes
 from jitloom._engine.tensor.generator import Generator
-
-
-class CallFrame(Protocol):
-    """What the trace needs of an interpreter frame, to attribute ops and errors to a line."""
-
-    function: FunctionType
-    code: CodeType
-    line: int
-    is_library: bool
-    is_user_code: bool
 
 
 class Trace(Internal, ABC):
@@ -40,13 +26,10 @@ class Trace(Internal, ABC):
         self.front_end = front_end
         self.modes = modes()
         """The thread's modes at the start of the capture."""
-        self.frames: list[CallFrame] = []
-        """The interpreter's call stack, outermost first."""
-        self.recorder = Recorder(self.where, self._site, policy)
+        self.recorder = Recorder(policy.is_for_saving, policy.item_hint)
+        self.frames = self.recorder.frames
         self.effects = SideEffects(front_end)
         self.recorder.draw, self.recorder.will_mutate = self._draw, self.effects.will_mutate
-        self.recorder.warn = self._warn
-        self.recorder.stack = lambda: [frame.code for frame in self.frames]
         self.env = Environment(self.recorder, self.effects, profile, policy)
         self.poison = self.env.poison
         self.aliases = Aliases()
@@ -80,28 +63,6 @@ class Trace(Internal, ABC):
     def is_in_library(self) -> bool:
         """Whether the code that is being interpreted is jitloom's own, or Python's."""
         return bool(self.frames) and not self.frames[-1].is_user_code
-
-    def _user_frame(self) -> CallFrame | None:
-        own = (frame for frame in reversed(self.frames) if frame.is_user_code)
-        return next(own, self.frames[0] if self.frames else None)
-
-    def where(self) -> str:
-        frame = self._user_frame()
-        return "the call" if frame is None else f"{frame.code.co_filename}:{frame.line}"
-
-    def _site(self) -> Site | None:
-        frame = self._user_frame()
-        return None if frame is None else _site_of(frame.code, frame.line)
-
-    def _warn(self, message: str) -> None:
-        frame = self._user_frame()
-        warning = Warn(message, "<to_static>", 1, {"__name__": "jitloom"})
-        if frame is not None:
-            warning = Warn(message, frame.code.co_filename, frame.line, frame.function.__globals__)
-        if self.recorder.is_for_saving:
-            warning.give()
-        else:
-            self.recorder.emit(warning)
 
     def _draw(self, generator: Generator, count: Any) -> tuple[Any, Any]:
         state = self.env.namespace(self.env.wrap_root(generator, "the random stream"))
@@ -147,22 +108,7 @@ class Trace(Internal, ABC):
             self.effects.will_mutate(each)
         return tensors
 
-    def may_be_another(self, value: Any) -> bool:
-        """Whether it is a phi of several objects, and so has no identity of its own."""
-        if isinstance(value, TensorBase):
-            return self.aliases.is_phi(value)
-        return self.poison.is_copy(value)
-
     def check_resumable(self, value: Any) -> None:
         """Break the graph if an arm advances an older iterator, which cannot be rolled back."""
         if self.effects.is_older_than_branch(value):
             raise GraphBreak(f"a {type(value).__name__} would move on along one path only")
-
-
-@lru_cache(maxsize=4096)
-def _site_of(code: CodeType, line: int) -> Site | None:
-    for start, _, own in code.co_lines():
-        if own == line:
-            return code, start
-    inner = (_site_of(each, line) for each in code.co_consts if isinstance(each, CodeType))
-    return next(filter(None, inner), None)

@@ -154,6 +154,15 @@ def is_written_in_python(kind: type) -> bool:
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
+def lookup(kind: type, name: str, after: type | None = None) -> Any:
+    """What a class or its bases define under this name."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
+
+
 def is_internal(kind: type) -> bool:
     return issubclass(kind, Internal | Number | Converted | Immutable)
 

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any
 from weakref import ref
 
-from jitloom._capture.front_end import FrontEnd, ViewLink, Writes
+from jitloom._capture.front_end import FrontEnd, TensorState, ViewLink
 from jitloom._capture.function import Options, convert
 from jitloom._capture.tracer.values import TensorList
 from jitloom._engine.runtime.value import Value
@@ -136,7 +136,7 @@ class _Jittor(FrontEnd):
     def has_parent(self, tensor: Var) -> bool:
         return tensor._row_of is not None and tensor._row_of[0]() is not None
 
-    def count_writes(self, tensor: Var, states: Sequence[Writes]) -> None:
+    def count_writes(self, tensor: Var, states: Sequence[TensorState]) -> None:
         counts = [(each.version, each.view_info.get("_element_writes", 0)) for each in states]
         tensor._element_writes = max(writes for _, writes in counts)
         tensor._storage.version = tensor._element_writes + max(a - b for a, b in counts)
