@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -66,9 +66,15 @@ class DType:
 
     def convert(self, value: Scalar) -> Scalar:
         """The Python number that `value` becomes when it is cast to this type."""
-        with np.errstate(all="ignore"):
-            converted: Scalar = np.array(value).astype(self.numpy).item()
-        return converted
+        return _converted(self, value, repr(value))
+
+
+@lru_cache(maxsize=1 << 10)
+def _converted(dtype: DType, value: Scalar, text: str) -> Scalar:
+    """`text` keeps 0.0 apart from -0.0, and 1 from True."""
+    with np.errstate(all="ignore"):
+        converted: Scalar = np.array(value).astype(dtype.numpy).item()
+    return converted
 
 
 BOOL = DType("bool", "bool", 1)

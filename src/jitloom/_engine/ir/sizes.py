@@ -8,9 +8,9 @@ Traces and plans share `SizeCache`, which specialises at first and generalises w
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -39,31 +39,32 @@ class Guard:
     relation: str
 
 
-_guards: ContextVar[dict[Guard, None]] = ContextVar("guards")
+# Not a ContextVar: Python 3.11 can crash if a signal's handler sets one while another is being set.
+_tracing = threading.local()
 
 
 @contextmanager
 def collect_guards() -> Iterator[dict[Guard, None]]:
     guards: dict[Guard, None] = {}
-    token = _guards.set(guards)
+    outer, _tracing.guards = getattr(_tracing, "guards", None), guards
     try:
         yield guards
     finally:
-        _guards.reset(token)
+        _tracing.guards = outer
 
 
 def _at_least_zero(index: Index) -> bool:
     holds = hint(index) >= 0
     claim = index if holds else -index - 1
     if isinstance(claim, Expr) and not is_nonnegative(claim):
-        _guards.get()[Guard(claim, ">=")] = None
+        _tracing.guards[Guard(claim, ">=")] = None
     return holds
 
 
 def _is_zero(index: Index) -> bool:
     holds = hint(index) == 0
     if isinstance(index, Expr) and not (is_nonnegative(index - 1) or is_nonnegative(-index - 1)):
-        _guards.get()[Guard(index, "==" if holds else "!=")] = None
+        _tracing.guards[Guard(index, "==" if holds else "!=")] = None
     return holds
 
 
