@@ -50,7 +50,7 @@ from jittor.nn import Module
 assert jittor is jitloom and nn is jitloom.nn and transform is jitloom.transform
 assert Module is jitloom.Module and issubclass(MNIST, Dataset) and MNIST is jitloom.dataset.MNIST
 assert jittor.models.resnet.Resnet18 is jitloom.models.resnet18
-assert (nn.__name__, nn.__spec__.name) == ("jitloom.nn", "jitloom.nn")
+assert nn.__name__ == nn.__spec__.name == "jitloom._jittor.nn"  # its own name, not the alias
 assert importlib.util.find_spec("jittor.optim") and not importlib.util.find_spec("jittor_utils")
 import jittor.absent
 """,
