@@ -108,9 +108,6 @@ softsign = unary_float("softsign", lambda x: x / (abs(x) + 1))
 tanh_shrink = saves(NO)(unary_float("tanh_shrink", lambda x: x - TANH(x)))
 sigmoid = saves(output=SAME)(unary_float("sigmoid", lambda x: 1 / (1 + EXP(-x))))
 silu = saves(SAME)(unary_float("silu", lambda x: x * sigmoid(x)))
-mish = saves(SAME)(
-    unary_float("mish", lambda x: x * TANH(softplus(x, as_node(1.0), as_node(20.0))))
-)
 log_sigmoid = unary_float("log_sigmoid", lambda x: where(x > 0, 0, x) - LOG1P(EXP(-abs(x))))
 
 
@@ -155,6 +152,11 @@ def softplus(x: Node, beta: Node, threshold: Node) -> Node:
     return like(
         where(is_linear, working, LOG1P(EXP(where(is_linear, 0, working * beta))) / beta), x
     )
+
+
+mish = saves(SAME)(
+    unary_float("mish", lambda x: x * TANH(softplus(x, as_node(1.0), as_node(20.0))))
+)
 
 
 def _shifted(who: str, x: Node, axes: Axes) -> tuple[Node, tuple[int, ...]]:
