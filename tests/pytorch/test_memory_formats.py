@@ -40,6 +40,11 @@ ROWS = """
     F.margin_ranking_loss(x, x, plain, reduction="none"); F.poisson_nll_loss(plain, x, reduction="none")
     F.cross_entropy(x, plain[:, 0].long(), reduction="none"); F.cross_entropy(x.mT, x.mT, reduction="none")
     torch.polar(x, x); torch.complex(plain[0, 0, 0], x); torch.view_as_real(torch.fft.fft(plain, dim=1))
+    plain[0, 0, 0].ldexp(x); x.ldexp(plain); x[:, :1].ldexp(x[:1]); 2.0**x; x**2.5
+    plain[0, 0, 0].double().ldexp(x); plain[0, 0, 0].long().ldexp(x.long()); x[..., :1].ldexp(x)
+    plain.view(-1, 3).t().stft(8, center=False, return_complex=True); plain.view(-1, 3).t().stft(8, return_complex=True)
+    plain.view(-1, 3).t().stft(8, window=plain.flatten()[:8], center=False, return_complex=False)
+    plain.view(3, -1)[:, ::2].stft(8, center=False, return_complex=True)
     x.diff(); x.igamma(plain); x.mvlgamma(1); x.rot90(0); plain.mT.to(memory_format=torch.contiguous_format); torch.kron(x, x); x.quantile(w[0, 0, 0], 1)
     torch.linalg.matrix_power(torch.eye(3), -1); torch.linalg.solve(torch.eye(6), plain[0, 0])
 """

@@ -269,12 +269,8 @@ def _take_over_storage(x: Any) -> bool:
         return False
     if not reshape_in_place(base._storage, own.stored.type):
         return False
-    x._storage, x._counts_writes, x._view, x._alias_set = (
-        base._storage,
-        base._counts_writes,
-        None,
-        None,
-    )
+    x._storage, x._counts_writes = base._storage, base._counts_writes
+    x._view = x._alias_set = None
     own.stored, own.backing, own.view_ops = x._stored, None, ()  # for whoever still reads it
     return True
 
@@ -315,7 +311,7 @@ def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
     is_stale = x._storage.backing is not None
     if is_stale or (op is select and (op, attributes, x._storage.stored.type) not in CALLS):
         return is_on_host(whole) and not CAPTURES
-    return _is_short_run(whole, layout)
+    return whole.type.dtype.is_integer and _is_short_run(whole, layout)  # spares floats the call
 
 
 @intrinsic
@@ -376,7 +372,7 @@ def share_storage(x: StridedTensor, source: StridedTensor) -> None:
         return
     x._storage, x._layout, x._view, x._alias_set = source._storage, source._layout, None, None
     x._alias_set = _join(source, x)
-    if x._stored.call is not None:
+    if x._storage.stored.call is not None:
         LIVE_TENSORS.recent.append(ref(x))
         if type(x) is not x._plain:  # a Parameter outlives what it is made of
             x._stored.holder = ref(x)
@@ -524,7 +520,7 @@ def rebind(base: StridedTensor, value: Value, since: int = 0) -> None:
     storage = base._storage
     before = None
     if PENDING_CHECKS and UNDO_LOG.is_logging:
-        before = _Before(ref(base), base._grad_fn, storage.version, storage.written_at)
+        before = ref(base), base._grad_fn, storage.version, storage.written_at
     if storage.backing is None or (adopt(storage) and storage.backing is None):
         old, storage.stored = storage.stored, value
     else:
@@ -553,22 +549,13 @@ def _mark_written(base: StridedTensor, since: int) -> StridedTensor:
     return base_of(members[0])
 
 
-class _Before(NamedTuple):
-    """What a write changes beside the elements."""
-
-    base: ref[StridedTensor]
-    grad_fn: GradNode
-    version: int
-    written_at: int
-
-
-def _undo_write(x: StridedTensor, new: Value, old: Value, before: _Before) -> None:
-    if x._stored is not new:
-        return
-    rebind(x, old)
-    x._storage.version, x._storage.written_at = before.version, before.written_at
-    if (base := before.base()) is not None and base._grad_fn is not before.grad_fn:
-        set_grad_fn(base, before.grad_fn)
+def _undo_write(x: StridedTensor, new: Value, old: Value, before: tuple[Any, ...]) -> None:
+    """`before` has what the write changed beside the elements."""
+    if x._stored is new:
+        rebind(x, old)
+        written, grad_fn, x._storage.version, x._storage.written_at = before
+        if (base := written()) is not None and base._grad_fn is not grad_fn:
+            set_grad_fn(base, grad_fn)
 
 
 @intrinsic

@@ -47,7 +47,7 @@ class Follower(Protocol):
     def begin(self, path: Sequence[GradNode]) -> None:
         """Gets the nodes that will be crossed, oldest first."""
 
-    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None: ...
+    def crossed(self, node: GradNode, grads: Mapping[GradNode, Tracked]) -> None: ...
 
 
 @intrinsic

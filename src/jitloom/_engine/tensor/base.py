@@ -18,7 +18,15 @@ from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
-from jitloom._engine.runtime.value import LOCK, Value, from_numpy, next_serial, number, to_numpy
+from jitloom._engine.runtime.value import (
+    LOCK,
+    Value,
+    from_numpy,
+    next_serial,
+    number,
+    to_numpy,
+    type_only,
+)
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.storage import Storage, lend
@@ -208,15 +216,17 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
             storages = ()
         elif call.is_linear:  # whose gradient reads no float
             storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
-        if call.is_linear or call.returns_tuple or CAPTURES or not outputs[0].type.dtype.is_float:
+        if call.returns_tuple or CAPTURES or not outputs[0].type.dtype.is_float:
             nodes = taped(call, parents, values, outputs, storages)
         else:  # the usual case of `taped` and of the node's constructor, spared their calls
-            node = _new(GradNode)
+            node, value = _new(GradNode), outputs[0]
+            if call.is_linear:
+                values, outputs = [*map(type_only, values)], [type_only(value)]
             node.step, node.parents, node.inputs = call, parents, values
             node.outputs, node.storages, node.hook = outputs, storages, None
             node.serial, node.stopped = next_serial(), False
-            result = new_tensor(kind, outputs[0], node)
-            if storages:
+            result = new_tensor(kind, value, node)
+            if storages and not call.is_linear:
                 storages.append(result._storage)
             return result
     elif kind._tracks_by_default and not has_constants:  # from no float array, so a new leaf

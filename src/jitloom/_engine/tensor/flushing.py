@@ -10,16 +10,14 @@ import atexit
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Download
 from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
-from jitloom._engine.ir.graph import Order, logical_view
-from jitloom._engine.ir.node import Shape
+from jitloom._engine.ir.graph import logical_view
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG, ForeignCheckFailure
 from jitloom._engine.runtime.collectives import collective_outputs
@@ -150,10 +148,11 @@ def compute(values: Sequence[Value]) -> None:
     LIVE_TENSORS.after_read()
 
 
-class _Arrival(NamedTuple):
-    reading: Download
-    shape: Shape
-    order: Order
+class _Arrival:
+    def __init__(self, value: Value) -> None:
+        type: Any = value.type
+        self.reading = value.device.read_async(value.memory, type.dtype, type.size)
+        self.shape, self.order = type.shape, value.order
 
     def array(self) -> NDArray[Any]:
         return logical_view(self.reading.result(), self.shape, self.order).copy()
@@ -171,7 +170,7 @@ class Fetches:
     def add(self, values: Sequence[Value], callback: Callable[..., object]) -> None:
         with LOCK:
             compute(values)
-            self._waiting.append(([_start(value) for value in values], callback))
+            self._waiting.append(([_Arrival(value) for value in values], callback))
         self.deliver(wait=False)
         if self._waiting and self._exit_handler_owner != os.getpid():
             self._exit_handler_owner = os.getpid()
@@ -188,12 +187,6 @@ class Fetches:
                     return
                 arrivals, callback = self._waiting.popleft()
             callback(*[each.array() for each in arrivals])
-
-
-def _start(value: Value) -> _Arrival:
-    type = value.type
-    reading = value.device.read_async(value.memory, type.dtype, type.size)  # type: ignore[arg-type]
-    return _Arrival(reading, type.shape, value.order)
 
 
 FETCHES = Fetches()

@@ -207,14 +207,10 @@ def _is_exclusive(borrowed: Borrowed) -> bool:
 
 
 @intrinsic
-def owner_of(array: Array) -> Any:
+def owner_of(array: Any) -> Any:
     """The object that keeps the array's memory alive."""
-    owner: Any = array
-    while (
-        base := getattr(owner, "obj" if type(owner) is memoryview else "base", None)
-    ) is not None:
-        owner = base
-    return owner
+    base = getattr(array, "obj" if type(array) is memoryview else "base", None)
+    return array if base is None else owner_of(base)
 
 
 def _is_immutable(array: Array) -> bool:

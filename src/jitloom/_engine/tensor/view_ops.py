@@ -55,7 +55,7 @@ def apply_view(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
     node = STOPPED
     if not x._grad_fn.stopped and CONTEXT.grad_enabled:  # it is linear, so saves no elements
-        node = GradNode(call, [x._grad_fn], [type_only(value)], [type_only(moved)])
+        node = GradNode(call, (x._grad_fn,), (type_only(value),), (type_only(moved),))
     return new_tensor(kind, moved, node)  # type: ignore[no-any-return]
 
 

@@ -145,10 +145,19 @@ for _name in ("and", "or", "xor"):
 for _name in ("maximum", "minimum"):
     _binary(elementwise.min_or_max, _name, attributes=(("op", _name),))
     _binary(elementwise.fmin_or_fmax, f"f{_name[:3]}", attributes=(("op", _name),))
-for _op in (elementwise.logaddexp, elementwise.logaddexp2, elementwise.copysign, elementwise.ldexp):
+for _op in (elementwise.logaddexp, elementwise.logaddexp2, elementwise.copysign, elementwise.hypot):
     _binary(_op)
-_binary(elementwise.hypot)
 _binary(elementwise.xlogy, takes_number=True)
+
+
+@operation(in_place=True)
+def ldexp(input: Tensor, other: Operand) -> Tensor:
+    result = pointwise(elementwise.ldexp, input, other)
+    is_product = not _is_float(input) or (_is_float(other) and input.dtype._engine is FLOAT32)
+    if is_product and isinstance(other, Tensor) and is_reordered(other):
+        result._layout = None  # PyTorch multiplies by `2.0**other`, which is row-major
+        return laid_out_by(result, input, other.contiguous())
+    return result
 
 
 def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
@@ -224,6 +233,8 @@ def pow(input: Tensor, exponent: Operand) -> Tensor:
             op = UNARY["sqrt"] if exponent > 0 else elementwise.rsqrt
             return saving("pow", pointwise(op, input), input)
     result = pointwise(BINARY["pow"], input, exponent)
+    if not isinstance(input, Tensor):
+        result._layout = None  # the powers of a number are row-major
     if isinstance(exponent, Tensor) and exponent.requires_grad:
         saving("pow", result, *[x for x in (input, exponent, result) if isinstance(x, Tensor)])
     return result

@@ -7,6 +7,7 @@ from jitloom._engine.ops import fft as frames
 from jitloom.torch import fft
 from jitloom.torch._ops.autocast import CPU_FP32
 from jitloom.torch._ops.registry import FUNCTIONS
+from jitloom.torch._tensor.memory_formats import is_reordered, with_axis_order
 from jitloom.torch._tensor.recording import record_linear
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -45,6 +46,10 @@ def stft(
         frames.stft_frames, input, width=n_fft, hop=hop, margin=margin, mode=pad_mode
     )
     segments = segments * window
+    if not center and input.ndim == 2 and is_reordered(input):
+        across, along = input.stride()
+        if 0 < across < hop * along:  # the frames are a view of the signals, which are interleaved
+            with_axis_order(segments, (1, 0, 2))
     if return_complex is None and not segments.is_complex():
         raise ShapeError("stft of a real signal needs return_complex=True or False.")
     is_half = not segments.is_complex() if onesided is None else onesided

@@ -232,9 +232,8 @@ _MOST_ELEMENTS = 1 << 20
 def _number(x: Any) -> int | None:
     if type(x) is int:
         return x
-    found = (
-        aliasing.host_view(x) if isinstance(x, Tensor) and x._stored.type is ONE_INTEGER else None
-    )
+    is_integer = isinstance(x, Tensor) and x._stored.type is ONE_INTEGER
+    found = aliasing.host_view(x) if is_integer else None
     return None if found is None else int(found)
 
 

@@ -67,9 +67,8 @@ def in_format_of(result: Tensor, *operands: Tensor, ranks: Sequence[int] = (4, 5
 def column_major(matrices: Tensor) -> Tensor:
     """As LAPACK leaves them."""
     rank = matrices.ndim
-    return (
-        with_axis_order(matrices, (*range(rank - 2), rank - 1, rank - 2)) if rank > 1 else matrices
-    )
+    order = *range(rank - 2), rank - 1, rank - 2
+    return with_axis_order(matrices, order) if rank > 1 else matrices
 
 
 def laid_out_by(result: Tensor, *operands: Any) -> Tensor:

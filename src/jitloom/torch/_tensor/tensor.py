@@ -92,7 +92,8 @@ class Tensor(TensorMethods):
             made = aliasing.detached(data, cls)
         else:
             made = cls._from_parts(*[aliasing.detached(part, Tensor) for part in data._parts])
-        if aliasing.base_of(data._parts[0] if data._parts else data)._is_inference:
+        first = data._parts[0] if data._parts else data
+        if (first if first._view is None else first._view.base)._is_inference:
             made._bases()[0]._is_inference = True
         if data._is_on_host:
             made._is_on_host = True

@@ -133,7 +133,8 @@ def mse_loss(
 ) -> Tensor:
     _check_same_shape("mse_loss", input, target, warns=True)
     reduction = resolve_reduction(size_average, reduce, reduction)
-    return _pointwise_loss(losses.mse_loss, input, target, weight, reduction=reduction)
+    loss = _pointwise_loss(losses.mse_loss, input, target, weight, reduction=reduction)
+    return loss if weight is None else saving("mse_loss", loss, weight)
 
 
 @FP32
@@ -257,7 +258,9 @@ def poisson_nll_loss(
 ) -> Tensor:
     reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, None if log_input else eps
-    return _pointwise_loss(losses.poisson_nll_loss, *operands, full=bool(full), reduction=reduction)
+    loss = _pointwise_loss(losses.poisson_nll_loss, *operands, full=bool(full), reduction=reduction)
+    saves_input = log_input and target.requires_grad
+    return saving("poisson_nll_loss", loss, input, target) if saves_input else loss
 
 
 @CUDA_FP32
