@@ -13,7 +13,7 @@ from both_ways import UP, both_ways, outcome
 
 import jitloom as jt
 from jitloom import torch
-from jitloom._capture.replay.runner import SegmentRunner
+from jitloom._capture.replay.segments import SegmentRunner
 from jitloom.torch import nn
 
 

@@ -15,9 +15,8 @@ from jitloom._capture.interpreter.calls import Interpreter
 from jitloom._capture.program.guards import GuardLine, Guards, Source
 from jitloom._capture.program.program import Program, eliminate_dead_code
 from jitloom._capture.replay.autograd import Activity
-from jitloom._capture.tracer.environment import Environment
+from jitloom._capture.tracer.environment import Environment, Policy, ValueProfile
 from jitloom._capture.tracer.outputs import CounterFoundError, finish
-from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import AlwaysRaises, Raised
 from jitloom._engine.backends.signals import SIGNALS

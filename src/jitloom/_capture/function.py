@@ -27,9 +27,9 @@ from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.program import Program, Rebind, listing
 from jitloom._capture.replay.codegen import DryRun, GuardMiss, Replay, emit, guarded
-from jitloom._capture.replay.runner import Clock, LateGuardMiss, ReplayAborted
+from jitloom._capture.replay.segments import Clock, LateGuardMiss, ReplayAborted
 from jitloom._capture.spec import matched, normalised, parameter_names
-from jitloom._capture.tracer.policy import Policy, ValueProfile
+from jitloom._capture.tracer.environment import Policy, ValueProfile
 from jitloom._capture.tracer.side_effects import slots_of
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.backends import device_named

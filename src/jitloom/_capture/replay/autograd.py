@@ -12,8 +12,7 @@ from jitloom._capture.program.instructions import Array, Edge, Gradient, Moves, 
 from jitloom._capture.program.numbers import Number, with_sizes
 from jitloom._capture.program.program import Program
 from jitloom._capture.replay.intrinsics import zeros
-from jitloom._capture.replay.runner import MAX_BINDINGS, SegmentRunner
-from jitloom._capture.replay.segments import Segment, verified_call
+from jitloom._capture.replay.segments import MAX_BINDINGS, Segment, SegmentRunner, verified_call
 from jitloom._engine.backends.base import Device
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.call import Call, call_for

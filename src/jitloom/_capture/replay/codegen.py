@@ -29,14 +29,15 @@ from jitloom._capture.program.program import (
 )
 from jitloom._capture.replay import intrinsics
 from jitloom._capture.replay.autograd import Activity, AutogradRunner
-from jitloom._capture.replay.runner import (
+from jitloom._capture.replay.segments import (
     Clock,
     LateGuardMiss,
     ReplayAborted,
+    Segment,
     SegmentRunner,
+    partition,
     refresh_racing_readers,
 )
-from jitloom._capture.replay.segments import Segment, partition
 from jitloom._capture.tracer.side_effects import with_attributes
 from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.signals import SIGNALS
@@ -482,12 +483,9 @@ class ProgramSource(ReplaySource):
         """Of a variable, an edge or a constant."""
         if type(operand) is Edge:
             operand = operand.array
-        if type(operand) is Number:
-            return operand.name
         if type(operand) is Array:
-            is_constant = operand.constant is not None
-            return self.constant(operand.constant) if is_constant else operand.name
-        return self.constant(operand)
+            return operand.name if operand.constant is None else self.constant(operand.constant)
+        return operand.name if type(operand) is Number else self.constant(operand)
 
     def has_grad_fn(self, variable: Variable) -> bool:
         return type(variable) is Array and variable in self._activity.arrays

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
-from jitloom._capture.replay.runner import ReplayAborted
+from jitloom._capture.replay.segments import ReplayAborted
 from jitloom._capture.tracer.side_effects import with_attributes
 from jitloom._capture.tracer.values import is_written_in_python
 from jitloom._engine.backends.base import Device

@@ -38,7 +38,7 @@ from jitloom._capture.serialize import file_format
 from jitloom._capture.serialize.file_format import Arrays, encode_scalar
 from jitloom._capture.serialize.graphs import Json, encode_variants
 from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
-from jitloom._capture.tracer.policy import Policy, ValueProfile
+from jitloom._capture.tracer.environment import Policy, ValueProfile
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.layers.trees import tree_map

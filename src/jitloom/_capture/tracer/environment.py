@@ -2,7 +2,8 @@
 
 Each has a `Source`, by which a replay finds it. A tensor becomes a program input with a proxy, a
 list or a set becomes a copy, and a dict a `GuardedDict`. Other objects stay themselves, and the
-interpreter reaches their attributes through a `GuardedDict`.
+interpreter reaches their attributes through a `GuardedDict`. A `Policy` says which numbers and
+extents are specialized on, and which become symbolic.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -31,7 +33,6 @@ from jitloom._capture.program.numbers import (
 )
 from jitloom._capture.tracer.guarded_dict import GuardedDict, GuardedSlots
 from jitloom._capture.tracer.poison import Poison
-from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._capture.tracer.recorder import Recorder, opaque_grad_fn
 from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import BY_VALUE, is_constant, is_engine_object
@@ -52,6 +53,42 @@ _NUMBERS = int, float, np.float64
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _LONG = 64
 """A longer sequence of scalars is compared whole, and none of its numbers becomes an input."""
+
+
+@dataclass
+class ValueProfile:
+    """The numbers and extents that a function's captures have seen, by source path."""
+
+    seen: dict[Hashable, Any] = field(default_factory=dict)
+    changing: set[Hashable] = field(default_factory=set)
+
+    def has_changed(self, path: Hashable, value: Any) -> bool:
+        if repr(self.seen.setdefault(path, value)) != repr(value):
+            self.changing.add(path)
+        return path in self.changing
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How general a capture tries to be."""
+
+    binding_time: BindingTime | None
+    """That of the numbers which have been seen to change. None makes them constants."""
+    declared: dict[int, frozenset[int]]
+    """By the identity of a tensor, the axes that the user has called dynamic."""
+    min_hint: int = 0
+    """The least hint of a declared extent. Ops would specialize on 0 or 1."""
+    item_hint: int = 2
+    """The hint for an int that is read from a tensor."""
+    peels: bool = False
+    """Whether the first iteration of a loop is captured on its own."""
+    is_for_saving: bool = False
+    """A saved graph has no function to fall back on, and is never captured again."""
+
+    @property
+    def finds_counters(self) -> bool:
+        """Whether external numbers that change become inputs."""
+        return self.binding_time is not None and not self.is_for_saving
 
 
 class _Known(NamedTuple):

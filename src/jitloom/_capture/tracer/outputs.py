@@ -6,7 +6,7 @@ tensors alias each other, and the arguments, as the function's own do.
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -30,7 +30,7 @@ from jitloom._capture.program.program import (
 from jitloom._capture.tracer.aliases import UNKNOWN
 from jitloom._capture.tracer.branch_state import is_plain_object
 from jitloom._capture.tracer.environment import Environment, TensorProxy
-from jitloom._capture.tracer.side_effects import slots_of
+from jitloom._capture.tracer.side_effects import CONTAINERS, builtin_base, slots_of
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import MISSING, NOT_CARRIED, Union, stacked_in
 from jitloom._engine.ir.capture import GraphBreak
@@ -162,7 +162,7 @@ def guard_grad_fns(trace: Trace) -> None:
     guards, inputs = trace.env.guards, trace.env.arrays
     names = {edge.grad_fn: edge.array.grad_fn_name for edge in inputs.values()}
     for behind, wanted in trace.recorder.passes:
-        named = "".join(f"{names[each]}, " for each in wanted or () if each in names)
+        named = listed(names[each] for each in wanted or () if each in names)
         targets = "None" if wanted is None else f"({named})"
         for source, (array, grad_fn) in inputs.items():
             if grad_fn in behind and grad_fn is not STOPPED:
@@ -250,9 +250,6 @@ def _require_distinct(
         )
 
 
-_CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
-
-
 class Reconstructor:
     """Makes one recipe for each object, so that a replay preserves identities."""
 
@@ -310,7 +307,7 @@ class Reconstructor:
         if isinstance(value, TensorBase):
             return self._noted(value, self._tensor(value, attributes))
         kind = type(value)
-        if issubclass(kind, _CONTAINERS) and not issubclass(kind, defaultdict):
+        if issubclass(kind, CONTAINERS) and not issubclass(kind, defaultdict):
             return NewObject(kind, list(map(self.of, _items_of(value))), self._each(attributes))
         if is_plain_object(kind) or kind is SimpleNamespace:
             return NewObject(kind, None, self._each(attributes | slots_of(value)))
@@ -328,7 +325,7 @@ class Reconstructor:
 
 def _items_of(container: Any) -> list[Any]:
     """The items, bypassing a subclass's methods. For a dict, keys and values alternate."""
-    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
+    base = builtin_base(container)
     if issubclass(base, dict):
         return [each for pair in base.items(container) for each in pair]
     return list(base.__iter__(container))

@@ -18,6 +18,8 @@ from jitloom._engine.tensor.context import CONTEXT, modes
 
 T = TypeVar("T")
 
+CONTAINERS = tuple, list, OrderedDict, dict, set, frozenset
+
 Changes: TypeAlias = dict[int, tuple[Any, Any]]
 """By the `id` of a place: the place, and a snapshot of it."""
 
@@ -129,9 +131,9 @@ class SideEffects:
         if place is CONTEXT:
             return modes()
         if isinstance(place, dict):
-            return dict(_standard_base(place).items(place))
+            return dict(builtin_base(place).items(place))
         if isinstance(place, list | set):
-            return _standard_base(place).copy(place)
+            return builtin_base(place).copy(place)
         return slots_of(place)
 
     def _restore(self, place: Any, state: Any) -> None:
@@ -146,8 +148,8 @@ class SideEffects:
         elif isinstance(place, list):
             list.__setitem__(place, slice(None), state)
         elif isinstance(place, dict | set):
-            _standard_base(place).clear(place)
-            _standard_base(place).update(place, state)
+            builtin_base(place).clear(place)
+            builtin_base(place).update(place, state)
         elif place is CONTEXT:
             vars(CONTEXT).update(state)
         else:
@@ -157,6 +159,6 @@ class SideEffects:
                 object.__setattr__(place, name, value)
 
 
-def _standard_base(container: object) -> Any:
+def builtin_base(container: object) -> Any:
     """Its class without the methods that a subclass has overridden."""
-    return next(kind for kind in (OrderedDict, dict, list, set) if isinstance(container, kind))
+    return next(kind for kind in CONTAINERS if isinstance(container, kind))

@@ -9,9 +9,8 @@ from typing import Any
 
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.tracer.aliases import Aliases, Origins
-from jitloom._capture.tracer.environment import Environment
+from jitloom._capture.tracer.environment import Environment, Policy, ValueProfile
 from jitloom._capture.tracer.guarded_dict import GuardedDict
-from jitloom._capture.tracer.policy import Policy, ValueProfile
 from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import Internal, is_constant, is_engine_object

@@ -29,8 +29,6 @@ from jitloom.torch._tensor import devices, dtypes, memory_formats
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.modules.module import Module
 
-_FLAGS = ("_is_on_host",)
-
 # Arguments
 
 
@@ -96,14 +94,15 @@ def _arrangement(layout: Layout | None) -> tuple[tuple[int, ...], bool] | None:
 def signature(view_info: Mapping[str, Any]) -> Hashable:
     """Strides with gaps count too, unless they are symbolic: a loop would reach no fixed point."""
     layout = view_info.get("_layout")
-    arrangement, flags = _arrangement(layout), [bool(view_info.get(x)) for x in _FLAGS]
+    arrangement, is_on_host = _arrangement(layout), bool(view_info.get("_is_on_host"))
     strides = layout.strides if layout and arrangement and not arrangement[1] else ()
-    return arrangement, tuple([None if numbers_in(each) else each for each in strides]), *flags
+    return arrangement, tuple([None if numbers_in(each) else each for each in strides]), is_on_host
 
 
 def merge_view_info(merged: Tensor, view_infos: Sequence[Mapping[str, Any]]) -> None:
     first, last = view_infos[0], view_infos[-1]
-    vars(merged).update({name: True for name in _FLAGS if first.get(name)})
+    if first.get("_is_on_host"):
+        merged._is_on_host = True
     if (arrangement := _arrangement(first.get("_layout"))) is None:
         return
     (order, has_no_gaps), shape = arrangement, merged._stored.type.shape
@@ -138,7 +137,6 @@ def _owns_storage(x: Tensor, escapes: Callable[[Tensor], bool]) -> bool:
 
 def _link(x: Tensor, escapes: Callable[[Tensor], bool]) -> ViewLink | None:
     root, base, view_ops = base_of(x), None, None
-    marks: tuple[Any, ...] = tuple([(name, True) for name in _FLAGS if getattr(x, name)])
     arrangement = _arrangement(x._layout)
     layout = x._layout if arrangement and arrangement[1] else None
     if x._view is not None and escapes(root):
@@ -146,9 +144,9 @@ def _link(x: Tensor, escapes: Callable[[Tensor], bool]) -> ViewLink | None:
     elif x._view is None:
         oldest = next(each for each in _alias_set(x) if each._view is None and escapes(each))
         base = None if oldest is x else oldest
-    if base is None and layout is None and not marks:
+    if base is None and layout is None and not x._is_on_host:
         return None
-    return ViewLink(base, (view_ops, layout, marks, x._counts_writes))
+    return ViewLink(base, (view_ops, layout, x._is_on_host, x._counts_writes))
 
 
 def attach(
@@ -156,11 +154,12 @@ def attach(
     base: Tensor | None,
     view_ops: tuple[ViewOp, ...] | None,
     layout: Layout | None,
-    marks: tuple[tuple[str, bool], ...],
+    is_on_host: bool,
     counts_writes: bool,
 ) -> Tensor:
     """`x` has the right elements and grad_fn, and now gets its place in the storage of `base`."""
-    vars(x).update(marks)
+    if is_on_host:
+        x._is_on_host = True
     if base is None:
         x._layout = layout
     elif view_ops is None:
@@ -240,7 +239,7 @@ class _PyTorch(FrontEnd):
     view_info = frozenset(
         ("_view", "_alias_set", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )
-    metadata = Metadata(metadata, set_metadata, ("_layout", "is_meta", *_FLAGS))
+    metadata = Metadata(metadata, set_metadata, ("_layout", "is_meta", "_is_on_host"))
     attach, links = staticmethod(attach), staticmethod(links)
     signature, merge_view_info = staticmethod(signature), staticmethod(merge_view_info)
     tracks_by_default, note_replay = False, staticmethod(note_replay)
