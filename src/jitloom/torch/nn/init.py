@@ -11,13 +11,7 @@ import numpy as np
 from jitloom import torch
 from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ops.init import calculate_gain as calculate_gain
-from jitloom._engine.ops.init import (
-    fan,
-    is_in_a_tail,
-    kaiming_std,
-    truncated_normal,
-    xavier_std,
-)
+from jitloom._engine.ops.init import fan, is_in_a_tail, kaiming_std, truncated_normal, xavier_std
 from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._ops.dispatch import overridable
 from jitloom.torch._ops.random import stream

@@ -16,16 +16,7 @@ from jitloom._engine.ir.algebra import (
 )
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL
-from jitloom._engine.ir.expr import (
-    Axis,
-    Index,
-    Mask,
-    affine,
-    axes_of,
-    hint,
-    step_hint,
-    volume,
-)
+from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
 

@@ -25,24 +25,10 @@ from jitloom._engine.ir.algebra import (
     mod,
 )
 from jitloom._engine.ir.elementwise import constant, where
-from jitloom._engine.ir.expr import (
-    Axis,
-    Index,
-    affine,
-    axes_of,
-    extents_of,
-    hint,
-    step_hint,
-)
+from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, step_hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.reindex import (
-    Reindex,
-    broadcast_to,
-    mask_holds,
-    reduce_last,
-    reindex,
-)
+from jitloom._engine.ir.reindex import Reindex, broadcast_to, mask_holds, reduce_last, reindex
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 
