@@ -6,6 +6,7 @@ import importlib
 import numpy as np
 import pytest
 from differential import agree, real_torch
+from processes import run
 
 import jitloom.torch as torch
 
@@ -145,14 +146,14 @@ def poke(x, number):
     ctypes.c_float.from_address(x.data_ptr()).value = number
 
 
-def gradients_after(torch, source, flushes=False):
+def gradients_after(torch, source, flushes=False, **others):
     x = torch.tensor([[0.5, -1.0], [2.0, 0.25]], requires_grad=True)
     w = torch.tensor([[1.5, 2.0], [-3.0, 0.5]], requires_grad=True)
     names = {"x": x, "w": w, "u": torch.tensor([1.0, 2.0]), "F": torch.nn.functional}
     a, i = np.float32([[1, 2], [3, -4], [5, 6]]), np.array([1, 0])
     names |= {"a": a, "b": torch.from_numpy(a), "i": i, "k": torch.from_numpy(i), "poke": poke}
     for statement in source.split("; "):
-        exec(statement, {"torch": torch}, names)
+        exec(statement, {"torch": torch, **others}, names)
         if flushes and "y" in names:
             names["y"].tolist()
     y = names["y"]
@@ -172,6 +173,61 @@ def test_what_could_not_follow_such_a_write_is_refused(source):
     assert str(plain) != str(changed)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         gradients_after(torch, source)
+
+
+COMPOSED = {
+    "cdist": lambda torch, x, w: torch.cdist(x, w),
+    "cdist of views": lambda torch, x, w: torch.cdist(x.t(), w.t()).sum() * 2,
+    "dist": lambda torch, x, w: torch.dist(x, w),
+    "pdist": lambda torch, x, w: torch.nn.functional.pdist(w) + x,
+    "cosine_similarity": lambda torch, x, w: torch.nn.functional.cosine_similarity(x, w),
+    "hypot": lambda torch, x, w: torch.hypot(x, w),
+    "vander": lambda torch, x, w: torch.linalg.vander(w.flatten()) * x[0, 0],
+    "poisson_nll_loss": lambda torch, x, w: torch.nn.functional.poisson_nll_loss(w, x),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+@pytest.mark.parametrize("write", ["w.data.add_(1)", "w.detach().numpy()[0] = 7"])
+def test_a_compiled_function_saves_what_the_plain_one_does(name, write):
+    def gradients(torch, function, source):
+        return gradients_after(torch, source, f=lambda x, w: function(torch, x, w))
+
+    plain, compiled = COMPOSED[name], torch.compile(COMPOSED[name], fullgraph=True)
+    for _ in range(2):  # the capture, and a replay
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradients(torch, compiled, f"y = f(x, w); {write}")
+        source = f"y = f(x, w.clone()); {write}"
+        agree(lambda each, s=source: gradients(each, compiled if each is torch else plain, s))
+
+
+def test_a_write_between_the_passes_of_one_compiled_function_is_refused():
+    @torch.compile
+    def step(x, w):
+        y = torch.cdist(x, w).sum()
+        w.data.add_(1)
+        y.backward()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        step(torch.eye(2, requires_grad=True), torch.ones(2, 2))
+
+
+def test_a_write_by_another_process_is_followed_or_refused():
+    found = run("""
+import jitloom.torch as torch
+
+x, w = torch.ones(1, 2, requires_grad=True), torch.full((1, 2), 2.0).share_memory_()
+product, distance = (x * w).sum(), torch.cdist(x, w).sum()
+writer = torch.multiprocessing.get_context("fork").Process(target=w.fill_, args=(7,))
+writer.start()
+writer.join()
+product.backward()
+try:
+    distance.backward()
+except RuntimeError as error:
+    print(x.grad.tolist(), "modified by an inplace operation" in str(error))
+""")
+    assert found == "[[7.0, 7.0]] True"
 
 
 def test_a_buffer_may_be_refilled_after_each_backward_pass():

@@ -28,6 +28,8 @@ class Array:
     """Why its elements are not known, if they are not. It must then turn out to be unused."""
     may_be_stopped: bool = False
     """Whether it has a gradient on some paths only."""
+    saves: tuple[tuple[str, Array], ...] = ()
+    """What a composed function saves for its gradient, each with that function's name."""
 
     @property
     def name(self) -> str:

@@ -24,6 +24,7 @@ from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.flush import flush
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, is_virtual, number
+from jitloom._engine.tensor.saved import Pinned
 from jitloom._engine.tensor.tape import STOPPED, GradNode, taped
 
 
@@ -152,6 +153,13 @@ class OpByOp:
         self._slots |= {array: slot for slot, array in enumerate(outputs, len(self._slots))}
         self._tape_ops = list(map(self._tape_op, segment.ops))
         self._outputs = [self._slots[array] for array in segment.outputs]
+        self._saves = {
+            self._slots[array]: [
+                (who, self._slots[x]) for who, x in array.saves if x in self._slots
+            ]
+            for array in outputs
+            if array is not None and array.saves
+        }
 
     def _constant(self, operand: Any) -> Value | None:
         if type(operand) is Unread:
@@ -192,6 +200,9 @@ class OpByOp:
                     nodes += [STOPPED] * len(made)
                 else:
                     nodes += taped(call, parent_nodes, inputs, made)
+        for slot, saves in self._saves.items():
+            if nodes[slot].step is not None:
+                nodes[slot].storages = [Pinned(who, values[n]) for who, n in saves]
         outputs = [values[n] for n in self._outputs]
         values.clear()
         return outputs, [nodes[n] for n in self._outputs]

@@ -369,6 +369,11 @@ class Recorder(BlockBuilder):
                 self._grad_fns[grad_fn] = value, array
                 array.may_be_stopped = may_be_stopped
 
+    def saved(self, who: str, grad_fn: GradNode, values: Sequence[Value]) -> None:
+        if grad_fn in self._grad_fns:
+            arrays = filter(None, map(self._arrays.get, values))
+            self._grad_fns[grad_fn][1].saves = tuple([(who, array) for array in arrays])
+
     def propagate(
         self,
         seeds: Sequence[tuple[GradNode, Tracked]],

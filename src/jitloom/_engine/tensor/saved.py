@@ -19,7 +19,7 @@ from typing import Any
 from jitloom._engine.backends.base import META
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.call import Call, call_for
-from jitloom._engine.ir.capture import CAPTURES, refuse_capture
+from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.ops.traits import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.pending import record
@@ -29,7 +29,7 @@ from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
 from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
-from jitloom._engine.tensor.view_ops import numpy_view
+from jitloom._engine.tensor.view_ops import ViewOp, numpy_view
 
 _UNDECLARED = Saves()
 
@@ -41,27 +41,29 @@ def modified_in_place(who: str) -> GradientError:
     )
 
 
-def _view_of(storage: Storage, ops: Any, value: Value) -> Storage:
-    view = Storage(value)
+def _as_view_of(view: Storage, storage: Storage, *ops: ViewOp) -> Storage:
     view.base, view.view_ops = storage.base or storage, (*storage.view_ops, *ops)
     return view
 
 
 @impure
-class _Pinned(Storage):
-    """A view of a tensor's storage, with the value that it had when the function `who` saved it."""
+class Pinned(Storage):
+    """The value that the function `who` saved, as a view of the storage that had it, if known."""
 
-    def __init__(self, who: str, x: StridedTensor) -> None:
-        super().__init__(x._storage.value)
-        self.who, self.base, self.view_ops = who, x._storage.base or x._storage, x._storage.view_ops
+    def __init__(self, who: str, value: Value) -> None:
+        super().__init__(value)
+        self.who = who
 
 
 @intrinsic
 def saving(who: str, result: S, *tensors: StridedTensor) -> S:
     """`result`, for whose gradient PyTorch saves `tensors` rather than what its last op would."""
     for each in result._parts or (result,):
-        if each._grad_fn.step is not None and not CAPTURES:
-            each._grad_fn.storages = [_Pinned(who, y) for x in tensors for y in x._parts or (x,)]
+        if (node := each._grad_fn).step is not None:
+            storages = [part._storage for x in tensors for part in x._parts or (x,)]
+            node.storages = [_as_view_of(Pinned(who, x.value), x) for x in storages]
+            if recorder := capturing():
+                recorder.saved(who, node, [x.stored for x in node.storages])
     return result
 
 
@@ -79,14 +81,18 @@ class _Replayed(Storage):
         if not any(each.touched_at > output.serial or each.backing for each in bases):
             return False
         for node in ancestry([output], self.oldest):
-            node.storages = [*map(self._find, (*(node.inputs or ()), *node.outputs))]
+            pinned = [each for each in node.storages if type(each) is Pinned]
+            node.storages = pinned or [*map(self._find, (*(node.inputs or ()), *node.outputs))]
+            for each in pinned:
+                if storage := self._find(each.stored):
+                    _as_view_of(each, storage)
         return True
 
     def _find(self, value: Any) -> Storage | None:
         if value is None or value in self.known or (call := _view_call(value)) is None:
             return self.known.get(value)
         whole = self._find(value.args[0])
-        return whole and _view_of(whole, [(call.op, call.attributes)], value)
+        return whole and _as_view_of(Storage(value), whole, (call.op, call.attributes))
 
 
 def note_replay(
@@ -101,7 +107,7 @@ def note_replay(
         pairs = zip(values, storages, strict=True)
         known = {v: x for v, x in pairs if (x.base or x).written_at < made[0].serial}
         for node in made:
-            node.storages = (_Replayed(known, oldest),)
+            node.storages = (_Replayed(known, oldest), *node.storages)
 
 
 def check_saved(path: Sequence[GradNode], active: Collection[GradNode]) -> None:
@@ -127,7 +133,7 @@ def _check(node: GradNode, active: Collection[GradNode]) -> None:
         base = storage.base or storage
         is_counted = base.written_at > node.serial  # then PyTorch raises, or has saved a copy
         is_touched = base.touched_at > node.serial or base.backing is not None
-        if type(storage) is _Pinned:
+        if type(storage) is Pinned:
             if is_touched and base.written_at < node.serial:
                 _require_same(storage.who, _current(storage), storage.stored)
         elif type(call) is not Call or (saved := _saved_as(call, n)) is NO:
@@ -143,10 +149,6 @@ def _check(node: GradNode, active: Collection[GradNode]) -> None:
 
 def _saves(call: Call) -> Saves:
     return SAVES.get(call.op, _UNDECLARED)
-
-
-def _is_saved_as_view(call: Call, position: int) -> bool:
-    return position in _saves(call).as_views or _may_copy(call, position)
 
 
 def _saved_as(call: Call, position: int) -> Saved:
@@ -188,7 +190,8 @@ def _updated(node: GradNode, call: Call, position: int, old: Value, saved: Saved
     refuse_capture("a gradient reads a tensor that has been written through .data")
     storage = node.storages[position]
     x = storage.moved_tensor and storage.moved_tensor()
-    if x is not None and position < len(node.parents) and not _is_saved_as_view(call, position):
+    is_saved_as_view = position in _saves(call).as_views or _may_copy(call, position)
+    if x is not None and position < len(node.parents) and not is_saved_as_view:
         parent = node.parents[position]
         # PyTorch saves the tensor itself, and so follows `x.data = ...`, unless it got an alias.
         may_be_alias = parent is STOPPED and 0 < storage.detached_at < node.serial
@@ -239,8 +242,6 @@ def _require_same(who: str, new: Value, old: Value) -> None:
 def saves_nothing(node: GradNode) -> bool:
     """Whether any number of backward passes may cross it."""
     call = node.step
-    return (
-        type(call) is Call
-        and call.is_linear
-        and (call.kind == "view" or _saves(call).nothing_if_linear)
-    )
+    if type(call) is not Call or not call.is_linear:
+        return False
+    return call.kind == "view" or _saves(call).nothing_if_linear
