@@ -51,9 +51,9 @@ class GradientReducer(Generic[TensorT]):
             for bucket in self._buckets
         ]
 
-    def crossed(self, record: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
+    def crossed(self, node: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
         for serial in self._complete_at[len(self._sent) :]:
-            if serial < record.serial:
+            if serial < node.serial:
                 break
             self._send(grads)
 

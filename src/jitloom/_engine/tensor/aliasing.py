@@ -447,9 +447,7 @@ def is_borrowed(x: StridedTensor) -> bool:
 def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
     """The elements of `x` within the NumPy array that its base borrows, if it does."""
     array = base_of(x)._storage.array
-    if array is None:
-        return None
-    return array.view() if x._view is None else numpy_view(array, x._view.ops)
+    return None if array is None else numpy_view(array.view(), x._view.ops if x._view else ())
 
 
 @intrinsic

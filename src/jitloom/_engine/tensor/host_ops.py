@@ -7,7 +7,6 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, JitloomError
 from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
@@ -66,17 +65,13 @@ def run_host_op(
 def _computed(op: HostOp, arrays: list[Any], settings: dict[str, Any]) -> list[Any]:
     try:
         with np.errstate(all="ignore"):
-            results = op.compute(*map(_complex, arrays), **settings)
+            joined = [x[0] + 1j * x[1] if isinstance(x, tuple) else x for x in arrays]
+            results = op.compute(*joined, **settings)
     except np.linalg.LinAlgError as error:
         shape = list(_parts(arrays)[0].shape)
         raise MatrixError(f"{op.name} of shape {shape} failed: {error}.") from None
     listed = results if isinstance(results, tuple) else (results,)
     return [(x.real, x.imag) if np.iscomplexobj(x) else x for x in listed]
-
-
-def _complex(array: Any) -> NDArray[Any]:
-    result: NDArray[Any] = array[0] + 1j * array[1] if isinstance(array, tuple) else array
-    return result
 
 
 def _parts(arrays: Iterable[Any]) -> list[Any]:

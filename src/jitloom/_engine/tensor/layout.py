@@ -102,13 +102,8 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
 
 
 def permuted(layout: Layout, axes: Shape) -> Layout:
-    shape, strides, offset, is_known = layout
-    return Layout(
-        tuple([shape[axis] for axis in axes]),
-        tuple([strides[axis] for axis in axes]),
-        offset,
-        is_known,
-    )
+    shape, strides = [tuple([each[axis] for axis in axes]) for each in layout[:2]]
+    return Layout(shape, strides, layout.offset, layout.is_known)
 
 
 def unsqueezed(layout: Layout, axis: int) -> Layout:

@@ -280,13 +280,8 @@ class RawBytes:
     """The base of the NumPy arrays over some memory, which a subclass keeps alive."""
 
     def __init__(self, address: int, nbytes: int) -> None:
-        self.address, data = address, (address, False)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": data,
-        }
+        self.address, data, shape = address, (address, False), (nbytes,)
+        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": "|u1", "data": data}
 
 
 class _PoolBytes(RawBytes):

@@ -82,9 +82,8 @@ class SliceLoop:
             )
         if self._randomness == "different" or self._used == len(self._positions):
             outer = self._outer
-            self._positions.append(
-                generator.take(count) if outer is None else outer.draw(generator, count)
-            )
+            drawn = generator.take(count) if outer is None else outer.draw(generator, count)
+            self._positions.append(drawn)
             self._used = len(self._positions) - 1
         self._used += 1
         return self._positions[self._used - 1]

@@ -73,12 +73,10 @@ class Saver:
         shape, strides, offset, _ = x._strided()
         if 0 in shape:
             return None
-        parts = x._parts or (x,)
-        bases = x._bases()
+        parts, bases = x._parts or (x,), x._bases()
         if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *bases)):
-            return (
-                stored.View(_stored(x), 0, strides) if layout.is_compact(shape, strides) else None
-            )
+            is_compact = layout.is_compact(shape, strides)
+            return stored.View(_stored(x), 0, strides) if is_compact else None
         key = tuple(base._storage for base in bases)
         if key not in self._storages:
             self._storages[key] = _stored(Tensor._from_parts(*bases) if x._parts else bases[0])

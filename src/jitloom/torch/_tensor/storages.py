@@ -18,7 +18,7 @@ from jitloom._engine.tensor.view_ops import NEGATION
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.manipulation import cat
 from jitloom.torch._ops.registry import method, operation
-from jitloom.torch._tensor import exchange, memory_formats
+from jitloom.torch._tensor import dtypes, exchange, memory_formats
 from jitloom.torch._tensor import view_specs as specs
 from jitloom.torch._tensor.recording import ints, spread_ints
 from jitloom.torch._tensor.tensor import Tensor
@@ -122,9 +122,7 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: Any = N
         return input
     if input.requires_grad:
         raise JitloomError("A tensor that requires grad cannot be resized.")
-    order = (
-        None if memory_format is None else memory_formats.format_order(memory_format, len(shape))
-    )
+    order = memory_formats.format_order(memory_format or dtypes.contiguous_format, len(shape))
     strides = _layout.dense(shape, True, order).strides
     _place(input, input, Layout(shape, strides, input._strided().offset, True))
     return input

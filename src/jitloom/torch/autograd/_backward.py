@@ -168,12 +168,13 @@ def backward(
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
     wanted = None if inputs is None else {x._grad_node(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
-    averaging = None
+    averaging = follower = None
     if DUE.replicas:
         from jitloom.torch.autograd._ddp import Averaging  # noqa: PLC0415 - slow to import
 
         averaging = Averaging([root for root, _ in seeds], wanted)
-    grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
+        follower = averaging.reducer
+    grads = run(seeds, wanted, retain_graph, create_graph, follower=follower)
     if averaging is not None:
         averaging.finish(grads)
     for node, grad in grads.items():

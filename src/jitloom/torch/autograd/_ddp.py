@@ -25,7 +25,7 @@ class Replica:
 
 
 class Averaging:
-    """Follows one backward pass, for the replicas that are due and that it reaches."""
+    """Of one backward pass, for the replicas that are due and that it reaches."""
 
     def __init__(self, roots: Sequence[GradNode], wanted: Collection[GradNode] | None) -> None:
         reached = {each for each in ancestry(roots) if wanted is None or each in wanted}
@@ -48,17 +48,11 @@ class Averaging:
                         hint="Pass find_unused_parameters=True to DistributedDataParallel.",
                     )
         size = min([replica.bucket_bytes for replica in self._replicas], default=0)
-        self._average = GradientReducer(Tensor, [*self._parameters.values()], self._earlier, size)
-
-    def begin(self, path: Sequence[GradNode]) -> None:
-        self._average.begin(path)
-
-    def crossed(self, node: GradNode, grads: Mapping[GradNode, Tracked]) -> None:
-        self._average.crossed(node, grads)
+        self.reducer = GradientReducer(Tensor, [*self._parameters.values()], self._earlier, size)
 
     def finish(self, grads: dict[GradNode, Tracked]) -> None:
         """Put the means in `grads`. What no rank has used keeps its `.grad`."""
-        means = self._average.finish(grads)
+        means = self.reducer.finish(grads)
         used = [each in grads or each in self._earlier for each in self._parameters]
         if any(replica.may_be_unused for replica in self._replicas):
             used = list(map(any, zip(*gather_objects(used), strict=True)))

@@ -136,9 +136,8 @@ class _Backward:
 
         rule = CustomGradient(f"{ctx._name}.backward", Tensor, args, self.backward, may_sum=True)
         results = [x.detach() if _is_among(x, ctx._constant) else x for x in outputs]
-        for n, x, node in zip(
-            self.differentiable, chosen, rule.nodes(chosen, aliases), strict=True
-        ):
+        nodes = rule.nodes(chosen, aliases)
+        for n, x, node in zip(self.differentiable, chosen, nodes, strict=True):
             if not _is_among(x, ctx._dirty):
                 results[n] = in_class_of(x, aliasing.with_grad_fn(x, node))
                 continue

@@ -125,10 +125,6 @@ def jacobian(
     return _like(result, [_like(inputs, block) for block in blocks])
 
 
-def _gradient_of(func: Function, inputs: Any, strict: bool) -> Function:
-    return lambda *xs: _like(inputs, vjp_of([func(*xs)], xs, [None], True, strict))
-
-
 def hessian(
     func: Function,
     inputs: Any,
@@ -136,7 +132,10 @@ def hessian(
     strict: bool = False,
     vectorize: bool = False,
 ) -> Any:
-    return jacobian(_gradient_of(func, inputs, strict), inputs, create_graph, strict, vectorize)
+    def gradient(*xs: Tensor) -> Any:
+        return _like(inputs, vjp_of([func(*xs)], xs, [None], True, strict))
+
+    return jacobian(gradient, inputs, create_graph, strict, vectorize)
 
 
 def _as_real(x: Tensor) -> Any:

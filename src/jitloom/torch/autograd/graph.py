@@ -27,11 +27,8 @@ class Node:
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         return tuple(
-            (
-                None if each.stopped else node_of(each),
-                each.step if isinstance(each.step, int) else 0,
-            )
-            for each in self._grad_fn.parents
+            (None if x.stopped else node_of(x), x.step if isinstance(x.step, int) else 0)
+            for x in self._grad_fn.parents
         )
 
     def __getattr__(self, name: str) -> Any:
