@@ -10,21 +10,9 @@ from typing import Any, TypeVar
 from jitloom import torch
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.purity import intrinsic
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 
-__all__ = [
-    "allow_in_graph",
-    "assume_constant_result",
-    "compile",
-    "cudagraph_mark_step_begin",
-    "disable",
-    "is_compiling",
-    "is_dynamo_compiling",
-    "is_exporting",
-    "reset",
-]
-
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
 def compile(*args: Any, **keywords: Any) -> Any:
@@ -48,7 +36,7 @@ def is_exporting() -> bool:
     return False
 
 
-def allow_in_graph(fn: T) -> T:
+def allow_in_graph(fn: _T) -> _T:
     """A hint that changes no result. The converter finds for itself what it can capture."""
     return fn
 
@@ -82,4 +70,4 @@ def cudagraph_mark_step_begin() -> None:
     """No step overwrites a result that the program still holds."""
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -10,7 +10,7 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.runtime.value import next_serial
 from jitloom._engine.tensor.tape import ancestry
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.dispatch import pop_mode, push_mode
 from jitloom.torch._tensor.batching import Batching, per_slice
 from jitloom.torch._tensor.tensor import Tensor
@@ -22,19 +22,6 @@ from jitloom.torch.utils._pytree import (
     tree_map_only,
     tree_unflatten,
 )
-
-__all__ = [
-    "functional_call",
-    "grad",
-    "grad_and_value",
-    "hessian",
-    "jacfwd",
-    "jacrev",
-    "jvp",
-    "stack_module_state",
-    "vjp",
-    "vmap",
-]
 
 Function = Callable[..., Any]
 ArgNums = int | tuple[int, ...]
@@ -48,7 +35,7 @@ def _reaches_back(x: Tensor, start: int) -> bool:
     return any(not each.stopped and each.serial < start for each in reached)
 
 
-class _Point:
+class _Linearization:
     """A function's result at some arguments, and the tape that leads from them to it."""
 
     def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
@@ -59,14 +46,14 @@ class _Point:
                 x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given
             ]
             result = func(*tree_unflatten(self.inputs, self.input_spec))
-        self.aux: tuple[Any, ...] = (self.released(result[1]),) if has_aux else ()
+        self.aux: tuple[Any, ...] = (self.detach_local(result[1]),) if has_aux else ()
         self.outputs, self.output_spec = tree_flatten(result[0] if has_aux else result)
 
     def result(self) -> Any:
-        return self.released(tree_unflatten(self.outputs, self.output_spec))
+        return self.detach_local(tree_unflatten(self.outputs, self.output_spec))
 
-    def released(self, tree: Any) -> Any:
-        """For the caller, who needs a `grad_fn` only if it leads to something from before."""
+    def detach_local(self, tree: Any) -> Any:
+        """Detach the tensors whose `grad_fn` leads to no node from before the transform."""
 
         def release(x: Tensor) -> Any:
             return x if self.is_recorded and _reaches_back(x, self._start) else x.detach()
@@ -77,7 +64,9 @@ class _Point:
         return vjp_of(self.outputs, self.inputs, cotangents, self.is_recorded)
 
 
-def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool) -> _Point:
+def _linearize(
+    func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool
+) -> _Linearization:
     places = [argnums] if isinstance(argnums, int) else argnums
 
     def of_chosen(*chosen: Any) -> Any:
@@ -86,38 +75,38 @@ def _at(func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: boo
             everything[place] = each
         return func(*everything, **keywords)
 
-    return _Point(of_chosen, [args[place] for place in places], has_aux)
+    return _Linearization(of_chosen, [args[place] for place in places], has_aux)
 
 
-def _as_arguments(point: _Point, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
-    trees = point.released(tree_unflatten(tensors, point.input_spec))
+def _as_arguments(point: _Linearization, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
+    trees = point.detach_local(tree_unflatten(tensors, point.input_spec))
     return trees[0] if isinstance(argnums, int) else trees
 
 
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """The result, and a function from its cotangents to those of `primals`."""
-    point = _Point(func, primals, has_aux)
+    point = _Linearization(func, primals, has_aux)
 
     def pull(cotangents: Any) -> Any:
         seeds = point.output_spec.flatten_up_to(cotangents)
         grads = tree_unflatten(point.pull(seeds), point.input_spec)
-        return grads if any(seed.requires_grad for seed in seeds) else point.released(grads)
+        return grads if any(seed.requires_grad for seed in seeds) else point.detach_local(grads)
 
     return point.result(), pull, *point.aux
 
 
 def jvp(func: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
     """The result, and its derivative along `tangents`."""
-    point = _Point(func, primals, has_aux)
+    point = _Linearization(func, primals, has_aux)
     directions = point.input_spec.flatten_up_to(tuple(tangents))
     pushed = jvp_of(point.outputs, point.inputs, directions, point.is_recorded)
-    return point.result(), point.released(tree_unflatten(pushed, point.output_spec)), *point.aux
+    return point.result(), point.detach_local(tree_unflatten(pushed, point.output_spec)), *point.aux
 
 
 def grad_and_value(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
-        point = _at(func, args, keywords, argnums, has_aux)
+        point = _linearize(func, args, keywords, argnums, has_aux)
         value = point.result()
         if not isinstance(value, Tensor) or value.ndim:
             raise RuntimeError("grad needs a function that gives a 0-d tensor. Use jacrev or vjp.")
@@ -141,7 +130,7 @@ def jacrev(func: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Fu
 
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
-        point, blocks = _at(func, args, keywords, argnums, has_aux), []
+        point, blocks = _linearize(func, args, keywords, argnums, has_aux), []
         for y in point.outputs:
             stacked = jacobians_of(y, point.inputs, point.is_recorded)
             blocks.append(_as_arguments(point, stacked, argnums))
@@ -257,4 +246,4 @@ def stack_module_state(models: Sequence[Any]) -> tuple[dict[str, Any], dict[str,
     return parameters, tree_map(stacked, *[dict(each.named_buffers()) for each in models])
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

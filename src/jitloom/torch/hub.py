@@ -11,9 +11,7 @@ from urllib.parse import urlparse
 from jitloom import torch
 from jitloom._data.download import download
 from jitloom._engine.backends.host import home_folder
-from jitloom.torch._compat.absent import absent
-
-__all__ = ["HASH_REGEX", "download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
+from jitloom.torch._compat.absent import publish_module
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 """Finds the start of the SHA-256 digest in a name like "resnet18-f37072fd.pth"."""
@@ -58,4 +56,4 @@ def load_state_dict_from_url(
     return torch.load(path, map_location=map_location, weights_only=weights_only)
 
 
-__getattr__ = absent(__name__)
+publish_module(globals(), "HASH_REGEX")

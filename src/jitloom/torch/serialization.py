@@ -23,22 +23,13 @@ from jitloom.checkpoint._tensor import checked_shape, counts
 from jitloom.checkpoint._torch_format import write_objects
 from jitloom.checkpoint._writer import format_named_by, write
 from jitloom.torch import sparse
-from jitloom.torch._compat.absent import absent, unsupported
+from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._tensor import devices, dtypes
 from jitloom.torch._tensor.serialization import Builder, Saver, on_meta, restore, row_major
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 from jitloom.torch.storage import UntypedStorage
-
-__all__ = [
-    "add_safe_globals",
-    "clear_safe_globals",
-    "get_safe_globals",
-    "load",
-    "safe_globals",
-    "save",
-]
 
 _PACKAGE = "jitloom.torch"
 _safe: list[Any] = []
@@ -192,4 +183,4 @@ def load(
     return content
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -126,13 +126,13 @@ class Pool:
         self._finalisers[block.address] = (
             partial(heappush, self.idle[capacity], block)
             if capacity * SMALL_SHARE <= self.limit
-            else partial(self.give_back, block)
+            else partial(self._recycle, block)
         )
         self._held_bytes += capacity
         self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
 
-    def give_back(self, block: Block) -> None:
+    def _recycle(self, block: Block) -> None:
         if self.idle_bytes + block.capacity <= self.limit:
             heappush(self.idle[block.capacity], block)
         else:

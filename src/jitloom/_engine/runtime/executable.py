@@ -76,9 +76,9 @@ class CallNode(NamedTuple):
         operands = [argument(*each) for each in enumerate(self.operands)]
         return Body.of(self.op(*operands, **dict(self.attributes)))
 
-    def signature(self, args: Mapping[int, Node]) -> Hashable:
-        """Equal for calls that have the same body."""
-        key: list[Any] = [self.op, self.attributes and _unguarded(self.attributes)]
+    def signature(self, args: Mapping[int, Node], attributes: Hashable) -> Hashable:
+        """Equal for calls that have the same body. `attributes` stands for the call's own."""
+        key: list[Any] = [self.op, attributes]
         for n, x in enumerate(self.operands):
             key.append(args[n].type if n in args else repr(x) if isinstance(x, int | float) else x)
         return tuple(key)
@@ -111,9 +111,12 @@ class CallGraph(NamedTuple):
     def expand(self, orders: Sequence[Order], donated: Iterable[int]) -> Graph:
         """The primitives that compute the outputs. Calls with one signature are traced once."""
         builder, bodies, is_donated = GraphBuilder(), dict[Hashable, Body](), set(donated)
+        unguarded: dict[int, Hashable] = {}  # by identity: repeated calls share their attributes
 
         def inline(origin: int, call: CallNode, args: dict[int, Node]) -> list[Node | None]:
-            if (body := bodies.get(signature := call.signature(args))) is None:
+            if (attributes := unguarded.get(id(call.attributes))) is None:
+                attributes = unguarded[id(call.attributes)] = _unguarded(call.attributes)
+            if (body := bodies.get(signature := call.signature(args, attributes))) is None:
                 COUNTERS.traces += 1
                 body = bodies[signature] = call.trace(args)
             return builder.inline(body, args, origin)

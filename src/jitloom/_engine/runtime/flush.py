@@ -213,18 +213,11 @@ def _flush_in_chunks(calls: list[Value], is_asked: bool) -> None:
         _flush(stored, is_asked, may_split=False)
 
 
-class _Recomputed(set[int]):
-    """The calls of one structure that a later flush had to compute again, and so are now stored."""
-
-    def __bool__(self) -> bool:
-        return True
-
-
 class _Entry(NamedTuple):
     bound: BoundPlan
     outputs: list[int]
     """The slots of the calls that it stores."""
-    dropped: list[tuple[int, tuple[_Recomputed, int]]]
+    dropped: list[tuple[int, tuple[set[int], int]]]
     """Each call that is computed but stays pending and reachable, and the status that it gets."""
 
 
@@ -252,7 +245,8 @@ class _Topology:
         self.structure: Hashable = ops, self.args, self.inputs, self.orders
         """The key without its `sizes`."""
         known = _RECOMPUTED.get(self.structure)
-        self.recomputed = known or _RECOMPUTED.put(self.structure, _Recomputed())
+        self.recomputed = _RECOMPUTED.put(self.structure, set()) if known is None else known
+        """The calls that a later flush had to compute again, and so are now stored."""
         self.entries: BoundedCache[Any, _Entry] = BoundedCache(16)
 
     def plan(
@@ -289,15 +283,16 @@ class _Topology:
                 for position, is_read in enumerate(call.uses):
                     if not is_read:
                         operands[position] = restore_shape(erase_shape(operands[position]), sizes)
-            for position, arg in zip(call.used, args, strict=True):
-                operands[position] = uses[arg]
-            uses[slot], nodes[slot] = Use(slot), CallNode(call.op, attributes, operands)
+            for n, position in enumerate(call.used):
+                operands[position] = uses[args[n]]
+            uses[slot] = tuple.__new__(Use, (slot, 0, False))  # quicker than their constructors
+            nodes[slot] = tuple.__new__(CallNode, (call.op, attributes, operands, ()))
         return CallGraph(inputs, nodes, [uses[slot] for slot in outputs])
 
 
 _TOPOLOGIES: BoundedCache[tuple[Any, ...], _Topology] = BoundedCache(128)
 _PLANS: SizeCache[Plan] = SizeCache(capacity=512)
-_RECOMPUTED: BoundedCache[Hashable, _Recomputed] = BoundedCache(512)
+_RECOMPUTED: BoundedCache[Hashable, set[int]] = BoundedCache(512)
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:

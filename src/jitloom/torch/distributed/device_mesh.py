@@ -1,9 +1,7 @@
 """Grids of devices, which libraries name in their annotations."""
 
-from jitloom.torch._compat.absent import absent, placeholder_class
-
-__all__ = ["DeviceMesh"]
+from jitloom.torch._compat.absent import placeholder_class, publish_module
 
 DeviceMesh = placeholder_class("distributed.device_mesh.DeviceMesh")
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -17,42 +17,12 @@ from jitloom._engine.errors import DistributedError, DTypeError, ShapeError
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.collective import Collective
 from jitloom.distributed import _blocking, _collectives
-from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import checked_rank, reduce_or_broadcast
-from jitloom.torch._compat.absent import unsupported
+from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._tensor import devices
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import tensors_in
 from jitloom.torch._tensor.tensor import Tensor
-
-__all__ = [
-    "Backend",
-    "ProcessGroup",
-    "ReduceOp",
-    "Work",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_reduce",
-    "barrier",
-    "broadcast",
-    "broadcast_object_list",
-    "destroy_process_group",
-    "gather",
-    "get_backend",
-    "get_default_backend_for_device",
-    "get_rank",
-    "get_world_size",
-    "group",
-    "init_process_group",
-    "is_available",
-    "is_gloo_available",
-    "is_initialized",
-    "is_mpi_available",
-    "is_nccl_available",
-    "new_group",
-    "reduce",
-]
 
 _LAUNCH = "Start the program with `mpiexec -n N python ...`, not with torchrun or spawn."
 
@@ -81,7 +51,7 @@ class group:  # noqa: N801
     WORLD: ProcessGroup | None = None
 
 
-def group_of(given: ProcessGroup | None = None) -> ProcessGroup:
+def _resolve_group(given: ProcessGroup | None = None) -> ProcessGroup:
     """The group that a function's `group` argument stands for."""
     if group.WORLD is None:
         raise ValueError("There is no process group yet; call init_process_group first.")
@@ -123,8 +93,8 @@ def init_process_group(
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
-    group_of(group)
-    flush_collectives()
+    _resolve_group(group)
+    _blocking.flush_collectives()
     _forget()
 
 
@@ -135,7 +105,7 @@ def _forget() -> None:
 def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None) -> ProcessGroup:
     if ranks is not None and sorted(ranks) != list(range(WORLD.size)):
         raise unsupported("groups of only some ranks")
-    return group_of()
+    return _resolve_group()
 
 
 def is_available() -> bool:
@@ -160,7 +130,7 @@ def is_nccl_available() -> bool:
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:
-    return group_of(group).name()
+    return _resolve_group(group).name()
 
 
 def get_default_backend_for_device(device: Any) -> str:
@@ -171,11 +141,11 @@ def get_default_backend_for_device(device: Any) -> str:
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    return group_of(group).rank()
+    return _resolve_group(group).rank()
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    return group_of(group).size()
+    return _resolve_group(group).size()
 
 
 class ReduceOp(Enum):
@@ -231,7 +201,7 @@ def _op_name(who: str, tensor: Tensor, op: ReduceOp) -> str:
 def all_reduce(
     tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    group_of(group)
+    _resolve_group(group)
     collective = Collective("all_reduce", _op_name("all_reduce", tensor, op))
     _combine(tensor, collective, mean=op is ReduceOp.AVG)
     return _work(async_op)
@@ -241,7 +211,7 @@ def reduce(
     tensor: Tensor, dst: int, op: ReduceOp = ReduceOp.SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """On the ranks other than `dst`, `tensor` stays as it is."""
-    is_mine = group_of(group).rank() == dst
+    is_mine = _resolve_group(group).rank() == dst
     root = checked_rank("reduce", dst, "dst")
     collective = Collective("reduce", _op_name("reduce", tensor, op), root)
     _combine(tensor, collective, mean=op is ReduceOp.AVG, keep=is_mine)
@@ -249,7 +219,7 @@ def reduce(
 
 
 def broadcast(tensor: Tensor, src: int, group: Any = None, async_op: bool = False) -> Work | None:
-    group_of(group)
+    _resolve_group(group)
     collective = Collective("broadcast", root=checked_rank("broadcast", src, "src"))
     _combine(tensor, collective, mean=False)
     return _work(async_op)
@@ -272,7 +242,7 @@ def _check_outputs(who: str, outputs: Any, tensor: Tensor, count: int) -> None:
 def all_gather(
     tensor_list: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    _check_outputs("all_gather", tensor_list, tensor, group_of(group).size())
+    _check_outputs("all_gather", tensor_list, tensor, _resolve_group(group).size())
     with Mode(False):
         for output, row in zip(tensor_list, _from_all("all_gather", tensor), strict=True):
             output.copy_(row)
@@ -286,7 +256,7 @@ def gather(
     group: Any = None,
     async_op: bool = False,
 ) -> Work | None:
-    if group_of(group).rank() == checked_rank("gather", dst, "dst"):
+    if _resolve_group(group).rank() == checked_rank("gather", dst, "dst"):
         return all_gather(gather_list or [], tensor, group, async_op)
     if gather_list:
         raise ValueError(f"gather takes a gather_list only on rank dst={dst}.")
@@ -298,7 +268,7 @@ def gather(
 def all_gather_into_tensor(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
-    needed = group_of(group).size() * input_tensor.numel(), input_tensor.dtype
+    needed = _resolve_group(group).size() * input_tensor.numel(), input_tensor.dtype
     if (output_tensor.numel(), output_tensor.dtype) != needed:
         raise ShapeError(
             f"all_gather_into_tensor fills {needed[0]} elements of {needed[1]}, but the output is "
@@ -311,7 +281,7 @@ def all_gather_into_tensor(
 
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
-    group_of(group)
+    _resolve_group(group)
     for each in device_ids or ():
         torch.cuda.set_device(each)
     _blocking.barrier()
@@ -319,7 +289,7 @@ def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> None:
-    if len(object_list) != (count := group_of(group).size()):
+    if len(object_list) != (count := _resolve_group(group).size()):
         raise ValueError(f"all_gather_object fills {count} entries, but got {len(object_list)}.")
     object_list[:] = _blocking.gather_objects(obj)
 
@@ -328,8 +298,11 @@ def broadcast_object_list(
     object_list: list[Any], src: int = 0, group: Any = None, device: Any = None
 ) -> None:
     """`device` is where PyTorch puts the pickle on its way. Here that is always the host."""
-    group_of(group)
+    _resolve_group(group)
     root = checked_rank("broadcast_object_list", src, "src")
     received = _blocking.broadcast_object(object_list, root)
     if WORLD.rank != root:  # which keeps its own objects, not copies
         object_list[:] = received
+
+
+publish_module(globals())

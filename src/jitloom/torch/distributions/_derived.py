@@ -46,13 +46,13 @@ class TransformedDistribution(Distribution):
         return self._whole(self.base_dist.rsample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Any:
-        rank, y, stretch = len(self.event_shape), value, 0
+        rank, y, log_det = len(self.event_shape), value, 0
         for transform in reversed(self.transforms):
             x = transform.inv(y)
             own = transform.log_abs_det_jacobian(x, y)
-            y, stretch = x, stretch + summed_over_last(own, rank - transform.event_dim)
+            y, log_det = x, log_det + summed_over_last(own, rank - transform.event_dim)
         base = self.base_dist.log_prob(y)
-        return summed_over_last(base, rank - len(self.base_dist.event_shape)) - stretch
+        return summed_over_last(base, rank - len(self.base_dist.event_shape)) - log_det
 
 
 class Pareto(TransformedDistribution):

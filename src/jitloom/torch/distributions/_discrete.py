@@ -20,7 +20,7 @@ def _one_of(who: object, probs: Any, logits: Any) -> Any:
     return broadcast_all(logits if probs is None else probs)[0]
 
 
-def _off_the_ends(probs: Any) -> Any:
+def _clamp_probs(probs: Any) -> Any:
     """As in PyTorch, so that `logits` and `log_prob` are finite."""
     margin = torch.finfo(probs.dtype).eps
     return probs.clamp(margin, 1 - margin)
@@ -42,7 +42,7 @@ class _OfTrials(ByFormula):
         self._require("probs from 0 to 1", lambda: (self.probs >= 0) & (self.probs <= 1))
         logs = record_all(ops.bernoulli_logs, given, is_logits=is_logits)
         self._log_failure, self._log_success = logs
-        self.logits = given if is_logits else _off_the_ends(given).logit()
+        self.logits = given if is_logits else _clamp_probs(given).logit()
 
 
 class Bernoulli(_OfTrials):
@@ -103,11 +103,11 @@ class _OfCategories(ByFormula):
             self._logs = self.logits
         else:
             self.probs = given / given.sum(-1, keepdim=True)
-            self.logits = _off_the_ends(self.probs).log()
+            self.logits = _clamp_probs(self.probs).log()
             self._logs = record(ops.log_of, self.probs)
         self._require("probabilities of at least 0, and no NaN", lambda: self.probs >= 0)
 
-    def _positions(self, sample_shape: Shape) -> Any:
+    def sample(self, sample_shape: Shape = ()) -> Any:
         rows = self.probs.detach().reshape(-1, self.probs.shape[-1])
         drawn = rows.multinomial(math.prod(sample_shape), replacement=True)
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
@@ -124,9 +124,6 @@ class Categorical(_OfCategories):
 
     def _supports(self, value: Any) -> Any:
         return _is_count(value, self.probs.shape[-1])
-
-    def sample(self, sample_shape: Shape = ()) -> Any:
-        return self._positions(sample_shape)
 
     def log_prob(self, value: Tensor) -> Any:
         positions, logits = broadcast_all(self._checked(value).long().unsqueeze(-1), self.logits)
@@ -148,7 +145,7 @@ class OneHotCategorical(_OfCategories):
         return _is_count(value, 2).all(-1) & (value.sum(-1) == 1)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
-        return self._rows(self._positions(sample_shape))
+        return self._rows(super().sample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Any:
         return record(ops.one_hot_log_prob, self._checked(value), self.logits)

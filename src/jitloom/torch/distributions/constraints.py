@@ -7,25 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitloom.torch import linalg
-from jitloom.torch._compat.absent import absent
-
-__all__ = [
-    "Constraint",
-    "boolean",
-    "greater_than",
-    "greater_than_eq",
-    "independent",
-    "interval",
-    "less_than",
-    "nonnegative",
-    "nonnegative_integer",
-    "positive",
-    "positive_definite",
-    "real",
-    "real_vector",
-    "simplex",
-    "unit_interval",
-]
+from jitloom.torch._compat.absent import publish_module
 
 
 class Constraint:
@@ -85,4 +67,4 @@ nonnegative_integer = _Holds(lambda x: (x % 1 == 0) & (x >= 0), is_discrete=True
 simplex = _Holds(lambda x: (x >= 0).all(-1) & ((x.sum(-1) - 1).abs() < 1e-6), event_dim=1)
 positive_definite = _Holds(_is_positive_definite, event_dim=2)
 
-__getattr__ = absent(__name__)
+publish_module(globals())

@@ -1,4 +1,4 @@
-"""Invertible functions that know how they stretch volumes."""
+"""Invertible functions, with the log-determinants of their Jacobians."""
 
 from __future__ import annotations
 
@@ -8,19 +8,10 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.ops.activations import log_sigmoid
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.recording import record
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import Shape, as_tensor, summed_over_last
-
-__all__ = [
-    "AffineTransform",
-    "ComposeTransform",
-    "ExpTransform",
-    "SigmoidTransform",
-    "TanhTransform",
-    "Transform",
-]
 
 
 class Transform:
@@ -124,8 +115,8 @@ class ComposeTransform(Transform):
         total = 0
         for part in self.parts:
             before, x = x, part(x)
-            stretch = part.log_abs_det_jacobian(before, x)
-            total = total + summed_over_last(stretch, self.event_dim - part.event_dim)
+            log_det = part.log_abs_det_jacobian(before, x)
+            total = total + summed_over_last(log_det, self.event_dim - part.event_dim)
         return total if self.parts else torch.zeros_like(x)
 
 
@@ -148,8 +139,8 @@ class AffineTransform(Transform):
         return (y - self.loc) / self.scale
 
     def log_abs_det_jacobian(self, x: Any, y: Any) -> Any:
-        stretch = as_tensor(self.scale, x.dtype).abs().log()
-        return summed_over_last(stretch.expand_as(y), self.event_dim)
+        log_det = as_tensor(self.scale, x.dtype).abs().log()
+        return summed_over_last(log_det.expand_as(y), self.event_dim)
 
 
 class ExpTransform(Transform):
@@ -201,4 +192,4 @@ class TanhTransform(Transform):
         return _log_slope_of_sigmoid(2 * x) + math.log(4)
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

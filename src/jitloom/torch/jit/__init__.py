@@ -6,27 +6,12 @@ import builtins
 import importlib
 from collections.abc import Callable
 from types import UnionType
-from typing import Any, Final, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, TypeVar, Union, cast, get_args, get_origin
+from typing import Final as Final
 
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import absent, publish_module
 
-__all__ = [
-    "Final",
-    "annotate",
-    "export",
-    "ignore",
-    "interface",
-    "is_scripting",
-    "is_tracing",
-    "isinstance",
-    "script",
-    "script_if_tracing",
-    "script_method",
-    "trace",
-    "unused",
-]
-
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
 def _modules() -> Any:
@@ -34,23 +19,23 @@ def _modules() -> Any:
     return importlib.import_module("jitloom.torch.jit._script")
 
 
-def export(fn: T) -> T:
+def export(fn: _T) -> _T:
     return fn
 
 
 _overload = _overload_method = unused = interface = script_if_tracing = script_method = export
 
 
-def script(obj: T) -> T:
+def script(obj: _T) -> _T:
     """A function as it is. For a module, another with the same tensors and a mode of its own."""
-    return cast(T, _modules().scripted(obj))
+    return cast(_T, _modules().scripted(obj))
 
 
 def trace(
-    func: T, example_inputs: Any = None, *, strict: bool = True, check_trace: bool = True
-) -> T:
+    func: _T, example_inputs: Any = None, *, strict: bool = True, check_trace: bool = True
+) -> _T:
     """It keeps the present mode of each module, but follows its own branches on other inputs."""
-    return cast(T, _modules().traced(func, example_inputs))
+    return cast(_T, _modules().traced(func, example_inputs))
 
 
 def isinstance(obj: Any, target_type: Any) -> bool:
@@ -71,7 +56,7 @@ def ignore(drop: Any = False) -> Callable[..., Any]:
     return export if builtins.isinstance(drop, bool) else drop
 
 
-def annotate(the_type: Any, the_value: T) -> T:
+def annotate(the_type: Any, the_value: _T) -> _T:
     return the_value
 
 
@@ -81,6 +66,9 @@ def is_scripting() -> bool:
 
 def is_tracing() -> bool:
     return False
+
+
+publish_module(globals(), "Final")
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,7 @@ def traced(function: Any, example: Any) -> Any:
     if isinstance(function, MethodType) and isinstance(function.__self__, Module):
         return MethodType(function.__func__, traced(function.__self__, example))
     if not isinstance(function, Module):
-        return function if example is None else _held_to_its_modes(function, example)
+        return function if example is None else _guard_modes(function, example)
     copy = _copied(function, {})
     for module in copy.modules():
         vars(module)["train"] = partial(_keep_mode, module)
@@ -51,7 +51,7 @@ def _keep_mode(module: Module, mode: bool = True) -> Module:
     return module
 
 
-def _held_to_its_modes(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
+def _guard_modes(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
     """The modules that a function calls cannot be swapped for copies, so they must not change."""
     modes: dict[Module, bool] = {}
     thread = threading.get_ident()

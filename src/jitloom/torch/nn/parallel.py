@@ -16,7 +16,7 @@ from jitloom.torch._compat.packages import alias_submodules
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import DUE
 from jitloom.torch.autograd._ddp import Replica
-from jitloom.torch.distributed.distributed_c10d import group_of
+from jitloom.torch.distributed.distributed_c10d import _resolve_group
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
@@ -70,7 +70,7 @@ class DistributedDataParallel(Module):
         static_graph: bool = False,
     ) -> None:
         super().__init__()
-        self.process_group = group_of(process_group)
+        self.process_group = _resolve_group(process_group)
         trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
         if not trained:
             raise RuntimeError("DistributedDataParallel got a module with nothing to train.")

@@ -1,4 +1,4 @@
-"""Nests of containers. Private in PyTorch too, but many libraries import it."""
+"""Pytrees: nested containers. Private in PyTorch too, but many libraries import it."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ register_pytree_node(_Result, lambda x: (x, type(x)), lambda items, kind: kind(*
 
 @dataclass
 class TreeSpec:
-    """A nest without its leaves. That of a leaf has no type."""
+    """A pytree without its leaves. That of a leaf has no type."""
 
     type: type | None
     context: Context
@@ -75,17 +75,17 @@ class TreeSpec:
     def is_leaf(self) -> bool:
         return self.type is None
 
-    def _filled(self, leaves: Iterator[Any]) -> PyTree:
+    def _unflatten(self, leaves: Iterator[Any]) -> PyTree:
         if self.type is None:
             return next(leaves)
-        children = [each._filled(leaves) for each in self.children_specs]
+        children = [each._unflatten(leaves) for each in self.children_specs]
         return SUPPORTED_NODES[self.type][1](children, self.context)
 
     def flatten_up_to(self, tree: PyTree) -> list[Any]:
         """The parts of `tree` that stand where this has leaves."""
         if self.type is None:
             return [tree]
-        children, context = _opened(tree) if _kind(tree) is self.type else ([], ())
+        children, context = _flatten_node(tree) if _kind(tree) is self.type else ([], ())
         if self.type is dict and len(children) and tree.keys() == set(self.context):
             children, context = [tree[key] for key in self.context], self.context
         if (context, len(children)) != (self.context, len(self.children_specs)):
@@ -98,7 +98,7 @@ def _kind(tree: PyTree) -> type:
     return _Result if isinstance(tree, tuple) and hasattr(tree, "_fields") else type(tree)
 
 
-def _opened(tree: PyTree) -> tuple[list[Any], Context]:
+def _flatten_node(tree: PyTree) -> tuple[list[Any], Context]:
     children, context = SUPPORTED_NODES[_kind(tree)][0](tree)
     return list(children), context
 
@@ -106,7 +106,7 @@ def _opened(tree: PyTree) -> tuple[list[Any], Context]:
 def tree_flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeSpec]:
     if _kind(tree) not in SUPPORTED_NODES or (is_leaf is not None and is_leaf(tree)):
         return [tree], TreeSpec(None, None, [])
-    children, context = _opened(tree)
+    children, context = _flatten_node(tree)
     parts = [tree_flatten(child, is_leaf) for child in children]
     leaves = [leaf for found, _ in parts for leaf in found]
     return leaves, TreeSpec(_kind(tree), context, [spec for _, spec in parts])
@@ -116,7 +116,7 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
     given = list(leaves)
     if len(given) != treespec.num_leaves:
         raise ValueError(f"The structure has {treespec.num_leaves} leaves, not {len(given)}.")
-    return treespec._filled(iter(given))
+    return treespec._unflatten(iter(given))
 
 
 @impure

@@ -16,15 +16,13 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.batching import is_batching
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import run
-
-__all__ = ["checkpoint", "checkpoint_sequential"]
 
 Context: TypeAlias = contextlib.AbstractContextManager[Any]
 
@@ -56,7 +54,7 @@ def _random_state() -> tuple[int, int, int]:
 
 
 class _Recomputation:
-    """Stands on the tape for all that one call of the function recorded."""
+    """The backward function of the one autograd node that replaces those of a call."""
 
     who = "Checkpoint"
 
@@ -86,7 +84,7 @@ class _Recomputation:
         return _mapped(lambda x: in_class_of(x, next(replacements)), result)
 
     @contextlib.contextmanager
-    def _as_at_first(self) -> Iterator[None]:
+    def _forward_state(self) -> Iterator[None]:
         state, outer = _random_state(), (CONTEXT.autocast, CONTEXT.autocast_regions)
         GENERATOR.seed, GENERATOR.key, GENERATOR.offset = self.random_state or state
         try:
@@ -102,7 +100,7 @@ class _Recomputation:
         if any(x._version != version for x, version in self.versions):
             raise modified_in_place("a checkpointed function")
         start = next_serial()
-        with self._as_at_first():
+        with self._forward_state():
             # Behind a barrier, or the compiler would notice that it has these results already.
             args = _mapped(lambda x: in_class_of(x, record(stop_fuse, x)), self.args)
             outputs = _tracked_in(self.function(*args))
@@ -153,4 +151,4 @@ def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: 
     return in_turn(functions[(segments - 1) * size :], input)
 
 
-__getattr__ = absent(__name__)
+publish_module(globals())

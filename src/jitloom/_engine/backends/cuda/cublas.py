@@ -141,9 +141,9 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
     if contraction.windows:
         whole = replace(contraction, rounded_to=None)
         return polyphase(whole, lambda phase: _as_gemm(phase, layouts))
-    batch, rows, columns, depth = contraction.hints
-    tiles = batch * -(-rows // TILE) * -(-columns // TILE)
-    splits = min(MIN_TILES // tiles, depth // MIN_SPLIT_K)
+    batch, m, n, k = contraction.hints
+    tiles = batch * -(-m // TILE) * -(-n // TILE)
+    splits = min(MIN_TILES // tiles, k // MIN_SPLIT_K)
     if left.is_windowed or splits < MIN_SPLITS:
         return _as_gemm(contraction, layouts)
     return split_k(contraction, splits, layouts, lambda part: _as_gemm(part, layouts))
@@ -157,33 +157,33 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
         return sorted((a for a in axes if a.extent != 1), key=lambda a: -hint(strides.get(a, 0)))
 
     larger = max(left, right, key=lambda factor: extent_hint(factor.axes))
-    batch, depth = (in_memory_order(axes, larger) for axes in (contraction.batch, contraction.k))
-    rows, columns = in_memory_order(contraction.m, left), in_memory_order(contraction.n, right)
-    left_node, left_matrix = _as_matrix(left, batch, rows, depth, layouts)
-    right_node, right_matrix = _as_matrix(right, batch, columns, depth, layouts)
+    batch, k = (in_memory_order(axes, larger) for axes in (contraction.batch, contraction.k))
+    m, n = in_memory_order(contraction.m, left), in_memory_order(contraction.n, right)
+    left_node, left_matrix = _as_matrix(left, batch, m, k, layouts)
+    right_node, right_matrix = _as_matrix(right, batch, n, k, layouts)
 
     given = left_node.dtype
     wanted = given if contraction.rounded_to is given else contraction.dtype
     tf32 = SETTINGS.allow_tf32 and given is FLOAT32
-    extents = volume(batch), volume(rows), volume(columns), volume(depth)
+    extents = volume(batch), volume(m), volume(n), volume(k)
     gemm = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
-    axes = batch + rows + columns
+    axes = batch + m + n
     result = Node(gemm, (left_node, right_node), ArrayType(extents_of(axes), wanted))
     return reindex(result, contraction.result_axes, axes, in_bounds=True).cast(contraction.dtype)
 
 
 def _as_matrix(
-    factor: Factor, batch: Axes, free: Axes, depth: Axes, layouts: Layouts
+    factor: Factor, batch: Axes, free: Axes, k: Axes, layouts: Layouts
 ) -> tuple[Node, Matrix]:
     """The operand in place, if cuBLAS can read its strides, and else a copy."""
     strides, start = layouts.strides(factor.node, factor.index)
     batch_stride, free_stride, k_stride = (
-        _merged_stride(axes, strides) for axes in (batch, free, depth)
+        _merged_stride(axes, strides) for axes in (batch, free, k)
     )
     if not factor.mask and batch_stride is not None and is_nonnegative(batch_stride):
         node = stored(factor.node, layouts.order(factor.node))
         for unit, leading, extent, is_k_major in (
-            (k_stride, free_stride, volume(depth), True),
+            (k_stride, free_stride, volume(k), True),
             (free_stride, k_stride, volume(free), False),
         ):
             if unit == 1 and leading and is_nonnegative(leading - extent) and fits_int32(leading):
@@ -192,8 +192,8 @@ def _as_matrix(
     def least_stride(axes: Axes) -> float:
         return min((abs(hint(strides.get(axis, 0))) for axis in axes), default=float("inf"))
 
-    is_k_major = least_stride(depth) <= least_stride(free)
-    slow, fast = (free, depth) if is_k_major else (depth, free)
+    is_k_major = least_stride(k) <= least_stride(free)
+    slow, fast = (free, k) if is_k_major else (k, free)
     view = factor.over([*batch, *slow, *fast]).node
     matrix = Matrix(0, (volume(fast), volume(slow) * volume(fast)), is_k_major)
     return stored(view, range(view.ndim)), matrix

@@ -66,8 +66,7 @@ class CudaDevice(Device):
 
     def plan(self, graph: Graph) -> Plan:
         target = replace(TARGET, deterministic=SETTINGS.deterministic)
-        program = compile_graph(graph, target, SETTINGS.debug_passes)
-        return CudaPlan(self.runner, graph, program, list(map(_step, program.kernels)))
+        return CudaPlan(self.runner, graph, compile_graph(graph, target, SETTINGS.debug_passes))
 
     def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
         memory = self.pool.allocate(array.size * dtype.itemsize)
@@ -123,18 +122,12 @@ class Runner:
 
 
 class CudaPlan(CompiledPlan):
-    def __init__(
-        self,
-        runner: Runner,
-        graph: Graph,
-        program: LoopProgram,
-        steps: list[KernelStep | LibraryStep],
-    ) -> None:
+    def __init__(self, runner: Runner, graph: Graph, program: LoopProgram) -> None:
         super().__init__(graph, program)
         self.runner = runner
-        self.steps = steps
+        self.steps = list(map(_step, program.kernels))
         self.overwrites = any(map(program.overwrites_input, program.kernels))
-        calls = [step.call for step in steps if isinstance(step, LibraryStep)]
+        calls = [step.call for step in self.steps if isinstance(step, LibraryStep)]
         self.can_be_captured = all(call.can_be_captured for call in calls)
 
     def texts(self) -> list[str]:

@@ -195,9 +195,7 @@ class Event(Resource):
         return round(1e6 * float(self._driver.cuEventElapsedTime(earlier.handle, self.handle)))
 
 
-@cache
-def _shared_driver() -> Driver:
-    return Driver()
+_shared_driver = cache(Driver)
 
 
 def driver() -> Driver:

@@ -77,10 +77,10 @@ class Transfers:
         staging, done = self._staging(nbytes), Event(gpu)
         gpu.cuMemcpyDtoHAsync(staging.address, address, nbytes, gpu.stream)
         self._in_flight.append((done.record(), staging))
-        return _PinnedReading(*self._in_flight[-1], host_view(staging, count, dtype.numpy))
+        return _PinnedDownload(*self._in_flight[-1], host_view(staging, count, dtype.numpy))
 
 
-class _PinnedReading(Download):
+class _PinnedDownload(Download):
     def __init__(self, event: Event, staging: Memory, view: NDArray[Any]) -> None:
         super().__init__(view)
         self._event, self._staging = event, staging

@@ -109,10 +109,6 @@ class _NcclStart(CudaLibraryCall):
 class _NcclWait(CudaLibraryCall):
     can_be_captured = False
 
-    @property
-    def sizes(self) -> list[Index]:
-        return []
-
     def prepare(self, sizes: Sequence[int]) -> Prepared:
         return Prepared(lambda result, _: nccl().ends.pop(result).block(driver().stream), 0)
 

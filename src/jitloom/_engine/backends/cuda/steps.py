@@ -68,9 +68,9 @@ class CudaLibraryCall(LibraryCall, ABC):
     """Whether a CUDA graph may replay the call."""
 
     @property
-    @abstractmethod
     def sizes(self) -> list[Index]:
         """What `prepare` needs as plain numbers."""
+        return []
 
     @abstractmethod
     def prepare(self, sizes: Sequence[int]) -> Prepared: ...

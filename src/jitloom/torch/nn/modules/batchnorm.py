@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from jitloom import torch
 from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.distributed.distributed_c10d import group_of, is_initialized
+from jitloom.torch.distributed.distributed_c10d import _resolve_group, is_initialized
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
@@ -127,13 +127,13 @@ class SyncBatchNorm(_BatchNorm):
         bias: bool = True,
     ) -> None:
         if process_group is not None:
-            group_of(process_group)  # which refuses any other than the world
+            _resolve_group(process_group)  # which refuses any other than the world
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, device, dtype, bias=bias)
         self.process_group = process_group
 
     def _spans_ranks(self) -> bool:
-        return self.training and is_initialized() and group_of().size() > 1
+        return self.training and is_initialized() and _resolve_group().size() > 1
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:

@@ -28,7 +28,7 @@ from jitloom.torch.utils.data.dataset import (
     IterableDataset,
     Subset,
     TensorDataset,
-    samples_at,
+    _samples_at,
 )
 from jitloom.torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
@@ -164,7 +164,7 @@ class DataLoader(Generic[T_co]):
             return self.collate_fn(self.dataset[task])
         if self.collate_fn is default_collate and (rows := _gathered(self.dataset, task)):
             return rows
-        return self.collate_fn(samples_at(self.dataset, task))
+        return self.collate_fn(_samples_at(self.dataset, task))
 
     def _from_workers(self, entropy: tuple[int, int]) -> Iterator[Any]:
         self._passes += 1

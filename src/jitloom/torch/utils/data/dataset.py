@@ -8,37 +8,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.random import host_generator
 from jitloom.torch._tensor.tensor import Tensor
 
-__all__ = [
-    "ChainDataset",
-    "ConcatDataset",
-    "Dataset",
-    "IterableDataset",
-    "StackDataset",
-    "Subset",
-    "TensorDataset",
-    "random_split",
-]
-
-T_co = TypeVar("T_co", covariant=True)
+_T_co = TypeVar("_T_co", covariant=True)
 
 
-class Dataset(Generic[T_co]):
+class Dataset(Generic[_T_co]):
     """Define `__getitem__` and `__len__`, and `__getitems__` if a batch is quicker read whole."""
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any) -> _T_co:
         raise NotImplementedError(f"{type(self).__name__} does not define __getitem__.")
 
-    def __add__(self, other: Dataset[T_co]) -> Dataset[T_co]:
+    def __add__(self, other: Dataset[_T_co]) -> Dataset[_T_co]:
         return ConcatDataset([self, other])
 
 
-class IterableDataset(Dataset[T_co], Iterable[T_co]):
+class IterableDataset(Dataset[_T_co], Iterable[_T_co]):
     """Define `__iter__`. Each worker runs its own; `get_worker_info` tells them apart."""
 
-    def __add__(self, other: Dataset[T_co]) -> Dataset[T_co]:
+    def __add__(self, other: Dataset[_T_co]) -> Dataset[_T_co]:
         return ChainDataset([self, other])
 
 
@@ -76,7 +66,7 @@ class StackDataset(Dataset[Any]):
         return self._length
 
 
-class ConcatDataset(Dataset[T_co]):
+class ConcatDataset(Dataset[_T_co]):
     """Data sets end to end."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -110,12 +100,12 @@ class ChainDataset(IterableDataset[Any]):
         return sum(map(len, self.datasets))
 
 
-def samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
+def _samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
     read_many = getattr(dataset, "__getitems__", None)
     return read_many(indices) if read_many else [dataset[index] for index in indices]
 
 
-class Subset(Dataset[T_co]):
+class Subset(Dataset[_T_co]):
     """The samples of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
@@ -128,7 +118,7 @@ class Subset(Dataset[T_co]):
     def __getitems__(self, indices: Sequence[int]) -> Any:
         if type(self).__getitem__ is not Subset.__getitem__:
             return [self[index] for index in indices]
-        return samples_at(self.dataset, [self.indices[index] for index in indices])
+        return _samples_at(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -146,3 +136,6 @@ def random_split(dataset: Any, lengths: Sequence[Any], generator: Any = None) ->
     order = host_generator(generator).permutation(len(dataset)).tolist()
     ends = accumulate(counts)
     return [Subset(dataset, order[end - n : end]) for n, end in zip(counts, ends, strict=True)]
+
+
+publish_module(globals())

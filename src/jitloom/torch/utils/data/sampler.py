@@ -7,18 +7,10 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from jitloom import torch
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.random import host_generator
 
-__all__ = [
-    "BatchSampler",
-    "RandomSampler",
-    "Sampler",
-    "SequentialSampler",
-    "SubsetRandomSampler",
-    "WeightedRandomSampler",
-]
-
-T_co = TypeVar("T_co", covariant=True)
+_T_co = TypeVar("_T_co", covariant=True)
 
 _DRAWN_AT_ONCE = 1 << 14
 
@@ -28,10 +20,10 @@ def _check_count(name: str, count: Any) -> None:
         raise ValueError(f"{name} must be a positive integer, but got {name}={count!r}.")
 
 
-class Sampler(Generic[T_co]):
+class Sampler(Generic[_T_co]):
     """Define `__iter__`, which yields indices, and `__len__` if it is known."""
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[_T_co]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__.")
 
 
@@ -131,3 +123,6 @@ class BatchSampler(Sampler[list[Any]]):
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self.batch_size)
         return whole + 1 if rest and not self.drop_last else whole
+
+
+publish_module(globals())
