@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from jitloom._engine.backends.cuda import driver as libraries
 from jitloom._engine.backends.cuda import exchange, memory, nvrtc
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.errors import CompileError, DeviceError, OutOfMemoryError
+from jitloom._engine.ir.dtypes import FLOAT32
 
 MB = 1 << 20
 REMEDY = r'pip install "\.\[cuda\]"'
@@ -79,6 +80,25 @@ def test_threads_use_the_gpu_at_once(emulated_gpu):
         for n, results in enumerate(pool.map(work, range(8))):
             a = ramp(6, 6) + n
             assert_array_equal(results, [np.maximum(a @ a, k) @ a for k in range(8)])
+
+
+def test_a_graph_captures_no_transfer_of_another_thread(emulated_gpu, monkeypatch):
+    begin, copies = emulated_gpu.driver.cuStreamBeginCapture, []
+    device = device_named("cuda")
+    stored = device.upload(ramp(5), FLOAT32)
+    with ThreadPoolExecutor(1) as pool:
+
+        def begin_and_read(stream, mode):
+            begin(stream, mode)
+            if not copies:
+                copies.append(pool.submit(device.read, stored, FLOAT32, 5))
+                wait(copies, timeout=0.3)
+
+        monkeypatch.setattr(emulated_gpu.driver, "cuStreamBeginCapture", begin_and_read)
+        a = jt.array(ramp(6, 6))
+        for _ in range(8):
+            ((a @ a).maximum(1) @ a).sync()
+        assert_array_equal(copies[0].result(), ramp(5))
 
 
 def test_cached_memory_is_freed_before_an_allocation_fails(emulated_gpu):

@@ -33,12 +33,12 @@ from jitloom._capture.tracer.environment import Policy, ValueProfile
 from jitloom._capture.tracer.side_effects import slots_of
 from jitloom._capture.tracer.values import is_constant
 from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError, JitloomError
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.runtime.collectives import collective_count
 from jitloom._engine.runtime.executable import OBSERVERS
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS

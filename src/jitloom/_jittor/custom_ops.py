@@ -23,11 +23,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.checks import check_shape
-from jitloom._engine.runtime.value import LOCK, Value, from_numpy, to_numpy
+from jitloom._engine.runtime.value import Value, from_numpy, to_numpy
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import compute

@@ -12,11 +12,10 @@ from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 from jitloom._engine.backends import device_named, gpu_count
-from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.purity import pure
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._jittor.arguments import DTypeLike, engine_dtype

@@ -6,9 +6,9 @@ import os
 from typing import NamedTuple
 
 from jitloom._engine.backends import device_named, gpu_count
-from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.ir.call import Call
-from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.tape import GradNode, prune

@@ -18,14 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.base import Device, Plan
+from jitloom._engine.backends.base import LOCK, Device, Plan
 from jitloom._engine.backends.memory import Block, Memory, Pool
 from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import opaque
-from jitloom._engine.runtime.value import LOCK, Value, computed
+from jitloom._engine.runtime.value import Value, computed
 
 Fill: TypeAlias = Callable[[NDArray[Any]], object]
 """Writes the elements to a flat array, in row-major order."""

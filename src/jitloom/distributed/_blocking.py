@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.world import WORLD, Fingerprint
 from jitloom._engine.runtime.call_sites import describe, user_site
 from jitloom._engine.runtime.collectives import collective_count, collective_outputs
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.flushing import compute
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.runtime.flush import preview
 from jitloom._engine.runtime.pending import gather
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase
 from jitloom.insight._tables import counted
 

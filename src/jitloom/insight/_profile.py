@@ -19,13 +19,13 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.executable import OBSERVERS, PlanRun
-from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom.insight import _origins

@@ -35,8 +35,8 @@ from jitloom._capture.tracer.values import (
     Union,
     attempt,
 )
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase
 
 

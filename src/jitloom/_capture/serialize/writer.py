@@ -39,11 +39,12 @@ from jitloom._capture.serialize.file_format import Arrays, encode_scalar
 from jitloom._capture.serialize.graphs import Json, encode_variants
 from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
 from jitloom._capture.tracer.environment import Policy, ValueProfile
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import creation
-from jitloom._engine.runtime.value import LOCK, Value, to_numpy
+from jitloom._engine.runtime.value import Value, to_numpy
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR

@@ -36,11 +36,12 @@ from jitloom._capture.tracer.poison import Poison
 from jitloom._capture.tracer.recorder import Recorder, opaque_grad_fn
 from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import BY_VALUE, is_constant, is_engine_object
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
 from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import is_jitloom_module
-from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase, fresh_leaf
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.storage import Storage

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -16,6 +18,17 @@ from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.purity import opaque
+
+LOCK = threading.RLock()
+"""The one lock under which threads flush, and write to tensors.
+
+Transfers take it too, or a flush that captures a CUDA graph would capture them.
+"""
+os.register_at_fork(
+    before=LOCK.acquire,
+    after_in_parent=LOCK.release,
+    after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 Commit: TypeAlias = Callable[[list[Memory]], None]
 Run: TypeAlias = Callable[[list[Any], Commit], None]

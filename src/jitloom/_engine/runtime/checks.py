@@ -15,12 +15,12 @@ from weakref import ref
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import CheckFailure
+from jitloom._engine.backends.base import LOCK, CheckFailure
 from jitloom._engine.backends.reference import evaluate_nodes
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.checks import HostCheck
 from jitloom._engine.runtime.call_sites import Site, describe
-from jitloom._engine.runtime.value import LOCK, Value, host_array, is_on_host, reachable
+from jitloom._engine.runtime.value import Value, host_array, is_on_host, reachable
 
 MAX_VIEW_DEPTH = 8
 SMALL_ARRAY = 64

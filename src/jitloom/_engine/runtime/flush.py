@@ -14,7 +14,7 @@ from operator import attrgetter, sub
 from sys import getrefcount
 from typing import Any, NamedTuple
 
-from jitloom._engine.backends.base import CheckFailure, Device, Plan
+from jitloom._engine.backends.base import LOCK, CheckFailure, Device, Plan
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
@@ -32,7 +32,6 @@ from jitloom._engine.runtime.collectives import (
 from jitloom._engine.runtime.executable import BoundPlan, CallGraph, CallNode, Executable, Use
 from jitloom._engine.runtime.pending import PendingGraph, gather
 from jitloom._engine.runtime.value import (
-    LOCK,
     TUPLE,
     TupleItem,
     Value,

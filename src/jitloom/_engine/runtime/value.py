@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -23,15 +21,6 @@ from jitloom._engine.ir.graph import Order, logical_view, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.call_sites import Site, user_site
-
-LOCK = threading.RLock()
-"""The one lock under which threads flush, and write to tensors."""
-os.register_at_fork(
-    before=LOCK.acquire,
-    after_in_parent=LOCK.release,
-    after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
-)
-
 
 next_serial = count().__next__
 _SERIAL = attrgetter("serial")

@@ -16,6 +16,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
@@ -25,14 +26,7 @@ from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
-from jitloom._engine.runtime.value import (
-    LOCK,
-    Value,
-    from_numpy,
-    host_array,
-    is_on_host,
-    next_serial,
-)
+from jitloom._engine.runtime.value import Value, from_numpy, host_array, is_on_host, next_serial
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS

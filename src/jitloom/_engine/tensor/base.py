@@ -8,6 +8,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes
@@ -19,7 +20,6 @@ from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
 from jitloom._engine.runtime.value import (
-    LOCK,
     Value,
     from_numpy,
     next_serial,

@@ -14,6 +14,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.ir.capture import capturing, refuse_capture
@@ -23,7 +24,7 @@ from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG, For
 from jitloom._engine.runtime.collectives import collective_outputs
 from jitloom._engine.runtime.collector import COLLECTOR
 from jitloom._engine.runtime.flush import flush, retained_bytes
-from jitloom._engine.runtime.value import LOCK, Value, next_serial, reachable, worth_storing
+from jitloom._engine.runtime.value import Value, next_serial, reachable, worth_storing
 from jitloom._engine.tensor.tape import GradNode, prune
 
 BUDGET = 4096

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.value import LOCK
 
 
 @intrinsic

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from jitloom._engine.backends import device_named
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.exchange import DeviceArray, from_array_interface, from_dlpack
 from jitloom._engine.ir.call import call_for
@@ -51,8 +52,9 @@ def imported(kind: type[TensorT], array: Any) -> TensorT:
     memory = device.pool.allocate(count * dtype.itemsize)
     if count:
         start = source.address + first * dtype.itemsize
-        gpu.cuMemcpyDtoDAsync(memory.address, start, count * dtype.itemsize, gpu.stream)
-        gpu.synchronize()  # the source is its owner's again once this returns
+        with LOCK:
+            gpu.cuMemcpyDtoDAsync(memory.address, start, count * dtype.itemsize, gpu.stream)
+            gpu.synchronize()  # the source is its owner's again once this returns
     type = ArrayType(shape if is_dense else (count,), dtype)
     value = computed(memory, type, row_major(type), device)
     if not is_dense:

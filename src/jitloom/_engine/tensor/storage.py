@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.base import Device
+from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, evicted
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
@@ -26,7 +26,6 @@ from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import (
-    LOCK,
     Value,
     computed,
     from_numpy,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.pending import record
-from jitloom._engine.runtime.value import LOCK, Value, next_serial, number
+from jitloom._engine.runtime.value import Value, next_serial, number
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS

@@ -10,10 +10,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import CompileError, DeviceError, GradientError
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.value import LOCK, Value, computed
+from jitloom._engine.runtime.value import Value, computed
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.function import dense

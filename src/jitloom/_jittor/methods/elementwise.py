@@ -14,10 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import activations, elementwise, products, special
 from jitloom._engine.ops.elementwise import BINARY, UNARY
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._jittor.arguments import DTypeLike, check_fits, engine_dtype, is_dtype_name
 from jitloom._jittor.flags import automatic_float

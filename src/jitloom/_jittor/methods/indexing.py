@@ -15,6 +15,7 @@ from weakref import ref
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import IndexSyntaxError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT32
 from jitloom._engine.ir.index_parser import Tree, parse
@@ -29,7 +30,6 @@ from jitloom._engine.ops.indexing import (
     resolve,
 )
 from jitloom._engine.purity import pure
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, index_dtype, ints
 from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record, record_all

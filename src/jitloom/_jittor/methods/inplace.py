@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ops import random
 from jitloom._engine.ops.init import fan, is_in_a_tail, kaiming_std, truncated_normal, xavier_std
-from jitloom._engine.runtime.value import LOCK
 from jitloom._jittor.arguments import check_type
 from jitloom._jittor.methods.base import NanoVector, VarBase, VarLike, draw, filled
 from jitloom._jittor.methods.elementwise import Elementwise

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, ParamSpec, TypeAlias
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.node import ArrayType
@@ -19,7 +20,7 @@ from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.tape import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates

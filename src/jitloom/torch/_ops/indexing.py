@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
@@ -23,7 +24,6 @@ from jitloom._engine.ops.indexing import (
     resolve,
 )
 from jitloom._engine.ops.shapes import overwrite
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import compute

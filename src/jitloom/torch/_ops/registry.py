@@ -17,9 +17,8 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, TypedDict, Unpack
 
-from jitloom._engine.backends.base import META
+from jitloom._engine.backends.base import LOCK, META
 from jitloom._engine.errors import GradientError
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor.aliasing import ComplexOperandError, has_aliases
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported

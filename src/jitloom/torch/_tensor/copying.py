@@ -18,11 +18,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing, layout
 from jitloom._engine.tensor.storage import RawBytes, owner_of
 from jitloom._engine.tensor.tape import STOPPED

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from jitloom._alias import front_end
-from jitloom._engine.backends.base import no_data
+from jitloom._engine.backends.base import LOCK, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
@@ -18,7 +18,6 @@ from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import shapes
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.purity import impure
-from jitloom._engine.runtime.value import LOCK
 from jitloom._engine.tensor import aliasing, storage
 from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.base import apply

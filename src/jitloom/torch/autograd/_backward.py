@@ -9,8 +9,9 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
 from jitloom._engine.tensor.base import log_binding
 from jitloom._engine.tensor.context import CONTEXT

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import Commit, Device, Download, Plan, Run
+from jitloom._engine.backends.base import LOCK, Commit, Device, Download, Plan, Run
 from jitloom._engine.backends.compiled import CompiledPlan, report_timings
 from jitloom._engine.backends.cuda import cublas
 from jitloom._engine.backends.cuda.driver import Driver, Event, Resource, driver
@@ -70,17 +70,20 @@ class CudaDevice(Device):
 
     def upload(self, array: NDArray[Any], dtype: DType) -> Memory:
         memory = self.pool.allocate(array.size * dtype.itemsize)
-        self.runner.transfers.upload(memory, array, dtype)
+        with LOCK:
+            self.runner.transfers.upload(memory, array, dtype)
         return memory
 
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
         return self.read_async(memory, dtype, count).result()
 
     def read_async(self, memory: Memory, dtype: DType, count: int) -> Download:
-        return self.runner.transfers.download(memory.address, dtype, count)
+        with LOCK:
+            return self.runner.transfers.download(memory.address, dtype, count)
 
     def synchronize(self) -> None:
-        driver().synchronize()
+        with LOCK:
+            driver().synchronize()
 
     def release_cache(self) -> None:
         self.runner.arena.drop()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import BFLOAT16, DTYPES, DType, dtype_named
@@ -77,7 +78,8 @@ class DeviceArray(NamedTuple):
 
 
 def from_dlpack(source: Any) -> DeviceArray:
-    capsule = source.__dlpack__(stream=int(driver().stream))
+    with LOCK:
+        capsule = source.__dlpack__(stream=int(driver().stream))
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = tensor.code, tensor.bits, tensor.lanes
     dtype = next((d for d in DTYPES.values() if (_code(d), 8 * d.itemsize, 1) == kind), None)
@@ -93,7 +95,8 @@ def from_array_interface(source: Any) -> DeviceArray:
     if interface.get("mask") is not None:
         raise DTypeError("A masked GPU array cannot become a Var.")
     dtype = dtype_named(np.dtype(interface["typestr"]).name)
-    driver().cuCtxSynchronize()  # many producers name no stream, though they use one
+    with LOCK:
+        driver().cuCtxSynchronize()  # many producers name no stream, though they use one
     in_bytes = interface.get("strides")
     strides = None if in_bytes is None else tuple(step // dtype.itemsize for step in in_bytes)
     return DeviceArray(interface["data"][0], tuple(interface["shape"]), strides, dtype, source)
