@@ -148,7 +148,9 @@ def test_a_programs_own_divergence_and_the_longer_paths():
         "d.MultivariateNormal(torch.ones(2), scale_tril=torch.ones(2, 2))",
     ],
 )
-def test_refusals(snippet):
+def test_refusals(snippet, monkeypatch):
+    # PyTorch's compiler, which another test may have started, turns its checks off for good.
+    monkeypatch.setattr("torch.distributions.Distribution._validate_args", True)
     agree(lambda torch: eval(snippet, {"torch": torch, "d": torch.distributions}), raises=True)
 
 
