@@ -82,7 +82,6 @@ _NOT_PUBLIC = {
     "Hooks": "jitloom._jittor.nn.hooks.Hooks",
     "JITTOR": "jitloom._jittor.jit.front_end.JITTOR",
     "MatrixError": "jitloom.torch.linalg.LinAlgError",
-    "ModulePlaceholder": "jitloom.checkpoint.Placeholder",
     "Options": "jitloom._capture.function.Options",
     "PYTORCH": "jitloom.torch._compat.compile.PYTORCH",
     "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",

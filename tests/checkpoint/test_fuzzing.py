@@ -24,8 +24,8 @@ from checkpoint_tools import legacy_bytes, torch_bytes, unzipped, zipped
 import jitloom as jt
 import jitloom.torch
 from jitloom._jittor.files import StoredTensor
+from jitloom.checkpoint import ModulePlaceholder
 from jitloom.checkpoint._context import FREE_BYTES, Survey
-from jitloom.checkpoint._placeholders import is_module
 
 ROUNDS = int(os.environ.get("JITLOOM_FUZZ_ROUNDS", "200"))
 HANG_SECONDS = 30
@@ -134,7 +134,7 @@ def open_and_read(path):
     """Whether it loads. Whatever does load must be readable too."""
     try:
         content = jt.load(path)
-        if is_module(content):
+        if isinstance(content, ModulePlaceholder):
             content = content.state_dict()
     except jt.CheckpointError:
         return False

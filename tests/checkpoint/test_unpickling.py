@@ -286,3 +286,13 @@ def test_trust_lifts_the_limit_on_inflation():
     with pytest.raises(jt.CheckpointError, match="limit"):
         load_bytes(data)
     assert load_bytes(data, weights_only=False).shape == [1 << 15, 1 << 15]
+
+
+def test_only_a_placeholder_for_a_module_has_a_state_dict(tmp_path):
+    layer = torch.nn.Linear(1, 2)
+    torch.save([layer, layer, torch.nn.utils.rnn.pad_sequence], tmp_path / "twice.pt")
+    with pytest.warns(UserWarning, match="placeholders"):
+        first, second, other = jt.load(tmp_path / "twice.pt")
+    assert first is second
+    assert exactly(first.state_dict()) == exactly(layer.state_dict())
+    assert not hasattr(other, "state_dict")

@@ -28,7 +28,6 @@ def unpack(path):
 ARCHIVES = {path.name[:7]: unpack(path) for path in sorted(Path(__file__).parent.glob("*.tar.xz"))}
 WITHDRAWN = r"torch:is_shared$|_methods:Node$|_hooks:Hooked$"
 """A function that PyTorch lacks, and two abstract classes: no stored object holds one."""
-MERGED = {"jitloom.checkpoint:ModulePlaceholder": "jitloom.checkpoint:Placeholder"}
 
 
 def each(section):
@@ -80,7 +79,7 @@ def test_the_stored_path_of_each_public_name_leads_to_it(version):
         for path in (x for x in stored if x.startswith("jitloom") and not re.search(WITHDRAWN, x)):
             try:
                 found = inspect.unwrap(by_path(path))
-                today = inspect.unwrap(pkgutil.resolve_name(MERGED.get(public, public)))
+                today = inspect.unwrap(pkgutil.resolve_name(public))
                 is_itself = "._" in path and path.endswith(f":{public.partition(':')[2]}")
                 if is_itself and found is not today:
                     wrong.append(f"{path} is not {public}")

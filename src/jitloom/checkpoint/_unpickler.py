@@ -26,7 +26,7 @@ from jitloom.checkpoint._errors import (
     damaged,
     truncated,
 )
-from jitloom.checkpoint._placeholders import Global, Placeholder
+from jitloom.checkpoint._placeholders import Global, ModulePlaceholder, Placeholder, is_module
 
 MAX_KEY_ITEMS = 100
 MAX_EQUAL_HASHES = 100
@@ -71,6 +71,8 @@ class Builder:
         self.context = context
         self.functions: dict[str, Callable[..., Any]] = {}
         """All that a file can call, by the name that it uses."""
+        self.modules: dict[Placeholder, ModulePlaceholder] = {}
+        """What takes the place of each placeholder that has turned out to be a module."""
         self._constants = constants
         self._by_hash: dict[int, set[Any]] = {}
         self._chain_links = 0
@@ -107,6 +109,10 @@ class Builder:
             return target.result
         if type(target) is Placeholder:
             target.state = state
+            if is_module(target):  # which only its state shows
+                module = self.modules[target] = ModulePlaceholder(target.name)
+                vars(module).update(vars(target))
+                return module
         elif type(target) in NAMESPACES and type(state) is dict:
             vars(target).update(state)
         elif type(target) is OrderedDict and type(state) is dict:  # a state dict's `_metadata`
@@ -205,6 +211,8 @@ class _Machine:
 
     def get(self, slot: int) -> None:
         value = self.memo[slot]
+        if type(value) is Placeholder:
+            value = self.builder.modules.get(value, value)
         self.stack.append(value.result if type(value) is AwaitingState and value.is_done else value)
 
     def protocol(self, version: int) -> None:

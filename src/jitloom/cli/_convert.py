@@ -13,7 +13,7 @@ import numpy as np
 
 from jitloom.checkpoint._context import MAX_DEPTH, NAMESPACES, Survey
 from jitloom.checkpoint._errors import brief
-from jitloom.checkpoint._placeholders import Placeholder, is_module
+from jitloom.checkpoint._placeholders import ModulePlaceholder, Placeholder, is_module
 from jitloom.checkpoint._reader import read
 from jitloom.checkpoint._tensor import FileTensor
 from jitloom.checkpoint._writer import CHOICES, format_named_by, write
@@ -75,7 +75,7 @@ def _without_placeholders(content: Any) -> Any:
         return done[id(node)][1]
 
     def rebuild(node: Any, depth: int) -> Any:
-        if is_module(node):
+        if isinstance(node, ModulePlaceholder):
             return replace(node.state_dict(), depth)
         if isinstance(node, Placeholder):
             data: list[Any] = [*filter(_has_tensors, (node.state, node.args)), repr(node)]
