@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
 from jitloom.torch import backends as backends, compiler as compiler, cuda as cuda, distributed as distributed
-from jitloom.torch import distributions as distributions, fft as fft, func as func, fx as fx, hub as hub, jit as jit
+from jitloom.torch import distributions as distributions, fft as fft, func as func, hub as hub, jit as jit
 from jitloom.torch import library as library, linalg as linalg, mps as mps, multiprocessing as multiprocessing, nn as nn
 from jitloom.torch import ops as ops, optim as optim, overrides as overrides, profiler as profiler, random as random
 from jitloom.torch import return_types as return_types, serialization as serialization, sparse as sparse

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitloom.torch._compat.absent import placeholder_class, publish_module
-
-profile = placeholder_class("profiler.profile")
+from jitloom.torch._compat.absent import publish_module
 
 
 @contextmanager

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from inspect import isfunction
+from types import GenericAlias, ModuleType
 from typing import Any
 
 from jitloom._pickle_paths import set_public_module
+from jitloom.torch._compat.placeholders import PLACEHOLDERS
+
+_ROWS = {f"jitloom.torch.{path}".rstrip("."): names for path, names in PLACEHOLDERS.items()}
+_PARENTS = {row.rsplit(".", n)[0] for row in _ROWS for n in range(1, row.count("."))}
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -20,13 +27,18 @@ def absent_name(name: str) -> AttributeError:
 
 
 def absent(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for a public module: it imports submodules, and explains other names."""
+    """A `__getattr__` for a public module: submodules, placeholders, and errors for the rest."""
 
     def look_up(name: str) -> Any:
-        is_package = "__path__" in vars(importlib.import_module(module))
-        is_name = name.isidentifier() and not name.startswith("__")
-        if is_package and is_name and importlib.util.find_spec(f"{module}.{name}"):
-            return importlib.import_module(f"{module}.{name}")
+        if name == "__path__" and module in _PARENTS:
+            return []  # a plain file, whose submodules are all placeholders
+        if name.isidentifier() and not name.startswith("__"):
+            namespace = vars(importlib.import_module(module))
+            is_package = "__path__" in namespace or module in _PARENTS
+            if is_package and importlib.util.find_spec(f"{module}.{name}"):
+                return importlib.import_module(f"{module}.{name}")
+            if (found := _placeholder(module, name)) is not None:
+                return namespace.setdefault(name, found)
         raise absent_name(f"{module.removeprefix('jitloom.')}.{name}")
 
     return look_up
@@ -62,11 +74,51 @@ def declare_absent(owner: type, names: str) -> None:
         setattr(owner, name, _AbsentMember(f"{owner.__name__}.{name}"))
 
 
-def placeholder_class(name: str) -> type[Any]:
-    """A class for libraries to annotate with, test for and extend. It has no instances."""
+# Placeholders
 
-    def refuse(*args: Any, **keywords: Any) -> None:
-        raise unsupported(f"torch.{name}")
 
-    module, _, title = f"jitloom.torch.{name}".rpartition(".")
-    return type(title, (), {"__init__": refuse, "__module__": module})
+def _refusal(path: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **keywords: Any) -> Any:
+        raise unsupported(path.removeprefix("jitloom."))
+
+    return refuse
+
+
+def _placeholder(module: str, name: str) -> Any:
+    """What the table makes of this name, if it is there."""
+    words = _ROWS.get(module, "").split()
+    members = [word.partition(".")[2] for word in words if word.startswith(f"{name}.")]
+    refuse = _refusal(f"{module}.{name}")
+    if f"@{name}" in words:
+        return lambda target, *args, **keywords: target
+    if f"@{name}()" in words:
+        return lambda *args, **keywords: lambda target: target
+    if name not in words and not members:
+        return None
+    if name.endswith(("Error", "Exception")):
+        return type(name, (RuntimeError,), {"__module__": module})
+    if not name.lstrip("_")[0].isupper():
+        refuse.__module__, refuse.__name__, refuse.__qualname__ = module, name, name
+        return refuse
+    namespace: dict[str, Any] = {each: _refusal(f"{module}.{name}.{each}") for each in members}
+    generic: Any = classmethod(GenericAlias)
+    namespace.update(__new__=refuse, __class_getitem__=generic, __module__=module)
+    return type(name, (), namespace)
+
+
+class _PlaceholderModules:
+    """The last finder, and a loader: it makes those modules of the table that have no file."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in _ROWS and name not in _PARENTS:
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(__all__=[], __getattr__=absent(module.__name__))
+
+
+sys.meta_path.append(_PlaceholderModules())

@@ -5,8 +5,8 @@ from builtins import type as _type
 from collections.abc import Sequence
 from jitloom import torch as _t
 from jitloom._engine.tensor.aliasing import StridedTensor
-from jitloom.torch._ops import conversion, creation, indexing as gather_scatter, indexing, manipulation, operators, pointwise
-from jitloom.torch._ops import printing, queries, random, reductions
+from jitloom.torch._ops import conversion, creation, indexing, manipulation, operators, pointwise, printing, queries
+from jitloom.torch._ops import random, reductions
 from jitloom.torch._ops.dispatch import Function, Keywords
 from jitloom.torch._tensor import copying, exchange, storages, subclasses, views
 from jitloom.torch._tensor.tensor import Tensor
@@ -31,22 +31,22 @@ class TensorMethods(StridedTensor):
     add, add_, addbmm, addbmm_, addcdiv, addcdiv_ = _t.add, _t.add_, _t.addbmm, _t.addbmm_, _t.addcdiv, _t.addcdiv_
     addcmul, addcmul_, addmm, addmm_, addmv, addmv_ = _t.addcmul, _t.addcmul_, _t.addmm, _t.addmm_, _t.addmv, _t.addmv_
     addr, addr_, adjoint, all, allclose, amax, amin = _t.addr, _t.addr_, _t.adjoint, _t.all, _t.allclose, _t.amax, _t.amin
-    aminmax, angle, any, apply_, arccos = _t.aminmax, _t.angle, _t.any, gather_scatter.apply_, _t.arccos
-    arccos_, arccosh, arccosh_, arcsin, arcsin_ = _t.arccos_, _t.arccosh, _t.arccosh_, _t.arcsin, _t.arcsin_
-    arcsinh, arcsinh_, arctan, arctan2, arctan2_ = _t.arcsinh, _t.arcsinh_, _t.arctan, _t.arctan2, _t.arctan2_
-    arctan_, arctanh, arctanh_, argmax, argmin = _t.arctan_, _t.arctanh, _t.arctanh_, _t.argmax, _t.argmin
-    argsort, argwhere, as_strided, as_subclass = _t.argsort, _t.argwhere, _t.as_strided, subclasses.as_subclass
-    as_var, asin, asin_, asinh, asinh_, atan = exchange.as_var, _t.asin, _t.asin_, _t.asinh, _t.asinh_, _t.atan
-    atan2, atan2_, atan_, atanh, atanh_, backward = _t.atan2, _t.atan2_, _t.atan_, _t.atanh, _t.atanh_, _methods.backward
-    baddbmm, baddbmm_, bernoulli, bernoulli_ = _t.baddbmm, _t.baddbmm_, _t.bernoulli, random.bernoulli_
-    bincount, bitwise_and, bitwise_and_ = _t.bincount, _t.bitwise_and, _t.bitwise_and_
-    bitwise_left_shift, bitwise_left_shift_, bitwise_not = _t.bitwise_left_shift, _t.bitwise_left_shift_, _t.bitwise_not
-    bitwise_not_, bitwise_or, bitwise_or_ = _t.bitwise_not_, _t.bitwise_or, _t.bitwise_or_
-    bitwise_right_shift, bitwise_right_shift_, bitwise_xor = _t.bitwise_right_shift, _t.bitwise_right_shift_, _t.bitwise_xor
-    bitwise_xor_, bmm, broadcast_to, cauchy_, ceil = _t.bitwise_xor_, _t.bmm, _t.broadcast_to, random.cauchy_, _t.ceil
-    ceil_, cholesky, cholesky_inverse, cholesky_solve = _t.ceil_, _t.cholesky, _t.cholesky_inverse, _t.cholesky_solve
-    chunk, clamp, clamp_, clamp_max, clamp_max_ = _t.chunk, _t.clamp, _t.clamp_, _t.clamp_max, _t.clamp_max_
-    clamp_min, clamp_min_, clip, clip_, clone, conj = _t.clamp_min, _t.clamp_min_, _t.clip, _t.clip_, _t.clone, _t.conj
+    aminmax, angle, any, apply_, arccos, arccos_ = _t.aminmax, _t.angle, _t.any, indexing.apply_, _t.arccos, _t.arccos_
+    arccosh, arccosh_, arcsin, arcsin_, arcsinh = _t.arccosh, _t.arccosh_, _t.arcsin, _t.arcsin_, _t.arcsinh
+    arcsinh_, arctan, arctan2, arctan2_, arctan_ = _t.arcsinh_, _t.arctan, _t.arctan2, _t.arctan2_, _t.arctan_
+    arctanh, arctanh_, argmax, argmin, argsort = _t.arctanh, _t.arctanh_, _t.argmax, _t.argmin, _t.argsort
+    argwhere, as_strided, as_subclass, as_var = _t.argwhere, _t.as_strided, subclasses.as_subclass, exchange.as_var
+    asin, asin_, asinh, asinh_, atan, atan2, atan2_ = _t.asin, _t.asin_, _t.asinh, _t.asinh_, _t.atan, _t.atan2, _t.atan2_
+    atan_, atanh, atanh_, backward, baddbmm = _t.atan_, _t.atanh, _t.atanh_, _methods.backward, _t.baddbmm
+    baddbmm_, bernoulli, bernoulli_, bincount = _t.baddbmm_, _t.bernoulli, random.bernoulli_, _t.bincount
+    bitwise_and, bitwise_and_, bitwise_left_shift = _t.bitwise_and, _t.bitwise_and_, _t.bitwise_left_shift
+    bitwise_left_shift_, bitwise_not, bitwise_not_ = _t.bitwise_left_shift_, _t.bitwise_not, _t.bitwise_not_
+    bitwise_or, bitwise_or_, bitwise_right_shift = _t.bitwise_or, _t.bitwise_or_, _t.bitwise_right_shift
+    bitwise_right_shift_, bitwise_xor, bitwise_xor_, bmm = _t.bitwise_right_shift_, _t.bitwise_xor, _t.bitwise_xor_, _t.bmm
+    broadcast_to, cauchy_, ceil, ceil_, cholesky = _t.broadcast_to, random.cauchy_, _t.ceil, _t.ceil_, _t.cholesky
+    cholesky_inverse, cholesky_solve, chunk, clamp = _t.cholesky_inverse, _t.cholesky_solve, _t.chunk, _t.clamp
+    clamp_, clamp_max, clamp_max_, clamp_min = _t.clamp_, _t.clamp_max, _t.clamp_max_, _t.clamp_min
+    clamp_min_, clip, clip_, clone, conj = _t.clamp_min_, _t.clip, _t.clip_, _t.clone, _t.conj
     conj_physical, contiguous, copy_, copysign = _t.conj_physical, conversion.contiguous, indexing.copy_, _t.copysign
     copysign_, corrcoef, cos, cos_, cosh, cosh_ = _t.copysign_, _t.corrcoef, _t.cos, _t.cos_, _t.cosh, _t.cosh_
     count_nonzero, cov, cpu, cross, cuda = _t.count_nonzero, _t.cov, conversion.cpu, _t.cross, conversion.cuda

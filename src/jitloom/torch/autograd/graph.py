@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.tensor.tape import GradNode, Leaf
-from jitloom.torch._compat.absent import absent, absent_name, placeholder_class
+from jitloom.torch._compat.absent import absent, absent_name
 from jitloom.torch._ops.registry import attribute
 
-__all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
+__all__ = ["Node"]
 
 
 class Node:
@@ -75,8 +75,5 @@ def node_of(node: GradNode) -> Node:
 
 attribute("grad_fn", lambda input: None if input.is_leaf else node_of(input._grad_node()))
 
-
-save_on_cpu = placeholder_class("autograd.graph.save_on_cpu")
-saved_tensors_hooks = placeholder_class("autograd.graph.saved_tensors_hooks")
 
 __getattr__ = absent(__name__)

@@ -10,12 +10,11 @@ from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
-from jitloom.torch._compat.absent import placeholder_class, publish_module
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops import conversion, random
 from jitloom.torch._tensor import devices
 
 globals().update(conversion.ON_GPU)
-CUDAGraph, graph = placeholder_class("cuda.CUDAGraph"), placeholder_class("cuda.graph")
 
 
 def device_count() -> int:

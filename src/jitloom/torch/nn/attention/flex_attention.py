@@ -15,12 +15,11 @@ from typing import Any
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.attention import safe_softmax, scale_for
-from jitloom.torch._compat.absent import placeholder_class, publish_module
+from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-AuxRequest = placeholder_class("nn.attention.flex_attention.AuxRequest")
 _DEFAULT_SPARSE_BLOCK_SIZE = 128
 
 
