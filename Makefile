@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := 3.14
 
-.PHONY: demo test test-newest test-slow fuzz lint benchmark
+.PHONY: demo test test-newest test-libraries test-slow fuzz lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
@@ -13,6 +13,11 @@ test: .venv/.installed-dev
 # The converter interprets Python, and the engine counts its references.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -m pytest -q -n auto --without-torch tests/static tests/engine
+
+# The first run is on PyTorch, and records what the second, on jitloom, must give.
+test-libraries: .venv-libraries/.installed
+	.venv-libraries/bin/python -m pytest -q tests/libraries --record $(OPTIONS)
+	.venv-libraries/bin/python -m pytest -q tests/libraries $(OPTIONS)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest --slow -m slow
@@ -49,4 +54,11 @@ $(BIN)/pip:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --override-channels \
 		--channel conda-forge python=$(NEWEST) pip
 	.venv-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	@touch $@
+
+.venv-libraries/.installed: pyproject.toml $(wildcard tests/libraries/requirements*.txt)
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet torch==2.13.0
+	.venv-libraries/bin/pip install --quiet --editable . -r tests/libraries/requirements.txt
+	.venv-libraries/bin/pip install --quiet --no-deps -r tests/libraries/requirements-no-deps.txt
 	@touch $@

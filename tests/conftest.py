@@ -18,6 +18,7 @@ import jitloom as jt
 from jitloom._engine.backends import device_named
 from jitloom._engine.errors import DeviceError
 
+collect_ignore = ["libraries"]  # `make test-libraries` runs them
 DEVICES = os.environ.get("JITLOOM_TEST_DEVICES", "cpu").split(",")
 jt.flags.debug_passes += " verify"  # after each pass
 

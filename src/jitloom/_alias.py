@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from functools import cache
 from importlib.machinery import ModuleSpec
@@ -15,6 +16,9 @@ from jitloom._pickle_paths import set_public_module
 
 PACKAGES = {"jittor": "jitloom", "torch": "jitloom.torch"}
 """The package that stands in for each name."""
+ALIAS_PACKAGES = Path(__file__).with_name("_alias_packages")
+"""A folder for each name, laid out as site-packages is: a package that calls `redirect`, and its
+metadata. A Python that has these on its path needs no other set-up, and pays nothing at start."""
 
 
 def alias(name: str) -> None:
@@ -28,6 +32,22 @@ def alias(name: str) -> None:
         raise RuntimeError(f"{name} is already imported. Call alias({name!r}) before importing it.")
     sys.modules.pop(name, None)
     sys.meta_path.insert(0, _Alias(name))
+
+
+def alias_with_children(name: str) -> None:
+    """`alias`, also for each Python that inherits this process's environment or `sys.path`."""
+    alias(name)
+    folder = str(ALIAS_PACKAGES / name)
+    inherited = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, inherited]) if inherited else folder
+    sys.path.insert(0, folder)  # `multiprocessing` overwrites a child's path with this one
+
+
+def redirect(name: str) -> None:
+    """Replace the alias package `name`, which is being imported, with jitloom's."""
+    finder = _Alias(name)
+    finder.exec_module(sys.modules[name])
+    sys.meta_path.insert(0, finder)
 
 
 def front_end(name: str) -> ModuleType:

@@ -17,7 +17,8 @@ class UsageError(Exception):
 
 COMMANDS = {
     "demo": "train a small net on handwritten digits",
-    "run": "run a script that was written for another framework",
+    "run": "run a program that was written for another framework",
+    "alias": "make `import torch` or `import jittor` mean jitloom in this environment",
     "convert": "convert a checkpoint, or list its tensors",
     "doctor": "check the compiler, the processor, the GPU, MPI and the cache",
     "cache": "show or clear the compiled kernels",

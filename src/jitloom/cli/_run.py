@@ -1,21 +1,30 @@
-"""Run a Python script that was written for another framework, unchanged."""
+"""Run a Python program that was written for another framework, unchanged.
+
+The Python processes that it starts get jitloom under that name too.
+"""
 
 from __future__ import annotations
 
 import argparse
 import runpy
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
-from jitloom._alias import PACKAGES, alias
+from jitloom._alias import PACKAGES, alias_with_children
 from jitloom.cli._main import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = f"%(prog)s --as {{{','.join(PACKAGES)}}} SCRIPT [ARGS ...]"
+    names = ",".join(PACKAGES)
+    parser.usage = f"%(prog)s --as {{{names}}} (SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
     parser.add_argument(
         "--as", dest="name", required=True, choices=PACKAGES, help="the name that it imports"
     )
+    parser.add_argument("-m", dest="flag", action="store_const", const="-m", help="run a module")
+    parser.add_argument("-c", dest="flag", action="store_const", const="-c", help="run a string")
     # As one argument, so that even a "--" behind the script's name reaches the script.
     parser.add_argument(
         "words", metavar="SCRIPT [ARGS ...]", nargs=argparse.REMAINDER, help="passed on as they are"
@@ -25,19 +34,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
-        raise UsageError("Name the script to run.")
-    script = Path(words[0])
-    if not script.is_file():
-        raise UsageError(f"{script} is not a file.")
-    alias(arguments.name)
-    sys.argv = words
-    sys.path[: not sys.flags.safe_path] = [str(script.resolve().parent)]
+        what = {None: "script", "-m": "module", "-c": "code"}[arguments.flag]
+        raise UsageError(f"Name the {what} to run.")
+    start: Callable[[], object]
+    if arguments.flag == "-m":
+        folder = str(Path.cwd())
+        start = partial(runpy.run_module, words[0], run_name="__main__", alter_sys=True)
+    elif arguments.flag == "-c":
+        folder, start = "", partial(_run_code, words[0])
+    elif Path(words[0]).is_file():
+        folder = str(Path(words[0]).resolve().parent)
+        start = partial(runpy.run_path, words[0], run_name="__main__")
+    else:
+        raise UsageError(f"{words[0]} is not a file.")
+    sys.argv = [arguments.flag or words[0], *words[1:]]
+    if not sys.flags.safe_path:
+        del sys.path[0]  # this command's own folder
+    alias_with_children(arguments.name)
+    if not (sys.flags.safe_path and arguments.flag):
+        sys.path.insert(0, folder)
     try:
-        runpy.run_path(words[0], run_name="__main__")
+        start()
     except Exception as error:
-        # Reported as Python would: in full, and from the script's own first frame.
+        # Reported as Python would: in full, and from the program's own first frame.
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != words[0]:
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (
+            __name__,
+            "runpy",
+        ):
             frames = frames.tb_next
+        if frames is None and isinstance(error, ImportError):  # there is no such module to run
+            raise UsageError(f"{error}.") from None
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         raise SystemExit(1) from None
+
+
+def _run_code(code: str) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    exec(compile(code, "<string>", "exec", dont_inherit=True), vars(main))
