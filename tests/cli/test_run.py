@@ -85,3 +85,63 @@ def test_a_scripts_error_keeps_its_traceback(tmp_path):
 def test_a_missing_script_is_one_line(words, message, capsys):
     assert main(["run", "--as", "jittor", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_module_runs_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tool").mkdir()
+    (main_file := tmp_path / "tool/__main__.py").write_text(
+        "import sys, torch\nprint(__name__, __package__, torch.__name__, sys.argv)"
+    )
+    done = python("-m", "jitloom", "run", "--as", "torch", "-m", "tool", "-c", "--as", "-m")
+    words = [str(main_file), "-c", "--as", "-m"]
+    assert (done.stdout, done.stderr) == (f"__main__ tool jitloom.torch {words}\n", "")
+
+
+def test_a_missing_module_is_one_line():
+    done = python("-m", "jitloom", "run", "--as", "torch", "-m", "absent")
+    assert (done.stderr, done.returncode) == ("jitloom run: No module named absent.\n", 1)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import sys, __main__; x = 1; print(__main__.x, sys.argv, repr(sys.path[0]))",
+        "import absent",
+        "1 +",
+        "raise SystemExit(4)",
+    ],
+)
+def test_code_runs_as_python_runs_it(code):
+    ours = python("-m", "jitloom", "run", "--as", "torch", "-c", code, "-h")
+    plain = python("-c", code, "-h")
+    assert (ours.stdout, ours.returncode) == (plain.stdout, plain.returncode)
+    assert ours.stderr.splitlines()[-1:] == plain.stderr.splitlines()[-1:]
+    assert "_run.py" not in ours.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("torch", "2.13.0+jitloom jitloom.torch"), ("jittor", "1.3.11+jitloom jitloom")],
+)
+def test_children_get_the_alias(tmp_path, name, expected):
+    (script := tmp_path / "script.py").write_text(f"""
+import importlib.metadata, multiprocessing, subprocess, sys
+
+def report():
+    version = importlib.metadata.version("{name}")  # libraries ask before they import
+    import {name}.nn
+    assert {name}.nn is importlib.import_module({name}.__name__ + ".nn")
+    print(version, {name}.__name__, flush=True)
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        sys.exit(report())
+    for method in ("spawn", "forkserver"):
+        child = multiprocessing.get_context(method).Process(target=report)
+        child.start()
+        child.join()
+    subprocess.run([sys.executable, __file__, "child"])
+""")
+    done = python("-m", "jitloom", "run", "--as", name, script)
+    assert (done.stdout, done.stderr) == (f"{expected}\n" * 3, "")
