@@ -5,6 +5,7 @@ hands to the `pytorch` fixture is stored. Without, it is jitloom, and must agree
 """
 
 import hashlib
+import importlib.util
 import os
 import pickle
 import sys
@@ -37,6 +38,19 @@ def pytest_configure(config):
 
     if config.getoption("--record") and torch.__name__ != "torch":
         raise pytest.UsageError("--record needs PyTorch itself, but `torch` is jitloom here.")
+    if config.getoption("--record"):
+        let_torchvision_import(torch)
+
+
+def let_torchvision_import(torch):
+    """Its binary on PyPI needs PyTorch's CUDA build, and without it two ops must be declared."""
+    folder = Path(importlib.util.find_spec("torchvision").origin).parent
+    try:
+        torch.ops.load_library(folder / "_C.so")
+    except OSError:
+        for name in "nms", "qnms":
+            schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+            torch.library.define(f"torchvision::{name}", schema)
 
 
 def pytest_runtest_setup(item):

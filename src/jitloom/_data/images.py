@@ -15,6 +15,13 @@ _EXTENSIONS = ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .t
 EXTENSIONS = frozenset(_EXTENSIONS.split())
 _NEED_PLUGINS = frozenset((".heic", ".heif", ".jxl"))
 """Photos too, which count unless a converted copy lies beside them."""
+DECODING_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+
+
+def turn_upright(image: Image.Image) -> None:
+    # Viewers too show a photo whose EXIF is damaged.
+    with suppress(SyntaxError, TypeError, ValueError, struct.error):
+        ImageOps.exif_transpose(image, in_place=True)
 
 
 @contextmanager
@@ -24,13 +31,11 @@ def opened(path: str | os.PathLike[str], *, upright: bool = True) -> Iterator[Im
         with Path(path).open("rb") as file, Image.open(file) as image:
             image.load()
             if upright:
-                # Viewers too show a photo whose EXIF is damaged.
-                with suppress(SyntaxError, TypeError, ValueError, struct.error):
-                    ImageOps.exif_transpose(image, in_place=True)
+                turn_upright(image)
             yield image
     except FileNotFoundError:
         raise
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except DECODING_ERRORS as error:
         cause = "its format is unknown" if type(error) is Image.UnidentifiedImageError else error
         raise OSError(f"{path} cannot be read as an image: {cause}") from None
 

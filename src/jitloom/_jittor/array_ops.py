@@ -12,7 +12,7 @@ import numpy as np
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT32
 from jitloom._engine.ops import manipulation, products, sorting, special, statistics, vision
-from jitloom._engine.ops.vision import nms as suppress_overlaps
+from jitloom._engine.ops.detection import nms as suppress_overlaps
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._jittor.arguments import DTypeLike, check_type, engine_dtype, ints

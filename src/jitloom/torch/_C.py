@@ -2,8 +2,13 @@
 
 # ruff: noqa: N999
 
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._ops import dispatch
+from jitloom.torch._ops import autocast, dispatch
 from jitloom.torch._ops.dispatch import DisableTorchFunction, DisableTorchFunctionSubclass
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -30,6 +35,33 @@ def _len_torch_function_stack() -> int:
 
 def _log_api_usage_once(event: str) -> None:
     """Libraries report what they use to a logger that nobody has installed."""
+
+
+def _get_tracing_state() -> None:
+    """`jit.trace` only runs the Python code."""
+
+
+class DispatchKey(enum.Enum):
+    """The keys that a kernel of `torch.library` can exclude."""
+
+    AutocastCPU = "cpu"
+    AutocastCUDA = "cuda"
+    AutocastXPU = "xpu"
+
+
+def DispatchKeySet(key: DispatchKey) -> frozenset[DispatchKey]:  # noqa: N802
+    return frozenset([key])
+
+
+@contextmanager
+def _ExcludeDispatchKeyGuard(keys: frozenset[DispatchKey]) -> Iterator[None]:  # noqa: N802
+    outer = CONTEXT.autocast_regions
+    excluded = {key.value for key in keys}
+    autocast.set_regions(tuple([region for region in outer if region[0] not in excluded]))
+    try:
+        yield
+    finally:
+        autocast.set_regions(outer)
 
 
 __getattr__ = absent(__name__)

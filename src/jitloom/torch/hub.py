@@ -21,13 +21,15 @@ HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 _CHOSEN: dict[str, str] = {}
 
 
-def get_dir() -> str:
-    if "folder" in _CHOSEN:
-        return _CHOSEN["folder"]
+def _get_torch_home() -> str:
     home = os.environ.get("TORCH_HOME") or Path(
         os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache", "torch"
     )
-    return str(Path(home, "hub").expanduser())
+    return str(Path(home).expanduser())
+
+
+def get_dir() -> str:
+    return _CHOSEN.get("folder") or str(Path(_get_torch_home(), "hub"))
 
 
 def set_dir(d: str | os.PathLike[str]) -> None:

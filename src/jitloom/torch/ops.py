@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+from pathlib import Path
 from typing import Any
 
 from jitloom.torch._compat.absent import absent_name
 
-__all__: list[str] = []
+__all__ = ["load_library"]
 
 DEFINED: dict[str, Any] = {}
+"""By "namespace::name"."""
+
+_PROVIDERS = {
+    ("torchvision", "_C"): "jitloom.torch._compat.torchvision_ops",
+    ("torchvision", "image"): "jitloom.torch._compat.torchvision_io",
+}
+"""By a binary's folder and name, the module that defines its ops instead."""
+
+
+def load_library(path: str | os.PathLike[str]) -> None:
+    """No binary that links to PyTorch can load. For torchvision's, jitloom has ops of its own."""
+    file = Path(path)
+    provider = _PROVIDERS.get((file.parent.name, file.name.partition(".")[0]))
+    if provider is None:
+        raise OSError(f"jitloom cannot load {file}, which is built against PyTorch's C++ library.")
+    importlib.import_module(provider)
 
 
 class _Namespace:

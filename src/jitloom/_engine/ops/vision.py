@@ -1,4 +1,4 @@
-"""Ops on images, boxes and point clouds: interpolation, grid sampling, NMS and distances.
+"""Ops on images and point clouds: interpolation, grid sampling and distances.
 
 A point cloud has shape [batch, points, coordinates].
 """
@@ -9,10 +9,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
@@ -306,23 +302,6 @@ def make_grid(images: Node, fill: Node, *, columns: int, padding: int) -> Node:
     number = floordiv(y, tall) * columns + floordiv(x, wide)
     at = (number, c, mod(y, tall) - padding, mod(x, wide) - padding)
     return reindex(images, space, at, fill=fill)
-
-
-def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]:
-    """Best first, the boxes whose intersection over union with each better one kept is in `limit`.
-
-    A box is `[left, top, right, bottom]`.
-    """
-    starts, ends = boxes[:, :2], boxes[:, 2:]
-    areas = (ends - starts).prod(axis=1)
-    waiting, kept = np.argsort(-scores, kind="stable"), []
-    while waiting.size:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        sides = np.minimum(ends[waiting], ends[best]) - np.maximum(starts[waiting], starts[best])
-        shared = sides.clip(min=0).prod(axis=1)
-        waiting = waiting[~(shared > limit * (areas[waiting] + areas[best] - shared))]
-    return np.array(kept, np.int64)
 
 
 _SHARPNESSES = (*(4.0**power for power in range(7, -2, -1)), 0.0)

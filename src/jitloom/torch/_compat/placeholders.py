@@ -15,6 +15,9 @@ Leave out a name that libraries probe with `hasattr` or `try`: they would take i
 
 PLACEHOLDERS = {
     "": "SymBool SymFloat SymInt",
+    "_custom_ops": "get_ctx",
+    "_dynamo.utils": "is_compile_supported",
+    "ao.quantization": "DeQuantStub QuantStub",
     "autograd.graph": "save_on_cpu saved_tensors_hooks",
     "cuda": "CUDAGraph graph",
     "distributed": "DeviceMesh all_to_all_single get_process_group_ranks init_device_mesh",
@@ -36,7 +39,13 @@ PLACEHOLDERS = {
     "distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",
     "export": "Dim ExportedProgram export load save",
     "fx": "Graph GraphModule Interpreter Node Proxy Tracer symbolic_trace @wrap",
+    "fx.graph_module": "GraphModule _CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
+    "fx.node": "Node Target",
+    "fx.proxy": "Proxy",
     "nn.attention.flex_attention": "AuxRequest",
+    "onnx": "export @register_custom_op_symbolic()",
+    "onnx.symbolic_helper": "@parse_args()",
+    "onnx.symbolic_opset11": "",
     "profiler": "ProfilerActivity profile",
     "utils._python_dispatch": "TorchDispatchMode",
 }

@@ -39,6 +39,7 @@ def export(fn: T) -> T:
 
 
 _overload = _overload_method = unused = interface = script_if_tracing = script_method = export
+_script_if_tracing = export
 
 
 def script(obj: T) -> T:
