@@ -39,6 +39,7 @@ from jitloom._capture.tracer.values import (
 )
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
+from jitloom._engine.tensor.aliasing import dict_attribute, instance_dict
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.storage import Storage
@@ -129,8 +130,7 @@ def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any
     is_view_info = isinstance(obj, TensorBase) and name in trace.front_end.view_info
     if trace.env.source_of(obj) is not None and not is_view_info:
         return trace.env.namespace(obj)
-    own: dict[str, Any] = object.__getattribute__(obj, "__dict__")
-    return trace.poison.check(own)
+    return trace.poison.check(instance_dict(obj))
 
 
 def get(trace: Trace, obj: Any, name: str) -> Any:
@@ -207,7 +207,7 @@ def get_or(trace: Trace, obj: Any, name: str, default: Any) -> Any:
 def get_plainly(trace: Trace, obj: Any, name: str) -> Any:
     """`object.__getattribute__`."""
     kind = type(obj)
-    if name == "__dict__" and (own := namespace(trace, obj)) is not None:
+    if name == dict_attribute(obj) and (own := namespace(trace, obj)) is not None:
         return own
     defined = lookup(kind, name)
     is_data = hasattr(type(defined), "__set__") or hasattr(type(defined), "__delete__")

@@ -35,6 +35,7 @@ from jitloom._capture.tracer.values import (
     stacked_in,
 )
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.tensor.aliasing import instance_dict
 from jitloom._engine.tensor.base import TensorBase, apply
 
 _DICT_VIEWS = KeysView, ValuesView, ItemsView
@@ -172,7 +173,7 @@ def _leaves(trace: Trace, values: Sequence[Any]) -> Iterator[Any]:
 
 def _is_plain(trace: Trace, value: Any) -> bool:
     if isinstance(value, TensorBase):
-        view_info = [vars(value).get(name) for name in trace.front_end.view_info]
+        view_info = [instance_dict(value).get(name) for name in trace.front_end.view_info]
         return is_ours(type(value)) and not numbers_in((value._stored.type.shape, *view_info))
     if isinstance(value, type):
         return is_ours(value) or is_builtin(value)

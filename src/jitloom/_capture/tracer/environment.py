@@ -40,6 +40,7 @@ from jitloom._engine.ir.dtypes import Scalar
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.runtime.value import LOCK, Value
+from jitloom._engine.tensor.aliasing import dict_attribute, instance_dict
 from jitloom._engine.tensor.base import TensorBase, fresh_leaf
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.storage import Storage
@@ -219,8 +220,8 @@ class Environment:
 
     def _namespace(self, real: Any, source: Source) -> GuardedDict:
         has_hook = type(type(real).__getattribute__) is FunctionType
-        own = object.__getattribute__(real, "__dict__") if has_hook else real.__dict__
-        code = f"{source.name}.__dict__"
+        own = instance_dict(real) if has_hook else getattr(real, dict_attribute(real))
+        code = f"{source.name}.{dict_attribute(real)}"
         fetched = self.guards.fetch(source, "__dict__", code, source.description)
         if type(own) is dict and id(own) not in self._by_real:
             view = GuardedDict(self, own, fetched, separator=".")

@@ -35,6 +35,7 @@ from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import MISSING, NOT_CARRIED, Union, stacked_in
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.purity import is_jitloom_module
+from jitloom._engine.tensor.aliasing import dict_attribute, instance_dict
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.storage import Borrowed, Storage
 from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
@@ -306,7 +307,7 @@ class Reconstructor:
             self.has_rows |= not stacked.are_numbers
             first = list(map(self.of, stacked.first))
             return NewList(self._tensor(stacked.tensor, {}), stacked.are_numbers, first)
-        attributes = self.trace.poison.check(getattr(value, "__dict__", {}))
+        attributes = self.trace.poison.check(getattr(value, dict_attribute(value), {}))
         if isinstance(value, TensorBase):
             return self._noted(value, self._tensor(value, attributes))
         kind = type(value)
@@ -365,7 +366,7 @@ class OutputAliasing:
         if self.outputs.has_rows and not self.trace.recorder.is_for_saving:
             items, signature = self.trace.aliases.listed, self.front_end.signature
             self._refuse_shared(items, "an item of a list that grows")
-            if any(signature(vars(each)) != signature({}) for each in items):
+            if any(signature(instance_dict(each)) != signature({}) for each in items):
                 raise GraphBreak("it returns a list that grows, of tensors with other strides")
 
     def _sources(self, tensor: TensorBase, *, are_lost: bool = False) -> list[TensorBase]:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from jitloom._capture.program.guards import Source
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.tensor.aliasing import instance_dict
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ class Poison:
 def _place(value: Any) -> Any:
     """The object that is mutated when `value` is: its `__dict__`, or itself."""
     has_attributes = type(value).__dictoffset__ and not isinstance(value, list | dict | type)
-    return object.__getattribute__(value, "__dict__") if has_attributes else value
+    return instance_dict(value) if has_attributes else value
 
 
 def _following(links: _Links, starts: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from weakref import ref
 from jitloom._capture.front_end import FrontEnd, TensorState
 from jitloom._capture.tracer.values import lookup
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.tensor.aliasing import instance_dict
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT, modes
 
@@ -38,7 +39,7 @@ def with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
         if type(lookup(type(made), name)) is MemberDescriptorType:
             object.__setattr__(made, name, value)
         else:
-            vars(made)[name] = value
+            instance_dict(made)[name] = value
     return made
 
 
@@ -122,7 +123,7 @@ class SideEffects:
         if isinstance(place, TensorBase):
             if not hasattr(place._storage, "version"):  # a complex one keeps its state in its parts
                 raise GraphBreak("it works on a tensor of a kind that is not supported")
-            storage, grad_fn, own = place._storage, place._grad_fn, vars(place)
+            storage, grad_fn, own = place._storage, place._grad_fn, instance_dict(place)
             view_info = {name: own[name] for name in self.front_end.view_info if name in own}
             contents = storage.backing, storage.stored, storage.version
             return TensorState(storage, *contents, grad_fn, grad_fn.stopped, view_info)
@@ -141,8 +142,8 @@ class SideEffects:
             state.storage.stored = state.value
             state.grad_fn.stopped = state.is_stopped
             for name in self.front_end.view_info - {"_alias_set"}:  # a path's views outlive it
-                vars(place).pop(name, None)
-            vars(place).update(state.view_info)
+                instance_dict(place).pop(name, None)
+            instance_dict(place).update(state.view_info)
         elif isinstance(place, list):
             list.__setitem__(place, slice(None), state)
         elif isinstance(place, dict | set):

@@ -16,6 +16,7 @@ from jitloom._capture.tracer.recorder import Recorder
 from jitloom._capture.tracer.side_effects import SideEffects
 from jitloom._capture.tracer.values import Internal, is_constant, is_engine_object
 from jitloom._engine.ir.capture import GraphBreak
+from jitloom._engine.tensor.aliasing import instance_dict
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import modes
 from jitloom._engine.tensor.generator import Generator
@@ -83,7 +84,7 @@ class Trace(Internal, ABC):
                 self.effects.register(each)
                 if isinstance(each, TensorBase):
                     self.keep_phi_aliases(each)
-                    stack += [*self.front_end.aliases_of(each), vars(each)]
+                    stack += [*self.front_end.aliases_of(each), instance_dict(each)]
                 elif type(each) in (list, dict):
                     stack += each.values() if type(each) is dict else each
                 elif type(each).__dictoffset__ and not is_engine_object(each):

@@ -92,6 +92,9 @@ class StridedTensor(TensorBase):
     _plain: ClassVar[Any]
     """The front end's class for new tensors, which is not a user's subclass."""
 
+    _instance_dict: dict[str, Any]
+    """The real `__dict__`, since a front end may show only the user's part under that name."""
+
     # Most tensors keep these defaults, and so never pay for setting them.
     _view: View | None = None
     _alias_set: AliasSet | None = None
@@ -121,6 +124,19 @@ class StridedTensor(TensorBase):
     def _bases(self) -> list[Self]:
         """One for each part."""
         return [base_of(self)] if self._parts is None else [*map(base_of, self._parts)]
+
+
+StridedTensor._instance_dict = vars(StridedTensor)["__dict__"]
+
+
+def dict_attribute(obj: object) -> str:
+    """The name under which any object has the dict that holds all of its attributes."""
+    return "_instance_dict" if issubclass(type(obj), StridedTensor) else "__dict__"
+
+
+def instance_dict(obj: object) -> dict[str, Any]:
+    found: dict[str, Any] = object.__getattribute__(obj, dict_attribute(obj))
+    return found
 
 
 S = TypeVar("S", bound=StridedTensor)
@@ -396,7 +412,7 @@ def become_view(x: S, view_of: Callable[[S], S]) -> None:
 def retyped(x: StridedTensor, kind: type[S]) -> S:
     """A tensor of the class `kind` that takes the place of `x`, which nobody else may hold."""
     result, node = _new(kind), x._grad_node()
-    vars(result).update(vars(x), _alias_set=None)
+    result._instance_dict.update(x._instance_dict, _alias_set=None)
     if x._parts is not None:
         result._storage, node = x._storage, STOPPED
     elif x._view is None:

@@ -166,6 +166,17 @@ def free(path: list[GradNode]) -> None:
             each.parents = ()
 
 
+def gradients_of_call(
+    node: GradNode, seeds: list[Tracked | None], *, differentiable: bool
+) -> list[Tracked | None]:
+    """For a rule that stands for a call: the gradient of each parent of `node`."""
+    assert isinstance(node.step, Call)
+    wanted = tuple([not parent.stopped for parent in node.parents])
+    call = node.step.derivative(wanted, tuple(map(bool, seeds)))
+    results = iter(_Pass(set(), differentiable, operator.call).derive(node, call, seeds))
+    return [next(results) if is_wanted else None for is_wanted in wanted]
+
+
 class _Pass:
     def __init__(
         self, active: set[GradNode], differentiable: bool, call_back: Callable[[Any, Any], Any]

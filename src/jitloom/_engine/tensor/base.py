@@ -22,7 +22,7 @@ from jitloom._engine.runtime.value import LOCK, Value, from_numpy, next_serial, 
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.storage import Storage, lend
-from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked, taped
+from jitloom._engine.tensor.tape import PACKING, STOPPED, GradNode, Tracked, taped
 
 
 @intrinsic
@@ -208,7 +208,13 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
             storages = ()
         elif call.is_linear:  # whose gradient reads no float
             storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
-        if call.is_linear or call.returns_tuple or CAPTURES or not outputs[0].type.dtype.is_float:
+        if (
+            call.is_linear
+            or call.returns_tuple
+            or CAPTURES
+            or PACKING
+            or not outputs[0].type.dtype.is_float
+        ):
             nodes = taped(call, parents, values, outputs, storages)
         else:  # the usual case of `taped` and of the node's constructor, spared their calls
             node = _new(GradNode)

@@ -29,6 +29,8 @@ class Context(threading.local):
     narrows_64_bits = 1
     default_devices: tuple[Any, ...] = (None,)
     """Where factories put their results: the thread's setting, and then each enclosing block's."""
+    saved_hooks: tuple[Any, ...] = ()
+    """Outermost first: those that pack what the tape saves."""
     scoped: frozenset[str] = frozenset()
     """The modes that `set_mode` sets for this thread alone."""
 

@@ -133,7 +133,9 @@ def _check(node: GradNode, active: Collection[GradNode]) -> None:
         elif type(call) is not Call or (saved := _saved_as(call, n)) is NO:
             node.storages[n] = None
         elif is_counted:
-            is_sure = saved is SAME and not _may_copy(call, n) and n in _reads(call, node, active)
+            is_sure = (
+                saved is SAME and not _may_copy(call, n) and n in positions_read(call, node, active)
+            )
             if is_sure and (n >= count or not node.parents[n].stopped):
                 raise modified_in_place(call.op.name)
         elif is_touched and _is_read(node, call, n, active):
@@ -168,7 +170,7 @@ def _may_copy(call: Call, position: int) -> bool:
     return _saves(call).reshapes and position < len(call.operands) and max(ranks) > 2
 
 
-def _reads(call: Call, node: GradNode, active: Collection[GradNode]) -> tuple[int, ...]:
+def positions_read(call: Call, node: GradNode, active: Collection[GradNode]) -> tuple[int, ...]:
     """The positions, among its operands and then its outputs, of what the gradient reads."""
     wanted = tuple([parent in active for parent in node.parents])
     seeded = tuple([type is not None and type.dtype.is_float for type in call.outputs])
@@ -177,7 +179,7 @@ def _reads(call: Call, node: GradNode, active: Collection[GradNode]) -> tuple[in
 
 def _is_read(node: GradNode, call: Call, position: int, active: Collection[GradNode]) -> bool:
     """Where this gradient reads the output, PyTorch's may read an operand instead."""
-    count, reads = len(node.parents), _reads(call, node, active)
+    count, reads = len(node.parents), positions_read(call, node, active)
     if position in reads or position >= count:
         return True
     return count in reads and not node.parents[position].stopped

@@ -10,6 +10,7 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import Value, next_serial, type_only
+from jitloom._engine.tensor.context import CONTEXT
 
 Tracked: TypeAlias = "tuple[Value, GradNode]"
 Rule: TypeAlias = "Callable[[list[Tracked | None]], Sequence[Tracked | None]]"
@@ -78,6 +79,9 @@ class Leaf(GradNode):
 STOPPED = GradNode()
 STOPPED.stopped = True
 
+PACKING: list[Any] = []
+"""The `saved_hooks` of all threads, which is quicker to test than one thread's context."""
+
 
 def taped(
     call: Call, parents: Sequence[GradNode], inputs: Any, outputs: Any, storages: Any = ()
@@ -91,6 +95,8 @@ def taped(
     nodes = [step] if is_usual else output_nodes(step)
     if CAPTURES and (recorder := capturing()):
         recorder.taped(call, parents, inputs, nodes)
+    if PACKING and CONTEXT.saved_hooks:
+        CONTEXT.saved_hooks[-1]._pack_node(step, call)
     return nodes
 
 

@@ -103,7 +103,7 @@ def signature(view_info: Mapping[str, Any]) -> Hashable:
 
 def merge_view_info(merged: Tensor, view_infos: Sequence[Mapping[str, Any]]) -> None:
     first, last = view_infos[0], view_infos[-1]
-    vars(merged).update({name: True for name in _FLAGS if first.get(name)})
+    merged._instance_dict.update({name: True for name in _FLAGS if first.get(name)})
     if (arrangement := _arrangement(first.get("_layout"))) is None:
         return
     (order, has_no_gaps), shape = arrangement, merged._stored.type.shape
@@ -160,7 +160,7 @@ def attach(
     counts_writes: bool,
 ) -> Tensor:
     """`x` has the right elements and grad_fn, and now gets its place in the storage of `base`."""
-    vars(x).update(marks)
+    x._instance_dict.update(marks)
     if base is None:
         x._layout = layout
     elif view_ops is None:
@@ -233,6 +233,7 @@ class _PyTorch(FrontEnd):
         (dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
         (CONTEXT, "autocast_regions"),
+        (CONTEXT, "saved_hooks"),
         (dispatch.STATE, "has_modes"),
         (dispatch.STATE, "disabled"),
     )

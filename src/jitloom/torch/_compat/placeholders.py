@@ -18,7 +18,6 @@ PLACEHOLDERS = {
     "_custom_ops": "get_ctx",
     "_dynamo.utils": "is_compile_supported",
     "ao.quantization": "DeQuantStub QuantStub",
-    "autograd.graph": "save_on_cpu saved_tensors_hooks",
     "cuda": "CUDAGraph graph",
     "distributed": "DeviceMesh all_to_all_single get_process_group_ranks init_device_mesh",
     "distributed._composable.fsdp": "fully_shard",

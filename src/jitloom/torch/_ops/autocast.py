@@ -29,7 +29,11 @@ Choice: TypeAlias = Cast | Callable[..., Cast] | None
 
 _FLOAT32 = NAMED["float32"]
 _ELIGIBLE = NAMED["float16"], NAMED["bfloat16"], _FLOAT32
-DEFAULT_DTYPES = {"cpu": NAMED["bfloat16"], "cuda": NAMED["float16"]}
+DEFAULT_DTYPES = {
+    **dict.fromkeys(("cpu", "hpu", "xla"), NAMED["bfloat16"]),
+    **dict.fromkeys(("cuda", "mps", "mtia", "xpu"), NAMED["float16"]),
+}
+"""A region for a kind of device that holds no tensor changes nothing, as in PyTorch."""
 
 
 class Policy:
@@ -60,6 +64,8 @@ def setting(device_type: str) -> tuple[bool, Any]:
     for kind, enabled, dtype in reversed(CONTEXT.autocast_regions):
         if kind == device_type:
             return enabled, dtype
+    if device_type not in DEFAULT_DTYPES:
+        raise RuntimeError(f"There is no autocast for the device type {device_type!r}.")
     return False, DEFAULT_DTYPES[device_type]
 
 

@@ -32,7 +32,7 @@ from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._ops.registry import method
 from jitloom.torch._tensor import devices, exchange, storages
 from jitloom.torch._tensor.exchange import shared_array
-from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor, is_internal
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
@@ -117,14 +117,10 @@ def _received(ticket: Any, shape: Any, dtype: Any, offset: int, strides: Any) ->
 reduction.ForkingPickler.register(Elements, _sent)
 
 
-def is_internal(name: object) -> bool:
-    """Whether an instance attribute is the tensor's own state rather than the user's."""
-    return type(name) is str and name.startswith("_") and hasattr(Tensor, name)
-
-
 @impure
 def own_attributes(x: Tensor) -> dict[str, Any]:
-    return {k: each for k, each in vars(x).items() if k == "_is_on_host" or not is_internal(k)}
+    state = x._instance_dict
+    return {k: each for k, each in state.items() if k == "_is_on_host" or not is_internal(k)}
 
 
 def _copied_base(base: Tensor, memo: dict[Any, Any]) -> Tensor:
@@ -163,7 +159,7 @@ def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
     memo[id(input)] = made
     if input.grad is not None and not is_parameter:
         made.grad = copy.deepcopy(input.grad.detach(), memo)
-    vars(made).update(copy.deepcopy(own_attributes(input), memo))
+    made._instance_dict.update(copy.deepcopy(own_attributes(input), memo))
     return made
 
 
@@ -171,7 +167,7 @@ def __deepcopy__(input: Tensor, memo: dict[int, Any]) -> Tensor:  # noqa: N807
 @impure
 def __copy__(input: Tensor) -> Tensor:  # noqa: N807
     made: Tensor = Tensor._make_subclass(type(input), input, input.requires_grad)
-    vars(made).update(own_attributes(input))
+    made._instance_dict.update(own_attributes(input))
     return made
 
 
@@ -213,12 +209,12 @@ def _move(target: Tensor, source: Tensor) -> None:
     """`target` becomes all that `source` is. Its own views stay with its old elements."""
     node = source._grad_node()
     aliasing.share_storage(target, source if source._parts is None else source._parts[0])
-    attributes = {name: x for name, x in vars(source).items() if name not in _SHARING}
+    attributes = {name: x for name, x in source._instance_dict.items() if name not in _SHARING}
     if source._parts is None:
         attributes |= {name: getattr(target, name) for name in _SHARING}
     else:
         target._storage, attributes["_layout"], node = source._storage, source._layout, STOPPED
-    target.__dict__ = attributes
+    target._instance_dict = attributes
     aliasing.set_grad_fn(target, node)
     if target._leaf is not None:
         target._leaf.owner = ref(target)

@@ -23,9 +23,9 @@ from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._tensor import devices, dtypes, storages
-from jitloom.torch._tensor.copying import is_internal, own_attributes
+from jitloom.torch._tensor.copying import own_attributes
 from jitloom.torch._tensor.exchange import elements
-from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch._tensor.tensor import Tensor, is_internal
 from jitloom.torch.nn.parameter import Parameter, is_lazy
 from jitloom.torch.storage import untyped_storage
 

@@ -37,7 +37,8 @@ def in_class_of(x: Tensor, fresh: Tensor) -> Tensor:
     if type(x) is Tensor or not overrides(type(x)):
         return fresh
     result = retyped(fresh, type(x))
-    vars(result).update({name: each for name, each in vars(x).items() if not hasattr(Tensor, name)})
+    own = x._instance_dict.items()
+    result._instance_dict.update({name: each for name, each in own if not hasattr(Tensor, name)})
     return result
 
 

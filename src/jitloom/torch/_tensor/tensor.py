@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from weakref import ref
 
@@ -28,12 +29,59 @@ else:
     TensorMethods = StridedTensor
 
 
+def is_internal(name: object) -> bool:
+    """Whether an instance attribute is the tensor's own state rather than the user's."""
+    return type(name) is str and name.startswith("_") and hasattr(Tensor, name)
+
+
+class _UserAttributes(MutableMapping[str, Any]):
+    """A tensor's `__dict__`, which libraries copy to other tensors and pass as keywords."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._all = x._instance_dict
+
+    def __getitem__(self, name: str) -> Any:
+        if is_internal(name):
+            raise KeyError(name)
+        return self._all[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._all[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if is_internal(name):
+            raise KeyError(name)
+        del self._all[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in self._all if not is_internal(name)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+
+def _set_user_attributes(x: Tensor, given: Mapping[str, Any]) -> None:
+    attributes, own = dict(given), _UserAttributes(x)
+    own.clear()
+    own.update(attributes)
+
+
 class Tensor(TensorMethods):
     """An array that is computed when something needs its elements, and behaves as PyTorch's."""
 
     __module__ = "jitloom.torch"
     __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
     __hash__ = object.__hash__
+    __dict__ = property(_UserAttributes, _set_user_attributes)  # type: ignore[assignment]
     _tracks_by_default = False
     _saves_storages = True
 

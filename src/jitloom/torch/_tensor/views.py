@@ -219,9 +219,20 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-extent // chunks) if extent else [0] * chunks, axis)
 
 
+def _cuts(who: str, positional: Any, named_cuts: dict[str, Any]) -> Any:
+    """Each of PyTorch's overloads has a keyword of its own for the argument."""
+    given = [each for each in (positional, *named_cuts.values()) if each is not None]
+    if len(given) != 1 or named_cuts.keys() - {"indices", "sections", "tensor_indices_or_sections"}:
+        raise TypeError(f"{who} takes either indices or sections, but got {[*named_cuts]}.")
+    return given[0]
+
+
 @operation()
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    axis, cuts = specs.existing_axis("tensor_split", shape_of(input), dim), indices_or_sections
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, **named_cuts: Any
+) -> tuple[Tensor, ...]:
+    axis = specs.existing_axis("tensor_split", shape_of(input), dim)
+    cuts = _cuts("tensor_split", indices_or_sections, named_cuts)
     extent = shape_of(input)[axis]
     cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
     if isinstance(cuts, tuple | list):
@@ -235,7 +246,10 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
 
 
 def _even_split(name: str, axis: int) -> None:
-    def cut(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    def cut(
+        input: Tensor, indices_or_sections: Any = None, **named_cuts: Any
+    ) -> tuple[Tensor, ...]:
+        indices_or_sections = _cuts(name, indices_or_sections, named_cuts)
         dim = 0 if name == "hsplit" and input.ndim == 1 else axis
         if isinstance(indices_or_sections, int) and input.size(dim) % (indices_or_sections or 1):
             raise ShapeError(f"{name} cannot cut {input.size(dim)} into {indices_or_sections}.")

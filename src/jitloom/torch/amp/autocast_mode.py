@@ -53,9 +53,8 @@ class autocast(ContextDecorator):  # noqa: N801
         if not isinstance(device_type, str):
             raise ValueError(f"autocast takes a device's type as a string, not {device_type!r}.")
         self.device = devices.device(device_type).type
-        if not is_autocast_available(self.device):
-            raise RuntimeError(f"autocast works on 'cpu' and 'cuda', not on {device_type!r}.")
-        self.fast_dtype = get_autocast_dtype(self.device) if dtype is None else dtype
+        usual = get_autocast_dtype(self.device)
+        self.fast_dtype = usual if dtype is None else dtype
         self._enabled = bool(enabled) and _is_usable("autocast", self.device)
         if self._enabled and self.fast_dtype not in (torch.float16, torch.bfloat16):
             warnings.warn(f"autocast is turned off, since {dtype} is not 16-bit.", stacklevel=2)

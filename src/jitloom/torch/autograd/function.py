@@ -10,7 +10,7 @@ from typing import Any
 from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom._engine.tensor.function import CustomGradient
+from jitloom._engine.tensor.function import CustomGradient, tensor_for
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom.torch._ops.creation import filled
 from jitloom.torch._tensor.batching import per_slice
@@ -18,8 +18,25 @@ from jitloom.torch._tensor.dtypes import REAL
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.autograd._saved_hooks import Packed
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
+
+
+class _PackedTensor(Packed):
+    """For a second derivative it comes back with its `grad_fn`, which an output gets only then."""
+
+    def __init__(self, x: Tensor, *, is_output: bool) -> None:
+        super().__init__(x if x.is_leaf else x.detach())
+        self.output = x if is_output else None
+        self.nodes = [part._grad_node() for part in x._parts or (x,)]
+
+    def restored(self) -> Tensor:
+        x, output = self.unpack(), self.output
+        nodes = self.nodes if output is None else [y._grad_fn for y in output._parts or (output,)]
+        pairs = zip(x._parts or (x,), nodes, strict=True)
+        parts = [tensor_for(Tensor, (part._storage.value, node)) for part, node in pairs]
+        return Tensor._from_parts(*parts) if x._parts else parts[0]
 
 
 class FunctionCtx:
@@ -29,6 +46,7 @@ class FunctionCtx:
     _name = ""
     _to_save: Sequence[Any] = ()
     _saved: Sequence[tuple[Any, int]] = ()
+    _packed: Sequence[_PackedTensor | None] = ()
     _dirty: Sequence[Tensor] = ()
     _constant: Sequence[Tensor] = ()
     _materializes = True
@@ -50,6 +68,8 @@ class FunctionCtx:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        if self._packed:
+            return tuple([each and each.restored() for each in self._packed])
         if any(x is not None and x._version != version for x, version in self._saved):
             raise modified_in_place(self._name)
         return tuple(x for x, _ in self._saved)
@@ -132,6 +152,12 @@ class _Backward:
             if is_output := bool(found) and (_is_among(x, ctx._dirty) or not _is_among(x, args)):
                 aliases[found[0]] = x.detach() if aliases[found[0]] is None else aliases[found[0]]
             saved.append((aliases[found[0]] if is_output else x, 0 if x is None else x._version))
+        if CONTEXT.saved_hooks:
+            ctx._packed = [
+                None if x is None else _PackedTensor(x, is_output=_is_among(x, aliases))
+                for x, _ in saved
+            ]
+            saved = []
         ctx._saved, ctx._to_save = saved, ()
 
         rule = CustomGradient(f"{ctx._name}.backward", Tensor, args, self.backward, may_sum=True)

@@ -10,8 +10,9 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.tensor.tape import GradNode, Leaf
 from jitloom.torch._compat.absent import absent, absent_name
 from jitloom.torch._ops.registry import attribute
+from jitloom.torch.autograd._saved_hooks import save_on_cpu, saved_tensors_hooks
 
-__all__ = ["Node"]
+__all__ = ["Node", "save_on_cpu", "saved_tensors_hooks"]
 
 
 class Node:

@@ -41,7 +41,7 @@ class Parameter(Tensor, metaclass=_ParameterMeta):
                 f"A {type(source).__name__} can be a Parameter only if its detach() gives another, "
                 f"but that gave a {type(marked).__name__}."
             )
-        vars(marked)["_is_param"] = True
+        marked._instance_dict["_is_param"] = True
         return marked  # type: ignore[return-value]
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ class Buffer(metaclass=_BufferMeta):
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
         source = torch.empty(0) if data is None else data
         marked = source.detach().requires_grad_(source.requires_grad)
-        vars(marked).update(_is_buffer=True, persistent=persistent)
+        marked._instance_dict.update(_is_buffer=True, persistent=persistent)
         return marked
 
 

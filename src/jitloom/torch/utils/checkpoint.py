@@ -70,8 +70,14 @@ class _Recomputation:
         self.parents: list[GradNode] = []
 
     def forward(self) -> Any:
-        start = next_serial()
-        result = self.function(*self.args)
+        start, hooks = next_serial(), CONTEXT.saved_hooks
+        try:
+            if hooks:
+                CONTEXT.saved_hooks = ()  # nothing that this run saves is kept
+            result = self.function(*self.args)
+        finally:
+            if hooks:
+                CONTEXT.saved_hooks = hooks
         outputs = _tracked_in(result)
         nodes = [x._grad_node() for x in outputs]
         inner = [each for each in ancestry(nodes, start) if each.serial > start]

@@ -114,7 +114,8 @@ class Sequential(_ModuleSequence):
 class ModuleList(_ModuleSequence):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(() if modules is None else modules)
+        if modules is not None:
+            self.extend(modules)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -186,7 +187,8 @@ class _DictModule(Module):
 class ModuleDict(_DictModule):
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
-        self.update(() if modules is None else modules)
+        if modules is not None:
+            self.update(modules)
 
     def keys(self) -> KeysView[str]:
         return self._modules.keys()
@@ -216,7 +218,8 @@ class ParameterList(Module):
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
         self._size = 0
-        self.extend(() if values is None else values)
+        if values is not None:
+            self.extend(values)
 
     def __len__(self) -> int:
         return self._size
@@ -257,7 +260,8 @@ class ParameterDict(_DictModule):
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
         self._keys: dict[str, None] = {}
-        self.update(() if parameters is None else parameters)
+        if parameters is not None:
+            self.update(parameters)
 
     def keys(self) -> KeysView[str]:
         return self._keys.keys()

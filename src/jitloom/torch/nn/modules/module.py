@@ -137,7 +137,7 @@ class Module(HookTables):
             self.add_module(name, value)
         elif isinstance(value, Tensor) and hasattr(value, "_is_buffer"):
             self.__forget(name, but="_buffers")
-            self.register_buffer(name, value, vars(value)["persistent"])
+            self.register_buffer(name, value, value._instance_dict["persistent"])
         elif name in own.get("_buffers", ()):
             Module.register_buffer(self, name, value, name not in self._non_persistent_buffers_set)
         else:
